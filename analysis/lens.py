@@ -1,0 +1,85 @@
+"""The logit lens on labelled arrays."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from fcdb.analysis.vectors import require
+from fcdb.errors import NotFoundError, UsageError
+from fcdb.store.gather import LAZY_CHUNK_BYTES
+from fcdb.store.layout import VALUE_BYTES, Indices
+from fcdb.store.lens import Lens
+
+Tokens = int | str | Iterable[int | str]
+
+
+def apply_lens(states: xr.DataArray, lens: Lens, *, tokens: Tokens | None = None) -> xr.DataArray:
+    """The logits that the model would give if these states were its last.
+
+    `unit` becomes `vocab`, which is labelled by token id and `vocab_text`. `tokens` picks some by
+    id or by exact text. Lazy states give lazy logits.
+    """
+    states = _whole_states(states, lens)
+    ids = None if tokens is None else _token_ids(tokens, lens)
+    labels = np.arange(len(lens.vocabulary)) if ids is None else ids
+    if states.chunks is not None:
+        # A chunk of logits is larger than its chunk of states.
+        limit = LAZY_CHUNK_BYTES * len(lens.gain) // max(len(labels), 1)
+        if np.prod(states.data.chunksize) * VALUE_BYTES > limit:
+            chunks = (*("auto",) * (states.ndim - 1), -1)
+            states = states.copy(data=states.data.rechunk(chunks, block_size_limit=limit))
+    logits: xr.DataArray = xr.apply_ufunc(
+        partial(lens.logits, token_ids=ids),
+        states,
+        input_core_dims=[["unit"]],
+        output_core_dims=[["vocab"]],
+        dask="parallelized",
+        dask_gufunc_kwargs={"output_sizes": {"vocab": len(labels)}},
+        output_dtypes=[np.float32],
+    )
+    texts = np.array(lens.vocabulary, object)[labels]
+    return logits.assign_coords(vocab=labels, vocab_text=("vocab", texts)).rename("logits")
+
+
+def token_logit(states: xr.DataArray, lens: Lens, token_ids: xr.DataArray) -> xr.DataArray:
+    """Each state's logit for the token that `token_ids` lines up with it."""
+    logit: xr.DataArray = xr.apply_ufunc(
+        lens.logits_at,
+        _whole_states(states, lens),
+        token_ids,
+        input_core_dims=[["unit"], []],
+        dask="parallelized",
+        output_dtypes=[np.float64],
+    )
+    return logit
+
+
+def _whole_states(states: Any, lens: Lens) -> xr.DataArray:
+    if not isinstance(states, xr.DataArray):
+        raise UsageError("The lens takes a DataArray, such as exp.states() or exp.run(...).hidden.")
+    require(states, dims=["unit"])
+    if states.sizes["unit"] != len(lens.gain):
+        raise UsageError(
+            f"These states have {states.sizes['unit']} units, but the lens takes {len(lens.gain)}. "
+            "Give it whole states from the same model."
+        )
+    ordered: xr.DataArray = states.transpose(..., "unit")
+    return ordered if ordered.chunks is None else ordered.chunk(unit=-1)
+
+
+def _token_ids(tokens: Tokens, lens: Lens) -> Indices:
+    ids = []
+    for token in np.atleast_1d(np.array(tokens, object)).tolist():
+        if isinstance(token, str) and token in lens.vocabulary:
+            ids.append(lens.vocabulary.index(token))
+        elif isinstance(token, int | np.integer) and 0 <= token < len(lens.vocabulary):
+            ids.append(int(token))
+        else:
+            raise NotFoundError(
+                f"{token!r} is not one token of this model. Give a token's id, or its exact text "
+                "with any leading space, as in ' Paris'."
+            )
+    return np.array(ids, np.int64)

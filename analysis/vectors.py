@@ -1,0 +1,39 @@
+"""Arithmetic along the `unit` dimension, in float64."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import xarray as xr
+
+from fcdb.errors import UsageError
+
+
+def require(array: xr.DataArray, *, dims: Iterable[str] = (), runs: Iterable[str] = ()) -> None:
+    if missing := [dim for dim in dims if dim not in array.dims]:
+        raise UsageError(
+            f"The array needs the dimension {missing[0]!r}, but has only {array.dims}. "
+            "Select with a list, as in .sel(layer=[3]), to keep a dimension."
+        )
+    present = array["run"].values.tolist() if "run" in array.dims else []
+    if missing := [run for run in runs if run not in present]:
+        raise UsageError(f"The array needs the run {missing[0]!r} along its `run` dimension.")
+
+
+def of_run(states: xr.DataArray, run: str) -> xr.DataArray:
+    require(states, dims=["unit"], runs=[run])
+    return states.sel(run=run, drop=True).astype(np.float64)
+
+
+def dot(first: xr.DataArray, second: xr.DataArray) -> xr.DataArray:
+    product: xr.DataArray = xr.dot(first, second, dim="unit")
+    return product
+
+
+def length(vectors: xr.DataArray) -> xr.DataArray:
+    """Each vector's length, or NaN for a zero vector, which has no direction."""
+    squared = dot(vectors, vectors)
+    return squared.where(squared > 0) ** 0.5
+
+
+def cosine(first: xr.DataArray, second: xr.DataArray) -> xr.DataArray:
+    return (dot(first, second) / (length(first) * length(second))).clip(-1, 1)

@@ -1,0 +1,1 @@
+"""Capture: loading a model, tokenising, planning and writing its activations."""

@@ -1,0 +1,36 @@
+"""Which device to use, and how much it holds."""
+
+import torch
+
+from fcdb.errors import UsageError
+
+# The rest is for activations, the cache and the lens.
+WEIGHT_SHARE = 0.8
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else the first of CUDA, MPS and the CPU that is there."""
+    counts = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count(), "cpu": 1}
+    if name in (None, "auto"):
+        return torch.device(next(kind for kind, count in counts.items() if count))
+    kind, _, index = str(name).lower().partition(":")
+    if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
+        present = [f"cuda:{i}" for i in range(counts["cuda"])] + ["mps"] * counts["mps"] + ["cpu"]
+        raise UsageError(f"There is no device {name!r} here. Use {' or '.join(present)}.")
+    return torch.device(str(name).lower())
+
+
+def weight_budget(device: torch.device) -> float:
+    """Bytes of weights that fit. Total memory decides, so that the answer is the same each day."""
+    if device.type == "cuda":
+        return WEIGHT_SHARE * int(torch.cuda.get_device_properties(device).total_memory)
+    if device.type == "mps":
+        return WEIGHT_SHARE * torch.mps.recommended_max_memory()
+    from distributed.system import MEMORY_LIMIT  # It knows a container's limit.
+
+    return WEIGHT_SHARE * MEMORY_LIMIT
+
+
+def pass_cost(device: torch.device) -> int:
+    """About how many tokens take as long as the fixed cost of one forward pass."""
+    return 32 if device.type == "cpu" else 512

@@ -1,0 +1,244 @@
+"""What an ingest would do, worked out without the model's weights."""
+
+import re
+from collections import Counter
+from dataclasses import asdict, dataclass
+from functools import reduce
+from pathlib import Path
+from shlex import quote
+
+from fcdb.errors import ModelError, QuerySetError, SettingsMismatchError, StoreError
+from fcdb.ingest.aliases import short_name
+from fcdb.ingest.options import IngestOptions
+from fcdb.ingest.plan_tables import stored_name
+from fcdb.ingest.planning import (
+    PlannedPartition,
+    default_partition_tokens,
+    plan_partitions,
+    planned_bytes,
+)
+from fcdb.ingest.prompting import Prompter, template_frame
+from fcdb.ingest.runs import EncodedQuery, encode_query
+from fcdb.ingest.source import ModelSource
+from fcdb.queries import Query
+from fcdb.queries.schema import report_faults
+from fcdb.store.files import free_bytes
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import VALUE_BYTES, Extent, Partition, choose_tilings
+from fcdb.store.manifest import Settings, Tiling
+from fcdb.store.tables import OK
+from fcdb.terminal import human_size
+
+# Room for the tables, the results and the rounding up of chunks.
+DISK_MARGIN = 1.05
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: ExperimentFolder
+    source: ModelSource
+    options: IngestOptions
+    prompter: Prompter
+    tilings: dict[str, Tiling]
+    queries: list[EncodedQuery]
+    new_queries: list[EncodedQuery]
+    """Those that the experiment has not planned before."""
+    new_partitions: list[PlannedPartition]
+    unfinished: list[Partition]
+    """Planned by an earlier ingest, but not committed."""
+    made_from: tuple[int, int]
+    """How many plan parts and commits the experiment had."""
+
+    @property
+    def work(self) -> list[Partition]:
+        return self.unfinished + [entry.partition for entry in self.new_partitions]
+
+    @property
+    def size(self) -> Extent:
+        return reduce(Extent.plus, (partition.size for partition in self.work), Extent())
+
+    @property
+    def n_bytes(self) -> int:
+        """About how much is still to be written."""
+        shape = self.source.expected_shape
+        lens = 0 if self.folder.exists() else shape.n_vocab * shape.n_units * VALUE_BYTES
+        return lens + planned_bytes(shape, self.size, self.options.dtype)
+
+    def require_current(self) -> None:
+        if _progress(self.folder) != self.made_from:
+            raise StoreError(
+                f"Another process has just written to experiment {self.folder.name!r}. "
+                "Run the command again."
+            )
+
+    def require_disk_space(self) -> None:
+        needed, free = self.n_bytes * DISK_MARGIN, free_bytes(self.folder.root)
+        if needed > free:
+            raise StoreError(
+                f"This ingest needs {human_size(needed)}, but the disk that holds "
+                f"{self.folder.root} has {human_size(free)} free. Free some space, put --db on "
+                "another disk, or take fewer queries with --limit."
+            )
+
+    def __str__(self) -> str:
+        shape, dtype = self.source.expected_shape, self.options.dtype
+        device, weights = self.source.placement(dtype, self.options.device)
+        held = str(weights).removeprefix("torch.")
+        precision = dtype if held == dtype else f"{dtype}, from weights held in {held}"
+        precision += "" if dtype == "float32" else ", with attention in float32"
+        lines = {
+            "Experiment": f"{self.folder.name} in {self.folder.root}",
+            "Model": f"{self.source.name}: {shape.n_layers} blocks, {shape.n_units} units, "
+            f"{shape.n_heads} heads",
+            "Precision": f"{precision}, on {device}",
+            "Queries": f"{len(self.queries):,}, of which {len(self.new_queries):,} are new",
+            "To compute": f"{self.size.token:,} tokens in {len(self.work):,} partitions",
+            "Planned size": f"{human_size(self.n_bytes)} before compression, "
+            f"with {human_size(free_bytes(self.folder.root))} free",
+        }
+        return "\n".join([*(f"{k:<13} {v}" for k, v in lines.items()), *self._notes()])
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _notes(self) -> list[str]:
+        skipped = Counter(q.status for q in self.queries if q.status != OK)
+        notes = [f"{'Skipped':<13} {count:,}: {status}" for status, count in skipped.items()]
+        if unfound := [q for q in self.queries if q.missing_keywords]:
+            notes.append(
+                f"{'Keywords':<13} not found in {len(unfound):,} prompts, such as "
+                f"{unfound[0].missing_keywords[0]!r} in {unfound[0].query.id}; "
+                "see queries.missing_keywords"
+            )
+        columns = dict.fromkeys(name for q in self.new_queries for name in q.query.extras)
+        if renamed := [f"{c} as {stored_name(c)}" for c in columns if stored_name(c) != c]:
+            notes.append(f"{'Columns':<13} stored under other names: {', '.join(renamed)}")
+        return notes
+
+
+def default_name(model: str, query_file: Path | None) -> str:
+    """The model's short name, followed by the query file's.
+
+    >>> default_name("openai-community/gpt2", Path("data/My facts.csv"))
+    'gpt2-my-facts'
+    """
+    name = short_name(model) + ("" if query_file is None else f"-{query_file.stem.lower()}")
+    return re.sub(r"[^a-z0-9_.+]+", "-", name).strip("-.+")[:100] or "experiment"
+
+
+def settings_of(source: ModelSource, options: IngestOptions, prompter: Prompter) -> Settings:
+    return Settings(
+        revision=source.revision,
+        tokenizer=source.tokenizer_digest,
+        dtype=options.dtype,
+        bos=prompter.bos_id is not None,
+        template=options.template,
+        join=options.join,
+        control=options.control,
+        seed=options.seed,
+    )
+
+
+def make_plan(
+    folder: ExperimentFolder, source: ModelSource, queries: list[Query], options: IngestOptions
+) -> Plan:
+    """Tokenise the queries and fit them to what `folder` holds. Nothing is written."""
+    source.placement(options.dtype, options.device)
+    made_from = _progress(folder)
+    stored = folder.manifest if folder.exists() else None
+    if stored is None and folder.path.exists():
+        raise StoreError(f"{folder.path} exists, but is not an experiment. Choose another --name.")
+    # Some chat templates print today's date, so an experiment keeps its first rendering.
+    same_template = stored is not None and stored.settings.template == options.template
+    frame = (
+        stored.frame
+        if stored and same_template
+        else template_frame(source.tokenizer, options.template)
+    )
+    prompter = Prompter.create(source.tokenizer, source.config, options, frame)
+    if stored:
+        _require_same_settings(folder, source, settings_of(source, options, prompter))
+    encoded = [encode_query(query, prompter, control=options.control) for query in queries]
+    _require_usable(encoded, source)
+
+    shape = source.expected_shape
+    tokens = options.partition_tokens or default_partition_tokens(shape)
+    tilings = stored.tilings if stored else choose_tilings(shape, tokens)
+    earlier = folder.partitions() if stored else []
+    committed = set(folder.committed())
+    new = _new_queries(folder, encoded) if stored else encoded
+    return Plan(
+        folder=folder,
+        source=source,
+        options=options,
+        prompter=prompter,
+        tilings=tilings,
+        queries=encoded,
+        new_queries=new,
+        new_partitions=plan_partitions(new, tilings, earlier[-1] if earlier else None),
+        unfinished=[partition for partition in earlier if partition.number not in committed],
+        made_from=made_from,
+    )
+
+
+def _progress(folder: ExperimentFolder) -> tuple[int, int]:
+    return len(folder.plan_parts()), len(folder.committed())
+
+
+def _require_same_settings(folder: ExperimentFolder, source: ModelSource, asked: Settings) -> None:
+    stored = folder.manifest.settings
+    if stored == asked:
+        return
+    differences = [
+        f"{name} {old!r}, not {getattr(asked, name)!r}"
+        for name, old in asdict(stored).items()
+        if old != getattr(asked, name)
+    ]
+    if folder.manifest.model != source.name and stored.revision != asked.revision:
+        differences = [f"the model {folder.manifest.model}, not {source.name}"]
+    on_hub = folder.manifest.model == source.name and "-" not in stored.revision + asked.revision
+    pin = (
+        f" (--revision {quote(stored.revision)})"
+        if on_hub and stored.revision != asked.revision
+        else ""
+    )
+    raise SettingsMismatchError(
+        f"Experiment {folder.name!r} was captured with {'; '.join(differences)}. "
+        f"Use the same model and settings{pin}, or choose another --name."
+    )
+
+
+def _require_usable(encoded: list[EncodedQuery], source: ModelSource) -> None:
+    limit = source.context_length
+    if limit and (long := [q for q in encoded if q.longest_run > limit]):
+        faults = [f"query {q.query.id!r} is too long: {q.longest_run:,} tokens" for q in long]
+        remedy = f"{source.name} reads at most {limit:,} tokens. Shorten or remove these queries."
+        raise report_faults("The query set", faults, remedy)
+    if not any(q.branchings for q in encoded):
+        raise QuerySetError(
+            f"No query can be run: in {encoded[0].query.id!r}, for one, {encoded[0].status}. "
+            "Give answers that differ in a token; ending each with a full stop is often enough."
+        )
+    pieces = (part for q in encoded for b in q.branchings for part in (b.stem, *b.tails.values()))
+    if max(part[:, 0].max(initial=0) for part in pieces) >= source.expected_shape.n_vocab:
+        raise ModelError(
+            f"The tokenizer gives tokens that {source.name} has no embedding for. "
+            "Use the tokenizer that belongs to the model."
+        )
+
+
+def _new_queries(folder: ExperimentFolder, encoded: list[EncodedQuery]) -> list[EncodedQuery]:
+    """The set may be the stored one, a part of it or a longer version of it."""
+    stored = dict(folder.queries(["query_id", "query_hash"]).itertuples(index=False))
+    if changed := [q.query.id for q in encoded if stored.get(q.query.id, q.digest) != q.digest]:
+        raise SettingsMismatchError(
+            f"Experiment {folder.name!r} holds another query under the id {changed[0]!r} "
+            f"({len(changed):,} changed in all). Restore the queries, or choose another --name."
+        )
+    new = [q for q in encoded if q.query.id not in stored]
+    if new and (absent := sorted(stored.keys() - {q.query.id for q in encoded})):
+        raise SettingsMismatchError(
+            f"Experiment {folder.name!r} holds another query set: this one lacks {absent[0]!r}. "
+            "To add queries, give the stored ones too; otherwise choose another --name."
+        )
+    return new

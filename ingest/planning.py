@@ -1,0 +1,104 @@
+"""Giving every token its place on disk, before anything is computed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fcdb.ingest.runs import EncodedQuery
+from fcdb.store.layout import (
+    ATTENTION,
+    HIDDEN,
+    PAIRS_PER_TOKEN,
+    READOUT,
+    Extent,
+    Partition,
+    n_pairs,
+)
+from fcdb.store.manifest import Shape, Tiling
+
+# Sorting within windows keeps padding low, and keeps neighbours in the set close on disk.
+SORT_WINDOW = 1024
+MIN_PARTITION_TOKENS = 2048
+MIN_PARTITION_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class PlannedPartition:
+    partition: Partition
+    queries: list[EncodedQuery]
+
+
+def default_partition_tokens(shape: Shape) -> int:
+    """Enough tokens to keep a GPU busy, and enough bytes to keep the files few."""
+    per_token = HIDDEN.n_bytes(shape, 1) + ATTENTION.n_bytes(shape, PAIRS_PER_TOKEN // 2)
+    return max(MIN_PARTITION_TOKENS, 1 << (MIN_PARTITION_BYTES // per_token).bit_length())
+
+
+def planned_bytes(shape: Shape, size: Extent, dtype: str) -> int:
+    """An upper estimate. Widened half-precision states compress to under 3 bytes a value."""
+    states = HIDDEN.n_bytes(shape, size.token) + READOUT.n_bytes(shape, size.row)
+    return (states if dtype == "float32" else states * 3 // 4) + ATTENTION.n_bytes(shape, size.pair)
+
+
+def place_runs(
+    queries: Sequence[EncodedQuery], start: Extent
+) -> tuple[list[dict[str, Any]], Extent]:
+    """Lay the queries out from `start`. Returns each run's offsets, and the space taken."""
+    (token, pair, row), runs = start, []
+    for encoded in queries:
+        for branching in encoded.branchings:
+            n_stem, stem_start, stem_pair_start = len(branching.stem), token, pair
+            token, pair = token + n_stem, pair + n_pairs(n_stem)
+            for name, tail in branching.tails.items():
+                n_tokens = n_stem + len(tail)
+                end_row = row + (len(tail) > 1)
+                runs.append(
+                    {
+                        "query_id": encoded.query.id,
+                        "run": name,
+                        "n_tokens": n_tokens,
+                        "n_stem": n_stem,
+                        "answer_position": min(n_stem, n_tokens - 1),
+                        "stem_start": stem_start,
+                        "tail_start": token,
+                        "stem_pair_start": stem_pair_start,
+                        "tail_pair_start": pair,
+                        "answer_row": row,
+                        "end_row": end_row,
+                        "token_ids": [*branching.stem[:, 0].tolist(), *tail[:, 0].tolist()],
+                    }
+                )
+                token, row = token + len(tail), end_row + 1
+                pair += n_pairs(n_tokens) - n_pairs(n_stem)
+    return runs, Extent(token - start.token, pair - start.pair, row - start.row)
+
+
+def plan_partitions(
+    queries: Sequence[EncodedQuery], tilings: dict[str, Tiling], after: Partition | None
+) -> list[PlannedPartition]:
+    """Group queries of like length into partitions, each starting on a shard boundary."""
+    planned = []
+    for members, size in _groups([q for q in queries if q.branchings], tilings["token"].shard):
+        number, start = (after.number + 1, after.stop) if after else (0, Extent())
+        after = Partition(number, start.next_shard(tilings), size)
+        planned.append(PlannedPartition(after, members))
+    return planned
+
+
+def _groups(
+    queries: list[EncodedQuery], max_tokens: int
+) -> Iterator[tuple[list[EncodedQuery], Extent]]:
+    for first in range(0, len(queries), SORT_WINDOW):
+        members: list[EncodedQuery] = []
+        filled = Extent()
+        window = queries[first : first + SORT_WINDOW]
+        # Longest first, so that a lack of memory shows at once.
+        for encoded in sorted(window, key=lambda q: -len(q.branchings[0].stem)):
+            _, size = place_runs([encoded], Extent())
+            total = filled.plus(size)
+            if members and (total.token > max_tokens or total.pair > max_tokens * PAIRS_PER_TOKEN):
+                yield members, filled
+                members, total = [], size
+            members.append(encoded)
+            filled = total
+        yield members, filled

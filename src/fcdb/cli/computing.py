@@ -1,0 +1,123 @@
+"""The commands that add to a database."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+import fcdb
+from fcdb.cli.options import Db, Quiet, Scheduler
+from fcdb.cli.output import print_text
+from fcdb.ingest.options import Bos, Dtype, IngestOptions
+
+if TYPE_CHECKING:
+    from fcdb.experiment import Experiment
+
+
+def _unescape(text: str) -> str:
+    """A shell makes newlines and tabs hard to type."""
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..., None]:
+    """A command that takes the ingest options, and is named and described by `finish`."""
+
+    def command(
+        model: Annotated[str, Option(help="An alias, a Hugging Face id or a folder.")],
+        queries: Annotated[
+            Path | None, Option(help="A CSV or JSONL file. Default: the built-in set.")
+        ] = None,
+        name: Annotated[
+            str | None, Option(help="The experiment. Default: from the model and the file.")
+        ] = None,
+        limit: Annotated[int | None, Option(help="Take only the first N queries.")] = None,
+        dtype: Annotated[Dtype, Option(help="The precision to compute in.")] = IngestOptions.dtype,
+        device: Annotated[
+            str | None, Option(help="cpu, cuda, cuda:N or mps. Default: a GPU if there is one.")
+        ] = None,
+        bos: Annotated[
+            Bos, Option(help="Start with the BOS token? auto follows the tokenizer.")
+        ] = IngestOptions.bos,
+        template: Annotated[
+            str, Option(help="raw, chat, or a text that holds {prompt}. \\n is a newline.")
+        ] = IngestOptions.template,
+        join: Annotated[
+            str | None,
+            Option(help="What goes before an answer. Default: a space, if none is there."),
+        ] = None,
+        control: Annotated[
+            bool, Option(help="Add the run with an unrelated token.")
+        ] = IngestOptions.control,
+        seed: Annotated[int, Option(help="Seeds the control tokens.")] = IngestOptions.seed,
+        revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
+        trust_remote_code: Annotated[
+            bool, Option("--trust-remote-code", help="Run code that comes with the model.")
+        ] = False,
+        partition_tokens: Annotated[
+            int | None,
+            Option(help="Tokens per commit, in a new experiment. Fewer need less memory."),
+        ] = None,
+        dry_run: Annotated[
+            bool, Option("--dry-run", help="Print the plan. Load no weights and write nothing.")
+        ] = False,
+        quiet: Quiet = False,
+        db: Db = None,
+    ) -> None:
+        options = {
+            "name": name,
+            "limit": limit,
+            "dtype": dtype,
+            "device": device,
+            "bos": bos,
+            "template": _unescape(template),
+            "join": None if join is None else _unescape(join),
+            "control": control,
+            "seed": seed,
+            "revision": revision,
+            "trust_remote_code": trust_remote_code,
+            "partition_tokens": partition_tokens,
+        }
+        database = fcdb.open(db)
+        if dry_run:
+            plan = database.plan(model, queries, **options)
+            print_text(str(plan))
+            plan.require_disk_space()
+        else:
+            finish(database.ingest(model, queries, quiet=quiet, **options), quiet)
+
+    command.__name__, command.__doc__ = finish.__name__, finish.__doc__
+    return command
+
+
+@_ingest_command
+def run(experiment: "Experiment", quiet: bool) -> None:
+    """Ingest, analyze and print the headline figures."""
+    experiment.analyze(quiet=quiet)
+    print_text(experiment.headline())
+
+
+@_ingest_command
+def ingest(experiment: "Experiment", quiet: bool) -> None:
+    """Capture a model's activations, or resume doing so."""
+    info = experiment.info()
+    print_text(f"{experiment.name}: {info['n_stored']:,} of {info['n_queries']:,} queries stored")
+
+
+def analyze(
+    experiments: Annotated[list[str] | None, typer.Argument(help="Default: all.")] = None,
+    only: Annotated[
+        str | None, Option(metavar="TABLE,...", help="Compute only these tables.")
+    ] = None,
+    scheduler: Scheduler = None,
+    quiet: Quiet = False,
+    db: Db = None,
+) -> None:
+    """Compute the result tables that are missing or stale."""
+    for experiment in fcdb.open(db).select(experiments):
+        computed = experiment.analyze(only, scheduler=scheduler, quiet=quiet)
+        print_text(f"{experiment.name}: computed {', '.join(computed) or 'nothing new'}")
+
+
+COMMANDS = (run, ingest, analyze)

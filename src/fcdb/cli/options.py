@@ -1,0 +1,18 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+Db = Annotated[
+    Path | None,
+    typer.Option("--db", help="The database's folder. Default: $FCDB_DB, or ./fcdb-data."),
+]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Show no plan or progress.")]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="A dask.distributed scheduler. Default: local threads."),
+]
+RowFormat = Literal["table", "csv", "json", "parquet"]
+TextFormat = Annotated[Literal["table", "json"], typer.Option("--format", help="How to print.")]

@@ -1,0 +1,130 @@
+"""Printing results to stdout."""
+
+import csv
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from fcdb.cli.options import RowFormat
+from fcdb.errors import UsageError
+from fcdb.terminal import Reporter, printable
+
+if TYPE_CHECKING:
+    import duckdb
+
+MAX_TABLE_ROWS = 1000
+BATCH_ROWS = 65_536
+# What a spreadsheet would evaluate. A lone sign or a signed number is harmless.
+_FORMULA = re.compile(r"\s*(?![+-]\d[\d.]*\Z)[=+@-]\s*\S")
+
+Record = dict[str, Any]
+
+
+def print_text(text: str) -> None:
+    print(*map(printable, text.split("\n")), sep="\n")
+
+
+def print_json(value: Any) -> None:
+    print(_json(value))
+
+
+def print_records(records: Sequence[Record], names: Sequence[str] | None = None) -> None:
+    """An aligned table that cuts nothing off, so that it reads the same in a pipe."""
+    columns = []
+    for name in names or records[0]:
+        values = [record[name] for record in records]
+        numeric = any(type(value) in (int, float, Decimal) for value in values)
+        cells = [printable(name), *map(_cell, values)]
+        width = max(map(len, cells))
+        cells.insert(1, "-" * width)
+        columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
+    for line in zip(*columns, strict=True):
+        print("  ".join(line).rstrip())
+
+
+def print_relation(
+    relation: "duckdb.DuckDBPyRelation", output: RowFormat, *, verbatim: bool = False
+) -> None:
+    reader = relation.to_arrow_reader(BATCH_ROWS)
+    names = _distinct(reader.schema.names)
+    batches = (batch.rename_columns(names) for batch in reader)
+    records = (record for batch in batches for record in batch.to_pylist())
+    if output == "parquet":
+        _write_parquet(reader.schema.empty_table().rename_columns(names).schema, batches)
+    elif output == "csv":
+        _write_csv(names, records, verbatim)
+    elif output == "json":
+        print("[", end="")
+        for number, record in enumerate(records):
+            print(",\n" if number else "", _json(record), sep="", end="")
+        print("]")
+    else:
+        print_records(list(islice(records, MAX_TABLE_ROWS)), names)
+        if next(records, None) is not None:
+            print(f"(the first {MAX_TABLE_ROWS:,} rows; --format csv gives them all)")
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    """A join can repeat a column's name."""
+    distinct: list[str] = []
+    for name in names:
+        while name in distinct:
+            name += "_1"
+        distinct.append(name)
+    return distinct
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return "NULL"
+    return f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN and no decimal type."""
+    if isinstance(value, dict):
+        return {name: _plain(entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_plain(entry) for entry in value]
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _json(value: Any) -> str:
+    return json.dumps(_plain(value), ensure_ascii=False, default=str)
+
+
+def _write_csv(names: list[str], records: Iterator[Record], verbatim: bool) -> None:
+    n_guarded = 0
+
+    def cell(value: Any) -> Any:
+        nonlocal n_guarded
+        if isinstance(value, str) and not verbatim and _FORMULA.match(value):
+            n_guarded += 1
+            return f"'{value}"
+        return _json(value) if isinstance(value, list | dict) else value
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(cell, names))
+    writer.writerows(map(cell, record.values()) for record in records)
+    if n_guarded:
+        Reporter().say(
+            f"{n_guarded:,} cells got a leading ' so that a spreadsheet shows them as text. "
+            "--verbatim leaves it out."
+        )
+
+
+def _write_parquet(schema: Any, batches: Iterable[Any]) -> None:
+    import pyarrow.parquet as pq
+
+    if sys.stdout.isatty():
+        raise UsageError("Parquet is binary. Send it to a file, with `> result.parquet`.")
+    with pq.ParquetWriter(sys.stdout.buffer, schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)

@@ -1,0 +1,69 @@
+"""The commands that only read."""
+
+from typing import Annotated
+
+import typer
+
+import fcdb
+from fcdb.cli.options import Db, RowFormat, TextFormat
+from fcdb.cli.output import print_json, print_records, print_relation, print_text
+from fcdb.ingest.aliases import ALIASES
+from fcdb.terminal import human_size, printable
+
+_LISTED = "experiment, model, dtype, n_layers, n_queries, n_stored, status"
+
+
+def sql(
+    statement: Annotated[str, typer.Argument(help="DuckDB SQL. SHOW TABLES lists the tables.")],
+    output: Annotated[RowFormat, typer.Option("--format", help="How to print.")] = "table",
+    verbatim: Annotated[
+        bool, typer.Option("--verbatim", help="In CSV, leave text that looks like a formula as is.")
+    ] = False,
+    db: Db = None,
+) -> None:
+    """Run SQL over every experiment."""
+    from fcdb.store.catalog import session
+
+    database = fcdb.open(db)
+    with session(database.path, None).explaining():
+        if (relation := database.sql(statement)) is not None:
+            print_relation(relation, output, verbatim=verbatim)
+
+
+def ls(output: TextFormat = "table", db: Db = None) -> None:
+    """List the experiments."""
+    database = fcdb.open(db)
+    if database.experiments:
+        print_relation(database.sql(f"SELECT {_LISTED} FROM experiments"), output)
+    elif output == "json":
+        print_json([])
+    else:
+        print_text(f"There are no experiments in {database.path}. `fcdb ingest` makes one.")
+
+
+def info(
+    experiment: Annotated[str | None, typer.Argument(help="Default: all.")] = None,
+    output: TextFormat = "table",
+    db: Db = None,
+) -> None:
+    """Describe an experiment: its model, settings, size and results."""
+    described = [each.info() for each in fcdb.open(db).select([experiment] if experiment else None)]
+    if output == "json":
+        print_json(described[0] if experiment else described)
+        return
+    pages = []
+    for facts in described:
+        states = (f"{table} ({state})" for table, state in facts.pop("results").items())
+        facts |= {"size": human_size(facts.pop("bytes")), "results": ", ".join(states) or "none"}
+        shown = {name: value for name, value in facts.items() if value is not None}
+        pages.append("\n".join(f"{name:<15} {printable(str(v))}" for name, v in shown.items()))
+    print_text("\n\n".join(pages))
+
+
+def models(output: TextFormat = "table", db: Db = None) -> None:
+    """List the model aliases. Any other causal language model works by its id."""
+    records = [alias._asdict() for alias in ALIASES.values()]
+    print_json(records) if output == "json" else print_records(records)
+
+
+COMMANDS = (sql, ls, info, models)

@@ -1,0 +1,100 @@
+"""A folder of experiments."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import duckdb
+
+from fcdb.errors import NotFoundError, UsageError
+from fcdb.experiment import Experiment
+from fcdb.ingest.options import IngestOptions
+from fcdb.queries import QuerySource, load_queries
+from fcdb.store.catalog import no_experiments, refresh_catalog, session
+from fcdb.store.folder import ExperimentFolder, experiment_names
+from fcdb.terminal import Reporter
+
+if TYPE_CHECKING:
+    from fcdb.ingest.plan import Plan
+
+DEFAULT_PATH = "fcdb-data"
+
+
+class Database:
+    """Experiments by name, and SQL over all of them. Get one from `fcdb.open`."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path = Path(path or os.environ.get("FCDB_DB") or DEFAULT_PATH).expanduser().resolve()
+        if self.path.is_file():
+            raise UsageError(f"{self.path} is a file, but a database is a folder. Name the folder.")
+        refresh_catalog(self.path)
+
+    @property
+    def experiments(self) -> list[str]:
+        return experiment_names(self.path)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.experiments)
+
+    def __getitem__(self, name: str) -> Experiment:
+        if not (names := self.experiments):
+            raise no_experiments(self.path)
+        if name not in names:
+            raise NotFoundError(
+                f"There is no experiment {name!r} in {self.path}. Choose from {', '.join(names)}."
+            )
+        return Experiment(ExperimentFolder(self.path, name))
+
+    def select(self, names: Sequence[str] | None = None) -> list[Experiment]:
+        """The named experiments, or all of them."""
+        if not self.experiments:
+            raise no_experiments(self.path)
+        return [self[name] for name in names or self.experiments]
+
+    def __repr__(self) -> str:
+        return f"<fcdb.Database {self.path}: {', '.join(self.experiments) or 'no experiments'}>"
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return self.experiments
+
+    def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
+        """Run SQL over every experiment. Call `.df()` or `.fetchall()` on the result."""
+        return session(self.path, None).sql(statement, params)
+
+    def plan(
+        self,
+        model: Any,
+        queries: "QuerySource | None" = None,
+        *,
+        tokenizer: Any = None,
+        **options: Any,
+    ) -> "Plan":
+        """What `ingest` would do with the same arguments. No weight loads; nothing is written."""
+        checked, query_set = IngestOptions(**options), load_queries(queries)
+        from fcdb.ingest.pipeline import prepare  # Only now, so that a faulty set fails quickly.
+
+        file = Path(queries) if isinstance(queries, str | os.PathLike) else None
+        return prepare(self.path, model, tokenizer, query_set, file, checked)
+
+    def ingest(
+        self,
+        model: Any,
+        queries: "QuerySource | None" = None,
+        *,
+        tokenizer: Any = None,
+        quiet: bool = False,
+        **options: Any,
+    ) -> Experiment:
+        """Capture `model` on `queries`, or resume doing so.
+
+        `model` is an alias, a hub id, a folder, or a loaded model given with its `tokenizer`.
+        `queries` is a file, a DataFrame or a list of dicts; without it the built-in set is used.
+        The options are those of `fcdb ingest`: name, limit, dtype, device, bos, template, join,
+        control, seed, revision, trust_remote_code and partition_tokens.
+        """
+        plan = self.plan(model, queries, tokenizer=tokenizer, **options)
+        from fcdb.ingest.pipeline import execute
+
+        execute(plan, Reporter(quiet))
+        return self[plan.folder.name]

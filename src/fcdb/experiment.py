@@ -1,0 +1,133 @@
+"""One model's activations on one query set."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import duckdb
+
+from fcdb.errors import NotFoundError
+from fcdb.store.catalog import session
+from fcdb.store.files import folder_bytes
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.results import read_provenance, result_tables
+from fcdb.store.tables import OK
+from fcdb.terminal import Reporter
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from fcdb.analysis.lens import Tokens
+    from fcdb.store.lens import Lens
+    from fcdb.store.selection import Selection
+
+
+class Experiment:
+    """Get one from a database, as `db["name"]`. Every call sees what is committed by then."""
+
+    def __init__(self, folder: ExperimentFolder) -> None:
+        self._folder = folder
+        self.manifest = folder.manifest
+
+    @property
+    def name(self) -> str:
+        return self._folder.name
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    def __repr__(self) -> str:
+        return (
+            f"<fcdb.Experiment {self.name}: {self.manifest.model}, {self.manifest.settings.dtype}>"
+        )
+
+    def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
+        """Like `Database.sql`, but every table holds this experiment's rows only."""
+        return session(self._folder.root, self.name).sql(statement, params)
+
+    def info(self) -> dict[str, Any]:
+        """The experiment's row of `experiments`, its size, and whether its results are current."""
+        relation = self.sql("SELECT * FROM experiments")
+        version, results = self._folder.data_version(), {}
+        for table in result_tables(self._folder):
+            made = read_provenance(self._folder, table)
+            results[table] = "current" if made and made.data_version == version else "stale"
+        return dict(zip(relation.columns, relation.fetchall()[0], strict=True)) | {
+            "path": str(self.path),
+            "bytes": folder_bytes(self.path),
+            "results": results,
+        }
+
+    def states(self, readout: str = "answer", where: str | None = None) -> "xr.DataArray":
+        """Each run's state at its read position, lazily: (query, run, layer, unit).
+
+        `readout` is "answer", the first token after the stem, or "end", the run's last token.
+        `where` is a SQL condition on `queries`, and may look into other tables by subquery.
+        """
+        return self._select(where).states(readout)
+
+    def dataset(self, where: str | None = None) -> "xr.Dataset":
+        """What `run` gives, for every query and run: lazy, and padded with NaN."""
+        return self._select(where).dataset()
+
+    def run(self, query_id: str, run: str) -> "xr.Dataset":
+        """One run in memory: hidden(layer, token, unit), attention(block, head, token, source)."""
+        selection = self._select(None).only([str(query_id)])
+        present = selection.runs["run"].tolist()
+        if not present:
+            raise NotFoundError(self._why_absent(str(query_id)))
+        if run not in present:
+            raise NotFoundError(
+                f"Query {query_id!r} has no run {run!r}. Choose from {', '.join(present)}."
+            )
+        return selection.with_runs(run).load_dataset().isel(query=0, run=0)
+
+    def lens(self, states: "xr.DataArray", tokens: "Tokens | None" = None) -> "xr.DataArray":
+        """The logits of any states, with `vocab` in place of `unit`.
+
+        `tokens` picks some by id or by exact text, such as [" Paris", " London"].
+        """
+        from fcdb.analysis import apply_lens
+
+        return apply_lens(states, self.load_lens(), tokens=tokens)
+
+    def load_lens(self) -> "Lens":
+        """The stored final norm and unembedding, which the functions in `fcdb.analysis` take."""
+        from fcdb.store.lens import load_lens
+
+        return load_lens(self._folder.lens_folder)
+
+    def analyze(
+        self,
+        only: str | Sequence[str] | None = None,
+        *,
+        scheduler: str | None = None,
+        quiet: bool = False,
+    ) -> list[str]:
+        """Compute the result tables that are missing or stale, and return their names."""
+        from fcdb.analysis.pipeline import analyze
+
+        tables = [name.strip() for name in only.split(",")] if isinstance(only, str) else only
+        return analyze(self._folder, tables, scheduler, Reporter(quiet))
+
+    def headline(self) -> str:
+        """The main figures as text, once `analyze` has run."""
+        from fcdb.analysis.headline import headline
+
+        return headline(session(self._folder.root, self.name))
+
+    def _select(self, where: str | None) -> "Selection":
+        from fcdb.store.selection import Selection
+
+        ids = None if where is None else session(self._folder.root, self.name).query_ids(where)
+        return Selection.of(self._folder, ids)
+
+    def _why_absent(self, query_id: str) -> str:
+        statuses = self._folder.queries(["query_id", "status"]).set_index("query_id")["status"]
+        if query_id not in statuses:
+            examples = ", ".join(statuses.index[:3])
+            return f"Experiment {self.name!r} has no query {query_id!r}. Its ids begin {examples}."
+        if statuses[query_id] == OK:
+            return f"Query {query_id!r} is not stored yet. Run the ingest again to finish it."
+        return f"Query {query_id!r} was not run, because {statuses[query_id]}."

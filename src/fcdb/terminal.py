@@ -1,0 +1,72 @@
+"""Notices and progress, which go to stderr, and text made safe to print."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+LOG_INTERVAL_SECONDS = 10
+
+
+def printable(text: str) -> str:
+    r"""Escape control characters, so that a user's text cannot drive the terminal.
+
+    >>> print(printable("a\nb\x1b[2J"))
+    a\nb\x1b[2J
+    """
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def human_size(n_bytes: float) -> str:
+    """A size in decimal units.
+
+    >>> human_size(2_140_000_000)
+    '2.1 GB'
+    """
+    for unit in ("B", "kB", "MB", "GB"):
+        if n_bytes < 1000:
+            return f"{n_bytes:.0f} B" if unit == "B" else f"{n_bytes:.1f} {unit}"
+        n_bytes /= 1000
+    return f"{n_bytes:,.1f} TB"
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """Tells the user what a long command is doing, unless `quiet`."""
+
+    quiet: bool = False
+
+    def say(self, message: str) -> None:
+        if not self.quiet:
+            print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
+        """Yield a function that advances a bar on a terminal, and logs lines anywhere else."""
+        if self.quiet or not sys.stderr.isatty():
+            yield self._progress_log(label, total)
+            return
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), speed_estimate_period=300) as bar:
+            task = bar.add_task(escape(label), total=total)
+            yield lambda amount: bar.advance(task, amount)
+
+    def _progress_log(self, label: str, total: int) -> Callable[[int], None]:
+        started, last_line, done = time.monotonic(), float("-inf"), 0
+
+        def advance(amount: int) -> None:
+            nonlocal last_line, done
+            done, now = done + amount, time.monotonic()
+            if done >= total:
+                self.say(f"{label}: done in {now - started:.1f} s")
+            elif now - last_line >= LOG_INTERVAL_SECONDS:
+                left = timedelta(seconds=round((now - started) * (total - done) / done))
+                self.say(f"{label}: {done / total:.0%}, about {left} left")
+                last_line = now
+
+        return advance

@@ -1,0 +1,58 @@
+"""Finish, then publish: a file or folder appears whole, with one rename, or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_up(path: Path, top: Path) -> None:
+    """Flush `path` and each folder above it as far as `top`, so that it can be found again."""
+    for step in (path, *path.parents):
+        sync(step)
+        if step == top:
+            return
+
+
+@contextmanager
+def published(target: Path) -> Iterator[Path]:
+    """Yield a path at which to build a file or folder. On success it becomes `target`."""
+    # The extra level keeps the draft out of reach of the catalog's glob patterns.
+    workshop = target.parent / f".draft-{uuid.uuid4().hex}"
+    draft = workshop / "unpublished"
+    workshop.mkdir(parents=True)
+    try:
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            sync(path)
+        draft.replace(target)
+        sync_up(target.parent, target.parent.parent)
+    finally:
+        shutil.rmtree(workshop, ignore_errors=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Delete what a killed writer left in `folder`. The caller must be its only writer."""
+    for workshop in folder.glob(".draft-*"):
+        shutil.rmtree(workshop, ignore_errors=True)
+
+
+def folder_bytes(folder: Path) -> int:
+    published_files = (path for path in folder.rglob("*") if ".draft-" not in str(path))
+    return sum(path.stat().st_size for path in published_files if path.is_file())
+
+
+def free_bytes(path: Path) -> int:
+    """Free space on the disk that holds `path`, or that would."""
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free

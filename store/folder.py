@@ -1,0 +1,137 @@
+"""One experiment's folder: its manifest, plan, commits and writer lock."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from filelock import FileLock, Timeout
+
+from fcdb.errors import StoreError, UsageError
+from fcdb.store.arrays import Activations
+from fcdb.store.files import published, remove_drafts
+from fcdb.store.layout import Partition
+from fcdb.store.manifest import Manifest
+from fcdb.store.tables import RUN_SCALARS, read_table
+
+LENSES, CATALOG = "lenses", "catalog.duckdb"
+_NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
+
+
+def is_valid_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and not (name.lower() == LENSES or name.startswith(CATALOG))
+
+
+def experiment_names(root: Path) -> list[str]:
+    folders = (manifest.parent for manifest in root.glob("*/manifest.json"))
+    return sorted(f.name for f in folders if is_valid_name(f.name) and (f / "plan").is_dir())
+
+
+@dataclass(frozen=True)
+class ExperimentFolder:
+    root: Path
+    name: str
+
+    def __post_init__(self) -> None:
+        if not is_valid_name(self.name):
+            raise UsageError(
+                f"{self.name!r} cannot name an experiment. Use up to 100 letters, digits and "
+                f"'_.+-', starting with a letter or digit, and neither {LENSES!r} nor {CATALOG!r}."
+            )
+
+    @property
+    def path(self) -> Path:
+        return self.root / self.name
+
+    def exists(self) -> bool:
+        return (self.path / "manifest.json").exists()
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest.read(self.path / "manifest.json")
+
+    @property
+    def lens_folder(self) -> Path:
+        return self.root / LENSES / self.manifest.lens
+
+    def activations(self) -> Activations:
+        return Activations(self.path / "activations.zarr", self.manifest)
+
+    def plan_parts(self) -> list[Path]:
+        return sorted((self.path / "plan").glob("[0-9]*"))
+
+    def partitions(self) -> list[Partition]:
+        """Every planned partition, committed or not."""
+        tables = (read_table(part / "partitions.parquet") for part in self.plan_parts())
+        return [Partition.from_row(row) for table in tables for row in table.to_pylist()]
+
+    def committed(self) -> list[int]:
+        return sorted(int(file.stem) for file in (self.path / "commits").glob("[0-9]*.json"))
+
+    def data_version(self) -> str:
+        """Changes whenever the committed data does, which makes older results stale."""
+        return hashlib.sha256(json.dumps(self.committed()).encode()).hexdigest()[:16]
+
+    def queries(self, columns: list[str] | None = None) -> pd.DataFrame:
+        """Every planned query, committed or not, in the order in which they were given."""
+        parts = (read_table(p / "queries.parquet", columns=columns) for p in self.plan_parts())
+        # Through pandas, because a user's column can have another type in a later part.
+        return pd.concat([part.to_pandas() for part in parts], ignore_index=True)
+
+    def runs(self, partitions: Sequence[int], columns: list[str] = RUN_SCALARS) -> pa.Table:
+        """The runs in these partitions, in storage order."""
+        number = pc.field("partition")
+        # The bounds let Parquet skip row groups.
+        wanted = (number >= min(partitions, default=0)) & (number <= max(partitions, default=0))
+        wanted &= number.isin(pa.array(partitions, pa.int64()))
+        files = (part / "runs.parquet" for part in self.plan_parts())
+        return pa.concat_tables(read_table(f, columns=columns, filters=wanted) for f in files)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Be the experiment's only writer. The system frees the lock if this process dies."""
+        lock = FileLock(self.root / ".locks" / self.name, blocking=False)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise StoreError(
+                f"Another process is writing to experiment {self.name!r}. "
+                "Wait for it to finish, or stop it."
+            ) from error
+        try:
+            for folder in (self.path / "plan", self.path / "commits", *self.path.glob("results/*")):
+                remove_drafts(folder)
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def creating(self, manifest: Manifest) -> Iterator[Path]:
+        """Yield a folder for the first plan part. The experiment then appears whole."""
+        with published(self.path) as draft:
+            part = draft / "plan" / "0000"
+            part.mkdir(parents=True)
+            (draft / "commits").mkdir()
+            (draft / "manifest.json").write_text(manifest.to_json())
+            Activations(draft / "activations.zarr", manifest).create()
+            yield part
+
+    @contextmanager
+    def appending(self) -> Iterator[Path]:
+        """Yield a folder for a further plan part."""
+        with published(self.path / "plan" / f"{len(self.plan_parts()):04d}") as draft:
+            draft.mkdir()
+            yield draft
+
+    def commit(self, partition: Partition, record: dict[str, Any]) -> None:
+        """Make a partition visible. Its shards must be on disk already."""
+        with published(self.path / "commits" / f"{partition.number:06d}.json") as draft:
+            draft.write_text(json.dumps({"partition": partition.number} | record) + "\n")

@@ -1,0 +1,142 @@
+"""The logit lens: a model's final norm and unembedding, kept so that logits need no model."""
+
+import hashlib
+import json
+from dataclasses import dataclass, fields
+from functools import cached_property, lru_cache
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zarr
+from numpy.typing import NDArray
+
+from fcdb.store.arrays import create_array, open_for_reading, reading
+from fcdb.store.files import published
+from fcdb.store.layout import Floats
+
+ARRAY_DIMS = {
+    "gain": ("unit",),
+    "shift": ("unit",),
+    "unembedding": ("vocab", "unit"),
+    "bias": ("vocab",),
+}
+CHUNK_ROWS = 8192
+
+Values = NDArray[np.floating[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Lens:
+    """logits = softcap(scale * (unembedding @ (gain * normalised + shift) + bias))."""
+
+    gain: Floats
+    shift: Floats
+    unembedding: Floats
+    bias: Floats
+    vocabulary: list[str]
+    centred: bool
+    """True for LayerNorm, which subtracts the mean, and false for RMSNorm."""
+    epsilon: float
+    scale: float
+    softcap: float | None
+
+    def logits(self, states: Values, token_ids: NDArray[np.integer[Any]] | None = None) -> Values:
+        """Logits of `states` (..., unit) for the whole vocabulary, or for a list of tokens."""
+        rows = slice(None) if token_ids is None else token_ids
+        normed = self._norm(states).astype(np.float32).reshape(-1, states.shape[-1])
+        logits = self._finish(normed @ self.unembedding[rows].T, self.bias[rows])
+        return logits.reshape(*states.shape[:-1], logits.shape[-1])
+
+    def logits_at(self, states: Values, token_ids: NDArray[np.integer[Any]]) -> Values:
+        """In float64, each state's logit for a token of its own. The two arguments broadcast."""
+        products = np.einsum("...u,...u->...", self._norm(states), self.unembedding[token_ids])
+        return self._finish(np.asarray(products), self.bias[token_ids])
+
+    def _norm(self, states: Values) -> Values:
+        values = states.astype(np.float64)
+        if self.centred:
+            values -= values.mean(-1, keepdims=True)
+        mean_square = np.einsum("...u,...u->...", values, values) / values.shape[-1]
+        values /= np.sqrt(mean_square + self.epsilon)[..., None]
+        values *= self.gain
+        values += self.shift
+        return values
+
+    def _finish(self, products: Values, bias: Values) -> Values:
+        products += bias
+        if self.scale != 1:
+            products *= self.scale
+        return products if self.softcap is None else self.softcap * np.tanh(products / self.softcap)
+
+    @property
+    def _scalars(self) -> dict[str, Any]:
+        names = {field.name for field in fields(self)} - {*ARRAY_DIMS, "vocabulary"}
+        return {name: getattr(self, name) for name in sorted(names)}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps([self._scalars, self.vocabulary]).encode())
+        for name in ARRAY_DIMS:
+            digest.update(np.ascontiguousarray(getattr(self, name)).data)
+        return digest.hexdigest()[:16]
+
+    def save(self, lenses: Path) -> None:
+        """Store the lens under its fingerprint, unless another experiment already has."""
+        folder = lenses / self.fingerprint
+        if folder.exists():
+            return
+        try:
+            with published(folder) as draft:
+                self._write(draft)
+        except OSError:
+            if not folder.exists():  # If it does, a parallel ingest stored the same lens first.
+                raise
+
+    def _write(self, folder: Path) -> None:
+        group = zarr.create_group(folder / "lens.zarr", attributes=self._scalars)
+        for name, dims in ARRAY_DIMS.items():
+            values = getattr(self, name)
+            create_array(
+                group,
+                name,
+                shape=values.shape,
+                chunks=(min(CHUNK_ROWS, len(values)), *values.shape[1:]),
+                dimension_names=dims,
+                config={"write_empty_chunks": True},
+            )[:] = values
+        words = {"token_id": np.arange(len(self.vocabulary)), "text": self.vocabulary}
+        pq.write_table(pa.table(words), folder / "vocabulary.parquet", write_page_checksum=True)
+
+
+_loading = Lock()
+
+
+def load_lens(folder: Path) -> Lens:
+    """Read a stored lens, once per process: a folder's name fixes its contents."""
+    with _loading:
+        return _read_lens(folder)
+
+
+@lru_cache(maxsize=2)
+def _read_lens(folder: Path) -> Lens:
+    group, words = folder / "lens.zarr", folder / "vocabulary.parquet"
+    with reading(group / "zarr.json"):
+        parts: dict[str, Any] = zarr.open_group(group, mode="r").attrs.asdict()
+    with reading(words):
+        parts["vocabulary"] = pq.read_table(words, partitioning=None)["text"].to_pylist()
+    parts |= {name: _read_whole(group / name) for name in ARRAY_DIMS}
+    return Lens(**parts)
+
+
+def _read_whole(path: Path) -> Floats:
+    array = open_for_reading(path)
+    values = np.empty(array.shape, np.float32)
+    for chunk, start in enumerate(range(0, array.shape[0], array.chunks[0])):
+        rows = slice(start, start + array.chunks[0])
+        with reading(path.joinpath("c", str(chunk), *"0" * (array.ndim - 1))):
+            values[rows] = array[rows]
+    return values
