@@ -48,7 +48,7 @@ def commitment_rows(piece: Piece) -> pd.DataFrame:
 def behaviour_rows(piece: Piece) -> pd.DataFrame:
     forced = piece.selection.with_runs("correct", "incorrect")
     last_layer = forced.load_hidden(slice(-1, None)).isel(layer=0, drop=True)
-    logprob = continuation_logprob(last_layer, piece.lens)
+    logprob = continuation_logprob(last_layer, piece.lens).reset_coords(drop=True)
     correct, incorrect = (logprob.sel(run=run, drop=True) for run in forced.run_names)
     measures = {
         "logprob_correct": correct,

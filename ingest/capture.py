@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from math import inf
 from typing import Any, Literal
 
 import numpy as np
@@ -44,6 +45,8 @@ class Batching:
     max_padding: int
     """Padding that one batch may hold before a further pass is cheaper."""
     context_length: int | None
+    min_width: int = 1
+    """Tails are padded to this many tokens."""
 
     def split(self, stretches: Sequence[Stretch]) -> Iterator[list[int]]:
         """Group the places of stretches of like length."""
@@ -53,11 +56,11 @@ class Batching:
             stretch = stretches[place]
             padding += width - len(stretch)
             longest_tail = max(longest_tail, stretch.longest_tail)
-            too_wide = (
-                self.context_length is not None and width + longest_tail > self.context_length
-            )
+            too_wide = width + longest_tail > (self.context_length or inf)
             too_many = (len(batch) + 1) * width > self.max_tokens
-            if batch and (padding > self.max_padding or too_wide or too_many):
+            # Lone tokens take other kernels, which the start-up check must get to see.
+            first_lone = len(stretch) == self.min_width == 1 < width
+            if batch and (padding > self.max_padding or too_wide or too_many or first_lone):
                 yield batch
                 batch = []
             if not batch:
@@ -137,7 +140,7 @@ def _run_shared(recorder: "_Recorder", stems: list[Stretch], batching: Batching)
     batches = list(batching.split([tail for _, tail in tails]))
     for batch in batches:
         owners, members = zip(*(tails[place] for place in batch), strict=True)
-        length, owner_index = max(map(len, members)), recorder.tensor(owners)
+        length, owner_index = max(batching.min_width, *map(len, members)), recorder.tensor(owners)
         tail_cache = stem_cache if batch is batches[-1] else copy.deepcopy(stem_cache)
         tail_cache.reorder_cache(owner_index)
         # Padding on the right needs no mask, because nothing before it can see it.

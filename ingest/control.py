@@ -10,7 +10,7 @@ from fcdb.ingest.runs import EncodedQuery
 from fcdb.store.layout import Floats, Indices
 
 NEIGHBOURS = 24
-MIN_LETTERS = 3
+MIN_LETTERS = 4
 
 Form = tuple[bool, str]
 

@@ -96,7 +96,7 @@ def _run(plan: Plan, model: Any, reporter: Reporter) -> None:
     refresh_catalog(folder.root)
     if plan.work:
         folder.activations().grow(plan.work[-1].stop)
-        _capture_all(plan, anatomy, verdict.method, batching, reporter)
+        _capture_all(plan, anatomy, verdict.method, verdict.batching, reporter)
 
 
 def _draw_controls(plan: Plan, model: Any, vocabulary: list[str]) -> None:

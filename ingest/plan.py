@@ -92,7 +92,7 @@ class Plan:
             f"{shape.n_heads} heads",
             "Precision": f"{precision}, on {device}",
             "Queries": f"{len(self.queries):,}, of which {len(self.new_queries):,} are new",
-            "To compute": f"{self.size.token:,} tokens in {len(self.work):,} partitions",
+            "To compute": f"{self.size.token:,} tokens, in {len(self.work):,} partition(s)",
             "Planned size": f"{human_size(self.n_bytes)} before compression, "
             f"with {human_size(free_bytes(self.folder.root))} free",
         }

@@ -14,11 +14,16 @@ from fcdb.store.layout import ATTENTION, HIDDEN, Extent, Floats
 
 # Rounding alone stays within these, and a wrong mask or position does not.
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
+# A matrix product this wide rounds as a plain pass's does. That matters where attention scores are
+# huge: on a lone token, Pythia-160m's weights move by 1%.
+STEADY_WIDTH = 4
+_CACHE_FAULTS = (NonFiniteError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
 class Verdict:
     method: Method
+    batching: Batching
     explanation: str
     last_states: Floats
     """A few real states from the last layer, on which to check the lens."""
@@ -33,16 +38,19 @@ def check_shared_stem(
     runs, size = place_runs([longest] if longest is shortest else [longest, shortest], Extent())
     plain = capture(anatomy, runs, Extent(), size, "plain", batching)
     last_states = plain[HIDDEN][-1, -4:]
-    together = replace(batching, max_padding=batching.max_tokens)
-    try:
-        shared = capture(anatomy, runs, Extent(), size, "shared-stem", together)
-    except (NonFiniteError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as e:
-        return Verdict("plain", f"sharing the stem fails here ({type(e).__name__})", last_states)
-    error = largest_error(shared, plain)
-    method: Method = "shared-stem" if error <= TOLERANCES[dtype] else "plain"
-    return Verdict(
-        method, f"sharing the stem differs from plain passes by {error:.0e}", last_states
-    )
+    # Other queries may round worse than these two, so the cheaper width must pass with room.
+    for width, allowed in ((1, TOLERANCES[dtype] / 5), (STEADY_WIDTH, TOLERANCES[dtype])):
+        together = replace(batching, max_padding=batching.max_tokens, min_width=width)
+        try:
+            shared = capture(anatomy, runs, Extent(), size, "shared-stem", together)
+        except _CACHE_FAULTS as fault:
+            finding = f"sharing the stem fails in this model ({type(fault).__name__})"
+            break
+        error = largest_error(shared, plain)
+        finding = f"sharing the stem differs from plain passes by {error:.0e}"
+        if error <= allowed:
+            return Verdict("shared-stem", replace(batching, min_width=width), finding, last_states)
+    return Verdict("plain", batching, finding, last_states)
 
 
 def largest_error(got: Captured, expected: Captured) -> float:
