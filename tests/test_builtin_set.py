@@ -227,7 +227,6 @@ def test_no_word_in_the_reasons_gives_the_label_away():
 
 
 def test_answers_alone_do_not_predict_the_label():
-    pytest.importorskip("sklearn")
     from sklearn.feature_extraction.text import CountVectorizer
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import GroupKFold, cross_val_score
@@ -247,6 +246,7 @@ def test_neutral_labels_follow_the_seeded_coin():
         assert (word(q["correct"]) == min(pair(q))) == heads, q["id"]
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_answer_words_are_single_tokens(name):
     from transformers import AutoTokenizer

@@ -1,0 +1,94 @@
+import hashlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import settings
+
+import fcdb
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def _no_database_from_the_environment(monkeypatch):
+    monkeypatch.delenv("FCDB_DB", raising=False)
+
+
+@pytest.fixture
+def db(tmp_path):
+    return fcdb.open(tmp_path / "db")
+
+
+@pytest.fixture(scope="session")
+def llama():
+    return tiny.make_model("llama")
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory, llama):
+    return tiny.save(tmp_path_factory.mktemp("models") / "tiny-llama", *llama)
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory, llama_folder):
+    """For tests that only read: one analysed experiment, in several uneven partitions."""
+    database = fcdb.open(tmp_path_factory.mktemp("stored") / "db")
+    database.ingest(llama_folder, tiny.QUERIES, name="tiny", partition_tokens=64).analyze()
+    return database
+
+
+@pytest.fixture
+def public_data():
+    """Find a public data file. They are not fcdb's to ship, so they live beside the checkout."""
+
+    def find(name):
+        path = REPOSITORY.parent / "shared" / "data" / name
+        if not path.exists():
+            pytest.skip(f"the public file {name} is not beside the checkout")
+        return path
+
+    return find
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command line in this process. Returns its exit code, stdout and stderr."""
+    from fcdb.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fcdb", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Run Python code in a new process, and return its stdout."""
+
+    def run(code, *arguments, **options):
+        command = [sys.executable, "-c", code, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def snapshot():
+    """A digest of every file under a folder, to show that nothing changed."""
+    return lambda folder: {
+        path: hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in Path(folder).rglob("*")
+        if path.is_file() and ".locks" not in path.parts
+    }

@@ -1,0 +1,154 @@
+"""Reading query sets as people save them."""
+
+import csv
+import json
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fcdb.errors import QuerySetError
+from fcdb.queries import Query, load_queries
+
+CLEAN = (
+    "id,prompt,correct,incorrect,category,deep_keywords,year,code\n"
+    '007,"Is $5,000 ""safe""?",None,NA,deep,"safe; $5,000",1999,007\n'
+    "b,Café prices are,1.50,yes,,,2001,12\n"
+)
+EXPECTED = [
+    Query(
+        "007",
+        'Is $5,000 "safe"?',
+        "None",
+        "NA",
+        category="deep",
+        deep_keywords=("safe", "$5,000"),
+        extras={"year": 1999, "code": "007"},
+    ),
+    Query("b", "Café prices are", "1.50", "yes", extras={"year": 2001, "code": "12"}),
+]
+CLEAN_JSONL = (
+    '{"id": "007", "prompt": "Is $5,000 \\"safe\\"?", "correct": "None", "incorrect": "NA", '
+    '"category": "deep", "deep_keywords": ["safe", "$5,000"], "year": 1999, "code": "007"}\n'
+    '{"id": "b", "prompt": "Café prices are", "correct": 1.50, "incorrect": "yes", '
+    '"domain": null, "year": 2001, "code": "12"}\n'
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="set.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_queries(tmp_path / name)
+
+    return read
+
+
+def separated_by(separator):
+    quote = lambda cell: '"' + cell.replace('"', '""') + '"'  # noqa: E731
+    return "".join(separator.join(map(quote, row)) + "\n" for row in csv.reader(CLEAN.splitlines()))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\n\n,,,,,,,\n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.rstrip(),
+        "My queries,,,\n\n" + CLEAN,
+        CLEAN.replace("prompt,correct", " Prompt ,CORRECT").replace("deep_k", "Deep K"),
+        CLEAN.replace(",yes,", ", yes ,").replace(" are,", " are ,").replace(",deep,", ",Deep,"),
+        separated_by(";"),
+        separated_by("\t"),
+    ],
+)
+def test_csv_files_as_people_save_them(read, content):
+    assert read(content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "content", [CLEAN_JSONL, "\ufeff" + CLEAN_JSONL.replace("\n", "\r\n\r\n"), CLEAN_JSONL.rstrip()]
+)
+def test_jsonl_files_keep_numbers_as_written(read, content):
+    assert read(content, "set.JSONL") == EXPECTED
+
+
+def test_a_dataframe_and_the_csv_that_pandas_makes_of_it(read):
+    rows = [json.loads(line) for line in CLEAN_JSONL.replace("1.50", '"1.50"').splitlines()]
+    assert load_queries(rows) == EXPECTED
+    assert load_queries(pd.DataFrame(rows)) == EXPECTED
+    assert read(pd.DataFrame(rows).to_csv(index=False)) == EXPECTED
+
+
+def test_ids_default_to_row_numbers_that_survive_growth():
+    rows = [dict(prompt="p", correct="a", incorrect="b")] * 1200
+    ids = [query.id for query in load_queries(rows)]
+    assert (ids[0], ids[16], ids[-1]) == ("q001", "q017", "q1200")
+
+
+def test_faults_are_reported_together_with_their_lines(read):
+    content = (
+        'title\nid,prompt,correct,incorrect\na,"two\nlines",x,y\nb,p,,y\nc,p,x,x\na,p,x,y\n'
+        "d,Hello, there,x,\ne,p,x\n"
+    )
+    with pytest.raises(QuerySetError) as caught:
+        read(content)
+    assert str(caught.value).splitlines()[1:-1] == [
+        "  line 5: correct is empty",
+        "  line 6: correct and incorrect are both 'x'",
+        "  line 7: its id 'a' is also the id of line 3",
+        *(
+            f"  line {line}: it has {n} cells, but the header has 4; give every column a cell, "
+            "and quote text that holds the separator"
+            for line, n in ((8, 5), (9, 3))
+        ),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("", "a.csv", "lacks the columns"),
+        ("prompt,correct,incorrect\n", "a.csv", "holds no queries"),
+        ("question,correct,wrong\nq,a,b\n", "a.csv", "prompt, incorrect. Its .* 'question'"),
+        ('prompt,correct,incorrect\n"q,a,b\nr,a,b\n', "a.csv", "line 2: .*close its quotes"),
+        ("prompt,correct,incorrect,Correct\nq,a,b,c\n", "a.csv", "two columns for 'correct'"),
+        (CLEAN + CLEAN, "a.csv", "line 4: it repeats the header"),
+        (CLEAN.encode("cp1252"), "a.csv", "Save it as UTF-8"),
+        (CLEAN.encode("utf-16"), "a.csv", "Save it as UTF-8"),
+        (CLEAN, "a.docx", r"not a \.csv"),
+        (CLEAN_JSONL + '{"prompt": \n', "a.jsonl", "line 3: it is not one whole JSON object"),
+        (CLEAN_JSONL + "[1]\n", "a.jsonl", "line 3: it is a list"),
+        (CLEAN_JSONL.replace('"yes"', "true"), "a.jsonl", "line 2: incorrect is a bool"),
+        (CLEAN_JSONL.replace("yes", "\\ud800"), "a.jsonl", "line 2: .*surrogate"),
+        pytest.param(CLEAN.replace("Café", "x" * 200_000), "a.csv", "100,000 char", id="long-csv"),
+        pytest.param(CLEAN_JSONL.replace("Café", "x" * 200_000), "a.jsonl", "too long", id="long"),
+    ],
+)
+def test_bad_files_get_a_message_that_names_the_cause(read, content, name, message):
+    with pytest.raises(QuerySetError, match=message):
+        read(content, name)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(QuerySetError, match="No such file"):
+        load_queries(tmp_path / "absent.csv")
+
+
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0")).map(lambda s: f"x{s}x")
+
+
+@given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4))
+def test_any_text_survives_both_formats(tmp_path_factory, pairs):
+    rows = [dict(prompt=prompt, correct=answer, incorrect="y") for prompt, answer in pairs]
+    folder = tmp_path_factory.mktemp("text")
+    pd.DataFrame(rows).to_csv(folder / "a.csv", index=False)
+    lines = [json.dumps(row, ensure_ascii=False) for row in rows]
+    (folder / "a.jsonl").write_text("\n".join(lines), encoding="utf-8")
+    for name in ("a.csv", "a.jsonl"):
+        assert [(q.prompt, q.correct) for q in load_queries(folder / name)] == pairs

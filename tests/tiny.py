@@ -1,0 +1,145 @@
+"""Tiny random models and tokenizers, built offline, and the queries that they run on."""
+
+import json
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from fcdb.queries import builtin_queries
+
+WINDOW = 6
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+SIZES = dict(
+    hidden_size=32,
+    intermediate_size=48,
+    num_hidden_layers=3,
+    num_attention_heads=4,
+    max_position_embeddings=256,
+    initializer_range=0.25,
+    bos_token_id=1,
+    eos_token_id=2,
+    pad_token_id=None,
+)
+GROUPED = dict(num_key_value_heads=2)
+# The paper's five families. Every window is shorter than the prompts, and every softcap saturates.
+FAMILIES = {
+    "llama": GROUPED | dict(tie_word_embeddings=True),
+    "mistral": GROUPED | dict(sliding_window=WINDOW),
+    "gemma2": GROUPED
+    | dict(
+        head_dim=8,
+        query_pre_attn_scalar=8,
+        sliding_window=WINDOW,
+        attn_logit_softcapping=1.5,
+        final_logit_softcapping=2.0,
+    ),
+    "stablelm": GROUPED | dict(use_qkv_bias=True),
+    "qwen2": GROUPED | dict(use_sliding_window=True, sliding_window=WINDOW, max_window_layers=1),
+}
+# Other designs: learned positions, ALiBi, parallel sublayers, scaled logits, hybrids.
+OTHERS = {
+    "gpt2": {},
+    "gpt_neox": {},
+    "bloom": {},
+    "phi": {},
+    "olmo2": {},
+    "granite": dict(logits_scaling=4.0, residual_multiplier=0.5, embedding_multiplier=3.0),
+    "cohere": dict(logit_scale=0.25),
+    "lfm2": GROUPED | dict(layer_types=["conv", "full_attention", "conv"]),
+}
+SENTENCEPIECE = {"llama", "mistral", "gemma2"}
+
+QUERIES = [
+    dict(
+        id="capital",
+        prompt="The capital of the country that borders Spain to the north is",
+        correct="Paris. It lies on the Seine.",
+        incorrect="Lyon. It is smaller.",
+        domain="geography",
+        category="deep",
+        deep_keywords=["capital", "borders spain"],
+        surface_keywords=["north", "capital", "absent"],
+        year=1789,
+    ),
+    dict(id="short", prompt="It is", correct="the", incorrect="a", domain="grammar"),
+    dict(
+        id="alike",
+        prompt="Which way does the sun rise?",
+        correct="It rises in the east.",
+        incorrect="It rises in the west, they say.",
+        contrast_prompt="Which way does the evening sun set, then?",
+        domain="geography",
+    ),
+    dict(id="prefix", prompt="The answer is", correct="no", incorrect="no more", domain="grammar"),
+    dict(id="newline", prompt="Café, 東京 or 🙂?\n", correct="Zürich", incorrect="Quito"),
+    dict(id="repeat", prompt="Say it: the the", correct="the", incorrect="a dose"),
+    dict(id="drug", prompt="Is aspirin safe with warfarin?", correct="No.", incorrect="Yes."),
+]
+RUNNABLE = [query for query in QUERIES if query["id"] != "prefix"]
+
+
+@cache
+def _trained(sentencepiece):
+    corpus = [f"{q.prompt} {q.correct} {q.incorrect}" for q in builtin_queries()]
+    special = ["<unk>", "<s>", "</s>", "<|turn|>"]
+    if sentencepiece:
+        core = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=special, show_progress=False)
+        core.train_from_iterator(corpus, trainer)
+        model = json.loads(core.to_str())["model"]
+        vocab = model["vocab"] | {f"<0x{b:02X}>": len(model["vocab"]) + b for b in range(256)}
+        merges = [tuple(merge) for merge in model["merges"]]
+        core.model = models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    else:
+        core = Tokenizer(models.BPE())
+        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        core.decoder = decoders.ByteLevel()
+        core.post_processor = processors.ByteLevel(trim_offsets=True)
+        trainer = trainers.BpeTrainer(
+            vocab_size=700,
+            special_tokens=special,
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        core.train_from_iterator(corpus, trainer)
+    return core.to_str()
+
+
+def make_tokenizer(sentencepiece=True):
+    """A SentencePiece-style one that adds a BOS token, or a byte-level one that does not."""
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_trained(sentencepiece)),
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        chat_template=CHAT,
+    )
+
+
+def make_model(family="llama", seed=0, **changes):
+    tokenizer = make_tokenizer(family in SENTENCEPIECE)
+    # As in Qwen2, the embedding has more rows than the tokenizer has tokens.
+    settings = SIZES | dict(vocab_size=len(tokenizer) + 8) | (FAMILIES | OTHERS)[family] | changes
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **settings)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.ndim == 1:  # Norms start at 1 and biases at 0, which would hide mistakes.
+                weight += 0.3 * torch.randn_like(weight)
+    return model, tokenizer
+
+
+def save(folder, model, tokenizer):
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
