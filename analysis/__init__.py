@@ -1,16 +1,40 @@
 """Measures and statistics over stored activations. Nothing here needs the model or torch."""
 
+from fcdb.analysis.attention import attention_allocation
 from fcdb.analysis.behaviour import continuation_logprob
-from fcdb.analysis.commitment import commitment, logit_diff
-from fcdb.analysis.geometry import displacements, geometry, trajectory_cos
+from fcdb.analysis.controls import answer_imbalance, control_verdict, random_token_control
+from fcdb.analysis.cross_domain import transfer
+from fcdb.analysis.divergence import displacements, geometry, isometry_tolerance, trajectory_cos
+from fcdb.analysis.folds import headline_scheme, make_folds
+from fcdb.analysis.kappa import commitment, logit_diff
+from fcdb.analysis.label_swaps import label_swap_accuracy, null_band
 from fcdb.analysis.lens import apply_lens
+from fcdb.analysis.probes import bag_of_words, probe
+from fcdb.analysis.statistics import bootstrap_mean, corrected, mann_whitney, t_test, wilcoxon
 
 __all__ = [
+    "answer_imbalance",
     "apply_lens",
+    "attention_allocation",
+    "bag_of_words",
+    "bootstrap_mean",
     "commitment",
     "continuation_logprob",
+    "control_verdict",
+    "corrected",
     "displacements",
     "geometry",
+    "headline_scheme",
+    "isometry_tolerance",
+    "label_swap_accuracy",
     "logit_diff",
+    "make_folds",
+    "mann_whitney",
+    "null_band",
+    "probe",
+    "random_token_control",
+    "t_test",
     "trajectory_cos",
+    "transfer",
+    "wilcoxon",
 ]

@@ -1,16 +1,24 @@
 """The result tables that have rows for each query. A task fills them for a few partitions."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 
 import pandas as pd
 import xarray as xr
 
+from fcdb.analysis.attention import attention_allocation
 from fcdb.analysis.behaviour import continuation_logprob
-from fcdb.analysis.commitment import commitment
-from fcdb.analysis.geometry import geometry
+from fcdb.analysis.controls import random_token_control
+from fcdb.analysis.divergence import geometry
+from fcdb.analysis.job import Context, Frames
+from fcdb.analysis.kappa import commitment
+from fcdb.analysis.tables import to_rows
+from fcdb.store.layout import HIDDEN, READOUTS
 from fcdb.store.lens import Lens, load_lens
 from fcdb.store.selection import Selection
+
+# The float32 states that one task holds. Its float64 working copies take a few times as much.
+TASK_BYTES = 2**25
 
 
 class Piece:
@@ -28,21 +36,13 @@ class Piece:
         return load_lens(self.selection.folder.lens_folder)
 
 
-def to_rows(measures: xr.Dataset, dims: Sequence[str]) -> pd.DataFrame:
-    """One row for each combination of `dims`, with `depth` beside a layer."""
-    columns = ["depth"] * ("depth" in measures.coords) + list(measures.data_vars)
-    frame = measures.reset_coords()[columns].to_dataframe(dims).reset_index()
-    return frame.rename(columns={"query": "query_id"})
-
-
 def geometry_rows(piece: Piece) -> pd.DataFrame:
     return to_rows(geometry(piece.states), ["query", "readout", "layer"])
 
 
 def commitment_rows(piece: Piece) -> pd.DataFrame:
     rows = to_rows(commitment(piece.states, piece.lens), ["query", "run", "readout", "layer"])
-    # Only some queries have a contrast run.
-    return rows.merge(piece.selection.runs[["query_id", "run"]])
+    return _of_present_runs(rows, piece)
 
 
 def behaviour_rows(piece: Piece) -> pd.DataFrame:
@@ -58,13 +58,65 @@ def behaviour_rows(piece: Piece) -> pd.DataFrame:
     return to_rows(xr.Dataset(measures), ["query"])
 
 
+def attention_rows(piece: Piece) -> pd.DataFrame:
+    measures = attention_allocation(piece.selection.load_attention_rows())
+    return _of_present_runs(to_rows(measures, ["query", "run", "readout", "block"]), piece)
+
+
+def control_rows(piece: Piece) -> pd.DataFrame:
+    measures = random_token_control(piece.states.sel(readout="answer"), piece.lens)
+    return to_rows(measures, ["query", "layer"])
+
+
+def _of_present_runs(rows: pd.DataFrame, piece: Piece) -> pd.DataFrame:
+    """Only some queries have a contrast run."""
+    return rows.merge(piece.selection.runs[["query_id", "run"]])
+
+
 PER_QUERY_TABLES: dict[str, Callable[[Piece], pd.DataFrame]] = {
     "behaviour": behaviour_rows,
     "geometry": geometry_rows,
     "commitment": commitment_rows,
+    "attention": attention_rows,
+    "controls": control_rows,
 }
 
 
-def compute_piece(selection: Selection, tables: Sequence[str]) -> dict[str, pd.DataFrame]:
+def compute_piece(selection: Selection, tables: Sequence[str]) -> Frames:
     piece = Piece(selection)
     return {table: PER_QUERY_TABLES[table](piece) for table in tables}
+
+
+def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
+    selection, wanted = context.selection, list(tables)
+    manifest = selection.folder.manifest
+    if "controls" in wanted and not manifest.settings.control:
+        context.note(
+            "controls", "The random-token control does not apply: there is no control run."
+        )
+        wanted.remove("controls")
+    if "attention" in wanted and not _has_keywords(context):
+        context.note("attention", "Attention allocation does not apply: no prompt has a keyword.")
+        wanted.remove("attention")
+    if wanted:
+        per_query = HIDDEN.n_bytes(manifest.shape, len(READOUTS) * len(selection.run_names))
+        pieces = selection.pieces(max_queries=TASK_BYTES // per_query)
+        yield from context.run(
+            ", ".join(wanted), [partial(compute_piece, p, wanted) for p in pieces]
+        )
+
+
+def _has_keywords(context: Context) -> bool:
+    """Whether any keyword was found. Those that were not are noted."""
+    columns = ["query_id", "deep_keywords", "surface_keywords", "missing_keywords"]
+    lists = context.selection.folder.queries(columns).set_index("query_id")
+    lists = lists.loc[context.selection.queries.index]
+    deep, surface, missing = (lists[column].map(len) for column in columns[1:])
+    if missing.any():
+        first = missing.index[missing > 0][0]
+        context.note(
+            "attention",
+            f"{missing.sum():,} keyword(s) are not in their prompts, such as "
+            f"{lists.at[first, 'missing_keywords'][0]!r} in {first}; see queries.missing_keywords.",
+        )
+    return bool((deep + surface > missing).any())

@@ -1,23 +1,70 @@
 """Bringing an experiment's result tables up to date."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import dataclass, field
+from typing import Any
 
-from fcdb.analysis.per_query import PER_QUERY_TABLES, compute_piece
+from fcdb.analysis import controls, cross_domain, folds, label_swaps, probes, statistics
+from fcdb.analysis.comparisons import tests_job
+from fcdb.analysis.job import Context, Frames
+from fcdb.analysis.per_layer import probes_job, transfer_job
+from fcdb.analysis.per_query import PER_QUERY_TABLES, per_query_job
 from fcdb.analysis.scheduling import Workers, workers
+from fcdb.analysis.summaries import CURVE_TABLES, curves_job, verdicts_job
+from fcdb.analysis.tables import SCHEMAS
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import HIDDEN, READOUTS
 from fcdb.store.results import Provenance, read_provenance, writing_result
 from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
 
-# The float32 states that one task holds. Its float64 working copies take a few times as much.
-TASK_BYTES = 2**25
 # Raise it when a definition changes, so that older results are computed again.
 METHOD_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Callable[[Context, Sequence[str]], Iterator[Frames]]
+    tables: tuple[str, ...]
+    parameters: dict[str, Any] = field(default_factory=dict)
+    needs: tuple[str, ...] = ()
+    """Tables of earlier jobs that it reads."""
+    separable: bool = False
+    """Whether it can fill some of its tables without the rest."""
+
+
+_RESAMPLING = {
+    "seed": statistics.SEED,
+    "resamples": statistics.N_RESAMPLES,
+    "confidence": statistics.CONFIDENCE,
+    "min_queries": statistics.MIN_QUERIES,
+}
+_PROBING = _RESAMPLING | {
+    "folds": folds.N_FOLDS,
+    "max_group_share": folds.MAX_GROUP_SHARE,
+    "C": probes.C,
+    "max_iterations": probes.MAX_ITERATIONS,
+}
+_TRANSFER = _PROBING | {"variance_inflation": cross_domain.VARIANCE_INFLATION}
+_VERDICT = _RESAMPLING | {
+    "min_depth": controls.MIN_DEPTH,
+    "margin": controls.EQUIVALENCE_MARGIN,
+    "max_imbalance": controls.MAX_IMBALANCE,
+}
+JOBS = (
+    Job(per_query_job, tuple(PER_QUERY_TABLES), separable=True),
+    Job(
+        probes_job,
+        ("probes", "probe_scores", "probe_directions", "probe_null", "probe_baseline"),
+        _PROBING | {"swaps": label_swaps.N_SWAPS},
+    ),
+    Job(transfer_job, ("transfer", "transfer_gap"), _TRANSFER),
+    Job(curves_job, ("curves",), _RESAMPLING, needs=CURVE_TABLES),
+    Job(tests_job, ("tests",), _TRANSFER, needs=(*CURVE_TABLES, "transfer", "transfer_gap")),
+    Job(verdicts_job, ("verdicts",), _VERDICT, needs=("controls",)),
+)
 
 
 def analyze(
@@ -27,42 +74,55 @@ def analyze(
     reporter: Reporter,
 ) -> list[str]:
     """Compute the tables that are missing or stale, and return their names."""
-    if unknown := [table for table in only or () if table not in PER_QUERY_TABLES]:
-        raise UsageError(
-            f"There is no analysis {unknown[0]!r}. Choose from {', '.join(PER_QUERY_TABLES)}."
-        )
+    if unknown := [table for table in only or () if table not in SCHEMAS]:
+        raise UsageError(f"There is no analysis {unknown[0]!r}. Choose from {', '.join(SCHEMAS)}.")
+    wanted = set(only or SCHEMAS)
     with folder.lock():
         if not folder.committed():
             raise NotFoundError(
                 f"Experiment {folder.name!r} holds no activations yet. Run its ingest again."
             )
-        provenance = Provenance(folder.data_version(), {"method_version": METHOD_VERSION})
-        wanted = [table for table in PER_QUERY_TABLES if not only or table in only]
-        due = [table for table in wanted if read_provenance(folder, table) != provenance]
+        due = _due(folder, wanted)
         if due:
+            selection = Selection.of(folder)
             with workers(scheduler) as pool:
-                _compute_per_query(Selection.of(folder), due, provenance, pool, reporter)
-        else:
-            reporter.say(f"{folder.name}: the results are up to date.")
-    refresh_catalog(folder.root)
+                for job, tables in due:
+                    _run(job, tables, selection, pool, reporter)
+                    refresh_catalog(folder.root)
+    for table in (table for table in SCHEMAS if table in wanted):
+        provenance = read_provenance(folder, table)
+        for note in provenance.notes if provenance else ():
+            reporter.say(f"{folder.name}: {note}")
+    return [table for _, tables in due for table in tables]
+
+
+def _provenance(folder: ExperimentFolder, job: Job) -> Provenance:
+    return Provenance(folder.data_version(), {"method_version": METHOD_VERSION} | job.parameters)
+
+
+def _due(folder: ExperimentFolder, wanted: set[str]) -> list[tuple[Job, Sequence[str]]]:
+    """The jobs to run, in order, each with the tables that it is to fill."""
+    due: list[tuple[Job, Sequence[str]]] = []
+    for job in reversed(JOBS):
+        current = _provenance(folder, job)
+        stale = [t for t in job.tables if t in wanted and read_provenance(folder, t) != current]
+        if stale:
+            due.insert(0, (job, stale if job.separable else job.tables))
+            wanted = wanted | set(job.needs)
     return due
 
 
-def _compute_per_query(
-    selection: Selection,
-    tables: list[str],
-    provenance: Provenance,
-    pool: Workers,
-    reporter: Reporter,
+def _run(
+    job: Job, tables: Sequence[str], selection: Selection, pool: Workers, reporter: Reporter
 ) -> None:
     folder = selection.folder
-    per_query = HIDDEN.n_bytes(folder.manifest.shape, len(READOUTS) * len(selection.run_names))
-    pieces = selection.pieces(max_queries=TASK_BYTES // per_query)
-    label = f"{folder.name}: {', '.join(tables)}"
+    records = {table: _provenance(folder, job) for table in tables}
+    context = Context(selection, pool, reporter, lambda t, line: records[t].notes.append(line))
     with ExitStack() as stack:
-        advance = stack.enter_context(reporter.progress(label, len(selection.queries)))
-        appenders = {t: stack.enter_context(writing_result(folder, t, provenance)) for t in tables}
-        for frames in pool.run(partial(compute_piece, piece, tables) for piece in pieces):
+        append = {
+            table: stack.enter_context(writing_result(folder, table, SCHEMAS[table], record))
+            for table, record in records.items()
+        }
+        for frames in job.run(context, tables):
             for table, frame in frames.items():
-                appenders[table](frame)
-            advance(frames[tables[0]]["query_id"].nunique())
+                append[table](frame)

@@ -23,12 +23,12 @@ class Workers:
     scheduler: Any
     n_threads: int
 
-    def run(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[Result]:
-        """Each task's result, in order. Going wave by wave keeps memory flat for any number."""
+    def waves(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[tuple[Result, ...]]:
+        """The tasks' results, in order. A few at a time keeps memory flat for any number."""
         remaining = iter(tasks)
         while wave := list(islice(remaining, self.n_threads * TASKS_PER_THREAD)):
             graph = [delayed(task, pure=False, traverse=False)() for task in wave]
-            yield from compute(*graph, scheduler=self.scheduler)
+            yield compute(*graph, scheduler=self.scheduler)
 
 
 @contextmanager

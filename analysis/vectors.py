@@ -30,10 +30,10 @@ def dot(first: xr.DataArray, second: xr.DataArray) -> xr.DataArray:
 
 
 def length(vectors: xr.DataArray) -> xr.DataArray:
-    """Each vector's length, or NaN for a zero vector, which has no direction."""
-    squared = dot(vectors, vectors)
-    return squared.where(squared > 0) ** 0.5
+    return dot(vectors, vectors) ** 0.5
 
 
 def cosine(first: xr.DataArray, second: xr.DataArray) -> xr.DataArray:
-    return (dot(first, second) / (length(first) * length(second))).clip(-1, 1)
+    """NaN for a zero vector. Equal vectors give exactly 1, so that rank tests see a tie."""
+    squares = dot(first, first) * dot(second, second)
+    return (dot(first, second) / squares.where(squares > 0) ** 0.5).clip(-1, 1)

@@ -16,6 +16,7 @@ from fcdb.store.layout import (
     VALUE_BYTES,
     Floats,
     Indices,
+    n_pairs,
     pair_indices,
     token_indices,
 )
@@ -58,6 +59,20 @@ def padded_attention(activations: Activations, runs: Any, places: Indices, block
         square[...] = 0
         square[(..., *np.tril_indices(run.n_tokens))] = triangle
     return padded
+
+
+def attention_rows(
+    activations: Activations, runs: Any, places: Indices, positions: Indices
+) -> Floats:
+    """(..., block, head, source): the weights of the token at each of `positions`."""
+    places = np.broadcast_to(places, positions.shape)
+    indices = np.full((*places.shape, padded_width(runs)), -1)
+    for cell in map(tuple, np.argwhere(places >= 0)):
+        position = int(positions[cell])
+        row = pair_indices(runs[places[cell]])[n_pairs(position) : n_pairs(position + 1)]
+        indices[cell][: len(row)] = row
+    taken = activations.take(ATTENTION, indices.ravel())
+    return np.moveaxis(taken.reshape(*taken.shape[:2], *indices.shape), (0, 1), (-3, -2))
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,15 @@ import pyarrow.parquet as pq
 
 from fcdb.store.files import published
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.tables import table_writer
+from fcdb.store.tables import read_table, table_writer
 
 
 @dataclass(frozen=True)
 class Provenance:
     data_version: str
     parameters: dict[str, Any]
+    notes: list[str] = field(default_factory=list, compare=False)
+    """What did not apply, or went wrong."""
 
 
 def result_file(folder: ExperimentFolder, table: str) -> Path:
@@ -34,26 +36,34 @@ def result_tables(folder: ExperimentFolder) -> list[str]:
 def read_provenance(folder: ExperimentFolder, table: str) -> Provenance | None:
     """How a table was made, or None if there is no readable one."""
     try:
-        metadata = pq.read_schema(result_file(folder, table)).metadata
+        metadata = pq.read_metadata(result_file(folder, table)).metadata
         return Provenance(**json.loads(metadata[b"fcdb"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
+def read_result(
+    folder: ExperimentFolder, table: str, columns: list[str] | None = None, **equal_to: Any
+) -> pd.DataFrame:
+    filters = [(column, "=", value) for column, value in equal_to.items()] or None
+    return read_table(result_file(folder, table), columns=columns, filters=filters).to_pandas()
+
+
 @contextmanager
 def writing_result(
-    folder: ExperimentFolder, table: str, provenance: Provenance
+    folder: ExperimentFolder, table: str, schema: pa.Schema, provenance: Provenance
 ) -> Iterator[Callable[[pd.DataFrame], None]]:
-    """Yield a function that appends rows. They replace the old table together, at the end."""
-    with published(result_file(folder, table)) as draft, ExitStack() as stack:
-        writer = None
+    """Yield a function that appends rows. They replace the old table together, at the end.
+
+    NaN and absent columns become NULL. Notes may be added to `provenance` until then.
+    """
+    with published(result_file(folder, table)) as draft, table_writer(draft, schema) as writer:
 
         def append(frame: pd.DataFrame) -> None:
-            nonlocal writer
-            rows = pa.Table.from_pandas(frame, preserve_index=False)  # NaN becomes NULL.
-            if writer is None:
-                schema = rows.schema.with_metadata({"fcdb": json.dumps(asdict(provenance))})
-                writer = stack.enter_context(table_writer(draft, schema))
-            writer.write_table(rows)
+            if len(frame):
+                absent = dict.fromkeys(name for name in schema.names if name not in frame)
+                rows = pa.Table.from_pandas(frame.assign(**absent), schema, preserve_index=False)
+                writer.write_table(rows)
 
         yield append
+        writer.add_key_value_metadata({"fcdb": json.dumps(asdict(provenance))})

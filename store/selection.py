@@ -12,12 +12,19 @@ import xarray as xr
 from fcdb.errors import UsageError
 from fcdb.store.arrays import Activations
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.gather import lazy, padded_attention, padded_hidden, padded_width, readout_rows
+from fcdb.store.gather import (
+    attention_rows,
+    lazy,
+    padded_attention,
+    padded_hidden,
+    padded_width,
+    readout_rows,
+)
 from fcdb.store.layout import READOUTS, Floats, Indices
 from fcdb.store.tables import TOKEN_LISTS
 
 RUN_ORDER = ("query", "correct", "incorrect", "control", "contrast")
-_TEXT_LABELS = ["domain", "category"]
+_TEXT_LABELS = ["prompt", "domain", "category"]
 _TOKEN_LABELS = ["correct_token_id", "incorrect_token_id", "control_token_id"]
 _HIDDEN_DIMS = ("query", "run", "layer", "token", "unit")
 _ATTENTION_DIMS = ("query", "run", "block", "head", "token", "source")
@@ -74,6 +81,10 @@ class Selection:
     def activations(self) -> Activations:
         return self.folder.activations()
 
+    def labels(self) -> xr.DataArray:
+        """The query ids, with their coordinates."""
+        return xr.Dataset(coords=self._coords())["query"]
+
     def states(self, readout: str) -> xr.DataArray:
         """Lazy states at one readout: (query, run, layer, unit)."""
         if readout not in READOUTS:
@@ -117,6 +128,14 @@ class Selection:
         values = padded_hidden(self.activations, self._records, self._grid(None), layers)
         labels = self._coords(layers) | self._token_coords
         return xr.DataArray(values, labels, _HIDDEN_DIMS, name="hidden")
+
+    def load_attention_rows(self) -> xr.DataArray:
+        """From the read positions, in memory: (readout, query, run, block, head, source)."""
+        positions = np.stack([self._grid("answer_position"), self._grid("n_tokens") - 1])
+        values = attention_rows(self.activations, self._records, self._grid(None), positions)
+        labels = self._coords() | self._attention_coords() | {"readout": [*READOUTS]}
+        dims = ("readout", "query", "run", "block", "head", "source")
+        return xr.Dataset({"attention": (dims, values)}, labels)["attention"]
 
     def load_dataset(self) -> xr.Dataset:
         """What `dataset` gives, in memory."""
@@ -176,13 +195,16 @@ class Selection:
             coords[name] = (("query", "run", "token"), table[places])
         return coords
 
-    def _label_runs(self, hidden: Any, attention: Any) -> xr.Dataset:
+    def _attention_coords(self) -> dict[str, Any]:
         shape, tokens = self.folder.manifest.shape, self._token_coords
         heads = {"block": list(shape.attention_blocks), "head": np.arange(shape.n_heads)}
         sources = {
             f"source_{name}": (("query", "run", "source"), tokens[name][1])
             for name in ("text", "span")
         }
-        coords = self._coords() | tokens | heads | sources | {"source": tokens["token"]}
+        return heads | sources | {"source": tokens["token"]}
+
+    def _label_runs(self, hidden: Any, attention: Any) -> xr.Dataset:
+        coords = self._coords() | self._token_coords | self._attention_coords()
         variables = {"hidden": (_HIDDEN_DIMS, hidden), "attention": (_ATTENTION_DIMS, attention)}
         return xr.Dataset(variables, coords)

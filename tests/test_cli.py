@@ -127,7 +127,7 @@ def test_text_stays_text_in_terminals_and_spreadsheets(cli, stored):
 def test_ls_info_and_models(cli, stored, db):
     assert cli("ls", "--db", stored.path)[1].splitlines()[2].split()[-3:] == ["7", "6", "complete"]
     assert "no experiments" in cli("ls", "--db", db.path)[1]
-    assert "geometry (current)" in cli("info", "--db", stored.path)[1]
+    assert "stale results   none" in cli("info", "--db", stored.path)[1]
     models = {row["alias"]: row for row in json.loads(cli("models", "--format", "json")[1])}
     assert sum(row["in_paper"] for row in models.values()) == 7
     assert (models["qwen2-1.5b"]["layers"], models["qwen2-1.5b"]["units"]) == (28, 1536)

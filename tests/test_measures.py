@@ -13,7 +13,7 @@ from reference import plain_pass
 
 import fcdb
 from fcdb import analysis, errors
-from fcdb.analysis import per_query, pipeline
+from fcdb.analysis import per_query
 
 
 def cosine(first, second):
@@ -29,7 +29,7 @@ def analysed(request, tmp_path_factory):
     db = fcdb.open(tmp_path_factory.mktemp("measures"))
     exp = db.ingest(model, tiny.QUERIES, tokenizer=tokenizer, partition_tokens=64)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipeline, "TASK_BYTES", 16_000)
+        patch.setattr(per_query, "TASK_BYTES", 16_000)
         exp.analyze()
     listed = "select query_id, run, list(token_id order by position) from tokens group by all"
     passes = {}
@@ -142,7 +142,7 @@ def test_a_failed_analysis_leaves_no_rows(unanalysed, monkeypatch):
             raise MemoryError
         return per_query.geometry_rows(piece)
 
-    monkeypatch.setattr(pipeline, "TASK_BYTES", 1)
+    monkeypatch.setattr(per_query, "TASK_BYTES", 1)
     monkeypatch.setattr("fcdb.analysis.scheduling.TASKS_PER_THREAD", 1)
     monkeypatch.setitem(per_query.PER_QUERY_TABLES, "geometry", failing_on_the_last)
     with pytest.raises(MemoryError):

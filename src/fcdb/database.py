@@ -11,6 +11,7 @@ from fcdb.errors import NotFoundError, UsageError
 from fcdb.experiment import Experiment
 from fcdb.ingest.options import IngestOptions
 from fcdb.queries import QuerySource, load_queries
+from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import no_experiments, refresh_catalog, session
 from fcdb.store.folder import ExperimentFolder, experiment_names
 from fcdb.terminal import Reporter
@@ -61,6 +62,10 @@ class Database:
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
         """Run SQL over every experiment. Call `.df()` or `.fetchall()` on the result."""
         return session(self.path, None).sql(statement, params)
+
+    def saved(self, name: str) -> duckdb.DuckDBPyRelation:
+        """Run one of the statements that `fcdb sql --list` shows."""
+        return self.sql(saved_statement(name).sql)
 
     def plan(
         self,

@@ -9,6 +9,10 @@ class UsageError(FcdbError, ValueError):
     """An argument that cannot be used."""
 
 
+class NotApplicableError(UsageError):
+    """An analysis that this data cannot support."""
+
+
 class NotFoundError(FcdbError, LookupError):
     """A database, experiment, query or run that does not exist."""
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import duckdb
 
 from fcdb.errors import NotFoundError
+from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import session
 from fcdb.store.files import folder_bytes
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import read_provenance, result_tables
+from fcdb.store.results import Provenance, read_provenance, result_tables
 from fcdb.store.tables import OK
 from fcdb.terminal import Reporter
 
@@ -49,10 +50,11 @@ class Experiment:
     def info(self) -> dict[str, Any]:
         """The experiment's row of `experiments`, its size, and whether its results are current."""
         relation = self.sql("SELECT * FROM experiments")
-        version, results = self._folder.data_version(), {}
-        for table in result_tables(self._folder):
-            made = read_provenance(self._folder, table)
-            results[table] = "current" if made and made.data_version == version else "stale"
+        version = self._folder.data_version()
+        results = {
+            table: "current" if record.data_version == version else "stale"
+            for table, record in self.provenance().items()
+        }
         return dict(zip(relation.columns, relation.fetchall()[0], strict=True)) | {
             "path": str(self.path),
             "bytes": folder_bytes(self.path),
@@ -110,6 +112,15 @@ class Experiment:
 
         tables = [name.strip() for name in only.split(",")] if isinstance(only, str) else only
         return analyze(self._folder, tables, scheduler, Reporter(quiet))
+
+    def provenance(self) -> dict[str, Provenance]:
+        """For each result table, its `parameters` and its `notes` on what did not apply."""
+        records = {t: read_provenance(self._folder, t) for t in result_tables(self._folder)}
+        return {table: record for table, record in records.items() if record}
+
+    def saved(self, name: str) -> duckdb.DuckDBPyRelation:
+        """Run one of the statements that `fcdb sql --list` shows, on this experiment."""
+        return self.sql(saved_statement(name).sql)
 
     def headline(self) -> str:
         """The main figures as text, once `analyze` has run."""

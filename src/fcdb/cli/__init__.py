@@ -1,5 +1,6 @@
 """The `fcdb` command. Each command parses, calls the API and prints."""
 
+import io
 import os
 import sys
 import warnings
@@ -40,6 +41,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -7,6 +7,7 @@ import typer
 import fcdb
 from fcdb.cli.options import Db, RowFormat, TextFormat
 from fcdb.cli.output import print_json, print_records, print_relation, print_text
+from fcdb.errors import UsageError
 from fcdb.ingest.aliases import ALIASES
 from fcdb.terminal import human_size, printable
 
@@ -14,7 +15,13 @@ _LISTED = "experiment, model, dtype, n_layers, n_queries, n_stored, status"
 
 
 def sql(
-    statement: Annotated[str, typer.Argument(help="DuckDB SQL. SHOW TABLES lists the tables.")],
+    statement: Annotated[
+        str | None, typer.Argument(help="DuckDB SQL. SHOW TABLES lists the tables.")
+    ] = None,
+    saved: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Run a saved statement.")
+    ] = None,
+    listing: Annotated[bool, typer.Option("--list", help="List the saved statements.")] = False,
     output: Annotated[RowFormat, typer.Option("--format", help="How to print.")] = "table",
     verbatim: Annotated[
         bool, typer.Option("--verbatim", help="In CSV, leave text that looks like a formula as is.")
@@ -22,11 +29,20 @@ def sql(
     db: Db = None,
 ) -> None:
     """Run SQL over every experiment."""
+    from fcdb.queries.saved import saved_statement, saved_statements
+
+    if [statement is not None, saved is not None, listing].count(True) != 1:
+        raise UsageError("Give one of a statement, --saved NAME and --list.")
+    if listing:
+        records = [{"name": s.name, "description": s.description} for s in saved_statements()]
+        print_json(records) if output == "json" else print_records(records)
+        return
     from fcdb.store.catalog import session
 
+    text = (statement or "") if saved is None else saved_statement(saved).sql
     database = fcdb.open(db)
     with session(database.path, None).explaining():
-        if (relation := database.sql(statement)) is not None:
+        if (relation := database.sql(text)) is not None:
             print_relation(relation, output, verbatim=verbatim)
 
 
@@ -53,8 +69,11 @@ def info(
         return
     pages = []
     for facts in described:
-        states = (f"{table} ({state})" for table, state in facts.pop("results").items())
-        facts |= {"size": human_size(facts.pop("bytes")), "results": ", ".join(states) or "none"}
+        results, facts["size"] = facts.pop("results"), human_size(facts.pop("bytes"))
+        for state in ("current", "stale"):
+            facts[f"{state} results"] = (
+                ", ".join(t for t in results if results[t] == state) or "none"
+            )
         shown = {name: value for name, value in facts.items() if value is not None}
         pages.append("\n".join(f"{name:<15} {printable(str(v))}" for name, v in shown.items()))
     print_text("\n\n".join(pages))

@@ -2,7 +2,7 @@
 
 import xarray as xr
 
-from fcdb.analysis.vectors import cosine, length, of_run
+from fcdb.analysis.vectors import cosine, length, of_run, require
 
 
 def trajectory_cos(states: xr.DataArray) -> xr.DataArray:
@@ -24,18 +24,35 @@ def geometry(states: xr.DataArray) -> xr.Dataset:
     """M1 and M2, for states with the runs `query`, `correct` and `incorrect`.
 
     `displacement_cos` is the cosine between the two displacements, and `norm_ratio` is the correct
-    one's length over the incorrect one's. Both are NaN where either has no length.
+    one's length over the incorrect one's. `radial` and `angular` sum to their squared distance.
+    These four are NaN where either displacement has no length.
 
     >>> runs = {"run": ["query", "correct", "incorrect"]}
     >>> measures = geometry(xr.DataArray([[1, 1], [3, 1], [1, 2]], runs, ("run", "unit")))
-    >>> float(measures.displacement_cos), float(measures.norm_ratio)
-    (0.0, 2.0)
+    >>> [float(measures[name]) for name in ("displacement_cos", "norm_ratio", "radial", "angular")]
+    [0.0, 2.0, 1.0, 4.0]
     """
     correct, incorrect = displacements(states, "correct"), displacements(states, "incorrect")
+    norms, cos = (length(correct), length(incorrect)), cosine(correct, incorrect)
+    plus, minus = (norm.where(cos.notnull()) for norm in norms)
     return xr.Dataset(
         {
             "trajectory_cos": trajectory_cos(states),
-            "displacement_cos": cosine(correct, incorrect),
-            "norm_ratio": length(correct) / length(incorrect),
+            "displacement_cos": cos,
+            "norm_ratio": plus / minus,
+            "norm_correct": norms[0],
+            "norm_incorrect": norms[1],
+            "radial": (plus - minus) ** 2,
+            "angular": 2 * plus * minus * (1 - cos),
         }
     )
+
+
+def isometry_tolerance(norm_ratio: xr.DataArray) -> xr.DataArray:
+    """The paper's δ: the largest distance from 1, over layers, of the mean norm ratio.
+
+    >>> float(isometry_tolerance(xr.DataArray([[1.5, 0.5], [1.0, 0.5]], dims=("query", "layer"))))
+    0.5
+    """
+    require(norm_ratio, dims=["query", "layer"])
+    return abs(norm_ratio.mean("query") - 1).max("layer").rename("delta")

@@ -1,0 +1,99 @@
+"""Cross-validation folds. How rows are split decides what a probe can cheat on."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from sklearn.model_selection import StratifiedKFold
+
+from fcdb.analysis.statistics import MIN_QUERIES, SEED, Array
+from fcdb.errors import NotApplicableError, UsageError
+
+SCHEMES = ("stratified", "by_query", "by_answer")
+PAIR = ["correct", "incorrect"]
+N_FOLDS = 5
+MAX_GROUP_SHARE = 0.4
+HELD_ASIDE = -1
+
+
+class Headline(NamedTuple):
+    scheme: str
+    reason: str
+
+
+def is_labelled(labels: xr.DataArray) -> Array:
+    """Which queries are not neutral. A neutral query's labels are arbitrary."""
+    return np.asarray(labels["category"].values != "neutral")
+
+
+def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArray:
+    """Each row's fold, by query and run. Only the coordinates of `states` are read.
+
+    `stratified` is the paper's scheme: rows at random, so that a pair can straddle folds.
+    `by_query` keeps queries with the same prompt together, and `by_answer` also those that are
+    linked by an answer token. These two give neutral queries the fold -1. The default is the
+    headline scheme.
+    """
+    scheme = scheme or headline_scheme(states).scheme
+    if scheme not in SCHEMES:
+        raise UsageError(f"There is no scheme {scheme!r}. Choose from {', '.join(SCHEMES)}.")
+    folds = np.full((states.sizes["query"], len(PAIR)), HELD_ASIDE)
+    used = np.full(len(folds), True) if scheme == "stratified" else is_labelled(states)
+    if used.sum() < MIN_QUERIES:
+        kind = "queries" if scheme == "stratified" else "queries that are not neutral"
+        raise NotApplicableError(f"it needs at least {MIN_QUERIES} {kind}")
+    if scheme == "stratified":
+        labels = np.tile([1, 0], len(folds))
+        splitter = StratifiedKFold(N_FOLDS, shuffle=True, random_state=SEED)
+        for fold, (_, held_out) in enumerate(splitter.split(labels, labels)):
+            folds.flat[held_out] = fold
+    else:
+        groups = _groups(states, scheme)
+        if groups.max() == 0:
+            link = "a prompt" if scheme == "by_query" else "answer tokens or prompts"
+            raise NotApplicableError(f"all its queries are linked by {link}")
+        domains = pd.factorize(states["domain"].values[used], use_na_sentinel=False)[0]
+        folds[used] = _deal(groups, domains)[:, None]
+    coords = {"query": states["query"].values, "run": PAIR, "scheme": scheme}
+    return xr.DataArray(folds, coords, ("query", "run"), name="fold")
+
+
+def headline_scheme(states: xr.DataArray) -> Headline:
+    """`by_answer` if it has at least five groups and none holds over 40%, or else `by_query`."""
+    sizes = np.bincount(_groups(states, "by_answer"))
+    share = sizes.max(initial=0) / max(sizes.sum(), 1)
+    facts = (
+        f"answer tokens link the queries into {len(sizes)} group(s), the largest with {share:.0%}"
+    )
+    suits = len(sizes) >= N_FOLDS and share <= MAX_GROUP_SHARE
+    return Headline("by_answer" if suits else "by_query", facts)
+
+
+def _groups(states: xr.DataArray, scheme: str) -> Array:
+    """For each query that is not neutral, the number of its group."""
+    used = is_labelled(states)
+    prompts, distinct = pd.factorize(states["prompt"].values[used])
+    if scheme == "by_query" or not used.any():
+        return np.asarray(prompts)
+    tokens = len(distinct) + np.concatenate(
+        [states[f"{run}_token_id"].values[used] for run in PAIR]
+    )
+    edges = (np.ones(len(tokens)), (np.tile(prompts, len(PAIR)), tokens))
+    _, components = connected_components(coo_array(edges, (tokens.max() + 1,) * 2), directed=False)
+    return np.asarray(pd.factorize(components[prompts])[0])
+
+
+def _deal(groups: Array, domains: Array) -> Array:
+    """Largest first, put each group in the fold that has least of its domains so far."""
+    contents = np.zeros((groups.max() + 1, domains.max() + 1), np.int32)
+    np.add.at(contents, (groups, domains), 1)
+    filled = np.zeros((N_FOLDS, contents.shape[1]), np.int64)
+    fold_of = np.empty(len(contents), np.int64)
+    shuffled = np.random.default_rng(SEED).permutation(len(contents))
+    for group in shuffled[np.argsort(-contents[shuffled].sum(1), kind="stable")]:
+        fold_of[group] = fold = np.lexsort((filled.sum(1), filled @ contents[group]))[0]
+        filled[fold] += contents[group]
+    return fold_of[groups]

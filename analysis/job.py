@@ -1,0 +1,49 @@
+"""What every analysis job is given, and what it yields."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import pandas as pd
+import xarray as xr
+
+from fcdb.analysis.scheduling import Workers
+from fcdb.errors import NotApplicableError
+from fcdb.store.selection import Selection
+from fcdb.terminal import Reporter
+
+Result = TypeVar("Result")
+# Rows, by the name of their table.
+Frames = dict[str, pd.DataFrame]
+
+
+@dataclass(frozen=True)
+class Context:
+    selection: Selection
+    pool: Workers
+    reporter: Reporter
+    note: Callable[[str, str], None]
+    """Record a line about a table."""
+
+    @cached_property
+    def labels(self) -> xr.DataArray:
+        """The query ids, with every per-query coordinate."""
+        return self.selection.labels()
+
+    def run(self, label: str, tasks: Sequence[Callable[[], Result]]) -> Iterator[Result]:
+        with self.reporter.progress(
+            f"{self.selection.folder.name}: {label}", len(tasks)
+        ) as advance:
+            for results in self.pool.waves(tasks):
+                yield from results
+                advance(len(results))
+
+    @contextmanager
+    def if_applicable(self, table: str, what: str) -> Iterator[None]:
+        """Skip the rest of the block, with a note, if the data cannot support it."""
+        try:
+            yield
+        except NotApplicableError as obstacle:
+            self.note(table, f"{what} does not apply, because {obstacle}.")

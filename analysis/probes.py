@@ -1,0 +1,146 @@
+"""Linear probes that tell the correct run from the incorrect one: the paper's M3."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.sparse import csr_array
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+from fcdb.analysis.folds import HELD_ASIDE, PAIR, make_folds
+from fcdb.analysis.statistics import Array, auroc
+from fcdb.analysis.vectors import require
+from fcdb.errors import NotApplicableError, UsageError
+
+C = 1.0
+MAX_ITERATIONS = 100
+# A word, or any other character that is not a space.
+_WORD = r"\w+|[^\w\s]"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each query's correct row and then its incorrect row, with their folds."""
+
+    features: Any
+    folds: Array
+    """By row."""
+
+    @property
+    def is_correct(self) -> Array:
+        return np.resize([True, False], len(self.folds))
+
+    @property
+    def fold_numbers(self) -> list[int]:
+        return [int(fold) for fold in np.unique(self.folds) if fold != HELD_ASIDE]
+
+    def training(self, fold: int) -> Array:
+        return np.asarray((self.folds != fold) & (self.folds != HELD_ASIDE))
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A fitted probe, with the scaling folded in: score = state @ weights + intercept."""
+
+    weights: Array
+    intercept: float
+    converged: bool
+
+    def score(self, features: Any) -> Array:
+        # Not BLAS, whose rounding depends on a row's place, and so would break ties.
+        products = features * self.weights
+        return np.asarray(products.sum(axis=1) + self.intercept)
+
+
+def fit_logistic(features: Any, is_correct: Array, *, scale: bool = True) -> Fit:
+    scaler = StandardScaler(with_mean=scale, with_std=scale).fit(features)
+    # On states, Newton-CG gets closer to the optimum than L-BFGS does, and sooner.
+    model = LogisticRegression(C=C, solver="newton-cg", max_iter=MAX_ITERATIONS)
+    model.fit(scaler.transform(features), is_correct)
+    weights = model.coef_[0] / scaler.scale_ if scale else model.coef_[0]
+    intercept = model.intercept_[0] - (scaler.mean_ @ weights if scale else 0)
+    return Fit(weights, float(intercept), bool(model.n_iter_[0] < MAX_ITERATIONS))
+
+
+def pair_rows(states: xr.DataArray, folds: xr.DataArray) -> Rows:
+    require(states, dims=["query", "unit"], runs=PAIR)
+    if extra := set(states.dims) - {"query", "run", "unit"}:
+        raise UsageError(f"A probe takes one {extra.pop()} at a time. Select it first.")
+    values = states.sel(run=PAIR).transpose("query", "run", "unit").values.astype(np.float64)
+    aligned = folds.sel(query=states["query"].values, run=PAIR).transpose("query", "run")
+    return Rows(values.reshape(-1, values.shape[-1]), aligned.values.ravel())
+
+
+def per_layer(measure: Callable[[xr.DataArray], xr.Dataset], states: xr.DataArray) -> xr.Dataset:
+    """Apply `measure` to one layer at a time, so that only one is in memory."""
+    if "layer" not in states.dims:
+        return measure(states)
+    results = [measure(states.isel(layer=place)) for place in range(states.sizes["layer"])]
+    layers = states["layer"]
+    labels = {name: c for name, c in layers.coords.items() if c.dims == ("layer",)}
+    return xr.concat(results, "layer", data_vars="all").assign_coords(labels)
+
+
+def probe(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Dataset:
+    """L2 logistic regression at each layer, scaled and fitted on the training folds alone.
+
+    By fold: `accuracy` and `auroc` on the held-out rows, the same on the neutral queries, and the
+    probe's `weights`, `intercept` and `mean_difference` direction. Fold -1 holds out nothing.
+    By query and run: the `score` of the one probe that did not see the row.
+    """
+    folds = make_folds(states) if folds is None else folds
+
+    def at_layer(layer: xr.DataArray) -> xr.Dataset:
+        rows = pair_rows(layer, folds)
+        numbers = [*rows.fold_numbers, HELD_ASIDE]
+        scores, by_fold = np.empty(len(rows.folds)), []
+        for fold in numbers:
+            train = rows.training(fold)
+            features, is_correct = rows.features[train], rows.is_correct[train]
+            fit = fit_logistic(features, is_correct)
+            everywhere = fit.score(rows.features)
+            scores[rows.folds == fold] = everywhere[rows.folds == fold]
+            difference = features[is_correct].mean(0) - features[~is_correct].mean(0)
+            fitted = {"weights": fit.weights, "mean_difference": difference}
+            figures = _figures(rows, everywhere, fold) | {"converged": fit.converged}
+            by_fold.append(figures | fitted | {"intercept": fit.intercept})
+        variables = {
+            name: (("fold", "unit")[: 1 + np.ndim(first)], np.array([f[name] for f in by_fold]))
+            for name, first in by_fold[0].items()
+        }
+        variables["score"] = (("query", "run"), scores.reshape(-1, len(PAIR)))
+        return xr.Dataset(variables, {"fold": numbers, "query": layer["query"].values, "run": PAIR})
+
+    return per_layer(at_layer, states)
+
+
+def bag_of_words(answers: xr.DataArray, *, folds: xr.DataArray) -> xr.Dataset:
+    """The same probe on word counts of the answers' texts (query, run): what wording gives away."""
+    texts = answers.sel(query=folds["query"], run=PAIR).transpose("query", "run").values.ravel()
+    numbers = folds.transpose("query", "run").sel(run=PAIR).values.ravel()
+    try:
+        counts = CountVectorizer(token_pattern=_WORD).fit_transform(texts)
+    except ValueError as error:
+        raise NotApplicableError("the answers hold no words") from error
+    # A word that the training rows lack gets no weight, so one vocabulary leaks nothing.
+    rows, by_fold = Rows(csr_array(counts, dtype=np.float64), numbers), []
+    for fold in rows.fold_numbers:
+        train = rows.training(fold)
+        fit = fit_logistic(rows.features[train], rows.is_correct[train], scale=False)
+        by_fold.append(_figures(rows, fit.score(rows.features), fold))
+    variables = {name: ("fold", [f[name] for f in by_fold]) for name in ("accuracy", "auroc")}
+    return xr.Dataset(variables, {"fold": rows.fold_numbers})
+
+
+def _figures(rows: Rows, scores: Array, fold: int) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    held_out = (rows.folds == fold) & (fold != HELD_ASIDE)
+    for prefix, tested in (("", held_out), ("neutral_", rows.folds == HELD_ASIDE)):
+        score, truth = scores[tested], rows.is_correct[tested]
+        figures[f"{prefix}accuracy"] = np.mean((score > 0) == truth) if tested.any() else np.nan
+        figures[f"{prefix}auroc"] = auroc(score[truth], score[~truth])
+    return figures | {"n_train": int(rows.training(fold).sum()), "n_test": int(held_out.sum())}

@@ -1,0 +1,172 @@
+"""Intervals, tests and corrections. Each works along `query`, and leaves out NaN."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from scipy import stats
+
+from fcdb.analysis.vectors import require
+
+SEED = 0
+N_RESAMPLES = 2000
+CONFIDENCE = 0.95
+MIN_QUERIES = 5
+_MAX_WEIGHTS_AT_ONCE = 2**21
+_TEST_RESULTS = ("statistic", "p", "superiority", "n1", "n2")
+
+Array = NDArray[Any]
+
+
+def resampling_weights(n: int, rng: np.random.Generator) -> Iterator[Array]:
+    """Batches (resample, query) of how often each query is drawn into each resample."""
+    batch = max(_MAX_WEIGHTS_AT_ONCE // n, 1)
+    for start in range(0, N_RESAMPLES, batch):
+        size = min(batch, N_RESAMPLES - start)
+        draws = rng.integers(n, size=(size, n)) + n * np.arange(size)[:, None]
+        yield np.bincount(draws.ravel(), minlength=size * n).reshape(size, n).astype(np.float64)
+
+
+def resampled_means(values: Array) -> Array:
+    """(resample, column) for `values` (query, column). NaN where no drawn value is defined."""
+    defined = np.isfinite(values)
+    filled, counted = np.where(defined, values, 0.0), defined.astype(np.float64)
+    batches = resampling_weights(len(values), np.random.default_rng(SEED))
+    with np.errstate(invalid="ignore"):
+        return np.concatenate([(weights @ filled) / (weights @ counted) for weights in batches])
+
+
+def percentile_interval(resampled: Array, n: Array) -> Array:
+    """(2, column): a percentile interval, widened as Student's t widens a normal one.
+
+    The plain 2.5% and 97.5% points cover too rarely when the number of queries `n` is small.
+    """
+    bounds = np.full((2, resampled.shape[1]), np.nan)
+    for size in np.unique(n[n >= MIN_QUERIES]):
+        reach = np.sqrt(size / (size - 1)) * stats.t.ppf((1 + CONFIDENCE) / 2, size - 1)
+        columns = resampled[:, n == size]
+        quantile = np.nanquantile if np.isnan(columns).any() else np.quantile
+        bounds[:, n == size] = quantile(columns, stats.norm.cdf([-reach, reach]), axis=0)
+    return bounds
+
+
+def bootstrap_mean(values: xr.DataArray) -> xr.Dataset:
+    """The mean over queries, with its SD, its 95% bootstrap interval and the counts behind it."""
+    require(values, dims=["query"])
+    values = values.compute().transpose("query", ...).astype(np.float64)
+    n, mean = values.count("query"), values.mean("query")
+    spread = ((values - mean) ** 2).sum("query") / (n - 1).where(n > 1)
+    columns = values.values.reshape(len(values), -1)
+    bounds = percentile_interval(resampled_means(columns), n.values.ravel())
+    low, high = (mean.copy(data=bound.reshape(mean.shape)) for bound in bounds)
+    counts = {"n": n, "n_undefined": len(values) - n}
+    return xr.Dataset({"mean": mean, "sd": spread**0.5, "low": low, "high": high} | counts)
+
+
+def mann_whitney(first: xr.DataArray, second: xr.DataArray, *, dim: str = "query") -> xr.Dataset:
+    """The two-sided Mann-Whitney test of two groups.
+
+    `superiority` is U/(n1 n2), the chance that a value of the first exceeds one of the second.
+    The paper calls that the rank-biserial r, which is properly 2 * superiority - 1.
+
+    >>> values = xr.DataArray([0, 1, 2, 3, 4], dims="query")
+    >>> float(mann_whitney(values + 3, values).superiority)
+    0.92
+    """
+
+    def test(x: Array, y: Array) -> tuple[float, ...]:
+        x, y = x[np.isfinite(x)], y[np.isfinite(y)]
+        if min(len(x), len(y)) < MIN_QUERIES or np.ptp(np.concatenate([x, y])) == 0:
+            return np.nan, np.nan, np.nan, len(x), len(y)
+        u, p = stats.mannwhitneyu(x, y)
+        return u, p, u / (len(x) * len(y)), len(x), len(y)
+
+    return _each(test, dim, first, second)
+
+
+def wilcoxon(differences: xr.DataArray) -> xr.Dataset:
+    """The two-sided signed-rank test of paired differences against zero.
+
+    `superiority` is the share of the rank sum that belongs to positive differences.
+    """
+
+    def test(x: Array) -> tuple[float, ...]:
+        x = x[np.isfinite(x)]
+        if len(x) < MIN_QUERIES or not x.any():
+            return np.nan, np.nan, np.nan, len(x), np.nan
+        nonzero = x[x != 0]
+        ranks, result = stats.rankdata(np.abs(nonzero)), stats.wilcoxon(nonzero)
+        return (
+            result.statistic,
+            result.pvalue,
+            ranks[nonzero > 0].sum() / ranks.sum(),
+            len(x),
+            np.nan,
+        )
+
+    return _each(test, "query", differences)
+
+
+def t_test(values: xr.DataArray, *, against: float) -> xr.Dataset:
+    """The two-sided t-test of a mean."""
+
+    def test(x: Array) -> tuple[float, ...]:
+        x = x[np.isfinite(x)]
+        if len(x) < MIN_QUERIES or np.ptp(x) == 0:
+            return np.nan, np.nan, np.nan, len(x), np.nan
+        # From the moments, because ttest_1samp warns about values that saturate near 0 or 1.
+        t = (x.mean() - against) / stats.sem(x)
+        return t, 2 * stats.t.sf(abs(t), len(x) - 1), np.nan, len(x), np.nan
+
+    return _each(test, "query", values)
+
+
+def _each(test: Callable[..., tuple[float, ...]], dim: str, *groups: xr.DataArray) -> xr.Dataset:
+    for group in groups:
+        require(group, dims=[dim])
+    results = xr.apply_ufunc(
+        test,
+        *(group.compute().astype(np.float64) for group in groups),
+        input_core_dims=[[dim]] * len(groups),
+        output_core_dims=[[]] * len(_TEST_RESULTS),
+        exclude_dims={dim},
+        vectorize=True,
+        output_dtypes=[np.float64] * len(_TEST_RESULTS),
+    )
+    outcome = xr.Dataset(dict(zip(_TEST_RESULTS, results, strict=True)))
+    return outcome.assign(rank_biserial=2 * outcome["superiority"] - 1)
+
+
+def corrected(p: xr.DataArray, *, across: str = "layer") -> xr.Dataset:
+    """`p_fdr` by Benjamini-Hochberg and `p_fwer` by Bonferroni, over the defined p-values.
+
+    >>> corrected(xr.DataArray([0.01, 0.02, np.nan], dims="layer")).p_fdr.values
+    array([0.02, 0.02,  nan])
+    """
+
+    def benjamini_hochberg(values: Array) -> Array:
+        adjusted, defined = values.copy(), np.isfinite(values)
+        adjusted[defined] = stats.false_discovery_control(values[defined])
+        return adjusted
+
+    require(p, dims=[across])
+    core = {"input_core_dims": [[across]], "output_core_dims": [[across]]}
+    fdr = xr.apply_ufunc(benjamini_hochberg, p, vectorize=True, **core)  # type: ignore[arg-type]
+    return xr.Dataset({"p_fdr": fdr, "p_fwer": (p * p.count(across)).clip(max=1)})
+
+
+def auroc(positive: Array, negative: Array) -> float:
+    """The chance that a positive outscores a negative, with ties as half.
+
+    >>> auroc(np.array([2, 3]), np.array([1, 2]))
+    0.875
+    """
+    if not len(positive) or not len(negative):
+        return float("nan")
+    ordered = np.sort(negative)
+    beaten = np.searchsorted(ordered, positive, "left") + np.searchsorted(
+        ordered, positive, "right"
+    )
+    return float(beaten.mean() / (2 * len(negative)))

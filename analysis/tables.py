@@ -1,0 +1,61 @@
+"""The columns of every result table."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+import pyarrow as pa
+import xarray as xr
+
+_TYPES = {
+    "text": pa.string(),
+    "int": pa.int64(),
+    "bool": pa.bool_(),
+    "vector": pa.list_(pa.float32()),
+    "": pa.float64(),
+}
+
+
+def _schema(columns: str) -> pa.Schema:
+    """From words of the form name:type. Without a type, a column is float64."""
+    parts = (column.partition(":") for column in columns.split())
+    return pa.schema({name: _TYPES[kind] for name, _, kind in parts})
+
+
+_LAYER = "layer:int depth"
+_PROBE = f"readout:text scheme:text {_LAYER}"
+
+SCHEMAS = {
+    table: _schema(columns)
+    for table, columns in {
+        "behaviour": "query_id:text logprob_correct logprob_incorrect prefers_correct:bool",
+        "geometry": f"""query_id:text readout:text {_LAYER} trajectory_cos displacement_cos
+            norm_ratio norm_correct norm_incorrect radial angular""",
+        "commitment": f"query_id:text run:text readout:text {_LAYER} logit_diff kappa",
+        "attention": """query_id:text run:text readout:text block:int
+            deep_mass surface_mass deep_share""",
+        "controls": f"""query_id:text {_LAYER} pull_correct pull_incorrect asymmetry
+            control_cos_correct control_cos_incorrect cos_asymmetry""",
+        "probes": f"""{_PROBE} fold:int accuracy auroc neutral_accuracy neutral_auroc
+            n_train:int n_test:int converged:bool headline:bool""",
+        "probe_scores": f"query_id:text run:text {_PROBE} fold:int score",
+        "probe_directions": f"{_PROBE} fold:int weights:vector intercept mean_difference:vector",
+        "probe_null": f"{_PROBE} ridge_accuracy null_low null_high p p_fwer headline:bool",
+        "probe_baseline": "scheme:text fold:int accuracy auroc headline:bool",
+        "transfer": f"""readout:text {_LAYER} train_domain:text test_domain:text fold:int
+            auroc converged:bool""",
+        "transfer_gap": f"readout:text {_LAYER} within across gap low high p",
+        "curves": f"""readout:text measure:text run:text subset:text {_LAYER}
+            mean sd low high n:int n_undefined:int""",
+        "tests": """readout:text measure:text comparison:text test:text layer:int
+            statistic p p_fdr p_fwer superiority rank_biserial n1:int n2:int""",
+        "verdicts": """measure:text subset:text verdict:text asymmetry low high mean_correct
+            mean_incorrect n_queries:int imbalance unbalanced:bool""",
+    }.items()
+}
+
+
+def to_rows(measures: xr.Dataset, dims: Sequence[str]) -> pd.DataFrame:
+    """One row for each combination of `dims`, with `depth` beside a layer."""
+    columns = ["depth"] * ("depth" in measures.coords) + list(measures.data_vars)
+    frame = measures.reset_coords()[columns].to_dataframe(dims).reset_index()
+    return frame.rename(columns={"query": "query_id"})
