@@ -217,6 +217,6 @@ def _require_finite(recorder: _Recorder, runs: Sequence[dict[str, Any]], start: 
     culprit = next(run for run in reversed(runs) if run["stem_start"] - start.token <= token)
     raise NonFiniteError(
         f"Layer {layer} has a non-finite state for query {culprit['query_id']!r}. Half precision "
-        "overflows in some models, so use --dtype float32; if that is in use, the weights are "
-        "damaged, so download or save them again."
+        "overflows in some models, so use --dtype float32 and a new --name. If that is in use, the "
+        "weights are damaged: download or save them again."
     )

@@ -31,6 +31,13 @@ def weight_budget(device: torch.device) -> float:
     return WEIGHT_SHARE * MEMORY_LIMIT
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception type for it."""
+    phrases = ("out of memory", "can't allocate memory")
+    said = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return said or isinstance(error, torch.OutOfMemoryError)
+
+
 def pass_cost(device: torch.device) -> int:
     """About how many tokens take as long as the fixed cost of one forward pass."""
     return 32 if device.type == "cpu" else 512

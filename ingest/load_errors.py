@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -13,6 +12,7 @@ from huggingface_hub.errors import (
 )
 
 from fcdb.errors import FcdbError, ModelError
+from fcdb.ingest.hardware import is_out_of_memory
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def _explain(name: str, error: BaseException) -> str:
         )
     if "trust_remote_code" in str(error):
         return f"{name} needs to run code of its own. If you trust it, pass --trust-remote-code."
-    if because(torch.OutOfMemoryError):
+    if any(map(is_out_of_memory, causes)):
         return f"{name} does not fit in the device's free memory. Free some, or change --device."
     reason = str(error).strip().partition("\n")[0][:300]
     return f"{name} cannot be loaded: {reason} Check that its files are complete."

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from fcdb.errors import ModelError, StoreError
 from fcdb.ingest.anatomy import Anatomy, dissect
 from fcdb.ingest.capture import Batching, Captured, Method, capture, default_batching
 from fcdb.ingest.control import ControlSampler
+from fcdb.ingest.hardware import is_out_of_memory
 from fcdb.ingest.lens_reader import read_lens
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan, default_name, make_plan, settings_of
@@ -51,7 +51,7 @@ def prepare(
 
 def execute(plan: Plan, reporter: Reporter) -> None:
     reporter.say(str(plan))
-    if not plan.work and not plan.new_queries:
+    if not plan.work and not plan.new_queries and plan.folder.lens_folder.exists():
         reporter.say("Everything is stored already.")
         return
     plan.require_disk_space()
@@ -65,7 +65,12 @@ def execute(plan: Plan, reporter: Reporter) -> None:
             f"Writing to {plan.folder.root} failed: {error.strerror or error}. What was committed "
             "is safe. Put that right, then run the same command to resume."
         ) from error
-    except torch.OutOfMemoryError as error:
+    except KeyboardInterrupt:
+        reporter.say("Stopped. Run the same command to resume.")
+        raise
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise ModelError(
             "The device ran out of memory on a single query. Free some or change --device, then "
             "run the same command to resume; or use a new --name with fewer --partition-tokens."
@@ -85,7 +90,7 @@ def _run(plan: Plan, model: Any, reporter: Reporter) -> None:
 
     if not folder.exists():
         lens = read_lens(anatomy, vocabulary, verdict.last_states, TOLERANCES[dtype])
-        lens.save(folder.root / LENSES)
+        lens.save(folder.root / LENSES / lens.fingerprint)
         with folder.creating(_manifest(plan, anatomy, lens)) as part:
             write_plan_part(part, plan.new_queries, plan.new_partitions, vocabulary, 0)
         del lens
@@ -93,6 +98,10 @@ def _run(plan: Plan, model: Any, reporter: Reporter) -> None:
         with folder.appending() as part:
             n_planned = len(plan.queries) - len(plan.new_queries)
             write_plan_part(part, plan.new_queries, plan.new_partitions, vocabulary, n_planned)
+    if not folder.lens_folder.exists():  # The experiment was copied from another database.
+        lens = read_lens(anatomy, vocabulary, verdict.last_states, TOLERANCES[dtype])
+        lens.save(folder.lens_folder)
+        del lens
     refresh_catalog(folder.root)
     if plan.work:
         folder.activations().grow(plan.work[-1].stop)
@@ -129,8 +138,8 @@ def _capture_all(
         while True:
             try:
                 return capture(anatomy, runs, partition.start, partition.size, method, batching)
-            except torch.OutOfMemoryError:
-                if batching.max_tokens == 1:
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or batching.max_tokens == 1:
                     raise
             batching = replace(batching, max_tokens=batching.max_tokens // 2)
             reporter.say(f"Out of memory: trying batches of {batching.max_tokens:,} tokens.")

@@ -165,7 +165,6 @@ def make_plan(
     tokens = options.partition_tokens or default_partition_tokens(shape)
     tilings = stored.tilings if stored else choose_tilings(shape, tokens)
     earlier = folder.partitions() if stored else []
-    committed = set(folder.committed())
     new = _new_queries(folder, encoded) if stored else encoded
     return Plan(
         folder=folder,
@@ -176,9 +175,19 @@ def make_plan(
         queries=encoded,
         new_queries=new,
         new_partitions=plan_partitions(new, tilings, earlier[-1] if earlier else None),
-        unfinished=[partition for partition in earlier if partition.number not in committed],
+        unfinished=_unfinished(folder, earlier, queries) if stored else [],
         made_from=made_from,
     )
+
+
+def _unfinished(
+    folder: ExperimentFolder, planned: list[Partition], queries: list[Query]
+) -> list[Partition]:
+    """The uncommitted partitions that hold one of these queries."""
+    stored = folder.queries(["query_id", "partition"])
+    wanted = stored["partition"][stored["query_id"].isin([query.id for query in queries])]
+    due = set(wanted) - set(folder.committed())
+    return [partition for partition in planned if partition.number in due]
 
 
 def _progress(folder: ExperimentFolder) -> tuple[int, int]:

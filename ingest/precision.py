@@ -66,7 +66,11 @@ def computing_in(model: Any, dtype: str) -> Iterator[None]:
             _widen_on_use(model, undo)
         else:
             _use_float32_attention(model, dtype)
-        with torch.no_grad():
+        for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            # Notebooks often allow TF32, which keeps 10 of float32's 23 bits.
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
             yield
 
 

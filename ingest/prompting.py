@@ -1,6 +1,7 @@
 """Turning a prompt and an answer into the tokens that the model sees."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -8,6 +9,7 @@ from fcdb.errors import UsageError
 from fcdb.ingest.options import PLACEHOLDER, IngestOptions
 
 Range = tuple[int, int]
+_FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _CURLY_APOSTROPHE = "\N{RIGHT SINGLE QUOTATION MARK}"
 
 
@@ -124,4 +126,11 @@ def vocabulary_texts(tokenizer: Any, n_vocab: int) -> list[str]:
     anchor = backend.encode("a", add_special_tokens=False).ids
     prefix = backend.decode(anchor, skip_special_tokens=False)
     texts = backend.decode_batch([[*anchor, i] for i in range(n_vocab)], skip_special_tokens=False)
-    return [text.removeprefix(prefix) for text in texts]
+    texts = [text.removeprefix(prefix) for text in texts]
+    counts = Counter(texts)
+    # A fallback byte such as <0x2E> must not pass for the real token with the same text.
+    pieces = (backend.id_to_token(i) or "" for i in range(n_vocab))
+    return [
+        piece if counts[text] > 1 and _FALLBACK_BYTE.fullmatch(piece) else text
+        for text, piece in zip(texts, pieces, strict=True)
+    ]

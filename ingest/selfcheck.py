@@ -8,6 +8,7 @@ import numpy as np
 from fcdb.errors import NonFiniteError
 from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.capture import Batching, Captured, Method, capture
+from fcdb.ingest.hardware import is_out_of_memory
 from fcdb.ingest.planning import place_runs
 from fcdb.ingest.runs import EncodedQuery
 from fcdb.store.layout import ATTENTION, HIDDEN, Extent, Floats
@@ -44,6 +45,11 @@ def check_shared_stem(
         try:
             shared = capture(anatomy, runs, Extent(), size, "shared-stem", together)
         except _CACHE_FAULTS as fault:
+            if is_out_of_memory(fault) and longest is not shortest:
+                # Padding is then untested, so batches get none.
+                return check_shared_stem(
+                    anatomy, [longest], replace(batching, max_padding=0), dtype
+                )
             finding = f"sharing the stem fails in this model ({type(fault).__name__})"
             break
         error = largest_error(shared, plain)

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -127,7 +128,7 @@ class SavedModel(ModelSource):
         raise ModelError(
             f"{self.name} needs {human_size(self._n_parameters * saved.itemsize)} for its weights, "
             f"but {place} has room for {human_size(weight_budget(place))}. "
-            f"Use a larger --device or a smaller model{narrower}."
+            f"Use another --device, such as cpu, or a smaller model{narrower}."
         )
 
     @contextmanager
@@ -140,14 +141,11 @@ class SavedModel(ModelSource):
                 device_map=place,
                 attn_implementation="eager",
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # So that they are reported below.
                 **self._loading,
             )
             model, report = loaded
-            if missing := sorted(report["missing_keys"]):
-                raise ModelError(
-                    f"{self.name} lacks {len(missing)} weights, such as {missing[0]}, which would "
-                    "be random. Use a checkpoint that was saved as a causal language model."
-                )
+            _require_all_weights(self.name, report)
             if weights != getattr(torch, dtype):
                 model = self._with_float32_constants(model, place)
         with computing_in(model, dtype):
@@ -208,6 +206,22 @@ class LoadedModel(ModelSource):
     def opened(self, dtype: str, device: str | None) -> Iterator[Any]:
         with computing_in(self._model, dtype):
             yield self._model
+
+
+def _require_all_weights(name: str, report: dict[str, Any]) -> None:
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would "
+            "be random. Use a checkpoint that was saved as a causal language model."
+        )
+    if mismatched := sorted(report["mismatched_keys"]):
+        raise ModelError(
+            f"The weight {mismatched[0][0]} of {name} has another shape than its config.json "
+            "gives. Use the configuration that the weights were saved with."
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        message = f"{name} has {len(unused)} weights that are not used, such as {unused[0]}."
+        warnings.warn(message, stacklevel=2)
 
 
 def _require_decoder(name: str, config: Any) -> None:

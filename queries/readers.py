@@ -135,7 +135,10 @@ def _csv_rows(file: TextIO) -> Iterator[Row]:
                 yield place, _csv_row(names, cells)
             place = f"line {header_line + reader.line_num + 1}"
     except csv.Error as error:
-        advice = f"close its quotes, and keep each cell under {MAX_TEXT_CHARACTERS:,} characters"
+        advice = (
+            'close its quotes, write a cell that has quotes as """Hamlet"" is by", '
+            f"and keep each cell under {MAX_TEXT_CHARACTERS:,} characters"
+        )
         yield place, RowError(f"it is not valid CSV ({error}); {advice}")
 
 

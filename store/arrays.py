@@ -16,6 +16,8 @@ from fcdb.store.files import sync_up
 from fcdb.store.layout import VARIABLES, Extent, Floats, Indices, Partition, Variable
 from fcdb.store.manifest import Manifest
 
+_RESTORE = "Restore it from a copy, or ingest into a new database."
+
 
 def create_array(
     group: zarr.Group, name: str, *, widened: bool = False, **layout: Any
@@ -29,7 +31,7 @@ def create_array(
 
 
 @contextmanager
-def reading(file: Path) -> Iterator[None]:
+def reading(file: Path, remedy: str = _RESTORE) -> Iterator[None]:
     """Blame `file` for a failed read. Zarr itself would take a missing file for the fill value."""
     try:
         if file.stat().st_size == 0:
@@ -37,9 +39,7 @@ def reading(file: Path) -> Iterator[None]:
         yield
     except (OSError, ValueError, RuntimeError) as error:
         cause = "it is missing" if isinstance(error, FileNotFoundError) else error
-        raise DamagedError(
-            f"{file} is damaged ({cause}). Restore it from a copy, or ingest into a new database."
-        ) from error
+        raise DamagedError(f"{file} is damaged ({cause}). {remedy}") from error
 
 
 @dataclass(frozen=True)

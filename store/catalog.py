@@ -4,6 +4,8 @@ One open DuckDB file blocks every other process that wants to write it, so fcdb 
 """
 
 import hashlib
+import re
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,28 +13,18 @@ from functools import cache
 from pathlib import Path
 
 import duckdb
+from filelock import FileLock
 
-from fcdb.errors import NotFoundError, SqlError, StoreError
+from fcdb.errors import NotFoundError, SqlError
 from fcdb.store.files import published
-from fcdb.store.folder import CATALOG, ExperimentFolder, experiment_names
+from fcdb.store.folder import CATALOG
+from fcdb.store.results import is_stale
+from fcdb.store.survey import Survey, survey
 from fcdb.store.views import define_views
 
 _NO_DOWNLOADS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False
 }
-
-
-def readable_experiments(root: Path) -> tuple[list[ExperimentFolder], list[StoreError]]:
-    """The experiments that this fcdb can open, and why it cannot open the others."""
-    folders, faults = [], []
-    for name in experiment_names(root):
-        folder = ExperimentFolder(root, name)
-        try:
-            _ = folder.manifest
-            folders.append(folder)
-        except StoreError as fault:
-            faults.append(fault)
-    return folders, faults
 
 
 def no_experiments(root: Path) -> NotFoundError:
@@ -52,7 +44,7 @@ class Session:
 
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
         with self.explaining():
-            self._refresh()
+            _warn_if_stale(self._refresh(), statement)
             return self._connection.sql(statement, params=params)
 
     def query_ids(self, where: str) -> list[str]:
@@ -66,30 +58,40 @@ class Session:
         """Turn DuckDB's errors into fcdb's. A relation raises some only when it is read."""
         try:
             yield
-        except duckdb.CatalogException as error:
-            raise SqlError(
-                f"{str(error).splitlines()[0]}\nThe tables are {', '.join(self._views)}. "
-                "`fcdb analyze` adds the result tables."
-            ) from error
         except duckdb.Error as error:
-            raise SqlError(str(error)) from error
+            message = str(error)
+            if "Table with name" in message:
+                tables = f"The tables are {', '.join(self._views)}"
+                message = f"{message.splitlines()[0]}\n{tables}. `fcdb analyze` adds the results."
+            raise SqlError(message) from error
+        except RuntimeError as error:
+            if "Query interrupted" in str(error):  # How DuckDB passes on Ctrl-C.
+                raise KeyboardInterrupt from error
+            raise
 
-    def _refresh(self) -> None:
-        views = define_views(self._folders())
+    def _refresh(self) -> Survey:
+        found = survey(self._root, self._experiment)
+        if not found.tables:
+            raise found.faults[0] if found.faults else no_experiments(self._root)
+        for fault in found.faults:
+            warnings.warn(f"Left out: {fault}", stacklevel=4)
+        views = define_views(found.tables)
         for name in self._views.keys() - views.keys():
             self._connection.execute(f'DROP VIEW IF EXISTS "{name}"')
         _create_views(self._connection, {n: v for n, v in views.items() if self._views.get(n) != v})
         self._views = views
+        return found
 
-    def _folders(self) -> list[ExperimentFolder]:
-        if self._experiment is not None:
-            return [ExperimentFolder(self._root, self._experiment)]
-        folders, faults = readable_experiments(self._root)
-        if not folders:
-            raise faults[0] if faults else no_experiments(self._root)
-        for fault in faults:
-            warnings.warn(f"One experiment is left out: {fault}", stacklevel=5)
-        return folders
+
+def _warn_if_stale(found: Survey, statement: str) -> None:
+    words = set(re.findall(r"\w+", statement.lower()))
+    for folder, tables in found.tables.items():
+        if any(is_stale(folder, table) for table in tables if table in words):
+            warnings.warn(
+                f"Experiment {folder.name!r} has grown since these results were computed, so they "
+                "cover only some of its queries. Run `fcdb analyze`.",
+                stacklevel=4,
+            )
 
 
 @cache
@@ -100,24 +102,43 @@ def session(root: Path, experiment: str | None) -> Session:
 
 def refresh_catalog(root: Path) -> None:
     """Replace `catalog.duckdb` if its views have changed or the database has moved."""
-    folders, faults = readable_experiments(root)
-    if not folders:
+    found = survey(root)
+    if not found.tables:
         return
-    views = define_views(folders, open_ended=not faults)
+    views = define_views(found.tables, open_ended=not found.faults)
     # A new plan part can add users' columns, which changes a view but not its text.
-    parts = [str(part) for folder in folders for part in folder.plan_parts()]
-    digest = hashlib.sha256(repr((views, parts)).encode()).hexdigest()
-    stamp = root / ".catalog-digest"
-    # The catalog only mirrors the files, so a read-only or damaged database still opens.
+    parts = [str(part) for folder in found.tables for part in folder.plan_parts()]
+    wanted = _digest(repr((views, parts)).encode())
+    catalog, stamp = root / CATALOG, root / ".catalog-digest"
+    # The catalog only mirrors the files, so a read-only database still opens.
     with suppress(OSError, duckdb.Error):
-        if (root / CATALOG).exists() and stamp.exists() and stamp.read_text() == digest:
+        if catalog.exists() and stamp.exists() and stamp.read_text().startswith(wanted):
             return
-        with (
-            published(root / CATALOG) as draft,
-            duckdb.connect(draft, config=_NO_DOWNLOADS) as connection,
-        ):
-            _create_views(connection, views)
-        stamp.write_text(digest)
+        with FileLock(root / ".locks" / CATALOG):
+            with published(catalog) as draft:
+                with duckdb.connect(draft, config=_NO_DOWNLOADS) as connection:
+                    _create_views(connection, views)
+                written = _digest(draft.read_bytes())
+                _set_aside_if_edited(catalog, stamp.read_text().split() if stamp.exists() else [])
+                # A crash here leaves either file, and both are fcdb's own.
+                ours = f"{written} {_digest(catalog.read_bytes()) if catalog.exists() else ''}"
+                stamp.write_text(ours)
+            stamp.write_text(f"{wanted} {written}")
+
+
+def _set_aside_if_edited(catalog: Path, own_digests: list[str]) -> None:
+    """Keep the tables that a user has made in the catalog."""
+    log = catalog.with_name(f"{CATALOG}.wal")
+    if catalog.exists() and (log.exists() or _digest(catalog.read_bytes()) not in own_digests):
+        kept = catalog.with_name(f"{CATALOG}.edited-{time.time_ns()}.duckdb")
+        catalog.rename(kept)
+        if log.exists():
+            log.rename(f"{kept}.wal")
+        warnings.warn(f"{CATALOG} had been edited, and is kept as {kept}.", stacklevel=2)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _create_views(connection: duckdb.DuckDBPyConnection, views: dict[str, str]) -> None:

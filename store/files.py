@@ -4,8 +4,12 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+_IN_USE = "lock"
 
 
 def sync(path: Path) -> None:
@@ -33,19 +37,21 @@ def published(target: Path) -> Iterator[Path]:
     draft = workshop / "unpublished"
     workshop.mkdir(parents=True)
     try:
-        yield draft
-        for path in (*draft.rglob("*"), draft):
-            sync(path)
-        draft.replace(target)
+        with FileLock(workshop / _IN_USE):
+            yield draft
+            for path in (*draft.rglob("*"), draft):
+                sync(path)
+            draft.replace(target)
         sync_up(target.parent, target.parent.parent)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)
 
 
-def remove_drafts(folder: Path) -> None:
-    """Delete what a killed writer left in `folder`. The caller must be its only writer."""
-    for workshop in folder.glob(".draft-*"):
-        shutil.rmtree(workshop, ignore_errors=True)
+def remove_abandoned_drafts(folder: Path) -> None:
+    """Delete what killed writers left in `folder`. A live writer holds its draft's lock."""
+    for draft in folder.glob(".draft-*/unpublished"):
+        with suppress(Timeout, OSError), FileLock(draft.parent / _IN_USE, blocking=False):
+            shutil.rmtree(draft.parent)
 
 
 def folder_bytes(folder: Path) -> int:

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from fcdb.errors import StoreError, UsageError
 from fcdb.store.arrays import Activations
-from fcdb.store.files import published, remove_drafts
+from fcdb.store.files import published, remove_abandoned_drafts
 from fcdb.store.layout import Partition
 from fcdb.store.manifest import Manifest
 from fcdb.store.tables import RUN_SCALARS, read_table
@@ -30,9 +30,14 @@ def is_valid_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and not (name.lower() == LENSES or name.startswith(CATALOG))
 
 
-def experiment_names(root: Path) -> list[str]:
+def experiment_folders(root: Path) -> list[Path]:
+    """They are in order, and some may have been given names that are not valid."""
     folders = (manifest.parent for manifest in root.glob("*/manifest.json"))
-    return sorted(f.name for f in folders if is_valid_name(f.name) and (f / "plan").is_dir())
+    return sorted(folder for folder in folders if (folder / "plan").is_dir())
+
+
+def experiment_names(root: Path) -> list[str]:
+    return [folder.name for folder in experiment_folders(root) if is_valid_name(folder.name)]
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,8 @@ class ExperimentFolder:
 
     def data_version(self) -> str:
         """Changes whenever the committed data does, which makes older results stale."""
-        return hashlib.sha256(json.dumps(self.committed()).encode()).hexdigest()[:16]
+        contents = [self.manifest.settings.revision, self.manifest.lens, self.committed()]
+        return hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16]
 
     def queries(self, columns: list[str] | None = None) -> pd.DataFrame:
         """Every planned query, committed or not, in the order in which they were given."""
@@ -107,8 +113,9 @@ class ExperimentFolder:
                 "Wait for it to finish, or stop it."
             ) from error
         try:
-            for folder in (self.path / "plan", self.path / "commits", *self.path.glob("results/*")):
-                remove_drafts(folder)
+            own = (self.path / "plan", self.path / "commits", *self.path.glob("results/*"))
+            for folder in (self.root, self.root / LENSES, *own):
+                remove_abandoned_drafts(folder)
             yield
         finally:
             lock.release()

@@ -84,9 +84,8 @@ class Lens:
             digest.update(np.ascontiguousarray(getattr(self, name)).data)
         return digest.hexdigest()[:16]
 
-    def save(self, lenses: Path) -> None:
-        """Store the lens under its fingerprint, unless another experiment already has."""
-        folder = lenses / self.fingerprint
+    def save(self, folder: Path) -> None:
+        """Store the lens, unless another experiment already has."""
         if folder.exists():
             return
         try:
@@ -124,7 +123,7 @@ def load_lens(folder: Path) -> Lens:
 @lru_cache(maxsize=2)
 def _read_lens(folder: Path) -> Lens:
     group, words = folder / "lens.zarr", folder / "vocabulary.parquet"
-    with reading(group / "zarr.json"):
+    with reading(group / "zarr.json", "Run the experiment's ingest again to restore the lens."):
         parts: dict[str, Any] = zarr.open_group(group, mode="r").attrs.asdict()
     with reading(words):
         parts["vocabulary"] = pq.read_table(words, partitioning=None)["text"].to_pylist()

@@ -42,6 +42,12 @@ def read_provenance(folder: ExperimentFolder, table: str) -> Provenance | None:
         return None
 
 
+def is_stale(folder: ExperimentFolder, table: str) -> bool:
+    """Whether the experiment has grown since the table was computed."""
+    provenance = read_provenance(folder, table)
+    return provenance is not None and provenance.data_version != folder.data_version()
+
+
 def read_result(
     folder: ExperimentFolder, table: str, columns: list[str] | None = None, **equal_to: Any
 ) -> pd.DataFrame:

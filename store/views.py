@@ -4,7 +4,6 @@ import glob
 from collections.abc import Sequence
 
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import result_tables
 from fcdb.store.tables import OK, TOKEN_LISTS
 
 _MANIFEST_COLUMNS = """{
@@ -16,12 +15,14 @@ _MANIFEST_COLUMNS = """{
 
 
 def define_views(
-    folders: Sequence[ExperimentFolder], *, open_ended: bool = False
+    computed: dict[ExperimentFolder, list[str]], *, open_ended: bool = False
 ) -> dict[str, str]:
     """Each view's SELECT, over committed data only.
 
-    The views cover `folders`. If `open_ended`, they cover experiments that are added later too.
+    `computed` gives the experiments to cover, each with its result tables. If `open_ended`, the
+    views cover experiments that are added later too.
     """
+    folders = list(computed)
 
     def patterns(tail: str, among: Sequence[ExperimentFolder] = folders) -> str:
         names = ["*"] if open_ended else [folder.name for folder in among]
@@ -72,7 +73,6 @@ def define_views(
             SELECT experiment, query_id, run, unnest(range(n_tokens)) AS position, {unnested}
             FROM {runs}""",
     }
-    computed = {folder: result_tables(folder) for folder in folders}
     for table in sorted(set().union(*computed.values()) - set(views)):
         among = [folder for folder in folders if table in computed[folder]]
         views[table] = f"SELECT * FROM {parquet(f'results/{table}/*.parquet', among)}"

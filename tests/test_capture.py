@@ -112,18 +112,22 @@ def test_padding_never_passes_the_last_position_of_the_model(db):
     assert_matches_plain_passes(exp, model, tokenizer, queries)
 
 
-def test_running_out_of_memory_shrinks_the_batch(db, llama, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "room"),
+    [(torch.OutOfMemoryError(), 2), (RuntimeError("MPS backend out of memory"), 1)],
+)
+def test_running_out_of_memory_shrinks_the_batch(db, llama, monkeypatch, error, room):
     run_shared, failures = capture._run_shared, []
 
     def small_device(recorder, stems, batching):
-        if len(stems) > 2:
+        if len(stems) > room:
             failures.append(len(stems))
-            raise torch.OutOfMemoryError
+            raise error
         run_shared(recorder, stems, batching)
 
     monkeypatch.setattr(capture, "_run_shared", small_device)
     exp = db.ingest(llama[0], tiny.QUERIES, tokenizer=llama[1])
-    assert failures
+    assert failures and methods(exp) == {"shared-stem"}
     assert_matches_plain_passes(exp, *llama, tiny.RUNNABLE)
 
 
@@ -198,6 +202,16 @@ class TestPrecision:
         exp = db.ingest(model, tiny.QUERIES, tokenizer=tokenizer, dtype="float16")
         attention = exp.run("capital", "correct").attention
         np.testing.assert_allclose(attention.sum("source", skipna=False), 1, atol=1e-5)
+
+    def test_a_callers_autocast_and_matmul_settings_do_not_apply(self, db, llama):
+        torch.set_float32_matmul_precision("medium")
+        try:
+            with torch.autocast("cpu"):
+                exp = db.ingest(llama[0], tiny.QUERIES, tokenizer=llama[1])
+            assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+        finally:
+            torch.set_float32_matmul_precision("highest")
+        assert_matches_plain_passes(exp, *llama, tiny.RUNNABLE[:1], tolerance=5e-5)
 
     def test_a_loaded_model_is_handed_back_as_it_was(self, db):
         model, tokenizer = tiny.make_model("gpt2")

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from fcdb import errors
 from fcdb.ingest import pipeline, plan
 from fcdb.store.arrays import Activations
-from fcdb.store.files import folder_bytes
+from fcdb.store.files import folder_bytes, published
 from fcdb.store.folder import ExperimentFolder
 
 SMALL = dict(name="tiny", partition_tokens=64)
@@ -84,6 +84,8 @@ def test_a_longer_set_is_appended_and_makes_results_stale(db, stored, llama, lla
     exp.analyze()
     db.ingest(llama_folder, tiny.QUERIES, limit=4, **SMALL)
     assert set(exp.info()["results"].values()) == {"stale"}
+    with pytest.warns(UserWarning, match="has grown since"):
+        db.sql("from geometry")
     db.ingest(llama_folder, tiny.QUERIES, **SMALL)
     assert_matches_plain_passes(exp, *llama, tiny.RUNNABLE)
     tokens = "select * from tokens order by all"
@@ -234,3 +236,49 @@ def test_a_models_own_code_runs_only_when_trusted(db, tmp_path):
     with pytest.raises(errors.ModelError, match="--trust-remote-code"):
         db.ingest(tmp_path, tiny.QUERIES)
     assert not (tmp_path / "ran").exists()
+
+
+def test_weights_of_another_shape_are_refused_and_unused_ones_reported(db, llama_folder, tmp_path):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 40}))
+    with pytest.raises(errors.ModelError, match="another shape"):
+        db.ingest(folder, tiny.QUERIES)
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    with pytest.warns(UserWarning, match=r"not used, such as model\.layers\.2"):
+        db.ingest(folder, tiny.QUERIES)
+
+
+def test_a_resumed_ingest_computes_only_what_its_limit_asks_for(db, stored, llama_folder):
+    shutil.copytree(stored.path, db.path, ignore=shutil.ignore_patterns("0*.json"))
+    assert db.ingest(llama_folder, tiny.QUERIES, limit=1, **SMALL).info()["n_stored"] == 1
+
+
+def test_an_experiment_copied_without_its_lens_gets_it_back(db, stored, llama_folder):
+    shutil.copytree(stored["tiny"].path, db.path / "tiny")
+    with pytest.raises(errors.DamagedError, match="ingest again"):
+        db["tiny"].load_lens()
+    lens = db.ingest(llama_folder, tiny.QUERIES, **SMALL).load_lens()
+    assert lens.fingerprint == stored["tiny"].manifest.lens
+
+
+def test_a_dead_writers_drafts_are_removed_and_a_live_ones_are_not(db, llama_folder):
+    abandoned = db.path / "lenses" / ".draft-dead" / "unpublished"
+    abandoned.mkdir(parents=True)
+    with published(db.path / "other.txt") as live:
+        live.write_text("kept")
+        db.ingest(llama_folder, tiny.QUERIES, limit=1)
+    assert (db.path / "other.txt").read_text() == "kept"
+    assert not abandoned.parent.exists()
+
+
+def test_an_old_handle_follows_an_experiment_that_was_made_again(db):
+    def ingest(seed):
+        model, tokenizer = tiny.make_model(seed=seed)
+        return db.ingest(model, tiny.QUERIES, tokenizer=tokenizer, name="x")
+
+    old = ingest(0)
+    shutil.rmtree(old.path)
+    with pytest.raises(errors.NotFoundError, match="no longer"):
+        old.states()
+    assert ingest(1).manifest.lens == old.load_lens().fingerprint

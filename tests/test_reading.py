@@ -94,9 +94,9 @@ def test_the_lens_is_lazy_and_picks_tokens(exp, llama):
     logits = exp.lens(states)
     assert logits.chunks is not None
     assert logits.dims == ("query", "layer", "vocab")
-    the = llama[1].convert_tokens_to_ids("▁the")
-    picked = exp.lens(states, tokens=[" the", 7])
-    xr.testing.assert_allclose(picked, logits.sel(vocab=[the, 7]), atol=1e-5)
+    ids = llama[1].convert_tokens_to_ids(["▁the", "."])  # Not the fallback byte for a full stop.
+    picked = exp.lens(states, tokens=[" the", ".", 7])
+    xr.testing.assert_allclose(picked, logits.sel(vocab=[*ids, 7]), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -174,6 +174,27 @@ def test_an_open_catalog_blocks_nothing_and_sees_new_commits(copy, llama_folder,
         assert catalog.sql(count).fetchall() == copy.sql(count).fetchall() == [(6,)]
         python(ingest, copy.path, llama_folder)
         assert catalog.sql(count).fetchall() == copy.sql(count).fetchall() == [(8,)]
+
+
+def test_a_users_own_tables_in_the_catalog_are_kept(copy):
+    shutil.copytree(copy.path / "tiny", copy.path / "second")
+    fcdb.open(copy.path)
+    assert not list(copy.path.glob("*edited*"))
+    with duckdb.connect(copy.path / "catalog.duckdb") as catalog:
+        catalog.sql("create table notes as select 7")
+    shutil.rmtree(copy.path / "second")
+    with pytest.warns(UserWarning, match="had been edited"):
+        fcdb.open(copy.path)
+    with duckdb.connect(*copy.path.glob("*edited*")) as kept:
+        assert kept.sql("from notes").fetchall() == [(7,)]
+
+
+@pytest.mark.parametrize("file", ["results/geometry/all.parquet", "plan/0000/runs.parquet"])
+def test_a_damaged_table_stops_no_other_experiment(copy, file):
+    (shutil.copytree(copy.path / "tiny", copy.path / "other") / file).write_text("junk")
+    with pytest.warns(UserWarning, match=f"other/{file} is damaged"):
+        rows = copy.sql("select distinct experiment from geometry join runs using (experiment)")
+    assert rows.fetchall() == [("tiny",)]
 
 
 def flip_a_byte(file):

@@ -93,7 +93,9 @@ def _trained(sentencepiece):
         trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=special, show_progress=False)
         core.train_from_iterator(corpus, trainer)
         model = json.loads(core.to_str())["model"]
-        vocab = model["vocab"] | {f"<0x{b:02X}>": len(model["vocab"]) + b for b in range(256)}
+        pieces = sorted(model["vocab"], key=model["vocab"].get)
+        pieces[len(special) : len(special)] = [f"<0x{byte:02X}>" for byte in range(256)]
+        vocab = {piece: number for number, piece in enumerate(pieces)}
         merges = [tuple(merge) for merge in model["merges"]]
         core.model = models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True)
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]

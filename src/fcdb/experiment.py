@@ -11,7 +11,8 @@ from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import session
 from fcdb.store.files import folder_bytes
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import Provenance, read_provenance, result_tables
+from fcdb.store.manifest import Manifest
+from fcdb.store.results import Provenance, is_stale, read_provenance, result_tables
 from fcdb.store.tables import OK
 from fcdb.terminal import Reporter
 
@@ -27,12 +28,20 @@ class Experiment:
     """Get one from a database, as `db["name"]`. Every call sees what is committed by then."""
 
     def __init__(self, folder: ExperimentFolder) -> None:
-        self._folder = folder
-        self.manifest = folder.manifest
+        _ = folder.manifest  # A newer format is refused at once.
+        self._root, self.name = folder.root, folder.name
 
     @property
-    def name(self) -> str:
-        return self._folder.name
+    def _folder(self) -> ExperimentFolder:
+        # Anew for each call, since the experiment may have been deleted and made again.
+        folder = ExperimentFolder(self._root, self.name)
+        if not folder.exists():
+            raise NotFoundError(f"Experiment {self.name!r} is no longer in {self._root}.")
+        return folder
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._folder.manifest
 
     @property
     def path(self) -> Path:
@@ -45,15 +54,13 @@ class Experiment:
 
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
         """Like `Database.sql`, but every table holds this experiment's rows only."""
-        return session(self._folder.root, self.name).sql(statement, params)
+        return session(self._root, self.name).sql(statement, params)
 
     def info(self) -> dict[str, Any]:
         """The experiment's row of `experiments`, its size, and whether its results are current."""
         relation = self.sql("SELECT * FROM experiments")
-        version = self._folder.data_version()
         results = {
-            table: "current" if record.data_version == version else "stale"
-            for table, record in self.provenance().items()
+            t: "stale" if is_stale(self._folder, t) else "current" for t in self.provenance()
         }
         return dict(zip(relation.columns, relation.fetchall()[0], strict=True)) | {
             "path": str(self.path),
@@ -126,12 +133,12 @@ class Experiment:
         """The main figures as text, once `analyze` has run."""
         from fcdb.analysis.headline import headline
 
-        return headline(session(self._folder.root, self.name))
+        return headline(session(self._root, self.name))
 
     def _select(self, where: str | None) -> "Selection":
         from fcdb.store.selection import Selection
 
-        ids = None if where is None else session(self._folder.root, self.name).query_ids(where)
+        ids = None if where is None else session(self._root, self.name).query_ids(where)
         return Selection.of(self._folder, ids)
 
     def _why_absent(self, query_id: str) -> str:

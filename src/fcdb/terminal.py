@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -39,7 +39,9 @@ class Reporter:
     quiet: bool = False
 
     def say(self, message: str) -> None:
-        if not self.quiet:
+        if self.quiet:
+            return
+        with suppress(BrokenPipeError):  # Work goes on when nobody is listening.
             print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr, flush=True)
 
     @contextmanager

@@ -49,6 +49,6 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
     try:
         app(prog_name="fcdb")
-    except FcdbError as error:
+    except (FcdbError, OSError) as error:
         Reporter().say(f"Error: {error}")
         sys.exit(1)
