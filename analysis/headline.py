@@ -14,8 +14,8 @@ _ROTATION = """
     FROM curves WHERE measure = '{}' AND subset = 'all' GROUP BY readout
 """
 _BEHAVIOUR = """
-    SELECT count(*), count(*) FILTER (prefers_correct)
-    FROM behaviour JOIN queries USING (query_id) WHERE category IS DISTINCT FROM 'neutral'
+    SELECT count(*), avg(prefers_correct::INT), avg(prefers_correct_token::INT) FROM behaviour
+    WHERE query_id IN (SELECT query_id FROM queries WHERE category IS DISTINCT FROM 'neutral')
 """
 # Statements with one row for each readout, and the figures to show from that row.
 _FIGURES = {
@@ -60,11 +60,11 @@ def _sentences(session: Session) -> Iterator[str]:
     yield f"{name}: {model} in {dtype}, {n_stored:,} of {n_queries:,} queries"
     if n_skipped:
         yield f"{n_skipped:,} could not be run; queries.status says why."
-    [(n_scored, n_right)] = session.sql(_BEHAVIOUR).fetchall()
+    [(n_scored, whole, first)] = session.sql(_BEHAVIOUR).fetchall()
     if n_scored:
         yield (
-            f"The model prefers the correct answer in {n_right:,} of the {n_scored:,} queries "
-            f"that are not neutral ({n_right / n_scored:.0%})."
+            f"Of the {n_scored:,} queries that are not neutral, the model prefers the correct "
+            f"answer in {whole:.0%}, and its first token in {first:.0%}."
         )
     for lens in session.sql(saved_statement("query_lens").sql).df().tail(1).itertuples():
         interval = f" ({lens.low:.3f} to {lens.high:.3f})" if pd.notna(lens.low) else ""

@@ -73,6 +73,8 @@ def _whole_states(states: Any, lens: Lens) -> xr.DataArray:
 def _token_ids(tokens: Tokens, lens: Lens) -> Indices:
     ids = []
     for token in np.atleast_1d(np.array(tokens, object)).tolist():
+        if isinstance(token, str) and lens.vocabulary.count(token) > 1:
+            raise UsageError(f"Several tokens have the text {token!r}. Give the one's id instead.")
         if isinstance(token, str) and token in lens.vocabulary:
             ids.append(lens.vocabulary.index(token))
         elif isinstance(token, int | np.integer) and 0 <= token < len(lens.vocabulary):

@@ -11,7 +11,7 @@ from fcdb.analysis.behaviour import continuation_logprob
 from fcdb.analysis.controls import random_token_control
 from fcdb.analysis.divergence import geometry
 from fcdb.analysis.job import Context, Frames
-from fcdb.analysis.kappa import commitment
+from fcdb.analysis.kappa import commitment, logit_diff
 from fcdb.analysis.tables import to_rows
 from fcdb.store.layout import HIDDEN, READOUTS
 from fcdb.store.lens import Lens, load_lens
@@ -50,10 +50,12 @@ def behaviour_rows(piece: Piece) -> pd.DataFrame:
     last_layer = forced.load_hidden(slice(-1, None)).isel(layer=0, drop=True)
     logprob = continuation_logprob(last_layer, piece.lens).reset_coords(drop=True)
     correct, incorrect = (logprob.sel(run=run, drop=True) for run in forced.run_names)
+    unforced = piece.states.sel(readout="answer", run="query").isel(layer=-1)
     measures = {
         "logprob_correct": correct,
         "logprob_incorrect": incorrect,
         "prefers_correct": correct > incorrect,
+        "prefers_correct_token": logit_diff(unforced, piece.lens).reset_coords(drop=True) > 0,
     }
     return to_rows(xr.Dataset(measures), ["query"])
 

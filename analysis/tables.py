@@ -27,7 +27,8 @@ _PROBE = f"readout:text scheme:text {_LAYER}"
 SCHEMAS = {
     table: _schema(columns)
     for table, columns in {
-        "behaviour": "query_id:text logprob_correct logprob_incorrect prefers_correct:bool",
+        "behaviour": """query_id:text logprob_correct logprob_incorrect prefers_correct:bool
+            prefers_correct_token:bool""",
         "geometry": f"""query_id:text readout:text {_LAYER} trajectory_cos displacement_cos
             norm_ratio norm_correct norm_incorrect radial angular""",
         "commitment": f"query_id:text run:text readout:text {_LAYER} logit_diff kappa",

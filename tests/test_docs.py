@@ -57,6 +57,10 @@ def test_the_exploring_page(demo):
     assert names["top_tokens"].size == 31
 
 
+def test_the_probes_page(demo):
+    assert run_examples("probes.md")["result"].accuracy.dims == ("layer", "fold")
+
+
 def test_the_format_page_reads_what_fcdb_reads(demo):
     names, run = run_examples("format.md"), demo.run("q017", "correct")
     names["catalog"].close()
@@ -97,7 +101,7 @@ def test_every_table_and_column_is_documented(demo):
     )
     assert set(sections) == {name for (name,) in demo.sql("show tables").fetchall()}
     for table, section in sections.items():
-        columns = set(demo.sql(f"from {table}").columns) - {"experiment", "subcategory"}
+        columns = set(demo.sql(f"from {table}").columns) - {"experiment", "subcategory", "depth"}
         assert [column for column in columns if f"`{column}`" not in section] == []
 
 

@@ -45,6 +45,13 @@ def read_state(runs, run, readout):
     return hidden[:, len(runs["query"][0]) if at_answer else len(ids) - 1]
 
 
+def lens_logits(model, states):
+    with torch.no_grad():
+        logits = model.lm_head(model.model.norm(torch.tensor(states)))
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
 def test_geometry(analysed):
     exp, _, passes = analysed
     table = exp.sql("from geometry order by layer").df().groupby(["query_id", "readout"])
@@ -56,6 +63,10 @@ def test_geometry(analysed):
         cosines = cosine(plus - stem, minus - stem)
         lengths = np.linalg.norm([plus - stem, minus - stem], axis=-1)
         ratios = np.where(np.isnan(cosines), np.nan, lengths[0]) / lengths[1]
+        distances = np.where(np.isnan(cosines), np.nan, np.square(plus - minus).sum(-1))
+        np.testing.assert_allclose(rows.radial + rows.angular, distances, rtol=1e-4, atol=1e-9)
+        radial = np.where(np.isnan(cosines), np.nan, np.square(lengths[0] - lengths[1]))
+        np.testing.assert_allclose(rows.radial, radial, rtol=1e-3, atol=1e-4)
         measured = rows[["trajectory_cos", "displacement_cos", "norm_ratio"]].T
         np.testing.assert_allclose(measured, [cosine(plus, minus), cosines, ratios], atol=1e-4)
 
@@ -72,10 +83,7 @@ def test_commitment(analysed):
     for (query_id, run, readout), rows in table:
         runs = passes[query_id]
         plus, minus = (runs[name][0][len(runs["query"][0])] for name in ("correct", "incorrect"))
-        with torch.no_grad():
-            logits = model.lm_head(model.model.norm(torch.tensor(read_state(runs, run, readout))))
-        if cap := getattr(model.config, "final_logit_softcapping", None):
-            logits = cap * torch.tanh(logits / cap)
+        logits = lens_logits(model, read_state(runs, run, readout))
         np.testing.assert_allclose(rows.logit_diff, logits[:, plus] - logits[:, minus], atol=1e-3)
         np.testing.assert_allclose(rows.kappa, logits[:, [plus, minus]].softmax(1)[:, 0], atol=1e-4)
 
@@ -95,6 +103,55 @@ def test_behaviour(analysed):
             [row.logprob_correct, row.logprob_incorrect], expected, atol=1e-3
         )
         assert row.prefers_correct == (expected[0] > expected[1])
+        stem, _, logits = runs["query"]
+        plus, minus = (logits[-1, runs[run][0][len(stem)]] for run in ("correct", "incorrect"))
+        assert row.prefers_correct_token == (plus > minus)
+
+
+def test_controls(analysed):
+    exp, model, passes = analysed
+    table = exp.sql("from controls order by layer").df().groupby("query_id")
+    assert len(table) == len(passes)
+    for query_id, rows in table:
+        runs = passes[query_id]
+        states = {run: read_state(runs, run, "answer") for run in runs}
+        logits = {run: lens_logits(model, state).numpy() for run, state in states.items()}
+        unrelated, drift = runs["control"][0][-1], states["control"] - states["query"]
+        for run in ("correct", "incorrect"):
+            forced = runs[run][0][len(runs["query"][0])]
+            own, control = (
+                logits[r][:, forced] - logits[r][:, unrelated] for r in (run, "control")
+            )
+            np.testing.assert_allclose(rows[f"pull_{run}"], own - control, atol=1e-3)
+            expected = cosine(states[run] - states["query"], drift)
+            np.testing.assert_allclose(rows[f"control_cos_{run}"], expected, atol=1e-4)
+        np.testing.assert_allclose(rows.asymmetry, rows.pull_correct - rows.pull_incorrect)
+
+
+def test_attention(analysed):
+    exp, model, passes = analysed
+    query, runs = tiny.QUERIES[0], passes["capital"]
+    tokenizer = tiny.make_tokenizer(model.config.model_type in tiny.SENTENCEPIECE)
+    encoded = tokenizer(query["prompt"])
+
+    def positions(*phrases):
+        starts = [(query["prompt"].index(phrase), len(phrase)) for phrase in phrases]
+        tokens = {encoded.char_to_token(c) for s, n in starts for c in range(s, s + n)}
+        return sorted(tokens - {None})
+
+    deep, surface = positions("capital", "borders Spain"), positions("north")
+    table = exp.sql("from attention where query_id = 'capital' order by block").df()
+    for (run, readout), rows in table.groupby(["run", "readout"]):
+        position = len(runs["query"][0]) if readout == "answer" and run != "query" else -1
+        weights = plain_pass(model, runs[run][0])[1][:, :, position].mean(1)
+        masses = [weights[:, tokens].sum(1) for tokens in (deep, surface)]
+        with np.errstate(invalid="ignore"):
+            expected = [*masses, masses[0] / sum(masses)]
+        measured = rows[["deep_mass", "surface_mass", "deep_share"]].T
+        np.testing.assert_allclose(measured, expected, atol=1e-5)
+    assert len(table) == 4 * 2 * 3
+    others = "select count(*), count(deep_mass) from attention where query_id <> 'capital'"
+    assert exp.sql(others).fetchall() == [(21 * 2 * 3, 0)]
 
 
 def test_measures_stay_lazy_on_a_users_own_selection(stored):
