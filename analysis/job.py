@@ -32,11 +32,13 @@ class Context:
         """The query ids, with every per-query coordinate."""
         return self.selection.labels()
 
-    def run(self, label: str, tasks: Sequence[Callable[[], Result]]) -> Iterator[Result]:
+    def run(
+        self, label: str, tasks: Sequence[Callable[[], Result]], *, in_processes: bool = False
+    ) -> Iterator[Result]:
         with self.reporter.progress(
             f"{self.selection.folder.name}: {label}", len(tasks)
         ) as advance:
-            for results in self.pool.waves(tasks):
+            for results in self.pool.waves(tasks, in_processes=in_processes):
                 yield from results
                 advance(len(results))
 

@@ -16,6 +16,8 @@ from fcdb.analysis.tables import to_rows
 from fcdb.store.selection import Selection
 
 Measure = Callable[[xr.DataArray], xr.Dataset]
+# Fitting holds Python's lock for much of its time. On fewer states than this, threads still win.
+VALUES_WORTH_PROCESSES = 2_000_000
 
 
 def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
@@ -72,8 +74,10 @@ def _each_layer(
     context: Context, label: str, measures: Mapping[str, Measure]
 ) -> Iterator[dict[str, xr.Dataset]]:
     forced = context.selection.with_runs(*PAIR)
-    layers = range(forced.folder.manifest.shape.n_layers + 1)
-    return context.run(label, [partial(_at_layer, forced, layer, measures) for layer in layers])
+    shape = forced.folder.manifest.shape
+    tasks = [partial(_at_layer, forced, layer, measures) for layer in range(shape.n_layers + 1)]
+    n_values = len(forced.runs) * shape.n_units * len(tasks)
+    return context.run(label, tasks, in_processes=n_values >= VALUES_WORTH_PROCESSES)
 
 
 def _at_layer(

@@ -1,8 +1,9 @@
-"""Running tasks on dask: local threads, or a dask.distributed cluster."""
+"""Running tasks on dask: local threads or processes, or a dask.distributed cluster."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -14,38 +15,57 @@ from threadpoolctl import threadpool_limits
 from fcdb.errors import UsageError
 
 Result = TypeVar("Result")
-TASKS_PER_THREAD = 4
+TASKS_PER_THREAD = 8
 CONNECT_SECONDS = 10
+# Each worker has a core of its own, so BLAS must not start more threads.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 @dataclass(frozen=True)
 class Workers:
-    scheduler: Any
     n_threads: int
+    scheduler: Any
+    processes: Callable[[], Any]
+    """The scheduler for tasks that hold Python's lock. Locally, it takes seconds to start."""
 
-    def waves(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[tuple[Result, ...]]:
+    def waves(
+        self, tasks: Iterable[Callable[[], Result]], *, in_processes: bool = False
+    ) -> Iterator[tuple[Result, ...]]:
         """The tasks' results, in order. A few at a time keeps memory flat for any number."""
         remaining = iter(tasks)
         while wave := list(islice(remaining, self.n_threads * TASKS_PER_THREAD)):
             graph = [delayed(task, pure=False, traverse=False)() for task in wave]
-            yield compute(*graph, scheduler=self.scheduler)
+            yield compute(*graph, scheduler=self.processes() if in_processes else self.scheduler)
 
 
 @contextmanager
 def workers(address: str | None) -> Iterator[Workers]:
-    if address is None:
-        # Each thread has a core of its own, so BLAS must not start more.
-        with threadpool_limits(1):
-            yield Workers("threads", CPU_COUNT)
-        return
+    with ExitStack() as stack:
+        if address is not None:
+            client = stack.enter_context(_connect(address))
+            yield Workers(max(sum(client.nthreads().values()), 1), client, lambda: client)
+            return
+
+        @cache
+        def processes() -> Any:
+            # Unlike multiprocessing, loky does not run the user's script again in each worker.
+            from loky import ProcessPoolExecutor
+
+            pool = ProcessPoolExecutor(CPU_COUNT, env=_ONE_THREAD)
+            stack.callback(pool.shutdown, kill_workers=True)
+            return pool
+
+        stack.enter_context(threadpool_limits(1))
+        yield Workers(CPU_COUNT, "threads", processes)
+
+
+def _connect(address: str) -> Any:
     from distributed import Client
 
     try:
-        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"No dask scheduler answers at {address}. Start one with `dask scheduler`, "
             "or leave out --scheduler to work on this machine."
         ) from error
-    with client:
-        yield Workers(client, max(sum(client.nthreads().values()), 1))

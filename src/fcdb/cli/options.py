@@ -12,7 +12,7 @@ Db = Annotated[
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no plan or progress.")]
 Scheduler = Annotated[
     str | None,
-    typer.Option(metavar="ADDRESS", help="A dask.distributed scheduler. Default: local threads."),
+    typer.Option(metavar="ADDRESS", help="A dask.distributed scheduler. Default: local workers."),
 ]
 RowFormat = Literal["table", "csv", "json", "parquet"]
 TextFormat = Annotated[Literal["table", "json"], typer.Option("--format", help="How to print.")]
