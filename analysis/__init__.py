@@ -10,6 +10,7 @@ from fcdb.analysis.kappa import commitment, logit_diff
 from fcdb.analysis.label_swaps import label_swap_accuracy, null_band
 from fcdb.analysis.lens import apply_lens
 from fcdb.analysis.probes import bag_of_words, probe
+from fcdb.analysis.recovery import direction_difference, ratio_of_means
 from fcdb.analysis.statistics import bootstrap_mean, corrected, mann_whitney, t_test, wilcoxon
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "continuation_logprob",
     "control_verdict",
     "corrected",
+    "direction_difference",
     "displacements",
     "geometry",
     "headline_scheme",
@@ -33,6 +35,7 @@ __all__ = [
     "null_band",
     "probe",
     "random_token_control",
+    "ratio_of_means",
     "t_test",
     "trajectory_cos",
     "transfer",

@@ -8,15 +8,22 @@ from typing import Any
 from fcdb.analysis import controls, cross_domain, folds, label_swaps, probes, statistics
 from fcdb.analysis.comparisons import tests_job
 from fcdb.analysis.job import Context, Frames
+from fcdb.analysis.patch_summaries import patch_summaries_job
 from fcdb.analysis.per_layer import probes_job, transfer_job
 from fcdb.analysis.per_query import PER_QUERY_TABLES, per_query_job
 from fcdb.analysis.scheduling import Workers, workers
 from fcdb.analysis.summaries import CURVE_TABLES, curves_job, verdicts_job
-from fcdb.analysis.tables import SCHEMAS
+from fcdb.analysis.tables import PATCH_SUMMARIES, SCHEMAS
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import Provenance, read_provenance, writing_result
+from fcdb.store.results import (
+    Provenance,
+    input_version,
+    read_provenance,
+    result_tables,
+    writing_result,
+)
 from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
 
@@ -64,6 +71,7 @@ JOBS = (
     Job(curves_job, ("curves",), _RESAMPLING, needs=CURVE_TABLES),
     Job(tests_job, ("tests",), _TRANSFER, needs=(*CURVE_TABLES, "transfer", "transfer_gap")),
     Job(verdicts_job, ("verdicts",), _VERDICT, needs=("controls",)),
+    Job(patch_summaries_job, PATCH_SUMMARIES, _RESAMPLING),
 )
 
 
@@ -77,6 +85,10 @@ def analyze(
     if unknown := [table for table in only or () if table not in SCHEMAS]:
         raise UsageError(f"There is no analysis {unknown[0]!r}. Choose from {', '.join(SCHEMAS)}.")
     wanted = set(only or SCHEMAS)
+    if "patching" not in result_tables(folder):
+        if only and wanted.intersection(PATCH_SUMMARIES):
+            raise NotFoundError(f"Experiment {folder.name!r} has no patches yet. Run `fcdb patch`.")
+        wanted -= set(PATCH_SUMMARIES)
     with folder.lock():
         if not folder.committed():
             raise NotFoundError(
@@ -97,7 +109,8 @@ def analyze(
 
 
 def _provenance(folder: ExperimentFolder, job: Job) -> Provenance:
-    return Provenance(folder.data_version(), {"method_version": METHOD_VERSION} | job.parameters)
+    version = input_version(folder, job.tables[0])
+    return Provenance(version, {"method_version": METHOD_VERSION} | job.parameters)
 
 
 def _due(folder: ExperimentFolder, wanted: set[str]) -> list[tuple[Job, Sequence[str]]]:

@@ -3,29 +3,17 @@
 from collections.abc import Sequence
 
 import pandas as pd
-import pyarrow as pa
 import xarray as xr
 
-_TYPES = {
-    "text": pa.string(),
-    "int": pa.int64(),
-    "bool": pa.bool_(),
-    "vector": pa.list_(pa.float32()),
-    "": pa.float64(),
-}
-
-
-def _schema(columns: str) -> pa.Schema:
-    """From words of the form name:type. Without a type, a column is float64."""
-    parts = (column.partition(":") for column in columns.split())
-    return pa.schema({name: _TYPES[kind] for name, _, kind in parts})
-
+from fcdb.store.tables import schema
 
 _LAYER = "layer:int depth"
 _PROBE = f"readout:text scheme:text {_LAYER}"
+_PATCH = "sweep:text variant:text readout:text reverse:bool metric:text subset:text"
+_RECOVERY = "recovery low high effect effect_low effect_high ratio_mean ratio_sd probe_change n:int"
 
 SCHEMAS = {
-    table: _schema(columns)
+    table: schema(columns)
     for table, columns in {
         "behaviour": """query_id:text logprob_correct logprob_incorrect prefers_correct:bool
             prefers_correct_token:bool""",
@@ -51,8 +39,14 @@ SCHEMAS = {
             statistic p p_fdr p_fwer superiority rank_biserial n1:int n2:int""",
         "verdicts": """measure:text subset:text verdict:text asymmetry low high mean_correct
             mean_incorrect n_queries:int imbalance unbalanced:bool""",
+        "patch_curves": f"{_PATCH} {_LAYER} head:int position:int {_RECOVERY}",
+        "patch_bands": f"{_PATCH} band:text {_RECOVERY}",
+        "patch_tests": f"""sweep:text variant:text readout:text {_LAYER} head:int
+            forward backward difference low high p p_fdr p_fwer n:int""",
     }.items()
 }
+PATCH_SUMMARIES = ("patch_curves", "patch_bands", "patch_tests")
+BATTERY = tuple(table for table in SCHEMAS if table not in PATCH_SUMMARIES)
 
 
 def to_rows(measures: xr.Dataset, dims: Sequence[str]) -> pd.DataFrame:

@@ -20,7 +20,7 @@ HALVES = (torch.bfloat16, torch.float16)
 FLOAT32_ATTENTION = "fcdb_float32"
 
 
-def _float32_attention(
+def float32_attention(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -30,7 +30,7 @@ def _float32_attention(
     **kwargs: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The model's own eager attention, softcap and all, on widened inputs."""
-    if attention_mask is not None:
+    if attention_mask is not None and attention_mask.dtype in HALVES:
         # A float32 score can outweigh float16's lowest value, and so see through the mask.
         masked = attention_mask == torch.finfo(attention_mask.dtype).min
         attention_mask = attention_mask.float().masked_fill(masked, torch.finfo(torch.float32).min)
@@ -40,7 +40,7 @@ def _float32_attention(
     return output.to(query.dtype), weights
 
 
-AttentionInterface.register(FLOAT32_ATTENTION, _float32_attention)
+AttentionInterface.register(FLOAT32_ATTENTION, float32_attention)
 AttentionMaskInterface.register(FLOAT32_ATTENTION, eager_mask)
 
 

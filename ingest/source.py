@@ -31,12 +31,26 @@ class ModelSource(ABC):
     """A model's name, configuration and tokenizer, and a way to its weights."""
 
     def __init__(self, name: str, config: Any, tokenizer: Any) -> None:
-        self.name, self.tokenizer = name, tokenizer
+        self.name, self._given_tokenizer = name, tokenizer
         self.config = config.get_text_config(decoder=True)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        given = self._given_tokenizer
+        tokenizer = self._own_tokenizer() if given is None else given
         if not getattr(tokenizer, "is_fast", False) or not tokenizer.tokenize("The answer"):
             raise ModelError(
-                f"{name} has no usable tokenizer. Save its tokenizer.json beside the model."
+                f"{self.name} has no usable tokenizer. Save its tokenizer.json beside the model."
             )
+        return tokenizer
+
+    @abstractmethod
+    def _own_tokenizer(self) -> Any: ...
+
+    @property
+    @abstractmethod
+    def revision_kind(self) -> str:
+        """What comes before the dash in `revision`. A hub commit has nothing."""
 
     @property
     @abstractmethod
@@ -79,7 +93,7 @@ class SavedModel(ModelSource):
     """A model on the hub or in a folder."""
 
     def __init__(
-        self, given: str, revision: str | None, trust_remote_code: bool, tokenizer: Any
+        self, given: str, revision: str | None, trust_remote_code: bool, tokenizer: Any = None
     ) -> None:
         folder = Path(given).expanduser()
         self._folder = folder.resolve() if (folder / "config.json").is_file() else None
@@ -96,11 +110,17 @@ class SavedModel(ModelSource):
             self._loading = {"revision": self._commit, "trust_remote_code": trust_remote_code}
             self._full_config = AutoConfig.from_pretrained(name, **self._loading)
             _require_decoder(name, self._full_config)
-            if tokenizer is None:
-                tokenizer = AutoTokenizer.from_pretrained(name, **self._loading)
             with torch.device("meta"):
                 self._n_parameters = self._from_config().num_parameters()
         super().__init__(name, self._full_config, tokenizer)
+
+    def _own_tokenizer(self) -> Any:
+        with explained(self.name):
+            return AutoTokenizer.from_pretrained(self.name, **self._loading)
+
+    @property
+    def revision_kind(self) -> str:
+        return "files" if self._folder else ""
 
     @cached_property
     def revision(self) -> str:
@@ -172,18 +192,22 @@ class SavedModel(ModelSource):
 class LoadedModel(ModelSource):
     """A model that the caller holds. It is handed back as it was."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        if not hasattr(model, "get_output_embeddings") or tokenizer is None:
-            raise UsageError(
-                "model must be a name, a folder, or a transformers model given together with "
-                "its tokenizer, as in db.ingest(model, queries, tokenizer=tokenizer)."
-            )
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        if not hasattr(model, "get_output_embeddings"):
+            raise UsageError("model must be a name, a folder or a transformers model.")
         name = model.name_or_path or model.config.model_type
         _require_decoder(name, model.config)
         if model.get_output_embeddings() is None:
             raise ModelError(f"{name} has no LM head. Load it with AutoModelForCausalLM.")
         self._model = model
         super().__init__(name, model.config, tokenizer)
+
+    def _own_tokenizer(self) -> Any:
+        raise UsageError("Give a loaded model's tokenizer too, with tokenizer=.")
+
+    @property
+    def revision_kind(self) -> str:
+        return "weights"
 
     @cached_property
     def revision(self) -> str:
@@ -204,6 +228,7 @@ class LoadedModel(ModelSource):
 
     @contextmanager
     def opened(self, dtype: str, device: str | None) -> Iterator[Any]:
+        self.placement(dtype, device)
         with computing_in(self._model, dtype):
             yield self._model
 

@@ -1,6 +1,8 @@
-"""Result tables. Each is one Parquet file that carries the record of how it was made."""
+"""Result tables. An analysis is one Parquet file that carries the record of how it was made."""
 
+import hashlib
 import json
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -13,7 +15,7 @@ import pyarrow.parquet as pq
 
 from fcdb.store.files import published
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.tables import read_table, table_writer
+from fcdb.store.tables import read_table, table_writer, write_table
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,18 @@ class Provenance:
 
 def result_file(folder: ExperimentFolder, table: str) -> Path:
     return folder.path / "results" / table / "all.parquet"
+
+
+def result_files(folder: ExperimentFolder, table: str) -> list[Path]:
+    return sorted(result_file(folder, table).parent.glob("*.parquet"))
+
+
+def input_version(folder: ExperimentFolder, table: str) -> str:
+    """Changes whenever the data that `table` is computed from does."""
+    if not table.startswith("patch_"):
+        return folder.data_version()
+    names = [file.name for file in result_files(folder, "patching")]
+    return hashlib.sha256(repr(names).encode()).hexdigest()[:16]
 
 
 def result_tables(folder: ExperimentFolder) -> list[str]:
@@ -45,14 +59,27 @@ def read_provenance(folder: ExperimentFolder, table: str) -> Provenance | None:
 def is_stale(folder: ExperimentFolder, table: str) -> bool:
     """Whether the experiment has grown since the table was computed."""
     provenance = read_provenance(folder, table)
-    return provenance is not None and provenance.data_version != folder.data_version()
+    return provenance is not None and provenance.data_version != input_version(folder, table)
 
 
 def read_result(
     folder: ExperimentFolder, table: str, columns: list[str] | None = None, **equal_to: Any
 ) -> pd.DataFrame:
     filters = [(column, "=", value) for column, value in equal_to.items()] or None
-    return read_table(result_file(folder, table), columns=columns, filters=filters).to_pandas()
+    parts = (read_table(f, columns=columns, filters=filters) for f in result_files(folder, table))
+    return pa.concat_tables(parts).to_pandas()
+
+
+def add_result_rows(
+    folder: ExperimentFolder, table: str, schema: pa.Schema, rows: pd.DataFrame
+) -> None:
+    """Commit a further file of a table that grows."""
+    name = f"{time.time_ns()}.parquet"
+    with published(result_file(folder, table).with_name(name)) as draft:
+        write_table(
+            draft,
+            pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(),
+        )
 
 
 @contextmanager

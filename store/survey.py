@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from fcdb.errors import FcdbError
 from fcdb.store.arrays import reading
 from fcdb.store.folder import ExperimentFolder, experiment_folders
-from fcdb.store.results import result_tables
+from fcdb.store.results import result_files, result_tables
 
 _PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
 
@@ -36,8 +36,8 @@ def survey(root: Path, experiment: str | None = None) -> Survey:
         found.tables[folder] = []
         for table in result_tables(folder):
             try:
-                files = list((path / "results" / table).glob("*.parquet"))
-                _require_readable(files, remedy="Run `fcdb analyze` to compute it again.")
+                remedy = "Delete it, and run `fcdb analyze` or `fcdb patch` to compute it again."
+                _require_readable(result_files(folder, table), remedy=remedy)
                 found.tables[folder].append(table)
             except FcdbError as fault:
                 found.faults.append(fault)

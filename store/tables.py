@@ -1,4 +1,4 @@
-"""The Parquet tables of an experiment's plan."""
+"""The Parquet tables that several stages share, and how any table is read and written."""
 
 from pathlib import Path
 from typing import Any
@@ -8,56 +8,43 @@ import pyarrow.parquet as pq
 
 from fcdb.store.arrays import reading
 
-_TEXT, _NUMBER = pa.string(), pa.int64()
+_TYPES = {
+    "text": pa.string(),
+    "int": pa.int64(),
+    "bool": pa.bool_(),
+    "vector": pa.list_(pa.float32()),
+    "texts": pa.list_(pa.string()),
+    "ids": pa.list_(pa.int32()),
+    "": pa.float64(),
+}
 
-QUERIES = pa.schema(
-    {
-        "query_id": _TEXT,
-        "prompt": _TEXT,
-        "correct": _TEXT,
-        "incorrect": _TEXT,
-        "domain": _TEXT,
-        "category": _TEXT,
-        "status": _TEXT,
-        "contrast_prompt": _TEXT,
-        "deep_keywords": pa.list_(_TEXT),
-        "surface_keywords": pa.list_(_TEXT),
-        "missing_keywords": pa.list_(_TEXT),
-        "correct_token": _TEXT,
-        "incorrect_token": _TEXT,
-        "control_token": _TEXT,
-        "correct_token_id": _NUMBER,
-        "incorrect_token_id": _NUMBER,
-        "control_token_id": _NUMBER,
-        "ordinal": _NUMBER,
-        "partition": _NUMBER,
-        "query_hash": _TEXT,
-    }
-)
+
+def schema(columns: str) -> pa.Schema:
+    """From words of the form name:type. Without a type, a column is float64."""
+    parts = (column.partition(":") for column in columns.split())
+    return pa.schema({name: _TYPES[kind] for name, _, kind in parts})
+
+
+QUERIES = schema("""
+    query_id:text prompt:text correct:text incorrect:text domain:text category:text status:text
+    contrast_prompt:text deep_keywords:texts surface_keywords:texts missing_keywords:texts
+    correct_token:text incorrect_token:text control_token:text
+    correct_token_id:int incorrect_token_id:int control_token_id:int
+    ordinal:int partition:int query_hash:text
+""")
+RUNS = schema("""
+    query_id:text run:text n_tokens:int n_stem:int answer_position:int partition:int
+    stem_start:int tail_start:int stem_pair_start:int tail_pair_start:int answer_row:int end_row:int
+    token_ids:ids texts:texts segments:texts spans:texts
+""")
+PATCHING = schema("""
+    query_id:text sweep:text variant:text reverse:bool readout:text metric:text
+    layer:int head:int position:int source target patched recovery
+    probe_change donor:text self_test:bool
+""")
 
 # Each of these holds one entry per token. The `tokens` view unnests them under the second name.
 TOKEN_LISTS = {"token_ids": "token_id", "texts": "text", "segments": "segment", "spans": "span"}
-
-RUNS = pa.schema(
-    {
-        "query_id": _TEXT,
-        "run": _TEXT,
-        "n_tokens": _NUMBER,
-        "n_stem": _NUMBER,
-        "answer_position": _NUMBER,
-        "partition": _NUMBER,
-        "stem_start": _NUMBER,
-        "tail_start": _NUMBER,
-        "stem_pair_start": _NUMBER,
-        "tail_pair_start": _NUMBER,
-        "answer_row": _NUMBER,
-        "end_row": _NUMBER,
-        "token_ids": pa.list_(pa.int32()),
-        "texts": pa.list_(_TEXT),
-        "segments": pa.list_(_TEXT),
-        "spans": pa.list_(_TEXT),
-    }
-)
 RUN_SCALARS = [name for name in RUNS.names if name not in TOKEN_LISTS]
 
 OK = "ok"

@@ -13,8 +13,8 @@ from sklearn.metrics import roc_auc_score
 
 import fcdb
 from fcdb import analysis
-from fcdb.analysis import per_layer, pipeline, probes
-from fcdb.analysis.tables import SCHEMAS
+from fcdb.analysis import per_layer, pipeline
+from fcdb.analysis.tables import BATTERY
 from fcdb.queries import builtin_queries
 from fcdb.queries.saved import saved_statements
 
@@ -47,7 +47,7 @@ def by_query(exp, name, column, **equal_to):
     return table(exp, name, **equal_to).set_index("query_id")[column]
 
 
-@pytest.mark.parametrize("name", SCHEMAS)
+@pytest.mark.parametrize("name", BATTERY)
 def test_each_table_has_one_row_for_each_key_and_no_nan(exp, name):
     rows = table(exp, name)
     assert len(rows) > 0
@@ -84,7 +84,7 @@ def test_worker_processes_give_what_threads_give(exp, tmp_path, monkeypatch):
     ignore = shutil.ignore_patterns("results")
     again = fcdb.open(shutil.copytree(exp.path.parent, tmp_path / "db", ignore=ignore))[exp.name]
     monkeypatch.setattr(per_layer, "VALUES_WORTH_PROCESSES", 0)
-    monkeypatch.setattr(probes, "fit_logistic", None)  # Only another process can still fit.
+    monkeypatch.setattr(per_layer, "probe", None)  # Only another process can still fit.
     for name in again.analyze("probes,transfer"):
         pd.testing.assert_frame_equal(table(again, name), table(exp, name))
 
@@ -215,7 +215,7 @@ def test_the_papers_tables(exp):
     )
 
 
-ON_ANALYSES = [statement for statement in saved_statements() if "patching" not in statement.sql]
+ON_ANALYSES = [statement for statement in saved_statements() if "patch_" not in statement.sql]
 
 
 @pytest.mark.parametrize("statement", ON_ANALYSES, ids=lambda statement: statement.name)
@@ -274,7 +274,7 @@ PARTIAL_SETS = {
     ),
     "one-row": (
         ROWS[:1],
-        {name for name in SCHEMAS if name.startswith(("probe", "transfer", "tests", "verdicts"))},
+        {name for name in BATTERY if name.startswith(("probe", "transfer", "tests", "verdicts"))},
         "Tests and intervals do not apply",
     ),
 }
@@ -286,7 +286,7 @@ def test_a_set_gets_what_applies_and_a_line_on_what_does_not(db, llama_folder, c
     exp = db.ingest(llama_folder, queries, quiet=True)
     exp.analyze()
     assert line in capsys.readouterr().err
-    assert {name for name in SCHEMAS if table(exp, name).empty} == empty
+    assert {name for name in BATTERY if table(exp, name).empty} == empty
     assert exp.analyze() == [] and line in capsys.readouterr().err
     assert "nan" not in exp.headline().split()
     assert name != "yes-no" or "unbalanced" in exp.headline()

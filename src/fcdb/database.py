@@ -53,6 +53,13 @@ class Database:
             raise no_experiments(self.path)
         return [self[name] for name in names or self.experiments]
 
+    def one(self, name: str | None = None) -> Experiment:
+        """The named experiment, or the only one."""
+        first, *others = self.select([name] if name else None)
+        if others:
+            raise UsageError(f"Name one of the experiments: {', '.join(self.experiments)}.")
+        return first
+
     def __repr__(self) -> str:
         return f"<fcdb.Database {self.path}: {', '.join(self.experiments) or 'no experiments'}>"
 

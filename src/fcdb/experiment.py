@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import duckdb
 
 from fcdb.errors import NotFoundError
+from fcdb.patching.options import PatchOptions, SweepName
 from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import session
 from fcdb.store.files import folder_bytes
@@ -60,7 +61,8 @@ class Experiment:
         """The experiment's row of `experiments`, its size, and whether its results are current."""
         relation = self.sql("SELECT * FROM experiments")
         results = {
-            t: "stale" if is_stale(self._folder, t) else "current" for t in self.provenance()
+            t: "stale" if is_stale(self._folder, t) else "current"
+            for t in result_tables(self._folder)
         }
         return dict(zip(relation.columns, relation.fetchall()[0], strict=True)) | {
             "path": str(self.path),
@@ -119,6 +121,32 @@ class Experiment:
 
         tables = [name.strip() for name in only.split(",")] if isinstance(only, str) else only
         return analyze(self._folder, tables, scheduler, Reporter(quiet))
+
+    def patch(
+        self,
+        sweep: "SweepName | None" = None,
+        *,
+        where: str | None = None,
+        model: Any = None,
+        quiet: bool = False,
+        **options: Any,
+    ) -> int:
+        """Run the patches that are not stored yet, summarise them, and count the new rows.
+
+        This loads the recorded model, unless `model` gives a loaded one or its new folder.
+        The options are those of `fcdb patch`: readout, reverse, width, direction, mode, site,
+        device and trust_remote_code.
+        """
+        checked = PatchOptions(sweep=sweep, **options)
+        query_ids = None if where is None else session(self._root, self.name).query_ids(where)
+        if sweep == "direction":
+            self.analyze("probes", quiet=quiet)
+        from fcdb.patching.pipeline import patch
+
+        n_rows = patch(self._select(None), query_ids, model, checked, Reporter(quiet))
+        if "patching" in result_tables(self._folder):
+            self.analyze("patch_curves", quiet=quiet)
+        return n_rows
 
     def provenance(self) -> dict[str, Provenance]:
         """For each result table, its `parameters` and its `notes` on what did not apply."""

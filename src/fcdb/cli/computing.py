@@ -8,9 +8,10 @@ import typer
 from typer import Option
 
 import fcdb
-from fcdb.cli.options import Db, Quiet, Scheduler
+from fcdb.cli.options import Db, Device, Quiet, Scheduler, Trust
 from fcdb.cli.output import print_text
 from fcdb.ingest.options import Bos, Dtype, IngestOptions
+from fcdb.patching.options import Mode, Readout, Site, SweepName
 
 if TYPE_CHECKING:
     from fcdb.experiment import Experiment
@@ -34,9 +35,7 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
         ] = None,
         limit: Annotated[int | None, Option(help="Take only the first N queries.")] = None,
         dtype: Annotated[Dtype, Option(help="The precision to compute in.")] = IngestOptions.dtype,
-        device: Annotated[
-            str | None, Option(help="cpu, cuda, cuda:N or mps. Default: a GPU if there is one.")
-        ] = None,
+        device: Device = None,
         bos: Annotated[
             Bos, Option(help="Start with the BOS token? auto follows the tokenizer.")
         ] = IngestOptions.bos,
@@ -52,9 +51,7 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
         ] = IngestOptions.control,
         seed: Annotated[int, Option(help="Seeds the control tokens.")] = IngestOptions.seed,
         revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
-        trust_remote_code: Annotated[
-            bool, Option("--trust-remote-code", help="Run code that comes with the model.")
-        ] = False,
+        trust_remote_code: Trust = False,
         partition_tokens: Annotated[
             int | None,
             Option(help="Tokens per commit, in a new experiment. Fewer need less memory."),
@@ -120,4 +117,49 @@ def analyze(
         print_text(f"{experiment.name}: computed {', '.join(computed) or 'nothing new'}")
 
 
-COMMANDS = (run, ingest, analyze)
+def patch(
+    experiment: Annotated[str | None, typer.Argument(help="Default: the only one.")] = None,
+    sweep: Annotated[
+        SweepName | None,
+        Option(help="Default: residual, attn, mlp and contrast, where they apply."),
+    ] = None,
+    readout: Annotated[
+        Readout | None, Option(help="Default: end for residual, and answer for the others.")
+    ] = None,
+    where: Annotated[str | None, Option(metavar="SQL", help="A condition on queries.")] = None,
+    reverse: Annotated[bool, Option(help="Also patch the incorrect run into the correct.")] = True,
+    width: Annotated[int | None, Option(help="span: blocks in the window. Default: 3.")] = None,
+    direction: Annotated[
+        str | None, Option(help="direction: probe (the default), mean_difference or a .npy file.")
+    ] = None,
+    mode: Annotated[Mode | None, Option(help="direction: what to do. Default: both.")] = None,
+    site: Annotated[Site | None, Option(help="resample, contrast: only this site.")] = None,
+    model: Annotated[str | None, Option(help="The model's folder, if it has moved.")] = None,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+    quiet: Quiet = False,
+    db: Db = None,
+) -> None:
+    """Run activation patching, or resume it. This loads the model."""
+    chosen = fcdb.open(db).one(experiment)
+    n_rows = chosen.patch(
+        sweep,
+        readout=readout,
+        where=where,
+        reverse=reverse,
+        width=width,
+        direction=direction,
+        mode=mode,
+        site=site,
+        model=model,
+        device=device,
+        trust_remote_code=trust_remote_code,
+        quiet=quiet,
+    )
+    print_text(
+        f"{chosen.name}: {n_rows:,} new rows in patching. "
+        "`fcdb sql --saved table6` and `--saved patch_sites` summarise them."
+    )
+
+
+COMMANDS = (run, ingest, analyze, patch)

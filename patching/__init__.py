@@ -1,0 +1,1 @@
+"""Interventions: the one stage after ingest that returns to the model."""

@@ -1,0 +1,174 @@
+"""A patching session from start to finish: choose, check, run, commit."""
+
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from fcdb.errors import ModelError, SettingsMismatchError, UsageError
+from fcdb.ingest.anatomy import Anatomy
+from fcdb.ingest.source import LoadedModel, ModelSource, SavedModel
+from fcdb.patching.batch import Batch, Task
+from fcdb.patching.directions import Directions, seeded
+from fcdb.patching.engines import PlainEngine
+from fcdb.patching.options import PatchOptions
+from fcdb.patching.selfcheck import check_model
+from fcdb.patching.sites import Sites
+from fcdb.patching.sweeps import Sweep, cells, choose_sweeps
+from fcdb.store.catalog import refresh_catalog
+from fcdb.store.manifest import Manifest
+from fcdb.store.results import add_result_rows, read_result, result_tables
+from fcdb.store.selection import Selection
+from fcdb.store.tables import PATCHING
+from fcdb.terminal import Reporter
+
+# A commit holds about this much work, counted in tokens that pass through every block.
+COMMIT_TOKENS = 4096
+_KEY = ["sweep", "variant", "readout", "reverse"]
+
+
+def patch(
+    everything: Selection,
+    query_ids: Sequence[str] | None,
+    model: Any,
+    options: PatchOptions,
+    reporter: Reporter,
+) -> int:
+    """Run what is not stored yet, and return the number of new rows."""
+    folder = everything.folder
+    chosen = everything if query_ids is None else everything.only(query_ids)
+    if chosen.queries.empty:
+        raise UsageError(
+            "No stored query is selected, so there is nothing to patch. Check --where."
+        )
+    directions = Directions(folder, options.direction)
+    if options.sweep == "direction":
+        directions.require_probes()
+    sweeps = choose_sweeps(
+        options, chosen.runs, folder.manifest.shape, directions.name, reporter.say
+    )
+    with folder.lock():
+        costs = _tasks_to_do(everything, sweeps)
+        if not costs:
+            reporter.say("These patches are stored already.")
+            return 0
+        reporter.say(_describe(costs))
+        source = _source(folder.manifest, model, options)
+        with source.opened(folder.manifest.settings.dtype, options.device) as loaded:
+            longest = max(costs, key=lambda task: costs[task].n_stored)
+            anatomy, sites, engine = check_model(everything, longest, loaded)
+            if engine is PlainEngine:
+                reporter.say("This model needs a whole pass for each patch, which is slower.")
+            costs = _possible(costs, sites, anatomy, bool(options.sweep), reporter)
+            n_rows, total = 0, sum(cost.n_tokens for cost in costs.values())
+            with reporter.progress("Patching", total) as advance:
+                for tasks in _batches(costs, folder.manifest.tilings["token"].shard):
+                    rows = Batch(everything, tasks, anatomy, sites, engine).rows(tasks, directions)
+                    add_result_rows(folder, "patching", PATCHING, rows)
+                    if not n_rows:
+                        refresh_catalog(folder.root)
+                    n_rows += len(rows)
+                    advance(sum(costs[task].n_tokens for task in tasks))
+    return n_rows
+
+
+class Cost(NamedTuple):
+    n_patches: int
+    n_tokens: int
+    """About as much work as this many tokens through every block."""
+    n_stored: int
+
+
+def _tasks_to_do(everything: Selection, sweeps: dict[Sweep, list[str]]) -> dict[Task, Cost]:
+    """In storage order, with each query's tasks together."""
+    folder, shape = everything.folder, everything.folder.manifest.shape
+    done = set()
+    if "patching" in result_tables(folder):
+        stored = read_result(folder, "patching", [*_KEY, "query_id"], metric="logit")
+        done = set(stored.drop_duplicates().itertuples(index=False, name=None))
+    runs = everything.runs.set_index(["query_id", "run"])
+    lengths = {"answer": (runs["answer_position"] + 1).to_dict(), "end": runs["n_tokens"].to_dict()}
+    wanted, costs = {sweep: set(ids) for sweep, ids in sweeps.items()}, {}
+    for query_id in everything.runs["query_id"].unique():
+        for sweep in (sweep for sweep, ids in wanted.items() if query_id in ids):
+            if (*sweep.key, query_id) in done:
+                continue
+            donor = _donor(everything, query_id) if sweep.sweep == "resample" else query_id
+            n = lengths[sweep.readout][query_id, sweep.runs[1]]
+            grid = cells(sweep, shape, n)
+            work = sum((n - (cell.position or 0)) * (shape.n_layers - cell.layer) for cell in grid)
+            costs[Task(sweep, query_id, donor)] = Cost(len(grid), work // shape.n_layers + 1, n)
+    return costs
+
+
+def _donor(everything: Selection, query_id: str) -> str:
+    """Another query, drawn from the experiment's seed and this one's id."""
+    ids = everything.queries.index
+    if len(ids) < 2:
+        raise UsageError("resample needs another query to draw from. Ingest at least two.")
+    step = 1 + seeded(everything.folder.manifest.settings.seed, query_id) % (len(ids) - 1)
+    return str(ids[(ids.get_loc(query_id) + step) % len(ids)])
+
+
+def _describe(costs: dict[Task, Cost]) -> str:
+    table = pd.DataFrame(costs.values(), index=[str(task.sweep) for task in costs])
+    lines = [
+        f"{name}: {part['n_patches'].sum():,} patches on {len(part):,} queries"
+        for name, part in table.groupby(level=0, sort=False)
+    ]
+    total = f"That is at most the work of ingesting about {table['n_tokens'].sum():,} tokens."
+    return "\n".join([*lines, total])
+
+
+def _batches(costs: dict[Task, Cost], max_stored: int) -> Iterator[list[Task]]:
+    batch: list[Task] = []
+    work, stored = 0, dict[str, int]()
+    for task, cost in costs.items():
+        is_full = task.query_id not in stored and sum(stored.values()) >= max_stored
+        if batch and (is_full or work + cost.n_tokens > COMMIT_TOKENS):
+            yield batch
+            batch, work, stored = [], 0, {}
+        batch.append(task)
+        work += cost.n_tokens
+        stored |= dict.fromkeys((task.query_id, task.donor), cost.n_stored)
+    if batch:
+        yield batch
+
+
+def _source(manifest: Manifest, model: Any, options: PatchOptions) -> ModelSource:
+    recorded = manifest.settings.revision
+    kind = recorded.rpartition("-")[0]  # "files", "weights", or nothing for a hub commit.
+    source: ModelSource
+    if model is None or isinstance(model, str | PathLike):
+        commit = recorded if model is None and not kind else None
+        try:
+            source = SavedModel(str(model or manifest.model), commit, options.trust_remote_code)
+        except ModelError as error:
+            raise ModelError(f"{error}\nIf the model has moved, give it with --model.") from error
+    else:
+        source = LoadedModel(model)
+    # Revisions of different kinds cannot be compared. The unpatched pass decides then.
+    if source.revision_kind == kind and source.revision != recorded:
+        raise SettingsMismatchError(
+            f"The experiment was captured from revision {recorded}, but {source.name} is now "
+            f"{source.revision}. Give the first with --model, or ingest this under a new --name."
+        )
+    return source
+
+
+def _possible(
+    costs: dict[Task, Cost], sites: Sites, anatomy: Anatomy, required: bool, reporter: Reporter
+) -> dict[Task, Cost]:
+    """Leave out the sweeps that need a site which this model lacks."""
+    possible = {task: cost for task, cost in costs.items() if set(task.sweep.sites) <= set(sites)}
+    if refused := sorted({task.sweep.sweep for task in costs.keys() - possible.keys()}):
+        message = (
+            f"The {' and '.join(refused)} sweep cannot run: this {anatomy.model.config.model_type} "
+            "model's blocks do not simply add an attention and an MLP output to their input. "
+            "The residual and direction sweeps work on any model."
+        )
+        if required and not possible:
+            raise ModelError(message)
+        reporter.say(message)
+    return possible
