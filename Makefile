@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/fcdb run --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

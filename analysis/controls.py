@@ -7,10 +7,11 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.analysis.divergence import displacements
+from fcdb.analysis.folds import independent_groups, is_labelled
 from fcdb.analysis.lens import token_logit
-from fcdb.analysis.statistics import MIN_QUERIES, bootstrap_mean
+from fcdb.analysis.statistics import MIN_QUERIES, percentile_interval, resampled_means
 from fcdb.analysis.vectors import cosine, of_run, require
-from fcdb.errors import NotApplicableError
+from fcdb.errors import NotApplicableError, UsageError
 from fcdb.store.lens import Lens
 
 MIN_DEPTH = 0.5
@@ -30,6 +31,8 @@ def random_token_control(states: xr.DataArray, lens: Lens) -> xr.Dataset:
     difference in the control run. Both asymmetries are positive where the incorrect answer is
     treated more like the unrelated token, and change sign when the labels are swapped.
     """
+    if "readout" in states.coords and (states["readout"] != "answer").any():
+        raise UsageError("The random-token control needs states at the `answer` readout.")
     control, unrelated = of_run(states, "control"), states["control_token_id"]
 
     def pull(run: str) -> xr.DataArray:
@@ -59,21 +62,32 @@ class Verdict:
     n_queries: int
 
 
-def control_verdict(controls: xr.Dataset, *, measure: str = "lens") -> Verdict:
+def control_verdict(
+    controls: xr.Dataset, *, measure: str = "lens", neutral: bool = False
+) -> Verdict:
     """Judge the asymmetry, averaged for each query over the later half of the layers.
 
     The model rejects if the interval lies above zero. It conforms if both answers' means are
-    positive and the interval lies within 20% of their mean. Every query given is used.
+    positive and the interval lies within 20% of their mean. Neutral queries are left out, or
+    judged alone if `neutral`.
     """
+    if measure not in MEASURES:
+        raise UsageError(f"measure must be {' or '.join(MEASURES)}, not {measure!r}.")
     names = MEASURES[measure]
     require(controls[names[0]], dims=["query", "layer"])
-    late = controls[list(names)].isel(layer=controls["depth"].values >= MIN_DEPTH).compute()
+    is_late = controls["depth"].values >= MIN_DEPTH
+    if not is_late.any():
+        raise UsageError(f"The verdict needs layers at depth {MIN_DEPTH} or more. Select some.")
+    chosen = is_labelled(controls["query"]) != neutral
+    late = controls[list(names)].isel(layer=is_late, query=chosen).compute()
     per_query = late.where(late[names[2]].notnull()).mean("layer").dropna("query")
-    if per_query.sizes["query"] < MIN_QUERIES:
-        raise NotApplicableError(f"it needs at least {MIN_QUERIES} queries")
-    correct, incorrect = (float(per_query[name].mean()) for name in names[:2])
-    interval = bootstrap_mean(per_query[names[2]])
-    mean, low, high = (float(interval[name]) for name in ("mean", "low", "high"))
+    asymmetry = per_query[names[2]]
+    groups = independent_groups(asymmetry)
+    if (n_groups := len(set(groups))) < MIN_QUERIES:
+        raise NotApplicableError(f"it needs at least {MIN_QUERIES} queries with distinct prompts")
+    correct, incorrect, mean = (float(per_query[name].mean()) for name in names)
+    resampled = resampled_means(asymmetry.values[:, None], groups)
+    low, high = percentile_interval(resampled, np.array([n_groups]))[:, 0].tolist()
     margin = EQUIVALENCE_MARGIN * (correct + incorrect) / 2
     conforms = min(correct, incorrect) > 0 and -margin <= low and high <= margin
     verdict = "rejects" if low > 0 else "conforms" if conforms else "inconclusive"

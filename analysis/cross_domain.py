@@ -5,13 +5,11 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from fcdb.analysis.folds import HELD_ASIDE, PAIR, make_folds
+from fcdb.analysis.folds import HELD_ASIDE, PAIR, folds_of, independent_groups, make_folds
 from fcdb.analysis.probes import fit_logistic, pair_rows, per_layer
 from fcdb.analysis.statistics import (
     CONFIDENCE,
     MIN_QUERIES,
-    N_RESAMPLES,
-    SEED,
     Array,
     auroc,
     resampling_weights,
@@ -23,30 +21,43 @@ from fcdb.errors import NotApplicableError, UsageError
 VARIANCE_INFLATION = 2.0
 
 
+def transfer_folds(states: xr.DataArray) -> xr.DataArray:
+    """The headline scheme's folds, or `by_query` if those put a whole domain in one fold."""
+    folds = make_folds(states)
+    counts = _domain_counts(states, folds)
+    is_unsplit = (counts["size"] >= MIN_QUERIES) & (counts["nunique"] == 1)
+    return make_folds(states, scheme="by_query") if is_unsplit.any() else folds
+
+
 def transfer_domains(states: xr.DataArray, folds: xr.DataArray) -> tuple[list[str], list[str]]:
     """The domains that can be cross-validated, and those that are too small or lie in one fold."""
-    numbers = folds.sel(query=states["query"].values)
-    if (numbers.sel(run="correct") != numbers.sel(run="incorrect")).any():
-        raise UsageError("Transfer needs folds that keep pairs together: by_query or by_answer.")
-    table = pd.DataFrame({"domain": states["domain"].values, "fold": numbers.sel(run="correct")})
-    counts = table[table["fold"] != HELD_ASIDE].groupby("domain")["fold"].agg(["size", "nunique"])
+    counts = _domain_counts(states, folds)
     usable = counts.index[(counts["size"] >= MIN_QUERIES) & (counts["nunique"] > 1)].tolist()
     if len(usable) < 2:
         raise NotApplicableError(
             f"it needs two domains, each with at least {MIN_QUERIES} queries that are not neutral"
-            " and that lie in several folds"
         )
-    return usable, sorted(set(table["domain"].dropna()) - set(usable))
+    return usable, sorted(set(pd.Series(states["domain"].values).dropna()) - set(usable))
+
+
+def _domain_counts(states: xr.DataArray, folds: xr.DataArray) -> pd.DataFrame:
+    correct, incorrect = folds_of(states, folds).T
+    if (correct != incorrect).any():
+        raise UsageError("Transfer needs folds that keep pairs together: by_query or by_answer.")
+    table = pd.DataFrame({"domain": states["domain"].values, "fold": correct})
+    return table[table["fold"] != HELD_ASIDE].groupby("domain")["fold"].agg(["size", "nunique"])
 
 
 def transfer(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Dataset:
     """`auroc` for every ordered pair of domains, at each layer and for each fold.
 
     A probe trains on one domain outside a fold, and is tested on every domain inside it. So no
-    tested query shares a group with a training one, within a domain or across. `within`, `across`
-    and their `gap` average the pairs, with an interval and a p-value from resampling queries.
+    tested query shares a group with a training one, within a domain or across. `pooled_auroc`
+    takes all folds' scores together. `within`, `across` and their `gap` average that over pairs,
+    with an interval and a p-value from resampling.
     """
-    folds = make_folds(states) if folds is None else folds
+    folds = transfer_folds(states) if folds is None else folds
+    groups = independent_groups(states)
     domains, _ = transfer_domains(states, folds)
     in_domain = np.array(
         [np.repeat(states["domain"].values == name, len(PAIR)) for name in domains]
@@ -68,38 +79,49 @@ def transfer(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.D
             for target, members in enumerate(in_domain):
                 pairs = scores[source, test & members].reshape(-1, len(PAIR))
                 aurocs[source, target, place] = auroc(*pairs.T)
-        by_target = [scores[:, members & (rows.folds != HELD_ASIDE)] for members in in_domain]
+        scored = in_domain[:, ::2] & (rows.folds[::2] != HELD_ASIDE)
+        pooled, gap = _compare(scores.reshape(len(domains), -1, len(PAIR)), scored, groups)
+        n_test = [
+            [np.sum(members & (rows.folds == f)) for f in rows.fold_numbers]
+            for members in in_domain
+        ]
         variables = {
             "auroc": (("train_domain", "test_domain", "fold"), aurocs),
+            "pooled_auroc": (("train_domain", "test_domain"), pooled),
+            "n_test": (("test_domain", "fold"), n_test),
             "converged": (("train_domain", "fold"), converged),
         }
         coords = {"train_domain": domains, "test_domain": domains, "fold": rows.fold_numbers}
-        return xr.Dataset(variables | _gap(by_target), coords)
+        return xr.Dataset(variables | gap, coords)
 
     return per_layer(at_layer, states)
 
 
-def _gap(by_target: list[Array]) -> dict[str, float]:
-    """Within against across, from each test domain's held-out scores (train domain, row)."""
-    rng, n_domains = np.random.default_rng(SEED), len(by_target)
-    observed, resampled = np.empty((n_domains, n_domains)), np.zeros(N_RESAMPLES)
+def _compare(scores: Array, scored: Array, groups: Array) -> tuple[Array, dict[str, float]]:
+    """Pooled AUROCs, and within against across.
+
+    `scores` is (train domain, query, run), and `scored` (test domain, query) picks its queries.
+    """
+    n_domains, used = len(scores), scored.any(0)
+    pooled = np.array([[auroc(*pairs[members].T) for members in scored] for pairs in scores])
     contrast = np.where(np.eye(n_domains), 1, -1 / (n_domains - 1)) / n_domains
-    for target, scores in enumerate(by_target):
-        pairs = scores.reshape(n_domains, -1, len(PAIR))
-        observed[:, target] = [auroc(*of_source.T) for of_source in pairs]
-        batches = resampling_weights(pairs.shape[1], rng)
-        resampled += np.concatenate(
-            [
-                contrast[:, target] @ [_weighted_auroc(p, weights) for p in pairs]
-                for weights in batches
+    numbers = np.zeros(len(groups), int)
+    distinct, numbers[used] = np.unique(groups[used], return_inverse=True)
+    resampled = []
+    for weights in resampling_weights(len(distinct)):
+        gaps = np.zeros(len(weights))
+        for target, members in enumerate(scored):
+            drawn = weights[:, numbers[members]]
+            gaps += contrast[:, target] @ [
+                _weighted_auroc(pairs[members], drawn) for pairs in scores
             ]
-        )
-    within, gap = np.diag(observed).mean(), (contrast * observed).sum()
-    error = np.sqrt(VARIANCE_INFLATION * np.var(resampled, ddof=1))
-    reach = error * stats.norm.ppf((1 + CONFIDENCE) / 2)
-    p = 2 * stats.norm.sf(abs(gap) / error) if error > 1e-12 else np.nan
-    interval = {"low": gap - reach, "high": gap + reach, "p": p}
-    return {"within": within, "across": within - gap, "gap": gap} | interval
+        resampled.append(gaps[np.isfinite(gaps)])  # A resample can miss a small domain.
+    within, gap = np.diag(pooled).mean(), (contrast * pooled).sum()
+    error = np.sqrt(VARIANCE_INFLATION * np.var(np.concatenate(resampled), ddof=1))
+    spread = stats.t(len(distinct) - 1, scale=error if error > 1e-12 else np.nan)
+    reach = spread.ppf((1 + CONFIDENCE) / 2)
+    interval = {"low": gap - reach, "high": gap + reach, "p": 2 * spread.sf(abs(gap))}
+    return pooled, {"within": within, "across": within - gap, "gap": gap} | interval
 
 
 def _weighted_auroc(pairs: Array, weights: Array) -> Array:
@@ -108,4 +130,5 @@ def _weighted_auroc(pairs: Array, weights: Array) -> Array:
     order = np.argsort(negative)
     below = np.pad(np.cumsum(weights[:, order], axis=1), ((0, 0), (1, 0)))
     beaten = sum(below[:, np.searchsorted(negative[order], positive, s)] for s in ("left", "right"))
-    return np.asarray((weights * beaten).sum(1) / (2 * len(positive) ** 2))
+    with np.errstate(invalid="ignore"):
+        return np.asarray((weights * beaten).sum(1) / (2 * weights.sum(1) ** 2))

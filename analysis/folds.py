@@ -16,6 +16,8 @@ SCHEMES = ("stratified", "by_query", "by_answer")
 PAIR = ["correct", "incorrect"]
 N_FOLDS = 5
 MAX_GROUP_SHARE = 0.4
+# With fewer groups, swapping them could not reach a small p-value.
+MIN_ANSWER_GROUPS = 20
 HELD_ASIDE = -1
 
 
@@ -51,7 +53,7 @@ def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArr
         for fold, (_, held_out) in enumerate(splitter.split(labels, labels)):
             folds.flat[held_out] = fold
     else:
-        groups = _groups(states, scheme)
+        groups = _groups(states, scheme, used)
         if groups.max() == 0:
             link = "a prompt" if scheme == "by_query" else "answer tokens or prompts"
             raise NotApplicableError(f"all its queries are linked by {link}")
@@ -61,9 +63,17 @@ def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArr
     return xr.DataArray(folds, coords, ("query", "run"), name="fold")
 
 
+def folds_of(states: xr.DataArray, folds: xr.DataArray) -> Array:
+    """The fold numbers (query, run) of the queries in `states`."""
+    numbers = folds.reindex(query=states["query"].values, run=PAIR).transpose("query", "run").values
+    if np.isnan(numbers).any() or len(set(numbers.ravel()) - {HELD_ASIDE}) < 2:
+        raise UsageError("The folds do not split these queries. Call make_folds on this selection.")
+    return np.asarray(numbers)
+
+
 def headline_scheme(states: xr.DataArray) -> Headline:
     """`by_answer` if it has at least five groups and none holds over 40%, or else `by_query`."""
-    sizes = np.bincount(_groups(states, "by_answer"))
+    sizes = np.bincount(_groups(states, "by_answer", is_labelled(states)))
     share = sizes.max(initial=0) / max(sizes.sum(), 1)
     facts = (
         f"answer tokens link the queries into {len(sizes)} group(s), the largest with {share:.0%}"
@@ -72,9 +82,20 @@ def headline_scheme(states: xr.DataArray) -> Headline:
     return Headline("by_answer" if suits else "by_query", facts)
 
 
-def _groups(states: xr.DataArray, scheme: str) -> Array:
-    """For each query that is not neutral, the number of its group."""
-    used = is_labelled(states)
+def independent_groups(states: xr.DataArray) -> Array:
+    """Each query's group, for swapping and resampling. Queries in one group are not independent.
+
+    They share a prompt, or an answer token where that still leaves enough groups.
+    """
+    everyone = np.full(states.sizes["query"], True)
+    groups = _groups(states, "by_answer", everyone)
+    sizes = np.bincount(groups)
+    suits = len(sizes) >= MIN_ANSWER_GROUPS and sizes.max() <= MAX_GROUP_SHARE * sizes.sum()
+    return groups if suits else _groups(states, "by_query", everyone)
+
+
+def _groups(states: xr.DataArray, scheme: str, used: Array) -> Array:
+    """For each of the queries that are `used`, the number of its group."""
     prompts, distinct = pd.factorize(states["prompt"].values[used])
     if scheme == "by_query" or not used.any():
         return np.asarray(prompts)

@@ -38,18 +38,23 @@ _FIGURES = {
     f"FROM ({saved_statement('table4').sql}) WHERE headline": {
         "Probe folds": "{scheme}",
         "Peak probe accuracy": "{peak_accuracy:.3f} at depth {depth:.2f}",
+        "Layer 0 probe accuracy": "{layer0_accuracy:.3f}",
         "Ridge peak against swaps": "{ridge_peak:.3f}, p = {ridge_p:.3f}",
         "Bag-of-words accuracy": "{bag_of_words:.3f}",
     },
     "FROM transfer_gap WHERE depth = 1": {
         "Final AUROC within, across": "{within:.3f} and {across:.3f}",
+        "Interval of that gap": "{low:.3f} to {high:.3f}",
     },
 }
 
 
 def headline(session: Session) -> str:
     """A few sentences and a short table."""
-    closing = "The cosines do not change when the labels are swapped, so they cannot show truth."
+    closing = (
+        "The cosines ignore which answer is true, and kappa in a forced run echoes the forced "
+        "token.\nOnly the controls and the probes can show that the model tells true from false."
+    )
     return "\n".join([*_sentences(session), "", *_table(session), "", closing])
 
 

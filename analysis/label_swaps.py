@@ -5,7 +5,7 @@ import xarray as xr
 from scipy import linalg
 from sklearn.preprocessing import StandardScaler
 
-from fcdb.analysis.folds import make_folds
+from fcdb.analysis.folds import independent_groups, make_folds
 from fcdb.analysis.probes import pair_rows, per_layer
 from fcdb.analysis.statistics import CONFIDENCE, SEED, Array
 from fcdb.analysis.vectors import require
@@ -13,21 +13,22 @@ from fcdb.analysis.vectors import require
 N_SWAPS = 199
 
 
-def label_signs(n_queries: int) -> Array:
-    """(query, labeling): all +1 for the true labels, then a coin for each query in each swap."""
-    coins = np.random.default_rng(SEED).choice([-1.0, 1.0], (n_queries, N_SWAPS))
-    return np.hstack([np.ones((n_queries, 1)), coins])
+def label_signs(n_groups: int) -> Array:
+    """(group, labeling): all +1 for the true labels, then a coin for each group in each swap."""
+    coins = np.random.default_rng(SEED).choice([-1.0, 1.0], (n_groups, N_SWAPS))
+    return np.hstack([np.ones((n_groups, 1)), coins])
 
 
 def label_swap_accuracy(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.DataArray:
     """A ridge classifier's mean accuracy over folds, for the true labels and for 199 swaps.
 
-    `labeling` 0 is the truth. A swap exchanges the labels within random pairs, the same ones at
-    every layer. Ridge has a closed form, so all labelings cost one solve. Its penalty is the
-    number of units, on standardised states.
+    `labeling` 0 is the truth. A swap exchanges the labels within the pairs of random groups, the
+    same ones at every layer. Ridge has a closed form, so all labelings cost one solve.
+    Its penalty is the number of units, on standardised states.
     """
     folds = make_folds(states) if folds is None else folds
-    signs = label_signs(states.sizes["query"])
+    groups = independent_groups(states)
+    signs = label_signs(groups.max() + 1)[groups]
     targets = np.stack([signs, -signs], axis=1).reshape(-1, signs.shape[1])
 
     def at_layer(layer: xr.DataArray) -> xr.Dataset:

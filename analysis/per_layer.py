@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from fcdb.analysis.cross_domain import transfer, transfer_domains
+from fcdb.analysis.cross_domain import transfer, transfer_domains, transfer_folds
 from fcdb.analysis.folds import HELD_ASIDE, PAIR, SCHEMES, headline_scheme, make_folds
 from fcdb.analysis.job import Context, Frames
 from fcdb.analysis.label_swaps import label_swap_accuracy, null_band
@@ -52,14 +52,20 @@ def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 def transfer_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     with context.if_applicable("transfer", "Transfer"):
-        folds = make_folds(context.labels)
+        folds = transfer_folds(context.labels)
         _, left_out = transfer_domains(context.labels, folds)
+        if folds["scheme"] != headline_scheme(context.labels).scheme:
+            context.note(
+                "transfer",
+                "Transfer uses by_query folds, because answer tokens link all of some domain's "
+                "queries. Within a domain, a probe can therefore learn the words.",
+            )
         if left_out:
             listed = ", ".join(left_out)
             context.note("transfer", f"Transfer leaves out domains too small to split: {listed}.")
         converged = []
         for results in _each_layer(context, "transfer", {"": partial(transfer, folds=folds)}):
-            result, paired = results[""], ["auroc", "converged"]
+            result, paired = results[""], ["auroc", "pooled_auroc", "n_test", "converged"]
             converged.append(result["converged"].values)
             dims = ["readout", "layer", "train_domain", "test_domain", "fold"]
             yield {

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -121,4 +122,11 @@ def _has_keywords(context: Context) -> bool:
             f"{missing.sum():,} keyword(s) are not in their prompts, such as "
             f"{lists.at[first, 'missing_keywords'][0]!r} in {first}; see queries.missing_keywords.",
         )
-    return bool((deep + surface > missing).any())
+    is_found = deep + surface > missing
+    kinds_found = (
+        lists.apply(lambda row, kind=kind: bool({*row[kind]} - {*row["missing_keywords"]}), axis=1)
+        for kind in columns[1:3]
+    )
+    if is_found.any() and not np.logical_and(*kinds_found).any():
+        context.note("attention", "deep_share does not apply: no prompt has both kinds of keyword.")
+    return bool(is_found.any())

@@ -46,6 +46,7 @@ _RESAMPLING = {
     "seed": statistics.SEED,
     "resamples": statistics.N_RESAMPLES,
     "confidence": statistics.CONFIDENCE,
+    "min_answer_groups": folds.MIN_ANSWER_GROUPS,
     "min_queries": statistics.MIN_QUERIES,
 }
 _PROBING = _RESAMPLING | {

@@ -11,10 +11,10 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from fcdb.analysis.folds import HELD_ASIDE, PAIR, make_folds
+from fcdb.analysis.folds import HELD_ASIDE, PAIR, folds_of, make_folds
 from fcdb.analysis.statistics import Array, auroc
 from fcdb.analysis.vectors import require
-from fcdb.errors import NotApplicableError, UsageError
+from fcdb.errors import UsageError
 
 C = 1.0
 MAX_ITERATIONS = 100
@@ -71,8 +71,7 @@ def pair_rows(states: xr.DataArray, folds: xr.DataArray) -> Rows:
     if extra := set(states.dims) - {"query", "run", "unit"}:
         raise UsageError(f"A probe takes one {extra.pop()} at a time. Select it first.")
     values = states.sel(run=PAIR).transpose("query", "run", "unit").values.astype(np.float64)
-    aligned = folds.sel(query=states["query"].values, run=PAIR).transpose("query", "run")
-    return Rows(values.reshape(-1, values.shape[-1]), aligned.values.ravel())
+    return Rows(values.reshape(-1, values.shape[-1]), folds_of(states, folds).ravel())
 
 
 def per_layer(measure: Callable[[xr.DataArray], xr.Dataset], states: xr.DataArray) -> xr.Dataset:
@@ -122,10 +121,7 @@ def bag_of_words(answers: xr.DataArray, *, folds: xr.DataArray) -> xr.Dataset:
     """The same probe on word counts of the answers' texts (query, run): what wording gives away."""
     texts = answers.sel(query=folds["query"], run=PAIR).transpose("query", "run").values.ravel()
     numbers = folds.transpose("query", "run").sel(run=PAIR).values.ravel()
-    try:
-        counts = CountVectorizer(token_pattern=_WORD).fit_transform(texts)
-    except ValueError as error:
-        raise NotApplicableError("the answers hold no words") from error
+    counts = CountVectorizer(token_pattern=_WORD).fit_transform(texts)
     # A word that the training rows lack gets no weight, so one vocabulary leaks nothing.
     rows, by_fold = Rows(csr_array(counts, dtype=np.float64), numbers), []
     for fold in rows.fold_numbers:

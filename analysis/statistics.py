@@ -1,14 +1,17 @@
 """Intervals, tests and corrections. Each works along `query`, and leaves out NaN."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 from scipy import stats
 
 from fcdb.analysis.vectors import require
+from fcdb.errors import UsageError
 
 SEED = 0
 N_RESAMPLES = 2000
@@ -20,20 +23,32 @@ _TEST_RESULTS = ("statistic", "p", "superiority", "n1", "n2")
 Array = NDArray[Any]
 
 
-def resampling_weights(n: int, rng: np.random.Generator) -> Iterator[Array]:
+def resampling_weights(n: int) -> Iterator[Array]:
     """Batches (resample, query) of how often each query is drawn into each resample."""
-    batch = max(_MAX_WEIGHTS_AT_ONCE // n, 1)
+    batch, rng = max(_MAX_WEIGHTS_AT_ONCE // n, 1), np.random.default_rng(SEED)
     for start in range(0, N_RESAMPLES, batch):
         size = min(batch, N_RESAMPLES - start)
         draws = rng.integers(n, size=(size, n)) + n * np.arange(size)[:, None]
         yield np.bincount(draws.ravel(), minlength=size * n).reshape(size, n).astype(np.float64)
 
 
-def resampled_means(values: Array) -> Array:
-    """(resample, column) for `values` (query, column). NaN where no drawn value is defined."""
+@lru_cache(maxsize=8)
+def _kept_weights(n: int) -> list[Array]:
+    return list(resampling_weights(n))
+
+
+def resampled_means(values: Array, groups: Array | None = None) -> Array:
+    """(resample, column) for `values` (query, column). NaN where no drawn value is defined.
+
+    With `groups`, whole groups of queries are drawn.
+    """
     defined = np.isfinite(values)
     filled, counted = np.where(defined, values, 0.0), defined.astype(np.float64)
-    batches = resampling_weights(len(values), np.random.default_rng(SEED))
+    if groups is not None:
+        filled, counted = (pd.DataFrame(v).groupby(groups).sum().values for v in (filled, counted))
+    n = len(filled)
+    is_small = n * N_RESAMPLES <= _MAX_WEIGHTS_AT_ONCE
+    batches = _kept_weights(n) if is_small else resampling_weights(n)
     with np.errstate(invalid="ignore"):
         return np.concatenate([(weights @ filled) / (weights @ counted) for weights in batches])
 
@@ -55,6 +70,8 @@ def percentile_interval(resampled: Array, n: Array) -> Array:
 def bootstrap_mean(values: xr.DataArray) -> xr.Dataset:
     """The mean over queries, with its SD, its 95% bootstrap interval and the counts behind it."""
     require(values, dims=["query"])
+    if not values.sizes["query"]:
+        raise UsageError("The array holds no queries. Select some.")
     values = values.compute().transpose("query", ...).astype(np.float64)
     n, mean = values.count("query"), values.mean("query")
     spread = ((values - mean) ** 2).sum("query") / (n - 1).where(n > 1)

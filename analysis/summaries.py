@@ -40,7 +40,7 @@ class Source(NamedTuple):
         rows = rows.rename(columns={"query_id": "query", level: "layer"})
         values = rows.set_index(["query", "layer"]).to_xarray().reindex(query=self.labels.values)
         depth = values["layer"] / self.folder.manifest.shape.n_layers
-        return values.assign_coords(depth=depth)  # type: ignore[no-any-return]
+        return values.assign_coords(self.labels.coords).assign_coords(depth=depth)  # type: ignore[no-any-return]
 
     def subsets(self) -> dict[str, Array]:
         """Masks of the groups of queries that are present. `labelled` means not neutral."""
@@ -84,11 +84,10 @@ def verdicts_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
         if subset == "neutral" and not mask.any():
             continue
         with context.if_applicable("verdicts", f"The verdict on {subset} queries"):
-            chosen = values.isel(query=mask)
             rows = pd.DataFrame(
-                asdict(controls.control_verdict(chosen, measure=measure)) | {"measure": measure}
-                for measure in controls.MEASURES
-            )
+                asdict(controls.control_verdict(values, measure=name, neutral=subset == "neutral"))
+                for name in controls.MEASURES
+            ).assign(measure=list(controls.MEASURES))
             tokens = (source.labels[f"{run}_token_id"][mask] for run in PAIR)
             imbalance = controls.answer_imbalance(*tokens)
             unbalanced = imbalance > controls.MAX_IMBALANCE

@@ -31,7 +31,7 @@ SCHEMAS = {
         "probe_null": f"{_PROBE} ridge_accuracy null_low null_high p p_fwer headline:bool",
         "probe_baseline": "scheme:text fold:int accuracy auroc headline:bool",
         "transfer": f"""readout:text {_LAYER} train_domain:text test_domain:text fold:int
-            auroc converged:bool""",
+            auroc pooled_auroc n_test:int converged:bool""",
         "transfer_gap": f"readout:text {_LAYER} within across gap low high p",
         "curves": f"""readout:text measure:text run:text subset:text {_LAYER}
             mean sd low high n:int n_undefined:int""",

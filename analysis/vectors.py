@@ -9,6 +9,8 @@ from fcdb.errors import UsageError
 
 
 def require(array: xr.DataArray, *, dims: Iterable[str] = (), runs: Iterable[str] = ()) -> None:
+    if not isinstance(array, xr.DataArray):
+        raise UsageError(f"This takes a DataArray, not a {type(array).__name__}. Pick a variable.")
     if missing := [dim for dim in dims if dim not in array.dims]:
         raise UsageError(
             f"The array needs the dimension {missing[0]!r}, but has only {array.dims}. "

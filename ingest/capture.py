@@ -14,6 +14,7 @@ from torch import Tensor
 from fcdb.errors import NonFiniteError
 from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.hardware import pass_cost
+from fcdb.ingest.kernels import faster_linear
 from fcdb.store.layout import ATTENTION, HIDDEN, READOUT, Extent, Floats, Variable
 
 Method = Literal["shared-stem", "plain"]
@@ -47,6 +48,7 @@ class Batching:
     context_length: int | None
     min_width: int = 1
     """Tails are padded to this many tokens."""
+    faster_linear: bool = False
 
     def split(self, stretches: Sequence[Stretch]) -> Iterator[list[int]]:
         """Group the places of stretches of like length."""
@@ -89,8 +91,9 @@ def capture(
             with recorder.recording([stretch], padding=[0], past=0):
                 anatomy.forward(input_ids=recorder.tensor([stretch.token_ids]))
     else:
-        for batch in batching.split(stems):
-            _run_shared(recorder, [stems[place] for place in batch], batching)
+        with faster_linear(anatomy.model, batching.faster_linear):
+            for batch in batching.split(stems):
+                _run_shared(recorder, [stems[place] for place in batch], batching)
     _require_finite(recorder, runs, start)
     hidden = recorder.hidden.cpu().numpy()
     return {

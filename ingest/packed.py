@@ -20,7 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from fcdb.ingest.anatomy import Anatomy, first_output
-from fcdb.ingest.precision import float32_attention
+from fcdb.ingest.precision import float32_attention, has_replaceable_attention
 from fcdb.store.layout import Indices
 
 _NAME = "fcdb_packed"
@@ -34,8 +34,9 @@ PACKING_FAULTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueErr
 
 def can_pack(anatomy: Anatomy) -> bool:
     """Whether attention can be replaced, and is all that mixes tokens."""
-    takes_others = getattr(anatomy.model, "_supports_attention_backend", False)
-    return bool(takes_others) and len(anatomy.attention) == len(anatomy.blocks)
+    return has_replaceable_attention(anatomy.model) and len(anatomy.attention) == len(
+        anatomy.blocks
+    )
 
 
 @contextmanager

@@ -83,9 +83,12 @@ def _widen_on_use(model: torch.nn.Module, undo: ExitStack) -> None:
                 undo.callback(parametrize.remove_parametrizations, module, name, False)
 
 
+def has_replaceable_attention(model: Any) -> bool:
+    return hasattr(sys.modules[type(model.get_decoder()).__module__], "eager_attention_forward")
+
+
 def _use_float32_attention(model: Any, dtype: str) -> None:
-    code = sys.modules[type(model.get_decoder()).__module__]
-    if hasattr(code, "eager_attention_forward"):
+    if has_replaceable_attention(model):
         model.set_attn_implementation(FLOAT32_ATTENTION)
     if model.config._attn_implementation != FLOAT32_ATTENTION:
         raise ModelError(

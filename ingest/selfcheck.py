@@ -39,9 +39,11 @@ def check_shared_stem(
     runs, size = place_runs([longest] if longest is shortest else [longest, shortest], Extent())
     plain = capture(anatomy, runs, Extent(), size, "plain", batching)
     last_states = plain[HIDDEN][-1, -4:]
-    # Other queries may round worse than these two, so the cheaper width must pass with room.
-    for width, allowed in ((1, TOLERANCES[dtype] / 5), (STEADY_WIDTH, TOLERANCES[dtype])):
-        together = replace(batching, max_padding=batching.max_tokens, min_width=width)
+    # Other queries may round worse than these two, so the quicker setting must pass with room.
+    quick = replace(batching, faster_linear=True), TOLERANCES[dtype] / 5
+    steady = replace(batching, min_width=STEADY_WIDTH), TOLERANCES[dtype]
+    for candidate, allowed in (quick, steady):
+        together = replace(candidate, max_padding=batching.max_tokens)
         try:
             shared = capture(anatomy, runs, Extent(), size, "shared-stem", together)
         except _CACHE_FAULTS as fault:
@@ -55,7 +57,7 @@ def check_shared_stem(
         error = largest_error(shared, plain)
         finding = f"sharing the stem differs from plain passes by {error:.0e}"
         if error <= allowed:
-            return Verdict("shared-stem", replace(batching, min_width=width), finding, last_states)
+            return Verdict("shared-stem", candidate, finding, last_states)
     return Verdict("plain", batching, finding, last_states)
 
 

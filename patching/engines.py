@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.hardware import is_out_of_memory
+from fcdb.ingest.kernels import faster_linear
 from fcdb.ingest.packed import BlockCalls, Lane, PackedAttention, keys_and_values
 from fcdb.patching.sites import Sites
 from fcdb.patching.trials import Trial, Visitor, editors, visiting
@@ -131,7 +132,8 @@ class PackedEngine(Engine):
 
     @cached_property
     def _context(self) -> list[tuple[Tensor, Tensor]]:
-        return keys_and_values(self.anatomy, self.states, self.positions)
+        with faster_linear(self.anatomy.model):
+            return keys_and_values(self.anatomy, self.states, self.positions)
 
     def _run_in_groups(
         self, trials: Sequence[Trial], observe: Sequence[str]
@@ -153,7 +155,7 @@ class PackedEngine(Engine):
         calls = BlockCalls(self.anatomy, self.positions[places])
         attention = PackedAttention(self.anatomy, self._lanes(group), self._context)
         indices, rows = torch.as_tensor(places, device=self.states.device), self.states[0, :0]
-        with attention.installed():
+        with attention.installed(), faster_linear(self.anatomy.model):
             for block in range(int(starts[0]), len(self.anatomy.blocks)):
                 joining = indices[len(rows) : np.searchsorted(starts, block, "right")]
                 rows = calls.run(

@@ -56,8 +56,8 @@ def patch(
         reporter.say(_describe(costs))
         source = _source(folder.manifest, model, options)
         with source.opened(folder.manifest.settings.dtype, options.device) as loaded:
-            longest = max(costs, key=lambda task: costs[task].n_stored)
-            anatomy, sites, engine = check_model(everything, longest, loaded)
+            longest_first = sorted(costs, key=lambda task: -costs[task].n_stored)
+            anatomy, sites, engine = check_model(everything, longest_first, loaded)
             if engine is PlainEngine:
                 reporter.say("This model needs a whole pass for each patch, which is slower.")
             costs = _possible(costs, sites, anatomy, bool(options.sweep), reporter)

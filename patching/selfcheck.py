@@ -1,5 +1,6 @@
 """The start-up checks: that this is the stored model, and that packing is right for it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,16 @@ from fcdb.ingest.packed import PACKING_FAULTS, can_pack
 from fcdb.ingest.selfcheck import TOLERANCES
 from fcdb.patching.batch import Batch, Task
 from fcdb.patching.engines import Engine, PackedEngine, PlainEngine
-from fcdb.patching.sites import Sites, find_sites
+from fcdb.patching.sites import Sites, find_sites, residual_sites
 from fcdb.patching.trials import Edit, Trial
 from fcdb.store.selection import Selection
 
 
 def check_model(
-    everything: Selection, task: Task, model: Any
+    everything: Selection, tasks: Sequence[Task], model: Any
 ) -> tuple[Anatomy, Sites, type[Engine]]:
-    """Try the target run of `task` unpatched against the store, and patched in both engines."""
-    manifest = everything.folder.manifest
+    """Try the longest target run unpatched against the store, and patched in both engines."""
+    manifest, task = everything.folder.manifest, tasks[0]
     some_tokens = np.resize(everything.only([task.query_id]).tokens()["token_ids"][0], 5).tolist()
     n_vocab = model.get_output_embeddings().weight.shape[0]
     anatomy = dissect(model, [token % n_vocab for token in some_tokens])
@@ -28,7 +29,8 @@ def check_model(
         raise SettingsMismatchError(
             f"This model has other sizes than {manifest.model}. Give that one with --model."
         )
-    sites = find_sites(anatomy, some_tokens)
+    within_blocks = any(other.sweep.sites != ("residual",) for other in tasks)
+    sites = find_sites(anatomy, some_tokens) if within_blocks else residual_sites(anatomy)
     batch = Batch(everything, [task], anatomy, sites, PlainEngine)
     plain, run = batch.engine, batch.runs[task.ends[1]]
     # A foreign state near the end, which the tokens after it attend to.

@@ -30,6 +30,10 @@ Sites = dict[str, dict[int, Tap]]
 _Calls = list[tuple[Module, Tensor]]
 
 
+def residual_sites(anatomy: Anatomy) -> Sites:
+    return {"residual": {n: Tap(block, True) for n, block in enumerate(anatomy.blocks)}}
+
+
 def find_sites(anatomy: Anatomy, token_ids: list[int]) -> Sites:
     states: dict[int, Tensor] = {}
     calls: _Calls = []
@@ -46,7 +50,7 @@ def find_sites(anatomy: Anatomy, token_ids: list[int]) -> Sites:
             hooks.enter_context(module.register_forward_hook(record))
         anatomy.forward(input_ids=torch.tensor([token_ids], device=anatomy.device))
 
-    sites: Sites = {"residual": {n: Tap(block, True) for n, block in enumerate(anatomy.blocks)}}
+    sites = residual_sites(anatomy)
     pairs = [
         _contributions(_within(block, calls), states[n], states[n + 1])
         for n, block in enumerate(anatomy.blocks)

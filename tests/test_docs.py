@@ -34,7 +34,9 @@ def demo_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
     model, tokenizer = tiny.make_model("gemma2", num_hidden_layers=30, hidden_size=16)
     db = fcdb.open(folder / "fcdb-data")
-    db.ingest(model, tokenizer=tokenizer, name=DEMO, limit=30).analyze()
+    exp = db.ingest(model, tokenizer=tokenizer, name=DEMO, limit=30)
+    exp.analyze()
+    exp.patch("mlp", model=model)
     return folder
 
 

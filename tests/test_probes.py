@@ -165,6 +165,25 @@ def test_on_noise_the_peak_is_significant_no_more_often_than_chance():
     assert 0.9 < np.mean(inside) < 1
 
 
+@pytest.mark.parametrize("link", ["prompt", "answers"])
+def test_linked_queries_do_not_count_as_independent_evidence(link):
+    group = np.arange(120) // 4
+    answers = {"correct_token_id": 2 * group, "incorrect_token_id": 2 * group + 1}
+    links = {"prompt": group} if link == "prompt" else answers
+    states = make_states(120, layers=100, units=8, domain=np.array([*"abc"])[group % 3], **links)
+    states = states.copy(data=states.values[4 * group] + 0.2 * states.values)
+    assert (analysis.null_band(analysis.label_swap_accuracy(states)).p <= 0.05).mean() <= 0.1
+    assert (analysis.transfer(states).p < 0.05).mean() <= 0.1
+
+
+def test_transfer_runs_when_each_domain_has_its_own_pair_of_words():
+    domain = np.arange(40) // 8
+    words = {"correct_token_id": 2 * domain, "incorrect_token_id": 2 * domain + 1}
+    states = make_states(40, domain=domain.astype(str), **words)
+    assert analysis.headline_scheme(states).scheme == "by_answer"
+    assert analysis.transfer(states).pooled_auroc.notnull().sum() == 3 * 5 * 5
+
+
 def test_bag_of_words_matches_a_plain_pipeline_and_finds_a_telltale_word():
     states, rng = make_states(50), np.random.default_rng(0)
     texts = np.array([" ".join(rng.choice(list("abcdefghij"), 4)) for _ in range(100)], object)
@@ -197,6 +216,7 @@ def test_transfer_matches_plain_fits_on_held_out_folds():
                 roc_auc_score(labels[test], scores[test])
             )
         pooled[i, j] = roc_auc_score(labels[~np.isnan(scores)], scores[~np.isnan(scores)])
+    np.testing.assert_allclose(result.pooled_auroc, pooled, atol=0.003)
     expected = [np.diag(pooled).mean(), pooled[~np.eye(3, dtype=bool)].mean()]
     np.testing.assert_allclose([result.within, result.across], expected, atol=0.002)
 

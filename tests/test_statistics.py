@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from scipy import stats
+from synthetic import make_states
 
 from fcdb import analysis
 
@@ -88,10 +89,13 @@ def test_intervals_cover_the_true_mean(n):
     assert 0.925 < ((result.low < 0) & (result.high > 0)).mean() < 0.97
 
 
-def pulls(correct, incorrect):
-    return xr.Dataset(
-        {"pull_correct": correct, "pull_incorrect": incorrect, "asymmetry": correct - incorrect}
-    )
+def pulls(correct, incorrect, **coords):
+    values = {
+        "pull_correct": correct,
+        "pull_incorrect": incorrect,
+        "asymmetry": correct - incorrect,
+    }
+    return xr.Dataset(values, make_states(correct.sizes["query"], **coords)["query"].coords)
 
 
 @pytest.mark.parametrize(
@@ -120,3 +124,13 @@ def test_shuffled_labels_reject_no_more_often_than_chance(n):
     shuffled = pulls(correct.where(coins, incorrect), incorrect.where(coins, correct))
     verdicts = [analysis.control_verdict(shuffled.isel(trial=t)).verdict for t in range(200)]
     assert verdicts.count("rejects") <= 10  # Chance is 5.
+
+
+def test_queries_that_share_a_prompt_do_not_count_as_independent_evidence():
+    def verdict(seed):
+        shared = noise(30, 3, seed).isel(query=np.arange(120) // 4)
+        return analysis.control_verdict(
+            pulls(5 + shared, 5 + 0 * shared, prompt=np.arange(120) // 4)
+        )
+
+    assert sum(verdict(seed).verdict == "rejects" for seed in range(200)) <= 10

@@ -9,10 +9,10 @@ WITH shares AS (
 ), significance AS (
     -- The paper's r is superiority, for which 0.5 means no difference.
     SELECT experiment, readout,
-           count(*) FILTER (test = 'mann_whitney') AS n_blocks,
+           count(p) FILTER (test = 'mann_whitney') AS n_blocks,
            count(*) FILTER (test = 'mann_whitney' AND p_fdr < 0.05) AS significant,
-           max(superiority) FILTER (test = 'mann_whitney') AS max_superiority,
-           max(rank_biserial) FILTER (test = 'mann_whitney') AS max_rank_biserial,
+           arg_max(superiority, abs(rank_biserial)) FILTER (test = 'mann_whitney') AS peak_superiority,
+           2 * peak_superiority - 1 AS peak_rank_biserial,
            min(p_fdr) FILTER (test = 'mann_whitney') AS best_p_fdr,
            count(*) FILTER (test = 'wilcoxon' AND p_fdr < 0.05) AS significant_paired,
            min(p_fdr) FILTER (test = 'wilcoxon') AS best_p_fdr_paired

@@ -1,7 +1,7 @@
 -- Probe AUROC for each pair of domains: at the last layer, and averaged over the layers after 0.
 SELECT experiment, readout, train_domain, test_domain,
-       avg(auroc) FILTER (depth = 1) AS final_auroc,
-       avg(auroc) FILTER (layer > 0) AS mean_auroc
+       avg(pooled_auroc) FILTER (depth = 1) AS final_auroc,
+       avg(pooled_auroc) FILTER (layer > 0) AS mean_auroc
 FROM transfer
 GROUP BY ALL
 ORDER BY ALL
