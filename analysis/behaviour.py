@@ -13,13 +13,17 @@ MAX_LOGITS_AT_ONCE = 2**24
 
 
 def continuation_logprob(hidden: xr.DataArray, lens: Lens) -> xr.DataArray:
-    """The summed log-probability of the tokens after the stem, in nats.
+    """The summed log-probability, in nats, of the tokens after the stem, or of a response's answer.
 
     `hidden` is the last layer of `Experiment.run(...).hidden` or `Experiment.dataset().hidden`.
     """
     require(hidden, dims=["token", "unit"])
     following = hidden["token_id"].shift(token=-1, fill_value=-1)
-    targets = following.where(hidden["token"] + 1 >= hidden["n_stem"], -1)
+    is_answer = hidden["segment"].shift(token=-1, fill_value="") == "answer"
+    is_scored = xr.where(
+        hidden["run"] == "statement", is_answer, hidden["token"] + 1 >= hidden["n_stem"]
+    )  # type: ignore[no-untyped-call]
+    targets = following.where(is_scored, -1)
     logprobs: xr.DataArray = xr.apply_ufunc(
         partial(_token_logprobs, lens=lens),
         hidden,

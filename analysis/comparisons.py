@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.folds import PAIR, is_labelled
+from fcdb.analysis.folds import PAIR, has_one_run, is_labelled
 from fcdb.analysis.job import Context, Frames
 from fcdb.analysis.statistics import MIN_QUERIES, corrected, mann_whitney, t_test, wilcoxon
 from fcdb.analysis.summaries import Source
@@ -35,7 +35,7 @@ def tests_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     if source.labels.size < MIN_QUERIES:
         context.note("tests", f"Tests and intervals do not apply: they need {MIN_QUERIES} queries.")
         return
-    if min(sizes := _group_sizes(source)) < MIN_QUERIES:
+    if not has_one_run(source.labels) and min(sizes := _group_sizes(source)) < MIN_QUERIES:
         context.note(
             "tests",
             f"Deep against neutral does not apply, because it needs {MIN_QUERIES} queries of each "
@@ -97,6 +97,8 @@ def _between_and_within_runs(
 
 def _kappa_tests(source: Source, readout: str) -> Families:
     forced = _forced_runs(source, "commitment", "kappa", readout)
+    if not forced:
+        return
     yield from _between_and_within_runs(source, *forced)
     for run, kappa in zip(PAIR, forced, strict=True):
         yield Family("kappa", f"{run}_vs_half", "t", t_test(kappa, against=CHANCE_KAPPA))

@@ -5,14 +5,22 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from fcdb.analysis.folds import HELD_ASIDE, PAIR, folds_of, independent_groups, make_folds
-from fcdb.analysis.probes import fit_logistic, pair_rows, per_layer
+from fcdb.analysis.folds import (
+    HELD_ASIDE,
+    folds_of,
+    independent_groups,
+    make_folds,
+    probed_runs,
+    row_labels,
+)
+from fcdb.analysis.probes import Rows, fit_logistic, per_layer, state_rows
 from fcdb.analysis.statistics import (
     CONFIDENCE,
     MIN_QUERIES,
     Array,
     auroc,
     resampling_weights,
+    weighted_auroc,
 )
 from fcdb.errors import NotApplicableError, UsageError
 
@@ -41,11 +49,15 @@ def transfer_domains(states: xr.DataArray, folds: xr.DataArray) -> tuple[list[st
 
 
 def _domain_counts(states: xr.DataArray, folds: xr.DataArray) -> pd.DataFrame:
-    correct, incorrect = folds_of(states, folds).T
-    if (correct != incorrect).any():
+    """By domain, the rarer label's number of rows and of folds."""
+    numbers = folds_of(states, folds)
+    if (numbers != numbers[:, :1]).any():
         raise UsageError("Transfer needs folds that keep pairs together: by_query or by_answer.")
-    table = pd.DataFrame({"domain": states["domain"].values, "fold": correct})
-    return table[table["fold"] != HELD_ASIDE].groupby("domain")["fold"].agg(["size", "nunique"])
+    domains = np.repeat(states["domain"].values, numbers.shape[1])
+    table = pd.DataFrame({"domain": domains, "label": row_labels(states), "fold": numbers.ravel()})
+    counts = table[table["fold"] != HELD_ASIDE].groupby(["domain", "label"])["fold"]
+    by_domain = counts.agg(["size", "nunique"]).groupby("domain")
+    return by_domain.min()[by_domain.size() == 2]
 
 
 def transfer(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Dataset:
@@ -57,14 +69,13 @@ def transfer(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.D
     with an interval and a p-value from resampling.
     """
     folds = transfer_folds(states) if folds is None else folds
-    groups = independent_groups(states)
     domains, _ = transfer_domains(states, folds)
-    in_domain = np.array(
-        [np.repeat(states["domain"].values == name, len(PAIR)) for name in domains]
-    )
+    n_runs = len(probed_runs(states))
+    groups = np.repeat(independent_groups(states), n_runs)
+    in_domain = np.array([np.repeat(states["domain"].values == name, n_runs) for name in domains])
 
     def at_layer(layer: xr.DataArray) -> xr.Dataset:
-        rows = pair_rows(layer, folds)
+        rows = state_rows(layer, folds)
         scores = np.full((len(domains), len(rows.folds)), np.nan)
         aurocs = np.empty((len(domains), len(domains), len(rows.fold_numbers)))
         converged = np.empty((len(domains), len(rows.fold_numbers)), bool)
@@ -77,10 +88,8 @@ def transfer(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.D
                 fit.converged,
             )
             for target, members in enumerate(in_domain):
-                pairs = scores[source, test & members].reshape(-1, len(PAIR))
-                aurocs[source, target, place] = auroc(*pairs.T)
-        scored = in_domain[:, ::2] & (rows.folds[::2] != HELD_ASIDE)
-        pooled, gap = _compare(scores.reshape(len(domains), -1, len(PAIR)), scored, groups)
+                aurocs[source, target, place] = _auroc(scores[source], rows, test & members)
+        pooled, gap = _compare(scores, rows, in_domain & (rows.folds != HELD_ASIDE), groups)
         n_test = [
             [np.sum(members & (rows.folds == f)) for f in rows.fold_numbers]
             for members in in_domain
@@ -97,13 +106,19 @@ def transfer(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.D
     return per_layer(at_layer, states)
 
 
-def _compare(scores: Array, scored: Array, groups: Array) -> tuple[Array, dict[str, float]]:
+def _auroc(scores: Array, rows: Rows, among: Array) -> float:
+    return auroc(scores[among & rows.is_correct], scores[among & ~rows.is_correct])
+
+
+def _compare(
+    scores: Array, rows: Rows, scored: Array, groups: Array
+) -> tuple[Array, dict[str, float]]:
     """Pooled AUROCs, and within against across.
 
-    `scores` is (train domain, query, run), and `scored` (test domain, query) picks its queries.
+    `scores` is (train domain, row), and `scored` (test domain, row) picks each domain's rows.
     """
     n_domains, used = len(scores), scored.any(0)
-    pooled = np.array([[auroc(*pairs[members].T) for members in scored] for pairs in scores])
+    pooled = np.array([[_auroc(s, rows, members) for members in scored] for s in scores])
     contrast = np.where(np.eye(n_domains), 1, -1 / (n_domains - 1)) / n_domains
     numbers = np.zeros(len(groups), int)
     distinct, numbers[used] = np.unique(groups[used], return_inverse=True)
@@ -113,7 +128,7 @@ def _compare(scores: Array, scored: Array, groups: Array) -> tuple[Array, dict[s
         for target, members in enumerate(scored):
             drawn = weights[:, numbers[members]]
             gaps += contrast[:, target] @ [
-                _weighted_auroc(pairs[members], drawn) for pairs in scores
+                weighted_auroc(s[members], rows.is_correct[members], drawn) for s in scores
             ]
         resampled.append(gaps[np.isfinite(gaps)])  # A resample can miss a small domain.
     within, gap = np.diag(pooled).mean(), (contrast * pooled).sum()
@@ -122,13 +137,3 @@ def _compare(scores: Array, scored: Array, groups: Array) -> tuple[Array, dict[s
     reach = spread.ppf((1 + CONFIDENCE) / 2)
     interval = {"low": gap - reach, "high": gap + reach, "p": 2 * spread.sf(abs(gap))}
     return pooled, {"within": within, "across": within - gap, "gap": gap} | interval
-
-
-def _weighted_auroc(pairs: Array, weights: Array) -> Array:
-    """The AUROC of `pairs` (query, run) under each row of `weights` (resample, query)."""
-    positive, negative = pairs.T
-    order = np.argsort(negative)
-    below = np.pad(np.cumsum(weights[:, order], axis=1), ((0, 0), (1, 0)))
-    beaten = sum(below[:, np.searchsorted(negative[order], positive, s)] for s in ("left", "right"))
-    with np.errstate(invalid="ignore"):
-        return np.asarray((weights * beaten).sum(1) / (2 * weights.sum(1) ** 2))

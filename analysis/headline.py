@@ -55,6 +55,8 @@ def headline(session: Session) -> str:
         "The cosines ignore which answer is true, and kappa in a forced run echoes the forced "
         "token.\nOnly the controls and the probes can show that the model tells true from false."
     )
+    if session.sql("SELECT kind FROM experiments").fetchall() != [("pairs",)]:
+        closing = "Each query has one run, so the pair measures do not apply."
     return "\n".join([*_sentences(session), "", *_table(session), "", closing])
 
 

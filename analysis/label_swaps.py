@@ -5,8 +5,15 @@ import xarray as xr
 from scipy import linalg
 from sklearn.preprocessing import StandardScaler
 
-from fcdb.analysis.folds import independent_groups, make_folds
-from fcdb.analysis.probes import pair_rows, per_layer
+from fcdb.analysis.folds import (
+    HELD_ASIDE,
+    folds_of,
+    has_one_run,
+    independent_groups,
+    make_folds,
+    row_labels,
+)
+from fcdb.analysis.probes import per_layer, state_rows
 from fcdb.analysis.statistics import CONFIDENCE, SEED, Array
 from fcdb.analysis.vectors import require
 
@@ -27,12 +34,10 @@ def label_swap_accuracy(states: xr.DataArray, *, folds: xr.DataArray | None = No
     Its penalty is the number of units, on standardised states.
     """
     folds = make_folds(states) if folds is None else folds
-    groups = independent_groups(states)
-    signs = label_signs(groups.max() + 1)[groups]
-    targets = np.stack([signs, -signs], axis=1).reshape(-1, signs.shape[1])
+    targets = _labelings(states, folds)
 
     def at_layer(layer: xr.DataArray) -> xr.Dataset:
-        rows, by_fold = pair_rows(layer, folds), []
+        rows, by_fold = state_rows(layer, folds), []
         for fold in rows.fold_numbers:
             train, test = rows.training(fold), rows.folds == fold
             scaled = StandardScaler().fit(rows.features[train]).transform(rows.features)
@@ -41,6 +46,20 @@ def label_swap_accuracy(states: xr.DataArray, *, folds: xr.DataArray | None = No
         return xr.Dataset({"accuracy": ("labeling", np.mean(by_fold, axis=0))})
 
     return per_layer(at_layer, states)["accuracy"]
+
+
+def _labelings(states: xr.DataArray, folds: xr.DataArray) -> Array:
+    """(row, labeling) of +1 and -1. Rows without a pair have their labels shuffled instead."""
+    truth = np.where(row_labels(states), 1.0, -1.0)
+    if has_one_run(states):
+        used, targets = (
+            folds_of(states, folds).ravel() != HELD_ASIDE,
+            np.tile(truth, (1 + N_SWAPS, 1)),
+        )
+        targets[1:, used] = np.random.default_rng(SEED).permuted(targets[1:, used], axis=1)
+        return targets.T
+    groups = independent_groups(states)
+    return np.asarray(truth[:, None] * label_signs(groups.max() + 1)[groups.repeat(2)])
 
 
 def _ridge(train: Array, targets: Array, test: Array) -> Array:

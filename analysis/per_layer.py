@@ -7,7 +7,15 @@ import numpy as np
 import xarray as xr
 
 from fcdb.analysis.cross_domain import transfer, transfer_domains, transfer_folds
-from fcdb.analysis.folds import HELD_ASIDE, PAIR, SCHEMES, headline_scheme, make_folds
+from fcdb.analysis.folds import (
+    HELD_ASIDE,
+    PAIR,
+    SCHEMES,
+    has_one_run,
+    headline_scheme,
+    make_folds,
+    probed_runs,
+)
 from fcdb.analysis.job import Context, Frames
 from fcdb.analysis.label_swaps import label_swap_accuracy, null_band
 from fcdb.analysis.probes import bag_of_words, probe
@@ -26,7 +34,7 @@ def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
         with context.if_applicable("probes", f"The {scheme} probe"):
             schemes[scheme] = make_folds(context.labels, scheme=scheme)
     headline, reason = headline_scheme(context.labels)
-    if headline == "by_query" and headline in schemes:
+    if headline == "by_query" and headline in schemes and not has_one_run(context.labels):
         context.note("probes", f"The headline probe is by_query, because {reason}.")
     if not schemes:
         return
@@ -38,8 +46,7 @@ def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
             swaps[scheme].append(result["swaps"])
             converged.append(result["converged"].values)
             yield _named(_probe_frames(result, schemes[scheme]), scheme, headline)
-    answers = context.selection.folder.queries(["query_id", *PAIR]).set_index("query_id")
-    texts = xr.DataArray(answers.astype(object), dims=("query", "run"))
+    texts = _probed_texts(context)
     for scheme, folds in schemes.items():
         band = null_band(xr.concat(swaps[scheme], "layer"))
         frames = {
@@ -76,10 +83,20 @@ def transfer_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
         _note_unconverged(context, "transfer", converged)
 
 
+def _probed_texts(context: Context) -> xr.DataArray:
+    folder = context.selection.folder
+    columns = {"pairs": PAIR, "statements": ["statement"], "generated": ["response"]}
+    texts = folder.queries(["query_id", *columns[folder.manifest.settings.kind]]).set_index(
+        "query_id"
+    )
+    coords = {"query": texts.index.to_numpy(object), "run": probed_runs(context.labels)}
+    return xr.DataArray(texts.to_numpy(object), coords, ("query", "run"))
+
+
 def _each_layer(
     context: Context, label: str, measures: Mapping[str, Measure]
 ) -> Iterator[dict[str, xr.Dataset]]:
-    forced = context.selection.with_runs(*PAIR)
+    forced = context.selection.with_runs(*probed_runs(context.labels))
     shape = forced.folder.manifest.shape
     tasks = [partial(_at_layer, forced, layer, measures) for layer in range(shape.n_layers + 1)]
     n_values = len(forced.runs) * shape.n_units * len(tasks)
@@ -112,7 +129,7 @@ def _probe_frames(result: xr.Dataset, folds: xr.DataArray) -> Frames:
     for name in ("weights", "mean_difference"):
         vectors = result[name].transpose(*by_fold, "unit").values.astype(np.float32)
         directions[name] = list(vectors.reshape(len(figures), -1))
-    scored = result[["score"]].assign(fold=folds.drop_vars("scheme"))
+    scored = result[["score"]].assign(fold=folds.reset_coords(drop=True))
     scores = to_rows(scored, ["query", "run", "readout", "layer"])
     for frame in (directions, scores):
         frame["fold"] = frame["fold"].where(frame["fold"] != HELD_ASIDE)

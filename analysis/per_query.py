@@ -61,6 +61,15 @@ def behaviour_rows(piece: Piece) -> pd.DataFrame:
     return to_rows(xr.Dataset(measures), ["query"])
 
 
+def response_rows(piece: Piece) -> pd.DataFrame:
+    last_layer = piece.selection.load_hidden(slice(-1, None)).isel(layer=0, run=0)
+    logprob = continuation_logprob(last_layer, piece.lens)
+    return to_rows(
+        xr.Dataset({"logprob": logprob.where(logprob["label"].notnull()).reset_coords(drop=True)}),
+        ["query"],
+    )
+
+
 def attention_rows(piece: Piece) -> pd.DataFrame:
     measures = attention_allocation(piece.selection.load_attention_rows())
     return _of_present_runs(to_rows(measures, ["query", "run", "readout", "block"]), piece)
@@ -82,6 +91,7 @@ PER_QUERY_TABLES: dict[str, Callable[[Piece], pd.DataFrame]] = {
     "commitment": commitment_rows,
     "attention": attention_rows,
     "controls": control_rows,
+    "responses": response_rows,
 }
 
 
@@ -93,6 +103,17 @@ def compute_piece(selection: Selection, tables: Sequence[str]) -> Frames:
 def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
     selection, wanted = context.selection, list(tables)
     manifest = selection.folder.manifest
+    kind, needs = manifest.settings.kind, {"responses": "generated"}
+    if unfit := [table for table in wanted if needs.get(table, "pairs") != kind]:
+        wanted = [table for table in wanted if table not in unfit]
+        if of_pairs := [table for table in unfit if table not in needs]:
+            line = (
+                f"The pair measures ({', '.join(of_pairs)}) do not apply: each query has one run."
+            )
+            context.note(of_pairs[0], line)
+    if "attention" in wanted and manifest.settings.attention == "none":
+        context.note("attention", "Attention allocation does not apply: no attention was stored.")
+        wanted.remove("attention")
     if "controls" in wanted and not manifest.settings.control:
         context.note(
             "controls", "The random-token control does not apply: there is no control run."

@@ -13,7 +13,7 @@ from fcdb.analysis.per_layer import probes_job, transfer_job
 from fcdb.analysis.per_query import PER_QUERY_TABLES, per_query_job
 from fcdb.analysis.scheduling import Workers, workers
 from fcdb.analysis.summaries import CURVE_TABLES, curves_job, verdicts_job
-from fcdb.analysis.tables import PATCH_SUMMARIES, SCHEMAS
+from fcdb.analysis.tables import BATTERY, PATCH_SUMMARIES, SCHEMAS
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
@@ -83,9 +83,10 @@ def analyze(
     reporter: Reporter,
 ) -> list[str]:
     """Compute the tables that are missing or stale, and return their names."""
-    if unknown := [table for table in only or () if table not in SCHEMAS]:
-        raise UsageError(f"There is no analysis {unknown[0]!r}. Choose from {', '.join(SCHEMAS)}.")
-    wanted = set(only or SCHEMAS)
+    known = (*BATTERY, *PATCH_SUMMARIES)
+    if unknown := [table for table in only or () if table not in known]:
+        raise UsageError(f"There is no analysis {unknown[0]!r}. Choose from {', '.join(known)}.")
+    wanted = set(only or known)
     if "patching" not in result_tables(folder):
         if only and wanted.intersection(PATCH_SUMMARIES):
             raise NotFoundError(f"Experiment {folder.name!r} has no patches yet. Run `fcdb patch`.")

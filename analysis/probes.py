@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
@@ -11,7 +11,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from fcdb.analysis.folds import HELD_ASIDE, PAIR, folds_of, make_folds
+from fcdb.analysis.folds import HELD_ASIDE, folds_of, has_label, make_folds, probed_runs, row_labels
 from fcdb.analysis.statistics import Array, auroc
 from fcdb.analysis.vectors import require
 from fcdb.errors import UsageError
@@ -24,15 +24,17 @@ _WORD = r"\w+|[^\w\s]"
 
 @dataclass(frozen=True)
 class Rows:
-    """Each query's correct row and then its incorrect row, with their folds."""
+    """One row for each probed run, with a query's runs side by side."""
 
     features: Any
     folds: Array
-    """By row."""
+    is_correct: Array
+    has_label: Array
 
-    @property
-    def is_correct(self) -> Array:
-        return np.resize([True, False], len(self.folds))
+    @classmethod
+    def of(cls, features: Any, labels: xr.DataArray, folds: xr.DataArray) -> Self:
+        known = np.repeat(has_label(labels), len(probed_runs(labels)))
+        return cls(features, folds_of(labels, folds).ravel(), row_labels(labels), known)
 
     @property
     def fold_numbers(self) -> list[int]:
@@ -66,12 +68,16 @@ def fit_logistic(features: Any, is_correct: Array, *, scale: bool = True) -> Fit
     return Fit(weights, float(intercept), bool(model.n_iter_[0] < MAX_ITERATIONS))
 
 
-def pair_rows(states: xr.DataArray, folds: xr.DataArray) -> Rows:
-    require(states, dims=["query", "unit"], runs=PAIR)
+def state_rows(states: xr.DataArray, folds: xr.DataArray) -> Rows:
+    require(states, dims=["query", "unit"], runs=probed_runs(states))
     if extra := set(states.dims) - {"query", "run", "unit"}:
         raise UsageError(f"A probe takes one {extra.pop()} at a time. Select it first.")
-    values = states.sel(run=PAIR).transpose("query", "run", "unit").values.astype(np.float64)
-    return Rows(values.reshape(-1, values.shape[-1]), folds_of(states, folds).ravel())
+    values = (
+        states.sel(run=probed_runs(states))
+        .transpose("query", "run", "unit")
+        .values.astype(np.float64)
+    )
+    return Rows.of(values.reshape(-1, values.shape[-1]), states, folds)
 
 
 def per_layer(measure: Callable[[xr.DataArray], xr.Dataset], states: xr.DataArray) -> xr.Dataset:
@@ -91,10 +97,10 @@ def probe(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Data
     probe's `weights`, `intercept` and `mean_difference` direction. Fold -1 holds out nothing.
     By query and run: the `score` of the one probe that did not see the row.
     """
-    folds = make_folds(states) if folds is None else folds
+    folds, runs = make_folds(states) if folds is None else folds, probed_runs(states)
 
     def at_layer(layer: xr.DataArray) -> xr.Dataset:
-        rows = pair_rows(layer, folds)
+        rows = state_rows(layer, folds)
         numbers = [*rows.fold_numbers, HELD_ASIDE]
         scores, by_fold = np.empty(len(rows.folds)), []
         for fold in numbers:
@@ -111,19 +117,19 @@ def probe(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Data
             name: (("fold", "unit")[: 1 + np.ndim(first)], np.array([f[name] for f in by_fold]))
             for name, first in by_fold[0].items()
         }
-        variables["score"] = (("query", "run"), scores.reshape(-1, len(PAIR)))
-        return xr.Dataset(variables, {"fold": numbers, "query": layer["query"].values, "run": PAIR})
+        variables["score"] = (("query", "run"), scores.reshape(-1, len(runs)))
+        return xr.Dataset(variables, {"fold": numbers, "query": layer["query"].values, "run": runs})
 
     return per_layer(at_layer, states)
 
 
 def bag_of_words(answers: xr.DataArray, *, folds: xr.DataArray) -> xr.Dataset:
     """The same probe on word counts of the answers' texts (query, run): what wording gives away."""
-    texts = answers.sel(query=folds["query"], run=PAIR).transpose("query", "run").values.ravel()
-    numbers = folds.transpose("query", "run").sel(run=PAIR).values.ravel()
+    wanted = {"query": folds["query"].values, "run": probed_runs(folds)}
+    texts = answers.sel(wanted).transpose("query", "run").values.ravel()
     counts = CountVectorizer(token_pattern=_WORD).fit_transform(texts)
     # A word that the training rows lack gets no weight, so one vocabulary leaks nothing.
-    rows, by_fold = Rows(csr_array(counts, dtype=np.float64), numbers), []
+    rows, by_fold = Rows.of(csr_array(counts, dtype=np.float64), folds, folds), []
     for fold in rows.fold_numbers:
         train = rows.training(fold)
         fit = fit_logistic(rows.features[train], rows.is_correct[train], scale=False)
@@ -135,7 +141,10 @@ def bag_of_words(answers: xr.DataArray, *, folds: xr.DataArray) -> xr.Dataset:
 def _figures(rows: Rows, scores: Array, fold: int) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     held_out = (rows.folds == fold) & (fold != HELD_ASIDE)
-    for prefix, tested in (("", held_out), ("neutral_", rows.folds == HELD_ASIDE)):
+    for prefix, tested in (
+        ("", held_out),
+        ("neutral_", (rows.folds == HELD_ASIDE) & rows.has_label),
+    ):
         score, truth = scores[tested], rows.is_correct[tested]
         figures[f"{prefix}accuracy"] = np.mean((score > 0) == truth) if tested.any() else np.nan
         figures[f"{prefix}auroc"] = auroc(score[truth], score[~truth])

@@ -187,3 +187,22 @@ def auroc(positive: Array, negative: Array) -> float:
         ordered, positive, "right"
     )
     return float(beaten.mean() / (2 * len(negative)))
+
+
+def weighted_auroc(scores: Array, is_positive: Array, weights: Array) -> Array:
+    """The AUROC under each row of `weights` (resample, row). NaN if a class gets no weight."""
+    positive, negative = scores[is_positive], scores[~is_positive]
+    order, for_positive = np.argsort(negative), weights[:, is_positive]
+    below = np.pad(np.cumsum(weights[:, ~is_positive][:, order], axis=1), ((0, 0), (1, 0)))
+    beaten = sum(below[:, np.searchsorted(negative[order], positive, s)] for s in ("left", "right"))
+    with np.errstate(invalid="ignore"):
+        return np.asarray((for_positive * beaten).sum(1) / (2 * for_positive.sum(1) * below[:, -1]))
+
+
+def auroc_interval(scores: Array, is_positive: Array, groups: Array) -> dict[str, float]:
+    """An AUROC with its 95% interval, from resampling the rows' groups."""
+    n_groups = groups.max() + 1
+    batches = resampling_weights(n_groups)
+    resampled = np.concatenate([weighted_auroc(scores, is_positive, w[:, groups]) for w in batches])
+    low, high = percentile_interval(resampled[:, None], np.array([n_groups]))[:, 0].tolist()
+    return {"auroc": auroc(scores[is_positive], scores[~is_positive]), "low": low, "high": high}

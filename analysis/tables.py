@@ -24,6 +24,7 @@ SCHEMAS = {
             deep_mass surface_mass deep_share""",
         "controls": f"""query_id:text {_LAYER} pull_correct pull_incorrect asymmetry
             control_cos_correct control_cos_incorrect cos_asymmetry""",
+        "responses": "query_id:text logprob",
         "probes": f"""{_PROBE} fold:int accuracy auroc neutral_accuracy neutral_auroc
             n_train:int n_test:int converged:bool headline:bool""",
         "probe_scores": f"query_id:text run:text {_PROBE} fold:int score",
@@ -39,6 +40,8 @@ SCHEMAS = {
             statistic p p_fdr p_fwer superiority rank_biserial n1:int n2:int""",
         "verdicts": """measure:text subset:text verdict:text asymmetry low high mean_correct
             mean_incorrect n_queries:int imbalance unbalanced:bool""",
+        "cross_transfer": f"""train_experiment:text readout:text {_LAYER} auroc low high
+            n_correct:int n_incorrect:int n_shared:int baseline_auroc baseline_low baseline_high""",
         "patch_curves": f"{_PATCH} {_LAYER} head:int position:int {_RECOVERY}",
         "patch_bands": f"{_PATCH} band:text {_RECOVERY}",
         "patch_tests": f"""sweep:text variant:text readout:text {_LAYER} head:int
@@ -46,7 +49,7 @@ SCHEMAS = {
     }.items()
 }
 PATCH_SUMMARIES = ("patch_curves", "patch_bands", "patch_tests")
-BATTERY = tuple(table for table in SCHEMAS if table not in PATCH_SUMMARIES)
+BATTERY = tuple(table for table in SCHEMAS if table not in (*PATCH_SUMMARIES, "cross_transfer"))
 
 
 def to_rows(measures: xr.Dataset, dims: Sequence[str]) -> pd.DataFrame:

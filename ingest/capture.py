@@ -15,7 +15,16 @@ from fcdb.errors import NonFiniteError
 from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.hardware import pass_cost
 from fcdb.ingest.kernels import faster_linear
-from fcdb.store.layout import ATTENTION, HIDDEN, READOUT, Extent, Floats, Variable
+from fcdb.store.layout import (
+    ATTENTION,
+    HIDDEN,
+    READOUT,
+    Extent,
+    Floats,
+    Indices,
+    Variable,
+    attention_row_starts,
+)
 
 Method = Literal["shared-stem", "plain"]
 Captured = dict[Variable, Floats]
@@ -29,7 +38,8 @@ class Stretch:
     """The whole run, from position 0."""
     first: int
     token_start: int
-    pair_start: int
+    pair_starts: Indices
+    """For each of its tokens, where its attention goes, or -1."""
     tails: list["Stretch"] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -106,12 +116,12 @@ def capture(
 def _stems(runs: Sequence[dict[str, Any]], start: Extent) -> list[Stretch]:
     stems: dict[int, Stretch] = {}
     for run in runs:
-        ids, n_stem = run["token_ids"], run["n_stem"]
-        places = (run["stem_start"] - start.token, run["stem_pair_start"] - start.pair)
-        stem = stems.setdefault(places[0], Stretch(ids[:n_stem], 0, *places))
+        ids, n_stem, pairs = run["token_ids"], run["n_stem"], attention_row_starts(run)
+        pairs[pairs >= 0] -= start.pair
+        token = run["stem_start"] - start.token
+        stem = stems.setdefault(token, Stretch(ids[:n_stem], 0, token, pairs[:n_stem]))
         if len(ids) > n_stem:
-            places = (run["tail_start"] - start.token, run["tail_pair_start"] - start.pair)
-            stem.tails.append(Stretch(ids, n_stem, *places))
+            stem.tails.append(Stretch(ids, n_stem, run["tail_start"] - start.token, pairs[n_stem:]))
     return list(stems.values())
 
 
@@ -186,12 +196,11 @@ class _Recorder:
         rows, columns, tokens = map(self.tensor, (row, column, token))
 
         # One entry per stored weight: a token at position p has p + 1 of them.
-        owner = np.repeat(np.arange(len(row)), position + 1)
-        before = np.cumsum(position + 1) - (position + 1)
-        source = np.arange(len(owner)) - before[owner]
-        first_token = np.cumsum(lengths) - lengths
-        shift = np.array([stretch.pair_start for stretch in stretches]) - before[first_token]
-        pair = np.arange(len(owner)) + shift[row[owner]]
+        starts = np.concatenate([stretch.pair_starts for stretch in stretches])
+        counts = np.where(starts >= 0, position + 1, 0)
+        owner = np.repeat(np.arange(len(row)), counts)
+        source = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+        pair = starts[owner] + source
 
         @cache
         def pair_indices(n_columns: int, n_keys: int) -> tuple[Tensor, Tensor]:
@@ -204,6 +213,8 @@ class _Recorder:
             self.hidden[layer].index_copy_(0, tokens, states[rows, columns].to(self.hidden))
 
         def on_attention(nth: int, weights: Tensor) -> None:
+            if not len(pair):
+                return
             taken, stored = pair_indices(*weights.shape[2:])
             by_head = weights.transpose(0, 1).flatten(1).index_select(1, taken)
             self.attention[nth].index_copy_(1, stored, by_head.to(self.attention))

@@ -35,7 +35,7 @@ class ControlSampler:
         """The same token whichever answer is labelled correct, and whatever else is in the set."""
         query = encoded.query
         answers = sorted(encoded.first_token(run) or 0 for run in ("correct", "incorrect"))
-        texts = (query.prompt, query.correct, query.incorrect, query.contrast_prompt or "")
+        texts = (query.prompt, *query.answers, query.contrast_prompt or "")
         text = "\n".join(texts).lower()
         near = {token for answer in answers for token in self._neighbours(answer, answers, text)}
         candidates = np.array(sorted(near))

@@ -7,6 +7,7 @@ from fcdb.errors import UsageError
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Bos = Literal["auto", "yes", "no"]
+Attention = Literal["all", "readout", "none"]
 PLACEHOLDER = "{prompt}"
 
 
@@ -20,14 +21,15 @@ class IngestOptions:
     template: str = "raw"
     join: str | None = None
     control: bool = True
+    attention: Attention = "all"
     seed: int = 0
     revision: str | None = None
     trust_remote_code: bool = False
     partition_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        for option, choices in (("dtype", get_args(Dtype)), ("bos", get_args(Bos))):
-            if (value := getattr(self, option)) not in choices:
+        for option, kind in (("dtype", Dtype), ("bos", Bos), ("attention", Attention)):
+            if (value := getattr(self, option)) not in (choices := get_args(kind)):
                 raise UsageError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
         for option in ("limit", "partition_tokens"):
             if (value := getattr(self, option)) is not None and value < 1:

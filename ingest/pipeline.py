@@ -22,7 +22,7 @@ from fcdb.ingest.prompting import vocabulary_texts
 from fcdb.ingest.selfcheck import TOLERANCES, check_shared_stem
 from fcdb.ingest.source import LoadedModel, ModelSource, SavedModel
 from fcdb.ingest.writer import background_writer
-from fcdb.queries import Query
+from fcdb.queries import QuerySet
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import LENSES, ExperimentFolder
 from fcdb.store.layout import Partition
@@ -32,21 +32,15 @@ from fcdb.store.tables import RUN_SCALARS
 from fcdb.terminal import Reporter
 
 
-def prepare(
-    root: Path,
-    model: Any,
-    tokenizer: Any,
-    queries: list[Query],
-    query_file: Path | None,
-    options: IngestOptions,
-) -> Plan:
-    source: ModelSource
+def find_model(model: Any, tokenizer: Any, options: IngestOptions) -> ModelSource:
     if isinstance(model, str | PathLike):
-        source = SavedModel(str(model), options.revision, options.trust_remote_code, tokenizer)
-    else:
-        source = LoadedModel(model, tokenizer)
-    name = default_name(source.name, query_file) if options.name is None else options.name
-    return make_plan(ExperimentFolder(root, name), source, queries[: options.limit], options)
+        return SavedModel(str(model), options.revision, options.trust_remote_code, tokenizer)
+    return model if isinstance(model, ModelSource) else LoadedModel(model, tokenizer)
+
+
+def prepare(root: Path, source: ModelSource, query_set: QuerySet, options: IngestOptions) -> Plan:
+    name = default_name(source.name, query_set.stem) if options.name is None else options.name
+    return make_plan(ExperimentFolder(root, name), source, query_set, options)
 
 
 def execute(plan: Plan, reporter: Reporter) -> None:
@@ -54,7 +48,7 @@ def execute(plan: Plan, reporter: Reporter) -> None:
     if not plan.work and not plan.new_queries and plan.folder.lens_folder.exists():
         reporter.say("Everything is stored already.")
         return
-    plan.require_disk_space()
+    plan.require_room()
     try:
         with plan.folder.lock():
             plan.require_current()
@@ -85,7 +79,7 @@ def _run(plan: Plan, model: Any, reporter: Reporter) -> None:
     if plan.options.control:
         _draw_controls(plan, model, vocabulary)
     batching = default_batching(anatomy, plan.tilings["token"].shard, source.context_length)
-    verdict = check_shared_stem(anatomy, usable, batching, dtype)
+    verdict = check_shared_stem(anatomy, usable, batching, plan.options)
     reporter.say(f"{'Method':<13} {verdict.method}: {verdict.explanation}")
 
     if not folder.exists():
@@ -119,7 +113,7 @@ def _draw_controls(plan: Plan, model: Any, vocabulary: list[str]) -> None:
 def _manifest(plan: Plan, anatomy: Anatomy, lens: Lens) -> Manifest:
     return Manifest(
         model=plan.source.name,
-        settings=settings_of(plan.source, plan.options, plan.prompter),
+        settings=settings_of(plan.source, plan.options, plan.prompter, plan.queries[0].query.kind),
         shape=anatomy.shape,
         tilings=plan.tilings,
         frame=plan.prompter.frame,

@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import reduce
-from pathlib import Path
 from shlex import quote
+
+import torch
 
 from fcdb.errors import ModelError, QuerySetError, SettingsMismatchError, StoreError
 from fcdb.ingest.aliases import short_name
+from fcdb.ingest.hardware import weight_budget
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan_tables import stored_name
 from fcdb.ingest.planning import (
@@ -20,7 +22,7 @@ from fcdb.ingest.planning import (
 from fcdb.ingest.prompting import Prompter, template_frame
 from fcdb.ingest.runs import EncodedQuery, encode_query
 from fcdb.ingest.source import ModelSource
-from fcdb.queries import Query
+from fcdb.queries import Query, QuerySet
 from fcdb.queries.schema import report_faults
 from fcdb.store.files import free_bytes
 from fcdb.store.folder import ExperimentFolder
@@ -31,12 +33,14 @@ from fcdb.terminal import human_size
 
 # Room for the tables, the results and the rounding up of chunks.
 DISK_MARGIN = 1.05
+MAX_RUN_TOKENS = 32_768
 
 
 @dataclass(frozen=True)
 class Plan:
     folder: ExperimentFolder
     source: ModelSource
+    mapping: str
     options: IngestOptions
     prompter: Prompter
     tilings: dict[str, Tiling]
@@ -71,13 +75,20 @@ class Plan:
                 "Run the command again."
             )
 
-    def require_disk_space(self) -> None:
+    def require_room(self) -> None:
         needed, free = self.n_bytes * DISK_MARGIN, free_bytes(self.folder.root)
         if needed > free:
             raise StoreError(
                 f"This ingest needs {human_size(needed)}, but the disk that holds "
                 f"{self.folder.root} has {human_size(free)} free. Free some space, put --db on "
-                "another disk, or take fewer queries with --limit."
+                "another disk, take fewer queries with --limit, or keep less with --attention."
+            )
+        shape, room = self.source.expected_shape, weight_budget(torch.device("cpu"))
+        largest = max((planned_bytes(shape, part.size, "float32") for part in self.work), default=0)
+        if 2 * largest > room:
+            raise StoreError(
+                f"The longest query's activations take {human_size(largest)}, too much for this "
+                "machine's memory. Use --attention readout or none, or shorten it."
             )
 
     def __str__(self) -> str:
@@ -91,6 +102,7 @@ class Plan:
             "Model": f"{self.source.name}: {shape.n_layers} blocks, {shape.n_units} units, "
             f"{shape.n_heads} heads",
             "Precision": f"{precision}, on {device}",
+            "Columns": self.mapping,
             "Queries": f"{len(self.queries):,}, of which {len(self.new_queries):,} are new",
             "To compute": f"{self.size.token:,} tokens, in {len(self.work):,} partition(s)",
             "Planned size": f"{human_size(self.n_bytes)} before compression, "
@@ -116,17 +128,19 @@ class Plan:
         return notes
 
 
-def default_name(model: str, query_file: Path | None) -> str:
+def default_name(model: str, stem: str | None) -> str:
     """The model's short name, followed by the query file's.
 
-    >>> default_name("openai-community/gpt2", Path("data/My facts.csv"))
+    >>> default_name("openai-community/gpt2", "My facts")
     'gpt2-my-facts'
     """
-    name = short_name(model) + ("" if query_file is None else f"-{query_file.stem.lower()}")
+    name = short_name(model) + ("" if stem is None else f"-{stem.lower()}")
     return re.sub(r"[^a-z0-9_.+]+", "-", name).strip("-.+")[:100] or "experiment"
 
 
-def settings_of(source: ModelSource, options: IngestOptions, prompter: Prompter) -> Settings:
+def settings_of(
+    source: ModelSource, options: IngestOptions, prompter: Prompter, kind: str
+) -> Settings:
     return Settings(
         revision=source.revision,
         tokenizer=source.tokenizer_digest,
@@ -136,30 +150,36 @@ def settings_of(source: ModelSource, options: IngestOptions, prompter: Prompter)
         join=options.join,
         control=options.control,
         seed=options.seed,
+        kind=kind,
+        attention=options.attention,
     )
 
 
+def prompter_for(folder: ExperimentFolder, source: ModelSource, options: IngestOptions) -> Prompter:
+    # Some chat templates print today's date, so an experiment keeps its first rendering.
+    if folder.exists() and folder.manifest.settings.template == options.template:
+        frame = folder.manifest.frame
+    else:
+        frame = template_frame(source.tokenizer, options.template)
+    return Prompter.create(source.tokenizer, source.config, options, frame)
+
+
 def make_plan(
-    folder: ExperimentFolder, source: ModelSource, queries: list[Query], options: IngestOptions
+    folder: ExperimentFolder, source: ModelSource, query_set: QuerySet, options: IngestOptions
 ) -> Plan:
     """Tokenise the queries and fit them to what `folder` holds. Nothing is written."""
+    queries, kind = query_set.queries[: options.limit], query_set.queries[0].kind
+    options = replace(options, control=options.control and kind == "pairs")
     source.placement(options.dtype, options.device)
     made_from = _progress(folder)
     stored = folder.manifest if folder.exists() else None
     if stored is None and folder.path.exists():
         raise StoreError(f"{folder.path} exists, but is not an experiment. Choose another --name.")
-    # Some chat templates print today's date, so an experiment keeps its first rendering.
-    same_template = stored is not None and stored.settings.template == options.template
-    frame = (
-        stored.frame
-        if stored and same_template
-        else template_frame(source.tokenizer, options.template)
-    )
-    prompter = Prompter.create(source.tokenizer, source.config, options, frame)
+    prompter = prompter_for(folder, source, options)
     if stored:
-        _require_same_settings(folder, source, settings_of(source, options, prompter))
+        _require_same_settings(folder, source, settings_of(source, options, prompter, kind))
     encoded = [encode_query(query, prompter, control=options.control) for query in queries]
-    _require_usable(encoded, source)
+    require_usable(encoded, source)
 
     shape = source.expected_shape
     tokens = options.partition_tokens or default_partition_tokens(shape)
@@ -169,12 +189,15 @@ def make_plan(
     return Plan(
         folder=folder,
         source=source,
+        mapping=query_set.mapping,
         options=options,
         prompter=prompter,
         tilings=tilings,
         queries=encoded,
         new_queries=new,
-        new_partitions=plan_partitions(new, tilings, earlier[-1] if earlier else None),
+        new_partitions=plan_partitions(
+            new, tilings, earlier[-1] if earlier else None, options.attention
+        ),
         unfinished=_unfinished(folder, earlier, queries) if stored else [],
         made_from=made_from,
     )
@@ -217,11 +240,13 @@ def _require_same_settings(folder: ExperimentFolder, source: ModelSource, asked:
     )
 
 
-def _require_usable(encoded: list[EncodedQuery], source: ModelSource) -> None:
-    limit = source.context_length
-    if limit and (long := [q for q in encoded if q.longest_run > limit]):
+def require_usable(encoded: list[EncodedQuery], source: ModelSource) -> None:
+    limit = min(source.context_length or MAX_RUN_TOKENS, MAX_RUN_TOKENS)
+    if long := [q for q in encoded if q.longest_run > limit]:
         faults = [f"query {q.query.id!r} is too long: {q.longest_run:,} tokens" for q in long]
-        remedy = f"{source.name} reads at most {limit:,} tokens. Shorten or remove these queries."
+        remedy = (
+            f"fcdb can give this model at most {limit:,} tokens. Shorten or remove these queries."
+        )
         raise report_faults("The query set", faults, remedy)
     if not any(q.branchings for q in encoded):
         raise QuerySetError(

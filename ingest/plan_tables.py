@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from fcdb.ingest.planning import PlannedPartition, place_runs
 from fcdb.ingest.runs import SEGMENTS, SPANS, EncodedQuery
-from fcdb.queries.schema import COLUMNS
 from fcdb.store.tables import QUERIES, RUNS, table_writer, write_table
 
 RUNS_PER_ROW_GROUP = 2048
@@ -51,12 +50,15 @@ def write_plan_part(
 
 
 def _query_row(encoded: EncodedQuery, vocabulary: list[str]) -> dict[str, Any]:
-    row = {name: getattr(encoded.query, name) for name in COLUMNS}
+    query = encoded.query
+    row = {name: getattr(query, name) for name in query.__slots__ if name in QUERIES.names}
     for run in ("correct", "incorrect", "control"):
         row[f"{run}_token_id"] = token_id = encoded.first_token(run)
         row[f"{run}_token"] = None if token_id is None else vocabulary[token_id]
     return row | {
         "query_id": encoded.query.id,
+        "query_group": query.group,
+        "statement": query.prompt if query.kind == "statements" else None,
         "status": encoded.status,
         "missing_keywords": encoded.missing_keywords,
         "query_hash": encoded.digest,
@@ -64,7 +66,7 @@ def _query_row(encoded: EncodedQuery, vocabulary: list[str]) -> dict[str, Any]:
 
 
 def _run_rows(entry: PlannedPartition, vocabulary: list[str]) -> list[dict[str, Any]]:
-    rows, _ = place_runs(entry.queries, entry.partition.start)
+    rows, _ = place_runs(entry.queries, entry.partition.start, entry.attention)
     marks = (
         np.concatenate([branching.stem, tail]).T.tolist()
         for encoded in entry.queries

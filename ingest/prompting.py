@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, Self
 
 from fcdb.errors import UsageError
 from fcdb.ingest.options import PLACEHOLDER, IngestOptions
+from fcdb.queries.schema import Range
 
-Range = tuple[int, int]
 _FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
-_CURLY_APOSTROPHE = "\N{RIGHT SINGLE QUOTATION MARK}"
 
 
 class Token(NamedTuple):
@@ -69,12 +68,16 @@ class Prompter:
         marked = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         return cls(tokenizer, frame, bos_id, options.join, frozenset(marked))
 
+    def joint(self, prompt: str) -> str:
+        """What goes before the answer."""
+        default = "" if (prompt + self.frame[1])[-1].isspace() else " "
+        return default if self.join is None else self.join
+
     def tokens(self, prompt: str, answer: str) -> list[Token]:
         """Tokenise the whole string, since an answer alone splits differently."""
         before, after = self.frame
         question = before + prompt + after
-        default_join = "" if question[-1].isspace() else " "
-        text = question + (default_join if self.join is None else self.join) + answer
+        text = question + self.joint(prompt) + answer if answer else question
         users = [(len(before), len(before) + len(prompt)), (len(text) - len(answer), len(text))]
         tokens = self._encode(text, 0, len(text), literal=False)
         if any(token.id in self.special_ids and overlaps(token, users) for token in tokens):
@@ -106,18 +109,6 @@ class Prompter:
 
 def overlaps(token: Token, ranges: list[Range]) -> bool:
     return any(token.start < stop and start < token.stop for start, stop in ranges)
-
-
-def find_keyword(keyword: str, prompt: str) -> list[Range]:
-    """Every occurrence as whole words, in any letter case.
-
-    >>> find_keyword("car", "Car or cart? The car.")
-    [(0, 3), (17, 20)]
-    """
-    words = r"\s+".join(map(re.escape, keyword.replace(_CURLY_APOSTROPHE, "'").split()))
-    pattern = rf"(?<!\w){words}(?!\w)"
-    straight = prompt.replace(_CURLY_APOSTROPHE, "'")
-    return [match.span() for match in re.finditer(pattern, straight, re.IGNORECASE)]
 
 
 def vocabulary_texts(tokenizer: Any, n_vocab: int) -> list[str]:

@@ -8,14 +8,16 @@ from itertools import takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from fcdb.ingest.prompting import Prompter, Token, find_keyword, overlaps
+from fcdb.ingest.prompting import Prompter, overlaps
 from fcdb.queries import Query
+from fcdb.queries.schema import Range, find_keyword
 from fcdb.store.tables import OK
 
-SEGMENTS = ("template", "prompt", "answer", "control")
+SEGMENTS = ("template", "prompt", "answer", "control", "response")
 SPANS = (None, "deep", "surface")
 PREFIX_STATUS = "one answer is a token prefix of the other"
 NO_STEM_STATUS = "the two texts share no first token"
+NO_RESPONSE_STATUS = "the model generated nothing"
 
 # One row per token: its id, its place in SEGMENTS and its place in SPANS.
 Marked = NDArray[np.int32]
@@ -28,6 +30,8 @@ class Branching:
 
     stem: Marked
     tails: dict[str, Marked]
+    read_at: int | None = None
+    """The `answer` readout's position, where that is not the first after the stem."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,52 +56,79 @@ class EncodedQuery:
 
 def encode_query(query: Query, prompter: Prompter, *, control: bool) -> EncodedQuery:
     """The query's runs. The control token is left as 0, to be drawn once the model is loaded."""
-    correct, incorrect, n_stem = _both_texts(query, query.prompt, prompter)
-    branchings = []
-    if n_stem == min(len(correct), len(incorrect)):
-        status = PREFIX_STATUS
+    if query.kind == "pairs":
+        status, branchings, texts = _pair(query, prompter, control)
     else:
-        status = OK if n_stem else NO_STEM_STATUS
-        tails = {"query": _NONE, "correct": correct[n_stem:], "incorrect": incorrect[n_stem:]}
-        if control:
-            tails["control"] = np.array([[0, SEGMENTS.index("control"), 0]], np.int32)
-        branchings.append(Branching(correct[:n_stem], tails))
-    if query.contrast_prompt is not None:
-        contrast, _, n_shared = _both_texts(query, query.contrast_prompt, prompter)
-        branchings.append(Branching(contrast[:n_shared], {"contrast": _NONE}))
-        status = NO_STEM_STATUS if status == OK and not n_shared else status
-
+        status, branchings, texts = _single(query, prompter)
     keywords = (*query.deep_keywords, *query.surface_keywords)
     missing = tuple(word for word in keywords if not find_keyword(word, query.prompt))
-    extras = {name: value for name, value in query.extras.items() if value is not None}
-    described = [getattr(query, name) for name in query.__slots__ if name != "extras"]
-    digest = hashlib.sha256(json.dumps([described, extras], sort_keys=True, default=str).encode())
-    digest.update(json.dumps([correct[:, 0].tolist(), incorrect[:, 0].tolist()]).encode())
+    given = {name: getattr(query, name) for name in query.__slots__ if name != "extras"}
+    # Without the empty cells, so that a new field or column leaves older digests as they were.
+    cells = [
+        {k: v for k, v in part.items() if v not in (None, ())} for part in (given, query.extras)
+    ]
+    described = [cells, [text[:, 0].tolist() for text in texts]]
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
     kept = tuple(branchings) if status == OK else ()
     return EncodedQuery(query, status, kept, missing, digest.hexdigest()[:16])
 
 
+_Encoding = tuple[str, list[Branching], list[Marked]]
+
+
+def _pair(query: Query, prompter: Prompter, control: bool) -> _Encoding:
+    correct, incorrect, n_stem = _both_texts(query, query.prompt, prompter)
+    status = PREFIX_STATUS if n_stem == min(len(correct), len(incorrect)) else OK
+    tails = {"query": _NONE, "correct": correct[n_stem:], "incorrect": incorrect[n_stem:]}
+    if control:
+        tails["control"] = np.array([[0, SEGMENTS.index("control"), 0]], np.int32)
+    branchings = [Branching(correct[:n_stem], tails)]
+    if query.contrast_prompt is not None:
+        contrast, _, n_shared = _both_texts(query, query.contrast_prompt, prompter)
+        branchings.append(Branching(contrast[:n_shared], {"contrast": _NONE}))
+    has_stems = all(len(branching.stem) for branching in branchings)
+    return status if has_stems else NO_STEM_STATUS, branchings, [correct, incorrect]
+
+
+def _single(query: Query, prompter: Prompter) -> _Encoding:
+    """A statement is read at its own last token, and a response at its answer's first."""
+    text = _marked(query, query.prompt, query.response or "", prompter, query.answer_span or (0, 0))
+    if query.response is not None and not query.response.strip():
+        return NO_RESPONSE_STATUS, [], [text]
+    segments = np.array(SEGMENTS)[text[:, 1]]
+    wanted = np.flatnonzero(segments == ("prompt" if query.response is None else "answer"))
+    read_at = wanted[-1 if query.response is None else 0] if len(wanted) else len(text) - 1
+    return OK, [Branching(text, {"statement": _NONE}, int(read_at))], [text]
+
+
 def _both_texts(query: Query, prompt: str, prompter: Prompter) -> tuple[Marked, Marked, int]:
     """The prompt with each answer, and how many tokens the two share."""
+    correct, incorrect = (_marked(query, prompt, answer, prompter) for answer in query.answers)
+    pairs = zip(correct[:, 0], incorrect[:, 0], strict=False)
+    return correct, incorrect, sum(1 for _ in takewhile(lambda ids: ids[0] == ids[1], pairs))
+
+
+def _marked(
+    query: Query, prompt: str, ending: str, prompter: Prompter, answer: Range | None = None
+) -> Marked:
+    """The whole of `ending` is the answer, unless `answer` says which part of it is."""
     deep = [place for word in query.deep_keywords for place in find_keyword(word, prompt)]
     surface = [place for word in query.surface_keywords for place in find_keyword(word, prompt)]
     question_end = len(prompt) + len(prompter.frame[1])
-
-    def mark(token: Token) -> tuple[int, int, int]:
+    origin = question_end + len(prompter.joint(prompt))
+    marks = []
+    for token in prompter.tokens(prompt, ending):
+        segment, span = "prompt", None
         if token.stop > question_end:
-            return token.id, SEGMENTS.index("answer"), 0
-        if not overlaps(token, [(0, len(prompt))]):
-            # Some tokenizers give a token of bare spaces no characters.
-            inside = token.start == token.stop and 0 < token.start <= len(prompt)
-            return token.id, SEGMENTS.index("prompt" if inside else "template"), 0
-        span = "deep" if overlaps(token, deep) else "surface" if overlaps(token, surface) else None
-        return token.id, SEGMENTS.index("prompt"), SPANS.index(span)
-
-    correct, incorrect = (
-        np.array([mark(token) for token in prompter.tokens(prompt, answer)], np.int32)
-        for answer in (query.correct, query.incorrect)
-    )
-    shared = takewhile(
-        lambda ids: ids[0] == ids[1], zip(correct[:, 0], incorrect[:, 0], strict=False)
-    )
-    return correct, incorrect, sum(1 for _ in shared)
+            is_answer = answer is None or overlaps(
+                token, [(origin + answer[0], origin + answer[1])]
+            )
+            segment = "answer" if is_answer and answer != (0, 0) else "response"
+        elif overlaps(token, [(0, len(prompt))]):
+            span = (
+                "deep" if overlaps(token, deep) else "surface" if overlaps(token, surface) else None
+            )
+        elif not 0 < token.start == token.stop <= len(prompt):  # Bare spaces may cover nothing.
+            segment = "template"
+        marks.append((token.id, SEGMENTS.index(segment), SPANS.index(span)))
+    return np.array(marks, np.int32).reshape(-1, 3)

@@ -9,6 +9,7 @@ from fcdb.errors import NonFiniteError
 from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.capture import Batching, Captured, Method, capture
 from fcdb.ingest.hardware import is_out_of_memory
+from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.planning import place_runs
 from fcdb.ingest.runs import EncodedQuery
 from fcdb.store.layout import ATTENTION, HIDDEN, Extent, Floats
@@ -31,17 +32,19 @@ class Verdict:
 
 
 def check_shared_stem(
-    anatomy: Anatomy, queries: Sequence[EncodedQuery], batching: Batching, dtype: str
+    anatomy: Anatomy, queries: Sequence[EncodedQuery], batching: Batching, options: IngestOptions
 ) -> Verdict:
     """Try both methods on the longest and the shortest query, padded into one batch."""
     longest = max(queries, key=lambda encoded: encoded.longest_run)
     shortest = min(queries, key=lambda encoded: len(encoded.branchings[0].stem))
-    runs, size = place_runs([longest] if longest is shortest else [longest, shortest], Extent())
+    runs, size = place_runs(
+        [longest] if longest is shortest else [longest, shortest], Extent(), options.attention
+    )
     plain = capture(anatomy, runs, Extent(), size, "plain", batching)
     last_states = plain[HIDDEN][-1, -4:]
     # Other queries may round worse than these two, so the quicker setting must pass with room.
-    quick = replace(batching, faster_linear=True), TOLERANCES[dtype] / 5
-    steady = replace(batching, min_width=STEADY_WIDTH), TOLERANCES[dtype]
+    quick = replace(batching, faster_linear=True), TOLERANCES[options.dtype] / 5
+    steady = replace(batching, min_width=STEADY_WIDTH), TOLERANCES[options.dtype]
     for candidate, allowed in (quick, steady):
         together = replace(candidate, max_padding=batching.max_tokens)
         try:
@@ -50,7 +53,7 @@ def check_shared_stem(
             if is_out_of_memory(fault) and longest is not shortest:
                 # Padding is then untested, so batches get none.
                 return check_shared_stem(
-                    anatomy, [longest], replace(batching, max_padding=0), dtype
+                    anatomy, [longest], replace(batching, max_padding=0), options
                 )
             finding = f"sharing the stem fails in this model ({type(fault).__name__})"
             break
@@ -65,4 +68,4 @@ def largest_error(got: Captured, expected: Captured) -> float:
     """The worst state's error relative to its length, or the worst attention weight's error."""
     lengths = np.linalg.norm(expected[HIDDEN], axis=-1).clip(1e-30)
     states = np.linalg.norm(got[HIDDEN] - expected[HIDDEN], axis=-1) / lengths
-    return float(max(states.max(), np.abs(got[ATTENTION] - expected[ATTENTION]).max()))
+    return float(max(states.max(), np.abs(got[ATTENTION] - expected[ATTENTION]).max(initial=0)))

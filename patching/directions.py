@@ -6,16 +6,14 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from fcdb.errors import UsageError
 from fcdb.patching.sweeps import RANDOM
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.lens import Values
-from fcdb.store.results import read_provenance, read_result
+from fcdb.store.probes import HeldOutProbes
 
 STORED = {"probe": "weights", "mean_difference": "mean_difference"}
-_NO_FOLD = -1
 
 
 def seeded(*words: object) -> int:
@@ -50,7 +48,8 @@ class Directions:
         elif self._vector is not None:
             vectors = self._vector
         else:
-            vectors = np.stack(self._held_out(query_id, readout)[STORED[kind]].to_list())
+            assert self._probes is not None
+            vectors = np.stack(self._probes.for_query(query_id, readout)[STORED[kind]].to_list())
         lengths = np.linalg.norm(vectors.astype(np.float64), axis=-1, keepdims=True)
         return np.asarray(vectors / np.where(lengths > 0, lengths, np.nan))
 
@@ -58,27 +57,11 @@ class Directions:
         """The weights of the last layer's probe that never saw this query."""
         if self._probes is None:
             return None
-        return np.asarray(self._held_out(query_id, readout)["weights"].iloc[-1], np.float64)
-
-    def _held_out(self, query_id: str, readout: str) -> pd.DataFrame:
-        assert self._probes is not None
-        folds, directions = self._probes
-        return directions.get_group((readout, folds[query_id]))
+        return np.asarray(self._probes.for_query(query_id, readout)["weights"].iloc[-1], np.float64)
 
     @cached_property
-    def _probes(self) -> tuple[pd.Series, Any] | None:
-        """Each query's fold under the headline scheme, and each fold's directions by layer."""
-        if read_provenance(self._folder, "probes") is None:
-            return None
-        schemes = read_result(self._folder, "probes", ["scheme"], headline=True)["scheme"]
-        if schemes.empty:
-            return None
-        one_row = {"readout": "answer", "run": "correct", "layer": 0, "scheme": schemes.iloc[0]}
-        scores = read_result(self._folder, "probe_scores", ["query_id", "fold"], **one_row)
-        directions = read_result(self._folder, "probe_directions", scheme=schemes.iloc[0])
-        directions = directions.fillna({"fold": _NO_FOLD}).sort_values("layer")
-        folds = scores.set_index("query_id")["fold"].fillna(_NO_FOLD)
-        return folds, directions.groupby(["readout", "fold"])
+    def _probes(self) -> HeldOutProbes | None:
+        return HeldOutProbes.read(self._folder)
 
     def _checked(self, asked: Any) -> Values:
         n_layers, n_units = self._shape.n_layers, self._shape.n_units

@@ -1,169 +1,85 @@
-"""Reading query sets from files and from Python objects."""
+"""Loading a query set from a file or from Python objects."""
 
-import csv
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from fcdb.errors import QuerySetError
-from fcdb.queries.schema import (
-    MAX_TEXT_CHARACTERS,
-    REQUIRED,
-    Query,
-    Row,
-    RowError,
-    column_name,
-    missing_columns,
-    parse_rows,
-)
+from fcdb.errors import UsageError
+from fcdb.queries.formats import JsonNumber, Table, numbered, read_table
+from fcdb.queries.mapping import OWN, candidates, check_map, choose, flattened
+from fcdb.queries.schema import Query, parse_rows
 
 if TYPE_CHECKING:
     import pandas as pd
 
 QuerySource: TypeAlias = "str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]"
 
-SEPARATORS = ",;\t|"
-MAX_LINES_ABOVE_HEADER = 20
+
+@dataclass(frozen=True)
+class QuerySet:
+    queries: list[Query]
+    mapping: str = OWN
+    """How its columns were read."""
+    stem: str | None = None
+    """Its file's name, without the folder or the suffix."""
 
 
 def builtin_queries() -> list[Query]:
     """The 300 model-written queries that ship with fcdb."""
     files = (Path(__file__).parent / "builtin").glob("*.jsonl")
-    return sorted((query for file in files for query in read_file(file)), key=lambda q: q.id)
+    return sorted((q for file in files for q in load_queries(file).queries), key=lambda q: q.id)
 
 
-def load_queries(source: "QuerySource | None") -> list[Query]:
-    """Queries from a file, a DataFrame or a list of dicts. None gives the built-in set."""
+def load_queries(
+    source: "QuerySource | QuerySet | None", map: Mapping[str, str] | None = None
+) -> QuerySet:
+    """From a file, a DataFrame, a Hugging Face Dataset or a list of dicts, or the built-in set.
+
+    `map` names the columns, as in {"prompt": "Question"}, where they are not recognised.
+    """
+    given = dict(map or {})
+    check_map(given)
+    if source is None and given:
+        raise UsageError("--map describes a file of your own. Give that with --queries.")
+    if source is None or isinstance(source, QuerySet):
+        return source or QuerySet(builtin_queries())
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        table = read_table(path, lambda names: bool(candidates(names, given)))
+        name, stem = str(path), path.stem
+    else:
+        table, name, stem = Table(numbered(_records(source))), "The query set", None
+    records = (row for _, row in table.rows if isinstance(row, Mapping))
+    found = (str(column) for row in records for column in flattened(row))
+    columns = list(dict.fromkeys([*table.header, *found]))
+    # If no row could be read, their faults say more than the lack of columns does.
+    column_map = choose(name, columns, given) if columns or not table.rows else None
+    queries = parse_rows(name, table.rows, column_map)
+    (_restore_numbers if table.is_untyped else _restore_json)(queries)
+    return QuerySet(queries, str(column_map), stem)
+
+
+def _records(source: Any) -> Iterable[Any]:
     import pandas as pd
 
-    if source is None:
-        return builtin_queries()
-    if isinstance(source, str | os.PathLike):
-        return read_file(Path(source).expanduser())
-    records: Any = source
-    if isinstance(records, pd.DataFrame):
-        records = records.astype(object).where(records.notna(), None).to_dict("records")
-    rows = ((f"row {number}", _as_row(row)) for number, row in enumerate(records, start=1))
-    return parse_rows("The query set", rows)
-
-
-def read_file(path: Path) -> list[Query]:
-    suffix = path.suffix.lower()
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            if suffix in (".csv", ".tsv"):
-                return _with_csv_numbers(parse_rows(str(path), _csv_rows(file)))
-            if suffix in (".jsonl", ".ndjson"):
-                queries = parse_rows(str(path), _jsonl_rows(file))
-                return [replace(query, extras=_json_value(query.extras)) for query in queries]
-    except UnicodeDecodeError as error:
-        raise QuerySetError(
-            f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
-        ) from error
-    except OSError as error:
-        raise QuerySetError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
-    raise QuerySetError(f"{path} is not a .csv, .tsv or .jsonl file. Save it as one of these.")
-
-
-def _as_row(value: object) -> Mapping[Any, Any] | RowError:
-    if isinstance(value, Mapping):
-        return value
-    return RowError(f"it is a {type(value).__name__}, not an object with named columns")
-
-
-class _JsonNumber(str):
-    """A number as it was written, so that an answer such as 1.50 keeps its zero."""
-
-
-def _jsonl_rows(file: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(file, start=1):
-        if not line.strip():
-            continue
-        try:
-            row = _as_row(
-                json.loads(
-                    line,
-                    parse_int=_JsonNumber,
-                    parse_float=_JsonNumber,
-                    object_pairs_hook=_without_repeats,
-                )
-            )
-        except json.JSONDecodeError as error:
-            row = RowError(f"it is not one whole JSON object ({error.msg}, column {error.colno})")
-        except RowError as fault:
-            row = fault
-        yield f"line {number}", row
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    cells: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in cells:
-            raise RowError(f"it has two columns for {name!r}")
-        cells[name] = value
-    return cells
-
-
-def _find_header(file: TextIO) -> tuple[int, str, list[str]]:
-    """The line number, separator and names of the first line that has fcdb's columns."""
-    closest: list[str] = []
-    for number, line in enumerate(islice(file, MAX_LINES_ABOVE_HEADER + 1), start=1):
-        for separator in SEPARATORS:
-            cells = next(csv.reader([line[:MAX_TEXT_CHARACTERS]], delimiter=separator), [])
-            names = [column_name(cell) for cell in cells]
-            if set(REQUIRED) <= set(names):
-                return number, separator, names
-            named = [name for name in names if name]
-            if len(closest) < 2 and len(named) > len(closest):
-                closest = named
-    raise missing_columns(file.name, closest)
-
-
-def _csv_rows(file: TextIO) -> Iterator[Row]:
-    header_line, separator, names = _find_header(file)
-    reader = csv.reader(file, delimiter=separator, strict=True, skipinitialspace=True)
-    place = f"line {header_line + 1}"
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield place, _csv_row(names, cells)
-            place = f"line {header_line + reader.line_num + 1}"
-    except csv.Error as error:
-        advice = (
-            'close its quotes, write a cell that has quotes as """Hamlet"" is by", '
-            f"and keep each cell under {MAX_TEXT_CHARACTERS:,} characters"
+    if isinstance(source, pd.DataFrame):
+        if source.columns.has_duplicates:
+            raise UsageError("The DataFrame has two columns of one name. Rename or drop one.")
+        return list(source.astype(object).where(source.notna(), None).to_dict("records"))
+    if isinstance(source, Mapping):
+        raise UsageError(
+            f"The queries are a dict, with the keys {', '.join(map(str, source))}. Give a list of "
+            "rows, a DataFrame, or one split of a dataset, such as dataset['train']."
         )
-        yield place, RowError(f"it is not valid CSV ({error}); {advice}")
+    return list(source)
 
 
-def _csv_row(names: list[str], cells: list[str]) -> Mapping[str, str] | RowError:
-    n_named = max(place for place, name in enumerate(names, start=1) if name)
-    if not n_named <= len(cells) <= len(names):
-        return RowError(
-            f"it has {len(cells)} cells, but the header has {len(names)}; "
-            "give every column a cell, and quote text that holds the separator"
-        )
-    if [column_name(cell) for cell in cells] == names:
-        return RowError("it repeats the header")
-    try:
-        return _without_repeats(
-            [
-                (name or f"column{place}", cell)
-                for place, (name, cell) in enumerate(zip(names, cells, strict=False), start=1)
-                if name or cell.strip()
-            ]
-        )
-    except RowError as fault:
-        return fault
-
-
-def _with_csv_numbers(queries: list[Query]) -> list[Query]:
+def _restore_numbers(queries: list[Query]) -> None:
     """Make numbers of those of the user's own columns that hold nothing else."""
     for name in dict.fromkeys(name for query in queries for name in query.extras):
         values: list[Any] = [query.extras.get(name, "").strip() or None for query in queries]
@@ -171,7 +87,6 @@ def _with_csv_numbers(queries: list[Query]) -> list[Query]:
             values = [None if text is None else _plain_number(text) for text in values]
         for query, value in zip(queries, values, strict=True):
             query.extras[name] = value
-    return queries
 
 
 def _plain_number(text: str) -> int | float:
@@ -182,9 +97,14 @@ def _plain_number(text: str) -> int | float:
     return number
 
 
+def _restore_json(queries: list[Query]) -> None:
+    for query in queries:
+        query.extras.update(_json_value(query.extras))
+
+
 def _json_value(cell: Any) -> Any:
     if isinstance(cell, dict):
         return {name: _json_value(value) for name, value in cell.items()}
     if isinstance(cell, list):
         return [_json_value(value) for value in cell]
-    return json.loads(cell) if isinstance(cell, _JsonNumber) else cell
+    return json.loads(cell) if isinstance(cell, JsonNumber) else cell

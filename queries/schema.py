@@ -5,13 +5,12 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from decimal import Decimal
+from typing import Any, Literal
 
 from fcdb.errors import QuerySetError
+from fcdb.queries.mapping import KEYWORD_ROLES, PAIR_ROLES, STATEMENT_ROLES, ColumnMap, plain_name
 
-REQUIRED = ("prompt", "correct", "incorrect")
-KEYWORD_COLUMNS = ("deep_keywords", "surface_keywords")
-COLUMNS = (*REQUIRED, "id", "domain", "category", "contrast_prompt", *KEYWORD_COLUMNS)
 PAPER_CATEGORIES = ("deep", "control", "neutral")
 MAX_TEXT_CHARACTERS = 100_000
 MAX_FAULTS_SHOWN = 10
@@ -20,14 +19,20 @@ MAX_FAULTS_SHOWN = 10
 _OUTER_SPACES = " \t\N{NO-BREAK SPACE}"
 # A comma before a digit is part of a number, as in "$5,000".
 _KEYWORD_SEPARATOR = re.compile(r"[;|\n]|,(?!\d)")
+_TRUE, _FALSE = ("1", "1.0", "true", "yes", "correct"), ("0", "0.0", "false", "no", "incorrect")
+_CURLY_APOSTROPHE = "\N{RIGHT SINGLE QUOTATION MARK}"
+
+Range = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
+    """A prompt with two answers, a statement with a label, or a prompt with a response."""
+
     id: str
     prompt: str
-    correct: str
-    incorrect: str
+    correct: str | None = None
+    incorrect: str | None = None
     domain: str | None = None
     category: str | None = None
     contrast_prompt: str | None = None
@@ -35,34 +40,45 @@ class Query:
     surface_keywords: tuple[str, ...] = ()
     extras: dict[str, Any] = field(default_factory=dict)
     """The user's other columns."""
+    group: str | None = None
+    label: bool | None = None
+    response: str | None = None
+    answer_span: Range | None = None
+    """Where the response gives one of the two answers."""
+
+    @property
+    def kind(self) -> Literal["pairs", "statements", "generated"]:
+        if self.response is not None:
+            return "generated"
+        return "statements" if self.correct is None else "pairs"
+
+    @property
+    def answers(self) -> tuple[str, str]:
+        assert self.correct is not None and self.incorrect is not None
+        return self.correct, self.incorrect
 
 
 class RowError(ValueError):
     """What is wrong with one row."""
 
 
+class NotText(str):
+    """A spreadsheet's date, error or formatted number, which may not be what the user typed."""
+
+
 # Where a row came from, such as "line 7", and its cells or the reason why it has none.
 Row = tuple[str, Mapping[Any, Any] | RowError]
 
 
-def column_name(header: object) -> str:
-    """fcdb's name for one of its own columns, however it was typed. Other names stay.
+def find_keyword(keyword: str, text: str) -> list[Range]:
+    """Every occurrence as whole words, in any letter case.
 
-    >>> [column_name(name) for name in (" Prompt", "Deep Keywords", "query_id", "Year")]
-    ['prompt', 'deep_keywords', 'id', 'Year']
+    >>> find_keyword("car", "Car or cart? The car.")
+    [(0, 3), (17, 20)]
     """
-    name = str(header).strip()
-    plain = re.sub(r"[\s-]+", "_", name.lower())
-    return "id" if plain == "query_id" else plain if plain in COLUMNS else name
-
-
-def missing_columns(source: str, found: Sequence[str]) -> QuerySetError:
-    missing = ", ".join(name for name in REQUIRED if name not in found)
-    listed = ", ".join(repr(name[:40]) for name in found[:30]) or "none"
-    return QuerySetError(
-        f"{source} lacks the columns {missing}. Its columns are: {listed}. "
-        "Name the columns that hold the question and its answers prompt, correct and incorrect."
-    )
+    keyword, text = (part.replace(_CURLY_APOSTROPHE, "'") for part in (keyword, text))
+    words = r"\s+".join(map(re.escape, keyword.split()))
+    return [match.span() for match in re.finditer(rf"(?<!\w){words}(?!\w)", text, re.IGNORECASE)]
 
 
 def report_faults(source: str, faults: Sequence[str], remedy: str) -> QuerySetError:
@@ -72,26 +88,24 @@ def report_faults(source: str, faults: Sequence[str], remedy: str) -> QuerySetEr
     return QuerySetError("\n".join([f"{source} cannot be ingested:", *lines, remedy]))
 
 
-def parse_rows(source: str, rows: Iterable[Row]) -> list[Query]:
+def parse_rows(source: str, rows: Iterable[Row], columns: ColumnMap | None) -> list[Query]:
     """Check every row, and report all the faults together."""
     queries: list[Query] = []
     faults: list[str] = []
-    columns: dict[str, None] = {}
     first_use: dict[str, str] = {}
     for number, (place, row) in enumerate(rows, start=1):
         try:
             if isinstance(row, RowError):
                 raise row
-            cells = _named_cells(row)
-            columns |= dict.fromkeys(cells)
-            query = _parse_row(cells, default_id=f"q{number:03d}")
+            if columns is None:
+                raise RowError("it is empty")
+            cells, extras = columns.split(_plain_cells(row))
+            query = _parse_row(cells, extras, default_id=f"q{number:03d}")
             if first_use.setdefault(query.id, place) != place:
                 raise RowError(f"its id {query.id!r} is also the id of {first_use[query.id]}")
             queries.append(query)
         except RowError as fault:
             faults.append(f"{place}: {fault}")
-    if columns and not columns.keys() >= set(REQUIRED):
-        raise missing_columns(source, list(columns))
     if faults:
         raise report_faults(source, faults, "Correct or remove these rows.")
     if not queries:
@@ -99,46 +113,55 @@ def parse_rows(source: str, rows: Iterable[Row]) -> list[Query]:
     return queries
 
 
-def _named_cells(row: Mapping[Any, Any]) -> dict[str, Any]:
+def _plain_cells(row: Mapping[Any, Any]) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     seen: set[str] = set()
     for header, value in row.items():
-        name = column_name(header)
-        if name.lower() in seen:  # SQL ignores letter case.
+        if (name := plain_name(header)) in seen:
             raise RowError(f"it has two columns for {name!r}")
-        seen.add(name.lower())
+        seen.add(name)
         value = value.tolist() if hasattr(value, "tolist") else value
-        cells[name] = None if isinstance(value, float) and math.isnan(value) else value
+        cells[str(header).strip()] = (
+            None if isinstance(value, float) and math.isnan(value) else value
+        )
     return cells
 
 
-def _parse_row(cells: dict[str, Any], default_id: str) -> Query:
-    texts = {name: _text(name, cells.get(name)) for name in COLUMNS if name not in KEYWORD_COLUMNS}
-    if empty := [name for name in REQUIRED if not texts[name]]:
+def _parse_row(cells: dict[str, Any], extras: dict[str, Any], default_id: str) -> Query:
+    if isinstance(cells.get("label"), bool):
+        cells["label"] = str(cells["label"])
+    keywords = {role: _keywords(role, cells.pop(role, None)) for role in KEYWORD_ROLES}
+    texts = {role: _text(role, value) for role, value in cells.items()}
+    required = STATEMENT_ROLES if "statement" in texts else PAIR_ROLES
+    if empty := [role for role in required if not texts[role]]:
         raise RowError(f"{' and '.join(empty)} {'is' if len(empty) == 1 else 'are'} empty")
-    if texts["correct"] == texts["incorrect"]:
-        raise RowError(f"correct and incorrect are both {texts['correct'][:40]!r}")
-    category = texts["category"]
-    extras = {name: value for name, value in cells.items() if name not in COLUMNS}
+    fields: dict[str, Any] = {role: text for role, text in texts.items() if text}
+    if "statement" in fields:
+        fields["prompt"], fields["label"] = fields.pop("statement"), _label(fields["label"])
+    elif fields["correct"] == fields["incorrect"]:
+        raise RowError(f"correct and incorrect are both {fields['correct'][:40]!r}")
+    if fields.get("category", "").lower() in PAPER_CATEGORIES:
+        fields["category"] = fields["category"].lower()
     _check_unicode("one of its other columns", json.dumps(extras, ensure_ascii=False, default=str))
-    return Query(
-        id=texts["id"] or default_id,
-        prompt=texts["prompt"],
-        correct=texts["correct"],
-        incorrect=texts["incorrect"],
-        domain=texts["domain"] or None,
-        category=category.lower() if category.lower() in PAPER_CATEGORIES else category or None,
-        contrast_prompt=texts["contrast_prompt"] or None,
-        deep_keywords=_keywords("deep_keywords", cells.get("deep_keywords")),
-        surface_keywords=_keywords("surface_keywords", cells.get("surface_keywords")),
-        extras=extras,
-    )
+    fields.setdefault("id", default_id)
+    fields.update(keywords)
+    return Query(**fields, extras=extras)
+
+
+def _label(text: str) -> bool:
+    if text.lower() not in (*_TRUE, *_FALSE):
+        raise RowError(f"its label {text[:40]!r} is not 1 or 0, true or false, or yes or no")
+    return text.lower() in _TRUE
 
 
 def _text(column: str, value: Any) -> str:
     if value is None:
         return ""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if isinstance(value, NotText):
+        raise RowError(
+            f"{column} is the date, error or formatted number {value}; make the cell Text"
+        )
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         raise RowError(f"{column} is a {type(value).__name__}, not text; put it in quotes")
     text = str(value)
     if len(text) > MAX_TEXT_CHARACTERS:

@@ -91,7 +91,8 @@ class Activations:
                 for leftover in (file, *file.parent.glob(f"{file.name}.*.partial")):
                     leftover.unlink(missing_ok=True)
             region = _region(variable, slice(None), slice(start, stop))
-            self._open_for_writing(variable)[region] = values[variable]
+            if files:
+                self._open_for_writing(variable)[region] = values[variable]
             for file in files:
                 sync_up(file, self.path)
                 sizes[file.relative_to(self.path).as_posix()] = file.stat().st_size

@@ -13,10 +13,10 @@ from fcdb.store.layout import (
     ATTENTION,
     HIDDEN,
     READOUT,
+    READOUTS,
     VALUE_BYTES,
     Floats,
     Indices,
-    n_pairs,
     pair_indices,
     token_indices,
 )
@@ -61,18 +61,19 @@ def padded_attention(activations: Activations, runs: Any, places: Indices, block
     return padded
 
 
-def attention_rows(
-    activations: Activations, runs: Any, places: Indices, positions: Indices
-) -> Floats:
-    """(..., block, head, source): the weights of the token at each of `positions`."""
-    places = np.broadcast_to(places, positions.shape)
-    indices = np.full((*places.shape, padded_width(runs)), -1)
+def attention_rows(activations: Activations, runs: Any, places: Indices, blocks: slice) -> Floats:
+    """(query, run, block, readout, head, source): the weights of the read positions."""
+    indices = np.full((*places.shape, len(READOUTS), padded_width(runs)), -1)
     for cell in map(tuple, np.argwhere(places >= 0)):
-        position = int(positions[cell])
-        row = pair_indices(runs[places[cell]])[n_pairs(position) : n_pairs(position + 1)]
-        indices[cell][: len(row)] = row
-    taken = activations.take(ATTENTION, indices.ravel())
-    return np.moveaxis(taken.reshape(*taken.shape[:2], *indices.shape), (0, 1), (-3, -2))
+        run = runs[places[cell]]
+        reads = (
+            (run.answer_pair_start, run.answer_position + 1),
+            (run.end_pair_start, run.n_tokens),
+        )
+        for row, (start, length) in zip(indices[cell], reads, strict=True):
+            row[:length] = start + np.arange(length)
+    taken = activations.take(ATTENTION, indices.ravel(), blocks)
+    return np.moveaxis(taken.reshape(*taken.shape[:2], *indices.shape), (0, 1), (2, 4))
 
 
 @dataclass(frozen=True)

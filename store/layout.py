@@ -1,5 +1,6 @@
 """Where every number lives: the three arrays and the arithmetic of their ragged axes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple, Self
@@ -149,3 +150,14 @@ def pair_indices(run: Any) -> Indices:
     in_tail = n_pairs(int(run.n_tokens)) - in_stem
     stem = run.stem_pair_start + np.arange(in_stem)
     return np.concatenate([stem, run.tail_pair_start + np.arange(in_tail)])
+
+
+def attention_row_starts(run: Mapping[str, Any]) -> Indices:
+    """For each position of a run, where its attention weights start, or -1 if they are not kept."""
+    positions, n_stem = np.arange(run["n_tokens"]), run["n_stem"]
+    if run["stem_pair_start"] >= 0:
+        origins = (run["stem_pair_start"], run["tail_pair_start"] - n_pairs(n_stem))
+        return np.asarray(np.where(positions < n_stem, *origins) + positions * (positions + 1) // 2)
+    starts = np.full(len(positions), -1)
+    starts[[run["answer_position"], -1]] = run["answer_pair_start"], run["end_pair_start"]
+    return starts

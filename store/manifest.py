@@ -22,6 +22,9 @@ class Settings:
     join: str | None
     control: bool
     seed: int
+    kind: str = "pairs"
+    """`pairs`, `statements` or `generated`."""
+    attention: str = "all"
 
 
 @dataclass(frozen=True)

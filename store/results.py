@@ -71,11 +71,16 @@ def read_result(
 
 
 def add_result_rows(
-    folder: ExperimentFolder, table: str, schema: pa.Schema, rows: pd.DataFrame
+    folder: ExperimentFolder,
+    table: str,
+    schema: pa.Schema,
+    rows: pd.DataFrame,
+    name: str | None = None,
 ) -> None:
-    """Commit a further file of a table that grows."""
-    name = f"{time.time_ns()}.parquet"
-    with published(result_file(folder, table).with_name(name)) as draft:
+    """Commit a further file of a table that grows, or replace the one of this `name`."""
+    with published(
+        result_file(folder, table).with_name(f"{name or time.time_ns()}.parquet")
+    ) as draft:
         write_table(
             draft,
             pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(),

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -23,11 +23,12 @@ from fcdb.store.gather import (
 from fcdb.store.layout import READOUTS, Floats, Indices
 from fcdb.store.tables import TOKEN_LISTS
 
-RUN_ORDER = ("query", "correct", "incorrect", "control", "contrast")
+RUN_ORDER = ("query", "correct", "incorrect", "control", "contrast", "statement")
 _TEXT_LABELS = ["prompt", "domain", "category"]
 _TOKEN_LABELS = ["correct_token_id", "incorrect_token_id", "control_token_id"]
 _HIDDEN_DIMS = ("query", "run", "layer", "token", "unit")
 _ATTENTION_DIMS = ("query", "run", "block", "head", "token", "source")
+_ROW_DIMS = ("query", "run", "block", "readout", "head", "source")
 _TOKEN_PADDING: dict[str, Any] = {"token_id": -1, "text": "", "segment": "", "span": ""}
 
 
@@ -45,11 +46,19 @@ class Selection:
     def of(cls, folder: ExperimentFolder, query_ids: Collection[str] | None = None) -> Self:
         """Every committed query, or those among `query_ids`, in the order of the query set."""
         committed = folder.committed()
-        queries = folder.queries(["query_id", "partition", *_TEXT_LABELS, *_TOKEN_LABELS])
-        queries = queries[queries["partition"].isin(committed)].set_index("query_id")
-        # Skipped queries have NULL here, which made these columns floats.
-        numbers = ["partition", *_TOKEN_LABELS[: 3 if folder.manifest.settings.control else 2]]
-        queries = queries[[*_TEXT_LABELS, *numbers]].astype(dict.fromkeys(numbers, int))
+        settings = folder.manifest.settings
+        # Skipped queries have NULL in these, which makes them floats.
+        numbers: dict[str, type] = {"partition": int}
+        if settings.kind == "pairs":
+            numbers |= dict.fromkeys(_TOKEN_LABELS[: 3 if settings.control else 2], int)
+        else:
+            numbers["label"] = float
+        queries = folder.queries(["query_id", *_TEXT_LABELS, "query_group", *numbers])
+        queries = (
+            queries[queries["partition"].isin(committed)].set_index("query_id").astype(numbers)
+        )
+        if queries["query_group"].isna().all():
+            del queries["query_group"]
         runs = folder.runs(committed).to_pandas()
         names = tuple(sorted(runs["run"].unique(), key=RUN_ORDER.index))
         everything = cls(folder, queries, runs, names)
@@ -106,22 +115,25 @@ class Selection:
         values = readout_rows(self.activations, rows, layers)
         return self._label_states(values, ("readout",), layers).assign_coords(readout=[*readouts])
 
-    def dataset(self) -> xr.Dataset:
-        """Every token of every run, lazy, and padded with NaN to the longest."""
-        shape, activations = self.folder.manifest.shape, self.activations
-        records, places = self._records, self._grid(None)
-        width = padded_width(records)
-
-        def read_hidden(queries: slice, runs: slice, layers: slice) -> Floats:
-            return padded_hidden(activations, records, places[queries, runs], layers)
-
-        def read_attention(queries: slice, runs: slice, blocks: slice) -> Floats:
-            return padded_attention(activations, records, places[queries, runs], blocks)
-
-        n_blocks = len(shape.attention_blocks)
-        hidden = lazy(read_hidden, (*places.shape, shape.n_layers + 1, width, shape.n_units))
-        attention = lazy(read_attention, (*places.shape, n_blocks, shape.n_heads, width, width))
-        return self._label_runs(hidden, attention)
+    def dataset(self, *, in_memory: bool = False) -> xr.Dataset:
+        """Every token of every run, padded with NaN to the longest."""
+        shape, width = self.folder.manifest.shape, padded_width(self._records)
+        layers, blocks, heads = shape.n_layers + 1, len(shape.attention_blocks), shape.n_heads
+        wanted: dict[str, Any] = {
+            "hidden": (_HIDDEN_DIMS, padded_hidden, (layers, width, shape.n_units))
+        }
+        coords = self._coords() | self._token_coords
+        if (kept := self.folder.manifest.settings.attention) == "all":
+            wanted["attention"] = (_ATTENTION_DIMS, padded_attention, (blocks, heads, width, width))
+        elif kept == "readout":
+            wanted["attention"] = (_ROW_DIMS, attention_rows, (blocks, len(READOUTS), heads, width))
+            coords["readout"] = list(READOUTS)
+        variables, places = {}, self._grid(None)
+        for name, (dims, gather, sizes) in wanted.items():
+            read = partial(_read, gather, self.activations, self._records, places)
+            values = read(*[slice(None)] * 3) if in_memory else lazy(read, (*places.shape, *sizes))
+            variables[name] = (dims, values)
+        return xr.Dataset(variables, coords | ({} if kept == "none" else self._attention_coords()))
 
     def load_hidden(self, layers: slice = slice(None)) -> xr.DataArray:
         """Every token's states in memory, padded: (query, run, layer, token, unit)."""
@@ -130,17 +142,10 @@ class Selection:
         return xr.DataArray(values, labels, _HIDDEN_DIMS, name="hidden")
 
     def load_attention_rows(self) -> xr.DataArray:
-        """From the read positions, in memory: (readout, query, run, block, head, source)."""
-        positions = np.stack([self._grid("answer_position"), self._grid("n_tokens") - 1])
-        values = attention_rows(self.activations, self._records, self._grid(None), positions)
+        """From the read positions, in memory: (query, run, block, readout, head, source)."""
+        values = attention_rows(self.activations, self._records, self._grid(None), slice(None))
         labels = self._coords() | self._attention_coords() | {"readout": [*READOUTS]}
-        dims = ("readout", "query", "run", "block", "head", "source")
-        return xr.Dataset({"attention": (dims, values)}, labels)["attention"]
-
-    def load_dataset(self) -> xr.Dataset:
-        """What `dataset` gives, in memory."""
-        arguments = (self.activations, self._records, self._grid(None), slice(None))
-        return self._label_runs(padded_hidden(*arguments), padded_attention(*arguments))
+        return xr.Dataset({"attention": (_ROW_DIMS, values)}, labels)["attention"]
 
     def tokens(self) -> pd.DataFrame:
         """The `runs` rows, with their lists of token ids, texts, segments and spans."""
@@ -204,7 +209,9 @@ class Selection:
         }
         return heads | sources | {"source": tokens["token"]}
 
-    def _label_runs(self, hidden: Any, attention: Any) -> xr.Dataset:
-        coords = self._coords() | self._token_coords | self._attention_coords()
-        variables = {"hidden": (_HIDDEN_DIMS, hidden), "attention": (_ATTENTION_DIMS, attention)}
-        return xr.Dataset(variables, coords)
+
+def _read(
+    gather: Any, activations: Activations, runs: Any, places: Indices, *picked: slice
+) -> Floats:
+    values: Floats = gather(activations, runs, places[picked[:2]], picked[2])
+    return values

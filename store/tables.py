@@ -30,11 +30,13 @@ QUERIES = schema("""
     contrast_prompt:text deep_keywords:texts surface_keywords:texts missing_keywords:texts
     correct_token:text incorrect_token:text control_token:text
     correct_token_id:int incorrect_token_id:int control_token_id:int
+    statement:text label:bool response:text query_group:text
     ordinal:int partition:int query_hash:text
 """)
 RUNS = schema("""
     query_id:text run:text n_tokens:int n_stem:int answer_position:int partition:int
     stem_start:int tail_start:int stem_pair_start:int tail_pair_start:int answer_row:int end_row:int
+    answer_pair_start:int end_pair_start:int
     token_ids:ids texts:texts segments:texts spans:texts
 """)
 PATCHING = schema("""

@@ -9,7 +9,8 @@ from fcdb.store.tables import OK, TOKEN_LISTS
 _MANIFEST_COLUMNS = """{
     model: 'VARCHAR', lens: 'VARCHAR', created: 'VARCHAR', format_version: 'INTEGER',
     settings: 'STRUCT(revision VARCHAR, dtype VARCHAR, bos BOOLEAN, template VARCHAR,
-                      "join" VARCHAR, control BOOLEAN, seed BIGINT)',
+                      "join" VARCHAR, control BOOLEAN, seed BIGINT,
+                      kind VARCHAR, attention VARCHAR)',
     shape: 'STRUCT(n_layers INTEGER, n_units INTEGER, n_heads INTEGER, n_vocab INTEGER)'
 }"""
 
@@ -54,7 +55,8 @@ def define_views(
                    if(n_stored + n_skipped = n_queries, 'complete', 'partial') AS status,
                    n_stored, n_skipped, shape.n_units, shape.n_heads, shape.n_vocab,
                    settings.bos, settings.template, settings."join" AS joiner, settings.control,
-                   settings.seed, lens, created, format_version
+                   settings.seed, settings.kind, settings.attention,
+                   lens, created, format_version
             FROM (
                 SELECT parse_path(filename)[-2] AS experiment, *
                 FROM read_json({patterns("manifest.json")}, columns = {_MANIFEST_COLUMNS},

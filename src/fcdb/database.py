@@ -1,7 +1,7 @@
 """A folder of experiments."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +9,17 @@ import duckdb
 
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.experiment import Experiment
+from fcdb.generation import MAX_NEW_TOKENS, Generation, Request, generate
 from fcdb.ingest.options import IngestOptions
-from fcdb.queries import QuerySource, load_queries
+from fcdb.queries import QuerySet, QuerySource, load_queries
 from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import no_experiments, refresh_catalog, session
 from fcdb.store.folder import ExperimentFolder, experiment_names
 from fcdb.terminal import Reporter
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from fcdb.ingest.plan import Plan
 
 DEFAULT_PATH = "fcdb-data"
@@ -77,36 +80,68 @@ class Database:
     def plan(
         self,
         model: Any,
-        queries: "QuerySource | None" = None,
+        queries: "QuerySource | QuerySet | None" = None,
         *,
         tokenizer: Any = None,
+        map: Mapping[str, str] | None = None,
         **options: Any,
     ) -> "Plan":
         """What `ingest` would do with the same arguments. No weight loads; nothing is written."""
-        checked, query_set = IngestOptions(**options), load_queries(queries)
-        from fcdb.ingest.pipeline import prepare  # Only now, so that a faulty set fails quickly.
+        checked, query_set = IngestOptions(**options), load_queries(queries, map)
+        # Only now, so that a faulty set fails quickly.
+        from fcdb.ingest.pipeline import find_model, prepare
 
-        file = Path(queries) if isinstance(queries, str | os.PathLike) else None
-        return prepare(self.path, model, tokenizer, query_set, file, checked)
+        return prepare(self.path, find_model(model, tokenizer, checked), query_set, checked)
 
     def ingest(
         self,
         model: Any,
-        queries: "QuerySource | None" = None,
+        queries: "QuerySource | QuerySet | None" = None,
         *,
-        tokenizer: Any = None,
         quiet: bool = False,
         **options: Any,
     ) -> Experiment:
         """Capture `model` on `queries`, or resume doing so.
 
         `model` is an alias, a hub id, a folder, or a loaded model given with its `tokenizer`.
-        `queries` is a file, a DataFrame or a list of dicts; without it the built-in set is used.
-        The options are those of `fcdb ingest`: name, limit, dtype, device, bos, template, join,
-        control, seed, revision, trust_remote_code and partition_tokens.
+        `queries` is a file, a DataFrame, a Hugging Face Dataset or a list of dicts; without it the
+        built-in set is used. The options are those of `fcdb ingest`: map, name, limit, dtype,
+        device, bos, template, join, control, attention, seed, revision, trust_remote_code and
+        partition_tokens.
         """
-        plan = self.plan(model, queries, tokenizer=tokenizer, **options)
+        plan = self.plan(model, queries, **options)
         from fcdb.ingest.pipeline import execute
 
         execute(plan, Reporter(quiet))
         return self[plan.folder.name]
+
+    def transfer(self, train: str, test: str, *, quiet: bool = False) -> "pd.DataFrame":
+        """Score experiment `test` with the probes of `train`, into `cross_transfer`."""
+        from fcdb.analysis.cross_experiment import cross_transfer, require_same_model
+
+        trained, tested = (ExperimentFolder(self.path, self[name].name) for name in (train, test))
+        require_same_model(trained, tested)
+        self[train].analyze("probes", quiet=quiet)
+        if tested.manifest.settings.kind == "generated":
+            self[test].analyze("responses", quiet=quiet)
+        return cross_transfer(trained, tested)
+
+    def generate(
+        self,
+        model: Any,
+        queries: "QuerySource | None" = None,
+        *,
+        tokenizer: Any = None,
+        map: Mapping[str, str] | None = None,
+        ask_options: bool = False,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        forced: str | None = None,
+        quiet: bool = False,
+        **options: Any,
+    ) -> Generation:
+        """Let `model` answer each query, ingest its responses, and test the forced pairs' probe.
+
+        It takes the options of `ingest`. The template defaults to the chat one, if there is one.
+        """
+        request = Request(load_queries(queries, map), ask_options, max_new_tokens, forced, quiet)
+        return generate(self, model, tokenizer, request, options)

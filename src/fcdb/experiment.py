@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import duckdb
 
-from fcdb.errors import NotFoundError
+from fcdb.errors import NotApplicableError, NotFoundError
 from fcdb.patching.options import PatchOptions, SweepName
 from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import session
@@ -92,7 +92,7 @@ class Experiment:
             raise NotFoundError(
                 f"Query {query_id!r} has no run {run!r}. Choose from {', '.join(present)}."
             )
-        return selection.with_runs(run).load_dataset().isel(query=0, run=0)
+        return selection.with_runs(run).dataset(in_memory=True).isel(query=0, run=0)
 
     def lens(self, states: "xr.DataArray", tokens: "Tokens | None" = None) -> "xr.DataArray":
         """The logits of any states, with `vocab` in place of `unit`.
@@ -137,6 +137,8 @@ class Experiment:
         The options are those of `fcdb patch`: readout, reverse, width, direction, mode, site,
         device and trust_remote_code.
         """
+        if self.manifest.settings.kind != "pairs":
+            raise NotApplicableError("Patching needs pairs of runs, but each query here has one.")
         checked = PatchOptions(sweep=sweep, **options)
         query_ids = None if where is None else session(self._root, self.name).query_ids(where)
         if sweep == "direction":

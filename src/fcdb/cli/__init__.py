@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import fcdb
-from fcdb.cli import computing, reading
+from fcdb.cli import computing, query_sets, reading
 from fcdb.errors import FcdbError
 from fcdb.terminal import Reporter
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 for command in (*computing.COMMANDS, *reading.COMMANDS):
     app.command()(command)
+app.add_typer(query_sets.app, name="queries")
 
 
 def _print_version(asked: bool) -> None:

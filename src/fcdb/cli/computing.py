@@ -1,56 +1,62 @@
 """The commands that add to a database."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 import fcdb
-from fcdb.cli.options import Db, Device, Quiet, Scheduler, Trust
-from fcdb.cli.output import print_text
-from fcdb.ingest.options import Bos, Dtype, IngestOptions
+from fcdb.cli.options import (
+    AttentionOption,
+    BosOption,
+    Db,
+    Device,
+    DtypeOption,
+    Join,
+    Limit,
+    Map,
+    Model,
+    Name,
+    Queries,
+    Quiet,
+    Revision,
+    Scheduler,
+    Template,
+    TextFormat,
+    Trust,
+    given,
+    parse_map,
+    unescape,
+)
+from fcdb.cli.output import print_json, print_records, print_text
+from fcdb.ingest.options import IngestOptions
 from fcdb.patching.options import Mode, Readout, Site, SweepName
 
 if TYPE_CHECKING:
     from fcdb.experiment import Experiment
 
 
-def _unescape(text: str) -> str:
-    """A shell makes newlines and tabs hard to type."""
-    return text.replace("\\n", "\n").replace("\\t", "\t")
-
-
 def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..., None]:
     """A command that takes the ingest options, and is named and described by `finish`."""
 
     def command(
-        model: Annotated[str, Option(help="An alias, a Hugging Face id or a folder.")],
-        queries: Annotated[
-            Path | None, Option(help="A CSV or JSONL file. Default: the built-in set.")
-        ] = None,
-        name: Annotated[
-            str | None, Option(help="The experiment. Default: from the model and the file.")
-        ] = None,
-        limit: Annotated[int | None, Option(help="Take only the first N queries.")] = None,
-        dtype: Annotated[Dtype, Option(help="The precision to compute in.")] = IngestOptions.dtype,
+        model: Model,
+        queries: Queries = None,
+        mapping: Map = None,
+        name: Name = None,
+        limit: Limit = None,
+        dtype: DtypeOption = IngestOptions.dtype,
         device: Device = None,
-        bos: Annotated[
-            Bos, Option(help="Start with the BOS token? auto follows the tokenizer.")
-        ] = IngestOptions.bos,
-        template: Annotated[
-            str, Option(help="raw, chat, or a text that holds {prompt}. \\n is a newline.")
-        ] = IngestOptions.template,
-        join: Annotated[
-            str | None,
-            Option(help="What goes before an answer. Default: a space, if none is there."),
-        ] = None,
+        bos: BosOption = IngestOptions.bos,
+        template: Template = None,
+        join: Join = None,
+        attention: AttentionOption = IngestOptions.attention,
         control: Annotated[
             bool, Option(help="Add the run with an unrelated token.")
         ] = IngestOptions.control,
         seed: Annotated[int, Option(help="Seeds the control tokens.")] = IngestOptions.seed,
-        revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
+        revision: Revision = None,
         trust_remote_code: Trust = False,
         partition_tokens: Annotated[
             int | None,
@@ -62,25 +68,27 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
         quiet: Quiet = False,
         db: Db = None,
     ) -> None:
-        options = {
-            "name": name,
-            "limit": limit,
-            "dtype": dtype,
-            "device": device,
-            "bos": bos,
-            "template": _unescape(template),
-            "join": None if join is None else _unescape(join),
-            "control": control,
-            "seed": seed,
-            "revision": revision,
-            "trust_remote_code": trust_remote_code,
-            "partition_tokens": partition_tokens,
-        }
+        options = given(
+            map=parse_map(mapping),
+            name=name,
+            limit=limit,
+            dtype=dtype,
+            device=device,
+            bos=bos,
+            template=unescape(template),
+            join=unescape(join),
+            attention=attention,
+            control=control,
+            seed=seed,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            partition_tokens=partition_tokens,
+        )
         database = fcdb.open(db)
         if dry_run:
             plan = database.plan(model, queries, **options)
             print_text(str(plan))
-            plan.require_disk_space()
+            plan.require_room()
         else:
             finish(database.ingest(model, queries, quiet=quiet, **options), quiet)
 
@@ -162,4 +170,59 @@ def patch(
     )
 
 
-COMMANDS = (run, ingest, analyze, patch)
+def transfer(
+    train: Annotated[str, typer.Argument(help="The experiment whose probes are used.")],
+    test: Annotated[str, typer.Argument(help="An experiment of the same model.")],
+    output: TextFormat = "table",
+    quiet: Quiet = False,
+    db: Db = None,
+) -> None:
+    """Train a probe on one experiment and test it on another."""
+    rows = fcdb.open(db).transfer(train, test, quiet=quiet).sort_values(["readout", "layer"])
+    records = rows.dropna(axis=1, how="all").to_dict("records")
+    print_json(records) if output == "json" else print_records(records)
+
+
+def generate(
+    model: Model,
+    queries: Queries = None,
+    mapping: Map = None,
+    name: Name = None,
+    limit: Limit = None,
+    ask_options: Annotated[
+        bool, Option("--ask-options", help="Name both answers in the prompt, and ask for one.")
+    ] = False,
+    max_new_tokens: Annotated[int | None, Option(help="A response's length. Default: 16.")] = None,
+    forced: Annotated[
+        str | None, Option(metavar="EXP", help="Whose probe to test. Default: a new NAME-forced.")
+    ] = None,
+    dtype: DtypeOption = IngestOptions.dtype,
+    device: Device = None,
+    bos: BosOption = IngestOptions.bos,
+    template: Template = None,
+    attention: AttentionOption = IngestOptions.attention,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+    quiet: Quiet = False,
+    db: Db = None,
+) -> None:
+    """Let the model answer, ingest its answers, and test the forced pairs' probe on them."""
+    options = given(
+        map=parse_map(mapping),
+        name=name,
+        limit=limit,
+        ask_options=ask_options,
+        max_new_tokens=max_new_tokens,
+        forced=forced,
+        dtype=dtype,
+        device=device,
+        bos=bos,
+        template=unescape(template),
+        attention=attention,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    )
+    print_text(str(fcdb.open(db).generate(model, queries, quiet=quiet, **options)))
+
+
+COMMANDS = (run, ingest, analyze, patch, transfer, generate)

@@ -1,9 +1,13 @@
 """Options that several commands share."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+
+from fcdb.errors import UsageError
+from fcdb.ingest.options import Attention, Bos, Dtype
 
 Db = Annotated[
     Path | None,
@@ -22,3 +26,50 @@ Scheduler = Annotated[
 ]
 RowFormat = Literal["table", "csv", "json", "parquet"]
 TextFormat = Annotated[Literal["table", "json"], typer.Option("--format", help="How to print.")]
+Model = Annotated[str, typer.Option(help="An alias, a Hugging Face id or a folder.")]
+Queries = Annotated[
+    Path | None,
+    typer.Option(help="A CSV, TSV, JSON, JSONL, Parquet or xlsx file. Default: the built-in set."),
+]
+Map = Annotated[
+    list[str] | None,
+    typer.Option("--map", metavar="ROLE=COLUMN", help="Name a column, as in prompt=Question."),
+]
+Name = Annotated[
+    str | None, typer.Option(help="The experiment. Default: from the model and the file.")
+]
+Limit = Annotated[int | None, typer.Option(help="Take only the first N queries.")]
+DtypeOption = Annotated[Dtype, typer.Option(help="The precision to compute in.")]
+BosOption = Annotated[
+    Bos, typer.Option(help="Start with the BOS token? auto follows the tokenizer.")
+]
+Template = Annotated[
+    str | None, typer.Option(help="raw, chat, or a text that holds {prompt}. \\n is a newline.")
+]
+Join = Annotated[
+    str | None, typer.Option(help="What goes before an answer. Default: a space, if none is there.")
+]
+AttentionOption = Annotated[
+    Attention, typer.Option(help="Keep all attention, the read positions' rows, or none.")
+]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+
+
+def unescape(text: str | None) -> str | None:
+    """A shell makes newlines and tabs hard to type."""
+    return None if text is None else text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def parse_map(entries: list[str] | None) -> dict[str, str]:
+    """Each entry is ROLE=COLUMN, or several of them separated by commas."""
+    mapping: dict[str, str] = {}
+    for entry in (part for text in entries or () for part in re.split(r",(?=\s*\w+=)", text)):
+        role, _, column = entry.partition("=")
+        if not column.strip() or mapping.setdefault(role.strip(), column) != column:
+            raise UsageError(f"--map takes each role once, as ROLE=COLUMN, not {entry!r}.")
+    return mapping
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that were set, so that the API's defaults apply to the rest."""
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,109 @@
+"""Testing one experiment's probes on another experiment of the same model."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from fcdb.analysis.folds import independent_groups, is_labelled, probed_runs, row_labels
+from fcdb.analysis.scheduling import workers
+from fcdb.analysis.statistics import MIN_QUERIES, Array, auroc_interval
+from fcdb.analysis.tables import SCHEMAS
+from fcdb.errors import NotApplicableError, SettingsMismatchError
+from fcdb.store.catalog import refresh_catalog
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import READOUTS
+from fcdb.store.probes import HeldOutProbes
+from fcdb.store.results import add_result_rows, read_result
+from fcdb.store.selection import Selection
+
+# A model's own answers are often nearly all right, or all "other".
+MIN_GENERATED_PER_CLASS = 20
+TABLE = "cross_transfer"
+
+
+def require_same_model(trained: ExperimentFolder, tested: ExperimentFolder) -> None:
+    first, second = (folder.manifest.settings.revision for folder in (trained, tested))
+    # Revisions of different kinds cannot be compared, so the lens decides then.
+    is_comparable = first.rpartition("-")[0] == second.rpartition("-")[0]
+    if first != second and (is_comparable or trained.manifest.lens != tested.manifest.lens):
+        raise SettingsMismatchError(
+            f"{trained.name!r} and {tested.name!r} come from different models or revisions, so "
+            "their states have no directions in common. Ingest both sets with one model."
+        )
+
+
+def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.DataFrame:
+    """Score `tested` with the stored probes of `trained`, and commit `cross_transfer` rows."""
+    probes = HeldOutProbes.read(trained)
+    if probes is None:
+        raise NotApplicableError(
+            f"{trained.name!r} has too few queries to train a probe. Add some."
+        )
+    everything = Selection.of(tested)
+    labels = everything.labels().isel(query=is_labelled(everything.labels()))
+    truth, is_generated = row_labels(labels), tested.manifest.settings.kind == "generated"
+    needed = MIN_GENERATED_PER_CLASS if is_generated else MIN_QUERIES
+    if min(counts := (int(truth.sum()), int((~truth).sum()))) < needed:
+        raise NotApplicableError(
+            f"Not measurable: {tested.name!r} has {counts[0]} correct and {counts[1]} incorrect "
+            f"rows, and {needed} of each are needed. Use more queries."
+        )
+    folds = _unseen_folds(probes, Selection.of(trained).queries, labels, by_id=is_generated)
+    groups = np.repeat(independent_groups(labels), len(probed_runs(labels)))
+    selection = everything.only(labels.values).with_runs(*probed_runs(labels))
+    tasks = (
+        partial(_at_layer, selection, layer, probes.at_layer(layer), folds, truth, groups)
+        for layer in range(tested.manifest.shape.n_layers + 1)
+    )
+    with tested.lock():
+        with workers(None) as pool:
+            rows = pd.DataFrame(row for wave in pool.waves(tasks) for part in wave for row in part)
+        baseline = dict.fromkeys(("auroc", "low", "high"), np.nan)
+        if is_generated:
+            logprobs = read_result(tested, "responses").set_index("query_id")["logprob"]
+            baseline = auroc_interval(logprobs[labels.values].to_numpy(), truth, groups)
+        rows = rows.assign(
+            train_experiment=trained.name,
+            depth=rows["layer"] / tested.manifest.shape.n_layers,
+            n_correct=counts[0],
+            n_incorrect=counts[1],
+            n_shared=int((folds != HeldOutProbes.NO_FOLD).sum()),
+            **{f"baseline_{name}": value for name, value in baseline.items()},
+        )
+        add_result_rows(tested, TABLE, SCHEMAS[TABLE], rows, name=trained.name)
+    refresh_catalog(tested.root)
+    return rows[SCHEMAS[TABLE].names]
+
+
+def _unseen_folds(
+    probes: HeldOutProbes, trained: pd.DataFrame, labels: xr.DataArray, by_id: bool
+) -> Array:
+    """For each tested query, the fold whose probe never saw it."""
+    by_prompt = probes.folds.groupby(trained["prompt"]).max()
+    folds = by_prompt.reindex(labels["prompt"].values).to_numpy(float)
+    if by_id:  # Asking for an option changes the prompt, but it is still the same query.
+        folds = np.where(
+            np.isnan(folds), probes.folds.reindex(labels.values).to_numpy(float), folds
+        )
+    return np.asarray(np.nan_to_num(folds, nan=HeldOutProbes.NO_FOLD), int)
+
+
+def _at_layer(
+    selection: Selection,
+    layer: int,
+    probes: pd.DataFrame,
+    folds: Array,
+    truth: Array,
+    groups: Array,
+) -> list[dict[str, object]]:
+    states = selection.load_states(layers=slice(layer, layer + 1)).isel(layer=0)
+    rows: list[dict[str, object]] = []
+    for readout in READOUTS:
+        chosen = probes.loc[readout].loc[folds]
+        weights = np.stack(chosen["weights"].to_list()).astype(np.float64)
+        scores = (states.sel(readout=readout).values * weights[:, None]).sum(-1)
+        scores = (scores + chosen["intercept"].to_numpy()[:, None]).ravel()
+        rows.append({"readout": readout, "layer": layer, **auroc_interval(scores, truth, groups)})
+    return rows

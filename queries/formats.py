@@ -1,0 +1,248 @@
+"""Turning a file into rows of named cells. Libraries do the parsing."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, ZipFile
+
+from fcdb.errors import QuerySetError
+from fcdb.queries.mapping import plain_name
+from fcdb.queries.schema import MAX_TEXT_CHARACTERS, NotText, Row, RowError
+from fcdb.terminal import human_size
+
+SEPARATORS = ",;\t|"
+MAX_LINES_ABOVE_HEADER = 20
+MAX_FILE_BYTES = 10**9
+MAX_ROWS = 5_000_000
+
+# Whether these could be the names in the header.
+IsHeader = Callable[[list[str]], bool]
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row]
+    header: Sequence[str] = ()
+    is_untyped: bool = False
+    """Every cell is text, numbers too."""
+
+
+class JsonNumber(str):
+    """A number as it was written, so that an answer such as 1.50 keeps its zero."""
+
+
+def read_table(path: Path, is_header: IsHeader) -> Table:
+    readers = {
+        **dict.fromkeys((".csv", ".tsv"), _read_csv),
+        **dict.fromkeys((".json", ".jsonl", ".ndjson"), _read_json),
+        ".parquet": _read_parquet,
+        ".xlsx": _read_xlsx,
+    }
+    try:
+        _require_size(path, path.stat().st_size)
+        if reader := readers.get(path.suffix.lower()):
+            return reader(path, is_header)
+    except UnicodeDecodeError as error:
+        raise QuerySetError(
+            f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
+        ) from error
+    except OSError as error:
+        reason = error.strerror or error
+        raise QuerySetError(f"{path} cannot be read: {reason}. Check the path.") from error
+    raise QuerySetError(f"{path} is not a {', '.join(readers)} file. Save it as one of these.")
+
+
+def numbered(records: Iterable[Any], unit: str = "row") -> list[Row]:
+    return [(f"{unit} {number}", _as_row(record)) for number, record in enumerate(records, 1)]
+
+
+def _require_size(path: Path, n_bytes: int, n_rows: int = 0) -> None:
+    if n_bytes > MAX_FILE_BYTES or n_rows > MAX_ROWS:
+        raise QuerySetError(
+            f"{path} is too large: the limit is {human_size(MAX_FILE_BYTES)} unpacked, and "
+            f"{MAX_ROWS:,} rows. Split it, or drop the columns that you do not need."
+        )
+
+
+def _as_row(value: object) -> Mapping[Any, Any] | RowError:
+    if isinstance(value, Mapping | RowError):
+        return value
+    return RowError(f"it is a {type(value).__name__}, not an object with named columns")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any] | RowError:
+    cells: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in cells:
+            return RowError(f"it has two columns for {name!r}")
+        cells[name] = value
+    return cells
+
+
+_DECODER = json.JSONDecoder(
+    parse_int=JsonNumber, parse_float=JsonNumber, object_pairs_hook=_without_repeats
+)
+_SPACE = re.compile(r"\s*")
+
+
+def _read_json(path: Path, _: IsHeader) -> Table:
+    """One array of objects, or one object after another. Files of both kinds have both names."""
+    text = path.read_text(encoding="utf-8-sig")
+    rows: list[Row] = []
+    place, line = 0, 1
+    while gap := _SPACE.match(text, place):
+        start, line = gap.end(), line + gap.group().count("\n")
+        if start == len(text):
+            break
+        try:
+            value, place = _DECODER.raw_decode(text, start)
+        except (json.JSONDecodeError, RecursionError) as error:
+            rows.append((f"line {line}", RowError(f"it is not valid JSON ({error})")))
+            # An object on one line spoils only that line. Anything else spoils the rest.
+            place = text.find("\n{", start) if text[start] != "[" else -1
+            if place < 0 or len(rows) > MAX_LINES_ABOVE_HEADER > sum(
+                isinstance(r, dict) for _, r in rows
+            ):
+                break
+        else:
+            if (
+                not rows
+                and not text[place:].strip()
+                and (records := _records_in(value)) is not None
+            ):
+                return Table(numbered(records, "item"))
+            rows.append((f"line {line}", _as_row(value)))
+        line += text.count("\n", start, place)
+    return Table(rows)
+
+
+def _records_in(document: Any) -> list[Any] | None:
+    """The rows of a whole document: an array, or an object with just one array of objects."""
+    if isinstance(document, dict) and len(document) == 1:
+        [document] = document.values()
+    return document if isinstance(document, list) else None
+
+
+def _read_parquet(path: Path, _: IsHeader) -> Table:
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            _require_size(path, sum(g.total_byte_size for g in groups), file.metadata.num_rows)
+            table = file.read()
+    except ValueError as error:
+        raise QuerySetError(f"{path} is not a Parquet file ({error}). Export it again.") from error
+    return Table(numbered(table.to_pylist()), table.column_names)
+
+
+def _read_csv(path: Path, is_header: IsHeader) -> Table:
+    with path.open(encoding="utf-8-sig") as file:
+        opening = list(islice(file, MAX_LINES_ABOVE_HEADER + 1))
+        readings = {
+            (number, separator): next(
+                csv.reader([line[:MAX_TEXT_CHARACTERS]], delimiter=separator), []
+            )
+            for number, line in enumerate(opening, start=1)
+            for separator in SEPARATORS
+        }
+        found = next((place for place, cells in readings.items() if is_header(cells)), None)
+        if found is None:
+            return Table([], _likeliest_header(readings.values()))
+        header_line, separator = found
+        file.seek(0)
+        lines = islice(file, header_line, None)
+        reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+        rows: list[Row] = []
+        place = f"line {header_line + 1}"
+        try:
+            for cells in reader:
+                rows += _grid_row(place, readings[found], cells)
+                place = f"line {header_line + reader.line_num + 1}"
+        except csv.Error as error:
+            advice = (
+                'close its quotes, write a cell that has quotes as """Hamlet"" is by", '
+                f"and keep each cell under {MAX_TEXT_CHARACTERS:,} characters"
+            )
+            rows.append((place, RowError(f"it is not valid CSV ({error}); {advice}")))
+    return Table(rows, _named(readings[found]), is_untyped=True)
+
+
+def _read_xlsx(path: Path, is_header: IsHeader) -> Table:
+    from openpyxl import load_workbook
+
+    try:
+        with ZipFile(path) as archive:
+            _require_size(path, sum(member.file_size for member in archive.infolist()))
+        book = load_workbook(path, read_only=True, data_only=True)
+    except (BadZipFile, KeyError, ValueError) as error:
+        raise QuerySetError(f"{path} is not an Excel workbook. Save it as .xlsx.") from error
+    tables, openings = {}, []
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # Some programs record a size that is too small.
+        grid = enumerate(([*map(_shown, cells)] for cells in sheet.iter_rows()), start=1)
+        for _, header in islice(grid, MAX_LINES_ABOVE_HEADER + 1):
+            openings.append(header)
+            if is_header(header):
+                rows: list[Row] = []
+                for number, cells in grid:
+                    width = max(len(header), len(cells))
+                    names, cells = (row + [""] * (width - len(row)) for row in (header, cells))
+                    rows += _grid_row(f"row {number}", names, cells)
+                tables[sheet.title] = Table(rows, _named(header), is_untyped=True)
+                break
+    book.close()
+    if len(tables) > 1:
+        raise QuerySetError(
+            f"{path} has queries on several sheets: {', '.join(tables)}. Save one as its own file."
+        )
+    return next(iter(tables.values()), Table([], _likeliest_header(openings)))
+
+
+def _shown(cell: Any) -> str:
+    """A cell as Excel shows it, where that is certain."""
+    value = cell.value
+    if value is None or (isinstance(value, str) and cell.data_type != "e"):
+        return value or ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        if cell.number_format in ("General", "@"):
+            return f"{value:.15g}"
+        if digits := re.fullmatch(r"(0+)\.?(0*)", cell.number_format):
+            return f"{value:0{len(digits[0])}.{len(digits[2])}f}"
+    return NotText(value)
+
+
+def _named(header: Sequence[str]) -> list[str]:
+    return [name.strip() for name in header if name.strip()]
+
+
+def _likeliest_header(lines: Iterable[list[str]]) -> list[str]:
+    """For an error message: the first line that has several cells."""
+    named = [_named(cells) for cells in lines]
+    return next((names for names in named if len(names) > 1), next(filter(None, named), []))
+
+
+def _grid_row(place: str, header: list[str], cells: list[str]) -> Iterator[Row]:
+    """The row, unless it is blank."""
+    if not any(cell.strip() for cell in cells):
+        return
+    n_named = max(column for column, name in enumerate(header, start=1) if name.strip())
+    if not n_named <= len(cells) <= len(header):
+        advice = "give every column a cell, and quote text that holds the separator"
+        yield (
+            place,
+            RowError(f"it has {len(cells)} cells, but the header has {len(header)}; {advice}"),
+        )
+    elif [*map(plain_name, cells)] == [*map(plain_name, header)]:
+        yield place, RowError("it repeats the header")
+    else:
+        pairs = enumerate(zip(map(str.strip, header), cells, strict=False), start=1)
+        named = [(name or f"column{n}", cell) for n, (name, cell) in pairs if name or cell.strip()]
+        yield place, _without_repeats(named)

@@ -1,0 +1,59 @@
+"""What, in a query set's text alone, gives the label away."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from scipy import stats
+
+from fcdb.queries.responses import answer_word
+from fcdb.queries.schema import Query, find_keyword
+
+# A cue is flagged if it is this far from a coin, and unlikely to be so by chance.
+MIN_BIAS = 0.1
+SIGNIFICANCE = 0.05
+
+
+def describe_leaks(queries: Sequence[Query]) -> dict[str, str]:
+    """A line for each cue. Neutral queries are left out."""
+    queries = [query for query in queries if query.category != "neutral"]
+    if queries and queries[0].label is not None:
+        median = sorted(len(query.prompt) for query in queries)[len(queries) // 2]
+        longer = [query.label == (len(query.prompt) > median) for query in queries]
+        return {
+            "Balance": _judged("the label is true", [bool(query.label) for query in queries]),
+            "Length": _judged("'true if longer than the median' is right", longer),
+        }
+    lengths = ([len(answer) for answer in query.answers] for query in queries)
+    return {
+        "Answer word": _judged(
+            "a word's record elsewhere names the correct one", _by_word(queries)
+        ),
+        "Length": _judged("the correct answer is longer", [a > b for a, b in lengths if a != b]),
+        "Option order": _judged("the prompt names the correct answer first", _by_order(queries)),
+    }
+
+
+def _by_word(queries: Sequence[Query]) -> Iterator[bool]:
+    """Whether the correct word is, over the rest of the set, the one that is more often correct."""
+    pairs = [[answer_word(answer).lower() for answer in query.answers] for query in queries]
+    record = Counter(correct for correct, _ in pairs)
+    record.subtract(incorrect for _, incorrect in pairs)
+    for correct, incorrect in pairs:
+        # Without its own row, a balanced pair would always point the wrong way.
+        if abs(lead := record[correct] - record[incorrect]) > 2:
+            yield lead > 0
+
+
+def _by_order(queries: Sequence[Query]) -> Iterator[bool]:
+    for query in queries:
+        correct, incorrect = (find_keyword(answer_word(a), query.prompt) for a in query.answers)
+        if correct or incorrect:
+            yield bool(correct) and (not incorrect or correct[0] < incorrect[0])
+
+
+def _judged(cue: str, outcomes: Iterator[bool] | list[bool]) -> str:
+    if not (outcomes := list(outcomes)):
+        return "ok: this cue is in no query"
+    share, p = sum(outcomes) / len(outcomes), stats.binomtest(sum(outcomes), len(outcomes)).pvalue
+    verdict = "LEAKS" if abs(share - 0.5) >= MIN_BIAS and p < SIGNIFICANCE else "ok"
+    return f"{verdict}: {cue} in {share:.0%} of {len(outcomes):,} queries"

@@ -1,0 +1,51 @@
+"""Asking a model for its own answer, and labelling what it says."""
+
+import hashlib
+import re
+from dataclasses import replace
+from itertools import takewhile
+
+from fcdb.queries.schema import Query, find_keyword
+
+_WORD_AND_REASON = re.compile(r"(\S+)[.!]\s+\S+\s+\S+\s+\S.*", re.DOTALL)
+
+
+def answer_word(answer: str) -> str:
+    """An answer without its reason or its full stop.
+
+    >>> [answer_word(text) for text in ("Walk. It is not far.", "St. Louis", "1.50.")]
+    ['Walk', 'St. Louis', '1.50']
+    """
+    match = _WORD_AND_REASON.fullmatch(answer)
+    return match[1] if match else answer.rstrip(".") or answer
+
+
+def asking_for_an_option(query: Query) -> Query:
+    """The query with a prompt that names both answers, in an order that its id decides."""
+    options = sorted(answer_word(answer) for answer in query.answers)
+    if hashlib.sha256(query.id.encode()).digest()[0] % 2:
+        options.reverse()
+    prompt = query.prompt.strip()
+    question = prompt if prompt.endswith("?") else f"Fill in the blank: {prompt} ___"
+    text = f"{question}\nAnswer only {options[0]} or {options[1]}."
+    return replace(query, prompt=text, contrast_prompt=None)
+
+
+def with_response(query: Query, response: str) -> Query:
+    """Label a response by the first answer word in it. With neither, it has no label."""
+    words = [answer_word(answer) for answer in query.answers]
+    matches = sorted(
+        (start, -stop, is_correct)
+        for word, is_correct in zip(words, (True, False), strict=True)
+        for start, stop in find_keyword(word, response)[:1]
+    )
+    answered = replace(query, response=response, contrast_prompt=None)
+    if not matches or words[0].lower() == words[1].lower():
+        return answered
+    start, minus_stop, label = matches[0]
+    # As with forced answers, an opening that both share is not yet the answer.
+    pairs = zip(*(word.lower().split() for word in words), strict=False)
+    n_shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    starts = [word.start() for word in re.finditer(r"\S+", response[start:-minus_stop])]
+    offset = starts[min(n_shared, len(starts) - 1)]
+    return replace(answered, label=label, answer_span=(start + offset, -minus_stop))
