@@ -11,7 +11,7 @@ from fcdb.errors import NonFiniteError
 from fcdb.ingest.kernels import faster_linear
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import MAX_RUN_TOKENS, prompter_for
-from fcdb.ingest.prompting import Prompter
+from fcdb.ingest.prompting import Prompter, decode_mid_sentence
 from fcdb.ingest.source import ModelSource
 from fcdb.queries.schema import Query, report_faults
 from fcdb.store.folder import ExperimentFolder
@@ -88,10 +88,8 @@ def greedy_responses(
             output = model.generate(inputs, attention_mask=attended, generation_config=settings)
             for place, new in zip(batch, output[:, width:].tolist(), strict=True):
                 kept = new[: next((n for n, token in enumerate(new) if token in stops), None)]
-                # With the prompt, because SentencePiece drops the space that starts a text.
-                decode = tokenizer.backend_tokenizer.decode
-                before, after = decode(runs[place]), decode(runs[place] + kept)
-                responses[place] = after[len(before) :]
+                ordinary = [token for token in kept if token not in prompter.special_ids]
+                [responses[place]] = decode_mid_sentence(tokenizer, [ordinary])
             advance(len(batch))
     return responses
 

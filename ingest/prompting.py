@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -111,16 +112,20 @@ def overlaps(token: Token, ranges: list[Range]) -> bool:
     return any(token.start < stop and start < token.stop for start, stop in ranges)
 
 
-def vocabulary_texts(tokenizer: Any, n_vocab: int) -> list[str]:
-    """Each token's text in mid-sentence. Alone, SentencePiece would drop its leading space."""
+def decode_mid_sentence(tokenizer: Any, runs: Iterable[list[int]]) -> list[str]:
+    """At the start of a text, SentencePiece would drop a leading space."""
     backend = tokenizer.backend_tokenizer
     anchor = backend.encode("a", add_special_tokens=False).ids
     prefix = backend.decode(anchor, skip_special_tokens=False)
-    texts = backend.decode_batch([[*anchor, i] for i in range(n_vocab)], skip_special_tokens=False)
-    texts = [text.removeprefix(prefix) for text in texts]
+    texts = backend.decode_batch([anchor + run for run in runs], skip_special_tokens=False)
+    return [text.removeprefix(prefix) for text in texts]
+
+
+def vocabulary_texts(tokenizer: Any, n_vocab: int) -> list[str]:
+    texts = decode_mid_sentence(tokenizer, ([i] for i in range(n_vocab)))
     counts = Counter(texts)
     # A fallback byte such as <0x2E> must not pass for the real token with the same text.
-    pieces = (backend.id_to_token(i) or "" for i in range(n_vocab))
+    pieces = (tokenizer.backend_tokenizer.id_to_token(i) or "" for i in range(n_vocab))
     return [
         piece if counts[text] > 1 and _FALLBACK_BYTE.fullmatch(piece) else text
         for text, piece in zip(texts, pieces, strict=True)

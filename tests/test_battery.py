@@ -13,11 +13,12 @@ from sklearn.metrics import roc_auc_score
 
 import fcdb
 from fcdb import analysis
-from fcdb.analysis import per_layer, pipeline
-from fcdb.analysis.tables import BATTERY
+from fcdb.analysis import per_layer, pipeline, tables
 from fcdb.queries import builtin_queries
+from fcdb.queries.mapping import OPTIONAL_ROLES, ROLES
 from fcdb.queries.saved import saved_statements
 
+BATTERY = [name for name in tables.BATTERY if name != "responses"]
 KEYS = {
     *("query_id", "run", "readout", "scheme", "measure", "comparison", "test", "subset"),
     *("train_domain", "test_domain", "layer", "block", "fold"),
@@ -25,7 +26,10 @@ KEYS = {
 
 
 def rows_of(queries):
-    return [{k: v for k, v in asdict(query).items() if k != "extras"} for query in queries]
+    return [
+        {k: v for k, v in asdict(query).items() if k in ROLES[:3] + OPTIONAL_ROLES}
+        for query in queries
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -225,3 +225,35 @@ class TestPrecision:
         torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
         model.float().eval().set_attn_implementation("eager")
         assert_matches_plain_passes(exp, model, tokenizer, tiny.RUNNABLE[:2])
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+def test_less_attention_keeps_the_same_rows_and_measures(db, family, capsys):
+    model, tokenizer = tiny.make_model(family)
+    full, rows, none = (
+        db.ingest(
+            model, tiny.QUERIES, tokenizer=tokenizer, name=kept, attention=kept, partition_tokens=64
+        )
+        for kept in ("all", "readout", "none")
+    )
+    dataset = rows.dataset().compute()
+    for query_id, run, read in full.sql(
+        "select query_id, run, answer_position from runs"
+    ).fetchall():
+        expected = full.run(query_id, run).attention
+        for readout, position in (("answer", read), ("end", expected.sizes["token"] - 1)):
+            got = dataset.attention.sel(query=query_id, run=run, readout=readout)
+            seen = {"source": slice(position + 1)}
+            np.testing.assert_allclose(
+                got.isel(seen), expected.isel(seen | {"token": position}), atol=1e-5
+            )
+    assert "attention" not in none.run("drug", "query")
+    np.testing.assert_allclose(none.states(), full.states(), atol=1e-4)
+    shares = []
+    for exp in (full, rows, none):
+        exp.analyze("attention")
+        shares.append(
+            exp.sql("select deep_mass from attention order by query_id, run, readout, block").df()
+        )
+    np.testing.assert_allclose(shares[0], shares[1], atol=1e-5)
+    assert shares[2].empty and "no attention was stored" in capsys.readouterr().err

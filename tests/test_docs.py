@@ -1,9 +1,12 @@
 """The docs' examples run, and the docs cover every option, table and array."""
 
+import csv
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 import tiny
 import typer
@@ -37,6 +40,7 @@ def demo_folder(tmp_path_factory):
     exp = db.ingest(model, tokenizer=tokenizer, name=DEMO, limit=30)
     exp.analyze()
     exp.patch("mlp", model=model)
+    db.transfer(DEMO, DEMO)
     return folder
 
 
@@ -79,8 +83,23 @@ def test_the_ingest_page(tmp_path, monkeypatch):
 
 
 def test_the_sample_file_ingests(db, llama_folder, tmp_path):
-    (tmp_path / "facts.csv").write_text(blocks("queries.md", "csv")[0])
-    assert db.ingest(llama_folder, tmp_path / "facts.csv").info()["n_stored"] == 2
+    for number, sample in enumerate(blocks("queries.md", "csv")):
+        (file := tmp_path / f"sample{number}.csv").write_text(sample)
+        assert db.ingest(llama_folder, file).info()["n_stored"] == 2
+
+
+def test_the_spreadsheet_guide(cli, llama_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    book = openpyxl.Workbook()
+    for row in csv.reader(blocks("your-data.md", "csv")[0].splitlines()):
+        book.active.append(row)
+    book.save("capitals.xlsx")
+    commands = "".join(blocks("your-data.md", "sh")).replace("\\\n", "").splitlines()
+    for command in commands:
+        words = [llama_folder if word == "gpt2" else word for word in shlex.split(command)]
+        code, out, err = cli(*words[1:])
+        assert code == 0 and out, err
+    assert fcdb.open()["capitals"].info()["n_stored"] == 3
 
 
 def test_sql_examples_give_rows(demo):

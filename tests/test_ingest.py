@@ -110,6 +110,7 @@ def test_appending_only_a_query_that_cannot_run(db, llama_folder):
         {"join": "\n"},
         {"control": False},
         {"seed": 1},
+        {"attention": "none"},
     ],
     ids=str,
 )

@@ -54,7 +54,9 @@ def test_every_place_has_one_owner_and_partitions_share_no_shard(first, appended
 
 @given(LENGTHS, st.integers(1, 60), st.integers(0, 10))
 def test_batches_hold_each_stem_once_within_their_limits(lengths, max_tokens, max_padding):
-    stems = [Stretch([0] * n, 0, 0, 0, [Stretch([0] * (n + t), n, 0, 0)]) for n, t, _ in lengths]
+    stems = [
+        Stretch([0] * n, 0, 0, None, [Stretch([0] * (n + t), n, 0, None)]) for n, t, _ in lengths
+    ]
     batches = list(Batching(max_tokens, max_padding, context_length=16).split(stems))
     assert sorted(place for batch in batches for place in batch) == [*range(len(stems))]
     for batch in (batch for batch in batches if len(batch) > 1):

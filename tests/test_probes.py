@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from synthetic import balanced_words, make_states
 
 from fcdb import analysis
-from fcdb.analysis import cross_domain, probes
+from fcdb.analysis import probes, statistics
 from fcdb.analysis.folds import SCHEMES
 from fcdb.analysis.label_swaps import label_signs
 from fcdb.errors import NotApplicableError, UsageError
@@ -225,7 +225,12 @@ def test_a_weighted_auroc_is_the_auroc_of_the_resample():
     rng = np.random.default_rng(0)
     pairs, counts = rng.integers(5, size=(20, 2)), rng.multinomial(20, [0.05] * 20, size=3)
     expected = [roc_auc_score([1, 0] * 20, np.repeat(pairs, c, axis=0).ravel()) for c in counts]
-    np.testing.assert_allclose(cross_domain._weighted_auroc(pairs, counts), expected)
+    np.testing.assert_allclose(
+        statistics.weighted_auroc(
+            pairs.ravel(), np.tile([True, False], 20), counts.repeat(2, axis=1)
+        ),
+        expected,
+    )
 
 
 def test_a_direction_for_each_domain_does_not_transfer_and_a_shared_one_does():

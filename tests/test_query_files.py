@@ -1,15 +1,19 @@
 """Reading query sets as people save them."""
 
 import csv
+import datetime
 import json
+import shlex
 
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fcdb.errors import QuerySetError
-from fcdb.queries import Query, load_queries
+from fcdb.queries import Query, builtin_queries, formats, load_queries
+from fcdb.queries.leaks import describe_leaks
 
 CLEAN = (
     "id,prompt,correct,incorrect,category,deep_keywords,year,code\n"
@@ -38,9 +42,9 @@ CLEAN_JSONL = (
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="set.csv"):
+    def read(content, name="set.csv", map=None):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_queries(tmp_path / name)
+        return load_queries(tmp_path / name, map).queries
 
     return read
 
@@ -80,14 +84,14 @@ def test_jsonl_files_keep_numbers_as_written(read, content):
 
 def test_a_dataframe_and_the_csv_that_pandas_makes_of_it(read):
     rows = [json.loads(line) for line in CLEAN_JSONL.replace("1.50", '"1.50"').splitlines()]
-    assert load_queries(rows) == EXPECTED
-    assert load_queries(pd.DataFrame(rows)) == EXPECTED
+    assert load_queries(rows).queries == EXPECTED
+    assert load_queries(pd.DataFrame(rows)).queries == EXPECTED
     assert read(pd.DataFrame(rows).to_csv(index=False)) == EXPECTED
 
 
 def test_ids_default_to_row_numbers_that_survive_growth():
     rows = [dict(prompt="p", correct="a", incorrect="b")] * 1200
-    ids = [query.id for query in load_queries(rows)]
+    ids = [query.id for query in load_queries(rows).queries]
     assert (ids[0], ids[16], ids[-1]) == ("q001", "q017", "q1200")
 
 
@@ -121,8 +125,12 @@ def test_faults_are_reported_together_with_their_lines(read):
         (CLEAN + CLEAN, "a.csv", "line 4: it repeats the header"),
         (CLEAN.encode("cp1252"), "a.csv", "Save it as UTF-8"),
         (CLEAN.encode("utf-16"), "a.csv", "Save it as UTF-8"),
+        (CLEAN, "a.xlsx", "not an Excel workbook"),
+        (CLEAN, "a.parquet", "not a Parquet file"),
+        pytest.param("[" * 100_000, "a.json", "not valid JSON", id="nested"),
+        ("statement,label\ns,2\n", "a.csv", "line 2: its label '2' is not 1 or 0"),
         (CLEAN, "a.docx", r"not a \.csv"),
-        (CLEAN_JSONL + '{"prompt": \n', "a.jsonl", "line 3: it is not one whole JSON object"),
+        (CLEAN_JSONL + '{"prompt": \n', "a.jsonl", "line 3: it is not valid JSON"),
         (CLEAN_JSONL + "[1]\n", "a.jsonl", "line 3: it is a list"),
         (CLEAN_JSONL.replace('"yes"', "true"), "a.jsonl", "line 2: incorrect is a bool"),
         (CLEAN_JSONL.replace("yes", "\\ud800"), "a.jsonl", "line 2: .*surrogate"),
@@ -151,4 +159,115 @@ def test_any_text_survives_both_formats(tmp_path_factory, pairs):
     lines = [json.dumps(row, ensure_ascii=False) for row in rows]
     (folder / "a.jsonl").write_text("\n".join(lines), encoding="utf-8")
     for name in ("a.csv", "a.jsonl"):
-        assert [(q.prompt, q.correct) for q in load_queries(folder / name)] == pairs
+        assert [(q.prompt, q.correct) for q in load_queries(folder / name).queries] == pairs
+
+
+ROWS = [json.loads(line) for line in CLEAN_JSONL.replace("1.50", '"1.50"').splitlines()]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(ROWS),
+        json.dumps({"data": ROWS}, indent=2).replace("\n", "\r\n"),
+        "\n".join(json.dumps(row, indent=1) for row in ROWS),
+        CLEAN_JSONL,
+    ],
+    ids=["array", "wrapped", "indented", "lines"],
+)
+def test_json_in_any_arrangement(read, content):
+    assert read(content, "set.json") == EXPECTED
+
+
+def test_parquet_and_any_iterable_of_rows(read):
+    assert read(pd.DataFrame(ROWS).to_parquet(), "set.parquet") == EXPECTED
+    assert load_queries(iter(ROWS)).queries == EXPECTED
+    with pytest.raises(ValueError, match=r"one split of a dataset"):
+        load_queries({"train": ROWS})
+
+
+@pytest.fixture
+def workbook():
+    book = openpyxl.Workbook()
+    book.active.append(["Notes, not queries"])
+    sheet = book.create_sheet("facts")
+    for row in (["My facts"], [], *csv.reader(CLEAN.splitlines())):
+        sheet.append(row)
+    return book
+
+
+def test_a_workbook_is_read_as_excel_shows_it(workbook, tmp_path):
+    sheet = workbook["facts"]
+    for place, value, form in (("A4", 7, "000"), ("C5", 1.5, "0.00"), ("G4", 1999, "General")):
+        sheet[place], sheet[place].number_format = value, form
+    workbook.save(tmp_path / "a.xlsx")
+    assert load_queries(tmp_path / "a.xlsx").queries == EXPECTED
+
+
+def test_a_workbooks_dates_and_second_sheets_are_refused(workbook, tmp_path):
+    workbook["facts"]["C5"] = datetime.date(2024, 3, 1)
+    workbook.save(tmp_path / "a.xlsx")
+    with pytest.raises(QuerySetError, match=r"row 5: correct is the date.*make the cell Text"):
+        load_queries(tmp_path / "a.xlsx")
+    workbook.copy_worksheet(workbook["facts"])
+    workbook.save(tmp_path / "a.xlsx")
+    with pytest.raises(QuerySetError, match="several sheets: facts, facts Copy"):
+        load_queries(tmp_path / "a.xlsx")
+
+
+def test_a_file_past_the_limit_is_refused_unread(read, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 50)
+    with pytest.raises(QuerySetError, match="too large"):
+        read(b"\xff" * 51)
+
+
+def test_map_names_columns_and_keeps_the_displaced_one(read):
+    content = "Title\nprompt;The Question;Right;incorrect;City\nold;Is it {}?;yes;no;Oslo\n"
+    [query] = read(content, map={"prompt": "the question", "correct": "Right", "group": "City"})
+    assert query == Query("q001", "Is it {}?", "yes", "no", extras={"prompt": "old"}, group="Oslo")
+    with pytest.raises(QuerySetError, match=r"no column 'Rite'.*'Right'"):
+        read(content, map={"correct": "Rite"})
+    with pytest.raises(QuerySetError, match="--map correct=COLUMN"):
+        read(content)
+
+
+def test_two_candidates_are_never_guessed_between(read):
+    content = "prompt,ground_truth,target_true,target_new\np,a,b,c\n"
+    with pytest.raises(QuerySetError, match="several ways") as caught:
+        read(content)
+    choices = [shlex.split(line)[1::2] for line in str(caught.value).splitlines()[1:]]
+    maps = [dict(entry.split("=") for entry in choice) for choice in choices]
+    assert [read(content, map=map)[0].correct for map in maps] == ["a", "b"]
+
+
+def test_labels_as_people_write_them(read):
+    labels = ["1", "0", "TRUE", "false", "Yes", "no", "1.0"]
+    queries = read("Statement,Label\n" + "".join(f"s,{label}\n" for label in labels))
+    assert [query.label for query in queries] == [True, False, True, False, True, False, True]
+
+
+@pytest.mark.parametrize("name", ["set.csv", "set.jsonl"])
+def test_the_exported_set_reads_back_and_overwrites_nothing(cli, tmp_path, name):
+    assert cli("queries", "export", tmp_path / name)[0] == 0
+    assert load_queries(tmp_path / name).queries == builtin_queries()
+    assert cli("queries", "export", tmp_path / name)[0] == 1
+
+
+def test_each_leak_is_flagged_only_where_it_is_planted():
+    def flagged(make):
+        lines = describe_leaks([Query(str(n), *make(n)) for n in range(40)])
+        return [cue for cue, line in lines.items() if line.startswith("LEAKS")]
+
+    assert flagged(lambda n: ("?", "aye", "nay")) == ["Answer word"]
+    assert flagged(lambda n: ("?", f"long{n}", f"s{n}")) == ["Length"]
+    assert flagged(lambda n: (f"a{n} or b{n}?", f"a{n}", f"b{n}")) == ["Option order"]
+    assert not any(line.startswith("LEAKS") for line in describe_leaks(builtin_queries()).values())
+
+
+def test_check_shows_the_mapping_the_tokens_and_the_splits(cli, tmp_path, llama_folder):
+    (tmp_path / "a.csv").write_text("Q,correct,incorrect\nIt is,the,Quito\n")
+    code, out, _ = cli(
+        "queries", "check", tmp_path / "a.csv", "--map", "prompt=Q", "--model", llama_folder
+    )
+    assert code == 0 and "prompt=Q" in out and "<s>|" in out
+    assert out.splitlines()[-1].replace("|", "").endswith("1 of 2, such as Quito")
