@@ -13,7 +13,7 @@ from fcdb.analysis.per_layer import probes_job, transfer_job
 from fcdb.analysis.per_query import PER_QUERY_TABLES, per_query_job
 from fcdb.analysis.scheduling import Workers, workers
 from fcdb.analysis.summaries import CURVE_TABLES, curves_job, verdicts_job
-from fcdb.analysis.tables import BATTERY, PATCH_SUMMARIES, SCHEMAS
+from fcdb.analysis.tables import BATTERY, SCHEMAS
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
@@ -25,6 +25,7 @@ from fcdb.store.results import (
     writing_result,
 )
 from fcdb.store.selection import Selection
+from fcdb.store.tables import PATCH_SUMMARIES
 from fcdb.terminal import Reporter
 
 # Raise it when a definition changes, so that older results are computed again.

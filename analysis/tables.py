@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 import xarray as xr
 
-from fcdb.store.tables import schema
+from fcdb.store.tables import PATCH_SUMMARIES, schema
 
 _LAYER = "layer:int depth"
 _PROBE = f"readout:text scheme:text {_LAYER}"
@@ -48,7 +48,6 @@ SCHEMAS = {
             forward backward difference low high p p_fdr p_fwer n:int""",
     }.items()
 }
-PATCH_SUMMARIES = ("patch_curves", "patch_bands", "patch_tests")
 BATTERY = tuple(table for table in SCHEMAS if table not in (*PATCH_SUMMARIES, "cross_transfer"))
 
 

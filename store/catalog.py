@@ -48,10 +48,35 @@ class Session:
             return self._connection.sql(statement, params=params)
 
     def query_ids(self, where: str) -> list[str]:
-        """The queries that meet a condition."""
-        with self.explaining():
-            rows = self.sql(f"SELECT query_id FROM queries WHERE (\n{where}\n)").fetchall()
-        return [query_id for (query_id,) in rows]
+        """The queries that meet a condition, on `queries` alone or joined with one other table."""
+
+        def matching(join: str) -> list[str]:
+            rows = self.sql(f"SELECT DISTINCT query_id FROM queries {join} WHERE (\n{where}\n)")
+            with self.explaining():
+                return [query_id for (query_id,) in rows.fetchall()]
+
+        try:
+            return matching("")
+        except SqlError as error:
+            fault = error
+        joins = {
+            t: f'JOIN "{t}" USING (experiment, query_id)' for t in self._views if t != "queries"
+        }
+        fitting = []
+        for table, join in joins.items():
+            with suppress(duckdb.Error):
+                self._connection.execute(
+                    f"DESCRIBE SELECT 1 FROM queries {join} WHERE (\n{where}\n)"
+                )
+                fitting.append(table)
+        if len(fitting) > 1 and "Binder" in str(fault):
+            raise SqlError(
+                f"The condition fits several tables: {', '.join(fitting)}. Name one, as in "
+                f"{fitting[0]}.COLUMN."
+            )
+        if len(fitting) != 1:
+            raise fault
+        return matching(joins[fitting[0]])
 
     @contextmanager
     def explaining(self) -> Iterator[None]:

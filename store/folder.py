@@ -22,12 +22,14 @@ from fcdb.store.layout import Partition
 from fcdb.store.manifest import Manifest
 from fcdb.store.tables import RUN_SCALARS, read_table
 
-LENSES, CATALOG = "lenses", "catalog.duckdb"
+LENSES, REPORT, CATALOG = "lenses", "report", "catalog.duckdb"
 _NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 
 
 def is_valid_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name)) and not (name.lower() == LENSES or name.startswith(CATALOG))
+    return bool(_NAME.fullmatch(name)) and not (
+        name.lower() in (LENSES, REPORT) or name.startswith(CATALOG)
+    )
 
 
 def experiment_folders(root: Path) -> list[Path]:
@@ -49,7 +51,7 @@ class ExperimentFolder:
         if not is_valid_name(self.name):
             raise UsageError(
                 f"{self.name!r} cannot name an experiment. Use up to 100 letters, digits and "
-                f"'_.+-', starting with a letter or digit, and neither {LENSES!r} nor {CATALOG!r}."
+                f"'_.+-', starting with a letter or digit, and not {LENSES}, {REPORT} or {CATALOG}."
             )
 
     @property

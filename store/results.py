@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from fcdb.store.files import published
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.tables import read_table, table_writer, write_table
+from fcdb.store.tables import PATCH_SUMMARIES, read_table, table_writer, write_table
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def result_files(folder: ExperimentFolder, table: str) -> list[Path]:
 
 def input_version(folder: ExperimentFolder, table: str) -> str:
     """Changes whenever the data that `table` is computed from does."""
-    if not table.startswith("patch_"):
+    if table not in PATCH_SUMMARIES:
         return folder.data_version()
     names = [file.name for file in result_files(folder, "patching")]
     return hashlib.sha256(repr(names).encode()).hexdigest()[:16]

@@ -44,6 +44,7 @@ PATCHING = schema("""
     layer:int head:int position:int source target patched recovery
     probe_change donor:text self_test:bool
 """)
+PATCH_SUMMARIES = ("patch_curves", "patch_bands", "patch_tests")
 
 # Each of these holds one entry per token. The `tokens` view unnests them under the second name.
 TOKEN_LISTS = {"token_ids": "token_id", "texts": "text", "segments": "segment", "spans": "span"}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import duckdb
 
+from fcdb.display import html_table
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.experiment import Experiment
 from fcdb.generation import MAX_NEW_TOKENS, Generation, Request, generate
@@ -14,8 +15,8 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.queries import QuerySet, QuerySource, load_queries
 from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import no_experiments, refresh_catalog, session
-from fcdb.store.folder import ExperimentFolder, experiment_names
-from fcdb.terminal import Reporter
+from fcdb.store.folder import REPORT, ExperimentFolder, experiment_names
+from fcdb.terminal import Reporter, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from fcdb.ingest.plan import Plan
 
 DEFAULT_PATH = "fcdb-data"
+_LISTED = ("experiment", "model", "n_queries", "status")
 
 
 class Database:
@@ -63,8 +65,21 @@ class Database:
             raise UsageError(f"Name one of the experiments: {', '.join(self.experiments)}.")
         return first
 
+    def _listing(self) -> list[tuple[Any, ...]]:
+        return (
+            self.sql(f"SELECT {', '.join(_LISTED)} FROM experiments").fetchall()
+            if self.experiments
+            else []
+        )
+
     def __repr__(self) -> str:
-        return f"<fcdb.Database {self.path}: {', '.join(self.experiments) or 'no experiments'}>"
+        lines = [
+            f"  db[{n!r}]: {printable(m)}, {q:,} queries, {s}" for n, m, q, s in self._listing()
+        ]
+        return "\n".join([f"<fcdb.Database {self.path}>", *(lines or ["  no experiments yet"])])
+
+    def _repr_html_(self) -> str:
+        return html_table(f"fcdb.Database {self.path}", _LISTED, self._listing())
 
     def _ipython_key_completions_(self) -> list[str]:
         return self.experiments
@@ -114,6 +129,20 @@ class Database:
 
         execute(plan, Reporter(quiet))
         return self[plan.folder.name]
+
+    def report(
+        self,
+        experiments: str | Sequence[str] | None = None,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        quiet: bool = False,
+    ) -> Path:
+        """Write one HTML page on these experiments, or on all, and return its path."""
+        chosen = self.select([experiments] if isinstance(experiments, str) else experiments)
+        from fcdb.analysis.report.page import write_report
+
+        folders = list(dict.fromkeys(ExperimentFolder(self.path, each.name) for each in chosen))
+        return write_report(folders, Path(out or self.path / REPORT).expanduser(), Reporter(quiet))
 
     def transfer(self, train: str, test: str, *, quiet: bool = False) -> "pd.DataFrame":
         """Score experiment `test` with the probes of `train`, into `cross_transfer`."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import duckdb
 
+from fcdb.display import html_table, overview, show_query
 from fcdb.errors import NotApplicableError, NotFoundError
 from fcdb.patching.options import PatchOptions, SweepName
 from fcdb.queries.saved import saved_statement
@@ -15,12 +16,13 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import Manifest
 from fcdb.store.results import Provenance, is_stale, read_provenance, result_tables
 from fcdb.store.tables import OK
-from fcdb.terminal import Reporter
+from fcdb.terminal import Reporter, printable
 
 if TYPE_CHECKING:
     import xarray as xr
 
     from fcdb.analysis.lens import Tokens
+    from fcdb.analysis.report.plots import Plots
     from fcdb.store.lens import Lens
     from fcdb.store.selection import Selection
 
@@ -49,9 +51,19 @@ class Experiment:
         return self._folder.path
 
     def __repr__(self) -> str:
-        return (
-            f"<fcdb.Experiment {self.name}: {self.manifest.model}, {self.manifest.settings.dtype}>"
-        )
+        lines = (f"  {label:<8} {printable(text)}" for label, text in overview(self))
+        return "\n".join([f"<fcdb.Experiment {self.name}>", *lines])
+
+    def _repr_html_(self) -> str:
+        return html_table(f"fcdb.Experiment {self.name}", [], overview(self))
+
+    @property
+    def plot(self) -> "Plots":
+        """The report's figures, as functions that take and return matplotlib axes."""
+        from fcdb.analysis.report.plots import Plots
+        from fcdb.analysis.report.results import Results
+
+        return Plots(Results(self._folder))
 
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
         """Like `Database.sql`, but every table holds this experiment's rows only."""
@@ -74,7 +86,7 @@ class Experiment:
         """Each run's state at its read position, lazily: (query, run, layer, unit).
 
         `readout` is "answer", the first token after the stem, or "end", the run's last token.
-        `where` is a SQL condition on `queries`, and may look into other tables by subquery.
+        `where` is a SQL condition on `queries`, and may use another table's columns too.
         """
         return self._select(where).states(readout)
 
@@ -84,10 +96,8 @@ class Experiment:
 
     def run(self, query_id: str, run: str) -> "xr.Dataset":
         """One run in memory: hidden(layer, token, unit), attention(block, head, token, source)."""
-        selection = self._select(None).only([str(query_id)])
+        selection = self._select_one(query_id)
         present = selection.runs["run"].tolist()
-        if not present:
-            raise NotFoundError(self._why_absent(str(query_id)))
         if run not in present:
             raise NotFoundError(
                 f"Query {query_id!r} has no run {run!r}. Choose from {', '.join(present)}."
@@ -159,6 +169,17 @@ class Experiment:
         """Run one of the statements that `fcdb sql --list` shows, on this experiment."""
         return self.sql(saved_statement(name).sql)
 
+    def save(self, name: str, data: Any, *, replace: bool = False) -> None:
+        """Store a DataArray, Dataset or DataFrame as a table, with `query` as `query_id`."""
+        from fcdb.analysis.tables import SCHEMAS
+        from fcdb.store.user_tables import save_table
+
+        save_table(self._folder, name, data, SCHEMAS, replace)
+
+    def show(self, query_id: str, readout: str = "answer") -> str:
+        """One query as text: its tokens and spans, and κ and the lens's top tokens by layer."""
+        return "\n".join(show_query(self._select_one(query_id), self.load_lens(), readout))
+
     def headline(self) -> str:
         """The main figures as text, once `analyze` has run."""
         from fcdb.analysis.headline import headline
@@ -170,6 +191,12 @@ class Experiment:
 
         ids = None if where is None else session(self._root, self.name).query_ids(where)
         return Selection.of(self._folder, ids)
+
+    def _select_one(self, query_id: str) -> "Selection":
+        selection = self._select(None).only([str(query_id)])
+        if selection.queries.empty:
+            raise NotFoundError(self._why_absent(str(query_id)))
+        return selection
 
     def _why_absent(self, query_id: str) -> str:
         statuses = self._folder.queries(["query_id", "status"]).set_index("query_id")["status"]

@@ -1,13 +1,17 @@
-"""Notices and progress, which go to stderr, and text made safe to print."""
+"""Notices and progress, which go to stderr, and text made safe to show."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 LOG_INTERVAL_SECONDS = 10
+# A lone sign or a signed number is harmless.
+_FORMULA = re.compile(r"\s*(?![+-]\d[\d.]*\Z)[=+@-]\s*\S")
 
 
 def printable(text: str) -> str:
@@ -17,6 +21,15 @@ def printable(text: str) -> str:
     a\nb\x1b[2J
     """
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def spreadsheet_safe(cell: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula.
+
+    >>> [spreadsheet_safe(cell) for cell in ("=1+1", "-5", "-", -5)]
+    ["'=1+1", '-5', '-', -5]
+    """
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def human_size(n_bytes: float) -> str:

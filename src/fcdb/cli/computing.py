@@ -98,9 +98,10 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
 
 @_ingest_command
 def run(experiment: "Experiment", quiet: bool) -> None:
-    """Ingest, analyze and print the headline figures."""
+    """Ingest, analyze, write the report and print the headline figures."""
     experiment.analyze(quiet=quiet)
-    print_text(experiment.headline())
+    page = fcdb.open(experiment.path.parent).report(experiment.name, quiet=quiet)
+    print_text(f"{experiment.headline()}\n\nThe report is {page}")
 
 
 @_ingest_command

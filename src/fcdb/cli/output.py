@@ -3,7 +3,6 @@
 import csv
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
@@ -12,15 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from fcdb.cli.options import RowFormat
 from fcdb.errors import UsageError
-from fcdb.terminal import Reporter, printable
+from fcdb.terminal import Reporter, printable, spreadsheet_safe
 
 if TYPE_CHECKING:
     import duckdb
 
 MAX_TABLE_ROWS = 1000
 BATCH_ROWS = 65_536
-# What a spreadsheet would evaluate. A lone sign or a signed number is harmless.
-_FORMULA = re.compile(r"\s*(?![+-]\d[\d.]*\Z)[=+@-]\s*\S")
 
 Record = dict[str, Any]
 
@@ -105,9 +102,9 @@ def _write_csv(names: list[str], records: Iterator[Record], verbatim: bool) -> N
 
     def cell(value: Any) -> Any:
         nonlocal n_guarded
-        if isinstance(value, str) and not verbatim and _FORMULA.match(value):
-            n_guarded += 1
-            return f"'{value}"
+        if isinstance(value, str) and not verbatim:
+            n_guarded += (safe := spreadsheet_safe(value)) != value
+            return safe
         return _json(value) if isinstance(value, list | dict) else value
 
     writer = csv.writer(sys.stdout, lineterminator="\n")

@@ -1,14 +1,16 @@
 """The commands that only read."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import fcdb
-from fcdb.cli.options import Db, RowFormat, TextFormat
+from fcdb.cli.options import Db, Quiet, RowFormat, TextFormat
 from fcdb.cli.output import print_json, print_records, print_relation, print_text
 from fcdb.errors import UsageError
 from fcdb.ingest.aliases import ALIASES
+from fcdb.patching.options import Readout
 from fcdb.terminal import human_size, printable
 
 _LISTED = "experiment, model, dtype, n_layers, n_queries, n_stored, status"
@@ -85,4 +87,33 @@ def models(output: TextFormat = "table", db: Db = None) -> None:
     print_json(records) if output == "json" else print_records(records)
 
 
-COMMANDS = (sql, ls, info, models)
+def report(
+    experiments: Annotated[list[str] | None, typer.Argument(help="Default: all.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: DB/report.")] = None,
+    quiet: Quiet = False,
+    db: Db = None,
+) -> None:
+    """Write one HTML page, with its figures and tables beside it."""
+    print_text(str(fcdb.open(db).report(experiments, out=out, quiet=quiet)))
+
+
+def show(
+    experiment: str,
+    query: str,
+    readout: Annotated[Readout, typer.Option(help="Where the lens reads.")] = "answer",
+    db: Db = None,
+) -> None:
+    """Show one query's tokens, and the lens at each layer."""
+    print_text(fcdb.open(db)[experiment].show(query, readout))
+
+
+def shell(db: Db = None) -> None:
+    """Open IPython with the database as `db`."""
+    from IPython import start_ipython
+
+    database = fcdb.open(db)
+    print_text(repr(database))
+    start_ipython(["--no-banner"], user_ns={"db": database, "fcdb": fcdb})
+
+
+COMMANDS = (report, sql, ls, info, show, shell, models)

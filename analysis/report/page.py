@@ -1,0 +1,191 @@
+"""Assembling the report's page, and saving its figures and tables beside it."""
+
+import csv
+import io
+import warnings
+from base64 import b64encode
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fcdb.analysis.report.findings import ACROSS_EXPERIMENTS, QUESTIONS
+from fcdb.analysis.report.paper_tables import TABLES, PaperTable
+from fcdb.analysis.report.plots import Plots
+from fcdb.analysis.report.query_views import query_views
+from fcdb.analysis.report.results import MissingResultError, Results
+from fcdb.analysis.report.style import FIGURE_SIZE
+from fcdb.errors import UsageError
+from fcdb.store.files import published
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import READOUTS
+from fcdb.store.results import is_stale, read_provenance, result_tables
+from fcdb.terminal import Reporter, spreadsheet_safe
+
+# Lists the files of the last report, and shows that the folder is fcdb's to write in.
+MARKER = ".fcdb-report"
+# The figures of each section. `controls` is read at `answer` alone.
+SECTIONS = {
+    "commitment": ("commitment",),
+    "geometry": ("geometry", "displacements"),
+    "controls": ("random_token", "query_lens"),
+    "probes": ("probes",),
+    "transfer": ("transfer", "transfer_matrix"),
+    "attention": ("attention",),
+    "patching": (),
+    "across": ("cross_transfer",),
+}
+Draw = Callable[[Axes], Axes]
+
+
+def write_report(folders: Sequence[ExperimentFolder], out: Path, reporter: Reporter) -> Path:
+    page, marker = out / "index.html", out / MARKER
+    if out.is_file() or (page.exists() and not marker.exists()):
+        taken = out if out.is_file() else page
+        raise UsageError(f"{taken} exists and is not an fcdb report. Choose another --out.")
+    everything = [Results(folder) for folder in folders]
+    has_across = any(results.has("cross_transfer") for results in everything)
+    sections = [name for name in SECTIONS if name != "across" or has_across]
+    files: dict[str, bytes] = {}
+    figures: dict[str, Any] = {section: [] for section in sections}
+    with reporter.progress("Report", len(everything) * len(sections)) as advance:
+        for results in everything:
+            for section in sections:
+                figures[section].append(list(_figures(results, section, files)))
+                advance(1)
+    context = {
+        "experiments": [_describe(results) for results in everything],
+        "readouts": READOUTS,
+        "findings": [
+            (question, [{r: question.ask(results, r) for r in READOUTS} for results in everything])
+            for question in (*QUESTIONS, *[ACROSS_EXPERIMENTS] * has_across)
+        ],
+        "figures": figures,
+        "tables": {table.section: _table(table, everything, files) for table in TABLES},
+        "queries": [query_views(folder) for folder in folders],
+    }
+    loader = FileSystemLoader(Path(__file__).parent / "templates")
+    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
+    html = templates.get_template("page.html").render(context)
+    _replace_files(out, files)
+    with published(page) as draft:
+        draft.write_text(html, encoding="utf-8")
+    return page
+
+
+def _describe(results: Results) -> dict[str, Any]:
+    folder = results.folder
+    tables = result_tables(folder)
+    records = filter(None, (read_provenance(folder, table) for table in tables))
+    notes = [note for record in records for note in record.notes]
+    stale = any(is_stale(folder, table) for table in tables)
+    facts: dict[str, Any] = results.sql("FROM experiments").to_dict("records")[0]
+    return facts | {"notes": notes, "stale": stale}
+
+
+def _drawings(results: Results, section: str) -> Iterator[tuple[str, str | None, Draw]]:
+    """Each figure's name, its readout if it has one, and how to draw it."""
+    plots = Plots(results)
+    for name in SECTIONS[section]:
+        if section == "controls":
+            yield name, None, getattr(plots, name)
+        else:
+            yield from ((name, r, partial(getattr(plots, name), readout=r)) for r in READOUTS)
+    if section == "patching":
+        swept = results.rows("patch_curves")[["sweep", "readout", "reverse"]].drop_duplicates()
+        for sweep, readout, reverse in swept.itertuples(index=False):
+            if sweep == "head" or not reverse or len(swept.query("sweep == @sweep")) == 1:
+                draw = partial(plots.patching, sweep=sweep, readout=readout, reverse=reverse)
+                yield f"patching_{sweep}{'_reversed' * reverse}_{readout}", None, draw
+
+
+def _figures(results: Results, section: str, files: dict[str, bytes]) -> Iterator[dict[str, Any]]:
+    """Figures, or in their place what to do about their absence."""
+    try:
+        drawings = list(_drawings(results, section))
+    except MissingResultError as missing:
+        yield {"readout": None, "missing": str(missing)}
+        return
+    said = set()
+    for name, readout, draw in drawings:
+        stem = "figures/" + "-".join(filter(None, (results.name, name, readout)))
+        try:
+            files[f"{stem}.svg"], files[f"{stem}.png"], title = render(draw)
+        except MissingResultError as missing:
+            if readout not in said:
+                said.add(readout)
+                yield {"readout": readout, "missing": str(missing)}
+        else:
+            svg = b64encode(files[f"{stem}.svg"]).decode()
+            yield {"readout": readout, "missing": None, "stem": stem, "title": title, "svg": svg}
+
+
+def render(draw: Draw) -> tuple[bytes, bytes, str]:
+    """A figure as SVG and as PNG, and its title."""
+    svg, png = io.BytesIO(), io.BytesIO()
+    with (
+        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fcdb"}),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser has more fonts.
+        figure = Figure(FIGURE_SIZE, layout="constrained")
+        title = draw(figure.subplots()).get_title()
+        figure.savefig(png, format="png", dpi=150)
+        figure.set_layout_engine(None)
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue(), png.getvalue(), title
+
+
+def _table(table: PaperTable, everything: list[Results], files: dict[str, bytes]) -> dict[str, Any]:
+    ours: dict[str, list[Any]] = {readout: [] for readout in READOUTS}
+    frames = []
+    for results in everything:
+        for readout in READOUTS:
+            try:
+                ours[readout] += table.rows(results, readout)
+            except MissingResultError as missing:
+                ours[readout].append(
+                    [
+                        results.name,
+                        str(missing)
+                        if not results.has(table.needs[0])
+                        else f"There are no rows at {readout}.",
+                    ]
+                )
+        with suppress(MissingResultError):
+            frames.append(results.saved(table.name, *table.needs))
+    if frames:
+        rows = [
+            row for f in frames for row in f.astype(object).where(f.notna(), None).values.tolist()
+        ]
+        files[f"tables/{table.name}.csv"] = _csv([list(frames[0].columns), *rows])
+    published_rows = table.published_rows()
+    files[f"tables/{table.name}-paper.csv"] = _csv([["Model", *table.columns], *published_rows])
+    return {"table": table, "ours": ours, "published": published_rows, "has_csv": bool(frames)}
+
+
+def _csv(rows: list[list[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(spreadsheet_safe, row) for row in rows)
+    return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles κ and ±.
+
+
+def _replace_files(out: Path, files: dict[str, bytes]) -> None:
+    marker = out / MARKER
+    earlier = set(marker.read_text().splitlines()) if marker.exists() else set()
+    if taken := [name for name in files if name not in earlier and (out / name).exists()]:
+        raise UsageError(f"{out / taken[0]} exists and is not fcdb's. Choose another --out.")
+    for folder in ("figures", "tables"):
+        (out / folder).mkdir(parents=True, exist_ok=True)
+        for path in (out / folder).iterdir():
+            if f"{folder}/{path.name}" in earlier:
+                path.unlink()
+    marker.write_text("".join(f"{name}\n" for name in files))
+    for name, content in files.items():
+        (out / name).write_bytes(content)

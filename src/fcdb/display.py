@@ -1,0 +1,65 @@
+"""How databases, experiments and queries look in a terminal or a notebook."""
+
+from collections.abc import Iterator, Sequence
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from fcdb.terminal import printable
+
+if TYPE_CHECKING:
+    from fcdb.experiment import Experiment
+    from fcdb.store.lens import Lens
+    from fcdb.store.selection import Selection
+
+N_TOP_TOKENS = 3
+_MARKS = {"deep": "[{}]", "surface": "({})"}
+
+
+def html_table(caption: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    def line(cells: Sequence[Any], tag: str) -> str:
+        opening = f'<{tag} style="text-align: left">'
+        return "<tr>" + "".join(f"{opening}{escape(str(c))}</{tag}>" for c in cells) + "</tr>"
+
+    body = line(header, "th") * bool(header) + "".join(line(row, "td") for row in rows)
+    return f"<table><caption>{escape(caption)}</caption>{body}</table>"
+
+
+def overview(experiment: "Experiment") -> list[tuple[str, str]]:
+    [(n_stored, n_queries)] = experiment.sql(
+        "SELECT n_stored, n_queries FROM experiments"
+    ).fetchall()
+    manifest, tables = experiment.manifest, experiment.sql("SHOW TABLES").fetchall()
+    shape, settings = manifest.shape, manifest.settings
+    return [
+        ("model", f"{manifest.model}, in {settings.dtype}"),
+        ("shape", f"layers 0 to {shape.n_layers}, {shape.n_units} units, {shape.n_heads} heads"),
+        ("queries", f"{n_stored:,} of {n_queries:,} stored ({settings.kind})"),
+        ("tables", ", ".join(name for (name,) in tables)),
+        ("try", ".states(), .run(query_id, run), .dataset(), .sql(...), .plot.commitment()"),
+    ]
+
+
+def show_query(selection: "Selection", lens: "Lens", readout: str) -> Iterator[str]:
+    """The lines of `fcdb show`."""
+    from fcdb.analysis.kappa import commitment
+    from fcdb.analysis.lens import apply_lens
+
+    for run in selection.tokens().itertuples():
+        pieces = zip(run.texts, run.spans, strict=True)
+        tokens = (_MARKS.get(span, "{}").format(printable(text)) for text, span in pieces)
+        yield f"{run.run:<10} {'|'.join(tokens)}"
+    yield "[deep keyword], (surface keyword)"
+    states = selection.states(readout).isel(query=0).compute()
+    runs = [run for run in selection.runs["run"] if run not in ("control", "contrast")]
+    logits = apply_lens(states.sel(run=runs), lens)
+    top = logits["vocab_text"].values[logits.values.argsort(-1)[..., : -N_TOP_TOKENS - 1 : -1]]
+    has_pair = "correct" in runs
+    kappa = commitment(states, lens)["kappa"] if has_pair else None
+    yield f"\nThe lens at {readout}: {'kappa, then ' * has_pair}the top tokens"
+    yield "layer  " + "".join(f"{run:<44}" for run in runs).rstrip()
+    for layer in states["layer"].values:
+        cells = []
+        for place, run in enumerate(runs):
+            share = "" if kappa is None else f"{float(kappa.sel(run=run, layer=layer)):.3f} "
+            cells.append(share + " ".join(repr(text[:12]) for text in top[place, layer]))
+        yield f"{layer:>5}  " + "".join(f"{cell:<43} " for cell in cells).rstrip()

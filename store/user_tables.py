@@ -1,0 +1,60 @@
+"""Saving a user's own result as a table, so that SQL can join it."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import xarray as xr
+
+from fcdb.errors import UsageError
+from fcdb.store.catalog import refresh_catalog
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.results import add_result_rows, result_tables
+
+MAX_ROWS = 10**8
+_PLAN_TABLES = ("experiments", "queries", "runs", "tokens", "patching")
+
+
+def save_table(
+    folder: ExperimentFolder, name: str, data: Any, reserved: Collection[str], replace: bool
+) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name) or name in (*_PLAN_TABLES, *reserved):
+        raise UsageError(
+            f"{name!r} cannot name a table. Use lower-case letters, digits and underscores, "
+            "and not the name of one of fcdb's own."
+        )
+    rows = _as_rows(data).rename(columns={"query": "query_id"})
+    rows = rows.drop(columns="experiment", errors="ignore").rename(columns=str)
+    try:
+        schema = pa.Schema.from_pandas(rows, preserve_index=False)
+    except (ValueError, TypeError) as error:
+        raise UsageError(
+            f"The table cannot be saved: {error}. Give each column one type."
+        ) from error
+    with folder.lock():
+        if name in result_tables(folder) and not replace:
+            raise UsageError(f"Table {name!r} exists. Pass replace=True, or choose another name.")
+        add_result_rows(folder, name, schema, rows, name="all")
+    refresh_catalog(folder.root)
+
+
+def _as_rows(data: Any) -> pd.DataFrame:
+    if isinstance(data, pd.DataFrame):
+        return data.reset_index(drop=not any(data.index.names))
+    if isinstance(data, xr.DataArray):
+        is_free = data.name is not None and data.name not in data.coords
+        data = data.to_dataset(name=data.name if is_free else "value")
+    if not isinstance(data, xr.Dataset):
+        raise UsageError("Only a DataArray, a Dataset or a DataFrame can be saved as a table.")
+    if (n_rows := pd.Series(data.sizes).astype(float).prod()) > MAX_ROWS:
+        raise UsageError(f"That would be {n_rows:,.0f} rows. Reduce it first, as over `unit`.")
+    # A query's own columns are in `queries` already, and would make a join ambiguous.
+    repeated = [n for n, coord in data.coords.items() if coord.dims == ("query",) and n != "query"]
+    data = data.drop_vars(repeated).compute()
+    return (
+        data.to_dataframe().reset_index()
+        if data.dims
+        else data.expand_dims("_").to_dataframe().reset_index(drop=True)
+    )
