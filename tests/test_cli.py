@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -24,6 +26,7 @@ def test_run_prints_the_plan_first_and_the_headline_last(cli, db, llama_folder, 
     assert err.index("Planned size") < err.index("Method") < err.index("Capturing")
     assert "Skipped       1: one answer is a token prefix" in err
     assert out.startswith("tiny-llama-my-facts: ")
+    assert out.split()[-1] == str(db.path / "report" / "index.html")
     rows = db.sql("from commitment where run = 'incorrect' and layer > 0").df()
     curves = rows.groupby(["readout", "depth"]).kappa.mean()
     lowest = [f"{curves[r].min():.3f} at depth {curves[r].idxmin():.2f}" for r in ("answer", "end")]
@@ -140,3 +143,26 @@ def test_help_imports_nothing_heavy(python):
     loaded = set(python(code).splitlines()[-1].split())
     assert "typer" in loaded
     assert not loaded & {"numpy", "pandas", "duckdb", "torch", "xarray", "pyarrow"}
+
+
+def test_show_gives_the_spans_kappa_and_the_top_token(cli, stored):
+    exp = stored["tiny"]
+    code, out, _ = cli("show", "tiny", "capital", "--db", stored.path)
+    assert code == 0 and "capital" in "".join(re.findall(r"\[(.*?)\]", out.splitlines()[0]))
+    [(kappa,)] = exp.sql(
+        """select kappa from commitment
+           where query_id = 'capital' and run = 'query' and readout = 'answer' and layer = 3"""
+    ).fetchall()
+    logits = exp.lens(exp.run("capital", "query").hidden[-1, -1])
+    top = logits.vocab_text.values[logits.values.argmax()]
+    assert out.splitlines()[-1].startswith(f"    3  {kappa:.3f} {top!r}")
+
+
+def test_the_shell_has_the_database_ready(stored, tmp_path):
+    command = [sys.executable, "-m", "fcdb", "shell", "--db", stored.path]
+    typed, environment = (
+        "print(db['tiny'].name * 2)\nexit\n",
+        os.environ | {"IPYTHONDIR": str(tmp_path)},
+    )
+    done = subprocess.run(command, input=typed, capture_output=True, text=True, env=environment)
+    assert "tinytiny" in done.stdout

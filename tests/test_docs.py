@@ -3,6 +3,7 @@
 import csv
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,14 @@ def test_the_exploring_page(demo):
     assert names["top_tokens"].size == 31
 
 
+def test_the_tutorial(tmp_path, llama_folder, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(llama_folder, "smollm2-135m-instruct")  # A folder wins over an alias.
+    names = run_examples("tutorial.md")
+    assert names["finding"].n.sum() == 248
+    assert Path("gap.png").exists()
+
+
 def test_the_probes_page(demo):
     assert run_examples("probes.md")["result"].accuracy.dims == ("layer", "fold")
 
@@ -120,7 +129,8 @@ def test_every_table_and_column_is_documented(demo):
     sections = dict(
         re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", PAGES["tables.md"].read_text(), re.M | re.S)
     )
-    assert set(sections) == {name for (name,) in demo.sql("show tables").fetchall()}
+    saved_by_examples = {"distance", "gap"}
+    assert set(sections) == {n for (n,) in demo.sql("show tables").fetchall()} - saved_by_examples
     for table, section in sections.items():
         columns = set(demo.sql(f"from {table}").columns) - {"experiment", "subcategory", "depth"}
         assert [column for column in columns if f"`{column}`" not in section] == []

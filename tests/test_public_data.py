@@ -1,8 +1,10 @@
 """Public files, as their authors published them, from the command line to the headline."""
 
 import pytest
+from matplotlib.figure import Figure
 
 import fcdb
+from fcdb.analysis.report import page
 
 # For each file: its number of rows, and a piece of one row's prompt with its answer or label.
 FILES = {
@@ -20,7 +22,11 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_it_runs_with_the_right_answer(cli, db, llama_folder, public_data, name):
+def test_it_runs_with_the_right_answer(cli, db, llama_folder, public_data, name, monkeypatch):
+    # Saving figures takes most of the time, and other tests cover it.
+    monkeypatch.setattr(
+        page, "render", lambda draw: (b"", b"", draw(Figure().subplots()).get_title())
+    )
     n_rows, prompt, answer = FILES[name]
     assert len(fcdb.queries.load_queries(public_data(name)).queries) == n_rows
     options = ("--model", llama_folder, "--queries", public_data(name), "--limit", 50)

@@ -69,6 +69,8 @@ def test_a_slice_reads_only_its_layer(exp, monkeypatch):
         ("domain = 'geography'", ["capital", "alike"]),
         ("year < 1800 -- a user's column", ["capital"]),
         ("query_id in (select query_id from runs where run = 'contrast')", ["alike"]),
+        ("displacement_cos is null and domain is null", ["repeat"]),
+        ("runs.run = 'contrast'", ["alike"]),
         ("false", []),
     ],
 )
@@ -104,6 +106,9 @@ def test_the_lens_is_lazy_and_picks_tokens(exp, llama):
     [
         (lambda exp: exp.states("middle"), "no readout 'middle'"),
         (lambda exp: exp.states(where="colour = 1"), "colour"),
+        (lambda exp: exp.states(where="layer = 1"), "fits several tables"),
+        (lambda exp: exp.save("geometry", exp.states()), "cannot name a table"),
+        (lambda exp: exp.save("../x", exp.states()), "cannot name a table"),
         (lambda exp: exp.run("nope", "query"), "no query 'nope'"),
         (lambda exp: exp.run("drug", "contrast"), "Choose from query, correct"),
         (lambda exp: exp.run("prefix", "query"), "token prefix"),
@@ -155,6 +160,25 @@ def test_columns_added_by_a_longer_set_reach_an_open_database(db, llama_folder):
     assert "year" not in db.sql("from queries").columns
     db.ingest(llama_folder, [tiny.QUERIES[1], tiny.QUERIES[0]], name="one")
     assert db.sql("select max(year) from queries").fetchall() == [(1789,)]
+
+
+def test_a_saved_result_joins_in_sql_and_selects_arrays(copy):
+    exp = copy["tiny"]
+    means = exp.states().sel(run="correct").mean("unit").rename("level")
+    exp.save("mine", means)
+    joined = "select level from mine join queries using (experiment, query_id) where layer = 2"
+    assert copy.sql(f"{joined} and domain = 'grammar'").fetchall() == [(float(means[1, 2]),)]
+    assert exp.states(where="level > 0 and layer = 2").sizes["query"] == (means[:, 2] > 0).sum()
+    with pytest.raises(errors.UsageError, match="replace=True"):
+        exp.save("mine", means)
+    exp.save("mine", means.mean(), replace=True)
+    assert copy.sql("select count(*) from mine").fetchall() == [(1,)]
+
+
+def test_reprs_say_what_is_there_and_escape_it(copy):
+    assert "db['tiny']" in repr(copy) and "6 of 7 stored" in repr(copy["tiny"])
+    assert "it&#x27;s" in copy._repr_html_() and "geometry" in copy["tiny"]._repr_html_()
+    assert copy._ipython_key_completions_() == ["tiny"]
 
 
 def test_a_moved_database_and_a_renamed_experiment_open(copy, exp):

@@ -160,6 +160,7 @@ class Plots:
         gaps = gaps.assign(low=gaps["across"] + gaps["low"], high=gaps["across"] + gaps["high"])
         band(ax, gaps, BLUE, "within (band: its lead)", "within", lw=2)
         ax.plot(gaps["depth"], gaps["across"], "--", color=VERMILLION, lw=2, label="across domains")
+        ax.set_ylim(min(ax.get_ylim()[0], 0.4), max(ax.get_ylim()[1], 0.8))
         return finish(ax, f"Transfer at {readout}", "AUROC", 0.5)
 
     def transfer_matrix(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:

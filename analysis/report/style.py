@@ -22,6 +22,8 @@ PALETTE = (BLUE, VERMILLION, GREEN, ORANGE, PURPLE, SKY)
 FIGURE_SIZE = (5.6, 4.0)
 MAX_LABEL_CHARACTERS = 24
 MAX_NUMBERED_CELLS = 36
+# A scale that shrank to fit would paint noise in the strongest colours.
+MIN_COLOUR_REACH = 0.25
 
 
 def literal(text: str) -> str:
@@ -59,7 +61,7 @@ def legend_below(ax: Axes) -> None:
 def heat_map(ax: Axes, grid: pd.DataFrame, title: str, quantity: str, centre: float = 0.0) -> Axes:
     """Blue above `centre` and red below it. An undefined cell is grey."""
     values = grid.to_numpy(float)
-    reach = np.abs(values - centre)[np.isfinite(values)].max(initial=0.01)
+    reach = np.abs(values - centre)[np.isfinite(values)].max(initial=MIN_COLOUR_REACH)
     limits = {"vmin": centre - reach, "vmax": centre + reach}
     image = ax.imshow(values, cmap="RdBu", aspect="auto", interpolation="none", **limits)
     ax.set_facecolor("#bbbbbb")

@@ -45,9 +45,10 @@ def show_query(selection: "Selection", lens: "Lens", readout: str) -> Iterator[s
     from fcdb.analysis.lens import apply_lens
 
     for run in selection.tokens().itertuples():
-        pieces = zip(run.texts, run.spans, strict=True)
+        skipped = run.n_stem if run.n_stem < run.n_tokens else 0
+        pieces = zip(run.texts[skipped:], run.spans[skipped:], strict=True)
         tokens = (_MARKS.get(span, "{}").format(printable(text)) for text, span in pieces)
-        yield f"{run.run:<10} {'|'.join(tokens)}"
+        yield f"{run.run:<10} {'...|' * bool(skipped)}{'|'.join(tokens)}"
     yield "[deep keyword], (surface keyword)"
     states = selection.states(readout).isel(query=0).compute()
     runs = [run for run in selection.runs["run"] if run not in ("control", "contrast")]
