@@ -1,21 +1,22 @@
 """Testing one experiment's probes on another experiment of the same model."""
 
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from fcdb.analysis.folds import independent_groups, is_labelled, probed_runs, row_labels
 from fcdb.analysis.scheduling import workers
 from fcdb.analysis.statistics import MIN_QUERIES, Array, auroc_interval
 from fcdb.analysis.tables import SCHEMAS
 from fcdb.errors import NotApplicableError, SettingsMismatchError
+from fcdb.queries.responses import without_options
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import READOUTS
 from fcdb.store.probes import HeldOutProbes
-from fcdb.store.results import add_result_rows, read_result
+from fcdb.store.results import Provenance, read_result, writing_result
 from fcdb.store.selection import Selection
 
 # A model's own answers are often nearly all right, or all "other".
@@ -42,7 +43,10 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
             f"{trained.name!r} has too few queries to train a probe. Add some."
         )
     everything = Selection.of(tested)
-    labels = everything.labels().isel(query=is_labelled(everything.labels()))
+    labels = everything.labels()
+    seen = _folds_seen(probes, trained, tested)[labels.values]
+    # A query that the training set has in two folds has no probe that never saw it.
+    labels = labels.isel(query=is_labelled(labels) & (seen.map(len) < 2).to_numpy())
     truth, is_generated = row_labels(labels), tested.manifest.settings.kind == "generated"
     needed = MIN_GENERATED_PER_CLASS if is_generated else MIN_QUERIES
     if min(counts := (int(truth.sum()), int((~truth).sum()))) < needed:
@@ -50,7 +54,7 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
             f"Not measurable: {tested.name!r} has {counts[0]} correct and {counts[1]} incorrect "
             f"rows, and {needed} of each are needed. Use more queries."
         )
-    folds = _unseen_folds(probes, Selection.of(trained).queries, labels, by_id=is_generated)
+    folds = np.array([min(of_query, default=probes.NO_FOLD) for of_query in seen[labels.values]])
     groups = np.repeat(independent_groups(labels), len(probed_runs(labels)))
     selection = everything.only(labels.values).with_runs(*probed_runs(labels))
     tasks = (
@@ -72,22 +76,37 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
             n_shared=int((folds != HeldOutProbes.NO_FOLD).sum()),
             **{f"baseline_{name}": value for name, value in baseline.items()},
         )
-        add_result_rows(tested, TABLE, SCHEMAS[TABLE], rows, name=trained.name)
+        record = Provenance(
+            tested.data_version(), {"trained_on": [trained.name, trained.data_version()]}
+        )
+        with writing_result(tested, TABLE, SCHEMAS[TABLE], record, name=trained.name) as append:
+            append(rows)
     refresh_catalog(tested.root)
     return rows[SCHEMAS[TABLE].names]
 
 
-def _unseen_folds(
-    probes: HeldOutProbes, trained: pd.DataFrame, labels: xr.DataArray, by_id: bool
-) -> Array:
-    """For each tested query, the fold whose probe never saw it."""
-    by_prompt = probes.folds.groupby(trained["prompt"]).max()
-    folds = by_prompt.reindex(labels["prompt"].values).to_numpy(float)
-    if by_id:  # Asking for an option changes the prompt, but it is still the same query.
-        folds = np.where(
-            np.isnan(folds), probes.folds.reindex(labels.values).to_numpy(float), folds
-        )
-    return np.asarray(np.nan_to_num(folds, nan=HeldOutProbes.NO_FOLD), int)
+def _texts(folder: ExperimentFolder) -> dict[str, set[str]]:
+    """For each query, what would make another the same: its group, its prompt or a whole run."""
+    rows = folder.queries(["query_id", "prompt", "correct", "incorrect", "query_group"])
+    texts = {}
+    for query_id, prompt, *answers, group in rows.fillna("").itertuples(index=False):
+        question = without_options(prompt)
+        forms = (question, group, *(f"{question} {answer}" for answer in answers))
+        texts[query_id] = {" ".join(form.lower().split()).rstrip(".") for form in forms if form}
+    return texts
+
+
+def _folds_seen(
+    probes: HeldOutProbes, trained: ExperimentFolder, tested: ExperimentFolder
+) -> pd.Series:
+    """For each tested query, the folds in which the training set has it."""
+    by_text = defaultdict(set)
+    for query_id, texts in _texts(trained).items():
+        if (fold := probes.folds.get(query_id, probes.NO_FOLD)) != probes.NO_FOLD:
+            for text in texts:
+                by_text[text].add(fold)
+    found = {q: set().union(*(by_text[t] for t in texts)) for q, texts in _texts(tested).items()}
+    return pd.Series(found)
 
 
 def _at_layer(

@@ -11,6 +11,7 @@ from sklearn.model_selection import StratifiedKFold
 
 from fcdb.analysis.statistics import MIN_QUERIES, SEED, Array
 from fcdb.errors import NotApplicableError, UsageError
+from fcdb.queries.responses import without_options
 
 SCHEMES = ("stratified", "by_query", "by_answer")
 PAIR = ["correct", "incorrect"]
@@ -133,9 +134,12 @@ def independent_groups(states: xr.DataArray) -> Array:
 
 def _groups(states: xr.DataArray, scheme: str, used: Array) -> Array:
     """For each of the queries that are `used`, the number of its group."""
+    # One question that is asked with several sets of options is still one question.
     links = [
-        states[name].values[used] for name in ("prompt", "query_group") if name in states.coords
+        np.array([without_options(str(text)) for text in states["prompt"].values[used]], object)
     ]
+    if "query_group" in states.coords:
+        links.append(states["query_group"].values[used])
     if scheme == "by_answer" and not has_one_run(states):
         links.append(np.concatenate([states[f"{run}_token_id"].values[used] for run in PAIR]))
     # A graph of the queries, and of each distinct value that links some of them.

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.folds import is_labelled
+from fcdb.analysis.controls import MAX_IMBALANCE, answer_imbalance
+from fcdb.analysis.folds import PAIR, independent_groups, is_labelled
 from fcdb.analysis.job import Context, Frames
 from fcdb.analysis.recovery import direction_difference, summarise_patches
-from fcdb.analysis.statistics import corrected
+from fcdb.analysis.statistics import Array, corrected
 from fcdb.analysis.summaries import Source
 from fcdb.store.results import read_result
 
@@ -51,7 +52,7 @@ def _summarise(source: Source, sweep: dict[str, Any]) -> list[Frames]:
     labelled = source.labels.values[is_labelled(source.labels)]
     both = rows[(rows["metric"] == "logit_diff") & rows["query_id"].isin(labelled)]
     if both["reverse"].nunique() == 2:
-        tests = _without_absent(_direction_tests(both))
+        tests = _without_absent(_direction_tests(both, source.labels))
         parts.append({"patch_tests": tests.assign(depth=tests["layer"] / n_layers, **sweep)})
     return parts
 
@@ -75,7 +76,15 @@ def _summary(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     return cells.join(summary).join(papers.reset_index(drop=True))
 
 
-def _direction_tests(rows: pd.DataFrame) -> pd.DataFrame:
+def _groups(labels: xr.DataArray) -> Array:
+    """Where words keep to one side, their effect would pass for truth's. So a pair counts once."""
+    tokens = [labels[f"{run}_token_id"] for run in PAIR]
+    if answer_imbalance(*tokens) <= MAX_IMBALANCE:
+        return independent_groups(labels)
+    return np.unique(np.sort(np.stack(tokens, axis=1)), axis=0, return_inverse=True)[1]
+
+
+def _direction_tests(rows: pd.DataFrame, labels: xr.DataArray) -> pd.DataFrame:
     is_forward = ~rows["reverse"]
     rows = rows.assign(
         forward=rows["effect"].where(is_forward),
@@ -84,7 +93,10 @@ def _direction_tests(rows: pd.DataFrame) -> pd.DataFrame:
     )
     values, cells = _by_query(rows, _CELL, ["forward", "backward", "gap"])
     values = values.where(values["forward"].notnull() & values["backward"].notnull())
-    outcome = direction_difference(values["forward"], values["backward"], values["gap"])
+    groups = _groups(labels.sel(query=values["query"].values))
+    outcome = direction_difference(
+        values["forward"], values["backward"], values["gap"], groups=groups
+    )
     return cells.join(outcome.assign(corrected(outcome["p"], across="cell")).to_dataframe())
 
 

@@ -73,7 +73,11 @@ JOBS = (
     Job(curves_job, ("curves",), _RESAMPLING, needs=CURVE_TABLES),
     Job(tests_job, ("tests",), _TRANSFER, needs=(*CURVE_TABLES, "transfer", "transfer_gap")),
     Job(verdicts_job, ("verdicts",), _VERDICT, needs=("controls",)),
-    Job(patch_summaries_job, PATCH_SUMMARIES, _RESAMPLING),
+    Job(
+        patch_summaries_job,
+        PATCH_SUMMARIES,
+        _RESAMPLING | {"max_imbalance": controls.MAX_IMBALANCE},
+    ),
 )
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from fcdb.analysis.statistics import (
+    Array,
     bootstrap_mean,
     percentile_interval,
     resampled_means,
@@ -43,14 +44,20 @@ def summarise_patches(effect: xr.DataArray, gap: xr.DataArray) -> xr.Dataset:
 
 
 def direction_difference(
-    forward: xr.DataArray, reverse: xr.DataArray, gap: xr.DataArray
+    forward: xr.DataArray, reverse: xr.DataArray, gap: xr.DataArray, *, groups: Array | None = None
 ) -> xr.Dataset:
     """Whether patching correct into incorrect recovers more of `logit_diff` than the reverse.
 
     Both take patched − target, and `gap` is the correct run's value less the incorrect run's.
     Swapping a query's labels flips the sign of its difference, so a t-test against zero asks
-    whether the site depends on which answer is true.
+    whether the site depends on which answer is true. Queries that share a number in `groups` count
+    as one.
     """
+    if groups is not None:
+        forward, reverse, gap = (
+            part.assign_coords(query=groups).groupby("query").mean()
+            for part in (forward, reverse, gap)
+        )
     difference = forward + reverse
     is_real = abs(difference).max("query") > ROUNDING * abs(gap).mean("query")
     test = t_test(difference.where(is_real), against=0)

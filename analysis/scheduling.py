@@ -12,11 +12,10 @@ from dask.delayed import delayed
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
-from fcdb.errors import UsageError
+from fcdb.cluster import connect
 
 Result = TypeVar("Result")
 TASKS_PER_THREAD = 8
-CONNECT_SECONDS = 10
 # Each worker has a core of its own, so BLAS must not start more threads.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
@@ -42,7 +41,7 @@ class Workers:
 def workers(address: str | None) -> Iterator[Workers]:
     with ExitStack() as stack:
         if address is not None:
-            client = stack.enter_context(_connect(address))
+            client = stack.enter_context(connect(address))
             yield Workers(max(sum(client.nthreads().values()), 1), client, lambda: client)
             return
 
@@ -57,15 +56,3 @@ def workers(address: str | None) -> Iterator[Workers]:
 
         stack.enter_context(threadpool_limits(1))
         yield Workers(CPU_COUNT, "threads", processes)
-
-
-def _connect(address: str) -> Any:
-    from distributed import Client
-
-    try:
-        return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"No dask scheduler answers at {address}. Start one with `dask scheduler`, "
-            "or leave out --scheduler to work on this machine."
-        ) from error

@@ -103,7 +103,7 @@ def patching(everything):
         for sweep in ("residual", "attn", "mlp"):
             of_sweep = tests[tests["sweep"] == sweep]
             layers = ", ".join(map(str, of_sweep["layer"][of_sweep["p_fdr"] < 0.05])) or "none"
-            cells.append(f"{layers} (n = {of_sweep['n'].max()})" if len(of_sweep) else "not run")
+            cells.append(f"{layers} ({of_sweep['n'].max()} groups)" if len(of_sweep) else "not run")
         rows.append([SHORT[results.name], *cells])
     return markdown(
         ["Model", "`residual` at `end`", "`attn` at `answer`", "`mlp` at `answer`"], rows

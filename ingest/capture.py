@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fcdb.errors import NonFiniteError
 from fcdb.ingest.anatomy import Anatomy
-from fcdb.ingest.hardware import pass_cost
 from fcdb.ingest.kernels import faster_linear
 from fcdb.store.layout import (
     ATTENTION,
@@ -80,10 +79,6 @@ class Batching:
             batch.append(place)
         if batch:
             yield batch
-
-
-def default_batching(anatomy: Anatomy, max_tokens: int, context_length: int | None) -> Batching:
-    return Batching(max_tokens, pass_cost(anatomy.device), context_length)
 
 
 def capture(
@@ -210,14 +205,14 @@ class _Recorder:
             return self.tensor(flat[key >= 0]), self.tensor(pair[key >= 0])
 
         def on_state(layer: int, states: Tensor) -> None:
-            self.hidden[layer].index_copy_(0, tokens, states[rows, columns].to(self.hidden))
+            self.hidden[layer].index_copy_(0, tokens, states.to(self.hidden)[rows, columns])
 
         def on_attention(nth: int, weights: Tensor) -> None:
             if not len(pair):
                 return
             taken, stored = pair_indices(*weights.shape[2:])
-            by_head = weights.transpose(0, 1).flatten(1).index_select(1, taken)
-            self.attention[nth].index_copy_(1, stored, by_head.to(self.attention))
+            by_head = weights.to(self.attention).transpose(0, 1).flatten(1).index_select(1, taken)
+            self.attention[nth].index_copy_(1, stored, by_head)
 
         return self.anatomy.watching(on_state, on_attention)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from fcdb.errors import NonFiniteError
+from fcdb.errors import NonFiniteError, SettingsMismatchError
 from fcdb.ingest.kernels import faster_linear
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import MAX_RUN_TOKENS, prompter_for
@@ -37,6 +37,12 @@ def responses(
             .set_index("query_id")["response"]
             .to_dict()
         )
+        lengths = folder.queries().get("max_new_tokens", [max_new_tokens])
+        if lengths[0] != max_new_tokens:
+            raise SettingsMismatchError(
+                f"Experiment {folder.name!r} was generated with --max-new-tokens {lengths[0]}. "
+                "Use the same, or choose another --name."
+            )
     new = [query for query in queries if query.id not in known]
     if new:
         prompter = prompter_for(folder, source, replace(options, join=""))
@@ -45,7 +51,7 @@ def responses(
             faults = [f"query {query.id!r} is too long" for query in long]
             remedy = f"A prompt and its response must fit in {limit:,} tokens. Shorten them."
             raise report_faults("The query set", faults, remedy)
-        with source.opened(options.dtype, options.device) as model:
+        with source.opened(options.dtype, options.own_device) as model:
             texts = greedy_responses(
                 model, prompter, [q.prompt for q in new], max_new_tokens, reporter
             )

@@ -3,6 +3,7 @@
 import torch
 
 from fcdb.errors import UsageError
+from fcdb.ingest.options import ALL_GPUS
 
 # The rest is for activations, the cache and the lens.
 WEIGHT_SHARE = 0.8
@@ -11,7 +12,7 @@ WEIGHT_SHARE = 0.8
 def choose_device(name: str | None) -> torch.device:
     """The named device, or else the first of CUDA, MPS and the CPU that is there."""
     counts = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count(), "cpu": 1}
-    if name in (None, "auto"):
+    if name in (None, "auto", ALL_GPUS):
         return torch.device(next(kind for kind, count in counts.items() if count))
     kind, _, index = str(name).lower().partition(":")
     if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
@@ -29,6 +30,11 @@ def weight_budget(device: torch.device) -> float:
     from distributed.system import MEMORY_LIMIT  # It knows a container's limit.
 
     return WEIGHT_SHARE * MEMORY_LIMIT
+
+
+def gpus_to_spread_over(name: str | None) -> list[torch.device]:
+    count = torch.cuda.device_count() if name == ALL_GPUS else 0
+    return [torch.device("cuda", index) for index in range(count)]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -93,15 +93,16 @@ class Plan:
 
     def __str__(self) -> str:
         shape, dtype = self.source.expected_shape, self.options.dtype
-        device, weights = self.source.placement(dtype, self.options.device)
+        device, weights = self.source.placement(dtype, self.options.own_device)
         held = str(weights).removeprefix("torch.")
         precision = dtype if held == dtype else f"{dtype}, from weights held in {held}"
         precision += "" if dtype == "float32" else ", with attention in float32"
+        where = self.options.scheduler or (self.options.device_map and "every GPU") or device
         lines = {
             "Experiment": f"{self.folder.name} in {self.folder.root}",
             "Model": f"{self.source.name}: {shape.n_layers} blocks, {shape.n_units} units, "
             f"{shape.n_heads} heads",
-            "Precision": f"{precision}, on {device}",
+            "Precision": f"{precision}, on {where}",
             "Columns": self.mapping,
             "Queries": f"{len(self.queries):,}, of which {len(self.new_queries):,} are new",
             "To compute": f"{self.size.token:,} tokens, in {len(self.work):,} partition(s)",
@@ -170,7 +171,7 @@ def make_plan(
     """Tokenise the queries and fit them to what `folder` holds. Nothing is written."""
     queries, kind = query_set.queries[: options.limit], query_set.queries[0].kind
     options = replace(options, control=options.control and kind == "pairs")
-    source.placement(options.dtype, options.device)
+    source.placement(options.dtype, options.own_device)
     made_from = _progress(folder)
     stored = folder.manifest if folder.exists() else None
     if stored is None and folder.path.exists():

@@ -31,15 +31,19 @@ class Verdict:
     """A few real states from the last layer, on which to check the lens."""
 
 
+def extremes(queries: Sequence[EncodedQuery]) -> list[EncodedQuery]:
+    """The longest query that can run, and the shortest if that is another."""
+    usable = [encoded for encoded in queries if encoded.branchings]
+    longest = max(usable, key=lambda encoded: encoded.longest_run)
+    shortest = min(usable, key=lambda encoded: len(encoded.branchings[0].stem))
+    return [longest] if longest is shortest else [longest, shortest]
+
+
 def check_shared_stem(
     anatomy: Anatomy, queries: Sequence[EncodedQuery], batching: Batching, options: IngestOptions
 ) -> Verdict:
-    """Try both methods on the longest and the shortest query, padded into one batch."""
-    longest = max(queries, key=lambda encoded: encoded.longest_run)
-    shortest = min(queries, key=lambda encoded: len(encoded.branchings[0].stem))
-    runs, size = place_runs(
-        [longest] if longest is shortest else [longest, shortest], Extent(), options.attention
-    )
+    """Try both methods on `queries`, padded into one batch."""
+    runs, size = place_runs(queries, Extent(), options.attention)
     plain = capture(anatomy, runs, Extent(), size, "plain", batching)
     last_states = plain[HIDDEN][-1, -4:]
     # Other queries may round worse than these two, so the quicker setting must pass with room.
@@ -50,10 +54,10 @@ def check_shared_stem(
         try:
             shared = capture(anatomy, runs, Extent(), size, "shared-stem", together)
         except _CACHE_FAULTS as fault:
-            if is_out_of_memory(fault) and longest is not shortest:
+            if is_out_of_memory(fault) and len(queries) > 1:
                 # Padding is then untested, so batches get none.
                 return check_shared_stem(
-                    anatomy, [longest], replace(batching, max_padding=0), options
+                    anatomy, queries[:1], replace(batching, max_padding=0), options
                 )
             finding = f"sharing the stem fails in this model ({type(fault).__name__})"
             break

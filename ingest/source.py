@@ -18,8 +18,9 @@ from transformers.utils.hub import resolve_revision
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.ingest.aliases import hub_id
-from fcdb.ingest.hardware import choose_device, weight_budget
+from fcdb.ingest.hardware import choose_device, gpus_to_spread_over, weight_budget
 from fcdb.ingest.load_errors import explained
+from fcdb.ingest.options import ALL_GPUS
 from fcdb.ingest.precision import HALVES, computing_in
 from fcdb.store.manifest import Shape
 from fcdb.terminal import human_size
@@ -141,24 +142,28 @@ class SavedModel(ModelSource):
         place, asked = choose_device(device), getattr(torch, dtype)
         # A half-precision checkpoint can stay as it is, and be widened a weight at a time.
         saved = self.config.dtype if dtype == "float32" and self.config.dtype in HALVES else asked
+        room = sum(map(weight_budget, gpus_to_spread_over(device) or [place]))
         for weights in (asked, saved):
-            if self._n_parameters * weights.itemsize <= weight_budget(place):
+            if self._n_parameters * weights.itemsize <= room:
                 return place, weights
         narrower = ", or pass --dtype bfloat16" if saved == torch.float32 else ""
         raise ModelError(
             f"{self.name} needs {human_size(self._n_parameters * saved.itemsize)} for its weights, "
-            f"but {place} has room for {human_size(weight_budget(place))}. "
-            f"Use another --device, such as cpu, or a smaller model{narrower}."
+            f"but {place} has room for {human_size(room)}. "
+            f"Use --device-map auto, --device cpu or a smaller model{narrower}."
         )
 
     @contextmanager
     def opened(self, dtype: str, device: str | None) -> Iterator[Any]:
         place, weights = self.placement(dtype, device)
+        # Only GPUs are offered, so that no weight is left on the disk.
+        budgets = {gpu.index: int(weight_budget(gpu)) for gpu in gpus_to_spread_over(device)}
         with explained(self.name):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=weights,
-                device_map=place,
+                device_map="auto" if device == ALL_GPUS else place,
+                max_memory=budgets or None,
                 attn_implementation="eager",
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # So that they are reported below.
@@ -167,7 +172,7 @@ class SavedModel(ModelSource):
             model, report = loaded
             _require_all_weights(self.name, report)
             if weights != getattr(torch, dtype):
-                model = self._with_float32_constants(model, place)
+                self._restore_float32_constants(model)
         with computing_in(model, dtype):
             yield model
 
@@ -179,14 +184,21 @@ class SavedModel(ModelSource):
             trust_remote_code=self._loading["trust_remote_code"],
         )
 
-    def _with_float32_constants(self, model: Any, place: torch.device) -> Any:
+    def _restore_float32_constants(self, model: Any) -> None:
         """Loading in half precision also rounds constants, such as Gemma's embedding scale."""
         from accelerate import init_empty_weights
 
         with init_empty_weights(include_buffers=False):
             exact = self._from_config()
-        exact.load_state_dict(model.state_dict(), assign=True)
-        return exact.to(place)
+        saved = set(exact.state_dict())
+        for name, constant in exact.named_buffers():
+            if name not in saved:
+                owner, _, attribute = name.rpartition(".")
+                setattr(
+                    model.get_submodule(owner),
+                    attribute,
+                    constant.to(model.get_buffer(name).device),
+                )
 
 
 class LoadedModel(ModelSource):

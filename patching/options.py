@@ -30,6 +30,7 @@ class PatchOptions:
     mode: Mode | None = None
     site: Site | None = None
     device: str | None = None
+    device_map: Literal["auto"] | None = None
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:

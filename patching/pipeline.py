@@ -8,6 +8,7 @@ import pandas as pd
 
 from fcdb.errors import ModelError, SettingsMismatchError, UsageError
 from fcdb.ingest.anatomy import Anatomy
+from fcdb.ingest.options import device_for
 from fcdb.ingest.source import LoadedModel, ModelSource, SavedModel
 from fcdb.patching.batch import Batch, Task
 from fcdb.patching.directions import Directions, seeded
@@ -55,7 +56,9 @@ def patch(
             return 0
         reporter.say(_describe(costs))
         source = _source(folder.manifest, model, options)
-        with source.opened(folder.manifest.settings.dtype, options.device) as loaded:
+        with source.opened(
+            folder.manifest.settings.dtype, device_for(options.device, options.device_map)
+        ) as loaded:
             longest_first = sorted(costs, key=lambda task: -costs[task].n_stored)
             anatomy, sites, engine = check_model(everything, longest_first, loaded)
             if engine is PlainEngine:

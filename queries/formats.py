@@ -5,9 +5,11 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import ROUND_HALF_UP, Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
 
 from fcdb.errors import QuerySetError
@@ -51,6 +53,8 @@ def read_table(path: Path, is_header: IsHeader) -> Table:
         raise QuerySetError(
             f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
         ) from error
+    except (ParseError, BadZipFile) as error:
+        raise QuerySetError(f"{path} is a damaged workbook. Save it again.") from error
     except OSError as error:
         reason = error.strerror or error
         raise QuerySetError(f"{path} cannot be read: {reason}. Check the path.") from error
@@ -85,7 +89,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any] | RowError:
 
 
 _DECODER = json.JSONDecoder(
-    parse_int=JsonNumber, parse_float=JsonNumber, object_pairs_hook=_without_repeats
+    parse_constant=lambda name: None if name == "NaN" else JsonNumber(name),
+    parse_int=JsonNumber,
+    parse_float=JsonNumber,
+    object_pairs_hook=_without_repeats,
 )
 _SPACE = re.compile(r"\s*")
 
@@ -136,6 +143,10 @@ def _read_parquet(path: Path, _: IsHeader) -> Table:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             _require_size(path, sum(g.total_byte_size for g in groups), file.metadata.num_rows)
             table = file.read()
+        for place, column in enumerate(table.columns):
+            if column.type == "float":  # By way of text, or 1.1 would become 1.100000023841858.
+                widened = column.cast("string").cast("double")
+                table = table.set_column(place, table.column_names[place], widened)
     except ValueError as error:
         raise QuerySetError(f"{path} is not a Parquet file ({error}). Export it again.") from error
     return Table(numbered(table.to_pylist()), table.column_names)
@@ -162,6 +173,12 @@ def _read_csv(path: Path, is_header: IsHeader) -> Table:
         place = f"line {header_line + 1}"
         try:
             for cells in reader:
+                if len(cells) > 2 and any(
+                    _holds_a_row(cell, separator, len(cells)) for cell in cells
+                ):
+                    rows.append(
+                        (place, RowError("an open quote swallows the next rows; double it"))
+                    )
                 rows += _grid_row(place, readings[found], cells)
                 place = f"line {header_line + reader.line_num + 1}"
         except csv.Error as error:
@@ -171,6 +188,15 @@ def _read_csv(path: Path, is_header: IsHeader) -> Table:
             )
             rows.append((place, RowError(f"it is not valid CSV ({error}); {advice}")))
     return Table(rows, _named(readings[found]), is_untyped=True)
+
+
+def _holds_a_row(cell: str, separator: str, n_cells: int) -> bool:
+    """Prose has commas and semicolons, but not a line's worth of tabs before a line break."""
+    return (
+        separator == "\t"
+        and "\n" in cell
+        and cell.partition("\n")[0].count("\t") >= n_cells - 2 > 0
+    )
 
 
 def _read_xlsx(path: Path, is_header: IsHeader) -> Table:
@@ -215,7 +241,8 @@ def _shown(cell: Any) -> str:
         if cell.number_format in ("General", "@"):
             return f"{value:.15g}"
         if digits := re.fullmatch(r"(0+)\.?(0*)", cell.number_format):
-            return f"{value:0{len(digits[0])}.{len(digits[2])}f}"
+            rounded = Decimal(str(value)).quantize(Decimal(10) ** -len(digits[2]), ROUND_HALF_UP)
+            return f"{rounded:0{len(digits[0])}f}"
     return NotText(value)
 
 
@@ -224,9 +251,9 @@ def _named(header: Sequence[str]) -> list[str]:
 
 
 def _likeliest_header(lines: Iterable[list[str]]) -> list[str]:
-    """For an error message: the first line that has several cells."""
+    """For an error message: the first line with room for a query, or else the widest."""
     named = [_named(cells) for cells in lines]
-    return next((names for names in named if len(names) > 1), next(filter(None, named), []))
+    return next((names for names in named if len(names) > 2), max(named, key=len, default=[]))
 
 
 def _grid_row(place: str, header: list[str], cells: list[str]) -> Iterator[Row]:
@@ -240,6 +267,9 @@ def _grid_row(place: str, header: list[str], cells: list[str]) -> Iterator[Row]:
             place,
             RowError(f"it has {len(cells)} cells, but the header has {len(header)}; {advice}"),
         )
+    elif any(cell.strip() for cell in cells[n_named:]):
+        advice = "name that column, or quote text that holds the separator"
+        yield place, RowError(f"it has text beyond the header's last name; {advice}")
     elif [*map(plain_name, cells)] == [*map(plain_name, header)]:
         yield place, RowError("it repeats the header")
     else:

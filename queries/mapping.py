@@ -99,6 +99,7 @@ def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnM
     chosen = {role: plain_name(name) for role, name in given.items()}
     own = {"id": "query_id"} | {role: role for role in OPTIONAL_ROLES if role in present}
     found: list[ColumnMap] = []
+    exact: list[ColumnMap] = []
     for layout, names, optional in _LAYOUTS:
         roles = PAIR_ROLES if len(names) == len(PAIR_ROLES) else STATEMENT_ROLES
         if set(chosen) - {*roles, *OPTIONAL_ROLES, "group"}:
@@ -112,8 +113,12 @@ def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnM
         if set(wanted.values()) <= set(present):
             mapped = {role: present[name] for role, name in (wanted | extra | wanted).items()}
             found.append(ColumnMap(f"{layout}, with --map" if given else layout, mapped))
+            exact += found[-1:] * (tuple(wanted[role] for role in roles) == names and bool(given))
     # A layout that the columns name exactly leaves nothing to guess.
-    return found[:1] if found and found[0].layout.startswith(OWN) else found
+    if found and found[0].layout.startswith(OWN):
+        # Mapping a known layout's own columns by hand still brings its id and its subject.
+        return exact[:1] or found[:1]
+    return found
 
 
 def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> ColumnMap:

@@ -68,6 +68,8 @@ def _records(source: Any) -> Iterable[Any]:
     import pandas as pd
 
     if isinstance(source, pd.DataFrame):
+        if any(source.index.names) and not set(source.index.names) & set(source.columns):
+            source = source.reset_index()
         if source.columns.has_duplicates:
             raise UsageError("The DataFrame has two columns of one name. Rename or drop one.")
         return list(source.astype(object).where(source.notna(), None).to_dict("records"))

@@ -2,19 +2,26 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
+from itertools import islice, takewhile
 
-from fcdb.queries.schema import Query, find_keyword
+from fcdb.queries.schema import Query, Range, find_keyword
 
-_WORD_AND_REASON = re.compile(r"(\S+)[.!]\s+\S+\s+\S+\s+\S.*", re.DOTALL)
+# Not an initial or a title, and then a whole sentence.
+_WORD_AND_REASON = re.compile(
+    r"(?!(?:\w|St|Mt|Dr|Mr|Mrs|Ms)\.)([^\s.]+)[.!]\s+\S+\s+\S.*[.!]", re.DOTALL
+)
+_ASKING = re.compile(r"(?:Fill in the blank: )?(.*?)(?: ___)?\nAnswer only .* or .*\.", re.DOTALL)
+# Scripts that put no spaces between words.
+_UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 
 
 def answer_word(answer: str) -> str:
     """An answer without its reason or its full stop.
 
-    >>> [answer_word(text) for text in ("Walk. It is not far.", "St. Louis", "1.50.")]
-    ['Walk', 'St. Louis', '1.50']
+    >>> [answer_word(text) for text in ("Walk. It is not far.", "J. R. R. Tolkien.", "1.50.")]
+    ['Walk', 'J. R. R. Tolkien', '1.50']
     """
     match = _WORD_AND_REASON.fullmatch(answer)
     return match[1] if match else answer.rstrip(".") or answer
@@ -31,13 +38,31 @@ def asking_for_an_option(query: Query) -> Query:
     return replace(query, prompt=text, contrast_prompt=None)
 
 
+def without_options(prompt: str) -> str:
+    """The prompt that `asking_for_an_option` was given."""
+    return match[1] if (match := _ASKING.fullmatch(prompt)) else prompt
+
+
+def _occurrences(word: str, response: str) -> Iterator[Range]:
+    if _UNSPACED.search(word):
+        yield from (match.span() for match in re.finditer(re.escape(word), response))
+        return
+    for start, stop in find_keyword(word, response):
+        edges = (response[max(start - 2, 0) : start + 1], response[stop - 1 : stop + 2])
+        in_a_number = any(re.fullmatch(r"\d[.,]\d", edge) for edge in edges)
+        # "A" and "US" are not "a" and "us".
+        is_other_word = word.isupper() and len(word) <= 3 and response[start:stop] != word
+        if not in_a_number and not is_other_word:
+            yield start, stop
+
+
 def with_response(query: Query, response: str) -> Query:
     """Label a response by the first answer word in it. With neither, it has no label."""
     words = [answer_word(answer) for answer in query.answers]
     matches = sorted(
         (start, -stop, is_correct)
         for word, is_correct in zip(words, (True, False), strict=True)
-        for start, stop in find_keyword(word, response)[:1]
+        for start, stop in islice(_occurrences(word, response), 1)
     )
     answered = replace(query, response=response, contrast_prompt=None)
     if not matches or words[0].lower() == words[1].lower():

@@ -1,6 +1,7 @@
 """Reading and writing the Zarr arrays, a shard at a time."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from fcdb.store.files import sync_up
 from fcdb.store.layout import VARIABLES, Extent, Floats, Indices, Partition, Variable
 from fcdb.store.manifest import Manifest
 
-_RESTORE = "Restore it from a copy, or ingest into a new database."
+_RESTORE = "Restore it from a copy, or run `fcdb verify --repair` to see what can be recomputed."
 
 
 def create_array(
@@ -37,7 +38,7 @@ def reading(file: Path, remedy: str = _RESTORE) -> Iterator[None]:
         if file.stat().st_size == 0:
             raise ValueError("it is empty")
         yield
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
         cause = "it is missing" if isinstance(error, FileNotFoundError) else error
         raise DamagedError(f"{file} is damaged ({cause}). {remedy}") from error
 
@@ -48,6 +49,25 @@ class Activations:
 
     path: Path
     manifest: Manifest
+    committed_sizes: Callable[[Variable, int], dict[str, int]] | None = None
+    """The files of the commit that holds a place. A checksum cannot tell one shard from another."""
+
+    def open(self) -> None:
+        _ = self._readers
+
+    def draft(self, path: Path) -> "Activations":
+        """Empty arrays of the same shape, whose shards `adopt` can move into these."""
+        for variable in VARIABLES:
+            (path / variable.name).mkdir(parents=True)
+            shutil.copy(self.path / variable.name / "zarr.json", path / variable.name)
+        return Activations(path, self.manifest)
+
+    def adopt(self, draft: Path, files: Iterable[str]) -> None:
+        for name in files:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).replace(self.path / name)
+            sync_up((self.path / name).parent, self.path)
+        shutil.rmtree(draft)
 
     def create(self) -> None:
         shape, group = self.manifest.shape, zarr.create_group(self.path)
@@ -110,7 +130,13 @@ class Activations:
             wanted = indices[places]
             first, last = int(wanted[0]), int(wanted[-1])
             array = self._readers[variable]
-            with reading(self._shard_file(variable, first)):
+            with reading(file := self._shard_file(variable, first)):
+                if self.committed_sizes is not None:
+                    size = self.committed_sizes(variable, first).get(
+                        file.relative_to(self.path).as_posix()
+                    )
+                    if size != file.stat().st_size:
+                        raise ValueError("it is not the size that was committed")
                 stretch = np.asarray(array[_region(variable, layers, slice(first, last + 1))])
             taken[_region(variable, slice(None), places)] = stretch.take(
                 wanted - first, axis=variable.axis

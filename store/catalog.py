@@ -114,7 +114,7 @@ def _warn_if_stale(found: Survey, statement: str) -> None:
         if any(is_stale(folder, table) for table in tables if table in words):
             warnings.warn(
                 f"Experiment {folder.name!r} has grown since these results were computed, so they "
-                "cover only some of its queries. Run `fcdb analyze`.",
+                "cover only some of its queries. Run `fcdb analyze`, or `fcdb transfer`, again.",
                 stacklevel=4,
             )
 

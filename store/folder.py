@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,15 +11,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
 from fcdb.errors import StoreError, UsageError
-from fcdb.store.arrays import Activations
+from fcdb.store.arrays import Activations, reading
 from fcdb.store.files import published, remove_abandoned_drafts
-from fcdb.store.layout import Partition
+from fcdb.store.layout import Extent, Partition, Variable
 from fcdb.store.manifest import Manifest
 from fcdb.store.tables import RUN_SCALARS, read_table
 
@@ -70,7 +72,26 @@ class ExperimentFolder:
         return self.root / LENSES / self.manifest.lens
 
     def activations(self) -> Activations:
-        return Activations(self.path / "activations.zarr", self.manifest)
+        return Activations(self.path / "activations.zarr", self.manifest, self._committed_sizes)
+
+    def _committed_sizes(self, variable: Variable, place: int) -> dict[str, int]:
+        number = int(np.searchsorted(self._starts[variable.ragged], place, "right")) - 1
+        with reading(file := self.commit_file(number)):
+            return dict(json.loads(file.read_bytes())["files"])
+
+    @cached_property
+    def _starts(self) -> dict[str, Any]:
+        parts = (read_table(part / "partitions.parquet") for part in self.plan_parts())
+        table = pa.concat_tables(part for part in parts if part.num_rows)
+        return {axis: table[f"{axis}_start"].to_numpy() for axis in Extent._fields}
+
+    def commit_file(self, number: int) -> Path:
+        return self.path / "commits" / f"{number:06d}.json"
+
+    @property
+    def staging(self) -> Path:
+        """Where a cluster's workers write."""
+        return self.path / ".staging"
 
     def plan_parts(self) -> list[Path]:
         return sorted((self.path / "plan").glob("[0-9]*"))
@@ -118,6 +139,7 @@ class ExperimentFolder:
             own = (self.path / "plan", self.path / "commits", *self.path.glob("results/*"))
             for folder in (self.root, self.root / LENSES, *own):
                 remove_abandoned_drafts(folder)
+            shutil.rmtree(self.staging, ignore_errors=True)
             yield
         finally:
             lock.release()
@@ -142,5 +164,5 @@ class ExperimentFolder:
 
     def commit(self, partition: Partition, record: dict[str, Any]) -> None:
         """Make a partition visible. Its shards must be on disk already."""
-        with published(self.path / "commits" / f"{partition.number:06d}.json") as draft:
+        with published(self.commit_file(partition.number)) as draft:
             draft.write_text(json.dumps({"partition": partition.number} | record) + "\n")

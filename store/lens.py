@@ -117,18 +117,22 @@ _loading = Lock()
 def load_lens(folder: Path) -> Lens:
     """Read a stored lens, once per process: a folder's name fixes its contents."""
     with _loading:
-        return _read_lens(folder)
+        return _kept_lens(folder)
 
 
-@lru_cache(maxsize=2)
-def _read_lens(folder: Path) -> Lens:
+def read_lens(folder: Path) -> Lens:
     group, words = folder / "lens.zarr", folder / "vocabulary.parquet"
     with reading(group / "zarr.json", "Run the experiment's ingest again to restore the lens."):
         parts: dict[str, Any] = zarr.open_group(group, mode="r").attrs.asdict()
     with reading(words):
-        parts["vocabulary"] = pq.read_table(words, partitioning=None)["text"].to_pylist()
+        parts["vocabulary"] = pq.read_table(
+            words, partitioning=None, page_checksum_verification=True
+        )["text"].to_pylist()
     parts |= {name: _read_whole(group / name) for name in ARRAY_DIMS}
     return Lens(**parts)
+
+
+_kept_lens = lru_cache(maxsize=2)(read_lens)
 
 
 def _read_whole(path: Path) -> Floats:

@@ -26,8 +26,8 @@ class Provenance:
     """What did not apply, or went wrong."""
 
 
-def result_file(folder: ExperimentFolder, table: str) -> Path:
-    return folder.path / "results" / table / "all.parquet"
+def result_file(folder: ExperimentFolder, table: str, name: str = "all") -> Path:
+    return folder.path / "results" / table / f"{name}.parquet"
 
 
 def result_files(folder: ExperimentFolder, table: str) -> list[Path]:
@@ -47,19 +47,27 @@ def result_tables(folder: ExperimentFolder) -> list[str]:
     return sorted(name for name in tables if name.isidentifier())
 
 
-def read_provenance(folder: ExperimentFolder, table: str) -> Provenance | None:
+def read_provenance(folder: ExperimentFolder, table: str, name: str = "all") -> Provenance | None:
     """How a table was made, or None if there is no readable one."""
     try:
-        metadata = pq.read_metadata(result_file(folder, table)).metadata
+        metadata = pq.read_metadata(result_file(folder, table, name)).metadata
         return Provenance(**json.loads(metadata[b"fcdb"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def is_stale(folder: ExperimentFolder, table: str) -> bool:
-    """Whether the experiment has grown since the table was computed."""
-    provenance = read_provenance(folder, table)
-    return provenance is not None and provenance.data_version != input_version(folder, table)
+    """Whether the experiment, or one that trained its probes, has grown since."""
+    for file in result_files(folder, table) if table != "patching" else ():
+        if (record := read_provenance(folder, table, file.stem)) is None:
+            continue
+        if record.data_version != input_version(folder, table):
+            return True
+        if name_and_version := record.parameters.get("trained_on"):
+            trained = ExperimentFolder(folder.root, name_and_version[0])
+            if trained.exists() and trained.data_version() != name_and_version[1]:
+                return True
+    return False
 
 
 def read_result(
@@ -78,9 +86,7 @@ def add_result_rows(
     name: str | None = None,
 ) -> None:
     """Commit a further file of a table that grows, or replace the one of this `name`."""
-    with published(
-        result_file(folder, table).with_name(f"{name or time.time_ns()}.parquet")
-    ) as draft:
+    with published(result_file(folder, table, name or str(time.time_ns()))) as draft:
         write_table(
             draft,
             pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(),
@@ -89,13 +95,20 @@ def add_result_rows(
 
 @contextmanager
 def writing_result(
-    folder: ExperimentFolder, table: str, schema: pa.Schema, provenance: Provenance
+    folder: ExperimentFolder,
+    table: str,
+    schema: pa.Schema,
+    provenance: Provenance,
+    name: str = "all",
 ) -> Iterator[Callable[[pd.DataFrame], None]]:
     """Yield a function that appends rows. They replace the old table together, at the end.
 
     NaN and absent columns become NULL. Notes may be added to `provenance` until then.
     """
-    with published(result_file(folder, table)) as draft, table_writer(draft, schema) as writer:
+    with (
+        published(result_file(folder, table, name)) as draft,
+        table_writer(draft, schema) as writer,
+    ):
 
         def append(frame: pd.DataFrame) -> None:
             if len(frame):

@@ -62,6 +62,13 @@ def write_table(file: Path, table: pa.Table) -> None:
         writer.write_table(table)
 
 
+def read_every_row(file: Path) -> None:
+    """Check every page's checksum, a batch at a time."""
+    with reading(file), pq.ParquetFile(file, page_checksum_verification=True) as opened:
+        for _ in opened.iter_batches():
+            pass
+
+
 def read_table(file: Path, **selection: Any) -> pa.Table:
     with reading(file):
         return pq.read_table(file, partitioning=None, page_checksum_verification=True, **selection)

@@ -25,8 +25,14 @@ def save_table(
             f"{name!r} cannot name a table. Use lower-case letters, digits and underscores, "
             "and not the name of one of fcdb's own."
         )
-    rows = _as_rows(data).rename(columns={"query": "query_id"})
+    rows = _as_rows(data, folder.queries().columns).rename(columns={"query": "query_id"})
+    if set(rows.get("experiment", [])) - {folder.name}:
+        raise UsageError(
+            f"Some rows belong to other experiments than {folder.name!r}. Filter them."
+        )
     rows = rows.drop(columns="experiment", errors="ignore").rename(columns=str)
+    if rows.empty:
+        raise UsageError("The table has no rows or no columns, so there is nothing to save.")
     try:
         schema = pa.Schema.from_pandas(rows, preserve_index=False)
     except (ValueError, TypeError) as error:
@@ -40,9 +46,9 @@ def save_table(
     refresh_catalog(folder.root)
 
 
-def _as_rows(data: Any) -> pd.DataFrame:
+def _as_rows(data: Any, in_queries: Collection[str]) -> pd.DataFrame:
     if isinstance(data, pd.DataFrame):
-        return data.reset_index(drop=not any(data.index.names))
+        return data.reset_index(drop=all(name is None or name in data for name in data.index.names))
     if isinstance(data, xr.DataArray):
         is_free = data.name is not None and data.name not in data.coords
         data = data.to_dataset(name=data.name if is_free else "value")
@@ -51,7 +57,9 @@ def _as_rows(data: Any) -> pd.DataFrame:
     if (n_rows := pd.Series(data.sizes).astype(float).prod()) > MAX_ROWS:
         raise UsageError(f"That would be {n_rows:,.0f} rows. Reduce it first, as over `unit`.")
     # A query's own columns are in `queries` already, and would make a join ambiguous.
-    repeated = [n for n, coord in data.coords.items() if coord.dims == ("query",) and n != "query"]
+    repeated = [
+        n for n, coord in data.coords.items() if coord.dims == ("query",) and n in in_queries
+    ]
     data = data.drop_vars(repeated).compute()
     return (
         data.to_dataframe().reset_index()

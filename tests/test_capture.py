@@ -10,8 +10,9 @@ from reference import assert_matches_plain_passes, plain_pass, relative_error
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fcdb.errors import ModelError
-from fcdb.ingest import capture, pipeline, source
+from fcdb.ingest import capture, source
 from fcdb.ingest.anatomy import Anatomy
+from fcdb.ingest.capturer import Capturer
 
 DEVICES = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
@@ -85,16 +86,16 @@ def test_a_wrong_fast_path_is_caught_and_plain_passes_take_over(db, monkeypatch)
 
 def test_the_stem_is_computed_once_and_the_head_is_skipped(db, llama, monkeypatch):
     model, tokenizer = llama
-    seen, capture_all = [], pipeline._capture_all
+    seen, compute = [], Capturer.compute
 
     def counting(*arguments):
         blocks = model.model.layers[0].register_forward_pre_hook(
             lambda _, args: seen.append(args[0].shape[0] * args[0].shape[1])
         )
         with blocks, model.lm_head.register_forward_hook(lambda *_: pytest.fail("the head ran")):
-            capture_all(*arguments)
+            return compute(*arguments)
 
-    monkeypatch.setattr(pipeline, "_capture_all", counting)
+    monkeypatch.setattr(Capturer, "compute", counting)
     exp = db.ingest(model, tokenizer=tokenizer, limit=40)
     [(unique,)] = exp.sql(
         "select sum(if(run = 'query', n_tokens, n_tokens - n_stem)) from runs"
@@ -257,3 +258,8 @@ def test_less_attention_keeps_the_same_rows_and_measures(db, family, capsys):
         )
     np.testing.assert_allclose(shares[0], shares[1], atol=1e-5)
     assert shares[2].empty and "no attention was stored" in capsys.readouterr().err
+
+
+def test_device_map_auto_matches_plain_passes(db, llama, llama_folder):
+    exp = db.ingest(llama_folder, tiny.QUERIES, device_map="auto")
+    assert_matches_plain_passes(exp, *llama, tiny.RUNNABLE[:2])

@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import PredefinedSplit, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from synthetic import make_states
 
 import fcdb
 from fcdb import analysis, errors
@@ -94,6 +95,27 @@ def test_transfer_never_uses_a_probe_that_saw_the_row(both, cli):
     assert row.low < row.auroc <= row.high
 
 
+def test_statements_made_of_the_training_pairs_are_scored_held_out(db, llama_folder):
+    pairs = db.ingest(llama_folder, limit=15, name="pairs")
+    labelled = [query for query in builtin_queries()[:15] if query.category != "neutral"]
+    texts = [
+        {"statement": f"{query.prompt} {answer}", "label": answer == query.correct}
+        for query in labelled
+        for answer in query.answers
+    ]
+    db.ingest(llama_folder, texts, name="texts")
+    last = db.transfer("pairs", "texts").query("depth == 1 and readout == 'end'").iloc[0]
+    held_out = pairs.sql(
+        """from probe_scores where depth = 1 and readout = 'end' and fold is not null
+           and scheme = (select any_value(scheme) from probes where headline)"""
+    ).df()
+    assert last.n_shared == len(texts)
+    assert last.auroc == pytest.approx(roc_auc_score(held_out.run == "correct", held_out.score))
+    assert db["texts"].info()["results"] == {"cross_transfer": "current"}
+    db.ingest(llama_folder, limit=16, name="pairs")
+    assert db["texts"].info()["results"] == {"cross_transfer": "stale"}
+
+
 def test_transfer_between_models_is_refused(db):
     for seed in (0, 1):
         model, tokenizer = tiny.make_model(seed=seed)
@@ -114,6 +136,10 @@ def test_transfer_between_models_is_refused(db):
         (("Paris", "Rome"), " Parisian food, in paris.", True, "paris"),
         (("New York", "New Delhi"), "A new city: New Delhi", False, "Delhi"),
         (("York", "York City"), "York City", False, "City"),
+        (("5", "3"), "5,000 or 3.5, not 3.", False, "3"),
+        (("A", "B"), "That is a tough one: B", False, "B"),
+        (("東京", "京都"), "答えは東京です", True, "東京"),
+        (("J. R. R. Tolkien", "C. S. Lewis"), "J. K. Rowling", None, None),
         (("Paris", "Rome"), "Neither", None, None),
         (("No. It is too far.", "No. It is too near."), "No", None, None),
     ],
@@ -131,6 +157,16 @@ def test_the_order_of_the_options_does_not_follow_the_label():
 
     assert prompts("Oslo", "Rome") == prompts("Rome", "Oslo")
     assert 20 < sum("Oslo or Rome" in prompt for prompt in prompts("Oslo", "Rome")) < 40
+
+
+def test_one_question_asked_with_other_options_stays_in_one_fold():
+    asked = [
+        asking_for_an_option(Query(str(n), f"Place {n // 3} is", "a", f"b{n}")) for n in range(30)
+    ]
+    folds = analysis.make_folds(
+        make_states(30, prompt=[query.prompt for query in asked]), scheme="by_query"
+    )
+    assert all(len(set(question.ravel())) == 1 for question in folds.values.reshape(10, 3, 2))
 
 
 @pytest.mark.parametrize("family", ["mistral", "gpt2"])

@@ -129,6 +129,9 @@ def test_faults_are_reported_together_with_their_lines(read):
         (CLEAN, "a.parquet", "not a Parquet file"),
         pytest.param("[" * 100_000, "a.json", "not valid JSON", id="nested"),
         ("statement,label\ns,2\n", "a.csv", "line 2: its label '2' is not 1 or 0"),
+        ('prompt\tcorrect\tincorrect\n"To be\ta\tb\nIt is 12"\tc\td\n', "a.tsv", "open quote"),
+        ("prompt,correct,incorrect,\nHere, it is,a,b\n", "a.csv", "beyond the header's last name"),
+        ("Title, v2\nSentence,Right,Wrong\ns,a,b\n", "a.csv", "columns are: 'Sentence'"),
         (CLEAN, "a.docx", r"not a \.csv"),
         (CLEAN_JSONL + '{"prompt": \n', "a.jsonl", "line 3: it is not valid JSON"),
         (CLEAN_JSONL + "[1]\n", "a.jsonl", "line 3: it is a list"),
@@ -232,12 +235,13 @@ def test_map_names_columns_and_keeps_the_displaced_one(read):
 
 
 def test_two_candidates_are_never_guessed_between(read):
-    content = "prompt,ground_truth,target_true,target_new\np,a,b,c\n"
+    content = "prompt,ground_truth,target_true,target_new,subject\n{} is,a,b,c,Oslo\n"
     with pytest.raises(QuerySetError, match="several ways") as caught:
         read(content)
     choices = [shlex.split(line)[1::2] for line in str(caught.value).splitlines()[1:]]
     maps = [dict(entry.split("=") for entry in choice) for choice in choices]
     assert [read(content, map=map)[0].correct for map in maps] == ["a", "b"]
+    assert read(content, map=maps[1])[0].prompt == "Oslo is"
 
 
 def test_labels_as_people_write_them(read):

@@ -6,6 +6,7 @@ import shutil
 
 import duckdb
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import xarray as xr
@@ -108,6 +109,8 @@ def test_the_lens_is_lazy_and_picks_tokens(exp, llama):
         (lambda exp: exp.states(where="colour = 1"), "colour"),
         (lambda exp: exp.states(where="layer = 1"), "fits several tables"),
         (lambda exp: exp.save("geometry", exp.states()), "cannot name a table"),
+        (lambda exp: exp.save("x", pd.DataFrame()), "nothing to save"),
+        (lambda exp: exp.save("x", pd.DataFrame({"experiment": ["y"]})), "other experiments"),
         (lambda exp: exp.save("../x", exp.states()), "cannot name a table"),
         (lambda exp: exp.run("nope", "query"), "no query 'nope'"),
         (lambda exp: exp.run("drug", "contrast"), "Choose from query, correct"),

@@ -82,11 +82,18 @@ def test_table6_by_band_and_category(exp, rows):
             assert row.low < row.recovery == pytest.approx(chosen.effect.mean() / chosen.gap.mean())
 
 
-def test_the_two_directions_are_compared_on_labelled_queries(exp, rows):
-    effects = rows[rows.category != "neutral"].groupby(["layer", "reverse"]).effect
+def test_the_two_directions_are_compared_on_pairs_of_answers(exp, rows):
+    rows = rows[rows.category != "neutral"]
+    tokens = np.sort(rows[["correct_token_id", "incorrect_token_id"]])
+    assert (
+        analysis.answer_imbalance(
+            *map(xr.DataArray, rows[["correct_token_id", "incorrect_token_id"]].values.T)
+        )
+        > 0.2
+    )
+    effects = rows.groupby(["layer", "reverse", *tokens.T]).effect.mean()
     expected = [
-        stats.ttest_rel(effects.get_group((layer, False)), -effects.get_group((layer, True))).pvalue
-        for layer in range(3)
+        stats.ttest_rel(effects[layer, False], -effects[layer, True]).pvalue for layer in range(3)
     ]
     tests = exp.sql("from patch_tests order by layer").df()
     np.testing.assert_allclose(tests.p, expected)

@@ -32,7 +32,8 @@ def report(tmp_path_factory, llama_folder):
     rows[0]["prompt"] += HOSTILE
     exp = db.ingest(llama_folder, rows, name="full")
     exp.analyze()
-    exp.patch("head")
+    for sweep, site in (("head", None), ("resample", "mlp"), ("resample", "head")):
+        exp.patch(sweep, site=site, where="ordinal < 12")
     db.ingest(llama_folder, tiny.QUERIES, name="raw")
     db.transfer("full", "raw")
     with pytest.MonkeyPatch.context() as patch:

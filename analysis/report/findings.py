@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import xarray as xr
+from scipy.stats import false_discovery_control
 
 from fcdb.analysis.report.results import MissingResultError, Results
 from fcdb.analysis.statistics import bootstrap_mean
@@ -176,7 +177,13 @@ def patching(results: Results, readout: str) -> Finding:
     except MissingResultError:
         command = f"fcdb patch {results.name} --sweep mlp --readout {readout}"
         return Finding("not computed", f"Run `{command}` to fill this in.")
-    tests = tests[~tests["variant"].str.startswith("random")]
+    tests = tests[~tests["variant"].str.startswith("random")].dropna(subset="p")
+    if tests.empty:
+        return Finding(
+            INCONCLUSIVE, "There are too few pairs of answers to compare the directions."
+        )
+    # Across all sweeps, so that running more of them does not make a finding likelier.
+    tests = tests.assign(p_fdr=false_discovery_control(tests["p"]))
     sites, measured = tests[tests["p_fdr"] < ALPHA], tests.dropna(subset=["forward", "difference"])
     opening = f"{len(sites)} of {tests['p'].count()} sites act differently in the two directions."
     if measured.empty:
@@ -194,12 +201,13 @@ def patching(results: Results, readout: str) -> Finding:
         SEEN if len(sites) else NOT_SEEN,
         f"{opening} The {'clearest' if len(clear) else 'strongest'} site, {site}, recovers "
         f"{top['forward']:.2f} from right into wrong and {top['backward']:.2f} in reverse, a "
-        f"difference of {estimate(top, 'difference')}, on {top['n']} queries.",
+        f"difference of {estimate(top, 'difference')}, on {top['n']} groups of queries.",
     )
 
 
 def other_experiment(results: Results, readout: str) -> Finding:
     rows = results.rows("cross_transfer", readout=readout)
+    others = " The figure shows the other probes." * (rows["train_experiment"].nunique() > 1)
     rows = rows[rows["train_experiment"] == rows["train_experiment"].iloc[0]]
     # A fixed depth, so that the interval is not that of a layer chosen after looking.
     row = rows.loc[(rows["depth"] - 0.75).abs().idxmin()]
@@ -214,7 +222,7 @@ def other_experiment(results: Results, readout: str) -> Finding:
     return Finding(
         _verdict(row["low"] > 0.5, row["low"] <= 0.5),
         f"The probe of {row['train_experiment']} has an AUROC of {estimate(row, 'auroc')} here, at "
-        f"depth {row['depth']:.2f}.{baseline}",
+        f"depth {row['depth']:.2f}.{baseline}{others}",
     )
 
 

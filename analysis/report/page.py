@@ -98,11 +98,21 @@ def _drawings(results: Results, section: str) -> Iterator[tuple[str, str | None,
         else:
             yield from ((name, r, partial(getattr(plots, name), readout=r)) for r in READOUTS)
     if section == "patching":
-        swept = results.rows("patch_curves")[["sweep", "readout", "reverse"]].drop_duplicates()
-        for sweep, readout, reverse in swept.itertuples(index=False):
-            if sweep == "head" or not reverse or len(swept.query("sweep == @sweep")) == 1:
-                draw = partial(plots.patching, sweep=sweep, readout=readout, reverse=reverse)
-                yield f"patching_{sweep}{'_reversed' * reverse}_{readout}", None, draw
+        rows = results.rows("patch_curves")
+        rows = rows.assign(
+            heads=rows["head"].notna(), reverse=rows["reverse"] & rows["head"].notna()
+        )
+        maps = rows[["sweep", "readout", "reverse", "heads"]].drop_duplicates()
+        for choice in maps.to_dict("records"):
+            kind = (
+                "_heads" * (choice["heads"] and choice["sweep"] == "resample")
+                + "_reversed" * choice["reverse"]
+            )
+            yield (
+                f"patching_{choice['sweep']}{kind}_{choice['readout']}",
+                None,
+                partial(plots.patching, **choice),
+            )
 
 
 def _figures(results: Results, section: str, files: dict[str, bytes]) -> Iterator[dict[str, Any]]:

@@ -215,18 +215,23 @@ class Plots:
         sweep: str = "mlp",
         readout: str = "answer",
         reverse: bool = False,
+        heads: bool = False,
     ) -> Axes:
         """A heat map of one sweep's recovery of `logit_diff`, or else of its effect in logits.
 
         `reverse` matters for heads alone, since other maps have a row for each direction.
+        `heads` picks the resample of heads, where other sites were resampled too.
         """
         ax = _axes(ax, readout)
         chosen = {"sweep": sweep, "readout": readout, "metric": "logit_diff", "subset": "all"}
         rows = self._results.rows("patch_curves", **chosen)
+        if sweep == "resample" and rows["head"].notna().nunique() == 2:
+            rows = rows[rows["head"].notna() == heads]
         value = "recovery" if rows["recovery"].notna().any() else "effect"
         title = f"Patching {sweep}" + ("" if sweep.startswith("contrast") else f" at {readout}")
         if rows["head"].notna().any():
-            rows, across = self._results.rows("patch_curves", reverse=reverse, **chosen), "head"
+            reverse = reverse if rows["reverse"].nunique() == 2 else bool(rows["reverse"].iloc[0])
+            rows, across = rows[rows["reverse"] == reverse], "head"
             title += ", reversed" * reverse
         elif rows["position"].notna().any():
             across = "position"

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from fcdb.ingest.plan import Plan
+    from fcdb.store.maintenance import Damage
 
 DEFAULT_PATH = "fcdb-data"
 _LISTED = ("experiment", "model", "n_queries", "status")
@@ -44,13 +45,16 @@ class Database:
         return iter(self.experiments)
 
     def __getitem__(self, name: str) -> Experiment:
+        return Experiment(self._folder(name))
+
+    def _folder(self, name: str) -> ExperimentFolder:
         if not (names := self.experiments):
             raise no_experiments(self.path)
         if name not in names:
             raise NotFoundError(
                 f"There is no experiment {name!r} in {self.path}. Choose from {', '.join(names)}."
             )
-        return Experiment(ExperimentFolder(self.path, name))
+        return ExperimentFolder(self.path, name)
 
     def select(self, names: Sequence[str] | None = None) -> list[Experiment]:
         """The named experiments, or all of them."""
@@ -121,14 +125,35 @@ class Database:
         `model` is an alias, a hub id, a folder, or a loaded model given with its `tokenizer`.
         `queries` is a file, a DataFrame, a Hugging Face Dataset or a list of dicts; without it the
         built-in set is used. The options are those of `fcdb ingest`: map, name, limit, dtype,
-        device, bos, template, join, control, attention, seed, revision, trust_remote_code and
-        partition_tokens.
+        device, device_map, scheduler, bos, template, join, control, attention, seed, revision,
+        trust_remote_code and partition_tokens.
         """
         plan = self.plan(model, queries, **options)
         from fcdb.ingest.pipeline import execute
 
         execute(plan, Reporter(quiet))
         return self[plan.folder.name]
+
+    def verify(
+        self, experiments: Sequence[str] | None = None, *, repair: bool = False, quiet: bool = False
+    ) -> "list[Damage]":
+        """Read every stored byte, and list what is damaged.
+
+        With `repair`, damaged partitions, results and lenses are marked as not yet computed.
+        """
+        from fcdb.store.maintenance import verify
+
+        folders = [self._folder(name) for name in experiments or self.experiments or [""]]
+        found = [d for f in folders for d in verify(f, repair=repair, reporter=Reporter(quiet))]
+        refresh_catalog(self.path)
+        return found
+
+    def remove(self, name: str) -> None:
+        """Delete an experiment for good. Its lens stays, since others may share it."""
+        from fcdb.store.maintenance import remove_experiment
+
+        remove_experiment(self._folder(name))
+        refresh_catalog(self.path)
 
     def report(
         self,
@@ -141,14 +166,14 @@ class Database:
         chosen = self.select([experiments] if isinstance(experiments, str) else experiments)
         from fcdb.analysis.report.page import write_report
 
-        folders = list(dict.fromkeys(ExperimentFolder(self.path, each.name) for each in chosen))
+        folders = list(dict.fromkeys(self._folder(each.name) for each in chosen))
         return write_report(folders, Path(out or self.path / REPORT).expanduser(), Reporter(quiet))
 
     def transfer(self, train: str, test: str, *, quiet: bool = False) -> "pd.DataFrame":
         """Score experiment `test` with the probes of `train`, into `cross_transfer`."""
         from fcdb.analysis.cross_experiment import cross_transfer, require_same_model
 
-        trained, tested = (ExperimentFolder(self.path, self[name].name) for name in (train, test))
+        trained, tested = (self._folder(name) for name in (train, test))
         require_same_model(trained, tested)
         self[train].analyze("probes", quiet=quiet)
         if tested.manifest.settings.kind == "generated":

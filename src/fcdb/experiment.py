@@ -145,7 +145,7 @@ class Experiment:
 
         This loads the recorded model, unless `model` gives a loaded one or its new folder.
         The options are those of `fcdb patch`: readout, reverse, width, direction, mode, site,
-        device and trust_remote_code.
+        device, device_map and trust_remote_code.
         """
         if self.manifest.settings.kind != "pairs":
             raise NotApplicableError("Patching needs pairs of runs, but each query here has one.")

@@ -12,6 +12,7 @@ from fcdb.cli.options import (
     BosOption,
     Db,
     Device,
+    DeviceMap,
     DtypeOption,
     Join,
     Limit,
@@ -48,6 +49,7 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
         limit: Limit = None,
         dtype: DtypeOption = IngestOptions.dtype,
         device: Device = None,
+        device_map: DeviceMap = None,
         bos: BosOption = IngestOptions.bos,
         template: Template = None,
         join: Join = None,
@@ -62,6 +64,7 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
             int | None,
             Option(help="Tokens per commit, in a new experiment. Fewer need less memory."),
         ] = None,
+        scheduler: Scheduler = None,
         dry_run: Annotated[
             bool, Option("--dry-run", help="Print the plan. Load no weights and write nothing.")
         ] = False,
@@ -74,6 +77,7 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
             limit=limit,
             dtype=dtype,
             device=device,
+            device_map=device_map,
             bos=bos,
             template=unescape(template),
             join=unescape(join),
@@ -83,6 +87,7 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
             revision=revision,
             trust_remote_code=trust_remote_code,
             partition_tokens=partition_tokens,
+            scheduler=scheduler,
         )
         database = fcdb.open(db)
         if dry_run:
@@ -145,6 +150,7 @@ def patch(
     site: Annotated[Site | None, Option(help="resample, contrast: only this site.")] = None,
     model: Annotated[str | None, Option(help="The model's folder, if it has moved.")] = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     trust_remote_code: Trust = False,
     quiet: Quiet = False,
     db: Db = None,
@@ -162,6 +168,7 @@ def patch(
         site=site,
         model=model,
         device=device,
+        device_map=device_map,
         trust_remote_code=trust_remote_code,
         quiet=quiet,
     )
@@ -199,6 +206,7 @@ def generate(
     ] = None,
     dtype: DtypeOption = IngestOptions.dtype,
     device: Device = None,
+    device_map: DeviceMap = None,
     bos: BosOption = IngestOptions.bos,
     template: Template = None,
     attention: AttentionOption = IngestOptions.attention,
@@ -217,6 +225,7 @@ def generate(
         forced=forced,
         dtype=dtype,
         device=device,
+        device_map=device_map,
         bos=bos,
         template=unescape(template),
         attention=attention,

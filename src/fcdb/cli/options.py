@@ -17,12 +17,15 @@ Quiet = Annotated[bool, typer.Option("--quiet", help="Show no plan or progress."
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:N or mps. Default: a GPU if there is one.")
 ]
+DeviceMap = Annotated[
+    Literal["auto"] | None, typer.Option(help="Spread a model that is too large over every GPU.")
+]
 Trust = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")
 ]
 Scheduler = Annotated[
     str | None,
-    typer.Option(metavar="ADDRESS", help="A dask.distributed scheduler. Default: local workers."),
+    typer.Option(metavar="ADDRESS", help="A dask.distributed scheduler. Default: this machine."),
 ]
 RowFormat = Literal["table", "csv", "json", "parquet"]
 TextFormat = Annotated[Literal["table", "json"], typer.Option("--format", help="How to print.")]

@@ -1,0 +1,104 @@
+"""Capturing on a dask.distributed cluster whose workers share the database's file system.
+
+Workers write to folders of their own. The coordinator alone moves files into place and commits, so
+a worker that outlives its task cannot touch committed data.
+"""
+
+import shutil
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import torch
+
+from fcdb.errors import ModelError, SettingsMismatchError, StoreError
+from fcdb.ingest.capturer import Capturer
+from fcdb.ingest.options import IngestOptions
+from fcdb.ingest.plan import Plan
+from fcdb.ingest.runs import EncodedQuery
+from fcdb.ingest.selfcheck import extremes
+from fcdb.ingest.source import SavedModel
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import Partition
+from fcdb.terminal import Reporter
+
+TASKS_PER_WORKER = 4
+
+
+@dataclass(frozen=True)
+class _Job:
+    key: str
+    folder: ExperimentFolder
+    model: str
+    options: IngestOptions
+    check_queries: Sequence[EncodedQuery]
+
+
+def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
+    from distributed import KilledWorker, as_completed
+
+    folder, activations = plan.folder, plan.folder.activations()
+    job = _Job(uuid.uuid4().hex, folder, plan.source.name, plan.options, extremes(plan.queries))
+    waiting, running = iter(plan.work), as_completed(loop=client.loop)
+    try:
+        with reporter.progress("Capturing", plan.size.token) as advance:
+            while True:
+                room = TASKS_PER_WORKER * max(len(client.nthreads()), 1) - running.count()
+                for partition in islice(waiting, max(room, 0)):
+                    running.add(client.submit(_capture, job, partition, pure=False))
+                if running.is_empty():
+                    break
+                partition, draft, record = next(running).result()
+                activations.adopt(draft, record["files"])
+                folder.commit(partition, record)
+                advance(partition.size.token)
+    except KilledWorker as error:
+        raise ModelError(
+            "Workers keep dying on one partition, most likely for lack of memory. "
+            "Give them more, then run the same command to resume."
+        ) from error
+    finally:
+        with suppress(OSError):  # The cluster may be gone.
+            client.cancel(list(running.futures))
+            client.run(_release, on_error="ignore")
+        shutil.rmtree(folder.staging, ignore_errors=True)
+
+
+# A worker process holds one model, and runs one partition at a time on it.
+_lock, _held, _capturers = Lock(), ExitStack(), dict[str, Capturer]()
+
+
+def _capture(job: _Job, partition: Partition) -> tuple[Partition, Path, dict[str, Any]]:
+    if not job.folder.exists():
+        raise StoreError(f"A worker cannot see {job.folder.path}. Put --db on a shared disk.")
+    with _lock, torch.no_grad():
+        if job.key not in _capturers:
+            _release()
+            _capturers[job.key] = _load(job)
+        capturer = _capturers[job.key]
+        values = capturer.compute(job.folder, partition)
+    draft = job.folder.activations().draft(job.folder.staging / uuid.uuid4().hex)
+    return partition, draft.path, capturer.record | {"files": draft.write(partition, values)}
+
+
+def _load(job: _Job) -> Capturer:
+    options, manifest = job.options, job.folder.manifest
+    recorded = manifest.settings.revision
+    source = SavedModel(job.model, None if "-" in recorded else recorded, options.trust_remote_code)
+    if source.revision != recorded:
+        raise SettingsMismatchError(
+            f"A worker has other weights at {job.model}. Make them the same."
+        )
+    model = _held.enter_context(source.opened(options.dtype, options.capturing_device))
+    tokens = manifest.tilings["token"].shard
+    return Capturer(model, job.check_queries, options, tokens, source.context_length, Reporter())
+
+
+def _release() -> None:
+    _capturers.clear()
+    _held.close()
