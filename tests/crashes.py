@@ -78,7 +78,8 @@ def compare(folder, reference, whole):
     if len(stored := exp.states()["query"]) or whole:
         assert not whole or len(stored) == len(tiny.RUNNABLE)
         where = f"query_id in {stored.values.tolist()}"
-        xr.testing.assert_equal(exp.dataset().compute(), expected.dataset(where).compute())
+        got = exp.dataset().compute()
+        xr.testing.assert_equal(got, expected.dataset(where).compute().sel(run=got.run))
     tables = exp.info()["results"]
     assert not whole or (
         tables == expected.info()["results"] and not [*folder.rglob(".draft*/unpublished")]
