@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
@@ -19,7 +20,7 @@ MAX_FAULTS_SHOWN = 10
 _OUTER_SPACES = " \t\N{NO-BREAK SPACE}"
 # A comma before a digit is part of a number, as in "$5,000".
 _KEYWORD_SEPARATOR = re.compile(r"[;|\n]|,(?!\d)")
-_TRUE, _FALSE = ("1", "1.0", "true", "yes", "correct"), ("0", "0.0", "false", "no", "incorrect")
+_TRUE, _FALSE = ("1", "true", "yes", "correct"), ("0", "false", "no", "incorrect")
 _CURLY_APOSTROPHE = "\N{RIGHT SINGLE QUOTATION MARK}"
 
 Range = tuple[int, int]
@@ -149,6 +150,8 @@ def _parse_row(cells: dict[str, Any], extras: dict[str, Any], default_id: str) -
 
 
 def _label(text: str) -> bool:
+    with suppress(ValueError):
+        text = f"{float(text):.17g}"  # As in 1.00.
     if text.lower() not in (*_TRUE, *_FALSE):
         raise RowError(f"its label {text[:40]!r} is not 1 or 0, true or false, or yes or no")
     return text.lower() in _TRUE
