@@ -1,6 +1,7 @@
 """The result tables that have rows for each query. A task fills them for a few partitions."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -20,6 +21,8 @@ from fcdb.store.selection import Selection
 
 # The float32 states that one task holds. Its float64 working copies take a few times as much.
 TASK_BYTES = 2**25
+# With a tiny model, the rows of results outweigh the states.
+TASK_QUERIES = 512
 
 
 class Piece:
@@ -96,7 +99,7 @@ PER_QUERY_TABLES: dict[str, Callable[[Piece], pd.DataFrame]] = {
 
 
 def compute_piece(selection: Selection, tables: Sequence[str]) -> Frames:
-    piece = Piece(selection)
+    piece = Piece(replace(selection))  # A copy, so that what it caches goes when the task ends.
     return {table: PER_QUERY_TABLES[table](piece) for table in tables}
 
 
@@ -124,7 +127,7 @@ def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
         wanted.remove("attention")
     if wanted:
         per_query = HIDDEN.n_bytes(manifest.shape, len(READOUTS) * len(selection.run_names))
-        pieces = selection.pieces(max_queries=TASK_BYTES // per_query)
+        pieces = selection.pieces(max_queries=min(TASK_BYTES // per_query, TASK_QUERIES))
         yield from context.run(
             ", ".join(wanted), [partial(compute_piece, p, wanted) for p in pieces]
         )

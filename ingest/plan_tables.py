@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from fcdb.ingest.planning import PlannedPartition, place_runs
 from fcdb.ingest.runs import SEGMENTS, SPANS, EncodedQuery
 from fcdb.store.tables import QUERIES, RUNS, table_writer, write_table
 
-RUNS_PER_ROW_GROUP = 2048
+ROWS_AT_ONCE = 2048
 _RESERVED = {*QUERIES.names, "experiment", "_file", "_stored"}
 
 
@@ -29,12 +30,13 @@ def write_plan_part(
     first_ordinal: int,
 ) -> None:
     partition_of = {q.query.id: p.partition.number for p in planned for q in p.queries}
-    rows = [
+    rows = (
         _query_row(encoded, vocabulary)
         | {"ordinal": ordinal, "partition": partition_of.get(encoded.query.id)}
         for ordinal, encoded in enumerate(queries, start=first_ordinal)
-    ]
-    table = pa.Table.from_pylist(rows, QUERIES)
+    )
+    batches = iter(lambda: list(islice(rows, ROWS_AT_ONCE)), [])
+    table = pa.concat_tables(pa.Table.from_pylist(batch, QUERIES) for batch in batches)
     for name, column in _user_columns(queries).items():
         table = table.append_column(name, column)
     write_table(folder / "queries.parquet", table)
@@ -44,7 +46,7 @@ def write_plan_part(
         pending: list[dict[str, Any]] = []
         for entry in planned:
             pending += _run_rows(entry, vocabulary)
-            if len(pending) >= RUNS_PER_ROW_GROUP or entry is planned[-1]:
+            if len(pending) >= ROWS_AT_ONCE or entry is planned[-1]:
                 writer.write_table(pa.Table.from_pylist(pending, RUNS))
                 pending = []
 

@@ -18,6 +18,7 @@ from fcdb.store.manifest import Shape, Tiling
 
 # Sorting within windows keeps padding low, and keeps neighbours in the set close on disk.
 SORT_WINDOW = 1024
+MAX_PARTITION_QUERIES = 256
 MIN_PARTITION_TOKENS = 2048
 MIN_PARTITION_BYTES = 2**26
 _PAIR_STARTS = ("stem_pair_start", "tail_pair_start", "answer_pair_start", "end_pair_start")
@@ -116,7 +117,8 @@ def _groups(
         for encoded in sorted(window, key=lambda q: -len(q.branchings[0].stem)):
             _, size = place_runs([encoded], Extent(), attention)
             total = filled.plus(size)
-            if members and (total.token > max_tokens or total.pair > max_tokens * PAIRS_PER_TOKEN):
+            is_over = total.token > max_tokens or total.pair > max_tokens * PAIRS_PER_TOKEN
+            if members and (is_over or len(members) == MAX_PARTITION_QUERIES):
                 yield members, filled
                 members, total = [], size
             members.append(encoded)
