@@ -51,7 +51,8 @@ def workers(address: str | None) -> Iterator[Workers]:
             from loky import ProcessPoolExecutor
 
             pool = ProcessPoolExecutor(CPU_COUNT, env=_ONE_THREAD)
-            stack.callback(pool.shutdown, kill_workers=True)
+            # Killing leaks a worker's semaphore, so only a failure does it.
+            stack.push(lambda failure, *_: pool.shutdown(kill_workers=failure is not None))
             return pool
 
         stack.enter_context(threadpool_limits(1))
