@@ -83,7 +83,7 @@ def _capture(job: _Job, partition: Partition) -> tuple[Partition, Path, dict[str
         capturer = _capturers[job.key]
         values = capturer.compute(job.folder, partition)
     draft = job.folder.activations().draft(job.folder.staging / uuid.uuid4().hex)
-    return partition, draft.path, capturer.record | {"files": draft.write(partition, values)}
+    return partition, draft.path, capturer.record | draft.write(partition, values)
 
 
 def _load(job: _Job) -> Capturer:

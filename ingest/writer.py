@@ -23,7 +23,7 @@ def background_writer(
     pending: deque[Future[None]] = deque()
 
     def write(partition: Partition, values: Captured) -> None:
-        folder.commit(partition, record | {"files": activations.write(partition, values)})
+        folder.commit(partition, record | activations.write(partition, values))
 
     def submit(partition: Partition, values: Captured) -> None:
         while pending and (pending[0].done() or len(pending) >= MAX_PENDING):

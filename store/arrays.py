@@ -1,31 +1,42 @@
 """Reading and writing the Zarr arrays, a shard at a time."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
+from numcodecs import Blosc
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from fcdb.errors import DamagedError
 from fcdb.store.files import sync_up
 from fcdb.store.layout import VARIABLES, Extent, Floats, Indices, Partition, Variable
 from fcdb.store.manifest import Manifest
+from fcdb.store.shards import ShardReader, write_shard
 
 _RESTORE = "Restore it from a copy, or run `fcdb verify --repair` to see what can be recomputed."
+
+# What a commit records of its shards: by name, each one's size and its fingerprint.
+Written = dict[str, dict[str, Any]]
 
 
 def create_array(
     group: zarr.Group, name: str, *, widened: bool = False, **layout: Any
 ) -> zarr.Array[Any]:
     """A checksummed float32 array. `widened` says that its values came from half precision."""
-    # zstd halves widened values. True float32 barely shrinks, so it gets the faster codec.
-    compressor = BloscCodec(cname="zstd" if widened else "lz4", clevel=1, shuffle="shuffle")
+    # zstd halves widened values. True float32 barely shrinks, so it gets the fastest setting that
+    # still drops the filling of a last chunk.
+    compressor = (
+        BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
+        if widened
+        else BloscCodec(cname="lz4", clevel=1, shuffle="noshuffle")
+    )
     return group.create_array(
         name, dtype="float32", fill_value=np.nan, compressors=[compressor, Crc32cCodec()], **layout
     )
@@ -38,7 +49,7 @@ def reading(file: Path, remedy: str = _RESTORE) -> Iterator[None]:
         if file.stat().st_size == 0:
             raise ValueError("it is empty")
         yield
-    except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
+    except (OSError, ValueError, RuntimeError, LookupError, TypeError) as error:
         cause = "it is missing" if isinstance(error, FileNotFoundError) else error
         raise DamagedError(f"{file} is damaged ({cause}). {remedy}") from error
 
@@ -49,11 +60,11 @@ class Activations:
 
     path: Path
     manifest: Manifest
-    committed_sizes: Callable[[Variable, int], dict[str, int]] | None = None
-    """The files of the commit that holds a place. A checksum cannot tell one shard from another."""
+    commit_of: Callable[[Variable, int], Written] | None = None
+    """The commit that holds a place. A shard's own checksums cannot tell it from another."""
 
     def open(self) -> None:
-        _ = self._readers
+        _ = self._codecs
 
     def draft(self, path: Path) -> "Activations":
         """Empty arrays of the same shape, whose shards `adopt` can move into these."""
@@ -72,16 +83,14 @@ class Activations:
     def create(self) -> None:
         shape, group = self.manifest.shape, zarr.create_group(self.path)
         for variable in VARIABLES:
-            tiling = self.manifest.tilings[variable.ragged]
             create_array(
                 group,
                 variable.name,
                 widened=self.manifest.settings.dtype != "float32" and "unit" in variable.dims,
                 shape=variable.shape(shape, 0),
-                chunks=(1, *variable.shape(shape, tiling.chunk)[1:]),
-                shards=variable.shape(shape, tiling.shard),
                 dimension_names=variable.dims,
                 attributes={"description": variable.doc},
+                **self._layout(variable),
             )
         for name, labels in (
             ("layer", np.arange(shape.n_layers + 1)),
@@ -94,76 +103,90 @@ class Activations:
     def grow(self, end: Extent) -> None:
         """Lengthen the ragged axes to reach `end`. Unwritten shards take no space."""
         for variable in VARIABLES:
-            array = self._open_for_writing(variable)
+            array = zarr.open_array(self.path / variable.name, mode="r+", zarr_format=3)
             if array.shape[variable.axis] < end.along(variable):
                 array.resize(variable.shape(self.manifest.shape, end.along(variable)))
                 sync_up(self.path / variable.name / "zarr.json", self.path)
 
-    def write(self, partition: Partition, values: dict[Variable, Floats]) -> dict[str, int]:
-        """Write one partition durably, and return the size of each of its files."""
-        sizes = {}
+    def write(self, partition: Partition, values: Mapping[Variable, Floats]) -> Written:
+        """Write one partition durably."""
+        written: Written = {"files": {}, "fingerprints": {}}
         for variable in VARIABLES:
-            start, stop = partition.start.along(variable), partition.stop.along(variable)
-            places = range(start, stop, self.manifest.tilings[variable.ragged].shard)
-            files = [self._shard_file(variable, place) for place in places]
-            for file in files:
-                # Zarr would merge new chunks into whatever a killed writer left here.
-                for leftover in (file, *file.parent.glob(f"{file.name}.*.partial")):
-                    leftover.unlink(missing_ok=True)
-            region = _region(variable, slice(None), slice(start, stop))
-            if files:
-                self._open_for_writing(variable)[region] = values[variable]
-            for file in files:
-                sync_up(file, self.path)
-                sizes[file.relative_to(self.path).as_posix()] = file.stat().st_size
-        return sizes
+            tiling, start = self.manifest.tilings[variable.ragged], partition.start.along(variable)
+            for first in range(0, partition.size.along(variable), tiling.shard):
+                chunks = [
+                    values[variable][_region(variable, layer, slice(place, place + tiling.chunk))]
+                    for layer in range(len(values[variable]))
+                    for place in range(first, first + tiling.shard, tiling.chunk)
+                ]
+                file = self.path / (name := self._shard_name(variable, start + first))
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.unlink(missing_ok=True)  # A killed writer may have left one.
+                shape, codec = self._chunk_shape(variable), self._codecs[variable]
+                written["fingerprints"][name] = write_shard(file, chunks, shape, codec)
+                written["files"][name] = file.stat().st_size
+        for name in written["files"]:
+            sync_up(self.path / name, self.path)
+        return written
 
     def take(self, variable: Variable, indices: Indices, layers: slice = slice(None)) -> Floats:
         """Entries of the ragged axis, in any order, for a slice of the layers or blocks.
 
         An index of -1 stands for padding, and gives NaN.
         """
+        self.open()
+        tiling = self.manifest.tilings[variable.ragged]
         n_layers, *others = variable.shape(self.manifest.shape, len(indices))
-        taken = np.empty((len(range(n_layers)[layers]), *others), np.float32)
-        taken[_region(variable, slice(None), indices < 0)] = np.nan
-        for places in self._neighbourhoods(variable, indices):
-            wanted = indices[places]
-            first, last = int(wanted[0]), int(wanted[-1])
-            array = self._readers[variable]
-            with reading(file := self._shard_file(variable, first)):
-                if self.committed_sizes is not None:
-                    size = self.committed_sizes(variable, first).get(
-                        file.relative_to(self.path).as_posix()
-                    )
-                    if size != file.stat().st_size:
-                        raise ValueError("it is not the size that was committed")
-                stretch = np.asarray(array[_region(variable, layers, slice(first, last + 1))])
-            taken[_region(variable, slice(None), places)] = stretch.take(
-                wanted - first, axis=variable.axis
-            )
+        per_layer, chosen = tiling.shard // tiling.chunk, range(n_layers)[layers]
+        taken = np.empty((len(chosen), *others), np.float32)
+        chunk = np.empty(self._chunk_shape(variable), "<f4")
+        # Both with the ragged axis before the other.
+        target, source = taken.swapaxes(1, variable.axis), chunk.swapaxes(0, variable.axis - 1)
+        target[:, indices < 0] = np.nan
+        for shard, groups in groupby(_by_chunk(indices, tiling.chunk), lambda g: g[0] // per_layer):
+            with self._shard(variable, shard * tiling.shard, n_layers * per_layer) as reader:
+                for (row, layer), (number, places, within) in product(enumerate(chosen), groups):
+                    reader.read(layer * per_layer + number % per_layer, chunk)
+                    target[row, places] = source[within]
         return taken
 
-    def _neighbourhoods(self, variable: Variable, indices: Indices) -> list[Indices]:
-        """Group the places in `indices` so that each group reads adjacent chunks of one shard."""
-        tiling = self.manifest.tilings[variable.ragged]
-        order = np.argsort(indices, kind="stable")[np.count_nonzero(indices < 0) :]
-        rising = indices[order]
-        breaks = (np.diff(rising // tiling.chunk) > 1) | (np.diff(rising // tiling.shard) > 0)
-        return np.split(order, np.flatnonzero(breaks) + 1) if len(order) else []
+    @contextmanager
+    def _shard(self, variable: Variable, place: int, n_chunks: int) -> Iterator[ShardReader]:
+        name = self._shard_name(variable, place)
+        with reading(self.path / name), (self.path / name).open("rb", buffering=0) as stream:
+            reader = ShardReader(stream, n_chunks)
+            if self.commit_of is not None:
+                commit, found = self.commit_of(variable, place), reader.fingerprint
+                is_same = commit["fingerprints"].get(name, found) == found
+                if commit["files"].get(name) != reader.size or not is_same:
+                    raise ValueError("it is not the file that was committed")
+            yield reader
 
-    def _shard_file(self, variable: Variable, place: int) -> Path:
+    def _shard_name(self, variable: Variable, place: int) -> str:
         shard = place // self.manifest.tilings[variable.ragged].shard
         key = [str(shard if dim == variable.ragged else 0) for dim in variable.dims]
-        return self.path.joinpath(variable.name, "c", *key)
+        return "/".join([variable.name, "c", *key])
+
+    def _chunk_shape(self, variable: Variable) -> tuple[int, ...]:
+        return variable.shape(self.manifest.shape, self.manifest.tilings[variable.ragged].chunk)[1:]
+
+    def _layout(self, variable: Variable) -> dict[str, Any]:
+        shard = variable.shape(self.manifest.shape, self.manifest.tilings[variable.ragged].shard)
+        return {"chunks": (1, *self._chunk_shape(variable)), "shards": shard}
 
     @cached_property
-    def _readers(self) -> dict[Variable, zarr.Array[Any]]:
-        return {variable: open_for_reading(self.path / variable.name) for variable in VARIABLES}
-
-    def _open_for_writing(self, variable: Variable) -> zarr.Array[Any]:
-        array = zarr.open_array(self.path / variable.name, mode="r+")
-        # Otherwise Zarr compares every chunk with the fill value first.
-        return array.with_config({"write_empty_chunks": True})
+    def _codecs(self) -> dict[Variable, Blosc]:
+        codecs = {}
+        for variable in VARIABLES:
+            array = open_for_reading(path := self.path / variable.name)
+            with reading(path / "zarr.json"):
+                if {"chunks": array.chunks, "shards": array.shards} != self._layout(variable):
+                    raise ValueError("its sizes are not those in the manifest")
+                blosc: Any = array.compressors[0]
+                settings = blosc.to_dict()["configuration"]
+                shuffle = ["noshuffle", "shuffle", "bitshuffle"].index(settings["shuffle"])
+                codecs[variable] = Blosc(settings["cname"], settings["clevel"], shuffle)
+        return codecs
 
 
 def open_for_reading(path: Path) -> zarr.Array[Any]:
@@ -171,5 +194,13 @@ def open_for_reading(path: Path) -> zarr.Array[Any]:
         return zarr.open_array(path, mode="r", zarr_format=3)
 
 
-def _region(variable: Variable, layers: slice, along_ragged: Any) -> tuple[Any, ...]:
-    return (layers, *(slice(None),) * (variable.axis - 1), along_ragged)
+def _by_chunk(indices: Indices, length: int) -> Iterator[tuple[int, Indices, Indices]]:
+    """Each chunk that `indices` touch: its number, their places in `indices` and theirs in it."""
+    order = np.argsort(indices, kind="stable")[np.count_nonzero(indices < 0) :]
+    for places in np.split(order, np.flatnonzero(np.diff(indices[order] // length)) + 1):
+        if len(places):
+            yield int(indices[places[0]]) // length, places, indices[places] % length
+
+
+def _region(variable: Variable, layer: int, along_ragged: slice) -> tuple[Any, ...]:
+    return (layer, *(slice(None),) * (variable.axis - 1), along_ragged)

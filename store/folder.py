@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
 from fcdb.errors import StoreError, UsageError
-from fcdb.store.arrays import Activations, reading
+from fcdb.store.arrays import Activations, Written, reading
 from fcdb.store.files import published, remove_abandoned_drafts
 from fcdb.store.layout import Extent, Partition, Variable
 from fcdb.store.manifest import Manifest
@@ -72,12 +72,13 @@ class ExperimentFolder:
         return self.root / LENSES / self.manifest.lens
 
     def activations(self) -> Activations:
-        return Activations(self.path / "activations.zarr", self.manifest, self._committed_sizes)
+        return Activations(self.path / "activations.zarr", self.manifest, self._commit_of)
 
-    def _committed_sizes(self, variable: Variable, place: int) -> dict[str, int]:
+    def _commit_of(self, variable: Variable, place: int) -> Written:
         number = int(np.searchsorted(self._starts[variable.ragged], place, "right")) - 1
         with reading(file := self.commit_file(number)):
-            return dict(json.loads(file.read_bytes())["files"])
+            record = json.loads(file.read_bytes())
+            return {"files": dict(record["files"]), "fingerprints": record.get("fingerprints", {})}
 
     @cached_property
     def _starts(self) -> dict[str, Any]:

@@ -1,0 +1,87 @@
+"""The bytes of one Zarr v3 shard: its chunks, then an index of where they are.
+
+Each chunk and the index end in a CRC-32C. Zarr's own pipeline copies every chunk several times on
+one thread, which costs far more than the disk does, and it reads an absent chunk as the fill value.
+"""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+import google_crc32c
+import numpy as np
+from numcodecs import Blosc
+from numpy.typing import NDArray
+
+from fcdb.store.layout import Floats
+
+# An entry of the index is an offset and a length. Both are all ones for an absent chunk.
+_INDEX = np.dtype("<u8")
+_ABSENT = np.iinfo(_INDEX).max
+_CHECKSUM_BYTES = 4
+# One file is written in order, and more threads than this would wait on it.
+N_THREADS = min(os.cpu_count() or 1, 16)
+CHUNKS_PER_THREAD = 4
+
+
+def _checksum(data: object) -> bytes:
+    return int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def write_shard(
+    file: Path, chunks: Sequence[Floats], chunk_shape: tuple[int, ...], codec: Blosc
+) -> str:
+    """Write chunks in the index's order, and return the shard's fingerprint.
+
+    A chunk that is smaller than `chunk_shape` is filled up with NaN, and an empty one is left out.
+    """
+
+    def encode(chunk: Floats) -> tuple[bytes, bytes]:
+        if chunk.shape != chunk_shape:
+            whole = np.full(chunk_shape, np.nan, np.float32)
+            whole[tuple(map(slice, chunk.shape))] = chunk
+            chunk = whole
+        data = codec.encode(np.ascontiguousarray(chunk, "<f4"))
+        return data, _checksum(data)
+
+    index = np.full((len(chunks), 2), _ABSENT, _INDEX)
+    present = [number for number, chunk in enumerate(chunks) if chunk.size]
+    at_once = N_THREADS * CHUNKS_PER_THREAD
+    with file.open("xb") as stream, ThreadPoolExecutor(N_THREADS) as pool:
+        for first in range(0, len(present), at_once):
+            numbers = present[first : first + at_once]
+            encoded = pool.map(encode, (chunks[number] for number in numbers))
+            for number, (data, checksum) in zip(numbers, encoded, strict=True):
+                index[number] = stream.tell(), stream.write(data) + stream.write(checksum)
+        stream.write(index.tobytes() + _checksum(index.tobytes()))
+    return checksum.hex()
+
+
+class ShardReader:
+    """Raises ValueError on damage."""
+
+    def __init__(self, stream: BinaryIO, n_chunks: int) -> None:
+        self._file = stream.fileno()
+        self.size = os.fstat(self._file).st_size
+        n_bytes = n_chunks * 2 * _INDEX.itemsize + _CHECKSUM_BYTES
+        self._index = self._checked(self.size - n_bytes, n_bytes).view(_INDEX).reshape(-1, 2)
+
+    @property
+    def fingerprint(self) -> str:
+        """The last chunk's checksum, which tells this shard from another of the same size."""
+        end = self.size - self._index.nbytes - _CHECKSUM_BYTES
+        return os.pread(self._file, _CHECKSUM_BYTES, end - _CHECKSUM_BYTES).hex()
+
+    def read(self, number: int, into: Floats) -> None:
+        Blosc().decode(self._checked(*self._index[number].tolist()), into)
+
+    def _checked(self, offset: int, n_bytes: int) -> NDArray[np.uint8]:
+        if not 0 <= offset <= self.size - n_bytes:
+            raise ValueError("a part of it is missing")
+        data = os.pread(self._file, n_bytes, offset)
+        body = np.frombuffer(data, np.uint8)[:-_CHECKSUM_BYTES]
+        if _checksum(body) != data[-_CHECKSUM_BYTES:]:
+            raise ValueError("its checksum does not match")
+        return body
