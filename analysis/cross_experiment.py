@@ -25,10 +25,12 @@ TABLE = "cross_transfer"
 
 
 def require_same_model(trained: ExperimentFolder, tested: ExperimentFolder) -> None:
-    first, second = (folder.manifest.settings.revision for folder in (trained, tested))
+    first, second = (folder.manifest.settings for folder in (trained, tested))
     # Revisions of different kinds cannot be compared, so the lens decides then.
-    is_comparable = first.rpartition("-")[0] == second.rpartition("-")[0]
-    if first != second and (is_comparable or trained.manifest.lens != tested.manifest.lens):
+    is_comparable = first.revision_kind == second.revision_kind
+    if first.revision != second.revision and (
+        is_comparable or trained.manifest.lens != tested.manifest.lens
+    ):
         raise SettingsMismatchError(
             f"{trained.name!r} and {tested.name!r} come from different models or revisions, so "
             "their states have no directions in common. Ingest both sets with one model."

@@ -125,7 +125,9 @@ def _due(folder: ExperimentFolder, wanted: set[str]) -> list[tuple[Job, Sequence
     due: list[tuple[Job, Sequence[str]]] = []
     for job in reversed(JOBS):
         current = _provenance(folder, job)
-        stale = [t for t in job.tables if t in wanted and read_provenance(folder, t) != current]
+        # Tables that are made together are read together, so one that is missing renews them all.
+        needed = wanted if job.separable or wanted.isdisjoint(job.tables) else job.tables
+        stale = [t for t in job.tables if t in needed and read_provenance(folder, t) != current]
         if stale:
             due.insert(0, (job, stale if job.separable else job.tables))
             wanted = wanted | set(job.needs)

@@ -132,6 +132,6 @@ def _manifest(plan: Plan, anatomy: Anatomy, lens: Lens) -> Manifest:
         tilings=plan.tilings,
         frame=plan.prompter.frame,
         lens=lens.fingerprint,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        created=datetime.now(UTC).isoformat(timespec="milliseconds"),
         versions={package: version(package) for package in ("fcdb", "torch", "transformers")},
     )

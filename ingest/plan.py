@@ -229,7 +229,7 @@ def _require_same_settings(folder: ExperimentFolder, source: ModelSource, asked:
     ]
     if folder.manifest.model != source.name and stored.revision != asked.revision:
         differences = [f"the model {folder.manifest.model}, not {source.name}"]
-    on_hub = folder.manifest.model == source.name and "-" not in stored.revision + asked.revision
+    on_hub = folder.manifest.model == source.name and stored.hub_commit and asked.hub_commit
     pin = (
         f" (--revision {quote(stored.revision)})"
         if on_hub and stored.revision != asked.revision

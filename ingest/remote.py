@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from fcdb.errors import ModelError, SettingsMismatchError, StoreError
+from fcdb.errors import SettingsMismatchError, StoreError
 from fcdb.ingest.capturer import Capturer
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan
@@ -40,7 +40,7 @@ class _Job:
 
 
 def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
-    from distributed import KilledWorker, as_completed
+    from distributed import as_completed
 
     folder, activations = plan.folder, plan.folder.activations()
     job = _Job(uuid.uuid4().hex, folder, plan.source.name, plan.options, extremes(plan.queries))
@@ -57,13 +57,8 @@ def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
                 activations.adopt(draft, record["files"])
                 folder.commit(partition, record)
                 advance(partition.size.token)
-    except KilledWorker as error:
-        raise ModelError(
-            "Workers keep dying on one partition, most likely for lack of memory. "
-            "Give them more, then run the same command to resume."
-        ) from error
     finally:
-        with suppress(OSError):  # The cluster may be gone.
+        with suppress(Exception):  # The cluster may be gone.
             client.cancel(list(running.futures))
             client.run(_release, on_error="ignore")
         shutil.rmtree(folder.staging, ignore_errors=True)
@@ -83,13 +78,13 @@ def _capture(job: _Job, partition: Partition) -> tuple[Partition, Path, dict[str
         capturer = _capturers[job.key]
         values = capturer.compute(job.folder, partition)
     draft = job.folder.activations().draft(job.folder.staging / uuid.uuid4().hex)
-    return partition, draft.path, capturer.record | draft.write(partition, values)
+    return partition, draft.path, capturer.record | draft.write(partition, values())
 
 
 def _load(job: _Job) -> Capturer:
     options, manifest = job.options, job.folder.manifest
     recorded = manifest.settings.revision
-    source = SavedModel(job.model, None if "-" in recorded else recorded, options.trust_remote_code)
+    source = SavedModel(job.model, manifest.settings.hub_commit, options.trust_remote_code)
     if source.revision != recorded:
         raise SettingsMismatchError(
             f"A worker has other weights at {job.model}. Make them the same."

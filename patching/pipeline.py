@@ -19,14 +19,12 @@ from fcdb.patching.sites import Sites
 from fcdb.patching.sweeps import Sweep, cells, choose_sweeps
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.manifest import Manifest
-from fcdb.store.results import add_result_rows, read_result, result_tables
+from fcdb.store.patches import add_patches, current_patches, drop_outdated
 from fcdb.store.selection import Selection
-from fcdb.store.tables import PATCHING
 from fcdb.terminal import Reporter
 
 # A commit holds about this much work, counted in tokens that pass through every block.
 COMMIT_TOKENS = 4096
-_KEY = ["sweep", "variant", "readout", "reverse"]
 
 
 def patch(
@@ -64,11 +62,12 @@ def patch(
             if engine is PlainEngine:
                 reporter.say("This model needs a whole pass for each patch, which is slower.")
             costs = _possible(costs, sites, anatomy, bool(options.sweep), reporter)
+            drop_outdated(folder, {(*task.sweep.key, task.query_id) for task in costs})
             n_rows, total = 0, sum(cost.n_tokens for cost in costs.values())
             with reporter.progress("Patching", total) as advance:
                 for tasks in _batches(costs, folder.manifest.tilings["token"].shard):
                     rows = Batch(everything, tasks, anatomy, sites, engine).rows(tasks, directions)
-                    add_result_rows(folder, "patching", PATCHING, rows)
+                    add_patches(folder, rows)
                     if not n_rows:
                         refresh_catalog(folder.root)
                     n_rows += len(rows)
@@ -86,10 +85,7 @@ class Cost(NamedTuple):
 def _tasks_to_do(everything: Selection, sweeps: dict[Sweep, list[str]]) -> dict[Task, Cost]:
     """In storage order, with each query's tasks together."""
     folder, shape = everything.folder, everything.folder.manifest.shape
-    done = set()
-    if "patching" in result_tables(folder):
-        stored = read_result(folder, "patching", [*_KEY, "query_id"], metric="logit")
-        done = set(stored.drop_duplicates().itertuples(index=False, name=None))
+    done = current_patches(folder)
     runs = everything.runs.set_index(["query_id", "run"])
     lengths = {"answer": (runs["answer_position"] + 1).to_dict(), "end": runs["n_tokens"].to_dict()}
     wanted, costs = {sweep: set(ids) for sweep, ids in sweeps.items()}, {}
@@ -140,11 +136,10 @@ def _batches(costs: dict[Task, Cost], max_stored: int) -> Iterator[list[Task]]:
 
 
 def _source(manifest: Manifest, model: Any, options: PatchOptions) -> ModelSource:
-    recorded = manifest.settings.revision
-    kind = recorded.rpartition("-")[0]  # "files", "weights", or nothing for a hub commit.
+    recorded, kind = manifest.settings.revision, manifest.settings.revision_kind
     source: ModelSource
     if model is None or isinstance(model, str | PathLike):
-        commit = recorded if model is None and not kind else None
+        commit = manifest.settings.hub_commit if model is None else None
         try:
             source = SavedModel(str(model or manifest.model), commit, options.trust_remote_code)
         except ModelError as error:

@@ -42,6 +42,13 @@ def create_array(
     )
 
 
+def codec_of(array: zarr.Array[Any]) -> Blosc:
+    compressor: Any = array.compressors[0]
+    settings = compressor.to_dict()["configuration"]
+    shuffle = ["noshuffle", "shuffle", "bitshuffle"].index(settings["shuffle"])
+    return Blosc(settings["cname"], settings["clevel"], shuffle)
+
+
 @contextmanager
 def reading(file: Path, remedy: str = _RESTORE) -> Iterator[None]:
     """Blame `file` for a failed read. Zarr itself would take a missing file for the fill value."""
@@ -63,8 +70,24 @@ class Activations:
     commit_of: Callable[[Variable, int], Written] | None = None
     """The commit that holds a place. A shard's own checksums cannot tell it from another."""
 
-    def open(self) -> None:
-        _ = self._codecs
+    def check_metadata(self, end: Extent) -> None:
+        """What fcdb itself reads without, but plain Zarr needs."""
+        with reading(self.path / "zarr.json"):
+            zarr.open_group(self.path, mode="r", zarr_format=3)
+        for variable in self._codecs:
+            with reading(self.path / variable.name / "zarr.json"):
+                length = open_for_reading(self.path / variable.name).shape[variable.axis]
+                if length < end.along(variable):
+                    raise ValueError("it is shorter than what was committed")
+        for name, labels in self._labels.items():
+            with reading(self.path / name / "c" / "0"):
+                if not np.array_equal(open_for_reading(self.path / name)[:], labels):
+                    raise ValueError("its numbers have changed")
+
+    @property
+    def _labels(self) -> dict[str, Indices]:
+        shape = self.manifest.shape
+        return {"layer": np.arange(shape.n_layers + 1), "block": np.array(shape.attention_blocks)}
 
     def draft(self, path: Path) -> "Activations":
         """Empty arrays of the same shape, whose shards `adopt` can move into these."""
@@ -92,10 +115,7 @@ class Activations:
                 attributes={"description": variable.doc},
                 **self._layout(variable),
             )
-        for name, labels in (
-            ("layer", np.arange(shape.n_layers + 1)),
-            ("block", np.array(shape.attention_blocks)),
-        ):
+        for name, labels in self._labels.items():
             group.create_array(
                 name, data=labels, dimension_names=[name], config={"write_empty_chunks": True}
             )
@@ -103,8 +123,10 @@ class Activations:
     def grow(self, end: Extent) -> None:
         """Lengthen the ragged axes to reach `end`. Unwritten shards take no space."""
         for variable in VARIABLES:
-            array = zarr.open_array(self.path / variable.name, mode="r+", zarr_format=3)
-            if array.shape[variable.axis] < end.along(variable):
+            if open_for_reading(self.path / variable.name).shape[variable.axis] < end.along(
+                variable
+            ):
+                array = zarr.open_array(self.path / variable.name, mode="r+", zarr_format=3)
                 array.resize(variable.shape(self.manifest.shape, end.along(variable)))
                 sync_up(self.path / variable.name / "zarr.json", self.path)
 
@@ -134,7 +156,6 @@ class Activations:
 
         An index of -1 stands for padding, and gives NaN.
         """
-        self.open()
         tiling = self.manifest.tilings[variable.ragged]
         n_layers, *others = variable.shape(self.manifest.shape, len(indices))
         per_layer, chosen = tiling.shard // tiling.chunk, range(n_layers)[layers]
@@ -153,10 +174,12 @@ class Activations:
     @contextmanager
     def _shard(self, variable: Variable, place: int, n_chunks: int) -> Iterator[ShardReader]:
         name = self._shard_name(variable, place)
+        commit = self.commit_of and self.commit_of(variable, place)
+        _ = self._codecs  # The arrays' sizes must agree with the manifest's.
         with reading(self.path / name), (self.path / name).open("rb", buffering=0) as stream:
             reader = ShardReader(stream, n_chunks)
-            if self.commit_of is not None:
-                commit, found = self.commit_of(variable, place), reader.fingerprint
+            if commit:
+                found = reader.fingerprint
                 is_same = commit["fingerprints"].get(name, found) == found
                 if commit["files"].get(name) != reader.size or not is_same:
                     raise ValueError("it is not the file that was committed")
@@ -182,16 +205,17 @@ class Activations:
             with reading(path / "zarr.json"):
                 if {"chunks": array.chunks, "shards": array.shards} != self._layout(variable):
                     raise ValueError("its sizes are not those in the manifest")
-                blosc: Any = array.compressors[0]
-                settings = blosc.to_dict()["configuration"]
-                shuffle = ["noshuffle", "shuffle", "bitshuffle"].index(settings["shuffle"])
-                codecs[variable] = Blosc(settings["cname"], settings["clevel"], shuffle)
+                codecs[variable] = codec_of(array)
         return codecs
 
 
 def open_for_reading(path: Path) -> zarr.Array[Any]:
     with reading(path / "zarr.json"):
-        return zarr.open_array(path, mode="r", zarr_format=3)
+        array = zarr.open_array(path, mode="r", zarr_format=3)
+        # Zarr obeys a format-2 document under this name too, and that format can ask for pickle.
+        if array.metadata.zarr_format != 3:
+            raise ValueError("it is not in Zarr format 3")
+        return array
 
 
 def _by_chunk(indices: Indices, length: int) -> Iterator[tuple[int, Indices, Indices]]:

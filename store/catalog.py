@@ -44,7 +44,8 @@ class Session:
 
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
         with self.explaining():
-            _warn_if_stale(self._refresh(), statement)
+            words = set(re.findall(r"\w+", statement.lower()))
+            _warn_if_stale(self._refresh(words), words)
             return self._connection.sql(statement, params=params)
 
     def query_ids(self, where: str) -> list[str]:
@@ -94,8 +95,8 @@ class Session:
                 raise KeyboardInterrupt from error
             raise
 
-    def _refresh(self) -> Survey:
-        found = survey(self._root, self._experiment)
+    def _refresh(self, words: set[str]) -> Survey:
+        found = survey(self._root, self._experiment, in_use=words)
         if not found.tables:
             raise found.faults[0] if found.faults else no_experiments(self._root)
         for fault in found.faults:
@@ -108,13 +109,13 @@ class Session:
         return found
 
 
-def _warn_if_stale(found: Survey, statement: str) -> None:
-    words = set(re.findall(r"\w+", statement.lower()))
+def _warn_if_stale(found: Survey, words: set[str]) -> None:
     for folder, tables in found.tables.items():
         if any(is_stale(folder, table) for table in tables if table in words):
             warnings.warn(
                 f"Experiment {folder.name!r} has grown since these results were computed, so they "
-                "cover only some of its queries. Run `fcdb analyze`, or `fcdb transfer`, again.",
+                "cover only some of its queries. Run `fcdb analyze` again, or the `fcdb transfer` "
+                "or `fcdb patch --sweep direction` that made them.",
                 stacklevel=4,
             )
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
-from fcdb.errors import StoreError, UsageError
+from fcdb.errors import DamagedError, NotFoundError, StoreError, UsageError
 from fcdb.store.arrays import Activations, Written, reading
 from fcdb.store.files import published, remove_abandoned_drafts
 from fcdb.store.layout import Extent, Partition, Variable
@@ -25,6 +26,7 @@ from fcdb.store.manifest import Manifest
 from fcdb.store.tables import RUN_SCALARS, read_table
 
 LENSES, REPORT, CATALOG = "lenses", "report", "catalog.duckdb"
+_PARTS = ("manifest.json", "plan", "commits", "activations.zarr")
 _NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 
 
@@ -35,9 +37,9 @@ def is_valid_name(name: str) -> bool:
 
 
 def experiment_folders(root: Path) -> list[Path]:
-    """They are in order, and some may have been given names that are not valid."""
-    folders = (manifest.parent for manifest in root.glob("*/manifest.json"))
-    return sorted(folder for folder in folders if (folder / "plan").is_dir())
+    """They are in order. Some may have lost a part, or been given names that are not valid."""
+    found = Counter(path.parent for part in _PARTS for path in root.glob(f"*/{part}"))
+    return sorted(folder for folder, n_parts in found.items() if n_parts > 1)
 
 
 def experiment_names(root: Path) -> list[str]:
@@ -75,6 +77,12 @@ class ExperimentFolder:
         return Activations(self.path / "activations.zarr", self.manifest, self._commit_of)
 
     def _commit_of(self, variable: Variable, place: int) -> Written:
+        # A lazy array can outlive its experiment, and its offsets would fit another badly.
+        if not self.exists() or Manifest.read(self.path / "manifest.json") != self.manifest:
+            raise NotFoundError(
+                f"Experiment {self.name!r} has been removed or made again since this array was "
+                "selected. Select it again."
+            )
         number = int(np.searchsorted(self._starts[variable.ragged], place, "right")) - 1
         with reading(file := self.commit_file(number)):
             record = json.loads(file.read_bytes())
@@ -95,7 +103,16 @@ class ExperimentFolder:
         return self.path / ".staging"
 
     def plan_parts(self) -> list[Path]:
-        return sorted((self.path / "plan").glob("[0-9]*"))
+        found = set((self.path / "plan").glob("[0-9]*"))
+        parts = [self._plan_part(number) for number in range(len(found) or self.exists())]
+        if strays := [part for part in found if not part.name.isdecimal()]:
+            raise DamagedError(f"fcdb did not write {strays[0]}. Move it elsewhere.")
+        if missing := [part for part in parts if part not in found]:
+            raise DamagedError(f"{missing[0]} is missing. Restore it from a copy.")
+        return parts
+
+    def _plan_part(self, number: int) -> Path:
+        return self.path / "plan" / f"{number:04d}"
 
     def partitions(self) -> list[Partition]:
         """Every planned partition, committed or not."""
@@ -103,7 +120,8 @@ class ExperimentFolder:
         return [Partition.from_row(row) for table in tables for row in table.to_pylist()]
 
     def committed(self) -> list[int]:
-        return sorted(int(file.stem) for file in (self.path / "commits").glob("[0-9]*.json"))
+        names = (file.stem for file in (self.path / "commits").glob("*.json"))
+        return sorted(int(name) for name in names if name.isdecimal())
 
     def data_version(self) -> str:
         """Changes whenever the committed data does, which makes older results stale."""
@@ -123,7 +141,9 @@ class ExperimentFolder:
         wanted = (number >= min(partitions, default=0)) & (number <= max(partitions, default=0))
         wanted &= number.isin(pa.array(partitions, pa.int64()))
         files = (part / "runs.parquet" for part in self.plan_parts())
-        return pa.concat_tables(read_table(f, columns=columns, filters=wanted) for f in files)
+        # Each of Arrow's threads would keep the memory that it had used.
+        selection = {"columns": columns, "filters": wanted, "use_threads": False}
+        return pa.concat_tables(read_table(file, **selection) for file in files)
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -159,7 +179,7 @@ class ExperimentFolder:
     @contextmanager
     def appending(self) -> Iterator[Path]:
         """Yield a folder for a further plan part."""
-        with published(self.path / "plan" / f"{len(self.plan_parts()):04d}") as draft:
+        with published(self._plan_part(len(self.plan_parts()))) as draft:
             draft.mkdir()
             yield draft
 

@@ -14,9 +14,11 @@ import pyarrow.parquet as pq
 import zarr
 from numpy.typing import NDArray
 
-from fcdb.store.arrays import create_array, open_for_reading, reading
+from fcdb.store.arrays import codec_of, create_array, open_for_reading, reading
+from fcdb.store.bulk import bulk_file
 from fcdb.store.files import published
 from fcdb.store.layout import Floats
+from fcdb.store.shards import encoded
 
 ARRAY_DIMS = {
     "gain": ("unit",),
@@ -99,14 +101,17 @@ class Lens:
         group = zarr.create_group(folder / "lens.zarr", attributes=self._scalars)
         for name, dims in ARRAY_DIMS.items():
             values = getattr(self, name)
-            create_array(
-                group,
-                name,
-                shape=values.shape,
-                chunks=(min(CHUNK_ROWS, len(values)), *values.shape[1:]),
-                dimension_names=dims,
-                config={"write_empty_chunks": True},
-            )[:] = values
+            shape = (min(CHUNK_ROWS, len(values)), *values.shape[1:])
+            array = create_array(
+                group, name, shape=values.shape, chunks=shape, dimension_names=dims
+            )
+            chunks = (values[row : row + CHUNK_ROWS] for row in range(0, len(values), CHUNK_ROWS))
+            for number, (data, checksum) in enumerate(encoded(chunks, shape, codec_of(array))):
+                file = _chunk_file(folder / "lens.zarr" / name, number, len(dims))
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with bulk_file(file) as out:
+                    out.write(data)
+                    out.write(checksum)
         words = {"token_id": np.arange(len(self.vocabulary)), "text": self.vocabulary}
         pq.write_table(pa.table(words), folder / "vocabulary.parquet", write_page_checksum=True)
 
@@ -135,11 +140,15 @@ def read_lens(folder: Path) -> Lens:
 _kept_lens = lru_cache(maxsize=2)(read_lens)
 
 
+def _chunk_file(array: Path, number: int, n_dims: int) -> Path:
+    return array.joinpath("c", str(number), *"0" * (n_dims - 1))
+
+
 def _read_whole(path: Path) -> Floats:
     array = open_for_reading(path)
     values = np.empty(array.shape, np.float32)
     for chunk, start in enumerate(range(0, array.shape[0], array.chunks[0])):
         rows = slice(start, start + array.chunks[0])
-        with reading(path.joinpath("c", str(chunk), *"0" * (array.ndim - 1))):
+        with reading(_chunk_file(path, chunk, array.ndim)):
             values[rows] = array[rows]
     return values

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from fcdb.errors import DamagedError, StoreError
-from fcdb.store.arrays import Activations
+from fcdb.store.arrays import Activations, reading
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import VARIABLES, Partition
+from fcdb.store.layout import VARIABLES, Extent, Partition
 from fcdb.store.lens import read_lens
-from fcdb.store.results import result_files, result_tables
+from fcdb.store.results import require_no_strays, result_files, result_tables
 from fcdb.store.tables import read_every_row
 from fcdb.terminal import Reporter
 
@@ -54,21 +54,28 @@ def verify(folder: ExperimentFolder, *, repair: bool, reporter: Reporter) -> lis
 def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
     """Raises if the manifest, plan or array metadata is damaged, which nothing repairs."""
     activations = folder.activations()
-    activations.open()
     for file in (file for part in folder.plan_parts() for file in part.glob("*.parquet")):
-        read_every_row(file)
+        _read_table(file)
     planned = {partition.number: partition for partition in folder.partitions()}
     folder.queries(["query_id"]), folder.runs([])
+    if not planned.keys() >= set(committed := folder.committed()):
+        raise DamagedError(f"{folder.path / 'plan'} lacks a part. Restore it from a copy.")
+    activations.check_metadata(planned[committed[-1]].stop if committed else Extent())
     yield partial(read_lens, folder.lens_folder), partial(_discard, folder.lens_folder)
-    for number in folder.committed():
-        if number not in planned:
-            raise DamagedError(f"{folder.path / 'plan'} lacks a part. Restore it from a copy.")
+    for number in committed:
         yield (
             partial(_read_partition, activations, planned[number]),
             folder.commit_file(number).unlink,
         )
-    for file in (file for table in result_tables(folder) for file in result_files(folder, table)):
-        yield partial(read_every_row, file), file.unlink
+    for table in result_tables(folder):
+        yield partial(require_no_strays, folder, table), None
+        for file in result_files(folder, table):
+            yield partial(_read_table, file), file.unlink
+
+
+def _read_table(file: Path) -> None:
+    with reading(file):
+        read_every_row(file)
 
 
 def _read_partition(activations: Activations, partition: Partition) -> None:

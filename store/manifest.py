@@ -26,6 +26,15 @@ class Settings:
     """`pairs`, `statements` or `generated`."""
     attention: str = "all"
 
+    @property
+    def revision_kind(self) -> str:
+        """`files` or `weights` for a digest of those, and nothing for a hub commit."""
+        return self.revision.rpartition("-")[0]
+
+    @property
+    def hub_commit(self) -> str | None:
+        return None if self.revision_kind else self.revision
+
 
 @dataclass(frozen=True)
 class Shape:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -13,9 +12,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fcdb.errors import DamagedError, NotFoundError
 from fcdb.store.files import published
-from fcdb.store.folder import ExperimentFolder
-from fcdb.store.tables import PATCH_SUMMARIES, read_table, table_writer, write_table
+from fcdb.store.folder import ExperimentFolder, is_valid_name
+from fcdb.store.tables import PATCH_SUMMARIES, read_table, table_writer
+
+# How the name of a file in `patching` ends if its rows depend on the stored probes.
+USES_PROBES = "-direction"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,15 @@ def result_file(folder: ExperimentFolder, table: str, name: str = "all") -> Path
 
 
 def result_files(folder: ExperimentFolder, table: str) -> list[Path]:
-    return sorted(result_file(folder, table).parent.glob("*.parquet"))
+    files = result_file(folder, table).parent.glob("*.parquet")
+    return sorted(file for file in files if is_valid_name(file.stem))
+
+
+def require_no_strays(folder: ExperimentFolder, table: str) -> None:
+    """SQL would count the rows of a copy such as `all (1).parquet` twice."""
+    for file in result_file(folder, table).parent.glob("*.parquet"):
+        if not is_valid_name(file.stem):
+            raise DamagedError(f"fcdb did not write {file}. Move it elsewhere.")
 
 
 def input_version(folder: ExperimentFolder, table: str) -> str:
@@ -58,6 +69,8 @@ def read_provenance(folder: ExperimentFolder, table: str, name: str = "all") -> 
 
 def is_stale(folder: ExperimentFolder, table: str) -> bool:
     """Whether the experiment, or one that trained its probes, has grown since."""
+    if table in ("patching", *PATCH_SUMMARIES) and outdated_patch_files(folder):
+        return True
     for file in result_files(folder, table) if table != "patching" else ():
         if (record := read_provenance(folder, table, file.stem)) is None:
             continue
@@ -70,27 +83,22 @@ def is_stale(folder: ExperimentFolder, table: str) -> bool:
     return False
 
 
+def outdated_patch_files(folder: ExperimentFolder) -> list[Path]:
+    """Those that used probes which have been fitted again since, or are due to be."""
+    files = [f for f in result_files(folder, "patching") if f.stem.endswith(USES_PROBES)]
+    version = folder.data_version() if files else None
+    records = (read_provenance(folder, "patching", file.stem) for file in files)
+    return [f for f, r in zip(files, records, strict=True) if r and r.data_version != version]
+
+
 def read_result(
     folder: ExperimentFolder, table: str, columns: list[str] | None = None, **equal_to: Any
 ) -> pd.DataFrame:
     filters = [(column, "=", value) for column, value in equal_to.items()] or None
-    parts = (read_table(f, columns=columns, filters=filters) for f in result_files(folder, table))
+    if not (files := result_files(folder, table)):
+        raise NotFoundError(f"Experiment {folder.name!r} has no {table}. Run `fcdb analyze`.")
+    parts = (read_table(file, columns=columns, filters=filters) for file in files)
     return pa.concat_tables(parts).to_pandas()
-
-
-def add_result_rows(
-    folder: ExperimentFolder,
-    table: str,
-    schema: pa.Schema,
-    rows: pd.DataFrame,
-    name: str | None = None,
-) -> None:
-    """Commit a further file of a table that grows, or replace the one of this `name`."""
-    with published(result_file(folder, table, name or str(time.time_ns()))) as draft:
-        write_table(
-            draft,
-            pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(),
-        )
 
 
 @contextmanager

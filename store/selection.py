@@ -43,8 +43,8 @@ class Selection:
     run_names: tuple[str, ...]
 
     @classmethod
-    def of(cls, folder: ExperimentFolder, query_ids: Collection[str] | None = None) -> Self:
-        """Every committed query, or those among `query_ids`, in the order of the query set."""
+    def of(cls, folder: ExperimentFolder) -> Self:
+        """Every committed query, in the order of the query set."""
         committed = folder.committed()
         settings = folder.manifest.settings
         # Skipped queries have NULL in these, which makes them floats.
@@ -61,8 +61,7 @@ class Selection:
             del queries["query_group"]
         runs = folder.runs(committed).to_pandas()
         names = tuple(sorted(runs["run"].unique(), key=RUN_ORDER.index))
-        everything = cls(folder, queries, runs, names)
-        return everything if query_ids is None else everything.only(query_ids)
+        return cls(folder, queries, runs, names)
 
     def only(self, query_ids: Collection[str]) -> Self:
         queries = self.queries[self.queries.index.isin(query_ids)]

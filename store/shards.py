@@ -5,8 +5,9 @@ one thread, which costs far more than the disk does, and it reads an absent chun
 """
 
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +16,7 @@ import numpy as np
 from numcodecs import Blosc
 from numpy.typing import NDArray
 
+from fcdb.store.bulk import bulk_file
 from fcdb.store.layout import Floats
 
 # An entry of the index is an offset and a length. Both are all ones for an absent chunk.
@@ -25,37 +27,47 @@ _CHECKSUM_BYTES = 4
 N_THREADS = min(os.cpu_count() or 1, 16)
 CHUNKS_PER_THREAD = 4
 
+Encoded = tuple[bytes, bytes]
+
 
 def _checksum(data: object) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def write_shard(
-    file: Path, chunks: Sequence[Floats], chunk_shape: tuple[int, ...], codec: Blosc
-) -> str:
-    """Write chunks in the index's order, and return the shard's fingerprint.
+def encoded(chunks: Iterable[Floats], shape: tuple[int, ...], codec: Blosc) -> Iterator[Encoded]:
+    """Each chunk's bytes and their checksum, from threads that keep a little ahead of the caller.
 
-    A chunk that is smaller than `chunk_shape` is filled up with NaN, and an empty one is left out.
+    A chunk that is smaller than `shape` is filled up with NaN.
     """
 
-    def encode(chunk: Floats) -> tuple[bytes, bytes]:
-        if chunk.shape != chunk_shape:
-            whole = np.full(chunk_shape, np.nan, np.float32)
+    def encode(chunk: Floats) -> Encoded:
+        if chunk.shape != shape:
+            whole = np.full(shape, np.nan, np.float32)
             whole[tuple(map(slice, chunk.shape))] = chunk
             chunk = whole
         data = codec.encode(np.ascontiguousarray(chunk, "<f4"))
         return data, _checksum(data)
 
+    ahead: deque[Future[Encoded]] = deque()
+    with ThreadPoolExecutor(N_THREADS) as pool:
+        for chunk in chunks:
+            ahead.append(pool.submit(encode, chunk))
+            if len(ahead) > N_THREADS * CHUNKS_PER_THREAD:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
+
+
+def write_shard(file: Path, chunks: Sequence[Floats], shape: tuple[int, ...], codec: Blosc) -> str:
+    """Write chunks in the index's order, without the empty ones. Returns its fingerprint."""
     index = np.full((len(chunks), 2), _ABSENT, _INDEX)
-    present = [number for number, chunk in enumerate(chunks) if chunk.size]
-    at_once = N_THREADS * CHUNKS_PER_THREAD
-    with file.open("xb") as stream, ThreadPoolExecutor(N_THREADS) as pool:
-        for first in range(0, len(present), at_once):
-            numbers = present[first : first + at_once]
-            encoded = pool.map(encode, (chunks[number] for number in numbers))
-            for number, (data, checksum) in zip(numbers, encoded, strict=True):
-                index[number] = stream.tell(), stream.write(data) + stream.write(checksum)
-        stream.write(index.tobytes() + _checksum(index.tobytes()))
+    present = {number: chunk for number, chunk in enumerate(chunks) if chunk.size}
+    with bulk_file(file) as out:
+        parts = encoded(present.values(), shape, codec)
+        for number, (data, checksum) in zip(present, parts, strict=True):
+            index[number] = out.n_bytes, len(data) + len(checksum)
+            out.write(data)
+            out.write(checksum)
+        out.write(index.tobytes() + _checksum(index.tobytes()))
     return checksum.hex()
 
 

@@ -64,7 +64,7 @@ def write_table(file: Path, table: pa.Table) -> None:
 
 def read_every_row(file: Path) -> None:
     """Check every page's checksum, a batch at a time."""
-    with reading(file), pq.ParquetFile(file, page_checksum_verification=True) as opened:
+    with pq.ParquetFile(file, page_checksum_verification=True) as opened:
         for _ in opened.iter_batches():
             pass
 

@@ -10,8 +10,10 @@ import xarray as xr
 
 from fcdb.errors import UsageError
 from fcdb.store.catalog import refresh_catalog
+from fcdb.store.files import published
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import add_result_rows, result_tables
+from fcdb.store.results import result_file, result_tables
+from fcdb.store.tables import write_table
 
 MAX_ROWS = 10**8
 _PLAN_TABLES = ("experiments", "queries", "runs", "tokens", "patching")
@@ -42,7 +44,9 @@ def save_table(
     with folder.lock():
         if name in result_tables(folder) and not replace:
             raise UsageError(f"Table {name!r} exists. Pass replace=True, or choose another name.")
-        add_result_rows(folder, name, schema, rows, name="all")
+        table = pa.Table.from_pandas(rows, schema, preserve_index=False)
+        with published(result_file(folder, name)) as draft:
+            write_table(draft, table.replace_schema_metadata())
     refresh_catalog(folder.root)
 
 

@@ -39,7 +39,8 @@ def define_views(
         )"""
 
     commits = f"""(
-        SELECT parse_path(file)[-3] AS experiment, parse_filename(file, true)::BIGINT AS partition
+        SELECT parse_path(file)[-3] AS experiment,
+               try_cast(parse_filename(file, true) AS BIGINT) AS partition
         FROM glob({patterns("commits/[0-9]*.json")})
     )"""
     queries = f"""

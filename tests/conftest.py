@@ -1,5 +1,6 @@
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +44,12 @@ def stored(tmp_path_factory, llama_folder):
     database = fcdb.open(tmp_path_factory.mktemp("stored") / "db")
     database.ingest(llama_folder, tiny.QUERIES, name="tiny", partition_tokens=64).analyze()
     return database
+
+
+@pytest.fixture
+def copy(stored, tmp_path):
+    """The stored database, for a test that changes it."""
+    return fcdb.open(shutil.copytree(stored.path, tmp_path / "db"))
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Crashes, damage, removal, old formats and clusters, with real processes."""
+"""Crashes, repair, removal, old formats and clusters, with real processes."""
 
 import io
 import re
@@ -21,11 +21,6 @@ import fcdb
 from fcdb import errors
 
 TESTS = Path(__file__).parent
-
-
-@pytest.fixture
-def copy(stored, tmp_path):
-    return fcdb.open(shutil.copytree(stored.path, tmp_path / "db"))
 
 
 def test_stopping_at_random_moments_loses_nothing():

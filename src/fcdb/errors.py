@@ -41,5 +41,9 @@ class DamagedError(StoreError):
     """A committed file is missing or has changed."""
 
 
+class ClusterError(FcdbError):
+    """A dask cluster that failed during the work."""
+
+
 class SqlError(FcdbError):
     """A statement that DuckDB rejects."""

@@ -190,7 +190,8 @@ class Experiment:
         from fcdb.store.selection import Selection
 
         ids = None if where is None else session(self._root, self.name).query_ids(where)
-        return Selection.of(self._folder, ids)
+        everything = Selection.of(self._folder)
+        return everything if ids is None else everything.only(ids)
 
     def _select_one(self, query_id: str) -> "Selection":
         selection = self._select(None).only([str(query_id)])

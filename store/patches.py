@@ -1,0 +1,46 @@
+"""The `patching` table, which grows by a file for each batch."""
+
+import time
+from collections.abc import Collection
+
+import pandas as pd
+
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.results import (
+    USES_PROBES,
+    Provenance,
+    outdated_patch_files,
+    read_provenance,
+    result_files,
+    writing_result,
+)
+from fcdb.store.tables import PATCHING, read_table
+
+_TABLE = "patching"
+_KEY = ["sweep", "variant", "readout", "reverse", "query_id"]
+Key = tuple[str, str, str, bool, str]
+
+
+def add_patches(folder: ExperimentFolder, rows: pd.DataFrame) -> None:
+    name = str(time.time_ns()) + USES_PROBES * bool((rows["sweep"] == "direction").any())
+    provenance = Provenance(folder.data_version(), {})
+    with writing_result(folder, _TABLE, PATCHING, provenance, name) as append:
+        append(rows)
+
+
+def current_patches(folder: ExperimentFolder) -> set[Key]:
+    files = set(result_files(folder, _TABLE)) - set(outdated_patch_files(folder))
+    tables = (read_table(file, columns=_KEY).group_by(_KEY).aggregate([]) for file in files)
+    return {key for table in tables for key in table.to_pandas().itertuples(False, None)}
+
+
+def drop_outdated(folder: ExperimentFolder, due: Collection[Key]) -> None:
+    """Delete the outdated rows that are about to be computed again, and keep the others."""
+    for file in outdated_patch_files(folder):
+        rows, provenance = read_table(file).to_pandas(), read_provenance(folder, _TABLE, file.stem)
+        kept = rows[~pd.MultiIndex.from_frame(rows[_KEY]).isin(due)]
+        if kept.empty:
+            file.unlink()
+        elif provenance and len(kept) < len(rows):
+            with writing_result(folder, _TABLE, PATCHING, provenance, file.stem) as append:
+                append(kept)
