@@ -32,12 +32,13 @@ def geometry(states: xr.DataArray) -> xr.Dataset:
     >>> [float(measures[name]) for name in ("displacement_cos", "norm_ratio", "radial", "angular")]
     [0.0, 2.0, 1.0, 4.0]
     """
-    correct, incorrect = displacements(states, "correct"), displacements(states, "incorrect")
+    *forced, stem = (of_run(states, run) for run in ("correct", "incorrect", "query"))
+    correct, incorrect = (run - stem for run in forced)
     norms, cos = (length(correct), length(incorrect)), cosine(correct, incorrect)
     plus, minus = (norm.where(cos.notnull()) for norm in norms)
     return xr.Dataset(
         {
-            "trajectory_cos": trajectory_cos(states),
+            "trajectory_cos": cosine(*forced),
             "displacement_cos": cos,
             "norm_ratio": plus / minus,
             "norm_correct": norms[0],

@@ -22,7 +22,7 @@ from fcdb.store.selection import Selection
 # The float32 states that one task holds. Its float64 working copies take a few times as much.
 TASK_BYTES = 2**25
 # With a tiny model, the rows of results outweigh the states.
-TASK_QUERIES = 512
+TASK_QUERIES = 256
 
 
 class Piece:

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from fcdb.cluster import connect
 
 Result = TypeVar("Result")
-TASKS_PER_THREAD = 8
+TASKS_PER_THREAD = 4
 # Each worker has a core of its own, so BLAS must not start more threads.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from fcdb.ingest.anatomy import dissect
-from fcdb.ingest.capture import Batching, Captured, capture
-from fcdb.ingest.hardware import is_out_of_memory, pass_cost
+from fcdb.ingest.capture import capture
+from fcdb.ingest.hardware import is_out_of_memory, pass_cost, pass_tokens
 from fcdb.ingest.options import IngestOptions
+from fcdb.ingest.recorder import Arriving
 from fcdb.ingest.runs import EncodedQuery
-from fcdb.ingest.selfcheck import check_shared_stem, extremes
+from fcdb.ingest.selfcheck import choose_method, extremes
+from fcdb.ingest.stretches import Batching
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Partition
 from fcdb.store.tables import RUN_SCALARS
@@ -24,23 +26,25 @@ class Capturer:
         model: Any,
         queries: Sequence[EncodedQuery],
         options: IngestOptions,
-        max_tokens: int,
+        partition_tokens: int,
         context_length: int | None,
         reporter: Reporter,
     ) -> None:
         samples, self._reporter = extremes(queries), reporter
         self.anatomy = dissect(model, np.resize(samples[0].branchings[0].stem[:, 0], 5).tolist())
-        batching = Batching(max_tokens, pass_cost(self.anatomy.device), context_length)
-        self.verdict = check_shared_stem(self.anatomy, samples, batching, options)
+        device, n_units = self.anatomy.device, self.anatomy.shape.n_units
+        max_tokens = pass_tokens(device, n_units, partition_tokens)
+        batching = Batching(max_tokens, pass_cost(device), context_length)
+        self.verdict = choose_method(self.anatomy, samples, batching, options)
         self._batching = self.verdict.batching
-        reporter.say(f"{'Method':<13} {self.verdict.method}: {self.verdict.explanation}")
+        reporter.say(f"{'Method':<13} {self.verdict.method.name}: {self.verdict.explanation}")
 
     @property
     def record(self) -> dict[str, Any]:
         """What a commit says of how it was computed."""
-        return {"method": self.verdict.method, "device": self.anatomy.device.type}
+        return {"method": self.verdict.method.name, "device": self.anatomy.device.type}
 
-    def compute(self, folder: ExperimentFolder, partition: Partition) -> Captured:
+    def compute(self, folder: ExperimentFolder, partition: Partition) -> Arriving:
         runs = folder.runs([partition.number], [*RUN_SCALARS, "token_ids"]).to_pylist()
         where = (partition.start, partition.size)
         while True:

@@ -1,5 +1,6 @@
 """Faster float32 matrix products on the CPU."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,6 +11,9 @@ from torch.nn import Linear, Module
 
 # Below this many rows, the product waits on memory whichever library computes it.
 MIN_ROWS = 16
+# Each number of rows compiles a kernel of 0.6 MB, and these two caches would keep 1,024 of them.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "64")
 
 
 def has_faster_linear(model: Module) -> bool:

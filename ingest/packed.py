@@ -28,8 +28,8 @@ _handler: ContextVar[Callable[..., Any]] = ContextVar(_NAME)
 AttentionInterface.register(_NAME, lambda *args, **kwargs: _handler.get()(*args, **kwargs))
 AttentionMaskInterface.register(_NAME, eager_mask)
 
-# What goes wrong when a model is not built as this module assumes.
-PACKING_FAULTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+# What goes wrong when a model is not built as a fast method assumes.
+DESIGN_FAULTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def can_pack(anatomy: Anatomy) -> bool:
@@ -40,7 +40,7 @@ def can_pack(anatomy: Anatomy) -> bool:
 
 
 @contextmanager
-def _attention_by(anatomy: Anatomy, handler: Callable[..., Any]) -> Iterator[None]:
+def attention_by(anatomy: Anatomy, handler: Callable[..., Any]) -> Iterator[None]:
     with ExitStack() as undo:
         config = anatomy.model.config
         undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
@@ -65,8 +65,18 @@ def _record_arguments(anatomy: Anatomy, position_ids: Tensor) -> list[Any]:
                 *((setattr, block, "forward", own) if own else (delattr, block, "forward"))
             )
             block.forward = skip
-        anatomy.forward(input_ids=torch.zeros_like(position_ids), position_ids=position_ids)
+        # Without a mask, transformers looks for texts joined end to end, and waits for the GPU.
+        zeros = torch.zeros_like(position_ids)
+        anatomy.forward(input_ids=zeros, attention_mask=zeros + 1, position_ids=position_ids)
     return recorded
+
+
+def own_masks(anatomy: Anatomy, length: int) -> list[Tensor]:
+    """Each block's mask (position, position) for one text. Blocks with one mask share it."""
+    whole = _record_arguments(anatomy, torch.arange(max(length, 2), device=anatomy.device)[None])
+    masks = [_mask_among([*args, *kwargs.values()]) for args, kwargs in whole]
+    distinct = {id(mask): mask[0, 0] for mask in masks}
+    return [distinct[id(mask)] for mask in masks]
 
 
 class BlockCalls:
@@ -106,7 +116,7 @@ def keys_and_values(
         raise _Enough
 
     calls = BlockCalls(anatomy, positions)
-    with _attention_by(anatomy, keep):
+    with attention_by(anatomy, keep):
         for block in range(len(anatomy.blocks)):
             with suppress(_Enough):
                 calls.run(block, states[block])
@@ -145,14 +155,10 @@ class PackedAttention:
     ) -> None:
         self._anatomy, self._lanes, self._context = anatomy, lanes, context
         self._block_of = {module: block for block, module in anatomy.attention.items()}
-        width = max(2, *(int(lane.positions.max()) + 1 for lane in lanes))
-        whole = _record_arguments(anatomy, torch.arange(width, device=anatomy.device)[None])
-        self._masks = [_mask_among([*args, *kwargs.values()]) for args, kwargs in whole]
-        distinct = {mask.data_ptr(): mask[0, 0] for mask in self._masks}
-        self._masks = [distinct[mask.data_ptr()] for mask in self._masks]
+        self._masks = own_masks(anatomy, max(int(lane.positions.max()) + 1 for lane in lanes))
 
     def installed(self) -> Any:
-        return _attention_by(self._anatomy, self._attend)
+        return attention_by(self._anatomy, self._attend)
 
     def _attend(
         self, module: Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any

@@ -1,25 +1,27 @@
-"""The start-up check that the shared-stem path gives what plain passes give."""
+"""The start-up check that a fast method gives what plain passes give."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from fcdb.errors import NonFiniteError
 from fcdb.ingest.anatomy import Anatomy
-from fcdb.ingest.capture import Batching, Captured, Method, capture
+from fcdb.ingest.capture import Method, capture
 from fcdb.ingest.hardware import is_out_of_memory
+from fcdb.ingest.kernels import has_faster_linear
 from fcdb.ingest.options import IngestOptions
+from fcdb.ingest.packed import DESIGN_FAULTS, can_pack
 from fcdb.ingest.planning import place_runs
+from fcdb.ingest.recorder import Captured
 from fcdb.ingest.runs import EncodedQuery
+from fcdb.ingest.stretches import Batching
 from fcdb.store.layout import ATTENTION, HIDDEN, Extent, Floats
 
 # Rounding alone stays within these, and a wrong mask or position does not.
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
-# A matrix product this wide rounds as a plain pass's does. That matters where attention scores are
-# huge: on a lone token, Pythia-160m's weights move by 1%.
-STEADY_WIDTH = 4
-_CACHE_FAULTS = (NonFiniteError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+PLAIN = Method("plain")
 
 
 @dataclass(frozen=True)
@@ -39,33 +41,36 @@ def extremes(queries: Sequence[EncodedQuery]) -> list[EncodedQuery]:
     return [longest] if longest is shortest else [longest, shortest]
 
 
-def check_shared_stem(
+def choose_method(
     anatomy: Anatomy, queries: Sequence[EncodedQuery], batching: Batching, options: IngestOptions
 ) -> Verdict:
-    """Try both methods on `queries`, padded into one batch."""
+    """The fastest method that matches plain passes on `queries`, taken together in one batch."""
     runs, size = place_runs(queries, Extent(), options.attention)
-    plain = capture(anatomy, runs, Extent(), size, "plain", batching)
-    last_states = plain[HIDDEN][-1, -4:]
-    # Other queries may round worse than these two, so the quicker setting must pass with room.
-    quick = replace(batching, faster_linear=True), TOLERANCES[options.dtype] / 5
-    steady = replace(batching, min_width=STEADY_WIDTH), TOLERANCES[options.dtype]
-    for candidate, allowed in (quick, steady):
-        together = replace(candidate, max_padding=batching.max_tokens)
+    plain = capture(anatomy, runs, Extent(), size, PLAIN, batching)()
+    last_states = plain[HIDDEN][-1, -4:].copy()
+    unlimited = len(queries) * size.token
+    together = replace(batching, max_tokens=unlimited, max_padding=unlimited)
+    for method in _fast_methods(anatomy):
         try:
-            shared = capture(anatomy, runs, Extent(), size, "shared-stem", together)
-        except _CACHE_FAULTS as fault:
+            fast = capture(anatomy, runs, Extent(), size, method, together)()
+        except (NonFiniteError, *DESIGN_FAULTS) as fault:
             if is_out_of_memory(fault) and len(queries) > 1:
-                # Padding is then untested, so batches get none.
-                return check_shared_stem(
-                    anatomy, queries[:1], replace(batching, max_padding=0), options
-                )
+                # Batching is then untested, so each query gets a pass of its own.
+                return choose_method(anatomy, queries[:1], replace(batching, max_tokens=1), options)
             finding = f"sharing the stem fails in this model ({type(fault).__name__})"
-            break
-        error = largest_error(shared, plain)
+            continue
+        error = largest_error(fast, plain)
         finding = f"sharing the stem differs from plain passes by {error:.0e}"
-        if error <= allowed:
-            return Verdict("shared-stem", candidate, finding, last_states)
-    return Verdict("plain", batching, finding, last_states)
+        # Other queries may round worse than these, so other kernels must pass with room.
+        if error <= TOLERANCES[options.dtype] / (5 if method.faster_linear else 1):
+            return Verdict(method, batching, finding, last_states)
+    return Verdict(PLAIN, batching, finding, last_states)
+
+
+def _fast_methods(anatomy: Anatomy) -> list[Method]:
+    names = ["packed", "shared-stem"] if can_pack(anatomy) else ["shared-stem"]
+    kernels = [True, False] if has_faster_linear(anatomy.model) else [False]
+    return [Method(*choice) for choice in product(names, kernels)]
 
 
 def largest_error(got: Captured, expected: Captured) -> float:

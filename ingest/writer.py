@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from fcdb.ingest.capture import Captured
+from fcdb.ingest.recorder import Arriving
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Partition
 
@@ -17,15 +17,15 @@ MAX_PENDING = 2
 @contextmanager
 def background_writer(
     folder: ExperimentFolder, record: dict[str, Any]
-) -> Iterator[Callable[[Partition, Captured], None]]:
+) -> Iterator[Callable[[Partition, Arriving], None]]:
     """Yield a function that queues a partition. It waits while the disk is behind."""
     activations = folder.activations()
     pending: deque[Future[None]] = deque()
 
-    def write(partition: Partition, values: Captured) -> None:
-        folder.commit(partition, record | activations.write(partition, values))
+    def write(partition: Partition, values: Arriving) -> None:
+        folder.commit(partition, record | activations.write(partition, values()))
 
-    def submit(partition: Partition, values: Captured) -> None:
+    def submit(partition: Partition, values: Arriving) -> None:
         while pending and (pending[0].done() or len(pending) >= MAX_PENDING):
             pending.popleft().result()
         pending.append(pool.submit(write, partition, values))

@@ -8,7 +8,7 @@ import torch
 
 from fcdb.errors import SettingsMismatchError
 from fcdb.ingest.anatomy import Anatomy, dissect
-from fcdb.ingest.packed import PACKING_FAULTS, can_pack
+from fcdb.ingest.packed import DESIGN_FAULTS, can_pack
 from fcdb.ingest.selfcheck import TOLERANCES
 from fcdb.patching.batch import Batch, Task
 from fcdb.patching.engines import Engine, PackedEngine, PlainEngine
@@ -43,7 +43,7 @@ def check_model(
     if can_pack(anatomy):
         try:
             got, _ = PackedEngine(anatomy, sites, plain.states, plain.positions).run(trials[1:])
-        except PACKING_FAULTS:
+        except DESIGN_FAULTS:
             return anatomy, sites, PlainEngine
         if (got[0] - expected[1]).norm() <= TOLERANCES[manifest.settings.dtype] * expected[
             1

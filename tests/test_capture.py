@@ -10,7 +10,7 @@ from reference import assert_matches_plain_passes, plain_pass, relative_error
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fcdb.errors import ModelError
-from fcdb.ingest import capture, source
+from fcdb.ingest import packed_pass, source
 from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.capturer import Capturer
 
@@ -29,7 +29,7 @@ def test_every_run_matches_plain_passes(db, tmp_path, family):
     model, tokenizer = tiny.make_model(family)
     folder = tiny.save(tmp_path / family, model, tokenizer)
     exp = db.ingest(folder, tiny.QUERIES, partition_tokens=128, device="cpu")
-    assert methods(exp) == {"shared-stem"}
+    assert methods(exp) == {"shared-stem" if family in ("bloom", "lfm2") else "packed"}
     assert_matches_plain_passes(exp, model, AutoTokenizer.from_pretrained(folder), tiny.RUNNABLE)
 
 
@@ -39,7 +39,7 @@ def test_accelerators_match_plain_passes_on_the_cpu(db, tmp_path, family, device
     model, tokenizer = tiny.make_model(family)
     folder = tiny.save(tmp_path / family, model, tokenizer)
     exp = db.ingest(folder, tiny.QUERIES, partition_tokens=128, device=device)
-    assert methods(exp) == {"shared-stem"}
+    assert methods(exp) == {"packed"}
     assert_matches_plain_passes(exp, model, AutoTokenizer.from_pretrained(folder), tiny.RUNNABLE)
 
 
@@ -71,6 +71,16 @@ def test_a_hybrid_has_attention_only_where_the_model_does(db):
     assert exp.run("drug", "query").block.values.tolist() == [1]
 
 
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+def test_a_wrong_packed_pass_is_caught_and_the_cache_takes_over(db, monkeypatch, family):
+    model, tokenizer = tiny.make_model(family)
+    own_masks = packed_pass.own_masks
+    monkeypatch.setattr(packed_pass, "own_masks", lambda *at: [0 * m for m in own_masks(*at)])
+    exp = db.ingest(model, tiny.QUERIES, tokenizer=tokenizer)
+    assert methods(exp) == {"shared-stem"}
+    assert_matches_plain_passes(exp, model, tokenizer, tiny.RUNNABLE)
+
+
 def test_a_wrong_fast_path_is_caught_and_plain_passes_take_over(db, monkeypatch):
     model, tokenizer = tiny.make_model("gpt2")
     forward = Anatomy.forward
@@ -84,12 +94,12 @@ def test_a_wrong_fast_path_is_caught_and_plain_passes_take_over(db, monkeypatch)
     assert_matches_plain_passes(exp, model, tokenizer, tiny.RUNNABLE)
 
 
-def test_the_stem_is_computed_once_and_the_head_is_skipped(db, llama, monkeypatch):
+def test_each_token_is_computed_once_and_the_head_is_skipped(db, llama, monkeypatch):
     model, tokenizer = llama
     seen, compute = [], Capturer.compute
 
     def counting(*arguments):
-        blocks = model.model.layers[0].register_forward_pre_hook(
+        blocks = model.model.layers[0].mlp.register_forward_pre_hook(
             lambda _, args: seen.append(args[0].shape[0] * args[0].shape[1])
         )
         with blocks, model.lm_head.register_forward_hook(lambda *_: pytest.fail("the head ran")):
@@ -100,10 +110,11 @@ def test_the_stem_is_computed_once_and_the_head_is_skipped(db, llama, monkeypatc
     [(unique,)] = exp.sql(
         "select sum(if(run = 'query', n_tokens, n_tokens - n_stem)) from runs"
     ).fetchall()
-    assert unique <= sum(seen) < 1.15 * unique
+    assert sum(seen) == unique
 
 
-def test_padding_never_passes_the_last_position_of_the_model(db):
+def test_padding_never_passes_the_last_position_of_the_model(db, monkeypatch):
+    monkeypatch.setattr("fcdb.ingest.selfcheck.can_pack", lambda _: False)
     queries = [
         dict(id="stem", prompt="the " * 28 + "the", correct="a", incorrect="the"),
         dict(id="tail", prompt="the " * 12 + "the", correct="a " * 16 + "a", incorrect="the"),
@@ -118,17 +129,17 @@ def test_padding_never_passes_the_last_position_of_the_model(db):
     [(torch.OutOfMemoryError(), 2), (RuntimeError("MPS backend out of memory"), 1)],
 )
 def test_running_out_of_memory_shrinks_the_batch(db, llama, monkeypatch, error, room):
-    run_shared, failures = capture._run_shared, []
+    run_batch, failures = packed_pass._run_batch, []
 
-    def small_device(recorder, stems, batching):
+    def small_device(recorder, stems):
         if len(stems) > room:
             failures.append(len(stems))
             raise error
-        run_shared(recorder, stems, batching)
+        run_batch(recorder, stems)
 
-    monkeypatch.setattr(capture, "_run_shared", small_device)
+    monkeypatch.setattr(packed_pass, "_run_batch", small_device)
     exp = db.ingest(llama[0], tiny.QUERIES, tokenizer=llama[1])
-    assert failures and methods(exp) == {"shared-stem"}
+    assert failures and methods(exp) == {"packed"}
     assert_matches_plain_passes(exp, *llama, tiny.RUNNABLE)
 
 
@@ -186,7 +197,7 @@ class TestPrecision:
         model, tokenizer = tiny.make_model(family)
         folder = tiny.save(tmp_path / family, model, tokenizer)
         exp = db.ingest(folder, tiny.QUERIES, dtype="float16")
-        assert methods(exp) == {"shared-stem"}
+        assert methods(exp) == {"packed"}
         run = exp.run("capital", "correct")
         hidden, attention, _ = plain_pass(model, run.token_id.values)
         assert 1e-5 < relative_error(run.hidden, hidden) < 0.05

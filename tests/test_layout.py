@@ -1,14 +1,18 @@
 """Properties of the offsets, the batching and the ragged arrays."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fcdb.ingest.capture import Batching, Stretch
 from fcdb.ingest.planning import place_runs, plan_partitions
 from fcdb.ingest.runs import Branching, EncodedQuery
+from fcdb.ingest.stretches import Batching, Stretch
 from fcdb.queries import Query
+from fcdb.store import bulk
 from fcdb.store.arrays import Activations
 from fcdb.store.layout import VARIABLES, Extent, Partition, pair_indices, token_indices
 from fcdb.store.manifest import Manifest, Settings, Shape, Tiling
@@ -57,7 +61,7 @@ def test_batches_hold_each_stem_once_within_their_limits(lengths, max_tokens, ma
     stems = [
         Stretch([0] * n, 0, 0, None, [Stretch([0] * (n + t), n, 0, None)]) for n, t, _ in lengths
     ]
-    batches = list(Batching(max_tokens, max_padding, context_length=16).split(stems))
+    batches = list(Batching(max_tokens, max_padding, context_length=16).padded(stems))
     assert sorted(place for batch in batches for place in batch) == [*range(len(stems))]
     for batch in (batch for batch in batches if len(batch) > 1):
         widths, tails, _ = np.array(lengths)[batch].T
@@ -66,9 +70,25 @@ def test_batches_hold_each_stem_once_within_their_limits(lengths, max_tokens, ma
         assert widths.max() + tails.max() <= 16
 
 
+@given(LENGTHS, st.integers(1, 60), st.integers(0, 10))
+def test_packed_passes_keep_the_stems_in_order_and_within_their_limits(lengths, max_tokens, slack):
+    stems = [
+        Stretch([0] * n, 0, place, None, [Stretch([0] * (n + t), n, 0, None)])
+        for place, (n, t, _) in enumerate(lengths)
+    ]
+    batches = list(Batching(max_tokens, slack, context_length=None).packed(stems))
+    places = [[stem.token_start for stem in batch] for batch in batches]
+    assert np.concatenate(places).tolist() == [*range(len(stems))]
+    for sizes in (np.array(lengths)[batch, :2].sum(1) for batch in places if len(batch) > 1):
+        assert sizes.sum() <= max_tokens
+        assert len(sizes) * sizes.max() ** 2 <= 2 * (sizes**2).sum() + slack**2
+
+
 @settings(max_examples=15)
 @given(TILINGS, st.lists(st.integers(1, 25), min_size=1, max_size=3), st.randoms())
-def test_what_is_written_is_read_back_in_any_order(tmp_path_factory, tilings, sizes, random):
+def test_what_is_written_is_read_back_in_any_order_and_by_plain_zarr(
+    tmp_path_factory, tilings, sizes, random
+):
     shape, recorded = Shape(2, 3, 2, 9, (0, 1)), Settings("", "", "float32", 0, "", "", 0, 0)
     manifest = Manifest("m", recorded, shape, tilings, ("", ""), "lens", "", {})
     arrays = Activations(tmp_path_factory.mktemp("arrays") / "a.zarr", manifest)
@@ -91,3 +111,18 @@ def test_what_is_written_is_read_back_in_any_order(tmp_path_factory, tilings, si
         np.testing.assert_array_equal(
             arrays.take(variable, np.array(places), slice(1, 3)), expected[1:]
         )
+        plain = np.moveaxis(zarr.open_array(arrays.path / variable.name)[:], variable.axis, 0)
+        np.testing.assert_array_equal(
+            plain, [entries.get(n, entries[-1]) for n in range(len(plain))]
+        )
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(0, 3 * 4096) | st.sampled_from([4096, 8192]), max_size=6))
+def test_a_bulk_file_holds_what_was_written_across_its_buffers(tmp_path_factory, sizes):
+    pieces = [np.random.default_rng(n).bytes(size) for n, size in enumerate(sizes)]
+    path = tmp_path_factory.mktemp("bulk") / "file"
+    with mock.patch.object(bulk, "BUFFER_BYTES", 4096), bulk.bulk_file(path) as file:
+        for piece in pieces:
+            file.write(piece)
+    assert path.read_bytes() == b"".join(pieces) and file.n_bytes == sum(sizes)
