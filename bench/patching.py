@@ -1,34 +1,20 @@
 """Time the residual sweep, in one direction, against its peers, and check that all agree."""
 
 import argparse
-import json
 import shutil
 import statistics
-import subprocess
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
+from peers import DEFAULT_PYTHON, start_peer
 from transformers import AutoModelForCausalLM
 
 import fcdb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 N_QUERIES = 16
-
-
-def start_peer(python, name):
-    command = [python, Path(__file__).with_name("peer_patching.py"), name, MODEL]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-    def sweep(task):
-        print(json.dumps(task), file=process.stdin, flush=True)
-        line = next(line for line in process.stdout if line.startswith("result "))
-        return json.loads(line.removeprefix("result "))
-
-    return sweep
 
 
 def task_for_peers(exp, readout):
@@ -53,15 +39,18 @@ def time_fcdb(exp, model, readout):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", default=".venv-peers/bin/python", help="The peers' Python.")
+    parser.add_argument("--peers", default=DEFAULT_PYTHON, help="The peers' Python.")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    peers = {name: start_peer(arguments.peers, name) for name in ("TransformerLens", "cached loop")}
+    peers = {
+        name: start_peer(arguments.peers, "peer_patching.py", name, MODEL)
+        for name in ("TransformerLens", "cached loop")
+    }
     with tempfile.TemporaryDirectory() as folder:
         exp = fcdb.open(folder).ingest(MODEL, limit=N_QUERIES, device="cpu", quiet=True)
         for sweep in peers.values():  # Warm everything up.
-            sweep([[[1, 2, 3]], [[1, 2, 4]], [[3, 4]]])
+            sweep([[1, 2, 3]], [[1, 2, 4]], [[3, 4]])
         time_fcdb(exp, model, "end")
         for readout in ("answer", "end"):
             task, times = task_for_peers(exp, readout), {name: [] for name in ("fcdb", *peers)}
@@ -69,7 +58,7 @@ def main():
                 seconds, ours = time_fcdb(exp, model, readout)
                 times["fcdb"].append(seconds)
                 for name, sweep in peers.items():
-                    seconds, theirs = sweep(task)
+                    seconds, theirs = sweep(*task)
                     np.testing.assert_allclose(ours, theirs, atol=2e-3, err_msg=name)
                     times[name].append(seconds)
             medians = {name: statistics.median(seconds) for name, seconds in times.items()}

@@ -1,11 +1,10 @@
 """The residual sweep in TransformerLens and plain transformers, for the peers' environment."""
 
-import json
 import sys
-import time
 
 import numpy as np
 import torch
+from peers import serve
 
 
 def padded_left(runs):
@@ -84,22 +83,7 @@ def cached_loop(name):
     return sweep
 
 
-def main():
-    """Answer each line of JSON with the seconds that its sweep took, and its values."""
-    sweep = {"TransformerLens": transformer_lens, "cached loop": cached_loop}[sys.argv[1]](
-        sys.argv[2]
-    )
-    for line in sys.stdin:
-        sources, targets, answers = json.loads(line)
-        started = time.perf_counter()
-        with torch.no_grad():
-            values = sweep(sources, targets, torch.tensor(answers))
-        print(
-            "result",
-            json.dumps([time.perf_counter() - started, np.array(values).T.tolist()]),
-            flush=True,
-        )
-
-
 if __name__ == "__main__":
-    main()
+    peer, name = sys.argv[1:]
+    sweep = {"TransformerLens": transformer_lens, "cached loop": cached_loop}[peer](name)
+    serve(lambda *task: np.array(sweep(*task[:2], torch.tensor(task[2]))).T.tolist())
