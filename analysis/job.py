@@ -1,9 +1,10 @@
 """What every analysis job is given, and what it yields."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from operator import length_hint
 from typing import TypeVar
 
 import pandas as pd
@@ -33,11 +34,16 @@ class Context:
         return self.selection.labels()
 
     def run(
-        self, label: str, tasks: Sequence[Callable[[], Result]], *, in_processes: bool = False
+        self,
+        label: str,
+        tasks: Iterable[Callable[[], Result]],
+        *,
+        n_tasks: int = 0,
+        in_processes: bool = False,
     ) -> Iterator[Result]:
-        with self.reporter.progress(
-            f"{self.selection.folder.name}: {label}", len(tasks)
-        ) as advance:
+        """`n_tasks` is for tasks that are made as they are needed."""
+        total = length_hint(tasks, n_tasks)
+        with self.reporter.progress(f"{self.selection.folder.name}: {label}", total) as advance:
             for results in self.pool.waves(tasks, in_processes=in_processes):
                 yield from results
                 advance(len(results))

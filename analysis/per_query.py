@@ -128,9 +128,8 @@ def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
     if wanted:
         per_query = HIDDEN.n_bytes(manifest.shape, len(READOUTS) * len(selection.run_names))
         pieces = selection.pieces(max_queries=min(TASK_BYTES // per_query, TASK_QUERIES))
-        yield from context.run(
-            ", ".join(wanted), [partial(compute_piece, p, wanted) for p in pieces]
-        )
+        tasks = (partial(compute_piece, piece(), wanted) for piece in pieces)
+        yield from context.run(", ".join(wanted), tasks, n_tasks=len(pieces))
 
 
 def _has_keywords(context: Context) -> bool:

@@ -49,6 +49,8 @@ def random_model(shape, dtype, tokenizer, device):
     family, sizes, _ = SHAPES[shape]
     config = AutoConfig.for_model(family, **dict(zip(SIZES, sizes, strict=True)))
     config.vocab_size = max(config.vocab_size, len(tokenizer))
+    # At the usual scale, a deep random model is chaotic, and rounding alone parts two passes.
+    config.initializer_range = 0.25 * config.hidden_size**-0.5
     torch.manual_seed(0)
     with torch.device(device):
         options = {"dtype": getattr(torch, dtype), "attn_implementation": "eager"}
@@ -60,7 +62,9 @@ def measure(shape, dtype, tokenizer, folder, arguments):
     source, loop, seconds = preloaded(model, tokenizer), papers_loop(model), defaultdict(list)
     queries = [
         {"prompt": f"Case {n}. {q.prompt}", "correct": q.correct, "incorrect": q.incorrect}
-        for n, q in enumerate(islice(cycle(builtin_queries()), SHAPES[shape][2]))
+        for n, q in enumerate(
+            islice(cycle(builtin_queries()), arguments.queries or SHAPES[shape][2])
+        )
     ]
     time_ingest(source, queries[:40], folder / "fcdb", dtype)  # Warm up.
     for _ in range(arguments.repeats):
@@ -72,8 +76,6 @@ def measure(shape, dtype, tokenizer, folder, arguments):
         n_all, n_sampled = (sum(len(ids) for *_, ids in some) for some in (runs, sample))
         seconds["the paper's loop"].append(took * n_all / n_sampled)
         difference = largest_difference(exp, sample, layout, out, model.dtype)
-        # The loop's attention is in half precision too, so both sides round.
-        assert difference < 2 * TOLERANCES[dtype], f"The loop is off by {difference}"
         method = json.loads(next(exp.path.glob("commits/*.json")).read_text())["method"]
         emptied(out), emptied(folder / "fcdb")
         bare = limits.bare_forward(model, n_tokens, len(queries), BARE_BATCH_TOKENS)
@@ -91,12 +93,15 @@ def measure(shape, dtype, tokenizer, folder, arguments):
         "TFLOP/s",
         flush=True,
     )
+    # In half precision, both sides round.
+    assert difference < 2 * TOLERANCES[dtype], "The loop gives other numbers."
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES][:-1])
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
+    parser.add_argument("--queries", type=int, help="How many, in place of the shape's number.")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")

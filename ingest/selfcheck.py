@@ -1,7 +1,8 @@
 """The start-up check that a fast method gives what plain passes give."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -14,13 +15,14 @@ from fcdb.ingest.kernels import has_faster_linear
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.packed import DESIGN_FAULTS, can_pack
 from fcdb.ingest.planning import place_runs
-from fcdb.ingest.recorder import Captured
+from fcdb.ingest.recorder import Arriving, Captured
 from fcdb.ingest.runs import EncodedQuery
-from fcdb.ingest.stretches import Batching
+from fcdb.ingest.stretches import Batching, Stretch, stems_of
 from fcdb.store.layout import ATTENTION, HIDDEN, Extent, Floats
 
 # Rounding alone stays within these, and a wrong mask or position does not.
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
+ROOM = 5
 PLAIN = Method("plain")
 
 
@@ -52,19 +54,40 @@ def choose_method(
     together = replace(batching, max_tokens=unlimited, max_padding=unlimited)
     for method in _fast_methods(anatomy):
         try:
-            fast = capture(anatomy, runs, Extent(), size, method, together)()
+            fast, tried = _within_memory(
+                partial(capture, anatomy, runs, Extent(), size, method), together
+            )
         except (NonFiniteError, *DESIGN_FAULTS) as fault:
-            if is_out_of_memory(fault) and len(queries) > 1:
-                # Batching is then untested, so each query gets a pass of its own.
-                return choose_method(anatomy, queries[:1], replace(batching, max_tokens=1), options)
             finding = f"sharing the stem fails in this model ({type(fault).__name__})"
             continue
         error = largest_error(fast, plain)
         finding = f"sharing the stem differs from plain passes by {error:.0e}"
-        # Other queries may round worse than these, so other kernels must pass with room.
-        if error <= TOLERANCES[options.dtype] / (5 if method.faster_linear else 1):
+        # Other queries may round worse than these, so a method passes narrowly only if it is the
+        # one that rounds as plain passes do. In half precision, none does.
+        needs_room = options.dtype == "float32" and method != Method("shared-stem")
+        if error <= TOLERANCES[options.dtype] / (ROOM if needs_room else 1):
+            if not _pads(tried, stems_of(runs, Extent())):  # What is untested is not used.
+                batching = replace(batching, max_padding=0)
             return Verdict(method, batching, finding, last_states)
     return Verdict(PLAIN, batching, finding, last_states)
+
+
+def _within_memory(
+    run: Callable[[Batching], Arriving], together: Batching
+) -> tuple[Captured, Batching]:
+    try:
+        return run(together)(), together
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    # Only now is the failed pass's memory free.
+    apart = replace(together, max_tokens=1)
+    return run(apart)(), apart
+
+
+def _pads(batching: Batching, stems: list[Stretch]) -> bool:
+    """Whether the longest stem shares its batch with a shorter one."""
+    return len({len(stems[place]) for place in next(batching.padded(stems))}) > 1
 
 
 def _fast_methods(anatomy: Anatomy) -> list[Method]:

@@ -29,12 +29,16 @@ class BulkWriter:
         self.n_bytes += len(data)
 
     def flush(self) -> None:
-        done, filled = 0, self._buffer.tell()
-        while done < filled:
-            # Direct writes must be aligned, as a full buffer is. Some file systems have none.
+        rest = memoryview(self._buffer)[: self._buffer.tell()]
+        # Direct writes must be aligned, as a full buffer is, and some file systems have none.
+        # A real fault comes back in the ordinary write.
+        if len(rest) == BUFFER_BYTES:
             with suppress(OSError):
-                fcntl.fcntl(self._file, fcntl.F_SETFL, _DIRECT * (filled - done == BUFFER_BYTES))
-            done += self._file.write(memoryview(self._buffer)[done:filled])
+                fcntl.fcntl(self._file, fcntl.F_SETFL, _DIRECT)
+                rest = rest[self._file.write(rest) :]
+            fcntl.fcntl(self._file, fcntl.F_SETFL, 0)
+        while rest:
+            rest = rest[self._file.write(rest) :]
         self._buffer.seek(0)
 
 

@@ -7,7 +7,7 @@ import hashlib
 import re
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -32,6 +32,16 @@ def no_experiments(root: Path) -> NotFoundError:
         f"There are no experiments in {root}. Name another database with --db, or "
         "create one with `fcdb ingest --model MODEL`."
     )
+
+
+def readable(root: Path, experiment: str | None = None, in_use: Collection[str] = ()) -> Survey:
+    """At least one experiment, with a warning for whatever is left out."""
+    found = survey(root, experiment, in_use)
+    if not found.tables:
+        raise found.faults[0] if found.faults else no_experiments(root)
+    for fault in found.faults:
+        warnings.warn(f"Left out: {fault}", stacklevel=2)
+    return found
 
 
 class Session:
@@ -96,11 +106,7 @@ class Session:
             raise
 
     def _refresh(self, words: set[str]) -> Survey:
-        found = survey(self._root, self._experiment, in_use=words)
-        if not found.tables:
-            raise found.faults[0] if found.faults else no_experiments(self._root)
-        for fault in found.faults:
-            warnings.warn(f"Left out: {fault}", stacklevel=4)
+        found = readable(self._root, self._experiment, in_use=words)
         views = define_views(found.tables)
         for name in self._views.keys() - views.keys():
             self._connection.execute(f'DROP VIEW IF EXISTS "{name}"')

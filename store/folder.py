@@ -141,9 +141,7 @@ class ExperimentFolder:
         wanted = (number >= min(partitions, default=0)) & (number <= max(partitions, default=0))
         wanted &= number.isin(pa.array(partitions, pa.int64()))
         files = (part / "runs.parquet" for part in self.plan_parts())
-        # Each of Arrow's threads would keep the memory that it had used.
-        selection = {"columns": columns, "filters": wanted, "use_threads": False}
-        return pa.concat_tables(read_table(file, **selection) for file in files)
+        return pa.concat_tables(read_table(f, columns=columns, filters=wanted) for f in files)
 
     @contextmanager
     def lock(self) -> Iterator[None]:

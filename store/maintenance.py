@@ -54,7 +54,7 @@ def verify(folder: ExperimentFolder, *, repair: bool, reporter: Reporter) -> lis
 def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
     """Raises if the manifest, plan or array metadata is damaged, which nothing repairs."""
     activations = folder.activations()
-    for file in (file for part in folder.plan_parts() for file in part.glob("*.parquet")):
+    for file in (file for part in folder.plan_parts() for file in part.glob("[!.]*.parquet")):
         _read_table(file)
     planned = {partition.number: partition for partition in folder.partitions()}
     folder.queries(["query_id"]), folder.runs([])

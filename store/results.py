@@ -40,7 +40,7 @@ def result_files(folder: ExperimentFolder, table: str) -> list[Path]:
 
 def require_no_strays(folder: ExperimentFolder, table: str) -> None:
     """SQL would count the rows of a copy such as `all (1).parquet` twice."""
-    for file in result_file(folder, table).parent.glob("*.parquet"):
+    for file in result_file(folder, table).parent.glob("[!.]*.parquet"):
         if not is_valid_name(file.stem):
             raise DamagedError(f"fcdb did not write {file}. Move it elsewhere.")
 
@@ -54,7 +54,7 @@ def input_version(folder: ExperimentFolder, table: str) -> str:
 
 
 def result_tables(folder: ExperimentFolder) -> list[str]:
-    tables = {file.parent.name for file in folder.path.glob("results/*/*.parquet")}
+    tables = {file.parent.name for file in folder.path.glob("results/*/[!.]*.parquet")}
     return sorted(name for name in tables if name.isidentifier())
 
 
@@ -121,8 +121,10 @@ def writing_result(
         def append(frame: pd.DataFrame) -> None:
             if len(frame):
                 absent = dict.fromkeys(name for name in schema.names if name not in frame)
-                rows = pa.Table.from_pandas(frame.assign(**absent), schema, preserve_index=False)
-                writer.write_table(rows)
+                filled = frame.assign(**absent)
+                writer.write_table(
+                    pa.Table.from_pandas(filled, schema, preserve_index=False, nthreads=1)
+                )
 
         yield append
         writer.add_key_value_metadata({"fcdb": json.dumps(asdict(provenance))})

@@ -1,12 +1,13 @@
 """Committed queries as labelled arrays."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import xarray as xr
 
 from fcdb.errors import UsageError
@@ -60,6 +61,7 @@ class Selection:
         if queries["query_group"].isna().all():
             del queries["query_group"]
         runs = folder.runs(committed).to_pandas()
+        pa.default_memory_pool().release_unused()  # Reading takes several times what is kept.
         names = tuple(sorted(runs["run"].unique(), key=RUN_ORDER.index))
         return cls(folder, queries, runs, names)
 
@@ -71,19 +73,23 @@ class Selection:
     def with_runs(self, *names: str) -> Self:
         return type(self)(self.folder, self.queries, self.runs[self.runs["run"].isin(names)], names)
 
-    def pieces(self, max_queries: int) -> Iterator[Self]:
-        """Split along partitions, so that no two pieces read the same chunk."""
+    def pieces(self, max_queries: int) -> list[Callable[[], Self]]:
+        """Split along partitions, so that no two read the same chunk. A call makes a piece."""
         piece_of, piece, filled = {}, 0, 0
         for partition, size in self.queries.groupby("partition").size().items():
             if filled and filled + size > max_queries:
                 piece, filled = piece + 1, 0
             piece_of[partition], filled = piece, filled + size
-        for (_, queries), (_, runs) in zip(
-            self.queries.groupby(self.queries["partition"].map(piece_of)),
-            self.runs.groupby(self.runs["partition"].map(piece_of)),
-            strict=True,
-        ):
-            yield type(self)(self.folder, queries, runs, self.run_names)
+        queries, runs = (
+            rows.groupby(rows["partition"].map(piece_of)).indices
+            for rows in (self.queries, self.runs)
+        )
+        return [partial(self._at, queries[piece], runs[piece]) for piece in sorted(queries)]
+
+    def _at(self, queries: Indices, runs: Indices) -> Self:
+        return type(self)(
+            self.folder, self.queries.take(queries), self.runs.take(runs), self.run_names
+        )
 
     @cached_property
     def activations(self) -> Activations:

@@ -71,4 +71,6 @@ def read_every_row(file: Path) -> None:
 
 def read_table(file: Path, **selection: Any) -> pa.Table:
     with reading(file):
-        return pq.read_table(file, partitioning=None, page_checksum_verification=True, **selection)
+        # Each of Arrow's threads would keep the memory that it had used.
+        settings = {"partitioning": None, "page_checksum_verification": True, "use_threads": False}
+        return pq.read_table(file, **settings, **selection)

@@ -78,5 +78,5 @@ def define_views(
     }
     for table in sorted(set().union(*computed.values()) - set(views)):
         among = [folder for folder in folders if table in computed[folder]]
-        views[table] = f"SELECT * FROM {parquet(f'results/{table}/*.parquet', among)}"
+        views[table] = f"SELECT * FROM {parquet(f'results/{table}/[!.]*.parquet', among)}"
     return views

@@ -81,6 +81,20 @@ def test_a_wrong_packed_pass_is_caught_and_the_cache_takes_over(db, monkeypatch,
     assert_matches_plain_passes(exp, model, tokenizer, tiny.RUNNABLE)
 
 
+def test_padding_that_the_check_could_not_try_is_not_used(db, monkeypatch):
+    model, tokenizer = tiny.make_model("gpt2", max_position_embeddings=32)
+    forward = Anatomy.forward
+    monkeypatch.setattr(Anatomy, "forward", lambda a, position_ids=None, **k: forward(a, **k))
+    # The longest and the shortest do not fit one batch, but the two short ones do.
+    queries = [
+        dict(id=str(n), prompt="the " * n + "the", correct="a " * m + "a", incorrect="the")
+        for n, m in ((26, 0), (5, 0), (2, 8))
+    ]
+    exp = db.ingest(model, queries, tokenizer=tokenizer)
+    assert methods(exp) == {"shared-stem"}
+    assert_matches_plain_passes(exp, model, tokenizer, queries)
+
+
 def test_a_wrong_fast_path_is_caught_and_plain_passes_take_over(db, monkeypatch):
     model, tokenizer = tiny.make_model("gpt2")
     forward = Anatomy.forward

@@ -55,6 +55,7 @@ def test_an_experiment_that_lost_a_part_is_reported_and_can_be_removed(copy, par
     (other / part).rename(copy.path.parent / "lost")
     with pytest.warns(UserWarning, match=str(other / part)):
         assert copy.sql(COUNT).fetchall() == expected
+        assert [exp.name for exp in copy.select()] == ["tiny"]
     [damage] = copy.verify()
     assert str(other / part) in damage.message
     copy.remove("other")
@@ -64,7 +65,10 @@ def test_an_experiment_that_lost_a_part_is_reported_and_can_be_removed(copy, par
 def test_a_stray_copy_of_a_file_is_never_counted_twice(copy):
     path, expected = copy["tiny"].path, copy.sql(COUNT).fetchall()
     shutil.copy(path / "commits/000001.json", path / "commits/000001 (copy).json")
+    for hidden in ("results/tests/._all.parquet", "plan/0000/._runs.parquet"):  # As macOS writes.
+        (path / hidden).write_text("junk")
     assert copy.sql(COUNT).fetchall() == expected and copy.verify() == []
+    assert copy.sql("from tests").fetchall()
     stray = shutil.copy(path / "results/tests/all.parquet", path / "results/tests/all 2.parquet")
     [damage] = copy.verify(repair=True)
     assert f"did not write {stray}" in damage.message and stray.exists()

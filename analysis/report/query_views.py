@@ -36,7 +36,7 @@ def query_views(folder: ExperimentFolder) -> dict[str, Any]:
     texts = folder.queries(columns).set_index("query_id").loc[sample.queries.index]
     views = texts.astype(object).where(texts.notna(), None).to_dict("index")
     for piece in sample.pieces(QUERIES_AT_ONCE):
-        for query_id, runs in _runs(piece).items():
+        for query_id, runs in _runs(piece()).items():
             views[query_id] |= {"id": query_id, "runs": runs}
     shape = folder.manifest.shape
     sizes = {"total": len(everything.queries), "blocks": len(shape.attention_blocks)}

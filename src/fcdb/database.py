@@ -14,7 +14,7 @@ from fcdb.generation import MAX_NEW_TOKENS, Generation, Request, generate
 from fcdb.ingest.options import IngestOptions
 from fcdb.queries import QuerySet, QuerySource, load_queries
 from fcdb.queries.saved import saved_statement
-from fcdb.store.catalog import no_experiments, refresh_catalog, session
+from fcdb.store.catalog import no_experiments, readable, refresh_catalog, session
 from fcdb.store.folder import REPORT, ExperimentFolder, experiment_names
 from fcdb.terminal import Reporter, printable
 
@@ -57,17 +57,14 @@ class Database:
         return ExperimentFolder(self.path, name)
 
     def select(self, names: Sequence[str] | None = None) -> list[Experiment]:
-        """The named experiments, or all of them."""
-        if not self.experiments:
-            raise no_experiments(self.path)
-        return [self[name] for name in names or self.experiments]
+        """The named experiments, or all that can be read."""
+        return [self[name] for name in names or (f.name for f in readable(self.path).tables)]
 
     def one(self, name: str | None = None) -> Experiment:
         """The named experiment, or the only one."""
-        first, *others = self.select([name] if name else None)
-        if others:
+        if not name and len(self.experiments) > 1:
             raise UsageError(f"Name one of the experiments: {', '.join(self.experiments)}.")
-        return first
+        return self.select([name] if name else None)[0]
 
     def _listing(self) -> list[tuple[Any, ...]]:
         return (
