@@ -62,8 +62,8 @@ def choose_method(
             continue
         error = largest_error(fast, plain)
         finding = f"sharing the stem differs from plain passes by {error:.0e}"
-        # Other queries may round worse than these, so a method passes narrowly only if it is the
-        # one that rounds as plain passes do. In half precision, none does.
+        # Other queries may round worse than these, so a method must pass with room, unless it
+        # rounds as plain passes do. In half precision, all round alike, and too much for that.
         needs_room = options.dtype == "float32" and method != Method("shared-stem")
         if error <= TOLERANCES[options.dtype] / (ROOM if needs_room else 1):
             if not _pads(tried, stems_of(runs, Extent())):  # What is untested is not used.

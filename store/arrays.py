@@ -1,4 +1,4 @@
-"""Reading and writing the Zarr arrays, a shard at a time."""
+"""Reading and writing an experiment's activations, a shard at a time."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,53 +12,15 @@ from typing import Any
 import numpy as np
 import zarr
 from numcodecs import Blosc
-from zarr.codecs import BloscCodec, Crc32cCodec
 
-from fcdb.errors import DamagedError
-from fcdb.store.files import sync_up
+from fcdb.store.files import reading, sync_up
 from fcdb.store.layout import VARIABLES, Extent, Floats, Indices, Partition, Variable
 from fcdb.store.manifest import Manifest
 from fcdb.store.shards import ShardReader, write_shard
-
-_RESTORE = "Restore it from a copy, or run `fcdb verify --repair` to see what can be recomputed."
+from fcdb.store.zarr_arrays import codec_of, create_array, open_for_reading
 
 # What a commit records of its shards: by name, each one's size and its fingerprint.
 Written = dict[str, dict[str, Any]]
-
-
-def create_array(
-    group: zarr.Group, name: str, *, widened: bool = False, **layout: Any
-) -> zarr.Array[Any]:
-    """A checksummed float32 array. `widened` says that its values came from half precision."""
-    # zstd halves widened values. True float32 barely shrinks, so it gets the fastest setting that
-    # still drops the filling of a last chunk.
-    compressor = (
-        BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
-        if widened
-        else BloscCodec(cname="lz4", clevel=1, shuffle="noshuffle")
-    )
-    return group.create_array(
-        name, dtype="float32", fill_value=np.nan, compressors=[compressor, Crc32cCodec()], **layout
-    )
-
-
-def codec_of(array: zarr.Array[Any]) -> Blosc:
-    compressor: Any = array.compressors[0]
-    settings = compressor.to_dict()["configuration"]
-    shuffle = ["noshuffle", "shuffle", "bitshuffle"].index(settings["shuffle"])
-    return Blosc(settings["cname"], settings["clevel"], shuffle)
-
-
-@contextmanager
-def reading(file: Path, remedy: str = _RESTORE) -> Iterator[None]:
-    """Blame `file` for a failed read. Zarr itself would take a missing file for the fill value."""
-    try:
-        if file.stat().st_size == 0:
-            raise ValueError("it is empty")
-        yield
-    except (OSError, ValueError, RuntimeError, LookupError, TypeError) as error:
-        cause = "it is missing" if isinstance(error, FileNotFoundError) else error
-        raise DamagedError(f"{file} is damaged ({cause}). {remedy}") from error
 
 
 @dataclass(frozen=True)
@@ -123,12 +85,10 @@ class Activations:
     def grow(self, end: Extent) -> None:
         """Lengthen the ragged axes to reach `end`. Unwritten shards take no space."""
         for variable in VARIABLES:
-            if open_for_reading(self.path / variable.name).shape[variable.axis] < end.along(
-                variable
-            ):
-                array = zarr.open_array(self.path / variable.name, mode="r+", zarr_format=3)
-                array.resize(variable.shape(self.manifest.shape, end.along(variable)))
-                sync_up(self.path / variable.name / "zarr.json", self.path)
+            path, length = self.path / variable.name, end.along(variable)
+            if open_for_reading(path).shape[variable.axis] < length:
+                zarr.open_array(path, mode="r+").resize(variable.shape(self.manifest.shape, length))
+                sync_up(path / "zarr.json", self.path)
 
     def write(self, partition: Partition, values: Mapping[Variable, Floats]) -> Written:
         """Write one partition durably."""
@@ -207,15 +167,6 @@ class Activations:
                     raise ValueError("its sizes are not those in the manifest")
                 codecs[variable] = codec_of(array)
         return codecs
-
-
-def open_for_reading(path: Path) -> zarr.Array[Any]:
-    with reading(path / "zarr.json"):
-        array = zarr.open_array(path, mode="r", zarr_format=3)
-        # Zarr obeys a format-2 document under this name too, and that format can ask for pickle.
-        if array.metadata.zarr_format != 3:
-            raise ValueError("it is not in Zarr format 3")
-        return array
 
 
 def _by_chunk(indices: Indices, length: int) -> Iterator[tuple[int, Indices, Indices]]:

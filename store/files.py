@@ -1,4 +1,4 @@
-"""Finish, then publish: a file or folder appears whole, with one rename, or not at all."""
+"""Files appear whole, with one rename, or not at all. One that cannot be read is named."""
 
 import os
 import shutil
@@ -9,7 +9,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fcdb.errors import DamagedError
+
 _IN_USE = "lock"
+_RESTORE = "Restore it from a copy, or run `fcdb verify --repair` to see what can be recomputed."
 
 
 def sync(path: Path) -> None:
@@ -45,6 +48,18 @@ def published(target: Path) -> Iterator[Path]:
         sync_up(target.parent, target.parent.parent)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)
+
+
+@contextmanager
+def reading(file: Path, remedy: str = _RESTORE) -> Iterator[None]:
+    """Blame `file` for a failed read. Zarr itself would take a missing file for the fill value."""
+    try:
+        if file.stat().st_size == 0:
+            raise ValueError("it is empty")
+        yield
+    except (OSError, ValueError, RuntimeError, LookupError, TypeError) as error:
+        cause = "it is missing" if isinstance(error, FileNotFoundError) else error
+        raise DamagedError(f"{file} is damaged ({cause}). {remedy}") from error
 
 
 def remove_abandoned_drafts(folder: Path) -> None:

@@ -19,8 +19,8 @@ import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
 from fcdb.errors import DamagedError, NotFoundError, StoreError, UsageError
-from fcdb.store.arrays import Activations, Written, reading
-from fcdb.store.files import published, remove_abandoned_drafts
+from fcdb.store.arrays import Activations, Written
+from fcdb.store.files import published, reading, remove_abandoned_drafts
 from fcdb.store.layout import Extent, Partition, Variable
 from fcdb.store.manifest import Manifest
 from fcdb.store.tables import RUN_SCALARS, read_table

@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 import zarr
 from numpy.typing import NDArray
 
-from fcdb.store.arrays import codec_of, create_array, open_for_reading, reading
 from fcdb.store.bulk import bulk_file
-from fcdb.store.files import published
+from fcdb.store.files import published, reading
 from fcdb.store.layout import Floats
 from fcdb.store.shards import encoded
+from fcdb.store.zarr_arrays import codec_of, create_array, open_for_reading
 
 ARRAY_DIMS = {
     "gain": ("unit",),

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from fcdb.errors import DamagedError, StoreError
-from fcdb.store.arrays import Activations, reading
+from fcdb.store.arrays import Activations
+from fcdb.store.files import reading
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import VARIABLES, Extent, Partition
 from fcdb.store.lens import read_lens

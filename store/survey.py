@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from fcdb.errors import FcdbError
-from fcdb.store.arrays import reading
+from fcdb.store.files import reading
 from fcdb.store.folder import ExperimentFolder, experiment_folders
 from fcdb.store.results import require_no_strays, result_files, result_tables
 from fcdb.store.tables import read_every_row

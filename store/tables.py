@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fcdb.store.arrays import reading
+from fcdb.store.files import reading
 
 _TYPES = {
     "text": pa.string(),
