@@ -18,6 +18,7 @@ from fcdb.store.bulk import bulk_file
 from fcdb.store.files import published, reading
 from fcdb.store.layout import Floats
 from fcdb.store.shards import encoded
+from fcdb.store.tables import read_table
 from fcdb.store.zarr_arrays import codec_of, create_array, open_for_reading
 
 ARRAY_DIMS = {
@@ -129,10 +130,7 @@ def read_lens(folder: Path) -> Lens:
     group, words = folder / "lens.zarr", folder / "vocabulary.parquet"
     with reading(group / "zarr.json", "Run the experiment's ingest again to restore the lens."):
         parts: dict[str, Any] = zarr.open_group(group, mode="r").attrs.asdict()
-    with reading(words):
-        parts["vocabulary"] = pq.read_table(
-            words, partitioning=None, page_checksum_verification=True
-        )["text"].to_pylist()
+    parts["vocabulary"] = read_table(words, columns=["text"])["text"].to_pylist()
     parts |= {name: _read_whole(group / name) for name in ARRAY_DIMS}
     return Lens(**parts)
 

@@ -10,7 +10,6 @@ from fcdb.store.results import (
     USES_PROBES,
     Provenance,
     outdated_patch_files,
-    read_provenance,
     result_files,
     writing_result,
 )
@@ -36,11 +35,11 @@ def current_patches(folder: ExperimentFolder) -> set[Key]:
 
 def drop_outdated(folder: ExperimentFolder, due: Collection[Key]) -> None:
     """Delete the outdated rows that are about to be computed again, and keep the others."""
-    for file in outdated_patch_files(folder):
-        rows, provenance = read_table(file).to_pandas(), read_provenance(folder, _TABLE, file.stem)
+    for file, provenance in outdated_patch_files(folder).items():
+        rows = read_table(file).to_pandas()
         kept = rows[~pd.MultiIndex.from_frame(rows[_KEY]).isin(due)]
         if kept.empty:
             file.unlink()
-        elif provenance and len(kept) < len(rows):
+        elif len(kept) < len(rows):
             with writing_result(folder, _TABLE, PATCHING, provenance, file.stem) as append:
                 append(kept)

@@ -83,12 +83,12 @@ def is_stale(folder: ExperimentFolder, table: str) -> bool:
     return False
 
 
-def outdated_patch_files(folder: ExperimentFolder) -> list[Path]:
+def outdated_patch_files(folder: ExperimentFolder) -> dict[Path, Provenance]:
     """Those that used probes which have been fitted again since, or are due to be."""
     files = [f for f in result_files(folder, "patching") if f.stem.endswith(USES_PROBES)]
     version = folder.data_version() if files else None
-    records = (read_provenance(folder, "patching", file.stem) for file in files)
-    return [f for f, r in zip(files, records, strict=True) if r and r.data_version != version]
+    records = {file: read_provenance(folder, "patching", file.stem) for file in files}
+    return {file: r for file, r in records.items() if r and r.data_version != version}
 
 
 def read_result(

@@ -38,8 +38,9 @@ def survey(root: Path, experiment: str | None = None, in_use: Collection[str] = 
         try:
             folder = ExperimentFolder(root, path.name)
             _ = folder.manifest
+            parts = folder.plan_parts()
             for name, views in _PLAN_FILES.items():
-                files = [part / name for part in folder.plan_parts()]
+                files = [part / name for part in parts]
                 _require_readable(files, whole=not views.isdisjoint(in_use))
         except FcdbError as fault:
             found.faults.append(fault)
