@@ -23,7 +23,8 @@ _OWNERS = {
 class PatchOptions:
     sweep: SweepName | None = None
     readout: Readout | None = None
-    reverse: bool = True
+    reverse: bool | None = None
+    """If not given, the sweeps between forced runs go both ways, and the others one way."""
     width: int | None = None
     direction: Any = None
     """`probe`, `mean_difference`, an array, or the path of a .npy file."""

@@ -94,7 +94,7 @@ def choose_sweeps(
             )
         for sweep in _variants(name, readout, options, shape, direction) if ids else ():
             chosen[sweep] = ids
-            if options.reverse and name not in ("contrast", "resample"):
+            if options.reverse is not False and name not in ("contrast", "resample"):
                 chosen[replace(sweep, reverse=True)] = ids
     return chosen
 

@@ -1,6 +1,7 @@
 """A folder of experiments."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,13 +27,21 @@ if TYPE_CHECKING:
 
 DEFAULT_PATH = "fcdb-data"
 _LISTED = ("experiment", "model", "n_queries", "status")
+# One slash is enough, because a Path collapses two. One letter would be a Windows drive.
+_URL = re.compile(r"[a-z][a-z0-9+._-]+(::[a-z0-9+._-]+)*:(/|$)", re.IGNORECASE)
 
 
 class Database:
     """Experiments by name, and SQL over all of them. Get one from `fcdb.open`."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.path = Path(path or os.environ.get("FCDB_DB") or DEFAULT_PATH).expanduser().resolve()
+        given = os.fspath(path or os.environ.get("FCDB_DB") or DEFAULT_PATH)
+        if _URL.match(given.lstrip()):
+            raise UsageError(
+                f"{given.partition(':')[0].strip()}:// starts a URL, but a database is a folder on "
+                "a local or mounted disk. Give the folder's path, in full if its name has a colon."
+            )
+        self.path = Path(given).expanduser().resolve()
         if self.path.is_file():
             raise UsageError(f"{self.path} is a file, but a database is a folder. Name the folder.")
         refresh_catalog(self.path)

@@ -1,0 +1,27 @@
+"""Where a database can be opened."""
+
+import pytest
+
+import fcdb
+from fcdb import errors
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://bucket/x", "GS://b", "https://host/db", "file:///x", "cache::s3://b/x", "hf://"]
+)
+def test_a_url_never_becomes_a_local_folder(url, tmp_path, monkeypatch, cli, llama_folder):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(errors.UsageError, match=r"URL.*local or mounted disk"):
+        fcdb.open(url)
+    code, _, err = cli("ingest", "--model", llama_folder, "--limit", 1, "--db", url)
+    assert code == 1 and "URL" in err
+    monkeypatch.setenv("FCDB_DB", url)
+    with pytest.raises(errors.UsageError, match="URL"):
+        fcdb.open()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["run:1", "runs/12:30/db", "./s3:/x"])
+def test_a_folder_may_have_a_colon_in_its_name(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert fcdb.open(name).path == tmp_path / name
