@@ -13,7 +13,7 @@ import numpy as np
 import zarr
 from numcodecs import Blosc
 
-from fcdb.store.files import reading, sync_up
+from fcdb.store.files import reading, require_inside, sync_up
 from fcdb.store.layout import VARIABLES, Extent, Floats, Indices, Partition, Variable
 from fcdb.store.manifest import Manifest
 from fcdb.store.shards import ShardReader, write_shard
@@ -60,6 +60,7 @@ class Activations:
 
     def adopt(self, draft: Path, files: Iterable[str]) -> None:
         for name in files:
+            require_inside(self.path / name, self.path.parent)
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(self.path / name)
             sync_up((self.path / name).parent, self.path)
@@ -87,6 +88,7 @@ class Activations:
         for variable in VARIABLES:
             path, length = self.path / variable.name, end.along(variable)
             if open_for_reading(path).shape[variable.axis] < length:
+                require_inside(path / "zarr.json", self.path.parent)
                 zarr.open_array(path, mode="r+").resize(variable.shape(self.manifest.shape, length))
                 sync_up(path / "zarr.json", self.path)
 
@@ -102,6 +104,7 @@ class Activations:
                     for place in range(first, first + tiling.shard, tiling.chunk)
                 ]
                 file = self.path / (name := self._shard_name(variable, start + first))
+                require_inside(file, self.path.parent)
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.unlink(missing_ok=True)  # A killed writer may have left one.
                 shape, codec = self._chunk_shape(variable), self._codecs[variable]
@@ -144,6 +147,12 @@ class Activations:
                 if commit["files"].get(name) != reader.size or not is_same:
                     raise ValueError("it is not the file that was committed")
             yield reader
+
+    def shard_names(self, partition: Partition) -> Iterator[str]:
+        for variable in VARIABLES:
+            start, stop = partition.start.along(variable), partition.stop.along(variable)
+            for place in range(start, stop, self.manifest.tilings[variable.ragged].shard):
+                yield self._shard_name(variable, place)
 
     def _shard_name(self, variable: Variable, place: int) -> str:
         shard = place // self.manifest.tilings[variable.ragged].shard

@@ -1,11 +1,9 @@
-"""DuckDB over a database: in memory for fcdb itself, and as a file for other clients.
+"""The in-memory DuckDB through which fcdb itself runs SQL.
 
 One open DuckDB file blocks every other process that wants to write it, so fcdb holds none open.
 """
 
-import hashlib
 import re
-import time
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -13,18 +11,14 @@ from functools import cache
 from pathlib import Path
 
 import duckdb
-from filelock import FileLock
 
 from fcdb.errors import NotFoundError, SqlError
-from fcdb.store.files import published
-from fcdb.store.folder import CATALOG
-from fcdb.store.results import is_stale
+from fcdb.store.catalog_file import refresh_catalog
+from fcdb.store.results import result_state, stated_coverage
 from fcdb.store.survey import Survey, survey
-from fcdb.store.views import define_views
+from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
 
-_NO_DOWNLOADS: dict[str, str | bool | int | float | list[str]] = {
-    "autoinstall_known_extensions": False
-}
+__all__ = ["Session", "no_experiments", "readable", "refresh_catalog", "session"]
 
 
 def no_experiments(root: Path) -> NotFoundError:
@@ -49,13 +43,14 @@ class Session:
 
     def __init__(self, root: Path, experiment: str | None) -> None:
         self._root, self._experiment = root, experiment
-        self._connection = duckdb.connect(config=_NO_DOWNLOADS)
+        self._connection = duckdb.connect(config=NO_DOWNLOADS)
         self._views: dict[str, str] = {}
+        self._split_columns: dict[str, list[str]] = {}
 
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
         with self.explaining():
             words = set(re.findall(r"\w+", statement.lower()))
-            _warn_if_stale(self._refresh(words), words)
+            _warn_unless_current(self._refresh(words), words)
             return self._connection.sql(statement, params=params)
 
     def query_ids(self, where: str) -> list[str]:
@@ -69,6 +64,8 @@ class Session:
         try:
             return matching("")
         except SqlError as error:
+            if self._about_split_column(str(error.__cause__)):
+                raise  # Another table's column of that name is not what was meant.
             fault = error
         joins = {
             t: f'JOIN "{t}" USING (experiment, query_id)' for t in self._views if t != "queries"
@@ -99,7 +96,7 @@ class Session:
             if "Table with name" in message:
                 tables = f"The tables are {', '.join(self._views)}"
                 message = f"{message.splitlines()[0]}\n{tables}. `fcdb analyze` adds the results."
-            raise SqlError(message) from error
+            raise SqlError(self._about_split_column(message) or message) from error
         except RuntimeError as error:
             if "Query interrupted" in str(error):  # How DuckDB passes on Ctrl-C.
                 raise KeyboardInterrupt from error
@@ -107,72 +104,51 @@ class Session:
 
     def _refresh(self, words: set[str]) -> Survey:
         found = readable(self._root, self._experiment, in_use=words)
-        views = define_views(found.tables)
-        for name in self._views.keys() - views.keys():
+        views = Views(found, self._root, sql_text(f"{self._root}/"))
+        selects = views.selects()
+        for name in self._views.keys() - selects.keys():
             self._connection.execute(f'DROP VIEW IF EXISTS "{name}"')
-        _create_views(self._connection, {n: v for n, v in views.items() if self._views.get(n) != v})
-        self._views = views
+        changed = {name: text for name, text in selects.items() if self._views.get(name) != text}
+        create_views(self._connection, changed)
+        self._views, self._split_columns = selects, views.split_columns
         return found
 
+    def _about_split_column(self, message: str) -> str | None:
+        """Explain an error that is about a column with a part for each of its types."""
+        first_line = message.partition("\n")[0].lower()
+        for column, parts in self._split_columns.items():
+            if first_line.startswith("binder") and f'"{column}"' in first_line:
+                return (
+                    f"Column {column!r} has different types in different experiments or ingests, "
+                    f"which would not compare as you mean. Use {' or '.join(parts)}. Through "
+                    "`exp.sql`, an experiment that has one type has the column as it is."
+                )
+        return None
 
-def _warn_if_stale(found: Survey, words: set[str]) -> None:
+
+def _warn_unless_current(found: Survey, words: set[str]) -> None:
     for folder, tables in found.tables.items():
-        if any(is_stale(folder, table) for table in tables if table in words):
-            warnings.warn(
-                f"Experiment {folder.name!r} has grown since these results were computed, so they "
-                "cover only some of its queries. Run `fcdb analyze` again, or the `fcdb transfer` "
-                "or `fcdb patch --sweep direction` that made them.",
-                stacklevel=4,
-            )
+        for table in (table for table in tables if table in words):
+            state = result_state(folder, table)
+            if state == "stale":
+                message = (
+                    f"Table {table} of experiment {folder.name!r} is stale: the experiment has "
+                    "grown since, or the method or an experiment that it used has changed or gone. "
+                    "Run `fcdb analyze` again, or the `fcdb transfer`, "
+                    "`fcdb patch --sweep direction` or `exp.save` that made it."
+                )
+            elif state == "partial" and (counts := stated_coverage(folder, table)):
+                message = (
+                    f"Experiment {folder.name!r} has grown since table {table} was made, so it "
+                    f"covers {counts[0]:,} of {counts[1]:,} queries. Run the `fcdb patch` or "
+                    "`exp.save` that made it again."
+                )
+            else:
+                continue
+            warnings.warn(message, stacklevel=4)
 
 
 @cache
 def session(root: Path, experiment: str | None) -> Session:
     """Kept for the life of the process, because a lazy relation needs its connection."""
     return Session(root, experiment)
-
-
-def refresh_catalog(root: Path) -> None:
-    """Replace `catalog.duckdb` if its views have changed or the database has moved."""
-    found = survey(root)
-    if not found.tables:
-        return
-    views = define_views(found.tables, open_ended=not found.faults)
-    # A new plan part can add users' columns, which changes a view but not its text.
-    parts = [str(part) for folder in found.tables for part in folder.plan_parts()]
-    wanted = _digest(repr((views, parts)).encode())
-    catalog, stamp = root / CATALOG, root / ".catalog-digest"
-    # The catalog only mirrors the files, so a read-only database still opens.
-    with suppress(OSError, duckdb.Error):
-        if catalog.exists() and stamp.exists() and stamp.read_text().startswith(wanted):
-            return
-        with FileLock(root / ".locks" / CATALOG):
-            with published(catalog) as draft:
-                with duckdb.connect(draft, config=_NO_DOWNLOADS) as connection:
-                    _create_views(connection, views)
-                written = _digest(draft.read_bytes())
-                _set_aside_if_edited(catalog, stamp.read_text().split() if stamp.exists() else [])
-                # A crash here leaves either file, and both are fcdb's own.
-                ours = f"{written} {_digest(catalog.read_bytes()) if catalog.exists() else ''}"
-                stamp.write_text(ours)
-            stamp.write_text(f"{wanted} {written}")
-
-
-def _set_aside_if_edited(catalog: Path, own_digests: list[str]) -> None:
-    """Keep the tables that a user has made in the catalog."""
-    log = catalog.with_name(f"{CATALOG}.wal")
-    if catalog.exists() and (log.exists() or _digest(catalog.read_bytes()) not in own_digests):
-        kept = catalog.with_name(f"{CATALOG}.edited-{time.time_ns()}.duckdb")
-        catalog.rename(kept)
-        if log.exists():
-            log.rename(f"{kept}.wal")
-        warnings.warn(f"{CATALOG} had been edited, and is kept as {kept}.", stacklevel=2)
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def _create_views(connection: duckdb.DuckDBPyConnection, views: dict[str, str]) -> None:
-    for name, select in views.items():
-        connection.execute(f'CREATE OR REPLACE VIEW "{name}" AS {select}')

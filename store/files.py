@@ -1,17 +1,25 @@
-"""Files appear whole, with one rename, or not at all. One that cannot be read is named."""
+"""Files appear whole, with one rename, or not at all. One that cannot be read is named.
+
+A rename replaces a link and leaves what it leads to, so no file is ever changed in place.
+"""
 
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache, wraps
 from pathlib import Path
+from typing import TypeVar
 
-from filelock import FileLock, Timeout
+from fcdb.errors import DamagedError, StoreError, UnreadableError
+from fcdb.store.locks import locked
 
-from fcdb.errors import DamagedError
+Value = TypeVar("Value")
 
 _IN_USE = "lock"
+_SET_ASIDE = ".set-aside-"
 _RESTORE = "Restore it from a copy, or run `fcdb verify --repair` to see what can be recomputed."
 
 
@@ -40,7 +48,7 @@ def published(target: Path) -> Iterator[Path]:
     draft = workshop / "unpublished"
     workshop.mkdir(parents=True)
     try:
-        with FileLock(workshop / _IN_USE):
+        with locked(workshop / _IN_USE):
             yield draft
             for path in (*draft.rglob("*"), draft):
                 sync(path)
@@ -48,6 +56,31 @@ def published(target: Path) -> Iterator[Path]:
         sync_up(target.parent, target.parent.parent)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)
+
+
+def replace_file(target: Path, content: bytes) -> None:
+    with published(target) as draft:
+        draft.write_bytes(content)
+
+
+def linked_folder(path: Path, top: Path) -> Path | None:
+    """Return a link among the folders that lie between `top` and `path`, if there is one."""
+    between = (top / parent for parent in path.relative_to(top).parents[:-1])
+    return next((folder for folder in between if folder.is_symlink()), None)
+
+
+def require_inside(path: Path, top: Path) -> None:
+    """Refuse to change `path` if a linked folder takes it out of `top`."""
+    if link := linked_folder(path, top):
+        raise StoreError(
+            f"{link} is a link, and fcdb does not write through one. Put the folder itself in its "
+            "place. To keep data on another disk, link a whole experiment or database."
+        )
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a file or folder so that nothing reads it, and return its new path."""
+    return path.rename(path.with_name(f"{path.name}{_SET_ASIDE}{time.time_ns()}"))
 
 
 @contextmanager
@@ -58,15 +91,64 @@ def reading(file: Path, remedy: str = _RESTORE) -> Iterator[None]:
             raise ValueError("it is empty")
         yield
     except (OSError, ValueError, RuntimeError, LookupError, TypeError) as error:
+        _raise_if_unreadable(file, error)
         cause = "it is missing" if isinstance(error, FileNotFoundError) else error
         raise DamagedError(f"{file} is damaged ({cause}). {remedy}") from error
 
 
+def _raise_if_unreadable(path: Path, error: Exception) -> None:
+    """Tell the system's failure to give a file's bytes from a fault in those bytes."""
+    if isinstance(error, FileNotFoundError):
+        broken = [step for step in (path, *path.parents) if step.is_symlink() and not step.exists()]
+        cause = f"the link {broken[0]} leads nowhere" if broken else None
+    else:
+        # Arrow raises OSError for bad bytes too, but with no error number.
+        cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else None
+    if cause:
+        raise UnreadableError(
+            f"{path} cannot be read ({cause}), though it may be whole. Check its permissions, "
+            "and that its disk is mounted and working."
+        ) from error
+
+
+def names_in(folder: Path) -> list[str]:
+    """List a folder in order, without hidden or set-aside names. A missing folder is empty."""
+    try:
+        names = os.listdir(folder)  # noqa: PTH208 (Every SQL call lists, and paths are slow.)
+    except NotADirectoryError:
+        return []
+    except OSError as error:
+        _raise_if_unreadable(folder, error)
+        return []
+    return sorted(name for name in names if name[0] != "." and _SET_ASIDE not in name)
+
+
+def cached_by_file(size: int) -> Callable[[Callable[[Path], Value]], Callable[[Path], Value]]:
+    """Keep up to `size` results of a function of a file, each until its file changes."""
+
+    def decorate(read: Callable[[Path], Value]) -> Callable[[Path], Value]:
+        @lru_cache(size)
+        def read_version(file: Path, *_: int) -> Value:
+            return read(file)
+
+        @wraps(read)
+        def read_current(file: Path) -> Value:
+            now = file.stat()
+            return read_version(file, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
+
+        return read_current
+
+    return decorate
+
+
 def remove_abandoned_drafts(folder: Path) -> None:
     """Delete what killed writers left in `folder`. A live writer holds its draft's lock."""
+    if folder.is_symlink():
+        return
     for draft in folder.glob(".draft-*/unpublished"):
-        with suppress(Timeout, OSError), FileLock(draft.parent / _IN_USE, blocking=False):
-            shutil.rmtree(draft.parent)
+        if not draft.parent.is_symlink():
+            with suppress(OSError), locked(draft.parent / _IN_USE):
+                shutil.rmtree(draft.parent, ignore_errors=True)
 
 
 def folder_bytes(folder: Path) -> int:

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,18 +16,30 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from filelock import FileLock, Timeout
 
 from fcdb.errors import DamagedError, NotFoundError, StoreError, UsageError
 from fcdb.store.arrays import Activations, Written
-from fcdb.store.files import published, reading, remove_abandoned_drafts
+from fcdb.store.files import (
+    cached_by_file,
+    names_in,
+    published,
+    reading,
+    remove_abandoned_drafts,
+    require_inside,
+)
 from fcdb.store.layout import Extent, Partition, Variable
+from fcdb.store.locks import LOCKS, locked, named_lock
 from fcdb.store.manifest import Manifest
 from fcdb.store.tables import RUN_SCALARS, read_table
 
 LENSES, REPORT, CATALOG = "lenses", "report", "catalog.duckdb"
+PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
 _PARTS = ("manifest.json", "plan", "commits", "activations.zarr")
+_OWN_FILES = ("plan/0000/partitions.parquet", "activations.zarr/readout/zarr.json")
 _NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
+# A number is padded with zeros to a fixed width, and no further.
+_PLAN_PART = re.compile(r"\d{4}|[1-9]\d{4}", re.ASCII)
+_COMMIT = re.compile(r"(\d{6}|[1-9]\d{6,})\.json", re.ASCII)
 
 
 def is_valid_name(name: str) -> bool:
@@ -36,10 +48,21 @@ def is_valid_name(name: str) -> bool:
     )
 
 
+def is_experiment(path: Path) -> bool:
+    """Return whether fcdb made this folder, which may have lost a part since."""
+    if sum(os.path.lexists(path / part) for part in _PARTS) < 2:
+        return False
+    if any(os.path.lexists(path / file) for file in _OWN_FILES):
+        return True
+    with suppress(OSError, ValueError, TypeError):
+        keys = set(json.loads((path / "manifest.json").read_bytes()))
+        return keys >= {"format_version", "settings", "lens"}
+    return False
+
+
 def experiment_folders(root: Path) -> list[Path]:
-    """They are in order. Some may have lost a part, or been given names that are not valid."""
-    found = Counter(path.parent for part in _PARTS for path in root.glob(f"*/{part}"))
-    return sorted(folder for folder, n_parts in found.items() if n_parts > 1)
+    """List the experiments in order, with those that have been given names that are not valid."""
+    return sorted(path for path in root.glob("[!.]*") if is_experiment(path))
 
 
 def experiment_names(root: Path) -> list[str]:
@@ -63,7 +86,7 @@ class ExperimentFolder:
         return self.root / self.name
 
     def exists(self) -> bool:
-        return (self.path / "manifest.json").exists()
+        return (self.path / "manifest.json").exists() and is_experiment(self.path)
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -103,12 +126,15 @@ class ExperimentFolder:
         return self.path / ".staging"
 
     def plan_parts(self) -> list[Path]:
-        found = set((self.path / "plan").glob("[0-9]*"))
+        found = set(filter(_PLAN_PART.fullmatch, names_in(self.path / "plan")))
         parts = [self._plan_part(number) for number in range(len(found) or self.exists())]
-        if strays := [part for part in found if not part.name.isdecimal()]:
-            raise DamagedError(f"fcdb did not write {strays[0]}. Move it elsewhere.")
-        if missing := [part for part in parts if part not in found]:
-            raise DamagedError(f"{missing[0]} is missing. Restore it from a copy.")
+        if missing := [part for part in parts if part.name not in found]:
+            last = f", or move {max(found)} elsewhere if it is a copy" if found else ""
+            raise DamagedError(f"{missing[0]} is missing. Restore it from a copy{last}.")
+        first_with: dict[str, Path] = {}
+        for part in parts if len(parts) > 1 else ():
+            if (first := first_with.setdefault(_plan_digest(part), part)) != part:
+                raise DamagedError(f"{part} is a copy of {first.name}. Move it elsewhere.")
         return parts
 
     def _plan_part(self, number: int) -> Path:
@@ -120,13 +146,28 @@ class ExperimentFolder:
         return [Partition.from_row(row) for table in tables for row in table.to_pylist()]
 
     def committed(self) -> list[int]:
-        names = (file.stem for file in (self.path / "commits").glob("*.json"))
-        return sorted(int(name) for name in names if name.isdecimal())
+        return sorted(self._commit_digests())
+
+    def _commit_digests(self) -> dict[int, str | None]:
+        """Return a digest of each committed partition's shards, or None if its commit is faulty."""
+        digests: dict[int, str | None] = {}
+        commits = self.path / "commits"
+        for name in filter(_COMMIT.fullmatch, names_in(commits)):
+            number = int(name.removesuffix(".json"))
+            try:
+                recorded, shards = _read_commit(commits / name)
+            except (OSError, ValueError, LookupError, TypeError):
+                recorded, shards = number, None  # Reading the partition says what is wrong.
+            if recorded == number:  # Otherwise it is a copy of another partition's commit.
+                digests[number] = shards
+        return digests
 
     def data_version(self) -> str:
-        """Changes whenever the committed data does, which makes older results stale."""
-        contents = [self.manifest.settings.revision, self.manifest.lens, self.committed()]
-        return hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16]
+        """Return a digest of the committed queries and shards. Results of another are stale."""
+        commits = self._commit_digests()
+        stored = (p for p in self.plan_parts() if not commits.keys().isdisjoint(_numbers_in(p)))
+        identity = [self.manifest.created, self.manifest.settings.revision, self.manifest.lens]
+        return digest([identity, list(map(_plan_digest, stored)), commits])
 
     def queries(self, columns: list[str] | None = None) -> pd.DataFrame:
         """Every planned query, committed or not, in the order in which they were given."""
@@ -146,22 +187,40 @@ class ExperimentFolder:
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Be the experiment's only writer. The system frees the lock if this process dies."""
-        lock = FileLock(self.root / ".locks" / self.name, blocking=False)
-        try:
-            lock.acquire()
-        except Timeout as error:
-            raise StoreError(
-                f"Another process is writing to experiment {self.name!r}. "
-                "Wait for it to finish, or stop it."
-            ) from error
-        try:
-            own = (self.path / "plan", self.path / "commits", *self.path.glob("results/*"))
-            for folder in (self.root, self.root / LENSES, *own):
-                remove_abandoned_drafts(folder)
-            shutil.rmtree(self.staging, ignore_errors=True)
+        with ExitStack() as held:
+            try:
+                for file in self._lock_files():
+                    held.enter_context(locked(file))
+            except BlockingIOError as error:
+                raise StoreError(
+                    f"Another process is writing to experiment {self.name!r}. "
+                    "Wait for it to finish, or stop it."
+                ) from error
+            self._clear_unfinished_work()
             yield
-        finally:
-            lock.release()
+
+    def _lock_files(self) -> Iterator[Path]:
+        yield named_lock(self.root, self.name)
+        if not is_experiment(self.path):
+            return
+        # Links can give an experiment other names, in any database, so it has a lock of its own.
+        real = self.path.resolve()
+        yield real / ".lock"
+        # The ingest that made the folder has only the lock of its name.
+        if self.path.is_symlink() and (creator := real.parent / LOCKS / real.name).exists():
+            yield creator
+
+    def _clear_unfinished_work(self) -> None:
+        folders = [self.root, self.root / LENSES]
+        if is_experiment(self.path):
+            folders += [self.path / "plan", self.path / "commits"]
+            if not (self.path / "results").is_symlink():
+                folders += self.path.glob("results/*")
+            if self.staging.is_symlink():
+                self.staging.unlink()
+            shutil.rmtree(self.staging, ignore_errors=True)
+        for folder in folders:
+            remove_abandoned_drafts(folder)
 
     @contextmanager
     def creating(self, manifest: Manifest) -> Iterator[Path]:
@@ -177,11 +236,47 @@ class ExperimentFolder:
     @contextmanager
     def appending(self) -> Iterator[Path]:
         """Yield a folder for a further plan part."""
-        with published(self._plan_part(len(self.plan_parts()))) as draft:
+        part = self._plan_part(len(self.plan_parts()))
+        for path in (part, self.commit_file(0), self.path / "activations.zarr" / "zarr.json"):
+            require_inside(path, self.path)
+        with published(part) as draft:
             draft.mkdir()
             yield draft
 
     def commit(self, partition: Partition, record: dict[str, Any]) -> None:
         """Make a partition visible. Its shards must be on disk already."""
-        with published(self.commit_file(partition.number)) as draft:
+        require_inside(file := self.commit_file(partition.number), self.path)
+        with published(file) as draft:
             draft.write_text(json.dumps({"partition": partition.number} | record) + "\n")
+
+
+def digest(value: object) -> str:
+    """Return a short digest of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+@cached_by_file(2**16)
+def _read_commit(file: Path) -> tuple[int, str]:
+    record = json.loads(file.read_bytes())
+    return record["partition"], digest([record["files"], record.get("fingerprints")])
+
+
+def _plan_digest(part: Path) -> str:
+    with reading(file := part / "queries.parquet"):
+        return _file_digest(file)
+
+
+@cached_by_file(2**12)
+def _file_digest(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _numbers_in(part: Path) -> list[int]:
+    with reading(file := part / "partitions.parquet"):
+        return _partition_numbers(file)
+
+
+@cached_by_file(2**12)
+def _partition_numbers(file: Path) -> list[int]:
+    return [row["partition"] for row in read_table(file).to_pylist()]

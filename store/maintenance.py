@@ -1,9 +1,10 @@
-"""Checking every stored byte, marking what is damaged, and removing experiments."""
+"""Checking every stored byte, setting aside what is damaged, and removing experiments."""
 
 import shutil
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,12 +13,14 @@ import numpy as np
 
 from fcdb.errors import DamagedError, StoreError
 from fcdb.store.arrays import Activations
-from fcdb.store.files import reading
-from fcdb.store.folder import ExperimentFolder
+from fcdb.store.files import linked_folder, reading, require_inside, set_aside
+from fcdb.store.folder import PLAN_FILES, ExperimentFolder, experiment_names, is_experiment
 from fcdb.store.layout import VARIABLES, Extent, Partition
 from fcdb.store.lens import read_lens
-from fcdb.store.results import require_no_strays, result_files, result_tables
-from fcdb.store.tables import read_every_row
+from fcdb.store.report_files import delete_report_of, mentions
+from fcdb.store.result_files import provenance_of, result_file, result_files, result_tables
+from fcdb.store.strays import stray_files
+from fcdb.store.tables import read_every_row, read_table
 from fcdb.terminal import Reporter
 
 
@@ -26,11 +29,13 @@ class Damage:
     experiment: str
     message: str
     repaired: bool
-    """Whether it has been marked, so that the command which made it will make it again."""
+    """Whether it is out of the way, so that the command which made it will make it again."""
+    kept_as: Path | None = None
+    """Where the repair has put the file or folder that it took out of use."""
 
 
-# A check, and how to mark its subject as not yet computed, if that can be done.
-_Check = tuple[Callable[[], object], Callable[[], object] | None]
+# A check, and what to set aside if it finds damage. Without that, nothing repairs it.
+_Check = tuple[Callable[[], object], Path | None]
 
 
 def verify(folder: ExperimentFolder, *, repair: bool, reporter: Reporter) -> list[Damage]:
@@ -38,40 +43,49 @@ def verify(folder: ExperimentFolder, *, repair: bool, reporter: Reporter) -> lis
     with folder.lock() if repair else nullcontext():
         try:
             checks = list(_checks(folder))
+            strays = list(stray_files(folder))
         except StoreError as fault:
             return [Damage(folder.name, str(fault), repaired=False)]
         with reporter.progress(f"Verifying {folder.name}", len(checks)) as advance:
-            for check, mark in checks:
+            for check, subject in checks:
                 try:
                     check()
                 except StoreError as fault:
-                    if repair and mark:
-                        mark()
-                    found.append(Damage(folder.name, str(fault), repair and mark is not None))
+                    if repair and subject and isinstance(fault, DamagedError):
+                        found.append(_repair(folder, subject, fault))
+                    else:
+                        found.append(Damage(folder.name, str(fault), repaired=False))
                 advance(1)
-    return found
+    messages = (f"fcdb did not write {path}, and ignores it. Move it elsewhere." for path in strays)
+    return found + [Damage(folder.name, message, repaired=False) for message in messages]
+
+
+def _repair(folder: ExperimentFolder, subject: Path, fault: DamagedError) -> Damage:
+    try:
+        require_inside(subject, folder.root if subject == folder.lens_folder else folder.path)
+    except StoreError as refusal:
+        return Damage(folder.name, f"{fault} {refusal}", repaired=False)
+    kept_as = set_aside(subject) if subject.exists() else None
+    return Damage(folder.name, str(fault), repaired=True, kept_as=kept_as)
 
 
 def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
     """Raises if the manifest, plan or array metadata is damaged, which nothing repairs."""
     activations = folder.activations()
-    for file in (file for part in folder.plan_parts() for file in part.glob("[!.]*.parquet")):
+    for file in (part / name for part in folder.plan_parts() for name in PLAN_FILES):
         _read_table(file)
     planned = {partition.number: partition for partition in folder.partitions()}
     folder.queries(["query_id"]), folder.runs([])
     if not planned.keys() >= set(committed := folder.committed()):
         raise DamagedError(f"{folder.path / 'plan'} lacks a part. Restore it from a copy.")
     activations.check_metadata(planned[committed[-1]].stop if committed else Extent())
-    yield partial(read_lens, folder.lens_folder), partial(_discard, folder.lens_folder)
+    yield partial(read_lens, folder.lens_folder), folder.lens_folder
     for number in committed:
-        yield (
-            partial(_read_partition, activations, planned[number]),
-            folder.commit_file(number).unlink,
-        )
+        yield partial(_read_partition, activations, planned[number]), folder.commit_file(number)
     for table in result_tables(folder):
-        yield partial(require_no_strays, folder, table), None
-        for file in result_files(folder, table):
-            yield partial(_read_table, file), file.unlink
+        yield partial(result_files, folder, table), None
+        with suppress(StoreError):  # The check above reports a folder that cannot be listed.
+            yield from ((partial(_read_table, file), file) for file in result_files(folder, table))
 
 
 def _read_table(file: Path) -> None:
@@ -89,14 +103,47 @@ def _read_partition(activations: Activations, partition: Partition) -> None:
 
 
 def remove_experiment(folder: ExperimentFolder) -> None:
+    """Delete an experiment, with what the report and the other experiments hold of it."""
+    if not is_experiment(folder.path):
+        raise StoreError(f"{folder.path} is not an experiment, so fcdb leaves it alone.")
     with folder.lock():
+        # These first, since after a crash the command can be run again only while it is there.
+        delete_report_of(folder.root, folder.name)
+        for name in experiment_names(folder.root):
+            if name != folder.name and not (folder.root / name).is_symlink():
+                try:
+                    _delete_transfers(folder, ExperimentFolder(folder.root, name))
+                except (StoreError, OSError) as obstacle:
+                    warnings.warn(
+                        f"Any cross_transfer rows that {name!r} has from {folder.name!r} stay, "
+                        f"and are stale. {obstacle}",
+                        stacklevel=3,
+                    )
         _discard(folder.path)
+
+
+def _delete_transfers(trained: ExperimentFolder, tested: ExperimentFolder) -> None:
+    """Delete the results of testing `trained`'s probes, under any name that it has had."""
+    version = None
+    with suppress(StoreError):
+        version = trained.data_version()
+    for file in result_files(tested, "cross_transfer"):
+        record = provenance_of(file)
+        is_renamed = record is not None and record.parameters["trained_on"][1] == version
+        if file.stem != trained.name and (not is_renamed or is_experiment(tested.root / file.stem)):
+            continue
+        with tested.lock():
+            require_inside(file, tested.path)
+            findings = result_file(tested, "findings")
+            is_own = provenance_of(findings) and not linked_folder(findings, tested.path)
+            if is_own and mentions(str(read_table(findings).to_pylist()), file.stem):
+                findings.unlink()
+            file.unlink()
 
 
 def _discard(path: Path) -> None:
     """Take a folder out of sight in one step, then delete it. Of a link, only the link goes."""
-    if path.exists():
-        workshop = path.parent / f".draft-{uuid.uuid4().hex}"
-        workshop.mkdir()
-        path.rename(workshop / "unpublished")
-        shutil.rmtree(workshop, ignore_errors=True)
+    workshop = path.parent / f".draft-{uuid.uuid4().hex}"
+    workshop.mkdir()
+    path.rename(workshop / "unpublished")
+    shutil.rmtree(workshop, ignore_errors=True)

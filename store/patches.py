@@ -5,14 +5,10 @@ from collections.abc import Collection
 
 import pandas as pd
 
+from fcdb.store.files import require_inside
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import (
-    USES_PROBES,
-    Provenance,
-    outdated_patch_files,
-    result_files,
-    writing_result,
-)
+from fcdb.store.result_files import USES_PROBES, Provenance, result_files
+from fcdb.store.results import outdated_patch_files, writing_result
 from fcdb.store.tables import PATCHING, read_table
 
 _TABLE = "patching"
@@ -21,8 +17,9 @@ Key = tuple[str, str, str, bool, str]
 
 
 def add_patches(folder: ExperimentFolder, rows: pd.DataFrame) -> None:
-    name = str(time.time_ns()) + USES_PROBES * bool((rows["sweep"] == "direction").any())
-    provenance = Provenance(folder.data_version(), {})
+    suffix = USES_PROBES if (rows["sweep"] == "direction").any() else ""
+    name = f"{time.time_ns():019d}{suffix}"
+    provenance = Provenance(folder.data_version(), {"batch": name})
     with writing_result(folder, _TABLE, PATCHING, provenance, name) as append:
         append(rows)
 
@@ -39,6 +36,7 @@ def drop_outdated(folder: ExperimentFolder, due: Collection[Key]) -> None:
         rows = read_table(file).to_pandas()
         kept = rows[~pd.MultiIndex.from_frame(rows[_KEY]).isin(due)]
         if kept.empty:
+            require_inside(file, folder.path)
             file.unlink()
         elif len(kept) < len(rows):
             with writing_result(folder, _TABLE, PATCHING, provenance, file.stem) as append:

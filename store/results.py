@@ -1,94 +1,156 @@
-"""Result tables. An analysis is one Parquet file that carries the record of how it was made."""
+"""Reading and writing result tables, and telling whether they still describe the stored data."""
 
-import hashlib
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from fcdb.errors import DamagedError, NotFoundError
-from fcdb.store.files import published
-from fcdb.store.folder import ExperimentFolder, is_valid_name
+from fcdb.errors import FcdbError, NotFoundError
+from fcdb.store.files import published, reading, require_inside, set_aside
+from fcdb.store.folder import ExperimentFolder, digest
+from fcdb.store.query_coverage import coverage, has_unfinished_sweep
+from fcdb.store.result_files import (
+    PROVENANCE,
+    SAVED_AT,
+    USES_PROBES,
+    Provenance,
+    provenance_of,
+    read_provenance,
+    result_file,
+    result_files,
+    result_tables,
+    saved_metadata,
+)
 from fcdb.store.tables import PATCH_SUMMARIES, read_table, table_writer
 
-# How the name of a file in `patching` ends if its rows depend on the stored probes.
-USES_PROBES = "-direction"
+__all__ = [
+    "METHOD_VERSION",
+    "Provenance",
+    "coverage",
+    "input_version",
+    "is_stale",
+    "outdated_patch_files",
+    "read_provenance",
+    "read_result",
+    "result_state",
+    "result_tables",
+    "stated_coverage",
+    "writing_result",
+]
 
-
-@dataclass(frozen=True)
-class Provenance:
-    data_version: str
-    parameters: dict[str, Any]
-    notes: list[str] = field(default_factory=list, compare=False)
-    """What did not apply, or went wrong."""
-
-
-def result_file(folder: ExperimentFolder, table: str, name: str = "all") -> Path:
-    return folder.path / "results" / table / f"{name}.parquet"
-
-
-def result_files(folder: ExperimentFolder, table: str) -> list[Path]:
-    files = result_file(folder, table).parent.glob("*.parquet")
-    return sorted(file for file in files if is_valid_name(file.stem))
-
-
-def require_no_strays(folder: ExperimentFolder, table: str) -> None:
-    """SQL would count the rows of a copy such as `all (1).parquet` twice."""
-    for file in result_file(folder, table).parent.glob("[!.]*.parquet"):
-        if not is_valid_name(file.stem):
-            raise DamagedError(f"fcdb did not write {file}. Move it elsewhere.")
+# Raise it when a definition changes, so that older results are computed again.
+METHOD_VERSION = 2
+_PATCH_TABLES = ("patching", *PATCH_SUMMARIES)
 
 
 def input_version(folder: ExperimentFolder, table: str) -> str:
-    """Changes whenever the data that `table` is computed from does."""
-    if table not in PATCH_SUMMARIES:
+    """Return a digest that changes whenever the data that `table` is computed from does."""
+    if table in PATCH_SUMMARIES:
+        return digest(_names_and_sizes(result_files(folder, "patching")))
+    if table != "findings":
         return folder.data_version()
-    names = [file.name for file in result_files(folder, "patching")]
-    return hashlib.sha256(repr(names).encode()).hexdigest()[:16]
+    transfers = [
+        (file.name, repr(provenance_of(file))) for file in result_files(folder, "cross_transfer")
+    ]
+    patches = _names_and_sizes(result_files(folder, "patching"))
+    return digest([folder.data_version(), patches, transfers])
 
 
-def result_tables(folder: ExperimentFolder) -> list[str]:
-    tables = {file.parent.name for file in folder.path.glob("results/*/[!.]*.parquet")}
-    return sorted(name for name in tables if name.isidentifier())
+def _names_and_sizes(files: list[Path]) -> list[tuple[str, int]]:
+    described = []
+    for file in files:
+        with reading(file):
+            described.append((file.name, file.stat().st_size))
+    return described
 
 
-def read_provenance(folder: ExperimentFolder, table: str, name: str = "all") -> Provenance | None:
-    """How a table was made, or None if there is no readable one."""
+def result_state(folder: ExperimentFolder, table: str) -> Literal["current", "stale", "partial"]:
+    """Return whether a table is right, is due to be made again, or lacks queries added since."""
     try:
-        metadata = pq.read_metadata(result_file(folder, table, name)).metadata
-        return Provenance(**json.loads(metadata[b"fcdb"]))
-    except (OSError, ValueError, KeyError, TypeError):
+        if is_stale(folder, table):
+            return "stale"
+        return "partial" if _lacks_later_queries(folder, table) else "current"
+    except FcdbError:  # It, or what it was computed from, cannot be read.
+        return "stale"
+
+
+def stated_coverage(folder: ExperimentFolder, table: str) -> tuple[int, int] | None:
+    """Return the coverage of a table whose queries the user chose: patches, or a saved table."""
+    try:
+        if table in _PATCH_TABLES:
+            return coverage(folder, "patching")
+        return coverage(folder, table) if _is_saved(folder, table) else None
+    except FcdbError:
         return None
 
 
 def is_stale(folder: ExperimentFolder, table: str) -> bool:
-    """Whether the experiment, or one that trained its probes, has grown since."""
-    if table in ("patching", *PATCH_SUMMARIES) and outdated_patch_files(folder):
+    """Return whether a table was computed from other data than is stored, or by another method."""
+    if table in _PATCH_TABLES and outdated_patch_files(folder):
         return True
-    for file in result_files(folder, table) if table != "patching" else ():
-        if (record := read_provenance(folder, table, file.stem)) is None:
-            continue
-        if record.data_version != input_version(folder, table):
+    if table == "patching":
+        return False
+    if _is_saved(folder, table):
+        return _was_saved_earlier(folder, table) and coverage(folder, table) is None
+    if table == "findings":
+        inputs = (t for t in result_tables(folder) if t != table and not _is_saved(folder, t))
+        if any(is_stale(folder, name) for name in inputs):
             return True
-        if name_and_version := record.parameters.get("trained_on"):
-            trained = ExperimentFolder(folder.root, name_and_version[0])
-            if trained.exists() and trained.data_version() != name_and_version[1]:
-                return True
+    records = filter(None, map(provenance_of, result_files(folder, table)))
+    return not all(_is_current(folder, table, record) for record in records)
+
+
+def _is_current(folder: ExperimentFolder, table: str, record: Provenance) -> bool:
+    try:
+        if trained_on := record.parameters.get("trained_on"):
+            name, version = trained_on
+            if ExperimentFolder(folder.root, name).data_version() != version:
+                return False
+        return record.data_version == input_version(folder, table)
+    except FcdbError:  # What it was computed from has gone, or cannot be read.
+        return False
+
+
+def _lacks_later_queries(folder: ExperimentFolder, table: str) -> bool:
+    if table in _PATCH_TABLES:
+        earlier = list(_of_earlier_data(folder, result_files(folder, "patching")))
+        return bool(earlier) and has_unfinished_sweep(folder, earlier)
+    if _is_saved(folder, table) and _was_saved_earlier(folder, table):
+        counts = coverage(folder, table)
+        return counts is not None and counts[0] < counts[1]
     return False
 
 
+def _is_saved(folder: ExperimentFolder, table: str) -> bool:
+    return saved_metadata(result_file(folder, table)) is not None
+
+
+def _was_saved_earlier(folder: ExperimentFolder, table: str) -> bool:
+    if version := (saved_metadata(result_file(folder, table)) or {}).get(SAVED_AT):
+        return version.decode() != folder.data_version()
+    return len(folder.plan_parts()) > 1  # With no record, any growth may have come after it.
+
+
 def outdated_patch_files(folder: ExperimentFolder) -> dict[Path, Provenance]:
-    """Those that used probes which have been fitted again since, or are due to be."""
+    """Return those that used probes which have been fitted again since, or are due to be."""
     files = [f for f in result_files(folder, "patching") if f.stem.endswith(USES_PROBES)]
-    version = folder.data_version() if files else None
-    records = {file: read_provenance(folder, "patching", file.stem) for file in files}
-    return {file: r for file, r in records.items() if r and r.data_version != version}
+    return _of_earlier_data(folder, files) if files else {}
+
+
+def _of_earlier_data(folder: ExperimentFolder, files: list[Path]) -> dict[Path, Provenance]:
+    # Stored patches may record a digest of the partitions' numbers alone. That cannot tell two
+    # experiments apart, but it does tell whether this one has grown.
+    manifest = folder.manifest
+    of_numbers = digest([manifest.settings.revision, manifest.lens, folder.committed()])
+    current = (folder.data_version(), of_numbers)
+    records = {file: provenance_of(file) for file in files}
+    return {file: r for file, r in records.items() if r and r.data_version not in current}
 
 
 def read_result(
@@ -96,7 +158,8 @@ def read_result(
 ) -> pd.DataFrame:
     filters = [(column, "=", value) for column, value in equal_to.items()] or None
     if not (files := result_files(folder, table)):
-        raise NotFoundError(f"Experiment {folder.name!r} has no {table}. Run `fcdb analyze`.")
+        command = {"patching": "patch", "cross_transfer": "transfer"}.get(table, "analyze")
+        raise NotFoundError(f"Experiment {folder.name!r} has no {table}. Run `fcdb {command}`.")
     parts = (read_table(file, columns=columns, filters=filters) for file in files)
     return pa.concat_tables(parts).to_pandas()
 
@@ -113,10 +176,8 @@ def writing_result(
 
     NaN and absent columns become NULL. Notes may be added to `provenance` until then.
     """
-    with (
-        published(result_file(folder, table, name)) as draft,
-        table_writer(draft, schema) as writer,
-    ):
+    require_inside(file := result_file(folder, table, name), folder.path)
+    with published(file) as draft, table_writer(draft, schema) as writer:
 
         def append(frame: pd.DataFrame) -> None:
             if len(frame):
@@ -127,4 +188,9 @@ def writing_result(
                 )
 
         yield append
-        writer.add_key_value_metadata({"fcdb": json.dumps(asdict(provenance))})
+        writer.add_key_value_metadata({PROVENANCE: json.dumps(asdict(provenance))})
+        if saved_metadata(file) is not None:  # The user had the name before fcdb did.
+            warnings.warn(
+                f"fcdb has a table {table!r} of its own. Yours is kept as {set_aside(file)}.",
+                stacklevel=1,
+            )

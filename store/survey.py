@@ -2,16 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 
-import pyarrow.parquet as pq
-
 from fcdb.errors import FcdbError
-from fcdb.store.files import reading
+from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder, experiment_folders
-from fcdb.store.results import require_no_strays, result_files, result_tables
-from fcdb.store.tables import read_every_row
+from fcdb.store.result_files import result_files, result_tables
+from fcdb.store.tables import read_every_row, read_footer
 
 # Each file of a plan part, and the views that read it.
 _PLAN_FILES = {
@@ -19,13 +16,14 @@ _PLAN_FILES = {
     "runs.parquet": {"runs", "tokens"},
     "partitions.parquet": set(),
 }
-_RECOMPUTE = "Delete it, and run `fcdb analyze` or `fcdb patch` to compute it again."
 
 
 @dataclass
 class Survey:
-    tables: dict[ExperimentFolder, list[str]] = field(default_factory=dict)
-    """Each readable experiment, with its readable result tables."""
+    tables: dict[ExperimentFolder, dict[str, list[Path]]] = field(default_factory=dict)
+    """Each readable experiment, with the files of its readable result tables."""
+    plan_parts: list[Path] = field(default_factory=list)
+    committed: dict[str, list[int]] = field(default_factory=dict)
     faults: list[FcdbError] = field(default_factory=list)
 
 
@@ -33,36 +31,36 @@ def survey(root: Path, experiment: str | None = None, in_use: Collection[str] = 
     """DuckDB ignores Parquet's checksums, so the files of the views `in_use` are read through."""
     found = Survey()
     for path in experiment_folders(root):
-        if experiment not in (None, path.name):
-            continue
-        try:
-            folder = ExperimentFolder(root, path.name)
-            _ = folder.manifest
-            parts = folder.plan_parts()
-            for name, views in _PLAN_FILES.items():
-                files = [part / name for part in parts]
-                _require_readable(files, whole=not views.isdisjoint(in_use))
-        except FcdbError as fault:
-            found.faults.append(fault)
-            continue
-        found.tables[folder] = []
-        for table in result_tables(folder):
+        if experiment in (None, path.name):
             try:
-                require_no_strays(folder, table)
-                _require_readable(result_files(folder, table), table in in_use, remedy=_RECOMPUTE)
-                found.tables[folder].append(table)
+                _add_experiment(found, ExperimentFolder(root, path.name), in_use)
             except FcdbError as fault:
                 found.faults.append(fault)
     return found
 
 
-def _require_readable(files: list[Path], whole: bool, **advice: str) -> None:
+def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[str]) -> None:
+    _ = folder.manifest
+    parts = folder.plan_parts()
+    for name, views in _PLAN_FILES.items():
+        _require_readable([part / name for part in parts], whole=not views.isdisjoint(in_use))
+    found.committed[folder.name] = folder.committed()
+    found.plan_parts += parts
+    found.tables[folder] = {}
+    for table in result_tables(folder):
+        try:
+            _require_readable(files := result_files(folder, table), whole=table in in_use)
+            found.tables[folder][table] = files
+        except FcdbError as fault:
+            found.faults.append(fault)
+
+
+_read_every_row_once = cached_by_file(2**16)(read_every_row)
+
+
+def _require_readable(files: list[Path], whole: bool) -> None:
     for file in files:
-        with reading(file, **advice):
-            status = file.stat()
-            _check(file, whole, status.st_size, status.st_mtime_ns)
-
-
-@lru_cache(maxsize=2**16)
-def _check(file: Path, whole: bool, *version: int) -> None:
-    (read_every_row if whole else pq.read_metadata)(file)
+        with reading(file):
+            read_footer(file)
+            if whole:
+                _read_every_row_once(file)

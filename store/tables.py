@@ -1,12 +1,12 @@
 """The Parquet tables that several stages share, and how any table is read and written."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fcdb.store.files import reading
+from fcdb.store.files import cached_by_file, reading
 
 _TYPES = {
     "text": pa.string(),
@@ -60,6 +60,19 @@ def table_writer(file: Path, schema: pa.Schema) -> pq.ParquetWriter:
 def write_table(file: Path, table: pa.Table) -> None:
     with table_writer(file, table.schema) as writer:
         writer.write_table(table)
+
+
+class Footer(NamedTuple):
+    columns: dict[str, pa.DataType]
+    metadata: dict[bytes, bytes]
+
+
+@cached_by_file(2**16)
+def read_footer(file: Path) -> Footer:
+    footer = pq.read_metadata(file)
+    columns = {field.name: field.type for field in footer.schema.to_arrow_schema()}
+    ours = {key: text for key, text in (footer.metadata or {}).items() if key.startswith(b"fcdb")}
+    return Footer(columns, ours)
 
 
 def read_every_row(file: Path) -> None:

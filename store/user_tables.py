@@ -1,6 +1,5 @@
 """Saving a user's own result as a table, so that SQL can join it."""
 
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -10,9 +9,9 @@ import xarray as xr
 
 from fcdb.errors import UsageError
 from fcdb.store.catalog import refresh_catalog
-from fcdb.store.files import published
+from fcdb.store.files import published, require_inside
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import result_file, result_tables
+from fcdb.store.result_files import SAVED_AT, TABLE_NAME, result_file, result_tables
 from fcdb.store.tables import write_table
 
 MAX_ROWS = 10**8
@@ -22,7 +21,7 @@ _PLAN_TABLES = ("experiments", "queries", "runs", "tokens", "patching")
 def save_table(
     folder: ExperimentFolder, name: str, data: Any, reserved: Collection[str], replace: bool
 ) -> None:
-    if not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name) or name in (*_PLAN_TABLES, *reserved):
+    if not TABLE_NAME.fullmatch(name) or name in (*_PLAN_TABLES, *reserved):
         raise UsageError(
             f"{name!r} cannot name a table. Use lower-case letters, digits and underscores, "
             "and not the name of one of fcdb's own."
@@ -45,8 +44,9 @@ def save_table(
         if name in result_tables(folder) and not replace:
             raise UsageError(f"Table {name!r} exists. Pass replace=True, or choose another name.")
         table = pa.Table.from_pandas(rows, schema, preserve_index=False)
-        with published(result_file(folder, name)) as draft:
-            write_table(draft, table.replace_schema_metadata())
+        require_inside(file := result_file(folder, name), folder.path)
+        with published(file) as draft:
+            write_table(draft, table.replace_schema_metadata({SAVED_AT: folder.data_version()}))
     refresh_catalog(folder.root)
 
 

@@ -1,11 +1,18 @@
 """The SQL views over a database's files."""
 
-import glob
-from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from fcdb.store.folder import ExperimentFolder
+import duckdb
+
+from fcdb.store.column_types import Change, reconcile, unused_name
+from fcdb.store.result_files import BATCH_FILE
+from fcdb.store.survey import Survey
 from fcdb.store.tables import OK, TOKEN_LISTS
 
+NO_DOWNLOADS: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False
+}
 _MANIFEST_COLUMNS = """{
     model: 'VARCHAR', lens: 'VARCHAR', created: 'VARCHAR', format_version: 'INTEGER',
     settings: 'STRUCT(revision VARCHAR, dtype VARCHAR, bos BOOLEAN, template VARCHAR,
@@ -13,70 +20,148 @@ _MANIFEST_COLUMNS = """{
                       kind VARCHAR, attention VARCHAR)',
     shape: 'STRUCT(n_layers INTEGER, n_units INTEGER, n_heads INTEGER, n_vocab INTEGER)'
 }"""
+_DIGIT = "[0-9]"
+_EXPERIMENT = "[0-9A-Za-z_]*"
+# For the tables that have several files: a pattern for them, and a condition that no copy meets.
+_MANY_FILES = {
+    "patching": (f"{_DIGIT * 19}*", f"regexp_full_match(FILE_NAME, '{BATCH_FILE.pattern}')"),
+    "cross_transfer": ("[!.]*", "FILE_NAME = train_experiment || '.parquet'"),
+}
 
 
-def define_views(
-    computed: dict[ExperimentFolder, list[str]], *, open_ended: bool = False
-) -> dict[str, str]:
-    """Each view's SELECT, over committed data only.
+def create_views(connection: duckdb.DuckDBPyConnection, selects: dict[str, str]) -> None:
+    for name, select in selects.items():
+        connection.execute(f'CREATE OR REPLACE VIEW "{name}" AS {select}')
 
-    `computed` gives the experiments to cover, each with its result tables. If `open_ended`, the
-    views cover experiments that are added later too.
-    """
-    folders = list(computed)
 
-    def patterns(tail: str, among: Sequence[ExperimentFolder] = folders) -> str:
-        names = ["*"] if open_ended else [folder.name for folder in among]
-        paths = (f"{glob.escape(str(folders[0].root))}/{name}/{tail}" for name in names)
-        return "[" + ", ".join("'" + path.replace("'", "''") + "'" for path in paths) + "]"
+def sql_text(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
-    def parquet(tail: str, among: Sequence[ExperimentFolder] = folders) -> str:
+
+def _sql_name(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+@dataclass
+class Views:
+    """Each view's SELECT, over committed data only."""
+
+    found: Survey
+    root: Path
+    root_sql: str
+    """A SQL expression for the database's folder, with a slash at its end."""
+    open_ended: bool = False
+    """Whether to cover files that are committed later too, wherever a pattern can do so safely."""
+    guard: str = "true"
+    """A SQL condition that is checked whenever a file is read."""
+    split_columns: dict[str, list[str]] = field(default_factory=dict, init=False)
+    """Each column that has a part for each of its types, with the names of those parts."""
+
+    def selects(self) -> dict[str, str]:
+        commits = self._commits()
+        queries = f"""
+            {self._plan("queries.parquet")} AS planned
+            LEFT JOIN (SELECT *, true AS _stored FROM {commits}) USING (experiment, partition)"""
+        runs = f"{self._plan('runs.parquet')} SEMI JOIN {commits} USING (experiment, partition)"
+        unnested = ", ".join(f"unnest({lists}) AS {name}" for lists, name in TOKEN_LISTS.items())
+        manifests = [folder.path / "manifest.json" for folder in self.found.tables]
+        views = {
+            "experiments": f"""
+                SELECT experiment, model, settings.revision, settings.dtype, shape.n_layers,
+                       n_queries,
+                       if(n_stored + n_skipped = n_queries, 'complete', 'partial') AS status,
+                       n_stored, n_skipped, shape.n_units, shape.n_heads, shape.n_vocab,
+                       settings.bos, settings.template, settings."join" AS joiner, settings.control,
+                       settings.seed, settings.kind, settings.attention,
+                       lens, created, format_version
+                FROM (
+                    SELECT parse_path(filename)[-2] AS experiment, *
+                    FROM read_json({self._paths(manifests, "manifest.json")},
+                                   columns = {_MANIFEST_COLUMNS},
+                                   filename = true, hive_partitioning = false)
+                ) JOIN (
+                    SELECT experiment, count(*) AS n_queries, count(_stored) AS n_stored,
+                           count(*) FILTER (status <> '{OK}') AS n_skipped
+                    FROM {queries} GROUP BY experiment
+                ) USING (experiment)
+                ORDER BY experiment""",
+            "queries": f"""
+                SELECT planned.* FROM {queries} WHERE _stored OR status <> '{OK}'
+                ORDER BY experiment, ordinal""",
+            "runs": f"SELECT * EXCLUDE ({', '.join(TOKEN_LISTS)}) FROM {runs}",
+            "tokens": f"""
+                SELECT experiment, query_id, run, unnest(range(n_tokens)) AS position, {unnested}
+                FROM {runs}""",
+        }
+        for table in sorted(set().union(*self.found.tables.values()) - set(views)):
+            files = [file for of in self.found.tables.values() for file in of.get(table, ())]
+            stem, condition = _MANY_FILES.get(table, ("all", "true"))
+            source = self._parquet(files, f"results/{table}/{stem}.parquet", condition)
+            views[table] = f"SELECT * FROM {source}"
+        return views
+
+    def _commits(self) -> str:
+        pattern = f"commits/{_DIGIT * 6}.json"
+        numbers = self.found.committed
+        if self.open_ended:
+            files = [f.commit_file(n) for f in self.found.tables for n in numbers[f.name]]
+            if self._matches_exactly(pattern, files):
+                return f"""(
+                    SELECT parse_path(file)[-3] AS experiment,
+                           parse_filename(file, true)::BIGINT AS partition
+                    FROM glob({self._paths(files, pattern)})
+                )"""
+        selects = (
+            f"SELECT {sql_text(name)} AS experiment, unnest({listed}::BIGINT[]) AS partition"
+            for name, listed in numbers.items()
+        )
+        return f"({' UNION ALL '.join(selects)})"
+
+    def _plan(self, name: str) -> str:
+        files = [part / name for part in self.found.plan_parts]
+        return self._parquet(files, f"plan/{_DIGIT * 4}/{name}")
+
+    def _parquet(self, files: list[Path], pattern: str, condition: str = "true") -> str:
+        columns = reconcile(files)
+        self.split_columns |= columns.split
+        file = unused_name("_file", columns.names)
         # An experiment is named by its folder, so that the folder can be renamed or copied.
-        return f"""(
-            SELECT parse_path(_file)[-4] AS experiment, * EXCLUDE (_file)
-            FROM read_parquet({patterns(tail, among)},
-                              filename = '_file', union_by_name = true, hive_partitioning = false)
-        )"""
+        selects = (
+            f"""
+            SELECT parse_path({file})[-4] AS experiment, * EXCLUDE ({file}) {_applying(changes)}
+            FROM read_parquet({self._paths(group, pattern)}, filename = '{file}',
+                              union_by_name = true, hive_partitioning = false)
+            WHERE {condition.replace("FILE_NAME", f"parse_filename({file})")} AND {self.guard}"""
+            for changes, group in columns.groups.items()
+        )
+        return f"({' UNION ALL BY NAME '.join(selects)})"
 
-    commits = f"""(
-        SELECT parse_path(file)[-3] AS experiment,
-               try_cast(parse_filename(file, true) AS BIGINT) AS partition
-        FROM glob({patterns("commits/[0-9]*.json")})
-    )"""
-    queries = f"""
-        {parquet("plan/[0-9]*/queries.parquet")} AS planned
-        LEFT JOIN (SELECT *, true AS _stored FROM {commits}) USING (experiment, partition)"""
-    runs = (
-        f"{parquet('plan/[0-9]*/runs.parquet')} SEMI JOIN {commits} USING (experiment, partition)"
-    )
-    unnested = ", ".join(f"unnest({lists}) AS {column}" for lists, column in TOKEN_LISTS.items())
-    views = {
-        "experiments": f"""
-            SELECT experiment, model, settings.revision, settings.dtype, shape.n_layers, n_queries,
-                   if(n_stored + n_skipped = n_queries, 'complete', 'partial') AS status,
-                   n_stored, n_skipped, shape.n_units, shape.n_heads, shape.n_vocab,
-                   settings.bos, settings.template, settings."join" AS joiner, settings.control,
-                   settings.seed, settings.kind, settings.attention,
-                   lens, created, format_version
-            FROM (
-                SELECT parse_path(filename)[-2] AS experiment, *
-                FROM read_json({patterns("manifest.json")}, columns = {_MANIFEST_COLUMNS},
-                               filename = true, hive_partitioning = false)
-            ) JOIN (
-                SELECT experiment, count(*) AS n_queries, count(_stored) AS n_stored,
-                       count(*) FILTER (status <> '{OK}') AS n_skipped
-                FROM {queries} GROUP BY experiment
-            ) USING (experiment)
-            ORDER BY experiment""",
-        "queries": f"""
-            SELECT planned.* FROM {queries} WHERE _stored OR status <> '{OK}'
-            ORDER BY experiment, ordinal""",
-        "runs": f"SELECT * EXCLUDE ({', '.join(TOKEN_LISTS)}) FROM {runs}",
-        "tokens": f"""
-            SELECT experiment, query_id, run, unnest(range(n_tokens)) AS position, {unnested}
-            FROM {runs}""",
-    }
-    for table in sorted(set().union(*computed.values()) - set(views)):
-        among = [folder for folder in folders if table in computed[folder]]
-        views[table] = f"SELECT * FROM {parquet(f'results/{table}/[!.]*.parquet', among)}"
-    return views
+    def _paths(self, files: list[Path], pattern: str) -> str:
+        """Return a SQL list that names these files, by an experiment's `pattern` if it can."""
+        if self.open_ended and self._matches_exactly(pattern, files):
+            names = [f"{_EXPERIMENT}/{pattern}"]
+        else:
+            names = ["/".join(file.parts[len(self.root.parts) :]) for file in files]
+        # DuckDB takes a path that has a backslash literally, and any other as a pattern.
+        root = self.root_sql
+        escaped = (
+            rf"if(contains({root}, '\'), {root}, regexp_replace({root}, '[*?[]', '[\0]', 'g'))"
+        )
+        return f"[{escaped} || name FOR name IN [{', '.join(map(sql_text, names))}]]"
+
+    def _matches_exactly(self, pattern: str, files: list[Path]) -> bool:
+        matches = self.root.glob(f"{_EXPERIMENT}/{pattern}")
+        return "\\" not in str(self.root) and set(matches) == set(files)
+
+
+def _applying(changes: tuple[Change, ...]) -> str:
+    """Return the clauses after `*` that make these changes."""
+    casts, renames = [], []
+    for change in changes:
+        column = _sql_name(change.column)
+        if change.new_name is None:
+            casts.append(f"{column}::DOUBLE AS {column}")
+        else:
+            renames.append(f"{column} AS {_sql_name(change.new_name)}")
+    clauses = {"REPLACE": casts, "RENAME": renames}
+    return " ".join(f"{word} ({', '.join(parts)})" for word, parts in clauses.items() if parts)

@@ -62,23 +62,6 @@ def test_an_experiment_that_lost_a_part_is_reported_and_can_be_removed(copy, par
     assert not other.exists()
 
 
-def test_a_stray_copy_of_a_file_is_never_counted_twice(copy):
-    path, expected = copy["tiny"].path, copy.sql(COUNT).fetchall()
-    shutil.copy(path / "commits/000001.json", path / "commits/000001 (copy).json")
-    for hidden in ("results/tests/._all.parquet", "plan/0000/._runs.parquet"):  # As macOS writes.
-        (path / hidden).write_text("junk")
-    assert copy.sql(COUNT).fetchall() == expected and copy.verify() == []
-    assert copy.sql("from tests").fetchall()
-    stray = shutil.copy(path / "results/tests/all.parquet", path / "results/tests/all 2.parquet")
-    [damage] = copy.verify(repair=True)
-    assert f"did not write {stray}" in damage.message and stray.exists()
-    with pytest.warns(UserWarning, match="did not write"), pytest.raises(errors.SqlError):
-        copy.sql("from tests")
-    shutil.copytree(path / "plan/0000", path / "plan/0000 2")
-    with pytest.raises(errors.DamagedError, match="did not write"):
-        copy.sql(COUNT)
-
-
 def shorten(file):
     metadata = json.loads(file.read_text())
     metadata["shape"][1] = 3

@@ -171,7 +171,8 @@ def test_verify_finds_a_gap_in_a_shard_that_is_otherwise_sound(copy):
 
 
 def test_verify_finds_a_commit_that_the_plan_does_not_cover(copy):
-    shutil.copy(copy.path / "tiny/commits/000000.json", copy.path / "tiny/commits/000099.json")
+    record = json.loads((copy.path / "tiny/commits/000000.json").read_text())
+    (copy.path / "tiny/commits/000099.json").write_text(json.dumps(record | {"partition": 99}))
     [damage] = copy.verify()
     assert "plan lacks a part" in damage.message
 

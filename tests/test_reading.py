@@ -151,9 +151,9 @@ def test_users_columns_keep_their_values_whatever_their_names(db, llama_folder):
         'select status, user_status, "a ""b""; --", filename, more from queries'
     ).fetchall() == [("ok", "draft", 2.5, "f", '{"k": [1]}')]
     db.ingest(llama_folder, [tiny.QUERIES[1] | {"more": 3, "later": True}], name="two")
-    assert db.sql("select more, later from queries").fetchall() == [
-        ('{"k": [1]}', None),
-        ("3", True),
+    assert db.sql("select more_text, more_number, later from queries").fetchall() == [
+        ('{"k": [1]}', None, None),
+        (None, 3, True),
     ]
     assert db["two"].sql("select more from queries").fetchall() == [(3,)]
 

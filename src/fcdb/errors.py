@@ -41,6 +41,10 @@ class DamagedError(StoreError):
     """A committed file is missing or has changed."""
 
 
+class UnreadableError(StoreError):
+    """A file that the system will not give, for its permissions or its disk. It may be whole."""
+
+
 class ClusterError(FcdbError):
     """A dask cluster that failed during the work."""
 

@@ -14,7 +14,13 @@ from fcdb.store.catalog import session
 from fcdb.store.files import folder_bytes
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import Manifest
-from fcdb.store.results import Provenance, is_stale, read_provenance, result_tables
+from fcdb.store.results import (
+    Provenance,
+    read_provenance,
+    result_state,
+    result_tables,
+    stated_coverage,
+)
 from fcdb.store.tables import OK
 from fcdb.terminal import Reporter, printable
 
@@ -70,16 +76,19 @@ class Experiment:
         return session(self._root, self.name).sql(statement, params)
 
     def info(self) -> dict[str, Any]:
-        """The experiment's row of `experiments`, its size, and whether its results are current."""
-        relation = self.sql("SELECT * FROM experiments")
-        results = {
-            t: "stale" if is_stale(self._folder, t) else "current"
-            for t in result_tables(self._folder)
-        }
+        """Return the experiment's row of `experiments`, its size, and the state of its results.
+
+        In `results`, each table is "current", "stale", or "partial" if it lacks queries that were
+        added after it. `coverage` has (queries covered, queries stored) for patches and for saved
+        tables.
+        """
+        relation, folder = self.sql("SELECT * FROM experiments"), self._folder
+        tables = result_tables(folder)
         return dict(zip(relation.columns, relation.fetchall()[0], strict=True)) | {
             "path": str(self.path),
             "bytes": folder_bytes(self.path),
-            "results": results,
+            "results": {table: result_state(folder, table) for table in tables},
+            "coverage": {t: counts for t in tables if (counts := stated_coverage(folder, t))},
         }
 
     def states(self, readout: str = "answer", where: str | None = None) -> "xr.DataArray":
@@ -158,6 +167,8 @@ class Experiment:
         n_rows = patch(self._select(None), query_ids, model, checked, Reporter(quiet))
         if "patching" in result_tables(self._folder):
             self.analyze("patch_curves", quiet=quiet)
+        if read_provenance(self._folder, "findings"):
+            self.analyze("findings", quiet=quiet)
         return n_rows
 
     def provenance(self) -> dict[str, Provenance]:

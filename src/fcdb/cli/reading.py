@@ -72,10 +72,13 @@ def info(
     pages = []
     for facts in described:
         results, facts["size"] = facts.pop("results"), human_size(facts.pop("bytes"))
-        for state in ("current", "stale"):
-            facts[f"{state} results"] = (
-                ", ".join(t for t in results if results[t] == state) or "none"
-            )
+        labels = {table: table for table in results}
+        for table, (covered, stored) in facts.pop("coverage").items():
+            if covered < stored:
+                labels[table] += f" ({covered:,} of {stored:,} queries)"
+        for state in ("current", "partial", "stale"):
+            listed = ", ".join(labels[table] for table in results if results[table] == state)
+            facts[f"{state} results"] = listed or "none"
         shown = {name: value for name, value in facts.items() if value is not None}
         pages.append("\n".join(f"{name:<15} {printable(str(v))}" for name, v in shown.items()))
     print_text("\n\n".join(pages))

@@ -12,7 +12,8 @@ from fcdb.cli.output import print_text
 def verify(
     experiments: Annotated[list[str] | None, typer.Argument(help="Default: all.")] = None,
     repair: Annotated[
-        bool, typer.Option("--repair", help="Mark what is damaged, so that it is computed again.")
+        bool,
+        typer.Option("--repair", help="Set aside what is damaged, so that it is computed again."),
     ] = False,
     quiet: Quiet = False,
     db: Db = None,
@@ -20,12 +21,14 @@ def verify(
     """Read every stored byte. Exit with status 1 if any damage remains."""
     found = fcdb.open(db).verify(experiments, repair=repair, quiet=quiet)
     for damage in found:
-        cause = damage.message.partition(" Restore it")[0]
-        print_text(
-            f"{damage.experiment}: {cause} It is now marked." if damage.repaired else damage.message
-        )
+        cause = damage.message.partition(" Restore it")[0] if damage.repaired else damage.message
+        kept = f" Set aside: {damage.kept_as}" if damage.kept_as else ""
+        print_text(f"{damage.experiment}: {cause}{kept}")
     if any(damage.repaired for damage in found):
-        print_text("Run the ingest, analysis or patching again. Only what was marked is computed.")
+        print_text(
+            "Run the ingest, analysis or patching again, which computes only what was damaged. "
+            "Save a table of your own again, or restore it from a copy."
+        )
     if not found:
         print_text("No damage was found.")
     if not all(damage.repaired for damage in found):

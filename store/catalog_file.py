@@ -1,0 +1,112 @@
+"""`catalog.duckdb`, which gives the views to other DuckDB clients, and holds no local path."""
+
+import hashlib
+import time
+import uuid
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import duckdb
+
+from fcdb.store.files import published, replace_file
+from fcdb.store.folder import CATALOG, experiment_folders
+from fcdb.store.locks import locked, named_lock
+from fcdb.store.survey import Survey, survey
+from fcdb.store.tables import read_footer
+from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
+
+_STAMP = ".catalog-digest"
+_NAME_THE_FOLDER = (
+    "This catalog cannot tell where its files are. Open it directly, or run "
+    "SET VARIABLE fcdb_folder = ''/the/folder/that/holds/it''."
+)
+# A view cannot ask for the path of the file that holds it. But DuckDB spills to a folder that is
+# named after the file that it opened, so that setting gives the path, unless the file is attached.
+_FOLDER = f"""coalesce(
+    rtrim(getvariable('fcdb_folder')::VARCHAR, '/') || '/',
+    if(parse_filename(current_setting('temp_directory')) LIKE '{CATALOG}%',
+       regexp_replace(current_setting('temp_directory'), '[^/\\\\]*$', ''), NULL),
+    error('{_NAME_THE_FOLDER}'))"""
+
+
+def refresh_catalog(root: Path) -> None:
+    """Replace the catalog if its views have changed, or delete it if no experiment is left."""
+    found = survey(root)
+    catalog, stamp = root / CATALOG, root / _STAMP
+    # The catalog only mirrors the files, so a read-only database still opens.
+    with suppress(OSError, duckdb.Error):
+        if found.tables:
+            wanted = _contents_digest(found, root)
+            if not catalog.exists() or wanted not in _stamped(stamp):
+                with locked(named_lock(root, CATALOG), wait=True):
+                    _write(found, root, wanted)
+        elif _stamped(stamp) and not experiment_folders(root):
+            with locked(named_lock(root, CATALOG), wait=True):
+                _set_aside_if_edited(catalog, _stamped(stamp))
+                catalog.unlink(missing_ok=True)
+                stamp.unlink()
+
+
+def _contents_digest(found: Survey, root: Path) -> str:
+    # A new or replaced file can bring other columns, which changes a view but not its text.
+    files = [part / "queries.parquet" for part in found.plan_parts]
+    files += (of_table[0] for tables in found.tables.values() for of_table in tables.values())
+    columns = [read_footer(file).columns for file in files]
+    return _digest(repr((Views(found, root, _FOLDER, open_ended=True).selects(), columns)).encode())
+
+
+def _write(found: Survey, root: Path, wanted: str) -> None:
+    catalog, stamp = root / CATALOG, root / _STAMP
+    identity = f"fcdb_{uuid.uuid4().hex}"
+    views = Views(found, root, _FOLDER, open_ended=True, guard=_reads_own_folder(identity))
+    with published(catalog) as draft:
+        with duckdb.connect(draft, config=NO_DOWNLOADS) as connection:
+            connection.execute(f"SET VARIABLE fcdb_folder = {sql_text(str(root))}")
+            connection.execute(f"CREATE SCHEMA {identity}")
+            create_views(connection, views.selects())
+        written = _digest(draft.read_bytes())
+        _set_aside_if_edited(catalog, _stamped(stamp))
+        # A crash here leaves either file, and both are fcdb's own.
+        earlier = _digest(catalog.read_bytes()) if catalog.exists() else ""
+        replace_file(stamp, f"{written} {earlier}".encode())
+    replace_file(stamp, f"{wanted} {written}".encode())
+
+
+def _reads_own_folder(identity: str) -> str:
+    """Return a SQL condition that fails if one of several catalogs would read another's files.
+
+    `identity` is the name of an empty schema, by which a catalog's views know it among the others.
+    """
+    return f"""(
+        SELECT CASE
+            WHEN count(*) = 1
+              OR bool_and(path = {_FOLDER} || parse_filename(path))
+                 FILTER (schema_name = '{identity}')
+            THEN true
+            ELSE error('Several fcdb catalogs are open, and fcdb_folder is not this one''s. Run '
+                       || 'SET VARIABLE fcdb_folder = ''/the/full/path/of/its/folder''.')
+        END
+        FROM duckdb_databases() JOIN duckdb_schemas() USING (database_name)
+        WHERE regexp_full_match(schema_name, 'fcdb_[0-9a-f]{{32}}')
+    )"""
+
+
+def _stamped(stamp: Path) -> list[str]:
+    """Return the digests of what fcdb last wrote: of the views, and of the file."""
+    return stamp.read_text("ascii", "replace").split() if stamp.is_file() else []
+
+
+def _set_aside_if_edited(catalog: Path, own_digests: list[str]) -> None:
+    """Keep the tables that a user has made in the catalog."""
+    log = catalog.with_name(f"{CATALOG}.wal")
+    if catalog.exists() and (log.exists() or _digest(catalog.read_bytes()) not in own_digests):
+        kept = catalog.with_name(f"{CATALOG}.edited-{time.time_ns()}.duckdb")
+        catalog.rename(kept)
+        if log.exists():
+            log.rename(f"{kept}.wal")
+        warnings.warn(f"{CATALOG} had been edited, and is kept as {kept}.", stacklevel=2)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

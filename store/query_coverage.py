@@ -1,0 +1,78 @@
+"""How many of the stored queries a table has rows for."""
+
+from collections import defaultdict
+from functools import lru_cache
+from pathlib import Path
+
+import pyarrow.compute as pc
+
+from fcdb.store.files import cached_by_file, reading
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.result_files import result_files
+from fcdb.store.tables import read_footer, read_table
+
+_SWEEP = ["sweep", "variant", "readout", "reverse"]
+Sweep = tuple[str, str, str, bool]
+
+
+def coverage(folder: ExperimentFolder, table: str) -> tuple[int, int] | None:
+    """Return the numbers of queries covered and stored, or None if the table has no query ids.
+
+    For `patching`, the first is that of the sweep that has covered fewest, among those that could
+    cover more.
+    """
+    if not (files := result_files(folder, table)):
+        return None
+    with reading(files[0]):
+        if "query_id" not in read_footer(files[0]).columns:
+            return None
+    stored, _ = _stored_ids(folder, folder.data_version())
+    if table != "patching":
+        covered = frozenset[str]().union(*map(_query_ids, files))
+        return len(covered & stored), len(stored)
+    sweeps = _patched(folder)
+    unfinished = [len(ids) for ids, can_grow in sweeps.values() if can_grow]
+    return min(unfinished, default=max(len(ids) for ids, _ in sweeps.values())), len(stored)
+
+
+def has_unfinished_sweep(folder: ExperimentFolder, files: list[Path]) -> bool:
+    """Return whether any sweep in these files of `patching` could cover more queries."""
+    sweeps = _patched(folder)
+    return any(sweeps[sweep][1] for file in files for sweep in _ids_by_sweep(file))
+
+
+def _patched(folder: ExperimentFolder) -> dict[Sweep, tuple[set[str], bool]]:
+    """Return each sweep's stored queries, and whether it applies to any other."""
+    stored, with_contrast = _stored_ids(folder, folder.data_version())
+    patched = defaultdict[Sweep, set[str]](set)
+    for file in result_files(folder, "patching"):
+        with reading(file):
+            for sweep, ids in _ids_by_sweep(file).items():
+                patched[sweep].update(stored.intersection(ids))
+    return {
+        sweep: (ids, not ids >= (with_contrast if sweep[0].startswith("contrast") else stored))
+        for sweep, ids in patched.items()
+    }
+
+
+@lru_cache(maxsize=16)
+def _stored_ids(folder: ExperimentFolder, _version: str) -> tuple[frozenset[str], frozenset[str]]:
+    """Return the stored queries, and those of them that have a contrast run."""
+    runs = folder.runs(folder.committed(), ["query_id", "run"])
+    contrasts = runs.filter(pc.field("run") == "contrast")
+    return frozenset(runs["query_id"].to_pylist()), frozenset(contrasts["query_id"].to_pylist())
+
+
+@cached_by_file(16)
+def _query_ids(file: Path) -> frozenset[str]:
+    return frozenset(map(str, read_table(file, columns=["query_id"])["query_id"].to_pylist()))
+
+
+@cached_by_file(2**16)
+def _ids_by_sweep(file: Path) -> dict[Sweep, list[str]]:
+    rows = read_table(file, columns=[*_SWEEP, "query_id"])
+    groups = rows.group_by(_SWEEP, use_threads=False).aggregate([("query_id", "distinct")])
+    return {
+        (row["sweep"], row["variant"], row["readout"], row["reverse"]): row["query_id_distinct"]
+        for row in groups.to_pylist()
+    }

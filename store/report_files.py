@@ -1,0 +1,82 @@
+"""Writing and deleting a report's files, in a folder that may hold the user's own as well."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from fcdb.errors import UsageError
+from fcdb.store.files import linked_folder, remove_abandoned_drafts, replace_file
+from fcdb.store.folder import REPORT, experiment_names
+
+# Lists the files of the last report, and shows that the folder is fcdb's to write in.
+MARKER = ".fcdb-report"
+PAGE = "index.html"
+
+
+def write_report_files(out: Path, files: dict[str, bytes]) -> None:
+    """Replace the report in `out` with `files`, which are keyed by their paths within it."""
+    earlier = _listed(out)
+    _require_free(out, files, earlier)
+    # Both reports are listed meanwhile, so that a crash leaves no file looking like the user's.
+    _list(out, earlier | files.keys())
+    for name in sorted(files, key=lambda name: name == PAGE):
+        replace_file(out / name, files[name])
+    _delete(out, earlier - files.keys())
+    _list(out, files)
+
+
+def delete_report_of(root: Path, experiment: str) -> None:
+    """Delete the database's own report, unless it shows other experiments only."""
+    out = root / REPORT
+    if out.is_symlink() or not (listed := _listed(out)):
+        return
+    page = (out / PAGE).read_text("utf-8", "replace") if (out / PAGE).exists() else ""
+    # A figure of no other experiment may be this one's, from before it was renamed.
+    others = tuple(f"figures/{name}-" for name in experiment_names(root) if name != experiment)
+    figures = [name for name in listed if name.startswith("figures/")]
+    is_of_others = bool(figures) and all(name.startswith(others) for name in figures)
+    if not is_of_others or mentions(page, experiment):
+        _delete(out, listed)
+        (out / MARKER).unlink()
+
+
+def mentions(text: str, experiment: str) -> bool:
+    """Return whether `text` has an experiment's name, other than as a part of a longer one."""
+    return bool(re.search(rf"(?<![\w.+-]){re.escape(experiment)}(?![\w+-]|\.\w)", text))
+
+
+def _require_free(out: Path, names: Iterable[str], earlier: set[str]) -> None:
+    if out.is_file() or (os.path.lexists(out / PAGE) and not earlier):
+        taken = out if out.is_file() else out / PAGE
+        raise UsageError(f"{taken} exists and is not an fcdb report. Choose another --out.")
+    is_in_database = out.name == REPORT and bool(experiment_names(out.parent))
+    for name in names:
+        if link := linked_folder(out / name, out.parent if is_in_database else out):
+            raise UsageError(
+                f"{link} is a link, and fcdb does not write through one. Choose another --out."
+            )
+        if name not in earlier and os.path.lexists(out / name):
+            raise UsageError(f"{out / name} exists and is not fcdb's. Choose another --out.")
+
+
+def _listed(out: Path) -> set[str]:
+    """Return the last report's files. The marker may be someone else's, so none may lead out."""
+    if not (out / MARKER).is_file():
+        return set()
+    lines = (out / MARKER).read_text("utf-8", "replace").splitlines()
+    names = (line for line in lines if not {"", ".", ".."}.intersection(line.split("/")))
+    return {PAGE, *(name for name in names if not linked_folder(out / name, out))}
+
+
+def _list(out: Path, names: Iterable[str]) -> None:
+    replace_file(out / MARKER, "".join(f"{name}\n" for name in sorted(names)).encode())
+
+
+def _delete(out: Path, names: set[str]) -> None:
+    for name in names:
+        with suppress(FileNotFoundError, IsADirectoryError):
+            (out / name).unlink()
+    for folder in (out, out / "figures", out / "tables"):
+        remove_abandoned_drafts(folder)

@@ -1,0 +1,46 @@
+"""Finding files among an experiment's data that fcdb did not write, and so does not read."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from fcdb.errors import UnreadableError
+from fcdb.store.files import names_in
+from fcdb.store.folder import PLAN_FILES, ExperimentFolder
+from fcdb.store.layout import VARIABLES
+from fcdb.store.result_files import TABLE_NAME, result_files
+
+
+def stray_files(folder: ExperimentFolder) -> Iterator[Path]:
+    """Yield each such file, or the folder that holds nothing else."""
+    activations = folder.activations()
+    metadata = [".", "layer", "block", *(variable.name for variable in VARIABLES)]
+    arrays = [f"{name}/zarr.json" for name in metadata] + ["layer/c/0", "block/c/0"]
+    arrays += (name for each in folder.partitions() for name in activations.shard_names(each))
+    files = {activations.path / name for name in arrays}
+    files.update(part / name for part in folder.plan_parts() for name in PLAN_FILES)
+    files.update(map(folder.commit_file, folder.committed()))
+    folders = {parent for file in files for parent in file.parents}
+    results = folder.path / "results"
+    for table in filter(TABLE_NAME.fullmatch, _names(results)):
+        folders.add(results / table)
+        with suppress(UnreadableError):
+            files.update(result_files(folder, table))
+
+    def unknown_in(directory: Path) -> Iterator[Path]:
+        for path in (directory / name for name in _names(directory)):
+            if path in folders:
+                yield from unknown_in(path)
+            # Zarr writes a `.partial` file and renames it, so a crash can leave one.
+            elif path not in files and path.suffix != ".partial":
+                yield path
+
+    for top in (folder.path / "plan", folder.path / "commits", activations.path, results):
+        yield from unknown_in(top)
+
+
+def _names(directory: Path) -> list[str]:
+    try:
+        return names_in(directory)
+    except UnreadableError:  # The checks of its files report that.
+        return []
