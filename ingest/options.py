@@ -8,6 +8,7 @@ from fcdb.errors import UsageError
 Dtype = Literal["float32", "bfloat16", "float16"]
 Bos = Literal["auto", "yes", "no"]
 Attention = Literal["all", "readout", "none"]
+SpecialTokens = Literal["tokens", "text"]
 # In place of a device: spread the model over every GPU.
 ALL_GPUS = "all GPUs"
 PLACEHOLDER = "{prompt}"
@@ -24,6 +25,7 @@ class IngestOptions:
     bos: Bos = "auto"
     template: str = "raw"
     join: str | None = None
+    special_tokens: SpecialTokens | None = None
     control: bool = True
     attention: Attention = "all"
     seed: int = 0
@@ -35,6 +37,8 @@ class IngestOptions:
         for option, kind in (("dtype", Dtype), ("bos", Bos), ("attention", Attention)):
             if (value := getattr(self, option)) not in (choices := get_args(kind)):
                 raise UsageError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+        if self.special_tokens not in (None, *get_args(SpecialTokens)):
+            raise UsageError(f"special_tokens must be tokens or text, not {self.special_tokens!r}.")
         for option in ("limit", "partition_tokens"):
             if (value := getattr(self, option)) is not None and value < 1:
                 raise UsageError(f"{option} must be at least 1, not {value}.")

@@ -2,13 +2,12 @@
 
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import reduce
-from shlex import quote
 
 import torch
 
-from fcdb.errors import ModelError, QuerySetError, SettingsMismatchError, StoreError
+from fcdb.errors import ModelError, QuerySetError, StoreError
 from fcdb.ingest.aliases import short_name
 from fcdb.ingest.hardware import weight_budget
 from fcdb.ingest.options import IngestOptions
@@ -19,7 +18,8 @@ from fcdb.ingest.planning import (
     plan_partitions,
     planned_bytes,
 )
-from fcdb.ingest.prompting import Prompter, template_frame
+from fcdb.ingest.prompting import Prompter
+from fcdb.ingest.resuming import new_queries, require_same_settings, resumed_prompter
 from fcdb.ingest.runs import EncodedQuery, encode_query
 from fcdb.ingest.source import ModelSource
 from fcdb.queries import Query, QuerySet
@@ -153,16 +153,17 @@ def settings_of(
         seed=options.seed,
         kind=kind,
         attention=options.attention,
+        tokenizer_rules=prompter.rules_digest,
+        chat_template=prompter.chat_template_digest,
+        special_tokens=options.special_tokens,
     )
 
 
 def prompter_for(folder: ExperimentFolder, source: ModelSource, options: IngestOptions) -> Prompter:
-    # Some chat templates print today's date, so an experiment keeps its first rendering.
-    if folder.exists() and folder.manifest.settings.template == options.template:
-        frame = folder.manifest.frame
-    else:
-        frame = template_frame(source.tokenizer, options.template)
-    return Prompter.create(source.tokenizer, source.config, options, frame)
+    """A prompter for a new experiment, or one that is checked against the stored experiment."""
+    if folder.exists():
+        return resumed_prompter(folder, source, options)
+    return Prompter.create(source.tokenizer, source.config, options)
 
 
 def make_plan(
@@ -178,7 +179,7 @@ def make_plan(
         raise StoreError(f"{folder.path} exists, but is not an experiment. Choose another --name.")
     prompter = prompter_for(folder, source, options)
     if stored:
-        _require_same_settings(folder, source, settings_of(source, options, prompter, kind))
+        require_same_settings(folder, source, settings_of(source, options, prompter, kind))
     encoded = [encode_query(query, prompter, control=options.control) for query in queries]
     require_usable(encoded, source)
 
@@ -186,7 +187,7 @@ def make_plan(
     tokens = options.partition_tokens or default_partition_tokens(shape)
     tilings = stored.tilings if stored else choose_tilings(shape, tokens)
     earlier = folder.partitions() if stored else []
-    new = _new_queries(folder, encoded) if stored else encoded
+    new = new_queries(folder, encoded) if stored else encoded
     return Plan(
         folder=folder,
         source=source,
@@ -218,29 +219,6 @@ def _progress(folder: ExperimentFolder) -> tuple[int, int]:
     return len(folder.plan_parts()), len(folder.committed())
 
 
-def _require_same_settings(folder: ExperimentFolder, source: ModelSource, asked: Settings) -> None:
-    stored = folder.manifest.settings
-    if stored == asked:
-        return
-    differences = [
-        f"{name} {old!r}, not {getattr(asked, name)!r}"
-        for name, old in asdict(stored).items()
-        if old != getattr(asked, name)
-    ]
-    if folder.manifest.model != source.name and stored.revision != asked.revision:
-        differences = [f"the model {folder.manifest.model}, not {source.name}"]
-    on_hub = folder.manifest.model == source.name and stored.hub_commit and asked.hub_commit
-    pin = (
-        f" (--revision {quote(stored.revision)})"
-        if on_hub and stored.revision != asked.revision
-        else ""
-    )
-    raise SettingsMismatchError(
-        f"Experiment {folder.name!r} was captured with {'; '.join(differences)}. "
-        f"Use the same model and settings{pin}, or choose another --name."
-    )
-
-
 def require_usable(encoded: list[EncodedQuery], source: ModelSource) -> None:
     limit = min(source.context_length or MAX_RUN_TOKENS, MAX_RUN_TOKENS)
     if long := [q for q in encoded if q.longest_run > limit]:
@@ -260,20 +238,3 @@ def require_usable(encoded: list[EncodedQuery], source: ModelSource) -> None:
             f"The tokenizer gives tokens that {source.name} has no embedding for. "
             "Use the tokenizer that belongs to the model."
         )
-
-
-def _new_queries(folder: ExperimentFolder, encoded: list[EncodedQuery]) -> list[EncodedQuery]:
-    """The set may be the stored one, a part of it or a longer version of it."""
-    stored = dict(folder.queries(["query_id", "query_hash"]).itertuples(index=False))
-    if changed := [q.query.id for q in encoded if stored.get(q.query.id, q.digest) != q.digest]:
-        raise SettingsMismatchError(
-            f"Experiment {folder.name!r} holds another query under the id {changed[0]!r} "
-            f"({len(changed):,} changed in all). Restore the queries, or choose another --name."
-        )
-    new = [q for q in encoded if q.query.id not in stored]
-    if new and (absent := sorted(stored.keys() - {q.query.id for q in encoded})):
-        raise SettingsMismatchError(
-            f"Experiment {folder.name!r} holds another query set: this one lacks {absent[0]!r}. "
-            "To add queries, give the stored ones too; otherwise choose another --name."
-        )
-    return new

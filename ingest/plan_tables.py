@@ -1,6 +1,6 @@
 """Writing a plan part: the Parquet tables of its queries, runs and partitions."""
 
-import json
+import re
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -11,9 +11,13 @@ import pyarrow as pa
 
 from fcdb.ingest.planning import PlannedPartition, place_runs
 from fcdb.ingest.runs import SEGMENTS, SPANS, EncodedQuery
+from fcdb.queries import Query
+from fcdb.queries.cells import as_text
+from fcdb.queries.mapping import ANSWER_ROLES
 from fcdb.store.tables import QUERIES, RUNS, table_writer, write_table
 
 ROWS_AT_ONCE = 2048
+_JOINING_SPACE = re.compile(r"^ (?=\S)")
 _RESERVED = {*QUERIES.names, "experiment", "_file", "_stored"}
 
 
@@ -51,16 +55,25 @@ def write_plan_part(
                 pending = []
 
 
+def query_cells(query: Query) -> dict[str, Any]:
+    """The cells of `queries` that come from the query alone, without the user's own columns."""
+    row = {name: getattr(query, name) for name in query.__slots__ if name in QUERIES.names}
+    # The space that joins an answer to its prompt shows in the tokens, and is no part of the word.
+    row |= {name: _JOINING_SPACE.sub("", row[name]) for name in ANSWER_ROLES if row[name]}
+    return row | {
+        "query_id": query.id,
+        "query_group": query.group,
+        "statement": query.prompt if query.kind == "statements" else None,
+    }
+
+
 def _query_row(encoded: EncodedQuery, vocabulary: list[str]) -> dict[str, Any]:
     query = encoded.query
-    row = {name: getattr(query, name) for name in query.__slots__ if name in QUERIES.names}
+    row = query_cells(query)
     for run in ("correct", "incorrect", "control"):
         row[f"{run}_token_id"] = token_id = encoded.first_token(run)
         row[f"{run}_token"] = None if token_id is None else vocabulary[token_id]
     return row | {
-        "query_id": encoded.query.id,
-        "query_group": query.group,
-        "statement": query.prompt if query.kind == "statements" else None,
         "status": encoded.status,
         "missing_keywords": encoded.missing_keywords,
         "query_hash": encoded.digest,
@@ -101,10 +114,4 @@ def _column(values: list[Any]) -> pa.Array:
     fits = all(abs(value) < 2**53 for value in values if type(value) is int)
     if kinds == {bool} or (kinds <= {int, float} and fits):
         return pa.array(values)
-    return pa.array([None if value is None else _as_text(value) for value in values], pa.string())
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, dict | list | tuple | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
+    return pa.array([None if value is None else as_text(value) for value in values], pa.string())

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import require_usable
-from fcdb.ingest.prompting import Prompter, template_frame, vocabulary_texts
+from fcdb.ingest.prompting import Prompter, vocabulary_texts
 from fcdb.ingest.runs import encode_query
 from fcdb.ingest.source import SavedModel
 from fcdb.queries import Query
@@ -20,8 +20,7 @@ def describe_tokens(
     model: str, queries: Sequence[Query], options: IngestOptions
 ) -> Iterator[tuple[str, str]]:
     source = SavedModel(model, options.revision, options.trust_remote_code)
-    frame = template_frame(source.tokenizer, options.template)
-    prompter = Prompter.create(source.tokenizer, source.config, options, frame)
+    prompter = Prompter.create(source.tokenizer, source.config, options)
     encoded = [encode_query(query, prompter, control=False) for query in queries]
     require_usable(encoded, source)
     vocabulary = vocabulary_texts(source.tokenizer, len(source.tokenizer))
@@ -45,7 +44,9 @@ def describe_tokens(
     prompts = {answer_word(answer): query.prompt for query in queries for answer in query.answers}
     splits = []
     for word, prompt in prompts.items():
-        ids = [t.id for t in prompter.tokens(prompt, word) if t.stop > len(prompt) + len(frame[1])]
-        splits += [cut(ids).strip()] * (len(ids) > 1)
+        rendering = prompter.forced(prompt, word)
+        ids = [token.id for token in prompter.encode(rendering) if token.stop > rendering.answer[0]]
+        if len(ids) > 1:
+            splits.append(cut(ids).strip())
     examples = f", such as {', '.join(split[:40] for split in splits[:N_SPLITS_SHOWN])}"
     yield "Split answers", f"{len(splits):,} of {len(prompts):,}{examples if splits else ''}"

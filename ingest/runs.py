@@ -3,13 +3,14 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fcdb.ingest.chat import Rendering, n_shared
 from fcdb.ingest.prompting import Prompter, overlaps
 from fcdb.queries import Query
+from fcdb.queries.cells import comparable
 from fcdb.queries.schema import Range, find_keyword
 from fcdb.store.tables import OK
 
@@ -21,6 +22,11 @@ NO_RESPONSE_STATUS = "the model generated nothing"
 
 # One row per token: its id, its place in SEGMENTS and its place in SPANS.
 Marked = NDArray[np.int32]
+# Stored digests depend on this list.
+_HASHED_FIELDS = (
+    *("id", "prompt", "correct", "incorrect", "domain", "category", "contrast_prompt"),
+    *("deep_keywords", "surface_keywords", "group", "label", "response", "answer_span"),
+)
 _NONE = np.empty((0, 3), np.int32)
 
 
@@ -62,15 +68,21 @@ def encode_query(query: Query, prompter: Prompter, *, control: bool) -> EncodedQ
         status, branchings, texts = _single(query, prompter)
     keywords = (*query.deep_keywords, *query.surface_keywords)
     missing = tuple(word for word in keywords if not find_keyword(word, query.prompt))
-    given = {name: getattr(query, name) for name in query.__slots__ if name != "extras"}
+    kept = tuple(branchings) if status == OK else ()
+    return EncodedQuery(query, status, kept, missing, _digest(query, texts))
+
+
+def _digest(query: Query, texts: list[Marked]) -> str:
+    given = {name: getattr(query, name) for name in _HASHED_FIELDS}
+    # White space around a text matters only if it changes the tokens.
+    given |= {name: given[name].strip() for name in ("correct", "incorrect") if given[name]}
+    given |= {name: given[name].strip(" ") for name in ("prompt", "contrast_prompt") if given[name]}
+    extras = {name: comparable(value) for name, value in query.extras.items()}
     # Without the empty cells, so that a new field or column leaves older digests as they were.
-    cells = [
-        {k: v for k, v in part.items() if v not in (None, ())} for part in (given, query.extras)
-    ]
+    cells = [{k: v for k, v in part.items() if v not in (None, ())} for part in (given, extras)]
     described = [cells, [text[:, 0].tolist() for text in texts]]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
-    kept = tuple(branchings) if status == OK else ()
-    return EncodedQuery(query, status, kept, missing, digest.hexdigest()[:16])
+    return digest.hexdigest()[:16]
 
 
 _Encoding = tuple[str, list[Branching], list[Marked]]
@@ -84,15 +96,18 @@ def _pair(query: Query, prompter: Prompter, control: bool) -> _Encoding:
         tails["control"] = np.array([[0, SEGMENTS.index("control"), 0]], np.int32)
     branchings = [Branching(correct[:n_stem], tails)]
     if query.contrast_prompt is not None:
-        contrast, _, n_shared = _both_texts(query, query.contrast_prompt, prompter)
-        branchings.append(Branching(contrast[:n_shared], {"contrast": _NONE}))
+        contrast, _, n_common = _both_texts(query, query.contrast_prompt, prompter)
+        branchings.append(Branching(contrast[:n_common], {"contrast": _NONE}))
     has_stems = all(len(branching.stem) for branching in branchings)
     return status if has_stems else NO_STEM_STATUS, branchings, [correct, incorrect]
 
 
 def _single(query: Query, prompter: Prompter) -> _Encoding:
     """A statement is read at its own last token, and a response at its answer's first."""
-    text = _marked(query, query.prompt, query.response or "", prompter, query.answer_span or (0, 0))
+    if query.response is None:
+        text = _marked(query, prompter.statement(query.prompt), prompter)
+    else:
+        text = _marked(query, prompter.responded(query.prompt, query.response), prompter)
     if query.response is not None and not query.response.strip():
         return NO_RESPONSE_STATUS, [], [text]
     segments = np.array(SEGMENTS)[text[:, 1]]
@@ -103,32 +118,36 @@ def _single(query: Query, prompter: Prompter) -> _Encoding:
 
 def _both_texts(query: Query, prompt: str, prompter: Prompter) -> tuple[Marked, Marked, int]:
     """The prompt with each answer, and how many tokens the two share."""
-    correct, incorrect = (_marked(query, prompt, answer, prompter) for answer in query.answers)
-    pairs = zip(correct[:, 0], incorrect[:, 0], strict=False)
-    return correct, incorrect, sum(1 for _ in takewhile(lambda ids: ids[0] == ids[1], pairs))
+    renderings = (prompter.forced(prompt, answer) for answer in query.answers)
+    correct, incorrect = (_marked(query, rendering, prompter) for rendering in renderings)
+    return correct, incorrect, n_shared(correct[:, 0].tolist(), incorrect[:, 0].tolist())
 
 
-def _marked(
-    query: Query, prompt: str, ending: str, prompter: Prompter, answer: Range | None = None
-) -> Marked:
-    """The whole of `ending` is the answer, unless `answer` says which part of it is."""
-    deep = [place for word in query.deep_keywords for place in find_keyword(word, prompt)]
-    surface = [place for word in query.surface_keywords for place in find_keyword(word, prompt)]
-    question_end = len(prompt) + len(prompter.frame[1])
-    origin = question_end + len(prompter.joint(prompt))
+def _marked(query: Query, rendering: Rendering, prompter: Prompter) -> Marked:
+    """Each token's id, segment and span. Of a response, only `answer_span` is the answer."""
+    (start, stop), question_end = rendering.prompt, rendering.answer[0]
+    deep, surface = (
+        _shifted(
+            [at for word in words for at in find_keyword(word, rendering.text[start:stop])], start
+        )
+        for words in (query.deep_keywords, query.surface_keywords)
+    )
+    is_response = query.response is not None
+    answer = _shifted([query.answer_span] if query.answer_span else [], question_end)
     marks = []
-    for token in prompter.tokens(prompt, ending):
+    for token in prompter.encode(rendering, is_response=is_response):
         segment, span = "prompt", None
         if token.stop > question_end:
-            is_answer = answer is None or overlaps(
-                token, [(origin + answer[0], origin + answer[1])]
-            )
-            segment = "answer" if is_answer and answer != (0, 0) else "response"
-        elif overlaps(token, [(0, len(prompt))]):
+            segment = "response" if is_response and not overlaps(token, answer) else "answer"
+        elif overlaps(token, [rendering.prompt]):
             span = (
                 "deep" if overlaps(token, deep) else "surface" if overlaps(token, surface) else None
             )
-        elif not 0 < token.start == token.stop <= len(prompt):  # Bare spaces may cover nothing.
+        elif not start < token.start == token.stop <= stop:  # Bare spaces may cover nothing.
             segment = "template"
         marks.append((token.id, SEGMENTS.index(segment), SPANS.index(span)))
     return np.array(marks, np.int32).reshape(-1, 3)
+
+
+def _shifted(ranges: list[Range], by: int) -> list[Range]:
+    return [(start + by, stop + by) for start, stop in ranges]

@@ -30,8 +30,8 @@ IsHeader = Callable[[list[str]], bool]
 class Table:
     rows: list[Row]
     header: Sequence[str] = ()
-    is_untyped: bool = False
-    """Every cell is text, numbers too."""
+    is_spreadsheet: bool = False
+    """Every cell is text, numbers too, and stray white space is likely."""
 
 
 class JsonNumber(str):
@@ -187,7 +187,7 @@ def _read_csv(path: Path, is_header: IsHeader) -> Table:
                 f"and keep each cell under {MAX_TEXT_CHARACTERS:,} characters"
             )
             rows.append((place, RowError(f"it is not valid CSV ({error}); {advice}")))
-    return Table(rows, _named(readings[found]), is_untyped=True)
+    return Table(rows, _named(readings[found]), is_spreadsheet=True)
 
 
 def _holds_a_row(cell: str, separator: str, n_cells: int) -> bool:
@@ -220,7 +220,7 @@ def _read_xlsx(path: Path, is_header: IsHeader) -> Table:
                     width = max(len(header), len(cells))
                     names, cells = (row + [""] * (width - len(row)) for row in (header, cells))
                     rows += _grid_row(f"row {number}", names, cells)
-                tables[sheet.title] = Table(rows, _named(header), is_untyped=True)
+                tables[sheet.title] = Table(rows, _named(header), is_spreadsheet=True)
                 break
     book.close()
     if len(tables) > 1:

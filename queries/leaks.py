@@ -23,7 +23,7 @@ def describe_leaks(queries: Sequence[Query]) -> dict[str, str]:
             "Balance": _judged("the label is true", [bool(query.label) for query in queries]),
             "Length": _judged("'true if longer than the median' is right", longer),
         }
-    lengths = ([len(answer) for answer in query.answers] for query in queries)
+    lengths = ([len(answer.strip()) for answer in query.answers] for query in queries)
     return {
         "Answer word": _judged(
             "a word's record elsewhere names the correct one", _by_word(queries)

@@ -7,14 +7,22 @@ from shlex import quote
 from typing import Any
 
 from fcdb.errors import QuerySetError, UsageError
+from fcdb.queries.cells import with_plain_spaces
 
-PAIR_ROLES = ("prompt", "correct", "incorrect")
+ANSWER_ROLES = ("correct", "incorrect")
+PAIR_ROLES = ("prompt", *ANSWER_ROLES)
 STATEMENT_ROLES = ("statement", "label")
+# The cells that the model reads.
+TEXT_ROLES = (*PAIR_ROLES, "contrast_prompt", "statement")
 KEYWORD_ROLES = ("deep_keywords", "surface_keywords")
 OPTIONAL_ROLES = ("id", "domain", "category", "contrast_prompt", *KEYWORD_ROLES)
 # `group` changes the folds, so a column takes that part only when it is mapped.
 ROLES = (*PAIR_ROLES, *STATEMENT_ROLES, *OPTIONAL_ROLES, "group")
 OWN = "fcdb's own"
+# After a column's name in a map: its cells are meant as written, whatever they look like.
+AS_WRITTEN = ":text"
+# Variants of the public layouts keep the plain prompt in one of these, beside an edited one.
+_RIVAL_PROMPTS = ("prompt", "base_prompt", "original_prompt", "clean_prompt")
 
 _REWRITE = "requested_rewrite."
 _COUNTERFACT = {"id": "case_id", "subject": "subject"}
@@ -46,7 +54,7 @@ def plain_name(header: object) -> str:
     >>> plain_name(" Best Answer"), plain_name("deep-keywords")
     ('best_answer', 'deep_keywords')
     """
-    return re.sub(r"[\s-]+", "_", str(header).strip().lower())
+    return re.sub(r"[\s-]+", "_", with_plain_spaces(str(header)).strip().lower())
 
 
 @dataclass(frozen=True)
@@ -113,12 +121,21 @@ def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnM
         if set(wanted.values()) <= set(present):
             mapped = {role: present[name] for role, name in (wanted | extra | wanted).items()}
             found.append(ColumnMap(f"{layout}, with --map" if given else layout, mapped))
-            exact += found[-1:] * (tuple(wanted[role] for role in roles) == names and bool(given))
+            if given and tuple(wanted[role] for role in roles) == names:
+                exact.append(found[-1])
     # A layout that the columns name exactly leaves nothing to guess.
     if found and found[0].layout.startswith(OWN):
         # Mapping a known layout's own columns by hand still brings its id and its subject.
         return exact[:1] or found[:1]
-    return found
+    if "prompt" in chosen:
+        return found
+    rivals = [
+        ColumnMap(choice.layout, choice.columns | {"prompt": present[name]})
+        for choice in found
+        for name in _RIVAL_PROMPTS
+        if name in present and choice.columns.get("prompt") not in (None, present[name])
+    ]
+    return found + rivals
 
 
 def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> ColumnMap:
@@ -130,7 +147,9 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
     if absent := [name for name in given.values() if plain_name(name) not in present]:
         raise QuerySetError(f"{source} has no column {absent[0]!r}. {listed} Correct the --map.")
     if found:
-        choices = "\n".join(f"  {_as_options(choice)}" for choice in found)
+        # Mapping the prompt alone keeps the rest of a layout, such as its ids.
+        only_prompts = len({tuple(map(choice.columns.get, ANSWER_ROLES)) for choice in found}) == 1
+        choices = "\n".join(f"  {_as_options(choice, only_prompts)}" for choice in found)
         raise QuerySetError(
             f"{source} can be read in several ways. {listed} Choose one:\n{choices}"
         )
@@ -142,6 +161,7 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
     )
 
 
-def _as_options(choice: ColumnMap) -> str:
-    required = STATEMENT_ROLES if choice.is_statements else PAIR_ROLES
+def _as_options(choice: ColumnMap, only_prompt: bool) -> str:
+    pair_roles = ("prompt",) if only_prompt else PAIR_ROLES
+    required = STATEMENT_ROLES if choice.is_statements else pair_roles
     return " ".join(f"--map {quote(f'{role}={choice.columns[role]}')}" for role in required)

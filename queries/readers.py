@@ -1,7 +1,6 @@
 """Loading a query set from a file or from Python objects."""
 
 import json
-import math
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -10,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fcdb.errors import UsageError
+from fcdb.queries.cells import plain_number
 from fcdb.queries.formats import JsonNumber, Table, numbered, read_table
-from fcdb.queries.mapping import OWN, candidates, check_map, choose, flattened
+from fcdb.queries.mapping import AS_WRITTEN, OWN, candidates, check_map, choose, flattened
+from fcdb.queries.misreads import require_meant_as_text
 from fcdb.queries.schema import Query, parse_rows
 
 if TYPE_CHECKING:
@@ -41,8 +42,10 @@ def load_queries(
     """From a file, a DataFrame, a Hugging Face Dataset or a list of dicts, or the built-in set.
 
     `map` names the columns, as in {"prompt": "Question"}, where they are not recognised.
+    With ":text" after its name, a column is text even if it looks like ids, indices or lists.
     """
-    given = dict(map or {})
+    given = {role: str(name).removesuffix(AS_WRITTEN) for role, name in (map or {}).items()}
+    as_written = [role for role, name in (map or {}).items() if str(name) != given[role]]
     check_map(given)
     if source is None and given:
         raise UsageError("--map describes a file of your own. Give that with --queries.")
@@ -59,8 +62,10 @@ def load_queries(
     columns = list(dict.fromkeys([*table.header, *found]))
     # If no row could be read, their faults say more than the lack of columns does.
     column_map = choose(name, columns, given) if columns or not table.rows else None
-    queries = parse_rows(name, table.rows, column_map)
-    (_restore_numbers if table.is_untyped else _restore_json)(queries)
+    queries = parse_rows(name, table.rows, column_map, is_spreadsheet=table.is_spreadsheet)
+    (_restore_numbers if table.is_spreadsheet else _restore_json)(queries)
+    assert column_map is not None
+    require_meant_as_text(name, queries, column_map, as_written)
     return QuerySet(queries, str(column_map), stem)
 
 
@@ -86,22 +91,20 @@ def _restore_numbers(queries: list[Query]) -> None:
     for name in dict.fromkeys(name for query in queries for name in query.extras):
         values: list[Any] = [query.extras.get(name, "").strip() or None for query in queries]
         with suppress(ValueError):
-            values = [None if text is None else _plain_number(text) for text in values]
+            values = [None if text is None else plain_number(text) for text in values]
         for query, value in zip(queries, values, strict=True):
             query.extras[name] = value
-
-
-def _plain_number(text: str) -> int | float:
-    """A number only if it would be written the same way again: not 007, 1.50 or 1,000."""
-    number = int(text) if text.lstrip("-").isdigit() else float(text)
-    if str(number) != text or not math.isfinite(number):
-        raise ValueError(text)
-    return number
 
 
 def _restore_json(queries: list[Query]) -> None:
     for query in queries:
         query.extras.update(_json_value(query.extras))
+    # A column with any text is text in every row, also in those that a later ingest adds.
+    texts = {name for q in queries for name, cell in q.extras.items() if isinstance(cell, str)}
+    for query in queries:
+        for name in texts & query.extras.keys():
+            if type(query.extras[name]) in (int, float):
+                query.extras[name] = str(query.extras[name])
 
 
 def _json_value(cell: Any) -> Any:

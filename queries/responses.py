@@ -23,8 +23,8 @@ def answer_word(answer: str) -> str:
     >>> [answer_word(text) for text in ("Walk. It is not far.", "J. R. R. Tolkien.", "1.50.")]
     ['Walk', 'J. R. R. Tolkien', '1.50']
     """
-    match = _WORD_AND_REASON.fullmatch(answer)
-    return match[1] if match else answer.rstrip(".") or answer
+    match = _WORD_AND_REASON.fullmatch(answer.strip())
+    return match[1] if match else answer.strip().rstrip(".") or answer
 
 
 def asking_for_an_option(query: Query) -> Query:
@@ -44,6 +44,8 @@ def without_options(prompt: str) -> str:
 
 
 def _occurrences(word: str, response: str) -> Iterator[Range]:
+    if word.isspace():
+        return
     if _UNSPACED.search(word):
         yield from (match.span() for match in re.finditer(re.escape(word), response))
         return

@@ -10,14 +10,21 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from fcdb.errors import QuerySetError
-from fcdb.queries.mapping import KEYWORD_ROLES, PAIR_ROLES, STATEMENT_ROLES, ColumnMap, plain_name
+from fcdb.queries.cells import with_plain_spaces
+from fcdb.queries.mapping import (
+    ANSWER_ROLES,
+    KEYWORD_ROLES,
+    PAIR_ROLES,
+    STATEMENT_ROLES,
+    TEXT_ROLES,
+    ColumnMap,
+    plain_name,
+)
 
 PAPER_CATEGORIES = ("deep", "control", "neutral")
 MAX_TEXT_CHARACTERS = 100_000
 MAX_FAULTS_SHOWN = 10
 
-# A prompt's last newline changes how its answer is joined, so only spaces are trimmed.
-_OUTER_SPACES = " \t\N{NO-BREAK SPACE}"
 # A comma before a digit is part of a number, as in "$5,000".
 _KEYWORD_SEPARATOR = re.compile(r"[;|\n]|,(?!\d)")
 _TRUE, _FALSE = ("1", "true", "yes", "correct"), ("0", "false", "no", "incorrect")
@@ -89,7 +96,9 @@ def report_faults(source: str, faults: Sequence[str], remedy: str) -> QuerySetEr
     return QuerySetError("\n".join([f"{source} cannot be ingested:", *lines, remedy]))
 
 
-def parse_rows(source: str, rows: Iterable[Row], columns: ColumnMap | None) -> list[Query]:
+def parse_rows(
+    source: str, rows: Iterable[Row], columns: ColumnMap | None, *, is_spreadsheet: bool
+) -> list[Query]:
     """Check every row, and report all the faults together."""
     queries: list[Query] = []
     faults: list[str] = []
@@ -101,6 +110,8 @@ def parse_rows(source: str, rows: Iterable[Row], columns: ColumnMap | None) -> l
             if columns is None:
                 raise RowError("it is empty")
             cells, extras = columns.split(_plain_cells(row))
+            if is_spreadsheet:
+                cells = {role: _tidied(role, cell) for role, cell in cells.items()}
             query = _parse_row(cells, extras, default_id=f"q{number:03d}")
             if first_use.setdefault(query.id, place) != place:
                 raise RowError(f"its id {query.id!r} is also the id of {first_use[query.id]}")
@@ -126,6 +137,15 @@ def _plain_cells(row: Mapping[Any, Any]) -> dict[str, Any]:
             None if isinstance(value, float) and math.isnan(value) else value
         )
     return cells
+
+
+def _tidied(role: str, cell: Any) -> Any:
+    """A spreadsheet's cell without the white space that its author cannot see."""
+    if not isinstance(cell, str) or isinstance(cell, NotText) or role == "id":
+        return cell
+    text = with_plain_spaces(cell)
+    # A prompt's last newline changes how its answer is joined.
+    return text.strip(" \t") if role.endswith("prompt") else text.strip()
 
 
 def _parse_row(cells: dict[str, Any], extras: dict[str, Any], default_id: str) -> Query:
@@ -164,14 +184,17 @@ def _text(column: str, value: Any) -> str:
         raise RowError(
             f"{column} is the date, error or formatted number {value}; make the cell Text"
         )
+    if isinstance(value, list | tuple) and column in TEXT_ROLES:
+        raise RowError(f"{column} is a list, not text; give each row one text")
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         raise RowError(f"{column} is a {type(value).__name__}, not text; put it in quotes")
     text = str(value)
     if len(text) > MAX_TEXT_CHARACTERS:
         raise RowError(f"{column} is too long: the limit is {MAX_TEXT_CHARACTERS:,} characters")
     _check_unicode(column, text)
-    keeps_newlines = column.endswith("prompt") and not text.isspace()
-    return text.strip(_OUTER_SPACES) if keeps_newlines else text.strip()
+    # A line break or a tab can be an answer.
+    visible = text.strip(" ") if column in ANSWER_ROLES else text.strip()
+    return text if visible and column in TEXT_ROLES else visible
 
 
 def _check_unicode(column: str, text: str) -> None:

@@ -25,6 +25,12 @@ class Settings:
     kind: str = "pairs"
     """`pairs`, `statements` or `generated`."""
     attention: str = "all"
+    tokenizer_rules: str | None = None
+    """A digest of the tokenizer's normaliser, splits and merges. Early experiments have none."""
+    chat_template: str | None = None
+    """A digest of the chat template, if it was used. Early experiments have none."""
+    special_tokens: str | None = None
+    """How the names of special tokens in the queries were read, if the first ingest said."""
 
     @property
     def revision_kind(self) -> str:
@@ -62,7 +68,7 @@ class Manifest:
     shape: Shape
     tilings: dict[str, Tiling]
     frame: tuple[str, str]
-    """The template's text before and after the prompt."""
+    """The template's text before and after a prompt that has no answer."""
     lens: str
     created: str
     versions: dict[str, str]

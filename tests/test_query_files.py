@@ -67,6 +67,8 @@ def separated_by(separator):
         "My queries,,,\n\n" + CLEAN,
         CLEAN.replace("prompt,correct", " Prompt ,CORRECT").replace("deep_k", "Deep K"),
         CLEAN.replace(",yes,", ", yes ,").replace(" are,", " are ,").replace(",deep,", ",Deep,"),
+        CLEAN.replace(" ", "\xa0").replace("yes,", "\u200byes\u202f,"),
+        CLEAN.replace("prices ", "pri\xadces\u2009").replace("prompt", "\u200bprompt"),
         separated_by(";"),
         separated_by("\t"),
     ],
@@ -136,6 +138,7 @@ def test_faults_are_reported_together_with_their_lines(read):
         (CLEAN_JSONL + '{"prompt": \n', "a.jsonl", "line 3: it is not valid JSON"),
         (CLEAN_JSONL + "[1]\n", "a.jsonl", "line 3: it is a list"),
         (CLEAN_JSONL.replace('"yes"', "true"), "a.jsonl", "line 2: incorrect is a bool"),
+        (CLEAN_JSONL.replace('"yes"', '["a", "b"]'), "a.jsonl", "is a list.*one text"),
         (CLEAN_JSONL.replace("yes", "\\ud800"), "a.jsonl", "line 2: .*surrogate"),
         pytest.param(CLEAN.replace("Café", "x" * 200_000), "a.csv", "100,000 char", id="long-csv"),
         pytest.param(CLEAN_JSONL.replace("Café", "x" * 200_000), "a.jsonl", "too long", id="long"),
@@ -151,7 +154,10 @@ def test_a_missing_file(tmp_path):
         load_queries(tmp_path / "absent.csv")
 
 
-TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0")).map(lambda s: f"x{s}x")
+CHARACTERS = st.characters(
+    codec="utf-8", exclude_categories=["Zs", "Cf"], exclude_characters="\r\0"
+)
+TEXT = st.text(CHARACTERS | st.just(" ")).map(lambda s: f"x{s}x")
 
 
 @given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4))
@@ -162,7 +168,8 @@ def test_any_text_survives_both_formats(tmp_path_factory, pairs):
     lines = [json.dumps(row, ensure_ascii=False) for row in rows]
     (folder / "a.jsonl").write_text("\n".join(lines), encoding="utf-8")
     for name in ("a.csv", "a.jsonl"):
-        assert [(q.prompt, q.correct) for q in load_queries(folder / name).queries] == pairs
+        queries = load_queries(folder / name, {"correct": "correct:text"}).queries
+        assert [(q.prompt, q.correct) for q in queries] == pairs
 
 
 ROWS = [json.loads(line) for line in CLEAN_JSONL.replace("1.50", '"1.50"').splitlines()]
@@ -207,6 +214,17 @@ def test_a_workbook_is_read_as_excel_shows_it(workbook, tmp_path):
     assert load_queries(tmp_path / "a.xlsx").queries == EXPECTED
 
 
+def test_white_space_is_tidied_in_spreadsheets_and_kept_elsewhere(read, tmp_path):
+    row = dict(id=" a ", prompt=" Who\xa0is\u200b it? ", correct=" mi\u200cra", incorrect="b\n")
+    frame, texts = pd.DataFrame([row]), lambda q: (q.id, q.prompt, *q.answers)
+    frame.to_excel(tmp_path / "a.xlsx", index=False)
+    for [query] in (read(frame.to_csv(index=False)), load_queries(tmp_path / "a.xlsx").queries):
+        assert texts(query) == ("a", "Who is it?", "mi\u200cra", "b")
+    exact = (read(json.dumps(row), "a.jsonl"), read(frame.to_parquet(), "a.parquet"))
+    for [query] in (*exact, load_queries([row]).queries):
+        assert texts(query) == ("a", row["prompt"], row["correct"], row["incorrect"])
+
+
 def test_a_workbooks_dates_and_second_sheets_are_refused(workbook, tmp_path):
     workbook["facts"]["C5"] = datetime.date(2024, 3, 1)
     workbook.save(tmp_path / "a.xlsx")
@@ -242,6 +260,18 @@ def test_two_candidates_are_never_guessed_between(read):
     maps = [dict(entry.split("=") for entry in choice) for choice in choices]
     assert [read(content, map=map)[0].correct for map in maps] == ["a", "b"]
     assert read(content, map=maps[1])[0].prompt == "Oslo is"
+
+
+def test_two_candidate_prompts_are_never_guessed_between(read):
+    row = dict(case_id=7, prompt="Say b. It is", target_true="a", target_new="b")
+    assert read(json.dumps(row | {"rephrase_prompt": "Is"}), "a.json")[0].prompt == row["prompt"]
+    content = json.dumps(row | {"base_prompt": "It is"})
+    with pytest.raises(QuerySetError, match="several ways") as caught:
+        read(content, "a.json")
+    choices = [shlex.split(line)[1::2] for line in str(caught.value).splitlines()[1:]]
+    maps = [*(dict(entry.split("=") for entry in c) for c in choices), {"prompt": "base_prompt"}]
+    chosen = [read(content, "a.json", map)[0] for map in maps]
+    assert [(q.id, q.prompt) for q in chosen] == [("7", row["prompt"]), *[("7", "It is")] * 2]
 
 
 def test_labels_as_people_write_them(read):

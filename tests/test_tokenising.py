@@ -9,12 +9,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from fcdb.errors import UsageError
+from fcdb.errors import QuerySetError, UsageError
 from fcdb.ingest.control import ControlSampler
 from fcdb.ingest.options import IngestOptions
-from fcdb.ingest.prompting import Prompter, template_frame, vocabulary_texts
+from fcdb.ingest.prompting import Prompter, vocabulary_texts
 from fcdb.ingest.runs import PREFIX_STATUS, SEGMENTS, SPANS, encode_query
-from fcdb.queries import Query, builtin_queries
+from fcdb.queries import Query, builtin_queries, load_queries
 
 TOKENIZERS = {"sentencepiece": tiny.make_tokenizer(True), "bytes": tiny.make_tokenizer(False)}
 either_tokenizer = pytest.mark.parametrize("tokenizer", TOKENIZERS.values(), ids=TOKENIZERS)
@@ -23,8 +23,7 @@ WORDS = st.text("abethé東🙂 .,'\n{}", min_size=1, max_size=12).map(str.strip
 
 def encode(tokenizer, query, **options):
     options = IngestOptions(**options)
-    frame = template_frame(tokenizer, options.template)
-    return encode_query(query, Prompter.create(tokenizer, None, options, frame), control=True)
+    return encode_query(query, Prompter.create(tokenizer, None, options), control=True)
 
 
 def whole(encoded, run="correct"):
@@ -90,26 +89,100 @@ def test_chat_gives_the_tokenizers_own_rendering(tokenizer):
 
 @either_tokenizer
 @pytest.mark.parametrize("template", ["raw", "chat"])
-def test_special_token_strings_in_a_users_text_stay_text(tokenizer, template):
+def test_special_tokens_read_as_text_are_spelled_out(tokenizer, template):
     def specials(prompt, answer):
-        ids = whole(encode(tokenizer, Query("q", prompt, answer, "b"), template=template))[:, 0]
+        query = Query("q", prompt, answer, "b")
+        ids = whole(encode(tokenizer, query, template=template, special_tokens="text"))[:, 0]
         assert prompt in tokenizer.decode(ids)
         return [token for token in ids if token < 4]
 
     assert specials("<s>a </s> b <|turn|>", "</s>") == specials("a", "a")
 
 
+@either_tokenizer
+@pytest.mark.parametrize("ending", ["<|turn|>assistant\n", "<|turn|>"])
+def test_special_tokens_read_as_tokens_give_a_rendered_chat_its_own_ids(tokenizer, ending):
+    prompt = f"<s><|turn|>user\nIs it?</s>{ending}"
+    encoded = encode(tokenizer, Query("q", prompt, "Yes</s>", "No"), special_tokens="tokens")
+    expected = tokenizer(prompt + "Yes</s>", add_special_tokens=False).input_ids
+    assert whole(encoded)[:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize("column", ["prompt", "incorrect", "contrast_prompt"])
+def test_a_special_tokens_name_stops_until_a_reading_is_chosen(db, llama, column):
+    model, tokenizer = llama
+    rows = [dict(prompt="It is", correct="a", incorrect="b") | {column: "c <|turn|> d"}]
+    with pytest.raises(QuerySetError, match=r"(?s)<\|turn\|>.*-tokens tokens.*-tokens text"):
+        db.plan(model, rows, tokenizer=tokenizer)
+    assert db.plan(model, rows, tokenizer=tokenizer, special_tokens="text").queries
+
+
+def test_an_unknown_character_or_a_near_miss_is_no_special_tokens_name():
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.backend_tokenizer.model.byte_fallback = False
+    ids = whole(encode(tokenizer, Query("q", "東 <|turn| <b>", "a", "b")))[:, 0].tolist()
+    assert ids == tokenizer("東 <|turn| <b> a").input_ids and tokenizer.unk_token_id in ids
+
+
+def test_a_response_that_spells_a_special_token_stays_text():
+    query = Query("q", "<|turn|>a", "b", "c", response=" <|turn|>")
+    encoded = encode(TOKENIZERS["bytes"], query, special_tokens="tokens")
+    assert encoded.branchings[0].stem[:, 0].tolist().count(3) == 1
+
+
+def test_each_command_takes_the_reading(cli, llama_folder, db, tmp_path):
+    (file := tmp_path / "a.csv").write_text("prompt,correct,incorrect\n<|turn|>It is,a,b\n")
+    options = ("--model", llama_folder, "--db", db.path)
+    for command in (
+        ("queries", "check", file),
+        ("ingest", "--dry-run", "--queries", file),
+        ("generate", "--max-new-tokens", 1, "--queries", file),
+    ):
+        code, _, err = cli(*command, *options)
+        assert code == 1 and "--special-tokens text" in err
+        assert cli(*command, *options, "--special-tokens", "tokens")[0] == 0
+
+
 @pytest.mark.parametrize(
-    ("prompt", "join", "text"), [("A", None, "A b"), ("A\n", None, "A\nb"), ("A", ": ", "A: b")]
+    ("prompt", "answer", "options", "text"),
+    [
+        ("A", "b", {}, "A b"),
+        ("A\n", "b", {}, "A\nb"),
+        ("A", "b", {"join": ": "}, "A: b"),
+        ("called a ", "kid", {}, "called a kid"),
+        ("called a", " kid", {}, "called a kid"),
+        ("called a ", " kid", {}, "called a kid"),
+        ("called a ", "kid", {"join": ""}, "called a kid"),
+        ("called a", " kid", {"join": ""}, "called a kid"),
+        ("called a ", " kid", {"join": ""}, "called a  kid"),
+        ("year 18", "47", {"join": ""}, "year 1847"),
+        ("if a:\n    ", "pass", {}, "if a:\n    pass"),
+        ("  if a:\n", "    pass\n", {}, "  if a:\n    pass\n"),
+        ("if a:", "\n", {}, "if a:\n"),
+        ("A", " b", {"template": "Q: {prompt} A: "}, "Q: A A: b"),
+        ("A", "b", {"template": "{prompt}<|turn|>"}, "A<|turn|>b"),
+        ("A", "b", {"template": "{prompt}</think>"}, "A</think>b"),
+        ("A", "b", {"template": "{prompt}<|turn|>", "join": " "}, "A<|turn|> b"),
+        ("A", "b", {"template": "<|turn|>{prompt} ->"}, "<|turn|>A -> b"),
+    ],
 )
-def test_joining(prompt, join, text):
-    tokenizer = TOKENIZERS["bytes"]
-    encoded = encode(tokenizer, Query("q", prompt, "b", "c"), join=join)
-    assert tokenizer.decode(whole(encoded)[:, 0]) == text
+def test_joining_keeps_the_white_space_that_was_written(prompt, answer, options, text):
+    tokenizer = tiny.make_tokenizer(False)
+    tokenizer.add_tokens(["</think>"])  # As in Qwen3, it is not flagged as special.
+    [query] = load_queries([dict(prompt=prompt, correct=answer, incorrect="c")]).queries
+    assert whole(encode(tokenizer, query, **options))[:, 0].tolist() == tokenizer(text).input_ids
 
 
 @pytest.mark.parametrize(
-    "options", [{"template": "Q:"}, {"limit": 0}, {"dtype": "int8"}, {"bos": True}, {"seed": -1}]
+    "options",
+    [
+        {"template": "Q:"},
+        {"limit": 0},
+        {"dtype": "int8"},
+        {"bos": True},
+        {"seed": -1},
+        {"special_tokens": "yes"},
+    ],
 )
 def test_unusable_options(options):
     with pytest.raises(UsageError, match=next(iter(options))):

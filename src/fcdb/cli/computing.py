@@ -23,6 +23,7 @@ from fcdb.cli.options import (
     Quiet,
     Revision,
     Scheduler,
+    SpecialTokensOption,
     Template,
     TextFormat,
     Trust,
@@ -53,6 +54,7 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
         bos: BosOption = IngestOptions.bos,
         template: Template = None,
         join: Join = None,
+        special_tokens: SpecialTokensOption = None,
         attention: AttentionOption = IngestOptions.attention,
         control: Annotated[
             bool, Option(help="Add the run with an unrelated token.")
@@ -81,6 +83,7 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
             bos=bos,
             template=unescape(template),
             join=unescape(join),
+            special_tokens=special_tokens,
             attention=attention,
             control=control,
             seed=seed,
@@ -141,7 +144,10 @@ def patch(
         Readout | None, Option(help="Default: end for residual, and answer for the others.")
     ] = None,
     where: Annotated[str | None, Option(metavar="SQL", help="A condition on queries.")] = None,
-    reverse: Annotated[bool, Option(help="Also patch the incorrect run into the correct.")] = True,
+    reverse: Annotated[
+        bool | None,
+        Option(help="Also patch the incorrect run into the correct. Default: where it applies."),
+    ] = None,
     width: Annotated[int | None, Option(help="span: blocks in the window. Default: 3.")] = None,
     direction: Annotated[
         str | None, Option(help="direction: probe (the default), mean_difference or a .npy file.")
@@ -209,6 +215,7 @@ def generate(
     device_map: DeviceMap = None,
     bos: BosOption = IngestOptions.bos,
     template: Template = None,
+    special_tokens: SpecialTokensOption = None,
     attention: AttentionOption = IngestOptions.attention,
     revision: Revision = None,
     trust_remote_code: Trust = False,
@@ -228,6 +235,7 @@ def generate(
         device_map=device_map,
         bos=bos,
         template=unescape(template),
+        special_tokens=special_tokens,
         attention=attention,
         revision=revision,
         trust_remote_code=trust_remote_code,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from fcdb.errors import UsageError
-from fcdb.ingest.options import Attention, Bos, Dtype
+from fcdb.ingest.options import Attention, Bos, Dtype, SpecialTokens
 
 Db = Annotated[
     Path | None,
@@ -51,6 +51,10 @@ Template = Annotated[
 ]
 Join = Annotated[
     str | None, typer.Option(help="What goes before an answer. Default: a space, if none is there.")
+]
+SpecialTokensOption = Annotated[
+    SpecialTokens | None,
+    typer.Option(help="How to read a special token's name in a query. Default: stop and ask."),
 ]
 AttentionOption = Annotated[
     Attention, typer.Option(help="Keep all attention, the read positions' rows, or none.")

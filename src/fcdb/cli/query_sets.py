@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from fcdb.cli.options import BosOption, Db, Join, Map, Template, Trust, parse_map, unescape
+from fcdb.cli.options import (
+    BosOption,
+    Db,
+    Join,
+    Map,
+    SpecialTokensOption,
+    Template,
+    Trust,
+    parse_map,
+    unescape,
+)
 from fcdb.cli.output import print_text
 from fcdb.errors import UsageError
 from fcdb.ingest.options import IngestOptions
@@ -24,6 +34,7 @@ def check(
     bos: BosOption = IngestOptions.bos,
     template: Template = None,
     join: Join = None,
+    special_tokens: SpecialTokensOption = None,
     trust_remote_code: Trust = False,
     db: Db = None,
 ) -> None:
@@ -45,6 +56,7 @@ def check(
             bos=bos,
             template=unescape(template) or IngestOptions.template,
             join=unescape(join),
+            special_tokens=special_tokens,
             trust_remote_code=trust_remote_code,
         )
         lines += describe_tokens(model, queries, options)

@@ -1,0 +1,149 @@
+"""Stopping at columns that parse as text, but hold ids, indices, lists or templates."""
+
+import re
+from collections.abc import Collection, Sequence
+from shlex import quote
+from typing import NamedTuple
+
+from fcdb.errors import QuerySetError
+from fcdb.queries.cells import as_text
+from fcdb.queries.mapping import ANSWER_ROLES, AS_WRITTEN, TEXT_ROLES, ColumnMap, plain_name
+from fcdb.queries.schema import Query
+
+_ID_WORDS = {"id", "ids", "idx", "idxs", "index", "indices", "tok", "toks", "token", "tokens"}
+_LIST_WORDS = {"answers", "aliases", "choices", "distractors", "list", "options", "targets"}
+_NUMBERS = re.compile(r"(tensor)?[\s(\[]*\d[\d\s,.)\]]*")
+_CHOICES = re.compile(r"choices|options|endings|candidates|answers")
+_ONE_CHOICE = re.compile(r"(choice|option|opt?|ending|answer|ans|sol|candidate)_?(\d|[a-h])|[a-h]")
+_INDEX = re.compile(r"\d(\.0)?|\(?[A-Ha-h]\)?")
+_QUOTED_LIST = re.compile(r"""\[\s*['"].*['"]\s*\]""", re.DOTALL)
+_SHORT_ITEM = r"[\w'-]+(?: [\w'.-]+){0,2}"
+_SHORT_ITEMS = re.compile(rf"{_SHORT_ITEM}(?: ?[;|] ?{_SHORT_ITEM})+")
+_CODE = re.compile(r"[=;`\\\[]|\w\(|\breturn\b|\"\s*:")
+
+
+class Column(NamedTuple):
+    role: str
+    name: str
+    cells: list[tuple[Query, str]]
+    """Each query that has a text in this column, with that text."""
+
+    def is_named(self, words: Collection[str]) -> bool:
+        found = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", self.name)
+        return any(word.lower() in words for word in found)
+
+
+class Doubt(NamedTuple):
+    query: Query
+    text: str
+    cause: str
+    remedy: str
+
+
+def require_meant_as_text(
+    source: str, queries: Sequence[Query], mapping: ColumnMap, as_written: Collection[str]
+) -> None:
+    """Raise if a column looks like something else than text. `as_written` roles are trusted."""
+    columns = [
+        Column(role, name, [(q, text) for q in queries if (text := _cell(q, role))])
+        for role, name in mapping.columns.items()
+        if role in (*TEXT_ROLES, "label") and role not in as_written
+    ]
+    doubts = [(column, doubt) for column in columns if (doubt := _doubt(column, mapping))]
+    if not doubts:
+        return
+    lines = [
+        f"  {column.name!r} {doubt.cause}, such as {doubt.text[:60]!r} in {doubt.query.id}. "
+        f"{doubt.remedy}"
+        for column, doubt in doubts
+    ]
+    options = " ".join(f"--map {quote(f'{c.role}={c.name}{AS_WRITTEN}')}" for c, _ in doubts)
+    last = f"If the cells are meant exactly as they are written, use:\n  {options}"
+    raise QuerySetError("\n".join([f"{source} may be misread:", *lines, last]))
+
+
+def _cell(query: Query, role: str) -> str:
+    if role == "label":
+        return str(int(bool(query.label)))
+    return (getattr(query, "prompt" if role == "statement" else role) or "").strip()
+
+
+def _doubt(column: Column, mapping: ColumnMap) -> Doubt | None:
+    if not column.cells:
+        return None
+    if column.role == "label":
+        has_own_name = plain_name(mapping.columns["statement"]) == "statement"
+        return None if has_own_name else _choice_indices(column)
+    if column.role in ANSWER_ROLES:
+        return _choice_indices(column) or _token_ids(column) or _several_answers(column)
+    return _token_ids(column) or _placeholders(column, has_subject="subject" in mapping.columns)
+
+
+def _token_ids(column: Column) -> Doubt | None:
+    if column.is_named(_ID_WORDS) and all(_NUMBERS.fullmatch(text) for _, text in column.cells):
+        remedy = "Give the text that they stand for, as tokenizer.decode returns it."
+        return Doubt(*column.cells[0], "seems to hold token ids or indices", remedy)
+    return None
+
+
+def _choice_indices(column: Column) -> Doubt | None:
+    """Digits or letters that point into other columns, rather than at options in the prompt."""
+    if not all(_INDEX.fullmatch(text) for _, text in column.cells):
+        return None
+    for query, text in column.cells:
+        choices = _choices(query, column.role)
+        is_shown = all(choice in query.prompt for choice in choices)
+        if not is_shown and text not in choices:
+            remedy = "Give each row the text of one correct and one incorrect choice."
+            return Doubt(query, text, "seems to hold the indices of choices", remedy)
+    return None
+
+
+def _choices(query: Query, role: str) -> list[str]:
+    """The texts of a multiple-choice row's options, or nothing if it has fewer than two."""
+    found: list[str] = []
+    for name, cell in query.extras.items():
+        if _CHOICES.fullmatch(plain_name(name)) and cell is not None:
+            listed = cell.get("text", list(cell.values())) if isinstance(cell, dict) else cell
+            if not isinstance(listed, list | tuple):
+                listed = re.split(r"""['"]\s+['"]|[;|,\n]""", as_text(listed))
+            found += [as_text(choice).strip("[]'\" ") for choice in listed]
+        elif _ONE_CHOICE.fullmatch(plain_name(name)) and cell is not None:
+            found.append(as_text(cell).strip())
+    # One of the choices may have been mapped as the other answer.
+    others = (_cell(query, other) for other in ANSWER_ROLES if other != role)
+    found += [other for other in others if found and other and not _INDEX.fullmatch(other)]
+    return found if len(found) > 1 else []
+
+
+def _several_answers(column: Column) -> Doubt | None:
+    is_plural = column.is_named(_LIST_WORDS)
+    for query, text in column.cells:
+        if is_plural:
+            is_list = bool(re.search(r"[;|\n]|^\[.*\]$|^[^ ,]+, ?[^\d,]+$", text))
+        else:
+            is_list = bool(_QUOTED_LIST.fullmatch(text) or _SHORT_ITEMS.fullmatch(text))
+            is_list = is_list and not _CODE.search(query.prompt)
+        if is_list:
+            remedy = "Keep one answer in each cell, and give the others rows of their own."
+            return Doubt(query, text, "seems to list several answers", remedy)
+    return None
+
+
+def _placeholders(column: Column, *, has_subject: bool) -> Doubt | None:
+    """Braces in prose that name another column, or empty ones in most rows. Code may hold both."""
+    prose = [
+        (query, text) for query, text in column.cells if "{" in text and not _CODE.search(text)
+    ]
+    named = [(q, text) for q, text in prose if any(f"{{{name}}}" in text for name in q.extras)]
+    empty = [(query, text) for query, text in prose if "{}" in text]
+    if empty and not has_subject:
+        query, text = empty[0]
+        is_template = column.is_named({"template"}) or "subject" in map(plain_name, query.extras)
+        is_habit = len(empty) > 1 or is_template or text.startswith("{}")
+        if not is_habit or 2 * len(empty) < len(column.cells):
+            empty = []
+    if unfilled := named or empty:
+        remedy = "Write each text out in full, or map a column that does."
+        return Doubt(*unfilled[0], "seems to have a placeholder that is not filled in", remedy)
+    return None
