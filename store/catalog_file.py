@@ -23,15 +23,19 @@ _NAME_THE_FOLDER = (
 )
 # A view cannot ask for the path of the file that holds it. But DuckDB spills to a folder that is
 # named after the file that it opened, so that setting gives the path, unless the file is attached.
-_FOLDER = f"""coalesce(
+# Its `.tmp` goes before the path's first question mark, if there is one.
+_OPENED = r"regexp_replace(current_setting('temp_directory'), '^([^?]*)[.]tmp[?]', '\1?')"
+_FOLDER = rf"""coalesce(
     rtrim(getvariable('fcdb_folder')::VARCHAR, '/') || '/',
-    if(parse_filename(current_setting('temp_directory')) LIKE '{CATALOG}%',
-       regexp_replace(current_setting('temp_directory'), '[^/\\\\]*$', ''), NULL),
+    if(parse_filename({_OPENED}) LIKE '{CATALOG}%',
+       regexp_replace({_OPENED}, '[^/\\]*$', ''), NULL),
     error('{_NAME_THE_FOLDER}'))"""
 
 
 def refresh_catalog(root: Path) -> None:
     """Replace the catalog if its views have changed, or delete it if no experiment is left."""
+    if "\\" in str(root):  # DuckDB would read it as a slash, and so open another path.
+        return
     found = survey(root)
     catalog, stamp = root / CATALOG, root / _STAMP
     # The catalog only mirrors the files, so a read-only database still opens.

@@ -185,22 +185,26 @@ class ExperimentFolder:
         return pa.concat_tables(read_table(f, columns=columns, filters=wanted) for f in files)
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Be the experiment's only writer. The system frees the lock if this process dies."""
+    def lock(self, *, name_only: bool = False) -> Iterator[None]:
+        """Be the experiment's only writer. The system frees the lock if this process dies.
+
+        With `name_only`, only its name in this database is held, and its folder is left alone.
+        """
         with ExitStack() as held:
             try:
-                for file in self._lock_files():
+                held.enter_context(locked(named_lock(self.root, self.name)))
+                for file in () if name_only else self._folder_locks():
                     held.enter_context(locked(file))
             except BlockingIOError as error:
                 raise StoreError(
                     f"Another process is writing to experiment {self.name!r}. "
                     "Wait for it to finish, or stop it."
                 ) from error
-            self._clear_unfinished_work()
+            if not name_only:
+                self._clear_unfinished_work()
             yield
 
-    def _lock_files(self) -> Iterator[Path]:
-        yield named_lock(self.root, self.name)
+    def _folder_locks(self) -> Iterator[Path]:
         if not is_experiment(self.path):
             return
         # Links can give an experiment other names, in any database, so it has a lock of its own.

@@ -15,7 +15,7 @@ import zarr
 from numpy.typing import NDArray
 
 from fcdb.store.bulk import bulk_file
-from fcdb.store.files import published, reading
+from fcdb.store.files import published, reading, require_inside
 from fcdb.store.layout import Floats
 from fcdb.store.shards import encoded
 from fcdb.store.tables import read_table
@@ -91,6 +91,7 @@ class Lens:
         """Store the lens, unless another experiment already has."""
         if folder.exists():
             return
+        require_inside(folder, folder.parents[1])
         try:
             with published(folder) as draft:
                 self._write(draft)

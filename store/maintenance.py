@@ -17,10 +17,10 @@ from fcdb.store.files import linked_folder, reading, require_inside, set_aside
 from fcdb.store.folder import PLAN_FILES, ExperimentFolder, experiment_names, is_experiment
 from fcdb.store.layout import VARIABLES, Extent, Partition
 from fcdb.store.lens import read_lens
-from fcdb.store.report_files import delete_report_of, mentions
+from fcdb.store.report_files import delete_report_of
 from fcdb.store.result_files import provenance_of, result_file, result_files, result_tables
 from fcdb.store.strays import stray_files
-from fcdb.store.tables import read_every_row, read_table
+from fcdb.store.tables import read_every_row
 from fcdb.terminal import Reporter
 
 
@@ -106,7 +106,7 @@ def remove_experiment(folder: ExperimentFolder) -> None:
     """Delete an experiment, with what the report and the other experiments hold of it."""
     if not is_experiment(folder.path):
         raise StoreError(f"{folder.path} is not an experiment, so fcdb leaves it alone.")
-    with folder.lock():
+    with folder.lock(name_only=folder.path.is_symlink()):
         # These first, since after a crash the command can be run again only while it is there.
         delete_report_of(folder.root, folder.name)
         for name in experiment_names(folder.root):
@@ -135,9 +135,8 @@ def _delete_transfers(trained: ExperimentFolder, tested: ExperimentFolder) -> No
         with tested.lock():
             require_inside(file, tested.path)
             findings = result_file(tested, "findings")
-            is_own = provenance_of(findings) and not linked_folder(findings, tested.path)
-            if is_own and mentions(str(read_table(findings).to_pylist()), file.stem):
-                findings.unlink()
+            if provenance_of(findings) and not linked_folder(findings, tested.path):
+                findings.unlink()  # It quotes the transfer, and `analyze` makes it again.
             file.unlink()
 
 

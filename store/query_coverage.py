@@ -3,8 +3,7 @@
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
-
-import pyarrow.compute as pc
+from typing import NamedTuple
 
 from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder
@@ -13,6 +12,21 @@ from fcdb.store.tables import read_footer, read_table
 
 _SWEEP = ["sweep", "variant", "readout", "reverse"]
 Sweep = tuple[str, str, str, bool]
+
+
+class _Stored(NamedTuple):
+    ids: frozenset[str]
+    aligned: frozenset[str]
+    """Those whose contrast prompt is as long as their prompt."""
+    long: frozenset[str]
+    """Those with an answer of several tokens."""
+
+    def open_to(self, sweep: Sweep) -> frozenset[str]:
+        """Return the queries that a sweep takes when no option says otherwise."""
+        name, _, readout, _ = sweep
+        if name.startswith("contrast"):
+            return self.aligned
+        return self.long if (name, readout) == ("residual", "end") else self.ids
 
 
 def coverage(folder: ExperimentFolder, table: str) -> tuple[int, int] | None:
@@ -26,7 +40,7 @@ def coverage(folder: ExperimentFolder, table: str) -> tuple[int, int] | None:
     with reading(files[0]):
         if "query_id" not in read_footer(files[0]).columns:
             return None
-    stored, _ = _stored_ids(folder, folder.data_version())
+    stored = _stored(folder, folder.data_version()).ids
     if table != "patching":
         covered = frozenset[str]().union(*map(_query_ids, files))
         return len(covered & stored), len(stored)
@@ -43,24 +57,24 @@ def has_unfinished_sweep(folder: ExperimentFolder, files: list[Path]) -> bool:
 
 def _patched(folder: ExperimentFolder) -> dict[Sweep, tuple[set[str], bool]]:
     """Return each sweep's stored queries, and whether it applies to any other."""
-    stored, with_contrast = _stored_ids(folder, folder.data_version())
+    stored = _stored(folder, folder.data_version())
     patched = defaultdict[Sweep, set[str]](set)
     for file in result_files(folder, "patching"):
         with reading(file):
             for sweep, ids in _ids_by_sweep(file).items():
-                patched[sweep].update(stored.intersection(ids))
-    return {
-        sweep: (ids, not ids >= (with_contrast if sweep[0].startswith("contrast") else stored))
-        for sweep, ids in patched.items()
-    }
+                patched[sweep].update(stored.ids.intersection(ids))
+    return {sweep: (ids, not ids >= stored.open_to(sweep)) for sweep, ids in patched.items()}
 
 
 @lru_cache(maxsize=16)
-def _stored_ids(folder: ExperimentFolder, _version: str) -> tuple[frozenset[str], frozenset[str]]:
-    """Return the stored queries, and those of them that have a contrast run."""
-    runs = folder.runs(folder.committed(), ["query_id", "run"])
-    contrasts = runs.filter(pc.field("run") == "contrast")
-    return frozenset(runs["query_id"].to_pylist()), frozenset(contrasts["query_id"].to_pylist())
+def _stored(folder: ExperimentFolder, _version: str) -> _Stored:
+    runs = folder.runs(folder.committed(), ["query_id", "run", "n_tokens"]).to_pandas()
+    lengths = runs.pivot(index="query_id", columns="run", values="n_tokens")
+    lengths = lengths.reindex(columns=["query", "correct", "incorrect", "contrast"])
+    is_aligned = lengths["contrast"] == lengths["query"]
+    is_long = lengths[["correct", "incorrect"]].max(axis=1) > lengths["query"] + 1
+    ids = lengths.index
+    return _Stored(frozenset(ids), frozenset(ids[is_aligned]), frozenset(ids[is_long]))
 
 
 @cached_by_file(16)

@@ -37,12 +37,12 @@ def delete_report_of(root: Path, experiment: str) -> None:
     others = tuple(f"figures/{name}-" for name in experiment_names(root) if name != experiment)
     figures = [name for name in listed if name.startswith("figures/")]
     is_of_others = bool(figures) and all(name.startswith(others) for name in figures)
-    if not is_of_others or mentions(page, experiment):
+    if not is_of_others or _mentions(page, experiment):
         _delete(out, listed)
         (out / MARKER).unlink()
 
 
-def mentions(text: str, experiment: str) -> bool:
+def _mentions(text: str, experiment: str) -> bool:
     """Return whether `text` has an experiment's name, other than as a part of a longer one."""
     return bool(re.search(rf"(?<![\w.+-]){re.escape(experiment)}(?![\w+-]|\.\w)", text))
 

@@ -1,10 +1,11 @@
 """What in a database can be read, so that one damaged file stops only what depends on it."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fcdb.errors import FcdbError
+from fcdb.errors import FcdbError, UnreadableError
 from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder, experiment_folders
 from fcdb.store.result_files import result_files, result_tables
@@ -36,6 +37,10 @@ def survey(root: Path, experiment: str | None = None, in_use: Collection[str] = 
                 _add_experiment(found, ExperimentFolder(root, path.name), in_use)
             except FcdbError as fault:
                 found.faults.append(fault)
+    for path in root.glob(experiment or "[!.]*"):
+        if path.is_symlink() and not os.path.exists(path):  # noqa: PTH110 (It never raises.)
+            message = f"The link {path} leads nowhere. Mount its disk, or delete the link."
+            found.faults.append(UnreadableError(message))
     return found
 
 

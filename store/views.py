@@ -150,8 +150,7 @@ class Views:
         return f"[{escaped} || name FOR name IN [{', '.join(map(sql_text, names))}]]"
 
     def _matches_exactly(self, pattern: str, files: list[Path]) -> bool:
-        matches = self.root.glob(f"{_EXPERIMENT}/{pattern}")
-        return "\\" not in str(self.root) and set(matches) == set(files)
+        return set(self.root.glob(f"{_EXPERIMENT}/{pattern}")) == set(files)
 
 
 def _applying(changes: tuple[Change, ...]) -> str:

@@ -52,6 +52,32 @@ def copy(stored, tmp_path):
     return fcdb.open(shutil.copytree(stored.path, tmp_path / "db"))
 
 
+@pytest.fixture(scope="session")
+def _transferred(tmp_path_factory, llama_folder):
+    database = fcdb.open(tmp_path_factory.mktemp("transferred") / "db")
+    light = {"limit": 15, "attention": "none", "quiet": True}
+    for name in ("teacher", "pupil"):
+        database.ingest(llama_folder, name=name, **light)
+    database.transfer("teacher", "pupil", quiet=True)
+    database["pupil"].patch("mlp", where="ordinal < 2", reverse=False, quiet=True)
+    return database
+
+
+@pytest.fixture
+def transferred(_transferred, tmp_path):
+    """A database to change, in which `pupil` has patches and has been tested by `teacher`."""
+    return fcdb.open(shutil.copytree(_transferred.path, tmp_path / "db"))
+
+
+@pytest.fixture
+def grow(llama_folder):
+    """Add a query to the experiment `tiny` of a copy of the stored database."""
+    more = dict(id="more", prompt="Snow is", correct="cold", incorrect="hot")
+    return lambda database, name="tiny": database.ingest(
+        llama_folder, [*tiny.QUERIES, more], name=name, quiet=True
+    )
+
+
 @pytest.fixture
 def public_data():
     """Find a public data file. They are not fcdb's to ship, so they live beside the checkout."""
