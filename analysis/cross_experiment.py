@@ -16,7 +16,7 @@ from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import READOUTS
 from fcdb.store.probes import HeldOutProbes
-from fcdb.store.results import Provenance, read_result, writing_result
+from fcdb.store.results import METHOD_VERSION, Provenance, read_result, writing_result
 from fcdb.store.selection import Selection
 
 # A model's own answers are often nearly all right, or all "other".
@@ -79,7 +79,11 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
             **{f"baseline_{name}": value for name, value in baseline.items()},
         )
         record = Provenance(
-            tested.data_version(), {"trained_on": [trained.name, trained.data_version()]}
+            tested.data_version(),
+            {
+                "method_version": METHOD_VERSION,
+                "trained_on": [trained.name, trained.data_version()],
+            },
         )
         with writing_result(tested, TABLE, SCHEMAS[TABLE], record, name=trained.name) as append:
             append(rows)

@@ -18,6 +18,7 @@ from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.results import (
+    METHOD_VERSION,
     Provenance,
     input_version,
     read_provenance,
@@ -27,9 +28,6 @@ from fcdb.store.results import (
 from fcdb.store.selection import Selection
 from fcdb.store.tables import PATCH_SUMMARIES
 from fcdb.terminal import Reporter
-
-# Raise it when a definition changes, so that older results are computed again.
-METHOD_VERSION = 1
 
 
 @dataclass(frozen=True)

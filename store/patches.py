@@ -8,7 +8,7 @@ import pandas as pd
 from fcdb.store.files import require_inside
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.result_files import USES_PROBES, Provenance, result_files
-from fcdb.store.results import outdated_patch_files, writing_result
+from fcdb.store.results import METHOD_VERSION, outdated_patch_files, writing_result
 from fcdb.store.tables import PATCHING, read_table
 
 _TABLE = "patching"
@@ -19,7 +19,9 @@ Key = tuple[str, str, str, bool, str]
 def add_patches(folder: ExperimentFolder, rows: pd.DataFrame) -> None:
     suffix = USES_PROBES if (rows["sweep"] == "direction").any() else ""
     name = f"{time.time_ns():019d}{suffix}"
-    provenance = Provenance(folder.data_version(), {"batch": name})
+    provenance = Provenance(
+        folder.data_version(), {"method_version": METHOD_VERSION, "batch": name}
+    )
     with writing_result(folder, _TABLE, PATCHING, provenance, name) as append:
         append(rows)
 

@@ -107,6 +107,8 @@ def is_stale(folder: ExperimentFolder, table: str) -> bool:
 
 
 def _is_current(folder: ExperimentFolder, table: str, record: Provenance) -> bool:
+    if record.parameters.get("method_version") != METHOD_VERSION:
+        return False
     try:
         if trained_on := record.parameters.get("trained_on"):
             name, version = trained_on
@@ -119,7 +121,7 @@ def _is_current(folder: ExperimentFolder, table: str, record: Provenance) -> boo
 
 def _lacks_later_queries(folder: ExperimentFolder, table: str) -> bool:
     if table in _PATCH_TABLES:
-        earlier = list(_of_earlier_data(folder, result_files(folder, "patching")))
+        earlier = _of_earlier_data(folder, result_files(folder, "patching"))
         return bool(earlier) and has_unfinished_sweep(folder, earlier)
     if _is_saved(folder, table) and _was_saved_earlier(folder, table):
         counts = coverage(folder, table)
@@ -140,17 +142,18 @@ def _was_saved_earlier(folder: ExperimentFolder, table: str) -> bool:
 def outdated_patch_files(folder: ExperimentFolder) -> dict[Path, Provenance]:
     """Return those that used probes which have been fitted again since, or are due to be."""
     files = [f for f in result_files(folder, "patching") if f.stem.endswith(USES_PROBES)]
-    return _of_earlier_data(folder, files) if files else {}
+    records = {file: provenance_of(file) for file in files}
+    return {file: r for file, r in records.items() if r and not _is_current(folder, "patching", r)}
 
 
-def _of_earlier_data(folder: ExperimentFolder, files: list[Path]) -> dict[Path, Provenance]:
+def _of_earlier_data(folder: ExperimentFolder, files: list[Path]) -> list[Path]:
     # Stored patches may record a digest of the partitions' numbers alone. That cannot tell two
     # experiments apart, but it does tell whether this one has grown.
     manifest = folder.manifest
     of_numbers = digest([manifest.settings.revision, manifest.lens, folder.committed()])
     current = (folder.data_version(), of_numbers)
     records = {file: provenance_of(file) for file in files}
-    return {file: r for file, r in records.items() if r and r.data_version not in current}
+    return [file for file, r in records.items() if r and r.data_version not in current]
 
 
 def read_result(

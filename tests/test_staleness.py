@@ -113,19 +113,47 @@ def test_saved_tables_state_their_coverage_after_growth(copy, grow):
         copy.sql("from each")
 
 
-def test_patches_that_record_only_the_partition_numbers_are_not_run_again(transferred):
-    exp = transferred["teacher"]
-    sweep = {"sweep": "direction", "mode": "swap", "where": "ordinal = 0", "quiet": True}
-    assert exp.patch(**sweep) > 0
+def test_patches_that_record_only_the_partition_numbers_stay_current(transferred):
+    exp = transferred["pupil"]
     recorded = [exp.manifest.settings.revision, exp.manifest.lens, [0]]
     version = hashlib.sha256(json.dumps(recorded).encode()).hexdigest()[:16]
     for file in exp.path.glob("results/patching/*"):
         rewrite_provenance(file, data_version=version, parameters={})
-    assert exp.patch(**sweep) == 0 and state(exp, "patching") == "current"
+    assert state(exp, "patching") == "current"
+    assert exp.patch("mlp", where="ordinal < 2", reverse=False, quiet=True) == 0
+
+
+def by_an_older_method(exp, pattern):
+    for file in exp.path.glob(f"results/{pattern}"):
+        parameters = json.loads(pq.read_metadata(file).metadata[b"fcdb"])["parameters"]
+        rewrite_provenance(file, parameters=parameters | {"method_version": 0})
+
+
+def test_results_of_an_older_method_are_stale_until_they_are_made_again(transferred):
+    exp = transferred["pupil"]
+    by_an_older_method(exp, "*/*")
+    states = exp.info()["results"]
+    assert states.pop("patching") == "current"  # These rows are the model's own output.
+    assert set(states.values()) == {"stale"} and {"cross_transfer", "patch_tests"} <= set(states)
+    transferred.transfer("teacher", "pupil", quiet=True)
+    exp.analyze("patch_tests", quiet=True)
+    assert set(exp.info()["results"].values()) == {"current"}
+
+
+def test_patches_along_the_probes_of_an_older_method_are_replaced(transferred):
+    exp = transferred["teacher"]
+    sweep = {"sweep": "direction", "mode": "swap", "where": "ordinal = 0", "quiet": True}
+    n_rows = exp.patch(**sweep)
+    assert n_rows > 0 and exp.patch(**sweep) == 0
+    by_an_older_method(exp, "patching/*")
+    assert state(exp, "patching") == "stale"
+    assert exp.patch(**sweep) == n_rows and state(exp, "patching") == "current"
+    assert exp.sql("select count(*) from patching").fetchall() == [(n_rows,)]
 
 
 def write_findings(folder, text=""):
-    record = results.Provenance(results.input_version(folder, "findings"), {})
+    method = {"method_version": results.METHOD_VERSION}
+    record = results.Provenance(results.input_version(folder, "findings"), method)
     with results.writing_result(folder, "findings", schema("text:text"), record) as append:
         append(pd.DataFrame({"text": [text]}))
 
