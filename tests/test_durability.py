@@ -127,7 +127,8 @@ def test_a_database_of_each_released_format_opens_whole(archive, tmp_path):
     np.testing.assert_allclose(run.hidden, plain["hidden"], atol=1e-4)
     np.testing.assert_allclose(run.attention, plain["attention"], atol=1e-4)
     np.testing.assert_allclose(db["pairs"].lens(run.hidden[-1, -1]), plain["logits"], atol=1e-4)
-    assert db.sql("select count(*) from geometry").fetchall() == [(6 * 2 * 3,)]
+    with pytest.warns(UserWarning, match="is stale"):  # An older method computed it.
+        assert db.sql("select count(*) from geometry").fetchall() == [(6 * 2 * 3,)]
     assert db.sql("select count(*) from patching").fetchall() == [(6 * 2 * 2 * 2,)]
     assert db["statements"].states()["label"].values.tolist() == [1, 0]
     assert db["statements"].dataset().compute().attention.sizes["readout"] == 2

@@ -152,7 +152,7 @@ def test_patches_along_the_probes_of_an_older_method_are_replaced(transferred):
 
 
 def write_findings(folder, text=""):
-    method = {"method_version": results.METHOD_VERSION}
+    method = results.read_provenance(folder, "patch_curves").parameters
     record = results.Provenance(results.input_version(folder, "findings"), method)
     with results.writing_result(folder, "findings", schema("text:text"), record) as append:
         append(pd.DataFrame({"text": [text]}))
