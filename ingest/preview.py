@@ -41,7 +41,7 @@ def describe_tokens(
         yield "Keywords", f"{len(unfound):,} are not in their prompts, such as {unfound[0]!r}"
     if queries[0].kind != "pairs":
         return
-    prompts = {answer_word(answer): query.prompt for query in queries for answer in query.answers}
+    prompts = {_spaced_word(answer): query.prompt for query in queries for answer in query.answers}
     splits = []
     for word, prompt in prompts.items():
         rendering = prompter.forced(prompt, word)
@@ -50,3 +50,8 @@ def describe_tokens(
             splits.append(cut(ids).strip())
     examples = f", such as {', '.join(split[:40] for split in splits[:N_SPLITS_SHOWN])}"
     yield "Split answers", f"{len(splits):,} of {len(prompts):,}{examples if splits else ''}"
+
+
+def _spaced_word(answer: str) -> str:
+    """The answer's word, after any white space that joins it to the prompt."""
+    return answer.removesuffix(answer.lstrip()) + answer_word(answer).lstrip()

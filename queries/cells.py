@@ -7,9 +7,9 @@ from typing import Any
 
 # No-break, fixed-width and narrow spaces. The ideographic space is ordinary in its scripts.
 _SPACES = (0xA0, *range(0x2000, 0x200B), 0x202F, 0x205F)
-# The soft hyphen, zero-width space, word joiner and byte-order mark. The zero-width joiner and
-# non-joiner stay, because Persian words and emoji are spelled with them.
-_INVISIBLE = (0xAD, 0x200B, 0x2060, 0xFEFF)
+# NUL, the soft hyphen, zero-width space, word joiner and byte-order mark. The zero-width joiner
+# and non-joiner stay, because Persian words and emoji are spelled with them.
+_INVISIBLE = (0, 0xAD, 0x200B, 0x2060, 0xFEFF)
 _PLAIN_SPACES = dict.fromkeys(_SPACES, " ") | dict.fromkeys(_INVISIBLE, "")
 
 

@@ -58,7 +58,7 @@ def require_meant_as_text(
         for column, doubt in doubts
     ]
     options = " ".join(f"--map {quote(f'{c.role}={c.name}{AS_WRITTEN}')}" for c, _ in doubts)
-    last = f"If the cells are meant exactly as they are written, use:\n  {options}"
+    last = f"If the cells are meant as they are written, map them like this instead:\n  {options}"
     raise QuerySetError("\n".join([f"{source} may be misread:", *lines, last]))
 
 

@@ -61,7 +61,7 @@ def load_queries(
     found = (str(column) for row in records for column in flattened(row))
     columns = list(dict.fromkeys([*table.header, *found]))
     # If no row could be read, their faults say more than the lack of columns does.
-    column_map = choose(name, columns, given) if columns or not table.rows else None
+    column_map = choose(name, columns, given) if columns else None
     queries = parse_rows(name, table.rows, column_map, is_spreadsheet=table.is_spreadsheet)
     (_restore_numbers if table.is_spreadsheet else _restore_json)(queries)
     assert column_map is not None

@@ -184,8 +184,8 @@ def _text(column: str, value: Any) -> str:
         raise RowError(
             f"{column} is the date, error or formatted number {value}; make the cell Text"
         )
-    if isinstance(value, list | tuple) and column in TEXT_ROLES:
-        raise RowError(f"{column} is a list, not text; give each row one text")
+    if isinstance(value, list | tuple | dict) and column in TEXT_ROLES:
+        raise RowError(f"{column} is a {type(value).__name__}, not text; give each row one text")
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         raise RowError(f"{column} is a {type(value).__name__}, not text; put it in quotes")
     text = str(value)

@@ -69,6 +69,7 @@ def separated_by(separator):
         CLEAN.replace(",yes,", ", yes ,").replace(" are,", " are ,").replace(",deep,", ",Deep,"),
         CLEAN.replace(" ", "\xa0").replace("yes,", "\u200byes\u202f,"),
         CLEAN.replace("prices ", "pri\xadces\u2009").replace("prompt", "\u200bprompt"),
+        CLEAN.replace("yes,", "yes\0,"),
         separated_by(";"),
         separated_by("\t"),
     ],
@@ -119,7 +120,8 @@ def test_faults_are_reported_together_with_their_lines(read):
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [
-        ("", "a.csv", "lacks the columns"),
+        ("", "a.csv", "holds no queries"),
+        ("[]", "a.json", "holds no queries"),
         ("prompt,correct,incorrect\n", "a.csv", "holds no queries"),
         ("question,correct,wrong\nq,a,b\n", "a.csv", "prompt, incorrect. Its .* 'question'"),
         ('prompt,correct,incorrect\n"q,a,b\nr,a,b\n', "a.csv", "line 2: .*close its quotes"),
@@ -139,6 +141,7 @@ def test_faults_are_reported_together_with_their_lines(read):
         (CLEAN_JSONL + "[1]\n", "a.jsonl", "line 3: it is a list"),
         (CLEAN_JSONL.replace('"yes"', "true"), "a.jsonl", "line 2: incorrect is a bool"),
         (CLEAN_JSONL.replace('"yes"', '["a", "b"]'), "a.jsonl", "is a list.*one text"),
+        (CLEAN_JSONL.replace('"yes"', '{"a": 1}'), "a.jsonl", "is a dict.*one text"),
         (CLEAN_JSONL.replace("yes", "\\ud800"), "a.jsonl", "line 2: .*surrogate"),
         pytest.param(CLEAN.replace("Café", "x" * 200_000), "a.csv", "100,000 char", id="long-csv"),
         pytest.param(CLEAN_JSONL.replace("Café", "x" * 200_000), "a.jsonl", "too long", id="long"),

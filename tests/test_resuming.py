@@ -186,6 +186,15 @@ def test_a_row_that_changes_a_columns_type_is_added(db, llama, tmp_path, kind, l
             db.plan(model, source(*changed), tokenizer=tokenizer)
 
 
+def test_a_word_among_numbers_is_stored_and_read_back(db, llama_folder, tmp_path):
+    file, text = tmp_path / "a.csv", "prompt,correct,incorrect,level\nIt,a,b,9\nSo,a,b,100\n"
+    for content in (text, text + "We,a,b,n/a\n"):
+        file.write_text(content)
+        exp = db.ingest(llama_folder, file)
+    levels = exp.sql("select level_number, level_text from queries order by ordinal").fetchall()
+    assert levels == [(9, None), (100, None), (None, "n/a")]
+
+
 def test_a_column_of_text_stays_text_when_numbers_are_added(db, llama):
     model, tokenizer = llama
     rows = [row | {"level": level} for row, level in zip(ROWS, ("easy", 9, 10), strict=True)]

@@ -1,5 +1,6 @@
 """Stems, templates, BOS tokens, keyword spans and control tokens."""
 
+import json
 from os.path import commonprefix
 
 import numpy as np
@@ -171,6 +172,23 @@ def test_joining_keeps_the_white_space_that_was_written(prompt, answer, options,
     tokenizer.add_tokens(["</think>"])  # As in Qwen3, it is not flagged as special.
     [query] = load_queries([dict(prompt=prompt, correct=answer, incorrect="c")]).queries
     assert whole(encode(tokenizer, query, **options))[:, 0].tolist() == tokenizer(text).input_ids
+
+
+def test_a_files_white_space_reaches_the_preview_and_the_store(cli, llama_folder, db, tmp_path):
+    texts = [("It is the ", "car"), ("It is", " the"), ("In 19", "45"), ("if a:\n    ", "pass")]
+    rows = [dict(prompt=prompt, correct=answer, incorrect=" a") for prompt, answer in texts]
+    (file := tmp_path / "a.json").write_text(json.dumps(rows))
+    exp = db.ingest(llama_folder, file, join="")
+    tokenizer = AutoTokenizer.from_pretrained(llama_folder)
+    stored = exp.sql(
+        "select list(token_id order by position) from tokens where run = 'correct' "
+        "group by query_id order by query_id"
+    )
+    assert stored.fetchall() == [(tokenizer("".join(text)).input_ids,) for text in texts]
+
+    file.write_text(json.dumps(rows[1:2]))
+    _, out, _ = cli("queries", "check", file, "--model", llama_folder, "--join", "")
+    assert out.splitlines()[-1].endswith("0 of 2")
 
 
 @pytest.mark.parametrize(
