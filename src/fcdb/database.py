@@ -131,8 +131,8 @@ class Database:
         `model` is an alias, a hub id, a folder, or a loaded model given with its `tokenizer`.
         `queries` is a file, a DataFrame, a Hugging Face Dataset or a list of dicts; without it the
         built-in set is used. The options are those of `fcdb ingest`: map, name, limit, dtype,
-        device, device_map, scheduler, bos, template, join, control, attention, seed, revision,
-        trust_remote_code and partition_tokens.
+        device, device_map, scheduler, bos, template, join, special_tokens, control, attention,
+        seed, revision, trust_remote_code and partition_tokens.
         """
         plan = self.plan(model, queries, **options)
         from fcdb.ingest.pipeline import execute
