@@ -27,9 +27,9 @@ from peer_capture import papers_loop
 from peers import timed
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from fcdb.ingest.selfcheck import TOLERANCES
 from fcdb.queries import builtin_queries
 from fcdb.store.files import folder_bytes
+from fcdb.store.same_model import TOLERANCES
 
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 SIZES += ("num_key_value_heads", "vocab_size")

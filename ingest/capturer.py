@@ -9,6 +9,7 @@ import numpy as np
 from fcdb.ingest.anatomy import dissect
 from fcdb.ingest.capture import capture
 from fcdb.ingest.hardware import is_out_of_memory, pass_cost, pass_tokens
+from fcdb.ingest.identity import require_storable
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.recorder import Arriving
 from fcdb.ingest.runs import EncodedQuery
@@ -32,6 +33,9 @@ class Capturer:
     ) -> None:
         samples, self._reporter = extremes(queries), reporter
         self.anatomy = dissect(model, np.resize(samples[0].branchings[0].stem[:, 0], 5).tolist())
+        longest = samples[0].branchings[0]
+        tokens = np.concatenate([longest.stem, max(longest.tails.values(), key=len)])[:, 0]
+        require_storable(self.anatomy, tokens.tolist(), options.dtype)
         device, n_units = self.anatomy.device, self.anatomy.shape.n_units
         max_tokens = pass_tokens(device, n_units, partition_tokens)
         batching = Batching(max_tokens, pass_cost(device), context_length)

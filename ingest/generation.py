@@ -2,19 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationConfig
 
 from fcdb.errors import NonFiniteError, SettingsMismatchError
-from fcdb.ingest.kernels import faster_linear
+from fcdb.ingest.identity import (
+    dissect_on_fixed_tokens,
+    fixed_tokens,
+    open_model,
+    require_same_by_steps,
+)
+from fcdb.ingest.kernels import MIN_ROWS, faster_linear, has_faster_linear
+from fcdb.ingest.modifications import find_hooks
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import MAX_RUN_TOKENS, prompter_for
 from fcdb.ingest.prompting import Prompter, decode_mid_sentence
+from fcdb.ingest.rounding import plain_states, state_rounding
+from fcdb.ingest.selfcheck import is_rounding
 from fcdb.ingest.source import ModelSource
 from fcdb.queries.schema import Query, report_faults
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.same_model import state_errors
 from fcdb.terminal import Reporter
 
 BATCH_TOKENS = 4096
@@ -28,7 +40,17 @@ def responses(
     max_new_tokens: int,
     reporter: Reporter,
 ) -> list[str]:
-    """The model's response to each query. Those that the experiment holds are not made again."""
+    """The model's response to each query. Those that the experiment holds are not made again.
+
+    The caller ingests them, which refuses a model that is not the experiment's.
+    """
+    if source.hooks:
+        with open_model(folder, source, options) as model:
+            prompter = prompter_for(folder, source, replace(options, join=""))
+            longest = max((query.prompt for query in queries), key=len)
+            tokens = [token.id for token in prompter.tokens(longest, "")] + fixed_tokens(model)[:1]
+            anatomy = dissect_on_fixed_tokens(model)
+            require_same_by_steps(anatomy, tokens[: source.context_length], options.dtype)
     known: dict[str, str] = {}
     if folder.exists():
         known = (
@@ -51,7 +73,7 @@ def responses(
             faults = [f"query {query.id!r} is too long" for query in long]
             remedy = f"A prompt and its response must fit in {limit:,} tokens. Shorten them."
             raise report_faults("The query set", faults, remedy)
-        with source.opened(options.dtype, options.own_device) as model:
+        with open_model(folder, source, options) as model:
             texts = greedy_responses(
                 model, prompter, [q.prompt for q in new], max_new_tokens, reporter
             )
@@ -82,11 +104,14 @@ def greedy_responses(
     )
     order = sorted(range(len(runs)), key=lambda place: -len(runs[place]))
     responses = [""] * len(runs)
+    is_hooked = bool(find_hooks(model))
+    kernel = faster_linear(model, not is_hooked and _faster_linear_agrees(model, runs[order[0]]))
     head = model.get_output_embeddings().register_forward_hook(_require_finite)
-    with head, faster_linear(model), reporter.progress("Generating", len(runs)) as advance:
+    with head, kernel, reporter.progress("Generating", len(runs)) as advance:
         while order:
             width = len(runs[order[0]])
-            size = max(BATCH_TOKENS // (width + max_new_tokens), 1)
+            # A hook may count on one unpadded text.
+            size = 1 if is_hooked else max(BATCH_TOKENS // (width + max_new_tokens), 1)
             batch, order = order[:size], order[size:]
             ids = [[0] * (width - len(runs[place])) + runs[place] for place in batch]
             mask = [[0] * (width - len(runs[place])) + [1] * len(runs[place]) for place in batch]
@@ -98,6 +123,18 @@ def greedy_responses(
                 [responses[place]] = decode_mid_sentence(tokenizer, [ordinary])
             advance(len(batch))
     return responses
+
+
+def _faster_linear_agrees(model: Any, token_ids: list[int]) -> bool:
+    """Whether oneDNN's products give the states of a plain pass, to within rounding."""
+    if not has_faster_linear(model):
+        return False
+    anatomy = dissect_on_fixed_tokens(model)
+    tokens = np.resize(token_ids, max(len(token_ids), MIN_ROWS)).tolist()
+    with faster_linear(model):
+        fast = plain_states(anatomy, tokens)
+    errors = state_errors(fast, plain_states(anatomy, tokens)).max(1)
+    return is_rounding(errors, "float32", partial(state_rounding, anatomy, tokens))
 
 
 def _require_finite(_: Any, __: Any, logits: torch.Tensor) -> None:

@@ -1,7 +1,9 @@
 """Short messages for the many ways in which loading a model fails."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from huggingface_hub.errors import (
     GatedRepoError,
@@ -10,6 +12,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from transformers.models.auto import modeling_auto
 
 from fcdb.errors import FcdbError, ModelError
 from fcdb.ingest.hardware import is_out_of_memory
@@ -56,3 +59,39 @@ def _explain(name: str, error: BaseException) -> str:
         return f"{name} does not fit in the device's free memory. Free some, or change --device."
     reason = str(error).strip().partition("\n")[0][:300]
     return f"{name} cannot be loaded: {reason} Check that its files are complete."
+
+
+def require_all_weights(name: str, report: dict[str, Any]) -> None:
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would "
+            "be random. Use a checkpoint that was saved as a causal language model."
+        )
+    if mismatched := sorted(report["mismatched_keys"]):
+        raise ModelError(
+            f"The weight {mismatched[0][0]} of {name} has another shape than its config.json "
+            "gives. Use the configuration that the weights were saved with."
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        message = f"{name} has {len(unused)} weights that are not used, such as {unused[0]}."
+        warnings.warn(message, stacklevel=2)
+
+
+def require_decoder(name: str, config: Any) -> None:
+    kind = config.model_type
+    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (
+        "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    )
+    if config.is_encoder_decoder:
+        what = "an encoder-decoder model"
+    elif masked and not getattr(config, "is_decoder", False):
+        what = "an encoder model"
+    elif not causal:
+        what = "not a causal language model"
+    else:
+        return
+    raise ModelError(
+        f"{name} is {what} ({kind}). fcdb needs a decoder-only language model; "
+        "`fcdb models` lists some."
+    )

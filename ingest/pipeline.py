@@ -1,5 +1,7 @@
 """An ingest from start to finish: plan, check, write, commit."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
 from os import PathLike
@@ -12,20 +14,25 @@ from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.capturer import Capturer
 from fcdb.ingest.control import ControlSampler
 from fcdb.ingest.hardware import is_out_of_memory
+from fcdb.ingest.identity import open_model, require_same_source, take_fingerprint
 from fcdb.ingest.lens_reader import read_lens
+from fcdb.ingest.loaded_model import LoadedModel
+from fcdb.ingest.modifications import active_adapters, describe_modifications
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan, default_name, make_plan, settings_of
 from fcdb.ingest.plan_tables import write_plan_part
 from fcdb.ingest.prompting import vocabulary_texts
 from fcdb.ingest.remote import capture_on_cluster
-from fcdb.ingest.selfcheck import TOLERANCES
-from fcdb.ingest.source import LoadedModel, ModelSource, SavedModel
+from fcdb.ingest.source import ModelSource, SavedModel
 from fcdb.ingest.writer import background_writer
 from fcdb.queries import QuerySet
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import LENSES, ExperimentFolder
+from fcdb.store.hidden_paths import hide_path
 from fcdb.store.lens import Lens
 from fcdb.store.manifest import Manifest
+from fcdb.store.model_record import ModelRecord
+from fcdb.store.same_model import TOLERANCES
 from fcdb.terminal import Reporter
 
 
@@ -43,6 +50,7 @@ def prepare(root: Path, source: ModelSource, query_set: QuerySet, options: Inges
 def execute(plan: Plan, reporter: Reporter) -> None:
     reporter.say(str(plan))
     if not plan.work and not plan.new_queries and plan.folder.lens_folder.exists():
+        require_same_source(plan.folder, plan.source, plan.options.own_device)
         reporter.say("Everything is stored already.")
         return
     plan.require_room()
@@ -68,28 +76,36 @@ def execute(plan: Plan, reporter: Reporter) -> None:
 
 
 def _run_here(plan: Plan, reporter: Reporter) -> None:
-    with plan.source.opened(plan.options.dtype, plan.options.own_device) as model:
-        capturer = _set_up(plan, model, reporter)
-        with (
-            reporter.progress("Capturing", plan.size.token) as advance,
-            background_writer(plan.folder, capturer.record) as submit,
-        ):
-            for partition in plan.work:
-                submit(partition, capturer.compute(plan.folder, partition))
-                advance(partition.size.token)
+    with (
+        _checked_capturer(plan, reporter) as capturer,
+        reporter.progress("Capturing", plan.size.token) as advance,
+        background_writer(plan.folder, capturer.record) as submit,
+    ):
+        for partition in plan.work:
+            submit(partition, capturer.compute(plan.folder, partition))
+            advance(partition.size.token)
 
 
 def _run_on_cluster(plan: Plan, reporter: Reporter) -> None:
     if not isinstance(plan.source, SavedModel):
         raise UsageError("Workers load the model themselves. Save it, and give its folder.")
     with connect(str(plan.options.scheduler)) as client:
-        with plan.source.opened(plan.options.dtype, plan.options.own_device) as model:
-            _set_up(plan, model, reporter)
-        del model
+        with _checked_capturer(plan, reporter):
+            pass
         capture_on_cluster(plan, client, reporter)
 
 
-def _set_up(plan: Plan, model: Any, reporter: Reporter) -> Capturer:
+@contextmanager
+def _checked_capturer(plan: Plan, reporter: Reporter) -> Iterator[Capturer]:
+    source, notes = plan.source, []
+    if not plan.folder.exists():
+        # Both read the weights, which look different while the model is open.
+        _, notes = source.revision, source.describe_weights()
+    with open_model(plan.folder, source, plan.options) as model:
+        yield _set_up(plan, model, notes, reporter)
+
+
+def _set_up(plan: Plan, model: Any, weight_notes: list[str], reporter: Reporter) -> Capturer:
     """Check the model, and store all that comes before the activations."""
     folder, source, dtype = plan.folder, plan.source, plan.options.dtype
     vocabulary = vocabulary_texts(source.tokenizer, len(model.get_output_embeddings().weight))
@@ -101,7 +117,12 @@ def _set_up(plan: Plan, model: Any, reporter: Reporter) -> Capturer:
     if not folder.exists():
         lens = read_lens(anatomy, vocabulary, verdict.last_states, TOLERANCES[dtype])
         lens.save(folder.root / LENSES / lens.fingerprint)
-        with folder.creating(_manifest(plan, anatomy, lens)) as part:
+        record = _model_record(source, anatomy)
+        if notes := "; ".join(describe_modifications(model) + weight_notes):
+            reporter.say(f"{'Modified':<13} {notes}")
+        label = f"{record.name} ({notes})" if notes else record.name
+        with folder.creating(_manifest(plan, label, anatomy, lens)) as part:
+            record.write(part.parents[1])
             write_plan_part(part, plan.new_queries, plan.new_partitions, vocabulary, 0)
     elif plan.new_queries:
         with folder.appending() as part:
@@ -124,9 +145,20 @@ def _draw_controls(plan: Plan, model: Any, vocabulary: list[str]) -> None:
             encoded.branchings[0].tails["control"][0, 0] = sampler.draw(encoded)
 
 
-def _manifest(plan: Plan, anatomy: Anatomy, lens: Lens) -> Manifest:
+def _model_record(source: ModelSource, anatomy: Anatomy) -> ModelRecord:
+    is_local = (path := Path(source.name)).is_absolute()
+    return ModelRecord(
+        name=f"./{path.name}" if is_local else source.name,
+        path_digests=hide_path(path) if is_local else [],
+        hooks=source.hooks,
+        adapters=active_adapters(anatomy.model),
+        fingerprint=take_fingerprint(anatomy),
+    )
+
+
+def _manifest(plan: Plan, model: str, anatomy: Anatomy, lens: Lens) -> Manifest:
     return Manifest(
-        model=plan.source.name,
+        model=model,
         settings=settings_of(plan.source, plan.options, plan.prompter, plan.queries[0].query.kind),
         shape=anatomy.shape,
         tilings=plan.tilings,

@@ -18,6 +18,7 @@ from fcdb.errors import ModelError
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOAT32_ATTENTION = "fcdb_float32"
+_REPACKS_WEIGHTS = "support_avx512bf16_for_cpu"
 
 
 def float32_attention(
@@ -59,6 +60,10 @@ def computing_in(model: Any, dtype: str) -> Iterator[None]:
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
+            # On some CPUs, bitsandbytes would rewrite 4-bit weights and compute in bfloat16.
+            if getattr(module, _REPACKS_WEIGHTS, False):
+                undo.callback(setattr, module, _REPACKS_WEIGHTS, True)
+                setattr(module, _REPACKS_WEIGHTS, False)
         model.eval()
         undo.callback(model.set_attn_implementation, model.config._attn_implementation)
         if dtype == "float32":

@@ -4,6 +4,7 @@ Workers write to folders of their own. The coordinator alone moves files into pl
 a worker that outlives its task cannot touch committed data.
 """
 
+import asyncio
 import shutil
 import uuid
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ import torch
 
 from fcdb.errors import SettingsMismatchError, StoreError
 from fcdb.ingest.capturer import Capturer
+from fcdb.ingest.identity import open_same_model
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan
 from fcdb.ingest.runs import EncodedQuery
@@ -60,7 +62,7 @@ def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
     finally:
         with suppress(Exception):  # The cluster may be gone.
             client.cancel(list(running.futures))
-            client.run(_release, on_error="ignore")
+            client.run(_finish, job.key, on_error="ignore")
         shutil.rmtree(folder.staging, ignore_errors=True)
 
 
@@ -89,9 +91,20 @@ def _load(job: _Job) -> Capturer:
         raise SettingsMismatchError(
             f"A worker has other weights at {job.model}. Make them the same."
         )
-    model = _held.enter_context(source.opened(options.dtype, options.capturing_device))
+    model = _held.enter_context(open_same_model(job.folder, source, options.capturing_device))
     tokens = manifest.tilings["token"].shard
     return Capturer(model, job.check_queries, options, tokens, source.context_length, Reporter())
+
+
+async def _finish(key: str) -> None:
+    """Free this job's model, but not that of another ingest which shares the worker."""
+
+    def release() -> None:
+        with _lock:
+            if key in _capturers or not _capturers:
+                _release()
+
+    await asyncio.to_thread(release)  # The worker must go on answering while this waits.
 
 
 def _release() -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -12,17 +12,21 @@ from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.capture import Method, capture
 from fcdb.ingest.hardware import is_out_of_memory
 from fcdb.ingest.kernels import has_faster_linear
+from fcdb.ingest.modifications import find_hooks
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.packed import DESIGN_FAULTS, can_pack
 from fcdb.ingest.planning import place_runs
 from fcdb.ingest.recorder import Arriving, Captured
+from fcdb.ingest.rounding import MARGIN, rounding_noise
 from fcdb.ingest.runs import EncodedQuery
 from fcdb.ingest.stretches import Batching, Stretch, stems_of
 from fcdb.store.layout import ATTENTION, HIDDEN, Extent, Floats
+from fcdb.store.same_model import TOLERANCES, state_errors
 
-# Rounding alone stays within these, and a wrong mask or position does not.
-TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
+# Other queries may round worse than those tried, so float32 must pass with this much room.
 ROOM = 5
+# However badly a model rounds, a larger error could be a wrong mask or position.
+MAX_ERROR = TOLERANCES["bfloat16"]
 PLAIN = Method("plain")
 
 
@@ -50,6 +54,16 @@ def choose_method(
     runs, size = place_runs(queries, Extent(), options.attention)
     plain = capture(anatomy, runs, Extent(), size, PLAIN, batching)()
     last_states = plain[HIDDEN][-1, -4:].copy()
+    if hooks := find_hooks(anatomy.model):
+        # A hook may act on queries that are not tried here, and expects one text at a time.
+        return Verdict(PLAIN, batching, f"the model has a {hooks[0]}", last_states)
+
+    @cache
+    def rounding() -> Floats:
+        with rounding_noise(anatomy.model):
+            noisy = capture(anatomy, runs, Extent(), size, PLAIN, batching)()
+        return np.asarray(MARGIN * _errors(noisy, plain))
+
     unlimited = len(queries) * size.token
     together = replace(batching, max_tokens=unlimited, max_padding=unlimited)
     for method in _fast_methods(anatomy):
@@ -60,12 +74,11 @@ def choose_method(
         except (NonFiniteError, *DESIGN_FAULTS) as fault:
             finding = f"sharing the stem fails in this model ({type(fault).__name__})"
             continue
-        error = largest_error(fast, plain)
-        finding = f"sharing the stem differs from plain passes by {error:.0e}"
-        # Other queries may round worse than these, so a method must pass with room, unless it
-        # rounds as plain passes do. In half precision, all round alike, and too much for that.
-        needs_room = options.dtype == "float32" and method != Method("shared-stem")
-        if error <= TOLERANCES[options.dtype] / (ROOM if needs_room else 1):
+        errors = _errors(fast, plain)
+        finding = f"sharing the stem differs from plain passes by {errors.max():.0e}"
+        if is_rounding(errors, options.dtype, rounding):
+            if errors.max() > TOLERANCES[options.dtype]:
+                finding += ", which is within this model's own rounding"
             if not _pads(tried, stems_of(runs, Extent())):  # What is untested is not used.
                 batching = replace(batching, max_padding=0)
             return Verdict(method, batching, finding, last_states)
@@ -96,8 +109,19 @@ def _fast_methods(anatomy: Anatomy) -> list[Method]:
     return [Method(*choice) for choice in product(names, kernels)]
 
 
-def largest_error(got: Captured, expected: Captured) -> float:
-    """The worst state's error relative to its length, or the worst attention weight's error."""
-    lengths = np.linalg.norm(expected[HIDDEN], axis=-1).clip(1e-30)
-    states = np.linalg.norm(got[HIDDEN] - expected[HIDDEN], axis=-1) / lengths
-    return float(max(states.max(), np.abs(got[ATTENTION] - expected[ATTENTION]).max(initial=0)))
+def is_rounding(errors: Floats, dtype: str, rounding: Callable[[], Floats]) -> bool:
+    """Whether each error is tiny, or within the model's own rounding there, which is then measured.
+
+    Going layer by layer keeps the early layers strict in a model whose late ones round badly.
+    """
+    tolerance = TOLERANCES[dtype] / (ROOM if dtype == "float32" else 1)
+    if errors.max() <= tolerance:
+        return True
+    return bool(errors.max() <= MAX_ERROR and (errors <= rounding().clip(tolerance)).all())
+
+
+def _errors(got: Captured, expected: Captured) -> Floats:
+    """The worst relative error in each layer's states, then the worst in each block's attention."""
+    states = state_errors(got[HIDDEN], expected[HIDDEN]).max(1)
+    weights = np.abs(got[ATTENTION] - expected[ATTENTION]).max((1, 2), initial=0)
+    return np.concatenate([states, weights])

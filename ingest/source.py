@@ -3,23 +3,24 @@
 import copy
 import hashlib
 import json
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.models.auto import modeling_auto
-from transformers.utils.hub import resolve_revision
+from transformers.utils.hub import cached_file, resolve_revision
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.ingest.aliases import hub_id
+from fcdb.ingest.exact_weights import exact_constants, restore_wider_weights
 from fcdb.ingest.hardware import choose_device, gpus_to_spread_over, weight_budget
-from fcdb.ingest.load_errors import explained
+from fcdb.ingest.load_errors import explained, require_all_weights, require_decoder
+from fcdb.ingest.modifications import find_hooks, require_exact_quantisation
 from fcdb.ingest.options import ALL_GPUS
 from fcdb.ingest.precision import HALVES, computing_in
 from fcdb.store.manifest import Shape
@@ -31,8 +32,8 @@ _MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin", "*.py")
 class ModelSource(ABC):
     """A model's name, configuration and tokenizer, and a way to its weights."""
 
-    def __init__(self, name: str, config: Any, tokenizer: Any) -> None:
-        self.name, self._given_tokenizer = name, tokenizer
+    def __init__(self, name: str, config: Any, tokenizer: Any, hooks: list[str]) -> None:
+        self.name, self._given_tokenizer, self.hooks = name, tokenizer, hooks
         self.config = config.get_text_config(decoder=True)
 
     @cached_property
@@ -66,6 +67,10 @@ class ModelSource(ABC):
     def opened(self, dtype: str, device: str | None) -> AbstractContextManager[Any]:
         """The model, ready to capture from."""
 
+    def describe_weights(self) -> list[str]:
+        """Short phrases for how the weights differ from those that `name` stands for."""
+        return []
+
     @cached_property
     def tokenizer_digest(self) -> str:
         vocabulary = json.dumps(self.tokenizer.get_vocab(), sort_keys=True)
@@ -97,6 +102,8 @@ class SavedModel(ModelSource):
         self, given: str, revision: str | None, trust_remote_code: bool, tokenizer: Any = None
     ) -> None:
         folder = Path(given).expanduser()
+        if (folder / "adapter_config.json").is_file():
+            raise _holds_adapter(given)
         self._folder = folder.resolve() if (folder / "config.json").is_file() else None
         name = str(self._folder or hub_id(given))
         if self._folder is None and (Path(name).exists() or given.startswith((".", "/", "~"))):
@@ -109,11 +116,14 @@ class SavedModel(ModelSource):
         with explained(name):
             self._commit = resolve_revision(name, revision)
             self._loading = {"revision": self._commit, "trust_remote_code": trust_remote_code}
+            if find_adapter_config_file(name, revision=self._commit):
+                raise _holds_adapter(name)
             self._full_config = AutoConfig.from_pretrained(name, **self._loading)
-            _require_decoder(name, self._full_config)
+            require_decoder(name, self._full_config)
             with torch.device("meta"):
-                self._n_parameters = self._from_config().num_parameters()
-        super().__init__(name, self._full_config, tokenizer)
+                empty = self._from_config()
+        self._n_parameters = empty.num_parameters()
+        super().__init__(name, self._full_config, tokenizer, find_hooks(empty))
 
     def _own_tokenizer(self) -> Any:
         with explained(self.name):
@@ -170,10 +180,15 @@ class SavedModel(ModelSource):
                 **self._loading,
             )
             model, report = loaded
-            _require_all_weights(self.name, report)
-            if weights != getattr(torch, dtype):
-                self._restore_float32_constants(model)
-        with computing_in(model, dtype):
+            require_all_weights(self.name, report)
+            require_exact_quantisation(model, self.name, dtype)
+            if is_narrowed := weights != getattr(torch, dtype):
+                config = cached_file(self.name, "config.json", revision=self._commit)
+                restore_wider_weights(model, Path(str(config)).parent, report["unexpected_keys"])
+        with (
+            exact_constants(model, dtype) if is_narrowed else nullcontext(),
+            computing_in(model, dtype),
+        ):
             yield model
 
     def _from_config(self) -> Any:
@@ -184,98 +199,10 @@ class SavedModel(ModelSource):
             trust_remote_code=self._loading["trust_remote_code"],
         )
 
-    def _restore_float32_constants(self, model: Any) -> None:
-        """Loading in half precision also rounds constants, such as Gemma's embedding scale."""
-        from accelerate import init_empty_weights
 
-        with init_empty_weights(include_buffers=False):
-            exact = self._from_config()
-        saved = set(exact.state_dict())
-        for name, constant in exact.named_buffers():
-            if name not in saved:
-                owner, _, attribute = name.rpartition(".")
-                setattr(
-                    model.get_submodule(owner),
-                    attribute,
-                    constant.to(model.get_buffer(name).device),
-                )
-
-
-class LoadedModel(ModelSource):
-    """A model that the caller holds. It is handed back as it was."""
-
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
-        if not hasattr(model, "get_output_embeddings"):
-            raise UsageError("model must be a name, a folder or a transformers model.")
-        name = model.name_or_path or model.config.model_type
-        _require_decoder(name, model.config)
-        if model.get_output_embeddings() is None:
-            raise ModelError(f"{name} has no LM head. Load it with AutoModelForCausalLM.")
-        self._model = model
-        super().__init__(name, model.config, tokenizer)
-
-    def _own_tokenizer(self) -> Any:
-        raise UsageError("Give a loaded model's tokenizer too, with tokenizer=.")
-
-    @property
-    def revision_kind(self) -> str:
-        return "weights"
-
-    @cached_property
-    def revision(self) -> str:
-        # Its weights may have been trained or edited since they were loaded.
-        settings = self.config.to_dict() | {"transformers_version": None, "_name_or_path": None}
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
-        for _, weight in sorted(self._model.state_dict().items()):
-            digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy())
-        return f"weights-{digest.hexdigest()[:32]}"
-
-    def placement(self, dtype: str, device: str | None) -> tuple[torch.device, torch.dtype]:
-        place, weights = self._model.device, self._model.dtype
-        if device is not None and choose_device(device).type != place.type:
-            raise UsageError(f"The model is on {place}. Move it to {device}, or leave out device.")
-        if weights not in (getattr(torch, dtype), *(HALVES if dtype == "float32" else ())):
-            raise UsageError(f"The model is in {weights}. Load it in {dtype}, or leave out dtype.")
-        return place, weights
-
-    @contextmanager
-    def opened(self, dtype: str, device: str | None) -> Iterator[Any]:
-        self.placement(dtype, device)
-        with computing_in(self._model, dtype):
-            yield self._model
-
-
-def _require_all_weights(name: str, report: dict[str, Any]) -> None:
-    if missing := sorted(report["missing_keys"]):
-        raise ModelError(
-            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would "
-            "be random. Use a checkpoint that was saved as a causal language model."
-        )
-    if mismatched := sorted(report["mismatched_keys"]):
-        raise ModelError(
-            f"The weight {mismatched[0][0]} of {name} has another shape than its config.json "
-            "gives. Use the configuration that the weights were saved with."
-        )
-    if unused := sorted(report["unexpected_keys"]):
-        message = f"{name} has {len(unused)} weights that are not used, such as {unused[0]}."
-        warnings.warn(message, stacklevel=2)
-
-
-def _require_decoder(name: str, config: Any) -> None:
-    kind = config.model_type
-    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (
-        "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    )
-    if config.is_encoder_decoder:
-        what = "an encoder-decoder model"
-    elif masked and not getattr(config, "is_decoder", False):
-        what = "an encoder model"
-    elif not causal:
-        what = "not a causal language model"
-    else:
-        return
-    raise ModelError(
-        f"{name} is {what} ({kind}). fcdb needs a decoder-only language model; "
-        "`fcdb models` lists some."
+def _holds_adapter(name: str) -> ModelError:
+    return ModelError(
+        f"{name} holds a PEFT adapter (adapter_config.json), which fcdb does not load by name. "
+        "Merge it into its base model with merge_and_unload() and save that in a new folder, or "
+        "load it in Python and give the loaded model."
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fcdb.errors import NonFiniteError, SettingsMismatchError
 from fcdb.ingest.anatomy import Anatomy
-from fcdb.ingest.selfcheck import TOLERANCES
+from fcdb.ingest.rounding import state_rounding
 from fcdb.patching.directions import Directions
 from fcdb.patching.engines import Engine, Observed
 from fcdb.patching.sites import Sites
@@ -19,10 +19,8 @@ from fcdb.patching.sweeps import Cell, Sweep, cells
 from fcdb.patching.trials import Edit, Run, Trial
 from fcdb.store.layout import HIDDEN, token_indices
 from fcdb.store.lens import Values, load_lens
+from fcdb.store.same_model import REPRODUCTION_SLACK, TOLERANCES, state_errors
 from fcdb.store.selection import Selection
-
-# Another device or batch rounds differently, on top of the rounding that ingest allowed.
-REPRODUCTION_SLACK = 3
 
 
 class Task(NamedTuple):
@@ -78,11 +76,14 @@ class Batch:
         dtype = getattr(torch, self._manifest.settings.dtype)
         self.engine = engine(anatomy, sites, states.to(anatomy.device, dtype), positions)
 
-    def require_stored(self, got: Tensor, places: Any, layer: int | slice = -1) -> None:
-        """Refuse unless unpatched states `got` are those that the store has at `places`."""
-        stored = self.engine.states[layer][..., places, :].float().cpu()
-        error = float(((got - stored).norm(dim=-1) / stored.norm(dim=-1).clamp(min=1e-30)).max())
-        if not error <= REPRODUCTION_SLACK * TOLERANCES[self._manifest.settings.dtype]:
+    def _require_stored(self, last_states: Tensor, runs: Sequence[Run]) -> None:
+        """Refuse unless the unpatched runs end in the states that the store has."""
+        stored = self.engine.states[-1][[int(run.places[-1]) for run in runs]].float().cpu()
+        anatomy, errors = self.engine.anatomy, state_errors(last_states.numpy(), stored.numpy())
+        tolerance = REPRODUCTION_SLACK * TOLERANCES[self._manifest.settings.dtype]
+        for run, error in zip(runs, errors, strict=True):
+            if error <= tolerance or error <= state_rounding(anatomy, run.token_ids)[-1]:
+                continue
             raise SettingsMismatchError(
                 f"An unpatched pass differs from the stored states by {error:.1%}, so this is not "
                 f"the model that experiment {self._selection.folder.name!r} was captured from. "
@@ -123,7 +124,7 @@ class Batch:
                 firsts[run] = min(first, firsts.get(run, first))
         sites = {site for task in tasks for site in task.sweep.sites} - {"residual"}
         last, observed = self.engine.run([Trial(*entry) for entry in firsts.items()], sorted(sites))
-        self.require_stored(last, [int(run.places[-1]) for run in firsts])
+        self._require_stored(last, list(firsts))
         return dict(zip(firsts, map(_Unpatched, firsts.values(), last, observed), strict=True))
 
     def _trials(

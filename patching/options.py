@@ -17,6 +17,10 @@ _OWNERS = {
     "mode": ("direction",),
     "site": ("resample", "contrast"),
 }
+ONE_WAY = {
+    "contrast": "For the other way, ingest the set with prompt and contrast_prompt swapped.",
+    "resample": "Its source and its target are both correct runs.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,5 +47,9 @@ class PatchOptions:
         for option, sweeps in _OWNERS.items():
             if getattr(self, option) is not None and self.sweep not in sweeps:
                 raise UsageError(f"--{option} goes with --sweep {' or '.join(sweeps)}.")
+        if self.reverse and self.sweep in ONE_WAY:
+            raise UsageError(
+                f"The {self.sweep} sweep has no reverse. {ONE_WAY[self.sweep]} Leave out --reverse."
+            )
         if self.sweep == "resample" and self.site == "residual":
             raise UsageError("resample replaces a contribution. Use --site attn, mlp or head.")

@@ -8,8 +8,10 @@ import pandas as pd
 
 from fcdb.errors import ModelError, SettingsMismatchError, UsageError
 from fcdb.ingest.anatomy import Anatomy
+from fcdb.ingest.identity import open_same_model, require_same_source
+from fcdb.ingest.loaded_model import LoadedModel
 from fcdb.ingest.options import device_for
-from fcdb.ingest.source import LoadedModel, ModelSource, SavedModel
+from fcdb.ingest.source import ModelSource, SavedModel
 from fcdb.patching.batch import Batch, Task
 from fcdb.patching.directions import Directions, seeded
 from fcdb.patching.engines import PlainEngine
@@ -18,7 +20,8 @@ from fcdb.patching.selfcheck import check_model
 from fcdb.patching.sites import Sites
 from fcdb.patching.sweeps import Sweep, cells, choose_sweeps
 from fcdb.store.catalog import refresh_catalog
-from fcdb.store.manifest import Manifest
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.model_record import model_location
 from fcdb.store.patches import add_patches, current_patches, drop_outdated
 from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
@@ -47,31 +50,38 @@ def patch(
     sweeps = choose_sweeps(
         options, chosen.runs, folder.manifest.shape, directions.name, reporter.say
     )
+    device = device_for(options.device, options.device_map)
     with folder.lock():
         costs = _tasks_to_do(everything, sweeps)
         if not costs:
+            if model is not None:
+                require_same_source(folder, _source(folder, model, options), device)
             reporter.say("These patches are stored already.")
             return 0
         reporter.say(_describe(costs))
-        source = _source(folder.manifest, model, options)
-        with source.opened(
-            folder.manifest.settings.dtype, device_for(options.device, options.device_map)
-        ) as loaded:
+        with open_same_model(folder, _source(folder, model, options), device) as loaded:
             longest_first = sorted(costs, key=lambda task: -costs[task].n_stored)
-            anatomy, sites, engine = check_model(everything, longest_first, loaded)
+            anatomy, sites, engine, is_sufficient = check_model(everything, longest_first, loaded)
             if engine is PlainEngine:
                 reporter.say("This model needs a whole pass for each patch, which is slower.")
             costs = _possible(costs, sites, anatomy, bool(options.sweep), reporter)
             drop_outdated(folder, {(*task.sweep.key, task.query_id) for task in costs})
-            n_rows, total = 0, sum(cost.n_tokens for cost in costs.values())
+            n_rows, n_self_tests, total = 0, 0, sum(cost.n_tokens for cost in costs.values())
             with reporter.progress("Patching", total) as advance:
                 for tasks in _batches(costs, folder.manifest.tilings["token"].shard):
                     rows = Batch(everything, tasks, anatomy, sites, engine).rows(tasks, directions)
+                    rows["self_test"] &= is_sufficient
+                    n_self_tests += rows["self_test"].sum()
                     add_patches(folder, rows)
                     if not n_rows:
                         refresh_catalog(folder.root)
                     n_rows += len(rows)
                     advance(sum(costs[task].n_tokens for task in tasks))
+    if n_self_tests:
+        reporter.say(
+            "At the first token after the stem, the residual sweep gives 1 by construction. "
+            "Such rows are a self-test, and are left out of the summaries."
+        )
     return n_rows
 
 
@@ -135,18 +145,20 @@ def _batches(costs: dict[Task, Cost], max_stored: int) -> Iterator[list[Task]]:
         yield batch
 
 
-def _source(manifest: Manifest, model: Any, options: PatchOptions) -> ModelSource:
+def _source(folder: ExperimentFolder, model: Any, options: PatchOptions) -> ModelSource:
+    manifest = folder.manifest
     recorded, kind = manifest.settings.revision, manifest.settings.revision_kind
     source: ModelSource
     if model is None or isinstance(model, str | PathLike):
         commit = manifest.settings.hub_commit if model is None else None
         try:
-            source = SavedModel(str(model or manifest.model), commit, options.trust_remote_code)
+            name = str(model or model_location(folder))
+            source = SavedModel(name, commit, options.trust_remote_code)
         except ModelError as error:
             raise ModelError(f"{error}\nIf the model has moved, give it with --model.") from error
     else:
         source = LoadedModel(model)
-    # Revisions of different kinds cannot be compared. The unpatched pass decides then.
+    # Revisions of different kinds cannot be compared. What the model computes decides then.
     if source.revision_kind == kind and source.revision != recorded:
         raise SettingsMismatchError(
             f"The experiment was captured from revision {recorded}, but {source.name} is now "

@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 import pandas as pd
 
 from fcdb.errors import UsageError
-from fcdb.patching.options import DEFAULT_WIDTH, Mode, PatchOptions, Site
+from fcdb.patching.options import DEFAULT_WIDTH, ONE_WAY, Mode, PatchOptions, Site
 from fcdb.store.manifest import Shape
 
 RANDOM = "random"
@@ -87,14 +87,11 @@ def choose_sweeps(
             readout, ids = "end", long_answers
         if name == "contrast":
             ids = _aligned(lengths, required=bool(options.sweep), say=say)
-        elif name == "residual" and ids and (readout == "answer" or len(long_answers) < len(ids)):
-            say(
-                "At the first token after the stem, the residual sweep gives 1 by construction. "
-                "Such rows are a self-test, and are left out of the summaries."
-            )
+            if ids and options.reverse:
+                say(f"--reverse does not apply to the contrast sweep. {ONE_WAY[name]}")
         for sweep in _variants(name, readout, options, shape, direction) if ids else ():
             chosen[sweep] = ids
-            if options.reverse is not False and name not in ("contrast", "resample"):
+            if options.reverse is not False and name not in ONE_WAY:
                 chosen[replace(sweep, reverse=True)] = ids
     return chosen
 

@@ -218,14 +218,13 @@ def test_a_failed_sweep_keeps_its_commits_removes_its_hooks_and_resumes(db, monk
     monkeypatch.setattr(pipeline, "COMMIT_TOKENS", 12)
     unbroken.patch("mlp", model=model)
 
-    def interrupt(*_):
+    def interrupt(*arguments, run=packed.BlockCalls.run):
         if len(list(exp.path.glob("results/patching/*.parquet"))) == 2:
             raise KeyboardInterrupt
+        return run(*arguments)
 
-    with (
-        model.model.layers[2].mlp.register_forward_hook(interrupt),
-        pytest.raises(KeyboardInterrupt),
-    ):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(packed.BlockCalls, "run", interrupt)
         exp.patch("mlp", model=model)
     assert not any(
         m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in model.modules()
@@ -234,7 +233,7 @@ def test_a_failed_sweep_keeps_its_commits_removes_its_hooks_and_resumes(db, monk
     n_kept = len(rows_of(exp))
     assert 0 < n_kept == len(rows_of(unbroken)) - exp.patch("mlp", model=model)
     pd.testing.assert_frame_equal(*(rows_of(e).drop(columns="experiment") for e in (exp, unbroken)))
-    assert exp.patch("mlp", model="not loaded, as nothing is left to do") == 0
+    assert exp.patch("mlp") == 0  # With nothing left to do, no model is needed.
 
 
 def test_a_wrong_packed_pass_is_caught_and_whole_passes_take_over(db, monkeypatch, engines_used):

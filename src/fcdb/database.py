@@ -177,7 +177,8 @@ class Database:
 
     def transfer(self, train: str, test: str, *, quiet: bool = False) -> "pd.DataFrame":
         """Score experiment `test` with the probes of `train`, into `cross_transfer`."""
-        from fcdb.analysis.cross_experiment import cross_transfer, require_same_model
+        from fcdb.analysis.cross_experiment import cross_transfer
+        from fcdb.store.same_model import require_same_model
 
         trained, tested = (self._folder(name) for name in (train, test))
         require_same_model(trained, tested)

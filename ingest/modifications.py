@@ -1,0 +1,150 @@
+"""What has been done to a model that its weights do not show: hooks, adapters, quantisation."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from fcdb.errors import ModelError
+
+# Code from these packages is part of a model as it was published.
+_LIBRARIES = {
+    *("torch", "transformers", "transformers_modules", "accelerate", "peft", "bitsandbytes"),
+    *("fla", "mamba_ssm", "kernels", "contextlib", "typing_extensions", "fcdb"),
+}
+
+
+def find_hooks(model: Module) -> list[str]:
+    """Name each place where the user's code runs in the model, whether or not it edits values."""
+    everywhere = (*_global_forward_hooks.values(), *_global_forward_pre_hooks.values())
+    found = ["hook on every module"] if any(map(_is_users, everywhere)) else []
+    for name, module in model.named_modules():
+        found += [f"{kind} on {name or 'the model'}" for kind in _hook_kinds(module)]
+        if _is_users(module.forward):
+            found.append(f"custom forward in {name or 'the model'}")
+    return found
+
+
+def _hook_kinds(module: Module) -> list[str]:
+    kinds = {"pre-hook": module._forward_pre_hooks, "hook": module._forward_hooks}
+    return [kind for kind, hooks in kinds.items() if any(map(_is_users, hooks.values()))]
+
+
+def _is_users(function: Any) -> bool:
+    if hasattr(function, "__wrapped__") and _is_users(function.__wrapped__):
+        return True
+    while isinstance(function, partial):
+        function = function.func
+    # Not a function's `__module__`, which `functools.wraps` copies from what it replaces.
+    module = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return module.partition(".")[0] not in _LIBRARIES
+
+
+@contextmanager
+def watching_edits(model: Module, on_edit: Callable[[str], None]) -> Iterator[None]:
+    """Call `on_edit` with a user's hook's name whenever that hook changes a value."""
+    with ExitStack() as spies:
+        for name, module in model.named_modules():
+            for kind in _hook_kinds(module):
+                spy = _Spy(f"{kind} on {name or 'the model'}", on_edit)
+                register: Any = module.register_forward_hook
+                if kind == "pre-hook":
+                    register = module.register_forward_pre_hook
+                spies.enter_context(register(spy.before, prepend=True, with_kwargs=True))
+                spies.enter_context(register(spy.after, with_kwargs=True))
+        yield
+
+
+class _Spy:
+    """Compares a module's values before and after the hooks that lie between its own two."""
+
+    def __init__(self, name: str, on_edit: Callable[[str], None]) -> None:
+        self._name, self._on_edit = name, on_edit
+        self._seen: list[Tensor] = []
+
+    def before(self, _: Module, *values: Any) -> None:
+        self._seen = [tensor.clone() for tensor in _tensors(values)]
+
+    def after(self, _: Module, *values: Any) -> None:
+        seen, self._seen, now = self._seen, [], _tensors(values)
+        if len(seen) != len(now) or not all(map(_equal, seen, now)):
+            self._on_edit(self._name)
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.nan_to_num(), second.to(first.device).nan_to_num())
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def describe_modifications(model: Any) -> list[str]:
+    """Short phrases for the model's adapters, hooks and quantisation."""
+    notes = [f"adapter {name!r}" for name in active_adapters(model)]
+    if hooks := find_hooks(model):
+        notes.append(hooks[0] if len(hooks) == 1 else f"{hooks[0]} and {len(hooks) - 1} more")
+    if method := quantisation(model):
+        notes.append(f"quantised with {method}")
+    return notes
+
+
+def active_adapters(model: Module) -> list[str]:
+    """The names of the PEFT adapters that take part in a pass."""
+    names: set[str] = set()
+    layer: Any
+    for layer in model.modules():
+        if hasattr(type(layer), "adapter_layer_names") and not layer.disable_adapters:
+            names.update(layer.active_adapters)
+    return sorted(names)
+
+
+def require_adapters_in_blocks(model: Any) -> None:
+    """Refuse adapters that act through PEFT's wrapper, which a pass over the blocks goes round."""
+    for name, config in getattr(model, "peft_config", {}).items():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise ModelError(
+                f"The adapter {name!r} ({config.peft_type.value}) adds virtual tokens or acts on "
+                "some tokens only, so fcdb would store the base model's states. Give the base "
+                "model, or an adapter that changes weights, such as a plain LoRA."
+            )
+
+
+def quantisation(model: Any) -> str | None:
+    """Name the way in which the model's weights are quantised, if they are."""
+    if not (settings := _quantisation_settings(model)):
+        return None
+    method = str(getattr(settings["quant_method"], "value", settings["quant_method"]))
+    return f"{method} {settings['bnb_4bit_quant_type']}" if settings.get("load_in_4bit") else method
+
+
+def require_exact_quantisation(model: Any, name: str, dtype: str) -> None:
+    """Refuse quantised layers that cannot give one text's states in `dtype`."""
+    settings = _quantisation_settings(model)
+    if settings.get("load_in_8bit"):
+        raise ModelError(
+            f"{name} is quantised with bitsandbytes int8, which also rounds the activations by "
+            "what else is in the pass. Load it unquantised, or in 4 bits."
+        )
+    if settings.get("load_in_4bit") and (own := settings["bnb_4bit_compute_dtype"]) not in (
+        dtype,
+        "float32",
+    ):
+        raise ModelError(
+            f"{name} is quantised to compute in {own}, not {dtype}. Use --dtype {own}, or load it "
+            f"with bnb_4bit_compute_dtype={dtype!r}."
+        )
+
+
+def _quantisation_settings(model: Any) -> dict[str, Any]:
+    settings: Any = getattr(model.config, "quantization_config", None) or {}
+    return dict(settings if isinstance(settings, dict) else settings.to_dict())

@@ -1,0 +1,71 @@
+"""An experiment's optional `model.json`: what its model computes, and where to find the model."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from fcdb.store.files import reading
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.hidden_paths import find_path
+
+_FILE = "model.json"
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a model computes on a fixed sequence of tokens."""
+
+    projections: list[list[list[float]]]
+    """(layer, token, direction): each layer's states, then the logits, along fixed directions."""
+    rounding: list[float]
+    """For each of those layers, the largest relative error that rounding explains."""
+    edits: list[str]
+    """The hooks that changed a value. They count even if the change is smaller than rounding."""
+
+    def difference(self, other: Self) -> str | None:
+        """Say how `other` differs from this by more than rounding, if it does."""
+        if changed := sorted({*self.edits} ^ {*other.edits}):
+            return f"only one of them is changed by a {changed[0]}"
+        mine, theirs = np.array(self.projections), np.array(other.projections)
+        if mine.shape != theirs.shape:
+            return "their sizes differ"
+        errors = np.linalg.norm(theirs - mine, axis=-1) / np.linalg.norm(mine, axis=-1).clip(1e-30)
+        # The median, because rounding can send a single token to another expert.
+        typical = np.median(errors, axis=1)
+        if not len(layers := np.flatnonzero(typical > np.maximum(self.rounding, other.rounding))):
+            return None
+        where = "logits" if layers[0] == len(mine) - 1 else f"states at layer {layers[0]}"
+        return f"their {where} differ by {typical[layers[0]]:.2%}"
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    name: str
+    """A hub id, or `./` and the name of the model's folder."""
+    path_digests: list[str]
+    """The way to the model's folder, from `hide_path`. A hub model has none."""
+    hooks: list[str]
+    adapters: list[str]
+    fingerprint: Fingerprint
+
+    def write(self, experiment: Path) -> None:
+        """Add the record to an experiment's folder that is not yet published."""
+        (experiment / _FILE).write_text(json.dumps(asdict(self)) + "\n")
+
+    @classmethod
+    def read(cls, folder: ExperimentFolder) -> Self | None:
+        if not (file := folder.path / _FILE).exists():
+            return None
+        with reading(file, "Restore it from a copy, or delete it: the stored states can stand in."):
+            fields = json.loads(file.read_bytes())
+            return cls(**fields | {"fingerprint": Fingerprint(**fields["fingerprint"])})
+
+
+def model_location(folder: ExperimentFolder) -> str:
+    """The hub id or the folder of the experiment's model."""
+    if (record := ModelRecord.read(folder)) is None:
+        return folder.manifest.model
+    return str(find_path(record.path_digests, folder.root) or record.name)

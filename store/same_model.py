@@ -1,0 +1,86 @@
+"""Whether two experiments come from one model, judged without the model."""
+
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+
+from fcdb.errors import SettingsMismatchError
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import HIDDEN, Floats, token_indices
+from fcdb.store.model_record import ModelRecord
+from fcdb.store.tables import RUN_SCALARS
+
+# In a well-behaved model, rounding alone stays within these relative errors.
+TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
+# Another device or batch rounds differently, on top of the rounding that ingest allowed.
+REPRODUCTION_SLACK = 3
+# Runs that begin alike are sought in this many partitions, and this many of them are compared.
+MAX_PARTITIONS = 16
+MAX_SHARED_RUNS = 16
+
+
+def state_errors(got: Floats, expected: Floats) -> Floats:
+    """Each state's error, relative to its length."""
+    lengths = np.linalg.norm(expected, axis=-1).clip(1e-30)
+    return np.asarray(np.linalg.norm(got - expected, axis=-1) / lengths)
+
+
+def require_same_model(first: ExperimentFolder, second: ExperimentFolder) -> None:
+    if difference := _difference(first, second):
+        raise SettingsMismatchError(
+            f"{first.name!r} and {second.name!r} come from different models: {difference}. "
+            "Ingest both sets with one model, with the same hooks and adapters."
+        )
+
+
+def _difference(first: ExperimentFolder, second: ExperimentFolder) -> str | None:
+    one, other = first.manifest.settings, second.manifest.settings
+    same_weights = one.revision == other.revision
+    # Revisions of different kinds cannot be compared, but lenses can.
+    if not same_weights and (
+        one.revision_kind == other.revision_kind or first.manifest.lens != second.manifest.lens
+    ):
+        return "their weights or revisions differ"
+    if first.manifest.shape != second.manifest.shape:
+        return "their sizes differ"
+    records = [record for record in map(ModelRecord.read, (first, second)) if record]
+    is_hooked = any(record.hooks for record in records)
+    if same_weights and one.revision_kind != "weights" and not is_hooked:
+        return None  # fcdb loaded both from the same files.
+    if len(records) == 2:
+        if same_weights and records[0].adapters != records[1].adapters:
+            return "they had different adapters active"
+        difference = records[0].fingerprint.difference(records[1].fingerprint)
+        if difference or not is_hooked:
+            return difference
+    floor = REPRODUCTION_SLACK * max(TOLERANCES[one.dtype], TOLERANCES[other.dtype])
+    allowed = np.full(first.manifest.shape.n_layers + 1, floor)
+    for record in records:
+        allowed = np.maximum(allowed, record.fingerprint.rounding[:-1])
+    for mine, theirs, n_tokens in _shared_beginnings(first, second):
+        states = (
+            folder.activations().take(HIDDEN, token_indices(run)[:n_tokens])
+            for folder, run in ((first, mine), (second, theirs))
+        )
+        if ((errors := state_errors(*states).max(1)) > allowed).any():
+            return f"their states for the same tokens differ by {errors.max():.2%}"
+    return None
+
+
+def _shared_beginnings(
+    first: ExperimentFolder, second: ExperimentFolder
+) -> list[tuple[Any, Any, int]]:
+    """The pairs of runs, one from each, that share the most first tokens, and how many."""
+    runs = []
+    for side, folder in enumerate((first, second)):
+        table = folder.runs(folder.committed()[:MAX_PARTITIONS], [*RUN_SCALARS, "token_ids"])
+        runs += [(run.token_ids.tolist(), side, run) for run in table.to_pandas().itertuples()]
+    # Once they are sorted, the runs that share the most are neighbours.
+    runs.sort(key=lambda entry: entry[:2])
+    pairs = []
+    for (ids, side, run), (next_ids, next_side, next_run) in pairwise(runs):
+        if side != next_side and (n_tokens := len(commonprefix([ids, next_ids]))):  # noqa: RUF071
+            pairs.append((next_run, run, n_tokens) if side else (run, next_run, n_tokens))
+    return sorted(pairs, key=lambda pair: -pair[2])[:MAX_SHARED_RUNS]
