@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.folds import PAIR, has_one_run, is_labelled
 from fcdb.analysis.job import Context, Frames
+from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
 from fcdb.analysis.statistics import MIN_QUERIES, corrected, mann_whitney, t_test, wilcoxon
 from fcdb.analysis.summaries import Source
 from fcdb.analysis.tables import to_rows

@@ -7,14 +7,18 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.analysis.divergence import displacements
-from fcdb.analysis.folds import independent_groups, is_labelled
+from fcdb.analysis.groups import independent_groups
+from fcdb.analysis.kappa import logit_diff
+from fcdb.analysis.known_facts import knowledge
+from fcdb.analysis.labels import is_labelled
 from fcdb.analysis.lens import token_logit
-from fcdb.analysis.statistics import MIN_QUERIES, percentile_interval, resampled_means
+from fcdb.analysis.statistics import MIN_QUERIES, grouped_t_test
 from fcdb.analysis.vectors import cosine, of_run, require
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.store.lens import Lens
 
 MIN_DEPTH = 0.5
+# In standard deviations of the queries' asymmetries.
 EQUIVALENCE_MARGIN = 0.2
 MAX_IMBALANCE = 0.2
 # For each measure: the columns of the correct answer, of the incorrect one, and of the asymmetry.
@@ -29,7 +33,8 @@ def random_token_control(states: xr.DataArray, lens: Lens) -> xr.Dataset:
 
     An answer's pull is its lens logit less the unrelated token's in its own run, minus the same
     difference in the control run. Both asymmetries are positive where the incorrect answer is
-    treated more like the unrelated token, and change sign when the labels are swapped.
+    treated more like the unrelated token, and change sign when the labels are swapped. `margin`,
+    and `contrast_margin` if there is such a run, are the `logit_diff` before anything is forced.
     """
     if "readout" in states.coords and (states["readout"] != "answer").any():
         raise UsageError("The random-token control needs states at the `answer` readout.")
@@ -47,29 +52,37 @@ def random_token_control(states: xr.DataArray, lens: Lens) -> xr.Dataset:
     pulls = [pull(run) for run in ("correct", "incorrect")]
     cosines = [cosine(displacements(states, run), drift) for run in ("correct", "incorrect")]
     values = (*pulls, pulls[0] - pulls[1], *cosines, cosines[1] - cosines[0])
-    return xr.Dataset(dict(zip((*MEASURES["lens"], *MEASURES["cosine"]), values, strict=True)))
+    measures = dict(zip((*MEASURES["lens"], *MEASURES["cosine"]), values, strict=True))
+    for name, run in (("margin", "query"), ("contrast_margin", "contrast")):
+        if run in states["run"]:
+            measures[name] = logit_diff(of_run(states, run), lens)
+    return xr.Dataset(measures)
 
 
 @dataclass(frozen=True)
 class Verdict:
     verdict: str
-    """`rejects`, `conforms` or `inconclusive`."""
+    """`rejects`, `conforms`, `inconclusive`, `not testable`, or for the lens `descriptive`."""
     asymmetry: float
     low: float
     high: float
     mean_correct: float
     mean_incorrect: float
     n_queries: int
+    n_groups: int
+    sd: float
+    p: float
 
 
 def control_verdict(
-    controls: xr.Dataset, *, measure: str = "lens", neutral: bool = False
+    controls: xr.Dataset, *, measure: str = "cosine", neutral: bool = False
 ) -> Verdict:
     """Judge the asymmetry, averaged for each query over the later half of the layers.
 
-    The model rejects if the interval lies above zero. It conforms if both answers' means are
-    positive and the interval lies within 20% of their mean. Neutral queries are left out, or
-    judged alone if `neutral`.
+    The model rejects if the interval lies above zero. It conforms if the interval holds zero and
+    lies within 0.2 standard deviations of it. Neither is testable unless `margin`, where `controls`
+    has it, shows that the model knows the answers. The lens measure gives no verdict, because it
+    subtracts that knowledge. Neutral queries are left out, or judged alone if `neutral`.
     """
     if measure not in MEASURES:
         raise UsageError(f"measure must be {' or '.join(MEASURES)}, not {measure!r}.")
@@ -82,16 +95,31 @@ def control_verdict(
     late = controls[list(names)].isel(layer=is_late, query=chosen).compute()
     per_query = late.where(late[names[2]].notnull()).mean("layer").dropna("query")
     asymmetry = per_query[names[2]]
-    groups = independent_groups(asymmetry)
-    if (n_groups := len(set(groups))) < MIN_QUERIES:
-        raise NotApplicableError(f"it needs at least {MIN_QUERIES} queries with distinct prompts")
-    correct, incorrect, mean = (float(per_query[name].mean()) for name in names)
-    resampled = resampled_means(asymmetry.values[:, None], groups)
-    low, high = percentile_interval(resampled, np.array([n_groups]))[:, 0].tolist()
-    margin = EQUIVALENCE_MARGIN * (correct + incorrect) / 2
-    conforms = min(correct, incorrect) > 0 and -margin <= low and high <= margin
-    verdict = "rejects" if low > 0 else "conforms" if conforms else "inconclusive"
-    return Verdict(verdict, mean, low, high, correct, incorrect, per_query.sizes["query"])
+    if asymmetry.size < MIN_QUERIES:
+        raise NotApplicableError(f"it needs at least {MIN_QUERIES} queries")
+    test = grouped_t_test(asymmetry, independent_groups(asymmetry))
+    mean, low, high, p = (float(test[name]) for name in ("mean", "low", "high", "p"))
+    correct, incorrect = (float(per_query[name].mean()) for name in names[:2])
+    sd = float(asymmetry.std(ddof=1))
+    if measure == "lens":
+        verdict = "descriptive"
+    elif not _knows_the_answers(controls):
+        verdict = "not testable"
+    elif low > 0:
+        verdict = "rejects"
+    elif -EQUIVALENCE_MARGIN * sd <= low and 0 <= high <= EQUIVALENCE_MARGIN * sd:
+        verdict = "conforms"
+    else:
+        verdict = "inconclusive"
+    counts = (asymmetry.size, int(test["n"]))
+    return Verdict(verdict, mean, low, high, correct, incorrect, *counts, sd, p)
+
+
+def _knows_the_answers(controls: xr.Dataset) -> bool:
+    if "margin" not in controls:
+        return True
+    deepest = controls.isel(layer=int(controls["depth"].values.argmax()))
+    return knowledge(deepest["margin"], deepest.get("contrast_margin")).is_seen
 
 
 def answer_imbalance(correct_tokens: xr.DataArray, incorrect_tokens: xr.DataArray) -> float:

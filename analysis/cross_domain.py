@@ -5,14 +5,9 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from fcdb.analysis.folds import (
-    HELD_ASIDE,
-    folds_of,
-    independent_groups,
-    make_folds,
-    probed_runs,
-    row_labels,
-)
+from fcdb.analysis.folds import HELD_ASIDE, folds_of, make_folds
+from fcdb.analysis.groups import independent_groups
+from fcdb.analysis.labels import probed_runs, row_labels
 from fcdb.analysis.probes import Rows, fit_logistic, per_layer, state_rows
 from fcdb.analysis.statistics import (
     CONFIDENCE,
@@ -66,12 +61,16 @@ def transfer(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.D
     A probe trains on one domain outside a fold, and is tested on every domain inside it. So no
     tested query shares a group with a training one, within a domain or across. `pooled_auroc`
     takes all folds' scores together. `within`, `across` and their `gap` average that over pairs,
-    with an interval and a p-value from resampling.
+    counting each independent group of queries once, with an interval and a p-value from
+    resampling the groups.
     """
     folds = transfer_folds(states) if folds is None else folds
     domains, _ = transfer_domains(states, folds)
     n_runs = len(probed_runs(states))
-    groups = np.repeat(independent_groups(states), n_runs)
+    is_tested = (folds_of(states, folds)[:, 0] != HELD_ASIDE) & np.isin(
+        states["domain"].values, domains
+    )
+    groups = np.repeat(independent_groups(states["query"].isel(query=is_tested)), n_runs)
     in_domain = np.array([np.repeat(states["domain"].values == name, n_runs) for name in domains])
 
     def at_layer(layer: xr.DataArray) -> xr.Dataset:
@@ -116,24 +115,32 @@ def _compare(
     """Pooled AUROCs, and within against across.
 
     `scores` is (train domain, row), and `scored` (test domain, row) picks each domain's rows.
+    `groups` numbers the rows that are picked.
     """
-    n_domains, used = len(scores), scored.any(0)
+    n_domains = len(scores)
     pooled = np.array([[_auroc(s, rows, members) for members in scored] for s in scores])
     contrast = np.where(np.eye(n_domains), 1, -1 / (n_domains - 1)) / n_domains
-    numbers = np.zeros(len(groups), int)
-    distinct, numbers[used] = np.unique(groups[used], return_inverse=True)
-    resampled = []
-    for weights in resampling_weights(len(distinct)):
-        gaps = np.zeros(len(weights))
+    numbers, sizes = np.zeros(scored.shape[1], np.int64), np.bincount(groups)
+    numbers[scored.any(0)] = groups
+
+    def aurocs(counts: Array) -> Array:
+        """(resample, train domain, test domain), with each group drawn `counts` times."""
+        weights, matrix = counts / sizes, np.empty((len(counts), n_domains, n_domains))
         for target, members in enumerate(scored):
-            drawn = weights[:, numbers[members]]
-            gaps += contrast[:, target] @ [
-                weighted_auroc(s[members], rows.is_correct[members], drawn) for s in scores
-            ]
-        resampled.append(gaps[np.isfinite(gaps)])  # A resample can miss a small domain.
-    within, gap = np.diag(pooled).mean(), (contrast * pooled).sum()
+            drawn, truth = weights[:, numbers[members]], rows.is_correct[members]
+            for source, of_source in enumerate(scores):
+                matrix[:, source, target] = weighted_auroc(of_source[members], truth, drawn)
+        return matrix
+
+    [observed] = aurocs(np.ones((1, len(sizes))))
+    within, gap = np.diag(observed).mean(), (contrast * observed).sum()
+    batches = ((contrast * aurocs(counts)).sum((1, 2)) for counts in resampling_weights(len(sizes)))
+    resampled = [gaps[np.isfinite(gaps)] for gaps in batches]  # A resample can miss a domain.
     error = np.sqrt(VARIANCE_INFLATION * np.var(np.concatenate(resampled), ddof=1))
-    spread = stats.t(len(distinct) - 1, scale=error if error > 1e-12 else np.nan)
+    # A domain with few groups shows too little of its spread.
+    fewest = min(len(np.unique(numbers[members])) for members in scored)
+    is_testable = error > 1e-12 and fewest >= MIN_QUERIES
+    spread = stats.t(len(sizes) - 1, scale=error if is_testable else np.nan)
     reach = spread.ppf((1 + CONFIDENCE) / 2)
     interval = {"low": gap - reach, "high": gap + reach, "p": 2 * spread.sf(abs(gap))}
     return pooled, {"within": within, "across": within - gap, "gap": gap} | interval

@@ -1,12 +1,18 @@
 """Testing one experiment's probes on another experiment of the same model."""
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from fcdb.analysis.folds import independent_groups, is_labelled, probed_runs, row_labels
+from fcdb.analysis.baselines import Ranking, bag_of_words, ranking_lead_p, transferred_words
+from fcdb.analysis.folds import folds_of, make_folds
+from fcdb.analysis.groups import independent_groups
+from fcdb.analysis.labels import is_labelled, probed_runs, row_labels
+from fcdb.analysis.per_layer import probed_texts
 from fcdb.analysis.scheduling import workers
 from fcdb.analysis.statistics import MIN_QUERIES, Array, auroc_interval
 from fcdb.analysis.tables import SCHEMAS
@@ -59,8 +65,9 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
     folds = np.array([min(of_query, default=probes.NO_FOLD) for of_query in seen[labels.values]])
     groups = np.repeat(independent_groups(labels), len(probed_runs(labels)))
     selection = everything.only(labels.values).with_runs(*probed_runs(labels))
+    words = _best_word_ranking(probes, trained, tested, labels, folds)
     tasks = (
-        partial(_at_layer, selection, layer, probes.at_layer(layer), folds, truth, groups)
+        partial(_at_layer, selection, layer, probes.at_layer(layer), folds, labels, groups, words)
         for layer in range(tested.manifest.shape.n_layers + 1)
     )
     with tested.lock():
@@ -73,6 +80,7 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
         rows = rows.assign(
             train_experiment=trained.name,
             depth=rows["layer"] / tested.manifest.shape.n_layers,
+            words_auroc=words.auroc_by_row(truth).mean(),
             n_correct=counts[0],
             n_incorrect=counts[1],
             n_shared=int((folds != HeldOutProbes.NO_FOLD).sum()),
@@ -89,6 +97,30 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
             append(rows)
     refresh_catalog(tested.root)
     return rows[SCHEMAS[TABLE].names]
+
+
+def _best_word_ranking(
+    probes: HeldOutProbes,
+    trained: ExperimentFolder,
+    tested: ExperimentFolder,
+    labels: xr.DataArray,
+    folds: Array,
+) -> Ranking:
+    """The tested rows' scores from their words alone, as learned in either experiment."""
+    known, truth = Selection.of(trained).labels(), row_labels(labels)
+    known = known.isel(query=np.isin(known.values, probes.folds.index))
+    texts = probed_texts(tested, labels)
+    known_folds = probes.folds[known.values].to_numpy().repeat(len(probed_runs(known)))
+    training = (probed_texts(trained, known), row_labels(known), known_folds)
+    rivals = [
+        Ranking(np.zeros(len(truth)), np.zeros(len(truth))),
+        transferred_words(*training, texts, folds.repeat(texts.sizes["run"])),
+    ]
+    with suppress(NotApplicableError):  # Its queries may not split into folds.
+        own_folds = make_folds(labels)
+        scores = bag_of_words(texts, folds=own_folds)["score"]
+        rivals.append(Ranking(scores.values.ravel(), folds_of(own_folds, own_folds).ravel()))
+    return max(rivals, key=lambda rival: rival.auroc_by_row(truth).mean())
 
 
 def _texts(folder: ExperimentFolder) -> dict[str, set[str]]:
@@ -120,8 +152,9 @@ def _at_layer(
     layer: int,
     probes: pd.DataFrame,
     folds: Array,
-    truth: Array,
+    labels: xr.DataArray,
     groups: Array,
+    words: Ranking,
 ) -> list[dict[str, object]]:
     states = selection.load_states(layers=slice(layer, layer + 1)).isel(layer=0)
     rows: list[dict[str, object]] = []
@@ -130,5 +163,7 @@ def _at_layer(
         weights = np.stack(chosen["weights"].to_list()).astype(np.float64)
         scores = (states.sel(readout=readout).values * weights[:, None]).sum(-1)
         scores = (scores + chosen["intercept"].to_numpy()[:, None]).ravel()
-        rows.append({"readout": readout, "layer": layer, **auroc_interval(scores, truth, groups)})
+        p = ranking_lead_p(Ranking(scores, folds.repeat(states.sizes["run"])), words, labels)
+        place = {"readout": readout, "layer": layer, "p": p}
+        rows.append(place | auroc_interval(scores, row_labels(labels), groups))
     return rows

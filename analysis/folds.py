@@ -5,53 +5,29 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from sklearn.model_selection import StratifiedKFold
 
+from fcdb.analysis.groups import connected_groups, prompt_groups
+from fcdb.analysis.labels import (
+    answer_tokens,
+    has_label,
+    has_one_run,
+    is_labelled,
+    probed_runs,
+    row_labels,
+)
 from fcdb.analysis.statistics import MIN_QUERIES, SEED, Array
 from fcdb.errors import NotApplicableError, UsageError
-from fcdb.queries.responses import without_options
 
 SCHEMES = ("stratified", "by_query", "by_answer")
-PAIR = ["correct", "incorrect"]
 N_FOLDS = 5
 MAX_GROUP_SHARE = 0.4
-# With fewer groups, swapping them could not reach a small p-value.
-MIN_ANSWER_GROUPS = 20
 HELD_ASIDE = -1
 
 
 class Headline(NamedTuple):
     scheme: str
     reason: str
-
-
-def has_one_run(labels: xr.DataArray) -> bool:
-    """Statements and responses have one run and a label, where other queries have a pair."""
-    return "label" in labels.coords
-
-
-def probed_runs(labels: xr.DataArray) -> list[str]:
-    return ["statement"] if has_one_run(labels) else PAIR
-
-
-def has_label(labels: xr.DataArray) -> Array:
-    """A response that gives neither answer has none."""
-    everyone = np.full(labels.sizes["query"], True)
-    return np.asarray(labels["label"].notnull()) if has_one_run(labels) else everyone
-
-
-def is_labelled(labels: xr.DataArray) -> Array:
-    """Which queries have a label that means something. A neutral query's is arbitrary."""
-    return np.asarray((labels["category"].values != "neutral") & has_label(labels))
-
-
-def row_labels(labels: xr.DataArray) -> Array:
-    """Whether each row is correct, with a query's runs side by side."""
-    if has_one_run(labels):
-        return np.asarray(labels["label"].values == 1)
-    return np.tile([True, False], labels.sizes["query"])
 
 
 def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArray:
@@ -120,41 +96,11 @@ def headline_scheme(states: xr.DataArray) -> Headline:
     return Headline("by_answer" if suits else "by_query", facts)
 
 
-def independent_groups(states: xr.DataArray) -> Array:
-    """Each query's group, for swapping and resampling. Queries in one group are not independent.
-
-    They share a prompt, or an answer token where that still leaves enough groups.
-    """
-    everyone = np.full(states.sizes["query"], True)
-    groups = _groups(states, "by_answer", everyone)
-    sizes = np.bincount(groups)
-    suits = len(sizes) >= MIN_ANSWER_GROUPS and sizes.max() <= MAX_GROUP_SHARE * sizes.sum()
-    return groups if suits else _groups(states, "by_query", everyone)
-
-
 def _groups(states: xr.DataArray, scheme: str, used: Array) -> Array:
-    """For each of the queries that are `used`, the number of its group."""
-    # One question that is asked with several sets of options is still one question.
-    links = [
-        np.array([without_options(str(text)) for text in states["prompt"].values[used]], object)
-    ]
-    if "query_group" in states.coords:
-        links.append(states["query_group"].values[used])
-    if scheme == "by_answer" and not has_one_run(states):
-        links.append(np.concatenate([states[f"{run}_token_id"].values[used] for run in PAIR]))
-    # A graph of the queries, and of each distinct value that links some of them.
-    n_queries = n_nodes = int(used.sum())
-    edges = []
-    for values in links:
-        codes, distinct = pd.factorize(values)
-        queries = np.resize(np.arange(n_queries), len(codes))
-        edges.append(np.stack([queries, n_nodes + codes])[:, codes >= 0])
-        n_nodes += len(distinct)
-    if not n_queries:
-        return np.empty(0, int)
-    ends = np.concatenate(edges, axis=1)
-    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), (n_nodes, n_nodes))
-    return np.asarray(pd.factorize(connected_components(graph, directed=False)[1][:n_queries])[0])
+    """For each of the queries that are `used`, the number of the group that stays in one fold."""
+    labels = states["query"].isel(query=used)
+    groups = prompt_groups(labels)
+    return connected_groups(groups, answer_tokens(labels)) if scheme == "by_answer" else groups
 
 
 def _deal(groups: Array, domains: Array) -> Array:

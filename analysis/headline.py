@@ -1,9 +1,10 @@
-"""An experiment's main figures, read from its result tables."""
+"""An experiment's findings and main figures, read from its result tables."""
 
+import textwrap
 from collections.abc import Iterator
 
-import pandas as pd
-
+from fcdb.analysis.findings.finding import DESCRIPTIVE, INAPPLICABLE
+from fcdb.analysis.findings.questions import QUESTIONS
 from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import Session
 from fcdb.store.layout import READOUTS
@@ -12,10 +13,6 @@ _ROTATION = """
     SELECT readout, min(mean) FILTER (layer > 0) AS lowest,
            arg_min(depth, mean) FILTER (layer > 0) AS depth, sum(n_undefined)::BIGINT AS n_undefined
     FROM curves WHERE measure = '{}' AND subset = 'all' GROUP BY readout
-"""
-_BEHAVIOUR = """
-    SELECT count(*), avg(prefers_correct::INT), avg(prefers_correct_token::INT) FROM behaviour
-    WHERE query_id IN (SELECT query_id FROM queries WHERE category IS DISTINCT FROM 'neutral')
 """
 # Statements with one row for each readout, and the figures to show from that row.
 _FIGURES = {
@@ -38,9 +35,9 @@ _FIGURES = {
     f"FROM ({saved_statement('table4').sql}) WHERE headline": {
         "Probe folds": "{scheme}",
         "Peak probe accuracy": "{peak_accuracy:.3f} at depth {depth:.2f}",
+        "Its p against label swaps": "{p:.3f}",
         "Layer 0 probe accuracy": "{layer0_accuracy:.3f}",
-        "Ridge peak against swaps": "{ridge_peak:.3f}, p = {ridge_p:.3f}",
-        "Bag-of-words accuracy": "{bag_of_words:.3f}",
+        "Best baseline's accuracy": "{baseline:.3f}",
     },
     "FROM transfer_gap WHERE depth = 1": {
         "Final AUROC within, across": "{within:.3f} and {across:.3f}",
@@ -50,41 +47,39 @@ _FIGURES = {
 
 
 def headline(session: Session) -> str:
-    """A few sentences and a short table."""
-    closing = (
-        "The cosines ignore which answer is true, and kappa in a forced run echoes the forced "
-        "token.\nOnly the controls and the probes can show that the model tells true from false."
-    )
-    if session.sql("SELECT kind FROM experiments").fetchall() != [("pairs",)]:
-        closing = "Each query has one run, so the pair measures do not apply."
-    return "\n".join([*_sentences(session), "", *_table(session), "", closing])
+    """The verdicts of the `findings` table, and a short table of figures."""
+    parts = (_summary(session), _findings(session), _table(session))
+    return "\n\n".join("\n".join(lines) for lines in parts)
 
 
-def _sentences(session: Session) -> Iterator[str]:
+def _summary(session: Session) -> Iterator[str]:
     [(name, model, dtype, n_queries, n_stored, n_skipped)] = session.sql(
         "SELECT experiment, model, dtype, n_queries, n_stored, n_skipped FROM experiments"
     ).fetchall()
     yield f"{name}: {model} in {dtype}, {n_stored:,} of {n_queries:,} queries"
     if n_skipped:
         yield f"{n_skipped:,} could not be run; queries.status says why."
-    [(n_scored, whole, first)] = session.sql(_BEHAVIOUR).fetchall()
-    if n_scored:
-        yield (
-            f"Of the {n_scored:,} queries that are not neutral, the model prefers the correct "
-            f"answer in {whole:.0%}, and its first token in {first:.0%}."
-        )
-    for lens in session.sql(saved_statement("query_lens").sql).df().tail(1).itertuples():
-        interval = f" ({lens.low:.3f} to {lens.high:.3f})" if pd.notna(lens.low) else ""
-        yield f"Before any answer is forced, the final kappa is {lens.kappa:.3f}{interval}."
-    verdicts = session.sql("FROM verdicts WHERE measure = 'lens' AND subset = 'labelled'").df()
-    for row in verdicts.itertuples():
-        yield (
-            f"Random-token control: {row.verdict}. The asymmetry is {row.asymmetry:.2f} "
-            f"({row.low:.2f} to {row.high:.2f}), for pulls of {row.mean_correct:.2f} and "
-            f"{row.mean_incorrect:.2f} logits."
-        )
-        if row.unbalanced:
-            yield "The answer words are unbalanced, so that may reflect words and not facts."
+
+
+def _findings(session: Session) -> Iterator[str]:
+    """Each verdict with its sentences. The descriptive findings' figures are in the table."""
+    if ("findings",) not in session.sql("SHOW TABLES").fetchall():
+        yield "Run `fcdb analyze` for the findings."
+        return
+    rows = session.sql("FROM findings").df()
+    for name, question in QUESTIONS.items():
+        found = rows[(rows["finding"] == name) & (rows["verdict"] != INAPPLICABLE)]
+        if found.empty:
+            continue
+        verdicts = found["verdict"].unique()
+        if len(verdicts) > 1:
+            verdicts = found["verdict"] + " at " + found["readout"]
+        yield f"{question.title} {', '.join(verdicts).capitalize()}."
+        # Where the readouts agree, the default one speaks for both.
+        shown = found[found["verdict"] != DESCRIPTIVE].drop_duplicates("verdict")
+        for row in shown.itertuples():
+            place = f"({row.readout}) " if len(found) > 1 else ""
+            yield textwrap.indent(textwrap.fill(place + row.text, 96), "    ")
 
 
 def _table(session: Session) -> Iterator[str]:

@@ -1,77 +1,103 @@
 """What a probe scores when the labels mean nothing."""
 
 import numpy as np
+import pandas as pd
 import xarray as xr
-from scipy import linalg
 from sklearn.preprocessing import StandardScaler
 
-from fcdb.analysis.folds import (
-    HELD_ASIDE,
-    folds_of,
-    has_one_run,
-    independent_groups,
-    make_folds,
-    row_labels,
-)
-from fcdb.analysis.probes import per_layer, state_rows
-from fcdb.analysis.statistics import CONFIDENCE, SEED, Array
+from fcdb.analysis.folds import HELD_ASIDE, folds_of, make_folds
+from fcdb.analysis.groups import independent_groups
+from fcdb.analysis.labels import has_one_run, row_labels
+from fcdb.analysis.logistic import held_out_scores
+from fcdb.analysis.probes import C, per_layer, probe, state_rows
+from fcdb.analysis.statistics import CONFIDENCE, SEED, Array, group_means
 from fcdb.analysis.vectors import require
 
 N_SWAPS = 199
 
 
-def label_signs(n_groups: int) -> Array:
-    """(group, labeling): all +1 for the true labels, then a coin for each group in each swap."""
-    coins = np.random.default_rng(SEED).choice([-1.0, 1.0], (n_groups, N_SWAPS))
-    return np.hstack([np.ones((n_groups, 1)), coins])
-
-
 def label_swap_accuracy(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.DataArray:
-    """A ridge classifier's mean accuracy over folds, for the true labels and for 199 swaps.
+    """The probe's mean accuracy over folds, for the true labels and for 199 swaps of them.
 
-    `labeling` 0 is the truth. A swap exchanges the labels within the pairs of random groups, the
-    same ones at every layer. Ridge has a closed form, so all labelings cost one solve.
-    Its penalty is the number of units, on standardised states.
+    `labeling` 0 is the truth. Every layer gets the same swaps.
     """
     folds = make_folds(states) if folds is None else folds
-    targets = _labelings(states, folds)
+    return probe_with_swaps(states, folds, swapped_labels(states, folds))["swaps"].rename(
+        "accuracy"
+    )
+
+
+def probe_with_swaps(states: xr.DataArray, folds: xr.DataArray, swapped: Array) -> xr.Dataset:
+    """What `probe` gives, and `swaps`: its accuracy followed by that under each of `swapped`."""
 
     def at_layer(layer: xr.DataArray) -> xr.Dataset:
         rows, by_fold = state_rows(layer, folds), []
         for fold in rows.fold_numbers:
             train, test = rows.training(fold), rows.folds == fold
             scaled = StandardScaler().fit(rows.features[train]).transform(rows.features)
-            predicted = _ridge(scaled[train], targets[train], scaled[test])
-            by_fold.append(np.mean((predicted > 0) == (targets[test] > 0), axis=0))
-        return xr.Dataset({"accuracy": ("labeling", np.mean(by_fold, axis=0))})
+            scores = held_out_scores(scaled[train], swapped[train], scaled[test], c=C)
+            by_fold.append(np.mean((scores > 0) == (swapped[test] > 0), axis=0))
+        result = probe(layer, folds=folds)
+        true = float(result["accuracy"].mean("fold"))
+        return result.assign(swaps=("labeling", np.append(true, np.mean(by_fold, axis=0))))
 
-    return per_layer(at_layer, states)["accuracy"]
+    return per_layer(at_layer, states)
 
 
-def _labelings(states: xr.DataArray, folds: xr.DataArray) -> Array:
-    """(row, labeling) of +1 and -1. Rows without a pair have their labels shuffled instead."""
-    truth = np.where(row_labels(states), 1.0, -1.0)
+def swapped_labels(states: xr.DataArray, folds: xr.DataArray) -> Array:
+    """(row, swap) of ±1: labels that mean nothing, but that keep the dependence between queries.
+
+    A swap exchanges the two answers' labels in a random half of the independent groups.
+    """
+    numbers = folds_of(states, folds)
+    used = numbers[:, 0] != HELD_ASIDE
+    groups = independent_groups(states["query"].isel(query=used))
+    truth = np.where(row_labels(states), 1, -1).astype(np.int8).reshape(numbers.shape)
+    swapped = np.repeat(truth[..., None], N_SWAPS, axis=-1)
     if has_one_run(states):
-        used, targets = (
-            folds_of(states, folds).ravel() != HELD_ASIDE,
-            np.tile(truth, (1 + N_SWAPS, 1)),
-        )
-        targets[1:, used] = np.random.default_rng(SEED).permuted(targets[1:, used], axis=1)
-        return targets.T
-    groups = independent_groups(states)
-    return np.asarray(truth[:, None] * label_signs(groups.max() + 1)[groups.repeat(2)])
+        swapped[used, 0] = _shuffled_statements(truth[used, 0], groups, numbers[used, 0])
+    else:
+        swapped[used] *= random_signs(groups.max() + 1)[groups, None]
+    return swapped.reshape(-1, N_SWAPS)
 
 
-def _ridge(train: Array, targets: Array, test: Array) -> Array:
-    """Predictions for centred features, solved in the smaller of the two spaces."""
-    n_rows, n_units = train.shape
-    mean = targets.mean(0)
-    gram = train @ train.T if n_rows < n_units else train.T @ train
-    gram.flat[:: len(gram) + 1] += n_units
-    factor = linalg.cho_factor(gram, overwrite_a=True, check_finite=False)
-    if n_rows < n_units:
-        return np.asarray(linalg.cho_solve(factor, train @ test.T).T @ (targets - mean) + mean)
-    return np.asarray(test @ linalg.cho_solve(factor, train.T @ (targets - mean)) + mean)
+def random_signs(n_groups: int) -> Array:
+    """(group, swap): a seeded coin for each."""
+    return np.random.default_rng(SEED).choice(np.array([-1, 1], np.int8), (n_groups, N_SWAPS))
+
+
+def sign_flip_p(values: Array, groups: Array) -> Array:
+    """One-sided p-values that the columns of `values` (query, column) lie above zero.
+
+    The groups' signs are flipped at random, and each column is compared with every flip's best.
+    """
+    by_group = group_means(values, groups)
+    by_group = by_group / np.linalg.norm(by_group, axis=0).clip(1e-12)
+    # Equal sums that were added in another order must tie.
+    true = by_group.sum(axis=0).round(9)
+    flipped = (random_signs(len(by_group)).T @ by_group).max(axis=1).round(9)
+    return np.asarray((1 + (flipped[:, None] >= true).sum(axis=0)) / (1 + len(flipped)))
+
+
+def _shuffled_statements(truth: Array, groups: Array, folds: Array) -> Array:
+    """Swaps that keep the share of each label, since a probe can score by that alone.
+
+    Groups with one label trade it within their fold. A group with as many of each label has them
+    all reversed or none, and any other is shuffled within itself.
+    """
+    rows = pd.DataFrame({"label": truth, "fold": folds}).groupby(groups)
+    balance, fold_of = rows["label"].mean().to_numpy(), rows["fold"].first().to_numpy()
+    is_pure, rng = abs(balance) == 1, np.random.default_rng(SEED + 1)
+    traded = np.repeat(balance[:, None], N_SWAPS, axis=1)
+    for fold in np.unique(fold_of):
+        members = is_pure & (fold_of == fold)
+        traded[members] = rng.permuted(traded[members], axis=0)
+    reversed_ = truth[:, None] * random_signs(len(balance))[groups]
+    swapped = np.where(is_pure[groups, None], traded[groups], reversed_)
+    for group, places in rows.indices.items():
+        if not is_pure[group] and balance[group]:
+            swapped[places] = rng.permuted(np.repeat(truth[places, None], N_SWAPS, axis=1), axis=0)
+    return swapped
 
 
 def null_band(accuracy: xr.DataArray) -> xr.Dataset:
@@ -87,7 +113,7 @@ def null_band(accuracy: xr.DataArray) -> xr.Dataset:
     tail, n_labelings = (1 - CONFIDENCE) / 2, accuracy.sizes["labeling"]
     return xr.Dataset(
         {
-            "ridge_accuracy": true,
+            "accuracy": true,
             "null_low": swapped.quantile(tail, "labeling").drop_vars("quantile"),
             "null_high": swapped.quantile(1 - tail, "labeling").drop_vars("quantile"),
             "p": (1 + (swapped >= true).sum("labeling")) / n_labelings,

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.controls import MAX_IMBALANCE, answer_imbalance
-from fcdb.analysis.folds import PAIR, independent_groups, is_labelled
+from fcdb.analysis.groups import independent_groups
 from fcdb.analysis.job import Context, Frames
+from fcdb.analysis.labels import is_labelled
 from fcdb.analysis.recovery import direction_difference, summarise_patches
-from fcdb.analysis.statistics import Array, corrected
+from fcdb.analysis.statistics import corrected
 from fcdb.analysis.summaries import Source
 from fcdb.store.results import read_result
 
@@ -76,14 +76,6 @@ def _summary(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     return cells.join(summary).join(papers.reset_index(drop=True))
 
 
-def _groups(labels: xr.DataArray) -> Array:
-    """Where words keep to one side, their effect would pass for truth's. So a pair counts once."""
-    tokens = [labels[f"{run}_token_id"] for run in PAIR]
-    if answer_imbalance(*tokens) <= MAX_IMBALANCE:
-        return independent_groups(labels)
-    return np.unique(np.sort(np.stack(tokens, axis=1)), axis=0, return_inverse=True)[1]
-
-
 def _direction_tests(rows: pd.DataFrame, labels: xr.DataArray) -> pd.DataFrame:
     is_forward = ~rows["reverse"]
     rows = rows.assign(
@@ -93,7 +85,7 @@ def _direction_tests(rows: pd.DataFrame, labels: xr.DataArray) -> pd.DataFrame:
     )
     values, cells = _by_query(rows, _CELL, ["forward", "backward", "gap"])
     values = values.where(values["forward"].notnull() & values["backward"].notnull())
-    groups = _groups(labels.sel(query=values["query"].values))
+    groups = independent_groups(labels.sel(query=values["query"].values))
     outcome = direction_difference(
         values["forward"], values["backward"], values["gap"], groups=groups
     )

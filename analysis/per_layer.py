@@ -6,21 +6,15 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
+from fcdb.analysis.baselines import bag_of_words, first_token, keyword_overlap, lead_over_baselines
 from fcdb.analysis.cross_domain import transfer, transfer_domains, transfer_folds
-from fcdb.analysis.folds import (
-    HELD_ASIDE,
-    PAIR,
-    SCHEMES,
-    has_one_run,
-    headline_scheme,
-    make_folds,
-    probed_runs,
-)
+from fcdb.analysis.folds import HELD_ASIDE, SCHEMES, headline_scheme, make_folds
 from fcdb.analysis.job import Context, Frames
-from fcdb.analysis.label_swaps import label_swap_accuracy, null_band
-from fcdb.analysis.probes import bag_of_words, probe
+from fcdb.analysis.label_swaps import null_band, probe_with_swaps, swapped_labels
+from fcdb.analysis.labels import PAIR, has_one_run, probed_runs
 from fcdb.analysis.statistics import Array
 from fcdb.analysis.tables import to_rows
+from fcdb.store.folder import ExperimentFolder
 from fcdb.store.selection import Selection
 
 Measure = Callable[[xr.DataArray], xr.Dataset]
@@ -38,22 +32,21 @@ def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
         context.note("probes", f"The headline probe is by_query, because {reason}.")
     if not schemes:
         return
-    measures = {scheme: partial(_probe_and_swaps, folds=folds) for scheme, folds in schemes.items()}
-    swaps: dict[str, list[xr.DataArray]] = {scheme: [] for scheme in schemes}
+    measures = {
+        scheme: partial(probe_with_swaps, folds=folds, swapped=swapped_labels(folds, folds))
+        for scheme, folds in schemes.items()
+    }
+    by_layer: dict[str, list[xr.Dataset]] = {scheme: [] for scheme in schemes}
     converged = []
     for results in _each_layer(context, "probes", measures):
         for scheme, result in results.items():
-            swaps[scheme].append(result["swaps"])
+            # The sign of a score is all that the baselines are compared on.
+            by_layer[scheme].append(result[["swaps"]].assign(says_correct=result["score"] > 0))
             converged.append(result["converged"].values)
             yield _named(_probe_frames(result, schemes[scheme]), scheme, headline)
-    texts = _probed_texts(context)
     for scheme, folds in schemes.items():
-        band = null_band(xr.concat(swaps[scheme], "layer"))
-        frames = {
-            "probe_null": to_rows(band, ["readout", "layer"]),
-            "probe_baseline": to_rows(bag_of_words(texts, folds=folds), ["fold"]),
-        }
-        yield _named(frames, scheme, headline)
+        outcomes = xr.concat(by_layer[scheme], "layer")
+        yield _named(_null_frames(context.selection.folder, outcomes, folds), scheme, headline)
     _note_unconverged(context, "probes", converged)
 
 
@@ -83,14 +76,41 @@ def transfer_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
         _note_unconverged(context, "transfer", converged)
 
 
-def _probed_texts(context: Context) -> xr.DataArray:
-    folder = context.selection.folder
+def probed_texts(folder: ExperimentFolder, labels: xr.DataArray) -> xr.DataArray:
+    """The text of each answer, statement or response, as (query, run)."""
     columns = {"pairs": PAIR, "statements": ["statement"], "generated": ["response"]}
-    texts = folder.queries(["query_id", *columns[folder.manifest.settings.kind]]).set_index(
-        "query_id"
-    )
-    coords = {"query": texts.index.to_numpy(object), "run": probed_runs(context.labels)}
-    return xr.DataArray(texts.to_numpy(object), coords, ("query", "run"))
+    texts = folder.queries(["query_id", *columns[folder.manifest.settings.kind]])
+    coords = {"query": labels["query"].values, "run": probed_runs(labels)}
+    values = texts.set_index("query_id").loc[coords["query"]].to_numpy(object)
+    return xr.DataArray(values, coords, ("query", "run"))
+
+
+def _null_frames(folder: ExperimentFolder, outcomes: xr.Dataset, folds: xr.DataArray) -> Frames:
+    """The probe against its label swaps, and against the baselines that suit each readout."""
+    texts = probed_texts(folder, folds)
+    figures = words = bag_of_words(texts, folds=folds)
+    rivals = {"answer": [words], "end": [words]}
+    if not has_one_run(folds):
+        lists = folder.queries(["query_id", "deep_keywords", "surface_keywords"])
+        keywords = lists.set_index("query_id").loc[folds["query"].values].itertuples(index=False)
+        token, overlap = first_token(folds=folds), keyword_overlap(texts, keywords, folds=folds)
+        rivals = {"answer": [token], "end": [token, words, overlap]}
+        figures = words.assign(
+            token_accuracy=token["accuracy"], overlap_accuracy=overlap["accuracy"]
+        )
+    leads = [
+        lead_over_baselines(
+            outcomes["says_correct"].sel(readout=readout),
+            [rival["score"] for rival in rivals[readout]],
+            folds=folds,
+        )
+        for readout in outcomes["readout"].values
+    ]
+    null = null_band(outcomes["swaps"]).assign(xr.concat(leads, "readout", data_vars="all"))
+    return {
+        "probe_null": to_rows(null, ["readout", "layer"]),
+        "probe_baseline": to_rows(figures.drop_dims(["query", "run"]), ["fold"]),
+    }
 
 
 def _each_layer(
@@ -116,10 +136,6 @@ def _at_layer(
         both = xr.concat([at_answer, at_end], "readout", data_vars="all")
         results[name] = both.assign_coords(readout=states["readout"].values)
     return results
-
-
-def _probe_and_swaps(states: xr.DataArray, folds: xr.DataArray) -> xr.Dataset:
-    return probe(states, folds=folds).assign(swaps=label_swap_accuracy(states, folds=folds))
 
 
 def _probe_frames(result: xr.Dataset, folds: xr.DataArray) -> Frames:

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.analysis.attention import attention_allocation
-from fcdb.analysis.behaviour import continuation_logprob
+from fcdb.analysis.behaviour import continuation_logprob, option_probability
 from fcdb.analysis.controls import random_token_control
 from fcdb.analysis.divergence import geometry
 from fcdb.analysis.job import Context, Frames
@@ -54,12 +54,17 @@ def behaviour_rows(piece: Piece) -> pd.DataFrame:
     last_layer = forced.load_hidden(slice(-1, None)).isel(layer=0, drop=True)
     logprob = continuation_logprob(last_layer, piece.lens).reset_coords(drop=True)
     correct, incorrect = (logprob.sel(run=run, drop=True) for run in forced.run_names)
-    unforced = piece.states.sel(readout="answer", run="query").isel(layer=-1)
+    last_states = piece.states.sel(readout="answer").isel(layer=-1)
+    margins = logit_diff(last_states, piece.lens).reset_coords(drop=True)
+    margin, contrast_margin = margins.reindex(run=["query", "contrast"]).transpose("run", "query")
     measures = {
         "logprob_correct": correct,
         "logprob_incorrect": incorrect,
         "prefers_correct": correct > incorrect,
-        "prefers_correct_token": logit_diff(unforced, piece.lens).reset_coords(drop=True) > 0,
+        "prefers_correct_token": margin.variable > 0,
+        "margin": margin.variable,
+        "contrast_margin": contrast_margin.variable,
+        "option_probability": option_probability(last_states.sel(run="query"), piece.lens),
     }
     return to_rows(xr.Dataset(measures), ["query"])
 

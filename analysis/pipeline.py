@@ -5,14 +5,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from fcdb.analysis import controls, cross_domain, folds, label_swaps, probes, statistics
+from fcdb.analysis import controls, cross_domain, folds, groups, label_swaps, probes, statistics
 from fcdb.analysis.comparisons import tests_job
+from fcdb.analysis.findings.questions import findings_job
 from fcdb.analysis.job import Context, Frames
 from fcdb.analysis.patch_summaries import patch_summaries_job
 from fcdb.analysis.per_layer import probes_job, transfer_job
 from fcdb.analysis.per_query import PER_QUERY_TABLES, per_query_job
 from fcdb.analysis.scheduling import Workers, workers
-from fcdb.analysis.summaries import CURVE_TABLES, curves_job, verdicts_job
+from fcdb.analysis.summaries import CURVE_TABLES, curves_job, knowledge_job, verdicts_job
 from fcdb.analysis.tables import BATTERY, SCHEMAS
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import refresh_catalog
@@ -45,7 +46,7 @@ _RESAMPLING = {
     "seed": statistics.SEED,
     "resamples": statistics.N_RESAMPLES,
     "confidence": statistics.CONFIDENCE,
-    "min_answer_groups": folds.MIN_ANSWER_GROUPS,
+    "max_hidden_variance": groups.MAX_HIDDEN_VARIANCE,
     "min_queries": statistics.MIN_QUERIES,
 }
 _PROBING = _RESAMPLING | {
@@ -68,13 +69,19 @@ JOBS = (
         _PROBING | {"swaps": label_swaps.N_SWAPS},
     ),
     Job(transfer_job, ("transfer", "transfer_gap"), _TRANSFER),
-    Job(curves_job, ("curves",), _RESAMPLING, needs=CURVE_TABLES),
+    Job(knowledge_job, ("knowledge",), needs=("behaviour",)),
+    Job(curves_job, ("curves",), _RESAMPLING, needs=(*CURVE_TABLES, "knowledge")),
     Job(tests_job, ("tests",), _TRANSFER, needs=(*CURVE_TABLES, "transfer", "transfer_gap")),
-    Job(verdicts_job, ("verdicts",), _VERDICT, needs=("controls",)),
+    Job(verdicts_job, ("verdicts",), _VERDICT, needs=("behaviour", "controls", "knowledge")),
+    Job(patch_summaries_job, PATCH_SUMMARIES, _RESAMPLING),
     Job(
-        patch_summaries_job,
-        PATCH_SUMMARIES,
-        _RESAMPLING | {"max_imbalance": controls.MAX_IMBALANCE},
+        findings_job,
+        ("findings",),
+        _RESAMPLING | {"alpha": statistics.ALPHA},
+        needs=(
+            *("behaviour", "attention", "controls", "curves", "verdicts"),
+            *("probe_null", "probe_scores", "transfer_gap", "patch_tests"),
+        ),
     ),
 )
 
@@ -90,7 +97,7 @@ def analyze(
     if unknown := [table for table in only or () if table not in known]:
         raise UsageError(f"There is no analysis {unknown[0]!r}. Choose from {', '.join(known)}.")
     wanted = set(only or known)
-    if "patching" not in result_tables(folder):
+    if not _has_patches(folder):
         if only and wanted.intersection(PATCH_SUMMARIES):
             raise NotFoundError(f"Experiment {folder.name!r} has no patches yet. Run `fcdb patch`.")
         wanted -= set(PATCH_SUMMARIES)
@@ -120,16 +127,24 @@ def _provenance(folder: ExperimentFolder, job: Job) -> Provenance:
 
 def _due(folder: ExperimentFolder, wanted: set[str]) -> list[tuple[Job, Sequence[str]]]:
     """The jobs to run, in order, each with the tables that it is to fill."""
+    jobs = [job for job in JOBS if job.tables != PATCH_SUMMARIES or _has_patches(folder)]
+    for job in reversed(jobs):
+        if not wanted.isdisjoint(job.tables):
+            # Tables that are made together are read together, so they are renewed together.
+            wanted = wanted.union(job.needs, () if job.separable else job.tables)
     due: list[tuple[Job, Sequence[str]]] = []
-    for job in reversed(JOBS):
+    for job in jobs:
         current = _provenance(folder, job)
-        # Tables that are made together are read together, so one that is missing renews them all.
-        needed = wanted if job.separable or wanted.isdisjoint(job.tables) else job.tables
-        stale = [t for t in job.tables if t in needed and read_provenance(folder, t) != current]
+        has_new_input = any(table in job.needs for _, tables in due for table in tables)
+        tables = [table for table in job.tables if table in wanted]
+        stale = [t for t in tables if has_new_input or read_provenance(folder, t) != current]
         if stale:
-            due.insert(0, (job, stale if job.separable else job.tables))
-            wanted = wanted | set(job.needs)
+            due.append((job, stale if job.separable else tables))
     return due
+
+
+def _has_patches(folder: ExperimentFolder) -> bool:
+    return "patching" in result_tables(folder)
 
 
 def _run(

@@ -6,20 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 import xarray as xr
-from scipy.sparse import csr_array
-from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from fcdb.analysis.folds import HELD_ASIDE, folds_of, has_label, make_folds, probed_runs, row_labels
+from fcdb.analysis.folds import HELD_ASIDE, folds_of, make_folds
+from fcdb.analysis.labels import has_label, probed_runs, row_labels
 from fcdb.analysis.statistics import Array, auroc
 from fcdb.analysis.vectors import require
 from fcdb.errors import UsageError
 
 C = 1.0
 MAX_ITERATIONS = 100
-# A word, or any other character that is not a space.
-_WORD = r"\w+|[^\w\s]"
 
 
 @dataclass(frozen=True)
@@ -111,7 +108,7 @@ def probe(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Data
             scores[rows.folds == fold] = everywhere[rows.folds == fold]
             difference = features[is_correct].mean(0) - features[~is_correct].mean(0)
             fitted = {"weights": fit.weights, "mean_difference": difference}
-            figures = _figures(rows, everywhere, fold) | {"converged": fit.converged}
+            figures = fold_figures(rows, everywhere, fold) | {"converged": fit.converged}
             by_fold.append(figures | fitted | {"intercept": fit.intercept})
         variables = {
             name: (("fold", "unit")[: 1 + np.ndim(first)], np.array([f[name] for f in by_fold]))
@@ -123,22 +120,8 @@ def probe(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Data
     return per_layer(at_layer, states)
 
 
-def bag_of_words(answers: xr.DataArray, *, folds: xr.DataArray) -> xr.Dataset:
-    """The same probe on word counts of the answers' texts (query, run): what wording gives away."""
-    wanted = {"query": folds["query"].values, "run": probed_runs(folds)}
-    texts = answers.sel(wanted).transpose("query", "run").values.ravel()
-    counts = CountVectorizer(token_pattern=_WORD).fit_transform(texts)
-    # A word that the training rows lack gets no weight, so one vocabulary leaks nothing.
-    rows, by_fold = Rows.of(csr_array(counts, dtype=np.float64), folds, folds), []
-    for fold in rows.fold_numbers:
-        train = rows.training(fold)
-        fit = fit_logistic(rows.features[train], rows.is_correct[train], scale=False)
-        by_fold.append(_figures(rows, fit.score(rows.features), fold))
-    variables = {name: ("fold", [f[name] for f in by_fold]) for name in ("accuracy", "auroc")}
-    return xr.Dataset(variables, {"fold": rows.fold_numbers})
-
-
-def _figures(rows: Rows, scores: Array, fold: int) -> dict[str, Any]:
+def fold_figures(rows: Rows, scores: Array, fold: int) -> dict[str, Any]:
+    """Accuracy and AUROC on the fold's rows and on the neutral ones, and the rows' counts."""
     figures: dict[str, Any] = {}
     held_out = (rows.folds == fold) & (fold != HELD_ASIDE)
     for prefix, tested in (

@@ -6,9 +6,10 @@ import xarray as xr
 from fcdb.analysis.statistics import (
     Array,
     bootstrap_mean,
+    group_means,
+    grouped_t_test,
     percentile_interval,
     resampled_means,
-    t_test,
 )
 from fcdb.analysis.vectors import require
 
@@ -53,17 +54,23 @@ def direction_difference(
     whether the site depends on which answer is true. Queries that share a number in `groups` count
     as one.
     """
-    if groups is not None:
-        forward, reverse, gap = (
-            part.assign_coords(query=groups).groupby("query").mean()
-            for part in (forward, reverse, gap)
-        )
+    groups = np.arange(forward.sizes["query"]) if groups is None else groups
     difference = forward + reverse
     is_real = abs(difference).max("query") > ROUNDING * abs(gap).mean("query")
-    test = t_test(difference.where(is_real), against=0)
+    test = grouped_t_test(difference.where(is_real), groups)
+    forward, reverse, gap, difference = (
+        _by_group(part, groups) for part in (forward, reverse, gap, difference)
+    )
     ratios = {
         "forward": ratio_of_means(forward, gap)["recovery"],
         "backward": ratio_of_means(-reverse, gap)["recovery"],
     }
     interval = ratio_of_means(difference, gap).rename(recovery="difference")
     return interval.assign(ratios | {"p": test["p"], "n": difference.count("query")})
+
+
+def _by_group(values: xr.DataArray, groups: Array) -> xr.DataArray:
+    values = values.transpose("query", ...)
+    means = group_means(values.values.reshape(len(values), -1), groups)
+    like = values.isel(query=slice(len(means))).drop_vars("query", errors="ignore")
+    return like.copy(data=means.reshape(like.shape))

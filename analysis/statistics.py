@@ -16,7 +16,9 @@ from fcdb.errors import UsageError
 SEED = 0
 N_RESAMPLES = 2000
 CONFIDENCE = 0.95
+ALPHA = 0.05
 MIN_QUERIES = 5
+MIN_GROUPS = 3
 _MAX_WEIGHTS_AT_ONCE = 2**21
 _TEST_RESULTS = ("statistic", "p", "superiority", "n1", "n2")
 
@@ -80,6 +82,34 @@ def bootstrap_mean(values: xr.DataArray) -> xr.Dataset:
     low, high = (mean.copy(data=bound.reshape(mean.shape)) for bound in bounds)
     counts = {"n": n, "n_undefined": len(values) - n}
     return xr.Dataset({"mean": mean, "sd": spread**0.5, "low": low, "high": high} | counts)
+
+
+def group_means(values: Array, groups: Array) -> Array:
+    """(group, column): each group's mean of `values` (query, column), without NaN."""
+    return np.asarray(pd.DataFrame(values).groupby(groups).mean())
+
+
+def grouped_t_test(values: xr.DataArray, groups: Array) -> xr.Dataset:
+    """The `mean` of the groups' means, its 95% interval and `p` against zero, on `n` groups.
+
+    Each group counts once, so the test keeps its level when they differ in size and spread.
+
+    >>> values = xr.DataArray([1.0, 1, 1, 2, 6], dims="query")
+    >>> float(grouped_t_test(values, np.array([0, 0, 0, 1, 2]))["mean"])
+    3.0
+    """
+    require(values, dims=["query"])
+    values = values.compute().transpose("query", ...).astype(np.float64)
+    means = pd.DataFrame(group_means(values.values.reshape(len(values), -1), groups))
+    mean, error, n = means.mean().to_numpy(), means.sem().to_numpy(), means.count().to_numpy()
+    n_queries = values.count("query").values.ravel()
+    is_testable = (n >= MIN_GROUPS) & (n_queries >= MIN_QUERIES) & (error > 1e-12 * abs(mean))
+    error = np.where(is_testable, error, np.nan)
+    reach = error * stats.t.ppf((1 + CONFIDENCE) / 2, n - 1)
+    p = 2 * stats.t.sf(abs(mean) / error, n - 1)
+    columns = {"mean": mean, "low": mean - reach, "high": mean + reach, "p": p, "n": n}
+    like = values.count("query")
+    return xr.Dataset({k: like.copy(data=v.reshape(like.shape)) for k, v in columns.items()})
 
 
 def mann_whitney(first: xr.DataArray, second: xr.DataArray, *, dim: str = "query") -> xr.Dataset:
@@ -187,6 +217,19 @@ def auroc(positive: Array, negative: Array) -> float:
         ordered, positive, "right"
     )
     return float(beaten.mean() / (2 * len(negative)))
+
+
+def auroc_influence(scores: Array, is_positive: Array) -> Array:
+    """A value for each row, whose mean is the AUROC and whose spread gives its variance (DeLong).
+
+    >>> float(auroc_influence(np.array([2, 3, 1, 2]), np.array([True, True, False, False])).mean())
+    0.875
+    """
+    area, influence = auroc(scores[is_positive], scores[~is_positive]), np.empty(len(scores))
+    for members, sign in ((is_positive, 1), (~is_positive, -1)):
+        beaten = stats.rankdata(sign * scores)[members] - stats.rankdata(sign * scores[members])
+        influence[members] = area + (beaten / (~members).sum() - area) / members.mean()
+    return influence
 
 
 def weighted_auroc(scores: Array, is_positive: Array, weights: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The jobs that summarise the per-query tables: curves and verdicts."""
+"""The jobs that summarise the per-query tables: knowledge, curves and verdicts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -10,12 +10,10 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.analysis import controls
-from fcdb.analysis.folds import PAIR, is_labelled
 from fcdb.analysis.job import Context, Frames
-from fcdb.analysis.statistics import (
-    Array,
-    bootstrap_mean,
-)
+from fcdb.analysis.known_facts import Knowledge, knowledge
+from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
+from fcdb.analysis.statistics import Array, bootstrap_mean
 from fcdb.analysis.tables import SCHEMAS, to_rows
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import READOUTS
@@ -48,6 +46,28 @@ class Source(NamedTuple):
         masks |= {name: self.labels["category"].values == name for name in CATEGORIES}
         return {name: mask for name, mask in masks.items() if mask.any()}
 
+    def behaviour(self) -> xr.Dataset:
+        rows = read_result(self.folder, "behaviour").rename(columns={"query_id": "query"})
+        values = rows.set_index("query").to_xarray().reindex(query=self.labels.values)
+        return values.assign_coords(self.labels.coords)  # type: ignore[no-any-return]
+
+    def knowledge(self) -> Knowledge:
+        behaviour = self.behaviour()
+        return knowledge(behaviour["margin"], behaviour["contrast_margin"])
+
+    def by_knowledge(self) -> dict[str, Array]:
+        """Masks of the `known` and `unknown` queries, if there are any."""
+        known = read_result(self.folder, "knowledge").set_index("query_id")["known"]
+        flags = known.reindex(self.labels.values)
+        masks = {"known": flags.eq(True).to_numpy(), "unknown": flags.eq(False).to_numpy()}
+        return {name: mask for name, mask in masks.items() if mask.any()}
+
+
+def knowledge_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    if not has_one_run(context.labels):
+        by_query = Source(context.selection.folder, context.labels).knowledge().by_query
+        yield {"knowledge": to_rows(by_query, ["query"])}
+
 
 def curves_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     source, tasks = Source(context.selection.folder, context.labels), []
@@ -69,7 +89,7 @@ def _curves(source: Source, table: str, where: dict[str, str]) -> list[pd.DataFr
         to_rows(bootstrap_mean(stacked.isel(query=mask)), ["measure", "layer"]).assign(
             subset=subset, **keys
         )
-        for subset, mask in source.subsets().items()
+        for subset, mask in (source.subsets() | source.by_knowledge()).items()
     ]
 
 
@@ -78,25 +98,24 @@ def verdicts_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     columns = [name for names in controls.MEASURES.values() for name in names]
     if (values := source.read("controls", columns)) is None:
         return
-    subsets = source.subsets()
-    for subset in ("labelled", "neutral"):
-        mask = subsets.get(subset, np.full(source.labels.size, False))
-        if subset == "neutral" and not mask.any():
+    behaviour, subsets = source.behaviour(), source.subsets()
+    margins = behaviour[["margin", "contrast_margin"]].broadcast_like(values["layer"])
+    values = values.assign(margins.reset_coords(drop=True))
+    for subset, mask in (subsets | source.by_knowledge()).items():
+        if subset not in ("labelled", "neutral", "known", "unknown"):
             continue
         with context.if_applicable("verdicts", f"The verdict on {subset} queries"):
+            is_split = subset in ("known", "unknown")
+            chosen = values.isel(query=mask) if is_split else values
             rows = pd.DataFrame(
-                asdict(controls.control_verdict(values, measure=name, neutral=subset == "neutral"))
+                asdict(controls.control_verdict(chosen, measure=name, neutral=subset == "neutral"))
                 for name in controls.MEASURES
             ).assign(measure=list(controls.MEASURES))
+            if is_split:  # Choosing queries by the model's preference biases any test on them.
+                rows["verdict"] = "descriptive"
             tokens = (source.labels[f"{run}_token_id"][mask] for run in PAIR)
             imbalance = controls.answer_imbalance(*tokens)
             unbalanced = imbalance > controls.MAX_IMBALANCE
-            if unbalanced and subset == "labelled":
-                context.note(
-                    "verdicts",
-                    f"The answer words are unbalanced ({imbalance:.0%}), so the random-token "
-                    "verdict may reflect which words are correct, and not that they are.",
-                )
             yield {
                 "verdicts": rows.assign(subset=subset, imbalance=imbalance, unbalanced=unbalanced)
             }

@@ -16,7 +16,8 @@ SCHEMAS = {
     table: schema(columns)
     for table, columns in {
         "behaviour": """query_id:text logprob_correct logprob_incorrect prefers_correct:bool
-            prefers_correct_token:bool""",
+            prefers_correct_token:bool margin contrast_margin option_probability""",
+        "knowledge": "query_id:text net_margin known:bool basis:text",
         "geometry": f"""query_id:text readout:text {_LAYER} trajectory_cos displacement_cos
             norm_ratio norm_correct norm_incorrect radial angular""",
         "commitment": f"query_id:text run:text readout:text {_LAYER} logit_diff kappa",
@@ -29,8 +30,10 @@ SCHEMAS = {
             n_train:int n_test:int converged:bool headline:bool""",
         "probe_scores": f"query_id:text run:text {_PROBE} fold:int score",
         "probe_directions": f"{_PROBE} fold:int weights:vector intercept mean_difference:vector",
-        "probe_null": f"{_PROBE} ridge_accuracy null_low null_high p p_fwer headline:bool",
-        "probe_baseline": "scheme:text fold:int accuracy auroc headline:bool",
+        "probe_null": f"""{_PROBE} accuracy null_low null_high p p_fwer baseline p_baseline
+            headline:bool""",
+        "probe_baseline": """scheme:text fold:int accuracy auroc token_accuracy overlap_accuracy
+            headline:bool""",
         "transfer": f"""readout:text {_LAYER} train_domain:text test_domain:text fold:int
             auroc pooled_auroc n_test:int converged:bool""",
         "transfer_gap": f"readout:text {_LAYER} within across gap low high p",
@@ -39,9 +42,11 @@ SCHEMAS = {
         "tests": """readout:text measure:text comparison:text test:text layer:int
             statistic p p_fdr p_fwer superiority rank_biserial n1:int n2:int""",
         "verdicts": """measure:text subset:text verdict:text asymmetry low high mean_correct
-            mean_incorrect n_queries:int imbalance unbalanced:bool""",
+            mean_incorrect n_queries:int n_groups:int sd p imbalance unbalanced:bool""",
+        "findings": "finding:text readout:text verdict:text estimate low high text:text",
         "cross_transfer": f"""train_experiment:text readout:text {_LAYER} auroc low high
-            n_correct:int n_incorrect:int n_shared:int baseline_auroc baseline_low baseline_high""",
+            n_correct:int n_incorrect:int n_shared:int baseline_auroc baseline_low baseline_high
+            words_auroc p""",
         "patch_curves": f"{_PATCH} {_LAYER} head:int position:int {_RECOVERY}",
         "patch_bands": f"{_PATCH} band:text {_RECOVERY}",
         "patch_tests": f"""sweep:text variant:text readout:text {_LAYER} head:int

@@ -26,6 +26,7 @@ from fcdb.store.tables import TOKEN_LISTS
 
 RUN_ORDER = ("query", "correct", "incorrect", "control", "contrast", "statement")
 _TEXT_LABELS = ["prompt", "domain", "category"]
+_OPTIONAL_LABELS = ["query_group", "contrast_prompt"]
 _TOKEN_LABELS = ["correct_token_id", "incorrect_token_id", "control_token_id"]
 _HIDDEN_DIMS = ("query", "run", "layer", "token", "unit")
 _ATTENTION_DIMS = ("query", "run", "block", "head", "token", "source")
@@ -54,12 +55,11 @@ class Selection:
             numbers |= dict.fromkeys(_TOKEN_LABELS[: 3 if settings.control else 2], int)
         else:
             numbers["label"] = float
-        queries = folder.queries(["query_id", *_TEXT_LABELS, "query_group", *numbers])
+        queries = folder.queries(["query_id", *_TEXT_LABELS, *_OPTIONAL_LABELS, *numbers])
         queries = (
             queries[queries["partition"].isin(committed)].set_index("query_id").astype(numbers)
         )
-        if queries["query_group"].isna().all():
-            del queries["query_group"]
+        queries = queries.drop(columns=[c for c in _OPTIONAL_LABELS if queries[c].isna().all()])
         runs = folder.runs(committed).to_pandas()
         pa.default_memory_pool().release_unused()  # Reading takes several times what is kept.
         names = tuple(sorted(runs["run"].unique(), key=RUN_ORDER.index))

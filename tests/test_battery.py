@@ -21,7 +21,7 @@ from fcdb.queries.saved import saved_statements
 BATTERY = [name for name in tables.BATTERY if name != "responses"]
 KEYS = {
     *("query_id", "run", "readout", "scheme", "measure", "comparison", "test", "subset"),
-    *("train_domain", "test_domain", "layer", "block", "fold"),
+    *("train_domain", "test_domain", "layer", "block", "fold", "finding"),
 }
 
 
@@ -168,7 +168,9 @@ def test_the_verdict_leaves_out_neutral_queries_and_early_layers(exp):
     ):
         for measure, column in (("lens", "asymmetry"), ("cosine", "cos_asymmetry")):
             [verdict] = table(exp, "verdicts", subset=subset, measure=measure).itertuples()
-            assert verdict.asymmetry == pytest.approx(rows[column][chosen].mean())
+            means = rows[chosen].groupby("query_id")[column].mean()
+            groups = analysis.independent_groups(exp.states().sel(query=means.index.to_list()))
+            assert verdict.asymmetry == pytest.approx(means.groupby(groups).mean().mean())
             assert verdict.n_queries == rows.query_id[chosen].nunique()
 
 
@@ -211,6 +213,9 @@ def test_the_papers_tables(exp):
     for row in saved[4].itertuples():
         curve = accuracy[row.scheme]
         np.testing.assert_allclose([row.peak_accuracy, row.final_accuracy], [curve.max(), curve[3]])
+        place = {"readout": "end", "scheme": row.scheme, "layer": row.layer}
+        [null] = table(exp, "probe_null", **place).itertuples()
+        assert (row.peak_accuracy, row.p) == (pytest.approx(null.accuracy), null.p_fwer)
     assert saved[4].headline.sum() == 1 and saved[4].bag_of_words.notna().all()
 
     shares = table(exp, "attention", readout="end").groupby("run").deep_share.mean()
@@ -231,12 +236,12 @@ def test_each_saved_statement_is_listed_and_gives_rows(exp, cli, statement):
 
 def test_results_record_their_parameters_and_follow_a_change(db, llama_folder, monkeypatch):
     exp = db.ingest(llama_folder, tiny.QUERIES)
-    assert exp.analyze("verdicts") == ["controls", "verdicts"]
+    assert exp.analyze("verdicts") == ["behaviour", "controls", "knowledge", "verdicts"]
     exp.analyze()
     assert exp.provenance()["probes"].parameters["C"] == 1
     before = table(exp, "probes")
     monkeypatch.setitem(pipeline.JOBS[1].parameters, "swaps", 9)
-    assert set(exp.analyze()) == set(pipeline.JOBS[1].tables)
+    assert set(exp.analyze()) == {*pipeline.JOBS[1].tables, "findings"}
     pd.testing.assert_frame_equal(table(exp, "probes"), before)
 
 
@@ -268,7 +273,7 @@ PARTIAL_SETS = {
     ),
     "all-neutral": (
         [r | {"category": "neutral"} for r in ROWS],
-        {"transfer", "transfer_gap"},
+        {"knowledge", "transfer", "transfer_gap"},
         "The by_query probe does not apply",
     ),
     "deep-keywords-only": (
@@ -293,11 +298,10 @@ def test_a_set_gets_what_applies_and_a_line_on_what_does_not(db, llama_folder, c
     assert {name for name in BATTERY if table(exp, name).empty} == empty
     assert exp.analyze() == [] and line in capsys.readouterr().err
     assert "nan" not in exp.headline().split()
-    assert name != "yes-no" or "unbalanced" in exp.headline()
 
 
 def test_without_a_control_run(db, llama_folder, capsys):
     exp = db.ingest(llama_folder, ROWS[:6], control=False)
     exp.analyze()
     assert "there is no control run" in capsys.readouterr().err
-    assert table(exp, "verdicts").empty and "Random-token" not in exp.headline()
+    assert table(exp, "verdicts").empty and "reject" not in exp.headline()

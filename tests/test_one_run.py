@@ -71,7 +71,7 @@ def test_probes_on_statements_match_a_plain_pipeline(both, capsys):
         .df()
         .itertuples()
     )
-    assert first.ridge_accuracy == 1 and first.null_high < 0.8 and first.p_fwer == 1 / 200
+    assert first.accuracy == 1 and first.null_high < 0.8 and first.p_fwer == 1 / 200
     assert exp.sql("select min(auroc) from transfer where layer = 0").fetchall() == [(1,)]
     exp.analyze()
     assert "The pair measures (behaviour, geometry" in capsys.readouterr().err

@@ -6,7 +6,7 @@ import xarray as xr
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import PredefinedSplit, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -16,7 +16,7 @@ from synthetic import balanced_words, make_states
 from fcdb import analysis
 from fcdb.analysis import probes, statistics
 from fcdb.analysis.folds import SCHEMES
-from fcdb.analysis.label_swaps import label_signs
+from fcdb.analysis.label_swaps import swapped_labels
 from fcdb.errors import NotApplicableError, UsageError
 
 
@@ -142,17 +142,31 @@ def test_a_solver_that_stops_early_is_reported(monkeypatch):
 
 @pytest.mark.parametrize("units", [12, 150])
 @pytest.mark.parametrize("scheme", ["stratified", "by_query"])
-def test_label_swaps_match_refitted_ridge_classifiers(units, scheme):
+def test_label_swaps_match_refitted_logistic_probes(units, scheme):
     states = make_states(40, units=units, shift=0.5) + 3
     folds = analysis.make_folds(states, scheme=scheme)
     accuracy = analysis.label_swap_accuracy(states, folds=folds)
     assert accuracy.sizes["labeling"] == 200
     features, labels, numbers = flat(states, folds, 2)
+    labelings = np.column_stack([labels, swapped_labels(states, folds) > 0])
+    assert (labelings[::2] != labelings[1::2]).all() and 0.4 < labelings[::2, 1:].mean() < 0.6
     for labeling in (0, 1, 150):
-        swapped = labels ^ np.repeat(label_signs(40)[:, labeling] < 0, 2)
-        ridge = make_pipeline(StandardScaler(), RidgeClassifier(alpha=units))
-        expected = cross_val_score(ridge, features, swapped, cv=PredefinedSplit(numbers)).mean()
-        assert accuracy.sel(layer=2)[labeling] == pytest.approx(expected)
+        scores = cross_val_score(
+            logistic(), features, labelings[:, labeling], cv=PredefinedSplit(numbers)
+        )
+        assert accuracy.sel(layer=2)[labeling] == pytest.approx(scores.mean())
+
+
+def test_the_null_band_stands_beside_the_probes_own_accuracy():
+    states = make_states(40, layers=4, units=60, shift=0.5)
+    band = analysis.null_band(analysis.label_swap_accuracy(states))
+    np.testing.assert_allclose(band.accuracy, analysis.probe(states).accuracy.mean("fold"))
+
+
+def test_a_probe_refuses_more_than_two_classes():
+    states = make_states(80, label=np.arange(80) % 8).isel(run=[0]).assign_coords(run=["statement"])
+    with pytest.raises(UsageError, match="two classes"):
+        analysis.probe(states)
 
 
 def test_on_noise_the_peak_is_significant_no_more_often_than_chance():
@@ -161,7 +175,7 @@ def test_on_noise_the_peak_is_significant_no_more_often_than_chance():
         for s in range(60)
     ]
     assert sum(bool(band.p_fwer.min() <= 0.05) for band in bands) <= 7
-    inside = [(b.null_low <= b.ridge_accuracy) & (b.ridge_accuracy <= b.null_high) for b in bands]
+    inside = [(b.null_low <= b.accuracy) & (b.accuracy <= b.null_high) for b in bands]
     assert 0.9 < np.mean(inside) < 1
 
 

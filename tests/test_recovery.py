@@ -82,16 +82,11 @@ def test_table6_by_band_and_category(exp, rows):
             assert row.low < row.recovery == pytest.approx(chosen.effect.mean() / chosen.gap.mean())
 
 
-def test_the_two_directions_are_compared_on_pairs_of_answers(exp, rows):
-    rows = rows[rows.category != "neutral"]
-    tokens = np.sort(rows[["correct_token_id", "incorrect_token_id"]])
-    assert (
-        analysis.answer_imbalance(
-            *map(xr.DataArray, rows[["correct_token_id", "incorrect_token_id"]].values.T)
-        )
-        > 0.2
-    )
-    effects = rows.groupby(["layer", "reverse", *tokens.T]).effect.mean()
+def test_the_two_directions_are_compared_on_independent_groups(exp, rows):
+    rows, labels = rows[rows.category != "neutral"], exp.states(where="category <> 'neutral'")
+    groups = dict(zip(labels["query"].values, analysis.independent_groups(labels), strict=True))
+    assert len(set(groups.values())) < 0.6 * len(groups)
+    effects = rows.groupby(["layer", "reverse", rows.query_id.map(groups)]).effect.mean()
     expected = [
         stats.ttest_rel(effects[layer, False], -effects[layer, True]).pvalue for layer in range(3)
     ]

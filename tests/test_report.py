@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
 
 import fcdb
-from fcdb.analysis.report import findings, page, query_views
-from fcdb.analysis.report.results import Results
+from fcdb.analysis.report import page, query_views
 from fcdb.queries import builtin_queries
 
 HOSTILE = "</script><img src=x onerror=alert(1)> {{ 7*7 }} $\\frac{$"
@@ -76,30 +75,10 @@ def test_a_report_never_overwrites_a_users_file(report, tmp_path):
     assert (again / "figures" / "mine.png").exists() and not list(again.glob("figures/full*"))
 
 
-class Planted(Results):
-    def __init__(self, means, half_width):
-        self.means, self.half_width = np.array(means), half_width
-
-    def curve(self, *_, **__):
-        bounds = {"low": self.means - self.half_width, "high": self.means + self.half_width}
-        return pd.DataFrame(
-            {"layer": range(5), "depth": np.linspace(0, 1, 5), "mean": self.means} | bounds
-        )
-
-
-@pytest.mark.parametrize(
-    ("rule", "means", "half_width", "verdict"),
-    [
-        (findings.isometry, [1, 1.02, 0.97, 1, 1], 0.01, "seen"),
-        (findings.isometry, [1, 1.02, 0.97, 1, 1], 0.1, "inconclusive"),
-        (findings.isometry, [1, 1, 1, 1, 1.2], 0.01, "not seen"),
-        (findings.rotation, [1, 0.8, 0.6, 0.7, 0.9], 0.05, "seen"),
-        (findings.rotation, [1, 0.8, 0.6, 0.7, 0.65], 0.05, "inconclusive"),
-        (findings.rotation, [1, 0.9, 0.8, 0.7, 0.6], 0.05, "not seen"),
-    ],
-)
-def test_verdicts_follow_their_rules(rule, means, half_width, verdict):
-    assert rule(Planted(means, half_width), "answer").verdict == verdict
+def test_the_page_states_coverage_and_no_local_path(report, llama_folder):
+    text = report[1].read_text()
+    assert "Patching covers 12 of the 45" in text
+    assert str(llama_folder.parent) not in text and str(report[0].path) not in text
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +103,10 @@ def test_the_page_states_findings_and_switches_readout(report, tab):
         tab.check(f"#{readout}")
         text = tab.inner_text("#findings")
         lowest = exp.saved("table3").df().set_index("readout").kappa_min_incorrect[readout]
-        assert f"falls to {lowest:.2f} (" in text and text.count("falls to") == 1
+        assert f", at {lowest:.2f} (" in text and text.count("(κ) is lowest") == 1
+        stored = exp.sql(f"select verdict, text from findings where readout = '{readout}'")
+        for verdict, sentences in stored.fetchall():
+            assert f"{verdict} {sentences.replace('`', '')}" in text
         assert (
             tab.locator("#commitment img:visible").get_attribute("alt")
             == f"Commitment at {readout}"

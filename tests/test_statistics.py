@@ -89,48 +89,48 @@ def test_intervals_cover_the_true_mean(n):
     assert 0.925 < ((result.low < 0) & (result.high > 0)).mean() < 0.97
 
 
-def pulls(correct, incorrect, **coords):
+def cosines(correct, incorrect, **coords):
     values = {
-        "pull_correct": correct,
-        "pull_incorrect": incorrect,
-        "asymmetry": correct - incorrect,
+        "control_cos_correct": correct,
+        "control_cos_incorrect": incorrect,
+        "cos_asymmetry": incorrect - correct,
     }
     return xr.Dataset(values, make_states(correct.sizes["query"], **coords)["query"].coords)
 
 
 @pytest.mark.parametrize(
-    ("correct", "incorrect", "spread", "verdict"),
-    [
-        (6, 4, 1, "rejects"),
-        (5, 5, 1, "conforms"),
-        (5, 5, 30, "inconclusive"),
-        (3, 6, 1, "inconclusive"),
-        (-5, -5, 1, "inconclusive"),
-    ],
+    ("n", "shift", "verdict"),
+    [(50, 1, "rejects"), (400, 0, "conforms"), (50, 0, "inconclusive"), (400, -1, "inconclusive")],
 )
-def test_verdicts_follow_the_rule(correct, incorrect, spread, verdict):
-    values = pulls(correct + spread * noise(50, 5, 0), incorrect + spread * noise(50, 5, 1))
-    values["asymmetry"][:, :2] = 100  # Early layers do not count.
+def test_verdicts_follow_the_rule(n, shift, verdict):
+    gaps = noise(n, 5, 1)
+    values = cosines(noise(n, 5), noise(n, 5) + gaps - gaps.mean("query") + shift)
+    values["cos_asymmetry"][:, :2] = 100  # Early layers do not count.
     result = analysis.control_verdict(values)
+    late = values.cos_asymmetry.values[:, 2:].mean(axis=1)
     assert result.verdict == verdict
-    assert result.asymmetry == pytest.approx(values.asymmetry.values[:, 2:].mean())
+    expected = stats.ttest_1samp(late, 0).confidence_interval()
+    np.testing.assert_allclose([result.low, result.high], expected)
+
+
+@pytest.mark.parametrize(("margin", "verdict"), [(2, "rejects"), (0, "not testable")])
+def test_a_verdict_needs_a_model_that_knows_the_answers(margin, verdict):
+    values = cosines(noise(50, 5), noise(50, 5, 1) + 1).assign(margin=noise(50, 5, 2) + margin)
+    assert analysis.control_verdict(values).verdict == verdict
 
 
 @pytest.mark.parametrize("n", [8, 100])
 def test_shuffled_labels_reject_no_more_often_than_chance(n):
-    correct, incorrect = 7 + 3 * noise(n, 3, 0), 4 + noise(n, 3, 1)
-    assert analysis.control_verdict(pulls(correct, incorrect)).verdict == "rejects"
-    coins = xr.DataArray(np.random.default_rng(0).random((200, n)) < 0.5, dims=("trial", "query"))
-    shuffled = pulls(correct.where(coins, incorrect), incorrect.where(coins, correct))
-    verdicts = [analysis.control_verdict(shuffled.isel(trial=t)).verdict for t in range(200)]
-    assert verdicts.count("rejects") <= 10  # Chance is 5.
+    correct, incorrect = 4 + noise(n, 3, 1), 7 + 3 * noise(n, 3, 0)
+    assert analysis.control_verdict(cosines(correct, incorrect)).verdict == "rejects"
+    coins = xr.DataArray(np.random.default_rng(0).random((100, n)) < 0.5, dims=("trial", "query"))
+    shuffled = cosines(correct.where(coins, incorrect), incorrect.where(coins, correct))
+    verdicts = [analysis.control_verdict(shuffled.isel(trial=t)).verdict for t in range(100)]
+    assert verdicts.count("rejects") <= 6  # Chance is 2.5.
 
 
-def test_queries_that_share_a_prompt_do_not_count_as_independent_evidence():
-    def verdict(seed):
-        shared = noise(30, 3, seed).isel(query=np.arange(120) // 4)
-        return analysis.control_verdict(
-            pulls(5 + shared, 5 + 0 * shared, prompt=np.arange(120) // 4)
-        )
-
-    assert sum(verdict(seed).verdict == "rejects" for seed in range(200)) <= 10
+def test_a_grouped_test_is_a_t_test_of_the_groups_means():
+    values, groups = noise(30, 1) + 0.3, np.arange(30) ** 2 // 100
+    result = analysis.grouped_t_test(values, np.unique(groups, return_inverse=True)[1])
+    means = [values.values[groups == group].mean() for group in np.unique(groups)]
+    assert result.p.item() == pytest.approx(stats.ttest_1samp(means, 0).pvalue)

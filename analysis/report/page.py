@@ -15,26 +15,24 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fcdb.analysis.report.findings import ACROSS_EXPERIMENTS, QUESTIONS
+from fcdb.analysis.findings.finding import NOT_COMPUTED, Finding
+from fcdb.analysis.findings.questions import QUESTIONS, readout_of
 from fcdb.analysis.report.paper_tables import TABLES, PaperTable
 from fcdb.analysis.report.plots import Plots
 from fcdb.analysis.report.query_views import query_views
 from fcdb.analysis.report.results import MissingResultError, Results
 from fcdb.analysis.report.style import FIGURE_SIZE
-from fcdb.errors import UsageError
-from fcdb.store.files import published
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import READOUTS
-from fcdb.store.results import is_stale, read_provenance, result_tables
+from fcdb.store.report_files import PAGE, write_report_files
+from fcdb.store.results import is_stale, read_provenance, result_tables, stated_coverage
 from fcdb.terminal import Reporter, spreadsheet_safe
 
-# Lists the files of the last report, and shows that the folder is fcdb's to write in.
-MARKER = ".fcdb-report"
 # The figures of each section. `controls` is read at `answer` alone.
 SECTIONS = {
     "commitment": ("commitment",),
     "geometry": ("geometry", "displacements"),
-    "controls": ("random_token", "query_lens"),
+    "controls": ("random_token", "surprise", "query_lens"),
     "probes": ("probes",),
     "transfer": ("transfer", "transfer_matrix"),
     "attention": ("attention",),
@@ -45,10 +43,6 @@ Draw = Callable[[Axes], Axes]
 
 
 def write_report(folders: Sequence[ExperimentFolder], out: Path, reporter: Reporter) -> Path:
-    page, marker = out / "index.html", out / MARKER
-    if out.is_file() or (page.exists() and not marker.exists()):
-        taken = out if out.is_file() else page
-        raise UsageError(f"{taken} exists and is not an fcdb report. Choose another --out.")
     everything = [Results(folder) for folder in folders]
     has_across = any(results.has("cross_transfer") for results in everything)
     sections = [name for name in SECTIONS if name != "across" or has_across]
@@ -63,8 +57,12 @@ def write_report(folders: Sequence[ExperimentFolder], out: Path, reporter: Repor
         "experiments": [_describe(results) for results in everything],
         "readouts": READOUTS,
         "findings": [
-            (question, [{r: question.ask(results, r) for r in READOUTS} for results in everything])
-            for question in (*QUESTIONS, *[ACROSS_EXPERIMENTS] * has_across)
+            (
+                question,
+                [{r: _finding(results, name, r) for r in READOUTS} for results in everything],
+            )
+            for name, question in QUESTIONS.items()
+            if question.section in sections
         ],
         "figures": figures,
         "tables": {table.section: _table(table, everything, files) for table in TABLES},
@@ -72,11 +70,21 @@ def write_report(folders: Sequence[ExperimentFolder], out: Path, reporter: Repor
     }
     loader = FileSystemLoader(Path(__file__).parent / "templates")
     templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    html = templates.get_template("page.html").render(context)
-    _replace_files(out, files)
-    with published(page) as draft:
-        draft.write_text(html, encoding="utf-8")
-    return page
+    files[PAGE] = templates.get_template("page.html").render(context).encode()
+    write_report_files(out, files)
+    return out / PAGE
+
+
+def _finding(results: Results, name: str, readout: str) -> Finding:
+    try:
+        if name == "cross_transfer" and not results.has(name):
+            return Finding(
+                NOT_COMPUTED, f"Run `fcdb transfer OTHER {results.name}` to fill this in."
+            )
+        row = results.rows("findings", finding=name, readout=readout_of(name, readout)).iloc[0]
+    except MissingResultError as missing:
+        return Finding(missing.status, str(missing))
+    return Finding(row["verdict"], row["text"])
 
 
 def _describe(results: Results) -> dict[str, Any]:
@@ -86,7 +94,10 @@ def _describe(results: Results) -> dict[str, Any]:
     notes = [note for record in records for note in record.notes]
     stale = any(is_stale(folder, table) for table in tables)
     facts: dict[str, Any] = results.sql("FROM experiments").to_dict("records")[0]
-    return facts | {"notes": notes, "stale": stale}
+    patched = stated_coverage(folder, "patching") if "patching" in tables else None
+    # A report is shared, and a stored manifest may hold a path of its author's machine.
+    model = Path(facts["model"]).name if Path(facts["model"]).is_absolute() else facts["model"]
+    return facts | {"model": model, "notes": notes, "stale": stale, "patched": patched}
 
 
 def _drawings(results: Results, section: str) -> Iterator[tuple[str, str | None, Draw]]:
@@ -184,18 +195,3 @@ def _csv(rows: list[list[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(map(spreadsheet_safe, row) for row in rows)
     return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles κ and ±.
-
-
-def _replace_files(out: Path, files: dict[str, bytes]) -> None:
-    marker = out / MARKER
-    earlier = set(marker.read_text().splitlines()) if marker.exists() else set()
-    if taken := [name for name in files if name not in earlier and (out / name).exists()]:
-        raise UsageError(f"{out / taken[0]} exists and is not fcdb's. Choose another --out.")
-    for folder in ("figures", "tables"):
-        (out / folder).mkdir(parents=True, exist_ok=True)
-        for path in (out / folder).iterdir():
-            if f"{folder}/{path.name}" in earlier:
-                path.unlink()
-    marker.write_text("".join(f"{name}\n" for name in files))
-    for name, content in files.items():
-        (out / name).write_bytes(content)

@@ -59,7 +59,7 @@ def _table4(rows: pd.DataFrame) -> Cells:
             f"({row.scheme}{', headline' * row.headline})",
             _spread(row.peak_accuracy, row.sd),
             *map(_number, (row.depth, row.final_accuracy, row.decline, row.layer0_accuracy)),
-            _number(row.ridge_p, ".3f"),
+            _number(row.p, ".3f"),
         ]
         for row in rows.itertuples()
     ]

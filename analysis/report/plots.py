@@ -6,6 +6,7 @@ from itertools import cycle
 import numpy as np
 from matplotlib.axes import Axes
 
+from fcdb.analysis.controls import MIN_DEPTH
 from fcdb.analysis.report.results import MissingResultError, Results
 from fcdb.analysis.report.style import (
     BLACK,
@@ -29,6 +30,11 @@ from fcdb.store.layout import READOUTS
 PAPER_DEPTHS = (0.1, 0.35, 0.65, 1.0)
 MAX_NAMED_DOMAINS = 3
 _KAPPA = "κ: preference for the correct token"
+_SURPRISE = f"""
+    SELECT query_id, margin, known, avg(cos_asymmetry) AS gap
+    FROM controls JOIN behaviour USING (query_id) JOIN knowledge USING (query_id)
+    WHERE depth >= {MIN_DEPTH} GROUP BY ALL ORDER BY ALL
+"""
 
 
 def _axes(ax: Axes | None, readout: str = "answer") -> Axes:
@@ -140,11 +146,16 @@ class Plots:
                 )
         with suppress(MissingResultError):
             null = results.rows("probe_null", readout=readout, headline=True).sort_values("layer")
-            null = null.rename(columns={"null_low": "low", "null_high": "high"})
-            band(ax, null, BLACK, "ridge, with its null band", "ridge_accuracy", ls="--", lw=1)
-            if readout == "end":
-                words = results.rows("probe_baseline", headline=True)["accuracy"].mean()
-                ax.axhline(words, color=PURPLE, ls="-.", lw=1.2, label="bag of words")
+            ax.fill_between(
+                *(null[column] for column in ("depth", "null_low", "null_high")),
+                color=GREY,
+                alpha=0.25,
+                lw=0,
+                label="headline, with swapped labels",
+            )
+            if "baseline" in null:  # Results of an older method lack it.
+                label = "best baseline with no model"
+                ax.axhline(null["baseline"].iloc[0], color=PURPLE, ls="-.", lw=1.2, label=label)
         return finish(ax, f"Probes at {readout}", "Held-out accuracy (± SD over folds)", 0.5)
 
     def transfer(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
@@ -185,18 +196,34 @@ class Plots:
         return finish(ax, f"Attention at {readout}", "Deep keywords' share")
 
     def random_token(self, ax: Axes | None = None) -> Axes:
-        """Each answer's pull against the unrelated token, and their difference."""
+        """How like an unrelated token each answer moves the state, and the difference."""
         ax = _axes(ax)
         for measure, colour, label, style in (
-            ("pull_correct", BLUE, "correct answer", "-"),
-            ("pull_incorrect", VERMILLION, "incorrect answer", "--"),
-            ("asymmetry", BLACK, "asymmetry", "-"),
+            ("control_cos_correct", BLUE, "correct answer", "-"),
+            ("control_cos_incorrect", VERMILLION, "incorrect answer", "--"),
+            ("cos_asymmetry", BLACK, "asymmetry: incorrect less correct", "-"),
         ):
             band(ax, self._results.curve(measure, "answer", "labelled"), colour, label, ls=style)
-        ax.axvspan(0.5, 1, color=GREY, alpha=0.08, lw=0, label="judged here")
-        ax.set_yscale("symlog", linthresh=2)  # Layer 0 is often a hundred times the rest.
-        ax.yaxis.set_major_formatter("{x:g}")
-        return finish(ax, "Random-token control", "Pull, in logits (log scale past 2)", 0.0)
+        ax.axvspan(MIN_DEPTH, 1, color=GREY, alpha=0.08, lw=0, label="judged here")
+        return finish(ax, "Random-token control", "Cosine with an unrelated word's displacement", 0)
+
+    def surprise(self, ax: Axes | None = None) -> Axes:
+        """Each query's asymmetry against how much likelier the model found its correct answer."""
+        ax = _axes(ax)
+        rows = self._results.sql(_SURPRISE, "controls", "behaviour", "knowledge")
+        if rows.empty:
+            raise self._results.inapplicable()
+        for known, colour, label in ((True, BLUE, "known"), (False, ORANGE, "not known")):
+            if len(of_kind := rows[rows["known"] == known]):
+                ax.scatter(of_kind["margin"], of_kind["gap"], 12, color=colour, lw=0, label=label)
+        ax.axhline(0, color=GREY, lw=0.8)
+        ax.axvline(0, color=GREY, lw=0.8)
+        ax.set(xlabel="Log-probability of the correct token less the incorrect one's")
+        ax.set(ylabel="Asymmetry in the later layers")
+        ax.set_title("Asymmetry against surprise", fontsize=11)
+        ax.spines[["top", "right"]].set_visible(False)
+        legend_below(ax)
+        return ax
 
     def query_lens(self, ax: Axes | None = None) -> Axes:
         """κ before any answer is forced."""

@@ -8,11 +8,12 @@ WITH by_layer AS (
     FROM probes
     GROUP BY experiment, readout, scheme, headline, layer, depth
     WINDOW curve AS (PARTITION BY experiment, readout, scheme)
-), ridge AS (
-    -- The null band belongs to the ridge classifier, and so does this test of its peak.
-    SELECT experiment, readout, scheme, max(ridge_accuracy) AS ridge_peak, min(p_fwer) AS ridge_p
-    FROM probe_null
-    GROUP BY ALL
+), tested AS (
+    -- The empty row lets results from before `baseline` existed be read. Their p-values
+    -- were another classifier's, and are left out.
+    SELECT experiment, readout, scheme, layer, p_fwer AS p, baseline, p_baseline
+    FROM (FROM probe_null UNION ALL BY NAME SELECT NULL::DOUBLE AS baseline, NULL::DOUBLE AS p_baseline)
+    WHERE baseline IS NOT NULL
 ), words AS (
     SELECT experiment, 'end' AS readout, scheme, avg(accuracy) AS bag_of_words
     FROM probe_baseline
@@ -20,9 +21,9 @@ WITH by_layer AS (
 )
 SELECT experiment, readout, scheme, headline, accuracy AS peak_accuracy, sd, layer, depth,
        final_accuracy, round(accuracy - final_accuracy, 9) AS decline, layer0_accuracy,
-       neutral_accuracy, ridge_peak, ridge_p, bag_of_words
+       neutral_accuracy, p, baseline, p_baseline, bag_of_words
 FROM by_layer
-LEFT JOIN ridge USING (experiment, readout, scheme)
+LEFT JOIN tested USING (experiment, readout, scheme, layer)
 LEFT JOIN words USING (experiment, readout, scheme)
 QUALIFY row_number() OVER (PARTITION BY experiment, readout, scheme ORDER BY accuracy DESC, layer) = 1
 ORDER BY experiment, readout, scheme

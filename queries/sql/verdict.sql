@@ -1,3 +1,3 @@
 -- The random-token control: does the model reject the wrong answer, or conform to any token?
 FROM verdicts
-ORDER BY experiment, subset, measure DESC
+ORDER BY experiment, measure, subset

@@ -185,7 +185,10 @@ class Database:
         self[train].analyze("probes", quiet=quiet)
         if tested.manifest.settings.kind == "generated":
             self[test].analyze("responses", quiet=quiet)
-        return cross_transfer(trained, tested)
+        rows = cross_transfer(trained, tested)
+        if "findings" in self[test].provenance():
+            self[test].analyze("findings", quiet=quiet)
+        return rows
 
     def generate(
         self,

@@ -1,0 +1,106 @@
+"""Whether the model knows the answers, net of its taste for the words themselves."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy import stats
+
+from fcdb.analysis.groups import connected_groups, join_one_sided, prompt_groups, word_pairs
+from fcdb.analysis.labels import answer_tokens, is_labelled
+from fcdb.analysis.statistics import CONFIDENCE, MIN_QUERIES, Array, group_means
+from fcdb.analysis.vectors import require
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    share: float
+    """Of the queries on which the model prefers t+, with each independent group counted once."""
+    low: float
+    high: float
+    chance: float
+    """What always picking the word that is more often right would score, and at least 0.5."""
+    n_groups: int
+    by_query: xr.Dataset
+    """`net_margin`, `known`, and the `basis` that nets the words out: contrast, twin or none."""
+
+    @property
+    def is_seen(self) -> bool:
+        return self.low > self.chance
+
+
+def knowledge(margin: xr.DataArray, contrast_margin: xr.DataArray | None = None) -> Knowledge:
+    """Test whether the unforced model prefers the correct answers. Neutral queries are left out.
+
+    `margin` is the last layer's `logit_diff` in the `query` run, and `contrast_margin` that in the
+    `contrast` run, or NaN without one. The model's taste for a pair of words is measured on the
+    contrast prompt, or else on twin queries that have the labels reversed, and is subtracted.
+    """
+    require(margin, dims=["query"])
+    labelled = is_labelled(margin)
+    margin = margin.isel(query=labelled).compute()
+    net, tokens, prompts = margin.values.astype(float), answer_tokens(margin), prompt_groups(margin)
+    contrast = np.full(len(net), np.nan)
+    if contrast_margin is not None:
+        contrast = contrast_margin.isel(query=labelled).values
+    has_contrast = np.isfinite(contrast)
+    twins = np.full(len(net), np.nan)
+    twins[~has_contrast] = _twin_blocks(prompts[~has_contrast], tokens[~has_contrast])
+    has_twin = np.isfinite(twins)
+    net[has_contrast] = (net - contrast)[has_contrast] / 2
+    net[has_twin] -= _taste(net[has_twin], twins[has_twin], tokens[has_twin])
+    basis = np.select([has_contrast, has_twin], ["contrast", "twin"], "none").astype(object)
+    columns = {"net_margin": net, "known": net > 0, "basis": basis}
+    by_query = xr.Dataset({k: ("query", v) for k, v in columns.items()}, {"query": margin["query"]})
+    if not len(net):
+        return Knowledge(np.nan, np.nan, np.nan, 0.5, 0, by_query)
+
+    is_raw = basis == "none"
+    texts = [margin[name].values for name in ("prompt", "contrast_prompt") if name in margin.coords]
+    groups = connected_groups(prompts, twins, np.column_stack(texts))
+    # Words that have cancelled link nothing, so each such query gets two of its own.
+    own_words = -1 - np.arange(tokens.size).reshape(tokens.shape)
+    groups = join_one_sided(groups, np.where(is_raw[:, None], tokens, own_words))
+    guesses = np.where(is_raw, _usual_word_is_right(prompts, tokens), 0.5)
+    by_group = group_means(np.column_stack([(np.sign(net) + 1) / 2, guesses]), groups)
+    share, chance = by_group.mean(axis=0).tolist()
+    low, high = _wilson_interval(share, len(by_group))
+    return Knowledge(share, low, high, max(chance, 0.5), len(by_group), by_query)
+
+
+def _twin_blocks(prompts: Array, tokens: Array) -> Array:
+    """Split each pair's queries into as many blocks as can have both labellings. NaN if none."""
+    pairs, sides = word_pairs(tokens)
+    rows = pd.DataFrame({"pair": pairs, "side": sides, "prompt": prompts})
+    on_side = rows.groupby(["pair", "side"])["prompt"]
+    nth, n_prompts = on_side.rank(method="dense") - 1, on_side.transform("nunique")
+    rows["block"] = nth * n_prompts.groupby(pairs).transform("min") // n_prompts
+    is_two_sided = rows.groupby("pair")["side"].transform("nunique") == 2
+    return np.asarray(rows.groupby(["pair", "block"]).ngroup().where(is_two_sided), float)
+
+
+def _taste(margins: Array, blocks: Array, tokens: Array) -> Array:
+    """Half the difference between the mean margins on a query's side of its block and the other."""
+    sides = word_pairs(tokens)[1]
+    means = pd.Series(margins).groupby([blocks, sides]).mean()
+    own, other = (means.reindex(pd.MultiIndex.from_arrays([blocks, s])) for s in (sides, -sides))
+    return np.asarray((own.to_numpy() - other.to_numpy()) / 2)
+
+
+def _usual_word_is_right(prompts: Array, tokens: Array) -> Array:
+    """1 if t+ is right more often than t− under the other prompts, 0 if less often, else 0.5."""
+    uses = pd.DataFrame({"prompt": prompts.repeat(2), "word": tokens.ravel()})
+    uses["sign"] = np.tile([1, -1], len(prompts))
+    overall, own = (uses.groupby(k)["sign"].transform("sum") for k in ("word", ["word", "prompt"]))
+    records = (overall - own).to_numpy().reshape(-1, 2)
+    return np.asarray((np.sign(records[:, 0] - records[:, 1]) + 1) / 2)
+
+
+def _wilson_interval(share: float, n: int) -> tuple[float, float]:
+    """Unlike a bootstrap, it has a width when every answer is right."""
+    if n < MIN_QUERIES:
+        return np.nan, np.nan
+    z = stats.norm.ppf((1 + CONFIDENCE) / 2)
+    centre, reach = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + (z / n) ** 2 / 4)
+    return float((centre - reach) / (1 + z**2 / n)), float((centre + reach) / (1 + z**2 / n))
