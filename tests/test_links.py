@@ -35,6 +35,21 @@ def test_work_in_a_copy_made_of_links_leaves_the_original_as_it_was(copy, grow, 
     assert contents(copy.path) == before
 
 
+@pytest.mark.parametrize("link", [os.link, os.symlink], ids=["hard", "symbolic"])
+def test_a_report_in_a_copy_made_of_links_leaves_the_original_as_it_was(
+    db, llama_folder, tmp_path, link
+):
+    db.ingest(llama_folder, limit=1, name="tiny", quiet=True)
+    db.report(quiet=True)
+    marker = db.path / "report/.fcdb-report"
+    marker.write_text(marker.read_text() + "figures/earlier.png\n")
+    before = contents(db.path)
+    linked = fcdb.open(shutil.copytree(db.path, tmp_path / "linked", copy_function=link))
+    (linked.path / "tiny").rename(linked.path / "renamed")
+    assert "renamed" in linked.report(quiet=True).read_text()
+    assert contents(db.path) == before
+
+
 @pytest.mark.parametrize(
     ("folder", "write"),
     [
