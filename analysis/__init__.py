@@ -1,18 +1,18 @@
 """Measures and statistics over stored activations. Nothing here needs the model or torch."""
 
 from fcdb.analysis.attention import attention_allocation
-from fcdb.analysis.baselines import bag_of_words
 from fcdb.analysis.behaviour import continuation_logprob
 from fcdb.analysis.controls import answer_imbalance, control_verdict, random_token_control
-from fcdb.analysis.cross_domain import transfer
 from fcdb.analysis.divergence import displacements, geometry, isometry_tolerance, trajectory_cos
-from fcdb.analysis.folds import headline_scheme, make_folds
 from fcdb.analysis.groups import independent_groups
 from fcdb.analysis.kappa import commitment, logit_diff
 from fcdb.analysis.known_facts import knowledge
-from fcdb.analysis.label_swaps import label_swap_accuracy, null_band
 from fcdb.analysis.lens import apply_lens
-from fcdb.analysis.probes import probe
+from fcdb.analysis.probes.baselines import bag_of_words
+from fcdb.analysis.probes.cross_domain import transfer
+from fcdb.analysis.probes.fitting import probe
+from fcdb.analysis.probes.folds import headline_scheme, make_folds
+from fcdb.analysis.probes.label_swaps import label_swap_accuracy, null_band
 from fcdb.analysis.recovery import direction_difference, ratio_of_means
 from fcdb.analysis.statistics import (
     bootstrap_mean,

@@ -20,7 +20,7 @@ from peer_capture import PEERS, load
 from peers import DEFAULT_PYTHON, start_peer
 from transformers import AutoTokenizer
 
-from fcdb.ingest.hardware import CPU_PASS_TOKENS
+from fcdb.model.hardware import CPU_PASS_TOKENS
 from fcdb.queries import builtin_queries
 from fcdb.store.files import folder_bytes
 

@@ -9,7 +9,7 @@ import torch
 from peers import timed
 
 import fcdb
-from fcdb.ingest.loaded_model import LoadedModel
+from fcdb.model.loaded_model import LoadedModel
 
 CHECKED_RUNS = 60
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fcdb.ingest.kernels import faster_linear
-from fcdb.ingest.precision import computing_in
+from fcdb.model.precision import computing_in
 from fcdb.store.bulk import bulk_file
 from fcdb.store.files import sync
 

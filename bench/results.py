@@ -7,8 +7,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 import fcdb
-from fcdb.analysis.report.paper_tables import TABLES
-from fcdb.analysis.report.results import Results
+from fcdb.report.paper_tables import TABLES
+from fcdb.report.results import Results
 from fcdb.store.folder import ExperimentFolder
 
 DOCS = Path(__file__).parents[1] / "docs"

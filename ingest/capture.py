@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.kernels import faster_linear
 from fcdb.ingest.packed_pass import run_packed
 from fcdb.ingest.padded_passes import run_plain, run_shared_stem
 from fcdb.ingest.recorder import Arriving, Recorder
 from fcdb.ingest.stretches import Batching, stems_of
+from fcdb.model.anatomy import Anatomy
 from fcdb.store.layout import Extent
 
 _PASSES = {"packed": run_packed, "shared-stem": run_shared_stem, "plain": run_plain}

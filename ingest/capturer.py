@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from fcdb.ingest.anatomy import dissect
 from fcdb.ingest.capture import capture
-from fcdb.ingest.hardware import is_out_of_memory, pass_cost, pass_tokens
-from fcdb.ingest.identity import require_storable
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.recorder import Arriving
-from fcdb.ingest.runs import EncodedQuery
 from fcdb.ingest.selfcheck import choose_method, extremes
 from fcdb.ingest.stretches import Batching
+from fcdb.model.anatomy import dissect
+from fcdb.model.hardware import is_out_of_memory, pass_cost, pass_tokens
+from fcdb.model.identity import require_storable
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Partition
 from fcdb.store.tables import RUN_SCALARS
+from fcdb.studies.forced_completion.encoding import EncodedQuery
 from fcdb.terminal import Reporter
 
 

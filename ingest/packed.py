@@ -19,8 +19,8 @@ from torch.nn import Module
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from fcdb.ingest.anatomy import Anatomy, first_output
-from fcdb.ingest.precision import float32_attention, has_replaceable_attention
+from fcdb.model.anatomy import Anatomy, first_output
+from fcdb.model.precision import float32_attention, has_replaceable_attention
 from fcdb.store.layout import Indices
 
 _NAME = "fcdb_packed"

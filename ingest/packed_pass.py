@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.packed import attention_by, own_masks
-from fcdb.ingest.precision import float32_attention
 from fcdb.ingest.recorder import Recorder
 from fcdb.ingest.stretches import Batching, Entries, Stretch
-from fcdb.ingest.transfer import upload
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.device_copies import upload
+from fcdb.model.precision import float32_attention
 from fcdb.store.layout import Indices
 
 _STEM, _PADDING = -1, -2

@@ -10,21 +10,20 @@ from typing import Any
 
 from fcdb.cluster import connect
 from fcdb.errors import ModelError, StoreError, UsageError
-from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.capturer import Capturer
-from fcdb.ingest.control import ControlSampler
-from fcdb.ingest.hardware import is_out_of_memory
-from fcdb.ingest.identity import open_model, require_same_source, take_fingerprint
-from fcdb.ingest.lens_reader import read_lens
-from fcdb.ingest.loaded_model import LoadedModel
-from fcdb.ingest.modifications import active_adapters, describe_modifications
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan, default_name, make_plan, settings_of
 from fcdb.ingest.plan_tables import write_plan_part
-from fcdb.ingest.prompting import vocabulary_texts
 from fcdb.ingest.remote import capture_on_cluster
-from fcdb.ingest.source import ModelSource, SavedModel
 from fcdb.ingest.writer import background_writer
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.hardware import is_out_of_memory
+from fcdb.model.identity import open_model, require_same_source, take_fingerprint
+from fcdb.model.lens_reader import read_lens
+from fcdb.model.loaded_model import LoadedModel
+from fcdb.model.modifications import active_adapters, describe_modifications
+from fcdb.model.prompting import vocabulary_texts
+from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import LENSES, ExperimentFolder
@@ -33,6 +32,7 @@ from fcdb.store.lens import Lens
 from fcdb.store.manifest import Manifest
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.same_model import TOLERANCES
+from fcdb.studies.forced_completion.control_token import ControlSampler
 from fcdb.terminal import Reporter
 
 

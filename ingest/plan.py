@@ -8,8 +8,6 @@ from functools import reduce
 import torch
 
 from fcdb.errors import ModelError, QuerySetError, StoreError
-from fcdb.ingest.aliases import short_name
-from fcdb.ingest.hardware import weight_budget
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan_tables import stored_name
 from fcdb.ingest.planning import (
@@ -18,10 +16,11 @@ from fcdb.ingest.planning import (
     plan_partitions,
     planned_bytes,
 )
-from fcdb.ingest.prompting import Prompter
 from fcdb.ingest.resuming import new_queries, require_same_settings, resumed_prompter
-from fcdb.ingest.runs import EncodedQuery, encode_query
-from fcdb.ingest.source import ModelSource
+from fcdb.model.aliases import short_name
+from fcdb.model.hardware import weight_budget
+from fcdb.model.prompting import Prompter
+from fcdb.model.source import ModelSource
 from fcdb.queries import Query, QuerySet
 from fcdb.queries.schema import report_faults
 from fcdb.store.files import free_bytes
@@ -29,6 +28,7 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import VALUE_BYTES, Extent, Partition, choose_tilings
 from fcdb.store.manifest import Settings, Tiling
 from fcdb.store.tables import OK
+from fcdb.studies.forced_completion.encoding import EncodedQuery, encode_query
 from fcdb.terminal import human_size
 
 # Room for the tables, the results and the rounding up of chunks.

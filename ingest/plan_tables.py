@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from fcdb.ingest.planning import PlannedPartition, place_runs
-from fcdb.ingest.runs import SEGMENTS, SPANS, EncodedQuery
 from fcdb.queries import Query
 from fcdb.queries.cells import as_text
 from fcdb.queries.mapping import ANSWER_ROLES
 from fcdb.store.tables import QUERIES, RUNS, table_writer, write_table
+from fcdb.studies.forced_completion.encoding import SEGMENTS, SPANS, EncodedQuery
 
 ROWS_AT_ONCE = 2048
 _JOINING_SPACE = re.compile(r"^ (?=\S)")

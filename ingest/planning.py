@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fcdb.ingest.runs import EncodedQuery
 from fcdb.store.layout import (
     ATTENTION,
     HIDDEN,
@@ -15,6 +14,7 @@ from fcdb.store.layout import (
     n_pairs,
 )
 from fcdb.store.manifest import Shape, Tiling
+from fcdb.studies.forced_completion.encoding import EncodedQuery
 
 # Sorting within windows keeps padding low, and keeps neighbours in the set close on disk.
 SORT_WINDOW = 1024

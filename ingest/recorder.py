@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fcdb.errors import NonFiniteError
-from fcdb.ingest.anatomy import Anatomy
-from fcdb.ingest.transfer import start_download, upload
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.device_copies import start_download, upload
 from fcdb.store.layout import ATTENTION, HIDDEN, READOUT, Extent, Floats, Indices, Variable
 
 Captured = dict[Variable, Floats]

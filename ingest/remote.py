@@ -19,14 +19,14 @@ import torch
 
 from fcdb.errors import SettingsMismatchError, StoreError
 from fcdb.ingest.capturer import Capturer
-from fcdb.ingest.identity import open_same_model
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan
-from fcdb.ingest.runs import EncodedQuery
 from fcdb.ingest.selfcheck import extremes
-from fcdb.ingest.source import SavedModel
+from fcdb.model.identity import open_same_model
+from fcdb.model.source import SavedModel
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Partition
+from fcdb.studies.forced_completion.encoding import EncodedQuery
 from fcdb.terminal import Reporter
 
 TASKS_PER_WORKER = 4

@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 from fcdb.errors import SettingsMismatchError
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan_tables import query_cells, stored_name
-from fcdb.ingest.prompting import Prompter
-from fcdb.ingest.runs import EncodedQuery
-from fcdb.ingest.source import ModelSource
+from fcdb.model.prompting import Prompter
+from fcdb.model.source import ModelSource
 from fcdb.queries.cells import as_text, comparable, with_plain_spaces
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import Settings
 from fcdb.store.tables import QUERIES, read_table
+from fcdb.studies.forced_completion.encoding import EncodedQuery
 
 # From the UTC day on which an experiment was created to the local day on which it was planned.
 _DAY_OFFSETS = (0, -1, 1, -2)

@@ -8,20 +8,20 @@ from itertools import product
 import numpy as np
 
 from fcdb.errors import NonFiniteError
-from fcdb.ingest.anatomy import Anatomy
 from fcdb.ingest.capture import Method, capture
-from fcdb.ingest.hardware import is_out_of_memory
 from fcdb.ingest.kernels import has_faster_linear
-from fcdb.ingest.modifications import find_hooks
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.packed import DESIGN_FAULTS, can_pack
 from fcdb.ingest.planning import place_runs
 from fcdb.ingest.recorder import Arriving, Captured
-from fcdb.ingest.rounding import MARGIN, rounding_noise
-from fcdb.ingest.runs import EncodedQuery
 from fcdb.ingest.stretches import Batching, Stretch, stems_of
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.hardware import is_out_of_memory
+from fcdb.model.modifications import find_hooks
+from fcdb.model.rounding import MARGIN, rounding_noise
 from fcdb.store.layout import ATTENTION, HIDDEN, Extent, Floats
 from fcdb.store.same_model import TOLERANCES, state_errors
+from fcdb.studies.forced_completion.encoding import EncodedQuery
 
 # Other queries may round worse than those tried, so float32 must pass with this much room.
 ROOM = 5

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fcdb.errors import NonFiniteError, SettingsMismatchError
-from fcdb.ingest.anatomy import Anatomy
-from fcdb.ingest.rounding import state_rounding
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.rounding import state_rounding
+from fcdb.model.sites import Sites
 from fcdb.patching.directions import Directions
 from fcdb.patching.engines import Engine, Observed
-from fcdb.patching.sites import Sites
 from fcdb.patching.sweeps import Cell, Sweep, cells
 from fcdb.patching.trials import Edit, Run, Trial
 from fcdb.store.layout import HIDDEN, token_indices

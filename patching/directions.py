@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from fcdb.analysis.probes.held_out import HeldOutProbes
 from fcdb.errors import UsageError
 from fcdb.patching.sweeps import RANDOM
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.lens import Values
-from fcdb.store.probes import HeldOutProbes
 
 STORED = {"probe": "weights", "mean_difference": "mean_difference"}
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fcdb.ingest.anatomy import Anatomy
-from fcdb.ingest.hardware import is_out_of_memory
 from fcdb.ingest.kernels import faster_linear
 from fcdb.ingest.packed import BlockCalls, Lane, PackedAttention, keys_and_values
-from fcdb.patching.sites import Sites
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.hardware import is_out_of_memory
+from fcdb.model.sites import Sites
 from fcdb.patching.trials import Trial, Visitor, editors, visiting
 from fcdb.store.layout import Indices
 

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fcdb.errors import ModelError, SettingsMismatchError, UsageError
-from fcdb.ingest.anatomy import Anatomy
-from fcdb.ingest.identity import open_same_model, require_same_source
-from fcdb.ingest.loaded_model import LoadedModel
 from fcdb.ingest.options import device_for
-from fcdb.ingest.source import ModelSource, SavedModel
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.identity import open_same_model, require_same_source
+from fcdb.model.loaded_model import LoadedModel
+from fcdb.model.sites import Sites
+from fcdb.model.source import ModelSource, SavedModel
 from fcdb.patching.batch import Batch, Task
 from fcdb.patching.directions import Directions, seeded
 from fcdb.patching.engines import PlainEngine
 from fcdb.patching.options import PatchOptions
 from fcdb.patching.selfcheck import check_model
-from fcdb.patching.sites import Sites
 from fcdb.patching.sweeps import Sweep, cells, choose_sweeps
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fcdb.ingest.anatomy import Anatomy
-from fcdb.ingest.identity import dissect_on_fixed_tokens, fixed_tokens
-from fcdb.ingest.modifications import find_hooks
 from fcdb.ingest.packed import DESIGN_FAULTS, can_pack
-from fcdb.ingest.rounding import plain_states, state_rounding
 from fcdb.ingest.selfcheck import ROOM, is_rounding
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.identity import dissect_on_fixed_tokens, fixed_tokens
+from fcdb.model.modifications import find_hooks
+from fcdb.model.rounding import plain_states, state_rounding
+from fcdb.model.sites import Sites, find_sites, residual_sites
 from fcdb.patching.batch import Batch, Task
 from fcdb.patching.engines import Engine, PackedEngine, PlainEngine
-from fcdb.patching.sites import Sites, find_sites, residual_sites
 from fcdb.patching.trials import Edit, Run, Trial, editors, visiting
 from fcdb.store.same_model import TOLERANCES, state_errors
 from fcdb.store.selection import Selection

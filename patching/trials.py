@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fcdb.ingest.anatomy import first_output
-from fcdb.patching.sites import Sites, Tap
+from fcdb.model.anatomy import first_output
+from fcdb.model.sites import Sites, Tap
 from fcdb.store.layout import Indices
 
 

@@ -12,9 +12,9 @@ import pandas as pd
 import pyarrow as pa
 
 from fcdb.errors import FcdbError, NotFoundError
+from fcdb.patching.coverage import coverage, has_unfinished_sweep
 from fcdb.store.files import published, reading, require_inside, set_aside
 from fcdb.store.folder import ExperimentFolder, digest
-from fcdb.store.query_coverage import coverage, has_unfinished_sweep
 from fcdb.store.result_files import (
     PROVENANCE,
     SAVED_AT,

@@ -26,7 +26,7 @@ import tiny
 import transformers.models.llama.modeling_llama  # noqa: F401
 import xarray as xr
 
-import fcdb.analysis.pipeline
+import fcdb.analysis.jobs.pipeline
 import fcdb.database
 import fcdb.ingest.pipeline
 import fcdb.patching.pipeline

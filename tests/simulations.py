@@ -10,8 +10,8 @@ import xarray as xr
 from synthetic import make_states
 
 from fcdb import analysis
-from fcdb.analysis import baselines, label_swaps
 from fcdb.analysis.labels import answer_tokens, has_one_run, row_labels
+from fcdb.analysis.probes import baselines, label_swaps
 
 N, UNITS, LAYERS = 120, 16, 2
 ROWS = np.arange(N)

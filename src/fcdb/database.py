@@ -170,15 +170,15 @@ class Database:
     ) -> Path:
         """Write one HTML page on these experiments, or on all, and return its path."""
         chosen = self.select([experiments] if isinstance(experiments, str) else experiments)
-        from fcdb.analysis.report.page import write_report
+        from fcdb.report.page import write_report
 
         folders = list(dict.fromkeys(self._folder(each.name) for each in chosen))
         return write_report(folders, Path(out or self.path / REPORT).expanduser(), Reporter(quiet))
 
     def transfer(self, train: str, test: str, *, quiet: bool = False) -> "pd.DataFrame":
         """Score experiment `test` with the probes of `train`, into `cross_transfer`."""
-        from fcdb.analysis.cross_experiment import cross_transfer
         from fcdb.store.same_model import require_same_model
+        from fcdb.studies.forced_completion.cross_experiment import cross_transfer
 
         trained, tested = (self._folder(name) for name in (train, test))
         require_same_model(trained, tested)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from fcdb.analysis.lens import Tokens
-    from fcdb.analysis.report.plots import Plots
+    from fcdb.report.plots import Plots
     from fcdb.store.lens import Lens
     from fcdb.store.selection import Selection
 
@@ -66,8 +66,8 @@ class Experiment:
     @property
     def plot(self) -> "Plots":
         """The report's figures, as functions that take and return matplotlib axes."""
-        from fcdb.analysis.report.plots import Plots
-        from fcdb.analysis.report.results import Results
+        from fcdb.report.plots import Plots
+        from fcdb.report.results import Results
 
         return Plots(Results(self._folder))
 
@@ -136,7 +136,7 @@ class Experiment:
         quiet: bool = False,
     ) -> list[str]:
         """Compute the result tables that are missing or stale, and return their names."""
-        from fcdb.analysis.pipeline import analyze
+        from fcdb.analysis.jobs.pipeline import analyze
 
         tables = [name.strip() for name in only.split(",")] if isinstance(only, str) else only
         return analyze(self._folder, tables, scheduler, Reporter(quiet))
@@ -182,8 +182,8 @@ class Experiment:
 
     def save(self, name: str, data: Any, *, replace: bool = False) -> None:
         """Store a DataArray, Dataset or DataFrame as a table, with `query` as `query_id`."""
-        from fcdb.analysis.tables import SCHEMAS
         from fcdb.store.user_tables import save_table
+        from fcdb.studies.forced_completion.tables import SCHEMAS
 
         save_table(self._folder, name, data, SCHEMAS, replace)
 
@@ -193,7 +193,7 @@ class Experiment:
 
     def headline(self) -> str:
         """The main figures as text, once `analyze` has run."""
-        from fcdb.analysis.headline import headline
+        from fcdb.studies.forced_completion.headline import headline
 
         return headline(session(self._root, self.name))
 

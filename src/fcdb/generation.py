@@ -70,9 +70,9 @@ def generate(
     if max_new_tokens < 1:
         raise UsageError(f"--max-new-tokens must be at least 1, not {max_new_tokens}.")
     trainer = None if forced is None else db[forced]
-    from fcdb.ingest.generation import responses
     from fcdb.ingest.pipeline import find_model
     from fcdb.ingest.plan import default_name
+    from fcdb.model.generation import responses
 
     source = find_model(model, tokenizer, IngestOptions(**options))
     options = {"template": "chat" if source.tokenizer.chat_template else "raw"} | options
@@ -108,7 +108,7 @@ def generate(
 
 
 def _shortfall(answered: list[Query]) -> str:
-    from fcdb.analysis.cross_experiment import MIN_GENERATED_PER_CLASS as NEEDED
+    from fcdb.studies.forced_completion.cross_experiment import MIN_GENERATED_PER_CLASS as NEEDED
 
     labels = [query.label for query in answered if query.category != "neutral"]
     if min(labels.count(True), labels.count(False)) >= NEEDED:

@@ -50,7 +50,7 @@ def check(
         lines.append((query.id, f"{query.prompt[:300]!r} -> {ending}"))
     lines += describe_leaks(queries).items()
     if model is not None:
-        from fcdb.ingest.preview import describe_tokens
+        from fcdb.studies.preview import describe_tokens
 
         options = IngestOptions(
             bos=bos,

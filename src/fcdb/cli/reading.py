@@ -9,7 +9,7 @@ import fcdb
 from fcdb.cli.options import Db, Quiet, RowFormat, TextFormat
 from fcdb.cli.output import print_json, print_records, print_relation, print_text
 from fcdb.errors import UsageError
-from fcdb.ingest.aliases import ALIASES
+from fcdb.model.aliases import ALIASES
 from fcdb.patching.options import Readout
 from fcdb.terminal import human_size, printable
 

@@ -1,0 +1,1 @@
+"""Running the jobs that fill result tables, and only those whose inputs have changed."""

@@ -1,0 +1,1 @@
+"""Linear probes, with their folds, nulls and baselines."""

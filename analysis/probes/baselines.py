@@ -1,0 +1,141 @@
+"""Classifiers that need no model. A probe has found something only if it beats the best of them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.sparse import csr_array
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.preprocessing import OneHotEncoder
+
+from fcdb.analysis.groups import independent_groups
+from fcdb.analysis.labels import answer_tokens, has_one_run, probed_runs, row_labels
+from fcdb.analysis.probes.fitting import Rows, fit_logistic, fold_figures
+from fcdb.analysis.probes.folds import HELD_ASIDE, folds_of
+from fcdb.analysis.probes.label_swaps import sign_flip_p
+from fcdb.analysis.statistics import Array, auroc_influence
+
+# A word, or any other character that is not a space.
+_WORD = r"\w+|[^\w\s]"
+
+
+class Ranking(NamedTuple):
+    """Rows' scores, which can be compared only within a fold: each fold has its own classifier."""
+
+    scores: Array
+    folds: Array
+
+    def auroc_by_row(self, truth: Array) -> Array:
+        values = np.full(len(truth), 0.5)
+        for fold in np.unique(self.folds):
+            if len(set(truth[members := self.folds == fold])) == 2:
+                values[members] = auroc_influence(self.scores[members], truth[members])
+        return values
+
+
+def bag_of_words(answers: xr.DataArray, *, folds: xr.DataArray) -> xr.Dataset:
+    """The probe on word counts of the answers' texts (query, run): what wording gives away."""
+    return _cross_validate(_word_counts(_in_row_order(answers, folds)), folds)
+
+
+def first_token(*, folds: xr.DataArray) -> xr.Dataset:
+    """The probe on which token t+ or t− is, and nothing else."""
+    tokens = OneHotEncoder().fit_transform(answer_tokens(folds).reshape(-1, 1))
+    return _cross_validate(csr_array(tokens), folds)
+
+
+def keyword_overlap(
+    answers: xr.DataArray, keywords: Iterable[Sequence[Sequence[str]]], *, folds: xr.DataArray
+) -> xr.Dataset:
+    """The probe on how many words an answer shares with each of its query's lists of keywords."""
+    texts = _in_row_order(answers, folds).reshape(folds.sizes["query"], -1)
+    counts = [
+        [len(_words(text) & _words(" ".join(phrases))) for phrases in lists]
+        for of_query, lists in zip(texts, keywords, strict=True)
+        for text in of_query
+    ]
+    return _cross_validate(np.array(counts, float), folds)
+
+
+def transferred_words(
+    train: xr.DataArray, train_truth: Array, train_folds: Array, test: xr.DataArray, folds: Array
+) -> Ranking:
+    """Score the texts `test` by a bag of words fitted to `train`, outside each one's fold."""
+    counts = _word_counts([*train.values.ravel(), *test.values.ravel()])
+    known, unknown, scores = counts[: train.size], counts[train.size :], np.empty(test.size)
+    for fold in np.unique(folds):
+        used = (train_folds != fold) & (train_folds != HELD_ASIDE)
+        fit = fit_logistic(known[used], train_truth[used], scale=False)
+        scores[folds == fold] = fit.score(unknown[folds == fold])
+    return Ranking(scores, folds)
+
+
+def lead_over_baselines(
+    scores: xr.DataArray, baselines: Sequence[xr.DataArray], *, folds: xr.DataArray
+) -> xr.Dataset:
+    """Compare a probe's held-out `scores` (layer, query, run) with the best baseline's.
+
+    `baseline` is that one's accuracy, or that of always giving the commoner label. `p_baseline` is
+    the one-sided p-value of the probe's lead, from swapping the two within independent groups. It
+    is corrected across layers.
+    """
+    numbers = folds_of(folds, folds)
+    used = numbers[:, 0] != HELD_ASIDE
+    truth, numbers = row_labels(folds).reshape(numbers.shape)[used], numbers[used]
+
+    def is_right(of: xr.DataArray) -> Array:
+        return np.asarray((of.transpose(..., "query", "run").values[..., used, :] > 0) == truth)
+
+    def accuracy(right: Array) -> float:
+        return float(pd.Series(right.ravel()).groupby(numbers.ravel()).mean().mean())
+
+    best = max([truth == (truth.mean() >= 0.5), *map(is_right, baselines)], key=accuracy)
+    lead = is_right(scores).mean(axis=-1) - best.mean(axis=-1)
+    p = sign_flip_p(lead.T, independent_groups(folds["query"].isel(query=used)))
+    variables = {"baseline": accuracy(best), "p_baseline": ("layer", p)}
+    return xr.Dataset(variables, {"layer": scores["layer"].values})
+
+
+def ranking_lead_p(probe: Ranking, baseline: Ranking, labels: xr.DataArray) -> float:
+    """The one-sided p-value that the probe ranks correct rows over incorrect ones more often."""
+
+    def credit(ranking: Ranking) -> Array:
+        if has_one_run(labels):
+            return ranking.auroc_by_row(row_labels(labels))
+        return np.asarray(np.sign(ranking.scores[::2] - ranking.scores[1::2]))
+
+    lead = credit(probe) - credit(baseline)
+    return float(sign_flip_p(lead[:, None], independent_groups(labels))[0])
+
+
+def _word_counts(texts: Iterable[str]) -> csr_array:
+    # A word that the training rows lack gets no weight, so one vocabulary leaks nothing.
+    return csr_array(CountVectorizer(token_pattern=_WORD).fit_transform(texts), dtype=np.float64)
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
+
+
+def _in_row_order(answers: xr.DataArray, folds: xr.DataArray) -> Array:
+    wanted = {"query": folds["query"].values, "run": probed_runs(folds)}
+    return answers.sel(wanted).transpose("query", "run").values.ravel()
+
+
+def _cross_validate(features: Any, folds: xr.DataArray) -> xr.Dataset:
+    """`accuracy` and `auroc` by fold, and each row's held-out `score`."""
+    rows, by_fold = Rows.of(features, folds, folds), []
+    held_out = np.full(len(rows.folds), np.nan)
+    for fold in rows.fold_numbers:
+        train = rows.training(fold)
+        scores = fit_logistic(features[train], rows.is_correct[train], scale=False).score(features)
+        held_out[rows.folds == fold] = scores[rows.folds == fold]
+        by_fold.append(fold_figures(rows, scores, fold))
+    variables: dict[str, Any] = {
+        name: ("fold", [figures[name] for figures in by_fold]) for name in ("accuracy", "auroc")
+    }
+    variables["score"] = (("query", "run"), held_out.reshape(folds.sizes["query"], -1))
+    return xr.Dataset(variables, {"fold": rows.fold_numbers, "query": folds["query"].values})

@@ -1,0 +1,1 @@
+"""The only code that calls a model: loading, tokenising, sites, precision, runners and checks."""

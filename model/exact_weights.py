@@ -1,0 +1,106 @@
+"""Comparing a model with its checkpoint, and undoing the rounding of a cast to half precision."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.modeling_utils import load_state_dict
+
+from fcdb.errors import ModelError
+from fcdb.model.precision import HALVES
+
+
+@contextmanager
+def exact_constants(model: Any, dtype: str) -> Iterator[None]:
+    """Rebuild the buffers that a cast has rounded, such as RoPE's or Gemma's embedding scale.
+
+    A buffer that differs in any other way was edited on purpose, and stays.
+    """
+    base = _without_wrapper(model)
+    saved = set(base.state_dict())
+    rounded = {
+        name: held
+        for name, held in base.named_buffers(remove_duplicate=False)
+        if name not in saved and held.is_floating_point() and _is_rounded(held, held)
+    }
+    with ExitStack() as undo:
+        for name, exact in _fresh_buffers(base, dtype) if rounded else ():
+            if name in rounded and _is_rounded(rounded[name], exact):
+                owner, _, attribute = name.rpartition(".")
+                undo.callback(setattr, base.get_submodule(owner), attribute, rounded[name])
+                setattr(base.get_submodule(owner), attribute, exact.to(rounded[name].device))
+        yield
+
+
+def _is_rounded(held: Tensor, exact: Tensor) -> bool:
+    return any(torch.equal(held.cpu().float(), exact.to("cpu", half).float()) for half in HALVES)
+
+
+def _fresh_buffers(model: Any, dtype: str) -> list[tuple[str, Tensor]]:
+    with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+        fresh = type(model)._from_config(
+            copy.deepcopy(model.config), dtype=getattr(torch, dtype), attn_implementation="eager"
+        )
+    return list(fresh.named_buffers(remove_duplicate=False))
+
+
+def restore_wider_weights(model: Any, checkpoint: Path, unused: set[str]) -> None:
+    """Give back its own precision to each weight of `checkpoint` that loading has rounded."""
+    held, ignored = model.state_dict(keep_vars=True), model._keys_to_ignore_on_load_unexpected or ()
+    narrow = model.dtype
+    for key, saved in _saved_weights(checkpoint):
+        if saved.dtype == narrow or saved.dtype not in (torch.float32, *HALVES) or key in unused:
+            continue
+        rounded = saved.to(narrow)
+        if torch.equal(rounded.to(saved.dtype), saved) or any(re.search(p, key) for p in ignored):
+            continue
+        # Loading can rename a weight, so it is found by its values, and then by its name's end.
+        matches = [
+            name
+            for name, weight in held.items()
+            if weight.shape == saved.shape and torch.equal(weight.to("cpu", narrow), rounded)
+        ]
+        if matches:
+            name = max(matches, key=lambda name: len(commonprefix([name[::-1], key[::-1]])))  # noqa: RUF071
+            held[name].data = saved.to(held[name].device, torch.float32, copy=True)
+        elif saved.ndim > 1:  # Loading has fused it with others. Vectors are outdated buffers.
+            raise ModelError(
+                f"The weight {key} is in {saved.dtype}, and would be rounded to fit this device. "
+                "Use a device with room for float32 weights, or --dtype bfloat16."
+            )
+
+
+def describe_weights(model: Any, checkpoint: Path | None) -> list[str]:
+    """Say whether the weights have been changed or rounded since they were in `checkpoint`."""
+    base = _without_wrapper(model)
+    held = {name.replace(".base_layer.", "."): value for name, value in base.state_dict().items()}
+    n_compared, is_rounded = 0, False
+    for key, saved in _saved_weights(checkpoint) if checkpoint else ():
+        names = (key, f"{base.base_model_prefix}.{key}", key.replace("language_model.", ""))
+        weight = next((held[name] for name in names if name in held), None)
+        if weight is None or not weight.is_floating_point() or not saved.is_floating_point():
+            continue
+        weight, n_compared = weight.cpu(), n_compared + 1
+        if not torch.equal(weight, saved.to(weight.dtype)):
+            return ["changed weights"]
+        is_rounded = is_rounded or not torch.equal(weight.to(saved.dtype), saved)
+    if base.dtype in HALVES and (is_rounded or not n_compared):
+        return [f"weights rounded to {str(base.dtype).removeprefix('torch.')}"]
+    return []
+
+
+def _saved_weights(checkpoint: Path) -> Iterator[tuple[str, Tensor]]:
+    for file in [*checkpoint.glob("model*.safetensors")] or checkpoint.glob("pytorch_model*.bin"):
+        yield from load_state_dict(file).items()
+
+
+def _without_wrapper(model: Any) -> Any:
+    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))

@@ -1,0 +1,97 @@
+"""Short messages for the many ways in which loading a model fails."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from transformers.models.auto import modeling_auto
+
+from fcdb.errors import FcdbError, ModelError
+from fcdb.model.hardware import is_out_of_memory
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FcdbError:
+        raise
+    except Exception as error:
+        raise ModelError(_explain(name, error)) from error
+
+
+def _explain(name: str, error: BaseException) -> str:
+    causes = [error]
+    while (cause := causes[-1].__cause__) is not None:
+        causes.append(cause)
+
+    def because(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(cause, kinds) for cause in causes)
+
+    if because(GatedRepoError):
+        return (
+            f"{name} is gated. Accept its licence at https://huggingface.co/{name}, "
+            "then log in with `hf auth login` or set HF_TOKEN."
+        )
+    if because(RevisionNotFoundError):
+        return f"{name} has no such revision. Check --revision."
+    if because(RepositoryNotFoundError, HFValidationError):
+        return (
+            f"There is no model {name!r}: it is not an alias, a folder or a model on the hub. "
+            "Check the name against `fcdb models`, or run `hf auth login` if it is private."
+        )
+    if because(LocalEntryNotFoundError):
+        return (
+            f"{name!r} is not in the local cache, and the hub did not serve it. Check the name "
+            "against `fcdb models` and your connection; a gated model also needs `hf auth login`."
+        )
+    if "trust_remote_code" in str(error):
+        return f"{name} needs to run code of its own. If you trust it, pass --trust-remote-code."
+    if any(map(is_out_of_memory, causes)):
+        return f"{name} does not fit in the device's free memory. Free some, or change --device."
+    reason = str(error).strip().partition("\n")[0][:300]
+    return f"{name} cannot be loaded: {reason} Check that its files are complete."
+
+
+def require_all_weights(name: str, report: dict[str, Any]) -> None:
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would "
+            "be random. Use a checkpoint that was saved as a causal language model."
+        )
+    if mismatched := sorted(report["mismatched_keys"]):
+        raise ModelError(
+            f"The weight {mismatched[0][0]} of {name} has another shape than its config.json "
+            "gives. Use the configuration that the weights were saved with."
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        message = f"{name} has {len(unused)} weights that are not used, such as {unused[0]}."
+        warnings.warn(message, stacklevel=2)
+
+
+def require_decoder(name: str, config: Any) -> None:
+    kind = config.model_type
+    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (
+        "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    )
+    if config.is_encoder_decoder:
+        what = "an encoder-decoder model"
+    elif masked and not getattr(config, "is_decoder", False):
+        what = "an encoder model"
+    elif not causal:
+        what = "not a causal language model"
+    else:
+        return
+    raise ModelError(
+        f"{name} is {what} ({kind}). fcdb needs a decoder-only language model; "
+        "`fcdb models` lists some."
+    )

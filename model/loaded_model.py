@@ -1,0 +1,90 @@
+"""A model that the caller has loaded, and may have changed since."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+
+from fcdb.errors import ModelError, UsageError
+from fcdb.model.exact_weights import describe_weights, exact_constants
+from fcdb.model.hardware import choose_device
+from fcdb.model.load_errors import require_decoder
+from fcdb.model.modifications import (
+    find_hooks,
+    require_adapters_in_blocks,
+    require_exact_quantisation,
+)
+from fcdb.model.precision import HALVES, computing_in
+from fcdb.model.source import ModelSource
+
+
+class LoadedModel(ModelSource):
+    """A model that the caller holds. It is handed back as it was."""
+
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        if not hasattr(model, "get_output_embeddings"):
+            raise UsageError("model must be a name, a folder or a transformers model.")
+        name = model.name_or_path or model.config.model_type
+        if model.name_or_path and (Path(name).is_dir() or name.startswith((".", "/", "~"))):
+            name = str(Path(name).expanduser().resolve())
+        require_decoder(name, model.config)
+        if model.get_output_embeddings() is None:
+            raise ModelError(f"{name} has no LM head. Load it with AutoModelForCausalLM.")
+        require_adapters_in_blocks(model)
+        self._model = model
+        super().__init__(name, model.config, tokenizer, find_hooks(model))
+
+    def _own_tokenizer(self) -> Any:
+        raise UsageError("Give a loaded model's tokenizer too, with tokenizer=.")
+
+    @property
+    def revision_kind(self) -> str:
+        return "weights"
+
+    @cached_property
+    def revision(self) -> str:
+        # Its weights may have been trained or edited since they were loaded.
+        settings = self.config.to_dict() | {"transformers_version": None, "_name_or_path": None}
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+        for _, weight in sorted(self._model.state_dict().items()):
+            digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return f"weights-{digest.hexdigest()[:32]}"
+
+    def describe_weights(self) -> list[str]:
+        return describe_weights(self._model, self._checkpoint())
+
+    def _checkpoint(self) -> Path | None:
+        """The folder that the model's name stands for, if it is on this machine."""
+        if Path(self.name).is_absolute():
+            return Path(self.name)
+        with suppress(HFValidationError):
+            if isinstance(config := try_to_load_from_cache(self.name, "config.json"), str):
+                return Path(config).parent
+        return None
+
+    def placement(self, dtype: str, device: str | None) -> tuple[torch.device, torch.dtype]:
+        place, weights = self._model.device, self._model.dtype
+        if device is not None and choose_device(device).type != place.type:
+            raise UsageError(f"The model is on {place}. Move it to {device}, or leave out device.")
+        if weights not in (getattr(torch, dtype), *(HALVES if dtype == "float32" else ())):
+            raise UsageError(f"The model is in {weights}. Load it in {dtype}, or leave out dtype.")
+        require_exact_quantisation(self._model, self.name, dtype)
+        return place, weights
+
+    @contextmanager
+    def opened(
+        self, dtype: str, device: str | None, *, rounded_constants: bool = False
+    ) -> Iterator[Any]:
+        self.placement(dtype, device)
+        with (
+            nullcontext() if rounded_constants else exact_constants(self._model, dtype),
+            computing_in(self._model, dtype),
+        ):
+            yield self._model

@@ -1,0 +1,222 @@
+"""Turning a prompt and an answer into the tokens that the model sees."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from fcdb.errors import QuerySetError, UsageError
+from fcdb.ingest.options import PLACEHOLDER, IngestOptions
+from fcdb.model.chat import ChatTemplate, Rendering
+from fcdb.queries.schema import Range
+
+_FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+
+
+class Token(NamedTuple):
+    """A token, and the characters of the rendered text that it covers."""
+
+    id: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Prompter:
+    tokenizer: Any
+    options: IngestOptions
+    chat: ChatTemplate | None
+    bos_id: int | None
+    """The token to put first, unless the text already does."""
+
+    @classmethod
+    def create(
+        cls, tokenizer: Any, config: Any, options: IngestOptions, day: date | None = None
+    ) -> Self:
+        """`day` is the date that a chat template prints. It defaults to today."""
+        chat = ChatTemplate(tokenizer, day or date.today()) if options.template == "chat" else None
+        bos_id = tokenizer.bos_token_id
+        if options.bos == "yes":
+            bos_id = getattr(config, "bos_token_id", None) if bos_id is None else bos_id
+            if bos_id is None:
+                raise UsageError("This model has no BOS token. Use --bos auto.")
+        # A chat template writes its own BOS where the model expects one.
+        elif options.bos == "no" or chat or tokenizer("a").input_ids[0] != bos_id:
+            bos_id = None
+        return cls(tokenizer, options, chat, bos_id)
+
+    @cached_property
+    def frame(self) -> tuple[str, str]:
+        """The text before and after a prompt that has no answer."""
+        if self.chat:
+            return self.chat.frame
+        if self.options.template == "raw":
+            return "", ""
+        before, after = self.options.template.split(PLACEHOLDER)
+        return before, after
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(self._special_texts)
+
+    @cached_property
+    def chat_template_digest(self) -> str | None:
+        return _digest(self.tokenizer.get_chat_template()) if self.chat else None
+
+    @cached_property
+    def rules_digest(self) -> str:
+        """A digest of how the tokenizer cuts text: its normaliser, splits, merges and scores."""
+        # Without the settings that are off, so that a library may add one.
+        described = json.loads(
+            self.tokenizer.backend_tokenizer.to_str(),
+            object_hook=lambda fields: {name: value for name, value in fields.items() if value},
+        )
+        parts = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+        return _digest(json.dumps([described.get(part) for part in parts], sort_keys=True))
+
+    def statement(self, text: str) -> Rendering:
+        """A text that gets no answer."""
+        if self.chat:
+            return self.chat.unanswered(text)
+        before, after = self.frame
+        framed = before + text + after
+        return Rendering(framed, (len(before), len(before) + len(text)), (len(framed), len(framed)))
+
+    def forced(self, prompt: str, answer: str) -> Rendering:
+        """A prompt joined to an answer that the user wrote."""
+        join = self.options.join
+        if self.chat and not join:
+            return self.chat.answered(prompt, answer)
+        question = self.chat.answered(prompt, "") if self.chat else self.statement(prompt)
+        if join is not None:
+            return _extended(question, join + answer)
+        if _ends_in_one_space(question.text) and re.match(r" \S", answer):
+            return _extended(question, answer[1:])
+        is_spaced = question.text[-1].isspace() or answer[0].isspace()
+        needs_no_space = is_spaced or self._ends_in_a_marker(question.text)
+        return _extended(question, answer if needs_no_space else f" {answer}")
+
+    def responded(self, prompt: str, response: str) -> Rendering:
+        """What the model is given to answer, followed by its response exactly as it came."""
+        if self.chat:
+            return _extended(self.chat.answered(prompt, ""), response)
+        if not self.frame[1] and _ends_in_one_space(prompt):
+            prompt = prompt[:-1]  # The model writes that space as part of its first token.
+        return _extended(self.statement(prompt), response)
+
+    def tokens(self, prompt: str, response: str) -> list[Token]:
+        """The tokens of a prompt and the model's response. With "", those to generate from."""
+        return self.encode(self.responded(prompt, response), is_response=True)
+
+    def encode(self, rendering: Rendering, *, is_response: bool = False) -> list[Token]:
+        """Tokenise the whole string, since an answer alone splits differently."""
+        text, end = rendering.text, rendering.answer[1]
+        tokens = self._encode(text, 0, len(text), literal=False)
+        if as_text := self._spelled_out(rendering, is_response):
+            tokens = self._encode_literally(text, tokens, as_text)
+        tokens = [token for token in tokens if token.start < end or token.stop <= end]
+        if self.bos_id is not None and not (tokens and tokens[0].id == self.bos_id):
+            tokens.insert(0, Token(self.bos_id, 0, 0))
+        return tokens
+
+    @cached_property
+    def _special_texts(self) -> dict[int, str]:
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {id: token.content for id, token in added if token.special}
+
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        texts = (text for text in self._special_texts.values() if text.strip())
+        return re.compile("|".join(map(re.escape, texts)) or "(?!)")
+
+    @cached_property
+    def _markers(self) -> tuple[str, ...]:
+        """Tokens such as <|assistant|>. Not every tokenizer flags these as special."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        return tuple(t.content for t in added if t.special or _BRACKETED.fullmatch(t.content))
+
+    def _ends_in_a_marker(self, question: str) -> bool:
+        header = question if self.options.special_tokens == "tokens" else self.frame[1]
+        return header.endswith(self._markers)
+
+    def _spelled_out(self, rendering: Rendering, is_response: bool) -> list[Range]:
+        """The places where a special token's name is ordinary text."""
+        in_prompt, in_answer = (
+            [match.span() for match in self._special_pattern.finditer(rendering.text, *place)]
+            for place in (rendering.prompt, rendering.answer)
+        )
+        # A response has lost its special tokens, so any name in it was written in pieces.
+        generated, written = (in_answer, in_prompt) if is_response else ([], in_prompt + in_answer)
+        if written and self.options.special_tokens is None:
+            start, stop = written[0]
+            raise QuerySetError(
+                f"The text {rendering.text[max(start - 30, 0) : stop + 30]!r} spells "
+                f"{rendering.text[start:stop]}, which is one of this model's special tokens. "
+                "Say which you mean:\n"
+                "  --special-tokens tokens  the token itself, as in an already rendered chat\n"
+                "  --special-tokens text    ordinary characters"
+            )
+        return generated + written if self.options.special_tokens == "text" else generated
+
+    def _encode(self, text: str, start: int, stop: int, *, literal: bool) -> list[Token]:
+        encoded = self.tokenizer(
+            text[start:stop],
+            add_special_tokens=False,
+            split_special_tokens=literal,
+            return_offsets_mapping=True,
+            verbose=False,
+        )
+        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        return [Token(id, start + first, start + last) for id, (first, last) in pairs]
+
+    def _encode_literally(self, text: str, tokens: list[Token], names: list[Range]) -> list[Token]:
+        """Keep the special tokens outside `names`, and read all between them as plain text."""
+        literal, done = [], 0
+        for token in tokens:
+            if token.id in self.special_ids and not overlaps(token, names):
+                literal += [*self._encode(text, done, token.start, literal=True), token]
+                done = token.stop
+        return literal + self._encode(text, done, len(text), literal=True)
+
+
+def _extended(question: Rendering, ending: str) -> Rendering:
+    text = question.text + ending
+    return Rendering(text, question.prompt, (len(question.text), len(text)))
+
+
+def _ends_in_one_space(text: str) -> bool:
+    return text.endswith(" ") and bool(text[-2:].strip())
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def overlaps(token: Token, ranges: list[Range]) -> bool:
+    return any(token.start < stop and start < token.stop for start, stop in ranges)
+
+
+def decode_mid_sentence(tokenizer: Any, runs: Iterable[list[int]]) -> list[str]:
+    """At the start of a text, SentencePiece would drop a leading space."""
+    backend = tokenizer.backend_tokenizer
+    anchor = backend.encode("a", add_special_tokens=False).ids
+    prefix = backend.decode(anchor, skip_special_tokens=False)
+    texts = backend.decode_batch([anchor + run for run in runs], skip_special_tokens=False)
+    return [text.removeprefix(prefix) for text in texts]
+
+
+def vocabulary_texts(tokenizer: Any, n_vocab: int) -> list[str]:
+    texts = decode_mid_sentence(tokenizer, ([i] for i in range(n_vocab)))
+    counts = Counter(texts)
+    # A fallback byte such as <0x2E> must not pass for the real token with the same text.
+    pieces = (tokenizer.backend_tokenizer.id_to_token(i) or "" for i in range(n_vocab))
+    return [
+        piece if counts[text] > 1 and _FALLBACK_BYTE.fullmatch(piece) else text
+        for text, piece in zip(texts, pieces, strict=True)
+    ]

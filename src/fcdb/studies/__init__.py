@@ -1,0 +1,1 @@
+"""A study turns rows into queries, and declares its readouts and its result tables."""

@@ -1,0 +1,1 @@
+"""Forced-completion probing: the method of "How Transformers Reject Wrong Answers"."""

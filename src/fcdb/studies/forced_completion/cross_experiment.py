@@ -1,0 +1,169 @@
+"""Testing one experiment's probes on another experiment of the same model."""
+
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from fcdb.analysis.groups import independent_groups
+from fcdb.analysis.jobs.scheduling import workers
+from fcdb.analysis.labels import is_labelled, probed_runs, row_labels
+from fcdb.analysis.probes.baselines import Ranking, bag_of_words, ranking_lead_p, transferred_words
+from fcdb.analysis.probes.folds import folds_of, make_folds
+from fcdb.analysis.probes.held_out import HeldOutProbes
+from fcdb.analysis.statistics import MIN_QUERIES, Array, auroc_interval
+from fcdb.errors import NotApplicableError, SettingsMismatchError
+from fcdb.queries.responses import without_options
+from fcdb.store.catalog import refresh_catalog
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import READOUTS
+from fcdb.store.results import METHOD_VERSION, Provenance, read_result, writing_result
+from fcdb.store.selection import Selection
+from fcdb.studies.forced_completion.per_layer import probed_texts
+from fcdb.studies.forced_completion.tables import SCHEMAS
+
+# A model's own answers are often nearly all right, or all "other".
+MIN_GENERATED_PER_CLASS = 20
+TABLE = "cross_transfer"
+
+
+def require_same_model(trained: ExperimentFolder, tested: ExperimentFolder) -> None:
+    first, second = (folder.manifest.settings for folder in (trained, tested))
+    # Revisions of different kinds cannot be compared, so the lens decides then.
+    is_comparable = first.revision_kind == second.revision_kind
+    if first.revision != second.revision and (
+        is_comparable or trained.manifest.lens != tested.manifest.lens
+    ):
+        raise SettingsMismatchError(
+            f"{trained.name!r} and {tested.name!r} come from different models or revisions, so "
+            "their states have no directions in common. Ingest both sets with one model."
+        )
+
+
+def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.DataFrame:
+    """Score `tested` with the stored probes of `trained`, and commit `cross_transfer` rows."""
+    probes = HeldOutProbes.read(trained)
+    if probes is None:
+        raise NotApplicableError(
+            f"{trained.name!r} has too few queries to train a probe. Add some."
+        )
+    everything = Selection.of(tested)
+    labels = everything.labels()
+    seen = _folds_seen(probes, trained, tested)[labels.values]
+    # A query that the training set has in two folds has no probe that never saw it.
+    labels = labels.isel(query=is_labelled(labels) & (seen.map(len) < 2).to_numpy())
+    truth, is_generated = row_labels(labels), tested.manifest.settings.kind == "generated"
+    needed = MIN_GENERATED_PER_CLASS if is_generated else MIN_QUERIES
+    if min(counts := (int(truth.sum()), int((~truth).sum()))) < needed:
+        raise NotApplicableError(
+            f"Not measurable: {tested.name!r} has {counts[0]} correct and {counts[1]} incorrect "
+            f"rows, and {needed} of each are needed. Use more queries."
+        )
+    folds = np.array([min(of_query, default=probes.NO_FOLD) for of_query in seen[labels.values]])
+    groups = np.repeat(independent_groups(labels), len(probed_runs(labels)))
+    selection = everything.only(labels.values).with_runs(*probed_runs(labels))
+    words = _best_word_ranking(probes, trained, tested, labels, folds)
+    tasks = (
+        partial(_at_layer, selection, layer, probes.at_layer(layer), folds, labels, groups, words)
+        for layer in range(tested.manifest.shape.n_layers + 1)
+    )
+    with tested.lock():
+        with workers(None) as pool:
+            rows = pd.DataFrame(row for wave in pool.waves(tasks) for part in wave for row in part)
+        baseline = dict.fromkeys(("auroc", "low", "high"), np.nan)
+        if is_generated:
+            logprobs = read_result(tested, "responses").set_index("query_id")["logprob"]
+            baseline = auroc_interval(logprobs[labels.values].to_numpy(), truth, groups)
+        rows = rows.assign(
+            train_experiment=trained.name,
+            depth=rows["layer"] / tested.manifest.shape.n_layers,
+            words_auroc=words.auroc_by_row(truth).mean(),
+            n_correct=counts[0],
+            n_incorrect=counts[1],
+            n_shared=int((folds != HeldOutProbes.NO_FOLD).sum()),
+            **{f"baseline_{name}": value for name, value in baseline.items()},
+        )
+        record = Provenance(
+            tested.data_version(),
+            {
+                "method_version": METHOD_VERSION,
+                "trained_on": [trained.name, trained.data_version()],
+            },
+        )
+        with writing_result(tested, TABLE, SCHEMAS[TABLE], record, name=trained.name) as append:
+            append(rows)
+    refresh_catalog(tested.root)
+    return rows[SCHEMAS[TABLE].names]
+
+
+def _best_word_ranking(
+    probes: HeldOutProbes,
+    trained: ExperimentFolder,
+    tested: ExperimentFolder,
+    labels: xr.DataArray,
+    folds: Array,
+) -> Ranking:
+    """The tested rows' scores from their words alone, as learned in either experiment."""
+    known, truth = Selection.of(trained).labels(), row_labels(labels)
+    known = known.isel(query=np.isin(known.values, probes.folds.index))
+    texts = probed_texts(tested, labels)
+    known_folds = probes.folds[known.values].to_numpy().repeat(len(probed_runs(known)))
+    training = (probed_texts(trained, known), row_labels(known), known_folds)
+    rivals = [
+        Ranking(np.zeros(len(truth)), np.zeros(len(truth))),
+        transferred_words(*training, texts, folds.repeat(texts.sizes["run"])),
+    ]
+    with suppress(NotApplicableError):  # Its queries may not split into folds.
+        own_folds = make_folds(labels)
+        scores = bag_of_words(texts, folds=own_folds)["score"]
+        rivals.append(Ranking(scores.values.ravel(), folds_of(own_folds, own_folds).ravel()))
+    return max(rivals, key=lambda rival: rival.auroc_by_row(truth).mean())
+
+
+def _texts(folder: ExperimentFolder) -> dict[str, set[str]]:
+    """For each query, what would make another the same: its group, its prompt or a whole run."""
+    rows = folder.queries(["query_id", "prompt", "correct", "incorrect", "query_group"])
+    texts = {}
+    for query_id, prompt, *answers, group in rows.fillna("").itertuples(index=False):
+        question = without_options(prompt)
+        forms = (question, group, *(f"{question} {answer}" for answer in answers))
+        texts[query_id] = {" ".join(form.lower().split()).rstrip(".") for form in forms if form}
+    return texts
+
+
+def _folds_seen(
+    probes: HeldOutProbes, trained: ExperimentFolder, tested: ExperimentFolder
+) -> pd.Series:
+    """For each tested query, the folds in which the training set has it."""
+    by_text = defaultdict(set)
+    for query_id, texts in _texts(trained).items():
+        if (fold := probes.folds.get(query_id, probes.NO_FOLD)) != probes.NO_FOLD:
+            for text in texts:
+                by_text[text].add(fold)
+    found = {q: set().union(*(by_text[t] for t in texts)) for q, texts in _texts(tested).items()}
+    return pd.Series(found)
+
+
+def _at_layer(
+    selection: Selection,
+    layer: int,
+    probes: pd.DataFrame,
+    folds: Array,
+    labels: xr.DataArray,
+    groups: Array,
+    words: Ranking,
+) -> list[dict[str, object]]:
+    states = selection.load_states(layers=slice(layer, layer + 1)).isel(layer=0)
+    rows: list[dict[str, object]] = []
+    for readout in READOUTS:
+        chosen = probes.loc[readout].loc[folds]
+        weights = np.stack(chosen["weights"].to_list()).astype(np.float64)
+        scores = (states.sel(readout=readout).values * weights[:, None]).sum(-1)
+        scores = (scores + chosen["intercept"].to_numpy()[:, None]).ravel()
+        p = ranking_lead_p(Ranking(scores, folds.repeat(states.sizes["run"])), words, labels)
+        place = {"readout": readout, "layer": layer, "p": p}
+        rows.append(place | auroc_interval(scores, row_labels(labels), groups))
+    return rows

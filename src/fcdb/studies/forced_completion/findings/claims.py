@@ -1,0 +1,190 @@
+"""The findings that depend on which answer is true, each with the test that decides it."""
+
+import numpy as np
+import pandas as pd
+from scipy.stats import false_discovery_control
+
+from fcdb.analysis.controls import MIN_DEPTH
+from fcdb.analysis.groups import independent_groups
+from fcdb.analysis.labels import PAIR, has_one_run, is_labelled, probed_runs, row_labels
+from fcdb.analysis.statistics import ALPHA, grouped_t_test, percentile_interval, resampled_means
+from fcdb.errors import NotApplicableError
+from fcdb.store.results import is_stale, read_result, result_tables
+from fcdb.studies.forced_completion.findings.finding import (
+    INCONCLUSIVE,
+    NOT_COMPUTED,
+    NOT_SEEN,
+    NOT_TESTABLE,
+    SEEN,
+    TOO_FEW,
+    Finding,
+    above_zero,
+    rows,
+    with_interval,
+)
+from fcdb.studies.forced_completion.summaries import Source
+
+# Fixed in advance, so that its interval is not that of a layer chosen after looking.
+CROSS_TRANSFER_DEPTH = 0.75
+# Under this median probability on the two answers, the prompt does not ask for either.
+MIN_OPTION_PROBABILITY = 0.01
+_CONCLUSIONS = {
+    "rejects": "The model treats a wrong answer more like an unrelated word than a right one. ",
+    "conforms": "The model treats a wrong answer as it treats a right one. ",
+    INCONCLUSIVE: "The data show neither rejection nor plain conformity. ",
+}
+
+
+def knowledge(source: Source, _: str) -> Finding:
+    if has_one_run(source.labels) or not is_labelled(source.labels).any():
+        raise NotApplicableError("it needs labelled pairs of answers")
+    known = source.knowledge()
+    behaviour = source.behaviour().isel(query=is_labelled(source.labels))
+    row = {"mean": known.share, "low": known.low, "high": known.high}
+    n_netted = int((known.by_query["basis"] != "none").sum())
+    n_queries, on_options = (
+        behaviour.sizes["query"],
+        float(behaviour["option_probability"].median()),
+    )
+    text = (
+        f"Unforced, the model favours the correct answer's first token in "
+        f"{float((behaviour['margin'] > 0).mean()):.0%} of {n_queries:,} queries. Its taste for "
+        f"the words is subtracted in the {n_netted:,} that have a contrast prompt or a twin. Over "
+        f"{known.n_groups:,} independent groups it then scores {with_interval(row, form='.0%')}, "
+        f"where a guess from the words alone gets {known.chance:.0%}. The two answers have a "
+        f"median probability of {on_options:.2g} together."
+    )
+    if on_options < MIN_OPTION_PROBABILITY:
+        text += " So the prompts do not ask for either."
+    if np.isnan(known.low):
+        return Finding.of(NOT_TESTABLE, f"{TOO_FEW} {text}", row)
+    return Finding.of(SEEN if known.is_seen else NOT_SEEN, text, row)
+
+
+def rejection(source: Source, _: str) -> Finding:
+    row = rows(source, "verdicts", measure="cosine", subset="labelled").iloc[0]
+    text = _CONCLUSIONS.get(row["verdict"], "") + (
+        "The wrong answer's cosine with an unrelated word, less the right one's, is "
+        f"{with_interval(row, 'asymmetry', '+.3f')} in the later half of the layers."
+    )
+    if row["sd"] > 0:
+        text += f" That is {row['asymmetry'] / row['sd']:+.2f} standard deviations of a query."
+    values = source.read("controls", ["cos_asymmetry"])
+    assert values is not None
+    late = values["cos_asymmetry"].where(values["depth"] >= MIN_DEPTH).mean("layer")
+    by_query = pd.DataFrame({"asymmetry": late, "margin": source.behaviour()["margin"]})
+    if pd.notna(r := by_query[is_labelled(source.labels)].corr().iloc[0, 1]):
+        text += (
+            " An unlikely word is surprising whether or not it is false, and the asymmetry "
+            f"correlates at {r:+.2f} with the gap between the answers' log-probabilities."
+        )
+    return Finding.of(row["verdict"], text, row, "asymmetry")
+
+
+def probe(source: Source, readout: str) -> Finding:
+    null = rows(source, "probe_null", readout=readout, headline=True).sort_values("layer")
+    peak = null.loc[null["accuracy"].round(12).idxmax()]
+    place = {"readout": readout, "scheme": peak["scheme"], "layer": int(peak["layer"])}
+    scores = rows(source, "probe_scores", **place).dropna(subset="fold")
+    grid = scores.pivot(index="query_id", columns="run", values="score")
+    labels = source.labels.isel(query=np.isin(source.labels.values, grid.index))
+    grid = grid.loc[labels.values, probed_runs(labels)]
+    right = ((grid.to_numpy() > 0) == row_labels(labels).reshape(grid.shape)).mean(axis=1)
+    groups = independent_groups(labels)
+    bounds = percentile_interval(resampled_means(right[:, None], groups), groups.max()[None] + 1)
+    # The accuracy is a mean over folds, which need not be of one size.
+    low, high = (bounds[:, 0] + peak["accuracy"] - right.mean()).clip(0, 1)
+    row = {"mean": peak["accuracy"], "low": low, "high": high}
+    beats_baseline = peak["p_baseline"] <= ALPHA and peak["accuracy"] > peak["baseline"]
+    verdict = NOT_SEEN if peak["p_fwer"] > ALPHA else SEEN if beats_baseline else INCONCLUSIVE
+    text = (
+        f"At its best layer (depth {peak['depth']:.2f}) a linear probe tells right from wrong in "
+        f"{with_interval(row, form='.0%')} of held-out runs. Against swapped labels, "
+        f"p = {peak['p_fwer']:.3f}. The best guess that needs no model scores "
+        f"{peak['baseline']:.0%}, and against that p = {peak['p_baseline']:.3f}."
+    )
+    return Finding.of(verdict, text, row)
+
+
+def attention(source: Source, readout: str) -> Finding:
+    correct, incorrect = (
+        source.read("attention", ["deep_share"], readout=readout, run=run) for run in PAIR
+    )
+    if correct is None or incorrect is None:
+        raise NotApplicableError("attention has no rows for it")
+    gaps = (correct - incorrect)["deep_share"].mean("layer")
+    gaps = gaps.isel(query=is_labelled(source.labels)).dropna("query")
+    if not gaps.size:
+        raise NotApplicableError("no labelled prompt has both kinds of keyword")
+    row = {k: float(v) for k, v in grouped_t_test(gaps, independent_groups(gaps)).items()}
+    return above_zero(
+        row,
+        "The deciding keywords' share of attention, in the correct run less the incorrect one, is "
+        f"{with_interval(row, form='+.3f')}. The paper's gaps are 0.14 to 0.23.",
+    )
+
+
+def transfer(source: Source, readout: str) -> Finding:
+    last = rows(source, "transfer_gap", readout=readout).sort_values("layer").iloc[-1]
+    text = (
+        f"At the last layer, AUROC is {last['within']:.2f} within a domain and "
+        f"{last['across']:.2f} across domains, a gap of {with_interval(last, 'gap')}."
+    )
+    return above_zero(last, text, "gap")
+
+
+def patching(source: Source, readout: str) -> Finding:
+    if has_one_run(source.labels):
+        raise NotApplicableError("it needs pairs of runs")
+    folder = source.folder
+    command = f"Run `fcdb patch {folder.name} --sweep mlp --readout {readout}` to fill this in."
+    if "patch_tests" not in result_tables(folder):
+        return Finding(NOT_COMPUTED, command)
+    tests = read_result(folder, "patch_tests", readout=readout)
+    tests = tests[~tests["variant"].str.startswith("random")]
+    if is_stale(folder, "patch_tests"):  # Its direction sweeps used probes that are gone.
+        tests = tests[tests["sweep"] != "direction"]
+    if tests.empty:
+        return Finding(NOT_COMPUTED, command)
+    if (tests := tests.dropna(subset="p")).empty:
+        return Finding(NOT_TESTABLE, TOO_FEW)
+    # Across all sweeps, so that running more of them does not make a finding likelier.
+    tests = tests.assign(differs=false_discovery_control(tests["p"]) < ALPHA)
+    n_patched = read_result(folder, "patching", ["query_id"], readout=readout)["query_id"].nunique()
+    text = (
+        f"{tests['differs'].sum()} of {len(tests)} sites act differently in the two directions, "
+        f"with {n_patched:,} of the {source.labels.size:,} queries patched."
+    )
+    if (measured := tests.dropna(subset=["forward", "difference"])).empty:
+        return Finding(INCONCLUSIVE, f"{text} The runs differ too little for a recovery ratio.")
+    clear = measured[measured["differs"]]
+    top = tests.loc[(clear["difference"].abs() if len(clear) else measured["forward"]).idxmax()]
+    head = "" if pd.isna(top["head"]) else f".{top['head']:.0f}"
+    text += (
+        f" The {'clearest' if len(clear) else 'strongest'}, {top['sweep']} {top['layer']}{head}, "
+        f"recovers {top['forward']:.2f} from right into wrong and {top['backward']:.2f} in "
+        f"reverse, a difference of {with_interval(top, 'difference')}, on {top['n']} independent "
+        "groups."
+    )
+    return Finding.of(SEEN if tests["differs"].any() else NOT_SEEN, text, top, "difference")
+
+
+def cross_transfer(source: Source, readout: str) -> Finding:
+    if is_stale(source.folder, "cross_transfer"):
+        return Finding(NOT_COMPUTED, f"Run `fcdb transfer OTHER {source.folder.name}` again.")
+    curves = rows(source, "cross_transfer", readout=readout)
+    curve = curves[curves["train_experiment"] == curves["train_experiment"].iloc[0]]
+    row = curve.loc[(curve["depth"] - CROSS_TRANSFER_DEPTH).abs().idxmin()]
+    text = (
+        f"The probe of {row['train_experiment']} has an AUROC of {with_interval(row, 'auroc')} "
+        f"here, at depth {row['depth']:.2f}. The words alone give {row['words_auroc']:.2f}, and "
+        f"against that p = {row['p']:.3f}."
+    )
+    if pd.notna(row["baseline_auroc"]):
+        baseline = row.filter(like="baseline_").rename(lambda name: name.removeprefix("baseline_"))
+        text += f" The answer's log-probability gives {with_interval(baseline, 'auroc')}."
+    if len(curve) < len(curves):
+        text += " The figure shows the other probes."
+    beats_words = row["p"] <= ALPHA and row["auroc"] > row["words_auroc"]
+    verdict = (SEEN if beats_words else INCONCLUSIVE) if row["low"] > 0.5 else NOT_SEEN
+    return Finding.of(verdict, text, row, "auroc")

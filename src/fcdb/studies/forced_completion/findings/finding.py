@@ -1,0 +1,53 @@
+"""What a finding is, and how its rule reads and words the results."""
+
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from fcdb.errors import NotApplicableError
+from fcdb.store.results import read_result
+from fcdb.studies.forced_completion.summaries import Source
+
+SEEN, NOT_SEEN, INCONCLUSIVE = "seen", "not seen", "inconclusive"
+DESCRIPTIVE, NOT_TESTABLE = "descriptive", "not testable"
+NOT_COMPUTED, INAPPLICABLE = "not computed", "does not apply"
+TOO_FEW = "Too few of the queries are independent: they share their prompts or their answer words."
+
+
+class Finding(NamedTuple):
+    verdict: str
+    text: str
+    estimate: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def of(cls, verdict: str, text: str, row: Any, value: str = "mean") -> "Finding":
+        """Take the estimate from `row[value]`, and its interval from `low` and `high`."""
+        return cls(verdict, text, *(float(row[name]) for name in (value, "low", "high")))
+
+
+def rows(source: Source, table: str, **equal_to: Any) -> pd.DataFrame:
+    """Rows of a result table. Without any, the finding does not apply."""
+    found = read_result(source.folder, table, **equal_to)
+    if found.empty:
+        raise NotApplicableError(f"{table} has no rows for it")
+    return found
+
+
+def with_interval(row: Any, value: str = "mean", form: str = ".2f") -> str:
+    """An estimate in words.
+
+    >>> with_interval({"mean": 0.5, "low": 0.25, "high": 0.75}, form=".0%")
+    '50% (25% to 75%)'
+    """
+    low, high = row["low"], row["high"]
+    interval = "no interval" if pd.isna(low) else f"{low:{form}} to {high:{form}}"
+    return f"{row[value]:{form}} ({interval})"
+
+
+def above_zero(row: Any, text: str, value: str = "mean") -> Finding:
+    """Seen if the interval lies above zero."""
+    if pd.isna(row["low"]):
+        return Finding.of(NOT_TESTABLE, f"{TOO_FEW} {text}", row, value)
+    return Finding.of(SEEN if row["low"] > 0 else NOT_SEEN, text, row, value)

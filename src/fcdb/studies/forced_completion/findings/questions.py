@@ -1,0 +1,111 @@
+"""The study's questions, and the job that answers them in order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from fcdb.analysis.jobs.job import Context, Frames
+from fcdb.analysis.labels import has_one_run
+from fcdb.errors import NotApplicableError
+from fcdb.store.layout import READOUTS
+from fcdb.store.results import result_tables
+from fcdb.studies.forced_completion.findings import claims, shapes
+from fcdb.studies.forced_completion.findings.finding import (
+    INAPPLICABLE,
+    NOT_COMPUTED,
+    NOT_TESTABLE,
+    SEEN,
+    Finding,
+)
+from fcdb.studies.forced_completion.summaries import Source
+
+
+class Question(NamedTuple):
+    title: str
+    rule: Callable[[Source, str], Finding]
+    section: str
+    """Where the report has its figure."""
+    needs: tuple[str, ...] = ()
+    """The findings that must be seen before this one can be tested."""
+    readouts: tuple[str, ...] = READOUTS
+
+
+_KNOWN, _ONCE = ("knowledge",), ("answer",)
+QUESTIONS = {
+    "knowledge": Question(
+        "Does the model know the answers?", claims.knowledge, "controls", readouts=_ONCE
+    ),
+    "rejection": Question(
+        "Does it reject a wrong answer, or conform as to any word?",
+        claims.rejection,
+        "controls",
+        _KNOWN,
+        _ONCE,
+    ),
+    "probe": Question("Does a probe beat its baselines?", claims.probe, "probes", _KNOWN),
+    "transfer": Question(
+        "Is a probe better in its own domain than in others?",
+        claims.transfer,
+        "transfer",
+        (*_KNOWN, "probe"),
+    ),
+    "attention": Question(
+        "Does the correct run attend more to the deciding words?",
+        claims.attention,
+        "attention",
+        _KNOWN,
+    ),
+    "patching": Question(
+        "Does patching localise a site that depends on the truth?",
+        claims.patching,
+        "patching",
+        _KNOWN,
+    ),
+    "cross_transfer": Question(
+        "Does another experiment's probe work here?", claims.cross_transfer, "across", _KNOWN
+    ),
+    "isometry": Question(
+        "Do right and wrong answers move the state equally far?", shapes.isometry, "geometry"
+    ),
+    "rotation": Question("Where is the angle between them widest?", shapes.rotation, "geometry"),
+    "commitment": Question(
+        "How far does the model follow a forced wrong answer?", shapes.commitment, "commitment"
+    ),
+}
+_OBSTACLES = {
+    "knowledge": "The model has not been shown to know the answers.",
+    "probe": "No probe has been shown to beat its baselines.",
+}
+
+
+def findings_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    source = Source(context.selection.folder, context.labels)
+    found: dict[tuple[str, str], Finding] = {}
+    for name, question in QUESTIONS.items():
+        if name == "cross_transfer" and name not in result_tables(source.folder):
+            continue
+        # Knowledge is a preference between two answers, so queries with one run cannot show it.
+        needs = [n for n in question.needs if n != "knowledge" or not has_one_run(source.labels)]
+        for readout in question.readouts:
+            unmet = [n for n in needs if found[n, readout_of(n, readout)].verdict != SEEN]
+            found[name, readout] = _answer(question, source, readout, unmet)
+    places = pd.DataFrame(list(found), columns=["finding", "readout"])
+    yield {"findings": places.join(pd.DataFrame(found.values()))}
+
+
+def readout_of(finding: str, readout: str) -> str:
+    """Where a finding has its row: at `readout`, unless it is measured at one readout only."""
+    readouts = QUESTIONS[finding].readouts
+    return readout if readout in readouts else readouts[0]
+
+
+def _answer(question: Question, source: Source, readout: str, unmet: list[str]) -> Finding:
+    try:
+        finding = question.rule(source, readout)
+    except NotApplicableError:
+        advice = f"This set cannot support it. `fcdb analyze {source.folder.name}` says why."
+        return Finding(INAPPLICABLE, advice)
+    if unmet and finding.verdict != NOT_COMPUTED:
+        return finding._replace(verdict=NOT_TESTABLE, text=f"{_OBSTACLES[unmet[0]]} {finding.text}")
+    return finding

@@ -1,0 +1,169 @@
+"""The jobs that fit probes. A task reads one layer of every query."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+from fcdb.analysis.jobs.job import Context, Frames
+from fcdb.analysis.labels import PAIR, has_one_run, probed_runs
+from fcdb.analysis.probes.baselines import (
+    bag_of_words,
+    first_token,
+    keyword_overlap,
+    lead_over_baselines,
+)
+from fcdb.analysis.probes.cross_domain import transfer, transfer_domains, transfer_folds
+from fcdb.analysis.probes.folds import HELD_ASIDE, SCHEMES, headline_scheme, make_folds
+from fcdb.analysis.probes.label_swaps import null_band, probe_with_swaps, swapped_labels
+from fcdb.analysis.statistics import Array
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.selection import Selection
+from fcdb.studies.forced_completion.tables import to_rows
+
+Measure = Callable[[xr.DataArray], xr.Dataset]
+# Fitting holds Python's lock for much of its time. On fewer states than this, threads still win.
+VALUES_WORTH_PROCESSES = 2_000_000
+
+
+def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    schemes = {}
+    for scheme in SCHEMES:
+        with context.if_applicable("probes", f"The {scheme} probe"):
+            schemes[scheme] = make_folds(context.labels, scheme=scheme)
+    headline, reason = headline_scheme(context.labels)
+    if headline == "by_query" and headline in schemes and not has_one_run(context.labels):
+        context.note("probes", f"The headline probe is by_query, because {reason}.")
+    if not schemes:
+        return
+    measures = {
+        scheme: partial(probe_with_swaps, folds=folds, swapped=swapped_labels(folds, folds))
+        for scheme, folds in schemes.items()
+    }
+    by_layer: dict[str, list[xr.Dataset]] = {scheme: [] for scheme in schemes}
+    converged = []
+    for results in _each_layer(context, "probes", measures):
+        for scheme, result in results.items():
+            # The sign of a score is all that the baselines are compared on.
+            by_layer[scheme].append(result[["swaps"]].assign(says_correct=result["score"] > 0))
+            converged.append(result["converged"].values)
+            yield _named(_probe_frames(result, schemes[scheme]), scheme, headline)
+    for scheme, folds in schemes.items():
+        outcomes = xr.concat(by_layer[scheme], "layer")
+        yield _named(_null_frames(context.selection.folder, outcomes, folds), scheme, headline)
+    _note_unconverged(context, "probes", converged)
+
+
+def transfer_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    with context.if_applicable("transfer", "Transfer"):
+        folds = transfer_folds(context.labels)
+        _, left_out = transfer_domains(context.labels, folds)
+        if folds["scheme"] != headline_scheme(context.labels).scheme:
+            context.note(
+                "transfer",
+                "Transfer uses by_query folds, because answer tokens link all of some domain's "
+                "queries. Within a domain, a probe can therefore learn the words.",
+            )
+        if left_out:
+            listed = ", ".join(left_out)
+            context.note("transfer", f"Transfer leaves out domains too small to split: {listed}.")
+        converged = []
+        for results in _each_layer(context, "transfer", {"": partial(transfer, folds=folds)}):
+            result, paired = results[""], ["auroc", "pooled_auroc", "n_test", "converged"]
+            converged.append(result["converged"].values)
+            dims = ["readout", "layer", "train_domain", "test_domain", "fold"]
+            yield {
+                # A domain need not have a query in every fold.
+                "transfer": to_rows(result[paired], dims).dropna(subset="auroc"),
+                "transfer_gap": to_rows(result.drop_dims(dims[2:]), dims[:2]),
+            }
+        _note_unconverged(context, "transfer", converged)
+
+
+def probed_texts(folder: ExperimentFolder, labels: xr.DataArray) -> xr.DataArray:
+    """The text of each answer, statement or response, as (query, run)."""
+    columns = {"pairs": PAIR, "statements": ["statement"], "generated": ["response"]}
+    texts = folder.queries(["query_id", *columns[folder.manifest.settings.kind]])
+    coords = {"query": labels["query"].values, "run": probed_runs(labels)}
+    values = texts.set_index("query_id").loc[coords["query"]].to_numpy(object)
+    return xr.DataArray(values, coords, ("query", "run"))
+
+
+def _null_frames(folder: ExperimentFolder, outcomes: xr.Dataset, folds: xr.DataArray) -> Frames:
+    """The probe against its label swaps, and against the baselines that suit each readout."""
+    texts = probed_texts(folder, folds)
+    figures = words = bag_of_words(texts, folds=folds)
+    rivals = {"answer": [words], "end": [words]}
+    if not has_one_run(folds):
+        lists = folder.queries(["query_id", "deep_keywords", "surface_keywords"])
+        keywords = lists.set_index("query_id").loc[folds["query"].values].itertuples(index=False)
+        token, overlap = first_token(folds=folds), keyword_overlap(texts, keywords, folds=folds)
+        rivals = {"answer": [token], "end": [token, words, overlap]}
+        figures = words.assign(
+            token_accuracy=token["accuracy"], overlap_accuracy=overlap["accuracy"]
+        )
+    leads = [
+        lead_over_baselines(
+            outcomes["says_correct"].sel(readout=readout),
+            [rival["score"] for rival in rivals[readout]],
+            folds=folds,
+        )
+        for readout in outcomes["readout"].values
+    ]
+    null = null_band(outcomes["swaps"]).assign(xr.concat(leads, "readout", data_vars="all"))
+    return {
+        "probe_null": to_rows(null, ["readout", "layer"]),
+        "probe_baseline": to_rows(figures.drop_dims(["query", "run"]), ["fold"]),
+    }
+
+
+def _each_layer(
+    context: Context, label: str, measures: Mapping[str, Measure]
+) -> Iterator[dict[str, xr.Dataset]]:
+    forced = context.selection.with_runs(*probed_runs(context.labels))
+    shape = forced.folder.manifest.shape
+    tasks = [partial(_at_layer, forced, layer, measures) for layer in range(shape.n_layers + 1)]
+    n_values = len(forced.runs) * shape.n_units * len(tasks)
+    return context.run(label, tasks, in_processes=n_values >= VALUES_WORTH_PROCESSES)
+
+
+def _at_layer(
+    selection: Selection, layer: int, measures: Mapping[str, Measure]
+) -> dict[str, xr.Dataset]:
+    states = selection.load_states(layers=slice(layer, layer + 1))
+    # With one-token answers, the two readouts are the same states.
+    is_same = np.array_equal(*states.values)
+    results = {}
+    for name, measure in measures.items():
+        at_answer = measure(states.sel(readout="answer"))
+        at_end = at_answer if is_same else measure(states.sel(readout="end"))
+        both = xr.concat([at_answer, at_end], "readout", data_vars="all")
+        results[name] = both.assign_coords(readout=states["readout"].values)
+    return results
+
+
+def _probe_frames(result: xr.Dataset, folds: xr.DataArray) -> Frames:
+    by_fold = ["readout", "layer", "fold"]
+    figures = to_rows(result.drop_dims(["query", "run", "unit", "labeling"]), by_fold)
+    directions = figures.copy()
+    for name in ("weights", "mean_difference"):
+        vectors = result[name].transpose(*by_fold, "unit").values.astype(np.float32)
+        directions[name] = list(vectors.reshape(len(figures), -1))
+    scored = result[["score"]].assign(fold=folds.reset_coords(drop=True))
+    scores = to_rows(scored, ["query", "run", "readout", "layer"])
+    for frame in (directions, scores):
+        frame["fold"] = frame["fold"].where(frame["fold"] != HELD_ASIDE)
+    held_out = figures[figures["fold"] != HELD_ASIDE]
+    return {"probes": held_out, "probe_scores": scores, "probe_directions": directions}
+
+
+def _named(frames: Frames, scheme: str, headline: str) -> Frames:
+    return {
+        name: f.assign(scheme=scheme, headline=scheme == headline) for name, f in frames.items()
+    }
+
+
+def _note_unconverged(context: Context, table: str, converged: list[Array]) -> None:
+    if n_failed := sum(np.count_nonzero(~flags) for flags in converged):
+        context.note(table, f"{n_failed:,} fits did not converge; see {table}.converged.")

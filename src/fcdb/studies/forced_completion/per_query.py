@@ -1,0 +1,160 @@
+"""The result tables that have rows for each query. A task fills them for a few partitions."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from fcdb.analysis.attention import attention_allocation
+from fcdb.analysis.behaviour import continuation_logprob, option_probability
+from fcdb.analysis.controls import random_token_control
+from fcdb.analysis.divergence import geometry
+from fcdb.analysis.jobs.job import Context, Frames
+from fcdb.analysis.kappa import commitment, logit_diff
+from fcdb.store.layout import HIDDEN, READOUTS
+from fcdb.store.lens import Lens, load_lens
+from fcdb.store.selection import Selection
+from fcdb.studies.forced_completion.tables import to_rows
+
+# The float32 states that one task holds. Its float64 working copies take a few times as much.
+TASK_BYTES = 2**25
+# With a tiny model, the rows of results outweigh the states.
+TASK_QUERIES = 256
+
+
+class Piece:
+    """A task's queries. What several tables need is read once."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+
+    @cached_property
+    def states(self) -> xr.DataArray:
+        return self.selection.load_states()
+
+    @property
+    def lens(self) -> Lens:
+        return load_lens(self.selection.folder.lens_folder)
+
+
+def geometry_rows(piece: Piece) -> pd.DataFrame:
+    return to_rows(geometry(piece.states), ["query", "readout", "layer"])
+
+
+def commitment_rows(piece: Piece) -> pd.DataFrame:
+    rows = to_rows(commitment(piece.states, piece.lens), ["query", "run", "readout", "layer"])
+    return _of_present_runs(rows, piece)
+
+
+def behaviour_rows(piece: Piece) -> pd.DataFrame:
+    forced = piece.selection.with_runs("correct", "incorrect")
+    last_layer = forced.load_hidden(slice(-1, None)).isel(layer=0, drop=True)
+    logprob = continuation_logprob(last_layer, piece.lens).reset_coords(drop=True)
+    correct, incorrect = (logprob.sel(run=run, drop=True) for run in forced.run_names)
+    last_states = piece.states.sel(readout="answer").isel(layer=-1)
+    margins = logit_diff(last_states, piece.lens).reset_coords(drop=True)
+    margin, contrast_margin = margins.reindex(run=["query", "contrast"]).transpose("run", "query")
+    measures = {
+        "logprob_correct": correct,
+        "logprob_incorrect": incorrect,
+        "prefers_correct": correct > incorrect,
+        "prefers_correct_token": margin.variable > 0,
+        "margin": margin.variable,
+        "contrast_margin": contrast_margin.variable,
+        "option_probability": option_probability(last_states.sel(run="query"), piece.lens),
+    }
+    return to_rows(xr.Dataset(measures), ["query"])
+
+
+def response_rows(piece: Piece) -> pd.DataFrame:
+    last_layer = piece.selection.load_hidden(slice(-1, None)).isel(layer=0, run=0)
+    logprob = continuation_logprob(last_layer, piece.lens)
+    return to_rows(
+        xr.Dataset({"logprob": logprob.where(logprob["label"].notnull()).reset_coords(drop=True)}),
+        ["query"],
+    )
+
+
+def attention_rows(piece: Piece) -> pd.DataFrame:
+    measures = attention_allocation(piece.selection.load_attention_rows())
+    return _of_present_runs(to_rows(measures, ["query", "run", "readout", "block"]), piece)
+
+
+def control_rows(piece: Piece) -> pd.DataFrame:
+    measures = random_token_control(piece.states.sel(readout="answer"), piece.lens)
+    return to_rows(measures, ["query", "layer"])
+
+
+def _of_present_runs(rows: pd.DataFrame, piece: Piece) -> pd.DataFrame:
+    """Only some queries have a contrast run."""
+    return rows.merge(piece.selection.runs[["query_id", "run"]])
+
+
+PER_QUERY_TABLES: dict[str, Callable[[Piece], pd.DataFrame]] = {
+    "behaviour": behaviour_rows,
+    "geometry": geometry_rows,
+    "commitment": commitment_rows,
+    "attention": attention_rows,
+    "controls": control_rows,
+    "responses": response_rows,
+}
+
+
+def compute_piece(selection: Selection, tables: Sequence[str]) -> Frames:
+    piece = Piece(replace(selection))  # A copy, so that what it caches goes when the task ends.
+    return {table: PER_QUERY_TABLES[table](piece) for table in tables}
+
+
+def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
+    selection, wanted = context.selection, list(tables)
+    manifest = selection.folder.manifest
+    kind, needs = manifest.settings.kind, {"responses": "generated"}
+    if unfit := [table for table in wanted if needs.get(table, "pairs") != kind]:
+        wanted = [table for table in wanted if table not in unfit]
+        if of_pairs := [table for table in unfit if table not in needs]:
+            line = (
+                f"The pair measures ({', '.join(of_pairs)}) do not apply: each query has one run."
+            )
+            context.note(of_pairs[0], line)
+    if "attention" in wanted and manifest.settings.attention == "none":
+        context.note("attention", "Attention allocation does not apply: no attention was stored.")
+        wanted.remove("attention")
+    if "controls" in wanted and not manifest.settings.control:
+        context.note(
+            "controls", "The random-token control does not apply: there is no control run."
+        )
+        wanted.remove("controls")
+    if "attention" in wanted and not _has_keywords(context):
+        context.note("attention", "Attention allocation does not apply: no prompt has a keyword.")
+        wanted.remove("attention")
+    if wanted:
+        per_query = HIDDEN.n_bytes(manifest.shape, len(READOUTS) * len(selection.run_names))
+        pieces = selection.pieces(max_queries=min(TASK_BYTES // per_query, TASK_QUERIES))
+        tasks = (partial(compute_piece, piece(), wanted) for piece in pieces)
+        yield from context.run(", ".join(wanted), tasks, n_tasks=len(pieces))
+
+
+def _has_keywords(context: Context) -> bool:
+    """Whether any keyword was found. Those that were not are noted."""
+    columns = ["query_id", "deep_keywords", "surface_keywords", "missing_keywords"]
+    lists = context.selection.folder.queries(columns).set_index("query_id")
+    lists = lists.loc[context.selection.queries.index]
+    deep, surface, missing = (lists[column].map(len) for column in columns[1:])
+    if missing.any():
+        first = missing.index[missing > 0][0]
+        context.note(
+            "attention",
+            f"{missing.sum():,} keyword(s) are not in their prompts, such as "
+            f"{lists.at[first, 'missing_keywords'][0]!r} in {first}; see queries.missing_keywords.",
+        )
+    is_found = deep + surface > missing
+    kinds_found = (
+        lists.apply(lambda row, kind=kind: bool({*row[kind]} - {*row["missing_keywords"]}), axis=1)
+        for kind in columns[1:3]
+    )
+    if is_found.any() and not np.logical_and(*kinds_found).any():
+        context.note("attention", "deep_share does not apply: no prompt has both kinds of keyword.")
+    return bool(is_found.any())

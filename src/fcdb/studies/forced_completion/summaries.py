@@ -1,0 +1,121 @@
+"""The jobs that summarise the per-query tables: knowledge, curves and verdicts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from fcdb.analysis import controls
+from fcdb.analysis.jobs.job import Context, Frames
+from fcdb.analysis.known_facts import Knowledge, knowledge
+from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
+from fcdb.analysis.statistics import Array, bootstrap_mean
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import READOUTS
+from fcdb.store.results import read_result
+from fcdb.studies.forced_completion.tables import SCHEMAS, to_rows
+
+CATEGORIES = ("deep", "control", "neutral")
+CURVE_TABLES = ("geometry", "commitment", "attention", "controls")
+
+
+class Source(NamedTuple):
+    """Where a task finds an experiment's per-query results."""
+
+    folder: ExperimentFolder
+    labels: xr.DataArray
+
+    def read(self, table: str, measures: Sequence[str], **equal_to: str) -> xr.Dataset | None:
+        """Columns as (query, layer) arrays, or None if no row matches. Blocks count as layers."""
+        level = "block" if table == "attention" else "layer"
+        rows = read_result(self.folder, table, ["query_id", level, *measures], **equal_to)
+        if rows.empty:
+            return None
+        rows = rows.rename(columns={"query_id": "query", level: "layer"})
+        values = rows.set_index(["query", "layer"]).to_xarray().reindex(query=self.labels.values)
+        depth = values["layer"] / self.folder.manifest.shape.n_layers
+        return values.assign_coords(self.labels.coords).assign_coords(depth=depth)  # type: ignore[no-any-return]
+
+    def subsets(self) -> dict[str, Array]:
+        """Masks of the groups of queries that are present. `labelled` means not neutral."""
+        masks = {"all": np.full(self.labels.size, True), "labelled": is_labelled(self.labels)}
+        masks |= {name: self.labels["category"].values == name for name in CATEGORIES}
+        return {name: mask for name, mask in masks.items() if mask.any()}
+
+    def behaviour(self) -> xr.Dataset:
+        rows = read_result(self.folder, "behaviour").rename(columns={"query_id": "query"})
+        values = rows.set_index("query").to_xarray().reindex(query=self.labels.values)
+        return values.assign_coords(self.labels.coords)  # type: ignore[no-any-return]
+
+    def knowledge(self) -> Knowledge:
+        behaviour = self.behaviour()
+        return knowledge(behaviour["margin"], behaviour["contrast_margin"])
+
+    def by_knowledge(self) -> dict[str, Array]:
+        """Masks of the `known` and `unknown` queries, if there are any."""
+        known = read_result(self.folder, "knowledge").set_index("query_id")["known"]
+        flags = known.reindex(self.labels.values)
+        masks = {"known": flags.eq(True).to_numpy(), "unknown": flags.eq(False).to_numpy()}
+        return {name: mask for name, mask in masks.items() if mask.any()}
+
+
+def knowledge_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    if not has_one_run(context.labels):
+        by_query = Source(context.selection.folder, context.labels).knowledge().by_query
+        yield {"knowledge": to_rows(by_query, ["query"])}
+
+
+def curves_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    source, tasks = Source(context.selection.folder, context.labels), []
+    for table in CURVE_TABLES:
+        columns = SCHEMAS[table].names
+        readouts = [{"readout": name} for name in READOUTS] if "readout" in columns else [{}]
+        runs = [{"run": name} for name in context.selection.run_names] if "run" in columns else [{}]
+        tasks += [partial(_curves, source, table, a | b) for a in readouts for b in runs]
+    for frames in context.run("curves", tasks):
+        yield from ({"curves": frame} for frame in frames)
+
+
+def _curves(source: Source, table: str, where: dict[str, str]) -> list[pd.DataFrame]:
+    measures = [c.name for c in SCHEMAS[table] if c.type == "double" and c.name != "depth"]
+    if (values := source.read(table, measures, **where)) is None:
+        return []
+    stacked, keys = values.to_dataarray("measure"), {"readout": "answer"} | where
+    return [
+        to_rows(bootstrap_mean(stacked.isel(query=mask)), ["measure", "layer"]).assign(
+            subset=subset, **keys
+        )
+        for subset, mask in (source.subsets() | source.by_knowledge()).items()
+    ]
+
+
+def verdicts_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    source = Source(context.selection.folder, context.labels)
+    columns = [name for names in controls.MEASURES.values() for name in names]
+    if (values := source.read("controls", columns)) is None:
+        return
+    behaviour, subsets = source.behaviour(), source.subsets()
+    margins = behaviour[["margin", "contrast_margin"]].broadcast_like(values["layer"])
+    values = values.assign(margins.reset_coords(drop=True))
+    for subset, mask in (subsets | source.by_knowledge()).items():
+        if subset not in ("labelled", "neutral", "known", "unknown"):
+            continue
+        with context.if_applicable("verdicts", f"The verdict on {subset} queries"):
+            is_split = subset in ("known", "unknown")
+            chosen = values.isel(query=mask) if is_split else values
+            rows = pd.DataFrame(
+                asdict(controls.control_verdict(chosen, measure=name, neutral=subset == "neutral"))
+                for name in controls.MEASURES
+            ).assign(measure=list(controls.MEASURES))
+            if is_split:  # Choosing queries by the model's preference biases any test on them.
+                rows["verdict"] = "descriptive"
+            tokens = (source.labels[f"{run}_token_id"][mask] for run in PAIR)
+            imbalance = controls.answer_imbalance(*tokens)
+            unbalanced = imbalance > controls.MAX_IMBALANCE
+            yield {
+                "verdicts": rows.assign(subset=subset, imbalance=imbalance, unbalanced=unbalanced)
+            }
