@@ -21,7 +21,7 @@ from fcdb.model.aliases import short_name
 from fcdb.model.hardware import weight_budget
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource
-from fcdb.queries import Query, QuerySet
+from fcdb.queries import LabelledQuery, QuerySet
 from fcdb.queries.schema import report_faults
 from fcdb.store.files import free_bytes
 from fcdb.store.folder import ExperimentFolder
@@ -206,7 +206,7 @@ def make_plan(
 
 
 def _unfinished(
-    folder: ExperimentFolder, planned: list[Partition], queries: list[Query]
+    folder: ExperimentFolder, planned: list[Partition], queries: list[LabelledQuery]
 ) -> list[Partition]:
     """The uncommitted partitions that hold one of these queries."""
     stored = folder.queries(["query_id", "partition"])

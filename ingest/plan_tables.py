@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fcdb.ingest.planning import PlannedPartition, place_runs
-from fcdb.queries import Query
+from fcdb.queries import LabelledQuery
 from fcdb.queries.cells import as_text
 from fcdb.queries.mapping import ANSWER_ROLES
 from fcdb.store.tables import QUERIES, RUNS, table_writer, write_table
@@ -55,7 +55,7 @@ def write_plan_part(
                 pending = []
 
 
-def query_cells(query: Query) -> dict[str, Any]:
+def query_cells(query: LabelledQuery) -> dict[str, Any]:
     """The cells of `queries` that come from the query alone, without the user's own columns."""
     row = {name: getattr(query, name) for name in query.__slots__ if name in QUERIES.names}
     # The space that joins an answer to its prompt shows in the tokens, and is no part of the word.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fcdb.errors import UsageError
 from fcdb.ingest.options import PLACEHOLDER
-from fcdb.queries.schema import Range
+from fcdb.queries.query import Range
 
 # Digits, because a template may change the letter case of a message or escape it.
 _PROMPT_MARK, _ANSWER_MARK = "7301985526410", "7301985526411"

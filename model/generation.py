@@ -24,7 +24,7 @@ from fcdb.model.modifications import find_hooks
 from fcdb.model.prompting import Prompter, decode_mid_sentence
 from fcdb.model.rounding import plain_states, state_rounding
 from fcdb.model.source import ModelSource
-from fcdb.queries.schema import Query, report_faults
+from fcdb.queries.schema import LabelledQuery, report_faults
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.same_model import state_errors
 from fcdb.terminal import Reporter
@@ -35,7 +35,7 @@ BATCH_TOKENS = 4096
 def responses(
     folder: ExperimentFolder,
     source: ModelSource,
-    queries: Sequence[Query],
+    queries: Sequence[LabelledQuery],
     options: IngestOptions,
     max_new_tokens: int,
     reporter: Reporter,

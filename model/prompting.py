@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.ingest.options import PLACEHOLDER, IngestOptions
 from fcdb.model.chat import ChatTemplate, Rendering
-from fcdb.queries.schema import Range
+from fcdb.queries.query import Range
 
 _FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")

@@ -1,6 +1,6 @@
 """Query sets: their schema, their readers and the built-in set."""
 
 from fcdb.queries.readers import QuerySet, QuerySource, builtin_queries, load_queries
-from fcdb.queries.schema import Query
+from fcdb.queries.schema import LabelledQuery
 
-__all__ = ["Query", "QuerySet", "QuerySource", "builtin_queries", "load_queries"]
+__all__ = ["LabelledQuery", "QuerySet", "QuerySource", "builtin_queries", "load_queries"]

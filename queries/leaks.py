@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from scipy import stats
 
 from fcdb.queries.responses import answer_word
-from fcdb.queries.schema import Query, find_keyword
+from fcdb.queries.schema import LabelledQuery, find_keyword
 
 # A cue is flagged if it is this far from a coin, and unlikely to be so by chance.
 MIN_BIAS = 0.1
 SIGNIFICANCE = 0.05
 
 
-def describe_leaks(queries: Sequence[Query]) -> dict[str, str]:
+def describe_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
     """A line for each cue. Neutral queries are left out."""
     queries = [query for query in queries if query.category != "neutral"]
     if queries and queries[0].label is not None:
@@ -33,7 +33,7 @@ def describe_leaks(queries: Sequence[Query]) -> dict[str, str]:
     }
 
 
-def _by_word(queries: Sequence[Query]) -> Iterator[bool]:
+def _by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
     """Whether the correct word is, over the rest of the set, the one that is more often correct."""
     pairs = [[answer_word(answer).lower() for answer in query.answers] for query in queries]
     record = Counter(correct for correct, _ in pairs)
@@ -44,7 +44,7 @@ def _by_word(queries: Sequence[Query]) -> Iterator[bool]:
             yield lead > 0
 
 
-def _by_order(queries: Sequence[Query]) -> Iterator[bool]:
+def _by_order(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
     for query in queries:
         correct, incorrect = (find_keyword(answer_word(a), query.prompt) for a in query.answers)
         if correct or incorrect:

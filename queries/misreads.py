@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fcdb.errors import QuerySetError
 from fcdb.queries.cells import as_text
 from fcdb.queries.mapping import ANSWER_ROLES, AS_WRITTEN, TEXT_ROLES, ColumnMap, plain_name
-from fcdb.queries.schema import Query
+from fcdb.queries.schema import LabelledQuery
 
 _ID_WORDS = {"id", "ids", "idx", "idxs", "index", "indices", "tok", "toks", "token", "tokens"}
 _LIST_WORDS = {"answers", "aliases", "choices", "distractors", "list", "options", "targets"}
@@ -25,7 +25,7 @@ _CODE = re.compile(r"[=;`\\\[]|\w\(|\breturn\b|\"\s*:")
 class Column(NamedTuple):
     role: str
     name: str
-    cells: list[tuple[Query, str]]
+    cells: list[tuple[LabelledQuery, str]]
     """Each query that has a text in this column, with that text."""
 
     def is_named(self, words: Collection[str]) -> bool:
@@ -34,14 +34,14 @@ class Column(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    query: Query
+    query: LabelledQuery
     text: str
     cause: str
     remedy: str
 
 
 def require_meant_as_text(
-    source: str, queries: Sequence[Query], mapping: ColumnMap, as_written: Collection[str]
+    source: str, queries: Sequence[LabelledQuery], mapping: ColumnMap, as_written: Collection[str]
 ) -> None:
     """Raise if a column looks like something else than text. `as_written` roles are trusted."""
     columns = [
@@ -62,7 +62,7 @@ def require_meant_as_text(
     raise QuerySetError("\n".join([f"{source} may be misread:", *lines, last]))
 
 
-def _cell(query: Query, role: str) -> str:
+def _cell(query: LabelledQuery, role: str) -> str:
     if role == "label":
         return str(int(bool(query.label)))
     return (getattr(query, "prompt" if role == "statement" else role) or "").strip()
@@ -99,7 +99,7 @@ def _choice_indices(column: Column) -> Doubt | None:
     return None
 
 
-def _choices(query: Query, role: str) -> list[str]:
+def _choices(query: LabelledQuery, role: str) -> list[str]:
     """The texts of a multiple-choice row's options, or nothing if it has fewer than two."""
     found: list[str] = []
     for name, cell in query.extras.items():

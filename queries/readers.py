@@ -13,7 +13,7 @@ from fcdb.queries.cells import plain_number
 from fcdb.queries.formats import JsonNumber, Table, numbered, read_table
 from fcdb.queries.mapping import AS_WRITTEN, OWN, candidates, check_map, choose, flattened
 from fcdb.queries.misreads import require_meant_as_text
-from fcdb.queries.schema import Query, parse_rows
+from fcdb.queries.schema import LabelledQuery, parse_rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,14 +23,14 @@ QuerySource: TypeAlias = "str | os.PathLike[str] | pd.DataFrame | Iterable[Mappi
 
 @dataclass(frozen=True)
 class QuerySet:
-    queries: list[Query]
+    queries: list[LabelledQuery]
     mapping: str = OWN
     """How its columns were read."""
     stem: str | None = None
     """Its file's name, without the folder or the suffix."""
 
 
-def builtin_queries() -> list[Query]:
+def builtin_queries() -> list[LabelledQuery]:
     """The 300 model-written queries that ship with fcdb."""
     files = (Path(__file__).parent / "builtin").glob("*.jsonl")
     return sorted((q for file in files for q in load_queries(file).queries), key=lambda q: q.id)
@@ -86,7 +86,7 @@ def _records(source: Any) -> Iterable[Any]:
     return list(source)
 
 
-def _restore_numbers(queries: list[Query]) -> None:
+def _restore_numbers(queries: list[LabelledQuery]) -> None:
     """Make numbers of those of the user's own columns that hold nothing else."""
     for name in dict.fromkeys(name for query in queries for name in query.extras):
         values: list[Any] = [query.extras.get(name, "").strip() or None for query in queries]
@@ -96,7 +96,7 @@ def _restore_numbers(queries: list[Query]) -> None:
             query.extras[name] = value
 
 
-def _restore_json(queries: list[Query]) -> None:
+def _restore_json(queries: list[LabelledQuery]) -> None:
     for query in queries:
         query.extras.update(_json_value(query.extras))
     # A column with any text is text in every row, also in those that a later ingest adds.

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, takewhile
 
-from fcdb.queries.schema import Query, Range, find_keyword
+from fcdb.queries.query import Range
+from fcdb.queries.schema import LabelledQuery, find_keyword
 
 # Not an initial or a title, and then a whole sentence.
 _WORD_AND_REASON = re.compile(
@@ -27,7 +28,7 @@ def answer_word(answer: str) -> str:
     return match[1] if match else answer.strip().rstrip(".") or answer
 
 
-def asking_for_an_option(query: Query) -> Query:
+def asking_for_an_option(query: LabelledQuery) -> LabelledQuery:
     """The query with a prompt that names both answers, in an order that its id decides."""
     options = sorted(answer_word(answer) for answer in query.answers)
     if hashlib.sha256(query.id.encode()).digest()[0] % 2:
@@ -58,7 +59,7 @@ def _occurrences(word: str, response: str) -> Iterator[Range]:
             yield start, stop
 
 
-def with_response(query: Query, response: str) -> Query:
+def with_response(query: LabelledQuery, response: str) -> LabelledQuery:
     """Label a response by the first answer word in it. With neither, it has no label."""
     words = [answer_word(answer) for answer in query.answers]
     matches = sorted(

@@ -1,4 +1,4 @@
-"""What a query is, and the checks that turn rows into queries."""
+"""Queries that have a right and a wrong side, and the checks that turn rows into them."""
 
 import json
 import math
@@ -20,6 +20,7 @@ from fcdb.queries.mapping import (
     ColumnMap,
     plain_name,
 )
+from fcdb.queries.query import Range
 
 PAPER_CATEGORIES = ("deep", "control", "neutral")
 MAX_TEXT_CHARACTERS = 100_000
@@ -30,11 +31,9 @@ _KEYWORD_SEPARATOR = re.compile(r"[;|\n]|,(?!\d)")
 _TRUE, _FALSE = ("1", "true", "yes", "correct"), ("0", "false", "no", "incorrect")
 _CURLY_APOSTROPHE = "\N{RIGHT SINGLE QUOTATION MARK}"
 
-Range = tuple[int, int]
-
 
 @dataclass(frozen=True, slots=True)
-class Query:
+class LabelledQuery:
     """A prompt with two answers, a statement with a label, or a prompt with a response."""
 
     id: str
@@ -98,9 +97,9 @@ def report_faults(source: str, faults: Sequence[str], remedy: str) -> QuerySetEr
 
 def parse_rows(
     source: str, rows: Iterable[Row], columns: ColumnMap | None, *, is_spreadsheet: bool
-) -> list[Query]:
+) -> list[LabelledQuery]:
     """Check every row, and report all the faults together."""
-    queries: list[Query] = []
+    queries: list[LabelledQuery] = []
     faults: list[str] = []
     first_use: dict[str, str] = {}
     for number, (place, row) in enumerate(rows, start=1):
@@ -148,7 +147,7 @@ def _tidied(role: str, cell: Any) -> Any:
     return text.strip(" \t") if role.endswith("prompt") else text.strip()
 
 
-def _parse_row(cells: dict[str, Any], extras: dict[str, Any], default_id: str) -> Query:
+def _parse_row(cells: dict[str, Any], extras: dict[str, Any], default_id: str) -> LabelledQuery:
     if isinstance(cells.get("label"), bool):
         cells["label"] = str(cells["label"])
     keywords = {role: _keywords(role, cells.pop(role, None)) for role in KEYWORD_ROLES}
@@ -166,7 +165,7 @@ def _parse_row(cells: dict[str, Any], extras: dict[str, Any], default_id: str) -
     _check_unicode("one of its other columns", json.dumps(extras, ensure_ascii=False, default=str))
     fields.setdefault("id", default_id)
     fields.update(keywords)
-    return Query(**fields, extras=extras)
+    return LabelledQuery(**fields, extras=extras)
 
 
 def _label(text: str) -> bool:

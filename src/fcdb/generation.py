@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.experiment import Experiment
 from fcdb.ingest.options import IngestOptions
-from fcdb.queries import Query, QuerySet
+from fcdb.queries import LabelledQuery, QuerySet
 from fcdb.queries.responses import asking_for_an_option, with_response
 from fcdb.store.folder import ExperimentFolder
 from fcdb.terminal import Reporter
@@ -91,7 +91,7 @@ def generate(
     kinds = {"correct": True, "incorrect": False, "other": None}
     counts = {kind: labels.count(label) for kind, label in kinds.items()}
 
-    def ingest(rows: list[Query], **changes: Any) -> Experiment:
+    def ingest(rows: list[LabelledQuery], **changes: Any) -> Experiment:
         chosen = replace(query_set, queries=rows)
         return db.ingest(source, chosen, quiet=quiet, **options | changes)
 
@@ -107,7 +107,7 @@ def generate(
         return Generation(name, counts, None, str(obstacle))
 
 
-def _shortfall(answered: list[Query]) -> str:
+def _shortfall(answered: list[LabelledQuery]) -> str:
     from fcdb.studies.forced_completion.cross_experiment import MIN_GENERATED_PER_CLASS as NEEDED
 
     labels = [query.label for query in answered if query.category != "neutral"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fcdb.ingest.planning import place_runs, plan_partitions
 from fcdb.ingest.stretches import Batching, Stretch
-from fcdb.queries import Query
+from fcdb.queries import LabelledQuery
 from fcdb.store import bulk
 from fcdb.store.arrays import Activations
 from fcdb.store.layout import VARIABLES, Extent, Partition, pair_indices, token_indices
@@ -25,7 +25,9 @@ TILINGS = st.fixed_dictionaries(dict.fromkeys(Extent._fields, TILING))
 def fake_query(number, lengths):
     stem, correct, incorrect = (np.zeros((n, 3), np.int32) for n in lengths)
     tails = {"query": stem[:0], "correct": correct, "incorrect": incorrect}
-    return EncodedQuery(Query(str(number), "", "", ""), "ok", (Branching(stem, tails),), (), "")
+    return EncodedQuery(
+        LabelledQuery(str(number), "", "", ""), "ok", (Branching(stem, tails),), (), ""
+    )
 
 
 @given(LENGTHS, LENGTHS, TILINGS)

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.prompting import Prompter, vocabulary_texts
-from fcdb.queries import Query, builtin_queries, load_queries
+from fcdb.queries import LabelledQuery, builtin_queries, load_queries
 from fcdb.studies.forced_completion.control_token import ControlSampler
 from fcdb.studies.forced_completion.encoding import PREFIX_STATUS, SEGMENTS, SPANS, encode_query
 
@@ -39,7 +39,7 @@ def test_runs_are_whole_strings_and_the_stem_is_their_common_prefix(
     assume(correct != incorrect)
     answers = [opening + correct, opening + incorrect]
     expected = [tokenizer(f"{prompt} {answer}").input_ids for answer in answers]
-    encoded = encode(tokenizer, Query("q", prompt, *answers))
+    encoded = encode(tokenizer, LabelledQuery("q", prompt, *answers))
     if commonprefix(expected) in expected:
         assert (encoded.status, encoded.branchings) == (PREFIX_STATUS, ())
     else:
@@ -52,7 +52,7 @@ def test_runs_are_whole_strings_and_the_stem_is_their_common_prefix(
 @given(before=WORDS, after=WORDS)
 def test_spans_cover_the_keyword_in_the_prompt_and_nothing_else(tokenizer, template, before, after):
     prompt = f"{before} overdose DOSE small {after}"
-    query = Query(
+    query = LabelledQuery(
         "q", prompt, "dose up", "dose down", None, None, None, ("dose",), ("small", "dose")
     )
     ids, segments, spans = whole(encode(tokenizer, query, template=template)).T
@@ -75,7 +75,9 @@ def test_spans_cover_the_keyword_in_the_prompt_and_nothing_else(tokenizer, templ
     ],
 )
 def test_the_bos_token_is_never_doubled(kind, options, count):
-    ids = whole(encode(TOKENIZERS[kind], Query("q", "It is", "a", "b"), **options))[:, 0].tolist()
+    ids = whole(encode(TOKENIZERS[kind], LabelledQuery("q", "It is", "a", "b"), **options))[
+        :, 0
+    ].tolist()
     assert ids.count(1) == ids[:1].count(1) == count
 
 
@@ -83,7 +85,7 @@ def test_the_bos_token_is_never_doubled(kind, options, count):
 def test_chat_gives_the_tokenizers_own_rendering(tokenizer):
     messages = [{"role": "user", "content": "Is it {prompt}?"}]
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    encoded = encode(tokenizer, Query("q", "Is it {prompt}?", "Yes", "No"), template="chat")
+    encoded = encode(tokenizer, LabelledQuery("q", "Is it {prompt}?", "Yes", "No"), template="chat")
     expected = tokenizer(text + "Yes", add_special_tokens=False).input_ids
     assert whole(encoded)[:, 0].tolist() == expected
 
@@ -92,7 +94,7 @@ def test_chat_gives_the_tokenizers_own_rendering(tokenizer):
 @pytest.mark.parametrize("template", ["raw", "chat"])
 def test_special_tokens_read_as_text_are_spelled_out(tokenizer, template):
     def specials(prompt, answer):
-        query = Query("q", prompt, answer, "b")
+        query = LabelledQuery("q", prompt, answer, "b")
         ids = whole(encode(tokenizer, query, template=template, special_tokens="text"))[:, 0]
         assert prompt in tokenizer.decode(ids)
         return [token for token in ids if token < 4]
@@ -104,7 +106,9 @@ def test_special_tokens_read_as_text_are_spelled_out(tokenizer, template):
 @pytest.mark.parametrize("ending", ["<|turn|>assistant\n", "<|turn|>"])
 def test_special_tokens_read_as_tokens_give_a_rendered_chat_its_own_ids(tokenizer, ending):
     prompt = f"<s><|turn|>user\nIs it?</s>{ending}"
-    encoded = encode(tokenizer, Query("q", prompt, "Yes</s>", "No"), special_tokens="tokens")
+    encoded = encode(
+        tokenizer, LabelledQuery("q", prompt, "Yes</s>", "No"), special_tokens="tokens"
+    )
     expected = tokenizer(prompt + "Yes</s>", add_special_tokens=False).input_ids
     assert whole(encoded)[:, 0].tolist() == expected
 
@@ -121,12 +125,12 @@ def test_a_special_tokens_name_stops_until_a_reading_is_chosen(db, llama, column
 def test_an_unknown_character_or_a_near_miss_is_no_special_tokens_name():
     tokenizer = tiny.make_tokenizer()
     tokenizer.backend_tokenizer.model.byte_fallback = False
-    ids = whole(encode(tokenizer, Query("q", "東 <|turn| <b>", "a", "b")))[:, 0].tolist()
+    ids = whole(encode(tokenizer, LabelledQuery("q", "東 <|turn| <b>", "a", "b")))[:, 0].tolist()
     assert ids == tokenizer("東 <|turn| <b> a").input_ids and tokenizer.unk_token_id in ids
 
 
 def test_a_response_that_spells_a_special_token_stays_text():
-    query = Query("q", "<|turn|>a", "b", "c", response=" <|turn|>")
+    query = LabelledQuery("q", "<|turn|>a", "b", "c", response=" <|turn|>")
     encoded = encode(TOKENIZERS["bytes"], query, special_tokens="tokens")
     assert encoded.branchings[0].stem[:, 0].tolist().count(3) == 1
 
@@ -247,7 +251,7 @@ class TestControlTokens:
 
         def draws(seed, *answers):
             sampler = ControlSampler(vocabulary, embeddings, [], seed)
-            queries = [Query(f"q{n}", "The capital is", *answers) for n in range(10)]
+            queries = [LabelledQuery(f"q{n}", "The capital is", *answers) for n in range(10)]
             return [sampler.draw(encode(tokenizer, query)) for query in queries]
 
         first = draws(0, "Paris", "warm")

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fcdb.errors import QuerySetError
-from fcdb.queries import Query, builtin_queries, formats, load_queries
+from fcdb.queries import LabelledQuery, builtin_queries, formats, load_queries
 from fcdb.queries.leaks import describe_leaks
 
 CLEAN = (
@@ -21,7 +21,7 @@ CLEAN = (
     "b,Café prices are,1.50,yes,,,2001,12\n"
 )
 EXPECTED = [
-    Query(
+    LabelledQuery(
         "007",
         'Is $5,000 "safe"?',
         "None",
@@ -30,7 +30,7 @@ EXPECTED = [
         deep_keywords=("safe", "$5,000"),
         extras={"year": 1999, "code": "007"},
     ),
-    Query("b", "Café prices are", "1.50", "yes", extras={"year": 2001, "code": "12"}),
+    LabelledQuery("b", "Café prices are", "1.50", "yes", extras={"year": 2001, "code": "12"}),
 ]
 CLEAN_JSONL = (
     '{"id": "007", "prompt": "Is $5,000 \\"safe\\"?", "correct": "None", "incorrect": "NA", '
@@ -248,7 +248,9 @@ def test_a_file_past_the_limit_is_refused_unread(read, monkeypatch):
 def test_map_names_columns_and_keeps_the_displaced_one(read):
     content = "Title\nprompt;The Question;Right;incorrect;City\nold;Is it {}?;yes;no;Oslo\n"
     [query] = read(content, map={"prompt": "the question", "correct": "Right", "group": "City"})
-    assert query == Query("q001", "Is it {}?", "yes", "no", extras={"prompt": "old"}, group="Oslo")
+    assert query == LabelledQuery(
+        "q001", "Is it {}?", "yes", "no", extras={"prompt": "old"}, group="Oslo"
+    )
     with pytest.raises(QuerySetError, match=r"no column 'Rite'.*'Right'"):
         read(content, map={"correct": "Rite"})
     with pytest.raises(QuerySetError, match="--map correct=COLUMN"):
@@ -292,7 +294,7 @@ def test_the_exported_set_reads_back_and_overwrites_nothing(cli, tmp_path, name)
 
 def test_each_leak_is_flagged_only_where_it_is_planted():
     def flagged(make):
-        lines = describe_leaks([Query(str(n), *make(n)) for n in range(40)])
+        lines = describe_leaks([LabelledQuery(str(n), *make(n)) for n in range(40)])
         return [cue for cue, line in lines.items() if line.startswith("LEAKS")]
 
     assert flagged(lambda n: ("?", "aye", "nay")) == ["Answer word"]

@@ -15,7 +15,7 @@ from synthetic import make_states
 import fcdb
 from fcdb import analysis, errors
 from fcdb.model import generation
-from fcdb.queries import Query, builtin_queries
+from fcdb.queries import LabelledQuery, builtin_queries
 from fcdb.queries.responses import asking_for_an_option, with_response
 
 
@@ -145,14 +145,15 @@ def test_transfer_between_models_is_refused(db):
     ],
 )
 def test_a_response_is_labelled_by_its_first_answer_word(answers, response, label, word):
-    query = with_response(Query("q", "?", *answers), response)
+    query = with_response(LabelledQuery("q", "?", *answers), response)
     assert (query.label, query.answer_span and response[slice(*query.answer_span)]) == (label, word)
 
 
 def test_the_order_of_the_options_does_not_follow_the_label():
     def prompts(*answers):
         return [
-            asking_for_an_option(Query(f"q{n}", "It is in", *answers)).prompt for n in range(60)
+            asking_for_an_option(LabelledQuery(f"q{n}", "It is in", *answers)).prompt
+            for n in range(60)
         ]
 
     assert prompts("Oslo", "Rome") == prompts("Rome", "Oslo")
@@ -161,7 +162,8 @@ def test_the_order_of_the_options_does_not_follow_the_label():
 
 def test_one_question_asked_with_other_options_stays_in_one_fold():
     asked = [
-        asking_for_an_option(Query(str(n), f"Place {n // 3} is", "a", f"b{n}")) for n in range(30)
+        asking_for_an_option(LabelledQuery(str(n), f"Place {n // 3} is", "a", f"b{n}"))
+        for n in range(30)
     ]
     folds = analysis.make_folds(
         make_states(30, prompt=[query.prompt for query in asked]), scheme="by_query"

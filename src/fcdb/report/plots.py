@@ -233,7 +233,7 @@ class Plots:
         for subset, colour in (("deep", VERMILLION), ("control", BLUE)):
             with suppress(MissingResultError):
                 band(ax, curve("kappa", "answer", subset, run="query"), colour, subset, lw=1)
-        return finish(ax, "Query-only lens", _KAPPA, 0.5)
+        return finish(ax, "LabelledQuery-only lens", _KAPPA, 0.5)
 
     def patching(
         self,

@@ -7,7 +7,7 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import require_usable
 from fcdb.model.prompting import Prompter, vocabulary_texts
 from fcdb.model.source import SavedModel
-from fcdb.queries import Query
+from fcdb.queries import LabelledQuery
 from fcdb.queries.responses import answer_word
 from fcdb.store.tables import OK
 from fcdb.studies.forced_completion.encoding import encode_query
@@ -17,7 +17,7 @@ N_SPLITS_SHOWN = 12
 
 
 def describe_tokens(
-    model: str, queries: Sequence[Query], options: IngestOptions
+    model: str, queries: Sequence[LabelledQuery], options: IngestOptions
 ) -> Iterator[tuple[str, str]]:
     source = SavedModel(model, options.revision, options.trust_remote_code)
     prompter = Prompter.create(source.tokenizer, source.config, options)

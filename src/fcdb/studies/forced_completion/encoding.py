@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fcdb.model.chat import Rendering, n_shared
 from fcdb.model.prompting import Prompter, overlaps
-from fcdb.queries import Query
+from fcdb.queries import LabelledQuery
 from fcdb.queries.cells import comparable
 from fcdb.queries.schema import Range, find_keyword
 from fcdb.store.tables import OK
@@ -42,7 +42,7 @@ class Branching:
 
 @dataclass(frozen=True, slots=True)
 class EncodedQuery:
-    query: Query
+    query: LabelledQuery
     status: str
     branchings: tuple[Branching, ...]
     missing_keywords: tuple[str, ...]
@@ -60,7 +60,7 @@ class EncodedQuery:
         return None if tail is None else int(tail[0, 0])
 
 
-def encode_query(query: Query, prompter: Prompter, *, control: bool) -> EncodedQuery:
+def encode_query(query: LabelledQuery, prompter: Prompter, *, control: bool) -> EncodedQuery:
     """The query's runs. The control token is left as 0, to be drawn once the model is loaded."""
     if query.kind == "pairs":
         status, branchings, texts = _pair(query, prompter, control)
@@ -72,7 +72,7 @@ def encode_query(query: Query, prompter: Prompter, *, control: bool) -> EncodedQ
     return EncodedQuery(query, status, kept, missing, _digest(query, texts))
 
 
-def _digest(query: Query, texts: list[Marked]) -> str:
+def _digest(query: LabelledQuery, texts: list[Marked]) -> str:
     given = {name: getattr(query, name) for name in _HASHED_FIELDS}
     # White space around a text matters only if it changes the tokens.
     given |= {name: given[name].strip() for name in ("correct", "incorrect") if given[name]}
@@ -88,7 +88,7 @@ def _digest(query: Query, texts: list[Marked]) -> str:
 _Encoding = tuple[str, list[Branching], list[Marked]]
 
 
-def _pair(query: Query, prompter: Prompter, control: bool) -> _Encoding:
+def _pair(query: LabelledQuery, prompter: Prompter, control: bool) -> _Encoding:
     correct, incorrect, n_stem = _both_texts(query, query.prompt, prompter)
     status = PREFIX_STATUS if n_stem == min(len(correct), len(incorrect)) else OK
     tails = {"query": _NONE, "correct": correct[n_stem:], "incorrect": incorrect[n_stem:]}
@@ -102,7 +102,7 @@ def _pair(query: Query, prompter: Prompter, control: bool) -> _Encoding:
     return status if has_stems else NO_STEM_STATUS, branchings, [correct, incorrect]
 
 
-def _single(query: Query, prompter: Prompter) -> _Encoding:
+def _single(query: LabelledQuery, prompter: Prompter) -> _Encoding:
     """A statement is read at its own last token, and a response at its answer's first."""
     if query.response is None:
         text = _marked(query, prompter.statement(query.prompt), prompter)
@@ -116,14 +116,16 @@ def _single(query: Query, prompter: Prompter) -> _Encoding:
     return OK, [Branching(text, {"statement": _NONE}, int(read_at))], [text]
 
 
-def _both_texts(query: Query, prompt: str, prompter: Prompter) -> tuple[Marked, Marked, int]:
+def _both_texts(
+    query: LabelledQuery, prompt: str, prompter: Prompter
+) -> tuple[Marked, Marked, int]:
     """The prompt with each answer, and how many tokens the two share."""
     renderings = (prompter.forced(prompt, answer) for answer in query.answers)
     correct, incorrect = (_marked(query, rendering, prompter) for rendering in renderings)
     return correct, incorrect, n_shared(correct[:, 0].tolist(), incorrect[:, 0].tolist())
 
 
-def _marked(query: Query, rendering: Rendering, prompter: Prompter) -> Marked:
+def _marked(query: LabelledQuery, rendering: Rendering, prompter: Prompter) -> Marked:
     """Each token's id, segment and span. Of a response, only `answer_span` is the answer."""
     (start, stop), question_end = rendering.prompt, rendering.answer[0]
     deep, surface = (

@@ -1,0 +1,39 @@
+"""What fcdb runs: a query is some named runs of text, with the user's columns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# The start and the stop of some characters, as in a slice.
+Range = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row of the user's data, before a study has made a query of it."""
+
+    id: str
+    columns: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One text that the model reads.
+
+    `answer` is forced after `text`, as the template and `join` say. `spans` names parts of `text`,
+    each by its words or by ranges of characters. Where two spans overlap, the first names a token.
+
+    >>> Run("The Seine flows through", answer="Paris", spans={"subject": "Seine"}).answer
+    'Paris'
+    """
+
+    text: str
+    answer: str | None = None
+    spans: Mapping[str, str | Sequence[Range]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    id: str
+    runs: Mapping[str, Run]
+    columns: Mapping[str, Any]
