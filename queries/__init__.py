@@ -1,6 +1,20 @@
 """Query sets: their schema, their readers and the built-in set."""
 
-from fcdb.queries.readers import QuerySet, QuerySource, builtin_queries, load_queries
+from fcdb.queries.query import Query, Record, Run
+from fcdb.queries.query_set import LabelledSet, QuerySet, RecordSet
+from fcdb.queries.readers import QuerySource, builtin_queries, load_queries, load_records
 from fcdb.queries.schema import LabelledQuery
 
-__all__ = ["LabelledQuery", "QuerySet", "QuerySource", "builtin_queries", "load_queries"]
+__all__ = [
+    "LabelledQuery",
+    "LabelledSet",
+    "Query",
+    "QuerySet",
+    "QuerySource",
+    "Record",
+    "RecordSet",
+    "Run",
+    "builtin_queries",
+    "load_queries",
+    "load_records",
+]

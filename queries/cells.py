@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,16 @@ def plain_number(text: str) -> int | float:
     if str(number) != text or (isinstance(number, float) and not math.isfinite(number)):
         raise ValueError(text)
     return number
+
+
+def restore_numbers(rows: Sequence[dict[str, Any]], skip: Collection[str] = ()) -> None:
+    """Make numbers, in place, of a spreadsheet's columns that hold nothing else."""
+    for name in dict.fromkeys(name for row in rows for name in row if name not in skip):
+        values: list[Any] = [row.get(name, "").strip() or None for row in rows]
+        with suppress(ValueError):
+            values = [None if text is None else plain_number(text) for text in values]
+        for row, value in zip(rows, values, strict=True):
+            row[name] = value
 
 
 def as_text(value: Any) -> str:

@@ -4,23 +4,31 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
 
 from fcdb.errors import QuerySetError
+from fcdb.queries.files import FORMATS, file_format, open_text, translate_read_errors
 from fcdb.queries.mapping import plain_name
-from fcdb.queries.schema import MAX_TEXT_CHARACTERS, NotText, Row, RowError
+from fcdb.queries.schema import (
+    MAX_PLAIN_TEXT_CHARACTERS,
+    MAX_TEXT_CHARACTERS,
+    NotText,
+    Row,
+    RowError,
+)
 from fcdb.terminal import human_size
 
 SEPARATORS = ",;\t|"
 MAX_LINES_ABOVE_HEADER = 20
 MAX_FILE_BYTES = 10**9
 MAX_ROWS = 5_000_000
+BATCH_BYTES = 2**23
 
 # Whether these could be the names in the header.
 IsHeader = Callable[[list[str]], bool]
@@ -32,6 +40,8 @@ class Table:
     header: Sequence[str] = ()
     is_spreadsheet: bool = False
     """Every cell is text, numbers too, and stray white space is likely."""
+    above_header: Sequence[str] = ()
+    """The cells of the widest line that was passed over."""
 
 
 class JsonNumber(str):
@@ -39,41 +49,34 @@ class JsonNumber(str):
 
 
 def read_table(path: Path, is_header: IsHeader) -> Table:
+    """Read a whole file. A spreadsheet with no header gives no rows, and its likeliest names."""
     readers = {
-        **dict.fromkeys((".csv", ".tsv"), _read_csv),
-        **dict.fromkeys((".json", ".jsonl", ".ndjson"), _read_json),
-        ".parquet": _read_parquet,
-        ".xlsx": _read_xlsx,
+        **dict.fromkeys(("CSV", "TSV"), _read_csv),
+        **dict.fromkeys(("JSON", "JSONL"), _read_json),
+        "Parquet": _read_parquet,
+        "Excel": _read_xlsx,
     }
-    try:
-        _require_size(path, path.stat().st_size)
-        if reader := readers.get(path.suffix.lower()):
+    with translate_read_errors(path):
+        require_size(path, path.stat().st_size)
+        if reader := readers.get(file_format(path) or ""):
             return reader(path, is_header)
-    except UnicodeDecodeError as error:
-        raise QuerySetError(
-            f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
-        ) from error
-    except (ParseError, BadZipFile) as error:
-        raise QuerySetError(f"{path} is a damaged workbook. Save it again.") from error
-    except OSError as error:
-        reason = error.strerror or error
-        raise QuerySetError(f"{path} cannot be read: {reason}. Check the path.") from error
-    raise QuerySetError(f"{path} is not a {', '.join(readers)} file. Save it as one of these.")
+    raise QuerySetError(f"{path} is not a {', '.join(FORMATS)} file. Save it as one of these.")
 
 
-def numbered(records: Iterable[Any], unit: str = "row") -> list[Row]:
-    return [(f"{unit} {number}", _as_row(record)) for number, record in enumerate(records, 1)]
+def numbered(records: Iterable[Any], unit: str = "row") -> Iterator[Row]:
+    return ((f"{unit} {number}", as_row(record)) for number, record in enumerate(records, 1))
 
 
-def _require_size(path: Path, n_bytes: int, n_rows: int = 0) -> None:
+def require_size(source: Path | str, n_bytes: int, n_rows: int = 0) -> None:
     if n_bytes > MAX_FILE_BYTES or n_rows > MAX_ROWS:
         raise QuerySetError(
-            f"{path} is too large: the limit is {human_size(MAX_FILE_BYTES)} unpacked, and "
-            f"{MAX_ROWS:,} rows. Split it, or drop the columns that you do not need."
+            f"{source} is too large: the limit is {human_size(MAX_FILE_BYTES)} unpacked, and "
+            f"{MAX_ROWS:,} rows. Split it, or drop the columns that you do not need. "
+            "Plain texts in JSONL or Parquet have no limit."
         )
 
 
-def _as_row(value: object) -> Mapping[Any, Any] | RowError:
+def as_row(value: object) -> Mapping[Any, Any] | RowError:
     if isinstance(value, Mapping | RowError):
         return value
     return RowError(f"it is a {type(value).__name__}, not an object with named columns")
@@ -88,7 +91,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any] | RowError:
     return cells
 
 
-_DECODER = json.JSONDecoder(
+JSON_DECODER = json.JSONDecoder(
     parse_constant=lambda name: None if name == "NaN" else JsonNumber(name),
     parse_int=JsonNumber,
     parse_float=JsonNumber,
@@ -99,7 +102,9 @@ _SPACE = re.compile(r"\s*")
 
 def _read_json(path: Path, _: IsHeader) -> Table:
     """One array of objects, or one object after another. Files of both kinds have both names."""
-    text = path.read_text(encoding="utf-8-sig")
+    with open_text(path) as file:
+        text = file.read(MAX_FILE_BYTES + 1)
+    require_size(path, len(text))  # A compressed file does not say how large it is.
     rows: list[Row] = []
     place, line = 0, 1
     while gap := _SPACE.match(text, place):
@@ -107,7 +112,7 @@ def _read_json(path: Path, _: IsHeader) -> Table:
         if start == len(text):
             break
         try:
-            value, place = _DECODER.raw_decode(text, start)
+            value, place = JSON_DECODER.raw_decode(text, start)
         except (json.JSONDecodeError, RecursionError) as error:
             rows.append((f"line {line}", RowError(f"it is not valid JSON ({error})")))
             # An object on one line spoils only that line. Anything else spoils the rest.
@@ -122,8 +127,8 @@ def _read_json(path: Path, _: IsHeader) -> Table:
                 and not text[place:].strip()
                 and (records := _records_in(value)) is not None
             ):
-                return Table(numbered(records, "item"))
-            rows.append((f"line {line}", _as_row(value)))
+                return Table(list(numbered(records, "item")))
+            rows.append((f"line {line}", as_row(value)))
         line += text.count("\n", start, place)
     return Table(rows)
 
@@ -136,24 +141,58 @@ def _records_in(document: Any) -> list[Any] | None:
 
 
 def _read_parquet(path: Path, _: IsHeader) -> Table:
+    with _open_parquet(path) as file:
+        require_size(path, _unpacked_bytes(file), file.metadata.num_rows)
+        return Table(list(parquet_rows(path)), file.schema_arrow.names)
+
+
+def parquet_rows(path: Path) -> Iterator[Row]:
+    """Yield a Parquet file's rows, holding one batch at a time."""
+    with _open_parquet(path) as file:
+        n_fitting = BATCH_BYTES * file.metadata.num_rows // max(_unpacked_bytes(file), 1)
+        batches = file.iter_batches(min(max(n_fitting, 1), 1024), use_threads=False)
+        yield from numbered(row for batch in batches for row in _widen_floats(batch).to_pylist())
+
+
+@contextmanager
+def _open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
+    with translate_read_errors(path):
+        try:
+            # Without these options, Arrow holds a whole row group, which may be the whole file.
+            with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+                yield file
+        except ValueError as error:
+            raise QuerySetError(
+                f"{path} is not a Parquet file ({error}). Export it again."
+            ) from error
+
+
+def _unpacked_bytes(file: Any) -> int:
+    return sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups))
+
+
+def _widen_floats(batch: Any) -> Any:
+    for place, column in enumerate(batch.columns):
+        if column.type == "float":  # By way of text, or 1.1 would become 1.100000023841858.
+            widened = column.cast("string").cast("double")
+            batch = batch.set_column(place, batch.column_names[place], widened)
+    return batch
+
+
+@contextmanager
+def _long_csv_cells() -> Iterator[None]:
+    """Raise the csv module's limit on a cell, which the whole process shares, for a while."""
+    previous = csv.field_size_limit(MAX_PLAIN_TEXT_CHARACTERS)
     try:
-        with pq.ParquetFile(path) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            _require_size(path, sum(g.total_byte_size for g in groups), file.metadata.num_rows)
-            table = file.read()
-        for place, column in enumerate(table.columns):
-            if column.type == "float":  # By way of text, or 1.1 would become 1.100000023841858.
-                widened = column.cast("string").cast("double")
-                table = table.set_column(place, table.column_names[place], widened)
-    except ValueError as error:
-        raise QuerySetError(f"{path} is not a Parquet file ({error}). Export it again.") from error
-    return Table(numbered(table.to_pylist()), table.column_names)
+        yield
+    finally:
+        csv.field_size_limit(previous)
 
 
 def _read_csv(path: Path, is_header: IsHeader) -> Table:
-    with path.open(encoding="utf-8-sig") as file:
+    with _long_csv_cells(), open_text(path) as file:
         opening = list(islice(file, MAX_LINES_ABOVE_HEADER + 1))
         readings = {
             (number, separator): next(
@@ -162,10 +201,16 @@ def _read_csv(path: Path, is_header: IsHeader) -> Table:
             for number, line in enumerate(opening, start=1)
             for separator in SEPARATORS
         }
-        found = next((place for place, cells in readings.items() if is_header(cells)), None)
-        if found is None:
+        headers = [place for place, cells in readings.items() if is_header(cells)]
+        if not headers:
             return Table([], _likeliest_header(readings.values()))
-        header_line, separator = found
+        header_line, usual = headers[0][0], "\t" if file_format(path) == "TSV" else ","
+        # A header of one column reads alike with every separator.
+        found = max(
+            (place for place in headers if place[0] == header_line),
+            key=lambda place: (len(readings[place]), place[1] == usual),
+        )
+        separator = found[1]
         file.seek(0)
         lines = islice(file, header_line, None)
         reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
@@ -184,10 +229,16 @@ def _read_csv(path: Path, is_header: IsHeader) -> Table:
         except csv.Error as error:
             advice = (
                 'close its quotes, write a cell that has quotes as """Hamlet"" is by", '
-                f"and keep each cell under {MAX_TEXT_CHARACTERS:,} characters"
+                f"and keep each cell under {MAX_PLAIN_TEXT_CHARACTERS:,} characters"
             )
             rows.append((place, RowError(f"it is not valid CSV ({error}); {advice}")))
-    return Table(rows, _named(readings[found]), is_spreadsheet=True)
+    above = [readings[number, separator] for number in range(1, header_line)]
+    return _spreadsheet(rows, readings[found], above)
+
+
+def _spreadsheet(rows: list[Row], header: list[str], above: list[list[str]]) -> Table:
+    widest = max(map(_named, above), key=len, default=[])
+    return Table(rows, _named(header), is_spreadsheet=True, above_header=widest)
 
 
 def _holds_a_row(cell: str, separator: str, n_cells: int) -> bool:
@@ -204,14 +255,16 @@ def _read_xlsx(path: Path, is_header: IsHeader) -> Table:
 
     try:
         with ZipFile(path) as archive:
-            _require_size(path, sum(member.file_size for member in archive.infolist()))
+            require_size(path, sum(member.file_size for member in archive.infolist()))
         book = load_workbook(path, read_only=True, data_only=True)
     except (BadZipFile, KeyError, ValueError) as error:
         raise QuerySetError(f"{path} is not an Excel workbook. Save it as .xlsx.") from error
-    tables, openings = {}, []
+    tables: dict[str, Table] = {}
+    openings: list[list[str]] = []
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # Some programs record a size that is too small.
         grid = enumerate(([*map(_shown, cells)] for cells in sheet.iter_rows()), start=1)
+        n_earlier = len(openings)
         for _, header in islice(grid, MAX_LINES_ABOVE_HEADER + 1):
             openings.append(header)
             if is_header(header):
@@ -220,7 +273,7 @@ def _read_xlsx(path: Path, is_header: IsHeader) -> Table:
                     width = max(len(header), len(cells))
                     names, cells = (row + [""] * (width - len(row)) for row in (header, cells))
                     rows += _grid_row(f"row {number}", names, cells)
-                tables[sheet.title] = Table(rows, _named(header), is_spreadsheet=True)
+                tables[sheet.title] = _spreadsheet(rows, header, openings[n_earlier:-1])
                 break
     book.close()
     if len(tables) > 1:

@@ -1,8 +1,9 @@
 """Which of a file's columns plays which part in a query."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from shlex import quote
 from typing import Any
 
@@ -12,12 +13,13 @@ from fcdb.queries.cells import with_plain_spaces
 ANSWER_ROLES = ("correct", "incorrect")
 PAIR_ROLES = ("prompt", *ANSWER_ROLES)
 STATEMENT_ROLES = ("statement", "label")
+TEXT = "text"
 # The cells that the model reads.
-TEXT_ROLES = (*PAIR_ROLES, "contrast_prompt", "statement")
+TEXT_ROLES = (*PAIR_ROLES, "contrast_prompt", "statement", TEXT)
 KEYWORD_ROLES = ("deep_keywords", "surface_keywords")
 OPTIONAL_ROLES = ("id", "domain", "category", "contrast_prompt", *KEYWORD_ROLES)
 # `group` changes the folds, so a column takes that part only when it is mapped.
-ROLES = (*PAIR_ROLES, *STATEMENT_ROLES, *OPTIONAL_ROLES, "group")
+ROLES = (*PAIR_ROLES, *STATEMENT_ROLES, *OPTIONAL_ROLES, "group", TEXT)
 OWN = "fcdb's own"
 # After a column's name in a map: its cells are meant as written, whatever they look like.
 AS_WRITTEN = ":text"
@@ -97,6 +99,11 @@ def flattened(row: Mapping[str, Any]) -> dict[str, Any]:
 def check_map(given: Mapping[str, str]) -> None:
     if unknown := [role for role in given if role not in ROLES]:
         raise UsageError(f"--map has no role {unknown[0]!r}. The roles are {', '.join(ROLES)}.")
+    if TEXT in given and (others := [role for role in given if role not in (TEXT, "id")]):
+        raise UsageError(
+            f"--map text goes only with --map id, so remove --map {others[0]}. "
+            "The other columns of plain texts are kept under their own names."
+        )
     if set(given) & {*PAIR_ROLES, "contrast_prompt"} and set(given) & set(STATEMENT_ROLES):
         raise UsageError("Map either prompt, correct and incorrect, or statement and label.")
 
@@ -138,14 +145,49 @@ def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnM
     return found + rivals
 
 
+def fits_a_layout(columns: Sequence[str], given: Mapping[str, str]) -> bool:
+    """Return whether the columns include all that some labelled layout requires."""
+    required = {role: name for role, name in given.items() if role in PAIR_ROLES + STATEMENT_ROLES}
+    return bool(candidates(columns, required))
+
+
+def is_plain_texts(columns: Sequence[str], given: Mapping[str, str]) -> bool:
+    """Return whether rows with these columns are plain texts, with no need to ask."""
+    if TEXT in given:
+        return True
+    present = [plain_name(name) for name in columns]
+    return TEXT in present and set(given) <= {"id"} and not _resembles_a_layout(present)
+
+
+def _resembles_a_layout(present: Sequence[str]) -> bool:
+    """Return whether `statement` or two of a pair's columns are there, perhaps mistyped."""
+    for _, names, _ in _LAYOUTS:
+        matched = {name for column in present for name in get_close_matches(column, names, 1, 0.85)}
+        if len(matched) > 1 or "statement" in matched:
+            return True
+    return False
+
+
+def require_columns(source: str, columns: Sequence[str], wanted: Iterable[str]) -> None:
+    present = {plain_name(name) for name in columns}
+    if absent := [name for name in wanted if plain_name(name) not in present]:
+        raise QuerySetError(
+            f"{source} has no column {absent[0]!r}. Its columns are: {list_columns(columns)}. "
+            "Correct the --map, or rename the column."
+        )
+
+
+def list_columns(columns: Sequence[str]) -> str:
+    return ", ".join(repr(name[:60]) for name in columns[:40]) or "none"
+
+
 def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> ColumnMap:
     found = candidates(columns, given)
     if len(found) == 1:
         return found[0]
-    listed = f"Its columns are: {', '.join(repr(name[:60]) for name in columns[:40]) or 'none'}."
+    require_columns(source, columns, given.values())
+    listed = f"Its columns are: {list_columns(columns)}."
     present = {plain_name(name) for name in columns}
-    if absent := [name for name in given.values() if plain_name(name) not in present]:
-        raise QuerySetError(f"{source} has no column {absent[0]!r}. {listed} Correct the --map.")
     if found:
         # Mapping the prompt alone keeps the rest of a layout, such as its ids.
         only_prompts = len({tuple(map(choice.columns.get, ANSWER_ROLES)) for choice in found}) == 1
@@ -157,7 +199,8 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
     raise QuerySetError(
         f"{source} lacks the columns {', '.join(missing)}. {listed} Say which they are:\n"
         f"  {' '.join(f'--map {role}=COLUMN' for role in missing)}\n"
-        "or, for true and false statements:\n  --map statement=COLUMN --map label=COLUMN"
+        "or, for true and false statements:\n  --map statement=COLUMN --map label=COLUMN\n"
+        f"or, for plain texts:\n  --map text={TEXT if TEXT in present else 'COLUMN'}"
     )
 
 

@@ -19,6 +19,9 @@ _INDEX = re.compile(r"\d(\.0)?|\(?[A-Ha-h]\)?")
 _QUOTED_LIST = re.compile(r"""\[\s*['"].*['"]\s*\]""", re.DOTALL)
 _SHORT_ITEM = r"[\w'-]+(?: [\w'.-]+){0,2}"
 _SHORT_ITEMS = re.compile(rf"{_SHORT_ITEM}(?: ?[;|] ?{_SHORT_ITEM})+")
+_ID_LIST = re.compile(r"(tensor\()?\[\d{3,}(, ?\d+)+\]\)?")
+# The slots of cloze templates and of str.format.
+_SLOT = re.compile(r"(?<![\w\])])(\[(X|Y|MASK)\]|<mask>|\{0\})")
 _CODE = re.compile(r"[=;`\\\[]|\w\(|\breturn\b|\"\s*:")
 
 
@@ -80,7 +83,11 @@ def _doubt(column: Column, mapping: ColumnMap) -> Doubt | None:
 
 
 def _token_ids(column: Column) -> Doubt | None:
-    if column.is_named(_ID_WORDS) and all(_NUMBERS.fullmatch(text) for _, text in column.cells):
+    is_named = column.is_named(_ID_WORDS)
+    if all(
+        _NUMBERS.fullmatch(text) if is_named else _ID_LIST.fullmatch(text) and "[" not in q.prompt
+        for q, text in column.cells
+    ):
         remedy = "Give the text that they stand for, as tokenizer.decode returns it."
         return Doubt(*column.cells[0], "seems to hold token ids or indices", remedy)
     return None
@@ -143,7 +150,12 @@ def _placeholders(column: Column, *, has_subject: bool) -> Doubt | None:
         is_habit = len(empty) > 1 or is_template or text.startswith("{}")
         if not is_habit or 2 * len(empty) < len(column.cells):
             empty = []
-    if unfilled := named or empty:
+    slotted = [(query, text) for query, text in column.cells if _has_a_slot(text)]
+    if unfilled := named or empty or (slotted if 2 * len(slotted) > len(column.cells) else []):
         remedy = "Write each text out in full, or map a column that does."
         return Doubt(*unfilled[0], "seems to have a placeholder that is not filled in", remedy)
     return None
+
+
+def _has_a_slot(text: str) -> bool:
+    return bool(_SLOT.search(text)) and not _CODE.search(_SLOT.sub("", text))

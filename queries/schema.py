@@ -24,6 +24,7 @@ from fcdb.queries.query import Range
 
 PAPER_CATEGORIES = ("deep", "control", "neutral")
 MAX_TEXT_CHARACTERS = 100_000
+MAX_PLAIN_TEXT_CHARACTERS = 10_000_000
 MAX_FAULTS_SHOWN = 10
 
 # A comma before a digit is part of a number, as in "$5,000".
@@ -95,6 +96,10 @@ def report_faults(source: str, faults: Sequence[str], remedy: str) -> QuerySetEr
     return QuerySetError("\n".join([f"{source} cannot be ingested:", *lines, remedy]))
 
 
+def default_id(row_number: int) -> str:
+    return f"q{row_number:03d}"
+
+
 def parse_rows(
     source: str, rows: Iterable[Row], columns: ColumnMap | None, *, is_spreadsheet: bool
 ) -> list[LabelledQuery]:
@@ -110,8 +115,8 @@ def parse_rows(
                 raise RowError("it is empty")
             cells, extras = columns.split(_plain_cells(row))
             if is_spreadsheet:
-                cells = {role: _tidied(role, cell) for role, cell in cells.items()}
-            query = _parse_row(cells, extras, default_id=f"q{number:03d}")
+                cells = {role: tidy_cell(role, cell) for role, cell in cells.items()}
+            query = _parse_row(cells, extras, default_id(number))
             if first_use.setdefault(query.id, place) != place:
                 raise RowError(f"its id {query.id!r} is also the id of {first_use[query.id]}")
             queries.append(query)
@@ -138,7 +143,7 @@ def _plain_cells(row: Mapping[Any, Any]) -> dict[str, Any]:
     return cells
 
 
-def _tidied(role: str, cell: Any) -> Any:
+def tidy_cell(role: str, cell: Any) -> Any:
     """A spreadsheet's cell without the white space that its author cannot see."""
     if not isinstance(cell, str) or isinstance(cell, NotText) or role == "id":
         return cell
@@ -147,11 +152,11 @@ def _tidied(role: str, cell: Any) -> Any:
     return text.strip(" \t") if role.endswith("prompt") else text.strip()
 
 
-def _parse_row(cells: dict[str, Any], extras: dict[str, Any], default_id: str) -> LabelledQuery:
+def _parse_row(cells: dict[str, Any], extras: dict[str, Any], row_id: str) -> LabelledQuery:
     if isinstance(cells.get("label"), bool):
         cells["label"] = str(cells["label"])
     keywords = {role: _keywords(role, cells.pop(role, None)) for role in KEYWORD_ROLES}
-    texts = {role: _text(role, value) for role, value in cells.items()}
+    texts = {role: cell_text(role, value) for role, value in cells.items()}
     required = STATEMENT_ROLES if "statement" in texts else PAIR_ROLES
     if empty := [role for role in required if not texts[role]]:
         raise RowError(f"{' and '.join(empty)} {'is' if len(empty) == 1 else 'are'} empty")
@@ -162,8 +167,8 @@ def _parse_row(cells: dict[str, Any], extras: dict[str, Any], default_id: str) -
         raise RowError(f"correct and incorrect are both {fields['correct'][:40]!r}")
     if fields.get("category", "").lower() in PAPER_CATEGORIES:
         fields["category"] = fields["category"].lower()
-    _check_unicode("one of its other columns", json.dumps(extras, ensure_ascii=False, default=str))
-    fields.setdefault("id", default_id)
+    check_unicode("one of its other columns", json.dumps(extras, ensure_ascii=False, default=str))
+    fields.setdefault("id", row_id)
     fields.update(keywords)
     return LabelledQuery(**fields, extras=extras)
 
@@ -176,7 +181,8 @@ def _label(text: str) -> bool:
     return text.lower() in _TRUE
 
 
-def _text(column: str, value: Any) -> str:
+def cell_text(column: str, value: Any, limit: int = MAX_TEXT_CHARACTERS) -> str:
+    """Return a cell as text, or "" if it is blank. Raise RowError if it is not text."""
     if value is None:
         return ""
     if isinstance(value, NotText):
@@ -188,15 +194,15 @@ def _text(column: str, value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         raise RowError(f"{column} is a {type(value).__name__}, not text; put it in quotes")
     text = str(value)
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise RowError(f"{column} is too long: the limit is {MAX_TEXT_CHARACTERS:,} characters")
-    _check_unicode(column, text)
+    if len(text) > limit:
+        raise RowError(f"{column} is too long: the limit is {limit:,} characters")
+    check_unicode(column, text)
     # A line break or a tab can be an answer.
     visible = text.strip(" ") if column in ANSWER_ROLES else text.strip()
     return text if visible and column in TEXT_ROLES else visible
 
 
-def _check_unicode(column: str, text: str) -> None:
+def check_unicode(column: str, text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -205,9 +211,9 @@ def _check_unicode(column: str, text: str) -> None:
 
 def _keywords(column: str, value: Any) -> tuple[str, ...]:
     if not isinstance(value, list | tuple):
-        text = _text(column, value)
+        text = cell_text(column, value)
         # A list that pandas or DuckDB wrote into one cell.
         listed = text.startswith("[") and text.endswith("]")
         value = _KEYWORD_SEPARATOR.split(text[1:-1] if listed else text)
         value = [word.strip().strip("'\"") for word in value] if listed else value
-    return tuple(word for entry in value if (word := _text(column, entry)))
+    return tuple(word for entry in value if (word := cell_text(column, entry)))

@@ -34,11 +34,17 @@ MISREAD = {
     "subject": ("placeholder", [dict(q="Is {} red?", a="Yes", b="No", subject="Mars")]),
     "every row": ("placeholder", [dict(q=f"The {x} of {{}} is", a="c", b="d") for x in "ef"]),
     "named": ("placeholder", [dict(q="{city} is in", a="Peru", b="Chad", city="Lima")]),
+    "cloze": ("placeholder", [dict(q="[X] was born in [Y].", a="Oslo", b="Rome")]),
+    "mask": ("placeholder", [dict(q="Ibsen was born in [MASK].", a="Skien", b="Rome")]),
+    "numbered": ("placeholder", [dict(q="{0} was born in", a="Oslo", b="Rome")]),
+    "unnamed ids": ("token ids", [dict(q="It is", a="[3290, 13]", b="c")]),
     "plural": ("several", [dict(q="Why?", answers="It is wet there.; It rains.", foil="No.")]),
     "quoted": ("several", [dict(prompt="It is in", correct="['UK', 'Britain']", incorrect="US")]),
     "one row": ("several", [dict(q="It is", a=a, b="c") for a in ("red", "grey|gray")]),
 }
 ORDINARY = {
+    "a list as the answer": [dict(q="sorted([300, 100]) gives", a="[100, 300]", b="[300, 100]")],
+    "an index in code": [dict(q="The value of table[X] is", a="one", b="two")],
     "years": [dict(prompt="From 1841 to 18", correct=47, incorrect=33)],
     "words": [dict(text="It", right_token="is", wrong_token="are")],
     "numbers among choices": [dict(q=SIDES, key=4, foil=3, choices=[3, 4, 5])],

@@ -1,0 +1,168 @@
+"""Turning streamed rows into records, with their ids, texts and plain Python values."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+from fcdb.errors import UsageError
+from fcdb.queries.cells import restore_numbers
+from fcdb.queries.formats import JsonNumber, Table
+from fcdb.queries.mapping import TEXT, flattened, list_columns, plain_name, require_columns
+from fcdb.queries.query import Record
+from fcdb.queries.schema import (
+    MAX_PLAIN_TEXT_CHARACTERS,
+    Row,
+    RowError,
+    cell_text,
+    check_unicode,
+    default_id,
+    report_faults,
+    tidy_cell,
+)
+from fcdb.queries.streams import RowStream
+
+_REMEDY = "Correct or remove these rows."
+
+
+class RecordStream:
+    """The records of some row streams, one after another. It can be iterated once.
+
+    `roles` gives the column of `text`, if the rows are plain texts, and of `id`, if it is mapped.
+    The first stream's opening rows are checked at once, and the others as they are reached.
+    """
+
+    def __init__(self, streams: Iterator[RowStream], roles: Mapping[str, str]) -> None:
+        self._roles = roles
+        self._n_rows = 0
+        first = next(streams)
+        self._records: Iterator[Record] | None = chain(
+            self._open(first), chain.from_iterable(map(self._open, streams))
+        )
+
+    def __iter__(self) -> Iterator[Record]:
+        records, self._records = self._records, None
+        if records is None:
+            raise UsageError("These rows are a stream, which was read already. Load them again.")
+        return records
+
+    def _open(self, stream: RowStream) -> Iterator[Record]:
+        if stream.columns:
+            require_columns(stream.name, stream.columns, self._roles.values())
+        records, faults = [], []
+        for place, row in stream.opening.rows:
+            try:
+                records.append(self._record(row, stream.opening.is_spreadsheet))
+            except RowError as fault:
+                faults.append(f"{place}: {fault}")
+        if faults:
+            raise report_faults(stream.name, faults, _remedy(stream.opening))
+        if stream.opening.is_spreadsheet:
+            restore_numbers(
+                [record.columns for record in records], skip=self._roles.keys() & {TEXT}
+            )
+        return chain(records, self._until_a_fault(stream.name, stream.rest))
+
+    def _until_a_fault(self, name: str, rows: Iterable[Row]) -> Iterator[Record]:
+        for place, row in rows:
+            try:
+                record = self._record(row, is_spreadsheet=False)
+            except RowError as fault:
+                raise report_faults(name, [f"{place}: {fault}"], _REMEDY) from None
+            yield record
+
+    def _record(self, row: Mapping[Any, Any] | RowError, is_spreadsheet: bool) -> Record:
+        self._n_rows += 1
+        if isinstance(row, RowError):
+            raise row
+        keys = _find_keys(tuple(row), self._roles.get(TEXT), self._roles.get("id"))
+        columns: dict[str, Any] = {}
+        if TEXT in self._roles:
+            cell = _role_cell(row, keys.text, self._roles[TEXT])
+            cell = tidy_cell(TEXT, cell) if is_spreadsheet else cell
+            columns[TEXT] = cell_text(TEXT, cell, MAX_PLAIN_TEXT_CHARACTERS)
+        try:
+            for name, key in keys.others.items():
+                columns[name] = _plain_value(name, row[key])
+        except RecursionError:
+            raise RowError("it is nested too deeply") from None
+        given_id = cell_text("id", _role_cell(row, keys.id, self._roles.get("id", "")))
+        return Record(given_id or default_id(self._n_rows), columns)
+
+
+def _remedy(table: Table) -> str:
+    if not table.is_spreadsheet:
+        return _REMEDY
+    return (
+        f"{_REMEDY} The header was read as {list_columns(table.header)}. If that is a title, "
+        "remove the lines above the header."
+    )
+
+
+class _Keys(NamedTuple):
+    """Where a row keeps its text, its id, and each column that a record passes on."""
+
+    text: Any
+    id: Any
+    others: dict[str, Any]
+
+
+# Most rows of a corpus have the same keys.
+@lru_cache(maxsize=256)
+def _find_keys(row_keys: tuple[Any, ...], text_column: str | None, id_column: str | None) -> _Keys:
+    keys: dict[str, Any] = {}
+    for key in row_keys:
+        check_unicode("a column's name", str(key))
+        if (name := plain_name(key)) in keys:
+            raise RowError(f"it has two columns for {name!r}")
+        keys[name] = key
+    id_key = keys.get(plain_name(id_column)) if id_column else keys.get("id", keys.get("query_id"))
+    if text_column is None:
+        return _Keys(None, id_key, {str(key).strip(): key for key in row_keys})
+    text_key = keys.get(plain_name(text_column))
+    spare_name = f"user_{TEXT}"
+    while spare_name in keys:
+        spare_name = f"user_{spare_name}"
+    others = {
+        spare_name if name == TEXT else str(key).strip(): key
+        for name, key in keys.items()
+        if key not in (text_key, id_key)
+    }
+    return _Keys(text_key, id_key, others)
+
+
+def _role_cell(row: Mapping[Any, Any], key: Any, column: str) -> Any:
+    """Return the cell under a key, or else the nested one that a dotted column names."""
+    if key is not None:
+        cell = row[key]
+    elif "." in column:
+        nested = {plain_name(name): value for name, value in flattened(row).items()}
+        cell = nested.get(plain_name(column))
+    else:
+        return None
+    # A number in a JSON file stays as it was written.
+    return cell if isinstance(cell, str) else _plain_value(column, cell)
+
+
+def _plain_value(column: str, value: Any) -> Any:
+    """Return a cell as built-in Python values, with None for NaN."""
+    if isinstance(value, JsonNumber):
+        try:
+            return int(value) if value.lstrip("-").isdigit() else float(value)
+        except ValueError:
+            raise RowError(f"{column} has too many digits; put it in quotes") from None
+    if isinstance(value, str):
+        check_unicode(column, value)
+        return str(value)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float):
+        return None if math.isnan(value) else value
+    if isinstance(value, list):
+        return [_plain_value(column, entry) for entry in value]
+    if isinstance(value, dict):
+        return {name: _plain_value(column, entry) for name, entry in value.items()}
+    if isinstance(value, RowError):  # A nested object that repeats a name.
+        raise value
+    return value
