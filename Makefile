@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-quick lint bench
 
 install: .venv/installed
 
@@ -14,7 +15,10 @@ demo: install
 	$(BIN)/fcdb run --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+test-quick: install
+	$(PYTEST) -m "not slow and not hub"
 
 lint: install
 	$(BIN)/ruff check .
@@ -29,5 +33,6 @@ lint: install
 
 bench: install .venv-peers/installed
 	$(BIN)/python bench/capture.py
+	$(BIN)/python bench/texts.py
 	$(BIN)/python bench/geometry.py
 	$(BIN)/python bench/gpu.py

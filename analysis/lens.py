@@ -9,8 +9,8 @@ import xarray as xr
 
 from fcdb.analysis.vectors import require
 from fcdb.errors import NotFoundError, UsageError
-from fcdb.store.gather import LAZY_CHUNK_BYTES
 from fcdb.store.layout import VALUE_BYTES, Indices
+from fcdb.store.lazy import LAZY_CHUNK_BYTES
 from fcdb.store.lens import Lens
 
 Tokens = int | str | Iterable[int | str]

@@ -219,17 +219,18 @@ def auroc(positive: Array, negative: Array) -> float:
     return float(beaten.mean() / (2 * len(negative)))
 
 
-def auroc_influence(scores: Array, is_positive: Array) -> Array:
-    """A value for each row, whose mean is the AUROC and whose spread gives its variance (DeLong).
+def auroc_terms(scores: Array, is_positive: Array) -> Array:
+    """A value for each row, from its centred rank, whose mean is the AUROC.
 
-    >>> float(auroc_influence(np.array([2, 3, 1, 2]), np.array([True, True, False, False])).mean())
+    Without an effect they are symmetric about 0.5, so their signs can be flipped. DeLong's terms
+    are not, and give too many false positives on few groups.
+
+    >>> float(auroc_terms(np.array([2, 3, 1, 2]), np.array([True, True, False, False])).mean())
     0.875
     """
-    area, influence = auroc(scores[is_positive], scores[~is_positive]), np.empty(len(scores))
-    for members, sign in ((is_positive, 1), (~is_positive, -1)):
-        beaten = stats.rankdata(sign * scores)[members] - stats.rankdata(sign * scores[members])
-        influence[members] = area + (beaten / (~members).sum() - area) / members.mean()
-    return influence
+    ranks, share = stats.rankdata(scores), is_positive.mean()
+    weights = (is_positive - share) / (share * (1 - share))
+    return np.asarray(0.5 + weights * (ranks - ranks.mean()) / len(ranks))
 
 
 def weighted_auroc(scores: Array, is_positive: Array, weights: Array) -> Array:

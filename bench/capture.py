@@ -26,7 +26,8 @@ from fcdb.store.files import folder_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 1e-3
-BARE = {"bare pass": True, "bare pass, torch's kernels": False}
+# The bare pass gets whichever of these batch sizes suits the machine.
+BARE_BATCH_TOKENS = (CPU_PASS_TOKENS // 2, CPU_PASS_TOKENS)
 ANSWERS = {"one-word": lambda answer: answer.split(".")[0], "sentence": str}
 
 
@@ -36,18 +37,15 @@ def measure(model, source, peers, queries, folder, repeats):
         took, exp = time_ingest(source, queries, folder / "fcdb")
         seconds["fcdb"].append(took)
         sizes["fcdb"], runs, n_tokens = folder_bytes(exp.path), runs_of(exp), unique_tokens(exp)
-        for name, kernels in BARE.items():
-            shape = (n_tokens, len(queries), CPU_PASS_TOKENS)
-            seconds[name].append(limits.bare_forward(model, *shape, kernels))
+        bare = (limits.bare_forward(model, n_tokens, len(queries), n) for n in BARE_BATCH_TOKENS)
+        seconds["bare pass"].append(min(bare))
         for name, ask in peers.items():
             took, layout = ask([ids for *_, ids in runs], str(out := emptied(folder / "peer")))
             seconds[name].append(took)
             sizes[name] = folder_bytes(out)
             differences[name] = largest_difference(exp, runs, layout, out)
             assert differences[name] < TOLERANCE, f"{name} is off by {differences[name]}"
-        for name, kernels in (("fcdb's", True), ("torch's", False)):
-            rate = limits.matrix_rate(model, CPU_PASS_TOKENS, kernels)
-            rates[f"Matrix rate with {name} kernels, GFLOP/s"].append(rate / 1e9)
+        rates["Matrix rate, GFLOP/s"].append(limits.matrix_rate(model, CPU_PASS_TOKENS) / 1e9)
         rates["Disk, MB/s"].append(limits.disk_rate(folder, sizes["fcdb"]) / 1e6)
 
     ours = median(seconds["fcdb"])

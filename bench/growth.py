@@ -1,28 +1,17 @@
 """How time and peak memory grow from 3,000 to 30,000 queries, on a tiny random model."""
 
 import csv
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
+
+from processes import run_fcdb, save_tiny_model
 
 import fcdb
 from fcdb.queries import builtin_queries
 
 SIZES = (3_000, 30_000)
 PER_QUERY = "behaviour,geometry,commitment,attention,controls"
-MAKE_MODEL = "import sys, tiny; tiny.save(sys.argv[1], *tiny.make_model('qwen2'))"
-
-
-def measure(*arguments):
-    """One command's seconds, processor seconds and peak megabytes."""
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "fcdb", *map(str, arguments), "--quiet"])
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
 def write_queries(path, size):
@@ -40,14 +29,13 @@ def write_queries(path, size):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder, figures = Path(name), {}
-        tests = Path(__file__).parents[1] / "tests"
-        subprocess.run([sys.executable, "-c", MAKE_MODEL, folder / "model"], cwd=tests, check=True)
+        save_tiny_model(folder / "model")
         for size in SIZES:
             write_queries(queries := folder / "queries.csv", size)
             db = ("--db", folder / str(size))
             ingest = ("ingest", "--model", folder / "model", "--queries", queries, "--name", "x")
-            figures["ingest", size] = measure(*ingest, *db)
-            figures["analyze", size] = measure("analyze", "--only", PER_QUERY, *db)
+            figures["ingest", size] = run_fcdb(*ingest, *db)
+            figures["analyze", size] = run_fcdb("analyze", "--only", PER_QUERY, *db)
         for (stage, size), (seconds, cpu, megabytes) in sorted(figures.items()):
             print(f"{stage:<8}{size:>7,}{seconds:8.1f} s{cpu:8.1f} CPU s{megabytes:8.0f} MB")
         fcdb.open(folder / str(SIZES[0]))["x"].run("q001", "query")  # The imports.

@@ -1,4 +1,4 @@
-"""Run the experiments of docs/results.md, and regenerate its tables and figure."""
+"""Run the experiments of docs/study/results.md, and regenerate its tables and figure."""
 
 import argparse
 import re
@@ -11,7 +11,7 @@ from fcdb.report.paper_tables import TABLES
 from fcdb.report.results import Results
 from fcdb.store.folder import ExperimentFolder
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs" / "study"
 MODELS = (
     "smollm2-1.7b-instruct",
     "smollm2-360m-instruct",

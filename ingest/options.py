@@ -1,55 +1,81 @@
 """The options of an ingest, shared by the API and the command line."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, TypedDict
 
 from fcdb.errors import UsageError
+from fcdb.model.options import Bos, Dtype, PromptOptions, SpecialTokens, device_for, require_choice
+from fcdb.store.captures import Site
 
-Dtype = Literal["float32", "bfloat16", "float16"]
-Bos = Literal["auto", "yes", "no"]
 Attention = Literal["all", "readout", "none"]
-SpecialTokens = Literal["tokens", "text"]
-# In place of a device: spread the model over every GPU.
-ALL_GPUS = "all GPUs"
-PLACEHOLDER = "{prompt}"
+StoreDtype = Literal["float32", "float16"]
+# A number, some numbers, a slice, or a text such as "6,9" or "8:16".
+Layers = int | str | slice | Iterable[int]
+
+
+class IngestKeywords(TypedDict, total=False):
+    """The keywords of `Database.ingest`, for editors and type checkers."""
+
+    name: str | None
+    limit: int | None
+    sites: Site | str | Sequence[Site | str]
+    layers: Layers | None
+    tokens: str | Sequence[str]
+    attention: Attention | None
+    store_dtype: StoreDtype
+    max_tokens: int | None
+    bos: Bos
+    template: str
+    join: str | None
+    special_tokens: SpecialTokens | None
+    control: bool
+    seed: int
+    dtype: Dtype
+    device: str | None
+    device_map: Literal["auto"] | None
+    revision: str | None
+    trust_remote_code: bool
+    scheduler: str | None
+    partition_tokens: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class IngestOptions:
+class IngestOptions(PromptOptions):
     name: str | None = None
     limit: int | None = None
+    sites: Site | str | Sequence[Site | str] = "resid"
+    layers: Layers | None = None
+    tokens: str | Sequence[str] = "all"
+    attention: Attention | None = None
+    """If it is not given, the study decides."""
+    store_dtype: StoreDtype = "float32"
+    max_tokens: int | None = None
+    control: bool = True
+    seed: int = 0
     dtype: Dtype = "float32"
     device: str | None = None
     device_map: Literal["auto"] | None = None
-    scheduler: str | None = None
-    bos: Bos = "auto"
-    template: str = "raw"
-    join: str | None = None
-    special_tokens: SpecialTokens | None = None
-    control: bool = True
-    attention: Attention = "all"
-    seed: int = 0
     revision: str | None = None
     trust_remote_code: bool = False
+    scheduler: str | None = None
     partition_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        for option, kind in (("dtype", Dtype), ("bos", Bos), ("attention", Attention)):
-            if (value := getattr(self, option)) not in (choices := get_args(kind)):
-                raise UsageError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
-        if self.special_tokens not in (None, *get_args(SpecialTokens)):
-            raise UsageError(f"special_tokens must be tokens or text, not {self.special_tokens!r}.")
-        for option in ("limit", "partition_tokens"):
+        super().__post_init__()
+        require_choice("dtype", self.dtype, Dtype)
+        require_choice("store_dtype", self.store_dtype, StoreDtype)
+        if self.attention is not None:
+            require_choice("attention", self.attention, Attention)
+        for site in listed("sites", self.sites):
+            require_choice("Each of sites", site, Site)
+        listed("tokens", self.tokens)
+        for option in ("limit", "partition_tokens", "max_tokens"):
             if (value := getattr(self, option)) is not None and value < 1:
                 raise UsageError(f"{option} must be at least 1, not {value}.")
         device_for(self.device, self.device_map)
         if not 0 <= self.seed < 2**63:
             raise UsageError(f"seed must be a whole number from 0 to 2**63 - 1, not {self.seed}.")
-        if self.template not in ("raw", "chat") and self.template.count(PLACEHOLDER) != 1:
-            raise UsageError(
-                f"template must be raw, chat or a text that holds {PLACEHOLDER} exactly once, "
-                f"such as 'Q: {PLACEHOLDER} A:', not {self.template!r}."
-            )
 
     @property
     def capturing_device(self) -> str | None:
@@ -61,7 +87,9 @@ class IngestOptions:
         return self.capturing_device if self.scheduler is None else "cpu"
 
 
-def device_for(device: str | None, device_map: str | None) -> str | None:
-    if device_map not in (None, "auto") or (device_map and device):
-        raise UsageError("--device-map takes only auto, and stands in place of --device.")
-    return ALL_GPUS if device_map else device
+def listed(option: str, names: str | Sequence[str]) -> list[str]:
+    """Return the distinct names in a list, or in a text with commas."""
+    parts = names.split(",") if isinstance(names, str) else names
+    if not isinstance(parts, Iterable) or not (found := [str(part).strip() for part in parts]):
+        raise UsageError(f"{option} needs at least one name, not {names!r}.")
+    return list(dict.fromkeys(found))

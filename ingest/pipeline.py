@@ -1,5 +1,6 @@
 """An ingest from start to finish: plan, check, write, commit."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -11,20 +12,22 @@ from typing import Any
 from fcdb.cluster import connect
 from fcdb.errors import ModelError, StoreError, UsageError
 from fcdb.ingest.capturer import Capturer
+from fcdb.ingest.encoded import QueryEncoder, Vocabulary
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan, default_name, make_plan, settings_of
-from fcdb.ingest.plan_tables import write_plan_part
 from fcdb.ingest.remote import capture_on_cluster
 from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy
+from fcdb.model.fingerprint import take_fingerprint
 from fcdb.model.hardware import is_out_of_memory
-from fcdb.model.identity import open_model, require_same_source, take_fingerprint
+from fcdb.model.identity import open_model, require_same_source
 from fcdb.model.lens_reader import read_lens
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, describe_modifications
 from fcdb.model.prompting import vocabulary_texts
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
+from fcdb.store.captures import Capture
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import LENSES, ExperimentFolder
 from fcdb.store.hidden_paths import hide_path
@@ -32,7 +35,6 @@ from fcdb.store.lens import Lens
 from fcdb.store.manifest import Manifest
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.same_model import TOLERANCES
-from fcdb.studies.forced_completion.control_token import ControlSampler
 from fcdb.terminal import Reporter
 
 
@@ -42,14 +44,20 @@ def find_model(model: Any, tokenizer: Any, options: IngestOptions) -> ModelSourc
     return model if isinstance(model, ModelSource) else LoadedModel(model, tokenizer)
 
 
-def prepare(root: Path, source: ModelSource, query_set: QuerySet, options: IngestOptions) -> Plan:
+def prepare(
+    root: Path,
+    source: ModelSource,
+    encoder: QueryEncoder,
+    query_set: QuerySet,
+    options: IngestOptions,
+) -> Plan:
     name = default_name(source.name, query_set.stem) if options.name is None else options.name
-    return make_plan(ExperimentFolder(root, name), source, query_set, options)
+    return make_plan(ExperimentFolder(root, name), source, encoder, query_set, options)
 
 
 def execute(plan: Plan, reporter: Reporter) -> None:
     reporter.say(str(plan))
-    if not plan.work and not plan.new_queries and plan.folder.lens_folder.exists():
+    if not plan.work and not plan.part.n_queries and plan.folder.lens_folder.exists():
         require_same_source(plan.folder, plan.source, plan.options.own_device)
         reporter.say("Everything is stored already.")
         return
@@ -58,6 +66,7 @@ def execute(plan: Plan, reporter: Reporter) -> None:
         with plan.folder.lock():
             plan.require_current()
             (_run_here if plan.options.scheduler is None else _run_on_cluster)(plan, reporter)
+        refresh_catalog(plan.folder.root)
     except OSError as error:
         raise StoreError(
             f"Writing to {plan.folder.root} failed: {error.strerror or error}. What was committed "
@@ -71,7 +80,7 @@ def execute(plan: Plan, reporter: Reporter) -> None:
             raise
         raise ModelError(
             "The device ran out of memory on a single query. Free some or change --device, then "
-            "run the same command to resume; or use a new --name with fewer --partition-tokens."
+            "run the same command to resume; or use a new --name with --max-tokens."
         ) from error
 
 
@@ -101,48 +110,46 @@ def _checked_capturer(plan: Plan, reporter: Reporter) -> Iterator[Capturer]:
     if not plan.folder.exists():
         # Both read the weights, which look different while the model is open.
         _, notes = source.revision, source.describe_weights()
-    with open_model(plan.folder, source, plan.options) as model:
-        yield _set_up(plan, model, notes, reporter)
+    with open_model(plan.folder, source, plan.options.dtype, plan.options.own_device) as anatomy:
+        yield _set_up(plan, anatomy, notes, reporter)
 
 
-def _set_up(plan: Plan, model: Any, weight_notes: list[str], reporter: Reporter) -> Capturer:
+def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Reporter) -> Capturer:
     """Check the model, and store all that comes before the activations."""
-    folder, source, dtype = plan.folder, plan.source, plan.options.dtype
-    vocabulary = vocabulary_texts(source.tokenizer, len(model.get_output_embeddings().weight))
-    if plan.options.control:
-        _draw_controls(plan, model, vocabulary)
-    limits = (plan.tilings["token"].shard, source.context_length)
-    capturer = Capturer(model, plan.queries, plan.options, *limits, reporter)
-    anatomy, verdict = capturer.anatomy, capturer.verdict
+    folder, model, dtype = plan.folder, anatomy.model, plan.options.dtype
+    captures = plan.captures if folder.exists() else plan.request.captures(anatomy)
+    capturer = Capturer(anatomy, plan.longest_run, captures, dtype, reporter)
+    texts = vocabulary_texts(plan.source.tokenizer, anatomy.shape.n_vocab)
+
+    def write_part(part: Path, manifest: Manifest) -> None:
+        embeddings = model.get_input_embeddings()
+        vocabulary = Vocabulary(
+            texts,
+            plan.prompter.special_ids,
+            lambda: embeddings.weight.detach().cpu().float().numpy(),
+        )
+        plan.part.write(part, manifest, texts, plan.encoder.completer(vocabulary, plan.options))
+
     if not folder.exists():
-        lens = read_lens(anatomy, vocabulary, verdict.last_states, TOLERANCES[dtype])
+        lens = read_lens(anatomy, texts, TOLERANCES[dtype])
         lens.save(folder.root / LENSES / lens.fingerprint)
-        record = _model_record(source, anatomy)
+        record = _model_record(plan.source, anatomy)
         if notes := "; ".join(describe_modifications(model) + weight_notes):
             reporter.say(f"{'Modified':<13} {notes}")
         label = f"{record.name} ({notes})" if notes else record.name
-        with folder.creating(_manifest(plan, label, anatomy, lens)) as part:
+        manifest = _manifest(plan, label, anatomy, captures, lens)
+        with folder.creating(manifest) as part:
             record.write(part.parents[1])
-            write_plan_part(part, plan.new_queries, plan.new_partitions, vocabulary, 0)
-    elif plan.new_queries:
+            write_part(part, manifest)
+    elif plan.part.n_queries:
         with folder.appending() as part:
-            n_planned = len(plan.queries) - len(plan.new_queries)
-            write_plan_part(part, plan.new_queries, plan.new_partitions, vocabulary, n_planned)
+            write_part(part, folder.manifest)
     if not folder.lens_folder.exists():  # It was damaged, or the experiment was copied in.
-        lens = read_lens(anatomy, vocabulary, verdict.last_states, TOLERANCES[dtype])
-        lens.save(folder.lens_folder)
+        read_lens(anatomy, texts, TOLERANCES[dtype]).save(folder.lens_folder)
     refresh_catalog(folder.root)
     if plan.work:
         folder.activations().grow(plan.work[-1].stop)
     return capturer
-
-
-def _draw_controls(plan: Plan, model: Any, vocabulary: list[str]) -> None:
-    embeddings = model.get_input_embeddings().weight.detach().cpu().float().numpy()
-    sampler = ControlSampler(vocabulary, embeddings, plan.prompter.special_ids, plan.options.seed)
-    for encoded in plan.new_queries:
-        if encoded.branchings:
-            encoded.branchings[0].tails["control"][0, 0] = sampler.draw(encoded)
 
 
 def _model_record(source: ModelSource, anatomy: Anatomy) -> ModelRecord:
@@ -156,11 +163,22 @@ def _model_record(source: ModelSource, anatomy: Anatomy) -> ModelRecord:
     )
 
 
-def _manifest(plan: Plan, model: str, anatomy: Anatomy, lens: Lens) -> Manifest:
+def _manifest(
+    plan: Plan, model: str, anatomy: Anatomy, captures: tuple[Capture, ...], lens: Lens
+) -> Manifest:
+    coordinates, sql_only = plan.encoder.coordinates(plan.options)
     return Manifest(
+        id=uuid.uuid4().hex,
         model=model,
-        settings=settings_of(plan.source, plan.options, plan.prompter, plan.queries[0].query.kind),
+        settings=settings_of(
+            plan.source, plan.options, plan.request, plan.prompter, plan.encoder.name
+        ),
         shape=anatomy.shape,
+        captures=captures,
+        readouts=plan.request.readouts,
+        row_readouts=plan.request.row_readouts,
+        coordinates=coordinates,
+        sql_only=sql_only,
         tilings=plan.tilings,
         frame=plan.prompter.frame,
         lens=lens.fingerprint,

@@ -2,52 +2,54 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
 import torch
 
-from fcdb.errors import ModelError, QuerySetError, StoreError
+from fcdb.errors import QuerySetError, StoreError
+from fcdb.ingest import costs
+from fcdb.ingest.encoded import QueryEncoder
 from fcdb.ingest.options import IngestOptions
-from fcdb.ingest.plan_tables import stored_name
-from fcdb.ingest.planning import (
-    PlannedPartition,
-    default_partition_tokens,
-    plan_partitions,
-    planned_bytes,
-)
-from fcdb.ingest.resuming import new_queries, require_same_settings, resumed_prompter
+from fcdb.ingest.placement import Placer
+from fcdb.ingest.plan_part import PlanPart
+from fcdb.ingest.request import Request
+from fcdb.ingest.resuming import StoredQueries, prompter_for, require_same_settings
+from fcdb.ingest.tokenising import Tally, windows
 from fcdb.model.aliases import short_name
 from fcdb.model.hardware import weight_budget
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource
-from fcdb.queries import LabelledQuery, QuerySet
-from fcdb.queries.schema import report_faults
+from fcdb.queries import QuerySet
+from fcdb.store.captures import Capture
 from fcdb.store.files import free_bytes
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import VALUE_BYTES, Extent, Partition, choose_tilings
-from fcdb.store.manifest import Settings, Tiling
-from fcdb.store.tables import OK
-from fcdb.studies.forced_completion.encoding import EncodedQuery, encode_query
+from fcdb.store.layout import VALUE_BYTES, Extent, Indices, Partition, choose_tilings
+from fcdb.store.manifest import Settings, Tiling, describe_layers
 from fcdb.terminal import human_size
 
 # Room for the tables, the results and the rounding up of chunks.
 DISK_MARGIN = 1.05
-MAX_RUN_TOKENS = 32_768
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Print it to see what would be computed and stored."""
+
     folder: ExperimentFolder
     source: ModelSource
+    encoder: QueryEncoder
     mapping: str
     options: IngestOptions
+    request: Request
     prompter: Prompter
+    captures: tuple[Capture, ...]
+    """For a new experiment, their sizes are as the model's configuration suggests."""
     tilings: dict[str, Tiling]
-    queries: list[EncodedQuery]
-    new_queries: list[EncodedQuery]
-    """Those that the experiment has not planned before."""
-    new_partitions: list[PlannedPartition]
+    tally: Tally
+    part: PlanPart
+    """The queries that the experiment has not planned before."""
     unfinished: list[Partition]
     """Planned by an earlier ingest, but not committed."""
     made_from: tuple[int, int]
@@ -55,7 +57,7 @@ class Plan:
 
     @property
     def work(self) -> list[Partition]:
-        return self.unfinished + [entry.partition for entry in self.new_partitions]
+        return self.unfinished + self.part.partitions
 
     @property
     def size(self) -> Extent:
@@ -66,7 +68,20 @@ class Plan:
         """About how much is still to be written."""
         shape = self.source.expected_shape
         lens = 0 if self.folder.exists() else shape.n_vocab * shape.n_units * VALUE_BYTES
-        return lens + planned_bytes(shape, self.size, self.options.dtype)
+        return lens + costs.stored_bytes(self.captures, self.size, self.options)
+
+    @property
+    def longest_run(self) -> Indices:
+        """The tokens of the longest run that may be computed."""
+        longest = self.tally.longest_run
+        if self.unfinished:  # They can hold queries that were not given this time.
+            lengths = self.folder.runs(
+                [p.number for p in self.unfinished], ["n_tokens", "partition"]
+            )
+            partition = lengths["partition"][int(np.argmax(lengths["n_tokens"]))].as_py()
+            runs = self.folder.runs([partition], ["token_ids"])["token_ids"].to_pylist()
+            longest = max(longest, *runs, key=len)
+        return np.array(longest, np.int64)
 
     def require_current(self) -> None:
         if _progress(self.folder) != self.made_from:
@@ -81,15 +96,23 @@ class Plan:
             raise StoreError(
                 f"This ingest needs {human_size(needed)}, but the disk that holds "
                 f"{self.folder.root} has {human_size(free)} free. Free some space, put --db on "
-                "another disk, take fewer queries with --limit, or keep less with --attention."
+                "another disk, take fewer queries with --limit, or keep less with --layers, "
+                "--tokens or --attention."
             )
-        shape, room = self.source.expected_shape, weight_budget(torch.device("cpu"))
-        largest = max((planned_bytes(shape, part.size, "float32") for part in self.work), default=0)
-        if 2 * largest > room:
+        results, of_pass = self._memory()
+        device, _ = self.source.placement(self.options.dtype, self.options.own_device)
+        if results + of_pass * (device.type == "cpu") > weight_budget(torch.device("cpu")):
             raise StoreError(
-                f"The longest query's activations take {human_size(largest)}, too much for this "
-                "machine's memory. Use --attention readout or none, or shorten it."
+                f"The longest query's pass and activations take {human_size(results + of_pass)}, "
+                "too much for this machine's memory. Use --attention readout or none, fewer "
+                "--layers, or --max-tokens."
             )
+
+    def _memory(self) -> tuple[int, int]:
+        """Return the bytes of the partitions that are held at once, and those of a pass."""
+        largest = max((costs.held_bytes(self.captures, p.size) for p in self.work), default=0)
+        of_pass = costs.pass_bytes(self.source, self.captures, len(self.tally.longest_run))
+        return 2 * largest, of_pass if self.work else 0
 
     def __str__(self) -> str:
         shape, dtype = self.source.expected_shape, self.options.dtype
@@ -104,33 +127,32 @@ class Plan:
             f"{shape.n_heads} heads",
             "Precision": f"{precision}, on {where}",
             "Columns": self.mapping,
-            "Queries": f"{len(self.queries):,}, of which {len(self.new_queries):,} are new",
-            "To compute": f"{self.size.token:,} tokens, in {len(self.work):,} partition(s)",
+            "Queries": f"{self.tally.n_queries:,}, of which {self.part.n_queries:,} are new",
+            "To store": self._describe_captures(),
+            "To compute": f"{self.size.token:,} tokens, in {len(self.work):,} partition(s), "
+            f"through {costs.blocks_needed(self.captures)} of {shape.n_layers} blocks",
+            "Memory": f"about {human_size(sum(self._memory()))}, besides the weights",
             "Planned size": f"{human_size(self.n_bytes)} before compression, "
             f"with {human_size(free_bytes(self.folder.root))} free",
         }
-        return "\n".join([*(f"{k:<13} {v}" for k, v in lines.items()), *self._notes()])
+        notes = self.tally.notes()
+        columns = self.part.user_columns().items()
+        if renamed := [f"{name} as {field.name}" for name, field in columns if field.name != name]:
+            notes.append(("Renamed", f"columns are stored under other names: {', '.join(renamed)}"))
+        return "\n".join(f"{label:<13} {text}" for label, text in (*lines.items(), *notes))
 
     def __repr__(self) -> str:
         return str(self)
 
-    def _notes(self) -> list[str]:
-        skipped = Counter(q.status for q in self.queries if q.status != OK)
-        notes = [f"{'Skipped':<13} {count:,}: {status}" for status, count in skipped.items()]
-        if unfound := [q for q in self.queries if q.missing_keywords]:
-            notes.append(
-                f"{'Keywords':<13} not found in {len(unfound):,} prompts, such as "
-                f"{unfound[0].missing_keywords[0]!r} in {unfound[0].query.id}; "
-                "see queries.missing_keywords"
-            )
-        columns = dict.fromkeys(name for q in self.new_queries for name in q.query.extras)
-        if renamed := [f"{c} as {stored_name(c)}" for c in columns if stored_name(c) != c]:
-            notes.append(f"{'Columns':<13} stored under other names: {', '.join(renamed)}")
-        return notes
+    def _describe_captures(self) -> str:
+        layers = {c.site: describe_layers(c.layers) for c in self.captures}
+        sites = "; ".join(f"{site} at {layers[site]}" for site in self.request.sites)
+        kept = f"tokens: {', '.join(self.request.tokens)}; attention: {self.request.attention}"
+        return f"{sites}; {kept}; in {self.options.store_dtype}"
 
 
 def default_name(model: str, stem: str | None) -> str:
-    """The model's short name, followed by the query file's.
+    """Return the model's short name, followed by the query file's.
 
     >>> default_name("openai-community/gpt2", "My facts")
     'gpt2-my-facts'
@@ -140,7 +162,7 @@ def default_name(model: str, stem: str | None) -> str:
 
 
 def settings_of(
-    source: ModelSource, options: IngestOptions, prompter: Prompter, kind: str
+    source: ModelSource, options: IngestOptions, request: Request, prompter: Prompter, kind: str
 ) -> Settings:
     return Settings(
         revision=source.revision,
@@ -152,89 +174,74 @@ def settings_of(
         control=options.control,
         seed=options.seed,
         kind=kind,
-        attention=options.attention,
+        attention=request.attention,
         tokenizer_rules=prompter.rules_digest,
         chat_template=prompter.chat_template_digest,
         special_tokens=options.special_tokens,
+        sites=request.sites,
+        layers=request.layers,
+        tokens=request.tokens,
+        store_dtype=options.store_dtype,
+        max_tokens=options.max_tokens,
     )
-
-
-def prompter_for(folder: ExperimentFolder, source: ModelSource, options: IngestOptions) -> Prompter:
-    """A prompter for a new experiment, or one that is checked against the stored experiment."""
-    if folder.exists():
-        return resumed_prompter(folder, source, options)
-    return Prompter.create(source.tokenizer, source.config, options)
 
 
 def make_plan(
-    folder: ExperimentFolder, source: ModelSource, query_set: QuerySet, options: IngestOptions
+    folder: ExperimentFolder,
+    source: ModelSource,
+    encoder: QueryEncoder,
+    query_set: QuerySet,
+    options: IngestOptions,
 ) -> Plan:
-    """Tokenise the queries and fit them to what `folder` holds. Nothing is written."""
-    queries, kind = query_set.queries[: options.limit], query_set.queries[0].kind
-    options = replace(options, control=options.control and kind == "pairs")
+    """Tokenise the queries and fit them to what `folder` holds. The database is not touched."""
+    options, shape = encoder.with_defaults(options), source.expected_shape
+    request = Request.of(options, encoder.readouts, shape)
     source.placement(options.dtype, options.own_device)
     made_from = _progress(folder)
-    stored = folder.manifest if folder.exists() else None
-    if stored is None and folder.path.exists():
+    if not folder.exists() and folder.path.exists():
         raise StoreError(f"{folder.path} exists, but is not an experiment. Choose another --name.")
     prompter = prompter_for(folder, source, options)
-    if stored:
-        require_same_settings(folder, source, settings_of(source, options, prompter, kind))
-    encoded = [encode_query(query, prompter, control=options.control) for query in queries]
-    require_usable(encoded, source)
+    if folder.exists():
+        source.recognise(folder.manifest.settings.revision)
+        asked = settings_of(source, options, request, prompter, encoder.name)
+        require_same_settings(folder, source, asked, request.readouts)
+        captures, tilings = folder.manifest.captures, folder.manifest.tilings
+    else:
+        captures = request.expected_captures(source)
+        tokens = options.partition_tokens or costs.default_partition_tokens(captures)
+        widest = max(capture.width for capture in captures if capture.axis != "pair")
+        tilings = choose_tilings(widest, shape.n_heads, tokens)
 
-    shape = source.expected_shape
-    tokens = options.partition_tokens or default_partition_tokens(shape)
-    tilings = stored.tilings if stored else choose_tilings(shape, tokens)
-    earlier = folder.partitions() if stored else []
-    new = new_queries(folder, encoded) if stored else encoded
+    stored, tally = StoredQueries(folder, encoder), Tally()
+    layout = (request.readouts, request.row_readouts, request.attention)
+    placer, part = (
+        Placer(tilings, *layout, stored.partitions),
+        PlanPart(encoder.columns, len(stored)),
+    )
+    for window in windows(query_set.queries, encoder, prompter, source, options, tally):
+        if new := stored.new_among(window):
+            for run in () if part.n_queries else stored.runs_with_long_stems():
+                placer.remember(run)
+            part.add(new, list(placer.place(new)))
+    if part.n_queries:
+        stored.require_all_given()
+    _require_distinct_ids(tally, part)
     return Plan(
-        folder=folder,
-        source=source,
-        mapping=query_set.mapping,
-        options=options,
-        prompter=prompter,
-        tilings=tilings,
-        queries=encoded,
-        new_queries=new,
-        new_partitions=plan_partitions(
-            new, tilings, earlier[-1] if earlier else None, options.attention
-        ),
-        unfinished=_unfinished(folder, earlier, queries) if stored else [],
-        made_from=made_from,
+        *(folder, source, encoder, query_set.mapping, options, request, prompter, captures),
+        *(tilings, tally, part, stored.unfinished(), made_from),
     )
 
 
-def _unfinished(
-    folder: ExperimentFolder, planned: list[Partition], queries: list[LabelledQuery]
-) -> list[Partition]:
-    """The uncommitted partitions that hold one of these queries."""
-    stored = folder.queries(["query_id", "partition"])
-    wanted = stored["partition"][stored["query_id"].isin([query.id for query in queries])]
-    due = set(wanted) - set(folder.committed())
-    return [partition for partition in planned if partition.number in due]
+def _require_distinct_ids(tally: Tally, part: PlanPart) -> None:
+    if suspects := tally.repeated_hashes():
+        ids = (query.id for queries, _ in part.windows() for query in queries)
+        counts = Counter(query_id for query_id in ids if hash(query_id) in suspects)
+        if repeated := [query_id for query_id, count in counts.items() if count > 1]:
+            raise QuerySetError(
+                f"Several queries have the id {repeated[0]!r} ({len(repeated):,} ids are "
+                "repeated). Give each its own, or rename the column so that fcdb numbers them."
+            )
 
 
 def _progress(folder: ExperimentFolder) -> tuple[int, int]:
-    return len(folder.plan_parts()), len(folder.committed())
-
-
-def require_usable(encoded: list[EncodedQuery], source: ModelSource) -> None:
-    limit = min(source.context_length or MAX_RUN_TOKENS, MAX_RUN_TOKENS)
-    if long := [q for q in encoded if q.longest_run > limit]:
-        faults = [f"query {q.query.id!r} is too long: {q.longest_run:,} tokens" for q in long]
-        remedy = (
-            f"fcdb can give this model at most {limit:,} tokens. Shorten or remove these queries."
-        )
-        raise report_faults("The query set", faults, remedy)
-    if not any(q.branchings for q in encoded):
-        raise QuerySetError(
-            f"No query can be run: in {encoded[0].query.id!r}, for one, {encoded[0].status}. "
-            "Give answers that differ in a token; ending each with a full stop is often enough."
-        )
-    pieces = (part for q in encoded for b in q.branchings for part in (b.stem, *b.tails.values()))
-    if max(part[:, 0].max(initial=0) for part in pieces) >= source.expected_shape.n_vocab:
-        raise ModelError(
-            f"The tokenizer gives tokens that {source.name} has no embedding for. "
-            "Use the tokenizer that belongs to the model."
-        )
+    return len(folder.plan_parts()), len(folder.written())

@@ -7,11 +7,9 @@ a worker that outlives its task cannot touch committed data.
 import asyncio
 import shutil
 import uuid
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from threading import Lock
 from typing import Any
 
@@ -21,12 +19,12 @@ from fcdb.errors import SettingsMismatchError, StoreError
 from fcdb.ingest.capturer import Capturer
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan
-from fcdb.ingest.selfcheck import extremes
 from fcdb.model.identity import open_same_model
 from fcdb.model.source import SavedModel
+from fcdb.store.arrays import GROUP
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import Partition
-from fcdb.studies.forced_completion.encoding import EncodedQuery
+from fcdb.store.layout import Indices, Partition
+from fcdb.store.storage import DiskStorage
 from fcdb.terminal import Reporter
 
 TASKS_PER_WORKER = 4
@@ -38,14 +36,18 @@ class _Job:
     folder: ExperimentFolder
     model: str
     options: IngestOptions
-    check_queries: Sequence[EncodedQuery]
+    longest_run: Indices
+
+
+_Result = tuple[Partition, DiskStorage, dict[str, Any]]
 
 
 def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
     from distributed import as_completed
 
-    folder, activations = plan.folder, plan.folder.activations()
-    job = _Job(uuid.uuid4().hex, folder, plan.source.name, plan.options, extremes(plan.queries))
+    folder, uncommitted = plan.folder, {partition.number for partition in plan.work}
+    finished: dict[int, _Result] = {}
+    job = _Job(uuid.uuid4().hex, folder, plan.source.name, plan.options, plan.longest_run)
     waiting, running = iter(plan.work), as_completed(loop=client.loop)
     try:
         with reporter.progress("Capturing", plan.size.token) as advance:
@@ -55,10 +57,13 @@ def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
                     running.add(client.submit(_capture, job, partition, pure=False))
                 if running.is_empty():
                     break
-                partition, draft, record = next(running).result()
-                activations.adopt(draft, record["files"])
-                folder.commit(partition, record)
-                advance(partition.size.token)
+                result = next(running).result()
+                finished[result[0].number] = result
+                for number in sorted(finished):
+                    # A prefix is committed before the runs that share it.
+                    if uncommitted.isdisjoint(finished[number][0].needs):
+                        advance(_commit(folder, *finished.pop(number)))
+                        uncommitted.remove(number)
     finally:
         with suppress(Exception):  # The cluster may be gone.
             client.cancel(list(running.futures))
@@ -66,11 +71,22 @@ def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
         shutil.rmtree(folder.staging, ignore_errors=True)
 
 
+def _commit(
+    folder: ExperimentFolder, partition: Partition, draft: DiskStorage, record: dict[str, Any]
+) -> int:
+    """Move a worker's shards into place and commit them. Return their number of tokens."""
+    for name in record["files"]:
+        folder.storage.move_from(draft, f"{GROUP}/{name}")
+    shutil.rmtree(draft.folder, ignore_errors=True)
+    folder.commit(partition, record)
+    return partition.size.token
+
+
 # A worker process holds one model, and runs one partition at a time on it.
 _lock, _held, _capturers = Lock(), ExitStack(), dict[str, Capturer]()
 
 
-def _capture(job: _Job, partition: Partition) -> tuple[Partition, Path, dict[str, Any]]:
+def _capture(job: _Job, partition: Partition) -> _Result:
     if not job.folder.exists():
         raise StoreError(f"A worker cannot see {job.folder.path}. Put --db on a shared disk.")
     with _lock, torch.no_grad():
@@ -79,8 +95,9 @@ def _capture(job: _Job, partition: Partition) -> tuple[Partition, Path, dict[str
             _capturers[job.key] = _load(job)
         capturer = _capturers[job.key]
         values = capturer.compute(job.folder, partition)
-    draft = job.folder.activations().draft(job.folder.staging / uuid.uuid4().hex)
-    return partition, draft.path, capturer.record | draft.write(partition, values())
+    draft = DiskStorage(job.folder.staging / uuid.uuid4().hex)
+    written = job.folder.activations().write(partition, values(), to=draft)
+    return partition, draft, capturer.record | written
 
 
 def _load(job: _Job) -> Capturer:
@@ -91,9 +108,8 @@ def _load(job: _Job) -> Capturer:
         raise SettingsMismatchError(
             f"A worker has other weights at {job.model}. Make them the same."
         )
-    model = _held.enter_context(open_same_model(job.folder, source, options.capturing_device))
-    tokens = manifest.tilings["token"].shard
-    return Capturer(model, job.check_queries, options, tokens, source.context_length, Reporter())
+    anatomy = _held.enter_context(open_same_model(job.folder, source, options.capturing_device))
+    return Capturer(anatomy, job.longest_run, manifest.captures, options.dtype, Reporter())
 
 
 async def _finish(key: str) -> None:

@@ -1,37 +1,41 @@
 """Checking that an ingest continues an experiment: the same settings, queries and tokens."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import datetime, timedelta
 from shlex import quote
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
 
-from fcdb.errors import SettingsMismatchError
-from fcdb.ingest.options import IngestOptions
-from fcdb.ingest.plan_tables import query_cells, stored_name
+from fcdb.errors import QuerySetError, SettingsMismatchError
+from fcdb.ingest.encoded import EncodedQuery, QueryEncoder
+from fcdb.ingest.plan_part import stored_name
+from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
+from fcdb.model.options import PromptOptions
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource
 from fcdb.queries.cells import as_text, comparable, with_plain_spaces
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import Partition
 from fcdb.store.manifest import Settings
-from fcdb.store.tables import QUERIES, read_table
-from fcdb.studies.forced_completion.encoding import EncodedQuery
+from fcdb.store.model_record import model_location
+from fcdb.store.tables import PATH_LISTS, QUERIES, read_batches, read_table
 
+_PARTITIONS_AT_ONCE = 32
 # From the UTC day on which an experiment was created to the local day on which it was planned.
 _DAY_OFFSETS = (0, -1, 1, -2)
 # An experiment need not have recorded these. If it did not, its queries' tokens decide.
 _OPTIONAL_SETTINGS = ("tokenizer_rules", "chat_template", "special_tokens")
 
 
-def resumed_prompter(
-    folder: ExperimentFolder, source: ModelSource, options: IngestOptions
-) -> Prompter:
-    """A prompter that prints the experiment's own date. A changed chat template is refused."""
-    manifest = folder.manifest
-    if not manifest.settings.template == options.template == "chat":
+def prompter_for(folder: ExperimentFolder, source: ModelSource, options: PromptOptions) -> Prompter:
+    """Return a prompter. For a stored experiment it has the same chat template and date."""
+    if not folder.exists() or not folder.manifest.settings.template == options.template == "chat":
         return Prompter.create(source.tokenizer, source.config, options)
+    manifest = folder.manifest
     created = datetime.fromisoformat(manifest.created).date()
     for offset in _DAY_OFFSETS:
         day = created + timedelta(days=offset)
@@ -45,7 +49,9 @@ def resumed_prompter(
     )
 
 
-def require_same_settings(folder: ExperimentFolder, source: ModelSource, asked: Settings) -> None:
+def require_same_settings(
+    folder: ExperimentFolder, source: ModelSource, asked: Settings, readouts: list[str]
+) -> None:
     stored = folder.manifest.settings
     differences = [
         "other tokenizer rules (its merges, normaliser or added tokens)"
@@ -55,10 +61,14 @@ def require_same_settings(folder: ExperimentFolder, source: ModelSource, asked: 
         if old != (new := getattr(asked, name))
         and not (name in _OPTIONAL_SETTINGS and None in (old, new))
     ]
+    if folder.manifest.readouts != readouts and stored.kind == asked.kind:
+        differences.append(f"the readouts {folder.manifest.readouts}, not {readouts}")
     if not differences:
         return
     if folder.manifest.model != source.name and stored.revision != asked.revision:
         differences = [f"the model {folder.manifest.model}, not {source.name}"]
+        if model_location(folder) == source.name:
+            differences = [f"other weights or configuration than {source.name} has now"]
     on_hub = folder.manifest.model == source.name and stored.hub_commit and asked.hub_commit
     pin = (
         f" (--revision {quote(stored.revision)})"
@@ -71,38 +81,106 @@ def require_same_settings(folder: ExperimentFolder, source: ModelSource, asked: 
     )
 
 
-def new_queries(folder: ExperimentFolder, encoded: list[EncodedQuery]) -> list[EncodedQuery]:
-    """The queries to add. The set may be the stored one, a part of it or a longer version of it."""
-    stored = dict(folder.queries(["query_id", "query_hash"]).itertuples(index=False))
-    # A digest leaves out the contrast run, and early ones depend on the types of the columns.
-    unproven = [
-        q
-        for q in encoded
-        if q.query.id in stored and (stored[q.query.id] != q.digest or q.query.contrast_prompt)
-    ]
-    if unproven:
-        _require_as_stored(folder, unproven)
-    new = [q for q in encoded if q.query.id not in stored]
-    if new and (absent := sorted(stored.keys() - {q.query.id for q in encoded})):
-        raise SettingsMismatchError(
-            f"Experiment {folder.name!r} holds another query set: this one lacks {absent[0]!r}. "
-            "To add queries, give the stored ones too; otherwise choose another --name."
-        )
-    return new
+class StoredQueries:
+    """The queries that an experiment has planned, as a few numbers each. It may not exist yet.
+
+    A set that is given may be the stored one, a part of it or a longer version of it.
+    """
+
+    def __init__(self, folder: ExperimentFolder, encoder: QueryEncoder) -> None:
+        self._folder, self._encoder = folder, encoder
+        self.partitions = folder.partitions()
+        found = [np.empty((3, 0), np.int64)]
+        for part in folder.plan_parts():
+            columns = ["query_id", "query_hash", "partition"]
+            for batch in read_batches(part / "queries.parquet", columns):
+                hashes = [list(map(hash, batch[name].to_pylist())) for name in columns[:2]]
+                found.append(np.array([*hashes, batch["partition"].fill_null(-1).to_numpy()]))
+        self._ids, self._digests, self._partition_of = np.concatenate(found, axis=1)
+        self._order = np.argsort(self._ids)
+        self._is_given = np.zeros(len(self._ids), bool)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def new_among(self, queries: list[EncodedQuery]) -> list[EncodedQuery]:
+        """Return the queries to add. One that is stored, but has changed, is refused."""
+        if not len(self):
+            return queries
+        ids = np.array([hash(query.id) for query in queries])
+        nearest = np.searchsorted(self._ids, ids, sorter=self._order).clip(max=len(self) - 1)
+        new, unproven = [], {}
+        for query, id_hash, ordinal in zip(
+            queries, ids, self._order[nearest].tolist(), strict=True
+        ):
+            if self._ids[ordinal] != id_hash:
+                new.append(query)
+                continue
+            if self._is_given[ordinal]:
+                raise QuerySetError(f"Several queries have the id {query.id!r}. Give each its own.")
+            self._is_given[ordinal] = True
+            # Digests of the first release depend on the types of the columns.
+            if self._digests[ordinal] != hash(query.digest) or not query.has_whole_digest:
+                unproven[ordinal] = query
+        if unproven:
+            self._require_as_stored(unproven)
+        return new
+
+    def require_all_given(self) -> None:
+        if not self._is_given.all():
+            ordinal = int(np.argmin(self._is_given))
+            [absent] = self._folder.queries(["query_id"], pc.field("ordinal") == ordinal)[
+                "query_id"
+            ]
+            raise SettingsMismatchError(
+                f"Experiment {self._folder.name!r} holds another query set: this one lacks "
+                f"{absent!r}. To add queries, give the stored ones too; otherwise choose another "
+                "--name."
+            )
+
+    def unfinished(self) -> list[Partition]:
+        """Return the unwritten partitions that the given queries are in, or need."""
+        due = set(np.unique(self._partition_of[self._is_given]).tolist())
+        for partition in reversed(self.partitions):
+            if partition.number in due:
+                due.update(partition.needs)
+        due -= set(self._folder.written())
+        return [partition for partition in self.partitions if partition.number in due]
+
+    def runs_with_long_stems(self) -> Iterator[dict[str, Any]]:
+        """Yield the planned runs whose first tokens a new run could share."""
+        for first in range(0, len(self.partitions), _PARTITIONS_AT_ONCE):
+            numbers = range(first, first + _PARTITIONS_AT_ONCE)
+            runs = self._folder.runs(numbers, ["n_stem", "token_ids", *PATH_LISTS])
+            yield from runs.filter(pc.field("n_stem") >= MIN_SHARED_TOKENS).to_pylist()
+
+    def _require_as_stored(self, by_ordinal: dict[int, EncodedQuery]) -> None:
+        folder, ordinal = self._folder, pc.field("ordinal")
+        wanted = (ordinal >= min(by_ordinal)) & (ordinal <= max(by_ordinal))
+        tables = (read_table(p / "queries.parquet", filters=wanted) for p in folder.plan_parts())
+        rows = {row["ordinal"]: row for table in tables for row in table.to_pylist()}
+        cells = ((q.id, _changed_cell(q, rows[n], self._encoder)) for n, q in by_ordinal.items())
+        _refuse_changed_cells(folder, {query_id: name for query_id, name in cells if name})
+
+        readouts, queries = folder.manifest.readouts, list(by_ordinal.values())
+        columns = ["token_ids", "spans", *(f"{name}_position" for name in readouts)]
+        partitions = np.unique(self._partition_of[list(by_ordinal)]).tolist()
+        stored = defaultdict[str, dict[str, list[Any]]](dict)
+        runs = folder.runs(partitions, ["query_id", "run", *columns], [q.id for q in queries])
+        for run in runs.to_pylist():
+            stored[run["query_id"]][run["run"]] = [run[column] for column in columns]
+        _refuse_other_tokens(folder, [q.id for q in queries if _differs(q, stored[q.id], readouts)])
 
 
-def _require_as_stored(folder: ExperimentFolder, encoded: list[EncodedQuery]) -> None:
-    wanted = pc.field("query_id").isin([q.query.id for q in encoded])
-    rows: dict[str, dict[str, Any]] = {}
-    tokens: dict[str, dict[str, list[int]]] = defaultdict(dict)
-    for part in folder.plan_parts():
-        for row in read_table(part / "queries.parquet", filters=wanted).to_pylist():
-            rows[row["query_id"]] = row
-        columns = ["query_id", "run", "token_ids"]
-        for run in read_table(part / "runs.parquet", columns=columns, filters=wanted).to_pylist():
-            if run["run"] != "control":
-                tokens[run["query_id"]][run["run"]] = run["token_ids"]
-    changed = {q.query.id: name for q in encoded if (name := _changed_cell(q, rows[q.query.id]))}
+def _differs(query: EncodedQuery, stored: dict[str, list[Any]], readouts: list[str]) -> bool:
+    return query.runs.keys() != stored.keys() or any(
+        [run.token_ids, run.spans, *(run.readouts.get(r, -1) for r in readouts)] != stored[name]
+        for name, run in query.runs.items()
+        if not run.is_provisional
+    )
+
+
+def _refuse_changed_cells(folder: ExperimentFolder, changed: dict[str, str]) -> None:
     if changed:
         query_id, column = next(iter(changed.items()))
         raise SettingsMismatchError(
@@ -110,8 +188,11 @@ def _require_as_stored(folder: ExperimentFolder, encoded: list[EncodedQuery]) ->
             f"in {column!r} ({len(changed):,} changed in all). Restore the queries, or choose "
             "another --name."
         )
-    if retokenised := [q.query.id for q in encoded if _run_tokens(q) != tokens[q.query.id]]:
-        causes = "Its white space, --special-tokens or the tokenizer has changed."
+
+
+def _refuse_other_tokens(folder: ExperimentFolder, retokenised: list[str]) -> None:
+    if retokenised:
+        causes = "Its white space, --special-tokens, the study or the tokenizer has changed."
         if folder.manifest.settings.tokenizer_rules is None:
             causes = (
                 "An earlier fcdb made it, which trimmed white space, kept no-break spaces, put an "
@@ -126,13 +207,14 @@ def _require_as_stored(folder: ExperimentFolder, encoded: list[EncodedQuery]) ->
         )
 
 
-def _changed_cell(encoded: EncodedQuery, row: dict[str, Any]) -> str | None:
+def _changed_cell(query: EncodedQuery, row: dict[str, Any], encoder: QueryEncoder) -> str | None:
     """The first column whose stored value differs by more than white space or a number's type."""
-    for name, cell in query_cells(encoded.query).items():
+    for name, cell in query.cells.items():
         if _trimmed(cell) != _trimmed(row[name]):
             return name
-    extras = ((stored_name(name), cell) for name, cell in encoded.query.extras.items())
-    stored = ((name, cell) for name, cell in row.items() if name not in QUERIES.names)
+    extras = ((stored_name(name, encoder.columns), cell) for name, cell in query.columns.items())
+    own = {*QUERIES.names, *encoder.columns.names}
+    stored = ((name, cell) for name, cell in row.items() if name not in own)
     # A stored name gains underscores where it would equal another but for letter case.
     given, kept = (
         {(name.rstrip("_"), as_text(comparable(cell))) for name, cell in cells if cell is not None}
@@ -145,12 +227,3 @@ def _trimmed(cell: Any) -> Any:
     if isinstance(cell, list | tuple):
         return [_trimmed(word) for word in cell]
     return with_plain_spaces(cell).strip() if isinstance(cell, str) else cell
-
-
-def _run_tokens(encoded: EncodedQuery) -> dict[str, list[int]]:
-    return {
-        run: [*branching.stem[:, 0].tolist(), *tail[:, 0].tolist()]
-        for branching in encoded.branchings
-        for run, tail in branching.tails.items()
-        if run != "control"
-    }

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from fcdb.ingest.recorder import Arriving
+from fcdb.ingest.capturer import PendingArrays
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Partition
 
@@ -17,18 +17,21 @@ MAX_PENDING = 2
 @contextmanager
 def background_writer(
     folder: ExperimentFolder, record: dict[str, Any]
-) -> Iterator[Callable[[Partition, Arriving], None]]:
+) -> Iterator[Callable[[Partition, PendingArrays], None]]:
     """Yield a function that queues a partition. It waits while the disk is behind."""
     activations = folder.activations()
     pending: deque[Future[None]] = deque()
 
-    def write(partition: Partition, values: Arriving) -> None:
-        folder.commit(partition, record | activations.write(partition, values()))
+    def write(partition: Partition, values: PendingArrays, earlier: list[Future[None]]) -> None:
+        written = activations.write(partition, values())
+        for future in earlier if partition.needs else ():
+            future.result()  # A prefix is committed before the runs that share it.
+        folder.commit(partition, record | written)
 
-    def submit(partition: Partition, values: Arriving) -> None:
+    def submit(partition: Partition, values: PendingArrays) -> None:
         while pending and (pending[0].done() or len(pending) >= MAX_PENDING):
             pending.popleft().result()
-        pending.append(pool.submit(write, partition, values))
+        pending.append(pool.submit(write, partition, values, list(pending)))
 
     # On an error, leaving the pool still commits what has been computed.
     with ThreadPoolExecutor(MAX_PENDING) as pool:

@@ -1,10 +1,9 @@
-"""Finding a model's blocks, attention and final norm, by watching it run."""
+"""Finding a model's blocks, attention, sites and final norm, by watching it run."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from inspect import signature
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,7 +11,11 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from fcdb.errors import ModelError
+from fcdb.model.sites import WHY_ABSENT, Call, Tap, block_sites
 from fcdb.store.manifest import Shape
+
+# Stored fingerprints depend on this.
+N_FIXED_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Anatomy:
     blocks: list[Module]
     attention: dict[int, Module]
     """By block: the module that returns the block's attention weights."""
+    sites: dict[str, dict[int, Tap]]
+    """By site, the layers that have it."""
     final_norm: Module
     shape: Shape
 
@@ -38,33 +43,6 @@ class Anatomy:
         output = decoder(**inputs, **{cache_name: cache}, use_cache=use_cache)
         return output.get(cache_name)
 
-    @contextmanager
-    def watching(
-        self, on_state: Callable[[int, Tensor], None], on_attention: Callable[[int, Tensor], None]
-    ) -> Iterator[None]:
-        """Hand over each layer's states, and the weights of the nth block that has attention.
-
-        Hooks are used because transformers' own last hidden state has been through the final norm.
-        """
-
-        def entering(layer: int, _: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            on_state(layer, args[0] if args else kwargs["hidden_states"])
-
-        def leaving(_: Module, __: Any, output: Any) -> None:
-            on_state(len(self.blocks), first_output(output))
-
-        def attending(nth: int, _: Module, __: Any, output: Any) -> None:
-            on_attention(nth, next(part for part in reversed(output) if _is_4d(part)))
-
-        with ExitStack() as hooks:
-            for layer, block in enumerate(self.blocks):
-                hook = partial(entering, layer)
-                hooks.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
-            hooks.enter_context(self.blocks[-1].register_forward_hook(leaving))
-            for nth, module in enumerate(self.attention.values()):
-                hooks.enter_context(module.register_forward_hook(partial(attending, nth)))
-            yield
-
 
 def first_output(output: Any) -> Tensor:
     result: Tensor = output[0] if isinstance(output, tuple | list) else output
@@ -78,32 +56,77 @@ def unsupported(model: Any, reason: str) -> ModelError:
     )
 
 
-def dissect(model: Any, token_ids: list[int]) -> Anatomy:
-    """Find the parts of `model` from one pass over `token_ids`."""
-    decoder, blocks = model.get_decoder(), _find_blocks(model)
-    calls: list[tuple[Module, Any, Any]] = []
-    with ExitStack() as hooks:
-        for module in decoder.modules():
-            hooks.enter_context(module.register_forward_hook(lambda *call: calls.append(call)))
-        decoder(input_ids=torch.tensor([token_ids], device=model.device), use_cache=False)
+def fixed_tokens(model: Any) -> list[int]:
+    """Return a few ordinary tokens. Vocabularies start with special ones and single bytes."""
+    n_vocab = model.get_output_embeddings().weight.shape[0]
+    return [(300 + 17 * n) % n_vocab for n in range(N_FIXED_TOKENS)]
 
-    outputs = [output for module, _, output in calls if module is blocks[-1]]
-    if len(outputs) != 1:
+
+def dissect(model: Any) -> Anatomy:
+    """Find the parts of `model` from one short pass."""
+    blocks, token_ids = _find_blocks(model), fixed_tokens(model)[:5]
+    calls, weights_of, entering = _watch_pass(model, blocks, token_ids)
+    block_calls = [call for call in calls if call.module in blocks]
+    if [call.module for call in block_calls] != blocks:
         raise unsupported(model, "its blocks do not run once each")
-    last_state = first_output(outputs[0])
-    after_blocks = calls[[module for module, *_ in calls].index(blocks[-1]) + 1 :]
+    after_blocks = calls[[call.module for call in calls].index(blocks[-1]) + 1 :]
     norms = [module for module, *_ in after_blocks if "norm" in type(module).__name__.lower()]
-    if not norms or last_state.shape[:-1] != (1, len(token_ids)):
+    last_state = block_calls[-1].output
+    if not norms or last_state is None or last_state.shape[:-1] != (1, len(token_ids)):
         raise unsupported(model, "it has no single residual stream that ends in a final norm")
 
-    attention, weights = _find_attention(blocks, calls, len(token_ids))
-    if not attention or len({tensor.shape for tensor in weights}) > 1:
+    block_of = {module: number for number, block in enumerate(blocks) for module in block.modules()}
+    attention: dict[int, Module] = {}
+    for module, weights in weights_of.items():  # The innermost module finishes first.
+        if module in block_of and weights.shape[2:] == (len(token_ids),) * 2:
+            attention.setdefault(block_of[module], module)
+    found = [weights_of[module] for module in attention.values()]
+    if len({weights.shape for weights in found}) != 1:
         raise unsupported(model, "its blocks return no attention weights, or differ in heads")
-    if any((tensor.triu(1) > 0).any() for tensor in weights):
+    if any((weights.triu(1) > 0).any() for weights in found):
         raise unsupported(model, "it attends to later tokens, as an encoder does")
-    n_vocab = model.get_output_embeddings().weight.shape[0]
-    shape = Shape(len(blocks), last_state.shape[-1], weights[0].shape[1], n_vocab, (*attention,))
-    return Anatomy(model, blocks, attention, norms[0], shape)
+
+    n_units, n_vocab = last_state.shape[-1], model.get_output_embeddings().weight.shape[0]
+    resid = [*(Tap(block, True, n_units) for block in blocks), Tap(blocks[-1], False, n_units)]
+    sites: dict[str, dict[int, Tap]] = {"resid": dict(enumerate(resid))} | {
+        site: {} for site in WHY_ABSENT
+    }
+    for n, (before, after) in enumerate(pairwise([*entering, last_state])):
+        added = (after.float() - before.to(after.device).float())[0]
+        for site, tap in block_sites(blocks[n], attention.get(n), calls, added).items():
+            sites[site][n] = tap
+    shape = Shape(len(blocks), n_units, found[0].shape[1], n_vocab, (*attention,))
+    return Anatomy(model, blocks, attention, sites, norms[0], shape)
+
+
+def _watch_pass(
+    model: Any, blocks: list[Module], token_ids: list[int]
+) -> tuple[list[Call], dict[Module, Tensor], list[Tensor]]:
+    """Return every call in order, the attention modules' weights, and each block's input."""
+    calls: list[Call] = []
+    weights_of: dict[Module, Tensor] = {}
+    entering: list[Tensor] = []
+
+    def copied(value: object) -> Tensor | None:  # Some blocks add in place.
+        return value.clone() if isinstance(value, Tensor) and value.is_floating_point() else None
+
+    def on_call(module: Module, args: tuple[Any, ...], output: Any) -> None:
+        calls.append(Call(module, copied(args[0]) if args else None, copied(first_output(output))))
+        is_attention = "attention" in type(module).__name__.lower() and isinstance(output, tuple)
+        if is_attention and (weights := attention_weights(output)) is not None:
+            weights_of[module] = weights
+
+    def on_entry(_: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        entering.append((args[0] if args else kwargs["hidden_states"]).clone())
+
+    with ExitStack() as hooks:
+        for module in model.get_decoder().modules():
+            hooks.enter_context(module.register_forward_hook(on_call))
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(on_entry, with_kwargs=True))
+        inputs = torch.tensor([token_ids], device=model.device)
+        model.get_decoder()(input_ids=inputs, use_cache=False)
+    return calls, weights_of, entering
 
 
 def _find_blocks(model: Any) -> list[Module]:
@@ -119,23 +142,6 @@ def _find_blocks(model: Any) -> list[Module]:
     return list(min(lists, key=lambda entry: entry[0])[1])
 
 
-def _find_attention(
-    blocks: list[Module], calls: list[tuple[Module, Any, Any]], n_tokens: int
-) -> tuple[dict[int, Module], list[Tensor]]:
-    block_of = {module: number for number, block in enumerate(blocks) for module in block.modules()}
-    modules, weights = {}, []
-    for module, _, output in calls:  # The innermost module finishes first.
-        named_so = "attention" in type(module).__name__.lower()
-        if not named_so or not isinstance(output, tuple) or module not in block_of:
-            continue
-        tensor = next((part for part in reversed(output) if _is_4d(part)), None)
-        if tensor is None or tensor.shape[2:] != (n_tokens, n_tokens):
-            continue
-        if block_of[module] not in modules:
-            modules[block_of[module]] = module
-            weights.append(tensor)
-    return modules, weights
-
-
-def _is_4d(value: object) -> bool:
-    return isinstance(value, Tensor) and value.ndim == 4
+def attention_weights(output: tuple[Any, ...]) -> Tensor | None:
+    """Return the weights (text, head, token, source) among an attention module's results."""
+    return next((p for p in reversed(output) if isinstance(p, Tensor) and p.ndim == 4), None)

@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from fcdb.errors import UsageError
-from fcdb.ingest.options import PLACEHOLDER
+from fcdb.model.options import PLACEHOLDER
 from fcdb.queries.query import Range
 
 # Digits, because a template may change the letter case of a message or escape it.

@@ -3,13 +3,14 @@
 import torch
 
 from fcdb.errors import UsageError
-from fcdb.ingest.options import ALL_GPUS
+from fcdb.model.options import ALL_GPUS
 
 # The rest is for activations, the cache and the lens.
 WEIGHT_SHARE = 0.8
-# Enough rows for fast matrix products, and a default partition is four such passes.
-CPU_PASS_TOKENS = 576
+# Enough rows for fast matrix products.
+CPU_PASS_TOKENS = 1024
 CPU_PASS_VALUES = 2**18
+GPU_PASS_TOKENS = 8192
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -47,13 +48,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     return said or isinstance(error, torch.OutOfMemoryError)
 
 
-def pass_cost(device: torch.device) -> int:
-    """About how many tokens take as long as the fixed cost of one forward pass."""
-    return 32 if device.type == "cpu" else 512
-
-
-def pass_tokens(device: torch.device, n_units: int, partition_tokens: int) -> int:
-    """A GPU takes a whole partition at once. A CPU is fastest on what stays in its cache."""
+def pass_tokens(device: torch.device, n_units: int) -> int:
+    """Return how many tokens one pass takes. A CPU is fastest on what stays in its cache."""
     if device.type != "cpu":
-        return partition_tokens
-    return min(max(CPU_PASS_TOKENS, CPU_PASS_VALUES // n_units), partition_tokens)
+        return GPU_PASS_TOKENS
+    return max(CPU_PASS_TOKENS, CPU_PASS_VALUES // n_units)

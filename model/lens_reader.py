@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from fcdb.errors import NonFiniteError
-from fcdb.model.anatomy import Anatomy, unsupported
+from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
+from fcdb.model.precision import non_finite_state
+from fcdb.model.runner import plain_states
 from fcdb.store.layout import Floats
 from fcdb.store.lens import Lens
 
@@ -16,8 +18,11 @@ from fcdb.store.lens import Lens
 LARGE, TINY = 1e3, 1e-4
 
 
-def read_lens(anatomy: Anatomy, vocabulary: list[str], states: Floats, tolerance: float) -> Lens:
-    """The model's lens, checked against its own logits on `states` (n, unit) and on tiny ones."""
+def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens:
+    """Return the model's lens, checked against its own logits on real states and on tiny ones."""
+    states = plain_states(anatomy, fixed_tokens(anatomy.model))[-1, -4:]
+    if not np.isfinite(states).all():
+        raise non_finite_state(anatomy.shape.n_layers)
     head = anatomy.model.get_output_embeddings()
     unembedding = _numpy(head.weight)
     scale, softcap = _measure_scale_and_softcap(anatomy)

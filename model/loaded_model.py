@@ -17,7 +17,6 @@ from fcdb.model.exact_weights import describe_weights, exact_constants
 from fcdb.model.hardware import choose_device
 from fcdb.model.load_errors import require_decoder
 from fcdb.model.modifications import (
-    find_hooks,
     require_adapters_in_blocks,
     require_exact_quantisation,
 )
@@ -39,7 +38,7 @@ class LoadedModel(ModelSource):
             raise ModelError(f"{name} has no LM head. Load it with AutoModelForCausalLM.")
         require_adapters_in_blocks(model)
         self._model = model
-        super().__init__(name, model.config, tokenizer, find_hooks(model))
+        super().__init__(name, model.config, tokenizer, model)
 
     def _own_tokenizer(self) -> Any:
         raise UsageError("Give a loaded model's tokenizer too, with tokenizer=.")
@@ -51,7 +50,18 @@ class LoadedModel(ModelSource):
     @cached_property
     def revision(self) -> str:
         # Its weights may have been trained or edited since they were loaded.
-        settings = self.config.to_dict() | {"transformers_version": None, "_name_or_path": None}
+        return self._digest()
+
+    def recognise(self, revision: str) -> None:
+        # save_pretrained fills these in, which changes the digest and not the model.
+        unsaved = ({"architectures": None}, {"architectures": None, "dtype": None})
+        is_comparable = revision.startswith(self.revision_kind) and revision != self.revision
+        if is_comparable and any(self._digest(**settings) == revision for settings in unsaved):
+            self.revision = revision
+
+    def _digest(self, **changes: None) -> str:
+        unhashed = {"transformers_version": None, "_name_or_path": None}
+        settings = self.config.to_dict() | unhashed | changes
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
         for _, weight in sorted(self._model.state_dict().items()):
             digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy())

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from fcdb.errors import ModelError
+from fcdb.errors import ModelError, NonFiniteError
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOAT32_ATTENTION = "fcdb_float32"
@@ -35,7 +35,8 @@ def float32_attention(
         # A float32 score can outweigh float16's lowest value, and so see through the mask.
         masked = attention_mask == torch.finfo(attention_mask.dtype).min
         attention_mask = attention_mask.float().masked_fill(masked, torch.finfo(torch.float32).min)
-    eager = sys.modules[type(module).__module__].eager_attention_forward
+    own_type = parametrize.type_before_parametrizations(module)
+    eager = sys.modules[own_type.__module__].eager_attention_forward
     widened = (query.float(), key.float(), value.float())
     output, weights = eager(module, *widened, attention_mask, *args, **kwargs)
     return output.to(query.dtype), weights
@@ -100,3 +101,11 @@ def _use_float32_attention(model: Any, dtype: str) -> None:
             f"A {model.config.model_type} model cannot compute its attention in float32 while the "
             f"rest is in {dtype}, so its weights would be unreliable. Use --dtype float32."
         )
+
+
+def non_finite_state(layer: int, whose: str = "") -> NonFiniteError:
+    return NonFiniteError(
+        f"Layer {layer} has a non-finite state{whose}. Half precision overflows in some models, so "
+        "use --dtype float32 and a new --name. If that is in use, the weights are damaged: "
+        "download or save them again."
+    )

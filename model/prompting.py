@@ -4,15 +4,15 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from fcdb.errors import QuerySetError, UsageError
-from fcdb.ingest.options import PLACEHOLDER, IngestOptions
 from fcdb.model.chat import ChatTemplate, Rendering
+from fcdb.model.options import PLACEHOLDER, PromptOptions
 from fcdb.queries.query import Range
 
 _FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
@@ -30,14 +30,14 @@ class Token(NamedTuple):
 @dataclass(frozen=True)
 class Prompter:
     tokenizer: Any
-    options: IngestOptions
+    options: PromptOptions
     chat: ChatTemplate | None
     bos_id: int | None
     """The token to put first, unless the text already does."""
 
     @classmethod
     def create(
-        cls, tokenizer: Any, config: Any, options: IngestOptions, day: date | None = None
+        cls, tokenizer: Any, config: Any, options: PromptOptions, day: date | None = None
     ) -> Self:
         """`day` is the date that a chat template prints. It defaults to today."""
         chat = ChatTemplate(tokenizer, day or date.today()) if options.template == "chat" else None
@@ -198,7 +198,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def overlaps(token: Token, ranges: list[Range]) -> bool:
+def overlaps(token: Token, ranges: Sequence[Range]) -> bool:
     return any(token.start < stop and start < token.stop for start, stop in ranges)
 
 

@@ -5,7 +5,7 @@ Repeating a pass with noise in the last digits of every matrix product shows by 
 device and without a second copy of the weights.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,15 +14,18 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from fcdb.model.anatomy import Anatomy
 from fcdb.store.layout import Floats
-from fcdb.store.same_model import REPRODUCTION_SLACK, state_errors
+from fcdb.store.same_model import REPRODUCTION_SLACK, TOLERANCES, state_errors
 
 # A float32 product is off by a few units of its last place, since its sum rounds at every term.
 # Half-precision products are summed in float32 and rounded once.
 _NOISE = {torch.float32: 2**-21, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 # Two correct passes may differ by this many times what the noise does.
 MARGIN = 4
+# Other texts may round worse than those tried, so float32 must pass with this much room.
+ROOM = 5
+# However badly a model rounds, a larger error could be a wrong mask or position.
+MAX_ERROR = TOLERANCES["bfloat16"]
 
 
 @contextmanager
@@ -41,40 +44,39 @@ def rounding_noise(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def recorded_states(anatomy: Anatomy) -> Iterator[list[Floats]]:
-    """Yield a list that gains each layer's states (token, unit) as a pass over one text runs."""
-    layers: list[Floats] = []
-
-    def keep(_: int, states: Tensor) -> None:
-        layers.append(states[0].to("cpu", torch.float32, copy=True).numpy())
-
-    with anatomy.watching(keep, lambda *_: None):
-        yield layers
+def strict_tolerance(dtype: str) -> float:
+    return TOLERANCES[dtype] / (ROOM if dtype == "float32" else 1)
 
 
-def plain_states(anatomy: Anatomy, token_ids: Sequence[int]) -> Floats:
-    """The states (layer, token, unit) of one plain pass."""
-    with recorded_states(anatomy) as layers:
-        anatomy.forward(input_ids=torch.tensor([list(token_ids)], device=anatomy.device))
-    return np.stack(layers)
+def is_rounding(errors: Floats, dtype: str, rounding: Callable[[], Floats]) -> bool:
+    """Return whether each error is tiny, or within the model's own rounding, measured on demand.
+
+    Going layer by layer keeps the early layers strict in a model whose late ones round badly.
+    """
+    if errors.max() <= (tolerance := strict_tolerance(dtype)):
+        return True
+    return bool(errors.max() <= MAX_ERROR and (errors <= rounding().clip(tolerance)).all())
 
 
-def state_rounding(anatomy: Anatomy, token_ids: Sequence[int]) -> Floats:
-    """For each layer, the largest error that rounding explains in the states of this text."""
-    with rounding_noise(anatomy.model):
-        noisy = plain_states(anatomy, token_ids)
-    return np.asarray(MARGIN * state_errors(noisy, plain_states(anatomy, token_ids)).max(1))
+def measure_rounding(model: torch.nn.Module, compute: Callable[[], Floats]) -> Floats:
+    """Return each layer's largest error that rounding explains in (layer, token, unit) values."""
+    exact = compute()
+    with rounding_noise(model):
+        return np.asarray(MARGIN * state_errors(compute(), exact).max(1))
 
 
 def excess_error(
-    anatomy: Anatomy, token_ids: Sequence[int], got: Floats, expected: Floats, tolerance: float
+    model: torch.nn.Module,
+    compute: Callable[[], Floats],
+    got: Floats,
+    expected: Floats,
+    tolerance: float,
 ) -> float:
-    """The worst error in a text's states if rounding cannot explain it, and otherwise 0."""
+    """Return the worst error if the rounding in `compute` cannot explain it, and otherwise 0."""
     errors = np.nan_to_num(state_errors(got, expected), nan=np.inf).max(1)
     if errors.max() <= tolerance:
         return 0.0
-    rounding = state_rounding(anatomy, token_ids)
-    # A refusal needs more room than a choice of method, since nothing slower can take over.
+    rounding = measure_rounding(model, compute)
+    # A refusal needs more room than a choice of runner, since nothing slower can take over.
     with_room = REPRODUCTION_SLACK * rounding.clip(max=tolerance)
     return float(errors[errors > np.maximum(rounding, with_room).clip(tolerance)].max(initial=0))

@@ -1,95 +1,105 @@
-"""Finding where in a block its attention, its MLP and its heads can be replaced."""
+"""Finding the sites inside each block, from the calls that one pass makes."""
 
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Linear, Module
 from transformers.pytorch_utils import Conv1D
-
-from fcdb.model.anatomy import Anatomy, first_output
 
 # Of what a block adds, the share that its two contributions may leave unexplained.
 ROUNDING = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_MLP_WORDS = ("mlp", "feedforward", "ffn")
+WHY_ABSENT = {
+    "attn_out": "does not simply add an attention and an MLP output to its input",
+    "mlp_out": "does not simply add an attention and an MLP output to its input",
+    "mlp_act": "has no single MLP with a last projection, as in a mixture of experts",
+    "head_out": "has no attention with an output projection",
+}
 
 
 @dataclass(frozen=True)
 class Tap:
-    """A module's input or output."""
+    """A module's input or output, which has `width` values for each token."""
 
     module: Module
     is_input: bool
+    width: int
 
 
-# By site and then by block. A site that the model lacks is absent.
-Sites = dict[str, dict[int, Tap]]
-_Calls = list[tuple[Module, Tensor]]
+class Call(NamedTuple):
+    """A module that has run, with copies of its first argument and its first result."""
+
+    module: Module
+    input: Tensor | None
+    output: Tensor | None
 
 
-def residual_sites(anatomy: Anatomy) -> Sites:
-    return {"residual": {n: Tap(block, True) for n, block in enumerate(anatomy.blocks)}}
+def block_sites(
+    block: Module, attention: Module | None, calls: Sequence[Call], added: Tensor
+) -> dict[str, Tap]:
+    """Return the sites that a block has. `added` (token, unit) is its output less its input."""
+    inside = _within(block, calls)
+    taps = dict(zip(("attn_out", "mlp_out"), _contributions(block, inside, added), strict=False))
+    owners = {"head_out": attention, "mlp_act": _dense_mlp(block, inside)}
+    for site, owner in owners.items():
+        if owner is not None and (tap := _last_projection(owner, inside, added.shape)):
+            taps[site] = tap
+    return taps
 
 
-def find_sites(anatomy: Anatomy, token_ids: list[int]) -> Sites:
-    states: dict[int, Tensor] = {}
-    calls: _Calls = []
-
-    def record(module: Module, _: Any, output: Any) -> None:
-        if isinstance(tensor := first_output(output), Tensor):
-            calls.append((module, tensor.clone()))  # Some blocks add in place.
-
-    with ExitStack() as hooks:
-        hooks.enter_context(
-            anatomy.watching(lambda n, s: states.update({n: s.clone()}), lambda *_: None)
-        )
-        for module in (m for block in anatomy.blocks for m in block.modules() if m is not block):
-            hooks.enter_context(module.register_forward_hook(record))
-        anatomy.forward(input_ids=torch.tensor([token_ids], device=anatomy.device))
-
-    sites = residual_sites(anatomy)
-    pairs = [
-        _contributions(_within(block, calls), states[n], states[n + 1])
-        for n, block in enumerate(anatomy.blocks)
-    ]
-    if all(pairs):
-        for place, site in enumerate(("attn", "mlp")):
-            sites[site] = {n: Tap(pair[place], False) for n, pair in enumerate(pairs)}
-    projections = {n: _last_linear(_within(m, calls)) for n, m in anatomy.attention.items()}
-    heads = {n: Tap(module, True) for n, module in projections.items() if module is not None}
-    return sites | {"head": heads} if len(heads) == len(projections) else sites
+def _within(parent: Module, calls: Sequence[Call]) -> list[Call]:
+    members = set(parent.modules()) - {parent}
+    return [call for call in calls if call.module in members]
 
 
-def _within(parent: Module, calls: _Calls) -> _Calls:
-    members = set(parent.modules())
-    return [call for call in calls if call[0] in members]
+def _contributions(block: Module, calls: Sequence[Call], added: Tensor) -> list[Tap]:
+    """Return the two outputs that the block adds to its input, or none if it is not additive.
 
-
-def _contributions(calls: _Calls, before: Tensor, after: Tensor) -> tuple[Module, ...]:
-    """The two modules whose outputs the block adds to its input, or none if it is not additive.
-
-    They are not always the attention and the MLP: Gemma 2 norms each before adding it.
+    They are not always those of the attention and the MLP: Gemma 2 norms each before adding it.
     """
-    counts = Counter(module for module, _ in calls)
+    counts, n_units = Counter(call.module for call in calls), added.shape[-1]
     # The first token is left out, because it is often a thousand times as long as the others.
-    added = (after.float() - before.float())[0, 1:]
     candidates = [
-        (module, output.float().reshape(-1, added.shape[-1])[1:].to(added.device))
-        for module, output in calls
-        if counts[module] == 1 and output.numel() == after.numel()
-        if output.shape[-1] == added.shape[-1]
+        (module, output.float().reshape(-1, n_units)[1:].to(added.device))
+        for module, _, output in calls
+        if output is not None and counts[module] == 1
+        if output.numel() == added.numel() and output.shape[-1] == n_units
     ]
+    # Two parts of one sublayer, such as routed and shared experts, can sum to all of it too.
+    child_of = {module: child for child in block.children() for module in child.modules()}
     errors = {
-        (first, second): float((added - one - other).norm())
+        (first, second): float((added[1:] - one - other).norm())
         for (first, one), (second, other) in combinations(candidates, 2)
+        if child_of[first] is not child_of[second]
     }
-    best = min(errors, key=errors.__getitem__, default=None)
-    return best if best and errors[best] <= ROUNDING[after.dtype] * added.norm() else ()
+    best = min(errors, key=errors.__getitem__, default=())
+    dtype = next(call.output.dtype for call in reversed(calls) if call.output is not None)
+    is_additive = best and errors[best] <= ROUNDING[dtype] * added[1:].norm()
+    return [Tap(module, False, n_units) for module in best] if is_additive else []
 
 
-def _last_linear(calls: _Calls) -> Module | None:
-    """Attention's output projection, whose input is the heads side by side."""
-    return next((m for m, _ in reversed(calls) if isinstance(m, torch.nn.Linear | Conv1D)), None)
+def _dense_mlp(block: Module, calls: Sequence[Call]) -> Module | None:
+    if any("experts" in name.split(".") for name, _ in block.named_modules()):
+        return None
+    for module, *_ in reversed(calls):  # The outermost module finishes last.
+        if any(word in type(module).__name__.lower() for word in _MLP_WORDS):
+            return module
+    # In OPT the MLP's two layers belong to the block itself.
+    return block if hasattr(block, "fc2") else None
+
+
+def _last_projection(owner: Module, calls: Sequence[Call], shape: torch.Size) -> Tap | None:
+    """Return the input of the last child that holds a linear layer, which a LoRA may wrap."""
+    children = set(owner.children())
+    for module, given, output in reversed(calls):
+        if module in children and any(isinstance(m, Linear | Conv1D) for m in module.modules()):
+            if given is None or output is None or output.numel() != shape.numel():
+                return None
+            is_by_token = given.numel() == shape[0] * given.shape[-1]
+            return Tap(module, True, given.shape[-1]) if is_by_token else None
+    return None

@@ -16,13 +16,14 @@ from transformers.utils.hub import cached_file, resolve_revision
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from fcdb.errors import ModelError, UsageError
-from fcdb.ingest.options import ALL_GPUS
 from fcdb.model.aliases import hub_id
 from fcdb.model.exact_weights import exact_constants, restore_wider_weights
 from fcdb.model.hardware import choose_device, gpus_to_spread_over, weight_budget
 from fcdb.model.load_errors import explained, require_all_weights, require_decoder
 from fcdb.model.modifications import find_hooks, require_exact_quantisation
-from fcdb.model.precision import HALVES, computing_in
+from fcdb.model.options import ALL_GPUS
+from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
+from fcdb.store.captures import ATTENTION
 from fcdb.store.manifest import Shape
 from fcdb.terminal import human_size
 
@@ -32,8 +33,10 @@ _MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin", "*.py")
 class ModelSource(ABC):
     """A model's name, configuration and tokenizer, and a way to its weights."""
 
-    def __init__(self, name: str, config: Any, tokenizer: Any, hooks: list[str]) -> None:
-        self.name, self._given_tokenizer, self.hooks = name, tokenizer, hooks
+    def __init__(self, name: str, config: Any, tokenizer: Any, model: Any) -> None:
+        """`model` need not have its weights."""
+        self.name, self._given_tokenizer, self.hooks = name, tokenizer, find_hooks(model)
+        self.has_replaceable_attention = has_replaceable_attention(model)
         self.config = config.get_text_config(decoder=True)
 
     @cached_property
@@ -67,6 +70,9 @@ class ModelSource(ABC):
     def opened(self, dtype: str, device: str | None) -> AbstractContextManager[Any]:
         """The model, ready to capture from."""
 
+    def recognise(self, revision: str) -> None:  # noqa: B027
+        """Take a recorded revision as its own, if that is another name for the same weights."""
+
     def describe_weights(self) -> list[str]:
         """Short phrases for how the weights differ from those that `name` stands for."""
         return []
@@ -84,6 +90,26 @@ class ModelSource(ABC):
         blocks = [i for i, kind in enumerate(kinds) if "attention" in kind and "linear" not in kind]
         n_heads = getattr(config, "num_attention_heads", 1)
         return Shape(n_layers, config.hidden_size, n_heads, config.vocab_size, tuple(blocks))
+
+    def expected_width(self, site: str) -> int:
+        """Return how many values a site has for each token, as far as the configuration says."""
+        shape = self.expected_shape
+        if site == "mlp_act":
+            return self.block_size("intermediate_size", "n_inner", "ffn_dim") or 4 * shape.n_units
+        if site == "head_out":
+            return shape.n_heads * self.block_size("v_head_dim", "head_dim") or shape.n_units
+        return shape.n_heads if site == ATTENTION else shape.n_units
+
+    def block_size(self, *names: str) -> int:
+        """Return the first of these settings that is a number, at its largest, or else 0."""
+        varies = getattr(self.config, "is_heterogeneous", False)
+        configs = list(self.config.per_layer_config) if varies else [self.config]
+        for name in names:
+            if sizes := [
+                n for config in configs if isinstance(n := getattr(config, name, None), int)
+            ]:
+                return max(sizes)
+        return 0
 
     @property
     def context_length(self) -> int | None:
@@ -123,7 +149,7 @@ class SavedModel(ModelSource):
             with torch.device("meta"):
                 empty = self._from_config()
         self._n_parameters = empty.num_parameters()
-        super().__init__(name, self._full_config, tokenizer, find_hooks(empty))
+        super().__init__(name, self._full_config, tokenizer, empty)
 
     def _own_tokenizer(self) -> Any:
         with explained(self.name):

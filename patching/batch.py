@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,12 @@ import torch
 from torch import Tensor
 
 from fcdb.errors import NonFiniteError, SettingsMismatchError
-from fcdb.model.anatomy import Anatomy
-from fcdb.model.rounding import state_rounding
-from fcdb.model.sites import Sites
+from fcdb.model.rounding import measure_rounding
+from fcdb.model.runner import Runner, plain_states
+from fcdb.model.trials import Edit, Read, StoredStates, Trial
 from fcdb.patching.directions import Directions
-from fcdb.patching.engines import Engine, Observed
-from fcdb.patching.sweeps import Cell, Sweep, cells
-from fcdb.patching.trials import Edit, Run, Trial
-from fcdb.store.layout import HIDDEN, token_indices
+from fcdb.patching.sweeps import MODEL_SITES, Cell, Sweep, cells
+from fcdb.store.layout import Indices, ranges, token_places
 from fcdb.store.lens import Values, load_lens
 from fcdb.store.same_model import REPRODUCTION_SLACK, TOLERANCES, state_errors
 from fcdb.store.selection import Selection
@@ -37,22 +36,34 @@ class Task(NamedTuple):
         return tuple((query_id, run, self.sweep.readout) for query_id, run in owners)
 
 
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A stored run as far as its read position."""
+
+    token_ids: Indices
+    places: Indices
+    """Where its tokens are among the states that a batch has loaded."""
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def trial(self, edits: Iterable[Edit] = ()) -> Trial:
+        return Trial(self.token_ids, tuple(edits), self.places)
+
+
 @dataclass(frozen=True)
 class _Unpatched:
     first: int
     last_state: Tensor
-    observed: Observed
+    observed: dict[tuple[str, int], Tensor]
+    """By site and block, its values (token, unit) from `first` on."""
 
 
 class Batch:
     def __init__(
-        self,
-        selection: Selection,
-        tasks: Sequence[Task],
-        anatomy: Anatomy,
-        sites: Sites,
-        engine: type[Engine],
+        self, selection: Selection, tasks: Sequence[Task], runner: Runner, *, from_stored: bool
     ) -> None:
+        """With `from_stored`, a patched run starts at its first edit, from the unpatched states."""
         ends = dict.fromkeys(end for task in tasks for end in task.ends)
         self._selection = selection.only({query_id for query_id, _, _ in ends})
         self._manifest = selection.folder.manifest
@@ -61,28 +72,48 @@ class Batch:
         for query_id, name, readout in ends:
             run = stored[query_id, name]
             length = run.answer_position + 1 if readout == "answer" else run.n_tokens
-            indices[query_id, name, readout] = token_indices(run)[:length]
+            indices[query_id, name, readout] = token_places(run)[:length]
         # Runs share their stems, so each token is loaded once.
         unique = np.unique(np.concatenate(list(indices.values())))
         positions, self.runs = np.empty(len(unique), np.int64), {}
         for end, of_run in indices.items():
-            token_ids = stored[end[:2]].token_ids[: len(of_run)].tolist()
-            self.runs[end] = Run(tuple(token_ids), np.searchsorted(unique, of_run))
+            token_ids = stored[end[:2]].token_ids[: len(of_run)].astype(np.int64)
+            self.runs[end] = Run(token_ids, np.searchsorted(unique, of_run))
             positions[self.runs[end].places] = np.arange(len(of_run))
         self._n_stem = {
             query_id: run.n_stem for (query_id, name), run in stored.items() if name == "query"
         }
-        states = torch.from_numpy(self._selection.activations.take(HIDDEN, unique))
-        dtype = getattr(torch, self._manifest.settings.dtype)
-        self.engine = engine(anatomy, sites, states.to(anatomy.device, dtype), positions)
+        self._runner, dtype = runner, getattr(torch, self._manifest.settings.dtype)
+        self._states = self._load_states(unique).to(runner.anatomy.device, dtype)
+        self._stored = StoredStates(self._states, positions) if from_stored else None
+
+    def _load_states(self, places: Indices) -> Tensor:
+        """Return resid (layer, token, unit), computed anew if the store lacks any or rounds it."""
+        manifest, runs = self._manifest, list(self.runs.values())
+        capture = manifest.find("resid", "token")
+        if capture and manifest.has_every_state and manifest.settings.store_dtype == "float32":
+            return torch.from_numpy(self._selection.activations.take(capture, places))
+        lengths = np.array([len(run) for run in runs])
+        _, firsts = np.unique(np.concatenate([run.places for run in runs]), return_index=True)
+        entries = np.repeat(np.arange(len(runs)), lengths), ranges(0 * lengths, lengths)
+        read = Read("resid", range(manifest.shape.n_layers + 1), *(e[firsts] for e in entries))
+        return self._runner.run([run.trial() for run in runs], [read])[0]
+
+    def _run(self, trials: Sequence[Trial], others: Sequence[Read] = ()) -> list[Tensor]:
+        """Return each trial's last state, on the host, and then the other reads' results."""
+        ends = np.array([len(trial.token_ids) - 1 for trial in trials], np.int64)
+        last = Read("resid", [self._manifest.shape.n_layers], np.arange(len(trials)), ends)
+        [states], *results = self._runner.run(trials, [last, *others], self._stored)
+        return [states.cpu(), *results]
 
     def _require_stored(self, last_states: Tensor, runs: Sequence[Run]) -> None:
         """Refuse unless the unpatched runs end in the states that the store has."""
-        stored = self.engine.states[-1][[int(run.places[-1]) for run in runs]].float().cpu()
-        anatomy, errors = self.engine.anatomy, state_errors(last_states.numpy(), stored.numpy())
+        stored = self._states[-1][[int(run.places[-1]) for run in runs]].float().cpu()
+        anatomy, errors = self._runner.anatomy, state_errors(last_states.numpy(), stored.numpy())
         tolerance = REPRODUCTION_SLACK * TOLERANCES[self._manifest.settings.dtype]
         for run, error in zip(runs, errors, strict=True):
-            if error <= tolerance or error <= state_rounding(anatomy, run.token_ids)[-1]:
+            compute = partial(plain_states, anatomy, run.token_ids)
+            if error <= tolerance or error <= measure_rounding(anatomy.model, compute)[-1]:
                 continue
             raise SettingsMismatchError(
                 f"An unpatched pass differs from the stored states by {error:.1%}, so this is not "
@@ -99,7 +130,7 @@ class Batch:
             grid = cells(task.sweep, self._manifest.shape, len(taking))
             plans.append((grid, self._trials(task, grid, unpatched[giving], directions)))
         trials = [trial for _, of_task in plans for trial in of_task if isinstance(trial, Trial)]
-        computed = self.engine.run(trials)[0]
+        computed = self._run(trials)[0]
         if not computed.isfinite().all():
             raise NonFiniteError("A patched state is not finite. Ingest with --dtype float32.")
         results, frames = iter(computed), []
@@ -123,15 +154,25 @@ class Batch:
                 first = self._first_change(task) if task.sweep.is_contrast else len(run) - 1
                 firsts[run] = min(first, firsts.get(run, first))
         sites = {site for task in tasks for site in task.sweep.sites} - {"residual"}
-        last, observed = self.engine.run([Trial(*entry) for entry in firsts.items()], sorted(sites))
+        starts = np.array(list(firsts.values()))
+        counts = np.array([len(run) for run in firsts]) - starts
+        entries = np.repeat(np.arange(len(firsts)), counts), ranges(starts, counts)
+        taps = self._runner.anatomy.sites
+        places = [(site, block) for site in sorted(sites) for block in taps[MODEL_SITES[site]]]
+        reads = [Read(MODEL_SITES[site], [block], *entries) for site, block in places]
+        last, *results = self._run([run.trial() for run in firsts], reads)
         self._require_stored(last, list(firsts))
-        return dict(zip(firsts, map(_Unpatched, firsts.values(), last, observed), strict=True))
+        by_run = {at: r[0].split(counts.tolist()) for at, r in zip(places, results, strict=True)}
+        return {
+            run: _Unpatched(first, last[n], {at: parts[n] for at, parts in by_run.items()})
+            for n, (run, first) in enumerate(firsts.items())
+        }
 
     def _trials(
         self, task: Task, grid: Iterable[Cell], donor: _Unpatched, directions: Directions
     ) -> list[Trial | float]:
         """A trial for each cell, or else 1 if it changes nothing and NaN if it is undefined."""
-        sweep, states, first_change = task.sweep, self.engine.states, self._first_change(task)
+        sweep, states, first_change = task.sweep, self._states, self._first_change(task)
         source, target = (self.runs[end] for end in task.ends)
         if sweep.direction:
             units = directions.unit_vectors(sweep.direction, task.query_id, sweep.readout)
@@ -155,8 +196,9 @@ class Batch:
                     values = _along(units[layer], own, values if sweep.mode == "swap" else None)
                 size = values.shape[1] // (1 if head is None else self._manifest.shape.n_heads)
                 offset = (head or 0) * size
-                edits.append(Edit(site, block, first, values[:, offset : offset + size], offset))
-            trials.append(Trial(target, first, layer, tuple(edits)))
+                values = values[:, offset : offset + size]
+                edits.append(Edit(MODEL_SITES[site], block, first, values, offset))
+            trials.append(target.trial(edits))
         return trials
 
     def _measure(

@@ -1,14 +1,15 @@
-"""How many of the stored queries a table has rows for."""
+"""How many of the stored queries the patches cover."""
 
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from fcdb.store.checked_json import digest
 from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.result_files import result_files
-from fcdb.store.tables import read_footer, read_table
+from fcdb.store.result_files import provenance_of, result_files
+from fcdb.store.tables import read_table
 
 _SWEEP = ["sweep", "variant", "readout", "reverse"]
 Sweep = tuple[str, str, str, bool]
@@ -29,30 +30,29 @@ class _Stored(NamedTuple):
         return self.long if (name, readout) == ("residual", "end") else self.ids
 
 
-def coverage(folder: ExperimentFolder, table: str) -> tuple[int, int] | None:
-    """Return the numbers of queries covered and stored, or None if the table has no query ids.
+def patch_coverage(folder: ExperimentFolder) -> tuple[int, int] | None:
+    """Return the numbers of queries covered and stored, or None if there are no patches.
 
-    For `patching`, the first is that of the sweep that has covered fewest, among those that could
-    cover more.
+    The first is that of the sweep that has covered fewest, among those that could cover more.
     """
-    if not (files := result_files(folder, table)):
+    if not (sweeps := _patched(folder).values()):
         return None
-    with reading(files[0]):
-        if "query_id" not in read_footer(files[0]).columns:
-            return None
-    stored = _stored(folder, folder.data_version()).ids
-    if table != "patching":
-        covered = frozenset[str]().union(*map(_query_ids, files))
-        return len(covered & stored), len(stored)
-    sweeps = _patched(folder)
-    unfinished = [len(ids) for ids, can_grow in sweeps.values() if can_grow]
-    return min(unfinished, default=max(len(ids) for ids, _ in sweeps.values())), len(stored)
+    unfinished = [len(ids) for ids, can_grow in sweeps if can_grow]
+    covered = min(unfinished, default=max(len(ids) for ids, _ in sweeps))
+    return covered, len(_stored(folder, folder.data_version()).ids)
 
 
-def has_unfinished_sweep(folder: ExperimentFolder, files: list[Path]) -> bool:
-    """Return whether any sweep in these files of `patching` could cover more queries."""
-    sweeps = _patched(folder)
-    return any(sweeps[sweep][1] for file in files for sweep in _ids_by_sweep(file))
+def lacks_later_queries(folder: ExperimentFolder) -> bool:
+    """Return whether a sweep that ran before the experiment grew could now cover more queries."""
+    # Stored patches may record a digest of the partitions' numbers alone. That cannot tell two
+    # experiments apart, but it does tell whether this one has grown.
+    manifest = folder.manifest
+    of_numbers = digest([manifest.settings.revision, manifest.lens, folder.committed()])
+    current = (folder.data_version(), of_numbers)
+    records = {file: provenance_of(file) for file in result_files(folder, "patching")}
+    earlier = [file for file, r in records.items() if r and r.data_version not in current]
+    sweeps = _patched(folder) if earlier else {}
+    return any(sweeps[sweep][1] for file in earlier for sweep in _ids_by_sweep(file))
 
 
 def _patched(folder: ExperimentFolder) -> dict[Sweep, tuple[set[str], bool]]:
@@ -75,11 +75,6 @@ def _stored(folder: ExperimentFolder, _version: str) -> _Stored:
     is_long = lengths[["correct", "incorrect"]].max(axis=1) > lengths["query"] + 1
     ids = lengths.index
     return _Stored(frozenset(ids), frozenset(ids[is_aligned]), frozenset(ids[is_long]))
-
-
-@cached_by_file(16)
-def _query_ids(file: Path) -> frozenset[str]:
-    return frozenset(map(str, read_table(file, columns=["query_id"])["query_id"].to_pylist()))
 
 
 @cached_by_file(2**16)

@@ -1,7 +1,7 @@
 """The options of `patch`, shared by the API and the command line."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from fcdb.errors import UsageError
 
@@ -21,6 +21,20 @@ ONE_WAY = {
     "contrast": "For the other way, ingest the set with prompt and contrast_prompt swapped.",
     "resample": "Its source and its target are both correct runs.",
 }
+
+
+class PatchKeywords(TypedDict, total=False):
+    """The keywords of `Experiment.patch`, for editors and type checkers."""
+
+    readout: Readout | None
+    reverse: bool | None
+    width: int | None
+    direction: Any
+    mode: Mode | None
+    site: Site | None
+    device: str | None
+    device_map: Literal["auto"] | None
+    trust_remote_code: bool
 
 
 @dataclass(frozen=True, kw_only=True)

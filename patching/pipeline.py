@@ -1,26 +1,28 @@
 """A patching session from start to finish: choose, check, run, commit."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from fcdb.errors import ModelError, SettingsMismatchError, UsageError
-from fcdb.ingest.options import device_for
 from fcdb.model.anatomy import Anatomy
+from fcdb.model.check import choose_runner, state_is_sufficient
 from fcdb.model.identity import open_same_model, require_same_source
 from fcdb.model.loaded_model import LoadedModel
-from fcdb.model.sites import Sites
+from fcdb.model.options import device_for
 from fcdb.model.source import ModelSource, SavedModel
+from fcdb.model.tree_runner import TreeRunner
 from fcdb.patching.batch import Batch, Task
 from fcdb.patching.directions import Directions, seeded
-from fcdb.patching.engines import PlainEngine
 from fcdb.patching.options import PatchOptions
-from fcdb.patching.selfcheck import check_model
-from fcdb.patching.sweeps import Sweep, cells, choose_sweeps
+from fcdb.patching.sweeps import MODEL_SITES, Sweep, cells, choose_sweeps
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import Indices
 from fcdb.store.model_record import model_location
 from fcdb.store.patches import add_patches, current_patches, drop_outdated
 from fcdb.store.selection import Selection
@@ -28,6 +30,8 @@ from fcdb.terminal import Reporter
 
 # A commit holds about this much work, counted in tokens that pass through every block.
 COMMIT_TOKENS = 4096
+# A batch takes no further query once it holds the states of this many tokens.
+MAX_LOADED_TOKENS = 2048
 
 
 def patch(
@@ -59,17 +63,19 @@ def patch(
             reporter.say("These patches are stored already.")
             return 0
         reporter.say(_describe(costs))
-        with open_same_model(folder, _source(folder, model, options), device) as loaded:
-            longest_first = sorted(costs, key=lambda task: -costs[task].n_stored)
-            anatomy, sites, engine, is_sufficient = check_model(everything, longest_first, loaded)
-            if engine is PlainEngine:
+        with open_same_model(folder, _source(folder, model, options), device) as anatomy:
+            dtype, longest = folder.manifest.settings.dtype, _longest_target(everything, costs)
+            is_sufficient = state_is_sufficient(anatomy, dtype)
+            runner, _ = choose_runner(anatomy, longest, dtype, from_stored=is_sufficient)
+            if not (is_sufficient and isinstance(runner, TreeRunner)):
                 reporter.say("This model needs a whole pass for each patch, which is slower.")
-            costs = _possible(costs, sites, anatomy, bool(options.sweep), reporter)
+            costs = _possible(costs, anatomy, bool(options.sweep), reporter)
             drop_outdated(folder, {(*task.sweep.key, task.query_id) for task in costs})
             n_rows, n_self_tests, total = 0, 0, sum(cost.n_tokens for cost in costs.values())
             with reporter.progress("Patching", total) as advance:
-                for tasks in _batches(costs, folder.manifest.tilings["token"].shard):
-                    rows = Batch(everything, tasks, anatomy, sites, engine).rows(tasks, directions)
+                for tasks in _batches(everything, costs):
+                    batch = Batch(everything, tasks, runner, from_stored=is_sufficient)
+                    rows = batch.rows(tasks, directions)
                     rows["self_test"] &= is_sufficient
                     n_self_tests += rows["self_test"].sum()
                     add_patches(folder, rows)
@@ -130,17 +136,28 @@ def _describe(costs: dict[Task, Cost]) -> str:
     return "\n".join([*lines, total])
 
 
-def _batches(costs: dict[Task, Cost], max_stored: int) -> Iterator[list[Task]]:
+def _longest_target(everything: Selection, costs: dict[Task, Cost]) -> Indices:
+    query_id, run, _ = max(costs, key=lambda task: costs[task].n_stored).ends[1]
+    [token_ids] = everything.only([query_id]).with_runs(run).tokens(["token_ids"])["token_ids"]
+    return np.asarray(token_ids, np.int64)
+
+
+def _batches(everything: Selection, costs: dict[Task, Cost]) -> Iterator[list[Task]]:
+    """Yield the tasks of one commit at a time. A prefix that their queries share counts once."""
+    segments = defaultdict[str, dict[int, int]](dict)
+    for run in everything.runs.itertuples():
+        segments[run.query_id].update(zip(run.path_starts, run.path_lengths, strict=True))
     batch: list[Task] = []
-    work, stored = 0, dict[str, int]()
+    work, loaded = 0, dict[int, int]()
     for task, cost in costs.items():
-        is_full = task.query_id not in stored and sum(stored.values()) >= max_stored
+        is_new = bool(batch) and task.query_id != batch[-1].query_id
+        is_full = is_new and sum(loaded.values()) >= MAX_LOADED_TOKENS
         if batch and (is_full or work + cost.n_tokens > COMMIT_TOKENS):
             yield batch
-            batch, work, stored = [], 0, {}
+            batch, work, loaded = [], 0, {}
         batch.append(task)
         work += cost.n_tokens
-        stored |= dict.fromkeys((task.query_id, task.donor), cost.n_stored)
+        loaded |= segments[task.query_id] | segments[task.donor]
     if batch:
         yield batch
 
@@ -158,6 +175,7 @@ def _source(folder: ExperimentFolder, model: Any, options: PatchOptions) -> Mode
             raise ModelError(f"{error}\nIf the model has moved, give it with --model.") from error
     else:
         source = LoadedModel(model)
+    source.recognise(recorded)
     # Revisions of different kinds cannot be compared. What the model computes decides then.
     if source.revision_kind == kind and source.revision != recorded:
         raise SettingsMismatchError(
@@ -168,10 +186,14 @@ def _source(folder: ExperimentFolder, model: Any, options: PatchOptions) -> Mode
 
 
 def _possible(
-    costs: dict[Task, Cost], sites: Sites, anatomy: Anatomy, required: bool, reporter: Reporter
+    costs: dict[Task, Cost], anatomy: Anatomy, required: bool, reporter: Reporter
 ) -> dict[Task, Cost]:
     """Leave out the sweeps that need a site which this model lacks."""
-    possible = {task: cost for task, cost in costs.items() if set(task.sweep.sites) <= set(sites)}
+    blocks = {site: anatomy.attention if site == "head" else anatomy.blocks for site in MODEL_SITES}
+    sites = {
+        site for site, name in MODEL_SITES.items() if len(anatomy.sites[name]) >= len(blocks[site])
+    }
+    possible = {task: cost for task, cost in costs.items() if set(task.sweep.sites) <= sites}
     if refused := sorted({task.sweep.sweep for task in costs.keys() - possible.keys()}):
         message = (
             f"The {' and '.join(refused)} sweep cannot run: this {anatomy.model.config.model_type} "

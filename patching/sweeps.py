@@ -11,6 +11,8 @@ from fcdb.patching.options import DEFAULT_WIDTH, ONE_WAY, Mode, PatchOptions, Si
 from fcdb.store.manifest import Shape
 
 RANDOM = "random"
+# What a sweep calls each of the model's sites.
+MODEL_SITES = {"residual": "resid", "attn": "attn_out", "mlp": "mlp_out", "head": "head_out"}
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,16 @@ import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 import duckdb
 
 from fcdb.errors import NotFoundError, SqlError
 from fcdb.store.catalog_file import refresh_catalog
-from fcdb.store.results import result_state, stated_coverage
 from fcdb.store.survey import Survey, survey
 from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
 
-__all__ = ["Session", "no_experiments", "readable", "refresh_catalog", "session"]
+__all__ = ["Session", "no_experiments", "readable", "refresh_catalog"]
 
 
 def no_experiments(root: Path) -> NotFoundError:
@@ -50,8 +48,11 @@ class Session:
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
         with self.explaining():
             words = set(re.findall(r"\w+", statement.lower()))
-            _warn_unless_current(self._refresh(words), words)
+            self.check(self._refresh(words), words)
             return self._connection.sql(statement, params=params)
+
+    def check(self, found: Survey, words: set[str]) -> None:
+        """Look at the tables that a statement with these words may use. Here it does nothing."""
 
     def query_ids(self, where: str) -> list[str]:
         """The queries that meet a condition, on `queries` alone or joined with one other table."""
@@ -75,7 +76,7 @@ class Session:
             with suppress(duckdb.Error):
                 self._connection.execute(
                     f"DESCRIBE SELECT 1 FROM queries {join} WHERE (\n{where}\n)"
-                )
+                ).fetchall()
                 fitting.append(table)
         if len(fitting) > 1 and "Binder" in str(fault):
             raise SqlError(
@@ -124,31 +125,3 @@ class Session:
                     "`exp.sql`, an experiment that has one type has the column as it is."
                 )
         return None
-
-
-def _warn_unless_current(found: Survey, words: set[str]) -> None:
-    for folder, tables in found.tables.items():
-        for table in (table for table in tables if table in words):
-            state = result_state(folder, table)
-            if state == "stale":
-                message = (
-                    f"Table {table} of experiment {folder.name!r} is stale: the experiment has "
-                    "grown since, or the method or an experiment that it used has changed or gone. "
-                    "Run `fcdb analyze` again, or the `fcdb transfer`, "
-                    "`fcdb patch --sweep direction` or `exp.save` that made it."
-                )
-            elif state == "partial" and (counts := stated_coverage(folder, table)):
-                message = (
-                    f"Experiment {folder.name!r} has grown since table {table} was made, so it "
-                    f"covers {counts[0]:,} of {counts[1]:,} queries. Run the `fcdb patch` or "
-                    "`exp.save` that made it again."
-                )
-            else:
-                continue
-            warnings.warn(message, stacklevel=4)
-
-
-@cache
-def session(root: Path, experiment: str | None) -> Session:
-    """Kept for the life of the process, because a lazy relation needs its connection."""
-    return Session(root, experiment)

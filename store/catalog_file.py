@@ -9,7 +9,7 @@ from pathlib import Path
 
 import duckdb
 
-from fcdb.store.files import published, replace_file
+from fcdb.store.files import atomic_write, replace_file
 from fcdb.store.folder import CATALOG, experiment_folders
 from fcdb.store.locks import locked, named_lock
 from fcdb.store.survey import Survey, survey
@@ -64,7 +64,7 @@ def _write(found: Survey, root: Path, wanted: str) -> None:
     catalog, stamp = root / CATALOG, root / _STAMP
     identity = f"fcdb_{uuid.uuid4().hex}"
     views = Views(found, root, _FOLDER, open_ended=True, guard=_reads_own_folder(identity))
-    with published(catalog) as draft:
+    with atomic_write(catalog) as draft:
         with duckdb.connect(draft, config=NO_DOWNLOADS) as connection:
             connection.execute(f"SET VARIABLE fcdb_folder = {sql_text(str(root))}")
             connection.execute(f"CREATE SCHEMA {identity}")

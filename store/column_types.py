@@ -20,11 +20,13 @@ _MAX_EXACT_IN_FLOAT = 2**53
 
 @dataclass(frozen=True)
 class Change:
-    """How to read a column of some files: under another name, or else as a float."""
+    """How to read a column of some files: as NULL, under another name, or else as a float."""
 
     column: str
     stored_type: str
     new_name: str | None
+    is_empty: bool = False
+    """Whether it has no value there, and so is read as NULL of no type."""
 
 
 @dataclass
@@ -61,6 +63,13 @@ def _changes(
     types = {kind for _, kind in uses.values()}
     if len(types) == 1:
         return {}
+    # A study's unused column, such as `label`, must not split a user's column of that name.
+    filled = {file: use for file, use in uses.items() if use[0] not in read_footer(file).empty}
+    if filled and len(filled) < len(uses):
+        empty = {file: Change(n, str(kind), None, True) for file, (n, kind) in uses.items()}
+        return {file: empty[file] for file in uses.keys() - filled} | _changes(
+            column, filled, result
+        )
     has_floats = any(map(pa.types.is_floating, types))
     families = {
         file: "integer" if has_floats and name in _large_integers(file) else _family(kind)

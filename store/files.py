@@ -41,10 +41,13 @@ def sync_up(path: Path, top: Path) -> None:
 
 
 @contextmanager
-def published(target: Path) -> Iterator[Path]:
-    """Yield a path at which to build a file or folder. On success it becomes `target`."""
+def atomic_write(target: Path, top: Path | None = None) -> Iterator[Path]:
+    """Yield a path at which to build a file or folder. On success it becomes `target`.
+
+    The draft is made in `top`, a folder above `target` that defaults to its parent.
+    """
     # The extra level keeps the draft out of reach of the catalog's glob patterns.
-    workshop = target.parent / f".draft-{uuid.uuid4().hex}"
+    workshop = (top or target.parent) / f".draft-{uuid.uuid4().hex}"
     draft = workshop / "unpublished"
     workshop.mkdir(parents=True)
     try:
@@ -53,13 +56,13 @@ def published(target: Path) -> Iterator[Path]:
             for path in (*draft.rglob("*"), draft):
                 sync(path)
             draft.replace(target)
-        sync_up(target.parent, target.parent.parent)
+        sync_up(target.parent, top or target.parent.parent)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)
 
 
 def replace_file(target: Path, content: bytes) -> None:
-    with published(target) as draft:
+    with atomic_write(target) as draft:
         draft.write_bytes(content)
 
 

@@ -5,12 +5,12 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,18 +19,22 @@ import pyarrow.compute as pc
 
 from fcdb.errors import DamagedError, NotFoundError, StoreError, UsageError
 from fcdb.store.arrays import Activations, Written
+from fcdb.store.captures import Capture
+from fcdb.store.checked_json import digest, dump_checked, verified
 from fcdb.store.files import (
+    atomic_write,
     cached_by_file,
     names_in,
-    published,
     reading,
     remove_abandoned_drafts,
     require_inside,
 )
-from fcdb.store.layout import Extent, Partition, Variable
+from fcdb.store.format1 import RUN_OFFSETS, upgrade_runs
+from fcdb.store.layout import Extent, Partition
 from fcdb.store.locks import LOCKS, locked, named_lock
-from fcdb.store.manifest import Manifest
-from fcdb.store.tables import RUN_SCALARS, read_table
+from fcdb.store.manifest import FORMAT_VERSION, Manifest
+from fcdb.store.storage import DiskStorage
+from fcdb.store.tables import read_footer, read_table
 
 LENSES, REPORT, CATALOG = "lenses", "report", "catalog.duckdb"
 PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
@@ -90,32 +94,42 @@ class ExperimentFolder:
 
     @cached_property
     def manifest(self) -> Manifest:
-        return Manifest.read(self.path / "manifest.json")
+        file = self.path / "manifest.json"
+        try:
+            return _read_manifest(file)
+        except OSError:
+            return Manifest.read(file)  # It names the fault.
+
+    @property
+    def storage(self) -> DiskStorage:
+        return DiskStorage(self.path)
 
     @property
     def lens_folder(self) -> Path:
         return self.root / LENSES / self.manifest.lens
 
     def activations(self) -> Activations:
-        return Activations(self.path / "activations.zarr", self.manifest, self._commit_of)
+        return Activations(self.storage, self.manifest, self._commit_of)
 
-    def _commit_of(self, variable: Variable, place: int) -> Written:
-        # A lazy array can outlive its experiment, and its offsets would fit another badly.
-        if not self.exists() or Manifest.read(self.path / "manifest.json") != self.manifest:
+    def _commit_of(self, capture: Capture, place: int) -> Written:
+        self.require_unchanged()
+        number = int(np.searchsorted(self._starts[capture.axis], place, "right")) - 1
+        with reading(file := self.commit_file(number)):
+            return _read_commit(file).shards
+
+    def require_unchanged(self) -> None:
+        """Refuse to go on if the experiment is gone, since its offsets would fit another badly."""
+        now = ExperimentFolder(self.root, self.name)
+        if not now.exists() or now.manifest.id != self.manifest.id:
             raise NotFoundError(
                 f"Experiment {self.name!r} has been removed or made again since this array was "
                 "selected. Select it again."
             )
-        number = int(np.searchsorted(self._starts[variable.ragged], place, "right")) - 1
-        with reading(file := self.commit_file(number)):
-            record = json.loads(file.read_bytes())
-            return {"files": dict(record["files"]), "fingerprints": record.get("fingerprints", {})}
 
     @cached_property
     def _starts(self) -> dict[str, Any]:
-        parts = (read_table(part / "partitions.parquet") for part in self.plan_parts())
-        table = pa.concat_tables(part for part in parts if part.num_rows)
-        return {axis: table[f"{axis}_start"].to_numpy() for axis in Extent._fields}
+        starts = np.array([partition.start for partition in self.partitions()])
+        return dict(zip(Extent._fields, starts.T, strict=True))
 
     def commit_file(self, number: int) -> Path:
         return self.path / "commits" / f"{number:06d}.json"
@@ -141,22 +155,30 @@ class ExperimentFolder:
         return self.path / "plan" / f"{number:04d}"
 
     def partitions(self) -> list[Partition]:
-        """Every planned partition, committed or not."""
-        tables = (read_table(part / "partitions.parquet") for part in self.plan_parts())
-        return [Partition.from_row(row) for table in tables for row in table.to_pylist()]
+        """Return every planned partition, committed or not."""
+        return [partition for part in self.plan_parts() for partition in _partitions_in(part)]
 
-    def committed(self) -> list[int]:
+    def written(self) -> list[int]:
+        """Return the partitions that have a commit, though a prefix of theirs may have lost its."""
         return sorted(self._commit_digests())
 
+    def committed(self) -> list[int]:
+        """Return the partitions that can be read: they and all that they need have commits."""
+        visible = set(self.written())
+        for partition in self.partitions():
+            if not visible.issuperset(partition.needs):
+                visible.discard(partition.number)
+        return sorted(visible)
+
     def _commit_digests(self) -> dict[int, str | None]:
-        """Return a digest of each committed partition's shards, or None if its commit is faulty."""
+        """Return a digest of each written partition's shards, or None if its commit is faulty."""
         digests: dict[int, str | None] = {}
         commits = self.path / "commits"
         for name in filter(_COMMIT.fullmatch, names_in(commits)):
             number = int(name.removesuffix(".json"))
             try:
-                recorded, shards = _read_commit(commits / name)
-            except (OSError, ValueError, LookupError, TypeError):
+                recorded, _, shards = _read_commit(commits / name)
+            except (OSError, ValueError, LookupError, TypeError, AttributeError):
                 recorded, shards = number, None  # Reading the partition says what is wrong.
             if recorded == number:  # Otherwise it is a copy of another partition's commit.
                 digests[number] = shards
@@ -165,24 +187,43 @@ class ExperimentFolder:
     def data_version(self) -> str:
         """Return a digest of the committed queries and shards. Results of another are stale."""
         commits = self._commit_digests()
-        stored = (p for p in self.plan_parts() if not commits.keys().isdisjoint(_numbers_in(p)))
+        stored = [
+            _plan_digest(part)
+            for part in self.plan_parts()
+            if any(partition.number in commits for partition in _partitions_in(part))
+        ]
         identity = [self.manifest.created, self.manifest.settings.revision, self.manifest.lens]
-        return digest([identity, list(map(_plan_digest, stored)), commits])
+        return digest([identity, stored, commits])
 
-    def queries(self, columns: list[str] | None = None) -> pd.DataFrame:
-        """Every planned query, committed or not, in the order in which they were given."""
-        parts = (read_table(p / "queries.parquet", columns=columns) for p in self.plan_parts())
+    def query_columns(self) -> dict[str, pa.DataType]:
+        """Return the columns of `queries`. One whose type differs between parts counts as text."""
+        types: dict[str, pa.DataType] = {}
+        for part in self.plan_parts():
+            for name, kind in _columns(part, "queries").items():
+                types[name] = kind if types.get(name, kind) == kind else pa.string()
+        return types
+
+    def queries(self, columns: list[str] | None = None, where: Any = None) -> pd.DataFrame:
+        """Return the planned queries, committed or not, in the order in which they were given.
+
+        `where` is an Arrow expression.
+        """
+        frames = []
+        for part in self.plan_parts():
+            present = columns and [name for name in columns if name in _columns(part, "queries")]
+            frames.append(read_table(part / "queries.parquet", columns=present, filters=where))
         # Through pandas, because a user's column can have another type in a later part.
-        return pd.concat([part.to_pandas() for part in parts], ignore_index=True)
+        frames = [table.to_pandas() for table in [t for t in frames if len(t)] or frames[:1]]
+        return pd.concat(frames, ignore_index=True).reindex(columns=columns)
 
-    def runs(self, partitions: Sequence[int], columns: list[str] = RUN_SCALARS) -> pa.Table:
-        """The runs in these partitions, in storage order."""
-        number = pc.field("partition")
-        # The bounds let Parquet skip row groups.
-        wanted = (number >= min(partitions, default=0)) & (number <= max(partitions, default=0))
-        wanted &= number.isin(pa.array(partitions, pa.int64()))
-        files = (part / "runs.parquet" for part in self.plan_parts())
-        return pa.concat_tables(read_table(f, columns=columns, filters=wanted) for f in files)
+    def runs(
+        self, partitions: Sequence[int], columns: list[str], ids: Collection[str] | None = None
+    ) -> pa.Table:
+        """Return the runs in these partitions, or those of some queries, in storage order."""
+        wanted = in_partitions(partitions)
+        if ids is not None:
+            wanted &= pc.field("query_id").isin(pa.array(ids, pa.string()))
+        return pa.concat_tables(_read_runs(part, columns, wanted) for part in self.plan_parts())
 
     @contextmanager
     def lock(self, *, name_only: bool = False) -> Iterator[None]:
@@ -217,7 +258,7 @@ class ExperimentFolder:
     def _clear_unfinished_work(self) -> None:
         folders = [self.root, self.root / LENSES]
         if is_experiment(self.path):
-            folders += [self.path / "plan", self.path / "commits"]
+            folders += [self.path, self.path / "plan", self.path / "commits"]
             if not (self.path / "results").is_symlink():
                 folders += self.path.glob("results/*")
             if self.staging.is_symlink():
@@ -229,12 +270,12 @@ class ExperimentFolder:
     @contextmanager
     def creating(self, manifest: Manifest) -> Iterator[Path]:
         """Yield a folder for the first plan part. The experiment then appears whole."""
-        with published(self.path) as draft:
+        with atomic_write(self.path) as draft:
             part = draft / "plan" / "0000"
             part.mkdir(parents=True)
             (draft / "commits").mkdir()
-            (draft / "manifest.json").write_text(manifest.to_json())
-            Activations(draft / "activations.zarr", manifest).create()
+            (draft / "manifest.json").write_bytes(manifest.to_json())
+            Activations(DiskStorage(draft), manifest).create()
             yield part
 
     @contextmanager
@@ -243,26 +284,56 @@ class ExperimentFolder:
         part = self._plan_part(len(self.plan_parts()))
         for path in (part, self.commit_file(0), self.path / "activations.zarr" / "zarr.json"):
             require_inside(path, self.path)
-        with published(part) as draft:
+        with atomic_write(part) as draft:
             draft.mkdir()
             yield draft
+            # Before the part appears, so that no older fcdb can meet a run that it would misread.
+            if self.manifest.format_version < FORMAT_VERSION:
+                self.storage.put("manifest.json", [self.manifest.to_json()])
 
     def commit(self, partition: Partition, record: dict[str, Any]) -> None:
         """Make a partition visible. Its shards must be on disk already."""
-        require_inside(file := self.commit_file(partition.number), self.path)
-        with published(file) as draft:
-            draft.write_text(json.dumps({"partition": partition.number} | record) + "\n")
+        key = self.commit_file(partition.number).relative_to(self.path).as_posix()
+        self.storage.put(key, [dump_checked({"partition": partition.number} | record)])
 
 
-def digest(value: object) -> str:
-    """Return a short digest of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+def in_partitions(numbers: Sequence[int]) -> Any:
+    """Return an Arrow expression for the rows of these partitions."""
+    number = pc.field("partition")
+    # The bounds let Parquet skip row groups.
+    bounds = (number >= min(numbers, default=0)) & (number <= max(numbers, default=0))
+    return bounds & number.isin(pa.array(numbers, pa.int64()))
+
+
+def _columns(part: Path, table: str) -> dict[str, pa.DataType]:
+    with reading(file := part / f"{table}.parquet"):
+        return read_footer(file).columns
+
+
+def _read_runs(part: Path, columns: list[str], wanted: Any) -> pa.Table:
+    file, present = part / "runs.parquet", _columns(part, "runs")
+    if "path_starts" in present:
+        return read_table(file, columns=columns, filters=wanted)
+    needed = list(dict.fromkeys(name for name in columns + RUN_OFFSETS if name in present))
+    return upgrade_runs(read_table(file, columns=needed, filters=wanted)).select(columns)
+
+
+_read_manifest = cached_by_file(2**10)(Manifest.read)
+
+
+class _Commit(NamedTuple):
+    partition: int
+    shards: Written
+    digest: str
 
 
 @cached_by_file(2**16)
-def _read_commit(file: Path) -> tuple[int, str]:
-    record = json.loads(file.read_bytes())
-    return record["partition"], digest([record["files"], record.get("fingerprints")])
+def _read_commit(file: Path) -> _Commit:
+    record = verified(dict(json.loads(file.read_bytes())), required=False)
+    shards = {"files": dict(record["files"]), "fingerprints": record.get("fingerprints", {})}
+    return _Commit(
+        record["partition"], shards, digest([record["files"], record.get("fingerprints")])
+    )
 
 
 def _plan_digest(part: Path) -> str:
@@ -276,11 +347,11 @@ def _file_digest(file: Path) -> str:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
-def _numbers_in(part: Path) -> list[int]:
+def _partitions_in(part: Path) -> list[Partition]:
     with reading(file := part / "partitions.parquet"):
-        return _partition_numbers(file)
+        return _read_partitions(file)
 
 
 @cached_by_file(2**12)
-def _partition_numbers(file: Path) -> list[int]:
-    return [row["partition"] for row in read_table(file).to_pylist()]
+def _read_partitions(file: Path) -> list[Partition]:
+    return [Partition.from_row(row) for row in read_table(file).to_pylist()]

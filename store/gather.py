@@ -1,112 +1,122 @@
-"""Turning the ragged arrays into rectangular ones, now or lazily."""
+"""Turning the ragged arrays into rectangular ones.
 
-import uuid
-from collections.abc import Callable
+Each function takes rows of the `runs` table, and a grid (query, run) of their row numbers in which
+-1 marks an absent run. It returns (query, run, layer, ...), padded with NaN.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fcdb.store.arrays import Activations
+from fcdb.store.captures import Capture
 from fcdb.store.layout import (
-    ATTENTION,
-    HIDDEN,
-    READOUT,
-    READOUTS,
-    VALUE_BYTES,
+    LAST,
     Floats,
     Indices,
-    pair_indices,
-    token_indices,
+    mean_positions,
+    pair_places,
+    ranges,
+    token_places,
 )
-
-LAZY_CHUNK_BYTES = 2**26
-
-Reader = Callable[[slice, slice, slice], Floats]
-
-
-def readout_rows(activations: Activations, rows: Indices, layers: slice) -> Floats:
-    """(..., layer, unit) for an array of readout rows."""
-    taken = activations.take(READOUT, rows.ravel(), layers)
-    return np.moveaxis(taken.reshape(len(taken), *rows.shape, taken.shape[-1]), 0, -2)
-
-
-def padded_width(runs: Any) -> int:
-    return int(runs["n_tokens"].max(initial=0))
-
-
-def padded_hidden(activations: Activations, runs: Any, places: Indices, layers: slice) -> Floats:
-    """(query, run, layer, token, unit), where `places` picks from the records `runs`."""
-    indices = np.full((*places.shape, padded_width(runs)), -1)
-    for cell in map(tuple, np.argwhere(places >= 0)):
-        run = runs[places[cell]]
-        indices[cell][: run.n_tokens] = token_indices(run)
-    taken = activations.take(HIDDEN, indices.ravel(), layers)
-    return np.moveaxis(taken.reshape(len(taken), *indices.shape, taken.shape[-1]), 0, 2)
-
-
-def padded_attention(activations: Activations, runs: Any, places: Indices, blocks: slice) -> Floats:
-    """(query, run, block, head, token, source). A token's weight on a later one is 0."""
-    cells = [(tuple(cell), runs[places[tuple(cell)]]) for cell in np.argwhere(places >= 0)]
-    indices = [pair_indices(run) for _, run in cells]
-    taken = activations.take(ATTENTION, np.concatenate([*indices, np.empty(0, int)]), blocks)
-    width = padded_width(runs)
-    padded = np.full((*places.shape, *taken.shape[:2], width, width), np.nan, np.float32)
-    stops = np.cumsum([len(of_run) for of_run in indices])
-    for (cell, run), triangle in zip(cells, np.split(taken, stops, axis=-1), strict=False):
-        square = padded[cell][..., : run.n_tokens, : run.n_tokens]
-        square[...] = 0
-        square[(..., *np.tril_indices(run.n_tokens))] = triangle
-    return padded
-
-
-def attention_rows(activations: Activations, runs: Any, places: Indices, blocks: slice) -> Floats:
-    """(query, run, block, readout, head, source): the weights of the read positions."""
-    indices = np.full((*places.shape, len(READOUTS), padded_width(runs)), -1)
-    for cell in map(tuple, np.argwhere(places >= 0)):
-        run = runs[places[cell]]
-        reads = (
-            (run.answer_pair_start, run.answer_position + 1),
-            (run.end_pair_start, run.n_tokens),
-        )
-        for row, (start, length) in zip(indices[cell], reads, strict=True):
-            row[:length] = start + np.arange(length)
-    taken = activations.take(ATTENTION, indices.ravel(), blocks)
-    return np.moveaxis(taken.reshape(*taken.shape[:2], *indices.shape), (0, 1), (2, 4))
+from fcdb.store.lazy import entries_per_chunk
 
 
 @dataclass(frozen=True)
-class _OnDemand:
-    """The least that dask needs of an array. It passes a user's slices on, so less is read."""
+class Gather:
+    activations: Activations
+    capture: Capture
+    runs: pd.DataFrame
+    grid: Indices
+    layers: Sequence[int]
 
-    read: Reader
-    shape: tuple[int, ...]
-    dtype = np.dtype(np.float32)
+    def rows(self, readout: str) -> Floats:
+        """Return (..., unit) from the `row` axis."""
+        return self._at(self._column(f"{readout}_row"))
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def several_rows(self, readouts: Sequence[str]) -> Floats:
+        """Return (readout, query, run, layer, unit), reading each chunk once."""
+        places = np.stack([self._column(f"{readout}_row") for readout in readouts], -1)
+        return np.moveaxis(self._at(places), -2, 0)
 
-    def __getitem__(self, key: tuple[int | slice, ...]) -> Floats:
-        key = (*key, *(slice(None),) * (self.ndim - len(key)))
-        queries, runs, layers = (k if isinstance(k, slice) else slice(k, k + 1) for k in key[:3])
-        squeeze = tuple(slice(None) if isinstance(k, slice) else 0 for k in key[:3])
-        return self.read(queries, runs, layers)[(*squeeze, *key[3:])]
+    def at_position(self, readout: str) -> Floats:
+        """Return (..., unit) from the `token` axis."""
+        positions = self._positions(readout)
+        places = np.full(self.grid.shape, -1)
+        for cell, run in self._cells():
+            places[cell] = token_places(run)[positions[cell]] if positions[cell] >= 0 else -1
+        return self._at(places)
+
+    def mean(self) -> Floats:
+        """Return (..., unit) from the `token` axis. `runs` must have `segments`."""
+        places, owners = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        for cell, run in self._cells():
+            places.append(token_places(run)[mean_positions(run.segments)])
+            owners.append(np.full(len(places[-1]), np.ravel_multi_index(cell, self.grid.shape)))
+        place, owner = np.concatenate(places), np.concatenate(owners)
+        sums = np.zeros((len(self.layers), self.grid.size, self.capture.width))
+        step = entries_per_chunk(len(self.layers), self.capture.width)
+        for start in range(0, len(place), step):
+            taken = self.activations.take(self.capture, place[start : start + step], self.layers)
+            cells, firsts = np.unique(owner[start : start + step], return_index=True)
+            sums[:, cells] += np.add.reduceat(taken, firsts, axis=1, dtype=np.float64)
+        counts = np.bincount(owner, minlength=self.grid.size)
+        means = (sums / np.where(counts, counts, np.nan)[:, None]).astype(np.float32)
+        return np.moveaxis(means.reshape(len(means), *self.grid.shape, self.capture.width), 0, 2)
+
+    def tokens(self, width: int) -> Floats:
+        """Return (..., token, unit)."""
+        places = np.full((*self.grid.shape, width), -1)
+        for cell, run in self._cells():
+            places[cell][: run.n_tokens] = token_places(run)
+        return self._at(places)
+
+    def attention(self, width: int) -> Floats:
+        """Return (..., head, token, source). A token's weight on a later one is 0."""
+        cells = list(self._cells())
+        places = [pair_places(run) for _, run in cells]
+        flat = np.concatenate([*places, np.empty(0, np.int64)])
+        taken = self.activations.take(self.capture, flat, self.layers)
+        padded = np.full((*self.grid.shape, *taken.shape[:2], width, width), np.nan, np.float32)
+        stops = np.cumsum([len(of_run) for of_run in places], dtype=np.int64)
+        for (cell, run), triangle in zip(cells, np.split(taken, stops, axis=-1), strict=False):
+            square = padded[cell][..., : run.n_tokens, : run.n_tokens]
+            square[...] = 0
+            square[(..., *np.tril_indices(run.n_tokens))] = triangle
+        return padded
+
+    def attention_rows(self, readouts: Sequence[str], width: int) -> Floats:
+        """Return (..., readout, head, source): the weights of the read positions."""
+        starts = np.stack([self._column(f"{name}_pair_start") for name in readouts], -1)
+        lengths = np.stack([self._positions(name) + 1 for name in readouts], -1)
+        places = np.full((*starts.shape, width), -1)
+        places[np.arange(width) < lengths[..., None]] = ranges(starts.ravel(), lengths.ravel())
+        taken = self.activations.take(self.capture, places.ravel(), self.layers)
+        return np.moveaxis(taken.reshape(*taken.shape[:2], *places.shape), (0, 1), (2, 4))
+
+    def _at(self, places: Indices) -> Floats:
+        taken = self.activations.take(self.capture, places.ravel(), self.layers)
+        return np.moveaxis(taken.reshape(len(taken), *places.shape, taken.shape[-1]), 0, 2)
+
+    def _column(self, name: str) -> Indices:
+        return column_by_grid(self.runs, name, self.grid)
+
+    def _positions(self, readout: str) -> Indices:
+        if readout == LAST:
+            return np.maximum(self._column("n_tokens") - 1, -1)
+        return self._column(f"{readout}_position")
+
+    def _cells(self) -> Iterator[tuple[tuple[int, ...], Any]]:
+        present = self.grid >= 0
+        rows = self.runs.take(self.grid[present]).itertuples()
+        return zip(map(tuple, np.argwhere(present).tolist()), rows, strict=True)
 
 
-def lazy(read: Reader, shape: tuple[int, ...]) -> Any:
-    """A dask array of (query, run, layer or block, ...), one layer to a chunk, as on disk."""
-    import dask.array as da  # It takes most of a second, and reading one run does not need it.
-
-    if 0 in shape:
-        return da.empty(shape, dtype=np.float32, chunks=shape)
-    per_query = prod(shape) // (shape[0] * shape[2]) * VALUE_BYTES
-    chunks = (max(LAZY_CHUNK_BYTES // per_query, 1), -1, 1, *(-1,) * (len(shape) - 3))
-    return da.from_array(
-        _OnDemand(read, shape),
-        chunks,
-        name=f"fcdb-{uuid.uuid4().hex}",
-        fancy=False,
-        meta=np.empty((0,) * len(shape), np.float32),
-    )
+def column_by_grid(runs: pd.DataFrame, name: str, grid: Indices) -> Indices:
+    """Return an integer column of `runs` by query and run, with -1 for an absent run."""
+    values = np.full(grid.shape, -1)
+    values[grid >= 0] = runs[name].to_numpy()[grid[grid >= 0]]
+    return values

@@ -1,71 +1,27 @@
-"""Where every number lives: the three arrays and the arithmetic of their ragged axes."""
+"""Where every number lives: the arithmetic of the three ragged axes."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from fcdb.store.manifest import Shape, Tiling
+from fcdb.store.captures import Capture
+from fcdb.store.manifest import Tiling
 
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
-READOUTS = ("answer", "end")
+# The readouts that every run has. A study names others.
+LAST, MEAN = "last", "mean"
+# The `segment` of a token that belongs to the template, and not to the user's text.
+TEMPLATE = "template"
 VALUE_BYTES = 4
 # Smaller chunks cost several times the CPU per byte.
 MIN_CHUNK_BYTES = 2**19
 # Attention grows with the square of length, so it bounds a partition as well as tokens do.
 PAIRS_PER_TOKEN = 64
-
-
-@dataclass(frozen=True)
-class Variable:
-    name: str
-    dims: tuple[str, str, str]
-    ragged: str
-    doc: str
-
-    @property
-    def axis(self) -> int:
-        return self.dims.index(self.ragged)
-
-    def shape(self, model: Shape, length: int) -> tuple[int, ...]:
-        """The array's shape when its ragged axis is `length` long."""
-        sizes = {
-            "layer": model.n_layers + 1,
-            "unit": model.n_units,
-            "block": len(model.attention_blocks),
-            "head": model.n_heads,
-            self.ragged: length,
-        }
-        return tuple(sizes[dim] for dim in self.dims)
-
-    def n_bytes(self, model: Shape, length: int) -> int:
-        return prod(self.shape(model, length)) * VALUE_BYTES
-
-
-HIDDEN = Variable(
-    "hidden",
-    ("layer", "token", "unit"),
-    ragged="token",
-    doc="The residual stream entering each block, then leaving the last, before the final norm.",
-)
-ATTENTION = Variable(
-    "attention",
-    ("block", "head", "pair"),
-    ragged="pair",
-    doc="Each token's attention weights on itself and on every earlier token, row after row.",
-)
-READOUT = Variable(
-    "readout",
-    ("layer", "row", "unit"),
-    ragged="row",
-    doc="A dense copy of `hidden` at the read positions.",
-)
-VARIABLES = (HIDDEN, ATTENTION, READOUT)
 
 
 class Extent(NamedTuple):
@@ -75,14 +31,17 @@ class Extent(NamedTuple):
     pair: int = 0
     row: int = 0
 
-    def along(self, variable: Variable) -> int:
-        return int(getattr(self, variable.ragged))
+    def along(self, capture: Capture) -> int:
+        return int(getattr(self, capture.axis))
 
     def plus(self, other: "Extent") -> "Extent":
-        return Extent(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+        return Extent(self.token + other.token, self.pair + other.pair, self.row + other.row)
+
+    def minus(self, other: "Extent") -> "Extent":
+        return Extent(self.token - other.token, self.pair - other.pair, self.row - other.row)
 
     def next_shard(self, tilings: dict[str, Tiling]) -> "Extent":
-        """The first shard boundary at or after this place, on every axis."""
+        """Return the first shard boundary at or after this place, on every axis."""
         places = self._asdict().items()
         return Extent(*(round_up(place, tilings[axis].shard) for axis, place in places))
 
@@ -94,28 +53,31 @@ class Partition:
     number: int
     start: Extent
     size: Extent
+    needs: tuple[int, ...] = ()
+    """The earlier partitions that hold prefixes of its runs."""
 
     @property
     def stop(self) -> Extent:
         return self.start.plus(self.size)
 
-    def to_row(self) -> dict[str, int]:
+    def to_row(self) -> dict[str, Any]:
         starts = {f"{axis}_start": place for axis, place in self.start._asdict().items()}
         sizes = {f"n_{axis}s": length for axis, length in self.size._asdict().items()}
-        return {"partition": self.number} | starts | sizes
+        return {"partition": self.number, **starts, **sizes, "needs": self.needs}
 
     @classmethod
-    def from_row(cls, row: dict[str, int]) -> Self:
+    def from_row(cls, row: dict[str, Any]) -> Self:
         start = Extent(*(row[f"{axis}_start"] for axis in Extent._fields))
-        return cls(row["partition"], start, Extent(*(row[f"n_{axis}s"] for axis in Extent._fields)))
+        size = Extent(*(row[f"n_{axis}s"] for axis in Extent._fields))
+        return cls(row["partition"], start, size, tuple(row.get("needs", ())))
 
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def choose_tilings(model: Shape, partition_tokens: int) -> dict[str, Tiling]:
-    """Chunks of one layer and about half a megabyte, in shards of about one partition."""
+def choose_tilings(width: int, n_heads: int, partition_tokens: int) -> dict[str, Tiling]:
+    """Return chunks of one layer and about half a megabyte, in shards of about one partition."""
 
     def tiling(values_per_entry: int, shard: int) -> Tiling:
         entries = -(-MIN_CHUNK_BYTES // (values_per_entry * VALUE_BYTES))
@@ -123,14 +85,14 @@ def choose_tilings(model: Shape, partition_tokens: int) -> dict[str, Tiling]:
         return Tiling(chunk, round_up(shard, chunk))
 
     return {
-        "token": tiling(model.n_units, partition_tokens),
-        "pair": tiling(model.n_heads, partition_tokens * PAIRS_PER_TOKEN // 2),
-        "row": tiling(model.n_units, max(partition_tokens // 4, 1)),
+        "token": tiling(width, partition_tokens),
+        "pair": tiling(n_heads, partition_tokens * PAIRS_PER_TOKEN // 2),
+        "row": tiling(width, max(partition_tokens // 4, 1)),
     }
 
 
-def n_pairs(n_tokens: int) -> int:
-    """How many attention weights one head gives a text of this length.
+def n_pairs(n_tokens: Any) -> Any:
+    """Return how many attention weights one head gives a text of this length.
 
     >>> n_pairs(3)
     6
@@ -138,26 +100,35 @@ def n_pairs(n_tokens: int) -> int:
     return n_tokens * (n_tokens + 1) // 2
 
 
-def token_indices(run: Any) -> Indices:
-    """Where a row of the `runs` table has its tokens on the token axis."""
-    stem = run.stem_start + np.arange(run.n_stem)
-    return np.concatenate([stem, run.tail_start + np.arange(run.n_tokens - run.n_stem)])
+def ranges(starts: ArrayLike, lengths: ArrayLike) -> Indices:
+    """Return several ranges of integers, end to end.
+
+    >>> ranges([10, 0], [2, 3]).tolist()
+    [10, 11, 0, 1, 2]
+    """
+    counts = np.asarray(lengths, np.int64)
+    shifts = np.asarray(starts, np.int64) - (np.cumsum(counts) - counts)
+    return np.asarray(np.arange(counts.sum()) + np.repeat(shifts, counts))
 
 
-def pair_indices(run: Any) -> Indices:
-    """Where a row of the `runs` table has its attention, in the order of `np.tril_indices`."""
-    in_stem = n_pairs(int(run.n_stem))
-    in_tail = n_pairs(int(run.n_tokens)) - in_stem
-    stem = run.stem_pair_start + np.arange(in_stem)
-    return np.concatenate([stem, run.tail_pair_start + np.arange(in_tail)])
+def token_places(run: Any) -> Indices:
+    """Return where a row of the `runs` table has its tokens on the token axis."""
+    return ranges(run.path_starts, run.path_lengths)
 
 
-def attention_row_starts(run: Mapping[str, Any]) -> Indices:
-    """For each position of a run, where its attention weights start, or -1 if they are not kept."""
-    positions, n_stem = np.arange(run["n_tokens"]), run["n_stem"]
-    if run["stem_pair_start"] >= 0:
-        origins = (run["stem_pair_start"], run["tail_pair_start"] - n_pairs(n_stem))
-        return np.asarray(np.where(positions < n_stem, *origins) + positions * (positions + 1) // 2)
-    starts = np.full(len(positions), -1)
-    starts[[run["answer_position"], -1]] = run["answer_pair_start"], run["end_pair_start"]
-    return starts
+def pair_places(run: Any) -> Indices:
+    """Return where a run has all its attention weights, in the order of `np.tril_indices`."""
+    ends = np.cumsum(run.path_lengths)
+    return ranges(run.path_pair_starts, np.diff(n_pairs(ends), prepend=0))
+
+
+def mean_positions(segments: Sequence[str]) -> Indices:
+    """Return the positions that `mean` covers: the text's own, without position 0 if it can.
+
+    The first state is often tens of times as long as the others, and would swamp them.
+
+    >>> mean_positions(["prompt", "prompt", "template", "answer"]).tolist()
+    [1, 3]
+    """
+    own = [position for position, segment in enumerate(segments) if segment != TEMPLATE]
+    return np.array([position for position in own if position] or own, np.int64)

@@ -14,8 +14,7 @@ import pyarrow.parquet as pq
 import zarr
 from numpy.typing import NDArray
 
-from fcdb.store.bulk import bulk_file
-from fcdb.store.files import published, reading, require_inside
+from fcdb.store.files import atomic_write, reading, require_inside
 from fcdb.store.layout import Floats
 from fcdb.store.shards import encoded
 from fcdb.store.tables import read_table
@@ -93,7 +92,7 @@ class Lens:
             return
         require_inside(folder, folder.parents[1])
         try:
-            with published(folder) as draft:
+            with atomic_write(folder) as draft:
                 self._write(draft)
         except OSError:
             if not folder.exists():  # If it does, a parallel ingest stored the same lens first.
@@ -111,9 +110,7 @@ class Lens:
             for number, (data, checksum) in enumerate(encoded(chunks, shape, codec_of(array))):
                 file = _chunk_file(folder / "lens.zarr" / name, number, len(dims))
                 file.parent.mkdir(parents=True, exist_ok=True)
-                with bulk_file(file) as out:
-                    out.write(data)
-                    out.write(checksum)
+                file.write_bytes(data + checksum)
         words = {"token_id": np.arange(len(self.vocabulary)), "text": self.vocabulary}
         pq.write_table(pa.table(words), folder / "vocabulary.parquet", write_page_checksum=True)
 

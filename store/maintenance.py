@@ -15,7 +15,7 @@ from fcdb.errors import DamagedError, StoreError
 from fcdb.store.arrays import Activations
 from fcdb.store.files import linked_folder, reading, require_inside, set_aside
 from fcdb.store.folder import PLAN_FILES, ExperimentFolder, experiment_names, is_experiment
-from fcdb.store.layout import VARIABLES, Extent, Partition
+from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import read_lens
 from fcdb.store.report_files import delete_report_of
 from fcdb.store.result_files import provenance_of, result_file, result_files, result_tables
@@ -75,8 +75,8 @@ def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
     for file in (part / name for part in folder.plan_parts() for name in PLAN_FILES):
         _read_table(file)
     planned = {partition.number: partition for partition in folder.partitions()}
-    folder.queries(["query_id"]), folder.runs([])
-    if not planned.keys() >= set(committed := folder.committed()):
+    folder.queries(["query_id"]), folder.runs([], ["query_id", "path_starts"])
+    if not planned.keys() >= set(committed := folder.written()):
         raise DamagedError(f"{folder.path / 'plan'} lacks a part. Restore it from a copy.")
     activations.check_metadata(planned[committed[-1]].stop if committed else Extent())
     yield partial(read_lens, folder.lens_folder), folder.lens_folder
@@ -94,11 +94,11 @@ def _read_table(file: Path) -> None:
 
 
 def _read_partition(activations: Activations, partition: Partition) -> None:
-    for variable in VARIABLES:
-        places = np.arange(partition.start.along(variable), partition.stop.along(variable))
-        if not np.isfinite(activations.take(variable, places)).all():
+    for capture in activations.manifest.captures:
+        places = np.arange(partition.start.along(capture), partition.stop.along(capture))
+        if not np.isfinite(activations.take(capture, places)).all():
             raise DamagedError(
-                f"{activations.path / variable.name} has gaps in partition {partition.number}."
+                f"The array {capture.name} has gaps in partition {partition.number}."
             )
 
 
@@ -134,9 +134,10 @@ def _delete_transfers(trained: ExperimentFolder, tested: ExperimentFolder) -> No
             continue
         with tested.lock():
             require_inside(file, tested.path)
-            findings = result_file(tested, "findings")
-            if provenance_of(findings) and not linked_folder(findings, tested.path):
-                findings.unlink()  # It quotes the transfer, and `analyze` makes it again.
+            for derived in (result_file(tested, table) for table in result_tables(tested)):
+                quotes_it = (made := provenance_of(derived)) and "cross_transfer" in made.inputs
+                if quotes_it and not linked_folder(derived, tested.path):
+                    derived.unlink()  # `analyze` makes it again.
             file.unlink()
 
 

@@ -1,13 +1,17 @@
-"""What an experiment's `manifest.json` records. It is written once and never changes."""
+"""What an experiment's `manifest.json` records. Only an upgrade of the format replaces it."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from fcdb.errors import DamagedError, StoreError
+from fcdb.errors import DamagedError, NotStoredError, StoreError, UsageError
+from fcdb.store.captures import ATTENTION, SITES, Axis, Capture
+from fcdb.store.checked_json import dump_checked, verified
+from fcdb.store.format1 import upgrade_manifest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -22,15 +26,21 @@ class Settings:
     join: str | None
     control: bool
     seed: int
-    kind: str = "pairs"
-    """`pairs`, `statements` or `generated`."""
-    attention: str = "all"
+    kind: str
+    """The name of the study that made its queries."""
+    attention: str
     tokenizer_rules: str | None = None
     """A digest of the tokenizer's normaliser, splits and merges. Early experiments have none."""
     chat_template: str | None = None
     """A digest of the chat template, if it was used. Early experiments have none."""
     special_tokens: str | None = None
     """How the names of special tokens in the queries were read, if the first ingest said."""
+    sites: list[str] = field(default_factory=lambda: ["resid"])
+    layers: dict[str, list[int]] | None = None
+    """By site, unless every layer was asked for."""
+    tokens: list[str] = field(default_factory=lambda: ["all"])
+    store_dtype: str = "float32"
+    max_tokens: int | None = None
 
     @property
     def revision_kind(self) -> str:
@@ -63,9 +73,20 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Manifest:
+    id: str
+    """It tells this experiment from another that had the same name."""
     model: str
     settings: Settings
     shape: Shape
+    captures: tuple[Capture, ...]
+    readouts: list[str]
+    """The study's named positions. `runs` has a `NAME_position` for each."""
+    row_readouts: list[str]
+    """The readouts that the `row` axis holds. `runs` has a `NAME_row` for each."""
+    coordinates: list[str]
+    """The columns of `queries` that always label arrays. Others do if they have a value."""
+    sql_only: list[str]
+    """The columns of `queries` that never label arrays."""
     tilings: dict[str, Tiling]
     frame: tuple[str, str]
     """The template's text before and after a prompt that has no answer."""
@@ -74,30 +95,72 @@ class Manifest:
     versions: dict[str, str]
     format_version: int = FORMAT_VERSION
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2) + "\n"
+    def find(self, site: str, axis: Axis) -> Capture | None:
+        if site == ATTENTION and self.settings.attention == "none":
+            return None  # Format 1 has an empty array then.
+        return next((c for c in self.captures if (c.site, c.axis) == (site, axis)), None)
+
+    def require_site(self, site: str) -> None:
+        if site not in SITES:
+            raise UsageError(f"There is no site {site!r}. Choose from {', '.join(SITES)}.")
+        if site not in self.settings.sites:
+            stored = ", ".join(self.settings.sites)
+            raise not_stored(f"{site} is not stored, only {stored}", f"--sites {site}")
+
+    @property
+    def has_every_state(self) -> bool:
+        """Whether the residual stream is stored at every layer and token."""
+        resid = self.find("resid", "token")
+        return resid is not None and len(resid.layers) == self.shape.n_layers + 1
+
+    def to_json(self) -> bytes:
+        """Return the file's contents, in today's format."""
+        return dump_checked(asdict(replace(self, format_version=FORMAT_VERSION)), indent=2)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
             fields = json.loads(path.read_bytes())
-            if fields["format_version"] > FORMAT_VERSION:
+            if (version := fields["format_version"]) > FORMAT_VERSION:
                 raise StoreError(
-                    f"{path.parent} is in format {fields['format_version']}, but this fcdb reads "
-                    f"formats up to {FORMAT_VERSION}. Upgrade fcdb to open it."
+                    f"{path.parent} is in format {version}, but this fcdb reads formats up to "
+                    f"{FORMAT_VERSION}. Upgrade fcdb to open it."
                 )
-            if not fields["lens"].isalnum():
-                raise ValueError("its lens is not a fingerprint")
-            blocks = tuple(fields["shape"]["attention_blocks"])
-            nested = {
-                "settings": Settings(**fields["settings"]),
-                "shape": Shape(**fields["shape"] | {"attention_blocks": blocks}),
-                "tilings": {axis: Tiling(**sizes) for axis, sizes in fields["tilings"].items()},
-                "frame": tuple(fields["frame"]),
-            }
-            return cls(**fields | nested)
+            fields = verified(fields, required=version > 1)
+            return cls._from_fields(upgrade_manifest(fields) if version == 1 else fields)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedError(
                 f"{path} cannot be read ({error}). Restore it from a copy, or delete "
                 "the experiment's folder and ingest again."
             ) from error
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        captures = tuple(Capture(**c | {"layers": tuple(c["layers"])}) for c in fields["captures"])
+        # These name folders.
+        if not fields["lens"].isalnum() or {c.site for c in captures} - {*SITES, ATTENTION}:
+            raise ValueError("its lens is not a fingerprint, or it has an unknown site")
+        blocks = tuple(fields["shape"]["attention_blocks"])
+        nested: dict[str, Any] = {
+            "settings": Settings(**fields["settings"]),
+            "shape": Shape(**fields["shape"] | {"attention_blocks": blocks}),
+            "captures": captures,
+            "tilings": {axis: Tiling(**sizes) for axis, sizes in fields["tilings"].items()},
+            "frame": tuple(fields["frame"]),
+        }
+        return cls(**fields | nested)
+
+
+def not_stored(what: str, option: str) -> NotStoredError:
+    return NotStoredError(f"{what}. To store it, ingest under a new --name with {option}.")
+
+
+def describe_layers(layers: Sequence[int]) -> str:
+    """Return a short text for some layers, which are in order.
+
+    >>> describe_layers([6, 9]), describe_layers(range(8, 16))
+    ('6, 9', '8 to 15')
+    """
+    if len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1:
+        return f"{layers[0]} to {layers[-1]}"
+    return ", ".join(map(str, layers))

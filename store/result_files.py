@@ -27,9 +27,12 @@ PROVENANCE, SAVED_AT = b"fcdb", b"fcdb_saved_at"
 @dataclass(frozen=True)
 class Provenance:
     data_version: str
+    """Empty if the table was made from other tables alone."""
     parameters: dict[str, Any]
     notes: list[str] = field(default_factory=list, compare=False)
     """What did not apply, or went wrong."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The tables that it was made from, each with its digest at the time."""
 
 
 def result_file(folder: ExperimentFolder, table: str, name: str = "all") -> Path:

@@ -1,20 +1,22 @@
 """Reading and writing result tables, and telling whether they still describe the stored data."""
 
+import hashlib
 import json
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
 from fcdb.errors import FcdbError, NotFoundError
-from fcdb.patching.coverage import coverage, has_unfinished_sweep
-from fcdb.store.files import published, reading, require_inside, set_aside
-from fcdb.store.folder import ExperimentFolder, digest
+from fcdb.store.checked_json import digest
+from fcdb.store.files import atomic_write, reading, require_inside, set_aside
+from fcdb.store.folder import ExperimentFolder
 from fcdb.store.result_files import (
     PROVENANCE,
     SAVED_AT,
@@ -27,113 +29,83 @@ from fcdb.store.result_files import (
     result_tables,
     saved_metadata,
 )
-from fcdb.store.tables import PATCH_SUMMARIES, read_table, table_writer
+from fcdb.store.tables import read_footer, read_table, table_writer
 
 __all__ = [
     "METHOD_VERSION",
     "Provenance",
-    "coverage",
-    "input_version",
+    "is_saved",
     "is_stale",
     "outdated_patch_files",
     "read_provenance",
     "read_result",
-    "result_state",
     "result_tables",
-    "stated_coverage",
+    "table_version",
+    "was_saved_earlier",
     "writing_result",
 ]
 
 # Raise it when a definition changes, so that older results are computed again.
 METHOD_VERSION = 2
-_PATCH_TABLES = ("patching", *PATCH_SUMMARIES)
 
 
-def input_version(folder: ExperimentFolder, table: str) -> str:
-    """Return a digest that changes whenever the data that `table` is computed from does."""
-    if table in PATCH_SUMMARIES:
-        return digest(_names_and_sizes(result_files(folder, "patching")))
-    if table != "findings":
-        return folder.data_version()
-    transfers = [
-        (file.name, repr(provenance_of(file))) for file in result_files(folder, "cross_transfer")
-    ]
-    patches = _names_and_sizes(result_files(folder, "patching"))
-    return digest([folder.data_version(), patches, transfers])
-
-
-def _names_and_sizes(files: list[Path]) -> list[tuple[str, int]]:
+def table_version(folder: ExperimentFolder, table: str) -> str:
+    """Return a digest that changes whenever a table is made from something else, or grows."""
     described = []
-    for file in files:
+    for file in result_files(folder, table):
         with reading(file):
-            described.append((file.name, file.stat().st_size))
-    return described
-
-
-def result_state(folder: ExperimentFolder, table: str) -> Literal["current", "stale", "partial"]:
-    """Return whether a table is right, is due to be made again, or lacks queries added since."""
-    try:
-        if is_stale(folder, table):
-            return "stale"
-        return "partial" if _lacks_later_queries(folder, table) else "current"
-    except FcdbError:  # It, or what it was computed from, cannot be read.
-        return "stale"
-
-
-def stated_coverage(folder: ExperimentFolder, table: str) -> tuple[int, int] | None:
-    """Return the coverage of a table whose queries the user chose: patches, or a saved table."""
-    try:
-        if table in _PATCH_TABLES:
-            return coverage(folder, "patching")
-        return coverage(folder, table) if _is_saved(folder, table) else None
-    except FcdbError:
-        return None
+            record = provenance_of(file)
+            # A saved table has no record, and a batch of patches can lose rows.
+            contents = file.stat().st_size if record else hashlib.sha256(file.read_bytes()).digest()
+            described.append(repr((file.name, contents, record)))
+    return digest(described)
 
 
 def is_stale(folder: ExperimentFolder, table: str) -> bool:
     """Return whether a table was computed from other data than is stored, or by another method."""
-    if table in _PATCH_TABLES and outdated_patch_files(folder):
-        return True
-    if table == "patching":
-        return False
-    if _is_saved(folder, table):
-        return _was_saved_earlier(folder, table) and coverage(folder, table) is None
-    if table == "findings":
-        inputs = (t for t in result_tables(folder) if t != table and not _is_saved(folder, t))
-        if any(is_stale(folder, name) for name in inputs):
-            return True
-    records = filter(None, map(provenance_of, result_files(folder, table)))
-    return not all(_is_current(folder, table, record) for record in records)
+    return _Staleness(folder).is_stale(table)
 
 
-def _is_current(folder: ExperimentFolder, table: str, record: Provenance) -> bool:
-    if record.parameters.get("method_version") != METHOD_VERSION:
-        return False
-    try:
-        if trained_on := record.parameters.get("trained_on"):
-            name, version = trained_on
-            if ExperimentFolder(folder.root, name).data_version() != version:
-                return False
-        return record.data_version == input_version(folder, table)
-    except FcdbError:  # What it was computed from has gone, or cannot be read.
-        return False
+class _Staleness:
+    """One look at an experiment. Many tables share their inputs, so each is judged once."""
+
+    def __init__(self, folder: ExperimentFolder) -> None:
+        self._folder, self._data_version = folder, cache(folder.data_version)
+        self._version, self.is_stale = cache(partial(table_version, folder)), cache(self._is_stale)
+
+    def _is_stale(self, table: str) -> bool:
+        folder = self._folder
+        if table == "patching":
+            return bool(outdated_patch_files(folder))
+        if is_saved(folder, table):
+            has_ids = "query_id" in read_footer(result_file(folder, table)).columns
+            return was_saved_earlier(folder, table) and not has_ids
+        records = filter(None, map(provenance_of, result_files(folder, table)))
+        return not all(map(self.is_current, records))
+
+    def is_current(self, record: Provenance) -> bool:
+        if record.parameters.get("method_version") != METHOD_VERSION:
+            return False
+        try:
+            if trained_on := record.parameters.get("trained_on"):
+                name, version = trained_on
+                if ExperimentFolder(self._folder.root, name).data_version() != version:
+                    return False
+            return record.data_version in ("", self._data_version()) and all(
+                self._version(table) == version and not self.is_stale(table)
+                for table, version in record.inputs.items()
+            )
+        except FcdbError:  # What it was computed from has gone, or cannot be read.
+            return False
 
 
-def _lacks_later_queries(folder: ExperimentFolder, table: str) -> bool:
-    if table in _PATCH_TABLES:
-        earlier = _of_earlier_data(folder, result_files(folder, "patching"))
-        return bool(earlier) and has_unfinished_sweep(folder, earlier)
-    if _is_saved(folder, table) and _was_saved_earlier(folder, table):
-        counts = coverage(folder, table)
-        return counts is not None and counts[0] < counts[1]
-    return False
-
-
-def _is_saved(folder: ExperimentFolder, table: str) -> bool:
+def is_saved(folder: ExperimentFolder, table: str) -> bool:
+    """Return whether the user saved this table."""
     return saved_metadata(result_file(folder, table)) is not None
 
 
-def _was_saved_earlier(folder: ExperimentFolder, table: str) -> bool:
+def was_saved_earlier(folder: ExperimentFolder, table: str) -> bool:
+    """Return whether the experiment has changed since the user saved this table."""
     if version := (saved_metadata(result_file(folder, table)) or {}).get(SAVED_AT):
         return version.decode() != folder.data_version()
     return len(folder.plan_parts()) > 1  # With no record, any growth may have come after it.
@@ -142,18 +114,8 @@ def _was_saved_earlier(folder: ExperimentFolder, table: str) -> bool:
 def outdated_patch_files(folder: ExperimentFolder) -> dict[Path, Provenance]:
     """Return those that used probes which have been fitted again since, or are due to be."""
     files = [f for f in result_files(folder, "patching") if f.stem.endswith(USES_PROBES)]
-    records = {file: provenance_of(file) for file in files}
-    return {file: r for file, r in records.items() if r and not _is_current(folder, "patching", r)}
-
-
-def _of_earlier_data(folder: ExperimentFolder, files: list[Path]) -> list[Path]:
-    # Stored patches may record a digest of the partitions' numbers alone. That cannot tell two
-    # experiments apart, but it does tell whether this one has grown.
-    manifest = folder.manifest
-    of_numbers = digest([manifest.settings.revision, manifest.lens, folder.committed()])
-    current = (folder.data_version(), of_numbers)
-    records = {file: provenance_of(file) for file in files}
-    return [file for file, r in records.items() if r and r.data_version not in current]
+    records, judge = {file: provenance_of(file) for file in files}, _Staleness(folder)
+    return {file: r for file, r in records.items() if r and not judge.is_current(r)}
 
 
 def read_result(
@@ -180,7 +142,7 @@ def writing_result(
     NaN and absent columns become NULL. Notes may be added to `provenance` until then.
     """
     require_inside(file := result_file(folder, table, name), folder.path)
-    with published(file) as draft, table_writer(draft, schema) as writer:
+    with atomic_write(file) as draft, table_writer(draft, schema) as writer:
 
         def append(frame: pd.DataFrame) -> None:
             if len(frame):

@@ -8,9 +8,10 @@ import numpy as np
 
 from fcdb.errors import SettingsMismatchError
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import HIDDEN, Floats, token_indices
+from fcdb.store.layout import Floats, token_places
+from fcdb.store.manifest import Settings
 from fcdb.store.model_record import ModelRecord
-from fcdb.store.tables import RUN_SCALARS
+from fcdb.store.tables import PATH_LISTS
 
 # In a well-behaved model, rounding alone stays within these relative errors.
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
@@ -25,6 +26,11 @@ def state_errors(got: Floats, expected: Floats) -> Floats:
     """Each state's error, relative to its length."""
     lengths = np.linalg.norm(expected, axis=-1).clip(1e-30)
     return np.asarray(np.linalg.norm(got - expected, axis=-1) / lengths)
+
+
+def stored_tolerance(settings: Settings) -> float:
+    """Return the relative error that computing and storing may have given a stored state."""
+    return TOLERANCES[settings.dtype] + (2**-11 if settings.store_dtype == "float16" else 0)
 
 
 def require_same_model(first: ExperimentFolder, second: ExperimentFolder) -> None:
@@ -55,16 +61,19 @@ def _difference(first: ExperimentFolder, second: ExperimentFolder) -> str | None
         difference = records[0].fingerprint.difference(records[1].fingerprint)
         if difference or not is_hooked:
             return difference
-    floor = REPRODUCTION_SLACK * max(TOLERANCES[one.dtype], TOLERANCES[other.dtype])
+    floor = REPRODUCTION_SLACK * max(stored_tolerance(one), stored_tolerance(other))
     allowed = np.full(first.manifest.shape.n_layers + 1, floor)
     for record in records:
         allowed = np.maximum(allowed, record.fingerprint.rounding[:-1])
-    for mine, theirs, n_tokens in _shared_beginnings(first, second):
+    captures = [folder.manifest.find("resid", "token") for folder in (first, second)]
+    layers = sorted(set.intersection(*({*c.layers} if c else set() for c in captures)))
+    for *runs, n_tokens in _shared_beginnings(first, second) if layers else ():
         states = (
-            folder.activations().take(HIDDEN, token_indices(run)[:n_tokens])
-            for folder, run in ((first, mine), (second, theirs))
+            folder.activations().take(capture, token_places(run)[:n_tokens], layers)
+            for folder, capture, run in zip((first, second), captures, runs, strict=True)
+            if capture
         )
-        if ((errors := state_errors(*states).max(1)) > allowed).any():
+        if ((errors := state_errors(*states).max(1)) > allowed[layers]).any():
             return f"their states for the same tokens differ by {errors.max():.2%}"
     return None
 
@@ -75,7 +84,7 @@ def _shared_beginnings(
     """The pairs of runs, one from each, that share the most first tokens, and how many."""
     runs = []
     for side, folder in enumerate((first, second)):
-        table = folder.runs(folder.committed()[:MAX_PARTITIONS], [*RUN_SCALARS, "token_ids"])
+        table = folder.runs(folder.committed()[:MAX_PARTITIONS], [*PATH_LISTS, "token_ids"])
         runs += [(run.token_ids.tolist(), side, run) for run in table.to_pandas().itertuples()]
     # Once they are sorted, the runs that share the most are neighbours.
     runs.sort(key=lambda entry: entry[:2])

@@ -8,16 +8,14 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import google_crc32c
 import numpy as np
 from numcodecs import Blosc
 from numpy.typing import NDArray
 
-from fcdb.store.bulk import bulk_file
-from fcdb.store.layout import Floats
+from fcdb.store.storage import Storage
 
 # An entry of the index is an offset and a length. Both are all ones for an absent chunk.
 _INDEX = np.dtype("<u8")
@@ -27,6 +25,7 @@ _CHECKSUM_BYTES = 4
 N_THREADS = min(os.cpu_count() or 1, 16)
 CHUNKS_PER_THREAD = 4
 
+Chunk = NDArray[np.floating[Any]]
 Encoded = tuple[bytes, bytes]
 
 
@@ -34,18 +33,18 @@ def _checksum(data: object) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def encoded(chunks: Iterable[Floats], shape: tuple[int, ...], codec: Blosc) -> Iterator[Encoded]:
+def encoded(chunks: Iterable[Chunk], shape: tuple[int, ...], codec: Blosc) -> Iterator[Encoded]:
     """Each chunk's bytes and their checksum, from threads that keep a little ahead of the caller.
 
     A chunk that is smaller than `shape` is filled up with NaN.
     """
 
-    def encode(chunk: Floats) -> Encoded:
+    def encode(chunk: Chunk) -> Encoded:
         if chunk.shape != shape:
-            whole = np.full(shape, np.nan, np.float32)
+            whole = np.full(shape, np.nan, chunk.dtype)
             whole[tuple(map(slice, chunk.shape))] = chunk
             chunk = whole
-        data = codec.encode(np.ascontiguousarray(chunk, "<f4"))
+        data = codec.encode(np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<")))
         return data, _checksum(data)
 
     ahead: deque[Future[Encoded]] = deque()
@@ -57,43 +56,52 @@ def encoded(chunks: Iterable[Floats], shape: tuple[int, ...], codec: Blosc) -> I
         yield from (future.result() for future in ahead)
 
 
-def write_shard(file: Path, chunks: Sequence[Floats], shape: tuple[int, ...], codec: Blosc) -> str:
-    """Write chunks in the index's order, without the empty ones. Returns its fingerprint."""
+def write_shard(
+    storage: Storage, key: str, chunks: Sequence[Chunk], shape: tuple[int, ...], codec: Blosc
+) -> str:
+    """Write chunks in the index's order, without the empty ones. Return the shard's fingerprint."""
     index = np.full((len(chunks), 2), _ABSENT, _INDEX)
     present = {number: chunk for number, chunk in enumerate(chunks) if chunk.size}
-    with bulk_file(file) as out:
-        parts = encoded(present.values(), shape, codec)
-        for number, (data, checksum) in zip(present, parts, strict=True):
-            index[number] = out.n_bytes, len(data) + len(checksum)
-            out.write(data)
-            out.write(checksum)
-        out.write(index.tobytes() + _checksum(index.tobytes()))
-    return checksum.hex()
+    checksums: list[bytes] = []
+
+    def parts() -> Iterator[bytes]:
+        offset, codes = 0, encoded(present.values(), shape, codec)
+        for number, (data, checksum) in zip(present, codes, strict=True):
+            index[number] = offset, len(data) + len(checksum)
+            offset += len(data) + len(checksum)
+            checksums.append(checksum)
+            yield from (data, checksum)
+        yield index.tobytes() + _checksum(index.tobytes())
+
+    storage.put(key, parts())
+    return checksums[-1].hex()
 
 
 class ShardReader:
-    """Raises ValueError on damage."""
+    """Reads the chunks of one shard. It raises ValueError on damage."""
 
-    def __init__(self, stream: BinaryIO, n_chunks: int) -> None:
-        self._file = stream.fileno()
-        self.size = os.fstat(self._file).st_size
-        n_bytes = n_chunks * 2 * _INDEX.itemsize + _CHECKSUM_BYTES
-        self._index = self._checked(self.size - n_bytes, n_bytes).view(_INDEX).reshape(-1, 2)
+    def __init__(self, storage: Storage, key: str, n_chunks: int) -> None:
+        self._storage, self._key, self.size = storage, key, storage.size(key)
+        n_bytes = n_chunks * 2 * _INDEX.itemsize + 2 * _CHECKSUM_BYTES
+        [ending] = self._ranges([(self.size - n_bytes, n_bytes)])
+        # The last chunk's checksum tells this shard from another of the same size.
+        self.fingerprint = ending[:_CHECKSUM_BYTES].hex()
+        self._index = _checked(ending[_CHECKSUM_BYTES:]).view(_INDEX).reshape(-1, 2)
 
-    @property
-    def fingerprint(self) -> str:
-        """The last chunk's checksum, which tells this shard from another of the same size."""
-        end = self.size - self._index.nbytes - _CHECKSUM_BYTES
-        return os.pread(self._file, _CHECKSUM_BYTES, end - _CHECKSUM_BYTES).hex()
+    def read(self, numbers: Sequence[int], into: Chunk) -> Iterator[Chunk]:
+        """Decode each of these chunks in turn into the same array, and yield that."""
+        for data in self._ranges(self._index[list(numbers)].tolist()):
+            Blosc().decode(_checked(data), into)
+            yield into
 
-    def read(self, number: int, into: Floats) -> None:
-        Blosc().decode(self._checked(*self._index[number].tolist()), into)
-
-    def _checked(self, offset: int, n_bytes: int) -> NDArray[np.uint8]:
-        if not 0 <= offset <= self.size - n_bytes:
+    def _ranges(self, ranges: list[tuple[int, int]]) -> Iterator[bytes]:
+        if not all(0 <= offset <= self.size - n_bytes for offset, n_bytes in ranges):
             raise ValueError("a part of it is missing")
-        data = os.pread(self._file, n_bytes, offset)
-        body = np.frombuffer(data, np.uint8)[:-_CHECKSUM_BYTES]
-        if _checksum(body) != data[-_CHECKSUM_BYTES:]:
-            raise ValueError("its checksum does not match")
-        return body
+        return self._storage.get_ranges(self._key, ranges)
+
+
+def _checked(data: bytes) -> NDArray[np.uint8]:
+    body = np.frombuffer(data, np.uint8)[:-_CHECKSUM_BYTES]
+    if _checksum(body) != data[-_CHECKSUM_BYTES:]:
+        raise ValueError("its checksum does not match")
+    return body

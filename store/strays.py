@@ -5,21 +5,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from fcdb.errors import UnreadableError
+from fcdb.store.arrays import GROUP
 from fcdb.store.files import names_in
 from fcdb.store.folder import PLAN_FILES, ExperimentFolder
-from fcdb.store.layout import VARIABLES
 from fcdb.store.result_files import TABLE_NAME, result_files
 
 
 def stray_files(folder: ExperimentFolder) -> Iterator[Path]:
     """Yield each such file, or the folder that holds nothing else."""
     activations = folder.activations()
-    metadata = [".", "layer", "block", *(variable.name for variable in VARIABLES)]
-    arrays = [f"{name}/zarr.json" for name in metadata] + ["layer/c/0", "block/c/0"]
+    arrays = list(activations.metadata_names())
     arrays += (name for each in folder.partitions() for name in activations.shard_names(each))
-    files = {activations.path / name for name in arrays}
+    files = {folder.path / GROUP / name for name in arrays}
     files.update(part / name for part in folder.plan_parts() for name in PLAN_FILES)
-    files.update(map(folder.commit_file, folder.committed()))
+    files.update(map(folder.commit_file, folder.written()))
     folders = {parent for file in files for parent in file.parents}
     results = folder.path / "results"
     for table in filter(TABLE_NAME.fullmatch, _names(results)):
@@ -35,7 +34,7 @@ def stray_files(folder: ExperimentFolder) -> Iterator[Path]:
             elif path not in files and path.suffix != ".partial":
                 yield path
 
-    for top in (folder.path / "plan", folder.path / "commits", activations.path, results):
+    for top in (folder.path / "plan", folder.path / "commits", folder.path / GROUP, results):
         yield from unknown_in(top)
 
 

@@ -1,5 +1,6 @@
 """The Parquet tables that several stages share, and how any table is read and written."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ _TYPES = {
     "vector": pa.list_(pa.float32()),
     "texts": pa.list_(pa.string()),
     "ids": pa.list_(pa.int32()),
+    "ints": pa.list_(pa.int64()),
     "": pa.float64(),
 }
 
@@ -25,30 +27,29 @@ def schema(columns: str) -> pa.Schema:
     return pa.schema({name: _TYPES[kind] for name, _, kind in parts})
 
 
-QUERIES = schema("""
-    query_id:text prompt:text correct:text incorrect:text domain:text category:text status:text
-    contrast_prompt:text deep_keywords:texts surface_keywords:texts missing_keywords:texts
-    correct_token:text incorrect_token:text control_token:text
-    correct_token_id:int incorrect_token_id:int control_token_id:int
-    statement:text label:bool response:text query_group:text
-    ordinal:int partition:int query_hash:text
-""")
+# A study adds columns of its own to the first, and each readout adds some to the second.
+QUERIES = schema(
+    "query_id:text status:text n_truncated:int ordinal:int partition:int query_hash:text"
+)
 RUNS = schema("""
-    query_id:text run:text n_tokens:int n_stem:int answer_position:int partition:int
-    stem_start:int tail_start:int stem_pair_start:int tail_pair_start:int answer_row:int end_row:int
-    answer_pair_start:int end_pair_start:int
+    query_id:text run:text n_tokens:int n_stem:int partition:int
+    stem_start:int tail_start:int stem_pair_start:int tail_pair_start:int
+    path_starts:ints path_lengths:ints path_pair_starts:ints
     token_ids:ids texts:texts segments:texts spans:texts
+""")
+PARTITIONS = schema("""
+    partition:int token_start:int pair_start:int row_start:int n_tokens:int n_pairs:int n_rows:int
+    needs:ints
 """)
 PATCHING = schema("""
     query_id:text sweep:text variant:text reverse:bool readout:text metric:text
     layer:int head:int position:int source target patched recovery
     probe_change donor:text self_test:bool
 """)
-PATCH_SUMMARIES = ("patch_curves", "patch_bands", "patch_tests")
 
 # Each of these holds one entry per token. The `tokens` view unnests them under the second name.
 TOKEN_LISTS = {"token_ids": "token_id", "texts": "text", "segments": "segment", "spans": "span"}
-RUN_SCALARS = [name for name in RUNS.names if name not in TOKEN_LISTS]
+PATH_LISTS = ["path_starts", "path_lengths", "path_pair_starts"]
 
 OK = "ok"
 
@@ -65,6 +66,8 @@ def write_table(file: Path, table: pa.Table) -> None:
 class Footer(NamedTuple):
     columns: dict[str, pa.DataType]
     metadata: dict[bytes, bytes]
+    empty: frozenset[str]
+    """The columns that are NULL in every row."""
 
 
 @cached_by_file(2**16)
@@ -72,7 +75,21 @@ def read_footer(file: Path) -> Footer:
     footer = pq.read_metadata(file)
     columns = {field.name: field.type for field in footer.schema.to_arrow_schema()}
     ours = {key: text for key, text in (footer.metadata or {}).items() if key.startswith(b"fcdb")}
-    return Footer(columns, ours)
+    empty = set(columns) if footer.num_rows else set()
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        if not empty:
+            break
+        chunks = map(group.column, range(group.num_columns))
+        counts = {c.path_in_schema: c.statistics and c.statistics.null_count for c in chunks}
+        empty = {name for name in empty if counts.get(name) == group.num_rows}
+    return Footer(columns, ours, frozenset(empty))
+
+
+def read_batches(file: Path, columns: list[str], n_rows: int = 1024) -> Iterator[pa.RecordBatch]:
+    """Yield a table a few rows at a time, so that memory does not grow with it."""
+    with reading(file), pq.ParquetFile(file, page_checksum_verification=True) as opened:
+        for group in range(opened.num_row_groups):
+            yield from opened.iter_batches(n_rows, [group], columns, use_threads=False)
 
 
 def read_every_row(file: Path) -> None:

@@ -9,24 +9,44 @@ import xarray as xr
 
 from fcdb.errors import UsageError
 from fcdb.store.catalog import refresh_catalog
-from fcdb.store.files import published, require_inside
+from fcdb.store.files import atomic_write, require_inside
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.result_files import SAVED_AT, TABLE_NAME, result_file, result_tables
-from fcdb.store.tables import write_table
+from fcdb.store.tables import TOKEN_LISTS, write_table
 
 MAX_ROWS = 10**8
-_PLAN_TABLES = ("experiments", "queries", "runs", "tokens", "patching")
+_TOKEN_LABELS = ("query_id", "run", "position", "token", *TOKEN_LISTS.values())
+_PLAN_TABLES = ("experiments", "queries", "runs", "tokens", "patching", "cross_transfer")
 
 
 def save_table(
     folder: ExperimentFolder, name: str, data: Any, reserved: Collection[str], replace: bool
 ) -> None:
+    require_table_name(name, reserved)
+    rows = table_rows(folder, data)
+    schema = schema_of(rows)
+    with folder.lock():
+        if name in result_tables(folder) and not replace:
+            raise UsageError(f"Table {name!r} exists. Pass replace=True, or choose another name.")
+        table = pa.Table.from_pandas(rows, schema, preserve_index=False)
+        require_inside(file := result_file(folder, name), folder.path)
+        with atomic_write(file) as draft:
+            write_table(draft, table.replace_schema_metadata({SAVED_AT: folder.data_version()}))
+    refresh_catalog(folder.root)
+
+
+def require_table_name(name: str, reserved: Collection[str] = ()) -> None:
     if not TABLE_NAME.fullmatch(name) or name in (*_PLAN_TABLES, *reserved):
         raise UsageError(
             f"{name!r} cannot name a table. Use lower-case letters, digits and underscores, "
             "and not the name of one of fcdb's own."
         )
-    rows = _as_rows(data, folder.queries().columns).rename(columns={"query": "query_id"})
+
+
+def table_rows(folder: ExperimentFolder, data: Any) -> pd.DataFrame:
+    """Return a DataArray, a Dataset or a DataFrame as rows, with `query` as `query_id`."""
+    in_queries = {name for column in folder.query_columns() for name in (column, f"user_{column}")}
+    rows = _as_rows(data, in_queries).rename(columns={"query": "query_id"})
     if set(rows.get("experiment", [])) - {folder.name}:
         raise UsageError(
             f"Some rows belong to other experiments than {folder.name!r}. Filter them."
@@ -34,20 +54,16 @@ def save_table(
     rows = rows.drop(columns="experiment", errors="ignore").rename(columns=str)
     if rows.empty:
         raise UsageError("The table has no rows or no columns, so there is nothing to save.")
+    return rows
+
+
+def schema_of(rows: pd.DataFrame) -> pa.Schema:
     try:
-        schema = pa.Schema.from_pandas(rows, preserve_index=False)
+        return pa.Schema.from_pandas(rows, preserve_index=False)
     except (ValueError, TypeError) as error:
         raise UsageError(
             f"The table cannot be saved: {error}. Give each column one type."
         ) from error
-    with folder.lock():
-        if name in result_tables(folder) and not replace:
-            raise UsageError(f"Table {name!r} exists. Pass replace=True, or choose another name.")
-        table = pa.Table.from_pandas(rows, schema, preserve_index=False)
-        require_inside(file := result_file(folder, name), folder.path)
-        with published(file) as draft:
-            write_table(draft, table.replace_schema_metadata({SAVED_AT: folder.data_version()}))
-    refresh_catalog(folder.root)
 
 
 def _as_rows(data: Any, in_queries: Collection[str]) -> pd.DataFrame:
@@ -62,7 +78,10 @@ def _as_rows(data: Any, in_queries: Collection[str]) -> pd.DataFrame:
         raise UsageError(f"That would be {n_rows:,.0f} rows. Reduce it first, as over `unit`.")
     # A query's own columns are in `queries` already, and would make a join ambiguous.
     repeated = [
-        n for n, coord in data.coords.items() if coord.dims == ("query",) and n in in_queries
+        name
+        for name, coord in data.coords.items()
+        if name in in_queries
+        and (coord.dims == ("query",) or (coord.dims == ("token",) and name not in _TOKEN_LABELS))
     ]
     data = data.drop_vars(repeated).compute()
     return (

@@ -17,7 +17,8 @@ _MANIFEST_COLUMNS = """{
     model: 'VARCHAR', lens: 'VARCHAR', created: 'VARCHAR', format_version: 'INTEGER',
     settings: 'STRUCT(revision VARCHAR, dtype VARCHAR, bos BOOLEAN, template VARCHAR,
                       "join" VARCHAR, control BOOLEAN, seed BIGINT,
-                      kind VARCHAR, attention VARCHAR)',
+                      kind VARCHAR, attention VARCHAR, sites VARCHAR[], tokens VARCHAR[],
+                      layers MAP(VARCHAR, INTEGER[]), store_dtype VARCHAR, max_tokens BIGINT)',
     shape: 'STRUCT(n_layers INTEGER, n_units INTEGER, n_heads INTEGER, n_vocab INTEGER)'
 }"""
 _DIGIT = "[0-9]"
@@ -73,7 +74,10 @@ class Views:
                        n_stored, n_skipped, shape.n_units, shape.n_heads, shape.n_vocab,
                        settings.bos, settings.template, settings."join" AS joiner, settings.control,
                        settings.seed, settings.kind, settings.attention,
-                       lens, created, format_version
+                       lens, created, format_version,
+                       coalesce(settings.sites, ['resid']) AS sites, settings.layers,
+                       coalesce(settings.tokens, ['all']) AS tokens,
+                       coalesce(settings.store_dtype, 'float32') AS store_dtype, settings.max_tokens
                 FROM (
                     SELECT parse_path(filename)[-2] AS experiment, *
                     FROM read_json({self._paths(manifests, "manifest.json")},
@@ -158,7 +162,9 @@ def _applying(changes: tuple[Change, ...]) -> str:
     casts, renames = [], []
     for change in changes:
         column = _sql_name(change.column)
-        if change.new_name is None:
+        if change.is_empty:
+            casts.append(f"NULL AS {column}")
+        elif change.new_name is None:
             casts.append(f"{column}::DOUBLE AS {column}")
         else:
             renames.append(f"{column} AS {_sql_name(change.new_name)}")

@@ -7,14 +7,16 @@ import numpy as np
 import zarr
 from numcodecs import Blosc
 from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.core.buffer.cpu import Buffer
+from zarr.storage import MemoryStore
 
 from fcdb.store.files import reading
 
 
 def create_array(
-    group: zarr.Group, name: str, *, widened: bool = False, **layout: Any
+    group: zarr.Group, name: str, *, dtype: str = "float32", widened: bool = False, **layout: Any
 ) -> zarr.Array[Any]:
-    """A checksummed float32 array. `widened` says that its values came from half precision."""
+    """Make a checksummed array. `widened` says that float32 holds half-precision values."""
     # zstd halves widened values. True float32 barely shrinks, so it gets the fastest setting that
     # still drops the filling of a last chunk.
     compressor = (
@@ -23,7 +25,7 @@ def create_array(
         else BloscCodec(cname="lz4", clevel=1, shuffle="noshuffle")
     )
     return group.create_array(
-        name, dtype="float32", fill_value=np.nan, compressors=[compressor, Crc32cCodec()], **layout
+        name, dtype=dtype, fill_value=np.nan, compressors=[compressor, Crc32cCodec()], **layout
     )
 
 
@@ -36,8 +38,17 @@ def codec_of(array: zarr.Array[Any]) -> Blosc:
 
 def open_for_reading(path: Path) -> zarr.Array[Any]:
     with reading(path / "zarr.json"):
-        array = zarr.open_array(path, mode="r", zarr_format=3)
-        # Zarr obeys a format-2 document under this name too, and that format can ask for pickle.
-        if array.metadata.zarr_format != 3:
-            raise ValueError("it is not in Zarr format 3")
-        return array
+        return _open(path)
+
+
+def open_from_bytes(files: dict[str, bytes]) -> zarr.Array[Any]:
+    """Open an array from the contents of its `zarr.json`, and of any chunks to be read."""
+    return _open(MemoryStore({name: Buffer.from_bytes(data) for name, data in files.items()}))
+
+
+def _open(store: Path | MemoryStore) -> zarr.Array[Any]:
+    array = zarr.open_array(store, mode="r", zarr_format=3)
+    # Zarr obeys a format-2 document under this name too, and that format can ask for pickle.
+    if array.metadata.zarr_format != 3:
+        raise ValueError("it is not in Zarr format 3")
+    return array

@@ -1,9 +1,13 @@
-"""Stop ingest, analyze and patch at seeded random moments, and check that nothing is lost.
+"""Stop ingest, analyze and patch at seeded moments, and check that nothing is lost.
 
 Run it as `python tests/crashes.py N`. Every step is a process of its own, forked from one that has
-done the imports, so that the moments fall in fcdb's work and not in start-up.
+done the imports. fcdb publishes each file by renaming it, so a moment is one of a stage's renames:
+just before it, or a short random time after. That falls in the work however busy the machine is.
 """
 
+import argparse
+import itertools
+import json
 import os
 import random
 import resource
@@ -11,7 +15,7 @@ import shutil
 import signal
 import sys
 import tempfile
-import time
+import threading
 import traceback
 from collections import Counter
 from pathlib import Path
@@ -21,6 +25,7 @@ os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 import dask.array  # noqa: F401
 import distributed.system  # noqa: F401
+import first_release
 import pandas as pd
 import tiny
 import transformers.models.llama.modeling_llama  # noqa: F401
@@ -30,24 +35,34 @@ import fcdb.analysis.jobs.pipeline
 import fcdb.database
 import fcdb.ingest.pipeline
 import fcdb.patching.pipeline
+import fcdb.store.labelled
 import fcdb.store.maintenance
 
 fcdb.patching.pipeline.COMMIT_TOKENS = 10
+NAME = "all"  # As in the archive of the first release.
+MAX_DELAY = 0.02
+# The first text's partition holds a prefix of all the others.
+TEXTS = [f"{first_release.HEADER} {query['prompt']}" for query in tiny.QUERIES]
+SMALL = {"name": NAME, "partition_tokens": 32, "quiet": True}
 STAGES = {
-    "ingest": lambda db, model: db.ingest(
-        model, tiny.QUERIES, name="x", partition_tokens=32, quiet=True
+    "pairs": lambda db, root: db.ingest(root / "llama", tiny.QUERIES, **SMALL),
+    "texts": lambda db, root: db.ingest(
+        root / "llama", TEXTS, sites="resid,mlp_act,head_out", tokens="all,mean", **SMALL
     ),
-    "analyze": lambda db, model: db["x"].analyze(
-        "behaviour,geometry,controls,verdicts", quiet=True
-    ),
-    "patch": lambda db, model: db["x"].patch("mlp", reverse=False, quiet=True),
+    "upgrade": lambda db, root: db.ingest(root / "model", root / "pairs.jsonl", **SMALL),
+    "analyze": lambda db, _: db[NAME].analyze("behaviour,geometry,controls,verdicts", quiet=True),
+    "patch": lambda db, _: db[NAME].patch("mlp", reverse=False, quiet=True),
 }
-FAULTS = ("kill", "interrupt", "full disk")
+# The database that a stage starts from. `db` is the first release's.
+STARTS_FROM = {"upgrade": "db", "analyze": "pairs", "patch": "pairs"}
+SIGNALS = {"kill": signal.SIGKILL, "interrupt": signal.SIGINT}
+FAULTS = (*SIGNALS, "full-disk")
 
 
-def start(action, *arguments, silent=False):
+def run(action, *arguments, silent=False):
+    """Call `action` in a new process, and return its exit code."""
     if child := os.fork():
-        return child
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     try:
         action(*arguments)
     except BaseException:
@@ -58,28 +73,60 @@ def start(action, *arguments, silent=False):
 
 
 def complete(action, *arguments):
-    assert os.waitpid(start(action, *arguments), 0)[1] == 0, (action.__name__, arguments)
+    assert run(action, *arguments) == 0, (action.__name__, arguments)
 
 
-def run_stage(stage, folder, model, max_file_bytes=None):
+def on_rename(callback):
+    sys.addaudithook(lambda event, _: callback() if event == "os.rename" else None)
+
+
+def run_stage(stage, folder):
+    STAGES[stage](fcdb.open(folder), folder.parent)
+
+
+def run_unbroken(stage, folder):
+    """Run a stage, and leave its number of renames in a file beside its database."""
+    renames = itertools.count()
+    on_rename(lambda: next(renames))
+    run_stage(stage, folder)
+    folder.with_suffix(".renames").write_text(str(next(renames)))
+
+
+def run_with_fault(stage, folder, fault, moment, rng):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if max_file_bytes:  # The system then fails longer writes, as a full disk does.
-        resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
-    STAGES[stage](fcdb.open(folder), model)
+    renames, delay = itertools.count(), rng.choice([0, rng.uniform(0, MAX_DELAY)])
+
+    def stop():
+        os.kill(os.getpid(), SIGNALS[fault])
+
+    def stop_at_the_moment():
+        if next(renames) == moment:
+            threading.Timer(delay, stop).start() if delay else stop()
+
+    if fault in SIGNALS:
+        on_rename(stop_at_the_moment)
+    else:  # The system then fails longer writes, as a full disk does.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(500 * 40 ** rng.random()),) * 2)
+    run_stage(stage, folder)
 
 
 def compare(folder, reference, whole):
     """What is visible must be what the unbroken run has, and all of it if `whole`."""
-    db, expected = fcdb.open(folder), fcdb.open(reference)["x"]
+    db, expected = fcdb.open(folder), fcdb.open(reference)[NAME]
     if not db.experiments and not whole:
         return
     assert db.verify(quiet=True) == []
-    exp = db["x"]
-    if len(stored := exp.states()["query"]) or whole:
-        assert not whole or len(stored) == len(tiny.RUNNABLE)
-        where = f"query_id in {stored.values.tolist()}"
+    exp = db[NAME]
+    stored = exp.states()["query"].values.tolist()
+    assert not whole or stored == expected.states()["query"].values.tolist()
+    assert reference.name != "upgrade" or len(stored) >= first_release.N_STORED
+    if stored:
+        where = f"query_id in {stored}"
         got = exp.dataset().compute()
         xr.testing.assert_equal(got, expected.dataset(where).compute().sel(run=got.run))
+        for site in exp.manifest.settings.sites:
+            rows = exp.states(site=site)
+            xr.testing.assert_equal(rows, expected.states(where=where, site=site).sel(run=rows.run))
     tables = exp.info()["results"]
     assert not whole or (
         tables == expected.info()["results"] and not [*folder.rglob(".draft*/unpublished")]
@@ -91,38 +138,76 @@ def compare(folder, reference, whole):
         pd.testing.assert_frame_equal(got, wanted, atol=1e-5)
 
 
-def main(n_trials, first_seed=0):
+def committed_files(folder):
+    """Return each commit and its shards, with the time at which it was written."""
+    commits = list(folder.glob(f"{NAME}/commits/*.json"))
+    names = (name for commit in commits for name in json.loads(commit.read_bytes())["files"])
+    shards = [folder / NAME / "activations.zarr" / name for name in names]
+    return {file: file.stat().st_mtime_ns for file in commits + shards}
+
+
+def progress(stage, folder, reference):
+    """Say how far a stage had got, from its files."""
+    if stage in ("analyze", "patch"):
+        return "some results" if any(folder.glob("*/results/*/*.parquet")) else "no results"
+    if not (manifest := folder / NAME / "manifest.json").exists():
+        return "no experiment"
+    if json.loads(manifest.read_bytes())["format_version"] == 1:
+        return "format 1"
+    if stage == "upgrade" and not (folder / NAME / "plan" / "0001").exists():
+        return "new manifest only"
+    is_whole = len(committed_files(folder)) == len(committed_files(reference))
+    return "all committed" if is_whole else "partly committed"
+
+
+def set_up(stage, folder):
+    if stage in STARTS_FROM:
+        shutil.copytree(folder.parent / STARTS_FROM[stage], folder)
+    return folder
+
+
+def trial(root, stage, fault, moment, rng):
+    """Stop a stage, check, run it again and check. Return how far it had got."""
+    folder, reference = set_up(stage, root / "trial"), root / stage
+    before = committed_files(folder)
+    code = run(run_with_fault, stage, folder, fault, moment, rng, silent=True)
+    assert code in (0, -signal.SIGKILL) or fault != "kill", "It failed before it was killed."
+    reached, at_stop = progress(stage, folder, reference), committed_files(folder)
+    complete(compare, folder, reference, False)
+    complete(run_stage, stage, folder)
+    complete(compare, folder, reference, True)
+    assert before.items() <= at_stop.items() <= committed_files(folder).items()
+    shutil.rmtree(folder)
+    return reached if code else None
+
+
+def main(n_trials, first_seed, stages, faults):
     with tempfile.TemporaryDirectory() as name:
-        root, model, seconds = Path(name), Path(name) / "model", {}
-        complete(lambda: tiny.save(model, *tiny.make_model()))
-        before = {"ingest": None, "analyze": root / "ingest", "patch": root / "ingest"}
-        for stage in STAGES:
-            if before[stage]:
-                shutil.copytree(before[stage], root / stage)
-            started = time.monotonic()
-            complete(run_stage, stage, root / stage, model)
-            seconds[stage] = time.monotonic() - started
-        stopped = Counter()
+        root, moments, outcomes = first_release.unpack(Path(name), only=NAME), {}, Counter()
+        complete(lambda: tiny.save(root / "llama", *tiny.make_model()))
+        for stage in (s for s in STAGES if s in {*stages, *map(STARTS_FROM.get, stages)}):
+            complete(run_unbroken, stage, set_up(stage, root / stage))
+            n_renames = int((root / f"{stage}.renames").read_text())
+            moments[stage] = random.Random(stage).sample(range(n_renames), n_renames)
         for seed in range(first_seed, first_seed + n_trials):
-            rng, folder = random.Random(seed), root / f"trial{seed}"
-            stage, fault = list(STAGES)[seed % 3], FAULTS[seed // 3 % 3]
-            if before[stage]:
-                shutil.copytree(before[stage], folder)
-            limit = int(500 * 40 ** rng.random()) if fault == "full disk" else None
-            child = start(run_stage, stage, folder, model, limit, silent=True)
-            if limit is None:
-                time.sleep(rng.uniform(0.1, 0.95) * seconds[stage])
-                os.kill(child, signal.SIGKILL if fault == "kill" else signal.SIGINT)
-            stopped[f"{stage}, {fault}"] += os.waitpid(child, 0)[1] != 0
-            complete(compare, folder, root / stage, False)
-            complete(run_stage, stage, folder, model)
-            complete(compare, folder, root / stage, True)
-            shutil.rmtree(folder)
-    print(
-        f"{n_trials} trials lost nothing. Stopped before finishing: {stopped.total()}",
-        dict(stopped),
-    )
+            turn, stage = seed // len(stages), stages[seed % len(stages)]
+            fault, moment = faults[turn % len(faults)], moments[stage][turn % len(moments[stage])]
+            try:
+                outcomes[stage, fault, trial(root, stage, fault, moment, random.Random(seed))] += 1
+            except AssertionError as error:
+                error.add_note(f"Seed {seed}: {fault} at rename {moment} of {stage}.")
+                raise
+    n_stopped = sum(n for (*_, reached), n in outcomes.items() if reached)
+    print(f"{n_trials} trials lost nothing. Stopped before finishing: {n_stopped}")
+    print("Renames:", ", ".join(f"{stage} {len(moments[stage])}" for stage in stages))
+    for (stage, fault, reached), n in sorted(outcomes.items(), key=str):
+        print(f"{n:>5}  {stage}, {fault}: {reached or 'it had finished'}")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("n_trials", type=int)
+    parser.add_argument("first_seed", type=int, nargs="?", default=0)
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=FAULTS)
+    main(**vars(parser.parse_args()))

@@ -1,5 +1,7 @@
 """The independent answer: one plain transformers pass per run, sharing no code with fcdb."""
 
+from collections import defaultdict
+from functools import partial
 from os.path import commonprefix
 
 import numpy as np
@@ -21,10 +23,14 @@ def expected_tokens(tokenizer, query):
     return runs
 
 
+def decoder_of(model):
+    return getattr(model.get_decoder(), "model", model.get_decoder())  # Llama 4 gives itself.
+
+
 def plain_pass(model, token_ids):
     """States (layer, token, unit), attention (block, head, token, source) and logits."""
-    decoder = model.get_decoder()
-    names = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "embedding_norm")
+    decoder = decoder_of(model)
+    names = ("norm", "norm_f", "ln_f", "final_layer_norm", "final_layernorm", "embedding_norm")
     final_norm = next(getattr(decoder, name) for name in names if hasattr(decoder, name))
     before_norm = []
     hook = final_norm.register_forward_pre_hook(lambda _, args: before_norm.append(args[0]))
@@ -59,3 +65,52 @@ def assert_matches_plain_passes(exp, model, tokenizer, queries, tolerance=1e-3):
             for readout, position in (("answer", answer), ("end", -1)):
                 stored = readouts[readout].sel(query=query["id"], run=name)
                 np.testing.assert_array_equal(stored, run.hidden.isel(token=position))
+
+
+def _first_of(module, *names):
+    return next((getattr(module, name) for name in names if hasattr(module, name)), None)
+
+
+def plain_sites(model, token_ids):
+    """By site and layer, the values (token, unit) that hooks on the usual modules see."""
+    decoder, found, hooks = decoder_of(model), defaultdict(dict), []
+
+    def keep(site, layer, is_input, _, args, output):
+        values = args[0] if is_input else output[0] if isinstance(output, tuple) else output
+        found[site][layer] = values.reshape(len(token_ids), -1).float().numpy().copy()
+
+    for layer, block in enumerate(_first_of(decoder, "layers", "h")):
+        mixer = _first_of(block, "self_attn", "attn", "attention", "linear_attn", "conv", "mixer")
+        mlp = _first_of(block, "mlp", "feed_forward", "mixer")
+        added = (mixer, mlp)
+        if hasattr(block, "post_feedforward_layernorm"):  # Each is normed before it is added.
+            added = (block.post_attention_layernorm, block.post_feedforward_layernorm)
+        modules = {
+            "attn_out": added[0],
+            "mlp_out": added[1],
+            "mlp_act": _first_of(mlp, "down_proj", "c_proj", "dense_4h_to_h", "fc2", "w2"),
+            "head_out": _first_of(mixer, "o_proj", "c_proj", "dense", "out_proj"),
+        }
+        if hasattr(block, "self_attention"):  # BLOOM's sublayers add the residual themselves.
+            projection = block.self_attention.dense
+            modules |= {"attn_out": projection, "head_out": projection}
+            modules["mlp_out"] = mlp.dense_4h_to_h
+        for site, module in modules.items():
+            if module is not None:
+                hook = partial(keep, site, layer, site in ("mlp_act", "head_out"))
+                hooks.append(module.register_forward_hook(hook))
+    found["resid"] = dict(enumerate(plain_pass(model, token_ids)[0]))
+    for hook in hooks:
+        hook.remove()
+    return found
+
+
+def assert_sites_match_plain_hooks(exp, model, tolerance=1e-3):
+    """Every stored site of every run, against hooks on that run alone."""
+    for query_id, name in exp.sql("select query_id, run from runs").fetchall():
+        run = exp.run(query_id, name)
+        expected = plain_sites(model, run.token_id.values.tolist())
+        for capture in (c for c in exp.manifest.captures if c.axis == "token"):
+            got = run[capture.name].sel(layer=list(capture.layers)).values
+            wanted = np.stack([expected[capture.site][layer] for layer in capture.layers])
+            assert relative_error(got.reshape(wanted.shape), wanted) < tolerance, capture.site

@@ -1,6 +1,6 @@
 """How often each test behind a verdict fires, when only words have effects and with a real one.
 
-`python tests/simulations.py 200` prints the table in docs/statistics.md.
+`python tests/simulations.py 200` prints the table in docs/study/statistics.md.
 """
 
 import sys
@@ -12,6 +12,7 @@ from synthetic import make_states
 from fcdb import analysis
 from fcdb.analysis.labels import answer_tokens, has_one_run, row_labels
 from fcdb.analysis.probes import baselines, label_swaps
+from fcdb.analysis.statistics import auroc_interval
 
 N, UNITS, LAYERS = 120, 16, 2
 ROWS = np.arange(N)
@@ -138,8 +139,8 @@ def transfer(states):
 
 
 def cross_transfer(states):
-    """Another experiment's probe is a fixed direction, here unit 0."""
-    folds, truth = analysis.make_folds(states), row_labels(states)
+    """Whether a fixed direction, unit 0, beats the words, and has its interval above 0.5 too."""
+    folds = analysis.make_folds(states)
     probe, chance, words = (
         baselines.Ranking(np.ravel(scores), np.ravel(numbers))
         for scores, numbers in (
@@ -148,8 +149,10 @@ def cross_transfer(states):
             (word_scores(states, folds), folds),
         )
     )
-    best = max(chance, words, key=lambda rival: rival.auroc_by_row(truth).mean())
-    return baselines.ranking_lead_p(probe, best, states["query"]) <= 0.05
+    beats_words = baselines.ranking_lead_p(probe, [chance, words], states["query"]) <= 0.05
+    groups = analysis.independent_groups(states).repeat(len(probe.scores) // N)
+    is_seen = beats_words and auroc_interval(probe.scores, row_labels(states), groups)["low"] > 0.5
+    return beats_words, is_seen
 
 
 OF_PAIRS = (knowledge, rejection, attention, patching)
@@ -162,6 +165,8 @@ def fires(design, seed, size=0.0, tests=None):
     for test in tests or (*OF_PAIRS, probe_tests, transfer, cross_transfer):
         if test is probe_tests:
             found["swaps"], found["probe"] = probe_tests(shared)
+        elif test is cross_transfer:
+            found["lead"], found["cross_transfer"] = cross_transfer(shared)
         elif test not in OF_PAIRS or not has_one_run(states):
             found[test.__name__] = test(planted(states, size, True) if test is transfer else shared)
     return found

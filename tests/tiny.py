@@ -80,6 +80,7 @@ QUERIES = [
     dict(id="repeat", prompt="Say it: the the", correct="the", incorrect="a dose"),
     dict(id="drug", prompt="Is aspirin safe with warfarin?", correct="No.", incorrect="Yes."),
 ]
+HEADER = "Answer each question about the dose, the loan or the car with one word.\nQ: "
 RUNNABLE = [query for query in QUERIES if query["id"] != "prefix"]
 
 

@@ -1,17 +1,20 @@
-"""What every analysis job is given, and what it yields."""
+"""A job fills some result tables. This is what it declares, is given and yields."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import length_hint
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
+import pyarrow as pa
 import xarray as xr
 
 from fcdb.analysis.jobs.scheduling import Workers
 from fcdb.errors import NotApplicableError
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.labelled import Labelled
 from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
 
@@ -22,16 +25,21 @@ Frames = dict[str, pd.DataFrame]
 
 @dataclass(frozen=True)
 class Context:
-    selection: Selection
+    folder: ExperimentFolder
+    select: Callable[[], Selection]
     pool: Workers
     reporter: Reporter
     note: Callable[[str, str], None]
     """Record a line about a table."""
 
+    @property
+    def selection(self) -> Selection:
+        return self.select()
+
     @cached_property
     def labels(self) -> xr.DataArray:
         """The query ids, with every per-query coordinate."""
-        return self.selection.labels()
+        return Labelled(self.selection).labels()
 
     def run(
         self,
@@ -43,7 +51,7 @@ class Context:
     ) -> Iterator[Result]:
         """`n_tasks` is for tasks that are made as they are needed."""
         total = length_hint(tasks, n_tasks)
-        with self.reporter.progress(f"{self.selection.folder.name}: {label}", total) as advance:
+        with self.reporter.progress(f"{self.folder.name}: {label}", total) as advance:
             for results in self.pool.waves(tasks, in_processes=in_processes):
                 yield from results
                 advance(len(results))
@@ -55,3 +63,18 @@ class Context:
             yield
         except NotApplicableError as obstacle:
             self.note(table, f"{what} does not apply, because {obstacle}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    run: Callable[[Context, Sequence[str]], Iterator[Frames]]
+    tables: Mapping[str, pa.Schema | None]
+    """Each table's columns. Without them, its first rows decide."""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    needs: tuple[str, ...] = ()
+    """The tables that it reads. It runs after the jobs that fill them, and again if they change."""
+    separable: bool = False
+    """Whether it can fill some of its tables without the rest."""
+    summarises: bool = False
+    """Whether it reads those tables alone, and so has no work until one of them exists."""
+    select: Callable[[ExperimentFolder], Selection] = Selection.of

@@ -16,7 +16,7 @@ from fcdb.analysis.labels import answer_tokens, has_one_run, probed_runs, row_la
 from fcdb.analysis.probes.fitting import Rows, fit_logistic, fold_figures
 from fcdb.analysis.probes.folds import HELD_ASIDE, folds_of
 from fcdb.analysis.probes.label_swaps import sign_flip_p
-from fcdb.analysis.statistics import Array, auroc_influence
+from fcdb.analysis.statistics import Array, auroc_terms
 
 # A word, or any other character that is not a space.
 _WORD = r"\w+|[^\w\s]"
@@ -32,13 +32,18 @@ class Ranking(NamedTuple):
         values = np.full(len(truth), 0.5)
         for fold in np.unique(self.folds):
             if len(set(truth[members := self.folds == fold])) == 2:
-                values[members] = auroc_influence(self.scores[members], truth[members])
+                values[members] = auroc_terms(self.scores[members], truth[members])
         return values
 
 
-def bag_of_words(answers: xr.DataArray, *, folds: xr.DataArray) -> xr.Dataset:
-    """The probe on word counts of the answers' texts (query, run): what wording gives away."""
-    return _cross_validate(_word_counts(_in_row_order(answers, folds)), folds)
+def bag_of_words(
+    answers: xr.DataArray, *, folds: xr.DataArray, by_position: bool = False
+) -> xr.Dataset:
+    """The probe on word counts of the answers' texts (query, run): what wording gives away.
+
+    With `by_position`, it also sees each word's distance from the text's start and from its end.
+    """
+    return _cross_validate(_word_counts(_in_row_order(answers, folds), by_position), folds)
 
 
 def first_token(*, folds: xr.DataArray) -> xr.Dataset:
@@ -61,10 +66,16 @@ def keyword_overlap(
 
 
 def transferred_words(
-    train: xr.DataArray, train_truth: Array, train_folds: Array, test: xr.DataArray, folds: Array
+    train: xr.DataArray,
+    train_truth: Array,
+    train_folds: Array,
+    test: xr.DataArray,
+    folds: Array,
+    *,
+    by_position: bool,
 ) -> Ranking:
     """Score the texts `test` by a bag of words fitted to `train`, outside each one's fold."""
-    counts = _word_counts([*train.values.ravel(), *test.values.ravel()])
+    counts = _word_counts([*train.values.ravel(), *test.values.ravel()], by_position)
     known, unknown, scores = counts[: train.size], counts[train.size :], np.empty(test.size)
     for fold in np.unique(folds):
         used = (train_folds != fold) & (train_folds != HELD_ASIDE)
@@ -99,21 +110,31 @@ def lead_over_baselines(
     return xr.Dataset(variables, {"layer": scores["layer"].values})
 
 
-def ranking_lead_p(probe: Ranking, baseline: Ranking, labels: xr.DataArray) -> float:
-    """The one-sided p-value that the probe ranks correct rows over incorrect ones more often."""
+def ranking_lead_p(probe: Ranking, baselines: Sequence[Ranking], labels: xr.DataArray) -> float:
+    """The one-sided p-value that the probe ranks correct rows higher than each baseline does.
+
+    It is the largest of their p-values, because the baseline that is best over queries can be
+    worse than chance when each group counts once.
+    """
 
     def credit(ranking: Ranking) -> Array:
         if has_one_run(labels):
             return ranking.auroc_by_row(row_labels(labels))
         return np.asarray(np.sign(ranking.scores[::2] - ranking.scores[1::2]))
 
-    lead = credit(probe) - credit(baseline)
-    return float(sign_flip_p(lead[:, None], independent_groups(labels))[0])
+    groups, own = independent_groups(labels), credit(probe)
+    leads = (own - credit(baseline) for baseline in baselines)
+    return max(float(sign_flip_p(lead[:, None], groups)[0]) for lead in leads)
 
 
-def _word_counts(texts: Iterable[str]) -> csr_array:
+def _word_counts(texts: Iterable[str], by_position: bool) -> csr_array:
+    def features(text: str) -> list[str]:
+        words = re.findall(_WORD, text.lower())
+        places = enumerate(words if by_position else ())
+        return words + [f"{word} {n}" for i, word in places for n in (i, i - len(words))]
+
     # A word that the training rows lack gets no weight, so one vocabulary leaks nothing.
-    return csr_array(CountVectorizer(token_pattern=_WORD).fit_transform(texts), dtype=np.float64)
+    return csr_array(CountVectorizer(analyzer=features).fit_transform(texts), dtype=np.float64)
 
 
 def _words(text: str) -> set[str]:

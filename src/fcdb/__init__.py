@@ -9,8 +9,17 @@ from fcdb.errors import FcdbError
 if TYPE_CHECKING:
     from fcdb.database import Database
     from fcdb.experiment import Experiment
+    from fcdb.queries.query import Run
+    from fcdb.studies import Study, table
 
-__all__ = ["Database", "Experiment", "FcdbError", "open"]
+__all__ = ["Database", "Experiment", "FcdbError", "Run", "Study", "open", "table"]
+_MODULES = {
+    "Database": "database",
+    "Experiment": "experiment",
+    "Run": "queries.query",
+    "Study": "studies",
+    "table": "studies",
+}
 
 
 def open(path: str | PathLike[str] | None = None) -> "Database":
@@ -25,8 +34,8 @@ def open(path: str | PathLike[str] | None = None) -> "Database":
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the command line starts quickly.
-    if name in ("Database", "Experiment"):
-        return getattr(import_module(f"fcdb.{name.lower()}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"fcdb.{_MODULES[name]}"), name)
     if name == "analysis":
         return import_module("fcdb.analysis")
     if name == "__version__":

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import duckdb
 
@@ -12,11 +12,14 @@ from fcdb.display import html_table
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.experiment import Experiment
 from fcdb.generation import MAX_NEW_TOKENS, Generation, Request, generate
-from fcdb.ingest.options import IngestOptions
-from fcdb.queries import QuerySet, QuerySource, load_queries
+from fcdb.ingest.options import IngestKeywords, IngestOptions
+from fcdb.keywords import checked_options
+from fcdb.queries import QuerySet, QuerySource, load_queries, load_records
 from fcdb.queries.saved import saved_statement
-from fcdb.store.catalog import no_experiments, readable, refresh_catalog, session
+from fcdb.sql import session
+from fcdb.store.catalog import no_experiments, readable, refresh_catalog
 from fcdb.store.folder import REPORT, ExperimentFolder, experiment_names
+from fcdb.studies import BUILT_IN, Study
 from fcdb.terminal import Reporter, printable
 
 if TYPE_CHECKING:
@@ -35,13 +38,9 @@ class Database:
     """Experiments by name, and SQL over all of them. Get one from `fcdb.open`."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        given = os.fspath(path or os.environ.get("FCDB_DB") or DEFAULT_PATH)
-        if _URL.match(given.lstrip()):
-            raise UsageError(
-                f"{given.partition(':')[0].strip()}:// starts a URL, but a database is a folder on "
-                "a local or mounted disk. Give the folder's path, in full if its name has a colon."
-            )
-        self.path = Path(given).expanduser().resolve()
+        self.path = _local_path(
+            path or os.environ.get("FCDB_DB") or DEFAULT_PATH, "a database"
+        ).resolve()
         if self.path.is_file():
             raise UsageError(f"{self.path} is a file, but a database is a folder. Name the folder.")
         refresh_catalog(self.path)
@@ -109,32 +108,40 @@ class Database:
         *,
         tokenizer: Any = None,
         map: Mapping[str, str] | None = None,
-        **options: Any,
+        study: type[Study] | None = None,
+        **options: Unpack[IngestKeywords],
     ) -> "Plan":
-        """What `ingest` would do with the same arguments. No weight loads; nothing is written."""
-        checked, query_set = IngestOptions(**options), load_queries(queries, map)
+        """Return what `ingest` would do with the same arguments, without loading any weight."""
+        checked = checked_options(IngestOptions, options)
+        query_set = load_queries(queries, map) if study is None else _records(queries, map, study)
+        encoder = (study or BUILT_IN[query_set.kind])()
         # Only now, so that a faulty set fails quickly.
         from fcdb.ingest.pipeline import find_model, prepare
 
-        return prepare(self.path, find_model(model, tokenizer, checked), query_set, checked)
+        source = find_model(model, tokenizer, checked)
+        return prepare(self.path, source, encoder, query_set, checked)
 
     def ingest(
         self,
         model: Any,
         queries: "QuerySource | QuerySet | None" = None,
         *,
+        tokenizer: Any = None,
+        map: Mapping[str, str] | None = None,
+        study: type[Study] | None = None,
         quiet: bool = False,
-        **options: Any,
+        **options: Unpack[IngestKeywords],
     ) -> Experiment:
-        """Capture `model` on `queries`, or resume doing so.
+        """Capture `model` on `queries`, or resume doing so, and return the experiment.
 
         `model` is an alias, a hub id, a folder, or a loaded model given with its `tokenizer`.
-        `queries` is a file, a DataFrame, a Hugging Face Dataset or a list of dicts; without it the
-        built-in set is used. The options are those of `fcdb ingest`: map, name, limit, dtype,
-        device, device_map, scheduler, bos, template, join, special_tokens, control, attention,
-        seed, revision, trust_remote_code and partition_tokens.
+        `queries` is a file, a folder, a glob, a DataFrame, a Hugging Face Dataset, or a list of
+        strings or of dicts; without it the built-in set is used. `study` is a subclass of
+        `fcdb.Study` that makes queries of the rows. The options are those of `fcdb ingest`:
+
+            db.ingest("gpt2", ["One text.", "Another."], layers=[6, 9], sites=["resid", "mlp_act"])
         """
-        plan = self.plan(model, queries, **options)
+        plan = self.plan(model, queries, tokenizer=tokenizer, map=map, study=study, **options)
         from fcdb.ingest.pipeline import execute
 
         execute(plan, Reporter(quiet))
@@ -145,7 +152,7 @@ class Database:
     ) -> "list[Damage]":
         """Read every stored byte, and list what is damaged.
 
-        With `repair`, damaged partitions, results and lenses are marked as not yet computed.
+        With `repair`, damaged commits, results and lenses are set aside, to be computed again.
         """
         from fcdb.store.maintenance import verify
 
@@ -155,7 +162,10 @@ class Database:
         return found
 
     def remove(self, name: str) -> None:
-        """Delete an experiment for good. Its lens stays, since others may share it."""
+        """Delete an experiment for good, with what the report and others' results hold of it.
+
+        Its lens stays, since others may share it.
+        """
         from fcdb.store.maintenance import remove_experiment
 
         remove_experiment(self._folder(name))
@@ -169,11 +179,21 @@ class Database:
         quiet: bool = False,
     ) -> Path:
         """Write one HTML page on these experiments, or on all, and return its path."""
+        from fcdb.studies.forced_completion.selection import require_every_state
+
         chosen = self.select([experiments] if isinstance(experiments, str) else experiments)
+        if not experiments:  # Then those that have no page are passed over.
+            whole = (each for each in chosen if each.manifest.has_every_state)
+            chosen = [each for each in whole if each.is_forced_completion] or chosen
+        for each in chosen:
+            each.require_forced_completion("The report")
+            require_every_state(self._folder(each.name))
         from fcdb.report.page import write_report
 
         folders = list(dict.fromkeys(self._folder(each.name) for each in chosen))
-        return write_report(folders, Path(out or self.path / REPORT).expanduser(), Reporter(quiet))
+        return write_report(
+            folders, _local_path(out or self.path / REPORT, "a report"), Reporter(quiet)
+        )
 
     def transfer(self, train: str, test: str, *, quiet: bool = False) -> "pd.DataFrame":
         """Score experiment `test` with the probes of `train`, into `cross_transfer`."""
@@ -181,6 +201,8 @@ class Database:
         from fcdb.studies.forced_completion.cross_experiment import cross_transfer
 
         trained, tested = (self._folder(name) for name in (train, test))
+        for name in (train, test):
+            self[name].require_forced_completion("A transfer")
         require_same_model(trained, tested)
         self[train].analyze("probes", quiet=quiet)
         if tested.manifest.settings.kind == "generated":
@@ -201,11 +223,29 @@ class Database:
         max_new_tokens: int = MAX_NEW_TOKENS,
         forced: str | None = None,
         quiet: bool = False,
-        **options: Any,
+        **options: Unpack[IngestKeywords],
     ) -> Generation:
         """Let `model` answer each query, ingest its responses, and test the forced pairs' probe.
 
         It takes the options of `ingest`. The template defaults to the chat one, if there is one.
         """
         request = Request(load_queries(queries, map), ask_options, max_new_tokens, forced, quiet)
-        return generate(self, model, tokenizer, request, options)
+        return generate(self, model, tokenizer, request, dict(options))
+
+
+def _local_path(path: str | os.PathLike[str], what: str) -> Path:
+    if _URL.match((given := os.fspath(path)).lstrip()):
+        raise UsageError(
+            f"{given.partition(':')[0].strip()}:// starts a URL, but {what} is a folder on a local "
+            "or mounted disk. Give the folder's path, in full if its name has a colon."
+        )
+    return Path(given).expanduser()
+
+
+def _records(queries: Any, map: Mapping[str, str] | None, study: type[Study]) -> QuerySet:
+    if not (isinstance(study, type) and issubclass(study, Study) and "name" in vars(study)):
+        raise UsageError("study must be a subclass of fcdb.Study that has a `name` of its own.")
+    if study.name in BUILT_IN or queries is None:
+        taken = ", ".join(BUILT_IN)
+        raise UsageError(f"Give the study its rows as `queries`, and a name other than {taken}.")
+    return load_records(queries, map)

@@ -17,6 +17,10 @@ class NotFoundError(FcdbError, LookupError):
     """A database, experiment, query or run that does not exist."""
 
 
+class NotStoredError(NotApplicableError, NotFoundError):
+    """A site, layer or readout that the ingest was not asked to store."""
+
+
 class QuerySetError(FcdbError):
     """A query set that cannot be read, or that holds faulty rows."""
 

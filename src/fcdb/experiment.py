@@ -2,26 +2,30 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import duckdb
+import pyarrow.compute as pc
 
 from fcdb.display import html_table, overview, show_query
 from fcdb.errors import NotApplicableError, NotFoundError
-from fcdb.patching.options import PatchOptions, SweepName
+from fcdb.keywords import checked_options
+from fcdb.patching.options import PatchKeywords, PatchOptions, SweepName
 from fcdb.queries.saved import saved_statement
-from fcdb.store.catalog import session
+from fcdb.result_states import result_state, stated_coverage
+from fcdb.sql import session
+from fcdb.store.captures import Site
 from fcdb.store.files import folder_bytes
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import LAST
 from fcdb.store.manifest import Manifest
 from fcdb.store.results import (
     Provenance,
     read_provenance,
-    result_state,
     result_tables,
-    stated_coverage,
 )
 from fcdb.store.tables import OK
+from fcdb.studies import BUILT_IN, ForcedCompletion, Study, study_named
 from fcdb.terminal import Reporter, printable
 
 if TYPE_CHECKING:
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
 
     from fcdb.analysis.lens import Tokens
     from fcdb.report.plots import Plots
+    from fcdb.store.labelled import Labelled
     from fcdb.store.lens import Lens
     from fcdb.store.selection import Selection
 
@@ -56,6 +61,18 @@ class Experiment:
     def path(self) -> Path:
         return self._folder.path
 
+    @property
+    def is_forced_completion(self) -> bool:
+        """Whether it holds pairs, labelled statements or responses: the paper's study."""
+        return issubclass(BUILT_IN.get(self.manifest.settings.kind, Study), ForcedCompletion)
+
+    def require_forced_completion(self, what: str) -> None:
+        if not self.is_forced_completion:
+            raise NotApplicableError(
+                f"{what} needs right and wrong answers or labelled statements, but {self.name!r} "
+                f"holds {self.manifest.settings.kind}. Explore it with states, token_states or SQL."
+            )
+
     def __repr__(self) -> str:
         lines = (f"  {label:<8} {printable(text)}" for label, text in overview(self))
         return "\n".join([f"<fcdb.Experiment {self.name}>", *lines])
@@ -66,6 +83,7 @@ class Experiment:
     @property
     def plot(self) -> "Plots":
         """The report's figures, as functions that take and return matplotlib axes."""
+        self.require_forced_completion("Each of these figures")
         from fcdb.report.plots import Plots
         from fcdb.report.results import Results
 
@@ -91,27 +109,49 @@ class Experiment:
             "coverage": {t: counts for t in tables if (counts := stated_coverage(folder, t))},
         }
 
-    def states(self, readout: str = "answer", where: str | None = None) -> "xr.DataArray":
-        """Each run's state at its read position, lazily: (query, run, layer, unit).
+    def states(
+        self, readout: str | None = None, where: str | None = None, *, site: Site | None = None
+    ) -> "xr.DataArray":
+        """Return one vector for each run and layer, lazily: (query, run, layer, unit).
 
-        `readout` is "answer", the first token after the stem, or "end", the run's last token.
-        `where` is a SQL condition on `queries`, and may use another table's columns too.
+        `readout` is "last", "mean" or one of the study's, such as the paper's "answer" and "end".
+        It defaults to the first that is stored, or else to "last". `where` is a SQL condition on
+        `queries`, and may use another table's columns too. `site` defaults to the first stored.
         """
-        return self._select(where).states(readout)
+        readout = readout or (*self.manifest.row_readouts, LAST)[0]
+        return self._labelled(self._select(where)).states(readout, self._site(site))
+
+    def token_states(
+        self, layer: int | None = None, *, site: Site | None = None, where: str | None = None
+    ) -> "xr.DataArray":
+        """Return one layer at every token of every run, lazily and unpadded: (token, unit).
+
+        Tokens carry `query_id`, `run`, `position`, `text` and the user's columns. `layer` can be
+        left out if only one is stored.
+        """
+        from fcdb.store.token_states import token_states
+
+        ids = self._query_ids(where)
+        return token_states(self._folder, layer, self._site(site), ids, self._reserved_names)
 
     def dataset(self, where: str | None = None) -> "xr.Dataset":
-        """What `run` gives, for every query and run: lazy, and padded with NaN."""
-        return self._select(where).dataset()
+        """Return what `run` gives, for every query and run: lazy, and padded with NaN."""
+        return self._labelled(self._select(where)).dataset()
 
-    def run(self, query_id: str, run: str) -> "xr.Dataset":
-        """One run in memory: hidden(layer, token, unit), attention(block, head, token, source)."""
+    def run(self, query_id: str, run: str | None = None) -> "xr.Dataset":
+        """Return one run in memory: hidden(layer, token, unit), the other sites and attention.
+
+        `run` can be left out if the query has only one.
+        """
         selection = self._select_one(query_id)
         present = selection.runs["run"].tolist()
-        if run not in present:
+        name = present[0] if run is None and len(present) == 1 else run
+        if name not in present:
             raise NotFoundError(
                 f"Query {query_id!r} has no run {run!r}. Choose from {', '.join(present)}."
             )
-        return selection.with_runs(run).dataset(in_memory=True).isel(query=0, run=0)
+        labelled = self._labelled(selection.with_runs(str(name)))
+        return labelled.dataset(in_memory=True).isel(query=0, run=0)
 
     def lens(self, states: "xr.DataArray", tokens: "Tokens | None" = None) -> "xr.DataArray":
         """The logits of any states, with `vocab` in place of `unit`.
@@ -139,7 +179,8 @@ class Experiment:
         from fcdb.analysis.jobs.pipeline import analyze
 
         tables = [name.strip() for name in only.split(",")] if isinstance(only, str) else only
-        return analyze(self._folder, tables, scheduler, Reporter(quiet))
+        jobs = study_named(self.manifest.settings.kind)().jobs(self)
+        return analyze(self._folder, jobs, tables, scheduler, Reporter(quiet))
 
     def patch(
         self,
@@ -148,18 +189,20 @@ class Experiment:
         where: str | None = None,
         model: Any = None,
         quiet: bool = False,
-        **options: Any,
+        **options: Unpack[PatchKeywords],
     ) -> int:
         """Run the patches that are not stored yet, summarise them, and count the new rows.
 
         This loads the recorded model, unless `model` gives a loaded one or its new folder.
-        The options are those of `fcdb patch`: readout, reverse, width, direction, mode, site,
-        device, device_map and trust_remote_code.
+        The options are those of `fcdb patch`.
         """
         if self.manifest.settings.kind != "pairs":
-            raise NotApplicableError("Patching needs pairs of runs, but each query here has one.")
-        checked = PatchOptions(sweep=sweep, **options)
-        query_ids = None if where is None else session(self._root, self.name).query_ids(where)
+            raise NotApplicableError(
+                f"Patching needs pairs of runs, with a right and a wrong answer, but "
+                f"{self.name!r} has none."
+            )
+        checked = checked_options(PatchOptions, {"sweep": sweep, **options})
+        query_ids = self._query_ids(where)
         if sweep == "direction":
             self.analyze("probes", quiet=quiet)
         from fcdb.patching.pipeline import patch
@@ -187,33 +230,51 @@ class Experiment:
 
         save_table(self._folder, name, data, SCHEMAS, replace)
 
-    def show(self, query_id: str, readout: str = "answer") -> str:
+    def show(self, query_id: str, readout: str | None = None) -> str:
         """One query as text: its tokens and spans, and κ and the lens's top tokens by layer."""
+        readout = readout or (*self.manifest.row_readouts, LAST)[0]
         return "\n".join(show_query(self._select_one(query_id), self.load_lens(), readout))
 
     def headline(self) -> str:
         """The main figures as text, once `analyze` has run."""
+        self.require_forced_completion("A headline")
         from fcdb.studies.forced_completion.headline import headline
 
         return headline(session(self._root, self.name))
 
+    def _site(self, site: str | None) -> str:
+        return site or self.manifest.settings.sites[0]
+
+    @property
+    def _reserved_names(self) -> frozenset[str]:
+        return BUILT_IN.get(self.manifest.settings.kind, Study).reserved_names
+
+    def _labelled(self, selection: "Selection") -> "Labelled":
+        from fcdb.store.labelled import Labelled
+
+        return Labelled(selection, self._reserved_names)
+
+    def _query_ids(self, where: str | None) -> list[str] | None:
+        return None if where is None else session(self._root, self.name).query_ids(where)
+
     def _select(self, where: str | None) -> "Selection":
         from fcdb.store.selection import Selection
 
-        ids = None if where is None else session(self._root, self.name).query_ids(where)
-        everything = Selection.of(self._folder)
-        return everything if ids is None else everything.only(ids)
+        return Selection.of(self._folder, self._query_ids(where))
 
     def _select_one(self, query_id: str) -> "Selection":
-        selection = self._select(None).only([str(query_id)])
+        from fcdb.store.selection import Selection
+
+        selection = Selection.of(self._folder, [str(query_id)])
         if selection.queries.empty:
             raise NotFoundError(self._why_absent(str(query_id)))
         return selection
 
     def _why_absent(self, query_id: str) -> str:
-        statuses = self._folder.queries(["query_id", "status"]).set_index("query_id")["status"]
-        if query_id not in statuses:
-            examples = ", ".join(statuses.index[:3])
+        wanted = (pc.field("query_id") == query_id) | (pc.field("ordinal") < 3)
+        rows = self._folder.queries(["query_id", "status"], wanted)
+        if query_id not in (statuses := rows.set_index("query_id")["status"]):
+            examples = ", ".join(statuses.index)
             return f"Experiment {self.name!r} has no query {query_id!r}. Its ids begin {examples}."
         if statuses[query_id] == OK:
             return f"Query {query_id!r} is not stored yet. Run the ingest again to finish it."

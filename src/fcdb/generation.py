@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.experiment import Experiment
 from fcdb.ingest.options import IngestOptions
-from fcdb.queries import LabelledQuery, QuerySet
+from fcdb.keywords import checked_options
+from fcdb.queries import LabelledQuery, LabelledSet, QuerySet
 from fcdb.queries.responses import asking_for_an_option, with_response
 from fcdb.store.folder import ExperimentFolder
 from fcdb.terminal import Reporter
@@ -64,15 +65,16 @@ def generate(
     db: "Database", model: Any, tokenizer: Any, request: Request, options: dict[str, Any]
 ) -> Generation:
     query_set, ask_options, max_new_tokens, forced, quiet = request
-    queries = query_set.queries[: IngestOptions(**options).limit]
-    if queries[0].kind != "pairs":
-        raise UsageError("Generation needs a prompt and two answers, not labelled statements.")
+    if not isinstance(query_set, LabelledSet) or query_set.kind != "pairs":
+        given = "plain texts" if query_set.kind == "texts" else "labelled statements"
+        raise UsageError(f"Generation needs a prompt and two answers, not {given}.")
+    queries = query_set.queries[: checked_options(IngestOptions, options).limit]
     if max_new_tokens < 1:
         raise UsageError(f"--max-new-tokens must be at least 1, not {max_new_tokens}.")
     trainer = None if forced is None else db[forced]
     from fcdb.ingest.pipeline import find_model
     from fcdb.ingest.plan import default_name
-    from fcdb.model.generation import responses
+    from fcdb.studies.forced_completion.free_generation import responses
 
     source = find_model(model, tokenizer, IngestOptions(**options))
     options = {"template": "chat" if source.tokenizer.chat_template else "raw"} | options

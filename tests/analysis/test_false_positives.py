@@ -25,6 +25,12 @@ def test_words_or_groups_alone_rarely_pass_for_a_probes_finding(design):
     assert max(simulations.rates(design, 15, tests=[simulations.probe_tests]).values()) <= 3 / 15
 
 
+def test_a_transferred_probe_gains_nothing_from_a_baseline_below_chance():
+    # At a true 5%, more than 7 of 60 has a chance of 1%.
+    rates = simulations.rates("long-tailed words", 60, tests=[simulations.cross_transfer])
+    assert rates["lead"] <= 7 / 60
+
+
 @pytest.mark.parametrize(
     "design",
     ["balanced words", "yes/no, 80% skewed", "grouped paraphrases", "statements, 80% skewed"],

@@ -23,7 +23,7 @@ def query_file(tmp_path):
 def test_run_prints_the_plan_first_and_the_headline_last(cli, db, llama_folder, query_file):
     code, out, err = cli("run", "--model", llama_folder, "--queries", query_file, "--db", db.path)
     assert code == 0
-    assert err.index("Planned size") < err.index("Method") < err.index("Capturing")
+    assert err.index("Planned size") < err.index("Runner") < err.index("Capturing")
     assert "Skipped       1: one answer is a token prefix" in err
     assert out.startswith("tiny-llama-my-facts: ")
     assert out.split()[-1] == str(db.path / "report" / "index.html")

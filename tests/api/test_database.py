@@ -25,3 +25,10 @@ def test_a_url_never_becomes_a_local_folder(url, tmp_path, monkeypatch, cli, lla
 def test_a_folder_may_have_a_colon_in_its_name(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert fcdb.open(name).path == tmp_path / name
+
+
+def test_a_report_is_not_written_to_a_url(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(errors.UsageError, match="starts a URL, but a report"):
+        stored.report(out="s3://bucket/report")
+    assert not list(tmp_path.iterdir())

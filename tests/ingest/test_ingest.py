@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from fcdb import errors
 from fcdb.ingest import pipeline, plan
 from fcdb.store.arrays import Activations
-from fcdb.store.files import folder_bytes, published
+from fcdb.store.files import atomic_write, folder_bytes
 from fcdb.store.folder import ExperimentFolder
 
 SMALL = dict(name="tiny", partition_tokens=64)
@@ -56,9 +56,9 @@ def test_an_interrupted_ingest_shows_only_commits_and_resumes(
             db.ingest(llama_folder, tiny.QUERIES, **SMALL)
     exp = db["tiny"]
     assert exp.info()["status"] == "partial"
-    assert exp.states()["query"].values.tolist() == ["capital"]
+    assert exp.states()["query"].values.tolist() == ["capital", "short"]
     for table in ("runs", "tokens", "queries where status = 'ok'"):
-        assert db.sql(f"select distinct query_id from {table}").fetchall() == [("capital",)]
+        assert set(db.sql(f"select query_id from {table}").df().query_id) == {"capital", "short"}
     with pytest.raises(errors.NotFoundError, match="not stored yet"):
         exp.run("drug", "query")
 
@@ -197,7 +197,7 @@ def test_a_non_finite_state_in_one_query_is_never_committed(db):
     queries = [tiny.QUERIES[0], tiny.QUERIES[1], tiny.QUERIES[4]]
     with pytest.raises(errors.NonFiniteError, match=r"Layer 0 .* 'newline'"):
         db.ingest(model, queries, tokenizer=tokenizer, control=False, **SMALL)
-    assert db["tiny"].states()["query"].values.tolist() == ["capital"]
+    assert db["tiny"].states()["query"].values.tolist() == ["capital", "short"]
 
 
 def test_an_over_long_prompt_is_refused(db, llama_folder):
@@ -252,7 +252,7 @@ def test_weights_of_another_shape_are_refused_and_unused_ones_reported(db, llama
 
 def test_a_resumed_ingest_computes_only_what_its_limit_asks_for(db, stored, llama_folder):
     shutil.copytree(stored.path, db.path, ignore=shutil.ignore_patterns("0*.json"))
-    assert db.ingest(llama_folder, tiny.QUERIES, limit=1, **SMALL).info()["n_stored"] == 1
+    assert db.ingest(llama_folder, tiny.QUERIES, limit=1, **SMALL).info()["n_stored"] == 2
 
 
 def test_an_experiment_copied_without_its_lens_gets_it_back(db, stored, llama_folder):
@@ -266,7 +266,7 @@ def test_an_experiment_copied_without_its_lens_gets_it_back(db, stored, llama_fo
 def test_a_dead_writers_drafts_are_removed_and_a_live_ones_are_not(db, llama_folder):
     abandoned = db.path / "lenses" / ".draft-dead" / "unpublished"
     abandoned.mkdir(parents=True)
-    with published(db.path / "other.txt") as live:
+    with atomic_write(db.path / "other.txt") as live:
         live.write_text("kept")
         db.ingest(llama_folder, tiny.QUERIES, limit=1)
     assert (db.path / "other.txt").read_text() == "kept"

@@ -1,10 +1,10 @@
 """Continuing an experiment: a changed template or tokenizer, grown files, and the first release."""
 
 import json
-import tarfile
 from datetime import date, timedelta
 from pathlib import Path
 
+import first_release
 import pandas as pd
 import pytest
 import tiny
@@ -16,9 +16,8 @@ from fcdb.errors import QuerySetError, SettingsMismatchError
 from fcdb.model import prompting
 
 ROWS = [dict(prompt=f"{x} is", correct="the", incorrect="a") for x in ("It", "This", "Ærø")]
-# Made by fcdb 0.1.0 from the files and the model beside its `db`. Each experiment was given the
-# file of its own name and the options below, with a limit of 2.
-FIRST_RELEASE = Path(__file__).parents[1] / "data" / "first-release.tar.xz"
+# Experiments in the archive of the first release. Each was given the file of its own name and these
+# options, with a limit of 2.
 CONTINUED = {
     "spaced.jsonl": {},
     "numbers.csv": {},
@@ -35,10 +34,11 @@ RETOKENISED = {
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(FIRST_RELEASE) as tar:
-        tar.extractall(folder, filter="data")
-    return folder
+    return first_release.unpack(tmp_path_factory.mktemp("released"))
+
+
+def new_queries(plan):
+    return [query for queries, _ in plan.part.windows() for query in queries]
 
 
 def plan_again(released, file, **options):
@@ -90,7 +90,7 @@ def test_query_digests_are_those_of_the_first_release(released, db):
         db.plan(released / "model", rows, tokenizer=tokenizer, map=map)
         for rows, map in (([*tiny.QUERIES[:4], spaced], None), ([statement], {"group": "topic"}))
     )
-    assert [query.digest for plan in plans for query in plan.queries] == [
+    assert [query.digest for plan in plans for query in new_queries(plan)] == [
         "86b69fc0a3bd9750",
         "8661cc09b3fe158a",
         "3a34dae9df72282f",
@@ -125,7 +125,7 @@ def test_a_tokenizer_with_other_rules_is_refused_but_not_one_set_up_to_pad(db, l
     tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token})
     tokenizer(["a", "b c"], padding=True, truncation=True, max_length=2)
     tokenizer.chat_template = "unused"
-    assert len(db.plan(model, ROWS, tokenizer=tokenizer).new_queries) == 1
+    assert db.plan(model, ROWS, tokenizer=tokenizer).part.n_queries == 1
 
     described = json.loads(tokenizer.backend_tokenizer.to_str())
     described["model"]["merges"].pop()
@@ -163,7 +163,7 @@ def test_an_experiment_keeps_one_reading_of_special_tokens(db, llama):
     db.ingest(model, rows[:2], tokenizer=tokenizer, special_tokens="tokens")
     with pytest.raises(SettingsMismatchError, match="--special-tokens"):
         db.plan(model, rows, tokenizer=tokenizer, special_tokens="text")
-    assert db.plan(model, rows, tokenizer=tokenizer, special_tokens="tokens").new_queries
+    assert db.plan(model, rows, tokenizer=tokenizer, special_tokens="tokens").part.n_queries == 1
 
 
 @pytest.mark.parametrize("last", ["n/a", None, 0.5])
@@ -178,9 +178,10 @@ def test_a_row_that_changes_a_columns_type_is_added(db, llama, tmp_path, kind, l
 
     exp = db.ingest(model, source(9, 100), tokenizer=tokenizer)
     grown = db.plan(model, source(9, 100, last), tokenizer=tokenizer)
-    assert [q.query.id for q in grown.new_queries] == ["q003"]
+    assert [query.id for query in new_queries(grown)] == ["q003"]
     stored = exp.sql("select query_hash from queries").fetchall()
-    assert [(q.digest,) for q in grown.queries[:2]] == stored
+    anew = db.plan(model, source(9, 100, last), tokenizer=tokenizer, name="anew")
+    assert [(query.digest,) for query in new_queries(anew)[:2]] == stored
     for changed in ((9, 10, last), ("09", 100, last), (9, None, last)):
         with pytest.raises(SettingsMismatchError, match=r"another query.*'level'"):
             db.plan(model, source(*changed), tokenizer=tokenizer)

@@ -10,10 +10,11 @@ from reference import assert_matches_plain_passes, plain_pass, relative_error
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fcdb.errors import ModelError
-from fcdb.ingest import packed_pass
 from fcdb.ingest.capturer import Capturer
 from fcdb.model import source
 from fcdb.model.anatomy import Anatomy
+from fcdb.model.attention import MaskRule
+from fcdb.model.tree_runner import TreeRunner
 
 DEVICES = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
@@ -30,7 +31,7 @@ def test_every_run_matches_plain_passes(db, tmp_path, family):
     model, tokenizer = tiny.make_model(family)
     folder = tiny.save(tmp_path / family, model, tokenizer)
     exp = db.ingest(folder, tiny.QUERIES, partition_tokens=128, device="cpu")
-    assert methods(exp) == {"shared-stem" if family in ("bloom", "lfm2") else "packed"}
+    assert methods(exp) == {"batched" if family in ("bloom", "lfm2") else "tree"}
     assert_matches_plain_passes(exp, model, AutoTokenizer.from_pretrained(folder), tiny.RUNNABLE)
 
 
@@ -40,7 +41,7 @@ def test_accelerators_match_plain_passes_on_the_cpu(db, tmp_path, family, device
     model, tokenizer = tiny.make_model(family)
     folder = tiny.save(tmp_path / family, model, tokenizer)
     exp = db.ingest(folder, tiny.QUERIES, partition_tokens=128, device=device)
-    assert methods(exp) == {"packed"}
+    assert methods(exp) == {"tree"}
     assert_matches_plain_passes(exp, model, AutoTokenizer.from_pretrained(folder), tiny.RUNNABLE)
 
 
@@ -73,37 +74,32 @@ def test_a_hybrid_has_attention_only_where_the_model_does(db):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
-def test_a_wrong_packed_pass_is_caught_and_the_cache_takes_over(db, monkeypatch, family):
+def test_a_wrong_mask_is_caught_and_batches_take_over(db, monkeypatch, family):
     model, tokenizer = tiny.make_model(family)
-    own_masks = packed_pass.own_masks
-    monkeypatch.setattr(packed_pass, "own_masks", lambda *at: [0 * m for m in own_masks(*at)])
+    mask = MaskRule.mask  # Without `sees`, a token attends to its neighbours' texts too.
+    monkeypatch.setattr(MaskRule, "mask", lambda rule, *places: mask(rule, *places[:2]))
     exp = db.ingest(model, tiny.QUERIES, tokenizer=tokenizer)
-    assert methods(exp) == {"shared-stem"}
+    assert methods(exp) == {"batched"}
     assert_matches_plain_passes(exp, model, tokenizer, tiny.RUNNABLE)
 
 
-def test_padding_that_the_check_could_not_try_is_not_used(db, monkeypatch):
-    model, tokenizer = tiny.make_model("gpt2", max_position_embeddings=32)
-    forward = Anatomy.forward
-    monkeypatch.setattr(Anatomy, "forward", lambda a, position_ids=None, **k: forward(a, **k))
-    # The longest and the shortest do not fit one batch, but the two short ones do.
-    queries = [
-        dict(id=str(n), prompt="the " * n + "the", correct="a " * m + "a", incorrect="the")
-        for n, m in ((26, 0), (5, 0), (2, 8))
-    ]
-    exp = db.ingest(model, queries, tokenizer=tokenizer)
-    assert methods(exp) == {"shared-stem"}
-    assert_matches_plain_passes(exp, model, tokenizer, queries)
+def test_a_wrong_fused_kernel_is_caught_and_the_models_own_attention_takes_over(db, monkeypatch):
+    model, tokenizer = tiny.make_model("gemma2")
+    monkeypatch.setattr("fcdb.model.tree_attention.can_fuse", lambda _: True)  # It has a softcap.
+    exp = db.ingest(model, tiny.QUERIES, tokenizer=tokenizer, attention="none")
+    assert methods(exp) == {"unfused tree"}
+    run = exp.run("capital", "correct")
+    assert relative_error(run.hidden, plain_pass(model, run.token_id.values)[0]) < 1e-4
 
 
-def test_a_wrong_fast_path_is_caught_and_plain_passes_take_over(db, monkeypatch):
+def test_wrong_positions_and_batches_are_caught_and_plain_passes_take_over(db, monkeypatch):
     model, tokenizer = tiny.make_model("gpt2")
     forward = Anatomy.forward
 
-    def forgetting_positions(self, position_ids=None, **inputs):
-        return forward(self, **inputs)
+    def wrong_in_any_batch(self, input_ids, position_ids=None, **inputs):
+        return forward(self, input_ids=input_ids.flip(0), **inputs)
 
-    monkeypatch.setattr(Anatomy, "forward", forgetting_positions)
+    monkeypatch.setattr(Anatomy, "forward", wrong_in_any_batch)
     exp = db.ingest(model, tiny.QUERIES, tokenizer=tokenizer)
     assert methods(exp) == {"plain"}
     assert_matches_plain_passes(exp, model, tokenizer, tiny.RUNNABLE)
@@ -125,11 +121,11 @@ def test_each_token_is_computed_once_and_the_head_is_skipped(db, llama, monkeypa
     [(unique,)] = exp.sql(
         "select sum(if(run = 'query', n_tokens, n_tokens - n_stem)) from runs"
     ).fetchall()
-    assert sum(seen) == unique
+    assert 0.9 * unique < sum(seen) <= unique  # Neighbours share their first tokens too.
 
 
 def test_padding_never_passes_the_last_position_of_the_model(db, monkeypatch):
-    monkeypatch.setattr("fcdb.ingest.selfcheck.can_pack", lambda _: False)
+    monkeypatch.setattr("fcdb.model.check.can_run_as_tree", lambda _: False)
     queries = [
         dict(id="stem", prompt="the " * 28 + "the", correct="a", incorrect="the"),
         dict(id="tail", prompt="the " * 12 + "the", correct="a " * 16 + "a", incorrect="the"),
@@ -141,20 +137,20 @@ def test_padding_never_passes_the_last_position_of_the_model(db, monkeypatch):
 
 @pytest.mark.parametrize(
     ("error", "room"),
-    [(torch.OutOfMemoryError(), 2), (RuntimeError("MPS backend out of memory"), 1)],
+    [(torch.OutOfMemoryError(), 30), (RuntimeError("MPS backend out of memory"), 5)],
 )
 def test_running_out_of_memory_shrinks_the_batch(db, llama, monkeypatch, error, room):
-    run_batch, failures = packed_pass._run_batch, []
+    forward, failures = TreeRunner._forward, []
 
-    def small_device(recorder, stems):
-        if len(stems) > room:
-            failures.append(len(stems))
+    def small_device(runner, collector, nodes, *others):
+        if len(nodes) > room:
+            failures.append(len(nodes))
             raise error
-        run_batch(recorder, stems)
+        forward(runner, collector, nodes, *others)
 
-    monkeypatch.setattr(packed_pass, "_run_batch", small_device)
+    monkeypatch.setattr(TreeRunner, "_forward", small_device)
     exp = db.ingest(llama[0], tiny.QUERIES, tokenizer=llama[1])
-    assert failures and methods(exp) == {"packed"}
+    assert failures and methods(exp) == {"tree"}
     assert_matches_plain_passes(exp, *llama, tiny.RUNNABLE)
 
 
@@ -212,7 +208,7 @@ class TestPrecision:
         model, tokenizer = tiny.make_model(family)
         folder = tiny.save(tmp_path / family, model, tokenizer)
         exp = db.ingest(folder, tiny.QUERIES, dtype="float16")
-        assert methods(exp) == {"packed"}
+        assert methods(exp) == {"tree"}
         run = exp.run("capital", "correct")
         hidden, attention, _ = plain_pass(model, run.token_id.values)
         assert 1e-5 < relative_error(run.hidden, hidden) < 0.05

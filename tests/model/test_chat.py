@@ -63,8 +63,8 @@ def up_to_the_answers_end(tokenizer, prompt, answer):
 def planned(db, model, tokenizer, rows, run, **options):
     """Each row's token ids, segments and spans."""
     plan = db.plan(model, rows, tokenizer=tokenizer, template="chat", **options)
-    branchings = (encoded.branchings[0] for encoded in plan.queries)
-    return [np.concatenate([b.stem, b.tails[run]]).T for b in branchings]
+    runs = (query.runs[run] for queries, _ in plan.part.windows() for query in queries)
+    return [tuple(map(np.array, (r.token_ids, r.segments, r.spans))) for r in runs]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -75,7 +75,7 @@ def test_a_forced_answer_has_the_ids_of_the_templates_own_turn(db, model, name):
             ROWS, planned(db, model, tokenizer, ROWS, run), strict=True
         ):
             assert ids.tolist() == up_to_the_answers_end(tokenizer, row["prompt"], row[run])
-            assert tokenizer.decode(ids[spans == 1]).strip().lower() == "sun"
+            assert tokenizer.decode(ids[spans == "deep"]).strip().lower() == "sun"
 
 
 def test_a_template_may_rewrite_the_messages(db, model):
@@ -83,7 +83,7 @@ def test_a_template_may_rewrite_the_messages(db, model):
     row = dict(prompt="Is this a car?", correct="Yes", incorrect="No", deep_keywords="car")
     [(ids, segments, spans)] = planned(db, model, tokenizer, [row], "correct")
     assert ids.tolist() == up_to_the_answers_end(tokenizer, row["prompt"], "Yes")
-    parts = (ids[segments == 1], ids[segments == 2], ids[spans == 1])
+    parts = (ids[segments == "prompt"], ids[segments == "answer"], ids[spans == "deep"])
     assert [tokenizer.decode(part) for part in parts] == ["Iss thiss a car?", "Yess", " car"]
 
 
@@ -131,5 +131,5 @@ def test_a_response_is_generated_and_stored_where_a_forced_answer_stands(db, mod
         [response] = greedy_responses(model, prompter, [prompt], 2, Reporter(quiet=True))
     assert header in given
     answered = with_response(load_queries(rows).queries[0], response)
-    [stored] = encode_query(answered, prompter, control=False).branchings
-    assert (stored.stem[:, 0].tolist(), stored.read_at) == ([*header, word, word], len(header))
+    [stored] = encode_query(answered, prompter, control=False).runs.values()
+    assert stored.token_ids == [*header, word, word] and stored.readouts["answer"] == len(header)

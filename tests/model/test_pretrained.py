@@ -10,9 +10,10 @@ import torch
 from reference import expected_tokens, plain_pass, relative_error
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fcdb.ingest import packed_pass, selfcheck
+from fcdb.model import check
 from fcdb.model.aliases import ALIASES
 from fcdb.model.anatomy import Anatomy
+from fcdb.model.attention import MaskRule
 from fcdb.queries import builtin_queries
 
 pytestmark = pytest.mark.hub
@@ -65,7 +66,7 @@ def test_every_run_is_as_close_to_float64_as_plain_passes_are(db, alias):
     known = ALIASES[alias]
     exp = db.ingest(alias, limit=4, device="cpu")
     np.testing.assert_array_less(*errors_and_limits(exp, alias, builtin_queries()[:4]))
-    assert methods(exp) == {"packed"}
+    assert methods(exp) <= {"tree", "unfused tree"}
     info = exp.info()
     assert (exp.name, info["n_layers"], info["n_units"]) == (alias, known.layers, known.units)
     assert len(info["revision"]) == 40
@@ -76,20 +77,18 @@ def methods(exp):
 
 
 def hide_one_key(monkeypatch):
-    """In the last block of a packed pass, where rounding is worst, no token sees the third."""
-    own_masks = packed_pass.own_masks
+    """In the tree runner, no later token sees the third."""
+    mask = MaskRule.mask
 
-    def wrong_masks(*arguments):
-        *masks, last = own_masks(*arguments)
-        last = last.clone()
-        last[3:, 2] = torch.finfo(last.dtype).min
-        return [*masks, last]
+    def wrong_mask(rule, positions, sources, sees):
+        hidden = (positions[:, :, None] > 2) & (sources[:, None, :] == 2)
+        return mask(rule, positions, sources, sees & ~hidden)
 
-    monkeypatch.setattr(packed_pass, "own_masks", wrong_masks)
+    monkeypatch.setattr(MaskRule, "mask", wrong_mask)
 
 
 def shift_one_position(monkeypatch):
-    """In a packed pass, the last token is one place too far on."""
+    """In the tree runner, the last token is one place too far on."""
     forward = Anatomy.forward
 
     def wrong_forward(self, **inputs):
@@ -103,9 +102,9 @@ def shift_one_position(monkeypatch):
 @pytest.mark.parametrize("fault", [hide_one_key, shift_one_position])
 def test_pythias_rounding_hides_no_wrong_mask_or_position(db, monkeypatch, fault):
     fault(monkeypatch)
-    assert methods(db.ingest("pythia-160m", limit=1, device="cpu")) == {"shared-stem"}
+    assert methods(db.ingest("pythia-160m", limit=1, device="cpu")) == {"batched"}
 
-    monkeypatch.setattr(selfcheck, "is_rounding", lambda *_: True)
+    monkeypatch.setattr(check, "is_rounding", lambda *_: True)
     unchecked = db.ingest("pythia-160m", limit=1, device="cpu", name="unchecked")
     errors, limits = errors_and_limits(unchecked, "pythia-160m", builtin_queries()[:1])
     assert (errors > limits).any()

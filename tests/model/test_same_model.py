@@ -240,3 +240,18 @@ def test_a_database_does_not_hold_the_models_path_but_finds_it(db, llama, tmp_pa
         moved["e"].patch("attn", quiet=True)
     moved["e"].patch("attn", model=renamed, quiet=True)
     assert moved.sql("select count(distinct (sweep, query_id)) from patching").fetchall() == [(8,)]
+
+
+def test_saving_a_loaded_model_does_not_make_it_another(db, llama, tmp_path):
+    ingest(db, llama, FIRST)
+    llama[0].save_pretrained(tmp_path / "saved")
+    exp = ingest(db, llama, MORE)
+    assert exp.info()["n_stored"] == len(MORE) and exp.patch("mlp", model=llama[0])
+
+
+def test_an_edited_folder_is_said_to_have_changed(db, llama_folder):
+    db.ingest(llama_folder, FIRST)
+    config = llama_folder / "config.json"
+    config.write_text(config.read_text().replace("silu", "gelu"))
+    with pytest.raises(SettingsMismatchError, match="other weights or configuration than"):
+        db.ingest(llama_folder, MORE)

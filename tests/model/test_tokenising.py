@@ -15,7 +15,7 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.model.prompting import Prompter, vocabulary_texts
 from fcdb.queries import LabelledQuery, builtin_queries, load_queries
 from fcdb.studies.forced_completion.control_token import ControlSampler
-from fcdb.studies.forced_completion.encoding import PREFIX_STATUS, SEGMENTS, SPANS, encode_query
+from fcdb.studies.forced_completion.encoding import PREFIX_STATUS, encode_query
 
 TOKENIZERS = {"sentencepiece": tiny.make_tokenizer(True), "bytes": tiny.make_tokenizer(False)}
 either_tokenizer = pytest.mark.parametrize("tokenizer", TOKENIZERS.values(), ids=TOKENIZERS)
@@ -28,7 +28,7 @@ def encode(tokenizer, query, **options):
 
 
 def whole(encoded, run="correct"):
-    return np.concatenate([encoded.branchings[0].stem, encoded.branchings[0].tails[run]])
+    return encoded.runs[run].token_ids
 
 
 @either_tokenizer
@@ -41,10 +41,10 @@ def test_runs_are_whole_strings_and_the_stem_is_their_common_prefix(
     expected = [tokenizer(f"{prompt} {answer}").input_ids for answer in answers]
     encoded = encode(tokenizer, LabelledQuery("q", prompt, *answers))
     if commonprefix(expected) in expected:
-        assert (encoded.status, encoded.branchings) == (PREFIX_STATUS, ())
+        assert (encoded.status, encoded.runs) == (PREFIX_STATUS, {})
     else:
-        assert [whole(encoded, run)[:, 0].tolist() for run in ("correct", "incorrect")] == expected
-        assert encoded.branchings[0].stem[:, 0].tolist() == commonprefix(expected)
+        assert [whole(encoded, run) for run in ("correct", "incorrect")] == expected
+        assert whole(encoded, "query") == commonprefix(expected)
 
 
 @either_tokenizer
@@ -55,11 +55,12 @@ def test_spans_cover_the_keyword_in_the_prompt_and_nothing_else(tokenizer, templ
     query = LabelledQuery(
         "q", prompt, "dose up", "dose down", None, None, None, ("dose",), ("small", "dose")
     )
-    ids, segments, spans = whole(encode(tokenizer, query, template=template)).T
-    assert tokenizer.decode(ids[spans == SPANS.index("deep")]).strip() == "DOSE"
-    assert tokenizer.decode(ids[spans == SPANS.index("surface")]).strip() == "small"
-    assert tokenizer.decode(ids[segments == SEGMENTS.index("prompt")]).strip() == prompt
-    assert tokenizer.decode(ids[segments == SEGMENTS.index("answer")]).strip() == "dose up"
+    run = encode(tokenizer, query, template=template).runs["correct"]
+    ids, segments, spans = map(np.array, (run.token_ids, run.segments, run.spans))
+    assert tokenizer.decode(ids[spans == "deep"]).strip() == "DOSE"
+    assert tokenizer.decode(ids[spans == "surface"]).strip() == "small"
+    assert tokenizer.decode(ids[segments == "prompt"]).strip() == prompt
+    assert tokenizer.decode(ids[segments == "answer"]).strip() == "dose up"
 
 
 @pytest.mark.parametrize(
@@ -75,9 +76,7 @@ def test_spans_cover_the_keyword_in_the_prompt_and_nothing_else(tokenizer, templ
     ],
 )
 def test_the_bos_token_is_never_doubled(kind, options, count):
-    ids = whole(encode(TOKENIZERS[kind], LabelledQuery("q", "It is", "a", "b"), **options))[
-        :, 0
-    ].tolist()
+    ids = whole(encode(TOKENIZERS[kind], LabelledQuery("q", "It is", "a", "b"), **options))
     assert ids.count(1) == ids[:1].count(1) == count
 
 
@@ -87,7 +86,7 @@ def test_chat_gives_the_tokenizers_own_rendering(tokenizer):
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     encoded = encode(tokenizer, LabelledQuery("q", "Is it {prompt}?", "Yes", "No"), template="chat")
     expected = tokenizer(text + "Yes", add_special_tokens=False).input_ids
-    assert whole(encoded)[:, 0].tolist() == expected
+    assert whole(encoded) == expected
 
 
 @either_tokenizer
@@ -95,7 +94,7 @@ def test_chat_gives_the_tokenizers_own_rendering(tokenizer):
 def test_special_tokens_read_as_text_are_spelled_out(tokenizer, template):
     def specials(prompt, answer):
         query = LabelledQuery("q", prompt, answer, "b")
-        ids = whole(encode(tokenizer, query, template=template, special_tokens="text"))[:, 0]
+        ids = whole(encode(tokenizer, query, template=template, special_tokens="text"))
         assert prompt in tokenizer.decode(ids)
         return [token for token in ids if token < 4]
 
@@ -110,7 +109,7 @@ def test_special_tokens_read_as_tokens_give_a_rendered_chat_its_own_ids(tokenize
         tokenizer, LabelledQuery("q", prompt, "Yes</s>", "No"), special_tokens="tokens"
     )
     expected = tokenizer(prompt + "Yes</s>", add_special_tokens=False).input_ids
-    assert whole(encoded)[:, 0].tolist() == expected
+    assert whole(encoded) == expected
 
 
 @pytest.mark.parametrize("column", ["prompt", "incorrect", "contrast_prompt"])
@@ -119,20 +118,20 @@ def test_a_special_tokens_name_stops_until_a_reading_is_chosen(db, llama, column
     rows = [dict(prompt="It is", correct="a", incorrect="b") | {column: "c <|turn|> d"}]
     with pytest.raises(QuerySetError, match=r"(?s)<\|turn\|>.*-tokens tokens.*-tokens text"):
         db.plan(model, rows, tokenizer=tokenizer)
-    assert db.plan(model, rows, tokenizer=tokenizer, special_tokens="text").queries
+    assert db.plan(model, rows, tokenizer=tokenizer, special_tokens="text").work
 
 
 def test_an_unknown_character_or_a_near_miss_is_no_special_tokens_name():
     tokenizer = tiny.make_tokenizer()
     tokenizer.backend_tokenizer.model.byte_fallback = False
-    ids = whole(encode(tokenizer, LabelledQuery("q", "東 <|turn| <b>", "a", "b")))[:, 0].tolist()
+    ids = whole(encode(tokenizer, LabelledQuery("q", "東 <|turn| <b>", "a", "b")))
     assert ids == tokenizer("東 <|turn| <b> a").input_ids and tokenizer.unk_token_id in ids
 
 
 def test_a_response_that_spells_a_special_token_stays_text():
     query = LabelledQuery("q", "<|turn|>a", "b", "c", response=" <|turn|>")
     encoded = encode(TOKENIZERS["bytes"], query, special_tokens="tokens")
-    assert encoded.branchings[0].stem[:, 0].tolist().count(3) == 1
+    assert whole(encoded, "statement").count(3) == 1
 
 
 def test_each_command_takes_the_reading(cli, llama_folder, db, tmp_path):
@@ -175,7 +174,7 @@ def test_joining_keeps_the_white_space_that_was_written(prompt, answer, options,
     tokenizer = tiny.make_tokenizer(False)
     tokenizer.add_tokens(["</think>"])  # As in Qwen3, it is not flagged as special.
     [query] = load_queries([dict(prompt=prompt, correct=answer, incorrect="c")]).queries
-    assert whole(encode(tokenizer, query, **options))[:, 0].tolist() == tokenizer(text).input_ids
+    assert whole(encode(tokenizer, query, **options)) == tokenizer(text).input_ids
 
 
 def test_a_files_white_space_reaches_the_preview_and_the_store(cli, llama_folder, db, tmp_path):
@@ -236,7 +235,10 @@ class TestControlTokens:
         drawn, closeness = [], []
         for query in builtin_queries():
             encoded = encode(tokenizer, query)
-            answers = [encoded.first_token(run) for run in ("correct", "incorrect")]
+            answers = [
+                whole(encoded, run)[len(whole(encoded, "query"))]
+                for run in ("correct", "incorrect")
+            ]
             drawn.append(token := sampler.draw(encoded))
             space, word = vocabulary[token][0], vocabulary[token][1:]
             assert space == " " and word.isalpha() and word[0].isupper()

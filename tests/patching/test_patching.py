@@ -13,8 +13,10 @@ from transformers import AutoModelForCausalLM
 
 import fcdb
 from fcdb import errors
-from fcdb.ingest import packed
-from fcdb.patching import batch, engines, pipeline
+from fcdb.model.attention import MaskRule
+from fcdb.model.tree_attention import TreeAttention
+from fcdb.model.tree_runner import TreeRunner
+from fcdb.patching import batch, pipeline
 from fcdb.patching.sweeps import Sweep
 
 SWEEPS = ["residual", "attn", "mlp", "head", "span", "direction", "resample", "contrast"]
@@ -107,11 +109,11 @@ def assert_matches_naive(exp, model, vector=None, sample=60):
 
 
 @pytest.fixture
-def engines_used(monkeypatch):
+def runners_used(monkeypatch):
     used, rows = set(), batch.Batch.rows
 
     def recording(self, *arguments):
-        used.add(type(self.engine))
+        used.add(self._runner.name)
         return rows(self, *arguments)
 
     monkeypatch.setattr(batch.Batch, "rows", recording)
@@ -136,12 +138,12 @@ def patch_everything(exp, where, sweeps=SWEEPS, readouts=("answer", "end")):
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "gpt2", "gpt_neox", "olmo2", "bloom"])
-def test_every_sweep_matches_one_pass_per_patch(db, tmp_path, family, engines_used):
+def test_every_sweep_matches_one_pass_per_patch(db, tmp_path, family, runners_used):
     model, tokenizer = tiny.make_model(family)
     exp = db.ingest(tiny.save(tmp_path / family, model, tokenizer), QUERIES, partition_tokens=64)
     vector = patch_everything(exp, SOME)
     assert len(assert_matches_naive(exp, model, vector, sample=25)) == 11
-    assert engines_used == {engines.PlainEngine if family == "bloom" else engines.PackedEngine}
+    assert runners_used == {"batched" if family == "bloom" else "tree"}
     at_answer = exp.sql("from patching where sweep = 'residual' and readout = 'answer'").df()
     assert set(at_answer.layer) == {0, 1, 2} and at_answer.self_test.all()
     np.testing.assert_allclose(at_answer.patched, at_answer.source, atol=1e-4)
@@ -218,13 +220,13 @@ def test_a_failed_sweep_keeps_its_commits_removes_its_hooks_and_resumes(db, monk
     monkeypatch.setattr(pipeline, "COMMIT_TOKENS", 12)
     unbroken.patch("mlp", model=model)
 
-    def interrupt(*arguments, run=packed.BlockCalls.run):
+    def interrupt(*arguments, run=TreeAttention.__call__):
         if len(list(exp.path.glob("results/patching/*.parquet"))) == 2:
             raise KeyboardInterrupt
         return run(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(packed.BlockCalls, "run", interrupt)
+        patch.setattr(TreeAttention, "__call__", interrupt)
         exp.patch("mlp", model=model)
     assert not any(
         m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in model.modules()
@@ -236,35 +238,51 @@ def test_a_failed_sweep_keeps_its_commits_removes_its_hooks_and_resumes(db, monk
     assert exp.patch("mlp") == 0  # With nothing left to do, no model is needed.
 
 
-def test_a_wrong_packed_pass_is_caught_and_whole_passes_take_over(db, monkeypatch, engines_used):
+def test_a_wrong_tree_is_caught_and_whole_passes_take_over(db, monkeypatch, runners_used):
     model, tokenizer = tiny.make_model("mistral")
     exp = db.ingest(model, QUERIES, tokenizer=tokenizer)
-    without_window = lambda arguments, real=packed._mask_among: real(arguments).triu(1)  # noqa: E731
-    monkeypatch.setattr(packed, "_mask_among", without_window)
+    mask, causal = MaskRule.mask, MaskRule(lambda _, __, token, source: source <= token)
+    monkeypatch.setattr(MaskRule, "mask", lambda _, *places: mask(causal, *places))
     exp.patch("attn", model=model, where=SOME)
-    assert engines_used == {engines.PlainEngine}
+    assert runners_used == {"batched"}
     assert_matches_naive(exp, model, sample=10)
 
 
+@pytest.mark.parametrize("family", ["mistral", "bloom"])
+@pytest.mark.parametrize(
+    "stored", [{}, {"layers": 1, "tokens": "last"}, {"store_dtype": "float16"}], ids=str
+)
+def test_patching_after_a_shared_prefix_whatever_is_stored(db, family, stored):
+    model, tokenizer = tiny.make_model(family)
+    queries = [query | {"prompt": tiny.HEADER + query["prompt"]} for query in tiny.RUNNABLE[:3]]
+    exp = db.ingest(model, queries, tokenizer=tokenizer, partition_tokens=32, **stored)
+    assert exp.sql("select count(*) from runs where stem_start is null").fetchall()[0][0]
+    whole = db.ingest(model, queries, tokenizer=tokenizer, name="whole")
+    for sweep in ("residual", "mlp"):
+        exp.patch(sweep, readout="end", model=model, reverse=False)
+    shutil.copytree(exp.path / "results/patching", whole.path / "results/patching")
+    assert_matches_naive(whole, model, sample=10)
+
+
 def test_running_out_of_memory_shrinks_the_pass(exp, llama, monkeypatch):
-    forward = engines.PackedEngine._forward
+    forward = TreeRunner._forward
 
-    def small_device(self, group):
-        if len(group) > 5:
+    def small_device(self, collector, nodes, *others):
+        if len(nodes) > 5:
             raise torch.OutOfMemoryError
-        return forward(self, group)
+        return forward(self, collector, nodes, *others)
 
-    monkeypatch.setattr(engines.PackedEngine, "_forward", small_device)
+    monkeypatch.setattr(TreeRunner, "_forward", small_device)
     exp.patch("head", where=SOME)
     assert_matches_naive(exp, llama[0], sample=10)
 
 
-def test_half_precision_is_patched_in_half_precision(db, llama, llama_folder, engines_used):
+def test_half_precision_is_patched_in_half_precision(db, llama, llama_folder, runners_used):
     exp = db.ingest(llama_folder, QUERIES, dtype="float16")
     exp.patch("residual", readout="answer")
     rows = rows_of(exp)
     np.testing.assert_allclose(rows.patched, rows.source, atol=0.05)
-    assert engines_used == {engines.PackedEngine}
+    assert runners_used == {"tree"}
 
 
 @pytest.mark.parametrize("family", ["granite", "lfm2"])

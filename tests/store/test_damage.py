@@ -11,7 +11,7 @@ from distributed import LocalCluster
 
 from fcdb import errors
 from fcdb.ingest import remote
-from fcdb.store.arrays import Activations
+from fcdb.store.folder import ExperimentFolder
 
 COUNT = "select count(*) from runs where experiment = 'tiny'"
 
@@ -78,10 +78,18 @@ def test_verify_covers_what_only_plain_zarr_reads(copy, name, damage):
     assert str(file) in found.message
 
 
-def test_a_manifest_with_other_sizes_than_the_arrays_is_refused(copy):
-    file = copy.path / "tiny/manifest.json"
-    file.write_text(file.read_text().replace('"n_units": 32', '"n_units": 33'))
-    with pytest.raises(errors.DamagedError, match="not those in the manifest"):
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("manifest.json", '"n_units": 32', '"n_units": 33', "checksum"),
+        ("commits/000000.json", '"cpu"', '"gpu"', "checksum"),
+        ("activations.zarr/readout/zarr.json", "float32", "float16", "not those in the manifest"),
+    ],
+)
+def test_metadata_that_is_well_formed_but_changed_is_refused(copy, name, old, new, cause):
+    file = copy.path / "tiny" / name
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(errors.DamagedError, match=cause):
         copy["tiny"].states().compute()
 
 
@@ -114,18 +122,18 @@ def test_growth_outdates_the_patches_that_used_probes(db, llama_folder, monkeypa
 def test_losing_the_scheduler_is_a_clear_error_and_keeps_the_commits(db, llama_folder, monkeypatch):
     settings = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
     monkeypatch.setattr("fcdb.cluster.CONNECT_SECONDS", 2)
-    options, adopt = {"name": "x", "partition_tokens": 32}, Activations.adopt
+    options, commit = {"name": "x", "partition_tokens": 32}, ExperimentFolder.commit
     impatient = dask.config.set({"distributed.comm.timeouts.connect": "2s"})
     with (
         impatient,
         LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **settings) as cluster,
     ):
 
-        def adopt_and_lose_it(*arguments):
-            adopt(*arguments)
+        def commit_and_lose_it(*arguments):
+            commit(*arguments)
             cluster.sync(cluster.scheduler.close)
 
-        monkeypatch.setattr(Activations, "adopt", adopt_and_lose_it)
+        monkeypatch.setattr(ExperimentFolder, "commit", commit_and_lose_it)
         with pytest.raises(errors.ClusterError, match=r"has gone.*resume"):
             db.ingest(llama_folder, limit=20, scheduler=cluster.scheduler_address, **options)
     remote._release()  # The worker was in this process.

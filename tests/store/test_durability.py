@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import tiny
 import xarray as xr
+from damage import DAMAGE
 from distributed import LocalCluster
-from test_reading import DAMAGE
 
 import fcdb
 from fcdb import errors
@@ -23,12 +23,13 @@ from fcdb import errors
 TESTS = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_stopping_at_random_moments_loses_nothing():
     done = subprocess.run(
-        [sys.executable, TESTS / "crashes.py", "9"], capture_output=True, text=True
+        [sys.executable, TESTS / "crashes.py", "15"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert int(re.search(r"before finishing: (\d+)", done.stdout)[1]) >= 3
+    assert int(re.search(r"before finishing: (\d+)", done.stdout)[1]) >= 8
 
 
 def test_a_live_writer_is_refused_at_once_and_a_dead_ones_lock_is_gone(copy):
@@ -134,6 +135,7 @@ def test_a_database_of_each_released_format_opens_whole(archive, tmp_path):
     assert db["statements"].dataset().compute().attention.sizes["readout"] == 2
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_results_though_workers_are_killed(db, llama_folder):
     options = {"limit": 40, "partition_tokens": 256, "device": "cpu"}
     local = db.ingest(llama_folder, name="local", **options)

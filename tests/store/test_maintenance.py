@@ -7,7 +7,7 @@ import duckdb
 import pandas as pd
 import pytest
 import tiny
-from test_staleness import write_findings
+from damage import write_findings
 
 import fcdb
 from fcdb import errors

@@ -10,10 +10,11 @@ import pandas as pd
 import pytest
 import tiny
 import xarray as xr
+from damage import DAMAGE
 
 import fcdb
 from fcdb import errors
-from fcdb.store import gather
+from fcdb.store import lazy
 from fcdb.store.arrays import Activations
 
 IDS = [query["id"] for query in tiny.RUNNABLE]
@@ -47,9 +48,9 @@ def test_states_are_lazy_and_labelled(exp):
     ids=str,
 )
 def test_any_slice_of_lazy_arrays_equals_that_slice_in_memory(exp, key, monkeypatch):
-    monkeypatch.setattr(gather, "LAZY_CHUNK_BYTES", 2600)
-    for lazy in (exp.states("end"), exp.dataset()):
-        xr.testing.assert_identical(lazy.isel(key).compute(), lazy.compute().isel(key))
+    monkeypatch.setattr(lazy, "LAZY_CHUNK_BYTES", 2600)
+    for array in (exp.states("end"), exp.dataset()):
+        xr.testing.assert_identical(array.isel(key).compute(), array.compute().isel(key))
 
 
 def test_a_slice_reads_only_its_layer(exp, monkeypatch):
@@ -222,20 +223,6 @@ def test_a_damaged_table_stops_no_other_experiment(copy, file):
     with pytest.warns(UserWarning, match=f"other/{file} is damaged"):
         rows = copy.sql("select distinct experiment from geometry join runs using (experiment)")
     assert rows.fetchall() == [("tiny",)]
-
-
-def flip_a_byte(file):
-    data = bytearray(file.read_bytes())
-    data[40] ^= 1
-    file.write_bytes(data)
-
-
-DAMAGE = {
-    "missing": lambda file: file.unlink(),
-    "empty": lambda file: file.write_bytes(b""),
-    "truncated": lambda file: file.write_bytes(file.read_bytes()[:-30]),
-    "altered": flip_a_byte,
-}
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

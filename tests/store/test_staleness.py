@@ -9,11 +9,10 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import tiny
+from damage import forge, write_findings
 
 from fcdb.queries import builtin_queries
-from fcdb.store import results
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.tables import schema
 
 LIGHT = {"attention": "none", "quiet": True}
 
@@ -69,10 +68,9 @@ def test_copies_that_grew_apart_do_not_share_results(copy, llama_folder):
 
 def test_a_partition_with_other_shards_outdates_the_results(copy):
     commit = copy.path / "tiny/commits/000000.json"
-    record = json.loads(commit.read_text())
-    commit.write_text(json.dumps(record | {"device": "another"}))
+    forge(commit, device="another")
     assert state(copy["tiny"], "geometry") == "current"
-    commit.write_text(json.dumps(record | {"fingerprints": dict.fromkeys(record["files"], "0")}))
+    forge(commit, fingerprints=dict.fromkeys(json.loads(commit.read_text())["files"], "0"))
     assert state(copy["tiny"], "geometry") == "stale"
 
 
@@ -149,13 +147,6 @@ def test_patches_along_the_probes_of_an_older_method_are_replaced(transferred):
     assert state(exp, "patching") == "stale"
     assert exp.patch(**sweep) == n_rows and state(exp, "patching") == "current"
     assert exp.sql("select count(*) from patching").fetchall() == [(n_rows,)]
-
-
-def write_findings(folder, text=""):
-    method = results.read_provenance(folder, "patch_curves").parameters
-    record = results.Provenance(results.input_version(folder, "findings"), method)
-    with results.writing_result(folder, "findings", schema("text:text"), record) as append:
-        append(pd.DataFrame({"text": [text]}))
 
 
 @pytest.mark.parametrize(

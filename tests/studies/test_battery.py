@@ -13,11 +13,11 @@ from sklearn.metrics import roc_auc_score
 
 import fcdb
 from fcdb import analysis
-from fcdb.analysis.jobs import pipeline
+from fcdb.analysis.probes import label_swaps
 from fcdb.queries import builtin_queries
 from fcdb.queries.mapping import OPTIONAL_ROLES, ROLES
 from fcdb.queries.saved import saved_statements
-from fcdb.studies.forced_completion import per_layer, tables
+from fcdb.studies.forced_completion import jobs, per_layer, tables
 
 BATTERY = [name for name in tables.BATTERY if name != "responses"]
 KEYS = {
@@ -89,7 +89,7 @@ def test_worker_processes_give_what_threads_give(exp, tmp_path, monkeypatch):
     ignore = shutil.ignore_patterns("results")
     again = fcdb.open(shutil.copytree(exp.path.parent, tmp_path / "db", ignore=ignore))[exp.name]
     monkeypatch.setattr(per_layer, "VALUES_WORTH_PROCESSES", 0)
-    monkeypatch.setattr(per_layer, "probe", None)  # Only another process can still fit.
+    monkeypatch.setattr(label_swaps, "probe", None)  # Only another process can still fit.
     for name in again.analyze("probes,transfer"):
         pd.testing.assert_frame_equal(table(again, name), table(exp, name))
 
@@ -241,8 +241,8 @@ def test_results_record_their_parameters_and_follow_a_change(db, llama_folder, m
     exp.analyze()
     assert exp.provenance()["probes"].parameters["C"] == 1
     before = table(exp, "probes")
-    monkeypatch.setitem(pipeline.JOBS[1].parameters, "swaps", 9)
-    assert set(exp.analyze()) == {*pipeline.JOBS[1].tables, "findings"}
+    monkeypatch.setitem(jobs.JOBS[1].parameters, "swaps", 9)
+    assert set(exp.analyze()) == {*jobs.JOBS[1].tables, "findings"}
     pd.testing.assert_frame_equal(table(exp, "probes"), before)
 
 

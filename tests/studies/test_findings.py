@@ -1,5 +1,7 @@
 """Findings from end to end: none for random weights, and the right ones for known facts."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 import tiny
@@ -9,6 +11,7 @@ import fcdb
 
 CLAIMS = {"seen", "rejects", "conforms"}
 PAIR = ("correct", "incorrect")
+NUMBERS = "two three four five six seven eight nine ten eleven twelve thirteen fourteen"
 SHAPES = ("isometry", "rotation", "commitment")
 
 
@@ -61,6 +64,20 @@ def test_patching_and_transfer_renew_the_findings(untrained):
     assert exp.info()["results"]["findings"] == "current"
 
 
+def test_analyze_withdraws_a_transfers_verdict_once_its_probe_has_changed(
+    transferred, llama_folder
+):
+    pupil = transferred["pupil"]
+    statement = "select distinct verdict, estimate from findings where finding = 'cross_transfer'"
+    pupil.analyze("findings")
+    assert all(estimate is not None for _, estimate in pupil.sql(statement).fetchall())
+    transferred.ingest(llama_folder, name="teacher", limit=18, attention="none")
+    assert pupil.analyze("findings") == ["findings"]
+    with pytest.warns(UserWarning, match="stale"):
+        assert pupil.sql(statement).fetchall() == [("not computed", None)]
+    assert pupil.analyze("findings") == []
+
+
 @pytest.mark.parametrize("usual", ["the", "a"])
 def test_random_weights_get_no_finding_from_a_word_that_is_usually_right(db, llama, usual):
     """Whichever word the model likes, it is right in 80% of one of the two sets."""
@@ -70,6 +87,22 @@ def test_random_weights_get_no_finding_from_a_word_that_is_usually_right(db, lla
     exp.analyze()
     [(accuracy,)] = exp.sql("select max(accuracy) from probe_null where headline").fetchall()
     assert accuracy > 0.7 and claims(exp) == []
+
+
+def test_random_weights_get_no_finding_from_the_order_of_words(db, llama):
+    """Each word is in as many true statements as false ones, but its place gives the label away."""
+    model, tokenizer = llama
+    numbers = NUMBERS.split()
+    for name in ("larger", "more"):
+        statements = [
+            dict(statement=f"{numbers[a]} is {name} than {numbers[b]}", label=a > b)
+            for a, b in permutations(range(len(numbers)), 2)
+        ]
+        exp = db.ingest(model, statements, tokenizer=tokenizer, name=name, attention="none")
+    db.transfer("larger", "more")
+    exp.analyze("findings")
+    found = verdicts(exp)
+    assert found["probe"] == found["cross_transfer"] == "inconclusive" and claims(exp) == []
 
 
 @pytest.mark.hub

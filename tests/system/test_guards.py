@@ -21,6 +21,7 @@ import tiny
 import torch
 import xarray as xr
 import zarr
+from damage import forge
 from distributed import LocalCluster
 from transformers import AutoModelForCausalLM
 
@@ -28,7 +29,7 @@ import fcdb
 from fcdb import errors
 from fcdb.analysis.jobs.scheduling import workers
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.selection import Selection
+from fcdb.store.labelled import Labelled
 from fcdb.studies.forced_completion import per_query
 
 SMALL = dict(name="tiny", limit=3, partition_tokens=64, device="cpu")
@@ -163,9 +164,8 @@ def test_verify_changes_nothing_unless_asked_to_repair(copy, snapshot):
 def test_verify_finds_a_gap_in_a_shard_that_is_otherwise_sound(copy):
     arrays, commit = copy.path / "tiny/activations.zarr", copy.path / "tiny/commits/000000.json"
     zarr.open_array(arrays / "hidden", mode="r+")[0, 0] = np.nan
-    record = json.loads(commit.read_text())
-    record["files"] = {name: (arrays / name).stat().st_size for name in record["files"]}
-    commit.write_text(json.dumps(record))
+    names = json.loads(commit.read_text())["files"]
+    forge(commit, files={name: (arrays / name).stat().st_size for name in names})
     [damage] = copy.verify()
     assert "hidden has gaps in partition 0" in damage.message
 
@@ -222,8 +222,7 @@ def test_every_writer_is_refused_while_another_writes(copy, write):
 
 def test_a_manifest_cannot_make_repair_delete_a_folder_outside(copy, tmp_path):
     (outside := tmp_path / "outside").mkdir()
-    manifest = copy.path / "tiny/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"lens": "../../outside"}))
+    forge(copy.path / "tiny/manifest.json", lens="../../outside")
     [damage] = copy.verify(repair=True)
     assert outside.exists() and "not a fingerprint" in damage.message
 
@@ -252,8 +251,9 @@ def test_no_command_runs_a_models_own_code_unasked(copy, cli, tmp_path):
         code, _, err = cli(*command, "--model", model, "--db", copy.path)
         assert code == 1 and "--trust-remote-code" in err, command
     # A database that someone else made chooses which model is patched.
-    manifest = copy.path / "tiny/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"model": str(model)}))
+    record = copy.path / "tiny/model.json"
+    chosen = {"name": str(model), "path_digests": []}
+    record.write_text(json.dumps(json.loads(record.read_text()) | chosen))
     with pytest.raises(errors.ModelError, match="--trust-remote-code"):
         copy["tiny"].patch("mlp")
     assert not (tmp_path / "ran").exists()
@@ -262,7 +262,7 @@ def test_no_command_runs_a_models_own_code_unasked(copy, cli, tmp_path):
 def test_an_analysis_task_holds_a_few_queries_or_one_layer(copy, monkeypatch):
     shutil.rmtree(copy.path / "tiny/results")
     held = []
-    watch(monkeypatch, Selection, "load_states", lambda states, *_: held.append(states.sizes))
+    watch(monkeypatch, Labelled, "load_states", lambda states, *_: held.append(states.sizes))
     monkeypatch.setattr(per_query, "TASK_QUERIES", 2)
     copy["tiny"].analyze("geometry")
     assert max(sizes["query"] for sizes in held) < len(tiny.RUNNABLE)

@@ -15,23 +15,29 @@ from fcdb.cli.options import (
     DeviceMap,
     DtypeOption,
     Join,
+    LayersOption,
     Limit,
     Map,
+    MaxTokens,
     Model,
     Name,
     Queries,
     Quiet,
     Revision,
     Scheduler,
+    Sites,
     SpecialTokensOption,
+    StoreDtypeOption,
     Template,
     TextFormat,
+    Tokens,
     Trust,
     given,
     parse_map,
     unescape,
 )
 from fcdb.cli.output import print_json, print_records, print_text
+from fcdb.errors import NotApplicableError
 from fcdb.ingest.options import IngestOptions
 from fcdb.patching.options import Mode, Readout, Site, SweepName
 
@@ -48,6 +54,11 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
         mapping: Map = None,
         name: Name = None,
         limit: Limit = None,
+        sites: Sites = "resid",
+        layers: LayersOption = None,
+        tokens: Tokens = "all",
+        store_dtype: StoreDtypeOption = IngestOptions.store_dtype,
+        max_tokens: MaxTokens = None,
         dtype: DtypeOption = IngestOptions.dtype,
         device: Device = None,
         device_map: DeviceMap = None,
@@ -77,6 +88,11 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
             map=parse_map(mapping),
             name=name,
             limit=limit,
+            sites=sites,
+            layers=layers,
+            tokens=tokens,
+            store_dtype=store_dtype,
+            max_tokens=max_tokens,
             dtype=dtype,
             device=device,
             device_map=device_map,
@@ -107,6 +123,9 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
 @_ingest_command
 def run(experiment: "Experiment", quiet: bool) -> None:
     """Ingest, analyze, write the report and print the headline figures."""
+    if not experiment.is_forced_completion:  # It has nothing to analyse.
+        print_text(repr(experiment))
+        return
     experiment.analyze(quiet=quiet)
     page = fcdb.open(experiment.path.parent).report(experiment.name, quiet=quiet)
     print_text(f"{experiment.headline()}\n\nThe report is {page}")
@@ -129,8 +148,14 @@ def analyze(
     db: Db = None,
 ) -> None:
     """Compute the result tables that are missing or stale."""
-    for experiment in fcdb.open(db).select(experiments):
-        computed = experiment.analyze(only, scheduler=scheduler, quiet=quiet)
+    for experiment in (chosen := fcdb.open(db).select(experiments)):
+        try:
+            computed = experiment.analyze(only, scheduler=scheduler, quiet=quiet)
+        except NotApplicableError as obstacle:
+            if len(chosen) == 1 or experiments:
+                raise
+            print_text(f"{experiment.name}: passed over. {obstacle}")
+            continue
         print_text(f"{experiment.name}: computed {', '.join(computed) or 'nothing new'}")
 
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from fcdb.errors import UsageError
-from fcdb.ingest.options import Attention, Bos, Dtype, SpecialTokens
+from fcdb.ingest.options import Attention, StoreDtype
+from fcdb.model.options import Bos, Dtype, SpecialTokens
 
 Db = Annotated[
     Path | None,
@@ -32,7 +33,10 @@ TextFormat = Annotated[Literal["table", "json"], typer.Option("--format", help="
 Model = Annotated[str, typer.Option(help="An alias, a Hugging Face id or a folder.")]
 Queries = Annotated[
     Path | None,
-    typer.Option(help="A CSV, TSV, JSON, JSONL, Parquet or xlsx file. Default: the built-in set."),
+    typer.Option(
+        help="A CSV, TSV, JSON, JSONL, Parquet, xlsx or txt file, or a folder or glob of JSONL "
+        "or Parquet files. Default: the built-in set."
+    ),
 ]
 Map = Annotated[
     list[str] | None,
@@ -57,8 +61,25 @@ SpecialTokensOption = Annotated[
     typer.Option(help="How to read a special token's name in a query. Default: stop and ask."),
 ]
 AttentionOption = Annotated[
-    Attention, typer.Option(help="Keep all attention, the read positions' rows, or none.")
+    Attention | None,
+    typer.Option(
+        help="Keep all attention, the read positions' rows, or none. "
+        "Default: all, but none for plain texts."
+    ),
 ]
+Sites = Annotated[
+    str, typer.Option(metavar="SITE,...", help="resid, attn_out, mlp_out, mlp_act or head_out.")
+]
+LayersOption = Annotated[
+    str | None, typer.Option(help="As in 6,9 or 8:16 (which stops before 16) or -1. Default: all.")
+]
+Tokens = Annotated[
+    str, typer.Option(metavar="NAME,...", help="all, or readouts such as last, mean and answer.")
+]
+StoreDtypeOption = Annotated[
+    StoreDtype, typer.Option(help="float16 halves the disk, and keeps three digits.")
+]
+MaxTokens = Annotated[int | None, typer.Option(help="Keep only the first N tokens of a text.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 
 

@@ -1,6 +1,7 @@
 """`fcdb queries`: checking and exporting query sets."""
 
 import sys
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -39,16 +40,25 @@ def check(
     db: Db = None,
 ) -> None:
     """Show how a file is read, and what in it gives the label away. No weights are loaded."""
-    from fcdb.queries import load_queries
+    from fcdb.queries import LabelledSet, load_queries
     from fcdb.queries.leaks import describe_leaks
 
     query_set = load_queries(file, parse_map(mapping))
-    queries = query_set.queries
-    lines = [("Columns", query_set.mapping), ("Queries", f"{len(queries):,} {queries[0].kind}")]
-    for query in queries[:3]:
-        ending = query.label if query.kind == "statements" else " / ".join(map(repr, query.answers))
-        lines.append((query.id, f"{query.prompt[:300]!r} -> {ending}"))
-    lines += describe_leaks(queries).items()
+    lines = [("Columns", query_set.mapping)]
+    if isinstance(query_set, LabelledSet):
+        queries = query_set.queries
+        lines.append(("Queries", f"{len(queries):,} {query_set.kind}"))
+        for query in queries[:3]:
+            is_pair = query.kind == "pairs"
+            ending = " / ".join(map(repr, query.answers)) if is_pair else query.label
+            lines.append((query.id, f"{query.prompt[:300]!r} -> {ending}"))
+        lines += describe_leaks(queries).items()
+    else:
+        records = iter(query_set.queries)
+        first = list(islice(records, 3))
+        lines.append(("Queries", f"{len(first) + sum(1 for _ in records):,} texts"))
+        lines += [(record.id, repr(record.columns["text"][:300])) for record in first]
+        query_set = load_queries(file, parse_map(mapping))  # A stream is read only once.
     if model is not None:
         from fcdb.studies.preview import describe_tokens
 
@@ -59,7 +69,7 @@ def check(
             special_tokens=special_tokens,
             trust_remote_code=trust_remote_code,
         )
-        lines += describe_tokens(model, queries, options)
+        lines += describe_tokens(model, query_set, options)
     print_text("\n".join(f"{label:<13} {text}" for label, text in lines))
 
 

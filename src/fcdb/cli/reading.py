@@ -10,7 +10,6 @@ from fcdb.cli.options import Db, Quiet, RowFormat, TextFormat
 from fcdb.cli.output import print_json, print_records, print_relation, print_text
 from fcdb.errors import UsageError
 from fcdb.model.aliases import ALIASES
-from fcdb.patching.options import Readout
 from fcdb.terminal import human_size, printable
 
 _LISTED = "experiment, model, dtype, n_layers, n_queries, n_stored, status"
@@ -39,7 +38,7 @@ def sql(
         records = [{"name": s.name, "description": s.description} for s in saved_statements()]
         print_json(records) if output == "json" else print_records(records)
         return
-    from fcdb.store.catalog import session
+    from fcdb.sql import session
 
     text = (statement or "") if saved is None else saved_statement(saved).sql
     database = fcdb.open(db)
@@ -103,7 +102,9 @@ def report(
 def show(
     experiment: str,
     query: str,
-    readout: Annotated[Readout, typer.Option(help="Where the lens reads.")] = "answer",
+    readout: Annotated[
+        str | None, typer.Option(help="Where the lens reads. Default: answer, or last.")
+    ] = None,
     db: Db = None,
 ) -> None:
     """Show one query's tokens, and the lens at each layer."""

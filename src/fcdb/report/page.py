@@ -20,12 +20,13 @@ from fcdb.report.plots import Plots
 from fcdb.report.query_views import query_views
 from fcdb.report.results import MissingResultError, Results
 from fcdb.report.style import FIGURE_SIZE
+from fcdb.result_states import stated_coverage
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import READOUTS
 from fcdb.store.report_files import PAGE, write_report_files
-from fcdb.store.results import is_stale, read_provenance, result_tables, stated_coverage
+from fcdb.store.results import is_stale, read_provenance, result_tables
 from fcdb.studies.forced_completion.findings.finding import NOT_COMPUTED, Finding
 from fcdb.studies.forced_completion.findings.questions import QUESTIONS, readout_of
+from fcdb.studies.forced_completion.tables import READOUTS
 from fcdb.terminal import Reporter, spreadsheet_safe
 
 # The figures of each section. `controls` is read at `answer` alone.

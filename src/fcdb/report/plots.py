@@ -25,7 +25,7 @@ from fcdb.report.style import (
     legend_below,
     literal,
 )
-from fcdb.store.layout import READOUTS
+from fcdb.studies.forced_completion.tables import READOUTS
 
 PAPER_DEPTHS = (0.1, 0.35, 0.65, 1.0)
 MAX_NAMED_DOMAINS = 3
@@ -233,7 +233,7 @@ class Plots:
         for subset, colour in (("deep", VERMILLION), ("control", BLUE)):
             with suppress(MissingResultError):
                 band(ax, curve("kappa", "answer", subset, run="query"), colour, subset, lw=1)
-        return finish(ax, "LabelledQuery-only lens", _KAPPA, 0.5)
+        return finish(ax, "Query-only lens", _KAPPA, 0.5)
 
     def patching(
         self,

@@ -8,9 +8,11 @@ import numpy as np
 from fcdb.analysis.kappa import commitment
 from fcdb.analysis.statistics import SEED
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import READOUTS
+from fcdb.store.labelled import Labelled
 from fcdb.store.lens import load_lens
 from fcdb.store.selection import Selection
+from fcdb.studies.forced_completion.selection import study_selection
+from fcdb.studies.forced_completion.tables import READOUTS
 
 MAX_QUERIES = 300
 # Long prompts get a smaller sample, so that the page stays a few megabytes.
@@ -19,7 +21,7 @@ QUERIES_AT_ONCE = 32
 
 
 def query_views(folder: ExperimentFolder) -> dict[str, Any]:
-    everything = Selection.of(folder)
+    everything = study_selection(folder)
     lengths = everything.runs.groupby("query_id")["n_tokens"].sum()
     shuffled = lengths.sample(frac=1, random_state=SEED).head(MAX_QUERIES)
     sample = everything.only(shuffled.index[: max(int((shuffled.cumsum() <= MAX_TOKENS).sum()), 1)])
@@ -46,9 +48,11 @@ def query_views(folder: ExperimentFolder) -> dict[str, Any]:
 def _runs(piece: Selection) -> dict[str, dict[str, Any]]:
     settings, kappa, weights = piece.folder.manifest.settings, None, None
     if settings.kind == "pairs":
-        kappa = commitment(piece.load_states(), load_lens(piece.folder.lens_folder))["kappa"]
+        kappa = commitment(Labelled(piece).load_states(), load_lens(piece.folder.lens_folder))[
+            "kappa"
+        ]
     if settings.attention != "none":
-        weights = piece.load_attention_rows().mean("head", skipna=False).fillna(0)
+        weights = Labelled(piece).load_attention_rows().mean("head", skipna=False).fillna(0)
     runs: dict[str, dict[str, Any]] = {}
     for run in piece.tokens().itertuples():
         marks = [

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fcdb.errors import NotFoundError
 from fcdb.queries.saved import saved_statement
-from fcdb.store.catalog import session
+from fcdb.sql import session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.results import result_tables
 

@@ -1,47 +1,47 @@
 """How a model's tokenizer cuts up a query set, without its weights."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from fcdb.ingest.encoded import EncodedQuery
 from fcdb.ingest.options import IngestOptions
-from fcdb.ingest.plan import require_usable
+from fcdb.ingest.tokenising import Tally, windows
 from fcdb.model.prompting import Prompter, vocabulary_texts
 from fcdb.model.source import SavedModel
-from fcdb.queries import LabelledQuery
+from fcdb.queries import QuerySet
 from fcdb.queries.responses import answer_word
-from fcdb.store.tables import OK
-from fcdb.studies.forced_completion.encoding import encode_query
+from fcdb.studies import BUILT_IN
 
+MAX_TOKENS_SHOWN = 200
 N_SAMPLES = 3
 N_SPLITS_SHOWN = 12
 
 
 def describe_tokens(
-    model: str, queries: Sequence[LabelledQuery], options: IngestOptions
+    model: str, query_set: QuerySet, options: IngestOptions
 ) -> Iterator[tuple[str, str]]:
     source = SavedModel(model, options.revision, options.trust_remote_code)
     prompter = Prompter.create(source.tokenizer, source.config, options)
-    encoded = [encode_query(query, prompter, control=False) for query in queries]
-    require_usable(encoded, source)
+    study, tally, samples = BUILT_IN[query_set.kind](), Tally(), list[EncodedQuery]()
+    without_control = replace(options, control=False)
+    for window in windows(query_set.queries, study, prompter, source, without_control, tally):
+        samples = [*samples, *(query for query in window if query.runs)][:N_SAMPLES]
     vocabulary = vocabulary_texts(source.tokenizer, len(source.tokenizer))
 
     def cut(ids: Sequence[int]) -> str:
         return "|".join(vocabulary[token] for token in ids).replace("\n", "\\n")
 
-    for sample in [entry for entry in encoded if entry.branchings][:N_SAMPLES]:
-        branching = sample.branchings[0]
-        yield sample.query.id, cut(branching.stem[:, 0].tolist())
-        for run, tail in branching.tails.items():
-            if len(tail):
-                yield f"  {run}", cut(tail[:, 0].tolist())
-    yield "Longest run", f"{max(entry.longest_run for entry in encoded):,} tokens"
-    for status, count in Counter(entry.status for entry in encoded if entry.status != OK).items():
-        yield "Skipped", f"{count:,}: {status}"
-    if unfound := [word for entry in encoded for word in entry.missing_keywords]:
-        yield "Keywords", f"{len(unfound):,} are not in their prompts, such as {unfound[0]!r}"
-    if queries[0].kind != "pairs":
+    for sample in samples:
+        first = next(iter(sample.runs.values()))
+        yield sample.id, cut(first.token_ids[: min(first.n_stem, MAX_TOKENS_SHOWN)])
+        for name, run in sample.runs.items():
+            if tail := run.token_ids[run.n_stem :]:
+                yield f"  {name}", cut(tail)
+    yield "Longest run", f"{len(tally.longest_run):,} tokens"
+    yield from tally.notes()
+    if query_set.kind != "pairs":
         return
-    prompts = {_spaced_word(answer): query.prompt for query in queries for answer in query.answers}
+    prompts = {_spaced_word(answer): q.prompt for q in query_set.queries for answer in q.answers}
     splits = []
     for word, prompt in prompts.items():
         rendering = prompter.forced(prompt, word)

@@ -10,10 +10,9 @@ import xarray as xr
 from fcdb.analysis.jobs.job import Context, Frames
 from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
 from fcdb.analysis.statistics import MIN_QUERIES, corrected, mann_whitney, t_test, wilcoxon
-from fcdb.store.layout import READOUTS
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.summaries import Source
-from fcdb.studies.forced_completion.tables import to_rows
+from fcdb.studies.forced_completion.tables import READOUTS, to_rows
 
 CHANCE_KAPPA = 0.5
 
@@ -31,7 +30,7 @@ Families = Iterator[Family]
 
 
 def tests_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    source = Source(context.selection.folder, context.labels)
+    source = Source(context.folder, context.labels)
     if source.labels.size < MIN_QUERIES:
         context.note("tests", f"Tests and intervals do not apply: they need {MIN_QUERIES} queries.")
         return

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from fcdb.ingest.encoded import EncodedQuery
 from fcdb.store.layout import Floats, Indices
-from fcdb.studies.forced_completion.encoding import EncodedQuery
 
 NEIGHBOURS = 24
 MIN_LETTERS = 4
@@ -31,12 +31,12 @@ class ControlSampler:
         self._usable = [i for i, text in enumerate(vocabulary) if text and i not in special_ids]
         self._pools: dict[Form, list[Indices]] = {}
 
-    def draw(self, encoded: EncodedQuery) -> int:
+    def draw(self, query: EncodedQuery) -> int:
         """The same token whichever answer is labelled correct, and whatever else is in the set."""
-        query = encoded.query
-        answers = sorted(encoded.first_token(run) or 0 for run in ("correct", "incorrect"))
-        texts = (query.prompt, *query.answers, query.contrast_prompt or "")
-        text = "\n".join(texts).lower()
+        runs = (query.runs["correct"], query.runs["incorrect"])
+        answers = sorted(run.token_ids[run.n_stem] for run in runs)
+        names = ("prompt", "correct", "incorrect", "contrast_prompt")
+        text = "\n".join(query.cells[name] or "" for name in names).lower()
         near = {token for answer in answers for token in self._neighbours(answer, answers, text)}
         candidates = np.array(sorted(near))
         similarity = (self._directions(candidates) @ self._directions(np.array(answers)).T).max(1)

@@ -15,32 +15,20 @@ from fcdb.analysis.probes.baselines import Ranking, bag_of_words, ranking_lead_p
 from fcdb.analysis.probes.folds import folds_of, make_folds
 from fcdb.analysis.probes.held_out import HeldOutProbes
 from fcdb.analysis.statistics import MIN_QUERIES, Array, auroc_interval
-from fcdb.errors import NotApplicableError, SettingsMismatchError
+from fcdb.errors import NotApplicableError
 from fcdb.queries.responses import without_options
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import READOUTS
+from fcdb.store.labelled import Labelled
 from fcdb.store.results import METHOD_VERSION, Provenance, read_result, writing_result
 from fcdb.store.selection import Selection
 from fcdb.studies.forced_completion.per_layer import probed_texts
-from fcdb.studies.forced_completion.tables import SCHEMAS
+from fcdb.studies.forced_completion.selection import require_every_state, study_selection
+from fcdb.studies.forced_completion.tables import READOUTS, SCHEMAS
 
 # A model's own answers are often nearly all right, or all "other".
 MIN_GENERATED_PER_CLASS = 20
 TABLE = "cross_transfer"
-
-
-def require_same_model(trained: ExperimentFolder, tested: ExperimentFolder) -> None:
-    first, second = (folder.manifest.settings for folder in (trained, tested))
-    # Revisions of different kinds cannot be compared, so the lens decides then.
-    is_comparable = first.revision_kind == second.revision_kind
-    if first.revision != second.revision and (
-        is_comparable or trained.manifest.lens != tested.manifest.lens
-    ):
-        raise SettingsMismatchError(
-            f"{trained.name!r} and {tested.name!r} come from different models or revisions, so "
-            "their states have no directions in common. Ingest both sets with one model."
-        )
 
 
 def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.DataFrame:
@@ -50,8 +38,9 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
         raise NotApplicableError(
             f"{trained.name!r} has too few queries to train a probe. Add some."
         )
-    everything = Selection.of(tested)
-    labels = everything.labels()
+    require_every_state(tested)
+    everything = study_selection(tested)
+    labels = Labelled(everything).labels()
     seen = _folds_seen(probes, trained, tested)[labels.values]
     # A query that the training set has in two folds has no probe that never saw it.
     labels = labels.isel(query=is_labelled(labels) & (seen.map(len) < 2).to_numpy())
@@ -65,7 +54,7 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
     folds = np.array([min(of_query, default=probes.NO_FOLD) for of_query in seen[labels.values]])
     groups = np.repeat(independent_groups(labels), len(probed_runs(labels)))
     selection = everything.only(labels.values).with_runs(*probed_runs(labels))
-    words = _best_word_ranking(probes, trained, tested, labels, folds)
+    words = _word_rankings(probes, trained, tested, labels, folds)
     tasks = (
         partial(_at_layer, selection, layer, probes.at_layer(layer), folds, labels, groups, words)
         for layer in range(tested.manifest.shape.n_layers + 1)
@@ -80,7 +69,7 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
         rows = rows.assign(
             train_experiment=trained.name,
             depth=rows["layer"] / tested.manifest.shape.n_layers,
-            words_auroc=words.auroc_by_row(truth).mean(),
+            words_auroc=max(ranking.auroc_by_row(truth).mean() for ranking in words),
             n_correct=counts[0],
             n_incorrect=counts[1],
             n_shared=int((folds != HeldOutProbes.NO_FOLD).sum()),
@@ -99,28 +88,28 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
     return rows[SCHEMAS[TABLE].names]
 
 
-def _best_word_ranking(
+def _word_rankings(
     probes: HeldOutProbes,
     trained: ExperimentFolder,
     tested: ExperimentFolder,
     labels: xr.DataArray,
     folds: Array,
-) -> Ranking:
-    """The tested rows' scores from their words alone, as learned in either experiment."""
-    known, truth = Selection.of(trained).labels(), row_labels(labels)
+) -> list[Ranking]:
+    """The tested rows' scores by chance, and from their words as learned in either experiment."""
+    known, truth = Labelled(study_selection(trained)).labels(), row_labels(labels)
     known = known.isel(query=np.isin(known.values, probes.folds.index))
     texts = probed_texts(tested, labels)
     known_folds = probes.folds[known.values].to_numpy().repeat(len(probed_runs(known)))
     training = (probed_texts(trained, known), row_labels(known), known_folds)
-    rivals = [
-        Ranking(np.zeros(len(truth)), np.zeros(len(truth))),
-        transferred_words(*training, texts, folds.repeat(texts.sizes["run"])),
-    ]
-    with suppress(NotApplicableError):  # Its queries may not split into folds.
-        own_folds = make_folds(labels)
-        scores = bag_of_words(texts, folds=own_folds)["score"]
-        rivals.append(Ranking(scores.values.ravel(), folds_of(own_folds, own_folds).ravel()))
-    return max(rivals, key=lambda rival: rival.auroc_by_row(truth).mean())
+    row_folds = folds.repeat(texts.sizes["run"])
+    rivals = [Ranking(np.zeros(len(truth)), np.zeros(len(truth)))]
+    for by_position in (False, True):
+        rivals.append(transferred_words(*training, texts, row_folds, by_position=by_position))
+        with suppress(NotApplicableError):  # Its queries may not split into folds.
+            own_folds = make_folds(labels)
+            scores = bag_of_words(texts, folds=own_folds, by_position=by_position)["score"]
+            rivals.append(Ranking(scores.values.ravel(), folds_of(own_folds, own_folds).ravel()))
+    return rivals
 
 
 def _texts(folder: ExperimentFolder) -> dict[str, set[str]]:
@@ -154,9 +143,9 @@ def _at_layer(
     folds: Array,
     labels: xr.DataArray,
     groups: Array,
-    words: Ranking,
+    words: list[Ranking],
 ) -> list[dict[str, object]]:
-    states = selection.load_states(layers=slice(layer, layer + 1)).isel(layer=0)
+    states = Labelled(selection).load_states([layer]).isel(layer=0)
     rows: list[dict[str, object]] = []
     for readout in READOUTS:
         chosen = probes.loc[readout].loc[folds]

@@ -1,78 +1,66 @@
-"""A query as token runs that share a stem."""
+"""A labelled query as token runs that share a stem."""
 
 import hashlib
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from fcdb.ingest.encoded import EncodedQuery, EncodedRun, Remark
 from fcdb.model.chat import Rendering, n_shared
 from fcdb.model.prompting import Prompter, overlaps
 from fcdb.queries import LabelledQuery
 from fcdb.queries.cells import comparable
-from fcdb.queries.schema import Range, find_keyword
+from fcdb.queries.mapping import ANSWER_ROLES
+from fcdb.queries.schema import find_keyword
 from fcdb.store.tables import OK
+from fcdb.studies.marking import ANSWER, PROMPT, marked, shifted
 
-SEGMENTS = ("template", "prompt", "answer", "control", "response")
-SPANS = (None, "deep", "surface")
 PREFIX_STATUS = "one answer is a token prefix of the other"
 NO_STEM_STATUS = "the two texts share no first token"
 NO_RESPONSE_STATUS = "the model generated nothing"
 
-# One row per token: its id, its place in SEGMENTS and its place in SPANS.
-Marked = NDArray[np.int32]
 # Stored digests depend on this list.
 _HASHED_FIELDS = (
     *("id", "prompt", "correct", "incorrect", "domain", "category", "contrast_prompt"),
     *("deep_keywords", "surface_keywords", "group", "label", "response", "answer_span"),
 )
-_NONE = np.empty((0, 3), np.int32)
-
-
-@dataclass(frozen=True, slots=True)
-class Branching:
-    """A stem, and the runs that continue it. A run may add nothing."""
-
-    stem: Marked
-    tails: dict[str, Marked]
-    read_at: int | None = None
-    """The `answer` readout's position, where that is not the first after the stem."""
-
-
-@dataclass(frozen=True, slots=True)
-class EncodedQuery:
-    query: LabelledQuery
-    status: str
-    branchings: tuple[Branching, ...]
-    missing_keywords: tuple[str, ...]
-    digest: str
-    """Changes if the query or its tokens do."""
-
-    @property
-    def longest_run(self) -> int:
-        lengths = (len(b.stem) + len(tail) for b in self.branchings for tail in b.tails.values())
-        return max(lengths, default=0)
-
-    def first_token(self, run: str) -> int | None:
-        """The token by which `run` leaves the stem."""
-        tail = self.branchings[0].tails.get(run) if self.branchings else None
-        return None if tail is None else int(tail[0, 0])
+_JOINING_SPACE = re.compile(r"^ (?=\S)")
+# A status, the runs, and the whole texts that the digest covers.
+_Encoding = tuple[str, dict[str, EncodedRun], list[EncodedRun]]
 
 
 def encode_query(query: LabelledQuery, prompter: Prompter, *, control: bool) -> EncodedQuery:
-    """The query's runs. The control token is left as 0, to be drawn once the model is loaded."""
-    if query.kind == "pairs":
-        status, branchings, texts = _pair(query, prompter, control)
-    else:
-        status, branchings, texts = _single(query, prompter)
+    """Return the query's runs. The control token is 0 until the model is loaded."""
+    is_pair = query.kind == "pairs"
+    status, runs, texts = _pair(query, prompter, control) if is_pair else _single(query, prompter)
     keywords = (*query.deep_keywords, *query.surface_keywords)
-    missing = tuple(word for word in keywords if not find_keyword(word, query.prompt))
-    kept = tuple(branchings) if status == OK else ()
-    return EncodedQuery(query, status, kept, missing, _digest(query, texts))
+    missing = [word for word in keywords if not find_keyword(word, query.prompt)]
+    example = f" prompts, such as {missing[0]!r} in {query.id}" if missing else ""
+    remark = Remark("Keywords", "not found in ", f"{example}; see queries.missing_keywords")
+    return EncodedQuery(
+        id=query.id,
+        runs=runs if status == OK else {},
+        digest=_digest(query, texts),
+        cells=_cells(query),
+        columns=query.extras,
+        status=status,
+        derived={"missing_keywords": missing},
+        remarks=(remark,) if missing else (),
+        has_whole_digest=query.contrast_prompt is None,
+    )
 
 
-def _digest(query: LabelledQuery, texts: list[Marked]) -> str:
+def _cells(query: LabelledQuery) -> dict[str, Any]:
+    names = (name for name in _HASHED_FIELDS if name not in ("id", "group", "answer_span"))
+    cells = {name: getattr(query, name) for name in names}
+    # The space that joins an answer to its prompt shows in the tokens, and is no part of the word.
+    cells |= {name: _JOINING_SPACE.sub("", cells[name]) for name in ANSWER_ROLES if cells[name]}
+    statement = query.prompt if query.kind == "statements" else None
+    return cells | {"query_group": query.group, "statement": statement}
+
+
+def _digest(query: LabelledQuery, texts: list[EncodedRun]) -> str:
     given = {name: getattr(query, name) for name in _HASHED_FIELDS}
     # White space around a text matters only if it changes the tokens.
     given |= {name: given[name].strip() for name in ("correct", "incorrect") if given[name]}
@@ -80,26 +68,32 @@ def _digest(query: LabelledQuery, texts: list[Marked]) -> str:
     extras = {name: comparable(value) for name, value in query.extras.items()}
     # Without the empty cells, so that a new field or column leaves older digests as they were.
     cells = [{k: v for k, v in part.items() if v not in (None, ())} for part in (given, extras)]
-    described = [cells, [text[:, 0].tolist() for text in texts]]
+    described = [cells, [text.token_ids for text in texts]]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
     return digest.hexdigest()[:16]
 
 
-_Encoding = tuple[str, list[Branching], list[Marked]]
-
-
 def _pair(query: LabelledQuery, prompter: Prompter, control: bool) -> _Encoding:
     correct, incorrect, n_stem = _both_texts(query, query.prompt, prompter)
-    status = PREFIX_STATUS if n_stem == min(len(correct), len(incorrect)) else OK
-    tails = {"query": _NONE, "correct": correct[n_stem:], "incorrect": incorrect[n_stem:]}
+    is_prefix = n_stem == min(len(correct.token_ids), len(incorrect.token_ids))
+    stem = correct.cut(n_stem)
+
+    def continued(text: EncodedRun, first: int) -> EncodedRun:
+        ids, segments = text.token_ids[first:], text.segments[first:]
+        lists = (stem.token_ids + ids, stem.segments + segments, stem.spans + text.spans[first:])
+        return _read_at(EncodedRun(*lists, n_stem), n_stem)
+
+    runs = {"query": _read_at(stem, n_stem - 1)}
+    runs |= {"correct": continued(correct, n_stem), "incorrect": continued(incorrect, n_stem)}
     if control:
-        tails["control"] = np.array([[0, SEGMENTS.index("control"), 0]], np.int32)
-    branchings = [Branching(correct[:n_stem], tails)]
+        unrelated = EncodedRun([0], ["control"], [None], 0)
+        runs["control"] = replace(continued(unrelated, 0), is_provisional=True)
     if query.contrast_prompt is not None:
         contrast, _, n_common = _both_texts(query, query.contrast_prompt, prompter)
-        branchings.append(Branching(contrast[:n_common], {"contrast": _NONE}))
-    has_stems = all(len(branching.stem) for branching in branchings)
-    return status if has_stems else NO_STEM_STATUS, branchings, [correct, incorrect]
+        runs["contrast"] = _read_at(contrast.cut(n_common), n_common - 1)
+    status = PREFIX_STATUS if is_prefix else OK
+    has_stems = all(run.n_stem for run in runs.values())
+    return status if has_stems else NO_STEM_STATUS, runs, [correct, incorrect]
 
 
 def _single(query: LabelledQuery, prompter: Prompter) -> _Encoding:
@@ -108,48 +102,40 @@ def _single(query: LabelledQuery, prompter: Prompter) -> _Encoding:
         text = _marked(query, prompter.statement(query.prompt), prompter)
     else:
         text = _marked(query, prompter.responded(query.prompt, query.response), prompter)
-    if query.response is not None and not query.response.strip():
-        return NO_RESPONSE_STATUS, [], [text]
-    segments = np.array(SEGMENTS)[text[:, 1]]
-    wanted = np.flatnonzero(segments == ("prompt" if query.response is None else "answer"))
-    read_at = wanted[-1 if query.response is None else 0] if len(wanted) else len(text) - 1
-    return OK, [Branching(text, {"statement": _NONE}, int(read_at))], [text]
+        if not query.response.strip():
+            return NO_RESPONSE_STATUS, {}, [text]
+    segment, which = (PROMPT, -1) if query.response is None else (ANSWER, 0)
+    wanted = [position for position, name in enumerate(text.segments) if name == segment]
+    position = wanted[which] if wanted else len(text.token_ids) - 1
+    return OK, {"statement": _read_at(text, position)}, [text]
+
+
+def _read_at(run: EncodedRun, position: int) -> EncodedRun:
+    return replace(run, readouts={"answer": position, "end": len(run.token_ids) - 1})
 
 
 def _both_texts(
     query: LabelledQuery, prompt: str, prompter: Prompter
-) -> tuple[Marked, Marked, int]:
-    """The prompt with each answer, and how many tokens the two share."""
+) -> tuple[EncodedRun, EncodedRun, int]:
+    """Return the prompt with each answer, and how many tokens the two share."""
     renderings = (prompter.forced(prompt, answer) for answer in query.answers)
     correct, incorrect = (_marked(query, rendering, prompter) for rendering in renderings)
-    return correct, incorrect, n_shared(correct[:, 0].tolist(), incorrect[:, 0].tolist())
+    return correct, incorrect, n_shared(correct.token_ids, incorrect.token_ids)
 
 
-def _marked(query: LabelledQuery, rendering: Rendering, prompter: Prompter) -> Marked:
-    """Each token's id, segment and span. Of a response, only `answer_span` is the answer."""
-    (start, stop), question_end = rendering.prompt, rendering.answer[0]
-    deep, surface = (
-        _shifted(
-            [at for word in words for at in find_keyword(word, rendering.text[start:stop])], start
+def _marked(query: LabelledQuery, rendering: Rendering, prompter: Prompter) -> EncodedRun:
+    """Return a text's tokens, with its keywords as spans. Of a response, one part is the answer."""
+    start, stop = rendering.prompt
+    spans = {
+        name: shifted(
+            [at for w in words for at in find_keyword(w, rendering.text[start:stop])], start
         )
-        for words in (query.deep_keywords, query.surface_keywords)
-    )
-    is_response = query.response is not None
-    answer = _shifted([query.answer_span] if query.answer_span else [], question_end)
-    marks = []
-    for token in prompter.encode(rendering, is_response=is_response):
-        segment, span = "prompt", None
-        if token.stop > question_end:
-            segment = "response" if is_response and not overlaps(token, answer) else "answer"
-        elif overlaps(token, [rendering.prompt]):
-            span = (
-                "deep" if overlaps(token, deep) else "surface" if overlaps(token, surface) else None
-            )
-        elif not start < token.start == token.stop <= stop:  # Bare spaces may cover nothing.
-            segment = "template"
-        marks.append((token.id, SEGMENTS.index(segment), SPANS.index(span)))
-    return np.array(marks, np.int32).reshape(-1, 3)
-
-
-def _shifted(ranges: list[Range], by: int) -> list[Range]:
-    return [(start + by, stop + by) for start, stop in ranges]
+        for name, words in (("deep", query.deep_keywords), ("surface", query.surface_keywords))
+    }
+    tokens = prompter.encode(rendering, is_response=query.response is not None)
+    run = marked(tokens, rendering, spans)
+    answer = shifted([query.answer_span] if query.answer_span else [], rendering.answer[0])
+    for position, token in enumerate(tokens if query.response is not None else ()):
+        if run.segments[position] == ANSWER and not overlaps(token, answer):
+            run.segments[position] = "response"
+    return run

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import Session
-from fcdb.store.layout import READOUTS
 from fcdb.studies.forced_completion.findings.finding import DESCRIPTIVE, INAPPLICABLE
 from fcdb.studies.forced_completion.findings.questions import QUESTIONS
+from fcdb.studies.forced_completion.tables import READOUTS
 
 _ROTATION = """
     SELECT readout, min(mean) FILTER (layer > 0) AS lowest,

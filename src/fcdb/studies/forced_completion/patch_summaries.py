@@ -23,7 +23,7 @@ _ABSENT = -1
 
 
 def patch_summaries_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    source = Source(context.selection.folder, context.labels)
+    source = Source(context.folder, context.labels)
     sweeps = read_result(source.folder, "patching", _SWEEP, self_test=False).drop_duplicates()
     tasks = [partial(_summarise, source, sweep) for sweep in sweeps.to_dict("records")]
     for parts in context.run("patch summaries", tasks):

@@ -19,7 +19,9 @@ from fcdb.analysis.probes.folds import HELD_ASIDE, SCHEMES, headline_scheme, mak
 from fcdb.analysis.probes.label_swaps import null_band, probe_with_swaps, swapped_labels
 from fcdb.analysis.statistics import Array
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.labelled import Labelled
 from fcdb.store.selection import Selection
+from fcdb.studies.forced_completion.selection import require_every_state
 from fcdb.studies.forced_completion.tables import to_rows
 
 Measure = Callable[[xr.DataArray], xr.Dataset]
@@ -51,7 +53,7 @@ def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
             yield _named(_probe_frames(result, schemes[scheme]), scheme, headline)
     for scheme, folds in schemes.items():
         outcomes = xr.concat(by_layer[scheme], "layer")
-        yield _named(_null_frames(context.selection.folder, outcomes, folds), scheme, headline)
+        yield _named(_null_frames(context.folder, outcomes, folds), scheme, headline)
     _note_unconverged(context, "probes", converged)
 
 
@@ -94,12 +96,13 @@ def _null_frames(folder: ExperimentFolder, outcomes: xr.Dataset, folds: xr.DataA
     """The probe against its label swaps, and against the baselines that suit each readout."""
     texts = probed_texts(folder, folds)
     figures = words = bag_of_words(texts, folds=folds)
-    rivals = {"answer": [words], "end": [words]}
+    placed = bag_of_words(texts, folds=folds, by_position=True)
+    rivals = {"answer": [words, placed], "end": [words, placed]}
     if not has_one_run(folds):
         lists = folder.queries(["query_id", "deep_keywords", "surface_keywords"])
         keywords = lists.set_index("query_id").loc[folds["query"].values].itertuples(index=False)
         token, overlap = first_token(folds=folds), keyword_overlap(texts, keywords, folds=folds)
-        rivals = {"answer": [token], "end": [token, words, overlap]}
+        rivals = {"answer": [token], "end": [token, words, placed, overlap]}
         figures = words.assign(
             token_accuracy=token["accuracy"], overlap_accuracy=overlap["accuracy"]
         )
@@ -121,6 +124,7 @@ def _null_frames(folder: ExperimentFolder, outcomes: xr.Dataset, folds: xr.DataA
 def _each_layer(
     context: Context, label: str, measures: Mapping[str, Measure]
 ) -> Iterator[dict[str, xr.Dataset]]:
+    require_every_state(context.folder)
     forced = context.selection.with_runs(*probed_runs(context.labels))
     shape = forced.folder.manifest.shape
     tasks = [partial(_at_layer, forced, layer, measures) for layer in range(shape.n_layers + 1)]
@@ -131,7 +135,7 @@ def _each_layer(
 def _at_layer(
     selection: Selection, layer: int, measures: Mapping[str, Measure]
 ) -> dict[str, xr.Dataset]:
-    states = selection.load_states(layers=slice(layer, layer + 1))
+    states = Labelled(selection).load_states([layer])
     # With one-token answers, the two readouts are the same states.
     is_same = np.array_equal(*states.values)
     results = {}

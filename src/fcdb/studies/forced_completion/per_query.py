@@ -14,10 +14,12 @@ from fcdb.analysis.controls import random_token_control
 from fcdb.analysis.divergence import geometry
 from fcdb.analysis.jobs.job import Context, Frames
 from fcdb.analysis.kappa import commitment, logit_diff
-from fcdb.store.layout import HIDDEN, READOUTS
+from fcdb.store.labelled import Labelled
+from fcdb.store.layout import VALUE_BYTES
 from fcdb.store.lens import Lens, load_lens
 from fcdb.store.selection import Selection
-from fcdb.studies.forced_completion.tables import to_rows
+from fcdb.studies.forced_completion.selection import require_every_state
+from fcdb.studies.forced_completion.tables import READOUTS, to_rows
 
 # The float32 states that one task holds. Its float64 working copies take a few times as much.
 TASK_BYTES = 2**25
@@ -33,7 +35,11 @@ class Piece:
 
     @cached_property
     def states(self) -> xr.DataArray:
-        return self.selection.load_states()
+        return Labelled(self.selection).load_states()
+
+    def last_layer(self, selection: Selection) -> xr.DataArray:
+        layers = [selection.folder.manifest.shape.n_layers]
+        return Labelled(selection).load_hidden(layers).isel(layer=0, drop=True)
 
     @property
     def lens(self) -> Lens:
@@ -51,7 +57,7 @@ def commitment_rows(piece: Piece) -> pd.DataFrame:
 
 def behaviour_rows(piece: Piece) -> pd.DataFrame:
     forced = piece.selection.with_runs("correct", "incorrect")
-    last_layer = forced.load_hidden(slice(-1, None)).isel(layer=0, drop=True)
+    last_layer = piece.last_layer(forced)
     logprob = continuation_logprob(last_layer, piece.lens).reset_coords(drop=True)
     correct, incorrect = (logprob.sel(run=run, drop=True) for run in forced.run_names)
     last_states = piece.states.sel(readout="answer").isel(layer=-1)
@@ -70,7 +76,7 @@ def behaviour_rows(piece: Piece) -> pd.DataFrame:
 
 
 def response_rows(piece: Piece) -> pd.DataFrame:
-    last_layer = piece.selection.load_hidden(slice(-1, None)).isel(layer=0, run=0)
+    last_layer = piece.last_layer(piece.selection).isel(run=0)
     logprob = continuation_logprob(last_layer, piece.lens)
     return to_rows(
         xr.Dataset({"logprob": logprob.where(logprob["label"].notnull()).reset_coords(drop=True)}),
@@ -79,7 +85,7 @@ def response_rows(piece: Piece) -> pd.DataFrame:
 
 
 def attention_rows(piece: Piece) -> pd.DataFrame:
-    measures = attention_allocation(piece.selection.load_attention_rows())
+    measures = attention_allocation(Labelled(piece.selection).load_attention_rows())
     return _of_present_runs(to_rows(measures, ["query", "run", "readout", "block"]), piece)
 
 
@@ -109,6 +115,7 @@ def compute_piece(selection: Selection, tables: Sequence[str]) -> Frames:
 
 
 def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
+    require_every_state(context.folder)
     selection, wanted = context.selection, list(tables)
     manifest = selection.folder.manifest
     kind, needs = manifest.settings.kind, {"responses": "generated"}
@@ -131,7 +138,8 @@ def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
         context.note("attention", "Attention allocation does not apply: no prompt has a keyword.")
         wanted.remove("attention")
     if wanted:
-        per_query = HIDDEN.n_bytes(manifest.shape, len(READOUTS) * len(selection.run_names))
+        n_states = len(READOUTS) * len(selection.run_names) * (manifest.shape.n_layers + 1)
+        per_query = n_states * manifest.shape.n_units * VALUE_BYTES
         pieces = selection.pieces(max_queries=min(TASK_BYTES // per_query, TASK_QUERIES))
         tasks = (partial(compute_piece, piece(), wanted) for piece in pieces)
         yield from context.run(", ".join(wanted), tasks, n_tasks=len(pieces))
@@ -140,7 +148,7 @@ def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
 def _has_keywords(context: Context) -> bool:
     """Whether any keyword was found. Those that were not are noted."""
     columns = ["query_id", "deep_keywords", "surface_keywords", "missing_keywords"]
-    lists = context.selection.folder.queries(columns).set_index("query_id")
+    lists = context.folder.queries(columns).set_index("query_id")
     lists = lists.loc[context.selection.queries.index]
     deep, surface, missing = (lists[column].map(len) for column in columns[1:])
     if missing.any():

@@ -15,9 +15,8 @@ from fcdb.analysis.known_facts import Knowledge, knowledge
 from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
 from fcdb.analysis.statistics import Array, bootstrap_mean
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import READOUTS
 from fcdb.store.results import read_result
-from fcdb.studies.forced_completion.tables import SCHEMAS, to_rows
+from fcdb.studies.forced_completion.tables import READOUTS, SCHEMAS, to_rows
 
 CATEGORIES = ("deep", "control", "neutral")
 CURVE_TABLES = ("geometry", "commitment", "attention", "controls")
@@ -65,12 +64,12 @@ class Source(NamedTuple):
 
 def knowledge_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     if not has_one_run(context.labels):
-        by_query = Source(context.selection.folder, context.labels).knowledge().by_query
+        by_query = Source(context.folder, context.labels).knowledge().by_query
         yield {"knowledge": to_rows(by_query, ["query"])}
 
 
 def curves_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    source, tasks = Source(context.selection.folder, context.labels), []
+    source, tasks = Source(context.folder, context.labels), []
     for table in CURVE_TABLES:
         columns = SCHEMAS[table].names
         readouts = [{"readout": name} for name in READOUTS] if "readout" in columns else [{}]
@@ -94,7 +93,7 @@ def _curves(source: Source, table: str, where: dict[str, str]) -> list[pd.DataFr
 
 
 def verdicts_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    source = Source(context.selection.folder, context.labels)
+    source = Source(context.folder, context.labels)
     columns = [name for names in controls.MEASURES.values() for name in names]
     if (values := source.read("controls", columns)) is None:
         return

@@ -1,12 +1,16 @@
 """The columns of every result table."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import pandas as pd
-import xarray as xr
+from fcdb.store.tables import schema
 
-from fcdb.store.tables import PATCH_SUMMARIES, schema
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
 
+READOUTS = ("answer", "end")
+PATCH_SUMMARIES = ("patch_curves", "patch_bands", "patch_tests")
 _LAYER = "layer:int depth"
 _PROBE = f"readout:text scheme:text {_LAYER}"
 _PATCH = "sweep:text variant:text readout:text reverse:bool metric:text subset:text"
@@ -54,9 +58,11 @@ SCHEMAS = {
     }.items()
 }
 BATTERY = tuple(table for table in SCHEMAS if table not in (*PATCH_SUMMARIES, "cross_transfer"))
+# What the functions of `fcdb.analysis` call their results and their dimensions.
+ARRAY_NAMES = frozenset({"labeling", "swaps"}.union(*(table.names for table in SCHEMAS.values())))
 
 
-def to_rows(measures: xr.Dataset, dims: Sequence[str]) -> pd.DataFrame:
+def to_rows(measures: "xr.Dataset", dims: Sequence[str]) -> "pd.DataFrame":
     """One row for each combination of `dims`, with `depth` beside a layer."""
     columns = ["depth"] * ("depth" in measures.coords) + list(measures.data_vars)
     frame = measures.reset_coords()[columns].to_dataframe(dims).reset_index()

@@ -8,7 +8,6 @@ import pandas as pd
 from fcdb.analysis.jobs.job import Context, Frames
 from fcdb.analysis.labels import has_one_run
 from fcdb.errors import NotApplicableError
-from fcdb.store.layout import READOUTS
 from fcdb.store.results import result_tables
 from fcdb.studies.forced_completion.findings import claims, shapes
 from fcdb.studies.forced_completion.findings.finding import (
@@ -19,6 +18,7 @@ from fcdb.studies.forced_completion.findings.finding import (
     Finding,
 )
 from fcdb.studies.forced_completion.summaries import Source
+from fcdb.studies.forced_completion.tables import READOUTS
 
 
 class Question(NamedTuple):
@@ -80,7 +80,7 @@ _OBSTACLES = {
 
 
 def findings_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    source = Source(context.selection.folder, context.labels)
+    source = Source(context.folder, context.labels)
     found: dict[tuple[str, str], Finding] = {}
     for name, question in QUESTIONS.items():
         if name == "cross_transfer" and name not in result_tables(source.folder):

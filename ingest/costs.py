@@ -1,0 +1,53 @@
+"""Estimates of the disk and the memory that an ingest takes."""
+
+from collections.abc import Sequence
+
+from fcdb.ingest.options import IngestOptions
+from fcdb.model.attention import MAX_SCORES
+from fcdb.model.hardware import CPU_PASS_TOKENS
+from fcdb.model.source import ModelSource
+from fcdb.store.captures import Capture
+from fcdb.store.layout import PAIRS_PER_TOKEN, VALUE_BYTES, Extent
+
+MIN_PARTITION_TOKENS, MAX_PARTITION_TOKENS = 2**11, 2**15
+MIN_PARTITION_BYTES = 2**26
+
+
+def default_partition_tokens(captures: Sequence[Capture]) -> int:
+    """Return enough tokens to keep a GPU busy, and enough bytes to keep the files few."""
+    per_token = max(held_bytes(captures, Extent(1, PAIRS_PER_TOKEN // 2, 0)), 1)
+    tokens = 1 << (MIN_PARTITION_BYTES // per_token).bit_length()
+    return min(max(MIN_PARTITION_TOKENS, tokens), MAX_PARTITION_TOKENS)
+
+
+def held_bytes(captures: Sequence[Capture], size: Extent) -> int:
+    """Return the size of these values in memory."""
+    return sum(capture.n_values(size.along(capture)) for capture in captures) * VALUE_BYTES
+
+
+def stored_bytes(captures: Sequence[Capture], size: Extent, options: IngestOptions) -> int:
+    """Return an upper estimate. Widened half-precision states compress to under 3 bytes a value."""
+    if options.store_dtype == "float16":
+        return held_bytes(captures, size) // 2
+    states = held_bytes(captures, size._replace(pair=0))
+    weights = held_bytes(captures, Extent(pair=size.pair))
+    return weights + (states if options.dtype == "float32" else states * 3 // 4)
+
+
+def pass_bytes(source: ModelSource, captures: Sequence[Capture], n_tokens: int) -> int:
+    """Return about what a pass needs beside the weights, if the longest run has `n_tokens`."""
+    shape, n_blocks = source.expected_shape, blocks_needed(captures)
+    kv_heads = source.block_size("num_key_value_heads") or shape.n_heads
+    # The keys and values of a run, and of the one before it.
+    context = 4 * n_blocks * source.expected_width("head_out") * kv_heads // shape.n_heads
+    working = 8 * shape.n_units + 3 * source.expected_width("mlp_act")
+    scores = shape.n_heads * n_tokens**2
+    if source.has_replaceable_attention:
+        scores = min(scores, MAX_SCORES)
+    return VALUE_BYTES * (
+        context * n_tokens + working * max(n_tokens, CPU_PASS_TOKENS) + 3 * scores
+    )
+
+
+def blocks_needed(captures: Sequence[Capture]) -> int:
+    return max(max(c.layers, default=0) + (c.site != "resid") for c in captures)

@@ -1,0 +1,174 @@
+"""Giving every token, readout and attention weight its place, before anything is computed."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fcdb.ingest.encoded import EncodedQuery, EncodedRun
+from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS, PrefixTree, Segment
+from fcdb.store.layout import (
+    LAST,
+    MEAN,
+    PAIRS_PER_TOKEN,
+    Extent,
+    Partition,
+    mean_positions,
+    n_pairs,
+)
+from fcdb.store.manifest import Tiling
+from fcdb.store.selection import attention_readouts
+from fcdb.store.tables import PATH_LISTS
+
+MAX_PARTITION_RUNS = 1024
+_Stem = tuple[int, ...]
+
+
+@dataclass
+class Placed:
+    """A partition, with the offsets of its runs as rows of the `runs` table."""
+
+    partition: Partition
+    runs: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Placer:
+    """Lays queries out after the `earlier` partitions. A prefix is placed only the first time."""
+
+    def __init__(
+        self,
+        tilings: dict[str, Tiling],
+        readouts: Sequence[str],
+        row_readouts: Sequence[str],
+        attention: str,
+        earlier: Sequence[Partition] = (),
+    ) -> None:
+        self._tilings, self._attention = tilings, attention
+        self._readouts, self._row_readouts = readouts, row_readouts
+        self._prefixes = PrefixTree()
+        self._token_starts = [partition.start.token for partition in earlier]
+        self._token, self._pair, self._row = earlier[-1].stop if earlier else Extent()
+
+    def remember(self, run: dict[str, Any]) -> None:
+        """Note a run that an earlier ingest placed, given as a row of `runs`."""
+        path = [Segment(*fields) for fields in zip(*(run[n] for n in PATH_LISTS), strict=True)]
+        self._prefixes.remember(run["token_ids"][: run["n_stem"]], path)
+
+    def place(self, queries: Sequence[EncodedQuery]) -> Iterator[Placed]:
+        """Yield partitions that hold these queries, each starting on a shard boundary."""
+        limit, runs, start = self._tilings["token"].shard, list[dict[str, Any]](), Extent()
+        for query in _with_shared_prefixes_together(queries):
+            if runs:
+                n_tokens, n_weights = self._needs(query)
+                is_over = self._token - start.token + n_tokens > limit
+                is_over |= self._pair - start.pair + n_weights > limit * PAIRS_PER_TOKEN
+                if is_over or len(runs) + len(query.runs) > MAX_PARTITION_RUNS:
+                    yield self._finish(start, runs)
+                    runs = []
+            if not runs:
+                start = self._token, self._pair, self._row = self._free.next_shard(self._tilings)
+                self._token_starts.append(start.token)
+            stems: dict[_Stem, list[Segment]] = {}
+            runs += [self._place_run(query.id, *named, stems) for named in query.runs.items()]
+        if runs:
+            yield self._finish(start, runs)
+
+    @property
+    def _free(self) -> Extent:
+        return Extent(self._token, self._pair, self._row)
+
+    def _finish(self, start: Extent, runs: list[dict[str, Any]]) -> Placed:
+        places = {place for run in runs for place in run["path_starts"] if place < start.token}
+        needs = sorted({bisect_right(self._token_starts, place) - 1 for place in places})
+        number = len(self._token_starts) - 1
+        return Placed(Partition(number, start, self._free.minus(start), (*needs,)), runs)
+
+    def _needs(self, query: EncodedQuery) -> tuple[int, int]:
+        """Return about how many tokens and attention weights a query would add."""
+        n_tokens, n_weights, seen = 0, 0, set[_Stem]()
+        for run in query.runs.values():
+            stem, length = (*run.token_ids[: run.n_stem],), len(run.token_ids)
+            shared = self._prefixes.longest_prefix(stem) if stem not in seen else None
+            n_shared = len(stem) if shared is None else sum(segment.length for segment in shared)
+            seen.add(stem)
+            n_tokens += length - n_shared
+            if self._attention != "none":
+                n_weights += (
+                    n_pairs(length) - n_pairs(n_shared) if self._attention == "all" else length
+                )
+        return n_tokens, n_weights
+
+    def _place_run(
+        self, query_id: str, name: str, run: EncodedRun, stems: dict[_Stem, list[Segment]]
+    ) -> dict[str, Any]:
+        stem, n_tokens = (*run.token_ids[: run.n_stem],), len(run.token_ids)
+        if stem not in stems:
+            shared = self._prefixes.longest_prefix(stem)
+            own = self._new_segment(sum(segment.length for segment in shared), len(stem))
+            stems[stem] = [*shared, own] if own.length or not shared else shared
+            self._prefixes.remember(stem, stems[stem])
+        tail = self._new_segment(len(stem), n_tokens)
+        path = [segment for segment in (*stems[stem], tail) if segment.length]
+        is_in_one_piece = len(stems[stem]) == 1
+        return {
+            "query_id": query_id,
+            "run": name,
+            "n_tokens": n_tokens,
+            "n_stem": len(stem),
+            "partition": len(self._token_starts) - 1,
+            "stem_start": stems[stem][0].start if is_in_one_piece else None,
+            "stem_pair_start": stems[stem][0].pair_start if is_in_one_piece else None,
+            "tail_start": tail.start,
+            "tail_pair_start": tail.pair_start,
+            **dict(zip(PATH_LISTS, zip(*path, strict=True), strict=True)),
+            **self._place_readouts(run, path),
+        }
+
+    def _new_segment(self, first: int, stop: int) -> Segment:
+        """Take room for the positions from `first` up to `stop`."""
+        segment = Segment(self._token, stop - first, self._pair if self._attention == "all" else -1)
+        self._token += segment.length
+        if self._attention == "all":
+            self._pair += n_pairs(stop) - n_pairs(first)
+        return segment
+
+    def _place_readouts(self, run: EncodedRun, path: list[Segment]) -> dict[str, int]:
+        """Return the readouts' positions and places. One that the run lacks has -1."""
+        positions = {name: run.readouts.get(name, -1) for name in self._readouts}
+        cells = {f"{name}_position": position for name, position in positions.items()}
+        positions[LAST] = len(run.token_ids) - 1
+        if MEAN in self._row_readouts:  # It gets a row of its own, as if it were another position.
+            positions[MEAN] = len(run.token_ids) if len(mean_positions(run.segments)) else -1
+        rows, pair_starts = {-1: -1}, {-1: -1}
+        for name in self._row_readouts:
+            if positions[name] not in rows:
+                rows[positions[name]], self._row = self._row, self._row + 1
+            cells[f"{name}_row"] = rows[positions[name]]
+        for name in attention_readouts(self._readouts):
+            if positions[name] not in pair_starts:
+                pair_starts[positions[name]] = self._attention_row(positions[name], path)
+            cells[f"{name}_pair_start"] = pair_starts[positions[name]]
+        return cells
+
+    def _attention_row(self, position: int, path: list[Segment]) -> int:
+        if self._attention == "readout":
+            self._pair += position + 1
+            return self._pair - position - 1
+        first = 0
+        for segment in path if self._attention == "all" else ():
+            if position < first + segment.length:
+                return int(segment.pair_start + n_pairs(position) - n_pairs(first))
+            first += segment.length
+        return -1
+
+
+def _with_shared_prefixes_together(queries: Sequence[EncodedQuery]) -> list[EncodedQuery]:
+    """Return the queries that can run. Those that open alike are sorted, where the first stood."""
+    groups: dict[object, list[tuple[list[int], int]]] = {}
+    for number, query in enumerate(queries):
+        if query.runs:
+            run = next(iter(query.runs.values()))
+            opening = (*run.token_ids[:MIN_SHARED_TOKENS],)
+            key = opening if run.n_stem >= MIN_SHARED_TOKENS else number
+            groups.setdefault(key, []).append((run.token_ids, number))
+    return [queries[number] for group in groups.values() for _, number in sorted(group)]

@@ -1,0 +1,127 @@
+"""A plan part: the Parquet tables of the queries, runs and partitions that one ingest adds."""
+
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fcdb.ingest.encoded import EncodedQuery
+from fcdb.ingest.placement import Placed
+from fcdb.queries.cells import as_text
+from fcdb.store.layout import Partition
+from fcdb.store.manifest import Manifest
+from fcdb.store.selection import readout_columns
+from fcdb.store.tables import PARTITIONS, QUERIES, RUNS, schema, table_writer, write_table
+
+# Beyond this, the tokenised queries wait in a temporary file.
+MAX_BYTES_IN_MEMORY = 2**24
+_ADDED_BY_VIEWS = ("experiment", "_file", "_stored")
+
+
+def stored_name(column: str, study_columns: pa.Schema) -> str:
+    """Return a user's column's name in `queries`: its own, unless fcdb uses that."""
+    is_taken = column.lower() in (*QUERIES.names, *study_columns.names, *_ADDED_BY_VIEWS)
+    return f"user_{column}" if is_taken or not column else column
+
+
+class PlanPart:
+    """Takes placed queries a window at a time, and keeps them out of memory until it is written."""
+
+    def __init__(self, study_columns: pa.Schema, first_ordinal: int) -> None:
+        self._study_columns, self._first_ordinal = study_columns, first_ordinal
+        self._spool = tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+        self._n_windows = 0
+        self._kinds: dict[str, set[type]] = {}
+        self.n_queries = 0
+        self.partitions: list[Partition] = []
+
+    def add(self, queries: Sequence[EncodedQuery], placed: Sequence[Placed]) -> None:
+        pickle.dump((queries, [run for entry in placed for run in entry.runs]), self._spool)
+        self._n_windows += 1
+        self.n_queries += len(queries)
+        self.partitions += [entry.partition for entry in placed]
+        for name, value in (cell for query in queries for cell in query.columns.items()):
+            kinds = self._kinds.setdefault(name, set())
+            if value is not None:
+                # A float cannot hold a larger integer.
+                kinds.add(str if type(value) is int and abs(value) >= 2**53 else type(value))
+
+    def windows(self) -> Iterator[tuple[list[EncodedQuery], list[dict[str, Any]]]]:
+        """Yield each window's queries, and the offsets of their runs."""
+        self._spool.seek(0)
+        for _ in range(self._n_windows):
+            yield pickle.load(self._spool)  # Only this object has had the file.
+
+    def user_columns(self) -> dict[str, pa.Field]:
+        """Return the stored name and type of each of the user's columns that has a value."""
+        fields: dict[str, pa.Field] = {}
+        for name, kinds in self._kinds.items():
+            unique = stored_name(name, self._study_columns)
+            while unique.lower() in (field.name.lower() for field in fields.values()):
+                unique += "_"
+            if kinds:
+                fields[name] = pa.field(unique, _column_type(kinds))
+        return fields
+
+    def write(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        vocabulary: list[str],
+        complete: Callable[[EncodedQuery], None],
+    ) -> None:
+        users, (query_id, *others) = self.user_columns(), QUERIES
+        of_queries = pa.schema([query_id, *self._study_columns, *others, *users.values()])
+        offsets = readout_columns(manifest.readouts, manifest.row_readouts)
+        of_runs = pa.schema([*RUNS, *schema(" ".join(f"{name}:int" for name in offsets))])
+        ordinal = self._first_ordinal
+        with (
+            table_writer(folder / "queries.parquet", of_queries) as query_writer,
+            table_writer(folder / "runs.parquet", of_runs) as run_writer,
+        ):
+            for queries, runs in self.windows():
+                partition_of, rows = {run["query_id"]: run["partition"] for run in runs}, []
+                for query in queries:
+                    complete(query)
+                    places = {"ordinal": ordinal, "partition": partition_of.get(query.id)}
+                    rows.append(_query_row(query, users) | places)
+                    ordinal += 1
+                query_writer.write_table(pa.Table.from_pylist(rows, of_queries))
+                _add_tokens(runs, {query.id: query for query in queries}, vocabulary)
+                if runs:
+                    run_writer.write_table(pa.Table.from_pylist(runs, of_runs))
+        partitions = [partition.to_row() for partition in self.partitions]
+        write_table(folder / "partitions.parquet", pa.Table.from_pylist(partitions, PARTITIONS))
+
+
+def _column_type(kinds: set[type]) -> pa.DataType:
+    """Numbers and truth values keep their type. The rest is text, which joins with any type."""
+    if kinds == {bool}:
+        return pa.bool_()
+    if kinds <= {int, float}:
+        return pa.float64() if float in kinds else pa.int64()
+    return pa.string()
+
+
+def _query_row(query: EncodedQuery, users: dict[str, pa.Field]) -> dict[str, Any]:
+    row = {"query_id": query.id, "status": query.status, "query_hash": query.digest}
+    own = {
+        field.name: as_text(value) if field.type == pa.string() else value
+        for name, field in users.items()
+        if (value := query.columns.get(name)) is not None
+    }
+    return row | {"n_truncated": query.n_truncated} | query.cells | query.derived | own
+
+
+def _add_tokens(
+    runs: list[dict[str, Any]], queries: dict[str, EncodedQuery], vocabulary: list[str]
+) -> None:
+    for row in runs:
+        run = queries[row["query_id"]].runs[row["run"]]
+        row |= {"token_ids": run.token_ids, "segments": run.segments, "spans": run.spans}
+        row["texts"] = [vocabulary[token_id] for token_id in run.token_ids]

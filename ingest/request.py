@@ -1,0 +1,151 @@
+"""From the options `sites`, `layers`, `tokens` and `attention` to the arrays that are stored."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Self
+
+from fcdb.errors import ModelError, UsageError
+from fcdb.ingest.options import IngestOptions, Layers, listed
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.sites import WHY_ABSENT
+from fcdb.model.source import ModelSource
+from fcdb.store.captures import ATTENTION, SITES, Axis, Capture
+from fcdb.store.layout import LAST, MEAN
+from fcdb.store.manifest import Shape, describe_layers
+
+ALL = "all"
+_RANGE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to store, in a form that is the same however it was asked for."""
+
+    sites: list[str]
+    layers: dict[str, list[int]] | None
+    """By site, unless every layer is wanted."""
+    tokens: list[str]
+    attention: str
+    readouts: list[str]
+    """The study's named positions."""
+
+    @classmethod
+    def of(cls, options: IngestOptions, readouts: Sequence[str], shape: Shape) -> Self:
+        sites = [site for site in SITES if site in listed("sites", options.sites)]
+        tokens, known = listed("tokens", options.tokens), [ALL, *readouts, LAST, MEAN]
+        for name in (name for name in tokens if name not in known):
+            raise UsageError(f"--tokens has no {name!r}. Choose from {', '.join(known)}.")
+        # With every token, the study's readouts are stored anyway.
+        kept = [n for n in known if n in tokens and not (ALL in tokens and n in readouts)]
+        attention = options.attention or "none"
+        layers = _by_site(options.layers, sites + [ATTENTION] * (attention != "none"), shape)
+        if layers and not layers.get(ATTENTION, True):
+            attention, layers = "none", {site: layers[site] for site in sites}
+        return cls(sites, layers, kept, attention, list(readouts))
+
+    @property
+    def row_readouts(self) -> list[str]:
+        """The readouts that get rows of their own, which are much faster to read."""
+        others = [name for name in self.tokens if name != ALL]
+        return self.readouts + others if ALL in self.tokens else others
+
+    def expected_captures(self, source: ModelSource) -> tuple[Capture, ...]:
+        """Return the arrays as the model's configuration suggests them."""
+        shape = source.expected_shape
+        return self._captures(lambda site: (self._wanted(site, shape), source.expected_width(site)))
+
+    def captures(self, anatomy: Anatomy) -> tuple[Capture, ...]:
+        """Return the arrays, or refuse a site that this model does not have."""
+        return self._captures(lambda site: self._in_model(site, anatomy))
+
+    def _captures(self, find: Callable[[str], tuple[list[int], int]]) -> tuple[Capture, ...]:
+        axes: list[Axis] = ["token"] if ALL in self.tokens else []
+        axes += ["row"] if self.row_readouts else []
+        arrays = [(site, axis) for site in self.sites for axis in axes]
+        arrays += [] if self.attention == "none" else [(ATTENTION, "pair")]
+        return tuple(Capture(s, axis, (*find(s)[0],), find(s)[1]) for s, axis in arrays)
+
+    def _wanted(self, site: str, shape: Shape) -> list[int]:
+        return _every_layer(site, shape) if self.layers is None else self.layers[site]
+
+    def _in_model(self, site: str, anatomy: Anatomy) -> tuple[list[int], int]:
+        layers, kind = self._wanted(site, anatomy.shape), anatomy.model.config.model_type
+        if site == ATTENTION:
+            return [n for n in layers if n in anatomy.attention], anatomy.shape.n_heads
+        taps = anatomy.sites[site]
+        if absent := [layer for layer in layers if layer not in taps]:
+            remedy = f"Choose --layers among {describe_layers(list(taps))}" if taps else ""
+            raise ModelError(
+                f"{site} cannot be stored: block {absent[0]} of this {kind} model "
+                f"{WHY_ABSENT[site]}. {remedy or 'Leave it out of --sites'}."
+            )
+        width = taps[layers[0]].width
+        if others := [layer for layer in layers if taps[layer].width != width]:
+            alike = describe_layers([layer for layer in layers if layer not in others])
+            raise ModelError(
+                f"{site} cannot be stored as one array: in this {kind} model it has {width} units "
+                f"in block {layers[0]} and {taps[others[0]].width} in block {others[0]}. Choose "
+                f"--layers of one width, such as {alike}."
+            )
+        if site == "head_out" and width % anatomy.shape.n_heads:
+            raise ModelError(
+                f"head_out does not split into heads in this {kind} model. Leave it out."
+            )
+        return layers, width
+
+
+def _every_layer(site: str, shape: Shape) -> list[int]:
+    if site in (ATTENTION, "head_out"):  # A hybrid has attention in only some blocks.
+        return list(shape.attention_blocks)
+    return list(range(shape.n_layers + (site == "resid")))
+
+
+def _by_site(asked: Layers | None, sites: list[str], shape: Shape) -> dict[str, list[int]] | None:
+    """Return each site's layers. Like an index, a negative number counts from the site's last."""
+    if asked is None:
+        return None
+    parts, found = _parts(asked), {}
+    n_layers = shape.n_layers + ("resid" in sites)
+    for part in parts:
+        bounds = [part] if isinstance(part, int) else [part.start or 0, (part.stop or 1) - 1]
+        if not all(-n_layers - isinstance(part, slice) <= bound < n_layers for bound in bounds):
+            raise UsageError(
+                f"--layers {asked} is out of range. This model has {shape.n_layers} blocks: resid "
+                f"has the layers 0 to {shape.n_layers}, and other sites 0 to {shape.n_layers - 1}."
+            )
+    for site in sites:
+        numbers = range(shape.n_layers + (site == "resid"))
+        picked = {n for p in parts if isinstance(p, slice) for n in numbers[p]}
+        picked |= {
+            numbers[p] for p in parts if isinstance(p, int) and -len(numbers) <= p < len(numbers)
+        }
+        every = _every_layer(site, shape)
+        found[site] = sorted(picked.intersection(every))
+        if not found[site] and site != ATTENTION:
+            raise UsageError(
+                f"--layers {asked} picks no layer of {site}, which has {describe_layers(every)}."
+            )
+    return None if all(found[site] == _every_layer(site, shape) for site in sites) else found
+
+
+def _parts(asked: Any) -> list[int | slice]:
+    entries = asked.split(",") if isinstance(asked, str) else asked
+    entries = entries if hasattr(entries, "__iter__") else [entries]
+    parts: list[int | slice] = []
+    for entry in entries:
+        text = str(entry).strip()
+        if isinstance(entry, slice):
+            text = ":".join("" if n is None else str(n) for n in (entry.start, entry.stop))
+            text += f":{entry.step}" if entry.step else ""
+        if match := _RANGE.fullmatch(text):
+            parts.append(slice(*(number and int(number) for number in match.groups())))
+        elif isinstance(entry, str | Integral) and re.fullmatch(r"-?\d+", text, re.ASCII):
+            parts.append(int(text))
+        else:
+            raise UsageError(
+                f"layers cannot be {asked!r}. Give numbers as in 6,9, a range as in 8:16, which "
+                "stops before 16, or -1 for the last."
+            )
+    return parts

@@ -1,0 +1,102 @@
+"""Taking over a model's attention, while keeping its own arithmetic and its own mask.
+
+The mask comes as a rule on positions and not as a square, so memory need not grow with its area.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.precision import float32_attention
+
+# The most attention scores that are held at once, over all heads.
+MAX_SCORES = 2**24
+MAX_STRIP_SCORES, MIN_STRIP_TOKENS = 2**22, 16
+_NAME = "fcdb_replaced"
+_handler: ContextVar[Callable[..., Any]] = ContextVar(_NAME)
+
+
+@dataclass(frozen=True, eq=False)
+class MaskRule:
+    """Which positions a position may attend to: the earlier ones, perhaps within a window."""
+
+    function: Callable[..., Tensor]
+
+    def mask(self, positions: Tensor, sources: Tensor, sees: Tensor | None = None) -> Tensor:
+        """Return (lane, 1, token, source) to add to the scores, from (lane, token or source)."""
+        zero = positions.new_zeros(1, 1, 1)
+        allowed = self.function(zero, zero, positions[:, :, None], sources[:, None, :])
+        allowed = allowed if sees is None else allowed & sees
+        mask = torch.zeros(allowed.shape, dtype=torch.float32, device=allowed.device)
+        return mask.masked_fill_(~allowed, torch.finfo(torch.float32).min)[:, None]
+
+
+def _dispatch(
+    module: Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> Any:
+    return _handler.get()(module, query, key, value, attention_mask, options)
+
+
+AttentionInterface.register(_NAME, _dispatch)
+AttentionMaskInterface.register(_NAME, lambda mask_function, **_: MaskRule(mask_function))
+
+
+@contextmanager
+def attention_by(anatomy: Anatomy, handler: Callable[..., Any]) -> Iterator[None]:
+    """Call `handler(module, query, key, value, rule, options)` in place of the model's own."""
+    with ExitStack() as undo:
+        config = anatomy.model.config
+        undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+        config._attn_implementation = _NAME
+        undo.callback(_handler.reset, _handler.set(handler))
+        yield
+
+
+def can_fuse(options: dict[str, Any]) -> bool:
+    """Return whether this is plain softmax attention, with no softcap and no sinks."""
+    return options.get("softcap") is None and options.get("s_aux") is None
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """Return (lane, token, head, unit), computed in float32 without forming the weights."""
+    widened = (query.float(), key.float(), value.float())
+    is_grouped = key.shape[1] != query.shape[1]
+    output = scaled_dot_product_attention(
+        *widened, mask, scale=options.get("scaling"), enable_gqa=is_grouped
+    )
+    return output.transpose(1, 2).to(query.dtype)
+
+
+def attention_in_strips(
+    on_weights: Callable[[Module, slice, Tensor], None],
+    module: Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rule: MaskRule,
+    options: dict[str, Any],
+) -> tuple[Tensor, None]:
+    """Run the model's own attention on one text, for a few tokens at a time."""
+    _, n_heads, n_tokens, _ = query.shape
+    positions = torch.arange(n_tokens, device=query.device)[None]
+    step = max(MAX_STRIP_SCORES // (n_heads * n_tokens), MIN_STRIP_TOKENS)
+    output = query.new_empty(1, n_tokens, n_heads, value.shape[-1])
+    # The widest first, so that the others fit in the memory that it has freed.
+    for start in reversed(range(0, n_tokens, step)):
+        rows, seen = slice(start, min(start + step, n_tokens)), slice(start + step)
+        mask = rule.mask(positions[:, rows], positions[:, seen])
+        strip = (query[:, :, rows], key[:, :, seen], value[:, :, seen])
+        output[:, rows], weights = float32_attention(module, *strip, mask, **options)
+        on_weights(module, rows, weights)
+    return output, None

@@ -1,0 +1,151 @@
+"""The start-up check, which picks the fastest runner that gives what plain passes give."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fcdb.model.anatomy import Anatomy, fixed_tokens
+from fcdb.model.hardware import is_out_of_memory
+from fcdb.model.modifications import find_hooks
+from fcdb.model.precision import non_finite_state
+from fcdb.model.rounding import MARGIN, is_rounding, rounding_noise, strict_tolerance
+from fcdb.model.runner import DESIGN_FAULTS, PlainRunner, Runner, plain_states
+from fcdb.model.tree_runner import TreeRunner, can_run_as_tree
+from fcdb.model.trials import Edit, Read, StoredStates, Trial
+from fcdb.store.captures import ATTENTION
+from fcdb.store.layout import Floats, Indices
+from fcdb.store.same_model import TOLERANCES, state_errors
+
+# Of each text, this many positions are compared. Its last ones feel all the others.
+N_COMPARED = 32
+MIN_TOKENS, SHORT_TOKENS = 8, 24
+
+
+class Verdict(NamedTuple):
+    runner: Runner
+    explanation: str
+
+
+def choose_runner(
+    anatomy: Anatomy,
+    longest: Indices,
+    dtype: str,
+    n_blocks: int | None = None,
+    *,
+    from_stored: bool = False,
+) -> Verdict:
+    """Try the runners on the longest run, on a branch of it and on another text.
+
+    Only the first `n_blocks` are compared. With `from_stored`, the runner is tried as patching uses
+    it: on an edited run, starting from stored states.
+    """
+    plain = PlainRunner(anatomy)
+    if hooks := find_hooks(anatomy.model):
+        # A hook may act on texts that are not tried here, and expects one text at a time.
+        return Verdict(plain, f"the model has a {hooks[0]}")
+    if len(longest) < MIN_TOKENS:
+        longest = np.concatenate([longest, fixed_tokens(anatomy.model)])[:MIN_TOKENS]
+    trials, stored = _branching(anatomy, longest), None
+    if from_stored:
+        trials, stored = _edited(anatomy, longest)
+    reads = _reads(
+        anatomy, trials, anatomy.shape.n_layers if n_blocks is None else n_blocks, stored
+    )
+
+    def compute(runner: Runner) -> list[Floats]:
+        return [values.cpu().numpy() for values in runner.run(trials, reads, stored)]
+
+    expected = compute(plain)
+    for layer, states in zip(reads[0].layers, expected[0], strict=True):
+        if not np.isfinite(states).all():
+            raise non_finite_state(layer)
+
+    @cache
+    def rounding() -> Floats:
+        with rounding_noise(anatomy.model):
+            return np.asarray(MARGIN * _errors(compute(plain), expected))
+
+    findings = []
+    for make in _fast_runners(anatomy):
+        runner = make()
+        if isinstance(runner, TreeRunner):  # So that the longest run spans two passes.
+            runner.max_tokens = min(runner.max_tokens, len(longest) - 1)
+        try:
+            errors = _errors(compute(runner), expected)
+        except DESIGN_FAULTS as fault:
+            if is_out_of_memory(fault):
+                raise
+            findings.append(f"{runner.name} fails in this model ({type(fault).__name__}: {fault})")
+            continue
+        finding = f"differs from plain passes by {errors.max():.0e}"
+        if is_rounding(errors, dtype, rounding):
+            if errors.max() > TOLERANCES[dtype]:
+                finding += ", which is within this model's own rounding"
+            return Verdict(make(), "; ".join([f"it {finding}", *findings]))
+        findings.append(f"{runner.name} {finding}")
+    return Verdict(plain, "; ".join(findings))
+
+
+def _fast_runners(anatomy: Anatomy) -> Iterator[Callable[[], Runner]]:
+    if can_run_as_tree(anatomy):
+        yield lambda: TreeRunner(anatomy, fused=True)
+        yield lambda: TreeRunner(anatomy, fused=False)
+    yield lambda: PlainRunner(anatomy, batched=True)
+
+
+def _branching(anatomy: Anatomy, longest: Indices) -> list[Trial]:
+    """Return the run, and two short texts of nearly one length, of which one opens as it does."""
+    opening = longest[:SHORT_TOKENS]
+    other = np.resize(fixed_tokens(anatomy.model), len(opening))
+    branch = np.concatenate([opening[: len(opening) // 2], other[len(opening) // 2 : -1]])
+    return [Trial(longest), Trial(branch), Trial(other)]
+
+
+def _edited(anatomy: Anatomy, longest: Indices) -> tuple[list[Trial], StoredStates]:
+    """Return the run twice, with a foreign state near its end that later tokens attend to."""
+    states = torch.from_numpy(plain_states(anatomy, longest)).to(anatomy.device)
+    places, n_layers = np.arange(len(longest)), anatomy.shape.n_layers
+    edits = (Edit("resid", n, len(longest) - 3, states[n, 1:2]) for n in (n_layers // 2, 0))
+    return [Trial(longest, (edit,), places) for edit in edits], StoredStates(states, places)
+
+
+def _reads(
+    anatomy: Anatomy, trials: Sequence[Trial], n_blocks: int, stored: StoredStates | None
+) -> list[Read]:
+    lengths = [len(trial.token_ids) for trial in trials]
+    if stored:
+        return [Read("resid", [n_blocks], np.arange(len(trials)), np.array(lengths) - 1)]
+    compared = [np.unique(np.linspace(0, n - 1, N_COMPARED).astype(np.int64)) for n in lengths]
+    numbers = np.repeat(np.arange(len(trials)), [len(some) for some in compared])
+    positions = np.concatenate(compared)
+    reads = [Read("resid", range(n_blocks + 1), numbers, positions)]
+    if blocks := [block for block in anatomy.attention if block < n_blocks]:
+        # Half of them, so that both ways of computing attention are tried.
+        reads.append(Read(ATTENTION, blocks, numbers[::2], positions[::2]))
+    return reads
+
+
+def _errors(got: list[Floats], expected: list[Floats]) -> Floats:
+    """Return the worst relative error in each layer's states, then each block's worst weight."""
+    errors = [state_errors(got[0], expected[0]).max(1)]
+    errors += [np.abs(a - b).max((1, 2)) for a, b in zip(got[1:], expected[1:], strict=True)]
+    return np.asarray(np.nan_to_num(np.concatenate(errors), nan=np.inf))
+
+
+def state_is_sufficient(anatomy: Anatomy, dtype: str) -> bool:
+    """Return whether giving the last token another token's state makes it end as that token does.
+
+    It does not in a model that feeds the token to every block, or whose blocks share keys.
+    """
+    *stem, one, other = fixed_tokens(anatomy.model)[:5]
+    source, n_layers = plain_states(anatomy, [*stem, one])[:, -1:], anatomy.shape.n_layers
+    read = Read.of_one("resid", [n_layers], np.array([len(stem)]))
+    for layer in {0, n_layers // 2, n_layers - 1}:
+        edit = Edit("resid", layer, len(stem), torch.from_numpy(source[layer]))
+        patched = PlainRunner(anatomy).read_one(Trial(np.array([*stem, other]), (edit,)), read)
+        if not state_errors(patched[0], source[-1]).max() <= strict_tolerance(dtype):
+            return False
+    return True

@@ -1,0 +1,114 @@
+"""What a model computes when its user calls it, and whether that can be stored faithfully."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fcdb.errors import ModelError
+from fcdb.model.anatomy import Anatomy, fixed_tokens
+from fcdb.model.hooks import Visitor, visiting
+from fcdb.model.modifications import find_hooks, quantisation, watching_edits
+from fcdb.model.rounding import MARGIN, excess_error, rounding_noise
+from fcdb.model.runner import plain_states
+from fcdb.store.layout import Floats
+from fcdb.store.model_record import Fingerprint
+from fcdb.store.same_model import TOLERANCES, state_errors
+
+# Stored fingerprints depend on these two.
+N_DIRECTIONS, DIRECTION_SEED = 8, b"fcdb"
+# Two plain float32 passes of a well-behaved model agree this well on any device.
+MIN_ROUNDING = 1e-4
+# A whole pass holds every token's logits, and a square of attention.
+MAX_TRIED_TOKENS = 1024
+
+
+def take_fingerprint(anatomy: Anatomy) -> Fingerprint:
+    edits: set[str] = set()
+    with watching_edits(anatomy.model, edits.add):
+        states, logits = whole_pass(anatomy, fixed_tokens(anatomy.model))
+    with rounding_noise(anatomy.model):
+        noisy_states, noisy_logits = whole_pass(anatomy, fixed_tokens(anatomy.model))
+    exact, noisy = _project(states, logits), _project(noisy_states, noisy_logits)
+    rounding = (MARGIN * np.median(state_errors(noisy, exact), axis=1)).clip(MIN_ROUNDING)
+    return Fingerprint(exact.tolist(), rounding.tolist(), sorted(edits))
+
+
+def whole_pass(anatomy: Anatomy, token_ids: Sequence[int]) -> tuple[Floats, Floats]:
+    """The states and the logits that the user gets by calling the model."""
+    with _recorded_states(anatomy) as layers:
+        inputs = torch.tensor([list(token_ids)], device=anatomy.device)
+        logits = anatomy.model(input_ids=inputs, use_cache=False).logits[0]
+    return np.stack(layers), logits.cpu().float().numpy()
+
+
+def _project(states: Floats, logits: Floats) -> Floats:
+    def along_directions(values: Floats) -> Floats:
+        # A hash, because NumPy does not promise the same stream in every version.
+        draws = hashlib.shake_256(DIRECTION_SEED).digest(values.shape[-1] * N_DIRECTIONS)
+        directions = np.frombuffer(draws, np.uint8).reshape(-1, N_DIRECTIONS) / 127.5 - 1
+        return np.asarray(values @ directions)
+
+    states, logits = (np.nan_to_num(v, posinf=0, neginf=0) for v in (states, logits))
+    centred = logits - logits.mean(-1, keepdims=True)
+    return np.concatenate([along_directions(states), along_directions(centred)[None]])
+
+
+def require_same_by_steps(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> None:
+    """Refuse a hooked model that computes something else when it goes token by token."""
+    inputs = torch.tensor([list(token_ids)], device=anatomy.device)
+    cache = anatomy.forward(input_ids=inputs[:, :-1], use_cache=True)
+    with _recorded_states(anatomy) as layers:
+        anatomy.forward(input_ids=inputs[:, -1:], cache=cache, use_cache=True)
+    expected = plain_states(anatomy, token_ids)[:, -1:]
+    if error := _excess(anatomy, token_ids, np.stack(layers), expected, dtype):
+        raise ModelError(
+            f"The model's states while it generates differ by {error:.2%} from those of a pass "
+            "over the whole text, so the stored states would not be those behind its responses. "
+            "Use hooks that treat a token alike in both."
+        )
+
+
+def require_storable(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> None:
+    """Refuse a modified model whose states are not a function of the tokens so far."""
+    hooks, quantised = find_hooks(anatomy.model), quantisation(anatomy.model)
+    if not hooks and not quantised:
+        return
+    cause = f"the {hooks[0]}" if hooks else f"its quantisation ({quantised})"
+    token_ids = token_ids[:MAX_TRIED_TOKENS]
+    states = plain_states(anatomy, token_ids)
+    beginnings = {1, len(token_ids) // 2, len(token_ids) - 1} - {0}
+    others = [plain_states(anatomy, token_ids[:n]) for n in sorted(beginnings)]
+    for other in (*others, whole_pass(anatomy, token_ids)[0]):
+        expected = states[:, : other.shape[1]]
+        if other.shape != expected.shape or _excess(anatomy, token_ids, other, expected, dtype):
+            raise ModelError(
+                "In this model, a token's state depends on more than the tokens up to it, perhaps "
+                f"because of {cause}. Runs share the states of their first tokens, so fcdb cannot "
+                "store that. Use hooks inside the blocks that do not depend on a text's length "
+                "or on chance, and weights that are not quantised."
+            )
+
+
+def _excess(
+    anatomy: Anatomy, token_ids: Sequence[int], got: Floats, expected: Floats, dtype: str
+) -> float:
+    compute = partial(plain_states, anatomy, token_ids)
+    return excess_error(anatomy.model, compute, got, expected, TOLERANCES[dtype])
+
+
+@contextmanager
+def _recorded_states(anatomy: Anatomy) -> Iterator[list[Floats]]:
+    """Yield a list that gains each layer's states (token, unit) as a pass over one text runs."""
+    layers: list[Floats] = []
+
+    def keep(states: Tensor) -> None:
+        layers.append(states.to("cpu", torch.float32, copy=True).numpy())
+
+    visitors: list[Visitor] = [keep]
+    with visiting(anatomy, {("resid", layer): visitors for layer in anatomy.sites["resid"]}):
+        yield layers

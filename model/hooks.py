@@ -1,0 +1,194 @@
+"""The hooks of one pass: they make the trials' edits, take the reads and stop the pass early."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fcdb.model.anatomy import Anatomy, first_output
+from fcdb.model.device_copies import upload
+from fcdb.model.sites import Tap
+from fcdb.model.token_tree import TokenTree
+from fcdb.model.trials import Edit, Read, Trial
+from fcdb.store.captures import ATTENTION
+from fcdb.store.layout import Indices, ranges
+
+# It takes a site's values as (row, unit), and may return others in their place.
+Visitor = Callable[[Tensor], Tensor | None]
+# It takes a block's number and its weights (lane, head, token, key).
+WeightTaker = Callable[[int, Tensor], None]
+
+
+class _Enough(Exception):
+    """Leaves a pass once nothing later is needed."""
+
+
+def stop_pass(*_: Any, **__: Any) -> None:
+    raise _Enough
+
+
+def until_stopped() -> suppress:
+    return suppress(_Enough)
+
+
+@contextmanager
+def visiting(anatomy: Anatomy, visitors: dict[tuple[str, int], list[Visitor]]) -> Iterator[None]:
+    """Hook each (site, layer). The hooks are removed however the pass ends."""
+    with ExitStack() as hooks:
+        for (site, layer), in_order in visitors.items():
+            hooks.enter_context(_hook(anatomy.sites[site][layer], in_order))
+        yield
+
+
+def _hook(tap: Tap, visitors: list[Visitor]) -> Any:
+    def visited(tensor: Tensor) -> Tensor:
+        for visitor in visitors:
+            if (replaced := visitor(tensor.reshape(-1, tap.width))) is not None:
+                tensor = replaced.reshape(tensor.shape)
+        return tensor
+
+    def on_input(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (visited(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": visited(kwargs["hidden_states"])}
+
+    def on_output(_: Any, __: Any, output: Any) -> Any:
+        replaced = visited(first_output(output))
+        return replaced if isinstance(output, Tensor) else (replaced, *output[1:])
+
+    if tap.is_input:
+        return tap.module.register_forward_pre_hook(on_input, with_kwargs=True)
+    return tap.module.register_forward_hook(on_output)
+
+
+class Collector:
+    """Holds the results of some reads on the model's device, and fills them pass by pass."""
+
+    def __init__(
+        self, anatomy: Anatomy, trials: Sequence[Trial], reads: Sequence[Read], tree: TokenTree
+    ) -> None:
+        self.anatomy, self.trials, self.tree = anatomy, trials, tree
+        self.n_blocks = max(read.n_blocks for read in reads)
+        self.results = [self._zeros(read) for read in reads]
+        nodes = [tree.nodes_at(read.trials, read.positions) for read in reads]
+        entries = list(zip(reads, nodes, self.results, strict=True))
+        self._of_sites = [entry for entry in entries if entry[0].site != ATTENTION]
+        self._of_attention = [entry for entry in entries if entry[0].site == ATTENTION]
+        self.weighed_blocks = {block for read, *_ in self._of_attention for block in read.layers}
+        self.is_weighed = np.zeros(len(tree), bool)
+        """By node: whether its attention weights are read."""
+        for _, weighed, _ in self._of_attention:
+            self.is_weighed[weighed] = True
+
+    def _zeros(self, read: Read) -> Tensor:
+        if read.site == ATTENTION:
+            sizes = self.anatomy.shape.n_heads, int((read.positions + 1).sum())
+        else:
+            n_rows = len(read.trials) if read.rows is None else int(read.rows.max(initial=-1)) + 1
+            sizes = n_rows, self.anatomy.sites[read.site][read.layers[0]].width
+        if self.anatomy.device.type == "cpu":  # NumPy asks for huge pages, which fill faster.
+            return torch.from_numpy(np.zeros((len(read.layers), *sizes), np.float32))
+        return torch.zeros(
+            len(read.layers), *sizes, dtype=torch.float32, device=self.anatomy.device
+        )
+
+    @contextmanager
+    def collecting(self, nodes: Indices) -> Iterator[None]:
+        """Hook a pass whose rows are these nodes. A row that is not to be used has -1."""
+        rows = self._rows_of(nodes)
+        visitors = defaultdict[tuple[str, int], list[Visitor]](list)
+        for place, edits in self._edits(nodes, rows).items():
+            visitors[place].append(partial(_edited, edits))
+        for read, of_entries, result in self._of_sites:
+            if take := self._taker(read, rows[of_entries]):
+                for layer, of_layer in zip(read.layers, result, strict=True):
+                    visitors[read.site, layer].append(partial(take, of_layer))
+        visitors["resid", self.n_blocks].append(stop_pass)
+        with visiting(self.anatomy, visitors), until_stopped():
+            yield
+
+    def weight_taker(
+        self, nodes: Indices, sees: Callable[[Indices], NDArray[np.bool_]]
+    ) -> WeightTaker:
+        """Return a function that keeps the wanted weights, of rows (lane, token) with these nodes.
+
+        For some of those rows, `sees` marks the keys that are the tokens of their text so far.
+        """
+        rows, copies = self._rows_of(nodes), []
+        for read, of_entries, result in self._of_attention:
+            if len(entries := np.flatnonzero(rows[of_entries] >= 0)):
+                seen, lengths = sees(wanted := rows[of_entries[entries]]), read.positions + 1
+                entry, key = np.nonzero(seen)
+                source = upload(wanted[entry] * seen.shape[1] + key, result.device)
+                target = ranges((np.cumsum(lengths) - lengths)[entries], lengths[entries])
+                copies.append((list(read.layers), result, source, self._index(target)))
+
+        def take(block: int, weights: Tensor) -> None:
+            for blocks, result, source, target in copies:
+                if block in blocks:
+                    by_head = weights.to(result).transpose(0, 1).flatten(1)
+                    taken = by_head.gather(1, source.expand(len(by_head), -1))
+                    result[blocks.index(block)][:, target] = taken
+
+        return take
+
+    def _rows_of(self, nodes: Indices) -> Indices:
+        rows = np.full(len(self.tree), -1)
+        rows[nodes[nodes >= 0]] = np.flatnonzero(nodes >= 0)
+        return rows
+
+    def _edits(
+        self, nodes: Indices, rows: Indices
+    ) -> dict[tuple[str, int], list[tuple[int, Tensor, int]]]:
+        """Return, by site and layer, each edit's first row, values and first unit."""
+        found = defaultdict(list)
+        edit: Edit
+        for number in np.unique(self.tree.owners[nodes[nodes >= 0]]).tolist():
+            for edit in self.trials[number].edits:
+                edited = rows[self.tree.path(number)[edit.position :][: len(edit.values)]]
+                if len(here := np.flatnonzero(edited >= 0)):
+                    values = edit.values[here[0] : here[-1] + 1]
+                    found[edit.site, edit.layer].append((edited[here[0]], values, edit.first_unit))
+        return found
+
+    def _taker(self, read: Read, rows: Indices) -> Callable[[Tensor, Tensor], None] | None:
+        """Return a function that moves one layer's values into its result. `rows` is by entry."""
+        if not len(entries := np.flatnonzero(rows >= 0)):
+            return None
+        if read.rows is None:
+            source, target = self._index(rows[entries]), self._index(entries)
+
+            def copy(result: Tensor, values: Tensor) -> None:
+                result[target] = values.to(result.device)[source].float()
+
+            return copy
+        means, which = np.unique(read.rows[entries], return_inverse=True)
+        used, columns = np.unique(rows[entries], return_inverse=True)
+        shares = np.zeros((len(means), len(used)), np.float32)
+        shares[which, columns] = 1 / np.bincount(read.rows)[read.rows[entries]]
+        source, target = self._index(used), self._index(means)
+        weights = upload(shares, self.anatomy.device)
+
+        def add(result: Tensor, values: Tensor) -> None:
+            result[target] += weights @ values.to(result.device)[source].float()
+
+        return add
+
+    def _index(self, indices: Indices) -> slice | Tensor:
+        if (np.diff(indices) == 1).all():
+            return slice(int(indices[0]), int(indices[-1]) + 1)
+        return upload(indices, self.anatomy.device)
+
+
+def _edited(edits: list[tuple[int, Tensor, int]], values: Tensor) -> Tensor:
+    edited = values.clone()
+    for row, replacement, unit in edits:
+        n_tokens, n_units = replacement.shape
+        edited[row : row + n_tokens, unit : unit + n_units] = replacement
+    return edited

@@ -1,0 +1,42 @@
+"""The options that say how a model is placed and prompted. Importing them loads no torch."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from fcdb.errors import UsageError
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+Bos = Literal["auto", "yes", "no"]
+SpecialTokens = Literal["tokens", "text"]
+# In place of a device: spread the model over every GPU.
+ALL_GPUS = "all GPUs"
+PLACEHOLDER = "{prompt}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions:
+    bos: Bos = "auto"
+    template: str = "raw"
+    join: str | None = None
+    special_tokens: SpecialTokens | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("bos", self.bos, Bos)
+        if self.special_tokens not in (None, *get_args(SpecialTokens)):
+            raise UsageError(f"special_tokens must be tokens or text, not {self.special_tokens!r}.")
+        if self.template not in ("raw", "chat") and self.template.count(PLACEHOLDER) != 1:
+            raise UsageError(
+                f"template must be raw, chat or a text that holds {PLACEHOLDER} exactly once, "
+                f"such as 'Q: {PLACEHOLDER} A:', not {self.template!r}."
+            )
+
+
+def require_choice(option: str, value: object, literal: Any) -> None:
+    if value not in (choices := get_args(literal)):
+        raise UsageError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def device_for(device: str | None, device_map: str | None) -> str | None:
+    if device_map not in (None, "auto") or (device_map and device):
+        raise UsageError("--device-map takes only auto, and stands in place of --device.")
+    return ALL_GPUS if device_map else device

@@ -1,0 +1,177 @@
+"""The runner's interface, and the plain runner, which is right for any model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import Module
+
+from fcdb.model.anatomy import Anatomy, attention_weights, fixed_tokens
+from fcdb.model.attention import attention_by, attention_in_strips
+from fcdb.model.device_copies import upload
+from fcdb.model.hardware import is_out_of_memory, pass_tokens
+from fcdb.model.hooks import Collector
+from fcdb.model.precision import has_replaceable_attention
+from fcdb.model.token_tree import TokenTree, read_extent
+from fcdb.model.trials import Read, StoredStates, Trial
+from fcdb.store.layout import Floats, Indices
+from fcdb.store.same_model import TOLERANCES, state_errors
+
+# What goes wrong when a model is not built as a faster way assumes.
+DESIGN_FAULTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+# A longer text's attention is computed in strips, so that memory grows only with its length.
+MAX_SQUARE_TOKENS = 1024
+# In a batch, no text is shorter than this share of the longest.
+MIN_FILL = 0.75
+
+
+class Runner(ABC):
+    """The only thing that runs a model on stored or storable text."""
+
+    name: str
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.anatomy = anatomy
+        self.max_tokens = pass_tokens(anatomy.device, anatomy.shape.n_units)
+
+    def run(
+        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None = None
+    ) -> list[Tensor]:
+        """Return each read's values in float32, on the model's device, without waiting for it.
+
+        A trial shares its opening with the one before it, so give similar trials side by side.
+        The pass stops after the last layer and the last token that are read.
+        """
+        while True:
+            try:
+                return self._run(trials, reads, stored)
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or self.max_tokens == 1:
+                    raise
+            self.max_tokens //= 2
+
+    def read_one(self, trial: Trial, read: Read) -> Floats:
+        return self.run([trial], [read])[0].cpu().numpy()
+
+    @abstractmethod
+    def _run(
+        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None
+    ) -> list[Tensor]: ...
+
+
+class PlainRunner(Runner):
+    """Runs each text whole. With `batched`, texts of like length share a pass."""
+
+    def __init__(self, anatomy: Anatomy, *, batched: bool = False) -> None:
+        super().__init__(anatomy)
+        self._is_batched, self.name = batched, "batched" if batched else "plain"
+
+    def _run(
+        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None
+    ) -> list[Tensor]:
+        _, lengths = read_extent(len(trials), reads)
+        tree = TokenTree.of(trials, lengths)
+        collector = Collector(self.anatomy, trials, reads, tree)
+        runs_in = _covering_trials(tree, lengths)[tree.owners]
+        for batch in self._batches(np.unique(runs_in), lengths):
+            # Padding on the right needs no mask, because nothing before it can see it.
+            token_ids = np.zeros((len(batch), lengths[batch[0]]), np.int64)
+            nodes = np.full(token_ids.shape, -1)
+            for row, number in enumerate(batch):
+                path = tree.path(number)
+                token_ids[row, : len(path)] = tree.token_ids[path]
+                nodes[row, : len(path)] = np.where(runs_in[path] == number, path, -1)
+            in_strips = token_ids.shape[1] > MAX_SQUARE_TOKENS and self._has_exact_strips
+            self._forward(collector, token_ids, nodes, in_strips=in_strips)
+        return collector.results
+
+    def _batches(self, numbers: Indices, lengths: Indices) -> Iterator[list[int]]:
+        batch: list[int] = []
+        for number in sorted(numbers.tolist(), key=lambda number: -lengths[number]):
+            width = lengths[batch[0]] if batch else 0
+            fits = (len(batch) + 1) * width <= self.max_tokens and width <= MAX_SQUARE_TOKENS
+            if batch and not (self._is_batched and fits and lengths[number] >= MIN_FILL * width):
+                yield batch
+                batch = []
+            batch.append(number)
+        if batch:
+            yield batch
+
+    def _forward(
+        self, collector: Collector, token_ids: Indices, nodes: Indices, *, in_strips: bool = False
+    ) -> None:
+        attending = self._in_strips if in_strips else self._in_squares
+        with attending(collector, nodes), collector.collecting(nodes.ravel()):
+            self.anatomy.forward(input_ids=upload(token_ids, self.anatomy.device))
+
+    @contextmanager
+    def _in_squares(self, collector: Collector, nodes: Indices) -> Iterator[None]:
+        sources = np.arange(nodes.shape[1])
+        take = collector.weight_taker(
+            nodes.ravel(), lambda rows: sources <= rows[:, None] % len(sources)
+        )
+
+        def on_output(block: int, _: Module, __: Any, output: Any) -> None:
+            if (weights := attention_weights(output)) is not None:
+                take(block, weights)
+
+        with ExitStack() as hooks:
+            for block in collector.weighed_blocks:
+                module = self.anatomy.attention[block]
+                hooks.enter_context(module.register_forward_hook(partial(on_output, block)))
+            yield
+
+    def _in_strips(self, collector: Collector, nodes: Indices) -> Any:
+        block_of = {module: block for block, module in self.anatomy.attention.items()}
+
+        def on_weights(module: Module, strip: slice, weights: Tensor) -> None:
+            if block_of[module] in collector.weighed_blocks:
+                sources = np.arange(strip.stop) - strip.start
+                take = collector.weight_taker(
+                    nodes[0, strip], lambda rows: sources <= rows[:, None]
+                )
+                take(block_of[module], weights)
+
+        return attention_by(self.anatomy, partial(attention_in_strips, on_weights))
+
+    @cached_property
+    def _has_exact_strips(self) -> bool:
+        """Whether the model lets its attention be replaced, and gives the same states then."""
+        if not has_replaceable_attention(self.anatomy.model):
+            return False
+        trials = [Trial(token_ids := np.array(fixed_tokens(self.anatomy.model)))]
+        nodes = np.arange(len(token_ids))
+        reads = [Read.of_one("resid", [self.anatomy.shape.n_layers], nodes)]
+        tree, states = TokenTree.of(trials, np.array([len(nodes)])), []
+        for in_strips in (False, True):
+            collector = Collector(self.anatomy, trials, reads, tree)
+            try:
+                self._forward(collector, token_ids[None], nodes[None], in_strips=in_strips)
+            except DESIGN_FAULTS:
+                return False
+            states.append(collector.results[0].cpu().numpy())
+        return bool(state_errors(*states).max() <= TOLERANCES["float32"])
+
+
+def _covering_trials(tree: TokenTree, lengths: Indices) -> Indices:
+    """Return for each trial the one whose pass computes it: itself, or one that extends it."""
+    covering = np.arange(len(lengths))
+    used = np.flatnonzero(lengths).tolist()
+    for number, following in reversed(list(pairwise(used))):
+        path, longer = tree.path(number), tree.path(following)
+        if len(longer) >= len(path) and longer[len(path) - 1] == path[-1]:
+            covering[number] = covering[following]
+    return covering
+
+
+def plain_states(anatomy: Anatomy, token_ids: ArrayLike) -> Floats:
+    """Return the residual stream (layer, token, unit) of one plain pass."""
+    trial = Trial(np.asarray(token_ids, np.int64))
+    layers, positions = range(anatomy.shape.n_layers + 1), np.arange(len(trial.token_ids))
+    return PlainRunner(anatomy).read_one(trial, Read.of_one("resid", layers, positions))

@@ -1,0 +1,208 @@
+"""The fast runner, which computes each shared token once and can start from stored states.
+
+Everything in a block but attention treats tokens one by one. So the nodes of a token tree go
+through the model as a batch of texts of length one, and attention regroups them. A pass may end
+anywhere, since the next one is given the keys and values that its nodes still need.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.attention import attention_by
+from fcdb.model.device_copies import upload
+from fcdb.model.hooks import Collector, stop_pass, until_stopped, visiting
+from fcdb.model.precision import has_replaceable_attention
+from fcdb.model.runner import Runner
+from fcdb.model.token_tree import TokenTree, common_length, read_extent
+from fcdb.model.tree_attention import TreeAttention
+from fcdb.model.trials import KeysAndValues, Read, StoredStates, Trial
+from fcdb.store.layout import Indices
+
+# A shorter prefix is computed again by the next call. That costs little, and makes a resumed
+# ingest round exactly as an unbroken one does.
+MIN_CARRIED_TOKENS = 16
+_NONE = np.empty(0, np.int64)
+
+
+def can_run_as_tree(anatomy: Anatomy) -> bool:
+    """Return whether attention can be replaced, and is all that mixes tokens."""
+    has_only_attention = len(anatomy.attention) == len(anatomy.blocks)
+    return has_only_attention and has_replaceable_attention(anatomy.model)
+
+
+class TreeRunner(Runner):
+    def __init__(self, anatomy: Anatomy, *, fused: bool) -> None:
+        """With `fused`, attention forms its weights only for the tokens whose weights are read."""
+        super().__init__(anatomy)
+        self._is_fused, self.name = fused, "tree" if fused else "unfused tree"
+        # The last trial of the last call, with which the next call's first may share a prefix.
+        self._last_ids, self._last_context = _NONE, KeysAndValues()
+
+    def _run(
+        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None
+    ) -> list[Tensor]:
+        firsts, lengths = read_extent(len(trials), reads)
+        firsts = np.minimum(firsts, [trial.n_unedited for trial in trials])
+        if stored is None:
+            context, n_held = list(self._last_context), len(self._last_ids)
+            is_deep_enough = len(context) >= max(read.n_blocks for read in reads)
+            known = self._carried(trials, firsts, lengths) if is_deep_enough else None
+        else:
+            context, n_held = list(self._context_of(stored)), len(stored.positions)
+            n_known = np.minimum(firsts, lengths)
+            known = [_places(t)[:n] - n_held for t, n in zip(trials, n_known, strict=True)]
+        tree = TokenTree.of(trials, lengths, known, sharing=stored is None)
+        collector = Collector(self.anatomy, trials, reads, tree)
+        if not len(tree):
+            return collector.results
+        held = given = np.arange(-n_held, 0) if tree.paths.min() < 0 else _NONE
+        last = int(np.flatnonzero(lengths)[-1])
+        for nodes in np.array_split(np.arange(len(tree)), -(-len(tree) // self.max_tokens)):
+            if (following := nodes[-1] + 1) < len(tree):
+                ancestors = tree.path(tree.owners[following])[: tree.positions[following]]
+                to_hold = np.union1d(given, ancestors)
+            else:
+                to_hold = _NONE if stored else tree.path(last)[: trials[last].n_unedited]
+            self._forward(collector, nodes, reads, stored, (context, held, to_hold))
+            held = to_hold
+        self._last_ids = trials[last].token_ids[: len(held)]
+        self._last_context = context[: collector.n_blocks]
+        return collector.results
+
+    def _carried(self, trials: Sequence[Trial], firsts: Indices, lengths: Indices) -> list[Indices]:
+        """Return the nodes that each trial can take from the last call: unread, unedited ones."""
+        known, nodes = [_NONE] * len(trials), np.arange(-len(self._last_ids), 0)
+        used = np.flatnonzero(lengths).tolist() if len(nodes) >= MIN_CARRIED_TOKENS else []
+        shared = {n: common_length(trials[n].token_ids[: lengths[n]], self._last_ids) for n in used}
+        # A token that any trial reads is computed, and so is everything after it.
+        limit = min((firsts[n] for n in used if firsts[n] < shared[n]), default=len(nodes))
+        for number in used:
+            if (length := min(shared[number], limit)) >= MIN_CARRIED_TOKENS:
+                known[number] = nodes[:length]
+        return known
+
+    def _forward(
+        self,
+        collector: Collector,
+        nodes: Indices,
+        reads: Sequence[Read],
+        stored: StoredStates | None,
+        context: tuple[KeysAndValues, Indices, Indices],
+    ) -> None:
+        tree = collector.tree
+        with ExitStack() as hooks:
+            if stored is not None:
+                nodes, joining = self._joining(collector, nodes, reads, stored)
+                hooks.enter_context(self._replacing_inputs(joining, len(nodes)))
+            attention = TreeAttention(collector, nodes, *context, fused=self._is_fused)
+            with attention_by(self.anatomy, attention), collector.collecting(nodes):
+                self._call_model(tree.token_ids[nodes], tree.positions[nodes])
+
+    def _call_model(self, token_ids: Indices, positions: Indices) -> None:
+        ids, at = (
+            upload(values[:, None], self.anatomy.device) for values in (token_ids, positions)
+        )
+        # Without a mask, transformers looks for texts joined end to end, and waits for the GPU.
+        self.anatomy.forward(input_ids=ids, attention_mask=torch.ones_like(ids), position_ids=at)
+
+    def _joining(
+        self, collector: Collector, nodes: Indices, reads: Sequence[Read], stored: StoredStates
+    ) -> tuple[Indices, Callable[[int, Tensor], Tensor]]:
+        """Order the nodes by their first edit's block, at which they take their stored states."""
+        tree, trials = collector.tree, collector.trials
+        latest = min(len(self.anatomy.blocks) - 1, *(min(read.layers) for read in reads))
+        owners, which = np.unique(tree.owners[nodes], return_inverse=True)
+        edited = [min((edit.layer for edit in trials[n].edits), default=0) for n in owners]
+        starts = np.minimum(edited, latest)[which]
+        places = np.concatenate(
+            [_places(trials[n])[tree.positions[nodes[which == k]]] for k, n in enumerate(owners)]
+        )
+        order = np.argsort(starts, kind="stable")
+        starts, sources = starts[order], upload(places[order], stored.states.device)
+
+        def states_entering(block: int, states: Tensor) -> Tensor:
+            n_before, n_present = np.searchsorted(starts, [block, block + 1])
+            if not n_present:  # A block cannot run on nothing. This row's values are not used.
+                return states[:1]
+            joining = stored.states[block, sources[n_before:n_present], None]
+            return torch.cat([states[:n_before], joining.to(states)])
+
+        return nodes[order], states_entering
+
+    @contextmanager
+    def _replacing_inputs(
+        self, states_entering: Callable[[int, Tensor], Tensor], n_rows: int
+    ) -> Iterator[None]:
+        """Give each block other states, which may stand for only the first rows of the pass."""
+
+        def enter(block: int, _: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            states = states_entering(block, args[0])
+
+            def cut(value: Any) -> Any:
+                if isinstance(value, tuple):
+                    return tuple(map(cut, value))
+                is_by_row = isinstance(value, Tensor) and value.shape[:1] == (n_rows,)
+                return value[: len(states)] if is_by_row else value
+
+            return (states, *cut(args[1:])), {name: cut(value) for name, value in kwargs.items()}
+
+        with ExitStack() as hooks:
+            for number, block in enumerate(self.anatomy.blocks):
+                hook = partial(enter, number)
+                hooks.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
+            yield
+
+    def _context_of(self, stored: StoredStates) -> KeysAndValues:
+        """Return the stored tokens' keys and values. Each block runs only as far as those."""
+        if stored.keys_and_values:
+            return stored.keys_and_values
+        found: KeysAndValues = []
+
+        def keep(_: Module, __: Tensor, key: Tensor, value: Tensor, *___: Any) -> None:
+            found.append((key[:, :, 0], value[:, :, 0]))
+            stop_pass()
+
+        def stored_states(block: int, states: Tensor) -> Tensor:
+            return stored.states[block, :, None].to(states)
+
+        with (
+            _leaving_each_block_when_stopped(self.anatomy.blocks),
+            self._replacing_inputs(stored_states, len(stored.positions)),
+            visiting(self.anatomy, {("resid", len(self.anatomy.blocks)): [stop_pass]}),
+            attention_by(self.anatomy, keep),
+            until_stopped(),
+        ):
+            self._call_model(0 * stored.positions, stored.positions)
+        stored.keys_and_values = found
+        return found
+
+
+def _places(trial: Trial) -> Indices:
+    assert trial.places is not None
+    return trial.places
+
+
+@contextmanager
+def _leaving_each_block_when_stopped(blocks: Sequence[Module]) -> Iterator[None]:
+    def forward(original: Callable[..., Any], states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        with until_stopped():
+            original(states, *args, **kwargs)
+        return states
+
+    with ExitStack() as undo:
+        for block in blocks:
+            # An instance's own `forward` is a hook of accelerate's, and must come back.
+            if own := vars(block).get("forward"):
+                undo.callback(setattr, block, "forward", own)
+            else:
+                undo.callback(delattr, block, "forward")
+            block.forward = partial(forward, block.forward)
+        yield

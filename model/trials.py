@@ -1,0 +1,77 @@
+"""What a runner is asked: to run some trials, and to read some of their values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from fcdb.store.layout import Indices
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Values that take the place of a site's own."""
+
+    site: str
+    layer: int
+    position: int
+    values: Tensor
+    """(token, unit), from `position` on."""
+    first_unit: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One text's tokens, under any edits."""
+
+    token_ids: Indices
+    edits: tuple[Edit, ...] = ()
+    places: Indices | None = None
+    """Where its tokens are among the `StoredStates`, if a call has those."""
+
+    @property
+    def n_unedited(self) -> int:
+        """How many of its first tokens no edit can change."""
+        return min((edit.position for edit in self.edits), default=len(self.token_ids))
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """A site's values at some layers, for a list of tokens that `trials` and `positions` give.
+
+    The result is (layer, entry, unit). For the site `attention` it is (block, head, pair), with
+    each token's weights on itself and on the earlier tokens, row after row.
+    """
+
+    site: str
+    layers: Sequence[int]
+    trials: Indices
+    positions: Indices
+    rows: Indices | None = None
+    """If given, each entry of the result is the mean of the tokens that have its number here."""
+
+    @property
+    def n_blocks(self) -> int:
+        """How many blocks must run."""
+        return max(self.layers) + (self.site != "resid")
+
+    @classmethod
+    def of_one(cls, site: str, layers: Sequence[int], positions: Indices) -> "Read":
+        """Return a read of the first trial."""
+        return cls(site, layers, np.zeros(len(positions), np.int64), positions)
+
+
+# By block, the keys and the values (token, head, unit) of some tokens.
+KeysAndValues = list[tuple[Tensor, Tensor]]
+
+
+@dataclass(eq=False)
+class StoredStates:
+    """The unedited residual stream of the trials' tokens, from which a runner may start."""
+
+    states: Tensor
+    """(layer, token, unit), at every layer."""
+    positions: Indices
+    keys_and_values: KeysAndValues = field(default_factory=list)
+    """A runner fills this in on first use."""

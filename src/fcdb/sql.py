@@ -1,0 +1,42 @@
+"""The SQL sessions of the API, which warn when a statement uses a table that is out of date."""
+
+import warnings
+from functools import cache
+from pathlib import Path
+
+from fcdb.result_states import result_state, stated_coverage
+from fcdb.store.catalog import Session
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.survey import Survey
+
+
+class _WarningSession(Session):
+    def check(self, found: Survey, words: set[str]) -> None:
+        for folder, tables in found.tables.items():
+            for table in (table for table in tables if table in words):
+                if message := _warning(folder, table):
+                    warnings.warn(message, stacklevel=4)
+
+
+def _warning(folder: ExperimentFolder, table: str) -> str | None:
+    state = result_state(folder, table)
+    if state == "stale":
+        return (
+            f"Table {table} of experiment {folder.name!r} is stale: the experiment has "
+            "grown since, or the method or an experiment that it used has changed or gone. "
+            "Run `fcdb analyze` again, or the `fcdb transfer`, "
+            "`fcdb patch --sweep direction` or `exp.save` that made it."
+        )
+    if state == "partial" and (counts := stated_coverage(folder, table)):
+        return (
+            f"Experiment {folder.name!r} has grown since table {table} was made, so it "
+            f"covers {counts[0]:,} of {counts[1]:,} queries. Run the `fcdb patch` or "
+            "`exp.save` that made it again."
+        )
+    return None
+
+
+@cache
+def session(root: Path, experiment: str | None) -> Session:
+    """Return a session that lasts as long as the process, as a lazy relation needs it to."""
+    return _WarningSession(root, experiment)

@@ -1,0 +1,76 @@
+"""The study's jobs, each with its tables, its parameters and the tables that it reads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from fcdb.analysis import controls, groups, statistics
+from fcdb.analysis.jobs.job import Context, Frames, Job
+from fcdb.analysis.probes import cross_domain, fitting, folds, label_swaps
+from fcdb.studies.forced_completion.comparisons import tests_job
+from fcdb.studies.forced_completion.findings.questions import findings_job
+from fcdb.studies.forced_completion.patch_summaries import patch_summaries_job
+from fcdb.studies.forced_completion.per_layer import probes_job, transfer_job
+from fcdb.studies.forced_completion.per_query import PER_QUERY_TABLES, per_query_job
+from fcdb.studies.forced_completion.selection import study_selection
+from fcdb.studies.forced_completion.summaries import (
+    CURVE_TABLES,
+    curves_job,
+    knowledge_job,
+    verdicts_job,
+)
+from fcdb.studies.forced_completion.tables import PATCH_SUMMARIES, SCHEMAS
+
+
+def _job(
+    run: Callable[[Context, Sequence[str]], Iterator[Frames]],
+    tables: Sequence[str],
+    parameters: dict[str, Any] | None = None,
+    **options: Any,
+) -> Job:
+    schemas = {table: SCHEMAS[table] for table in tables}
+    return Job(run, schemas, parameters or {}, select=study_selection, **options)
+
+
+_RESAMPLING = {
+    "seed": statistics.SEED,
+    "resamples": statistics.N_RESAMPLES,
+    "confidence": statistics.CONFIDENCE,
+    "max_hidden_variance": groups.MAX_HIDDEN_VARIANCE,
+    "min_queries": statistics.MIN_QUERIES,
+}
+_PROBING = _RESAMPLING | {
+    "folds": folds.N_FOLDS,
+    "max_group_share": folds.MAX_GROUP_SHARE,
+    "C": fitting.C,
+    "max_iterations": fitting.MAX_ITERATIONS,
+}
+_TRANSFER = _PROBING | {"variance_inflation": cross_domain.VARIANCE_INFLATION}
+_VERDICT = _RESAMPLING | {
+    "min_depth": controls.MIN_DEPTH,
+    "margin": controls.EQUIVALENCE_MARGIN,
+    "max_imbalance": controls.MAX_IMBALANCE,
+}
+JOBS = (
+    _job(per_query_job, tuple(PER_QUERY_TABLES), separable=True),
+    _job(
+        probes_job,
+        ("probes", "probe_scores", "probe_directions", "probe_null", "probe_baseline"),
+        _PROBING | {"swaps": label_swaps.N_SWAPS},
+    ),
+    _job(transfer_job, ("transfer", "transfer_gap"), _TRANSFER),
+    _job(knowledge_job, ("knowledge",), needs=("behaviour",)),
+    _job(curves_job, ("curves",), _RESAMPLING, needs=(*CURVE_TABLES, "knowledge")),
+    _job(tests_job, ("tests",), _TRANSFER, needs=(*CURVE_TABLES, "transfer", "transfer_gap")),
+    _job(verdicts_job, ("verdicts",), _VERDICT, needs=("behaviour", "controls", "knowledge")),
+    _job(patch_summaries_job, PATCH_SUMMARIES, _RESAMPLING, needs=("patching",), summarises=True),
+    _job(
+        findings_job,
+        ("findings",),
+        _RESAMPLING | {"alpha": statistics.ALPHA},
+        needs=(
+            *("behaviour", "attention", "controls", "curves", "verdicts"),
+            *("probe_null", "probe_scores", "transfer_gap", "patch_tests"),
+            *("probes", "probe_baseline", "patching", "cross_transfer"),
+        ),
+    ),
+)

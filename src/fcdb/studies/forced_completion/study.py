@@ -1,0 +1,85 @@
+"""The study's three kinds of experiment: pairs of answers, labelled statements and responses."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from fcdb.ingest.encoded import EncodedQuery, Vocabulary
+from fcdb.ingest.options import IngestOptions
+from fcdb.model.prompting import Prompter
+from fcdb.store.tables import schema
+from fcdb.studies.forced_completion.control_token import ControlSampler
+from fcdb.studies.forced_completion.encoding import encode_query
+from fcdb.studies.forced_completion.tables import ARRAY_NAMES, READOUTS
+from fcdb.studies.study import Study
+
+if TYPE_CHECKING:
+    from fcdb.analysis.jobs.job import Job
+    from fcdb.experiment import Experiment
+
+_ANSWERED_RUNS = ("correct", "incorrect", "control")
+_OPTIONAL_COORDINATES = ("query_group", "contrast_prompt")
+
+
+class ForcedCompletion(Study):
+    readouts = READOUTS
+    attention = "all"
+    columns = schema("""
+        prompt:text correct:text incorrect:text domain:text category:text
+        contrast_prompt:text deep_keywords:texts surface_keywords:texts missing_keywords:texts
+        correct_token:text incorrect_token:text control_token:text
+        correct_token_id:int incorrect_token_id:int control_token_id:int
+        statement:text label:bool response:text query_group:text
+    """)
+    advice = "Give answers that differ in a token; ending each with a full stop is often enough."
+    reserved_names = ARRAY_NAMES
+
+    def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
+        return encode_query(row, prompter, control=options.control)
+
+    def coordinates(self, options: IngestOptions) -> tuple[list[str], list[str]]:
+        always = ["prompt", "domain", "category", *self._labels(options)]
+        return always, [c for c in self.columns.names if c not in (*always, *_OPTIONAL_COORDINATES)]
+
+    def _labels(self, options: IngestOptions) -> list[str]:
+        return ["label"]
+
+    def jobs(self, experiment: "Experiment") -> "Sequence[Job]":
+        from fcdb.studies.forced_completion.jobs import JOBS
+
+        return JOBS
+
+
+class Pairs(ForcedCompletion):
+    name = "pairs"
+
+    def with_defaults(self, options: IngestOptions) -> IngestOptions:
+        return replace(super().with_defaults(options), control=options.control)
+
+    def _labels(self, options: IngestOptions) -> list[str]:
+        return [f"{run}_token_id" for run in _ANSWERED_RUNS[: 3 if options.control else 2]]
+
+    def completer(
+        self, vocabulary: Vocabulary, options: IngestOptions
+    ) -> Callable[[EncodedQuery], None]:
+        """Return a function that draws the control token, and records each answer's first token."""
+        texts, special_ids, embeddings = vocabulary
+        if options.control:
+            sampler = ControlSampler(texts, embeddings(), special_ids, options.seed)
+
+        def complete(query: EncodedQuery) -> None:
+            if "control" in query.runs:
+                query.runs["control"].token_ids[-1] = sampler.draw(query)
+            for name in query.runs.keys() & _ANSWERED_RUNS:
+                token_id = query.runs[name].token_ids[query.runs[name].n_stem]
+                query.derived |= {f"{name}_token_id": token_id, f"{name}_token": texts[token_id]}
+
+        return complete
+
+
+class Statements(ForcedCompletion):
+    name = "statements"
+
+
+class Generated(ForcedCompletion):
+    name = "generated"

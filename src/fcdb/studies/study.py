@@ -1,0 +1,159 @@
+"""The base class of studies."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from fcdb.errors import NotApplicableError, QuerySetError, UsageError
+from fcdb.ingest.encoded import EncodedQuery, EncodedRun, QueryEncoder
+from fcdb.ingest.options import IngestOptions
+from fcdb.model.chat import n_shared
+from fcdb.model.prompting import Prompter, overlaps
+from fcdb.queries.cells import comparable
+from fcdb.queries.query import Query, Record, Run
+from fcdb.store.layout import LAST, MEAN, TEMPLATE
+from fcdb.store.tables import OK
+from fcdb.studies.forced_completion.tables import SCHEMAS
+from fcdb.studies.marking import ANSWER, marked, render
+
+if TYPE_CHECKING:
+    from fcdb.analysis.jobs.job import Job
+    from fcdb.experiment import Experiment
+
+EMPTY_STATUS = "its text is empty"
+Method = TypeVar("Method", bound=Callable[..., Any])
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
+# These would clash with an option's value or with a column of `runs`.
+_NOT_READOUTS = ("all", LAST, MEAN, "stem", "tail", "path")
+
+
+def table(*, needs: Sequence[str] = ()) -> Callable[[Method], Method]:
+    """Make a study's method a result table of that name, which `analyze` fills.
+
+    The method takes the experiment, and returns a DataArray, a Dataset or a DataFrame. It runs
+    again when the stored activations, its own code or a table that it `needs` has changed.
+    """
+
+    def mark(method: Method) -> Method:
+        method.needs = (needs,) if isinstance(needs, str) else tuple(needs)  # type: ignore[attr-defined]
+        return method
+
+    return mark
+
+
+class Study(QueryEncoder):
+    """Turns rows into queries, and declares their readouts and their result tables.
+
+    A subclass sets `name`, and defines `runs`. Each of its `readouts` is the last token of the span
+    of that name, except `answer`, which is the first token that is the answer's alone.
+    """
+
+    reserved_names: ClassVar[frozenset[str]] = frozenset()
+    """Names that its analyses give to arrays, which a user's column must not take as a label."""
+
+    def __init_subclass__(cls) -> None:
+        names = [vars(cls)["name"]] if "name" in vars(cls) else []
+        for name in (*names, *cls.readouts):
+            if not _NAME.fullmatch(name) or name in _NOT_READOUTS or isinstance(cls.readouts, str):
+                raise UsageError(
+                    f"{name!r} cannot name a study or a readout. Give `readouts` as a list, use "
+                    f"lower-case letters, digits and underscores, and not "
+                    f"{', '.join(_NOT_READOUTS)}."
+                )
+
+    def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
+        """Return the texts to run for one row of the data, by name."""
+        raise UsageError(f"The study {type(self).__name__} must define runs(self, row).")
+
+    def query(self, record: Record) -> Query:
+        try:
+            return Query(record.id, self.runs(record.columns), record.columns)
+        except KeyError as error:
+            raise QuerySetError(
+                f"The study {self.name!r} asks for {error} in query {record.id!r}, whose columns "
+                f"are {', '.join(record.columns)}. Add the column, or correct the study."
+            ) from error
+
+    def encode(self, row: Record, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
+        query = self.query(row)
+        if not query.runs or not all(isinstance(run, Run) for run in query.runs.values()):
+            raise UsageError(f"{type(self).__name__}.runs must return a dict of fcdb.Run by name.")
+        is_empty = any(not run.text.strip() or run.answer == "" for run in query.runs.values())
+        runs = {} if is_empty else {n: self._encode_run(query, n, prompter) for n in query.runs}
+        _share_stems(query, runs)
+        for name, run in runs.items():
+            if (
+                ANSWER in self.readouts
+                and query.runs[name].answer
+                and run.n_stem < len(run.token_ids)
+            ):
+                run.readouts[ANSWER] = run.n_stem
+        cells = {name: query.columns[name] for name in self.columns.names}
+        columns = {name: cell for name, cell in query.columns.items() if name not in cells}
+        if not all(set(run.segments) - {TEMPLATE} for run in runs.values()):
+            runs = {}
+        status = OK if runs else EMPTY_STATUS
+        return EncodedQuery(query.id, runs, _digest(query, runs), cells, columns, status)
+
+    def _encode_run(self, query: Query, name: str, prompter: Prompter) -> EncodedRun:
+        rendering, spans = render(query.runs[name], prompter)
+        tokens = prompter.encode(rendering)
+        run = marked(tokens, rendering, spans)
+        for span, ranges in spans.items():
+            if not (covered := [n for n, token in enumerate(tokens) if overlaps(token, ranges)]):
+                raise QuerySetError(
+                    f"The span {span!r} is not in the run {name!r} of query {query.id!r}: "
+                    f"{query.runs[name].text[:80]!r}. Give words or a range that the text has."
+                )
+            if span in self.readouts:
+                run.readouts[span] = covered[-1]
+        return run
+
+    def jobs(self, experiment: "Experiment") -> "Sequence[Job]":
+        """Return the jobs that fill its tables, in order."""
+        from fcdb.analysis.jobs.functions import function_job
+        from fcdb.store.user_tables import require_table_name
+
+        members = {n: m for base in reversed(type(self).__mro__) for n, m in vars(base).items()}
+        needs = {name: m.needs for name, m in members.items() if hasattr(m, "needs")}
+        for name in needs:  # One SQL view covers every experiment's table of a name.
+            require_table_name(name, SCHEMAS)
+        return [function_job(name, getattr(self, name), experiment, needs[name]) for name in needs]
+
+
+def study_named(name: str) -> type[Study]:
+    """Return the study of this name that was defined last."""
+    waiting, found = [Study], None
+    for study in waiting:
+        waiting += study.__subclasses__()
+        found = study if vars(study).get("name") == name else found
+    if found is None:
+        raise NotApplicableError(
+            f"The study {name!r} is not one of fcdb's own. Define or import its class in Python, "
+            "and then call `analyze` there."
+        )
+    return found
+
+
+def _share_stems(query: Query, runs: dict[str, EncodedRun]) -> None:
+    """Give the answered runs of one text a stem: their common tokens before any answer differs."""
+    for name, run in runs.items():
+        if query.runs[name].answer is None:
+            continue
+        rivals = [
+            other.token_ids
+            for other_name, other in runs.items()
+            if query.runs[other_name].text == query.runs[name].text
+            and query.runs[other_name].answer not in (None, query.runs[name].answer)
+        ]
+        shared = [n_shared(run.token_ids, token_ids) for token_ids in rivals]
+        run.n_stem = min(shared, default=[*run.segments, ANSWER].index(ANSWER))
+
+
+def _digest(query: Query, runs: dict[str, EncodedRun]) -> str:
+    cells = {name: comparable(cell) for name, cell in query.columns.items() if cell is not None}
+    tokens = {name: (run.token_ids, run.spans, run.readouts) for name, run in runs.items()}
+    described = json.dumps([cells, tokens], sort_keys=True, default=str)
+    return hashlib.sha256(described.encode()).hexdigest()[:16]

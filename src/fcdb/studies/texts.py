@@ -1,0 +1,17 @@
+"""Plain texts: one run each, and no label."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fcdb.queries.query import Run
+from fcdb.store.tables import schema
+from fcdb.studies.study import Study
+
+
+class Texts(Study):
+    name = "texts"
+    columns = schema("text:text")
+    advice = "Give a column that holds text, with --map text=COLUMN."
+
+    def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
+        return {"text": Run(row["text"])}

@@ -1,0 +1,243 @@
+"""A selection's activations as xarray arrays, labelled by query, run, layer and token."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from fcdb.errors import UsageError
+from fcdb.store.captures import ATTENTION, SITES, Capture
+from fcdb.store.gather import Gather, column_by_grid
+from fcdb.store.layout import LAST, MEAN, Floats
+from fcdb.store.lazy import entries_per_chunk, lazy_array
+from fcdb.store.manifest import Manifest, not_stored
+from fcdb.store.selection import Selection, attention_readouts
+from fcdb.store.tables import TOKEN_LISTS
+
+# The labels of a padded dataset are held in memory.
+MAX_PADDED_TOKENS = 5 * 10**7
+_LEADING = ("query", "run")
+_ATTENTION_DIMS = (*_LEADING, "block", "head", "token", "source")
+_ROW_DIMS = (*_LEADING, "block", "readout", "head", "source")
+_TOKEN_PADDING: dict[str, Any] = {"token_id": -1, "text": "", "segment": "", "span": ""}
+_OWN_NAMES = {
+    *(*_ATTENTION_DIMS, *_ROW_DIMS, *SITES, *_TOKEN_PADDING, ATTENTION, "hidden", "states"),
+    *("layer", "depth", "unit", "neuron", "head_unit", "position", "n_tokens", "n_stem"),
+    *("source_text", "source_span", "vocab", "vocab_text"),
+}
+
+
+def coordinate_name(column: str, reserved: Collection[str] = ()) -> str:
+    """Return the name under which a column labels arrays: its own, unless fcdb uses that."""
+    return f"user_{column}" if column in _OWN_NAMES or column in reserved else column
+
+
+def unit_sizes(manifest: Manifest, capture: Capture) -> dict[str, int]:
+    """Return the dimensions of one token's values."""
+    if capture.site != "head_out":
+        return {"unit": capture.width}
+    return {"head": manifest.shape.n_heads, "unit": capture.width // manifest.shape.n_heads}
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    selection: Selection
+    reserved: Collection[str] = ()
+    """Names that the user's columns must not take, besides those of fcdb's dimensions."""
+
+    def labels(self) -> xr.DataArray:
+        """Return the query ids, with their coordinates."""
+        return xr.Dataset(coords=self._query_coords)["query"]
+
+    def states(self, readout: str, site: str = "resid") -> xr.DataArray:
+        """Return one readout's states, lazily: (query, run, layer, unit)."""
+        capture = self._capture_for(readout, site)
+        sizes = unit_sizes(self._manifest, capture)
+        read: Any
+        if capture.axis == "row":
+            read = partial(_read, Gather.rows, (readout,))
+        else:
+            read = _read_mean if readout == MEAN else partial(_read, Gather.at_position, (readout,))
+        values = self._lazy(read, capture, capture.layers, (capture.width,))
+        values = values.reshape(*values.shape[:3], *sizes.values())
+        coords = self._coords(capture.layers) | _head_coords(sizes) | {"readout": readout}
+        return xr.DataArray(values, coords, (*_LEADING, "layer", *sizes), name="states")
+
+    def load_states(self, layers: Sequence[int] | None = None) -> xr.DataArray:
+        """Return resid at the study's readouts, in memory: (readout, query, run, layer, unit)."""
+        readouts = self._manifest.readouts
+        gather = self._gather(self._capture_for(readouts[0], "resid"), layers)
+        coords = self._coords(gather.layers) | {"readout": readouts}
+        dims = ("readout", *_LEADING, "layer", "unit")
+        return xr.DataArray(gather.several_rows(readouts), coords, dims, name="states")
+
+    def dataset(self, *, in_memory: bool = False) -> xr.Dataset:
+        """Return every token of every run, padded with NaN to the longest."""
+        manifest, width = self._manifest, self._width
+        of_tokens = [capture for capture in manifest.captures if capture.axis == "token"]
+        attention = manifest.find(ATTENTION, "pair")
+        if not of_tokens and not attention:
+            raise not_stored("Only readouts are stored, which `states` gives", "--tokens all")
+        layers = sorted({layer for capture in of_tokens for layer in capture.layers})
+        coords, variables = self._coords(layers) | self._token_coords, {}
+
+        def values(capture: Capture, layers: Sequence[int], shape: Any, *reader: Any) -> Any:
+            read: Any = partial(_read, *reader)
+            if in_memory:
+                return read(self.selection, capture, layers)
+            return self._lazy(read, capture, layers, shape)
+
+        for capture in of_tokens:
+            sizes = unit_sizes(manifest, capture)
+            flat = values(capture, layers, (width, capture.width), Gather.tokens, (width,))
+            dims = (*_LEADING, "layer", "token", *list(sizes)[:-1], capture.dims[-1])
+            variables[capture.name] = (dims, flat.reshape(*flat.shape[:-1], *sizes.values()))
+            coords |= _head_coords(sizes)
+        if attention and manifest.settings.attention == "all":
+            shape, reader = (attention.width, width, width), (Gather.attention, (width,))
+            variables[ATTENTION] = (
+                _ATTENTION_DIMS,
+                values(attention, attention.layers, shape, *reader),
+            )
+        elif attention:
+            coords["readout"] = readouts = attention_readouts(manifest.readouts)
+            shape, rows = (
+                (len(readouts), attention.width, width),
+                (Gather.attention_rows, (readouts, width)),
+            )
+            variables[ATTENTION] = _ROW_DIMS, values(attention, attention.layers, shape, *rows)
+        return xr.Dataset(
+            variables, coords | (self._attention_coords(attention) if attention else {})
+        )
+
+    def load_hidden(self, layers: Sequence[int]) -> xr.DataArray:
+        """Return resid at every token, in memory and padded: (query, run, layer, token, unit)."""
+        capture = self._manifest.find("resid", "token")
+        assert capture is not None
+        values = self._gather(capture, layers).tokens(self._width)
+        dims = (*_LEADING, "layer", "token", "unit")
+        return xr.DataArray(values, self._coords(layers) | self._token_coords, dims, name="hidden")
+
+    def load_attention_rows(self) -> xr.DataArray:
+        """Return the readouts' attention, in memory: (query, run, block, readout, head, source)."""
+        capture = self._manifest.find(ATTENTION, "pair")
+        assert capture is not None
+        readouts = attention_readouts(self._manifest.readouts)
+        values = self._gather(capture).attention_rows(readouts, self._width)
+        coords = self._query_coords | self._attention_coords(capture) | {"readout": readouts}
+        return xr.Dataset({ATTENTION: (_ROW_DIMS, values)}, coords)[ATTENTION]
+
+    def _capture_for(self, readout: str, site: str) -> Capture:
+        manifest = self._manifest
+        manifest.require_site(site)
+        if readout not in (known := [*manifest.readouts, LAST, MEAN]):
+            raise UsageError(f"There is no readout {readout!r}. Choose from {', '.join(known)}.")
+        capture = manifest.find(site, "row" if readout in manifest.row_readouts else "token")
+        if capture is None:
+            stored = ", ".join(manifest.row_readouts)
+            raise not_stored(f"{readout} is not stored, only {stored}", f"--tokens {readout}")
+        return capture
+
+    @property
+    def _manifest(self) -> Manifest:
+        return self.selection.folder.manifest
+
+    @property
+    def _width(self) -> int:
+        return int(self.selection.runs["n_tokens"].to_numpy().max(initial=0))
+
+    def _gather(self, capture: Capture, layers: Sequence[int] | None = None) -> Gather:
+        chosen, layers = self.selection, capture.layers if layers is None else layers
+        return Gather(chosen.activations, capture, chosen.runs, chosen.grid, layers)
+
+    def _lazy(self, read: Any, capture: Capture, layers: Sequence[int], shape: Any) -> Any:
+        """Return (query, run, layer, *shape), with one layer to a chunk, as on disk."""
+        n_queries, n_runs = self.selection.grid.shape
+        return lazy_array(
+            partial(read, self.selection, capture, layers),
+            (n_queries, n_runs, len(layers), *shape),
+            (entries_per_chunk(n_runs, *shape), -1, 1),
+        )
+
+    @cached_property
+    def _query_coords(self) -> dict[str, Any]:
+        queries, own = self.selection.queries, self._manifest.coordinates
+        coords: dict[str, Any] = {
+            name if name in own else coordinate_name(name, self.reserved): (
+                "query",
+                cells.to_numpy(),
+            )
+            for name, cells in queries.drop(columns="partition").items()
+        }
+        return coords | {
+            "query": queries.index.to_numpy(object),
+            "run": [*self.selection.run_names],
+        }
+
+    def _coords(self, layers: Sequence[int]) -> dict[str, Any]:
+        numbers = np.array(layers, np.int64)
+        depths = ("layer", numbers / self._manifest.shape.n_layers)
+        return self._query_coords | {"layer": numbers, "depth": depths}
+
+    @cached_property
+    def _token_coords(self) -> dict[str, Any]:
+        grid, width = self.selection.grid, self._width
+        if grid.size * width > MAX_PADDED_TOKENS:
+            raise UsageError(
+                f"Padded to the longest run, these queries have {grid.size * width:,} tokens. "
+                "Select fewer with `where`, or use `token_states`, which has no padding."
+            )
+        tokens = self.selection.tokens()
+        coords: dict[str, Any] = {"token": np.arange(width)}
+        for name in ("n_tokens", "n_stem"):
+            coords[name] = (_LEADING, column_by_grid(tokens, name, grid).clip(0))
+        for lists, name in TOKEN_LISTS.items():
+            padding = _TOKEN_PADDING[name]
+            # The extra last row is what an absent run's -1 picks.
+            table = np.full((len(tokens) + 1, width), padding, int if padding else object)
+            for row, entries in zip(table, tokens[lists], strict=False):
+                row[: len(entries)] = np.where(pd.isna(entries), padding, entries)
+            coords[name] = ((*_LEADING, "token"), table[grid])
+        return coords
+
+    def _attention_coords(self, capture: Capture) -> dict[str, Any]:
+        tokens = self._token_coords
+        sources = {f"source_{n}": ((*_LEADING, "source"), tokens[n][1]) for n in ("text", "span")}
+        heads = {"block": list(capture.layers), "head": np.arange(capture.width)}
+        return heads | sources | {"source": tokens["token"]}
+
+
+def _head_coords(sizes: dict[str, int]) -> dict[str, Any]:
+    return {"head": np.arange(sizes["head"])} if "head" in sizes else {}
+
+
+_ALL = slice(None)
+
+
+def _read(
+    method: Any,
+    arguments: tuple[Any, ...],
+    selection: Selection,
+    capture: Capture,
+    layers: Sequence[int],
+    queries: slice = _ALL,
+    runs: slice = _ALL,
+    picked_layers: slice = _ALL,
+) -> Floats:
+    grid, layers = selection.grid[queries, runs], layers[picked_layers]
+    gather = Gather(selection.activations, capture, selection.runs, grid, layers)
+    values: Floats = method(gather, *arguments)
+    return values
+
+
+def _read_mean(
+    selection: Selection, capture: Capture, layers: Sequence[int], queries: slice, *rest: slice
+) -> Floats:
+    """Only now are the runs' lists read, and only for these queries."""
+    some = selection.only(selection.queries.index[queries])
+    with_lists = replace(some, runs=some.tokens(["segments"]))
+    return _read(Gather.mean, (), with_lists, capture, layers, _ALL, *rest)

@@ -1,0 +1,39 @@
+"""Ways to damage or to forge a database's files."""
+
+import json
+
+import pandas as pd
+
+from fcdb.store import results
+from fcdb.store.checked_json import dump_checked
+from fcdb.store.tables import schema
+
+
+def flip_a_byte(file):
+    data = bytearray(file.read_bytes())
+    data[40] ^= 1
+    file.write_bytes(data)
+
+
+DAMAGE = {
+    "missing": lambda file: file.unlink(),
+    "empty": lambda file: file.write_bytes(b""),
+    "truncated": lambda file: file.write_bytes(file.read_bytes()[:-30]),
+    "altered": flip_a_byte,
+}
+
+
+def forge(file, **changes):
+    """Change some fields of a JSON file, and give it the checksum that goes with them."""
+    fields = json.loads(file.read_text()) | changes
+    del fields["checksum"]
+    file.write_bytes(dump_checked(fields))
+
+
+def write_findings(folder, text=""):
+    """A table that was made from the patches and the transfers, without running the analyses."""
+    method = results.read_provenance(folder, "patch_curves").parameters
+    inputs = {name: results.table_version(folder, name) for name in ("patching", "cross_transfer")}
+    record = results.Provenance(folder.data_version(), method, inputs=inputs)
+    with results.writing_result(folder, "findings", schema("text:text"), record) as append:
+        append(pd.DataFrame({"text": [text]}))
