@@ -1,41 +1,126 @@
-"""The docs' examples run, and the docs cover every option, table and array."""
+"""The docs' examples run, and the reference pages agree with the code.
+
+Run as a script, this writes docs/reference/cli.md.
+"""
 
 import csv
+import hashlib
+import inspect
+import json
 import re
 import shlex
-import shutil
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import openpyxl
 import pytest
 import tiny
+import torch
 import typer
+import xarray as xr
 
 import fcdb
+from fcdb import analysis
 from fcdb.cli import app
-from fcdb.store.layout import VARIABLES
+from fcdb.ingest.options import IngestKeywords
+from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
+from fcdb.patching.options import PatchKeywords
+from fcdb.store.captures import Site
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+DOCS = ROOT / "docs"
+PAGES = {"README": ROOT / "README.md"} | {
+    path.relative_to(DOCS).with_suffix("").as_posix(): path for path in sorted(DOCS.rglob("*.md"))
+}
 DEMO = "smollm2-135m-instruct"
+# A folder wins over an alias or a hub id, so these names lead to a tiny model.
+MODEL_NAMES = [
+    *("gpt2", "openai-community/gpt2", "qwen2-1.5b", "my-checkpoint"),
+    *(DEMO, "smollm2-360m-instruct"),
+]
+FACTS = [
+    dict(prompt="The capital of France is", correct="Paris", incorrect="Rome"),
+    dict(prompt="The capital of Italy is", correct="Rome", incorrect="Paris"),
+]
+# These pages' examples need nothing but a model and the files of the `workspace` fixture.
+SELF_CONTAINED = ["guides/ingest", "guides/tokens", "study/README", "study/generation"]
+WITH_A_TEST_OF_THEIR_OWN = [
+    *("README", "tutorial", "guides/capturing", "guides/exploring", "guides/new-study"),
+    *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
+]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+def blocks(page, languages):
+    """Return (language, title, code) for a page's blocks in these languages, in order."""
+    pattern = rf'^```({languages})(?: title="(.*?)")?\n(.*?)^```'
+    return re.findall(pattern, PAGES[page].read_text(), re.M | re.S)
 
 
-def run_examples(page):
-    names = {}
-    for code in blocks(page, "python"):
-        exec(compile(code, page, "exec"), names)
-    return names
+def commands(script):
+    """Return the arguments of each `fcdb` command. Quotes and backslashes can continue a line."""
+    found = re.findall(r'^fcdb ((?:"[^"]*"|\\\n|.)*)', script, re.M)
+    return [shlex.split(command.replace("\\\n", ""), comments=True) for command in found]
+
+
+@pytest.fixture
+def follow(cli):
+    """Follow a page from the top. Returns its Python names, and `outputs` from its commands."""
+
+    def run(page):
+        names = {"outputs": []}
+        for language, title, code in blocks(page, "python|sh|csv"):
+            if title:
+                Path(title).write_text(code)
+            elif language == "python":
+                exec(compile(code, page, "exec"), names)
+            elif language == "sh":
+                for arguments in commands(code):
+                    status, out, err = cli(*arguments)
+                    assert status == 0 and out, (arguments, err)
+                    names["outputs"].append(out)
+        return names
+
+    return run
 
 
 @pytest.fixture(scope="module")
-def demo_folder(tmp_path_factory):
+def gpt2():
+    """A narrow model of GPT-2's design and depth."""
+    return tiny.make_model("gpt2", num_hidden_layers=12, max_position_embeddings=512)
+
+
+@pytest.fixture(scope="module")
+def gpt2_folder(tmp_path_factory, gpt2):
+    return tiny.save(tmp_path_factory.mktemp("models") / "gpt2", *gpt2)
+
+
+def furnish(folder, gpt2_folder, other_folder):
+    """Put the models and the files that the pages name into a folder."""
+    for name in MODEL_NAMES:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).symlink_to(gpt2_folder if name.endswith("gpt2") else other_folder)
+    (folder / "texts.txt").write_text("Snow is cold.\nFire is hot.\n")
+    rows = [FACTS[0], *(fact.values() for fact in FACTS)]
+    (folder / "facts.csv").write_text("".join(",".join(row) + "\n" for row in rows))
+    for name in ("facts.jsonl", "counterfact.json"):
+        (folder / name).write_text("\n".join(map(json.dumps, FACTS)))
+    (folder / "corpus").mkdir()
+    for number, fact in enumerate(FACTS):
+        (folder / "corpus" / f"{number}.jsonl").write_text(json.dumps({"text": fact["prompt"]}))
+
+
+@pytest.fixture
+def workspace(tmp_path, gpt2_folder, llama_folder, monkeypatch):
+    furnish(tmp_path, gpt2_folder, llama_folder)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def demo_folder(tmp_path_factory, gpt2_folder, llama_folder):
     """What `make demo` leaves behind, from a narrow model of the same depth."""
     folder = tmp_path_factory.mktemp("demo")
+    furnish(folder, gpt2_folder, llama_folder)
     model, tokenizer = tiny.make_model("gemma2", num_hidden_layers=30, hidden_size=16)
     db = fcdb.open(folder / "fcdb-data")
     exp = db.ingest(model, tokenizer=tokenizer, name=DEMO, limit=30)
@@ -51,102 +136,273 @@ def demo(demo_folder, monkeypatch):
     return fcdb.open()[DEMO]
 
 
-def test_the_readme_reaches_a_sql_result_and_a_slice(demo, cli):
-    [statement] = re.findall(r'fcdb sql "(.*?)"', blocks("README.md", "sh")[0], re.S)
-    assert "medical" in cli("sql", statement)[1]
-    assert run_examples("README.md")["states"].sizes["query"] == 10
+def plain_states(gpt2, text, layer):
+    model, tokenizer = gpt2
+    with torch.no_grad():
+        output = model(**tokenizer(text, return_tensors="pt"), output_hidden_states=True)
+    return output.hidden_states[layer][0].numpy()
 
 
-def test_the_exploring_page(demo):
-    names = run_examples("exploring.md")
+def assert_close(got, expected):
+    np.testing.assert_allclose(got, expected, atol=1e-3 * np.abs(expected).max())
+
+
+def test_every_page_with_examples_is_followed():
+    with_examples = {
+        page
+        for page in PAGES
+        for language, _, code in blocks(page, "python|sh")
+        if language == "python" or commands(code)
+    }
+    # The results page's commands run the paper's seven real models.
+    assert with_examples - {"study/results"} == {*SELF_CONTAINED, *WITH_A_TEST_OF_THEIR_OWN}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", SELF_CONTAINED)
+def test_examples_run(page, workspace, follow):
+    assert follow(page)["outputs"]
+
+
+@pytest.mark.slow
+def test_the_readme_shows_both_uses(demo, follow, gpt2):
+    names = follow("README")
+    ingested, shares = names["outputs"]
+    assert "2 of 2" in ingested and "medical" in shares
+    expected = plain_states(gpt2, "Rain fell all night.", 6)
+    assert_close(names["tokens"][: len(expected)], expected)
+
+
+def test_the_tutorial(workspace, follow):
+    names = follow("tutorial")
+    assert names["by_topic"].topic.tolist() == ["cooking", "sport"]
+    assert names["at_layer"].sizes["query"] == 7
+
+
+def test_the_capturing_guide(workspace, follow, gpt2):
+    names = follow("guides/capturing")
+    expected = plain_states(gpt2, "Stir the soup until it thickens.", 9)[1:].mean(0)
+    assert_close(names["by_topic"].sel(topic="cooking"), expected)
+    assert names["neurons"]["query"].values.tolist() == ["ace", "soup"]
+    assert names["db"]["short"].sql("SELECT max(n_tokens) FROM runs").fetchall() == [(8,)]
+    shared = "SELECT count(DISTINCT path_starts[1]), min(path_lengths[1]) FROM runs"
+    [(n_copies, length)] = names["few_shot"].sql(shared).fetchall()
+    assert n_copies == 1 and length >= MIN_SHARED_TOKENS
+
+    page = PAGES["guides/capturing"].read_text()
+    assert f"**{MIN_SHARED_TOKENS} tokens or more**" in page
+    assert [site for site in get_args(Site) if f"\n| `{site}` |" not in page] == []
+
+
+def test_the_new_study(workspace, follow, gpt2):
+    names = follow("guides/new-study")
+    alone = plain_states(gpt2, "The Seine", 6)[-1]
+    misled = plain_states(gpt2, "This is a map of Peru. The Seine", 6)[-1]
+    distance = names["exp"].sql("SELECT distance FROM shift WHERE query_id = 'q001' AND layer = 6")
+    assert_close(distance.fetchall(), np.linalg.norm(misled - alone) / np.linalg.norm(alone))
+    assert names["exp"].info()["results"] == {"shift": "current", "shift_by_layer": "current"}
+
+
+@pytest.mark.slow
+def test_the_exploring_guide(demo, follow):
+    names = follow("guides/exploring")
     assert names["by_domain"].dims == ("domain", "unit")
     assert (names["on_deep_keywords"] >= 0).all() and names["on_deep_keywords"].max() > 0
     assert names["top_tokens"].size == 31
+    assert 0 < len(names["in_answers"]) < len(names["tokens"])
 
 
-def test_the_tutorial(tmp_path, llama_folder, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(llama_folder, "smollm2-135m-instruct")  # A folder wins over an alias.
-    names = run_examples("tutorial.md")
-    assert names["finding"].n.sum() == 248
+@pytest.mark.slow
+def test_the_studys_tutorial(workspace, follow):
+    assert follow("study/tutorial")["finding"].n.sum() == 248
     assert Path("gap.png").exists()
 
 
-def test_the_probes_page(demo):
-    assert run_examples("probes.md")["result"].accuracy.dims == ("layer", "fold")
+@pytest.mark.slow
+def test_the_probes_page(demo, follow):
+    assert follow("study/probes")["result"].accuracy.dims == ("layer", "fold")
 
 
-def test_the_format_page_reads_what_fcdb_reads(demo):
-    names, run = run_examples("format.md"), demo.run("q017", "correct")
-    names["catalog"].close()
-    np.testing.assert_array_equal(names["hidden"], run.hidden)
-    np.testing.assert_array_equal(names["attention"], run.attention)
-    expected = demo.lens(run.hidden.isel(token=int(run.n_stem)))
-    np.testing.assert_allclose(names["logits"], expected, atol=1e-4)
+@pytest.mark.slow
+def test_the_patching_page(workspace, follow):
+    exp = fcdb.open().ingest(DEMO, limit=9)
+    follow("study/patching")
+    sweeps = exp.sql("SELECT DISTINCT sweep FROM patching ORDER BY 1").fetchall()
+    assert sweeps == [("attn",), ("head",), ("mlp",), ("residual",)]
 
 
-@pytest.mark.hub
-def test_the_ingest_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert run_examples("ingest.md")["exp"].info()["n_stored"] == 1
+@pytest.mark.slow
+def test_the_spreadsheet_guide(workspace, follow):
+    book = openpyxl.Workbook()
+    [(_, _, sheet)] = blocks("study/your-data", "csv")
+    for row in csv.reader(sheet.splitlines()):
+        book.active.append(row)
+    book.save("capitals.xlsx")
+    follow("study/your-data")
+    assert fcdb.open()["capitals"].info()["n_stored"] == 3
 
 
-def test_the_sample_file_ingests(db, llama_folder, tmp_path):
-    for number, sample in enumerate(blocks("queries.md", "csv")):
+def test_the_sample_files_ingest(db, llama_folder, tmp_path):
+    for number, (_, _, sample) in enumerate(blocks("queries", "csv")):
         (file := tmp_path / f"sample{number}.csv").write_text(sample)
         assert db.ingest(llama_folder, file).info()["n_stored"] == 2
 
 
-def test_the_spreadsheet_guide(cli, llama_folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    book = openpyxl.Workbook()
-    for row in csv.reader(blocks("your-data.md", "csv")[0].splitlines()):
-        book.active.append(row)
-    book.save("capitals.xlsx")
-    commands = "".join(blocks("your-data.md", "sh")).replace("\\\n", "").splitlines()
-    for command in commands:
-        words = [llama_folder if word == "gpt2" else word for word in shlex.split(command)]
-        code, out, err = cli(*words[1:])
-        assert code == 0 and out, err
-    assert fcdb.open()["capitals"].info()["n_stored"] == 3
-
-
+@pytest.mark.slow
 def test_sql_examples_give_rows(demo):
-    statements = [statement for page in PAGES for statement in blocks(page, "sql")]
+    statements = [code for page in PAGES for _, _, code in blocks(page, "sql")]
     assert statements
     assert all(demo.sql(statement).fetchall() for statement in statements)
 
 
-def test_every_command_and_option_is_documented():
-    text = "\n".join(path.read_text() for path in PAGES.values())
-    for name, command in typer.main.get_command(app).commands.items():
-        assert f"fcdb {name}" in text
-        for option in (opt for param in command.params for opt in param.opts if opt[:2] == "--"):
-            assert re.search(rf"{option}\b", text), option
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory, llama_folder):
+    """Texts that share a prefix across partitions, with every array that the format has."""
+    opening = "The capital of the country that borders Spain to the north is not " * 2
+    texts = [opening + ending for ending in ("Lyon.", "Rome, they say.", "Rome, or Oslo.")]
+    stored = dict(sites=get_args(Site), tokens="all,last,mean", attention="all")
+    database = fcdb.open(tmp_path_factory.mktemp("everything"))
+    return database.ingest(llama_folder, texts, name="all", partition_tokens=16, **stored)
 
 
-def test_every_table_and_column_is_documented(demo):
-    sections = dict(
-        re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", PAGES["tables.md"].read_text(), re.M | re.S)
-    )
-    saved_by_examples = {"distance", "gap"}
-    assert set(sections) == {n for (n,) in demo.sql("show tables").fetchall()} - saved_by_examples
-    for table, section in sections.items():
-        columns = set(demo.sql(f"from {table}").columns) - {"experiment", "subcategory", "depth"}
-        assert [column for column in columns if f"`{column}`" not in section] == []
+@pytest.mark.slow
+def test_the_format_page_reads_what_fcdb_reads(demo, everything, follow):
+    names, run = follow("reference/format"), demo.run("q017", "correct")
+    names["catalog"].close()
+    for recipe in ("", "_by_path"):
+        np.testing.assert_array_equal(names[f"hidden{recipe}"], run.hidden)
+        np.testing.assert_array_equal(names[f"attention{recipe}"], run.attention)
+    expected = demo.lens(run.hidden.isel(token=int(run.n_stem)))
+    np.testing.assert_allclose(names["logits"], expected, atol=1e-4)
+
+    arrays = xr.open_zarr(everything.path / "activations.zarr", chunks=None, consolidated=False)
+    in_pieces = everything.sql("FROM runs WHERE stem_start IS NULL").df()
+    assert len(in_pieces) == 2
+    for row in in_pieces.itertuples():
+        hidden, attention = names["read_run"](arrays, row)
+        np.testing.assert_array_equal(hidden, everything.run(row.query_id).hidden)
+        np.testing.assert_array_equal(attention, everything.run(row.query_id).attention)
 
 
-def test_the_format_page_describes_each_array_as_it_is_declared():
-    for variable in VARIABLES:
-        row = f"| `{variable.name}` | {', '.join(variable.dims)} | {variable.doc} |"
-        assert row in PAGES["format.md"].read_text()
+def test_the_format_page_has_every_array_and_key(everything):
+    page = PAGES["reference/format"].read_text()
+    arrays = xr.open_zarr(everything.path / "activations.zarr", consolidated=False)
+    listed = dict(re.findall(r"^\| `(\w+)` \| (\w+, \w+, \w+) \|", page, re.M))
+    assert listed == {name: ", ".join(array.dims) for name, array in arrays.items()}
+
+    manifest = json.loads((everything.path / "manifest.json").read_text())
+    commit = json.loads((everything.path / "commits" / "000000.json").read_text())
+    assert [key for key in (*manifest, *commit) if f"`{key}`" not in page] == []
+    assert page.startswith(f"# Format {manifest['format_version']}\n")
+    checksum = manifest.pop("checksum")
+    assert hashlib.sha256(json.dumps(manifest).encode()).hexdigest()[:16] == checksum
+
+
+@pytest.mark.slow
+def test_every_table_and_column_is_documented(demo, everything):
+    page = PAGES["reference/tables"].read_text()
+    sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S))
+    assert set(sections) == table_names(demo) - {"distance"}  # The exploring guide saves that.
+    for exp in (demo, everything):
+        for table in table_names(exp) & sections.keys():
+            columns = set(exp.sql(f"FROM {table}").columns) - {"experiment", "subcategory", "depth"}
+            assert [column for column in columns if f"`{column}`" not in sections[table]] == []
+
+
+def table_names(exp):
+    return {name for (name,) in exp.sql("SHOW TABLES").fetchall()}
+
+
+def as_documented(owner, name):
+    """Return a name as the API page writes it: a function or a `Run` with its bare signature."""
+    member = getattr(owner, name)
+    if not (inspect.isroutine(member) or member is fcdb.Run):
+        return name
+    signature = inspect.signature(member)
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return name + str(inspect.Signature(bare)).replace("<factory>", "...")
+
+
+def test_the_api_page_has_every_public_name_and_signature(everything):
+    page, database = PAGES["reference/api"].read_text(), fcdb.open(everything.path.parent)
+    expected = {
+        f"{prefix}.{as_documented(module, name)}"
+        for prefix, module in {"fcdb": fcdb, "analysis": analysis}.items()
+        for name in module.__all__
+    }
+    for prefix, owner in {"db": database, "exp": everything}.items():
+        for name in (name for name in dir(owner) if not name.startswith("_")):
+            is_property = isinstance(getattr(type(owner), name, None), property)
+            expected.add(f"{prefix}.{name if is_property else as_documented(owner, name)}")
+    assert set(re.findall(r"^\| `(\w+\..*?)` \|", page, re.M)) == expected
+    keywords = [*IngestKeywords.__annotations__, *PatchKeywords.__annotations__]
+    assert [keyword for keyword in keywords if f"`{keyword}`" not in page] == []
+
+
+def cli_page():
+    """Return the command line's reference, made from its own help."""
+    lines = [
+        "# Command line",
+        "",
+        "<!-- Generated by tests/system/test_docs.py. Edit the help in src/fcdb/cli/. -->",
+        "",
+        "`fcdb COMMAND --help` prints the same as this page, and `fcdb --version` the version.",
+        "Plans and progress go to stderr, and results to stdout. An expected failure prints its",
+        "cause and its remedy, and exits with status 1. [Ingest](../guides/ingest.md#options) and",
+        "[Patching](../study/patching.md#sweeps) say more about their options.",
+    ]
+    described = {}
+    for name, command in leaf_commands("fcdb", typer.main.get_command(app)):
+        context = command.context_class(command, info_name=name)
+        usage = " ".join([name, *command.collect_usage_pieces(context)])
+        lines += ["", f"## {name}", "", command.help, "", f"Usage: `{usage}`", ""]
+        records = tuple(filter(None, (each.get_help_record(context) for each in command.params)))
+        if len(records) > 2 and (first := described.setdefault(records, name)) != name:
+            lines.append(f"It takes the options of [`{first}`](#{anchor(first)}).")
+            continue
+        lines += ["| Argument | Meaning |", "|---|---|"]
+        for cells in records:
+            spelling, meaning = (" ".join(cell.split()).replace("|", r"\|") for cell in cells)
+            lines.append(f"| `{spelling}` | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+def leaf_commands(name, command):
+    if not hasattr(command, "commands"):
+        return [(name, command)]
+    # `ingest` comes first, because `run` has the same options.
+    members = sorted(command.commands.items(), key=lambda member: member[0] != "ingest")
+    return [leaf for word, member in members for leaf in leaf_commands(f"{name} {word}", member)]
+
+
+def test_the_cli_page_is_current():
+    remedy = "Run: PYTHONPATH=tests python tests/system/test_docs.py"
+    assert PAGES["reference/cli"].read_text() == cli_page(), remedy
+
+
+def anchor(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
+def links(page):
+    """Return (path, anchor) for each of a page's links within the repository."""
+    path = PAGES[page]
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text())
+    return [((path.parent / target).resolve() if target else path, at) for target, at in found]
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
-        path = PAGES[page].parent / target if target else PAGES[page]
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for path, at in links(page):
+        assert path.exists()
+        if at:
+            assert at in map(anchor, re.findall(r"^#+ (.*)", path.read_text(), re.M)), path
+
+
+def test_every_page_is_listed():
+    listed = {path for index in ("README", "study/README") for path, _ in links(index)}
+    assert [page for page, path in PAGES.items() if path.resolve() not in listed] == ["README"]
+
+
+if __name__ == "__main__":
+    (DOCS / "reference" / "cli.md").write_text(cli_page())
