@@ -1,6 +1,5 @@
 """One experiment's folder: its manifest, plan, commits and writer lock."""
 
-import hashlib
 import json
 import os
 import re
@@ -10,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,8 @@ import pyarrow.compute as pc
 from fcdb.errors import DamagedError, NotFoundError, StoreError, UsageError
 from fcdb.store.arrays import Activations, Written
 from fcdb.store.captures import Capture
-from fcdb.store.checked_json import digest, dump_checked, verified
+from fcdb.store.checked_json import digest, dump_checked
+from fcdb.store.commits import read_commit
 from fcdb.store.files import (
     atomic_write,
     cached_by_file,
@@ -29,12 +29,12 @@ from fcdb.store.files import (
     remove_abandoned_drafts,
     require_inside,
 )
-from fcdb.store.format1 import RUN_OFFSETS, upgrade_runs
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.locks import LOCKS, locked, named_lock
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
+from fcdb.store.plan_tables import columns_of, in_partitions, partitions_in, plan_digest, read_runs
 from fcdb.store.storage import DiskStorage
-from fcdb.store.tables import read_footer, read_table
+from fcdb.store.tables import read_table
 
 LENSES, REPORT, CATALOG = "lenses", "report", "catalog.duckdb"
 PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
@@ -115,7 +115,7 @@ class ExperimentFolder:
         self.require_unchanged()
         number = int(np.searchsorted(self._starts[capture.axis], place, "right")) - 1
         with reading(file := self.commit_file(number)):
-            return _read_commit(file).shards
+            return read_commit(file).shards
 
     def require_unchanged(self) -> None:
         """Refuse to go on if the experiment is gone, since its offsets would fit another badly."""
@@ -147,7 +147,7 @@ class ExperimentFolder:
             raise DamagedError(f"{missing[0]} is missing. Restore it from a copy{last}.")
         first_with: dict[str, Path] = {}
         for part in parts if len(parts) > 1 else ():
-            if (first := first_with.setdefault(_plan_digest(part), part)) != part:
+            if (first := first_with.setdefault(plan_digest(part), part)) != part:
                 raise DamagedError(f"{part} is a copy of {first.name}. Move it elsewhere.")
         return parts
 
@@ -156,7 +156,7 @@ class ExperimentFolder:
 
     def partitions(self) -> list[Partition]:
         """Return every planned partition, committed or not."""
-        return [partition for part in self.plan_parts() for partition in _partitions_in(part)]
+        return [partition for part in self.plan_parts() for partition in partitions_in(part)]
 
     def written(self) -> list[int]:
         """Return the partitions that have a commit, though a prefix of theirs may have lost its."""
@@ -177,7 +177,7 @@ class ExperimentFolder:
         for name in filter(_COMMIT.fullmatch, names_in(commits)):
             number = int(name.removesuffix(".json"))
             try:
-                recorded, _, shards = _read_commit(commits / name)
+                recorded, _, shards = read_commit(commits / name)
             except (OSError, ValueError, LookupError, TypeError, AttributeError):
                 recorded, shards = number, None  # Reading the partition says what is wrong.
             if recorded == number:  # Otherwise it is a copy of another partition's commit.
@@ -188,9 +188,9 @@ class ExperimentFolder:
         """Return a digest of the committed queries and shards. Results of another are stale."""
         commits = self._commit_digests()
         stored = [
-            _plan_digest(part)
+            plan_digest(part)
             for part in self.plan_parts()
-            if any(partition.number in commits for partition in _partitions_in(part))
+            if any(partition.number in commits for partition in partitions_in(part))
         ]
         identity = [self.manifest.created, self.manifest.settings.revision, self.manifest.lens]
         return digest([identity, stored, commits])
@@ -199,7 +199,7 @@ class ExperimentFolder:
         """Return the columns of `queries`. One whose type differs between parts counts as text."""
         types: dict[str, pa.DataType] = {}
         for part in self.plan_parts():
-            for name, kind in _columns(part, "queries").items():
+            for name, kind in columns_of(part, "queries").items():
                 types[name] = kind if types.get(name, kind) == kind else pa.string()
         return types
 
@@ -210,7 +210,7 @@ class ExperimentFolder:
         """
         frames = []
         for part in self.plan_parts():
-            present = columns and [name for name in columns if name in _columns(part, "queries")]
+            present = columns and [name for name in columns if name in columns_of(part, "queries")]
             frames.append(read_table(part / "queries.parquet", columns=present, filters=where))
         # Through pandas, because a user's column can have another type in a later part.
         frames = [table.to_pandas() for table in [t for t in frames if len(t)] or frames[:1]]
@@ -223,7 +223,7 @@ class ExperimentFolder:
         wanted = in_partitions(partitions)
         if ids is not None:
             wanted &= pc.field("query_id").isin(pa.array(ids, pa.string()))
-        return pa.concat_tables(_read_runs(part, columns, wanted) for part in self.plan_parts())
+        return pa.concat_tables(read_runs(part, columns, wanted) for part in self.plan_parts())
 
     @contextmanager
     def lock(self, *, name_only: bool = False) -> Iterator[None]:
@@ -297,61 +297,4 @@ class ExperimentFolder:
         self.storage.put(key, [dump_checked({"partition": partition.number} | record)])
 
 
-def in_partitions(numbers: Sequence[int]) -> Any:
-    """Return an Arrow expression for the rows of these partitions."""
-    number = pc.field("partition")
-    # The bounds let Parquet skip row groups.
-    bounds = (number >= min(numbers, default=0)) & (number <= max(numbers, default=0))
-    return bounds & number.isin(pa.array(numbers, pa.int64()))
-
-
-def _columns(part: Path, table: str) -> dict[str, pa.DataType]:
-    with reading(file := part / f"{table}.parquet"):
-        return read_footer(file).columns
-
-
-def _read_runs(part: Path, columns: list[str], wanted: Any) -> pa.Table:
-    file, present = part / "runs.parquet", _columns(part, "runs")
-    if "path_starts" in present:
-        return read_table(file, columns=columns, filters=wanted)
-    needed = list(dict.fromkeys(name for name in columns + RUN_OFFSETS if name in present))
-    return upgrade_runs(read_table(file, columns=needed, filters=wanted)).select(columns)
-
-
 _read_manifest = cached_by_file(2**10)(Manifest.read)
-
-
-class _Commit(NamedTuple):
-    partition: int
-    shards: Written
-    digest: str
-
-
-@cached_by_file(2**16)
-def _read_commit(file: Path) -> _Commit:
-    record = verified(dict(json.loads(file.read_bytes())), required=False)
-    shards = {"files": dict(record["files"]), "fingerprints": record.get("fingerprints", {})}
-    return _Commit(
-        record["partition"], shards, digest([record["files"], record.get("fingerprints")])
-    )
-
-
-def _plan_digest(part: Path) -> str:
-    with reading(file := part / "queries.parquet"):
-        return _file_digest(file)
-
-
-@cached_by_file(2**12)
-def _file_digest(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
-
-
-def _partitions_in(part: Path) -> list[Partition]:
-    with reading(file := part / "partitions.parquet"):
-        return _read_partitions(file)
-
-
-@cached_by_file(2**12)
-def _read_partitions(file: Path) -> list[Partition]:
-    return [Partition.from_row(row) for row in read_table(file).to_pylist()]

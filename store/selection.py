@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fcdb.store.arrays import Activations
-from fcdb.store.folder import ExperimentFolder, in_partitions
+from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import LAST, Indices
 from fcdb.store.manifest import Manifest
+from fcdb.store.plan_tables import in_partitions
 from fcdb.store.tables import PATH_LISTS, QUERIES, TOKEN_LISTS, read_footer
 
 
