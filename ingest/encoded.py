@@ -102,7 +102,7 @@ class QueryEncoder(ABC):
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery: ...
 
     def with_defaults(self, options: IngestOptions) -> IngestOptions:
-        return replace(options, attention=options.attention or self.attention, control=False)
+        return replace(options, control=False)
 
     def coordinates(self, options: IngestOptions) -> tuple[list[str], list[str]]:
         """Return which of its columns always label arrays, and which never do."""

@@ -195,7 +195,7 @@ def make_plan(
 ) -> Plan:
     """Tokenise the queries and fit them to what `folder` holds. The database is not touched."""
     options, shape = encoder.with_defaults(options), source.expected_shape
-    request = Request.of(options, encoder.readouts, shape)
+    request = Request.of(options, encoder, shape)
     source.placement(options.dtype, options.own_device)
     made_from = _progress(folder)
     if not folder.exists() and folder.path.exists():

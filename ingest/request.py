@@ -1,12 +1,13 @@
 """From the options `sites`, `layers`, `tokens` and `attention` to the arrays that are stored."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
 
 from fcdb.errors import ModelError, UsageError
+from fcdb.ingest.encoded import QueryEncoder
 from fcdb.ingest.options import IngestOptions, Layers, listed
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.sites import WHY_ABSENT
@@ -32,16 +33,22 @@ class Request:
     """The study's named positions."""
 
     @classmethod
-    def of(cls, options: IngestOptions, readouts: Sequence[str], shape: Shape) -> Self:
+    def of(cls, options: IngestOptions, encoder: QueryEncoder, shape: Shape) -> Self:
+        readouts = encoder.readouts
         sites = [site for site in SITES if site in listed("sites", options.sites)]
         tokens, known = listed("tokens", options.tokens), [ALL, *readouts, LAST, MEAN]
         for name in (name for name in tokens if name not in known):
             raise UsageError(f"--tokens has no {name!r}. Choose from {', '.join(known)}.")
         # With every token, the study's readouts are stored anyway.
         kept = [n for n in known if n in tokens and not (ALL in tokens and n in readouts)]
-        attention = options.attention or "none"
+        attention = options.attention or encoder.attention
         layers = _by_site(options.layers, sites + [ATTENTION] * (attention != "none"), shape)
         if layers and not layers.get(ATTENTION, True):
+            if options.attention:
+                raise UsageError(
+                    f"--layers {options.layers} picks no block with attention. Add one of "
+                    f"{describe_layers(shape.attention_blocks)}, or leave out --attention."
+                )
             attention, layers = "none", {site: layers[site] for site in sites}
         return cls(sites, layers, kept, attention, list(readouts))
 

@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 
 from fcdb.errors import ModelError, QuerySetError
-from fcdb.ingest.encoded import EncodedQuery, QueryEncoder, Remark
+from fcdb.ingest.encoded import (
+    CUT_READOUT_STATUS,
+    CUT_TEXT_STATUS,
+    EncodedQuery,
+    QueryEncoder,
+    Remark,
+)
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource
@@ -55,6 +61,8 @@ class Tally:
     def require_runnable(self, advice: str) -> None:
         if self._first_skipped and not self.longest_run:
             query = self._first_skipped
+            if query.status in (CUT_READOUT_STATUS, CUT_TEXT_STATUS):
+                advice = "Raise --max-tokens."
             raise QuerySetError(
                 f"No query can be run: in {query.id!r}, for one, {query.status}. {advice}"
             )

@@ -145,6 +145,7 @@ def test_layers(db, llama, layers, resid, mlp_out):
         ({"layers": "1:9"}, "out of range"),
         ({"layers": -5}, "out of range"),
         ({"layers": 3, "sites": "resid,mlp_out"}, "picks no layer of mlp_out"),
+        ({"layers": 3, "attention": "all"}, "picks no block with attention"),
         ({"layers": "2:2"}, "picks no layer"),
         ({"layers": []}, "picks no layer"),
         ({"layers": "1-3"}, "8:16"),
@@ -345,7 +346,7 @@ def test_experiments_of_all_kinds_share_a_database(ingest, db, cli):
     assert texts.sql(joined).fetchall() == texts.sql("select count(*) from tokens").fetchall()
     code, out, _ = cli("analyze", "--db", db.path, "--only", "geometry")
     assert code == 0 and out.count("passed over") == 2 and "c: computed geometry" in out
-    with pytest.raises(errors.QuerySetError, match="leave only the template"):
+    with pytest.raises(errors.QuerySetError, match=r"leave only the template\. Raise"):
         ingest(name="d", template="chat", max_tokens=3)
 
 

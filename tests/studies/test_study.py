@@ -125,3 +125,35 @@ def test_mistakes_are_explained(ingest):
         ingest(study=Places())
     with pytest.raises(errors.UsageError, match="'last' cannot name"):
         type("Bad", (fcdb.Study,), {"name": "bad", "readouts": ["last"]})
+
+
+class AsGiven(fcdb.Study):
+    name = "as_given"
+    readouts = ("subject", "answer")
+
+    def runs(self, row):
+        answers, spans = row.get("answers", [None]), {"subject": row.get("subject")}
+        return {f"r{n}": fcdb.Run(row["text"], answer, spans) for n, answer in enumerate(answers)}
+
+
+def texts_where(exp, condition):
+    rows = exp.sql(f"""
+        select string_agg(text, '' order by position) from runs join tokens using (query_id, run)
+        where {condition} group by query_id, run order by query_id, run""")
+    return [text.strip() for (text,) in rows.fetchall()]
+
+
+def test_a_span_is_found_in_its_own_case_first_and_may_be_a_number_or_a_range(ingest):
+    texts = {"It": "It is it", "IT": "Is it", 7: "At 7 or 8", (3, 5): "It is the"}
+    exp = ingest([dict(text=text, subject=subject) for subject, text in texts.items()], AsGiven)
+    up_to_the_readout = texts_where(exp, "position between 1 and subject_position")
+    assert up_to_the_readout == ["It", "Is it", "At 7", "It is"]
+
+
+def test_each_of_several_answers_is_read_at_its_own_first_token(ingest):
+    rows = [dict(text="It is", answers=["the a", "the the", "is", 0]), dict(text=None)]
+    exp = ingest(rows, AsGiven)
+    assert texts_where(exp, "position = answer_position")[:3] == ["a", "the", "is"]
+    assert exp.info()["n_skipped"] == 1 and exp.run("q001", "r3").text[-1] == "0"
+    with pytest.raises(errors.QuerySetError, match="'q001', a run's span 'subject' is the list"):
+        ingest([dict(text="It is", subject=["It", "is"])], AsGiven, name="other")

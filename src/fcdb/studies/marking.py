@@ -30,9 +30,10 @@ def render(run: Run, prompter: Prompter) -> tuple[Rendering, Spans]:
 def _found(span: str | Sequence[Range], text: str) -> Sequence[Range]:
     if not isinstance(span, str):
         return span
-    # Some scripts put no spaces between words.
-    exact = [(at, at + len(span))] if span and (at := text.rfind(span)) >= 0 else []
-    return (find_keyword(span, text) if span.strip() else []) or exact
+    words = find_keyword(span, text) if span.strip() else []
+    # "US" is not "us" where the text has both. Some scripts put no spaces between words.
+    in_its_case = [at for at in words if text[slice(*at)] == span.strip()]
+    return in_its_case or words or ([(at, at + len(span))] if (at := text.rfind(span)) >= 0 else [])
 
 
 def shifted(ranges: Sequence[Range], by: int) -> list[Range]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from fcdb.errors import NotApplicableError, QuerySetError, UsageError
@@ -12,7 +13,8 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.model.chat import n_shared
 from fcdb.model.prompting import Prompter, overlaps
 from fcdb.queries.cells import comparable
-from fcdb.queries.query import Query, Record, Run
+from fcdb.queries.query import Query, Range, Record, Run
+from fcdb.queries.schema import RowError
 from fcdb.store.layout import LAST, MEAN, TEMPLATE
 from fcdb.store.tables import OK
 from fcdb.studies.forced_completion.tables import SCHEMAS
@@ -69,27 +71,28 @@ class Study(QueryEncoder):
 
     def query(self, record: Record) -> Query:
         try:
-            return Query(record.id, self.runs(record.columns), record.columns)
+            runs = self.runs(record.columns)
         except KeyError as error:
             raise QuerySetError(
                 f"The study {self.name!r} asks for {error} in query {record.id!r}, whose columns "
                 f"are {', '.join(record.columns)}. Add the column, or correct the study."
             ) from error
+        if not isinstance(runs, Mapping) or {type(run) for run in runs.values()} != {Run}:
+            raise UsageError(f"{type(self).__name__}.runs must return a dict of fcdb.Run by name.")
+        try:
+            return Query(
+                record.id, {str(n): _as_text(run) for n, run in runs.items()}, record.columns
+            )
+        except RowError as fault:
+            raise QuerySetError(
+                f"In query {record.id!r}, {fault}. Correct the row, or the study {self.name!r}."
+            ) from None
 
     def encode(self, row: Record, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         query = self.query(row)
-        if not query.runs or not all(isinstance(run, Run) for run in query.runs.values()):
-            raise UsageError(f"{type(self).__name__}.runs must return a dict of fcdb.Run by name.")
         is_empty = any(not run.text.strip() or run.answer == "" for run in query.runs.values())
         runs = {} if is_empty else {n: self._encode_run(query, n, prompter) for n in query.runs}
-        _share_stems(query, runs)
-        for name, run in runs.items():
-            if (
-                ANSWER in self.readouts
-                and query.runs[name].answer
-                and run.n_stem < len(run.token_ids)
-            ):
-                run.readouts[ANSWER] = run.n_stem
+        _share_stems(query, runs, read_answers=ANSWER in self.readouts)
         cells = {name: query.columns[name] for name in self.columns.names}
         columns = {name: cell for name, cell in query.columns.items() if name not in cells}
         if not all(set(run.segments) - {TEMPLATE} for run in runs.values()):
@@ -137,7 +140,31 @@ def study_named(name: str) -> type[Study]:
     return found
 
 
-def _share_stems(query: Query, runs: dict[str, EncodedRun]) -> None:
+def _as_text(run: Run) -> Run:
+    """Return the run with text in place of numbers, which a file's cells may be read as."""
+
+    def text_of(what: str, value: Any) -> str:
+        if isinstance(value, bool) or not isinstance(value, str | Real | None):
+            raise RowError(f"a run's {what} is the {type(value).__name__} {value!r}, not text")
+        return "" if value is None else str(value)
+
+    def span_of(name: str, value: Any) -> str | list[Range]:
+        ranges = [value] if _is_range(value) else value
+        if isinstance(ranges, list | tuple) and all(map(_is_range, ranges)):
+            return [(int(start), int(stop)) for start, stop in ranges]
+        return text_of(f"span {name!r}", value)
+
+    answer = None if run.answer is None else text_of("answer", run.answer)
+    spans = {name: span_of(name, at) for name, at in run.spans.items() if at is not None}
+    return Run(text_of("text", run.text), answer, spans)
+
+
+def _is_range(value: Any) -> bool:
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    return is_pair and all(isinstance(number, Integral) for number in value)
+
+
+def _share_stems(query: Query, runs: dict[str, EncodedRun], *, read_answers: bool) -> None:
     """Give the answered runs of one text a stem: their common tokens before any answer differs."""
     for name, run in runs.items():
         if query.runs[name].answer is None:
@@ -150,6 +177,8 @@ def _share_stems(query: Query, runs: dict[str, EncodedRun]) -> None:
         ]
         shared = [n_shared(run.token_ids, token_ids) for token_ids in rivals]
         run.n_stem = min(shared, default=[*run.segments, ANSWER].index(ANSWER))
+        if read_answers and (first_own := max(shared, default=run.n_stem)) < len(run.token_ids):
+            run.readouts[ANSWER] = first_own
 
 
 def _digest(query: Query, runs: dict[str, EncodedRun]) -> str:
