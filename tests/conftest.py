@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 import shutil
@@ -16,6 +17,13 @@ settings.load_profile("seeded")
 
 os.environ["MPLBACKEND"] = "Agg"
 REPOSITORY = Path(__file__).parents[1]
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection goes through the million objects that the imports made.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

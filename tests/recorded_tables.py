@@ -14,6 +14,7 @@ import math
 import tempfile
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import first_release
 import numpy as np
@@ -58,8 +59,10 @@ def compute(folder, name, queries):
     exp = db.ingest(model, queries[kind], tokenizer=tokenizer, name=name, quiet=True)
     exp.analyze(quiet=True)
     if kind == "pairs":
-        for sweep in ("head", "direction", None):
-            exp.patch(sweep, model=model, quiet=True)
+        with mock.patch.object(type(exp), "analyze"):  # The last sweep summarises them all.
+            for sweep in ("head", "direction"):
+                exp.patch(sweep, model=model, quiet=True)
+        exp.patch(model=model, quiet=True)
     db.transfer(name, name, quiet=True)
     return {table: _sample(exp, table) for table in exp.info()["results"]}
 

@@ -55,7 +55,7 @@ def analyze(
             with workers(scheduler) as pool:
                 for job, tables in due:
                     _run(job, tables, folder, partial(selection_by, job.select), pool, reporter)
-                    refresh_catalog(folder.root)
+            refresh_catalog(folder.root)
     for table in (table for table in known if table in wanted):
         provenance = read_provenance(folder, table)
         for note in provenance.notes if provenance else ():

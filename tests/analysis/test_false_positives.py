@@ -8,6 +8,8 @@ from synthetic import balanced_words, make_states
 
 from fcdb import analysis
 
+pytestmark = pytest.mark.slow
+
 QUICK = simulations.OF_PAIRS
 PAIRED_DESIGNS = [name for name in simulations.DESIGNS if "statements" not in name]
 

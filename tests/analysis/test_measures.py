@@ -15,6 +15,8 @@ import fcdb
 from fcdb import analysis, errors
 from fcdb.studies.forced_completion import per_query
 
+pytestmark = pytest.mark.slow
+
 
 def cosine(first, second):
     with np.errstate(invalid="ignore"):

@@ -170,6 +170,7 @@ def test_a_probe_refuses_more_than_two_classes():
         analysis.probe(states)
 
 
+@pytest.mark.slow
 def test_on_noise_the_peak_is_significant_no_more_often_than_chance():
     bands = [
         analysis.null_band(analysis.label_swap_accuracy(make_states(30, layers=6, units=6, seed=s)))
@@ -180,6 +181,7 @@ def test_on_noise_the_peak_is_significant_no_more_often_than_chance():
     assert 0.9 < np.mean(inside) < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["prompt", "answers"])
 def test_linked_queries_do_not_count_as_independent_evidence(link):
     group = np.arange(120) // 4
@@ -258,6 +260,7 @@ def test_a_direction_for_each_domain_does_not_transfer_and_a_shared_one_does():
     assert together.across > 0.85 and together.low < 0 < together.high
 
 
+@pytest.mark.slow
 def test_the_transfer_gap_holds_its_false_positive_rate():
     result = analysis.transfer(make_states(120, layers=200, units=32, seed=1))
     assert (result.p < 0.05).mean() < 0.085

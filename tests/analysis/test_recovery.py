@@ -8,6 +8,8 @@ from scipy import stats
 import fcdb
 from fcdb import analysis
 
+pytestmark = pytest.mark.slow
+
 
 def noise(seed, n=80, cells=1):
     return xr.DataArray(np.random.default_rng(seed).normal(size=(n, cells)), dims=("query", "cell"))

@@ -58,6 +58,7 @@ def test_corrections_count_only_defined_p_values():
     np.testing.assert_allclose(result.p_fwer, [0.04, np.nan, 0.16, 0.12, 1])
 
 
+@pytest.mark.slow
 def test_the_false_discovery_rate_is_held_and_a_planted_layer_is_found():
     values = np.random.default_rng(0).normal(size=(2, 30, 200, 10))
     first, second = (xr.DataArray(v, dims=("query", "trial", "layer")) for v in values)
@@ -119,6 +120,7 @@ def test_a_verdict_needs_a_model_that_knows_the_answers(margin, verdict):
     assert analysis.control_verdict(values).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [8, 100])
 def test_shuffled_labels_reject_no_more_often_than_chance(n):
     correct, incorrect = 4 + noise(n, 3, 1), 7 + 3 * noise(n, 3, 0)

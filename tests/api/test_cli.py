@@ -20,6 +20,7 @@ def query_file(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_run_prints_the_plan_first_and_the_headline_last(cli, db, llama_folder, query_file):
     code, out, err = cli("run", "--model", llama_folder, "--queries", query_file, "--db", db.path)
     assert code == 0

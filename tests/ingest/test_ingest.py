@@ -79,6 +79,7 @@ def test_a_finished_ingest_loads_no_model_and_changes_nothing(
     assert snapshot(stored.path) == before
 
 
+@pytest.mark.slow
 def test_a_longer_set_is_appended_and_makes_results_stale(db, stored, llama, llama_folder):
     exp = db.ingest(llama_folder, tiny.QUERIES, limit=2, **SMALL)
     exp.analyze()

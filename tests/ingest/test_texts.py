@@ -77,6 +77,7 @@ def test_the_mean_leaves_out_the_template_and_position_0_unless_that_is_all(db, 
         assert relative_error(exp.states("mean").squeeze(), expected) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_eager", [0, 10**6])
 def test_token_states_have_every_token_in_order_with_its_labels(
     ingest, llama, monkeypatch, max_eager
@@ -110,6 +111,7 @@ def test_the_users_columns_are_coordinates(ingest):
     assert states.user_layer.values.tolist() == [row["layer"] for row in ROWS]
 
 
+@pytest.mark.slow
 def test_no_column_of_a_set_of_pairs_gets_in_the_way_of_a_measure(db, llama):
     taken = "score kappa fold p accuracy margin logprob weights mean low n known label group"
     rows = [row | dict.fromkeys(taken.split(), 1) for row in tiny.RUNNABLE]
@@ -294,6 +296,7 @@ def test_a_prefix_is_computed_and_stored_once_across_partitions_and_windows(
     assert relative_error(exp.states("last").sel(run="text"), expected) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mistral", "bloom"])
 def test_pairs_after_a_shared_prefix_keep_all_their_states_and_attention(db, family):
     model, tokenizer = tiny.make_model(family)

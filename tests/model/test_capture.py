@@ -26,6 +26,7 @@ def methods(exp):
     return {json.loads(file.read_text())["method"] for file in exp.path.glob("commits/*.json")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES | tiny.OTHERS)
 def test_every_run_matches_plain_passes(db, tmp_path, family):
     model, tokenizer = tiny.make_model(family)
@@ -73,6 +74,7 @@ def test_a_hybrid_has_attention_only_where_the_model_does(db):
     assert exp.run("drug", "query").block.values.tolist() == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 def test_a_wrong_mask_is_caught_and_batches_take_over(db, monkeypatch, family):
     model, tokenizer = tiny.make_model(family)
@@ -135,6 +137,7 @@ def test_padding_never_passes_the_last_position_of_the_model(db, monkeypatch):
     assert_matches_plain_passes(exp, model, tokenizer, queries)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "room"),
     [(torch.OutOfMemoryError(), 30), (RuntimeError("MPS backend out of memory"), 5)],
@@ -250,6 +253,7 @@ class TestPrecision:
         assert_matches_plain_passes(exp, model, tokenizer, tiny.RUNNABLE[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mistral", "gpt2"])
 def test_less_attention_keeps_the_same_rows_and_measures(db, family, capsys):
     model, tokenizer = tiny.make_model(family)

@@ -126,6 +126,7 @@ def test_generate_gives_the_models_own_greedy_responses(db, llama):
         assert response.strip() == tokenizer.decode(output, skip_special_tokens=True).strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_layer_units", [0, 8])
 def test_the_residual_sweep_is_a_self_test_only_where_it_must_give_one(db, per_layer_units):
     model, tokenizer = build(
@@ -144,6 +145,7 @@ def test_the_residual_sweep_is_a_self_test_only_where_it_must_give_one(db, per_l
     assert set(rows.self_test) == {holds}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", ["contrast", "resample"])
 def test_a_sweep_with_no_reverse_refuses_it(db, llama_folder, cli, sweep):
     contrasted = dict(prompt="It is the", contrast_prompt="It is a", correct="his", incorrect="not")

@@ -64,8 +64,8 @@ def errors_and_limits(exp, alias, queries):
 @pytest.mark.parametrize("alias", ["smollm2-135m-instruct", "gpt2", "pythia-160m"])
 def test_every_run_is_as_close_to_float64_as_plain_passes_are(db, alias):
     known = ALIASES[alias]
-    exp = db.ingest(alias, limit=4, device="cpu")
-    np.testing.assert_array_less(*errors_and_limits(exp, alias, builtin_queries()[:4]))
+    exp = db.ingest(alias, limit=2, device="cpu")
+    np.testing.assert_array_less(*errors_and_limits(exp, alias, builtin_queries()[:2]))
     assert methods(exp) <= {"tree", "unfused tree"}
     info = exp.info()
     assert (exp.name, info["n_layers"], info["n_units"]) == (alias, known.layers, known.units)

@@ -58,6 +58,7 @@ def steer_logits(model):
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.roll(1, -1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_fingerprint", [True, False])
 @pytest.mark.parametrize("change", [steer, scale_attention, replace_forward, steer_logits])
 def test_a_changed_model_can_neither_append_nor_be_told_that_all_is_stored(
@@ -74,6 +75,7 @@ def test_a_changed_model_can_neither_append_nor_be_told_that_all_is_stored(
     assert snapshot(exp.path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_fingerprint", [True, False])
 def test_a_hook_that_only_reads_is_accepted(db, llama, has_fingerprint):
     exp = ingest(db, llama, FIRST)
@@ -145,6 +147,7 @@ def test_patch_checks_the_model_even_when_the_patches_are_stored(db, llama, llam
             exp.patch(sweep, model=llama[0], quiet=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_fingerprint", [True, False])
 def test_transfer_needs_models_that_compute_alike(db, llama, llama_folder, has_fingerprint):
     def make(name, model):
@@ -186,6 +189,7 @@ def test_a_worker_whose_model_computes_differently_is_refused(
     assert not list(db["e"].path.glob("commits/*.json"))
 
 
+@pytest.mark.slow
 def test_an_ingest_that_ends_leaves_another_on_the_same_cluster_alone(
     db, llama, tmp_path, scheduler, monkeypatch
 ):
@@ -224,6 +228,7 @@ def test_an_ingest_that_ends_leaves_another_on_the_same_cluster_alone(
         assert_matches_plain_passes(db[name], exact, llama[1], FIRST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_loaded", [False, True], ids=["folder", "loaded"])
 def test_a_database_does_not_hold_the_models_path_but_finds_it(db, llama, tmp_path, is_loaded):
     folder = tiny.save(tmp_path / "secret-project" / "checkpoint", *llama)

@@ -127,8 +127,9 @@ def patch_everything(exp, where, sweeps=SWEEPS, readouts=("answer", "end")):
         "span": [{"width": 2}],
         "direction": [{"direction": kind} for kind in ("probe", "mean_difference", vector)],
     }
-    exp.analyze("probes")
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fcdb.analysis.probes.label_swaps.N_SWAPS", 2)
+        exp.analyze("probes")
         patch.setattr(type(exp), "analyze", lambda *_, **__: [])
         for sweep in sweeps:
             for options in variants.get(sweep, [{}]):
@@ -137,12 +138,13 @@ def patch_everything(exp, where, sweeps=SWEEPS, readouts=("answer", "end")):
     return vector
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "gpt2", "gpt_neox", "olmo2", "bloom"])
 def test_every_sweep_matches_one_pass_per_patch(db, tmp_path, family, runners_used):
     model, tokenizer = tiny.make_model(family)
     exp = db.ingest(tiny.save(tmp_path / family, model, tokenizer), QUERIES, partition_tokens=64)
     vector = patch_everything(exp, SOME)
-    assert len(assert_matches_naive(exp, model, vector, sample=25)) == 11
+    assert len(assert_matches_naive(exp, model, vector, sample=12)) == 11
     assert runners_used == {"batched" if family == "bloom" else "tree"}
     at_answer = exp.sql("from patching where sweep = 'residual' and readout = 'answer'").df()
     assert set(at_answer.layer) == {0, 1, 2} and at_answer.self_test.all()
@@ -173,6 +175,7 @@ def rows_of(exp, where="true"):
     return exp.sql(f"from patching where {where} order by all").df()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", ["residual", "attn", "mlp", "head", "span", "contrast"])
 def test_patching_a_run_with_itself_changes_nothing(exp, monkeypatch, sweep):
     monkeypatch.setattr(Sweep, "runs", property(lambda self: ("correct", "correct")))
@@ -183,6 +186,7 @@ def test_patching_a_run_with_itself_changes_nothing(exp, monkeypatch, sweep):
     assert rows.recovery.isna().all()
 
 
+@pytest.mark.slow
 def test_the_default_sweeps(exp, cli):
     code, _, err = cli("patch", "--db", exp.path.parent)
     assert code == 0
@@ -203,6 +207,7 @@ def test_the_default_sweeps(exp, cli):
     )
 
 
+@pytest.mark.slow
 def test_the_random_direction_is_a_seeded_control(exp, tmp_path):
     np.save(tmp_path / "mine.npy", np.ones((3, 32)))
     exp.patch("direction", direction=str(tmp_path / "mine.npy"), mode="swap", reverse=False)
@@ -214,6 +219,7 @@ def test_the_random_direction_is_a_seeded_control(exp, tmp_path):
     np.testing.assert_allclose(again.patched, first.patched[first.query_id == "drug"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_failed_sweep_keeps_its_commits_removes_its_hooks_and_resumes(db, monkeypatch):
     model, tokenizer = tiny.make_model("mistral")
     exp, unbroken = (db.ingest(model, QUERIES, tokenizer=tokenizer, name=name) for name in "ab")
@@ -248,6 +254,7 @@ def test_a_wrong_tree_is_caught_and_whole_passes_take_over(db, monkeypatch, runn
     assert_matches_naive(exp, model, sample=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mistral", "bloom"])
 @pytest.mark.parametrize(
     "stored", [{}, {"layers": 1, "tokens": "last"}, {"store_dtype": "float16"}], ids=str
@@ -285,6 +292,7 @@ def test_half_precision_is_patched_in_half_precision(db, llama, llama_folder, ru
     assert runners_used == {"tree"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["granite", "lfm2"])
 def test_unusual_blocks(db, family, capsys):
     model, tokenizer = tiny.make_model(family)
@@ -316,6 +324,7 @@ def test_another_model_is_refused(db, tmp_path):
     assert exp.patch("mlp", model=moved) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

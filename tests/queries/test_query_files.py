@@ -163,6 +163,7 @@ CHARACTERS = st.characters(
 TEXT = st.text(CHARACTERS | st.just(" ")).map(lambda s: f"x{s}x")
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4))
 def test_any_text_survives_both_formats(tmp_path_factory, pairs):
     rows = [dict(prompt=prompt, correct=answer, incorrect="y") for prompt, answer in pairs]

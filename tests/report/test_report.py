@@ -16,6 +16,8 @@ import fcdb
 from fcdb.queries import builtin_queries
 from fcdb.report import page, query_views
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "</script><img src=x onerror=alert(1)> {{ 7*7 }} $\\frac{$"
 DOMAINS = ["$5 or $\\bad{6$", "=<b>1+1", "_third"]
 

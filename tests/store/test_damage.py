@@ -98,6 +98,7 @@ def test_a_lost_table_is_made_again_with_those_that_it_is_read_with(copy):
     assert "probe_directions" in copy["tiny"].analyze("probes")
 
 
+@pytest.mark.slow
 def test_growth_outdates_the_patches_that_used_probes(db, llama_folder, monkeypatch):
     monkeypatch.setattr("fcdb.analysis.probes.label_swaps.N_SWAPS", 2)
     sweep = {"sweep": "direction", "mode": "swap", "reverse": False}
@@ -119,6 +120,7 @@ def test_growth_outdates_the_patches_that_used_probes(db, llama_folder, monkeypa
     assert abs(after - before["patched"]).max() > 0.1
 
 
+@pytest.mark.slow
 def test_losing_the_scheduler_is_a_clear_error_and_keeps_the_commits(db, llama_folder, monkeypatch):
     settings = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
     monkeypatch.setattr("fcdb.cluster.CONNECT_SECONDS", 2)

@@ -52,6 +52,7 @@ def replace_with_a_sibling(file):
     shutil.copy(file.parents[1] / "1" / "0", file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [*DAMAGE.values(), replace_with_a_sibling])
 def test_verify_finds_a_damaged_shard_and_repair_recomputes_only_that(
     copy, stored, cli, llama_folder, damage

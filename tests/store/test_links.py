@@ -17,6 +17,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", [os.link, os.symlink], ids=["hard", "symbolic"])
 def test_work_in_a_copy_made_of_links_leaves_the_original_as_it_was(copy, grow, tmp_path, link):
     copy["tiny"].save("mine", NOTES)
@@ -50,6 +51,7 @@ def test_a_report_in_a_copy_made_of_links_leaves_the_original_as_it_was(
     assert contents(db.path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "write"),
     [

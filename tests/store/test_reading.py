@@ -195,6 +195,7 @@ def test_a_moved_database_and_a_renamed_experiment_open(copy, exp):
             ]
 
 
+@pytest.mark.slow
 def test_an_open_catalog_blocks_nothing_and_sees_new_commits(copy, llama_folder, python):
     ingest = "import sys, fcdb; fcdb.open(sys.argv[1]).ingest(sys.argv[2], limit=2).analyze()"
     with duckdb.connect(copy.path / "catalog.duckdb", read_only=True) as catalog:
@@ -253,6 +254,7 @@ def test_a_mistyped_path_creates_nothing(db):
     assert not db.path.exists()
 
 
+@pytest.mark.slow
 def test_reading_and_analysing_work_where_torch_cannot_be_imported(copy, python):
     shutil.rmtree(copy.path / "tiny" / "results")
     code = """

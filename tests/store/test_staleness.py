@@ -74,6 +74,7 @@ def test_a_partition_with_other_shards_outdates_the_results(copy):
     assert state(copy["tiny"], "geometry") == "stale"
 
 
+@pytest.mark.slow
 def test_patches_state_their_coverage_after_growth(copy, grow, cli):
     exp, sweep = copy["tiny"], {"sweep": "mlp", "reverse": False, "quiet": True}
     exp.patch(where="ordinal < 2", **sweep)
@@ -138,6 +139,7 @@ def test_results_of_an_older_method_are_stale_until_they_are_made_again(transfer
     assert set(exp.info()["results"].values()) == {"current"}
 
 
+@pytest.mark.slow
 def test_patches_along_the_probes_of_an_older_method_are_replaced(transferred):
     exp = transferred["teacher"]
     sweep = {"sweep": "direction", "mode": "swap", "where": "ordinal = 0", "quiet": True}

@@ -19,6 +19,8 @@ from fcdb.queries.mapping import OPTIONAL_ROLES, ROLES
 from fcdb.queries.saved import saved_statements
 from fcdb.studies.forced_completion import jobs, per_layer, tables
 
+pytestmark = pytest.mark.slow
+
 BATTERY = [name for name in tables.BATTERY if name != "responses"]
 KEYS = {
     *("query_id", "run", "readout", "scheme", "measure", "comparison", "test", "subset"),

@@ -9,6 +9,8 @@ from facts import known_facts, nonsense_questions
 
 import fcdb
 
+pytestmark = pytest.mark.slow
+
 CLAIMS = {"seen", "rejects", "conforms"}
 PAIR = ("correct", "incorrect")
 NUMBERS = "two three four five six seven eight nine ten eleven twelve thirteen fourteen"

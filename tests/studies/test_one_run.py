@@ -95,6 +95,7 @@ def test_transfer_never_uses_a_probe_that_saw_the_row(both, cli):
     assert row.low < row.auroc <= row.high
 
 
+@pytest.mark.slow
 def test_statements_made_of_the_training_pairs_are_scored_held_out(db, llama_folder):
     pairs = db.ingest(llama_folder, limit=15, name="pairs")
     labelled = [query for query in builtin_queries()[:15] if query.category != "neutral"]
@@ -194,6 +195,7 @@ def test_responses_are_the_plain_greedy_ones_and_are_reused(db, family, monkeypa
     assert db.generate(model, tiny.QUERIES, **options).counts == result.counts
 
 
+@pytest.mark.slow
 def test_responses_are_read_at_the_answer_and_scored_beside_its_logprob(db, llama, monkeypatch):
     model, tokenizer = llama
     queries = builtin_queries()[:75]

@@ -84,6 +84,7 @@ def test_tables_are_made_once_and_again_when_their_inputs_change(ingest, db, mon
     assert exp.analyze() == ["mean_gap"] and not db.sql("from mean_gap").df().gap.any()
 
 
+@pytest.mark.slow
 def test_it_is_read_without_its_class_but_not_analysed(ingest, db, python):
     ingest()
     code = """import sys, fcdb

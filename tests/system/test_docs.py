@@ -179,6 +179,7 @@ def test_the_tutorial(workspace, follow):
     assert names["at_layer"].sizes["query"] == 7
 
 
+@pytest.mark.slow
 def test_the_capturing_guide(workspace, follow, gpt2):
     names = follow("guides/capturing")
     expected = plain_states(gpt2, "Stir the soup until it thickens.", 9)[1:].mean(0)

@@ -88,6 +88,7 @@ def assert_holds(exp, rows, model, tokenizer):
             np.testing.assert_allclose(state, hidden[:, position], **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FINISHED)
 def test_it_opens_whole_and_the_same_command_changes_nothing(exp, name, tmp_path, plain):
     before = file_states(exp, "**/*")

@@ -259,6 +259,7 @@ def test_no_command_runs_a_models_own_code_unasked(copy, cli, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_an_analysis_task_holds_a_few_queries_or_one_layer(copy, monkeypatch):
     shutil.rmtree(copy.path / "tiny/results")
     held = []

@@ -6,6 +6,8 @@ from matplotlib.figure import Figure
 import fcdb
 from fcdb.report import page
 
+pytestmark = pytest.mark.slow
+
 # For each file: its number of rows, and a piece of one row's prompt with its answer or label.
 FILES = {
     "blimp_anaphor_gender.jsonl": (1000, "Katherine can't help", "herself"),
