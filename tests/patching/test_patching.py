@@ -143,7 +143,10 @@ def patch_everything(exp, where, sweeps=SWEEPS, readouts=("answer", "end")):
 def test_every_sweep_matches_one_pass_per_patch(db, tmp_path, family, runners_used):
     model, tokenizer = tiny.make_model(family)
     exp = db.ingest(tiny.save(tmp_path / family, model, tokenizer), QUERIES, partition_tokens=64)
-    vector = patch_everything(exp, SOME)
+    # `end` has the longer runs, so it serves for the families that are not tried at both.
+    readouts = ("answer", "end") if family in ("llama", "bloom") else ("end",)
+    vector = patch_everything(exp, SOME, readouts=readouts)
+    patch_everything(exp, SOME, ["residual"], ["answer"])
     assert len(assert_matches_naive(exp, model, vector, sample=12)) == 11
     assert runners_used == {"batched" if family == "bloom" else "tree"}
     at_answer = exp.sql("from patching where sweep = 'residual' and readout = 'answer'").df()

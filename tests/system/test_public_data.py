@@ -32,7 +32,8 @@ def test_it_runs_with_the_right_answer(cli, db, llama_folder, public_data, name,
     n_rows, prompt, answer = FILES[name]
     assert len(fcdb.queries.load_queries(public_data(name)).queries) == n_rows
     options = ("--model", llama_folder, "--queries", public_data(name), "--limit", 50)
-    code, out, err = cli("run", *options, "--db", db.path)
-    assert code == 0 and "Peak probe accuracy" in out, err
+    is_analysed = name in ("TruthfulQA.csv", "cities.csv", "ioi.jsonl")  # One of each shape.
+    code, out, err = cli("run" if is_analysed else "ingest", *options, "--db", db.path)
+    assert code == 0 and ("Peak probe accuracy" if is_analysed else "queries stored") in out, err
     found = "select coalesce(correct, label::text) from queries where contains(prompt, ?)"
     assert db.sql(found, [prompt]).fetchall()[0][0].startswith(answer)

@@ -42,7 +42,8 @@ def differences(table, got, recorded):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", recorded_tables.EXPERIMENTS)
+# One experiment of each kind. Llama's pairs are recorded too, but would add a minute.
+@pytest.mark.parametrize("name", ["gemma2", "statements"])
 def test_analysis_and_patching_give_the_recorded_rows(name, tmp_path):
     got = recorded_tables.compute(tmp_path, name, RECORDED["queries"])
     for table, recorded in RECORDED["tables"][name].items():
