@@ -1,5 +1,7 @@
 """Queries as tokens, and what an ingest needs of a study in order to get them."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -76,6 +78,12 @@ class EncodedQuery:
             return replace(self, runs={}, status=CUT_TEXT_STATUS)
         remark = Remark("Truncated", "", f" to {max_tokens:,} tokens; see queries.n_truncated")
         return replace(self, runs=runs, n_truncated=excess, remarks=(*self.remarks, remark))
+
+
+def query_digest(described: object) -> str:
+    """Return the `query_hash` of what a study says of a query. Stored hashes depend on this."""
+    text = json.dumps(described, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class Vocabulary(NamedTuple):

@@ -214,21 +214,31 @@ def make_plan(
 
     stored, tally = StoredQueries(folder, encoder), Tally()
     layout = (request.readouts, request.row_readouts, request.attention)
-    placer, part = (
-        Placer(tilings, *layout, stored.partitions),
-        PlanPart(encoder.columns, len(stored)),
-    )
+    placer = Placer(tilings, *layout, stored.partitions)
+    part = PlanPart(encoder.columns, len(stored))
     for window in windows(query_set.queries, encoder, prompter, source, options, tally):
         if new := stored.new_among(window):
-            for run in () if part.n_queries else stored.runs_with_long_stems():
-                placer.remember(run)
+            if not part.n_queries:  # Only an ingest that adds queries needs the stored prefixes.
+                for run in stored.runs_with_long_stems():
+                    placer.remember(run)
             part.add(new, list(placer.place(new)))
     if part.n_queries:
         stored.require_all_given()
     _require_distinct_ids(tally, part)
     return Plan(
-        *(folder, source, encoder, query_set.mapping, options, request, prompter, captures),
-        *(tilings, tally, part, stored.unfinished(), made_from),
+        folder=folder,
+        source=source,
+        encoder=encoder,
+        mapping=query_set.mapping,
+        options=options,
+        request=request,
+        prompter=prompter,
+        captures=captures,
+        tilings=tilings,
+        tally=tally,
+        part=part,
+        unfinished=stored.unfinished(),
+        made_from=made_from,
     )
 
 

@@ -118,7 +118,7 @@ class Experiment:
         It defaults to the first that is stored, or else to "last". `where` is a SQL condition on
         `queries`, and may use another table's columns too. `site` defaults to the first stored.
         """
-        readout = readout or (*self.manifest.row_readouts, LAST)[0]
+        readout = self._readout(readout)
         return self._labelled(self._select(where)).states(readout, self._site(site))
 
     def token_states(
@@ -232,7 +232,7 @@ class Experiment:
 
     def show(self, query_id: str, readout: str | None = None) -> str:
         """One query as text: its tokens and spans, and κ and the lens's top tokens by layer."""
-        readout = readout or (*self.manifest.row_readouts, LAST)[0]
+        readout = self._readout(readout)
         return "\n".join(show_query(self._select_one(query_id), self.load_lens(), readout))
 
     def headline(self) -> str:
@@ -241,6 +241,9 @@ class Experiment:
         from fcdb.studies.forced_completion.headline import headline
 
         return headline(session(self._root, self.name))
+
+    def _readout(self, readout: str | None) -> str:
+        return readout or (*self.manifest.row_readouts, LAST)[0]
 
     def _site(self, site: str | None) -> str:
         return site or self.manifest.settings.sites[0]

@@ -1,14 +1,12 @@
 """The base class of studies."""
 
-import hashlib
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from fcdb.errors import NotApplicableError, QuerySetError, UsageError
-from fcdb.ingest.encoded import EncodedQuery, EncodedRun, QueryEncoder
+from fcdb.ingest.encoded import EncodedQuery, EncodedRun, QueryEncoder, query_digest
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.chat import n_shared
 from fcdb.model.prompting import Prompter, overlaps
@@ -184,5 +182,4 @@ def _share_stems(query: Query, runs: dict[str, EncodedRun], *, read_answers: boo
 def _digest(query: Query, runs: dict[str, EncodedRun]) -> str:
     cells = {name: comparable(cell) for name, cell in query.columns.items() if cell is not None}
     tokens = {name: (run.token_ids, run.spans, run.readouts) for name, run in runs.items()}
-    described = json.dumps([cells, tokens], sort_keys=True, default=str)
-    return hashlib.sha256(described.encode()).hexdigest()[:16]
+    return query_digest([cells, tokens])

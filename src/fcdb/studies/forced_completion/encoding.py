@@ -1,12 +1,10 @@
 """A labelled query as token runs that share a stem."""
 
-import hashlib
-import json
 import re
 from dataclasses import replace
 from typing import Any
 
-from fcdb.ingest.encoded import EncodedQuery, EncodedRun, Remark
+from fcdb.ingest.encoded import EncodedQuery, EncodedRun, Remark, query_digest
 from fcdb.model.chat import Rendering, n_shared
 from fcdb.model.prompting import Prompter, overlaps
 from fcdb.queries import LabelledQuery
@@ -68,9 +66,7 @@ def _digest(query: LabelledQuery, texts: list[EncodedRun]) -> str:
     extras = {name: comparable(value) for name, value in query.extras.items()}
     # Without the empty cells, so that a new field or column leaves older digests as they were.
     cells = [{k: v for k, v in part.items() if v not in (None, ())} for part in (given, extras)]
-    described = [cells, [text.token_ids for text in texts]]
-    digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
-    return digest.hexdigest()[:16]
+    return query_digest([cells, [text.token_ids for text in texts]])
 
 
 def _pair(query: LabelledQuery, prompter: Prompter, control: bool) -> _Encoding:
