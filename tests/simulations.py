@@ -11,7 +11,7 @@ from synthetic import make_states
 
 from fcdb import analysis
 from fcdb.analysis.labels import answer_tokens, has_one_run, row_labels
-from fcdb.analysis.probes import baselines, label_swaps
+from fcdb.analysis.probes import baselines, fitting, label_swaps
 from fcdb.analysis.statistics import auroc_interval
 
 N, UNITS, LAYERS = 120, 16, 2
@@ -125,7 +125,7 @@ def patching(states):
 def probe_tests(states):
     """Whether the peak beats the label swaps, and whether it beats the baseline too."""
     folds = analysis.make_folds(states)
-    result = label_swaps.probe_with_swaps(states, folds, label_swaps.swapped_labels(states, folds))
+    result = fitting.probe_with_swaps(states, folds, label_swaps.swapped_labels(states, folds))
     rivals = [word_scores(states, folds)]
     null = analysis.null_band(result.swaps)
     null = null.assign(baselines.lead_over_baselines(result.score, rivals, folds=folds))

@@ -9,11 +9,12 @@ import pandas as pd
 import xarray as xr
 from scipy.sparse import csr_array
 from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder
 
 from fcdb.analysis.groups import independent_groups
 from fcdb.analysis.labels import answer_tokens, has_one_run, probed_runs, row_labels
-from fcdb.analysis.probes.fitting import Rows, fit_logistic, fold_figures
+from fcdb.analysis.probes.fitting import Rows, fold_figures
 from fcdb.analysis.probes.folds import HELD_ASIDE, folds_of
 from fcdb.analysis.probes.label_swaps import sign_flip_p
 from fcdb.analysis.statistics import Array, auroc_terms
@@ -62,7 +63,7 @@ def keyword_overlap(
         for of_query, lists in zip(texts, keywords, strict=True)
         for text in of_query
     ]
-    return _cross_validate(np.array(counts, float), folds)
+    return _cross_validate(csr_array(np.array(counts, float)), folds)
 
 
 def transferred_words(
@@ -79,8 +80,9 @@ def transferred_words(
     known, unknown, scores = counts[: train.size], counts[train.size :], np.empty(test.size)
     for fold in np.unique(folds):
         used = (train_folds != fold) & (train_folds != HELD_ASIDE)
-        fit = fit_logistic(known[used], train_truth[used], scale=False)
-        scores[folds == fold] = fit.score(unknown[folds == fold])
+        scores[folds == fold] = _fit_and_score(
+            known[used], train_truth[used], unknown[folds == fold]
+        )
     return Ranking(scores, folds)
 
 
@@ -146,13 +148,20 @@ def _in_row_order(answers: xr.DataArray, folds: xr.DataArray) -> Array:
     return answers.sel(wanted).transpose("query", "run").values.ravel()
 
 
-def _cross_validate(features: Any, folds: xr.DataArray) -> xr.Dataset:
+def _fit_and_score(train: csr_array, is_correct: Array, test: csr_array) -> Array:
+    """Return the scores of `test` under the probe's logistic regression, without its scaling."""
+    # The default penalty is the probe's, C = 1. Its keyword differs between scikit-learn versions.
+    model = LogisticRegression(solver="newton-cg").fit(train, is_correct)
+    return np.asarray(model.decision_function(test))
+
+
+def _cross_validate(features: csr_array, folds: xr.DataArray) -> xr.Dataset:
     """`accuracy` and `auroc` by fold, and each row's held-out `score`."""
     rows, by_fold = Rows.of(features, folds, folds), []
     held_out = np.full(len(rows.folds), np.nan)
     for fold in rows.fold_numbers:
         train = rows.training(fold)
-        scores = fit_logistic(features[train], rows.is_correct[train], scale=False).score(features)
+        scores = _fit_and_score(features[train], rows.is_correct[train], features)
         held_out[rows.folds == fold] = scores[rows.folds == fold]
         by_fold.append(fold_figures(rows, scores, fold))
     variables: dict[str, Any] = {

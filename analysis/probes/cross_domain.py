@@ -1,5 +1,7 @@
 """Training a probe on one domain and testing it on another."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -7,13 +9,12 @@ from scipy import stats
 
 from fcdb.analysis.groups import independent_groups
 from fcdb.analysis.labels import probed_runs, row_labels
-from fcdb.analysis.probes.fitting import Rows, fit_logistic, per_layer, state_rows
+from fcdb.analysis.probes.fitting import Rows, TrainingSet, Variables, per_layer
 from fcdb.analysis.probes.folds import HELD_ASIDE, folds_of, make_folds
 from fcdb.analysis.statistics import (
     CONFIDENCE,
     MIN_QUERIES,
     Array,
-    auroc,
     resampling_weights,
     weighted_auroc,
 )
@@ -22,6 +23,8 @@ from fcdb.errors import NotApplicableError, UsageError
 # Each query also trains the probes that score the others, which resampling fixed scores cannot
 # see. On noise, that doubles the variance.
 VARIANCE_INFLATION = 2.0
+# Up to this many pairs of rows in a domain, comparing them all is quicker than ranking the rows.
+MAX_PAIRS = 2**20
 
 
 def transfer_folds(states: xr.DataArray) -> xr.DataArray:
@@ -73,68 +76,91 @@ def transfer(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.D
     groups = np.repeat(independent_groups(states["query"].isel(query=is_tested)), n_runs)
     in_domain = np.array([np.repeat(states["domain"].values == name, n_runs) for name in domains])
 
-    def at_layer(layer: xr.DataArray) -> xr.Dataset:
-        rows = state_rows(layer, folds)
+    def at_layer(rows: Rows) -> Variables:
+        numbers = rows.fold_numbers
         scores = np.full((len(domains), len(rows.folds)), np.nan)
-        aurocs = np.empty((len(domains), len(domains), len(rows.fold_numbers)))
-        converged = np.empty((len(domains), len(rows.fold_numbers)), bool)
-        for source, place in np.ndindex(converged.shape):
-            fold = rows.fold_numbers[place]
-            train, test = rows.training(fold) & in_domain[source], rows.folds == fold
-            fit = fit_logistic(rows.features[train], rows.is_correct[train])
-            scores[source, test], converged[source, place] = (
-                fit.score(rows.features[test]),
-                fit.converged,
-            )
-            for target, members in enumerate(in_domain):
-                aurocs[source, target, place] = _auroc(scores[source], rows, test & members)
-        pooled, gap = _compare(scores, rows, in_domain & (rows.folds != HELD_ASIDE), groups)
-        n_test = [
-            [np.sum(members & (rows.folds == f)) for f in rows.fold_numbers]
-            for members in in_domain
-        ]
-        variables = {
+        aurocs = np.empty((len(domains), len(domains), len(numbers)))
+        converged = np.empty((len(domains), len(numbers)), bool)
+        for place, fold in enumerate(numbers):
+            training, test = rows.training(fold), rows.folds == fold
+            tested = rows.features[test]
+            for source, train in enumerate(in_domain & training):
+                fit = TrainingSet(rows.features[train]).fit(rows.is_correct[train])
+                scores[source, test], converged[source, place] = fit.score(tested), fit.converged
+            for target, members in enumerate(in_domain & test):
+                aurocs[:, target, place] = _aurocs(scores[:, members], rows.is_correct[members])
+        scored = in_domain & (rows.folds != HELD_ASIDE)
+        pooled = [_aurocs(scores[:, members], rows.is_correct[members]) for members in scored]
+        n_test = [(in_domain & (rows.folds == fold)).sum(axis=1) for fold in numbers]
+        gap = _compare(scores, rows, scored, groups)
+        return {
             "auroc": (("train_domain", "test_domain", "fold"), aurocs),
-            "pooled_auroc": (("train_domain", "test_domain"), pooled),
-            "n_test": (("test_domain", "fold"), n_test),
+            "pooled_auroc": (("train_domain", "test_domain"), np.transpose(pooled)),
+            "n_test": (("test_domain", "fold"), np.transpose(n_test)),
             "converged": (("train_domain", "fold"), converged),
-        }
-        coords = {"train_domain": domains, "test_domain": domains, "fold": rows.fold_numbers}
-        return xr.Dataset(variables | gap, coords)
+            "fold": (("fold",), numbers),
+        } | {name: ((), value) for name, value in gap.items()}
 
-    return per_layer(at_layer, states)
-
-
-def _auroc(scores: Array, rows: Rows, among: Array) -> float:
-    return auroc(scores[among & rows.is_correct], scores[among & ~rows.is_correct])
+    result = per_layer(at_layer, states, folds)
+    return result.assign_coords(train_domain=domains, test_domain=domains)
 
 
-def _compare(
-    scores: Array, rows: Rows, scored: Array, groups: Array
-) -> tuple[Array, dict[str, float]]:
-    """Pooled AUROCs, and within against across.
+def _aurocs(scores: Array, is_positive: Array) -> Array:
+    """Return the AUROC of each of `scores` (probe, row), or NaN if the rows have one label."""
+    n_positive, n_negative = is_positive.sum(), (~is_positive).sum()
+    if not n_positive or not n_negative:
+        return np.full(len(scores), np.nan)
+    ranks = stats.rankdata(scores, axis=1)[:, is_positive]
+    return np.asarray((ranks.mean(axis=1) - (n_positive + 1) / 2) / n_negative)
+
+
+def _combined_auroc(scores: Array, is_positive: Array, shares: Array) -> Callable[[Array], Array]:
+    """Return a function from weights (resample, row) to a sum of the probes' weighted AUROCs.
+
+    `scores` is (probe, row), and each probe's AUROC is multiplied by its one of `shares`.
+    """
+    probes = [(share, row) for share, row in zip(shares, scores, strict=True) if share]
+    if is_positive.sum() * (~is_positive).sum() > MAX_PAIRS:
+        return lambda weights: np.sum(
+            [share * weighted_auroc(row, is_positive, weights) for share, row in probes], axis=0
+        )
+    # An AUROC is linear in which row of each pair wins, so all the probes need one product.
+    wins = sum(
+        share * (1 + np.sign(row[is_positive, None] - row[~is_positive])) / 2
+        for share, row in probes
+    )
+
+    def combined(weights: Array) -> Array:
+        positive, negative = weights[:, is_positive], weights[:, ~is_positive]
+        with np.errstate(invalid="ignore"):
+            pairs = positive.sum(axis=1) * negative.sum(axis=1)
+            return np.asarray(np.vecdot(positive @ wins, negative) / pairs)
+
+    return combined
+
+
+def _compare(scores: Array, rows: Rows, scored: Array, groups: Array) -> dict[str, float]:
+    """Return the mean AUROC within domains and across them, and a test of the gap.
 
     `scores` is (train domain, row), and `scored` (test domain, row) picks each domain's rows.
     `groups` numbers the rows that are picked.
     """
     n_domains = len(scores)
-    pooled = np.array([[_auroc(s, rows, members) for members in scored] for s in scores])
     contrast = np.where(np.eye(n_domains), 1, -1 / (n_domains - 1)) / n_domains
     numbers, sizes = np.zeros(scored.shape[1], np.int64), np.bincount(groups)
     numbers[scored.any(0)] = groups
 
-    def aurocs(counts: Array) -> Array:
-        """(resample, train domain, test domain), with each group drawn `counts` times."""
-        weights, matrix = counts / sizes, np.empty((len(counts), n_domains, n_domains))
-        for target, members in enumerate(scored):
-            drawn, truth = weights[:, numbers[members]], rows.is_correct[members]
-            for source, of_source in enumerate(scores):
-                matrix[:, source, target] = weighted_auroc(of_source[members], truth, drawn)
-        return matrix
+    def summed(shares: Array) -> Callable[[Array], Array]:
+        """From how often each group is drawn (resample, group), to the sum of shares × AUROCs."""
+        parts = [
+            (_combined_auroc(scores[:, members], rows.is_correct[members], of), numbers[members])
+            for members, of in zip(scored, shares, strict=True)
+        ]
+        return lambda counts: np.sum([f(counts[:, of] / sizes[of]) for f, of in parts], axis=0)
 
-    [observed] = aurocs(np.ones((1, len(sizes))))
-    within, gap = np.diag(observed).mean(), (contrast * observed).sum()
-    batches = ((contrast * aurocs(counts)).sum((1, 2)) for counts in resampling_weights(len(sizes)))
+    gap_of, once = summed(contrast), np.ones((1, len(sizes)))
+    [within], [gap] = summed(np.eye(n_domains) / n_domains)(once), gap_of(once)
+    batches = map(gap_of, resampling_weights(len(sizes)))
     resampled = [gaps[np.isfinite(gaps)] for gaps in batches]  # A resample can miss a domain.
     error = np.sqrt(VARIANCE_INFLATION * np.var(np.concatenate(resampled), ddof=1))
     # A domain with few groups shows too little of its spread.
@@ -143,4 +169,4 @@ def _compare(
     spread = stats.t(len(sizes) - 1, scale=error if is_testable else np.nan)
     reach = spread.ppf((1 + CONFIDENCE) / 2)
     interval = {"low": gap - reach, "high": gap + reach, "p": 2 * spread.sf(abs(gap))}
-    return pooled, {"within": within, "across": within - gap, "gap": gap} | interval
+    return {"within": within, "across": within - gap, "gap": gap} | interval

@@ -1,22 +1,26 @@
 """Linear probes that tell the correct run from the incorrect one: the paper's M3."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import xarray as xr
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
 
 from fcdb.analysis.labels import has_label, probed_runs, row_labels
 from fcdb.analysis.probes.folds import HELD_ASIDE, folds_of, make_folds
+from fcdb.analysis.probes.logistic import Ridge, solve
 from fcdb.analysis.statistics import Array, auroc
 from fcdb.analysis.vectors import require
 from fcdb.errors import UsageError
 
 C = 1.0
-MAX_ITERATIONS = 100
+MAX_ITERATIONS = 1000
+# Scores below these are rounding, in the probe's own fit and in the label swaps' float32 ones.
+# They count as zero, so that a fit with nothing to learn ties every row.
+_ROUNDING, _SWAP_ROUNDING = 1e-9, 1e-4
+# Each variable's dimensions and values.
+Variables = dict[str, tuple[tuple[str, ...], Any]]
 
 
 @dataclass(frozen=True)
@@ -49,42 +53,70 @@ class Fit:
     intercept: float
     converged: bool
 
-    def score(self, features: Any) -> Array:
+    def score(self, features: Array) -> Array:
         # Not BLAS, whose rounding depends on a row's place, and so would break ties.
-        products = features * self.weights
-        return np.asarray(products.sum(axis=1) + self.intercept)
+        return np.asarray(np.einsum("ij,j->i", features, self.weights) + self.intercept)
 
 
-def fit_logistic(features: Any, is_correct: Array, *, scale: bool = True) -> Fit:
-    scaler = StandardScaler(with_mean=scale, with_std=scale).fit(features)
-    # On states, Newton-CG gets closer to the optimum than L-BFGS does, and sooner.
-    model = LogisticRegression(C=C, solver="newton-cg", max_iter=MAX_ITERATIONS)
-    model.fit(scaler.transform(features), is_correct)
-    weights = model.coef_[0] / scaler.scale_ if scale else model.coef_[0]
-    intercept = model.intercept_[0] - (scaler.mean_ @ weights if scale else 0)
-    return Fit(weights, float(intercept), bool(model.n_iter_[0] < MAX_ITERATIONS))
+class TrainingSet:
+    """States that are scaled and factorised once, and can then be fitted to any labels."""
+
+    def __init__(self, features: Array) -> None:
+        self._mean = features.mean(axis=0)
+        scaled = features - self._mean
+        spread = np.sqrt(np.einsum("ij,ij->j", scaled, scaled) / len(scaled))
+        if not np.isfinite(spread).all():
+            raise UsageError("The states hold NaN or infinity. Select queries that have none.")
+        is_constant = spread <= len(scaled) * np.finfo(np.float64).eps * abs(self._mean)
+        self._scale = np.where(is_constant, np.inf, spread)
+        scaled /= self._scale
+        self._ridge = Ridge(scaled, c=C)
+
+    def fit(self, is_correct: Array) -> Fit:
+        [targets], [converged] = solve(
+            self._ridge, is_correct[None], dtype=np.float64, max_iterations=MAX_ITERATIONS
+        )
+        weights, offset = self._ridge.weights(targets), targets.mean()
+        weights = weights * (abs(weights).max() > _ROUNDING) / self._scale
+        intercept = offset * (abs(offset) > _ROUNDING) - self._mean @ weights
+        return Fit(weights, float(intercept), bool(converged))
+
+    def classify(self, labelings: Array, features: Array) -> tuple[Array, bool]:
+        """Fit each of `labelings` (labeling, row), and return what they say of `features`.
+
+        The second value says whether every fit converged.
+        """
+        fits = solve(self._ridge, labelings, dtype=np.float32, max_iterations=MAX_ITERATIONS)
+        scores = self._ridge.predict(fits.targets, (features - self._mean) / self._scale)
+        return scores > _SWAP_ROUNDING, bool(fits.converged.all())
 
 
-def state_rows(states: xr.DataArray, folds: xr.DataArray) -> Rows:
-    require(states, dims=["query", "unit"], runs=probed_runs(states))
-    if extra := set(states.dims) - {"query", "run", "unit"}:
+def per_layer(
+    measure: Callable[[Rows], Variables], states: xr.DataArray, folds: xr.DataArray
+) -> xr.Dataset:
+    """Apply `measure` to one layer's rows at a time, so that only one is in memory."""
+    runs = probed_runs(states)
+    require(states, dims=["query", "unit"], runs=runs)
+    if extra := set(states.dims) - {"query", "run", "layer", "unit"}:
         raise UsageError(f"A probe takes one {extra.pop()} at a time. Select it first.")
-    values = (
-        states.sel(run=probed_runs(states))
-        .transpose("query", "run", "unit")
-        .values.astype(np.float64)
-    )
-    return Rows.of(values.reshape(-1, values.shape[-1]), states, folds)
+    rows = Rows.of(None, states, folds)
+    values = states.sel(run=runs).variable.transpose(..., "query", "run", "unit")
 
+    def at(layer: xr.Variable) -> Variables:
+        features = layer.values.astype(np.float64).reshape(len(rows.folds), -1)
+        return measure(replace(rows, features=features))
 
-def per_layer(measure: Callable[[xr.DataArray], xr.Dataset], states: xr.DataArray) -> xr.Dataset:
-    """Apply `measure` to one layer at a time, so that only one is in memory."""
     if "layer" not in states.dims:
-        return measure(states)
-    results = [measure(states.isel(layer=place)) for place in range(states.sizes["layer"])]
-    layers = states["layer"]
-    labels = {name: c for name, c in layers.coords.items() if c.dims == ("layer",)}
-    return xr.concat(results, "layer", data_vars="all").assign_coords(labels)
+        return xr.Dataset(at(values))
+    results = [at(layer) for layer in values]
+    variables = {
+        name: (dims, first)
+        if dims == (name,)
+        else (("layer", *dims), np.array([result[name][1] for result in results]))
+        for name, (dims, first) in results[0].items()
+    }
+    coords = states["layer"].coords
+    return xr.Dataset(variables, {k: c.variable for k, c in coords.items() if c.dims == ("layer",)})
 
 
 def probe(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Dataset:
@@ -94,30 +126,47 @@ def probe(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Data
     probe's `weights`, `intercept` and `mean_difference` direction. Fold -1 holds out nothing.
     By query and run: the `score` of the one probe that did not see the row.
     """
-    folds, runs = make_folds(states) if folds is None else folds, probed_runs(states)
+    return probe_with_swaps(states, make_folds(states) if folds is None else folds, None)
 
-    def at_layer(layer: xr.DataArray) -> xr.Dataset:
-        rows = state_rows(layer, folds)
+
+def probe_with_swaps(
+    states: xr.DataArray, folds: xr.DataArray, swapped: Array | None
+) -> xr.Dataset:
+    """What `probe` gives, and `swaps`: its accuracy followed by that under each of `swapped`.
+
+    `swapped` is (row, swap) of ±1.
+    """
+    runs = probed_runs(states)
+
+    def at_layer(rows: Rows) -> Variables:
         numbers = [*rows.fold_numbers, HELD_ASIDE]
-        scores, by_fold = np.empty(len(rows.folds)), []
+        scores, by_fold, accuracies = np.empty(len(rows.folds)), [], []
         for fold in numbers:
-            train = rows.training(fold)
+            train, test = rows.training(fold), rows.folds == fold
             features, is_correct = rows.features[train], rows.is_correct[train]
-            fit = fit_logistic(features, is_correct)
+            training_set = TrainingSet(features)
+            fit = training_set.fit(is_correct)
             everywhere = fit.score(rows.features)
-            scores[rows.folds == fold] = everywhere[rows.folds == fold]
+            scores[test] = everywhere[test]
+            figures = fold_figures(rows, everywhere, fold) | {"converged": fit.converged}
+            if swapped is not None and fold != HELD_ASIDE:
+                said, converged = training_set.classify(swapped[train].T > 0, rows.features[test])
+                right = np.mean(said == (swapped[test].T > 0), axis=1)
+                accuracies.append(np.append(figures["accuracy"], right))
+                figures["converged"] &= converged
             difference = features[is_correct].mean(0) - features[~is_correct].mean(0)
             fitted = {"weights": fit.weights, "mean_difference": difference}
-            figures = fold_figures(rows, everywhere, fold) | {"converged": fit.converged}
             by_fold.append(figures | fitted | {"intercept": fit.intercept})
-        variables = {
+        variables: Variables = {
             name: (("fold", "unit")[: 1 + np.ndim(first)], np.array([f[name] for f in by_fold]))
             for name, first in by_fold[0].items()
         }
         variables["score"] = (("query", "run"), scores.reshape(-1, len(runs)))
-        return xr.Dataset(variables, {"fold": numbers, "query": layer["query"].values, "run": runs})
+        if accuracies:
+            variables["swaps"] = (("labeling",), np.mean(accuracies, axis=0))
+        return variables | {"fold": (("fold",), numbers)}
 
-    return per_layer(at_layer, states)
+    return per_layer(at_layer, states, folds).assign_coords(query=states["query"].values, run=runs)
 
 
 def fold_figures(rows: Rows, scores: Array, fold: int) -> dict[str, Any]:

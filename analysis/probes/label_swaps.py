@@ -3,13 +3,11 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
-from sklearn.preprocessing import StandardScaler
 
 from fcdb.analysis.groups import independent_groups
 from fcdb.analysis.labels import has_one_run, row_labels
-from fcdb.analysis.probes.fitting import C, per_layer, probe, state_rows
+from fcdb.analysis.probes.fitting import probe_with_swaps
 from fcdb.analysis.probes.folds import HELD_ASIDE, folds_of, make_folds
-from fcdb.analysis.probes.logistic import held_out_scores
 from fcdb.analysis.statistics import CONFIDENCE, SEED, Array, group_means
 from fcdb.analysis.vectors import require
 
@@ -25,23 +23,6 @@ def label_swap_accuracy(states: xr.DataArray, *, folds: xr.DataArray | None = No
     return probe_with_swaps(states, folds, swapped_labels(states, folds))["swaps"].rename(
         "accuracy"
     )
-
-
-def probe_with_swaps(states: xr.DataArray, folds: xr.DataArray, swapped: Array) -> xr.Dataset:
-    """What `probe` gives, and `swaps`: its accuracy followed by that under each of `swapped`."""
-
-    def at_layer(layer: xr.DataArray) -> xr.Dataset:
-        rows, by_fold = state_rows(layer, folds), []
-        for fold in rows.fold_numbers:
-            train, test = rows.training(fold), rows.folds == fold
-            scaled = StandardScaler().fit(rows.features[train]).transform(rows.features)
-            scores = held_out_scores(scaled[train], swapped[train], scaled[test], c=C)
-            by_fold.append(np.mean((scores > 0) == (swapped[test] > 0), axis=0))
-        result = probe(layer, folds=folds)
-        true = float(result["accuracy"].mean("fold"))
-        return result.assign(swaps=("labeling", np.append(true, np.mean(by_fold, axis=0))))
-
-    return per_layer(at_layer, states)
 
 
 def swapped_labels(states: xr.DataArray, folds: xr.DataArray) -> Array:

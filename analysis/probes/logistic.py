@@ -1,109 +1,133 @@
 """The probe's logistic regression, fitted to many labelings of the same rows at once.
 
-The rows are rotated onto their principal axes, which changes no fit and makes the Hessian nearly
-diagonal. Newton-CG then advances every labeling with the same two matrix products.
+An L2 logistic fit is also the ridge fit to some targets. Those are found by nonlinear conjugate
+gradients, with the ridge regression as the preconditioner. It is factorised once, and each
+iteration then advances every labeling with one product by its hat matrix.
 """
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from fcdb.analysis.statistics import Array
 
-MAX_NEWTON_STEPS = 60
-MAX_CG_STEPS = 30
+# A typical p(1 - p) of fitted rows. It changes the number of iterations a little, and no fit.
+CURVATURE = 0.05
 # A fit is done when a whole Newton step would lower its loss by less than about this.
-TOLERANCE = 1e-4
-# Each step's linear system is solved to this share of its squared residual.
-CG_TOLERANCE = 0.03
+TOLERANCE = {np.float32: 1e-4, np.float64: 1e-9}
+# A step is halved while it ends on an upward slope of over this share of the one that it began on.
+MAX_OVERSHOOT = 0.3
+MAX_HALVINGS = 20
+# With more rows than this for each unit, it is cheaper to factorise the units' Gram matrix.
+MAX_ROWS_PER_UNIT = 1.5
 
 
-def held_out_scores(train: Array, labelings: Array, test: Array, *, c: float) -> Array:
-    """The log-odds (test row, labeling) of L2 logistic regressions with a free intercept.
-
-    `train` has centred columns, `labelings` is (train row, labeling) of ±1, and `c` is
-    scikit-learn's C.
-    """
-    train, test, variances = _on_principal_axes(train, test)
-    train, test = (np.column_stack([rows, np.ones(len(rows))]) for rows in (train, test))
-    penalty = np.append(np.full(len(variances), 1 / c), 0)
-    parts = (train, labelings, penalty[:, None], np.append(variances, len(train))[:, None])
-    return np.asarray(test @ _newton(*(part.astype(np.float32) for part in parts)))
+class Solution(NamedTuple):
+    targets: Array
+    """(labeling, row): what `Ridge` must be fitted to, to give the logistic regressions."""
+    converged: Array
 
 
-def _on_principal_axes(train: Array, test: Array) -> tuple[Array, Array, Array]:
-    """Both sets of rows on the axes that `train` spans, and its sum of squares along each."""
-    is_wide = train.shape[0] < train.shape[1]
-    gram = train @ train.T if is_wide else train.T @ train
-    variances, axes = linalg.eigh(gram, overwrite_a=True, check_finite=False, driver="evd")
-    kept = variances > 1e-6
-    variances, axes = variances[kept], axes[:, kept]
-    if is_wide:
-        return axes * variances**0.5, test @ train.T @ axes / variances**0.5, variances
-    return train @ axes, test @ axes, variances
+class Ridge:
+    """Ridge regression with a free intercept, on `rows` whose columns are centred."""
+
+    def __init__(self, rows: Array, *, c: float) -> None:
+        strength = c * CURVATURE
+        self._is_wide = len(rows) <= MAX_ROWS_PER_UNIT * rows.shape[1]
+        gram = rows @ rows.T if self._is_wide else rows.T @ rows
+        gram.flat[:: len(gram) + 1] += 1 / strength
+        lower = linalg.cholesky(gram.T, lower=True, overwrite_a=True, check_finite=False)
+        if self._is_wide:
+            half, _ = linalg.lapack.dpotri(lower, lower=True, overwrite_c=True)
+            inverse = half + half.T
+            inverse.flat[:: len(rows) + 1] /= 2
+            self._to_weights = [inverse, rows]
+            self._hat = 1 / len(rows) - inverse / strength
+            self._hat.flat[:: len(rows) + 1] += 1
+        else:
+            inverse, _ = linalg.lapack.dtrtri(lower, lower=True, overwrite_c=True)
+            whitened = rows @ inverse.T
+            self._to_weights = [whitened, inverse]
+            self._hat = np.column_stack([whitened, np.full(len(rows), len(rows) ** -0.5)])
+
+    def weights(self, targets: Array) -> Array:
+        """Return the weights (labeling, unit) of the fits. Each intercept is its targets' mean."""
+        return np.linalg.multi_dot([targets, *self._to_weights])
+
+    def predict(self, targets: Array, rows: Array) -> Array:
+        """Return the fits' scores (labeling, row) of other rows."""
+        scores = np.linalg.multi_dot([targets, *self._to_weights, rows.T])
+        return np.asarray(scores + targets.mean(axis=1, keepdims=True))
+
+    def smoother(self, dtype: type[np.floating[Any]]) -> Callable[[Array], Array]:
+        """Return a function from targets (labeling, row) to the fits' scores of those rows."""
+        hat = self._hat.astype(dtype, copy=False)
+        # Targets that no fit can follow would grow unseen, until their rounding swamped the rest.
+        # Letting this much of every target through keeps them small.
+        leak = CURVATURE * float(np.finfo(dtype).eps) ** 0.5
+        if self._is_wide:
+            hat = (1 - leak) * hat
+            hat.flat[:: len(hat) + 1] += leak
+            return lambda targets: targets @ hat
+        return lambda targets: (1 - leak) * (targets @ hat) @ hat.T + leak * targets
 
 
-def _newton(rows: Array, signs: Array, penalty: Array, variances: Array) -> Array:
-    fitted = np.zeros((rows.shape[1], signs.shape[1]), np.float32)
-    active, weights, margins = np.arange(signs.shape[1]), fitted.copy(), np.zeros_like(signs)
-    for _ in range(MAX_NEWTON_STEPS):
-        errors = _error_probability(margins)
-        curvature = errors * (1 - errors)
-        descent = rows.T @ (signs * errors) - penalty * weights
-        diagonal = penalty + variances * curvature.mean(axis=0)
-        step, shift = _conjugate_gradients(rows, curvature, penalty, descent, diagonal)
-        gain = _dot(descent, step)
-        shift *= signs
-        length = _step_length(margins, shift, penalty * weights, penalty * step, step, gain)
-        weights += length * step
-        margins += length * shift
-        is_open = gain > TOLERANCE
-        # A fit that starts at its optimum stays at zero, so that rounding cannot break its ties.
-        fitted[:, active[is_open]] = weights[:, is_open]
-        if not is_open.any():
+def solve(
+    ridge: Ridge, labelings: Array, *, dtype: type[np.floating[Any]], max_iterations: int
+) -> Solution:
+    """Fit an L2 logistic regression to each of the Boolean `labelings` (labeling, row)."""
+    smooth, labels = ridge.smoother(dtype), np.ascontiguousarray(labelings, dtype)
+    found = Solution(np.zeros(labels.shape), np.zeros(len(labels), bool))
+    active = np.arange(len(labels))
+    # `pull` is the penalty's gradient by row, which at the optimum equals labels - probabilities.
+    scores, pull, shift, pull_shift, previous = (np.zeros_like(labels) for _ in range(5))
+    residual, curvature = labels - 0.5, np.full_like(labels, 0.25)
+    previous_size = np.zeros((len(labels), 1), dtype)
+    for iteration in range(max_iterations + 1):
+        smoothed = smooth(residual)
+        size = _dot(residual, smoothed)
+        is_done = size[:, 0] <= TOLERANCE[dtype] * curvature.mean(axis=1)
+        found.converged[active[is_done]] = True
+        is_done |= iteration == max_iterations
+        found.targets[active[is_done]] = scores[is_done] + pull[is_done] / CURVATURE
+        if is_done.all():
             break
-        if not is_open.all():
-            active, signs = active[is_open], signs[:, is_open]
-            weights, margins = weights[:, is_open], margins[:, is_open]
-    return fitted
+        # Polak-Ribière's direction, as a shift of the scores and of the pull.
+        momentum = _ratio(size - _dot(previous, smoothed), previous_size).clip(0)
+        shift *= momentum
+        shift += smoothed
+        pull_shift *= momentum
+        pull_shift += CURVATURE * (residual - smoothed)
+        previous, previous_size = residual, size
+        if is_done.any():
+            state = (active, labels, scores, pull, shift, pull_shift, previous, size, curvature)
+            active, labels, scores, pull, shift, pull_shift, previous, previous_size, curvature = (
+                values[~is_done] for values in state
+            )
+        slope = _dot(previous, shift)
+        length = _ratio(slope, _dot(shift, curvature * shift + pull_shift))
+        for _ in range(MAX_HALVINGS):
+            scores += length * shift
+            pull += length * pull_shift
+            probabilities = _sigmoid(scores)
+            residual = labels - probabilities - pull
+            is_too_far = _dot(residual, shift) * slope < -MAX_OVERSHOOT * slope**2
+            if not is_too_far.any():
+                break
+            length = -abs(length) / 2 * np.sign(slope) * is_too_far
+        curvature = probabilities * (1 - probabilities)
+    return found
 
 
-def _conjugate_gradients(
-    rows: Array, curvature: Array, penalty: Array, target: Array, diagonal: Array
-) -> tuple[Array, Array]:
-    """Each labeling's Newton step, and how it shifts the rows' scores."""
-    step, shift = np.zeros_like(target), np.zeros_like(curvature)
-    residual, direction = target.copy(), target / diagonal
-    size = _dot(residual, direction)
-    goal = CG_TOLERANCE * size
-    for _ in range(MAX_CG_STEPS):
-        scores = rows @ direction
-        curved = rows.T @ (curvature * scores) + penalty * direction
-        length = _ratio(size, _dot(direction, curved))
-        step += length * direction
-        shift += length * scores
-        residual -= length * curved
-        scaled = residual / diagonal
-        previous, size = size, _dot(residual, scaled)
-        if (size <= goal).all():
-            break
-        direction = scaled + _ratio(size, previous) * direction
-    return step, shift
-
-
-def _step_length(
-    margins: Array, shift: Array, pull: Array, stiffness: Array, step: Array, gain: Array
-) -> Array:
-    """Near the minimum along the step: one secant update from the slopes at 0 and at 1."""
-    slope = _dot(pull + stiffness, step) - _dot(_error_probability(margins + shift), shift)
-    return np.asarray(_ratio(gain, gain + slope).clip(0, 2))
-
-
-def _error_probability(margins: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(np.minimum(margins, 50))))
+def _sigmoid(scores: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(1 / (1 + np.exp(-scores)))
 
 
 def _dot(first: Array, second: Array) -> Array:
-    return np.asarray(np.einsum("ij,ij->j", first, second))
+    return np.asarray(np.vecdot(first, second)[:, None])
 
 
 def _ratio(above: Array, below: Array) -> Array:

@@ -15,6 +15,7 @@ from synthetic import balanced_words, make_states
 
 from fcdb import analysis
 from fcdb.analysis import statistics
+from fcdb.analysis.probes import cross_domain
 from fcdb.analysis.probes import fitting as probes
 from fcdb.analysis.probes.folds import SCHEMES
 from fcdb.analysis.probes.label_swaps import swapped_labels
@@ -22,7 +23,7 @@ from fcdb.errors import NotApplicableError, UsageError
 
 
 def logistic():
-    return make_pipeline(StandardScaler(), LogisticRegression(C=1, tol=1e-10, max_iter=5000))
+    return make_pipeline(StandardScaler(), LogisticRegression(tol=1e-10, max_iter=5000))
 
 
 def flat(states, folds, layer):
@@ -137,8 +138,7 @@ def test_identical_states_score_exactly_at_chance():
 def test_a_solver_that_stops_early_is_reported(monkeypatch):
     assert analysis.probe(make_states(shift=1)).converged.all()
     monkeypatch.setattr(probes, "MAX_ITERATIONS", 1)
-    with pytest.warns(UserWarning):
-        assert not analysis.probe(make_states(shift=1)).converged.any()
+    assert not analysis.probe(make_states(shift=1)).converged.any()
 
 
 @pytest.mark.parametrize("units", [12, 150])
@@ -156,6 +156,44 @@ def test_label_swaps_match_refitted_logistic_probes(units, scheme):
             logistic(), features, labelings[:, labeling], cv=PredefinedSplit(numbers)
         )
         assert accuracy.sel(layer=2)[labeling] == pytest.approx(scores.mean())
+
+
+def awkward_rows(kind, n, units):
+    rng = np.random.default_rng(0)
+    features, labels = rng.normal(size=(n, units)), np.arange(n) % 2 == 0
+    if kind == "separable":
+        labels = features[:, 0] > 0
+    if kind == "repeated":
+        features = features[np.arange(n) % 4]
+    if kind == "one direction":
+        features = 0.01 * features + rng.normal(size=(n, 1)) + 3 * labels[:, None]
+    if kind == "rare label":
+        labels = np.arange(n) < 2
+    features[:, -1] = 0.1
+    return features, labels
+
+
+@pytest.mark.parametrize("shape", [(60, 200), (90, 70), (600, 12)])
+@pytest.mark.parametrize("kind", ["noise", "separable", "repeated", "one direction", "rare label"])
+def test_the_solver_reaches_the_optimum(kind, shape):
+    features, labels = awkward_rows(kind, *shape)
+    tested = features + 0.3 * np.roll(features, 1, axis=0) * (features.std(axis=0) > 1e-9)
+    plain = logistic().set_params(logisticregression__solver="newton-cholesky")
+    expected = plain.fit(features, labels).decision_function(tested)
+    training_set = probes.TrainingSet(features)
+    fit = training_set.fit(labels)
+    np.testing.assert_allclose(fit.score(tested), expected, atol=1e-3)
+    said, converged = training_set.classify(np.array([labels, ~labels]), tested)
+    is_clear = abs(expected) > 0.1
+    assert (said == [expected > 0, expected < 0])[:, is_clear].all()
+    assert fit.converged and converged
+
+
+def test_states_that_are_not_finite_are_refused():
+    states = make_states()
+    states[3, 0, 0, 0] = np.nan
+    with pytest.raises(UsageError, match="NaN or infinity"):
+        analysis.probe(states)
 
 
 def test_the_null_band_stands_beside_the_probes_own_accuracy():
@@ -236,6 +274,15 @@ def test_transfer_matches_plain_fits_on_held_out_folds():
     np.testing.assert_allclose(result.pooled_auroc, pooled, atol=0.003)
     expected = [np.diag(pooled).mean(), pooled[~np.eye(3, dtype=bool)].mean()]
     np.testing.assert_allclose([result.within, result.across], expected, atol=0.002)
+
+
+def test_large_domains_are_ranked_to_the_same_result(monkeypatch):
+    states = make_states(90, layers=1, shift=0.5, prompt=np.arange(90) % 60)
+    states = states.copy(data=states.values[np.arange(90) % 41])  # Many scores tie.
+    by_pairs = analysis.transfer(states)
+    monkeypatch.setattr(cross_domain, "MAX_PAIRS", 0)
+    xr.testing.assert_allclose(analysis.transfer(states), by_pairs)
+    assert by_pairs.p.notnull().all()
 
 
 def test_a_weighted_auroc_is_the_auroc_of_the_resample():

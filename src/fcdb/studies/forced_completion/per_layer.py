@@ -15,8 +15,9 @@ from fcdb.analysis.probes.baselines import (
     lead_over_baselines,
 )
 from fcdb.analysis.probes.cross_domain import transfer, transfer_domains, transfer_folds
+from fcdb.analysis.probes.fitting import probe_with_swaps
 from fcdb.analysis.probes.folds import HELD_ASIDE, SCHEMES, headline_scheme, make_folds
-from fcdb.analysis.probes.label_swaps import null_band, probe_with_swaps, swapped_labels
+from fcdb.analysis.probes.label_swaps import null_band, swapped_labels
 from fcdb.analysis.statistics import Array
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
