@@ -41,7 +41,7 @@ QuerySource: TypeAlias = (
 
 def builtin_queries() -> list[LabelledQuery]:
     """Return the 300 model-written queries that ship with fcdb."""
-    source = _open(Path(__file__).parent / "builtin", _header_tests({}))
+    source = _open(Path(__file__).parent / "builtin" / "constraints", _header_tests({}))
     return sorted(_labelled_set(source, {}, ()).queries, key=lambda query: query.id)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2] / "queries" / "builtin"
+ROOT = Path(__file__).parents[2] / "queries" / "builtin" / "constraints"
 KEYS = [
     "id",
     "domain",
