@@ -1,13 +1,10 @@
 """Tiny random models and tokenizers, built offline, and the queries that they run on."""
 
-import json
-from functools import cache
+from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-
-from fcdb.queries import builtin_queries
 
 WINDOW = 6
 CHAT = (
@@ -84,43 +81,15 @@ HEADER = "Answer each question about the dose, the loan or the car with one word
 RUNNABLE = [query for query in QUERIES if query["id"] != "prefix"]
 
 
-@cache
-def _trained(sentencepiece):
-    corpus = [f"{q.prompt} {q.correct} {q.incorrect}" for q in builtin_queries()]
-    special = ["<unk>", "<s>", "</s>", "<|turn|>"]
-    if sentencepiece:
-        core = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
-        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-        trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=special, show_progress=False)
-        core.train_from_iterator(corpus, trainer)
-        model = json.loads(core.to_str())["model"]
-        pieces = sorted(model["vocab"], key=model["vocab"].get)
-        pieces[len(special) : len(special)] = [f"<0x{byte:02X}>" for byte in range(256)]
-        vocab = {piece: number for number, piece in enumerate(pieces)}
-        merges = [tuple(merge) for merge in model["merges"]]
-        core.model = models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True)
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    else:
-        core = Tokenizer(models.BPE())
-        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        core.decoder = decoders.ByteLevel()
-        core.post_processor = processors.ByteLevel(trim_offsets=True)
-        trainer = trainers.BpeTrainer(
-            vocab_size=700,
-            special_tokens=special,
-            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-            show_progress=False,
-        )
-        core.train_from_iterator(corpus, trainer)
-    return core.to_str()
-
-
 def make_tokenizer(sentencepiece=True):
-    """A SentencePiece-style one that adds a BOS token, or a byte-level one that does not."""
+    """A SentencePiece-style one that adds a BOS token, or a byte-level one that does not.
+
+    Both are BPE, trained on text like the built-in queries, and stored so that they never change.
+    """
+    name = "sentencepiece" if sentencepiece else "byte-level"
+    file = Path(__file__).parent / "data" / f"tiny-{name}.json"
     return PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(_trained(sentencepiece)),
+        tokenizer_object=Tokenizer.from_file(str(file)),
         bos_token="<s>",
         eos_token="</s>",
         unk_token="<unk>",
