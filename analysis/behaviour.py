@@ -40,7 +40,7 @@ def option_probability(states: xr.DataArray, lens: Lens) -> xr.DataArray:
     """The probability of t+ and t− together, from the `query` run's last states (query, unit)."""
     require(states, dims=["query", "unit"])
     values = states.transpose("query", "unit").values
-    logprobs = _token_logprobs(values, answer_tokens(states), lens)
+    logprobs = token_logprobs(values, answer_tokens(states), lens)
     return xr.DataArray(np.exp(logprobs).sum(axis=1), {"query": states["query"].values})
 
 
@@ -48,11 +48,11 @@ def _target_logprobs(states: Floats, targets: Indices, lens: Lens) -> Values:
     """Each state's log-probability for its target, or 0 where the target is -1."""
     targets = np.broadcast_to(targets, states.shape[:-1])
     logprobs, is_scored = np.zeros(targets.shape), targets >= 0
-    logprobs[is_scored] = _token_logprobs(states[is_scored], targets[is_scored, None], lens)[:, 0]
+    logprobs[is_scored] = token_logprobs(states[is_scored], targets[is_scored, None], lens)[:, 0]
     return logprobs
 
 
-def _token_logprobs(states: Floats, token_ids: Indices, lens: Lens) -> Values:
+def token_logprobs(states: Floats, token_ids: Indices, lens: Lens) -> Values:
     """The log-probabilities of `token_ids` (row, k) after `states` (row, unit)."""
     logprobs = np.empty(token_ids.shape)
     step = max(MAX_LOGITS_AT_ONCE // len(lens.vocabulary), 1)

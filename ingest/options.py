@@ -1,11 +1,14 @@
 """The options of an ingest, shared by the API and the command line."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from os import PathLike
+from typing import Any, Literal, TypedDict
 
 from fcdb.errors import UsageError
+from fcdb.keywords import checked_options
 from fcdb.model.options import Bos, Dtype, PromptOptions, SpecialTokens, device_for, require_choice
+from fcdb.queries.prefix import read_prefix
 from fcdb.store.captures import Site
 
 Attention = Literal["all", "readout", "none"]
@@ -27,6 +30,8 @@ class IngestKeywords(TypedDict, total=False):
     max_tokens: int | None
     bos: Bos
     template: str
+    system: str | None
+    prefix: str | PathLike[str] | None
     join: str | None
     special_tokens: SpecialTokens | None
     control: bool
@@ -85,6 +90,17 @@ class IngestOptions(PromptOptions):
     def own_device(self) -> str | None:
         """A cluster's coordinator needs the model only briefly, and may have no GPU."""
         return self.capturing_device if self.scheduler is None else "cpu"
+
+
+def options_for(keywords: Mapping[str, Any], template: str | None) -> IngestOptions:
+    """Return a call's options. `template` is the one that suits its queries, if any does."""
+    given = {
+        name: value for name, value in keywords.items() if name != "template" or value is not None
+    }
+    if given.get("prefix") is not None:
+        given["prefix"] = read_prefix(given["prefix"])
+    default = "chat" if given.get("system") is not None else template or IngestOptions.template
+    return checked_options(IngestOptions, {"template": default} | given)
 
 
 def listed(option: str, names: str | Sequence[str]) -> list[str]:

@@ -184,4 +184,5 @@ def _manifest(
         lens=lens.fingerprint,
         created=datetime.now(UTC).isoformat(timespec="milliseconds"),
         versions={package: version(package) for package in ("fcdb", "torch", "transformers")},
+        query_set=plan.builtin,
     )

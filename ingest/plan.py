@@ -41,6 +41,8 @@ class Plan:
     source: ModelSource
     encoder: QueryEncoder
     mapping: str
+    builtin: str | None
+    """The query set's name, if it ships with fcdb."""
     options: IngestOptions
     request: Request
     prompter: Prompter
@@ -183,6 +185,8 @@ def settings_of(
         tokens=request.tokens,
         store_dtype=options.store_dtype,
         max_tokens=options.max_tokens,
+        system=options.system,
+        prefix=options.prefix,
     )
 
 
@@ -230,6 +234,7 @@ def make_plan(
         source=source,
         encoder=encoder,
         mapping=query_set.mapping,
+        builtin=query_set.builtin,
         options=options,
         request=request,
         prompter=prompter,
@@ -249,7 +254,7 @@ def _require_distinct_ids(tally: Tally, part: PlanPart) -> None:
         if repeated := [query_id for query_id, count in counts.items() if count > 1]:
             raise QuerySetError(
                 f"Several queries have the id {repeated[0]!r} ({len(repeated):,} ids are "
-                "repeated). Give each its own, or rename the column so that fcdb numbers them."
+                "repeated). Give each its own, or have fcdb number them with --map ignore=id."
             )
 
 

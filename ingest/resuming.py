@@ -33,7 +33,9 @@ _OPTIONAL_SETTINGS = ("tokenizer_rules", "chat_template", "special_tokens")
 
 def prompter_for(folder: ExperimentFolder, source: ModelSource, options: PromptOptions) -> Prompter:
     """Return a prompter. For a stored experiment it has the same chat template and date."""
-    if not folder.exists() or not folder.manifest.settings.template == options.template == "chat":
+    stored = folder.manifest.settings if folder.exists() else None
+    asked = ("chat", options.system, options.prefix) if options.template == "chat" else None
+    if stored is None or (stored.template, stored.system, stored.prefix) != asked:
         return Prompter.create(source.tokenizer, source.config, options)
     manifest = folder.manifest
     created = datetime.fromisoformat(manifest.created).date()
@@ -56,7 +58,7 @@ def require_same_settings(
     differences = [
         "other tokenizer rules (its merges, normaliser or added tokens)"
         if name == "tokenizer_rules"
-        else f"{name} {old!r}, not {new!r}"
+        else f"{name} {_brief(old)}, not {_brief(new)}"
         for name, old in asdict(stored).items()
         if old != (new := getattr(asked, name))
         and not (name in _OPTIONAL_SETTINGS and None in (old, new))
@@ -79,6 +81,11 @@ def require_same_settings(
         f"Experiment {folder.name!r} was captured with {'; '.join(differences)}. "
         f"Use the same model and settings{pin}, or choose another --name."
     )
+
+
+def _brief(setting: object) -> str:
+    text = repr(setting)
+    return text if len(text) <= 80 else f"{text[:50]} ... {text[-25:]}"
 
 
 class StoredQueries:

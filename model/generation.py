@@ -8,18 +8,18 @@ from transformers import GenerationConfig
 
 from fcdb.errors import NonFiniteError
 from fcdb.model.modifications import find_hooks
-from fcdb.model.prompting import Prompter, decode_mid_sentence
 from fcdb.terminal import Reporter
 
 BATCH_TOKENS = 4096
 
 
-def greedy_responses(
-    model: Any, prompter: Prompter, prompts: Sequence[str], max_new_tokens: int, reporter: Reporter
-) -> list[str]:
-    """The likeliest token at each step, whatever sampling or penalty the checkpoint suggests."""
-    tokenizer = prompter.tokenizer
-    runs = [[token.id for token in prompter.tokens(prompt, "")] for prompt in prompts]
+def greedy_tokens(
+    model: Any, tokenizer: Any, runs: Sequence[list[int]], max_new_tokens: int, reporter: Reporter
+) -> list[list[int]]:
+    """Return the tokens that follow each run, with the one that ended them, if one did.
+
+    Each is the likeliest, whatever sampling or penalty the checkpoint suggests.
+    """
     configured = model.generation_config.eos_token_id
     stops = {
         tokenizer.eos_token_id,
@@ -36,7 +36,7 @@ def greedy_responses(
         pad_token_id=stop_ids[0] if stop_ids else 0,
     )
     order = sorted(range(len(runs)), key=lambda place: -len(runs[place]))
-    responses = [""] * len(runs)
+    responses: list[list[int]] = [[] for _ in runs]
     is_hooked = bool(find_hooks(model))
     head = model.get_output_embeddings().register_forward_hook(_require_finite)
     with head, reporter.progress("Generating", len(runs)) as advance:
@@ -50,9 +50,9 @@ def greedy_responses(
             inputs, attended = (torch.tensor(rows, device=model.device) for rows in (ids, mask))
             output = model.generate(inputs, attention_mask=attended, generation_config=settings)
             for place, new in zip(batch, output[:, width:].tolist(), strict=True):
-                kept = new[: next((n for n, token in enumerate(new) if token in stops), None)]
-                ordinary = [token for token in kept if token not in prompter.special_ids]
-                [responses[place]] = decode_mid_sentence(tokenizer, [ordinary])
+                responses[place] = new[
+                    : next((n + 1 for n, t in enumerate(new) if t in stops), None)
+                ]
             advance(len(batch))
     return responses
 

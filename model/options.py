@@ -19,6 +19,9 @@ class PromptOptions:
     template: str = "raw"
     join: str | None = None
     special_tokens: SpecialTokens | None = None
+    system: str | None = None
+    prefix: str | None = None
+    """The text that goes before every prompt."""
 
     def __post_init__(self) -> None:
         require_choice("bos", self.bos, Bos)
@@ -28,6 +31,14 @@ class PromptOptions:
             raise UsageError(
                 f"template must be raw, chat or a text that holds {PLACEHOLDER} exactly once, "
                 f"such as 'Q: {PLACEHOLDER} A:', not {self.template!r}."
+            )
+        for option, text in (("system", self.system), ("prefix", self.prefix)):
+            if text is not None and not (isinstance(text, str) and text.strip()):
+                raise UsageError(f"{option} must be some text, not {text!r}. Or else leave it out.")
+        if self.system is not None and self.template != "chat":
+            raise UsageError(
+                "--system needs the chat template. Leave out --template, or give the text as "
+                "--prefix."
             )
 
 

@@ -5,15 +5,16 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from fcdb.errors import QuerySetError, UsageError
-from fcdb.model.chat import ChatTemplate, Rendering
+from fcdb.model.chat import PREFIX, ChatTemplate, Part, Rendering
 from fcdb.model.options import PLACEHOLDER, PromptOptions
-from fcdb.queries.query import Range
+from fcdb.queries.query import Message, Range
 
 _FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
@@ -27,7 +28,7 @@ class Token(NamedTuple):
     stop: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Prompter:
     tokenizer: Any
     options: PromptOptions
@@ -40,7 +41,9 @@ class Prompter:
         cls, tokenizer: Any, config: Any, options: PromptOptions, day: date | None = None
     ) -> Self:
         """`day` is the date that a chat template prints. It defaults to today."""
-        chat = ChatTemplate(tokenizer, day or date.today()) if options.template == "chat" else None
+        chat = None
+        if options.template == "chat":
+            chat = ChatTemplate(tokenizer, day or date.today(), options.system, options.prefix)
         bos_id = tokenizer.bos_token_id
         if options.bos == "yes":
             bos_id = getattr(config, "bos_token_id", None) if bos_id is None else bos_id
@@ -51,15 +54,28 @@ class Prompter:
             bos_id = None
         return cls(tokenizer, options, chat, bos_id)
 
-    @cached_property
+    def after(self, history: Sequence[Message] | None) -> Self:
+        """Return a prompter whose prompts follow these turns of a chat."""
+        if history is None:
+            return self
+        _ = self._special_pattern, self._markers  # So that each copy has them already.
+        later = copy(self)
+        later.chat = replace(self._required_chat(), history=history)
+        return later
+
+    def _required_chat(self) -> ChatTemplate:
+        if self.chat is None:
+            raise UsageError("These queries are chats, so they need --template chat.")
+        return self.chat
+
+    @property
     def frame(self) -> tuple[str, str]:
         """The text before and after a prompt that has no answer."""
         if self.chat:
             return self.chat.frame
-        if self.options.template == "raw":
-            return "", ""
-        before, after = self.options.template.split(PLACEHOLDER)
-        return before, after
+        template = PLACEHOLDER if self.options.template == "raw" else self.options.template
+        before, after = template.split(PLACEHOLDER)
+        return (self.options.prefix or "") + before, after
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -80,13 +96,16 @@ class Prompter:
         parts = ("added_tokens", "normalizer", "pre_tokenizer", "model")
         return _digest(json.dumps([described.get(part) for part in parts], sort_keys=True))
 
-    def statement(self, text: str) -> Rendering:
-        """A text that gets no answer."""
+    def statement(self, text: str | Sequence[Message]) -> Rendering:
+        """A text or a chat that gets no answer."""
+        if not isinstance(text, str):
+            return self._required_chat().conversation(text)
         if self.chat:
             return self.chat.unanswered(text)
-        before, after = self.frame
-        framed = before + text + after
-        return Rendering(framed, (len(before), len(before) + len(text)), (len(framed), len(framed)))
+        (before, after), prefix = self.frame, self.options.prefix
+        framed, prompt = before + text + after, (len(before), len(before) + len(text))
+        parts = (Part(PREFIX, (0, len(prefix)), is_template=True),) if prefix else ()
+        return Rendering(framed, prompt, (len(framed), len(framed)), parts)
 
     def forced(self, prompt: str, answer: str) -> Rendering:
         """A prompt joined to an answer that the user wrote."""
@@ -98,7 +117,7 @@ class Prompter:
             return _extended(question, join + answer)
         if _ends_in_one_space(question.text) and re.match(r" \S", answer):
             return _extended(question, answer[1:])
-        is_spaced = question.text[-1].isspace() or answer[0].isspace()
+        is_spaced = not question.text[-1:].strip() or answer[0].isspace()
         needs_no_space = is_spaced or self._ends_in_a_marker(question.text)
         return _extended(question, answer if needs_no_space else f" {answer}")
 
@@ -109,6 +128,14 @@ class Prompter:
         if not self.frame[1] and _ends_in_one_space(prompt):
             prompt = prompt[:-1]  # The model writes that space as part of its first token.
         return _extended(self.statement(prompt), response)
+
+    def opening(self, prompt: str | Sequence[Message]) -> Rendering:
+        """What the model is given to continue freely: under a chat template, it may reason."""
+        return (
+            self.statement(prompt)
+            if self.chat or not isinstance(prompt, str)
+            else self.responded(prompt, "")
+        )
 
     def tokens(self, prompt: str, response: str) -> list[Token]:
         """The tokens of a prompt and the model's response. With "", those to generate from."""
@@ -147,9 +174,10 @@ class Prompter:
 
     def _spelled_out(self, rendering: Rendering, is_response: bool) -> list[Range]:
         """The places where a special token's name is ordinary text."""
+        turns = [part.at for part in rendering.parts if part.at and not part.is_template]
         in_prompt, in_answer = (
-            [match.span() for match in self._special_pattern.finditer(rendering.text, *place)]
-            for place in (rendering.prompt, rendering.answer)
+            [m.span() for at in places for m in self._special_pattern.finditer(rendering.text, *at)]
+            for places in ([*turns, rendering.prompt], [rendering.answer])
         )
         # A response has lost its special tokens, so any name in it was written in pieces.
         generated, written = (in_answer, in_prompt) if is_response else ([], in_prompt + in_answer)
@@ -187,7 +215,7 @@ class Prompter:
 
 def _extended(question: Rendering, ending: str) -> Rendering:
     text = question.text + ending
-    return Rendering(text, question.prompt, (len(question.text), len(text)))
+    return question._replace(text=text, answer=(len(question.text), len(text)))
 
 
 def _ends_in_one_space(text: str) -> bool:
@@ -209,6 +237,12 @@ def decode_mid_sentence(tokenizer: Any, runs: Iterable[list[int]]) -> list[str]:
     prefix = backend.decode(anchor, skip_special_tokens=False)
     texts = backend.decode_batch([anchor + run for run in runs], skip_special_tokens=False)
     return [text.removeprefix(prefix) for text in texts]
+
+
+def response_text(prompter: Prompter, token_ids: Sequence[int]) -> str:
+    """Return generated tokens as text, without the special ones."""
+    ordinary = [token for token in token_ids if token not in prompter.special_ids]
+    return decode_mid_sentence(prompter.tokenizer, [ordinary])[0]
 
 
 def vocabulary_texts(tokenizer: Any, n_vocab: int) -> list[str]:

@@ -1,17 +1,17 @@
-"""Writing the built-in set out, as a starting point for one's own."""
+"""Writing a built-in set out, as a starting point for one's own."""
 
 import csv
 import json
 from typing import TextIO
 
-from fcdb.queries.mapping import KEYWORD_ROLES, PAIR_ROLES
-from fcdb.queries.readers import builtin_queries
+from fcdb.queries.roles import KEYWORD_ROLES, PAIR_ROLES
+from fcdb.queries.schema import LabelledQuery
 
-_COLUMNS = ("id", "domain", "category", *PAIR_ROLES, *KEYWORD_ROLES)
+_COLUMNS = ("id", "domain", "category", *PAIR_ROLES, "contrast_prompt", *KEYWORD_ROLES)
 
 
-def export_builtin(file: TextIO, *, as_jsonl: bool) -> None:
-    rows = [{name: getattr(q, name) for name in _COLUMNS} | q.extras for q in builtin_queries()]
+def export_pairs(queries: list[LabelledQuery], file: TextIO, *, as_jsonl: bool) -> None:
+    rows = [{name: getattr(query, name) for name in _COLUMNS} | query.extras for query in queries]
     if as_jsonl:
         file.writelines(json.dumps(row) + "\n" for row in rows)
         return

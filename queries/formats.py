@@ -3,7 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
@@ -14,10 +15,12 @@ from zipfile import BadZipFile, ZipFile
 
 from fcdb.errors import QuerySetError
 from fcdb.queries.files import FORMATS, file_format, open_text, translate_read_errors
-from fcdb.queries.mapping import plain_name
+from fcdb.queries.paths import plain_name
+from fcdb.queries.roles import MESSAGES, TEXT
 from fcdb.queries.schema import (
     MAX_PLAIN_TEXT_CHARACTERS,
     MAX_TEXT_CHARACTERS,
+    JsonNumber,
     NotText,
     Row,
     RowError,
@@ -42,10 +45,6 @@ class Table:
     """Every cell is text, numbers too, and stray white space is likely."""
     above_header: Sequence[str] = ()
     """The cells of the widest line that was passed over."""
-
-
-class JsonNumber(str):
-    """A number as it was written, so that an answer such as 1.50 keeps its zero."""
 
 
 def read_table(path: Path, is_header: IsHeader) -> Table:
@@ -101,7 +100,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def _read_json(path: Path, _: IsHeader) -> Table:
-    """One array of objects, or one object after another. Files of both kinds have both names."""
+    """One array, or one value after another. Files of both kinds have both suffixes."""
     with open_text(path) as file:
         text = file.read(MAX_FILE_BYTES + 1)
     require_size(path, len(text))  # A compressed file does not say how large it is.
@@ -122,22 +121,18 @@ def _read_json(path: Path, _: IsHeader) -> Table:
             ):
                 break
         else:
-            if (
-                not rows
-                and not text[place:].strip()
-                and (records := _records_in(value)) is not None
-            ):
-                return Table(list(numbered(records, "item")))
-            rows.append((f"line {line}", as_row(value)))
+            if not rows and not text[place:].strip() and isinstance(value, list):
+                return Table(list(listed_rows(value)))
+            rows.append((f"line {line}", as_row({TEXT: value} if type(value) is str else value)))
         line += text.count("\n", start, place)
     return Table(rows)
 
 
-def _records_in(document: Any) -> list[Any] | None:
-    """The rows of a whole document: an array, or an object with just one array of objects."""
-    if isinstance(document, dict) and len(document) == 1:
-        [document] = document.values()
-    return document if isinstance(document, list) else None
+def listed_rows(items: Sequence[Any]) -> Iterator[Row]:
+    """Yield the rows of a list of objects, of texts, or of chats."""
+    kinds = {type(item) for item in items if item is not None}
+    column = TEXT if kinds == {str} else MESSAGES if kinds == {list} else None
+    return numbered(items if column is None else ({column: item} for item in items), "item")
 
 
 def _read_parquet(path: Path, _: IsHeader) -> Table:
@@ -303,10 +298,15 @@ def _named(header: Sequence[str]) -> list[str]:
     return [name.strip() for name in header if name.strip()]
 
 
-def _likeliest_header(lines: Iterable[list[str]]) -> list[str]:
-    """For an error message: the first line with room for a query, or else the widest."""
-    named = [_named(cells) for cells in lines]
-    return next((names for names in named if len(names) > 2), max(named, key=len, default=[]))
+def _likeliest_header(lines: Collection[list[str]]) -> list[str]:
+    """For an error message: the first line that is as wide as most are, and has names."""
+    lines = [cells for cells in lines if len(_named(cells)) > 1] or [*filter(_named, lines)]
+    # A title is narrower than the header, and a row with commas in its text is wider.
+    widths = Counter(map(len, lines))
+    usual = max(widths, key=lambda width: (widths[width], width), default=0)
+    fitting = [_named(cells) for cells in lines if len(cells) == usual]
+    # A spreadsheet pads its title to the table's width.
+    return next((names for names in fitting if len(names) > 2), fitting[0] if fitting else [])
 
 
 def _grid_row(place: str, header: list[str], cells: list[str]) -> Iterator[Row]:

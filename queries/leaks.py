@@ -8,7 +8,7 @@ from scipy import stats
 from fcdb.queries.responses import answer_word
 from fcdb.queries.schema import LabelledQuery, find_keyword
 
-# A cue is flagged if it is this far from a coin, and unlikely to be so by chance.
+# A cue is flagged if it is this far from chance, and unlikely to be so by luck.
 MIN_BIAS = 0.1
 SIGNIFICANCE = 0.05
 
@@ -23,6 +23,8 @@ def describe_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
             "Balance": _judged("the label is true", [bool(query.label) for query in queries]),
             "Length": _judged("'true if longer than the median' is right", longer),
         }
+    if queries and queries[0].choices:
+        return _of_choices(queries)
     lengths = ([len(answer.strip()) for answer in query.answers] for query in queries)
     return {
         "Answer word": _judged(
@@ -30,6 +32,20 @@ def describe_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
         ),
         "Length": _judged("the correct answer is longer", [a > b for a, b in lengths if a != b]),
         "Option order": _judged("the prompt names the correct answer first", _by_order(queries)),
+    }
+
+
+def _of_choices(queries: Sequence[LabelledQuery]) -> dict[str, str]:
+    chance = sum(len(query.right_choices) / len(query.choices) for query in queries) / len(queries)
+    longest = [
+        max(range(len(lengths)), key=lengths.__getitem__) in query.right_choices
+        for query in queries
+        if (lengths := [len(text.strip()) for text in query.choices]).count(max(lengths)) == 1
+    ]
+    first = [0 in query.right_choices for query in queries]
+    return {
+        "Length": _judged("the longest choice is right", longest, chance),
+        "Option order": _judged("the first choice is right", first, chance),
     }
 
 
@@ -51,9 +67,10 @@ def _by_order(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
             yield bool(correct) and (not incorrect or correct[0] < incorrect[0])
 
 
-def _judged(cue: str, outcomes: Iterator[bool] | list[bool]) -> str:
+def _judged(cue: str, outcomes: Iterator[bool] | list[bool], chance: float = 0.5) -> str:
     if not (outcomes := list(outcomes)):
         return "ok: this cue is in no query"
-    share, p = sum(outcomes) / len(outcomes), stats.binomtest(sum(outcomes), len(outcomes)).pvalue
-    verdict = "LEAKS" if abs(share - 0.5) >= MIN_BIAS and p < SIGNIFICANCE else "ok"
+    share = sum(outcomes) / len(outcomes)
+    p = stats.binomtest(sum(outcomes), len(outcomes), chance).pvalue
+    verdict = "LEAKS" if abs(share - chance) >= MIN_BIAS and p < SIGNIFICANCE else "ok"
     return f"{verdict}: {cue} in {share:.0%} of {len(outcomes):,} queries"

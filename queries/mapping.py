@@ -1,73 +1,83 @@
 """Which of a file's columns plays which part in a query."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from shlex import quote
-from typing import Any
+from typing import Any, NamedTuple
 
-from fcdb.errors import QuerySetError, UsageError
-from fcdb.queries.cells import with_plain_spaces
+from fcdb.errors import QuerySetError
+from fcdb.queries.paths import by_plain_name, cell_at, has_path, join_names, plain_name, split_names
+from fcdb.queries.roles import (
+    CHOICE_ROLES,
+    FILL,
+    MAPPED_ONLY_ROLES,
+    MESSAGES,
+    OPTIONAL_ROLES,
+    PAIR_ROLES,
+    SENTENCE_ROLES,
+    STATEMENT_ROLES,
+    TEXT,
+)
 
-ANSWER_ROLES = ("correct", "incorrect")
-PAIR_ROLES = ("prompt", *ANSWER_ROLES)
-STATEMENT_ROLES = ("statement", "label")
-TEXT = "text"
-# The cells that the model reads.
-TEXT_ROLES = (*PAIR_ROLES, "contrast_prompt", "statement", TEXT)
-KEYWORD_ROLES = ("deep_keywords", "surface_keywords")
-OPTIONAL_ROLES = ("id", "domain", "category", "contrast_prompt", *KEYWORD_ROLES)
-# `group` changes the folds, so a column takes that part only when it is mapped.
-ROLES = (*PAIR_ROLES, *STATEMENT_ROLES, *OPTIONAL_ROLES, "group", TEXT)
 OWN = "fcdb's own"
-# After a column's name in a map: its cells are meant as written, whatever they look like.
-AS_WRITTEN = ":text"
 # Variants of the public layouts keep the plain prompt in one of these, beside an edited one.
 _RIVAL_PROMPTS = ("prompt", "base_prompt", "original_prompt", "clean_prompt")
+_CHAT_COLUMNS = (MESSAGES, "conversations", "conversation")
+_QUESTIONS = ("prompt", "question.stem", "question_stem", "question", MESSAGES)
+_PASSAGES = ("context", "passage", "article", "story", "paragraph")
+_ANSWERS = ("answer", "answerkey", "answer_key", "answer_index", "answer_idx", "label", "gold")
+CHOICES_IN_ONE = re.compile(r"(question\.)?choices|options|endings|\w+_targets|target_scores")
+CHOICE_BY_NUMBER = re.compile(r"(choice|option|opt?|ending|answer|ans|sol|)_?(\d+|[a-z])")
+
+
+class _Layout(NamedTuple):
+    name: str
+    required: dict[str, str]
+    optional: Mapping[str, str] = {}
+
+
+def _pairs(name: str, *columns: str, **optional: str) -> _Layout:
+    return _Layout(name, dict(zip(PAIR_ROLES, columns, strict=True)), optional)
+
 
 _REWRITE = "requested_rewrite."
-_COUNTERFACT = {"id": "case_id", "subject": "subject"}
-# Each layout's name, its required columns by role, and its optional ones. `subject` fills a "{}".
-_LAYOUTS: list[tuple[str, tuple[str, ...], dict[str, str]]] = [
-    (OWN, PAIR_ROLES, {}),
-    ("labelled statements", STATEMENT_ROLES, {}),
-    (
+_COUNTERFACT = {"id": "case_id", FILL: "subject"}
+_PAIRS_AND_STATEMENTS = (
+    _pairs(OWN, *PAIR_ROLES),
+    _Layout("labelled statements", {role: role for role in STATEMENT_ROLES}),
+    _pairs(
         "CounterFact",
-        (f"{_REWRITE}prompt", f"{_REWRITE}target_true.str", f"{_REWRITE}target_new.str"),
-        _COUNTERFACT | {"subject": f"{_REWRITE}subject"},
+        *(_REWRITE + name for name in ("prompt", "target_true.str", "target_new.str")),
+        **_COUNTERFACT | {FILL: f"{_REWRITE}subject"},
     ),
-    ("CounterFact", ("prompt", "ground_truth", "target_new"), _COUNTERFACT),
-    ("CounterFact", ("prompt", "target_true", "target_new"), _COUNTERFACT),
-    ("CounterFact", ("prompt", "target_true", "target_false"), _COUNTERFACT),
-    ("TruthfulQA", ("question", "best_answer", "best_incorrect_answer"), {}),
-    ("BLiMP", ("one_prefix_prefix", "one_prefix_word_good", "one_prefix_word_bad"), {}),
-    (
+    _pairs("CounterFact", "prompt", "ground_truth", "target_new", **_COUNTERFACT),
+    _pairs("CounterFact", "prompt", "target_true", "target_new", **_COUNTERFACT),
+    _pairs("CounterFact", "prompt", "target_true", "target_false", **_COUNTERFACT),
+    _pairs("TruthfulQA", "question", "best_answer", "best_incorrect_answer"),
+    _pairs("BLiMP", "one_prefix_prefix", "one_prefix_word_good", "one_prefix_word_bad"),
+    _pairs(
         "clean/patch pairs",
-        ("clean_prefix", "clean_answer", "patch_answer"),
-        {"contrast_prompt": "patch_prefix"},
+        *("clean_prefix", "clean_answer", "patch_answer"),
+        contrast_prompt="patch_prefix",
     ),
+    _pairs("clean/corrupt pairs", "clean", "answers", "wrong_answers", contrast_prompt="corrupt"),
+    _pairs("answers to a chat", MESSAGES, "correct", "incorrect"),
+)
+_SENTENCES = [
+    _Layout("whole sentences", dict(zip(SENTENCE_ROLES, names, strict=True)))
+    for names in (SENTENCE_ROLES, ("sentence_good", "sentence_bad"))
 ]
-
-
-def plain_name(header: object) -> str:
-    """A column's name, however it was typed.
-
-    >>> plain_name(" Best Answer"), plain_name("deep-keywords")
-    ('best_answer', 'deep_keywords')
-    """
-    return re.sub(r"[\s-]+", "_", with_plain_spaces(str(header)).strip().lower())
 
 
 @dataclass(frozen=True)
 class ColumnMap:
     layout: str
     columns: dict[str, str]
-    """By role. A dot leads into a nested object."""
-
-    @property
-    def is_statements(self) -> bool:
-        return "statement" in self.columns
+    """By role. A dot leads into an object or a list, and commas part several columns."""
+    required: Sequence[str] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         renamed = [
@@ -75,102 +85,149 @@ class ColumnMap:
         ]
         return f"{self.layout}: {', '.join(renamed)}" if renamed else self.layout
 
-    def split(self, row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A row's cells by role, and its other cells by name."""
-        flat = {plain_name(name): value for name, value in flattened(row).items()}
-        taken = {role: plain_name(name) for role, name in self.columns.items()}
-        cells = {role: flat.get(name) for role, name in taken.items()}
-        subject, prompt = cells.pop("subject", None), cells.get("prompt")
-        if isinstance(subject, str) and isinstance(prompt, str):
-            cells["prompt"] = prompt.replace("{}", subject.strip())
-        used = {name for role, name in taken.items() if role != "subject"}
+    def split(self, row: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
+        """Return each role's cells by their columns, and the row's other cells."""
+        flat = by_plain_name(row)
+        cells = {
+            role: {name: cell_at(flat, name) for name in split_names(names, flat)}
+            for role, names in self.columns.items()
+        }
+        used = {plain_name(name) for role in cells.keys() - {FILL} for name in cells[role]}
         return cells, {name: value for name, value in row.items() if plain_name(name) not in used}
-
-
-def flattened(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The cells, and under dotted names those of any nested objects."""
-    flat = dict(row)
-    for name, value in row.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{name}.{inner}": cell for inner, cell in flattened(value).items()}
-    return flat
-
-
-def check_map(given: Mapping[str, str]) -> None:
-    if unknown := [role for role in given if role not in ROLES]:
-        raise UsageError(f"--map has no role {unknown[0]!r}. The roles are {', '.join(ROLES)}.")
-    if TEXT in given and (others := [role for role in given if role not in (TEXT, "id")]):
-        raise UsageError(
-            f"--map text goes only with --map id, so remove --map {others[0]}. "
-            "The other columns of plain texts are kept under their own names."
-        )
-    if set(given) & {*PAIR_ROLES, "contrast_prompt"} and set(given) & set(STATEMENT_ROLES):
-        raise UsageError("Map either prompt, correct and incorrect, or statement and label.")
 
 
 def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnMap]:
     """Every layout that the columns fit, once the user's own choices are applied."""
     present = {plain_name(name): name for name in columns}
-    chosen = {role: plain_name(name) for role, name in given.items()}
+    # Files of pairs often hold their whole sentences or their choices too.
+    for layouts in (_PAIRS_AND_STATEMENTS, _SENTENCES, _choice_layouts(present, given)):
+        if found := _fitting(layouts, present, given):
+            return found
+    return []
+
+
+def _fitting(
+    layouts: Iterable[_Layout], present: Mapping[str, str], given: Mapping[str, str]
+) -> list[ColumnMap]:
     own = {"id": "query_id"} | {role: role for role in OPTIONAL_ROLES if role in present}
     found: list[ColumnMap] = []
     exact: list[ColumnMap] = []
-    for layout, names, optional in _LAYOUTS:
-        roles = PAIR_ROLES if len(names) == len(PAIR_ROLES) else STATEMENT_ROLES
-        if set(chosen) - {*roles, *OPTIONAL_ROLES, "group"}:
+    for name, required, optional in layouts:
+        wanted = required | given
+        is_allowed = wanted.keys() <= {*required, *optional, *OPTIONAL_ROLES, *MAPPED_ONLY_ROLES}
+        if not is_allowed or absent_columns(present, wanted.values()):
             continue
-        wanted = dict(zip(roles, names, strict=True)) | chosen
-        extra = {
-            role: name for part in (optional, own) for role, name in part.items() if name in present
-        }
-        if roles == STATEMENT_ROLES:
-            extra = {role: name for role, name in extra.items() if role in OPTIONAL_ROLES[:3]}
-        if set(wanted.values()) <= set(present):
-            mapped = {role: present[name] for role, name in (wanted | extra | wanted).items()}
-            found.append(ColumnMap(f"{layout}, with --map" if given else layout, mapped))
-            if given and tuple(wanted[role] for role in roles) == names:
-                exact.append(found[-1])
+        extra = {r: name for part in (optional, own) for r, name in part.items() if name in present}
+        if "correct" not in required:
+            keywords = () if "statement" in required else OPTIONAL_ROLES[4:]
+            kept = (*optional, *OPTIONAL_ROLES[:3], *keywords)
+            extra = {role: name for role, name in extra.items() if role in kept}
+        mapped = {r: present.get(plain_name(n), n) for r, n in (wanted | extra | wanted).items()}
+        choice = ColumnMap(f"{name}, with --map" if given else name, mapped, list(required))
+        if all(choice.columns != earlier.columns for earlier in found):
+            found.append(choice)
+        if given and all(plain_name(wanted[role]) == required[role] for role in required):
+            exact.append(choice)
     # A layout that the columns name exactly leaves nothing to guess.
     if found and found[0].layout.startswith(OWN):
         # Mapping a known layout's own columns by hand still brings its id and its subject.
         return exact[:1] or found[:1]
-    if "prompt" in chosen:
+    if "prompt" in given:
         return found
-    rivals = [
-        ColumnMap(choice.layout, choice.columns | {"prompt": present[name]})
+    return found + [
+        ColumnMap(choice.layout, choice.columns | {"prompt": rival}, choice.required)
         for choice in found
-        for name in _RIVAL_PROMPTS
-        if name in present and choice.columns.get("prompt") not in (None, present[name])
+        for rival in _rival_prompts(choice, present)
     ]
-    return found + rivals
+
+
+def _rival_prompts(choice: ColumnMap, present: Mapping[str, str]) -> Iterator[str]:
+    if (prompt := choice.columns.get("prompt")) is None:
+        return
+    yield from (present[n] for n in _RIVAL_PROMPTS if present.get(n, prompt) != prompt)
+    if "choices" in choice.columns:  # A question may make no sense without its passage.
+        yield from (join_names([present[n], prompt]) for n in _PASSAGES if n in present)
+
+
+def _choice_layouts(present: Mapping[str, str], given: Mapping[str, str]) -> Iterator[_Layout]:
+    question = next((name for name in _QUESTIONS if name in present), "prompt")
+    answer = next((name for name in _ANSWERS if name in present), "answer")
+    for choices in [given["choices"]] if "choices" in given else choice_columns(present):
+        required = {"prompt": question, "choices": choices}
+        # One column can mark its right choices itself, but numbered ones need an answer.
+        if "," in choices and "choices" not in given:
+            required["answer"] = answer
+        yield _Layout("multiple choice", required, {"answer": answer})
+
+
+def choice_columns(present: Mapping[str, str]) -> list[str]:
+    """Return each column, or series of numbered or lettered columns, that is named for choices."""
+    series = defaultdict[tuple[str, bool], dict[int, str]](dict)
+    for name in present:
+        if match := CHOICE_BY_NUMBER.fullmatch(name):
+            stem, mark = match.groups()
+            place = int(mark) if mark.isdigit() else ord(mark) - ord("a")
+            series[stem, mark.isdigit()][place] = present[name]
+    found = [present[name] for name in present if CHOICES_IN_ONE.fullmatch(name)]
+    for (stem, is_numbered), names in series.items():
+        place = first = 1 if is_numbered and 0 not in names else 0
+        while place in names:
+            place += 1
+        if place - first > 1 and (stem or not is_numbered):
+            found.append(join_names([names[n] for n in range(first, place)]))
+    return found
 
 
 def fits_a_layout(columns: Sequence[str], given: Mapping[str, str]) -> bool:
     """Return whether the columns include all that some labelled layout requires."""
-    required = {role: name for role, name in given.items() if role in PAIR_ROLES + STATEMENT_ROLES}
-    return bool(candidates(columns, required))
+    parts = (*PAIR_ROLES, *SENTENCE_ROLES, *STATEMENT_ROLES, *CHOICE_ROLES)
+    return bool(candidates(columns, {role: n for role, n in given.items() if role in parts}))
 
 
-def is_plain_texts(columns: Sequence[str], given: Mapping[str, str]) -> bool:
-    """Return whether rows with these columns are plain texts, with no need to ask."""
-    if TEXT in given:
-        return True
-    present = [plain_name(name) for name in columns]
-    return TEXT in present and set(given) <= {"id"} and not _resembles_a_layout(present)
+def unlabelled_roles(
+    source: str, columns: Sequence[str], given: Mapping[str, str], *, is_spreadsheet: bool
+) -> dict[str, str] | None:
+    """Return the roles of rows that are plain texts or chats, or None if they may have labels."""
+    if given.keys() & {TEXT, MESSAGES}:
+        return dict(given)
+    present = {plain_name(name): name for name in columns}
+    if given.keys() - {"id", FILL} or fits_a_layout(columns, {}) or _resembles_a_layout(present):
+        return None
+    found = [(MESSAGES, present[name]) for name in _CHAT_COLUMNS if name in present]
+    found += [(TEXT, TEXT)] * (TEXT in present)
+    others = present.keys() - {"id", "query_id", *map(plain_name, given.values())}
+    # A spreadsheet's one name could be its first text.
+    if not found and len(others) == 1 and (not is_spreadsheet or is_texts_header(list(others))):
+        found = [(TEXT, present[others.pop()])]
+    if len(found) > 1:
+        raise _several_ways(source, columns, [dict([reading]) for reading in found])
+    return dict(found) | dict(given) if found else None
 
 
-def _resembles_a_layout(present: Sequence[str]) -> bool:
+def is_texts_header(names: Sequence[str]) -> bool:
+    """Return whether a spreadsheet's line names a column of plain texts or chats."""
+    named = [name for name in map(plain_name, names) if name]
+    is_sole = len(named) == 1 and named[0] in ("prompt", "instruction", "question", "sentence")
+    return is_sole or not {TEXT, *_CHAT_COLUMNS}.isdisjoint(named)
+
+
+def _resembles_a_layout(present: Iterable[str]) -> bool:
     """Return whether `statement` or two of a pair's columns are there, perhaps mistyped."""
-    for _, names, _ in _LAYOUTS:
+    for layout in _PAIRS_AND_STATEMENTS:
+        names = list(layout.required.values())
         matched = {name for column in present for name in get_close_matches(column, names, 1, 0.85)}
         if len(matched) > 1 or "statement" in matched:
             return True
     return False
 
 
+def absent_columns(present: Mapping[str, str], wanted: Iterable[str]) -> list[str]:
+    paths = (path for names in wanted for path in split_names(names, present))
+    return [path for path in paths if not has_path(present, path)]
+
+
 def require_columns(source: str, columns: Sequence[str], wanted: Iterable[str]) -> None:
-    present = {plain_name(name) for name in columns}
-    if absent := [name for name in wanted if plain_name(name) not in present]:
+    if absent := absent_columns({plain_name(name): name for name in columns}, wanted):
         raise QuerySetError(
             f"{source} has no column {absent[0]!r}. Its columns are: {list_columns(columns)}. "
             "Correct the --map, or rename the column."
@@ -178,7 +235,13 @@ def require_columns(source: str, columns: Sequence[str], wanted: Iterable[str]) 
 
 
 def list_columns(columns: Sequence[str]) -> str:
-    return ", ".join(repr(name[:60]) for name in columns[:40]) or "none"
+    # An object's keys may be data, as choices are, and then there are thousands.
+    shown = sorted(columns, key=lambda name: "." in name)[:40]
+    return ", ".join(repr(name[:60]) for name in shown) or "none"
+
+
+def as_options(roles: Mapping[str, str]) -> str:
+    return " ".join(f"--map {quote(f'{role}={name}')}" for role, name in roles.items())
 
 
 def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> ColumnMap:
@@ -186,25 +249,37 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
     if len(found) == 1:
         return found[0]
     require_columns(source, columns, given.values())
-    listed = f"Its columns are: {list_columns(columns)}."
-    present = {plain_name(name) for name in columns}
     if found:
         # Mapping the prompt alone keeps the rest of a layout, such as its ids.
-        only_prompts = len({tuple(map(choice.columns.get, ANSWER_ROLES)) for choice in found}) == 1
-        choices = "\n".join(f"  {_as_options(choice, only_prompts)}" for choice in found)
-        raise QuerySetError(
-            f"{source} can be read in several ways. {listed} Choose one:\n{choices}"
-        )
-    missing = [role for role in PAIR_ROLES if role not in present and role not in given]
+        rest = {tuple(c.columns[r] for r in c.required if r != "prompt") for c in found}
+        roles = [["prompt"] if len(rest) == 1 else c.required for c in found]
+        ways = [{r: c.columns[r] for r in shown} for c, shown in zip(found, roles, strict=True)]
+        raise _several_ways(source, columns, ways)
+    present = {plain_name(name): name for name in columns}
+    is_choices = given.keys() & {"choices", "answer"}
+    shape = CHOICE_ROLES if is_choices else PAIR_ROLES
+    shape = next((s for s in (SENTENCE_ROLES, STATEMENT_ROLES) if given.keys() & s), shape)
+    missing = [role for role in shape if role not in present and role not in given]
+    choices = next(iter(choice_columns(present)), "COLUMN,COLUMN,...")
     raise QuerySetError(
-        f"{source} lacks the columns {', '.join(missing)}. {listed} Say which they are:\n"
-        f"  {' '.join(f'--map {role}=COLUMN' for role in missing)}\n"
+        f"{source} lacks the columns {', '.join(missing)}. Its columns are: "
+        f"{list_columns(columns)}. Say which they are:\n"
+        f"  {as_options(dict.fromkeys(missing, 'COLUMN'))}\n"
+        "or, for multiple choice:\n"
+        f"  {as_options({'prompt': 'COLUMN', 'choices': choices, 'answer': 'COLUMN'})}\n"
+        "or, for pairs of whole sentences:\n"
+        f"  {as_options(dict.fromkeys(SENTENCE_ROLES, 'COLUMN'))}\n"
         "or, for true and false statements:\n  --map statement=COLUMN --map label=COLUMN\n"
+        "or, for chats:\n  --map messages=COLUMN\n"
         f"or, for plain texts:\n  --map text={TEXT if TEXT in present else 'COLUMN'}"
     )
 
 
-def _as_options(choice: ColumnMap, only_prompt: bool) -> str:
-    pair_roles = ("prompt",) if only_prompt else PAIR_ROLES
-    required = STATEMENT_ROLES if choice.is_statements else pair_roles
-    return " ".join(f"--map {quote(f'{role}={choice.columns[role]}')}" for role in required)
+def _several_ways(
+    source: str, columns: Sequence[str], ways: Iterable[Mapping[str, str]]
+) -> QuerySetError:
+    lines = "\n".join(f"  {as_options(roles)}" for roles in ways)
+    return QuerySetError(
+        f"{source} can be read in several ways. Its columns are: {list_columns(columns)}. "
+        f"Choose one:\n{lines}"
+    )

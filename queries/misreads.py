@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection, Sequence
-from shlex import quote
 from typing import NamedTuple
 
 from fcdb.errors import QuerySetError
 from fcdb.queries.cells import as_text
-from fcdb.queries.mapping import ANSWER_ROLES, AS_WRITTEN, TEXT_ROLES, ColumnMap, plain_name
+from fcdb.queries.mapping import ColumnMap, as_options
+from fcdb.queries.paths import plain_name
+from fcdb.queries.roles import ANSWER_ROLES, AS_WRITTEN, FILL, PAIR_ROLES, STATEMENT_ROLES
 from fcdb.queries.schema import LabelledQuery
 
 _ID_WORDS = {"id", "ids", "idx", "idxs", "index", "indices", "tok", "toks", "token", "tokens"}
@@ -50,7 +51,7 @@ def require_meant_as_text(
     columns = [
         Column(role, name, [(q, text) for q in queries if (text := _cell(q, role))])
         for role, name in mapping.columns.items()
-        if role in (*TEXT_ROLES, "label") and role not in as_written
+        if role in (*PAIR_ROLES, *STATEMENT_ROLES, "contrast_prompt") and role not in as_written
     ]
     doubts = [(column, doubt) for column in columns if (doubt := _doubt(column, mapping))]
     if not doubts:
@@ -60,7 +61,7 @@ def require_meant_as_text(
         f"{doubt.remedy}"
         for column, doubt in doubts
     ]
-    options = " ".join(f"--map {quote(f'{c.role}={c.name}{AS_WRITTEN}')}" for c, _ in doubts)
+    options = as_options({c.role: f"{c.name}:{AS_WRITTEN}" for c, _ in doubts})
     last = f"If the cells are meant as they are written, map them like this instead:\n  {options}"
     raise QuerySetError("\n".join([f"{source} may be misread:", *lines, last]))
 
@@ -79,7 +80,7 @@ def _doubt(column: Column, mapping: ColumnMap) -> Doubt | None:
         return None if has_own_name else _choice_indices(column)
     if column.role in ANSWER_ROLES:
         return _choice_indices(column) or _token_ids(column) or _several_answers(column)
-    return _token_ids(column) or _placeholders(column, has_subject="subject" in mapping.columns)
+    return _token_ids(column) or _placeholders(column, has_subject=FILL in mapping.columns)
 
 
 def _token_ids(column: Column) -> Doubt | None:
@@ -101,7 +102,10 @@ def _choice_indices(column: Column) -> Doubt | None:
         choices = _choices(query, column.role)
         is_shown = all(choice in query.prompt for choice in choices)
         if not is_shown and text not in choices:
-            remedy = "Give each row the text of one correct and one incorrect choice."
+            remedy = (
+                "Read the rows as multiple choice, with --map prompt=COLUMN --map "
+                f"choices=COLUMN,COLUMN,... {as_options({'answer': column.name})}."
+            )
             return Doubt(query, text, "seems to hold the indices of choices", remedy)
     return None
 
@@ -133,6 +137,8 @@ def _several_answers(column: Column) -> Doubt | None:
             is_list = is_list and not _CODE.search(query.prompt)
         if is_list:
             remedy = "Keep one answer in each cell, and give the others rows of their own."
+            if text.startswith("["):
+                remedy = f"Take the first with {as_options({column.role: f'{column.name}.0'})}."
             return Doubt(query, text, "seems to list several answers", remedy)
     return None
 
@@ -152,8 +158,15 @@ def _placeholders(column: Column, *, has_subject: bool) -> Doubt | None:
             empty = []
     slotted = [(query, text) for query, text in column.cells if _has_a_slot(text)]
     if unfilled := named or empty or (slotted if 2 * len(slotted) > len(column.cells) else []):
+        query, text = unfilled[0]
+        fills = [name for name in query.extras if f"{{{name}}}" in text]
+        fills = fills or [name for name in query.extras if plain_name(name) == "subject"]
         remedy = "Write each text out in full, or map a column that does."
-        return Doubt(*unfilled[0], "seems to have a placeholder that is not filled in", remedy)
+        if named or empty:
+            remedy = (
+                f"Fill it from a column, with {as_options({FILL: ','.join(fills) or 'COLUMN'})}."
+            )
+        return Doubt(query, text, "seems to have a placeholder that is not filled in", remedy)
     return None
 
 

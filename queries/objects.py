@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fcdb.errors import UsageError
 from fcdb.queries.formats import numbered
-from fcdb.queries.mapping import TEXT
+from fcdb.queries.roles import MESSAGES, TEXT
 from fcdb.queries.streams import N_OPENING_ROWS, RowStream, stream_rows
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ BATCH_ROWS = 256
 
 
 def stream_object(source: Any) -> RowStream:
-    """Open a collection or an iterator. Strings become rows with the one column `text`."""
+    """Open a collection or an iterator. Strings become `text`, and lists `messages`."""
     import pandas as pd
 
     items = _items(source)
@@ -27,10 +27,11 @@ def stream_object(source: Any) -> RowStream:
     def is_missing(item: Any) -> bool:
         return pd.api.types.is_scalar(item) and bool(pd.isna(item))
 
-    if isinstance(next((item for item in opening if not is_missing(item)), ""), str):
-        items = (
-            {TEXT: item if type(item) is str or not is_missing(item) else None} for item in items
-        )
+    first = next((item for item in opening if not is_missing(item)), "")
+    is_chat = isinstance(first, list) and all(isinstance(turn, Mapping) for turn in first)
+    if is_chat or isinstance(first, str):
+        column = MESSAGES if is_chat else TEXT
+        items = ({column: i if type(i) is str or not is_missing(i) else None} for i in items)
     return stream_rows("The query set", numbered(items))
 
 

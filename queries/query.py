@@ -6,6 +6,8 @@ from typing import Any
 
 # The start and the stop of some characters, as in a slice.
 Range = tuple[int, int]
+# One turn of a chat: its `role`, its `content`, and whatever else the template may read.
+Message = Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,12 +24,13 @@ class Run:
 
     `answer` is forced after `text`, as the template and `join` say. `spans` names parts of `text`,
     each by its words or by ranges of characters. Where two spans overlap, the first names a token.
+    `text` may be a list of chat messages, whose turns are then the spans.
 
     >>> Run("The Seine flows through", answer="Paris", spans={"subject": "Seine"}).answer
     'Paris'
     """
 
-    text: str
+    text: str | Sequence[Message]
     answer: str | None = None
     spans: Mapping[str, str | Sequence[Range]] = field(default_factory=dict)
 

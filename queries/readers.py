@@ -1,107 +1,129 @@
 """Loading a query set from files or from Python objects."""
 
-import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fcdb.errors import QuerySetError, UsageError
-from fcdb.queries.cells import restore_numbers
 from fcdb.queries.corpus import find_files
-from fcdb.queries.formats import IsHeader, JsonNumber, Table, require_size
+from fcdb.queries.formats import IsHeader, Table, require_size
+from fcdb.queries.labelled import parse_rows
 from fcdb.queries.mapping import (
-    AS_WRITTEN,
-    TEXT,
     ColumnMap,
+    absent_columns,
     candidates,
-    check_map,
     choose,
     fits_a_layout,
-    is_plain_texts,
+    is_texts_header,
     list_columns,
-    plain_name,
+    unlabelled_roles,
 )
 from fcdb.queries.misreads import require_meant_as_text
 from fcdb.queries.objects import stream_object
-from fcdb.queries.query_set import LabelledSet, QuerySet, RecordSet
+from fcdb.queries.paths import plain_name
+from fcdb.queries.query import Message
+from fcdb.queries.query_set import LabelledSet, QuerySet, RecordKind, RecordSet
 from fcdb.queries.records import RecordStream
-from fcdb.queries.schema import LabelledQuery, Row, parse_rows
+from fcdb.queries.reshaping import reshaped
+from fcdb.queries.roles import MESSAGES, TEXT, Map, UserMap
+from fcdb.queries.schema import LabelledQuery, Row
 from fcdb.queries.streams import RowStream, column_names, stream_file
 
 if TYPE_CHECKING:
     import pandas as pd
 
-QuerySource: TypeAlias = (
-    "str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]] | Iterable[str | None]"
-)
+QuerySource: TypeAlias = """(
+    str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]] | Iterable[str | None]
+    | Iterable[list[Message]]
+)"""
+BUILTIN = "builtin:"
+DEFAULT_SET = "constraints"
+_BUILTIN_FOLDER = Path(__file__).parent / "builtin"
+_LAYOUT_NAMES = {"texts": "plain texts", "chats": "chats", "records": "records"}
 
 
-def builtin_queries() -> list[LabelledQuery]:
-    """Return the 300 model-written queries that ship with fcdb."""
-    source = _open(Path(__file__).parent / "builtin" / "constraints", _header_tests({}))
-    return sorted(_labelled_set(source, {}, ()).queries, key=lambda query: query.id)
+def builtin_queries(name: str = DEFAULT_SET) -> list[LabelledQuery]:
+    """Return a set of model-written queries that ships with fcdb: `constraints` or `facts`."""
+    return _builtin_set(name).queries
 
 
-def load_queries(
-    source: "QuerySource | QuerySet | None", map: Mapping[str, str] | None = None
-) -> QuerySet:
-    """Return a labelled set, loaded whole, or a stream of plain texts. The opening rows decide.
+def _builtin_set(name: str) -> LabelledSet:
+    names = sorted(path.name for path in _BUILTIN_FOLDER.iterdir() if path.is_dir())
+    if name not in names:
+        choices = " or ".join(BUILTIN + known for known in names)
+        raise UsageError(f"There is no set {BUILTIN + name!r}. Choose {choices}.")
+    source = _open(_BUILTIN_FOLDER / name, _header_tests({}), UserMap())
+    queries = sorted(_labelled_set(source, UserMap()).queries, key=lambda query: query.id)
+    frame = _BUILTIN_FOLDER / f"{name}.template"
+    template = frame.read_text("utf-8").removesuffix("\n") if frame.exists() else "raw"
+    stem = None if name == DEFAULT_SET else name
+    return LabelledSet(queries, stem=stem, template=template, builtin=BUILTIN + name)
 
-    `source` is a file, a folder, a glob, a DataFrame, a Hugging Face Dataset, an iterable of dicts
-    or of strings, or None for the built-in set. `map` names the columns, as in
-    {"prompt": "Question"} or {"text": "body"}, where they are not recognised. With ":text" after
-    its name, a column is text even if it looks like ids, indices or lists.
+
+def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None) -> QuerySet:
+    """Return a labelled set, loaded whole, or a stream of texts or chats. The first rows decide.
+
+    `source` is a file, a folder, a glob, a DataFrame, a Hugging Face Dataset, an iterable of dicts,
+    strings or chats, "builtin:facts", or None for "builtin:constraints". `map` names the columns,
+    as in {"prompt": "Question"} or {"text": "body"}, where they are not recognised. With ":text"
+    after its name, a column is text even if it looks like ids, indices or lists.
 
     >>> texts = load_queries(["The Seine flows through Paris."])
     >>> texts.kind, list(texts.queries)
     ('texts', [Record(id='q001', columns={'text': 'The Seine flows through Paris.'})])
     """
-    given = {role: str(name).removesuffix(AS_WRITTEN) for role, name in (map or {}).items()}
-    as_written = [role for role, name in (map or {}).items() if str(name) != given[role]]
-    check_map(given)
-    if source is None and given:
-        raise UsageError("--map describes a file of your own. Give that with --queries.")
-    if source is None:
-        return LabelledSet(builtin_queries())
+    user = UserMap.of(map)
     if isinstance(source, QuerySet):
         return source
-    opened = _open(source, _header_tests(given))
-    if is_plain_texts(opened.first.columns, given):
-        if TEXT not in given:
-            _require_certain_header(opened.first)
-        return _record_set(opened, "texts", {TEXT: TEXT} | given)
-    return _labelled_set(opened, given, as_written)
+    source = BUILTIN + DEFAULT_SET if source is None else source
+    if isinstance(source, str | os.PathLike) and (name := os.fspath(source)).startswith(BUILTIN):
+        if map:
+            raise UsageError("--map describes a file of your own. Give that with --queries.")
+        return _builtin_set(name.removeprefix(BUILTIN))
+    opened = _open(source, _header_tests(user.columns), user)
+    first = opened.first
+    # A spreadsheet in which no header was found has no rows.
+    is_spreadsheet = first.opening.is_spreadsheet or not first.opening.rows
+    roles = unlabelled_roles(
+        opened.name, first.columns, user.columns, is_spreadsheet=is_spreadsheet
+    )
+    if roles is None:
+        return _labelled_set(opened, user)
+    if user.columns.keys().isdisjoint({TEXT, MESSAGES}):
+        _require_certain_header(first)
+    if MESSAGES in roles:
+        return replace(_record_set(opened, "chats", roles), template="chat")
+    return _record_set(opened, "texts", roles)
 
 
-def load_records(
-    source: "QuerySource | RecordSet", map: Mapping[str, str] | None = None
-) -> RecordSet:
+def load_records(source: "QuerySource | RecordSet", map: Map | None = None) -> RecordSet:
     """Return a stream of any rows, each with all its columns under their own names.
 
-    `source` is as for `load_queries`. `map` may name the column of ids, as in {"id": "key"}.
+    `source` is as for `load_queries`. `map` may have `id`, `ignore` and `rows`.
 
     >>> list(load_records([{"city": "Oslo", "rank": 1}]).queries)
     [Record(id='q001', columns={'city': 'Oslo', 'rank': 1})]
     """
-    given = {role: str(name) for role, name in (map or {}).items()}
-    if others := [role for role in given if role != "id"]:
+    if others := [role for role in map or () if role not in ("id", "ignore", "rows")]:
         raise UsageError(
-            f"Records keep their columns' names, so only id can be mapped. Remove {others[0]!r}."
+            "Records keep their columns' names, so only id, ignore and rows can be mapped. "
+            f"Remove {others[0]!r}."
         )
     if isinstance(source, RecordSet):
         return source
-    if given:
-        header_tests = [_has_column(given["id"])]
+    user = UserMap.of(map)
+    if user.columns:
+        header_tests = [_has_column(user.columns["id"])]
     else:
         header_tests = [*_header_tests({}), _has_column("id"), _has_a_name]
-    opened = _open(source, header_tests)
-    if not given:
+    opened = _open(source, header_tests, user)
+    if not user.columns:
         _require_certain_header(opened.first)
         _require_named_columns(opened.first)
-    return _record_set(opened, "records", given)
+    return _record_set(opened, "records", user.columns)
 
 
 @dataclass(frozen=True)
@@ -114,13 +136,16 @@ class _Source:
     later: Iterator[RowStream]
 
 
-def _open(source: QuerySource, header_tests: Sequence[IsHeader]) -> _Source:
+def _open(source: QuerySource, header_tests: Sequence[IsHeader], user: UserMap) -> _Source:
+    def is_a_row(names: list[str]) -> bool:
+        return any(test(names) for test in header_tests if test is not _has_a_name)
+
     if not isinstance(source, str | os.PathLike):
-        stream = stream_object(source)
+        stream = reshaped(stream_object(source), user, is_a_row)
         return _Source(stream.name, None, [], stream, iter(()))
     path = Path(source).expanduser()
     files, stem = find_files(path)
-    streams = (stream_file(file, header_tests) for file in files)
+    streams = (reshaped(stream_file(file, header_tests), user, is_a_row) for file in files)
     for first in streams:
         if first.opening.rows or (first.columns and not first.opening.is_spreadsheet):
             break
@@ -128,13 +153,13 @@ def _open(source: QuerySource, header_tests: Sequence[IsHeader]) -> _Source:
 
 
 def _header_tests(given: Mapping[str, str]) -> list[IsHeader]:
-    if TEXT in given:
-        return [_has_column(given[TEXT])]
-    return [lambda names: bool(candidates(names, given)), _has_column(TEXT)]
+    if content := given.get(TEXT) or given.get(MESSAGES):
+        return [_has_column(content)]
+    return [lambda names: bool(candidates(names, given)), is_texts_header]
 
 
 def _has_column(column: str) -> IsHeader:
-    return lambda names: plain_name(column) in map(plain_name, names)
+    return lambda names: not absent_columns({plain_name(n): n for n in names}, [column])
 
 
 def _has_a_name(names: list[str]) -> bool:
@@ -164,19 +189,16 @@ def _require_named_columns(stream: RowStream) -> None:
         )
 
 
-def _record_set(
-    source: _Source, kind: Literal["texts", "records"], roles: dict[str, str]
-) -> RecordSet:
+def _record_set(source: _Source, kind: RecordKind, roles: dict[str, str]) -> RecordSet:
     records = RecordStream(chain([source.first], source.later), roles)
     if not source.first.opening.rows:
         raise QuerySetError(f"{source.name} holds no queries. Add a row for each.")
-    mapping = ColumnMap("plain texts" if kind == "texts" else "records", roles)
+    mapping = ColumnMap(_LAYOUT_NAMES[kind], roles)
     return RecordSet(records, kind, str(mapping), source.stem)
 
 
-def _labelled_set(
-    source: _Source, given: Mapping[str, str], as_written: Collection[str]
-) -> LabelledSet:
+def _labelled_set(source: _Source, user: UserMap) -> LabelledSet:
+    given = user.columns
     rows: list[Row] = []
     header: list[str] = []
     for stream in chain([source.first], source.later):
@@ -192,30 +214,8 @@ def _labelled_set(
     # If no row could be read, their faults say more than the lack of columns does.
     column_map = choose(source.name, columns, given) if columns else None
     is_spreadsheet = source.first.opening.is_spreadsheet
-    queries = parse_rows(source.name, rows, column_map, is_spreadsheet=is_spreadsheet)
-    if is_spreadsheet:
-        restore_numbers([query.extras for query in queries])
-    else:
-        _restore_json(queries)
+    queries = parse_rows(source.name, rows, column_map, user, is_spreadsheet=is_spreadsheet)
     assert column_map is not None
-    require_meant_as_text(source.name, queries, column_map, as_written)
-    return LabelledSet(queries, str(column_map), source.stem)
-
-
-def _restore_json(queries: list[LabelledQuery]) -> None:
-    for query in queries:
-        query.extras.update(_json_value(query.extras))
-    # A column with any text is text in every row, also in those that a later ingest adds.
-    texts = {name for q in queries for name, cell in q.extras.items() if isinstance(cell, str)}
-    for query in queries:
-        for name in texts & query.extras.keys():
-            if type(query.extras[name]) in (int, float):
-                query.extras[name] = str(query.extras[name])
-
-
-def _json_value(cell: Any) -> Any:
-    if isinstance(cell, dict):
-        return {name: _json_value(value) for name, value in cell.items()}
-    if isinstance(cell, list):
-        return [_json_value(value) for value in cell]
-    return json.loads(cell) if isinstance(cell, JsonNumber) else cell
+    require_meant_as_text(source.name, queries, column_map, user.readings)
+    template = "chat" if any(query.history is not None for query in queries) else None
+    return LabelledSet(queries, str(column_map), source.stem, template)

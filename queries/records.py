@@ -1,6 +1,5 @@
 """Turning streamed rows into records, with their ids, texts and plain Python values."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import chain
@@ -8,9 +7,12 @@ from typing import Any, NamedTuple
 
 from fcdb.errors import UsageError
 from fcdb.queries.cells import restore_numbers
-from fcdb.queries.formats import JsonNumber, Table
-from fcdb.queries.mapping import TEXT, flattened, list_columns, plain_name, require_columns
+from fcdb.queries.formats import Table
+from fcdb.queries.mapping import list_columns, require_columns
+from fcdb.queries.messages import read_messages, transcript
+from fcdb.queries.paths import by_plain_name, cell_at, plain_name, split_names
 from fcdb.queries.query import Record
+from fcdb.queries.roles import FILL, MESSAGES, TEXT
 from fcdb.queries.schema import (
     MAX_PLAIN_TEXT_CHARACTERS,
     Row,
@@ -18,6 +20,8 @@ from fcdb.queries.schema import (
     cell_text,
     check_unicode,
     default_id,
+    filled,
+    plain_value,
     report_faults,
     tidy_cell,
 )
@@ -29,12 +33,13 @@ _REMEDY = "Correct or remove these rows."
 class RecordStream:
     """The records of some row streams, one after another. It can be iterated once.
 
-    `roles` gives the column of `text`, if the rows are plain texts, and of `id`, if it is mapped.
+    `roles` gives the column of `text` or `messages`, if the rows have one, and any mapped `id`.
     The first stream's opening rows are checked at once, and the others as they are reached.
     """
 
     def __init__(self, streams: Iterator[RowStream], roles: Mapping[str, str]) -> None:
         self._roles = roles
+        self._content = next((role for role in (TEXT, MESSAGES) if role in roles), None)
         self._n_rows = 0
         first = next(streams)
         self._records: Iterator[Record] | None = chain(
@@ -59,9 +64,8 @@ class RecordStream:
         if faults:
             raise report_faults(stream.name, faults, _remedy(stream.opening))
         if stream.opening.is_spreadsheet:
-            restore_numbers(
-                [record.columns for record in records], skip=self._roles.keys() & {TEXT}
-            )
+            own = () if self._content is None else (TEXT, self._content)
+            restore_numbers([record.columns for record in records], skip=own)
         return chain(records, self._until_a_fault(stream.name, stream.rest))
 
     def _until_a_fault(self, name: str, rows: Iterable[Row]) -> Iterator[Record]:
@@ -76,19 +80,32 @@ class RecordStream:
         self._n_rows += 1
         if isinstance(row, RowError):
             raise row
-        keys = _find_keys(tuple(row), self._roles.get(TEXT), self._roles.get("id"))
+        keys = _find_keys(tuple(row), self._roles.get(self._content or ""), self._roles.get("id"))
         columns: dict[str, Any] = {}
-        if TEXT in self._roles:
-            cell = _role_cell(row, keys.text, self._roles[TEXT])
-            cell = tidy_cell(TEXT, cell) if is_spreadsheet else cell
-            columns[TEXT] = cell_text(TEXT, cell, MAX_PLAIN_TEXT_CHARACTERS)
         try:
+            if self._content == MESSAGES:
+                messages = read_messages(_role_cell(row, keys.text, self._roles[MESSAGES]))
+                columns = {TEXT: transcript(messages), MESSAGES: messages}
+            elif self._content == TEXT:
+                columns[TEXT] = self._text(row, keys.text, is_spreadsheet)
             for name, key in keys.others.items():
-                columns[name] = _plain_value(name, row[key])
+                columns[f"user_{name}" if name in columns else name] = plain_value(name, row[key])
         except RecursionError:
             raise RowError("it is nested too deeply") from None
         given_id = cell_text("id", _role_cell(row, keys.id, self._roles.get("id", "")))
         return Record(given_id or default_id(self._n_rows), columns)
+
+    def _text(self, row: Mapping[Any, Any], key: Any, is_spreadsheet: bool) -> str:
+        def text_of(cell: Any) -> str:
+            cell = tidy_cell(TEXT, cell) if is_spreadsheet else cell
+            return cell_text(TEXT, cell, MAX_PLAIN_TEXT_CHARACTERS)
+
+        paths = [self._roles[TEXT]] if key is not None else split_names(self._roles[TEXT])
+        text = "\n".join(filter(None, (text_of(_role_cell(row, key, path)) for path in paths)))
+        if FILL not in self._roles:
+            return text
+        cells = by_plain_name(row)
+        return filled(text, {n: cell_at(cells, n) for n in split_names(self._roles[FILL], cells)})
 
 
 def _remedy(table: Table) -> str:
@@ -134,35 +151,8 @@ def _find_keys(row_keys: tuple[Any, ...], text_column: str | None, id_column: st
 
 def _role_cell(row: Mapping[Any, Any], key: Any, column: str) -> Any:
     """Return the cell under a key, or else the nested one that a dotted column names."""
-    if key is not None:
-        cell = row[key]
-    elif "." in column:
-        nested = {plain_name(name): value for name, value in flattened(row).items()}
-        cell = nested.get(plain_name(column))
-    else:
+    if not column and key is None:
         return None
+    cell = cell_at(by_plain_name(row), column) if key is None else row[key]
     # A number in a JSON file stays as it was written.
-    return cell if isinstance(cell, str) else _plain_value(column, cell)
-
-
-def _plain_value(column: str, value: Any) -> Any:
-    """Return a cell as built-in Python values, with None for NaN."""
-    if isinstance(value, JsonNumber):
-        try:
-            return int(value) if value.lstrip("-").isdigit() else float(value)
-        except ValueError:
-            raise RowError(f"{column} has too many digits; put it in quotes") from None
-    if isinstance(value, str):
-        check_unicode(column, value)
-        return str(value)
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, float):
-        return None if math.isnan(value) else value
-    if isinstance(value, list):
-        return [_plain_value(column, entry) for entry in value]
-    if isinstance(value, dict):
-        return {name: _plain_value(column, entry) for name, entry in value.items()}
-    if isinstance(value, RowError):  # A nested object that repeats a name.
-        raise value
-    return value
+    return cell if isinstance(cell, str) else plain_value(column, cell)

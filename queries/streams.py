@@ -16,7 +16,8 @@ from fcdb.queries.formats import (
     parquet_rows,
     read_table,
 )
-from fcdb.queries.mapping import TEXT, flattened
+from fcdb.queries.paths import flattened
+from fcdb.queries.roles import TEXT
 from fcdb.queries.schema import MAX_PLAIN_TEXT_CHARACTERS, Row, RowError
 
 N_OPENING_ROWS = 32

@@ -41,6 +41,8 @@ class Settings:
     tokens: list[str] = field(default_factory=lambda: ["all"])
     store_dtype: str = "float32"
     max_tokens: int | None = None
+    system: str | None = None
+    prefix: str | None = None
 
     @property
     def revision_kind(self) -> str:
@@ -93,6 +95,8 @@ class Manifest:
     lens: str
     created: str
     versions: dict[str, str]
+    query_set: str | None = None
+    """The built-in set that it began with, such as `builtin:facts`."""
     format_version: int = FORMAT_VERSION
 
     def find(self, site: str, axis: Axis) -> Capture | None:

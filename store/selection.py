@@ -1,6 +1,6 @@
 """Some of an experiment's committed queries, with their columns and their runs' offsets."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
@@ -56,6 +56,16 @@ class Selection:
     def with_runs(self, *names: str) -> Self:
         return replace(self, runs=self.runs[self.runs["run"].isin(names)], run_names=names)
 
+    def renamed(self, names: Mapping[str, pd.Series]) -> Self:
+        """Return some runs under new names. Each series gives the stored run's name by query id."""
+        parts = (
+            self.runs[self.runs["run"] == self.runs["query_id"].map(stored)]
+            .assign(stored_run=lambda rows: rows["run"])
+            .assign(run=name)
+            for name, stored in names.items()
+        )
+        return replace(self, runs=pd.concat(parts).sort_index(), run_names=tuple(names))
+
     def pieces(self, max_queries: int) -> list[Callable[[], Self]]:
         """Split along partitions, so that few read the same chunk. A call makes a piece."""
         piece_of, piece, filled = {}, 0, 0
@@ -89,7 +99,9 @@ class Selection:
         partitions, keys = self.runs["partition"].unique().tolist(), ["query_id", "run"]
         self.folder.require_unchanged()
         table = self.folder.runs(partitions, [*keys, *lists], self.runs["query_id"].unique())
-        return self.runs.merge(table.to_pandas(), on=keys, how="left")
+        keys[1] = "stored_run" if "stored_run" in self.runs else "run"
+        stored = table.to_pandas().rename(columns={"run": keys[1]})
+        return self.runs.merge(stored, on=keys, how="left")
 
 
 def coordinate_columns(folder: ExperimentFolder) -> list[str]:

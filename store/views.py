@@ -18,7 +18,9 @@ _MANIFEST_COLUMNS = """{
     settings: 'STRUCT(revision VARCHAR, dtype VARCHAR, bos BOOLEAN, template VARCHAR,
                       "join" VARCHAR, control BOOLEAN, seed BIGINT,
                       kind VARCHAR, attention VARCHAR, sites VARCHAR[], tokens VARCHAR[],
-                      layers MAP(VARCHAR, INTEGER[]), store_dtype VARCHAR, max_tokens BIGINT)',
+                      layers MAP(VARCHAR, INTEGER[]), store_dtype VARCHAR, max_tokens BIGINT,
+                      system VARCHAR, prefix VARCHAR)',
+    query_set: 'VARCHAR',
     shape: 'STRUCT(n_layers INTEGER, n_units INTEGER, n_heads INTEGER, n_vocab INTEGER)'
 }"""
 _DIGIT = "[0-9]"
@@ -77,7 +79,8 @@ class Views:
                        lens, created, format_version,
                        coalesce(settings.sites, ['resid']) AS sites, settings.layers,
                        coalesce(settings.tokens, ['all']) AS tokens,
-                       coalesce(settings.store_dtype, 'float32') AS store_dtype, settings.max_tokens
+                       coalesce(settings.store_dtype, 'float32') AS store_dtype,
+                       settings.max_tokens, settings.system, settings.prefix, query_set
                 FROM (
                     SELECT parse_path(filename)[-2] AS experiment, *
                     FROM read_json({self._paths(manifests, "manifest.json")},

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -12,9 +12,8 @@ from fcdb.display import html_table
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.experiment import Experiment
 from fcdb.generation import MAX_NEW_TOKENS, Generation, Request, generate
-from fcdb.ingest.options import IngestKeywords, IngestOptions
-from fcdb.keywords import checked_options
-from fcdb.queries import QuerySet, QuerySource, load_queries, load_records
+from fcdb.ingest.options import IngestKeywords, options_for
+from fcdb.queries import Map, QuerySet, QuerySource, load_queries, load_records
 from fcdb.queries.saved import saved_statement
 from fcdb.sql import session
 from fcdb.store.catalog import no_experiments, readable, refresh_catalog
@@ -107,13 +106,13 @@ class Database:
         queries: "QuerySource | QuerySet | None" = None,
         *,
         tokenizer: Any = None,
-        map: Mapping[str, str] | None = None,
+        map: Map | None = None,
         study: type[Study] | None = None,
         **options: Unpack[IngestKeywords],
     ) -> "Plan":
         """Return what `ingest` would do with the same arguments, without loading any weight."""
-        checked = checked_options(IngestOptions, options)
         query_set = load_queries(queries, map) if study is None else _records(queries, map, study)
+        checked = options_for(options, query_set.template)
         encoder = (study or BUILT_IN[query_set.kind])()
         # Only now, so that a faulty set fails quickly.
         from fcdb.ingest.pipeline import find_model, prepare
@@ -127,7 +126,7 @@ class Database:
         queries: "QuerySource | QuerySet | None" = None,
         *,
         tokenizer: Any = None,
-        map: Mapping[str, str] | None = None,
+        map: Map | None = None,
         study: type[Study] | None = None,
         quiet: bool = False,
         **options: Unpack[IngestKeywords],
@@ -135,9 +134,10 @@ class Database:
         """Capture `model` on `queries`, or resume doing so, and return the experiment.
 
         `model` is an alias, a hub id, a folder, or a loaded model given with its `tokenizer`.
-        `queries` is a file, a folder, a glob, a DataFrame, a Hugging Face Dataset, or a list of
-        strings or of dicts; without it the built-in set is used. `study` is a subclass of
-        `fcdb.Study` that makes queries of the rows. The options are those of `fcdb ingest`:
+        `queries` is a file, a folder, a glob, a DataFrame, a Hugging Face Dataset, a list of
+        strings, dicts or chats, or "builtin:facts"; the default is "builtin:constraints". `study`
+        is a subclass of `fcdb.Study` that makes queries of the rows.
+        The options are those of `fcdb ingest`:
 
             db.ingest("gpt2", ["One text.", "Another."], layers=[6, 9], sites=["resid", "mlp_act"])
         """
@@ -215,19 +215,21 @@ class Database:
     def generate(
         self,
         model: Any,
-        queries: "QuerySource | None" = None,
+        queries: "QuerySource | QuerySet | None" = None,
         *,
         tokenizer: Any = None,
-        map: Mapping[str, str] | None = None,
+        map: Map | None = None,
         ask_options: bool = False,
         max_new_tokens: int = MAX_NEW_TOKENS,
         forced: str | None = None,
         quiet: bool = False,
         **options: Unpack[IngestKeywords],
     ) -> Generation:
-        """Let `model` answer each query, ingest its responses, and test the forced pairs' probe.
+        """Let `model` answer each query, and ingest what it wrote, with the options of `ingest`.
 
-        It takes the options of `ingest`. The template defaults to the chat one, if there is one.
+        Plain prompts and chats are stored with their continuations, as the span `generated`. For
+        prompts with two answers, it also tests the forced pairs' probe on the responses. The
+        template defaults to the chat one, if there is one.
         """
         request = Request(load_queries(queries, map), ask_options, max_new_tokens, forced, quiet)
         return generate(self, model, tokenizer, request, dict(options))
@@ -242,7 +244,7 @@ def _local_path(path: str | os.PathLike[str], what: str) -> Path:
     return Path(given).expanduser()
 
 
-def _records(queries: Any, map: Mapping[str, str] | None, study: type[Study]) -> QuerySet:
+def _records(queries: Any, map: Map | None, study: type[Study]) -> QuerySet:
     if not (isinstance(study, type) and issubclass(study, Study) and "name" in vars(study)):
         raise UsageError("study must be a subclass of fcdb.Study that has a `name` of its own.")
     if study.name in BUILT_IN or queries is None:

@@ -196,7 +196,9 @@ class Experiment:
         This loads the recorded model, unless `model` gives a loaded one or its new folder.
         The options are those of `fcdb patch`.
         """
-        if self.manifest.settings.kind != "pairs":
+        from fcdb.studies.forced_completion.selection import has_pairs, study_selection
+
+        if not has_pairs(self.manifest):
             raise NotApplicableError(
                 f"Patching needs pairs of runs, with a right and a wrong answer, but "
                 f"{self.name!r} has none."
@@ -207,7 +209,7 @@ class Experiment:
             self.analyze("probes", quiet=quiet)
         from fcdb.patching.pipeline import patch
 
-        n_rows = patch(self._select(None), query_ids, model, checked, Reporter(quiet))
+        n_rows = patch(study_selection(self._folder), query_ids, model, checked, Reporter(quiet))
         if "patching" in result_tables(self._folder):
             self.analyze("patch_curves", quiet=quiet)
         if read_provenance(self._folder, "findings"):
@@ -226,9 +228,10 @@ class Experiment:
     def save(self, name: str, data: Any, *, replace: bool = False) -> None:
         """Store a DataArray, Dataset or DataFrame as a table, with `query` as `query_id`."""
         from fcdb.store.user_tables import save_table
+        from fcdb.studies.choices.tables import CHOICE_SCHEMAS
         from fcdb.studies.forced_completion.tables import SCHEMAS
 
-        save_table(self._folder, name, data, SCHEMAS, replace)
+        save_table(self._folder, name, data, SCHEMAS | CHOICE_SCHEMAS, replace)
 
     def show(self, query_id: str, readout: str | None = None) -> str:
         """One query as text: its tokens and spans, and κ and the lens's top tokens by layer."""
@@ -238,9 +241,7 @@ class Experiment:
     def headline(self) -> str:
         """The main figures as text, once `analyze` has run."""
         self.require_forced_completion("A headline")
-        from fcdb.studies.forced_completion.headline import headline
-
-        return headline(session(self._root, self.name))
+        return BUILT_IN[self.manifest.settings.kind]().headline(self)
 
     def _readout(self, readout: str | None) -> str:
         return readout or (*self.manifest.row_readouts, LAST)[0]

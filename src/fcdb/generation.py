@@ -1,21 +1,23 @@
-"""Free generation: can the forced pairs' probe tell the model's own right answers from wrong?"""
+"""Free generation: storing what the model writes, and testing the forced pairs' probe on it."""
 
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.experiment import Experiment
-from fcdb.ingest.options import IngestOptions
-from fcdb.keywords import checked_options
-from fcdb.queries import LabelledQuery, LabelledSet, QuerySet
+from fcdb.ingest.options import options_for
+from fcdb.queries import LabelledQuery, LabelledSet, QuerySet, RecordSet
 from fcdb.queries.responses import asking_for_an_option, with_response
 from fcdb.store.folder import ExperimentFolder
+from fcdb.studies.continuations import Continuations, stored_continuations
 from fcdb.terminal import Reporter
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from fcdb.database import Database
+    from fcdb.model.source import ModelSource
 
 MAX_NEW_TOKENS = 16
 
@@ -25,8 +27,8 @@ class Generation:
     name: str
     """The experiment that holds the responses."""
     counts: dict[str, int]
-    """How many responses are `correct`, `incorrect` and `other`."""
-    transfer: "pd.DataFrame | None"
+    """How many responses are `correct`, `incorrect` and `other`, or else how they ended."""
+    transfer: "pd.DataFrame | None" = None
     """The rows of `cross_transfer`, or None if the result is not measurable."""
     obstacle: str = ""
 
@@ -35,7 +37,7 @@ class Generation:
         shares = ", ".join(f"{n:,} {kind} ({n / total:.0%})" for kind, n in self.counts.items())
         lines = [f"{self.name}: the model's own answers are {shares}."]
         if self.transfer is None:
-            return "\n".join([*lines, self.obstacle])
+            return "\n".join([*lines, self.obstacle]).rstrip()
         rows = self.transfer[self.transfer["readout"] == "answer"]
         first = rows.iloc[0]
         lines += [
@@ -64,24 +66,78 @@ class Request(NamedTuple):
 def generate(
     db: "Database", model: Any, tokenizer: Any, request: Request, options: dict[str, Any]
 ) -> Generation:
-    query_set, ask_options, max_new_tokens, forced, quiet = request
-    if not isinstance(query_set, LabelledSet) or query_set.kind != "pairs":
-        given = "plain texts" if query_set.kind == "texts" else "labelled statements"
-        raise UsageError(f"Generation needs a prompt and two answers, not {given}.")
-    queries = query_set.queries[: checked_options(IngestOptions, options).limit]
-    if max_new_tokens < 1:
-        raise UsageError(f"--max-new-tokens must be at least 1, not {max_new_tokens}.")
-    trainer = None if forced is None else db[forced]
+    query_set = request.query_set
+    if isinstance(query_set, LabelledSet) and query_set.kind != "pairs":
+        raise UsageError(
+            f"Generation takes plain prompts, chats, or prompts with two answers, not "
+            f"{query_set.kind}. To continue one column as plain text, give --map text=COLUMN."
+        )
+    if isinstance(query_set, RecordSet) and (request.ask_options or request.forced):
+        raise UsageError("--ask-options and --forced need prompts with two answers.")
+    if request.max_new_tokens < 1:
+        raise UsageError(f"--max-new-tokens must be at least 1, not {request.max_new_tokens}.")
     from fcdb.ingest.pipeline import find_model
     from fcdb.ingest.plan import default_name
+
+    checked = options_for(options, query_set.template)
+    source = find_model(model, tokenizer, checked)
+    # A set's own template may show answers in another form than --ask-options asks for.
+    is_suited = query_set.template == "chat" or not request.ask_options
+    template = query_set.template if is_suited else None
+    template = template or ("chat" if source.tokenizer.chat_template else "raw")
+    stem = "-".join(filter(None, [query_set.stem, "options" * request.ask_options, "generated"]))
+    options = options | {
+        "template": options_for(options, template).template,
+        "name": options.get("name") or default_name(source.name, stem),
+    }
+    if isinstance(query_set, RecordSet):
+        return _continue(db, source, query_set, request, options)
+    return _answer(db, source, query_set, request, options)
+
+
+def _continue(
+    db: "Database",
+    source: "ModelSource",
+    query_set: RecordSet,
+    request: Request,
+    options: dict[str, Any],
+) -> Generation:
+    from fcdb.ingest.generating import generate_tokens, require_same_length
+    from fcdb.ingest.pipeline import execute, prepare
+
+    checked, reporter = options_for(options, None), Reporter(request.quiet)
+    folder, length = ExperimentFolder(db.path, options["name"]), request.max_new_tokens
+    require_same_length(folder, length)
+    query_set = replace(query_set, queries=list(islice(query_set.queries, checked.limit)))
+    generated = stored_continuations(folder)
+    study = Continuations(generated, length, are_chats=query_set.kind == "chats")
+    # Whatever would stop the ingest stops it before the slow part.
+    longest_plan = prepare(db.path, source, study, query_set, checked)
+    longest_plan.require_room()
+    new = (record for record in query_set.queries if record.id not in generated)
+    openings = {record.id: study.opening(record, longest_plan.prompter) for record in new}
+    prompts = {query_id: run.token_ids for query_id, run in openings.items() if run}
+    generated |= generate_tokens(folder, source, prompts, checked, length, reporter)
+    execute(prepare(db.path, source, study, query_set, checked), reporter)
+    n_long = sum(len(tokens) == length for tokens in generated.values())
+    counts = {"complete": len(generated) - n_long, "at the length limit": n_long}
+    return Generation(folder.name, counts)
+
+
+def _answer(
+    db: "Database",
+    source: "ModelSource",
+    query_set: LabelledSet,
+    request: Request,
+    options: dict[str, Any],
+) -> Generation:
     from fcdb.studies.forced_completion.free_generation import responses
 
-    source = find_model(model, tokenizer, IngestOptions(**options))
-    options = {"template": "chat" if source.tokenizer.chat_template else "raw"} | options
+    _, ask_options, max_new_tokens, forced, quiet = request
+    trainer, checked = None if forced is None else db[forced], options_for(options, None)
+    queries, name = query_set.queries[: checked.limit], options["name"]
     asked = [asking_for_an_option(query) for query in queries] if ask_options else queries
-    stem = "-".join(filter(None, [query_set.stem, "options" * ask_options, "generated"]))
-    name = options.pop("name", None) or default_name(source.name, stem)
-    folder, checked = ExperimentFolder(db.path, name), IngestOptions(**options)
+    folder = ExperimentFolder(db.path, name)
     texts = responses(folder, source, asked, checked, max_new_tokens, Reporter(quiet))
     answered = [
         replace(

@@ -9,10 +9,10 @@ import pytest
 import tiny
 import torch
 
-from fcdb.errors import UsageError
+from fcdb.errors import FcdbError, UsageError
 from fcdb.ingest.options import IngestOptions
-from fcdb.model.generation import greedy_responses
-from fcdb.model.prompting import Prompter
+from fcdb.model.generation import greedy_tokens
+from fcdb.model.prompting import Prompter, response_text
 from fcdb.queries import load_queries
 from fcdb.queries.responses import with_response
 from fcdb.studies.forced_completion.encoding import encode_query
@@ -78,6 +78,82 @@ def test_a_forced_answer_has_the_ids_of_the_templates_own_turn(db, model, name):
             assert tokenizer.decode(ids[spans == "deep"]).strip().lower() == "sun"
 
 
+CHATS = [
+    [("user", "Name a star.")],
+    [("user", " Name a star. "), ("assistant", "Vega.\n"), ("user", "Name a star.")],
+    [("system", "Be brief."), ("user", "7"), ("assistant", "7"), ("user", "user")],
+    [("user", "Hi"), ("assistant", "<think>Hm.</think>Yes"), ("user", "And?"), ("assistant", "No")],
+    [("user", "Up or down?"), ("assistant", "<think>Hm.</think>Up")],
+]
+
+
+def turns(chat):
+    return [{"role": role, "content": content} for role, content in chat]
+
+
+def rendered(tokenizer, messages):
+    is_open = messages[-1]["role"] != "assistant"
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=is_open)["input_ids"]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_chat_has_the_templates_ids_and_a_span_for_each_turn(db, model, name):
+    tokenizer = with_template(real_template(name), sentencepiece=name.startswith(("gem", "mis")))
+    runs = planned(db, model, tokenizer, [turns(chat) for chat in CHATS], "text")
+    for chat, (ids, segments, spans) in zip(CHATS, runs, strict=True):
+        assert ids.tolist() == rendered(tokenizer, turns(chat))
+        assert ((segments == "template") == (spans == None)).all()  # noqa: E711
+        for number, (role, content) in enumerate(chat):
+            found = tokenizer.decode(ids[spans == f"{role}_{number}"]).strip()
+            # A template may drop or rearrange the reasoning.
+            has_reasoning = "<think>" in content and found.endswith(content.rpartition(">")[2])
+            assert found == content.strip() or has_reasoning
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "gemma3", "llama3_2"])
+def test_system_prefix_and_earlier_turns_go_through_the_template(db, model, name):
+    tokenizer = with_template(real_template(name))
+    earlier = turns([("user", "Name a star."), ("assistant", "Vega."), ("user", "Is it hot?")])
+    options = {"system": "Be brief.", "prefix": "Think of space.\n"}
+    given = turns([("system", "Be brief."), ("user", "Think of space.\nName a star.")])
+    given += earlier[1:]
+    [(ids, segments, spans)] = planned(db, model, tokenizer, [earlier], "text", **options)
+    assert ids.tolist() == rendered(tokenizer, given)
+    texts = [tokenizer.decode(ids[spans == n]).strip() for n in ("system", "prefix", "user_0")]
+    assert texts == ["Be brief.", "Think of space.", "Name a star."]
+    assert set(segments[spans == "system"]) == {"template"}
+
+    row = dict(messages=earlier, correct="Yes", incorrect="No")
+    [(ids, segments, spans)] = planned(db, model, tokenizer, [row], "correct", **options)
+    whole = rendered(tokenizer, given + turns([("assistant", "Yes")]))
+    assert ids.tolist() == whole[: len(ids)]
+    parts = (ids[spans == "assistant_1"], ids[segments == "answer"])
+    assert [tokenizer.decode(part) for part in parts] == ["Vega.", "Yes"]
+
+
+def test_what_a_template_leaves_out_is_never_lost_in_silence(db, model):
+    tokenizer = with_template(tiny.CHAT.replace("in messages", "in messages if m.role != 'system'"))
+    with pytest.raises(UsageError, match="leaves --system out"):
+        db.plan(model, ["Hi"], tokenizer=tokenizer, system="Be brief.")
+    assert "drops a turn of 1 queries, such as system_0" in str(
+        db.plan(model, [turns(CHATS[2])], tokenizer=tokenizer)
+    )
+
+
+@pytest.mark.parametrize(
+    ("chat", "options", "cause"),
+    [
+        (CHATS[2], {"system": "Be long."}, "'q001'.*system turn of its own"),
+        (CHATS[0], {"template": "raw"}, "need --template chat"),
+        (CHATS[0], {"template": "raw", "system": "Hi"}, "--system needs the chat template"),
+        ([("user", "Is </s> a tag?")], {}, "--special-tokens"),
+    ],
+)
+def test_a_chat_that_could_be_misread_is_refused(db, model, chat, options, cause):
+    with pytest.raises(FcdbError, match=cause):
+        db.plan(model, [turns(chat)], tokenizer=tiny.make_tokenizer(), **options)
+
+
 def test_a_template_may_rewrite_the_messages(db, model):
     tokenizer = with_template(tiny.CHAT.replace("m.content", "m.content | replace('s', 'ss')"))
     row = dict(prompt="Is this a car?", correct="Yes", incorrect="No", deep_keywords="car")
@@ -128,7 +204,9 @@ def test_a_response_is_generated_and_stored_where_a_forced_answer_stands(db, mod
     options = IngestOptions(template="raw" if name == "raw" else "chat", join="")
     prompter = Prompter.create(tokenizer, model.config, options)
     with watching, steering:
-        [response] = greedy_responses(model, prompter, [prompt], 2, Reporter(quiet=True))
+        opening = [token.id for token in prompter.tokens(prompt, "")]
+        [new] = greedy_tokens(model, tokenizer, [opening], 2, Reporter(quiet=True))
+    response = response_text(prompter, new)
     assert header in given
     answered = with_response(load_queries(rows).queries[0], response)
     [stored] = encode_query(answered, prompter, control=False).runs.values()

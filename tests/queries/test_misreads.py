@@ -86,5 +86,5 @@ def test_the_index_of_a_choice_is_not_a_label():
 
 def test_a_row_that_lacks_its_subject_is_not_run_with_braces():
     row = dict(prompt="The home of {} is", target_true="a", target_new="b")
-    with pytest.raises(QuerySetError, match=r"placeholder.*q004"):
+    with pytest.raises(QuerySetError, match=r"row 4: subject is empty"):
         load_queries([row | {"subject": "Al"}] * 3 + [row])

@@ -127,7 +127,7 @@ def test_a_mapped_text_displaces_the_rows_own():
 
 
 def test_maps_that_cannot_be_used():
-    with pytest.raises(UsageError, match="only with --map id"):
+    with pytest.raises(UsageError, match="does not go with --map label"):
         load_queries(ROWS, {"text": "text", "label": "label"})
     with pytest.raises(UsageError, match="only id can be mapped"):
         load_records(ROWS, {"text": "day"})
@@ -286,5 +286,5 @@ def test_an_endless_generator_is_read_lazily_and_once(load):
 def test_unknown_columns_are_reported_from_the_opening_rows():
     numbers = count()
     with pytest.raises(QuerySetError, match="'body'"):
-        load_queries({"body": n} for n in numbers)
+        load_queries({"n": 1, "body": n} for n in numbers)
     assert next(numbers) == N_OPENING_ROWS

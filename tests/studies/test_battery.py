@@ -15,7 +15,7 @@ import fcdb
 from fcdb import analysis
 from fcdb.analysis.probes import label_swaps
 from fcdb.queries import builtin_queries
-from fcdb.queries.mapping import OPTIONAL_ROLES, ROLES
+from fcdb.queries.roles import OPTIONAL_ROLES, ROLES
 from fcdb.queries.saved import saved_statements
 from fcdb.studies.forced_completion import jobs, per_layer, tables
 

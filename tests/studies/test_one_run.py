@@ -14,6 +14,7 @@ from synthetic import make_states
 
 import fcdb
 from fcdb import analysis, errors
+from fcdb.ingest import generating
 from fcdb.queries import LabelledQuery, builtin_queries
 from fcdb.queries.responses import asking_for_an_option, with_response
 from fcdb.studies.forced_completion import free_generation
@@ -191,7 +192,7 @@ def test_responses_are_the_plain_greedy_ones_and_are_reused(db, family, monkeypa
         assert "a" + response == tokenizer.decode(
             [anchor, *ids[n_prompt:]], skip_special_tokens=True
         )
-    monkeypatch.setattr(free_generation, "greedy_responses", None)
+    monkeypatch.setattr(generating, "greedy_tokens", None)
     assert db.generate(model, tiny.QUERIES, **options).counts == result.counts
 
 
@@ -201,7 +202,7 @@ def test_responses_are_read_at_the_answer_and_scored_beside_its_logprob(db, llam
     queries = builtin_queries()[:75]
     words = [(*q.answers, "Hm.")[n % 5 % 3].split(".")[0] for n, q in enumerate(queries)]
     said = [f"I say {word}, then." if n else "" for n, word in enumerate(words)]
-    monkeypatch.setattr(free_generation, "greedy_responses", lambda *_: said)
+    monkeypatch.setattr(free_generation, "responses", lambda *_: said)
     result = db.generate(model, tokenizer=tokenizer, limit=75, ask_options=True, name="own")
     assert result.counts == {"correct": 29, "incorrect": 30, "other": 16}
 

@@ -1,44 +1,27 @@
 """The commands that add to a database."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
 import fcdb
+from fcdb.cli.ingest_options import with_ingest_options
 from fcdb.cli.options import (
-    AttentionOption,
-    BosOption,
     Db,
     Device,
     DeviceMap,
-    DtypeOption,
-    Join,
-    LayersOption,
-    Limit,
-    Map,
-    MaxTokens,
     Model,
-    Name,
     Queries,
     Quiet,
-    Revision,
     Scheduler,
-    Sites,
-    SpecialTokensOption,
-    StoreDtypeOption,
-    Template,
     TextFormat,
-    Tokens,
     Trust,
     given,
-    parse_map,
-    unescape,
 )
 from fcdb.cli.output import print_json, print_records, print_text
 from fcdb.errors import NotApplicableError
-from fcdb.ingest.options import IngestOptions
 from fcdb.patching.options import Mode, Readout, Site, SweepName
 
 if TYPE_CHECKING:
@@ -51,63 +34,14 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
     def command(
         model: Model,
         queries: Queries = None,
-        mapping: Map = None,
-        name: Name = None,
-        limit: Limit = None,
-        sites: Sites = "resid",
-        layers: LayersOption = None,
-        tokens: Tokens = "all",
-        store_dtype: StoreDtypeOption = IngestOptions.store_dtype,
-        max_tokens: MaxTokens = None,
-        dtype: DtypeOption = IngestOptions.dtype,
-        device: Device = None,
-        device_map: DeviceMap = None,
-        bos: BosOption = IngestOptions.bos,
-        template: Template = None,
-        join: Join = None,
-        special_tokens: SpecialTokensOption = None,
-        attention: AttentionOption = IngestOptions.attention,
-        control: Annotated[
-            bool, Option(help="Add the run with an unrelated token.")
-        ] = IngestOptions.control,
-        seed: Annotated[int, Option(help="Seeds the control tokens.")] = IngestOptions.seed,
-        revision: Revision = None,
-        trust_remote_code: Trust = False,
-        partition_tokens: Annotated[
-            int | None,
-            Option(help="Tokens per commit, in a new experiment. Fewer need less memory."),
-        ] = None,
-        scheduler: Scheduler = None,
+        *,
+        options: dict[str, Any],
         dry_run: Annotated[
             bool, Option("--dry-run", help="Print the plan. Load no weights and write nothing.")
         ] = False,
         quiet: Quiet = False,
         db: Db = None,
     ) -> None:
-        options = given(
-            map=parse_map(mapping),
-            name=name,
-            limit=limit,
-            sites=sites,
-            layers=layers,
-            tokens=tokens,
-            store_dtype=store_dtype,
-            max_tokens=max_tokens,
-            dtype=dtype,
-            device=device,
-            device_map=device_map,
-            bos=bos,
-            template=unescape(template),
-            join=unescape(join),
-            special_tokens=special_tokens,
-            attention=attention,
-            control=control,
-            seed=seed,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-            partition_tokens=partition_tokens,
-            scheduler=scheduler,
-        )
         database = fcdb.open(db)
         if dry_run:
             plan = database.plan(model, queries, **options)
@@ -117,7 +51,7 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
             finish(database.ingest(model, queries, quiet=quiet, **options), quiet)
 
     command.__name__, command.__doc__ = finish.__name__, finish.__doc__
-    return command
+    return with_ingest_options()(command)
 
 
 @_ingest_command
@@ -222,12 +156,12 @@ def transfer(
     print_json(records) if output == "json" else print_records(records)
 
 
+@with_ingest_options(without=["join", "control", "seed"])
 def generate(
     model: Model,
     queries: Queries = None,
-    mapping: Map = None,
-    name: Name = None,
-    limit: Limit = None,
+    *,
+    options: dict[str, Any],
     ask_options: Annotated[
         bool, Option("--ask-options", help="Name both answers in the prompt, and ask for one.")
     ] = False,
@@ -235,36 +169,11 @@ def generate(
     forced: Annotated[
         str | None, Option(metavar="EXP", help="Whose probe to test. Default: a new NAME-forced.")
     ] = None,
-    dtype: DtypeOption = IngestOptions.dtype,
-    device: Device = None,
-    device_map: DeviceMap = None,
-    bos: BosOption = IngestOptions.bos,
-    template: Template = None,
-    special_tokens: SpecialTokensOption = None,
-    attention: AttentionOption = IngestOptions.attention,
-    revision: Revision = None,
-    trust_remote_code: Trust = False,
     quiet: Quiet = False,
     db: Db = None,
 ) -> None:
-    """Let the model answer, ingest its answers, and test the forced pairs' probe on them."""
-    options = given(
-        map=parse_map(mapping),
-        name=name,
-        limit=limit,
-        ask_options=ask_options,
-        max_new_tokens=max_new_tokens,
-        forced=forced,
-        dtype=dtype,
-        device=device,
-        device_map=device_map,
-        bos=bos,
-        template=unescape(template),
-        special_tokens=special_tokens,
-        attention=attention,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
+    """Let the model answer, and ingest what it writes. With pairs, test their probe on it."""
+    options |= given(ask_options=ask_options, max_new_tokens=max_new_tokens, forced=forced)
     print_text(str(fcdb.open(db).generate(model, queries, quiet=quiet, **options)))
 
 

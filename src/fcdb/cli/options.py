@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from fcdb.errors import UsageError
-from fcdb.ingest.options import Attention, StoreDtype
-from fcdb.model.options import Bos, Dtype, SpecialTokens
+from fcdb.queries.roles import LISTING_ROLES
 
 Db = Annotated[
     Path | None,
@@ -35,52 +34,9 @@ Queries = Annotated[
     Path | None,
     typer.Option(
         help="A CSV, TSV, JSON, JSONL, Parquet, xlsx or txt file, or a folder or glob of JSONL "
-        "or Parquet files. Default: the built-in set."
+        "or Parquet files, or builtin:facts. Default: builtin:constraints."
     ),
 ]
-Map = Annotated[
-    list[str] | None,
-    typer.Option("--map", metavar="ROLE=COLUMN", help="Name a column, as in prompt=Question."),
-]
-Name = Annotated[
-    str | None, typer.Option(help="The experiment. Default: from the model and the file.")
-]
-Limit = Annotated[int | None, typer.Option(help="Take only the first N queries.")]
-DtypeOption = Annotated[Dtype, typer.Option(help="The precision to compute in.")]
-BosOption = Annotated[
-    Bos, typer.Option(help="Start with the BOS token? auto follows the tokenizer.")
-]
-Template = Annotated[
-    str | None, typer.Option(help="raw, chat, or a text that holds {prompt}. \\n is a newline.")
-]
-Join = Annotated[
-    str | None, typer.Option(help="What goes before an answer. Default: a space, if none is there.")
-]
-SpecialTokensOption = Annotated[
-    SpecialTokens | None,
-    typer.Option(help="How to read a special token's name in a query. Default: stop and ask."),
-]
-AttentionOption = Annotated[
-    Attention | None,
-    typer.Option(
-        help="Keep all attention, the read positions' rows, or none. "
-        "Default: all, but none for plain texts."
-    ),
-]
-Sites = Annotated[
-    str, typer.Option(metavar="SITE,...", help="resid, attn_out, mlp_out, mlp_act or head_out.")
-]
-LayersOption = Annotated[
-    str | None, typer.Option(help="As in 6,9 or 8:16 (which stops before 16) or -1. Default: all.")
-]
-Tokens = Annotated[
-    str, typer.Option(metavar="NAME,...", help="all, or readouts such as last, mean and answer.")
-]
-StoreDtypeOption = Annotated[
-    StoreDtype, typer.Option(help="float16 halves the disk, and keeps three digits.")
-]
-MaxTokens = Annotated[int | None, typer.Option(help="Keep only the first N tokens of a text.")]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 
 
 def unescape(text: str | None) -> str | None:
@@ -93,6 +49,8 @@ def parse_map(entries: list[str] | None) -> dict[str, str]:
     mapping: dict[str, str] = {}
     for entry in (part for text in entries or () for part in re.split(r",(?=\s*\w+=)", text)):
         role, _, column = entry.partition("=")
+        if role.strip() in LISTING_ROLES and role.strip() in mapping:
+            column = f"{mapping.pop(role.strip())},{column}"
         if not column.strip() or mapping.setdefault(role.strip(), column) != column:
             raise UsageError(f"--map takes each role once, as ROLE=COLUMN, not {entry!r}.")
     return mapping

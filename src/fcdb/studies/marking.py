@@ -1,9 +1,12 @@
 """Tokenising a run, and marking each token with its segment and its span."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-from fcdb.ingest.encoded import EncodedRun
-from fcdb.model.chat import Rendering
+from fcdb.errors import UsageError
+from fcdb.ingest.encoded import EncodedRun, Remark
+from fcdb.model.chat import Part, Rendering
 from fcdb.model.prompting import Prompter, Token, overlaps
 from fcdb.queries.query import Range, Run
 from fcdb.queries.schema import find_keyword
@@ -13,18 +16,28 @@ PROMPT, ANSWER = "prompt", "answer"
 Spans = Mapping[str, Sequence[Range]]
 
 
+@contextmanager
+def naming(query_id: str) -> Iterator[None]:
+    """Add the query's id to what its chat template objects to."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"In query {query_id!r}: {error}") from error
+
+
 def render(run: Run, prompter: Prompter) -> tuple[Rendering, Spans]:
     """Return a run's whole text, and where its spans lie in that."""
-    is_forced = run.answer is not None
+    if not isinstance(text := run.text, str):
+        if run.answer is None:
+            return prompter.statement(text), {}
+        prompter, text = prompter.after(text[:-1]), text[-1]["content"]
     rendering = (
-        prompter.forced(run.text, run.answer or "") if is_forced else prompter.statement(run.text)
+        prompter.statement(text) if run.answer is None else prompter.forced(text, run.answer)
     )
     start, stop = rendering.prompt
     # A chat template may have trimmed the text.
-    origin = start - max(run.text.find(rendering.text[start:stop]), 0)
-    return rendering, {
-        name: shifted(_found(at, run.text), origin) for name, at in run.spans.items()
-    }
+    origin = start - max(text.find(rendering.text[start:stop]), 0)
+    return rendering, {name: shifted(_found(at, text), origin) for name, at in run.spans.items()}
 
 
 def _found(span: str | Sequence[Range], text: str) -> Sequence[Range]:
@@ -54,4 +67,26 @@ def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> Encod
         can_be_named = spans and is_covering and segments[-1] == PROMPT
         found = (name for name, ranges in spans.items() if overlaps(token, ranges))
         names.append(next(found, None) if can_be_named else None)
-    return EncodedRun([token.id for token in tokens], segments, names, len(tokens))
+    run = EncodedRun([token.id for token in tokens], segments, names, len(tokens))
+    _mark_parts(run, tokens, rendering.parts)
+    return run
+
+
+def _mark_parts(run: EncodedRun, tokens: Sequence[Token], parts: Sequence[Part]) -> None:
+    stops = [token.stop for token in tokens] if parts else []
+    for name, at, is_template in parts:
+        if at is None or at[0] == at[1]:
+            continue
+        position = bisect_right(stops, at[0])
+        while position < len(tokens) and tokens[position].start < at[1]:
+            if run.segments[position] == TEMPLATE:
+                run.segments[position] = TEMPLATE if is_template else PROMPT
+                run.spans[position] = name
+            position += 1
+
+
+def dropped_turns(rendering: Rendering) -> tuple[Remark, ...]:
+    """Return a line for the plan, if the chat template left out a turn."""
+    dropped = [part.name for part in rendering.parts if part.at is None]
+    after = f" queries, such as {dropped[0]}, as it would in use" if dropped else ""
+    return (Remark("Left out", "the chat template drops a turn of ", after),) if dropped else ()

@@ -33,7 +33,8 @@ def describe_tokens(
 
     for sample in samples:
         first = next(iter(sample.runs.values()))
-        yield sample.id, cut(first.token_ids[: min(first.n_stem, MAX_TOKENS_SHOWN)])
+        stem = first.token_ids[: first.n_stem]
+        yield sample.id, "...|" * (len(stem) > MAX_TOKENS_SHOWN) + cut(stem[-MAX_TOKENS_SHOWN:])
         for name, run in sample.runs.items():
             if tail := run.token_ids[run.n_stem :]:
                 yield f"  {name}", cut(tail)
@@ -41,10 +42,10 @@ def describe_tokens(
     yield from tally.notes()
     if query_set.kind != "pairs":
         return
-    prompts = {_spaced_word(answer): q.prompt for q in query_set.queries for answer in q.answers}
+    prompts = {_spaced_word(answer): q for q in query_set.queries for answer in q.answers}
     splits = []
-    for word, prompt in prompts.items():
-        rendering = prompter.forced(prompt, word)
+    for word, query in prompts.items():
+        rendering = prompter.after(query.history).forced(query.prompt, word)
         ids = [token.id for token in prompter.encode(rendering) if token.stop > rendering.answer[0]]
         if len(ids) > 1:
             splits.append(cut(ids).strip())

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from fcdb.errors import NotApplicableError, QuerySetError, UsageError
 from fcdb.ingest.encoded import EncodedQuery, EncodedRun, QueryEncoder, query_digest
 from fcdb.ingest.options import IngestOptions
-from fcdb.model.chat import n_shared
+from fcdb.model.chat import Rendering, n_shared
 from fcdb.model.prompting import Prompter, overlaps
-from fcdb.queries.cells import comparable
+from fcdb.queries.cells import as_text, comparable
+from fcdb.queries.messages import is_chat, read_messages
 from fcdb.queries.query import Query, Range, Record, Run
 from fcdb.queries.schema import RowError
 from fcdb.store.layout import LAST, MEAN, TEMPLATE
 from fcdb.store.tables import OK
 from fcdb.studies.forced_completion.tables import SCHEMAS
-from fcdb.studies.marking import ANSWER, marked, render
+from fcdb.studies.marking import ANSWER, Spans, dropped_turns, marked, naming, render
 
 if TYPE_CHECKING:
     from fcdb.analysis.jobs.job import Job
@@ -88,18 +89,24 @@ class Study(QueryEncoder):
 
     def encode(self, row: Record, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         query = self.query(row)
-        is_empty = any(not run.text.strip() or run.answer == "" for run in query.runs.values())
-        runs = {} if is_empty else {n: self._encode_run(query, n, prompter) for n in query.runs}
+        is_empty = any(map(is_blank, query.runs.values()))
+        with naming(query.id):
+            texts = {} if is_empty else {n: render(run, prompter) for n, run in query.runs.items()}
+        runs = {name: self._encode_run(query, name, *texts[name], prompter) for name in texts}
         _share_stems(query, runs, read_answers=ANSWER in self.readouts)
-        cells = {name: query.columns[name] for name in self.columns.names}
+        given = {name: query.columns[name] for name in self.columns.names}
+        cells = {name: as_text(c) if isinstance(c, list) else c for name, c in given.items()}
         columns = {name: cell for name, cell in query.columns.items() if name not in cells}
         if not all(set(run.segments) - {TEMPLATE} for run in runs.values()):
             runs = {}
         status = OK if runs else EMPTY_STATUS
-        return EncodedQuery(query.id, runs, _digest(query, runs), cells, columns, status)
+        remarks = [remark for text, _ in texts.values() for remark in dropped_turns(text)][:1]
+        digest = _digest(query, runs)
+        return EncodedQuery(query.id, runs, digest, cells, columns, status, remarks=(*remarks,))
 
-    def _encode_run(self, query: Query, name: str, prompter: Prompter) -> EncodedRun:
-        rendering, spans = render(query.runs[name], prompter)
+    def _encode_run(
+        self, query: Query, name: str, rendering: Rendering, spans: Spans, prompter: Prompter
+    ) -> EncodedRun:
         tokens = prompter.encode(rendering)
         run = marked(tokens, rendering, spans)
         for span, ranges in spans.items():
@@ -111,6 +118,10 @@ class Study(QueryEncoder):
             if span in self.readouts:
                 run.readouts[span] = covered[-1]
         return run
+
+    def headline(self, experiment: "Experiment") -> str:
+        """Return the main figures as text."""
+        return repr(experiment)
 
     def jobs(self, experiment: "Experiment") -> "Sequence[Job]":
         """Return the jobs that fill its tables, in order."""
@@ -154,7 +165,16 @@ def _as_text(run: Run) -> Run:
 
     answer = None if run.answer is None else text_of("answer", run.answer)
     spans = {name: span_of(name, at) for name, at in run.spans.items() if at is not None}
-    return Run(text_of("text", run.text), answer, spans)
+    if not is_chat(run.text):
+        return Run(text_of("text", run.text), answer, spans)
+    messages = read_messages(run.text)
+    if (answer is not None and messages[-1]["role"] != "user") or (spans and answer is None):
+        raise RowError("an answer must follow a user's turn, and only that turn can have spans")
+    return Run(messages, answer, spans)
+
+
+def is_blank(run: Run) -> bool:
+    return run.answer == "" or (isinstance(run.text, str) and not run.text.strip())
 
 
 def _is_range(value: Any) -> bool:

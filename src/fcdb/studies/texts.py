@@ -1,4 +1,4 @@
-"""Plain texts: one run each, and no label."""
+"""Plain texts and chats: one run each, and no label."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,3 +15,12 @@ class Texts(Study):
 
     def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
         return {"text": Run(row["text"])}
+
+
+class Chats(Study):
+    name = "chats"
+    columns = schema("text:text messages:text")
+    advice = "Give a column that holds lists of turns, with --map messages=COLUMN."
+
+    def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
+        return {"text": Run(row["messages"] or "")}

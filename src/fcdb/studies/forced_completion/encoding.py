@@ -9,10 +9,10 @@ from fcdb.model.chat import Rendering, n_shared
 from fcdb.model.prompting import Prompter, overlaps
 from fcdb.queries import LabelledQuery
 from fcdb.queries.cells import comparable
-from fcdb.queries.mapping import ANSWER_ROLES
+from fcdb.queries.roles import ANSWER_ROLES
 from fcdb.queries.schema import find_keyword
 from fcdb.store.tables import OK
-from fcdb.studies.marking import ANSWER, PROMPT, marked, shifted
+from fcdb.studies.marking import ANSWER, PROMPT, dropped_turns, marked, naming, shifted
 
 PREFIX_STATUS = "one answer is a token prefix of the other"
 NO_STEM_STATUS = "the two texts share no first token"
@@ -31,11 +31,25 @@ _Encoding = tuple[str, dict[str, EncodedRun], list[EncodedRun]]
 def encode_query(query: LabelledQuery, prompter: Prompter, *, control: bool) -> EncodedQuery:
     """Return the query's runs. The control token is 0 until the model is loaded."""
     is_pair = query.kind == "pairs"
-    status, runs, texts = _pair(query, prompter, control) if is_pair else _single(query, prompter)
+    with naming(query.id):
+        prompter = prompter.after(query.history)
+        encoding = _pair(query, prompter, control) if is_pair else _single(query, prompter)
+    return encoded(query, prompter, *encoding)
+
+
+def encoded(
+    query: LabelledQuery,
+    prompter: Prompter,
+    status: str,
+    runs: dict[str, EncodedRun],
+    texts: list[EncodedRun],
+) -> EncodedQuery:
+    """Return a query with these runs. Its digest covers the tokens of `texts`."""
     keywords = (*query.deep_keywords, *query.surface_keywords)
     missing = [word for word in keywords if not find_keyword(word, query.prompt)]
     example = f" prompts, such as {missing[0]!r} in {query.id}" if missing else ""
     remark = Remark("Keywords", "not found in ", f"{example}; see queries.missing_keywords")
+    dropped = dropped_turns(prompter.responded(query.prompt, "")) if query.history else ()
     return EncodedQuery(
         id=query.id,
         runs=runs if status == OK else {},
@@ -44,7 +58,7 @@ def encode_query(query: LabelledQuery, prompter: Prompter, *, control: bool) -> 
         columns=query.extras,
         status=status,
         derived={"missing_keywords": missing},
-        remarks=(remark,) if missing else (),
+        remarks=(remark, *dropped) if missing else dropped,
         has_whole_digest=query.contrast_prompt is None,
     )
 
@@ -95,9 +109,9 @@ def _pair(query: LabelledQuery, prompter: Prompter, control: bool) -> _Encoding:
 def _single(query: LabelledQuery, prompter: Prompter) -> _Encoding:
     """A statement is read at its own last token, and a response at its answer's first."""
     if query.response is None:
-        text = _marked(query, prompter.statement(query.prompt), prompter)
+        text = marked_text(query, prompter.statement(query.prompt), prompter)
     else:
-        text = _marked(query, prompter.responded(query.prompt, query.response), prompter)
+        text = marked_text(query, prompter.responded(query.prompt, query.response), prompter)
         if not query.response.strip():
             return NO_RESPONSE_STATUS, {}, [text]
     segment, which = (PROMPT, -1) if query.response is None else (ANSWER, 0)
@@ -115,11 +129,11 @@ def _both_texts(
 ) -> tuple[EncodedRun, EncodedRun, int]:
     """Return the prompt with each answer, and how many tokens the two share."""
     renderings = (prompter.forced(prompt, answer) for answer in query.answers)
-    correct, incorrect = (_marked(query, rendering, prompter) for rendering in renderings)
+    correct, incorrect = (marked_text(query, rendering, prompter) for rendering in renderings)
     return correct, incorrect, n_shared(correct.token_ids, incorrect.token_ids)
 
 
-def _marked(query: LabelledQuery, rendering: Rendering, prompter: Prompter) -> EncodedRun:
+def marked_text(query: LabelledQuery, rendering: Rendering, prompter: Prompter) -> EncodedRun:
     """Return a text's tokens, with its keywords as spans. Of a response, one part is the answer."""
     start, stop = rendering.prompt
     spans = {

@@ -85,8 +85,8 @@ def transfer_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 def probed_texts(folder: ExperimentFolder, labels: xr.DataArray) -> xr.DataArray:
     """The text of each answer, statement or response, as (query, run)."""
-    columns = {"pairs": PAIR, "statements": ["statement"], "generated": ["response"]}
-    texts = folder.queries(["query_id", *columns[folder.manifest.settings.kind]])
+    columns = {"statements": ["statement"], "generated": ["response"]}
+    texts = folder.queries(["query_id", *columns.get(folder.manifest.settings.kind, PAIR)])
     coords = {"query": labels["query"].values, "run": probed_runs(labels)}
     values = texts.set_index("query_id").loc[coords["query"]].to_numpy(object)
     return xr.DataArray(values, coords, ("query", "run"))

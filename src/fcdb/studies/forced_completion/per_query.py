@@ -18,7 +18,7 @@ from fcdb.store.labelled import Labelled
 from fcdb.store.layout import VALUE_BYTES
 from fcdb.store.lens import Lens, load_lens
 from fcdb.store.selection import Selection
-from fcdb.studies.forced_completion.selection import require_every_state
+from fcdb.studies.forced_completion.selection import has_pairs, require_every_state
 from fcdb.studies.forced_completion.tables import READOUTS, to_rows
 
 # The float32 states that one task holds. Its float64 working copies take a few times as much.
@@ -118,7 +118,8 @@ def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
     require_every_state(context.folder)
     selection, wanted = context.selection, list(tables)
     manifest = selection.folder.manifest
-    kind, needs = manifest.settings.kind, {"responses": "generated"}
+    kind = "pairs" if has_pairs(manifest) else manifest.settings.kind
+    needs = {"responses": "generated"}
     if unfit := [table for table in wanted if needs.get(table, "pairs") != kind]:
         wanted = [table for table in wanted if table not in unfit]
         if of_pairs := [table for table in unfit if table not in needs]:

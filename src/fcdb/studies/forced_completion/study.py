@@ -1,6 +1,6 @@
 """The study's three kinds of experiment: pairs of answers, labelled statements and responses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -44,10 +44,23 @@ class ForcedCompletion(Study):
     def _labels(self, options: IngestOptions) -> list[str]:
         return ["label"]
 
+    def headline(self, experiment: "Experiment") -> str:
+        from fcdb.sql import session
+        from fcdb.studies.forced_completion.headline import headline
+
+        return headline(session(experiment.path.parent, experiment.name))
+
     def jobs(self, experiment: "Experiment") -> "Sequence[Job]":
         from fcdb.studies.forced_completion.jobs import JOBS
 
         return JOBS
+
+
+def record_first_tokens(query: EncodedQuery, runs: Mapping[str, str], texts: list[str]) -> None:
+    """Fill in the columns of the first token after the stem. `runs` gives each column's run."""
+    for name, run in ((name, query.runs[run]) for name, run in runs.items() if run in query.runs):
+        token_id = run.token_ids[run.n_stem]
+        query.derived |= {f"{name}_token_id": token_id, f"{name}_token": texts[token_id]}
 
 
 class Pairs(ForcedCompletion):
@@ -70,9 +83,7 @@ class Pairs(ForcedCompletion):
         def complete(query: EncodedQuery) -> None:
             if "control" in query.runs:
                 query.runs["control"].token_ids[-1] = sampler.draw(query)
-            for name in query.runs.keys() & _ANSWERED_RUNS:
-                token_id = query.runs[name].token_ids[query.runs[name].n_stem]
-                query.derived |= {f"{name}_token_id": token_id, f"{name}_token": texts[token_id]}
+            record_first_tokens(query, {name: name for name in _ANSWERED_RUNS}, texts)
 
         return complete
 

@@ -1,0 +1,137 @@
+"""Reading multiple choice: each row's choices, and which of them its answer means."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+from fcdb.errors import QuerySetError
+from fcdb.queries.mapping import as_options
+from fcdb.queries.paths import structured
+from fcdb.queries.roles import AS_WRITTEN
+from fcdb.queries.schema import RowError, cell_text
+
+MAX_CHOICES = 1000
+_MARKS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_INDEX = re.compile(r"(\d{1,9})(\.0*)?", re.ASCII)
+_LETTER = re.compile(r"\(?(\w+)[.)]?")
+
+
+class Choices(NamedTuple):
+    texts: tuple[str, ...]
+    labels: tuple[str, ...] = ()
+    """The letters or numbers that the row itself gives them."""
+    marked: tuple[int, ...] | None = None
+    """The right ones, if the row marks each with 1 or 0."""
+
+
+def read_choices(cells: Mapping[str, Any]) -> Choices:
+    """Return the choices in one column, or in several. Blank columns at the end are no choices."""
+    if len(cells) == 1:
+        choices = _in_one_cell(structured(*cells.values()))
+    else:
+        groups = (c if isinstance(c, list | tuple) else [c] for c in cells.values())
+        texts = [cell_text("choices", entry) for group in groups for entry in group]
+        while texts and not texts[-1]:
+            texts.pop()
+        choices = Choices(tuple(texts))
+    if not 2 <= len(choices.texts) <= MAX_CHOICES:
+        raise RowError(f"it has {len(choices.texts):,} choice(s), but needs 2 to {MAX_CHOICES:,}")
+    return choices
+
+
+def _in_one_cell(cell: Any) -> Choices:
+    if isinstance(cell, RowError):
+        raise RowError("two of its choices are the same key of one object")
+    if isinstance(cell, list | tuple) and cell and all(isinstance(c, Mapping) for c in cell):
+        cell = {key: [choice.get(key) for choice in cell] for key in cell[0]}
+    if isinstance(cell, list | tuple):
+        return Choices(_texts(cell))
+    if not isinstance(cell, Mapping):
+        raise RowError(
+            'its choices are not a list such as ["red", "blue"]; write one, or name several '
+            "columns with --map choices=A,B"
+        )
+    cell = {key: structured(v) if hasattr(v, "tolist") else v for key, v in cell.items()}
+    if isinstance(texts := cell.get("text", cell.get("choices")), list | tuple):
+        labels = tuple(cell_text("label", label) for label in cell.get("label") or ())
+        marks = cell.get("labels")
+        if any(len(beside) != len(texts) for beside in (labels, marks) if beside):
+            raise RowError("its choices and their labels differ in number")
+        return Choices(_texts(texts), labels, _marked(marks) if marks else None)
+    # Parquet gives each row every key that any has.
+    cell = {str(key): value for key, value in cell.items() if value is not None}
+    if (marked := _marked(list(cell.values()))) is not None:
+        return Choices(_texts(list(cell)), marked=marked)
+    return Choices(_texts(list(cell.values())), labels=tuple(cell))
+
+
+def _texts(cells: Sequence[Any]) -> tuple[str, ...]:
+    return tuple(cell_text("choices", str(c) if isinstance(c, bool) else c) for c in cells)
+
+
+def _marked(marks: Sequence[Any]) -> tuple[int, ...] | None:
+    truths = [_MARKS.get(str(mark).lower()) for mark in marks]
+    return None if None in truths else tuple(n for n, truth in enumerate(truths) if truth)
+
+
+def _by_index(first: int) -> Callable[[Choices, str], int | None]:
+    def find(choices: Choices, answer: str) -> int | None:
+        index = int(match[1]) - first if (match := _INDEX.fullmatch(answer)) else -1
+        return index if 0 <= index < len(choices.texts) else None
+
+    return find
+
+
+def _by_letter(choices: Choices, answer: str) -> int | None:
+    letters = [label.upper() for label in choices.labels or ascii_uppercase[: len(choices.texts)]]
+    letter = match[1].upper() if (match := _LETTER.fullmatch(answer)) else None
+    return letters.index(letter) if letter in letters else None
+
+
+def _by_text(choices: Choices, answer: str) -> int | None:
+    texts = [text.strip() for text in choices.texts]
+    if answer in texts:
+        return texts.index(answer)
+    alike = [n for n, text in enumerate(texts) if text.casefold() == answer.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+_READINGS = {
+    "index0": ("an index from 0", _by_index(0)),
+    "index1": ("an index from 1", _by_index(1)),
+    "letter": ("a choice's letter", _by_letter),
+    AS_WRITTEN: ("a choice's text", _by_text),
+}
+
+
+def choose_reading(source: str, column: str, rows: Sequence[tuple[Choices, str]]) -> str:
+    """Return the one way to read the whole column. If several fit and disagree, ask."""
+    found = {name: [find(*row) for row in rows] for name, (_, find) in _READINGS.items()}
+    fitting = [name for name, indices in found.items() if None not in indices]
+    if "letter" in fitting and all(choices.labels for choices, _ in rows):
+        return "letter"
+    if len({tuple(found[name]) for name in fitting}) > 1:
+        ways = (f"  {as_options({'answer': f'{column}:{n}'})}  {_READINGS[n][0]}" for n in fitting)
+        raise QuerySetError(
+            f"In {source}, {column!r} can be read in several ways, which give other right "
+            "answers. Choose one:\n" + "\n".join(ways)
+        )
+    return min(found, key=lambda name: found[name].count(None))
+
+
+def right_choices(choices: Choices, answer: str, reading: str) -> tuple[int, ...]:
+    """Return the indices of a row's right choices."""
+    meaning, find = _READINGS[reading]
+    if answer:
+        if (index := find(choices, answer)) is None:
+            raise RowError(
+                f"its answer {answer[:40]!r}, read as {meaning} like the rest of the column, is "
+                f"none of its {len(choices.texts)} choices"
+            )
+        return (index,)
+    if choices.marked is None:
+        raise RowError("it has no answer; give one, or name its column with --map answer=COLUMN")
+    if not 0 < len(choices.marked) < len(choices.texts):
+        raise RowError("it needs a choice marked 1 and a choice marked 0")
+    return choices.marked

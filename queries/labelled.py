@@ -1,0 +1,229 @@
+"""Turning rows into labelled queries: pairs of answers, multiple choice and statements."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from fcdb.errors import QuerySetError
+from fcdb.queries.cells import as_text, restore_numbers
+from fcdb.queries.choices import Choices, choose_reading, read_choices, right_choices
+from fcdb.queries.mapping import ColumnMap, as_options
+from fcdb.queries.messages import is_chat, read_messages
+from fcdb.queries.paths import plain_name, structured
+from fcdb.queries.roles import (
+    ANSWER_ROLES,
+    FILL,
+    KEYWORD_ROLES,
+    MESSAGES,
+    SENTENCE_ROLES,
+    UserMap,
+)
+from fcdb.queries.schema import (
+    PAPER_CATEGORIES,
+    JsonNumber,
+    LabelledQuery,
+    Row,
+    RowError,
+    cell_text,
+    check_unicode,
+    default_id,
+    filled,
+    report_faults,
+    tidy_cell,
+)
+
+# A comma before a digit is part of a number, as in "$5,000".
+_KEYWORD_SEPARATOR = re.compile(r"[;|\n]|,(?!\d)")
+_TRUE, _FALSE = ("1", "true", "yes", "correct"), ("0", "false", "no", "incorrect")
+_WHOLE_WORDS = re.compile(r".*\S(?=\s)", re.DOTALL)
+_PROMPT_ROLES = ("prompt", "contrast_prompt", "statement")
+
+
+class _Parsed(NamedTuple):
+    """A query whose answer, if it has choices, waits until the whole column has been seen."""
+
+    query: LabelledQuery
+    choices: Choices | None
+    answer: str
+
+
+def parse_rows(
+    source: str,
+    rows: Iterable[Row],
+    columns: ColumnMap | None,
+    user: UserMap,
+    *,
+    is_spreadsheet: bool,
+) -> list[LabelledQuery]:
+    """Check every row, and report all the faults together."""
+    parsed: list[tuple[str, _Parsed]] = []
+    faults: list[str] = []
+    first_use: dict[str, str] = {}
+    remedy = "Correct or remove these rows."
+    for number, (place, row) in enumerate(rows, start=1):
+        try:
+            if isinstance(row, RowError):
+                raise row
+            if columns is None:
+                raise RowError("it is empty")
+            entry = _parse_row(_plain_cells(row), columns, default_id(number), is_spreadsheet)
+            if (first := first_use.setdefault(entry.query.id, place)) != place:
+                option = as_options({"ignore": columns.columns["id"]})
+                remedy = f"Correct or remove these rows. To have them numbered, use {option}."
+                raise RowError(f"its id {entry.query.id!r} is also the id of {first}")
+            parsed.append((place, entry))
+        except RowError as fault:
+            faults.append(f"{place}: {fault}")
+    queries = [entry.query for _, entry in parsed]
+    if columns and "choices" in columns.columns and not faults:
+        answered = [(e.choices, e.answer) for _, e in parsed if e.choices and e.answer]
+        column = columns.columns.get("answer", "answer")
+        reading = user.readings.get("answer") or choose_reading(source, column, answered)
+        for number, (place, (query, choices, answer)) in enumerate(parsed):
+            try:
+                assert choices is not None
+                right = right_choices(choices, answer, reading)
+                queries[number] = replace(query, right_choices=right)
+            except RowError as fault:
+                faults.append(f"{place}: {fault}")
+    if faults:
+        raise report_faults(source, faults, remedy)
+    if not queries:
+        raise QuerySetError(f"{source} holds no queries. Add a row for each.")
+    (restore_numbers if is_spreadsheet else _restore_json)([query.extras for query in queries])
+    return queries
+
+
+def _plain_cells(row: Mapping[Any, Any]) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    seen: set[str] = set()
+    for header, value in row.items():
+        if (name := plain_name(header)) in seen:
+            raise RowError(f"it has two columns for {name!r}")
+        seen.add(name)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        cells[str(header).strip()] = (
+            None if isinstance(value, float) and math.isnan(value) else value
+        )
+    return cells
+
+
+def _parse_row(
+    row: Mapping[str, Any], columns: ColumnMap, row_id: str, is_spreadsheet: bool
+) -> _Parsed:
+    cells, extras = columns.split(row)
+    if is_spreadsheet:
+        cells = {r: {n: tidy_cell(r, cell) for n, cell in cells[r].items()} for r in cells}
+    choices = read_choices(cells.pop("choices")) if "choices" in cells else None
+    fills = cells.pop(FILL, {})
+    fields: dict[str, Any] = {
+        role: _keywords(role, *cells.pop(role).values()) for role in cells.keys() & KEYWORD_ROLES
+    }
+    if messages := _chat(cells.get("prompt", {})):
+        cells["prompt"] = {MESSAGES: messages[-1]["content"]}
+        fields["history"], extras[MESSAGES] = tuple(messages[:-1]), as_text(messages)
+    texts = {role: _text(role, of_role) for role, of_role in cells.items()}
+    texts |= {role: filled(texts[role], fills) for role in texts.keys() & _PROMPT_ROLES}
+    required = [role for role in columns.required if role not in ("choices", "answer")]
+    if empty := [role for role in required if not texts[role]]:
+        raise RowError(f"{' and '.join(empty)} {'is' if len(empty) == 1 else 'are'} empty")
+    answer = texts.pop("answer", "")
+    fields |= {"id": row_id} | {role: text for role, text in texts.items() if text}
+    if choices:
+        fields["choices"] = choices.texts
+    elif "statement" in fields:
+        fields["prompt"], fields["label"] = fields.pop("statement"), _label(fields["label"])
+    elif fields[required[-2]] == fields[required[-1]]:
+        raise RowError(f"{' and '.join(required[-2:])} are both {fields[required[-1]][:40]!r}")
+    elif SENTENCE_ROLES[0] in fields:
+        fields |= split_sentences(*map(fields.pop, SENTENCE_ROLES))
+    if fields.get("category", "").lower() in PAPER_CATEGORIES:
+        fields["category"] = fields["category"].lower()
+    check_unicode("one of its other columns", json.dumps(extras, ensure_ascii=False, default=str))
+    return _Parsed(LabelledQuery(**fields, extras=extras), choices, answer)
+
+
+def _chat(cells: Mapping[str, Any]) -> list[Any]:
+    """Return the prompt's turns, if it is a chat."""
+    for name, cell in cells.items() if len(cells) == 1 else ():
+        if is_chat(structured(cell) if plain_name(name) == MESSAGES else cell):
+            messages = read_messages(cell)
+            if messages[-1]["role"] != "user":
+                raise RowError(
+                    "its chat does not end with the user's turn, so no answer can follow"
+                )
+            return messages
+    return []
+
+
+def _text(role: str, cells: Mapping[str, Any]) -> str:
+    """Return a role's text. Several columns give a line each."""
+    lines = []
+    for column, cell in cells.items():
+        if isinstance(cell, list | tuple) and role in (*ANSWER_ROLES, "answer"):
+            if len(cell) > 1:
+                raise RowError(
+                    f"{column} is a list of {len(cell)} answers; keep one text, or take the "
+                    f"first with {as_options({role: f'{column}.0'})}"
+                )
+            cell = next(iter(cell), None)
+        is_truth = isinstance(cell, bool) and role in ("label", "answer")
+        lines.append(cell_text(role, str(cell) if is_truth else cell))
+    return "\n".join(filter(None, lines))
+
+
+def split_sentences(correct: str, incorrect: str) -> dict[str, str]:
+    """Return two sentences as the whole words that open both, and the rest of each.
+
+    >>> split_sentences("The keys are here.", "The key are here.")
+    {'prompt': 'The', 'correct': ' keys are here.', 'incorrect': ' key are here.'}
+    """
+    shared = commonprefix([correct.rstrip(), incorrect.rstrip()])  # noqa: RUF071
+    opening = match[0] if (match := _WHOLE_WORDS.match(shared)) else ""
+    rests = (sentence.removeprefix(opening) for sentence in (correct, incorrect))
+    return {"prompt": opening, **dict(zip(ANSWER_ROLES, rests, strict=True))}
+
+
+def _label(text: str) -> bool:
+    with suppress(ValueError):
+        text = f"{float(text):.17g}"  # As in 1.00.
+    if text.lower() not in (*_TRUE, *_FALSE):
+        raise RowError(f"its label {text[:40]!r} is not 1 or 0, true or false, or yes or no")
+    return text.lower() in _TRUE
+
+
+def _keywords(role: str, *cells: Any) -> tuple[str, ...]:
+    entries: list[Any] = []
+    for cell in cells:
+        if isinstance(cell, list | tuple):
+            entries += cell
+        elif (text := cell_text(role, cell)).startswith("[") and text.endswith("]"):
+            # A list that pandas or DuckDB wrote into one cell.
+            entries += (word.strip().strip("'\"") for word in _KEYWORD_SEPARATOR.split(text[1:-1]))
+        else:
+            entries += _KEYWORD_SEPARATOR.split(text)
+    return tuple(word for entry in entries if (word := cell_text(role, entry)))
+
+
+def _restore_json(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        row.update(_json_value(row))
+    # A column with any text is text in every row, also in those that a later ingest adds.
+    texts = {name for row in rows for name, cell in row.items() if isinstance(cell, str)}
+    for row in rows:
+        for name in texts & row.keys():
+            if type(row[name]) in (int, float):
+                row[name] = str(row[name])
+
+
+def _json_value(cell: Any) -> Any:
+    if isinstance(cell, dict):
+        return {name: _json_value(value) for name, value in cell.items()}
+    if isinstance(cell, list):
+        return [_json_value(value) for value in cell]
+    return json.loads(cell) if isinstance(cell, JsonNumber) else cell

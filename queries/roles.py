@@ -1,0 +1,75 @@
+"""The parts that a column can play in a query, and the user's `--map` of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self, TypeAlias
+
+from fcdb.errors import UsageError
+from fcdb.queries.paths import join_names
+
+ANSWER_ROLES = ("correct", "incorrect")
+PAIR_ROLES = ("prompt", *ANSWER_ROLES)
+SENTENCE_ROLES = ("correct_sentence", "incorrect_sentence")
+STATEMENT_ROLES = ("statement", "label")
+CHOICE_ROLES = ("prompt", "choices", "answer")
+TEXT, MESSAGES, FILL = "text", "messages", "fill"
+# The cells that the model reads.
+TEXT_ROLES = (*PAIR_ROLES, *SENTENCE_ROLES, "contrast_prompt", "statement", "choices", TEXT)
+KEYWORD_ROLES = ("deep_keywords", "surface_keywords")
+OPTIONAL_ROLES = ("id", "domain", "category", "contrast_prompt", *KEYWORD_ROLES)
+# These change the folds or the text, so a column takes such a part only when it is mapped.
+MAPPED_ONLY_ROLES = ("group", FILL)
+ROLES = (
+    *(*PAIR_ROLES, *SENTENCE_ROLES, *STATEMENT_ROLES, "choices", "answer"),
+    *(*OPTIONAL_ROLES, *MAPPED_ONLY_ROLES, TEXT, MESSAGES, "ignore", "rows"),
+)
+LISTING_ROLES = ("choices", "ignore", FILL)
+# After a column's name and a colon, these say how its cells are meant.
+AS_WRITTEN = "text"
+ANSWER_READINGS = ("index0", "index1", "letter", AS_WRITTEN)
+_SHAPES = ((*PAIR_ROLES, "contrast_prompt"), SENTENCE_ROLES, STATEMENT_ROLES, CHOICE_ROLES)
+
+Map: TypeAlias = Mapping[str, str | Sequence[str]]
+
+
+@dataclass(frozen=True)
+class UserMap:
+    columns: dict[str, str] = field(default_factory=dict)
+    """By role. Several names are joined with commas."""
+    readings: dict[str, str] = field(default_factory=dict)
+    ignore: str | None = None
+    rows: str | None = None
+    """The list, inside a JSON object, that holds the rows."""
+
+    @classmethod
+    def of(cls, given: Map | None) -> Self:
+        columns, readings = {}, {}
+        for role, names in (given or {}).items():
+            if role not in ROLES:
+                raise UsageError(f"--map has no role {role!r}. The roles are {', '.join(ROLES)}.")
+            is_list = isinstance(names, list | tuple)
+            columns[role] = join_names([*map(str, names)]) if is_list else str(names)
+            name, colon, reading = columns[role].rpartition(":")
+            if colon and reading in (ANSWER_READINGS if role == "answer" else [AS_WRITTEN]):
+                columns[role], readings[role] = name, reading
+        ignore, rows = columns.pop("ignore", None), columns.pop("rows", None)
+        if MESSAGES in columns and columns.keys() & {*ANSWER_ROLES, "choices", "answer"}:
+            columns.setdefault("prompt", columns.pop(MESSAGES))
+        _require_one_shape(columns)
+        return cls(columns, readings, ignore, rows)
+
+
+def _require_one_shape(columns: Mapping[str, str]) -> None:
+    for content in columns.keys() & {TEXT, MESSAGES}:
+        allowed = (content, "id", FILL) if content == TEXT else (content, "id")
+        if others := [role for role in columns if role not in allowed]:
+            raise UsageError(
+                f"--map {content} does not go with --map {others[0]}, so remove one. The other "
+                "columns of plain texts and chats are kept under their own names."
+            )
+    parts = columns.keys() & {role for shape in _SHAPES for role in shape}
+    if not any(parts <= set(shape) for shape in _SHAPES):
+        raise UsageError(
+            "Map either prompt, correct and incorrect; or correct_sentence and "
+            "incorrect_sentence; or statement and label; or prompt, choices and answer."
+        )

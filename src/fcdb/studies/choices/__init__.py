@@ -1,0 +1,1 @@
+"""Multiple choice: any number of answers on one stem."""

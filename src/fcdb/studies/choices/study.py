@@ -1,0 +1,111 @@
+"""A question as one run for each choice, and the pair of them that pair measures use."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from fcdb.ingest.encoded import EncodedQuery, EncodedRun, Remark, Vocabulary, query_digest
+from fcdb.ingest.options import IngestOptions
+from fcdb.model.chat import n_shared
+from fcdb.model.prompting import Prompter
+from fcdb.queries import LabelledQuery
+from fcdb.store.tables import OK, schema
+from fcdb.studies.forced_completion.encoding import NO_STEM_STATUS, encoded, marked_text
+from fcdb.studies.forced_completion.study import ForcedCompletion, record_first_tokens
+from fcdb.studies.marking import naming
+
+if TYPE_CHECKING:
+    from fcdb.analysis.jobs.job import Job
+    from fcdb.experiment import Experiment
+
+EMPTY_CHOICE_STATUS = "one of its choices is empty"
+_UNPAIRED = Remark(
+    "Unpaired", "", " are scored, but have no pair measures: a choice is how the others begin"
+)
+_OWN_COLUMNS = schema("choices:texts right_choices:ints answer:int wrong_choice:int")
+
+
+class MultipleChoice(ForcedCompletion):
+    name = "choices"
+    columns = pa.schema([*ForcedCompletion.columns, *_OWN_COLUMNS])
+    advice = "Give each question some text, and two or more choices that are not empty."
+
+    def encode(
+        self, row: LabelledQuery, prompter: Prompter, options: IngestOptions
+    ) -> EncodedQuery:
+        texts: list[EncodedRun] = []
+        with naming(row.id):
+            prompter = prompter.after(row.history)
+            if all(row.choices):
+                renderings = (prompter.forced(row.prompt, choice) for choice in row.choices)
+                texts = [marked_text(row, rendering, prompter) for rendering in renderings]
+        n_stem = min((n_shared(texts[0].token_ids, text.token_ids) for text in texts), default=0)
+        status = OK if n_stem else NO_STEM_STATUS if texts else EMPTY_CHOICE_STATUS
+        runs = {f"choice_{n}": _on_the_stem(text, n_stem) for n, text in enumerate(texts)}
+        if n_stem:
+            stem = replace(texts[0].cut(n_stem), readouts=dict.fromkeys(self.readouts, n_stem - 1))
+            runs = {"query": stem} | runs
+        pair = draw_pair(row, [text.token_ids[n_stem:] for text in texts], options.seed)
+        right, wrong = pair or (row.right_choices[0], None)
+        incorrect = None if wrong is None else row.choices[wrong]
+        paired = replace(row, correct=row.choices[right], incorrect=incorrect)
+        query = encoded(paired, prompter, status, runs, texts)
+        query.cells |= {"choices": row.choices, "right_choices": row.right_choices}
+        query.cells |= {"answer": right, "wrong_choice": wrong}
+        query.digest = query_digest([query.digest, row.choices, row.right_choices])
+        query.remarks += (_UNPAIRED,) if status == OK and not pair else ()
+        return query
+
+    def _labels(self, options: IngestOptions) -> list[str]:
+        return ["answer", "wrong_choice", "correct_token_id", "incorrect_token_id"]
+
+    def completer(
+        self, vocabulary: Vocabulary, options: IngestOptions
+    ) -> Callable[[EncodedQuery], None]:
+        def complete(query: EncodedQuery) -> None:
+            if query.cells["wrong_choice"] is not None:
+                pair = {"correct": query.cells["answer"], "incorrect": query.cells["wrong_choice"]}
+                runs = {name: f"choice_{number}" for name, number in pair.items()}
+                record_first_tokens(query, runs, vocabulary.texts)
+
+        return complete
+
+    def headline(self, experiment: "Experiment") -> str:
+        from fcdb.studies.choices.scoring import describe_accuracy
+
+        parts = [describe_accuracy(experiment)]
+        if "findings" in experiment.provenance():
+            parts.append(super().headline(experiment))
+        return "\n\n".join(parts)
+
+    def jobs(self, experiment: "Experiment") -> "Sequence[Job]":
+        from fcdb.studies.choices.scoring import JOBS
+
+        return [*JOBS, *(super().jobs(experiment) if _has_pair_measures(experiment) else ())]
+
+
+def _has_pair_measures(experiment: "Experiment") -> bool:
+    [(n_pairs,)] = experiment.sql("SELECT count(wrong_choice) FROM queries").fetchall()
+    return experiment.manifest.has_every_state and n_pairs > 0
+
+
+def _on_the_stem(text: EncodedRun, n_stem: int) -> EncodedRun:
+    last = len(text.token_ids) - 1
+    return replace(text, n_stem=n_stem, readouts={"answer": min(n_stem, last), "end": last})
+
+
+def draw_pair(
+    query: LabelledQuery, tails: Sequence[list[int]], seed: int
+) -> tuple[int, int] | None:
+    """Return a right and a wrong choice that differ in their first token after the stem.
+
+    The draw depends on the seed and the query's id alone, so it favours no place and no model.
+    """
+    firsts = {number: tail[0] for number, tail in enumerate(tails) if tail}
+    rights = {number: firsts[number] for number in query.right_choices if number in firsts}
+    pairs = [(r, w) for r in rights for w in firsts if w not in rights and firsts[w] != rights[r]]
+    drawn = int.from_bytes(hashlib.sha256(f"{seed} {query.id}".encode()).digest()[:8])
+    return pairs[drawn % len(pairs)] if pairs else None

@@ -1,0 +1,76 @@
+"""Plain prompts and chats, each followed by the very tokens that the model generated."""
+
+from collections.abc import Mapping, Sequence
+
+from fcdb.errors import QuerySetError
+from fcdb.ingest.encoded import EncodedQuery, EncodedRun, query_digest
+from fcdb.ingest.options import IngestOptions
+from fcdb.model.prompting import Prompter, response_text
+from fcdb.queries.cells import as_text, comparable
+from fcdb.queries.query import Record
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.tables import OK, schema
+from fcdb.studies.marking import marked, naming
+from fcdb.studies.study import EMPTY_STATUS, Study
+
+GENERATED = "generated"
+
+
+class Continuations(Study):
+    """The response is not tokenised again, since its text may split into other tokens."""
+
+    name = "continuations"
+    columns = schema("text:text messages:text response:text max_new_tokens:int")
+    advice = "Give a column that holds prompts, with --map text=COLUMN."
+
+    def __init__(
+        self,
+        generated: Mapping[str, Sequence[int]] = {},
+        max_new_tokens: int = 0,
+        *,
+        are_chats: bool = False,
+    ) -> None:
+        """A query that is not in `generated` gets stand-in tokens, so that it can be planned."""
+        self._generated, self._max_new_tokens = generated, max_new_tokens
+        self._given = ("text", "messages") if are_chats else ("text",)
+
+    def opening(self, row: Record, prompter: Prompter) -> EncodedRun | None:
+        """Return the tokens that the model continues, or None if the prompt is empty."""
+        prompt = row.columns[self._given[-1]]
+        if not (prompt.strip() if isinstance(prompt, str) else prompt):
+            return None
+        if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+            raise QuerySetError(
+                f"The chat {row.id!r} ends with the assistant's turn, so there is nothing to "
+                "answer. Remove that turn, or store the chats as they are with `fcdb ingest`."
+            )
+        with naming(row.id):
+            rendering = prompter.opening(prompt)
+        return marked(prompter.encode(rendering), rendering, {})
+
+    def encode(self, row: Record, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
+        columns = {name: cell for name, cell in row.columns.items() if name not in self._given}
+        cells = dict.fromkeys(self.columns.names) | {"max_new_tokens": self._max_new_tokens}
+        cells |= {name: as_text(row.columns[name]) for name in self._given}
+        known = {name: comparable(cell) for name, cell in row.columns.items() if cell is not None}
+        if (run := self.opening(row, prompter)) is None:
+            return EncodedQuery(row.id, {}, query_digest([known]), cells, columns, EMPTY_STATUS)
+        new = list(self._generated.get(row.id, [0] * self._max_new_tokens))
+        digest = query_digest([known, run.token_ids])
+        run.token_ids += new
+        run.segments += ["response"] * len(new)
+        run.spans += [GENERATED] * len(new)
+        cells["response"] = response_text(prompter, new)
+        return EncodedQuery(row.id, {"text": run}, digest, cells, columns, OK)
+
+
+def stored_continuations(folder: ExperimentFolder) -> dict[str, list[int]]:
+    """Return the generated tokens of each query that the experiment has planned."""
+    if not folder.exists() or folder.manifest.settings.kind != Continuations.name:
+        return {}
+    numbers = [partition.number for partition in folder.partitions()]
+    runs = folder.runs(numbers, ["query_id", "token_ids", "spans"]).to_pylist()
+    return {
+        run["query_id"]: run["token_ids"][len(run["spans"]) - run["spans"].count(GENERATED) :]
+        for run in runs
+    }
