@@ -12,13 +12,14 @@ from fcdb.analysis.groups import independent_groups
 from fcdb.analysis.jobs.job import Context, Frames
 from fcdb.analysis.labels import is_labelled
 from fcdb.analysis.recovery import direction_difference, summarise_patches
-from fcdb.analysis.statistics import corrected
+from fcdb.analysis.statistics import Array, corrected
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.summaries import Source
 
 BANDS = ("early", "mid", "late")
 _SWEEP = ["sweep", "variant", "readout"]
 _CELL = ["layer", "head", "position"]
+_WAY = ["reverse", "metric"]
 _ABSENT = -1
 
 
@@ -26,11 +27,10 @@ def patch_summaries_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     source = Source(context.folder, context.labels)
     sweeps = read_result(source.folder, "patching", _SWEEP, self_test=False).drop_duplicates()
     tasks = [partial(_summarise, source, sweep) for sweep in sweeps.to_dict("records")]
-    for parts in context.run("patch summaries", tasks):
-        yield from parts
+    yield from context.run("patch summaries", tasks)
 
 
-def _summarise(source: Source, sweep: dict[str, Any]) -> list[Frames]:
+def _summarise(source: Source, sweep: dict[str, Any]) -> Frames:
     rows = read_result(source.folder, "patching", self_test=False, **sweep)
     if not sweep["sweep"].startswith("contrast"):
         rows["position"] = np.nan  # The read position differs from query to query.
@@ -38,57 +38,81 @@ def _summarise(source: Source, sweep: dict[str, Any]) -> list[Frames]:
     rows = rows.assign(effect=rows["patched"] - rows["target"], gap=rows["source"] - rows["target"])
     n_layers = source.folder.manifest.shape.n_layers
     rows["band"] = np.array(BANDS)[rows["layer"] * len(BANDS) // n_layers]
-    parts: list[Frames] = []
-    for subset, mask in source.subsets().items():
-        chosen = rows[rows["query_id"].isin(source.labels.values[mask])]
-        for (reverse, metric), of_metric in chosen.groupby(["reverse", "metric"]):
-            labels = sweep | {"reverse": reverse, "metric": metric, "subset": subset}
-            curves = _without_absent(_summary(of_metric, _CELL))
-            parts.append(
-                {"patch_curves": curves.assign(depth=curves["layer"] / n_layers, **labels)}
-            )
-            for banded in (of_metric, of_metric.assign(band="all")):
-                parts.append({"patch_bands": _summary(banded, ["band"]).assign(**labels)})
+    subsets = {name: source.labels.values[mask] for name, mask in source.subsets().items()}
+    summaries = _summaries(rows, subsets)
+    is_band = summaries["band"].notna()
+    frames = {"patch_curves": summaries[~is_band], "patch_bands": summaries[is_band]}
     labelled = source.labels.values[is_labelled(source.labels)]
     both = rows[(rows["metric"] == "logit_diff") & rows["query_id"].isin(labelled)]
     if both["reverse"].nunique() == 2:
-        tests = _without_absent(_direction_tests(both, source.labels))
-        parts.append({"patch_tests": tests.assign(depth=tests["layer"] / n_layers, **sweep)})
-    return parts
+        frames["patch_tests"] = _direction_tests(both, source.labels)
+    return {
+        table: _without_absent(frame).assign(depth=frame["layer"] / n_layers, **sweep)
+        for table, frame in frames.items()
+    }
 
 
-def _by_query(rows: pd.DataFrame, keys: list[str], columns: list[str]) -> tuple[xr.Dataset, Any]:
-    """Each query's mean in each cell, as (query, cell) arrays, and the cells' keys."""
-    grouped = rows.groupby(keys)
-    means = rows.assign(cell=grouped.ngroup()).groupby(["query_id", "cell"])[columns].mean()
-    return means.to_xarray().rename(query_id="query"), grouped.size().index.to_frame(index=False)
-
-
-def _summary(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    values, cells = _by_query(rows, keys, ["effect", "gap"])
-    summary = summarise_patches(values["effect"], values["gap"]).to_dataframe()
-    grouped = rows.groupby(keys)
-    papers = grouped.agg(
-        ratio_mean=("recovery", "mean"),
-        ratio_sd=("recovery", "std"),
-        probe_change=("probe_change", "mean"),
+def _summaries(rows: pd.DataFrame, subsets: dict[str, Array]) -> pd.DataFrame:
+    """Return a row for each subset of queries, direction and metric, and each cell or band."""
+    queries, ids = pd.factorize(rows["query_id"], sort=True)
+    values = rows[["effect", "gap", "recovery", "probe_change"]].assign(query=queries)
+    groupings = [
+        rows.groupby([*_WAY, *_CELL]),
+        rows.groupby([*_WAY, "band"]),
+        rows.assign(band="all").groupby([*_WAY, "band"]),
+    ]
+    # Cells and bands are numbered as one series of columns, so that one bootstrap serves them all.
+    keys = pd.concat([g.size().index.to_frame() for g in groupings], ignore_index=True)
+    starts = np.cumsum([0, *(g.ngroups for g in groupings[:-1])])
+    stacked = pd.concat(
+        [values.assign(cell=start + g.ngroup()) for g, start in zip(groupings, starts, strict=True)]
     )
-    return cells.join(summary).join(papers.reset_index(drop=True))
+    parts, by_members = [], dict[bytes, pd.DataFrame]()
+    for subset, members in subsets.items():
+        if (is_member := ids.isin(members)).any():
+            if (mask := is_member.tobytes()) not in by_members:
+                by_members[mask] = _summary(stacked[is_member[stacked["query"]]])
+            parts.append(by_members[mask].assign(subset=subset))
+    return pd.concat(parts).join(keys).reset_index(drop=True)
+
+
+def _summary(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the recovery of each `cell`, as a ratio of means and as the paper's mean of ratios."""
+    summary = summarise_patches(*_by_query(rows, ["effect", "gap"]))
+    grouped = rows.groupby("cell")
+    papers = {
+        "ratio_mean": grouped["recovery"].mean(),
+        "ratio_sd": grouped["recovery"].std(),
+        "probe_change": grouped["probe_change"].mean(),
+    }
+    return pd.DataFrame({name: v.values for name, v in summary.variables.items()} | papers)
+
+
+def _by_query(rows: pd.DataFrame, columns: list[str]) -> list[xr.DataArray]:
+    """Return each column's mean by `query` and `cell`, with both in sorted order."""
+    means = rows.groupby(["query", "cell"])[columns].mean()
+    grid = np.full((len(columns), *means.index.levshape), np.nan)
+    grid[:, *means.index.codes] = means.to_numpy().T
+    return [xr.DataArray(values, dims=("query", "cell")) for values in grid]
 
 
 def _direction_tests(rows: pd.DataFrame, labels: xr.DataArray) -> pd.DataFrame:
-    is_forward = ~rows["reverse"]
+    is_forward, grouped = ~rows["reverse"], rows.groupby(_CELL)
+    queries, ids = pd.factorize(rows["query_id"], sort=True)
     rows = rows.assign(
+        query=queries,
+        cell=grouped.ngroup(),
         forward=rows["effect"].where(is_forward),
         backward=rows["effect"].mask(is_forward),
         gap=rows["gap"].where(is_forward),
     )
-    values, cells = _by_query(rows, _CELL, ["forward", "backward", "gap"])
-    values = values.where(values["forward"].notnull() & values["backward"].notnull())
-    groups = independent_groups(labels.sel(query=values["query"].values))
+    forward, backward, gap = _by_query(rows, ["forward", "backward", "gap"])
+    has_both = forward.notnull() & backward.notnull()
+    groups = independent_groups(labels.sel(query=ids.to_numpy(object)))
     outcome = direction_difference(
-        values["forward"], values["backward"], values["gap"], groups=groups
+        *(values.where(has_both) for values in (forward, backward, gap)), groups=groups
     )
+    cells = grouped.size().index.to_frame(index=False)
     return cells.join(outcome.assign(corrected(outcome["p"], across="cell")).to_dataframe())
 
 
