@@ -82,6 +82,11 @@ def choose_sweeps(
     forced = lengths[["correct", "incorrect"]].max(axis=1)
     long_answers = lengths.index[forced > lengths["query"] + 1].tolist()
     names = [options.sweep] if options.sweep else ["residual", "attn", "mlp", "contrast"]
+    if options.sweep in MODEL_SITES and (lengths["query"] == lengths.get("contrast")).any():
+        say(
+            "This sweep patches between the forced answers. To patch each prompt into its "
+            f"contrast_prompt instead, use --sweep contrast --site {options.sweep}."
+        )
     chosen: dict[Sweep, list[str]] = {}
     for name in names:
         readout, ids = options.readout or "answer", everyone

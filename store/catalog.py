@@ -13,6 +13,7 @@ import duckdb
 
 from fcdb.errors import NotFoundError, SqlError
 from fcdb.store.catalog_file import refresh_catalog
+from fcdb.store.result_files import command_for
 from fcdb.store.survey import Survey, survey
 from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
 
@@ -30,6 +31,8 @@ def readable(root: Path, experiment: str | None = None, in_use: Collection[str] 
     """At least one experiment, with a warning for whatever is left out."""
     found = survey(root, experiment, in_use)
     if not found.tables:
+        if experiment and not found.faults:
+            raise NotFoundError(f"Experiment {experiment!r} is no longer in {root}.")
         raise found.faults[0] if found.faults else no_experiments(root)
     for fault in found.faults:
         warnings.warn(f"Left out: {fault}", stacklevel=2)
@@ -94,9 +97,10 @@ class Session:
             yield
         except duckdb.Error as error:
             message = str(error)
-            if "Table with name" in message:
+            if missing := re.search(r"Table with name (\S+)", message):
                 tables = f"The tables are {', '.join(self._views)}"
-                message = f"{message.splitlines()[0]}\n{tables}. `fcdb analyze` adds the results."
+                remedy = f"`{command_for(missing[1].lower())}` adds the results"
+                message = f"{message.splitlines()[0]}\n{tables}. {remedy}."
             raise SqlError(self._about_split_column(message) or message) from error
         except RuntimeError as error:
             if "Query interrupted" in str(error):  # How DuckDB passes on Ctrl-C.

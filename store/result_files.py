@@ -35,6 +35,15 @@ class Provenance:
     """The tables that it was made from, each with its digest at the time."""
 
 
+def command_for(table: str) -> str:
+    """Return the command that makes a result table."""
+    if table == "patching" or table.startswith("patch_"):
+        return "fcdb patch"
+    if table == "cross_transfer" or table.startswith("generation_"):
+        return "fcdb transfer"
+    return "fcdb analyze"
+
+
 def result_file(folder: ExperimentFolder, table: str, name: str = "all") -> Path:
     return folder.path.joinpath("results", table, f"{name}.parquet")
 

@@ -22,6 +22,7 @@ from fcdb.store.result_files import (
     SAVED_AT,
     USES_PROBES,
     Provenance,
+    command_for,
     provenance_of,
     read_provenance,
     result_file,
@@ -123,8 +124,9 @@ def read_result(
 ) -> pd.DataFrame:
     filters = [(column, "=", value) for column, value in equal_to.items()] or None
     if not (files := result_files(folder, table)):
-        command = {"patching": "patch", "cross_transfer": "transfer"}.get(table, "analyze")
-        raise NotFoundError(f"Experiment {folder.name!r} has no {table}. Run `fcdb {command}`.")
+        raise NotFoundError(
+            f"Experiment {folder.name!r} has no {table}. Run `{command_for(table)}`."
+        )
     parts = (read_table(file, columns=columns, filters=filters) for file in files)
     return pa.concat_tables(parts).to_pandas()
 
