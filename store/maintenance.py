@@ -117,7 +117,7 @@ def remove_experiment(folder: ExperimentFolder) -> None:
                     warnings.warn(
                         f"Any cross_transfer rows that {name!r} has from {folder.name!r} stay, "
                         f"and are stale. {obstacle}",
-                        stacklevel=3,
+                        stacklevel=4,
                     )
         _discard(folder.path)
 

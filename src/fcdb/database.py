@@ -13,6 +13,7 @@ from fcdb.errors import NotFoundError, UsageError
 from fcdb.experiment import Experiment
 from fcdb.generation import MAX_NEW_TOKENS, Generation, Request, generate
 from fcdb.ingest.options import IngestKeywords, options_for
+from fcdb.keywords import checks_keywords
 from fcdb.queries import Map, QuerySet, QuerySource, load_queries, load_records
 from fcdb.queries.saved import saved_statement
 from fcdb.sql import session
@@ -33,6 +34,7 @@ _LISTED = ("experiment", "model", "n_queries", "status")
 _URL = re.compile(r"[a-z][a-z0-9+._-]+(::[a-z0-9+._-]+)*:(/|$)", re.IGNORECASE)
 
 
+@checks_keywords
 class Database:
     """Experiments by name, and SQL over all of them. Get one from `fcdb.open`."""
 

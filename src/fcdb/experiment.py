@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from fcdb.display import html_table, overview, show_query
 from fcdb.errors import NotApplicableError, NotFoundError
-from fcdb.keywords import checked_options
+from fcdb.keywords import checked_options, checks_keywords
 from fcdb.patching.options import PatchKeywords, PatchOptions, SweepName
 from fcdb.queries.saved import saved_statement
 from fcdb.result_states import result_state, stated_coverage
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from fcdb.store.selection import Selection
 
 
+@checks_keywords
 class Experiment:
     """Get one from a database, as `db["name"]`. Every call sees what is committed by then."""
 

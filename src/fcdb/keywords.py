@@ -1,19 +1,58 @@
-"""Turning a call's keywords into a dataclass of options."""
+"""Checking a call's keywords, so that a mistyped one gets an error that suggests the right one."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, TypeVar, cast, get_args
 
 from fcdb.errors import UsageError
 
 Options = TypeVar("Options")
+Checked = TypeVar("Checked", bound=Callable[..., Any])
+
+
+class KeywordError(UsageError, TypeError):
+    """A keyword that a function does not take. It is a TypeError too, as Python's own is."""
 
 
 def checked_options(kind: type[Options], keywords: Mapping[str, Any]) -> Options:
-    """Return `kind(**keywords)`. A mistyped keyword gets an error that suggests the right one."""
-    known = [field.name for field in fields(kind)]  # type: ignore[arg-type]
-    if unknown := sorted(keywords.keys() - known):
-        choices = get_close_matches(unknown[0], known) or known
-        raise UsageError(f"There is no option {unknown[0]!r}. Choose from {', '.join(choices)}.")
+    """Return `kind(**keywords)`, where `kind` is a dataclass."""
+    _require_known(keywords, [field.name for field in fields(kind)])  # type: ignore[arg-type]
     return kind(**keywords)
+
+
+def checks_keywords(target: Checked) -> Checked:
+    """Make a function, or a class's constructor and public methods, check their keywords."""
+    if isinstance(target, type):
+        for name, member in list(vars(target).items()):
+            if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
+                setattr(target, name, checks_keywords(member))
+        return cast(Checked, target)
+    known = _keywords_of(target)
+
+    @wraps(target)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        _require_known(keywords, known)
+        return target(*arguments, **keywords)
+
+    return cast(Checked, checked)
+
+
+def _keywords_of(function: Callable[..., Any]) -> list[str]:
+    names: list[str] = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            [declared] = get_args(parameter.annotation)  # It must be Unpack[a TypedDict].
+            names += declared.__annotations__
+        elif name != "self" and parameter.kind is not parameter.VAR_POSITIONAL:
+            names.append(name)
+    return names
+
+
+def _require_known(keywords: Iterable[str], known: Sequence[str]) -> None:
+    if unknown := [name for name in keywords if name not in known]:
+        choices = get_close_matches(unknown[0], known) or known
+        remedy = f"Choose from {', '.join(choices)}" if choices else "This takes none"
+        raise KeywordError(f"There is no option {unknown[0]!r}. {remedy}.")

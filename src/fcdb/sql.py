@@ -15,7 +15,7 @@ class _WarningSession(Session):
         for folder, tables in found.tables.items():
             for table in (table for table in tables if table in words):
                 if message := _warning(folder, table):
-                    warnings.warn(message, stacklevel=4)
+                    warnings.warn(message, stacklevel=5)
 
 
 def _warning(folder: ExperimentFolder, table: str) -> str | None:

@@ -1,0 +1,53 @@
+"""A mistake in the Python API gets the advice that mends it."""
+
+import inspect
+
+import pytest
+
+import fcdb
+from fcdb import errors
+
+
+def test_every_method_refuses_an_unknown_keyword_before_it_does_anything(stored):
+    for owner in (stored, stored["tiny"]):
+        methods = dict(inspect.getmembers(type(owner), inspect.isfunction))
+        public = [name for name in methods if not name.startswith("_")]
+        assert len(public) > 8
+        for name in public:
+            with pytest.raises(fcdb.FcdbError, match="no option 'mistyped'") as raised:
+                getattr(owner, name)(mistyped=1)
+            assert isinstance(raised.value, TypeError)
+
+
+@pytest.mark.parametrize(
+    ("call", "meant"),
+    [
+        (lambda db: db["tiny"].states(redout="end"), "readout"),
+        (lambda db: db["tiny"].patch(were="true"), "where"),
+        (lambda db: db["tiny"].patch(revers=False), "reverse"),
+        (lambda db: db.ingest("absent", tokeniser=None), "tokenizer"),
+        (lambda db: db.generate("absent", layer=3), "layers"),
+    ],
+)
+def test_a_mistyped_keyword_suggests_the_right_one(stored, call, meant):
+    with pytest.raises(errors.UsageError, match=f"Choose from {meant}"):
+        call(stored)
+
+
+@pytest.mark.parametrize(
+    ("table", "command"),
+    [("patching", "patch"), ("Patch_Curves", "patch"), ("cross_transfer", "transfer")],
+)
+def test_a_missing_table_names_the_command_that_makes_it(stored, table, command):
+    with pytest.raises(errors.SqlError, match=f"`fcdb {command}`"):
+        stored.sql(f"from {table}")
+
+
+def test_a_removed_experiment_is_named_as_gone(transferred):
+    exp = transferred["teacher"]
+    transferred.remove("teacher")
+    for use in (exp.info, exp.states, exp.headline, lambda: exp.sql("from queries")):
+        with pytest.raises(errors.NotFoundError, match="'teacher' is no longer in"):
+            use()
+    with pytest.raises(errors.NotFoundError, match=r"no experiment 'teacher'.*Choose from pupil"):
+        transferred["teacher"]
