@@ -55,8 +55,7 @@ def patch(
         options, chosen.runs, folder.manifest.shape, directions.name, reporter.say
     )
     device = device_for(options.device, options.device_map)
-    with folder.lock():
-        costs = _tasks_to_do(everything, sweeps)
+    with folder.lock_for(lambda: _tasks_to_do(everything, sweeps)) as costs:
         if not costs:
             if model is not None:
                 require_same_source(folder, _source(folder, model, options), device)

@@ -3,12 +3,14 @@
 A rename replaces a link and leaves what it leads to, so no file is ever changed in place.
 """
 
+import errno
+import fcntl
 import os
 import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache, wraps
 from pathlib import Path
 from typing import TypeVar
@@ -21,23 +23,61 @@ Value = TypeVar("Value")
 _IN_USE = "lock"
 _SET_ASIDE = ".set-aside-"
 _RESTORE = "Restore it from a copy, or run `fcdb verify --repair` to see what can be recomputed."
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
+_READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
-def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+class ReadOnlyError(StoreError):
+    """A folder that this user can read but not change."""
+
+
+def sync(*paths: Path) -> None:
+    """Flush files, and folders' lists of names, to their disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            # Some network and container file systems cannot flush a folder.
+            with _if_supported() if path.is_dir() else nullcontext():
+                os.fsync(descriptor)
+            # On macOS, fsync stops at the drive's cache. This empties all of it, so once is enough.
+            if path == paths[-1] and (full_sync := getattr(fcntl, "F_FULLFSYNC", None)):
+                with _if_supported():
+                    fcntl.fcntl(descriptor, full_sync)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _if_supported() -> Iterator[None]:
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
 
 
 def sync_up(path: Path, top: Path) -> None:
     """Flush `path` and each folder above it as far as `top`, so that it can be found again."""
-    for step in (path, *path.parents):
-        sync(step)
-        if step == top:
-            return
+    sync(path, *(folder for folder in path.parents if folder.is_relative_to(top)))
+
+
+@contextmanager
+def writing(folder: Path, if_read_only: str) -> Iterator[None]:
+    """Turn the system's refusal to write in `folder` into a StoreError that gives the remedy."""
+    try:
+        yield
+    except OSError as error:
+        path = Path(error.filename) if isinstance(error.filename, str | Path) else folder
+        # A study's own code runs here too, and its files are its own affair.
+        if not error.errno or not (path.is_relative_to(folder) or folder.is_relative_to(path)):
+            raise
+        cause = f"Writing to {folder} failed: {os.strerror(error.errno)}."
+        if error.errno in _READ_ONLY:
+            raise ReadOnlyError(f"{cause} {if_read_only}") from error
+        raise StoreError(
+            f"{cause} What was committed is safe. Put that right, then run the same command to "
+            "resume."
+        ) from error
 
 
 @contextmanager
@@ -53,8 +93,7 @@ def atomic_write(target: Path, top: Path | None = None) -> Iterator[Path]:
     try:
         with locked(workshop / _IN_USE):
             yield draft
-            for path in (*draft.rglob("*"), draft):
-                sync(path)
+            sync(*draft.rglob("*"), draft)
             draft.replace(target)
         sync_up(target.parent, top or target.parent.parent)
     finally:

@@ -4,12 +4,12 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -22,12 +22,14 @@ from fcdb.store.captures import Capture
 from fcdb.store.checked_json import digest, dump_checked
 from fcdb.store.commits import read_commit
 from fcdb.store.files import (
+    ReadOnlyError,
     atomic_write,
     cached_by_file,
     names_in,
     reading,
     remove_abandoned_drafts,
     require_inside,
+    writing,
 )
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.locks import LOCKS, locked, named_lock
@@ -36,8 +38,13 @@ from fcdb.store.plan_tables import columns_of, in_partitions, partitions_in, pla
 from fcdb.store.storage import DiskStorage
 from fcdb.store.tables import read_table
 
+Work = TypeVar("Work")
+
 LENSES, REPORT, CATALOG = "lenses", "report", "catalog.duckdb"
 PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
+_COPY_IT = (
+    "It can still be read. To add to it, get write access, or work in a copy of the database."
+)
 _PARTS = ("manifest.json", "plan", "commits", "activations.zarr")
 _OWN_FILES = ("plan/0000/partitions.parquet", "activations.zarr/readout/zarr.json")
 _NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
@@ -231,7 +238,11 @@ class ExperimentFolder:
 
         With `name_only`, only its name in this database is held, and its folder is left alone.
         """
-        with ExitStack() as held:
+        with (
+            writing(self.root, _COPY_IT),
+            writing(self.path.resolve(), _COPY_IT) if self.path.is_symlink() else nullcontext(),
+            ExitStack() as held,
+        ):
             try:
                 held.enter_context(locked(named_lock(self.root, self.name)))
                 for file in () if name_only else self._folder_locks():
@@ -244,6 +255,19 @@ class ExperimentFolder:
             if not name_only:
                 self._clear_unfinished_work()
             yield
+
+    @contextmanager
+    def lock_for(self, find_work: Callable[[], Work]) -> Iterator[Work]:
+        """Take the lock, and yield the work that is left. If none is, the disk may be read-only."""
+        with ExitStack() as held:
+            try:
+                held.enter_context(self.lock())
+            except ReadOnlyError:
+                if work := find_work():
+                    raise
+            else:
+                work = find_work()
+            yield work
 
     def _folder_locks(self) -> Iterator[Path]:
         if not is_experiment(self.path):

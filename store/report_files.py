@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fcdb.errors import UsageError
-from fcdb.store.files import linked_folder, remove_abandoned_drafts, replace_file
+from fcdb.store.files import linked_folder, remove_abandoned_drafts, replace_file, writing
 from fcdb.store.folder import REPORT, experiment_names
 
 # Lists the files of the last report, and shows that the folder is fcdb's to write in.
@@ -17,14 +17,15 @@ PAGE = "index.html"
 
 def write_report_files(out: Path, files: dict[str, bytes]) -> None:
     """Replace the report in `out` with `files`, which are keyed by their paths within it."""
-    earlier = _listed(out)
-    _require_free(out, files, earlier)
-    # Both reports are listed meanwhile, so that a crash leaves no file looking like the user's.
-    _list(out, earlier | files.keys())
-    for name in sorted(files, key=lambda name: name == PAGE):
-        replace_file(out / name, files[name])
-    _delete(out, earlier - files.keys())
-    _list(out, files)
+    with writing(out, "Choose another --out."):
+        earlier = _listed(out)
+        _require_free(out, files, earlier)
+        # Both reports are listed meanwhile, so that a crash leaves no file looking like the user's.
+        _list(out, earlier | files.keys())
+        for name in sorted(files, key=lambda name: name == PAGE):
+            replace_file(out / name, files[name])
+        _delete(out, earlier - files.keys())
+        _list(out, files)
 
 
 def delete_report_of(root: Path, experiment: str) -> None:

@@ -45,12 +45,12 @@ def analyze(
     if any(table in job.tables for job in idle for table in only or ()):
         raise NotFoundError(f"Experiment {folder.name!r} has no patches yet. Run `fcdb patch`.")
     jobs, wanted = [job for job in jobs if job not in idle], set(only or known)
-    with folder.lock():
+    with folder.lock_for(partial(_due, folder, jobs, wanted)) as due:
         if not folder.committed():
             raise NotFoundError(
                 f"Experiment {folder.name!r} holds no activations yet. Run its ingest again."
             )
-        if due := _due(folder, jobs, wanted):
+        if due:
             selection_by = cache(lambda select: select(folder))
             with workers(scheduler) as pool:
                 for job, tables in due:
