@@ -27,6 +27,7 @@ from fcdb.ingest.options import IngestKeywords
 from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
 from fcdb.patching.options import PatchKeywords
 from fcdb.store.captures import Site
+from fcdb.studies.choices.tables import CHOICE_SCHEMAS
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -47,6 +48,7 @@ FACTS = [
 SELF_CONTAINED = ["guides/ingest", "guides/tokens", "study/README", "study/generation"]
 WITH_A_TEST_OF_THEIR_OWN = [
     *("README", "tutorial", "guides/capturing", "guides/exploring", "guides/new-study"),
+    *("guides/chats", "guides/choices"),
     *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
 
@@ -69,7 +71,7 @@ def follow(cli):
 
     def run(page):
         names = {"outputs": []}
-        for language, title, code in blocks(page, "python|sh|csv"):
+        for language, title, code in blocks(page, "python|sh|csv|text"):
             if title:
                 Path(title).write_text(code)
             elif language == "python":
@@ -195,6 +197,23 @@ def test_the_capturing_guide(workspace, follow, gpt2):
     assert [site for site in get_args(Site) if f"\n| `{site}` |" not in page] == []
 
 
+@pytest.mark.slow
+def test_the_chats_guide(workspace, follow):
+    names = follow("guides/chats")
+    assert names["by_turn"].span.values.tolist() == ["assistant_1", "system", "user_0", "user_2"]
+    assert 2 <= len(names["written"]) <= 48
+    header = "SELECT string_agg(text, '') FROM tokens WHERE span = 'prefix' GROUP BY query_id, run"
+    assert set(names["db"].sql(header).fetchall()) == {(Path("shots.txt").read_text(),)}
+
+
+def test_the_choices_guide(workspace, follow):
+    names = follow("guides/choices")
+    assert names["exp"].sql("SELECT correct FROM queries").fetchall() == [
+        ("eight legs.",),
+        ("honey.",),
+    ]
+
+
 def test_the_new_study(workspace, follow, gpt2):
     names = follow("guides/new-study")
     alone = plain_states(gpt2, "The Seine", 6)[-1]
@@ -303,6 +322,9 @@ def test_the_format_page_has_every_array_and_key(everything):
 def test_every_table_and_column_is_documented(demo, everything):
     page = PAGES["reference/tables"].read_text()
     sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S))
+    for table, columns in CHOICE_SCHEMAS.items():
+        section = sections.pop(table)
+        assert [column for column in columns.names if f"`{column}`" not in section] == []
     assert set(sections) == table_names(demo) - {"distance"}  # The exploring guide saves that.
     for exp in (demo, everything):
         for table in table_names(exp) & sections.keys():
