@@ -113,7 +113,7 @@ def _fitting(
     found: list[ColumnMap] = []
     exact: list[ColumnMap] = []
     for name, required, optional in layouts:
-        wanted = required | given
+        wanted = required | dict(given)
         is_allowed = wanted.keys() <= {*required, *optional, *OPTIONAL_ROLES, *MAPPED_ONLY_ROLES}
         if not is_allowed or absent_columns(present, wanted.values()):
             continue
@@ -256,9 +256,8 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
         ways = [{r: c.columns[r] for r in shown} for c, shown in zip(found, roles, strict=True)]
         raise _several_ways(source, columns, ways)
     present = {plain_name(name): name for name in columns}
-    is_choices = given.keys() & {"choices", "answer"}
-    shape = CHOICE_ROLES if is_choices else PAIR_ROLES
-    shape = next((s for s in (SENTENCE_ROLES, STATEMENT_ROLES) if given.keys() & s), shape)
+    shapes = (SENTENCE_ROLES, STATEMENT_ROLES, CHOICE_ROLES)
+    shape = next((s for s in shapes if given.keys() & {*s} - {"prompt"}), PAIR_ROLES)
     missing = [role for role in shape if role not in present and role not in given]
     choices = next(iter(choice_columns(present)), "COLUMN,COLUMN,...")
     raise QuerySetError(

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -33,9 +33,7 @@ class MultipleChoice(ForcedCompletion):
     columns = pa.schema([*ForcedCompletion.columns, *_OWN_COLUMNS])
     advice = "Give each question some text, and two or more choices that are not empty."
 
-    def encode(
-        self, row: LabelledQuery, prompter: Prompter, options: IngestOptions
-    ) -> EncodedQuery:
+    def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         texts: list[EncodedRun] = []
         with naming(row.id):
             prompter = prompter.after(row.history)
