@@ -1,11 +1,13 @@
 """Stop ingest, analyze and patch at seeded moments, and check that nothing is lost.
 
-Run it as `python tests/crashes.py N`. Every step is a process of its own, forked from one that has
-done the imports. fcdb publishes each file by renaming it, so a moment is one of a stage's renames:
-just before it, or a short random time after. That falls in the work however busy the machine is.
+Run it as `python tests/crashes.py N`. Each stop and each recovery is a process of its own, forked
+from one that has done the imports. fcdb publishes each file by renaming it, so a moment is one of a
+stage's renames: just before it, or a short random time after. That falls in the work however busy
+the machine is.
 """
 
 import argparse
+import gc
 import itertools
 import json
 import os
@@ -27,6 +29,7 @@ import dask.array  # noqa: F401
 import distributed.system  # noqa: F401
 import first_release
 import pandas as pd
+import pyarrow.dataset  # noqa: F401
 import tiny
 import transformers.models.llama.modeling_llama  # noqa: F401
 import xarray as xr
@@ -37,6 +40,7 @@ import fcdb.ingest.pipeline
 import fcdb.patching.pipeline
 import fcdb.store.labelled
 import fcdb.store.maintenance
+import fcdb.studies.forced_completion.jobs
 
 fcdb.patching.pipeline.COMMIT_TOKENS = 10
 NAME = "all"  # As in the archive of the first release.
@@ -138,6 +142,12 @@ def compare(folder, reference, whole):
         pd.testing.assert_frame_equal(got, wanted, atol=1e-5)
 
 
+def recover(stage, folder, reference):
+    compare(folder, reference, whole=False)
+    run_stage(stage, folder)
+    compare(folder, reference, whole=True)
+
+
 def committed_files(folder):
     """Return each commit and its shards, with the time at which it was written."""
     commits = list(folder.glob(f"{NAME}/commits/*.json"))
@@ -173,15 +183,14 @@ def trial(root, stage, fault, moment, rng):
     code = run(run_with_fault, stage, folder, fault, moment, rng, silent=True)
     assert code in (0, -signal.SIGKILL) or fault != "kill", "It failed before it was killed."
     reached, at_stop = progress(stage, folder, reference), committed_files(folder)
-    complete(compare, folder, reference, False)
-    complete(run_stage, stage, folder)
-    complete(compare, folder, reference, True)
+    complete(recover, stage, folder, reference)
     assert before.items() <= at_stop.items() <= committed_files(folder).items()
     shutil.rmtree(folder)
     return reached if code else None
 
 
 def main(n_trials, first_seed, stages, faults):
+    gc.freeze()  # Otherwise each child's first collection copies all of this process's memory.
     with tempfile.TemporaryDirectory() as name:
         root, moments, outcomes = first_release.unpack(Path(name), only=NAME), {}, Counter()
         complete(lambda: tiny.save(root / "llama", *tiny.make_model()))

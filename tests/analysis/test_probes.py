@@ -210,10 +210,8 @@ def test_a_probe_refuses_more_than_two_classes():
 
 @pytest.mark.slow
 def test_on_noise_the_peak_is_significant_no_more_often_than_chance():
-    bands = [
-        analysis.null_band(analysis.label_swap_accuracy(make_states(30, layers=6, units=6, seed=s)))
-        for s in range(60)
-    ]
+    accuracy = analysis.label_swap_accuracy(make_states(30, layers=360, units=6))
+    bands = [analysis.null_band(accuracy[start : start + 6]) for start in range(0, 360, 6)]
     assert sum(bool(band.p_fwer.min() <= 0.05) for band in bands) <= 7
     inside = [(b.null_low <= b.accuracy) & (b.accuracy <= b.null_high) for b in bands]
     assert 0.9 < np.mean(inside) < 1

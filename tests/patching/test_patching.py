@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache, partial
 
 import naive_patching as naive
 import numpy as np
@@ -12,12 +13,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fcdb
-from fcdb import errors
+from fcdb import analysis, errors
 from fcdb.model.attention import MaskRule
 from fcdb.model.tree_attention import TreeAttention
 from fcdb.model.tree_runner import TreeRunner
 from fcdb.patching import batch, pipeline
-from fcdb.patching.sweeps import Sweep
+from fcdb.patching.options import PatchOptions
+from fcdb.patching.sweeps import Sweep, choose_sweeps
 
 SWEEPS = ["residual", "attn", "mlp", "head", "span", "direction", "resample", "contrast"]
 CONTRASTED = {
@@ -36,18 +38,18 @@ def token_ids(exp):
     return {(query_id, run): ids for query_id, run, ids in exp.sql(listed).fetchall()}
 
 
-def held_out(exp, query_id, readout, layer):
-    """The stored probe that never saw the query."""
-    return exp.sql(
-        """select weights, mean_difference from probe_directions
+def held_out_probes(exp):
+    """By query, readout and layer, the stored probe that never saw the query."""
+    rows = exp.sql(
+        """select query_id, readout, layer, weights, mean_difference from probe_directions
            join probe_scores using (readout, scheme, layer, fold)
            where scheme = (select any_value(scheme) from probes where headline)
-             and query_id = ? and readout = ? and layer = ? and run = 'correct'""",
-        [query_id, readout, layer],
-    ).fetchall()[0]
+             and run = 'correct'"""
+    ).fetchall()
+    return {row[:3]: row[3:] for row in rows}
 
 
-def naive_row(exp, model, ids, row, vector):
+def naive_row(model, unpatched, ids, probes, row, vector):
     """Logits of the source, the target and the patched run, and the last two's states."""
     n_stem, contrast = len(ids[row.query_id, "query"]), row.sweep.startswith("contrast")
     names = ("incorrect", "correct") if row.reverse else ("correct", "incorrect")
@@ -74,24 +76,26 @@ def naive_row(exp, model, ids, row, vector):
         places = [(s, row.layer + n) for s in ("attn", "mlp") for n in range(int(row.variant[-1]))]
     if row.sweep == "direction":
         if not row.variant.startswith("vector"):
-            stored = held_out(exp, row.query_id, row.readout, row.layer)
+            stored = probes[row.query_id, row.readout, row.layer]
             vector = stored[row.variant.startswith("mean")]
         unit = torch.tensor(vector / np.linalg.norm(vector), dtype=torch.float32)
         keep = row.variant.endswith("swap")
         options["combine"] = lambda own, given: own + (keep * given - own) @ unit * unit
     positions = slice(None) if pd.isna(row.position) else int(row.position) - len(target)
     patched = naive.patch(model, source, target, places, positions, **options)
-    return naive.run(model, source), naive.run(model, target), patched
+    return unpatched(tuple(source)), unpatched(tuple(target)), patched
 
 
 def assert_matches_naive(exp, model, vector=None, sample=60):
     ids, rows = token_ids(exp), exp.sql("from patching order by all").df()
     rows = rows[~rows.variant.str.startswith("random") & rows.patched.notna()]
+    probes = held_out_probes(exp) if "direction" in set(rows.sweep) else None
+    unpatched, n_layers = cache(partial(naive.run, model)), exp.manifest.shape.n_layers
     for _, group in rows.groupby("sweep"):
         for row in group.sample(min(sample, len(group)), random_state=0).itertuples():
             n_stem = len(ids[row.query_id, "query"])
             plus, minus = (ids[row.query_id, run][n_stem] for run in ("correct", "incorrect"))
-            results = naive_row(exp, model, ids, row, vector)
+            results = naive_row(model, unpatched, ids, probes, row, vector)
             expected = [
                 float(x[plus] - (row.metric == "logit_diff") * x[minus]) for x, _ in results
             ]
@@ -102,7 +106,7 @@ def assert_matches_naive(exp, model, vector=None, sample=60):
                 ratio = (row.patched - row.target) / (row.source - row.target)
                 np.testing.assert_allclose(row.recovery, ratio)
             if row.sweep == "direction":
-                weights = held_out(exp, row.query_id, row.readout, exp.manifest.shape.n_layers)[0]
+                weights = probes[row.query_id, row.readout, n_layers][0]
                 change = (results[2][1] - results[1][1]).numpy() @ weights
                 assert row.probe_change == pytest.approx(change, abs=1e-3)
     return set(rows.sweep)
@@ -120,22 +124,25 @@ def runners_used(monkeypatch):
     return used
 
 
-def patch_everything(exp, where, sweeps=SWEEPS, readouts=("answer", "end")):
-    """Through the pipeline alone, because summarising after each sweep would be slow."""
-    vector = np.random.default_rng(0).normal(size=exp.manifest.shape.n_units)
-    variants = {
-        "span": [{"width": 2}],
-        "direction": [{"direction": kind} for kind in ("probe", "mean_difference", vector)],
-    }
+def patch_together(exp, where, sweeps, readouts, **options):
+    """Run many sweeps in one call, as the default ones do, and leave them unsummarised."""
+    asked = [
+        PatchOptions(sweep=sweep, readout=readout, width=2 if sweep == "span" else None)
+        for sweep in sweeps
+        for readout in readouts
+    ]
+
+    def choose_all(_, *others):
+        return dict(item for each in asked for item in choose_sweeps(each, *others).items())
+
+    headline = analysis.headline_scheme(exp.states()).scheme
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fcdb.analysis.probes.label_swaps.N_SWAPS", 2)
+        patch.setattr("fcdb.studies.forced_completion.per_layer.SCHEMES", [headline])
         exp.analyze("probes")
         patch.setattr(type(exp), "analyze", lambda *_, **__: [])
-        for sweep in sweeps:
-            for options in variants.get(sweep, [{}]):
-                for readout in readouts:
-                    exp.patch(sweep, readout=readout, where=where, device="cpu", **options)
-    return vector
+        patch.setattr(pipeline, "choose_sweeps", choose_all)
+        exp.patch("direction", where=where, device="cpu", **options)
 
 
 @pytest.mark.slow
@@ -145,8 +152,13 @@ def test_every_sweep_matches_one_pass_per_patch(db, tmp_path, family, runners_us
     exp = db.ingest(tiny.save(tmp_path / family, model, tokenizer), QUERIES, partition_tokens=64)
     # `end` has the longer runs, so it serves for the families that are not tried at both.
     readouts = ("answer", "end") if family in ("llama", "bloom") else ("end",)
-    vector = patch_everything(exp, SOME, readouts=readouts)
-    patch_everything(exp, SOME, ["residual"], ["answer"])
+    patch_together(exp, SOME, SWEEPS, readouts)
+    if "answer" not in readouts:
+        patch_together(exp, SOME, ["residual"], ["answer"])
+    vector = np.random.default_rng(0).normal(size=exp.manifest.shape.n_units)
+    # Where a direction comes from does not depend on the model.
+    for direction in ("mean_difference", vector) if "answer" in readouts else ():
+        patch_together(exp, SOME, ["direction"], readouts, direction=direction)
     assert len(assert_matches_naive(exp, model, vector, sample=12)) == 11
     assert runners_used == {"batched" if family == "bloom" else "tree"}
     at_answer = exp.sql("from patching where sweep = 'residual' and readout = 'answer'").df()
@@ -164,14 +176,26 @@ def test_gpt2_matches_the_published_values_and_naive_passes(db, public_data):
     heads = curves[curves.sweep == "contrast_head"].set_index(["layer", "head"]).recovery
     measured = [residual[0, 10], residual[9, 14], heads[10, 7]]
     np.testing.assert_allclose(measured, [1.0, 0.938, -0.480], atol=0.005)
-    vector = patch_everything(exp, "query_id = 'ioi2'", SWEEPS[:-1], ["answer"])
+    patch_together(exp, "query_id = 'ioi2'", SWEEPS[:-1], ["answer"])
     model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    assert len(assert_matches_naive(exp, model, vector, sample=2)) == 9
+    assert len(assert_matches_naive(exp, model, sample=2)) == 9
+
+
+@pytest.fixture(scope="module")
+def ingested(tmp_path_factory, llama_folder):
+    database = fcdb.open(tmp_path_factory.mktemp("ingested") / "db")
+    database.ingest(llama_folder, QUERIES, name="tiny", partition_tokens=64)
+    return database
 
 
 @pytest.fixture
-def exp(db, llama_folder):
-    return db.ingest(llama_folder, QUERIES, name="tiny", partition_tokens=64)
+def exp(ingested, tmp_path):
+    return fcdb.open(shutil.copytree(ingested.path, tmp_path / "db"))["tiny"]
+
+
+@pytest.fixture
+def no_summaries(monkeypatch):
+    monkeypatch.setattr(fcdb.Experiment, "analyze", lambda *_, **__: [])
 
 
 def rows_of(exp, where="true"):
@@ -210,6 +234,20 @@ def test_the_default_sweeps(exp, cli):
     )
 
 
+def test_a_sweep_between_answers_points_to_the_contrast_sweep_where_that_can_run(exp):
+    runs, shape = exp.sql("from runs").df(), exp.manifest.shape
+
+    def said(sweep, runs):
+        lines = []
+        choose_sweeps(PatchOptions(sweep=sweep), runs, shape, "probe", lines.append)
+        return " ".join(lines)
+
+    assert "--sweep contrast --site head" in said("head", runs)
+    assert "--sweep contrast" not in said("contrast", runs) + said(None, runs)
+    assert not said("head", runs[runs.query_id != "contrast"])
+    assert not said("head", runs[runs.run != "contrast"])
+
+
 @pytest.mark.slow
 def test_the_random_direction_is_a_seeded_control(exp, tmp_path):
     np.save(tmp_path / "mine.npy", np.ones((3, 32)))
@@ -223,6 +261,7 @@ def test_the_random_direction_is_a_seeded_control(exp, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_summaries")
 def test_a_failed_sweep_keeps_its_commits_removes_its_hooks_and_resumes(db, monkeypatch):
     model, tokenizer = tiny.make_model("mistral")
     exp, unbroken = (db.ingest(model, QUERIES, tokenizer=tokenizer, name=name) for name in "ab")
@@ -247,6 +286,7 @@ def test_a_failed_sweep_keeps_its_commits_removes_its_hooks_and_resumes(db, monk
     assert exp.patch("mlp") == 0  # With nothing left to do, no model is needed.
 
 
+@pytest.mark.usefixtures("no_summaries")
 def test_a_wrong_tree_is_caught_and_whole_passes_take_over(db, monkeypatch, runners_used):
     model, tokenizer = tiny.make_model("mistral")
     exp = db.ingest(model, QUERIES, tokenizer=tokenizer)
@@ -262,6 +302,7 @@ def test_a_wrong_tree_is_caught_and_whole_passes_take_over(db, monkeypatch, runn
 @pytest.mark.parametrize(
     "stored", [{}, {"layers": 1, "tokens": "last"}, {"store_dtype": "float16"}], ids=str
 )
+@pytest.mark.usefixtures("no_summaries")
 def test_patching_after_a_shared_prefix_whatever_is_stored(db, family, stored):
     model, tokenizer = tiny.make_model(family)
     queries = [query | {"prompt": tiny.HEADER + query["prompt"]} for query in tiny.RUNNABLE[:3]]
@@ -274,6 +315,7 @@ def test_patching_after_a_shared_prefix_whatever_is_stored(db, family, stored):
     assert_matches_naive(whole, model, sample=10)
 
 
+@pytest.mark.usefixtures("no_summaries")
 def test_running_out_of_memory_shrinks_the_pass(exp, llama, monkeypatch):
     forward = TreeRunner._forward
 

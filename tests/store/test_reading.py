@@ -3,6 +3,9 @@
 import gc
 import json
 import shutil
+import subprocess
+import sys
+from subprocess import PIPE
 
 import duckdb
 import numpy as np
@@ -196,13 +199,22 @@ def test_a_moved_database_and_a_renamed_experiment_open(copy, exp):
 
 
 @pytest.mark.slow
-def test_an_open_catalog_blocks_nothing_and_sees_new_commits(copy, llama_folder, python):
-    ingest = "import sys, fcdb; fcdb.open(sys.argv[1]).ingest(sys.argv[2], limit=2).analyze()"
-    with duckdb.connect(copy.path / "catalog.duckdb", read_only=True) as catalog:
-        count = "select count(*) from behaviour join queries using (experiment, query_id)"
-        assert catalog.sql(count).fetchall() == copy.sql(count).fetchall() == [(6,)]
-        python(ingest, copy.path, llama_folder)
-        assert catalog.sql(count).fetchall() == copy.sql(count).fetchall() == [(8,)]
+def test_an_open_catalog_blocks_nothing_and_sees_new_commits(copy, llama_folder):
+    shell = """import sys, duckdb
+catalog = duckdb.connect(sys.argv[1], read_only=True)
+for statement in sys.stdin:
+    print(catalog.sql(statement).fetchall(), flush=True)"""
+    command = [sys.executable, "-c", shell, copy.path / "catalog.duckdb"]
+    count = "select count(*) from behaviour join queries using (experiment, query_id)"
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) as reader:
+
+        def counted():
+            print(count, file=reader.stdin, flush=True)
+            return reader.stdout.readline().strip()
+
+        assert counted() == str(copy.sql(count).fetchall()) == "[(6,)]"
+        copy.ingest(llama_folder, limit=2).analyze("behaviour")
+        assert counted() == str(copy.sql(count).fetchall()) == "[(8,)]"
 
 
 def test_a_users_own_tables_in_the_catalog_are_kept(copy):
