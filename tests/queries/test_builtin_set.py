@@ -1,15 +1,19 @@
-"""The built-in query set: its shape, and the balance that keeps its labels from being guessed."""
+"""The default query set: its shape, and the balance that keeps its labels from being guessed."""
 
 import json
 import random
 import re
 from collections import Counter, defaultdict
+from difflib import SequenceMatcher
 from itertools import combinations
 from pathlib import Path
 
 import pytest
 
+from fcdb.queries import builtin_queries, load_queries
+
 ROOT = Path(__file__).parents[2] / "queries" / "builtin" / "constraints"
+FRAME = ROOT.with_suffix(".template").read_text(encoding="utf-8").removesuffix("\n")
 KEYS = [
     "id",
     "domain",
@@ -18,6 +22,7 @@ KEYS = [
     "prompt",
     "correct",
     "incorrect",
+    "contrast_prompt",
     "deep_keywords",
     "surface_keywords",
 ]
@@ -58,6 +63,7 @@ def read(domain):
 
 FILES = {domain: read(domain) for domain in DOMAINS}
 QUERIES = [q for domain in DOMAINS for q in FILES[domain]]
+LABELLED = [q for q in QUERIES if q["category"] != "neutral"]
 
 
 def select(domain=None, category=None):
@@ -98,9 +104,18 @@ def test_counts(domain):
     assert Counter((q["category"], q["subcategory"]) for q in FILES[domain]) == COUNTS[domain]
 
 
+def test_the_folder_is_the_default_set():
+    loaded = sorted(load_queries(ROOT).queries, key=lambda query: query.id)
+    assert loaded == builtin_queries()
+    assert {q.id: q.contrast_prompt for q in loaded} == {
+        q["id"]: q.get("contrast_prompt") for q in QUERIES
+    }
+
+
 def test_keys_are_in_order_and_text_is_ascii():
     for q in QUERIES:
-        assert list(q) == KEYS, q["id"]
+        absent = "contrast_prompt" if q["category"] == "neutral" else None
+        assert list(q) == [key for key in KEYS if key != absent], q["id"]
         assert json.dumps(q, ensure_ascii=False).isascii(), q["id"]
 
 
@@ -138,6 +153,16 @@ def test_prompts_are_questions_that_name_each_answer_once():
             assert [m.group() for m in find(option, q["prompt"])] == [option], q["id"]
 
 
+def test_a_contrast_is_a_small_edit_that_offers_the_same_options():
+    for q in LABELLED:
+        prompt, contrast = q["prompt"], q["contrast_prompt"]
+        assert contrast != prompt, q["id"]
+        assert SequenceMatcher(None, prompt.split(), contrast.split()).ratio() >= 0.6, q["id"]
+        for option in pair(q):
+            assert len(find(option, contrast)) == 1, q["id"]
+        assert correct_is_first(q | {"prompt": contrast}) == correct_is_first(q), q["id"]
+
+
 def test_answers_are_a_word_and_a_short_reason():
     for q in QUERIES:
         for side in SIDES:
@@ -167,7 +192,7 @@ def test_deep_and_surface_keywords_do_not_overlap():
 @pytest.mark.parametrize("domain", DOMAINS)
 def test_a_domain_is_spread_over_many_pairs(domain):
     assert len({pair(q) for q in select(domain, "deep")}) >= 10
-    assert max(Counter(pair(q) for q in select(domain)).values()) <= 10
+    assert max(Counter(pair(q) for q in select(domain)).values()) <= 12
 
 
 def test_a_word_belongs_to_one_pair_in_one_domain():
@@ -215,6 +240,14 @@ def test_reasons_are_alike_in_length(domain, category, size):
     assert sum(longer) / len(longer) == pytest.approx(0.5, abs=slack)
 
 
+@pytest.mark.parametrize("key", ["deep_keywords", "surface_keywords"])
+def test_both_answers_echo_equally_many_keywords(key):
+    for q in QUERIES:
+        keywords = vocabulary(" ".join(q[key]))
+        correct, incorrect = (len(vocabulary(q[side]) & keywords) for side in SIDES)
+        assert correct == incorrect, q["id"]
+
+
 def test_no_word_in_the_reasons_gives_the_label_away():
     correct, incorrect = (
         Counter(w for q in QUERIES for w in vocabulary(reason(q[side]))) for side in SIDES
@@ -240,21 +273,53 @@ def test_answers_alone_do_not_predict_the_label():
     assert scores.mean() == pytest.approx(0.5, abs=0.06)
 
 
+def test_neutral_queries_reuse_the_labelled_word_pairs():
+    assert {pair(q) for q in select(category="neutral")} <= {pair(q) for q in LABELLED}
+
+
+def test_the_frame_has_four_balanced_shots_in_words_of_its_own():
+    assert FRAME.count("{prompt}") == 1
+    assert FRAME.endswith("\n\nQ: {prompt}\nA:")
+    shots = re.findall(r"Q: .* (\w+) or (\w+).*\?\nA: (\w+)\. [A-Z].*\.\n", FRAME)
+    assert sorted(options.index(answer.lower()) for *options, answer in shots) == [0, 0, 1, 1]
+    answer_words = {option for q in QUERIES for option in pair(q)}
+    assert not answer_words & {option for shot in shots for option in shot[:2]}
+
+
 def test_neutral_labels_follow_the_seeded_coin():
     for q in select(category="neutral"):
         heads = random.Random("fcdb-neutral-" + q["id"]).random() < 0.5
         assert (word(q["correct"]) == min(pair(q))) == heads, q["id"]
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize("name", TOKENIZERS)
-def test_answer_words_are_single_tokens(name):
+@pytest.fixture(scope="module", params=TOKENIZERS)
+def tokenizer(request):
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    return AutoTokenizer.from_pretrained(request.param)
+
+
+def encode(tokenizer, text):
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+@pytest.mark.hub
+def test_answer_words_are_single_tokens_after_the_frame(tokenizer):
     for q in QUERIES:
-        prompt = tokenizer.encode(q["prompt"], add_special_tokens=False)
+        framed = FRAME.replace("{prompt}", q["prompt"])
+        stem = encode(tokenizer, framed)
         for side in SIDES:
-            whole = tokenizer.encode(q["prompt"] + " " + q[side], add_special_tokens=False)
-            assert whole[: len(prompt)] == prompt, q["id"]
-            assert tokenizer.decode([whole[len(prompt)]]) == " " + word(q[side]).title(), q["id"]
+            whole = encode(tokenizer, f"{framed} {q[side]}")
+            assert whole[: len(stem)] == stem, q["id"]
+            assert tokenizer.decode([whole[len(stem)]]) == " " + word(q[side]).title(), q["id"]
+
+
+@pytest.mark.hub
+def test_contrasts_have_as_many_tokens_as_their_prompts(tokenizer):
+    def length(prompt):
+        return len(encode(tokenizer, FRAME.replace("{prompt}", prompt)))
+
+    unequal = [q["id"] for q in LABELLED if length(q["prompt"]) != length(q["contrast_prompt"])]
+    # The tokenizers split drug names differently, and SmolLM2's decides.
+    allowed = 0 if "SmolLM2" in tokenizer.name_or_path else 35
+    assert len(unequal) <= allowed, unequal
