@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 import torch
 
-from fcdb.errors import QuerySetError, StoreError
+from fcdb.errors import StoreError
 from fcdb.ingest import costs
 from fcdb.ingest.encoded import QueryEncoder
 from fcdb.ingest.options import IngestOptions
@@ -22,6 +22,7 @@ from fcdb.model.hardware import weight_budget
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource
 from fcdb.queries import QuerySet
+from fcdb.queries.schema import repeated_ids
 from fcdb.store.captures import Capture
 from fcdb.store.files import free_bytes
 from fcdb.store.folder import ExperimentFolder
@@ -252,10 +253,7 @@ def _require_distinct_ids(tally: Tally, part: PlanPart) -> None:
         ids = (query.id for queries, _ in part.windows() for query in queries)
         counts = Counter(query_id for query_id in ids if hash(query_id) in suspects)
         if repeated := [query_id for query_id, count in counts.items() if count > 1]:
-            raise QuerySetError(
-                f"Several queries have the id {repeated[0]!r} ({len(repeated):,} ids are "
-                "repeated). Give each its own, or have fcdb number them with --map ignore=id."
-            )
+            raise repeated_ids(repeated)
 
 
 def _progress(folder: ExperimentFolder) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from fcdb.queries.query import Message, Range
 
 # Digits, because a template may change the letter case of a message or escape it.
 _PROMPT_MARK, _ANSWER_MARK, _TURN_MARK = "7301985526410", "7301985526411", "7301985526412"
+_REASONING_KEYS = (("reasoning_content", "reasoning"), ("thinking", "reasoning"))
 SYSTEM, PREFIX = "system", "prefix"
 _ASKS_THE_TIME = re.compile(r"""strftime_now\(\s*(?P<quoted_format>"[^"]*"|'[^']*')\s*\)""")
 _REMEDY = f"Use --template raw, or a text of your own such as 'Q: {PLACEHOLDER} A:'."
@@ -53,8 +54,8 @@ class ChatTemplate:
     def __post_init__(self) -> None:
         if not self.tokenizer.chat_template:
             raise UsageError(
-                f"This model has no chat template. {_REMEDY} Messages and --system need a chat "
-                "model."
+                "This model has no chat template, which messages, --system and --template chat "
+                f"need. Use a chat model, or for plain prompts: {_REMEDY}"
             )
 
     @cached_property
@@ -123,14 +124,16 @@ class ChatTemplate:
                 if (at := find(content, replace(self, **swapped)._apply(turns))) is None:
                     raise UsageError(
                         f"This model's chat template leaves --{name} out of these chats. Put its "
-                        "text in the prompts, or use a --template of your own."
+                        "text in the prompts."
                     )
                 parts.append(Part(name, at, is_template=True))
         for number, turn in enumerate(turns[:n_named]):
-            if turn["content"].strip():
-                others = [*turns[:number], {**turn, "content": _TURN_MARK}, *turns[number + 1 :]]
-                at = find(turn["content"], self._apply(others))
-                parts.append(Part(f"{turn['role']}_{number}", at))
+            for key, name in (*_REASONING_KEYS, ("content", turn["role"])):
+                if isinstance(content := turn.get(key), str) and content.strip():
+                    others = [*turns[:number], {**turn, key: _TURN_MARK}, *turns[number + 1 :]]
+                    at = find(content, self._apply(others))
+                    if at or key == "content":  # Many templates drop reasoning on purpose.
+                        parts.append(Part(f"{name}_{number}", at))
         return tuple(parts)
 
     def _turns(self, prompt: str, answer: str | None = None) -> list[Message]:
@@ -158,7 +161,8 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             roles = ", ".join(message["role"] for message in messages[:12])
-            remedy = _REMEDY if len(messages) < 3 else "Give it the turns that it asks for."
+            is_one_exchange = roles in ("user", "user, assistant")
+            remedy = _REMEDY if is_one_exchange else "Give it only the turns that it takes."
             raise UsageError(
                 f"This model's chat template fails on the turns {roles} ({error}). {remedy}"
             ) from error

@@ -14,6 +14,10 @@ _INVISIBLE = (0, 0xAD, 0x200B, 0x2060, 0xFEFF)
 _PLAIN_SPACES = dict.fromkeys(_SPACES, " ") | dict.fromkeys(_INVISIBLE, "")
 
 
+class JsonNumber(str):
+    """A number as it was written, so that an answer such as 1.50 keeps its zero."""
+
+
 def with_plain_spaces(text: str) -> str:
     """Replace the look-alikes of a space, and drop the characters that have no width."""
     return text.translate(_PLAIN_SPACES)

@@ -25,13 +25,12 @@ class Choices(NamedTuple):
     """The right ones, if the row marks each with 1 or 0."""
 
 
-def read_choices(cells: Mapping[str, Any]) -> Choices:
+def read_choices(cells: Mapping[str, Any], *, has_answer: bool) -> Choices:
     """Return the choices in one column, or in several. Blank columns at the end are no choices."""
     if len(cells) == 1:
-        choices = _in_one_cell(structured(*cells.values()))
+        choices = _in_one_cell(structured(*cells.values()), has_answer)
     else:
-        groups = (c if isinstance(c, list | tuple) else [c] for c in cells.values())
-        texts = [cell_text("choices", entry) for group in groups for entry in group]
+        texts = [text for name, cell in cells.items() for text in _texts(_listed(name, cell))]
         while texts and not texts[-1]:
             texts.pop()
         choices = Choices(tuple(texts))
@@ -40,7 +39,14 @@ def read_choices(cells: Mapping[str, Any]) -> Choices:
     return choices
 
 
-def _in_one_cell(cell: Any) -> Choices:
+def _listed(column: str, cell: Any) -> Sequence[Any]:
+    """Return the choices in one of several columns. Only a plural name makes a text a list."""
+    if column.lower().endswith("s") and isinstance(cell := structured(cell), str) and ";" in cell:
+        raise RowError(f'{column} seems to list several choices; write them as ["red", "blue"]')
+    return cell if isinstance(cell, list | tuple) else [cell]
+
+
+def _in_one_cell(cell: Any, has_answer: bool) -> Choices:
     if isinstance(cell, RowError):
         raise RowError("two of its choices are the same key of one object")
     if isinstance(cell, list | tuple) and cell and all(isinstance(c, Mapping) for c in cell):
@@ -61,7 +67,8 @@ def _in_one_cell(cell: Any) -> Choices:
         return Choices(_texts(texts), labels, _marked(marks) if marks else None)
     # Parquet gives each row every key that any has.
     cell = {str(key): value for key, value in cell.items() if value is not None}
-    if (marked := _marked(list(cell.values()))) is not None:
+    are_letters = has_answer and all(len(key) == 1 for key in cell)
+    if not are_letters and (marked := _marked(list(cell.values()))) is not None:
         return Choices(_texts(list(cell)), marked=marked)
     return Choices(_texts(list(cell.values())), labels=tuple(cell))
 
@@ -129,7 +136,8 @@ def right_choices(choices: Choices, answer: str, reading: str) -> tuple[int, ...
                 f"its answer {answer[:40]!r}, read as {meaning} like the rest of the column, is "
                 f"none of its {len(choices.texts)} choices"
             )
-        return (index,)
+        # A copy of the right text is as right, and could otherwise win the tie.
+        return tuple(n for n, text in enumerate(choices.texts) if text == choices.texts[index])
     if choices.marked is None:
         raise RowError("it has no answer; give one, or name its column with --map answer=COLUMN")
     if not 0 < len(choices.marked) < len(choices.texts):

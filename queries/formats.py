@@ -14,13 +14,13 @@ from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 from fcdb.errors import QuerySetError
+from fcdb.queries.cells import JsonNumber
 from fcdb.queries.files import FORMATS, file_format, open_text, translate_read_errors
 from fcdb.queries.paths import plain_name
 from fcdb.queries.roles import MESSAGES, TEXT
 from fcdb.queries.schema import (
     MAX_PLAIN_TEXT_CHARACTERS,
     MAX_TEXT_CHARACTERS,
-    JsonNumber,
     NotText,
     Row,
     RowError,

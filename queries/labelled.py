@@ -3,29 +3,30 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from fcdb.errors import QuerySetError
-from fcdb.queries.cells import as_text, restore_numbers
+from fcdb.queries.cells import JsonNumber, as_text, restore_numbers
 from fcdb.queries.choices import Choices, choose_reading, read_choices, right_choices
 from fcdb.queries.mapping import ColumnMap, as_options
 from fcdb.queries.messages import is_chat, read_messages
 from fcdb.queries.paths import plain_name, structured
+from fcdb.queries.query import Message
 from fcdb.queries.roles import (
     ANSWER_ROLES,
     FILL,
     KEYWORD_ROLES,
     MESSAGES,
+    PAIR_ROLES,
     SENTENCE_ROLES,
     UserMap,
 )
 from fcdb.queries.schema import (
     PAPER_CATEGORIES,
-    JsonNumber,
     LabelledQuery,
     Row,
     RowError,
@@ -71,7 +72,10 @@ def parse_rows(
                 raise row
             if columns is None:
                 raise RowError("it is empty")
-            entry = _parse_row(_plain_cells(row), columns, default_id(number), is_spreadsheet)
+            cells, extras = columns.split(_plain_cells(row))
+            if is_spreadsheet:
+                cells = {role: _typed(role, cells[role], user) for role in cells}
+            entry = _parse_row(cells, extras, columns.required, default_id(number))
             if (first := first_use.setdefault(entry.query.id, place)) != place:
                 option = as_options({"ignore": columns.columns["id"]})
                 remedy = f"Correct or remove these rows. To have them numbered, use {option}."
@@ -113,58 +117,70 @@ def _plain_cells(row: Mapping[Any, Any]) -> dict[str, Any]:
     return cells
 
 
+def _typed(role: str, cells: Mapping[str, Any], user: UserMap) -> dict[str, Any]:
+    """Return a spreadsheet's cells for a role tidied, with any chat parsed into its turns."""
+    tidied = {name: tidy_cell(role, cell) for name, cell in cells.items()}
+    if role not in PAIR_ROLES or role in user.readings:
+        return tidied
+    return {name: chat if is_chat(chat := structured(c)) else c for name, c in tidied.items()}
+
+
 def _parse_row(
-    row: Mapping[str, Any], columns: ColumnMap, row_id: str, is_spreadsheet: bool
+    cells: dict[str, dict[str, Any]], extras: dict[str, Any], required: Sequence[str], row_id: str
 ) -> _Parsed:
-    cells, extras = columns.split(row)
-    if is_spreadsheet:
-        cells = {r: {n: tidy_cell(r, cell) for n, cell in cells[r].items()} for r in cells}
-    choices = read_choices(cells.pop("choices")) if "choices" in cells else None
-    fills = cells.pop(FILL, {})
-    fields: dict[str, Any] = {
-        role: _keywords(role, *cells.pop(role).values()) for role in cells.keys() & KEYWORD_ROLES
-    }
-    if messages := _chat(cells.get("prompt", {})):
+    answer = _text("answer", cells.pop("answer", {}))
+    choices = None
+    if "choices" in cells:
+        choices = read_choices(cells.pop("choices"), has_answer=bool(answer))
+    fields: dict[str, Any] = {"id": row_id, "choices": choices.texts if choices else ()}
+    for role in cells.keys() & KEYWORD_ROLES:
+        fields[role] = _keywords(role, *cells.pop(role).values())
+    if messages := _chat(*cells.get("prompt", {}).values()):
         cells["prompt"] = {MESSAGES: messages[-1]["content"]}
         fields["history"], extras[MESSAGES] = tuple(messages[:-1]), as_text(messages)
-    texts = {role: _text(role, of_role) for role, of_role in cells.items()}
-    texts |= {role: filled(texts[role], fills) for role in texts.keys() & _PROMPT_ROLES}
-    required = [role for role in columns.required if role not in ("choices", "answer")]
-    if empty := [role for role in required if not texts[role]]:
-        raise RowError(f"{' and '.join(empty)} {'is' if len(empty) == 1 else 'are'} empty")
-    answer = texts.pop("answer", "")
-    fields |= {"id": row_id} | {role: text for role, text in texts.items() if text}
-    if choices:
-        fields["choices"] = choices.texts
-    elif "statement" in fields:
-        fields["prompt"], fields["label"] = fields.pop("statement"), _label(fields["label"])
-    elif fields[required[-2]] == fields[required[-1]]:
-        raise RowError(f"{' and '.join(required[-2:])} are both {fields[required[-1]][:40]!r}")
-    elif SENTENCE_ROLES[0] in fields:
-        fields |= split_sentences(*map(fields.pop, SENTENCE_ROLES))
-    if fields.get("category", "").lower() in PAPER_CATEGORIES:
-        fields["category"] = fields["category"].lower()
+    fields |= _text_fields(cells, required)
     check_unicode("one of its other columns", json.dumps(extras, ensure_ascii=False, default=str))
     return _Parsed(LabelledQuery(**fields, extras=extras), choices, answer)
 
 
-def _chat(cells: Mapping[str, Any]) -> list[Any]:
-    """Return the prompt's turns, if it is a chat."""
-    for name, cell in cells.items() if len(cells) == 1 else ():
-        if is_chat(structured(cell) if plain_name(name) == MESSAGES else cell):
-            messages = read_messages(cell)
-            if messages[-1]["role"] != "user":
-                raise RowError(
-                    "its chat does not end with the user's turn, so no answer can follow"
-                )
-            return messages
-    return []
+def _text_fields(cells: dict[str, dict[str, Any]], required: Sequence[str]) -> dict[str, Any]:
+    """Return the fields of a query that these roles give."""
+    texts = {role: _text(role, cells[role]) for role in cells if role != FILL}
+    texts |= {
+        role: filled(texts[role], cells.get(FILL, {})) for role in texts.keys() & _PROMPT_ROLES
+    }
+    if empty := [role for role in required if texts.get(role) == ""]:
+        raise RowError(f"{' and '.join(empty)} {'is' if len(empty) == 1 else 'are'} empty")
+    fields: dict[str, Any] = {role: text for role, text in texts.items() if text}
+    for right, wrong in (ANSWER_ROLES, SENTENCE_ROLES):
+        if right in fields and fields[right] == fields[wrong]:
+            raise RowError(f"{right} and {wrong} are both {fields[right][:40]!r}")
+    if "correct_sentence" in fields:
+        fields |= split_sentences(*map(fields.pop, SENTENCE_ROLES))
+    if "statement" in fields:
+        fields["prompt"], fields["label"] = fields.pop("statement"), _label(fields["label"])
+    if fields.get("category", "").lower() in PAPER_CATEGORIES:
+        fields["category"] = fields["category"].lower()
+    return fields
+
+
+def _chat(*cells: Any) -> list[Message]:
+    """Return the prompt's turns, if it is one cell that holds a chat."""
+    messages = read_messages(cells[0]) if len(cells) == 1 and is_chat(cells[0]) else []
+    if messages and messages[-1]["role"] != "user":
+        raise RowError("its chat does not end with the user's turn, so no answer can follow")
+    return messages
 
 
 def _text(role: str, cells: Mapping[str, Any]) -> str:
     """Return a role's text. Several columns give a line each."""
     lines = []
     for column, cell in cells.items():
+        if role in ANSWER_ROLES and is_chat(cell):
+            if len(cell) > 1:
+                option = as_options({role: f"{column}.-1.content"})
+                raise RowError(f"{column} is a whole chat; take its last turn with {option}")
+            cell = read_messages(cell)[0].get("content")
         if isinstance(cell, list | tuple) and role in (*ANSWER_ROLES, "answer"):
             if len(cell) > 1:
                 raise RowError(

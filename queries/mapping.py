@@ -13,6 +13,8 @@ from fcdb.queries.paths import by_plain_name, cell_at, has_path, join_names, pla
 from fcdb.queries.roles import (
     CHOICE_ROLES,
     FILL,
+    KEYWORD_ROLES,
+    LABEL_ROLES,
     MAPPED_ONLY_ROLES,
     MESSAGES,
     OPTIONAL_ROLES,
@@ -27,7 +29,6 @@ OWN = "fcdb's own"
 _RIVAL_PROMPTS = ("prompt", "base_prompt", "original_prompt", "clean_prompt")
 _CHAT_COLUMNS = (MESSAGES, "conversations", "conversation")
 _QUESTIONS = ("prompt", "question.stem", "question_stem", "question", MESSAGES)
-_PASSAGES = ("context", "passage", "article", "story", "paragraph")
 _ANSWERS = ("answer", "answerkey", "answer_key", "answer_index", "answer_idx", "label", "gold")
 CHOICES_IN_ONE = re.compile(r"(question\.)?choices|options|endings|\w+_targets|target_scores")
 CHOICE_BY_NUMBER = re.compile(r"(choice|option|opt?|ending|answer|ans|sol|)_?(\d+|[a-z])")
@@ -106,32 +107,40 @@ def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnM
     return []
 
 
+def _applied(
+    layout: _Layout, present: Mapping[str, str], given: Mapping[str, str]
+) -> ColumnMap | None:
+    """Return the layout's columns, with the user's in their place, or None if any is absent."""
+    wanted = layout.required | dict(given)
+    known = {*layout.required, *layout.optional, *OPTIONAL_ROLES, *MAPPED_ONLY_ROLES}
+    if wanted.keys() - known or absent_columns(present, wanted.values()):
+        return None
+    by_own_name = [*LABEL_ROLES]
+    by_own_name += KEYWORD_ROLES if "statement" not in wanted else ()
+    by_own_name += ["contrast_prompt"] if "correct" in wanted else []
+    # Later ones win.
+    offered = [*layout.optional.items(), ("id", "query_id"), *((r, r) for r in by_own_name)]
+    optional = {role: name for role, name in offered if name in present and role not in wanted}
+    columns = {r: present.get(plain_name(name), name) for r, name in (wanted | optional).items()}
+    return ColumnMap(layout.name + ", with --map" * bool(given), columns, list(layout.required))
+
+
 def _fitting(
     layouts: Iterable[_Layout], present: Mapping[str, str], given: Mapping[str, str]
 ) -> list[ColumnMap]:
-    own = {"id": "query_id"} | {role: role for role in OPTIONAL_ROLES if role in present}
     found: list[ColumnMap] = []
-    exact: list[ColumnMap] = []
-    for name, required, optional in layouts:
-        wanted = required | dict(given)
-        is_allowed = wanted.keys() <= {*required, *optional, *OPTIONAL_ROLES, *MAPPED_ONLY_ROLES}
-        if not is_allowed or absent_columns(present, wanted.values()):
-            continue
-        extra = {r: name for part in (optional, own) for r, name in part.items() if name in present}
-        if "correct" not in required:
-            keywords = () if "statement" in required else OPTIONAL_ROLES[4:]
-            kept = (*optional, *OPTIONAL_ROLES[:3], *keywords)
-            extra = {role: name for role, name in extra.items() if role in kept}
-        mapped = {r: present.get(plain_name(n), n) for r, n in (wanted | extra | wanted).items()}
-        choice = ColumnMap(f"{name}, with --map" if given else name, mapped, list(required))
-        if all(choice.columns != earlier.columns for earlier in found):
-            found.append(choice)
-        if given and all(plain_name(wanted[role]) == required[role] for role in required):
-            exact.append(choice)
-    # A layout that the columns name exactly leaves nothing to guess.
+    restated: list[ColumnMap] = []
+    for layout in layouts:
+        if choice := _applied(layout, present, given):
+            if all(choice.columns != earlier.columns for earlier in found):
+                found.append(choice)
+            own = layout.required.items()
+            if given and all(plain_name(choice.columns[role]) == name for role, name in own):
+                restated.append(choice)
+    # fcdb's own names leave nothing to guess.
     if found and found[0].layout.startswith(OWN):
         # Mapping a known layout's own columns by hand still brings its id and its subject.
-        return exact[:1] or found[:1]
+        return restated[:1] or found[:1]
     if "prompt" in given:
         return found
     return found + [
@@ -145,8 +154,6 @@ def _rival_prompts(choice: ColumnMap, present: Mapping[str, str]) -> Iterator[st
     if (prompt := choice.columns.get("prompt")) is None:
         return
     yield from (present[n] for n in _RIVAL_PROMPTS if present.get(n, prompt) != prompt)
-    if "choices" in choice.columns:  # A question may make no sense without its passage.
-        yield from (join_names([present[n], prompt]) for n in _PASSAGES if n in present)
 
 
 def _choice_layouts(present: Mapping[str, str], given: Mapping[str, str]) -> Iterator[_Layout]:
@@ -270,7 +277,8 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
         f"  {as_options(dict.fromkeys(SENTENCE_ROLES, 'COLUMN'))}\n"
         "or, for true and false statements:\n  --map statement=COLUMN --map label=COLUMN\n"
         "or, for chats:\n  --map messages=COLUMN\n"
-        f"or, for plain texts:\n  --map text={TEXT if TEXT in present else 'COLUMN'}"
+        f"or, for plain texts:\n  --map text={TEXT if TEXT in present else 'COLUMN'}\n"
+        "If those are the cells of a row, add a header line first, such as question,A,B,C,D,answer."
     )
 
 

@@ -9,14 +9,15 @@ from fcdb.queries.schema import MAX_PLAIN_TEXT_CHARACTERS, RowError, cell_text, 
 
 # ShareGPT's words for the same things.
 _KEYS = {"from": "role", "value": "content"}
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant"}
 # Many templates would pass over any other in silence, or write it out as a header.
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "model")
 
 
 def is_chat(cell: Any) -> bool:
-    """Return whether a cell is a list of objects, as no text or list of texts is."""
-    return isinstance(cell, list | tuple) and any(isinstance(turn, Mapping) for turn in cell)
+    """Return whether a cell is a list of turns."""
+    turns = cell if isinstance(cell, list | tuple) else ()
+    return any(isinstance(turn, Mapping) and turn.keys() & {"role", "from"} for turn in turns)
 
 
 def read_messages(cell: Any) -> list[Message]:
@@ -43,9 +44,15 @@ def _message(place: str, turn: Any) -> Message:
     role = str(fields.pop("role", "")).strip().lower()
     if (role := _ROLES.get(role, role)) not in ROLES:
         raise RowError(f"{place} has the role {role[:40]!r}; use system, user, assistant or tool")
-    if "content" not in fields and "tool_calls" not in fields:
-        raise RowError(f"{place} has no content")
-    content = structured(c) if not isinstance(c := fields.pop("content", ""), str) else c
+    if "content" not in fields:
+        if "tool_calls" not in fields:
+            raise RowError(f"{place} has no content")
+        return {
+            "role": role,
+            **dict.fromkeys(turn.keys() & {"content"}),
+            **plain_value(place, fields),
+        }
+    content = plain_value(place, c) if not isinstance(c := fields.pop("content"), str) else c
     parts = content if isinstance(content, list | tuple) else [content]
     text = "".join(_text_of(place, part) for part in parts)
     return {"role": role, "content": text, **plain_value(place, fields)}
@@ -62,4 +69,4 @@ def _text_of(place: str, part: Any) -> str:
 
 def transcript(messages: list[Message]) -> str:
     """Return the turns as one text to read and search. The model does not see it."""
-    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in messages)
+    return "\n".join(f"{turn['role']}: {turn.get('content') or ''}" for turn in messages)

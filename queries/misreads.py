@@ -1,13 +1,14 @@
 """Stopping at columns that parse as text, but hold ids, indices, lists or templates."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fcdb.errors import QuerySetError
 from fcdb.queries.cells import as_text
 from fcdb.queries.mapping import ColumnMap, as_options
-from fcdb.queries.paths import plain_name
+from fcdb.queries.paths import join_names, plain_name
 from fcdb.queries.roles import ANSWER_ROLES, AS_WRITTEN, FILL, PAIR_ROLES, STATEMENT_ROLES
 from fcdb.queries.schema import LabelledQuery
 
@@ -23,6 +24,8 @@ _SHORT_ITEMS = re.compile(rf"{_SHORT_ITEM}(?: ?[;|] ?{_SHORT_ITEM})+")
 _ID_LIST = re.compile(r"(tensor\()?\[\d{3,}(, ?\d+)+\]\)?")
 # The slots of cloze templates and of str.format.
 _SLOT = re.compile(r"(?<![\w\])])(\[(X|Y|MASK)\]|<mask>|\{0\})")
+_BLANK = re.compile(r"(?<!\S)_+\W* +\w")
+_PASSAGES = ("context", "passage", "article", "story", "paragraph", "premise")
 _CODE = re.compile(r"[=;`\\\[]|\w\(|\breturn\b|\"\s*:")
 
 
@@ -66,6 +69,23 @@ def require_meant_as_text(
     raise QuerySetError("\n".join([f"{source} may be misread:", *lines, last]))
 
 
+def require_whole_questions(source: str, queries: Sequence[LabelledQuery], prompt: str) -> None:
+    """Raise if another column may hold a passage without which the questions make no sense."""
+    n_words = Counter[str]()
+    for query in queries:
+        n_words.update({n: len(c.split()) for n, c in query.extras.items() if isinstance(c, str)})
+    in_prompts = sum(len(query.prompt.split()) for query in queries)
+    passages = [
+        n for n in n_words if n_words[n] > (0 if plain_name(n) in _PASSAGES else in_prompts)
+    ]
+    if passages:
+        ways = [prompt, *(join_names([name, prompt]) for name in passages)]
+        raise QuerySetError(
+            f"{source} can be read in several ways: {passages[0]!r} may belong before each "
+            "question. Choose one:\n" + "\n".join(f"  {as_options({'prompt': w})}" for w in ways)
+        )
+
+
 def _cell(query: LabelledQuery, role: str) -> str:
     if role == "label":
         return str(int(bool(query.label)))
@@ -80,7 +100,17 @@ def _doubt(column: Column, mapping: ColumnMap) -> Doubt | None:
         return None if has_own_name else _choice_indices(column)
     if column.role in ANSWER_ROLES:
         return _choice_indices(column) or _token_ids(column) or _several_answers(column)
+    if "choices" in mapping.columns and (doubt := _blanks(column)):
+        return doubt
     return _token_ids(column) or _placeholders(column, has_subject=FILL in mapping.columns)
+
+
+def _blanks(column: Column) -> Doubt | None:
+    blanked = [(query, text) for query, text in column.cells if _BLANK.search(text)]
+    if 2 * len(blanked) <= len(column.cells):
+        return None
+    remedy = "Choices follow the prompt, so end it at the blank, and add the rest to each choice."
+    return Doubt(*blanked[0], "seems to have a blank for the choice", remedy)
 
 
 def _token_ids(column: Column) -> Doubt | None:

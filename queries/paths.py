@@ -8,12 +8,13 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from fcdb.queries.cells import with_plain_spaces
+from fcdb.queries.cells import JsonNumber, with_plain_spaces
 
 _INDEXED = re.compile(r"(.+?)\.(-?\d+(?:\..*)?)")
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
-# NumPy prints a list of texts with no commas, and Python would join them into one.
+# NumPy prints a list with no commas, and Python would join its texts into one.
 _NUMPY_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s+{_QUOTED})+\s*\]")
+_NUMPY_MARKS = re.compile(rf"({_QUOTED})|array\(|,\s*dtype=\w+\)|(?<=\}})(\s+)(?=\{{)")
 
 
 def plain_name(header: object) -> str:
@@ -89,7 +90,9 @@ def structured(cell: Any) -> Any:
         return cell
     if _NUMPY_LIST.fullmatch(text):
         text = f"[{', '.join(re.findall(_QUOTED, text))}]"
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text)
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_float=JsonNumber)
+    literal = _NUMPY_MARKS.sub(lambda mark: mark[1] or "," * bool(mark[2]), text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(literal)
     return cell

@@ -8,11 +8,11 @@ from fcdb.errors import UsageError
 from fcdb.queries.files import open_text, translate_read_errors
 from fcdb.queries.schema import MAX_PLAIN_TEXT_CHARACTERS
 
-_FILE_NAME = re.compile(r"[^\n]*\.[A-Za-z]\w{1,3}|[\w.~-]*(/[\w.-]+)+")
+_FILE_NAME = re.compile(r"\S+|.*\.(txt|md)")
 
 
 def read_prefix(prefix: str | os.PathLike[str]) -> str:
-    """Return a file's text, ending in white space. A string that names no file is the text itself.
+    """Return a file's text, ending in white space. A string of several words may be the text.
 
     >>> read_prefix("Q: Is ice cold? A: Yes. ")
     'Q: Is ice cold? A: Yes. '

@@ -14,6 +14,7 @@ from fcdb.queries.labelled import parse_rows
 from fcdb.queries.mapping import (
     ColumnMap,
     absent_columns,
+    as_options,
     candidates,
     choose,
     fits_a_layout,
@@ -21,7 +22,7 @@ from fcdb.queries.mapping import (
     list_columns,
     unlabelled_roles,
 )
-from fcdb.queries.misreads import require_meant_as_text
+from fcdb.queries.misreads import require_meant_as_text, require_whole_questions
 from fcdb.queries.objects import stream_object
 from fcdb.queries.paths import plain_name
 from fcdb.queries.query import Message
@@ -95,6 +96,7 @@ def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None
     if user.columns.keys().isdisjoint({TEXT, MESSAGES}):
         _require_certain_header(first)
     if MESSAGES in roles:
+        _require_only_turns(opened.name, first.columns)
         return replace(_record_set(opened, "chats", roles), template="chat")
     return _record_set(opened, "texts", roles)
 
@@ -189,6 +191,16 @@ def _require_named_columns(stream: RowStream) -> None:
         )
 
 
+def _require_only_turns(source: str, columns: Sequence[str]) -> None:
+    """Raise if chats come with columns that their authors meant for the template."""
+    if unread := [n for n in columns if plain_name(n) in ("system", "system_prompt", "tools")]:
+        option = as_options({"ignore": ",".join(unread)})
+        raise QuerySetError(
+            f"{source} has the column {unread[0]!r}, but only a chat's turns reach the template. "
+            f"Put it in a system turn, or leave it out with {option}."
+        )
+
+
 def _record_set(source: _Source, kind: RecordKind, roles: dict[str, str]) -> RecordSet:
     records = RecordStream(chain([source.first], source.later), roles)
     if not source.first.opening.rows:
@@ -218,4 +230,8 @@ def _labelled_set(source: _Source, user: UserMap) -> LabelledSet:
     assert column_map is not None
     require_meant_as_text(source.name, queries, column_map, user.readings)
     template = "chat" if any(query.history is not None for query in queries) else None
+    if template:
+        _require_only_turns(source.name, columns)
+    elif queries[0].choices and "prompt" not in given:
+        require_whole_questions(source.name, queries, column_map.columns["prompt"])
     return LabelledSet(queries, str(column_map), source.stem, template)

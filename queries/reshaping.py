@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from fcdb.errors import QuerySetError
+from fcdb.queries.files import file_format
 from fcdb.queries.formats import IsHeader, Table, listed_rows
 from fcdb.queries.mapping import as_options, require_columns
 from fcdb.queries.paths import by_plain_name, cell_at, flattened, plain_name, split_names
@@ -39,6 +41,8 @@ def _wrapped_list(stream: RowStream, is_a_row: IsHeader) -> str | None:
     lists = {name: cell for name, cell in flattened(document).items() if isinstance(cell, list)}
     if len(document) == len(lists) == 1:
         return next(iter(lists))
+    if file_format(Path(stream.name)) == "JSONL":  # Its one line is a row.
+        return None
     # Beside other keys, a list of texts is more likely a row's own, as its choices are.
     found = [name for name, cell in lists.items() if any(isinstance(item, dict) for item in cell)]
     if len(found) > 1:

@@ -16,7 +16,8 @@ TEXT, MESSAGES, FILL = "text", "messages", "fill"
 # The cells that the model reads.
 TEXT_ROLES = (*PAIR_ROLES, *SENTENCE_ROLES, "contrast_prompt", "statement", "choices", TEXT)
 KEYWORD_ROLES = ("deep_keywords", "surface_keywords")
-OPTIONAL_ROLES = ("id", "domain", "category", "contrast_prompt", *KEYWORD_ROLES)
+LABEL_ROLES = ("id", "domain", "category")
+OPTIONAL_ROLES = (*LABEL_ROLES, "contrast_prompt", *KEYWORD_ROLES)
 # These change the folds or the text, so a column takes such a part only when it is mapped.
 MAPPED_ONLY_ROLES = ("group", FILL)
 ROLES = (

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from fcdb.errors import QuerySetError
-from fcdb.queries.cells import with_plain_spaces
+from fcdb.queries.cells import JsonNumber, with_plain_spaces
 from fcdb.queries.query import Message, Range
 from fcdb.queries.roles import ANSWER_ROLES, TEXT_ROLES
 
@@ -64,10 +64,6 @@ class RowError(ValueError):
     """What is wrong with one row."""
 
 
-class JsonNumber(str):
-    """A number as it was written, so that an answer such as 1.50 keeps its zero."""
-
-
 class NotText(str):
     """A spreadsheet's date, error or formatted number, which may not be what the user typed."""
 
@@ -92,6 +88,13 @@ def report_faults(source: str, faults: Sequence[str], remedy: str) -> QuerySetEr
     if len(faults) > MAX_FAULTS_SHOWN:
         lines.append(f"  and {len(faults) - MAX_FAULTS_SHOWN:,} more")
     return QuerySetError("\n".join([f"{source} cannot be ingested:", *lines, remedy]))
+
+
+def repeated_ids(ids: Sequence[str]) -> QuerySetError:
+    return QuerySetError(
+        f"Several queries have the id {ids[0]!r} ({len(ids):,} ids are repeated). Give each its "
+        "own, or have fcdb number them with --map ignore=id."
+    )
 
 
 def default_id(row_number: int) -> str:

@@ -74,6 +74,8 @@ def generate(
         )
     if isinstance(query_set, RecordSet) and (request.ask_options or request.forced):
         raise UsageError("--ask-options and --forced need prompts with two answers.")
+    if options.get("max_tokens") is not None:
+        raise UsageError("max_tokens would cut the responses. Give --max-new-tokens instead.")
     if request.max_new_tokens < 1:
         raise UsageError(f"--max-new-tokens must be at least 1, not {request.max_new_tokens}.")
     from fcdb.ingest.pipeline import find_model
@@ -110,14 +112,16 @@ def _continue(
     require_same_length(folder, length)
     query_set = replace(query_set, queries=list(islice(query_set.queries, checked.limit)))
     generated = stored_continuations(folder)
-    study = Continuations(generated, length, are_chats=query_set.kind == "chats")
+    are_chats = query_set.kind == "chats"
+    study = Continuations(generated, length, are_chats=are_chats)
     # Whatever would stop the ingest stops it before the slow part.
     longest_plan = prepare(db.path, source, study, query_set, checked)
     longest_plan.require_room()
     new = (record for record in query_set.queries if record.id not in generated)
     openings = {record.id: study.opening(record, longest_plan.prompter) for record in new}
     prompts = {query_id: run.token_ids for query_id, run in openings.items() if run}
-    generated |= generate_tokens(folder, source, prompts, checked, length, reporter)
+    generated = generated | generate_tokens(folder, source, prompts, checked, length, reporter)
+    study = Continuations(generated, length, are_chats=are_chats)
     execute(prepare(db.path, source, study, query_set, checked), reporter)
     n_long = sum(len(tokens) == length for tokens in generated.values())
     counts = {"complete": len(generated) - n_long, "at the length limit": n_long}

@@ -131,6 +131,19 @@ def test_system_prefix_and_earlier_turns_go_through_the_template(db, model, name
     assert [tokenizer.decode(part) for part in parts] == ["Vega.", "Yes"]
 
 
+def test_reasoning_and_tool_calls_beside_a_content_reach_the_template(db, model):
+    tokenizer = with_template(real_template("qwen3"))
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    chat = [*turns([("user", "Add.")]), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    chat += [
+        *turns([("tool", "2")]),
+        {"role": "assistant", "content": "Two", "reasoning_content": "Hm."},
+    ]
+    [(ids, _, spans)] = planned(db, model, tokenizer, [chat], "text")
+    assert ids.tolist() == rendered(tokenizer, chat)
+    assert [tokenizer.decode(ids[spans == n]) for n in ("tool_2", "reasoning_3")] == ["2", "Hm."]
+
+
 def test_what_a_template_leaves_out_is_never_lost_in_silence(db, model):
     tokenizer = with_template(tiny.CHAT.replace("in messages", "in messages if m.role != 'system'"))
     with pytest.raises(UsageError, match="leaves --system out"):

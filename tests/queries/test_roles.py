@@ -101,10 +101,61 @@ def test_two_sets_of_choices_or_a_passage_are_asked_about(read):
     assert prompts == ["Who ran?", "Ann ran.\nWho ran?"]
 
 
-def test_a_right_answer_and_a_list_of_wrong_ones_are_choices(read):
-    rows = [dict(q="Ice is", right="cold", wrong=["hot", "dry"])]
-    [query] = read(rows, map={"prompt": "q", "choices": ["right", "wrong"], "answer": "right"})
-    assert (query.choices, query.right_choices) == (("cold", "hot", "dry"), (0,))
+@pytest.mark.parametrize("suffix", ["json", "csv"])
+def test_a_right_answer_and_a_list_of_wrong_ones_are_choices(read, suffix):
+    map = {"prompt": "q", "choices": ["right", "foils"], "answer": "right"}
+    [query] = read([dict(q="Ice is", right="[1]", foils=["hot", "dry"])], suffix, map)
+    assert (query.choices, query.right_choices) == (("[1]", "hot", "dry"), (0,))
+    with pytest.raises(QuerySetError, match="foils seems to list several"):
+        read([dict(q="Ice is", right="cold", foils="hot; dry")], suffix, map)
+
+
+@pytest.mark.parametrize(
+    ("choices", "texts", "right"),
+    [
+        ({"A": "True", "B": "False"}, ("True", "False"), (1,)),
+        ("[1.50, 2.10]", ("1.50", "2.10"), (1,)),
+        (["the", "the", "a"], ("the", "the", "a"), (0, 1)),
+        (
+            {"text": np.array(["array(", "b"], object), "label": np.array([*"AB"], object)},
+            ("array(", "b"),
+            (1,),
+        ),
+    ],
+)
+def test_choices_that_look_like_something_else(read, choices, texts, right):
+    [query] = read([dict(question="Which?", choices=choices, answer="B")], "csv")
+    assert (query.choices, query.right_choices) == (texts, right)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (dict(setting="The man broke his toe.", question="cause"), "'setting' may belong before"),
+        (dict(question="Al beat Bo as _ was fast."), "a blank for the choice"),
+    ],
+)
+def test_a_question_that_is_not_whole_is_not_run(read, row, cause):
+    with pytest.raises(QuerySetError, match=cause):
+        read([row | dict(choice1="Al", choice2="Bo", label=0)])
+
+
+@pytest.mark.parametrize("suffix", ["json", "csv"])
+def test_preferences_between_two_replies(read, suffix):
+    reply = [{"role": "assistant", "content": "Go away."}]
+    rows = [
+        dict(prompt=CHAT[:1], chosen=np.array(CHAT) if suffix == "csv" else CHAT, rejected=reply)
+    ]
+    map = {"correct": "chosen", "incorrect": "rejected"}
+    with pytest.raises(QuerySetError, match=r"--map correct=chosen\.-1\.content"):
+        read(rows, suffix, map)
+    [query] = read(rows, suffix, map | {"correct": "chosen.-1.content"})
+    assert (query.history, query.prompt, *query.answers) == ((), " Hi\n", "Hello.", "Go away.")
+
+
+def test_one_line_of_jsonl_is_a_row_whatever_it_holds(read):
+    with pytest.raises(QuerySetError, match="columns are: 'q', 'meta'"):
+        read('{"q": "Who?", "meta": [{"source": "wiki"}]}', "jsonl")
 
 
 @pytest.mark.parametrize(
@@ -170,6 +221,7 @@ def test_one_chat_in_a_file_is_a_row_and_no_wrapper(read):
         ({"messages": [{"role": "Ann", "content": "Hi"}]}, "turn 0 has the role 'ann'"),
         ({"messages": [{"role": "user", "text": "Hi"}]}, "turn 0 has no content"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "holds image"),
+        ({"messages": CHAT, "tools": []}, "--map ignore=tools"),
         ({"messages": "Hi"}, "not a list of turns"),
         ({"messages": CHAT, "text": "Hi"}, "several ways"),
         ({"messages": CHAT, "correct": "a", "incorrect": "b"}, "does not end with the user's"),

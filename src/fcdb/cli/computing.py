@@ -156,7 +156,7 @@ def transfer(
     print_json(records) if output == "json" else print_records(records)
 
 
-@with_ingest_options(without=["join", "control", "seed"])
+@with_ingest_options(without=["max_tokens", "join", "control", "seed"])
 def generate(
     model: Model,
     queries: Queries = None,

@@ -1,7 +1,8 @@
 """`fcdb queries`: checking and exporting query sets."""
 
 import sys
-from itertools import islice
+from collections import Counter
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,6 +35,7 @@ def check(
     """Show how a file is read, and what in it gives the label away. No weights are loaded."""
     from fcdb.queries import LabelledSet, load_queries
     from fcdb.queries.leaks import describe_leaks
+    from fcdb.queries.schema import repeated_ids
 
     mapping = options.pop("map")
     query_set = load_queries(file, mapping)
@@ -46,7 +48,10 @@ def check(
     else:
         records = iter(query_set.queries)
         first = list(islice(records, 3))
-        lines.append(("Queries", f"{len(first) + sum(1 for _ in records):,} {query_set.kind}"))
+        ids = Counter(record.id for record in chain(first, records))
+        if len(ids) < ids.total():
+            raise repeated_ids([query_id for query_id, count in ids.items() if count > 1])
+        lines.append(("Queries", f"{len(ids):,} {query_set.kind}"))
         lines += [(record.id, repr(record.columns["text"][:300])) for record in first]
         query_set = load_queries(file, mapping)  # A stream is read only once.
     if model is not None:

@@ -76,7 +76,7 @@ def _choices_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 
 def accuracy(choices: pd.DataFrame) -> pd.DataFrame:
-    """Return, by each rule, the share of questions whose best choice is right, with its interval."""
+    """Return each rule's share of questions whose best choice is right, with its interval."""
     lengths = (1, choices["n_tokens"], choices["text"].str.strip().str.len().clip(lower=1))
     chance, rows = choices.groupby("query_id")["is_answer"].mean().mean(), []
     for rule, length in zip(RULES, lengths, strict=True):
