@@ -54,7 +54,7 @@ class Ridge:
 
     def weights(self, targets: Array) -> Array:
         """Return the weights (labeling, unit) of the fits. Each intercept is its targets' mean."""
-        return np.linalg.multi_dot([targets, *self._to_weights])
+        return np.asarray(np.linalg.multi_dot([targets, *self._to_weights]))
 
     def predict(self, targets: Array, rows: Array) -> Array:
         """Return the fits' scores (labeling, row) of other rows."""

@@ -8,8 +8,10 @@ import sys
 import tarfile
 import threading
 import time
+from multiprocessing import forkserver
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
 import tiny
@@ -136,7 +138,19 @@ def test_a_database_of_each_released_format_opens_whole(archive, tmp_path):
     assert db["statements"].dataset().compute().attention.sizes["readout"] == 2
 
 
+@pytest.fixture
+def forked_workers():
+    """Workers, and those that replace them, are forked from one process that has the imports."""
+    modules = ["fcdb.ingest.pipeline", "fcdb.studies.forced_completion.jobs"]
+    forkserver.set_forkserver_preload([*modules, "transformers.models.llama.modeling_llama"])
+    forkserver.ensure_running()
+    with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
+        yield
+    forkserver._forkserver._stop()
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked_workers")
 def test_a_cluster_gives_the_local_results_though_workers_are_killed(db, llama_folder):
     options = {"limit": 40, "partition_tokens": 256, "device": "cpu"}
     local = db.ingest(llama_folder, name="local", **options)
@@ -147,7 +161,7 @@ def test_a_cluster_gives_the_local_results_though_workers_are_killed(db, llama_f
     def kill_one_once(condition, worker):
         deadline = time.monotonic() + 200
         while not condition() and time.monotonic() < deadline:
-            time.sleep(0.002)
+            time.sleep(0.005)
         killed.append(bool(condition()))
         worker.process.process._process.kill()
 

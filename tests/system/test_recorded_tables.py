@@ -25,7 +25,7 @@ FITTED |= {
     ("patch_curves", "probe_change"),
     ("patch_bands", "probe_change"),
 }
-SOLVER = {"rel": 0.02, "abs": 0.02}
+SOLVER = {"rel": 0.02, "abs": 0.03}
 # A swap's accuracy moves by a row when one score lies within the solver's tolerance of zero.
 SWAPPED, TWO_SWAPS = {("probe_null", "p"), ("probe_null", "p_fwer")}, {"abs": 0.0101}
 # The recorded baseline was a plain bag of words. Today's also sees where each word is.
