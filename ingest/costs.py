@@ -1,6 +1,7 @@
 """Estimates of the disk and the memory that an ingest takes."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.attention import MAX_SCORES
@@ -8,9 +9,31 @@ from fcdb.model.hardware import CPU_PASS_TOKENS
 from fcdb.model.source import ModelSource
 from fcdb.store.captures import Capture
 from fcdb.store.layout import PAIRS_PER_TOKEN, VALUE_BYTES, Extent
+from fcdb.terminal import human_size
 
 MIN_PARTITION_TOKENS, MAX_PARTITION_TOKENS = 2**11, 2**15
 MIN_PARTITION_BYTES = 2**26
+
+
+class Memory(NamedTuple):
+    """The bytes that an ingest holds at its peak, besides Python's and torch's own."""
+
+    weights: int
+    of_pass: int
+    results: int
+    """What waits on the host to be written."""
+    is_on_cpu: bool
+
+    @property
+    def on_host(self) -> int:
+        return self.results + (self.weights + self.of_pass) * self.is_on_cpu
+
+    def __str__(self) -> str:
+        total = human_size(self.weights + self.of_pass + self.results)
+        return (
+            f"about {total}: {human_size(self.weights)} of weights, {human_size(self.of_pass)} "
+            f"for a pass and {human_size(self.results)} of results"
+        )
 
 
 def default_partition_tokens(captures: Sequence[Capture]) -> int:
@@ -47,6 +70,11 @@ def pass_bytes(source: ModelSource, captures: Sequence[Capture], n_tokens: int) 
     return VALUE_BYTES * (
         context * n_tokens + working * max(n_tokens, CPU_PASS_TOKENS) + 3 * scores
     )
+
+
+def lens_bytes(source: ModelSource) -> int:
+    shape = source.expected_shape
+    return shape.n_vocab * shape.n_units * VALUE_BYTES
 
 
 def blocks_needed(captures: Sequence[Capture]) -> int:

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import reduce
+from heapq import nlargest
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,15 +19,16 @@ from fcdb.ingest.plan_part import PlanPart
 from fcdb.ingest.request import Request
 from fcdb.ingest.resuming import StoredQueries, prompter_for, require_same_settings
 from fcdb.ingest.tokenising import Tally, windows
+from fcdb.ingest.writer import MAX_PENDING
 from fcdb.model.aliases import short_name
-from fcdb.model.hardware import weight_budget
+from fcdb.model.hardware import WEIGHT_SHARE, weight_budget
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource
 from fcdb.queries import QuerySet
 from fcdb.store.captures import Capture
 from fcdb.store.files import free_bytes
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import VALUE_BYTES, Extent, Indices, Partition, choose_tilings
+from fcdb.store.layout import Extent, Indices, Partition, choose_tilings
 from fcdb.store.manifest import Settings, Tiling, describe_layers
 from fcdb.terminal import human_size
 
@@ -66,8 +69,7 @@ class Plan:
     @property
     def n_bytes(self) -> int:
         """About how much is still to be written."""
-        shape = self.source.expected_shape
-        lens = 0 if self.folder.exists() else shape.n_vocab * shape.n_units * VALUE_BYTES
+        lens = 0 if self.folder.exists() else costs.lens_bytes(self.source)
         return lens + costs.stored_bytes(self.captures, self.size, self.options)
 
     @property
@@ -91,6 +93,8 @@ class Plan:
             )
 
     def require_room(self) -> None:
+        """Refuse an ingest that this machine's memory or disk cannot hold."""
+        self.source.require_room(self.options.dtype, self.options.own_device)
         needed, free = self.n_bytes * DISK_MARGIN, free_bytes(self.folder.root)
         if needed > free:
             raise StoreError(
@@ -99,24 +103,36 @@ class Plan:
                 "another disk, take fewer queries with --limit, or keep less with --layers, "
                 "--tokens or --attention."
             )
-        results, of_pass = self._memory()
-        device, _ = self.source.placement(self.options.dtype, self.options.own_device)
-        if results + of_pass * (device.type == "cpu") > weight_budget(torch.device("cpu")):
+        memory, total = self.memory, weight_budget(torch.device("cpu")) / WEIGHT_SHARE
+        if memory.on_host > total:
             raise StoreError(
-                f"The longest query's pass and activations take {human_size(results + of_pass)}, "
-                "too much for this machine's memory. Use --attention readout or none, fewer "
-                "--layers, or --max-tokens."
+                f"This ingest takes {memory}. That is too much for this machine's memory of "
+                f"{human_size(total)}. Use --attention readout or none, fewer --layers, or "
+                "--max-tokens."
             )
 
-    def _memory(self) -> tuple[int, int]:
-        """Return the bytes of the partitions that are held at once, and those of a pass."""
-        largest = max((costs.held_bytes(self.captures, p.size) for p in self.work), default=0)
+    @property
+    def memory(self) -> costs.Memory:
+        """About how much memory the ingest takes at its peak."""
+        held = self.source.placement(self.options.dtype, self.options.own_device)
+        # One is computed while others are written, and writing copies what it compresses.
+        sizes = nlargest(
+            MAX_PENDING + 1, (costs.held_bytes(self.captures, p.size) for p in self.work)
+        )
+        partitions = max(sum(sizes), 2 * max(sizes, default=0))
         of_pass = costs.pass_bytes(self.source, self.captures, len(self.tally.longest_run))
-        return 2 * largest, of_pass if self.work else 0
+        # The lens is stored and dropped before the first partition is computed.
+        lens = 0 if self.folder.exists() else costs.lens_bytes(self.source)
+        return costs.Memory(
+            weights=held.n_bytes,
+            of_pass=of_pass + held.n_widened_bytes if self.work else 0,
+            results=max(partitions, lens),
+            is_on_cpu=held.device.type == "cpu",
+        )
 
     def __str__(self) -> str:
         shape, dtype = self.source.expected_shape, self.options.dtype
-        device, weights = self.source.placement(dtype, self.options.own_device)
+        device, weights, *_ = self.source.placement(dtype, self.options.own_device)
         held = str(weights).removeprefix("torch.")
         precision = dtype if held == dtype else f"{dtype}, from weights held in {held}"
         precision += "" if dtype == "float32" else ", with attention in float32"
@@ -131,7 +147,7 @@ class Plan:
             "To store": self._describe_captures(),
             "To compute": f"{self.size.token:,} tokens, in {len(self.work):,} partition(s), "
             f"through {costs.blocks_needed(self.captures)} of {shape.n_layers} blocks",
-            "Memory": f"about {human_size(sum(self._memory()))}, besides the weights",
+            "Memory": str(self.memory),
             "Planned size": f"{human_size(self.n_bytes)} before compression, "
             f"with {human_size(free_bytes(self.folder.root))} free",
         }
@@ -151,13 +167,30 @@ class Plan:
         return f"{sites}; {kept}; in {self.options.store_dtype}"
 
 
-def default_name(model: str, stem: str | None) -> str:
-    """Return the model's short name, followed by the query file's.
+def experiment_name(root: Path, source: ModelSource, stem: str | None) -> str:
+    """Return the model's short name, then any revision that was asked for, then the query file's.
 
-    >>> default_name("openai-community/gpt2", "My facts")
-    'gpt2-my-facts'
+    An experiment that has these weights under the name without the revision keeps that name. A
+    commit only pins the model, so it is named only if another has taken that name.
     """
-    name = short_name(model) + ("" if stem is None else f"-{stem.lower()}")
+    model, asked = source.name, source.asked_revision
+    plain = ExperimentFolder(root, default_name(model, stem))
+    if asked is None or asked == "main":
+        return plain.name
+    is_commit = asked == source.revision
+    label = "+".join(part[:8] for part in asked.split("+")) if is_commit else asked
+    own = ExperimentFolder(root, default_name(model, label, stem))
+    is_plain = plain.manifest.settings.revision == source.revision if plain.exists() else is_commit
+    return plain.name if is_plain and not own.exists() else own.name
+
+
+def default_name(model: str, *parts: str | None) -> str:
+    """Return the model's short name, followed by the parts that are given.
+
+    >>> default_name("openai-community/gpt2", "refs/pr/7", None, "My facts")
+    'gpt2-refs-pr-7-my-facts'
+    """
+    name = "-".join(part.lower() for part in (short_name(model), *parts) if part is not None)
     return re.sub(r"[^a-z0-9_.+]+", "-", name).strip("-.+")[:100] or "experiment"
 
 
@@ -196,7 +229,7 @@ def make_plan(
     """Tokenise the queries and fit them to what `folder` holds. The database is not touched."""
     options, shape = encoder.with_defaults(options), source.expected_shape
     request = Request.of(options, encoder, shape)
-    source.placement(options.dtype, options.own_device)
+    source.placement(options.dtype, options.own_device)  # A wrong device fails before tokenising.
     made_from = _progress(folder)
     if not folder.exists() and folder.path.exists():
         raise StoreError(f"{folder.path} exists, but is not an experiment. Choose another --name.")
@@ -225,7 +258,7 @@ def make_plan(
     if part.n_queries:
         stored.require_all_given()
     _require_distinct_ids(tally, part)
-    return Plan(
+    plan = Plan(
         folder=folder,
         source=source,
         encoder=encoder,
@@ -240,6 +273,8 @@ def make_plan(
         unfinished=stored.unfinished(),
         made_from=made_from,
     )
+    source.reserved_bytes = plan.memory.on_host - plan.memory.weights * plan.memory.is_on_cpu
+    return plan
 
 
 def _require_distinct_ids(tally: Tally, part: PlanPart) -> None:

@@ -58,8 +58,13 @@ def unsupported(model: Any, reason: str) -> ModelError:
 
 def fixed_tokens(model: Any) -> list[int]:
     """Return a few ordinary tokens. Vocabularies start with special ones and single bytes."""
-    n_vocab = model.get_output_embeddings().weight.shape[0]
-    return [(300 + 17 * n) % n_vocab for n in range(N_FIXED_TOKENS)]
+    return [(300 + 17 * n) % _n_vocab(model) for n in range(N_FIXED_TOKENS)]
+
+
+def _n_vocab(model: Any) -> int:
+    head = model.get_output_embeddings()
+    # Asking for the weight would widen it.
+    return int(getattr(head, "out_features", None) or head.weight.shape[0])
 
 
 def dissect(model: Any) -> Anatomy:
@@ -86,7 +91,7 @@ def dissect(model: Any) -> Anatomy:
     if any((weights.triu(1) > 0).any() for weights in found):
         raise unsupported(model, "it attends to later tokens, as an encoder does")
 
-    n_units, n_vocab = last_state.shape[-1], model.get_output_embeddings().weight.shape[0]
+    n_units, n_vocab = last_state.shape[-1], _n_vocab(model)
     resid = [*(Tap(block, True, n_units) for block in blocks), Tap(blocks[-1], False, n_units)]
     sites: dict[str, dict[int, Tap]] = {"resid": dict(enumerate(resid))} | {
         site: {} for site in WHY_ABSENT

@@ -84,7 +84,14 @@ def describe_weights(model: Any, checkpoint: Path | None) -> list[str]:
     held = {name.replace(".base_layer.", "."): value for name, value in base.state_dict().items()}
     n_compared, is_rounded = 0, False
     for key, saved in _saved_weights(checkpoint) if checkpoint else ():
-        names = (key, f"{base.base_model_prefix}.{key}", key.replace("language_model.", ""))
+        # A multimodal checkpoint's text side is saved under one name, and loaded under another.
+        text_side = key.replace("language_model.model.", "model.language_model.")
+        names = (
+            key,
+            f"{base.base_model_prefix}.{key}",
+            text_side,
+            key.replace("language_model.", ""),
+        )
         weight = next((held[name] for name in names if name in held), None)
         if weight is None or not weight.is_floating_point() or not saved.is_floating_point():
             continue

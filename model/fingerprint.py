@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fcdb.errors import ModelError
-from fcdb.model.anatomy import Anatomy, fixed_tokens
+from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
 from fcdb.model.hooks import Visitor, visiting
 from fcdb.model.modifications import find_hooks, quantisation, watching_edits
 from fcdb.model.rounding import MARGIN, excess_error, rounding_noise
@@ -76,6 +76,8 @@ def require_same_by_steps(anatomy: Anatomy, token_ids: Sequence[int], dtype: str
 def require_storable(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> None:
     """Refuse a modified model whose states are not a function of the tokens so far."""
     hooks, quantised = find_hooks(anatomy.model), quantisation(anatomy.model)
+    if not hooks and anatomy.model.config.sub_configs:
+        _require_same_as_decoder(anatomy, dtype)
     if not hooks and not quantised:
         return
     cause = f"the {hooks[0]}" if hooks else f"its quantisation ({quantised})"
@@ -92,6 +94,14 @@ def require_storable(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> 
                 "store that. Use hooks inside the blocks that do not depend on a text's length "
                 "or on chance, and weights that are not quantised."
             )
+
+
+def _require_same_as_decoder(anatomy: Anatomy, dtype: str) -> None:
+    """Refuse a multimodal model that does more to a text than hand it to its decoder."""
+    token_ids = fixed_tokens(anatomy.model)
+    whole, alone = whole_pass(anatomy, token_ids)[0], plain_states(anatomy, token_ids)
+    if np.isfinite(alone).all() and (error := _excess(anatomy, token_ids, whole, alone, dtype)):
+        raise unsupported(anatomy.model, f"it differs from its text decoder by {error:.1%}")
 
 
 def _excess(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fcdb.errors import NonFiniteError
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
+from fcdb.model.modifications import is_adapted
 from fcdb.model.precision import non_finite_state
 from fcdb.model.runner import plain_states
 from fcdb.store.layout import Floats
@@ -23,12 +24,11 @@ def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens
     states = plain_states(anatomy, fixed_tokens(anatomy.model))[-1, -4:]
     if not np.isfinite(states).all():
         raise non_finite_state(anatomy.shape.n_layers)
-    head = anatomy.model.get_output_embeddings()
-    unembedding = _numpy(head.weight)
+    unembedding, bias = _read_head(anatomy)
     scale, softcap = _measure_scale_and_softcap(anatomy)
     lens = Lens(
         unembedding=unembedding,
-        bias=np.zeros(len(unembedding), np.float32) if head.bias is None else _numpy(head.bias),
+        bias=bias,
         vocabulary=vocabulary,
         scale=scale,
         softcap=softcap,
@@ -42,6 +42,18 @@ def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens
 
 def _numpy(tensor: Tensor) -> Floats:
     return tensor.detach().cpu().float().numpy()
+
+
+def _read_head(anatomy: Anatomy) -> tuple[Floats, Floats]:
+    """Return the unembedding (token, unit) and its bias."""
+    head, n_units = anatomy.model.get_output_embeddings(), anatomy.shape.n_units
+    if is_adapted(head):  # Its weight leaves out what the adapter adds.
+        basis = torch.eye(n_units + 1, n_units).to(head.weight)
+        outputs = _numpy(head(basis))
+        return np.ascontiguousarray((outputs[:-1] - outputs[-1]).T), outputs[-1].copy()
+    unembedding = _numpy(head.weight)
+    bias = np.zeros(len(unembedding), np.float32) if head.bias is None else _numpy(head.bias)
+    return unembedding, bias
 
 
 def _measure_norm(anatomy: Anatomy) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from typing import Any
 
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from transformers.models.auto import modeling_auto
 
 from fcdb.errors import FcdbError, ModelError
 from fcdb.model.hardware import is_out_of_memory
@@ -48,6 +48,11 @@ def _explain(name: str, error: BaseException) -> str:
             f"There is no model {name!r}: it is not an alias, a folder or a model on the hub. "
             "Check the name against `fcdb models`, or run `hf auth login` if it is private."
         )
+    if any(isinstance(c, HfHubHTTPError) and c.response.status_code == 429 for c in causes):
+        return (
+            f"The hub is limiting this machine's requests (429), and {name} is not in the local "
+            "cache. Wait a few minutes, or log in with `hf auth login` for a higher limit."
+        )
     if because(LocalEntryNotFoundError):
         return (
             f"{name!r} is not in the local cache, and the hub did not serve it. Check the name "
@@ -75,23 +80,3 @@ def require_all_weights(name: str, report: dict[str, Any]) -> None:
     if unused := sorted(report["unexpected_keys"]):
         message = f"{name} has {len(unused)} weights that are not used, such as {unused[0]}."
         warnings.warn(message, stacklevel=2)
-
-
-def require_decoder(name: str, config: Any) -> None:
-    kind = config.model_type
-    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (
-        "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    )
-    if config.is_encoder_decoder:
-        what = "an encoder-decoder model"
-    elif masked and not getattr(config, "is_decoder", False):
-        what = "an encoder model"
-    elif not causal:
-        what = "not a causal language model"
-    else:
-        return
-    raise ModelError(
-        f"{name} is {what} ({kind}). fcdb needs a decoder-only language model; "
-        "`fcdb models` lists some."
-    )

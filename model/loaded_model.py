@@ -15,13 +15,14 @@ from huggingface_hub.errors import HFValidationError
 from fcdb.errors import ModelError, UsageError
 from fcdb.model.exact_weights import describe_weights, exact_constants
 from fcdb.model.hardware import choose_device
-from fcdb.model.load_errors import require_decoder
+from fcdb.model.model_classes import auto_class, require_decoder
 from fcdb.model.modifications import (
-    require_adapters_in_blocks,
+    require_adapter_in_blocks,
     require_exact_quantisation,
 )
 from fcdb.model.precision import HALVES, computing_in
 from fcdb.model.source import ModelSource
+from fcdb.model.weight_sizes import Placement, WeightCounts
 
 
 class LoadedModel(ModelSource):
@@ -35,8 +36,11 @@ class LoadedModel(ModelSource):
             name = str(Path(name).expanduser().resolve())
         require_decoder(name, model.config)
         if model.get_output_embeddings() is None:
-            raise ModelError(f"{name} has no LM head. Load it with AutoModelForCausalLM.")
-        require_adapters_in_blocks(model)
+            raise ModelError(
+                f"{name} has no LM head. Load it with {auto_class(model.config).__name__}."
+            )
+        for adapter, config in getattr(model, "peft_config", {}).items():
+            require_adapter_in_blocks(adapter, config)
         self._model = model
         super().__init__(name, model.config, tokenizer, model)
 
@@ -79,14 +83,15 @@ class LoadedModel(ModelSource):
                 return Path(config).parent
         return None
 
-    def placement(self, dtype: str, device: str | None) -> tuple[torch.device, torch.dtype]:
+    def placement(self, dtype: str, device: str | None) -> Placement:
         place, weights = self._model.device, self._model.dtype
         if device is not None and choose_device(device).type != place.type:
             raise UsageError(f"The model is on {place}. Move it to {device}, or leave out device.")
         if weights not in (getattr(torch, dtype), *(HALVES if dtype == "float32" else ())):
             raise UsageError(f"The model is in {weights}. Load it in {dtype}, or leave out dtype.")
-        require_exact_quantisation(self._model, self.name, dtype)
-        return place, weights
+        require_exact_quantisation(self._model.config, self.name, dtype)
+        counted = WeightCounts.of(self._model, {}).placed(place, weights, dtype)
+        return counted._replace(n_bytes=sum(weight.nbytes for weight in self._model.parameters()))
 
     @contextmanager
     def opened(

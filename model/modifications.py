@@ -103,48 +103,57 @@ def active_adapters(model: Module) -> list[str]:
     names: set[str] = set()
     layer: Any
     for layer in model.modules():
-        if hasattr(type(layer), "adapter_layer_names") and not layer.disable_adapters:
+        if is_adapted(layer) and not layer.disable_adapters:
             names.update(layer.active_adapters)
     return sorted(names)
 
 
-def require_adapters_in_blocks(model: Any) -> None:
-    """Refuse adapters that act through PEFT's wrapper, which a pass over the blocks goes round."""
-    for name, config in getattr(model, "peft_config", {}).items():
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise ModelError(
-                f"The adapter {name!r} ({config.peft_type.value}) adds virtual tokens or acts on "
-                "some tokens only, so fcdb would store the base model's states. Give the base "
-                "model, or an adapter that changes weights, such as a plain LoRA."
-            )
+def is_adapted(layer: Module) -> bool:
+    return hasattr(type(layer), "adapter_layer_names")
+
+
+def require_adapter_in_blocks(name: str, config: Any) -> None:
+    """Refuse an adapter that acts through PEFT's wrapper, which a pass over the blocks skips."""
+    kind = getattr(config.peft_type, "value", config.peft_type)
+    is_selective = kind in ("XLORA", "POLY") or getattr(config, "alora_invocation_tokens", None)
+    if config.is_prompt_learning or is_selective:
+        raise ModelError(
+            f"The adapter {name!r} ({kind}) adds virtual tokens or acts differently on each "
+            "input, so fcdb would store the base model's states. Give the base model, or an "
+            "adapter that changes weights, such as a plain LoRA."
+        )
 
 
 def quantisation(model: Any) -> str | None:
     """Name the way in which the model's weights are quantised, if they are."""
-    if not (settings := _quantisation_settings(model)):
+    if not (settings := quantisation_settings(model.config)):
         return None
-    method = str(getattr(settings["quant_method"], "value", settings["quant_method"]))
+    method = str(settings["quant_method"])
     return f"{method} {settings['bnb_4bit_quant_type']}" if settings.get("load_in_4bit") else method
 
 
-def require_exact_quantisation(model: Any, name: str, dtype: str) -> None:
+def require_exact_quantisation(config: Any, name: str, dtype: str) -> None:
     """Refuse quantised layers that cannot give one text's states in `dtype`."""
-    settings = _quantisation_settings(model)
+    settings = quantisation_settings(config)
     if settings.get("load_in_8bit"):
         raise ModelError(
             f"{name} is quantised with bitsandbytes int8, which also rounds the activations by "
             "what else is in the pass. Load it unquantised, or in 4 bits."
         )
-    if settings.get("load_in_4bit") and (own := settings["bnb_4bit_compute_dtype"]) not in (
-        dtype,
-        "float32",
-    ):
+    own = settings.get("bnb_4bit_compute_dtype", "float32")
+    if settings.get("load_in_4bit") and own not in (dtype, "float32"):
         raise ModelError(
             f"{name} is quantised to compute in {own}, not {dtype}. Use --dtype {own}, or load it "
             f"with bnb_4bit_compute_dtype={dtype!r}."
         )
 
 
-def _quantisation_settings(model: Any) -> dict[str, Any]:
-    settings: Any = getattr(model.config, "quantization_config", None) or {}
-    return dict(settings if isinstance(settings, dict) else settings.to_dict())
+def quantisation_settings(config: Any) -> dict[str, Any]:
+    """Return how a configuration, or that of its text side, says that the weights are quantised."""
+    owners = (config, config.get_text_config(decoder=True))
+    found: Any = next(filter(None, (getattr(c, "quantization_config", None) for c in owners)), {})
+    settings = dict(found if isinstance(found, dict) else found.to_dict())
+    if settings:  # Early bitsandbytes checkpoints name no method.
+        method = settings.get("quant_method", "bitsandbytes")
+        settings["quant_method"] = getattr(method, "value", method)
+    return settings

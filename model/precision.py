@@ -7,9 +7,12 @@ attention scores are always computed in float32.
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import Embedding, Linear
+from torch.nn.functional import linear
 from torch.nn.utils import parametrize
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
@@ -18,6 +21,8 @@ from fcdb.errors import ModelError, NonFiniteError
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOAT32_ATTENTION = "fcdb_float32"
+# So many of the LM head's rows are widened at once.
+HEAD_ROWS = 4096
 _REPACKS_WEIGHTS = "support_avx512bf16_for_cpu"
 
 
@@ -66,7 +71,7 @@ def computing_in(model: Any, dtype: str) -> Iterator[None]:
                 undo.callback(setattr, module, _REPACKS_WEIGHTS, True)
                 setattr(module, _REPACKS_WEIGHTS, False)
         model.eval()
-        undo.callback(model.set_attn_implementation, model.config._attn_implementation)
+        undo.callback(model.set_attn_implementation, _attention_by_part(model.config))
         if dtype == "float32":
             model.set_attn_implementation("eager")
             _widen_on_use(model, undo)
@@ -80,13 +85,50 @@ def computing_in(model: Any, dtype: str) -> Iterator[None]:
             yield
 
 
-def _widen_on_use(model: torch.nn.Module, undo: ExitStack) -> None:
+def _attention_by_part(config: Any) -> dict[str, str]:
+    """Return the attention implementation of a model, and of its text and vision sides."""
+    parts = {"": config} | {name: getattr(config, name, None) for name in config.sub_configs}
+    return {name: part._attn_implementation for name, part in parts.items() if part is not None}
+
+
+def _widen_on_use(model: Any, undo: ExitStack) -> None:
+    in_head = set(model.get_output_embeddings().modules())
     for module in list(model.modules()):
+        # A table of the whole vocabulary can take gigabytes, so it is never widened whole.
+        own_type, table = type(module), module._parameters.get("weight")
+        if table is not None and table.dtype in HALVES:
+            is_scaled = isinstance(module, Embedding) and hasattr(module, "embed_scale")
+            if own_type.forward is Embedding.forward or is_scaled:
+                _replace_forward(module, partial(_embed_widened, module, own_type, table), undo)
+            elif own_type.forward is Linear.forward and module in in_head:
+                _replace_forward(module, partial(_unembed_widened, module, table), undo)
         # In reverse, so that undoing puts the weights back in their first order.
         for name, weight in reversed(list(module.named_parameters(recurse=False))):
             if weight.dtype in HALVES:
                 parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
                 undo.callback(parametrize.remove_parametrizations, module, name, False)
+
+
+def _replace_forward(module: torch.nn.Module, forward: Any, undo: ExitStack) -> None:
+    """Replace the class's `forward` beneath accelerate's wrapper. A user's own stays in charge."""
+    if original := vars(module).get("_old_forward"):
+        undo.callback(setattr, module, "_old_forward", original)
+        module._old_forward = forward
+    elif "forward" not in vars(module):
+        undo.callback(delattr, module, "forward")
+        module.forward = forward
+
+
+def _embed_widened(module: Any, own_type: Any, table: torch.Tensor, ids: torch.Tensor) -> Any:
+    """Run the embedding's own code, which may scale, on a table of only the rows that it needs."""
+    small, rows = object.__new__(own_type), table.index_select(0, ids.flatten()).float()
+    vars(small).update(vars(module), _parameters={"weight": rows}, padding_idx=None)
+    return own_type.forward(small, torch.arange(len(rows), device=ids.device).view(ids.shape))
+
+
+def _unembed_widened(module: Any, table: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+    logits = torch.cat([linear(states, rows.float()) for rows in table.split(HEAD_ROWS)], -1)
+    return logits if module.bias is None else logits + module.bias
 
 
 def has_replaceable_attention(model: Any) -> bool:

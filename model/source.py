@@ -3,35 +3,47 @@
 import copy
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils.hub import cached_file, resolve_revision
-from transformers.utils.peft_utils import find_adapter_config_file
+from transformers import AutoConfig
 
-from fcdb.errors import ModelError, UsageError
-from fcdb.model.aliases import hub_id
+from fcdb.errors import ModelError
+from fcdb.model.adapter import SavedAdapter
+from fcdb.model.checkpoint import ADAPTER_CONFIG, Checkpoint, local_folder
 from fcdb.model.exact_weights import exact_constants, restore_wider_weights
-from fcdb.model.hardware import choose_device, gpus_to_spread_over, weight_budget
-from fcdb.model.load_errors import explained, require_all_weights, require_decoder
-from fcdb.model.modifications import find_hooks, require_exact_quantisation
-from fcdb.model.options import ALL_GPUS
+from fcdb.model.hardware import (
+    WEIGHT_SHARE,
+    choose_device,
+    gpus_to_spread_over,
+    no_room_for_weights,
+    weight_budget,
+)
+from fcdb.model.load_errors import explained, require_all_weights
+from fcdb.model.model_classes import auto_class, require_decoder
+from fcdb.model.modifications import find_hooks, quantisation_settings, require_exact_quantisation
 from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
+from fcdb.model.weight_sizes import UNPACKABLE, Placement, WeightCounts, is_unpacked
 from fcdb.store.captures import ATTENTION
 from fcdb.store.manifest import Shape
-from fcdb.terminal import human_size
 
-_MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin", "*.py")
+# The revision of an adapter whose base model lies elsewhere: the adapter's, then the base's.
+_ADAPTER_AND_BASE = re.compile(r"([0-9a-f]{32,40})\+([0-9a-f]{32,40})")
 
 
 class ModelSource(ABC):
     """A model's name, configuration and tokenizer, and a way to its weights."""
+
+    asked_revision: str | None = None
+    """The branch, tag or commit that the caller named."""
+    reserved_bytes = 0
+    """The host memory that the work at hand needs beside the weights."""
 
     def __init__(self, name: str, config: Any, tokenizer: Any, model: Any) -> None:
         """`model` need not have its weights."""
@@ -45,7 +57,8 @@ class ModelSource(ABC):
         tokenizer = self._own_tokenizer() if given is None else given
         if not getattr(tokenizer, "is_fast", False) or not tokenizer.tokenize("The answer"):
             raise ModelError(
-                f"{self.name} has no usable tokenizer. Save its tokenizer.json beside the model."
+                f"{self.name} has no usable tokenizer. Save its tokenizer.json beside the model. "
+                "If you load a Mistral tokenizer yourself, pass mistral_format=False."
             )
         return tokenizer
 
@@ -60,11 +73,14 @@ class ModelSource(ABC):
     @property
     @abstractmethod
     def revision(self) -> str:
-        """What identifies the weights: a hub commit, or a digest of them."""
+        """What identifies the weights: a hub commit or a digest, or two for an adapter."""
 
     @abstractmethod
-    def placement(self, dtype: str, device: str | None) -> tuple[torch.device, torch.dtype]:
-        """Where the weights would be held, and in which type."""
+    def placement(self, dtype: str, device: str | None) -> Placement:
+        """Return where the weights would be held and in which type, whether or not they fit."""
+
+    def require_room(self, dtype: str, device: str | None) -> None:  # noqa: B027
+        """Refuse weights that cannot be loaded on the device."""
 
     @abstractmethod
     def opened(self, dtype: str, device: str | None) -> AbstractContextManager[Any]:
@@ -122,113 +138,152 @@ class ModelSource(ABC):
 
 
 class SavedModel(ModelSource):
-    """A model on the hub or in a folder."""
+    """A model or a PEFT adapter, on the hub or in a folder."""
 
     def __init__(
         self, given: str, revision: str | None, trust_remote_code: bool, tokenizer: Any = None
     ) -> None:
-        folder = Path(given).expanduser()
-        if (folder / "adapter_config.json").is_file():
-            raise _holds_adapter(given)
-        self._folder = folder.resolve() if (folder / "config.json").is_file() else None
-        name = str(self._folder or hub_id(given))
-        if self._folder is None and (Path(name).exists() or given.startswith((".", "/", "~"))):
-            raise ModelError(
-                f"{given} is not a folder with a config.json. Give the folder that "
-                "save_pretrained wrote, a Hugging Face id, or an alias from `fcdb models`."
-            )
-        if self._folder and revision:
-            raise UsageError("--revision picks a commit on the hub. Leave it out for a folder.")
-        with explained(name):
-            self._commit = resolve_revision(name, revision)
-            self._loading = {"revision": self._commit, "trust_remote_code": trust_remote_code}
-            if find_adapter_config_file(name, revision=self._commit):
-                raise _holds_adapter(name)
-            self._full_config = AutoConfig.from_pretrained(name, **self._loading)
-            require_decoder(name, self._full_config)
+        self.asked_revision, base_commit = revision, None
+        if both := _ADAPTER_AND_BASE.fullmatch(revision or ""):
+            revision, base_commit = None if local_folder(given) else both[1], both[2]
+        self._given = self._base = Checkpoint(given, revision, trust_remote_code)
+        self._adapter = None
+        if adapter_config := self._given.file(ADAPTER_CONFIG):
+            self._adapter = SavedAdapter(self._given, adapter_config)
+            self._base = self._adapter.find_base(base_commit)
+        with explained(self._base.name):
+            self._full_config = AutoConfig.from_pretrained(self._base.name, **self._base.keywords)
+            require_decoder(self._base.name, self._full_config)
             with torch.device("meta"):
-                empty = self._from_config()
-        self._n_parameters = empty.num_parameters()
-        super().__init__(name, self._full_config, tokenizer, empty)
+                empty = auto_class(self._full_config).from_config(
+                    copy.deepcopy(self._full_config),
+                    dtype=torch.float32,
+                    attn_implementation="eager",
+                    trust_remote_code=trust_remote_code,
+                )
+            self._quantisation = quantisation_settings(self._full_config)
+            self._counts = WeightCounts.of(empty, self._quantisation)
+        super().__init__(self._given.name, self._full_config, tokenizer, empty)
 
     def _own_tokenizer(self) -> Any:
-        with explained(self.name):
-            return AutoTokenizer.from_pretrained(self.name, **self._loading)
+        owner = self._given if self._adapter_has_tokenizer else self._base
+        return owner.tokenizer(self._full_config)
+
+    @property
+    def _adapter_has_tokenizer(self) -> bool:
+        return bool(self._adapter and self._given.file("tokenizer_config.json"))
+
+    @cached_property
+    def _n_vocab(self) -> int:
+        """An adapter whose tokenizer has added tokens brings a larger embedding."""
+        n_vocab = int(self.config.vocab_size)
+        if not self._adapter_has_tokenizer or len(self.tokenizer) <= n_vocab:
+            return n_vocab
+        # Some base models have a token or two beyond their embedding.
+        has_base_tokenizer = self._base.file("tokenizer_config.json") is not None
+        if has_base_tokenizer and len(self._base.tokenizer(self._full_config)) >= len(
+            self.tokenizer
+        ):
+            return n_vocab
+        return len(self.tokenizer)
+
+    @property
+    def expected_shape(self) -> Shape:
+        return replace(super().expected_shape, n_vocab=self._n_vocab)
 
     @property
     def revision_kind(self) -> str:
-        return "files" if self._folder else ""
+        return "files" if self._given.folder and self._base is self._given else ""
 
     @cached_property
     def revision(self) -> str:
-        if self._folder is None:
-            if commit := getattr(self._commit, "resolved", None):
-                return str(commit)
-            raise ModelError(
-                f"The hub did not say which commit of {self.name} this is, so it cannot be "
-                "recorded. Try again, or download the model and give its folder."
-            )
-        digest = hashlib.sha256()
-        for path in sorted(path for files in _MODEL_FILES for path in self._folder.glob(files)):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return f"files-{digest.hexdigest()[:32]}"
+        if self._base is not self._given:
+            return f"{self._given.digest}+{self._base.digest}"
+        return f"files-{self._given.digest}" if self._given.folder else self._given.digest
 
-    def placement(self, dtype: str, device: str | None) -> tuple[torch.device, torch.dtype]:
-        place, asked = choose_device(device), getattr(torch, dtype)
+    def describe_weights(self) -> list[str]:
+        base, notes = self._base, []
+        if base is not self._given:
+            notes.append(f"on ./{base.folder.name}" if base.folder else f"on {base.name}")
+        if (method := self._quantisation.get("quant_method")) in UNPACKABLE:
+            notes.append(f"from {method} weights")
+        return notes
+
+    @cached_property
+    def _exact_half(self) -> torch.dtype | None:
+        """The half-precision type that holds the checkpoint's weights without loss, if any."""
+        method = self._quantisation.get("quant_method")
+        if method in UNPACKABLE:  # MXFP4's scales are powers of two, and FP8's are not.
+            return torch.bfloat16 if method == "mxfp4" else None
+        saved = self.config.dtype or self._full_config.dtype or self._base.weights_dtype()
+        return saved if saved in HALVES else None
+
+    def placement(self, dtype: str, device: str | None) -> Placement:
+        counts, place = self._counts, choose_device(device)
+        if is_unpacked(self._quantisation, dtype):
+            counts = replace(counts, n_quantised=0)
+        as_asked, room = counts.placed(place, getattr(torch, dtype), dtype), _room(device)
+        if place.type == "cpu":
+            room = min(room, room / WEIGHT_SHARE - self.reserved_bytes)
         # A half-precision checkpoint can stay as it is, and be widened a weight at a time.
-        saved = self.config.dtype if dtype == "float32" and self.config.dtype in HALVES else asked
-        room = sum(map(weight_budget, gpus_to_spread_over(device) or [place]))
-        for weights in (asked, saved):
-            if self._n_parameters * weights.itemsize <= room:
-                return place, weights
-        narrower = ", or pass --dtype bfloat16" if saved == torch.float32 else ""
-        raise ModelError(
-            f"{self.name} needs {human_size(self._n_parameters * saved.itemsize)} for its weights, "
-            f"but {place} has room for {human_size(room)}. "
-            f"Use --device-map auto, --device cpu or a smaller model{narrower}."
-        )
+        if as_asked.n_bytes > room and dtype == "float32" and self._exact_half:
+            return counts.placed(place, self._exact_half, dtype)
+        return as_asked
+
+    def require_room(self, dtype: str, device: str | None) -> None:
+        require_exact_quantisation(self._full_config, self.name, dtype)
+        held, room = self.placement(dtype, device), _room(device)
+        if held.n_bytes > room:
+            can_halve = held.dtype == torch.float32 and held.n_bytes <= 2 * room
+            raise no_room_for_weights(self.name, held.n_bytes, device, room, can_halve)
 
     @contextmanager
     def opened(self, dtype: str, device: str | None) -> Iterator[Any]:
-        place, weights = self.placement(dtype, device)
-        # Only GPUs are offered, so that no weight is left on the disk.
-        budgets = {gpu.index: int(weight_budget(gpu)) for gpu in gpus_to_spread_over(device)}
-        with explained(self.name):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.name,
-                dtype=weights,
-                device_map="auto" if device == ALL_GPUS else place,
-                max_memory=budgets or None,
-                attn_implementation="eager",
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # So that they are reported below.
-                **self._loading,
-            )
-            model, report = loaded
-            require_all_weights(self.name, report)
-            require_exact_quantisation(model, self.name, dtype)
-            if is_narrowed := weights != getattr(torch, dtype):
-                config = cached_file(self.name, "config.json", revision=self._commit)
-                restore_wider_weights(model, Path(str(config)).parent, report["unexpected_keys"])
+        self.require_room(dtype, device)
+        held = self.placement(dtype, device)
+        model, unused = self._load(held, dtype, device)
+        if is_narrowed := held.dtype != getattr(torch, dtype):
+            with explained(self._base.name):
+                restore_wider_weights(model, self._base.local_files, unused)
+        if self._adapter:
+            self._adapter.apply(model, dtype)
+            if model.get_input_embeddings().weight.shape[0] < self._n_vocab:
+                raise ModelError(
+                    f"The tokenizer of {self.name} has added tokens, but the adapter has no "
+                    "embeddings for them. Save it with save_embedding_layers=True."
+                )
         with (
             exact_constants(model, dtype) if is_narrowed else nullcontext(),
             computing_in(model, dtype),
         ):
             yield model
 
-    def _from_config(self) -> Any:
-        return AutoModelForCausalLM.from_config(
-            copy.deepcopy(self._full_config),
-            dtype=torch.float32,
-            attn_implementation="eager",
-            trust_remote_code=self._loading["trust_remote_code"],
-        )
+    def _load(self, held: Placement, dtype: str, device: str | None) -> tuple[Any, set[str]]:
+        """Return the model without any adapter, and the saved weights that it does not use."""
+        config, keywords = copy.deepcopy(self._full_config), dict(self._base.keywords)
+        if is_unpacked(self._quantisation, dtype):
+            config.quantization_config = self._quantisation | {"dequantize": True}
+        if self._adapter:
+            # Or transformers adds an adapter that lies beside the weights, and hides their faults.
+            keywords["adapter_kwargs"] = {"subfolder": "no-adapter"}
+        with_vision = self._adapter is not None and self._adapter.is_for_multimodal_class
+        # Only GPUs are offered, so that no weight is left on the disk.
+        budgets = {gpu.index: int(weight_budget(gpu)) for gpu in gpus_to_spread_over(device)}
+        with explained(self._base.name):
+            model, report = auto_class(config, with_vision=with_vision).from_pretrained(
+                self._base.name,
+                config=config,
+                dtype=held.dtype,
+                device_map="auto" if budgets else held.device,
+                max_memory=budgets or None,
+                attn_implementation="eager",
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # So that they are reported below.
+                **keywords,
+            )
+        require_all_weights(self._base.name, report)
+        return model, report["unexpected_keys"]
 
 
-def _holds_adapter(name: str) -> ModelError:
-    return ModelError(
-        f"{name} holds a PEFT adapter (adapter_config.json), which fcdb does not load by name. "
-        "Merge it into its base model with merge_and_unload() and save that in a new folder, or "
-        "load it in Python and give the loaded model."
-    )
+def _room(device: str | None) -> float:
+    return sum(map(weight_budget, gpus_to_spread_over(device) or [choose_device(device)]))

@@ -5,7 +5,12 @@ from functools import cache
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from fcdb.queries import builtin_queries
 
@@ -51,6 +56,17 @@ OTHERS = {
     "granite": dict(logits_scaling=4.0, residual_multiplier=0.5, embedding_multiplier=3.0),
     "cohere": dict(logit_scale=0.25),
     "lfm2": GROUPED | dict(layer_types=["conv", "full_attention", "conv"]),
+}
+_VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+_QWEN_VISION = dict(hidden_size=16, intermediate_size=16, depth=1, num_heads=2, out_hidden_size=32)
+# Models that read images too: the settings of each one's text side, and of its vision side.
+MULTIMODAL = {
+    "mistral3": (dict(model_type="mistral"), _VISION | dict(head_dim=8)),
+    "qwen3_vl": (
+        dict(rope_parameters=dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1])),
+        _QWEN_VISION | dict(deepstack_visual_indexes=[0]),
+    ),
+    "gemma3": (dict(sliding_window=WINDOW, query_pre_attn_scalar=8), _VISION),
 }
 SENTENCEPIECE = {"llama", "mistral", "gemma2"}
 
@@ -134,12 +150,30 @@ def make_model(family="llama", seed=0, **changes):
     settings = SIZES | dict(vocab_size=len(tokenizer) + 8) | (FAMILIES | OTHERS)[family] | changes
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **settings)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return _shaken(model), tokenizer
+
+
+def make_multimodal(family):
+    """One of `MULTIMODAL`, or `qwen3_5`, which also has a class for its text side alone."""
+    tokenizer = make_tokenizer()
+    text, vision = MULTIMODAL.get(family) or (
+        dict(layer_types=["full_attention"] * 3),
+        _QWEN_VISION,
+    )
+    text = SIZES | GROUPED | dict(vocab_size=len(tokenizer), head_dim=8) | text
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, text_config=text, vision_config=dict(vision))
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+    return _shaken(model), tokenizer
+
+
+def _shaken(model):
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim == 1:  # Norms start at 1 and biases at 0, which would hide mistakes.
                 weight += 0.3 * torch.randn_like(weight)
-    return model, tokenizer
+    return model.eval()
 
 
 def save(folder, model, tokenizer):

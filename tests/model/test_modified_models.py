@@ -1,10 +1,9 @@
-"""Adapters, casts, mixed precision, quantisation and unusual blocks: right numbers or a refusal."""
+"""Casts, mixed precision, quantisation and unusual blocks: right numbers or a refusal."""
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from peft import LoraConfig, PrefixTuningConfig, get_peft_model
 from reference import assert_matches_plain_passes, plain_pass, relative_error
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
@@ -27,23 +26,6 @@ def build(family, **settings):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **settings)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval(), tokenizer
-
-
-@pytest.mark.parametrize("with_base", [True, False])
-def test_a_folder_with_an_adapter_is_refused_by_name(db, tmp_path, with_base):
-    model, tokenizer = tiny.make_model("llama")
-    if with_base:
-        tiny.save(tmp_path / "tuned", model, tokenizer)
-    adapted = get_peft_model(model, LoraConfig(r=2, init_lora_weights=False))
-    with pytest.raises(ModelError, match=r"PEFT adapter.*merge_and_unload"):
-        db.ingest(tiny.save(tmp_path / "tuned", adapted, tokenizer), QUERIES)
-
-
-def test_prefix_tuning_is_refused_by_name(db):
-    model, tokenizer = tiny.make_model("llama")
-    adapted = get_peft_model(model, PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
-    with pytest.raises(ModelError, match=r"adapter 'default' \(PREFIX_TUNING\)"):
-        db.ingest(adapted, QUERIES, tokenizer=tokenizer)
 
 
 @pytest.mark.parametrize(("family", "is_cast"), [("gemma2", False), ("llama", True)])

@@ -3,30 +3,61 @@
 import json
 import os
 from dataclasses import asdict
+from functools import cache, lru_cache
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from reference import expected_tokens, plain_pass, relative_error
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fcdb.model import check
+import fcdb
 from fcdb.model.aliases import ALIASES
-from fcdb.model.anatomy import Anatomy
+from fcdb.model.anatomy import Anatomy, dissect
 from fcdb.model.attention import MaskRule
+from fcdb.model.check import choose_runner
+from fcdb.model.precision import computing_in
+from fcdb.model.tree_runner import TreeRunner
+from fcdb.model.trials import Read, Trial
 from fcdb.queries import builtin_queries
 
 pytestmark = pytest.mark.hub
 
+# Pythia magnifies rounding, so it may be this many times further from float64 than plain float32
+# passes are. The others must be within the tolerance.
+ROUNDING_MARGIN, TOLERANCE = 5, 1e-3
+PYTHIA = "pythia-160m"
 
-# How many times further from float64 than plain float32 passes a stored value may be.
-ROUNDING_MARGIN = 5
 
-
-def load(alias):
+def load(alias, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(
-        ALIASES[alias].hub_id, dtype=torch.float32, attn_implementation="eager"
+        ALIASES[alias].hub_id, dtype=dtype, attn_implementation="eager"
     )
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """One database, so that each model's lens is stored once."""
+    return fcdb.open(tmp_path_factory.mktemp("pretrained") / "db")
+
+
+@pytest.fixture(scope="module")
+def ingested(shared):
+    return cache(lambda alias: shared.ingest(alias, limit=2, device="cpu"))
+
+
+@pytest.fixture(scope="module")
+def pythia():
+    return load(PYTHIA)
+
+
+@pytest.fixture(scope="module")
+def exact_pass():
+    """A float64 pass of a model, by its alias."""
+    in_float64 = lru_cache(1)(lambda alias: load(alias, torch.float64))
+    return cache(lambda alias, token_ids: plain_pass(in_float64(alias), token_ids))
 
 
 def errors_by_layer(got, exact):
@@ -43,29 +74,31 @@ def errors_by_layer(got, exact):
     )
 
 
-def errors_and_limits(exp, alias, queries):
-    """The stored runs' errors against float64, and what the model's own rounding allows."""
-    tokenizer, stored, texts = AutoTokenizer.from_pretrained(ALIASES[alias].hub_id), [], []
-    for query in queries:
+@pytest.mark.parametrize("alias", ["smollm2-135m-instruct", "gpt2", PYTHIA])
+def test_every_run_is_as_close_to_float64_as_plain_passes_are(ingested, exact_pass, request, alias):
+    known, exp = ALIASES[alias], ingested(alias)
+    tokenizer, stored, texts = AutoTokenizer.from_pretrained(known.hub_id), [], []
+    for query in builtin_queries()[:2]:
+        runs = {
+            name: exp.run(query.id, name) for name in ("query", "correct", "incorrect", "control")
+        }
         for name, expected_ids in expected_tokens(tokenizer, asdict(query)).items():
-            run = exp.run(query.id, name)
-            texts.append(ids := run.token_id.values.tolist())
+            ids = runs[name].token_id.values.tolist()
             assert (ids[:-1] if name == "control" else ids) == expected_ids
-            stored.append(
-                (run.hidden.values, run.attention.values, exp.lens(run.hidden.isel(layer=-1)))
-            )
-    model = load(alias)
-    plain = [plain_pass(model, ids) for ids in texts]
-    exact = [plain_pass(model.double(), ids) for ids in texts]
-    limits = (ROUNDING_MARGIN * errors_by_layer(plain, exact)).clip(1e-3)
-    return errors_by_layer(stored, exact), limits
-
-
-@pytest.mark.parametrize("alias", ["smollm2-135m-instruct", "gpt2", "pythia-160m"])
-def test_every_run_is_as_close_to_float64_as_plain_passes_are(db, alias):
-    known = ALIASES[alias]
-    exp = db.ingest(alias, limit=2, device="cpu")
-    np.testing.assert_array_less(*errors_and_limits(exp, alias, builtin_queries()[:2]))
+        # The query's own run is the others' stem, so their passes vouch for it.
+        stem = runs.pop("query")
+        opening = dict.fromkeys(("token", "source"), slice(stem.sizes["token"]))
+        for values in ("hidden", "attention"):
+            np.testing.assert_array_equal(stem[values], runs["control"].isel(opening)[values])
+        texts += [tuple(run.token_id.values.tolist()) for run in runs.values()]
+        stored += [(run.hidden.values, run.attention.values) for run in runs.values()]
+    lens = exp.load_lens()
+    stored = [(hidden, attention, lens.logits(hidden[-1])) for hidden, attention in stored]
+    exact, limits = [exact_pass(alias, ids) for ids in texts], TOLERANCE
+    if alias == PYTHIA:
+        plain = [plain_pass(request.getfixturevalue("pythia"), ids) for ids in texts]
+        limits = (ROUNDING_MARGIN * errors_by_layer(plain, exact)).clip(TOLERANCE)
+    np.testing.assert_array_less(errors_by_layer(stored, exact), limits)
     assert methods(exp) <= {"tree", "unfused tree"}
     info = exp.info()
     assert (exp.name, info["n_layers"], info["n_units"]) == (alias, known.layers, known.units)
@@ -100,34 +133,49 @@ def shift_one_position(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [hide_one_key, shift_one_position])
-def test_pythias_rounding_hides_no_wrong_mask_or_position(db, monkeypatch, fault):
+def test_pythias_rounding_hides_no_wrong_mask_or_position(
+    ingested, pythia, exact_pass, monkeypatch, fault
+):
+    ids = ingested(PYTHIA).run(builtin_queries()[0].id, "correct").token_id.values.astype(np.int64)
     fault(monkeypatch)
-    assert methods(db.ingest("pythia-160m", limit=1, device="cpu")) == {"batched"}
+    with computing_in(pythia, "float32"):
+        anatomy = dissect(pythia)
+        assert choose_runner(anatomy, ids, "float32").runner.name == "batched"
+        read = Read.of_one("resid", [anatomy.shape.n_layers], np.arange(len(ids)))
+        [faulty] = TreeRunner(anatomy, fused=True).read_one(Trial(ids), read)
+    exact, plain = exact_pass(PYTHIA, tuple(ids.tolist()))[0][-1], plain_pass(pythia, ids)[0][-1]
+    limit = max(ROUNDING_MARGIN * relative_error(plain, exact), TOLERANCE)
+    assert relative_error(faulty, exact) > limit
 
-    monkeypatch.setattr(check, "is_rounding", lambda *_: True)
-    unchecked = db.ingest("pythia-160m", limit=1, device="cpu", name="unchecked")
-    errors, limits = errors_and_limits(unchecked, "pythia-160m", builtin_queries()[:1])
-    assert (errors > limits).any()
 
-
-def test_pythia_resumes_with_another_processors_kernels(db, python):
-    exp = db.ingest("pythia-160m", limit=1, device="cpu")
+def test_pythia_resumes_with_another_processors_kernels(shared, ingested, python):
+    ingested(PYTHIA)
     kernels = {
         "ATEN_CPU_CAPABILITY": "default",
         "MKL_CBWR": "COMPATIBLE",
         "ONEDNN_MAX_CPU_ISA": "SSE41",
     }
-    code = "import sys, fcdb; fcdb.open(sys.argv[1]).ingest('pythia-160m', limit=2, device='cpu')"
-    python(code, db.path, env=os.environ | kernels)
-    assert db[exp.name].info()["n_stored"] == 2
+    code = "import sys, fcdb; fcdb.open(sys.argv[1]).ingest('pythia-160m', limit=3, device='cpu')"
+    python(code, shared.path, env=os.environ | kernels)
+    assert shared[PYTHIA].info()["n_stored"] == 3
 
 
-def test_gpt2_gives_the_published_logit_differences(db, public_data):
-    db.ingest("gpt2", public_data("ioi.jsonl"), bos="yes").analyze("commitment")
-    rows = db.sql(
+def test_gpt2_gives_the_published_logit_differences(shared, public_data):
+    exp = shared.ingest(
+        "gpt2", public_data("ioi.jsonl"), bos="yes", attention="none", control=False
+    )
+    exp.analyze("commitment")
+    rows = exp.sql(
         """select logit_diff, published_logit_diff
            from commitment join queries using (experiment, query_id)
            where run = 'query' and readout = 'answer' and layer = 12"""
     ).df()
     assert len(rows) == 8
     np.testing.assert_allclose(rows.logit_diff, rows.published_logit_diff, atol=0.002, rtol=0)
+
+
+def test_smollm2_cuts_digits_as_its_tokenizer_json_does(db):
+    """It is a Llama that declares GPT2Tokenizer, which has no rule for digits."""
+    name, text = ALIASES["smollm2-135m-instruct"].hub_id, "Items:\n\n1 and  2"
+    expected = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).encode(text).ids
+    assert db.plan(name, [text]).longest_run.tolist() == expected

@@ -8,7 +8,12 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 from reference import assert_sites_match_plain_hooks
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from fcdb.errors import ModelError
 
@@ -23,6 +28,7 @@ PUBLIC = {
     **dict.fromkeys(("gemma2", "gemma3text", "gemma3mm", "olmo2", "olmo3"), ("tree", {})),
     **dict.fromkeys(("llama2", "llama3.1", "llama3.2", "mistral03", "stablelm2"), ("tree", {})),
     **dict.fromkeys(("phi3.5", "phi4mini", "qwen2-1.5b", "qwen2.5", "qwen3"), ("tree", {})),
+    **dict.fromkeys(("mistral3", "qwen3vl"), ("tree", {})),
     **dict.fromkeys(("dsv2", "dsv3", "gptoss", "llama4", "mixtral", "qwen3moe"), ("tree", EXPERTS)),
     **dict.fromkeys(("qwen3.5moe", "qwen3next"), ("batched", EXPERTS)),
     "qwen3.5": ("batched", {}),
@@ -66,9 +72,12 @@ def from_public_config(settings, tokenizer):
     }
     torch.manual_seed(0)
     config = AutoConfig.for_model(**settings)
-    return AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager", dtype=torch.float32
-    ).eval()
+    needs_vision = config.model_type in ("mistral3", "qwen3_vl")
+    return (
+        (AutoModelForImageTextToText if needs_vision else AutoModelForCausalLM)
+        .from_config(config, attn_implementation="eager", dtype=torch.float32)
+        .eval()
+    )
 
 
 @pytest.mark.slow
@@ -77,25 +86,6 @@ def test_public_families(db, public_data, family):
     settings = json.loads(public_data("tiny_configs.json").read_text())[family]
     tokenizer = tiny.make_tokenizer()
     check_every_site(db, from_public_config(settings, tokenizer), tokenizer, *PUBLIC[family])
-
-
-@pytest.mark.parametrize(
-    ("family", "cause"),
-    [
-        ("gemma3n", "no single residual stream"),
-        ("mistral3", "not a causal language model"),
-        ("qwen3vl", "not a causal language model"),
-    ],
-)
-def test_public_families_that_are_refused_whole(db, public_data, tmp_path, family, cause):
-    settings = json.loads(public_data("tiny_configs.json").read_text())[family]
-    tokenizer = tiny.make_tokenizer()
-    if family == "gemma3n":
-        model = from_public_config(settings, tokenizer)
-    else:
-        AutoConfig.for_model(**settings).save_pretrained(model := tmp_path / family)
-    with pytest.raises(ModelError, match=cause):
-        db.ingest(model, TEXTS, tokenizer=tokenizer)
 
 
 @pytest.mark.hub

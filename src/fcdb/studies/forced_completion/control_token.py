@@ -27,8 +27,11 @@ class ControlSampler:
         self, vocabulary: list[str], embeddings: Floats, special_ids: Collection[int], seed: int
     ) -> None:
         self._vocabulary, self._embeddings, self._seed = vocabulary, embeddings, seed
-        self._centre = embeddings.mean(0)
-        self._usable = [i for i, text in enumerate(vocabulary) if text and i not in special_ids]
+        # Half precision can overflow a row. Only a query that has that token need fail.
+        is_finite = np.isfinite(embeddings.max(1)) & np.isfinite(embeddings.min(1))
+        self._centre = (embeddings if is_finite.all() else embeddings[is_finite]).mean(0)
+        ordinary = (i for i, text in enumerate(vocabulary) if text and i not in special_ids)
+        self._usable = [i for i in ordinary if is_finite[i]]
         self._pools: dict[Form, list[Indices]] = {}
 
     def draw(self, query: EncodedQuery) -> int:
@@ -82,6 +85,7 @@ class ControlSampler:
 
     def _directions(self, token_ids: Indices) -> Floats:
         centred: Floats = self._embeddings[token_ids] - self._centre
+        centred[~np.isfinite(centred)] = 0
         centred /= np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-12)
         return centred
 

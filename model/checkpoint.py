@@ -1,0 +1,121 @@
+"""The files of a model or of an adapter: a folder, or one commit of a repository on the hub."""
+
+import hashlib
+import json
+from collections import Counter
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import model_info
+from safetensors import safe_open
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, TokenizersBackend
+from transformers.utils.hub import cached_file, resolve_revision
+
+from fcdb.errors import ModelError, UsageError
+from fcdb.model.aliases import hub_id
+from fcdb.model.load_errors import explained
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+# Stored revisions depend on these.
+_DIGESTED = (CONFIG, "*.safetensors", "pytorch_model*.bin", "*.py", ADAPTER_CONFIG, "adapter*.bin")
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class Checkpoint:
+    def __init__(self, given: str, revision: str | None, trust_remote_code: bool) -> None:
+        """`given` is a folder, an alias or a hub id."""
+        self.folder = local_folder(given)
+        self.name = str(self.folder or hub_id(given))
+        if not self.folder and (Path(self.name).exists() or given.startswith((".", "/", "~"))):
+            raise ModelError(
+                f"{given} is not a folder with a config.json. Give the folder that "
+                "save_pretrained wrote, a Hugging Face id, or an alias from `fcdb models`."
+            )
+        if self.folder and revision:
+            raise UsageError("--revision picks a commit on the hub. Leave it out for a folder.")
+        commit, is_cached_only = resolve_revision(self.name, revision), False
+        if not self.folder and not hasattr(commit, "resolved"):
+            # The hub refused to say, as it does when it limits a client's rate.
+            commit = resolve_revision(self.name, revision, local_files_only=True)
+            is_cached_only = hasattr(commit, "resolved")
+        self._pinned: dict[str, Any] = {"revision": commit, "local_files_only": is_cached_only}
+        self.keywords = self._pinned | {"trust_remote_code": trust_remote_code}
+        """What `from_pretrained` needs to read these files and no others."""
+
+    @cached_property
+    def digest(self) -> str:
+        """The hub commit, or a digest of the folder's weights and configuration."""
+        if self.folder is None:
+            if commit := getattr(self._pinned["revision"], "resolved", None):
+                return str(commit)
+            raise ModelError(
+                f"The hub did not say which commit of {self.name} this is, so it cannot be "
+                "recorded. Try again, or download the model and give its folder."
+            )
+        digest = hashlib.sha256()
+        for path in sorted(path for files in _DIGESTED for path in self.folder.glob(files)):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:32]
+
+    def file(self, name: str) -> Path | None:
+        """Return a file's path on this machine, after any download, or None if there is none."""
+        with explained(self.name):
+            path = cached_file(
+                self.name,
+                name,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+                **self._pinned,
+            )
+        return Path(path) if path else None
+
+    @property
+    def local_files(self) -> Path:
+        """The folder, or that of the hub's cache which holds what has been downloaded."""
+        return Path(str(self.file(CONFIG))).parent
+
+    def weights_dtype(self) -> torch.dtype | None:
+        """Return the commonest floating type in the weights' files, without downloading them."""
+        counts = Counter[str]()
+        for path in self.local_files.glob("model*.safetensors"):
+            with explained(self.name), safe_open(path, "pt") as weights:
+                for header in map(weights.get_slice, weights.keys()):
+                    counts[header.get_dtype()] += torch.Size(header.get_shape()).numel()
+        if not counts and not self.folder:
+            with suppress(Exception):  # Without an answer, the weights are taken to be float32.
+                summary: Any = model_info(self.name, revision=self.digest).safetensors
+                counts.update(summary.parameters)
+        return next((_DTYPES[name] for name, _ in counts.most_common() if name in _DTYPES), None)
+
+    def tokenizer(self, config: Any) -> Any:
+        """Return the tokenizer, which cuts text by the rules in its tokenizer.json."""
+        with explained(self.name):
+            # mistral-common's tokenizer, which transformers prefers, gives no offsets.
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.name, config=config, mistral_format=False, **self.keywords
+            )
+            # Classes such as GPT2Tokenizer keep the file's vocabulary, but bring their own rules.
+            has_own_rules = type(tokenizer).__module__.startswith("transformers.models.")
+            is_fast = isinstance(tokenizer, TokenizersBackend)
+            if has_own_rules and is_fast and (path := self.file("tokenizer.json")):
+                saved = Tokenizer.from_file(str(path))
+                for part in ("normalizer", "pre_tokenizer", "model", "decoder"):
+                    setattr(tokenizer.backend_tokenizer, part, getattr(saved, part))
+            # A multimodal checkpoint may keep its template only in its processor's file.
+            may_have_processor = "text_config" in config.sub_configs and not tokenizer.chat_template
+            if may_have_processor and (path := self.file("chat_template.json")):
+                tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+        return tokenizer
+
+
+def local_folder(given: str) -> Path | None:
+    """Return the folder that `given` names, if it holds a model or an adapter."""
+    folder = Path(given).expanduser()
+    is_saved = any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG))
+    return folder.resolve() if is_saved else None
