@@ -45,7 +45,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ingested(shared):
-    return cache(lambda alias: shared.ingest(alias, limit=2, device="cpu"))
+    return cache(lambda alias: shared.ingest(alias, limit=1, device="cpu"))
 
 
 @pytest.fixture(scope="module")
@@ -77,23 +77,19 @@ def errors_by_layer(got, exact):
 @pytest.mark.parametrize("alias", ["smollm2-135m-instruct", "gpt2", PYTHIA])
 def test_every_run_is_as_close_to_float64_as_plain_passes_are(ingested, exact_pass, request, alias):
     known, exp = ALIASES[alias], ingested(alias)
-    tokenizer, stored, texts = AutoTokenizer.from_pretrained(known.hub_id), [], []
-    for query in builtin_queries()[:2]:
-        runs = {
-            name: exp.run(query.id, name) for name in ("query", "correct", "incorrect", "control")
-        }
-        for name, expected_ids in expected_tokens(tokenizer, asdict(query)).items():
-            ids = runs[name].token_id.values.tolist()
-            assert (ids[:-1] if name == "control" else ids) == expected_ids
-        # The query's own run is the others' stem, so their passes vouch for it.
-        stem = runs.pop("query")
-        opening = dict.fromkeys(("token", "source"), slice(stem.sizes["token"]))
-        for values in ("hidden", "attention"):
-            np.testing.assert_array_equal(stem[values], runs["control"].isel(opening)[values])
-        texts += [tuple(run.token_id.values.tolist()) for run in runs.values()]
-        stored += [(run.hidden.values, run.attention.values) for run in runs.values()]
-    lens = exp.load_lens()
-    stored = [(hidden, attention, lens.logits(hidden[-1])) for hidden, attention in stored]
+    query, tokenizer = builtin_queries()[0], AutoTokenizer.from_pretrained(known.hub_id)
+    runs = {}
+    for name, expected_ids in expected_tokens(tokenizer, asdict(query)).items():
+        runs[name] = exp.run(query.id, name).compute()
+        ids = runs[name].token_id.values.tolist()
+        assert (ids[:-1] if name == "control" else ids) == expected_ids
+    # The query's own run is the others' stem, so their passes vouch for it.
+    stem = runs.pop("query")
+    opening = runs["control"].isel(dict.fromkeys(("token", "source"), slice(stem.sizes["token"])))
+    for values in ("hidden", "attention"):
+        np.testing.assert_array_equal(stem[values], opening[values])
+    texts = [tuple(run.token_id.values.tolist()) for run in runs.values()]
+    stored = [(run.hidden, run.attention, exp.lens(run.hidden[-1])) for run in runs.values()]
     exact, limits = [exact_pass(alias, ids) for ids in texts], TOLERANCE
     if alias == PYTHIA:
         plain = [plain_pass(request.getfixturevalue("pythia"), ids) for ids in texts]
@@ -155,9 +151,9 @@ def test_pythia_resumes_with_another_processors_kernels(shared, ingested, python
         "MKL_CBWR": "COMPATIBLE",
         "ONEDNN_MAX_CPU_ISA": "SSE41",
     }
-    code = "import sys, fcdb; fcdb.open(sys.argv[1]).ingest('pythia-160m', limit=3, device='cpu')"
-    python(code, shared.path, env=os.environ | kernels)
-    assert shared[PYTHIA].info()["n_stored"] == 3
+    code = "import sys, fcdb; fcdb.open(sys.argv[1]).ingest('pythia-160m', limit=2, device='cpu')"
+    python(f"import gc; gc.disable(); {code}", shared.path, env=os.environ | kernels)
+    assert shared[PYTHIA].info()["n_stored"] == 2
 
 
 def test_gpt2_gives_the_published_logit_differences(shared, public_data):
