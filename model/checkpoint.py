@@ -3,9 +3,11 @@
 import hashlib
 import json
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -79,6 +81,23 @@ class Checkpoint:
     def local_files(self) -> Path:
         """The folder, or that of the hub's cache which holds what has been downloaded."""
         return Path(str(self.file(CONFIG))).parent
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield a location and keywords with which `from_pretrained` loads the model alone.
+
+        It would add an adapter that lies beside the weights, and then not report their faults.
+        """
+        if not self.file(ADAPTER_CONFIG):
+            yield self.name, self.keywords
+        elif self.folder is None:
+            yield self.name, self.keywords | {"adapter_kwargs": {"subfolder": "no-adapter"}}
+        else:
+            with TemporaryDirectory() as links:
+                for path in self.folder.iterdir():
+                    if path.name != ADAPTER_CONFIG:
+                        Path(links, path.name).symlink_to(path)
+                yield links, self.keywords
 
     def weights_dtype(self) -> torch.dtype | None:
         """Return the commonest floating type in the weights' files, without downloading them."""

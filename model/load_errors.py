@@ -63,6 +63,8 @@ def _explain(name: str, error: BaseException) -> str:
     if any(map(is_out_of_memory, causes)):
         return f"{name} does not fit in the device's free memory. Free some, or change --device."
     reason = str(error).strip().partition("\n")[0][:300]
+    if because(ImportError):  # Each quantised format needs a package of its own.
+        return f"{name} needs a package that is missing or too old. Install it: {reason}"
     return f"{name} cannot be loaded: {reason} Check that its files are complete."
 
 

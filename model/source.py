@@ -260,18 +260,15 @@ class SavedModel(ModelSource):
 
     def _load(self, held: Placement, dtype: str, device: str | None) -> tuple[Any, set[str]]:
         """Return the model without any adapter, and the saved weights that it does not use."""
-        config, keywords = copy.deepcopy(self._full_config), dict(self._base.keywords)
+        config = copy.deepcopy(self._full_config)
         if is_unpacked(self._quantisation, dtype):
             config.quantization_config = self._quantisation | {"dequantize": True}
-        if self._adapter:
-            # Or transformers adds an adapter that lies beside the weights, and hides their faults.
-            keywords["adapter_kwargs"] = {"subfolder": "no-adapter"}
         with_vision = self._adapter is not None and self._adapter.is_for_multimodal_class
         # Only GPUs are offered, so that no weight is left on the disk.
         budgets = {gpu.index: int(weight_budget(gpu)) for gpu in gpus_to_spread_over(device)}
-        with explained(self._base.name):
+        with explained(self._base.name), self._base.without_adapter() as (location, keywords):
             model, report = auto_class(config, with_vision=with_vision).from_pretrained(
-                self._base.name,
+                location,
                 config=config,
                 dtype=held.dtype,
                 device_map="auto" if budgets else held.device,

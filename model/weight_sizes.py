@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.nn import Embedding, Linear
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from fcdb.model.precision import HALVES
@@ -76,9 +76,10 @@ def _bits(quantisation: dict[str, Any]) -> float:
         return 4 + (8 if quantisation.get("bnb_4bit_use_double_quant") else 32) / 64
     groups = (quantisation.get("config_groups") or {}).values()
     scheme = next((group["weights"] for group in groups if group.get("weights")), quantisation)
-    bits, group_size = scheme.get("bits") or scheme.get("num_bits") or 0, scheme.get("group_size")
+    bits = scheme.get("bits") or scheme.get("num_bits") or 0
+    group_size = scheme.get("group_size") or 0
     # Each group has a half-precision scale and a zero point.
-    return float(bits + (16 + bits) / group_size if bits and (group_size or 0) > 0 else bits)
+    return float(bits + (16 + bits) / group_size if bits and group_size > 0 else bits)
 
 
 def is_unpacked(quantisation: dict[str, Any], dtype: str) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
@@ -15,7 +16,7 @@ from reference import assert_matches_plain_passes
 
 import fcdb
 
-FIRST, SECOND, EARLY, TUNED, VISION = (letter * 40 for letter in "abcde")
+FIRST, SECOND, EARLY, TUNED, VISION, BOTH = (letter * 40 for letter in "abcdef")
 QWEN = "Qwen/Qwen2-1.5B"
 FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
 INFO = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(/(revision|tree)/(?P<revision>[^/]+).*)?")
@@ -77,7 +78,7 @@ def tell_the_hub(what):
     urllib.request.urlopen(os.environ["HF_ENDPOINT"] + what)
 
 attempt("early", "qwen2-1.5b", revision="step1000")
-for name in ("qwen2-1.5b", "llama-3.2-1b", "no/such", "a b", "lab/tuned", "lab/vision"):
+for name in ("qwen2-1.5b", "llama-3.2-1b", "no/such", "a b", "lab/tuned", "lab/vision", "lab/both"):
     attempt(name, name)
 attempt("no such revision", "qwen2-1.5b", revision="step9")
 attempt("mixed", "qwen2-1.5b", revision="step1000", name="qwen2-1.5b")
@@ -112,7 +113,10 @@ def hub(tmp_path_factory):
     adapted = get_peft_model(base, LoraConfig(r=2, init_lora_weights=False)).eval()
     adapted.peft_config["default"].base_model_name_or_path = QWEN
     adapted.save_pretrained(folder / TUNED, save_embedding_layers=False)
-    return folder, models | {TUNED: (adapted, tokenizer)}
+    adapted.peft_config["default"].base_model_name_or_path = "lab/both"
+    both = shutil.copytree(folder / FIRST, folder / BOTH)
+    adapted.save_pretrained(both, save_embedding_layers=False)
+    return folder, models | dict.fromkeys((TUNED, BOTH), (adapted, tokenizer))
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +126,7 @@ def outcomes(hub, python):
         server.refs = {
             QWEN: {"main": FIRST, "v1": FIRST, "step1000": EARLY},
             "lab/tuned": {"main": TUNED},
+            "lab/both": {"main": BOTH},
             "lab/vision": {"main": VISION},
         }
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -151,6 +156,7 @@ def test_an_alias_downloads_its_model_and_records_the_commit(outcomes):
         ("qwen2-1.5b-step1000", EARLY, 2),
         ("tuned", TUNED, 2),
         ("vision", VISION, 1),
+        ("both", BOTH, 1),
     ],
 )
 def test_each_experiment_has_its_own_commits_states(hub, outcomes, name, commit, n_queries):

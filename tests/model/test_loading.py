@@ -8,6 +8,7 @@ import torch
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 from transformers.models.auto import tokenization_auto
+from transformers.utils import is_gptqmodel_available
 
 from fcdb.errors import ModelError, NonFiniteError
 
@@ -64,3 +65,12 @@ def test_an_embedding_that_overflows_float16_stops_only_a_query_that_has_it(db, 
     answered = dict(id="face", prompt="It is", correct="🙂", incorrect="the")
     with pytest.raises(NonFiniteError, match=r"Layer 0 .*--dtype float32"):
         db.ingest(folder, [answered], dtype="float16", name="with")
+
+
+@pytest.mark.skipif(is_gptqmodel_available(), reason="the package is installed")
+def test_a_format_whose_package_is_missing_says_so(db, llama, tmp_path):
+    config = tiny.save(tmp_path / "m", *llama) / "config.json"
+    gptq = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | gptq))
+    with pytest.raises(ModelError, match=r"needs a package that is missing.*pip install"):
+        db.ingest(config.parent, [TEXT])

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from reference import assert_matches_plain_passes
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -273,8 +274,11 @@ def test_no_pass_widens_a_whole_embedding_table(monkeypatch, family):
     expected = model(ids).logits
     for weight in model.parameters():
         weight.data = weight.data.bfloat16()
+    if family == "phi":  # As on several GPUs.
+        add_hook_to_module(model.get_input_embeddings(), AlignDevicesHook("cpu"))
+    own = [set(vars(module)) for module in model.modules()]
     with precision.computing_in(model, "float32"), LargestFloat32() as largest:
         logits = model(ids).logits
     torch.testing.assert_close(logits, expected)
     assert largest.size == 100 * 32 < model.get_input_embeddings().weight.numel()
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert [set(vars(module)) for module in model.modules()] == own
