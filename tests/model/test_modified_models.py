@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from greedy import assert_greedy_responses
 from reference import assert_matches_plain_passes, plain_pass, relative_error
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
@@ -100,12 +101,7 @@ def test_nf4_is_exact_and_recorded_as_quantised(db, tmp_path):
 def test_generate_gives_the_models_own_greedy_responses(db, llama):
     model, tokenizer = llama
     made = db.generate(model, QUERIES, tokenizer=tokenizer, template="raw", max_new_tokens=4)
-    responses = dict(db[made.name].sql("select prompt, response from queries").fetchall())
-    assert len(responses) == len(QUERIES)
-    for prompt, response in responses.items():
-        ids = tokenizer(prompt, return_tensors="pt").input_ids
-        output = model.generate(ids, max_new_tokens=4, do_sample=False)[0, ids.shape[1] :]
-        assert response.strip() == tokenizer.decode(output, skip_special_tokens=True).strip()
+    assert_greedy_responses(db[made.name], model, tokenizer, len(QUERIES), 4)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import naive_patching
 import pytest
 import tiny
 import torch
+from greedy import assert_greedy_responses
 from reference import (
     assert_matches_plain_passes,
     assert_sites_match_plain_hooks,
@@ -56,12 +57,7 @@ def test_a_loaded_model_generates_its_own_responses_and_is_handed_back(db, saved
     made = db.generate(model, QUERIES, tokenizer=tokenizer, template="raw", max_new_tokens=4)
     assert {name: getattr(model.config, name)._attn_implementation for name in parts} == parts
     assert db[made.name].info()["model"] == "./vl"
-    responses = dict(db[made.name].sql("select prompt, response from queries").fetchall())
-    assert len(responses) == len(QUERIES)
-    for prompt, response in responses.items():
-        ids = tokenizer(prompt, return_tensors="pt").input_ids
-        output = model.generate(ids, max_new_tokens=4, do_sample=False)[0, ids.shape[1] :]
-        assert response.strip() == tokenizer.decode(output, skip_special_tokens=True).strip()
+    assert_greedy_responses(db[made.name], model, tokenizer, len(QUERIES), 4)
 
     model.get_decoder().norm.weight.data += 1
     assert db.plan(model, QUERIES, tokenizer=tokenizer).source.describe_weights() == [
