@@ -14,7 +14,7 @@ from fcdb.errors import ModelError, StoreError, UsageError
 from fcdb.ingest.capturer import Capturer
 from fcdb.ingest.encoded import QueryEncoder, Vocabulary
 from fcdb.ingest.options import IngestOptions
-from fcdb.ingest.plan import Plan, default_name, make_plan, settings_of
+from fcdb.ingest.plan import Plan, experiment_name, make_plan, settings_of
 from fcdb.ingest.remote import capture_on_cluster
 from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy
@@ -51,7 +51,7 @@ def prepare(
     query_set: QuerySet,
     options: IngestOptions,
 ) -> Plan:
-    name = default_name(source.name, query_set.stem) if options.name is None else options.name
+    name = experiment_name(root, source, query_set.stem) if options.name is None else options.name
     return make_plan(ExperimentFolder(root, name), source, encoder, query_set, options)
 
 

@@ -71,7 +71,7 @@ def require_same_settings(
         differences = [f"the model {folder.manifest.model}, not {source.name}"]
         if model_location(folder) == source.name:
             differences = [f"other weights or configuration than {source.name} has now"]
-    on_hub = folder.manifest.model == source.name and stored.hub_commit and asked.hub_commit
+    on_hub = model_location(folder) == source.name and stored.hub_commit and asked.hub_commit
     pin = (
         f" (--revision {quote(stored.revision)})"
         if on_hub and stored.revision != asked.revision

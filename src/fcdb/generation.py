@@ -79,7 +79,7 @@ def generate(
     if request.max_new_tokens < 1:
         raise UsageError(f"--max-new-tokens must be at least 1, not {request.max_new_tokens}.")
     from fcdb.ingest.pipeline import find_model
-    from fcdb.ingest.plan import default_name
+    from fcdb.ingest.plan import experiment_name
 
     checked = options_for(options, query_set.template)
     source = find_model(model, tokenizer, checked)
@@ -90,7 +90,7 @@ def generate(
     stem = "-".join(filter(None, [query_set.stem, "options" * request.ask_options, "generated"]))
     options = options | {
         "template": options_for(options, template).template,
-        "name": options.get("name") or default_name(source.name, stem),
+        "name": options.get("name") or experiment_name(db.path, source, stem),
     }
     if isinstance(query_set, RecordSet):
         return _continue(db, source, query_set, request, options)

@@ -322,6 +322,7 @@ def test_device_map_auto_offers_every_gpu_and_no_disk(db, llama, llama_folder, m
 
     gpu = SimpleNamespace(total_memory=4 * llama[0].num_parameters())
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr("fcdb.model.hardware._fault_of", lambda _: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
     with pytest.raises(errors.ModelError, match="Use --device-map auto"):
