@@ -103,10 +103,12 @@ def test_growth_outdates_the_patches_that_used_probes(db, llama_folder, monkeypa
     monkeypatch.setattr("fcdb.analysis.probes.label_swaps.N_SWAPS", 2)
     sweep = {"sweep": "direction", "mode": "swap", "reverse": False}
     rows = "select query_id, patched from patching order by query_id, variant, metric, layer"
-    grown, fresh = (db.ingest(llama_folder, name=f"of{n}", limit=n) for n in (12, 18))
+    grown, fresh = (
+        db.ingest(llama_folder, name=f"of{n}", template="raw", limit=n) for n in (12, 18)
+    )
     grown.patch(where="ordinal < 2", **sweep)
     before = grown.sql(rows).df()
-    db.ingest(llama_folder, name=grown.name, limit=18)
+    db.ingest(llama_folder, name=grown.name, template="raw", limit=18)
     grown.patch(where="ordinal = 0", **sweep)
     assert grown.info()["results"]["patch_curves"] == "stale"
     with pytest.warns(UserWarning, match="--sweep direction"):
@@ -137,6 +139,12 @@ def test_losing_the_scheduler_is_a_clear_error_and_keeps_the_commits(db, llama_f
 
         monkeypatch.setattr(ExperimentFolder, "commit", commit_and_lose_it)
         with pytest.raises(errors.ClusterError, match=r"has gone.*resume"):
-            db.ingest(llama_folder, limit=20, scheduler=cluster.scheduler_address, **options)
+            db.ingest(
+                llama_folder,
+                template="raw",
+                limit=20,
+                scheduler=cluster.scheduler_address,
+                **options,
+            )
     remote._release()  # The worker was in this process.
     assert db["x"].info()["n_stored"] > 0 and db.verify() == []

@@ -152,7 +152,7 @@ def forked_workers():
 @pytest.mark.slow
 @pytest.mark.usefixtures("forked_workers")
 def test_a_cluster_gives_the_local_results_though_workers_are_killed(db, llama_folder):
-    options = {"limit": 40, "partition_tokens": 256, "device": "cpu"}
+    options = {"limit": 40, "template": "raw", "partition_tokens": 256, "device": "cpu"}
     local = db.ingest(llama_folder, name="local", **options)
     local.analyze("geometry,probes")
     settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}

@@ -40,7 +40,7 @@ def test_work_in_a_copy_made_of_links_leaves_the_original_as_it_was(copy, grow, 
 def test_a_report_in_a_copy_made_of_links_leaves_the_original_as_it_was(
     db, llama_folder, tmp_path, link
 ):
-    db.ingest(llama_folder, limit=1, name="tiny", quiet=True)
+    db.ingest(llama_folder, template="raw", limit=1, name="tiny", quiet=True)
     db.report(quiet=True)
     marker = db.path / "report/.fcdb-report"
     marker.write_text(marker.read_text() + "figures/earlier.png\n")

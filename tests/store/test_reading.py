@@ -213,7 +213,7 @@ for statement in sys.stdin:
             return reader.stdout.readline().strip()
 
         assert counted() == str(copy.sql(count).fetchall()) == "[(6,)]"
-        copy.ingest(llama_folder, limit=2).analyze("behaviour")
+        copy.ingest(llama_folder, template="raw", limit=2).analyze("behaviour")
         assert counted() == str(copy.sql(count).fetchall()) == "[(8,)]"
 
 
