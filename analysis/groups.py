@@ -1,5 +1,7 @@
 """Which queries are not independent evidence, because they share a prompt or an answer word."""
 
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -67,14 +69,20 @@ def word_pairs(tokens: Array) -> tuple[Array, Array]:
 
 
 def _join_twins(groups: Array, tokens: Array) -> Array:
+    """Join the nth group that has a pair of words on one side with the nth on the other."""
     pairs, sides = word_pairs(tokens)
-    rows = pd.DataFrame({"group": groups, "pair": pairs, "side": sides})
-    cells = rows.groupby(["group", "pair", "side"], as_index=False).size()
-    # Joining groups that have several pairs could chain the whole set into one.
-    cells = cells.drop_duplicates("group", keep=False).set_index("group")
-    cells["nth"] = cells.groupby(["pair", "size", "side"]).cumcount()
-    twins = cells.groupby(["pair", "size", "nth"]).ngroup()
-    return connected_groups(groups, twins.reindex(groups).to_numpy())
+    cells = Counter(zip(groups.tolist(), pairs.tolist(), sides.tolist(), strict=True))
+    n_cells = Counter(group for group, _, _ in cells)
+    n_earlier: Counter[tuple[int, int, int]] = Counter()
+    numbers: dict[tuple[int, int, int], int] = {}
+    twins = np.full(groups.max() + 1, np.nan)
+    for (group, pair, side), size in sorted(cells.items()):
+        # Joining groups that have several pairs could chain the whole set into one.
+        if n_cells[group] == 1:
+            nth = n_earlier[pair, size, side]
+            n_earlier[pair, size, side] += 1
+            twins[group] = numbers.setdefault((pair, size, nth), len(numbers))
+    return connected_groups(groups, twins[groups])
 
 
 def join_one_sided(groups: Array, tokens: Array) -> Array:

@@ -1,5 +1,6 @@
 """Intervals, tests and corrections. Each works along `query`, and leaves out NaN."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -74,14 +75,34 @@ def bootstrap_mean(values: xr.DataArray) -> xr.Dataset:
     require(values, dims=["query"])
     if not values.sizes["query"]:
         raise UsageError("The array holds no queries. Select some.")
-    values = values.compute().transpose("query", ...).astype(np.float64)
-    n, mean = values.count("query"), values.mean("query")
-    spread = ((values - mean) ** 2).sum("query") / (n - 1).where(n > 1)
-    columns = values.values.reshape(len(values), -1)
-    bounds = percentile_interval(resampled_means(columns), n.values.ravel())
-    low, high = (mean.copy(data=bound.reshape(mean.shape)) for bound in bounds)
-    counts = {"n": n, "n_undefined": len(values) - n}
-    return xr.Dataset({"mean": mean, "sd": spread**0.5, "low": low, "high": high} | counts)
+    return _along_queries(mean_summary, values)
+
+
+def mean_summary(columns: Array) -> dict[str, Array]:
+    """Return the figures of `bootstrap_mean` for each of the `columns` (query, column)."""
+    mean, sd, n = _moments(columns)
+    low, high = percentile_interval(resampled_means(columns), n)
+    counts = {"n": n, "n_undefined": len(columns) - n}
+    return {"mean": mean, "sd": sd, "low": low, "high": high} | counts
+
+
+def _moments(columns: Array) -> tuple[Array, Array, Array]:
+    """Return each column's mean, SD and count, without NaN."""
+    n = (~np.isnan(columns)).sum(axis=0)
+    mean = np.nansum(columns, axis=0) / np.where(n, n, np.nan)
+    squares = np.nansum((columns - mean) ** 2, axis=0)
+    return mean, np.sqrt(squares / np.where(n > 1, n - 1, np.nan)), n
+
+
+def _along_queries(
+    summary: Callable[[Array], dict[str, Array]], values: xr.DataArray
+) -> xr.Dataset:
+    """Apply `summary` to `values` as (query, column), and give its results the other dimensions."""
+    ordered = values.variable.transpose("query", ...)
+    dims, shape = ordered.dims[1:], ordered.shape[1:]
+    figures = summary(ordered.values.astype(np.float64).reshape(len(ordered), math.prod(shape)))
+    coords = {name: c for name, c in values.coords.variables.items() if "query" not in c.dims}
+    return xr.Dataset({name: (dims, v.reshape(shape)) for name, v in figures.items()}, coords)
 
 
 def group_means(values: Array, groups: Array) -> Array:
@@ -99,17 +120,17 @@ def grouped_t_test(values: xr.DataArray, groups: Array) -> xr.Dataset:
     3.0
     """
     require(values, dims=["query"])
-    values = values.compute().transpose("query", ...).astype(np.float64)
-    means = pd.DataFrame(group_means(values.values.reshape(len(values), -1), groups))
-    mean, error, n = means.mean().to_numpy(), means.sem().to_numpy(), means.count().to_numpy()
-    n_queries = values.count("query").values.ravel()
-    is_testable = (n >= MIN_GROUPS) & (n_queries >= MIN_QUERIES) & (error > 1e-12 * abs(mean))
-    error = np.where(is_testable, error, np.nan)
-    reach = error * stats.t.ppf((1 + CONFIDENCE) / 2, n - 1)
-    p = 2 * stats.t.sf(abs(mean) / error, n - 1)
-    columns = {"mean": mean, "low": mean - reach, "high": mean + reach, "p": p, "n": n}
-    like = values.count("query")
-    return xr.Dataset({k: like.copy(data=v.reshape(like.shape)) for k, v in columns.items()})
+
+    def test(columns: Array) -> dict[str, Array]:
+        mean, sd, n = _moments(group_means(columns, groups))
+        error, n_queries = sd / np.sqrt(n.clip(1)), (~np.isnan(columns)).sum(axis=0)
+        is_testable = (n >= MIN_GROUPS) & (n_queries >= MIN_QUERIES) & (error > 1e-12 * abs(mean))
+        error = np.where(is_testable, error, np.nan)
+        reach = error * stats.t.ppf((1 + CONFIDENCE) / 2, n - 1)
+        p = 2 * stats.t.sf(abs(mean) / error, n - 1)
+        return {"mean": mean, "low": mean - reach, "high": mean + reach, "p": p, "n": n}
+
+    return _along_queries(test, values)
 
 
 def mann_whitney(first: xr.DataArray, second: xr.DataArray, *, dim: str = "query") -> xr.Dataset:
@@ -175,15 +196,22 @@ def _each(test: Callable[..., tuple[float, ...]], dim: str, *groups: xr.DataArra
         require(group, dims=[dim])
     results = xr.apply_ufunc(
         test,
-        *(group.compute().astype(np.float64) for group in groups),
+        *(_bare(group, dim) for group in groups),
         input_core_dims=[[dim]] * len(groups),
         output_core_dims=[[]] * len(_TEST_RESULTS),
         exclude_dims={dim},
         vectorize=True,
         output_dtypes=[np.float64] * len(_TEST_RESULTS),
     )
-    outcome = xr.Dataset(dict(zip(_TEST_RESULTS, results, strict=True)))
-    return outcome.assign(rank_biserial=2 * outcome["superiority"] - 1)
+    outcome = {name: part.variable for name, part in zip(_TEST_RESULTS, results, strict=True)}
+    outcome["rank_biserial"] = 2 * outcome["superiority"] - 1
+    return xr.Dataset(outcome, results[0].coords)
+
+
+def _bare(values: xr.DataArray, dim: str) -> xr.DataArray:
+    """Return the values in float64, without the coordinates along `dim`, which slow xarray."""
+    along = [name for name, coord in values.coords.variables.items() if dim in coord.dims]
+    return values.drop_vars(along).compute().astype(np.float64)
 
 
 def corrected(p: xr.DataArray, *, across: str = "layer") -> xr.Dataset:
@@ -192,16 +220,17 @@ def corrected(p: xr.DataArray, *, across: str = "layer") -> xr.Dataset:
     >>> corrected(xr.DataArray([0.01, 0.02, np.nan], dims="layer")).p_fdr.values
     array([0.02, 0.02,  nan])
     """
-
-    def benjamini_hochberg(values: Array) -> Array:
-        adjusted, defined = values.copy(), np.isfinite(values)
-        adjusted[defined] = stats.false_discovery_control(values[defined])
-        return adjusted
-
     require(p, dims=[across])
-    core = {"input_core_dims": [[across]], "output_core_dims": [[across]]}
-    fdr = xr.apply_ufunc(benjamini_hochberg, p, vectorize=True, **core)  # type: ignore[arg-type]
-    return xr.Dataset({"p_fdr": fdr, "p_fwer": (p * p.count(across)).clip(max=1)})
+    core = {"input_core_dims": [[across]], "output_core_dims": [[across], [across]]}
+    fdr, fwer = xr.apply_ufunc(lambda v: (*adjusted(v).values(),), p, vectorize=True, **core)  # type: ignore[arg-type]
+    return xr.Dataset({"p_fdr": fdr, "p_fwer": fwer.transpose(*p.dims)})
+
+
+def adjusted(p: Array) -> dict[str, Array]:
+    """Return the figures of `corrected` for one family of p-values."""
+    fdr, defined = p.astype(np.float64), np.isfinite(p)
+    fdr[defined] = stats.false_discovery_control(p[defined])
+    return {"p_fdr": fdr, "p_fwer": (p * defined.sum()).clip(max=1)}
 
 
 def auroc(positive: Array, negative: Array) -> float:

@@ -9,10 +9,10 @@ import xarray as xr
 
 from fcdb.analysis.jobs.job import Context, Frames
 from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
-from fcdb.analysis.statistics import MIN_QUERIES, corrected, mann_whitney, t_test, wilcoxon
+from fcdb.analysis.statistics import MIN_QUERIES, adjusted, mann_whitney, t_test, wilcoxon
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.summaries import Source
-from fcdb.studies.forced_completion.tables import READOUTS, to_rows
+from fcdb.studies.forced_completion.tables import READOUTS
 
 CHANCE_KAPPA = 0.5
 
@@ -42,19 +42,19 @@ def tests_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
         )
     kinds = (_geometry_tests, _kappa_tests, _attention_tests, _control_tests, _transfer_tests)
     tasks = [partial(_rows, kind, source, readout) for kind in kinds for readout in READOUTS]
-    for frames in context.run("tests", tasks):
-        yield from ({"tests": frame} for frame in frames)
+    if frames := [frame for part in context.run("tests", tasks) for frame in part]:
+        yield {"tests": pd.concat(frames)}
 
 
 def _rows(
     families: Callable[[Source, str], Families], source: Source, readout: str
 ) -> list[pd.DataFrame]:
-    return [
-        to_rows(outcome.assign(corrected(outcome["p"])), ["layer"]).assign(
-            readout=readout, measure=measure, comparison=comparison, test=test
-        )
-        for measure, comparison, test, outcome in families(source, readout)
-    ]
+    frames = []
+    for measure, comparison, test, outcome in families(source, readout):
+        names = {"readout": readout, "measure": measure, "comparison": comparison, "test": test}
+        figures = {k: v.values for k, v in outcome.variables.items() if v.dims == ("layer",)}
+        frames.append(pd.DataFrame(names | figures | adjusted(outcome["p"].values)))
+    return frames
 
 
 def _group_sizes(source: Source) -> list[int]:

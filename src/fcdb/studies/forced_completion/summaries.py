@@ -13,7 +13,7 @@ from fcdb.analysis import controls
 from fcdb.analysis.jobs.job import Context, Frames
 from fcdb.analysis.known_facts import Knowledge, knowledge
 from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
-from fcdb.analysis.statistics import Array, bootstrap_mean
+from fcdb.analysis.statistics import Array, mean_summary
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.tables import READOUTS, SCHEMAS, to_rows
@@ -34,10 +34,14 @@ class Source(NamedTuple):
         rows = read_result(self.folder, table, ["query_id", level, *measures], **equal_to)
         if rows.empty:
             return None
-        rows = rows.rename(columns={"query_id": "query", level: "layer"})
-        values = rows.set_index(["query", "layer"]).to_xarray().reindex(query=self.labels.values)
-        depth = values["layer"] / self.folder.manifest.shape.n_layers
-        return values.assign_coords(self.labels.coords).assign_coords(depth=depth)  # type: ignore[no-any-return]
+        queries = self.labels.to_index().get_indexer(rows["query_id"])
+        layers, places = np.unique(rows[level], return_inverse=True)
+        # The extra row takes the queries that are not among the labels.
+        grid = np.full((len(measures), self.labels.size + 1, len(layers)), np.nan)
+        grid[:, queries, places] = [rows[name].to_numpy(float) for name in measures]
+        values = {name: (("query", "layer"), grid[n, :-1]) for n, name in enumerate(measures)}
+        depths = ("layer", layers / self.folder.manifest.shape.n_layers)
+        return xr.Dataset(values, self.labels.coords).assign_coords(layer=layers, depth=depths)
 
     def subsets(self) -> dict[str, Array]:
         """Masks of the groups of queries that are present. `labelled` means not neutral."""
@@ -46,9 +50,9 @@ class Source(NamedTuple):
         return {name: mask for name, mask in masks.items() if mask.any()}
 
     def behaviour(self) -> xr.Dataset:
-        rows = read_result(self.folder, "behaviour").rename(columns={"query_id": "query"})
-        values = rows.set_index("query").to_xarray().reindex(query=self.labels.values)
-        return values.assign_coords(self.labels.coords)  # type: ignore[no-any-return]
+        rows = read_result(self.folder, "behaviour").set_index("query_id")
+        columns = rows.reindex(self.labels.values).items()
+        return xr.Dataset({k: ("query", v.to_numpy()) for k, v in columns}, self.labels.coords)
 
     def knowledge(self) -> Knowledge:
         behaviour = self.behaviour()
@@ -70,26 +74,34 @@ def knowledge_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 def curves_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     source, tasks = Source(context.folder, context.labels), []
+    subsets = source.subsets() | source.by_knowledge()
     for table in CURVE_TABLES:
         columns = SCHEMAS[table].names
         readouts = [{"readout": name} for name in READOUTS] if "readout" in columns else [{}]
         runs = [{"run": name} for name in context.selection.run_names] if "run" in columns else [{}]
-        tasks += [partial(_curves, source, table, a | b) for a in readouts for b in runs]
-    for frames in context.run("curves", tasks):
-        yield from ({"curves": frame} for frame in frames)
+        tasks += [partial(_curves, source, subsets, table, a | b) for a in readouts for b in runs]
+    yield from context.run("curves", tasks)
 
 
-def _curves(source: Source, table: str, where: dict[str, str]) -> list[pd.DataFrame]:
+def _curves(source: Source, subsets: dict[str, Array], table: str, where: dict[str, str]) -> Frames:
     measures = [c.name for c in SCHEMAS[table] if c.type == "double" and c.name != "depth"]
     if (values := source.read(table, measures, **where)) is None:
-        return []
-    stacked, keys = values.to_dataarray("measure"), {"readout": "answer"} | where
-    return [
-        to_rows(bootstrap_mean(stacked.isel(query=mask)), ["measure", "layer"]).assign(
-            subset=subset, **keys
-        )
-        for subset, mask in (source.subsets() | source.by_knowledge()).items()
-    ]
+        return {}
+    return {"curves": curve_rows(values, subsets).assign(**{"readout": "answer"} | where)}
+
+
+def curve_rows(values: xr.Dataset, subsets: dict[str, Array]) -> pd.DataFrame:
+    """Return the mean of each (query, layer) variable with its interval, for each mask of queries."""
+    columns = np.hstack([v.variable.transpose("query", "layer").values for v in values.values()])
+    summaries = [mean_summary(columns[mask]) for mask in subsets.values()]
+    figures = {name: np.concatenate([s[name] for s in summaries]) for name in summaries[0]}
+    n_curves = len(subsets) * len(values)
+    places = {
+        "subset": np.repeat(list(subsets), columns.shape[1]),
+        "measure": np.tile(np.repeat(list(map(str, values)), values.sizes["layer"]), len(subsets)),
+        **{name: np.tile(values[name].values, n_curves) for name in ("layer", "depth")},
+    }
+    return pd.DataFrame(places | figures)
 
 
 def verdicts_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:

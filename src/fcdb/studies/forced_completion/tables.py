@@ -64,6 +64,9 @@ ARRAY_NAMES = frozenset({"labeling", "swaps"}.union(*(table.names for table in S
 
 def to_rows(measures: "xr.Dataset", dims: Sequence[str]) -> "pd.DataFrame":
     """One row for each combination of `dims`, with `depth` beside a layer."""
-    columns = ["depth"] * ("depth" in measures.coords) + list(measures.data_vars)
-    frame = measures.reset_coords()[columns].to_dataframe(dims).reset_index()
-    return frame.rename(columns={"query": "query_id"})
+    import pandas as pd
+
+    sizes = {dim: measures.sizes[dim] for dim in dims}
+    names = [*dims, *["depth"] * ("depth" in measures.coords), *measures.data_vars]
+    columns = {name: measures[name].variable.set_dims(sizes).values.ravel() for name in names}
+    return pd.DataFrame({"query_id" if k == "query" else k: v for k, v in columns.items()})
