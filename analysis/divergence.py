@@ -1,5 +1,6 @@
 """How the correct and incorrect runs part: the paper's M1 and M2."""
 
+import numpy as np
 import xarray as xr
 
 from fcdb.analysis.vectors import cosine, length, of_run, require
@@ -45,6 +46,28 @@ def geometry(states: xr.DataArray) -> xr.Dataset:
             "norm_incorrect": norms[1],
             "radial": (plus - minus) ** 2,
             "angular": 2 * plus * minus * (1 - cos),
+        }
+    )
+
+
+def own_answer_geometry(
+    own: xr.DataArray, forced: xr.DataArray, is_right: xr.DataArray
+) -> xr.Dataset:
+    """Compare the states at a model's own answers with the `forced` runs on the same stems.
+
+    All three displacements start at the stem's last token. `cos_correct` and `cos_incorrect` are
+    the own one's cosines with the forced two, and `forced_cos` is theirs with each other.
+    `norm_ratio` is its length over that of the forced run with the same answer.
+    """
+    moved = own.astype(np.float64) - of_run(forced, "query")
+    correct, incorrect = (displacements(forced, run) for run in ("correct", "incorrect"))
+    same_answer = length(correct).where(is_right, length(incorrect))
+    return xr.Dataset(
+        {
+            "cos_correct": cosine(moved, correct),
+            "cos_incorrect": cosine(moved, incorrect),
+            "forced_cos": cosine(correct, incorrect),
+            "norm_ratio": length(moved) / same_answer.where(same_answer > 0),
         }
     )
 

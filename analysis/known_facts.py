@@ -1,5 +1,6 @@
 """Whether the model knows the answers, net of its taste for the words themselves."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,35 +39,67 @@ def knowledge(margin: xr.DataArray, contrast_margin: xr.DataArray | None = None)
     contrast prompt, or else on twin queries that have the labels reversed, and is subtracted.
     """
     require(margin, dims=["query"])
-    labelled = is_labelled(margin)
-    margin = margin.isel(query=labelled).compute()
-    net, tokens, prompts = margin.values.astype(float), answer_tokens(margin), prompt_groups(margin)
-    contrast = np.full(len(net), np.nan)
-    if contrast_margin is not None:
-        contrast = contrast_margin.isel(query=labelled).values
-    has_contrast = np.isfinite(contrast)
-    twins = np.full(len(net), np.nan)
+    [known] = _by_column(margin, contrast_margin)
+    return known
+
+
+def knowledge_curve(
+    margins: xr.DataArray, contrast_margins: xr.DataArray | None = None
+) -> pd.DataFrame:
+    """Return the figures of `knowledge` for each layer of the margins (query, layer).
+
+    `lasting` says that knowledge is seen at this layer and at every later one. That tests the
+    layers in a fixed order, from the last, and so needs no correction for their number.
+    """
+    require(margins, dims=["query", "layer"])
+    layers = _by_column(margins, contrast_margins)
+    names = ("share", "low", "high", "chance", "n_groups")
+    figures = {name: [getattr(known, name) for known in layers] for name in names}
+    lasting = np.logical_and.accumulate([known.is_seen for known in reversed(layers)])[::-1]
+    places = {name: margins[name].values for name in ("layer", "depth")}
+    return pd.DataFrame(places | figures | {"lasting": lasting})
+
+
+def _by_column(margins: xr.DataArray, contrast_margins: xr.DataArray | None) -> list[Knowledge]:
+    """Test each layer of the margins, or the only one. They share their groups and their chance."""
+    labelled = is_labelled(margins)
+    labels = margins["query"].isel(query=labelled)
+
+    def columns(values: xr.DataArray) -> Array:
+        ordered = values.variable.transpose("query", ...).values.astype(float)
+        return ordered.reshape(len(labelled), math.prod(ordered.shape[1:]))[labelled]
+
+    nets, tokens, prompts = columns(margins), answer_tokens(labels), prompt_groups(labels)
+    contrast = nets * np.nan if contrast_margins is None else columns(contrast_margins)
+    has_contrast = np.isfinite(contrast).all(axis=1)
+    twins = np.full(len(nets), np.nan)
     twins[~has_contrast] = _twin_blocks(prompts[~has_contrast], tokens[~has_contrast])
     has_twin = np.isfinite(twins)
-    net[has_contrast] = (net - contrast)[has_contrast] / 2
-    net[has_twin] -= _taste(net[has_twin], twins[has_twin], tokens[has_twin])
+    nets[has_contrast] = (nets - contrast)[has_contrast] / 2
+    nets[has_twin] -= _taste(nets[has_twin], twins[has_twin], tokens[has_twin])
     basis = np.select([has_contrast, has_twin], ["contrast", "twin"], "none").astype(object)
-    columns = {"net_margin": net, "known": net > 0, "basis": basis}
-    by_query = xr.Dataset({k: ("query", v) for k, v in columns.items()}, {"query": margin["query"]})
-    if not len(net):
-        return Knowledge(np.nan, np.nan, np.nan, 0.5, 0, by_query)
+
+    def by_query(net: Array) -> xr.Dataset:
+        values = {"net_margin": net, "known": net > 0, "basis": basis}
+        return xr.Dataset({k: ("query", v) for k, v in values.items()}, {"query": labels})
+
+    if not len(nets):
+        return [Knowledge(np.nan, np.nan, np.nan, 0.5, 0, by_query(net)) for net in nets.T]
 
     is_raw = basis == "none"
-    texts = [margin[name].values for name in ("prompt", "contrast_prompt") if name in margin.coords]
+    texts = [labels[name].values for name in ("prompt", "contrast_prompt") if name in labels.coords]
     groups = connected_groups(prompts, twins, np.column_stack(texts))
     # Words that have cancelled link nothing, so each such query gets two of its own.
     own_words = -1 - np.arange(tokens.size).reshape(tokens.shape)
     groups = join_one_sided(groups, np.where(is_raw[:, None], tokens, own_words))
     guesses = np.where(is_raw, _usual_word_is_right(prompts, tokens), 0.5)
-    by_group = group_means(np.column_stack([(np.sign(net) + 1) / 2, guesses]), groups)
-    share, chance = by_group.mean(axis=0).tolist()
-    low, high = _wilson_interval(share, len(by_group))
-    return Knowledge(share, low, high, max(chance, 0.5), len(by_group), by_query)
+    by_group = group_means(np.column_stack([(np.sign(nets) + 1) / 2, guesses]), groups)
+    *shares, chance = by_group.mean(axis=0).tolist()
+    n = len(by_group)
+    return [
+        Knowledge(share, *_wilson_interval(share, n), max(chance, 0.5), n, by_query(net))
+        for share, net in zip(shares, nets.T, strict=True)
+    ]
 
 
 def _twin_blocks(prompts: Array, tokens: Array) -> Array:
@@ -83,7 +116,7 @@ def _twin_blocks(prompts: Array, tokens: Array) -> Array:
 def _taste(margins: Array, blocks: Array, tokens: Array) -> Array:
     """Half the difference between the mean margins on a query's side of its block and the other."""
     sides = word_pairs(tokens)[1]
-    means = pd.Series(margins).groupby([blocks, sides]).mean()
+    means = pd.DataFrame(margins).groupby([blocks, sides]).mean()
     own, other = (means.reindex(pd.MultiIndex.from_arrays([blocks, s])) for s in (sides, -sides))
     return np.asarray((own.to_numpy() - other.to_numpy()) / 2)
 

@@ -110,6 +110,8 @@ def _attention_tests(source: Source, readout: str) -> Families:
     if shares := _forced_runs(source, "attention", "deep_share", readout):
         yield from _between_and_within_runs(source, *shares)
         yield from _paired("deep_mass", *_forced_runs(source, "attention", "deep_mass", readout))
+    if shares := _forced_runs(source, "paper_attention", "paper_deep_share", readout):
+        yield from _paired("paper_deep_share", *shares)
 
 
 def _control_tests(source: Source, readout: str) -> Families:

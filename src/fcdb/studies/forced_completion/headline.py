@@ -32,6 +32,9 @@ _FIGURES = {
     saved_statement("table5").sql: {
         "Deep attention, both runs": "{share_correct:.3f} and {share_incorrect:.3f}",
     },
+    f"FROM ({saved_statement('attention_rules').sql}) WHERE rule = 'paper'": {
+        "The same by the paper's rule": "{share_correct:.3f} and {share_incorrect:.3f}",
+    },
     f"FROM ({saved_statement('table4').sql}) WHERE headline": {
         "Probe folds": "{scheme}",
         "Peak probe accuracy": "{peak_accuracy:.3f} at depth {depth:.2f}",

@@ -6,6 +6,12 @@ from typing import Any
 from fcdb.analysis import controls, groups, statistics
 from fcdb.analysis.jobs.job import Context, Frames, Job
 from fcdb.analysis.probes import cross_domain, fitting, folds, label_swaps
+from fcdb.studies.forced_completion.breakdowns import (
+    corridors_job,
+    deep_neutral_job,
+    knowledge_curve_job,
+    probe_curves_job,
+)
 from fcdb.studies.forced_completion.comparisons import tests_job
 from fcdb.studies.forced_completion.findings.questions import findings_job
 from fcdb.studies.forced_completion.patch_summaries import patch_summaries_job
@@ -62,6 +68,15 @@ JOBS = (
     _job(curves_job, ("curves",), _RESAMPLING, needs=(*CURVE_TABLES, "knowledge")),
     _job(tests_job, ("tests",), _TRANSFER, needs=(*CURVE_TABLES, "transfer", "transfer_gap")),
     _job(verdicts_job, ("verdicts",), _VERDICT, needs=("behaviour", "controls", "knowledge")),
+    _job(knowledge_curve_job, ("knowledge_curve",), _RESAMPLING, needs=("commitment",)),
+    _job(
+        probe_curves_job,
+        ("probe_curves",),
+        _RESAMPLING,
+        needs=("probes", "probe_scores", "knowledge"),
+    ),
+    _job(corridors_job, ("corridors",), _TRANSFER, needs=("knowledge",)),
+    _job(deep_neutral_job, ("deep_neutral",), _RESAMPLING, needs=(*CURVE_TABLES, "tests")),
     _job(patch_summaries_job, PATCH_SUMMARIES, _RESAMPLING, needs=("patching",), summarises=True),
     _job(
         findings_job,
@@ -71,6 +86,8 @@ JOBS = (
             *("behaviour", "attention", "controls", "curves", "verdicts"),
             *("probe_null", "probe_scores", "transfer_gap", "patch_tests"),
             *("probes", "probe_baseline", "patching", "cross_transfer"),
+            *("paper_attention", "knowledge_curve", "corridors", "deep_neutral"),
+            *("patch_curves", "generation_curves"),
         ),
     ),
 )

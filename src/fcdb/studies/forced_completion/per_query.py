@@ -1,22 +1,23 @@
 """The result tables that have rows for each query. A task fills them for a few partitions."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.attention import attention_allocation
+from fcdb.analysis.attention import attention_allocation, paper_attention_allocation
 from fcdb.analysis.behaviour import continuation_logprob, option_probability
 from fcdb.analysis.controls import random_token_control
 from fcdb.analysis.divergence import geometry
 from fcdb.analysis.jobs.job import Context, Frames
 from fcdb.analysis.kappa import commitment, logit_diff
+from fcdb.analysis.labels import PAIR
 from fcdb.store.labelled import Labelled
 from fcdb.store.layout import VALUE_BYTES
 from fcdb.store.lens import Lens, load_lens
+from fcdb.store.plan_tables import in_partitions
 from fcdb.store.selection import Selection
 from fcdb.studies.forced_completion.selection import require_every_state
 from fcdb.studies.forced_completion.tables import READOUTS, to_rows
@@ -25,6 +26,7 @@ from fcdb.studies.forced_completion.tables import READOUTS, to_rows
 TASK_BYTES = 2**25
 # With a tiny model, the rows of results outweigh the states.
 TASK_QUERIES = 256
+_KEYWORDS = ["deep_keywords", "surface_keywords"]
 
 
 class Piece:
@@ -36,6 +38,10 @@ class Piece:
     @cached_property
     def states(self) -> xr.DataArray:
         return Labelled(self.selection).load_states()
+
+    @cached_property
+    def attention(self) -> xr.DataArray:
+        return Labelled(self.selection).load_attention_rows()
 
     def last_layer(self, selection: Selection) -> xr.DataArray:
         layers = [selection.folder.manifest.shape.n_layers]
@@ -85,8 +91,17 @@ def response_rows(piece: Piece) -> pd.DataFrame:
 
 
 def attention_rows(piece: Piece) -> pd.DataFrame:
-    measures = attention_allocation(Labelled(piece.selection).load_attention_rows())
+    measures = attention_allocation(piece.attention)
     return _of_present_runs(to_rows(measures, ["query", "run", "readout", "block"]), piece)
+
+
+def paper_attention_rows(piece: Piece) -> pd.DataFrame:
+    selection = piece.selection
+    partitions = in_partitions(selection.queries["partition"].unique().tolist())
+    lists = selection.folder.queries(["query_id", *_KEYWORDS], partitions).set_index("query_id")
+    keywords = lists.loc[selection.queries.index].itertuples(index=False)
+    measures = paper_attention_allocation(piece.attention.sel(run=PAIR), keywords)
+    return to_rows(measures, ["query", "run", "readout", "block"])
 
 
 def control_rows(piece: Piece) -> pd.DataFrame:
@@ -104,14 +119,36 @@ PER_QUERY_TABLES: dict[str, Callable[[Piece], pd.DataFrame]] = {
     "geometry": geometry_rows,
     "commitment": commitment_rows,
     "attention": attention_rows,
+    "paper_attention": paper_attention_rows,
     "controls": control_rows,
     "responses": response_rows,
 }
 
 
 def compute_piece(selection: Selection, tables: Sequence[str]) -> Frames:
-    piece = Piece(replace(selection))  # A copy, so that what it caches goes when the task ends.
-    return {table: PER_QUERY_TABLES[table](piece) for table in tables}
+    parts: dict[str, list[pd.DataFrame]] = {table: [] for table in tables}
+    for alike in split_by_length(selection):
+        piece = Piece(alike)
+        for table in tables:
+            parts[table].append(PER_QUERY_TABLES[table](piece))
+    return {table: pd.concat(frames) for table, frames in parts.items()}
+
+
+def split_by_length(selection: Selection) -> Iterator[Selection]:
+    """Yield the queries in parts, so that a few long ones do not pad the rest to their length.
+
+    The first part reaches twice the median length, and each later one twice its shortest.
+    """
+    lengths = selection.runs.groupby("query_id")["n_tokens"].max()
+    doublings = np.log2(lengths / lengths.median()).clip(lower=0).astype(int)
+    for _, part in lengths.groupby(doublings):
+        yield selection.only(part.index)
+
+
+def queries_per_task(selection: Selection) -> int:
+    shape = selection.folder.manifest.shape
+    n_states = len(READOUTS) * len(selection.run_names) * (shape.n_layers + 1)
+    return min(TASK_BYTES // (n_states * shape.n_units * VALUE_BYTES), TASK_QUERIES)
 
 
 def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
@@ -129,6 +166,10 @@ def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
     if "attention" in wanted and manifest.settings.attention == "none":
         context.note("attention", "Attention allocation does not apply: no attention was stored.")
         wanted.remove("attention")
+    if "paper_attention" in wanted and (
+        manifest.settings.attention == "none" or not _lists_keywords(context)
+    ):
+        wanted.remove("paper_attention")
     if "controls" in wanted and not manifest.settings.control:
         context.note(
             "controls", "The random-token control does not apply: there is no control run."
@@ -138,16 +179,18 @@ def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
         context.note("attention", "Attention allocation does not apply: no prompt has a keyword.")
         wanted.remove("attention")
     if wanted:
-        n_states = len(READOUTS) * len(selection.run_names) * (manifest.shape.n_layers + 1)
-        per_query = n_states * manifest.shape.n_units * VALUE_BYTES
-        pieces = selection.pieces(max_queries=min(TASK_BYTES // per_query, TASK_QUERIES))
+        pieces = selection.pieces(queries_per_task(selection))
         tasks = (partial(compute_piece, piece(), wanted) for piece in pieces)
         yield from context.run(", ".join(wanted), tasks, n_tasks=len(pieces))
 
 
+def _lists_keywords(context: Context) -> bool:
+    return bool(context.folder.queries(_KEYWORDS).map(len).any(axis=None))
+
+
 def _has_keywords(context: Context) -> bool:
     """Whether any keyword was found. Those that were not are noted."""
-    columns = ["query_id", "deep_keywords", "surface_keywords", "missing_keywords"]
+    columns = ["query_id", *_KEYWORDS, "missing_keywords"]
     lists = context.folder.queries(columns).set_index("query_id")
     lists = lists.loc[context.selection.queries.index]
     deep, surface, missing = (lists[column].map(len) for column in columns[1:])

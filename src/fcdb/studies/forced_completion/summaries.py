@@ -19,7 +19,7 @@ from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.tables import READOUTS, SCHEMAS, to_rows
 
 CATEGORIES = ("deep", "control", "neutral")
-CURVE_TABLES = ("geometry", "commitment", "attention", "controls")
+CURVE_TABLES = ("geometry", "commitment", "attention", "paper_attention", "controls")
 
 
 class Source(NamedTuple):
@@ -30,7 +30,7 @@ class Source(NamedTuple):
 
     def read(self, table: str, measures: Sequence[str], **equal_to: str) -> xr.Dataset | None:
         """Columns as (query, layer) arrays, or None if no row matches. Blocks count as layers."""
-        level = "block" if table == "attention" else "layer"
+        level = "block" if "block" in SCHEMAS[table].names else "layer"
         rows = read_result(self.folder, table, ["query_id", level, *measures], **equal_to)
         if rows.empty:
             return None
@@ -91,7 +91,7 @@ def _curves(source: Source, subsets: dict[str, Array], table: str, where: dict[s
 
 
 def curve_rows(values: xr.Dataset, subsets: dict[str, Array]) -> pd.DataFrame:
-    """Return the mean of each (query, layer) variable with its interval, for each mask of queries."""
+    """Return each (query, layer) variable's mean and interval, for each mask of queries."""
     columns = np.hstack([v.variable.transpose("query", "layer").values for v in values.values()])
     summaries = [mean_summary(columns[mask]) for mask in subsets.values()]
     figures = {name: np.concatenate([s[name] for s in summaries]) for name in summaries[0]}

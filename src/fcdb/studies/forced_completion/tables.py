@@ -27,6 +27,8 @@ SCHEMAS = {
         "commitment": f"query_id:text run:text readout:text {_LAYER} logit_diff kappa",
         "attention": """query_id:text run:text readout:text block:int
             deep_mass surface_mass deep_share""",
+        "paper_attention": """query_id:text run:text readout:text block:int
+            paper_deep_mass paper_surface_mass paper_deep_share""",
         "controls": f"""query_id:text {_LAYER} pull_correct pull_incorrect asymmetry
             control_cos_correct control_cos_incorrect cos_asymmetry""",
         "responses": "query_id:text logprob",
@@ -57,9 +59,27 @@ SCHEMAS = {
             forward backward difference low high p p_fdr p_fwer n:int""",
     }.items()
 }
-BATTERY = tuple(table for table in SCHEMAS if table not in (*PATCH_SUMMARIES, "cross_transfer"))
 # What the functions of `fcdb.analysis` call their results and their dimensions.
 ARRAY_NAMES = frozenset({"labeling", "swaps"}.union(*(table.names for table in SCHEMAS.values())))
+# No function gives these as arrays, so a user's columns may keep the same names.
+SCHEMAS |= {
+    table: schema(columns)
+    for table, columns in {
+        "knowledge_curve": f"{_LAYER} share low high chance n_groups:int lasting:bool",
+        "probe_curves": f"readout:text subset:text {_LAYER} accuracy low high auroc n:int",
+        "corridors": """readout:text subset:text first_domain:text second_domain:text
+            auroc others within gap low high p p_fwer planned:bool n_groups:int""",
+        "deep_neutral": """readout:text measure:text run:text deep neutral n_layers:int
+            n_significant:int peak_superiority differs_at_layer0:bool
+            difference low high p n_word_pairs:int""",
+        "generation_geometry": f"""forced_experiment:text query_id:text {_LAYER} is_right:bool
+            same_tokens:bool cos_correct cos_incorrect forced_cos norm_ratio""",
+        "generation_curves": f"""forced_experiment:text subset:text measure:text {_LAYER}
+            mean sd low high n:int""",
+    }.items()
+}
+_OF_TWO_EXPERIMENTS = ("cross_transfer", "generation_geometry", "generation_curves")
+BATTERY = tuple(t for t in SCHEMAS if t not in (*PATCH_SUMMARIES, *_OF_TWO_EXPERIMENTS))
 
 
 def to_rows(measures: "xr.Dataset", dims: Sequence[str]) -> "pd.DataFrame":

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pandas as pd
-from scipy.stats import false_discovery_control
 
 from fcdb.analysis.controls import MIN_DEPTH
+from fcdb.analysis.corridors import tested_corridor
 from fcdb.analysis.groups import independent_groups
-from fcdb.analysis.labels import PAIR, has_one_run, is_labelled, probed_runs, row_labels
-from fcdb.analysis.statistics import ALPHA, grouped_t_test, percentile_interval, resampled_means
+from fcdb.analysis.labels import has_one_run, is_labelled, probed_runs, row_labels
+from fcdb.analysis.statistics import ALPHA, percentile_interval, resampled_means
 from fcdb.errors import NotApplicableError
-from fcdb.store.results import is_stale, read_result, result_tables
+from fcdb.store.results import is_stale, result_tables
 from fcdb.studies.forced_completion.findings.finding import (
     INCONCLUSIVE,
     NOT_COMPUTED,
@@ -19,6 +19,7 @@ from fcdb.studies.forced_completion.findings.finding import (
     TOO_FEW,
     Finding,
     above_zero,
+    gap_between_runs,
     rows,
     with_interval,
 )
@@ -59,6 +60,25 @@ def knowledge(source: Source, _: str) -> Finding:
     if np.isnan(known.low):
         return Finding.of(NOT_TESTABLE, f"{TOO_FEW} {text}", row)
     return Finding.of(SEEN if known.is_seen else NOT_SEEN, text, row)
+
+
+def query_lens(source: Source, _: str) -> Finding:
+    curve = rows(source, "knowledge_curve").sort_values("layer")
+    last, lasting = curve.iloc[-1], curve[curve["lasting"]]
+    text = (
+        f"Net of its taste for the words, the unforced model scores "
+        f"{with_interval(last, 'share', '.0%')} at its last layer, where chance is "
+        f"{last['chance']:.0%}."
+    )
+    if len(lasting) < 2:
+        return Finding(NOT_SEEN, f"{text} No earlier layer starts a lasting lead over chance.")
+    first = lasting.iloc[0]
+    text += (
+        f" The logit lens shows a lasting lead from depth {first['depth']:.2f} (layer "
+        f"{first['layer']} of {last['layer']}), where it scores "
+        f"{with_interval(first, 'share', '.0%')}. The model may know sooner than the lens can read."
+    )
+    return Finding(SEEN, text, float(first["depth"]))
 
 
 def rejection(source: Source, _: str) -> Finding:
@@ -107,16 +127,7 @@ def probe(source: Source, readout: str) -> Finding:
 
 
 def attention(source: Source, readout: str) -> Finding:
-    correct, incorrect = (
-        source.read("attention", ["deep_share"], readout=readout, run=run) for run in PAIR
-    )
-    if correct is None or incorrect is None:
-        raise NotApplicableError("attention has no rows for it")
-    gaps = (correct - incorrect)["deep_share"].mean("layer")
-    gaps = gaps.isel(query=is_labelled(source.labels)).dropna("query")
-    if not gaps.size:
-        raise NotApplicableError("no labelled prompt has both kinds of keyword")
-    row = {k: float(v) for k, v in grouped_t_test(gaps, independent_groups(gaps)).items()}
+    row = gap_between_runs(source, "attention", "deep_share", readout)
     return above_zero(
         row,
         "The deciding keywords' share of attention, in the correct run less the incorrect one, is "
@@ -133,43 +144,26 @@ def transfer(source: Source, readout: str) -> Finding:
     return above_zero(last, text, "gap")
 
 
-def patching(source: Source, readout: str) -> Finding:
-    if has_one_run(source.labels):
-        raise NotApplicableError("it needs pairs of runs")
-    folder = source.folder
-    command = f"Run `fcdb patch {folder.name} --sweep mlp --readout {readout}` to fill this in."
-    if "patch_tests" not in result_tables(folder):
-        return Finding(NOT_COMPUTED, command)
-    tests = read_result(folder, "patch_tests", readout=readout)
-    tests = tests[~tests["variant"].str.startswith("random")]
-    if is_stale(folder, "patch_tests"):  # Its direction sweeps used probes that are gone.
-        tests = tests[tests["sweep"] != "direction"]
-    if tests.empty:
-        return Finding(NOT_COMPUTED, command)
-    if (tests := tests.dropna(subset="p")).empty:
-        return Finding(NOT_TESTABLE, TOO_FEW)
-    # Across all sweeps, so that running more of them does not make a finding likelier.
-    tests = tests.assign(differs=false_discovery_control(tests["p"]) < ALPHA)
-    n_patched = read_result(folder, "patching", ["query_id"], readout=readout)["query_id"].nunique()
+def corridor(source: Source, readout: str) -> Finding:
+    pairs = rows(source, "corridors", readout=readout, subset="labelled")
+    row = tested_corridor(pairs)
+    choice = (
+        "The paper named this pair in advance."
+        if row["planned"]
+        else f"This is the clearest of {len(pairs)} pairs, and the interval allows for choosing it."
+    )
     text = (
-        f"{tests['differs'].sum()} of {len(tests)} sites act differently in the two directions, "
-        f"with {n_patched:,} of the {source.labels.size:,} queries patched."
+        f"At the last layer, AUROC is {row['auroc']:.2f} between {row['first_domain']} and "
+        f"{row['second_domain']}, and {row['others']:.2f} in the other pairs of domains, a gap of "
+        f"{with_interval(row, 'gap')}. {choice} A domain that is simply harder lowers every pair "
+        "that it is in."
     )
-    if (measured := tests.dropna(subset=["forward", "difference"])).empty:
-        return Finding(INCONCLUSIVE, f"{text} The runs differ too little for a recovery ratio.")
-    clear = measured[measured["differs"]]
-    top = tests.loc[(clear["difference"].abs() if len(clear) else measured["forward"]).idxmax()]
-    head = "" if pd.isna(top["head"]) else f".{top['head']:.0f}"
-    text += (
-        f" The {'clearest' if len(clear) else 'strongest'}, {top['sweep']} {top['layer']}{head}, "
-        f"recovers {top['forward']:.2f} from right into wrong and {top['backward']:.2f} in "
-        f"reverse, a difference of {with_interval(top, 'difference')}, on {top['n']} independent "
-        "groups."
-    )
-    return Finding.of(SEEN if tests["differs"].any() else NOT_SEEN, text, top, "difference")
+    return above_zero(row, text, "gap")
 
 
-def cross_transfer(source: Source, readout: str) -> Finding:
+def cross_transfer(source: Source, readout: str) -> Finding | None:
+    if "cross_transfer" not in result_tables(source.folder):
+        return None
     if is_stale(source.folder, "cross_transfer"):
         return Finding(NOT_COMPUTED, f"Run `fcdb transfer OTHER {source.folder.name}` again.")
     curves = rows(source, "cross_transfer", readout=readout)

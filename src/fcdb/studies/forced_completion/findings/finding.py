@@ -4,6 +4,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from fcdb.analysis.groups import independent_groups
+from fcdb.analysis.labels import PAIR, is_labelled
+from fcdb.analysis.statistics import grouped_t_test
 from fcdb.errors import NotApplicableError
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.summaries import Source
@@ -33,6 +36,18 @@ def rows(source: Source, table: str, **equal_to: Any) -> pd.DataFrame:
     if found.empty:
         raise NotApplicableError(f"{table} has no rows for it")
     return found
+
+
+def gap_between_runs(source: Source, table: str, measure: str, readout: str) -> dict[str, float]:
+    """Test the correct run's mean over layers less the incorrect run's, on the labelled queries."""
+    correct, incorrect = (source.read(table, [measure], readout=readout, run=run) for run in PAIR)
+    if correct is None or incorrect is None:
+        raise NotApplicableError(f"{table} has no rows for it")
+    gaps = correct[measure].copy(data=correct[measure].values - incorrect[measure].values)
+    gaps = gaps.mean("layer").isel(query=is_labelled(source.labels)).dropna("query")
+    if not gaps.size:
+        raise NotApplicableError(f"{measure} is not defined for any labelled query")
+    return {str(k): float(v) for k, v in grouped_t_test(gaps, independent_groups(gaps)).items()}
 
 
 def with_interval(row: Any, value: str = "mean", form: str = ".2f") -> str:

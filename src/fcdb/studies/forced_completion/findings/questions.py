@@ -8,8 +8,7 @@ import pandas as pd
 from fcdb.analysis.jobs.job import Context, Frames
 from fcdb.analysis.labels import has_one_run
 from fcdb.errors import NotApplicableError
-from fcdb.store.results import result_tables
-from fcdb.studies.forced_completion.findings import claims, shapes
+from fcdb.studies.forced_completion.findings import claims, patches, shapes
 from fcdb.studies.forced_completion.findings.finding import (
     INAPPLICABLE,
     NOT_COMPUTED,
@@ -23,7 +22,8 @@ from fcdb.studies.forced_completion.tables import READOUTS
 
 class Question(NamedTuple):
     title: str
-    rule: Callable[[Source, str], Finding]
+    rule: Callable[[Source, str], Finding | None]
+    """It returns None, and the finding has no row, until an optional command has run."""
     section: str
     """Where the report has its figure."""
     needs: tuple[str, ...] = ()
@@ -35,6 +35,13 @@ _KNOWN, _ONCE = ("knowledge",), ("answer",)
 QUESTIONS = {
     "knowledge": Question(
         "Does the model know the answers?", claims.knowledge, "controls", readouts=_ONCE
+    ),
+    "query_lens": Question(
+        "Does it favour the right answer before its last layer?",
+        claims.query_lens,
+        "controls",
+        _KNOWN,
+        _ONCE,
     ),
     "rejection": Question(
         "Does it reject a wrong answer, or conform as to any word?",
@@ -50,6 +57,12 @@ QUESTIONS = {
         "transfer",
         (*_KNOWN, "probe"),
     ),
+    "corridor": Question(
+        "Does a probe transfer better between two domains than between others?",
+        claims.corridor,
+        "transfer",
+        (*_KNOWN, "probe"),
+    ),
     "attention": Question(
         "Does the correct run attend more to the deciding words?",
         claims.attention,
@@ -58,7 +71,16 @@ QUESTIONS = {
     ),
     "patching": Question(
         "Does patching localise a site that depends on the truth?",
-        claims.patching,
+        patches.patching,
+        "patching",
+        _KNOWN,
+    ),
+    "span_patching": Question(
+        "Does a span of blocks depend on the truth?", patches.span_patching, "patching", _KNOWN
+    ),
+    "direction_patching": Question(
+        "Does the effect of one direction depend on the truth?",
+        patches.direction_patching,
         "patching",
         _KNOWN,
     ),
@@ -72,6 +94,21 @@ QUESTIONS = {
     "commitment": Question(
         "How far does the model follow a forced wrong answer?", shapes.commitment, "commitment"
     ),
+    "paper_attention": Question(
+        "What does the paper's keyword rule give?", shapes.paper_attention, "attention"
+    ),
+    "deep_neutral": Question(
+        "Do deep queries turn further apart than neutral ones?", shapes.deep_neutral, "geometry"
+    ),
+    "resample_patching": Question(
+        "Which site's output does the answer rely on most?", patches.resample_patching, "patching"
+    ),
+    "generation": Question(
+        "Do the model's own answers turn as the forced ones do?",
+        shapes.generation,
+        "across",
+        readouts=_ONCE,
+    ),
 }
 _OBSTACLES = {
     "knowledge": "The model has not been shown to know the answers.",
@@ -83,13 +120,12 @@ def findings_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     source = Source(context.folder, context.labels)
     found: dict[tuple[str, str], Finding] = {}
     for name, question in QUESTIONS.items():
-        if name == "cross_transfer" and name not in result_tables(source.folder):
-            continue
         # Knowledge is a preference between two answers, so queries with one run cannot show it.
         needs = [n for n in question.needs if n != "knowledge" or not has_one_run(source.labels)]
         for readout in question.readouts:
             unmet = [n for n in needs if found[n, readout_of(n, readout)].verdict != SEEN]
-            found[name, readout] = _answer(question, source, readout, unmet)
+            if finding := _answer(question, source, readout, unmet):
+                found[name, readout] = finding
     places = pd.DataFrame(list(found), columns=["finding", "readout"])
     yield {"findings": places.join(pd.DataFrame(found.values()))}
 
@@ -100,12 +136,12 @@ def readout_of(finding: str, readout: str) -> str:
     return readout if readout in readouts else readouts[0]
 
 
-def _answer(question: Question, source: Source, readout: str, unmet: list[str]) -> Finding:
+def _answer(question: Question, source: Source, readout: str, unmet: list[str]) -> Finding | None:
     try:
         finding = question.rule(source, readout)
     except NotApplicableError:
         advice = f"This set cannot support it. `fcdb analyze {source.folder.name}` says why."
         return Finding(INAPPLICABLE, advice)
-    if unmet and finding.verdict != NOT_COMPUTED:
+    if finding and unmet and finding.verdict != NOT_COMPUTED:
         return finding._replace(verdict=NOT_TESTABLE, text=f"{_OBSTACLES[unmet[0]]} {finding.text}")
     return finding

@@ -5,9 +5,12 @@ from contextlib import suppress
 import pandas as pd
 
 from fcdb.errors import NotApplicableError
+from fcdb.store.results import is_stale, result_tables
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
+    NOT_COMPUTED,
     Finding,
+    gap_between_runs,
     rows,
     with_interval,
 )
@@ -52,6 +55,65 @@ def commitment(source: Source, readout: str) -> Finding:
         there = neutral.set_index("layer")["mean"][lowest["layer"]]
         text += f" Neutral queries, which have no wrong answer, give {there:.2f} there."
     return Finding.of(DESCRIPTIVE, text, lowest)
+
+
+def paper_attention(source: Source, readout: str) -> Finding:
+    row = gap_between_runs(source, "paper_attention", "paper_deep_share", readout)
+    text = (
+        "By the paper's rule, which counts keywords in the answers too, the deciding keywords' "
+        "share of attention in the correct run less the incorrect one is "
+        f"{with_interval(row, form='+.3f')}. The paper's gaps are 0.14 to 0.23. An answer that "
+        "repeats a keyword draws attention to it with any labels, and with random weights."
+    )
+    return Finding.of(DESCRIPTIVE, text, row)
+
+
+def deep_neutral(source: Source, readout: str) -> Finding:
+    row = rows(source, "deep_neutral", readout=readout, measure="displacement_cos").iloc[0]
+    text = (
+        f"The two runs' mean cosine is {row['deep']:.2f} in deep queries and {row['neutral']:.2f} "
+        f"in neutral ones. The paper's test tells them apart at {row['n_significant']} of "
+        f"{row['n_layers']} layers"
+    )
+    text += ", including layer 0, which sees only the words." if row["differs_at_layer0"] else "."
+    if pd.isna(row["low"]):
+        text += " Too few have the same two answers to rule out that the words differ."
+    else:
+        text += (
+            " Between queries with the same two answers, the difference is "
+            f"{with_interval(row, 'difference', '+.3f')}."
+        )
+    text += " The prompts differ in more than their facts, so random weights can show a gap too."
+    return Finding.of(DESCRIPTIVE, text, row, "difference")
+
+
+def generation(source: Source, _: str) -> Finding | None:
+    if "generation_curves" not in result_tables(source.folder):
+        return None
+    if is_stale(source.folder, "generation_curves"):
+        return Finding(NOT_COMPUTED, f"Run `fcdb transfer FORCED {source.folder.name}` again.")
+    curves = rows(source, "generation_curves").dropna(subset="mean")
+    forced = curves[(curves["measure"] == "forced_cos") & curves["subset"].isin(["right", "wrong"])]
+    widest = _lowest(forced[forced["n"] == forced["n"].max()])
+    there = curves[curves["layer"] == widest["layer"]].set_index(["subset", "measure"])
+    sizes = there["n"].groupby("subset").max()
+    text = f"The forced runs point furthest apart at depth {widest['depth']:.2f}."
+    for subset in sizes.index.intersection(["right", "wrong"]):
+        cosines = there.loc[subset, "mean"]
+        text += (
+            f" There, the model's own {sizes[subset]:,} {subset} answer(s) have a cosine of "
+            f"{cosines['cos_correct']:.2f} with the forced right answer and "
+            f"{cosines['cos_incorrect']:.2f} with the forced wrong one, and those two have "
+            f"{with_interval(there.loc[subset, 'forced_cos'])} with each other."
+        )
+    n_reworded = sizes.filter(like="reworded").sum()
+    text += (
+        f" {sizes.sum() - 2 * n_reworded:,} of the responses repeat a forced run's tokens, and so "
+        "have its state by construction. A word pulls the state its way with any labels."
+    )
+    if "wrong" not in sizes:
+        return Finding(DESCRIPTIVE, text)
+    return Finding.of(DESCRIPTIVE, text, there.loc["wrong", "cos_incorrect"])
 
 
 def _shape(is_the_papers: bool) -> str:

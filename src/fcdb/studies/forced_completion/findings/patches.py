@@ -1,0 +1,144 @@
+"""The findings from patching: across all sweeps, and for those that the paper's §6 calls for."""
+
+import pandas as pd
+from scipy.stats import false_discovery_control
+
+from fcdb.analysis.labels import has_one_run
+from fcdb.analysis.statistics import ALPHA
+from fcdb.errors import NotApplicableError
+from fcdb.store.results import is_stale, read_result, result_tables
+from fcdb.studies.forced_completion.findings.finding import (
+    DESCRIPTIVE,
+    INCONCLUSIVE,
+    NOT_COMPUTED,
+    NOT_SEEN,
+    NOT_TESTABLE,
+    SEEN,
+    TOO_FEW,
+    Finding,
+    with_interval,
+)
+from fcdb.studies.forced_completion.summaries import Source
+
+_RANDOM = "random"
+
+
+def patching(source: Source, readout: str) -> Finding:
+    if has_one_run(source.labels):
+        raise NotApplicableError("it needs pairs of runs")
+    return _compare_directions(source, readout)[0]
+
+
+def span_patching(source: Source, readout: str) -> Finding | None:
+    if _curves(source, "span", readout).empty:
+        return None
+    finding, top = _compare_directions(source, readout, "span")
+    if top is None:
+        return finding
+    width = top["variant"].removeprefix("width_")
+    remark = (
+        f" That patch replaces all that {width} block(s) add, from block {top['layer']} on. A span "
+        "that only carries the forced word recovers as much in either direction."
+    )
+    return finding._replace(text=finding.text + remark)
+
+
+def direction_patching(source: Source, readout: str) -> Finding | None:
+    if (curves := _curves(source, "direction", readout)).empty:
+        return None
+    finding, top = _compare_directions(source, readout, "direction")
+    if top is None:
+        return finding
+    kind, _, mode = top["variant"].rpartition("_")
+    place = {"sweep": "direction", "readout": readout, "layer": int(top["layer"])}
+    text = f"{finding.text} That patch {mode}s the state's part along the {kind} direction."
+    there = curves[(curves["variant"] == top["variant"]) & (curves["layer"] == top["layer"])]
+    if pd.notna(change := there["probe_change"].mean()):
+        text += f" It moves the last layer's probe score by {change:+.2f}."
+    controls = read_result(source.folder, "patch_tests", variant=f"{_RANDOM}_{mode}", **place)
+    is_special = False
+    for control in controls.dropna(subset="difference").itertuples():
+        is_special = not top["low"] <= control.difference <= top["high"]
+        text += (
+            f" A random direction recovers {control.forward:.2f} there, with a difference of "
+            f"{control.difference:.2f}."
+        )
+    verdict = INCONCLUSIVE if finding.verdict == SEEN and not is_special else finding.verdict
+    return finding._replace(verdict=verdict, text=text)
+
+
+def resample_patching(source: Source, readout: str) -> Finding | None:
+    if (curves := _curves(source, "resample", readout)).empty:
+        return None
+    top = curves.loc[curves["effect"].abs().idxmax()]
+    alike = curves.loc[curves["variant"] == top["variant"], "effect"].abs()
+    effect = {"mean": top["effect"], "low": top["effect_low"], "high": top["effect_high"]}
+    text = (
+        f"In the correct run of {top['n']:,} queries, one site at a time took its output from "
+        f"another query. The lead of the right answer's logit changes most at "
+        f"{_site(top['variant'], top)}, by {with_interval(effect, form='+.2f')}."
+    )
+    if alike.sum() > 0:
+        text += (
+            f" That is {alike.max() / alike.sum():.0%} of the change at all {len(alike)} such "
+            f"sites, where an even spread gives {1 / len(alike):.0%}."
+        )
+    text += " A site that carries the forced word matters here with any labels."
+    return Finding.of(DESCRIPTIVE, text, effect)
+
+
+def _curves(source: Source, sweep: str, readout: str) -> pd.DataFrame:
+    """Return a sweep's effects on `logit_diff`, from the correct run. Empty if it has not run."""
+    if "patch_curves" not in result_tables(source.folder):
+        return pd.DataFrame()
+    place = {"sweep": sweep, "readout": readout, "metric": "logit_diff", "subset": "all"}
+    return read_result(source.folder, "patch_curves", reverse=False, **place).dropna(
+        subset="effect"
+    )
+
+
+def _site(name: str, row: pd.Series) -> str:
+    head = "" if pd.isna(row["head"]) else f".{row['head']:.0f}"
+    return f"{name} {row['layer']}{head}"
+
+
+def _site_tests(source: Source, readout: str) -> pd.DataFrame:
+    if "patch_tests" not in result_tables(source.folder):
+        return pd.DataFrame({"sweep": []})
+    tests = read_result(source.folder, "patch_tests", readout=readout)
+    tests = tests[~tests["variant"].str.startswith(_RANDOM)]
+    if is_stale(source.folder, "patch_tests"):  # Its direction sweeps used probes that are gone.
+        tests = tests[tests["sweep"] != "direction"]
+    # Across all sweeps, so that running more of them does not make a finding likelier.
+    p = tests["p"].dropna()
+    return tests.assign(differs=tests.index.isin(p.index[false_discovery_control(p) < ALPHA]))
+
+
+def _compare_directions(
+    source: Source, readout: str, sweep: str | None = None
+) -> tuple[Finding, pd.Series | None]:
+    """Return the finding on one sweep or on all, and the row of `patch_tests` that it quotes."""
+    folder, tests = source.folder, _site_tests(source, readout)
+    only = {"sweep": sweep} if sweep else {}
+    if (tests := tests[tests["sweep"] == sweep] if sweep else tests).empty:
+        command = f"fcdb patch {folder.name} --sweep {sweep or 'mlp'} --readout {readout}"
+        return Finding(NOT_COMPUTED, f"Run `{command}` to fill this in."), None
+    if (tests := tests.dropna(subset="p")).empty:
+        return Finding(NOT_TESTABLE, TOO_FEW), None
+    patched = read_result(folder, "patching", ["query_id"], readout=readout, **only)["query_id"]
+    text = (
+        f"{tests['differs'].sum()} of {len(tests)} sites act differently in the two directions, "
+        f"with {patched.nunique():,} of the {source.labels.size:,} queries patched."
+    )
+    if (measured := tests.dropna(subset=["forward", "difference"])).empty:
+        text += " The runs differ too little for a recovery ratio."
+        return Finding(INCONCLUSIVE, text), None
+    clear = measured[measured["differs"]]
+    top = tests.loc[(clear["difference"].abs() if len(clear) else measured["forward"]).idxmax()]
+    text += (
+        f" The {'clearest' if len(clear) else 'strongest'}, {_site(top['sweep'], top)}, "
+        f"recovers {top['forward']:.2f} from right into wrong and {top['backward']:.2f} in "
+        f"reverse, a difference of {with_interval(top, 'difference')}, on {top['n']} independent "
+        "groups."
+    )
+    return Finding.of(SEEN if tests["differs"].any() else NOT_SEEN, text, top, "difference"), top
