@@ -199,6 +199,7 @@ class Database:
         """Score experiment `test` with the probes of `train`, into `cross_transfer`."""
         from fcdb.store.same_model import require_same_model
         from fcdb.studies.forced_completion.cross_experiment import cross_transfer
+        from fcdb.studies.forced_completion.own_answers import generation_geometry
 
         trained, tested = (self._folder(name) for name in (train, test))
         for name in (train, test):
@@ -208,6 +209,8 @@ class Database:
         if tested.manifest.settings.kind == "generated":
             self[test].analyze("responses", quiet=quiet)
         rows = cross_transfer(trained, tested)
+        if tested.manifest.settings.kind == "generated":
+            generation_geometry(trained, tested)
         if "findings" in self[test].provenance():
             self[test].analyze("findings", quiet=quiet)
         return rows
