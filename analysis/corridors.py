@@ -8,8 +8,8 @@ from scipy import stats
 from fcdb.analysis.groups import independent_groups
 from fcdb.analysis.labels import probed_runs, row_labels
 from fcdb.analysis.probes.cross_domain import VARIANCE_INFLATION, transfer_domains, transfer_folds
-from fcdb.analysis.probes.fitting import fit_logistic, state_rows
-from fcdb.analysis.probes.folds import HELD_ASIDE
+from fcdb.analysis.probes.fitting import probe
+from fcdb.analysis.probes.folds import HELD_ASIDE, folds_of
 from fcdb.analysis.statistics import ALPHA, MIN_QUERIES, Array, resampling_weights, weighted_auroc
 from fcdb.errors import NotApplicableError
 
@@ -32,18 +32,18 @@ def domain_scores(states: xr.DataArray, folds: xr.DataArray) -> xr.DataArray:
     These are the probes of `transfer`. Queries that it does not test are left out.
     """
     domains, runs = transfer_domains(states, folds)[0], probed_runs(states)
-    rows, domain_of = state_rows(states, folds), states["domain"].values.repeat(len(runs))
-    scores = np.full((len(domains), len(domain_of)), np.nan)
-    for of_domain, domain in zip(scores, domains, strict=True):
-        for fold in rows.fold_numbers:
-            train, test = rows.training(fold) & (domain_of == domain), rows.folds == fold
-            fit = fit_logistic(rows.features[train], rows.is_correct[train])
-            of_domain[test] = fit.score(rows.features[test])
-    is_tested = (rows.folds != HELD_ASIDE) & pd.Index(domain_of).isin(domains)
-    coords = {**states["query"].coords, "train_domain": domains, "run": runs}
-    dims = ("train_domain", "query", "run")
-    scored = xr.DataArray(scores.reshape(len(domains), -1, len(runs)), coords, dims)
-    return scored.isel(query=is_tested[:: len(runs)])
+    numbers = folds_of(states, folds)[:, 0]
+    is_tested = (numbers != HELD_ASIDE) & pd.Index(states["domain"].values).isin(domains)
+    tested = states.isel(query=is_tested).sel(run=runs).transpose("query", "run", "unit").compute()
+    numbers, scores = numbers[is_tested], []
+    for domain in domains:
+        fits = probe(tested.isel(query=tested["domain"].values == domain), folds=folds)
+        # Where the domain has no query in a fold, its probe for that fold holds out nothing.
+        fits = fits.sel(fold=np.where(np.isin(numbers, fits["fold"]), numbers, HELD_ASIDE))
+        products = np.einsum("qru,qu->qr", tested.values, fits["weights"].values)
+        scores.append(products + fits["intercept"].values[:, None])
+    coords = {**tested["query"].coords, "train_domain": domains, "run": runs}
+    return xr.DataArray(np.array(scores), coords, ("train_domain", "query", "run"))
 
 
 def corridors(scores: xr.DataArray) -> pd.DataFrame:

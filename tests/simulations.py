@@ -10,9 +10,11 @@ import xarray as xr
 from synthetic import make_states
 
 from fcdb import analysis
+from fcdb.analysis import categories, corridors, known_facts
 from fcdb.analysis.labels import answer_tokens, has_one_run, row_labels
 from fcdb.analysis.probes import baselines, label_swaps
 from fcdb.analysis.statistics import auroc_interval
+from fcdb.errors import NotApplicableError
 
 N, UNITS, LAYERS = 120, 16, 2
 ROWS = np.arange(N)
@@ -155,19 +157,58 @@ def cross_transfer(states):
     return beats_words, is_seen
 
 
-OF_PAIRS = (knowledge, rejection, attention, patching)
+def query_lens(states):
+    """Whether the first of two layers starts a lasting lead, when the last is always right."""
+    margins = lead(states)
+    margins[:, -1] = 1
+    return bool(known_facts.knowledge_curve(margins).lasting[0])
+
+
+def corridor_tests(states):
+    """Whether any pair of domains leads the others, and whether `a` and `b` would if planned."""
+    try:
+        folds = corridors.corridor_folds(states)
+    except NotApplicableError:  # A domain of few groups can lack a label.
+        return False, False
+    pairs = corridors.corridors(corridors.domain_scores(states.isel(layer=0), folds))
+    return bool((pairs.low > 0).any()), bool(pairs.p[0] < 0.05 and pairs.gap[0] > 0)
+
+
+def with_a_corridor(states, size):
+    """All domains share a small effect. One of `size` is along one unit in `a` and `b` only."""
+    merged = planted(states, 0.5).assign_coords(domain=("query", states.domain.values == "c"))
+    return planted(merged, size, by_domain=True).assign_coords(domain=states.domain)
+
+
+def deep_neutral(states, size):
+    """Words and groups lean to one category. The effect adds `size` to each deep query."""
+    values = states.isel(layer=0, unit=1, drop=True).sum("run")
+    shared = states.query_group if "query_group" in states.coords else states.correct_token_id
+    rng = np.random.default_rng(abs(int(values[0] * 1e6)))
+    is_deep = rng.random(N) < np.where(shared % 2, 0.8, 0.3)
+    values = values.assign_coords(category=("query", np.where(is_deep, "deep", "neutral")))
+    return categories.matched_difference(values + size * is_deep, "deep", "neutral")["p"] < 0.05
+
+
+OF_PAIRS = (knowledge, query_lens, rejection, attention, patching, deep_neutral)
 
 
 def fires(design, seed, size=0.0, tests=None):
     """Which tests fire on one simulated set, with an effect of `size` for each correct row."""
     states = word_only_states(design, seed)
     shared, found = planted(states, size), {}
-    for test in tests or (*OF_PAIRS, probe_tests, transfer, cross_transfer):
+    for test in tests or (*OF_PAIRS, probe_tests, transfer, corridor_tests, cross_transfer):
         if test is probe_tests:
             found["swaps"], found["probe"] = probe_tests(shared)
         elif test is cross_transfer:
             found["lead"], found["cross_transfer"] = cross_transfer(shared)
-        elif test not in OF_PAIRS or not has_one_run(states):
+        elif test is corridor_tests:
+            found["corridor"], found["planned"] = corridor_tests(with_a_corridor(states, size))
+        elif test in OF_PAIRS and has_one_run(states):
+            continue
+        elif test is deep_neutral:
+            found["deep_neutral"] = deep_neutral(states, size)
+        else:
             found[test.__name__] = test(planted(states, size, True) if test is transfer else shared)
     return found
 
