@@ -10,7 +10,7 @@ WITH named AS (
 ), models AS (
     -- No manifest holds a parameter count. The name usually does, and the sizes give an estimate.
     SELECT experiment, model,
-           dense_rank() OVER (ORDER BY digest, template) AS query_set,
+           dense_rank() OVER (ORDER BY digest, template, system, prefix) AS query_set,
            regexp_replace(
                name, '[-_](\d+([._]\d+)?[mb]|small|medium|large|xl)($|[-_].*)', ''
            ) AS family,

@@ -4,13 +4,20 @@ import numpy as np
 import pytest
 import simulations
 import xarray as xr
+from scipy import stats
 from synthetic import balanced_words, make_states
 
 from fcdb import analysis
+from fcdb.analysis import corridors, known_facts
 
 pytestmark = pytest.mark.slow
 
 QUICK = simulations.OF_PAIRS
+# Deep against neutral needs several pairs of words that recur.
+UNDERPOWERED = {
+    "yes/no, 80% skewed": {"deep_neutral", "corridor", "planned"},
+    "grouped paraphrases": {"deep_neutral"},
+}
 PAIRED_DESIGNS = [name for name in simulations.DESIGNS if "statements" not in name]
 
 
@@ -38,7 +45,35 @@ def test_a_transferred_probe_gains_nothing_from_a_baseline_below_chance():
     ["balanced words", "yes/no, 80% skewed", "grouped paraphrases", "statements, 80% skewed"],
 )
 def test_every_test_finds_a_planted_effect(design):
-    assert all(simulations.fires(design, seed=0, size=2.0).values())
+    found = simulations.fires(design, seed=0, size=2.0)
+    assert {name for name in found if not found[name]} <= UNDERPOWERED.get(design, set())
+
+
+def test_a_direction_that_all_domains_share_rarely_passes_for_a_corridor():
+    rates = simulations.rates("balanced words", 12, tests=[simulations.corridor_tests])
+    assert max(rates.values()) <= 2 / 12
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [("financial medical transport", ("financial", "medical")), ("x y z", ("y", "z"))],
+)
+def test_the_papers_pair_is_tested_where_it_exists_and_otherwise_the_clearest(names, expected):
+    states = simulations.with_a_corridor(make_states(120, 1, 16), 2.0).isel(layer=0)
+    renamed = dict(zip("cab", names.split(), strict=True))
+    states = states.assign_coords(domain=("query", [renamed[d] for d in states.domain.values]))
+    pairs = corridors.corridors(corridors.domain_scores(states, corridors.corridor_folds(states)))
+    row = corridors.tested_corridor(pairs)
+    assert (row.first_domain, row.second_domain) == expected and (row.low > 0) != row.planned
+    error = abs(row.gap) / stats.t.isf(row.p / 2, 119)
+    n_choices = 1 if row.planned else 3
+    assert row.high - row.gap == pytest.approx(error * stats.t.isf(0.025 / n_choices, 119))
+
+
+def test_a_lead_lasts_only_from_the_layer_after_its_last_lapse():
+    by_layer = make_states(30, layers=4).isel(run=0, unit=0, drop=True)
+    curve = known_facts.knowledge_curve(0 * by_layer + [1, -1, 1, 1])
+    assert curve.share.tolist() == [1, 0, 1, 1] and curve.lasting.tolist() == [0, 0, 1, 1]
 
 
 def test_twins_are_one_group_and_so_is_a_words_surplus():

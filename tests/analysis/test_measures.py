@@ -1,5 +1,6 @@
 """The per-query tables against plain passes and plain NumPy."""
 
+import re
 import shutil
 
 import numpy as np
@@ -32,7 +33,7 @@ def analysed(request, tmp_path_factory):
     exp = db.ingest(model, tiny.QUERIES, tokenizer=tokenizer, partition_tokens=64)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(per_query, "TASK_BYTES", 16_000)
-        exp.analyze()
+        exp.analyze(list(per_query.PER_QUERY_TABLES))
     listed = "select query_id, run, list(token_id order by position) from tokens group by all"
     passes = {}
     for query_id, run, ids in exp.sql(listed).fetchall():
@@ -154,6 +155,48 @@ def test_attention(analysed):
     assert len(table) == 4 * 2 * 3
     others = "select count(*), count(deep_mass) from attention where query_id <> 'capital'"
     assert exp.sql(others).fetchall() == [(21 * 2 * 3, 0)]
+
+
+def test_the_papers_attention_counts_keywords_in_the_answer(db, llama):
+    model, tokenizer = llama
+    query = dict(prompt="The dose is", correct="a risk to the heart.", incorrect="the usual dose.")
+    keywords = dict(deep_keywords=["risk", "a"], surface_keywords=["dose"])
+    rows = [query | keywords, dict(prompt="It is", correct="the", incorrect="a")]
+    exp = db.ingest(model, rows, tokenizer=tokenizer, attention="readout", quiet=True)
+    exp.analyze("attention,paper_attention", quiet=True)
+    table = exp.sql("from paper_attention where query_id = 'q001' order by block").df()
+    for (run, readout), found in table.groupby(["run", "readout"]):
+        encoded = tokenizer(text := f"{query['prompt']} {query[run]}")
+        position = len(tokenizer(query["prompt"]).input_ids) if readout == "answer" else -1
+        weights = plain_pass(model, encoded.input_ids)[1][:, :, position].mean(1)
+        masses = []
+        for pattern in (r"\b(risk|a)\b", "dose"):
+            places = (c for match in re.finditer(pattern, text) for c in range(*match.span()))
+            masses.append(weights[:, sorted({*map(encoded.char_to_token, places)})].sum(1))
+        measured = found[["paper_deep_mass", "paper_surface_mass", "paper_deep_share"]].T
+        np.testing.assert_allclose(measured, [*masses, masses[0] / sum(masses)], atol=1e-5)
+        assert (masses[0] > 0).all() == (run == "correct")
+    assert len(table) == 2 * 2 * 3
+    for undefined in (
+        "deep_share) from attention",
+        "paper_deep_mass) from paper_attention where query_id = 'q002'",
+    ):
+        assert exp.sql(f"select count({undefined}").fetchall() == [(0,)]
+
+
+def test_a_long_query_does_not_pad_the_others(db, llama_folder, monkeypatch):
+    long = dict(id="long", prompt="the " * 200, correct="the", incorrect="a")
+    exp = db.ingest(llama_folder, [*tiny.QUERIES, long], attention="readout", quiet=True)
+    shapes, allocate = [], per_query.attention_allocation
+
+    def recording(attention):
+        shapes.append((attention.sizes["query"], attention.sizes["source"]))
+        return allocate(attention)
+
+    monkeypatch.setattr(per_query, "attention_allocation", recording)
+    exp.analyze("attention,behaviour", quiet=True)
+    assert [n for n, width in shapes if width > 200] == [1] and len(shapes) <= 3
+    assert exp.sql("select count(*) from behaviour").fetchall() == [(len(tiny.RUNNABLE) + 1,)]
 
 
 def test_measures_stay_lazy_on_a_users_own_selection(stored):

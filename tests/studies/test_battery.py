@@ -7,12 +7,12 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 import pytest
-import tiny
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import fcdb
 from fcdb import analysis
+from fcdb.analysis import corridors
 from fcdb.analysis.probes import label_swaps
 from fcdb.queries import builtin_queries
 from fcdb.queries.roles import OPTIONAL_ROLES, ROLES
@@ -25,6 +25,7 @@ BATTERY = [name for name in tables.BATTERY if name != "responses"]
 KEYS = {
     *("query_id", "run", "readout", "scheme", "measure", "comparison", "test", "subset"),
     *("train_domain", "test_domain", "layer", "block", "fold", "finding"),
+    *("first_domain", "second_domain"),
 }
 
 
@@ -44,7 +45,11 @@ def exp(tmp_path_factory, llama_folder):
 
 
 def table(exp, name, **equal_to):
-    rows = exp.sql(f"from {name} order by all").df()
+    if name == "queries":
+        rows = exp.sql("from queries order by all").df()
+    else:  # The file opens many times faster than its view.
+        rows = pd.read_parquet(exp.path / "results" / name / "all.parquet")
+        rows = rows.sort_values([key for key in rows if key in KEYS], ignore_index=True)
     for column, value in equal_to.items():
         rows = rows[rows[column] == value]
     return rows
@@ -59,8 +64,8 @@ def test_each_table_has_one_row_for_each_key_and_no_nan(exp, name):
     rows = table(exp, name)
     assert len(rows) > 0
     assert not rows.duplicated([key for key in KEYS if key in rows]).any()
-    for column in rows.select_dtypes(float):
-        assert exp.sql(f'from {name} where isnan("{column}")').fetchall() == []
+    has_nan = " or ".join(f'isnan("{column}")' for column in rows.select_dtypes(float))
+    assert exp.sql(f"from {name} where {has_nan}").fetchall() == []
 
 
 def test_stored_probes_are_the_functions_results(exp):
@@ -127,6 +132,62 @@ def test_deep_against_neutral(exp, source, measure, where, comparison):
     stored = table(exp, "tests", readout="answer", measure=measure, comparison=comparison)
     np.testing.assert_allclose(stored.p, expected)
     np.testing.assert_allclose(stored.p_fdr, stats.false_discovery_control(expected))
+
+
+def test_the_summary_of_deep_against_neutral(exp):
+    rows = table(exp, "commitment", readout="end", run="incorrect").query("layer > 0")
+    means = rows.merge(table(exp, "queries"), on="query_id").groupby("category").kappa.mean()
+    place = {"readout": "end", "measure": "kappa"}
+    tests = table(exp, "tests", comparison="deep_vs_neutral_in_incorrect", **place)
+    [row] = table(exp, "deep_neutral", run="incorrect", **place).itertuples()
+    np.testing.assert_allclose([row.deep, row.neutral], means[["deep", "neutral"]])
+    assert (row.n_layers, row.n_significant) == (4, (tests.p_fdr < 0.05).sum())
+    assert len(table(exp, "deep_neutral")) == 2 * 6
+
+
+def test_corridors_use_the_probes_of_transfer_and_count_each_group_once(exp):
+    states = exp.states("end").isel(layer=-1)
+    scores = corridors.domain_scores(states, corridors.corridor_folds(states))
+    pooled = table(exp, "transfer", readout="end", depth=1)
+    pooled = pooled.groupby(["train_domain", "test_domain"]).pooled_auroc.first()
+    groups, weighted = analysis.independent_groups(scores["query"]), {}
+    for source, target in pooled.index:
+        members = scores.domain.values == target
+        values = scores.sel(train_domain=source).values[members].ravel()
+        truth, weights = np.tile([1, 0], members.sum()), 1 / np.bincount(groups)[groups[members]]
+        assert roc_auc_score(truth, values) == pytest.approx(pooled[source, target], abs=2e-3)
+        weighted[source, target] = roc_auc_score(truth, values, sample_weight=weights.repeat(2))
+    pairs = table(exp, "corridors", readout="end", subset="labelled")
+    named = zip(pairs.first_domain, pairs.second_domain, strict=True)
+    both_ways = np.array([(weighted[a, b] + weighted[b, a]) / 2 for a, b in named])
+    np.testing.assert_allclose(pairs.gap, both_ways - (both_ways.sum() - both_ways) / 2, atol=1e-9)
+    [found] = table(exp, "findings", finding="corridor", readout="end").itertuples()
+    assert found.estimate == pairs.gap[pairs.planned].item() and "in advance" in found.text
+
+
+def test_results_are_split_by_known_and_unknown_facts(exp):
+    scheme = table(exp, "probes", headline=True).scheme.iloc[0]
+    scores = table(exp, "probe_scores", readout="end", scheme=scheme).merge(table(exp, "knowledge"))
+    right = ((scores.score > 0) == (scores.run == "correct")).groupby([scores.known, scores.layer])
+    saved = exp.saved("by_knowledge").df().query("readout == 'end'").set_index("result")
+    peak = right.sum().groupby("layer").sum().idxmax()
+    for subset, known in (("known", True), ("unknown", False)):
+        curve = table(exp, "probe_curves", readout="end", subset=subset)
+        np.testing.assert_allclose(curve.accuracy, right.mean()[known])
+        last = scores[(scores.known == known) & (scores.depth == 1)]
+        assert curve.auroc.iloc[-1] == pytest.approx(
+            roc_auc_score(last.run == "correct", last.score)
+        )
+        assert saved[subset]["peak probe accuracy"] == pytest.approx(right.mean()[known, peak])
+        for name in ("curves", "verdicts", "corridors"):
+            assert len(table(exp, name, subset=subset))
+
+
+def test_the_knowledge_curve_is_knowledge_at_each_layer(exp):
+    margins = analysis.logit_diff(exp.states(), exp.load_lens()).reindex(run=["query", "contrast"])
+    for row in table(exp, "knowledge_curve").query("layer > 0").itertuples():
+        known = analysis.knowledge(*margins.sel(layer=row.layer).transpose("run", ...).compute())
+        assert (row.share, row.low) == pytest.approx((known.share, known.low))
 
 
 def test_kappa_tests_and_curves(exp):
@@ -225,9 +286,13 @@ def test_the_papers_tables(exp):
     np.testing.assert_allclose(
         saved[5][["share_correct", "share_incorrect"]].values[0], shares[["correct", "incorrect"]]
     )
+    rules = exp.saved("attention_rules").df().query("readout == 'end'").set_index("rule")
+    papers = table(exp, "paper_attention", readout="end").groupby("run").paper_deep_share.mean()
+    gaps = [means["correct"] - means["incorrect"] for means in (shares, papers)]
+    np.testing.assert_allclose(rules.gap[["prompt", "paper"]], gaps)
 
 
-ON_ANALYSES = [statement for statement in saved_statements() if "patch_" not in statement.sql]
+ON_ANALYSES = [statement for statement in saved_statements() if "patch" not in statement.sql]
 
 
 @pytest.mark.parametrize("statement", ON_ANALYSES, ids=lambda statement: statement.name)
@@ -237,15 +302,15 @@ def test_each_saved_statement_is_listed_and_gives_rows(exp, cli, statement):
     assert {row["experiment"] for row in json.loads(printed)} == {exp.name}
 
 
-def test_results_record_their_parameters_and_follow_a_change(db, llama_folder, monkeypatch):
-    exp = db.ingest(llama_folder, tiny.QUERIES)
-    assert exp.analyze("verdicts") == ["behaviour", "controls", "knowledge", "verdicts"]
-    exp.analyze()
+def test_results_record_their_parameters_and_follow_a_change(copy, monkeypatch):
+    exp = copy["tiny"]
     assert exp.provenance()["probes"].parameters["C"] == 1
     before = table(exp, "probes")
     monkeypatch.setitem(jobs.JOBS[1].parameters, "swaps", 9)
-    assert set(exp.analyze()) == {*jobs.JOBS[1].tables, "findings"}
+    assert set(exp.analyze()) == {*jobs.JOBS[1].tables, "probe_curves", "findings"}
     pd.testing.assert_frame_equal(table(exp, "probes"), before)
+    shutil.rmtree(exp.path / "results")
+    assert exp.analyze("verdicts") == ["behaviour", "controls", "knowledge", "verdicts"]
 
 
 def bare(row):
@@ -253,58 +318,58 @@ def bare(row):
 
 
 ROWS = rows_of(builtin_queries()[:24])
-# For each set: the tables that must be empty, and a line that must be said.
+OF_DOMAINS = {"transfer", "transfer_gap", "corridors"}
+# For each set: its ingest's options, the tables that must be empty, and lines that must be said.
 PARTIAL_SETS = {
-    "bare": ([bare(r) for r in ROWS], {"attention", "transfer", "transfer_gap"}, "no prompt has a"),
-    "yes-no": (
-        [r | {"correct": "no", "incorrect": "the"} for r in ROWS],
-        set(),
-        "The headline probe is by_query, because answer tokens link",
+    "bare": (
+        [bare(r) for r in ROWS],
+        {"control": False},
+        {"attention", "paper_attention", "controls", "verdicts", *OF_DOMAINS},
+        ["no prompt has a", "there is no control run"],
     ),
-    "one-category": (
-        [r | {"category": "mine"} for r in ROWS],
+    "yes-no-with-deep-keywords-only": (
+        [
+            r | dict(correct="no", incorrect="the", category="mine", surface_keywords=["zzz"])
+            for r in ROWS
+        ],
+        {},
         set(),
-        "Deep against neutral does not",
+        ["probe is by_query, because answer", "Deep against neutral does not", "24 keyword(s)"],
     ),
     "three-row-domain": (
         [
             r | {"domain": "few" if n < 3 else "ab"[n % 2], "category": None}
             for n, r in enumerate(ROWS)
         ],
-        set(),
-        "too small to split: few",
+        {},
+        {"corridors"},
+        ["too small to split: few", "it needs 3 to 40 domains, and has 2"],
     ),
     "all-neutral": (
         [r | {"category": "neutral"} for r in ROWS],
-        {"knowledge", "transfer", "transfer_gap"},
-        "The by_query probe does not apply",
-    ),
-    "deep-keywords-only": (
-        [r | {"surface_keywords": ["zzz"]} for r in ROWS],
-        set(),
-        "24 keyword(s)",
+        {},
+        {"knowledge", "knowledge_curve", "probe_curves", *OF_DOMAINS},
+        ["The by_query probe does not apply"],
     ),
     "one-row": (
         ROWS[:1],
-        {name for name in BATTERY if name.startswith(("probe", "transfer", "tests", "verdicts"))},
-        "Tests and intervals do not apply",
+        {},
+        {name for name in BATTERY if name.startswith(("probe", "tests", "verdicts"))} | OF_DOMAINS,
+        ["Tests and intervals do not apply"],
     ),
 }
 
 
 @pytest.mark.parametrize("name", PARTIAL_SETS)
 def test_a_set_gets_what_applies_and_a_line_on_what_does_not(db, llama_folder, capsys, name):
-    queries, empty, line = PARTIAL_SETS[name]
-    exp = db.ingest(llama_folder, queries, quiet=True)
+    queries, options, empty, lines = PARTIAL_SETS[name]
+    exp = db.ingest(llama_folder, queries, quiet=True, **options)
     exp.analyze()
-    assert line in capsys.readouterr().err
-    assert {name for name in BATTERY if table(exp, name).empty} == empty
-    assert exp.analyze() == [] and line in capsys.readouterr().err
-    assert "nan" not in exp.headline().split()
-
-
-def test_without_a_control_run(db, llama_folder, capsys):
-    exp = db.ingest(llama_folder, ROWS[:6], control=False)
-    exp.analyze()
-    assert "there is no control run" in capsys.readouterr().err
-    assert table(exp, "verdicts").empty and "reject" not in exp.headline()
+    said = capsys.readouterr().err
+    assert [line for line in lines if line not in said] == []
+    # None of these sets has both deep and neutral queries.
+    assert {name for name in BATTERY if table(exp, name).empty} == {*empty, "deep_neutral"}
+    assert exp.analyze() == [] and lines[0] in capsys.readouterr().err
+    headline = exp.headline()
+    assert "nan" not in headline.split()
+    assert ("reject" in headline) == empty.isdisjoint({"verdicts", "knowledge"})

@@ -1,20 +1,30 @@
 """Findings from end to end: none for random weights, and the right ones for known facts."""
 
-from itertools import permutations
+import shutil
+from itertools import permutations, product
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 from facts import known_facts, nonsense_questions
 
 import fcdb
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.labelled import Labelled
+from fcdb.store.results import METHOD_VERSION, Provenance, writing_result
+from fcdb.store.tables import PATCHING
+from fcdb.studies.forced_completion.findings import patches
+from fcdb.studies.forced_completion.selection import study_selection
+from fcdb.studies.forced_completion.summaries import Source
 
 pytestmark = pytest.mark.slow
 
 CLAIMS = {"seen", "rejects", "conforms"}
 PAIR = ("correct", "incorrect")
 NUMBERS = "two three four five six seven eight nine ten eleven twelve thirteen fourteen"
-SHAPES = ("isometry", "rotation", "commitment")
+SHAPES = ("isometry", "rotation", "commitment", "paper_attention", "deep_neutral")
 
 
 def verdicts(exp, readout="answer"):
@@ -31,7 +41,7 @@ def claims(exp):
 def untrained(tmp_path_factory):
     model, tokenizer = tiny.make_model(num_hidden_layers=6)
     db = fcdb.open(tmp_path_factory.mktemp("untrained"))
-    exp = db.ingest(model, tokenizer=tokenizer, limit=120, attention="readout")
+    exp = db.ingest(model, tokenizer=tokenizer, limit=90, attention="readout")
     exp.analyze()
     return exp, model
 
@@ -59,11 +69,67 @@ def test_the_headline_prints_the_findings_table(untrained):
 
 def test_patching_and_transfer_renew_the_findings(untrained):
     exp, model = untrained
-    assert verdicts(exp)["patching"] == "not computed" and "cross_transfer" not in verdicts(exp)
-    exp.patch("mlp", model=model, where="ordinal < 30")
+    optional = {"cross_transfer", "span_patching", "direction_patching", "resample_patching"}
+    assert verdicts(exp)["patching"] == "not computed" and optional.isdisjoint(verdicts(exp))
+    with mock.patch.object(type(exp), "analyze"):  # The last sweep summarises them all.
+        exp.patch("span", model=model, where="ordinal < 20")
+        exp.patch("direction", model=model, mode="swap", where="ordinal < 20")
+    exp.patch("resample", model=model, site="mlp", where="ordinal < 20")
     fcdb.open(exp.path.parent).transfer(exp.name, exp.name)
-    assert verdicts(exp)["patching"] == verdicts(exp)["cross_transfer"] == "not testable"
+    found = verdicts(exp)
+    assert found.pop("resample_patching") == "descriptive"
+    assert {found[name] for name in found if name in {*optional, "patching"}} == {"not testable"}
     assert exp.info()["results"]["findings"] == "current"
+
+    rows = exp.sql("from patching where metric = 'logit_diff' and sweep = 'resample'").df()
+    effects = (rows.patched - rows.target).groupby(rows.layer).mean()
+    [(estimate,)] = exp.sql("select estimate from findings where finding ^@ 'resample'").fetchall()
+    [top] = exp.saved("patch_sweeps").df().query("sweep == 'resample'").itertuples()
+    assert (top.layer, top.n_sites) == (effects.abs().idxmax(), 6)
+    assert estimate == top.effect == pytest.approx(effects[top.layer])
+    rows = rows.merge(exp.sql("from knowledge").df(), on="query_id")
+    split = exp.saved("patch_by_knowledge").df().query("sweep == 'resample'")
+    expected = (rows.patched - rows.target).groupby([rows.layer, rows.known]).mean()
+    np.testing.assert_allclose(split.effect, expected)
+
+
+def planted_patches(query_ids, leads):
+    """Rows in which each sweep recovers half the gap both ways, and `lead` more at layer 1."""
+    rng = np.random.default_rng(0)
+    return pd.DataFrame(
+        dict(query_id=query_id, sweep=sweep, variant=variant, reverse=reverse, layer=layer)
+        | dict(readout="answer", metric="logit_diff", self_test=False, source=-sign, target=sign)
+        | dict(patched=rng.normal(lead * (layer == 1 and not reverse), 0.05))
+        for (sweep, variant), lead in leads.items()
+        for query_id, layer, (reverse, sign) in product(query_ids, range(3), enumerate([-1.0, 1.0]))
+    ).astype({"reverse": bool})
+
+
+@pytest.mark.parametrize(
+    ("span", "probe", "random", "expected"),
+    [
+        (1, 0, 0, ("seen", "not seen")),
+        (0, 1, 0, ("not seen", "seen")),
+        (0, 1, 1, ("not seen", "inconclusive")),
+    ],
+)
+def test_a_sweep_is_seen_where_its_directions_differ_and_a_random_ones_do_not(
+    untrained, tmp_path, span, probe, random, expected
+):
+    exp, _ = untrained
+    ignore = shutil.ignore_patterns("results")
+    root = shutil.copytree(exp.path.parent, tmp_path / "db", ignore=ignore)
+    folder = ExperimentFolder(root, exp.name)
+    source = Source(folder, Labelled(study_selection(folder)).labels())
+    leads = {("span", "width_3"): span, ("direction", "probe_swap"): probe}
+    rows = planted_patches(source.labels.values, leads | {("direction", "random_swap"): random})
+    record = Provenance("", {"method_version": METHOD_VERSION})
+    with writing_result(folder, "patching", PATCHING, record, name="0" * 19) as append:
+        append(rows)
+    fcdb.open(root)[exp.name].analyze("patch_tests", quiet=True)
+    found = [rule(source, "answer") for rule in (patches.span_patching, patches.direction_patching)]
+    assert tuple(finding.verdict for finding in found) == expected
+    assert found[probe].estimate == pytest.approx(0.5, abs=0.03)
 
 
 def test_analyze_withdraws_a_transfers_verdict_once_its_probe_has_changed(
@@ -85,7 +151,7 @@ def test_random_weights_get_no_finding_from_a_word_that_is_usually_right(db, lla
     """Whichever word the model likes, it is right in 80% of one of the two sets."""
     model, tokenizer = llama
     words = (usual, "a" if usual == "the" else "the")
-    exp = db.ingest(model, nonsense_questions(words, 0.8), tokenizer=tokenizer)
+    exp = db.ingest(model, nonsense_questions(words, 0.8), tokenizer=tokenizer, attention="none")
     exp.analyze()
     [(accuracy,)] = exp.sql("select max(accuracy) from probe_null where headline").fetchall()
     assert accuracy > 0.7 and claims(exp) == []
@@ -113,6 +179,7 @@ def test_a_model_that_knows_its_facts_rejects_wrong_answers(db):
     exp.analyze()
     found = verdicts(exp)
     assert (found["knowledge"], found["probe"], found["rejection"]) == ("seen", "seen", "rejects")
+    assert found["query_lens"] == "seen"
     [(low,)] = exp.sql("select low from findings where finding = 'rejection'").fetchall()
     states = exp.states().isel(layer=slice(15, None)).astype(float).compute()
     moves = states - states.sel(run="query")

@@ -220,6 +220,7 @@ def test_responses_are_read_at_the_answer_and_scored_beside_its_logprob(db, llam
             labels.append(n % 5 % 3 == 0)
     np.testing.assert_allclose(result.transfer.baseline_auroc, roc_auc_score(labels, logprobs))
     assert (result.transfer.n_shared == len(labels)).all()
+    assert exp.sql("select count(*) from generation_geometry").fetchall() == [(4 * len(labels),)]
     assert "Baseline" in str(result) and db["own-forced"].info()["kind"] == "pairs"
     exp.analyze()
     assert exp.sql("select count(*) from probes").fetchall() == [(2 * 2 * 4 * 5,)]
