@@ -12,8 +12,12 @@ from fcdb.queries.responses import with_response
 from fcdb.store.folder import ExperimentFolder
 from fcdb.studies.forced_completion.own_answers import generation_geometry
 
+pytestmark = pytest.mark.slow
+
 RESPONSES = [" the", " a", " so the", " it is a", " no"] * 3
 QUERIES = [LabelledQuery(f"q{n}", f"Word {n} is", "the", "a") for n in range(len(RESPONSES))]
+# Other ids, in another order, and without the first query.
+FORCED = [replace(query, id=f"f{query.id}") for query in QUERIES[:0:-1]]
 
 
 def cosine(first, second):
@@ -32,8 +36,7 @@ def db(tmp_path_factory, llama_folder):
     light = {"attention": "none", "partition_tokens": 64, "quiet": True}
     answered = LabelledSet(list(map(with_response, QUERIES, RESPONSES)))
     db.ingest(llama_folder, answered, name="own", join="", **light)
-    # Other ids, in another order, and without the first query.
-    forced = LabelledSet([replace(query, id=f"f{query.id}") for query in QUERIES[:0:-1]])
+    forced = LabelledSet(FORCED)
     db.ingest(llama_folder, forced, name="forced", **light)
     db.ingest(llama_folder, forced, name="framed", template="Q: {prompt}", **light)
     assert compare(db, "framed").empty and db["own"].info()["results"] == {}
@@ -80,5 +83,5 @@ def test_the_curves_and_the_finding_split_right_answers_from_wrong(db):
 
 
 def test_the_tables_go_stale_with_the_forced_experiment(db, llama_folder):
-    db.ingest(llama_folder, LabelledSet(QUERIES[:1]), name="forced", attention="none")
+    db.ingest(llama_folder, LabelledSet([*FORCED, QUERIES[0]]), name="forced", attention="none")
     assert db["own"].info()["results"]["generation_curves"] == "stale"
