@@ -1,5 +1,7 @@
 """The findings from patching: across all sweeps, and for those that the paper's §6 calls for."""
 
+from typing import Any
+
 import pandas as pd
 from scipy.stats import false_discovery_control
 
@@ -50,7 +52,7 @@ def direction_patching(source: Source, readout: str) -> Finding | None:
     if top is None:
         return finding
     kind, _, mode = top["variant"].rpartition("_")
-    place = {"sweep": "direction", "readout": readout, "layer": int(top["layer"])}
+    place: dict[str, Any] = {"sweep": "direction", "readout": readout, "layer": int(top["layer"])}
     text = f"{finding.text} That patch {mode}s the state's part along the {kind} direction."
     there = curves[(curves["variant"] == top["variant"]) & (curves["layer"] == top["layer"])]
     if pd.notna(change := there["probe_change"].mean()):
@@ -91,7 +93,12 @@ def _curves(source: Source, sweep: str, readout: str) -> pd.DataFrame:
     """Return a sweep's effects on `logit_diff`, from the correct run. Empty if it has not run."""
     if "patch_curves" not in result_tables(source.folder):
         return pd.DataFrame()
-    place = {"sweep": sweep, "readout": readout, "metric": "logit_diff", "subset": "all"}
+    place: dict[str, Any] = {
+        "sweep": sweep,
+        "readout": readout,
+        "metric": "logit_diff",
+        "subset": "all",
+    }
     return read_result(source.folder, "patch_curves", reverse=False, **place).dropna(
         subset="effect"
     )
