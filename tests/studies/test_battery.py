@@ -96,6 +96,7 @@ def test_worker_processes_give_what_threads_give(exp, tmp_path, monkeypatch):
     ignore = shutil.ignore_patterns("results")
     again = fcdb.open(shutil.copytree(exp.path.parent, tmp_path / "db", ignore=ignore))[exp.name]
     monkeypatch.setattr(per_layer, "VALUES_WORTH_PROCESSES", 0)
+    monkeypatch.setattr("fcdb.analysis.jobs.scheduling.CPU_COUNT", 1)
     monkeypatch.setattr(label_swaps, "probe", None)  # Only another process can still fit.
     for name in again.analyze("probes,transfer"):
         pd.testing.assert_frame_equal(table(again, name), table(exp, name))
