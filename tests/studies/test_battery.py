@@ -39,7 +39,7 @@ def rows_of(queries):
 @pytest.fixture(scope="module")
 def exp(tmp_path_factory, llama_folder):
     db = fcdb.open(tmp_path_factory.mktemp("battery"))
-    experiment = db.ingest(llama_folder, limit=90, partition_tokens=1500)
+    experiment = db.ingest(llama_folder, limit=90, template="raw", partition_tokens=1500)
     experiment.analyze()
     return experiment
 

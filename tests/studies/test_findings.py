@@ -41,7 +41,7 @@ def claims(exp):
 def untrained(tmp_path_factory):
     model, tokenizer = tiny.make_model(num_hidden_layers=6)
     db = fcdb.open(tmp_path_factory.mktemp("untrained"))
-    exp = db.ingest(model, tokenizer=tokenizer, limit=90, attention="readout")
+    exp = db.ingest(model, tokenizer=tokenizer, limit=90, template="raw", attention="readout")
     exp.analyze()
     return exp, model
 
