@@ -127,15 +127,16 @@ def _delete_transfers(trained: ExperimentFolder, tested: ExperimentFolder) -> No
     version = None
     with suppress(StoreError):
         version = trained.data_version()
-    for file in result_files(tested, "cross_transfer"):
+    tables = ("cross_transfer", "generation_geometry", "generation_curves")
+    for file in [file for table in tables for file in result_files(tested, table)]:
         record = provenance_of(file)
-        is_renamed = record is not None and record.parameters["trained_on"][1] == version
-        if file.stem != trained.name and (not is_renamed or is_experiment(tested.root / file.stem)):
+        name, made_from = record.parameters["trained_on"] if record else (file.stem, "")
+        if name != trained.name and (made_from != version or is_experiment(tested.root / name)):
             continue
         with tested.lock():
             require_inside(file, tested.path)
             for derived in (result_file(tested, table) for table in result_tables(tested)):
-                quotes_it = (made := provenance_of(derived)) and "cross_transfer" in made.inputs
+                quotes_it = (made := provenance_of(derived)) and file.parent.name in made.inputs
                 if quotes_it and not linked_folder(derived, tested.path):
                     derived.unlink()  # `analyze` makes it again.
             file.unlink()

@@ -35,6 +35,13 @@ MAX_ROWS, MAX_PATCH_ROWS, MAX_VECTOR_LENGTH = 200, 1500, 3
 # These columns say which row is which. Every column of text does too, but for the `_STATED`.
 _KEYS = {"layer", "block", "head", "position", "fold", "reverse"}
 _STATED = {"text", "verdict", "basis"}
+# The rows that the recorded commit had, in the tables that have gained other kinds of row.
+_RECORDED_ROWS = {
+    "curves": "measure NOT LIKE 'paper%'",
+    "tests": "measure NOT LIKE 'paper%'",
+    "findings": """finding IN ('knowledge', 'rejection', 'probe', 'transfer', 'attention',
+        'patching', 'cross_transfer', 'isometry', 'rotation', 'commitment')""",
+}
 
 
 def load():
@@ -69,7 +76,8 @@ def compute(folder, name, queries):
 
 def _sample(exp, table):
     """Return the table's length, and rows from all through it, by column."""
-    relation = exp.sql(f"select * exclude (experiment) from {table}")
+    condition = _RECORDED_ROWS.get(table, "true")
+    relation = exp.sql(f"select * exclude (experiment) from {table} where {condition}")
     types = dict(zip(relation.columns, map(str, relation.types), strict=True))
     keys = [
         c for c, kind in types.items() if c in _KEYS or (kind == "VARCHAR" and c not in _STATED)

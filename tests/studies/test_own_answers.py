@@ -85,3 +85,5 @@ def test_the_curves_and_the_finding_split_right_answers_from_wrong(db):
 def test_the_tables_go_stale_with_the_forced_experiment(db, llama_folder):
     db.ingest(llama_folder, LabelledSet([*FORCED, QUERIES[0]]), name="forced", attention="none")
     assert db["own"].info()["results"]["generation_curves"] == "stale"
+    db.remove("forced")
+    assert not any(table.startswith("generation") for table in db["own"].info()["results"])

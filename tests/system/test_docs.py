@@ -325,7 +325,9 @@ def test_every_table_and_column_is_documented(demo, everything):
     for table, columns in CHOICE_SCHEMAS.items():
         section = sections.pop(table)
         assert [column for column in columns.names if f"`{column}`" not in section] == []
-    assert set(sections) == table_names(demo) - {"distance"}  # The exploring guide saves that.
+    # The exploring guide saves `distance`, and a tiny model gives too few answers of its own.
+    of_answers = {"generation_geometry", "generation_curves"}
+    assert set(sections) == table_names(demo) - {"distance"} | of_answers
     for exp in (demo, everything):
         for table in table_names(exp) & sections.keys():
             columns = set(exp.sql(f"FROM {table}").columns) - {"experiment", "subcategory", "depth"}
