@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+QUICK := -m "not slow and not hub"
 
-.PHONY: install demo test test-quick lint bench
+.PHONY: install demo test test-quick test-oldest lint bench
 
 install: .venv/installed
 
@@ -18,7 +19,18 @@ test: install
 	$(PYTEST)
 
 test-quick: install
-	$(PYTEST) -m "not slow and not hub"
+	$(PYTEST) $(QUICK)
+
+# The tests only read files from trl, whose own requirements would rule out the oldest versions.
+.venv-oldest/installed: pyproject.toml constraints-oldest.txt
+	python3.11 -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --no-compile --constraint constraints-oldest.txt --editable ".[test]"
+	.venv-oldest/bin/pip install --quiet --no-deps --constraint constraints.txt trl
+	touch $@
+
+test-oldest: BIN := .venv-oldest/bin
+test-oldest: .venv-oldest/installed
+	$(PYTEST) $(QUICK)
 
 lint: install
 	$(BIN)/ruff check .
