@@ -17,6 +17,8 @@ from fcdb.store.tables import read_footer
 from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
 
 _STAMP = ".catalog-digest"
+# DuckDB otherwise writes a file that only its own release and later ones can open.
+_OLDEST_READER = {"storage_compatibility_version": "v1.3.0"}
 _NAME_THE_FOLDER = (
     "This catalog cannot tell where its files are. Open it directly, or run "
     "SET VARIABLE fcdb_folder = ''/the/folder/that/holds/it''."
@@ -27,8 +29,8 @@ _NAME_THE_FOLDER = (
 _OPENED = r"regexp_replace(current_setting('temp_directory'), '^([^?]*)[.]tmp[?]', '\1?')"
 _FOLDER = rf"""coalesce(
     rtrim(getvariable('fcdb_folder')::VARCHAR, '/') || '/',
-    if(parse_filename({_OPENED}) LIKE '{CATALOG}%',
-       regexp_replace({_OPENED}, '[^/\\]*$', ''), NULL),
+    CASE WHEN parse_filename({_OPENED}) LIKE '{CATALOG}%'
+         THEN regexp_replace({_OPENED}, '[^/\\]*$', '') END,
     error('{_NAME_THE_FOLDER}'))"""
 
 
@@ -65,7 +67,7 @@ def _write(found: Survey, root: Path, wanted: str) -> None:
     identity = f"fcdb_{uuid.uuid4().hex}"
     views = Views(found, root, _FOLDER, open_ended=True, guard=_reads_own_folder(identity))
     with atomic_write(catalog) as draft:
-        with duckdb.connect(draft, config=NO_DOWNLOADS) as connection:
+        with duckdb.connect(draft, config=NO_DOWNLOADS | _OLDEST_READER) as connection:
             connection.execute(f"SET VARIABLE fcdb_folder = {sql_text(str(root))}")
             connection.execute(f"CREATE SCHEMA {identity}")
             create_views(connection, views.selects())

@@ -1,4 +1,7 @@
-"""The SQL views over a database's files."""
+"""The SQL views over a database's files.
+
+They use CASE, because older clients cannot read an `if()` that DuckDB 2 has stored in a catalog.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,7 +73,8 @@ class Views:
             "experiments": f"""
                 SELECT experiment, model, settings.revision, settings.dtype, shape.n_layers,
                        n_queries,
-                       if(n_stored + n_skipped = n_queries, 'complete', 'partial') AS status,
+                       CASE WHEN n_stored + n_skipped = n_queries THEN 'complete'
+                            ELSE 'partial' END AS status,
                        n_stored, n_skipped, shape.n_units, shape.n_heads, shape.n_vocab,
                        settings.bos, settings.template, settings."join" AS joiner, settings.control,
                        settings.seed, settings.kind, settings.attention,
@@ -148,9 +152,8 @@ class Views:
             names = ["/".join(file.parts[len(self.root.parts) :]) for file in files]
         # DuckDB takes a path that has a backslash literally, and any other as a pattern.
         root = self.root_sql
-        escaped = (
-            rf"if(contains({root}, '\'), {root}, regexp_replace({root}, '[*?[]', '[\0]', 'g'))"
-        )
+        escaped = rf"""CASE WHEN contains({root}, '\') THEN {root}
+                            ELSE regexp_replace({root}, '[*?[]', '[\0]', 'g') END"""
         return f"[{escaped} || name FOR name IN [{', '.join(map(sql_text, names))}]]"
 
     def _matches_exactly(self, pattern: str, files: list[Path]) -> bool:
