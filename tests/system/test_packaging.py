@@ -1,26 +1,70 @@
-"""A wheel holds the stage folders and their data, and runs away from the checkout."""
+"""fcdb as it is installed: its wheel, its requirements, and what it leaves alone in a process."""
 
+import json
 import os
+import subprocess
+import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
-
-pytestmark = pytest.mark.slow
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+REQUIRED = {each.name: each.specifier for each in map(Requirement, PROJECT["dependencies"])}
 
 
-def test_a_wheel_runs_outside_the_checkout(tmp_path, llama_folder, python):
-    [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
-    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    code = """
-import sys, fcdb.cli
-fcdb.cli.app(["run", "--model", sys.argv[1], "--limit", "30"], standalone_mode=False)
-files = [module.__file__ for name, module in sys.modules.items() if name.split(".")[0] == "fcdb"]
-assert all(file.startswith(sys.argv[2]) for file in files), files
-"""
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    printed = python(code, llama_folder, tmp_path / "site", cwd=tmp_path, env=environment)
-    assert "30 of 30 queries" in printed
+def pins(file):
+    lines = (ROOT / file).read_text("utf-8").splitlines()
+    pairs = (line.split("==") for line in lines if not line.startswith("#"))
+    return {canonicalize_name(name): Version(version) for name, version in pairs}
+
+
+def test_the_oldest_versions_that_are_tested_are_the_lower_bounds():
+    oldest = pins("constraints-oldest.txt")
+    bounds = {
+        name: Version(bound.version)
+        for name, specifier in REQUIRED.items()
+        for bound in specifier
+        if bound.operator == ">="
+    }
+    assert oldest.keys() == REQUIRED.keys()
+    assert {name: oldest[name] for name in bounds} == bounds
+
+
+@pytest.fixture(scope="module")
+def wheel_run(tmp_path_factory, llama_folder):
+    """What `global_state.py` prints and finds, on a wheel's files and away from the checkout."""
+    folder = tmp_path_factory.mktemp("wheel")
+    [wheel] = WheelBuilder(str(ROOT)).build(directory=str(folder), versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder / "site")
+    # This process has used fcdb already, so its environment would hide a change.
+    kept = {name: os.environ[name] for name in {"HOME", "PATH", "LD_LIBRARY_PATH"} & {*os.environ}}
+    done = subprocess.run(
+        [sys.executable, ROOT / "tests/global_state.py", llama_folder],
+        cwd=folder,
+        env=kept | {"PYTHONPATH": str(folder / "site")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1]) | {"site": folder / "site", "done": done}
+
+
+@pytest.mark.slow
+def test_a_wheel_runs_outside_the_checkout(wheel_run):
+    assert "30 of 30 queries" in wheel_run["done"].stdout
+    assert str(wheel_run["site"] / "fcdb/store/catalog.py") in wheel_run["files"]
+    assert all(Path(file).is_relative_to(wheel_run["site"]) for file in wheel_run["files"])
+
+
+@pytest.mark.slow
+def test_importing_and_using_fcdb_changes_no_global_setting(wheel_run):
+    assert wheel_run["changed by importing"] == {}
+    assert wheel_run["changed by use"] == {}
