@@ -28,9 +28,10 @@ test-quick: install
 	.venv-oldest/bin/pip install --quiet --no-deps --constraint constraints.txt trl
 	touch $@
 
+# Old libraries use what their own newer dependencies deprecate.
 test-oldest: BIN := .venv-oldest/bin
 test-oldest: .venv-oldest/installed
-	$(PYTEST) $(QUICK)
+	$(PYTEST) $(QUICK) -W ignore::DeprecationWarning
 
 lint: install
 	$(BIN)/ruff check .
