@@ -95,8 +95,9 @@ def read_batches(file: Path, columns: list[str], n_rows: int = 1024) -> Iterator
 def read_every_row(file: Path) -> None:
     """Check every page's checksum, a batch at a time."""
     with pq.ParquetFile(file, page_checksum_verification=True) as opened:
-        for _ in opened.iter_batches():
-            pass
+        for group in range(opened.num_row_groups):  # pyarrow 18 fails on a file that has none.
+            for _ in opened.iter_batches(row_groups=[group]):
+                pass
 
 
 def read_table(file: Path, **selection: Any) -> pa.Table:
