@@ -47,7 +47,9 @@ def print_records(records: Sequence[Record], names: Sequence[str] | None = None)
 def print_relation(
     relation: "duckdb.DuckDBPyRelation", output: RowFormat, *, verbatim: bool = False
 ) -> None:
-    reader = relation.to_arrow_reader(BATCH_ROWS)
+    # DuckDB 1.5 renamed the method. Arrow's own protocol would hold the whole result under 1.3.
+    stream = getattr(relation, "to_arrow_reader", None) or relation.fetch_arrow_reader
+    reader = stream(BATCH_ROWS)
     names = _distinct(reader.schema.names)
     batches = (batch.rename_columns(names) for batch in reader)
     records = (record for batch in batches for record in batch.to_pylist())
