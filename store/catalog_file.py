@@ -13,7 +13,6 @@ from fcdb.store.files import atomic_write, replace_file
 from fcdb.store.folder import CATALOG, experiment_folders
 from fcdb.store.locks import locked, named_lock
 from fcdb.store.survey import Survey, survey
-from fcdb.store.tables import read_footer
 from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
 
 _STAMP = ".catalog-digest"
@@ -55,11 +54,7 @@ def refresh_catalog(root: Path) -> None:
 
 
 def _contents_digest(found: Survey, root: Path) -> str:
-    # A new or replaced file can bring other columns, which changes a view but not its text.
-    files = [part / "queries.parquet" for part in found.plan_parts]
-    files += (of_table[0] for tables in found.tables.values() for of_table in tables.values())
-    columns = [read_footer(file).columns for file in files]
-    return _digest(repr((Views(found, root, _FOLDER, open_ended=True).selects(), columns)).encode())
+    return _digest(repr(Views(found, root, _FOLDER, open_ended=True).selects()).encode())
 
 
 def _write(found: Survey, root: Path, wanted: str) -> None:

@@ -3,6 +3,7 @@
 They use CASE, because older clients cannot read an `if()` that DuckDB 2 has stored in a catalog.
 """
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import duckdb
 from fcdb.store.column_types import Change, reconcile, unused_name
 from fcdb.store.result_files import BATCH_FILE
 from fcdb.store.survey import Survey
-from fcdb.store.tables import OK, TOKEN_LISTS
+from fcdb.store.tables import OK, TOKEN_LISTS, read_footer
 
 NO_DOWNLOADS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False
@@ -145,7 +146,8 @@ class Views:
             WHERE {condition.replace("FILE_NAME", f"parse_filename({file})")} AND {self.guard}"""
             for changes, group in columns.groups.items()
         )
-        return f"({' UNION ALL BY NAME '.join(selects)})"
+        # Older DuckDB fixes a view's columns when it is made, so new ones must change its text.
+        return f"(/* {_columns_digest(files)} */ {' UNION ALL BY NAME '.join(selects)})"
 
     def _paths(self, files: list[Path], pattern: str) -> str:
         """Return a SQL list that names these files, by an experiment's `pattern` if it can."""
@@ -161,6 +163,11 @@ class Views:
 
     def _matches_exactly(self, pattern: str, files: list[Path]) -> bool:
         return set(self.root.glob(f"{_EXPERIMENT}/{pattern}")) == set(files)
+
+
+def _columns_digest(files: list[Path]) -> str:
+    layouts = dict.fromkeys(tuple(read_footer(file).columns.items()) for file in files)
+    return hashlib.sha256(repr(layouts).encode()).hexdigest()
 
 
 def _applying(changes: tuple[Change, ...]) -> str:
