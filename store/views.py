@@ -5,9 +5,11 @@ They use CASE, because older clients cannot read an `if()` that DuckDB 2 has sto
 
 import hashlib
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
 
 from fcdb.store.column_types import Change, reconcile, unused_name
 from fcdb.store.result_files import BATCH_FILE
@@ -141,13 +143,15 @@ class Views:
         selects = (
             f"""
             SELECT parse_path({file})[-4] AS experiment, * EXCLUDE ({file}) {_applying(changes)}
-            FROM read_parquet({self._paths(group, pattern)}, filename = '{file}',
-                              union_by_name = true, hive_partitioning = false)
+            FROM (SELECT * {_kept_from_filters(group, file)}
+                  FROM read_parquet({self._paths(group, pattern)}, filename = '{file}',
+                                    union_by_name = true, hive_partitioning = false))
             WHERE {condition.replace("FILE_NAME", f"parse_filename({file})")} AND {self.guard}"""
             for changes, group in columns.groups.items()
         )
         # Older DuckDB fixes a view's columns when it is made, so new ones must change its text.
-        return f"(/* {_columns_digest(files)} */ {' UNION ALL BY NAME '.join(selects)})"
+        digest = hashlib.sha256(repr(_layouts(files)).encode()).hexdigest()
+        return f"(/* {digest} */ {' UNION ALL BY NAME '.join(selects)})"
 
     def _paths(self, files: list[Path], pattern: str) -> str:
         """Return a SQL list that names these files, by an experiment's `pattern` if it can."""
@@ -165,9 +169,26 @@ class Views:
         return set(self.root.glob(f"{_EXPERIMENT}/{pattern}")) == set(files)
 
 
-def _columns_digest(files: list[Path]) -> str:
-    layouts = dict.fromkeys(tuple(read_footer(file).columns.items()) for file in files)
-    return hashlib.sha256(repr(layouts).encode()).hexdigest()
+def _layouts(files: list[Path]) -> list[tuple[tuple[str, pa.DataType], ...]]:
+    """Return each different list of columns and types that the files have."""
+    return list(dict.fromkeys(tuple(read_footer(file).columns.items()) for file in files))
+
+
+def _kept_from_filters(files: list[Path], file_column: str) -> str:
+    """Return a clause after `*` that keeps conditions on converted columns out of the scan.
+
+    DuckDB 1.3 can test such a condition against another column, and fail or give the wrong rows.
+    It converts lists and structs, and columns whose type differs between files. A condition that
+    also depends on the file's name is tested after the scan.
+    """
+    types: dict[bytes, pa.DataType] = {}
+    converted = {}
+    for name, kind in chain.from_iterable(_layouts(files)):
+        key = name.encode().lower()  # As in SQL, only ASCII letters have a case.
+        if name and (types.setdefault(key, kind) != kind or pa.types.is_nested(kind)):
+            converted[key] = _sql_name(name)
+    parts = [f"CASE WHEN {file_column} <> '' THEN {c} END AS {c}" for c in converted.values()]
+    return f"REPLACE ({', '.join(parts)})" if parts else ""
 
 
 def _applying(changes: tuple[Change, ...]) -> str:

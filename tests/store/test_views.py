@@ -1,6 +1,7 @@
 """Users' columns and paths in SQL, through fcdb and through the catalog."""
 
 import shutil
+from itertools import product
 
 import duckdb
 import numpy as np
@@ -96,6 +97,24 @@ def test_saved_columns_of_different_types_keep_their_values(twins):
             rows = source.sql("select * exclude (experiment) from mine order by experiment")
             columns = map(list, zip(*rows.fetchall(), strict=True))
             assert dict(zip(map(str.lower, rows.columns), columns, strict=True)) == expected
+
+
+def test_conditions_on_lists_and_widened_columns_pick_the_right_rows(twins):
+    common = {"tags": [["x"]], "z": [100]}
+    twins["tiny"].save("mine", pd.DataFrame({"a": [1], "few": [[1]], "n": np.int8([5])} | common))
+    twins["twin"].save("mine", pd.DataFrame({"b": [2], "many": [[1, 2]], "n": [7]} | common))
+    expected = {
+        "len(few) = 1": ["tiny"],
+        "len(many) = 2": ["twin"],
+        "n::text like '5%'": ["tiny"],
+        "z::text like '1%'": ["tiny", "twin"],
+        "tags[1] = 'x'": ["tiny", "twin"],
+    }
+    with catalog_of(twins) as catalog:
+        for source, columns in product((twins, catalog), ("*", "experiment, a, z")):
+            for where, names in expected.items():
+                rows = source.sql(f"select {columns} from mine where {where}").fetchall()
+                assert sorted(row[0] for row in rows) == names, where
 
 
 def test_a_saved_table_can_have_any_column(copy):
