@@ -28,10 +28,12 @@ test-quick: install
 	.venv-oldest/bin/pip install --quiet --no-deps --constraint constraints.txt trl
 	touch $@
 
-# Old libraries use what their own newer dependencies deprecate.
+# Old libraries use what their newer dependencies deprecate, torch 2.9.0 warns of a call that one
+# test makes, and the command line's page is in the words of the current Typer.
 test-oldest: BIN := .venv-oldest/bin
 test-oldest: .venv-oldest/installed
-	$(PYTEST) $(QUICK) -W ignore::DeprecationWarning
+	$(PYTEST) $(QUICK) -W ignore::DeprecationWarning -W "ignore:Please use the new API settings" \
+		--deselect tests/system/test_docs.py::test_the_cli_page_is_current
 
 lint: install
 	$(BIN)/ruff check .
