@@ -211,9 +211,8 @@ def test_a_users_own_tables_in_the_catalog_are_kept(copy):
     assert not list(copy.path.glob("*edited*"))
     with duckdb.connect(copy.path / "catalog.duckdb") as catalog:
         catalog.sql("create table notes as select 7")
-    shutil.rmtree(copy.path / "second")
     with pytest.warns(UserWarning, match="had been edited"):
-        fcdb.open(copy.path)
+        copy["second"].save("mine", pd.DataFrame({"note": [1]}))
     with duckdb.connect(*copy.path.glob("*edited*")) as kept:
         assert kept.sql("from notes").fetchall() == [(7,)]
 

@@ -227,6 +227,7 @@ def test_a_manifest_cannot_make_repair_delete_a_folder_outside(copy, tmp_path):
     assert outside.exists() and "not a fingerprint" in damage.message
 
 
+@pytest.mark.filterwarnings("ignore:The Pickle codec is deprecated")
 def test_an_old_array_format_inside_zarr_json_cannot_ask_for_pickle(copy, monkeypatch):
     def decode(*_):
         pytest.fail("a chunk was handed to pickle")
