@@ -1,10 +1,13 @@
 """Multiple choice, chats, whole sentences, paths and wrappers, in the shapes that they come in."""
 
+import io
 import json
 import shlex
 
 import numpy as np
 import pandas as pd
+import pyarrow.json
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,7 +33,9 @@ def read(tmp_path):
         elif suffix == "csv":
             pd.DataFrame(rows).to_csv(file, index=False)
         else:
-            pd.DataFrame(rows).to_parquet(file)
+            # From Python's dicts, pyarrow 18 would sort the keys.
+            lines = "\n".join(map(json.dumps, rows)).encode()
+            pq.write_table(pyarrow.json.read_json(io.BytesIO(lines)), file)
         return list(load_queries(file, map).queries)
 
     return read
