@@ -34,7 +34,7 @@ def read(tmp_path):
             pd.DataFrame(rows).to_csv(file, index=False)
         else:
             # From Python's dicts, pyarrow 18 would sort the keys.
-            lines = "\n".join(map(json.dumps, rows)).encode()
+            lines = "\n".join(json.dumps(row) for row in rows).encode()
             pq.write_table(pyarrow.json.read_json(io.BytesIO(lines)), file)
         return list(load_queries(file, map).queries)
 
