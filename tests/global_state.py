@@ -123,13 +123,13 @@ def use_fcdb(model):
 
     # Calling the app itself would have Typer replace sys.excepthook.
     command = typer.main.get_command(fcdb.cli.app)
-    command(["run", "--model", model, "--limit", "30"], standalone_mode=False)
+    command(["run", "--model", model, "--limit", "30", "--template", "raw"], standalone_mode=False)
     db = fcdb.open()
     db.one().patch("mlp", where="ordinal = 0")
     Path("texts.csv").write_text("text,label\nSnow is cold,1\nSnow is hot,0\n")
     texts = db.ingest(model, "texts.csv", name="texts")
     texts.lens(texts.states()).compute()
-    db.generate(model, limit=2, max_new_tokens=2, name="generated")
+    db.generate(model, limit=2, max_new_tokens=2, template="raw", name="generated")
     db.verify()
 
 
