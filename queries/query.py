@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fcdb.keywords import checks_keywords
+
 # The start and the stop of some characters, as in a slice.
 Range = tuple[int, int]
 # One turn of a chat: its `role`, its `content`, and whatever else the template may read.
@@ -18,6 +20,7 @@ class Record:
     columns: dict[str, Any]
 
 
+@checks_keywords
 @dataclass(frozen=True, slots=True)
 class Run:
     """One text that the model reads.

@@ -63,7 +63,7 @@ def copy(stored, tmp_path):
 @pytest.fixture(scope="session")
 def _transferred(tmp_path_factory, llama_folder):
     database = fcdb.open(tmp_path_factory.mktemp("transferred") / "db")
-    light = {"limit": 15, "attention": "none", "quiet": True}
+    light = {"limit": 15, "template": "raw", "attention": "none", "quiet": True}
     for name in ("teacher", "pupil"):
         database.ingest(llama_folder, name=name, **light)
     database.transfer("teacher", "pupil", quiet=True)

@@ -5,6 +5,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from fcdb.errors import FcdbError
+from fcdb.keywords import checks_keywords
 
 if TYPE_CHECKING:
     from fcdb.database import Database
@@ -22,6 +23,7 @@ _MODULES = {
 }
 
 
+@checks_keywords
 def open(path: str | PathLike[str] | None = None) -> "Database":
     """Open the database at `path`, else at $FCDB_DB, else at ./fcdb-data.
 

@@ -19,6 +19,12 @@ def test_every_method_refuses_an_unknown_keyword_before_it_does_anything(stored)
             assert isinstance(raised.value, TypeError)
 
 
+def test_every_function_refuses_an_unknown_keyword():
+    for function in (fcdb.open, fcdb.table, fcdb.Run):
+        with pytest.raises(fcdb.FcdbError, match="no option 'mistyped'"):
+            function(mistyped=1)
+
+
 @pytest.mark.parametrize(
     ("call", "meant"),
     [

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from fcdb.errors import NotApplicableError, QuerySetError, UsageError
 from fcdb.ingest.encoded import EncodedQuery, EncodedRun, QueryEncoder, query_digest
 from fcdb.ingest.options import IngestOptions
+from fcdb.keywords import checks_keywords
 from fcdb.model.chat import Rendering, n_shared
 from fcdb.model.prompting import Prompter, overlaps
 from fcdb.queries.cells import as_text, comparable
@@ -30,6 +31,7 @@ _NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _NOT_READOUTS = ("all", LAST, MEAN, "stem", "tail", "path")
 
 
+@checks_keywords
 def table(*, needs: Sequence[str] = ()) -> Callable[[Method], Method]:
     """Make a study's method a result table of that name, which `analyze` fills.
 
