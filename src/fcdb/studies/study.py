@@ -52,6 +52,10 @@ class Study(QueryEncoder):
 
     reserved_names: ClassVar[frozenset[str]] = frozenset()
     """Names that its analyses give to arrays, which a user's column must not take as a label."""
+    report_sections: ClassVar[Sequence[str]] = ("capture", "own_tables")
+    """The names of its sections in the report, from `fcdb.report.contents`."""
+    row_noun: ClassVar[str] = "rows of data"
+    """What the report calls its rows."""
 
     def __init_subclass__(cls) -> None:
         names = [vars(cls)["name"]] if "name" in vars(cls) else []

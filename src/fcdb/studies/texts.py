@@ -10,6 +10,7 @@ from fcdb.studies.study import Study
 
 class Texts(Study):
     name = "texts"
+    row_noun = "texts"
     columns = schema("text:text")
     advice = "Give a column that holds text, with --map text=COLUMN."
 

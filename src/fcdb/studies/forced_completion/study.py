@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fcdb.ingest.encoded import EncodedQuery, Vocabulary
 from fcdb.ingest.options import IngestOptions
@@ -33,6 +33,7 @@ class ForcedCompletion(Study):
     """)
     advice = "Give answers that differ in a token; ending each with a full stop is often enough."
     reserved_names = ARRAY_NAMES
+    report_sections: ClassVar[Sequence[str]] = ("probes", "transfer", "across", "own_tables")
 
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         return encode_query(row, prompter, control=options.control)
@@ -52,6 +53,12 @@ class ForcedCompletion(Study):
 
 class Pairs(ForcedCompletion):
     name = "pairs"
+    row_noun = "questions"
+    report_sections = (
+        *ForcedCompletion.report_sections,
+        *("knowledge", "rejection", "attention", "patching", "geometry", "commitment"),
+        "categories",
+    )
 
     def with_defaults(self, options: IngestOptions) -> IngestOptions:
         return replace(super().with_defaults(options), control=options.control)
@@ -79,7 +86,9 @@ class Pairs(ForcedCompletion):
 
 class Statements(ForcedCompletion):
     name = "statements"
+    row_noun = "statements labelled true or false"
 
 
 class Generated(ForcedCompletion):
     name = "generated"
+    row_noun = "questions that it answered in its own words"
