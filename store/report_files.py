@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fcdb.errors import UsageError
+from fcdb.errors import StoreError, UsageError
 from fcdb.store.files import linked_folder, remove_abandoned_drafts, replace_file
-from fcdb.store.folder import REPORT, experiment_names
+from fcdb.store.folder import REPORT, ExperimentFolder, experiment_names
 
 # Lists the files of the last report, and shows that the folder is fcdb's to write in.
 MARKER = ".fcdb-report"
 PAGE = "index.html"
+_SHOWN = re.compile(r'<meta name="fcdb-experiments" content="([^"]+)">')
 
 
 def write_report_files(out: Path, files: dict[str, bytes]) -> None:
@@ -33,13 +34,29 @@ def delete_report_of(root: Path, experiment: str) -> None:
     if out.is_symlink() or not (listed := _listed(out)):
         return
     page = (out / PAGE).read_text("utf-8", "replace") if (out / PAGE).exists() else ""
-    # A figure of no other experiment may be this one's, from before it was renamed.
-    others = tuple(f"figures/{name}-" for name in experiment_names(root) if name != experiment)
-    figures = [name for name in listed if name.startswith("figures/")]
-    is_of_others = bool(figures) and all(name.startswith(others) for name in figures)
-    if not is_of_others or _mentions(page, experiment):
+    others = [ExperimentFolder(root, name) for name in experiment_names(root) if name != experiment]
+    if not _is_of(others, page, listed) or _mentions(page, experiment):
         _delete(out, listed)
         (out / MARKER).unlink()
+
+
+def _is_of(folders: list[ExperimentFolder], page: str, listed: set[str]) -> bool:
+    """Return whether a report shows only these experiments, under the names that they have now."""
+    if shown := _SHOWN.search(page):
+        labels = set()
+        for folder in folders:
+            with suppress(StoreError):
+                labels.add(experiment_label(folder))
+        return labels >= set(shown[1].split())
+    # An older page does not list them, but its figures' names begin with theirs.
+    prefixes = tuple(f"figures/{folder.name}-" for folder in folders)
+    figures = [name for name in listed if name.startswith("figures/")]
+    return bool(figures) and all(name.startswith(prefixes) for name in figures)
+
+
+def experiment_label(folder: ExperimentFolder) -> str:
+    """Return the word by which a page records that it shows an experiment."""
+    return f"{folder.name}:{folder.manifest.id}"
 
 
 def _mentions(text: str, experiment: str) -> bool:

@@ -1,85 +1,192 @@
-"""The data behind the report's table of queries: each one's tokens, κ curves and attention."""
+"""The data behind the report's table of queries: each one's cells, tokens, κ and attention."""
 
-from base64 import b64encode
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from fcdb.analysis.kappa import commitment
-from fcdb.analysis.statistics import SEED
-from fcdb.store.folder import ExperimentFolder
-from fcdb.store.labelled import Labelled
-from fcdb.store.lens import load_lens
-from fcdb.store.selection import Selection
-from fcdb.studies.forced_completion.selection import study_selection
-from fcdb.studies.forced_completion.tables import READOUTS
+from fcdb.report.results import MissingResultError, Results
+from fcdb.store.captures import ATTENTION
+from fcdb.store.layout import LAST, TEMPLATE, Indices, ranges
+from fcdb.store.selection import attention_readouts
+from fcdb.store.tables import QUERIES
+from fcdb.store.views import sql_text
 
-MAX_QUERIES = 300
-# Long prompts get a smaller sample, so that the page stays a few megabytes.
-MAX_TOKENS = 90_000
-QUERIES_AT_ONCE = 32
-
-
-def query_views(folder: ExperimentFolder) -> dict[str, Any]:
-    everything = study_selection(folder)
-    lengths = everything.runs.groupby("query_id")["n_tokens"].sum()
-    shuffled = lengths.sample(frac=1, random_state=SEED).head(MAX_QUERIES)
-    sample = everything.only(shuffled.index[: max(int((shuffled.cumsum() <= MAX_TOKENS).sum()), 1)])
-    columns = [
-        "query_id",
-        "prompt",
-        "correct",
-        "incorrect",
-        "domain",
-        "category",
-        "label",
-        "response",
-    ]
-    texts = folder.queries(columns).set_index("query_id").loc[sample.queries.index]
-    views = texts.astype(object).where(texts.notna(), None).to_dict("index")
-    for piece in sample.pieces(QUERIES_AT_ONCE):
-        for query_id, runs in _runs(piece()).items():
-            views[query_id] |= {"id": query_id, "runs": runs}
-    shape = folder.manifest.shape
-    sizes = {"total": len(everything.queries), "blocks": len(shape.attention_blocks)}
-    return {"name": folder.name, "queries": list(views.values())} | sizes
+# Long texts and deep models get a smaller sample, so that the page stays a few megabytes.
+MAX_READ_TOKENS = 400_000
+MAX_MAP_CELLS = 2_000_000
+MAX_VALUES_AT_ONCE = 2**21
+MAX_COLUMNS, MAX_CELL_CHARACTERS, MAX_RUNS = 9, 300, 6
+# A longer run loses its middle, and a longer stretch of a template becomes one token.
+HEAD_TOKENS, TAIL_TOKENS, MAX_TEMPLATE_TOKENS = 60, 100, 2
+# A weight's square root is written as one of these characters, which keeps small weights visible.
+LEVELS = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ+-"
+_SHOWN_COLUMNS = (
+    *("domain", "category", "prompt", "text", "correct", "incorrect", "choices"),
+    *("response", "label"),
+)
+# The paper's runs that have no attention map, and their names on the page.
+_SIDE_RUNS = {"query": "no answer", "control": "unrelated word", "contrast": "contrast prompt"}
 
 
-def _runs(piece: Selection) -> dict[str, dict[str, Any]]:
-    settings, kappa, weights = piece.folder.manifest.settings, None, None
-    if settings.kind == "pairs":
-        kappa = commitment(Labelled(piece).load_states(), load_lens(piece.folder.lens_folder))[
-            "kappa"
-        ]
-    if settings.attention != "none":
-        weights = Labelled(piece).load_attention_rows().mean("head", skipna=False).fillna(0)
-    runs: dict[str, dict[str, Any]] = {}
-    for run in piece.tokens().itertuples():
-        marks = [
-            span if isinstance(span, str) else kind
-            for span, kind in zip(run.spans, run.segments, strict=True)
-        ]
-        view: dict[str, Any] = {"tokens": list(run.texts), "marks": marks}
-        place = {"query": run.query_id, "run": run.run}
-        if kappa is not None:
-            view["kappa"] = dict(
-                zip(
-                    READOUTS,
-                    kappa.sel(place).transpose("readout", "layer").values.round(3).tolist(),
-                    strict=True,
-                )
-            )
-        if weights is not None and run.run in ("correct", "incorrect", "statement"):
-            rows = (
-                weights.sel(place)
-                .transpose("readout", "block", "source")
-                .values[..., : run.n_tokens]
-            )
-            # As bytes of the square root, which keeps small weights visible.
-            packed = (
-                b64encode((np.sqrt(part) * 255).round().astype(np.uint8).tobytes()).decode()
-                for part in rows
-            )
-            view["attention"] = dict(zip(READOUTS, packed, strict=True))
-        runs.setdefault(run.query_id, {})[run.run] = view
-    return runs
+class _Row(NamedTuple):
+    """The attention of one read position, and where its map goes."""
+
+    maps: dict[str, str]
+    readout: str
+    start: int
+    length: int
+    columns: Indices
+    """The position at which each column of the map begins."""
+
+
+def query_views(results: Results) -> dict[str, Any]:
+    """Return a sample of an experiment's queries, as the page's script reads it."""
+    capture = results.folder.manifest.find(ATTENTION, "pair")
+    blocks = capture.layers if capture else ()
+    views, rows, n_cells = {}, [], 0
+    for query_id, runs in _sampled_runs(results):
+        if n_cells > MAX_MAP_CELLS:
+            break
+        views[query_id], own_rows = _runs(results, runs, with_attention=bool(blocks))
+        rows += own_rows
+        n_cells += len(blocks) * sum(len(row.columns) for row in own_rows)
+    _fill_maps(results, rows)
+    cells, kappas = _cells(results, list(views)), _kappas(results, list(views))
+    return {
+        "name": results.name,
+        "total": int(results.facts["n_stored"]),
+        "blocks": list(blocks),
+        "levels": LEVELS,
+        "columns": list(cells.columns),
+        "queries": [
+            {"id": query_id, "cells": row, "runs": views[query_id], "kappa": kappas.get(query_id)}
+            for query_id, *row in cells.itertuples()
+        ],
+    }
+
+
+def _sampled_runs(results: Results) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Yield each sampled query's runs with their tokens, in the sample's own order."""
+    lengths = results.sample.runs.groupby("query_id")["n_tokens"].sum()
+    lengths = lengths.reindex(results.sampled_ids).dropna()
+    ids = lengths.index[lengths.cumsum() - lengths < MAX_READ_TOKENS]
+    if len(ids):
+        runs = results.sample.only(ids).tokens(["texts", "segments", "spans"])
+        order = {name: place for place, name in enumerate(results.sample.run_names)}
+        by_query = runs.sort_values("run", key=lambda names: names.map(order)).groupby("query_id")
+        yield from ((query_id, by_query.get_group(query_id)) for query_id in ids)
+
+
+def _runs(
+    results: Results, runs: pd.DataFrame, *, with_attention: bool
+) -> tuple[dict[str, Any], list[_Row]]:
+    side_runs = _SIDE_RUNS if "knowledge" in results.study.report_sections else {}
+    views, rows = {}, []
+    for run in runs.itertuples():
+        if len(views) == MAX_RUNS or (run.run == "query" and side_runs):
+            continue
+        starts = _token_starts(run.segments)
+        view = views[side_runs.get(run.run, run.run)] = _tokens(run, starts)
+        if not with_attention or run.run in side_runs:
+            continue
+        view["attention"], positions = {}, set()
+        for readout in attention_readouts(results.folder.manifest.readouts):
+            position = run.n_tokens - 1 if readout == LAST else getattr(run, f"{readout}_position")
+            if position >= 0 and position not in positions:
+                positions.add(position)
+                start, columns = getattr(run, f"{readout}_pair_start"), starts[starts <= position]
+                rows.append(_Row(view["attention"], readout, start, position + 1, columns))
+    return views, rows
+
+
+def _token_starts(segments: Any) -> Indices:
+    """Return the positions that begin a shown token. Any others are merged into the one before."""
+    is_template = np.asarray(segments) == TEMPLATE
+    is_shown = np.full(len(is_template), True)
+    edges = np.flatnonzero(np.diff(is_template, prepend=False, append=False))
+    for start, stop in edges.reshape(-1, 2):
+        if stop - start > MAX_TEMPLATE_TOKENS:
+            is_shown[start + 1 : stop - 1] = False  # Its last may be where the run is read.
+    starts = np.flatnonzero(is_shown)
+    return np.delete(starts, np.s_[HEAD_TOKENS + 1 : -TAIL_TOKENS])
+
+
+def _tokens(run: Any, starts: Indices) -> dict[str, Any]:
+    texts, marks = [], {}
+    for place, (start, length) in enumerate(
+        zip(starts, np.diff(starts, append=run.n_tokens), strict=True)
+    ):
+        span, segment = run.spans[start], run.segments[start]
+        if length > 1:
+            texts.append(f"⟨{length:,} {'template ' * (segment == TEMPLATE)}tokens⟩")
+            marks[place] = TEMPLATE
+            continue
+        texts.append(run.texts[start])
+        if (mark := span if isinstance(span, str) else segment) != "prompt":
+            marks[place] = mark
+    return {"tokens": texts, "marks": marks}
+
+
+def _fill_maps(results: Results, rows: list[_Row]) -> None:
+    """Read the rows end to end and a few at a time, so that a long text pads no other."""
+    if not rows or not (capture := results.folder.manifest.find(ATTENTION, "pair")):
+        return
+    rows = sorted(rows, key=lambda row: row.start)
+    limit = max(MAX_VALUES_AT_ONCE // capture.n_values(1), 1)
+    batches = pd.Series(np.cumsum([row.length for row in rows]) // limit)
+    characters = np.frombuffer(LEVELS.encode(), np.uint8)
+    for numbers in batches.groupby(batches).indices.values():
+        batch = [rows[number] for number in numbers]
+        lengths = [row.length for row in batch]
+        places = ranges([row.start for row in batch], lengths)
+        weights = results.sample.activations.take(capture, places).mean(axis=1)
+        for row, own in zip(batch, np.split(weights, np.cumsum(lengths), axis=1), strict=False):
+            merged = np.add.reduceat(own, row.columns, axis=1).clip(0, 1)
+            levels = (np.sqrt(merged) * (len(LEVELS) - 1)).round().astype(int)
+            row.maps[row.readout] = characters[levels].tobytes().decode()
+
+
+def _cells(results: Results, ids: list[str]) -> pd.DataFrame:
+    """Return the study's main columns and then the user's own, as text, in the set's order."""
+    present, study = results.folder.query_columns(), results.study
+    own = [name for name in present if name not in (*QUERIES.names, *study.columns.names)]
+    wanted = [name for name in dict.fromkeys([*_SHOWN_COLUMNS, *own]) if name in present]
+    chosen = pc.field("query_id").isin(pa.array(ids, pa.string()))
+    rows = results.folder.queries(["query_id", *wanted[: 2 * MAX_COLUMNS]], chosen)
+    rows = rows.set_index("query_id").dropna(axis="columns", how="all").iloc[:, :MAX_COLUMNS]
+    return rows.astype(object).map(_cell_text)
+
+
+def _cell_text(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        text = " | ".join(map(str, value))
+    else:
+        text = "" if pd.isna(value) else str(value)
+    return text if len(text) <= MAX_CELL_CHARACTERS else text[:MAX_CELL_CHARACTERS] + "…"
+
+
+def _kappas(results: Results, ids: list[str]) -> dict[str, Any]:
+    """Return κ by query, readout and run, if it has been computed. Equal readouts have one."""
+    kappas: dict[str, Any] = {}
+    with suppress(MissingResultError):
+        rows = results.sql(
+            f"""
+            SELECT query_id, readout, run, list(round(kappa, 3) ORDER BY layer) AS kappa
+            FROM commitment
+            WHERE query_id IN ({", ".join(map(sql_text, ids))}) AND run <> 'contrast'
+            GROUP BY ALL HAVING count(kappa) = count(*) ORDER BY ALL
+            """,
+            "commitment",
+        )
+        for query_id, readout, run, kappa in rows.itertuples(index=False):
+            by_readout = kappas.setdefault(query_id, {})
+            by_readout.setdefault(readout, {})[_SIDE_RUNS.get(run, run)] = kappa.tolist()
+    for by_readout in kappas.values():
+        if by_readout.get("end") == by_readout.get("answer"):
+            del by_readout["end"]
+    return kappas

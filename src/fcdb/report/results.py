@@ -10,6 +10,11 @@ from fcdb.queries.saved import saved_statement
 from fcdb.sql import session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.results import result_tables
+from fcdb.store.selection import Selection
+from fcdb.studies import BUILT_IN, Study
+from fcdb.studies.forced_completion.findings.finding import INAPPLICABLE, NOT_COMPUTED
+
+MAX_SAMPLED_QUERIES = 300
 
 
 class MissingResultError(NotFoundError):
@@ -25,44 +30,72 @@ class Results:
         self.folder, self.name = folder, folder.name
         self._frames: dict[str, pd.DataFrame] = {}
 
+    @property
+    def study(self) -> type[Study]:
+        """A user's own class may not be imported, so the base class stands for it."""
+        return BUILT_IN.get(self.folder.manifest.settings.kind, Study)
+
     @cached_property
-    def _tables(self) -> list[str]:
+    def tables(self) -> list[str]:
         return result_tables(self.folder)
 
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """Its row of `experiments`."""
+        return dict(self.sql("FROM experiments").to_dict("records")[0])
+
+    @cached_property
+    def sampled_ids(self) -> list[str]:
+        """Some stored queries, shuffled in the same way every time."""
+        order = "SELECT query_id FROM queries WHERE status = 'ok' ORDER BY md5(query_id)"
+        return list(self.sql(f"{order} LIMIT {MAX_SAMPLED_QUERIES}")["query_id"])
+
+    @cached_property
+    def sample(self) -> Selection:
+        return Selection.of(self.folder, self.sampled_ids, columns=[])
+
     def has(self, table: str) -> bool:
-        return table in self._tables
+        return table in self.tables
 
     def sql(self, statement: str, *needs: str) -> pd.DataFrame:
+        """Return a statement's rows. It `needs` some result tables, which may be missing."""
         for table in needs:
             if not self.has(table):
-                commands = {"patch": f"patch {self.name}", "cross": f"transfer OTHER {self.name}"}
-                command = commands.get(table[:5], f"analyze {self.name}")
-                if table.startswith("patch") and self.folder.manifest.settings.kind != "pairs":
-                    raise self.inapplicable()
-                raise MissingResultError(f"Run `fcdb {command}` to fill this in.", "not computed")
+                raise self.not_computed(table)
         if statement not in self._frames:
             self._frames[statement] = session(self.folder.root, self.name).sql(statement).df()
         return self._frames[statement]
 
     def rows(self, table: str, **equal_to: Any) -> pd.DataFrame:
-        """Rows of a small table. There is at least one."""
-        return self._some(self.sql(f"FROM {table} ORDER BY ALL", table), equal_to)
+        """Return rows of a small table. There is at least one."""
+        return self.matching(self.sql(f"FROM {table} ORDER BY ALL", table), **equal_to)
 
     def saved(self, name: str, *needs: str, **equal_to: Any) -> pd.DataFrame:
-        return self._some(self.sql(saved_statement(name).sql, *needs), equal_to)
+        return self.matching(self.sql(saved_statement(name).sql, *needs), **equal_to)
 
     def curve(self, measure: str, readout: str, subset: str = "all", **run: str) -> pd.DataFrame:
         rows = self.rows("curves", measure=measure, readout=readout, subset=subset, **run)
-        return self._some(rows.dropna(subset="mean").sort_values("layer"), {})
+        return self.matching(rows.dropna(subset="mean").sort_values("layer"))
 
-    def inapplicable(self) -> MissingResultError:
-        return MissingResultError(
-            f"This set cannot support it. `fcdb analyze {self.name}` says why.", "does not apply"
-        )
-
-    def _some(self, rows: pd.DataFrame, equal_to: dict[str, Any]) -> pd.DataFrame:
+    def matching(self, rows: pd.DataFrame, **equal_to: Any) -> pd.DataFrame:
+        """Return the rows that have these values. Without any, the result does not apply."""
         for column, value in equal_to.items():
             rows = rows[(rows[column] == value).fillna(False)]
         if rows.empty:
             raise self.inapplicable()
         return rows
+
+    def inapplicable(self) -> MissingResultError:
+        return MissingResultError(
+            f"These data cannot support it. `fcdb analyze {self.name}` says why.", INAPPLICABLE
+        )
+
+    def not_computed(self, table: str) -> MissingResultError:
+        command = f"analyze {self.name}"
+        if table == "cross_transfer":
+            command = f"transfer OTHER {self.name}"
+        elif table.startswith("patch"):
+            if "patching" not in self.study.report_sections:
+                return self.inapplicable()
+            command = f"patch {self.name}"
+        return MissingResultError(f"Run `fcdb {command}` to fill this in.", NOT_COMPUTED)

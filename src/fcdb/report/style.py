@@ -1,83 +1,75 @@
-"""What the figures have in common."""
+"""The colours, sizes and labels that the figures have in common."""
 
-from typing import Any
-
-import numpy as np
-import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.transforms import ScaledTranslation
 
 from fcdb.terminal import printable
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 BLUE, VERMILLION, GREEN, ORANGE, PURPLE, SKY = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#E69F00",
-    "#CC79A7",
-    "#56B4E9",
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#e69f00",
+    "#cc79a7",
+    "#56b4e9",
 )
-GREY, BLACK = "#777777", "#000000"
+GREY, BLACK, WHITE, UNDEFINED = "#777777", "#000000", "#ffffff", "#bbbbbb"
 PALETTE = (BLUE, VERMILLION, GREEN, ORANGE, PURPLE, SKY)
-FIGURE_SIZE = (5.6, 4.0)
+# What the page's dark theme puts in a colour's place. The others show on both backgrounds.
+DARK = {
+    BLUE: "#4da3e8",
+    VERMILLION: "#ff8442",
+    GREEN: "#2fc79b",
+    ORANGE: "#f2cb4b",
+    SKY: "#b5e2fa",
+    GREY: "#a3a9b0",
+    BLACK: "#e8eaed",
+    WHITE: "#15181c",
+    UNDEFINED: "#5a5f66",
+}
+
+# In inches. On a phone that is 390 px wide, 10-point text is then 11 px high.
+FIGURE_WIDTH, PLOT_HEIGHT, LEGEND_ROW_HEIGHT = 4.5, 3.0, 0.19
+FONT_POINTS = 10
 MAX_LABEL_CHARACTERS = 24
-MAX_NUMBERED_CELLS = 36
-# A scale that shrank to fit would paint noise in the strongest colours.
-MIN_COLOUR_REACH = 0.25
+LEGEND_LINE_CHARACTERS = 34
+LEGEND_DROP_INCHES = 0.45
 
 
-def literal(text: str) -> str:
-    r"""A user's text as a label. Two dollar signs would otherwise make it a formula.
+def literal(text: str, limit: int = MAX_LABEL_CHARACTERS) -> str:
+    r"""Return a user's text as a label. Two dollar signs would otherwise make it a formula.
 
     >>> print(literal("$5 or $6"))
     \$5 or \$6
     """
-    shown = text if len(text) <= MAX_LABEL_CHARACTERS else text[: MAX_LABEL_CHARACTERS - 1] + "…"
-    return printable(shown).replace("$", r"\$")
+    shown = printable(text)
+    if len(shown) > limit:  # Names often differ only at their ends.
+        shown = f"{shown[: limit // 2]}…{shown[1 - limit // 2 :]}"
+    return shown.replace("$", r"\$")
 
 
-def band(
-    ax: Axes, curve: pd.DataFrame, colour: str, label: str, value: str = "mean", **line: Any
-) -> None:
-    """A curve over depth, with its interval."""
-    ax.plot(curve["depth"], curve[value], color=colour, label=label, **line)
-    ax.fill_between(curve["depth"], curve["low"], curve["high"], color=colour, alpha=0.18, lw=0)
+def legend_rows(labels: list[str]) -> int:
+    """Return how many rows a legend takes: it has two columns if they fit side by side."""
+    half = -(-len(labels) // 2)
+    widths = (max(map(len, column), default=0) for column in (labels[:half], labels[half:]))
+    return half if sum(widths) <= LEGEND_LINE_CHARACTERS else len(labels)
 
 
-def finish(ax: Axes, title: str, ylabel: str, chance: float | None = None) -> Axes:
-    if chance is not None:
-        ax.axhline(chance, color=GREY, lw=0.8, ls=":", zorder=0)
-    ax.set(xlabel="Depth (0 = embedding, 1 = last block)", ylabel=ylabel, xlim=(0, 1))
-    ax.set_title(title, fontsize=11)
-    ax.spines[["top", "right"]].set_visible(False)
-    legend_below(ax)
-    return ax
-
-
-def legend_below(ax: Axes) -> None:
-    ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False, fontsize=8)
-
-
-def heat_map(ax: Axes, grid: pd.DataFrame, title: str, quantity: str, centre: float = 0.0) -> Axes:
-    """Blue above `centre` and red below it. An undefined cell is grey."""
-    values = grid.to_numpy(float)
-    reach = np.abs(values - centre)[np.isfinite(values)].max(initial=MIN_COLOUR_REACH)
-    limits = {"vmin": centre - reach, "vmax": centre + reach}
-    image = ax.imshow(values, cmap="RdBu", aspect="auto", interpolation="none", **limits)
-    ax.set_facecolor("#bbbbbb")
-    ax.figure.colorbar(image, ax=ax, label=quantity)
-    for axis, labels in ((ax.xaxis, grid.columns), (ax.yaxis, grid.index)):
-        is_text = isinstance(labels[0], str)
-        step = 1 if is_text else -(-len(labels) // 12)
-        texts = [literal(label) if is_text else f"{label:.0f}" for label in labels[::step]]
-        axis.set_ticks(range(0, len(labels), step), texts, fontsize=9 if len(texts) <= 12 else 5)
-        axis.set_label_text(str(labels.name or ""))
-    if isinstance(grid.columns[0], str) and len(grid.columns) > 3:
-        ax.tick_params(axis="x", labelrotation=90)
-    if values.size <= MAX_NUMBERED_CELLS and values.shape[1] <= 6:
-        for (row, column), value in np.ndenumerate(values):
-            if np.isfinite(value):
-                colour = "white" if abs(value - centre) > 0.6 * reach else BLACK
-                ax.text(column, row, f"{value:.2f}", ha="center", va="center", color=colour)
-    ax.set_title(title, fontsize=11)
-    return ax
+def legend_below(ax: Axes, handles: list[Artist], labels: list[str]) -> None:
+    drop = ScaledTranslation(0, -LEGEND_DROP_INCHES, ax.figure.dpi_scale_trans)
+    ax.legend(
+        handles,
+        labels,
+        loc="upper center",
+        bbox_to_anchor=(0.45, 0),
+        bbox_transform=ax.transAxes + drop,
+        ncols=1 if legend_rows(labels) == len(labels) else 2,
+        frameon=False,
+        fontsize=FONT_POINTS,
+        handlelength=1.8,
+        columnspacing=1,
+        labelspacing=0.3,
+        borderpad=0,
+    )

@@ -1,0 +1,153 @@
+"""Filling a section for the page, and making the files of its figures and tables."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pandas as pd
+from markupsafe import Markup
+
+from fcdb.report.charts import Chart
+from fcdb.report.exports import Cells, to_csv, to_latex
+from fcdb.report.parts import PLACES, Figure, Part, Section, Table
+from fcdb.report.rendering import render
+from fcdb.report.results import MissingResultError, Results
+from fcdb.studies.forced_completion.findings.finding import NOT_COMPUTED
+
+FIGURE_DIGITS = 6
+Files = dict[str, str | bytes]
+
+
+class FigureView(NamedTuple):
+    experiment: str
+    readout: str | None
+    """None if it is shown whichever is chosen."""
+    stem: str
+    title: str
+    svg: Markup
+
+
+class TableView(NamedTuple):
+    table: Table
+    title: str
+    readout: str | None
+    rows: Cells
+    latex: str
+    """The file's path."""
+
+
+@dataclass
+class SectionView:
+    section: Section
+    figures: list[tuple[str, list[FigureView]]] = field(default_factory=list)
+    """Each caption, with the figures that it explains."""
+    tables: list[TableView] = field(default_factory=list)
+    commands: dict[str, str] = field(default_factory=dict)
+    """By experiment, what to run for the parts that it lacks."""
+
+    @property
+    def is_shown(self) -> bool:
+        return bool(self.figures or self.tables or self.commands)
+
+    @property
+    def depends_on_readout(self) -> bool:
+        figures = (figure for _, drawn in self.figures for figure in drawn)
+        return any(f.readout for f in figures) or any(table.readout for table in self.tables)
+
+    def note(self, results: Results, missing: MissingResultError) -> None:
+        if missing.status == NOT_COMPUTED:
+            self.commands.setdefault(results.name, str(missing))
+
+
+def section_view(section: Section, everything: Sequence[Results], files: Files) -> SectionView:
+    """Return a section on these experiments, and add its files to `files`."""
+    view = SectionView(section)
+    owners: dict[tuple[type, str], list[tuple[Results, Part]]] = {}
+    for results in everything:
+        try:
+            parts = [*section.find_parts(results), *section.parts]
+        except MissingResultError as missing:
+            view.note(results, missing)
+            continue
+        for part in parts:
+            owners.setdefault((type(part), part.name), []).append((results, part))
+    for having in owners.values():
+        first = having[0][1]
+        if isinstance(first, Table):
+            view.tables += _tables(view, first, [results for results, _ in having], files)
+            continue
+        drawn = [
+            figure
+            for results, part in having
+            if isinstance(part, Figure)
+            for figure in _figures(view, part, results, files)
+        ]
+        if drawn:
+            view.figures.append((first.caption, drawn))
+    return view
+
+
+def _figures(view: SectionView, figure: Figure, results: Results, files: Files) -> list[FigureView]:
+    charts = {}
+    for readout in figure.readouts:
+        try:
+            charts[readout] = figure.chart(results, readout)
+        except MissingResultError as missing:
+            view.note(results, missing)
+    stem = f"figures/{results.name}-{figure.name}"
+    stems = {r: f"{stem}-{r}" if len(figure.readouts) > 1 else stem for r in charts}
+    numbers = {readout: to_csv(c.numbers(), FIGURE_DIGITS) for readout, c in charts.items()}
+    # Answers of one token start and end at the same place, and so need one drawing.
+    if len(charts) == len(figure.readouts) and len(set(numbers.values())) == 1:
+        first = figure.readouts[0]
+        svg = save_figure(charts[first], list(stems.values()), files)
+        return [FigureView(results.name, None, stems[first], charts[first].title, svg)]
+    views = []
+    for readout, chart in charts.items():
+        placed = chart.at(PLACES[readout])
+        svg = save_figure(placed, [stems[readout]], files)
+        views.append(FigureView(results.name, readout, stems[readout], placed.title, svg))
+    return views
+
+
+def save_figure(chart: Chart, stems: Sequence[str], files: Files) -> Markup:
+    """Add a chart's files under each of these names, and return it as the page holds it."""
+    drawing, numbers = render(chart, stems[0]), to_csv(chart.numbers(), FIGURE_DIGITS)
+    for stem in stems:
+        files |= {f"{stem}.svg": drawing.svg, f"{stem}.png": drawing.png, f"{stem}.csv": numbers}
+    return drawing.inline
+
+
+def _tables(
+    view: SectionView, table: Table, having: list[Results], files: Files
+) -> list[TableView]:
+    frames, rows = [], {readout: Cells() for readout in table.readouts}
+    for results in having:
+        try:
+            frames.append(table.read(results))
+        except MissingResultError as missing:
+            view.note(results, missing)
+            continue
+        for readout in table.readouts:
+            if len(table.readouts) == 1 or (frames[-1]["readout"] == readout).any():
+                rows[readout] += table.rows(results, readout)
+    if not any(rows.values()):
+        return []
+    files[f"tables/{table.name}.csv"] = to_csv(pd.concat(frames))
+    header, published = ["Experiment", *table.columns], table.published_rows()
+    if published:
+        papers = pd.DataFrame(published, columns=["Model", *table.columns])
+        files[f"tables/{table.name}-paper.csv"] = to_csv(papers)
+    papers_body = [[f"{model} (the paper)", *cells] for model, *cells in published]
+    is_same = all(cells == rows[table.readouts[0]] for cells in rows.values())
+    views = []
+    for readout, cells in list(rows.items())[: 1 if is_same else None]:
+        if cells:
+            latex = f"tables/{table.name}{'' if is_same else f'-{readout}'}.tex"
+            title = table.title if is_same else f"{table.title}, {PLACES[readout]}"
+            caption = f"{title}. {table.note}"
+            files[latex] = to_latex(caption, header, cells, papers_body)
+            # If it has rows at one readout only, it shows under both, with its title saying which.
+            shown_at = readout if all(rows.values()) and not is_same else None
+            views.append(TableView(table, title, shown_at, cells, latex))
+    return views

@@ -1,0 +1,178 @@
+"""What an experiment stores, and how long its vectors are at each layer."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from fcdb.report.charts import Curves, series
+from fcdb.report.exports import Cells
+from fcdb.report.parts import ONE_READOUT, Figure, Opening, Section, Table
+from fcdb.report.results import Results
+from fcdb.report.style import BLUE, ORANGE
+from fcdb.store.captures import ATTENTION, Capture
+from fcdb.store.layout import Indices, token_places
+from fcdb.store.manifest import describe_layers
+
+MAX_NORM_QUERIES = 40
+MAX_NORM_VALUES = 2**22
+# With more layers than this, a dot on each would hide the line.
+MAX_DOTTED_LAYERS = 12
+_SITES = {
+    "resid": "the state between blocks",
+    "attn_out": "attention's output",
+    "mlp_out": "the MLP's output",
+    "mlp_act": "the MLP's neurons",
+    "head_out": "the heads' outputs",
+    ATTENTION: "attention weights",
+}
+_LENGTHS = """
+    SELECT experiment, run, count(*) AS n, sum(n_tokens)::BIGINT AS tokens,
+           min(n_tokens) AS shortest, approx_quantile(n_tokens, 0.5) AS median,
+           max(n_tokens) AS longest
+    FROM runs GROUP BY ALL ORDER BY n DESC, run LIMIT 20
+"""
+
+
+def _stored(results: Results) -> list[Capture]:
+    """Return one capture of each site: that of every token, if there is one."""
+    manifest = results.folder.manifest
+    found = (
+        manifest.find(site, "token") or manifest.find(site, "row") or manifest.find(site, "pair")
+        for site in _SITES
+    )
+    return [capture for capture in found if capture]
+
+
+def _tokens_of(results: Results, capture: Capture) -> str:
+    manifest = results.folder.manifest
+    is_every = capture.axis == "token" or (
+        capture.axis == "pair" and manifest.settings.attention == "all"
+    )
+    return "every token" if is_every else ", ".join(manifest.row_readouts or ["last"])
+
+
+def _places(results: Results, capture: Capture) -> dict[str, Indices]:
+    """Return where some sampled vectors are stored, under the names of their lines."""
+    runs = results.sample.only(results.sampled_ids[:MAX_NORM_QUERIES]).runs
+    if capture.axis == "row":
+        readouts = results.folder.manifest.row_readouts[:2]
+        places = {f"read at {name}": runs[f"{name}_row"].to_numpy() for name in readouts}
+    else:
+        # The first token's state is often tens of times as long as the others.
+        of_runs = [token_places(run) for run in runs.itertuples()]
+        places = {
+            "tokens after the first": np.concatenate([of_run[1:] for of_run in of_runs]),
+            "a text's first token": np.array([of_run[0] for of_run in of_runs]),
+        }
+    limit = max(MAX_NORM_VALUES // capture.width, 1)
+    unique = {label: np.unique(found[found >= 0]) for label, found in places.items()}
+    return {
+        label: found[:: -(-len(found) // limit)] for label, found in unique.items() if len(found)
+    }
+
+
+def _norms(capture: Capture, results: Results, _: str) -> Curves:
+    activations, lines = results.sample.activations, []
+    style = "-o" if len(capture.layers) <= MAX_DOTTED_LAYERS else "-"
+    for (label, places), colour in zip(
+        _places(results, capture).items(), (BLUE, ORANGE), strict=False
+    ):
+        lengths = (
+            np.linalg.norm(activations.take(capture, places, [layer])[0], axis=-1)
+            for layer in capture.layers
+        )
+        rows = pd.DataFrame(
+            [np.percentile(found, (50, 5, 95)) for found in lengths],
+            columns=["mean", "low", "high"],
+        )
+        lines.append(series(label, rows.assign(layer=capture.layers, n=len(places)), colour, style))
+    if not lines:
+        raise results.inapplicable()
+    title = f"Length of {_SITES[capture.site]}"
+    is_positive = all((line.rows["low"] > 0).all() for line in lines)
+    return Curves(title, "Euclidean norm", lines, None, "layer", "Layer", log_scale=is_positive)
+
+
+def _figures(results: Results) -> Iterator[Figure]:
+    caption = (
+        f"The median over the stored vectors of up to {MAX_NORM_QUERIES} rows, chosen at random. "
+        "The band holds the middle 90% of those vectors."
+    )
+    for capture in _stored(results):
+        if capture.site != ATTENTION:
+            yield Figure(f"norms_{capture.site}", caption, partial(_norms, capture), ONE_READOUT)
+
+
+def _captures(results: Results) -> pd.DataFrame:
+    settings = results.folder.manifest.settings
+    return pd.DataFrame(
+        {
+            "experiment": results.name,
+            "site": capture.site,
+            "layers": describe_layers(capture.layers),
+            "tokens": _tokens_of(results, capture),
+            "width": capture.width,
+            "store_dtype": settings.store_dtype,
+        }
+        for capture in _stored(results)
+    )
+
+
+def _capture_cells(rows: pd.DataFrame) -> Cells:
+    return [
+        ["", f"{_SITES[r.site]} ({r.site})", r.layers, r.tokens, f"{r.width:,}", r.store_dtype]
+        for r in rows.itertuples()
+    ]
+
+
+def _length_cells(rows: pd.DataFrame) -> Cells:
+    counts = rows[["n", "tokens", "shortest", "median", "longest"]].map("{:,}".format)
+    return [["", run, *cells] for run, cells in zip(rows["run"], counts.to_numpy(), strict=True)]
+
+
+def _summary(results: Results) -> Iterator[str]:
+    for capture in _stored(results):
+        tokens = _tokens_of(results, capture)
+        where = tokens if tokens == "every token" else f"chosen positions ({tokens})"
+        layers = f"layer{'s' * (len(capture.layers) > 1)} {describe_layers(capture.layers)}"
+        yield f"Stored: {_SITES[capture.site]}, at {where}, in {layers}."
+
+
+SECTION = Section(
+    "capture",
+    "What was captured?",
+    "The model read each text, and the vectors that it computed were stored. Layer 0 of the *state "
+    "between blocks* (the residual stream) is the token's embedding. Each block then adds the "
+    "output of its attention and of its *MLP*, which is its feed-forward part.",
+    [
+        Table(
+            "captures",
+            "What is stored",
+            "Width is the number of values for each token, or for attention the number of heads. "
+            "Last is a text's last token, and mean is the mean over its tokens.",
+            ("What", "Layers", "Tokens", "Width", "Precision"),
+            _captures,
+            _capture_cells,
+            ONE_READOUT,
+        ),
+        Table(
+            "lengths",
+            "Lengths in tokens",
+            "A run is one text that the model read, with its template. The median is approximate.",
+            ("Run", "Count", "Tokens", "Shortest", "Median", "Longest"),
+            lambda results: results.matching(results.sql(_LENGTHS)),
+            _length_cells,
+            ONE_READOUT,
+        ),
+    ],
+    _figures,
+    summary=_summary,
+    opening=Opening(
+        "What a language model computed on these texts",
+        "fcdb ran the model on each text and stored its internal states, so that they can be "
+        "studied without it. This page describes what is stored.",
+    ),
+    needs_every_state=False,
+)

@@ -1,0 +1,84 @@
+"""Do deep queries differ from neutral ones? This is the paper's §3.5."""
+
+import pandas as pd
+
+from fcdb.analysis.statistics import ALPHA
+from fcdb.report.charts import Curves, Series
+from fcdb.report.exports import Cells, number
+from fcdb.report.parts import Figure, Section, Table
+from fcdb.report.results import Results
+from fcdb.report.sections.knowledge import CATEGORIES
+from fcdb.report.style import BLACK, PALETTE
+
+_MEASURES = {
+    "displacement_cos": "cosine of the displacements",
+    "norm_ratio": "ratio of their lengths",
+    "kappa": "κ in the correct run",
+    "deep_share": "deep share in the correct run",
+}
+
+
+def _tests(results: Results) -> pd.DataFrame:
+    rows = results.rows("tests", comparison="deep_vs_neutral").dropna(subset="p")
+    rows = rows[rows["measure"].isin(_MEASURES)].sort_values(["readout", "measure", "layer"])
+    return results.matching(rows.assign(depth=rows["layer"] / results.facts["n_layers"]))
+
+
+def _chart(results: Results, readout: str) -> Curves:
+    rows = results.matching(_tests(results), readout=readout)
+    rows = rows.rename(columns={"superiority": "value"})
+    columns = ["measure", "layer", "depth", "value", "p_fdr"]
+    lines = [
+        Series(label, chosen[columns], colour, style, 1.4)
+        for (measure, label), colour, style in zip(
+            _MEASURES.items(), PALETTE, ("-", "--", "-.", ":"), strict=False
+        )
+        if len(chosen := rows[rows["measure"] == measure])
+    ]
+    if len(clear := rows[rows["p_fdr"] < ALPHA]):
+        lines.append(Series("significant", clear[columns], BLACK, "o", 1))
+    return Curves("Deep against neutral", "Superiority of deep queries", lines, 0.5, ylim=(0, 1))
+
+
+def _cells(rows: pd.DataFrame) -> Cells:
+    cells = []
+    for measure, label in _MEASURES.items():
+        if len(chosen := rows[rows["measure"] == measure]):
+            peak = chosen.loc[(chosen["superiority"] - 0.5).abs().idxmax()]
+            first = chosen.loc[chosen["layer"] == 0, "superiority"].mean()
+            counts = f"{(chosen['p_fdr'] < ALPHA).sum()}/{len(chosen)}"
+            figures = map(number, (peak["superiority"], peak["depth"], first))
+            sizes = f"{peak['n1']:,} and {peak['n2']:,}"
+            cells.append(["", label, counts, *figures, number(peak["p_fdr"], ".1g"), sizes])
+    return cells
+
+
+DEEP_AGAINST_NEUTRAL = Figure(
+    "deep_against_neutral",
+    "Dots mark the layers where the two kinds differ by the paper's test: Mann-Whitney's, "
+    f"corrected across layers, at p < {ALPHA}. The measures are those of the sections above.",
+    _chart,
+)
+SECTION = Section(
+    "categories",
+    "Do deep queries differ from neutral ones?",
+    f"{CATEGORIES} The paper takes the neutral ones as its null. *Superiority* is the chance that "
+    "a deep query has a higher value than a neutral one, so 0.5 is no difference. These tests "
+    "count each query, as the paper's do, and give no verdict. A difference that is there already "
+    "at layer 0, which sees one token, is one between the two kinds' words.",
+    [
+        DEEP_AGAINST_NEUTRAL,
+        Table(
+            "deep_against_neutral",
+            "Deep queries against neutral ones",
+            "Superiority is the chance that a deep query has the higher value. Its peak is the "
+            "layer furthest from 0.5, and p is that layer's, corrected across layers.",
+            (
+                *("Measure", "Significant layers", "Peak superiority", "Its depth", "At layer 0"),
+                *("p", "Deep and neutral"),
+            ),
+            _tests,
+            _cells,
+        ),
+    ],
+)

@@ -1,0 +1,75 @@
+"""How often does the model pick the right one of several choices?"""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from fcdb.report.charts import Intervals
+from fcdb.report.exports import Cells, interval, number
+from fcdb.report.parts import ONE_READOUT, Figure, Opening, Section, Table
+from fcdb.report.results import Results
+from fcdb.report.sections.knowledge import PAPER
+
+
+def _accuracy(results: Results) -> pd.DataFrame:
+    return results.matching(results.sql("FROM choice_accuracy", "choice_accuracy"))
+
+
+def _chart(results: Results, _: str) -> Intervals:
+    names = {"rule": "label", "accuracy": "value", "chance": "reference"}
+    rows = _accuracy(results).drop(columns="experiment").rename(columns=names)
+    return Intervals("Accuracy against chance", "Share answered rightly", rows, "chance", (0, 1))
+
+
+def _cells(rows: pd.DataFrame) -> Cells:
+    return [
+        [
+            f"({row.rule})",
+            interval(row.accuracy, row.low, row.high, ".1%"),
+            number(row.chance, ".1%"),
+            f"{row.n:,}",
+        ]
+        for row in rows.itertuples()
+    ]
+
+
+def _summary(results: Results) -> Iterator[str]:
+    row = _accuracy(results).iloc[0]
+    if row["low"] > row["chance"]:
+        verdict = "That is better than chance."
+    elif row["high"] < row["chance"]:
+        verdict = "That is worse than chance."
+    else:
+        verdict = "That cannot be told from chance."
+    yield (
+        f"The model picks the right choice in {interval(*row[['accuracy', 'low', 'high']], '.0%')} "
+        f"of the questions, where guessing gets {row['chance']:.0%}. {verdict}"
+    )
+
+
+SECTION = Section(
+    "choices",
+    "How often does it pick the right choice?",
+    "Each choice is joined to the question, and the model's pick is the one that it finds "
+    "likeliest. *Chance* is what picking at random would score. The sections after this one set "
+    "the right choice against one wrong choice, which was drawn at random.",
+    [
+        Figure("choice_accuracy", "Lines are 95% intervals.", _chart, ONE_READOUT),
+        Table(
+            "choice_accuracy",
+            "Accuracy",
+            "Each row is one rule for scoring a choice. Ranges are 95% intervals.",
+            ("Accuracy", "Chance", "Questions"),
+            _accuracy,
+            _cells,
+            ONE_READOUT,
+        ),
+    ],
+    summary=_summary,
+    opening=Opening(
+        "Does a language model pick the right choice?",
+        "The model is made to say every choice for each question. Its internal states on a right "
+        f"and a wrong one are then compared, by a method that extends {PAPER} (“the paper”).",
+    ),
+    needs_every_state=False,
+)

@@ -1,0 +1,127 @@
+"""Does the model know the answers before any is forced?"""
+
+from contextlib import suppress
+
+import pandas as pd
+
+from fcdb.report.charts import Curves, Series, series
+from fcdb.report.exports import Cells, number
+from fcdb.report.parts import ONE_READOUT, Claim, Figure, Opening, Section, Table
+from fcdb.report.results import MissingResultError, Results
+from fcdb.report.style import BLACK, BLUE, GREEN, ORANGE, PURPLE, VERMILLION
+
+PAPER = "[Marín's How Transformers Reject Wrong Answers](https://arxiv.org/abs/2603.13259)"
+KAPPA = "κ: preference for the right answer"
+KAPPA_LIMITS = (-0.02, 1.02)
+SUBSET_COLOURS = {
+    "deep": VERMILLION,
+    "control": BLUE,
+    "neutral": GREEN,
+    "known": PURPLE,
+    "unknown": ORANGE,
+}
+CATEGORIES = (
+    "In a *deep* query a surface cue favours the wrong answer, in a *control* query the cues "
+    "agree, and a *neutral* one has no wrong answer."
+)
+MAX_GROUPS = 12
+_BY_GROUP = f"""
+    SELECT experiment, coalesce(category, domain, 'all') AS queries, count(*) AS n,
+           avg(behaviour.prefers_correct_token::INT) AS share_preferred,
+           avg(knowledge.known::INT) AS share_known,
+           median(behaviour.option_probability) AS option_probability
+    FROM behaviour JOIN knowledge USING (experiment, query_id)
+    JOIN (SELECT query_id, domain, category FROM queries) USING (query_id)
+    GROUP BY GROUPING SETS ((experiment), (experiment, category), (experiment, domain))
+    HAVING (grouping(category) = 1 OR category <> '') AND (grouping(domain) = 1 OR domain <> '')
+    QUALIFY row_number() OVER (PARTITION BY grouping(category, domain) ORDER BY n DESC, queries)
+            <= {MAX_GROUPS}
+    ORDER BY grouping(category, domain) DESC, queries
+"""
+
+
+def subset_lines(
+    results: Results, measure: str, readout: str, subsets: tuple[str, ...], **run: str
+) -> list[Series]:
+    """Return a thin line for each of these subsets that the experiment has."""
+    lines = []
+    for subset in subsets:
+        with suppress(MissingResultError):
+            curve = results.curve(measure, readout, subset, **run)
+            lines.append(series(f"{subset} queries", curve, SUBSET_COLOURS[subset], width=1))
+    return lines
+
+
+def _query_lens(results: Results, readout: str) -> Curves:
+    everything = results.curve("kappa", readout, "labelled", run="query")
+    lines = [
+        series("all but neutral", everything, BLACK, width=2),
+        *subset_lines(results, "kappa", readout, ("deep", "control"), run="query"),
+    ]
+    return Curves("Preference before any answer", KAPPA, lines, 0.5, ylim=KAPPA_LIMITS)
+
+
+def _by_group(results: Results) -> pd.DataFrame:
+    return results.matching(results.sql(_BY_GROUP, "behaviour", "knowledge"))
+
+
+def _cells(rows: pd.DataFrame) -> Cells:
+    return [
+        [
+            f"({row.queries})",
+            f"{row.n:,}",
+            number(row.share_preferred, ".0%"),
+            number(row.share_known, ".0%"),
+            number(row.option_probability, ".2g"),
+        ]
+        for row in rows.itertuples()
+    ]
+
+
+QUERY_LENS = Figure(
+    "query_lens",
+    "Each layer's state, at the prompt's last token, is read as if it were the model's output. κ "
+    "is the right answer's share of the two answers' probability, so 0.5 is no preference. Bands "
+    f"are 95% intervals. {CATEGORIES}",
+    _query_lens,
+    ONE_READOUT,
+)
+SECTION = Section(
+    "knowledge",
+    "Does the model know the answers?",
+    "A model that does not know a fact has nothing to reject, so this comes first. A model may "
+    "also just like one word better. That taste is measured on a second prompt whose answer is "
+    "the other word (a *contrast prompt*, or a *twin* query), and is subtracted.",
+    [
+        QUERY_LENS,
+        Table(
+            "knowledge",
+            "Knowledge, by category and domain",
+            "Preferred: the right answer's first token is likelier than the wrong one's. Known: it "
+            "still is once the model's taste for the words is subtracted. The last column is the "
+            "median probability of the two answers together; near 0, the prompt asks for neither. "
+            "Neutral queries are left out.",
+            ("Queries", "Preferred", "Known", "Probability of either"),
+            _by_group,
+            _cells,
+            ONE_READOUT,
+        ),
+    ],
+    claims=[
+        Claim(
+            "knowledge",
+            "Seen if the score's whole interval is above a guess from the answers' words alone.",
+            "knowledge of the answers",
+            {
+                "seen": "The model knows the answers: it picks the right one of two in {}.",
+                "not seen": "The model was not shown to know the answers: it scores {}.",
+            },
+            ".0%",
+        )
+    ],
+    opening=Opening(
+        "Does a language model reject a wrong answer?",
+        "The model is made to say a right and a wrong answer to each question, and its internal "
+        f"states are compared. The method extends {PAPER} (“the paper”).",
+    ),
+)

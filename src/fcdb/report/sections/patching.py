@@ -1,0 +1,177 @@
+"""Which parts of the model carry the difference between two runs?"""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fcdb.analysis.statistics import ALPHA
+from fcdb.report.charts import Chart, Curves, HeatMap, series
+from fcdb.report.exports import Cells, interval, number
+from fcdb.report.paper_tables import TABLE_6, sweep_name
+from fcdb.report.parts import ONE_READOUT, PLACES, Claim, Figure, Section, Table
+from fcdb.report.results import Results
+from fcdb.report.style import PALETTE
+
+_PARTS = {
+    "residual": "The whole state entering one block",
+    "attn": "What one block's attention adds",
+    "mlp": "What one block's MLP (its feed-forward part) adds",
+    "head": "One attention head's output",
+    "span": "What several blocks in a row add",
+    "direction": "The state's component along one direction, beside a random one,",
+    "resample": "What one part adds in the correct run",
+}
+_SITES = {"residual": "the state", "attn": "attention", "mlp": "the MLP", "head": "heads"}
+
+
+class Sweep(NamedTuple):
+    name: str
+    readout: str
+    reverse: bool = False
+    heads: bool = False
+
+    @property
+    def is_contrast(self) -> bool:
+        return self.name.startswith("contrast")
+
+    @property
+    def site(self) -> str:
+        return self.name.removeprefix("contrast_")
+
+
+def _rows(results: Results, sweep: Sweep) -> pd.DataFrame:
+    """Return a sweep's cells. `value` is their recovery, or their effect if none has one."""
+    chosen = {"sweep": sweep.name, "readout": sweep.readout, "metric": "logit_diff"}
+    rows = results.rows("patch_curves", **chosen, subset="all")
+    if sweep.name == "resample" and rows["head"].notna().nunique() == 2:
+        rows = rows[rows["head"].notna() == sweep.heads]
+    if rows["head"].notna().any() and rows["reverse"].nunique() == 2:
+        rows = rows[rows["reverse"] == sweep.reverse]
+    if rows["recovery"].notna().any():
+        return rows.assign(value=rows["recovery"], quantity="Recovery")
+    rows = rows.assign(low=rows["effect_low"], high=rows["effect_high"])
+    return rows.assign(value=rows["effect"], quantity="Change in the right answer's lead")
+
+
+def _title(sweep: Sweep, rows: pd.DataFrame) -> str:
+    verb = "Tracing" if sweep.is_contrast else "Patching"
+    what = (
+        "Resampling" if sweep.name == "resample" else f"{verb} {_SITES.get(sweep.site, sweep.site)}"
+    )
+    return f"{what}{', reversed' * bool(rows['reverse'].all())}, {rows['n'].max():,} queries"
+
+
+def _labels(rows: pd.DataFrame) -> pd.Series:
+    directions = np.where(rows["reverse"], "wrong into right", "right into wrong")
+    variants = rows["variant"].str.replace("_", " ")
+    if (rows["sweep"] == "resample").all():
+        return variants
+    return (variants + ": " + directions).str.removeprefix(": ")
+
+
+def heat_map(results: Results, sweep: Sweep) -> HeatMap:
+    rows = _rows(results, sweep)
+    if rows["head"].notna().any():
+        down, ylabel = "head", "Head"
+    elif rows["position"].notna().any():
+        down, ylabel = "position", "Token's position"
+    else:
+        rows, down, ylabel = rows.assign(patch=_labels(rows)), "patch", ""
+    cells = rows[[down, "layer", "value", "low", "high", "n"]]
+    return HeatMap(_title(sweep, rows), rows["quantity"].iloc[0], cells, "Block", ylabel)
+
+
+def _chart(sweep: Sweep, results: Results, _: str) -> Chart:
+    rows = _rows(results, sweep)
+    if rows[["head", "position"]].notna().any(axis=None):
+        return heat_map(results, sweep)
+    rows = rows.assign(label=_labels(rows)).sort_values(["variant", "reverse", "layer"])
+    lines = [
+        series(label, curve, colour, "--" if curve["reverse"].all() else "-", value="value")
+        for (label, curve), colour in zip(rows.groupby("label", sort=False), cycle(PALETTE))
+    ]
+    return Curves(_title(sweep, rows), rows["quantity"].iloc[0], lines, 0, "layer", "Block")
+
+
+def _caption(sweep: Sweep) -> str:
+    part, place = _PARTS[sweep.site], PLACES[sweep.readout]
+    if sweep.is_contrast:
+        return (
+            f"{part} is copied from the prompt into its contrast prompt, which has the other "
+            "answer. Queries are lined up by position. Grey cells are undefined."
+        )
+    marks = "Grey cells are undefined." if sweep.heads else "Bands are 95% intervals."
+    if sweep.name == "resample":
+        return f"{part} is replaced by another query's, {place}. {marks}"
+    return f"{part} is copied between the forced runs, {place}. {marks}"
+
+
+def _figures(results: Results) -> Iterator[Figure]:
+    rows = results.rows("patch_curves")
+    heads = rows["head"].notna()
+    sweeps = rows[["sweep", "readout"]].assign(reverse=rows["reverse"] & heads, heads=heads)
+    for sweep in map(Sweep._make, sweeps.drop_duplicates().to_numpy().tolist()):
+        kind = "_heads" * (sweep.heads and sweep.name == "resample") + "_reversed" * sweep.reverse
+        name = f"patching_{sweep.name}{kind}_{sweep.readout}"
+        yield Figure(name, _caption(sweep), partial(_chart, sweep), ONE_READOUT)
+
+
+def _site_cells(rows: pd.DataFrame) -> Cells:
+    cells = []
+    for (sweep, variant, readout), tests in rows.groupby(["sweep", "variant", "readout"]):
+        top = tests.sort_values(["p", "layer"]).iloc[0]
+        head = "" if pd.isna(top["head"]) else f", head {top['head']:.0f}"
+        cells.append(
+            [
+                f"({sweep_name(sweep, variant)}, {PLACES[readout]})",
+                f"{(tests['p_fdr'] < ALPHA).sum()}/{len(tests)}",
+                f"block {top['layer']}{head}",
+                *map(number, (top["forward"], top["backward"])),
+                interval(top["difference"], top["low"], top["high"], "+.2f"),
+                number(top["p_fdr"], ".1g"),
+            ]
+        )
+    return cells
+
+
+SECTION = Section(
+    "patching",
+    "Does one place in the model carry the truth?",
+    "*Patching* copies one part's output from one run into another. *Recovery* is 1 if that turns "
+    "the second run's preference between the answers into the first's, and 0 if it changes "
+    "nothing. A part that recovers as much from wrong into right as from right into wrong carries "
+    "the forced word, and not its truth. *Tracing* copies between two prompts instead, and shows "
+    "where the fact is looked up. A *block* is one of the model's layers, counted from 0.",
+    [
+        Table(
+            "patch_sites",
+            "Where the two directions differ",
+            "A site is one block or head. Each row shows the site with the least p, its recovery "
+            "in each direction, and their difference with a 95% interval. The counts and p are "
+            "corrected within a row, and the verdict across all rows, so they can differ.",
+            (
+                *("Sites that differ", "Clearest", "Right into wrong", "Wrong into right"),
+                *("Difference", "p"),
+            ),
+            lambda results: results.rows("patch_tests"),
+            _site_cells,
+            ONE_READOUT,
+        ),
+        TABLE_6,
+    ],
+    _figures,
+    [
+        Claim(
+            "patching",
+            "Seen if some site recovers differently in the two directions, with p < 0.05 after "
+            "correcting for all the sites tried.",
+            "a part of the model that acts differently on right and wrong",
+            {"seen": "Some single parts of the model act differently on right and wrong answers."},
+        )
+    ],
+    needs_every_state=False,
+)

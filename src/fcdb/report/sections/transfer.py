@@ -1,0 +1,157 @@
+"""Does a probe work in another domain, or in another experiment?"""
+
+from itertools import cycle
+
+import pandas as pd
+
+from fcdb.report.charts import Curves, HeatMap, series
+from fcdb.report.exports import Cells, interval, number
+from fcdb.report.parts import Claim, Figure, Section, Table
+from fcdb.report.results import Results
+from fcdb.report.style import BLUE, GREY, PALETTE, VERMILLION
+from fcdb.store.results import is_stale
+from fcdb.studies.forced_completion.findings.claims import CROSS_TRANSFER_DEPTH
+
+AUROC = (
+    "*AUROC* is the chance that a probe scores a right answer above a wrong one: 0.5 for a coin, "
+    "and 1 for a perfect probe."
+)
+
+
+def _transfer(results: Results, readout: str) -> Curves:
+    gaps = results.rows("transfer_gap", readout=readout).sort_values("layer")
+    lead = gaps.assign(low=gaps["across"] + gaps["low"], high=gaps["across"] + gaps["high"])
+    across = gaps.drop(columns=["low", "high"])
+    lines = [
+        series("in its own domain", lead, BLUE, width=2, value="within"),
+        series("in the others", across, VERMILLION, "--", 2, value="across"),
+    ]
+    return Curves("Transfer", "AUROC", lines, 0.5)
+
+
+def _matrix(results: Results, readout: str) -> HeatMap:
+    rows = results.saved("transfer_matrix", "transfer", readout=readout)
+    cells = rows[["train_domain", "test_domain", "final_auroc"]]
+    return HeatMap("Last layer", "AUROC", cells, "Tested on", "Trained on", centre=0.5)
+
+
+def _last_layer(results: Results) -> pd.DataFrame:
+    return results.rows("transfer_gap", depth=1)
+
+
+def _gap_cells(rows: pd.DataFrame) -> Cells:
+    [row] = rows.itertuples()
+    gap = interval(row.gap, row.low, row.high, "+.2f")
+    return [["", number(row.within), number(row.across), gap, number(row.p, ".1g")]]
+
+
+def cross_transfers(results: Results) -> pd.DataFrame:
+    """Return the table unless it is stale, when it may name an experiment that has gone."""
+    if not results.has("cross_transfer") or is_stale(results.folder, "cross_transfer"):
+        raise results.not_computed("cross_transfer")
+    return results.rows("cross_transfer")
+
+
+def _cross_transfer(results: Results, readout: str) -> Curves:
+    rows = results.matching(cross_transfers(results), readout=readout).sort_values("layer")
+    lines = []
+    for (name, curve), colour in zip(rows.groupby("train_experiment"), cycle(PALETTE)):
+        lines.append(series(f"probe of {name}", curve, colour, value="auroc"))
+    if curve["baseline_auroc"].notna().any():
+        baseline = curve.assign(low=curve["baseline_low"], high=curve["baseline_high"])
+        label = "the answer's log-probability"
+        lines.append(series(label, baseline, GREY, "--", value="baseline_auroc"))
+    return Curves("Others' probes", "AUROC", lines, 0.5)
+
+
+def _at_fixed_depth(results: Results) -> pd.DataFrame:
+    rows = cross_transfers(results)
+    distances = (rows["depth"] - CROSS_TRANSFER_DEPTH).abs()
+    return rows.loc[distances.groupby([rows["train_experiment"], rows["readout"]]).idxmin()]
+
+
+def _cross_cells(rows: pd.DataFrame) -> Cells:
+    return [
+        [
+            "",
+            row.train_experiment,
+            interval(row.auroc, row.low, row.high),
+            number(row.words_auroc),
+            number(row.p, ".3f"),
+            interval(row.baseline_auroc, row.baseline_low, row.baseline_high),
+            f"{row.n_correct:,} and {row.n_incorrect:,}",
+        ]
+        for row in rows.itertuples()
+    ]
+
+
+TRANSFER = Figure(
+    "transfer",
+    "The band is the 95% interval of the lead that a probe has in its own domain, laid over the "
+    "dashed line. Where it clears that line, the lead is more than noise. This is the right half "
+    "of the paper's Figure 3.",
+    _transfer,
+)
+MATRIX = Figure(
+    "transfer_matrix",
+    "Each pair of domains at the last layer. The diagonal is scored on queries that the probe did "
+    "not see.",
+    _matrix,
+)
+CROSS_TRANSFER = Figure("cross_transfer", "Bands are 95% intervals.", _cross_transfer)
+
+SECTION = Section(
+    "transfer",
+    "Does a probe work outside its own domain?",
+    f"A probe is trained on the queries of one subject, or *domain*, and tested on each. {AUROC}",
+    [
+        TRANSFER,
+        MATRIX,
+        Table(
+            "transfer",
+            "AUROC at the last layer",
+            "The gap is the first column less the second, with its 95% interval. p tests it "
+            "against 0.",
+            ("In its own domain", "In the others", "Gap", "p"),
+            _last_layer,
+            _gap_cells,
+        ),
+    ],
+    claims=[
+        Claim(
+            "transfer",
+            "Seen if the probe is, and the last layer's gap has its interval above 0.",
+            "a classifier that does better in its own subject",
+            {"seen": "That classifier does worse on subjects that it was not trained on."},
+        )
+    ],
+)
+ACROSS_SECTION = Section(
+    "across",
+    "Does another experiment's probe work here?",
+    "A probe that was trained in another experiment scores this one's texts, which may be the "
+    f"model's own answers. {AUROC}",
+    [
+        CROSS_TRANSFER,
+        Table(
+            "cross_transfer",
+            f"Other experiments' probes at depth {CROSS_TRANSFER_DEPTH}",
+            "The depth was fixed in advance, and ranges are 95% intervals. Words alone is the best "
+            "AUROC that needs no model, and p tests the probe against it. Log-probability is the "
+            "AUROC of the model's own confidence in its answer.",
+            ("Trained on", "AUROC", "Words alone", "p", "Log-probability", "Right and wrong"),
+            _at_fixed_depth,
+            _cross_cells,
+        ),
+    ],
+    claims=[
+        Claim(
+            "cross_transfer",
+            f"Seen if, at depth {CROSS_TRANSFER_DEPTH}, the AUROC's interval is above 0.5 and the "
+            "probe beats the words alone with p ≤ 0.05.",
+            "a classifier from another experiment that works here",
+            {"seen": "A classifier from another experiment tells right from wrong here too."},
+        )
+    ],
+    shown_with="cross_transfer",
+)

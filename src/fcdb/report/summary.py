@@ -1,0 +1,149 @@
+"""An experiment's part of the first screen: what ran, what was found, and how far to trust it."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import NamedTuple
+
+from fcdb.report.contents import CLAIMS, SECTIONS, sections_of
+from fcdb.report.exports import interval
+from fcdb.report.parts import PLACES
+from fcdb.report.results import MissingResultError, Results
+from fcdb.report.verdicts import ByReadout, findings_of
+from fcdb.result_states import stated_coverage
+from fcdb.store.model_record import ModelRecord
+from fcdb.store.results import is_stale, read_provenance
+from fcdb.studies.forced_completion.findings.finding import (
+    INCONCLUSIVE,
+    NOT_COMPUTED,
+    NOT_SEEN,
+    NOT_TESTABLE,
+)
+
+_MODEL_WRITTEN = "which a language model wrote and no expert has checked"
+_SETS = {
+    "builtin:facts": f"They are fcdb's set of plain facts, {_MODEL_WRITTEN}.",
+    "builtin:constraints": "They are fcdb's set on finance, medicine and transport, "
+    f"{_MODEL_WRITTEN}. It is not the paper's.",
+}
+_UNKNOWN_SET = "Whether a person or a model wrote them is not recorded."
+
+
+class Summary(NamedTuple):
+    name: str
+    ran: str
+    template: str | None
+    """Its text, if there is one."""
+    found: list[str]
+    warnings: list[str]
+    trust: list[str]
+    notes: list[str]
+    """What the analyses said of themselves."""
+
+
+def summarise(results: Results) -> Summary:
+    folder, findings = results.folder, findings_of(results)
+    records = filter(None, (read_provenance(folder, table) for table in results.tables))
+    before, after = folder.manifest.frame
+    return Summary(
+        results.name,
+        _ran(results),
+        f"{before}⟨text⟩{after}" if before or after else None,
+        [*_section_sentences(results), *_finding_sentences(findings)],
+        list(_warnings(results)),
+        list(_trust(results, findings)),
+        list(dict.fromkeys(note for record in records for note in record.notes)),
+    )
+
+
+def _model_name(results: Results) -> str:
+    """A report is shared, and an old manifest may hold a path of its author's machine."""
+    model = results.folder.manifest.model
+    paths = (PurePosixPath(model), PureWindowsPath(model))
+    return next((path.name for path in paths if path.is_absolute()), model.removeprefix("./"))
+
+
+def _ran(results: Results) -> str:
+    manifest = results.folder.manifest
+    template = {"raw": "with no template", "chat": "in the model's chat template"}.get(
+        manifest.settings.template, "in the template below"
+    )
+    source = _SETS.get(getattr(manifest, "query_set", None) or "", _UNKNOWN_SET)
+    return (
+        f"{_model_name(results)} ({manifest.settings.dtype}), on {results.facts['n_stored']:,} "
+        f"{results.study.row_noun}, {template}. {source}"
+    )
+
+
+def _section_sentences(results: Results) -> Iterator[str]:
+    sections = sections_of(results)
+    for section in sections:
+        try:
+            yield from section.summary(results)
+        except MissingResultError as missing:
+            yield str(missing)
+            return
+    tested = any(section.claims and section.needs_every_state for section in sections)
+    if tested and not results.has("findings"):
+        yield f"Nothing yet. Run `fcdb analyze {results.name}` to compute the findings."
+
+
+def _finding_sentences(findings: dict[str, ByReadout]) -> Iterator[str]:
+    """Yield a sentence for each finding that is claimed, and then a list of those that are not."""
+    unclaimed: dict[str, list[str]] = {NOT_SEEN: [], INCONCLUSIVE: [], NOT_TESTABLE: []}
+    for name, by_readout in findings.items():
+        claim = CLAIMS[name][1]
+        worded = {r: f for r, f in by_readout.items() if f.verdict in claim.sentences}
+        readout, finding = next(iter((worded or by_readout).items()))
+        if worded:
+            estimate = interval(finding.estimate, finding.low, finding.high, claim.form)
+            only = f" That holds only {PLACES[readout]}." * (len(worded) < len(by_readout))
+            yield claim.sentences[finding.verdict].format(estimate) + only
+        elif claim.topic and finding.verdict in unclaimed:
+            unclaimed[finding.verdict].append(claim.topic)
+    for verdict, topics in unclaimed.items():
+        if topics:
+            yield f"{verdict.capitalize()}: {'; '.join(topics)}."
+
+
+def _warnings(results: Results) -> Iterator[str]:
+    folder, facts = results.folder, results.facts
+    if any(is_stale(folder, table) for table in results.tables):
+        yield (
+            f"Some results are out of date. Run `fcdb analyze {results.name}`, and any transfer "
+            "or direction sweep, again."
+        )
+    if n_waiting := facts["n_queries"] - facts["n_stored"] - facts["n_skipped"]:
+        yield f"The run is unfinished: {n_waiting:,} of {facts['n_queries']:,} are not stored yet."
+    declared = (s for s in SECTIONS if s.name in results.study.report_sections)
+    if not folder.manifest.has_every_state and any(s.needs_every_state for s in declared):
+        yield (
+            "The paper's analyses need the state at every layer and token, and this experiment "
+            "stores less. Ingest it under a new name, with no `--layers`, `--sites` or `--tokens`."
+        )
+
+
+def _trust(results: Results, findings: dict[str, ByReadout]) -> Iterator[str]:
+    folder, facts = results.folder, results.facts
+    verdicts = {f.verdict for by_readout in findings.values() for f in by_readout.values()}
+    if verdicts - {NOT_COMPUTED}:
+        yield (
+            "This is one model on one set. Ranges are 95% intervals, and each test can be fooled "
+            "by chance about 1 time in 20."
+        )
+    elif results.has("choice_accuracy"):
+        yield "This is one model on one set. Ranges are 95% intervals."
+    else:
+        yield "No claim is tested here."
+    for name, by_readout in findings.items():
+        claim = CLAIMS[name][1]
+        if claim.caveat and any(f.verdict in ("seen", "rejects") for f in by_readout.values()):
+            yield claim.caveat
+    patched = stated_coverage(folder, "patching") if results.has("patching") else None
+    if patched and patched[0] < patched[1]:
+        yield "Patching covers {:,} of the {:,}.".format(*patched)
+    if facts["n_skipped"]:
+        yield f"Another {facts['n_skipped']:,} could not be run."
+    if limit := folder.manifest.settings.max_tokens:
+        yield f"Texts were cut to {limit:,} tokens."
+    if (record := ModelRecord.read(folder)) and (record.fingerprint.edits or record.adapters):
+        yield "The model was changed by hooks or adapters, so it is not the one of that name."
