@@ -179,15 +179,7 @@ class Database:
         quiet: bool = False,
     ) -> Path:
         """Write one HTML page on these experiments, or on all, and return its path."""
-        from fcdb.studies.forced_completion.selection import require_every_state
-
         chosen = self.select([experiments] if isinstance(experiments, str) else experiments)
-        if not experiments:  # Then those that have no page are passed over.
-            whole = (each for each in chosen if each.manifest.has_every_state)
-            chosen = [each for each in whole if each.is_forced_completion] or chosen
-        for each in chosen:
-            each.require_forced_completion("The report")
-            require_every_state(self._folder(each.name))
         from fcdb.report.page import write_report
 
         folders = list(dict.fromkeys(self._folder(each.name) for each in chosen))
