@@ -20,6 +20,7 @@ class Continuations(Study):
     """The response is not tokenised again, since its text may split into other tokens."""
 
     name = "continuations"
+    row_noun = "prompts, each continued in its own words"
     columns = schema("text:text messages:text response:text max_new_tokens:int")
     advice = "Give a column that holds prompts, with --map text=COLUMN."
 

@@ -20,6 +20,7 @@ class Texts(Study):
 
 class Chats(Study):
     name = "chats"
+    row_noun = "chats"
     columns = schema("text:text messages:text")
     advice = "Give a column that holds lists of turns, with --map messages=COLUMN."
 

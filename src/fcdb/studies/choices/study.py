@@ -14,7 +14,7 @@ from fcdb.model.prompting import Prompter
 from fcdb.queries import LabelledQuery
 from fcdb.store.tables import OK, schema
 from fcdb.studies.forced_completion.encoding import NO_STEM_STATUS, encoded, marked_text
-from fcdb.studies.forced_completion.study import ForcedCompletion, record_first_tokens
+from fcdb.studies.forced_completion.study import ForcedCompletion, Pairs, record_first_tokens
 from fcdb.studies.marking import naming
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ _OWN_COLUMNS = schema("choices:texts right_choices:ints answer:int wrong_choice:
 
 class MultipleChoice(ForcedCompletion):
     name = "choices"
+    row_noun = "multiple-choice questions"
+    report_sections = ("choices", *Pairs.report_sections)
     columns = pa.schema([*ForcedCompletion.columns, *_OWN_COLUMNS])
     advice = "Give each question some text, and two or more choices that are not empty."
 
