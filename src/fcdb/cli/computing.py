@@ -21,7 +21,7 @@ from fcdb.cli.options import (
     given,
 )
 from fcdb.cli.output import print_json, print_records, print_text
-from fcdb.errors import NotApplicableError
+from fcdb.errors import NotApplicableError, NotStoredError
 from fcdb.patching.options import Mode, Readout, Site, SweepName
 
 if TYPE_CHECKING:
@@ -57,12 +57,15 @@ def _ingest_command(finish: Callable[["Experiment", bool], None]) -> Callable[..
 @_ingest_command
 def run(experiment: "Experiment", quiet: bool) -> None:
     """Ingest, analyze, write the report and print the headline figures."""
-    if not experiment.is_forced_completion:  # It has nothing to analyse.
-        print_text(repr(experiment))
-        return
-    experiment.analyze(quiet=quiet)
+    headline = repr(experiment)
+    if experiment.is_forced_completion:  # Others have nothing to analyse.
+        try:
+            experiment.analyze(quiet=quiet)
+            headline = experiment.headline()
+        except NotStoredError as lack:
+            headline += f"\n\n{lack}"
     page = fcdb.open(experiment.path.parent).report(experiment.name, quiet=quiet)
-    print_text(f"{experiment.headline()}\n\nThe report is {page}")
+    print_text(f"{headline}\n\nThe report is {page}")
 
 
 @_ingest_command
