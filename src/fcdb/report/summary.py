@@ -64,10 +64,10 @@ def _model_name(results: Results) -> str:
 
 def _ran(results: Results) -> str:
     manifest = results.folder.manifest
-    template = {"raw": "with no template", "chat": "in the model's chat template"}.get(
-        manifest.settings.template, "in the template below"
-    )
-    source = _SETS.get(getattr(manifest, "query_set", None) or "", _UNKNOWN_SET)
+    template = "in the template below" if any(manifest.frame) else "with no template"
+    if manifest.settings.template == "chat":
+        template = "in the model's chat template"
+    source = _SETS.get(manifest.query_set or "", _UNKNOWN_SET)
     return (
         f"{_model_name(results)} ({manifest.settings.dtype}), on {results.facts['n_stored']:,} "
         f"{results.study.row_noun}, {template}. {source}"

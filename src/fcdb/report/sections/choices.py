@@ -10,21 +10,26 @@ from fcdb.report.parts import ONE_READOUT, Figure, Opening, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.sections.knowledge import PAPER
 
+_RULES = {"logprob": "whole choice", "per_token": "per token", "per_character": "per character"}
+
 
 def _accuracy(results: Results) -> pd.DataFrame:
-    return results.matching(results.sql("FROM choice_accuracy", "choice_accuracy"))
+    """Return the table with its main rule first."""
+    rows = results.rows("choice_accuracy")
+    return rows.sort_values("rule", key=lambda rules: rules.map(list(_RULES).index))
 
 
 def _chart(results: Results, _: str) -> Intervals:
     names = {"rule": "label", "accuracy": "value", "chance": "reference"}
     rows = _accuracy(results).drop(columns="experiment").rename(columns=names)
+    rows["label"] = rows["label"].map(_RULES)
     return Intervals("Accuracy against chance", "Share answered rightly", rows, "chance", (0, 1))
 
 
 def _cells(rows: pd.DataFrame) -> Cells:
     return [
         [
-            f"({row.rule})",
+            f"({_RULES[row.rule]})",
             interval(row.accuracy, row.low, row.high, ".1%"),
             number(row.chance, ".1%"),
             f"{row.n:,}",
@@ -58,7 +63,8 @@ SECTION = Section(
         Table(
             "choice_accuracy",
             "Accuracy",
-            "Each row is one rule for scoring a choice. Ranges are 95% intervals.",
+            "A choice is scored by the log-probability of its whole text, which favours short ones, "
+            "or by that for each token or character. Ranges are 95% intervals.",
             ("Accuracy", "Chance", "Questions"),
             _accuracy,
             _cells,
