@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,8 +23,9 @@ def write_report_files(out: Path, files: dict[str, bytes]) -> None:
     _require_free(out, files, earlier)
     # Both reports are listed meanwhile, so that a crash leaves no file looking like the user's.
     _list(out, earlier | files.keys())
-    for name in sorted(files, key=lambda name: name == PAGE):
-        replace_file(out / name, files[name])
+    with ThreadPoolExecutor() as pool:  # Each write waits for the disk, and there are hundreds.
+        list(pool.map(lambda name: replace_file(out / name, files[name]), files.keys() - {PAGE}))
+    replace_file(out / PAGE, files[PAGE])
     _delete(out, earlier - files.keys())
     _list(out, files)
 

@@ -127,7 +127,7 @@ class Curves(Chart):
             # Within one power of ten, the major ticks alone may be none.
             ax.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
         else:
-            ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+            ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
         if self.x == "depth":
             ax.set(xlim=(0, 1), xticks=[0, 0.5, 1])
         else:
@@ -141,7 +141,8 @@ class Curves(Chart):
         handle: Artist
         if "low" in rows:
             bounds = (rows[end].to_numpy(float) for end in ("low", "high"))
-            handle = ax.fill_between(x, *bounds, color=line.colour, alpha=BAND_OPACITY, lw=0)
+            opacity = BAND_OPACITY if line.width > 1 else BAND_OPACITY / 2
+            handle = ax.fill_between(x, *bounds, color=line.colour, alpha=opacity, lw=0)
         if "value" in rows:
             is_marker = line.style.isalpha()
             [handle] = ax.plot(

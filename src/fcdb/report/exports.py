@@ -36,11 +36,17 @@ _LATEX = str.maketrans(
 
 
 def number(value: Any, form: str = ".2f") -> str:
-    return NO_VALUE if pd.isna(value) else format(value, form)
+    """Return a number as text, with no minus sign if it rounds to zero.
+
+    >>> number(-0.001), number(-0.001, "+.2f"), number(None)
+    ('0.00', '+0.00', '–')
+    """
+    sign = "+" * form.startswith("+")
+    return NO_VALUE if pd.isna(value) else format(value, f"{sign}z{form.removeprefix('+')}")
 
 
 def spread(mean: float, sd: float, form: str = ".2f") -> str:
-    return NO_VALUE if pd.isna(mean) else f"{mean:{form}} ± {number(sd, form)}"
+    return NO_VALUE if pd.isna(mean) else f"{number(mean, form)} ± {number(sd, form)}"
 
 
 def interval(value: float, low: float, high: float, form: str = ".2f") -> str:
@@ -51,7 +57,7 @@ def interval(value: float, low: float, high: float, form: str = ".2f") -> str:
     """
     if pd.isna(value) or pd.isna(low):
         return number(value, form)
-    return f"{value:{form}} ({low:{form}} to {high:{form}})"
+    return f"{number(value, form)} ({number(low, form)} to {number(high, form)})"
 
 
 def to_csv(rows: pd.DataFrame, digits: int | None = None) -> str:

@@ -85,12 +85,12 @@ def _findings_files(findings: list[FindingView]) -> Files:
 
 def _with_code(text: str) -> Markup:
     """Return any text as HTML, in which `this` is code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _prose(text: str) -> Markup:
     """Return fcdb's own text as HTML, with its *terms* and [links](https://...)."""
-    with_terms = re.sub(r"\*([^*]+)\*", r"<dfn>\1</dfn>", _with_code(text))
+    with_terms = re.sub(r"\*([^*]+)\*", r"<dfn>\1</dfn>", str(_with_code(text)))
     return Markup(re.sub(r"\[([^]]+)]\((https://[^)]+)\)", r'<a href="\2">\1</a>', with_terms))
 
 

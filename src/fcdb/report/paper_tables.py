@@ -69,7 +69,9 @@ def _table6(rows: pd.DataFrame) -> Cells:
     places = [(band, "all") for band in ("early", "mid", "late")]
     places += [("all", category) for category in ("deep", "control", "neutral")]
     cells = []
-    for (sweep, variant), group in rows[~rows["reverse"]].groupby(["sweep", "variant"]):
+    # Tracing has a cell for each position, and most are 0, so that their mean says little.
+    forward = rows[~rows["reverse"] & ~rows["sweep"].str.startswith("contrast")]
+    for (sweep, variant), group in forward.groupby(["sweep", "variant"]):
         by_place, name = group.set_index(["band", "category"]), sweep_name(sweep, variant)
         papers, ours = (
             by_place[by_place["metric"] == metric].reindex(places).itertuples()
@@ -161,9 +163,10 @@ TABLE_5 = Table(
     "The deep share of attention (the paper's Table 5)",
     "The paper's test compares all correct runs with all incorrect ones, one block at a time; the "
     "paired test compares each query with itself. Both are corrected across blocks, and neither "
-    "decides the verdict. Superiority, the paper's r, is the chance that a correct run has a "
-    "higher share than an incorrect one, in the block where that is furthest from 0.5. The paper's "
-    "keywords include words of the answers, and these count the prompt alone.",
+    "decides the verdict. Superiority is the chance that a correct run has a higher share than an "
+    "incorrect one, in the block where that is furthest from 0.5. The paper defines its r in the "
+    "same way, though its values lie under 0.5. Its keywords include words of the answers, and "
+    "these rows count the prompt alone.",
     (
         "Correct run",
         "Incorrect run",

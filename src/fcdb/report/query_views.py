@@ -22,7 +22,7 @@ MAX_MAP_CELLS = 2_000_000
 MAX_VALUES_AT_ONCE = 2**21
 MAX_COLUMNS, MAX_CELL_CHARACTERS, MAX_RUNS = 9, 300, 6
 # A longer run loses its middle, and a longer stretch of a template becomes one token.
-HEAD_TOKENS, TAIL_TOKENS, MAX_TEMPLATE_TOKENS = 60, 100, 2
+HEAD_TOKENS, TAIL_TOKENS, MAX_TEMPLATE_TOKENS = 60, 100, 6
 # A weight's square root is written as one of these characters, which keeps small weights visible.
 LEVELS = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ+-"
 _SHOWN_COLUMNS = (
@@ -123,7 +123,7 @@ def _tokens(run: Any, starts: Indices) -> dict[str, Any]:
     ):
         span, segment = run.spans[start], run.segments[start]
         if length > 1:
-            texts.append(f"⟨{length:,} {'template ' * (segment == TEMPLATE)}tokens⟩")
+            texts.append(f"⟨{length:,} tokens⟩")
             marks[place] = TEMPLATE
             continue
         texts.append(run.texts[start])

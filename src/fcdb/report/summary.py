@@ -96,10 +96,14 @@ def _finding_sentences(findings: dict[str, ByReadout]) -> Iterator[str]:
         readout, finding = next(iter((worded or by_readout).items()))
         if worded:
             estimate = interval(finding.estimate, finding.low, finding.high, claim.form)
-            only = f" That holds only {PLACES[readout]}." * (len(worded) < len(by_readout))
+            n_tested = sum(each.verdict != NOT_COMPUTED for each in by_readout.values())
+            only = f" That holds only {PLACES[readout]}." * (len(worded) < n_tested)
             yield claim.sentences[finding.verdict].format(estimate) + only
         elif claim.topic and finding.verdict in unclaimed:
             unclaimed[finding.verdict].append(claim.topic)
+    knowledge = {finding.verdict for finding in findings.get("knowledge", {}).values()}
+    if knowledge == {NOT_SEEN} and unclaimed.pop(NOT_TESTABLE):
+        yield "So whether it rejects a wrong answer, or senses the truth, cannot be tested here."
     for verdict, topics in unclaimed.items():
         if topics:
             yield f"{verdict.capitalize()}: {'; '.join(topics)}."
@@ -140,7 +144,7 @@ def _trust(results: Results, findings: dict[str, ByReadout]) -> Iterator[str]:
             yield claim.caveat
     patched = stated_coverage(folder, "patching") if results.has("patching") else None
     if patched and patched[0] < patched[1]:
-        yield "Patching covers {:,} of the {:,}.".format(*patched)
+        yield "Patching, which tests single parts, covers {:,} of the {:,}.".format(*patched)
     if facts["n_skipped"]:
         yield f"Another {facts['n_skipped']:,} could not be run."
     if limit := folder.manifest.settings.max_tokens:

@@ -60,7 +60,7 @@ SECTION = Section(
             "attention",
             "Seen if the difference between the two runs of a query, averaged over all blocks, has "
             "its interval above 0.",
-            "more attention to the deciding words with the right answer",
+            "a shift of attention",
             {"seen": "A right answer attends more to the deciding words, by {}."},
             ".1%",
         )

@@ -7,7 +7,7 @@ from fcdb.report.charts import Curves, Series
 from fcdb.report.exports import Cells, number
 from fcdb.report.parts import Figure, Section, Table
 from fcdb.report.results import Results
-from fcdb.report.sections.knowledge import CATEGORIES
+from fcdb.report.sections.subsets import CATEGORIES
 from fcdb.report.style import BLACK, PALETTE
 
 _MEASURES = {

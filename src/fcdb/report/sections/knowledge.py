@@ -1,29 +1,17 @@
 """Does the model know the answers before any is forced?"""
 
-from contextlib import suppress
-
 import pandas as pd
 
-from fcdb.report.charts import Curves, Series, series
+from fcdb.report.charts import Curves, series
 from fcdb.report.exports import Cells, number
 from fcdb.report.parts import ONE_READOUT, Claim, Figure, Opening, Section, Table
-from fcdb.report.results import MissingResultError, Results
-from fcdb.report.style import BLACK, BLUE, GREEN, ORANGE, PURPLE, VERMILLION
+from fcdb.report.results import Results
+from fcdb.report.sections.subsets import CATEGORIES, all_labelled, subset_lines
+from fcdb.report.style import BLACK
 
 PAPER = "[Marín's How Transformers Reject Wrong Answers](https://arxiv.org/abs/2603.13259)"
 KAPPA = "κ: preference for the right answer"
 KAPPA_LIMITS = (-0.02, 1.02)
-SUBSET_COLOURS = {
-    "deep": VERMILLION,
-    "control": BLUE,
-    "neutral": GREEN,
-    "known": PURPLE,
-    "unknown": ORANGE,
-}
-CATEGORIES = (
-    "In a *deep* query a surface cue favours the wrong answer, in a *control* query the cues "
-    "agree, and a *neutral* one has no wrong answer."
-)
 MAX_GROUPS = 12
 _BY_GROUP = f"""
     SELECT experiment, coalesce(category, domain, 'all') AS queries, count(*) AS n,
@@ -40,22 +28,10 @@ _BY_GROUP = f"""
 """
 
 
-def subset_lines(
-    results: Results, measure: str, readout: str, subsets: tuple[str, ...], **run: str
-) -> list[Series]:
-    """Return a thin line for each of these subsets that the experiment has."""
-    lines = []
-    for subset in subsets:
-        with suppress(MissingResultError):
-            curve = results.curve(measure, readout, subset, **run)
-            lines.append(series(f"{subset} queries", curve, SUBSET_COLOURS[subset], width=1))
-    return lines
-
-
 def _query_lens(results: Results, readout: str) -> Curves:
     everything = results.curve("kappa", readout, "labelled", run="query")
     lines = [
-        series("all but neutral", everything, BLACK, width=2),
+        series(all_labelled(results), everything, BLACK, width=2),
         *subset_lines(results, "kappa", readout, ("deep", "control"), run="query"),
     ]
     return Curves("Preference before any answer", KAPPA, lines, 0.5, ylim=KAPPA_LIMITS)
@@ -113,8 +89,8 @@ SECTION = Section(
             "Seen if the score's whole interval is above a guess from the answers' words alone.",
             "knowledge of the answers",
             {
-                "seen": "The model knows the answers: it picks the right one of two in {}.",
-                "not seen": "The model was not shown to know the answers: it scores {}.",
+                "seen": "The model knows the answers: net of its taste in words, it scores {}.",
+                "not seen": "The model was not shown to know the answers. It scores {}.",
             },
             ".0%",
         )

@@ -25,6 +25,7 @@ _PARTS = {
     "direction": "The state's component along one direction, beside a random one,",
     "resample": "What one part adds in the correct run",
 }
+_UNDEFINED = "Any cell in a grey that is not on the scale has no value."
 _SITES = {"residual": "the state", "attn": "attention", "mlp": "the MLP", "head": "heads"}
 
 
@@ -102,9 +103,9 @@ def _caption(sweep: Sweep) -> str:
     if sweep.is_contrast:
         return (
             f"{part} is copied from the prompt into its contrast prompt, which has the other "
-            "answer. Queries are lined up by position. Grey cells are undefined."
+            f"answer.{' Queries are lined up by position.' * (not sweep.heads)} {_UNDEFINED}"
         )
-    marks = "Grey cells are undefined." if sweep.heads else "Bands are 95% intervals."
+    marks = _UNDEFINED if sweep.heads else "Bands are 95% intervals."
     if sweep.name == "resample":
         return f"{part} is replaced by another query's, {place}. {marks}"
     return f"{part} is copied between the forced runs, {place}. {marks}"
@@ -114,7 +115,8 @@ def _figures(results: Results) -> Iterator[Figure]:
     rows = results.rows("patch_curves")
     heads = rows["head"].notna()
     sweeps = rows[["sweep", "readout"]].assign(reverse=rows["reverse"] & heads, heads=heads)
-    for sweep in map(Sweep._make, sweeps.drop_duplicates().to_numpy().tolist()):
+    found = map(Sweep._make, sweeps.drop_duplicates().to_numpy().tolist())
+    for sweep in sorted(found, key=lambda sweep: (sweep.is_contrast, [*_PARTS].index(sweep.site))):
         kind = "_heads" * (sweep.heads and sweep.name == "resample") + "_reversed" * sweep.reverse
         name = f"patching_{sweep.name}{kind}_{sweep.readout}"
         yield Figure(name, _caption(sweep), partial(_chart, sweep), ONE_READOUT)
@@ -169,7 +171,7 @@ SECTION = Section(
             "patching",
             "Seen if some site recovers differently in the two directions, with p < 0.05 after "
             "correcting for all the sites tried.",
-            "a part of the model that acts differently on right and wrong",
+            "a single part that carries the truth",
             {"seen": "Some single parts of the model act differently on right and wrong answers."},
         )
     ],

@@ -57,8 +57,8 @@ SECTION = Section(
             "probe",
             "Seen if the best layer beats both swapped labels and the best guess from the words "
             "alone, with p ≤ 0.05. Inconclusive if it beats only the first.",
-            "a classifier that reads right from wrong in the states",
-            {"seen": "A linear classifier reads right from wrong in its states, in {} of cases."},
+            "states that tell right from wrong",
+            {"seen": "A linear classifier reads right from wrong in its states, and scores {}."},
             ".0%",
         )
     ],

@@ -7,6 +7,7 @@ from fcdb.report.charts import Curves, Series, series
 from fcdb.report.exports import Cells, interval, number
 from fcdb.report.parts import ONE_READOUT, Claim, Figure, Section, Table
 from fcdb.report.results import Results
+from fcdb.report.sections.subsets import all_labelled, subset_lines
 from fcdb.report.style import BLACK, BLUE, ORANGE, VERMILLION
 
 MAX_POINTS = 500
@@ -17,7 +18,7 @@ _SURPRISE = f"""
     ORDER BY md5(query_id) LIMIT {MAX_POINTS}
 """
 _SUBSETS = {
-    "labelled": "all but neutral",
+    "labelled": "with a right answer",
     "known": "known",
     "unknown": "unknown",
     "neutral": "neutral",
@@ -35,6 +36,14 @@ def _random_token(results: Results, readout: str) -> Curves:
     ]
     title = "Likeness to an unrelated word"
     return Curves(title, "Cosine of displacements", lines, 0, shaded=(MIN_DEPTH, 1))
+
+
+def _asymmetry(results: Results, readout: str) -> Curves:
+    lines = [
+        series(all_labelled(results), results.curve("cos_asymmetry", readout, "labelled"), BLACK),
+        *subset_lines(results, "cos_asymmetry", readout, ("known", "unknown", "neutral")),
+    ]
+    return Curves("The asymmetry", "Cosine, wrong less right", lines, 0, shaded=(MIN_DEPTH, 1))
 
 
 def _surprise(results: Results, _: str) -> Curves:
@@ -91,6 +100,13 @@ SECTION = Section(
     "like the unrelated word's than the right answer's is. It is read at the answer's start.",
     [
         RANDOM_TOKEN,
+        Figure(
+            "asymmetry",
+            "The difference between the two answers, enlarged. Above 0, the wrong answer is the more "
+            "like an unrelated word. *Known* queries are those whose answer the model knows.",
+            _asymmetry,
+            ONE_READOUT,
+        ),
         SURPRISE,
         Table(
             "rejection",
@@ -116,7 +132,7 @@ SECTION = Section(
                 "right one.",
                 "conforms": "It treats a wrong answer just as it treats a right one.",
             },
-            caveat="Wrong answers are also unlikely ones, so this may be surprise, not truth.",
+            caveat="A wrong answer is also an unlikely one, so the model may only be surprised.",
         )
     ],
 )

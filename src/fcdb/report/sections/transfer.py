@@ -32,7 +32,7 @@ def _transfer(results: Results, readout: str) -> Curves:
 def _matrix(results: Results, readout: str) -> HeatMap:
     rows = results.saved("transfer_matrix", "transfer", readout=readout)
     cells = rows[["train_domain", "test_domain", "final_auroc"]]
-    return HeatMap("Last layer", "AUROC", cells, "Tested on", "Trained on", centre=0.5)
+    return HeatMap("Each domain", "AUROC", cells, "Tested on", "Trained on", centre=0.5)
 
 
 def _last_layer(results: Results) -> pd.DataFrame:
@@ -109,7 +109,7 @@ SECTION = Section(
         MATRIX,
         Table(
             "transfer",
-            "AUROC at the last layer",
+            "The last layer's AUROC",
             "The gap is the first column less the second, with its 95% interval. p tests it "
             "against 0.",
             ("In its own domain", "In the others", "Gap", "p"),
@@ -121,7 +121,7 @@ SECTION = Section(
         Claim(
             "transfer",
             "Seen if the probe is, and the last layer's gap has its interval above 0.",
-            "a classifier that does better in its own subject",
+            "a classifier tied to its own subject",
             {"seen": "That classifier does worse on subjects that it was not trained on."},
         )
     ],

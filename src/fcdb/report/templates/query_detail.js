@@ -7,7 +7,7 @@ const RUN_STYLES = {
   "no answer": ["var(--ink)", ""],
   "unrelated word": ["var(--green)", "2 3"],
 };
-const MARKS = { deep: "deep keyword", surface: "surface keyword", answer: "answer", template: "template, or left out" };
+const MARKS = { deep: "deep keyword", surface: "surface keyword", answer: "answer", template: "template, or tokens left out" };
 const SCALE_TICKS = [0, 0.01, 0.1, 0.25, 0.5, 1];
 
 function element(tag, attributes = {}, ...children) {

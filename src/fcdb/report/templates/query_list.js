@@ -51,8 +51,8 @@ function drawRows() {
   });
   const sample = queries.length < total ? `, a random sample of the experiment's ${total.toLocaleString("en")}` : "";
   byId("count").textContent = `${shown.length} of ${queries.length} rows${sample}`;
-  const cell = (text) => element("td", String(text).length > 40 ? { class: "long" } : {}, String(text));
-  const rows = shown.map((query) => element("tr", { tabindex: -1, "data-id": query.id }, ...readers.map((read) => cell(read(query)))));
+  const cell = (text) => element("td", { class: text.length > 80 ? "long longer" : text.length > 24 ? "long" : "" }, text);
+  const rows = shown.map((query) => element("tr", { tabindex: -1, "data-id": query.id }, ...readers.map((read) => cell(String(read(query))))));
   list.tBodies[0].replaceChildren(...rows);
   // One row is a stop for Tab, so that one press leaves the table.
   (rows.find((row) => row.dataset.id === state.chosen) ?? rows[0])?.setAttribute("tabindex", 0);
