@@ -178,14 +178,12 @@ def test_asking_for_what_is_not_stored_names_the_option(ingest, db):
         (lambda: every.states(site="mlp_act"), "--sites mlp_act"),
         (lambda: every.token_states(2), "--layers 2"),
         (pairs.analyze, "no --layers"),
-        (lambda: db.report("c"), "no --layers"),
     ):
         with pytest.raises(errors.NotStoredError, match=option):
             call()
     for call in (
         every.patch,
         every.headline,
-        lambda: db.report("b"),
         lambda: db.transfer("b", "b"),
     ):
         with pytest.raises(errors.NotApplicableError):

@@ -1,10 +1,10 @@
 """Public files, as their authors published them, from the command line to the headline."""
 
 import pytest
-from matplotlib.figure import Figure
+from reports import draw_without_saving
 
 import fcdb
-from fcdb.report import page
+from fcdb.report import section_views
 
 pytestmark = pytest.mark.slow
 
@@ -26,9 +26,7 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_it_runs_with_the_right_answer(cli, db, llama_folder, public_data, name, monkeypatch):
     # Saving figures takes most of the time, and other tests cover it.
-    monkeypatch.setattr(
-        page, "render", lambda draw: (b"", b"", draw(Figure().subplots()).get_title())
-    )
+    monkeypatch.setattr(section_views, "render", draw_without_saving)
     n_rows, prompt, answer = FILES[name]
     assert len(fcdb.queries.load_queries(public_data(name)).queries) == n_rows
     options = ("--model", llama_folder, "--queries", public_data(name), "--limit", 50)

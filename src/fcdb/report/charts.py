@@ -180,7 +180,7 @@ class Intervals(Chart):
         ax.hlines(places, rows["low"].to_numpy(float), rows["high"].to_numpy(float), BLUE, lw=2)
         [dots] = ax.plot(rows["value"], places, "o", color=BLUE, clip_on=False)
         [marks] = ax.plot(rows["reference"], places, "|", color=GREY, ms=16, mew=2, clip_on=False)
-        ax.set_yticks(places, [literal(label, 18) for label in rows["label"]])
+        ax.set_yticks(places, [literal(label, 22) for label in rows["label"]])
         ax.set(xlabel=self.xlabel, ylim=(len(rows) - 0.4, -0.6))
         ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
         if self.xlim:

@@ -26,7 +26,8 @@ MIXED_TITLE = "Experiments on language models' internal states"
 
 def write_report(folders: Sequence[ExperimentFolder], out: Path, reporter: Reporter) -> Path:
     """Write one page on these experiments into the folder `out`, and return its path."""
-    everything = {results: sections_of(results) for results in map(Results, folders)}
+    of_each = [Results(folder, folders) for folder in folders]
+    everything = {results: sections_of(results) for results in of_each}
     files: Files = {}
     views, queries = [], []
     with reporter.progress("Report", len(SECTIONS) + len(everything)) as advance:
@@ -38,7 +39,7 @@ def write_report(folders: Sequence[ExperimentFolder], out: Path, reporter: Repor
             queries.append(query_views(results))
             advance(1)
     sections = [view for view in views if view.is_shown]
-    findings = finding_views(list(everything))
+    findings = finding_views(of_each)
     files |= _findings_files(findings)
     verdicts = set(findings_frame(findings).get("verdict", ()))
     context = {

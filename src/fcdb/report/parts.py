@@ -11,6 +11,7 @@ from fcdb.report.exports import Cells
 from fcdb.report.results import Results
 from fcdb.studies.forced_completion.tables import READOUTS
 
+DESCRIBED_ONLY = "Only described, since a model with random weights can show it too."
 PLACES = {"answer": "at the answer's start", "end": "at the answer's end"}
 
 
@@ -21,6 +22,8 @@ class Figure:
     chart: Callable[[Results, str], Chart]
     readouts: Sequence[str] = READOUTS
     """With only one, the page shows the figure whichever readout is chosen."""
+    is_joint: bool = False
+    """Whether it shows all the page's experiments, and so is drawn once."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Claim(NamedTuple):
     rule: str
     """What decides its verdict."""
     topic: str = ""
-    """Its name in a list of findings that were not seen."""
+    """Its name in the summary's lists, for a verdict that has no sentence."""
     sentences: Mapping[str, str] = {}
     """The summary's sentence for some verdicts. `{}` stands for the estimate and its interval."""
     form: str = ".2f"

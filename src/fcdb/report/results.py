@@ -1,5 +1,6 @@
 """One experiment's result tables, as the report reads them."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,7 @@ from fcdb.errors import NotFoundError
 from fcdb.queries.saved import saved_statement
 from fcdb.sql import session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import result_tables
+from fcdb.store.results import is_stale, result_tables
 from fcdb.store.selection import Selection
 from fcdb.studies import BUILT_IN, Study
 from fcdb.studies.forced_completion.findings.finding import INAPPLICABLE, NOT_COMPUTED
@@ -26,8 +27,9 @@ class MissingResultError(NotFoundError):
 
 
 class Results:
-    def __init__(self, folder: ExperimentFolder) -> None:
-        self.folder, self.name = folder, folder.name
+    def __init__(self, folder: ExperimentFolder, beside: Sequence[ExperimentFolder] = ()) -> None:
+        """`beside` holds all the experiments of its page."""
+        self.folder, self.name, self.beside = folder, folder.name, beside
         self._frames: dict[str, pd.DataFrame] = {}
 
     @property
@@ -70,6 +72,12 @@ class Results:
         """Return rows of a small table. There is at least one."""
         return self.matching(self.sql(f"FROM {table} ORDER BY ALL", table), **equal_to)
 
+    def current_rows(self, table: str) -> pd.DataFrame:
+        """Return a table that rests on another experiment. If stale, it may name a removed one."""
+        if not self.has(table) or is_stale(self.folder, table):
+            raise self.not_computed(table)
+        return self.rows(table)
+
     def saved(self, name: str, *needs: str, **equal_to: Any) -> pd.DataFrame:
         return self.matching(self.sql(saved_statement(name).sql, *needs), **equal_to)
 
@@ -92,7 +100,7 @@ class Results:
 
     def not_computed(self, table: str) -> MissingResultError:
         command = f"analyze {self.name}"
-        if table == "cross_transfer":
+        if table in ("cross_transfer", "generation_curves"):
             command = f"transfer OTHER {self.name}"
         elif table.startswith("patch"):
             if "patching" not in self.study.report_sections:

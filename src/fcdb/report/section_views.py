@@ -78,7 +78,7 @@ def section_view(section: Section, everything: Sequence[Results], files: Files) 
             continue
         drawn = [
             figure
-            for results, part in having
+            for results, part in having[: 1 if first.is_joint else None]
             if isinstance(part, Figure)
             for figure in _figures(view, part, results, files)
         ]
@@ -94,19 +94,20 @@ def _figures(view: SectionView, figure: Figure, results: Results, files: Files) 
             charts[readout] = figure.chart(results, readout)
         except MissingResultError as missing:
             view.note(results, missing)
-    stem = f"figures/{results.name}-{figure.name}"
+    owner = "" if figure.is_joint else results.name
+    stem = "figures/" + "-".join(filter(None, (owner, figure.name)))
     stems = {r: f"{stem}-{r}" if len(figure.readouts) > 1 else stem for r in charts}
     numbers = {readout: to_csv(c.numbers(), FIGURE_DIGITS) for readout, c in charts.items()}
     # Answers of one token start and end at the same place, and so need one drawing.
     if len(charts) == len(figure.readouts) and len(set(numbers.values())) == 1:
         first = figure.readouts[0]
         svg = save_figure(charts[first], list(stems.values()), files)
-        return [FigureView(results.name, None, stems[first], charts[first].title, svg)]
+        return [FigureView(owner, None, stems[first], charts[first].title, svg)]
     views = []
     for readout, chart in charts.items():
         placed = chart.at(PLACES[readout])
         svg = save_figure(placed, [stems[readout]], files)
-        views.append(FigureView(results.name, readout, stems[readout], placed.title, svg))
+        views.append(FigureView(owner, readout, stems[readout], placed.title, svg))
     return views
 
 

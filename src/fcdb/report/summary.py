@@ -17,6 +17,7 @@ from fcdb.studies.forced_completion.findings.finding import (
     NOT_COMPUTED,
     NOT_SEEN,
     NOT_TESTABLE,
+    SEEN,
 )
 
 _MODEL_WRITTEN = "which a language model wrote and no expert has checked"
@@ -88,8 +89,8 @@ def _section_sentences(results: Results) -> Iterator[str]:
 
 
 def _finding_sentences(findings: dict[str, ByReadout]) -> Iterator[str]:
-    """Yield a sentence for each finding that is claimed, and then a list of those that are not."""
-    unclaimed: dict[str, list[str]] = {NOT_SEEN: [], INCONCLUSIVE: [], NOT_TESTABLE: []}
+    """Yield a sentence for each main finding, and then list the others by their verdicts."""
+    listed: dict[str, list[str]] = {SEEN: [], NOT_SEEN: [], INCONCLUSIVE: [], NOT_TESTABLE: []}
     for name, by_readout in findings.items():
         claim = CLAIMS[name][1]
         worded = {r: f for r, f in by_readout.items() if f.verdict in claim.sentences}
@@ -99,14 +100,15 @@ def _finding_sentences(findings: dict[str, ByReadout]) -> Iterator[str]:
             n_tested = sum(each.verdict != NOT_COMPUTED for each in by_readout.values())
             only = f" That holds only {PLACES[readout]}." * (len(worded) < n_tested)
             yield claim.sentences[finding.verdict].format(estimate) + only
-        elif claim.topic and finding.verdict in unclaimed:
-            unclaimed[finding.verdict].append(claim.topic)
+        elif claim.topic and finding.verdict in listed:
+            listed[finding.verdict].append(claim.topic)
     knowledge = {finding.verdict for finding in findings.get("knowledge", {}).values()}
-    if knowledge == {NOT_SEEN} and unclaimed.pop(NOT_TESTABLE):
+    if knowledge == {NOT_SEEN} and listed.pop(NOT_TESTABLE):
         yield "So whether it rejects a wrong answer, or senses the truth, cannot be tested here."
-    for verdict, topics in unclaimed.items():
+    for verdict, topics in listed.items():
         if topics:
-            yield f"{verdict.capitalize()}: {'; '.join(topics)}."
+            heading = "Also seen" if verdict == SEEN else verdict.capitalize()
+            yield f"{heading}: {'; '.join(topics)}."
 
 
 def _warnings(results: Results) -> Iterator[str]:
@@ -140,7 +142,7 @@ def _trust(results: Results, findings: dict[str, ByReadout]) -> Iterator[str]:
         yield "No claim is tested here."
     for name, by_readout in findings.items():
         claim = CLAIMS[name][1]
-        if claim.caveat and any(f.verdict in ("seen", "rejects") for f in by_readout.values()):
+        if claim.caveat and any(f.verdict in (SEEN, "rejects") for f in by_readout.values()):
             yield claim.caveat
     patched = stated_coverage(folder, "patching") if results.has("patching") else None
     if patched and patched[0] < patched[1]:

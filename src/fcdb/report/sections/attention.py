@@ -1,38 +1,51 @@
 """Does the correct run attend more to the words that decide the answer?"""
 
+from functools import partial
+
 import pandas as pd
 
 from fcdb.report.charts import Curves, series
-from fcdb.report.exports import Cells, interval
+from fcdb.report.exports import Cells, interval, number
 from fcdb.report.paper_tables import TABLE_5
-from fcdb.report.parts import Claim, Figure, Section, Table
+from fcdb.report.parts import DESCRIBED_ONLY, Claim, Figure, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.style import BLUE, VERMILLION
 
+_RULES = {"attention": "prompt", "paper_attention": "paper"}
 
-def _attention(results: Results, readout: str) -> Curves:
+
+def _shares(measure: str, title: str, results: Results, readout: str) -> Curves:
     lines = [
-        series(f"{run} run", results.curve("deep_share", readout, run=run), colour, style)
+        series(f"{run} run", results.curve(measure, readout, run=run), colour, style)
         for run, colour, style in (("correct", BLUE, "-"), ("incorrect", VERMILLION, "--"))
     ]
-    return Curves("Attention", "Deep keywords' share", lines)
+    return Curves(title, "Deep keywords' share", lines)
 
 
-def _difference(results: Results) -> pd.DataFrame:
-    rows = results.rows("findings", finding="attention").dropna(subset="estimate")
-    return results.matching(rows.drop(columns="text"))
+def _by_rule(results: Results) -> pd.DataFrame:
+    findings = results.rows("findings").dropna(subset="estimate")
+    findings = findings.assign(rule=findings["finding"].map(_RULES)).dropna(subset="rule")
+    shares = results.saved("attention_rules", "curves", "tests")
+    return results.matching(shares.merge(findings.drop(columns=["finding", "text"])))
 
 
 def _cells(rows: pd.DataFrame) -> Cells:
-    [row] = rows.itertuples()
-    return [["", interval(row.estimate, row.low, row.high, "+.3f"), row.verdict]]
+    return [
+        [
+            "(the paper's rule)" if row.rule == "paper" else "(the prompt alone)",
+            *(number(share, ".3f") for share in (row.share_correct, row.share_incorrect)),
+            interval(row.estimate, row.low, row.high, "+.3f"),
+            row.verdict,
+        ]
+        for row in rows.itertuples()
+    ]
 
 
 ATTENTION = Figure(
     "attention",
     "The mean over heads, in each block. Bands are 95% intervals. They are mostly differences "
     "between queries, so they can overlap though one run is higher in nearly every query.",
-    _attention,
+    partial(_shares, "deep_share", "Attention"),
 )
 SECTION = Section(
     "attention",
@@ -43,14 +56,20 @@ SECTION = Section(
     "run* has the wrong one.",
     [
         ATTENTION,
+        Figure(
+            "paper_attention",
+            "The paper's rule counts keywords in the answers too. An answer that repeats a keyword "
+            "then draws attention to it, whether or not the answer is true.",
+            partial(_shares, "paper_deep_share", "The paper's rule"),
+        ),
         Table(
             "attention",
-            "The deep share, correct run less incorrect run",
-            "This decides the verdict. Each query is compared with itself and averaged over all "
-            "blocks, so it can find a small, steady difference that Table 5's tests of single "
-            "blocks miss. The range is a 95% interval.",
-            ("Difference", "Verdict"),
-            _difference,
+            "The deep share in the two runs",
+            "The difference decides the verdict. It compares each query with itself over all "
+            "blocks, so it can be small and steady where no single block in the next table is "
+            "significant. It leaves out neutral queries, and its range is a 95% interval.",
+            ("Correct run", "Incorrect run", "Difference", "Verdict"),
+            _by_rule,
             _cells,
         ),
         TABLE_5,
@@ -63,6 +82,7 @@ SECTION = Section(
             "a shift of attention",
             {"seen": "A right answer attends more to the deciding words, by {}."},
             ".1%",
-        )
+        ),
+        Claim("paper_attention", DESCRIBED_ONLY),
     ],
 )

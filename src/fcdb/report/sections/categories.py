@@ -4,15 +4,15 @@ import pandas as pd
 
 from fcdb.analysis.statistics import ALPHA
 from fcdb.report.charts import Curves, Series
-from fcdb.report.exports import Cells, number
-from fcdb.report.parts import Figure, Section, Table
+from fcdb.report.exports import NO_VALUE, Cells, interval, number
+from fcdb.report.parts import DESCRIBED_ONLY, Claim, Figure, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.sections.subsets import CATEGORIES
 from fcdb.report.style import BLACK, PALETTE
 
 _MEASURES = {
     "displacement_cos": "cosine of the displacements",
-    "norm_ratio": "ratio of their lengths",
+    "norm_ratio": "ratio of the displacements' lengths",
     "kappa": "κ in the correct run",
     "deep_share": "deep share in the correct run",
 }
@@ -41,16 +41,18 @@ def _chart(results: Results, readout: str) -> Curves:
 
 
 def _cells(rows: pd.DataFrame) -> Cells:
-    cells = []
-    for measure, label in _MEASURES.items():
-        if len(chosen := rows[rows["measure"] == measure]):
-            peak = chosen.loc[(chosen["superiority"] - 0.5).abs().idxmax()]
-            first = chosen.loc[chosen["layer"] == 0, "superiority"].mean()
-            counts = f"{(chosen['p_fdr'] < ALPHA).sum()}/{len(chosen)}"
-            figures = map(number, (peak["superiority"], peak["depth"], first))
-            sizes = f"{peak['n1']:,} and {peak['n2']:,}"
-            cells.append(["", label, counts, *figures, number(peak["p_fdr"], ".1g"), sizes])
-    return cells
+    return [
+        [
+            "",
+            _MEASURES[row.measure].replace("correct run", f"{row.run} run"),
+            *(number(mean, ".3f") for mean in (row.deep, row.neutral)),
+            f"{row.n_significant}/{row.n_layers}",
+            number(row.peak_superiority),
+            NO_VALUE if pd.isna(at_0 := row.differs_at_layer0) else "yes" if at_0 else "no",
+            interval(row.difference, row.low, row.high, "+.3f"),
+        ]
+        for row in rows.itertuples()
+    ]
 
 
 DEEP_AGAINST_NEUTRAL = Figure(
@@ -71,14 +73,17 @@ SECTION = Section(
         Table(
             "deep_against_neutral",
             "Deep queries against neutral ones",
-            "Superiority is the chance that a deep query has the higher value. Its peak is the "
-            "layer furthest from 0.5, and p is that layer's, corrected across layers.",
+            "Deep and neutral are means over the layers after 0. Significant layers are by the "
+            "paper's test. Superiority is the chance that a deep query has the higher value, at "
+            "the layer where that is furthest from 0.5. The last column is deep less neutral, "
+            "among queries with the same two answers, with its 95% interval.",
             (
-                *("Measure", "Significant layers", "Peak superiority", "Its depth", "At layer 0"),
-                *("p", "Deep and neutral"),
+                *("Measure", "Deep", "Neutral", "Significant layers", "Superiority"),
+                *("Differs at layer 0", "With the same answers"),
             ),
-            _tests,
+            lambda results: results.rows("deep_neutral"),
             _cells,
         ),
     ],
+    claims=[Claim("deep_neutral", DESCRIBED_ONLY)],
 )

@@ -63,8 +63,8 @@ SECTION = Section(
         Table(
             "choice_accuracy",
             "Accuracy",
-            "A choice is scored by the log-probability of its whole text, which favours short ones, "
-            "or by that for each token or character. Ranges are 95% intervals.",
+            "A choice is scored by the log-probability of its whole text, which favours short "
+            "ones, or by that for each token or character. Ranges are 95% intervals.",
             ("Accuracy", "Chance", "Questions"),
             _accuracy,
             _cells,

@@ -2,9 +2,8 @@
 
 from fcdb.report.charts import Curves, series
 from fcdb.report.paper_tables import TABLE_3
-from fcdb.report.parts import Claim, Figure, Section
+from fcdb.report.parts import DESCRIBED_ONLY, Claim, Figure, Section
 from fcdb.report.results import Results
-from fcdb.report.sections.geometry import DESCRIBED_ONLY
 from fcdb.report.sections.knowledge import KAPPA, KAPPA_LIMITS
 from fcdb.report.sections.subsets import CATEGORIES, subset_lines
 from fcdb.report.style import BLACK, GREY

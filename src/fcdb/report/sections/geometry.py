@@ -6,17 +6,16 @@ import pandas as pd
 from fcdb.report.charts import Curves, Fan, series
 from fcdb.report.exports import Cells, interval, number
 from fcdb.report.paper_tables import TABLE_2
-from fcdb.report.parts import Claim, Figure, Section, Table
+from fcdb.report.parts import DESCRIBED_ONLY, Claim, Figure, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.style import BLUE, GREEN, VERMILLION
 
 PAPER_DEPTHS = (0.1, 0.35, 0.65, 1.0)
-DESCRIBED_ONLY = "Only described, since a model with random weights shows it too."
 _LOWEST = """
-    SELECT experiment, readout, subset, layer, depth, mean, low, high, n FROM curves
-    WHERE measure = 'displacement_cos' AND layer > 0 AND subset IN ('all', 'known', 'unknown')
-    QUALIFY row_number() OVER (PARTITION BY readout, subset ORDER BY mean, layer) = 1
-    ORDER BY readout, subset
+    SELECT experiment, readout, layer, depth, mean, low, high, n FROM curves
+    WHERE measure = 'displacement_cos' AND layer > 0 AND subset = 'all'
+    QUALIFY row_number() OVER (PARTITION BY readout ORDER BY mean, layer) = 1
+    ORDER BY readout
 """
 
 
@@ -48,7 +47,7 @@ def _displacements(results: Results, readout: str) -> Fan:
 
 def _rotation_cells(rows: pd.DataFrame) -> Cells:
     return [
-        [f"({row.subset})", interval(row.mean, row.low, row.high), number(row.depth), f"{row.n:,}"]
+        ["", interval(row.mean, row.low, row.high), number(row.depth), f"{row.n:,}"]
         for row in rows.itertuples()
     ]
 
@@ -77,9 +76,8 @@ SECTION = Section(
         Table(
             "rotation",
             "The widest angle between the displacements",
-            "The lowest mean cosine after layer 0, with its 95% interval, for all queries and for "
-            "those whose answer the model does or does not know. The paper reports 0.65 to 0.80 "
-            "at intermediate depth.",
+            "The lowest mean cosine after layer 0, with its 95% interval. The paper reports 0.65 "
+            "to 0.80 at intermediate depth.",
             ("Lowest cosine", "Its depth", "Queries"),
             lambda results: results.matching(results.sql(_LOWEST, "curves").dropna(subset="mean")),
             _rotation_cells,

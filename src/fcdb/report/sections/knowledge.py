@@ -3,11 +3,11 @@
 import pandas as pd
 
 from fcdb.report.charts import Curves, series
-from fcdb.report.exports import Cells, number
+from fcdb.report.exports import Cells, interval, number
 from fcdb.report.parts import ONE_READOUT, Claim, Figure, Opening, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.sections.subsets import CATEGORIES, all_labelled, subset_lines
-from fcdb.report.style import BLACK
+from fcdb.report.style import BLACK, BLUE, GREY
 
 PAPER = "[Marín's How Transformers Reject Wrong Answers](https://arxiv.org/abs/2603.13259)"
 KAPPA = "κ: preference for the right answer"
@@ -37,6 +37,23 @@ def _query_lens(results: Results, readout: str) -> Curves:
     return Curves("Preference before any answer", KAPPA, lines, 0.5, ylim=KAPPA_LIMITS)
 
 
+def _trajectory(results: Results, _: str) -> Curves:
+    rows = results.matching(results.rows("knowledge_curve").dropna(subset="share"))
+    chance = rows.drop(columns=["low", "high"])
+    lines = [
+        series("the model", rows, BLUE, width=2, value="share"),
+        series("a guess from the words", chance, GREY, "--", value="chance"),
+    ]
+    return Curves("Knowledge by depth", "Share of queries known", lines, ylim=KAPPA_LIMITS)
+
+
+def _trajectory_cells(rows: pd.DataFrame) -> Cells:
+    last, lasting = rows.loc[rows["layer"].idxmax()], rows[rows["lasting"]]
+    score = interval(last["share"], last["low"], last["high"], ".0%")
+    chance, start = number(last["chance"], ".0%"), number(lasting["depth"].min())
+    return [["", score, chance, f"{last['n_groups']:,}", start]]
+
+
 def _by_group(results: Results) -> pd.DataFrame:
     return results.matching(results.sql(_BY_GROUP, "behaviour", "knowledge"))
 
@@ -56,9 +73,8 @@ def _cells(rows: pd.DataFrame) -> Cells:
 
 QUERY_LENS = Figure(
     "query_lens",
-    "Each layer's state, at the prompt's last token, is read as if it were the model's output. κ "
-    "is the right answer's share of the two answers' probability, so 0.5 is no preference. Bands "
-    f"are 95% intervals. {CATEGORIES}",
+    "The same lens, with no taste subtracted. κ is the right answer's share of the two answers' "
+    f"probability, so 0.5 is no preference. Bands are 95% intervals. {CATEGORIES}",
     _query_lens,
     ONE_READOUT,
 )
@@ -69,7 +85,25 @@ SECTION = Section(
     "also just like one word better. That taste is measured on a second prompt whose answer is "
     "the other word (a *contrast prompt*, or a *twin* query), and is subtracted.",
     [
+        Figure(
+            "knowledge",
+            "Each layer's state, at the prompt's last token, is read as if it were the model's "
+            "output. That is the *logit lens*. The band is a 95% interval.",
+            _trajectory,
+            ONE_READOUT,
+        ),
         QUERY_LENS,
+        Table(
+            "knowledge_by_depth",
+            "Knowledge, net of the model's taste in words",
+            "The score is at the last layer, with its 95% interval. Queries that share a prompt or "
+            "an answer word count as one group. The last column is the depth from which the "
+            "interval stays above the guess.",
+            ("Score", "Guess from the words", "Groups", "Known from depth"),
+            lambda results: results.rows("knowledge_curve"),
+            _trajectory_cells,
+            ONE_READOUT,
+        ),
         Table(
             "knowledge",
             "Knowledge, by category and domain",
@@ -93,7 +127,12 @@ SECTION = Section(
                 "not seen": "The model was not shown to know the answers. It scores {}.",
             },
             ".0%",
-        )
+        ),
+        Claim(
+            "query_lens",
+            "Seen if some earlier layer, and every one after it, meets the rule above.",
+            "knowledge before the last layer",
+        ),
     ],
     opening=Opening(
         "Does a language model reject a wrong answer?",

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fcdb.analysis.statistics import ALPHA
 from fcdb.report.charts import Chart, Curves, HeatMap, series
-from fcdb.report.exports import Cells, interval, number
-from fcdb.report.paper_tables import TABLE_6, sweep_name
-from fcdb.report.parts import ONE_READOUT, PLACES, Claim, Figure, Section, Table
+from fcdb.report.paper_tables import TABLE_6
+from fcdb.report.parts import ONE_READOUT, PLACES, Claim, Figure, Section
 from fcdb.report.results import Results
+from fcdb.report.sections.patching_tables import DIRECTIONS, STRONGEST_SITES
 from fcdb.report.style import PALETTE
 
 _PARTS = {
@@ -122,24 +121,6 @@ def _figures(results: Results) -> Iterator[Figure]:
         yield Figure(name, _caption(sweep), partial(_chart, sweep), ONE_READOUT)
 
 
-def _site_cells(rows: pd.DataFrame) -> Cells:
-    cells = []
-    for (sweep, variant, readout), tests in rows.groupby(["sweep", "variant", "readout"]):
-        top = tests.sort_values(["p", "layer"]).iloc[0]
-        head = "" if pd.isna(top["head"]) else f", head {top['head']:.0f}"
-        cells.append(
-            [
-                f"({sweep_name(sweep, variant)}, {PLACES[readout]})",
-                f"{(tests['p_fdr'] < ALPHA).sum()}/{len(tests)}",
-                f"block {top['layer']}{head}",
-                *map(number, (top["forward"], top["backward"])),
-                interval(top["difference"], top["low"], top["high"], "+.2f"),
-                number(top["p_fdr"], ".1g"),
-            ]
-        )
-    return cells
-
-
 SECTION = Section(
     "patching",
     "Does one place in the model carry the truth?",
@@ -148,23 +129,7 @@ SECTION = Section(
     "nothing. A part that recovers as much from wrong into right as from right into wrong carries "
     "the forced word, and not its truth. *Tracing* copies between two prompts instead, and shows "
     "where the fact is looked up. A *block* is one of the model's layers, counted from 0.",
-    [
-        Table(
-            "patch_sites",
-            "Where the two directions differ",
-            "A site is one block or head. Each row shows the site with the least p, its recovery "
-            "in each direction, and their difference with a 95% interval. The counts and p are "
-            "corrected within a row, and the verdict across all rows, so they can differ.",
-            (
-                *("Sites that differ", "Clearest", "Right into wrong", "Wrong into right"),
-                *("Difference", "p"),
-            ),
-            lambda results: results.rows("patch_tests"),
-            _site_cells,
-            ONE_READOUT,
-        ),
-        TABLE_6,
-    ],
+    [STRONGEST_SITES, DIRECTIONS, TABLE_6],
     _figures,
     [
         Claim(
@@ -173,7 +138,21 @@ SECTION = Section(
             "correcting for all the sites tried.",
             "a single part that carries the truth",
             {"seen": "Some single parts of the model act differently on right and wrong answers."},
-        )
+        ),
+        Claim(
+            "span_patching",
+            "The same rule, for several blocks in a row.",
+            "a span of layers that carries the truth",
+        ),
+        Claim(
+            "direction_patching",
+            "The same rule, for one direction in the state. Inconclusive if a random direction "
+            "does as much.",
+            "a direction that carries the truth",
+        ),
+        Claim(
+            "resample_patching", "Only described, since the forced word matters with any labels."
+        ),
     ],
     needs_every_state=False,
 )

@@ -102,8 +102,8 @@ SECTION = Section(
         RANDOM_TOKEN,
         Figure(
             "asymmetry",
-            "The difference between the two answers, enlarged. Above 0, the wrong answer is the more "
-            "like an unrelated word. *Known* queries are those whose answer the model knows.",
+            "The difference between the two answers, enlarged. Above 0, the wrong answer is the "
+            "more like an unrelated word. *Known* queries are those whose answer the model knows.",
             _asymmetry,
             ONE_READOUT,
         ),

@@ -2,6 +2,7 @@
 
 from itertools import cycle
 
+import numpy as np
 import pandas as pd
 
 from fcdb.report.charts import Curves, HeatMap, series
@@ -9,9 +10,9 @@ from fcdb.report.exports import Cells, interval, number
 from fcdb.report.parts import Claim, Figure, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.style import BLUE, GREY, PALETTE, VERMILLION
-from fcdb.store.results import is_stale
 from fcdb.studies.forced_completion.findings.claims import CROSS_TRANSFER_DEPTH
 
+MAX_SHOWN_PAIRS = 6
 AUROC = (
     "*AUROC* is the chance that a probe scores a right answer above a wrong one: 0.5 for a coin, "
     "and 1 for a perfect probe."
@@ -45,15 +46,25 @@ def _gap_cells(rows: pd.DataFrame) -> Cells:
     return [["", number(row.within), number(row.across), gap, number(row.p, ".1g")]]
 
 
-def cross_transfers(results: Results) -> pd.DataFrame:
-    """Return the table unless it is stale, when it may name an experiment that has gone."""
-    if not results.has("cross_transfer") or is_stale(results.folder, "cross_transfer"):
-        raise results.not_computed("cross_transfer")
-    return results.rows("cross_transfer")
+def _corridor_cells(rows: pd.DataFrame) -> Cells:
+    # The paper's pair is shown however it ranks.
+    shown = rows[(np.arange(len(rows)) < MAX_SHOWN_PAIRS) | rows["planned"]]
+    return [
+        [
+            "",
+            f"{row.first_domain} and {row.second_domain}" + " (the paper's pair)" * row.planned,
+            *map(number, (row.auroc, row.others)),
+            interval(row.gap, row.low, row.high, "+.2f"),
+            number(row.within),
+        ]
+        for row in shown.itertuples()
+    ]
 
 
 def _cross_transfer(results: Results, readout: str) -> Curves:
-    rows = results.matching(cross_transfers(results), readout=readout).sort_values("layer")
+    rows = results.matching(results.current_rows("cross_transfer"), readout=readout).sort_values(
+        "layer"
+    )
     lines = []
     for (name, curve), colour in zip(rows.groupby("train_experiment"), cycle(PALETTE)):
         lines.append(series(f"probe of {name}", curve, colour, value="auroc"))
@@ -65,7 +76,7 @@ def _cross_transfer(results: Results, readout: str) -> Curves:
 
 
 def _at_fixed_depth(results: Results) -> pd.DataFrame:
-    rows = cross_transfers(results)
+    rows = results.current_rows("cross_transfer")
     distances = (rows["depth"] - CROSS_TRANSFER_DEPTH).abs()
     return rows.loc[distances.groupby([rows["train_experiment"], rows["readout"]]).idxmin()]
 
@@ -116,6 +127,17 @@ SECTION = Section(
             _last_layer,
             _gap_cells,
         ),
+        Table(
+            "corridor",
+            "Pairs of domains",
+            "The paper reports a corridor: an AUROC of 0.80 to 0.96 between its financial and "
+            "medical domains, against 0.52 to 0.74 in the pairs with transport. These are the best "
+            f"{MAX_SHOWN_PAIRS} pairs at most, at the last layer, as the mean of both directions. "
+            "The gap's 95% interval is widened for choosing a pair, unless it is the paper's.",
+            ("Domains", "Between them", "Other pairs", "Gap", "Within them"),
+            lambda results: results.saved("corridor", "corridors"),
+            _corridor_cells,
+        ),
     ],
     claims=[
         Claim(
@@ -123,7 +145,12 @@ SECTION = Section(
             "Seen if the probe is, and the last layer's gap has its interval above 0.",
             "a classifier tied to its own subject",
             {"seen": "That classifier does worse on subjects that it was not trained on."},
-        )
+        ),
+        Claim(
+            "corridor",
+            "Seen if the probe is, and one pair's lead over the others has its interval above 0.",
+            "a pair of subjects that it moves between more easily",
+        ),
     ],
 )
 ACROSS_SECTION = Section(

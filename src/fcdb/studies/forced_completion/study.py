@@ -70,7 +70,7 @@ class Pairs(ForcedCompletion):
     report_sections = (
         *ForcedCompletion.report_sections,
         *("knowledge", "rejection", "attention", "patching", "geometry", "commitment"),
-        "categories",
+        *("categories", "known", "scale"),
     )
 
     def with_defaults(self, options: IngestOptions) -> IngestOptions:
@@ -103,3 +103,4 @@ class Statements(ForcedCompletion):
 class Generated(ForcedCompletion):
     name = "generated"
     row_noun = "questions that it answered in its own words"
+    report_sections = (*ForcedCompletion.report_sections, "generation")

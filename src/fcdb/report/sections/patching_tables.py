@@ -1,0 +1,76 @@
+"""The tables of the section on patching, other than the paper's."""
+
+from typing import Any
+
+import pandas as pd
+
+from fcdb.analysis.statistics import ALPHA
+from fcdb.report.exports import Cells, interval, number
+from fcdb.report.paper_tables import sweep_name
+from fcdb.report.parts import ONE_READOUT, Table
+
+
+def sweep_label(sweep: str, variant: str, readout: str) -> str:
+    return f"({sweep_name(sweep, variant)}{', at the end' * (readout == 'end')})"
+
+
+def site_label(row: Any) -> str:
+    """Return a row's block, and its head or position if it has one."""
+    places = {name: getattr(row, name, None) for name in ("layer", "head", "position")}
+    words = (f"{name} {place:.0f}" for name, place in places.items() if pd.notna(place))
+    return ", ".join(words).replace("layer", "block")
+
+
+def _strongest_cells(rows: pd.DataFrame) -> Cells:
+    return [
+        [
+            sweep_label(row.sweep, row.variant, row.readout),
+            site_label(row),
+            interval(row.recovery, row.low, row.high),
+            interval(row.effect, row.effect_low, row.effect_high, "+.2f"),
+            f"{row.n_sites:,}",
+            f"{row.n:,}",
+        ]
+        for row in rows.itertuples()
+    ]
+
+
+def _direction_cells(rows: pd.DataFrame) -> Cells:
+    cells = []
+    for sweep, tests in rows.groupby(["sweep", "variant", "readout"]):
+        top = next(tests.sort_values(["p", "layer"]).itertuples())
+        cells.append(
+            [
+                sweep_label(*sweep),
+                f"{(tests['p_fdr'] < ALPHA).sum()}/{len(tests)}",
+                site_label(top),
+                *map(number, (top.forward, top.backward)),
+                interval(top.difference, top.low, top.high, "+.2f"),
+                number(top.p_fdr, ".1g"),
+            ]
+        )
+    return cells
+
+
+STRONGEST_SITES = Table(
+    "patch_sweeps",
+    "Each sweep's strongest site",
+    "A site is one block, head or position, and a sweep tries each in turn. The effect is the "
+    "change in the right answer's lead over the wrong one, in logits. Ranges are 95% intervals, "
+    "and do not allow for choosing the strongest. Attn is attention, and residual is the state.",
+    ("Site", "Recovery", "Effect", "Sites tried", "Queries"),
+    lambda results: results.saved("patch_sweeps", "patch_curves"),
+    _strongest_cells,
+    ONE_READOUT,
+)
+DIRECTIONS = Table(
+    "patch_sites",
+    "Where the two directions differ",
+    "Each row shows the site with the least p, its recovery in each direction, and their "
+    "difference with a plain 95% interval. The counts and p are corrected for the sites of one "
+    "row, and the verdict for those of all rows, so they can differ.",
+    ("Sites that differ", "Clearest", "Right into wrong", "Wrong into right", "Difference", "p"),
+    lambda results: results.rows("patch_tests"),
+    _direction_cells,
+    ONE_READOUT,
+)

@@ -1,0 +1,32 @@
+"""Reading a report's page, and making one without the cost of saving its figures."""
+
+import html
+import json
+import re
+
+from matplotlib.figure import Figure
+
+from fcdb.report.rendering import Drawing
+
+
+def draw_without_saving(chart, name):
+    chart.draw(Figure().subplots())
+    return Drawing("<svg></svg>", b"")
+
+
+def page_text(page, start="<body>", stop="<script"):
+    """The words of the page between two pieces of its source, outside its figures."""
+    source = page.read_text().partition(start)[2].partition(stop)[0]
+    return " ".join(html.unescape(re.sub(r"(?s)<svg.*?</svg>|<[^>]*>", "", source)).split())
+
+
+def first_screen(page):
+    return page_text(page, stop="</header>")
+
+
+def section_names(page):
+    return re.findall(r'<section id="(\w+)"', page.read_text())
+
+
+def embedded(page, name):
+    return json.loads(re.search(rf'id="{name}">(.*?)</script>', page.read_text(), re.DOTALL)[1])
