@@ -272,7 +272,8 @@ def test_on_a_phone_nothing_is_cut_off_and_figures_can_be_read(tab):
     edges = "parts => parts.map(part => part.getBoundingClientRect().right)"
     assert max(tab.locator(".finding p, figure, .kappa").evaluate_all(edges)) <= PHONE["width"]
     labels = tab.locator("figure:visible text").evaluate_all("""texts => texts.map(text => {
-        const box = text.getBoundingClientRect(), frame = text.closest("svg").getBoundingClientRect();
+        const box = text.getBoundingClientRect();
+        const frame = text.closest("svg").getBoundingClientRect();
         const size = parseFloat(getComputedStyle(text).fontSize) * frame.width / 324;
         return [size, box.left >= frame.left - 1 && box.right <= frame.right + 1, text.textContent];
     })""")
