@@ -84,7 +84,7 @@ def test_pairs_with_some_layers_say_what_the_paper_needs(cli, db, llama_folder):
 
 
 def test_choices_lead_with_accuracy_against_chance(db, llama_folder):
-    rows = [dict(prompt=text, choices=["a", "the", "no", "yes"], answer=1) for text in TEXTS]
+    rows = [dict(prompt=text, choices=["a", "the", "no", "yes"], answer="the") for text in TEXTS]
     exp = db.ingest(llama_folder, rows, name="quiz", quiet=True)
     exp.analyze("choice_accuracy,commitment", quiet=True)
     page = db.report(quiet=True)
