@@ -325,7 +325,7 @@ PARTIAL_SETS = {
         [bare(r) for r in ROWS],
         {"control": False},
         {"attention", "paper_attention", "controls", "verdicts", *OF_DOMAINS},
-        ["no prompt has a", "there is no control run"],
+        ["no prompt has a", "no run has an unrelated word"],
     ),
     "yes-no-with-deep-keywords-only": (
         [

@@ -173,7 +173,7 @@ def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
         wanted.remove("paper_attention")
     if "controls" in wanted and not manifest.settings.control:
         context.note(
-            "controls", "The random-token control does not apply: there is no control run."
+            "controls", "The test of rejection does not apply: no run has an unrelated word."
         )
         wanted.remove("controls")
     if "attention" in wanted and not _has_keywords(context):

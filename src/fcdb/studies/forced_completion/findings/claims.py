@@ -15,6 +15,7 @@ from fcdb.studies.forced_completion.findings.finding import (
     NOT_COMPUTED,
     NOT_SEEN,
     NOT_TESTABLE,
+    PAPER_ATTENTION_GAPS,
     SEEN,
     TOO_FEW,
     Finding,
@@ -131,7 +132,8 @@ def attention(source: Source, readout: str) -> Finding:
     return above_zero(
         row,
         "The deciding keywords' share of attention, in the correct run less the incorrect one, is "
-        f"{with_interval(row, form='+.3f')}. The paper's gaps are 0.14 to 0.23.",
+        f"{with_interval(row, form='+.3f')}, comparing each query with itself over all blocks. "
+        f"{PAPER_ATTENTION_GAPS}",
     )
 
 

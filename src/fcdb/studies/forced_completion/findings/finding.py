@@ -14,6 +14,10 @@ from fcdb.studies.forced_completion.summaries import Source
 SEEN, NOT_SEEN, INCONCLUSIVE = "seen", "not seen", "inconclusive"
 DESCRIPTIVE, NOT_TESTABLE = "descriptive", "not testable"
 NOT_COMPUTED, INAPPLICABLE = "not computed", "does not apply"
+# Its text says 0.15 to 0.20, but these are the differences of the values that it tabulates.
+PAPER_ATTENTION_GAPS = (
+    "The six models that the paper could measure have 0.16 to 0.23 in its Table 5."
+)
 TOO_FEW = "Too few of the queries are independent: they share their prompts or their answer words."
 
 
@@ -57,6 +61,7 @@ def with_interval(row: Any, value: str = "mean", form: str = ".2f") -> str:
     '50% (25% to 75%)'
     """
     low, high = row["low"], row["high"]
+    form = form.replace(".", "z.")  # What rounds to zero gets no minus sign.
     interval = "no interval" if pd.isna(low) else f"{low:{form}} to {high:{form}}"
     return f"{row[value]:{form}} ({interval})"
 

@@ -24,8 +24,6 @@ class Question(NamedTuple):
     title: str
     rule: Callable[[Source, str], Finding | None]
     """It returns None, and the finding has no row, until an optional command has run."""
-    section: str
-    """Where the report has its figure."""
     needs: tuple[str, ...] = ()
     """The findings that must be seen before this one can be tested."""
     readouts: tuple[str, ...] = READOUTS
@@ -33,80 +31,66 @@ class Question(NamedTuple):
 
 _KNOWN, _ONCE = ("knowledge",), ("answer",)
 QUESTIONS = {
-    "knowledge": Question(
-        "Does the model know the answers?", claims.knowledge, "controls", readouts=_ONCE
-    ),
+    "knowledge": Question("Does the model know the answers?", claims.knowledge, readouts=_ONCE),
     "query_lens": Question(
         "Does it favour the right answer before its last layer?",
         claims.query_lens,
-        "controls",
         _KNOWN,
         _ONCE,
     ),
     "rejection": Question(
         "Does it reject a wrong answer, or conform as to any word?",
         claims.rejection,
-        "controls",
         _KNOWN,
         _ONCE,
     ),
-    "probe": Question("Does a probe beat its baselines?", claims.probe, "probes", _KNOWN),
+    "probe": Question("Does a probe beat its baselines?", claims.probe, _KNOWN),
     "transfer": Question(
         "Is a probe better in its own domain than in others?",
         claims.transfer,
-        "transfer",
         (*_KNOWN, "probe"),
     ),
     "corridor": Question(
         "Does a probe transfer better between two domains than between others?",
         claims.corridor,
-        "transfer",
         (*_KNOWN, "probe"),
     ),
     "attention": Question(
         "Does the correct run attend more to the deciding words?",
         claims.attention,
-        "attention",
         _KNOWN,
     ),
     "patching": Question(
         "Does patching localise a site that depends on the truth?",
         patches.patching,
-        "patching",
         _KNOWN,
     ),
     "span_patching": Question(
-        "Does a span of blocks depend on the truth?", patches.span_patching, "patching", _KNOWN
+        "Does a span of blocks depend on the truth?", patches.span_patching, _KNOWN
     ),
     "direction_patching": Question(
         "Does the effect of one direction depend on the truth?",
         patches.direction_patching,
-        "patching",
         _KNOWN,
     ),
     "cross_transfer": Question(
-        "Does another experiment's probe work here?", claims.cross_transfer, "across", _KNOWN
+        "Does another experiment's probe work here?", claims.cross_transfer, _KNOWN
     ),
-    "isometry": Question(
-        "Do right and wrong answers move the state equally far?", shapes.isometry, "geometry"
-    ),
-    "rotation": Question("Where is the angle between them widest?", shapes.rotation, "geometry"),
+    "isometry": Question("Do right and wrong answers move the state equally far?", shapes.isometry),
+    "rotation": Question("Where is the angle between them widest?", shapes.rotation),
     "commitment": Question(
-        "How far does the model follow a forced wrong answer?", shapes.commitment, "commitment"
+        "How far does the model follow a forced wrong answer?", shapes.commitment
     ),
-    "paper_attention": Question(
-        "What does the paper's keyword rule give?", shapes.paper_attention, "attention"
-    ),
+    "paper_attention": Question("What does the paper's keyword rule give?", shapes.paper_attention),
     "deep_neutral": Question(
-        "Do deep queries turn further apart than neutral ones?", shapes.deep_neutral, "geometry"
+        "Do deep queries turn further apart than neutral ones?", shapes.deep_neutral
     ),
     "resample_patching": Question(
-        "Which site's output does the answer rely on most?", patches.resample_patching, "patching"
+        "Which site's output does the answer rely on most?", patches.resample_patching
     ),
     "generation": Question(
         "Do the model's own answers turn as the forced ones do?",
         shapes.generation,
-        "across",
         readouts=_ONCE,
     ),
 }

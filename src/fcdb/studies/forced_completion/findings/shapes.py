@@ -9,6 +9,7 @@ from fcdb.store.results import is_stale, result_tables
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
     NOT_COMPUTED,
+    PAPER_ATTENTION_GAPS,
     Finding,
     gap_between_runs,
     rows,
@@ -43,10 +44,12 @@ def rotation(source: Source, readout: str) -> Finding:
 
 
 def commitment(source: Source, readout: str) -> Finding:
-    lowest = _lowest(_curve(source, "kappa", readout, run="incorrect"))
+    curve = _curve(source, "kappa", readout, run="incorrect")
+    lowest, (first, last) = _lowest(curve), curve["mean"].iloc[[0, -1]]
     text = (
-        "Made to say the wrong answer, the model's preference for the right one (κ) is lowest at "
-        f"depth {lowest['depth']:.2f}, at {with_interval(lowest)}, where 0.5 is no preference. "
+        "Made to say the wrong answer, the model's preference for the right one (κ) starts at "
+        f"{first:.2f} and ends at {last:.2f}, where 0.5 is no preference. After layer 0 it is "
+        f"lowest at depth {lowest['depth']:.2f}, at {with_interval(lowest)}. "
         f"{_shape(lowest['mean'] < 0.5 and lowest['depth'] >= MID_DEPTH[1])}, a late minimum under "
         "0.5. A forced word echoes through the layers with any labels, and with random weights."
     )
@@ -62,7 +65,7 @@ def paper_attention(source: Source, readout: str) -> Finding:
     text = (
         "By the paper's rule, which counts keywords in the answers too, the deciding keywords' "
         "share of attention in the correct run less the incorrect one is "
-        f"{with_interval(row, form='+.3f')}. The paper's gaps are 0.14 to 0.23. An answer that "
+        f"{with_interval(row, form='+.3f')}. {PAPER_ATTENTION_GAPS} An answer that "
         "repeats a keyword draws attention to it with any labels, and with random weights."
     )
     return Finding.of(DESCRIPTIVE, text, row)
