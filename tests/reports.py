@@ -17,6 +17,7 @@ def draw_without_saving(chart, name):
 def page_text(page, start="<body>", stop="<script"):
     """The words of the page between two pieces of its source, outside its figures."""
     source = page.read_text().partition(start)[2].partition(stop)[0]
+    source = re.sub(r"</(t[hd]|li|p|h\d)>", " ", source)
     return " ".join(html.unescape(re.sub(r"(?s)<svg.*?</svg>|<[^>]*>", "", source)).split())
 
 

@@ -1,7 +1,9 @@
 """Each kind of experiment gets the sections that fit it."""
 
+import io
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,13 +12,18 @@ import tiny
 from reports import draw_without_saving, embedded, first_screen, page_text, section_names
 
 import fcdb
+from fcdb.queries import LabelledQuery, LabelledSet
+from fcdb.queries.responses import with_response
 from fcdb.report import section_views
 from fcdb.report.contents import SECTIONS
 from fcdb.report.query_views import query_views
 from fcdb.report.results import Results
+from fcdb.report.sections import scale
 from fcdb.report.summary import summarise
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.manifest import Manifest
 from fcdb.studies import BUILT_IN
+from fcdb.studies.forced_completion.own_answers import generation_geometry
 
 TEXTS = ["The loan is due.", "Take the car to the bank.", "No dose is safe"]
 
@@ -157,3 +164,33 @@ def test_one_long_query_pads_no_other(db):
         tracemalloc.stop()
     assert len(view["queries"]) == 65 and peaks[1] < 2 * peaks[0]
     assert len(view["queries"][-1]["runs"]["correct"]["tokens"]) == 161
+
+
+def test_models_are_compared_with_those_on_the_page_alone(copy):
+    for name, model in (("small", "org/one-1m"), ("large", "org/one-2b"), ("hidden", "two-1m")):
+        file = shutil.copytree(copy.path / "tiny", copy.path / name) / "manifest.json"
+        file.write_bytes(replace(Manifest.read(file), model=model).to_json())
+    folders, files = [ExperimentFolder(copy.path, name) for name in ("small", "large")], {}
+    section_views.section_view(scale.SECTION, [Results(f, folders) for f in folders], files)
+    drawn = pd.read_csv(io.StringIO(files["figures/scale.csv"]))
+    assert drawn.label.tolist() == ["one 1M", "one 2B"]
+    sigma = copy["tiny"].saved("table3").df().set_index("readout").sigma["answer"]
+    np.testing.assert_allclose(drawn.value, sigma, atol=1e-5)
+    assert (
+        "hidden" not in str(files) and "large (set 1) & $\\sigma$ & 2B" in files["tables/scale.tex"]
+    )
+
+
+def test_own_answers_are_drawn_against_the_forced_ones(db, llama_folder):
+    pairs = [LabelledQuery(f"q{n}", f"Word {n} is", "the", "a") for n in range(4)]
+    answered = list(map(with_response, pairs, [" the", " a", " so the", " it is a"]))
+    light = {"attention": "none", "quiet": True}
+    db.ingest(llama_folder, LabelledSet(answered), name="own", join="", **light)
+    db.ingest(llama_folder, LabelledSet(pairs), name="forced", **light)
+    generation_geometry(*(ExperimentFolder(db.path, name) for name in ("forced", "own")))
+    page = db.report("own", quiet=True)
+    drawn = pd.read_csv(page.parent / "figures/own-generation.csv").set_index("series")
+    means = "SELECT avg(cos_correct) FROM generation_geometry WHERE NOT is_right GROUP BY layer"
+    expected = np.ravel(db["own"].sql(f"{means} ORDER BY layer").fetchall())
+    np.testing.assert_allclose(drawn.value["own wrong answers, with forced right"], expected, 1e-4)
+    assert "own (wrong, reworded)" in page_text(page)

@@ -123,15 +123,12 @@ class Curves(Chart):
         if self.log_scale:
             ax.set_yscale("log")
             ax.yaxis.set_major_formatter("{x:g}")
-            low, high = ax.get_ylim()
-            # Within one power of ten, the major ticks alone may be none.
-            ax.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
         else:
             ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
         if self.x == "depth":
             ax.set(xlim=(0, 1), xticks=[0, 0.5, 1])
         else:
-            ax.xaxis.set_major_locator(MaxNLocator(5, integer=self.x == "layer"))
+            ax.xaxis.set_major_locator(MaxNLocator(5, integer=self.x == "layer", min_n_ticks=1))
         if self.ylim:
             ax.set_ylim(*self.ylim)
         legend_below(ax, handles, self._labels)
@@ -210,7 +207,10 @@ class HeatMap(Chart):
         low, high = self.centre - reach, self.centre + reach
         image = ax.imshow(values, "RdBu", aspect="auto", interpolation="none", vmin=low, vmax=high)
         ax.set(facecolor=UNDEFINED, xlabel=self.xlabel, ylabel=self.ylabel)
-        ax.figure.colorbar(image, ax=ax, label=self.quantity, ticks=MaxNLocator(4, symmetric=False))
+        scale = ax.inset_axes((1.04, 0, 0.05, 1))
+        ax.figure.colorbar(
+            image, cax=scale, label=self.quantity, ticks=[low, self.centre, high], format="%.2f"
+        )
         for axis, labels, most in ((ax.xaxis, grid.columns, 6), (ax.yaxis, grid.index, MAX_TICKS)):
             is_text = isinstance(labels[0], str)
             step = -(-len(labels) // (MAX_TICKS if is_text else most))

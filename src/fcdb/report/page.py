@@ -10,7 +10,7 @@ from markupsafe import Markup, escape
 
 from fcdb.report.contents import SECTIONS, sections_of
 from fcdb.report.exports import interval, to_csv, to_latex
-from fcdb.report.parts import PLACES, Opening, Section
+from fcdb.report.parts import PAPER, PLACES, Opening, Section
 from fcdb.report.query_views import query_views
 from fcdb.report.rendering import PRINT_DPI, dark_rules
 from fcdb.report.results import Results
@@ -21,7 +21,11 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.report_files import PAGE, experiment_label, write_report_files
 from fcdb.terminal import Reporter
 
-MIXED_TITLE = "Experiments on language models' internal states"
+MIXED_OPENING = Opening(
+    "Experiments on language models' internal states",
+    "fcdb ran a model on each set of texts below, and stored its internal states. Where there are "
+    f"right and wrong answers, it compares them by a method that extends {PAPER}.",
+)
 
 
 def write_report(folders: Sequence[ExperimentFolder], out: Path, reporter: Reporter) -> Path:
@@ -62,11 +66,9 @@ def write_report(folders: Sequence[ExperimentFolder], out: Path, reporter: Repor
 
 
 def _opening(sections: list[list[Section]]) -> Opening:
-    """Return the opening of the experiments' first section, with a wider title if they differ."""
-    firsts = [next(section for section in own if section.opening) for own in sections]
-    opening = min(firsts, key=SECTIONS.index).opening
-    assert opening is not None
-    return opening if all(s is firsts[0] for s in firsts) else opening._replace(title=MIXED_TITLE)
+    """Return the opening of the experiments' first section, if they have the same one."""
+    openings = {next(section.opening for section in own if section.opening) for own in sections}
+    return openings.pop() if len(openings) == 1 else MIXED_OPENING
 
 
 def _findings_files(findings: list[FindingView]) -> Files:

@@ -11,6 +11,10 @@ from fcdb.report.exports import Cells
 from fcdb.report.results import Results
 from fcdb.studies.forced_completion.tables import READOUTS
 
+PAPER = (
+    "Marín's [How Transformers Reject Wrong Answers](https://arxiv.org/abs/2603.13259) "
+    "(“the paper”)"
+)
 DESCRIBED_ONLY = "Only described, since a model with random weights can show it too."
 PLACES = {"answer": "at the answer's start", "end": "at the answer's end"}
 

@@ -45,8 +45,9 @@ def render(chart: Chart, name: str) -> Drawing:
 
 def dark_rules() -> Markup:
     """Return the CSS that recolours the figures in the page."""
+    # No `figure` in the selector: ticks and markers are copies, in a tree of their own.
     rules = (
-        f'figure [style*="{part}: {light}"] {{ {part}: {dark} !important; }}'
+        f'[style*="{part}: {light}"] {{ {part}: {dark} !important; }}'
         for light, dark in DARK.items()
         for part in ("fill", "stroke")
     )

@@ -13,6 +13,7 @@ from fcdb.result_states import stated_coverage
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.results import is_stale, read_provenance
 from fcdb.studies.forced_completion.findings.finding import (
+    DESCRIPTIVE,
     INCONCLUSIVE,
     NOT_COMPUTED,
     NOT_SEEN,
@@ -26,6 +27,8 @@ _SETS = {
     "builtin:constraints": "They are fcdb's set on finance, medicine and transport, "
     f"{_MODEL_WRITTEN}. It is not the paper's.",
 }
+_NOTHING = "Nothing could be tested on these data. The notes below say why."
+MAX_EXAMPLE_CHARACTERS = 80
 _UNKNOWN_SET = "Whether a person or a model wrote them is not recorded."
 
 
@@ -49,7 +52,7 @@ def summarise(results: Results) -> Summary:
         results.name,
         _ran(results),
         f"{before}⟨text⟩{after}" if before or after else None,
-        [*_section_sentences(results), *_finding_sentences(findings)],
+        [*_section_sentences(results), *_finding_sentences(findings)] or [_NOTHING],
         list(_warnings(results)),
         list(_trust(results, findings)),
         list(dict.fromkeys(note for record in records for note in record.notes)),
@@ -71,8 +74,19 @@ def _ran(results: Results) -> str:
     source = _SETS.get(manifest.query_set or "", _UNKNOWN_SET)
     return (
         f"{_model_name(results)} ({manifest.settings.dtype}), on {results.facts['n_stored']:,} "
-        f"{results.study.row_noun}, {template}. {source}"
+        f"{results.study.row_noun}, {template}. {source}{_example(results)}"
     )
+
+
+def _example(results: Results) -> str:
+    """Return a sentence that quotes the first pair of answers, if it is short."""
+    if "knowledge" not in results.study.report_sections:
+        return ""
+    first = "SELECT prompt, correct, incorrect FROM queries WHERE status = 'ok' ORDER BY ordinal"
+    for texts in results.sql(f"{first} LIMIT 1").dropna().to_numpy():
+        if sum(map(len, texts)) <= MAX_EXAMPLE_CHARACTERS:
+            return " One is “{}” ({}, not {}).".format(*texts)
+    return ""
 
 
 def _section_sentences(results: Results) -> Iterator[str]:
@@ -131,7 +145,7 @@ def _warnings(results: Results) -> Iterator[str]:
 def _trust(results: Results, findings: dict[str, ByReadout]) -> Iterator[str]:
     folder, facts = results.folder, results.facts
     verdicts = {f.verdict for by_readout in findings.values() for f in by_readout.values()}
-    if verdicts - {NOT_COMPUTED}:
+    if verdicts - {NOT_COMPUTED, DESCRIPTIVE}:
         yield (
             "This is one model on one set. Ranges are 95% intervals, and each test can be fooled "
             "by chance about 1 time in 20."

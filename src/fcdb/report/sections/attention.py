@@ -22,6 +22,13 @@ def _shares(measure: str, title: str, results: Results, readout: str) -> Curves:
     return Curves(title, "Deep keywords' share", lines)
 
 
+def _papers_rule(results: Results, readout: str) -> Curves:
+    papers = _shares("paper_deep_share", "The paper's rule", results, readout)
+    if papers.numbers().round(6).equals(ATTENTION.chart(results, readout).numbers().round(6)):
+        raise results.inapplicable()
+    return papers
+
+
 def _by_rule(results: Results) -> pd.DataFrame:
     findings = results.rows("findings").dropna(subset="estimate")
     findings = findings.assign(rule=findings["finding"].map(_RULES)).dropna(subset="rule")
@@ -59,8 +66,9 @@ SECTION = Section(
         Figure(
             "paper_attention",
             "The paper's rule counts keywords in the answers too. An answer that repeats a keyword "
-            "then draws attention to it, whether or not the answer is true.",
-            partial(_shares, "paper_deep_share", "The paper's rule"),
+            "then draws attention to it, whether or not the answer is true. This is drawn only "
+            "where it differs from the figure before.",
+            _papers_rule,
         ),
         Table(
             "attention",
@@ -80,7 +88,7 @@ SECTION = Section(
             "Seen if the difference between the two runs of a query, averaged over all blocks, has "
             "its interval above 0.",
             "a shift of attention",
-            {"seen": "A right answer attends more to the deciding words, by {}."},
+            {"seen": "A right answer raises the deciding words' share of attention by {}."},
             ".1%",
         ),
         Claim("paper_attention", DESCRIBED_ONLY),

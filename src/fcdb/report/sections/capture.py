@@ -17,6 +17,7 @@ from fcdb.store.manifest import describe_layers
 
 MAX_NORM_QUERIES = 40
 MAX_NORM_VALUES = 2**22
+MIN_LOG_RANGE = 100
 # With more layers than this, a dot on each would hide the line.
 MAX_DOTTED_LAYERS = 12
 _SITES = {
@@ -91,8 +92,9 @@ def _norms(capture: Capture, results: Results, _: str) -> Curves:
     if not lines:
         raise results.inapplicable()
     title = f"Length of {_SITES[capture.site]}"
-    is_positive = all((line.rows["low"] > 0).all() for line in lines)
-    return Curves(title, "Euclidean norm", lines, None, "layer", "Layer", log_scale=is_positive)
+    bounds = pd.concat(line.rows[["low", "high"]] for line in lines)
+    is_wide = 0 < MIN_LOG_RANGE * bounds["low"].min() < bounds["high"].max()
+    return Curves(title, "Euclidean norm", lines, None, "layer", "Layer", log_scale=is_wide)
 
 
 def _figures(results: Results) -> Iterator[Figure]:
@@ -137,7 +139,7 @@ def _summary(results: Results) -> Iterator[str]:
         tokens = _tokens_of(results, capture)
         where = tokens if tokens == "every token" else f"chosen positions ({tokens})"
         layers = f"layer{'s' * (len(capture.layers) > 1)} {describe_layers(capture.layers)}"
-        yield f"Stored: {_SITES[capture.site]}, at {where}, in {layers}."
+        yield f"It stores {_SITES[capture.site]}, at {where}, in {layers}."
 
 
 SECTION = Section(

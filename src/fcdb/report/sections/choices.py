@@ -6,9 +6,8 @@ import pandas as pd
 
 from fcdb.report.charts import Intervals
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.parts import ONE_READOUT, Figure, Opening, Section, Table
+from fcdb.report.parts import ONE_READOUT, PAPER, Figure, Opening, Section, Table
 from fcdb.report.results import Results
-from fcdb.report.sections.knowledge import PAPER
 
 _RULES = {"logprob": "whole choice", "per_token": "per token", "per_character": "per character"}
 
@@ -75,7 +74,7 @@ SECTION = Section(
     opening=Opening(
         "Does a language model pick the right choice?",
         "The model is made to say every choice for each question. Its internal states on a right "
-        f"and a wrong one are then compared, by a method that extends {PAPER} (“the paper”).",
+        f"and a wrong one are then compared, by a method that extends {PAPER}.",
     ),
     needs_every_state=False,
 )

@@ -4,12 +4,11 @@ import pandas as pd
 
 from fcdb.report.charts import Curves, series
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.parts import ONE_READOUT, Claim, Figure, Opening, Section, Table
+from fcdb.report.parts import ONE_READOUT, PAPER, Claim, Figure, Opening, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.sections.subsets import CATEGORIES, all_labelled, subset_lines
 from fcdb.report.style import BLACK, BLUE, GREY
 
-PAPER = "[Marín's How Transformers Reject Wrong Answers](https://arxiv.org/abs/2603.13259)"
 KAPPA = "κ: preference for the right answer"
 KAPPA_LIMITS = (-0.02, 1.02)
 MAX_GROUPS = 12
@@ -137,6 +136,6 @@ SECTION = Section(
     opening=Opening(
         "Does a language model reject a wrong answer?",
         "The model is made to say a right and a wrong answer to each question, and its internal "
-        f"states are compared. The method extends {PAPER} (“the paper”).",
+        f"states are compared. The method extends {PAPER}.",
     ),
 )

@@ -6,9 +6,8 @@ import pandas as pd
 
 from fcdb.report.charts import Curves, Series, series
 from fcdb.report.paper_tables import SCHEMES, TABLE_4
-from fcdb.report.parts import Claim, Figure, Opening, Section
+from fcdb.report.parts import PAPER, Claim, Figure, Opening, Section
 from fcdb.report.results import MissingResultError, Results
-from fcdb.report.sections.knowledge import PAPER
 from fcdb.report.style import BLUE, GREEN, GREY, ORANGE, PURPLE
 
 
@@ -65,6 +64,6 @@ SECTION = Section(
     opening=Opening(
         "Do a language model's states tell true from false?",
         "Each text is labelled right or wrong, and a classifier tries to read that label from the "
-        f"model's internal states. The method extends {PAPER} (“the paper”).",
+        f"model's internal states. The method extends {PAPER}.",
     ),
 )

@@ -129,9 +129,10 @@ SECTION = Section(
             "rejection of a wrong answer",
             {
                 "rejects": "It treats a wrong answer more like an unrelated word than it does a "
-                "right one.",
+                "right one, by a cosine of {}.",
                 "conforms": "It treats a wrong answer just as it treats a right one.",
             },
+            ".3f",
             caveat="A wrong answer is also an unlikely one, so the model may only be surprised.",
         )
     ],

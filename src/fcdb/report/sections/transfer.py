@@ -149,7 +149,7 @@ SECTION = Section(
         Claim(
             "corridor",
             "Seen if the probe is, and one pair's lead over the others has its interval above 0.",
-            "a pair of subjects that it moves between more easily",
+            "a closer pair of subjects",
         ),
     ],
 )
