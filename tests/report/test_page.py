@@ -77,6 +77,12 @@ def test_saved_numbers_are_the_stored_ones(db, page):
     assert drawn.value.iloc[-1] == pytest.approx(expected[1:].min(), rel=1e-5)
     saved = pd.read_csv(page.parent / "tables/table3.csv")
     np.testing.assert_allclose(saved.sigma, db["full"].saved("table3").df().sigma)
+    split = pd.read_csv(page.parent / "tables/patch_by_knowledge.csv").set_index("sweep").loc["mlp"]
+    known = f"""
+        select avg(patched - target) / avg(source - target)
+        from patching join knowledge using (query_id) where known and sweep = 'mlp'
+        and layer = {split.layer} and metric = 'logit_diff' and not reverse"""
+    assert [(pytest.approx(split.known),)] == db["full"].sql(known).fetchall()
 
     ax = Figure().subplots()
     assert db["full"].plot.commitment(ax, readout="end") is ax
@@ -296,6 +302,8 @@ def test_the_dark_theme_recolours_the_figures_but_not_their_files(page, tab):
         max(brightness("#commitment figure:first-child svg > g > g:first-child path", "fill")) < 40
     )
     assert min(brightness(*parts[0])) > 200 and min(brightness(*parts[1])) > 120
+
+    assert min(brightness('#commitment [style^="fill-opacity"]', "fill")) > 200  # Black bands.
 
     saved = {}
     for kind in ("CSV", "SVG", "LaTeX"):

@@ -49,7 +49,7 @@ def spread(mean: float, sd: float, form: str = ".2f") -> str:
     return NO_VALUE if pd.isna(mean) else f"{number(mean, form)} ± {number(sd, form)}"
 
 
-def interval(value: float, low: float, high: float, form: str = ".2f") -> str:
+def interval(value: float | None, low: float | None, high: float | None, form: str = ".2f") -> str:
     """Return an estimate with its interval, if it has one.
 
     >>> interval(0.5, 0.25, 0.75, ".0%"), interval(0.5, None, None)

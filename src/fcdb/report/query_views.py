@@ -86,7 +86,8 @@ def _runs(
     results: Results, runs: pd.DataFrame, *, with_attention: bool
 ) -> tuple[dict[str, Any], list[_Row]]:
     side_runs = _SIDE_RUNS if "knowledge" in results.study.report_sections else {}
-    views, rows = {}, []
+    views: dict[str, Any] = {}
+    rows = []
     for run in runs.itertuples():
         if len(views) == MAX_RUNS or (run.run == "query" and side_runs):
             continue

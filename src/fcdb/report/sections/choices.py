@@ -45,8 +45,9 @@ def _summary(results: Results) -> Iterator[str]:
         verdict = "That is worse than chance."
     else:
         verdict = "That cannot be told from chance."
+    score = interval(row["accuracy"], row["low"], row["high"], ".0%")
     yield (
-        f"The model picks the right choice in {interval(*row[['accuracy', 'low', 'high']], '.0%')} "
+        f"The model picks the right choice in {score} "
         f"of the questions, where guessing gets {row['chance']:.0%}. {verdict}"
     )
 

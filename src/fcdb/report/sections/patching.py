@@ -21,7 +21,7 @@ _PARTS = {
     "mlp": "What one block's MLP (its feed-forward part) adds",
     "head": "One attention head's output",
     "span": "What several blocks in a row add",
-    "direction": "The state's component along one direction, beside a random one,",
+    "direction": "The state's component along one direction (the probe's, unless it is random)",
     "resample": "What one part adds in the correct run",
 }
 _UNDEFINED = "Any cell in a grey that is not on the scale has no value."
@@ -54,7 +54,7 @@ def _rows(results: Results, sweep: Sweep) -> pd.DataFrame:
     if rows["recovery"].notna().any():
         return rows.assign(value=rows["recovery"], quantity="Recovery")
     rows = rows.assign(low=rows["effect_low"], high=rows["effect_high"])
-    return rows.assign(value=rows["effect"], quantity="Change in the right answer's lead")
+    return rows.assign(value=rows["effect"], quantity="Change in logit difference")
 
 
 def _title(sweep: Sweep, rows: pd.DataFrame) -> str:
@@ -90,10 +90,11 @@ def _chart(sweep: Sweep, results: Results, _: str) -> Chart:
     if rows[["head", "position"]].notna().any(axis=None):
         return heat_map(results, sweep)
     rows = rows.assign(label=_labels(rows)).sort_values(["variant", "reverse", "layer"])
-    lines = [
-        series(label, curve, colour, "--" if curve["reverse"].all() else "-", value="value")
-        for (label, curve), colour in zip(rows.groupby("label", sort=False), cycle(PALETTE))
-    ]
+    coloured = "variant" if rows["variant"].nunique() > 1 else "label"
+    colours, lines = dict(zip(rows[coloured].unique(), cycle(PALETTE))), []
+    for label, curve in rows.groupby("label", sort=False):
+        colour, style = colours[curve[coloured].iloc[0]], "--" if curve["reverse"].all() else "-"
+        lines.append(series(label, curve, colour, style, value="value"))
     return Curves(_title(sweep, rows), rows["quantity"].iloc[0], lines, 0, "layer", "Block")
 
 
@@ -106,7 +107,12 @@ def _caption(sweep: Sweep) -> str:
         )
     marks = _UNDEFINED if sweep.heads else "Bands are 95% intervals."
     if sweep.name == "resample":
-        return f"{part} is replaced by another query's, {place}. {marks}"
+        return (
+            f"{part} is replaced by another query's, {place}. The logit difference is the right "
+            f"answer's lead over the wrong one. {marks}"
+        )
+    if sweep.name == "direction":
+        return f"{part} is swapped between the forced runs, or removed, {place}. {marks}"
     return f"{part} is copied between the forced runs, {place}. {marks}"
 
 

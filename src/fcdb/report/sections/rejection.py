@@ -7,8 +7,8 @@ from fcdb.report.charts import Curves, Series, series
 from fcdb.report.exports import Cells, interval, number
 from fcdb.report.parts import ONE_READOUT, Claim, Figure, Section, Table
 from fcdb.report.results import Results
-from fcdb.report.sections.subsets import all_labelled, subset_lines
-from fcdb.report.style import BLACK, BLUE, ORANGE, VERMILLION
+from fcdb.report.sections.subsets import SUBSET_COLOURS, all_labelled, subset_lines
+from fcdb.report.style import BLACK, BLUE, VERMILLION
 
 MAX_POINTS = 500
 _SURPRISE = f"""
@@ -51,8 +51,8 @@ def _surprise(results: Results, _: str) -> Curves:
     lines = [
         Series(label, chosen.drop(columns="known"), colour, marker, 1.2)
         for known, colour, marker, label in (
-            (True, BLUE, "o", "known queries"),
-            (False, ORANGE, "s", "unknown queries"),
+            (True, SUBSET_COLOURS["known"], "o", "known queries"),
+            (False, SUBSET_COLOURS["unknown"], "s", "unknown queries"),
         )
         if len(chosen := rows[rows["known"] == known])
     ]
