@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fcdb.errors import NotFoundError
@@ -14,6 +15,7 @@ from fcdb.store.results import is_stale, result_tables
 from fcdb.store.selection import Selection
 from fcdb.studies import BUILT_IN, Study
 from fcdb.studies.forced_completion.findings.finding import INAPPLICABLE, NOT_COMPUTED
+from fcdb.studies.forced_completion.tables import SCHEMAS
 
 MAX_SAMPLED_QUERIES = 300
 
@@ -70,7 +72,10 @@ class Results:
 
     def rows(self, table: str, **equal_to: Any) -> pd.DataFrame:
         """Return rows of a small table. There is at least one."""
-        return self.matching(self.sql(f"FROM {table} ORDER BY ALL", table), **equal_to)
+        rows = self.matching(self.sql(f"FROM {table} ORDER BY ALL", table), **equal_to)
+        # Results of an older method lack some columns.
+        names = SCHEMAS[table].names if table in SCHEMAS else ()
+        return rows.assign(**{name: np.nan for name in names if name not in rows})
 
     def current_rows(self, table: str) -> pd.DataFrame:
         """Return a table that rests on another experiment. If stale, it may name a removed one."""

@@ -75,8 +75,8 @@ SECTION = Section(
             "The deep share in the two runs",
             "The difference decides the verdict. It compares each query with itself over all "
             "blocks, so it can be small and steady where no single block in the next table is "
-            "significant. It leaves out neutral queries and counts related ones once, so it need not "
-            "be the first column less the second. Its range is a 95% interval.",
+            "significant. It leaves out neutral queries and counts related ones once, so it need "
+            "not be the first column less the second. Its range is a 95% interval.",
             ("Correct run", "Incorrect run", "Difference", "Verdict"),
             _by_rule,
             _cells,

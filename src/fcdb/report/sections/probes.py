@@ -27,7 +27,7 @@ def _probes(results: Results, readout: str) -> Curves:
         null = results.rows("probe_null", readout=readout, headline=True).sort_values("layer")
         band = null.rename(columns={"null_low": "low", "null_high": "high"})
         lines.append(series("luck: the labels swapped at random", band, GREY))
-        if "baseline" in null:  # Results of an older method lack it.
+        if null["baseline"].notna().any():
             level = pd.DataFrame({"depth": [0.0, 1.0], "value": null["baseline"].iloc[0]})
             lines.append(Series("best guess from the words alone", level, PURPLE, "-.", 1.2))
     return Curves("Probes", "Accuracy (± SD over folds)", lines, 0.5)
