@@ -2,8 +2,10 @@
 
 import io
 import shutil
+import tarfile
 import tracemalloc
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -194,3 +196,19 @@ def test_own_answers_are_drawn_against_the_forced_ones(db, llama_folder):
     expected = np.ravel(db["own"].sql(f"{means} ORDER BY layer").fetchall())
     np.testing.assert_allclose(drawn.value["own wrong answers, with forced right"], expected, 1e-4)
     assert "own (wrong, reworded)" in page_text(page)
+
+
+def test_an_ingest_that_stored_nothing_says_so(db, llama_folder):
+    exp = db.ingest(llama_folder, TEXTS, name="t", quiet=True)
+    (exp.path / "commits/000000.json").unlink()
+    assert "unfinished: 3 of 3 are not stored" in first_screen(db.report(quiet=True))
+
+
+@pytest.mark.slow
+def test_results_of_the_first_release_are_shown_as_out_of_date(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "formats/format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    with pytest.warns(UserWarning, match="stale"):
+        page = fcdb.open(next(tmp_path.rglob("lenses")).parent).report("pairs", quiet=True)
+    assert "out of date. Run fcdb analyze pairs" in first_screen(page)
+    assert {"rejection.csv", "table3.csv"} <= {file.name for file in page.parent.glob("tables/*")}

@@ -57,6 +57,8 @@ def _tokens_of(results: Results, capture: Capture) -> str:
 def _places(results: Results, capture: Capture) -> dict[str, Indices]:
     """Return where some sampled vectors are stored, under the names of their lines."""
     runs = results.sample.only(results.sampled_ids[:MAX_NORM_QUERIES]).runs
+    if runs.empty:
+        return {}
     if capture.axis == "row":
         readouts = results.folder.manifest.row_readouts[:2]
         places = {f"read at {name}": runs[f"{name}_row"].to_numpy() for name in readouts}
