@@ -25,7 +25,7 @@ def test_latex_has_no_command_or_separator_of_the_users():
     hostile = "[1] \\input{x} & 5% #_^~ $ \n\\\\ <κ>"
     latex = to_latex(hostile, ["a", hostile], [[hostile, "1 ± 2"]])
     escapes = {"textbackslash", "textasciicircum", "textasciitilde", "textless", "textgreater"}
-    own = {"begin", "end", "centering", "caption", "hline", "kappa", "pm"}
+    own = {"kappa", "pm", *re.findall(r"\\([a-z]+)", to_latex("", ["a"], [["b"]]))}
     assert set(re.findall(r"\\([a-z]+)", latex)) == own | escapes
     rows = [line for line in latex.splitlines() if line.endswith(r" \\")]
     assert [re.findall(r"(?<!\\)[&%#_^~]", row) for row in rows] == [["&"], ["&"]]

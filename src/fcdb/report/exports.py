@@ -11,6 +11,7 @@ from fcdb.terminal import printable, spreadsheet_safe
 
 Cells = list[list[str]]
 NO_VALUE = "–"
+_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}
     # After the \\ that ends a row, these would be read as its options.
@@ -80,9 +81,10 @@ def latex_text(text: str) -> str:
 
 
 def to_latex(caption: str, header: Sequence[str], *bodies: Cells) -> str:
-    """Return a table that needs no package, with a rule after its header and after each body."""
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{latex_text(caption)}}}"]
+    """Return a table that shrinks to fit the line, with a rule after its header and each body."""
+    lines = [r"\begin{table} % Needs the package graphicx.", r"\centering"]
+    lines += [rf"\caption{{{latex_text(caption)}}}", _FIT]
     lines += [rf"\begin{{tabular}}{{{'l' * len(header)}}}", r"\hline"]
     for body in filter(None, ([list(header)], *bodies)):
         lines += [" & ".join(map(latex_text, row)) + r" \\" for row in body] + [r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
+    return "\n".join([*lines, r"\end{tabular}}", r"\end{table}", ""])

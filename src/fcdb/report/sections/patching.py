@@ -21,7 +21,7 @@ _PARTS = {
     "mlp": "What one block's MLP (its feed-forward part) adds",
     "head": "One attention head's output",
     "span": "What several blocks in a row add",
-    "direction": "The state's component along one direction (the probe's, unless it is random)",
+    "direction": "The state's component along one direction that the legend names",
     "resample": "What one part adds in the correct run",
 }
 _UNDEFINED = "Any cell in a grey that is not on the scale has no value."
