@@ -1,14 +1,20 @@
-"""The SQL views over a database's files."""
+"""The SQL views over a database's files.
 
+They use CASE, because older clients cannot read an `if()` that DuckDB 2 has stored in a catalog.
+"""
+
+import hashlib
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
 
 from fcdb.store.column_types import Change, reconcile, unused_name
 from fcdb.store.result_files import BATCH_FILE
 from fcdb.store.survey import Survey
-from fcdb.store.tables import OK, TOKEN_LISTS
+from fcdb.store.tables import OK, TOKEN_LISTS, read_footer
 
 NO_DOWNLOADS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False
@@ -72,7 +78,8 @@ class Views:
             "experiments": f"""
                 SELECT experiment, model, settings.revision, settings.dtype, shape.n_layers,
                        n_queries,
-                       if(n_stored + n_skipped = n_queries, 'complete', 'partial') AS status,
+                       CASE WHEN n_stored + n_skipped = n_queries THEN 'complete'
+                            ELSE 'partial' END AS status,
                        n_stored, n_skipped, shape.n_units, shape.n_heads, shape.n_vocab,
                        settings.bos, settings.template, settings."join" AS joiner, settings.control,
                        settings.seed, settings.kind, settings.attention,
@@ -136,12 +143,15 @@ class Views:
         selects = (
             f"""
             SELECT parse_path({file})[-4] AS experiment, * EXCLUDE ({file}) {_applying(changes)}
-            FROM read_parquet({self._paths(group, pattern)}, filename = '{file}',
-                              union_by_name = true, hive_partitioning = false)
+            FROM (SELECT * {_kept_from_filters(group, file)}
+                  FROM read_parquet({self._paths(group, pattern)}, filename = '{file}',
+                                    union_by_name = true, hive_partitioning = false))
             WHERE {condition.replace("FILE_NAME", f"parse_filename({file})")} AND {self.guard}"""
             for changes, group in columns.groups.items()
         )
-        return f"({' UNION ALL BY NAME '.join(selects)})"
+        # Older DuckDB fixes a view's columns when it is made, so new ones must change its text.
+        digest = hashlib.sha256(repr(_layouts(files)).encode()).hexdigest()
+        return f"(/* {digest} */ {' UNION ALL BY NAME '.join(selects)})"
 
     def _paths(self, files: list[Path], pattern: str) -> str:
         """Return a SQL list that names these files, by an experiment's `pattern` if it can."""
@@ -151,13 +161,34 @@ class Views:
             names = ["/".join(file.parts[len(self.root.parts) :]) for file in files]
         # DuckDB takes a path that has a backslash literally, and any other as a pattern.
         root = self.root_sql
-        escaped = (
-            rf"if(contains({root}, '\'), {root}, regexp_replace({root}, '[*?[]', '[\0]', 'g'))"
-        )
+        escaped = rf"""CASE WHEN contains({root}, '\') THEN {root}
+                            ELSE regexp_replace({root}, '[*?[]', '[\0]', 'g') END"""
         return f"[{escaped} || name FOR name IN [{', '.join(map(sql_text, names))}]]"
 
     def _matches_exactly(self, pattern: str, files: list[Path]) -> bool:
         return set(self.root.glob(f"{_EXPERIMENT}/{pattern}")) == set(files)
+
+
+def _layouts(files: list[Path]) -> list[tuple[tuple[str, pa.DataType], ...]]:
+    """Return each different list of columns and types that the files have."""
+    return list(dict.fromkeys(tuple(read_footer(file).columns.items()) for file in files))
+
+
+def _kept_from_filters(files: list[Path], file_column: str) -> str:
+    """Return a clause after `*` that keeps conditions on converted columns out of the scan.
+
+    DuckDB 1.3 can test such a condition against another column, and fail or give the wrong rows.
+    It converts lists and structs, and columns whose type differs between files. A condition that
+    also depends on the file's name is tested after the scan.
+    """
+    types: dict[bytes, pa.DataType] = {}
+    converted = {}
+    for name, kind in chain.from_iterable(_layouts(files)):
+        key = name.encode().lower()  # As in SQL, only ASCII letters have a case.
+        if name and (types.setdefault(key, kind) != kind or pa.types.is_nested(kind)):
+            converted[key] = _sql_name(name)
+    parts = [f"CASE WHEN {file_column} <> '' THEN {c} END AS {c}" for c in converted.values()]
+    return f"REPLACE ({', '.join(parts)})" if parts else ""
 
 
 def _applying(changes: tuple[Change, ...]) -> str:
