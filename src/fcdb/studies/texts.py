@@ -10,6 +10,7 @@ from fcdb.studies.study import Study
 
 class Texts(Study):
     name = "texts"
+    row_noun = "texts"
     columns = schema("text:text")
     advice = "Give a column that holds text, with --map text=COLUMN."
 
@@ -19,6 +20,7 @@ class Texts(Study):
 
 class Chats(Study):
     name = "chats"
+    row_noun = "chats"
     columns = schema("text:text messages:text")
     advice = "Give a column that holds lists of turns, with --map messages=COLUMN."
 

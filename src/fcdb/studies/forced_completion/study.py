@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fcdb.ingest.encoded import EncodedQuery, Vocabulary
 from fcdb.ingest.options import IngestOptions
@@ -33,6 +33,7 @@ class ForcedCompletion(Study):
     """)
     advice = "Give answers that differ in a token; ending each with a full stop is often enough."
     reserved_names = ARRAY_NAMES
+    report_sections: ClassVar[Sequence[str]] = ("probes", "transfer", "across", "own_tables")
 
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         return encode_query(row, prompter, control=options.control)
@@ -65,6 +66,12 @@ def record_first_tokens(query: EncodedQuery, runs: Mapping[str, str], texts: lis
 
 class Pairs(ForcedCompletion):
     name = "pairs"
+    row_noun = "questions"
+    report_sections = (
+        *ForcedCompletion.report_sections,
+        *("knowledge", "rejection", "attention", "patching", "geometry", "commitment"),
+        *("categories", "known", "scale"),
+    )
 
     def with_defaults(self, options: IngestOptions) -> IngestOptions:
         return replace(super().with_defaults(options), control=options.control)
@@ -90,7 +97,10 @@ class Pairs(ForcedCompletion):
 
 class Statements(ForcedCompletion):
     name = "statements"
+    row_noun = "statements labelled true or false"
 
 
 class Generated(ForcedCompletion):
     name = "generated"
+    row_noun = "questions that it answered in its own words"
+    report_sections = (*ForcedCompletion.report_sections, "generation")
