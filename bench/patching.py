@@ -48,7 +48,9 @@ def main():
         for name in ("TransformerLens", "cached loop")
     }
     with tempfile.TemporaryDirectory() as folder:
-        exp = fcdb.open(folder).ingest(MODEL, limit=N_QUERIES, device="cpu", quiet=True)
+        exp = fcdb.open(folder).ingest(
+            MODEL, limit=N_QUERIES, template="raw", device="cpu", quiet=True
+        )
         for sweep in peers.values():  # Warm everything up.
             sweep([[1, 2, 3]], [[1, 2, 4]], [[3, 4]])
         time_fcdb(exp, model, "end")

@@ -17,7 +17,12 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.placement import Placer
 from fcdb.ingest.plan_part import PlanPart
 from fcdb.ingest.request import Request
-from fcdb.ingest.resuming import StoredQueries, prompter_for, require_same_settings
+from fcdb.ingest.resuming import (
+    StoredQueries,
+    prompter_for,
+    require_same_settings,
+    require_todays_default_set,
+)
 from fcdb.ingest.tokenising import Tally, windows
 from fcdb.ingest.writer import MAX_PENDING
 from fcdb.model.aliases import short_name
@@ -238,6 +243,8 @@ def make_plan(
     made_from = _progress(folder)
     if not folder.exists() and folder.path.exists():
         raise StoreError(f"{folder.path} exists, but is not an experiment. Choose another --name.")
+    if query_set.builtin == "builtin:constraints":
+        require_todays_default_set(folder)
     prompter = prompter_for(folder, source, options)
     if folder.exists():
         source.recognise(folder.manifest.settings.revision)

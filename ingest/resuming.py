@@ -51,6 +51,16 @@ def prompter_for(folder: ExperimentFolder, source: ModelSource, options: PromptO
     )
 
 
+def require_todays_default_set(folder: ExperimentFolder) -> None:
+    """Refuse an experiment of the first release, whose default set had other queries."""
+    if folder.exists() and folder.manifest.settings.tokenizer_rules is None:
+        raise SettingsMismatchError(
+            f"Experiment {folder.name!r} was made by fcdb 0.1.0, whose built-in queries were not "
+            "today's. It can still be read, analysed and patched. For today's, choose another "
+            f"--name, or first run `fcdb rm {folder.name}`."
+        )
+
+
 def require_same_settings(
     folder: ExperimentFolder, source: ModelSource, asked: Settings, readouts: list[str]
 ) -> None:

@@ -107,7 +107,7 @@ def _usable(window: list[EncodedQuery], source: ModelSource) -> list[EncodedQuer
         faults = [f"query {q.id!r} is too long: {len(q.longest_run):,} tokens" for q in long]
         remedy = (
             f"fcdb can give this model at most {limit:,} tokens. Shorten or remove these queries, "
-            f"or pass --max-tokens {limit}."
+            f"use a shorter --template or --prefix, or pass --max-tokens {limit}."
         )
         raise report_faults("The query set", faults, remedy)
     highest = max((max(run.token_ids) for q in window for run in q.runs.values()), default=0)

@@ -52,7 +52,12 @@ def patch(
     if options.sweep == "direction":
         directions.require_probes()
     sweeps = choose_sweeps(
-        options, chosen.runs, folder.manifest.shape, directions.name, reporter.say
+        options,
+        chosen.runs,
+        folder.manifest.shape,
+        directions.name,
+        reporter.say,
+        traces_by_default=folder.manifest.query_set != "builtin:constraints",
     )
     device = device_for(options.device, options.device_map)
     with folder.lock_for(lambda: _tasks_to_do(everything, sweeps)) as costs:

@@ -75,6 +75,8 @@ def choose_sweeps(
     shape: Shape,
     direction: str,
     say: Callable[[str], None],
+    *,
+    traces_by_default: bool = True,
 ) -> dict[Sweep, list[str]]:
     """The sweeps that the options ask for, each with the ids of the queries that it applies to."""
     lengths = runs.pivot(index="query_id", columns="run", values="n_tokens")
@@ -82,6 +84,9 @@ def choose_sweeps(
     forced = lengths[["correct", "incorrect"]].max(axis=1)
     long_answers = lengths.index[forced > lengths["query"] + 1].tolist()
     names = [options.sweep] if options.sweep else ["residual", "attn", "mlp", "contrast"]
+    if not options.sweep and not traces_by_default:
+        names.remove("contrast")
+        say("Tracing these long prompts takes hours on a CPU. To do it, use --sweep contrast.")
     if options.sweep in MODEL_SITES and (lengths["query"] == lengths.get("contrast")).any():
         say(
             "This sweep patches between the forced answers. To patch each prompt into its "

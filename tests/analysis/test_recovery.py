@@ -48,7 +48,9 @@ def test_only_a_site_that_depends_on_the_direction_is_found():
 
 @pytest.fixture(scope="module")
 def exp(tmp_path_factory, llama_folder):
-    experiment = fcdb.open(tmp_path_factory.mktemp("patched")).ingest(llama_folder, limit=150)
+    experiment = fcdb.open(tmp_path_factory.mktemp("patched")).ingest(
+        llama_folder, limit=150, template="raw"
+    )
     experiment.patch("residual", readout="answer", where="ordinal < 9")
     experiment.patch("mlp", where="ordinal < 20")
     experiment.patch("mlp")

@@ -26,9 +26,9 @@ def assert_same_data(first, second):
 def test_a_plan_loads_no_weights_writes_nothing_and_knows_the_size(db, llama_folder, tmp_path):
     weightless = shutil.copytree(llama_folder, tmp_path / "weightless")
     (weightless / "model.safetensors").unlink()
-    planned = db.plan(weightless, limit=100).n_bytes
+    planned = db.plan(weightless, limit=100, template="raw").n_bytes
     assert not db.path.exists()
-    db.ingest(llama_folder, limit=100)
+    db.ingest(llama_folder, limit=100, template="raw")
     assert 0.75 * planned < folder_bytes(db.path) < 1.05 * planned
 
 
@@ -202,8 +202,8 @@ def test_a_non_finite_state_in_one_query_is_never_committed(db):
 
 
 def test_an_over_long_prompt_is_refused(db, llama_folder):
-    long = dict(id="long", prompt="word " * 300, correct="a", incorrect="b")
-    with pytest.raises(errors.QuerySetError, match=r"(?s)'long' is too long.*at most 256 tokens"):
+    long = dict(id="long", prompt="word " * 600, correct="a", incorrect="b")
+    with pytest.raises(errors.QuerySetError, match=r"(?s)'long' is too long.*at most 512 tokens"):
         db.ingest(llama_folder, [*tiny.QUERIES, long])
     assert not db.path.exists()
 

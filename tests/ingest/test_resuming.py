@@ -60,6 +60,11 @@ def test_one_that_holds_other_tokens_is_refused(released, file):
         plan_again(released, file, **RETOKENISED[file])
 
 
+def test_todays_default_set_is_not_added_to_one(released):
+    with pytest.raises(SettingsMismatchError, match=r"built-in queries were not today's.*fcdb rm"):
+        fcdb.open(released / "db").plan(released / "model", name="numbers")
+
+
 def test_one_that_spelled_special_tokens_out_takes_no_other_reading(released):
     with pytest.raises(QuerySetError, match="--special-tokens text"):
         plan_again(released, "specials.jsonl")

@@ -119,7 +119,7 @@ def test_each_token_is_computed_once_and_the_head_is_skipped(db, llama, monkeypa
             return compute(*arguments)
 
     monkeypatch.setattr(Capturer, "compute", counting)
-    exp = db.ingest(model, tokenizer=tokenizer, limit=40)
+    exp = db.ingest(model, tokenizer=tokenizer, limit=40, template="raw")
     [(unique,)] = exp.sql(
         "select sum(if(run = 'query', n_tokens, n_tokens - n_stem)) from runs"
     ).fetchall()

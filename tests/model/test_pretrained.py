@@ -45,7 +45,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ingested(shared):
-    return cache(lambda alias: shared.ingest(alias, limit=1, device="cpu"))
+    return cache(lambda alias: shared.ingest(alias, limit=1, template="raw", device="cpu"))
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +151,8 @@ def test_pythia_resumes_with_another_processors_kernels(shared, ingested, python
         "MKL_CBWR": "COMPATIBLE",
         "ONEDNN_MAX_CPU_ISA": "SSE41",
     }
-    code = "import sys, fcdb; fcdb.open(sys.argv[1]).ingest('pythia-160m', limit=2, device='cpu')"
+    code = "import sys, fcdb; db = fcdb.open(sys.argv[1]); "
+    code += "db.ingest('pythia-160m', limit=2, template='raw', device='cpu')"
     python(f"import gc; gc.disable(); {code}", shared.path, env=os.environ | kernels)
     assert shared[PYTHIA].info()["n_stored"] == 2
 

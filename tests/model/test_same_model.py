@@ -151,7 +151,9 @@ def test_patch_checks_the_model_even_when_the_patches_are_stored(db, llama, llam
 @pytest.mark.parametrize("has_fingerprint", [True, False])
 def test_transfer_needs_models_that_compute_alike(db, llama, llama_folder, has_fingerprint):
     def make(name, model):
-        exp = db.ingest(model, tokenizer=llama[1], limit=24, name=name, attention="none")
+        exp = db.ingest(
+            model, tokenizer=llama[1], limit=24, template="raw", name=name, attention="none"
+        )
         if not has_fingerprint:
             forget_fingerprint(exp)
 

@@ -132,7 +132,7 @@ def patch_together(exp, where, sweeps, readouts, **options):
         for readout in readouts
     ]
 
-    def choose_all(_, *others):
+    def choose_all(_, *others, **__):
         return dict(item for each in asked for item in choose_sweeps(each, *others).items())
 
     headline = analysis.headline_scheme(exp.states()).scheme

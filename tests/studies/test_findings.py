@@ -139,7 +139,7 @@ def test_analyze_withdraws_a_transfers_verdict_once_its_probe_has_changed(
     statement = "select distinct verdict, estimate from findings where finding = 'cross_transfer'"
     pupil.analyze("findings")
     assert all(estimate is not None for _, estimate in pupil.sql(statement).fetchall())
-    transferred.ingest(llama_folder, name="teacher", limit=18, attention="none")
+    transferred.ingest(llama_folder, name="teacher", limit=18, template="raw", attention="none")
     assert pupil.analyze("findings") == ["findings"]
     with pytest.warns(UserWarning, match="stale"):
         assert pupil.sql(statement).fetchall() == [("not computed", None)]

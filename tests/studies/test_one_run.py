@@ -98,7 +98,7 @@ def test_transfer_never_uses_a_probe_that_saw_the_row(both, cli):
 
 @pytest.mark.slow
 def test_statements_made_of_the_training_pairs_are_scored_held_out(db, llama_folder):
-    pairs = db.ingest(llama_folder, limit=15, name="pairs")
+    pairs = db.ingest(llama_folder, limit=15, template="raw", name="pairs")
     labelled = [query for query in builtin_queries()[:15] if query.category != "neutral"]
     texts = [
         {"statement": f"{query.prompt} {answer}", "label": answer == query.correct}
@@ -114,7 +114,7 @@ def test_statements_made_of_the_training_pairs_are_scored_held_out(db, llama_fol
     assert last.n_shared == len(texts)
     assert last.auroc == pytest.approx(roc_auc_score(held_out.run == "correct", held_out.score))
     assert db["texts"].info()["results"] == {"cross_transfer": "current"}
-    db.ingest(llama_folder, limit=16, name="pairs")
+    db.ingest(llama_folder, limit=16, template="raw", name="pairs")
     assert db["texts"].info()["results"] == {"cross_transfer": "stale"}
 
 

@@ -125,7 +125,7 @@ def demo_folder(tmp_path_factory, gpt2_folder, llama_folder):
     furnish(folder, gpt2_folder, llama_folder)
     model, tokenizer = tiny.make_model("gemma2", num_hidden_layers=30, hidden_size=16)
     db = fcdb.open(folder / "fcdb-data")
-    exp = db.ingest(model, tokenizer=tokenizer, name=DEMO, limit=30)
+    exp = db.ingest(model, tokenizer=tokenizer, name=DEMO, limit=30, template="raw")
     exp.analyze()
     exp.patch("mlp", model=model)
     db.transfer(DEMO, DEMO)
@@ -234,8 +234,8 @@ def test_the_exploring_guide(demo, follow):
 
 @pytest.mark.slow
 def test_the_studys_tutorial(workspace, follow):
-    assert follow("study/tutorial")["finding"].n.sum() == 248
-    assert Path("gap.png").exists()
+    assert follow("study/tutorial")["by_fact"].n.sum() == 200
+    assert Path("lead.png").exists()
 
 
 @pytest.mark.slow
@@ -245,7 +245,7 @@ def test_the_probes_page(demo, follow):
 
 @pytest.mark.slow
 def test_the_patching_page(workspace, follow):
-    exp = fcdb.open().ingest(DEMO, limit=9)
+    exp = fcdb.open().ingest(DEMO, limit=9, template="raw")
     follow("study/patching")
     sweeps = exp.sql("SELECT DISTINCT sweep FROM patching ORDER BY 1").fetchall()
     assert sweeps == [("attn",), ("head",), ("mlp",), ("residual",)]

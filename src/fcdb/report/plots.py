@@ -3,6 +3,7 @@
 from matplotlib.axes import Axes
 
 from fcdb.errors import UsageError
+from fcdb.keywords import checks_keywords
 from fcdb.report.charts import Chart
 from fcdb.report.parts import PLACES, Figure
 from fcdb.report.results import Results
@@ -34,6 +35,7 @@ def _draw(chart: Chart, ax: Axes | None) -> Axes:
     return chart.draw(ax)
 
 
+@checks_keywords
 class Plots:
     """Get it as `exp.plot`. Bands are 95% intervals unless their label says otherwise."""
 
