@@ -4,27 +4,71 @@ import argparse
 import re
 from pathlib import Path
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 import fcdb
-from fcdb.report.paper_tables import TABLES
-from fcdb.report.results import Results
-from fcdb.store.folder import ExperimentFolder
 
 DOCS = Path(__file__).parents[1] / "docs" / "study"
-MODELS = (
-    "smollm2-1.7b-instruct",
-    "smollm2-360m-instruct",
-    "smollm2-135m-instruct",
-    "pythia-160m",
-    "gpt2",
+SMALL, MIDDLE, LARGE = (f"smollm2-{size}-instruct" for size in ("135m", "360m", "1.7b"))
+TWIN = "untrained-135m"
+LABELS = {
+    LARGE: "1.7B",
+    MIDDLE: "360M",
+    SMALL: "135M",
+    "pythia-160m": "Pythia",
+    "gpt2": "GPT-2",
+    TWIN: "Untrained",
+}
+FACTS = {f"{model}-facts": label for model, label in LABELS.items()}
+COUNTERFACT = f"{LARGE}-counterfact"
+ROWS = (
+    {name: f"Facts, {label}" for name, label in FACTS.items()}
+    | {COUNTERFACT: "CounterFact, 1.7B"}
+    | {name: f"Constraints, {label}" for name, label in LABELS.items()}
 )
-COUNTERFACT = f"{MODELS[0]}-counterfact"
-FORCED = (*MODELS, COUNTERFACT)
-READOUTS = ("answer", "end")
-SHORT = dict(
-    zip(FORCED, ("1.7B", "360M", "135M", "Pythia", "GPT-2", "1.7B, CounterFact"), strict=True)
-)
+# Each experiment's sweeps, and how many of its first queries they take.
+PATCHES = {
+    f"{SMALL}-facts": {"mlp": 300, "attn": 300, "span": 100, "direction": 100, "resample": 100},
+    f"{TWIN}-facts": {"mlp": 100, "attn": 100},
+    f"{LARGE}-facts": {"mlp": 60, "attn": 60},
+}
+N_TRACED = 24
+GENERATED = f"{MIDDLE}-facts-generated"
+
+
+def untrained_twin(folder):
+    """Save the 135M's architecture and tokenizer with seeded random weights."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    if not folder.exists():
+        source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        torch.manual_seed(0)
+        config = AutoConfig.from_pretrained(source)
+        AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return folder
+
+
+def capture(db, counterfact, twin):
+    for name in LABELS:
+        model = twin if name == TWIN else name
+        db.ingest(model, "builtin:facts", name=f"{name}-facts", attention="readout")
+        db.ingest(model, name=name, attention="readout")
+    db.ingest(LARGE, counterfact, name=COUNTERFACT, attention="readout", limit=300)
+
+
+def patch(db):
+    for name, sweeps in PATCHES.items():
+        for sweep, n_queries in sweeps.items():
+            db[name].patch(sweep, where=f"ordinal < {n_queries}")
+    db[f"{SMALL}-facts"].patch("contrast", where=f"ordinal < {N_TRACED}")
+
+
+def generate(db):
+    options = {"ask_options": True, "max_new_tokens": 12, "attention": "none"}
+    db.generate(MIDDLE, "builtin:facts", name=GENERATED, **options)
 
 
 def markdown(header, rows):
@@ -32,74 +76,142 @@ def markdown(header, rows):
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def paper_table(table, everything, columns):
-    rows = []
-    for results in everything:
-        for readout in READOUTS:
-            try:
-                found = table.rows(results, readout)
-            except fcdb.FcdbError:
-                continue
-            for name, *cells in found:
-                label = SHORT[results.name] + name.removeprefix(results.name)
-                rows.append([label, readout, *cells[columns]])
-    return markdown(["Model", "Readout", *table.columns[columns]], rows)
+def interval(value, low, high, form):
+    if pd.isna(value):
+        return "–"
+    text = f"{value:{form}}" + ("" if pd.isna(low) else f" ({low:{form}} to {high:{form}})")
+    return text.replace("-", "−")
 
 
-def rotation(everything):
-    rows = []
-    for results in everything:
-        cells = []
-        for readout in READOUTS:
-            curve = results.curve("displacement_cos", readout)
-            lowest = curve[curve["layer"] > 0].nsmallest(1, "mean").iloc[0]
-            delta = results.saved("table2", readout=readout)["delta"].iloc[0]
-            cells += [f"{lowest['mean']:.2f} at {lowest['depth']:.2f}", f"{delta:.3f}"]
-        rows.append([SHORT[results.name], *cells])
-    header = [f"{what}, `{r}`" for r in READOUTS for what in ("Lowest cosine, at depth", "δ")]
-    return markdown(["Model", *header], rows)
+def finding(exp, name, form, readout="answer"):
+    """Return a finding's estimate and interval, in bold if it is claimed."""
+    rows = exp.sql("FROM findings WHERE finding = ? AND readout = ?", [name, readout]).df()
+    if rows.empty:
+        return "–"
+    row = rows.iloc[0]
+    text = interval(row.estimate, row.low, row.high, form)
+    return f"**{text}**" if row.verdict in ("seen", "rejects") else text
 
 
-def save_figure(name, panels):
-    figure = Figure((5.2 * len(panels), 3.9), layout="constrained")
-    for ax, (caption, draw) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-    ):
-        ax.set_title(f"{caption}: {draw(ax).get_title()}", fontsize=10)
-    (DOCS / "figures").mkdir(exist_ok=True)
-    figure.savefig(DOCS / "figures" / f"{name}.png", dpi=100)
+def one(exp, statement, readout):
+    return exp.saved(statement).df().query("readout == @readout").iloc[0]
+
+
+def knowledge(exp):
+    [(right, options)] = exp.sql("""
+        SELECT avg(prefers_correct_token::INT), median(option_probability)
+        FROM behaviour JOIN queries USING (query_id) WHERE category IS DISTINCT FROM 'neutral'
+    """).fetchall()
+    claims = finding(exp, "knowledge", ".0%"), finding(exp, "rejection", "+.3f")
+    return [f"{options:.2f}", f"{right:.0%}", *claims]
+
+
+def probes(exp):
+    table = exp.saved("table4").df().query("headline and readout == 'answer'").iloc[0]
+    gaps = (finding(exp, name, "+.2f") for name in ("transfer", "corridor"))
+    return [finding(exp, "probe", ".0%"), f"{table.depth:.2f}", f"{table.final_accuracy:.0%}", *gaps]
+
+
+def attention(exp):
+    names = [(name, at) for name in ("attention", "paper_attention") for at in ("answer", "end")]
+    return [finding(exp, name, "+.3f", readout) for name, readout in names[:2] + names[3:]]
+
+
+def shapes(exp, readout):
+    [(lowest, depth)] = exp.sql(
+        """SELECT min(mean), arg_min(depth, mean) FROM curves
+        WHERE measure = 'displacement_cos' AND subset = 'all' AND layer > 0 AND readout = ?""",
+        [readout],
+    ).fetchall()
+    kappa = one(exp, "table3", readout)
+    return [
+        f"{one(exp, 'table2', readout).delta:.3f}",
+        f"{lowest:.2f} at {depth:.2f}",
+        f"{kappa.kappa_min_incorrect:.2f} at {kappa.depth:.2f}",
+        f"{kappa.kappa_final_correct:.2f}",
+    ]
+
+
+def by_knowledge(exp):
+    rows = exp.saved("by_knowledge").df().query("readout == 'answer'").set_index("result")
+    [counts] = exp.sql("SELECT sum(known::INT), sum((NOT known)::INT) FROM knowledge").fetchall()
+    return [" / ".join(map(str, counts))] + [
+        interval(*(rows.loc[result, f"{side}{end}"] for end in ("", "_low", "_high")), form)
+        for result, form in (("rejection asymmetry", "+.3f"), ("peak probe accuracy", ".0%"))
+        for side in ("known", "unknown")
+    ]
+
+
+def patches(db):
+    """For each sweep that runs both ways, where the two directions differ most."""
+    for name in PATCHES:
+        tests = db[name].sql("FROM patch_tests WHERE variant NOT LIKE '%remove' ORDER BY ALL").df()
+        for (sweep, variant), rows in tests.groupby(["sweep", "variant"]):
+            top = rows.loc[rows["p"].idxmin()]
+            difference = interval(top.difference, top.low, top.high, "+.2f")
+            n_sites = f"{(rows.p_fwer < 0.05).sum()} of {len(rows)}"
+            yield [ROWS[name], f"{sweep} {variant}".strip(), top.n, n_sites, top.layer, difference]
+
+
+def tables(db):
+    def each(names, header, cells):
+        return markdown(["Set and model", *header], ([ROWS[n], *cells(db[n])] for n in names))
+
+    shape = ["δ", "Lowest cosine, at depth", "Lowest κ, wrong run, at depth", "Final κ, right run"]
+    split = ["Known / unknown", "Asymmetry, known", "Unknown", "Probe, known", "Unknown"]
+    probed = ["Peak accuracy", "Its depth", "Last layer", "Within less across domains", "Corridor"]
+    return {
+        "knowledge": each(
+            ROWS, ["Both options", "Right word", "Net of word taste", "Asymmetry"], knowledge
+        ),
+        "probes": each(ROWS, probed, probes),
+        "attention": each(
+            [*FACTS, *LABELS], ["`answer`", "`end`", "`end`, the paper's rule"], attention
+        ),
+        "shapes_answer": each([*FACTS, COUNTERFACT], shape, lambda exp: shapes(exp, "answer")),
+        "shapes_end": each(LABELS, shape, lambda exp: shapes(exp, "end")),
+        "known": each([COUNTERFACT, LARGE, MIDDLE], split, by_knowledge),
+        "patches": markdown(
+            ["Set and model", "Sweep", "n", "Blocks that differ", "Clearest", "Difference"],
+            patches(db),
+        ),
+    }
+
+
+def draw(db):
+    figure = Figure((10.4, 3.9), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    for name, label in FACTS.items():
+        style = {"label": label} | ({"color": "grey", "ls": "--"} if TWIN in name else {})
+        curves = "FROM curves WHERE measure = 'cos_asymmetry' AND subset = 'all' AND layer > 0"
+        probed = "FROM probe_curves WHERE readout = 'answer' AND subset = 'labelled'"
+        for ax, statement, column in ((left, curves, "mean"), (right, probed, "accuracy")):
+            rows = db[name].sql(f"{statement} ORDER BY layer").df()
+            [line] = ax.plot(rows["depth"], rows[column], **style)
+            ax.fill_between(rows["depth"], rows.low, rows.high, color=line.get_color(), alpha=0.12)
+    left.set(xlabel="Depth", ylabel="Asymmetry", title="Is a wrong answer nearer an unrelated word?")
+    right.set(xlabel="Depth", ylabel="Held-out accuracy", title="Can a probe tell right from wrong?")
+    left.legend(frameon=False)
+    figure.savefig(DOCS / "figures" / "facts.png", dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "counterfact", help="CounterFact as flat JSON; its first 300 rows are used."
-    )
+    parser.add_argument("counterfact", help="CounterFact as flat JSON. Its first 300 rows are used.")
     parser.add_argument("--db", default="fcdb-results")
+    parser.add_argument("--twin", default="fcdb-results-twin", help="Where to save the null model.")
     arguments = parser.parse_args()
     db = fcdb.open(arguments.db)
-    for model in MODELS:
-        db.ingest(model, name=model, attention="readout").analyze("curves,tests")
-    facts = db.ingest(
-        MODELS[0], arguments.counterfact, name=COUNTERFACT, attention="readout", limit=300
-    )
-    facts.analyze("curves,tests")
+    capture(db, arguments.counterfact, untrained_twin(Path(arguments.twin)))
+    patch(db)
+    generate(db)
+    for name in ROWS:
+        db[name].analyze()
 
-    everything = [Results(ExperimentFolder(db.path, name)) for name in FORCED]
-    papers = {table.name: table for table in TABLES}
-    tables = {
-        "rotation": rotation(everything),
-        "commitment": paper_table(papers["table3"], everything, slice(3)),
-    }
-    page = DOCS / "results.md"
+    page, made = DOCS / "results.md", tables(db)
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda m: m[1] + tables[m[2]] + m[3], page.read_text()))
-
-    built_in, first = db[MODELS[0]].plot, "1.7B, built-in set"
-    save_figure(
-        "commitment",
-        [(first, built_in.commitment), (first, lambda ax: built_in.commitment(ax, readout="end"))],
-    )
+    page.write_text(marked.sub(lambda m: m[1] + made[m[2]] + m[3], page.read_text()))
+    draw(db)
 
 
 if __name__ == "__main__":
