@@ -35,8 +35,8 @@ def test_latex_has_no_command_or_separator_of_the_users():
 def test_a_figure_is_vector_and_300_dpi_whatever_the_users_matplotlib_settings():
     rows = pd.DataFrame({"depth": [0, 1], "mean": [0.2, 0.7], "low": 0.1, "high": 0.8})
     with rc_context({"figure.facecolor": "red", "savefig.dpi": 50}):
-        drawing = render(Curves("Title", "Up", [series("_line", rows, "#0072b2")]), "name")
-    assert "<image" not in drawing.svg and ">_line</text>" in drawing.svg
+        drawing = render(Curves("Title", "Up", [series("line", rows, "#0072b2")]), "name")
+    assert "<image" not in drawing.svg and ">line</text>" in drawing.svg
     picture = Image.open(io.BytesIO(drawing.png))
     assert picture.width == 1350 and picture.getpixel((0, 0)) == (255, 255, 255, 255)
 

@@ -26,7 +26,7 @@ def _compared(results: Results) -> pd.DataFrame:
         raise results.inapplicable()
     names = ", ".join(sql_text(folder.name) for folder in results.beside)
     # Otherwise a row could name a peer that the page's author left out.
-    own = f"WITH experiments AS (FROM experiments WHERE experiment IN ({names}))"
+    own = f"WITH experiments AS (FROM main.experiments WHERE experiment IN ({names}))"
     rows = (
         session(results.folder.root, None).sql(f"{own} FROM ({saved_statement('scale').sql})").df()
     )
