@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/fcdb ingest --model $(DEMO_MODEL) --queries builtin:facts
 	$(BIN)/fcdb patch smollm2-135m-instruct-facts --where "ordinal < 24"
 	$(BIN)/fcdb analyze
-	$(BIN)/fcdb report
+	$(BIN)/fcdb report smollm2-135m-instruct-facts smollm2-135m-instruct
 	@$(BIN)/python -c 'import fcdb; print(fcdb.open()["smollm2-135m-instruct-facts"].headline())'
 
 test: install
