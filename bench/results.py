@@ -109,7 +109,12 @@ def knowledge(exp):
 def probes(exp):
     table = exp.saved("table4").df().query("headline and readout == 'answer'").iloc[0]
     gaps = (finding(exp, name, "+.2f") for name in ("transfer", "corridor"))
-    return [finding(exp, "probe", ".0%"), f"{table.depth:.2f}", f"{table.final_accuracy:.0%}", *gaps]
+    return [
+        finding(exp, "probe", ".0%"),
+        f"{table.depth:.2f}",
+        f"{table.final_accuracy:.0%}",
+        *gaps,
+    ]
 
 
 def attention(exp):
@@ -189,15 +194,19 @@ def draw(db):
             rows = db[name].sql(f"{statement} ORDER BY layer").df()
             [line] = ax.plot(rows["depth"], rows[column], **style)
             ax.fill_between(rows["depth"], rows.low, rows.high, color=line.get_color(), alpha=0.12)
-    left.set(xlabel="Depth", ylabel="Asymmetry", title="Is a wrong answer nearer an unrelated word?")
-    right.set(xlabel="Depth", ylabel="Held-out accuracy", title="Can a probe tell right from wrong?")
+    left.set(xlabel="Depth", ylabel="Asymmetry", title="Is a wrong answer nearer a random word?")
+    right.set(
+        xlabel="Depth", ylabel="Held-out accuracy", title="Can a probe tell right from wrong?"
+    )
     left.legend(frameon=False)
     figure.savefig(DOCS / "figures" / "facts.png", dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("counterfact", help="CounterFact as flat JSON. Its first 300 rows are used.")
+    parser.add_argument(
+        "counterfact", help="CounterFact as flat JSON. Its first 300 rows are used."
+    )
     parser.add_argument("--db", default="fcdb-results")
     parser.add_argument("--twin", default="fcdb-results-twin", help="Where to save the null model.")
     arguments = parser.parse_args()

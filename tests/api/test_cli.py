@@ -38,7 +38,7 @@ def test_options_reach_the_experiment(cli, db, llama_folder, monkeypatch):
     monkeypatch.setenv("FCDB_DB", str(db.path))
     options = ["--limit", 2, "--bos", "no", "--no-control", "--template", r"Q: {prompt}\nA:"]
     assert cli("ingest", "--model", llama_folder, "--name", "x", *options)[0] == 0
-    assert db["x"].states().run.values.tolist() == ["query", "correct", "incorrect"]
+    assert db["x"].states().run.values.tolist() == ["query", "correct", "incorrect", "contrast"]
     text = "".join(db["x"].run("q001", "query").text.values)
     assert text.startswith(" Q: ") and "\nA:" in text
     assert cli("analyze", "--only", "geometry,behaviour")[1] == "x: computed behaviour, geometry\n"

@@ -1,6 +1,7 @@
 """Plain texts, and the choice of sites, layers and tokens."""
 
 import json
+import os
 from dataclasses import fields
 
 import numpy as np
@@ -352,6 +353,8 @@ def test_experiments_of_all_kinds_share_a_database(ingest, db, cli):
 
 
 def test_the_typed_keywords_are_the_options():
-    assert IngestKeywords.__annotations__ == {f.name: f.type for f in fields(IngestOptions)}
+    of_ingest = {f.name: f.type for f in fields(IngestOptions)}
+    of_ingest["prefix"] |= os.PathLike[str]  # The file is read on the way.
+    assert IngestKeywords.__annotations__ == of_ingest
     of_patch = {f.name: f.type for f in fields(PatchOptions) if f.name != "sweep"}
     assert PatchKeywords.__annotations__ == of_patch

@@ -15,6 +15,7 @@ from fcdb.model import source
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.attention import MaskRule
 from fcdb.model.tree_runner import TreeRunner
+from fcdb.queries import builtin_queries
 
 DEVICES = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
@@ -119,7 +120,10 @@ def test_each_token_is_computed_once_and_the_head_is_skipped(db, llama, monkeypa
             return compute(*arguments)
 
     monkeypatch.setattr(Capturer, "compute", counting)
-    exp = db.ingest(model, tokenizer=tokenizer, limit=40, template="raw")
+    rows = [
+        dict(prompt=q.prompt, correct=q.correct, incorrect=q.incorrect) for q in builtin_queries()
+    ]
+    exp = db.ingest(model, rows[:40], tokenizer=tokenizer)
     [(unique,)] = exp.sql(
         "select sum(if(run = 'query', n_tokens, n_tokens - n_stem)) from runs"
     ).fetchall()
