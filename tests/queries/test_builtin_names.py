@@ -20,13 +20,16 @@ def test_each_set_brings_its_name_and_template(db, llama_folder):
         load_queries("builtin:../sql")
 
 
-def test_the_default_patches_trace_the_facts_but_not_the_long_questions(db, llama_folder):
-    for name, is_traced in (("builtin:facts", True), ("builtin:constraints", False)):
-        exp = db.ingest(llama_folder, name, limit=1, template="raw", attention="none", quiet=True)
-        exp.patch(quiet=True)
-        sweeps = {sweep for (sweep,) in exp.sql("SELECT sweep FROM patching").fetchall()}
-        assert exp.info()["query_set"] == name and "mlp" in sweeps
-        assert ("contrast_mlp" in sweeps) == is_traced
+def test_the_default_patches_do_not_trace_the_long_questions(db, llama_folder):
+    exp = db.ingest(llama_folder, limit=9, template="raw", attention="none", quiet=True)
+    [(aligned,)] = exp.sql("""
+        SELECT min(query_id) FROM runs JOIN runs AS other USING (query_id, n_tokens)
+        WHERE runs.run = 'query' AND other.run = 'contrast'
+    """).fetchall()
+    exp.patch(where=f"query_id = '{aligned}'", quiet=True)
+    sweeps = {sweep for (sweep,) in exp.sql("SELECT sweep FROM patching").fetchall()}
+    assert exp.info()["query_set"] == "builtin:constraints"
+    assert sweeps == {"residual", "attn", "mlp"}
 
 
 def test_the_facts_are_exported(cli, tmp_path):
