@@ -135,7 +135,7 @@ def test_maps_that_cannot_be_used():
         with pytest.raises(QuerySetError, match=r"no column 'body'.*'day'"):
             load(ROWS, map)
     with pytest.raises(QuerySetError, match="--map text=COLUMN"):
-        load_queries([{"body": "a"}])
+        load_queries([{"body": "a", "day": 1}])
 
 
 def test_a_labelled_layout_wins_over_a_text_column(save):
