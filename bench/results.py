@@ -79,6 +79,7 @@ def markdown(header, rows):
 def interval(value, low, high, form):
     if pd.isna(value):
         return "–"
+    form = form.replace(".", "z.")  # No sign of its own for what rounds to zero.
     text = f"{value:{form}}" + ("" if pd.isna(low) else f" ({low:{form}} to {high:{form}})")
     return text.replace("-", "−")
 
@@ -106,11 +107,11 @@ def knowledge(exp):
     return [f"{options:.2f}", f"{right:.0%}", *claims]
 
 
-def probes(exp):
-    table = exp.saved("table4").df().query("headline and readout == 'answer'").iloc[0]
-    gaps = (finding(exp, name, "+.2f") for name in ("transfer", "corridor"))
+def probes(exp, readout):
+    table = exp.saved("table4").df().query("headline and readout == @readout").iloc[0]
+    gaps = (finding(exp, name, "+.2f", readout) for name in ("transfer", "corridor"))
     return [
-        finding(exp, "probe", ".0%"),
+        finding(exp, "probe", ".0%", readout),
         f"{table.depth:.2f}",
         f"{table.final_accuracy:.0%}",
         *gaps,
@@ -118,8 +119,8 @@ def probes(exp):
 
 
 def attention(exp):
-    names = [(name, at) for name in ("attention", "paper_attention") for at in ("answer", "end")]
-    return [finding(exp, name, "+.3f", readout) for name, readout in names[:2] + names[3:]]
+    measures = (("attention", "answer"), ("attention", "end"), ("paper_attention", "end"))
+    return [finding(exp, name, "+.3f", readout) for name, readout in measures]
 
 
 def shapes(exp, readout):
@@ -169,13 +170,14 @@ def tables(db):
         "knowledge": each(
             ROWS, ["Both options", "Right word", "Net of word taste", "Asymmetry"], knowledge
         ),
-        "probes": each(ROWS, probed, probes),
+        "probes": each([*FACTS, COUNTERFACT], probed, lambda exp: probes(exp, "answer")),
+        "probes_end": each(LABELS, probed, lambda exp: probes(exp, "end")),
         "attention": each(
             [*FACTS, *LABELS], ["`answer`", "`end`", "`end`, the paper's rule"], attention
         ),
         "shapes_answer": each([*FACTS, COUNTERFACT], shape, lambda exp: shapes(exp, "answer")),
         "shapes_end": each(LABELS, shape, lambda exp: shapes(exp, "end")),
-        "known": each([COUNTERFACT, LARGE, MIDDLE], split, by_knowledge),
+        "known": each([COUNTERFACT, "gpt2-facts", "pythia-160m-facts", LARGE], split, by_knowledge),
         "patches": markdown(
             ["Set and model", "Sweep", "n", "Blocks that differ", "Clearest", "Difference"],
             patches(db),
@@ -202,6 +204,13 @@ def draw(db):
     figure.savefig(DOCS / "figures" / "facts.png", dpi=100)
 
 
+def write_page(db):
+    page, made = DOCS / "results.md", tables(db)
+    marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    page.write_text(marked.sub(lambda m: m[1] + made[m[2]] + m[3], page.read_text()))
+    draw(db)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -216,11 +225,7 @@ def main():
     generate(db)
     for name in ROWS:
         db[name].analyze()
-
-    page, made = DOCS / "results.md", tables(db)
-    marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda m: m[1] + made[m[2]] + m[3], page.read_text()))
-    draw(db)
+    write_page(db)
 
 
 if __name__ == "__main__":
