@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 QUICK := -m "not slow and not hub"
 
 .PHONY: install demo test test-quick test-oldest lint bench
@@ -14,12 +13,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/fcdb ingest --model $(DEMO_MODEL) --limit 60
-	$(BIN)/fcdb ingest --model $(DEMO_MODEL) --queries builtin:facts
-	$(BIN)/fcdb patch smollm2-135m-instruct-facts --where "ordinal < 24"
-	$(BIN)/fcdb analyze
-	$(BIN)/fcdb report smollm2-135m-instruct-facts smollm2-135m-instruct
-	@$(BIN)/python -c 'import fcdb; print(fcdb.open()["smollm2-135m-instruct-facts"].headline())'
+	TRANSFORMERS_VERBOSITY=error $(BIN)/python docs/demo.py
 
 test: install
 	$(PYTEST)

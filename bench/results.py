@@ -179,7 +179,7 @@ def tables(db):
         "shapes_end": each(LABELS, shape, lambda exp: shapes(exp, "end")),
         "known": each([COUNTERFACT, "gpt2-facts", "pythia-160m-facts", LARGE], split, by_knowledge),
         "patches": markdown(
-            ["Set and model", "Sweep", "n", "Blocks that differ", "Clearest", "Difference"],
+            ["Set and model", "Sweep", "n", "Blocks that differ", "Block", "Difference"],
             patches(db),
         ),
     }

@@ -175,10 +175,12 @@ def test_the_readme_shows_both_uses(demo, follow, gpt2):
     assert_close(names["tokens"][: len(expected)], expected)
 
 
+@pytest.mark.slow
 def test_the_tutorial(workspace, follow):
     names = follow("tutorial")
     assert names["by_topic"].topic.tolist() == ["cooking", "sport"]
     assert names["at_layer"].sizes["query"] == 7
+    assert names["verdict"].verdict.tolist() == ["not testable"]  # These weights are random.
 
 
 @pytest.mark.slow
