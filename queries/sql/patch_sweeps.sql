@@ -4,5 +4,5 @@ SELECT experiment, sweep, variant, readout, layer, head, position, recovery, low
 FROM patch_curves
 WHERE metric = 'logit_diff' AND subset = 'all' AND NOT reverse
 WINDOW one_sweep AS (PARTITION BY experiment, sweep, variant, readout)
-QUALIFY row_number() OVER (one_sweep ORDER BY abs(effect) DESC, layer, head, position) = 1
+QUALIFY row_number() OVER (one_sweep ORDER BY recovery IS NULL, abs(effect) DESC, layer, head, position) = 1
 ORDER BY experiment, sweep, variant, readout

@@ -125,7 +125,7 @@ def test_every_finding_has_a_rule_and_a_table_and_terms_are_explained_beside_the
     for section, _ in CLAIMS.values():
         assert any(isinstance(part, Table) for part in section.parts)
     for name, phrases in {
-        "knowledge": ["Known: it still is"],
+        "knowledge": ["Known: it leads"],
         "rejection": ["The asymmetry is positive if", "count as one group"],
         "probes": ["Split by answer also keeps", "not 95% intervals", "The grey band holds"],
         "attention": ["Superiority is the chance", "where no single block"],

@@ -18,6 +18,7 @@ MEANINGS = {
     "not seen": "These data do not show it, which is weaker than showing that it is absent.",
     "inconclusive": "The data meet only a part of the rule.",
     "not testable": "Something that it rests on was not shown, or too few queries are independent.",
+    "not computed": "It needs a command that has not been run, which its text names.",
     "descriptive": "It is measured but not claimed, since it could arise with no sense of truth.",
 }
 ByReadout = dict[str, Finding]

@@ -66,8 +66,8 @@ SECTION = Section(
         Figure(
             "paper_attention",
             "The paper's rule counts keywords in the answers too. An answer that repeats a keyword "
-            "then draws attention to it, whether or not the answer is true. This is drawn only "
-            "where it differs from the figure before.",
+            "then draws attention to it, whether or not the answer is true. It is left out "
+            "at a position where it equals the figure before.",
             _papers_rule,
         ),
         Table(
@@ -89,7 +89,7 @@ SECTION = Section(
             "Seen if the difference between the two runs of a query, averaged over all blocks, has "
             "its interval above 0.",
             "a shift of attention",
-            {"seen": "A right answer raises the deciding words' share of attention by {}."},
+            {"seen": "A right answer adds {} to the deciding words' share of attention."},
             ".1%",
         ),
         Claim("paper_attention", DESCRIBED_ONLY),

@@ -107,7 +107,7 @@ SECTION = Section(
             "knowledge",
             "Knowledge, by category and domain",
             "Preferred: the right answer's first token is likelier than the wrong one's. Known: it "
-            "still is once the model's taste for the words is subtracted. The last column is the "
+            "leads once the model's taste for the words is subtracted. The last column is the "
             "median probability of the two answers together; near 0, the prompt asks for neither. "
             "Neutral queries are left out.",
             ("Queries", "Preferred", "Known", "Probability of either"),
@@ -122,7 +122,7 @@ SECTION = Section(
             "Seen if the score's whole interval is above a guess from the answers' words alone.",
             "knowledge of the answers",
             {
-                "seen": "The model knows the answers: net of its taste in words, it scores {}.",
+                "seen": "The model knows the answers: once its liking for particular words is subtracted, it scores {}.",
                 "not seen": "The model was not shown to know the answers. It scores {}.",
             },
             ".0%",

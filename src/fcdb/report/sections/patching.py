@@ -142,7 +142,7 @@ SECTION = Section(
             "patching",
             "Seen if some site recovers differently in the two directions, with p < 0.05 after "
             "correcting for all the sites tried.",
-            "a single part that carries the truth",
+            "single parts that depend on the truth",
             {"seen": "Some single parts of the model act differently on right and wrong answers."},
         ),
         Claim(

@@ -144,12 +144,14 @@ SECTION = Section(
             "transfer",
             "Seen if the probe is, and the last layer's gap has its interval above 0.",
             "a classifier tied to its own subject",
-            {"seen": "That classifier does worse on subjects that it was not trained on."},
+            {
+                "seen": "At the last layer, such a classifier does worse on subjects that are new to it."
+            },
         ),
         Claim(
             "corridor",
             "Seen if the probe is, and one pair's lead over the others has its interval above 0.",
-            "a closer pair of subjects",
+            "two subjects that share a classifier unusually well",
         ),
     ],
 )

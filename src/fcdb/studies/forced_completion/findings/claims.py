@@ -31,7 +31,7 @@ CROSS_TRANSFER_DEPTH = 0.75
 # Under this median probability on the two answers, the prompt does not ask for either.
 MIN_OPTION_PROBABILITY = 0.01
 _CONCLUSIONS = {
-    "rejects": "The model treats a wrong answer more like an unrelated word than a right one. ",
+    "rejects": "A wrong answer lies nearer to an unrelated word than a right answer does. ",
     "conforms": "The model treats a wrong answer as it treats a right one. ",
     INCONCLUSIVE: "The data show neither rejection nor plain conformity. ",
 }

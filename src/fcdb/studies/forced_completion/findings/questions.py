@@ -61,7 +61,7 @@ QUESTIONS = {
         _KNOWN,
     ),
     "patching": Question(
-        "Does patching localise a site that depends on the truth?",
+        "Does any patched site depend on the truth?",
         patches.patching,
         _KNOWN,
     ),
