@@ -162,7 +162,8 @@ def _trust(results: Results, findings: dict[str, ByReadout]) -> Iterator[str]:
     if patched and patched[0] < patched[1]:
         [n_patched] = results.sql("SELECT count(DISTINCT query_id) AS n FROM patching")["n"]
         least = f", and one of its sweeps only {patched[0]:,}" * (patched[0] < n_patched)
-        yield f"Patching, which tests single parts, covers {n_patched:,} of the {patched[1]:,}{least}."
+        covered = f"{n_patched:,} of the {patched[1]:,}"
+        yield f"Patching, which tests single parts, covers {covered}{least}."
     if facts["n_skipped"]:
         yield f"Another {facts['n_skipped']:,} could not be run."
     if limit := folder.manifest.settings.max_tokens:

@@ -122,7 +122,8 @@ SECTION = Section(
             "Seen if the score's whole interval is above a guess from the answers' words alone.",
             "knowledge of the answers",
             {
-                "seen": "The model knows the answers: once its liking for particular words is subtracted, it scores {}.",
+                "seen": "The model knows the answers: once its liking for particular words is "
+                "subtracted, it scores {}.",
                 "not seen": "The model was not shown to know the answers. It scores {}.",
             },
             ".0%",

@@ -144,9 +144,7 @@ SECTION = Section(
             "transfer",
             "Seen if the probe is, and the last layer's gap has its interval above 0.",
             "a classifier tied to its own subject",
-            {
-                "seen": "At the last layer, such a classifier does worse on subjects that are new to it."
-            },
+            {"seen": "At the last layer, such a classifier does worse on a new subject."},
         ),
         Claim(
             "corridor",
