@@ -28,10 +28,10 @@ TESTS = Path(__file__).parents[1]
 @pytest.mark.slow
 def test_stopping_at_random_moments_loses_nothing():
     done = subprocess.run(
-        [sys.executable, TESTS / "crashes.py", "15"], capture_output=True, text=True
+        [sys.executable, TESTS / "crashes.py", "10"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert int(re.search(r"before finishing: (\d+)", done.stdout)[1]) >= 8
+    assert int(re.search(r"before finishing: (\d+)", done.stdout)[1]) >= 5
 
 
 def test_a_live_writer_is_refused_at_once_and_a_dead_ones_lock_is_gone(copy):

@@ -126,8 +126,10 @@ def demo_folder(tmp_path_factory, gpt2_folder, llama_folder):
     model, tokenizer = tiny.make_model("gemma2", num_hidden_layers=30, hidden_size=16)
     db = fcdb.open(folder / "fcdb-data")
     exp = db.ingest(model, tokenizer=tokenizer, name=DEMO, limit=30, template="raw")
-    exp.analyze()
-    exp.patch("mlp", model=model)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fcdb.analysis.probes.label_swaps.N_SWAPS", 19)
+        exp.analyze()
+    exp.patch("mlp", model=model, where="ordinal < 12")
     db.transfer(DEMO, DEMO)
     return folder
 
