@@ -136,7 +136,7 @@ def test_the_summary_claims_what_was_seen_and_lists_the_rest(stored):
     assert lists == [
         "Also seen: knowledge before the last layer.",
         "Not seen: a shift of attention.",
-        "Inconclusive: a single part that carries the truth.",
+        "Inconclusive: single parts that depend on the truth.",
     ]
 
 
