@@ -67,8 +67,8 @@ DIRECTIONS = Table(
     "patch_sites",
     "Where the two directions differ",
     "Each row shows the site with the least p, its recovery in each direction, and their "
-    "difference with a plain 95% interval. The counts and p control the false discovery rate "
-    "within one row. The verdict controls it over all rows together, so its count can differ.",
+    "difference with a plain 95% interval. The counts and p are corrected for false discoveries "
+    "within one row, and the verdict over all rows together, so its count can differ.",
     ("Sites that differ", "Clearest", "Right into wrong", "Wrong into right", "Difference", "p"),
     lambda results: results.rows("patch_tests"),
     _direction_cells,
