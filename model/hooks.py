@@ -145,8 +145,8 @@ class Collector:
 
     def _edits(
         self, nodes: Indices, rows: Indices
-    ) -> dict[tuple[str, int], list[tuple[int, Tensor, int]]]:
-        """Return, by site and layer, each edit's first row, values and first unit."""
+    ) -> dict[tuple[str, int], list[tuple[int, Tensor, Edit]]]:
+        """Return, by site and layer, each edit's first row and its values here, and the edit."""
         found = defaultdict(list)
         edit: Edit
         for number in np.unique(self.tree.owners[nodes[nodes >= 0]]).tolist():
@@ -154,7 +154,7 @@ class Collector:
                 edited = rows[self.tree.path(number)[edit.position :][: len(edit.values)]]
                 if len(here := np.flatnonzero(edited >= 0)):
                     values = edit.values[here[0] : here[-1] + 1]
-                    found[edit.site, edit.layer].append((edited[here[0]], values, edit.first_unit))
+                    found[edit.site, edit.layer].append((edited[here[0]], values, edit))
         return found
 
     def _taker(self, read: Read, rows: Indices) -> Callable[[Tensor, Tensor], None] | None:
@@ -186,9 +186,10 @@ class Collector:
         return upload(indices, self.anatomy.device)
 
 
-def _edited(edits: list[tuple[int, Tensor, int]], values: Tensor) -> Tensor:
+def _edited(edits: list[tuple[int, Tensor, Edit]], values: Tensor) -> Tensor:
     edited = values.clone()
-    for row, replacement, unit in edits:
-        n_tokens, n_units = replacement.shape
-        edited[row : row + n_tokens, unit : unit + n_units] = replacement
+    for row, given, edit in edits:
+        n_tokens, n_units = given.shape
+        where = slice(row, row + n_tokens), slice(edit.first_unit, edit.first_unit + n_units)
+        edited[where] = edit.applied(edited[where], given)
     return edited

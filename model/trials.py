@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +12,7 @@ from fcdb.store.layout import Indices
 
 @dataclass(frozen=True)
 class Edit:
-    """Values that take the place of a site's own."""
+    """A change to a site's values at one layer and some consecutive positions."""
 
     site: str
     layer: int
@@ -19,6 +20,17 @@ class Edit:
     values: Tensor
     """(token, unit), from `position` on."""
     first_unit: int = 0
+    kind: Literal["replace", "add", "project_out"] = "replace"
+    """To project out, each row of `values` is a direction of length 1."""
+
+    def applied(self, own: Tensor, values: Tensor) -> Tensor:
+        """Return what a site's `own` values (token, unit) become, given these rows of `values`."""
+        if self.kind == "replace":
+            return values
+        own, values = own.float(), values.to(own.device).float()
+        if self.kind == "add":
+            return own + values
+        return own - (own * values).sum(-1, keepdim=True) * values
 
 
 @dataclass(frozen=True, eq=False)

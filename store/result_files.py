@@ -2,9 +2,11 @@
 
 Sync clients and users leave copies beside them, so a file counts only under the name that fcdb
 gave it. Most tables are one `all.parquet`. `patching` has a file for each batch, and
-`cross_transfer` one for each training experiment, and those record their own names.
+`cross_transfer` one for each training experiment, and those record their own names. A table in
+`IN_PARTS` has a file for each thing that was asked for, such as one probe.
 """
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -22,6 +24,23 @@ USES_PROBES = "-direction"
 BATCH_FILE = re.compile(rf"[0-9]{{19}}({USES_PROBES})?\.parquet")
 # Parquet metadata keys: of an analysis's provenance, and of a saved table's data version.
 PROVENANCE, SAVED_AT = b"fcdb", b"fcdb_saved_at"
+# The tables that are filled a part at a time, each with the command that does so.
+IN_PARTS = {
+    "column_probes": "fcdb probe",
+    "directions": "fcdb probe",
+    "projections": "exp.project",
+    "comparisons": "fcdb compare",
+    "features": "fcdb encode",
+    "saes": "fcdb encode",
+    "fitted_lenses": "exp.fit_lens",
+    "attribution": "fcdb attribute",
+    "edges": "fcdb circuit",
+    "faithfulness": "fcdb circuit",
+    "steering": "fcdb steer",
+    "steers": "fcdb steer",
+}
+PART_DIGITS = 16
+_PART_FILE = re.compile(rf"[0-9a-f]{{{PART_DIGITS}}}\.parquet")
 
 
 @dataclass(frozen=True)
@@ -37,6 +56,8 @@ class Provenance:
 
 def command_for(table: str) -> str:
     """Return the command that makes a result table."""
+    if table in IN_PARTS:
+        return IN_PARTS[table]
     if table == "patching" or table.startswith("patch_"):
         return "fcdb patch"
     if table == "cross_transfer" or table.startswith("generation_"):
@@ -46,6 +67,11 @@ def command_for(table: str) -> str:
 
 def result_file(folder: ExperimentFolder, table: str, name: str = "all") -> Path:
     return folder.path.joinpath("results", table, f"{name}.parquet")
+
+
+def part_name(key: str) -> str:
+    """Return the name of a part's file. It is a digest, because a key can be any text."""
+    return hashlib.sha256(key.encode()).hexdigest()[:PART_DIGITS]
 
 
 def result_files(folder: ExperimentFolder, table: str) -> list[Path]:
@@ -59,6 +85,9 @@ def _is_committed(folder: ExperimentFolder, table: str, file: Path) -> bool:
     if table == "patching" and BATCH_FILE.fullmatch(file.name):
         record = provenance_of(file)
         return record is None or record.parameters.get("batch", file.stem) == file.stem
+    if table in IN_PARTS and _PART_FILE.fullmatch(file.name):
+        record = provenance_of(file)
+        return record is None or part_name(record.parameters.get("part", "")) == file.stem
     if table == "cross_transfer" and file.suffix == ".parquet":
         if record := provenance_of(file):
             return bool(record.parameters.get("trained_on", [None])[0] == file.stem)

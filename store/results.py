@@ -35,6 +35,7 @@ from fcdb.store.tables import read_footer, read_table, table_writer
 __all__ = [
     "METHOD_VERSION",
     "Provenance",
+    "is_current",
     "is_saved",
     "is_stale",
     "outdated_patch_files",
@@ -65,6 +66,11 @@ def table_version(folder: ExperimentFolder, table: str) -> str:
 def is_stale(folder: ExperimentFolder, table: str) -> bool:
     """Return whether a table was computed from other data than is stored, or by another method."""
     return _Staleness(folder).is_stale(table)
+
+
+def is_current(folder: ExperimentFolder, record: Provenance) -> bool:
+    """Return whether all that one file was computed from is still as it was."""
+    return _Staleness(folder).is_current(record)
 
 
 class _Staleness:
@@ -156,8 +162,9 @@ def writing_result(
 
         yield append
         writer.add_key_value_metadata({PROVENANCE: json.dumps(asdict(provenance))})
-        if saved_metadata(file) is not None:  # The user had the name before fcdb did.
+        if is_saved(folder, table):  # The user had the name before fcdb did.
+            kept = set_aside(result_file(folder, table))
             warnings.warn(
-                f"fcdb has a table {table!r} of its own. Yours is kept as {set_aside(file)}.",
+                f"fcdb has a table {table!r} of its own. Yours is kept as {kept}.",
                 stacklevel=1,
             )

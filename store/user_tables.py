@@ -11,7 +11,7 @@ from fcdb.errors import UsageError
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.files import atomic_write, require_inside
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.result_files import SAVED_AT, TABLE_NAME, result_file, result_tables
+from fcdb.store.result_files import IN_PARTS, SAVED_AT, TABLE_NAME, result_file, result_tables
 from fcdb.store.tables import TOKEN_LISTS, write_table
 
 MAX_ROWS = 10**8
@@ -36,7 +36,7 @@ def save_table(
 
 
 def require_table_name(name: str, reserved: Collection[str] = ()) -> None:
-    if not TABLE_NAME.fullmatch(name) or name in (*_PLAN_TABLES, *reserved):
+    if not TABLE_NAME.fullmatch(name) or name in (*_PLAN_TABLES, *IN_PARTS, *reserved):
         raise UsageError(
             f"{name!r} cannot name a table. Use lower-case letters, digits and underscores, "
             "and not the name of one of fcdb's own."

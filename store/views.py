@@ -12,7 +12,7 @@ import duckdb
 import pyarrow as pa
 
 from fcdb.store.column_types import Change, reconcile, unused_name
-from fcdb.store.result_files import BATCH_FILE
+from fcdb.store.result_files import BATCH_FILE, IN_PARTS, PART_DIGITS
 from fcdb.store.survey import Survey
 from fcdb.store.tables import OK, TOKEN_LISTS, read_footer
 
@@ -35,7 +35,7 @@ _EXPERIMENT = "[0-9A-Za-z_]*"
 _MANY_FILES = {
     "patching": (f"{_DIGIT * 19}*", f"regexp_full_match(FILE_NAME, '{BATCH_FILE.pattern}')"),
     "cross_transfer": ("[!.]*", "FILE_NAME = train_experiment || '.parquet'"),
-}
+} | dict.fromkeys(IN_PARTS, ("[0-9a-f]" * PART_DIGITS, "true"))
 
 
 def create_views(connection: duckdb.DuckDBPyConnection, selects: dict[str, str]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from fcdb.result_states import result_state, stated_coverage
 from fcdb.store.catalog import Session
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.result_files import IN_PARTS
 from fcdb.store.survey import Survey
 
 
@@ -20,6 +21,11 @@ class _WarningSession(Session):
 
 def _warning(folder: ExperimentFolder, table: str) -> str | None:
     state = result_state(folder, table)
+    if state == "stale" and table in IN_PARTS:
+        return (
+            f"Some rows of table {table} of experiment {folder.name!r} are stale: what they were "
+            f"computed from has changed or gone. Run the `{IN_PARTS[table]}` that made them again."
+        )
     if state == "stale":
         return (
             f"Table {table} of experiment {folder.name!r} is stale: the experiment has "

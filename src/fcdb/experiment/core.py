@@ -1,16 +1,15 @@
-"""One model's activations on one query set."""
+"""What every other method of an experiment builds on: its arrays, tables and analyses."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, cast
 
 import duckdb
 import pyarrow.compute as pc
 
-from fcdb.display import html_table, overview, show_query
+from fcdb.display import show_query
 from fcdb.errors import NotApplicableError, NotFoundError
-from fcdb.keywords import checked_options, checks_keywords
-from fcdb.patching.options import PatchKeywords, PatchOptions, SweepName
+from fcdb.keywords import checks_keywords
 from fcdb.queries.saved import saved_statement
 from fcdb.result_states import result_state, stated_coverage
 from fcdb.sql import session
@@ -26,22 +25,19 @@ from fcdb.store.results import (
 )
 from fcdb.store.tables import OK
 from fcdb.studies import BUILT_IN, ForcedCompletion, Study, study_named
-from fcdb.terminal import Reporter, printable
+from fcdb.terminal import Reporter
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from fcdb.analysis.lens import Tokens
-    from fcdb.report.plots import Plots
+    from fcdb.experiment import Experiment
     from fcdb.store.labelled import Labelled
     from fcdb.store.lens import Lens
     from fcdb.store.selection import Selection
 
 
 @checks_keywords
-class Experiment:
-    """Get one from a database, as `db["name"]`. Every call sees what is committed by then."""
-
+class Core:
     def __init__(self, folder: ExperimentFolder) -> None:
         _ = folder.manifest  # A newer format is refused at once.
         self._root, self.name = folder.root, folder.name
@@ -73,22 +69,6 @@ class Experiment:
                 f"{what} needs right and wrong answers or labelled statements, but {self.name!r} "
                 f"holds {self.manifest.settings.kind}. Explore it with states, token_states or SQL."
             )
-
-    def __repr__(self) -> str:
-        lines = (f"  {label:<8} {printable(text)}" for label, text in overview(self))
-        return "\n".join([f"<fcdb.Experiment {self.name}>", *lines])
-
-    def _repr_html_(self) -> str:
-        return html_table(f"fcdb.Experiment {self.name}", [], overview(self))
-
-    @property
-    def plot(self) -> "Plots":
-        """The report's figures, as functions that take and return matplotlib axes."""
-        self.require_forced_completion("Each of these figures")
-        from fcdb.report.plots import Plots
-        from fcdb.report.results import Results
-
-        return Plots(Results(self._folder))
 
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
         """Like `Database.sql`, but every table holds this experiment's rows only."""
@@ -154,15 +134,6 @@ class Experiment:
         labelled = self._labelled(selection.with_runs(str(name)))
         return labelled.dataset(in_memory=True).isel(query=0, run=0)
 
-    def lens(self, states: "xr.DataArray", tokens: "Tokens | None" = None) -> "xr.DataArray":
-        """The logits of any states, with `vocab` in place of `unit`.
-
-        `tokens` picks some by id or by exact text, such as [" Paris", " London"].
-        """
-        from fcdb.analysis import apply_lens
-
-        return apply_lens(states, self.load_lens(), tokens=tokens)
-
     def load_lens(self) -> "Lens":
         """The stored final norm and unembedding, which the functions in `fcdb.analysis` take."""
         from fcdb.store.lens import load_lens
@@ -180,42 +151,8 @@ class Experiment:
         from fcdb.analysis.jobs.pipeline import analyze
 
         tables = [name.strip() for name in only.split(",")] if isinstance(only, str) else only
-        jobs = study_named(self.manifest.settings.kind)().jobs(self)
+        jobs = study_named(self.manifest.settings.kind)().jobs(cast("Experiment", self))
         return analyze(self._folder, jobs, tables, scheduler, Reporter(quiet))
-
-    def patch(
-        self,
-        sweep: "SweepName | None" = None,
-        *,
-        where: str | None = None,
-        model: Any = None,
-        quiet: bool = False,
-        **options: Unpack[PatchKeywords],
-    ) -> int:
-        """Run the patches that are not stored yet, summarise them, and count the new rows.
-
-        This loads the recorded model, unless `model` gives a loaded one or its new folder.
-        The options are those of `fcdb patch`.
-        """
-        from fcdb.studies.forced_completion.selection import has_pairs, study_selection
-
-        if not has_pairs(self.manifest):
-            raise NotApplicableError(
-                f"Patching needs pairs of runs, with a right and a wrong answer, but "
-                f"{self.name!r} has none."
-            )
-        checked = checked_options(PatchOptions, {"sweep": sweep, **options})
-        query_ids = self._query_ids(where)
-        if sweep == "direction":
-            self.analyze("probes", quiet=quiet)
-        from fcdb.patching.pipeline import patch
-
-        n_rows = patch(study_selection(self._folder), query_ids, model, checked, Reporter(quiet))
-        if "patching" in result_tables(self._folder):
-            self.analyze("patch_curves", quiet=quiet)
-        if read_provenance(self._folder, "findings"):
-            self.analyze("findings", quiet=quiet)
-        return n_rows
 
     def provenance(self) -> dict[str, Provenance]:
         """For each result table, its `parameters` and its `notes` on what did not apply."""
@@ -238,11 +175,6 @@ class Experiment:
         """One query as text: its tokens and spans, and κ and the lens's top tokens by layer."""
         readout = self._readout(readout)
         return "\n".join(show_query(self._select_one(query_id), self.load_lens(), readout))
-
-    def headline(self) -> str:
-        """The main figures as text, once `analyze` has run."""
-        self.require_forced_completion("A headline")
-        return BUILT_IN[self.manifest.settings.kind]().headline(self)
 
     def _readout(self, readout: str | None) -> str:
         return readout or (*self.manifest.row_readouts, LAST)[0]
