@@ -32,6 +32,7 @@ from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import LENSES, ExperimentFolder
 from fcdb.store.hidden_paths import hide_path
 from fcdb.store.lens import Lens
+from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.same_model import TOLERANCES
@@ -45,7 +46,7 @@ def find_model(model: Any, tokenizer: Any, options: IngestOptions) -> ModelSourc
 
 
 def prepare(
-    root: Path,
+    root: Location,
     source: ModelSource,
     encoder: QueryEncoder,
     query_set: QuerySet,

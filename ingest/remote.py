@@ -1,11 +1,10 @@
-"""Capturing on a dask.distributed cluster whose workers share the database's file system.
+"""Capturing on a dask.distributed cluster whose workers share the database's disk or bucket.
 
-Workers write to folders of their own. The coordinator alone moves files into place and commits, so
-a worker that outlives its task cannot touch committed data.
+The coordinator alone commits. A worker that outlives its task cannot touch committed data: on a
+disk it writes to a folder of its own, and in a bucket it never replaces another attempt's shard.
 """
 
 import asyncio
-import shutil
 import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -21,10 +20,10 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan
 from fcdb.model.identity import open_same_model
 from fcdb.model.source import SavedModel
-from fcdb.store.arrays import GROUP
+from fcdb.store.arrays import GROUP, Activations
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Indices, Partition
-from fcdb.store.storage import DiskStorage
+from fcdb.store.storage import Storage
 from fcdb.terminal import Reporter
 
 TASKS_PER_WORKER = 4
@@ -39,7 +38,7 @@ class _Job:
     longest_run: Indices
 
 
-_Result = tuple[Partition, DiskStorage, dict[str, Any]]
+_Result = tuple[Partition, Storage, dict[str, Any]]
 
 
 def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
@@ -54,7 +53,8 @@ def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
             while True:
                 room = TASKS_PER_WORKER * max(len(client.nthreads()), 1) - running.count()
                 for partition in islice(waiting, max(room, 0)):
-                    running.add(client.submit(_capture, job, partition, pure=False))
+                    draft = folder.shard_storage.for_worker()
+                    running.add(client.submit(_capture, job, partition, draft, pure=False))
                 if running.is_empty():
                     break
                 result = next(running).result()
@@ -68,35 +68,34 @@ def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
         with suppress(Exception):  # The cluster may be gone.
             client.cancel(list(running.futures))
             client.run(_finish, job.key, on_error="ignore")
-        shutil.rmtree(folder.staging, ignore_errors=True)
+        folder.storage.clear_workers()
 
 
 def _commit(
-    folder: ExperimentFolder, partition: Partition, draft: DiskStorage, record: dict[str, Any]
+    folder: ExperimentFolder, partition: Partition, draft: Any, record: dict[str, Any]
 ) -> int:
     """Move a worker's shards into place and commit them. Return their number of tokens."""
-    for name in record["files"]:
-        folder.storage.move_from(draft, f"{GROUP}/{name}")
-    shutil.rmtree(draft.folder, ignore_errors=True)
+    folder.storage.take_over(draft, [f"{GROUP}/{name}" for name in record["files"]])
     folder.commit(partition, record)
     return partition.size.token
 
 
 # A worker process holds one model, and runs one partition at a time on it.
-_lock, _held, _capturers = Lock(), ExitStack(), dict[str, Capturer]()
+_lock, _held, _capturers = Lock(), ExitStack(), dict[str, tuple[Capturer, Activations]]()
 
 
-def _capture(job: _Job, partition: Partition) -> _Result:
+def _capture(job: _Job, partition: Partition, draft: Storage) -> _Result:
     if not job.folder.exists():
-        raise StoreError(f"A worker cannot see {job.folder.path}. Put --db on a shared disk.")
+        raise StoreError(
+            f"A worker cannot see {job.folder.path}. Put --db on a shared disk, or in a bucket."
+        )
     with _lock, torch.no_grad():
         if job.key not in _capturers:
             _release()
-            _capturers[job.key] = _load(job)
-        capturer = _capturers[job.key]
+            _capturers[job.key] = _load(job), job.folder.activations()
+        capturer, activations = _capturers[job.key]
         values = capturer.compute(job.folder, partition)
-    draft = DiskStorage(job.folder.staging / uuid.uuid4().hex)
-    written = job.folder.activations().write(partition, values(), to=draft)
+    written = activations.write(partition, values(), to=draft)
     return partition, draft, capturer.record | written
 
 

@@ -18,12 +18,12 @@ MAX_PENDING = 2
 def background_writer(
     folder: ExperimentFolder, record: dict[str, Any]
 ) -> Iterator[Callable[[Partition, PendingArrays], None]]:
-    """Yield a function that queues a partition. It waits while the disk is behind."""
+    """Yield a function that queues a partition. It waits while the storage is behind."""
     activations = folder.activations()
     pending: deque[Future[None]] = deque()
 
     def write(partition: Partition, values: PendingArrays, earlier: list[Future[None]]) -> None:
-        written = activations.write(partition, values())
+        written = activations.write(partition, values(), folder.shard_storage)
         for future in earlier if partition.needs else ():
             future.result()  # A prefix is committed before the runs that share it.
         folder.commit(partition, record | written)

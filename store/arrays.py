@@ -1,11 +1,12 @@
 """Reading and writing an experiment's activations, a shard at a time."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, product
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import zarr
@@ -22,6 +23,8 @@ from fcdb.store.zarr_arrays import codec_of, create_array, open_from_bytes
 GROUP = "activations.zarr"
 # What a commit records of its shards: by name, each one's size and its fingerprint.
 Written = dict[str, dict[str, Any]]
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Activations:
     manifest: Manifest
     commit_of: Callable[[Capture, int], Written] | None = None
     """The commit that holds a place. A shard's own checksums cannot tell it from another."""
+    n_readers: int = 1
+    """How many shards to read or write at once. More than one pays only over a network."""
 
     def create(self) -> None:
         """Write the metadata of empty arrays."""
@@ -58,33 +63,51 @@ class Activations:
 
     def grow(self, end: Extent) -> None:
         """Lengthen the ragged axes to reach `end`. Unwritten shards take no space."""
-        for capture in self.manifest.captures:
+
+        def lengthen(capture: Capture) -> None:
             if self._open(capture.name).shape[capture.ragged_dim] < end.along(capture):
                 key = f"{GROUP}/{capture.name}/zarr.json"
                 grown = json.loads(self.storage.get(key))
                 grown["shape"] = capture.shape(end.along(capture))
                 self.storage.put(key, [json.dumps(grown, indent=2).encode()])
 
+        self._each(lengthen, self.manifest.captures)
+
     def write(
         self, partition: Partition, values: Mapping[Capture, Chunk], to: Storage | None = None
     ) -> Written:
         """Write one partition's shards durably, here or under the same keys in `to`."""
-        storage = to or self.storage
-        written: Written = {"files": {}, "fingerprints": {}}
-        for capture in self.manifest.captures:
-            tiling, start = self.manifest.tilings[capture.axis], partition.start.along(capture)
-            shape, codec = self._chunk_shape(capture), self._codecs[capture]
-            for first in range(0, partition.size.along(capture), tiling.shard):
-                chunks = [
-                    values[capture][_region(capture, layer, slice(place, place + tiling.chunk))]
-                    for layer in range(len(capture.layers))
-                    for place in range(first, first + tiling.shard, tiling.chunk)
-                ]
-                name = self._shard_name(capture, start + first)
-                key = f"{GROUP}/{name}"
-                written["fingerprints"][name] = write_shard(storage, key, chunks, shape, codec)
-                written["files"][name] = storage.size(key)
-        return written
+        storage, codecs = to or self.storage, self._codecs
+
+        def write_one(shard: tuple[Capture, int]) -> tuple[str, int, str]:
+            capture, first = shard
+            tiling, shape = self.manifest.tilings[capture.axis], self._chunk_shape(capture)
+            chunks = [
+                values[capture][_region(capture, layer, slice(place, place + tiling.chunk))]
+                for layer in range(len(capture.layers))
+                for place in range(first, first + tiling.shard, tiling.chunk)
+            ]
+            name = self._shard_name(capture, partition.start.along(capture) + first)
+            key = f"{GROUP}/{name}"
+            try:
+                fingerprint = write_shard(storage, key, chunks, shape, codecs[capture])
+            except FileExistsError:  # A bucket keeps an earlier attempt's.
+                with storage.reading(key):
+                    fingerprint = ShardReader(storage, key, len(chunks)).fingerprint
+            return name, storage.size(key), fingerprint
+
+        shards = [
+            (capture, first)
+            for capture in self.manifest.captures
+            for first in range(
+                0, partition.size.along(capture), self.manifest.tilings[capture.axis].shard
+            )
+        ]
+        written = self._each(write_one, shards)
+        return {
+            "files": {name: size for name, size, _ in written},
+            "fingerprints": {name: fingerprint for name, _, fingerprint in written},
+        }
 
     def take(
         self, capture: Capture, places: Indices, layers: Sequence[int] | None = None
@@ -101,19 +124,29 @@ class Activations:
         per_layer = tiling.shard // tiling.chunk
         taken = np.empty((len(layers), *capture.shape(len(places))[1:]), np.float32)
         dtype = np.dtype(self.manifest.settings.store_dtype).newbyteorder("<")
-        chunk = np.empty(self._chunk_shape(capture), dtype)
         target = taken.swapaxes(1, capture.ragged_dim)  # With the ragged axis before the other.
         target[:, places < 0] = np.nan
         target[[layer not in capture.layers for layer in layers]] = np.nan
-        for shard, groups in groupby(_by_chunk(places, tiling.chunk), lambda g: g[0] // per_layer):
-            wanted = list(product(stored, groups))
+
+        def read_shard(touched: tuple[int, list[tuple[int, Indices, Indices]]]) -> None:
+            shard, wanted = touched[0], list(product(stored, touched[1]))
             numbers = [layer * per_layer + group[0] % per_layer for (_, layer), group in wanted]
-            chunks = self._read_chunks(capture, shard * tiling.shard, numbers, chunk)
+            into = np.empty(self._chunk_shape(capture), dtype)
+            chunks = self.read_chunks(capture, shard * tiling.shard, numbers, into)
             for ((row, _), (_, to, within)), values in zip(wanted, chunks, strict=True):
                 target[row, to] = values.swapaxes(0, capture.ragged_dim - 1)[within]
+
+        by_shard = groupby(_by_chunk(places, tiling.chunk), lambda group: group[0] // per_layer)
+        self._each(read_shard, ((shard, list(groups)) for shard, groups in by_shard))
         return taken
 
-    def _read_chunks(
+    def _each(self, function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
+        if self.n_readers == 1:
+            return list(map(function, items))
+        with ThreadPoolExecutor(self.n_readers) as pool:
+            return list(pool.map(function, items))
+
+    def read_chunks(
         self, capture: Capture, place: int, numbers: list[int], into: Chunk
     ) -> Iterator[Chunk]:
         name, tiling = self._shard_name(capture, place), self.manifest.tilings[capture.axis]
@@ -180,9 +213,9 @@ class Activations:
 
     @cached_property
     def _codecs(self) -> dict[Capture, Blosc]:
-        codecs = {}
-        for capture in self.manifest.captures:
-            array = self._open(capture.name)
+        codecs, captures = {}, self.manifest.captures
+        arrays = self._each(self._open, (capture.name for capture in captures))
+        for capture, array in zip(captures, arrays, strict=True):
             with self.storage.reading(f"{GROUP}/{capture.name}/zarr.json"):
                 is_same = {"chunks": array.chunks, "shards": array.shards} == self._layout(capture)
                 if not is_same or array.dtype != self.manifest.settings.store_dtype:

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import duckdb
 
+from fcdb.calls import api_call
 from fcdb.errors import NotFoundError, SqlError
 from fcdb.store.catalog_file import refresh_catalog
+from fcdb.store.locations import Location
 from fcdb.store.result_files import command_for
 from fcdb.store.survey import Survey, survey
 from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
@@ -20,14 +22,14 @@ from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
 __all__ = ["Session", "no_experiments", "readable", "refresh_catalog"]
 
 
-def no_experiments(root: Path) -> NotFoundError:
+def no_experiments(root: Location) -> NotFoundError:
     return NotFoundError(
         f"There are no experiments in {root}. Name another database with --db, or "
         "create one with `fcdb ingest --model MODEL`."
     )
 
 
-def readable(root: Path, experiment: str | None = None, in_use: Collection[str] = ()) -> Survey:
+def readable(root: Location, experiment: str | None = None, in_use: Collection[str] = ()) -> Survey:
     """At least one experiment, with a warning for whatever is left out."""
     found = survey(root, experiment, in_use)
     if not found.tables:
@@ -42,14 +44,19 @@ def readable(root: Path, experiment: str | None = None, in_use: Collection[str] 
 class Session:
     """An in-memory DuckDB whose views follow a database, or one experiment in it."""
 
-    def __init__(self, root: Path, experiment: str | None) -> None:
+    def __init__(self, root: Location, experiment: str | None) -> None:
         self._root, self._experiment = root, experiment
         self._connection = duckdb.connect(config=NO_DOWNLOADS)
+        self._folder = f"{root}/"
+        if not isinstance(root, Path):
+            from fcdb.store.remote.for_duckdb import mount
+
+            self._folder = mount(self._connection, root)
         self._views: dict[str, str] = {}
         self._split_columns: dict[str, list[str]] = {}
 
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
-        with self.explaining():
+        with api_call(), self.explaining():
             words = set(re.findall(r"\w+", statement.lower()))
             self.check(self._refresh(words), words)
             return self._connection.sql(statement, params=params)
@@ -109,7 +116,7 @@ class Session:
 
     def _refresh(self, words: set[str]) -> Survey:
         found = readable(self._root, self._experiment, in_use=words)
-        views = Views(found, self._root, sql_text(f"{self._root}/"))
+        views = Views(found, self._root, sql_text(self._folder))
         selects = views.selects()
         for name in self._views.keys() - selects.keys():
             self._connection.execute(f'DROP VIEW IF EXISTS "{name}"')

@@ -11,6 +11,8 @@ import duckdb
 
 from fcdb.store.files import atomic_write, replace_file
 from fcdb.store.folder import CATALOG, experiment_folders
+from fcdb.store.index_file import refresh_index
+from fcdb.store.locations import Location
 from fcdb.store.locks import locked, named_lock
 from fcdb.store.survey import Survey, survey
 from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
@@ -33,9 +35,14 @@ _FOLDER = rf"""coalesce(
     error('{_NAME_THE_FOLDER}'))"""
 
 
-def refresh_catalog(root: Path) -> None:
-    """Replace the catalog if its views have changed, or delete it if no experiment is left."""
-    if "\\" in str(root):  # DuckDB would read it as a slash, and so open another path.
+def refresh_catalog(root: Location) -> None:
+    """Replace the catalog if its views have changed, or delete it if no experiment is left.
+
+    A remote database has only its index, since the catalog's views read local files.
+    """
+    refresh_index(root)
+    # DuckDB would read a backslash as a slash, and so open another path.
+    if not isinstance(root, Path) or "\\" in str(root):
         return
     found = survey(root)
     catalog, stamp = root / CATALOG, root / _STAMP

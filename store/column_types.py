@@ -7,12 +7,12 @@ become floats where that loses nothing, and any other mixture becomes a column f
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fcdb.store.files import cached_by_file
+from fcdb.store.locations import Location
 from fcdb.store.tables import read_footer, read_table
 
 _MAX_EXACT_IN_FLOAT = 2**53
@@ -31,7 +31,7 @@ class Change:
 
 @dataclass
 class Reconciled:
-    groups: dict[tuple[Change, ...], list[Path]] = field(default_factory=dict)
+    groups: dict[tuple[Change, ...], list[Location]] = field(default_factory=dict)
     """The files, by the changes that they need."""
     split: dict[str, list[str]] = field(default_factory=dict)
     """Each column that has been split, with the names of its parts."""
@@ -39,12 +39,12 @@ class Reconciled:
     """Every column's name in lower case, since SQL ignores case."""
 
 
-def reconcile(files: list[Path]) -> Reconciled:
+def reconcile(files: list[Location]) -> Reconciled:
     columns = [read_footer(file).columns for file in files]
     result = Reconciled(names={name.lower() for of_file in columns for name in of_file})
-    changes: dict[Path, list[Change]] = {file: [] for file in files}
+    changes: dict[Location, list[Change]] = {file: [] for file in files}
     if any(of_file != columns[0] for of_file in columns):
-        uses = defaultdict[str, dict[Path, tuple[str, pa.DataType]]](dict)
+        uses = defaultdict[str, dict[Location, tuple[str, pa.DataType]]](dict)
         for file, of_file in zip(files, columns, strict=True):
             for name, kind in of_file.items():
                 if not pa.types.is_null(kind):
@@ -58,8 +58,8 @@ def reconcile(files: list[Path]) -> Reconciled:
 
 
 def _changes(
-    column: str, uses: dict[Path, tuple[str, pa.DataType]], result: Reconciled
-) -> dict[Path, Change]:
+    column: str, uses: dict[Location, tuple[str, pa.DataType]], result: Reconciled
+) -> dict[Location, Change]:
     types = {kind for _, kind in uses.values()}
     if len(types) == 1:
         return {}
@@ -111,7 +111,7 @@ def _family(kind: pa.DataType) -> str:
 
 
 @cached_by_file(2**12)
-def _large_integers(file: Path) -> set[str]:
+def _large_integers(file: Location) -> set[str]:
     """Return the columns that have integers which a float would round."""
     names = [name for name, kind in read_footer(file).columns.items() if pa.types.is_integer(kind)]
     table = read_table(file, columns=names)

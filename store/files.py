@@ -1,22 +1,28 @@
 """Files appear whole, with one rename, or not at all. One that cannot be read is named.
 
-A rename replaces a link and leaves what it leads to, so no file is ever changed in place.
+A rename replaces a link and leaves what it leads to, so no file is ever changed in place. This
+is where a disk and a bucket differ: what takes a `Location` works on both.
 """
 
 import errno
 import fcntl
+import math
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache, wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from fcdb.errors import DamagedError, StoreError, UnreadableError
+from fcdb.errors import DamagedError, ReadOnlyError, StoreError, UnreadableError
+from fcdb.store.locations import Location
 from fcdb.store.locks import locked
+from fcdb.store.remote.files import in_parallel
+from fcdb.store.remote.path import RemotePath
 
 Value = TypeVar("Value")
 
@@ -25,10 +31,6 @@ _SET_ASIDE = ".set-aside-"
 _RESTORE = "Restore it from a copy, or run `fcdb verify --repair` to see what can be recomputed."
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
-
-
-class ReadOnlyError(StoreError):
-    """A folder that this user can read but not change."""
 
 
 def sync(*paths: Path) -> None:
@@ -62,11 +64,13 @@ def sync_up(path: Path, top: Path) -> None:
 
 
 @contextmanager
-def writing(folder: Path, if_read_only: str) -> Iterator[None]:
+def writing(folder: Location, if_read_only: str) -> Iterator[None]:
     """Turn the system's refusal to write in `folder` into a StoreError that gives the remedy."""
     try:
         yield
     except OSError as error:
+        if isinstance(folder, RemotePath):  # A bucket's refusals are StoreErrors already.
+            raise
         path = Path(error.filename) if isinstance(error.filename, str | Path) else folder
         # A study's own code runs here too, and its files are its own affair.
         if not error.errno or not (path.is_relative_to(folder) or folder.is_relative_to(path)):
@@ -81,11 +85,16 @@ def writing(folder: Path, if_read_only: str) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_write(target: Path, top: Path | None = None) -> Iterator[Path]:
-    """Yield a path at which to build a file or folder. On success it becomes `target`.
+def atomic_write(target: Location, top: Path | None = None) -> Iterator[Path]:
+    """Yield a local path at which to build a file or folder. On success it becomes `target`.
 
-    The draft is made in `top`, a folder above `target` that defaults to its parent.
+    On a disk, the draft is made in `top`, a folder above `target` that defaults to its parent.
     """
+    if isinstance(target, RemotePath):
+        with tempfile.TemporaryDirectory(prefix="fcdb-") as local:
+            yield (draft := Path(local, "unpublished"))
+            (target.files.put_folder if draft.is_dir() else target.files.put)(target.parts, draft)
+        return
     # The extra level keeps the draft out of reach of the catalog's glob patterns.
     workshop = (top or target.parent) / f".draft-{uuid.uuid4().hex}"
     draft = workshop / "unpublished"
@@ -100,18 +109,20 @@ def atomic_write(target: Path, top: Path | None = None) -> Iterator[Path]:
         shutil.rmtree(workshop, ignore_errors=True)
 
 
-def replace_file(target: Path, content: bytes) -> None:
+def replace_file(target: Location, content: bytes) -> None:
     with atomic_write(target) as draft:
         draft.write_bytes(content)
 
 
-def linked_folder(path: Path, top: Path) -> Path | None:
+def linked_folder(path: Location, top: Location) -> Path | None:
     """Return a link among the folders that lie between `top` and `path`, if there is one."""
+    if isinstance(path, RemotePath) or isinstance(top, RemotePath):
+        return None
     between = (top / parent for parent in path.relative_to(top).parents[:-1])
     return next((folder for folder in between if folder.is_symlink()), None)
 
 
-def require_inside(path: Path, top: Path) -> None:
+def require_inside(path: Location, top: Location) -> None:
     """Refuse to change `path` if a linked folder takes it out of `top`."""
     if link := linked_folder(path, top):
         raise StoreError(
@@ -120,20 +131,44 @@ def require_inside(path: Path, top: Path) -> None:
         )
 
 
-def set_aside(path: Path) -> Path:
+def set_aside(path: Location) -> Location:
     """Rename a file or folder so that nothing reads it, and return its new path."""
-    return path.rename(path.with_name(f"{path.name}{_SET_ASIDE}{time.time_ns()}"))
+    name = f"{path.name}{_SET_ASIDE}{time.time_ns()}"
+    if isinstance(path, Path):
+        return path.rename(path.with_name(name))
+    kept, within = path.with_name(name), [""] if path.is_file() else files_under(path)
+    in_parallel(lambda file: replace_file(kept / file, (path / file).read_bytes()), within)
+    discard(path)
+    return kept
+
+
+def discard(path: Location) -> None:
+    """Take a file or folder out of sight in one step, then delete it. Of a link, only that goes."""
+    if isinstance(path, RemotePath):
+        return path.unlink() if path.is_file() else path.files.delete_folder(path.parts)
+    workshop = path.parent / f".draft-{uuid.uuid4().hex}"
+    workshop.mkdir()
+    path.rename(workshop / "unpublished")
+    shutil.rmtree(workshop, ignore_errors=True)
+
+
+def lexists(path: Location) -> bool:
+    """Return whether a name is taken, even by a link that leads nowhere."""
+    return os.path.lexists(path) if isinstance(path, Path) else path.exists()
 
 
 @contextmanager
-def reading(file: Path, remedy: str = _RESTORE) -> Iterator[None]:
+def reading(file: Location, remedy: str = _RESTORE) -> Iterator[None]:
     """Blame `file` for a failed read. Zarr itself would take a missing file for the fill value."""
     try:
         if file.stat().st_size == 0:
             raise ValueError("it is empty")
         yield
     except (OSError, ValueError, RuntimeError, LookupError, TypeError) as error:
-        _raise_if_unreadable(file, error)
+        if isinstance(file, Path):
+            _raise_if_unreadable(file, error)
+        else:
+            file.files.evict(file.parts)  # The fault may be in this copy only.
         cause = "it is missing" if isinstance(error, FileNotFoundError) else error
         raise DamagedError(f"{file} is damaged ({cause}). {remedy}") from error
 
@@ -153,28 +188,31 @@ def _raise_if_unreadable(path: Path, error: Exception) -> None:
         ) from error
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: Location) -> list[str]:
     """List a folder in order, without hidden or set-aside names. A missing folder is empty."""
     try:
-        names = os.listdir(folder)  # noqa: PTH208 (Every SQL call lists, and paths are slow.)
+        # Every SQL call lists, and Path.iterdir is slow.
+        names = os.listdir(folder) if isinstance(folder, Path) else folder.names()  # noqa: PTH208
     except NotADirectoryError:
         return []
     except OSError as error:
-        _raise_if_unreadable(folder, error)
+        _raise_if_unreadable(Path(str(folder)), error)
         return []
     return sorted(name for name in names if name[0] != "." and _SET_ASIDE not in name)
 
 
-def cached_by_file(size: int) -> Callable[[Callable[[Path], Value]], Callable[[Path], Value]]:
+def cached_by_file(size: int) -> Callable[[Callable[[Any], Value]], Callable[[Location], Value]]:
     """Keep up to `size` results of a function of a file, each until its file changes."""
 
-    def decorate(read: Callable[[Path], Value]) -> Callable[[Path], Value]:
+    def decorate(read: Callable[[Any], Value]) -> Callable[[Location], Value]:
         @lru_cache(size)
-        def read_version(file: Path, *_: int) -> Value:
+        def read_version(file: Location, *_: object) -> Value:
             return read(file)
 
         @wraps(read)
-        def read_current(file: Path) -> Value:
+        def read_current(file: Location) -> Value:
+            if isinstance(file, RemotePath):
+                return read_version(file, file.entry)
             now = file.stat()
             return read_version(file, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
 
@@ -183,9 +221,9 @@ def cached_by_file(size: int) -> Callable[[Callable[[Path], Value]], Callable[[P
     return decorate
 
 
-def remove_abandoned_drafts(folder: Path) -> None:
+def remove_abandoned_drafts(folder: Location) -> None:
     """Delete what killed writers left in `folder`. A live writer holds its draft's lock."""
-    if folder.is_symlink():
+    if isinstance(folder, RemotePath) or folder.is_symlink():
         return
     for draft in folder.glob(".draft-*/unpublished"):
         if not draft.parent.is_symlink():
@@ -193,11 +231,26 @@ def remove_abandoned_drafts(folder: Path) -> None:
                 shutil.rmtree(draft.parent, ignore_errors=True)
 
 
-def folder_bytes(folder: Path) -> int:
-    published_files = (path for path in folder.rglob("*") if ".draft-" not in str(path))
-    return sum(path.stat().st_size for path in published_files if path.is_file())
+def files_under(folder: Location) -> dict[str, int]:
+    """Return the size of each file by its path within `folder`, without locks and drafts."""
+    if isinstance(folder, RemotePath):
+        sizes = {parts: entry.size for parts, entry in folder.files.walk(folder.parts).items()}
+        return {"/".join(parts): size for parts, size in sizes.items() if _is_visible(parts)}
+    files = ((path.relative_to(folder), path) for path in folder.rglob("*"))
+    visible = ((within, path) for within, path in files if _is_visible(within.parts))
+    return {within.as_posix(): path.stat().st_size for within, path in visible if path.is_file()}
 
 
-def free_bytes(path: Path) -> int:
-    """Free space on the disk that holds `path`, or that would."""
+def _is_visible(parts: tuple[str, ...]) -> bool:
+    return not any(part.startswith(".") for part in parts)
+
+
+def folder_bytes(folder: Location) -> int:
+    return sum(files_under(folder).values())
+
+
+def free_bytes(path: Location) -> float:
+    """Free space on the disk that holds `path`, or that would. A bucket has no limit."""
+    if isinstance(path, RemotePath):
+        return math.inf
     return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free

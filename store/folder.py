@@ -1,9 +1,7 @@
 """One experiment's folder: its manifest, plan, commits and writer lock."""
 
 import json
-import os
 import re
-import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -16,15 +14,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fcdb.errors import DamagedError, NotFoundError, StoreError, UsageError
+from fcdb.errors import DamagedError, NotFoundError, ReadOnlyError, StoreError, UsageError
 from fcdb.store.arrays import Activations, Written
 from fcdb.store.captures import Capture
 from fcdb.store.checked_json import digest, dump_checked
 from fcdb.store.commits import read_commit
 from fcdb.store.files import (
-    ReadOnlyError,
     atomic_write,
     cached_by_file,
+    lexists,
     names_in,
     reading,
     remove_abandoned_drafts,
@@ -32,15 +30,20 @@ from fcdb.store.files import (
     writing,
 )
 from fcdb.store.layout import Extent, Partition
+from fcdb.store.locations import Location, read_ahead
 from fcdb.store.locks import LOCKS, locked, named_lock
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
 from fcdb.store.plan_tables import columns_of, in_partitions, partitions_in, plan_digest, read_runs
-from fcdb.store.storage import DiskStorage
+from fcdb.store.remote.files import N_REQUESTS
+from fcdb.store.remote.path import RemotePath
+from fcdb.store.storage import DiskStorage, RemoteStorage, storage_at
 from fcdb.store.tables import read_table
 
 Work = TypeVar("Work")
 
 LENSES, REPORT, CATALOG = "lenses", "report", "catalog.duckdb"
+# It marks a copy that is under way. The manifest comes last.
+COPYING = ".copying.json"
 PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
 _COPY_IT = (
     "It can still be read. To add to it, get write access, or work in a copy of the database."
@@ -59,11 +62,13 @@ def is_valid_name(name: str) -> bool:
     )
 
 
-def is_experiment(path: Path) -> bool:
+def is_experiment(path: Location) -> bool:
     """Return whether fcdb made this folder, which may have lost a part since."""
-    if sum(os.path.lexists(path / part) for part in _PARTS) < 2:
+    if sum(_has(path, part) for part in _PARTS) < 2:
         return False
-    if any(os.path.lexists(path / file) for file in _OWN_FILES):
+    if _has(path, COPYING) and not _has(path, "manifest.json"):
+        return False
+    if any(lexists(path / file) for file in _OWN_FILES):
         return True
     with suppress(OSError, ValueError, TypeError):
         keys = set(json.loads((path / "manifest.json").read_bytes()))
@@ -71,18 +76,28 @@ def is_experiment(path: Path) -> bool:
     return False
 
 
-def experiment_folders(root: Path) -> list[Path]:
+def _has(folder: Location, name: str) -> bool:
+    # A bucket's folder need not be listed to know that it is there.
+    return name in folder.names() if isinstance(folder, RemotePath) else lexists(folder / name)
+
+
+def experiment_folders(root: Location) -> list[Location]:
     """List the experiments in order, with those that have been given names that are not valid."""
-    return sorted(path for path in root.glob("[!.]*") if is_experiment(path))
+    if isinstance(root, Path):
+        return sorted(path for path in root.glob("[!.]*") if is_experiment(path))
+    ours = (LENSES, REPORT)
+    paths = [root / n for n in names_in(root) if n not in ours and not (root / n).is_file()]
+    read_ahead(is_experiment, paths)
+    return [path for path in paths if is_experiment(path)]
 
 
-def experiment_names(root: Path) -> list[str]:
+def experiment_names(root: Location) -> list[str]:
     return [folder.name for folder in experiment_folders(root) if is_valid_name(folder.name)]
 
 
 @dataclass(frozen=True)
 class ExperimentFolder:
-    root: Path
+    root: Location
     name: str
 
     def __post_init__(self) -> None:
@@ -93,7 +108,7 @@ class ExperimentFolder:
             )
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Location:
         return self.root / self.name
 
     def exists(self) -> bool:
@@ -108,15 +123,25 @@ class ExperimentFolder:
             return Manifest.read(file)  # It names the fault.
 
     @property
-    def storage(self) -> DiskStorage:
-        return DiskStorage(self.path)
+    def is_remote(self) -> bool:
+        return isinstance(self.root, RemotePath)
 
     @property
-    def lens_folder(self) -> Path:
+    def storage(self) -> DiskStorage | RemoteStorage:
+        return storage_at(self.path)
+
+    @property
+    def shard_storage(self) -> DiskStorage | RemoteStorage:
+        """Where an ingest writes. In a bucket, it keeps the shards of an earlier attempt."""
+        return storage_at(self.path, owner=digest([self.manifest.id, repr(self.manifest.captures)]))
+
+    @property
+    def lens_folder(self) -> Location:
         return self.root / LENSES / self.manifest.lens
 
     def activations(self) -> Activations:
-        return Activations(self.storage, self.manifest, self._commit_of)
+        n_readers = N_REQUESTS if self.is_remote else 1
+        return Activations(self.storage, self.manifest, self._commit_of, n_readers)
 
     def _commit_of(self, capture: Capture, place: int) -> Written:
         self.require_unchanged()
@@ -138,27 +163,22 @@ class ExperimentFolder:
         starts = np.array([partition.start for partition in self.partitions()])
         return dict(zip(Extent._fields, starts.T, strict=True))
 
-    def commit_file(self, number: int) -> Path:
+    def commit_file(self, number: int) -> Location:
         return self.path / "commits" / f"{number:06d}.json"
 
-    @property
-    def staging(self) -> Path:
-        """Where a cluster's workers write."""
-        return self.path / ".staging"
-
-    def plan_parts(self) -> list[Path]:
+    def plan_parts(self) -> list[Location]:
         found = set(filter(_PLAN_PART.fullmatch, names_in(self.path / "plan")))
         parts = [self._plan_part(number) for number in range(len(found) or self.exists())]
         if missing := [part for part in parts if part.name not in found]:
             last = f", or move {max(found)} elsewhere if it is a copy" if found else ""
             raise DamagedError(f"{missing[0]} is missing. Restore it from a copy{last}.")
-        first_with: dict[str, Path] = {}
+        first_with: dict[str, Location] = {}
         for part in parts if len(parts) > 1 else ():
             if (first := first_with.setdefault(plan_digest(part), part)) != part:
                 raise DamagedError(f"{part} is a copy of {first.name}. Move it elsewhere.")
         return parts
 
-    def _plan_part(self, number: int) -> Path:
+    def _plan_part(self, number: int) -> Location:
         return self.path / "plan" / f"{number:04d}"
 
     def partitions(self) -> list[Partition]:
@@ -181,13 +201,16 @@ class ExperimentFolder:
         """Return a digest of each written partition's shards, or None if its commit is faulty."""
         digests: dict[int, str | None] = {}
         commits = self.path / "commits"
-        for name in filter(_COMMIT.fullmatch, names_in(commits)):
-            number = int(name.removesuffix(".json"))
+        files = [commits / name for name in filter(_COMMIT.fullmatch, names_in(commits))]
+        read_ahead(read_commit, files)
+        for file in files:
+            number, created = int(file.name.removesuffix(".json")), None
             try:
-                recorded, _, shards = read_commit(commits / name)
+                recorded, _, shards, created = read_commit(file)
             except (OSError, ValueError, LookupError, TypeError, AttributeError):
                 recorded, shards = number, None  # Reading the partition says what is wrong.
-            if recorded == number:  # Otherwise it is a copy of another partition's commit.
+            # Otherwise it is another partition's commit, or another experiment's.
+            if recorded == number and (created is None or created == self.manifest.created):
                 digests[number] = shards
         return digests
 
@@ -234,7 +257,7 @@ class ExperimentFolder:
 
     @contextmanager
     def lock(self, *, name_only: bool = False) -> Iterator[None]:
-        """Be the experiment's only writer. The system frees the lock if this process dies.
+        """Be the experiment's only writer. The lock is free again if this process dies.
 
         With `name_only`, only its name in this database is held, and its folder is left alone.
         """
@@ -244,16 +267,19 @@ class ExperimentFolder:
             ExitStack() as held,
         ):
             try:
-                held.enter_context(locked(named_lock(self.root, self.name)))
-                for file in () if name_only else self._folder_locks():
-                    held.enter_context(locked(file))
+                if isinstance(root := self.root, RemotePath):
+                    held.enter_context(root.files.leasing(self.name))
+                else:
+                    held.enter_context(locked(named_lock(root, self.name)))
+                    for file in () if name_only else _folder_locks(root / self.name):
+                        held.enter_context(locked(file))
             except BlockingIOError as error:
                 raise StoreError(
                     f"Another process is writing to experiment {self.name!r}. "
                     "Wait for it to finish, or stop it."
                 ) from error
-            if not name_only:
-                self._clear_unfinished_work()
+            if isinstance(root, Path) and not name_only:
+                _clear_unfinished_work(root / self.name)
             yield
 
     @contextmanager
@@ -268,28 +294,6 @@ class ExperimentFolder:
             else:
                 work = find_work()
             yield work
-
-    def _folder_locks(self) -> Iterator[Path]:
-        if not is_experiment(self.path):
-            return
-        # Links can give an experiment other names, in any database, so it has a lock of its own.
-        real = self.path.resolve()
-        yield real / ".lock"
-        # The ingest that made the folder has only the lock of its name.
-        if self.path.is_symlink() and (creator := real.parent / LOCKS / real.name).exists():
-            yield creator
-
-    def _clear_unfinished_work(self) -> None:
-        folders = [self.root, self.root / LENSES]
-        if is_experiment(self.path):
-            folders += [self.path, self.path / "plan", self.path / "commits"]
-            if not (self.path / "results").is_symlink():
-                folders += self.path.glob("results/*")
-            if self.staging.is_symlink():
-                self.staging.unlink()
-            shutil.rmtree(self.staging, ignore_errors=True)
-        for folder in folders:
-            remove_abandoned_drafts(folder)
 
     @contextmanager
     def creating(self, manifest: Manifest) -> Iterator[Path]:
@@ -316,9 +320,36 @@ class ExperimentFolder:
                 self.storage.put("manifest.json", [self.manifest.to_json()])
 
     def commit(self, partition: Partition, record: dict[str, Any]) -> None:
-        """Make a partition visible. Its shards must be on disk already."""
-        key = self.commit_file(partition.number).relative_to(self.path).as_posix()
-        self.storage.put(key, [dump_checked({"partition": partition.number} | record)])
+        """Make a partition visible. Its shards must be stored already."""
+        fields = {"partition": partition.number} | record
+        fields.pop("experiment_created", None)
+        if self.is_remote:
+            fields["experiment_created"] = self.manifest.created
+        self.storage.put(
+            f"commits/{self.commit_file(partition.number).name}", [dump_checked(fields)]
+        )
+
+
+def _folder_locks(path: Path) -> Iterator[Path]:
+    if not is_experiment(path):
+        return
+    # Links can give an experiment other names, in any database, so it has a lock of its own.
+    real = path.resolve()
+    yield real / ".lock"
+    # The ingest that made the folder has only the lock of its name.
+    if path.is_symlink() and (creator := real.parent / LOCKS / real.name).exists():
+        yield creator
+
+
+def _clear_unfinished_work(path: Path) -> None:
+    folders = [path.parent, path.parent / LENSES]
+    if is_experiment(path):
+        folders += [path, path / "plan", path / "commits"]
+        if not (path / "results").is_symlink():
+            folders += path.glob("results/*")
+        DiskStorage(path).clear_workers()
+    for folder in folders:
+        remove_abandoned_drafts(folder)
 
 
 _read_manifest = cached_by_file(2**10)(Manifest.read)

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from fcdb.store.files import atomic_write, reading, require_inside
 from fcdb.store.layout import Floats
+from fcdb.store.locations import Location
 from fcdb.store.shards import encoded
 from fcdb.store.tables import read_table
-from fcdb.store.zarr_arrays import codec_of, create_array, open_for_reading
+from fcdb.store.zarr_arrays import codec_of, create_array, open_from_bytes
 
 ARRAY_DIMS = {
     "gain": ("unit",),
@@ -86,7 +87,7 @@ class Lens:
             digest.update(np.ascontiguousarray(getattr(self, name)).data)
         return digest.hexdigest()[:16]
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Location) -> None:
         """Store the lens, unless another experiment already has."""
         if folder.exists():
             return
@@ -108,7 +109,7 @@ class Lens:
             )
             chunks = (values[row : row + CHUNK_ROWS] for row in range(0, len(values), CHUNK_ROWS))
             for number, (data, checksum) in enumerate(encoded(chunks, shape, codec_of(array))):
-                file = _chunk_file(folder / "lens.zarr" / name, number, len(dims))
+                file = folder / "lens.zarr" / name / _chunk_key(number, len(dims))
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(data + checksum)
         words = {"token_id": np.arange(len(self.vocabulary)), "text": self.vocabulary}
@@ -118,16 +119,16 @@ class Lens:
 _loading = Lock()
 
 
-def load_lens(folder: Path) -> Lens:
+def load_lens(folder: Location) -> Lens:
     """Read a stored lens, once per process: a folder's name fixes its contents."""
     with _loading:
         return _kept_lens(folder)
 
 
-def read_lens(folder: Path) -> Lens:
+def read_lens(folder: Location) -> Lens:
     group, words = folder / "lens.zarr", folder / "vocabulary.parquet"
     with reading(group / "zarr.json", "Run the experiment's ingest again to restore the lens."):
-        parts: dict[str, Any] = zarr.open_group(group, mode="r").attrs.asdict()
+        parts: dict[str, Any] = dict(json.loads((group / "zarr.json").read_bytes())["attributes"])
     parts["vocabulary"] = read_table(words, columns=["text"])["text"].to_pylist()
     parts |= {name: _read_whole(group / name) for name in ARRAY_DIMS}
     return Lens(**parts)
@@ -136,15 +137,17 @@ def read_lens(folder: Path) -> Lens:
 _kept_lens = lru_cache(maxsize=2)(read_lens)
 
 
-def _chunk_file(array: Path, number: int, n_dims: int) -> Path:
-    return array.joinpath("c", str(number), *"0" * (n_dims - 1))
+def _chunk_key(number: int, n_dims: int) -> str:
+    return "/".join(["c", str(number), *"0" * (n_dims - 1)])
 
 
-def _read_whole(path: Path) -> Floats:
-    array = open_for_reading(path)
+def _read_whole(path: Location) -> Floats:
+    with reading(file := path / "zarr.json"):
+        metadata = {"zarr.json": file.read_bytes()}
+        array = open_from_bytes(metadata)
     values = np.empty(array.shape, np.float32)
     for chunk, start in enumerate(range(0, array.shape[0], array.chunks[0])):
         rows = slice(start, start + array.chunks[0])
-        with reading(_chunk_file(path, chunk, array.ndim)):
-            values[rows] = array[rows]
+        with reading(file := path / (key := _chunk_key(chunk, array.ndim))):
+            values[rows] = open_from_bytes(metadata | {key: file.read_bytes()})[rows]
     return values

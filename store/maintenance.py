@@ -1,22 +1,20 @@
 """Checking every stored byte, setting aside what is damaged, and removing experiments."""
 
-import shutil
-import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from fcdb.errors import DamagedError, StoreError
-from fcdb.store.arrays import Activations
-from fcdb.store.files import linked_folder, reading, require_inside, set_aside
+from fcdb.store.arrays import GROUP, Activations
+from fcdb.store.files import discard, lexists, linked_folder, reading, require_inside, set_aside
 from fcdb.store.folder import PLAN_FILES, ExperimentFolder, experiment_names, is_experiment
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import read_lens
+from fcdb.store.locations import Location, uncached
 from fcdb.store.report_files import delete_report_of
 from fcdb.store.result_files import provenance_of, result_file, result_files, result_tables
 from fcdb.store.strays import stray_files
@@ -30,17 +28,17 @@ class Damage:
     message: str
     repaired: bool
     """Whether it is out of the way, so that the command which made it will make it again."""
-    kept_as: Path | None = None
+    kept_as: Location | None = None
     """Where the repair has put the file or folder that it took out of use."""
 
 
 # A check, and what to set aside if it finds damage. Without that, nothing repairs it.
-_Check = tuple[Callable[[], object], Path | None]
+_Check = tuple[Callable[[], object], Location | None]
 
 
 def verify(folder: ExperimentFolder, *, repair: bool, reporter: Reporter) -> list[Damage]:
     found = []
-    with folder.lock() if repair else nullcontext():
+    with folder.lock() if repair else nullcontext(), uncached(folder.root):
         try:
             checks = list(_checks(folder))
             strays = list(stray_files(folder))
@@ -60,11 +58,16 @@ def verify(folder: ExperimentFolder, *, repair: bool, reporter: Reporter) -> lis
     return found + [Damage(folder.name, message, repaired=False) for message in messages]
 
 
-def _repair(folder: ExperimentFolder, subject: Path, fault: DamagedError) -> Damage:
+def _repair(folder: ExperimentFolder, subject: Location, fault: DamagedError) -> Damage:
     try:
         require_inside(subject, folder.root if subject == folder.lens_folder else folder.path)
     except StoreError as refusal:
         return Damage(folder.name, f"{fault} {refusal}", repaired=False)
+    if folder.is_remote:  # There the next ingest would keep the damaged partition's shards.
+        damaged = (p for p in folder.partitions() if folder.commit_file(p.number) == subject)
+        names = (name for each in damaged for name in folder.activations().shard_names(each))
+        for shard in filter(lexists, (folder.path / GROUP / name for name in names)):
+            set_aside(shard)
     kept_as = set_aside(subject) if subject.exists() else None
     return Damage(folder.name, str(fault), repaired=True, kept_as=kept_as)
 
@@ -88,7 +91,7 @@ def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
             yield from ((partial(_read_table, file), file) for file in result_files(folder, table))
 
 
-def _read_table(file: Path) -> None:
+def _read_table(file: Location) -> None:
     with reading(file):
         read_every_row(file)
 
@@ -119,7 +122,7 @@ def remove_experiment(folder: ExperimentFolder) -> None:
                         f"and are stale. {obstacle}",
                         stacklevel=4,
                     )
-        _discard(folder.path)
+        discard(folder.path)
 
 
 def _delete_transfers(trained: ExperimentFolder, tested: ExperimentFolder) -> None:
@@ -140,11 +143,3 @@ def _delete_transfers(trained: ExperimentFolder, tested: ExperimentFolder) -> No
                 if quotes_it and not linked_folder(derived, tested.path):
                     derived.unlink()  # `analyze` makes it again.
             file.unlink()
-
-
-def _discard(path: Path) -> None:
-    """Take a folder out of sight in one step, then delete it. Of a link, only the link goes."""
-    workshop = path.parent / f".draft-{uuid.uuid4().hex}"
-    workshop.mkdir()
-    path.rename(workshop / "unpublished")
-    shutil.rmtree(workshop, ignore_errors=True)

@@ -68,4 +68,5 @@ def model_location(folder: ExperimentFolder) -> str:
     """The hub id or the folder of the experiment's model."""
     if (record := ModelRecord.read(folder)) is None:
         return folder.manifest.model
-    return str(find_path(record.path_digests, folder.root) or record.name)
+    nearby = folder.root if isinstance(folder.root, Path) else Path.cwd()
+    return str(find_path(record.path_digests, nearby) or record.name)

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 import pandas as pd
 
-from fcdb.store.files import require_inside
+from fcdb.store.files import names_in, require_inside
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.result_files import USES_PROBES, Provenance, result_files
+from fcdb.store.result_files import BATCH_FILE, USES_PROBES, Provenance, result_files
 from fcdb.store.results import METHOD_VERSION, outdated_patch_files, writing_result
 from fcdb.store.tables import PATCHING, read_table
 
@@ -18,12 +18,21 @@ Key = tuple[str, str, str, bool, str]
 
 def add_patches(folder: ExperimentFolder, rows: pd.DataFrame) -> None:
     suffix = USES_PROBES if (rows["sweep"] == "direction").any() else ""
-    name = f"{time.time_ns():019d}{suffix}"
+    name = f"{_next_batch(folder):019d}{suffix}"
     provenance = Provenance(
         folder.data_version(), {"method_version": METHOD_VERSION, "batch": name}
     )
     with writing_result(folder, _TABLE, PATCHING, provenance, name) as append:
         append(rows)
+
+
+def _next_batch(folder: ExperimentFolder) -> int:
+    """Return a number for a batch's file that is above those of the earlier ones."""
+    if not folder.is_remote:
+        return time.time_ns()
+    # A paused writer's batch then has the name of its successor's, and only one is kept.
+    names = filter(BATCH_FILE.fullmatch, names_in(folder.path / "results" / _TABLE))
+    return max((int(name[:19]) for name in names), default=0) + 1
 
 
 def current_patches(folder: ExperimentFolder) -> set[Key]:

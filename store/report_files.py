@@ -1,15 +1,14 @@
 """Writing and deleting a report's files, in a folder that may hold the user's own as well."""
 
-import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 from fcdb.errors import StoreError, UsageError
-from fcdb.store.files import linked_folder, remove_abandoned_drafts, replace_file, writing
+from fcdb.store.files import lexists, linked_folder, remove_abandoned_drafts, replace_file, writing
 from fcdb.store.folder import REPORT, ExperimentFolder, experiment_names
+from fcdb.store.locations import Location
 
 # Lists the files of the last report, and shows that the folder is fcdb's to write in.
 MARKER = ".fcdb-report"
@@ -17,7 +16,7 @@ PAGE = "index.html"
 _SHOWN = re.compile(r'<meta name="fcdb-experiments" content="([^"]+)">')
 
 
-def write_report_files(out: Path, files: dict[str, bytes]) -> None:
+def write_report_files(out: Location, files: dict[str, bytes]) -> None:
     """Replace the report in `out` with `files`, which are keyed by their paths within it."""
     with writing(out, "Choose another --out."):
         earlier = _listed(out)
@@ -32,7 +31,7 @@ def write_report_files(out: Path, files: dict[str, bytes]) -> None:
         _list(out, files)
 
 
-def delete_report_of(root: Path, experiment: str) -> None:
+def delete_report_of(root: Location, experiment: str) -> None:
     """Delete the database's own report, unless it shows other experiments only."""
     out = root / REPORT
     if out.is_symlink() or not (listed := _listed(out)):
@@ -68,8 +67,8 @@ def _mentions(text: str, experiment: str) -> bool:
     return bool(re.search(rf"(?<![\w.+-]){re.escape(experiment)}(?![\w+-]|\.\w)", text))
 
 
-def _require_free(out: Path, names: Iterable[str], earlier: set[str]) -> None:
-    if out.is_file() or (os.path.lexists(out / PAGE) and not earlier):
+def _require_free(out: Location, names: Iterable[str], earlier: set[str]) -> None:
+    if out.is_file() or (lexists(out / PAGE) and not earlier):
         taken = out if out.is_file() else out / PAGE
         raise UsageError(f"{taken} exists and is not an fcdb report. Choose another --out.")
     is_in_database = out.name == REPORT and bool(experiment_names(out.parent))
@@ -78,11 +77,11 @@ def _require_free(out: Path, names: Iterable[str], earlier: set[str]) -> None:
             raise UsageError(
                 f"{link} is a link, and fcdb does not write through one. Choose another --out."
             )
-        if name not in earlier and os.path.lexists(out / name):
+        if name not in earlier and lexists(out / name):
             raise UsageError(f"{out / name} exists and is not fcdb's. Choose another --out.")
 
 
-def _listed(out: Path) -> set[str]:
+def _listed(out: Location) -> set[str]:
     """Return the last report's files. The marker may be someone else's, so none may lead out."""
     if not (out / MARKER).is_file():
         return set()
@@ -91,11 +90,11 @@ def _listed(out: Path) -> set[str]:
     return {PAGE, *(name for name in names if not linked_folder(out / name, out))}
 
 
-def _list(out: Path, names: Iterable[str]) -> None:
+def _list(out: Location, names: Iterable[str]) -> None:
     replace_file(out / MARKER, "".join(f"{name}\n" for name in sorted(names)).encode())
 
 
-def _delete(out: Path, names: set[str]) -> None:
+def _delete(out: Location, names: set[str]) -> None:
     for name in names:
         with suppress(FileNotFoundError, IsADirectoryError):
             (out / name).unlink()

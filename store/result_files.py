@@ -10,12 +10,12 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from fcdb.errors import UnreadableError
 from fcdb.store.files import names_in
 from fcdb.store.folder import ExperimentFolder, is_experiment
+from fcdb.store.locations import Location, read_ahead
 from fcdb.store.tables import read_footer
 
 TABLE_NAME = re.compile(r"[a-z][a-z0-9_]{0,62}")
@@ -65,7 +65,7 @@ def command_for(table: str) -> str:
     return "fcdb analyze"
 
 
-def result_file(folder: ExperimentFolder, table: str, name: str = "all") -> Path:
+def result_file(folder: ExperimentFolder, table: str, name: str = "all") -> Location:
     return folder.path.joinpath("results", table, f"{name}.parquet")
 
 
@@ -74,14 +74,16 @@ def part_name(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:PART_DIGITS]
 
 
-def result_files(folder: ExperimentFolder, table: str) -> list[Path]:
+def result_files(folder: ExperimentFolder, table: str) -> list[Location]:
     """List the files that fcdb committed to a table, whether or not they can be read."""
     directory = folder.path.joinpath("results", table)
-    files = (directory / name for name in names_in(directory))
+    files = [directory / name for name in names_in(directory)]
+    if len(files) > 1:
+        read_ahead(read_footer, files)
     return [file for file in files if _is_committed(folder, table, file)]
 
 
-def _is_committed(folder: ExperimentFolder, table: str, file: Path) -> bool:
+def _is_committed(folder: ExperimentFolder, table: str, file: Location) -> bool:
     if table == "patching" and BATCH_FILE.fullmatch(file.name):
         record = provenance_of(file)
         return record is None or record.parameters.get("batch", file.stem) == file.stem
@@ -106,7 +108,7 @@ def result_tables(folder: ExperimentFolder) -> list[str]:
     return list(filter(is_stored, names))
 
 
-def provenance_of(file: Path) -> Provenance | None:
+def provenance_of(file: Location) -> Provenance | None:
     try:
         return Provenance(**json.loads(read_footer(file).metadata[PROVENANCE]))
     except (OSError, ValueError, KeyError, TypeError):
@@ -118,7 +120,7 @@ def read_provenance(folder: ExperimentFolder, table: str, name: str = "all") -> 
     return provenance_of(result_file(folder, table, name))
 
 
-def saved_metadata(file: Path) -> dict[bytes, bytes] | None:
+def saved_metadata(file: Location) -> dict[bytes, bytes] | None:
     """Return the metadata of a table that the user saved, or None for any other file."""
     try:
         metadata = read_footer(file).metadata

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -17,6 +16,7 @@ from fcdb.errors import FcdbError, NotFoundError
 from fcdb.store.checked_json import digest
 from fcdb.store.files import atomic_write, reading, require_inside, set_aside
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.locations import Location
 from fcdb.store.result_files import (
     PROVENANCE,
     SAVED_AT,
@@ -118,7 +118,7 @@ def was_saved_earlier(folder: ExperimentFolder, table: str) -> bool:
     return len(folder.plan_parts()) > 1  # With no record, any growth may have come after it.
 
 
-def outdated_patch_files(folder: ExperimentFolder) -> dict[Path, Provenance]:
+def outdated_patch_files(folder: ExperimentFolder) -> dict[Location, Provenance]:
     """Return those that used probes which have been fitted again since, or are due to be."""
     files = [f for f in result_files(folder, "patching") if f.stem.endswith(USES_PROBES)]
     records, judge = {file: provenance_of(file) for file in files}, _Staleness(folder)

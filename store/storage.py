@@ -1,13 +1,21 @@
 """Where an experiment's arrays and commits are kept: bytes under keys such as `commits/0.json`."""
 
 import os
+import shutil
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 from fcdb.store.files import atomic_write, reading, require_inside, sync_up
+from fcdb.store.locations import Location
+from fcdb.store.remote.lease import Lease
+from fcdb.store.remote.path import RemotePath
+from fcdb.store.remote.snapshot import ARRAYS
+
+STAGING = ".staging"
 
 
 class Storage(Protocol):
@@ -50,12 +58,69 @@ class DiskStorage:
     def reading(self, key: str) -> AbstractContextManager[None]:
         return reading(self.folder / key)
 
-    def move_from(self, other: "DiskStorage", key: str) -> None:
-        """Take over a value from another folder on the same disk, without copying it."""
-        target = (other.folder / key).replace(self._make_room(key))
-        sync_up(target.parent, self.folder)
+    def for_worker(self) -> Self:
+        """Return a place where a cluster's worker can write, and harm nothing if it is late."""
+        return type(self)(self.folder / STAGING / uuid.uuid4().hex)
+
+    def take_over(self, worker: Self, keys: Iterable[str]) -> None:
+        """Move a worker's values into place, without copying them."""
+        for key in keys:
+            target = (worker.folder / key).replace(self._make_room(key))
+            sync_up(target.parent, self.folder)
+        shutil.rmtree(worker.folder, ignore_errors=True)
+
+    def clear_workers(self) -> None:
+        if (staging := self.folder / STAGING).is_symlink():
+            staging.unlink()
+        shutil.rmtree(staging, ignore_errors=True)
 
     def _make_room(self, key: str) -> Path:
         require_inside(target := self.folder / key, self.folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         return target
+
+
+@dataclass(frozen=True)
+class RemoteStorage:
+    folder: RemotePath
+    owner: str | None = None
+    """If set, a value that was stored for this owner is kept, and `put` raises FileExistsError.
+
+    Any attempt at a shard is as good as another, so the first stays and no late writer can
+    change what a commit describes.
+    """
+    lease_holder: str | None = None
+    """Whose lease to write under, if that is held by another process."""
+
+    def get(self, key: str) -> bytes:
+        return (self.folder / key).read_bytes()
+
+    def size(self, key: str) -> int:
+        return (self.folder / key).stat().st_size
+
+    def get_ranges(self, key: str, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
+        file = self.folder / key
+        return file.files.read_ranges(file.parts, file.entry, [(at, n) for at, n in ranges])
+
+    def put(self, key: str, parts: Iterable[bytes]) -> None:
+        file, holder = self.folder / key, self.lease_holder
+        lease = Lease(file.files.client, file.parts[0], holder) if holder else None
+        file.files.put(file.parts, b"".join(parts), self.owner, lease)
+
+    def reading(self, key: str) -> AbstractContextManager[None]:
+        return reading(self.folder / key)
+
+    def for_worker(self) -> Self:
+        """Return this same place, with leave to write under this process's lease."""
+        return replace(self, lease_holder=self.folder.files.leases[self.folder.parts[0]].holder)
+
+    def take_over(self, worker: Self, keys: Iterable[str]) -> None:
+        """Learn of a worker's values, which are in place already."""
+        self.folder.files.snapshot.forget(*self.folder.parts, ARRAYS)
+
+    def clear_workers(self) -> None:
+        """Workers leave nothing but shards."""
+
+
+def storage_at(folder: Location, owner: str | None = None) -> DiskStorage | RemoteStorage:
+    return DiskStorage(folder) if isinstance(folder, Path) else RemoteStorage(folder, owner)

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from fcdb.errors import UnreadableError
 from fcdb.store.arrays import GROUP
 from fcdb.store.files import names_in
 from fcdb.store.folder import PLAN_FILES, ExperimentFolder
+from fcdb.store.locations import Location
 from fcdb.store.result_files import TABLE_NAME, result_files
 
 
-def stray_files(folder: ExperimentFolder) -> Iterator[Path]:
+def stray_files(folder: ExperimentFolder) -> Iterator[Location]:
     """Yield each such file, or the folder that holds nothing else."""
     activations = folder.activations()
     arrays = list(activations.metadata_names())
@@ -26,7 +26,7 @@ def stray_files(folder: ExperimentFolder) -> Iterator[Path]:
         with suppress(UnreadableError):
             files.update(result_files(folder, table))
 
-    def unknown_in(directory: Path) -> Iterator[Path]:
+    def unknown_in(directory: Location) -> Iterator[Location]:
         for path in (directory / name for name in _names(directory)):
             if path in folders:
                 yield from unknown_in(path)
@@ -38,7 +38,7 @@ def stray_files(folder: ExperimentFolder) -> Iterator[Path]:
         yield from unknown_in(top)
 
 
-def _names(directory: Path) -> list[str]:
+def _names(directory: Location) -> list[str]:
     try:
         return names_in(directory)
     except UnreadableError:  # The checks of its files report that.

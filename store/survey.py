@@ -7,8 +7,9 @@ from pathlib import Path
 
 from fcdb.errors import FcdbError, UnreadableError
 from fcdb.store.files import cached_by_file, reading
-from fcdb.store.folder import ExperimentFolder, experiment_folders
-from fcdb.store.result_files import result_files, result_tables
+from fcdb.store.folder import ExperimentFolder, experiment_folders, is_experiment
+from fcdb.store.locations import Location, read_ahead
+from fcdb.store.result_files import result_file, result_files, result_tables
 from fcdb.store.tables import read_every_row, read_footer
 
 # Each file of a plan part, and the views that read it.
@@ -21,23 +22,23 @@ _PLAN_FILES = {
 
 @dataclass
 class Survey:
-    tables: dict[ExperimentFolder, dict[str, list[Path]]] = field(default_factory=dict)
+    tables: dict[ExperimentFolder, dict[str, list[Location]]] = field(default_factory=dict)
     """Each readable experiment, with the files of its readable result tables."""
-    plan_parts: list[Path] = field(default_factory=list)
+    plan_parts: list[Location] = field(default_factory=list)
     committed: dict[str, list[int]] = field(default_factory=dict)
     faults: list[FcdbError] = field(default_factory=list)
 
 
-def survey(root: Path, experiment: str | None = None, in_use: Collection[str] = ()) -> Survey:
+def survey(root: Location, experiment: str | None = None, in_use: Collection[str] = ()) -> Survey:
     """DuckDB ignores Parquet's checksums, so the files of the views `in_use` are read through."""
     found = Survey()
-    for path in experiment_folders(root):
-        if experiment in (None, path.name):
+    for path in [root / experiment] if experiment else experiment_folders(root):
+        if is_experiment(path):
             try:
                 _add_experiment(found, ExperimentFolder(root, path.name), in_use)
             except FcdbError as fault:
                 found.faults.append(fault)
-    for path in root.glob(experiment or "[!.]*"):
+    for path in root.glob(experiment or "[!.]*") if isinstance(root, Path) else ():
         if path.is_symlink() and not os.path.exists(path):  # noqa: PTH110 (It never raises.)
             message = f"The link {path} leads nowhere. Mount its disk, or delete the link."
             found.faults.append(UnreadableError(message))
@@ -47,12 +48,14 @@ def survey(root: Path, experiment: str | None = None, in_use: Collection[str] = 
 def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[str]) -> None:
     _ = folder.manifest
     parts = folder.plan_parts()
+    read_ahead(read_footer, (part / name for part in parts for name in _PLAN_FILES))
     for name, views in _PLAN_FILES.items():
         _require_readable([part / name for part in parts], whole=not views.isdisjoint(in_use))
     found.committed[folder.name] = folder.committed()
     found.plan_parts += parts
-    found.tables[folder] = {}
-    for table in result_tables(folder):
+    found.tables[folder], tables = {}, result_tables(folder)
+    read_ahead(read_footer, (result_file(folder, table) for table in tables))
+    for table in tables:
         try:
             _require_readable(files := result_files(folder, table), whole=table in in_use)
             found.tables[folder][table] = files
@@ -63,7 +66,7 @@ def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[
 _read_every_row_once = cached_by_file(2**16)(read_every_row)
 
 
-def _require_readable(files: list[Path], whole: bool) -> None:
+def _require_readable(files: list[Location], whole: bool) -> None:
     for file in files:
         with reading(file):
             read_footer(file)

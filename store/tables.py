@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fcdb.store.files import cached_by_file, reading
+from fcdb.store.locations import Location
 
 _TYPES = {
     "text": pa.string(),
@@ -71,8 +72,8 @@ class Footer(NamedTuple):
 
 
 @cached_by_file(2**16)
-def read_footer(file: Path) -> Footer:
-    footer = pq.read_metadata(file)
+def read_footer(file: Location) -> Footer:
+    footer = pq.read_metadata(_for_arrow(file))
     columns = {field.name: field.type for field in footer.schema.to_arrow_schema()}
     ours = {key: text for key, text in (footer.metadata or {}).items() if key.startswith(b"fcdb")}
     empty = set(columns) if footer.num_rows else set()
@@ -85,23 +86,34 @@ def read_footer(file: Path) -> Footer:
     return Footer(columns, ours, frozenset(empty))
 
 
-def read_batches(file: Path, columns: list[str], n_rows: int = 1024) -> Iterator[pa.RecordBatch]:
+def read_batches(
+    file: Location, columns: list[str], n_rows: int = 1024
+) -> Iterator[pa.RecordBatch]:
     """Yield a table a few rows at a time, so that memory does not grow with it."""
-    with reading(file), pq.ParquetFile(file, page_checksum_verification=True) as opened:
+    with reading(file), _opened(file) as opened:
         for group in range(opened.num_row_groups):
             yield from opened.iter_batches(n_rows, [group], columns, use_threads=False)
 
 
-def read_every_row(file: Path) -> None:
+def read_every_row(file: Location) -> None:
     """Check every page's checksum, a batch at a time."""
-    with pq.ParquetFile(file, page_checksum_verification=True) as opened:
+    with _opened(file) as opened:
         for group in range(opened.num_row_groups):  # pyarrow 18 fails on a file that has none.
             for _ in opened.iter_batches(row_groups=[group]):
                 pass
 
 
-def read_table(file: Path, **selection: Any) -> pa.Table:
+def read_table(file: Location, **selection: Any) -> pa.Table:
     with reading(file):
         # Each of Arrow's threads would keep the memory that it had used.
         settings = {"partitioning": None, "page_checksum_verification": True, "use_threads": False}
-        return pq.read_table(file, **settings, **selection)
+        return pq.read_table(_for_arrow(file), **settings, **selection)
+
+
+def _opened(file: Location) -> pq.ParquetFile:
+    return pq.ParquetFile(_for_arrow(file), page_checksum_verification=True)
+
+
+def _for_arrow(file: Location) -> Any:
+    """Return a local path as it is, or a remote file that fetches only what is read."""
+    return file if isinstance(file, Path) else file.open()

@@ -12,6 +12,7 @@ import duckdb
 import pyarrow as pa
 
 from fcdb.store.column_types import Change, reconcile, unused_name
+from fcdb.store.locations import Location
 from fcdb.store.result_files import BATCH_FILE, IN_PARTS, PART_DIGITS
 from fcdb.store.survey import Survey
 from fcdb.store.tables import OK, TOKEN_LISTS, read_footer
@@ -56,7 +57,7 @@ class Views:
     """Each view's SELECT, over committed data only."""
 
     found: Survey
-    root: Path
+    root: Location
     root_sql: str
     """A SQL expression for the database's folder, with a slash at its end."""
     open_ended: bool = False
@@ -135,7 +136,7 @@ class Views:
         files = [part / name for part in self.found.plan_parts]
         return self._parquet(files, f"plan/{_DIGIT * 4}/{name}")
 
-    def _parquet(self, files: list[Path], pattern: str, condition: str = "true") -> str:
+    def _parquet(self, files: list[Location], pattern: str, condition: str = "true") -> str:
         columns = reconcile(files)
         self.split_columns |= columns.split
         file = unused_name("_file", columns.names)
@@ -153,7 +154,7 @@ class Views:
         digest = hashlib.sha256(repr(_layouts(files)).encode()).hexdigest()
         return f"(/* {digest} */ {' UNION ALL BY NAME '.join(selects)})"
 
-    def _paths(self, files: list[Path], pattern: str) -> str:
+    def _paths(self, files: list[Location], pattern: str) -> str:
         """Return a SQL list that names these files, by an experiment's `pattern` if it can."""
         if self.open_ended and self._matches_exactly(pattern, files):
             names = [f"{_EXPERIMENT}/{pattern}"]
@@ -165,16 +166,17 @@ class Views:
                             ELSE regexp_replace({root}, '[*?[]', '[\0]', 'g') END"""
         return f"[{escaped} || name FOR name IN [{', '.join(map(sql_text, names))}]]"
 
-    def _matches_exactly(self, pattern: str, files: list[Path]) -> bool:
-        return set(self.root.glob(f"{_EXPERIMENT}/{pattern}")) == set(files)
+    def _matches_exactly(self, pattern: str, files: list[Location]) -> bool:
+        root = self.root
+        return isinstance(root, Path) and set(root.glob(f"{_EXPERIMENT}/{pattern}")) == set(files)
 
 
-def _layouts(files: list[Path]) -> list[tuple[tuple[str, pa.DataType], ...]]:
+def _layouts(files: list[Location]) -> list[tuple[tuple[str, pa.DataType], ...]]:
     """Return each different list of columns and types that the files have."""
     return list(dict.fromkeys(tuple(read_footer(file).columns.items()) for file in files))
 
 
-def _kept_from_filters(files: list[Path], file_column: str) -> str:
+def _kept_from_filters(files: list[Location], file_column: str) -> str:
     """Return a clause after `*` that keeps conditions on converted columns out of the scan.
 
     DuckDB 1.3 can test such a condition against another column, and fail or give the wrong rows.

@@ -1,6 +1,5 @@
 """The one kind of Zarr array that fcdb makes, and how any is opened."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,6 @@ from numcodecs import Blosc
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.core.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
-
-from fcdb.store.files import reading
 
 
 def create_array(
@@ -36,17 +33,9 @@ def codec_of(array: zarr.Array[Any]) -> Blosc:
     return Blosc(settings["cname"], settings["clevel"], shuffle)
 
 
-def open_for_reading(path: Path) -> zarr.Array[Any]:
-    with reading(path / "zarr.json"):
-        return _open(path)
-
-
 def open_from_bytes(files: dict[str, bytes]) -> zarr.Array[Any]:
     """Open an array from the contents of its `zarr.json`, and of any chunks to be read."""
-    return _open(MemoryStore({name: Buffer.from_bytes(data) for name, data in files.items()}))
-
-
-def _open(store: Path | MemoryStore) -> zarr.Array[Any]:
+    store = MemoryStore({name: Buffer.from_bytes(data) for name, data in files.items()})
     array = zarr.open_array(store, mode="r", zarr_format=3)
     # Zarr obeys a format-2 document under this name too, and that format can ask for pickle.
     if array.metadata.zarr_format != 3:

@@ -1,13 +1,13 @@
-"""A folder of experiments."""
+"""A folder of experiments, on a disk or behind a URL."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import duckdb
 
+from fcdb.calls import api_call
 from fcdb.display import html_table
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.experiment import Experiment
@@ -18,7 +18,15 @@ from fcdb.queries import Map, QuerySet, QuerySource, load_queries, load_records
 from fcdb.queries.saved import saved_statement
 from fcdb.sql import session
 from fcdb.store.catalog import no_experiments, readable, refresh_catalog
-from fcdb.store.folder import REPORT, ExperimentFolder, experiment_names
+from fcdb.store.folder import (
+    REPORT,
+    ExperimentFolder,
+    experiment_names,
+    is_experiment,
+    is_valid_name,
+)
+from fcdb.store.index_file import write_index
+from fcdb.store.locations import Location, database_location, local_path
 from fcdb.studies import BUILT_IN, Study
 from fcdb.terminal import Reporter, printable
 
@@ -30,33 +38,38 @@ if TYPE_CHECKING:
 
 DEFAULT_PATH = "fcdb-data"
 _LISTED = ("experiment", "model", "n_queries", "status")
-# One slash is enough, because a Path collapses two. One letter would be a Windows drive.
-_URL = re.compile(r"[a-z][a-z0-9+._-]+(::[a-z0-9+._-]+)*:(/|$)", re.IGNORECASE)
 
 
 @checks_keywords
 class Database:
     """Experiments by name, and SQL over all of them. Get one from `fcdb.open`."""
 
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.path = _local_path(
-            path or os.environ.get("FCDB_DB") or DEFAULT_PATH, "a database"
-        ).resolve()
+    def __init__(self, path: str | os.PathLike[str] | Location | None = None) -> None:
+        self.path = database_location(path or os.environ.get("FCDB_DB") or DEFAULT_PATH)
         if self.path.is_file():
             raise UsageError(f"{self.path} is a file, but a database is a folder. Name the folder.")
-        refresh_catalog(self.path)
+        if isinstance(self.path, Path):
+            refresh_catalog(self.path)
+        else:
+            self.path.names()  # A wrong address or wrong credentials show at once.
 
     @property
     def experiments(self) -> list[str]:
-        return experiment_names(self.path)
+        with api_call():
+            return experiment_names(self.path)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.experiments)
 
     def __getitem__(self, name: str) -> Experiment:
-        return Experiment(self._folder(name))
+        with api_call():
+            return Experiment(self._folder(name))
 
     def _folder(self, name: str) -> ExperimentFolder:
+        # Looking at every experiment would cost a bucket a few requests for each.
+        is_remote = not isinstance(self.path, Path)
+        if is_remote and is_valid_name(str(name)) and is_experiment(self.path / str(name)):
+            return ExperimentFolder(self.path, name)
         if not (names := self.experiments):
             raise no_experiments(self.path)
         if name not in names:
@@ -179,15 +192,23 @@ class Database:
         *,
         out: str | os.PathLike[str] | None = None,
         quiet: bool = False,
-    ) -> Path:
+    ) -> Location:
         """Write one HTML page on these experiments, or on all, and return its path."""
         chosen = self.select([experiments] if isinstance(experiments, str) else experiments)
         from fcdb.report.page import write_report
 
         folders = list(dict.fromkeys(self._folder(each.name) for each in chosen))
-        return write_report(
-            folders, _local_path(out or self.path / REPORT, "a report"), Reporter(quiet)
-        )
+        folder = local_path(out, "a report") if out else self.path / REPORT
+        return write_report(folders, folder, Reporter(quiet))
+
+    def write_index(self) -> Location:
+        """List the database's files in one more, by which it opens from a web server.
+
+        fcdb keeps that file current from then on, and makes it unasked in a bucket.
+        """
+        if not self.experiments:
+            raise no_experiments(self.path)
+        return write_index(self.path)
 
     def transfer(self, train: str, test: str, *, quiet: bool = False) -> "pd.DataFrame":
         """Score experiment `test` with the probes of `train`, into `cross_transfer`."""
@@ -230,15 +251,6 @@ class Database:
         """
         request = Request(load_queries(queries, map), ask_options, max_new_tokens, forced, quiet)
         return generate(self, model, tokenizer, request, dict(options))
-
-
-def _local_path(path: str | os.PathLike[str], what: str) -> Path:
-    if _URL.match((given := os.fspath(path)).lstrip()):
-        raise UsageError(
-            f"{given.partition(':')[0].strip()}:// starts a URL, but {what} is a folder on a local "
-            "or mounted disk. Give the folder's path, in full if its name has a colon."
-        )
-    return Path(given).expanduser()
 
 
 def _records(queries: Any, map: Map | None, study: type[Study]) -> QuerySet:

@@ -49,6 +49,10 @@ class UnreadableError(StoreError):
     """A file that the system will not give, for its permissions or its disk. It may be whole."""
 
 
+class ReadOnlyError(StoreError):
+    """A database that this user can read but not change."""
+
+
 class ClusterError(FcdbError):
     """A dask cluster that failed during the work."""
 

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from functools import wraps
 from typing import Any, TypeVar, cast, get_args
 
+from fcdb.calls import api_call
 from fcdb.errors import UsageError
 
 Options = TypeVar("Options")
@@ -35,7 +36,8 @@ def checks_keywords(target: Checked) -> Checked:
     @wraps(target)
     def checked(*arguments: Any, **keywords: Any) -> Any:
         _require_known(keywords, known)
-        return target(*arguments, **keywords)
+        with api_call():
+            return target(*arguments, **keywords)
 
     return cast(Checked, checked)
 

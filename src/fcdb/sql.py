@@ -2,11 +2,11 @@
 
 import warnings
 from functools import cache
-from pathlib import Path
 
 from fcdb.result_states import result_state, stated_coverage
 from fcdb.store.catalog import Session
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.locations import Location
 from fcdb.store.result_files import IN_PARTS
 from fcdb.store.survey import Survey
 
@@ -43,6 +43,6 @@ def _warning(folder: ExperimentFolder, table: str) -> str | None:
 
 
 @cache
-def session(root: Path, experiment: str | None) -> Session:
+def session(root: Location, experiment: str | None) -> Session:
     """Return a session that lasts as long as the process, as a lazy relation needs it to."""
     return _WarningSession(root, experiment)

@@ -6,9 +6,7 @@ import fcdb
 from fcdb import errors
 
 
-@pytest.mark.parametrize(
-    "url", ["s3://bucket/x", "GS://b", "https://host/db", "file:///x", "cache::s3://b/x", "hf://"]
-)
+@pytest.mark.parametrize("url", ["FTP://b", "file:///x", "cache::s3://b/x"])
 def test_a_url_never_becomes_a_local_folder(url, tmp_path, monkeypatch, cli, llama_folder):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(errors.UsageError, match=r"URL.*local or mounted disk"):

@@ -10,8 +10,12 @@ from fcdb.errors import UsageError
 from fcdb.queries.roles import LISTING_ROLES
 
 Db = Annotated[
-    Path | None,
-    typer.Option("--db", help="The database's folder. Default: $FCDB_DB, or ./fcdb-data."),
+    str | None,
+    typer.Option(
+        "--db",
+        metavar="PATH",
+        help="The database's folder or URL. Default: $FCDB_DB, or ./fcdb-data.",
+    ),
 ]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no plan or progress.")]
 Device = Annotated[

@@ -111,6 +111,11 @@ def show(
     print_text(fcdb.open(db)[experiment].show(query, readout))
 
 
+def index(db: Db = None) -> None:
+    """List the database's files, so that it opens from a web server."""
+    print_text(str(fcdb.open(db).write_index()))
+
+
 def shell(db: Db = None) -> None:
     """Open IPython with the database as `db`."""
     from IPython import start_ipython
@@ -120,4 +125,4 @@ def shell(db: Db = None) -> None:
     start_ipython(["--no-banner"], user_ns={"db": database, "fcdb": fcdb})
 
 
-COMMANDS = (report, sql, ls, info, show, shell, models)
+COMMANDS = (report, sql, ls, info, show, index, shell, models)

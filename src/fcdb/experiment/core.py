@@ -1,12 +1,12 @@
 """What every other method of an experiment builds on: its arrays, tables and analyses."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import duckdb
 import pyarrow.compute as pc
 
+from fcdb.calls import api_call
 from fcdb.display import show_query
 from fcdb.errors import NotApplicableError, NotFoundError
 from fcdb.keywords import checks_keywords
@@ -17,6 +17,7 @@ from fcdb.store.captures import Site
 from fcdb.store.files import folder_bytes
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import LAST
+from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest
 from fcdb.store.results import (
     Provenance,
@@ -46,8 +47,9 @@ class Core:
     def _folder(self) -> ExperimentFolder:
         # Anew for each call, since the experiment may have been deleted and made again.
         folder = ExperimentFolder(self._root, self.name)
-        if not folder.exists():
-            raise NotFoundError(f"Experiment {self.name!r} is no longer in {self._root}.")
+        with api_call():
+            if not folder.exists():
+                raise NotFoundError(f"Experiment {self.name!r} is no longer in {self._root}.")
         return folder
 
     @property
@@ -55,7 +57,7 @@ class Core:
         return self._folder.manifest
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Location:
         return self._folder.path
 
     @property

@@ -1,0 +1,60 @@
+"""Where a database or one of its files is: on a disk, or behind a URL."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fcdb.errors import UsageError
+from fcdb.store.remote.files import in_parallel
+from fcdb.store.remote.path import RemotePath
+from fcdb.store.remote.providers import checked_url
+
+Location = Path | RemotePath
+
+# One slash is enough, because a Path collapses two. One letter would be a Windows drive.
+_URL = re.compile(r"[a-z][a-z0-9+._-]+(::[a-z0-9+._-]+)*:(/|$)", re.IGNORECASE)
+
+
+def database_location(given: str | os.PathLike[str] | RemotePath) -> Location:
+    """Return the absolute path or the URL of a database. Nothing is read."""
+    if isinstance(given, RemotePath) or _URL.match(os.fspath(given).lstrip()):
+        return RemotePath(checked_url(str(given)))
+    return Path(given).expanduser().resolve()
+
+
+def local_path(given: str | os.PathLike[str], what: str) -> Path:
+    """Return the path of `what`, such as "a report", and refuse a URL."""
+    if _URL.match((text := os.fspath(given)).lstrip()):
+        raise UsageError(
+            f"{text.partition(':')[0].strip()}:// starts a URL, but {what} is a folder on a local "
+            "or mounted disk. Give the folder's path, in full if its name has a colon."
+        )
+    return Path(text).expanduser()
+
+
+@contextmanager
+def uncached(root: Location) -> Iterator[None]:
+    """Read a remote database's own bytes, and not the copies in the local cache."""
+    if isinstance(root, Path):
+        yield
+        return
+    before, root.files.is_cached = root.files.is_cached, False
+    try:
+        yield
+    finally:
+        root.files.is_cached = before
+
+
+def read_ahead(read: Callable[[Location], object], files: Iterable[Location]) -> None:
+    """Call a cached function on the remote files at once, so that a loop over them need not wait.
+
+    A faulty file is left for that loop to report.
+    """
+
+    def attempt(file: Location) -> None:
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            read(file)
+
+    in_parallel(attempt, (file for file in files if isinstance(file, RemotePath)))

@@ -1,0 +1,273 @@
+"""Reading and changing the files of one remote database.
+
+A writer that has lost its lease may still have a request on its way, so no put is unconditional.
+It creates what is absent, or it replaces a version that it saw before it confirmed its lease.
+Either fails once the next writer has stored that file.
+"""
+
+import errno
+import os
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import compress
+from pathlib import Path
+from threading import Lock
+from typing import TypeVar
+
+from fcdb.calls import latest_call
+from fcdb.errors import StoreError, UnreadableError
+from fcdb.store.locks import LOCKS
+from fcdb.store.remote.cache import Cache
+from fcdb.store.remote.client import MAX_CONDITIONAL_BYTES, Client, Entry, NoRangesError
+from fcdb.store.remote.lease import Lease
+from fcdb.store.remote.providers import environment
+from fcdb.store.remote.snapshot import MANIFEST, UNTIL, Parts, Snapshot
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+Range = tuple[int, int]
+
+N_REQUESTS = 16
+# Neighbouring ranges are fetched in one request of up to this size, and a few of those at once.
+REQUEST_BYTES, REQUESTS_AHEAD = 2**23, 4
+# A file that is read as a whole, or by DuckDB or Arrow, is fetched and cached in such blocks.
+BLOCK_BYTES = 2**18
+_CONFLICTS = 8
+_PROCESS = uuid.uuid4().hex
+
+
+def in_parallel(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
+    """Map over items that each wait for the network."""
+    if len(items := list(items)) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(N_REQUESTS) as pool:
+        return list(pool.map(function, items))
+
+
+class RemoteFiles:
+    """One for each URL in a process. Get it from `files_at`."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self.leases = url, dict[str, Lease]()
+        self.changed: set[str] = set()
+        """The folders at the top that have been written to since the index was."""
+        self.is_cached = True
+        self._call, self._n_writes, self._seen, self._lock = -1, 0, set[object](), Lock()
+        self._client: Client | None = None
+        self._fetching: dict[tuple[Parts, Entry, Range], Future[dict[Range, bytes]]] = {}
+
+    @property
+    def snapshot(self) -> Snapshot:
+        if self._call != latest_call():
+            with self._lock:
+                if self._call != (call := latest_call()):
+                    if self._client is None or self._client.environment != environment():
+                        self._client, self._cache = Client(self.url), Cache()
+                    self._snapshot = Snapshot(self._client, self._cache, self.leases)
+                    self._call = call
+        return self._snapshot
+
+    @property
+    def client(self) -> Client:
+        return self.snapshot.client
+
+    @property
+    def moment(self) -> tuple[str, int, int]:
+        """What a path takes to another process, so that its view there is no older than here."""
+        return _PROCESS, latest_call(), self._n_writes
+
+    def catch_up(self, moment: tuple[str, int, int]) -> None:
+        if moment[0] != _PROCESS and moment not in self._seen:
+            self._seen.add(moment)
+            self._call = -1
+
+    def require(self, file: Parts) -> Entry:
+        if (entry := self.snapshot.entry(file)) is None:
+            raise FileNotFoundError(errno.ENOENT, "No such file", self._url_of(file))
+        return entry
+
+    def read(self, file: Parts) -> bytes:
+        entry, snapshot = self.require(file), self.snapshot
+        uses_index = self.is_cached or self.client.is_on_web
+        if uses_index and (content := snapshot.indexed_content(file, snapshot.listed(file))):
+            return content
+        return b"".join(self.read_blocks(file, entry, range(-(-entry.size // BLOCK_BYTES))))
+
+    def read_blocks(self, file: Parts, entry: Entry, numbers: Iterable[int]) -> Iterator[bytes]:
+        """Yield blocks, which are counted back from the end, since a table's footer is there."""
+        shift = -entry.size % BLOCK_BYTES
+        starts = (number * BLOCK_BYTES - shift for number in numbers)
+        return self.read_ranges(file, entry, [(max(s, 0), BLOCK_BYTES + min(s, 0)) for s in starts])
+
+    def read_ranges(self, file: Parts, entry: Entry, ranges: Sequence[Range]) -> Iterator[bytes]:
+        """Yield the bytes of each (offset, length) of that version, from the cache if it can."""
+        for batch in _batched(ranges, REQUEST_BYTES * REQUESTS_AHEAD, neighbours=False):
+            # Threads often want the same chunk at once. The first fetches it, and the others wait.
+            mine = Future[dict[Range, bytes]]()
+            sources = {r: self._fetching.setdefault((file, entry, r), mine) for r in batch}
+            claimed = [part for part, source in sources.items() if source is mine]
+            try:
+                mine.set_result(self._read_now(file, entry, claimed))
+            except BaseException as error:
+                mine.set_exception(error)
+                raise
+            finally:
+                for part in claimed:
+                    del self._fetching[file, entry, part]
+            yield from (sources[part].result()[part] for part in batch)
+
+    def _read_now(self, file: Parts, entry: Entry, parts: list[Range]) -> dict[Range, bytes]:
+        url, cache = self._url_of(file), self.snapshot.cache
+        cached = ((part, cache.get(url, (entry, part))) for part in parts if self.is_cached)
+        found = {part: data for part, data in cached if data is not None}
+        requests = _batched(sorted(set(parts) - found.keys()), REQUEST_BYTES, neighbours=True)
+        for fetched in in_parallel(lambda request: self._fetch(file, entry, request), requests):
+            found |= fetched
+        return found
+
+    def evict(self, file: Parts) -> None:
+        self.snapshot.cache.evict(self._url_of(file))
+
+    def _fetch(self, file: Parts, entry: Entry, parts: list[Range]) -> dict[Range, bytes]:
+        key, url, start, stop = "/".join(file), self._url_of(file), parts[0][0], sum(parts[-1])
+        head, data = None, b""
+        with suppress(FileNotFoundError):
+            try:
+                data, head = self.client.get(
+                    key, start, stop if stop - start < entry.size else None
+                )
+            except NoRangesError:
+                (data, head), start = self.client.get(key), 0
+        if not head or head.entry.size != entry.size or not entry.version.endswith(head.entry[1]):
+            raise UnreadableError(
+                f"{url} has been replaced or removed while it was being read. Try again."
+            )
+        found = {(at, n): data[at - start : at - start + n] for at, n in parts}
+        for part, piece in found.items():
+            self.snapshot.cache.put(url, (entry, part), piece)
+        return found
+
+    @contextmanager
+    def leasing(self, name: str) -> Iterator[None]:
+        """Be the only writer of a name. Raise BlockingIOError if there is another."""
+        if self.client.is_on_web:
+            raise self.client.read_only("it is on a web server")
+        if name in self.leases:
+            raise BlockingIOError(errno.EAGAIN, "This process holds the lease")
+        with (lease := Lease(self.client, name)).held():
+            self.leases[name] = lease
+            self.snapshot.forget(name)
+            try:
+                yield
+            finally:
+                del self.leases[name]
+
+    def leased_names(self) -> set[str]:
+        """Return the names that have a writer now. It may take a few seconds to tell."""
+        names = [file[0] for file in self.walk((LOCKS,))]
+        are_held = in_parallel(lambda name: Lease(self.client, name).is_held(), names)
+        return set(compress(names, are_held))
+
+    def put(
+        self, file: Parts, data: bytes | Path, owner: str | None = None, lease: Lease | None = None
+    ) -> None:
+        """Store a file whole. If it has been stored for this `owner`, raise FileExistsError."""
+        key, client, lease = "/".join(file), self.client, lease or self.leases.get(file[0])
+        size = data.stat().st_size if isinstance(data, Path) else len(data)
+        must_look = size > MAX_CONDITIONAL_BYTES or self.snapshot.knows(file)
+        for _ in range(_CONFLICTS):
+            old = client.head(key) if must_look else None
+            if old and owner and old.owner == owner:
+                self._note(file, old.entry)
+                raise FileExistsError(errno.EEXIST, "It is stored already", self._url_of(file))
+            if lease:
+                lease.confirm() if old else lease.confirm_if_old()
+            with suppress(FileExistsError):
+                entry = client.put(key, data, old.condition if old else "create", owner).entry
+                if 0 < size <= BLOCK_BYTES and not owner:
+                    content = data.read_bytes() if isinstance(data, Path) else data
+                    self.snapshot.cache.put(self._url_of(file), (entry, (0, size)), content)
+                return self._note(file, entry)
+            must_look = True
+        raise StoreError(f"Others keep replacing {self._url_of(file)}. Try again later.")
+
+    def put_folder(self, folder: Parts, source: Path) -> None:
+        """Store a new folder, which appears whole when the last of its files does."""
+        if self.snapshot.children(folder):
+            raise FileExistsError(errno.EEXIST, "The folder exists", self._url_of(folder))
+        files = {f.relative_to(source).parts: f for f in source.rglob("*") if f.is_file()}
+        last = _last_of(name for name, *deeper in files if not deeper)
+        marker = (f"{UNTIL}{last}",)
+        had_leftovers = bool(self.snapshot.children(folder, with_unfinished=True))
+        self.put(folder + marker, b"")
+        if had_leftovers:
+            self.delete([folder + f for f in self.walk(folder) if f not in files and f != marker])
+        in_parallel(lambda f: self.put(folder + f, files[f]), files.keys() - {(last,)})
+        self.put((*folder, last), files[last,])
+        self.delete([folder + marker], confirm=False)
+
+    def delete(self, files: Sequence[Parts], *, confirm: bool = True) -> None:
+        for first in range(0, len(files), 1000):
+            if confirm and (lease := self.leases.get(files[0][0])):
+                lease.confirm()
+            self.client.delete(["/".join(file) for file in files[first : first + 1000]])
+            for file in files[first : first + 1000]:
+                self._note(file, None)
+
+    def delete_folder(self, folder: Parts) -> None:
+        """Take a folder out of sight in one step, then delete it."""
+        files = self.walk(folder)
+        last = _last_of(name for name, *deeper in files if not deeper and name[0] != ".")
+        marker = (f"{UNTIL}{last}",)
+        self.put(folder + marker, b"")
+        for stage in ([(last,)], files.keys() - {(last,), marker}, [marker]):
+            self.delete([folder + file for file in stage])
+        self.snapshot.forget(folder[0])
+
+    def walk(self, folder: Parts) -> dict[Parts, Entry]:
+        """Return every file under a folder now, by its path within that."""
+        if self.client.is_on_web:
+            listed = {key: file.entry for key, file in self.snapshot.index().items()}
+        else:
+            listed = self.client.list_all("/".join(folder))
+        paths, depth = ((tuple(key.split("/")), e) for key, e in listed.items()), len(folder)
+        return {p[depth:]: entry for p, entry in paths if p[:depth] == folder and p[depth:]}
+
+    def _note(self, file: Parts, entry: Entry | None) -> None:
+        self.snapshot.note(file, entry)
+        self.changed.add(file[0])
+        self._n_writes += 1
+
+    def _url_of(self, file: Parts) -> str:
+        return "/".join((self.url, *file))
+
+
+@cache
+def files_at(url: str) -> RemoteFiles:
+    return RemoteFiles(url)
+
+
+# A forked process must not use its parent's connections or leases.
+os.register_at_fork(after_in_child=files_at.cache_clear)
+
+
+def _last_of(names: Iterable[str]) -> str:
+    """Return the file that decides whether a folder exists."""
+    return max(names, key=lambda name: (name == MANIFEST, name), default=MANIFEST)
+
+
+def _batched(ranges: Iterable[Range], n_bytes: int, *, neighbours: bool) -> Iterator[list[Range]]:
+    """Yield consecutive ranges up to a size. With `neighbours`, a gap ends a batch too."""
+    batch: list[Range] = []
+    size = 0
+    for offset, length in ranges:
+        if batch and (size + length > n_bytes or (neighbours and offset != sum(batch[-1]))):
+            yield batch
+            batch, size = [], 0
+        batch.append((offset, length))
+        size += length
+    if batch:
+        yield batch

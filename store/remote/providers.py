@@ -1,0 +1,150 @@
+"""From a database's URL to an obstore client, with credentials from the provider's usual places."""
+
+import os
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
+
+from fcdb.errors import UsageError
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
+
+_S3, _GCS, _AZURE, _WEB = ("s3", "s3a"), ("gs",), ("az", "abfs", "abfss"), ("https", "http", "hf")
+_HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?(/.*)?")
+_VARIABLES = ("AWS_", "GOOGLE_", "SERVICE_ACCOUNT", "AZURE_", "HF_", "FCDB_")
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_ENDPOINTS += ("AZURE_STORAGE_ENDPOINT", "GOOGLE_BASE_URL")
+MAX_RETRIES = 7
+
+
+def checked_url(given: str) -> str:
+    """Return a database's URL in one spelling. No error repeats it, since it may hold a secret.
+
+    >>> checked_url("S3:/bucket/db/")
+    's3://bucket/db'
+    """
+    scheme, _, rest = given.strip().partition(":")
+    scheme, parts = scheme.lower(), [part for part in rest.split("/") if part]
+    if scheme not in (*_S3, *_GCS, *_AZURE, *_WEB):
+        raise UsageError(
+            f"{scheme}:// starts a URL that fcdb cannot open. A database is a folder on a local or "
+            "mounted disk, or is at s3://, gs://, az://, https:// or hf://datasets/. Give a "
+            "folder's path in full if its name has a colon."
+        )
+    # A secret may have slashes in it. Azure has CONTAINER@ACCOUNT, and the hub has NAME@REVISION.
+    if re.search(r"[?#]|:.*@" if scheme in (*_AZURE, "hf") else r"[?#@]", rest):
+        raise UsageError(
+            "A database's URL cannot hold a user, a password, a token or a query, because fcdb "
+            "prints it. Put credentials in the provider's environment variables."
+        )
+    url = f"{scheme}://{'/'.join(parts)}"
+    if scheme == "hf" and not _HUB.fullmatch(url):
+        raise UsageError("Write this URL as hf://datasets/OWNER/NAME, with an optional @REVISION.")
+    if not parts or {".", ".."}.intersection(parts) or not url.isprintable():
+        raise UsageError(f"Write this URL as {scheme}://BUCKET_OR_HOST/FOLDER, with no . or ..")
+    return url
+
+
+def is_on_web(url: str) -> bool:
+    """Return whether the files can only be fetched, and neither listed nor changed."""
+    return url.partition(":")[0] in _WEB
+
+
+def environment() -> tuple[tuple[str, str], ...]:
+    """Return all that `connect` depends on, besides its arguments."""
+    return tuple((name, os.environ[name]) for name in os.environ if name.startswith(_VARIABLES))
+
+
+def credentials_help(url: str) -> str:
+    scheme = url.partition(":")[0]
+    if scheme in _S3:
+        return "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+    if scheme in _GCS:
+        return "GOOGLE_APPLICATION_CREDENTIALS, or `gcloud auth application-default login`"
+    if scheme in _AZURE:
+        return "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY"
+    return "HF_TOKEN, or `hf auth login`" if scheme == "hf" else "that its files are public"
+
+
+def connect(url: str, seconds: float, *, uploads: bool) -> "ObjectStore":
+    """Return a client that waits `seconds` for a whole upload, or for each part of a download."""
+    from obstore.store import HTTPStore, from_url
+
+    scheme, _, rest = url.partition("://")
+    options: Any = {"timeout": timedelta(seconds=seconds) if uploads else timedelta(days=1)}
+    if not uploads:
+        options["read_timeout"] = timedelta(seconds=seconds)
+    retries: Any = {"max_retries": MAX_RETRIES}
+    if scheme in _WEB:
+        if scheme == "hf":
+            url, options["default_headers"] = _on_hub(url)
+        options["allow_http"] = url.startswith("http://")
+        return HTTPStore(url, client_options=options, retry_config=retries)
+    more = _aws_profile(url) if scheme in _S3 else {}
+    endpoints = (more.get("endpoint", ""), *(os.environ.get(name, "") for name in _ENDPOINTS))
+    if any(endpoint.startswith("http://") for endpoint in endpoints):
+        options["allow_http"] = True
+    bucket, slash, prefix = rest.partition("/")
+    address = f"{scheme}://{bucket}{slash}{quote(prefix)}"
+    return from_url(address, client_options=options, retry_config=retries, **more)
+
+
+def _on_hub(url: str) -> tuple[str, dict[str, str]]:
+    """Return the address of a dataset's files, and the header that a private one needs."""
+    from huggingface_hub import constants, get_token
+
+    [(repository, revision, folder)] = _HUB.findall(url)
+    hub = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+    revision = quote(unquote(revision or "main"), safe="")
+    headers = {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
+    return f"{hub}/datasets/{repository}/resolve/{revision}{quote(folder)}", headers
+
+
+def _aws_profile(url: str) -> dict[str, Any]:
+    """Return the settings of a profile in ~/.aws, where obstore does not look."""
+    env = os.environ
+    if any(map(env.get, ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"))):
+        return {}
+    if env.get("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1"):
+        return {}
+    files = (
+        env.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+        env.get("AWS_CONFIG_FILE", "~/.aws/config"),
+    )
+    if "AWS_PROFILE" in env or any(Path(file).expanduser().is_file() for file in files):
+        return _from_boto3(url)
+    is_in_container = any(name.startswith("AWS_CONTAINER_CREDENTIALS") for name in env)
+    if env.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true" and not is_in_container:
+        raise _no_credentials(url)
+    return {}
+
+
+def _from_boto3(url: str) -> dict[str, Any]:
+    try:
+        import boto3
+        import botocore.session
+        from botocore.exceptions import BotoCoreError
+        from obstore.auth.boto3 import Boto3CredentialProvider
+    except ImportError:
+        raise UsageError(
+            "Reading an AWS profile needs boto3. Run `pip install boto3`, or set "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        ) from None
+    try:
+        session = botocore.session.Session()
+        provider = Boto3CredentialProvider(boto3.Session(botocore_session=session))
+        is_given = any(name.startswith("AWS_ENDPOINT") for name in os.environ)
+        endpoint = not is_given and session.get_scoped_config().get("endpoint_url")
+        return {"credential_provider": provider} | ({"endpoint": endpoint} if endpoint else {})
+    except (BotoCoreError, ValueError):
+        raise _no_credentials(url) from None
+
+
+def _no_credentials(url: str) -> UsageError:
+    return UsageError(
+        f"No credentials were found for {url}. Set {credentials_help(url)}. For a public bucket, "
+        "set AWS_SKIP_SIGNATURE=true."
+    )

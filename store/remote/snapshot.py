@@ -1,0 +1,198 @@
+"""What a remote database holds, as one call of the API sees it.
+
+The store asks about files thousands of times in a call, so each part of the database is listed
+once, when it is first needed. This process's own writes are added to the listings.
+"""
+
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from threading import Lock, RLock
+from typing import TypeAlias
+
+from fcdb.errors import DamagedError, NotFoundError
+from fcdb.store.remote.cache import Cache
+from fcdb.store.remote.client import Client, Entry
+from fcdb.store.remote.index import INDEX, Indexed, decode_index
+
+Parts = tuple[str, ...]
+Tree: TypeAlias = "dict[str, Entry | Tree]"
+
+# A folder that holds `.until-NAME` does not exist until it holds NAME too.
+UNTIL = ".until-"
+MANIFEST, ARRAYS = "manifest.json", "activations.zarr"
+# For how long an experiment is trusted to be the same one. Making another takes longer.
+TRUSTED_SECONDS = 2.0
+
+
+class Snapshot:
+    def __init__(self, client: Client, cache: Cache, leased: Collection[str]) -> None:
+        self.client, self.cache, self._leased = client, cache, leased
+        self._trees: dict[Parts, Tree] = {}
+        self._listed_at: dict[Parts, float] = {}
+        self._heads: dict[Parts, Entry | None] = {}
+        self._locks = defaultdict[Parts, RLock](RLock)
+        self._index: dict[str, Indexed] | None = None
+        self._index_lock = Lock()
+
+    def children(self, folder: Parts, *, with_unfinished: bool = False) -> Tree:
+        """Return a folder's files, and its folders, though some of those may turn out empty."""
+        scope = self._scope(folder)
+        tree = self._tree(scope)
+        for name in folder[len(scope) :]:
+            child = None if _is_unfinished(tree) else tree.get(name)
+            tree = child if isinstance(child, dict) else {}
+        return {} if _is_unfinished(tree) and not with_unfinished else tree
+
+    def names(self, folder: Parts) -> list[str]:
+        children = list(self.children(folder).items())
+        return [name for name, c in children if isinstance(c, Entry) or not _is_unfinished(c)]
+
+    def listed(self, file: Parts) -> Entry | None:
+        found = self.children(file[:-1]).get(file[-1]) if file else None
+        return found if isinstance(found, Entry) else None
+
+    def knows(self, file: Parts) -> bool:
+        """Return whether a file is in a listing that has been made already."""
+        return self._scope(file[:-1]) in self._trees and self.listed(file) is not None
+
+    def entry(self, file: Parts) -> Entry | None:
+        """Return a file's size and version, or None if there is no such file."""
+        if not self.client.is_on_web and (known := self._heads.get(file)):
+            return known
+        listed = self.listed(file)
+        if self.client.is_on_web and listed:
+            # The server and the index can each be behind, and a server's tags can be coarse.
+            served = listed if self.indexed_content(file, listed) else self._head(file)
+            return served and Entry(served.size, f"{listed.version} {served.version}")
+        if listed is None and ARRAYS in file[1:2] and "c" in file:
+            return self._head(file)  # Its commit may be newer than the listing of its array.
+        return listed
+
+    def indexed_content(self, file: Parts, listed: Entry | None) -> bytes | None:
+        """Return the text of this version of a commit, if the index has it."""
+        if file[1:2] != ("commits",) or not listed:
+            return None
+        entry, content = self.index().get("/".join(file), (None, None))
+        # An index that was made on a disk knows no ETag, but on S3 that is the MD5.
+        is_same = content and hashlib.md5(content, usedforsecurity=False).hexdigest() == listed[1]
+        return content if entry == listed or is_same else None
+
+    def index(self) -> dict[str, Indexed]:
+        with self._index_lock:
+            if self._index is None:
+                self._index = self._fetch_index()
+            return self._index
+
+    def note(self, file: Parts, entry: Entry | None) -> None:
+        """Record that this process has stored a file, or with None that it has deleted one."""
+        self._heads[file] = entry
+        for depth in range(len(self._scope(file[:-1])) + 1):
+            scope = file[:depth]
+            with self._locks[scope]:  # A listing that is under way may have missed it.
+                if (tree := self._trees.get(scope)) is None:
+                    continue
+                if scope == self._scope(file[:-1]):
+                    _place(tree, file[depth:], entry)
+                elif entry:
+                    tree.setdefault(file[depth], {})
+
+    def forget(self, *folder: str) -> None:
+        """Drop what is known of a folder that has listings of its own, such as an experiment."""
+        for known in (self._trees, self._heads):
+            for parts in [parts for parts in list(known) if parts[: len(folder)] == folder]:
+                known.pop(parts, None)
+
+    def _scope(self, folder: Parts) -> Parts:
+        """Return the folder whose listing covers this one."""
+        return () if self.client.is_on_web else folder[: 3 if ARRAYS in folder[1:2] else 2]
+
+    def _tree(self, scope: Parts) -> Tree:
+        if len(scope) == 1:
+            return self._top(scope)
+        if (tree := self._trees.get(scope)) is not None:
+            return tree
+        exists = not scope or scope[1] in (top := self.children(scope[:1]))
+        with self._locks[scope]:
+            if (tree := self._trees.get(scope)) is None:
+                tree = self._trees[scope] = self._list(scope) if exists else {}
+        # A listing of another experiment's commits must not be joined to this one's plan.
+        manifest = top.get(MANIFEST) if scope else None
+        if manifest and self.children(scope[:1]).get(MANIFEST) != manifest:
+            raise NotFoundError(
+                f"Experiment {scope[0]!r} has been removed or made again while it was being read. "
+                "Select it again."
+            )
+        return tree
+
+    def _top(self, scope: Parts) -> Tree:
+        with self._locks[scope]:
+            old = self._trees.get(scope)
+            is_recent = time.monotonic() < self._listed_at.get(scope, 0) + TRUSTED_SECONDS
+            if old is not None and (is_recent or MANIFEST not in old or scope[0] in self._leased):
+                return old
+            tree = self._list(scope)
+            if old and old.get(MANIFEST) != tree.get(MANIFEST):
+                self.forget(scope[0])
+            self._trees[scope], self._listed_at[scope] = tree, time.monotonic()
+            return tree
+
+    def _list(self, scope: Parts) -> Tree:
+        if self.client.is_on_web:
+            return _as_tree({key: file.entry for key, file in self.index().items()}, 0)
+        if len(scope) > 1 and scope[-1] != ARRAYS:
+            return _as_tree(self.client.list_all("/".join(scope)), len(scope))
+        files, folders = self.client.list_folder("/".join(scope))
+        return _as_tree(files, len(scope)) | {key.rpartition("/")[2]: {} for key in folders}
+
+    def _head(self, file: Parts) -> Entry | None:
+        if (entry := self._heads.get(file)) is None:
+            head = self.client.head("/".join(file))
+            entry = self._heads[file] = head and head.entry
+        return entry
+
+    def _fetch_index(self) -> dict[str, Indexed]:
+        url = f"{self.client.url}/{INDEX}"
+        if not self.client.is_on_web:
+            with suppress(FileNotFoundError, ValueError):
+                listed = self.listed((INDEX,))
+                if listed and (data := self.cache.get(url, listed)) is None:
+                    data, head = self.client.get(INDEX)
+                    self.cache.put(url, head.entry, data)
+                return decode_index(data) if listed and data else {}
+            return {}
+        remedy = "Run `fcdb index` on the database, and upload that file with the others."
+        try:
+            return decode_index(self.client.get(INDEX)[0])
+        except FileNotFoundError:
+            raise NotFoundError(
+                f"There is no {url}, and a web server cannot be listed. Check the URL. {remedy}"
+            ) from None
+        except ValueError as error:
+            raise DamagedError(f"{url} is damaged ({error}). {remedy}") from error
+
+
+def _is_unfinished(tree: Tree) -> bool:
+    return isinstance(marker := tree.get(UNTIL), Entry) and marker.version not in tree
+
+
+def _as_tree(files: Mapping[str, Entry], depth: int) -> Tree:
+    tree: Tree = {}
+    for key, entry in sorted(files.items()):
+        if parts := tuple(key.split("/")[depth:]):  # Some tools store a folder as an object.
+            _place(tree, parts, entry)
+    return tree
+
+
+def _place(tree: Tree, parts: Parts, entry: Entry | None) -> None:
+    if len(parts) == 1 and parts[0].startswith(UNTIL):  # Under one name, it is quick to find.
+        parts, entry = (UNTIL,), entry and Entry(0, parts[0].removeprefix(UNTIL))
+    child = entry if len(parts) == 1 else tree.get(parts[0])
+    if len(parts) > 1:
+        _place(child := child if isinstance(child, dict) else {}, parts[1:], entry)
+    if child:
+        tree[parts[0]] = child
+    else:
+        tree.pop(parts[0], None)
