@@ -151,6 +151,8 @@ class ExperimentFolder:
 
     def require_unchanged(self) -> None:
         """Refuse to go on if the experiment is gone, since its offsets would fit another badly."""
+        if isinstance(self.root, RemotePath):
+            self.root.files.snapshot.notice_replacement(self.name)
         now = ExperimentFolder(self.root, self.name)
         if not now.exists() or now.manifest.id != self.manifest.id:
             raise NotFoundError(

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fcdb.errors import UsageError
-from fcdb.store.remote.files import in_parallel
+from fcdb.store.remote.files import N_REQUESTS, in_parallel
 from fcdb.store.remote.path import RemotePath
 from fcdb.store.remote.providers import checked_url
 
@@ -53,8 +53,10 @@ def read_ahead(read: Callable[[Location], object], files: Iterable[Location]) ->
     A faulty file is left for that loop to report.
     """
 
-    def attempt(file: Location) -> None:
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            read(file)
+    def attempt(share: list[RemotePath]) -> None:
+        for file in share:
+            with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+                read(file)
 
-    in_parallel(attempt, (file for file in files if isinstance(file, RemotePath)))
+    if remote := [file for file in files if isinstance(file, RemotePath)]:
+        in_parallel(attempt, filter(None, (remote[n::N_REQUESTS] for n in range(N_REQUESTS))))

@@ -5,13 +5,15 @@ obstore's messages can quote keys, tokens and signed URLs, so none is ever shown
 
 import errno
 import mimetypes
+import os
 import re
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from fcdb.errors import FcdbError, ReadOnlyError, UnreadableError
+from fcdb.errors import FcdbError, ReadOnlyError, UnreadableError, UsageError
 from fcdb.store.remote import providers
 from fcdb.store.remote.settings import timeout_seconds
 
@@ -133,6 +135,11 @@ class Client:
         """Call `send`. `upload` is the size of a write, and None for a read."""
         from obstore.exceptions import BaseError
 
+        if _first_user() != os.getpid():  # obstore's threads stayed behind, so it would hang.
+            raise UsageError(
+                f"This process was forked from one that had used a remote database, so it cannot "
+                f"reach {self.url}. Start it by 'spawn', as with multiprocessing_context='spawn'."
+            )
         if upload is not None and self.is_on_web:
             raise self.read_only("it is on a web server")
         for attempt in range(ATTEMPTS):
@@ -185,6 +192,12 @@ class Client:
         if status == "501":
             return self.read_only("its server lacks the conditional writes that keep data safe")
         return None
+
+
+@cache
+def _first_user() -> int:
+    """Return the id of the process that made the first request."""
+    return os.getpid()
 
 
 def _tag(meta: Any) -> str:

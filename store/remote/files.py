@@ -6,7 +6,6 @@ Either fails once the next writer has stored that file.
 """
 
 import errno
-import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -248,10 +247,6 @@ class RemoteFiles:
 @cache
 def files_at(url: str) -> RemoteFiles:
     return RemoteFiles(url)
-
-
-# A forked process must not use its parent's connections or leases.
-os.register_at_fork(after_in_child=files_at.cache_clear)
 
 
 def _last_of(names: Iterable[str]) -> str:

@@ -32,7 +32,7 @@ class _Files(AbstractFileSystem):  # type: ignore[misc]
         return self._path(path).open()
 
     def _path(self, path: str) -> RemotePath:
-        return self._root / self._strip_protocol(path).partition("/")[2]
+        return self._root / str(self._strip_protocol(path)).partition("/")[2]
 
 
 def mount(connection: duckdb.DuckDBPyConnection, root: RemotePath) -> str:

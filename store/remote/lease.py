@@ -23,6 +23,7 @@ from fcdb.store.remote.client import Client, Head
 from fcdb.store.remote.settings import cache_folder, lease_seconds
 
 RENEWALS_PER_LEASE = 6
+_NEVER = (-float("inf"), -float("inf"))
 
 
 class Lease:
@@ -31,7 +32,7 @@ class Lease:
     def __init__(self, client: Client, name: str, holder: str | None = None) -> None:
         self._client, self._name, self.holder = client, name, holder or uuid.uuid4().hex
         self._key, self._seconds = f"{LOCKS}/{name}", lease_seconds()
-        self._confirmed_at = (-float("inf"),) * 2
+        self._confirmed_at = _NEVER
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -94,7 +95,7 @@ class Lease:
         while not stop.wait(self._seconds / RENEWALS_PER_LEASE):
             with suppress(StoreError):  # The network may come back.
                 if not self._write(self._head, self.holder):
-                    self._confirmed_at = (-float("inf"),) * 2
+                    self._confirmed_at = _NEVER
                     return
 
     def _write(self, replacing: Head | None, holder: str | None) -> bool:
@@ -125,7 +126,7 @@ class Lease:
             return {}, head
 
 
-def _clocks() -> tuple[float, ...]:
+def _clocks() -> tuple[float, float]:
     # The first stops while a laptop sleeps, and the second can be set back.
     return time.monotonic(), time.time()
 

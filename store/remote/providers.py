@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 _S3, _GCS, _AZURE, _WEB = ("s3", "s3a"), ("gs",), ("az", "abfs", "abfss"), ("https", "http", "hf")
 _HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?(/.*)?")
 _VARIABLES = ("AWS_", "GOOGLE_", "SERVICE_ACCOUNT", "AZURE_", "HF_", "FCDB_")
-_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_ENDPOINTS += ("AZURE_STORAGE_ENDPOINT", "GOOGLE_BASE_URL")
+_ENDPOINTS = (
+    *("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    *("AZURE_STORAGE_ENDPOINT", "GOOGLE_BASE_URL"),
+)
 MAX_RETRIES = 7
 
 

@@ -105,39 +105,37 @@ class Snapshot:
             for parts in [parts for parts in list(known) if parts[: len(folder)] == folder]:
                 known.pop(parts, None)
 
+    def notice_replacement(self, name: str) -> bool:
+        """Forget an experiment if its manifest has changed, and return whether it has."""
+        with self._locks[name,]:
+            known, now = self._trees.get((name,), {}).get(MANIFEST), time.monotonic()
+            if not known or name in self._leased or now < self._listed_at[name,] + TRUSTED_SECONDS:
+                return False
+            head = self.client.head(f"{name}/{MANIFEST}")
+            self._listed_at[name,] = now
+            if is_replaced := not head or head.entry != known:
+                self.forget(name)
+            return is_replaced
+
     def _scope(self, folder: Parts) -> Parts:
         """Return the folder whose listing covers this one."""
         return () if self.client.is_on_web else folder[: 3 if ARRAYS in folder[1:2] else 2]
 
     def _tree(self, scope: Parts) -> Tree:
-        if len(scope) == 1:
-            return self._top(scope)
         if (tree := self._trees.get(scope)) is not None:
             return tree
-        exists = not scope or scope[1] in (top := self.children(scope[:1]))
+        exists = len(scope) < 2 or scope[1] in self.children(scope[:1])
         with self._locks[scope]:
             if (tree := self._trees.get(scope)) is None:
+                self._listed_at[scope] = time.monotonic()
                 tree = self._trees[scope] = self._list(scope) if exists else {}
-        # A listing of another experiment's commits must not be joined to this one's plan.
-        manifest = top.get(MANIFEST) if scope else None
-        if manifest and self.children(scope[:1]).get(MANIFEST) != manifest:
+        # Another experiment's commits must not be joined to this one's plan.
+        if len(scope) > 1 and exists and self.notice_replacement(scope[0]):
             raise NotFoundError(
                 f"Experiment {scope[0]!r} has been removed or made again while it was being read. "
                 "Select it again."
             )
         return tree
-
-    def _top(self, scope: Parts) -> Tree:
-        with self._locks[scope]:
-            old = self._trees.get(scope)
-            is_recent = time.monotonic() < self._listed_at.get(scope, 0) + TRUSTED_SECONDS
-            if old is not None and (is_recent or MANIFEST not in old or scope[0] in self._leased):
-                return old
-            tree = self._list(scope)
-            if old and old.get(MANIFEST) != tree.get(MANIFEST):
-                self.forget(scope[0])
-            self._trees[scope], self._listed_at[scope] = tree, time.monotonic()
-            return tree
 
     def _list(self, scope: Parts) -> Tree:
         if self.client.is_on_web:

@@ -4,9 +4,11 @@ import json
 import os
 import pickle
 import re
+import signal
 import socket
 import traceback
 import uuid
+from pathlib import Path
 
 import buckets
 import numpy as np
@@ -18,7 +20,7 @@ import xarray as xr
 import fcdb
 from fcdb import errors
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.remote import cache, providers
+from fcdb.store.remote import cache, providers, snapshot
 
 OPTIONS = {"name": "tiny", "partition_tokens": 64, "quiet": True}
 TEXTS = [query["prompt"] for query in tiny.QUERIES]
@@ -151,6 +153,17 @@ def test_the_cache_never_gives_an_old_result_or_an_old_experiment(bucket, texts,
     np.testing.assert_array_equal(
         after, db.ingest(llama_folder, TEXTS[::-1], **again).token_states(1)
     )
+    with pytest.raises(errors.NotFoundError, match="removed or made again"):
+        lazy.compute()
+
+
+def test_a_lazy_array_notices_that_another_process_has_removed_its_experiment(
+    bucket, texts, monkeypatch
+):
+    monkeypatch.setattr(snapshot, "TRUSTED_SECONDS", 0)
+    lazy = texts.states()
+    assert lazy.notnull().all()
+    bucket.s3.delete_object(Bucket=bucket.name, Key="my db/tiny/manifest.json")
     with pytest.raises(errors.NotFoundError, match="removed or made again"):
         lazy.compute()
 
@@ -333,6 +346,35 @@ def test_each_way_to_miss_a_bucket_has_its_own_error_and_shows_no_secret(
         for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"):
             monkeypatch.setenv(name, str(tmp_path / "none"))
         assert "No credentials" in message(bucket.url)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_gets_an_error_and_does_not_hang(bucket):
+    fcdb.open(bucket.url)
+    if not (child := os.fork()):
+        signal.alarm(60)
+        try:
+            fcdb.open(bucket.url)
+        except errors.UsageError as error:
+            os._exit(0 if "spawn" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_the_guide_s_examples_run(s3, llama_folder, tmp_path, monkeypatch, cli):
+    page, names = (Path(__file__).parents[2] / "docs/guides/remote.md").read_text(), {}
+    s3.create_bucket(Bucket="my-bucket")
+    monkeypatch.chdir(tmp_path)
+    Path("gpt2").symlink_to(llama_folder)
+    Path("texts.txt").write_text("Snow is cold.\nFire is hot.\n")
+    for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", page, re.M | re.S):
+        if language == "python":
+            exec(code, names)
+        else:
+            assert all(cli(*line.split()[1:])[0] == 0 for line in code.splitlines())
+    expected = fcdb.open("to-publish").one().token_states(2).mean("token")
+    xr.testing.assert_identical(names["mean"], expected.compute())
 
 
 def test_credentials_come_from_an_aws_profile(bucket, monkeypatch, tmp_path):
