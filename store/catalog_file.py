@@ -35,12 +35,13 @@ _FOLDER = rf"""coalesce(
     error('{_NAME_THE_FOLDER}'))"""
 
 
-def refresh_catalog(root: Location) -> None:
+def refresh_catalog(root: Location, *, after_writing: bool = True) -> None:
     """Replace the catalog if its views have changed, or delete it if no experiment is left.
 
     A remote database has only its index, since the catalog's views read local files.
     """
-    refresh_index(root)
+    if after_writing:  # It looks at every file, which is too slow for each opening.
+        refresh_index(root)
     # DuckDB would read a backslash as a slash, and so open another path.
     if not isinstance(root, Path) or "\\" in str(root):
         return

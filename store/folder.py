@@ -42,8 +42,6 @@ from fcdb.store.tables import read_table
 Work = TypeVar("Work")
 
 LENSES, REPORT, CATALOG = "lenses", "report", "catalog.duckdb"
-# It marks a copy that is under way. The manifest comes last.
-COPYING = ".copying.json"
 PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
 _COPY_IT = (
     "It can still be read. To add to it, get write access, or work in a copy of the database."
@@ -65,8 +63,6 @@ def is_valid_name(name: str) -> bool:
 def is_experiment(path: Location) -> bool:
     """Return whether fcdb made this folder, which may have lost a part since."""
     if sum(_has(path, part) for part in _PARTS) < 2:
-        return False
-    if _has(path, COPYING) and not _has(path, "manifest.json"):
         return False
     if any(lexists(path / file) for file in _OWN_FILES):
         return True

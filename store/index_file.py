@@ -1,6 +1,7 @@
 """Keeping up the index, by which a database opens from a web server, and quickly from a bucket."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from fcdb.errors import StoreError
@@ -37,8 +38,8 @@ def refresh_index(root: Location) -> None:
             if (root / INDEX).exists():
                 write_index(root)
         elif changed := set(root.files.changed):
-            root.files.changed -= changed
             _update_in_bucket(root, changed, keep_others=True)
+            root.files.changed -= changed
 
 
 def _on_disk(root: Path, name: str) -> dict[str, Indexed]:
@@ -62,14 +63,13 @@ def _update_in_bucket(root: RemotePath, names: set[str], keep_others: bool) -> N
             names = names | (_folders_in(root) - {key.partition("/")[0] for key in old})
         indexed = [name for name in names if name == LENSES or is_experiment(root / name)]
         new = {k: file for k, file in old.items() if keep_others and k.split("/")[0] not in names}
-        for of_folder in in_parallel(lambda name: _in_bucket(root, name, old), indexed):  # noqa: B023
+        for of_folder in in_parallel(partial(_in_bucket, root, old), indexed):
             new |= of_folder
         with suppress(FileExistsError):
             if new != old:
                 mode = head.condition if head else "create"
-                files.snapshot.note(
-                    (INDEX,), files.client.put(INDEX, encode_index(new), mode).entry
-                )
+                stored = files.client.put(INDEX, encode_index(new), mode)
+                files.snapshot.note((INDEX,), stored.entry)
             return
 
 
@@ -77,7 +77,7 @@ def _folders_in(root: RemotePath) -> set[str]:
     return {name for name in names_in(root) if name != REPORT and not (root / name).is_file()}
 
 
-def _in_bucket(root: RemotePath, name: str, old: dict[str, Indexed]) -> dict[str, Indexed]:
+def _in_bucket(root: RemotePath, old: dict[str, Indexed], name: str) -> dict[str, Indexed]:
     listed = {
         "/".join((name, *parts)): entry
         for parts, entry in root.files.walk((name,)).items()

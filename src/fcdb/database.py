@@ -49,7 +49,7 @@ class Database:
         if self.path.is_file():
             raise UsageError(f"{self.path} is a file, but a database is a folder. Name the folder.")
         if isinstance(self.path, Path):
-            refresh_catalog(self.path)
+            refresh_catalog(self.path, after_writing=False)
         else:
             self.path.names()  # A wrong address or wrong credentials show at once.
 

@@ -31,6 +31,13 @@ ATTEMPTS = 6
 MAX_CONDITIONAL_BYTES = 5 * 10**9
 _OWNER = "fcdb"
 _BAD_CREDENTIALS = re.compile(r"InvalidAccessKeyId|SignatureDoesNotMatch|\w*Token\w*|Authentic\w+")
+_NO_CREDENTIALS = re.compile(r"/token\b|must be specified|[Cc]redential")
+_CAUSES = {
+    "connection ?refused": "the connection was refused",
+    "dns error": "its host was not found",
+    "certificate": "its certificate is not trusted",
+    "timed ?out": "it timed out",
+}
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName")
 
 
@@ -182,9 +189,7 @@ class Client:
             )
         if "redirect without LOCATION" in text or code == "AuthorizationHeaderMalformed":
             return UnreadableError(f"The bucket of {url} is in another region. Set AWS_REGION.")
-        if kind == "ValueError" or re.search(
-            r"/api/token|/token\b|must be specified|redential", text
-        ):
+        if kind == "ValueError" or _NO_CREDENTIALS.search(text.replace(key, "")):
             return UnreadableError(
                 f"No usable credentials were found for {url}. "
                 f"Check the URL, and {providers.credentials_help(url)}."
@@ -220,12 +225,5 @@ def _status(text: str) -> str:
 def _cause(text: str) -> str:
     if status := _status(text):
         return f"HTTP {status} {_find(r'<Code>([A-Za-z]+)</Code>', text)}".strip()
-    known = r"(?i)(Connection refused|dns error|certificate|timed ?out|timeout)"
-    cause = _find(known, text).lower()
-    causes = {
-        "dns error": "its host was not found",
-        "certificate": "its certificate is not trusted",
-    }
-    return (
-        "it timed out" if "time" in cause else causes.get(cause, cause) or "the connection failed"
-    )
+    causes = (cause for sign, cause in _CAUSES.items() if re.search(sign, text, re.IGNORECASE))
+    return next(causes, "the connection failed")

@@ -7,7 +7,6 @@ import re
 import signal
 import socket
 import traceback
-import uuid
 from pathlib import Path
 
 import buckets
@@ -16,6 +15,7 @@ import pandas as pd
 import pytest
 import tiny
 import xarray as xr
+from bucket_fixtures import FIXTURES
 
 import fcdb
 from fcdb import errors
@@ -26,59 +26,7 @@ OPTIONS = {"name": "tiny", "partition_tokens": 64, "quiet": True}
 TEXTS = [query["prompt"] for query in tiny.QUERIES]
 SHARD = "tiny/activations.zarr/hidden/c/0/1/0"
 
-
-@pytest.fixture(scope="module")
-def endpoint():
-    with buckets.s3() as address:
-        yield address
-
-
-@pytest.fixture(scope="module")
-def s3(endpoint):
-    return buckets.admin(endpoint)
-
-
-@pytest.fixture(autouse=True)
-def network(endpoint, monkeypatch, tmp_path):
-    for name in filter(buckets.is_provider_variable, list(os.environ)):
-        monkeypatch.delenv(name)
-    with buckets.serving(buckets.Network(endpoint)) as server:
-        for name, value in buckets.environment(server.url, tmp_path / "cache").items():
-            monkeypatch.setenv(name, value)
-        yield server
-
-
-class Bucket:
-    """A new bucket, as another client than fcdb sees it."""
-
-    def __init__(self, s3):
-        self.s3, self.name = s3, f"b{uuid.uuid4().hex}"
-        self.url = f"s3://{self.name}/my db"
-        s3.create_bucket(Bucket=self.name)
-
-    def put(self, key, data):
-        self.s3.put_object(Bucket=self.name, Key=f"my db/{key}", Body=data)
-
-    def get(self, key):
-        return self.s3.get_object(Bucket=self.name, Key=f"my db/{key}")["Body"].read()
-
-    def listing(self):
-        listed = self.s3.list_objects_v2(Bucket=self.name).get("Contents", [])
-        return [entry["Key"].removeprefix("my db/") for entry in listed]
-
-    def download(self, folder):
-        for key in self.listing():
-            (folder / key).parent.mkdir(parents=True, exist_ok=True)
-            (folder / key).write_bytes(self.get(key))
-        return folder
-
-    def take_lease(self, name):
-        self.put(f".locks/{name}", json.dumps({"holder": "another", "seconds": 0.2}))
-
-
-@pytest.fixture
-def bucket(s3):
-    return Bucket(s3)
+endpoint, s3, network, bucket = FIXTURES
 
 
 @pytest.fixture
