@@ -41,6 +41,7 @@ STARTS_FROM = {"pairs": None, "texts": None, "grow": "pairs", "analyze": "pairs"
 MORE = [*tiny.QUERIES, dict(id="more", prompt="Snow is", correct="cold", incorrect="hot")]
 STAGES["grow"] = lambda db, root: db.ingest(root / "llama", MORE, **crashes.SMALL)
 REFUSED = 3
+TIMED_MODEL, TIMED_QUERIES = "HuggingFaceTB/SmolLM2-135M-Instruct", 100
 
 
 class Bench:
@@ -320,7 +321,9 @@ def counts(bench, _):
     rng, words = random.Random(0), " ".join(query["prompt"] for query in tiny.QUERIES).split()
     texts = [" ".join(rng.choices(words, k=rng.randrange(8, 40))) for _ in range(1000)]
     url = bench.new_database()
-    bench.run(bench.endpoint, lambda: ingest("llama", texts, layers=[1], partition_tokens=8))
+    # A partition for each text, with three shards, as it has for pairs.
+    three = dict(sites="resid,attn_out,mlp_out", layers=[1], max_tokens=8, partition_tokens=8)
+    bench.run(bench.endpoint, lambda: ingest("llama", texts, **three))
     assert len(n_stored("commits")) == 1000
     opening = {"states()": lambda exp: exp.states(), "info()": lambda exp: exp.info()}
     for name, look in opening.items():
@@ -368,14 +371,14 @@ class Delay(socketserver.BaseRequestHandler):
 
 
 def latency(bench, n_trials):
-    """The built-in set through SmolLM2-135M, to a disk and to MinIO with 50 ms added."""
+    """Built-in queries through SmolLM2-135M, to a disk and to MinIO with 50 ms added."""
 
     def ingest(url):
         import torch
 
         torch.set_num_threads(os.cpu_count())
         start, cpu = time.perf_counter(), time.process_time()
-        exp = fcdb.open(url).ingest("HuggingFaceTB/SmolLM2-135M-Instruct", quiet=True)
+        exp = fcdb.open(url).ingest(TIMED_MODEL, limit=TIMED_QUERIES, quiet=True)
         taken = time.perf_counter() - start, time.process_time() - cpu
         np.save(bench.root / "taken", [*taken, exp.info()["bytes"] / 1e6])
         fcdb.open(url).remove(exp.name)

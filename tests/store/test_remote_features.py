@@ -1,0 +1,44 @@
+"""Each feature that reads or writes an experiment gives in a bucket what it gives on a disk."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import saes
+import scanned
+from bucket_fixtures import FIXTURES
+
+import fcdb
+
+endpoint, s3, network, bucket = FIXTURES
+QUIET = {"quiet": True}
+
+
+def use_every_feature(db, model, sae):
+    options = dict(sites="resid,head_out", layers=None, attention="none", **QUIET)
+    exp = db.ingest(model, scanned.rows(), name="texts", partition_tokens=1024, **options)
+    direction = np.arange(32, dtype=np.float32)
+    exp.probe("topic", layers=[1], permutations=19, **QUIET)
+    exp.project(direction, 1, name="ramp")
+    exp.encode(sae, force=True, **QUIET)
+    exp.fit_lens(**QUIET)
+    exp.attribution([5, 6], **QUIET)
+    exp.steer(direction, 1, generate=2, where="ordinal < 2", **QUIET)
+    return {
+        "top": exp.top(direction, 1, k=3),
+        "neighbours": exp.neighbours("t1", 1, k=3),
+        "batch": pd.DataFrame(next(iter(exp.batches(1, 16)))),
+        "cka": db.compare("texts", **QUIET).to_pandas(),
+    } | {table: exp.sql(f"FROM {table} ORDER BY ALL").df() for table in exp.info()["results"]}
+
+
+@pytest.mark.slow
+def test_every_feature_gives_in_a_bucket_what_it_gives_on_a_disk(
+    bucket, db, llama_folder, tmp_path
+):
+    remote, sae = fcdb.open(bucket.url), saes.saelens(tmp_path / "sae")
+    here, there = (use_every_feature(each, llama_folder, sae) for each in (db, remote))
+    assert here.keys() == there.keys() >= {"features", "column_probes", "attribution", "steering"}
+    for name, frame in here.items():
+        pd.testing.assert_frame_equal(there[name], frame, obj=name)
+    assert set(remote["texts"].info()["results"].values()) == {"current"}
+    assert remote.verify(**QUIET) == []
