@@ -34,7 +34,7 @@ ANSWERS = {"one-word": lambda answer: answer.split(".")[0], "sentence": str}
 def measure(model, source, peers, queries, folder, repeats):
     seconds, sizes, differences, rates = defaultdict(list), {}, {}, defaultdict(list)
     for _ in range(repeats):
-        took, exp = time_ingest(source, queries, folder / "fcdb")
+        took, exp = time_ingest(source, queries, folder / "fcdb", control=False)
         seconds["fcdb"].append(took)
         sizes["fcdb"], runs, n_tokens = folder_bytes(exp.path), runs_of(exp), unique_tokens(exp)
         bare = (limits.bare_forward(model, n_tokens, len(queries), n) for n in BARE_BATCH_TOKENS)
@@ -64,23 +64,29 @@ def measure(model, source, peers, queries, folder, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", default=DEFAULT_PYTHON, help="The peers' Python.")
+    parser.add_argument("--against", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--answers", nargs="+", choices=ANSWERS, default=ANSWERS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--limit", type=int, help="Take only so many queries.")
     parser.add_argument("--folder", default=".", help="A folder on the disk to measure.")
     arguments = parser.parse_args()
     model = load(MODEL)
     source = preloaded(model, AutoTokenizer.from_pretrained(MODEL))
-    peers = {name: start_peer(arguments.peers, "peer_capture.py", name, MODEL) for name in PEERS}
+    peers = {
+        name: start_peer(arguments.peers, "peer_capture.py", name, MODEL)
+        for name in arguments.against
+    }
     with tempfile.TemporaryDirectory(prefix="fcdb-bench-", dir=arguments.folder) as name:
         folder = Path(name).resolve()
         for ask in peers.values():  # Warm everything up.
             ask([[1, 2, 3]], str(emptied(folder / "peer")))
-        for answers, cut in ANSWERS.items():
+        for answers in arguments.answers:
+            cut = ANSWERS[answers]
             queries = [
                 {"prompt": q.prompt, "correct": cut(q.correct), "incorrect": cut(q.incorrect)}
                 for q in builtin_queries()[: arguments.limit]
             ]
-            time_ingest(source, queries[:2], folder / "fcdb")
+            time_ingest(source, queries[:2], folder / "fcdb", control=False)
             print(f"\nWith {answers} answers: ", end="")
             measure(model, source, peers, queries, folder, arguments.repeats)
 

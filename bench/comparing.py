@@ -10,6 +10,7 @@ from peers import timed
 
 import fcdb
 from fcdb.model.loaded_model import LoadedModel
+from fcdb.store.files import folder_bytes
 
 CHECKED_RUNS = 60
 
@@ -26,10 +27,14 @@ def emptied(folder):
     return folder
 
 
-def time_ingest(source, queries, folder, dtype="float32"):
+def time_ingest(source, queries, folder, **options):
     """Into a new database, so with its planning, start-up check, lens and commits."""
-    db, options = fcdb.open(emptied(folder)), {"control": False, "dtype": dtype, "quiet": True}
-    return timed(lambda: db.ingest(source, queries, name="timed", **options))
+    db = fcdb.open(emptied(folder))
+    return timed(lambda: db.ingest(source, queries, name="timed", quiet=True, **options))
+
+
+def array_bytes(exp):
+    return folder_bytes(exp.path / "activations.zarr")
 
 
 def runs_of(exp):

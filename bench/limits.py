@@ -1,14 +1,17 @@
 """What the machine can do at best: the bare forward pass, matrix products and the disk."""
 
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 
-from fcdb.model.precision import computing_in
+from fcdb.model.hooks import stop_pass, until_stopped
+from fcdb.model.kernels import with_onednn
 from fcdb.store.files import sync
 
 WRITE_BYTES = 2**24
+TIMED_BATCHES = 6
 
 
 def device_seconds(work, device):
@@ -20,18 +23,36 @@ def device_seconds(work, device):
     return time.perf_counter() - started
 
 
-def bare_forward(model, n_tokens, n_texts, batch_tokens):
-    """Seconds for the blocks alone over this many tokens, with no padding and nothing kept."""
-    width = round(n_tokens / n_texts)
-    texts = torch.randint(1000, (round(n_tokens / width), width), device=model.device)
+def fastest(work, model):
+    """Return the least seconds that `work` takes, with torch's own kernels or with oneDNN's."""
+    has_choice = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
+    seconds = []
+    for layers in [[], linear_layers(model)] if has_choice else [[]]:
+        with torch.no_grad(), with_onednn(layers):
+            seconds.append(device_seconds(work, model.device))
+    return min(seconds)
+
+
+def bare_forward(model, n_tokens, n_texts, batch_tokens, n_blocks=None):
+    """Return the seconds of the blocks alone: fused attention, no padding and nothing kept.
+
+    Up to `TIMED_BATCHES` equal batches are timed, and their time is scaled to `n_tokens`.
+    """
+    decoder, width = model.get_decoder(), round(n_tokens / n_texts)
+    texts = torch.randint(model.config.vocab_size, (n_texts, width), device=model.device)
+    batches = texts.split(max(round(batch_tokens / width), 1))[:TIMED_BATCHES]
 
     def forward():
-        for ids in texts.split(max(batch_tokens // width, 1)):
-            model.get_decoder()(ids, use_cache=False)
+        for ids in batches:
+            with until_stopped():
+                decoder(ids, use_cache=False)
 
-    dtype = str(model.dtype).removeprefix("torch.")
-    with computing_in(model, dtype):
-        return device_seconds(forward, model.device) * n_tokens / texts.numel()
+    with ExitStack() as undo:
+        undo.callback(model.set_attn_implementation, model.config._attn_implementation)
+        model.set_attn_implementation("sdpa")
+        if n_blocks is not None:
+            undo.enter_context(decoder.layers[n_blocks].register_forward_pre_hook(stop_pass))
+        return fastest(forward, model) * n_tokens / sum(ids.numel() for ids in batches)
 
 
 def linear_layers(model):
@@ -51,8 +72,7 @@ def matrix_rate(model, batch_tokens):
         for layer in layers:
             layer(inputs[layer.in_features])
 
-    with torch.no_grad():
-        seconds = min(device_seconds(multiply, model.device) for _ in range(2))
+    seconds = min(fastest(multiply, model) for _ in range(2))
     return operations_per_token(model) * batch_tokens / seconds
 
 

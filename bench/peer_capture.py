@@ -1,7 +1,7 @@
 """Putting every state and attention weight on disk without fcdb.
 
-The batched peers sort runs by length, pad on the right, which needs no mask, and skip the LM head.
-They write raw bytes, with no checksum or compression.
+The batched peers sort runs by length, pad on the right, which needs no mask, and skip the LM head
+if they can. They write raw bytes, with no checksum or compression.
 """
 
 import os
@@ -73,6 +73,22 @@ def nnsight(name):
     return run
 
 
+def interp_engine(name):
+    from interp_engine import Address, capture, load_model
+
+    options = {"backend": "eager", "device": "cpu", "dtype": "float32"}
+    model = load_model(name, attn_implementation="eager", **options)
+    blocks = range(model.n_layers)
+    states = [*(Address("resid_pre", n) for n in blocks), Address("resid_post", blocks[-1])]
+    patterns = [Address("attn_probs", n) for n in blocks]
+
+    def run(ids):
+        cache = capture(model, ids, states + patterns)
+        return [cache[point] for point in states], [cache[point] for point in patterns]
+
+    return run
+
+
 def batches(runs, max_tokens):
     order = sorted(range(len(runs)), key=lambda place: -len(runs[place]))
     while order:
@@ -110,6 +126,7 @@ PEERS = {
     "transformers": lambda name: batched_transformers(load(name)),
     "TransformerLens": lambda name: partial(store, transformer_lens(name), BATCH_TOKENS),
     "nnsight": lambda name: partial(store, nnsight(name), BATCH_TOKENS),
+    "interp-engine": lambda name: partial(store, interp_engine(name), BATCH_TOKENS),
     "the paper's loop": lambda name: papers_loop(load(name)),
 }
 

@@ -17,6 +17,7 @@ from fcdb.model.attention import attention_by, attention_in_strips
 from fcdb.model.device_copies import upload
 from fcdb.model.hardware import is_out_of_memory, pass_tokens
 from fcdb.model.hooks import Collector
+from fcdb.model.kernels import layers_to_speed_up, with_onednn
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.token_tree import TokenTree, read_extent
 from fcdb.model.trials import Read, StoredStates, Trial
@@ -36,8 +37,9 @@ class Runner(ABC):
 
     name: str
 
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, anatomy: Anatomy, *, is_reference: bool = False) -> None:
         self.anatomy = anatomy
+        self._fast_layers = [] if is_reference else layers_to_speed_up(anatomy.model)
         self.max_tokens = pass_tokens(anatomy.device, anatomy.shape.n_units)
 
     def run(
@@ -50,7 +52,8 @@ class Runner(ABC):
         """
         while True:
             try:
-                return self._run(trials, reads, stored)
+                with with_onednn(self._fast_layers):
+                    return self._run(trials, reads, stored)
             except RuntimeError as error:
                 if not is_out_of_memory(error) or self.max_tokens == 1:
                     raise
@@ -69,7 +72,7 @@ class PlainRunner(Runner):
     """Runs each text whole. With `batched`, texts of like length share a pass."""
 
     def __init__(self, anatomy: Anatomy, *, batched: bool = False) -> None:
-        super().__init__(anatomy)
+        super().__init__(anatomy, is_reference=not batched)
         self._is_batched, self.name = batched, "batched" if batched else "plain"
 
     def _run(

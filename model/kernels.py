@@ -1,0 +1,99 @@
+"""Faster float32 matrix products on the processors where torch's own are slow.
+
+torch multiplies with Intel's MKL, which leaves AVX-512 unused on AMD's chips. There oneDNN, which
+torch ships too, is twice as fast, and on Intel's it is slower. The chip decides and no timing does,
+so that a machine always rounds in the same way.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module, Parameter
+from torch.nn.functional import pad
+from transformers.pytorch_utils import Conv1D
+
+# Below these sizes, setting a kernel up costs more than it saves.
+MIN_ROWS, MIN_WEIGHTS = 16, 2**16
+# oneDNN compiles and keeps a kernel for each number of rows, so rows come in few sizes.
+SIZES_PER_DOUBLING = 8
+
+
+@cache
+def prefers_onednn() -> bool:
+    """Return whether this is an AMD processor with AVX-512, and torch has both libraries."""
+    info, backends = Path("/proc/cpuinfo"), torch.backends
+    is_amd = info.exists() and "AuthenticAMD" in info.read_text()
+    has_both = backends.mkl.is_available() and backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return bool(is_amd and has_both and backends.cpu.get_cpu_capability() == "AVX512")
+
+
+def layers_to_speed_up(model: Module) -> list[Module]:
+    """Return the large linear layers that oneDNN would compute faster. None has its own code."""
+    if not prefers_onednn():
+        return []
+    return [
+        layer
+        for layer in model.modules()
+        if type(layer).forward in (Linear.forward, Conv1D.forward)
+        and "forward" not in vars(layer)
+        and any(_is_large(weight) for weight in layer.parameters())
+    ]
+
+
+def _is_large(weight: Tensor) -> bool:
+    return type(weight) is Parameter and weight.is_cpu and weight.numel() >= MIN_WEIGHTS
+
+
+@contextmanager
+def with_onednn(layers: list[Module]) -> Iterator[None]:
+    """Compute these layers with oneDNN, where they are in float32. Weights get no gradient."""
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(_forward, layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def padded_rows(n_rows: int) -> int:
+    """Return the next of the few sizes that products come in.
+
+    >>> [padded_rows(n) for n in (16, 17, 1000, 1024, 1025)]
+    [16, 32, 1024, 1024, 1152]
+    """
+    step = max((1 << n_rows.bit_length() - 1) // SIZES_PER_DOUBLING, MIN_ROWS)
+    return -(-n_rows // step) * step
+
+
+def _forward(layer: Any, inputs: Tensor) -> Any:
+    if inputs.numel() < MIN_ROWS * inputs.shape[-1] or inputs.dtype != torch.float32:
+        return type(layer).forward(layer, inputs)
+    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+    return (_Product.apply if inputs.requires_grad else _product)(inputs, weight, layer.bias)
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = inputs.flatten(0, -2)
+    if extra := padded_rows(n_rows := len(rows)) - n_rows:
+        rows = pad(rows, (0, 0, 0, extra))
+    with torch.no_grad():
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    # Detached, since autograd lets no layer change in place a view that a function returned.
+    return output[:n_rows].view(*inputs.shape[:-1], -1).detach()
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(weight)
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _product(gradients[0], context.saved_tensors[0].T, None), None, None
