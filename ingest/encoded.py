@@ -109,6 +109,10 @@ class QueryEncoder(ABC):
     @abstractmethod
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery: ...
 
+    def expected_text(self, row: Any, prompter: Prompter) -> str:
+        """Return what `encode` will tokenise, if that is cheap to say, so that it can be batched."""
+        return ""
+
     def with_defaults(self, options: IngestOptions) -> IngestOptions:
         return replace(options, control=False)
 

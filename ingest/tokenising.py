@@ -26,6 +26,8 @@ from fcdb.store.tables import OK
 # Queries that share a prefix are brought together within a window. It is a Parquet row group too.
 WINDOW_QUERIES, WINDOW_TOKENS = 1024, 2**19
 MAX_RUN_TOKENS = 32_768
+# About so much text is tokenised at once.
+BATCH_ROWS, BATCH_CHARACTERS = 256, 2**17
 
 
 @dataclass
@@ -85,7 +87,7 @@ def windows(
 ) -> Iterator[list[EncodedQuery]]:
     """Yield the encoded queries, a few at a time, and count them in `tally`."""
     window, n_tokens = list[EncodedQuery](), 0
-    for row in islice(rows, options.limit):
+    for row in _tokenised_ahead(islice(rows, options.limit), encoder, prompter):
         window.append(query := encoder.encode(row, prompter, options).truncated(options.max_tokens))
         tally.add(query)
         n_tokens += sum(len(run.token_ids) for run in query.runs.values())
@@ -95,6 +97,22 @@ def windows(
     if window:
         yield _usable(window, source)
     tally.require_runnable(encoder.advice)
+
+
+def _tokenised_ahead(
+    rows: Iterator[Any], encoder: QueryEncoder, prompter: Prompter
+) -> Iterator[Any]:
+    while True:
+        batch, texts, n_characters = [], [], 0
+        for row in islice(rows, BATCH_ROWS):
+            batch.append(row)
+            texts.append(encoder.expected_text(row, prompter))
+            if (n_characters := n_characters + len(texts[-1])) >= BATCH_CHARACTERS:
+                break
+        prompter.prepare([text for text in texts if text])
+        if not batch:
+            return
+        yield from batch
 
 
 def token_limit(source: ModelSource) -> int:

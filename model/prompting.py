@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -35,6 +35,7 @@ class Prompter:
     chat: ChatTemplate | None
     bos_id: int | None
     """The token to put first, unless the text already does."""
+    _prepared: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def create(
@@ -141,10 +142,14 @@ class Prompter:
         """The tokens of a prompt and the model's response. With "", those to generate from."""
         return self.encode(self.responded(prompt, response), is_response=True)
 
+    def prepare(self, texts: list[str]) -> None:
+        """Tokenise on every core the texts that `encode` is about to be given."""
+        self._prepared = dict(zip(texts, self._tokenise(texts) if texts else [], strict=True))
+
     def encode(self, rendering: Rendering, *, is_response: bool = False) -> list[Token]:
         """Tokenise the whole string, since an answer alone splits differently."""
         text, end = rendering.text, rendering.answer[1]
-        tokens = self._encode(text, 0, len(text), literal=False)
+        tokens = _tokens(self._prepared.get(text) or self._tokenise([text])[0])
         if as_text := self._spelled_out(rendering, is_response):
             tokens = self._encode_literally(text, tokens, as_text)
         tokens = [token for token in tokens if token.start < end or token.stop <= end]
@@ -192,25 +197,27 @@ class Prompter:
             )
         return generated + written if self.options.special_tokens == "text" else generated
 
-    def _encode(self, text: str, start: int, stop: int, *, literal: bool) -> list[Token]:
-        encoded = self.tokenizer(
-            text[start:stop],
-            add_special_tokens=False,
-            split_special_tokens=literal,
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-        return [Token(id, start + first, start + last) for id, (first, last) in pairs]
+    def _tokenise(self, texts: list[str], *, literal: bool = False) -> Any:
+        """Return the tokenizer's own encodings, which cost Python's garbage collector nothing."""
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self.tokenizer(texts, split_special_tokens=literal, **options).encodings
+
+    def _as_characters(self, text: str, start: int, stop: int) -> list[Token]:
+        return _tokens(self._tokenise([text[start:stop]], literal=True)[0], start)
 
     def _encode_literally(self, text: str, tokens: list[Token], names: list[Range]) -> list[Token]:
         """Keep the special tokens outside `names`, and read all between them as plain text."""
         literal, done = [], 0
         for token in tokens:
             if token.id in self.special_ids and not overlaps(token, names):
-                literal += [*self._encode(text, done, token.start, literal=True), token]
+                literal += [*self._as_characters(text, done, token.start), token]
                 done = token.stop
-        return literal + self._encode(text, done, len(text), literal=True)
+        return literal + self._as_characters(text, done, len(text))
+
+
+def _tokens(encoding: Any, origin: int = 0) -> list[Token]:
+    pairs = zip(encoding.ids, encoding.offsets, strict=True)
+    return [Token(id, origin + start, origin + stop) for id, (start, stop) in pairs]
 
 
 def _extended(question: Rendering, ending: str) -> Rendering:

@@ -56,17 +56,17 @@ def shifted(ranges: Sequence[Range], by: int) -> list[Range]:
 def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> EncodedRun:
     """Return the tokens as a run that is all stem."""
     (start, stop), question_end = rendering.prompt, rendering.answer[0]
-    segments, names = [], []
-    for token in tokens:
-        is_covering = token.start < stop and start < token.stop
-        if token.stop > question_end:
-            segments.append(ANSWER)
-        else:  # A token of bare spaces may cover no character.
-            is_inside = is_covering or start < token.start == token.stop <= stop
-            segments.append(PROMPT if is_inside else TEMPLATE)
-        can_be_named = spans and is_covering and segments[-1] == PROMPT
-        found = (name for name, ranges in spans.items() if overlaps(token, ranges))
-        names.append(next(found, None) if can_be_named else None)
+    # A token of bare spaces may cover no character.
+    segments = [
+        PROMPT if (first < stop and start < last) or start < first == last <= stop else TEMPLATE
+        for _, first, last in tokens
+    ]
+    for position in (n for n, token in enumerate(tokens) if token.stop > question_end):
+        segments[position] = ANSWER
+    names: list[str | None] = [None] * len(tokens)
+    for position, token in enumerate(tokens if spans else ()):
+        if segments[position] == PROMPT and overlaps(token, [rendering.prompt]):
+            names[position] = next((n for n, at in spans.items() if overlaps(token, at)), None)
     run = EncodedRun([token.id for token in tokens], segments, names, len(tokens))
     _mark_parts(run, tokens, rendering.parts)
     return run

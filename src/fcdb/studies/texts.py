@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fcdb.queries.query import Run
+from fcdb.model.prompting import Prompter
+from fcdb.queries.query import Record, Run
 from fcdb.store.tables import schema
 from fcdb.studies.study import Study
 
@@ -16,6 +17,10 @@ class Texts(Study):
 
     def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
         return {"text": Run(row["text"])}
+
+    def expected_text(self, row: Record, prompter: Prompter) -> str:
+        text = row.columns.get("text")
+        return prompter.statement(text).text if isinstance(text, str) and not prompter.chat else ""
 
 
 class Chats(Study):
