@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 QUICK := -m "not slow and not hub"
 
-.PHONY: install demo test test-quick test-oldest lint bench
+.PHONY: install demo test test-quick test-oldest lint bench bench-quick
 
 install: .venv/installed
 
@@ -49,5 +49,16 @@ lint: install
 bench: install .venv-peers/installed
 	$(BIN)/python bench/capture.py
 	$(BIN)/python bench/texts.py
+	$(BIN)/python bench/host.py
+	$(BIN)/python bench/memory.py
+	$(BIN)/python bench/battery.py
 	$(BIN)/python bench/geometry.py
+	$(BIN)/python bench/residual_sweep.py
 	$(BIN)/python bench/gpu.py
+
+bench-quick: install .venv-peers/installed
+	$(BIN)/python bench/capture.py --repeats 1 --answers one-word --against transformers
+	$(BIN)/python bench/texts.py --repeats 1
+	$(BIN)/python bench/host.py --repeats 1
+	$(BIN)/python bench/battery.py
+	$(BIN)/python bench/gpu.py --repeats 1 --shapes qwen2-1.5b

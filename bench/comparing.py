@@ -70,3 +70,10 @@ def spread(values, digits=1):
     """The median, and the range."""
     low, middle, high = (f"{f(values):,.{digits}f}" for f in (min, statistics.median, max))
     return f"{middle} ({low} to {high})"
+
+
+def print_times(title, seconds):
+    print(title)
+    for name, values in seconds.items():
+        ratio = statistics.median(values) / statistics.median(seconds["fcdb"])
+        print(f"  {name:<24}{spread(values, 2):<26}{ratio:5.2f} x fcdb's seconds", flush=True)

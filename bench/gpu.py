@@ -1,47 +1,49 @@
-"""Time an ingest on a GPU, with random weights in the shapes of two of the paper's models.
+"""Time fcdb on a GPU, with random weights in the shapes of real models.
 
-One process holds the only copy of the model, so the paper's loop runs in fcdb's environment.
+One process holds the only copy of the model, so the peers run in fcdb's environment.
 """
 
 import argparse
 import gc
-import json
+import shutil
 import tempfile
 from collections import defaultdict
-from itertools import cycle, islice, product
+from itertools import cycle, islice
 from pathlib import Path
-from statistics import median
 
 import limits
+import numpy as np
 import torch
 from comparing import (
     emptied,
     largest_difference,
     preloaded,
+    print_times,
     runs_of,
-    spread,
     time_ingest,
     unique_tokens,
 )
 from peer_capture import papers_loop
+from peer_patching import logit_diffs, padded_left
 from peers import timed
+from prose import corpus
+from residual_sweep import patched_values, task_for_peers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from fcdb.model.hardware import GPU_PASS_TOKENS
 from fcdb.queries import builtin_queries
 from fcdb.store.files import folder_bytes
 from fcdb.store.same_model import TOLERANCES
 
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 SIZES += ("num_key_value_heads", "vocab_size")
-# The family, its sizes and the number of queries. The last only shows that the benchmark runs.
+# The family, its sizes, and how many pairs it gets. The last only shows that the benchmark runs.
 SHAPES = {
-    "qwen2-1.5b": ("qwen2", (28, 1536, 8960, 12, 2, 151_936), 3000),
-    "llama-2-13b": ("llama", (40, 5120, 13_824, 40, 40, 32_000), 300),
+    "qwen2-1.5b": ("qwen2", (28, 1536, 8960, 12, 2, 151_936), 1500),
+    "llama-3.1-8b": ("llama", (32, 4096, 14_336, 32, 8, 128_256), 500),
     "tiny": ("llama", (2, 32, 48, 4, 2, 256), 6),
 }
-# The loop stores three times as much, so it gets a sample, and its time is scaled by tokens.
-LOOP_SHARE = 10
-BARE_BATCH_TOKENS = 8192
+CORPUS_TOKENS_PER_PAIR, PATCHED_PAIRS, CHECKED_RUNS = 1000, 64, 30
 MAX_DISK_TRIAL_BYTES = 2**33
 
 
@@ -57,50 +59,89 @@ def random_model(shape, dtype, tokenizer, device):
         return AutoModelForCausalLM.from_config(config, **options).eval()
 
 
-def measure(shape, dtype, tokenizer, folder, arguments):
-    model = random_model(shape, dtype, tokenizer, arguments.device)
-    source, loop, seconds = preloaded(model, tokenizer), papers_loop(model), defaultdict(list)
-    queries = [
+def pairs(n_pairs):
+    return [
         {"prompt": f"Case {n}. {q.prompt}", "correct": q.correct, "incorrect": q.incorrect}
-        for n, q in enumerate(
-            islice(cycle(builtin_queries()), arguments.queries or SHAPES[shape][2])
-        )
+        for n, q in enumerate(islice(cycle(builtin_queries()), n_pairs))
     ]
-    time_ingest(source, queries[:40], folder / "fcdb", dtype)  # Warm up.
-    for _ in range(arguments.repeats):
-        took, exp = time_ingest(source, queries, folder / "fcdb", dtype)
-        seconds["fcdb"].append(took)
-        runs, n_tokens, n_bytes = runs_of(exp), unique_tokens(exp), folder_bytes(folder / "fcdb")
-        sample = runs[::LOOP_SHARE]
-        took, layout = timed(loop, [ids for *_, ids in sample], out := emptied(folder / "loop"))
-        n_all, n_sampled = (sum(len(ids) for *_, ids in some) for some in (runs, sample))
-        seconds["the paper's loop"].append(took * n_all / n_sampled)
-        difference = largest_difference(exp, sample, layout, out, model.dtype)
-        method = json.loads(next(exp.path.glob("commits/*.json")).read_text())["method"]
-        emptied(out), emptied(folder / "fcdb")
-        bare = limits.bare_forward(model, n_tokens, len(queries), BARE_BATCH_TOKENS)
-        seconds["bare pass"].append(bare)
-        disk = limits.disk_rate(folder, min(n_bytes, MAX_DISK_TRIAL_BYTES))
-        seconds["disk"].append(n_bytes / disk)
 
-    ours, limit = median(seconds["fcdb"]), max(median(seconds[n]) for n in ("bare pass", "disk"))
-    print(f"\n{shape}, {dtype}, {method}: {len(queries):,} queries, {n_tokens:,} unique tokens")
-    for name, values in seconds.items():
-        print(f"{name:<18}{spread(values, 2):<28}{median(values) / ours:7.2f} x fcdb's seconds")
-    print(
-        f"{limit / ours:.0%} of the slower limit; {n_bytes / 1e9:.1f} GB; the loop differs by "
-        f"{difference:.0e}; matrix rate {limits.matrix_rate(model, BARE_BATCH_TOKENS) / 1e12:.2f} "
-        "TFLOP/s",
-        flush=True,
-    )
+
+def disk_seconds(folder):
+    n_bytes = folder_bytes(folder)
+    return n_bytes / limits.disk_rate(emptied(folder), min(n_bytes, MAX_DISK_TRIAL_BYTES))
+
+
+def one_layer(model, source, n_pairs, folder, dtype):
+    texts = corpus(source.tokenizer, n_pairs * CORPUS_TOKENS_PER_PAIR)
+    middle = model.config.num_hidden_layers // 2
+    took, exp = time_ingest(source, texts, folder, layers=middle, dtype=dtype)
+    n_tokens = exp.token_states().sizes["token"]
+    bare = limits.bare_forward(model, n_tokens, len(texts), GPU_PASS_TOKENS, middle)
+    return {"fcdb": took, "the bare pass": bare, "the disk": disk_seconds(folder)}
+
+
+def everything(model, source, n_pairs, folder, dtype):
+    took, exp = time_ingest(source, pairs(n_pairs), folder, control=False, dtype=dtype)
+    runs, n_tokens = runs_of(exp), unique_tokens(exp)
+    sample, out = runs[:: max(len(runs) // CHECKED_RUNS, 1)], emptied(folder.with_name("loop"))
+    _, layout = timed(papers_loop(model), [ids for *_, ids in sample], out)
     # In half precision, both sides round.
-    assert difference < 2 * TOLERANCES[dtype], "The loop gives other numbers."
+    assert largest_difference(exp, sample, layout, out, model.dtype) < 2 * TOLERANCES[dtype]
+    bare = limits.bare_forward(model, n_tokens, n_pairs, GPU_PASS_TOKENS)
+    return {"fcdb": took, "the bare pass": bare, "the disk": disk_seconds(folder)}
+
+
+def pass_for_each_patch(model, sources, targets, answers):
+    """Return (query, layer): the logit difference with the source's last state at that layer."""
+
+    def run(runs, **options):
+        ids, mask = (part.to(model.device) for part in padded_left(runs))
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        return model(ids, mask, positions, use_cache=False, logits_to_keep=1, **options)
+
+    def replace(_, args):
+        args[0][:, -1] = state[:, -1]
+
+    states, results = run(sources, output_hidden_states=True).hidden_states, []
+    for block, state in zip(model.model.layers, states, strict=False):  # noqa: B007
+        with block.register_forward_pre_hook(replace):
+            results.append(logit_diffs(run(targets).logits, torch.tensor(answers).to(model.device)))
+    return torch.stack(results, 1).float().cpu().numpy()
+
+
+def residual_sweep(model, source, n_pairs, folder, dtype):
+    queries = pairs(min(n_pairs, PATCHED_PAIRS))
+    _, exp = time_ingest(source, queries, folder, attention="none", dtype=dtype)
+    options = {"readout": "end", "reverse": False, "model": model, "quiet": True}
+    exp.patch("residual", **options)
+    shutil.rmtree(exp.path / "results")
+    took, _ = timed(lambda: exp.patch("residual", **options))
+    theirs, expected = timed(pass_for_each_patch, model, *task_for_peers(exp, "end"))
+    error = np.abs(patched_values(exp, len(queries)) - expected).max()
+    assert error < 2 * TOLERANCES[dtype] * max(np.abs(expected).max(), 1)
+    return {"fcdb": took, "a pass for each patch": theirs}
+
+
+CASES = {"layer": one_layer, "everything": everything, "patching": residual_sweep}
+
+
+def measure(shape, tokenizer, folder, arguments):
+    model = random_model(shape, arguments.dtype, tokenizer, arguments.device)
+    source, n_pairs = preloaded(model, tokenizer), arguments.queries or SHAPES[shape][2]
+    time_ingest(source, pairs(4), folder, dtype=arguments.dtype)  # Warm up.
+    for case in arguments.cases:
+        seconds = defaultdict(list)
+        for _ in range(arguments.repeats):
+            for name, took in CASES[case](model, source, n_pairs, folder, arguments.dtype).items():
+                seconds[name].append(took)
+        print_times(f"{shape}, {arguments.dtype}: {case}", seconds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES][:-1])
-    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--queries", type=int, help="How many, in place of the shape's number.")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cuda")
@@ -113,9 +154,9 @@ def main():
             return
         print(torch.cuda.get_device_name())
     tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
-    for shape, dtype in product(arguments.shapes, arguments.dtypes):
+    for shape in arguments.shapes:
         with tempfile.TemporaryDirectory(prefix="fcdb-bench-", dir=arguments.folder) as name:
-            measure(shape, dtype, tokenizer, Path(name), arguments)
+            measure(shape, tokenizer, Path(name).resolve() / "db", arguments)
         gc.collect()  # Two large models do not fit.
         torch.cuda.empty_cache()
 

@@ -16,7 +16,7 @@ def prose(n_sentences, seed):
 
 
 def corpus(tokenizer, n_tokens):
-    """Return texts of about 100 to 500 tokens. Each has its own opening, so none shares a prefix."""
+    """Return texts of about 100 to 500 tokens. No two open alike."""
     texts = []
     while n_tokens > 0:
         texts.append(f"{len(texts)}. {prose(2 + len(texts) % 9, len(texts))}")

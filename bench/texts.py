@@ -6,12 +6,11 @@ import tempfile
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
 
 import limits
 import numpy as np
 import torch
-from comparing import array_bytes, emptied, preloaded, spread, time_ingest
+from comparing import array_bytes, emptied, preloaded, print_times, spread, time_ingest
 from peer_capture import BATCH_TOKENS, batches, load
 from peers import timed
 from prose import corpus, prose
@@ -62,13 +61,6 @@ def require_equal(ours, theirs):
     assert (np.linalg.norm(ours - theirs, axis=-1) < 1e-3 * np.linalg.norm(theirs, axis=-1)).all()
 
 
-def report(title, seconds):
-    print(title)
-    for name, values in seconds.items():
-        ratio = median(values) / median(seconds["fcdb"])
-        print(f"  {name:<24}{spread(values, 2):<26}{ratio:5.2f} x fcdb's seconds", flush=True)
-
-
 def one_layer(model, tokenizer, source, folder, arguments):
     texts, seconds = corpus(tokenizer, arguments.tokens), defaultdict(list)
     for _ in range(arguments.repeats):
@@ -80,7 +72,7 @@ def one_layer(model, tokenizer, source, folder, arguments):
         seconds["the bare pass"].append(bare)
     require_equal(exp.token_states().values, expected)
     size = f"in {array_bytes(exp) / expected.nbytes:.2f} times their bytes"
-    report(f"Layer {MIDDLE} of {len(texts)} texts: {len(expected):,} states, {size}", seconds)
+    print_times(f"Layer {MIDDLE} of {len(texts)} texts: {len(expected):,} states, {size}", seconds)
 
 
 def every_layer(model, tokenizer, source, folder, arguments):
@@ -91,7 +83,7 @@ def every_layer(model, tokenizer, source, folder, arguments):
         seconds["fcdb"].append(took)
         bare = limits.bare_forward(model, n_tokens, len(texts), BATCH_TOKENS)
         seconds["the bare pass"].append(bare)
-    report(f"Every layer of {n_tokens:,} tokens: {array_bytes(exp) / 1e9:.1f} GB", seconds)
+    print_times(f"Every layer of {n_tokens:,} tokens: {array_bytes(exp) / 1e9:.1f} GB", seconds)
 
 
 def shared_prefix(model, tokenizer, source, folder, arguments):
@@ -108,7 +100,9 @@ def shared_prefix(model, tokenizer, source, folder, arguments):
     for n in range(0, N_PREFIXED, 10):
         ours = exp.run(str(n)).hidden.values[:-1, PREFIX_TOKENS:]
         require_equal(ours, torch.stack(expected[n][:-1]).numpy())
-    report(f"Every layer of {N_PREFIXED} queries after a prefix of {PREFIX_TOKENS} tokens", seconds)
+    print_times(
+        f"Every layer of {N_PREFIXED} queries after a prefix of {PREFIX_TOKENS} tokens", seconds
+    )
 
 
 def fixed_cost(model, tokenizer, _, folder, arguments):

@@ -110,7 +110,7 @@ class QueryEncoder(ABC):
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery: ...
 
     def expected_text(self, row: Any, prompter: Prompter) -> str:
-        """Return what `encode` will tokenise, if that is cheap to say, so that it can be batched."""
+        """Return what `encode` will tokenise, if that is cheap to say, for batching."""
         return ""
 
     def with_defaults(self, options: IngestOptions) -> IngestOptions:

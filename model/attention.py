@@ -70,6 +70,9 @@ def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
 ) -> Tensor:
     """Return (lane, token, head, unit), computed in float32 without forming the weights."""
+    if (n_groups := query.shape[1] // key.shape[1]) > 1 and query.is_cuda:
+        # Of CUDA's kernels for float32, only the unfused one takes grouped heads.
+        key, value = (part.repeat_interleave(n_groups, 1) for part in (key, value))
     widened = (query.float(), key.float(), value.float())
     is_grouped = key.shape[1] != query.shape[1]
     output = scaled_dot_product_attention(

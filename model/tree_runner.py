@@ -65,7 +65,9 @@ class TreeRunner(Runner):
             return collector.results
         held = given = np.arange(-n_held, 0) if tree.paths.min() < 0 else _NONE
         last = int(np.flatnonzero(lengths)[-1])
-        for nodes in np.split(np.arange(len(tree)), range(self.max_tokens, len(tree), self.max_tokens)):
+        for nodes in np.split(
+            np.arange(len(tree)), range(self.max_tokens, len(tree), self.max_tokens)
+        ):
             if (following := nodes[-1] + 1) < len(tree):
                 ancestors = tree.path(tree.owners[following])[: tree.positions[following]]
                 to_hold = np.union1d(given, ancestors)

@@ -33,8 +33,12 @@ def time_fcdb(exp, model, readout):
     started = time.perf_counter()
     exp.patch("residual", readout=readout, reverse=False, model=model, quiet=True)
     seconds = time.perf_counter() - started
+    return seconds, patched_values(exp, N_QUERIES)
+
+
+def patched_values(exp, n_queries):
     values = "SELECT patched FROM patching WHERE metric = 'logit_diff' ORDER BY query_id, layer"
-    return seconds, exp.sql(values).df()["patched"].to_numpy().reshape(N_QUERIES, -1)
+    return exp.sql(values).df()["patched"].to_numpy().reshape(n_queries, -1)
 
 
 def main():
