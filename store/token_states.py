@@ -12,16 +12,15 @@ import pyarrow.compute as pc
 import xarray as xr
 from numpy.typing import NDArray
 
-from fcdb.errors import UsageError
 from fcdb.store.arrays import Activations
 from fcdb.store.captures import Capture
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import coordinate_name, unit_sizes
 from fcdb.store.layout import Floats, Indices, ranges
 from fcdb.store.lazy import entries_per_chunk, lazy_array
-from fcdb.store.manifest import describe_layers, not_stored
 from fcdb.store.selection import coordinate_columns
 from fcdb.store.tables import TOKEN_LISTS, read_batches
+from fcdb.store.token_scan import stored_layer, token_capture
 
 # With more tokens than this, the labels are as lazy as the states.
 MAX_EAGER_LABELS = 2**21
@@ -37,10 +36,8 @@ def token_states(
 ) -> xr.DataArray:
     """Return (token, unit), lazily, in the order of the query set."""
     manifest = folder.manifest
-    manifest.require_site(site)
-    if (capture := manifest.find(site, "token")) is None:
-        raise not_stored("Only readouts are stored, which `states` gives", "--tokens all")
-    layer = _stored_layer(capture, layer, manifest.shape.n_layers + (site == "resid"))
+    capture = token_capture(manifest, site)
+    layer = stored_layer(manifest, capture, layer)
     index, sizes = _TokenIndex.of(folder, ids), unit_sizes(manifest, capture)
     n_tokens, chunk = int(index.stops[-1]), min(entries_per_chunk(capture.width), 2**18)
     read = partial(_read_states, folder.activations(), capture, layer, index)
@@ -66,17 +63,6 @@ def token_states(
         coords["head"] = np.arange(sizes["head"])
     values = values.reshape(n_tokens, *sizes.values())
     return xr.DataArray(values, coords, ("token", *sizes), name="states")
-
-
-def _stored_layer(capture: Capture, layer: int | None, n_layers: int) -> int:
-    stored = describe_layers(capture.layers)
-    if layer is None and len(capture.layers) == 1:
-        return capture.layers[0]
-    if not isinstance(layer, int | np.integer) or not -n_layers <= layer < n_layers:
-        raise UsageError(f"Give one layer of {capture.site}. The stored ones are {stored}.")
-    if (layer := int(layer) % n_layers) not in capture.layers:
-        raise not_stored(f"Layer {layer} is not stored, only {stored}", f"--layers {layer}")
-    return layer
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,233 @@
+"""Streaming one layer's stored tokens in the order in which they lie, a piece at a time.
+
+A prefix that several runs share is stored once, so a scan reads it once. A piece can say which run
+has each token first, or list every run that has it.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fcdb.errors import NotFoundError, UsageError
+from fcdb.store.arrays import Activations
+from fcdb.store.captures import Capture
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import VALUE_BYTES, Floats, Indices, ranges
+from fcdb.store.manifest import Manifest, describe_layers, not_stored
+from fcdb.store.tables import TOKEN_LISTS
+
+PIECE_BYTES = 2**24
+MAX_USES_AT_ONCE = 2**20
+_LISTS = {column: name for name, column in TOKEN_LISTS.items()}
+
+
+def token_capture(manifest: Manifest, site: str) -> Capture:
+    """Return the array that holds a site at every token."""
+    manifest.require_site(site)
+    if (capture := manifest.find(site, "token")) is None:
+        raise not_stored("Only readouts are stored, which `states` gives", "--tokens all")
+    return capture
+
+
+def stored_layer(manifest: Manifest, capture: Capture, layer: int | None) -> int:
+    """Return a stored layer's number. A negative one counts back, and None is the only one."""
+    stored = describe_layers(capture.layers)
+    n_layers = manifest.shape.n_layers + (capture.site == "resid")
+    if layer is None and len(capture.layers) == 1:
+        return capture.layers[0]
+    if not isinstance(layer, int | np.integer) or not -n_layers <= layer < n_layers:
+        raise UsageError(f"Give one layer of {capture.site}. The stored ones are {stored}.")
+    if (layer := int(layer) % n_layers) not in capture.layers:
+        raise not_stored(f"Layer {layer} is not stored, only {stored}", f"--layers {layer}")
+    return layer
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """Some runs' segments, in the order of the token axis. Those of a shared prefix overlap."""
+
+    starts: Indices
+    stops: Indices
+    positions: Indices
+    """The position of each one's first token in its run."""
+    owners: Indices
+    """The number of each one's run."""
+
+    @classmethod
+    def of(cls, runs: pa.Table, first_position: int) -> Self:
+        starts, lengths = (
+            np.asarray(pc.list_flatten(runs[name]), np.int64)
+            for name in ("path_starts", "path_lengths")
+        )
+        counts = np.asarray(pc.list_value_length(runs["path_starts"]), np.int64)
+        owners, before = np.repeat(np.arange(len(runs)), counts), np.cumsum(lengths) - lengths
+        positions = before - before[np.cumsum(counts) - counts][owners]
+        stored = cls(starts, starts + lengths, positions, owners)[np.argsort(starts, kind="stable")]
+        return stored.cut(stored.starts - stored.positions + first_position, stored.stops)
+
+    def __getitem__(self, which: Indices | slice) -> Self:
+        return type(self)(*(column[which] for column in vars(self).values()))
+
+    @property
+    def lengths(self) -> Indices:
+        return self.stops - self.starts
+
+    def cut(self, start: Indices | int, stop: Indices | int) -> Self:
+        """Return the parts that lie from `start` up to `stop`."""
+        starts, stops = np.maximum(self.starts, start), np.minimum(self.stops, stop)
+        positions = self.positions + starts - self.starts
+        return type(self)(starts, stops, positions, self.owners)[np.flatnonzero(starts < stops)]
+
+    def without_overlap(self) -> Self:
+        """Leave each token in the first segment that has it."""
+        return self.cut(np.maximum.accumulate(np.append(0, self.stops))[:-1], self.stops)
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Tokens that lie near each other in one shard. It pickles small, so a task can read it."""
+
+    folder: ExperimentFolder
+    activations: Activations
+    capture: Capture
+    layer: int
+    segments: Segments
+    runs: pa.Table
+    """The `query_id`, `run` and `partition` of each run, by its number in `segments`."""
+
+    @cached_property
+    def _own(self) -> Segments:
+        return self.segments.without_overlap()
+
+    @property
+    def places(self) -> Indices:
+        """Where each row lies on the token axis, in rising order."""
+        return ranges(self._own.starts, self._own.lengths)
+
+    def __len__(self) -> int:
+        return int(self._own.lengths.sum())
+
+    def read(self) -> Floats:
+        """Return (row, unit) in float32, with one row for each stored token."""
+        values: Floats = self.activations.take(self.capture, self.places, [self.layer])[0]
+        return values
+
+    def labels(self, columns: Sequence[str] = ()) -> pd.DataFrame:
+        """Return each row's `query_id`, `run` and `position`, in the first run that has it.
+
+        `columns` adds any of `token_id`, `text`, `segment` and `span`.
+        """
+        return self._labels(self._own, columns)
+
+    def uses(self, columns: Sequence[str] = ()) -> Iterator[pd.DataFrame]:
+        """Yield what `labels` gives for every run that has a token, and the token's `row`."""
+        places, batches = self.places, np.cumsum(self.segments.lengths) // MAX_USES_AT_ONCE
+        for batch in np.split(np.arange(len(batches)), np.flatnonzero(np.diff(batches)) + 1):
+            some = self.segments[batch]
+            rows = ranges(np.searchsorted(places, some.starts), some.lengths)
+            yield self._labels(some, columns).assign(row=rows)
+
+    def _labels(self, segments: Segments, columns: Sequence[str]) -> pd.DataFrame:
+        owners = np.repeat(segments.owners, segments.lengths)
+        positions = ranges(segments.positions, segments.lengths)
+        table = self.runs.select(["query_id", "run"]).take(owners)
+        table = table.append_column("position", pa.array(positions))
+        if columns:
+            lists = token_lists(self.folder, self.runs, columns)
+            lengths = np.asarray(pc.list_value_length(lists[columns[0]]), np.int64)
+            flat = (np.cumsum(lengths) - lengths)[owners] + positions
+            for column in columns:
+                table = table.append_column(column, pc.list_flatten(lists[column]).take(flat))
+        labels: pd.DataFrame = table.to_pandas()
+        return labels
+
+
+def token_lists(folder: ExperimentFolder, runs: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """Return a list of each run's tokens, for some of `token_id`, `text`, `segment` and `span`."""
+    folder.require_unchanged()
+    keys, partitions = ["query_id", "run"], pc.unique(runs["partition"]).to_pylist()
+    names = [_LISTS[column] for column in columns]
+    stored = folder.runs(partitions, [*keys, *names], pc.unique(runs["query_id"]))
+    have, wanted = (pd.MultiIndex.from_frame(t.select(keys).to_pandas()) for t in (stored, runs))
+    return stored.select(names).take(have.get_indexer(wanted)).rename_columns(columns)
+
+
+@dataclass(frozen=True, eq=False)
+class TokenScan:
+    """One layer of one site, at the stored tokens of some runs. It keeps no token in memory."""
+
+    folder: ExperimentFolder
+    capture: Capture
+    layer: int
+    segments: Segments
+    runs: pa.Table
+    """The `query_id`, `run` and `partition` of each run, in storage order."""
+
+    @classmethod
+    def of(
+        cls,
+        folder: ExperimentFolder,
+        site: str,
+        layer: int | None,
+        ids: Collection[str] | None = None,
+        *,
+        runs: Collection[str] | None = None,
+        skip_first: bool = False,
+    ) -> Self:
+        """Select the committed queries, or those of `ids`. `skip_first` leaves out position 0."""
+        capture = token_capture(folder.manifest, site)
+        layer = stored_layer(folder.manifest, capture, layer)
+        keys = ["query_id", "run", "partition"]
+        table = folder.runs(folder.committed(), [*keys, "path_starts", "path_lengths"], ids)
+        if runs is not None:
+            present = pc.unique(table["run"]).to_pylist()
+            if present and (absent := [name for name in runs if name not in present]):
+                choices = ", ".join(present)
+                raise NotFoundError(f"There is no run {absent[0]!r}. Choose from {choices}.")
+            table = table.filter(pc.is_in(table["run"], pa.array(runs, pa.string())))
+        segments = Segments.of(table, first_position=int(skip_first))
+        return cls(folder, capture, layer, segments, table.select(keys).combine_chunks())
+
+    def at_layer(self, layer: int) -> Self:
+        """Return the same tokens at another layer. Its pieces have the same rows."""
+        return replace(self, layer=stored_layer(self.folder.manifest, self.capture, layer))
+
+    @property
+    def width(self) -> int:
+        return self.capture.width
+
+    @cached_property
+    def distinct(self) -> Segments:
+        """The segments that hold each stored token once."""
+        return self.segments.without_overlap()
+
+    @property
+    def n_tokens(self) -> int:
+        """How many tokens are read. A shared one counts once."""
+        return int(self.distinct.lengths.sum())
+
+    def pieces(self, max_tokens: int | None = None) -> Iterator[Piece]:
+        """Yield pieces that hold every token once. None is empty.
+
+        Each has about `PIECE_BYTES` at most, or `max_tokens` if that is no less than one chunk.
+        """
+        tiling, segments = self.folder.manifest.tilings["token"], self.segments
+        max_tokens = max_tokens or PIECE_BYTES // (self.width * VALUE_BYTES)
+        step = max(max_tokens // tiling.chunk, 1) * tiling.chunk
+        activations, reach = self.folder.activations(), np.maximum.accumulate(segments.stops)
+        end = int(reach.max(initial=0))
+        for shard in range(0, end, tiling.shard):
+            for start in range(shard, min(shard + tiling.shard, end), step):
+                stop = min(start + step, shard + tiling.shard)
+                first = np.searchsorted(reach, start, "right")
+                some = segments[first : np.searchsorted(segments.starts, stop)].cut(start, stop)
+                if len(some.owners):
+                    numbers, owners = np.unique(some.owners, return_inverse=True)
+                    some, runs = replace(some, owners=owners), self.runs.take(numbers)
+                    yield Piece(self.folder, activations, self.capture, self.layer, some, runs)
