@@ -1,0 +1,1 @@
+"""Sparse autoencoders: reading their files, and storing the features that they find."""

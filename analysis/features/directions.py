@@ -1,0 +1,38 @@
+"""The direction along which an SAE's feature writes."""
+
+import numpy as np
+
+from fcdb.errors import NotFoundError, UsageError
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import Floats
+from fcdb.store.result_parts import parts_of, read_part
+
+
+def feature_direction(
+    folder: ExperimentFolder, sae: str, feature: int, site: str, layer: int
+) -> Floats:
+    """Return a feature's row of the decoder, which `encode` stored, so the SAE's files can move.
+
+    `site` and `layer` must be where the SAE writes.
+    """
+    if sae not in (names := parts_of(folder, "saes")):
+        known = f"It has {', '.join(map(repr, sorted(names)))}" if names else "It has none"
+        raise NotFoundError(
+            f"Experiment {folder.name!r} has no SAE named {sae!r}. {known}. `fcdb encode` adds one."
+        )
+    [row] = read_part(folder, "saes", sae).to_pylist()
+    if not 0 <= feature < row["n_features"]:
+        raise NotFoundError(
+            f"SAE {sae!r} has no feature {feature}. Choose from 0 to {row['n_features'] - 1}."
+        )
+    if (site, layer) != (row["site"], row["output_layer"]):
+        own = f"{row['site']} at layer {row['output_layer']}"
+        if row["output_layer"] is None:
+            own = "a site that its files do not name"
+        raise UsageError(
+            f"SAE {sae!r} writes to {own}, not to {site} at layer {layer}. To use its feature "
+            "elsewhere, read `direction` from the table sae_features and pass that array."
+        )
+    wanted = [("feature", "=", feature)]
+    rows = read_part(folder, "sae_features", sae, columns=["direction"], filters=wanted)
+    return np.array(rows["direction"][0].as_py(), np.float32)
