@@ -6,9 +6,9 @@ one thread, which costs far more than the disk does, and it reads an absent chun
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import google_crc32c
 import numpy as np
@@ -27,10 +27,26 @@ CHUNKS_PER_THREAD = 4
 
 Chunk = NDArray[np.floating[Any]]
 Encoded = tuple[bytes, bytes]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def _checksum(data: object) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], n_threads: int, n_ahead: int
+) -> Iterator[Result]:
+    """Yield each item's result in order, from threads that keep `n_ahead` ahead of the caller."""
+    ahead: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(n_threads) as pool:
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) > n_ahead:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
 
 
 def encoded(chunks: Iterable[Chunk], shape: tuple[int, ...], codec: Blosc) -> Iterator[Encoded]:
@@ -47,13 +63,7 @@ def encoded(chunks: Iterable[Chunk], shape: tuple[int, ...], codec: Blosc) -> It
         data = codec.encode(np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<")))
         return data, _checksum(data)
 
-    ahead: deque[Future[Encoded]] = deque()
-    with ThreadPoolExecutor(N_THREADS) as pool:
-        for chunk in chunks:
-            ahead.append(pool.submit(encode, chunk))
-            if len(ahead) > N_THREADS * CHUNKS_PER_THREAD:
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)
+    return map_ahead(encode, chunks, N_THREADS, N_THREADS * CHUNKS_PER_THREAD)
 
 
 def write_shard(

@@ -48,6 +48,12 @@ def stored_layer(manifest: Manifest, capture: Capture, layer: int | None) -> int
     return layer
 
 
+def require_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse an option that is not a whole number, or is too small."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
 @dataclass(frozen=True, eq=False)
 class Segments:
     """Some runs' segments, in the order of the token axis. Those of a shared prefix overlap."""

@@ -1,0 +1,222 @@
+"""Training batches: each stored token once, well mixed, from a store that is larger than memory.
+
+A chunk is the least that can be read, so an epoch reads the chunks in a random order. That stream
+of tokens is cut into one share for each rank and worker, and a share into windows that fit the
+buffer. A window's tokens are dealt out to its batches like cards, which parts the neighbours.
+"""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fcdb.errors import NotApplicableError, UsageError
+from fcdb.store.layout import VALUE_BYTES, Floats, Indices, ranges
+from fcdb.store.shards import N_THREADS, map_ahead
+from fcdb.store.token_scan import TokenScan, require_count
+
+READ_BYTES = 2**23
+MAX_READS_AHEAD = 4
+# With fewer, a batch would be made of whole stretches of text.
+MIN_WINDOW_BATCHES = 4
+# What dealing a token takes, beside its values.
+_INDEX_BYTES = 48
+# Tokens are dealt in one order for at least this long. Only a change of order can join neighbours.
+_TOKENS_PER_ORDER = 32
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    size: int
+    shuffle: bool
+    seed: int
+    epochs: int
+    drop_last: bool
+    rank: int
+    world_size: int
+    buffer_mb: int
+
+    def __post_init__(self) -> None:
+        for name in ("size", "epochs", "world_size", "buffer_mb", "seed", "rank"):
+            require_count(name, getattr(self, name), least=0 if name in ("seed", "rank") else 1)
+        if self.rank >= self.world_size:
+            raise UsageError(
+                f"There is no rank {self.rank} in a world_size of {self.world_size}. "
+                "Give both, and count ranks from 0."
+            )
+
+
+class Batches:
+    """Yields float32 arrays (size, unit). Each loop over it starts again, in the same order."""
+
+    def __init__(self, scan: TokenScan, options: BatchOptions) -> None:
+        if options.world_size > 1 and _loader_worker():
+            # If they were the worker's number and the count of workers, most tokens would be lost.
+            raise UsageError(
+                "Batches split themselves among a DataLoader's workers, so rank and world_size "
+                "are only for training processes. Leave them out, or call `batches` before the "
+                "workers start."
+            )
+        self._tokens, self._options = _Tokens(scan), options
+        self._bounds = _batch_bounds(scan.n_tokens, options)
+        self._started: Iterator[Floats] | None = None
+        if data := sys.modules.get("torch.utils.data"):
+            data.IterableDataset.register(Batches)
+
+    def __len__(self) -> int:
+        return (len(self._bounds) - 1) * self._options.epochs
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} batches of {self._options.size:,} × {self._tokens.width:,}>"
+
+    def __next__(self) -> Floats:
+        self._started = self._started or iter(self)
+        return next(self._started)
+
+    def __iter__(self) -> Iterator[Floats]:
+        if worker := _loader_worker():
+            return self._epochs(*worker)
+        # As with a generator, a loop goes on from where `next` has got to.
+        started, self._started = self._started, None
+        return started or self._epochs(0, 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_started": None}
+
+    def __getitem__(self, number: object) -> NoReturn:
+        raise UsageError(
+            "Batches come in order, and cannot be indexed. To give them to a DataLoader, import "
+            "torch before you call `batches`."
+        )
+
+    def _epochs(self, worker: int, n_workers: int) -> Iterator[Floats]:
+        options, n_batches = self._options, len(self._bounds) - 1
+        first, last = (-(-n_batches * n // n_workers) for n in (worker, worker + 1))
+        bounds = self._bounds[first : last + 1]
+        for epoch in range(options.epochs if last > first else 0):
+            # Every rank and worker must put the chunks in the same order.
+            order = np.random.default_rng([options.seed, epoch]) if options.shuffle else None
+            stream = _Stream(self._tokens.read(bounds[0], bounds[-1], order))
+            if options.shuffle:
+                rng = np.random.default_rng([options.seed, epoch, 1 + bounds[0]])
+                yield from self._mixed(stream, np.diff(bounds), rng)
+            else:
+                yield from (stream.fill(self._empty(n), np.arange(n)) for n in np.diff(bounds))
+
+    def _mixed(
+        self, stream: "_Stream", sizes: Indices, rng: np.random.Generator
+    ) -> Iterator[Floats]:
+        """Yield batches of these sizes. The next window fills the rows that each one frees."""
+        batch_bytes = self._options.size * (self._tokens.width * VALUE_BYTES + _INDEX_BYTES)
+        per_window = max(self._options.buffer_mb * 10**6 // batch_bytes, MIN_WINDOW_BATCHES)
+        windows = np.array_split(
+            sizes, -(-len(sizes) // per_window)
+        )  # None exceeds the one before.
+        rows = np.arange(windows[0].sum())
+        buffer = stream.fill(self._empty(len(rows)), rows)
+        for window, following in pairwise([*windows, sizes[:0]]):
+            rows = rows[_dealt(window, rng)]
+            refilled = rows[: following.sum()]
+            for start, stop in pairwise([0, *np.cumsum(window)]):
+                yield buffer.take(rows[start:stop], axis=0)
+                stream.fill(buffer, refilled[start:stop])
+            rows = refilled
+
+    def _empty(self, n_rows: int) -> Floats:
+        return np.empty((n_rows, self._tokens.width), np.float32)
+
+
+def _loader_worker() -> tuple[int, int] | None:
+    """Return this process's number among a DataLoader's workers and their count, if it is one."""
+    data = sys.modules.get("torch.utils.data")
+    info = data and data.get_worker_info()
+    return (info.id, info.num_workers) if info else None
+
+
+def _batch_bounds(n_tokens: int, options: BatchOptions) -> Indices:
+    """Return where this rank's batches begin and end in an epoch's stream.
+
+    Every rank gets as many batches, or distributed training would hang at the end of an epoch.
+    """
+    size, n_ranks = options.size, options.world_size
+    n_kept = n_tokens - n_tokens % (size * n_ranks) if options.drop_last else n_tokens
+    n_batches = -(-n_kept // (size * n_ranks))
+    if not 0 < n_batches * n_ranks <= n_kept:
+        raise NotApplicableError(
+            f"{n_tokens:,} tokens are selected, which cannot give {n_ranks:,} rank(s) equally many "
+            f"batches of {size:,}. Select more, or change size or drop_last."
+        )
+    start, stop = (n_kept * rank // n_ranks for rank in (options.rank, options.rank + 1))
+    numbers = np.arange(n_batches + 1)
+    # If a rank's tokens just fill one batch too few, the last full batch gives up a token.
+    return np.asarray(np.minimum(start + numbers * size, stop - numbers[::-1]))
+
+
+def _dealt(sizes: Indices, rng: np.random.Generator) -> Indices:
+    """Return the numbers of a window's tokens, batch after batch.
+
+    Each batch takes its turns evenly through the window, at a random moment of each round.
+    """
+    rounds_per_order = -(-_TOKENS_PER_ORDER // len(sizes))
+    moments = []
+    for size in sizes:
+        delays = rng.random(-(-size // rounds_per_order)).repeat(rounds_per_order)[:size]
+        moments.append(rng.permutation(np.arange(size) + delays) / size)
+    numbers = np.empty(sizes.sum(), np.int64)
+    numbers[np.argsort(np.concatenate(moments))] = np.arange(len(numbers))
+    return numbers
+
+
+class _Tokens:
+    """A scan's tokens, numbered in storage order and counted by chunk."""
+
+    def __init__(self, scan: TokenScan) -> None:
+        self._folder, self._capture, self._layer = scan.folder, scan.capture, scan.layer
+        self.width, self._chunk = scan.width, scan.folder.manifest.tilings["token"].chunk
+        starts, stops = scan.distinct.starts, scan.distinct.stops
+        self._ends = np.cumsum(stops - starts)
+        self._shifts = stops - self._ends
+        """By segment, what turns a token's number into its place."""
+        edges = np.arange(0, stops.max(initial=0), self._chunk)
+        at = np.searchsorted(stops, edges, "right")
+        firsts = np.maximum(edges, starts[at]) - self._shifts[at]
+        self._chunk_bounds = np.unique(np.append(firsts, scan.n_tokens))
+
+    def read(self, start: int, stop: int, order: np.random.Generator | None) -> Iterator[Floats]:
+        """Yield part of the stream that has the chunks in a random order, or else as they lie."""
+        firsts, counts = self._chunk_bounds[:-1], np.diff(self._chunk_bounds)
+        if order:
+            shuffled = order.permutation(len(counts))
+            firsts, counts = firsts[shuffled], counts[shuffled]
+        ends = np.cumsum(counts)
+        firsts = firsts + (start - (ends - counts)).clip(0)
+        counts = np.diff(ends.clip(start, stop), prepend=start)
+        wanted, activations = np.flatnonzero(counts), self._folder.activations()
+
+        def read(chunks: Indices) -> Floats:
+            numbers = ranges(firsts[chunks], counts[chunks])
+            places = numbers + self._shifts[np.searchsorted(self._ends, numbers, "right")]
+            values: Floats = activations.take(self._capture, places, [self._layer])[0]
+            return values
+
+        step = max(READ_BYTES // (self._chunk * self.width * VALUE_BYTES), 1)
+        reads = (wanted[n : n + step] for n in range(0, len(wanted), step))
+        return map_ahead(read, reads, min(N_THREADS, MAX_READS_AHEAD), MAX_READS_AHEAD)
+
+
+class _Stream:
+    """Hands out any number of tokens at a time, whatever the sizes in which they were read."""
+
+    def __init__(self, blocks: Iterator[Floats]) -> None:
+        self._blocks, self._rest = blocks, np.empty((0, 0), np.float32)
+
+    def fill(self, target: Floats, rows: Indices) -> Floats:
+        """Put the next tokens in these rows of `target`, and return it."""
+        while len(rows):
+            block = self._rest if len(self._rest) else next(self._blocks)
+            n = min(len(rows), len(block))
+            target[rows[:n]], rows, self._rest = block[:n], rows[n:], block[n:]
+        return target
