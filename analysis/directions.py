@@ -29,10 +29,12 @@ def find_direction(
     kind, colon, name = spec.partition(":") if isinstance(spec, str) else ("", "", "")
     values: Any
     if colon and kind.replace("-", "_") in ("probe", "mean_difference"):
-        from fcdb.analysis.probes.named_directions import mean_difference, probe_direction
+        from fcdb.analysis.probes.named_directions import mean_difference, stored_probe
 
-        find = probe_direction if kind == "probe" else mean_difference
-        values = find(folder, name, site, layer)
+        if kind == "probe":
+            values = stored_probe(folder, name, layer, site).weights
+        else:
+            values = mean_difference(folder, name, site, layer)
     elif colon and kind == "feature":
         values = _feature(folder, name, site, layer)
     else:

@@ -55,7 +55,7 @@ class Labelled:
 
     def states(self, readout: str, site: str = "resid") -> xr.DataArray:
         """Return one readout's states, lazily: (query, run, layer, unit)."""
-        capture = self._capture_for(readout, site)
+        capture = self.capture_for(readout, site)
         sizes = unit_sizes(self._manifest, capture)
         read: Any
         if capture.axis == "row":
@@ -70,7 +70,7 @@ class Labelled:
     def load_states(self, layers: Sequence[int] | None = None) -> xr.DataArray:
         """Return resid at the study's readouts, in memory: (readout, query, run, layer, unit)."""
         readouts = self._manifest.readouts
-        gather = self._gather(self._capture_for(readouts[0], "resid"), layers)
+        gather = self._gather(self.capture_for(readouts[0], "resid"), layers)
         coords = self._coords(gather.layers) | {"readout": readouts}
         dims = ("readout", *_LEADING, "layer", "unit")
         return xr.DataArray(gather.several_rows(readouts), coords, dims, name="states")
@@ -131,7 +131,8 @@ class Labelled:
         coords = self._query_coords | self._attention_coords(capture) | {"readout": readouts}
         return xr.Dataset({ATTENTION: (_ROW_DIMS, values)}, coords)[ATTENTION]
 
-    def _capture_for(self, readout: str, site: str) -> Capture:
+    def capture_for(self, readout: str, site: str) -> Capture:
+        """Return the array from which a site's readout is taken."""
         manifest = self._manifest
         manifest.require_site(site)
         if readout not in (known := [*manifest.readouts, LAST, MEAN]):

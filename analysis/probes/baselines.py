@@ -44,7 +44,7 @@ def bag_of_words(
 
     With `by_position`, it also sees each word's distance from the text's start and from its end.
     """
-    return _cross_validate(_word_counts(_in_row_order(answers, folds), by_position), folds)
+    return _cross_validate(word_counts(_in_row_order(answers, folds), by_position), folds)
 
 
 def first_token(*, folds: xr.DataArray) -> xr.Dataset:
@@ -76,7 +76,7 @@ def transferred_words(
     by_position: bool,
 ) -> Ranking:
     """Score the texts `test` by a bag of words fitted to `train`, outside each one's fold."""
-    counts = _word_counts([*train.values.ravel(), *test.values.ravel()], by_position)
+    counts = word_counts([*train.values.ravel(), *test.values.ravel()], by_position)
     known, unknown, scores = counts[: train.size], counts[train.size :], np.empty(test.size)
     for fold in np.unique(folds):
         used = (train_folds != fold) & (train_folds != HELD_ASIDE)
@@ -129,7 +129,9 @@ def ranking_lead_p(probe: Ranking, baselines: Sequence[Ranking], labels: xr.Data
     return max(float(sign_flip_p(lead[:, None], groups)[0]) for lead in leads)
 
 
-def _word_counts(texts: Iterable[str], by_position: bool) -> csr_array:
+def word_counts(texts: Iterable[str], by_position: bool) -> csr_array:
+    """Return (text, word) counts. `by_position` adds each word's distance from both ends."""
+
     def features(text: str) -> list[str]:
         words = re.findall(_WORD, text.lower())
         places = enumerate(words if by_position else ())

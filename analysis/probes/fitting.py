@@ -58,18 +58,24 @@ class Fit:
         return np.asarray(np.einsum("ij,j->i", features, self.weights) + self.intercept)
 
 
+def standardise(features: Array) -> tuple[Array, Array, Array]:
+    """Return the standardised features, their mean and their scale, which is inf if constant."""
+    mean = features.mean(axis=0)
+    scaled = features - mean
+    spread = np.sqrt(np.einsum("ij,ij->j", scaled, scaled) / len(scaled))
+    if not np.isfinite(spread).all():
+        raise UsageError("The states hold NaN or infinity. Select queries that have none.")
+    is_constant = spread <= len(scaled) * np.finfo(np.float64).eps * abs(mean)
+    scale = np.where(is_constant, np.inf, spread)
+    scaled /= scale
+    return scaled, mean, scale
+
+
 class TrainingSet:
     """States that are scaled and factorised once, and can then be fitted to any labels."""
 
     def __init__(self, features: Array) -> None:
-        self._mean = features.mean(axis=0)
-        scaled = features - self._mean
-        spread = np.sqrt(np.einsum("ij,ij->j", scaled, scaled) / len(scaled))
-        if not np.isfinite(spread).all():
-            raise UsageError("The states hold NaN or infinity. Select queries that have none.")
-        is_constant = spread <= len(scaled) * np.finfo(np.float64).eps * abs(self._mean)
-        self._scale = np.where(is_constant, np.inf, spread)
-        scaled /= self._scale
+        scaled, self._mean, self._scale = standardise(features)
         self._ridge = Ridge(scaled, c=C)
 
     def fit(self, is_correct: Array) -> Fit:
@@ -80,6 +86,14 @@ class TrainingSet:
         weights = weights * (abs(weights).max() > _ROUNDING) / self._scale
         intercept = offset * (abs(offset) > _ROUNDING) - self._mean @ weights
         return Fit(weights, float(intercept), bool(converged))
+
+    def fit_many(
+        self, labelings: Array, dtype: type[np.floating[Any]]
+    ) -> tuple[Array, Array, bool]:
+        """Return each labeling's weights and intercept, and whether every fit converged."""
+        fits = solve(self._ridge, labelings, dtype=dtype, max_iterations=MAX_ITERATIONS)
+        weights = self._ridge.weights(fits.targets) / self._scale
+        return weights, fits.targets.mean(axis=1) - weights @ self._mean, bool(fits.converged.all())
 
     def classify(self, labelings: Array, features: Array) -> tuple[Array, bool]:
         """Fit each of `labelings` (labeling, row), and return what they say of `features`.

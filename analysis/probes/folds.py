@@ -63,7 +63,7 @@ def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArr
             link = "a prompt" if scheme == "by_query" else "answer tokens or prompts"
             raise NotApplicableError(f"all its queries are linked by {link}")
         domains = pd.factorize(states["domain"].values[used], use_na_sentinel=False)[0]
-        folds[used] = _deal(groups, 2 * domains + truth[:, 0])[:, None]
+        folds[used] = deal(groups, 2 * domains + truth[:, 0])[:, None]
         if any(len(set(truth[folds[used] != fold])) < 2 for fold in np.unique(folds[used])):
             raise NotApplicableError("one group holds every query of a label")
     coords = dict(
@@ -103,13 +103,13 @@ def _groups(states: xr.DataArray, scheme: str, used: Array) -> Array:
     return connected_groups(groups, answer_tokens(labels)) if scheme == "by_answer" else groups
 
 
-def _deal(groups: Array, domains: Array) -> Array:
+def deal(groups: Array, domains: Array, seed: int = SEED) -> Array:
     """Largest first, put each group in the fold that has least of its kinds of query so far."""
     contents = np.zeros((groups.max() + 1, domains.max() + 1), np.int32)
     np.add.at(contents, (groups, domains), 1)
     filled = np.zeros((N_FOLDS, contents.shape[1]), np.int64)
     fold_of = np.empty(len(contents), np.int64)
-    shuffled = np.random.default_rng(SEED).permutation(len(contents))
+    shuffled = np.random.default_rng(seed).permutation(len(contents))
     for group in shuffled[np.argsort(-contents[shuffled].sum(1), kind="stable")]:
         fold_of[group] = fold = np.lexsort((filled.sum(1), filled @ contents[group]))[0]
         filled[fold] += contents[group]

@@ -1,0 +1,188 @@
+"""A probe's rows, arranged for an honest test: their labels, groups, folds and permutations."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from fcdb.analysis.groups import connected_groups
+from fcdb.analysis.probes.folds import HELD_ASIDE, deal
+from fcdb.analysis.probes.permutations import permuted_labels
+from fcdb.analysis.probes.targets import Target, class_names, listing
+from fcdb.analysis.statistics import MIN_GROUPS, MIN_QUERIES, Array
+from fcdb.errors import NotApplicableError
+from fcdb.probe_options import Task
+from fcdb.queries.responses import without_options
+
+MAX_CLASSES = 100
+MIN_CLASS_GROUPS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """The training rows come first, and then those of any other experiment that is tested."""
+
+    rows: pd.DataFrame
+    target: Target
+    labels: Array
+    groups: Array
+    folds: Array
+    """The fold that holds each row out. A test row that is unlike any training row has -1."""
+    is_test: Array
+    notes: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        train: pd.DataFrame,
+        test: pd.DataFrame | None,
+        task: Task,
+        *,
+        of_tokens: bool,
+        seed: int,
+    ) -> Self:
+        """Arrange rows that have the columns of `labelled_rows` and of `described`."""
+        notes: list[str] = []
+        if of_tokens:
+            train = _distinct_contexts(train, seed, notes)
+            test = None if test is None else _unseen_contexts(test, train, seed, notes)
+        if task == "classification":
+            train = _of_common_classes(train, of_tokens, notes)
+        target = Target.of(train["label"], task)
+        parts = [train.assign(label=target.encode(train["label"]), is_test=False)]
+        if test is not None:
+            parts.append(_of_known_classes(test, target, notes).assign(is_test=True))
+        if any(part["label"].nunique() < 2 for part in parts):
+            raise NotApplicableError("The column has only one value in these rows. Choose others.")
+        rows = pd.concat(parts, ignore_index=True)
+        labels, is_test = rows["label"].to_numpy(), rows["is_test"].to_numpy()
+        groups = _groups(rows, of_tokens)
+        folds = _folds(groups, is_test, seed)
+        if n_shared := np.count_nonzero(folds[is_test] != HELD_ASIDE):
+            notes.append(
+                f"{n_shared:,} test rows share a text or a group with training rows. Each is "
+                "scored by the fold's probe that never saw those."
+            )
+        spread = pd.Series(folds[~is_test]).groupby(labels[~is_test]).nunique()
+        if lone := [name for n, name in enumerate(target.classes) if spread[n] == 1]:
+            notes.append(
+                f"One fold holds every row of {listing(lone)}, which lowers the score. "
+                "Another seed may spread them."
+            )
+        return cls(rows, target, labels, groups, folds, is_test, notes)
+
+    @property
+    def scored(self) -> Array:
+        """Which rows the result is about: the test experiment's, if there is one."""
+        return self.is_test if self.is_test.any() else ~self.is_test
+
+    @property
+    def fold_numbers(self) -> list[int]:
+        """The folds, and last the -1 that holds out no training row."""
+        return [*np.unique(self.folds[~self.is_test]).tolist(), HELD_ASIDE]
+
+    def training(self, fold: int) -> Array:
+        return np.asarray(~self.is_test & (self.folds != fold))
+
+    def labelings(self, n_permutations: int, seed: int) -> Array:
+        """Return (labeling, row): the true labels, then some permuted within each experiment."""
+        rng, parts = np.random.default_rng([seed, 1]), []
+        for _, rows in self.rows.groupby("is_test"):
+            queries = pd.factorize(rows["query_id"])[0]
+            runs = rows.groupby(["query_id", "run"]).ngroup().to_numpy()
+            texts = connected_groups(queries, rows["whole"].to_numpy())
+            groups = connected_groups(texts, self.groups[rows.index])
+            levels = [groups, texts, queries, runs]
+            parts.append(permuted_labels(self.labels[rows.index], levels, n_permutations, rng))
+        return np.concatenate(parts, axis=1)
+
+
+def _groups(rows: pd.DataFrame, of_tokens: bool) -> Array:
+    """Number the groups of rows that a query, a text, a prompt or the user's groups link."""
+    links = rows.filter(regex="^link_").copy()
+    if "link_prompt" in links:
+        links["link_prompt"] = links["link_prompt"].map(without_options, na_action="ignore")
+    # Two experiments can give one id to different queries.
+    links["query"] = rows.groupby(["query_id", *rows.columns.intersection(["is_test"])]).ngroup()
+    links["text"] = rows["whole" if of_tokens else "context"]
+    return connected_groups(*(cells.to_numpy() for _, cells in links.items()))
+
+
+def _folds(groups: Array, is_test: Array, seed: int) -> Array:
+    """Deal the groups without looking at the labels, so that permuting those is an exact test."""
+    trained = groups[~is_test]  # They come first, so they have the lowest numbers.
+    if (n_groups := trained.max() + 1) < MIN_GROUPS or len(trained) < 2 * MIN_QUERIES:
+        raise NotApplicableError(
+            f"A probe needs {2 * MIN_QUERIES} rows in {MIN_GROUPS} independent groups, but has "
+            f"{len(trained):,} in {n_groups}. Rows with the same query, text, prompt or value of "
+            "`groups` are one group. Add queries, or choose finer groups."
+        )
+    fold_of = np.full(groups.max() + 1, HELD_ASIDE)
+    fold_of[trained] = deal(trained, np.zeros_like(trained), seed)
+    return np.asarray(fold_of[groups])
+
+
+def _distinct_contexts(rows: pd.DataFrame, seed: int, notes: list[str]) -> pd.DataFrame:
+    """Keep one of the tokens that have the same state because their texts begin alike."""
+    shuffled = rows.sample(frac=1, random_state=np.random.default_rng([seed, 2]))
+    kept = shuffled.drop_duplicates("context").sort_index()
+    if n_repeats := len(rows) - len(kept):
+        notes.append(f"{n_repeats:,} tokens that repeat another's whole context are left out.")
+    return kept
+
+
+def _unseen_contexts(
+    test: pd.DataFrame, train: pd.DataFrame, seed: int, notes: list[str]
+) -> pd.DataFrame:
+    """Leave out test tokens that another text's opening gave the probe, which no fold holds out."""
+    test = _distinct_contexts(test, seed, notes)
+    source = test["context"].map(train.set_index("context")["whole"])
+    is_seen = source.notna() & (source != test["whole"])
+    if is_seen.any():
+        notes.append(f"{is_seen.sum():,} test tokens with a training token's context are left out.")
+    return test[~is_seen]
+
+
+def _of_common_classes(rows: pd.DataFrame, of_tokens: bool, notes: list[str]) -> pd.DataFrame:
+    names = class_names(rows["label"])
+    sizes = pd.Series(_groups(rows, of_tokens), rows.index).groupby(names).agg(["size", "nunique"])
+    is_rare = (sizes["size"] < MIN_QUERIES) | (sizes["nunique"] < MIN_CLASS_GROUPS)
+    rule = f"{MIN_QUERIES} rows in {MIN_CLASS_GROUPS} independent groups"
+    if (n_classes := int((~is_rare).sum())) < 2:
+        counts = f"these are too rare: {listing(sizes.index[is_rare])}"
+        raise NotApplicableError(
+            f"A probe needs two classes that each have {rule}, but "
+            f"{counts if is_rare.any() else 'the column has one value'}. Add queries, or choose "
+            "another column or finer groups. For a quantity, set the task to regression."
+        )
+    if n_classes > MAX_CLASSES:
+        raise NotApplicableError(
+            f"The column has {n_classes:,} classes, and the limit is {MAX_CLASSES}. Select some "
+            "with `where`, or save a table of coarser labels."
+        )
+    if is_rare.any():
+        notes.append(
+            f"{sizes['size'][is_rare].sum():,} rows are left out because their classes lack "
+            f"{rule}: {listing(sizes.index[is_rare])}."
+        )
+    return rows[~names.map(is_rare).to_numpy(bool)]
+
+
+def _of_known_classes(test: pd.DataFrame, target: Target, notes: list[str]) -> pd.DataFrame:
+    labels = target.encode(test["label"])
+    if not target.classes:
+        return test.assign(label=labels)
+    names, is_known = class_names(test["label"]), labels >= 0
+    if len(np.unique(labels[is_known])) < 2:
+        raise NotApplicableError(
+            f"The probe's classes are {listing(target.classes)}, but the test experiment has "
+            f"{listing(names.unique())}. It needs two of them. Save a table with the probe's "
+            "names there, and give it as `test_column`."
+        )
+    if not is_known.all():
+        notes.append(
+            f"{np.count_nonzero(~is_known):,} test rows are left out because the probe lacks "
+            f"their classes: {listing(names[~is_known].unique())}."
+        )
+    return test.assign(label=labels)[is_known]

@@ -1,0 +1,144 @@
+"""Cross-validating a probe on any column, beside its permutations and its baselines."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.preprocessing import OneHotEncoder
+
+from fcdb.analysis.probes.baselines import word_counts
+from fcdb.analysis.probes.design import Design
+from fcdb.analysis.probes.folds import HELD_ASIDE
+from fcdb.analysis.probes.label_swaps import sign_flip_p
+from fcdb.analysis.probes.methods import FITTERS, Linear
+from fcdb.analysis.probes.permutations import corrected_p
+from fcdb.analysis.statistics import Array, auroc
+
+# Permutations are fitted in batches of about this many values, so that memory is bounded.
+BATCH_VALUES = 2**22
+# Words by position have a feature for nearly every word, so long texts go without.
+MAX_CHARACTERS_BY_POSITION = 10**6
+BASELINE_PENALTIES = (0.1, 1.0, 10.0)
+
+
+class LayerResult(NamedTuple):
+    train_scores: Array
+    """The cross-validated score of each labeling."""
+    test_scores: Array | None
+    """The true probe's score against each labeling of the test experiment."""
+    predicted: Array
+    """The true probe's held-out prediction for each scored row."""
+    figures: dict[str, float]
+    probe: Linear
+    """It is fitted to every training row."""
+    converged: bool
+
+
+class Baseline(NamedTuple):
+    name: str
+    score: float
+    credits: Array
+
+
+def evaluate(features: Array, design: Design, labelings: Array, method: str) -> LayerResult:
+    """Fit one layer's `features` (row, unit) to every labeling, in every fold."""
+    target, labels, is_train = design.target, design.labels, ~design.is_test
+    if not np.ptp(features, axis=0).any():
+        features = np.zeros_like(features)  # Rounding must not break their ties.
+    predicted, margins, converged = np.empty_like(labelings), np.empty(len(labels)), True
+    for fold in design.fold_numbers:
+        train, held_out = design.training(fold), design.folds == fold
+        fitter = FITTERS[method](features[train].astype(np.float64), design.folds[train])
+        tested = features[held_out].astype(np.float64)
+        batch = max(BATCH_VALUES // (max(len(target.classes), 1) * max(features.shape)), 1)
+        starts = () if fold == HELD_ASIDE else range(1, len(labelings), batch)
+        for some in (*(slice(start, start + batch) for start in starts), slice(1)):
+            probe = fitter.fit(target.outputs(labelings[some][:, train]))
+            scores = probe.scores(tested).round(12) if target.classes else probe.scores(tested)
+            predicted[some, held_out] = target.predictions(scores)
+            converged &= probe.converged
+        margins[held_out] = scores[0, -1] - scores[0, 0] if len(target.classes) == 2 else np.nan
+        del fitter  # Otherwise two would be in memory at once.
+
+    pairs = zip(predicted[:, is_train], labelings[:, is_train], strict=True)
+    train_scores = np.array([target.score(*pair) for pair in pairs])
+    scored, test_scores = design.scored, None
+    said, truth, margins = predicted[0, scored], labels[scored], margins[scored]
+    if design.is_test.any():
+        test_scores = np.array([target.score(said, each) for each in labelings[:, scored]])
+    low, high = target.interval(said, truth, design.groups[scored])
+    figures = {"low": low, "high": high, "accuracy": np.nan, "auroc": np.nan}
+    if target.classes:
+        figures["accuracy"] = np.mean(said == truth)
+    if len(target.classes) == 2:
+        figures["auroc"] = auroc(margins[truth == 1], margins[truth == 0])
+    return LayerResult(train_scores, test_scores, said, figures, probe, converged)
+
+
+def best_baseline(design: Design) -> Baseline:
+    """Return the best of the predictors that need no model, on the probe's own folds."""
+    target, truth = design.target, design.labels[design.scored]
+    constant = np.bincount(truth).argmax() if target.classes else truth.mean()
+    rivals = [("majority" if target.classes else "mean", np.full(len(truth), constant))]
+    for name, features in _plain_features(design.rows):
+        for penalty in (1.0,) if target.classes else BASELINE_PENALTIES:
+            rivals.append((name, _cross_validated(features, design, penalty)[design.scored]))
+    name, predicted = max(rivals, key=lambda rival: target.score(rival[1], truth))
+    return Baseline(name, target.score(predicted, truth), target.credits(predicted, truth))
+
+
+def summarise(results: Sequence[LayerResult], baseline: Baseline, design: Design) -> pd.DataFrame:
+    """Return a row for each layer, with p-values that are corrected across them."""
+    target, truth = design.target, design.labels[design.scored]
+    scores = train_scores = np.array([result.train_scores for result in results])
+    p = corrected_p(train_scores)
+    if design.is_test.any():
+        # Even a probe of random labels can happen to lie along what the test's labels follow.
+        scores = np.array([result.test_scores for result in results])
+        p = np.maximum(p, corrected_p(scores))
+    leads = [target.credits(result.predicted, truth) - baseline.credits for result in results]
+    return pd.DataFrame([result.figures for result in results]).assign(
+        score=scores[:, 0],
+        train_score=train_scores[:, 0] if design.is_test.any() else np.nan,
+        chance=target.chance(truth),
+        baseline=baseline.score,
+        p=p,
+        p_baseline=sign_flip_p(_scaled_to_sums(np.array(leads).T, design), _groups(design)),
+        converged=[result.converged for result in results],
+    )
+
+
+def _groups(design: Design) -> Array:
+    return np.asarray(pd.factorize(design.groups[design.scored])[0])
+
+
+def _scaled_to_sums(leads: Array, design: Design) -> Array:
+    """Return terms whose mean in a group is the group's sum, as the score weighs it by its size."""
+    groups = _groups(design)
+    return np.asarray(leads * np.bincount(groups)[groups, None])
+
+
+def _plain_features(rows: pd.DataFrame) -> Iterator[tuple[str, csr_array]]:
+    yield "token", csr_array(OneHotEncoder().fit_transform(rows[["token"]].to_numpy()))
+    if rows["words"].str.strip().any():
+        yield "words", word_counts(rows["words"], by_position=False)
+        if rows["words"].str.len().sum() <= MAX_CHARACTERS_BY_POSITION:
+            yield "words_by_position", word_counts(rows["words"], by_position=True)
+
+
+def _cross_validated(features: csr_array, design: Design, penalty: float) -> Array:
+    predicted = np.zeros_like(design.labels)
+    for fold in np.unique(design.folds):
+        train, held_out = design.training(fold), design.folds == fold
+        labels = design.labels[train]
+        if np.ptp(labels) == 0:
+            predicted[held_out] = labels[0]
+            continue
+        model = Ridge(penalty)
+        if design.target.classes:
+            model = LogisticRegression(solver="newton-cg", class_weight="balanced")
+        predicted[held_out] = model.fit(features[train], labels).predict(features[held_out])
+    return predicted

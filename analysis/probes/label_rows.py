@@ -1,0 +1,234 @@
+"""Finding a column in an experiment's tables, and the runs or tokens that it labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import pandas as pd
+
+from fcdb.analysis.labels import PAIR
+from fcdb.errors import NotApplicableError, NotFoundError, UsageError
+from fcdb.store.catalog import Session
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import LAST
+
+EVERY_TOKEN = "all"
+NO_SPAN = "none"
+_PLAN_TABLES = ("queries", "runs", "tokens")
+_KEYS = ("query_id", "run", "position")
+_COLUMNS = """
+    SELECT table_name, column_name, data_type, numeric_precision IS NOT NULL
+    FROM information_schema.columns ORDER BY table_name, ordinal_position"""
+# Multiple choice is probed on the pair that each question was given.
+_CHOICE_ROLE = """CASE base.run WHEN 'choice_' || queries.answer THEN 'correct'
+                                WHEN 'choice_' || queries.wrong_choice THEN 'incorrect' END"""
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledRows:
+    frame: pd.DataFrame
+    """`query_id`, `run`, the `position` that is read, a `label` that is a number or a text, and
+    columns whose names begin with `link_`. Rows that share a link are not independent."""
+    readout: str
+    tables: list[str]
+    """The result tables that it was read from."""
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Column:
+    table: str
+    name: str
+    keys: dict[str, str]
+    """The SQL for each of `_KEYS` that its table has."""
+    is_number: bool
+
+    def value(self, row: str) -> str:
+        """Return SQL for a number or a text, which is NULL where the cell is empty."""
+        cell = f"{row}.{_quoted(self.name)}"
+        if (self.table, self.name) == ("tokens", "span"):
+            cell = f"coalesce({cell}, '{NO_SPAN}')"
+        if self.is_number:
+            return f"CASE WHEN isfinite({cell}::DOUBLE) THEN {cell} END"
+        return f"nullif({cell}::VARCHAR, '')"
+
+
+class _Tables:
+    def __init__(self, folder: ExperimentFolder) -> None:
+        self.name, self.session = folder.name, Session(folder.root, folder.name)
+        self.columns: dict[str, dict[str, tuple[str, bool]]] = {}
+        for table, column, kind, is_number in self.fetch(_COLUMNS).itertuples(index=False):
+            self.columns.setdefault(table, {})[column] = kind, is_number
+
+    def fetch(self, statement: str, params: object = None) -> pd.DataFrame:
+        with self.session.explaining():
+            return self.session.sql(statement, params).df()
+
+    def find(self, name: str) -> _Column:
+        """Return the column that is called `name` or TABLE.NAME."""
+        usable = {t: columns for t, columns in self.columns.items() if "query_id" in columns}
+        tables = [table for table in _PLAN_TABLES if name in usable[table]][:1]
+        tables = tables or [table for table, columns in usable.items() if name in columns]
+        table, _, column = (tables[0], "", name) if tables else name.partition(".")
+        if len(tables) > 1:
+            raise UsageError(
+                f"Column {name!r} is in several tables: {', '.join(tables)}. Name one, as in "
+                f"{table}.{name}."
+            )
+        if column not in usable.get(table, ()):
+            names = {column for columns in usable.values() for column in columns}
+            choices = get_close_matches(name, names) or list(usable["queries"])[1:]
+            raise NotFoundError(
+                f"Experiment {self.name!r} has no column {name!r}. Choose from "
+                f"{', '.join(choices)}, or add a table of labels with exp.save."
+            )
+        kind, is_number = usable[table][column]
+        if kind.startswith(("STRUCT", "MAP")) or kind.endswith("]"):
+            raise UsageError(f"Column {name!r} holds {kind}. Choose one with a single value a row.")
+        has = _KEYS[:1] if table == "queries" else usable[table]
+        keys = {key: f'"{key}"' for key in _KEYS if key in has} | {"query_id": "query_id::VARCHAR"}
+        if table == "choices" and "choice" in has:
+            keys["run"] = "'choice_' || choice"
+        return _Column(table, column, keys, is_number)
+
+
+def labelled_rows(
+    folder: ExperimentFolder,
+    column: str,
+    *,
+    readout: str | None = None,
+    runs: Sequence[str] = (),
+    where: str | None = None,
+    groups: Sequence[str] = (),
+    is_test: bool = False,
+    max_rows: int,
+    seed: int,
+) -> LabelledRows:
+    """Return the runs, or tokens, that have a value of `column`: all, or a seeded sample.
+
+    A test experiment may lack the columns in `groups`. If it has only one run, that is read.
+    """
+    tables, manifest = _Tables(folder), folder.manifest
+    label = tables.find(column)
+    is_of_tokens = "position" in label.keys
+    readout = readout or (EVERY_TOKEN if is_of_tokens else (*manifest.row_readouts, LAST)[0])
+    if is_of_tokens and readout != EVERY_TOKEN:
+        raise UsageError(f"Column {column!r} has a value for each token, so leave out the readout.")
+    links = {name: _group_column(tables, name, may_be_absent=is_test) for name in groups}
+    sources = {"label": label} | {f"link_by_{n}": link for n, link in links.items() if link}
+
+    base = "tokens" if readout == EVERY_TOKEN else "runs"
+    position = "base.position" if base == "tokens" else "base.n_tokens - 1"
+    if base == "runs" and readout in manifest.readouts:
+        position = f"base.{_quoted(f'{readout}_position')}"
+    cells, joins = _joined(sources, base)
+    cells |= {f"link_{n}": f"queries.{n}" for n in ("prompt", "query_group") if _has(folder, n)}
+    params: dict[str, Any] = {"runs": _chosen_runs(tables, label, runs, is_test)}
+    # The first token's state is often tens of times as long as the others, and would swamp them.
+    conditions = ["list_contains($runs, base.run)", f"{position} >= {int(base == 'tokens')}"]
+    notes = []
+    if base == "tokens" and not is_of_tokens:
+        conditions.append("base.segment <> 'template'")
+    if (label.table, label.name) == ("runs", "run") and _has(folder, "category"):
+        conditions.append("queries.category IS DISTINCT FROM 'neutral'")
+        if manifest.settings.kind == "choices" and not runs:
+            cells["label"] = _CHOICE_ROLE
+            conditions.append(f"{_CHOICE_ROLE} IS NOT NULL")
+    if where is not None:
+        params["ids"] = tables.session.query_ids(where)
+        conditions.append("base.query_id IN (SELECT unnest($ids::VARCHAR[]))")
+    rows = f"""
+        SELECT base.query_id, base.run, {position} AS position, queries.ordinal,
+               {", ".join(f"{value} AS {_quoted(name)}" for name, value in cells.items())}
+        FROM {base} AS base JOIN queries USING (query_id) {" ".join(joins)}
+        WHERE {" AND ".join(conditions)}"""
+
+    noun = "tokens" if base == "tokens" else "runs"
+    counts = tables.fetch(f"SELECT count(*), count(label) FROM ({rows})", params)
+    n_rows, n_labelled = counts.iloc[0]
+    if not n_labelled:
+        among = "" if where is None else f" where {where}"
+        raise NotApplicableError(
+            f"Experiment {folder.name!r} has no stored {noun} with a value of {column!r}{among}."
+        )
+    if n_rows > n_labelled:
+        notes.append(f"{n_rows - n_labelled:,} {noun} with no value of {column!r} are left out.")
+    if n_labelled > max_rows:
+        notes.append(f"A seeded sample of {max_rows:,} of the {n_labelled:,} {noun} is used.")
+    # Runs are drawn a query at a time, so that pairs stay whole.
+    drawn = "query_id, run, position" if base == "tokens" else "query_id"
+    frame = tables.fetch(
+        f"""SELECT * FROM ({rows}) WHERE label IS NOT NULL
+            ORDER BY md5_number(concat_ws(' ', {seed:d}, {drawn})), run LIMIT {max_rows:d}""",
+        params,
+    )
+    saved = sorted({source.table for source in sources.values()} - set(_PLAN_TABLES))
+    if frame.duplicated(list(_KEYS)).any():
+        raise UsageError(
+            f"Table {' or '.join(saved)} has several values for one of the {noun}, as for several "
+            "layers. Save a table that has one."
+        )
+    frame = frame.sort_values(["ordinal", "run", "position"], ignore_index=True)
+    return LabelledRows(frame.drop(columns="ordinal"), readout, saved, notes)
+
+
+def _group_column(tables: _Tables, name: str, *, may_be_absent: bool) -> _Column | None:
+    try:
+        column = tables.find(name)
+    except NotFoundError:
+        if may_be_absent:
+            return None
+        raise
+    if "position" in column.keys:
+        raise UsageError(
+            f"A query's tokens stay in one fold, so the token column {name!r} cannot group them."
+        )
+    return column
+
+
+def _joined(sources: dict[str, _Column], base: str) -> tuple[dict[str, str], list[str]]:
+    """Return the SQL for each source's value, and the joins that those need."""
+    cells, joins = {}, []
+    for number, (name, source) in enumerate(sources.items()):
+        if source.table in ("queries", base):
+            cells[name] = source.value("base" if source.table == base else "queries")
+            continue
+        keys = ", ".join(f'{sql} AS "{key}"' for key, sql in source.keys.items())
+        matches = " AND ".join(f'base."{key}" = t{number}."{key}"' for key in source.keys)
+        values = f"SELECT DISTINCT {keys}, {source.value('t')} AS cell"
+        joins.append(f"LEFT JOIN ({values} FROM {_quoted(source.table)} t) t{number} ON {matches}")
+        cells[name] = f"t{number}.cell"
+    return cells, joins
+
+
+def _chosen_runs(tables: _Tables, label: _Column, asked: Sequence[str], is_test: bool) -> list[str]:
+    stored: list[str] = tables.fetch("SELECT DISTINCT run FROM runs ORDER BY run")["run"].tolist()
+    if is_test and len(stored) == 1:
+        return stored
+    if unknown := [run for run in asked if run not in stored]:
+        raise NotFoundError(
+            f"Experiment {tables.name!r} has no run {unknown[0]!r}. "
+            f"Choose from {', '.join(stored)}."
+        )
+    if asked:
+        return list(asked)
+    if (label.table, label.name) == ("runs", "run") and set(PAIR) <= set(stored):
+        return PAIR
+    if "run" in label.keys or len(stored) <= 1:
+        return stored
+    if usual := [run for run in ("statement", "query") if run in stored]:
+        return usual[:1]
+    raise UsageError(f"Say which run to read, with `run`. Choose from {', '.join(stored)}.")
+
+
+def _has(folder: ExperimentFolder, column: str) -> bool:
+    """Return whether the experiment's study, and not the user, gave `queries` this column."""
+    manifest = folder.manifest
+    return (
+        column in (*manifest.coordinates, *manifest.sql_only) and column in folder.query_columns()
+    )
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

@@ -1,0 +1,149 @@
+"""The kinds of linear probe. Each prepares its training rows once, and then fits any labels.
+
+Targets are (labeling, output, row), with an output for each class or one for a quantity. Classes
+are weighed equally in the decision, so that a rare one is not lost: the highest score wins.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from scipy import linalg, special
+
+from fcdb.analysis.probes.fitting import TrainingSet, standardise
+from fcdb.analysis.statistics import Array
+
+PENALTIES = 10.0 ** np.arange(-1, 8)
+# With this many training rows, one fold is enough to choose a penalty on.
+ROWS_FOR_ONE_SPLIT = 1000
+
+
+class Linear(NamedTuple):
+    """Probes in the space of the raw states."""
+
+    weights: Array
+    """(labeling, output, unit)"""
+    intercepts: Array
+    converged: bool = True
+
+    def scores(self, features: Array) -> Array:
+        """Return (labeling, output, row)."""
+        flat = self.weights.reshape(-1, features.shape[1]) @ features.T
+        return np.asarray(flat.reshape(*self.intercepts.shape, -1) + self.intercepts[..., None])
+
+
+class Fitter(Protocol):
+    def __init__(self, features: Array, folds: Array) -> None: ...
+
+    def fit(self, targets: Array) -> Linear: ...
+
+
+class Logistic:
+    """The study's L2 logistic regression, of each class against the rest."""
+
+    def __init__(self, features: Array, folds: Array) -> None:
+        self._training_set = TrainingSet(features)
+
+    def fit(self, targets: Array) -> Linear:
+        is_binary = targets.shape[1] == 2
+        fitted = targets[:, 1:] if is_binary else targets
+        # One labeling is the true one, or costs little. Permutations need less precision.
+        weights, intercepts, converged = self._training_set.fit_many(
+            fitted.reshape(-1, fitted.shape[-1]), np.float64 if len(targets) == 1 else np.float32
+        )
+        weights = weights.reshape(*fitted.shape[:2], -1)
+        intercepts = intercepts.reshape(fitted.shape[:2]) - special.logit(_shares(fitted))
+        intercepts *= weights.any(axis=-1)  # Where states are constant, what is left is rounding.
+        if is_binary:
+            halves = np.array([-0.5, 0.5])
+            weights, intercepts = weights * halves[:, None], intercepts * halves
+        return _without_absent(Linear(weights, intercepts, converged), targets)
+
+
+class MassMean:
+    """The nearest class mean, in the raw states. For two, that is the difference of the means."""
+
+    def __init__(self, features: Array, folds: Array) -> None:
+        self._mean = features.mean(axis=0)
+        self._centred = features - self._mean
+
+    def fit(self, targets: Array) -> Linear:
+        sums = _times(targets.astype(np.float64), self._centred)
+        means = sums / targets.sum(axis=-1, keepdims=True).clip(1)
+        intercepts = -np.vecdot(means, means) / 2 - means @ self._mean
+        return _without_absent(Linear(means, intercepts), targets)
+
+
+class TunedRidge:
+    """Ridge regression, whose penalty each labeling chooses on folds of the training rows."""
+
+    def __init__(self, features: Array, folds: Array) -> None:
+        self._whole = _RidgePath(features)
+        self._splits = []
+        for fold in np.unique(folds)[: 1 if len(folds) >= ROWS_FOR_ONE_SPLIT else None]:
+            path = _RidgePath(features[folds != fold])
+            self._splits.append((folds == fold, path, path.coordinates(features[folds == fold])))
+
+    def fit(self, targets: Array) -> Linear:
+        values, errors = targets.astype(np.float64), np.zeros((len(PENALTIES), len(targets)))
+        for held_out, path, coordinates in self._splits:
+            means, components = path.components(values[..., ~held_out])
+            for error, penalty in zip(errors, PENALTIES, strict=True):
+                predicted = _times(components / (path.spectrum + penalty), coordinates) + means
+                error += ((predicted - values[..., held_out]) ** 2).sum(axis=(1, 2))
+        weights, intercepts, _ = self._whole.fit(values, PENALTIES[errors.argmin(axis=0)])
+        if targets.shape[1] == 1:
+            return Linear(weights, intercepts)
+        shares = _shares(targets)
+        return _without_absent(
+            Linear(weights / shares[..., None], intercepts / shares - 1), targets
+        )
+
+
+class _RidgePath:
+    """One eigendecomposition, of the smaller Gram matrix, that serves every penalty."""
+
+    def __init__(self, features: Array) -> None:
+        rows, self._mean, self._scale = standardise(features)
+        is_wide = len(rows) <= rows.shape[1]
+        gram = rows @ rows.T if is_wide else rows.T @ rows
+        spectrum, vectors = linalg.eigh(gram, overwrite_a=True, check_finite=False, driver="evd")
+        self.spectrum = spectrum.clip(0)
+        self._from_rows = vectors if is_wide else rows @ vectors
+        self._to_units = (vectors.T @ rows if is_wide else vectors.T) / self._scale
+
+    def components(self, targets: Array) -> tuple[Array, Array]:
+        """Return the targets' means, and the rest of them along the eigenvectors."""
+        means = targets.mean(axis=-1, keepdims=True)
+        return means, _times(targets - means, self._from_rows)
+
+    def coordinates(self, features: Array) -> Array:
+        """Return other rows as (eigenvector, row)."""
+        return np.asarray(self._to_units @ (features - self._mean).T)
+
+    def fit(self, targets: Array, penalties: Array) -> Linear:
+        means, components = self.components(targets)
+        weights = _times(components / (self.spectrum + penalties[:, None, None]), self._to_units)
+        return Linear(weights, means[..., 0] - weights @ self._mean)
+
+
+def _times(stack: Array, matrix: Array) -> Array:
+    """Return `stack @ matrix` as one matrix product, which NumPy would do as many small ones."""
+    return np.asarray((stack.reshape(-1, len(matrix)) @ matrix).reshape(*stack.shape[:-1], -1))
+
+
+def _shares(targets: Array) -> Array:
+    """Return each class's share of the rows, kept away from 0 and 1."""
+    least = 0.5 / targets.shape[-1]
+    return np.asarray(targets.mean(axis=-1).clip(least, 1 - least))
+
+
+def _without_absent(probes: Linear, targets: Array) -> Linear:
+    """Return probes that never choose a class that their training rows lack."""
+    return probes._replace(intercepts=np.where(targets.any(axis=-1), probes.intercepts, -np.inf))
+
+
+FITTERS: dict[str, type[Fitter]] = {
+    "logistic": Logistic,
+    "ridge": TunedRidge,
+    "mass_mean": MassMean,
+}

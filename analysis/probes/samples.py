@@ -1,0 +1,86 @@
+"""Reading the states and the texts of the runs or tokens that a probe uses."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from fcdb.analysis.probes.label_rows import EVERY_TOKEN
+from fcdb.analysis.statistics import Array
+from fcdb.errors import UsageError
+from fcdb.store.captures import Capture
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.labelled import Labelled
+from fcdb.store.layout import token_places
+from fcdb.store.selection import Selection
+from fcdb.store.token_scan import token_capture
+
+_RUN = ["query_id", "run"]
+
+
+def capture_for(folder: ExperimentFolder, site: str, readout: str) -> Capture:
+    """Return the array that holds a site at a readout, or at every token."""
+    if readout == EVERY_TOKEN:
+        return token_capture(folder.manifest, site)
+    return Labelled(Selection.of(folder, [], [])).capture_for(readout, site)
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """It pickles small, so that a task can read its own layer."""
+
+    selection: Selection
+    capture: Capture
+    readout: str
+    keys: pd.DataFrame
+    """Each row's `query_id`, `run` and `position`."""
+
+    @classmethod
+    def of(cls, folder: ExperimentFolder, rows: pd.DataFrame, site: str, readout: str) -> Self:
+        selection = Selection.of(folder, rows["query_id"].unique(), [])
+        capture, keys = capture_for(folder, site, readout), rows[[*_RUN, "position"]]
+        return cls(selection.with_runs(*rows["run"].unique()), capture, readout, keys)
+
+    def states(self, layer: int) -> Array:
+        """Return (row, unit) in float32, with any heads side by side."""
+        selection = self.selection
+        queries = selection.queries.index.get_indexer(self.keys["query_id"])
+        runs = pd.Index(selection.run_names).get_indexer(self.keys["run"])
+        if self.readout == EVERY_TOKEN:
+            owners = selection.runs.take(selection.grid[queries, runs]).itertuples()
+            places = [
+                token_places(r)[p] for r, p in zip(owners, self.keys["position"], strict=True)
+            ]
+            values = selection.activations.take(self.capture, np.array(places), [layer])[0]
+        else:
+            lazy = Labelled(selection).states(self.readout, self.capture.site).sel(layer=layer)
+            values = lazy.compute(scheduler="synchronous").values[queries, runs]
+        if not np.isfinite(values).all():
+            raise UsageError(f"Layer {layer} holds NaN or infinity. Select queries that have none.")
+        return np.asarray(values.reshape(len(values), -1))
+
+
+def described(folder: ExperimentFolder, rows: pd.DataFrame, readout: str) -> pd.DataFrame:
+    """Return `rows` with what needs no model.
+
+    That is the `token` that is read, the `words` up to it (for readouts only), and digests of the
+    tokens up to it (`context`) and of the `whole` run.
+    """
+    table = folder.runs(
+        folder.committed(), [*_RUN, "token_ids", "texts"], rows["query_id"].unique()
+    )
+    stored = pd.MultiIndex.from_frame(table.select(_RUN).to_pandas())
+    numbers = stored.get_indexer(pd.MultiIndex.from_frame(rows[_RUN]))
+    found = []
+    for number, position in zip(numbers, rows["position"], strict=True):
+        ids, words = table["token_ids"][number].values.to_numpy(), ""
+        if readout != EVERY_TOKEN:
+            words = "".join(table["texts"][number].values[: position + 1].to_pylist())
+        found.append((ids[position], words, _digest(ids[: position + 1]), _digest(ids)))
+    return rows.join(pd.DataFrame(found, rows.index, ["token", "words", "context", "whole"]))
+
+
+def _digest(ids: Array) -> str:
+    return hashlib.blake2b(ids.tobytes(), digest_size=12).hexdigest()

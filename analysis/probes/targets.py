@@ -1,0 +1,128 @@
+"""What a probe predicts, classes or a number, and how its predictions are scored."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from fcdb.analysis.statistics import Array, percentile_interval, resampled_means
+from fcdb.errors import NotApplicableError
+from fcdb.probe_options import Task
+
+# Whole numbers with more values than this are taken for a quantity.
+MAX_NUMBERED_CLASSES = 10
+_TRUTH = {"true": "1", "correct": "1", "false": "0", "incorrect": "0"}
+
+
+def class_names(labels: pd.Series) -> pd.Series:
+    """Return labels as texts, in which 1.0 is "1"."""
+    if not pd.api.types.is_float_dtype(labels):
+        return labels.astype(str)
+    return labels.map(lambda number: f"{number:.15g}")
+
+
+def match_class(name: str, classes: Iterable[str]) -> str | None:
+    """Return the class that `name` means, where case is ignored and true is 1 if need be.
+
+    >>> match_class("Correct", ["0", "1"])
+    '1'
+    """
+    matches = [other for other in classes if _plain(other) == _plain(name)]
+    return name if name in matches else matches[0] if len(matches) == 1 else None
+
+
+def _plain(name: str) -> str:
+    return _TRUTH.get(name.casefold(), name.casefold())
+
+
+def listing(names: Iterable[str], limit: int = 8) -> str:
+    """Return the first few names, for a message."""
+    shown = [repr(name[:40]) for name in names]
+    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit:,} more" * (len(shown) > limit))
+
+
+def infer_task(labels: pd.Series) -> Task:
+    """Return classification for texts, for any two values, and for a few whole numbers."""
+    if not pd.api.types.is_numeric_dtype(labels):
+        return "classification"
+    limit = MAX_NUMBERED_CLASSES if (labels % 1 == 0).all() else 2
+    return "classification" if labels.nunique() <= limit else "regression"
+
+
+@dataclass(frozen=True)
+class Target:
+    """Labels are arrays (..., row) of class numbers or of quantities, and so are predictions."""
+
+    classes: tuple[str, ...] = ()
+    """In order, so that the positive one of two is the second. Regression has none."""
+
+    @classmethod
+    def of(cls, labels: pd.Series, task: Task) -> Self:
+        if task == "regression":
+            return cls()
+        if pd.api.types.is_numeric_dtype(labels):
+            return cls(tuple(class_names(labels.sort_values()).unique()))
+        return cls(tuple(sorted(labels.unique(), key=lambda name: (_plain(name), name))))
+
+    @property
+    def task(self) -> str:
+        return {0: "regression", 2: "binary"}.get(len(self.classes), "multiclass")
+
+    @property
+    def metric(self) -> str:
+        return "balanced_accuracy" if self.classes else "r2"
+
+    def encode(self, labels: pd.Series) -> Array:
+        """Return each label's quantity, or its class's number, which is -1 if it has none."""
+        if self.classes:
+            names = class_names(labels)
+            matched = names.map({name: match_class(name, self.classes) for name in names.unique()})
+            return np.asarray(pd.Index(self.classes).get_indexer(matched), np.int16)
+        numbers = pd.to_numeric(labels, errors="coerce").to_numpy(np.float64)
+        if len(others := labels[~np.isfinite(numbers)]):
+            raise NotApplicableError(
+                f"Regression needs numbers, but the column holds {listing(others.unique(), 3)}."
+            )
+        return np.asarray(numbers)
+
+    def outputs(self, labels: Array) -> Array:
+        """Return what is fitted, as (..., output, row): one-hot classes, or the quantity."""
+        labels = labels[..., None, :]
+        return labels == np.arange(len(self.classes))[:, None] if self.classes else labels
+
+    def predictions(self, scores: Array) -> Array:
+        """Return the predictions from a probe's `scores` (..., output, row)."""
+        return np.asarray(scores.argmax(axis=-2)) if self.classes else scores[..., 0, :]
+
+    def credits(self, predicted: Array, labels: Array) -> Array:
+        """Return a term for each of one labeling's rows, whose mean is the score."""
+        if not self.classes:
+            return np.asarray(1 - (predicted - labels) ** 2 / labels.var())
+        counts = np.bincount(labels)
+        return np.asarray(
+            (predicted == labels) * len(labels) / (counts[labels] * np.count_nonzero(counts))
+        )
+
+    def score(self, predicted: Array, labels: Array) -> float:
+        """Return the mean of the classes' recalls, or R²."""
+        # Equal scores that were summed in another order must tie.
+        return round(float(self.credits(predicted, labels).mean()), 12)
+
+    def chance(self, labels: Array) -> float:
+        """Return the score of always giving the commonest class, or the mean."""
+        return 1 / len(np.unique(labels)) if self.classes else 0.0
+
+    def interval(self, predicted: Array, labels: Array, groups: Array) -> Array:
+        """Return the score's 95% interval, from resampling whole groups."""
+        if self.classes:
+            recalls = np.where(self.outputs(labels), predicted == labels, np.nan).T
+            scores = np.nanmean(resampled_means(recalls, groups), axis=1)
+        else:
+            centred = labels - labels.mean()
+            terms = np.column_stack([(predicted - labels) ** 2, centred, centred**2])
+            error, mean, square = resampled_means(terms, groups).T
+            variance = square - mean**2
+            scores = 1 - error / np.where(variance > 1e-12 * square, variance, np.nan)
+        return percentile_interval(scores[:, None], np.array([len(np.unique(groups))]))[:, 0]

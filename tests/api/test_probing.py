@@ -1,0 +1,295 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import scanned
+import tiny
+import torch
+from matplotlib.figure import Figure
+from safetensors.numpy import save_file
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import fcdb
+from fcdb.analysis.directions import find_direction
+from fcdb.analysis.probes.column_probe import ColumnProbe
+from fcdb.analysis.probes.named_directions import stored_probe
+from fcdb.probe_options import ProbeOptions
+from fcdb.report.probe_curves import probe_curves
+
+QUICK = dict(permutations=19, quiet=True)
+ODD = 'it\'s "odd" $x$'
+
+
+def texts(seed, n=60):
+    """The last word gives `kind` and `topic` away. `author` has nothing to do with them."""
+    rng = np.random.default_rng(seed)
+    return [
+        {
+            "text": f"{tiny.HEADER * (i % 5 == 0)}{' '.join(rng.choice(scanned.WORDS, 3 + i % 4))} "
+            f"{i} {['dose', 'loan', 'car'][i % 3]}",
+            "topic": ["drug", "money", "road"][i % 3],
+            "kind": i % 3 == 0,
+            "author": f"a{i // 4}",
+            "size": i % 3 + i / 1000,
+            "patchy": None if i < 7 else "rare" if i < 9 else "xy"[i % 2],
+            ODD: i % 2,
+        }
+        for i in range(n)
+    ]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    database = fcdb.open(tmp_path_factory.mktemp("probing") / "db")
+    scanned.ingest(database, "a", queries=texts(0), attention="none", sites="resid,head_out")
+    other = [dict(text=r["text"], is_drug=int(r["kind"]), topic=r["topic"].replace("road", "x"))
+             for r in (*texts(0)[:12], *texts(1, 30))]  # fmt: skip
+    light = dict(attention="none", sites="resid", tokens="last", store_dtype="float16")
+    scanned.ingest(database, "b", queries=other, layers=[1, 2], **light)
+    scanned.ingest(database, "foreign", queries=texts(0, 12), seed=1, **light)
+    return database
+
+
+@pytest.fixture
+def exp(base, tmp_path):
+    return fcdb.open(shutil.copytree(base.path, tmp_path / "db"))["a"]
+
+
+def planned(exp, column, test=None, **options):
+    return ColumnProbe.of(exp._folder, column, test and test._folder, ProbeOptions(**options))
+
+
+def logistic():
+    return make_pipeline(StandardScaler(), LogisticRegression(solver="newton-cholesky", tol=1e-8))
+
+
+def plain_states(rows, layer):
+    model, tokenizer = tiny.make_model("llama")
+    with torch.no_grad():
+        passes = (
+            model(**tokenizer(row["text"], return_tensors="pt"), output_hidden_states=True)
+            for row in rows
+        )
+        return [output.hidden_states[layer][0].numpy().astype(float) for output in passes]
+
+
+def test_scores_and_directions_match_scikit_learn_on_plain_passes(exp):
+    result = exp.probe(ODD, groups="author", layers="1:3", **QUICK)
+    folds = planned(exp, ODD, groups="author").design.folds
+    x, y = np.array([states[-1] for states in plain_states(texts(0), 2)]), np.arange(60) % 2
+    assert (folds.reshape(-1, 4).std(axis=1) == 0).all()
+    said = np.empty(60)
+    for held_out in folds == np.arange(5)[:, None]:
+        said[held_out] = logistic().fit(x[~held_out], y[~held_out]).predict(x[held_out])
+    assert result.score.sel(layer=2) == pytest.approx(balanced_accuracy_score(y, said))
+    assert (result.p > 0.05).all()
+
+    probe, expected = stored_probe(exp._folder, ODD), logistic().fit(x, y).decision_function(x)
+    np.testing.assert_allclose(x @ probe.weights + probe.intercept, expected, atol=2e-3)
+    np.testing.assert_array_equal(
+        find_direction(exp._folder, f"probe:{ODD}=0", "resid", 2), -probe.weights
+    )
+    for spec, members in {"kind": 0, "topic=money": 1}.items():
+        members = np.arange(60) % 3 == members
+        found = find_direction(exp._folder, f"mean_difference:{spec}", "resid", 2)
+        np.testing.assert_allclose(found, x[members].mean(0) - x[~members].mean(0), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("column", "options", "task"),
+    [
+        ("topic", {}, "multiclass"),
+        ("size", {}, "regression"),
+        ("kind", dict(method="mass-mean"), "binary"),
+    ],
+)
+def test_a_label_that_a_word_gives_away_is_found_by_the_probe_and_the_baseline(
+    exp, column, options, task
+):
+    result = exp.probe(column, layers=0, **options, **QUICK).isel(layer=0)
+    assert result.task == task and result.p == 0.05 and result.p_baseline > 0.05
+    assert result.score > 0.99 and result.baseline > 0.99
+
+
+@pytest.mark.parametrize("readout", ["mean", "last"])
+def test_other_sites_and_readouts_give_the_states_that_the_experiment_does(base, readout):
+    [samples] = planned(base["a"], "topic", site="head_out", readout=readout).sides
+    expected = base["a"].states(readout, site="head_out").sel(layer=1).values
+    np.testing.assert_array_equal(samples.states(1), expected.reshape(60, -1))
+
+
+def test_tokens_are_sampled_without_position_0_or_a_repeated_context(exp):
+    tokens = exp.sql("SELECT query_id, run, position, token_id % 2 AS parity FROM tokens").df()
+    exp.save("tags", tokens)
+    probe = planned(exp, "parity", max_rows=500)
+    rows = probe.design.rows
+    ids = exp.sql("SELECT query_id FROM queries").df().query_id
+    plain = dict(zip(ids, plain_states(texts(0), 2), strict=True))
+    expected = [plain[row.query_id][row.position] for row in rows.itertuples()]
+    np.testing.assert_allclose(probe.sides[0].states(2), expected, atol=1e-3)
+    assert len(np.unique(np.round(expected, 2), axis=0)) == len(rows) < 500
+    assert rows.position.min() == 1 and (rows.label == rows.token % 2).all()
+    assert "sample of 500" in probe.notes[0] and "repeat" in probe.notes[1]
+
+    result = exp.probe("tags.parity", layers=0, max_rows=500, **QUICK)
+    assert (result.readout, result.baseline_kind, result.p.item()) == ("all", "token", 0.05)
+    exp.save("tags", tokens.assign(parity=tokens.position % 2), replace=True)
+    assert exp.info()["results"]["column_probes"] == "stale"
+
+
+def test_missing_labels_and_rare_classes_are_left_out_openly(exp, capsys):
+    result = exp.probe("patchy", layers=-1, where="ordinal < 50", permutations=0)
+    assert (result.n, result.classes, result.layer.item()) == (41, ["x", "y"], 3)
+    assert "7 runs with no value" in result.notes[0] and "'rare'" in result.notes[1]
+    assert result.notes[1] in capsys.readouterr().err and result.p.isnull().all()
+
+
+def test_a_test_experiment_is_scored_by_probes_that_never_saw_its_texts(exp):
+    other = fcdb.open(exp.path.parent)["b"]
+    options = dict(test_column="is_drug", groups="author")
+    result = exp.probe("kind", test=other, **options, **QUICK)
+    design = planned(exp, "kind", other, **options).design
+    folds, y = design.folds, design.labels
+    assert (folds[60:72] == folds[:12]).all() and (folds[72:] == -1).all()
+    x = np.concatenate([e.states().sel(layer=2).values[:, 0] for e in (exp, other)]).astype(float)
+    said = np.empty(len(x))
+    for fold in np.unique(folds):
+        train = (folds != fold) & (np.arange(len(x)) < 60)
+        scores = logistic().fit(x[train], y[train]).decision_function(x[folds == fold])
+        said[folds == fold] = scores > np.log(y[train].mean() / (1 - y[train].mean()))
+    assert result.layer.values.tolist() == [1, 2] and result.n == 42
+    assert result.score[1] == pytest.approx(balanced_accuracy_score(y[60:], said[60:]))
+    assert result.p[0] == 0.05
+
+    partly = exp.probe("topic", test="b", layers=1, **QUICK)
+    assert partly.n == 28 and partly.chance == 0.5 and "'x'" in partly.notes[0]
+    borrowed = find_direction(other._folder, "probe:topic=money@a", "resid", 1)
+    np.testing.assert_array_equal(borrowed, stored_probe(exp._folder, "topic=money").weights)
+    fcdb.open(exp.path.parent).remove("b")
+    assert exp.info()["results"] == {"column_probes": "stale", "directions": "current"}
+
+
+def test_results_are_stored_reused_and_replaced(exp, monkeypatch, snapshot):
+    before = snapshot(exp.path)
+    unsaved = exp.probe("kind", layers=[1], save=False, **QUICK)
+    assert snapshot(exp.path) == before
+    exp.probe("kind", layers=[1], method="ridge", **QUICK)
+    exp.probe("kind", layers=[1, 2], **QUICK)
+    first = exp.probe("kind", layers=[1], **QUICK)
+    stored = exp.sql("SELECT method, layer, score FROM column_probes ORDER BY 1").fetchall()
+    assert [row[:2] for row in stored] == [("logistic", 1), ("ridge", 1)]
+    assert stored[0][2] == first.score.item()
+    assert exp.sql("SELECT DISTINCT method FROM directions").fetchall() == [("logistic",)]
+
+    monkeypatch.setattr(ColumnProbe, "fit", None)
+    assert exp.probe("kind", layers=[1], **QUICK).identical(first) and first.identical(unsaved)
+    for change in (dict(seed=1), dict(groups="author"), dict(where="ordinal > 0")):
+        with pytest.raises(TypeError, match="not callable"):
+            exp.probe("kind", layers=[1], **change, **QUICK)
+
+
+def test_pairs_and_choices_are_probed_by_run(db, llama_folder):
+    light = dict(attention="none", layers=[1], quiet=True)
+    pairs = db.ingest(llama_folder, name="pairs", limit=40, template="raw", **light)
+    design = planned(pairs, "run").design
+    n_kept = len(pairs.sql("FROM queries WHERE category <> 'neutral'"))
+    assert design.target.classes == ("incorrect", "correct") and len(design.rows) == 2 * n_kept < 80
+    assert (design.folds[::2] == design.folds[1::2]).all()
+    assert (design.labelings(5, 0).reshape(6, -1, 2).sum(axis=-1) == 1).all()
+    assert set(planned(pairs, "domain").design.rows.run) == {"query"}
+    assert set(planned(pairs, "domain", run="control").design.rows.run) == {"control"}
+    assert "none" in planned(pairs, "span", run="query").design.target.classes
+
+    questions = [
+        dict(prompt=f"{n} is", choices=["a", "the", "no"], answer=n % 3) for n in range(12)
+    ]
+    choices = db.ingest(llama_folder, questions, name="choices", **light)
+    rows = planned(choices, "run").design.rows
+    assert rows.run[rows.label == 1].tolist() == [f"choice_{n % 3}" for n in range(12)]
+    assert len(rows) == 24
+
+
+@pytest.mark.parametrize(
+    ("column", "options", "message"),
+    [
+        ("topik", {}, "no column 'topik'. Choose from topic"),
+        ([0, 1], {}, "column's name"),
+        ("text", {}, "too rare"),
+        ("status", {}, "one value"),
+        ("topic", dict(groups="topic"), "finer groups"),
+        ("topic", dict(groups="token_id"), "cannot group"),
+        ("topic", dict(method="svm"), "no method"),
+        ("topic", dict(task="regression"), "needs numbers"),
+        ("size", dict(method="logistic"), "needs classes"),
+        ("topic", dict(where="false"), "no stored runs"),
+        ("topic", dict(layers=9), "stored ones are 0 to 3"),
+        ("topic", dict(site="mlp_out"), "--sites mlp_out"),
+        ("topic", dict(run="correct"), "no run 'correct'"),
+        ("topic", dict(readout="first"), "no readout"),
+        ("position", dict(readout="last"), "each token"),
+        ("topic", dict(permutations=-1), "permutations must"),
+        ("topic", dict(test="foreign"), "different models"),
+        ("topic", dict(test="nobody"), "no experiment"),
+        ("topic", dict(test="b", test_column="is_drug"), "classes are 'drug'"),
+        ("topic", dict(test="b", layers=0), "--layers 0"),
+        ("topic", dict(test="b", readout="all"), "--tokens all"),
+    ],
+)
+def test_bad_requests_are_refused(base, column, options, message):
+    with pytest.raises(fcdb.FcdbError, match=message):
+        base["a"].probe(column, **options)
+
+
+def test_ambiguous_labels_and_too_many_rows_are_refused(exp, monkeypatch):
+    ids = exp.sql("SELECT query_id FROM queries").df()
+    exp.save("twice", pd.concat([ids.assign(tag=0), ids.assign(tag=1)]))
+    with pytest.raises(fcdb.FcdbError, match="twice has several values"):
+        exp.probe("tag")
+    monkeypatch.setattr("fcdb.analysis.probes.column_probe.MAX_VALUES", 32 * 50)
+    with pytest.raises(fcdb.FcdbError, match=r"50 rows in memory, not 60\. Lower max_rows"):
+        exp.probe("topic")
+
+
+def test_directions_are_read_and_checked(exp, tmp_path):
+    vector = np.arange(32, dtype=np.float32)
+    np.save(tmp_path / "v.npy", vector)
+    np.save(tmp_path / "pickled.npy", np.array([{}]))
+    save_file({"v": vector}, tmp_path / "v.safetensors")
+    tensor = torch.arange(32.0, requires_grad=True).bfloat16()
+    for spec in (list(vector), tensor, tmp_path / "v.npy", str(tmp_path / "v.safetensors")):
+        np.testing.assert_array_equal(find_direction(exp._folder, spec, "resid", 1), vector)
+    exp.probe("topic", layers=[1], **QUICK)
+    for spec, site, layer, message in [
+        (vector[1:], "resid", 1, "32 numbers"),
+        (0 * vector, "resid", 1, "zero"),
+        (vector + np.nan, "resid", 1, "NaN"),
+        (tmp_path / "pickled.npy", "resid", 1, "cannot be read"),
+        ("topic", "resid", 1, "not a direction"),
+        ("probe:kind", "resid", 1, "no probe 'kind'. Choose from 'topic'"),
+        ("probe:topic", "resid", 1, "topic=drug"),
+        ("probe:topic=drug", "resid", 2, "has the layers 1, not 2"),
+        ("probe:topic=drug", "head_out", 1, "reads resid"),
+        ("probe:topic@foreign", "resid", 1, "different models"),
+        ("mean_difference:size", "resid", 1, "quantity"),
+    ]:
+        with pytest.raises(fcdb.FcdbError, match=message):
+            find_direction(exp._folder, spec, site, layer)
+
+
+def test_the_command_and_the_figure_show_the_methods_figures(exp, cli):
+    arguments = ("probe", "a", "kind", "--permutations", 19, "--db", exp.path.parent)
+    status, out, _ = cli(*arguments, "--format", "json")
+    result = exp.probe("kind", **QUICK)
+    assert status == 0 and [row["score"] for row in json.loads(out)] == result.score.values.tolist()
+    assert "balanced_accuracy" in cli(*arguments)[1]
+
+    result["p"][:] = [0.01, 0.5, 0.05, 0.06]
+    score, baseline, dots, chance = probe_curves(result, Figure().subplots()).lines
+    np.testing.assert_array_equal(score.get_ydata(), result.score)
+    np.testing.assert_array_equal(baseline.get_ydata(), result.baseline)
+    assert dots.get_xdata().tolist() == [0, 2] and chance.get_ydata()[0] == 0.5
