@@ -9,7 +9,8 @@ FEATURES = schema("query_id:text run:text position:int sae:text feature:int").ap
 )
 SAE_FEATURES = schema("sae:text feature:int n_active:int mean_value max_value direction:vector")
 SAES = schema("""
-    sae:text source:text format:text architecture:text site:text layer:int output_layer:int
+    sae:text source:text origin:text digest:text format:text architecture:text
+    site:text layer:int output_layer:int
     readout:text condition:text centred:bool centred_because:text input_scale
     n_features:int n_tokens:int fvu l0 n_dead:int
 """)

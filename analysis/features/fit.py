@@ -1,0 +1,181 @@
+"""Whether an SAE fits an experiment, and how the stored states must be prepared for it."""
+
+import math
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from fcdb.analysis.features.formats import SavedSae
+from fcdb.analysis.features.hooks import SUBLAYERS, Place, names_site, place_of
+from fcdb.analysis.features.sae import Sae
+from fcdb.errors import UsageError
+from fcdb.store.layout import Floats
+from fcdb.store.manifest import Manifest, describe_layers
+
+# An SAE whose FVU is above this is too poor for its errors to say how it was trained.
+TRAINED_FVU = 0.7
+# On GPT-2, SAEs trained on the model's own states gave back 75% or more of the energy of the mean
+# over units, and those trained on centred states 0.3%. Their FVUs differed by less than 0.001.
+CENTRED_MEAN_SHARE = 0.05
+# One error is clearly less than another if it is so both as a ratio and as a difference in FVU.
+CLEAR_RATIO, CLEAR_DIFFERENCE = 0.8, 0.01
+_SITES_IN_THE_STREAM = ("resid", "attn_out", "mlp_out")
+# These families change a sublayer's output before they add it to the stream.
+_CHANGE_SUBLAYER_OUTPUT = re.compile(r"gemma-?[2-9](?!b)|olmo-?[2-9](?!b)|bloom", re.IGNORECASE)
+
+
+def doubted(reason: str, remedy: str) -> UsageError:
+    return UsageError(f"The SAE does not fit: {reason}. {remedy}, or use --force to go ahead.")
+
+
+def choose_place(
+    manifest: Manifest, saved: SavedSae, site: str | None, layer: int | None, *, force: bool
+) -> Place:
+    """Return the site and layer to encode: what the SAE's files say, or else what the user does."""
+    sae, hook = saved.sae, saved.hook
+    if site is not None:
+        manifest.require_site(site)
+    if layer is not None and (isinstance(layer, bool) or not isinstance(layer, int | np.integer)):
+        raise UsageError(f"An SAE reads one layer, so layer must be a number, not {layer!r}.")
+    if saved.doubts and not force:
+        raise doubted(saved.doubts[0], "Check whether that changes its features")
+    if site is None and not names_site(hook):
+        site = _only_site(manifest, sae)
+    own = place_of(hook, is_transcoder=sae.is_transcoder, site=site) if hook else None
+    if hook and own is None and not (force and site):
+        what = "the input of " if sae.is_transcoder else ""
+        raise UsageError(
+            f"The SAE reads {what}{hook!r}, which is not a site that fcdb can store. If a stored "
+            "site holds the same values, name it with --site, --layer and --force."
+        )
+    site = site or (own.site if own else "resid")
+    manifest.require_site(site)
+    n_layers = manifest.shape.n_layers + (site == "resid")
+    if layer is None:
+        layer = own.layer if own else _only_layer(manifest, site)
+    place = Place(site, int(layer + n_layers if -n_layers <= layer < 0 else layer))
+    if hook and own and not force:
+        _require_own_place(manifest, hook, own, place)
+    if not 0 <= place.layer < n_layers:
+        raise UsageError(
+            f"{manifest.model} has no layer {layer} of {site}, only 0 to {n_layers - 1}. Check "
+            "that the SAE was trained on this model."
+        )
+    if sae.width != (width := _width(manifest, site)):
+        raise UsageError(
+            f"The SAE takes states of {sae.width} units, but {site} of {manifest.model} has "
+            f"{width}. Use an SAE that was trained on this model and site."
+        )
+    return place
+
+
+def _require_own_place(manifest: Manifest, hook: str, own: Place, place: Place) -> None:
+    if place != own:
+        raise doubted(
+            f"it was trained on {hook}, which is {own.site} at layer {own.layer}, and not "
+            f"{place.site} at layer {place.layer}",
+            "Leave out the site and layer",
+        )
+    if hook.rpartition(".")[2] in SUBLAYERS and _CHANGE_SUBLAYER_OUTPUT.search(manifest.model):
+        raise doubted(
+            f"it reads the output of {hook}, but {own.site} is what the block adds, and in "
+            f"{manifest.model} those differ",
+            "Use an SAE of another site",
+        )
+
+
+def _width(manifest: Manifest, site: str) -> int:
+    return next(capture.width for capture in manifest.captures if capture.site == site)
+
+
+def _only_site(manifest: Manifest, sae: Sae) -> str:
+    sites = manifest.settings.sites
+    if len(fitting := [site for site in sites if _width(manifest, site) == sae.width]) > 1:
+        raise UsageError(
+            f"The SAE does not say which site it reads. Give site as one of {', '.join(fitting)}."
+        )
+    return (fitting or sites)[0]
+
+
+def _only_layer(manifest: Manifest, site: str) -> int:
+    layers = next(capture.layers for capture in manifest.captures if capture.site == site)
+    if len(layers) > 1:
+        raise UsageError(
+            f"The SAE does not say which layer of {site} it reads. Give one as layer: the stored "
+            f"ones are {describe_layers(layers)}."
+        )
+    return layers[0]
+
+
+def choose_centring(
+    saved: SavedSae, site: str, sample: Floats, asked: bool | None
+) -> tuple[bool, str]:
+    """Return whether to subtract each state's mean over units, as TransformerLens can, and why."""
+    if asked is not None:
+        return asked, "asked"
+    if site not in _SITES_IN_THE_STREAM:
+        return False, "site"
+    if saved.centred is not None:
+        return saved.centred, "config" if saved.format == "saelens" else "format"
+    centred = replace(saved.sae, centred=True)
+    if (error := fvu(centred, sample)) < TRAINED_FVU:
+        output = saved.sae.run(sample)[1]
+        means, given_back = _energy(sample.mean(-1)), _energy(output.mean(-1))
+        # Against one variance, since centring takes some away.
+        plain_error = _energy(output - sample) / _variance(centred.as_trained(sample))
+        if given_back < CENTRED_MEAN_SHARE * means or _is_clearly_less(error, plain_error):
+            return True, "reconstruction"
+    return False, "default"
+
+
+def require_known_scale(sae: Sae, sample: Floats) -> None:
+    """Refuse an SAE that clearly needs its input scaled, by a factor that its files do not hold."""
+    if not sample.any():
+        return
+    scale = math.sqrt(sae.width) / float(np.linalg.norm(sae.as_trained(sample), axis=-1).mean())
+    error = fvu(replace(sae, input_scale=scale), sample)
+    if error < TRAINED_FVU and _is_clearly_less(error, fvu(sae, sample)):
+        raise UsageError(
+            "The SAE was trained on scaled states (expected_average_only_in), and its files do not "
+            "hold the factor. Give it as --input-scale. SAELens lists it as norm_scaling_factor, "
+            f"and these states suggest about {scale:.4g}."
+        )
+
+
+def require_same_model(manifest: Manifest, saved: SavedSae, sae: Sae, sample: Floats) -> None:
+    """Refuse an SAE that names another family of models and also fails on this one's states."""
+    # A model in a folder or in memory can have any name.
+    if saved.model is None or manifest.settings.hub_commit is None:
+        return
+    is_other = _family(saved.model) != _family(manifest.model)
+    if is_other and not sae.is_transcoder and (error := fvu(sae, sample)) > 1:
+        raise doubted(
+            f"it was trained on {saved.model!r:.80}, and on {manifest.model} its error is "
+            f"{error:.3g} times the states' variance",
+            "Use an SAE of this model",
+        )
+
+
+def _family(model: str) -> list[str]:
+    return re.findall(r"[a-z]+", model.rpartition("/")[2].lower())[:1]
+
+
+def fvu(sae: Sae, states: Floats) -> float:
+    """Return the fraction of variance unexplained, or NaN if the states do not vary."""
+    target = sae.as_trained(states)
+    if len(states) < 2 or not (variance := _variance(target)):
+        return math.nan
+    return _energy(sae.run(states)[1] - target) / variance
+
+
+def _is_clearly_less(error: float, other: float) -> bool:
+    return error < min(CLEAR_RATIO * other, other - CLEAR_DIFFERENCE)
+
+
+def _energy(values: Floats) -> float:
+    return float(np.square(values, dtype=np.float64).sum())
+
+
+def _variance(states: Floats) -> float:
+    return _energy(states - states.mean(0))

@@ -1,0 +1,129 @@
+"""One form of sparse autoencoder, to which every architecture and file format is reduced."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy import sparse
+
+from fcdb.store.layout import Floats
+
+Normalization = Literal["none", "constant_norm_rescale", "layer_norm"]
+# A step holds this many pre-activations, or enough tokens to keep a matrix product efficient.
+STEP_VALUES, MIN_STEP_TOKENS = 2**21, 32
+# With fewer active features than this share, a sparse product decodes faster than a dense one.
+SPARSE_SHARE = 0.05
+LAYER_NORM_EPSILON = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Sae:
+    """features = activation(input @ encoder + encoder_bias), decoded by `decoder` and its bias.
+
+    The input is the state, centred, scaled, normalised and less `decoder_bias`, each if asked for.
+    """
+
+    encoder: Floats
+    """(unit, feature)"""
+    encoder_bias: Floats
+    decoder: Floats
+    """(feature, unit)"""
+    decoder_bias: Floats
+    subtracts_bias: bool = False
+    threshold: Floats | None = None
+    """A feature is zero unless it is above this, as well as above zero."""
+    k: int | None = None
+    """How many features a token keeps."""
+    keeps: Literal["largest", "largest_magnitude", "largest_of_group"] = "largest"
+    normalization: Normalization = "none"
+    skip: Floats | None = None
+    """(unit, unit): a linear map from the input, which is added to the output."""
+    is_transcoder: bool = False
+    centred: bool = False
+    input_scale: float = 1.0
+
+    @property
+    def width(self) -> int:
+        return self.encoder.shape[0]
+
+    @property
+    def n_features(self) -> int:
+        return self.encoder.shape[1]
+
+    @property
+    def step(self) -> int:
+        """How many tokens are encoded at once."""
+        return max(STEP_VALUES // self.n_features, MIN_STEP_TOKENS)
+
+    def digest(self) -> str:
+        """Return a digest of everything that decides the features and the reconstruction."""
+        digest = hashlib.sha256()
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                digest.update(repr((value.shape, value.strides)).encode())
+                digest.update(value.ravel("K").data)
+            else:
+                digest.update(repr(value).encode())
+        return digest.hexdigest()[:16]
+
+    def as_trained(self, states: Floats) -> Floats:
+        """Return states as the SAE saw them in training, which is what it tries to give back."""
+        return states - states.mean(-1, keepdims=True) if self.centred else states
+
+    def run(self, states: Floats) -> tuple[sparse.csr_array, Floats]:
+        """Return the features (token, feature) of some states, and the SAE's output for them."""
+        features, outputs = zip(*self._steps(self.as_trained(states)), strict=True)
+        return sparse.vstack(features, format="csr"), np.concatenate(outputs)
+
+    def _steps(self, states: Floats) -> Iterator[tuple[sparse.csr_array, Floats]]:
+        for start in range(0, len(states), self.step):
+            scaled = states[start : start + self.step] * np.float32(self.input_scale)
+            inputs, spread, mean = self._normalized(scaled)
+            if self.subtracts_bias:
+                inputs = inputs - self.decoder_bias
+            dense = self._activate(inputs @ self.encoder + self.encoder_bias)
+            features = _compressed(dense)
+            is_sparse = features.nnz < SPARSE_SHARE * dense.size
+            output = (features if is_sparse else dense) @ self.decoder + self.decoder_bias
+            if self.skip is not None:
+                output += scaled @ self.skip
+            yield features, (output * spread + mean) / np.float32(self.input_scale)
+
+    def _normalized(self, states: Floats) -> tuple[Floats, Floats | int, Floats | int]:
+        """Return the states, and the factor and the term that take an output back again."""
+        if self.normalization == "constant_norm_rescale":
+            spread = np.sqrt(np.square(states).mean(-1, keepdims=True))
+            spread[spread == 0] = 1
+            return states / spread, spread, 0
+        if self.normalization == "layer_norm":
+            mean, spread = states.mean(-1, keepdims=True), states.std(-1, ddof=1, keepdims=True)
+            return (states - mean) / (spread + LAYER_NORM_EPSILON), spread, mean
+        return states, 1, 0
+
+    def _activate(self, values: Floats) -> Floats:
+        if self.threshold is not None:
+            values *= values > self.threshold
+        if self.k is not None:
+            values = self._kept(values, self.k)
+        return values if self.keeps == "largest_magnitude" else np.maximum(values, 0, out=values)
+
+    def _kept(self, values: Floats, k: int) -> Floats:
+        if self.keeps == "largest_of_group":
+            groups = values.reshape(len(values), k, -1)
+            columns = groups.argmax(-1) + np.arange(k) * groups.shape[-1]
+        else:
+            sizes = np.abs(values) if self.keeps == "largest_magnitude" else values
+            columns = np.argpartition(sizes, -k, axis=-1)[:, -k:]
+        kept = np.zeros_like(values)
+        np.put_along_axis(kept, columns, np.take_along_axis(values, columns, -1), -1)
+        return kept
+
+
+def _compressed(dense: Floats) -> sparse.csr_array:
+    # SciPy's own conversion goes through coordinates, and takes several times as long.
+    places = np.flatnonzero(dense != 0)
+    starts = np.searchsorted(places, np.arange(len(dense) + 1) * dense.shape[1]).astype(np.int32)
+    columns = (places % dense.shape[1]).astype(np.int32)
+    return sparse.csr_array((dense.ravel()[places], columns, starts), dense.shape)
