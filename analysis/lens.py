@@ -22,7 +22,7 @@ def apply_lens(states: xr.DataArray, lens: Lens, *, tokens: Tokens | None = None
     `unit` becomes `vocab`, which is labelled by token id and `vocab_text`. `tokens` picks some by
     id or by exact text. Lazy states give lazy logits.
     """
-    states = _whole_states(states, lens)
+    states = whole_states(states, lens)
     ids = None if tokens is None else _token_ids(tokens, lens)
     labels = np.arange(len(lens.vocabulary)) if ids is None else ids
     if states.chunks is not None:
@@ -48,7 +48,7 @@ def token_logit(states: xr.DataArray, lens: Lens, token_ids: xr.DataArray) -> xr
     """Each state's logit for the token that `token_ids` lines up with it."""
     logit: xr.DataArray = xr.apply_ufunc(
         lens.logits_at,
-        _whole_states(states, lens),
+        whole_states(states, lens),
         token_ids,
         input_core_dims=[["unit"], []],
         dask="parallelized",
@@ -57,7 +57,8 @@ def token_logit(states: xr.DataArray, lens: Lens, token_ids: xr.DataArray) -> xr
     return logit
 
 
-def _whole_states(states: Any, lens: Lens) -> xr.DataArray:
+def whole_states(states: Any, lens: Lens) -> xr.DataArray:
+    """Return the states with `unit` last and in one chunk, or refuse any that do not fit."""
     if not isinstance(states, xr.DataArray):
         raise UsageError("The lens takes a DataArray, such as exp.states() or exp.run(...).hidden.")
     require(states, dims=["unit"])
