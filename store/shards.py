@@ -31,7 +31,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def _checksum(data: object) -> bytes:
+def checksum(data: object) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
 
 
@@ -61,7 +61,7 @@ def encoded(chunks: Iterable[Chunk], shape: tuple[int, ...], codec: Blosc) -> It
             whole[tuple(map(slice, chunk.shape))] = chunk
             chunk = whole
         data = codec.encode(np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<")))
-        return data, _checksum(data)
+        return data, checksum(data)
 
     return map_ahead(encode, chunks, N_THREADS, N_THREADS * CHUNKS_PER_THREAD)
 
@@ -76,12 +76,12 @@ def write_shard(
 
     def parts() -> Iterator[bytes]:
         offset, codes = 0, encoded(present.values(), shape, codec)
-        for number, (data, checksum) in zip(present, codes, strict=True):
-            index[number] = offset, len(data) + len(checksum)
-            offset += len(data) + len(checksum)
-            checksums.append(checksum)
-            yield from (data, checksum)
-        yield index.tobytes() + _checksum(index.tobytes())
+        for number, (data, crc) in zip(present, codes, strict=True):
+            index[number] = offset, len(data) + len(crc)
+            offset += len(data) + len(crc)
+            checksums.append(crc)
+            yield from (data, crc)
+        yield index.tobytes() + checksum(index.tobytes())
 
     storage.put(key, parts())
     return checksums[-1].hex()
@@ -96,12 +96,12 @@ class ShardReader:
         [ending] = self._ranges([(self.size - n_bytes, n_bytes)])
         # The last chunk's checksum tells this shard from another of the same size.
         self.fingerprint = ending[:_CHECKSUM_BYTES].hex()
-        self._index = _checked(ending[_CHECKSUM_BYTES:]).view(_INDEX).reshape(-1, 2)
+        self._index = checked(ending[_CHECKSUM_BYTES:]).view(_INDEX).reshape(-1, 2)
 
     def read(self, numbers: Sequence[int], into: Chunk) -> Iterator[Chunk]:
         """Decode each of these chunks in turn into the same array, and yield that."""
         for data in self._ranges(self._index[list(numbers)].tolist()):
-            Blosc().decode(_checked(data), into)
+            Blosc().decode(checked(data), into)
             yield into
 
     def _ranges(self, ranges: list[tuple[int, int]]) -> Iterator[bytes]:
@@ -110,8 +110,9 @@ class ShardReader:
         return self._storage.get_ranges(self._key, ranges)
 
 
-def _checked(data: bytes) -> NDArray[np.uint8]:
+def checked(data: bytes) -> NDArray[np.uint8]:
+    """Return the bytes before the checksum, if it matches."""
     body = np.frombuffer(data, np.uint8)[:-_CHECKSUM_BYTES]
-    if _checksum(body) != data[-_CHECKSUM_BYTES:]:
+    if checksum(body) != data[-_CHECKSUM_BYTES:]:
         raise ValueError("its checksum does not match")
     return body
