@@ -1,4 +1,4 @@
-"""What an experiment's `manifest.json` records. Only an upgrade of the format replaces it."""
+"""What an experiment's `manifest.json` records. Only an upgrade or a drop replaces it."""
 
 import json
 from collections.abc import Sequence
@@ -98,11 +98,18 @@ class Manifest:
     query_set: str | None = None
     """The built-in set that it began with, such as `builtin:facts`."""
     format_version: int = FORMAT_VERSION
+    before_drop: tuple[Capture, ...] = ()
+    """While a drop is unfinished, the earlier `captures`, which some shards still have."""
 
     def find(self, site: str, axis: Axis) -> Capture | None:
         if site == ATTENTION and self.settings.attention == "none":
             return None  # Format 1 has an empty array then.
         return next((c for c in self.captures if (c.site, c.axis) == (site, axis)), None)
+
+    @property
+    def layers_by_site(self) -> dict[str, list[int]]:
+        """The stored layers of each site, and of `attention` if that is stored."""
+        return {c.site: list(c.layers) for c in self.captures if self.find(c.site, c.axis)}
 
     def require_site(self, site: str) -> None:
         if site not in SITES:
@@ -119,7 +126,10 @@ class Manifest:
 
     def to_json(self) -> bytes:
         """Return the file's contents, in today's format."""
-        return dump_checked(asdict(replace(self, format_version=FORMAT_VERSION)), indent=2)
+        fields = asdict(replace(self, format_version=FORMAT_VERSION))
+        if not self.before_drop:
+            del fields["before_drop"]
+        return dump_checked(fields, indent=2)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -140,15 +150,19 @@ class Manifest:
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        captures = tuple(Capture(**c | {"layers": tuple(c["layers"])}) for c in fields["captures"])
-        # These name folders.
-        if not fields["lens"].isalnum() or {c.site for c in captures} - {*SITES, ATTENTION}:
+        captures, before_drop = (
+            tuple(Capture(**c | {"layers": tuple(c["layers"])}) for c in listed)
+            for listed in (fields["captures"], fields.get("before_drop", ()))
+        )
+        sites = {capture.site for capture in captures + before_drop}
+        if not fields["lens"].isalnum() or sites - {*SITES, ATTENTION}:  # These name folders.
             raise ValueError("its lens is not a fingerprint, or it has an unknown site")
         blocks = tuple(fields["shape"]["attention_blocks"])
         nested: dict[str, Any] = {
             "settings": Settings(**fields["settings"]),
             "shape": Shape(**fields["shape"] | {"attention_blocks": blocks}),
             "captures": captures,
+            "before_drop": before_drop,
             "tilings": {axis: Tiling(**sizes) for axis, sizes in fields["tilings"].items()},
             "frame": tuple(fields["frame"]),
         }

@@ -1,0 +1,90 @@
+"""From an option such as `--layers 6,9` or `8:16` to the numbers of a site's layers."""
+
+import re
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+from fcdb.errors import UsageError
+from fcdb.store.captures import ATTENTION
+from fcdb.store.manifest import Manifest, Shape, describe_layers, not_stored
+
+# A number, some numbers, a slice, or a text such as "6,9" or "8:16".
+Layers = int | str | slice | Iterable[int]
+Part = int | slice
+
+_RANGE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?", re.ASCII)
+
+
+def every_layer(site: str, shape: Shape) -> list[int]:
+    """Return the layers at which a model has a site."""
+    if site in (ATTENTION, "head_out"):  # A hybrid has attention in only some blocks.
+        return list(shape.attention_blocks)
+    return list(range(shape.n_layers + (site == "resid")))
+
+
+def stored_layers(
+    manifest: Manifest, asked: Layers | None, sites: Sequence[str]
+) -> dict[str, list[int]]:
+    """Return which of each stored site's layers were asked for. None asks for all of them.
+
+    Each number or range must name a layer that one of the sites has stored.
+    """
+    stored, shape = {site: manifest.layers_by_site[site] for site in sites}, manifest.shape
+    if asked is None:
+        return stored
+    found: dict[str, set[int]] = {site: set() for site in sites}
+    if not (parts := layer_parts(asked, sites, shape)):
+        raise UsageError(f"layers needs at least one number, not {asked!r}.")
+    for part in parts:
+        picked = {s: picked_layers([part], s, shape).intersection(stored[s]) for s in sites}
+        if not any(picked.values()):
+            only = describe_layers(sorted(set().union(*stored.values())))
+            if isinstance(part, int):
+                raise not_stored(f"Layer {part} is not stored, only {only}", f"--layers {part}")
+            raise UsageError(f"A range in --layers {asked} has no stored layer. They are {only}.")
+        found = {site: found[site] | picked[site] for site in sites}
+    return {site: sorted(layers) for site, layers in found.items()}
+
+
+def layer_parts(asked: Layers, sites: Sequence[str], shape: Shape) -> list[Part]:
+    """Return the numbers and ranges that were asked for. Each must fit one of the sites."""
+    parts, n_layers = _parts(asked), shape.n_layers + ("resid" in sites)
+    for part in parts:
+        bounds = [part] if isinstance(part, int) else [part.start or 0, (part.stop or 1) - 1]
+        if not all(-n_layers - isinstance(part, slice) <= bound < n_layers for bound in bounds):
+            raise UsageError(
+                f"--layers {asked} is out of range. This model has {shape.n_layers} blocks: resid "
+                f"has the layers 0 to {shape.n_layers}, and other sites 0 to {shape.n_layers - 1}."
+            )
+    return parts
+
+
+def picked_layers(parts: Sequence[Part], site: str, shape: Shape) -> set[int]:
+    """Return the layers of a site that `parts` name. A negative number counts from its last."""
+    numbers = range(shape.n_layers + (site == "resid"))
+    picked = {n for p in parts if isinstance(p, slice) for n in numbers[p]}
+    return picked | {
+        numbers[p] for p in parts if isinstance(p, int) and -len(numbers) <= p < len(numbers)
+    }
+
+
+def _parts(asked: Any) -> list[Part]:
+    entries = asked.split(",") if isinstance(asked, str) else asked
+    entries = entries if hasattr(entries, "__iter__") else [entries]
+    parts: list[Part] = []
+    for entry in entries:
+        text = str(entry).strip()
+        if isinstance(entry, slice):
+            text = ":".join("" if n is None else str(n) for n in (entry.start, entry.stop))
+            text += f":{entry.step}" if entry.step else ""
+        if match := _RANGE.fullmatch(text):
+            parts.append(slice(*(number and int(number) for number in match.groups())))
+        elif isinstance(entry, str | Integral) and re.fullmatch(r"-?\d+", text, re.ASCII):
+            parts.append(int(text))
+        else:
+            raise UsageError(
+                f"layers cannot be {asked!r}. Give numbers as in 6,9, a range as in 8:16, which "
+                "stops before 16, or -1 for the last."
+            )
+    return parts
