@@ -58,9 +58,10 @@ def read_sae(source: SaeSource) -> tuple[SavedSae, Origin]:
     if not isinstance(source, str | os.PathLike):
         with _explained("The SAE"):
             return _from_memory(source), Origin("sae", "memory", "memory")
-    path, text = Path(os.path.abspath(os.path.expanduser(source))), os.fspath(source)  # noqa: PTH100, PTH111 (The hub's cache links to files that have lost their names.)
-    if is_local := os.path.exists(path):  # noqa: PTH110 (It never raises.)
-        file = _weights_in(path, text)
+    text = os.fspath(source)
+    if is_local := os.path.exists(local := os.path.expanduser(text)):  # noqa: PTH110, PTH111
+        # Links are not followed: those in the hub's cache lead to files that have lost their names.
+        file = _weights_in(Path(os.path.abspath(local)), text)  # noqa: PTH100
     else:
         file = _weights_in(_download(source), text)
     with _explained(f"The SAE in {text}"):

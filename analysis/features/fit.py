@@ -99,8 +99,7 @@ def _only_site(manifest: Manifest, sae: Sae) -> str:
 
 
 def _only_layer(manifest: Manifest, site: str) -> int:
-    layers = next(capture.layers for capture in manifest.captures if capture.site == site)
-    if len(layers) > 1:
+    if len(layers := manifest.layers_by_site[site]) > 1:
         raise UsageError(
             f"The SAE does not say which layer of {site} it reads. Give one as layer: the stored "
             f"ones are {describe_layers(layers)}."

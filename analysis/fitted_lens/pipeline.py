@@ -88,9 +88,9 @@ def _last_layer(
 ) -> TokenScan:
     manifest = folder.manifest
     manifest.require_site("resid")
-    layers = next(capture.layers for capture in manifest.captures if capture.site == "resid")
+    layers = manifest.layers_by_site["resid"]
     if (last := manifest.shape.n_layers) not in layers or len(layers) < 2:
-        needed = ",".join(map(str, sorted({*layers, last} if layers != (last,) else {0, last})))
+        needed = ",".join(map(str, [*(layers if layers[0] < last else [0]), last]))
         raise not_stored(
             f"A lens needs the last layer, {last}, and an earlier one", f"--layers {needed}"
         )
