@@ -34,7 +34,10 @@ CENTRED_RELEASES = (
 )
 _HUB_NAME = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?((?:/\w[^/]*)*)/?", re.ASCII)
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "BOOL": "?"}
-_UNREADABLE = (OSError, ValueError, EOFError, MemoryError, RecursionError, zlib.error)
+_UNREADABLE = (
+    *(OSError, ValueError, EOFError, MemoryError, RecursionError),
+    *(zlib.error, zipfile.BadZipFile, SafetensorError),
+)
 
 
 class Module(Protocol):
@@ -81,7 +84,7 @@ def _explained(subject: str) -> Iterator[None]:
         yield
     except UsageError as fault:
         raise UsageError(f"{subject} cannot be used. {fault}") from fault
-    except (*_UNREADABLE, zipfile.BadZipFile, SafetensorError) as error:
+    except _UNREADABLE as error:
         raise UsageError(
             f"{subject} cannot be read ({error}). Check that it is whole, and holds only numbers."
         ) from error
@@ -176,8 +179,8 @@ def _from_memory(source: Any) -> SavedSae:
         return from_arrays(_as_numpy(source))
     if not (hasattr(source, "state_dict") and hasattr(getattr(source, "cfg", None), "to_dict")):
         raise UsageError(
-            f"It is a {type(source).__name__}. Give a path, an SAE of SAELens or sparsify, or a "
-            "dict of arrays such as a module's state_dict(), with the entry k for a top-k SAE."
+            f"Its type is {type(source).__name__}. Give a path, an SAE of SAELens or sparsify, or "
+            "a dict of arrays such as a module's state_dict(), with the entry k for a top-k SAE."
         )
     arrays = _as_numpy(source.state_dict())
     read = from_sparsify if "encoder.weight" in arrays else from_saelens
@@ -200,7 +203,7 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 
 def _read_npz(file: Path) -> dict[str, NDArray[Any]]:
-    with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+    with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
         return dict(archive)
 
 

@@ -75,7 +75,7 @@ class _Weights:
         values = np.asarray(self._left.pop(name))
         expected = [self._sizes.setdefault(d, n) for d, n in zip(dims, values.shape, strict=False)]
         if values.ndim != len(dims) or list(values.shape) != expected or not values.size:
-            wanted = ", ".join(f"{self._sizes.get(dim, 'any')} {dim}s" for dim in dims)
+            wanted = ", ".join(f"{self._sizes.get(dim, '')} {dim}s".strip() for dim in dims)
             raise UsageError(f"Its {name} has the shape {values.shape}, and should be ({wanted}).")
         if values.dtype.kind not in "fiu":
             raise UsageError(f"Its {name} holds {values.dtype}, and should hold real numbers.")
@@ -123,7 +123,7 @@ def from_saelens(config: Config, arrays: Mapping[str, Any]) -> SavedSae:
     weights.require_all_read()
     _require_sizes(config, d_in=sae.width, d_sae=sae.n_features)
 
-    normalization = config.get("normalize_activations") or "none"
+    normalization: Any = config.get("normalize_activations") or "none"
     normalization = _FOLDED[0] if normalization is True else normalization
     _require_among("normalize_activations", normalization, _NORMALIZATIONS)
     sae = replace(
@@ -191,7 +191,7 @@ def _with_unit_decoder(sae: Sae) -> Sae:
         sae,
         encoder=sae.encoder * lengths,
         encoder_bias=sae.encoder_bias * lengths,
-        decoder=sae.decoder / np.where(lengths == 0, 1, lengths)[:, None],
+        decoder=sae.decoder / lengths.clip(np.finfo(np.float32).tiny)[:, None],
     )
 
 

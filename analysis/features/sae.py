@@ -46,11 +46,11 @@ class Sae:
 
     @property
     def width(self) -> int:
-        return self.encoder.shape[0]
+        return len(self.encoder)
 
     @property
     def n_features(self) -> int:
-        return self.encoder.shape[1]
+        return len(self.decoder)
 
     @property
     def step(self) -> int:
@@ -89,7 +89,10 @@ class Sae:
             output = (features if is_sparse else dense) @ self.decoder + self.decoder_bias
             if self.skip is not None:
                 output += scaled @ self.skip
-            yield features, (output * spread + mean) / np.float32(self.input_scale)
+            output *= spread
+            output += mean
+            output /= self.input_scale
+            yield features, output
 
     def _normalized(self, states: Floats) -> tuple[Floats, Floats | int, Floats | int]:
         """Return the states, and the factor and the term that take an output back again."""
