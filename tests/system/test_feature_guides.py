@@ -1,0 +1,51 @@
+"""The examples of the guides to SAE features and the fitted lens run, on a tiny model."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scanned
+import tiny
+import torch
+
+GUIDES = Path(__file__).parents[2] / "docs" / "guides"
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    tiny.save(tmp_path / "gpt2", *tiny.make_model("gpt2", num_hidden_layers=7))
+    Path("texts.txt").write_text("\n".join(r["text"].replace("\n", " ") for r in scanned.rows()))
+
+    def run(page):
+        names, text = {}, (GUIDES / page).read_text()
+        blocks = re.findall(r"^```(python|sh)\n(.*?)^```", text, re.M | re.S)
+        assert blocks[0][1].count("\n") < 20
+        for language, code in blocks:
+            if language == "python":
+                exec(code, names)
+            else:
+                assert cli(*shlex.split(code)[1:])[0] == 0
+        return names
+
+    return run
+
+
+def test_the_stored_features_are_those_of_the_trained_module(follow):
+    names = follow("features.md")
+    states = names["exp"].token_states(6)
+    with torch.no_grad():
+        strongest = names["encoder"](torch.tensor(states.values)).relu().topk(names["k"]).values
+    [(total,)] = names["exp"].sql("SELECT sum(value) FROM features").fetchall()
+    assert total == pytest.approx(strongest.sum().item(), 1e-4)
+    assert names["summary"]["fvu"] < 1
+    assert names["by_answer"].on_wrong.sum() > 0
+
+
+def test_the_fitted_lens_beats_the_plain_one_early_on(follow):
+    names = follow("fitted-lens.md")
+    assert (names["scores"].kl_fitted < names["scores"].kl_plain)[:4].all()
+    np.testing.assert_array_equal(names["logits"][-1], names["exp"].lens(names["hidden"])[-1])
