@@ -48,6 +48,11 @@ def stored_layer(manifest: Manifest, capture: Capture, layer: int | None) -> int
     return layer
 
 
+def require_runs(names: Collection[str], present: Sequence[str]) -> None:
+    if present and (absent := [name for name in names if name not in present]):
+        raise NotFoundError(f"There is no run {absent[0]!r}. Choose from {', '.join(present)}.")
+
+
 def require_count(name: str, value: object, least: int = 1) -> None:
     """Refuse an option that is not a whole number, or is too small."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
@@ -131,6 +136,12 @@ class Piece:
         """
         return self._labels(self._own, columns)
 
+    def labels_at(self, rows: Indices) -> pd.DataFrame:
+        """Return what `labels` gives, for some rows only."""
+        places = self.places[rows]
+        holders = self._own[np.searchsorted(self._own.stops, places, "right")]
+        return self._labels(holders.cut(places, places + 1), ())
+
     def uses(self, columns: Sequence[str] = ()) -> Iterator[pd.DataFrame]:
         """Yield what `labels` gives for every run that has a token, and the token's `row`."""
         places, batches = self.places, np.cumsum(self.segments.lengths) // MAX_USES_AT_ONCE
@@ -192,10 +203,7 @@ class TokenScan:
         keys = ["query_id", "run", "partition"]
         table = folder.runs(folder.committed(), [*keys, "path_starts", "path_lengths"], ids)
         if runs is not None:
-            present = pc.unique(table["run"]).to_pylist()
-            if present and (absent := [name for name in runs if name not in present]):
-                choices = ", ".join(present)
-                raise NotFoundError(f"There is no run {absent[0]!r}. Choose from {choices}.")
+            require_runs(runs, pc.unique(table["run"]).to_pylist())
             table = table.filter(pc.is_in(table["run"], pa.array(runs, pa.string())))
         segments = Segments.of(table, first_position=int(skip_first))
         return cls(folder, capture, layer, segments, table.select(keys).combine_chunks())

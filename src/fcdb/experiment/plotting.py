@@ -6,16 +6,14 @@ from fcdb.experiment.core import Core
 from fcdb.keywords import checks_keywords
 
 if TYPE_CHECKING:
-    from fcdb.report.plots import Plots
+    from fcdb.experiment.figures import Figures
 
 
 @checks_keywords
 class Plotting(Core):
     @property
-    def plot(self) -> "Plots":
-        """The report's figures, as functions that take and return matplotlib axes."""
-        self.require_forced_completion("Each of these figures")
-        from fcdb.report.plots import Plots
-        from fcdb.report.results import Results
+    def plot(self) -> "Figures":
+        """Its figures, as functions that take and return matplotlib axes."""
+        from fcdb.experiment.figures import Figures
 
-        return Plots(Results(self._folder))
+        return Figures(self)

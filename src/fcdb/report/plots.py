@@ -1,5 +1,7 @@
 """The report's figures as `exp.plot`. Each draws on the given axes, or on new ones."""
 
+from collections.abc import Callable
+
 from matplotlib.axes import Axes
 
 from fcdb.errors import UsageError
@@ -27,7 +29,8 @@ def _checked(readout: str) -> str:
     return readout
 
 
-def _draw(chart: Chart, ax: Axes | None) -> Axes:
+def draw(chart: Chart, ax: Axes | None) -> Axes:
+    """Draw a chart on these axes, or on new ones of its own size."""
     if ax is None:
         from matplotlib import pyplot
 
@@ -37,14 +40,14 @@ def _draw(chart: Chart, ax: Axes | None) -> Axes:
 
 @checks_keywords
 class Plots:
-    """Get it as `exp.plot`. Bands are 95% intervals unless their label says otherwise."""
+    """The paper's figures. Bands are 95% intervals unless their label says otherwise."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Callable[[], Results]) -> None:
         self._results = results
 
     def _plot(self, figure: Figure, ax: Axes | None, readout: str = "answer") -> Axes:
-        chart = figure.chart(self._results, _checked(readout))
-        return _draw(chart.at(PLACES[readout]) if len(figure.readouts) > 1 else chart, ax)
+        chart = figure.chart(self._results(), _checked(readout))
+        return draw(chart.at(PLACES[readout]) if len(figure.readouts) > 1 else chart, ax)
 
     def commitment(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
         """Draw κ in the correct run by category, and in the other: the paper's Figures 2 and 4B."""
@@ -109,4 +112,4 @@ class Plots:
         `heads` picks the resample of heads, where other sites were resampled too.
         """
         chosen = patching.Sweep(sweep, _checked(readout), reverse, heads)
-        return _draw(patching.heat_map(self._results, chosen), ax)
+        return draw(patching.heat_map(self._results(), chosen), ax)

@@ -1,0 +1,154 @@
+"""Searching the store: the top tokens along a direction, and the nearest queries."""
+
+from numbers import Integral
+from os import PathLike
+from typing import TYPE_CHECKING
+
+import duckdb
+
+from fcdb.errors import UsageError
+from fcdb.experiment.core import Core
+from fcdb.keywords import checks_keywords
+from fcdb.store.captures import Site
+from fcdb.store.views import sql_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fcdb.analysis.directions import Direction
+    from fcdb.analysis.token_search import Axis
+    from fcdb.store.token_scan import TokenScan
+
+
+@checks_keywords
+class Searching(Core):
+    def top(
+        self,
+        direction: "Direction | None" = None,
+        layer: int | None = None,
+        k: int = 20,
+        *,
+        unit: int | None = None,
+        site: Site | None = None,
+        where: str | None = None,
+        run: str | None = None,
+        lowest: bool = False,
+        one_per_query: bool = False,
+        skip_first: bool = True,
+        context: int = 8,
+        scheduler: str | None = None,
+    ) -> "pd.DataFrame":
+        """Return the `k` tokens that score highest: query_id, run, position, score and context.
+
+        The score is the state's dot product with `direction`, or the value of one `unit`. The
+        direction is an array, a file, "probe:NAME" or "mean_difference:COLUMN". With
+        "feature:SAE:N", the score is the feature's value, as `encode` stored it. Position 0 is
+        left out unless `skip_first` is false, and a token that runs share is listed once.
+        """
+        from fcdb.analysis import token_search as search
+        from fcdb.report.highlights import TopTokens
+        from fcdb.store.token_scan import require_count, require_runs
+
+        folder, ranking = self._folder, search.Ranking(k, lowest, one_per_query)
+        require_count("context", context, least=0)
+        if isinstance(direction, str) and direction.startswith("feature:") and unit is None:
+            feature = search.encoded_feature(folder, direction, site, layer)
+            if run is not None:
+                require_runs([run], self.sql("SELECT DISTINCT run FROM runs").df()["run"].tolist())
+            ids = self._query_ids(where)
+            rows = search.top_of_feature(
+                folder, self.sql, feature, ranking, ids=ids, run=run, skip_first=skip_first
+            )
+        else:
+            scan, axis = self._along(direction, unit, site, layer, where, run, skip_first)
+            rows = search.top_tokens(scan, axis, ranking, scheduler)
+        return TopTokens(search.with_contexts(folder, rows, context))
+
+    def project(
+        self,
+        direction: "Direction | None" = None,
+        layer: int | None = None,
+        *,
+        name: str | None = None,
+        unit: int | None = None,
+        site: Site | None = None,
+        where: str | None = None,
+        run: str | None = None,
+        skip_first: bool = True,
+        scheduler: str | None = None,
+    ) -> duckdb.DuckDBPyRelation:
+        """Save every token's dot product with a direction in `projections`, and return the rows.
+
+        They replace any of the same name, site and layer. `name` is needed for an array, and
+        otherwise defaults to `direction` as it is written, or to "unit:N".
+        """
+        from fcdb.analysis.token_search import save_projection
+        from fcdb.store.result_parts import provenance_now
+
+        record = provenance_now(self._folder, {"where": where, "run": run, "skip": skip_first})
+        scan, axis = self._along(direction, unit, site, layer, where, run, skip_first)
+        if name is None and isinstance(direction, str | PathLike | None):
+            name = f"unit:{unit}" if direction is None else str(direction)
+        if not isinstance(name, str) or not name:
+            raise UsageError('Give the projection a name, as in name="sentiment".')
+        save_projection(scan, axis, name, record, scheduler)
+        own = f"projection = {sql_text(name)} AND site = '{scan.capture.site}'"
+        return self.sql(f"FROM projections WHERE {own} AND layer = {scan.layer}")
+
+    def neighbours(
+        self,
+        query: "Direction",
+        layer: int | None = None,
+        k: int = 10,
+        *,
+        readout: str | None = None,
+        site: Site | None = None,
+        where: str | None = None,
+        run: str | None = None,
+        centred: bool = False,
+    ) -> "pd.DataFrame":
+        """Return the `k` runs nearest to a query or a vector: query_id, run and similarity.
+
+        The similarity is the cosine between vectors of `states`, after subtracting their mean if
+        `centred`. A query stands for its first run, and is not its own neighbour. `run` picks
+        another, and searches only the runs of that name.
+        """
+        from fcdb.analysis.directions import find_direction
+        from fcdb.analysis.neighbours import nearest
+        from fcdb.store.readouts import Readouts
+        from fcdb.store.token_scan import require_count
+
+        require_count("k", k)
+        folder, site, readout = self._folder, self._site(site), self._readout(readout)
+        candidates = Readouts.of(folder, site, readout, self._query_ids(where), run)
+        layer = candidates.stored_layer(layer)
+        if query_id := str(query) if isinstance(query, str | Integral) else None:
+            own = Readouts(self._select_one(query_id), site, readout)
+            own = own if run is None else own.of_run(run)
+            [vector] = own.of_run(own.first_run).at(layer).compute()
+        else:
+            vector = find_direction(folder, query, site, layer)
+        return nearest(candidates, layer, vector, k, centred=centred, but=query_id)
+
+    def _along(
+        self,
+        direction: "Direction | None",
+        unit: int | None,
+        site: str | None,
+        layer: int | None,
+        where: str | None,
+        run: str | None,
+        skip_first: bool,
+    ) -> "tuple[TokenScan, Axis]":
+        from fcdb.analysis.directions import find_direction
+        from fcdb.analysis.token_search import unit_axis
+        from fcdb.store.token_scan import TokenScan
+
+        if (direction is None) == (unit is None):
+            raise UsageError("Give either a direction or a unit.")
+        folder, site, runs = self._folder, self._site(site), None if run is None else [run]
+        ids = self._query_ids(where)
+        scan = TokenScan.of(folder, site, layer, ids, runs=runs, skip_first=skip_first)
+        if direction is None:
+            return scan, unit_axis(scan, unit)
+        return scan, find_direction(folder, direction, site, scan.layer)
