@@ -1,11 +1,28 @@
 """The direction along which an SAE's feature writes."""
 
+from typing import Any
+
 import numpy as np
 
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats
 from fcdb.store.result_parts import parts_of, read_part
+
+
+def sae_with_feature(folder: ExperimentFolder, sae: str, feature: int) -> dict[str, Any]:
+    """Return an SAE's row of `saes`, or refuse a name or a feature that is not stored."""
+    if sae not in (names := parts_of(folder, "saes")):
+        known = f"It has {', '.join(map(repr, sorted(names)))}" if names else "It has none"
+        raise NotFoundError(
+            f"Experiment {folder.name!r} has no SAE named {sae!r}. {known}. `fcdb encode` adds one."
+        )
+    row: dict[str, Any] = read_part(folder, "saes", sae).to_pylist()[0]
+    if not 0 <= feature < row["n_features"]:
+        raise NotFoundError(
+            f"SAE {sae!r} has no feature {feature}. Choose from 0 to {row['n_features'] - 1}."
+        )
+    return row
 
 
 def feature_direction(
@@ -15,16 +32,7 @@ def feature_direction(
 
     `site` and `layer` must be where the SAE writes.
     """
-    if sae not in (names := parts_of(folder, "saes")):
-        known = f"It has {', '.join(map(repr, sorted(names)))}" if names else "It has none"
-        raise NotFoundError(
-            f"Experiment {folder.name!r} has no SAE named {sae!r}. {known}. `fcdb encode` adds one."
-        )
-    [row] = read_part(folder, "saes", sae).to_pylist()
-    if not 0 <= feature < row["n_features"]:
-        raise NotFoundError(
-            f"SAE {sae!r} has no feature {feature}. Choose from 0 to {row['n_features'] - 1}."
-        )
+    row = sae_with_feature(folder, sae, feature)
     if (site, layer) != (row["site"], row["output_layer"]):
         own = f"{row['site']} at layer {row['output_layer']}"
         if row["output_layer"] is None:

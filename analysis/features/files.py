@@ -197,7 +197,11 @@ def _as_numpy(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_json(file: Path) -> dict[str, Any]:
-    if not isinstance(config := json.loads(file.read_bytes()), dict):
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"Its {file.name} is not valid JSON ({error}). Restore it.") from error
+    if not isinstance(config, dict):
         raise UsageError(f"Its {file.name} does not hold options by name.")
     return config
 

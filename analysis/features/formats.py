@@ -156,6 +156,8 @@ def _saelens_architecture(config: Config) -> tuple[str, Any]:
         architecture, k = "abstopk" if arguments.get("signed") else "topk", arguments.get("k", k)
     elif activation == "topk":
         raise UsageError(f"Its config asks for both topk and {architecture}. Keep the right one.")
+    elif k is not None and config.get("architecture") is None:
+        raise UsageError('Its config has a k but no architecture. Add "architecture": "topk".')
     if architecture.endswith("batchtopk"):
         raise UsageError(
             "It is a BatchTopK checkpoint, whose features depend on the batch. Save it with "
@@ -262,7 +264,9 @@ def _option(config: Config, name: str, default: Any) -> Any:
 
 
 def _unknown_options(config: Config, known: Collection[str]) -> list[str]:
-    unknown = (name for name, value in config.items() if value and name not in known)
+    """Describe each unknown option that is switched on. A text of several words is only a note."""
+    notes = [name for name, value in config.items() if isinstance(value, str) and " " in value]
+    unknown = (name for name, value in config.items() if value and name not in (*known, *notes))
     return [f"its config sets {name!r:.80}, which fcdb does not know" for name in unknown]
 
 

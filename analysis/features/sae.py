@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy import sparse
@@ -86,7 +86,7 @@ class Sae:
             dense = self._activate(inputs @ self.encoder + self.encoder_bias)
             features = _compressed(dense)
             is_sparse = features.nnz < SPARSE_SHARE * dense.size
-            output = (features if is_sparse else dense) @ self.decoder + self.decoder_bias
+            output: Any = (features if is_sparse else dense) @ self.decoder + self.decoder_bias
             if self.skip is not None:
                 output += scaled @ self.skip
             output *= spread

@@ -164,6 +164,7 @@ def test_a_state_dict_encodes_as_its_module_does():
         ({}, dict(architecture="batchtopk"), "save_inference_model"),
         ({}, dict(architecture="jumprelu"), "no array threshold"),
         ({}, dict(architecture="topk", k=97), "from 1 to 96"),
+        ({}, dict(architecture=None, k=5), "no architecture"),
         ({}, dict(activation_fn="tanh-relu"), "tanh-relu"),
         ({}, dict(normalize_activations="whiten"), "whiten"),
         ({}, dict(apply_b_dec_to_input="false"), "should be a bool"),
@@ -240,7 +241,8 @@ def test_the_hub(hub, tmp_path, monkeypatch):
         read_sae("someone/saes")
 
 
-def test_a_config_that_an_editor_saved_with_a_byte_order_mark(tmp_path):
-    config = json.loads((saes.saelens(tmp_path) / "cfg.json").read_text())
+def test_a_config_that_was_annotated_in_an_editor(tmp_path):
+    config = json.loads((saes.saelens(tmp_path, note="The best run") / "cfg.json").read_text())
     (tmp_path / "cfg.json").write_text(json.dumps(config, indent=2), "utf-8-sig", newline="\r\n")
     check(tmp_path, saes.standard(weights(), X))
+    assert read_sae(tmp_path)[0].doubts == []

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import saes
 import scanned
 import tiny
 import torch
@@ -38,10 +39,13 @@ def test_the_stored_features_are_those_of_the_trained_module(follow):
     names = follow("features.md")
     states = names["exp"].token_states(6)
     with torch.no_grad():
-        strongest = names["encoder"](torch.tensor(states.values)).relu().topk(names["k"]).values
+        scores = names["encoder"](torch.tensor(states.values)).relu().numpy()
+        output = names["decoder"](torch.tensor(features := saes.top_k(scores, names["k"]))).numpy()
     [(total,)] = names["exp"].sql("SELECT sum(value) FROM features").fetchall()
-    assert total == pytest.approx(strongest.sum().item(), 1e-4)
-    assert names["summary"]["fvu"] < 1
+    assert total == pytest.approx(features.sum(), 1e-4)
+    later = states.position.values > 0
+    expected = saes.fvu(output[later], states.values[later])
+    assert names["summary"]["fvu"] == pytest.approx(expected, 1e-3)
     assert names["by_answer"].on_wrong.sum() > 0
 
 
