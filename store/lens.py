@@ -50,16 +50,17 @@ class Lens:
     def logits(self, states: Values, token_ids: NDArray[np.integer[Any]] | None = None) -> Values:
         """Logits of `states` (..., unit) for the whole vocabulary, or for a list of tokens."""
         rows = slice(None) if token_ids is None else token_ids
-        normed = self._norm(states).astype(np.float32).reshape(-1, states.shape[-1])
+        normed = self.norm(states).astype(np.float32).reshape(-1, states.shape[-1])
         logits = self._finish(normed @ self.unembedding[rows].T, self.bias[rows])
         return logits.reshape(*states.shape[:-1], logits.shape[-1])
 
     def logits_at(self, states: Values, token_ids: NDArray[np.integer[Any]]) -> Values:
         """In float64, each state's logit for a token of its own. The two arguments broadcast."""
-        products = np.einsum("...u,...u->...", self._norm(states), self.unembedding[token_ids])
+        products = np.einsum("...u,...u->...", self.norm(states), self.unembedding[token_ids])
         return self._finish(np.asarray(products), self.bias[token_ids])
 
-    def _norm(self, states: Values) -> Values:
+    def norm(self, states: Values) -> Values:
+        """In float64, the states after the model's final norm."""
         values = states.astype(np.float64)
         if self.centred:
             values -= values.mean(-1, keepdims=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 from fcdb.cluster import connect
 
 Result = TypeVar("Result")
+Shared = TypeVar("Shared")
 TASKS_PER_THREAD = 4
 # Each worker has a core of its own, so BLAS must not start more threads.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -35,6 +36,19 @@ class Workers:
         while wave := list(islice(remaining, self.n_threads * TASKS_PER_THREAD)):
             graph = [delayed(task, pure=False, traverse=False)() for task in wave]
             yield compute(*graph, scheduler=self.processes() if in_processes else self.scheduler)
+
+    def waves_sharing(
+        self, shared: Shared, tasks: Iterable[Callable[[Shared], Result]]
+    ) -> Iterator[tuple[Result, ...]]:
+        """The same, for tasks that take one large value. A cluster's workers each get it once."""
+        if isinstance(self.scheduler, str):
+            yield from self.waves(partial(task, shared) for task in tasks)
+            return
+        [sent] = self.scheduler.scatter([shared], broadcast=True, hash=False)
+        remaining = iter(tasks)
+        while wave := list(islice(remaining, self.n_threads * TASKS_PER_THREAD)):
+            futures = [self.scheduler.submit(task, sent, pure=False) for task in wave]
+            yield tuple(self.scheduler.gather(futures))
 
 
 @contextmanager

@@ -22,6 +22,8 @@ import xarray as xr
 
 import fcdb
 from fcdb import analysis
+from fcdb.analysis.features.tables import SCHEMAS as SAE_SCHEMAS
+from fcdb.analysis.fitted_lens.stored_maps import SCHEMAS as LENS_SCHEMAS
 from fcdb.cli import app
 from fcdb.ingest.options import IngestKeywords
 from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
@@ -49,6 +51,7 @@ SELF_CONTAINED = ["guides/ingest", "guides/tokens", "study/README", "study/gener
 WITH_A_TEST_OF_THEIR_OWN = [
     *("README", "tutorial", "guides/capturing", "guides/exploring", "guides/new-study"),
     *("guides/chats", "guides/choices"),
+    *("guides/features", "guides/fitted-lens"),
     *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
 
@@ -326,7 +329,7 @@ def test_the_format_page_has_every_array_and_key(everything):
 def test_every_table_and_column_is_documented(demo, everything):
     page = PAGES["reference/tables"].read_text()
     sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S))
-    for table, columns in CHOICE_SCHEMAS.items():
+    for table, columns in (CHOICE_SCHEMAS | SAE_SCHEMAS | LENS_SCHEMAS).items():
         section = sections.pop(table)
         assert [column for column in columns.names if f"`{column}`" not in section] == []
     # The exploring guide saves `distance`, and a tiny model gives too few answers of its own.

@@ -1,6 +1,7 @@
 """One model's activations on one query set. Each module here holds its methods for one job."""
 
 from fcdb.display import html_table, overview
+from fcdb.experiment.features import Features
 from fcdb.experiment.lenses import Lenses
 from fcdb.experiment.patching import Patching
 from fcdb.experiment.plotting import Plotting
@@ -11,6 +12,7 @@ from fcdb.terminal import printable
 
 @checks_keywords
 class Experiment(
+    Features,
     Lenses,
     Patching,
     Plotting,
