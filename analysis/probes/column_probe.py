@@ -21,16 +21,14 @@ from fcdb.analysis.probes.targets import infer_task
 from fcdb.analysis.statistics import Array
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.probe_options import ProbeOptions
-from fcdb.store.captures import Capture
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layer_choice import layer_parts
+from fcdb.store.layer_choice import Layers, stored_layers
 from fcdb.store.manifest import describe_layers, not_stored
 from fcdb.store.result_parts import has_part, provenance_now, read_part, writing_part
 from fcdb.store.results import Provenance, table_version
 from fcdb.store.same_model import require_same_model
 from fcdb.store.tables import schema
-from fcdb.store.token_scan import stored_layer
 from fcdb.terminal import Reporter
 
 COLUMN_PROBES = schema("""
@@ -39,8 +37,8 @@ COLUMN_PROBES = schema("""
     accuracy auroc train_score n:int n_groups:int converged:bool
 """)
 _FIGURES = ["score", "low", "high", "baseline", "chance", "p", "p_baseline"]
-# One layer's rows are fitted in memory, which takes about this much for each of their values.
-BYTES_PER_VALUE = 40
+# One layer's rows are fitted in memory, which takes up to this much for each of their values.
+BYTES_PER_VALUE = 70
 MAX_VALUES = 2**28
 MAX_PERMUTED_LABELS = 10**8
 # Fewer layers are fitted at once on this machine if they would take more than this.
@@ -123,7 +121,7 @@ class ColumnProbe:
         elif options.test_column or options.test_where:
             raise UsageError("test_column and test_where need `test`, the experiment to test on.")
         captures = [capture_for(side, site, readout) for side, _ in found]
-        layers = _chosen_layers(folder, captures, options.layers)
+        layers = _chosen_layers([side for side, _ in found], site, options.layers)
         _require_room(sum(len(rows) for _, rows in found), captures[0].width, options)
 
         task = options.task or infer_task(train.frame["label"])
@@ -274,20 +272,13 @@ def _at_layer(
     return evaluate(features, design, labelings, method)
 
 
-def _chosen_layers(folder: ExperimentFolder, captures: list[Capture], asked: Any) -> list[int]:
-    """Return the layers that were asked for. A range takes those that every capture has."""
-    manifest, site = folder.manifest, captures[0].site
-    stored = sorted(set.intersection(*(set(capture.layers) for capture in captures)))
-    numbers, chosen = range(manifest.shape.n_layers + (site == "resid")), set[int]()
-    for part in layer_parts(slice(None) if asked is None else asked):
-        if isinstance(part, slice):
-            chosen.update(set(numbers[part]).intersection(stored))
-        else:
-            chosen.update(stored_layer(manifest, capture, part) for capture in captures)
-    if not chosen:
-        have = " and ".join(describe_layers(capture.layers) for capture in captures)
-        raise not_stored(f"No layer is left to probe: those of {site} are {have}", "--layers")
-    return sorted(chosen)
+def _chosen_layers(folders: list[ExperimentFolder], site: str, asked: Layers | None) -> list[int]:
+    """Return those of the layers that were asked for which every experiment has."""
+    each = [stored_layers(folder.manifest, asked, [site])[site] for folder in folders]
+    if not (shared := sorted(set(each[0]).intersection(*each))):
+        have = " and ".join(map(describe_layers, each))
+        raise not_stored(f"The two experiments share no layer: they have {have}", "--layers")
+    return shared
 
 
 def _require_room(n_rows: int, width: int, options: ProbeOptions) -> None:

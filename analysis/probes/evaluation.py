@@ -15,6 +15,7 @@ from fcdb.analysis.probes.folds import HELD_ASIDE
 from fcdb.analysis.probes.label_swaps import sign_flip_p
 from fcdb.analysis.probes.methods import FITTERS, Linear
 from fcdb.analysis.probes.permutations import corrected_p
+from fcdb.analysis.probes.targets import ROUNDING_DIGITS
 from fcdb.analysis.statistics import Array, auroc
 
 # Permutations are fitted in batches of about this many values, so that memory is bounded.
@@ -22,6 +23,9 @@ BATCH_VALUES = 2**22
 # Words by position have a feature for nearly every word, so long texts go without.
 MAX_CHARACTERS_BY_POSITION = 10**6
 BASELINE_PENALTIES = (0.1, 1.0, 10.0)
+# Rows in different folds train each other's probes, which can double the score's variance without
+# showing in a bootstrap of their predictions. Intervals are widened by this factor.
+FOLD_DEPENDENCE = 2**0.5
 
 
 class LayerResult(NamedTuple):
@@ -48,19 +52,21 @@ def evaluate(features: Array, design: Design, labelings: Array, method: str) -> 
     target, labels, is_train = design.target, design.labels, ~design.is_test
     if not np.ptp(features, axis=0).any():
         features = np.zeros_like(features)  # Rounding must not break their ties.
+    size = max(BATCH_VALUES // (max(len(target.classes), 1) * max(features.shape)), 1)
+    batches = [slice(start, start + size) for start in range(1, len(labelings), size)]
     predicted, margins, converged = np.empty_like(labelings), np.empty(len(labels)), True
     for fold in design.fold_numbers:
         train, held_out = design.training(fold), design.folds == fold
         fitter = FITTERS[method](features[train].astype(np.float64), design.folds[train])
         tested = features[held_out].astype(np.float64)
-        batch = max(BATCH_VALUES // (max(len(target.classes), 1) * max(features.shape)), 1)
-        starts = () if fold == HELD_ASIDE else range(1, len(labelings), batch)
-        for some in (*(slice(start, start + batch) for start in starts), slice(1)):
-            probe = fitter.fit(target.outputs(labelings[some][:, train]))
-            scores = probe.scores(tested).round(12) if target.classes else probe.scores(tested)
-            predicted[some, held_out] = target.predictions(scores)
+        # The true labels come last, so that the loops end on their fit to every training row.
+        for batch in [slice(1)] if fold == HELD_ASIDE else [*batches, slice(1)]:
+            probe = fitter.fit(target.outputs(labelings[batch][:, train]))
+            scores = probe.scores(tested)
+            predicted[batch, held_out] = target.predictions(scores)
             converged &= probe.converged
-        margins[held_out] = scores[0, -1] - scores[0, 0] if len(target.classes) == 2 else np.nan
+        if target.task == "binary":
+            margins[held_out] = (scores[0, 1] - scores[0, 0]).round(ROUNDING_DIGITS)
         del fitter  # Otherwise two would be in memory at once.
 
     pairs = zip(predicted[:, is_train], labelings[:, is_train], strict=True)
@@ -69,11 +75,14 @@ def evaluate(features: Array, design: Design, labelings: Array, method: str) -> 
     said, truth, margins = predicted[0, scored], labels[scored], margins[scored]
     if design.is_test.any():
         test_scores = np.array([target.score(said, each) for each in labelings[:, scored]])
-    low, high = target.interval(said, truth, design.groups[scored])
+    bounds, score = target.interval(said, truth, design.groups[scored]), target.score(said, truth)
+    if (design.folds[scored] != HELD_ASIDE).any():
+        bounds = score + FOLD_DEPENDENCE * (bounds - score)
+    low, high = bounds.clip(0 if target.classes else None, 1)
     figures = {"low": low, "high": high, "accuracy": np.nan, "auroc": np.nan}
     if target.classes:
         figures["accuracy"] = np.mean(said == truth)
-    if len(target.classes) == 2:
+    if target.task == "binary":
         figures["auroc"] = auroc(margins[truth == 1], margins[truth == 0])
     return LayerResult(train_scores, test_scores, said, figures, probe, converged)
 
@@ -100,25 +109,18 @@ def summarise(results: Sequence[LayerResult], baseline: Baseline, design: Design
         scores = np.array([result.test_scores for result in results])
         p = np.maximum(p, corrected_p(scores))
     leads = [target.credits(result.predicted, truth) - baseline.credits for result in results]
+    groups = pd.factorize(design.groups[design.scored])[0]
+    # The test takes each group's mean, but the score weighs a group by its size.
+    p_baseline = sign_flip_p((np.array(leads) * np.bincount(groups)[groups]).T, groups)
     return pd.DataFrame([result.figures for result in results]).assign(
         score=scores[:, 0],
         train_score=train_scores[:, 0] if design.is_test.any() else np.nan,
         chance=target.chance(truth),
         baseline=baseline.score,
         p=p,
-        p_baseline=sign_flip_p(_scaled_to_sums(np.array(leads).T, design), _groups(design)),
+        p_baseline=p_baseline,
         converged=[result.converged for result in results],
     )
-
-
-def _groups(design: Design) -> Array:
-    return np.asarray(pd.factorize(design.groups[design.scored])[0])
-
-
-def _scaled_to_sums(leads: Array, design: Design) -> Array:
-    """Return terms whose mean in a group is the group's sum, as the score weighs it by its size."""
-    groups = _groups(design)
-    return np.asarray(leads * np.bincount(groups)[groups, None])
 
 
 def _plain_features(rows: pd.DataFrame) -> Iterator[tuple[str, csr_array]]:

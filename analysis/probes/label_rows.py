@@ -170,7 +170,8 @@ def labelled_rows(
             "layers. Save a table that has one."
         )
     frame = frame.sort_values(["ordinal", "run", "position"], ignore_index=True)
-    return LabelledRows(frame.drop(columns="ordinal"), readout, saved, notes)
+    frame = frame.drop(columns="ordinal").dropna(axis="columns", how="all")
+    return LabelledRows(frame, readout, saved, notes)
 
 
 def _group_column(tables: _Tables, name: str, *, may_be_absent: bool) -> _Column | None:
@@ -217,8 +218,9 @@ def _chosen_runs(tables: _Tables, label: _Column, asked: Sequence[str], is_test:
         return PAIR
     if "run" in label.keys or len(stored) <= 1:
         return stored
-    if usual := [run for run in ("statement", "query") if run in stored]:
-        return usual[:1]
+    for usual in ("statement", "query"):
+        if usual in stored:
+            return [usual]
     raise UsageError(f"Say which run to read, with `run`. Choose from {', '.join(stored)}.")
 
 

@@ -68,15 +68,14 @@ def described(folder: ExperimentFolder, rows: pd.DataFrame, readout: str) -> pd.
     That is the `token` that is read, the `words` up to it (for readouts only), and digests of the
     tokens up to it (`context`) and of the `whole` run.
     """
-    table = folder.runs(
-        folder.committed(), [*_RUN, "token_ids", "texts"], rows["query_id"].unique()
-    )
+    lists = ["token_ids"] if readout == EVERY_TOKEN else ["token_ids", "texts"]
+    table = folder.runs(folder.committed(), [*_RUN, *lists], rows["query_id"].unique())
     stored = pd.MultiIndex.from_frame(table.select(_RUN).to_pandas())
     numbers = stored.get_indexer(pd.MultiIndex.from_frame(rows[_RUN]))
     found = []
     for number, position in zip(numbers, rows["position"], strict=True):
         ids, words = table["token_ids"][number].values.to_numpy(), ""
-        if readout != EVERY_TOKEN:
+        if "texts" in lists:
             words = "".join(table["texts"][number].values[: position + 1].to_pylist())
         found.append((ids[position], words, _digest(ids[: position + 1]), _digest(ids)))
     return rows.join(pd.DataFrame(found, rows.index, ["token", "words", "context", "whole"]))

@@ -13,6 +13,8 @@ from fcdb.probe_options import Task
 
 # Whole numbers with more values than this are taken for a quantity.
 MAX_NUMBERED_CLASSES = 10
+# Equal values that were summed in another order must tie.
+ROUNDING_DIGITS = 12
 _TRUTH = {"true": "1", "correct": "1", "false": "0", "incorrect": "0"}
 
 
@@ -94,7 +96,9 @@ class Target:
 
     def predictions(self, scores: Array) -> Array:
         """Return the predictions from a probe's `scores` (..., output, row)."""
-        return np.asarray(scores.argmax(axis=-2)) if self.classes else scores[..., 0, :]
+        if not self.classes:
+            return scores[..., 0, :]
+        return np.asarray(scores.round(ROUNDING_DIGITS).argmax(axis=-2))
 
     def credits(self, predicted: Array, labels: Array) -> Array:
         """Return a term for each of one labeling's rows, whose mean is the score."""
@@ -107,8 +111,7 @@ class Target:
 
     def score(self, predicted: Array, labels: Array) -> float:
         """Return the mean of the classes' recalls, or R²."""
-        # Equal scores that were summed in another order must tie.
-        return round(float(self.credits(predicted, labels).mean()), 12)
+        return round(float(self.credits(predicted, labels).mean()), ROUNDING_DIGITS)
 
     def chance(self, labels: Array) -> float:
         """Return the score of always giving the commonest class, or the mean."""

@@ -1,12 +1,13 @@
 """The options of a probe on any column."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal, TypedDict, get_args
 
 from fcdb.errors import UsageError
 from fcdb.store.captures import Site
+from fcdb.store.layer_choice import Layers
 
 Method = Literal["logistic", "ridge", "mass_mean"]
 Task = Literal["classification", "regression"]
@@ -18,7 +19,7 @@ class ProbeKeywords(TypedDict, total=False):
     site: Site | None
     readout: str | None
     run: str | Sequence[str] | None
-    layers: int | str | slice | Iterable[int] | None
+    layers: Layers | None
     where: str | None
     test_column: str | None
     test_where: str | None
@@ -38,7 +39,7 @@ class ProbeOptions:
     site: Site | None = None
     readout: str | None = None
     run: str | Sequence[str] | None = None
-    layers: int | str | slice | Iterable[int] | None = None
+    layers: Layers | None = None
     where: str | None = None
     test_column: str | None = None
     test_where: str | None = None
@@ -69,6 +70,8 @@ class ProbeOptions:
                     f"{option} must be a whole number from {least} to {most:,}, not {value!r}."
                 )
             object.__setattr__(self, option, int(value))
+        if isinstance(self.layers, Iterator):  # It is read once for each experiment.
+            object.__setattr__(self, "layers", list(self.layers))
         if self.name is not None and not (isinstance(self.name, str) and self.name):
             raise UsageError(f"A probe's name must be some text, not {self.name!r}.")
 

@@ -95,7 +95,7 @@ def test_a_planted_effect_is_found_at_its_layer(case, method):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["duplicates", "groups", "spans of tokens"])
 def test_random_labels_sit_at_chance(case, monkeypatch):
-    monkeypatch.setattr(Target, "interval", lambda *_: (0, 1))  # It would take most of the time.
+    monkeypatch.setattr(Target, "interval", lambda *_: np.zeros(2))  # It is the slowest part.
     runs = [figures(case, seed, "mass_mean", permutations=19) for seed in range(50)]
     assert sum(run.p.min() <= 0.05 for run in runs) <= 6
     assert pd.concat(runs).score.mean() == pytest.approx(0.5, abs=0.04)
@@ -112,6 +112,35 @@ def test_a_unit_stays_in_one_fold_and_keeps_one_label_when_they_are_permuted(cas
     assert (by_unit.nunique() == 1).all(axis=None)
     assert by_unit.first().iloc[:, 1:].sum().nunique() == 1
     assert len(np.unique(labelings, axis=0)) == 21
+
+
+def summary(rows, states, test=None):
+    design = Design.of(rows, test, "classification", of_tokens=False, seed=0)
+    result = evaluation.evaluate(states, design, design.labelings(99, 0), "logistic")
+    baseline = evaluation.best_baseline(design)
+    return evaluation.summarise([result], baseline, design).iloc[0]
+
+
+def test_groups_that_are_not_declared_do_pass_for_an_effect():
+    rows, states = simulate("groups", 0)
+    rows = rows.assign(token=0, words="")
+    undeclared = summary(rows.drop(columns="link_author"), states[0])
+    assert undeclared.p == 0.01 and undeclared.p_baseline < 0.05
+    assert summary(rows, states[0]).p > 0.05
+
+
+def test_a_transfer_needs_an_effect_in_both_experiments():
+    def p(train_effect, test_effect):
+        (train, x), (test, y) = (
+            simulate("plain", 0, train_effect),
+            simulate("plain", 1, test_effect),
+        )
+        test = test.assign(whole=test.whole + 100, context=test.context + 1)
+        train, test = (rows.assign(token=0, words="") for rows in (train, test))
+        return summary(train, np.concatenate([x[1], y[1]]), test).p
+
+    assert p(4, 4) == 0.01
+    assert min(p(0, 40), p(0, -40), p(4, 0)) > 0.05
 
 
 def test_a_class_that_a_fold_lacks_is_never_chosen():

@@ -227,7 +227,7 @@ def test_pairs_and_choices_are_probed_by_run(db, llama_folder):
         ("topic", dict(task="regression"), "needs numbers"),
         ("size", dict(method="logistic"), "needs classes"),
         ("topic", dict(where="false"), "no stored runs"),
-        ("topic", dict(layers=9), "stored ones are 0 to 3"),
+        ("topic", dict(layers=9), "out of range"),
         ("topic", dict(site="mlp_out"), "--sites mlp_out"),
         ("topic", dict(run="correct"), "no run 'correct'"),
         ("topic", dict(readout="first"), "no readout"),
