@@ -8,7 +8,7 @@ import pandas as pd
 
 from fcdb.analysis.groups import connected_groups
 from fcdb.analysis.probes.folds import HELD_ASIDE, deal
-from fcdb.analysis.probes.permutations import permuted_labels
+from fcdb.analysis.probes.permutations import WithinRun, permuted_labels, rotated, traded_by_span
 from fcdb.analysis.probes.targets import Target, class_names, listing
 from fcdb.analysis.statistics import MIN_GROUPS, MIN_QUERIES, Array
 from fcdb.errors import NotApplicableError
@@ -85,16 +85,23 @@ class Design:
     def training(self, fold: int) -> Array:
         return np.asarray(~self.is_test & (self.folds != fold))
 
+    @property
+    def permutation_kinds(self) -> list[WithinRun]:
+        """Labels that vary along a run get two, since neither keeps all of their structure."""
+        n_labels = self.rows.groupby(["is_test", "query_id", "run"])["label"].nunique()
+        return [rotated, traded_by_span] if n_labels.max() > 1 else [rotated]
+
     def labelings(self, n_permutations: int, seed: int) -> Array:
         """Return (labeling, row): the true labels, then some permuted within each experiment."""
-        rng, parts = np.random.default_rng([seed, 1]), []
+        rng, kinds, parts = np.random.default_rng([seed, 1]), self.permutation_kinds, []
         for _, rows in self.rows.groupby("is_test"):
             queries = pd.factorize(rows["query_id"])[0]
             runs = rows.groupby(["query_id", "run"]).ngroup().to_numpy()
             texts = connected_groups(queries, rows["whole"].to_numpy())
             groups = connected_groups(texts, self.groups[rows.index])
-            levels = [groups, texts, queries, runs]
-            parts.append(permuted_labels(self.labels[rows.index], levels, n_permutations, rng))
+            labels, levels = self.labels[rows.index], [groups, texts, queries, runs]
+            permuted = (permuted_labels(labels, levels, n_permutations, rng, k) for k in kinds)
+            parts.append(np.vstack([labels, *permuted]))
         return np.concatenate(parts, axis=1)
 
 

@@ -103,11 +103,12 @@ def summarise(results: Sequence[LayerResult], baseline: Baseline, design: Design
     """Return a row for each layer, with p-values that are corrected across them."""
     target, truth = design.target, design.labels[design.scored]
     scores = train_scores = np.array([result.train_scores for result in results])
-    p = corrected_p(train_scores)
+    n_kinds = len(design.permutation_kinds)
+    p = corrected_p(train_scores, n_kinds)
     if design.is_test.any():
         # Even a probe of random labels can happen to lie along what the test's labels follow.
         scores = np.array([result.test_scores for result in results])
-        p = np.maximum(p, corrected_p(scores))
+        p = np.maximum(p, corrected_p(scores, n_kinds))
     leads = [target.credits(result.predicted, truth) - baseline.credits for result in results]
     groups = pd.factorize(design.groups[design.scored])[0]
     # The test takes each group's mean, but the score weighs a group by its size.

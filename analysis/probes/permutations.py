@@ -1,24 +1,29 @@
 """Labels that mean nothing, but that depend on each other as the true ones do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from fcdb.analysis.statistics import Array
 
+WithinRun = Callable[[Array, int, np.random.Generator], Array]
+
 
 def permuted_labels(
-    labels: Array, levels: Sequence[Array], n_permutations: int, rng: np.random.Generator
+    labels: Array,
+    levels: Sequence[Array],
+    n_permutations: int,
+    rng: np.random.Generator,
+    within_run: WithinRun,
 ) -> Array:
-    """Return (labeling, row): the true labels, and then permutations of them.
+    """Return permutations of `labels`, as (permutation, row).
 
-    `levels` number each row's unit, from the coarsest, such as its author, to the finest, such as
+    `levels` number each row's unit, from the coarsest, such as its author, to the finest, which is
     its run. Each level lies within the one before. A label moves with the coarsest unit in which
-    it is constant, among that unit's siblings. Labels that vary within the finest units are rotated
-    there, since those of neighbouring tokens are often alike.
+    it is constant, among that unit's siblings. `within_run` moves those that vary along a run.
     """
-    permuted = np.repeat(labels[None], 1 + n_permutations, axis=0)
+    permuted = np.repeat(labels[None], n_permutations, axis=0)
     rows, parents = np.arange(len(labels)), np.zeros(len(labels), int)
     for units in levels:
         n_labels = pd.Series(labels[rows]).groupby(units[rows]).transform("nunique").to_numpy()
@@ -26,27 +31,40 @@ def permuted_labels(
         _, firsts, unit_of = np.unique(units[pure], return_index=True, return_inverse=True)
         family = parents[pure[firsts]]
         places = np.argsort(family, kind="stable")
-        for labeling in permuted[1:]:
+        for labeling in permuted:
             traded = np.empty(len(firsts), labels.dtype)
             traded[places] = labels[pure[firsts]][np.lexsort((rng.random(len(firsts)), family))]
             labeling[pure] = traded[unit_of]
         parents = units
     for members in pd.Series(rows).groupby(parents[rows]).indices.values():
-        shifts = rng.integers(len(members), size=(n_permutations, 1))
-        sources = (np.arange(len(members)) + shifts) % len(members)
-        permuted[1:, rows[members]] = labels[rows[members]][sources]
+        permuted[:, rows[members]] = within_run(labels[rows[members]], n_permutations, rng)
     return permuted
 
 
-def corrected_p(scores: Array) -> Array:
+def rotated(labels: Array, n: int, rng: np.random.Generator) -> Array:
+    """Return `n` rotations of a run's labels, which keep their counts and their neighbours."""
+    shifts = rng.integers(len(labels), size=(n, 1))
+    return np.asarray(labels[(np.arange(len(labels)) + shifts) % len(labels)])
+
+
+def traded_by_span(labels: Array, n: int, rng: np.random.Generator) -> Array:
+    """Return `n` shuffles among a run's spans of one label, which keep the spans' boundaries."""
+    is_first = np.append(True, labels[1:] != labels[:-1])
+    shuffled = rng.permuted(np.tile(labels[is_first], (n, 1)), axis=1)
+    return np.asarray(shuffled[:, np.cumsum(is_first) - 1])
+
+
+def corrected_p(scores: Array, n_kinds: int = 1) -> Array:
     """Return each layer's p-value against every permutation's best layer.
 
-    `scores` is (layer, labeling), with the true labels first.
+    `scores` is (layer, labeling): the true labels, and then as many permutations of each kind.
+    The p-value is the largest that any kind gives.
 
     >>> corrected_p(np.array([[0.9, 0.5, 0.4, 0.5], [0.6, 0.5, 0.7, 0.5]]))
     array([0.25, 0.5 ])
     """
     if scores.shape[1] == 1:
         return np.full(len(scores), np.nan)
-    best = scores[:, 1:].max(axis=0)
-    return np.asarray((1 + (best >= scores[:, :1]).sum(axis=1)) / scores.shape[1])
+    best = scores[:, 1:].max(axis=0).reshape(n_kinds, -1)
+    n_as_good = (best >= scores[:, :1, None]).sum(axis=-1).max(axis=-1)
+    return np.asarray((1 + n_as_good) / (1 + best.shape[1]))

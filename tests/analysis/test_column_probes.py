@@ -114,6 +114,16 @@ def test_a_unit_stays_in_one_fold_and_keeps_one_label_when_they_are_permuted(cas
     assert len(np.unique(labelings, axis=0)) == 21
 
 
+def test_labels_along_a_run_keep_their_counts_or_their_boundaries():
+    design, _ = arranged("spans of tokens")
+    true, *permuted = design.labelings(10, 0)
+    is_mixed = design.rows.groupby("query_id").label.transform("nunique").to_numpy() > 1
+    is_inside_span = (np.diff(true) == 0) & (np.diff(design.rows.query_id) == 0)
+    assert len(permuted) == 20 and all((labels != true)[is_mixed].any() for labels in permuted)
+    assert {labels[is_mixed].sum() for labels in permuted[:10]} == {true[is_mixed].sum()}
+    assert not np.diff(permuted[10:])[:, is_inside_span].any()
+
+
 def summary(rows, states, test=None):
     design = Design.of(rows, test, "classification", of_tokens=False, seed=0)
     result = evaluation.evaluate(states, design, design.labelings(99, 0), "logistic")
