@@ -51,7 +51,7 @@ SELF_CONTAINED = ["guides/ingest", "guides/tokens", "study/README", "study/gener
 WITH_A_TEST_OF_THEIR_OWN = [
     *("README", "tutorial", "guides/capturing", "guides/exploring", "guides/new-study"),
     *("guides/chats", "guides/choices"),
-    *("guides/features", "guides/fitted-lens"),
+    *("guides/features", "guides/fitted-lens", "guides/probes"),
     *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
 
@@ -134,6 +134,7 @@ def demo_folder(tmp_path_factory, gpt2_folder, llama_folder):
         exp.analyze()
     exp.patch("mlp", model=model, where="ordinal < 12")
     db.transfer(DEMO, DEMO)
+    exp.probe("run", layers=1, permutations=0)
     return folder
 
 

@@ -5,6 +5,7 @@ from fcdb.experiment.features import Features
 from fcdb.experiment.lenses import Lenses
 from fcdb.experiment.patching import Patching
 from fcdb.experiment.plotting import Plotting
+from fcdb.experiment.probing import Probing
 from fcdb.keywords import checks_keywords
 from fcdb.studies import BUILT_IN
 from fcdb.terminal import printable
@@ -16,6 +17,7 @@ class Experiment(
     Lenses,
     Patching,
     Plotting,
+    Probing,
 ):
     """Get one from a database, as `db["name"]`. Every call sees what is committed by then."""
 
