@@ -26,6 +26,8 @@ OPENING, CLOSING = "⟦", "⟧"
 PROJECTIONS = schema(
     "projection:text site:text layer:int query_id:text run:text position:int score"
 )
+# A task holds only one chunk of states at a time, so it can be long.
+TASK_VALUES = 2**24
 _KEYS = ["query_id", "run"]
 _NO_ROWS = schema("query_id:text run:text position:int score").empty_table()
 
@@ -64,16 +66,16 @@ def top_tokens(
     scan: TokenScan, axis: Axis, ranking: Ranking, scheduler: str | None
 ) -> pd.DataFrame:
     """Return the `query_id`, `run`, `position` and `score` of the best tokens."""
-    best = []
+    best: list[pd.DataFrame] = []
+    pieces = scan.pieces(TASK_VALUES // scan.width)
     with workers(scheduler) as pool:
-        for wave in pool.waves(partial(_best_of, piece, axis, ranking) for piece in scan.pieces()):
+        for wave in pool.waves(partial(_best_of, piece, axis, ranking) for piece in pieces):
             best = [ranking.best(pd.concat([*best, *wave]))]
     return best[0] if best else _NO_ROWS.to_pandas()
 
 
 def _scores(piece: Piece, axis: Axis) -> Floats:
-    values = piece.read()
-    return values[:, axis].copy() if isinstance(axis, int) else values @ axis
+    return piece.map(lambda values: values[:, axis] if isinstance(axis, int) else values @ axis)
 
 
 def _best_of(piece: Piece, axis: Axis, ranking: Ranking) -> pd.DataFrame:

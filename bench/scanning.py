@@ -28,7 +28,7 @@ def build(folder, name, gigabytes, width, store_dtype):
     """Ingest random words. Attention mixes them, so no two states are alike."""
     sizes = dict(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, head_dim=8)
     model = folder / f"model-{width}"
-    save_tiny_model(model, hidden_size=width, intermediate_size=8, **sizes)
+    save_tiny_model(model, hidden_size=width, intermediate_size=8, initializer_range=0.02, **sizes)
     vocabulary = json.loads((model / "tokenizer.json").read_text())["model"]["vocab"]
     words = [word[1:] for word in vocabulary if word[0] == "Ġ" and word[1:].isascii()]
     words, rng = [word for word in words if word.isalpha()], np.random.default_rng(0)
@@ -95,10 +95,11 @@ def mixing(exp):
     assert np.array_equal(np.sort(seen), np.sort(stored)), "Each token must come exactly once."
     batch_of = np.empty_like(numbers)
     batch_of[np.argsort(stored)] = numbers[np.argsort(seen)]
-    follows = states["position"].values > 0
-    texts = np.cumsum(~follows)
+    positions = states["position"].values
+    texts = np.cumsum(positions == 0)
     per_batch = len(np.unique(texts * (numbers[-1] + 1) + batch_of)) / (numbers[-1] + 1)
-    return np.mean((np.diff(batch_of) == 0)[follows[1:]]), per_batch
+    # Texts that open with one word have equal first states, which cannot be told apart.
+    return np.mean((np.diff(batch_of) == 0)[positions[1:] > 1]), per_batch
 
 
 def main():

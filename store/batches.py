@@ -8,7 +8,7 @@ buffer. A window's tokens are dealt out to its batches like cards, which parts t
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,10 +16,11 @@ import numpy as np
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.store.layout import VALUE_BYTES, Floats, Indices, ranges
 from fcdb.store.shards import N_THREADS, map_ahead
-from fcdb.store.token_scan import TokenScan, require_count
+from fcdb.store.token_scan import TokenScan, read_by_chunk, require_count
 
-READ_BYTES = 2**23
-MAX_READS_AHEAD = 4
+READ_AHEAD_BYTES = 2**25
+# One thread mixes what they read, and cannot keep up with more.
+MAX_DISK_THREADS = 4
 # With fewer, a batch would be made of whole stretches of text.
 MIN_WINDOW_BATCHES = 4
 # What dealing a token takes, beside its values.
@@ -95,33 +96,37 @@ class Batches:
     def _epochs(self, worker: int, n_workers: int) -> Iterator[Floats]:
         options, n_batches = self._options, len(self._bounds) - 1
         first, last = (-(-n_batches * n // n_workers) for n in (worker, worker + 1))
-        bounds = self._bounds[first : last + 1]
-        for epoch in range(options.epochs if last > first else 0):
+        if first == last:
+            return
+        start, sizes = self._bounds[first], np.diff(self._bounds[first : last + 1])
+        batch_bytes = options.size * (self._tokens.width * VALUE_BYTES + _INDEX_BYTES)
+        per_window = max(options.buffer_mb * 10**6 // batch_bytes, MIN_WINDOW_BATCHES)
+        windows = np.array_split(sizes, -(-len(sizes) // per_window))
+        bounds = np.cumsum([start, *map(np.sum, windows)])
+        for epoch in range(options.epochs):
             # Every rank and worker must put the chunks in the same order.
             order = np.random.default_rng([options.seed, epoch]) if options.shuffle else None
-            stream = _Stream(self._tokens.read(bounds[0], bounds[-1], order))
+            stream = _Stream(self._tokens.read(bounds, order))
             if options.shuffle:
-                rng = np.random.default_rng([options.seed, epoch, 1 + bounds[0]])
-                yield from self._mixed(stream, np.diff(bounds), rng)
+                rng = np.random.default_rng([options.seed, epoch, 1 + start])
+                yield from self._mixed(stream, windows, rng)
             else:
-                yield from (stream.fill(self._empty(n), np.arange(n)) for n in np.diff(bounds))
+                yield from (stream.fill(self._empty(size), np.arange(size)) for size in sizes)
 
     def _mixed(
-        self, stream: "_Stream", sizes: Indices, rng: np.random.Generator
+        self, stream: "_Stream", windows: list[Indices], rng: np.random.Generator
     ) -> Iterator[Floats]:
-        """Yield batches of these sizes. The next window fills the rows that each one frees."""
-        batch_bytes = self._options.size * (self._tokens.width * VALUE_BYTES + _INDEX_BYTES)
-        per_window = max(self._options.buffer_mb * 10**6 // batch_bytes, MIN_WINDOW_BATCHES)
-        windows = np.array_split(
-            sizes, -(-len(sizes) // per_window)
-        )  # None exceeds the one before.
+        """Yield each window's batches, of the sizes that it lists.
+
+        The next window, which is never larger, fills the rows that each batch frees.
+        """
         rows = np.arange(windows[0].sum())
         buffer = stream.fill(self._empty(len(rows)), rows)
-        for window, following in pairwise([*windows, sizes[:0]]):
+        for window, following in pairwise([*windows, windows[0][:0]]):
             rows = rows[_dealt(window, rng)]
             refilled = rows[: following.sum()]
             for start, stop in pairwise([0, *np.cumsum(window)]):
-                yield buffer.take(rows[start:stop], axis=0)
+                yield buffer[rows[start:stop]]
                 stream.fill(buffer, refilled[start:stop])
             rows = refilled
 
@@ -185,26 +190,32 @@ class _Tokens:
         firsts = np.maximum(edges, starts[at]) - self._shifts[at]
         self._chunk_bounds = np.unique(np.append(firsts, scan.n_tokens))
 
-    def read(self, start: int, stop: int, order: np.random.Generator | None) -> Iterator[Floats]:
-        """Yield part of the stream that has the chunks in a random order, or else as they lie."""
+    def read(self, bounds: Indices, order: np.random.Generator | None) -> Iterator[Floats]:
+        """Yield the windows between `bounds`, of the chunks in a random order or else as they lie."""
         firsts, counts = self._chunk_bounds[:-1], np.diff(self._chunk_bounds)
         if order:
             shuffled = order.permutation(len(counts))
             firsts, counts = firsts[shuffled], counts[shuffled]
         ends = np.cumsum(counts)
-        firsts = firsts + (start - (ends - counts)).clip(0)
-        counts = np.diff(ends.clip(start, stop), prepend=start)
-        wanted, activations = np.flatnonzero(counts), self._folder.activations()
+        firsts = firsts + (bounds[0] - (ends - counts)).clip(0)
+        counts = np.diff(ends.clip(bounds[0], bounds[-1]), prepend=bounds[0])
+        # Dealing undoes any order within a window, so its chunks are read in the fastest.
+        chunks = np.lexsort([firsts, np.searchsorted(bounds[1:-1], ends)])
+        chunks, activations = chunks[counts[chunks] > 0], self._folder.activations()
 
-        def read(chunks: Indices) -> Floats:
-            numbers = ranges(firsts[chunks], counts[chunks])
+        def read(task: Indices) -> list[Floats]:
+            numbers = ranges(firsts[task], counts[task])
             places = numbers + self._shifts[np.searchsorted(self._ends, numbers, "right")]
-            values: Floats = activations.take(self._capture, places, [self._layer])[0]
-            return values
+            parts = read_by_chunk(activations, self._capture, self._layer, places)
+            return [
+                part[rows] if part.flags.writeable or len(rows) < len(part) else part
+                for part, rows in parts
+            ]
 
-        step = max(READ_BYTES // (self._chunk * self.width * VALUE_BYTES), 1)
-        reads = (wanted[n : n + step] for n in range(0, len(wanted), step))
-        return map_ahead(read, reads, min(N_THREADS, MAX_READS_AHEAD), MAX_READS_AHEAD)
+        n_threads = max(min(N_THREADS, MAX_DISK_THREADS), activations.n_readers)
+        step = max(READ_AHEAD_BYTES // (2 * n_threads * self._chunk * self.width * VALUE_BYTES), 1)
+        tasks = (chunks[n : n + step] for n in range(0, len(chunks), step))
+        return chain.from_iterable(map_ahead(read, tasks, n_threads, 2 * n_threads))
 
 
 class _Stream:

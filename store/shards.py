@@ -21,6 +21,8 @@ from fcdb.store.storage import Storage
 _INDEX = np.dtype("<u8")
 _ABSENT = np.iinfo(_INDEX).max
 _CHECKSUM_BYTES = 4
+# Blosc keeps what will not shrink as it is, and says so in its header's third byte.
+_BLOSC_HEADER_BYTES, _BLOSC_UNCOMPRESSED = 16, 0b10
 # One file is written in order, and more threads than this would wait on it.
 N_THREADS = min(os.cpu_count() or 1, 16)
 CHUNKS_PER_THREAD = 4
@@ -99,10 +101,14 @@ class ShardReader:
         self._index = checked(ending[_CHECKSUM_BYTES:]).view(_INDEX).reshape(-1, 2)
 
     def read(self, numbers: Sequence[int], into: Chunk) -> Iterator[Chunk]:
-        """Decode each of these chunks in turn into the same array, and yield that."""
+        """Yield each of these chunks in turn: decoded into the same array, or else read-only."""
         for data in self._ranges(self._index[list(numbers)].tolist()):
-            Blosc().decode(checked(data), into)
-            yield into
+            body = checked(data)
+            if len(body) == _BLOSC_HEADER_BYTES + into.nbytes and body[2] & _BLOSC_UNCOMPRESSED:
+                yield body[_BLOSC_HEADER_BYTES:].view(into.dtype).reshape(into.shape)
+            else:
+                Blosc().decode(body, into)
+                yield into
 
     def _ranges(self, ranges: list[tuple[int, int]]) -> Iterator[bytes]:
         if not all(0 <= offset <= self.size - n_bytes for offset, n_bytes in ranges):

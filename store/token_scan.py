@@ -4,10 +4,11 @@ A prefix that several runs share is stored once, so a scan reads it once. A piec
 has each token first, or list every run that has it.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from itertools import groupby
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ from fcdb.store.tables import TOKEN_LISTS
 
 PIECE_BYTES = 2**24
 MAX_USES_AT_ONCE = 2**20
+_AS_FLOAT32 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 _LISTS = {column: name for name, column in TOKEN_LISTS.items()}
 
 
@@ -57,6 +59,30 @@ def require_count(name: str, value: object, least: int = 1) -> None:
     """Refuse an option that is not a whole number, or is too small."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def read_by_chunk(
+    activations: Activations, capture: Capture, layer: int, places: Indices
+) -> Iterator[tuple[Floats, Indices]]:
+    """Yield part of each chunk that some places touch, and which of its rows they are.
+
+    Within a chunk, the places must rise. Unlike `take`, this copies nothing, so a part that is
+    writeable may be overwritten by the next.
+    """
+    tiling = activations.manifest.tilings[capture.axis]
+    first = capture.layers.index(layer) * tiling.shard // tiling.chunk
+    dtype = np.dtype(activations.manifest.settings.store_dtype).newbyteorder("<")
+    into = np.empty((tiling.chunk, capture.width), dtype)
+    by_chunk = np.split(places, np.flatnonzero(np.diff(places // tiling.chunk)) + 1)
+    for shard, members in groupby(by_chunk, lambda group: int(group[0]) // tiling.shard):
+        groups = [group % tiling.shard for group in members]
+        numbers = [first + int(group[0]) // tiling.chunk for group in groups]
+        chunks = activations.read_chunks(capture, shard * tiling.shard, numbers, into)
+        for group, chunk in zip(groups, chunks, strict=True):
+            part: Any = chunk[group[0] % tiling.chunk : group[-1] % tiling.chunk + 1]
+            if part.itemsize == 2:  # A table is twice as fast as NumPy's own conversion.
+                part = _AS_FLOAT32.take(part.view("<u2"), mode="wrap")
+            yield part, group - group[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +142,7 @@ class Piece:
     def _own(self) -> Segments:
         return self.segments.without_overlap()
 
-    @property
+    @cached_property
     def places(self) -> Indices:
         """Where each row lies on the token axis, in rising order."""
         return ranges(self._own.starts, self._own.lengths)
@@ -128,6 +154,14 @@ class Piece:
         """Return (row, unit) in float32, with one row for each stored token."""
         values: Floats = self.activations.take(self.capture, self.places, [self.layer])[0]
         return values
+
+    def map(self, function: Callable[[Floats], Floats]) -> Floats:
+        """Return `function(self.read())`, for a function that treats each row on its own.
+
+        It works on each chunk while that is in the processor's cache, which is twice as fast.
+        """
+        chunks = read_by_chunk(self.activations, self.capture, self.layer, self.places)
+        return np.concatenate([function(part)[rows] for part, rows in chunks])
 
     def labels(self, columns: Sequence[str] = ()) -> pd.DataFrame:
         """Return each row's `query_id`, `run` and `position`, in the first run that has it.

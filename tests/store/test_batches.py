@@ -25,7 +25,7 @@ def exp(tmp_path_factory):
 def _small_windows_and_reads(monkeypatch):
     """With `buffer_mb=1`, the corpus then takes several windows."""
     monkeypatch.setattr(batches, "_INDEX_BYTES", 4000)
-    monkeypatch.setattr(batches, "READ_BYTES", 10_000)
+    monkeypatch.setattr(batches, "READ_AHEAD_BYTES", 40_000)
 
 
 def stored(exp, condition="position >= 0"):
