@@ -191,7 +191,7 @@ class _Tokens:
         self._chunk_bounds = np.unique(np.append(firsts, scan.n_tokens))
 
     def read(self, bounds: Indices, order: np.random.Generator | None) -> Iterator[Floats]:
-        """Yield the windows between `bounds`, of the chunks in a random order or else as they lie."""
+        """Yield the windows between `bounds`, with the chunks in a random order or as they lie."""
         firsts, counts = self._chunk_bounds[:-1], np.diff(self._chunk_bounds)
         if order:
             shuffled = order.permutation(len(counts))

@@ -70,3 +70,10 @@ def rows_of(table, labels):
     )
     assert (found >= 0).all()
     return found
+
+
+def vectors(exp, layer, readout):
+    """Each text's `last` or `mean` from `reference`, as a frame (query_id, unit)."""
+    table, states = reference(exp.path, layer)
+    by_query = pd.DataFrame(states, table["query_id"])[table["position"].to_numpy() > 0]
+    return by_query.astype(float).groupby("query_id").agg(readout)
