@@ -75,7 +75,7 @@ class _Weights:
         values = np.asarray(self._left.pop(name))
         expected = [self._sizes.setdefault(d, n) for d, n in zip(dims, values.shape, strict=False)]
         if values.ndim != len(dims) or list(values.shape) != expected or not values.size:
-            wanted = ", ".join(f"{self._sizes.get(dim, 'any')} {dim}s" for dim in dims)
+            wanted = ", ".join(f"{self._sizes.get(dim, '')} {dim}s".strip() for dim in dims)
             raise UsageError(f"Its {name} has the shape {values.shape}, and should be ({wanted}).")
         if values.dtype.kind not in "fiu":
             raise UsageError(f"Its {name} holds {values.dtype}, and should hold real numbers.")
@@ -123,7 +123,7 @@ def from_saelens(config: Config, arrays: Mapping[str, Any]) -> SavedSae:
     weights.require_all_read()
     _require_sizes(config, d_in=sae.width, d_sae=sae.n_features)
 
-    normalization = config.get("normalize_activations") or "none"
+    normalization: Any = config.get("normalize_activations") or "none"
     normalization = _FOLDED[0] if normalization is True else normalization
     _require_among("normalize_activations", normalization, _NORMALIZATIONS)
     sae = replace(
@@ -156,6 +156,8 @@ def _saelens_architecture(config: Config) -> tuple[str, Any]:
         architecture, k = "abstopk" if arguments.get("signed") else "topk", arguments.get("k", k)
     elif activation == "topk":
         raise UsageError(f"Its config asks for both topk and {architecture}. Keep the right one.")
+    elif k is not None and config.get("architecture") is None:
+        raise UsageError('Its config has a k but no architecture. Add "architecture": "topk".')
     if architecture.endswith("batchtopk"):
         raise UsageError(
             "It is a BatchTopK checkpoint, whose features depend on the batch. Save it with "
@@ -191,7 +193,7 @@ def _with_unit_decoder(sae: Sae) -> Sae:
         sae,
         encoder=sae.encoder * lengths,
         encoder_bias=sae.encoder_bias * lengths,
-        decoder=sae.decoder / np.where(lengths == 0, 1, lengths)[:, None],
+        decoder=sae.decoder / lengths.clip(np.finfo(np.float32).tiny)[:, None],
     )
 
 
@@ -262,7 +264,9 @@ def _option(config: Config, name: str, default: Any) -> Any:
 
 
 def _unknown_options(config: Config, known: Collection[str]) -> list[str]:
-    unknown = (name for name, value in config.items() if value and name not in known)
+    """Describe each unknown option that is switched on. A text of several words is only a note."""
+    notes = [name for name, value in config.items() if isinstance(value, str) and " " in value]
+    unknown = (name for name, value in config.items() if value and name not in (*known, *notes))
     return [f"its config sets {name!r:.80}, which fcdb does not know" for name in unknown]
 
 
