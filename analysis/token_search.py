@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from fcdb.analysis.features.directions import sae_with_feature
 from fcdb.analysis.jobs.scheduling import workers
-from fcdb.errors import NotFoundError, UsageError
+from fcdb.errors import UsageError
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats, token_places
 from fcdb.store.result_files import Provenance
-from fcdb.store.result_parts import parts_of, read_part, writing_part
+from fcdb.store.result_parts import writing_part
 from fcdb.store.tables import schema
 from fcdb.store.token_scan import Piece, TokenScan, require_count, token_lists
 
@@ -93,17 +94,7 @@ def encoded_feature(
     sae, _, number = spec.removeprefix("feature:").rpartition(":")
     if not sae or not number.isdecimal():
         raise UsageError(f"{spec!r} names no feature. Write it as feature:SAE:N.")
-    if sae not in (names := parts_of(folder, "saes")):
-        known = ", ".join(map(repr, sorted(names))) or "none"
-        raise NotFoundError(
-            f"Experiment {folder.name!r} has no SAE named {sae!r}. It has {known}. "
-            "`fcdb encode` adds one."
-        )
-    [row] = read_part(folder, "saes", sae).to_pylist()
-    if int(number) >= row["n_features"]:
-        raise NotFoundError(
-            f"SAE {sae!r} has no feature {number}. Choose from 0 to {row['n_features'] - 1}."
-        )
+    row = sae_with_feature(folder, sae, int(number))
     if site not in (None, row["site"]) or layer not in (None, row["layer"]):
         raise UsageError(
             f"SAE {sae!r} read {row['site']} at layer {row['layer']}. Leave out the site and layer."

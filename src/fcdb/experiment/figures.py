@@ -58,8 +58,8 @@ class Figures(Plots):
             raise UsageError("Give two components, counted from 1, as in components=(1, 2).")
         for name, count in (("max_points", max_points), *(("A component", n) for n in components)):
             require_count(name, count)
-        if by not in (columns := [None, "run", *folder.query_columns()]):
-            raise NotFoundError(f"There is no column {by!r}. Choose from {', '.join(columns[1:])}.")
+        if by is not None and by not in (columns := ["run", *folder.query_columns()]):
+            raise NotFoundError(f"There is no column {by!r}. Choose from {', '.join(columns)}.")
         readout, ids = exp._readout(readout), exp._query_ids(where)
         readouts = Readouts.of(folder, exp._site(site), readout, ids, run)
         layer = readouts.stored_layer(layer)

@@ -1,5 +1,6 @@
 """Searching the store: the top tokens along a direction, and the nearest queries."""
 
+from dataclasses import replace
 from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -119,15 +120,15 @@ class Searching(Core):
         from fcdb.store.token_scan import require_count
 
         require_count("k", k)
-        folder, site, readout = self._folder, self._site(site), self._readout(readout)
-        candidates = Readouts.of(folder, site, readout, self._query_ids(where), run)
+        folder, ids = self._folder, self._query_ids(where)
+        candidates = Readouts.of(folder, self._site(site), self._readout(readout), ids, run)
         layer = candidates.stored_layer(layer)
         if query_id := str(query) if isinstance(query, str | Integral) else None:
-            own = Readouts(self._select_one(query_id), site, readout)
+            own = replace(candidates, selection=self._select_one(query_id))
             own = own if run is None else own.of_run(run)
             [vector] = own.of_run(own.first_run).at(layer).compute()
         else:
-            vector = find_direction(folder, query, site, layer)
+            vector = find_direction(folder, query, candidates.site, layer)
         return nearest(candidates, layer, vector, k, centred=centred, but=query_id)
 
     def _along(
@@ -149,6 +150,7 @@ class Searching(Core):
         folder, site, runs = self._folder, self._site(site), None if run is None else [run]
         ids = self._query_ids(where)
         scan = TokenScan.of(folder, site, layer, ids, runs=runs, skip_first=skip_first)
-        if direction is None:
+        if unit is not None:
             return scan, unit_axis(scan, unit)
+        assert direction is not None
         return scan, find_direction(folder, direction, site, scan.layer)

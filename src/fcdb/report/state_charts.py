@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
+from matplotlib.collections import PathCollection
+from matplotlib.colors import Normalize
 
 from fcdb.report.charts import Chart
 from fcdb.report.style import (
@@ -48,13 +50,14 @@ class Scatter(Chart):
     @property
     def _is_scale(self) -> bool:
         values = self.rows["value"]
-        return pd.api.types.is_numeric_dtype(values) and values.nunique() > len(PALETTE)
+        return bool(pd.api.types.is_numeric_dtype(values) and values.nunique() > len(PALETTE))
 
     @property
-    def _classes(self) -> list[object]:
+    def _classes(self) -> list[Any]:
         """The commonest values, in order."""
-        counts = self.rows["value"].value_counts()
-        return [] if self._is_scale else sorted(counts.index[:MAX_CLASSES], key=str)
+        commonest = self.rows["value"].value_counts().index[:MAX_CLASSES]
+        is_number = pd.api.types.is_numeric_dtype(commonest)
+        return [] if self._is_scale else sorted(commonest, key=lambda c: c if is_number else str(c))
 
     @property
     def _labels(self) -> list[str]:
@@ -64,7 +67,7 @@ class Scatter(Chart):
         rows, values = self.rows, self.rows["value"]
         area = float(np.clip(6000 / len(rows), 5, 30))
 
-        def points(which: pd.Series, **style: object) -> ScalarMappable:
+        def points(which: pd.Series, **style: Any) -> PathCollection:
             return ax.scatter(rows["x"][which], rows["y"][which], area, lw=0, alpha=0.8, **style)
 
         ax.set(xlabel=self.xlabel, ylabel=self.ylabel)
@@ -108,8 +111,8 @@ class Grid(Chart):
 
     def _draw(self, ax: Axes) -> None:
         values, down, across = self.cells.to_numpy(float), self.cells.index, self.cells.columns
-        scale = dict(vmin=0, vmax=self.highest)
-        image = ax.imshow(values, self.colours, aspect="auto", interpolation="none", **scale)
+        scale = Normalize(0, self.highest)
+        image = ax.imshow(values, self.colours, scale, aspect="auto", interpolation="none")
         ax.set(facecolor=UNDEFINED, xlabel=across.name, ylabel=down.name)
         extend = "max" if (values > self.highest + 1e-6).any() else "neither"
         ax.figure.colorbar(image, ax=ax, label=self.quantity, extend=extend)
