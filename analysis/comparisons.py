@@ -82,10 +82,6 @@ def _require_same_texts(
     """Ids are often just row numbers, so equal ones prove nothing."""
     names = f"{first.name!r} and {second.name!r}"
     one, other = first.manifest.settings, second.manifest.settings
-    if one.kind != other.kind:
-        raise SettingsMismatchError(
-            f"{names} hold {one.kind} and {other.kind}. Ingest the same queries in both."
-        )
     common = [name for name in first.query_columns() if name in second.query_columns()]
     own = {*first.manifest.coordinates, *first.manifest.sql_only}
     # A user's study makes its texts from any of the user's columns.
@@ -103,7 +99,8 @@ def _require_same_texts(
             f"the {columns[column]} of {ids[row]!r}. Ingest the same queries in both, or choose "
             "those that agree with `where`."
         )
-    lost, other_lost = (cells["n_truncated"].replace("", 0) for cells in (rows, other_rows))
+    # Format 1 has no such column, because it never cut a text.
+    lost, other_lost = (c["n_truncated"].map(lambda n: n or 0) for c in (rows, other_rows))
     is_cut_apart = lost != other_lost if one.tokenizer == other.tokenizer else lost + other_lost > 0
     if is_cut_apart.any():
         raise SettingsMismatchError(

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import first_release
 import numpy as np
 import pytest
 import scanned
@@ -120,3 +121,11 @@ def test_pairs_are_compared_on_one_run(stored):
     layers = stored["tiny"].states().sel(run="correct").values.swapaxes(0, 1)
     np.testing.assert_allclose(result, plain_cka(layers, layers), atol=1e-6)
     assert stored.compare("tiny", save=False).attrs["run"] == "query"
+
+
+def test_the_first_releases_experiments_can_be_compared(tmp_path):
+    old = fcdb.open(first_release.unpack(tmp_path) / "db")
+    result = old.compare("all", "none", run="incorrect", quiet=True)
+    np.testing.assert_allclose(np.diagonal(result)[1:], 1, atol=1e-4)
+    with pytest.raises(SettingsMismatchError, match="pairs and statements"):
+        old.compare("all", "statements", run="correct")

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import xarray as xr
 
 from fcdb.analysis.comparisons import compare_layers, save_comparison
+from fcdb.errors import SettingsMismatchError
 from fcdb.experiment.core import Core
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.readouts import Readouts
@@ -25,6 +26,12 @@ def compare(
     quiet: bool = False,
 ) -> xr.DataArray:
     """Return CKA (layer, other_layer), and save it in the first experiment if asked."""
+    kinds = first.manifest.settings.kind, second.manifest.settings.kind
+    if kinds[0] != kinds[1]:
+        raise SettingsMismatchError(
+            f"{first.name!r} and {second.name!r} hold {' and '.join(kinds)}. "
+            "Ingest the same queries in both."
+        )
     folder, readout, site = first._folder, first._readout(readout), first._site(site)
     with folder.lock() if save else nullcontext():
         # Under this name, the rows go stale when the other experiment changes, and go with it.
