@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from fcdb.analysis.features.directions import sae_with_feature
 from fcdb.analysis.jobs.scheduling import workers
-from fcdb.errors import NotFoundError, UsageError
+from fcdb.errors import UsageError
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats, token_places
 from fcdb.store.result_files import Provenance
-from fcdb.store.result_parts import parts_of, read_part, writing_part
+from fcdb.store.result_parts import writing_part
 from fcdb.store.tables import schema
 from fcdb.store.token_scan import Piece, TokenScan, require_count, token_lists
 
@@ -26,6 +27,8 @@ OPENING, CLOSING = "⟦", "⟧"
 PROJECTIONS = schema(
     "projection:text site:text layer:int query_id:text run:text position:int score"
 )
+# A task holds only one chunk of states at a time, so it can be long.
+TASK_VALUES = 2**24
 _KEYS = ["query_id", "run"]
 _NO_ROWS = schema("query_id:text run:text position:int score").empty_table()
 
@@ -64,16 +67,16 @@ def top_tokens(
     scan: TokenScan, axis: Axis, ranking: Ranking, scheduler: str | None
 ) -> pd.DataFrame:
     """Return the `query_id`, `run`, `position` and `score` of the best tokens."""
-    best = []
+    best: list[pd.DataFrame] = []
+    pieces = scan.pieces(TASK_VALUES // scan.width)
     with workers(scheduler) as pool:
-        for wave in pool.waves(partial(_best_of, piece, axis, ranking) for piece in scan.pieces()):
+        for wave in pool.waves(partial(_best_of, piece, axis, ranking) for piece in pieces):
             best = [ranking.best(pd.concat([*best, *wave]))]
     return best[0] if best else _NO_ROWS.to_pandas()
 
 
 def _scores(piece: Piece, axis: Axis) -> Floats:
-    values = piece.read()
-    return values[:, axis].copy() if isinstance(axis, int) else values @ axis
+    return piece.map(lambda values: values[:, axis] if isinstance(axis, int) else values @ axis)
 
 
 def _best_of(piece: Piece, axis: Axis, ranking: Ranking) -> pd.DataFrame:
@@ -91,17 +94,7 @@ def encoded_feature(
     sae, _, number = spec.removeprefix("feature:").rpartition(":")
     if not sae or not number.isdecimal():
         raise UsageError(f"{spec!r} names no feature. Write it as feature:SAE:N.")
-    if sae not in (names := parts_of(folder, "saes")):
-        known = ", ".join(map(repr, sorted(names))) or "none"
-        raise NotFoundError(
-            f"Experiment {folder.name!r} has no SAE named {sae!r}. It has {known}. "
-            "`fcdb encode` adds one."
-        )
-    [row] = read_part(folder, "saes", sae).to_pylist()
-    if int(number) >= row["n_features"]:
-        raise NotFoundError(
-            f"SAE {sae!r} has no feature {number}. Choose from 0 to {row['n_features'] - 1}."
-        )
+    row = sae_with_feature(folder, sae, int(number))
     if site not in (None, row["site"]) or layer not in (None, row["layer"]):
         raise UsageError(
             f"SAE {sae!r} read {row['site']} at layer {row['layer']}. Leave out the site and layer."
