@@ -130,7 +130,7 @@ def _delete_transfers(trained: ExperimentFolder, tested: ExperimentFolder) -> No
     version = None
     with suppress(StoreError):
         version = trained.data_version()
-    tables = ("cross_transfer", "generation_geometry", "generation_curves")
+    tables = ("cross_transfer", "generation_geometry", "generation_curves", "comparisons")
     for file in [file for table in tables for file in result_files(tested, table)]:
         record = provenance_of(file)
         name, made_from = record.parameters["trained_on"] if record else (file.stem, "")

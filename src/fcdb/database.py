@@ -17,6 +17,7 @@ from fcdb.keywords import checks_keywords
 from fcdb.queries import Map, QuerySet, QuerySource, load_queries, load_records
 from fcdb.queries.saved import saved_statement
 from fcdb.sql import session
+from fcdb.store.captures import Site
 from fcdb.store.catalog import no_experiments, readable, refresh_catalog
 from fcdb.store.folder import (
     REPORT,
@@ -32,6 +33,7 @@ from fcdb.terminal import Reporter, printable
 
 if TYPE_CHECKING:
     import pandas as pd
+    import xarray as xr
 
     from fcdb.ingest.plan import Plan
     from fcdb.store.maintenance import Damage
@@ -229,6 +231,39 @@ class Database:
         if "findings" in self[test].provenance():
             self[test].analyze("findings", quiet=quiet)
         return rows
+
+    def compare(
+        self,
+        first: str,
+        second: str | None = None,
+        *,
+        readout: str | None = None,
+        site: Site | None = None,
+        run: str | None = None,
+        where: str | None = None,
+        skip_first: bool = True,
+        save: bool = True,
+        quiet: bool = False,
+    ) -> "xr.DataArray":
+        """Return the unbiased linear CKA between two experiments' layers: (layer, other_layer).
+
+        Queries are matched by id, and must have the same texts. Each gives one vector of `states`,
+        from its first run or from `run`. `second` defaults to `first` itself. The values are saved
+        in the first one's `comparisons`.
+        """
+        from fcdb.experiment.comparing import compare
+
+        return compare(
+            self[first],
+            self[second or first],
+            readout=readout,
+            site=site,
+            run=run,
+            where=where,
+            skip_first=skip_first,
+            save=save,
+            quiet=quiet,
+        )
 
     def generate(
         self,

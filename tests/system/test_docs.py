@@ -22,8 +22,10 @@ import xarray as xr
 
 import fcdb
 from fcdb import analysis
+from fcdb.analysis.comparisons import COMPARISONS
 from fcdb.analysis.features.tables import SCHEMAS as SAE_SCHEMAS
 from fcdb.analysis.fitted_lens.stored_maps import SCHEMAS as LENS_SCHEMAS
+from fcdb.analysis.token_search import PROJECTIONS
 from fcdb.cli import app
 from fcdb.ingest.options import IngestKeywords
 from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
@@ -52,6 +54,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("README", "tutorial", "guides/capturing", "guides/exploring", "guides/new-study"),
     *("guides/chats", "guides/choices"),
     *("guides/features", "guides/fitted-lens", "guides/probes"),
+    *("guides/search", "guides/comparing", "guides/batches"),
     *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
 
@@ -330,7 +333,8 @@ def test_the_format_page_has_every_array_and_key(everything):
 def test_every_table_and_column_is_documented(demo, everything):
     page = PAGES["reference/tables"].read_text()
     sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S))
-    for table, columns in (CHOICE_SCHEMAS | SAE_SCHEMAS | LENS_SCHEMAS).items():
+    searched = {"projections": PROJECTIONS, "comparisons": COMPARISONS}
+    for table, columns in (CHOICE_SCHEMAS | SAE_SCHEMAS | LENS_SCHEMAS | searched).items():
         section = sections.pop(table)
         assert [column for column in columns.names if f"`{column}`" not in section] == []
     # The exploring guide saves `distance`, and a tiny model gives too few answers of its own.

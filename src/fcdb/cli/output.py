@@ -31,6 +31,10 @@ def print_json(value: Any) -> None:
 
 
 def print_records(records: Sequence[Record], names: Sequence[str] | None = None) -> None:
+    print(*table_lines(records, names), sep="\n")
+
+
+def table_lines(records: Sequence[Record], names: Sequence[str] | None = None) -> list[str]:
     """An aligned table that cuts nothing off, so that it reads the same in a pipe."""
     columns = []
     for name in names or records[0]:
@@ -40,8 +44,7 @@ def print_records(records: Sequence[Record], names: Sequence[str] | None = None)
         width = max(map(len, cells))
         cells.insert(1, "-" * width)
         columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
-    for line in zip(*columns, strict=True):
-        print("  ".join(line).rstrip())
+    return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
 
 
 def print_relation(

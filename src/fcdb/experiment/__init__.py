@@ -6,6 +6,8 @@ from fcdb.experiment.lenses import Lenses
 from fcdb.experiment.patching import Patching
 from fcdb.experiment.plotting import Plotting
 from fcdb.experiment.probing import Probing
+from fcdb.experiment.searching import Searching
+from fcdb.experiment.training import Training
 from fcdb.keywords import checks_keywords
 from fcdb.studies import BUILT_IN
 from fcdb.terminal import printable
@@ -18,6 +20,8 @@ class Experiment(
     Patching,
     Plotting,
     Probing,
+    Searching,
+    Training,
 ):
     """Get one from a database, as `db["name"]`. Every call sees what is committed by then."""
 
