@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from fcdb.errors import NonFiniteError
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
@@ -32,7 +33,7 @@ def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens
         vocabulary=vocabulary,
         scale=scale,
         softcap=softcap,
-        **_measure_norm(anatomy),
+        **measure_norm(anatomy, anatomy.final_norm),
     )
     rms = np.sqrt(np.square(states).mean(-1, keepdims=True))
     trial = np.concatenate([states, states / rms * 3e-3, states + rms]).astype(np.float32)
@@ -56,8 +57,9 @@ def _read_head(anatomy: Anatomy) -> tuple[Floats, Floats]:
     return unembedding, bias
 
 
-def _measure_norm(anatomy: Anatomy) -> dict[str, Any]:
-    norm = copy.deepcopy(anatomy.final_norm).float()
+def measure_norm(anatomy: Anatomy, module: Module) -> dict[str, Any]:
+    """Return the `gain`, `shift` and `epsilon` of a norm of the states, and if it is `centred`."""
+    norm = copy.deepcopy(module).float()
     n_units = anatomy.shape.n_units
     # With mean 0 and mean square 1, this is its own normalised form under either kind of norm.
     unit = (-1.0) ** np.arange(n_units)

@@ -1,0 +1,234 @@
+"""Direct logit attribution: what each part of a model adds to a logit difference.
+
+The last state is the sum of the embedding and of what each head and MLP adds. With the final norm's
+divisor held at the value that it had, a logit difference is linear in that sum, and so splits too.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from fcdb.analysis.answer_tokens import (
+    NAME_TOKENS,
+    TOKEN_COLUMNS,
+    has_answers,
+    named_tokens,
+    select_run,
+)
+from fcdb.analysis.lens import Tokens
+from fcdb.analysis.statistics import mean_summary
+from fcdb.errors import ModelError, NotApplicableError, UsageError
+from fcdb.store.catalog import refresh_catalog
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.labelled import Labelled
+from fcdb.store.layout import LAST, MEAN
+from fcdb.store.lens import Values, load_lens
+from fcdb.store.manifest import Manifest, not_stored
+from fcdb.store.projections import is_hooked, load_projection
+from fcdb.store.result_parts import provenance_now, writing_part
+from fcdb.store.same_model import stored_tolerance
+from fcdb.store.selection import Selection
+from fcdb.store.tables import schema
+from fcdb.terminal import Reporter
+
+ATTRIBUTION = schema(
+    "query_id:text run:text readout:text component:text block:int head:int logit_diff"
+)
+PIECE_QUERIES = 2048
+_NOTES = {
+    "attention": "An `attention` row is a whole block's. For its heads, store head_out too.",
+    "other": "`other` is the sum of what is not stored or cannot be told apart. An ingest of every "
+    "layer with --sites resid,head_out,mlp_out leaves the least.",
+    "softcap": "The parts are those of the logits before this model caps them, and `softcap` is "
+    "what the cap then changes.",
+}
+
+
+class Part(NamedTuple):
+    component: str
+    block: int | None = None
+    head: int | None = None
+
+
+def attribute(
+    folder: ExperimentFolder,
+    query_ids: Collection[str] | None,
+    tokens: Tokens | None,
+    run: str | None,
+    readout: str | None,
+    reporter: Reporter,
+) -> pd.DataFrame:
+    """Replace one run's rows in `attribution`, and return each part's mean with its interval."""
+    _require_sites(folder.manifest)
+    if tokens is None and not has_answers(folder):
+        raise NotApplicableError(f"{folder.name!r} has no answers to compare. {NAME_TOKENS}.")
+    named = named_tokens(folder, tokens)
+    with folder.lock():
+        selection = select_run(folder, query_ids, run, named)
+        selection = selection.only(selection.queries.dropna().index)
+        if selection.queries.empty:
+            raise NotApplicableError(f"These queries have no pair of answers. {NAME_TOKENS}.")
+        [run], readout, columns = selection.run_names, _readout(selection, readout), []
+        record = provenance_now(folder, {"tokens": named, "readout": readout})
+        with (
+            writing_part(folder, "attribution", run, ATTRIBUTION, record) as append,
+            reporter.progress("Attributing", len(selection.queries)) as advance,
+        ):
+            for piece in (make() for make in selection.pieces(PIECE_QUERIES)):
+                parts = _Split(piece, readout).parts()
+                labels = pd.DataFrame(list(parts)).astype({"block": "Int64", "head": "Int64"})
+                columns.append(values := np.stack(list(parts.values()), axis=1))
+                rows = piece.queries.index.to_frame(index=False).merge(labels, how="cross")
+                append(rows.assign(run=run, readout=readout, logit_diff=values.ravel()))
+                advance(len(values))
+            record.notes.extend(_NOTES[c] for c in _NOTES if c in set(labels["component"]))
+    refresh_catalog(folder.root)
+    for note in record.notes:
+        reporter.say(note)
+    summary = mean_summary(np.concatenate(columns))
+    return labels.assign(
+        logit_diff=summary["mean"], **{k: summary[k] for k in ("low", "high", "n")}
+    )
+
+
+def _require_sites(manifest: Manifest) -> None:
+    stored = {capture.site: capture.layers for capture in manifest.captures}
+    if manifest.shape.n_layers not in stored.get("resid", ()):
+        lack = "the last layer of resid"
+    elif not stored.keys() & {"head_out", "attn_out", "mlp_out"}:
+        lack = "what the heads put out"
+    else:
+        return
+    raise not_stored(
+        f"Attribution needs {lack}, which is not stored",
+        "--sites resid,head_out and no --layers. With --tokens last, that takes little room",
+    )
+
+
+def _readout(selection: Selection, asked: str | None) -> str:
+    """Return the readout that was asked for, or else one at each run's last token."""
+    if asked == MEAN:
+        raise UsageError("The model gives no logits for a mean of states. Choose another readout.")
+    manifest, runs = selection.folder.manifest, selection.runs
+    named = (name for name in manifest.readouts if name in manifest.row_readouts)
+    at_end = (name for name in named if (runs[f"{name}_position"] == runs["n_tokens"] - 1).all())
+    readout = asked or next(at_end, LAST)
+    if readout in manifest.readouts and not (runs[f"{readout}_position"] >= 0).all():
+        raise UsageError(f"Some of these runs have no {readout!r}. Choose another, or use --where.")
+    return readout
+
+
+@dataclass(frozen=True, eq=False)
+class _Split:
+    """The attribution of some queries. It holds one layer's states at a time."""
+
+    selection: Selection
+    readout: str
+
+    def parts(self) -> dict[Part, Values]:
+        """Return each part's value for each query. They sum to the model's logit difference."""
+        folder = self.selection.folder
+        lens, n_layers = load_lens(folder.lens_folder), folder.manifest.shape.n_layers
+        parts, is_whole = {}, 0 in self._sums["resid"]
+        if is_whole:
+            parts[Part("embedding")] = self._sums["resid"][0]
+        for block in range(n_layers):
+            of_block, is_complete = self._block(block)
+            parts, is_whole = parts | of_block, is_whole and is_complete
+        if all(part.block is None for part in parts):
+            raise NotApplicableError(
+                "This model's blocks do not simply add an attention and an MLP output to their "
+                "input, so its logits have no such parts. `fcdb patch` works on any model."
+            )
+        linear = self._sums["resid"][n_layers]
+        rest = linear - sum(parts.values())
+        if is_whole:
+            self._require_small(rest, parts)
+        else:
+            parts[Part("other")] = rest
+        first, second = self._tokens.T
+        shifted = (lens.unembedding[first] - lens.unembedding[second]) @ lens.shift.astype(float)
+        parts[Part("bias")] = lens.scale * (shifted + lens.bias[first] - lens.bias[second])
+        if lens.softcap is not None:
+            logits = lens.logits_at(self._last_state[:, None], self._tokens)
+            parts[Part("softcap")] = logits[:, 0] - logits[:, 1] - linear - parts[Part("bias")]
+        return parts
+
+    def _block(self, block: int) -> tuple[dict[Part, Values], bool]:
+        """Return the parts of a block that are stored or can be derived, and whether all are."""
+        resid, parts = self._sums["resid"], dict(self._heads(block))
+        attention = sum(parts.values()) if parts else self._sums["attn_out"].get(block)
+        mlp = self._sums["mlp_out"].get(block)
+        # By subtraction, whatever a hook added would pass for the sublayer's own.
+        if {block, block + 1} <= resid.keys() and not is_hooked(self.selection.folder):
+            if mlp is None and attention is not None:
+                mlp = resid[block + 1] - resid[block] - attention
+            elif attention is None and mlp is not None:
+                attention = resid[block + 1] - resid[block] - mlp
+        if attention is not None and not parts:
+            parts[Part("attention", block)] = np.asarray(attention)
+        if mlp is not None:
+            parts[Part("mlp", block)] = mlp
+        return parts, attention is not None and mlp is not None
+
+    def _heads(self, block: int) -> Iterator[tuple[Part, Values]]:
+        stored = self._states.get("head_out")
+        if stored is None or block not in stored["layer"]:
+            return
+        if (projection := load_projection(self.selection.folder, block)) is None:
+            return
+        head_out = stored.sel(layer=block).values
+        by_unit, bias = projection.along(self._directions, head_out.reshape(len(head_out), -1))
+        for head, values in enumerate(by_unit.reshape(head_out.shape).sum(-1).T):
+            yield Part("head", block, head), values
+        if projection.bias.any() or projection.shift.any():
+            yield Part("bias", block), bias
+
+    def _require_small(self, rest: Values, parts: dict[Part, Values]) -> None:
+        tolerance = stored_tolerance(self.selection.folder.manifest.settings)
+        is_wrong = ~(np.abs(rest) <= tolerance * sum(map(np.abs, parts.values())))
+        if is_wrong.any():
+            worst = int(np.argmax(np.abs(rest) * is_wrong))
+            raise ModelError(
+                f"For query {self.selection.queries.index[worst]!r}, the parts miss the model's "
+                f"logit difference by {abs(rest[worst]):.3g}. Something else writes to the "
+                "residual stream, such as a hook. Ingest without it, or use `fcdb patch`."
+            )
+
+    @cached_property
+    def _tokens(self) -> np.ndarray:
+        return np.asarray(self.selection.queries[TOKEN_COLUMNS], np.int64)
+
+    @cached_property
+    def _states(self) -> dict[str, xr.DataArray]:
+        labelled, sites = Labelled(self.selection), self.selection.folder.manifest.settings.sites
+        return {site: labelled.states(self.readout, site).isel(run=0) for site in sites}
+
+    @cached_property
+    def _last_state(self) -> Values:
+        return self._states["resid"].isel(layer=-1).values.astype(np.float64)
+
+    @cached_property
+    def _directions(self) -> Values:
+        """(query, unit): what a unit of the last state is worth in the logit difference."""
+        lens, state = load_lens(self.selection.folder.lens_folder), self._last_state
+        first, second = lens.unembedding[self._tokens.T].astype(np.float64)
+        directions = lens.scale * lens.gain * (first - second)
+        if lens.centred:
+            directions, state = (v - v.mean(-1, keepdims=True) for v in (directions, state))
+        divisor = np.sqrt(np.square(state).mean(-1, keepdims=True) + lens.epsilon)
+        return np.asarray(directions / divisor)
+
+    @cached_property
+    def _sums(self) -> dict[str, dict[int, Values]]:
+        """By site and stored layer, what its values are worth in each query's logit difference."""
+        sums: dict[str, dict[int, Values]] = {"resid": {}, "attn_out": {}, "mlp_out": {}}
+        for site in sums.keys() & self._states.keys():
+            for states in self._states[site].transpose("layer", ...):
+                sums[site][int(states["layer"])] = np.vecdot(states.values, self._directions)
+        return sums
