@@ -2,28 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from os import PathLike
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fcdb.errors import ModelError, SettingsMismatchError, UsageError
+from fcdb.errors import ModelError, UsageError
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.check import choose_runner, state_is_sufficient
 from fcdb.model.identity import open_same_model, require_same_source
-from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.options import device_for
-from fcdb.model.source import ModelSource, SavedModel
 from fcdb.model.tree_runner import TreeRunner
 from fcdb.patching.batch import Batch, Task
 from fcdb.patching.directions import Directions, seeded
 from fcdb.patching.options import PatchOptions
+from fcdb.patching.recorded_model import recorded_source
 from fcdb.patching.sweeps import MODEL_SITES, Sweep, cells, choose_sweeps
 from fcdb.store.catalog import refresh_catalog
-from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Indices
-from fcdb.store.model_record import model_location
 from fcdb.store.patches import add_patches, current_patches, drop_outdated
 from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
@@ -60,14 +57,15 @@ def patch(
         traces_by_default=folder.manifest.query_set != "builtin:constraints",
     )
     device = device_for(options.device, options.device_map)
+    source = partial(recorded_source, folder, model, options.trust_remote_code)
     with folder.lock_for(lambda: _tasks_to_do(everything, sweeps)) as costs:
         if not costs:
             if model is not None:
-                require_same_source(folder, _source(folder, model, options), device)
+                require_same_source(folder, source(), device)
             reporter.say("These patches are stored already.")
             return 0
         reporter.say(_describe(costs))
-        with open_same_model(folder, _source(folder, model, options), device) as anatomy:
+        with open_same_model(folder, source(), device) as anatomy:
             dtype, longest = folder.manifest.settings.dtype, _longest_target(everything, costs)
             is_sufficient = state_is_sufficient(anatomy, dtype)
             runner, _ = choose_runner(anatomy, longest, dtype, from_stored=is_sufficient)
@@ -164,29 +162,6 @@ def _batches(everything: Selection, costs: dict[Task, Cost]) -> Iterator[list[Ta
         loaded |= segments[task.query_id] | segments[task.donor]
     if batch:
         yield batch
-
-
-def _source(folder: ExperimentFolder, model: Any, options: PatchOptions) -> ModelSource:
-    manifest = folder.manifest
-    recorded, kind = manifest.settings.revision, manifest.settings.revision_kind
-    source: ModelSource
-    if model is None or isinstance(model, str | PathLike):
-        commit = manifest.settings.hub_commit if model is None else None
-        try:
-            name = str(model or model_location(folder))
-            source = SavedModel(name, commit, options.trust_remote_code)
-        except ModelError as error:
-            raise ModelError(f"{error}\nIf the model has moved, give it with --model.") from error
-    else:
-        source = LoadedModel(model)
-    source.recognise(recorded)
-    # Revisions of different kinds cannot be compared. What the model computes decides then.
-    if source.revision_kind == kind and source.revision != recorded:
-        raise SettingsMismatchError(
-            f"The experiment was captured from revision {recorded}, but {source.name} is now "
-            f"{source.revision}. Give the first with --model, or ingest this under a new --name."
-        )
-    return source
 
 
 def _possible(
