@@ -1,20 +1,36 @@
 """Letting the model answer for itself."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
 from fcdb.errors import NonFiniteError
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.hooks import visiting
 from fcdb.model.modifications import find_hooks
+from fcdb.model.options import PromptOptions
+from fcdb.model.prompting import Prompter, response_text
+from fcdb.model.trials import Edit, Trial
 from fcdb.terminal import Reporter
 
 BATCH_TOKENS = 4096
 
+# It takes the numbers of a batch's runs, and hooks the model while they are continued.
+Hooking = Callable[[list[int]], AbstractContextManager[None]]
+
 
 def greedy_tokens(
-    model: Any, tokenizer: Any, runs: Sequence[list[int]], max_new_tokens: int, reporter: Reporter
+    model: Any,
+    tokenizer: Any,
+    runs: Sequence[list[int]],
+    max_new_tokens: int,
+    reporter: Reporter,
+    hooking: Hooking | None = None,
 ) -> list[list[int]]:
     """Return the tokens that follow each run, with the one that ended them, if one did.
 
@@ -34,6 +50,7 @@ def greedy_tokens(
         no_repeat_ngram_size=0,
         eos_token_id=stop_ids or None,
         pad_token_id=stop_ids[0] if stop_ids else 0,
+        disable_compile=hooking is not None,
     )
     order = sorted(range(len(runs)), key=lambda place: -len(runs[place]))
     responses: list[list[int]] = [[] for _ in runs]
@@ -48,13 +65,59 @@ def greedy_tokens(
             ids = [[0] * (width - len(runs[place])) + runs[place] for place in batch]
             mask = [[0] * (width - len(runs[place])) + [1] * len(runs[place]) for place in batch]
             inputs, attended = (torch.tensor(rows, device=model.device) for rows in (ids, mask))
-            output = model.generate(inputs, attention_mask=attended, generation_config=settings)
+            with hooking(batch) if hooking else nullcontext():
+                output = model.generate(inputs, attention_mask=attended, generation_config=settings)
             for place, new in zip(batch, output[:, width:].tolist(), strict=True):
                 responses[place] = new[
                     : next((n + 1 for n, t in enumerate(new) if t in stops), None)
                 ]
             advance(len(batch))
     return responses
+
+
+def edited_responses(
+    anatomy: Anatomy, tokenizer: Any, trials: Sequence[Trial], max_new_tokens: int
+) -> list[str]:
+    """Return the text that follows each trial. An edit may reach past it, into that text."""
+    runs, hooking = [t.token_ids.tolist() for t in trials], partial(_editing, anatomy, trials)
+    new = greedy_tokens(anatomy.model, tokenizer, runs, max_new_tokens, Reporter(True), hooking)
+    prompter = Prompter(tokenizer, PromptOptions(), None, None)
+    return [response_text(prompter, token_ids) for token_ids in new]
+
+
+def _editing(
+    anatomy: Anatomy, trials: Sequence[Trial], batch: list[int]
+) -> AbstractContextManager[None]:
+    width = max(len(trials[number].token_ids) for number in batch)
+    editors = defaultdict[tuple[str, int], _Editor](partial(_Editor, len(batch), width))
+    for row, trial in enumerate(trials[number] for number in batch):
+        for edit in trial.edits:
+            column = width - len(trial.token_ids) + edit.position  # The padding is on the left.
+            editors[edit.site, edit.layer].edits.append((row, column, edit))
+    return visiting(anatomy, {place: [editor] for place, editor in editors.items()})
+
+
+class _Editor:
+    """Edits one site and layer of a batch, keeping count of the columns that have passed it."""
+
+    def __init__(self, n_rows: int, width: int) -> None:
+        self._n_rows, self._width, self._n_passed = n_rows, width, 0
+        self.edits: list[tuple[int, int, Edit]] = []
+        """Each with its row and its first column."""
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        edited = values.reshape(self._n_rows, -1, values.shape[-1]).clone()
+        # Past the prompts, a step has one new column; without a cache, it has the earlier ones too.
+        stop = self._n_passed + (edited.shape[1] if self._n_passed < self._width else 1)
+        start, self._n_passed = stop - edited.shape[1], stop
+        for row, column, edit in self.edits:
+            first, last = max(column, start), min(column + len(edit.values), stop)
+            if first < last:
+                given = edit.values[first - column : last - column]
+                own = edited[row, first - start : last - start]
+                own = own.narrow(1, edit.first_unit, given.shape[1])
+                own.copy_(edit.applied(own, given))
+        return edited.flatten(0, 1)
 
 
 def _require_finite(_: Any, __: Any, logits: torch.Tensor) -> None:

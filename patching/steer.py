@@ -1,0 +1,164 @@
+"""One steering edit: its vectors, the tokens that it acts on, and how it is recorded."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from fcdb.analysis.directions import Direction, find_direction
+from fcdb.analysis.probes.named_directions import StoredProbe, stored_probe
+from fcdb.errors import UsageError
+from fcdb.model.trials import Edit
+from fcdb.patching.directions import seeded
+from fcdb.patching.steering_options import RANDOM_SUFFIX, SteerOptions
+from fcdb.store.checked_json import digest
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import Floats
+
+ALL, LAST, GENERATED = "all", "last", "generated"
+FORMULAS = {"add": "h + scale * vector", "project_out": "h - scale * (h @ vector) * vector"}
+_NUMBER = re.compile(r"-?\d{1,9}", re.ASCII)
+
+
+@dataclass(frozen=True, eq=False)
+class Steer:
+    direction: str
+    """What the user called it, without any folder."""
+    layers: list[int]
+    vectors: Floats
+    """(layer, unit), as the mode's formula uses them."""
+    options: SteerOptions
+    run: str
+    token_ids: list[int] | None
+    probe: StoredProbe | None
+
+    @classmethod
+    def of(
+        cls,
+        folder: ExperimentFolder,
+        direction: Direction,
+        layers: list[int],
+        options: SteerOptions,
+        run: str,
+        token_ids: list[int] | None,
+    ) -> Self:
+        vectors = np.stack([find_direction(folder, direction, options.site, n) for n in layers])
+        if length := 1 if options.mode == "project_out" else options.length:
+            vectors = (vectors * (length / _lengths(vectors))[:, None]).astype(np.float32)
+        probe = None
+        if options.probe is not None:
+            probe = stored_probe(folder, options.probe.removeprefix("probe:"), options.probe_layer)
+        return cls(_label(direction), layers, vectors, options, run, token_ids, probe)
+
+    @cached_property
+    def random_vectors(self) -> Floats:
+        """One seeded direction, as long at each layer as that layer's vector."""
+        # Not the bare seed, with which the user may have drawn the direction itself.
+        rng = np.random.default_rng(seeded("steering", int(self.options.seed)))
+        drawn = rng.normal(size=self.vectors.shape[1])
+        return np.outer(self.lengths, drawn / np.linalg.norm(drawn)).astype(np.float32)
+
+    @property
+    def lengths(self) -> NDArray[np.float64]:
+        return _lengths(self.vectors)
+
+    @cached_property
+    def digest(self) -> str:
+        """It covers all that a row depends on, besides its query and its scale."""
+        numbers = hashlib.sha256(self.vectors.tobytes())
+        if self.probe:
+            numbers.update(np.append(self.probe.weights, self.probe.intercept).tobytes())
+        reading = self.probe and [self.probe.site, self.probe.readout]
+        return digest([numbers.hexdigest(), self.layers, self._settings, reading])
+
+    @property
+    def name(self) -> str:
+        return self.options.name or f"{self.direction}-{self.digest[:8]}"
+
+    @property
+    def random_name(self) -> str:
+        return self.name + RANDOM_SUFFIX
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        options = self.options
+        return {
+            "site": options.site,
+            "mode": options.mode,
+            "positions": options.position_words,
+            "seed": int(options.seed),
+            "run": self.run,
+            "token_ids": self.token_ids,
+            "generate": int(options.generate),
+            "probe": options.probe,
+            "probe_layer": self.probe and int(self.probe.layer),
+        }
+
+    def description(self) -> pd.DataFrame:
+        """Return its rows of `steers`, and its control's."""
+        shared = self._settings | {"formula": FORMULAS[self.options.mode], "digest": self.digest}
+        own = {"steer": self.name, "direction": self.direction}
+        control = {"steer": self.random_name, "direction": "random", "control_of": self.name}
+        return pd.DataFrame(
+            shared | names | {"layer": layer, "vector": vector, "length": length}
+            for names, vectors in ((own, self.vectors), (control, self.random_vectors))
+            for layer, vector, length in zip(self.layers, vectors, self.lengths, strict=True)
+        )
+
+    def edited_tokens(self, run: Any) -> NDArray[np.bool_]:
+        """Mark what is edited in a run's `n_prompt` tokens, and in the response after them."""
+        n_prompt = run.n_prompt
+        is_edited = np.zeros(max(run.n_tokens, n_prompt + self.options.generate), bool)
+        for word in self.options.position_words:
+            if word in (ALL, LAST, GENERATED):
+                is_edited[{ALL: 0, LAST: n_prompt - 1, GENERATED: n_prompt}[word] :] = True
+                continue
+            if _NUMBER.fullmatch(word):
+                found = np.arange(n_prompt) == int(word) + n_prompt * (int(word) < 0)
+            else:
+                found = ((run.spans == word) | (run.segments == word))[:n_prompt]
+            if not found.any():
+                names = sorted({*filter(None, run.spans[:n_prompt]), *run.segments[:n_prompt]})
+                raise UsageError(
+                    f"Query {run.query_id!r} has no position {word!r}. Give --positions a number "
+                    f"below {n_prompt} or one of {', '.join([ALL, LAST, GENERATED, *names])}, or "
+                    "leave the query out with --where."
+                )
+            is_edited[:n_prompt] |= found
+        if not is_edited.any():
+            raise UsageError("--positions generated edits nothing without --generate.")
+        return is_edited
+
+    def edits(
+        self, is_edited: NDArray[np.bool_], scale: float, vectors: torch.Tensor
+    ) -> tuple[Edit, ...]:
+        """Return the edits at one scale, for `vectors` or `random_vectors`. Scale 0 has none."""
+        site, mode = self.options.site, self.options.mode
+        # A projection uses its vector twice.
+        scaled = vectors * (scale if mode == "add" else scale**0.5)
+        stretches = np.flatnonzero(np.diff(is_edited, prepend=False, append=False)).reshape(-1, 2)
+        return tuple(
+            Edit(site, layer, start, vector.expand(stop - start, -1), kind=mode)
+            for layer, vector in zip(self.layers, scaled, strict=True)
+            for start, stop in stretches.tolist()
+            if scale
+        )
+
+
+def _lengths(vectors: Floats) -> NDArray[np.float64]:
+    return np.asarray(np.linalg.norm(vectors.astype(np.float64), axis=1))
+
+
+def _label(direction: Direction) -> str:
+    if not isinstance(direction, str | PathLike):
+        return "array"
+    path = Path(direction)
+    return path.name if path.suffix in (".npy", ".safetensors") else str(direction)

@@ -1,0 +1,197 @@
+"""A steering session from start to finish: choose, check, run, commit."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fcdb.analysis.answer_tokens import NAME_TOKENS, TOKEN_COLUMNS, named_tokens, select_run
+from fcdb.analysis.directions import Direction
+from fcdb.analysis.steering_effects import steering_effects
+from fcdb.errors import ModelError, NotApplicableError, SettingsMismatchError, UsageError
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.check import choose_runner
+from fcdb.model.identity import open_same_model, require_same_source
+from fcdb.model.options import device_for
+from fcdb.model.runner import Runner
+from fcdb.model.sites import WHY_ABSENT
+from fcdb.model.source import ModelSource
+from fcdb.model.trials import Read, Trial
+from fcdb.patching.recorded_model import recorded_source
+from fcdb.patching.steer import FORMULAS, Steer
+from fcdb.patching.steering_batch import Prompt, probed_positions, steered_rows
+from fcdb.patching.steering_options import SteerOptions
+from fcdb.store.catalog import refresh_catalog
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.lens import load_lens
+from fcdb.store.manifest import describe_layers
+from fcdb.store.selection import Selection
+from fcdb.store.steers import StoredSteer
+from fcdb.terminal import Reporter
+
+# A commit holds about this many tokens, of prompts and responses under every edit.
+COMMIT_TOKENS = 8192
+# By kind of experiment, the segments that hold the model's own stored response.
+_RESPONSE_SEGMENTS = {"continuations": ["response"], "generated": ["response", "answer"]}
+
+# A prompt, and the scales that it still lacks.
+Task = tuple[Prompt, list[float]]
+
+
+def run_steering(
+    folder: ExperimentFolder,
+    query_ids: Sequence[str] | None,
+    direction: Direction,
+    layers: list[int],
+    model_and_tokenizer: tuple[Any, Any],
+    options: SteerOptions,
+    reporter: Reporter,
+) -> pd.DataFrame:
+    """Run what is not stored yet, and return the effects on the selected queries."""
+    token_ids = named_tokens(folder, options.tokens)
+    selection = select_run(folder, query_ids, options.run, token_ids)
+    if selection.queries[TOKEN_COLUMNS].isna().all(axis=None) and not (
+        options.generate or options.probe
+    ):
+        raise NotApplicableError(
+            f"These queries have no answers, so there is nothing to measure. {NAME_TOKENS}, or "
+            "give --generate or --probe."
+        )
+    steer = Steer.of(folder, direction, layers, options, selection.run_names[0], token_ids)
+    prompts, stored = _prompts(selection, steer), StoredSteer(folder, steer.name, steer.digest)
+    device, (model, tokenizer) = device_for(options.device, options.device_map), model_and_tokenizer
+    with folder.lock_for(lambda: _tasks_to_do(prompts, steer, stored)) as tasks:
+        if tasks or model is not None:
+            source = recorded_source(folder, model, options.trust_remote_code, tokenizer)
+        if tasks:
+            _run(folder, source, device, tasks, steer, stored, reporter)
+        else:
+            if model is not None:
+                require_same_source(folder, source, device)
+            if not stored.is_described:
+                stored.describe(steer.description())
+            reporter.say("These edits are stored already.")
+        rows = stored.rows()
+    rows = rows[rows["query_id"].isin(selection.queries.index) & rows["scale"].isin(options.scales)]
+    effects = steering_effects(*(rows[rows["steer"] == n] for n in (steer.name, steer.random_name)))
+    effects.insert(0, "steer", steer.name)
+    return effects
+
+
+def _prompts(selection: Selection, steer: Steer) -> list[Prompt]:
+    """Return the selected runs in storage order, or refuse one that lacks a position."""
+    runs = selection.tokens(["token_ids", "segments", "spans"])
+    runs = runs.join(selection.queries[TOKEN_COLUMNS], on="query_id")
+    of_response = _RESPONSE_SEGMENTS.get(selection.folder.manifest.settings.kind, [])
+    runs["n_prompt"] = [np.append(np.isin(s, of_response), True).argmax() for s in runs["segments"]]
+    return [
+        Prompt(
+            query_id=run.query_id,
+            token_ids=np.asarray(run.token_ids, np.int64),
+            length=run.n_prompt,
+            is_edited=steer.edited_tokens(run),
+            compared=np.nan_to_num([run.correct_token_id, run.incorrect_token_id], nan=-1),
+            probed=steer.probe and probed_positions(run, steer.probe.readout),
+        )
+        for run in runs.itertuples()
+    ]
+
+
+def _tasks_to_do(prompts: list[Prompt], steer: Steer, stored: StoredSteer) -> list[Task]:
+    if stored.is_name_taken() and not steer.options.replace:
+        raise SettingsMismatchError(
+            f"The name {steer.name!r} belongs to another edit, which the table steers describes. "
+            "Choose another --name, or give --replace to delete that edit's rows."
+        )
+    rows, scales = stored.rows(), steer.options.scales
+    done = set(zip(rows["query_id"], rows["scale"], strict=True))
+    tasks = ((p, [scale for scale in scales if (p.query_id, scale) not in done]) for p in prompts)
+    return [task for task in tasks if task[1]]
+
+
+def _run(
+    folder: ExperimentFolder,
+    source: ModelSource,
+    device: str | None,
+    tasks: list[Task],
+    steer: Steer,
+    stored: StoredSteer,
+    reporter: Reporter,
+) -> None:
+    prompts, lens = [prompt for prompt, _ in tasks], load_lens(folder.lens_folder)
+    tokenizer = _tokenizer(folder, source, prompts, steer) if steer.options.generate else None
+    with open_same_model(folder, source, device) as anatomy:
+        _require_site(anatomy, steer)
+        longest = max((prompt.token_ids for prompt in prompts), key=len)
+        runner, _ = choose_runner(anatomy, longest, folder.manifest.settings.dtype)
+        reporter.say(_describe(steer, runner, prompts[0]))
+        with reporter.progress("Steering", len(tasks)) as advance:
+            for number, batch in enumerate(_batches(tasks)):
+                rows = steered_rows(batch, steer, runner, lens, tokenizer)
+                if not number:  # Only now, so that an edit which fails replaces nothing.
+                    stored.describe(steer.description())
+                stored.add(rows)
+                if not number:
+                    refresh_catalog(folder.root)
+                advance(len(batch))
+    refresh_catalog(folder.root)
+
+
+def _tokenizer(
+    folder: ExperimentFolder, source: ModelSource, prompts: list[Prompt], steer: Steer
+) -> Any:
+    """Return the experiment's tokenizer, once it is clear that every response has room."""
+    longest, limit = max(prompts, key=lambda prompt: prompt.length), source.context_length
+    if limit and longest.length + steer.options.generate > limit:
+        raise UsageError(
+            f"Query {longest.query_id!r} has {longest.length:,} tokens, and this model takes "
+            f"{limit:,}. Give --generate at most {limit - longest.length:,}, or use --where."
+        )
+    if source.tokenizer_digest != folder.manifest.settings.tokenizer:
+        raise SettingsMismatchError(
+            f"Experiment {folder.name!r} was captured with another tokenizer. Give that one, "
+            "with tokenizer=."
+        )
+    return source.tokenizer
+
+
+def _require_site(anatomy: Anatomy, steer: Steer) -> None:
+    site, width = steer.options.site, steer.vectors.shape[1]
+    for layer in steer.layers:
+        if (tap := anatomy.sites[site].get(layer)) is None:
+            raise ModelError(
+                f"{site} cannot be steered: block {layer} of this "
+                f"{anatomy.model.config.model_type} model {WHY_ABSENT[site]}. Use --site resid."
+            )
+        if tap.width != width:
+            raise UsageError(
+                f"The direction has {width} numbers, but {site} has {tap.width} at layer {layer}. "
+                "Check its model and site."
+            )
+
+
+def _describe(steer: Steer, runner: Runner, prompt: Prompt) -> str:
+    """Say what the edit is, and how it compares in length with what it is added to."""
+    options, layer = steer.options, steer.layers[0]
+    read = Read.of_one(options.site, [layer], np.array([prompt.length - 1]))
+    state_length = np.linalg.norm(runner.read_one(Trial(prompt.token_ids), read))
+    return (
+        f"{steer.name}: {options.site} at layer {describe_layers(steer.layers)} becomes "
+        f"{FORMULAS[options.mode]}.\nAt layer {layer} the vector has length "
+        f"{steer.lengths[0]:.3g}, and h has length {state_length:.3g} at the last token of "
+        f"query {prompt.query_id!r}."
+    )
+
+
+def _batches(tasks: list[Task]) -> Iterator[list[Task]]:
+    batch: list[Task] = []
+    n_tokens = 0
+    for prompt, scales in tasks:
+        batch.append((prompt, scales))
+        n_tokens += 2 * len(scales) * len(prompt.is_edited)
+        if n_tokens >= COMMIT_TOKENS:
+            yield batch
+            batch, n_tokens = [], 0
+    if batch:
+        yield batch
