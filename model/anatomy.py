@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from fcdb.errors import ModelError
-from fcdb.model.sites import WHY_ABSENT, Call, Tap, block_sites
+from fcdb.model.sites import WHY_ABSENT, Call, Tap, block_sites, head_input_sites
 from fcdb.store.manifest import Shape
 
 # Stored fingerprints depend on this.
@@ -32,6 +32,17 @@ class Anatomy:
     @property
     def device(self) -> torch.device:
         return torch.device(self.model.device)
+
+    def head_size(self, block: int) -> int:
+        return self.sites["head_out"][block].width // self.shape.n_heads
+
+    def n_heads_at(self, site: str, block: int) -> int:
+        """Return how many heads a site has. Several heads may share each key and value."""
+        return self.sites[site][block].width // self.head_size(block)
+
+    def head_units(self, block: int, head: int) -> slice:
+        """Return where one head's values are, in `head_out`, `query`, `key` or `value`."""
+        return slice(head * self.head_size(block), (head + 1) * self.head_size(block))
 
     def forward(self, *, cache: Any = None, use_cache: bool = False, **inputs: Tensor) -> Any:
         """Run the blocks without the LM head, and return the cache."""
@@ -70,7 +81,7 @@ def _n_vocab(model: Any) -> int:
 def dissect(model: Any) -> Anatomy:
     """Find the parts of `model` from one short pass."""
     blocks, token_ids = _find_blocks(model), fixed_tokens(model)[:5]
-    calls, weights_of, entering = _watch_pass(model, blocks, token_ids)
+    calls, weights_of, entering = watch_pass(model, blocks, token_ids)
     block_calls = [call for call in calls if call.module in blocks]
     if [call.module for call in block_calls] != blocks:
         raise unsupported(model, "its blocks do not run once each")
@@ -93,18 +104,21 @@ def dissect(model: Any) -> Anatomy:
 
     n_units, n_vocab = last_state.shape[-1], _n_vocab(model)
     resid = [*(Tap(block, True, n_units) for block in blocks), Tap(blocks[-1], False, n_units)]
-    sites: dict[str, dict[int, Tap]] = {"resid": dict(enumerate(resid))} | {
-        site: {} for site in WHY_ABSENT
-    }
+    sites: dict[str, dict[int, Tap]] = {site: {} for site in WHY_ABSENT}
+    sites["resid"] = dict(enumerate(resid))
+    n_heads, family = found[0].shape[1], model.config.model_type
     for n, (before, after) in enumerate(pairwise([*entering, last_state])):
         added = (after.float() - before.to(after.device).float())[0]
-        for site, tap in block_sites(blocks[n], attention.get(n), calls, added).items():
+        taps = block_sites(blocks[n], attention.get(n), calls, added)
+        if heads := taps.get("head_out"):
+            taps |= head_input_sites(attention[n], calls, family, n_heads, heads.width)
+        for site, tap in taps.items():
             sites[site][n] = tap
-    shape = Shape(len(blocks), n_units, found[0].shape[1], n_vocab, (*attention,))
+    shape = Shape(len(blocks), n_units, n_heads, n_vocab, (*attention,))
     return Anatomy(model, blocks, attention, sites, norms[0], shape)
 
 
-def _watch_pass(
+def watch_pass(
     model: Any, blocks: list[Module], token_ids: list[int]
 ) -> tuple[list[Call], dict[Module, Tensor], list[Tensor]]:
     """Return every call in order, the attention modules' weights, and each block's input."""

@@ -15,12 +15,12 @@ from fcdb.model.anatomy import Anatomy, first_output
 from fcdb.model.device_copies import upload
 from fcdb.model.sites import Tap
 from fcdb.model.token_tree import TokenTree
-from fcdb.model.trials import Edit, Read, Trial
+from fcdb.model.trials import Edit, Read, Trial, Visitor, Visits
 from fcdb.store.captures import ATTENTION
 from fcdb.store.layout import Indices, ranges
 
-# It takes a site's values as (row, unit), and may return others in their place.
-Visitor = Callable[[Tensor], Tensor | None]
+__all__ = ["Collector", "Visitor", "stop_pass", "until_stopped", "visiting"]
+
 # It takes a block's number and its weights (lane, head, token, key).
 WeightTaker = Callable[[int, Tensor], None]
 
@@ -49,8 +49,13 @@ def visiting(anatomy: Anatomy, visitors: dict[tuple[str, int], list[Visitor]]) -
 def _hook(tap: Tap, visitors: list[Visitor]) -> Any:
     def visited(tensor: Tensor) -> Tensor:
         for visitor in visitors:
-            if (replaced := visitor(tensor.reshape(-1, tap.width))) is not None:
-                tensor = replaced.reshape(tensor.shape)
+            if tap.columns is None:
+                if (replaced := visitor(tensor.reshape(-1, tap.width))) is not None:
+                    tensor = replaced.reshape(tensor.shape)
+                continue
+            rows = tensor.flatten(0, -2)
+            if (replaced := visitor(rows.index_select(1, tap.columns))) is not None:
+                tensor = rows.index_copy(1, tap.columns, replaced).view(tensor.shape)
         return tensor
 
     def on_input(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -71,9 +76,14 @@ class Collector:
     """Holds the results of some reads on the model's device, and fills them pass by pass."""
 
     def __init__(
-        self, anatomy: Anatomy, trials: Sequence[Trial], reads: Sequence[Read], tree: TokenTree
+        self,
+        anatomy: Anatomy,
+        trials: Sequence[Trial],
+        reads: Sequence[Read],
+        tree: TokenTree,
+        visits: Visits | None = None,
     ) -> None:
-        self.anatomy, self.trials, self.tree = anatomy, trials, tree
+        self.anatomy, self.trials, self.tree, self.visits = anatomy, trials, tree, visits
         self.n_blocks = max(read.n_blocks for read in reads)
         self.results = [self._zeros(read) for read in reads]
         nodes = [tree.nodes_at(read.trials, read.positions) for read in reads]
@@ -105,10 +115,16 @@ class Collector:
         visitors = defaultdict[tuple[str, int], list[Visitor]](list)
         for place, edits in self._edits(nodes, rows).items():
             visitors[place].append(partial(_edited, edits))
+        if visits := self.visits:
+            visited = rows[self.tree.nodes_at(visits.trials, visits.positions)]
+            if len(entries := np.flatnonzero(visited >= 0)):
+                indices = (upload(x, self.anatomy.device) for x in (visited[entries], entries))
+                for place, visitor in visits.visitors(*indices).items():
+                    visitors[place].append(visitor)
         for read, of_entries, result in self._of_sites:
             if take := self._taker(read, rows[of_entries]):
-                for layer, of_layer in zip(read.layers, result, strict=True):
-                    visitors[read.site, layer].append(partial(take, of_layer))
+                for number, layer in enumerate(read.layers):
+                    visitors[read.site, layer].append(partial(take, result[number]))
         visitors["resid", self.n_blocks].append(stop_pass)
         with visiting(self.anatomy, visitors), until_stopped():
             yield

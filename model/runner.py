@@ -1,11 +1,11 @@
 """The runner's interface, and the plain runner, which is right for any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,7 +19,7 @@ from fcdb.model.hardware import is_out_of_memory, pass_tokens
 from fcdb.model.hooks import Collector
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.token_tree import TokenTree, read_extent
-from fcdb.model.trials import Read, StoredStates, Trial
+from fcdb.model.trials import Read, StoredStates, Trial, Visits
 from fcdb.store.layout import Floats, Indices
 from fcdb.store.same_model import TOLERANCES, state_errors
 
@@ -29,6 +29,8 @@ DESIGN_FAULTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueErro
 MAX_SQUARE_TOKENS = 1024
 # In a batch, no text is shorter than this share of the longest.
 MIN_FILL = 0.75
+
+Result = TypeVar("Result")
 
 
 class Runner(ABC):
@@ -41,16 +43,38 @@ class Runner(ABC):
         self.max_tokens = pass_tokens(anatomy.device, anatomy.shape.n_units)
 
     def run(
-        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None = None
+        self,
+        trials: Sequence[Trial],
+        reads: Sequence[Read],
+        stored: StoredStates | None = None,
+        visits: Visits | None = None,
     ) -> list[Tensor]:
         """Return each read's values in float32, on the model's device, without waiting for it.
 
         A trial shares its opening with the one before it, so give similar trials side by side.
         The pass stops after the last layer and the last token that are read.
         """
+        if visits:  # They keep things from pass to pass, so only `in_groups` can save memory.
+            return self._run(trials, reads, stored, visits)
+        return self._within_memory(lambda: self._run(trials, reads, stored, None))
+
+    def in_groups(self, sizes: Sequence[int], work: Callable[[slice], Result]) -> Iterator[Result]:
+        """Yield the work on each group of neighbouring items, whose sizes in tokens fill a pass."""
+        ends, start = np.cumsum([0, *sizes]), 0
+
+        def next_group() -> tuple[Result, int]:
+            n_fitting = int(np.searchsorted(ends, ends[start] + self.max_tokens, "right")) - 1
+            stop = max(n_fitting, start + 1)
+            return work(slice(start, stop)), stop
+
+        while start < len(sizes):
+            result, start = self._within_memory(next_group)
+            yield result
+
+    def _within_memory(self, work: Callable[[], Result]) -> Result:
         while True:
             try:
-                return self._run(trials, reads, stored)
+                return work()
             except RuntimeError as error:
                 if not is_out_of_memory(error) or self.max_tokens == 1:
                     raise
@@ -61,7 +85,11 @@ class Runner(ABC):
 
     @abstractmethod
     def _run(
-        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None
+        self,
+        trials: Sequence[Trial],
+        reads: Sequence[Read],
+        stored: StoredStates | None,
+        visits: Visits | None,
     ) -> list[Tensor]: ...
 
 
@@ -73,11 +101,15 @@ class PlainRunner(Runner):
         self._is_batched, self.name = batched, "batched" if batched else "plain"
 
     def _run(
-        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None
+        self,
+        trials: Sequence[Trial],
+        reads: Sequence[Read],
+        stored: StoredStates | None,
+        visits: Visits | None,
     ) -> list[Tensor]:
-        _, lengths = read_extent(len(trials), reads)
-        tree = TokenTree.of(trials, lengths)
-        collector = Collector(self.anatomy, trials, reads, tree)
+        _, lengths = read_extent(len(trials), reads, visits)
+        tree = TokenTree.of(trials, lengths, sharing=not visits)
+        collector = Collector(self.anatomy, trials, reads, tree, visits)
         runs_in = _covering_trials(tree, lengths)[tree.owners]
         for batch in self._batches(np.unique(runs_in), lengths):
             # Padding on the right needs no mask, because nothing before it can see it.

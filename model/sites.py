@@ -14,11 +14,24 @@ from transformers.pytorch_utils import Conv1D
 # Of what a block adds, the share that its two contributions may leave unexplained.
 ROUNDING = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _MLP_WORDS = ("mlp", "feedforward", "ffn")
+# What the attention's projections give, before any norm or rotation.
+HEAD_INPUTS = ("query", "key", "value")
 WHY_ABSENT = {
     "attn_out": "does not simply add an attention and an MLP output to its input",
     "mlp_out": "does not simply add an attention and an MLP output to its input",
     "mlp_act": "has no single MLP with a last projection, as in a mixture of experts",
     "head_out": "has no attention with an output projection",
+    # The rest can be edited and read, but not stored.
+    "mlp_in": "has no single MLP module, as in a mixture of experts",
+    **dict.fromkeys(HEAD_INPUTS, "has no query, key and value projections of a known layout"),
+}
+# The families that make queries, keys and values with one projection: its name, and whether its
+# output goes head by head.
+_FUSED = {
+    "gpt2": ("c_attn", False),
+    "phi3": ("qkv_proj", False),
+    "gpt_neox": ("query_key_value", True),
+    "bloom": ("query_key_value", True),
 }
 
 
@@ -29,6 +42,8 @@ class Tap:
     module: Module
     is_input: bool
     width: int
+    columns: Tensor | None = None
+    """Which values they are, if the module gives others too."""
 
 
 class Call(NamedTuple):
@@ -45,11 +60,35 @@ def block_sites(
     """Return the sites that a block has. `added` (token, unit) is its output less its input."""
     inside = _within(block, calls)
     taps = dict(zip(("attn_out", "mlp_out"), _contributions(block, inside, added), strict=False))
-    owners = {"head_out": attention, "mlp_act": _dense_mlp(block, inside)}
-    for site, owner in owners.items():
+    mlp = _dense_mlp(block, inside)
+    for site, owner in {"head_out": attention, "mlp_act": mlp}.items():
         if owner is not None and (tap := _last_projection(owner, inside, added.shape)):
             taps[site] = tap
+    if mlp is not None and mlp is not block:
+        taps["mlp_in"] = Tap(mlp, True, added.shape[-1])
     return taps
+
+
+def head_input_sites(
+    attention: Module, calls: Sequence[Call], family: str, n_heads: int, width: int
+) -> dict[str, Tap]:
+    """Return the sites of the queries, keys and values, or none if their layout is not known.
+
+    `width` is that of all heads' outputs. Under grouped-query attention, keys are narrower.
+    """
+    outputs = {module: output for module, _, output in calls if output is not None}
+    name, is_by_head = _FUSED.get(family, ("", False))
+    if (fused := getattr(attention, name, None)) in outputs:
+        columns = torch.arange(outputs[fused].shape[-1], device=outputs[fused].device)
+        if is_by_head:
+            columns = columns.view(n_heads, 3, -1).transpose(0, 1).flatten()
+        parts = columns.tensor_split([width, (len(columns) + width) // 2])
+        taps = [Tap(fused, False, len(part), part) for part in parts]
+    else:
+        modules = (getattr(attention, f"{letter}_proj", None) for letter in "qkv")
+        taps = [Tap(m, False, outputs[m].shape[-1]) for m in modules if m in outputs]
+    is_usual = len(taps) == 3 and taps[0].width == width and taps[1].width == taps[2].width
+    return dict(zip(HEAD_INPUTS, taps, strict=True)) if is_usual else {}
 
 
 def _within(parent: Module, calls: Sequence[Call]) -> list[Call]:

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from fcdb.model.trials import Read, Trial
+from fcdb.model.trials import Read, Trial, Visits
 from fcdb.store.layout import Indices, ranges
 
 _NONE = np.empty(0, np.int64)
@@ -19,10 +19,12 @@ def common_length(first: Indices, second: Indices) -> int:
     return int(differing[0]) if len(differing) else n
 
 
-def read_extent(n_trials: int, reads: Sequence[Read]) -> tuple[Indices, Indices]:
-    """Return each trial's first read position, and its length up to its last."""
+def read_extent(
+    n_trials: int, reads: Sequence[Read], visits: Visits | None = None
+) -> tuple[Indices, Indices]:
+    """Return each trial's first read or visited position, and its length up to its last."""
     firsts, lengths = np.full(n_trials, np.iinfo(np.int64).max), np.zeros(n_trials, np.int64)
-    for read in reads:
+    for read in [*reads, visits] if visits else reads:
         np.minimum.at(firsts, read.trials, read.positions)
         np.maximum.at(lengths, read.trials, read.positions + 1)
     return firsts, lengths

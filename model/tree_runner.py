@@ -23,7 +23,7 @@ from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.runner import Runner
 from fcdb.model.token_tree import TokenTree, common_length, read_extent
 from fcdb.model.tree_attention import TreeAttention
-from fcdb.model.trials import KeysAndValues, Read, StoredStates, Trial
+from fcdb.model.trials import KeysAndValues, Read, StoredStates, Trial, Visits
 from fcdb.store.layout import Indices
 
 # A shorter prefix is computed again by the next call. That costs little, and makes a resumed
@@ -47,20 +47,25 @@ class TreeRunner(Runner):
         self._last_ids, self._last_context = _NONE, KeysAndValues()
 
     def _run(
-        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None
+        self,
+        trials: Sequence[Trial],
+        reads: Sequence[Read],
+        stored: StoredStates | None,
+        visits: Visits | None,
     ) -> list[Tensor]:
-        firsts, lengths = read_extent(len(trials), reads)
+        firsts, lengths = read_extent(len(trials), reads, visits)
+        is_sharing = stored is None and visits is None
         firsts = np.minimum(firsts, [trial.n_unedited for trial in trials])
         if stored is None:
             context, n_held = list(self._last_context), len(self._last_ids)
-            is_deep_enough = len(context) >= max(read.n_blocks for read in reads)
-            known = self._carried(trials, firsts, lengths) if is_deep_enough else None
+            can_carry = is_sharing and len(context) >= max(read.n_blocks for read in reads)
+            known = self._carried(trials, firsts, lengths) if can_carry else None
         else:
             context, n_held = list(self._context_of(stored)), len(stored.positions)
             n_known = np.minimum(firsts, lengths)
             known = [_places(t)[:n] - n_held for t, n in zip(trials, n_known, strict=True)]
-        tree = TokenTree.of(trials, lengths, known, sharing=stored is None)
-        collector = Collector(self.anatomy, trials, reads, tree)
+        tree = TokenTree.of(trials, lengths, known, sharing=is_sharing)
+        collector = Collector(self.anatomy, trials, reads, tree, visits)
         if not len(tree):
             return collector.results
         held = given = np.arange(-n_held, 0) if tree.paths.min() < 0 else _NONE
@@ -70,11 +75,11 @@ class TreeRunner(Runner):
                 ancestors = tree.path(tree.owners[following])[: tree.positions[following]]
                 to_hold = np.union1d(given, ancestors)
             else:
-                to_hold = _NONE if stored else tree.path(last)[: trials[last].n_unedited]
+                to_hold = tree.path(last)[: trials[last].n_unedited] if is_sharing else _NONE
             self._forward(collector, nodes, reads, stored, (context, held, to_hold))
             held = to_hold
         self._last_ids = trials[last].token_ids[: len(held)]
-        self._last_context = context[: collector.n_blocks]
+        self._last_context = context[: collector.n_blocks] if is_sharing else []
         return collector.results
 
     def _carried(self, trials: Sequence[Trial], firsts: Indices, lengths: Indices) -> list[Indices]:
@@ -121,7 +126,7 @@ class TreeRunner(Runner):
         latest = min(len(self.anatomy.blocks) - 1, *(min(read.layers) for read in reads))
         owners, which = np.unique(tree.owners[nodes], return_inverse=True)
         edited = [min((edit.layer for edit in trials[n].edits), default=0) for n in owners]
-        starts = np.minimum(edited, latest)[which]
+        starts = np.minimum(edited, 0 if collector.visits else latest)[which]
         places = np.concatenate(
             [_places(trials[n])[tree.positions[nodes[which == k]]] for k, n in enumerate(owners)]
         )
@@ -174,6 +179,7 @@ class TreeRunner(Runner):
             return stored.states[block, :, None].to(states)
 
         with (
+            torch.no_grad(),
             _leaving_each_block_when_stopped(self.anatomy.blocks),
             self._replacing_inputs(stored_states, len(stored.positions)),
             visiting(self.anatomy, {("resid", len(self.anatomy.blocks)): [stop_pass]}),

@@ -1,6 +1,6 @@
 """What a runner is asked: to run some trials, and to read some of their values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -72,6 +72,26 @@ class Read:
     def of_one(cls, site: str, layers: Sequence[int], positions: Indices) -> "Read":
         """Return a read of the first trial."""
         return cls(site, layers, np.zeros(len(positions), np.int64), positions)
+
+
+# A site and a layer.
+Place = tuple[str, int]
+# It takes a site's values as (row, unit), and may return others in their place.
+Visitor = Callable[[Tensor], Tensor | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Visits:
+    """Code that runs inside the passes, for a list of tokens that `trials` and `positions` give.
+
+    It serves for changes that depend on what the pass computes, which an `Edit` cannot. Trials then
+    share no tokens, and these tokens go through every block.
+    """
+
+    trials: Indices
+    positions: Indices
+    visitors: Callable[[Tensor, Tensor], Mapping[Place, Visitor]]
+    """Called for each pass, with the rows that these tokens have in it and their entries here."""
 
 
 # By block, the keys and the values (token, head, unit) of some tokens.

@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from fcdb.patching.sweeps import BETWEEN_PROMPTS, family_of
 from fcdb.store.checked_json import digest
 from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder
@@ -25,7 +26,7 @@ class _Stored(NamedTuple):
     def open_to(self, sweep: Sweep) -> frozenset[str]:
         """Return the queries that a sweep takes when no option says otherwise."""
         name, _, readout, _ = sweep
-        if name.startswith("contrast"):
+        if family_of(name) in BETWEEN_PROMPTS:
             return self.aligned
         return self.long if (name, readout) == ("residual", "end") else self.ids
 
@@ -81,7 +82,8 @@ def _stored(folder: ExperimentFolder, _version: str) -> _Stored:
 def _ids_by_sweep(file: Path) -> dict[Sweep, list[str]]:
     rows = read_table(file, columns=[*_SWEEP, "query_id"])
     groups = rows.group_by(_SWEEP, use_threads=False).aggregate([("query_id", "distinct")])
-    return {
-        (row["sweep"], row["variant"], row["readout"], row["reverse"]): row["query_id_distinct"]
-        for row in groups.to_pylist()
-    }
+    found = defaultdict[Sweep, list[str]](list)
+    for name, variant, readout, reverse, ids in map(dict.values, groups.to_pylist()):
+        # When an experiment grows, a mean over more queries takes over from the earlier one.
+        found[name, "" if family_of(name) == "mean" else variant, readout, reverse] += ids
+    return dict(found)

@@ -1,24 +1,58 @@
-"""The options of `patch`, shared by the API and the command line."""
+"""The options of `patch` and `circuit`, shared by the API and the command line."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal, TypedDict, get_args
 
 from fcdb.errors import UsageError
 
-SweepName = Literal["residual", "attn", "mlp", "head", "span", "direction", "resample", "contrast"]
+SweepName = Literal[
+    "residual",
+    "attn",
+    "mlp",
+    "head",
+    "span",
+    "direction",
+    "resample",
+    "contrast",
+    "attribution",
+    "path",
+    "zero",
+    "mean",
+]
 Readout = Literal["answer", "end"]
 Mode = Literal["swap", "remove"]
-Site = Literal["residual", "attn", "mlp", "head"]
+Site = Literal["residual", "attn", "mlp", "head", "q", "k", "v", "pattern"]
+MetricName = Literal["logit", "logit_diff", "logprob", "kl"]
 DEFAULT_WIDTH = 3
+DEFAULT_CHECKED = 5
+DRAWN_EDGES = 40
+_CONTRIBUTIONS = ("attn", "mlp", "head")
+# The sweeps that take --site, with the sites that each takes.
+_SITES = {
+    "resample": _CONTRIBUTIONS,
+    "contrast": get_args(Site),
+    "attribution": get_args(Site),
+    "path": ("head",),
+    "zero": _CONTRIBUTIONS,
+    "mean": _CONTRIBUTIONS,
+}
 # The options that only some sweeps take.
 _OWNERS = {
     "width": ("span",),
     "direction": ("direction",),
     "mode": ("direction",),
-    "site": ("resample", "contrast"),
+    "site": tuple(_SITES),
+    "to": ("path",),
+    "check": ("attribution",),
 }
 ONE_WAY = {
-    "contrast": "For the other way, ingest the set with prompt and contrast_prompt swapped.",
+    **dict.fromkeys(
+        ("contrast", "attribution", "path"),
+        "For the other way, ingest the set with prompt and contrast_prompt swapped.",
+    ),
+    **dict.fromkeys(("zero", "mean"), "It changes the prompt's own run."),
     "resample": "Its source and its target are both correct runs.",
 }
 
@@ -32,6 +66,9 @@ class PatchKeywords(TypedDict, total=False):
     direction: Any
     mode: Mode | None
     site: Site | None
+    to: str | Sequence[str] | None
+    metric: MetricName | None
+    check: int | None
     device: str | None
     device_map: Literal["auto"] | None
     trust_remote_code: bool
@@ -48,16 +85,21 @@ class PatchOptions:
     """`probe`, `mean_difference`, an array, or the path of a .npy file."""
     mode: Mode | None = None
     site: Site | None = None
+    to: str | Sequence[str] | None = None
+    """Where paths lead: `logits`, or heads' inputs such as `9.9:q,9.6:q`."""
+    metric: MetricName | None = None
+    """One to store besides the sweep's usual ones."""
+    check: int | None = None
+    """How many of the largest estimates to patch exactly."""
     device: str | None = None
     device_map: Literal["auto"] | None = None
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         kinds = {"sweep": SweepName, "readout": Readout, "mode": Mode, "site": Site}
-        for option, kind in kinds.items():
-            if (value := getattr(self, option)) not in (None, *get_args(kind)):
-                choices = ", ".join(get_args(kind))
-                raise UsageError(f"{option} must be one of {choices}, not {value!r}.")
+        for option, kind in (kinds | {"metric": MetricName}).items():
+            _require_choice(option, getattr(self, option), kind)
+        _require_count("check", self.check, 0)
         for option, sweeps in _OWNERS.items():
             if getattr(self, option) is not None and self.sweep not in sweeps:
                 raise UsageError(f"--{option} goes with --sweep {' or '.join(sweeps)}.")
@@ -65,5 +107,51 @@ class PatchOptions:
             raise UsageError(
                 f"The {self.sweep} sweep has no reverse. {ONE_WAY[self.sweep]} Leave out --reverse."
             )
-        if self.sweep == "resample" and self.site == "residual":
-            raise UsageError("resample replaces a contribution. Use --site attn, mlp or head.")
+        if self.site and self.site not in (sites := _SITES[str(self.sweep)]):
+            raise UsageError(
+                f"The {self.sweep} sweep replaces a part's output. Use --site {' or '.join(sites)}."
+            )
+
+
+class CircuitKeywords(TypedDict, total=False):
+    """The keywords of `Experiment.circuit`, for editors and type checkers."""
+
+    metric: MetricName
+    steps: int | None
+    sizes: Sequence[int] | None
+    seed: int
+    device: str | None
+    device_map: Literal["auto"] | None
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class CircuitOptions:
+    metric: MetricName = "logit_diff"
+    steps: int | None = None
+    """Of the integral. If not given, they are doubled until the scores sum to the effect."""
+    sizes: Sequence[int] | None = None
+    """The numbers of edges in the circuits that are tried."""
+    seed: int = 0
+    device: str | None = None
+    device_map: Literal["auto"] | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        _require_choice("metric", self.metric or "", MetricName)
+        _require_count("steps", self.steps, 1)
+        _require_count("seed", self.seed, 0)
+        if self.sizes is not None and not isinstance(self.sizes, list | tuple | range):
+            raise UsageError(f"sizes must be a list of numbers of edges, not {self.sizes!r}.")
+        for size in self.sizes or ():
+            _require_count("Each size", size, 0)
+
+
+def _require_choice(option: str, value: object, kind: object) -> None:
+    if value not in (None, *get_args(kind)):
+        raise UsageError(f"{option} must be one of {', '.join(get_args(kind))}, not {value!r}.")
+
+
+def _require_count(option: str, value: object, least: int) -> None:
+    if value is not None and not (isinstance(value, Integral) and int(value) >= least):
+        raise UsageError(f"{option} must be a whole number from {least} up, not {value!r}.")

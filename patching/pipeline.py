@@ -1,27 +1,27 @@
 """A patching session from start to finish: choose, check, run, commit."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
-import pandas as pd
+from typing import Any
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.check import choose_runner, state_is_sufficient
+from fcdb.model.gradients import outside_inference_mode
 from fcdb.model.identity import open_same_model, require_same_source
 from fcdb.model.options import device_for
-from fcdb.model.tree_runner import TreeRunner
-from fcdb.patching.batch import Batch, Task
-from fcdb.patching.directions import Directions, seeded
-from fcdb.patching.options import PatchOptions
+from fcdb.model.sites import WHY_ABSENT
+from fcdb.patching.ablation import site_means
+from fcdb.patching.batch import Batch
+from fcdb.patching.directions import Directions
+from fcdb.patching.estimates import estimated_rows
+from fcdb.patching.loaded_runs import RunLoader
+from fcdb.patching.options import DEFAULT_CHECKED, PatchOptions
 from fcdb.patching.recorded_model import recorded_source
-from fcdb.patching.sweeps import MODEL_SITES, Sweep, cells, choose_sweeps
+from fcdb.patching.sweeps import MODEL_SITES, Sweep, Task, choose_sweeps
+from fcdb.patching.tasks import Cost, checks_to_do, describe, tasks_to_do
 from fcdb.store.catalog import refresh_catalog
-from fcdb.store.layout import Indices
-from fcdb.store.patches import add_patches, current_patches, drop_outdated
+from fcdb.store.patches import add_patches, drop_outdated
 from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
 
@@ -55,36 +55,59 @@ def patch(
         directions.name,
         reporter.say,
         traces_by_default=folder.manifest.query_set != "builtin:constraints",
+        n_stored=len(everything.queries),
     )
     device = device_for(options.device, options.device_map)
     source = partial(recorded_source, folder, model, options.trust_remote_code)
-    with folder.lock_for(lambda: _tasks_to_do(everything, sweeps)) as costs:
-        if not costs:
+    n_checked = DEFAULT_CHECKED if options.check is None else options.check
+    checks = partial(checks_to_do, everything, sweeps, options.metric, n_checked)
+    with folder.lock_for(
+        lambda: tasks_to_do(everything, sweeps, options.metric) or checks()
+    ) as due:
+        if not due:
             if model is not None:
                 require_same_source(folder, source(), device)
             reporter.say("These patches are stored already.")
             return 0
-        reporter.say(_describe(costs))
-        with open_same_model(folder, source(), device) as anatomy:
-            dtype, longest = folder.manifest.settings.dtype, _longest_target(everything, costs)
-            is_sufficient = state_is_sufficient(anatomy, dtype)
-            runner, _ = choose_runner(anatomy, longest, dtype, from_stored=is_sufficient)
-            if not (is_sufficient and isinstance(runner, TreeRunner)):
-                reporter.say("This model needs a whole pass for each patch, which is slower.")
-            costs = _possible(costs, anatomy, bool(options.sweep), reporter)
-            drop_outdated(folder, {(*task.sweep.key, task.query_id) for task in costs})
-            n_rows, n_self_tests, total = 0, 0, sum(cost.n_tokens for cost in costs.values())
-            with reporter.progress("Patching", total) as advance:
-                for tasks in _batches(everything, costs):
-                    batch = Batch(everything, tasks, runner, from_stored=is_sufficient)
-                    rows = batch.rows(tasks, directions)
-                    rows["self_test"] &= is_sufficient
-                    n_self_tests += rows["self_test"].sum()
-                    add_patches(folder, rows)
-                    if not n_rows:
-                        refresh_catalog(folder.root)
-                    n_rows += len(rows)
-                    advance(sum(costs[task].n_tokens for task in tasks))
+        reporter.say(describe(due))
+        with outside_inference_mode(), open_same_model(folder, source(), device) as anatomy:
+            due = _possible(due, anatomy, bool(options.sweep), reporter)
+            if not due:
+                return 0
+            longest = max(due, key=lambda task: due[task].n_stored).ends[1]
+            loader = RunLoader(everything, anatomy, longest, reporter)
+            drop_outdated(folder, {(*task.sweep.key, task.query_id) for task in due})
+            n_rows = _run(loader, due, directions, "Patching", reporter)
+            if due := checks():
+                n_rows += _run(loader, due, directions, "Checking the largest estimates", reporter)
+    return n_rows
+
+
+def _run(
+    loader: RunLoader,
+    costs: Mapping[Task, Cost],
+    directions: Directions,
+    label: str,
+    reporter: Reporter,
+) -> int:
+    """Run and commit the tasks batch by batch, and return the number of new rows."""
+    everything, n_rows, n_self_tests = loader.everything, 0, 0
+    averaged = {s for task in costs if task.sweep.family == "mean" for s in task.sweep.needed_sites}
+    means = site_means(everything, loader.runner, averaged) if averaged else {}
+    with reporter.progress(label, sum(cost.n_tokens for cost in costs.values())) as advance:
+        for tasks in _batches(everything, costs):
+            loaded = loader.load(end for task in tasks for end in task.ends)
+            if tasks[0].sweep.family == "attribution":
+                rows = estimated_rows(loaded, tasks)
+            else:
+                rows = Batch(loaded, directions, means).rows(tasks)
+            rows["self_test"] &= loader.state_is_sufficient
+            n_self_tests += rows["self_test"].sum()
+            add_patches(everything.folder, rows)
+            if not n_rows:
+                refresh_catalog(everything.folder.root)
+            n_rows += len(rows)
+            advance(sum(costs[task].n_tokens for task in tasks))
     if n_self_tests:
         reporter.say(
             "At the first token after the stem, the residual sweep gives 1 by construction. "
@@ -93,58 +116,7 @@ def patch(
     return n_rows
 
 
-class Cost(NamedTuple):
-    n_patches: int
-    n_tokens: int
-    """About as much work as this many tokens through every block."""
-    n_stored: int
-
-
-def _tasks_to_do(everything: Selection, sweeps: dict[Sweep, list[str]]) -> dict[Task, Cost]:
-    """In storage order, with each query's tasks together."""
-    folder, shape = everything.folder, everything.folder.manifest.shape
-    done = current_patches(folder)
-    runs = everything.runs.set_index(["query_id", "run"])
-    lengths = {"answer": (runs["answer_position"] + 1).to_dict(), "end": runs["n_tokens"].to_dict()}
-    wanted, costs = {sweep: set(ids) for sweep, ids in sweeps.items()}, {}
-    for query_id in everything.runs["query_id"].unique():
-        for sweep in (sweep for sweep, ids in wanted.items() if query_id in ids):
-            if (*sweep.key, query_id) in done:
-                continue
-            donor = _donor(everything, query_id) if sweep.sweep == "resample" else query_id
-            n = lengths[sweep.readout][query_id, sweep.runs[1]]
-            grid = cells(sweep, shape, n)
-            work = sum((n - (cell.position or 0)) * (shape.n_layers - cell.layer) for cell in grid)
-            costs[Task(sweep, query_id, donor)] = Cost(len(grid), work // shape.n_layers + 1, n)
-    return costs
-
-
-def _donor(everything: Selection, query_id: str) -> str:
-    """Another query, drawn from the experiment's seed and this one's id."""
-    ids = everything.queries.index
-    if len(ids) < 2:
-        raise UsageError("resample needs another query to draw from. Ingest at least two.")
-    step = 1 + seeded(everything.folder.manifest.settings.seed, query_id) % (len(ids) - 1)
-    return str(ids[(ids.get_loc(query_id) + step) % len(ids)])
-
-
-def _describe(costs: dict[Task, Cost]) -> str:
-    table = pd.DataFrame(costs.values(), index=[str(task.sweep) for task in costs])
-    lines = [
-        f"{name}: {part['n_patches'].sum():,} patches on {len(part):,} queries"
-        for name, part in table.groupby(level=0, sort=False)
-    ]
-    total = f"That is at most the work of ingesting about {table['n_tokens'].sum():,} tokens."
-    return "\n".join([*lines, total])
-
-
-def _longest_target(everything: Selection, costs: dict[Task, Cost]) -> Indices:
-    query_id, run, _ = max(costs, key=lambda task: costs[task].n_stored).ends[1]
-    [token_ids] = everything.only([query_id]).with_runs(run).tokens(["token_ids"])["token_ids"]
-    return np.asarray(token_ids, np.int64)
-
-
-def _batches(everything: Selection, costs: dict[Task, Cost]) -> Iterator[list[Task]]:
+def _batches(everything: Selection, costs: Mapping[Task, Cost]) -> Iterator[list[Task]]:
     """Yield the tasks of one commit at a time. A prefix that their queries share counts once."""
     segments = defaultdict[str, dict[int, int]](dict)
     for run in everything.runs.itertuples():
@@ -168,18 +140,33 @@ def _possible(
     costs: dict[Task, Cost], anatomy: Anatomy, required: bool, reporter: Reporter
 ) -> dict[Task, Cost]:
     """Leave out the sweeps that need a site which this model lacks."""
-    blocks = {site: anatomy.attention if site == "head" else anatomy.blocks for site in MODEL_SITES}
-    sites = {
-        site for site, name in MODEL_SITES.items() if len(anatomy.sites[name]) >= len(blocks[site])
-    }
-    possible = {task: cost for task, cost in costs.items() if set(task.sweep.sites) <= sites}
-    if refused := sorted({task.sweep.sweep for task in costs.keys() - possible.keys()}):
+    faults = {sweep: _fault(sweep, anatomy) for sweep in {task.sweep for task in costs}}
+    possible = {task: cost for task, cost in costs.items() if not faults[task.sweep]}
+    for fault in filter(None, set(faults.values())):
+        refused = sorted({sweep.sweep for sweep in faults if faults[sweep] == fault})
         message = (
-            f"The {' and '.join(refused)} sweep cannot run: this {anatomy.model.config.model_type} "
-            "model's blocks do not simply add an attention and an MLP output to their input. "
+            f"The {' and '.join(refused)} sweep cannot run: in this "
+            f"{anatomy.model.config.model_type} model, {fault}. "
             "The residual and direction sweeps work on any model."
         )
         if required and not possible:
             raise ModelError(message)
         reporter.say(message)
     return possible
+
+
+def _fault(sweep: Sweep, anatomy: Anatomy) -> str | None:
+    """Say which block lacks a site that the sweep needs, if any does."""
+    for site in sorted(sweep.needed_sites):
+        for block in anatomy.attention if sweep.has_heads else range(len(anatomy.blocks)):
+            if block not in anatomy.sites[site]:
+                return f"block {block} {WHY_ABSENT[site]}"
+    for receiver in sweep.receivers:
+        n_heads = anatomy.n_heads_at(MODEL_SITES[receiver.site], receiver.block)
+        if receiver.head >= n_heads:
+            group = receiver.head // (anatomy.shape.n_heads // n_heads)
+            raise UsageError(
+                f"There is no {receiver}, because this model's heads share {n_heads} keys and "
+                f"values. Head {receiver.head} reads {receiver._replace(head=group)}."
+            )
+    return None

@@ -1,7 +1,7 @@
 -- Recovery under patching, on the facts that the model knows and on those that it does not.
--- recovery is a ratio of means, as in patch_curves. Only a contrast sweep has several positions.
+-- recovery is a ratio of means, as in patch_curves. Only sweeps between prompts have several positions.
 SELECT experiment, sweep, variant, readout, reverse, layer, head,
-       if(sweep LIKE 'contrast%', position, NULL) AS position, known,
+       if(sweep SIMILAR TO '(contrast|attribution|checked)_.*', position, NULL) AS position, known,
        avg(patched - target) / nullif(avg(source - target), 0) AS recovery,
        avg(patched - target) AS effect, count(*) AS n
 FROM patching JOIN knowledge USING (experiment, query_id)

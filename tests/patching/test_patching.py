@@ -117,7 +117,7 @@ def runners_used(monkeypatch):
     used, rows = set(), batch.Batch.rows
 
     def recording(self, *arguments):
-        used.add(self._runner.name)
+        used.add(self._loaded.runner.name)
         return rows(self, *arguments)
 
     monkeypatch.setattr(batch.Batch, "rows", recording)
@@ -347,7 +347,7 @@ def test_unusual_blocks(db, family, capsys):
     assert {"residual", "contrast_residual", "contrast_head"} <= swept
     assert ("mlp" in swept) == (family == "lfm2")
     if family == "granite":
-        assert "do not simply add" in capsys.readouterr().err
+        assert "does not simply add" in capsys.readouterr().err
         assert_matches_naive(exp, model, sample=10)
         with pytest.raises(errors.ModelError, match="span sweep cannot run"):
             exp.patch("span", model=model)

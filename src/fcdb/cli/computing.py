@@ -22,7 +22,7 @@ from fcdb.cli.options import (
 )
 from fcdb.cli.output import print_json, print_records, print_text
 from fcdb.errors import NotApplicableError, NotStoredError
-from fcdb.patching.options import Mode, Readout, Site, SweepName
+from fcdb.patching.options import MetricName, Mode, Readout, Site, SweepName
 
 if TYPE_CHECKING:
     from fcdb.experiment import Experiment
@@ -115,7 +115,16 @@ def patch(
         str | None, Option(help="direction: probe (the default), mean_difference or a .npy file.")
     ] = None,
     mode: Annotated[Mode | None, Option(help="direction: what to do. Default: both.")] = None,
-    site: Annotated[Site | None, Option(help="resample, contrast: only this site.")] = None,
+    site: Annotated[
+        Site | None, Option(help="resample, contrast, attribution, zero, mean: only this site.")
+    ] = None,
+    to: Annotated[
+        str | None, Option(help="path: logits (the default), or heads' inputs, as in 9.9:q,9.6:q.")
+    ] = None,
+    metric: Annotated[MetricName | None, Option(help="Store this metric too.")] = None,
+    check: Annotated[
+        int | None, Option(help="attribution: how many top sites to patch exactly. Default: 5.")
+    ] = None,
     model: Annotated[str | None, Option(help="The model's folder, if it has moved.")] = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -134,16 +143,41 @@ def patch(
         direction=direction,
         mode=mode,
         site=site,
+        to=to,
+        metric=metric,
+        check=check,
         model=model,
         device=device,
         device_map=device_map,
         trust_remote_code=trust_remote_code,
         quiet=quiet,
     )
-    print_text(
-        f"{chosen.name}: {n_rows:,} new rows in patching. "
-        "`fcdb sql --saved table6` and `--saved patch_sites` summarise them."
-    )
+    summary = "`fcdb sql --saved table6` and `--saved patch_sites` summarise them."
+    if sweep in ("contrast", "attribution", "path", "zero", "mean"):
+        _print_top_sites(chosen, sweep, site, to)
+        summary = "`fcdb sql --saved patch_top` lists every sweep's strongest sites."
+    print_text(f"{chosen.name}: {n_rows:,} new rows in patching. {summary}")
+
+
+def _print_top_sites(
+    experiment: "Experiment", sweep: str, site: str | None, to: str | None
+) -> None:
+    from fcdb.patching.sweeps import path_variant
+
+    rows = experiment.saved("patch_top").df()
+    rows = rows[rows["sweep"].str.startswith(f"{sweep}_{site or ''}")]
+    if sweep == "path":
+        rows = rows[rows["variant"] == path_variant(to, experiment.manifest.shape)]
+    for (name, variant), top in rows.groupby(["sweep", "variant"]):
+        remark = ", which estimates. `exact` is from a real patch" * (sweep == "attribution")
+        print_text(f"The strongest sites of {f'{name} {variant}'.strip()}{remark}:")
+        shown = top.loc[:, "layer":].dropna(axis=1, how="all").round(3)
+        if "recovery" in shown:
+            shown = shown.drop(
+                columns=["effect_low", "effect_high", "exact_effect"], errors="ignore"
+            )
+        print_records(shown.astype(object).where(shown.notna(), "").to_dict("records"))
+        print()
 
 
 def transfer(

@@ -13,6 +13,7 @@ from fcdb.analysis.jobs.job import Context, Frames
 from fcdb.analysis.labels import is_labelled
 from fcdb.analysis.recovery import direction_difference, summarise_patches
 from fcdb.analysis.statistics import Array, corrected
+from fcdb.patching.sweeps import BETWEEN_PROMPTS, family_of, is_of_study
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.summaries import Source
 
@@ -32,14 +33,14 @@ def patch_summaries_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 def _summarise(source: Source, sweep: dict[str, Any]) -> Frames:
     rows = read_result(source.folder, "patching", self_test=False, **sweep)
-    if not sweep["sweep"].startswith("contrast"):
+    if family_of(sweep["sweep"]) not in BETWEEN_PROMPTS:
         rows["position"] = np.nan  # The read position differs from query to query.
     rows = rows.fillna(dict.fromkeys(_CELL, _ABSENT))
     rows = rows.assign(effect=rows["patched"] - rows["target"], gap=rows["source"] - rows["target"])
     n_layers = source.folder.manifest.shape.n_layers
     rows["band"] = np.array(BANDS)[rows["layer"] * len(BANDS) // n_layers]
     subsets = {name: source.labels.values[mask] for name, mask in source.subsets().items()}
-    summaries = _summaries(rows, subsets)
+    summaries = _summaries(rows, subsets, with_bands=is_of_study(sweep["sweep"]))
     is_band = summaries["band"].notna()
     frames = {"patch_curves": summaries[~is_band], "patch_bands": summaries[is_band]}
     labelled = source.labels.values[is_labelled(source.labels)]
@@ -52,17 +53,16 @@ def _summarise(source: Source, sweep: dict[str, Any]) -> Frames:
     }
 
 
-def _summaries(rows: pd.DataFrame, subsets: dict[str, Array]) -> pd.DataFrame:
+def _summaries(rows: pd.DataFrame, subsets: dict[str, Array], with_bands: bool) -> pd.DataFrame:
     """Return a row for each subset of queries, direction and metric, and each cell or band."""
     queries, ids = pd.factorize(rows["query_id"], sort=True)
     values = rows[["effect", "gap", "recovery", "probe_change"]].assign(query=queries)
-    groupings = [
-        rows.groupby([*_WAY, *_CELL]),
-        rows.groupby([*_WAY, "band"]),
-        rows.assign(band="all").groupby([*_WAY, "band"]),
-    ]
+    groupings = [rows.groupby([*_WAY, *_CELL])]
+    if with_bands:
+        groupings += [part.groupby([*_WAY, "band"]) for part in (rows, rows.assign(band="all"))]
     # Cells and bands are numbered as one series of columns, so that one bootstrap serves them all.
     keys = pd.concat([g.size().index.to_frame() for g in groupings], ignore_index=True)
+    keys = keys.reindex(columns=[*_WAY, *_CELL, "band"])
     starts = np.cumsum([0, *(g.ngroups for g in groupings[:-1])])
     stacked = pd.concat(
         [values.assign(cell=start + g.ngroup()) for g, start in zip(groupings, starts, strict=True)]

@@ -8,6 +8,7 @@ from scipy.stats import false_discovery_control
 from fcdb.analysis.labels import has_one_run
 from fcdb.analysis.statistics import ALPHA
 from fcdb.errors import NotApplicableError
+from fcdb.patching.sweeps import is_of_study
 from fcdb.store.results import is_stale, read_result, result_tables
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
@@ -132,7 +133,10 @@ def _compare_directions(
         return Finding(NOT_COMPUTED, f"Run `{command}` to fill this in."), None
     if (tests := tests.dropna(subset="p")).empty:
         return Finding(NOT_TESTABLE, TOO_FEW), None
-    patched = read_result(folder, "patching", ["query_id"], readout=readout, **only)["query_id"]
+    rows = read_result(folder, "patching", ["query_id", "sweep"], readout=readout, **only)
+    patched = rows.loc[
+        rows["sweep"].isin([*filter(is_of_study, rows["sweep"].unique())]), "query_id"
+    ]
     text = (
         f"{tests['differs'].sum()} of {len(tests)} sites act differently in the two directions, "
         f"with {patched.nunique():,} of the {source.labels.size:,} queries patched."

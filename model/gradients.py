@@ -1,0 +1,93 @@
+"""Gradients with respect to a model's sites. Its weights get none, and keep their flags."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fcdb.errors import ModelError, NonFiniteError
+from fcdb.model.device_copies import upload
+from fcdb.model.runner import Runner
+from fcdb.model.trials import Place, Read, StoredStates, Trial, Visitor, Visits
+from fcdb.store.layout import Indices, ranges
+from fcdb.store.lens import Values
+
+
+class Gradients(NamedTuple):
+    last_states: Tensor
+    """(trial, unit), on the host."""
+    values: dict[Place, Tensor]
+    """(token, unit), trial after trial."""
+    gradients: dict[Place, Tensor]
+
+
+def outside_inference_mode() -> AbstractContextManager[object]:
+    """Leave a caller's inference mode, whose tensors cannot take part in a backward pass."""
+    return torch.inference_mode(False)
+
+
+def last_read(trials: Sequence[Trial], n_layers: int) -> Read:
+    """Return the read of each trial's last token as it leaves the last block."""
+    ends = np.array([len(trial.token_ids) - 1 for trial in trials], np.int64)
+    return Read("resid", [n_layers], np.arange(len(trials)), ends)
+
+
+def tokens_from(trials: Sequence[Trial], firsts: Sequence[int]) -> tuple[Indices, Indices]:
+    """Return the trial and the position of every token, from each trial's `firsts` on."""
+    counts = np.array([len(trial.token_ids) for trial in trials]) - firsts
+    return np.repeat(np.arange(len(trials)), counts), ranges(np.array(firsts), counts)
+
+
+def differentiate(
+    runner: Runner,
+    trials: Sequence[Trial],
+    firsts: Sequence[int],
+    places: Sequence[Place],
+    slope: Callable[[Values], Values],
+    stored: StoredStates | None,
+) -> Gradients:
+    """Return the values at `places`, and a metric's gradients there, from one backward pass.
+
+    They cover each trial's tokens from its `firsts` on. `slope` takes the trials' last states, and
+    gives the metric's gradient with respect to each. Every pass is held until the end, so call this
+    through `Runner.in_groups`.
+    """
+    anatomy, tokens = runner.anatomy, tokens_from(trials, firsts)
+    if any(weight.is_inference() for weight in anatomy.model.parameters()):
+        raise ModelError(
+            "This model was loaded under torch.inference_mode, so it cannot give gradients. "
+            "Load it outside that mode, or leave out model=."
+        )
+    nudges: list[tuple[Place, Tensor, Tensor, Tensor]] = []
+
+    def empty() -> dict[Place, Tensor]:
+        widths = {(site, layer): anatomy.sites[site][layer].width for site, layer in places}
+        options = {"dtype": torch.float32, "device": anatomy.device}
+        return {at: torch.empty(len(tokens[0]), n, **options) for at, n in widths.items()}  # type: ignore[call-overload]
+
+    def nudge(place: Place, rows: Tensor, entries: Tensor, own: Tensor) -> Tensor:
+        values[place][entries] = own.detach().to(anatomy.device)[rows].float()
+        # The gradient is that of an added zero, because some blocks change a value in place.
+        zero = own.new_zeros(()).expand(own.shape).requires_grad_()
+        nudges.append((place, rows, entries, zero))
+        return own + zero
+
+    def visitors(rows: Tensor, entries: Tensor) -> dict[Place, Visitor]:
+        return {place: partial(nudge, place, rows, entries) for place in places}
+
+    with torch.enable_grad():
+        values, gradients = empty(), empty()
+        last = last_read(trials, anatomy.shape.n_layers)
+        [states] = runner.run(trials, [last], stored, Visits(*tokens, visitors))
+        last_states = states.detach()[0].cpu()
+        seed = upload(slope(last_states.numpy())[None], anatomy.device).to(states)
+        found = torch.autograd.grad(states, [n[-1] for n in nudges], seed, materialize_grads=True)
+    for (place, rows, entries, _), gradient in zip(nudges, found, strict=True):
+        gradients[place][entries] = gradient.to(anatomy.device)[rows].float()
+    if not torch.stack([gradient.sum() for gradient in gradients.values()]).isfinite().all():
+        raise NonFiniteError("A gradient is not finite. Ingest with --dtype float32.")
+    return Gradients(last_states, values, gradients)

@@ -1,0 +1,75 @@
+"""A circuit as it is stored: the tables `edges` and `faithfulness`."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import pandas as pd
+
+from fcdb.errors import NotFoundError
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.result_parts import parts_of, read_part
+from fcdb.store.tables import schema
+
+# An experiment holds one circuit, which is the only part of both tables.
+PART = "circuit"
+ATTRIBUTION, INTEGRATED, RANDOM = "attribution", "integrated_gradients", "random"
+CIRCUIT_SCHEMAS = {
+    "edges": schema("""method:text sender:text receiver:text score rank:int
+        effect effect_low effect_high n:int"""),
+    "faithfulness": schema("""method:text n_edges:int faithfulness low high
+        metric:text value model contrast n:int"""),
+}
+MAX_SHORTFALL = 0.02
+N_LISTED = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Circuit:
+    """Every edge's scores, and how much of the model's behaviour the best edges keep."""
+
+    edges: pd.DataFrame
+    faithfulness: pd.DataFrame
+    scored: list[str]
+    """The queries on which the edges were scored."""
+    held_out: list[str]
+    """The queries on which faithfulness was measured."""
+
+    @classmethod
+    def read(cls, folder: ExperimentFolder) -> Self:
+        if not (record := parts_of(folder, "faithfulness").get(PART)):
+            raise NotFoundError(f"Experiment {folder.name!r} has no circuit. Run `fcdb circuit`.")
+        edges, faithfulness = (read_part(folder, t, PART).to_pandas() for t in CIRCUIT_SCHEMAS)
+        return cls(edges, faithfulness, record.parameters["scored"], record.parameters["held_out"])
+
+    def top(self, n_edges: int = N_LISTED, method: str = INTEGRATED) -> pd.DataFrame:
+        """Return the circuit of this size: the edges whose scores are furthest from zero."""
+        edges = self.edges[(self.edges["method"] == method) & (self.edges["rank"] <= n_edges)]
+        return edges.sort_values("rank", ignore_index=True)
+
+    @property
+    def completeness(self) -> float:
+        """The share of the whole effect that the embedding's integrated scores sum to."""
+        edges = self.edges[self.edges["method"] == INTEGRATED]
+        return float(edges.loc[edges["sender"] == "embedding", "score"].sum(min_count=1))
+
+    def __repr__(self) -> str:
+        whole = self.faithfulness.iloc[-1]
+        scoring = (
+            f"{whole['n_edges']:,} edges were scored on {len(self.scored):,} queries. With "
+            f"integrated gradients, the embedding's sum to {self.completeness:.1%} of the effect."
+        )
+        if abs(self.completeness - 1) > MAX_SHORTFALL:
+            scoring += "\nThat is too far from 100%, so give more --steps."
+        trying = (
+            f"On {len(self.held_out):,} held-out queries, {whole['metric']} is "
+            f"{whole['model']:.2f} for the prompts and {whole['contrast']:.2f} for the contrast "
+            "prompts.\nFaithfulness is the share of that gap which a circuit keeps."
+        )
+        if pd.isna(whole["low"]):
+            trying += "\nThe gap is unclear, or the queries are too few, so it has no interval."
+        top = self.top()[["sender", "receiver", "score"]]
+        curves = self.faithfulness.pivot(index="n_edges", columns="method", values="faithfulness")
+        tables = (
+            t.to_string(index=False, float_format="%.3f") for t in (top, curves.reset_index())
+        )
+        return "\n\n".join([scoring, next(tables), trying, next(tables)])

@@ -1,0 +1,215 @@
+"""Finding a circuit: score the edges on some prompts, and try the best of them on others."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy import sparse, stats
+
+from fcdb.analysis.recovery import ratio_of_means
+from fcdb.analysis.statistics import CONFIDENCE, MIN_QUERIES
+from fcdb.errors import UsageError
+from fcdb.model.gradients import outside_inference_mode
+from fcdb.model.identity import open_same_model, require_same_source
+from fcdb.model.options import device_for
+from fcdb.model.wiring import Wiring
+from fcdb.patching.circuit_tables import (
+    ATTRIBUTION,
+    CIRCUIT_SCHEMAS,
+    INTEGRATED,
+    PART,
+    RANDOM,
+    Circuit,
+)
+from fcdb.patching.edges import PromptPairs
+from fcdb.patching.loaded_runs import RunLoader
+from fcdb.patching.options import CircuitOptions
+from fcdb.patching.recorded_model import recorded_source
+from fcdb.patching.sweeps import aligned_ids
+from fcdb.store.catalog import refresh_catalog
+from fcdb.store.layout import Indices
+from fcdb.store.lens import Values
+from fcdb.store.result_parts import drop_part, has_part, provenance_now, read_part, writing_part
+from fcdb.store.selection import Selection
+from fcdb.terminal import Reporter
+
+N_RANDOM = 3
+# A token weighs as much as one more in a pass, for each this many values that its senders give.
+SENDER_VALUES = 2**17
+
+Result = TypeVar("Result")
+
+
+def find_circuit(
+    chosen: Selection,
+    test_ids: Sequence[str] | None,
+    model: Any,
+    options: CircuitOptions,
+    reporter: Reporter,
+) -> Circuit:
+    """Compute whichever of the two tables is not stored for these options, and return both."""
+    folder, device = chosen.folder, device_for(options.device, options.device_map)
+    if chosen.queries.empty:
+        raise UsageError("No stored query is selected, so there is no circuit. Check --where.")
+    lengths = chosen.runs.pivot(index="query_id", columns="run", values="n_tokens")
+    usable = chosen.only(aligned_ids(lengths, True, reporter.say))
+    scored, held_out = _split(usable, test_ids, options.seed)
+    sizes = None if options.sizes is None else sorted({*map(int, options.sizes)})
+    scoring = {"metric": options.metric, "steps": options.steps and int(options.steps)}
+    scoring |= {"scored": scored}  # type: ignore[dict-item]
+    trying = {"held_out": held_out, "sizes": sizes, "seed": int(options.seed)}
+    records = {
+        "edges": provenance_now(folder, scoring),
+        "faithfulness": provenance_now(folder, scoring | trying),
+    }
+
+    def save(table: str, rows: pd.DataFrame) -> None:
+        drop_part(folder, "faithfulness", PART)  # It must never stand beside other edges.
+        with writing_part(folder, table, PART, CIRCUIT_SCHEMAS[table], records[table]) as append:
+            append(rows)
+        refresh_catalog(folder.root)
+
+    def missing() -> list[str]:
+        return [table for table in records if not has_part(folder, table, PART, records[table])]
+
+    source = partial(recorded_source, folder, model, options.trust_remote_code)
+    with folder.lock_for(missing) as due:
+        if not due:
+            if model is not None:
+                require_same_source(folder, source(), device)
+            reporter.say("This circuit is stored already.")
+            return Circuit.read(folder)
+        with outside_inference_mode(), open_same_model(folder, source(), device) as anatomy:
+            n_tokens = lengths["query"][usable.queries.index].astype(int)
+            wiring, longest = Wiring(anatomy), (n_tokens.idxmax(), "contrast", "answer")
+            loader = RunLoader(usable, anatomy, longest, reporter)
+            search = _Search(loader, wiring, n_tokens, options, reporter)
+            if "edges" in due:
+                save("edges", search.edges(scored))
+            ranks = read_part(folder, "edges", PART, columns=["method", "rank"]).to_pandas()
+            save("faithfulness", search.faithfulness(held_out, ranks, sizes))
+        return Circuit.read(folder)
+
+
+def _split(
+    usable: Selection, test_ids: Sequence[str] | None, seed: int
+) -> tuple[list[str], list[str]]:
+    """Return the ids to score on and those to hold out, in storage order."""
+    runs = usable.with_runs("query", "contrast").tokens(["token_ids"])
+    queries, ids = pd.factorize(runs["query_id"])
+    if test_ids is not None:
+        is_held_out = ids.isin(test_ids)
+        fault = "--test must select some of the queries that have a contrast prompt, and not all."
+    else:
+        # One query's prompt is often another's contrast prompt. Such queries stay together.
+        texts, _ = pd.factorize(runs["token_ids"].map(lambda tokens: tokens.tobytes()))
+        has_text = sparse.coo_array((np.ones(len(runs)), (queries, texts))).tocsr()
+        n_groups, groups = sparse.csgraph.connected_components(has_text @ has_text.T)
+        is_held_out = np.random.default_rng(seed).permutation(n_groups)[groups] < n_groups // 2
+        fault = (
+            "No query can be held out, because all share a prompt or a contrast prompt. "
+            "Ingest more, or choose the held-out ones with --test."
+        )
+    if is_held_out.all() or not is_held_out.any():
+        raise UsageError(fault)
+    return ids[~is_held_out].tolist(), ids[is_held_out].tolist()
+
+
+@dataclass(frozen=True)
+class _Search:
+    loader: RunLoader
+    wiring: Wiring
+    n_tokens: pd.Series
+    options: CircuitOptions
+    reporter: Reporter
+
+    def _in_groups(
+        self, label: str, ids: list[str], work: Callable[[PromptPairs], Result]
+    ) -> Iterator[Result]:
+        def on_group(some: slice) -> Result:
+            result = work(PromptPairs(self.loader, self.wiring, ids[some], self.options.metric))
+            advance(len(ids[some]))
+            return result
+
+        runner = self.loader.runner
+        weight = 2 + len(self.wiring.senders) * runner.anatomy.shape.n_units // SENDER_VALUES
+        with self.reporter.progress(f"{label} on {len(ids):,} queries", len(ids)) as advance:
+            yield from runner.in_groups((weight * self.n_tokens[ids]).tolist(), on_group)
+
+    def edges(self, ids: list[str]) -> pd.DataFrame:
+        """Return the rows of `edges`: each method's, in the order of `Wiring.is_edge`."""
+        is_edge, n = self.wiring.is_edge, len(ids)
+
+        def sums(pairs: PromptPairs) -> tuple[float, Values]:
+            scores = np.stack(pairs.scores(self.options.steps))[:, :, is_edge].astype(np.float64)
+            moments = np.stack([scores.sum(1), np.square(scores).sum(1)])
+            return (pairs.model - pairs.contrast).sum(), moments
+
+        gap, moments = 0.0, np.zeros((2, 2, is_edge.sum()))
+        for of_group in self._in_groups(f"Scoring {is_edge.sum():,} edges", ids, sums):
+            gap, moments = gap + of_group[0] / n, moments + of_group[1] / n
+        reach = np.nan
+        if n >= MIN_QUERIES:
+            reach = stats.t.ppf((1 + CONFIDENCE) / 2, n - 1) / np.sqrt(n - 1)
+        receivers, senders = np.nonzero(is_edge)
+        names = {
+            "sender": np.array(self.wiring.senders, object)[senders],
+            "receiver": np.array(self.wiring.receivers, object)[receivers],
+        }
+        frames = []
+        for method, effect, square in zip((ATTRIBUTION, INTEGRATED), *moments, strict=True):
+            margin = reach * np.sqrt((square - effect**2).clip(0))
+            figures = {
+                "score": effect / (gap or np.nan),
+                "rank": stats.rankdata(-np.abs(effect), "ordinal").astype(int),
+                "effect": effect,
+                "effect_low": effect - margin,
+                "effect_high": effect + margin,
+            }
+            frames.append(pd.DataFrame(names | figures).assign(method=method, n=n))
+        return pd.concat(frames)
+
+    def faithfulness(
+        self, ids: list[str], edges: pd.DataFrame, sizes: Sequence[int] | None
+    ) -> pd.DataFrame:
+        """Return the rows of `faithfulness`. `edges` has each edge's `method` and `rank`."""
+        is_edge, rng = self.wiring.is_edge, np.random.default_rng(self.options.seed)
+        n_edges = int(is_edge.sum())
+        if sizes is None:
+            sizes = [digit * 10**power for power in range(1, 9) for digit in (1, 2, 5)]
+        sizes = sorted({0, *(size for size in sizes if size < n_edges), n_edges})
+        rankings = {method: [rows["rank"].to_numpy()] for method, rows in edges.groupby("method")}
+        rankings[RANDOM] = [1 + rng.permutation(n_edges) for _ in range(N_RANDOM)]
+        circuits = pd.MultiIndex.from_product([rankings, sizes], names=["method", "n_edges"])
+
+        def values(pairs: PromptPairs) -> Values:
+            def of_top(size: int, ranks: Indices) -> Values:
+                is_kept = is_edge.copy()
+                is_kept[is_edge] = ranks <= size
+                return pairs.circuit_values(is_kept)
+
+            ends = {size: of_top(size, rankings[RANDOM][0]) for size in (0, n_edges)}
+            found = [
+                ends[size] if size in ends else np.mean([of_top(size, r) for r in rankings[m]], 0)
+                for m, size in circuits
+            ]
+            return np.stack([pairs.model, pairs.contrast, *found])
+
+        measured = np.concatenate([*self._in_groups("Trying circuits", ids, values)], 1)
+        model, contrast, kept = measured[0], measured[1], measured[2:]
+        effects = xr.DataArray(kept - contrast, dims=("circuit", "query"))
+        interval = ratio_of_means(effects, xr.DataArray(model - contrast, dims="query"))
+        return circuits.to_frame(index=False).assign(
+            faithfulness=(kept - contrast).mean(1) / ((model - contrast).mean() or np.nan),
+            low=interval["low"].values,
+            high=interval["high"].values,
+            metric=self.options.metric,
+            value=kept.mean(1),
+            model=model.mean(),
+            contrast=contrast.mean(),
+            n=len(ids),
+        )

@@ -1,0 +1,126 @@
+"""Which of the chosen patches are not stored yet, and what each would cost."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fcdb.errors import UsageError
+from fcdb.patching.directions import seeded
+from fcdb.patching.sweeps import Cell, Sweep, Task
+from fcdb.store.patches import current_patches
+from fcdb.store.results import read_result, result_tables
+from fcdb.store.selection import Selection
+
+
+class Cost(NamedTuple):
+    n_patches: int
+    n_tokens: int
+    """About as much work as this many tokens through every block."""
+    n_stored: int
+
+
+def tasks_to_do(
+    everything: Selection, sweeps: Mapping[Sweep, list[str]], metric: str | None
+) -> dict[Task, Cost]:
+    """Return the tasks in storage order, with each query's together."""
+    done, lengths = current_patches(everything.folder), _lengths(everything)
+    key = ["sweep", "variant", "readout", "reverse", "query_id"]
+    with_metric = set(_stored(everything, key, metric=metric)) & done if metric else done
+    wanted, costs = {sweep: set(ids) for sweep, ids in sweeps.items()}, {}
+    for query_id in everything.runs["query_id"].unique():
+        for sweep in (sweep for sweep, ids in wanted.items() if query_id in ids):
+            if (*sweep.key, query_id) in with_metric:
+                continue
+            usual = () if (*sweep.key, query_id) in done else sweep.metrics
+            donor = _donor(everything, query_id) if sweep.sweep == "resample" else query_id
+            task = Task(sweep, query_id, donor, _with(usual, metric))
+            costs[task] = _cost(everything, task, lengths)
+    return costs
+
+
+def checks_to_do(
+    everything: Selection, sweeps: Iterable[Sweep], metric: str | None, n_sites: int
+) -> dict[Task, Cost]:
+    """Return the exact patches that are due for each estimated sweep's largest mean effects."""
+    metric, tasks = metric or "logit_diff", defaultdict[str, list[Task]](list)
+    for sweep in (sweep for sweep in sweeps if sweep.family == "attribution" and n_sites):
+        columns = ["query_id", *Cell._fields, "patched", "target"]
+        estimates = _read(everything, columns, sweep=sweep.sweep, metric=metric)
+        effects = estimates["patched"] - estimates["target"]
+        by_cell = effects.groupby([estimates[name] for name in Cell._fields], dropna=False)
+        largest = np.argsort(-by_cell.sum().abs().to_numpy(), kind="stable")[:n_sites]
+        checked = replace(sweep, sweep=f"checked_{sweep.sites[0]}")
+        done = set(_stored(everything, columns[:4], sweep=checked.sweep, metric=metric))
+        due = defaultdict[str, list[Cell]](list)
+        for row in _tuples(estimates.loc[by_cell.ngroup().isin(largest), columns[:4]]):
+            if row not in done:
+                due[row[0]].append(Cell(*row[1:]))
+        for query_id, cells in due.items():
+            tasks[query_id].append(Task(checked, query_id, query_id, (metric,), tuple(cells)))
+    lengths = _lengths(everything) if tasks else {}
+    in_order = (task for id in everything.runs["query_id"].unique() for task in tasks[id])
+    return {task: _cost(everything, task, lengths) for task in in_order}
+
+
+def _with(metrics: tuple[str, ...], metric: str | None) -> tuple[str, ...]:
+    return metrics if metric is None or metric in metrics else (*metrics, metric)
+
+
+def _read(everything: Selection, columns: list[str], **equal_to: Any) -> pd.DataFrame:
+    if "patching" not in result_tables(everything.folder):
+        return pd.DataFrame(columns=columns, dtype=float)
+    return read_result(everything.folder, "patching", columns, **equal_to)
+
+
+def _stored(
+    everything: Selection, columns: list[str], **equal_to: Any
+) -> Iterator[tuple[Any, ...]]:
+    return _tuples(_read(everything, columns, **equal_to).drop_duplicates())
+
+
+def _tuples(rows: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
+    """Yield rows whose NULLs are None, and whose heads and positions are whole numbers."""
+    rows = rows.convert_dtypes().astype(object)
+    yield from rows.where(rows.notna(), None).itertuples(False, None)
+
+
+def _lengths(everything: Selection) -> dict[str, dict[tuple[str, str], int]]:
+    runs = everything.runs.set_index(["query_id", "run"])
+    return {"answer": (runs["answer_position"] + 1).to_dict(), "end": runs["n_tokens"].to_dict()}
+
+
+def _cost(
+    everything: Selection, task: Task, lengths: Mapping[str, Mapping[tuple[str, str], int]]
+) -> Cost:
+    shape, sweep = everything.folder.manifest.shape, task.sweep
+    n = lengths[sweep.readout][task.query_id, sweep.runs[1]]
+    grid = task.cells(shape, n)
+    if sweep.family == "attribution":  # The source, and the target there and back.
+        return Cost(len(grid), n * (1 + 2 * len(task.metrics)), n)
+    work = sum((n - (cell.position or 0)) * (shape.n_layers - cell.layer) for cell in grid)
+    return Cost(len(grid), work // shape.n_layers + 1, n)
+
+
+def _donor(everything: Selection, query_id: str) -> str:
+    """Another query, drawn from the experiment's seed and this one's id."""
+    ids = everything.queries.index
+    if len(ids) < 2:
+        raise UsageError("resample needs another query to draw from. Ingest at least two.")
+    step = 1 + seeded(everything.folder.manifest.settings.seed, query_id) % (len(ids) - 1)
+    return str(ids[(ids.get_loc(query_id) + step) % len(ids)])
+
+
+def describe(costs: Mapping[Task, Cost]) -> str:
+    by_sweep, lines = defaultdict[Sweep, list[int]](list), []
+    for task, cost in costs.items():
+        by_sweep[task.sweep].append(cost.n_patches)
+    for sweep, counts in by_sweep.items():
+        noun = "estimates" if sweep.family == "attribution" else "patches"
+        bound = "up to " * (sweep.sites[0] in ("k", "v"))  # Heads may share keys and values.
+        lines.append(f"{sweep}: {bound}{sum(counts):,} {noun} on {len(counts):,} queries")
+    total = sum(cost.n_tokens for cost in costs.values())
+    return "\n".join([*lines, f"That is at most the work of ingesting about {total:,} tokens."])

@@ -1,0 +1,178 @@
+"""The figures of circuits: a heat map labelled by token, the graph, and its faithfulness."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import FancyArrowPatch
+
+from fcdb.errors import UsageError
+from fcdb.patching.circuit_tables import ATTRIBUTION, INTEGRATED, RANDOM, Circuit
+from fcdb.patching.options import DRAWN_EDGES
+from fcdb.report.charts import Chart, Curves, HeatMap, Series
+from fcdb.report.style import (
+    BLACK,
+    BLUE,
+    FIGURE_WIDTH,
+    GREEN,
+    GREY,
+    ORANGE,
+    PLOT_HEIGHT,
+    VERMILLION,
+    WHITE,
+    literal,
+)
+
+MAX_DRAWN_EDGES = 500
+MAX_TOKEN_LABELS = 40
+TOKEN_HEIGHT, ROW_HEIGHT = 0.17, 0.36
+FORMATS = (".png", ".svg", ".pdf")
+_INPUTS = {"q": ("query", ORANGE), "k": ("key", GREEN), "v": ("value", BLUE), "": ("other", GREY)}
+_METHODS = {INTEGRATED: BLUE, ATTRIBUTION: VERMILLION, RANDOM: GREY}
+
+
+@dataclass(frozen=True, eq=False)
+class TokenMap(HeatMap):
+    """A heat map whose rows are positions. `rows` names the `token` at each."""
+
+    @property
+    def size(self) -> tuple[float, float]:
+        n_labels = min(self.rows["position"].nunique(), MAX_TOKEN_LABELS)
+        return FIGURE_WIDTH, max(PLOT_HEIGHT, 0.9 + TOKEN_HEIGHT * n_labels)
+
+    def _draw(self, ax: Axes) -> None:
+        super()._draw(ax)
+        tokens = self.rows.groupby("position")["token"].first()
+        step = -(-len(tokens) // MAX_TOKEN_LABELS)
+        labels = [f"{literal(text, 16)} {at:.0f}" for at, text in tokens.iloc[::step].items()]
+        ax.set_yticks(range(0, len(tokens), step), labels)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph(Chart):
+    """Heads and MLPs from the embedding up to the logits. An edge is as wide as its score."""
+
+    rows: pd.DataFrame
+    """Rows of `edges`."""
+
+    @classmethod
+    def of(cls, circuit: Circuit, n_edges: int = DRAWN_EDGES, method: str = INTEGRATED) -> Self:
+        if method not in (INTEGRATED, ATTRIBUTION):
+            raise UsageError(f"method must be {INTEGRATED} or {ATTRIBUTION}, not {method!r}.")
+        _require_legible(n_edges)
+        rows = circuit.top(n_edges, method)
+        return cls(f"The top {len(rows)} edges, by {method.replace('_', ' ')}", rows)
+
+    def numbers(self) -> pd.DataFrame:
+        return self.rows
+
+    @property
+    def size(self) -> tuple[float, float]:
+        levels = self._levels()
+        return max(FIGURE_WIDTH, 0.6 * max(map(len, levels))), 1.2 + ROW_HEIGHT * len(levels)
+
+    def _levels(self) -> list[list[str]]:
+        """Return the nodes that share each row, from the bottom."""
+        nodes = pd.Series(sorted({*self.rows["sender"], *map(_node, self.rows["receiver"])}))
+        return [list(level) for _, level in nodes.groupby(nodes.map(_depth))]
+
+    def _places(self) -> dict[str, tuple[float, float]]:
+        places = {}
+        for y, level in enumerate(levels := self._levels()):
+            # Rows are staggered, so that a long edge seldom runs through other nodes.
+            shift = 0.5 if y in (0, len(levels) - 1) else 0.1 + 0.8 * (y * 0.618 % 1)
+            for n, node in enumerate(level):
+                places[node] = ((n + shift) / len(level), float(y))
+        return places
+
+    def _draw(self, ax: Axes) -> None:
+        places, style = self._places(), {"boxstyle": "round", "fc": WHITE, "ec": GREY}
+        for node, (x, y) in places.items():
+            ax.text(x, y, node, ha="center", va="center", size=8, color=BLACK, bbox=style)
+        largest = self.rows["effect"].abs().max() or 1.0
+        for edge in self.rows[::-1].itertuples():
+            line = FancyArrowPatch(
+                places[edge.sender],
+                places[_node(edge.receiver)],
+                arrowstyle="-",
+                # Each input has its own bend, since one sender can feed all three.
+                connectionstyle=f"arc3,rad={0.06 * ('qkv'.find(edge.receiver[-1]) - 0.5)}",
+                color=_INPUTS[edge.receiver.partition(":")[2]][1],
+                lw=0.4 + 4 * abs(edge.effect) / largest,
+                ls="--" if edge.score < 0 else "-",
+                alpha=0.8,
+            )
+            ax.add_patch(line)
+        ax.set(xlim=(-0.06, 1.06), ylim=(-0.6, max(y for _, y in places.values()) + 0.6))
+        ax.set_axis_off()
+        keys = [Line2D([], [], color=colour, label=name) for name, colour in _INPUTS.values()]
+        keys.append(Line2D([], [], color=GREY, ls="--", label="negative"))
+        ax.legend(
+            handles=keys,
+            loc="upper center",
+            bbox_to_anchor=(0.5, 0),
+            ncols=len(keys),
+            frameon=False,
+            fontsize=8,
+            columnspacing=1,
+        )
+
+
+def _node(receiver: str) -> str:
+    return receiver.partition(":")[0]
+
+
+def _depth(node: str) -> float:
+    if node.startswith("mlp"):
+        return int(node.removeprefix("mlp")) + 0.5
+    return {"embedding": -1, "logits": np.inf}.get(node) or int(node.partition(".")[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Faithfulness(Curves):
+    @classmethod
+    def of(cls, circuit: Circuit) -> Self:
+        rows = circuit.faithfulness.rename(columns={"value": "kept", "faithfulness": "value"})
+        by_method = rows[rows["n_edges"] > 0].groupby("method")
+        columns = ["n_edges", "value", "low", "high", "n"]
+        lines = [
+            Series(method.replace("_", " "), by_method.get_group(method)[columns], colour, ".-")
+            for method, colour in _METHODS.items()
+        ]
+        title = f"Circuits on {len(circuit.held_out):,} held-out queries"
+        return cls(title, "Faithfulness", lines, 1.0, "n_edges", "Edges in the circuit")
+
+    def _draw(self, ax: Axes) -> None:
+        super()._draw(ax)
+        ax.set_xscale("log")
+        ax.xaxis.set_major_formatter("{x:,.0f}")
+
+
+def _require_legible(n_edges: int) -> None:
+    if n_edges not in range(1, MAX_DRAWN_EDGES + 1):
+        raise UsageError(f"A graph can show 1 to {MAX_DRAWN_EDGES} edges, not {n_edges!r}.")
+
+
+def require_drawable(file: Path, n_edges: int) -> None:
+    """Refuse what `save_figure` could not draw, before any work is spent on the circuit."""
+    _require_legible(n_edges)
+    if not file.parent.is_dir():
+        raise UsageError(f"There is no folder {file.parent}. Make it, or give another --figure.")
+    if file.suffix.lower() not in FORMATS:
+        raise UsageError(f"The figure's name must end in {', '.join(FORMATS)}, unlike {file.name}.")
+
+
+def save_figure(circuit: Circuit, file: Path, n_edges: int = DRAWN_EDGES) -> None:
+    """Draw the graph beside its faithfulness."""
+    graph, curves = Graph.of(circuit, n_edges), Faithfulness.of(circuit)
+    (width, height), (beside, _) = graph.size, curves.size
+    figure = Figure((1.3 * width + beside, max(height, curves.size[1])), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=[1.3 * width, beside])
+    graph.draw(left)
+    curves.draw(right).set_box_aspect(0.8)
+    figure.savefig(file, dpi=150)
