@@ -107,6 +107,7 @@ class TreeRunner(Runner):
             if stored is not None:
                 nodes, joining = self._joining(collector, nodes, reads, stored)
                 hooks.enter_context(self._replacing_inputs(joining, len(nodes)))
+                hooks.enter_context(_sparing_last_mlp(collector, nodes, reads))
             attention = TreeAttention(collector, nodes, *context, fused=self._is_fused)
             with attention_by(self.anatomy, attention), collector.collecting(nodes):
                 self._call_model(tree.token_ids[nodes], tree.positions[nodes])
@@ -123,10 +124,10 @@ class TreeRunner(Runner):
     ) -> tuple[Indices, Callable[[int, Tensor], Tensor]]:
         """Order the nodes by their first edit's block, at which they take their stored states."""
         tree, trials = collector.tree, collector.trials
-        latest = min(len(self.anatomy.blocks) - 1, *(min(read.layers) for read in reads))
+        latest = 0 if collector.visits else _latest_start(self.anatomy, reads)
         owners, which = np.unique(tree.owners[nodes], return_inverse=True)
         edited = [min((edit.layer for edit in trials[n].edits), default=0) for n in owners]
-        starts = np.minimum(edited, 0 if collector.visits else latest)[which]
+        starts = np.minimum(edited, latest)[which]
         places = np.concatenate(
             [_places(trials[n])[tree.positions[nodes[which == k]]] for k, n in enumerate(owners)]
         )
@@ -191,9 +192,44 @@ class TreeRunner(Runner):
         return found
 
 
+def _latest_start(anatomy: Anatomy, reads: Sequence[Read]) -> int:
+    """Return the last block at which a row can join a pass, and still give all that is read."""
+    return min(len(anatomy.blocks) - 1, *(min(read.layers) for read in reads))
+
+
 def _places(trial: Trial) -> Indices:
     assert trial.places is not None
     return trial.places
+
+
+@contextmanager
+def _sparing_last_mlp(
+    collector: Collector, nodes: Indices, reads: Sequence[Read]
+) -> Iterator[None]:
+    """Run the pass's last MLP on only the rows that are read after it. No other row feels it."""
+    anatomy, block = collector.anatomy, collector.n_blocks - 1
+    places = {(edit.site, edit.layer) for trial in collector.trials for edit in trial.edits}
+    places |= {(read.site, layer) for read in reads for layer in read.layers}
+    is_watched = any(site.startswith("mlp") and layer == block for site, layer in places)
+    has_every_row = block >= _latest_start(anatomy, reads)
+    if is_watched or collector.visits or not has_every_row or block not in anatomy.sites["mlp_in"]:
+        yield
+        return
+    is_read = np.arange(len(nodes)) == 0  # An MLP cannot run on nothing.
+    for read in (read for read in reads if block + 1 in read.layers):
+        is_read |= np.isin(nodes, collector.tree.nodes_at(read.trials, read.positions))
+    rows = upload(np.flatnonzero(is_read), anatomy.device)
+
+    def narrow(_: Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return args[0][rows.to(args[0].device)], *args[1:]
+
+    def widen(_: Module, __: Any, output: Tensor) -> Tensor:
+        whole = output.new_zeros(len(nodes), *output.shape[1:])
+        return whole.index_copy_(0, rows.to(output.device), output)
+
+    mlp = anatomy.sites["mlp_in"][block].module
+    with mlp.register_forward_pre_hook(narrow), mlp.register_forward_hook(widen):
+        yield
 
 
 @contextmanager

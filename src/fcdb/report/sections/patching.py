@@ -1,5 +1,6 @@
 """Which parts of the model carry the difference between two runs?"""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle
@@ -8,24 +9,51 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fcdb.errors import NotFoundError, UsageError
+from fcdb.patching.circuit_tables import Circuit
+from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, family_of
 from fcdb.report.charts import Chart, Curves, HeatMap, series
+from fcdb.report.circuit_charts import Faithfulness, Graph, TokenMap
 from fcdb.report.paper_tables import TABLE_6
 from fcdb.report.parts import ONE_READOUT, PLACES, Claim, Figure, Section
 from fcdb.report.results import Results
-from fcdb.report.sections.patching_tables import DIRECTIONS, STRONGEST_SITES
-from fcdb.report.style import PALETTE
+from fcdb.report.sections.patching_tables import DIRECTIONS, ESTIMATES, STRONGEST_SITES
+from fcdb.report.style import PALETTE, literal
+from fcdb.store.result_files import part_name
+from fcdb.store.views import sql_text
 
 _PARTS = {
     "residual": "The whole state entering one block",
     "attn": "What one block's attention adds",
     "mlp": "What one block's MLP (its feed-forward part) adds",
     "head": "One attention head's output",
+    "q": "One attention head's query",
+    "k": "One attention head's key, which several heads may share,",
+    "v": "One attention head's value, which several heads may share,",
+    "pattern": "One attention head's weights on earlier tokens",
     "span": "What several blocks in a row add",
     "direction": "The state's component along one direction that the legend names",
     "resample": "What one part adds in the correct run",
 }
 _UNDEFINED = "Any cell in a grey that is not on the scale has no value."
 _SITES = {"residual": "the state", "attn": "attention", "mlp": "the MLP", "head": "heads"}
+_SITES |= {"q": "queries", "k": "keys", "v": "values", "pattern": "patterns"}
+_TITLES = {
+    "contrast": "Tracing {site}",
+    "attribution": "Estimates for {site}",
+    "path": "Paths to {variant}",
+    "zero": "Zeroing {site}",
+    "mean": "Averaging {site}",
+    "resample": "Resampling",
+}
+_METRICS = {
+    "logit_diff": "logit difference",
+    "logit": "logit",
+    "logprob": "log-probability",
+    "kl": "KL divergence",
+}
+# In these sweeps, each variant is a figure of its own.
+_BY_VARIANT = ("path", "mean")
 
 
 class Sweep(NamedTuple):
@@ -33,35 +61,48 @@ class Sweep(NamedTuple):
     readout: str
     reverse: bool = False
     heads: bool = False
+    variant: str | None = None
+    metric: str = "logit_diff"
+
+    @property
+    def family(self) -> str:
+        return family_of(self.name)
 
     @property
     def is_contrast(self) -> bool:
-        return self.name.startswith("contrast")
+        return self.family in BETWEEN_PROMPTS
 
     @property
     def site(self) -> str:
-        return self.name.removeprefix("contrast_")
+        return self.name.rpartition("_")[2]
 
 
 def _rows(results: Results, sweep: Sweep) -> pd.DataFrame:
     """Return a sweep's cells. `value` is their recovery, or their effect if none has one."""
-    chosen = {"sweep": sweep.name, "readout": sweep.readout, "metric": "logit_diff"}
+    chosen = {"sweep": sweep.name, "readout": sweep.readout, "metric": sweep.metric}
     rows = results.rows("patch_curves", **chosen, subset="all")
+    variants = " or ".join(map(repr, rows["variant"].unique()))
+    if sweep.variant is not None and (rows := rows[rows["variant"] == sweep.variant]).empty:
+        raise NotFoundError(f"{sweep.name} has no variant {sweep.variant!r}. Give {variants}.")
+    if sweep.family in _BY_VARIANT and rows["variant"].nunique() > 1:
+        raise UsageError(f"{sweep.name} has several variants. Give variant={variants}.")
     if sweep.name == "resample" and rows["head"].notna().nunique() == 2:
         rows = rows[rows["head"].notna() == sweep.heads]
     if rows["head"].notna().any() and rows["reverse"].nunique() == 2:
         rows = rows[rows["reverse"] == sweep.reverse]
     if rows["recovery"].notna().any():
-        return rows.assign(value=rows["recovery"], quantity="Recovery")
-    rows = rows.assign(low=rows["effect_low"], high=rows["effect_high"])
-    return rows.assign(value=rows["effect"], quantity="Change in logit difference")
+        value, quantity = "recovery", "recovery"
+        quantity += f" of {_METRICS[sweep.metric]}" * (sweep.metric != "logit_diff")
+    else:
+        rows = rows.assign(low=rows["effect_low"], high=rows["effect_high"])
+        value, quantity = "effect", f"change in {_METRICS[sweep.metric]}"
+    quantity = "estimated " * (sweep.family == "attribution") + quantity
+    return rows.assign(value=rows[value], quantity=quantity[0].upper() + quantity[1:])
 
 
 def _title(sweep: Sweep, rows: pd.DataFrame) -> str:
-    verb = "Tracing" if sweep.is_contrast else "Patching"
-    what = (
-        "Resampling" if sweep.name == "resample" else f"{verb} {_SITES.get(sweep.site, sweep.site)}"
-    )
+    site, variant = _SITES.get(sweep.site, sweep.site), literal(rows["variant"].iloc[0])
+    what = _TITLES.get(sweep.family, "Patching {site}").format(site=site, variant=variant)
     return f"{what}{', reversed' * bool(rows['reverse'].all())}, {rows['n'].max():,} queries"
 
 
@@ -70,7 +111,24 @@ def _labels(rows: pd.DataFrame) -> pd.Series:
     variants = rows["variant"].str.replace("_", " ")
     if (rows["sweep"] == "resample").all():
         return variants
+    if family_of(rows["sweep"].iloc[0]) in ABLATIONS:
+        return rows["sweep"].str.replace("_", " ablation of ")
     return (variants + ": " + directions).str.removeprefix(": ")
+
+
+def _tokens(results: Results, sweep: Sweep) -> pd.Series:
+    """Return the tokens of the first longest patched prompt, with its contrast's where they differ."""
+    tokens = results.sql(f"""
+        SELECT position, run, text FROM tokens WHERE run IN ('query', 'contrast') AND query_id = (
+            SELECT query_id FROM patching WHERE sweep = {sql_text(sweep.name)}
+            ORDER BY position DESC, query_id LIMIT 1)""")
+    texts = tokens.pivot(index="position", columns="run", values="text").map(_stripped)
+    own, other = texts["query"], texts["contrast"]
+    return own.where(own == other, own + "/" + other)
+
+
+def _stripped(token: str) -> str:
+    return token.strip(" ") or token
 
 
 def heat_map(results: Results, sweep: Sweep) -> HeatMap:
@@ -78,7 +136,9 @@ def heat_map(results: Results, sweep: Sweep) -> HeatMap:
     if rows["head"].notna().any():
         down, ylabel = "head", "Head"
     elif rows["position"].notna().any():
-        down, ylabel = "position", "Token's position"
+        cells = rows[["position", "layer", "value", "low", "high", "n"]]
+        cells = cells.assign(token=rows["position"].map(_tokens(results, sweep)))
+        return TokenMap(_title(sweep, rows), rows["quantity"].iloc[0], cells, "Block", "")
     else:
         rows, down, ylabel = rows.assign(patch=_labels(rows)), "patch", ""
     cells = rows[[down, "layer", "value", "low", "high", "n"]]
@@ -101,11 +161,19 @@ def _chart(sweep: Sweep, results: Results, _: str) -> Chart:
 def _caption(sweep: Sweep) -> str:
     part, place = _PARTS[sweep.site], PLACES[sweep.readout]
     if sweep.is_contrast:
+        remarks = {
+            "attribution": " These are estimates from gradients, and not real patches.",
+            "path": " The other heads are frozen, so it acts only directly and through MLPs.",
+        }
+        lining_up = " Queries are lined up by position, and one of them names the tokens."
         return (
             f"{part} is copied from the prompt into its contrast prompt, which has the other "
-            f"answer.{' Queries are lined up by position.' * (not sweep.heads)} {_UNDEFINED}"
+            f"answer.{remarks.get(sweep.family, '')}{lining_up * (not sweep.heads)} {_UNDEFINED}"
         )
     marks = _UNDEFINED if sweep.heads else "Bands are 95% intervals."
+    if sweep.family in ABLATIONS:
+        value = "zero" if sweep.family == "zero" else "its mean over many prompts' tokens"
+        return f"{part} is replaced by {value}, throughout the prompt. {marks}"
     if sweep.name == "resample":
         return (
             f"{part} is replaced by another query's, {place}. The logit difference is the right "
@@ -117,14 +185,51 @@ def _caption(sweep: Sweep) -> str:
 
 
 def _figures(results: Results) -> Iterator[Figure]:
-    rows = results.rows("patch_curves")
-    heads = rows["head"].notna()
-    sweeps = rows[["sweep", "readout"]].assign(reverse=rows["reverse"] & heads, heads=heads)
-    found = map(Sweep._make, sweeps.drop_duplicates().to_numpy().tolist())
-    for sweep in sorted(found, key=lambda sweep: (sweep.is_contrast, [*_PARTS].index(sweep.site))):
+    if results.has("patch_curves") or not results.has("faithfulness"):
+        yield from _sweep_figures(results)
+    if results.has("faithfulness"):
+        yield from (_GRAPH, _FAITHFULNESS)
+
+
+def _sweep_figures(results: Results) -> Iterator[Figure]:
+    rows = results.rows("patch_curves", metric="logit_diff")
+    heads, families = rows["head"].notna(), rows["sweep"].map(family_of)
+    sweeps = rows[["sweep", "readout"]].assign(
+        reverse=rows["reverse"] & heads,
+        heads=heads,
+        variant=rows["variant"].where(families.isin(_BY_VARIANT), ""),
+    )
+    stored = sweeps[families != "checked"].drop_duplicates().to_numpy().tolist()
+    found = (Sweep(*others, variant or None) for *others, variant in stored)
+
+    def order(sweep: Sweep) -> tuple[int, int]:
+        later = (*BETWEEN_PROMPTS, *ABLATIONS)
+        return later.index(sweep.family) if sweep.family in later else -1, [*_PARTS].index(
+            sweep.site
+        )
+
+    for sweep in sorted(found, key=order):
         kind = "_heads" * (sweep.heads and sweep.name == "resample") + "_reversed" * sweep.reverse
+        if variant := sweep.variant:  # A list of receivers does not suit a file's name.
+            kind = f"_{variant if re.fullmatch(r'[a-z_0-9]+', variant) else part_name(variant)}"
         name = f"patching_{sweep.name}{kind}_{sweep.readout}"
         yield Figure(name, _caption(sweep), partial(_chart, sweep), ONE_READOUT)
+
+
+_GRAPH = Figure(
+    "circuit",
+    "An edge carries one part's output up to a later part's input, and its colour says which input. "
+    "A head is named by its block and its number. Wider edges are estimated to carry more.",
+    lambda results, _: Graph.of(Circuit.read(results.folder)),
+    ONE_READOUT,
+)
+_FAITHFULNESS = Figure(
+    "circuit_faithfulness",
+    "Only the top edges carry the prompt's values, and the rest carry the contrast prompt's. At 1, "
+    "the circuit does as well as the whole model. Bands are 95% intervals.",
+    lambda results, _: Faithfulness.of(Circuit.read(results.folder)),
+    ONE_READOUT,
+)
 
 
 SECTION = Section(
@@ -135,7 +240,7 @@ SECTION = Section(
     "nothing. A part that recovers as much from wrong into right as from right into wrong carries "
     "the forced word, and not its truth. *Tracing* copies between two prompts instead, and shows "
     "where the fact is looked up. A *block* is one of the model's layers, counted from 0.",
-    [STRONGEST_SITES, DIRECTIONS, TABLE_6],
+    [STRONGEST_SITES, ESTIMATES, DIRECTIONS, TABLE_6],
     _figures,
     [
         Claim(

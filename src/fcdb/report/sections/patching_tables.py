@@ -8,10 +8,12 @@ from fcdb.analysis.statistics import ALPHA
 from fcdb.report.exports import Cells, interval, number
 from fcdb.report.paper_tables import sweep_name
 from fcdb.report.parts import ONE_READOUT, Table
+from fcdb.report.results import Results
 
 
 def sweep_label(sweep: str, variant: str, readout: str) -> str:
-    return f"({sweep_name(sweep, variant)}{', at the end' * (readout == 'end')})"
+    name = sweep_name(sweep, variant).replace("attribution", "estimate for")
+    return f"({name}{', at the end' * (readout == 'end')})"
 
 
 def site_label(row: Any) -> str:
@@ -30,6 +32,24 @@ def _strongest_cells(rows: pd.DataFrame) -> Cells:
             interval(row.effect, row.effect_low, row.effect_high, "+.2f"),
             f"{row.n_sites:,}",
             f"{row.n:,}",
+        ]
+        for row in rows.itertuples()
+    ]
+
+
+def _checked_estimates(results: Results) -> pd.DataFrame:
+    return results.matching(
+        results.saved("patch_top", "patch_curves").dropna(subset="exact_effect")
+    )
+
+
+def _estimate_cells(rows: pd.DataFrame) -> Cells:
+    return [
+        [
+            sweep_label(row.sweep, row.variant, row.readout),
+            site_label(row),
+            interval(row.effect, row.effect_low, row.effect_high, "+.2f"),
+            number(row.exact_effect, "+.2f"),
         ]
         for row in rows.itertuples()
     ]
@@ -61,6 +81,16 @@ STRONGEST_SITES = Table(
     ("Site", "Recovery", "Effect", "Sites tried", "Queries"),
     lambda results: results.saved("patch_sweeps", "patch_curves"),
     _strongest_cells,
+    ONE_READOUT,
+)
+ESTIMATES = Table(
+    "patch_estimates",
+    "The largest estimates, beside real patches",
+    "Both are the change in the right answer's lead over the wrong one, in logits. An estimate "
+    "treats the model as linear, so trust the real patch where they differ.",
+    ("Site", "Estimate", "Real patch"),
+    _checked_estimates,
+    _estimate_cells,
     ONE_READOUT,
 )
 DIRECTIONS = Table(
