@@ -15,6 +15,7 @@ from fcdb.store.files import atomic_write, require_inside
 from fcdb.store.folder import LENSES, ExperimentFolder
 from fcdb.store.layout import Floats
 from fcdb.store.lens import Values
+from fcdb.store.locations import Location
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.tables import read_table, schema, write_table
 
@@ -62,7 +63,7 @@ class Projection:
         return np.asarray(np.sqrt(np.square(projected).mean(-1, keepdims=True) + self.epsilon))
 
 
-def projection_files(folder: ExperimentFolder) -> dict[int, Path]:
+def projection_files(folder: ExperimentFolder) -> dict[int, Location]:
     """Return the file of each block whose `head_out` is captured, whether or not it exists."""
     manifest = folder.manifest
     captures = (capture for capture in manifest.captures if capture.site == "head_out")
@@ -96,7 +97,8 @@ def save_projection(folder: ExperimentFolder, block: int, projection: Projection
         scalars = [[projection.epsilon] * n_units, [projection.centred] * n_units]
         table = pa.table([weights, *vectors, *scalars], names=_SCHEMA.names).cast(_SCHEMA)
     require_inside(file := projection_files(folder)[block], folder.root)
-    with atomic_write(file, folder.root / LENSES) as draft:
+    lenses = folder.root / LENSES  # That is where the draft of a killed writer is looked for.
+    with atomic_write(file, lenses if isinstance(lenses, Path) else None) as draft:
         write_table(draft, table)
 
 

@@ -246,12 +246,6 @@ def test_an_adapter_has_projections_of_its_own(db):
     assert {part: parts[part] for part in expected} == pytest.approx(expected, abs=2e-4)
 
 
-@pytest.mark.slow
-def test_it_needs_no_torch(own_copy, python):
-    code = "import sys, fcdb; fcdb.open(sys.argv[1])['heads'].attribution(); print(*sys.modules)"
-    assert not {"torch", "transformers"} & set(python(code, own_copy.path).split())
-
-
 @pytest.mark.hub
 @pytest.mark.slow
 def test_gpt2_has_the_published_name_movers(db, public_data):

@@ -1,6 +1,7 @@
 """Steering, against plain hooks and plain `generate`."""
 
 import json
+import shutil
 from contextlib import ExitStack
 
 import numpy as np
@@ -85,9 +86,16 @@ def n_hooks(model):
     return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
 
 
+@pytest.fixture(scope="module")
+def _pairs(tmp_path_factory, llama_folder):
+    database = fcdb.open(tmp_path_factory.mktemp("steering"))
+    return ingest(database, (llama_folder, None), name="pairs")
+
+
 @pytest.fixture
-def exp(db, llama):
-    return ingest(db, llama)
+def exp(_pairs, db):
+    shutil.copytree(_pairs.path.parent, db.path)
+    return db["pairs"]
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "lfm2"])
@@ -139,9 +147,8 @@ def test_modes_sites_and_positions_match_plain_hooks(exp, llama, site, mode, pos
         assert expected[0] != pytest.approx(rows.logit_diff[query["id"], 0], abs=1e-2)
 
 
-def test_a_model_that_generates_without_a_cache_is_edited_alike(db):
+def test_a_model_that_generates_without_a_cache_is_edited_alike(exp):
     model = tiny.make_model("llama")
-    exp = ingest(db, model)
     for use_cache in (True, False):
         model[0].generation_config.use_cache = use_cache
         steer(exp, model, scale=4, positions="2,generated", generate=N_NEW, name=str(use_cache))
@@ -159,6 +166,25 @@ def test_texts_name_tokens_and_a_stored_response_is_written_afresh(db, llama):
             steer(exp, llama)
         steer(exp, llama, layer=-1, tokens=[300, 310], generate=N_NEW, name="edit")
         assert_row(rows_of(exp, "edit").iloc[-1], expected)
+
+
+def test_a_probe_is_read_under_the_edit(db, llama):
+    model, tokenizer = llama
+    texts = [f"The dose is {n} {word}" for n in range(6) for word in ("no", "the")]
+    rows = [dict(text=text, tag=text.endswith("no")) for text in texts]
+    exp = ingest(db, llama, rows, layers="1,2", tokens="mean")
+    exp.probe("tag", method="mass_mean", permutations=0, quiet=True)
+    effects = steer(exp, llama, "probe:tag", scale=-3, probe="tag", name="edit")
+    fitted = "SELECT weights, intercept FROM directions WHERE lower(class) = 'true' ORDER BY layer"
+    (direction, _), (weights, intercept) = exp.sql(fitted).fetchall()
+    with hook(model.model.layers[0], (-3 * torch.tensor(direction)).add), torch.no_grad():
+        inputs = (torch.tensor([tokenizer(text).input_ids]) for text in texts)
+        states = [model(ids, output_hidden_states=True).hidden_states[2][0, 1:] for ids in inputs]
+    expected = np.array([state.mean(0).numpy() @ weights + intercept for state in states])
+    scores = rows_of(exp, "edit").probe_score.unstack()[-3]
+    np.testing.assert_allclose(scores, expected, rtol=1e-3, atol=1e-3)
+    assert effects.measure.unique().tolist() == ["probe_score", "probe_score_above_0"]
+    assert effects["mean"][2] == (expected > 0).mean() < effects["mean"][3]
 
 
 def test_an_interrupted_steer_resumes_and_grows(
@@ -215,7 +241,7 @@ def test_a_name_keeps_its_edit_until_that_is_replaced(exp, llama):
 def test_what_cannot_be_steered_is_refused_and_writes_nothing(db, exp, llama, snapshot):
     before = snapshot(exp.path)
     for error, message, options in [
-        (SettingsMismatchError, "revision", dict(model=tiny.make_model(seed=1)[0])),
+        (SettingsMismatchError, "not the model", dict(model=tiny.make_model(seed=1)[0])),
         (
             SettingsMismatchError,
             "tokenizer",
@@ -262,13 +288,13 @@ def test_an_effect_counts_only_beyond_the_random_directions():
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_gpt2_matches_a_plain_hook(db):
+def test_gpt2_matches_a_plain_hook(db, public_data):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained("gpt2"), AutoTokenizer.from_pretrained("gpt2")
-    query = dict(id="q", prompt="The Louvre is in", correct="Paris", incorrect="Rome")
+    query = json.loads(public_data("ioi.jsonl").read_text().splitlines()[0])
+    model, tokenizer = (c.from_pretrained("gpt2") for c in (AutoModelForCausalLM, AutoTokenizer))
     exp = db.ingest("gpt2", [query], **LIGHT)
-    rome = model[0].lm_head.weight[model[1](" Rome").input_ids[0]]
-    effects = exp.steer(rome, layer=8, scale=30, generate=N_NEW, quiet=True)
+    wrong = model.lm_head.weight[stem_and_answers(tokenizer, query)[1][1]]
+    effects = exp.steer(wrong, layer=8, scale=30, generate=N_NEW, quiet=True)
     assert effects.difference[1] < -1
-    assert_matches_plain_hooks(exp, *model, model[0].transformer.h, [query], 8, [0, 30])
+    assert_matches_plain_hooks(exp, model, tokenizer, model.transformer.h, [query], 8, [0, 30])

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 import fcdb
 from fcdb.cli.options import Db, Device, DeviceMap, Quiet, TextFormat, Trust
-from fcdb.cli.output import print_json, print_records, print_text
+from fcdb.cli.output import print_json, print_records, print_relation, print_text
 from fcdb.patching.steering_options import SteerMode
 from fcdb.store.captures import Site
 
@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 N_PARTS_SHOWN = 15
+_RESPONSES = """
+    SELECT query_id, steer, scale, response FROM steering
+    WHERE steer IN ($steer, $steer || '-random') AND list_contains($scales, scale)
+    QUALIFY query_id = min(query_id) OVER () ORDER BY ALL"""
 Experiment = Annotated[str | None, Argument(help="Default: the only one.")]
 Run = Annotated[str | None, Option(help="Default: query, or the only run.")]
 Where = Annotated[str | None, Option(metavar="SQL", help="A condition on queries.")]
@@ -129,6 +133,10 @@ def steer(
         f"\nEffects are changes from scale 0, with 95% intervals over {effects['n'].max():,} "
         f"queries. In the table steering, this edit is {effects['steer'][0]!r}."
     )
+    if generate:
+        asked = {"steer": effects["steer"][0], "scales": effects["scale"].tolist()}
+        print_text("\nThe responses to one query:")
+        print_relation(chosen.sql(_RESPONSES, asked), "table")
 
 
 def _intervals(rows: "pd.DataFrame", column: str, prefix: str) -> list[str]:
