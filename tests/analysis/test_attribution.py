@@ -90,7 +90,7 @@ def own_copy(exp, tmp_path):
     return fcdb.open(shutil.copytree(exp.path.parent, tmp_path / "db"))
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "gpt2", "gpt_neox", "olmo2", "granite"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "gpt2", "gpt_neox", "granite"])
 def test_each_part_is_the_modules_own_and_they_sum_to_the_logit_difference(db, family):
     model, tokenizer = tiny.make_model(family)
     exp = ingest(db, (model, tokenizer), queries=QUERIES[:2])

@@ -25,7 +25,7 @@ def test_the_steering_guide(tmp_path, monkeypatch, follow):  # noqa: F811
     tiny.save(tmp_path / DEMO, model, tokenizer)
     names = follow("guides/steering")
     # Even in random weights, what is added to the residual stream reaches a later probe.
-    assert names["called_true"].difference_low.iloc[-1] > 0
+    assert (names["effects"].query("measure == 'probe_score' and scale > 0").effect_low > 0).all()
     assert (names["called_true"].n == 100).all()
     assert all("glad-random" in output for output in names["outputs"][-2:])
     assert fcdb.open()["openings"].sql("SELECT count(response) FROM steering").fetchall() == [(36,)]
