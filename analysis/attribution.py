@@ -37,7 +37,8 @@ from fcdb.store.tables import schema
 from fcdb.terminal import Reporter
 
 ATTRIBUTION = schema(
-    "query_id:text run:text readout:text component:text block:int head:int logit_diff"
+    "query_id:text run:text component:text block:int head:int logit_diff "
+    "readout:text token_id:int other_token_id:int"
 )
 PIECE_QUERIES = 2048
 _NOTES = {
@@ -83,7 +84,8 @@ def attribute(
                 parts = _Split(piece, readout).parts()
                 labels = pd.DataFrame(list(parts)).astype({"block": "Int64", "head": "Int64"})
                 columns.append(values := np.stack(list(parts.values()), axis=1))
-                rows = piece.queries.index.to_frame(index=False).merge(labels, how="cross")
+                compared = piece.queries[TOKEN_COLUMNS].set_axis(ATTRIBUTION.names[-2:], axis=1)
+                rows = compared.reset_index().merge(labels, how="cross")
                 append(rows.assign(run=run, readout=readout, logit_diff=values.ravel()))
                 advance(len(values))
             record.notes.extend(_NOTES[c] for c in _NOTES if c in set(labels["component"]))

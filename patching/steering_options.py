@@ -1,7 +1,7 @@
 """The options of `steer`, shared by the API and the command line."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
@@ -16,7 +16,7 @@ Scales = float | str | Iterable[float]
 # `all`, `last`, `generated`, a position, or the name of a span or a segment; or several of those.
 Positions = int | str | Iterable[int | str]
 RANDOM_SUFFIX = "-random"
-MAX_SCALES, MAX_GENERATED = 1000, 2**15
+MAX_SCALES, MAX_GENERATED, MAX_LENGTH = 1000, 2**15, 1e18
 
 
 class SteerKeywords(TypedDict, total=False):
@@ -26,7 +26,7 @@ class SteerKeywords(TypedDict, total=False):
     site: Site
     positions: Positions
     length: float | None
-    tokens: Iterable[int | str] | None
+    tokens: Sequence[int | str] | None
     probe: str | None
     probe_layer: int | None
     run: str | None
@@ -47,7 +47,7 @@ class SteerOptions:
     positions: Positions = "all"
     length: float | None = None
     """If given, the direction is first made this long."""
-    tokens: Iterable[int | str] | None = None
+    tokens: Sequence[int | str] | None = None
     probe: str | None = None
     probe_layer: int | None = None
     run: str | None = None
@@ -74,9 +74,13 @@ class SteerOptions:
         if self.length is not None and self.mode == "project_out":
             raise UsageError("project_out does not depend on the length. Leave out --length.")
         if self.length is not None and not (
-            isinstance(self.length, Real) and 0 < self.length < math.inf
+            isinstance(self.length, Real) and 0 < self.length <= MAX_LENGTH
         ):
-            raise UsageError(f"length must be a number above 0, not {self.length!r}.")
+            raise UsageError(
+                f"length must be above 0 and at most {MAX_LENGTH}, not {self.length!r}."
+            )
+        if not isinstance(self.probe, str | None):
+            raise UsageError("probe takes the name of a stored probe. Fit one with `fcdb probe`.")
         if self.probe_layer is not None and self.probe is None:
             raise UsageError("--probe-layer goes with --probe.")
         if self.name is not None and not (

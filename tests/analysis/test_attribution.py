@@ -193,6 +193,8 @@ def test_texts_name_tokens_and_choices_use_their_pair(db, llama, cli):
     status, out, _ = cli("attribute", "texts", "--db", db.path, *(f"--token={w}" for w in words))
     expected = model_logit_diff(model, tokenizer("Snow is cold").input_ids, [300, 310])
     assert status == 0 and f"mean logit difference, {expected:.3f}" in out
+    compared = "SELECT DISTINCT token_id, other_token_id FROM attribution"
+    assert texts.sql(compared).fetchall() == [(300, 310)]
 
     question = dict(prompt="It is", choices=["a", "the"], answer="the")
     total = ingest(db, llama, queries=[question], name="quiz").attribution().logit_diff.sum()

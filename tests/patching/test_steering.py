@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import ExitStack
 
+import first_release
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ import torch
 from reference import expected_tokens
 
 import fcdb
+from fcdb.analysis import logit_diff
 from fcdb.analysis.steering_effects import steering_effects
 from fcdb.errors import (
     ModelError,
@@ -166,6 +168,16 @@ def test_texts_name_tokens_and_a_stored_response_is_written_afresh(db, llama):
             steer(exp, llama)
         steer(exp, llama, layer=-1, tokens=[300, 310], generate=N_NEW, name="edit")
         assert_row(rows_of(exp, "edit").iloc[-1], expected)
+
+
+def test_at_scale_0_an_experiment_of_the_first_format_gives_its_stored_logits(tmp_path):
+    exp = fcdb.open(first_release.unpack(tmp_path, only="interrupted") / "db")["interrupted"]
+    direction = np.ones(exp.manifest.shape.n_units)
+    exp.steer(direction, 1, name="edit", model=tmp_path / "model", quiet=True)
+    last_states = exp.states("answer").sel(run="query").isel(layer=-1)
+    expected = logit_diff(last_states, exp.load_lens()).to_series()
+    found = rows_of(exp, "edit").logit_diff.unstack()
+    np.testing.assert_allclose(found[0], expected[found.index], atol=1e-4)
 
 
 def test_a_probe_is_read_under_the_edit(db, llama):

@@ -51,8 +51,8 @@ def attribute(
     print_records(labels.assign(logit_diff=_intervals(shown, "logit_diff", "")).to_dict("records"))
     totals = parts.groupby("component", sort=False)["logit_diff"].sum()
     print_text(
-        f"\nThose are the largest of {len(parts):,} parts, with 95% intervals over "
-        f"{parts['n'].max():,} queries. The table attribution has them all.\n"
+        f"\nThose are the largest of {len(parts):,} parts, {_basis(parts)}. "
+        "The table attribution has them all.\n"
         f"They sum to the mean logit difference, {totals.sum():.3f}: "
         f"{', '.join(f'{name} {total:.3f}' for name, total in totals.items())}."
     )
@@ -130,13 +130,21 @@ def steer(
     shown = effects[["measure", "scale", "mean"]].round({"mean": 3}).assign(**changes)
     print_records(shown.to_dict("records"))
     print_text(
-        f"\nEffects are changes from scale 0, with 95% intervals over {effects['n'].max():,} "
-        f"queries. In the table steering, this edit is {effects['steer'][0]!r}."
+        f"\nEffects are changes from scale 0, {_basis(effects)}. "
+        f"In the table steering, this edit is {effects['steer'][0]!r}."
     )
     if generate:
         asked = {"steer": effects["steer"][0], "scales": effects["scale"].tolist()}
         print_text("\nThe responses to one query:")
         print_relation(chosen.sql(_RESPONSES, asked), "table")
+
+
+def _basis(rows: "pd.DataFrame") -> str:
+    from fcdb.analysis.statistics import MIN_QUERIES
+
+    if (n_queries := rows["n"].max()) < MIN_QUERIES:
+        return f"without intervals, which need {MIN_QUERIES} queries"
+    return f"with 95% intervals over {n_queries:,} queries"
 
 
 def _intervals(rows: "pd.DataFrame", column: str, prefix: str) -> list[str]:
