@@ -23,7 +23,7 @@ from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.runner import Runner
 from fcdb.model.token_tree import TokenTree, common_length, read_extent
 from fcdb.model.tree_attention import TreeAttention
-from fcdb.model.trials import KeysAndValues, Read, StoredStates, Trial
+from fcdb.model.trials import KeysAndValues, Read, StoredStates, Trial, Visits
 from fcdb.store.layout import Indices
 
 # A shorter prefix is computed again by the next call. That costs little, and makes a resumed
@@ -47,20 +47,25 @@ class TreeRunner(Runner):
         self._last_ids, self._last_context = _NONE, KeysAndValues()
 
     def _run(
-        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None
+        self,
+        trials: Sequence[Trial],
+        reads: Sequence[Read],
+        stored: StoredStates | None,
+        visits: Visits | None,
     ) -> list[Tensor]:
-        firsts, lengths = read_extent(len(trials), reads)
+        firsts, lengths = read_extent(len(trials), reads, visits)
+        is_sharing = stored is None and visits is None
         firsts = np.minimum(firsts, [trial.n_unedited for trial in trials])
         if stored is None:
             context, n_held = list(self._last_context), len(self._last_ids)
-            is_deep_enough = len(context) >= max(read.n_blocks for read in reads)
-            known = self._carried(trials, firsts, lengths) if is_deep_enough else None
+            can_carry = is_sharing and len(context) >= max(read.n_blocks for read in reads)
+            known = self._carried(trials, firsts, lengths) if can_carry else None
         else:
             context, n_held = list(self._context_of(stored)), len(stored.positions)
             n_known = np.minimum(firsts, lengths)
             known = [_places(t)[:n] - n_held for t, n in zip(trials, n_known, strict=True)]
-        tree = TokenTree.of(trials, lengths, known, sharing=stored is None)
-        collector = Collector(self.anatomy, trials, reads, tree)
+        tree = TokenTree.of(trials, lengths, known, sharing=is_sharing)
+        collector = Collector(self.anatomy, trials, reads, tree, visits)
         if not len(tree):
             return collector.results
         held = given = np.arange(-n_held, 0) if tree.paths.min() < 0 else _NONE
@@ -72,11 +77,11 @@ class TreeRunner(Runner):
                 ancestors = tree.path(tree.owners[following])[: tree.positions[following]]
                 to_hold = np.union1d(given, ancestors)
             else:
-                to_hold = _NONE if stored else tree.path(last)[: trials[last].n_unedited]
+                to_hold = tree.path(last)[: trials[last].n_unedited] if is_sharing else _NONE
             self._forward(collector, nodes, reads, stored, (context, held, to_hold))
             held = to_hold
         self._last_ids = trials[last].token_ids[: len(held)]
-        self._last_context = context[: collector.n_blocks]
+        self._last_context = context[: collector.n_blocks] if is_sharing else []
         return collector.results
 
     def _carried(self, trials: Sequence[Trial], firsts: Indices, lengths: Indices) -> list[Indices]:
@@ -104,6 +109,7 @@ class TreeRunner(Runner):
             if stored is not None:
                 nodes, joining = self._joining(collector, nodes, reads, stored)
                 hooks.enter_context(self._replacing_inputs(joining, len(nodes)))
+                hooks.enter_context(_sparing_last_mlp(collector, nodes, reads))
             attention = TreeAttention(collector, nodes, *context, fused=self._is_fused)
             with attention_by(self.anatomy, attention), collector.collecting(nodes):
                 self._call_model(tree.token_ids[nodes], tree.positions[nodes])
@@ -120,7 +126,7 @@ class TreeRunner(Runner):
     ) -> tuple[Indices, Callable[[int, Tensor], Tensor]]:
         """Order the nodes by their first edit's block, at which they take their stored states."""
         tree, trials = collector.tree, collector.trials
-        latest = min(len(self.anatomy.blocks) - 1, *(min(read.layers) for read in reads))
+        latest = 0 if collector.visits else _latest_start(self.anatomy, reads)
         owners, which = np.unique(tree.owners[nodes], return_inverse=True)
         edited = [min((edit.layer for edit in trials[n].edits), default=0) for n in owners]
         starts = np.minimum(edited, latest)[which]
@@ -176,6 +182,7 @@ class TreeRunner(Runner):
             return stored.states[block, :, None].to(states)
 
         with (
+            torch.no_grad(),
             _leaving_each_block_when_stopped(self.anatomy.blocks),
             self._replacing_inputs(stored_states, len(stored.positions)),
             visiting(self.anatomy, {("resid", len(self.anatomy.blocks)): [stop_pass]}),
@@ -187,9 +194,44 @@ class TreeRunner(Runner):
         return found
 
 
+def _latest_start(anatomy: Anatomy, reads: Sequence[Read]) -> int:
+    """Return the last block at which a row can join a pass, and still give all that is read."""
+    return min(len(anatomy.blocks) - 1, *(min(read.layers) for read in reads))
+
+
 def _places(trial: Trial) -> Indices:
     assert trial.places is not None
     return trial.places
+
+
+@contextmanager
+def _sparing_last_mlp(
+    collector: Collector, nodes: Indices, reads: Sequence[Read]
+) -> Iterator[None]:
+    """Run the pass's last MLP on only the rows that are read after it. No other row feels it."""
+    anatomy, block = collector.anatomy, collector.n_blocks - 1
+    places = {(edit.site, edit.layer) for trial in collector.trials for edit in trial.edits}
+    places |= {(read.site, layer) for read in reads for layer in read.layers}
+    is_watched = any(site.startswith("mlp") and layer == block for site, layer in places)
+    has_every_row = block >= _latest_start(anatomy, reads)
+    if is_watched or collector.visits or not has_every_row or block not in anatomy.sites["mlp_in"]:
+        yield
+        return
+    is_read = np.arange(len(nodes)) == 0  # An MLP cannot run on nothing.
+    for read in (read for read in reads if block + 1 in read.layers):
+        is_read |= np.isin(nodes, collector.tree.nodes_at(read.trials, read.positions))
+    rows = upload(np.flatnonzero(is_read), anatomy.device)
+
+    def narrow(_: Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return args[0][rows.to(args[0].device)], *args[1:]
+
+    def widen(_: Module, __: Any, output: Tensor) -> Tensor:
+        whole = output.new_zeros(len(nodes), *output.shape[1:])
+        return whole.index_copy_(0, rows.to(output.device), output)
+
+    mlp = anatomy.sites["mlp_in"][block].module
+    with mlp.register_forward_pre_hook(narrow), mlp.register_forward_hook(widen):
+        yield
 
 
 @contextmanager
