@@ -23,7 +23,7 @@ def apply_lens(states: xr.DataArray, lens: Lens, *, tokens: Tokens | None = None
     id or by exact text. Lazy states give lazy logits.
     """
     states = whole_states(states, lens)
-    ids = None if tokens is None else _token_ids(tokens, lens)
+    ids = None if tokens is None else token_ids_of(tokens, lens)
     labels = np.arange(len(lens.vocabulary)) if ids is None else ids
     if states.chunks is not None:
         # A chunk of logits is larger than its chunk of states.
@@ -71,7 +71,8 @@ def whole_states(states: Any, lens: Lens) -> xr.DataArray:
     return ordered if ordered.chunks is None else ordered.chunk(unit=-1)
 
 
-def _token_ids(tokens: Tokens, lens: Lens) -> Indices:
+def token_ids_of(tokens: Tokens, lens: Lens) -> Indices:
+    """Return the ids of tokens that are given by id or by exact text."""
     ids = []
     for token in np.atleast_1d(np.array(tokens, object)).tolist():
         if isinstance(token, str) and lens.vocabulary.count(token) > 1:

@@ -77,5 +77,10 @@ def lens_bytes(source: ModelSource) -> int:
     return shape.n_vocab * shape.n_units * VALUE_BYTES
 
 
+def projection_bytes(source: ModelSource, captures: Sequence[Capture]) -> int:
+    widths = (len(c.layers) * c.width for c in captures if c.site == "head_out")
+    return max(widths, default=0) * source.expected_shape.n_units * VALUE_BYTES
+
+
 def blocks_needed(captures: Sequence[Capture]) -> int:
     return max(max(c.layers, default=0) + (c.site != "resid") for c in captures)

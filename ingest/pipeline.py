@@ -24,6 +24,7 @@ from fcdb.model.identity import open_model, require_same_source
 from fcdb.model.lens_reader import read_lens
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, describe_modifications
+from fcdb.model.projection_reader import store_projections
 from fcdb.model.prompting import vocabulary_texts
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
@@ -35,6 +36,7 @@ from fcdb.store.lens import Lens
 from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest
 from fcdb.store.model_record import ModelRecord
+from fcdb.store.projections import missing_projections
 from fcdb.store.same_model import TOLERANCES
 from fcdb.terminal import Reporter
 
@@ -58,7 +60,8 @@ def prepare(
 
 def execute(plan: Plan, reporter: Reporter) -> None:
     reporter.say(str(plan))
-    if not plan.work and not plan.part.n_queries and plan.folder.lens_folder.exists():
+    is_captured = not plan.work and not plan.part.n_queries
+    if is_captured and plan.folder.lens_folder.exists() and not missing_projections(plan.folder):
         require_same_source(plan.folder, plan.source, plan.options.own_device)
         reporter.say("Everything is stored already.")
         return
@@ -147,6 +150,7 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
             write_part(part, folder.manifest)
     if not folder.lens_folder.exists():  # It was damaged, or the experiment was copied in.
         read_lens(anatomy, texts, TOLERANCES[dtype]).save(folder.lens_folder)
+    store_projections(folder, anatomy)
     refresh_catalog(folder.root)
     if plan.work:
         folder.activations().grow(plan.work[-1].stop)

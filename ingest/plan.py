@@ -77,8 +77,9 @@ class Plan:
     @property
     def n_bytes(self) -> int:
         """About how much is still to be written."""
-        lens = 0 if self.folder.exists() else costs.lens_bytes(self.source)
-        return lens + costs.stored_bytes(self.captures, self.size, self.options)
+        weights = costs.lens_bytes(self.source) + costs.projection_bytes(self.source, self.captures)
+        weights = 0 if self.folder.exists() else weights
+        return weights + costs.stored_bytes(self.captures, self.size, self.options)
 
     @property
     def longest_run(self) -> Indices:

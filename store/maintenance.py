@@ -15,6 +15,7 @@ from fcdb.store.folder import PLAN_FILES, ExperimentFolder, experiment_names, is
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import read_lens
 from fcdb.store.locations import Location, uncached
+from fcdb.store.projections import projection_files
 from fcdb.store.report_files import delete_report_of
 from fcdb.store.result_files import provenance_of, result_file, result_files, result_tables
 from fcdb.store.strays import stray_files
@@ -60,7 +61,8 @@ def verify(folder: ExperimentFolder, *, repair: bool, reporter: Reporter) -> lis
 
 def _repair(folder: ExperimentFolder, subject: Location, fault: DamagedError) -> Damage:
     try:
-        require_inside(subject, folder.root if subject == folder.lens_folder else folder.path)
+        is_shared = folder.lens_folder in (subject, subject.parent)
+        require_inside(subject, folder.root if is_shared else folder.path)
     except StoreError as refusal:
         return Damage(folder.name, f"{fault} {refusal}", repaired=False)
     if folder.is_remote:  # There the next ingest would keep the damaged partition's shards.
@@ -83,6 +85,8 @@ def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
         raise DamagedError(f"{folder.path / 'plan'} lacks a part. Restore it from a copy.")
     activations.check_metadata(planned[committed[-1]].stop if committed else Extent())
     yield partial(read_lens, folder.lens_folder), folder.lens_folder
+    for file in (file for file in projection_files(folder).values() if file.exists()):
+        yield partial(_read_table, file), file
     for number in committed:
         yield partial(_read_partition, activations, planned[number]), folder.commit_file(number)
     for table in result_tables(folder):

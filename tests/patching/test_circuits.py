@@ -2,10 +2,8 @@
 
 import json
 import re
-import shlex
 import shutil
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pandas as pd

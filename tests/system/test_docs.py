@@ -22,6 +22,7 @@ import xarray as xr
 
 import fcdb
 from fcdb import analysis
+from fcdb.analysis.attribution import ATTRIBUTION
 from fcdb.analysis.comparisons import COMPARISONS
 from fcdb.analysis.features.tables import SCHEMAS as SAE_SCHEMAS
 from fcdb.analysis.fitted_lens.stored_maps import SCHEMAS as LENS_SCHEMAS
@@ -31,6 +32,7 @@ from fcdb.ingest.options import IngestKeywords
 from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
 from fcdb.patching.options import PatchKeywords
 from fcdb.store.captures import Site
+from fcdb.store.steers import STEERING, STEERS
 from fcdb.studies.choices.tables import CHOICE_SCHEMAS
 
 ROOT = Path(__file__).parents[2]
@@ -55,6 +57,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("guides/chats", "guides/choices"),
     *("guides/features", "guides/fitted-lens", "guides/probes"),
     *("guides/search", "guides/comparing", "guides/batches"),
+    *("guides/attribution", "guides/steering"),
     *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
 
@@ -335,6 +338,9 @@ def test_every_table_and_column_is_documented(demo, everything):
     sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S))
     searched = {"projections": PROJECTIONS, "comparisons": COMPARISONS}
     for table, columns in (CHOICE_SCHEMAS | SAE_SCHEMAS | LENS_SCHEMAS | searched).items():
+        section = sections.pop(table)
+        assert [column for column in columns.names if f"`{column}`" not in section] == []
+    for table, columns in dict(attribution=ATTRIBUTION, steering=STEERING, steers=STEERS).items():
         section = sections.pop(table)
         assert [column for column in columns.names if f"`{column}`" not in section] == []
     # The exploring guide saves `distance`, and a tiny model gives too few answers of its own.

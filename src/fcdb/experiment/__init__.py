@@ -1,12 +1,14 @@
 """One model's activations on one query set. Each module here holds its methods for one job."""
 
 from fcdb.display import html_table, overview
+from fcdb.experiment.attributing import Attributing
 from fcdb.experiment.features import Features
 from fcdb.experiment.lenses import Lenses
 from fcdb.experiment.patching import Patching
 from fcdb.experiment.plotting import Plotting
 from fcdb.experiment.probing import Probing
 from fcdb.experiment.searching import Searching
+from fcdb.experiment.steering import Steering
 from fcdb.experiment.training import Training
 from fcdb.keywords import checks_keywords
 from fcdb.studies import BUILT_IN
@@ -15,12 +17,14 @@ from fcdb.terminal import printable
 
 @checks_keywords
 class Experiment(
+    Attributing,
     Features,
     Lenses,
     Patching,
     Plotting,
     Probing,
     Searching,
+    Steering,
     Training,
 ):
     """Get one from a database, as `db["name"]`. Every call sees what is committed by then."""

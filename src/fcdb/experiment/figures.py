@@ -10,6 +10,7 @@ from fcdb.errors import NotFoundError, UsageError
 from fcdb.experiment.comparing import compare
 from fcdb.experiment.core import Core
 from fcdb.keywords import checks_keywords
+from fcdb.report.attribution_map import attribution_map
 from fcdb.report.plots import Plots, draw
 from fcdb.report.probe_curves import probe_curves
 from fcdb.report.results import Results
@@ -72,6 +73,12 @@ class Figures(Plots):
         title += f", by {literal(by)}" if by else ""
         rows = rows.assign(x=x, y=y, value=_values_of(folder, rows, by))
         return draw(Scatter(title, xlabel, ylabel, rows, by), ax)
+
+    def attribution(
+        self, run: str | None = None, *, heads: bool = True, ax: Axes | None = None
+    ) -> Axes:
+        """Draw a heat map of each head's direct logit attribution, or else of each sublayer's."""
+        return draw(attribution_map(self._experiment._folder, run, heads), ax)
 
     def attention_map(
         self,
