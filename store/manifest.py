@@ -3,13 +3,13 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 from fcdb.errors import DamagedError, NotStoredError, StoreError, UsageError
 from fcdb.store.captures import ATTENTION, SITES, Axis, Capture
 from fcdb.store.checked_json import dump_checked, verified
 from fcdb.store.format1 import upgrade_manifest
+from fcdb.store.locations import Location
 
 FORMAT_VERSION = 2
 
@@ -118,6 +118,13 @@ class Manifest:
             stored = ", ".join(self.settings.sites)
             raise not_stored(f"{site} is not stored, only {stored}", f"--sites {site}")
 
+    def require_no_drop(self) -> None:
+        if self.before_drop:
+            raise StoreError(
+                "A drop of layers or sites from this experiment has not finished. It can be read "
+                "meanwhile. Unless the drop is still running, finish it with `fcdb drop NAME`."
+            )
+
     @property
     def has_every_state(self) -> bool:
         """Whether the residual stream is stored at every layer and token."""
@@ -132,7 +139,7 @@ class Manifest:
         return dump_checked(fields, indent=2)
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Location) -> Self:
         try:
             fields = json.loads(path.read_bytes())
             if (version := fields["format_version"]) > FORMAT_VERSION:

@@ -6,7 +6,10 @@ import typer
 
 import fcdb
 from fcdb.cli.options import Db, Quiet
-from fcdb.cli.output import print_text
+from fcdb.cli.output import print_records, print_text
+from fcdb.terminal import human_size
+
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 
 def verify(
@@ -37,7 +40,7 @@ def verify(
 
 def rm(
     experiment: str,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    yes: Yes = False,
     db: Db = None,
 ) -> None:
     """Delete an experiment for good."""
@@ -48,4 +51,50 @@ def rm(
     print_text(f"Deleted {experiment}.")
 
 
-COMMANDS = (verify, rm)
+def drop(
+    experiment: str,
+    layers: Annotated[
+        str | None, typer.Option(help="The layers to delete, as in 6,9 or 8:16. Default: all.")
+    ] = None,
+    sites: Annotated[
+        str | None,
+        typer.Option(metavar="SITE,...", help="The sites to delete, or attention. Default: all."),
+    ] = None,
+    yes: Yes = False,
+    quiet: Quiet = False,
+    db: Db = None,
+) -> None:
+    """Delete some layers or sites of an experiment for good. Its results stay."""
+    from fcdb.store.dropping import layers_to_drop
+    from fcdb.store.subsets import describe_choice
+
+    exp = fcdb.open(db)[experiment]
+    if (dropped := layers_to_drop(exp.manifest, layers, sites)) and not yes:
+        question = f"Delete {describe_choice(dropped)} from {exp.path} for good?"
+        typer.confirm(question, abort=True, err=True)
+    freed = exp.drop(layers=layers, sites=sites, quiet=quiet)
+    kept = describe_choice(exp.manifest.layers_by_site)
+    print_text(f"Freed {human_size(freed)}. {experiment} now holds {kept}.")
+
+
+def clean(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
+    yes: Yes = False,
+    db: Db = None,
+) -> None:
+    """Delete unused lenses, and what stopped commands have left behind."""
+    database, only_lists = fcdb.open(db), dry_run or not yes
+    if not (found := database.clean(dry_run=only_lists)):
+        print_text("There is nothing to clean.")
+        return
+    print_records([{"what": f.kind, "size": human_size(f.bytes), "path": f.path} for f in found])
+    if dry_run:
+        print_text(f"Deleting them would free {human_size(sum(f.bytes for f in found))}.")
+        return
+    if only_lists:
+        typer.confirm("Delete them for good?", abort=True, err=True)
+        found = database.clean(quiet=True)
+    print_text(f"Freed {human_size(sum(f.bytes for f in found))}.")
+
+
+COMMANDS = (verify, rm, drop, clean)

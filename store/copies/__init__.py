@@ -1,0 +1,1 @@
+"""Copying an experiment from one database to another."""

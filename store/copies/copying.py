@@ -1,0 +1,284 @@
+"""A copy from start to finish: what it lacks, then the lens, plan, partitions and results."""
+
+import json
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import compress
+from pathlib import Path
+
+from fcdb.errors import FcdbError, StoreError, UsageError
+from fcdb.store.arrays import GROUP, Activations
+from fcdb.store.catalog import refresh_catalog
+from fcdb.store.checked_json import dump_checked
+from fcdb.store.commits import shards_digest
+from fcdb.store.copies.destination import (
+    Destination,
+    begin_hidden,
+    blocks_of,
+    is_unfinished,
+    publish,
+)
+from fcdb.store.copies.results import checked_table, files_in_order, update_results
+from fcdb.store.files import files_under, free_bytes, lexists, reading
+from fcdb.store.folder import LENSES, PLAN_FILES, ExperimentFolder, is_experiment
+from fcdb.store.layout import Extent, Partition
+from fcdb.store.lens import LENS_FILE, read_lens
+from fcdb.store.locations import Location
+from fcdb.store.manifest import FORMAT_VERSION, Manifest
+from fcdb.store.model_record import ModelRecord
+from fcdb.store.plan_tables import partitions_in, plan_digest
+from fcdb.store.projections import projection_files
+from fcdb.store.remote.files import N_REQUESTS, in_parallel
+from fcdb.store.remote.snapshot import MANIFEST
+from fcdb.store.results import is_stale, result_tables
+from fcdb.store.subsets import (
+    BySite,
+    ShardCutter,
+    array_metadata,
+    capture_of,
+    commit_record,
+    describe_choice,
+    keeping,
+    with_shards,
+)
+from fcdb.store.writers import wait_for_cleaning
+from fcdb.terminal import Reporter, human_size
+
+# A bucket is sent a shard from memory, so this bounds how many are under way.
+BYTES_UNDER_WAY = 2**29
+
+
+def copy_experiment(
+    source: ExperimentFolder, target: ExperimentFolder, kept: BySite, reporter: Reporter
+) -> None:
+    """Make `target` a copy of some layers of `source`, or bring such a copy up to date."""
+    _require_elsewhere(source, target)
+    copy = _Copy.of(source, kept, reporter)
+    with target.lock():
+        wait_for_cleaning(target.root)
+        (copy.update if target.exists() else copy.create)(target)
+    refresh_catalog(target.root)
+    with suppress(FcdbError):  # The copy is whole, whatever has become of its source.
+        _report_stale(source, ExperimentFolder(target.root, target.name), reporter)
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """What the source had committed at one moment. Its writer may go on meanwhile."""
+
+    source: ExperimentFolder
+    results: dict[str, Location]
+    partitions: list[Partition]
+    parts: list[Location]
+    manifest: Manifest
+    """The copy's."""
+    reporter: Reporter
+
+    @classmethod
+    def of(cls, source: ExperimentFolder, kept: BySite, reporter: Reporter) -> "_Copy":
+        # In the reverse of the order in which they are written, so that each finds all it needs.
+        results, committed = files_in_order(source), set(source.committed())
+        parts = source.plan_parts()
+        source.require_unchanged()
+        source = ExperimentFolder(source.root, source.name)  # Growth can upgrade the manifest.
+        source.manifest.require_no_drop()
+        partitions = [p for part in parts for p in partitions_in(part) if p.number in committed]
+        return cls(source, results, partitions, parts, keeping(source.manifest, kept), reporter)
+
+    def create(self, target: ExperimentFolder) -> None:
+        if _is_taken(target):
+            raise StoreError(
+                f"{target.path} exists, but is not an experiment. Choose another --name."
+            )
+        manifest = self.manifest.to_json()
+        if self.manifest.format_version < FORMAT_VERSION:  # So that its own release can read it.
+            manifest = (self.source.path / MANIFEST).read_bytes()
+        hidden, present = begin_hidden(target, manifest)
+        arrived = in_parallel(partial(self._has_arrived, hidden, present), self.partitions)
+        done = {partition.number for partition in compress(self.partitions, arrived)}
+        self._copy_partitions(hidden, target, done)
+        self._copy_lens(target.root)
+        written = {key for partition in self.partitions for key in self._keys_of(partition)}
+        for key, parts in self._other_files():
+            hidden.put(key, parts)
+            written.add(key)
+        hidden.delete(present - written)
+        self.source.require_unchanged()
+        publish(hidden, target, manifest)
+
+    def update(self, target: ExperimentFolder) -> None:
+        done, n_parts = set(target.written()), len(target.plan_parts())
+        self._require_same_experiment(target, done)
+        self._copy_lens(target.root)
+        destination = Destination(target.path)
+        if len(self.parts) > n_parts and target.manifest.format_version < FORMAT_VERSION:
+            destination.put(MANIFEST, [target.manifest.to_json()])  # As a growing ingest does.
+        for part in self.parts[n_parts:]:
+            for name in PLAN_FILES:
+                checked_table(part / name)
+            destination.put_folder(f"plan/{part.name}", {name: part / name for name in PLAN_FILES})
+        if not done.issuperset(partition.number for partition in self.partitions):
+            target.activations().grow(self._end)
+        self._copy_partitions(destination, target, done)
+        for file in update_results(self.results, ExperimentFolder(target.root, target.name)):
+            self.reporter.say(f"The copy had another version of a result. It is kept as {file}.")
+
+    def _require_same_experiment(self, target: ExperimentFolder, done: set[int]) -> None:
+        remedy = f"Choose another --name, or remove it there with `fcdb rm {target.name}`."
+        if target.manifest.id != self.manifest.id:
+            raise StoreError(f"{target.path} is another experiment. {remedy}")
+        target.manifest.require_no_drop()
+        parts = zip(self.parts, target.plan_parts(), strict=False)
+        if any(plan_digest(ours) != plan_digest(theirs) for ours, theirs in parts) or any(
+            shards_digest(commit_record(self.source, n)) != shards_digest(commit_record(target, n))
+            for n in done.intersection(partition.number for partition in self.partitions)
+        ):
+            raise StoreError(
+                f"{target.path} is a copy of this experiment, but the two have since been "
+                f"ingested into separately. {remedy}"
+            )
+        held, wanted = target.manifest.layers_by_site, self.manifest.layers_by_site
+        has_them = all({*layers} <= {*held.get(site, ())} for site, layers in wanted.items())
+        has_every_query = len(self.parts) <= len(target.plan_parts()) and done.issuperset(
+            partition.number for partition in self.partitions
+        )
+        if held != wanted and not (has_them and has_every_query):
+            raise StoreError(
+                f"{target.path} is a copy that holds {describe_choice(held)}, not "
+                f"{describe_choice(wanted)}. Give the same --layers and --sites. Or: {remedy}"
+            )
+
+    @property
+    def _end(self) -> Extent:
+        return self.partitions[-1].stop if self.partitions else Extent()
+
+    def _other_files(self) -> Iterator[tuple[str, Iterator[bytes]]]:
+        for key, content in array_metadata(self.manifest, self._end).items():
+            yield key, iter([content])
+        for part in self.parts:
+            yield from ((f"plan/{part.name}/{n}", checked_table(part / n)) for n in PLAN_FILES)
+        if ModelRecord.read(self.source):
+            yield "model.json", blocks_of(self.source.path / "model.json")
+        # A writer in the source may have deleted a result since.
+        yield from ((k, checked_table(file)) for k, file in self.results.items() if file.exists())
+
+    def _copy_lens(self, root: Location) -> None:
+        lens, lenses = self.source.lens_folder, Destination(root / LENSES)
+        if not (root / LENSES / lens.name).exists():
+            read_lens(lens)
+            files = {name: lens / name for name in files_under(lens) if LENS_FILE.fullmatch(name)}
+            try:
+                Destination(root).put_folder(f"{LENSES}/{lens.name}", files)
+            except OSError:
+                if not (root / LENSES / lens.name).exists():  # Or another writer was first.
+                    raise
+        blocks = self.manifest.layers_by_site.get("head_out", ())
+        for block, file in projection_files(self.source).items():
+            key = f"{lens.name}/{file.name}"
+            if block in blocks and file.exists() and not (lenses.folder / key).exists():
+                lenses.put(key, checked_table(file))
+
+    @cached_property
+    def _activations(self) -> Activations:
+        return self.source.activations()
+
+    def _shard_names(self, partition: Partition) -> list[str]:
+        return list(replace(self._activations, manifest=self.manifest).shard_names(partition))
+
+    def _keys_of(self, partition: Partition) -> list[str]:
+        commit = f"commits/{self.source.commit_file(partition.number).name}"
+        return [commit, *(f"{GROUP}/{name}" for name in self._shard_names(partition))]
+
+    def _has_arrived(self, hidden: Destination, present: set[str], partition: Partition) -> bool:
+        if not present.issuperset(keys := self._keys_of(partition)):
+            return False
+        record = commit_record(self.source, partition.number)
+        return shards_digest(json.loads(hidden.get(keys[0]))) == shards_digest(record)
+
+    def _n_bytes(self, partition: Partition) -> int:
+        """Return about how much of a partition is copied."""
+        sizes, n_bytes = commit_record(self.source, partition.number)["files"], 0
+        for name in self._shard_names(partition):
+            held, kept = (capture_of(name, m) for m in (self.source.manifest, self.manifest))
+            n_bytes += sizes.get(name, 0) * len(kept.layers) // len(held.layers)
+        return n_bytes
+
+    def _copy_partitions(
+        self, destination: Destination, target: ExperimentFolder, done: Collection[int]
+    ) -> None:
+        if not (due := [p for p in self.partitions if p.number not in done]):
+            self.reporter.say("The copy has every stored query already.")
+            return
+        sizes = [self._n_bytes(partition) for partition in due]
+        if sum(sizes) > (free := free_bytes(target.root)):
+            raise StoreError(
+                f"The copy needs about {human_size(sum(sizes))}, but {human_size(free)} is free "
+                f"at {target.root}. Free some space, or choose fewer --layers or --sites."
+            )
+        n_threads = min(max(BYTES_UNDER_WAY // max(*sizes, 1), 2), N_REQUESTS)
+        copy_one = partial(self._copy_partition, destination)
+        pool = ThreadPoolExecutor(n_threads)
+        try:
+            with self.reporter.progress(f"Copying {human_size(sum(sizes))}", sum(sizes)) as advance:
+                # In order, as an ingest commits them.
+                for partition, size, record in zip(
+                    due, sizes, pool.map(copy_one, due), strict=True
+                ):
+                    record.pop("experiment_created", None)
+                    if target.is_remote:
+                        record["experiment_created"] = self.manifest.created
+                    destination.put(self._keys_of(partition)[0], [dump_checked(record)])
+                    advance(size)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _copy_partition(self, destination: Destination, partition: Partition) -> dict[str, object]:
+        """Copy a partition's shards, and return its commit."""
+        record, shards = commit_record(self.source, partition.number), {}
+
+        def checked(name: str) -> Iterator[bytes]:
+            held, kept = (capture_of(name, m) for m in (self.source.manifest, self.manifest))
+            try:
+                with reading(self.source.path / GROUP / name):
+                    shard = ShardCutter(self._activations, name, held, kept)
+                    if not shard.is_recorded_in(record):
+                        raise ValueError("it is not the file that was committed")
+                    yield from shard.parts()
+            except StoreError:
+                self.source.require_unchanged()  # That may be the true cause.
+                raise
+            shards[name] = shard.cut_size, shard.cut_fingerprint
+
+        for name in self._shard_names(partition):
+            destination.put(f"{GROUP}/{name}", checked(name))
+        return with_shards(record, shards)
+
+
+def _require_elsewhere(source: ExperimentFolder, target: ExperimentFolder) -> None:
+    if source.path.resolve() == target.path.resolve():
+        raise UsageError(
+            f"{target.path} is the experiment itself. Give another database or --name."
+        )
+    if target.root.is_file():
+        raise UsageError(f"{target.root} is a file, but a database is a folder. Name the folder.")
+    for folder in (target.root, *target.root.parents) if isinstance(target.root, Path) else ():
+        if is_experiment(folder):
+            raise UsageError(f"{folder} is an experiment. Name a database to copy into.")
+
+
+def _is_taken(target: ExperimentFolder) -> bool:
+    if not target.is_remote:
+        return lexists(target.path)
+    return bool(keys := Destination(target.path).keys()) and not is_unfinished(keys)
+
+
+def _report_stale(source: ExperimentFolder, copy: ExperimentFolder, reporter: Reporter) -> None:
+    tables = [t for t in result_tables(source) if is_stale(copy, t) and not is_stale(source, t)]
+    if tables:
+        reporter.say(
+            f"These results are stale in the copy: {', '.join(tables)}. If they use another "
+            "experiment, copy that too, under its own name. If the source has grown, copy again."
+        )

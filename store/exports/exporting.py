@@ -1,0 +1,120 @@
+"""An export from start to finish: what to write, where it may go, and putting it there whole."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+
+from fcdb.errors import NotFoundError, StoreError, UsageError
+from fcdb.store.exports import formats
+from fcdb.store.exports.rows import Batch, Rows
+from fcdb.store.files import atomic_write, discard, free_bytes, remove_abandoned_drafts
+from fcdb.store.folder import CATALOG, ExperimentFolder, experiment_names, is_experiment
+from fcdb.store.labelled import Labelled
+from fcdb.store.layer_choice import Layers, stored_layers
+from fcdb.store.selection import Selection
+from fcdb.store.token_scan import token_capture
+from fcdb.terminal import Reporter, human_size
+
+_WRITERS: dict[str, Callable[[Rows, Iterable[Batch], Path], None]] = {
+    "parquet": formats.write_parquet,
+    "safetensors": formats.write_safetensors,
+    "hf": formats.write_dataset,
+    "zarr": formats.write_zarr,
+}
+
+
+def rows_to_export(
+    folder: ExperimentFolder,
+    site: str,
+    layers: Layers | None,
+    readout: str | None,
+    ids: Collection[str] | None,
+    reserved: Collection[str],
+) -> Rows:
+    """Return a readout's rows. Without one: every token's, or the first readout's if none is."""
+    manifest = folder.manifest
+    manifest.require_site(site)
+    if readout is None and manifest.find(site, "token") is None:
+        readout = manifest.row_readouts[0]
+    if readout is None:
+        capture = token_capture(manifest, site)
+    else:
+        capture = Labelled(Selection.of(folder, [], [])).capture_for(readout, site)
+    chosen = stored_layers(manifest, layers, [site])[site]
+    return Rows(folder, capture, chosen, readout, ids, reserved)
+
+
+def export(
+    rows: Rows, path: Path, format: str | None, *, overwrite: bool, reporter: Reporter
+) -> Path:
+    """Write the rows to a file or a folder, which appears whole or not at all."""
+    write = _WRITERS[_format_of(path, format)]
+    target = path.resolve()
+    _require_outside_databases(target, rows.folder)
+    _require_free(target, overwrite)
+    if not rows.n_rows:
+        raise NotFoundError(
+            f"No stored query of {rows.folder.name!r} is selected, so there is nothing to export. "
+            "Check `where`, or finish the ingest."
+        )
+    n_bytes = rows.n_rows * len(rows.layers) * rows.capture.width * rows.dtype.itemsize
+    if n_bytes > (free := free_bytes(target)):
+        raise StoreError(
+            f"The export needs about {human_size(n_bytes)}, but {human_size(free)} is free at "
+            f"{target.parent}. Choose fewer --layers, a --readout or another disk."
+        )
+
+    def batches(advance: Callable[[int], None]) -> Iterator[Batch]:
+        for batch in rows.batches():
+            yield batch
+            advance(len(batch.labels))
+
+    try:
+        remove_abandoned_drafts(target.parent)
+        with (
+            atomic_write(target, top=target.parent) as draft,
+            reporter.progress(f"Exporting {human_size(n_bytes)}", rows.n_rows) as advance,
+        ):
+            write(rows, batches(advance), draft)
+            _require_free(target, overwrite)  # Something may have taken the name meanwhile.
+            if target.exists() and (target.is_dir() or draft.is_dir()):
+                discard(target)
+    except OSError as error:
+        raise StoreError(
+            f"Writing to {target} failed: {error.strerror or error}. Put that right, or choose "
+            "another path."
+        ) from error
+    return target
+
+
+def _format_of(path: Path, format: str | None) -> str:
+    by_suffix = suffix if (suffix := path.suffix.lower()[1:]) in _WRITERS else None
+    choices = ", ".join(_WRITERS)
+    if format is None and by_suffix is None:
+        raise UsageError(f"The suffix of {path} names no format. Give --format, one of {choices}.")
+    if format is not None and format not in _WRITERS:
+        raise UsageError(f"There is no format {format!r}. Choose from {choices}.")
+    if format and by_suffix not in (None, format):
+        raise UsageError(
+            f"{path} would hold {format}, not {by_suffix}. Change the one or the other."
+        )
+    return str(format or by_suffix)
+
+
+def _require_outside_databases(target: Path, source: ExperimentFolder) -> None:
+    for folder in (target, *target.parents):
+        is_database = os.path.lexists(folder / CATALOG) and experiment_names(folder)
+        if folder == source.root or is_database or is_experiment(folder):
+            raise UsageError(
+                f"{target} is in the database {folder}, where fcdb keeps only its own files. "
+                "Export to a path outside it."
+            )
+
+
+def _require_free(target: Path, overwrite: bool) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not (target.is_file() or (target.is_dir() and formats.is_exported_folder(target))):
+        raise UsageError(f"{target} exists, and is more than an export. Choose another path.")
+    if not overwrite:
+        raise UsageError(f"{target} exists. Choose another path, or replace it with --overwrite.")

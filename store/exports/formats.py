@@ -1,0 +1,216 @@
+"""The writers of an export. Each takes the rows' description, their batches and a new path."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xarray as xr
+from numpy.typing import NDArray
+
+from fcdb.store.exports.rows import TOKEN_LABELS, Batch, Rows
+
+# The key of the provenance, in each format's own metadata.
+PROVENANCE = "fcdb_export"
+DATASET_FILE_BYTES = 5 * 10**8
+ZARR_CHUNK_BYTES = 2**22
+_CARD = """\
+---
+configs:
+- config_name: default
+  data_files:
+  - split: train
+    path: data/train-*.parquet
+tags:
+- activations
+- {key}
+---
+
+# Activations exported by fcdb
+
+There is one row for each {row}. Each column `layer_N` holds the activations at that layer, and the
+other columns label the row.
+
+```json
+{provenance}
+```
+"""
+
+
+def write_parquet(rows: Rows, batches: Iterable[Batch], file: Path) -> None:
+    """Write the labels, and for each layer a column of lists."""
+    vector = pa.list_(pa.from_numpy_dtype(rows.dtype), rows.capture.width)
+    labels = rows.label_schema
+    schema = pa.schema([*labels, *((name, vector) for name in rows.layer_names)])
+    with pq.ParquetWriter(
+        file,
+        schema.with_metadata({PROVENANCE: json.dumps(rows.provenance())}),
+        compression="zstd",
+        use_dictionary=labels.names,
+        write_statistics=labels.names,
+        write_page_checksum=True,
+    ) as writer:
+        for batch in batches:
+            layers = [pa.FixedSizeListArray.from_arrays(v.ravel(), type=vector) for v in batch[1]]
+            writer.write_table(pa.table([*batch.labels.columns, *layers], schema=schema))
+
+
+def write_dataset(rows: Rows, batches: Iterable[Batch], folder: Path) -> None:
+    """Write Parquet files and a card, as a Hugging Face dataset repository has them."""
+
+    def numbered() -> Iterator[tuple[int, Batch]]:
+        n_bytes = 0
+        for batch in batches:
+            yield n_bytes // DATASET_FILE_BYTES, batch
+            n_bytes += batch.values.nbytes
+
+    (folder / "data").mkdir(parents=True)
+    for number, (_, some) in enumerate(groupby(numbered(), lambda pair: pair[0])):
+        file = folder / "data" / f"train-{number:05d}.parquet"
+        write_parquet(rows, (batch for _, batch in some), file)
+    provenance = json.dumps(rows.provenance(), indent=2)
+    row = "run" if rows.readout else "token"
+    (folder / "README.md").write_text(_CARD.format(key=PROVENANCE, row=row, provenance=provenance))
+
+
+def write_safetensors(rows: Rows, batches: Iterable[Batch], file: Path) -> None:
+    """Write a tensor for each layer, and the labels as the bytes of a Parquet file.
+
+    The library's own writer needs every tensor in memory. The format has no tensors of text, and
+    its header, which could hold some, is limited to 100 MB.
+    """
+    shape, kind = [rows.n_rows, *rows.unit_sizes.values()], f"F{rows.dtype.itemsize * 8}"
+    layer_bytes = prod(shape) * rows.dtype.itemsize
+    all_bytes = len(rows.layers) * layer_bytes
+
+    def header(label_bytes: int) -> bytes:
+        tensors = {
+            name: _tensor(kind, shape, number * layer_bytes, layer_bytes)
+            for number, name in enumerate(rows.layer_names)
+        }
+        tensors["labels"] = _tensor("U8", [label_bytes], all_bytes, label_bytes)
+        metadata = {PROVENANCE: json.dumps(rows.provenance())}
+        return json.dumps({"__metadata__": metadata} | tensors).encode()
+
+    header_bytes = -(-len(header(2**63)) // 8) * 8  # Spaces fill what the true one leaves.
+    start = place = 8 + header_bytes
+    with file.open("xb") as out, tempfile.TemporaryFile(dir=file.parent) as labels:
+        with pq.ParquetWriter(labels, rows.label_schema, compression="zstd") as writer:
+            for batch in batches:
+                writer.write_table(batch.labels)
+                for number, values in enumerate(batch.values):
+                    out.seek(place + number * layer_bytes)
+                    out.write(values.data)
+                place += batch.values[0].nbytes
+        out.seek(0)
+        out.write(header_bytes.to_bytes(8, "little") + header(labels.tell()).ljust(header_bytes))
+        out.seek(start + all_bytes)
+        labels.seek(0)
+        shutil.copyfileobj(labels, out)
+
+
+def _tensor(dtype: str, shape: list[int], start: int, n_bytes: int) -> dict[str, Any]:
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, start + n_bytes]}
+
+
+def write_zarr(rows: Rows, batches: Iterable[Batch], folder: Path) -> None:
+    """Write `states` with the dimensions of `Experiment.states`, or as (token, layer, unit)."""
+    along, n_written = "query" if rows.readout else "token", 0
+    attributes = {PROVENANCE: json.dumps(rows.provenance())}
+    # Format 3 has no standard for the consolidated metadata without which xarray warns.
+    options: dict[str, Any] = {"zarr_format": 2, "consolidated": True}
+    for batch in batches:
+        labelled = _by_query(rows, batch) if rows.readout else _by_token(rows, batch, n_written)
+        labelled = labelled.assign_coords(layer=rows.layers).assign_attrs(attributes)
+        if n_written:
+            labelled.to_zarr(folder, append_dim=along, **options)
+        else:
+            labelled.to_zarr(folder, mode="w-", encoding=_chunks(labelled, along), **options)
+        n_written += labelled.sizes[along]
+
+
+def _by_token(rows: Rows, batch: Batch, first: int) -> xr.Dataset:
+    values = _with_units(rows, batch.values.swapaxes(0, 1))
+    coords = {name: ("token", cells) for name, cells in _coordinates(rows, batch.labels).items()}
+    return xr.Dataset(
+        {"states": (("token", "layer", *rows.unit_sizes), values)},
+        coords | {"token": first + np.arange(len(values))},
+    )
+
+
+def _by_query(rows: Rows, batch: Batch) -> xr.Dataset:
+    labels = _coordinates(rows, batch.labels)
+    queries, ids = pd.factorize(labels.pop("query_id"))
+    runs = pd.Index(rows.run_names).get_indexer(labels.pop("run"))
+    firsts = np.unique(queries, return_index=True)[1]
+
+    def by_run(cells: NDArray[Any], padding: Any) -> NDArray[Any]:
+        grid = np.full((len(ids), len(rows.run_names), *cells.shape[1:]), padding, cells.dtype)
+        grid[queries, runs] = cells
+        return grid
+
+    coords: dict[str, Any] = {"query": ids, "run": np.array(rows.run_names, object)}
+    for name, cells in labels.items():
+        if name in TOKEN_LABELS.names:
+            coords[name] = ("query", "run"), by_run(cells, "" if cells.dtype == object else -1)
+        else:
+            coords[name] = "query", cells[firsts]
+    values = by_run(_with_units(rows, batch.values.swapaxes(0, 1)), np.nan)
+    return xr.Dataset({"states": (("query", "run", "layer", *rows.unit_sizes), values)}, coords)
+
+
+def _with_units(rows: Rows, values: NDArray[Any]) -> NDArray[Any]:
+    return values.reshape(*values.shape[:-1], *rows.unit_sizes.values())
+
+
+def _coordinates(rows: Rows, labels: pa.Table) -> dict[str, NDArray[Any]]:
+    """Return the labels under names that can be folders. A gap is NaN, or in text empty."""
+    coordinates: dict[str, NDArray[Any]] = {}
+    taken = {"states", "query", "token", "layer", *rows.unit_sizes}
+    for name, cells in zip(labels.column_names, labels.columns, strict=True):
+        if pa.types.is_nested(cells.type):
+            cells = pa.array([json.dumps(cell) for cell in cells.to_pylist()])
+        elif pa.types.is_string(cells.type):
+            cells = cells.fill_null("")
+        elif name in rows.labels_with_gaps:
+            cells = cells.cast(pa.float64())
+        safe = re.sub(r"[^\w-]", "_", name)[:60]
+        while safe.lower() in taken:
+            safe += "_"
+        taken.add(safe.lower())
+        coordinates[safe] = cells.to_numpy(zero_copy_only=False)
+    return coordinates
+
+
+def _chunks(labelled: xr.Dataset, along: str) -> dict[str, dict[str, Any]]:
+    """Return an encoding with one layer to a chunk, and all labels of a chunk beside it."""
+    entry = labelled["states"].isel({along: 0, "layer": 0})
+    lengths = {along: min(max(ZARR_CHUNK_BYTES // entry.nbytes, 1), 2**12), "layer": 1}
+    return {
+        str(name): {"chunks": tuple(lengths.get(str(dim), n) for dim, n in each.sizes.items())}
+        for name, each in labelled.variables.items()
+        if along in each.dims
+    }
+
+
+def is_exported_folder(folder: Path) -> bool:
+    """Return whether `write_zarr` or `write_dataset` made a folder, and nothing was added to it."""
+    names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    if ".zattrs" in names:
+        marked, pattern = ".zattrs", r"([\w-]+/)?(\.z[a-z]+|[\d.]+)"
+    else:
+        marked, pattern = "README.md", r"README\.md|data/train-\d+\.parquet"
+    return (
+        marked in names
+        and all(re.fullmatch(pattern, name) for name in names)
+        and PROVENANCE.encode() in (folder / marked).read_bytes()
+    )

@@ -1,0 +1,260 @@
+"""A selection as labelled rows, a batch at a time: one row for each token, or for each run."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fcdb.store.captures import Capture
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.gather import Gather
+from fcdb.store.labelled import coordinate_name, unit_sizes
+from fcdb.store.layout import LAST, MEAN, VALUE_BYTES, Floats, Indices, ranges
+from fcdb.store.plan_tables import columns_of
+from fcdb.store.selection import coordinate_columns
+from fcdb.store.tables import read_batches, read_footer, schema
+from fcdb.store.token_scan import token_lists
+
+BATCH_BYTES = 2**25
+BLOCK_QUERIES = 2048
+# The tokens' labels are read for about this many tokens at a time.
+GROUP_TOKENS = 2**18
+RUN_LABELS = schema("query_id:text run:text")
+TOKEN_LABELS = schema("position:int token_id:int text:text segment:text span:text")
+_FROM_LISTS = TOKEN_LABELS.names[1:]
+
+
+class Batch(NamedTuple):
+    labels: pa.Table
+    values: NDArray[np.floating[Any]]
+    """(layer, row, unit)"""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The rows of the committed queries, in the order of the query set."""
+
+    folder: ExperimentFolder
+    capture: Capture
+    layers: list[int]
+    readout: str | None
+    """None for every token."""
+    ids: Collection[str] | None
+    reserved: Collection[str]
+    """Names that the user's columns must not take."""
+
+    @property
+    def layer_names(self) -> list[str]:
+        return [f"layer_{layer}" for layer in self.layers]
+
+    @property
+    def unit_sizes(self) -> dict[str, int]:
+        return unit_sizes(self.folder.manifest, self.capture)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The stored type, unless a mean has to be computed, which float16 would round."""
+        is_computed = self.readout == MEAN and self.capture.axis == "token"
+        stored = self.folder.manifest.settings.store_dtype
+        return np.dtype("float32" if is_computed else stored).newbyteorder("<")
+
+    @cached_property
+    def query_labels(self) -> dict[str, pa.Field]:
+        """The columns of `queries` that are exported, each with its name and type there."""
+        folder, manifest = self.folder, self.folder.manifest
+        columns = coordinate_columns(folder)
+        if self.readout:  # A query's whole text would be too much at each of its tokens.
+            footers = [read_footer(part / "queries.parquet") for part in self._parts]
+            filled = {name for f in footers for name in f.columns if name not in f.empty}
+            columns += [name for name in manifest.sql_only if name in filled]
+        taken = {*RUN_LABELS.names, *TOKEN_LABELS.names, *self.layer_names}
+        fields = {}
+        for column in columns:
+            is_own = column in (*manifest.coordinates, *manifest.sql_only)
+            name = column if is_own else coordinate_name(column, self.reserved)
+            while name.lower() in taken:
+                name = f"query_{name}" if is_own else f"user_{name}"
+            taken.add(name.lower())
+            fields[column] = pa.field(name, self._type_of(column))
+        return fields
+
+    @property
+    def label_schema(self) -> pa.Schema:
+        of_tokens = [] if self.readout == MEAN else TOKEN_LABELS
+        return pa.schema([*RUN_LABELS, *of_tokens, *self.query_labels.values()])
+
+    @property
+    def n_rows(self) -> int:
+        return self._census[0]
+
+    @property
+    def run_names(self) -> list[str]:
+        return self._census[1]
+
+    @property
+    def labels_with_gaps(self) -> set[str]:
+        """The names of the queries' labels that are NULL in some row."""
+        return self._census[2]
+
+    def provenance(self) -> dict[str, Any]:
+        """Return what the rows are and where they came from. It names no local folder."""
+        manifest = self.folder.manifest
+        model = PurePosixPath(manifest.model)  # Format 1 recorded a local model's whole path.
+        return {
+            "fcdb_version": version("fcdb"),
+            "experiment": self.folder.name,
+            "model": f"./{model.name}" if model.is_absolute() else manifest.model,
+            "revision": manifest.settings.revision,
+            "site": self.capture.site,
+            "layers": self.layers,
+            "readout": self.readout,
+            "n_rows": self.n_rows,
+            "settings": asdict(manifest.settings),
+            "shape": asdict(manifest.shape),
+            "created": manifest.created,
+            "captured_with": manifest.versions,
+        }
+
+    def batches(self) -> Iterator[Batch]:
+        """Yield every row once. With a readout, a query's runs are all in one batch."""
+        activations = self.folder.activations()
+        for queries, runs in self._blocks():
+            texts = (cells for cells in queries.columns if pa.types.is_string(cells.type))
+            label_bytes = sum(pc.max(pc.binary_length(cells)).as_py() or 0 for cells in texts)
+            row_bytes = len(self.layers) * self.capture.width * VALUE_BYTES + label_bytes
+            step = max(BATCH_BYTES // row_bytes, 1)
+            for group in _whole_queries(runs, step if self.readout else None):
+                owners, positions = self._rows_of(group)
+                of_tokens = self._token_labels(group, owners, positions)
+                if self.readout:
+                    grid = np.arange(len(group))[:, None]
+                    gather = Gather(
+                        activations, self.capture, self._frame(group), grid, self.layers
+                    )
+                    yield self._batch(queries, group, owners, of_tokens, self._read_out(gather))
+                    continue
+                places = ranges(*(pc.list_flatten(group[f"path_{n}"]) for n in _PATH))
+                for rows in (slice(n, n + step) for n in range(0, len(places), step)):
+                    values = activations.take(self.capture, places[rows], self.layers)
+                    labels = [cells[rows] for cells in of_tokens]
+                    yield self._batch(queries, group, owners[rows], labels, values)
+
+    def _batch(
+        self,
+        queries: pa.Table,
+        runs: pa.Table,
+        owners: Indices,
+        of_tokens: list[Any],
+        values: Floats,
+    ) -> Batch:
+        runs = runs.select([*RUN_LABELS.names, "query"]).take(owners)
+        columns = [*runs.columns[:-1], *of_tokens, *queries.take(runs["query"]).columns[1:]]
+        labels = pa.table(columns, names=self.label_schema.names).cast(self.label_schema)
+        return Batch(labels, values.astype(self.dtype, order="C", copy=False))
+
+    def _rows_of(self, runs: pa.Table) -> tuple[Indices, Indices]:
+        """Return each row's run, by its number in `runs`, and its position there."""
+        numbers, lengths = np.arange(len(runs)), runs["n_tokens"].to_numpy()
+        if self.readout is None:
+            return np.repeat(numbers, lengths), ranges(0 * lengths, lengths)
+        if self.readout in (LAST, MEAN):
+            return numbers, lengths - 1
+        return numbers, runs[f"{self.readout}_position"].to_numpy()
+
+    def _token_labels(self, runs: pa.Table, owners: Indices, positions: Indices) -> list[Any]:
+        if self.readout == MEAN:
+            return []
+        lists, lengths = token_lists(self.folder, runs, _FROM_LISTS), runs["n_tokens"].to_numpy()
+        flat = (np.cumsum(lengths) - lengths)[owners] + positions
+        return [pa.array(positions), *(pc.list_flatten(each).take(flat) for each in lists.columns)]
+
+    def _frame(self, runs: pa.Table) -> Any:
+        if self.readout == MEAN and self.capture.axis == "token":
+            runs = runs.append_column("segments", token_lists(self.folder, runs, ["segment"])[0])
+        return runs.to_pandas()
+
+    def _read_out(self, gather: Gather) -> Floats:
+        readout = str(self.readout)
+        if self.capture.axis == "row":
+            values = gather.rows(readout)
+        else:
+            values = gather.mean() if readout == MEAN else gather.at_position(readout)
+        return values[:, 0].swapaxes(0, 1)
+
+    @cached_property
+    def _committed(self) -> pa.Array:
+        """Taken once, so that an ingest that goes on meanwhile changes nothing."""
+        return pa.array(self.folder.committed(), pa.int64())
+
+    @cached_property
+    def _parts(self) -> list[Any]:
+        _ = self._committed  # First, so that every committed partition is in these parts.
+        return self.folder.plan_parts()
+
+    def _type_of(self, column: str) -> pa.DataType:
+        found = {columns_of(part, "queries").get(column) for part in self._parts} - {None}
+        if len(found) == 1:
+            return found.pop()
+        return pa.float64() if found == {pa.int64(), pa.float64()} else pa.string()
+
+    @cached_property
+    def _census(self) -> tuple[int, list[str], set[str]]:
+        n_rows, run_names, with_gaps = 0, dict[str, None](), set[str]()
+        for queries, runs in self._blocks():
+            n_rows += len(runs) if self.readout else pc.sum(runs["n_tokens"]).as_py()
+            run_names |= dict.fromkeys(pc.unique(runs["run"]).to_pylist())
+            with_gaps.update(name for name in queries.column_names if queries[name].null_count)
+        return n_rows, list(run_names), with_gaps
+
+    def _blocks(self) -> Iterator[tuple[pa.Table, pa.Table]]:
+        """Yield some queries' ids and labels, and their runs, whose `query` is a row of those."""
+        wanted = None if self.ids is None else set(self.ids)
+        for part in self._parts:
+            present = [name for name in self.query_labels if name in columns_of(part, "queries")]
+            columns = ["query_id", "partition", *present]
+            for batch in read_batches(part / "queries.parquet", columns, BLOCK_QUERIES):
+                batch = batch.filter(pc.is_in(batch["partition"], self._committed))
+                if wanted is not None:
+                    is_wanted = [each in wanted for each in batch["query_id"].to_pylist()]
+                    batch = batch.filter(pa.array(is_wanted, pa.bool_()))
+                if len(batch) and len(runs := self._runs_of(batch)):
+                    labels = {
+                        field.name: batch[name].cast(field.type)
+                        if name in present
+                        else pa.nulls(len(batch), field.type)
+                        for name, field in self.query_labels.items()
+                    }
+                    yield pa.table({"query_id": batch["query_id"]} | labels), runs
+
+    def _runs_of(self, queries: pa.RecordBatch) -> pa.Table:
+        columns = ["query_id", "run", "partition", "n_tokens", *(f"path_{n}" for n in _PATH)]
+        columns += [f"{self.readout}_row"] if self.capture.axis == "row" else []
+        if is_named := self.readout not in (None, LAST, MEAN):
+            columns.append(f"{self.readout}_position")
+        partitions = pc.unique(queries["partition"]).to_pylist()
+        runs = self.folder.runs(partitions, columns, queries["query_id"])
+        if is_named:  # A run need not have the span that a study reads.
+            runs = runs.filter(pc.field(columns[-1]) >= 0)
+        owners = pc.index_in(runs["query_id"], queries["query_id"])
+        return runs.append_column("query", owners).sort_by("query")
+
+
+_PATH = ("starts", "lengths")
+
+
+def _whole_queries(runs: pa.Table, max_runs: int | None) -> Iterator[pa.Table]:
+    """Cut runs between queries, after about `GROUP_TOKENS` tokens or `max_runs` runs."""
+    lengths = runs["n_tokens"].to_numpy()
+    firsts = np.flatnonzero(np.diff(runs["query"].to_numpy(), prepend=-1))
+    groups = (np.cumsum(lengths) - lengths)[firsts] // GROUP_TOKENS
+    groups += firsts // (max_runs or len(runs))
+    starts = firsts[np.flatnonzero(np.diff(groups, prepend=-1))].tolist()
+    for start, stop in zip(starts, [*starts[1:], len(runs)], strict=True):
+        yield runs[start:stop]

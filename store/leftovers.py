@@ -1,0 +1,186 @@
+"""Finding and removing what fcdb wrote and nothing uses: lenses, and the remains of stopped work.
+
+A file counts only by a name that fcdb gives, so a user's own files stay, and so do results that
+have been set aside, since a saved table cannot be computed again.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fcdb.errors import FcdbError
+from fcdb.store.arrays import GROUP
+from fcdb.store.catalog import refresh_catalog
+from fcdb.store.copies.destination import COPYING, MARKER, Destination, is_unfinished
+from fcdb.store.files import (
+    discard,
+    drafts_in,
+    lexists,
+    linked_folder,
+    names_in,
+    remove_abandoned_drafts,
+    writing,
+)
+from fcdb.store.folder import LENSES, ExperimentFolder, experiment_folders, is_valid_name
+from fcdb.store.lens import LENS_FILE
+from fcdb.store.locations import Location
+from fcdb.store.locks import LOCKS
+from fcdb.store.manifest import Manifest
+from fcdb.store.remote.path import RemotePath
+from fcdb.store.remote.snapshot import MANIFEST, UNTIL
+from fcdb.store.storage import STAGING
+from fcdb.store.writers import cleaning_lenses, is_locked, names_being_written
+from fcdb.terminal import Reporter
+
+_SET_ASIDE = r"\.set-aside-\d+"
+_LENS = re.compile(rf"[0-9a-f]{{16}}({_SET_ASIDE})?")
+_IN_LENS = re.compile(rf"{LENS_FILE.pattern}|heads-\w+-\d+\.parquet|{re.escape(UNTIL)}[\w.]+")
+_REPAIRED = re.compile(rf"(commits/\d+\.json|{GROUP}/\w+/c(/\d+)+){_SET_ASIDE}")
+
+
+@dataclass(frozen=True)
+class Leftover:
+    path: Location
+    kind: str
+    """What it is, such as "unused lens"."""
+    bytes: int
+
+
+def clean(root: Location, *, dry_run: bool, reporter: Reporter) -> list[Leftover]:
+    """Remove the leftovers that no writer may still need, and return them."""
+    if isinstance(root, Path) and not any(map(lexists, (root / LOCKS, root / LENSES))):
+        return []  # fcdb has never written here.
+    with writing(root, "Get write access to clean it."):
+        found = []
+        for folder in (root, root / LENSES):
+            found += _abandoned_drafts(folder)
+            if not dry_run:
+                remove_abandoned_drafts(folder)
+        busy = names_being_written(root)
+        names = {folder.name for folder in experiment_folders(root)} | _unfinished_names(root)
+        for name in sorted(filter(is_valid_name, names)):
+            if name in busy:
+                reporter.say(f"Left alone: {name!r} is being written to.")
+                continue
+            try:
+                found += _clean_experiment(ExperimentFolder(root, name), dry_run)
+            except FcdbError as obstacle:
+                reporter.say(f"Left alone: {obstacle}")
+        with nullcontext() if dry_run else cleaning_lenses(root):
+            for leftover in _unused_lenses(root, reporter):
+                found.append(leftover)
+                if not dry_run:
+                    _remove(leftover.path)
+    if not dry_run:
+        refresh_catalog(root)
+    return found
+
+
+def _clean_experiment(folder: ExperimentFolder, dry_run: bool) -> list[Leftover]:
+    found = list(_in_experiment(folder))
+    if not found or dry_run:
+        return found
+    with folder.lock():  # Taking it clears the drafts and the workers' files.
+        due = list(_in_experiment(ExperimentFolder(folder.root, folder.name)))
+        for leftover in due:
+            _remove(leftover.path)
+    return due + [each for each in found if each not in due and not lexists(each.path)]
+
+
+def _in_experiment(folder: ExperimentFolder) -> Iterator[Leftover]:
+    path = folder.path
+    draft = folder.root / COPYING / folder.name if isinstance(path, Path) else path
+    keys = Destination(draft).keys()
+    is_ours = MARKER in keys if isinstance(path, Path) else is_unfinished(keys)
+    if is_ours and not linked_folder(draft / MARKER, folder.root):
+        yield _leftover(draft, "unfinished experiment")
+    if not folder.exists() or path.is_symlink():
+        return
+    if isinstance(path, Path):
+        for inner in (path, path / "plan", path / "commits", *path.glob("results/*")):
+            if not linked_folder(inner / "any", path):
+                yield from _abandoned_drafts(inner)
+        if (path / STAGING).is_dir():
+            yield _leftover(path / STAGING, "cluster workers' files")
+    activations, written = folder.activations(), set(folder.written())
+    # A commit that is there may have been misplaced, and then its shards are worth keeping.
+    unwritten = [p for p in folder.partitions() if p.number not in written]
+    unwritten = [p for p in unwritten if not lexists(folder.commit_file(p.number))]
+    shards = {f"{GROUP}/{name}" for p in unwritten for name in activations.shard_names(p)}
+    for key, size in _files_in(path).items():
+        if key in shards or _REPAIRED.fullmatch(key):
+            kind = "uncommitted shard" if key in shards else "set aside by a repair"
+            yield Leftover(path / key, kind, size)
+
+
+def _unfinished_names(root: Location) -> set[str]:
+    if isinstance(root, Path):
+        return set(names_in(root / COPYING))
+    return {name for name in names_in(root) if name != LENSES and not (root / name).is_file()}
+
+
+def _abandoned_drafts(folder: Location) -> list[Leftover]:
+    drafts = drafts_in(folder).items()
+    return [_leftover(draft, "unfinished write") for draft, lock in drafts if not is_locked(lock)]
+
+
+def _unused_lenses(root: Location, reporter: Reporter) -> list[Leftover]:
+    if (root / LENSES).is_symlink():  # Other databases may share it.
+        return []
+    busy = names_being_written(root)
+    if isinstance(root, RemotePath):
+        root.files.snapshot.forget()  # A writer may have finished since it was listed.
+    try:
+        used = {f.name: Manifest.read(f / MANIFEST).lens for f in experiment_folders(root)}
+    except FcdbError as fault:
+        reporter.say(f"The lenses are left alone, since one may be in use. {fault}")
+        return []
+    lost = {name for name in names_in(root) if _is_out_of_reach(root / name)}
+    if unknown := sorted((busy | lost) - used.keys()):
+        reporter.say(f"The lenses are left alone, since {unknown[0]!r} may need one.")
+        return []
+    files: dict[str, dict[str, int]] = {}
+    for key, size in _files_in(root / LENSES).items():
+        name, _, within = key.partition("/")
+        if _LENS.fullmatch(name) and name not in used.values():
+            files.setdefault(name, {})[within] = size
+    found = []
+    for name, sizes in sorted(files.items()):
+        if foreign := [within for within in sizes if not _IN_LENS.fullmatch(within)]:
+            reporter.say(f"Left alone: fcdb did not write {root / LENSES / name / foreign[0]}.")
+        else:
+            found.append(Leftover(root / LENSES / name, "unused lens", sum(sizes.values())))
+    return found
+
+
+def _is_out_of_reach(path: Location) -> bool:
+    """Return whether this may be an experiment that cannot be seen, as on an unmounted disk."""
+    if not isinstance(path, Path) or path.name == "lost+found":
+        return False
+    return not os.path.exists(path) or (path.is_dir() and not os.access(path, os.R_OK | os.X_OK))  # noqa: PTH110
+
+
+def _files_in(folder: Location) -> dict[str, int]:
+    """Return the size of every file under a folder, hidden or not, without following a link."""
+    if isinstance(folder, RemotePath):
+        return {"/".join(k): entry.size for k, entry in folder.files.walk(folder.parts).items()}
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for file in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):  # A writer's draft has gone.
+                sizes[file.relative_to(folder).as_posix()] = file.lstat().st_size
+    return sizes
+
+
+def _leftover(folder: Location, kind: str) -> Leftover:
+    return Leftover(folder, kind, sum(_files_in(folder).values()))
+
+
+def _remove(path: Location) -> None:
+    if path.is_file():
+        path.unlink()
+    else:
+        discard(path)

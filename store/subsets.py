@@ -1,0 +1,146 @@
+"""Some of an experiment's layers and sites, as a copy or a drop leaves them.
+
+A shard holds every layer, so it is cut: the chunks that stay are moved as they are, undecoded.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fcdb.errors import UsageError
+from fcdb.store.arrays import GROUP, Activations
+from fcdb.store.captures import ATTENTION, SITES, Capture
+from fcdb.store.checked_json import verified
+from fcdb.store.commits import read_commit, shards_digest
+from fcdb.store.files import reading
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layer_choice import Layers, every_layer, stored_layers
+from fcdb.store.layout import Extent
+from fcdb.store.manifest import FORMAT_VERSION, Manifest, describe_layers, not_stored
+from fcdb.store.shards import ShardReader, checked, checksum
+from fcdb.store.storage import DiskStorage
+
+Sites = str | Sequence[str]
+BySite = Mapping[str, Sequence[int]]
+
+
+def chosen_layers(manifest: Manifest, layers: Layers | None, sites: Sites | None) -> BySite:
+    """Return the stored layers that the options name, by site. `attention` counts as a site."""
+    stored = manifest.layers_by_site
+    names = sites.split(",") if isinstance(sites, str) else stored if sites is None else sites
+    if not (named := [str(name).strip() for name in names]):
+        raise UsageError(f"sites needs at least one name, not {sites!r}.")
+    for site in named:
+        if site != ATTENTION:
+            manifest.require_site(site)
+        elif site not in stored:
+            raise not_stored("No attention is stored", "--attention all")
+    found = stored_layers(manifest, layers, [site for site in stored if site in named])
+    for site in () if sites is None else named:
+        if not found[site]:
+            only = describe_layers(stored[site])
+            raise UsageError(f"--layers {layers} picks no layer of {site}, which has {only}.")
+    return {site: numbers for site, numbers in found.items() if numbers}
+
+
+def describe_choice(chosen: BySite) -> str:
+    return "; ".join(f"{site} at {describe_layers(layers)}" for site, layers in chosen.items())
+
+
+def keeping(manifest: Manifest, kept: BySite) -> Manifest:
+    """Return the manifest that an ingest of only these layers would have written."""
+    if kept == manifest.layers_by_site:
+        return manifest
+    if not (sites := [site for site in SITES if site in kept]):
+        raise UsageError(
+            "An experiment needs at least one layer of a site other than attention. Keep one, or "
+            "delete the whole experiment with `fcdb rm`."
+        )
+    layers = {site: list(numbers) for site, numbers in kept.items()}
+    has_all = all(layers[site] == every_layer(site, manifest.shape) for site in layers)
+    settings = replace(
+        manifest.settings,
+        sites=sites,
+        layers=None if has_all else layers,
+        attention=manifest.settings.attention if ATTENTION in kept else "none",
+    )
+    captures = (replace(c, layers=(*kept[c.site],)) for c in manifest.captures if c.site in kept)
+    return replace(
+        manifest, settings=settings, captures=(*captures,), format_version=FORMAT_VERSION
+    )
+
+
+def capture_of(shard_name: str, manifest: Manifest) -> Capture:
+    return next(c for c in manifest.captures if c.name == shard_name.partition("/")[0])
+
+
+class ShardCutter(ShardReader):
+    """Gives the bytes of a shard that has only some of another's layers."""
+
+    def __init__(self, activations: Activations, name: str, held: Capture, kept: Capture) -> None:
+        tiling = activations.manifest.tilings[held.axis]
+        per_layer = tiling.shard // tiling.chunk
+        super().__init__(activations.storage, f"{GROUP}/{name}", len(held.layers) * per_layer)
+        firsts = np.array([held.layers.index(layer) * per_layer for layer in kept.layers])
+        self._name, self._numbers = name, np.add.outer(firsts, np.arange(per_layer)).ravel()
+        self.cut_size, self.cut_fingerprint = 0, ""
+        """They are known once `parts` has ended."""
+
+    def is_recorded_in(self, commit: dict[str, Any]) -> bool:
+        fingerprint = commit.get("fingerprints", {}).get(self._name, self.fingerprint)
+        return (commit["files"].get(self._name), fingerprint) == (self.size, self.fingerprint)
+
+    def parts(self, *, in_place: bool = False) -> Iterator[bytes]:
+        """Yield the cut shard. Unless it is to replace this one, each chunk is checked too."""
+        index = self._index[self._numbers]
+        is_present = index[:, 1] != np.iinfo(index.dtype).max
+        old, lengths = index[is_present].tolist(), index[is_present, 1]
+        offsets, padding = np.cumsum(lengths) - lengths, 0
+        # A reader that has the old index must meet a bad checksum, and never another layer.
+        known = set(map(tuple, self._index.tolist())) if in_place else set()
+        while not known.isdisjoint(
+            zip((offsets + padding).tolist(), lengths.tolist(), strict=True)
+        ):
+            padding += 1
+        index[is_present, 0] = offsets + padding
+        yield bytes(padding)
+        for data in self._ranges(old):
+            if not in_place:
+                checked(data)
+            self.cut_fingerprint = data[-len(checksum(b"")) :].hex()
+            yield data
+        yield (ending := index.tobytes() + checksum(index.tobytes()))
+        self.cut_size = padding + int(lengths.sum()) + len(ending)
+
+
+def commit_record(folder: ExperimentFolder, number: int) -> dict[str, Any]:
+    """Return all that a partition's commit says."""
+    with reading(file := folder.commit_file(number)):
+        read_commit(file)
+        return verified(json.loads(file.read_bytes()), required=False)
+
+
+def with_shards(record: dict[str, Any], shards: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
+    """Return a commit for other shards of the same values, given their sizes and fingerprints.
+
+    It keeps the first commit's digest, so that results which were current stay so.
+    """
+    changed = record | {"files": {name: size for name, (size, _) in shards.items()}}
+    if "fingerprints" in record:
+        changed["fingerprints"] = {name: mark for name, (_, mark) in shards.items()}
+    return record if changed == record else changed | {"first_digest": shards_digest(record)}
+
+
+def array_metadata(manifest: Manifest, end: Extent) -> dict[str, bytes]:
+    """Return every file of the arrays but their shards, by its key, for arrays that reach `end`."""
+    with tempfile.TemporaryDirectory(prefix="fcdb-") as folder:
+        activations = Activations(storage := DiskStorage(Path(folder)), manifest)
+        activations.create()
+        activations.grow(end)
+        keys = (f"{GROUP}/{name}" for name in activations.metadata_names())
+        return {key: storage.get(key) for key in keys}
