@@ -4,6 +4,7 @@ The manifest changes first, and records what it was before. Until the last shard
 readers accept both kinds, and any drop begins by finishing the one before it.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -87,7 +88,9 @@ def _without(manifest: Manifest, dropped: BySite) -> Manifest:
         site: [layer for layer in layers if layer not in dropped.get(site, ())]
         for site, layers in manifest.layers_by_site.items()
     }
-    return keeping(manifest, {site: layers for site, layers in kept.items() if layers})
+    gone = {site: sorted({*manifest.dropped.get(site, ()), *dropped[site]}) for site in dropped}
+    cut = keeping(manifest, {site: layers for site, layers in kept.items() if layers})
+    return replace(cut, dropped=manifest.dropped | gone)
 
 
 def _finish(folder: ExperimentFolder, reporter: Reporter) -> Manifest:
@@ -141,7 +144,7 @@ def _cut_shard(
         if not shard.is_recorded_in(record):
             raise ValueError("it is not the file that was committed")
 
-    def parts() -> Any:
+    def parts() -> Iterator[bytes]:
         with folder.storage.reading(key):
             yield from shard.parts(in_place=True)
 

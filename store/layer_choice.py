@@ -7,7 +7,7 @@ from typing import Any
 
 from fcdb.errors import UsageError
 from fcdb.store.captures import ATTENTION
-from fcdb.store.manifest import Manifest, Shape, describe_layers, not_stored
+from fcdb.store.manifest import Manifest, Shape, describe_layers
 
 # A number, some numbers, a slice, or a text such as "6,9" or "8:16".
 Layers = int | str | slice | Iterable[int]
@@ -39,9 +39,9 @@ def stored_layers(
     for part in parts:
         picked = {s: picked_layers([part], s, shape).intersection(stored[s]) for s in sites}
         if not any(picked.values()):
-            only = describe_layers(sorted(set().union(*stored.values())))
             if isinstance(part, int):
-                raise not_stored(f"Layer {part} is not stored, only {only}", f"--layers {part}")
+                raise manifest.layer_not_stored(part, sites)
+            only = describe_layers(sorted(set().union(*stored.values())))
             raise UsageError(f"A range in --layers {asked} has no stored layer. They are {only}.")
         found = {site: found[site] | picked[site] for site in sites}
     return {site: sorted(layers) for site, layers in found.items()}

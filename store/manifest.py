@@ -98,6 +98,8 @@ class Manifest:
     query_set: str | None = None
     """The built-in set that it began with, such as `builtin:facts`."""
     format_version: int = FORMAT_VERSION
+    dropped: dict[str, list[int]] = field(default_factory=dict)
+    """By site, the layers that were stored and have been deleted."""
     before_drop: tuple[Capture, ...] = ()
     """While a drop is unfinished, the earlier `captures`, which some shards still have."""
 
@@ -116,7 +118,15 @@ class Manifest:
             raise UsageError(f"There is no site {site!r}. Choose from {', '.join(SITES)}.")
         if site not in self.settings.sites:
             stored = ", ".join(self.settings.sites)
-            raise not_stored(f"{site} is not stored, only {stored}", f"--sites {site}")
+            how = "has been dropped and is" if site in self.dropped else "is"
+            raise not_stored(f"{site} {how} not stored, only {stored}", f"--sites {site}")
+
+    def layer_not_stored(self, layer: int, sites: Sequence[str]) -> NotStoredError:
+        """Return the error for a layer that none of these sites has."""
+        stored = describe_layers(sorted({n for site in sites for n in self.layers_by_site[site]}))
+        is_dropped = any(layer in self.dropped.get(site, ()) for site in sites)
+        how = "has been dropped and is" if is_dropped else "is"
+        return not_stored(f"Layer {layer} {how} not stored, only {stored}", f"--layers {layer}")
 
     def require_no_drop(self) -> None:
         if self.before_drop:
@@ -134,8 +144,9 @@ class Manifest:
     def to_json(self) -> bytes:
         """Return the file's contents, in today's format."""
         fields = asdict(replace(self, format_version=FORMAT_VERSION))
-        if not self.before_drop:
-            del fields["before_drop"]
+        for name in ("dropped", "before_drop"):
+            if not fields[name]:
+                del fields[name]
         return dump_checked(fields, indent=2)
 
     @classmethod

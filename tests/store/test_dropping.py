@@ -46,7 +46,7 @@ def test_a_drop_frees_space_and_keeps_the_rest(copy, stored, llama_folder, grow)
     assert copy.verify(**QUIET) == []
     assert exp.info()["results"] == whole.info()["results"] and exp.analyze(**QUIET) == []
     assert exp.sql("FROM geometry").fetchall() == whole.sql("FROM geometry").fetchall()
-    with pytest.raises(NotStoredError, match="Layer 2 is not stored, only 1"):
+    with pytest.raises(NotStoredError, match="Layer 2 has been dropped and is not stored, only 1"):
         exp.token_states(2)
     with pytest.raises(NotFoundError, match="Select it again"):
         selected.compute()

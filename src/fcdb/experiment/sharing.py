@@ -43,7 +43,7 @@ class Sharing(Core):
         """
         from fcdb.store.exports.exporting import export, rows_to_export
 
-        target = local_path(path, "an export")
+        target = local_path(path, "the place for an export")
         ids, reserved = self._query_ids(where), self._reserved_names
         rows = rows_to_export(self._folder, self._site(site), layers, readout, ids, reserved)
         return export(rows, target, format, overwrite=overwrite, reporter=Reporter(quiet))
