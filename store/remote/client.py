@@ -5,13 +5,15 @@ obstore's messages can quote keys, tokens and signed URLs, so none is ever shown
 
 import errno
 import mimetypes
+import os
 import re
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from fcdb.errors import FcdbError, ReadOnlyError, UnreadableError
+from fcdb.errors import FcdbError, ReadOnlyError, UnreadableError, UsageError
 from fcdb.store.remote import providers
 from fcdb.store.remote.settings import timeout_seconds
 
@@ -29,6 +31,13 @@ ATTEMPTS = 6
 MAX_CONDITIONAL_BYTES = 5 * 10**9
 _OWNER = "fcdb"
 _BAD_CREDENTIALS = re.compile(r"InvalidAccessKeyId|SignatureDoesNotMatch|\w*Token\w*|Authentic\w+")
+_NO_CREDENTIALS = re.compile(r"/token\b|must be specified|[Cc]redential")
+_CAUSES = {
+    "connection ?refused": "the connection was refused",
+    "dns error": "its host was not found",
+    "certificate": "its certificate is not trusted",
+    "timed ?out": "it timed out",
+}
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName")
 
 
@@ -133,6 +142,11 @@ class Client:
         """Call `send`. `upload` is the size of a write, and None for a read."""
         from obstore.exceptions import BaseError
 
+        if _first_user() != os.getpid():  # obstore's threads stayed behind, so it would hang.
+            raise UsageError(
+                f"This process was forked from one that had used a remote database, so it cannot "
+                f"reach {self.url}. Start it by 'spawn', as with multiprocessing_context='spawn'."
+            )
         if upload is not None and self.is_on_web:
             raise self.read_only("it is on a web server")
         for attempt in range(ATTEMPTS):
@@ -175,9 +189,7 @@ class Client:
             )
         if "redirect without LOCATION" in text or code == "AuthorizationHeaderMalformed":
             return UnreadableError(f"The bucket of {url} is in another region. Set AWS_REGION.")
-        if kind == "ValueError" or re.search(
-            r"/api/token|/token\b|must be specified|redential", text
-        ):
+        if kind == "ValueError" or _NO_CREDENTIALS.search(text.replace(key, "")):
             return UnreadableError(
                 f"No usable credentials were found for {url}. "
                 f"Check the URL, and {providers.credentials_help(url)}."
@@ -185,6 +197,12 @@ class Client:
         if status == "501":
             return self.read_only("its server lacks the conditional writes that keep data safe")
         return None
+
+
+@cache
+def _first_user() -> int:
+    """Return the id of the process that made the first request."""
+    return os.getpid()
 
 
 def _tag(meta: Any) -> str:
@@ -207,12 +225,5 @@ def _status(text: str) -> str:
 def _cause(text: str) -> str:
     if status := _status(text):
         return f"HTTP {status} {_find(r'<Code>([A-Za-z]+)</Code>', text)}".strip()
-    known = r"(?i)(Connection refused|dns error|certificate|timed ?out|timeout)"
-    cause = _find(known, text).lower()
-    causes = {
-        "dns error": "its host was not found",
-        "certificate": "its certificate is not trusted",
-    }
-    return (
-        "it timed out" if "time" in cause else causes.get(cause, cause) or "the connection failed"
-    )
+    causes = (cause for sign, cause in _CAUSES.items() if re.search(sign, text, re.IGNORECASE))
+    return next(causes, "the connection failed")
