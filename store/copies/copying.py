@@ -1,6 +1,7 @@
 """A copy from start to finish: what it lacks, then the lens, plan, partitions and results."""
 
 import json
+import warnings
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -124,7 +125,8 @@ class _Copy:
             target.activations().grow(self._end)
         self._copy_partitions(destination, target, done)
         for file in update_results(self.results, ExperimentFolder(target.root, target.name)):
-            self.reporter.say(f"The copy had another version of a result. It is kept as {file}.")
+            message = f"The copy had another version of a result. It is kept as {file}."
+            warnings.warn(message, stacklevel=1)
 
     def _require_same_experiment(self, target: ExperimentFolder, done: set[int]) -> None:
         remedy = f"Choose another --name, or remove it there with `fcdb rm {target.name}`."

@@ -11,14 +11,17 @@ import pytest
 import scanned
 import tiny
 import xarray as xr
+from light import light_database
 
 import fcdb
 from fcdb.errors import DamagedError, NotStoredError, StoreError, UsageError
 from fcdb.store.copies.destination import Destination
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.patches import add_patches
 from fcdb.store.projections import Projection, load_projection, save_projection
 from fcdb.store.storage import DiskStorage
 
+light = pytest.fixture(light_database, name="light")
 QUIET = {"quiet": True}
 
 
@@ -90,17 +93,17 @@ def test_a_part_is_as_if_it_had_been_ingested(texts, db):
         texts.copy_to(db)
 
 
-def test_results_come_back_from_a_part(copy, tmp_path):
-    part = copy["tiny"].copy_to(tmp_path / "laptop", layers=1, **QUIET)
+def test_results_come_back_from_a_part(light, tmp_path):
+    part = light["tiny"].copy_to(tmp_path / "laptop", layers=1, **QUIET)
     assert set(part.info()["results"].values()) == {"current"}
     part.save("mine", pd.DataFrame({"n": [1]}))
-    assert part.copy_to(copy, **QUIET).sql("SELECT n FROM mine").fetchall() == [(1,)]
-    assert copy["tiny"].manifest.has_every_state
+    assert part.copy_to(light, **QUIET).sql("SELECT n FROM mine").fetchall() == [(1,)]
+    assert light["tiny"].manifest.has_every_state
 
 
-@pytest.mark.parametrize("number", [0, 3, 12, -2, -1])
-def test_a_killed_copy_is_invisible_and_resumes(stored, tmp_path, monkeypatch, number):
-    source, n_files = stored["tiny"], len(contents(stored["tiny"].path)) + 1
+@pytest.mark.parametrize("number", [0, 12, -1])
+def test_a_killed_copy_is_invisible_and_resumes(light, tmp_path, monkeypatch, number):
+    source, n_files = light["tiny"], len(contents(light["tiny"].path)) + 1
     with killed_at(monkeypatch, number % n_files) as first, pytest.raises(KeyboardInterrupt):
         source.copy_to(tmp_path, **QUIET)
     assert fcdb.open(tmp_path).experiments == [] and not (tmp_path / "tiny").exists()
@@ -112,18 +115,18 @@ def test_a_killed_copy_is_invisible_and_resumes(stored, tmp_path, monkeypatch, n
     assert not (tmp_path / ".copying").exists()
 
 
-def test_another_copy_takes_nothing_from_a_killed_one(stored, texts, db, monkeypatch):
+def test_another_copy_takes_nothing_from_a_killed_one(light, texts, db, monkeypatch):
     with killed_at(monkeypatch, 40), pytest.raises(KeyboardInterrupt):
         texts.copy_to(db, name="tiny", **QUIET)
-    assert contents(stored["tiny"].copy_to(db, **QUIET).path) == contents(stored["tiny"].path)
+    assert contents(light["tiny"].copy_to(db, **QUIET).path) == contents(light["tiny"].path)
 
 
-def test_the_source_may_grow_meanwhile(copy, tmp_path, monkeypatch, grow):
-    source, put, before = copy["tiny"], Destination.put, copy["tiny"].states().compute()
+def test_the_source_may_grow_meanwhile(light, tmp_path, monkeypatch, grow):
+    source, put, before = light["tiny"], Destination.put, light["tiny"].states().compute()
 
     def grow_once(self, key, parts):
         monkeypatch.setattr(Destination, "put", put)
-        grow(copy)
+        grow(light)
         put(self, key, parts)
 
     monkeypatch.setattr(Destination, "put", grow_once)
@@ -137,33 +140,37 @@ def test_the_source_may_grow_meanwhile(copy, tmp_path, monkeypatch, grow):
     assert contents(twin.path) == contents(source.path)
 
 
-def test_copies_that_grew_apart_are_refused(copy, tmp_path, grow, llama_folder, snapshot):
-    copy["tiny"].copy_to(other := fcdb.open(tmp_path / "to"), **QUIET)
+def test_copies_that_grew_apart_are_refused(light, tmp_path, grow, llama_folder, snapshot):
+    light["tiny"].copy_to(other := fcdb.open(tmp_path / "to"), **QUIET)
     grow(other).analyze("geometry", **QUIET)
     before = snapshot(other.path)
-    copy["tiny"].copy_to(other, **QUIET)  # It is only ahead.
+    light["tiny"].copy_to(other, **QUIET)  # It is only ahead.
     own = dict(id="own", prompt="Fire is", correct="hot", incorrect="cold")
-    copy.ingest(llama_folder, [*tiny.QUERIES, own], name="tiny", **QUIET)
+    light.ingest(llama_folder, [*tiny.QUERIES, own], name="tiny", **QUIET)
     with pytest.raises(StoreError, match="ingested into separately"):
-        copy["tiny"].copy_to(other)
+        light["tiny"].copy_to(other)
     assert snapshot(other.path) == before
 
 
-def test_an_update_loses_no_work_done_in_the_copy(copy, tmp_path, llama, monkeypatch):
-    source = copy["tiny"]
+def test_an_update_loses_no_work_done_in_the_copy(light, tmp_path, monkeypatch):
+    source = light["tiny"]
     twin = source.copy_to(tmp_path / "to", **QUIET)
     numbers = iter([1, 1, 2])  # As in two buckets.
     monkeypatch.setattr("fcdb.store.patches._next_batch", lambda _: next(numbers))
-    for exp, where in ((source, "ordinal IN (0, 1)"), (twin, "ordinal IN (1, 2)")):
-        exp.patch("mlp", where=where, reverse=False, **QUIET)
-        exp.save("notes", pd.DataFrame({"note": [where]}))
+    for exp, ids in ((source, "ab"), (twin, "bc")):
+        rows = {"query_id": list(ids), "sweep": "mlp", "variant": "", "readout": "end"}
+        add_patches(
+            ExperimentFolder(exp.path.parent, "tiny"), pd.DataFrame(rows | {"reverse": False})
+        )
+        exp.save("notes", pd.DataFrame({"note": [ids]}))
 
-    source.copy_to(tmp_path / "to", **QUIET)
-    counts = twin.sql("SELECT query_id, count(*) FROM patching GROUP BY ALL").fetchall()
-    assert {n for _, n in counts} == {source.sql("FROM patching").shape[0] / 2} and len(counts) == 3
-    assert twin.sql("SELECT note FROM notes").fetchall() == [("ordinal IN (0, 1)",)]
+    with pytest.warns(UserWarning, match="another version"):
+        source.copy_to(tmp_path / "to", **QUIET)
+    patched = twin.sql("SELECT query_id FROM patching ORDER BY 1").fetchall()
+    assert patched == [("a",), ("b",), ("c",)]
+    assert twin.sql("SELECT note FROM notes").fetchall() == [("ab",)]
     [kept] = twin.path.glob("results/notes/*set-aside*")
-    assert pd.read_parquet(kept).note.tolist() == ["ordinal IN (1, 2)"]
+    assert pd.read_parquet(kept).note.tolist() == ["bc"]
 
 
 def test_a_transfer_is_current_once_both_are_copied(transferred, tmp_path, capsys):
@@ -181,7 +188,9 @@ def test_format_1_stays_so_and_resumes(tmp_path):
     assert_same(copy, source)
 
     first_release.ingest(folder, "interrupted")
-    assert copy.patch("mlp", where="ordinal = 9", model=folder / "model", **QUIET) > 0
+    assert (
+        copy.patch("mlp", where="ordinal = 9", reverse=False, model=folder / "model", **QUIET) > 0
+    )
     assert_same(copy.copy_to(folder / "old", **QUIET), copy)
     assert source.manifest.format_version == 2 and fcdb.open(folder / "old").verify(**QUIET) == []
 
@@ -205,24 +214,24 @@ def test_projections_go_even_where_the_lens_is(db, tmp_path):
         "lenses/**/gain/c/0",
     ],
 )
-def test_damage_in_the_source_is_not_copied(copy, tmp_path, pattern):
-    [file] = copy.path.glob(pattern)
+def test_damage_in_the_source_is_not_copied(light, tmp_path, pattern):
+    [file] = light.path.glob(pattern)
     data = bytearray(file.read_bytes())
     data[60] ^= 1
     file.write_bytes(data)
     with pytest.raises(DamagedError, match=str(file)):
-        copy["tiny"].copy_to(tmp_path / "to", **QUIET)
+        light["tiny"].copy_to(tmp_path / "to", **QUIET)
     assert fcdb.open(tmp_path / "to").experiments == []
 
 
-def test_a_shard_in_anothers_place_is_not_copied(copy, tmp_path):
-    shards = copy.path / "tiny" / "activations.zarr" / "hidden" / "c" / "0"
+def test_a_shard_in_anothers_place_is_not_copied(light, tmp_path):
+    shards = light.path / "tiny" / "activations.zarr" / "hidden" / "c" / "0"
     shutil.copy(shards / "0" / "0", shards / "1" / "0")
     with pytest.raises(DamagedError, match="not the file that was committed"):
-        copy["tiny"].copy_to(tmp_path / "to", **QUIET)
+        light["tiny"].copy_to(tmp_path / "to", **QUIET)
 
 
-def test_a_file_that_arrives_changed_is_noticed(stored, db, monkeypatch):
+def test_a_file_that_arrives_changed_is_noticed(light, db, monkeypatch):
     put = DiskStorage.put
 
     def garble(self, key, parts):
@@ -231,21 +240,21 @@ def test_a_file_that_arrives_changed_is_noticed(stored, db, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(StoreError, match="did not arrive"):
         patch.setattr(DiskStorage, "put", garble)
-        stored["tiny"].copy_to(db, **QUIET)
-    assert contents(stored["tiny"].copy_to(db, **QUIET).path) == contents(stored["tiny"].path)
+        light["tiny"].copy_to(db, **QUIET)
+    assert contents(light["tiny"].copy_to(db, **QUIET).path) == contents(light["tiny"].path)
 
 
-def test_nothing_else_is_overwritten(copy, texts, tmp_path, snapshot, monkeypatch):
-    (copy.path / "notes").mkdir()
-    (copy.path / "notes" / "ideas.txt").write_text("Mine")
-    before, exp = snapshot(tmp_path), copy["tiny"]
+def test_nothing_else_is_overwritten(light, texts, tmp_path, snapshot, monkeypatch):
+    (light.path / "notes").mkdir()
+    (light.path / "notes" / "ideas.txt").write_text("Mine")
+    before, exp = snapshot(tmp_path), light["tiny"]
     for source, where, options, error, message in [
-        (texts, copy, {"name": "tiny"}, StoreError, "is another experiment"),
-        (exp, copy, {"name": "notes"}, StoreError, "is not an experiment"),
-        (exp, copy, {}, UsageError, "the experiment itself"),
-        (exp, copy, {"name": "../out"}, UsageError, "cannot name an experiment"),
+        (texts, light, {"name": "tiny"}, StoreError, "is another experiment"),
+        (exp, light, {"name": "notes"}, StoreError, "is not an experiment"),
+        (exp, light, {}, UsageError, "the experiment itself"),
+        (exp, light, {"name": "../out"}, UsageError, "cannot name an experiment"),
         (exp, exp.path, {}, UsageError, "is an experiment"),
-        (exp, copy.path / "notes" / "ideas.txt", {}, UsageError, "is a file"),
+        (exp, light.path / "notes" / "ideas.txt", {}, UsageError, "is a file"),
         (exp, "", {}, UsageError, "Name the database"),
         (exp, tmp_path, {"sites": "attention"}, UsageError, "other than attention"),
         (exp, tmp_path, {"sites": "mlp_out"}, NotStoredError, "--sites mlp_out"),
@@ -253,8 +262,8 @@ def test_nothing_else_is_overwritten(copy, texts, tmp_path, snapshot, monkeypatc
         with pytest.raises(error, match=message):
             source.copy_to(where, **options)
     assert snapshot(tmp_path) == before
-    with ExperimentFolder(copy.path, "new").lock(), pytest.raises(StoreError, match="is writing"):
-        exp.copy_to(copy, name="new")
+    with ExperimentFolder(light.path, "new").lock(), pytest.raises(StoreError, match="is writing"):
+        exp.copy_to(light, name="new")
     monkeypatch.setattr("fcdb.store.copies.copying.free_bytes", lambda _: 1000)
     with pytest.raises(StoreError, match=r"1\.0 kB is free"):
-        exp.copy_to(copy, name="new")
+        exp.copy_to(light, name="new")

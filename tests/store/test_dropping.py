@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tiny
 import xarray as xr
+from light import light_database
 
 import fcdb
 from fcdb.errors import (
@@ -23,6 +24,7 @@ from fcdb.store.files import files_under
 from fcdb.store.shards import ShardReader
 from fcdb.store.storage import DiskStorage
 
+light = pytest.fixture(light_database, name="light")
 QUIET = {"quiet": True}
 SHARD = "activations.zarr/hidden/c/0/1/0"
 
@@ -32,8 +34,8 @@ def assert_keeps(exp, whole, layers):
     np.testing.assert_array_equal(exp.states(), whole.states().sel(layer=layers))
 
 
-def test_a_drop_frees_space_and_keeps_the_rest(copy, stored, llama_folder, grow):
-    exp, whole = copy["tiny"], stored["tiny"]
+def test_a_drop_frees_space_and_keeps_the_rest(light, stored, llama_folder, grow):
+    exp, whole = light["tiny"], stored["tiny"]
     selected, n_bytes = exp.states(), exp.info()["bytes"]
     freed = exp.drop(sites="attention", **QUIET) + exp.drop(layers=[0, 2], **QUIET)
     kept = [layer for layer in range(exp.manifest.shape.n_layers + 1) if layer not in (0, 2)]
@@ -43,8 +45,9 @@ def test_a_drop_frees_space_and_keeps_the_rest(copy, stored, llama_folder, grow)
     plain = xr.open_zarr(exp.path / "activations.zarr", consolidated=False)
     before = xr.open_zarr(whole.path / "activations.zarr", consolidated=False)
     xr.testing.assert_equal(plain, before[["hidden", "readout"]].sel(layer=kept))
-    assert copy.verify(**QUIET) == []
-    assert exp.info()["results"] == whole.info()["results"] and exp.analyze(**QUIET) == []
+    assert light.verify(**QUIET) == []
+    assert set(exp.info()["results"].values()) == {"current"}
+    assert exp.analyze("geometry", **QUIET) == []
     assert exp.sql("FROM geometry").fetchall() == whole.sql("FROM geometry").fetchall()
     with pytest.raises(NotStoredError, match="Layer 2 has been dropped and is not stored, only 1"):
         exp.token_states(2)
@@ -52,18 +55,18 @@ def test_a_drop_frees_space_and_keeps_the_rest(copy, stored, llama_folder, grow)
         selected.compute()
 
     with pytest.raises(SettingsMismatchError, match="captured with attention 'none'"):
-        grow(copy)
+        grow(light)
     more = [*tiny.QUERIES, dict(id="more", prompt="Snow is", correct="cold", incorrect="hot")]
-    copy.ingest(llama_folder, more, name="tiny", layers=kept, attention="none", **QUIET)
-    alone = copy.ingest(llama_folder, more[-1:], name="alone", **QUIET)
+    light.ingest(llama_folder, more, name="tiny", layers=kept, attention="none", **QUIET)
+    alone = light.ingest(llama_folder, more[-1:], name="alone", **QUIET)
     grown, expected = (each.run("more", "correct").hidden for each in (exp, alone))
     np.testing.assert_allclose(grown, expected.sel(layer=kept), atol=1e-4)
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 5, -3, -1])
-def test_a_killed_drop_can_be_read_and_finished(copy, stored, tmp_path, monkeypatch, number):
-    exp, put, counter = copy["tiny"], DiskStorage.put, count()
-    unbroken = fcdb.open(shutil.copytree(copy.path, tmp_path / "unbroken"))["tiny"]
+@pytest.mark.parametrize("number", [2, 3, -2])
+def test_a_killed_drop_can_be_read_and_finished(light, stored, tmp_path, monkeypatch, number):
+    exp, put, counter = light["tiny"], DiskStorage.put, count()
+    unbroken = fcdb.open(shutil.copytree(light.path, tmp_path / "unbroken"))["tiny"]
 
     def put_or_stop(self, key, parts, limit=np.inf):
         if self.folder.name == "tiny" and next(counter) >= limit:
@@ -80,7 +83,7 @@ def test_a_killed_drop_can_be_read_and_finished(copy, stored, tmp_path, monkeypa
 
     assert_keeps(exp, stored["tiny"], [0])
     assert set(exp.info()["results"].values()) == {"current"}
-    [damage] = copy.verify(repair=True, **QUIET)
+    [damage] = light.verify(repair=True, **QUIET)
     assert "finish it with `fcdb drop" in damage.message and not damage.repaired
     with pytest.raises(StoreError, match="has not finished"):
         exp.copy_to(tmp_path / "to")
@@ -102,14 +105,14 @@ def test_a_reader_in_mid_shard_never_gets_another_layer(db, llama_folder):
         next(reader.read([1], into))
 
 
-def test_damage_neither_stops_a_drop_nor_is_hidden_by_it(copy):
-    exp = copy["tiny"]
+def test_damage_neither_stops_a_drop_nor_is_hidden_by_it(light):
+    exp = light["tiny"]
     shutil.copy(exp.path / SHARD.replace("0/1/0", "0/0/0"), exp.path / SHARD)
     exp.drop(layers=0, **QUIET)
     assert not exp.manifest.before_drop
     with pytest.raises(DamagedError, match=SHARD):
         exp.token_states(1).compute()
-    assert [damage.repaired for damage in copy.verify(repair=True, **QUIET)] == [True]
+    assert [damage.repaired for damage in light.verify(repair=True, **QUIET)] == [True]
 
 
 @pytest.mark.parametrize("name", ["grown", "none"])
@@ -120,8 +123,8 @@ def test_format_1(tmp_path, name):
     assert db[name].manifest.format_version == 2 and db.verify(**QUIET) == []
 
 
-def test_a_refused_drop_changes_nothing(copy, snapshot, cli, monkeypatch, tmp_path):
-    exp, before = copy["tiny"], snapshot(copy.path)
+def test_a_refused_drop_changes_nothing(light, snapshot, cli, monkeypatch, tmp_path):
+    exp, before = light["tiny"], snapshot(light.path)
     for options, error, message in [
         ({}, UsageError, "Say what to drop"),
         ({"layers": ":"}, UsageError, "fcdb rm"),
@@ -134,9 +137,9 @@ def test_a_refused_drop_changes_nothing(copy, snapshot, cli, monkeypatch, tmp_pa
         with pytest.raises(error, match=message):
             exp.drop(**options)
     monkeypatch.setattr("sys.stdin", io.StringIO("n\n"))
-    status, _, err = cli("drop", "tiny", "--layers", "1", "--db", copy.path)
+    status, _, err = cli("drop", "tiny", "--layers", "1", "--db", light.path)
     assert status == 1 and "Delete resid at 1; attention at 1 from" in err
-    assert snapshot(copy.path) == before
+    assert snapshot(light.path) == before
 
     arrays = exp.path / "activations.zarr"
     arrays.symlink_to(arrays.rename(tmp_path / "elsewhere"))

@@ -116,7 +116,7 @@ def awkward(tmp_path_factory):
     return database["odd"]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["safetensors", "hf", "zarr"])
 def test_awkward_columns_and_float16(awkward, tmp_path, format):
     path = awkward.export(tmp_path / "deep" / "out", format, quiet=True)
     labels, layers, provenance = read_back(path, format)

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import scanned
+from light import light_database
 
 import fcdb
 from fcdb.store.copies.destination import Destination
@@ -13,15 +14,16 @@ from fcdb.store.files import atomic_write
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.writers import cleaning_lenses
 
+light = pytest.fixture(light_database, name="light")
 QUIET = {"quiet": True}
 UNUSED = "lenses/0123456789abcdef"
 
 
 @pytest.fixture
-def cluttered(copy):
-    [lens] = (copy.path / "lenses").iterdir()
-    shutil.copytree(lens, copy.path / UNUSED)
-    return copy
+def cluttered(light):
+    [lens] = (light.path / "lenses").iterdir()
+    shutil.copytree(lens, light.path / UNUSED)
+    return light
 
 
 def write(file):
@@ -91,7 +93,7 @@ def test_a_writer_of_another_experiment_keeps_only_its_own_files(cluttered):
         assert [each.path for each in cluttered.clean(**QUIET)] == [cluttered.path / UNUSED]
 
 
-def test_cleaning_at_every_step_of_a_copy_and_an_ingest(stored, db, monkeypatch):
+def test_cleaning_at_every_step_of_a_copy_and_an_ingest(light, db, monkeypatch):
     removed = []
 
     def after_cleaning(method):
@@ -101,11 +103,10 @@ def test_cleaning_at_every_step_of_a_copy_and_an_ingest(stored, db, monkeypatch)
 
         return call
 
-    monkeypatch.setattr("fcdb.store.leftovers.refresh_catalog", lambda _: None)
     monkeypatch.setattr(Destination, "put", after_cleaning(Destination.put))
     for name in ("creating", "commit"):
         monkeypatch.setattr(ExperimentFolder, name, after_cleaning(getattr(ExperimentFolder, name)))
-    stored["tiny"].copy_to(db, layers=0, **QUIET)
+    light["tiny"].copy_to(db, layers=0, **QUIET)
     scanned.ingest(db, "new", queries=["It is."], seed=1)
     assert removed == [] and db.verify(**QUIET) == []
 
