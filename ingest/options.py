@@ -10,11 +10,10 @@ from fcdb.keywords import checked_options
 from fcdb.model.options import Bos, Dtype, PromptOptions, SpecialTokens, device_for, require_choice
 from fcdb.queries.prefix import read_prefix
 from fcdb.store.captures import Site
+from fcdb.store.layer_choice import Layers
 
 Attention = Literal["all", "readout", "none"]
 StoreDtype = Literal["float32", "float16"]
-# A number, some numbers, a slice, or a text such as "6,9" or "8:16".
-Layers = int | str | slice | Iterable[int]
 
 
 class IngestKeywords(TypedDict, total=False):

@@ -38,6 +38,7 @@ from fcdb.store.manifest import Manifest
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.projections import missing_projections
 from fcdb.store.same_model import TOLERANCES
+from fcdb.store.writers import wait_for_cleaning
 from fcdb.terminal import Reporter
 
 
@@ -69,6 +70,7 @@ def execute(plan: Plan, reporter: Reporter) -> None:
     try:
         with plan.folder.lock():
             plan.require_current()
+            wait_for_cleaning(plan.folder.root)
             (_run_here if plan.options.scheduler is None else _run_on_cluster)(plan, reporter)
         refresh_catalog(plan.folder.root)
     except OSError as error:

@@ -63,7 +63,7 @@ class Plan:
     """The queries that the experiment has not planned before."""
     unfinished: list[Partition]
     """Planned by an earlier ingest, but not committed."""
-    made_from: tuple[int, int]
+    made_from: object
     """How many plan parts and commits the experiment had."""
 
     @property
@@ -299,5 +299,6 @@ def _require_distinct_ids(tally: Tally, part: PlanPart) -> None:
             raise repeated_ids(repeated)
 
 
-def _progress(folder: ExperimentFolder) -> tuple[int, int]:
-    return len(folder.plan_parts()), len(folder.written())
+def _progress(folder: ExperimentFolder) -> object:
+    now = ExperimentFolder(folder.root, folder.name)  # A drop replaces the manifest.
+    return len(now.plan_parts()), len(now.written()), now.exists() and now.manifest.captures

@@ -1,23 +1,21 @@
 """From the options `sites`, `layers`, `tokens` and `attention` to the arrays that are stored."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any, Self
+from typing import Self
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.ingest.encoded import QueryEncoder
-from fcdb.ingest.options import IngestOptions, Layers, listed
+from fcdb.ingest.options import IngestOptions, listed
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.sites import WHY_ABSENT
 from fcdb.model.source import ModelSource
 from fcdb.store.captures import ATTENTION, SITES, Axis, Capture
+from fcdb.store.layer_choice import Layers, every_layer, layer_parts, picked_layers
 from fcdb.store.layout import LAST, MEAN
 from fcdb.store.manifest import Shape, describe_layers
 
 ALL = "all"
-_RANGE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ class Request:
         return tuple(Capture(s, axis, (*find(s)[0],), find(s)[1]) for s, axis in arrays)
 
     def _wanted(self, site: str, shape: Shape) -> list[int]:
-        return _every_layer(site, shape) if self.layers is None else self.layers[site]
+        return every_layer(site, shape) if self.layers is None else self.layers[site]
 
     def _in_model(self, site: str, anatomy: Anatomy) -> tuple[list[int], int]:
         layers, kind = self._wanted(site, anatomy.shape), anatomy.model.config.model_type
@@ -103,56 +101,16 @@ class Request:
         return layers, width
 
 
-def _every_layer(site: str, shape: Shape) -> list[int]:
-    if site in (ATTENTION, "head_out"):  # A hybrid has attention in only some blocks.
-        return list(shape.attention_blocks)
-    return list(range(shape.n_layers + (site == "resid")))
-
-
 def _by_site(asked: Layers | None, sites: list[str], shape: Shape) -> dict[str, list[int]] | None:
     """Return each site's layers. Like an index, a negative number counts from the site's last."""
     if asked is None:
         return None
-    parts, found = _parts(asked), {}
-    n_layers = shape.n_layers + ("resid" in sites)
-    for part in parts:
-        bounds = [part] if isinstance(part, int) else [part.start or 0, (part.stop or 1) - 1]
-        if not all(-n_layers - isinstance(part, slice) <= bound < n_layers for bound in bounds):
-            raise UsageError(
-                f"--layers {asked} is out of range. This model has {shape.n_layers} blocks: resid "
-                f"has the layers 0 to {shape.n_layers}, and other sites 0 to {shape.n_layers - 1}."
-            )
+    parts, found = layer_parts(asked, sites, shape), {}
     for site in sites:
-        numbers = range(shape.n_layers + (site == "resid"))
-        picked = {n for p in parts if isinstance(p, slice) for n in numbers[p]}
-        picked |= {
-            numbers[p] for p in parts if isinstance(p, int) and -len(numbers) <= p < len(numbers)
-        }
-        every = _every_layer(site, shape)
-        found[site] = sorted(picked.intersection(every))
+        every = every_layer(site, shape)
+        found[site] = sorted(picked_layers(parts, site, shape).intersection(every))
         if not found[site] and site != ATTENTION:
             raise UsageError(
                 f"--layers {asked} picks no layer of {site}, which has {describe_layers(every)}."
             )
-    return None if all(found[site] == _every_layer(site, shape) for site in sites) else found
-
-
-def _parts(asked: Any) -> list[int | slice]:
-    entries = asked.split(",") if isinstance(asked, str) else asked
-    entries = entries if hasattr(entries, "__iter__") else [entries]
-    parts: list[int | slice] = []
-    for entry in entries:
-        text = str(entry).strip()
-        if isinstance(entry, slice):
-            text = ":".join("" if n is None else str(n) for n in (entry.start, entry.stop))
-            text += f":{entry.step}" if entry.step else ""
-        if match := _RANGE.fullmatch(text):
-            parts.append(slice(*(number and int(number) for number in match.groups())))
-        elif isinstance(entry, str | Integral) and re.fullmatch(r"-?\d+", text, re.ASCII):
-            parts.append(int(text))
-        else:
-            raise UsageError(
-                f"layers cannot be {asked!r}. Give numbers as in 6,9, a range as in 8:16, which "
-                "stops before 16, or -1 for the last."
-            )
-    return parts
+    return None if all(found[site] == every_layer(site, shape) for site in sites) else found

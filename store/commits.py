@@ -1,7 +1,7 @@
 """A commit: the small file whose appearance makes a partition's shards visible."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fcdb.store.arrays import Written
 from fcdb.store.checked_json import digest, verified
@@ -21,5 +21,10 @@ class Commit(NamedTuple):
 def read_commit(file: Location) -> Commit:
     record = verified(dict(json.loads(file.read_bytes())), required=False)
     shards = {"files": dict(record["files"]), "fingerprints": record.get("fingerprints", {})}
-    of_shards = digest([record["files"], record.get("fingerprints")])
-    return Commit(record["partition"], shards, of_shards, record.get("experiment_created"))
+    created = record.get("experiment_created")
+    return Commit(record["partition"], shards, shards_digest(record), created)
+
+
+def shards_digest(record: dict[str, Any]) -> str:
+    """Return a digest of a commit's shards as they were first written, with every layer."""
+    return str(record.get("first_digest") or digest([record["files"], record.get("fingerprints")]))

@@ -8,6 +8,7 @@ import errno
 import fcntl
 import math
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -27,6 +28,7 @@ from fcdb.store.remote.path import RemotePath
 Value = TypeVar("Value")
 
 _IN_USE = "lock"
+_DRAFT = re.compile(r"\.draft-[0-9a-f]+")
 _SET_ASIDE = ".set-aside-"
 _RESTORE = "Restore it from a copy, or run `fcdb verify --repair` to see what can be recomputed."
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
@@ -221,14 +223,19 @@ def cached_by_file(size: int) -> Callable[[Callable[[Any], Value]], Callable[[Lo
     return decorate
 
 
-def remove_abandoned_drafts(folder: Location) -> None:
-    """Delete what killed writers left in `folder`. A live writer holds its draft's lock."""
+def drafts_in(folder: Location) -> dict[Path, Path]:
+    """Return the drafts in `folder`, each with the lock that its writer holds while it lives."""
     if isinstance(folder, RemotePath) or folder.is_symlink():
-        return
-    for draft in folder.glob(".draft-*/unpublished"):
-        if not draft.parent.is_symlink():
-            with suppress(OSError), locked(draft.parent / _IN_USE):
-                shutil.rmtree(draft.parent, ignore_errors=True)
+        return {}
+    drafts = (file.parent for file in folder.glob(".draft-*/unpublished"))
+    return {d: d / _IN_USE for d in drafts if _DRAFT.fullmatch(d.name) and not d.is_symlink()}
+
+
+def remove_abandoned_drafts(folder: Location) -> None:
+    """Delete what killed writers left in `folder`."""
+    for draft, lock in drafts_in(folder).items():
+        with suppress(OSError), locked(lock):
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def files_under(folder: Location) -> dict[str, int]:

@@ -29,6 +29,7 @@ from fcdb.store.files import (
     require_inside,
     writing,
 )
+from fcdb.store.half_dropped import HalfDropped
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.locations import Location, read_ahead
 from fcdb.store.locks import LOCKS, locked, named_lock
@@ -137,7 +138,8 @@ class ExperimentFolder:
 
     def activations(self) -> Activations:
         n_readers = N_REQUESTS if self.is_remote else 1
-        return Activations(self.storage, self.manifest, self._commit_of, n_readers)
+        kind = HalfDropped if self.manifest.before_drop else Activations
+        return kind(self.storage, self.manifest, self._commit_of, n_readers)
 
     def _commit_of(self, capture: Capture, place: int) -> Written:
         self.require_unchanged()
@@ -154,6 +156,11 @@ class ExperimentFolder:
             raise NotFoundError(
                 f"Experiment {self.name!r} has been removed or made again since this array was "
                 "selected. Select it again."
+            )
+        if now.manifest.captures != self.manifest.captures:
+            raise NotFoundError(
+                f"Layers or sites have been dropped from experiment {self.name!r} since this array "
+                "was selected. Select it again."
             )
 
     @cached_property

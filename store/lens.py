@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -28,6 +29,7 @@ ARRAY_DIMS = {
     "bias": ("vocab",),
 }
 CHUNK_ROWS = 8192
+LENS_FILE = re.compile(r"vocabulary\.parquet|lens\.zarr/((\w+/)?zarr\.json|\w+/c(/\d+)+)")
 
 Values = NDArray[np.floating[Any]]
 

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Collection
+from dataclasses import replace
 
 import pandas as pd
 
 from fcdb.store.files import names_in, require_inside
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.result_files import BATCH_FILE, USES_PROBES, Provenance, result_files
+from fcdb.store.locations import Location
+from fcdb.store.result_files import BATCH_FILE, USES_PROBES, Provenance, provenance_of, result_files
 from fcdb.store.results import METHOD_VERSION, outdated_patch_files, writing_result
 from fcdb.store.tables import PATCHING, read_table
 
@@ -52,3 +54,26 @@ def drop_outdated(folder: ExperimentFolder, due: Collection[Key]) -> None:
         elif len(kept) < len(rows):
             with writing_result(folder, _TABLE, PATCHING, provenance, file.stem) as append:
                 append(kept)
+
+
+def make_room_for(
+    folder: ExperimentFolder, incoming: Collection[Location], but: Collection[Location]
+) -> None:
+    """Free the rows and the names that batches from another database are about to take."""
+    tables = (read_table(file, columns=_KEY).group_by(_KEY).aggregate([]) for file in incoming)
+    taken = {key for table in tables for key in table.to_pandas().itertuples(False, None)}
+    names = {file.name for file in incoming}
+    for file in (file for file in result_files(folder, _TABLE) if file not in but):
+        rows, record = read_table(file).to_pandas(), provenance_of(file)
+        kept = rows[~pd.MultiIndex.from_frame(rows[_KEY]).isin(taken)]
+        taken.update(kept[_KEY].itertuples(False, None))  # A crash here can have left two.
+        if len(kept) == len(rows) and file.name not in names:
+            continue
+        require_inside(file, folder.path)
+        if len(kept) and record:
+            number = max(_next_batch(folder), *(int(name[:19]) + 1 for name in names))
+            name = f"{number:019d}{file.stem[19:]}"
+            record = replace(record, parameters=record.parameters | {"batch": name})
+            with writing_result(folder, _TABLE, PATCHING, record, name) as append:
+                append(kept)
+        file.unlink()

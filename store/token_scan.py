@@ -46,7 +46,7 @@ def stored_layer(manifest: Manifest, capture: Capture, layer: int | None) -> int
     if not isinstance(layer, int | np.integer) or not -n_layers <= layer < n_layers:
         raise UsageError(f"Give one layer of {capture.site}. The stored ones are {stored}.")
     if (layer := int(layer) % n_layers) not in capture.layers:
-        raise not_stored(f"Layer {layer} is not stored, only {stored}", f"--layers {layer}")
+        raise manifest.layer_not_stored(layer, [capture.site])
     return layer
 
 

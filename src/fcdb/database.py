@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from fcdb.ingest.plan import Plan
+    from fcdb.store.leftovers import Leftover
     from fcdb.store.maintenance import Damage
 
 DEFAULT_PATH = "fcdb-data"
@@ -181,12 +182,21 @@ class Database:
     def remove(self, name: str) -> None:
         """Delete an experiment for good, with what the report and others' results hold of it.
 
-        Its lens stays, since others may share it.
+        Its lens stays until `clean`, since others may share it.
         """
         from fcdb.store.maintenance import remove_experiment
 
         remove_experiment(self._folder(name))
         refresh_catalog(self.path)
+
+    def clean(self, *, dry_run: bool = False, quiet: bool = False) -> "list[Leftover]":
+        """Delete unused lenses and what stopped commands left, without asking, and list them.
+
+        It is safe beside a running ingest or copy. With `dry_run`, it only lists them.
+        """
+        from fcdb.store.leftovers import clean
+
+        return clean(self.path, dry_run=dry_run, reporter=Reporter(quiet))
 
     def report(
         self,

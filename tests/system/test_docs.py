@@ -59,6 +59,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("guides/search", "guides/comparing", "guides/batches"),
     *("guides/attribution", "guides/steering"),
     *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
+    "guides/sharing",
 ]
 
 

@@ -9,7 +9,17 @@ from typing import Annotated
 import typer
 
 import fcdb
-from fcdb.cli import computing, features, probing, query_sets, reading, searching, steering, upkeep
+from fcdb.cli import (
+    computing,
+    features,
+    probing,
+    query_sets,
+    reading,
+    searching,
+    sharing,
+    steering,
+    upkeep,
+)
 from fcdb.errors import FcdbError
 from fcdb.terminal import Reporter
 
@@ -21,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (computing, probing, searching, features, steering, reading, upkeep):
+for module in (computing, probing, searching, features, steering, reading, sharing, upkeep):
     for command in module.COMMANDS:
         app.command()(command)
 app.add_typer(query_sets.app, name="queries")

@@ -8,6 +8,7 @@ from fcdb.experiment.patching import Patching
 from fcdb.experiment.plotting import Plotting
 from fcdb.experiment.probing import Probing
 from fcdb.experiment.searching import Searching
+from fcdb.experiment.sharing import Sharing
 from fcdb.experiment.steering import Steering
 from fcdb.experiment.training import Training
 from fcdb.keywords import checks_keywords
@@ -26,6 +27,7 @@ class Experiment(
     Searching,
     Steering,
     Training,
+    Sharing,
 ):
     """Get one from a database, as `db["name"]`. Every call sees what is committed by then."""
 
