@@ -17,6 +17,7 @@ from fcdb.model.attention import attention_by, attention_in_strips
 from fcdb.model.device_copies import upload
 from fcdb.model.hardware import is_out_of_memory, pass_tokens
 from fcdb.model.hooks import Collector
+from fcdb.model.kernels import layers_to_speed_up, with_onednn
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.token_tree import TokenTree, read_extent
 from fcdb.model.trials import Read, StoredStates, Trial, Visits
@@ -38,8 +39,9 @@ class Runner(ABC):
 
     name: str
 
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, anatomy: Anatomy, *, is_reference: bool = False) -> None:
         self.anatomy = anatomy
+        self._fast_layers = [] if is_reference else layers_to_speed_up(anatomy.model)
         self.max_tokens = pass_tokens(anatomy.device, anatomy.shape.n_units)
 
     def run(
@@ -54,9 +56,10 @@ class Runner(ABC):
         A trial shares its opening with the one before it, so give similar trials side by side.
         The pass stops after the last layer and the last token that are read.
         """
-        if visits:  # They keep things from pass to pass, so only `in_groups` can save memory.
-            return self._run(trials, reads, stored, visits)
-        return self._within_memory(lambda: self._run(trials, reads, stored, None))
+        work = partial(self._run, trials, reads, stored, visits)
+        with with_onednn(self._fast_layers):
+            # Visits keep things from pass to pass, so only `in_groups` can save them memory.
+            return work() if visits else self._within_memory(work)
 
     def in_groups(self, sizes: Sequence[int], work: Callable[[slice], Result]) -> Iterator[Result]:
         """Yield the work on each group of neighbouring items, whose sizes in tokens fill a pass."""
@@ -97,7 +100,7 @@ class PlainRunner(Runner):
     """Runs each text whole. With `batched`, texts of like length share a pass."""
 
     def __init__(self, anatomy: Anatomy, *, batched: bool = False) -> None:
-        super().__init__(anatomy)
+        super().__init__(anatomy, is_reference=not batched)
         self._is_batched, self.name = batched, "batched" if batched else "plain"
 
     def _run(
