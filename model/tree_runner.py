@@ -223,9 +223,11 @@ def _sparing_last_mlp(
     rows = upload(np.flatnonzero(is_read), anatomy.device)
 
     def narrow(_: Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return args[0][rows.to(args[0].device)], *args[1:]
+        return (args[0][rows.to(args[0].device)],) if len(args) == 1 else args
 
-    def widen(_: Module, __: Any, output: Tensor) -> Tensor:
+    def widen(_: Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+        if len(args) != 1:
+            return output
         whole = output.new_zeros(len(nodes), *output.shape[1:])
         return whole.index_copy_(0, rows.to(output.device), output)
 

@@ -70,6 +70,7 @@ class Circuit:
         top = self.top()[["sender", "receiver", "score"]]
         curves = self.faithfulness.pivot(index="n_edges", columns="method", values="faithfulness")
         tables = (
-            t.to_string(index=False, float_format="%.3f") for t in (top, curves.reset_index())
+            t.to_string(index=False, float_format="{:z.3f}".format)
+            for t in (top, curves.reset_index())
         )
         return "\n\n".join([scoring, next(tables), trying, next(tables)])

@@ -25,6 +25,8 @@ from fcdb.store.same_model import state_errors
 FIRST_STEPS, MAX_STEPS = 8, 512
 # The steps are doubled until the embedding's edges sum to the whole effect within this share.
 COMPLETENESS = 0.01
+# Where the queries' effects cancel, the whole counts as this share of their sizes.
+MIN_NET_EFFECT = 0.05
 
 
 class PromptPairs:
@@ -55,15 +57,21 @@ class PromptPairs:
 
     def scores(self, steps: int | None) -> tuple[Values, Values]:
         """Return (query, receiver, sender), by plain attribution and with integrated gradients."""
-        changes, effect = self._outputs - self._baseline, (self.model - self.contrast).sum()
-        at = partial(self._scores_at, changes)
+        at, effects = (
+            partial(self._scores_at, self._outputs - self._baseline),
+            self.model - self.contrast,
+        )
         # By the trapezoid rule, whose points all serve again when the steps are doubled.
         plain, n = at(0.0), steps or FIRST_STEPS
         total = (plain + at(1.0)) / 2 + sum(at(k / n) for k in range(1, n))
-        while not steps and n < MAX_STEPS and changes.any():
-            if abs(float(total[:, :, 0].sum()) / n - effect) <= COMPLETENESS * abs(effect):
+        allowed = COMPLETENESS * max(abs(effects.sum()), MIN_NET_EFFECT * np.abs(effects).sum())
+        before = np.inf
+        while not steps and n < MAX_STEPS:
+            error = float(total[:, :, 0].sum()) / n - effects.sum()
+            # An error that more steps hardly move is rounding's, as in half precision.
+            if abs(error) <= allowed or abs(error - before) <= abs(error) / 20:
                 break
-            total, n = total + sum(at((k + 0.5) / n) for k in range(n)), 2 * n
+            total, n, before = total + sum(at((k + 0.5) / n) for k in range(n)), 2 * n, error
         return plain.cpu().numpy(), (total / n).cpu().numpy()
 
     def _scores_at(self, changes: Tensor, share: float) -> Tensor:

@@ -107,6 +107,10 @@ class PatchOptions:
             raise UsageError(
                 f"The {self.sweep} sweep has no reverse. {ONE_WAY[self.sweep]} Leave out --reverse."
             )
+        if self.readout == "end" and self.sweep in ("attribution", "path", "zero", "mean"):
+            raise UsageError(
+                f"The {self.sweep} sweep reads at the prompt's last token. Leave out --readout."
+            )
         if self.site and self.site not in (sites := _SITES[str(self.sweep)]):
             raise UsageError(
                 f"The {self.sweep} sweep replaces a part's output. Use --site {' or '.join(sites)}."

@@ -2,10 +2,8 @@
 
 import json
 import re
-import shlex
 import shutil
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -24,16 +22,16 @@ from fcdb.patching.sweeps import choose_sweeps
 
 SITES = ["residual", "attn", "mlp", "head", "q", "k", "v", "pattern"]
 TO = "1.1:k,2.0:v,2.3:q"
+LONG = ("It is the one in the bank and it is", "It is the one in a bank or it is")
 QUERIES = [
     dict(id=name, prompt=prompt, contrast_prompt=contrast, correct=correct, incorrect=incorrect)
     for name, prompt, contrast, correct, incorrect in [
-        ("long", "It is the one in the bank and it is", "It is the one in a bank or it is", "his", "not"),
-        # Its runs have the same tokens, which must not share their gradients.
-        ("alike", "It is the one in the bank and it is", "It is the one in a bank or it is", "a", "the"),
+        ("long", *LONG, "his", "not"),
+        ("alike", *LONG, "a", "the"),  # The same tokens, which must not share their gradients.
         ("short", "It is in the", "It is in a", "bank", "one"),
         ("early", "It is the one and it", "It or the one and it", "is", "in"),
     ]
-]  # fmt: skip
+]
 DESIGNS = {
     **{family: (family, {}) for family in (*tiny.FAMILIES, "gpt2", "gpt_neox")},
     "parallel stablelm": ("stablelm", dict(use_parallel_residual=True, qk_layernorm=True)),
@@ -252,7 +250,7 @@ def test_a_users_model_is_left_as_it_was(db):
     assert_circuit_matches(exp, model, circuit, [(30, "attribution")])
     with torch.inference_mode():
         frozen = tiny.make_model("qwen2")[0]
-    with pytest.raises(errors.ModelError, match="loaded under torch.inference_mode"):
+    with pytest.raises(errors.ModelError, match=r"loaded under torch\.inference_mode"):
         exp.patch("attribution", model=frozen)
 
 

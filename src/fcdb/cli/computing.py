@@ -169,8 +169,8 @@ def _print_top_sites(
     if sweep == "path":
         rows = rows[rows["variant"] == path_variant(to, experiment.manifest.shape)]
     for (name, variant), top in rows.groupby(["sweep", "variant"]):
-        remark = ", which estimates. `exact` is from a real patch" * (sweep == "attribution")
-        print_text(f"The strongest sites of {f'{name} {variant}'.strip()}{remark}:")
+        remark = " (estimates; `exact` is a real patch)" * (sweep == "attribution")
+        print_text(f"The strongest sites for logit_diff in {f'{name} {variant}'.strip()}{remark}:")
         shown = top.loc[:, "layer":].dropna(axis=1, how="all").round(3)
         if "recovery" in shown:
             shown = shown.drop(

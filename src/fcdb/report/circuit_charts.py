@@ -1,5 +1,7 @@
 """The figures of circuits: a heat map labelled by token, the graph, and its faithfulness."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,7 +11,6 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import FancyArrowPatch
 
 from fcdb.errors import UsageError
 from fcdb.patching.circuit_tables import ATTRIBUTION, INTEGRATED, RANDOM, Circuit
@@ -27,12 +28,16 @@ from fcdb.report.style import (
     WHITE,
     literal,
 )
+from fcdb.store.lens import Values
 
 MAX_DRAWN_EDGES = 500
 MAX_TOKEN_LABELS = 40
 TOKEN_HEIGHT, ROW_HEIGHT = 0.17, 0.36
 FORMATS = (".png", ".svg", ".pdf")
 _INPUTS = {"q": ("query", ORANGE), "k": ("key", GREEN), "v": ("value", BLUE), "": ("other", GREY)}
+# How far an edge may bulge, and a node's half width and height, in the graph's units.
+_BENDS = np.array([0, *(sign * 0.035 * n for n in range(1, 8) for sign in (1, -1))])
+_NODE_REACH = (0.06, 0.38)
 _METHODS = {INTEGRATED: BLUE, ATTRIBUTION: VERMILLION, RANDOM: GREY}
 
 
@@ -95,19 +100,15 @@ class Graph(Chart):
         for node, (x, y) in places.items():
             ax.text(x, y, node, ha="center", va="center", size=8, color=BLACK, bbox=style)
         largest = self.rows["effect"].abs().max() or 1.0
-        for edge in self.rows[::-1].itertuples():
-            line = FancyArrowPatch(
-                places[edge.sender],
-                places[_node(edge.receiver)],
-                arrowstyle="-",
-                # Each input has its own bend, since one sender can feed all three.
-                connectionstyle=f"arc3,rad={0.06 * ('qkv'.find(edge.receiver[-1]) - 0.5)}",
+        ends = zip(self.rows["sender"], map(_node, self.rows["receiver"]), strict=True)
+        for edge, curve in zip(self.rows.itertuples(), _curves(places, ends), strict=True):
+            ax.plot(
+                *curve.T,
+                "--" if edge.score < 0 else "-",
                 color=_INPUTS[edge.receiver.partition(":")[2]][1],
                 lw=0.4 + 4 * abs(edge.effect) / largest,
-                ls="--" if edge.score < 0 else "-",
                 alpha=0.8,
             )
-            ax.add_patch(line)
         ax.set(xlim=(-0.06, 1.06), ylim=(-0.6, max(y for _, y in places.values()) + 0.6))
         ax.set_axis_off()
         keys = [Line2D([], [], color=colour, label=name) for name, colour in _INPUTS.values()]
@@ -121,6 +122,22 @@ class Graph(Chart):
             fontsize=8,
             columnspacing=1,
         )
+
+
+def _curves(
+    places: dict[str, tuple[float, float]], ends: Iterable[tuple[str, str]]
+) -> Iterator[Values]:
+    """Yield the points of each edge, bent as little as keeps it from passing behind other nodes."""
+    shares, taken = np.linspace(0, 1, 60)[:, None], defaultdict[tuple[str, str], list[int]](list)
+    bulges = _BENDS[:, None, None] * 4 * shares * (1 - shares) * [1, 0]
+    for pair in ends:
+        curves = (1 - shares) * places[pair[0]] + shares * places[pair[1]] + bulges
+        others = np.array([at for node, at in places.items() if node not in pair]).reshape(-1, 2)
+        is_behind = (np.abs(curves[:, :, None] - others) < _NODE_REACH).all(3).any(1)
+        faults = is_behind.sum(1) + (np.abs(curves[:, :, 0] - 0.5) > 0.55).any(1) * len(places)
+        faults[taken[pair]] += len(places)  # One sender can feed a query, a key and a value.
+        taken[pair].append(best := int(faults.argmin()))
+        yield curves[best]
 
 
 def _node(receiver: str) -> str:

@@ -117,7 +117,7 @@ def _labels(rows: pd.DataFrame) -> pd.Series:
 
 
 def _tokens(results: Results, sweep: Sweep) -> pd.Series:
-    """Return the tokens of the first longest patched prompt, with its contrast's where they differ."""
+    """Return a longest patched prompt's tokens, with its contrast's where they differ."""
     tokens = results.sql(f"""
         SELECT position, run, text FROM tokens WHERE run IN ('query', 'contrast') AND query_id = (
             SELECT query_id FROM patching WHERE sweep = {sql_text(sweep.name)}
@@ -218,8 +218,8 @@ def _sweep_figures(results: Results) -> Iterator[Figure]:
 
 _GRAPH = Figure(
     "circuit",
-    "An edge carries one part's output up to a later part's input, and its colour says which input. "
-    "A head is named by its block and its number. Wider edges are estimated to carry more.",
+    "An edge carries one part's output up to a later part's input, and its colour says "
+    "which. A head is named by its block and its number. Wider edges are estimated to carry more.",
     lambda results, _: Graph.of(Circuit.read(results.folder)),
     ONE_READOUT,
 )
