@@ -24,7 +24,8 @@ def read_extent(
 ) -> tuple[Indices, Indices]:
     """Return each trial's first read or visited position, and its length up to its last."""
     firsts, lengths = np.full(n_trials, np.iinfo(np.int64).max), np.zeros(n_trials, np.int64)
-    for read in [*reads, visits] if visits else reads:
+    needing: Sequence[Read | Visits] = [*reads, visits] if visits else reads
+    for read in needing:
         np.minimum.at(firsts, read.trials, read.positions)
         np.maximum.at(lengths, read.trials, read.positions + 1)
     return firsts, lengths

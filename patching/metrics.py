@@ -62,7 +62,7 @@ class Metric:
     def _gains(self, logits: Values) -> Values:
         """Return how fast each logit grows with the unembedding's product."""
         softcap = self.lens.softcap or np.inf
-        return self.lens.scale * (1 - np.square(logits / softcap))
+        return np.asarray(self.lens.scale * (1 - np.square(logits / softcap)))
 
     def _logprobs(self, states: Values) -> Values:
         return np.asarray(log_softmax(self.lens.logits(states).astype(np.float64), -1))

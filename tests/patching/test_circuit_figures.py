@@ -73,7 +73,7 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
         dict(
             prompt=f"{stem} the", contrast_prompt=f"{stem} a", correct=right, incorrect=next(words)
         )
-        for stem, right in zip(["It is", "It is in", "It or", "It and"], words, strict=False)
+        for stem, right in zip(["It" + " is" * n for n in range(6)], words, strict=False)
     ]
     exp = db.ingest(model, queries, tokenizer=tokenizer)
     source = Source(exp._folder, Labelled(study_selection(exp._folder)).labels())
@@ -81,7 +81,7 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
     def of_the_study():
         return patches.patching(source, "answer").text, exp.saved("table6").df().to_csv()
 
-    exp.patch("mlp", where="ordinal < 3", model=model)
+    exp.patch("mlp", where="ordinal < 5", model=model)
     before = of_the_study()
     for sweep, options in [
         ("path", {}),
@@ -91,13 +91,13 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
     ]:
         exp.patch(sweep, model=model, **options)
     exp.circuit(steps=1, sizes=[20], model=model)
-    assert of_the_study() == before and "3 of the 4 queries" in before[0]
+    assert of_the_study() == before and "5 of the 6 queries" in before[0]
 
     results = Results(exp._folder)
     charts = {part.name: part.chart(results, "answer") for part in SECTION.find_parts(results)}
     assert [chart.title.partition(",")[0] for chart in charts.values()] == [
         *("Patching the MLP", "Estimates for keys", "Paths to 2.1:v", "Paths to logits"),
-        *("Averaging the MLP", "The top 40 edges", "Circuits on 2 held-out queries"),
+        *("Averaging the MLP", "The top 40 edges", "Circuits on 3 held-out queries"),
     ]
     assert all(re.fullmatch(r"\w+", name) for name in charts)
     assert len(ESTIMATES.rows(results, "answer")) == 5

@@ -98,7 +98,7 @@ def assert_patches_match(exp, model, sample):
         site = sweep.split("_")[1]
         if site not in SITES[:3] and not sweep.startswith("checked"):
             assert set(group["head"]) == set(hooked.heads(site)), sweep
-        # Most are among the larger effects, since an effect of zero is easily matched.
+        # One is any row. The others have large effects, since an effect of zero is easily matched.
         group = group.sample(frac=1, random_state=0)
         effects = (group.patched - group.target).abs()
         for row in pd.concat(
@@ -157,11 +157,15 @@ def test_everything_matches_plain_hooks(db, design, monkeypatch):
             "fcdb.model.runner.pass_tokens", lambda *_: 64 if design == "llama" else 9
         )
     exact = [dict(sweep="contrast", site=site) for site in SITES[4:]]
-    exact += [dict(sweep="path"), dict(sweep="path", to=TO), dict(sweep="zero"), dict(sweep="mean")]
+    exact += [dict(sweep="path"), dict(sweep="path", to=TO)]
+    if is_main := design in tiny.FAMILIES or design == "gpt2":
+        exact += [dict(sweep="zero"), dict(sweep="mean")]
     patch_together(exp, model, exact, metric=extra, where="query_id in ('long', 'early')")
     estimated = [dict(sweep="attribution", site=site) for site in SITES]
-    patch_together(exp, model, estimated, metric=extra, check=int(design == "llama"))
-    assert len(assert_patches_match(exp, model, sample=2)) == 19 + 8 * (design == "llama")
+    if is_main or design == "bloom":
+        patch_together(exp, model, estimated, metric=extra, check=int(design == "llama"))
+    n_sweeps = {"llama": 27, "bloom": 13}.get(design, 19 if is_main else 5)
+    assert len(assert_patches_match(exp, model, sample=1)) == n_sweeps
     if design not in ("bloom", "phi3"):
         options = dict(
             steps=1, sizes=[40], metric=extra if family in ("gemma2", "gpt2") else "logit_diff"

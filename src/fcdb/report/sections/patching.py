@@ -200,7 +200,7 @@ def _sweep_figures(results: Results) -> Iterator[Figure]:
         variant=rows["variant"].where(families.isin(_BY_VARIANT), ""),
     )
     stored = sweeps[families != "checked"].drop_duplicates().to_numpy().tolist()
-    found = (Sweep(*others, variant or None) for *others, variant in stored)
+    found = (Sweep._make([*others, variant or None, "logit_diff"]) for *others, variant in stored)
 
     def order(sweep: Sweep) -> tuple[int, int]:
         later = (*BETWEEN_PROMPTS, *ABLATIONS)
