@@ -23,7 +23,7 @@ NAMES = ["Anna", "David", "Emma", "Frank", "Grace", "Henry", "Julia", "Kevin", "
 SCENES = [("office", "key"), ("garden", "book"), ("station", "ticket"), ("school", "pen")]
 TEMPLATE = "After {} and {} walked to the {}, {} handed a {} to"
 # Each sweep's number of prompts. Estimates cost so little that they are run on many.
-N_PROMPTS = {"contrast": 24, "attribution": 256, "path": 8}
+N_PROMPTS = {"contrast": 24, "attribution": 128, "path": 8}
 
 
 def indirect_objects(n):

@@ -83,7 +83,8 @@ def _ids_by_sweep(file: Path) -> dict[Sweep, list[str]]:
     rows = read_table(file, columns=[*_SWEEP, "query_id"])
     groups = rows.group_by(_SWEEP, use_threads=False).aggregate([("query_id", "distinct")])
     found = defaultdict[Sweep, list[str]](list)
-    for name, variant, readout, reverse, ids in map(dict.values, groups.to_pylist()):
+    for row in groups.to_pylist():
         # When an experiment grows, a mean over more queries takes over from the earlier one.
-        found[name, "" if family_of(name) == "mean" else variant, readout, reverse] += ids
+        variant = "" if family_of(row["sweep"]) == "mean" else row["variant"]
+        found[row["sweep"], variant, row["readout"], row["reverse"]] += row["query_id_distinct"]
     return dict(found)
