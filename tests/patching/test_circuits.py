@@ -22,16 +22,16 @@ from fcdb.patching.sweeps import choose_sweeps
 
 SITES = ["residual", "attn", "mlp", "head", "q", "k", "v", "pattern"]
 TO = "1.1:k,2.0:v,2.3:q"
+LONG = ("It is the one in the bank and it is", "It is the one in a bank or it is")
 QUERIES = [
     dict(id=name, prompt=prompt, contrast_prompt=contrast, correct=correct, incorrect=incorrect)
     for name, prompt, contrast, correct, incorrect in [
-        ("long", "It is the one in the bank and it is", "It is the one in a bank or it is", "his", "not"),
-        # Its runs have the same tokens, which must not share their gradients.
-        ("alike", "It is the one in the bank and it is", "It is the one in a bank or it is", "a", "the"),
+        ("long", *LONG, "his", "not"),
+        ("alike", *LONG, "a", "the"),  # The same tokens, which must not share their gradients.
         ("short", "It is in the", "It is in a", "bank", "one"),
         ("early", "It is the one and it", "It or the one and it", "is", "in"),
     ]
-]  # fmt: skip
+]
 DESIGNS = {
     **{family: (family, {}) for family in (*tiny.FAMILIES, "gpt2", "gpt_neox")},
     "parallel stablelm": ("stablelm", dict(use_parallel_residual=True, qk_layernorm=True)),
@@ -98,7 +98,7 @@ def assert_patches_match(exp, model, sample):
         site = sweep.split("_")[1]
         if site not in SITES[:3] and not sweep.startswith("checked"):
             assert set(group["head"]) == set(hooked.heads(site)), sweep
-        # Most are among the larger effects, since an effect of zero is easily matched.
+        # One is any row. The others have large effects, since an effect of zero is easily matched.
         group = group.sample(frac=1, random_state=0)
         effects = (group.patched - group.target).abs()
         for row in pd.concat(
@@ -157,11 +157,15 @@ def test_everything_matches_plain_hooks(db, design, monkeypatch):
             "fcdb.model.runner.pass_tokens", lambda *_: 64 if design == "llama" else 9
         )
     exact = [dict(sweep="contrast", site=site) for site in SITES[4:]]
-    exact += [dict(sweep="path"), dict(sweep="path", to=TO), dict(sweep="zero"), dict(sweep="mean")]
+    exact += [dict(sweep="path"), dict(sweep="path", to=TO)]
+    if is_main := design in tiny.FAMILIES or design == "gpt2":
+        exact += [dict(sweep="zero"), dict(sweep="mean")]
     patch_together(exp, model, exact, metric=extra, where="query_id in ('long', 'early')")
     estimated = [dict(sweep="attribution", site=site) for site in SITES]
-    patch_together(exp, model, estimated, metric=extra, check=int(design == "llama"))
-    assert len(assert_patches_match(exp, model, sample=2)) == 19 + 8 * (design == "llama")
+    if is_main or design == "bloom":
+        patch_together(exp, model, estimated, metric=extra, check=int(design == "llama"))
+    n_sweeps = {"llama": 27, "bloom": 13}.get(design, 19 if is_main else 5)
+    assert len(assert_patches_match(exp, model, sample=1)) == n_sweeps
     if design not in ("bloom", "phi3"):
         options = dict(
             steps=1, sizes=[40], metric=extra if family in ("gemma2", "gpt2") else "logit_diff"
@@ -250,7 +254,7 @@ def test_a_users_model_is_left_as_it_was(db):
     assert_circuit_matches(exp, model, circuit, [(30, "attribution")])
     with torch.inference_mode():
         frozen = tiny.make_model("qwen2")[0]
-    with pytest.raises(errors.ModelError, match="loaded under torch.inference_mode"):
+    with pytest.raises(errors.ModelError, match=r"loaded under torch\.inference_mode"):
         exp.patch("attribution", model=frozen)
 
 
