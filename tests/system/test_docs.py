@@ -30,7 +30,8 @@ from fcdb.analysis.token_search import PROJECTIONS
 from fcdb.cli import app
 from fcdb.ingest.options import IngestKeywords
 from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
-from fcdb.patching.options import PatchKeywords
+from fcdb.patching.circuit_tables import CIRCUIT_SCHEMAS
+from fcdb.patching.options import CircuitKeywords, PatchKeywords
 from fcdb.store.captures import Site
 from fcdb.store.steers import STEERING, STEERS
 from fcdb.studies.choices.tables import CHOICE_SCHEMAS
@@ -57,9 +58,8 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("guides/chats", "guides/choices"),
     *("guides/features", "guides/fitted-lens", "guides/probes"),
     *("guides/search", "guides/comparing", "guides/batches"),
-    *("guides/attribution", "guides/steering"),
+    *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
     *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
-    "guides/sharing",
 ]
 
 
@@ -337,11 +337,10 @@ def test_the_format_page_has_every_array_and_key(everything):
 def test_every_table_and_column_is_documented(demo, everything):
     page = PAGES["reference/tables"].read_text()
     sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S))
-    searched = {"projections": PROJECTIONS, "comparisons": COMPARISONS}
-    for table, columns in (CHOICE_SCHEMAS | SAE_SCHEMAS | LENS_SCHEMAS | searched).items():
-        section = sections.pop(table)
-        assert [column for column in columns.names if f"`{column}`" not in section] == []
-    for table, columns in dict(attribution=ATTRIBUTION, steering=STEERING, steers=STEERS).items():
+    schemas = CHOICE_SCHEMAS | SAE_SCHEMAS | LENS_SCHEMAS | CIRCUIT_SCHEMAS
+    schemas |= dict(projections=PROJECTIONS, comparisons=COMPARISONS, attribution=ATTRIBUTION)
+    schemas |= dict(steering=STEERING, steers=STEERS)
+    for table, columns in schemas.items():
         section = sections.pop(table)
         assert [column for column in columns.names if f"`{column}`" not in section] == []
     # The exploring guide saves `distance`, and a tiny model gives too few answers of its own.
@@ -380,6 +379,7 @@ def test_the_api_page_has_every_public_name_and_signature(everything):
             expected.add(f"{prefix}.{name if is_property else as_documented(owner, name)}")
     assert set(re.findall(r"^\| `(\w+\..*?)` \|", page, re.M)) == expected
     keywords = [*IngestKeywords.__annotations__, *PatchKeywords.__annotations__]
+    keywords += CircuitKeywords.__annotations__
     assert [keyword for keyword in keywords if f"`{keyword}`" not in page] == []
 
 

@@ -10,6 +10,7 @@ import typer
 
 import fcdb
 from fcdb.cli import (
+    circuits,
     computing,
     features,
     probing,
@@ -31,7 +32,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (computing, probing, searching, features, steering, reading, sharing, upkeep):
+for module in (
+    computing,
+    probing,
+    searching,
+    features,
+    circuits,
+    steering,
+    reading,
+    sharing,
+    upkeep,
+):
     for command in module.COMMANDS:
         app.command()(command)
 app.add_typer(query_sets.app, name="queries")

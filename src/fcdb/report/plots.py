@@ -6,7 +6,10 @@ from matplotlib.axes import Axes
 
 from fcdb.errors import UsageError
 from fcdb.keywords import checks_keywords
+from fcdb.patching.circuit_tables import INTEGRATED, Circuit
+from fcdb.patching.options import DRAWN_EDGES
 from fcdb.report.charts import Chart
+from fcdb.report.circuit_charts import Faithfulness, Graph
 from fcdb.report.parts import PLACES, Figure
 from fcdb.report.results import Results
 from fcdb.report.sections import (
@@ -93,6 +96,16 @@ class Plots:
         """Draw each query's asymmetry against how much likelier its correct answer is."""
         return self._plot(rejection.SURPRISE, ax)
 
+    def circuit(
+        self, ax: Axes | None = None, *, n_edges: int = DRAWN_EDGES, method: str = INTEGRATED
+    ) -> Axes:
+        """Draw the stored circuit's top edges as a graph."""
+        return draw(Graph.of(Circuit.read(self._results().folder), n_edges, method), ax)
+
+    def faithfulness(self, ax: Axes | None = None) -> Axes:
+        """Draw how much of the model's behaviour circuits of each size keep, beside random ones."""
+        return draw(Faithfulness.of(Circuit.read(self._results().folder)), ax)
+
     def query_lens(self, ax: Axes | None = None) -> Axes:
         """Draw κ before any answer is forced."""
         return self._plot(knowledge.QUERY_LENS, ax)
@@ -105,11 +118,14 @@ class Plots:
         readout: str = "answer",
         reverse: bool = False,
         heads: bool = False,
+        variant: str | None = None,
+        metric: str = "logit_diff",
     ) -> Axes:
-        """Draw a heat map of one sweep's recovery of `logit_diff`, or else of its effect in logits.
+        """Draw a heat map of one sweep's recovery of a metric, or else of its effect on that.
 
         `reverse` matters for heads alone, since other maps have a row for each direction.
-        `heads` picks the resample of heads, where other sites were resampled too.
+        `heads` picks the resample of heads, where other sites were resampled too. `variant` picks
+        a path's receivers, where there are several paths.
         """
-        chosen = patching.Sweep(sweep, _checked(readout), reverse, heads)
+        chosen = patching.Sweep(sweep, _checked(readout), reverse, heads, variant, metric)
         return draw(patching.heat_map(self._results(), chosen), ax)

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from fcdb.patching.circuit_tables import CIRCUIT_SCHEMAS
 from fcdb.report.charts import Curves, series
 from fcdb.report.exports import NO_VALUE, Cells
 from fcdb.report.parts import ONE_READOUT, Figure, Part, Section, Table
@@ -21,9 +22,8 @@ _PLACES = ("layer", "depth", "position", "head", "block", "fold", "unit", "token
 
 
 def _own_tables(results: Results) -> list[str]:
-    return [
-        table for table in results.tables if table not in (*SCHEMAS, *CHOICE_SCHEMAS, "patching")
-    ]
+    built_in = (*SCHEMAS, *CHOICE_SCHEMAS, *CIRCUIT_SCHEMAS, "patching")
+    return [table for table in results.tables if table not in built_in]
 
 
 def _quoted(name: str) -> str:
