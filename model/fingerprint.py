@@ -12,6 +12,7 @@ from torch import Tensor
 from fcdb.errors import ModelError
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
 from fcdb.model.hooks import Visitor, visiting
+from fcdb.model.memo import remembered
 from fcdb.model.modifications import find_hooks, quantisation, watching_edits
 from fcdb.model.rounding import MARGIN, excess_error, rounding_noise
 from fcdb.model.runner import plain_states
@@ -30,12 +31,17 @@ MAX_TRIED_TOKENS = 1024
 def take_fingerprint(anatomy: Anatomy) -> Fingerprint:
     edits: set[str] = set()
     with watching_edits(anatomy.model, edits.add):
-        states, logits = whole_pass(anatomy, fixed_tokens(anatomy.model))
+        exact = _project(*whole_pass(anatomy, fixed_tokens(anatomy.model)))
+    return Fingerprint(exact.tolist(), _rounding(anatomy, exact).tolist(), sorted(edits))
+
+
+# A model that gives the same values to the last bit rounds in the same way.
+@remembered(lambda anatomy, exact: exact.tobytes())
+def _rounding(anatomy: Anatomy, exact: Floats) -> Floats:
+    """Return how far rounding can move each layer of a fingerprint."""
     with rounding_noise(anatomy.model):
-        noisy_states, noisy_logits = whole_pass(anatomy, fixed_tokens(anatomy.model))
-    exact, noisy = _project(states, logits), _project(noisy_states, noisy_logits)
-    rounding = (MARGIN * np.median(state_errors(noisy, exact), axis=1)).clip(MIN_ROUNDING)
-    return Fingerprint(exact.tolist(), rounding.tolist(), sorted(edits))
+        noisy = _project(*whole_pass(anatomy, fixed_tokens(anatomy.model)))
+    return np.asarray((MARGIN * np.median(state_errors(noisy, exact), axis=1)).clip(MIN_ROUNDING))
 
 
 def whole_pass(anatomy: Anatomy, token_ids: Sequence[int]) -> tuple[Floats, Floats]:

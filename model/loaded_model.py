@@ -2,19 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
+import numpy as np
 import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
+from numpy.typing import NDArray
 
 from fcdb.errors import ModelError, UsageError
+from fcdb.model.checkpoint import WEIGHT_FILES
 from fcdb.model.exact_weights import describe_weights, exact_constants
 from fcdb.model.hardware import choose_device
+from fcdb.model.memo import remembered
 from fcdb.model.model_classes import auto_class, require_decoder
 from fcdb.model.modifications import (
     require_adapter_in_blocks,
@@ -66,11 +71,25 @@ class LoadedModel(ModelSource):
     def _digest(self, **changes: None) -> str:
         unhashed = {"transformers_version": None, "_name_or_path": None}
         settings = self.config.to_dict() | unhashed | changes
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+        return self._digest_with(json.dumps(settings, sort_keys=True, default=str))
+
+    @remembered(lambda self, settings: (self._checksums, settings))
+    def _digest_with(self, settings: str) -> str:
+        digest = hashlib.sha256(settings.encode())
         for _, weight in sorted(self._model.state_dict().items()):
-            digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy())
+            digest.update(_bytes_of(weight).data)
         return f"weights-{digest.hexdigest()[:32]}"
 
+    @cached_property
+    def _checksums(self) -> Hashable:
+        """What shows a change to any weight, in a fraction of the time that the digest takes."""
+        # torch's own count of a tensor's changes misses those made through `.data` or NumPy.
+        return tuple(
+            (name, weight.dtype, weight.shape, google_crc32c.value(_bytes_of(weight)))
+            for name, weight in self._model.state_dict().items()
+        )
+
+    @remembered(lambda self: (self._checksums, _file_versions(self._checkpoint())))
     def describe_weights(self) -> list[str]:
         return describe_weights(self._model, self._checkpoint())
 
@@ -90,8 +109,13 @@ class LoadedModel(ModelSource):
         if weights not in (getattr(torch, dtype), *(HALVES if dtype == "float32" else ())):
             raise UsageError(f"The model is in {weights}. Load it in {dtype}, or leave out dtype.")
         require_exact_quantisation(self._model.config, self.name, dtype)
-        counted = WeightCounts.of(self._model, {}).placed(place, weights, dtype)
-        return counted._replace(n_bytes=sum(weight.nbytes for weight in self._model.parameters()))
+        counts, n_bytes = self._sizes
+        return counts.placed(place, weights, dtype)._replace(n_bytes=n_bytes)
+
+    @cached_property
+    def _sizes(self) -> tuple[WeightCounts, int]:
+        n_bytes = sum(weight.nbytes for weight in self._model.parameters())
+        return WeightCounts.of(self._model, {}), n_bytes
 
     @contextmanager
     def opened(
@@ -103,3 +127,16 @@ class LoadedModel(ModelSource):
             computing_in(self._model, dtype),
         ):
             yield self._model
+
+
+def _bytes_of(weight: torch.Tensor) -> NDArray[np.uint8]:
+    return weight.cpu().contiguous().flatten().view(torch.uint8).numpy()
+
+
+def _file_versions(checkpoint: Path | None) -> Hashable:
+    """Return what changes whenever a checkpoint's weights are saved again."""
+    files = (file for names in WEIGHT_FILES if checkpoint for file in checkpoint.glob(names))
+    return frozenset(
+        (file, (now := file.stat()).st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
+        for file in files
+    )

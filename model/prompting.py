@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.model.chat import PREFIX, ChatTemplate, Part, Rendering
+from fcdb.model.memo import remembered, tokenizer_key
 from fcdb.model.options import PLACEHOLDER, PromptOptions
 from fcdb.queries.query import Message, Range
 
@@ -88,13 +89,7 @@ class Prompter:
     @cached_property
     def rules_digest(self) -> str:
         """A digest of how the tokenizer cuts text: its normaliser, splits, merges and scores."""
-        # Without the settings that are off, so that a library may add one.
-        described = json.loads(
-            self.tokenizer.backend_tokenizer.to_str(),
-            object_hook=lambda fields: {name: value for name, value in fields.items() if value},
-        )
-        parts = ("added_tokens", "normalizer", "pre_tokenizer", "model")
-        return _digest(json.dumps([described.get(part) for part in parts], sort_keys=True))
+        return _rules_digest(self.tokenizer)
 
     def statement(self, text: str | Sequence[Message]) -> Rendering:
         """A text or a chat that gets no answer."""
@@ -226,6 +221,23 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+@remembered(tokenizer_key)
+def _rules_digest(tokenizer: Any) -> str:
+    # Without the settings that are off, so that a library may add one.
+    described = json.loads(
+        tokenizer.backend_tokenizer.to_str(),
+        object_hook=lambda fields: {name: value for name, value in fields.items() if value},
+    )
+    parts = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+    return _digest(json.dumps([described.get(part) for part in parts], sort_keys=True))
+
+
+@remembered(tokenizer_key)
+def vocabulary_digest(tokenizer: Any) -> str:
+    """Return a digest of the tokens and their ids."""
+    return _digest(json.dumps(tokenizer.get_vocab(), sort_keys=True))
+
+
 def overlaps(token: Token, ranges: Sequence[Range]) -> bool:
     return any(token.start < stop and start < token.stop for start, stop in ranges)
 
@@ -245,7 +257,9 @@ def response_text(prompter: Prompter, token_ids: Sequence[int]) -> str:
     return decode_mid_sentence(prompter.tokenizer, [ordinary])[0]
 
 
+@remembered(lambda tokenizer, n_vocab: (tokenizer_key(tokenizer), n_vocab))
 def vocabulary_texts(tokenizer: Any, n_vocab: int) -> list[str]:
+    """Return each token's text. Callers share the list, and must not change it."""
     texts = decode_mid_sentence(tokenizer, ([i] for i in range(n_vocab)))
     counts = Counter(texts)
     # A fallback byte such as <0x2E> must not pass for the real token with the same text.

@@ -1,8 +1,6 @@
 """Finding a model, and describing it before any weight is loaded."""
 
 import copy
-import hashlib
-import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -29,6 +27,7 @@ from fcdb.model.load_errors import explained, require_all_weights
 from fcdb.model.model_classes import auto_class, require_decoder
 from fcdb.model.modifications import find_hooks, quantisation_settings, require_exact_quantisation
 from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
+from fcdb.model.prompting import vocabulary_digest
 from fcdb.model.weight_sizes import UNPACKABLE, Placement, WeightCounts, is_unpacked
 from fcdb.store.captures import ATTENTION
 from fcdb.store.manifest import Shape
@@ -95,8 +94,7 @@ class ModelSource(ABC):
 
     @cached_property
     def tokenizer_digest(self) -> str:
-        vocabulary = json.dumps(self.tokenizer.get_vocab(), sort_keys=True)
-        return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+        return vocabulary_digest(self.tokenizer)
 
     @property
     def expected_shape(self) -> Shape:

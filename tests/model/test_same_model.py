@@ -152,7 +152,7 @@ def test_patch_checks_the_model_even_when_the_patches_are_stored(db, llama, llam
 def test_transfer_needs_models_that_compute_alike(db, llama, llama_folder, has_fingerprint):
     def make(name, model):
         exp = db.ingest(
-            model, tokenizer=llama[1], limit=24, template="raw", name=name, attention="none"
+            model, tokenizer=llama[1], limit=9, template="raw", name=name, attention="none"
         )
         if not has_fingerprint:
             forget_fingerprint(exp)
@@ -262,3 +262,30 @@ def test_an_edited_folder_is_said_to_have_changed(db, llama_folder):
     config.write_text(config.read_text().replace("silu", "gelu"))
     with pytest.raises(SettingsMismatchError, match="other weights or configuration than"):
         db.ingest(llama_folder, MORE)
+
+
+def test_a_weight_that_was_edited_in_place_is_noticed_and_so_is_its_undoing(db, llama_folder):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(llama_folder), tiny.make_tokenizer()
+
+    def described():
+        found = db.plan(model, FIRST, tokenizer=tokenizer).source
+        return found.revision, found.describe_weights()
+
+    revision, notes = described()
+    # torch counts no change that is made through NumPy, and no pass would show one so small.
+    weights = model.model.layers[2].mlp.up_proj.weight.detach().numpy().view("int32")
+    weights[-1, -1] += 1
+    edited, edited_notes = described()
+    assert edited != revision and (notes, edited_notes) == ([], ["changed weights"])
+    weights[-1, -1] -= 1
+    assert described() == (revision, [])
+    tiny.save(llama_folder, *tiny.make_model("llama", seed=1))
+    assert described()[1] == ["changed weights"]
+
+
+def test_a_tokenizer_that_was_edited_in_place_is_noticed(db, llama):
+    ingest(db, llama, FIRST)
+    llama[1].add_tokens(["<new>"])
+    with pytest.raises(SettingsMismatchError, match="tokenizer"):
+        ingest(db, llama, MORE)
+    assert "<new>" in ingest(db, llama, FIRST, name="other").load_lens().vocabulary

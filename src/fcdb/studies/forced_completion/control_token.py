@@ -1,8 +1,9 @@
 """Drawing the control run's token: like the answers in form and frequency, but unrelated."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from functools import cached_property
+from functools import lru_cache
 
 import numpy as np
 
@@ -26,12 +27,13 @@ class ControlSampler:
     def __init__(
         self, vocabulary: list[str], embeddings: Floats, special_ids: Collection[int], seed: int
     ) -> None:
-        self._vocabulary, self._embeddings, self._seed = vocabulary, embeddings, seed
+        self._vocabulary, self._embeddings, self._seed = tuple(vocabulary), embeddings, seed
         # Half precision can overflow a row. Only a query that has that token need fail.
         is_finite = np.isfinite(embeddings.max(1)) & np.isfinite(embeddings.min(1))
         self._centre = (embeddings if is_finite.all() else embeddings[is_finite]).mean(0)
         ordinary = (i for i, text in enumerate(vocabulary) if text and i not in special_ids)
-        self._usable = [i for i in ordinary if is_finite[i]]
+        candidates = np.fromiter(ordinary, np.int64)
+        self._usable = candidates[is_finite[candidates]]
         self._pools: dict[Form, list[Indices]] = {}
 
     def draw(self, query: EncodedQuery) -> int:
@@ -60,34 +62,36 @@ class ControlSampler:
             ]
             if len(absent) >= NEIGHBOURS:
                 return absent[:NEIGHBOURS]
-        return absent or [token for token in self._usable if token not in answers]
+        return absent or [token for token in self._usable.tolist() if token not in answers]
 
     def _pools_for(self, form: Form) -> list[Indices]:
         """Best first. A small or non-Latin vocabulary may have too few whole words."""
         if form not in self._pools:
-            texts = self._vocabulary
-            alike = [
-                i for i in self._usable if _form(texts[i]) == form and texts[i].strip().isalpha()
-            ]
-            whole = [i for i in alike if texts[i].strip().lower() in self._whole_words]
-            self._pools[form] = [np.array(pool, int) for pool in (whole, alike, self._usable)]
+            usable, pools = self._usable, _words_by_form(self._vocabulary).get(form, ([], []))
+            self._pools[form] = [*(usable[np.isin(usable, pool)] for pool in pools), usable]
         return self._pools[form]
-
-    @cached_property
-    def _whole_words(self) -> set[str]:
-        """A fragment such as " appro" starts words too, but only a word has a plural or adverb."""
-        starts = {text[1:] for text in self._vocabulary if text.startswith(" ")}
-        return {
-            word
-            for word in starts
-            if len(word) >= MIN_LETTERS and not starts.isdisjoint(_inflections(word))
-        }
 
     def _directions(self, token_ids: Indices) -> Floats:
         centred: Floats = self._embeddings[token_ids] - self._centre
         centred[~np.isfinite(centred)] = 0
         centred /= np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-12)
         return centred
+
+
+@lru_cache(maxsize=2)
+def _words_by_form(vocabulary: tuple[str, ...]) -> dict[Form, tuple[list[int], list[int]]]:
+    """Return, for each form, the tokens that are whole words, and all that are made of letters."""
+    starts = {text[1:] for text in vocabulary if text.startswith(" ")}
+    # A fragment such as " appro" starts words too, but only a word has a plural or an adverb.
+    words = {w for w in starts if len(w) >= MIN_LETTERS and not starts.isdisjoint(_inflections(w))}
+    pools = defaultdict[Form, tuple[list[int], list[int]]](lambda: ([], []))
+    for token, text in enumerate(vocabulary):
+        if (word := text.strip()).isalpha():
+            whole, alike = pools[_form(text)]
+            alike.append(token)
+            if word.lower() in words:
+                whole.append(token)
+    return pools
 
 
 def _inflections(word: str) -> Iterator[str]:

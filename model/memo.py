@@ -1,0 +1,48 @@
+"""Keeping slow results about a model or a tokenizer, which their owner can change at any time.
+
+So a result is kept under a key that is read afresh from the contents, and never under an identity.
+"""
+
+import hashlib
+from collections.abc import Callable, Hashable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+# Enough for a user who alternates between a few models.
+N_KEPT = 4
+
+
+def remembered(
+    key: Callable[Arguments, Hashable],
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Return a decorator that keeps a function's latest results, by `key` of its arguments.
+
+    >>> first_with_length = remembered(len)(lambda text: text)
+    >>> [first_with_length(text) for text in ("one", "two", "three")]
+    ['one', 'one', 'three']
+    """
+
+    def decorate(compute: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        kept: dict[Hashable, Result] = {}
+
+        @wraps(compute)
+        def recall(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+            nonlocal kept
+            known, name = kept, key(*arguments, **options)
+            if name in known:
+                return known[name]
+            result = compute(*arguments, **options)
+            # A new dict, because another thread may be reading the old one.
+            kept = dict([*kept.items(), (name, result)][-N_KEPT:])
+            return result
+
+        return recall
+
+    return decorate
+
+
+def tokenizer_key(tokenizer: Any) -> bytes:
+    """Return a digest of all that a tokenizer holds. It varies by version, so never store it."""
+    return hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).digest()
