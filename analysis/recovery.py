@@ -5,6 +5,7 @@ import xarray as xr
 
 from fcdb.analysis.statistics import (
     Array,
+    along_queries,
     bootstrap_mean,
     group_means,
     grouped_t_test,
@@ -27,15 +28,22 @@ def ratio_of_means(effect: xr.DataArray, gap: xr.DataArray) -> xr.Dataset:
     0.5
     """
     require(effect, dims=["query"])
-    defined = effect.notnull() & gap.notnull()
-    effect, gap = (part.where(defined).transpose("query", ...) for part in (effect, gap))
-    effects, gaps = (resampled_means(part.values.reshape(len(part), -1)) for part in (effect, gap))
-    n, ratio = defined.sum("query"), effect.mean("query") / gap.mean("query")
-    with np.errstate(divide="ignore", invalid="ignore"):
-        bounds = [*percentile_interval(effects / gaps, n.values.ravel())]
-    bounds += [*percentile_interval(gaps, n.values.ravel())]
-    low, high, gap_low, gap_high = (ratio.copy(data=b.reshape(ratio.shape)) for b in bounds)
-    return xr.Dataset({"recovery": ratio, "low": low, "high": high}).where(gap_low * gap_high > 0)
+    effect, gap = xr.align(effect, gap, copy=False)
+    both = (effect + gap).transpose("query", ...)
+
+    def summary(sums: Array) -> dict[str, Array]:
+        is_defined = ~np.isnan(sums)
+        columns = (p.variable.set_dims(both.sizes).values for p in (effect, gap))  # type: ignore[no-untyped-call]
+        effects, gaps = (np.where(is_defined, c.reshape(sums.shape), np.nan) for c in columns)
+        n, resampled_gaps = is_defined.sum(axis=0), resampled_means(gaps)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            ratio = np.nansum(effects, axis=0) / np.nansum(gaps, axis=0)
+            low, high = percentile_interval(resampled_means(effects) / resampled_gaps, n)
+        has_gap = percentile_interval(resampled_gaps, n).prod(axis=0) > 0
+        figures = {"recovery": ratio, "low": low, "high": high}
+        return {name: np.where(has_gap, values, np.nan) for name, values in figures.items()}
+
+    return along_queries(summary, both)
 
 
 def summarise_patches(effect: xr.DataArray, gap: xr.DataArray) -> xr.Dataset:

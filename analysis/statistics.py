@@ -75,7 +75,7 @@ def bootstrap_mean(values: xr.DataArray) -> xr.Dataset:
     require(values, dims=["query"])
     if not values.sizes["query"]:
         raise UsageError("The array holds no queries. Select some.")
-    return _along_queries(mean_summary, values)
+    return along_queries(mean_summary, values)
 
 
 def mean_summary(columns: Array) -> dict[str, Array]:
@@ -94,9 +94,7 @@ def _moments(columns: Array) -> tuple[Array, Array, Array]:
     return mean, np.sqrt(squares / np.where(n > 1, n - 1, np.nan)), n
 
 
-def _along_queries(
-    summary: Callable[[Array], dict[str, Array]], values: xr.DataArray
-) -> xr.Dataset:
+def along_queries(summary: Callable[[Array], dict[str, Array]], values: xr.DataArray) -> xr.Dataset:
     """Apply `summary` to `values` as (query, column), and give its results the other dimensions."""
     ordered = values.variable.transpose("query", ...)
     dims, shape = ordered.dims[1:], ordered.shape[1:]
@@ -130,7 +128,7 @@ def grouped_t_test(values: xr.DataArray, groups: Array) -> xr.Dataset:
         p = 2 * stats.t.sf(abs(mean) / error, n - 1)
         return {"mean": mean, "low": mean - reach, "high": mean + reach, "p": p, "n": n}
 
-    return _along_queries(test, values)
+    return along_queries(test, values)
 
 
 def mann_whitney(first: xr.DataArray, second: xr.DataArray, *, dim: str = "query") -> xr.Dataset:

@@ -6,6 +6,7 @@ Each function takes rows of the `runs` table, and a grid (query, run) of their r
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ from fcdb.store.layout import (
     token_places,
 )
 from fcdb.store.lazy import entries_per_chunk
+from fcdb.store.tables import PATH_LISTS
+
+_OF_A_RUN = ("n_tokens", *PATH_LISTS, "segments")
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,10 @@ class Gather:
 
     def _cells(self) -> Iterator[tuple[tuple[int, ...], Any]]:
         present = self.grid >= 0
-        rows = self.runs.take(self.grid[present]).itertuples()
+        numbers, names = self.grid[present], [name for name in _OF_A_RUN if name in self.runs]
+        # `itertuples` would convert every other column too.
+        cells = zip(*(self.runs[name].array.take(numbers) for name in names), strict=True)
+        rows = (SimpleNamespace(**dict(zip(names, row, strict=True))) for row in cells)
         return zip(map(tuple, np.argwhere(present).tolist()), rows, strict=True)
 
 

@@ -143,4 +143,4 @@ def _truth_as_numbers(folder: ExperimentFolder, queries: pd.DataFrame) -> pd.Dat
     """Make a study's truth values 1, 0 and NaN, whether or not any is missing."""
     types = folder.query_columns()
     truths = (name for name in folder.manifest.coordinates if types[name] == pa.bool_())
-    return queries.astype({name: float for name in truths if name in queries})
+    return queries.assign(**{n: queries[n].astype(float) for n in truths if n in queries})

@@ -23,7 +23,7 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
 from fcdb.store.selection import Selection
 from fcdb.studies.forced_completion.selection import require_every_state
-from fcdb.studies.forced_completion.tables import to_rows
+from fcdb.studies.forced_completion.tables import READOUTS, to_rows
 
 Measure = Callable[[xr.DataArray], xr.Dataset]
 # Fitting holds Python's lock for much of its time. On fewer states than this, threads still win.
@@ -137,15 +137,23 @@ def _at_layer(
     selection: Selection, layer: int, measures: Mapping[str, Measure]
 ) -> dict[str, xr.Dataset]:
     states = Labelled(selection).load_states([layer])
+    answer, end = (states.sel(readout=readout) for readout in READOUTS)
     # With one-token answers, the two readouts are the same states.
-    is_same = np.array_equal(*states.values)
+    is_same = np.array_equal(answer.values, end.values)
     results = {}
     for name, measure in measures.items():
-        at_answer = measure(states.sel(readout="answer"))
-        at_end = at_answer if is_same else measure(states.sel(readout="end"))
-        both = xr.concat([at_answer, at_end], "readout", data_vars="all")
-        results[name] = both.assign_coords(readout=states["readout"].values)
+        at_answer = measure(answer)
+        results[name] = _by_readout(at_answer, at_answer if is_same else measure(end))
     return results
+
+
+def _by_readout(at_answer: xr.Dataset, at_end: xr.Dataset) -> xr.Dataset:
+    """Stack two results that have the same labels, which `xr.concat` would align and compare."""
+    variables = {
+        name: (("readout", *first.dims), np.stack([first.values, at_end.variables[name].values]))
+        for name, first in at_answer.data_vars.variables.items()
+    }
+    return xr.Dataset(variables, {**at_answer.coords.variables, "readout": list(READOUTS)})
 
 
 def _probe_frames(result: xr.Dataset, folds: xr.DataArray) -> Frames:

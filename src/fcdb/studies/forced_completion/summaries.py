@@ -41,7 +41,8 @@ class Source(NamedTuple):
         grid[:, queries, places] = [rows[name].to_numpy(float) for name in measures]
         values = {name: (("query", "layer"), grid[n, :-1]) for n, name in enumerate(measures)}
         depths = ("layer", layers / self.folder.manifest.shape.n_layers)
-        return xr.Dataset(values, self.labels.coords).assign_coords(layer=layers, depth=depths)
+        coords = {**self.labels.coords.variables, "layer": layers, "depth": depths}
+        return xr.Dataset(values, coords)
 
     def subsets(self) -> dict[str, Array]:
         """Masks of the groups of queries that are present. `labelled` means not neutral."""
