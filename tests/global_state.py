@@ -119,8 +119,14 @@ def import_fcdb():
 
 
 def use_fcdb(model):
-    import fcdb.cli
+    from reports import draw_without_saving
 
+    import fcdb.cli
+    from fcdb.report import section_views
+
+    # Every figure is drawn, but they are all saved in one way, so saving one is enough.
+    renderers = iter([section_views.render])
+    section_views.render = lambda *figure: next(renderers, draw_without_saving)(*figure)
     # Calling the app itself would have Typer replace sys.excepthook.
     command = typer.main.get_command(fcdb.cli.app)
     command(["run", "--model", model, "--limit", "30", "--template", "raw"], standalone_mode=False)
@@ -134,6 +140,7 @@ def use_fcdb(model):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # For speed, as is the freezing below.
     import_libraries()
     transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map="cpu")
     torch.set_float32_matmul_precision("high")  # As notebooks do. fcdb must put it back.
@@ -141,3 +148,4 @@ if __name__ == "__main__":
     found = {"files": import_fcdb(), "changed by importing": changes(first)}
     use_fcdb(sys.argv[1])
     print(json.dumps(found | {"changed by use": changes(first)}))
+    gc.freeze()

@@ -6,6 +6,7 @@ from os.path import commonprefix
 
 import numpy as np
 import torch
+import xarray as xr
 
 
 def expected_tokens(tokenizer, query):
@@ -49,12 +50,30 @@ def relative_error(got, expected):
     return (np.linalg.norm(got - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
 
 
+def read_runs(exp):
+    """Return a stand-in for `exp.run` that reads the store once, and is checked against it once."""
+    padded, is_checked = exp.dataset().compute(), False
+
+    def run(query_id, name):
+        nonlocal is_checked
+        one = padded.sel(query=query_id, run=name)
+        own = dict.fromkeys(("token", "source"), slice(int(one.n_tokens)))
+        one = one.isel(own, missing_dims="ignore")
+        if not is_checked and one.n_tokens > one.n_stem:
+            is_checked = True
+            xr.testing.assert_equal(one, exp.run(query_id, name))
+        return one
+
+    return run
+
+
 def assert_matches_plain_passes(exp, model, tokenizer, queries, tolerance=1e-3):
+    stored_run = read_runs(exp) if len(queries) > 1 else exp.run
     readouts = {readout: exp.states(readout).compute() for readout in ("answer", "end")}
     for query in queries:
         runs = expected_tokens(tokenizer, query)
         for name, expected_ids in runs.items():
-            run = exp.run(query["id"], name)
+            run = stored_run(query["id"], name)
             ids = run.token_id.values.tolist()
             assert (ids[:-1] if name == "control" else ids) == expected_ids
             hidden, attention, logits = plain_pass(model, ids)

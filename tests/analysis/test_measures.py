@@ -253,7 +253,7 @@ def test_a_failed_analysis_leaves_no_rows(unanalysed, monkeypatch):
 
 
 def test_a_cluster_gives_the_same_tables(unanalysed, stored):
-    options = dict(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    options = dict(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None)
     with LocalCluster(**options) as cluster:
         tables = unanalysed.analyze(scheduler=cluster.scheduler_address)
         assert cluster.scheduler.n_tasks > 0

@@ -92,7 +92,7 @@ def test_a_longer_set_is_appended_and_makes_results_stale(db, stored, llama, lla
     tokens = "select * from tokens order by all"
     assert db.sql(tokens).fetchall() == stored.sql(tokens).fetchall()
     assert exp.states()["query"].values.tolist() == [query["id"] for query in tiny.RUNNABLE]
-    exp.analyze()
+    exp.analyze("behaviour")
     assert db.sql("select count(*) from behaviour").fetchall() == [(len(tiny.RUNNABLE),)]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from reference import assert_matches_plain_passes, plain_pass, relative_error
+from reference import assert_matches_plain_passes, plain_pass, read_runs, relative_error
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fcdb.errors import ModelError
@@ -267,11 +267,11 @@ def test_less_attention_keeps_the_same_rows_and_measures(db, family, capsys):
         )
         for kept in ("all", "readout", "none")
     )
-    dataset = rows.dataset().compute()
+    dataset, full_run = rows.dataset().compute(), read_runs(full)
     for query_id, run, read in full.sql(
         "select query_id, run, answer_position from runs"
     ).fetchall():
-        expected = full.run(query_id, run).attention
+        expected = full_run(query_id, run).attention
         for readout, position in (("answer", read), ("end", expected.sizes["token"] - 1)):
             got = dataset.attention.sel(query=query_id, run=run, readout=readout)
             seen = {"source": slice(position + 1)}

@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from reference import expected_tokens, plain_pass, relative_error
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from variants import with_exhaustive
 
 import fcdb
 from fcdb.model.aliases import ALIASES
@@ -55,9 +56,9 @@ def pythia():
 
 @pytest.fixture(scope="module")
 def exact_pass():
-    """A float64 pass of a model, by its alias."""
-    in_float64 = lru_cache(1)(lambda alias: load(alias, torch.float64))
-    return cache(lambda alias, token_ids: plain_pass(in_float64(alias), token_ids))
+    """A pass of a model, by its alias. Only Pythia's float32 rounding comes near the tolerance."""
+    held = lru_cache(1)(lambda name: load(name, torch.float64 if name == PYTHIA else torch.float32))
+    return cache(lambda alias, token_ids: plain_pass(held(alias), token_ids))
 
 
 def errors_by_layer(got, exact):
@@ -74,8 +75,11 @@ def errors_by_layer(got, exact):
     )
 
 
-@pytest.mark.parametrize("alias", ["smollm2-135m-instruct", "gpt2", PYTHIA])
-def test_every_run_is_as_close_to_float64_as_plain_passes_are(ingested, exact_pass, request, alias):
+# test_sites.py holds GPT-2 to plain passes too.
+@pytest.mark.parametrize(
+    "alias", with_exhaustive(["smollm2-135m-instruct", "gpt2", PYTHIA], "gpt2")
+)
+def test_every_run_matches_plain_passes_up_to_rounding(ingested, exact_pass, request, alias):
     known, exp = ALIASES[alias], ingested(alias)
     query, tokenizer = builtin_queries()[0], AutoTokenizer.from_pretrained(known.hub_id)
     runs = {}
@@ -153,7 +157,7 @@ def test_pythia_resumes_with_another_processors_kernels(shared, ingested, python
     }
     code = "import sys, fcdb; db = fcdb.open(sys.argv[1]); "
     code += "db.ingest('pythia-160m', limit=2, template='raw', device='cpu')"
-    python(f"import gc; gc.disable(); {code}", shared.path, env=os.environ | kernels)
+    python(code, shared.path, env=os.environ | kernels)
     assert shared[PYTHIA].info()["n_stored"] == 2
 
 

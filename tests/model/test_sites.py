@@ -14,6 +14,7 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoTokenizer,
 )
+from variants import with_exhaustive
 
 from fcdb.errors import ModelError
 
@@ -36,6 +37,12 @@ PUBLIC = {
     "gemma4e": ("tree", NOT_ADDED | dict.fromkeys(("head_out", "mlp_act"), TWO_WIDTHS)),
     "gemma4moe": ("tree", EXPERTS | {"head_out": TWO_WIDTHS}),
 }
+# Each has the design of a tiny family, or of another public one.
+REPEATED = (
+    *("gemma2", "gemma3text", "olmo2", "olmo3", "llama2", "llama3.2", "mistral03", "stablelm2"),
+    *("phi4mini", "qwen2-1.5b", "qwen2.5", "mistral3", "qwen3vl", "dsv2", "mixtral", "qwen3.5moe"),
+)
+GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def check_every_site(db, model, tokenizer, runner, refused):
@@ -81,7 +88,7 @@ def from_public_config(settings, tokenizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", PUBLIC)
+@pytest.mark.parametrize("family", with_exhaustive(PUBLIC, *REPEATED))
 def test_public_families(db, public_data, family):
     settings = json.loads(public_data("tiny_configs.json").read_text())[family]
     tokenizer = tiny.make_tokenizer()
@@ -89,7 +96,7 @@ def test_public_families(db, public_data, family):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", with_exhaustive([GPT2, SMOLLM2], SMOLLM2))
 def test_real_weights(db, name):
     model = AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager"

@@ -22,8 +22,8 @@ for (name,) in catalog.sql("show tables").fetchall():
 
 
 def test_the_oldest_duckdb_reads_every_view_as_this_one_does(copy, tmp_path, python):
-    install = ["install", "--quiet", "--target", tmp_path / "old", "--constraint", OLDEST, "duckdb"]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    options = ["--quiet", "--no-compile", "--target", tmp_path / "old", "--constraint", OLDEST]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, "duckdb"], check=True)
     with_oldest = os.environ | {"PYTHONPATH": str(tmp_path / "old")}
     copy["tiny"].save("mine", pd.DataFrame({"note": [7]}))
     version, *views = python(READ_EVERY_VIEW, copy.path, env=with_oldest).splitlines()

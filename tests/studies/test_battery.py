@@ -7,6 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 import pytest
+import tiny
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
@@ -363,9 +364,10 @@ PARTIAL_SETS = {
 
 
 @pytest.mark.parametrize("name", PARTIAL_SETS)
-def test_a_set_gets_what_applies_and_a_line_on_what_does_not(db, llama_folder, capsys, name):
+def test_a_set_gets_what_applies_and_a_line_on_what_does_not(db, capsys, name):
     queries, options, empty, lines = PARTIAL_SETS[name]
-    exp = db.ingest(llama_folder, queries, quiet=True, **options)
+    model, tokenizer = tiny.make_model(num_hidden_layers=1)
+    exp = db.ingest(model, queries, tokenizer=tokenizer, template="raw", quiet=True, **options)
     exp.analyze()
     said = capsys.readouterr().err
     assert [line for line in lines if line not in said] == []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from reference import plain_pass, relative_error
+from reference import plain_pass, read_runs, relative_error
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import PredefinedSplit, cross_val_score
@@ -207,10 +207,10 @@ def test_responses_are_read_at_the_answer_and_scored_beside_its_logprob(db, llam
     assert result.counts == {"correct": 29, "incorrect": 30, "other": 16}
 
     exp, logprobs, labels = db["own"], [], []
-    states = exp.states().compute()
+    states, stored_run = exp.states().compute(), read_runs(exp)
     for n, query in enumerate(queries):
         if n and words[n] != "Hm" and query.category != "neutral":
-            run = exp.run(query.id, "statement")
+            run = stored_run(query.id, "statement")
             places = np.flatnonzero(run.segment == "answer")
             assert "".join(run.text.values[places]) == f" {words[n]}"
             hidden, _, logits = plain_pass(model, run.token_id.values)

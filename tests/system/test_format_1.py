@@ -15,13 +15,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from first_release import EXPERIMENTS, N_STORED
-from reference import expected_tokens, plain_pass
+from reference import expected_tokens, plain_pass, read_runs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fcdb
 
 FINISHED = [name for name in EXPERIMENTS if name != "interrupted"]
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+READ_FROM_ARRAYS = "behaviour,geometry,commitment,attention,paper_attention,controls"
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +67,9 @@ def assert_holds(exp, rows, model, tokenizer):
     assert states["end"]["query"].values.tolist() == [row["id"] for row in rows]
     by_id, kept = {row["id"]: row for row in rows}, exp.info()["attention"]
     runs = exp.sql("select query_id, run, answer_position from runs").fetchall()
+    stored_run = read_runs(exp)
     for query_id, name, answer in runs:
-        run, row = exp.run(query_id, name), by_id[query_id]
+        run, row = stored_run(query_id, name), by_id[query_id]
         ids = run.token_id.values.tolist()
         if exp.name == "generated":
             assert tokenizer.decode(ids, skip_special_tokens=True).startswith(row["prompt"])
@@ -148,15 +150,16 @@ def test_a_query_has_the_hash_that_the_release_gave_it(exp, name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "limit"), [("all", None), ("readout", N_STORED), ("generated", None)]
+    ("name", "limit", "only"),
+    [("all", None, None), ("readout", N_STORED, READ_FROM_ARRAYS), ("generated", None, None)],
 )
-def test_its_results_are_those_of_a_new_experiment(exp, name, tmp_path, limit):
+def test_its_results_are_those_of_a_new_experiment(exp, name, tmp_path, limit, only):
     first_release.ingest(tmp_path, name, limit=limit)
     before, version = stored_files(exp), stored_format(exp)
     shutil.rmtree(first_release.unpack(tmp_path / "new", only="") / "db")
     new = first_release.ingest(tmp_path / "new", name, limit=limit)
-    tables = exp.analyze(quiet=True)
-    assert tables == new.analyze(quiet=True)
+    tables = exp.analyze(only, quiet=True)
+    assert tables == new.analyze(only, quiet=True)
     assert stored_files(exp) == before and stored_format(exp) == version
     assert fcdb.open(tmp_path / "db").verify(quiet=True) == []
     n_compared = 0

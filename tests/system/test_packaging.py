@@ -49,7 +49,8 @@ def wheel_run(tmp_path_factory, llama_folder):
     done = subprocess.run(
         [sys.executable, ROOT / "tests/global_state.py", llama_folder],
         cwd=folder,
-        env=kept | {"PYTHONPATH": str(folder / "site")},
+        # Threads that spin while they wait would take a core from the other tests.
+        env=kept | {"PYTHONPATH": str(folder / "site"), "OMP_WAIT_POLICY": "PASSIVE"},
         capture_output=True,
         text=True,
     )
