@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-QUICK := -m "not slow and not hub"
+QUICK := -m "not slow and not hub and not exhaustive"
+# pip compiles nothing, since few modules are ever imported. So the first process to import one must
+# keep its bytecode, or each that the tests start would compile torch and the rest again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-oldest lint bench bench-quick
+.PHONY: install demo test test-all test-quick test-oldest lint bench bench-quick
 
 install: .venv/installed
 
@@ -16,6 +19,9 @@ demo: install
 	TRANSFORMERS_VERBOSITY=error $(BIN)/python docs/demo.py
 
 test: install
+	$(PYTEST) -m "not exhaustive"
+
+test-all: install
 	$(PYTEST)
 
 test-quick: install

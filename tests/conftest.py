@@ -17,6 +17,8 @@ settings.load_profile("seeded")
 
 os.environ["MPLBACKEND"] = "Agg"
 REPOSITORY = Path(__file__).parents[1]
+# A third of a short process's time would go to collecting garbage, as it imports and as it ends.
+RARE_COLLECTIONS = "import atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze)\n"
 
 
 def pytest_collection_finish():
@@ -29,6 +31,13 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _no_database_from_the_environment(monkeypatch):
     monkeypatch.delenv("FCDB_DB", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _no_catalog_unless_it_is_tested(request, monkeypatch):
+    """Writing catalog.duckdb is a third of a tiny ingest, and only other programs read it."""
+    if request.path.parent.name not in ("api", "store", "system"):
+        monkeypatch.setattr("fcdb.store.catalog_file._write", lambda *_: None)
 
 
 @pytest.fixture
@@ -119,7 +128,7 @@ def python():
     """Run Python code in a new process, and return its stdout."""
 
     def run(code, *arguments, **options):
-        command = [sys.executable, "-c", code, *map(str, arguments)]
+        command = [sys.executable, "-c", RARE_COLLECTIONS + code, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, **options)
         assert done.returncode == 0, done.stderr
         return done.stdout

@@ -76,8 +76,10 @@ def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArr
 
 def folds_of(states: xr.DataArray, folds: xr.DataArray) -> Array:
     """The fold numbers (query, run) of the queries in `states`."""
-    wanted = {"query": states["query"].values, "run": probed_runs(states)}
-    numbers = folds.reset_coords(drop=True).reindex(wanted).transpose("query", "run").values
+    wanted = {"query": states["query"].values, "run": np.array(probed_runs(states))}
+    if not all(np.array_equal(folds[dim].values, labels) for dim, labels in wanted.items()):
+        folds = folds.reset_coords(drop=True).reindex(wanted)
+    numbers = folds.variable.transpose("query", "run").values
     if np.isnan(numbers).any() or len(set(numbers.ravel()) - {HELD_ASIDE}) < 2:
         raise UsageError("The folds do not split these queries. Call make_folds on this selection.")
     return np.asarray(numbers)

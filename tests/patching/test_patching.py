@@ -11,6 +11,7 @@ import pytest
 import tiny
 import torch
 from transformers import AutoModelForCausalLM
+from variants import with_exhaustive
 
 import fcdb
 from fcdb import analysis, errors
@@ -146,7 +147,12 @@ def patch_together(exp, where, sweeps, readouts, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "gpt2", "gpt_neox", "olmo2", "bloom"])
+@pytest.mark.parametrize(
+    "family",
+    with_exhaustive(
+        [*tiny.FAMILIES, "gpt2", "gpt_neox", "olmo2", "bloom"], "mistral", "stablelm", "qwen2"
+    ),
+)
 def test_every_sweep_matches_one_pass_per_patch(db, tmp_path, family, runners_used):
     model, tokenizer = tiny.make_model(family)
     exp = db.ingest(tiny.save(tmp_path / family, model, tokenizer), QUERIES, partition_tokens=64)
@@ -167,7 +173,7 @@ def test_every_sweep_matches_one_pass_per_patch(db, tmp_path, family, runners_us
 
 
 @pytest.mark.hub
-def test_gpt2_matches_the_published_values_and_naive_passes(db, public_data):
+def test_gpt2_matches_the_published_values(db, public_data):
     exp = db.ingest("gpt2", public_data("ioi.jsonl"), bos="yes")
     for site in ("residual", "head"):
         exp.patch("contrast", site=site)
@@ -176,6 +182,14 @@ def test_gpt2_matches_the_published_values_and_naive_passes(db, public_data):
     heads = curves[curves.sweep == "contrast_head"].set_index(["layer", "head"]).recovery
     measured = [residual[0, 10], residual[9, 14], heads[10, 7]]
     np.testing.assert_allclose(measured, [1.0, 0.938, -0.480], atol=0.005)
+
+
+@pytest.mark.hub
+@pytest.mark.exhaustive
+def test_gpt2_matches_naive_passes(db, public_data):
+    exp = db.ingest("gpt2", public_data("ioi.jsonl"), bos="yes")
+    for site in ("residual", "head"):
+        exp.patch("contrast", site=site, where="query_id = 'ioi2'")
     patch_together(exp, "query_id = 'ioi2'", SWEEPS[:-1], ["answer"])
     model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     assert len(assert_matches_naive(exp, model, sample=2)) == 9

@@ -19,8 +19,10 @@ import tiny
 import torch
 import typer
 import xarray as xr
+from reports import draw_without_saving
 
 import fcdb
+import fcdb.database
 from fcdb import analysis
 from fcdb.analysis.attribution import ATTRIBUTION
 from fcdb.analysis.comparisons import COMPARISONS
@@ -125,15 +127,16 @@ def furnish(folder, gpt2_folder, other_folder):
 @pytest.fixture
 def workspace(tmp_path, gpt2_folder, llama_folder, monkeypatch):
     furnish(tmp_path, gpt2_folder, llama_folder)
+    monkeypatch.setattr("fcdb.report.section_views.render", draw_without_saving)
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")
 def demo_folder(tmp_path_factory, gpt2_folder, llama_folder):
-    """What `make demo` leaves behind, from a narrow model of the same depth."""
+    """What `make demo` leaves behind, from a narrow model with the layers that pages name."""
     folder = tmp_path_factory.mktemp("demo")
     furnish(folder, gpt2_folder, llama_folder)
-    model, tokenizer = tiny.make_model("gemma2", num_hidden_layers=30, hidden_size=16)
+    model, tokenizer = tiny.make_model("gemma2", num_hidden_layers=20, hidden_size=16)
     db = fcdb.open(folder / "fcdb-data")
     exp = db.ingest(model, tokenizer=tokenizer, name=DEMO, limit=30, template="raw")
     with pytest.MonkeyPatch.context() as patch:
@@ -175,7 +178,11 @@ def test_every_page_with_examples_is_followed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", SELF_CONTAINED)
-def test_examples_run(page, workspace, follow):
+def test_examples_run(page, workspace, follow, monkeypatch):
+    def with_few_queries(options, template, real=fcdb.database.options_for):
+        return real(options | {"limit": options.get("limit") or 12}, template)
+
+    monkeypatch.setattr("fcdb.database.options_for", with_few_queries)
     assert follow(page)["outputs"]
 
 
@@ -243,7 +250,7 @@ def test_the_exploring_guide(demo, follow):
     names = follow("guides/exploring")
     assert names["by_domain"].dims == ("domain", "unit")
     assert (names["on_deep_keywords"] >= 0).all() and names["on_deep_keywords"].max() > 0
-    assert names["top_tokens"].size == 31
+    assert names["top_tokens"].size == 21
     assert 0 < len(names["in_answers"]) < len(names["tokens"])
 
 

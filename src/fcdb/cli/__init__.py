@@ -1,5 +1,7 @@
 """The `fcdb` command. Each command parses, calls the API and prints."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -64,6 +66,9 @@ def _root(
 
 
 def main() -> None:
+    # Otherwise the collector goes through all that the imports make, many times and again at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
