@@ -134,10 +134,14 @@ def _delete_transfers(trained: ExperimentFolder, tested: ExperimentFolder) -> No
     version = None
     with suppress(StoreError):
         version = trained.data_version()
-    tables = ("cross_transfer", "generation_geometry", "generation_curves", "comparisons")
+    tables = ["cross_transfer", "generation_geometry", "generation_curves"]
+    tables += ["comparisons", "column_probes"]
     for file in [file for table in tables for file in result_files(tested, table)]:
-        record = provenance_of(file)
-        name, made_from = record.parameters["trained_on"] if record else (file.stem, "")
+        record, named = provenance_of(file), file.parent.name == "cross_transfer"
+        unrecorded = file.stem if named else "", ""
+        name, made_from = record.parameters.get("trained_on", unrecorded) if record else unrecorded
+        if not name:  # The user saved it, or it is a probe that was tested on no other.
+            continue
         if name != trained.name and (made_from != version or is_experiment(tested.root / name)):
             continue
         with tested.lock():

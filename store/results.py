@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -14,7 +13,7 @@ import pyarrow as pa
 
 from fcdb.errors import FcdbError, NotFoundError
 from fcdb.store.checked_json import digest
-from fcdb.store.files import atomic_write, reading, require_inside, set_aside
+from fcdb.store.files import atomic_write, reading, require_inside
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.result_files import (
@@ -30,6 +29,7 @@ from fcdb.store.result_files import (
     result_tables,
     saved_metadata,
 )
+from fcdb.store.saved_names import move_saved_table
 from fcdb.store.tables import read_footer, read_table, table_writer
 
 __all__ = [
@@ -162,9 +162,4 @@ def writing_result(
 
         yield append
         writer.add_key_value_metadata({PROVENANCE: json.dumps(asdict(provenance))})
-        if is_saved(folder, table):  # The user had the name before fcdb did.
-            kept = set_aside(result_file(folder, table))
-            warnings.warn(
-                f"fcdb has a table {table!r} of its own. Yours is kept as {kept}.",
-                stacklevel=1,
-            )
+        move_saved_table(folder, table)

@@ -10,6 +10,7 @@ from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder, experiment_folders, is_experiment
 from fcdb.store.locations import Location, read_ahead
 from fcdb.store.result_files import result_file, result_files, result_tables
+from fcdb.store.saved_names import PREFIX, rename_saved_views
 from fcdb.store.tables import read_every_row, read_footer
 
 # Each file of a plan part, and the views that read it.
@@ -23,7 +24,7 @@ _PLAN_FILES = {
 @dataclass
 class Survey:
     tables: dict[ExperimentFolder, dict[str, list[Location]]] = field(default_factory=dict)
-    """Each readable experiment, with the files of its readable result tables."""
+    """Each readable experiment, with the files of its readable result tables, by view."""
     plan_parts: list[Location] = field(default_factory=list)
     committed: dict[str, list[int]] = field(default_factory=dict)
     faults: list[FcdbError] = field(default_factory=list)
@@ -42,6 +43,7 @@ def survey(root: Location, experiment: str | None = None, in_use: Collection[str
         if path.is_symlink() and not os.path.exists(path):  # noqa: PTH110 (It never raises.)
             message = f"The link {path} leads nowhere. Mount its disk, or delete the link."
             found.faults.append(UnreadableError(message))
+    rename_saved_views(found.tables.values())
     return found
 
 
@@ -57,7 +59,8 @@ def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[
     read_ahead(read_footer, (result_file(folder, table) for table in tables))
     for table in tables:
         try:
-            _require_readable(files := result_files(folder, table), whole=table in in_use)
+            is_in_use = table in in_use or PREFIX + table in in_use
+            _require_readable(files := result_files(folder, table), whole=is_in_use)
             found.tables[folder][table] = files
         except FcdbError as fault:
             found.faults.append(fault)

@@ -11,7 +11,15 @@ from fcdb.errors import UsageError
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.files import atomic_write, require_inside
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.result_files import IN_PARTS, SAVED_AT, TABLE_NAME, result_file, result_tables
+from fcdb.store.result_files import (
+    IN_PARTS,
+    SAVED_AT,
+    TABLE_NAME,
+    result_file,
+    result_files,
+    result_tables,
+)
+from fcdb.store.saved_names import PREFIX
 from fcdb.store.tables import TOKEN_LISTS, write_table
 
 MAX_ROWS = 10**8
@@ -26,6 +34,11 @@ def save_table(
     rows = table_rows(folder, data)
     schema = schema_of(rows)
     with folder.lock():
+        if name in IN_PARTS and set(result_files(folder, name)) - {result_file(folder, name)}:
+            raise UsageError(
+                f"`{IN_PARTS[name]}` has filled the table {name!r} of {folder.name!r}. "
+                f"Save yours under another name, such as {PREFIX + name!r}."
+            )
         if name in result_tables(folder) and not replace:
             raise UsageError(f"Table {name!r} exists. Pass replace=True, or choose another name.")
         table = pa.Table.from_pandas(rows, schema, preserve_index=False)
@@ -36,7 +49,7 @@ def save_table(
 
 
 def require_table_name(name: str, reserved: Collection[str] = ()) -> None:
-    if not TABLE_NAME.fullmatch(name) or name in (*_PLAN_TABLES, *IN_PARTS, *reserved):
+    if not TABLE_NAME.fullmatch(name) or name in (*_PLAN_TABLES, *reserved):
         raise UsageError(
             f"{name!r} cannot name a table. Use lower-case letters, digits and underscores, "
             "and not the name of one of fcdb's own."

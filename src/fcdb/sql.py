@@ -8,20 +8,28 @@ from fcdb.store.catalog import Session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.result_files import IN_PARTS
+from fcdb.store.results import is_saved
 from fcdb.store.survey import Survey
 
 
 class _WarningSession(Session):
     def check(self, found: Survey, words: set[str]) -> None:
         for folder, tables in found.tables.items():
-            for table in (table for table in tables if table in words):
-                if message := _warning(folder, table):
+            for view, files in tables.items():
+                table = files[0].parent.name if files else view
+                if view in words and (message := _warning(folder, table)):
                     warnings.warn(message, stacklevel=5)
+                elif table != view and table in words and view not in words:
+                    warnings.warn(
+                        f"Across experiments, {table} is fcdb's own table. The one that you saved "
+                        f"in {folder.name!r} is {view}.",
+                        stacklevel=5,
+                    )
 
 
 def _warning(folder: ExperimentFolder, table: str) -> str | None:
     state = result_state(folder, table)
-    if state == "stale" and table in IN_PARTS:
+    if state == "stale" and table in IN_PARTS and not is_saved(folder, table):
         return (
             f"Some rows of table {table} of experiment {folder.name!r} are stale: what they were "
             f"computed from has changed or gone. Run the `{IN_PARTS[table]}` that made them again."

@@ -10,6 +10,7 @@ from fcdb.store.locations import Location
 from fcdb.store.patches import make_room_for
 from fcdb.store.result_files import USES_PROBES, provenance_of, result_files, result_tables
 from fcdb.store.results import is_current
+from fcdb.store.saved_names import move_saved_table
 from fcdb.store.tables import read_every_row
 
 
@@ -55,6 +56,8 @@ def update_results(files: dict[str, Location], target: ExperimentFolder) -> list
                 if _is_another_result(file, there):
                     kept.append(set_aside(there))
             destination.put(key, checked_table(file))
+        if len(result_files(target, table)) > 1:  # One side's table may be the user's own.
+            move_saved_table(target, table)
     return kept
 
 

@@ -4,6 +4,9 @@ import duckdb
 import pandas as pd
 import pytest
 
+from fcdb.errors import UsageError
+from fcdb.report.results import Results
+from fcdb.report.sections import own_tables
 from fcdb.store import result_files
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
@@ -48,12 +51,46 @@ def test_parts_go_stale_when_the_experiment_grows(copy, grow):
         rows(copy)
 
 
-def test_a_table_that_the_user_saved_under_the_name_is_read_and_then_kept_aside(copy, monkeypatch):
-    with monkeypatch.context() as earlier_release:
-        earlier_release.delitem(result_files.IN_PARTS, "steering")
-        copy["tiny"].save("steering", pd.DataFrame({"steer": ["mine"], "value": [0]}))
-    assert rows(copy) == [("mine", 0)]
+MINE = pd.DataFrame({"steer": ["mine"], "value": ["text"]})
+
+
+def test_a_saved_table_keeps_a_name_of_fcdbs_until_fcdb_needs_it(copy, tmp_path):
+    shutil.rmtree(copy.path / "tiny/results")  # They would only slow the copies down.
+    copy["tiny"].save("steering", MINE)
+    copy["tiny"].save("user_steering", MINE.assign(steer="other"))
+    earlier = copy["tiny"].copy_to(tmp_path / "earlier", quiet=True)
+    assert rows(copy) == [("mine", "text")]
+    with pytest.warns(UserWarning, match="Yours is kept as the table 'user_steering_'"):
+        write(copy, "a", 1)
     with pytest.warns(UserWarning, match="Yours is kept"):
-        folder, _ = write(copy, "a", 1)
-    assert rows(copy) == [("a", 1)]
-    assert len(list(folder.path.glob("results/steering/*.set-aside-*"))) == 1
+        copy["tiny"].copy_to(tmp_path / "earlier", quiet=True)
+    for exp in (copy["tiny"], earlier):
+        assert rows(exp) == [("a", 1)]
+        kept = exp.sql("SELECT a.steer, b.steer FROM user_steering a, user_steering_ b")
+        assert kept.fetchall() == [("other", "mine")]
+    with pytest.raises(UsageError, match="fcdb steer` has filled"):
+        copy["tiny"].save("steering", MINE, replace=True)
+
+
+def test_no_view_mixes_a_saved_table_with_another_experiments_results(copy):
+    shutil.rmtree(copy.path / "tiny/results")
+    shutil.copytree(copy.path / "tiny", copy.path / "other")
+    copy["other"].save("steering", MINE)
+    write(copy, "a", 1)
+    assert rows(copy["other"]) == [("mine", "text")]
+    with pytest.warns(UserWarning, match="saved in 'other' is user_steering"):
+        assert rows(copy) == [("a", 1)]
+    with duckdb.connect(copy.path / "catalog.duckdb", read_only=True) as catalog:
+        assert rows(catalog) == [("a", 1)]
+        for reader in (catalog, copy):
+            assert reader.sql("FROM user_steering").fetchall() == [("other", "mine", "text")]
+
+
+def test_the_report_credits_the_author_with_saved_tables_only(copy):
+    folder, _ = write(copy, "a", 1)
+    copy["tiny"].save("faithfulness", MINE)
+    results = Results(folder)
+    assert list(own_tables.SECTION.summary(results)) == [
+        "Its author's own tables are below: faithfulness."
+    ]
+    assert not results.has("faithfulness")

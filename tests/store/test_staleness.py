@@ -167,5 +167,4 @@ def test_a_saved_table_is_kept_when_an_analysis_takes_its_name(copy):
     pd.DataFrame({"note": [7]}).to_parquet(file)
     with pytest.warns(UserWarning, match="Yours is kept"):
         copy["tiny"].analyze("geometry", quiet=True)
-    [kept] = set(file.parent.iterdir()) - {file}
-    assert pd.read_parquet(kept)["note"].tolist() == [7]
+    assert copy.sql("SELECT note FROM user_geometry").fetchall() == [(7,)]

@@ -11,7 +11,7 @@ from fcdb.errors import NotFoundError
 from fcdb.queries.saved import saved_statement
 from fcdb.sql import session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import is_stale, result_tables
+from fcdb.store.results import is_saved, is_stale, result_tables
 from fcdb.store.selection import Selection
 from fcdb.studies import BUILT_IN, Study
 from fcdb.studies.forced_completion.findings.finding import INAPPLICABLE, NOT_COMPUTED
@@ -59,7 +59,8 @@ class Results:
         return Selection.of(self.folder, self.sampled_ids, columns=[])
 
     def has(self, table: str) -> bool:
-        return table in self.tables
+        """Return whether fcdb has computed a table. One that the user saved may have its name."""
+        return table in self.tables and not is_saved(self.folder, table)
 
     def sql(self, statement: str, *needs: str) -> pd.DataFrame:
         """Return a statement's rows. It `needs` some result tables, which may be missing."""

@@ -132,12 +132,13 @@ class Study(QueryEncoder):
     def jobs(self, experiment: "Experiment") -> "Sequence[Job]":
         """Return the jobs that fill its tables, in order."""
         from fcdb.analysis.jobs.functions import function_job
+        from fcdb.store.result_files import IN_PARTS
         from fcdb.store.user_tables import require_table_name
 
         members = {n: m for base in reversed(type(self).__mro__) for n, m in vars(base).items()}
         needs = {name: m.needs for name, m in members.items() if hasattr(m, "needs")}
         for name in needs:  # One SQL view covers every experiment's table of a name.
-            require_table_name(name, SCHEMAS)
+            require_table_name(name, [*SCHEMAS, *IN_PARTS])
         return [function_job(name, getattr(self, name), experiment, needs[name]) for name in needs]
 
 

@@ -11,6 +11,7 @@ from fcdb.report.exports import NO_VALUE, Cells
 from fcdb.report.parts import ONE_READOUT, Figure, Part, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.style import PALETTE, literal
+from fcdb.store.result_files import IN_PARTS
 from fcdb.studies.choices.tables import CHOICE_SCHEMAS
 from fcdb.studies.forced_completion.tables import SCHEMAS
 
@@ -21,9 +22,8 @@ _PLACES = ("layer", "depth", "position", "head", "block", "fold", "unit", "token
 
 
 def _own_tables(results: Results) -> list[str]:
-    return [
-        table for table in results.tables if table not in (*SCHEMAS, *CHOICE_SCHEMAS, "patching")
-    ]
+    built_in = (*SCHEMAS, *CHOICE_SCHEMAS, *IN_PARTS, "patching")
+    return [table for table in results.tables if table not in built_in or not results.has(table)]
 
 
 def _quoted(name: str) -> str:
