@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fcdb.analysis.features.directions import feature_direction, names_feature
 from fcdb.errors import UsageError
 from fcdb.store.folder import ExperimentFolder
 
@@ -35,20 +36,11 @@ def find_direction(
             values = stored_probe(folder, name, layer, site).weights
         else:
             values = mean_difference(folder, name, site, layer)
-    elif colon and kind == "feature":
-        values = _feature(folder, name, site, layer)
+    elif names_feature(spec):
+        values = feature_direction(folder, spec, site, layer)
     else:
         values = _read(Path(spec)) if isinstance(spec, str | PathLike) else spec
     return _checked(values, folder, site)
-
-
-def _feature(folder: ExperimentFolder, name: str, site: str, layer: int) -> Any:
-    sae, _, number = name.rpartition(":")
-    if not sae or not number.isdecimal():
-        raise UsageError(f"{f'feature:{name}'!r} names no feature. Write it as feature:SAE:N.")
-    from fcdb.analysis.features.directions import feature_direction
-
-    return feature_direction(folder, sae, int(number), site, layer)
 
 
 def _read(file: Path) -> Any:

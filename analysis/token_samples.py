@@ -7,8 +7,10 @@ import numpy as np
 
 from fcdb.errors import UsageError
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.labelled import Labelled
 from fcdb.store.layout import LAST, MEAN, Floats
 from fcdb.store.manifest import not_stored
+from fcdb.store.selection import Selection
 from fcdb.store.token_scan import Segments, TokenScan, stored_layer
 
 
@@ -19,7 +21,7 @@ def scan_tokens(
     ids: Collection[str] | None,
     readout: str | None,
 ) -> TokenScan:
-    """Return a scan of every token, or of each run's token at a readout that is stored."""
+    """Return a scan of every token, or of each run's token at a readout."""
     manifest = folder.manifest
     manifest.require_site(site)
     stored = [name for name in manifest.row_readouts if name != MEAN]
@@ -32,16 +34,23 @@ def scan_tokens(
         return TokenScan.of(folder, site, layer, ids)
     if readout == MEAN:
         raise UsageError("A mean is not a token's state. Choose another readout, or leave it out.")
-    if readout not in stored or (capture := manifest.find(site, "row")) is None:
-        raise not_stored(f"The readout {readout!r} is not stored on its own", f"--tokens {readout}")
+    capture = Labelled(Selection.of(folder, [], [])).capture_for(readout, site)
     keys, position = ["query_id", "run", "partition"], f"{readout}_position"
-    columns = [f"{readout}_row", "n_tokens" if readout == LAST else position]
-    runs = folder.runs(folder.committed(), [*keys, *columns], ids)
-    rows, positions = (np.asarray(runs[column], np.int64) for column in columns)
-    segments = Segments(rows, rows + 1, positions - (readout == LAST), np.arange(len(rows)))
-    present = segments[np.flatnonzero(rows >= 0)]
+    position = "n_tokens" if readout == LAST else position
+    where = ["path_starts", "path_lengths"] if capture.axis == "token" else [f"{readout}_row"]
+    runs = folder.runs(folder.committed(), [*keys, position, *where], ids)
+    positions = np.asarray(runs[position].fill_null(-1), np.int64) - (readout == LAST)
+    if capture.axis == "token":
+        whole = Segments.of(runs, first_position=0)
+        places = whole.starts - whole.positions + positions[whole.owners]
+        segments = whole.cut(places, places + 1)
+        segments = segments[np.argsort(segments.starts, kind="stable")]
+    else:
+        rows = np.asarray(runs[where[0]], np.int64)
+        segments = Segments(rows, rows + 1, positions, np.arange(len(rows)))
+        segments = segments[np.flatnonzero(rows >= 0)]
     layer = stored_layer(manifest, capture, layer)
-    return TokenScan(folder, capture, layer, present, runs.select(keys).combine_chunks())
+    return TokenScan(folder, capture, layer, segments, runs.select(keys).combine_chunks())
 
 
 def without_first(scan: TokenScan) -> TokenScan:

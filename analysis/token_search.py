@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fcdb.analysis.features.directions import sae_with_feature
+from fcdb.analysis.features.directions import find_feature
 from fcdb.analysis.jobs.scheduling import workers
 from fcdb.errors import UsageError
 from fcdb.store.catalog import refresh_catalog
@@ -91,15 +91,17 @@ def encoded_feature(
     folder: ExperimentFolder, spec: str, site: str | None, layer: int | None
 ) -> tuple[str, int]:
     """Return the SAE and the number in "feature:SAE:N". A given site or layer must be the SAE's."""
-    sae, _, number = spec.removeprefix("feature:").rpartition(":")
-    if not sae or not number.isdecimal():
-        raise UsageError(f"{spec!r} names no feature. Write it as feature:SAE:N.")
-    row = sae_with_feature(folder, sae, int(number))
-    if site not in (None, row["site"]) or layer not in (None, row["layer"]):
+    row, number = find_feature(folder, spec)
+    sae, n_layers = row["sae"], folder.manifest.shape.n_layers + (row["site"] == "resid")
+    if site not in (None, row["site"]) or layer not in (
+        None,
+        row["layer"],
+        row["layer"] - n_layers,
+    ):
         raise UsageError(
             f"SAE {sae!r} read {row['site']} at layer {row['layer']}. Leave out the site and layer."
         )
-    return sae, int(number)
+    return sae, number
 
 
 def top_of_feature(

@@ -1,6 +1,7 @@
 """The direction along which an SAE's feature writes."""
 
-from typing import Any
+import re
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -9,9 +10,18 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats
 from fcdb.store.result_parts import parts_of, read_part
 
+_SPEC = re.compile(r"feature:(.+):([0-9]{1,18})")
 
-def sae_with_feature(folder: ExperimentFolder, sae: str, feature: int) -> dict[str, Any]:
-    """Return an SAE's row of `saes`, or refuse a name or a feature that is not stored."""
+
+def names_feature(spec: object) -> TypeGuard[str]:
+    return isinstance(spec, str) and spec.startswith("feature:")
+
+
+def find_feature(folder: ExperimentFolder, spec: str) -> tuple[dict[str, Any], int]:
+    """Return the SAE's row of `saes` and the number in "feature:SAE:N", if they are stored."""
+    if not (match := _SPEC.fullmatch(spec)):
+        raise UsageError(f"{spec!r:.300} names no feature. Write it as feature:SAE:N.")
+    sae, feature = match[1], int(match[2])
     if sae not in (names := parts_of(folder, "saes")):
         known = f"It has {', '.join(map(repr, sorted(names)))}" if names else "It has none"
         raise NotFoundError(
@@ -22,17 +32,16 @@ def sae_with_feature(folder: ExperimentFolder, sae: str, feature: int) -> dict[s
         raise NotFoundError(
             f"SAE {sae!r} has no feature {feature}. Choose from 0 to {row['n_features'] - 1}."
         )
-    return row
+    return row, feature
 
 
-def feature_direction(
-    folder: ExperimentFolder, sae: str, feature: int, site: str, layer: int
-) -> Floats:
+def feature_direction(folder: ExperimentFolder, spec: str, site: str, layer: int) -> Floats:
     """Return a feature's row of the decoder, which `encode` stored, so the SAE's files can move.
 
     `site` and `layer` must be where the SAE writes.
     """
-    row = sae_with_feature(folder, sae, feature)
+    row, feature = find_feature(folder, spec)
+    sae = row["sae"]
     if (site, layer) != (row["site"], row["output_layer"]):
         own = f"{row['site']} at layer {row['output_layer']}"
         if row["output_layer"] is None:

@@ -18,6 +18,7 @@ from fcdb.analysis.features.tables import SCHEMAS
 from fcdb.analysis.jobs.scheduling import workers
 from fcdb.analysis.token_samples import read_sample, sample_of, scan_tokens, without_first
 from fcdb.errors import NotFoundError, UsageError
+from fcdb.keywords import require_name
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.checked_json import digest
 from fcdb.store.folder import ExperimentFolder
@@ -27,7 +28,6 @@ from fcdb.store.token_scan import TokenScan
 from fcdb.terminal import Reporter
 
 SAMPLE_TOKENS, SAMPLE_VALUES = 1024, 2**24
-MAX_NAME_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,8 @@ class EncodeOptions:
     scheduler: str | None
 
     def __post_init__(self) -> None:
-        is_text = isinstance(self.name, str) and 0 < len(self.name) <= MAX_NAME_LENGTH
-        if self.name is not None and not (is_text and self.name.isprintable()):
-            raise UsageError(f"An SAE's name is a text of 1 to {MAX_NAME_LENGTH} characters.")
+        if self.name is not None:
+            require_name(self.name)
         if self.centre is not None and not isinstance(self.centre, bool):
             raise UsageError(f"centre is True, False or None, not {self.centre!r}.")
         if self.input_scale is not None:

@@ -145,8 +145,8 @@ def labelled_rows(
         WHERE {" AND ".join(conditions)}"""
 
     noun = "tokens" if base == "tokens" else "runs"
-    counts = tables.fetch(f"SELECT count(*), count(label) FROM ({rows})", params)
-    n_rows, n_labelled = counts.iloc[0]
+    counts = "count(*), count(label), count(label) FILTER (position = 0)"
+    n_rows, n_labelled, n_first = tables.fetch(f"SELECT {counts} FROM ({rows})", params).iloc[0]
     if not n_labelled:
         among = "" if where is None else f" where {where}"
         raise NotApplicableError(
@@ -154,6 +154,9 @@ def labelled_rows(
         )
     if n_rows > n_labelled:
         notes.append(f"{n_rows - n_labelled:,} {noun} with no value of {column!r} are left out.")
+    if 0 < n_first < n_labelled / 2:  # If they are the usual case, they are what was meant.
+        notes.append(f"{n_first:,} runs that are read at position 0 are left out.")
+        rows, n_labelled = f"{rows} AND {position} > 0", n_labelled - n_first
     if n_labelled > max_rows:
         notes.append(f"A seeded sample of {max_rows:,} of the {n_labelled:,} {noun} is used.")
     # Runs are drawn a query at a time, so that pairs stay whole.

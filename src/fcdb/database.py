@@ -244,8 +244,8 @@ class Database:
 
     def compare(
         self,
-        first: str,
-        second: str | None = None,
+        first: Experiment | str,
+        second: Experiment | str | None = None,
         *,
         readout: str | None = None,
         site: Site | None = None,
@@ -262,10 +262,11 @@ class Database:
         in the first one's `comparisons`.
         """
         from fcdb.experiment.comparing import compare
+        from fcdb.experiment.core import Core, experiment_in
 
         return compare(
-            self[first],
-            self[second or first],
+            Core(experiment_in(self.path, first)),
+            Core(experiment_in(self.path, second or first)),
             readout=readout,
             site=site,
             run=run,

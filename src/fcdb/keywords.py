@@ -58,3 +58,11 @@ def _require_known(keywords: Iterable[str], known: Sequence[str]) -> None:
         choices = get_close_matches(unknown[0], known) or known
         remedy = f"Choose from {', '.join(choices)}" if choices else "This takes none"
         raise KeywordError(f"There is no option {unknown[0]!r}. {remedy}.")
+
+
+def require_name(name: object, longest: int = 200) -> None:
+    """Refuse a `name` for a probe, a projection or an SAE that a table could not show."""
+    if not (isinstance(name, str) and 0 < len(name) <= longest and name.isprintable()):
+        raise UsageError(
+            f"A name is a printable text of 1 to {longest} characters, not {name!r:.80}."
+        )

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Literal, TypedDict, get_args
 
 from fcdb.errors import UsageError
+from fcdb.keywords import require_name
 from fcdb.store.captures import Site
 from fcdb.store.layer_choice import Layers
 
@@ -72,8 +73,8 @@ class ProbeOptions:
             object.__setattr__(self, option, int(value))
         if isinstance(self.layers, Iterator):  # It is read once for each experiment.
             object.__setattr__(self, "layers", list(self.layers))
-        if self.name is not None and not (isinstance(self.name, str) and self.name):
-            raise UsageError(f"A probe's name must be some text, not {self.name!r}.")
+        if self.name is not None:
+            require_name(self.name)
 
     def names(self, option: Literal["groups", "run"]) -> list[str]:
         """Return an option that takes one name or several, as a list."""

@@ -272,3 +272,12 @@ def test_a_wide_dense_sae_is_never_held_whole(exp, monkeypatch):
     finally:
         tracemalloc.stop()
     assert row["l0"] == 2048 and peak < row["n_tokens"] * 2048 * 4 / 2
+
+
+def test_a_readout_is_taken_from_the_stored_tokens(db, tmp_path):
+    rows = [row | {"prompt": tiny.HEADER + row["prompt"]} for row in tiny.RUNNABLE[:3]]
+    exp = scanned.ingest(db, "pairs", queries=rows, sites=["resid"], tokens="all", attention="none")
+    exp.encode(saes.saelens(tmp_path / "sae"), readout="answer")
+    runs = exp.sql("SELECT query_id, run, answer_position AS position FROM runs").df()
+    x = [exp.run(q, run).hidden.values[1, at] for q, run, at in runs.itertuples(index=False)]
+    assert_close(saes.stored(exp, "sae", runs), saes.standard(W, np.stack(x)))

@@ -93,7 +93,7 @@ def test_a_comparison_follows_the_other_experiment(db, cli):
     own = {(row["layer"], row["other_layer"]): row["cka"] for row in json.loads(out)}
     assert status == 0 and own[2, 2] == pytest.approx(1) and own[1, 2] == own[2, 1] < 1
     assert "columns of other" in cli("compare", "texts", "other", *options)[1]
-    db.compare("texts", "other", where="ordinal < 30", save=False, quiet=True)
+    db.compare(db["texts"], db["other"], where="ordinal < 30", save=False, quiet=True)
     counts = "SELECT other_experiment, count(*) FROM comparisons GROUP BY 1 ORDER BY 1"
     assert db.sql(counts).fetchall() == [("other", 8), ("texts", 16)]
     db.remove("other")

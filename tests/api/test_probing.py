@@ -170,7 +170,7 @@ def test_a_test_experiment_is_scored_by_probes_that_never_saw_its_texts(exp):
     assert partly.n == 28 and partly.chance == 0.5 and "'x'" in partly.notes[0]
     borrowed = find_direction(other._folder, "probe:topic=money@a", "resid", 1)
     np.testing.assert_array_equal(borrowed, stored_probe(exp._folder, "topic=money").weights)
-    fcdb.open(exp.path.parent).remove("b")
+    shutil.rmtree(other.path)
     assert exp.info()["results"] == {"column_probes": "stale", "directions": "current"}
 
 
@@ -233,6 +233,8 @@ def test_pairs_and_choices_are_probed_by_run(db, llama_folder):
         ("topic", dict(readout="first"), "no readout"),
         ("position", dict(readout="last"), "each token"),
         ("topic", dict(permutations=-1), "permutations must"),
+        ("topic", dict(name="\udcff"), "printable text"),
+        ("topic", dict(test=3), "of the same database"),
         ("topic", dict(test="foreign"), "different models"),
         ("topic", dict(test="nobody"), "no experiment"),
         ("topic", dict(test="b", test_column="is_drug"), "classes are 'drug'"),
@@ -293,3 +295,28 @@ def test_the_command_and_the_figure_show_the_methods_figures(exp, cli):
     np.testing.assert_array_equal(score.get_ydata(), result.score)
     np.testing.assert_array_equal(baseline.get_ydata(), result.baseline)
     assert dots.get_xdata().tolist() == [0, 2] and chance.get_ydata()[0] == 0.5
+
+
+def test_a_few_texts_of_one_token_do_not_swamp_a_direction(db):
+    rows = [dict(text=r["text"], kind=r["kind"]) for r in texts(0, 18)]
+    rows += [dict(text=letter, kind=n % 2 == 0) for n, letter in enumerate("abcdefghijkl")]
+    light = dict(attention="none", sites="resid", tokens="last", layers=[1], partition_tokens=999)
+    exp = scanned.ingest(db, "short", "gpt2", rows, **light)
+    x, kind = exp.states().values[:18, 0, 0], np.arange(18) % 3 == 0
+    found = find_direction(exp._folder, "mean_difference:kind", "resid", 1)
+    np.testing.assert_allclose(found, x[kind].mean(0) - x[~kind].mean(0), atol=1e-4)
+    assert "12 runs that are read at position 0 are left out." in planned(exp, "kind").notes
+    assert len(planned(exp, "kind", where="ordinal >= 18").design.rows) == 12
+
+
+def test_removing_the_test_experiment_deletes_only_the_scores_on_it(exp):
+    options = dict(method="mass_mean", layers=[1], permutations=0, quiet=True)
+    exp.probe("kind", **options)
+    exp.probe("kind", test="b", test_column="is_drug", **options)
+    exp.save("comparisons", pd.DataFrame({"mine": [1]}))
+    database = fcdb.open(exp.path.parent)
+    database.remove("b")
+    (database.path / "foreign").rename(database.path / "all")  # A saved table's file has that name.
+    database.remove("all")
+    assert exp.sql("SELECT test_experiment FROM column_probes").fetchall() == [(None,)]
+    assert exp.sql("SELECT mine FROM comparisons").fetchall() == [(1,)]

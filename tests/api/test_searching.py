@@ -104,9 +104,13 @@ def test_a_feature_is_searched_by_its_stored_values(own, exp):
     some = some.loc[some.groupby("query_id")["score"].idxmax()]
     found = own.top("feature:it's:a:3", 2, where="ordinal IN (1, 2, 4)", one_per_query=True)
     assert_are_best(found, some, 20)
-    assert own.top("feature:it's:a:3", where="false").empty
+    assert own.top("feature:it's:a:3", where="false", layer=-2).empty
+    projected = own.project("feature:it's:a:3").df().sort_values(["query_id", "run", "position"])
+    expected = scored(exp, w[:, 3]).query("position > 0")["score"]
+    np.testing.assert_allclose(projected["score"], expected, atol=1e-3)
     for spec, options, message in [
         ("feature:it's:a:40", {}, "0 to 39"),
+        ("feature:a:" + "9" * 5000, {}, "names no feature"),
         ("feature:other:1", {}, "no SAE named 'other'"),
         ("feature:it's:a:3", {"layer": 1}, "at layer 2"),
         ("feature:it's:a:3", {"run": "x"}, "no run 'x'"),
@@ -191,6 +195,7 @@ def test_half_precision_heads_and_stores_of_readouts(db):
         (lambda exp: exp.top(DIRECTION, 2, k=0), "k must be"),
         (lambda exp: exp.top(DIRECTION, 2, site="mlp_act"), "48 numbers"),
         (lambda exp: exp.project(DIRECTION, 2), "Give the projection a name"),
+        (lambda exp: exp.project(DIRECTION, 2, name="\udcff"), "printable text"),
         (lambda exp: exp.neighbours("t99", 2), "no query 't99'"),
         (lambda exp: exp.neighbours("t1", 2, run="correct"), "no run 'correct'"),
         (lambda exp: exp.neighbours("t1", 2, readout="answer"), "no readout 'answer'"),

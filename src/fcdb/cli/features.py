@@ -30,7 +30,7 @@ def encode(
     layer: Annotated[int | None, Option(help="The layer it reads, likewise.")] = None,
     where: Annotated[str | None, Option(metavar="SQL", help="A condition on queries.")] = None,
     readout: Annotated[
-        str | None, Option(help="Encode only this stored readout. Default: every token.")
+        str | None, Option(help="Encode only this readout. Default: every token.")
     ] = None,
     centre: Annotated[
         bool | None,

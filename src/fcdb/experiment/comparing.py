@@ -46,5 +46,5 @@ def compare(
         result = compare_layers(one, two, skip_first=skip_first, reporter=Reporter(quiet))
         if save:
             save_comparison(folder, result, where, record)
-    refresh_catalog(folder.root)
+            refresh_catalog(folder.root)
     return result

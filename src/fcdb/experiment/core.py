@@ -8,14 +8,14 @@ import pyarrow.compute as pc
 
 from fcdb.calls import api_call
 from fcdb.display import show_query
-from fcdb.errors import NotApplicableError, NotFoundError
+from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.keywords import checks_keywords
 from fcdb.queries.saved import saved_statement
 from fcdb.result_states import result_state, stated_coverage
 from fcdb.sql import session
 from fcdb.store.captures import Site
 from fcdb.store.files import folder_bytes
-from fcdb.store.folder import ExperimentFolder
+from fcdb.store.folder import ExperimentFolder, experiment_names
 from fcdb.store.layout import LAST
 from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest
@@ -218,3 +218,19 @@ class Core:
         if statuses[query_id] == OK:
             return f"Query {query_id!r} is not stored yet. Run the ingest again to finish it."
         return f"Query {query_id!r} was not run, because {statuses[query_id]}."
+
+
+def experiment_in(root: Location, given: Core | str) -> ExperimentFolder:
+    """Return the folder of an experiment of this database, which is given as itself or by name."""
+    if isinstance(given, Core) and given._root == root:
+        return given._folder
+    if not isinstance(given, str):
+        raise UsageError(
+            "Give an experiment of the same database, or its name. `copy_to` brings one here."
+        )
+    with api_call():
+        if not (folder := ExperimentFolder(root, given)).exists():
+            choices = ", ".join(experiment_names(root))
+            remedy = f"Choose from {choices}" if choices else "Ingest it first"
+            raise NotFoundError(f"There is no experiment {given!r} in {root}. {remedy}.")
+    return folder

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from fcdb.analysis.components import principal_components
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.experiment.comparing import compare
-from fcdb.experiment.core import Core
+from fcdb.experiment.core import Core, experiment_in
 from fcdb.keywords import checks_keywords
 from fcdb.report.attribution_map import attribution_map
 from fcdb.report.plots import Plots, draw
@@ -17,7 +17,7 @@ from fcdb.report.results import Results
 from fcdb.report.state_charts import Grid, Scatter
 from fcdb.report.style import literal
 from fcdb.store.captures import ATTENTION, Site
-from fcdb.store.folder import ExperimentFolder, experiment_names
+from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import describe_layers, not_stored
 from fcdb.store.readouts import Readouts
 from fcdb.store.token_scan import require_count, require_runs
@@ -134,14 +134,11 @@ class Figures(Plots):
         weights = weights.isel(query=0, run=0).sel(block=block).compute()
         return weights.mean("head") if head is None else weights.sel(head=head)
 
-    def cka(self, other: "xr.DataArray | str | None" = None, ax: Axes | None = None) -> Axes:
+    def cka(self, other: xr.DataArray | Core | str | None = None, ax: Axes | None = None) -> Axes:
         """Draw what `db.compare` returned, or the CKA with another experiment or with this one."""
         exp, result = self._experiment, other
-        if isinstance(result, str | None):
-            if (name := result or exp.name) not in (known := experiment_names(exp._root)):
-                choices = ", ".join(known)
-                raise NotFoundError(f"There is no experiment {name!r}. Choose from {choices}.")
-            result = compare(exp, Core(ExperimentFolder(exp._root, name)), save=False)
+        if isinstance(result, Core | str | None):
+            result = compare(exp, Core(experiment_in(exp._root, result or exp)), save=False)
         if getattr(result, "dims", ()) != ("layer", "other_layer") or not result.attrs:
             raise UsageError("Give an experiment's name, or the whole array from db.compare.")
         about, cells = result.attrs, result.to_pandas()[::-1]

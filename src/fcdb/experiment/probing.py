@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
-from fcdb.errors import NotFoundError, UsageError
-from fcdb.experiment.core import Core
+from fcdb.errors import UsageError
+from fcdb.experiment.core import Core, experiment_in
 from fcdb.keywords import checked_options, checks_keywords
 from fcdb.probe_options import Method, ProbeKeywords, ProbeOptions
-from fcdb.store.folder import ExperimentFolder
 from fcdb.terminal import Reporter
 
 if TYPE_CHECKING:
@@ -41,15 +40,5 @@ class Probing(Core):
         if not isinstance(column, str):
             raise UsageError("Give a column's name. To probe labels of your own, exp.save them.")
         checked = checked_options(ProbeOptions, {"method": method, "groups": groups, **options})
-        tested = None if test is None else self._tested(test)
+        tested = None if test is None else experiment_in(self._root, test)
         return probe_column(self._folder, column, tested, checked, Reporter(quiet))
-
-    def _tested(self, test: Core | str) -> ExperimentFolder:
-        if not isinstance(test, Core | str) or (
-            isinstance(test, Core) and test._root != self._root
-        ):
-            raise UsageError("`test` takes an experiment of the same database, or its name.")
-        folder = ExperimentFolder(self._root, test if isinstance(test, str) else test.name)
-        if not folder.exists():
-            raise NotFoundError(f"There is no experiment {folder.name!r} to test on. Ingest it.")
-        return folder

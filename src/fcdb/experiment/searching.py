@@ -9,7 +9,7 @@ import duckdb
 
 from fcdb.errors import UsageError
 from fcdb.experiment.core import Core
-from fcdb.keywords import checks_keywords
+from fcdb.keywords import checks_keywords, require_name
 from fcdb.store.captures import Site
 from fcdb.store.views import sql_text
 
@@ -47,12 +47,13 @@ class Searching(Core):
         left out unless `skip_first` is false, and a token that runs share is listed once.
         """
         from fcdb.analysis import token_search as search
+        from fcdb.analysis.features.directions import names_feature
         from fcdb.report.highlights import TopTokens
         from fcdb.store.token_scan import require_count, require_runs
 
         folder, ranking = self._folder, search.Ranking(k, lowest, one_per_query)
         require_count("context", context, least=0)
-        if isinstance(direction, str) and direction.startswith("feature:") and unit is None:
+        if names_feature(direction) and unit is None:
             feature = search.encoded_feature(folder, direction, site, layer)
             if run is not None:
                 require_runs([run], self.sql("SELECT DISTINCT run FROM runs").df()["run"].tolist())
@@ -86,11 +87,13 @@ class Searching(Core):
         from fcdb.analysis.token_search import save_projection
         from fcdb.store.result_parts import provenance_now
 
+        if name is not None:
+            require_name(name)
         record = provenance_now(self._folder, {"where": where, "run": run, "skip": skip_first})
         scan, axis = self._along(direction, unit, site, layer, where, run, skip_first)
         if name is None and isinstance(direction, str | PathLike | None):
             name = f"unit:{unit}" if direction is None else str(direction)
-        if not isinstance(name, str) or not name:
+        if name is None:
             raise UsageError('Give the projection a name, as in name="sentiment".')
         save_projection(scan, axis, name, record, scheduler)
         own = f"projection = {sql_text(name)} AND site = '{scan.capture.site}'"
@@ -142,11 +145,15 @@ class Searching(Core):
         skip_first: bool,
     ) -> "tuple[TokenScan, Axis]":
         from fcdb.analysis.directions import find_direction
+        from fcdb.analysis.features.directions import find_feature, names_feature
         from fcdb.analysis.token_search import unit_axis
         from fcdb.store.token_scan import TokenScan
 
         if (direction is None) == (unit is None):
             raise UsageError("Give either a direction or a unit.")
+        if names_feature(direction):
+            sae, _ = find_feature(self._folder, direction)
+            site, layer = site or sae["site"], sae["output_layer"] if layer is None else layer
         folder, site, runs = self._folder, self._site(site), None if run is None else [run]
         ids = self._query_ids(where)
         scan = TokenScan.of(folder, site, layer, ids, runs=runs, skip_first=skip_first)

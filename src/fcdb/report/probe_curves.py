@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from fcdb.analysis.statistics import ALPHA
 from fcdb.errors import UsageError
 from fcdb.report.charts import Curves, series
+from fcdb.report.plots import draw
 from fcdb.report.style import BLUE, VERMILLION, literal
 
 _METRICS = {"balanced_accuracy": "Balanced accuracy", "r2": "R²"}
@@ -36,8 +37,4 @@ def probe_curves(result: xr.Dataset, ax: Axes | None = None) -> Axes:
         title += f", tested on {literal(about['test_experiment'])}"
     ylabel, chance = _METRICS.get(about.get("metric", ""), "Score"), rows["chance"].iloc[0]
     chart = Curves(title, ylabel, lines, reference=chance, x="layer", xlabel="Layer")
-    if ax is None:
-        from matplotlib import pyplot
-
-        ax = pyplot.subplots(figsize=chart.size, layout="constrained")[1]
-    return chart.draw(ax)
+    return draw(chart, ax)
