@@ -1,11 +1,11 @@
 """The runner's interface, and the plain runner, which is right for any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,9 +17,10 @@ from fcdb.model.attention import attention_by, attention_in_strips
 from fcdb.model.device_copies import upload
 from fcdb.model.hardware import is_out_of_memory, pass_tokens
 from fcdb.model.hooks import Collector
+from fcdb.model.kernels import layers_to_speed_up, with_onednn
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.token_tree import TokenTree, read_extent
-from fcdb.model.trials import Read, StoredStates, Trial
+from fcdb.model.trials import Read, StoredStates, Trial, Visits
 from fcdb.store.layout import Floats, Indices
 from fcdb.store.same_model import TOLERANCES, state_errors
 
@@ -30,27 +31,53 @@ MAX_SQUARE_TOKENS = 1024
 # In a batch, no text is shorter than this share of the longest.
 MIN_FILL = 0.75
 
+Result = TypeVar("Result")
+
 
 class Runner(ABC):
     """The only thing that runs a model on stored or storable text."""
 
     name: str
 
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, anatomy: Anatomy, *, is_reference: bool = False) -> None:
         self.anatomy = anatomy
+        self._fast_layers = [] if is_reference else layers_to_speed_up(anatomy.model)
         self.max_tokens = pass_tokens(anatomy.device, anatomy.shape.n_units)
 
     def run(
-        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None = None
+        self,
+        trials: Sequence[Trial],
+        reads: Sequence[Read],
+        stored: StoredStates | None = None,
+        visits: Visits | None = None,
     ) -> list[Tensor]:
         """Return each read's values in float32, on the model's device, without waiting for it.
 
         A trial shares its opening with the one before it, so give similar trials side by side.
         The pass stops after the last layer and the last token that are read.
         """
+        work = partial(self._run, trials, reads, stored, visits)
+        with with_onednn(self._fast_layers):
+            # Visits keep things from pass to pass, so only `in_groups` can save them memory.
+            return work() if visits else self._within_memory(work)
+
+    def in_groups(self, sizes: Sequence[int], work: Callable[[slice], Result]) -> Iterator[Result]:
+        """Yield the work on each group of neighbouring items, whose sizes in tokens fill a pass."""
+        ends, start = np.cumsum([0, *sizes]), 0
+
+        def next_group() -> tuple[Result, int]:
+            n_fitting = int(np.searchsorted(ends, ends[start] + self.max_tokens, "right")) - 1
+            stop = max(n_fitting, start + 1)
+            return work(slice(start, stop)), stop
+
+        while start < len(sizes):
+            result, start = self._within_memory(next_group)
+            yield result
+
+    def _within_memory(self, work: Callable[[], Result]) -> Result:
         while True:
             try:
-                return self._run(trials, reads, stored)
+                return work()
             except RuntimeError as error:
                 if not is_out_of_memory(error) or self.max_tokens == 1:
                     raise
@@ -61,7 +88,11 @@ class Runner(ABC):
 
     @abstractmethod
     def _run(
-        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None
+        self,
+        trials: Sequence[Trial],
+        reads: Sequence[Read],
+        stored: StoredStates | None,
+        visits: Visits | None,
     ) -> list[Tensor]: ...
 
 
@@ -69,15 +100,19 @@ class PlainRunner(Runner):
     """Runs each text whole. With `batched`, texts of like length share a pass."""
 
     def __init__(self, anatomy: Anatomy, *, batched: bool = False) -> None:
-        super().__init__(anatomy)
+        super().__init__(anatomy, is_reference=not batched)
         self._is_batched, self.name = batched, "batched" if batched else "plain"
 
     def _run(
-        self, trials: Sequence[Trial], reads: Sequence[Read], stored: StoredStates | None
+        self,
+        trials: Sequence[Trial],
+        reads: Sequence[Read],
+        stored: StoredStates | None,
+        visits: Visits | None,
     ) -> list[Tensor]:
-        _, lengths = read_extent(len(trials), reads)
-        tree = TokenTree.of(trials, lengths)
-        collector = Collector(self.anatomy, trials, reads, tree)
+        _, lengths = read_extent(len(trials), reads, visits)
+        tree = TokenTree.of(trials, lengths, sharing=not visits)
+        collector = Collector(self.anatomy, trials, reads, tree, visits)
         runs_in = _covering_trials(tree, lengths)[tree.owners]
         for batch in self._batches(np.unique(runs_in), lengths):
             # Padding on the right needs no mask, because nothing before it can see it.

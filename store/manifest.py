@@ -1,15 +1,15 @@
-"""What an experiment's `manifest.json` records. Only an upgrade of the format replaces it."""
+"""What an experiment's `manifest.json` records. Only an upgrade or a drop replaces it."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 from fcdb.errors import DamagedError, NotStoredError, StoreError, UsageError
 from fcdb.store.captures import ATTENTION, SITES, Axis, Capture
 from fcdb.store.checked_json import dump_checked, verified
 from fcdb.store.format1 import upgrade_manifest
+from fcdb.store.locations import Location
 
 FORMAT_VERSION = 2
 
@@ -98,18 +98,42 @@ class Manifest:
     query_set: str | None = None
     """The built-in set that it began with, such as `builtin:facts`."""
     format_version: int = FORMAT_VERSION
+    dropped: dict[str, list[int]] = field(default_factory=dict)
+    """By site, the layers that were stored and have been deleted."""
+    before_drop: tuple[Capture, ...] = ()
+    """While a drop is unfinished, the earlier `captures`, which some shards still have."""
 
     def find(self, site: str, axis: Axis) -> Capture | None:
         if site == ATTENTION and self.settings.attention == "none":
             return None  # Format 1 has an empty array then.
         return next((c for c in self.captures if (c.site, c.axis) == (site, axis)), None)
 
+    @property
+    def layers_by_site(self) -> dict[str, list[int]]:
+        """The stored layers of each site, and of `attention` if that is stored."""
+        return {c.site: list(c.layers) for c in self.captures if self.find(c.site, c.axis)}
+
     def require_site(self, site: str) -> None:
         if site not in SITES:
             raise UsageError(f"There is no site {site!r}. Choose from {', '.join(SITES)}.")
         if site not in self.settings.sites:
             stored = ", ".join(self.settings.sites)
-            raise not_stored(f"{site} is not stored, only {stored}", f"--sites {site}")
+            how = "has been dropped and is" if site in self.dropped else "is"
+            raise not_stored(f"{site} {how} not stored, only {stored}", f"--sites {site}")
+
+    def layer_not_stored(self, layer: int, sites: Sequence[str]) -> NotStoredError:
+        """Return the error for a layer that none of these sites has."""
+        stored = describe_layers(sorted({n for site in sites for n in self.layers_by_site[site]}))
+        is_dropped = any(layer in self.dropped.get(site, ()) for site in sites)
+        how = "has been dropped and is" if is_dropped else "is"
+        return not_stored(f"Layer {layer} {how} not stored, only {stored}", f"--layers {layer}")
+
+    def require_no_drop(self) -> None:
+        if self.before_drop:
+            raise StoreError(
+                "A drop of layers or sites from this experiment has not finished. It can be read "
+                "meanwhile. Unless the drop is still running, finish it with `fcdb drop NAME`."
+            )
 
     @property
     def has_every_state(self) -> bool:
@@ -119,10 +143,14 @@ class Manifest:
 
     def to_json(self) -> bytes:
         """Return the file's contents, in today's format."""
-        return dump_checked(asdict(replace(self, format_version=FORMAT_VERSION)), indent=2)
+        fields = asdict(replace(self, format_version=FORMAT_VERSION))
+        for name in ("dropped", "before_drop"):
+            if not fields[name]:
+                del fields[name]
+        return dump_checked(fields, indent=2)
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Location) -> Self:
         try:
             fields = json.loads(path.read_bytes())
             if (version := fields["format_version"]) > FORMAT_VERSION:
@@ -140,15 +168,19 @@ class Manifest:
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        captures = tuple(Capture(**c | {"layers": tuple(c["layers"])}) for c in fields["captures"])
-        # These name folders.
-        if not fields["lens"].isalnum() or {c.site for c in captures} - {*SITES, ATTENTION}:
+        captures, before_drop = (
+            tuple(Capture(**c | {"layers": tuple(c["layers"])}) for c in listed)
+            for listed in (fields["captures"], fields.get("before_drop", ()))
+        )
+        sites = {capture.site for capture in captures + before_drop}
+        if not fields["lens"].isalnum() or sites - {*SITES, ATTENTION}:  # These name folders.
             raise ValueError("its lens is not a fingerprint, or it has an unknown site")
         blocks = tuple(fields["shape"]["attention_blocks"])
         nested: dict[str, Any] = {
             "settings": Settings(**fields["settings"]),
             "shape": Shape(**fields["shape"] | {"attention_blocks": blocks}),
             "captures": captures,
+            "before_drop": before_drop,
             "tilings": {axis: Tiling(**sizes) for axis, sizes in fields["tilings"].items()},
             "frame": tuple(fields["frame"]),
         }

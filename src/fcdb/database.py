@@ -17,6 +17,7 @@ from fcdb.keywords import checks_keywords
 from fcdb.queries import Map, QuerySet, QuerySource, load_queries, load_records
 from fcdb.queries.saved import saved_statement
 from fcdb.sql import session
+from fcdb.store.captures import Site
 from fcdb.store.catalog import no_experiments, readable, refresh_catalog
 from fcdb.store.folder import (
     REPORT,
@@ -32,8 +33,10 @@ from fcdb.terminal import Reporter, printable
 
 if TYPE_CHECKING:
     import pandas as pd
+    import xarray as xr
 
     from fcdb.ingest.plan import Plan
+    from fcdb.store.leftovers import Leftover
     from fcdb.store.maintenance import Damage
 
 DEFAULT_PATH = "fcdb-data"
@@ -179,12 +182,21 @@ class Database:
     def remove(self, name: str) -> None:
         """Delete an experiment for good, with what the report and others' results hold of it.
 
-        Its lens stays, since others may share it.
+        Its lens stays until `clean`, since others may share it.
         """
         from fcdb.store.maintenance import remove_experiment
 
         remove_experiment(self._folder(name))
         refresh_catalog(self.path)
+
+    def clean(self, *, dry_run: bool = False, quiet: bool = False) -> "list[Leftover]":
+        """Delete unused lenses and what stopped commands left, without asking, and list them.
+
+        It is safe beside a running ingest or copy. With `dry_run`, it only lists them.
+        """
+        from fcdb.store.leftovers import clean
+
+        return clean(self.path, dry_run=dry_run, reporter=Reporter(quiet))
 
     def report(
         self,
@@ -229,6 +241,40 @@ class Database:
         if "findings" in self[test].provenance():
             self[test].analyze("findings", quiet=quiet)
         return rows
+
+    def compare(
+        self,
+        first: Experiment | str,
+        second: Experiment | str | None = None,
+        *,
+        readout: str | None = None,
+        site: Site | None = None,
+        run: str | None = None,
+        where: str | None = None,
+        skip_first: bool = True,
+        save: bool = True,
+        quiet: bool = False,
+    ) -> "xr.DataArray":
+        """Return the unbiased linear CKA between two experiments' layers: (layer, other_layer).
+
+        Queries are matched by id, and must have the same texts. Each gives one vector of `states`,
+        from its first run or from `run`. `second` defaults to `first` itself. The values are saved
+        in the first one's `comparisons`.
+        """
+        from fcdb.experiment.comparing import compare
+        from fcdb.experiment.core import Core, experiment_in
+
+        return compare(
+            Core(experiment_in(self.path, first)),
+            Core(experiment_in(self.path, second or first)),
+            readout=readout,
+            site=site,
+            run=run,
+            where=where,
+            skip_first=skip_first,
+            save=save,
+            quiet=quiet,
+        )
 
     def generate(
         self,

@@ -19,14 +19,23 @@ import tiny
 import torch
 import typer
 import xarray as xr
+from reports import draw_without_saving
 
 import fcdb
+import fcdb.database
 from fcdb import analysis
+from fcdb.analysis.attribution import ATTRIBUTION
+from fcdb.analysis.comparisons import COMPARISONS
+from fcdb.analysis.features.tables import SCHEMAS as SAE_SCHEMAS
+from fcdb.analysis.fitted_lens.stored_maps import SCHEMAS as LENS_SCHEMAS
+from fcdb.analysis.token_search import PROJECTIONS
 from fcdb.cli import app
 from fcdb.ingest.options import IngestKeywords
 from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
-from fcdb.patching.options import PatchKeywords
+from fcdb.patching.circuit_tables import CIRCUIT_SCHEMAS
+from fcdb.patching.options import CircuitKeywords, PatchKeywords
 from fcdb.store.captures import Site
+from fcdb.store.steers import STEERING, STEERS
 from fcdb.studies.choices.tables import CHOICE_SCHEMAS
 
 ROOT = Path(__file__).parents[2]
@@ -49,6 +58,9 @@ SELF_CONTAINED = ["guides/ingest", "guides/tokens", "study/README", "study/gener
 WITH_A_TEST_OF_THEIR_OWN = [
     *("README", "tutorial", "guides/capturing", "guides/exploring", "guides/new-study"),
     *("guides/chats", "guides/choices"),
+    *("guides/features", "guides/fitted-lens", "guides/probes"),
+    *("guides/search", "guides/comparing", "guides/batches"),
+    *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
     *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
 
@@ -115,15 +127,16 @@ def furnish(folder, gpt2_folder, other_folder):
 @pytest.fixture
 def workspace(tmp_path, gpt2_folder, llama_folder, monkeypatch):
     furnish(tmp_path, gpt2_folder, llama_folder)
+    monkeypatch.setattr("fcdb.report.section_views.render", draw_without_saving)
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")
 def demo_folder(tmp_path_factory, gpt2_folder, llama_folder):
-    """What `make demo` leaves behind, from a narrow model of the same depth."""
+    """What `make demo` leaves behind, from a narrow model with the layers that pages name."""
     folder = tmp_path_factory.mktemp("demo")
     furnish(folder, gpt2_folder, llama_folder)
-    model, tokenizer = tiny.make_model("gemma2", num_hidden_layers=30, hidden_size=16)
+    model, tokenizer = tiny.make_model("gemma2", num_hidden_layers=20, hidden_size=16)
     db = fcdb.open(folder / "fcdb-data")
     exp = db.ingest(model, tokenizer=tokenizer, name=DEMO, limit=30, template="raw")
     with pytest.MonkeyPatch.context() as patch:
@@ -131,6 +144,7 @@ def demo_folder(tmp_path_factory, gpt2_folder, llama_folder):
         exp.analyze()
     exp.patch("mlp", model=model, where="ordinal < 12")
     db.transfer(DEMO, DEMO)
+    exp.probe("run", layers=1, permutations=0)
     return folder
 
 
@@ -164,7 +178,11 @@ def test_every_page_with_examples_is_followed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", SELF_CONTAINED)
-def test_examples_run(page, workspace, follow):
+def test_examples_run(page, workspace, follow, monkeypatch):
+    def with_few_queries(options, template, real=fcdb.database.options_for):
+        return real(options | {"limit": options.get("limit") or 12}, template)
+
+    monkeypatch.setattr("fcdb.database.options_for", with_few_queries)
     assert follow(page)["outputs"]
 
 
@@ -232,7 +250,7 @@ def test_the_exploring_guide(demo, follow):
     names = follow("guides/exploring")
     assert names["by_domain"].dims == ("domain", "unit")
     assert (names["on_deep_keywords"] >= 0).all() and names["on_deep_keywords"].max() > 0
-    assert names["top_tokens"].size == 31
+    assert names["top_tokens"].size == 21
     assert 0 < len(names["in_answers"]) < len(names["tokens"])
 
 
@@ -326,7 +344,10 @@ def test_the_format_page_has_every_array_and_key(everything):
 def test_every_table_and_column_is_documented(demo, everything):
     page = PAGES["reference/tables"].read_text()
     sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S))
-    for table, columns in CHOICE_SCHEMAS.items():
+    schemas = CHOICE_SCHEMAS | SAE_SCHEMAS | LENS_SCHEMAS | CIRCUIT_SCHEMAS
+    schemas |= dict(projections=PROJECTIONS, comparisons=COMPARISONS, attribution=ATTRIBUTION)
+    schemas |= dict(steering=STEERING, steers=STEERS)
+    for table, columns in schemas.items():
         section = sections.pop(table)
         assert [column for column in columns.names if f"`{column}`" not in section] == []
     # The exploring guide saves `distance`, and a tiny model gives too few answers of its own.
@@ -365,6 +386,7 @@ def test_the_api_page_has_every_public_name_and_signature(everything):
             expected.add(f"{prefix}.{name if is_property else as_documented(owner, name)}")
     assert set(re.findall(r"^\| `(\w+\..*?)` \|", page, re.M)) == expected
     keywords = [*IngestKeywords.__annotations__, *PatchKeywords.__annotations__]
+    keywords += CircuitKeywords.__annotations__
     assert [keyword for keyword in keywords if f"`{keyword}`" not in page] == []
 
 

@@ -1,5 +1,7 @@
 """The `fcdb` command. Each command parses, calls the API and prints."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -9,7 +11,18 @@ from typing import Annotated
 import typer
 
 import fcdb
-from fcdb.cli import computing, query_sets, reading, upkeep
+from fcdb.cli import (
+    circuits,
+    computing,
+    features,
+    probing,
+    query_sets,
+    reading,
+    searching,
+    sharing,
+    steering,
+    upkeep,
+)
 from fcdb.errors import FcdbError
 from fcdb.terminal import Reporter
 
@@ -21,8 +34,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (*computing.COMMANDS, *reading.COMMANDS, *upkeep.COMMANDS):
-    app.command()(command)
+for module in (
+    computing,
+    probing,
+    searching,
+    features,
+    circuits,
+    steering,
+    reading,
+    sharing,
+    upkeep,
+):
+    for command in module.COMMANDS:
+        app.command()(command)
 app.add_typer(query_sets.app, name="queries")
 
 
@@ -42,6 +66,9 @@ def _root(
 
 
 def main() -> None:
+    # Otherwise the collector goes through all that the imports make, many times and again at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -1,10 +1,15 @@
 """The report's figures as `exp.plot`. Each draws on the given axes, or on new ones."""
 
+from collections.abc import Callable
+
 from matplotlib.axes import Axes
 
 from fcdb.errors import UsageError
 from fcdb.keywords import checks_keywords
+from fcdb.patching.circuit_tables import INTEGRATED, Circuit
+from fcdb.patching.options import DRAWN_EDGES
 from fcdb.report.charts import Chart
+from fcdb.report.circuit_charts import Faithfulness, Graph
 from fcdb.report.parts import PLACES, Figure
 from fcdb.report.results import Results
 from fcdb.report.sections import (
@@ -27,7 +32,8 @@ def _checked(readout: str) -> str:
     return readout
 
 
-def _draw(chart: Chart, ax: Axes | None) -> Axes:
+def draw(chart: Chart, ax: Axes | None) -> Axes:
+    """Draw a chart on these axes, or on new ones of its own size."""
     if ax is None:
         from matplotlib import pyplot
 
@@ -37,14 +43,14 @@ def _draw(chart: Chart, ax: Axes | None) -> Axes:
 
 @checks_keywords
 class Plots:
-    """Get it as `exp.plot`. Bands are 95% intervals unless their label says otherwise."""
+    """The paper's figures. Bands are 95% intervals unless their label says otherwise."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Callable[[], Results]) -> None:
         self._results = results
 
     def _plot(self, figure: Figure, ax: Axes | None, readout: str = "answer") -> Axes:
-        chart = figure.chart(self._results, _checked(readout))
-        return _draw(chart.at(PLACES[readout]) if len(figure.readouts) > 1 else chart, ax)
+        chart = figure.chart(self._results(), _checked(readout))
+        return draw(chart.at(PLACES[readout]) if len(figure.readouts) > 1 else chart, ax)
 
     def commitment(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
         """Draw κ in the correct run by category, and in the other: the paper's Figures 2 and 4B."""
@@ -90,6 +96,16 @@ class Plots:
         """Draw each query's asymmetry against how much likelier its correct answer is."""
         return self._plot(rejection.SURPRISE, ax)
 
+    def circuit(
+        self, ax: Axes | None = None, *, n_edges: int = DRAWN_EDGES, method: str = INTEGRATED
+    ) -> Axes:
+        """Draw the stored circuit's top edges as a graph."""
+        return draw(Graph.of(Circuit.read(self._results().folder), n_edges, method), ax)
+
+    def faithfulness(self, ax: Axes | None = None) -> Axes:
+        """Draw how much of the model's behaviour circuits of each size keep, beside random ones."""
+        return draw(Faithfulness.of(Circuit.read(self._results().folder)), ax)
+
     def query_lens(self, ax: Axes | None = None) -> Axes:
         """Draw κ before any answer is forced."""
         return self._plot(knowledge.QUERY_LENS, ax)
@@ -102,11 +118,14 @@ class Plots:
         readout: str = "answer",
         reverse: bool = False,
         heads: bool = False,
+        variant: str | None = None,
+        metric: str = "logit_diff",
     ) -> Axes:
-        """Draw a heat map of one sweep's recovery of `logit_diff`, or else of its effect in logits.
+        """Draw a heat map of one sweep's recovery of a metric, or else of its effect on that.
 
         `reverse` matters for heads alone, since other maps have a row for each direction.
-        `heads` picks the resample of heads, where other sites were resampled too.
+        `heads` picks the resample of heads, where other sites were resampled too. `variant` picks
+        a path's receivers, where there are several paths.
         """
-        chosen = patching.Sweep(sweep, _checked(readout), reverse, heads)
-        return _draw(patching.heat_map(self._results, chosen), ax)
+        chosen = patching.Sweep(sweep, _checked(readout), reverse, heads, variant, metric)
+        return draw(patching.heat_map(self._results(), chosen), ax)
