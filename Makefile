@@ -6,7 +6,7 @@ QUICK := -m "not slow and not hub and not exhaustive"
 # keep its bytecode, or each that the tests start would compile torch and the rest again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-quick test-oldest lint bench bench-quick
+.PHONY: install demo test test-all test-quick test-minio test-oldest lint bench bench-quick
 
 install: .venv/installed
 
@@ -26,6 +26,12 @@ test-all: install
 
 test-quick: install
 	$(PYTEST) $(QUICK)
+
+# Each starts MinIO on 127.0.0.1, and stops it. MINIO is its program.
+MINIO ?= minio
+test-minio: install
+	FCDB_TEST_MINIO=$(MINIO) $(BIN)/pytest tests/store/test_remote.py
+	$(BIN)/python tests/bucket_checks.py $(MINIO)
 
 # The tests only read files from trl, whose own requirements would rule out the oldest versions.
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt

@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import reduce
 from heapq import nlargest
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -35,6 +34,7 @@ from fcdb.store.captures import Capture
 from fcdb.store.files import free_bytes
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Extent, Indices, Partition, choose_tilings
+from fcdb.store.locations import Location
 from fcdb.store.manifest import Settings, Tiling, describe_layers
 from fcdb.terminal import human_size
 
@@ -146,6 +146,8 @@ class Plan:
         precision = dtype if held == dtype else f"{dtype}, from weights held in {held}"
         precision += "" if dtype == "float32" else ", with attention in float32"
         where = self.options.scheduler or (self.options.device_map and "every GPU") or device
+        free = free_bytes(self.folder.root)
+        room = "" if self.folder.is_remote else f", with {human_size(free)} free"
         lines = {
             "Experiment": f"{self.folder.name} in {self.folder.root}",
             "Model": f"{self.source.name}: {shape.n_layers} blocks, {shape.n_units} units, "
@@ -157,8 +159,7 @@ class Plan:
             "To compute": f"{self.size.token:,} tokens, in {len(self.work):,} partition(s), "
             f"through {costs.blocks_needed(self.captures)} of {shape.n_layers} blocks",
             "Memory": str(self.memory),
-            "Planned size": f"{human_size(self.n_bytes)} before compression, "
-            f"with {human_size(free_bytes(self.folder.root))} free",
+            "Planned size": f"{human_size(self.n_bytes)} before compression{room}",
         }
         notes = self.tally.notes()
         columns = self.part.user_columns().items()
@@ -176,7 +177,7 @@ class Plan:
         return f"{sites}; {kept}; in {self.options.store_dtype}"
 
 
-def experiment_name(root: Path, source: ModelSource, stem: str | None) -> str:
+def experiment_name(root: Location, source: ModelSource, stem: str | None) -> str:
     """Return the model's short name, then any revision that was asked for, then the query file's.
 
     An experiment that has these weights under the name without the revision keeps that name. A

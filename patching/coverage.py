@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
 from fcdb.patching.sweeps import BETWEEN_PROMPTS, family_of
 from fcdb.store.checked_json import digest
 from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.locations import Location
 from fcdb.store.result_files import provenance_of, result_files
 from fcdb.store.tables import read_table
 
@@ -79,7 +79,7 @@ def _stored(folder: ExperimentFolder, _version: str) -> _Stored:
 
 
 @cached_by_file(2**16)
-def _ids_by_sweep(file: Path) -> dict[Sweep, list[str]]:
+def _ids_by_sweep(file: Location) -> dict[Sweep, list[str]]:
     rows = read_table(file, columns=[*_SWEEP, "query_id"])
     groups = rows.group_by(_SWEEP, use_threads=False).aggregate([("query_id", "distinct")])
     found = defaultdict[Sweep, list[str]](list)

@@ -31,6 +31,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _no_database_from_the_environment(monkeypatch):
     monkeypatch.delenv("FCDB_DB", raising=False)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fcdb.database import Database
     from fcdb.experiment import Experiment
     from fcdb.queries.query import Run
+    from fcdb.store.locations import Location
     from fcdb.studies import Study, table
 
 __all__ = ["Database", "Experiment", "FcdbError", "Run", "Study", "open", "table"]
@@ -24,9 +25,10 @@ _MODULES = {
 
 
 @checks_keywords
-def open(path: str | PathLike[str] | None = None) -> "Database":
+def open(path: "str | PathLike[str] | Location | None" = None) -> "Database":
     """Open the database at `path`, else at $FCDB_DB, else at ./fcdb-data.
 
+    `path` is a folder, or a URL such as s3://bucket/db or hf://datasets/owner/name.
     It holds no lock and sees later commits. The first ingest creates the folder.
     """
     from fcdb.database import Database

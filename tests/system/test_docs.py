@@ -61,6 +61,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("guides/features", "guides/fitted-lens", "guides/probes"),
     *("guides/search", "guides/comparing", "guides/batches"),
     *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
+    "guides/remote",
     *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
 

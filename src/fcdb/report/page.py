@@ -18,6 +18,7 @@ from fcdb.report.section_views import Files, section_view
 from fcdb.report.summary import summarise
 from fcdb.report.verdicts import MEANINGS, FindingView, finding_views, findings_frame
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.locations import Location
 from fcdb.store.report_files import PAGE, experiment_label, write_report_files
 from fcdb.terminal import Reporter
 
@@ -28,7 +29,9 @@ MIXED_OPENING = Opening(
 )
 
 
-def write_report(folders: Sequence[ExperimentFolder], out: Path, reporter: Reporter) -> Path:
+def write_report(
+    folders: Sequence[ExperimentFolder], out: Location, reporter: Reporter
+) -> Location:
     """Write one page on these experiments into the folder `out`, and return its path."""
     of_each = [Results(folder, folders) for folder in folders]
     everything = {results: sections_of(results) for results in of_each}
