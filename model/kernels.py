@@ -28,7 +28,7 @@ def prefers_onednn() -> bool:
     """Return whether this is an AMD processor with AVX-512, and torch has both libraries."""
     info, backends = Path("/proc/cpuinfo"), torch.backends
     is_amd = info.exists() and "AuthenticAMD" in info.read_text()
-    has_both = backends.mkl.is_available() and backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    has_both = backends.mkl.is_available() and backends.mkldnn.is_available()
     return bool(is_amd and has_both and backends.cpu.get_cpu_capability() == "AVX512")
 
 
