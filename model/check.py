@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fcdb.model.anatomy import Anatomy, fixed_tokens
+from fcdb.model.gradients import last_read
 from fcdb.model.hardware import is_out_of_memory
 from fcdb.model.modifications import find_hooks
 from fcdb.model.precision import non_finite_state
@@ -142,10 +143,12 @@ def state_is_sufficient(anatomy: Anatomy, dtype: str) -> bool:
     """
     *stem, one, other = fixed_tokens(anatomy.model)[:5]
     source, n_layers = plain_states(anatomy, [*stem, one])[:, -1:], anatomy.shape.n_layers
-    read = Read.of_one("resid", [n_layers], np.array([len(stem)]))
-    for layer in {0, n_layers // 2, n_layers - 1}:
-        edit = Edit("resid", layer, len(stem), torch.from_numpy(source[layer]))
-        patched = PlainRunner(anatomy).read_one(Trial(np.array([*stem, other]), (edit,)), read)
-        if not state_errors(patched[0], source[-1]).max() <= strict_tolerance(dtype):
-            return False
-    return True
+    edits = (
+        Edit("resid", layer, len(stem), torch.from_numpy(source[layer]))
+        for layer in {0, n_layers // 2, n_layers - 1}
+    )
+    trials = [Trial(np.array([*stem, other]), (edit,)) for edit in edits]
+    # In half precision a batch rounds otherwise, and a hook may expect one text at a time.
+    runner = PlainRunner(anatomy, batched=dtype == "float32" and not find_hooks(anatomy.model))
+    patched = runner.run(trials, [last_read(trials, n_layers)])[0][0].cpu().numpy()
+    return bool(state_errors(patched, source[-1]).max() <= strict_tolerance(dtype))

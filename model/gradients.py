@@ -84,7 +84,8 @@ def differentiate(
         last = last_read(trials, anatomy.shape.n_layers)
         [states] = runner.run(trials, [last], stored, Visits(*tokens, visitors))
         last_states = states.detach()[0].cpu()
-        seed = upload(slope(last_states.numpy())[None], anatomy.device).to(states)
+        # Narrowed first, because Apple's GPUs have no float64.
+        seed = upload(slope(last_states.numpy())[None].astype(np.float32), anatomy.device)
         found = torch.autograd.grad(states, [n[-1] for n in nudges], seed, materialize_grads=True)
     for (place, rows, entries, _), gradient in zip(nudges, found, strict=True):
         gradients[place][entries] = gradient.to(anatomy.device)[rows].float()

@@ -5,7 +5,8 @@ from typing import Self
 
 import pandas as pd
 
-from fcdb.errors import NotFoundError
+from fcdb.analysis.statistics import MIN_QUERIES
+from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.result_parts import parts_of, read_part
 from fcdb.store.tables import schema
@@ -43,6 +44,8 @@ class Circuit:
 
     def top(self, n_edges: int = N_LISTED, method: str = INTEGRATED) -> pd.DataFrame:
         """Return the circuit of this size: the edges whose scores are furthest from zero."""
+        if method not in (INTEGRATED, ATTRIBUTION):
+            raise UsageError(f"method must be {INTEGRATED} or {ATTRIBUTION}, not {method!r}.")
         edges = self.edges[(self.edges["method"] == method) & (self.edges["rank"] <= n_edges)]
         return edges.sort_values("rank", ignore_index=True)
 
@@ -59,14 +62,20 @@ class Circuit:
             f"integrated gradients, the embedding's sum to {self.completeness:.1%} of the effect."
         )
         if abs(self.completeness - 1) > MAX_SHORTFALL:
-            scoring += "\nThat is too far from 100%, so give more --steps."
+            scoring += "\nThat is too far from 100%, so give more --steps.\n"
+            scoring += "Steps cannot mend half precision, or a mean gap that is close to zero."
         trying = (
             f"On {len(self.held_out):,} held-out queries, {whole['metric']} is "
             f"{whole['model']:.2f} for the prompts and {whole['contrast']:.2f} for the contrast "
             "prompts.\nFaithfulness is the share of that gap which a circuit keeps."
         )
-        if pd.isna(whole["low"]):
-            trying += "\nThe gap is unclear, or the queries are too few, so it has no interval."
+        if whole["n"] < MIN_QUERIES:
+            trying += f"\nIt has no interval, which needs {MIN_QUERIES} held-out queries."
+        elif pd.isna(whole["low"]):
+            trying += (
+                "\nThe gap is not clearly different from zero, so these shares say nothing. Check "
+                "that the model does the task."
+            )
         top = self.top()[["sender", "receiver", "score"]]
         curves = self.faithfulness.pivot(index="n_edges", columns="method", values="faithfulness")
         tables = (

@@ -57,7 +57,7 @@ def find_circuit(
         raise UsageError("No stored query is selected, so there is no circuit. Check --where.")
     lengths = chosen.runs.pivot(index="query_id", columns="run", values="n_tokens")
     usable = chosen.only(aligned_ids(lengths, True, reporter.say))
-    scored, held_out = _split(usable, test_ids, options.seed)
+    scored, held_out = _split(usable, test_ids, options.seed, reporter)
     sizes = None if options.sizes is None else sorted({*map(int, options.sizes)})
     scoring = {"metric": options.metric, "steps": options.steps and int(options.steps)}
     scoring |= {"scored": scored}  # type: ignore[dict-item]
@@ -96,17 +96,17 @@ def find_circuit(
 
 
 def _split(
-    usable: Selection, test_ids: Sequence[str] | None, seed: int
+    usable: Selection, test_ids: Sequence[str] | None, seed: int, reporter: Reporter
 ) -> tuple[list[str], list[str]]:
     """Return the ids to score on and those to hold out, in storage order."""
     runs = usable.with_runs("query", "contrast").tokens(["token_ids"])
     queries, ids = pd.factorize(runs["query_id"])
+    # One query's prompt is often another's contrast prompt.
+    texts, _ = pd.factorize(runs["token_ids"].map(lambda tokens: tokens.tobytes()))
     if test_ids is not None:
         is_held_out = ids.isin(test_ids)
         fault = "--test must select some of the queries that have a contrast prompt, and not all."
     else:
-        # One query's prompt is often another's contrast prompt. Such queries stay together.
-        texts, _ = pd.factorize(runs["token_ids"].map(lambda tokens: tokens.tobytes()))
         has_text = sparse.coo_array((np.ones(len(runs)), (queries, texts))).tocsr()
         n_groups, groups = sparse.csgraph.connected_components(has_text @ has_text.T)
         is_held_out = np.random.default_rng(seed).permutation(n_groups)[groups] < n_groups // 2
@@ -116,7 +116,19 @@ def _split(
         )
     if is_held_out.all() or not is_held_out.any():
         raise UsageError(fault)
-    return ids[~is_held_out].tolist(), ids[is_held_out].tolist()
+    # A contrast prompt that many queries share is only a baseline, and gives no prompt away.
+    is_prompt, is_tested = (runs["run"] == "query").to_numpy(), is_held_out[queries]
+    is_seen = np.isin(texts, texts[is_prompt & is_tested])
+    is_seen |= is_prompt & np.isin(texts, texts[is_tested])
+    is_scored = ~is_held_out & ~np.isin(np.arange(len(ids)), queries[is_seen])
+    if not is_scored.any():
+        raise UsageError(
+            "Every query that --test leaves has a held-out prompt as its prompt or its contrast "
+            "prompt, so none can be scored. Hold such queries out together."
+        )
+    if n_shared := (~is_held_out & ~is_scored).sum():
+        reporter.say(f"{n_shared:,} queries share a prompt with held-out ones, and are left out.")
+    return ids[is_scored].tolist(), ids[is_held_out].tolist()
 
 
 @dataclass(frozen=True)

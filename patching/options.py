@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, Literal, TypedDict, get_args
 
 from fcdb.errors import UsageError
+from fcdb.model.options import require_choice
 
 SweepName = Literal[
     "residual",
@@ -28,6 +29,9 @@ MetricName = Literal["logit", "logit_diff", "logprob", "kl"]
 DEFAULT_WIDTH = 3
 DEFAULT_CHECKED = 5
 DRAWN_EDGES = 40
+MAX_STEPS, MAX_SIZES = 4096, 1000
+# The largest number that a table's column holds.
+MAX_COUNT = 2**63 - 1
 _CONTRIBUTIONS = ("attn", "mlp", "head")
 # The sweeps that take --site, with the sites that each takes.
 _SITES = {
@@ -98,8 +102,11 @@ class PatchOptions:
     def __post_init__(self) -> None:
         kinds = {"sweep": SweepName, "readout": Readout, "mode": Mode, "site": Site}
         for option, kind in (kinds | {"metric": MetricName}).items():
-            _require_choice(option, getattr(self, option), kind)
-        _require_count("check", self.check, 0)
+            if (value := getattr(self, option)) is not None:
+                require_choice(option, value, kind)
+        for option, count in (("check", self.check), ("width", self.width)):
+            if count is not None:
+                require_count(option, count)
         for option, sweeps in _OWNERS.items():
             if getattr(self, option) is not None and self.sweep not in sweeps:
                 raise UsageError(f"--{option} goes with --sweep {' or '.join(sweeps)}.")
@@ -142,20 +149,23 @@ class CircuitOptions:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
-        _require_choice("metric", self.metric or "", MetricName)
-        _require_count("steps", self.steps, 1)
-        _require_count("seed", self.seed, 0)
-        if self.sizes is not None and not isinstance(self.sizes, list | tuple | range):
-            raise UsageError(f"sizes must be a list of numbers of edges, not {self.sizes!r}.")
-        for size in self.sizes or ():
-            _require_count("Each size", size, 0)
+        require_choice("metric", self.metric, MetricName)
+        require_count("seed", self.seed)
+        if self.steps is not None:
+            require_count("steps", self.steps, 1, MAX_STEPS)
+        sizes = () if self.sizes is None else self.sizes
+        is_list = isinstance(sizes, list | tuple | range) or getattr(sizes, "ndim", None) == 1
+        if not is_list or len(sizes[: MAX_SIZES + 1]) > MAX_SIZES:
+            raise UsageError(
+                f"sizes must be a list of up to {MAX_SIZES:,} numbers of edges, not {sizes!r:.80}."
+            )
+        for size in sizes:
+            require_count("size", size)
 
 
-def _require_choice(option: str, value: object, kind: object) -> None:
-    if value not in (None, *get_args(kind)):
-        raise UsageError(f"{option} must be one of {', '.join(get_args(kind))}, not {value!r}.")
-
-
-def _require_count(option: str, value: object, least: int) -> None:
-    if value is not None and not (isinstance(value, Integral) and int(value) >= least):
+def require_count(option: str, value: object, least: int = 0, most: int = MAX_COUNT) -> None:
+    """Refuse an option that is not a whole number within these bounds."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UsageError(f"{option} must be a whole number from {least} up, not {value!r}.")
+    if int(value) > most:
+        raise UsageError(f"{option} must be at most {most:,}.")

@@ -95,7 +95,9 @@ def _run(
     averaged = {s for task in costs if task.sweep.family == "mean" for s in task.sweep.needed_sites}
     means = site_means(everything, loader.runner, averaged) if averaged else {}
     with reporter.progress(label, sum(cost.n_tokens for cost in costs.values())) as advance:
-        for tasks in _batches(everything, costs):
+        for number, tasks in enumerate(_batches(everything, costs)):
+            if number == 1:  # A long run is read as it goes. The summaries refresh it at the end.
+                refresh_catalog(everything.folder.root)
             loaded = loader.load(end for task in tasks for end in task.ends)
             if tasks[0].sweep.family == "attribution":
                 rows = estimated_rows(loaded, tasks)
@@ -104,8 +106,6 @@ def _run(
             rows["self_test"] &= loader.state_is_sufficient
             n_self_tests += rows["self_test"].sum()
             add_patches(everything.folder, rows)
-            if not n_rows:
-                refresh_catalog(everything.folder.root)
             n_rows += len(rows)
             advance(sum(costs[task].n_tokens for task in tasks))
     if n_self_tests:

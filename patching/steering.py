@@ -1,5 +1,6 @@
 """A steering session from start to finish: choose, check, run, commit."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -83,8 +84,8 @@ def _prompts(selection: Selection, steer: Steer) -> list[Prompt]:
     """Return the selected runs in storage order, or refuse one that lacks a position."""
     runs = selection.tokens(["token_ids", "segments", "spans"])
     runs = runs.join(selection.queries[TOKEN_COLUMNS], on="query_id")
-    of_response = _RESPONSE_SEGMENTS.get(selection.folder.manifest.settings.kind, [])
-    runs["n_prompt"] = [np.append(np.isin(s, of_response), True).argmax() for s in runs["segments"]]
+    kind = selection.folder.manifest.settings.kind
+    runs["n_prompt"] = [_prompt_length(run, kind) for run in runs.itertuples()]
     return [
         Prompt(
             query_id=run.query_id,
@@ -96,6 +97,15 @@ def _prompts(selection: Selection, steer: Steer) -> list[Prompt]:
         )
         for run in runs.itertuples()
     ]
+
+
+def _prompt_length(run: Any, kind: str) -> int:
+    """Return how many of a run's tokens come before any response that it ends with."""
+    is_response = np.isin(run.segments, _RESPONSE_SEGMENTS.get(kind, []))
+    turns = [span for span in run.spans if span] if kind == "chats" else []
+    if turns and (reply := re.fullmatch(r"assistant(_\d+)", turns[-1])):
+        is_response = np.isin(run.spans, [reply[0], f"reasoning{reply[1]}"])
+    return max(int(np.append(is_response, True).argmax()), 1)
 
 
 def _tasks_to_do(prompts: list[Prompt], steer: Steer, stored: StoredSteer) -> list[Task]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from fcdb.errors import UsageError
 from fcdb.model.options import require_choice
+from fcdb.patching.options import require_count
 from fcdb.store.captures import Site
 
 SteerMode = Literal["add", "project_out"]
@@ -63,12 +64,10 @@ class SteerOptions:
         require_choice("site", self.site, Site)
         for option in ("scale", "positions"):  # An iterator can be read only once.
             object.__setattr__(self, option, _listed(option, getattr(self, option)))
-        for option in ("generate", "seed"):
-            value = getattr(self, option)
-            if not isinstance(value, Integral) or isinstance(value, bool) or value < 0:
-                raise UsageError(f"{option} must be a whole number from 0 up, not {value!r}.")
-        if self.generate > MAX_GENERATED:
-            raise UsageError(f"Give --generate at most {MAX_GENERATED:,}.")
+        require_count("generate", self.generate, most=MAX_GENERATED)
+        require_count("seed", self.seed)
+        if self.probe_layer is not None and not isinstance(self.probe_layer, Integral):
+            raise UsageError(f"probe_layer must be one layer's number, not {self.probe_layer!r}.")
         if min(self.scales) < 0 and self.mode == "project_out":
             raise UsageError("With project_out, a scale is the share to remove. Give 0 or more.")
         if self.length is not None and self.mode == "project_out":
@@ -83,17 +82,17 @@ class SteerOptions:
             raise UsageError("probe takes the name of a stored probe. Fit one with `fcdb probe`.")
         if self.probe_layer is not None and self.probe is None:
             raise UsageError("--probe-layer goes with --probe.")
-        if self.name is not None and not (
-            isinstance(self.name, str) and self.name and not self.name.endswith(RANDOM_SUFFIX)
-        ):
-            raise UsageError(f"Give a name that is text, and does not end in {RANDOM_SUFFIX}.")
+        name = self.name
+        is_text = isinstance(name, str) and name and name.isprintable()
+        if name is not None and (not is_text or name.endswith(RANDOM_SUFFIX)):
+            raise UsageError(f"Give a name that is printable, and does not end in {RANDOM_SUFFIX}.")
 
     @property
     def scales(self) -> list[float]:
         """The scales in order. 0 is always among them, because effects are measured from it."""
         try:
             scales = {0.0, *map(float, _listed("scale", self.scale))}
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             scales = {math.nan}
         if not all(map(math.isfinite, scales)) or len(scales) > MAX_SCALES:
             raise UsageError(f"scale takes up to {MAX_SCALES:,} finite numbers, as in -4,0,4.")

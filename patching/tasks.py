@@ -43,11 +43,15 @@ def tasks_to_do(
 
 
 def checks_to_do(
-    everything: Selection, sweeps: Iterable[Sweep], metric: str | None, n_sites: int
+    everything: Selection, sweeps: Iterable[Sweep], extra: str | None, n_sites: int
 ) -> dict[Task, Cost]:
-    """Return the exact patches that are due for each estimated sweep's largest mean effects."""
-    metric, tasks = metric or "logit_diff", defaultdict[str, list[Task]](list)
-    for sweep in (sweep for sweep in sweeps if sweep.family == "attribution" and n_sites):
+    """Return the exact patches that are due for each estimated sweep's largest mean effects.
+
+    `extra` is a metric that was estimated besides the usual one. Each has its own largest.
+    """
+    tasks = defaultdict[str, list[Task]](list)
+    estimated = [sweep for sweep in sweeps if sweep.family == "attribution" and n_sites]
+    for sweep, metric in ((s, name) for s in estimated for name in _with(s.metrics, extra)):
         columns = ["query_id", *Cell._fields, "patched", "target"]
         estimates = _read(everything, columns, sweep=sweep.sweep, metric=metric)
         effects = estimates["patched"] - estimates["target"]

@@ -103,3 +103,7 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
     assert len(ESTIMATES.rows(results, "answer")) == 5
     with pytest.raises(errors.UsageError, match=r"Give variant='2\.1:v' or 'logits'"):
         exp.plot.patching(sweep="path_head")
+    with pytest.raises(errors.NotFoundError, match="Give 'attribution_k' or"):
+        exp.plot.patching(sweep="attribution")
+    with pytest.raises(errors.NotFoundError, match="Give 'logit' or 'logit_diff'"):
+        exp.plot.patching(metric="kl")

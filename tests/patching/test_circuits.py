@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from matplotlib.figure import Figure
 from naive_circuits import Hooked, metric
 from transformers import AutoModelForCausalLM
 
@@ -233,6 +235,8 @@ def test_a_metric_and_further_checks_are_added_to_what_is_stored(exp):
     )
     effects = (rows.patched - rows.target).groupby(level=[0, 1, 2]).mean().abs()
     assert {*effects["attribution_head"].nlargest(5).index} == {*effects["checked_head"].index}
+    exp.patch("attribution", site="k", metric="kl", check=1)
+    assert counts(exp)["checked_k", "logit_diff"] == counts(exp)["checked_k", "kl"] == 4
 
 
 @pytest.mark.usefixtures("no_summaries")
@@ -282,6 +286,27 @@ def test_integrated_scores_sum_to_the_effect_and_one_step_is_said_not_to(exp):
     # These two have one prompt, so neither can vouch for the other.
     assert {"long", "alike"} <= {*circuit.scored} or {"long", "alike"} <= {*circuit.held_out}
     assert sorted(circuit.scored + circuit.held_out) == sorted(query["id"] for query in QUERIES)
+
+
+def test_a_held_out_prompt_is_never_scored_and_an_outgrown_circuit_says_so(db, llama):
+    def query(id, word, other):
+        prompts = dict(prompt=f"It is {word}", contrast_prompt=f"It is {other}")
+        return dict(id=id, **prompts, correct="bank", incorrect="one")
+
+    queries = [query("held", "the", "a"), query("mirror", "a", "the"), query("own", "in", "a")]
+    options = dict(tokenizer=llama[1], name="pairs", attention="none", quiet=True)
+    exp = db.ingest(llama[0], queries, **options)
+    circuit = exp.circuit(test="query_id = 'held'", steps=1, sizes=np.array([5]), model=llama[0])
+    assert (circuit.scored, circuit.held_out) == (["own"], ["held"])
+    assert "needs 5 held-out queries" in str(circuit)
+    unclear = replace(circuit, faithfulness=circuit.faithfulness.assign(n=50))
+    assert "not clearly different from zero" in str(unclear)
+    with pytest.raises(errors.UsageError, match="method must be"):
+        circuit.top(3, "integrated")
+    exp.plot.faithfulness(Figure().subplots())
+    db.ingest(llama[0], [*queries, query("later", "not", "a")], **options)
+    with pytest.warns(UserWarning, match="stale.*fcdb circuit"):
+        exp.plot.faithfulness(Figure().subplots())
 
 
 def test_a_circuit_resumes_and_never_mixes_two_searches(exp, monkeypatch):
@@ -340,8 +365,14 @@ def test_a_wrong_graph_is_caught(exp, monkeypatch):
         (dict(sweep="attribution", reverse=True), "has no reverse"),
         (dict(metric="loss"), "metric must be one of"),
         (dict(steps=0), "steps must be a whole number from 1"),
+        (dict(steps=10**9), "steps must be at most 4,096"),
+        (dict(seed=None), "seed must be a whole number"),
+        (dict(sweep="span", width="2"), "width must be a whole number"),
         (dict(sizes="10,20"), "sizes must be a list"),
+        (dict(sizes=range(10**30)), "up to 1,000 numbers"),
+        (dict(sizes=[None]), "size must be a whole number"),
         (dict(test="true"), "--test must select some"),
+        (dict(test="query_id != 'alike'"), "none can be scored"),
         (dict(where="query_id in ('long', 'alike')"), "No query can be held out"),
         (dict(where="false"), "Check --where"),
     ],

@@ -8,6 +8,7 @@ import first_release
 import numpy as np
 import pandas as pd
 import pytest
+import saes
 import tiny
 import torch
 from reference import expected_tokens
@@ -170,6 +171,23 @@ def test_texts_name_tokens_and_a_stored_response_is_written_afresh(db, llama):
         assert_row(rows_of(exp, "edit").iloc[-1], expected)
 
 
+def test_an_saes_feature_steers_the_reply_to_a_chat(db, llama, tmp_path):
+    (model, tokenizer), asked = llama, [{"role": "user", "content": "Is it safe?"}]
+    # The second chat's own reply is written afresh, and not continued past the end of its turn.
+    chats = [asked, [*asked, {"role": "assistant", "content": "It is not."}]]
+    exp = ingest(db, llama, [{"messages": chat} for chat in chats], layers="1,2", tokens="all")
+    exp.encode(saes.saelens(tmp_path / "sae"), quiet=True)
+    options = dict(layer=None, scale=9, tokens=[300, 310], generate=N_NEW, name="edit")
+    steer(exp, llama, "feature:sae:3", **options)
+    ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+    with hook(model.model.layers[0], (9 * torch.tensor(saes.weights()["W_dec"][3])).add):
+        expected = plain(model, tokenizer, ids, [300, 310])
+    rows = rows_of(exp, "edit")
+    for query_id in ("q001", "q002"):
+        assert_row(rows.loc[query_id, 9], expected)
+        assert rows.response[query_id, 0] != expected[1]
+
+
 def test_at_scale_0_an_experiment_of_the_first_format_gives_its_stored_logits(tmp_path):
     exp = fcdb.open(first_release.unpack(tmp_path, only="interrupted") / "db")["interrupted"]
     direction = np.ones(exp.manifest.shape.n_units)
@@ -260,7 +278,11 @@ def test_what_cannot_be_steered_is_refused_and_writes_nothing(db, exp, llama, sn
             dict(generate=1, tokenizer=tiny.make_tokenizer(False)),
         ),
         (UsageError, "tokenizer=", dict(generate=1, tokenizer=None)),
-        (UsageError, "--generate at most", dict(generate=10**12)),
+        (UsageError, "generate must be at most", dict(generate=10**12)),
+        (UsageError, "seed must be at most", dict(seed=2**70)),
+        (UsageError, "finite numbers", dict(scale=10**400)),
+        (UsageError, "one layer's number", dict(probe="tag", probe_layer="last")),
+        (UsageError, "printable", dict(name="\ud800")),
         (UsageError, "this model takes 512", dict(generate=510)),
         (UsageError, "out of range", dict(layer=4)),
         (UsageError, "32 numbers", dict(direction=VECTOR[:5])),

@@ -67,7 +67,11 @@ def steer(
     ],
     layer: Annotated[
         str | None,
-        Option("--layer", "--layers", help="As in 8, 6,9 or 8:16. Default: the only stored one."),
+        Option(
+            "--layer",
+            "--layers",
+            help="As in 8, 6,9 or 8:16. Default: the SAE's, or the only stored one.",
+        ),
     ] = None,
     scale: Annotated[
         str, Option(help="h becomes h + scale * direction, as in -4,4. Scale 0 always runs too.")

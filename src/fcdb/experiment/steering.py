@@ -41,14 +41,21 @@ class Steering(Core):
         folder. The options are those of `fcdb steer`.
         """
         checked = checked_options(SteerOptions, {"scale": scale, "generate": generate, **options})
-        query_ids, layers = self._query_ids(where), self._steered_layers(layer, checked.site)
+        query_ids = self._query_ids(where)
+        layers = self._steered_layers(direction, layer, checked.site)
         from fcdb.patching.steering import run_steering
 
         given, reporter = (model, tokenizer), Reporter(quiet)
         return run_steering(self._folder, query_ids, direction, layers, given, checked, reporter)
 
-    def _steered_layers(self, layer: "Layers | None", site: str) -> list[int]:
+    def _steered_layers(
+        self, direction: "Direction", layer: "Layers | None", site: str
+    ) -> list[int]:
+        from fcdb.analysis.features.directions import find_feature, names_feature
+
         manifest = self.manifest
+        if layer is None and names_feature(direction):
+            layer = find_feature(self._folder, direction)[0]["output_layer"]
         if layer is not None:
             layers = picked_layers(layer_parts(layer, [site], manifest.shape), site, manifest.shape)
         else:

@@ -67,8 +67,6 @@ class Graph(Chart):
 
     @classmethod
     def of(cls, circuit: Circuit, n_edges: int = DRAWN_EDGES, method: str = INTEGRATED) -> Self:
-        if method not in (INTEGRATED, ATTRIBUTION):
-            raise UsageError(f"method must be {INTEGRATED} or {ATTRIBUTION}, not {method!r}.")
         _require_legible(n_edges)
         rows = circuit.top(n_edges, method)
         return cls(f"The top {len(rows)} edges, by {method.replace('_', ' ')}", rows)

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 
 from fcdb.errors import UsageError
 from fcdb.keywords import checks_keywords
-from fcdb.patching.circuit_tables import INTEGRATED, Circuit
+from fcdb.patching.circuit_tables import INTEGRATED
 from fcdb.patching.options import DRAWN_EDGES
 from fcdb.report.charts import Chart
 from fcdb.report.circuit_charts import Faithfulness, Graph
@@ -100,11 +100,11 @@ class Plots:
         self, ax: Axes | None = None, *, n_edges: int = DRAWN_EDGES, method: str = INTEGRATED
     ) -> Axes:
         """Draw the stored circuit's top edges as a graph."""
-        return draw(Graph.of(Circuit.read(self._results().folder), n_edges, method), ax)
+        return draw(Graph.of(patching.stored_circuit(self._results()), n_edges, method), ax)
 
     def faithfulness(self, ax: Axes | None = None) -> Axes:
         """Draw how much of the model's behaviour circuits of each size keep, beside random ones."""
-        return draw(Faithfulness.of(Circuit.read(self._results().folder)), ax)
+        return draw(Faithfulness.of(patching.stored_circuit(self._results())), ax)
 
     def query_lens(self, ax: Axes | None = None) -> Axes:
         """Draw κ before any answer is forced."""
@@ -128,4 +128,5 @@ class Plots:
         a path's receivers, where there are several paths.
         """
         chosen = patching.Sweep(sweep, _checked(readout), reverse, heads, variant, metric)
-        return draw(patching.heat_map(self._results(), chosen), ax)
+        patching.require_stored(results := self._results(), chosen)
+        return draw(patching.heat_map(results, chosen), ax)

@@ -131,6 +131,20 @@ def _stripped(token: str) -> str:
     return token.strip(" ") or token
 
 
+def require_stored(results: Results, sweep: Sweep) -> None:
+    """Refuse a map that no stored patches can fill, and name those that they can."""
+    rows = results.rows("patch_curves", subset="all")
+    chosen = {"sweep": sweep.name, "readout": sweep.readout, "metric": sweep.metric}
+    for column, asked in chosen.items():
+        stored = rows[column].unique().tolist()
+        if asked not in stored:
+            raise NotFoundError(
+                f"There are no such patches for {column}={asked!r}. Give "
+                f"{' or '.join(map(repr, stored))}, or run `fcdb patch` for others."
+            )
+        rows = rows[rows[column] == asked]
+
+
 def heat_map(results: Results, sweep: Sweep) -> HeatMap:
     rows = _rows(results, sweep)
     if rows["head"].notna().any():
@@ -216,18 +230,25 @@ def _sweep_figures(results: Results) -> Iterator[Figure]:
         yield Figure(name, _caption(sweep), partial(_chart, sweep), ONE_READOUT)
 
 
+def stored_circuit(results: Results) -> Circuit:
+    """Return the circuit, with the warning that SQL gives if the experiment has grown since."""
+    circuit = Circuit.read(results.folder)
+    results.sql("FROM faithfulness LIMIT 0")
+    return circuit
+
+
 _GRAPH = Figure(
     "circuit",
     "An edge carries one part's output up to a later part's input, and its colour says "
     "which. A head is named by its block and its number. Wider edges are estimated to carry more.",
-    lambda results, _: Graph.of(Circuit.read(results.folder)),
+    lambda results, _: Graph.of(stored_circuit(results)),
     ONE_READOUT,
 )
 _FAITHFULNESS = Figure(
     "circuit_faithfulness",
     "Only the top edges carry the prompt's values, and the rest carry the contrast prompt's. At 1, "
     "the circuit does as well as the whole model. Bands are 95% intervals.",
-    lambda results, _: Faithfulness.of(Circuit.read(results.folder)),
+    lambda results, _: Faithfulness.of(stored_circuit(results)),
     ONE_READOUT,
 )
 
