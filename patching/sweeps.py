@@ -203,6 +203,13 @@ def choose_sweeps(
             chosen[sweep] = ids
             if options.reverse is not False and name not in ONE_WAY:
                 chosen[replace(sweep, reverse=True)] = ids
+    traced = next((ids for s, ids in chosen.items() if s.is_contrast and not s.has_heads), [])
+    if (n_tokens := lengths["query"][traced]).nunique() > 1:
+        say(
+            f"These prompts have {n_tokens.min():.0f} to {n_tokens.max():.0f} tokens, so a mean "
+            "at one position mixes different words. Each query's own rows are in patching, and "
+            "a heat map by token covers only the commonest length."
+        )
     return chosen
 
 

@@ -107,3 +107,21 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
         exp.plot.patching(sweep="attribution")
     with pytest.raises(errors.NotFoundError, match="Give 'logit' or 'logit_diff'"):
         exp.plot.patching(metric="kl")
+
+
+def test_a_map_by_token_does_not_mix_prompts_of_different_lengths(db, llama):
+    stems = ["It is in", "It is not in", "It or in"]
+    queries = [
+        dict(prompt=f"{stem} the", contrast_prompt=f"{stem} a", correct="bank", incorrect="one")
+        for stem in stems
+    ]
+    exp = db.ingest(llama[0], queries, tokenizer=llama[1], attention="none", quiet=True)
+    exp.patch("attribution", site="mlp", check=0, model=llama[0], quiet=True)
+    ax = exp.plot.patching(Figure().subplots(), sweep="attribution_mlp")
+    means = """select avg(patched - target) from patching where query_id != 'q002'
+               group by position, layer order by position, layer"""
+    np.testing.assert_allclose(
+        ax.images[0].get_array().ravel(), np.ravel(exp.sql(means).fetchall())
+    )
+    labels = [label.get_text() for label in ax.get_yticklabels()]
+    assert labels[-1] == f"the/a {len(labels) - 1}"

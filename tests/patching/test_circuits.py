@@ -21,6 +21,7 @@ from fcdb.model.tree_runner import TreeRunner
 from fcdb.patching import circuits, pipeline
 from fcdb.patching.options import PatchOptions
 from fcdb.patching.sweeps import choose_sweeps
+from fcdb.studies.forced_completion.selection import study_selection
 
 SITES = ["residual", "attn", "mlp", "head", "q", "k", "v", "pattern"]
 TO = "1.1:k,2.0:v,2.3:q"
@@ -237,6 +238,15 @@ def test_a_metric_and_further_checks_are_added_to_what_is_stored(exp):
     assert {*effects["attribution_head"].nlargest(5).index} == {*effects["checked_head"].index}
     exp.patch("attribution", site="k", metric="kl", check=1)
     assert counts(exp)["checked_k", "logit_diff"] == counts(exp)["checked_k", "kl"] == 4
+
+
+def test_means_by_position_over_unequal_prompts_are_pointed_out(ingested):
+    runs, shape = study_selection(ingested["tiny"]._folder).runs, ingested["tiny"].manifest.shape
+    alike = runs[runs.query_id.isin(["long", "alike"])]
+    for some, site, is_mixed in [(runs, "mlp", True), (runs, "head", False), (alike, "mlp", False)]:
+        said = []
+        choose_sweeps(PatchOptions(sweep="attribution", site=site), some, shape, "", said.append)
+        assert any("mixes different words" in line for line in said) == is_mixed
 
 
 @pytest.mark.usefixtures("no_summaries")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fcdb.analysis.recovery import summarise_patches
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.patching.circuit_tables import Circuit
 from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, family_of
@@ -90,6 +91,10 @@ def _rows(results: Results, sweep: Sweep) -> pd.DataFrame:
         rows = rows[rows["head"].notna() == sweep.heads]
     if rows["head"].notna().any() and rows["reverse"].nunique() == 2:
         rows = rows[rows["reverse"] == sweep.reverse]
+    return _with_value(rows, sweep)
+
+
+def _with_value(rows: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
     if rows["recovery"].notna().any():
         value, quantity = "recovery", "recovery"
         quantity += f" of {_METRICS[sweep.metric]}" * (sweep.metric != "logit_diff")
@@ -116,12 +121,35 @@ def _labels(rows: pd.DataFrame) -> pd.Series:
     return (variants + ": " + directions).str.removeprefix(": ")
 
 
-def _tokens(results: Results, sweep: Sweep) -> pd.Series:
-    """Return a longest patched prompt's tokens, with its contrast's where they differ."""
+def _token_map(results: Results, sweep: Sweep, rows: pd.DataFrame) -> TokenMap:
+    """Return the map of the prompts of the commonest length. No label would suit the others."""
+    patches = (
+        f"FROM patching JOIN (SELECT query_id, n_tokens FROM runs WHERE run = 'query') "
+        f"USING (query_id) WHERE sweep = {sql_text(sweep.name)} "
+        f"AND metric = {sql_text(sweep.metric)}"
+    )
+    lengths = results.sql(f"""
+        SELECT n_tokens, min(query_id) AS example {patches} GROUP BY ALL
+        ORDER BY count(DISTINCT query_id) DESC, n_tokens DESC""")
+    n_tokens, example = lengths.iloc[0]
+    if is_mixed := len(lengths) > 1:
+        each = results.sql(f"""
+            SELECT query_id AS query, position, layer, patched - target AS effect,
+                   source - target AS gap {patches} AND n_tokens = {n_tokens}""")
+        grid = each.set_index(["query", "position", "layer"]).sort_index().to_xarray()
+        summary = summarise_patches(grid["effect"], grid["gap"]).to_dataframe().reset_index()
+        rows = _with_value(summary.assign(variant="", reverse=False), sweep)
+    cells = rows[["position", "layer", "value", "low", "high", "n"]]
+    cells = cells.assign(token=rows["position"].map(_tokens(results, example)))
+    title = _title(sweep, rows) + f" of {n_tokens} tokens" * is_mixed
+    return TokenMap(title, rows["quantity"].iloc[0], cells, "Block", "")
+
+
+def _tokens(results: Results, query_id: str) -> pd.Series:
+    """Return a prompt's tokens, with its contrast's where they differ."""
     tokens = results.sql(f"""
-        SELECT position, run, text FROM tokens WHERE run IN ('query', 'contrast') AND query_id = (
-            SELECT query_id FROM patching WHERE sweep = {sql_text(sweep.name)}
-            ORDER BY position DESC, query_id LIMIT 1)""")
+        SELECT position, run, text FROM tokens
+        WHERE run IN ('query', 'contrast') AND query_id = {sql_text(query_id)}""")
     texts = tokens.pivot(index="position", columns="run", values="text").map(_stripped)
     own, other = texts["query"], texts["contrast"]
     return own.where(own == other, own + "/" + other)
@@ -150,9 +178,7 @@ def heat_map(results: Results, sweep: Sweep) -> HeatMap:
     if rows["head"].notna().any():
         down, ylabel = "head", "Head"
     elif rows["position"].notna().any():
-        cells = rows[["position", "layer", "value", "low", "high", "n"]]
-        cells = cells.assign(token=rows["position"].map(_tokens(results, sweep)))
-        return TokenMap(_title(sweep, rows), rows["quantity"].iloc[0], cells, "Block", "")
+        return _token_map(results, sweep, rows)
     else:
         rows, down, ylabel = rows.assign(patch=_labels(rows)), "patch", ""
     cells = rows[[down, "layer", "value", "low", "high", "n"]]
@@ -179,7 +205,7 @@ def _caption(sweep: Sweep) -> str:
             "attribution": " These are estimates from gradients, and not real patches.",
             "path": " The other heads are frozen, so it acts only directly and through MLPs.",
         }
-        lining_up = " Queries are lined up by position, and one of them names the tokens."
+        lining_up = " It covers the prompts of the commonest length, and one names the tokens."
         return (
             f"{part} is copied from the prompt into its contrast prompt, which has the other "
             f"answer.{remarks.get(sweep.family, '')}{lining_up * (not sweep.heads)} {_UNDEFINED}"
