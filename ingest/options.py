@@ -9,8 +9,7 @@ from fcdb.errors import UsageError
 from fcdb.keywords import checked_options
 from fcdb.model.options import Bos, Dtype, PromptOptions, SpecialTokens, device_for, require_choice
 from fcdb.queries.prefix import read_prefix
-from fcdb.store.captures import Site
-from fcdb.store.layer_choice import Layers
+from fcdb.store.captures import Layers, Site
 
 Attention = Literal["all", "readout", "none"]
 StoreDtype = Literal["float32", "float16"]

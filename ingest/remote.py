@@ -124,4 +124,6 @@ async def _finish(key: str) -> None:
 
 def _release() -> None:
     _capturers.clear()
-    _held.close()
+    # The model was opened in another thread, whose gradient mode closing it would set here.
+    with torch.no_grad():
+        _held.close()

@@ -10,8 +10,8 @@ from fcdb.ingest.options import IngestOptions, listed
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.sites import WHY_ABSENT
 from fcdb.model.source import ModelSource
-from fcdb.store.captures import ATTENTION, SITES, Axis, Capture
-from fcdb.store.layer_choice import Layers, every_layer, layer_parts, picked_layers
+from fcdb.store.captures import ATTENTION, SITES, Axis, Capture, Layers
+from fcdb.store.layer_choice import every_layer, layer_parts, picked_layers
 from fcdb.store.layout import LAST, MEAN
 from fcdb.store.manifest import Shape, describe_layers
 

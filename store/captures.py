@@ -1,10 +1,13 @@
 """The arrays that an experiment can hold. Each is a site, some layers and a choice of tokens."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
 Axis = Literal["token", "pair", "row"]
+# A number, some numbers, a slice, or a text such as "6,9" or "8:16".
+Layers = int | str | slice | Iterable[int]
 Site = Literal["resid", "attn_out", "mlp_out", "mlp_act", "head_out"]
 
 ATTENTION = "attention"

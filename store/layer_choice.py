@@ -1,16 +1,14 @@
 """From an option such as `--layers 6,9` or `8:16` to the numbers of a site's layers."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 from fcdb.errors import UsageError
-from fcdb.store.captures import ATTENTION
+from fcdb.store.captures import ATTENTION, Layers
 from fcdb.store.manifest import Manifest, Shape, describe_layers
 
-# A number, some numbers, a slice, or a text such as "6,9" or "8:16".
-Layers = int | str | slice | Iterable[int]
 Part = int | slice
 
 _RANGE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?", re.ASCII)

@@ -14,12 +14,12 @@ import numpy as np
 
 from fcdb.errors import UsageError
 from fcdb.store.arrays import GROUP, Activations
-from fcdb.store.captures import ATTENTION, SITES, Capture
+from fcdb.store.captures import ATTENTION, SITES, Capture, Layers
 from fcdb.store.checked_json import verified
 from fcdb.store.commits import read_commit, shards_digest
 from fcdb.store.files import reading
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layer_choice import Layers, every_layer, stored_layers
+from fcdb.store.layer_choice import every_layer, stored_layers
 from fcdb.store.layout import Extent
 from fcdb.store.manifest import FORMAT_VERSION, Manifest, describe_layers, not_stored
 from fcdb.store.shards import ShardReader, checked, checksum

@@ -19,6 +19,7 @@ import random
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -109,7 +110,8 @@ def import_libraries():
     for file in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom) and "fcdb" not in ast.unparse(node):
-                exec(ast.unparse(node), {})
+                with suppress(ImportError):  # It is optional, or names only a type.
+                    exec(ast.unparse(node), {})
 
 
 def import_fcdb():

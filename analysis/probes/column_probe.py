@@ -21,9 +21,10 @@ from fcdb.analysis.probes.targets import infer_task
 from fcdb.analysis.statistics import Array
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.probe_options import ProbeOptions
+from fcdb.store.captures import Layers
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layer_choice import Layers, stored_layers
+from fcdb.store.layer_choice import stored_layers
 from fcdb.store.manifest import describe_layers, not_stored
 from fcdb.store.result_parts import has_part, provenance_now, read_part, writing_part
 from fcdb.store.results import Provenance, table_version

@@ -7,8 +7,7 @@ from typing import Literal, TypedDict, get_args
 
 from fcdb.errors import UsageError
 from fcdb.keywords import require_name
-from fcdb.store.captures import Site
-from fcdb.store.layer_choice import Layers
+from fcdb.store.captures import Layers, Site
 
 Method = Literal["logistic", "ridge", "mass_mean"]
 Task = Literal["classification", "regression"]

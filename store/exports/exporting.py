@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from fcdb.errors import NotFoundError, StoreError, UsageError
+from fcdb.store.captures import Layers
 from fcdb.store.exports import formats
 from fcdb.store.exports.rows import Batch, Rows
 from fcdb.store.files import atomic_write, discard, free_bytes, remove_abandoned_drafts
 from fcdb.store.folder import CATALOG, ExperimentFolder, experiment_names, is_experiment
 from fcdb.store.labelled import Labelled
-from fcdb.store.layer_choice import Layers, stored_layers
+from fcdb.store.layer_choice import stored_layers
 from fcdb.store.selection import Selection
 from fcdb.store.token_scan import token_capture
 from fcdb.terminal import Reporter, human_size

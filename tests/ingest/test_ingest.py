@@ -44,10 +44,10 @@ def test_an_interrupted_ingest_shows_only_commits_and_resumes(
 ):
     write = Activations.write
 
-    def failing_after_writing(self, partition, values):
+    def failing_after_writing(self, partition, values, *to):
         if partition.number == 0:
-            return write(self, partition, values)
-        write(self, partition, {variable: array + 1 for variable, array in values.items()})
+            return write(self, partition, values, *to)
+        write(self, partition, {variable: array + 1 for variable, array in values.items()}, *to)
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:

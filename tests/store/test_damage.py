@@ -7,6 +7,7 @@ import dask
 import numpy as np
 import pytest
 import tiny
+import torch
 from distributed import LocalCluster
 
 from fcdb import errors
@@ -147,4 +148,5 @@ def test_losing_the_scheduler_is_a_clear_error_and_keeps_the_commits(db, llama_f
                 **options,
             )
     remote._release()  # The worker was in this process.
+    assert torch.is_grad_enabled()
     assert db["x"].info()["n_stored"] > 0 and db.verify() == []

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 from fcdb.errors import UsageError
 from fcdb.experiment.core import Core
 from fcdb.keywords import checks_keywords
-from fcdb.store.captures import Site
+from fcdb.store.captures import Layers, Site
 from fcdb.store.exports import Format
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layer_choice import Layers
 from fcdb.store.locations import database_location, local_path
 from fcdb.terminal import Reporter
 

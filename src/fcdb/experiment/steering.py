@@ -6,7 +6,8 @@ from fcdb.errors import UsageError
 from fcdb.experiment.core import Core
 from fcdb.keywords import checked_options, checks_keywords
 from fcdb.patching.steering_options import Scales, SteerKeywords, SteerOptions
-from fcdb.store.layer_choice import Layers, layer_parts, picked_layers
+from fcdb.store.captures import Layers
+from fcdb.store.layer_choice import layer_parts, picked_layers
 from fcdb.terminal import Reporter
 
 if TYPE_CHECKING:
