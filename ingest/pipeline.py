@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -30,7 +31,7 @@ from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
 from fcdb.store.captures import Capture
 from fcdb.store.catalog import refresh_catalog
-from fcdb.store.folder import LENSES, ExperimentFolder
+from fcdb.store.folder import LENSES, ExperimentFolder, require_outside_experiments
 from fcdb.store.hidden_paths import hide_path
 from fcdb.store.lens import Lens
 from fcdb.store.locations import Location
@@ -56,7 +57,9 @@ def prepare(
     options: IngestOptions,
 ) -> Plan:
     name = experiment_name(root, source, query_set.stem) if options.name is None else options.name
-    return make_plan(ExperimentFolder(root, name), source, encoder, query_set, options)
+    if not (folder := ExperimentFolder(root, name)).exists():
+        require_outside_experiments(root)
+    return make_plan(folder, source, encoder, query_set, options)
 
 
 def execute(plan: Plan, reporter: Reporter) -> None:
@@ -94,7 +97,7 @@ def _run_here(plan: Plan, reporter: Reporter) -> None:
     with (
         _checked_capturer(plan, reporter) as capturer,
         reporter.progress("Capturing", plan.size.token) as advance,
-        background_writer(plan.folder, capturer.record) as submit,
+        background_writer(plan.folder, capturer.record, lambda: _make_ready(plan)) as submit,
     ):
         for partition in plan.work:
             submit(partition, capturer.compute(plan.folder, partition))
@@ -106,8 +109,15 @@ def _run_on_cluster(plan: Plan, reporter: Reporter) -> None:
         raise UsageError("Workers load the model themselves. Save it, and give its folder.")
     with connect(str(plan.options.scheduler)) as client:
         with _checked_capturer(plan, reporter):
-            pass
+            _make_ready(plan)
         capture_on_cluster(plan, client, reporter)
+
+
+def _make_ready(plan: Plan) -> None:
+    """List the experiment in the catalog, and lengthen its arrays. No pass depends on this."""
+    refresh_catalog(plan.folder.root)
+    if plan.work:
+        plan.folder.activations().grow(plan.work[-1].stop)
 
 
 @contextmanager
@@ -121,7 +131,7 @@ def _checked_capturer(plan: Plan, reporter: Reporter) -> Iterator[Capturer]:
 
 
 def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Reporter) -> Capturer:
-    """Check the model, and store all that comes before the activations."""
+    """Check the model, and store all that a pass needs."""
     folder, model, dtype = plan.folder, anatomy.model, plan.options.dtype
     captures = plan.captures if folder.exists() else plan.request.captures(anatomy)
     capturer = Capturer(anatomy, plan.longest_run, captures, dtype, reporter)
@@ -138,24 +148,23 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
 
     if not folder.exists():
         lens = read_lens(anatomy, texts, TOLERANCES[dtype])
-        lens.save(folder.root / LENSES / lens.fingerprint)
-        record = _model_record(plan.source, anatomy)
-        if notes := "; ".join(describe_modifications(model) + weight_notes):
-            reporter.say(f"{'Modified':<13} {notes}")
-        label = f"{record.name} ({notes})" if notes else record.name
-        manifest = _manifest(plan, label, anatomy, captures, lens)
-        with folder.creating(manifest) as part:
-            record.write(part.parents[1])
-            write_part(part, manifest)
+        with ThreadPoolExecutor(1) as pool:
+            saving = pool.submit(lens.save, folder.root / LENSES / lens.fingerprint)
+            record = _model_record(plan.source, anatomy)
+            if notes := "; ".join(describe_modifications(model) + weight_notes):
+                reporter.say(f"{'Modified':<13} {notes}")
+            label = f"{record.name} ({notes})" if notes else record.name
+            manifest = _manifest(plan, label, anatomy, captures, lens)
+            with folder.creating(manifest) as part:
+                record.write(part.parents[1])
+                write_part(part, manifest)
+                saving.result()  # No experiment appears without its lens.
     elif plan.part.n_queries:
         with folder.appending() as part:
             write_part(part, folder.manifest)
     if not folder.lens_folder.exists():  # It was damaged, or the experiment was copied in.
         read_lens(anatomy, texts, TOLERANCES[dtype]).save(folder.lens_folder)
     store_projections(folder, anatomy)
-    refresh_catalog(folder.root)
-    if plan.work:
-        folder.activations().grow(plan.work[-1].stop)
     return capturer
 
 

@@ -98,7 +98,8 @@ def _finish(folder: ExperimentFolder, reporter: Reporter) -> Manifest:
     manifest, written = folder.manifest, set(folder.written())
     # Whole arrays go first, which makes room for the shards that are cut.
     for name in _array_names(manifest.before_drop) - _array_names(manifest.captures):
-        if lexists(array := folder.path / GROUP / name):
+        array = folder.path / GROUP / name
+        if folder.is_remote or lexists(array):  # A bucket hides an array that is half deleted.
             discard(array)
     partitions = [partition for partition in folder.partitions() if partition.number in written]
     with reporter.progress(f"Dropping from {folder.name}", len(partitions)) as advance:

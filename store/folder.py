@@ -78,6 +78,15 @@ def _has(folder: Location, name: str) -> bool:
     return name in folder.names() if isinstance(folder, RemotePath) else lexists(folder / name)
 
 
+def require_outside_experiments(root: Location) -> None:
+    """Refuse to start a database in an experiment's folder, which `fcdb rm` deletes as a whole."""
+    for folder in (root, *root.parents):
+        if is_experiment(folder):
+            raise UsageError(
+                f"{folder} is an experiment. Name a database, such as the one it is in."
+            )
+
+
 def experiment_folders(root: Location) -> list[Location]:
     """List the experiments in order, with those that have been given names that are not valid."""
     if isinstance(root, Path):

@@ -68,7 +68,7 @@ def _update_in_bucket(root: RemotePath, names: set[str], keep_others: bool) -> N
         with suppress(FileExistsError):
             if new != old:
                 mode = head.condition if head else "create"
-                stored = files.client.put(INDEX, encode_index(new), mode)
+                stored = files.client.put(INDEX, [encode_index(new)], mode)
                 files.snapshot.note((INDEX,), stored.entry)
             return
 

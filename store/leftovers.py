@@ -14,7 +14,7 @@ from pathlib import Path
 from fcdb.errors import FcdbError
 from fcdb.store.arrays import GROUP
 from fcdb.store.catalog import refresh_catalog
-from fcdb.store.copies.destination import COPYING, MARKER, Destination, is_unfinished
+from fcdb.store.copies.destination import COPYING, MARKER, Destination
 from fcdb.store.files import (
     discard,
     drafts_in,
@@ -30,7 +30,7 @@ from fcdb.store.locations import Location
 from fcdb.store.locks import LOCKS
 from fcdb.store.manifest import Manifest
 from fcdb.store.remote.path import RemotePath
-from fcdb.store.remote.snapshot import MANIFEST, UNTIL
+from fcdb.store.remote.snapshot import MANIFEST, UNTIL, is_unfinished
 from fcdb.store.storage import STAGING
 from fcdb.store.writers import cleaning_lenses, is_locked, names_being_written
 from fcdb.terminal import Reporter
@@ -51,7 +51,7 @@ class Leftover:
 
 def clean(root: Location, *, dry_run: bool, reporter: Reporter) -> list[Leftover]:
     """Remove the leftovers that no writer may still need, and return them."""
-    if isinstance(root, Path) and not any(map(lexists, (root / LOCKS, root / LENSES))):
+    if not any(map(lexists, (root / LOCKS, root / LENSES))):
         return []  # fcdb has never written here.
     with writing(root, "Get write access to clean it."):
         found = []

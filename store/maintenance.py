@@ -1,10 +1,12 @@
 """Checking every stored byte, setting aside what is damaged, and removing experiments."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import read_lens
 from fcdb.store.locations import Location, uncached
 from fcdb.store.projections import projection_files
+from fcdb.store.remote.path import RemotePath
+from fcdb.store.remote.snapshot import MANIFEST
 from fcdb.store.report_files import delete_report_of
 from fcdb.store.result_files import provenance_of, result_file, result_files, result_tables
 from fcdb.store.strays import stray_files
@@ -114,6 +118,11 @@ def remove_experiment(folder: ExperimentFolder) -> None:
     if not is_experiment(folder.path):
         raise StoreError(f"{folder.path} is not an experiment, so fcdb leaves it alone.")
     with folder.lock(name_only=folder.path.is_symlink()):
+        if inner := next(_experiments_within(folder.path), None):
+            raise StoreError(
+                f"{folder.path} holds another experiment, {inner}, which would go with it. Copy "
+                f"that elsewhere if you need it, and remove it with `fcdb rm --db {inner.parent}`."
+            )
         # These first, since after a crash the command can be run again only while it is there.
         delete_report_of(folder.root, folder.name)
         for name in experiment_names(folder.root):
@@ -127,6 +136,18 @@ def remove_experiment(folder: ExperimentFolder) -> None:
                         stacklevel=4,
                     )
         discard(folder.path)
+
+
+def _experiments_within(path: Location) -> Iterator[Location]:
+    """Yield the experiments that deleting this folder would delete too."""
+    if isinstance(path, RemotePath):
+        files = (key for key in path.files.walk(path.parts) if key[1:] and key[-1] == MANIFEST)
+        # Each is opened from its own database, since the listings follow a database's layout.
+        found = (RemotePath(str(path.joinpath(*key[:-2]))) / key[-2] for key in files)
+        yield from filter(is_experiment, found)
+    elif not path.is_symlink():
+        inner = (Path(parent) for parent, _, names in os.walk(path) if MANIFEST in names)
+        yield from (each for each in inner if each != path and is_experiment(each))
 
 
 def _delete_transfers(trained: ExperimentFolder, tested: ExperimentFolder) -> None:

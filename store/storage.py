@@ -105,7 +105,7 @@ class RemoteStorage:
     def put(self, key: str, parts: Iterable[bytes]) -> None:
         file, holder = self.folder / key, self.lease_holder
         lease = Lease(file.files.client, file.parts[0], holder) if holder else None
-        file.files.put(file.parts, b"".join(parts), self.owner, lease)
+        file.files.put(file.parts, list(parts), self.owner, lease)
 
     def reading(self, key: str) -> AbstractContextManager[None]:
         return reading(self.folder / key)

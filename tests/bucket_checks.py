@@ -41,7 +41,7 @@ STARTS_FROM = {"pairs": None, "texts": None, "grow": "pairs", "analyze": "pairs"
 MORE = [*tiny.QUERIES, dict(id="more", prompt="Snow is", correct="cold", incorrect="hot")]
 STAGES["grow"] = lambda db, root: db.ingest(root / "llama", MORE, **crashes.SMALL)
 REFUSED = 3
-TIMED_MODEL, TIMED_QUERIES = "HuggingFaceTB/SmolLM2-135M-Instruct", 100
+TIMED_MODEL, TIMED_QUERIES = "HuggingFaceTB/SmolLM2-135M-Instruct", 40
 
 
 class Bench:
@@ -371,34 +371,43 @@ class Delay(socketserver.BaseRequestHandler):
 
 
 def latency(bench, n_trials):
-    """Built-in queries through SmolLM2-135M, to a disk and to MinIO with 50 ms added."""
+    """Built-in queries through SmolLM2-135M, to a disk and to MinIO with 50 ms added.
 
-    def ingest(url):
+    MinIO hashes every byte on this machine, as a real bucket would not. So the model gets first
+    all cores but one, and then all of them.
+    """
+
+    def ingest(url, n_threads):
         import torch
 
-        torch.set_num_threads(os.cpu_count())
+        torch.set_num_threads(n_threads)
         start, cpu = time.perf_counter(), time.process_time()
         exp = fcdb.open(url).ingest(TIMED_MODEL, limit=TIMED_QUERIES, quiet=True)
         taken = time.perf_counter() - start, time.process_time() - cpu
         np.save(bench.root / "taken", [*taken, exp.info()["bytes"] / 1e6])
         fcdb.open(url).remove(exp.name)
 
-    relay = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Delay)
-    relay.upstream, relay.daemon_threads = tuple(bench.endpoint[7:].split(":")), True
-    relay.socket.listen(128)
-    times = {"disk": [], "bucket": []}
-    with buckets.serving(relay):
-        for number, place in itertools.product(range(n_trials), times):
-            url = bench.new_database() if place == "bucket" else bench.root / f"timed-{number}"
-            bench.run(f"http://127.0.0.1:{relay.server_address[1]}", ingest, url)
+    def compare(n_threads):
+        times = {"disk": [], "bucket": []}
+        for _, place in itertools.product(range(n_trials), times):
+            url = bench.new_database() if place == "bucket" else bench.root / uuid.uuid4().hex
+            bench.run(f"http://127.0.0.1:{relay.server_address[1]}", ingest, url, n_threads)
             wall, cpu, size = np.load(bench.root / "taken.npy")
             print(f"  {place}: {wall:.1f} s, {cpu:.1f} s of fcdb's CPU, {size:.0f} MB", flush=True)
             times[place].append(wall)
-    print(f"  It keeps {median(times['disk']) / median(times['bucket']):.0%} of its speed")
+        share = median(times["disk"]) / median(times["bucket"])
+        print(f"  With {n_threads} of {os.cpu_count()} cores, it keeps {share:.0%}", flush=True)
+
+    relay = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Delay)
+    relay.upstream, relay.daemon_threads = tuple(bench.endpoint[7:].split(":")), True
+    relay.socket.listen(128)
+    with buckets.serving(relay):
+        for n_threads in sorted({max(os.cpu_count() - 1, 1), os.cpu_count()}):
+            compare(n_threads)
 
 
 # With the number of trials.
-CHECKS = {cluster: 1, races: 10, kills: 100, pauses: 30, faults: 10, counts: 1, latency: 3}
+CHECKS = {cluster: 1, races: 10, kills: 100, pauses: 30, faults: 10, counts: 1, latency: 1}
 
 
 def main(program, checks, trials):

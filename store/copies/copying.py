@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import compress
-from pathlib import Path
 
 from fcdb.errors import FcdbError, StoreError, UsageError
 from fcdb.store.arrays import GROUP, Activations
@@ -19,12 +18,11 @@ from fcdb.store.copies.destination import (
     Destination,
     begin_hidden,
     blocks_of,
-    is_unfinished,
     publish,
 )
 from fcdb.store.copies.results import checked_table, files_in_order, update_results
 from fcdb.store.files import files_under, free_bytes, lexists, reading
-from fcdb.store.folder import LENSES, PLAN_FILES, ExperimentFolder, is_experiment
+from fcdb.store.folder import LENSES, PLAN_FILES, ExperimentFolder, require_outside_experiments
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import LENS_FILE, read_lens
 from fcdb.store.locations import Location
@@ -33,7 +31,7 @@ from fcdb.store.model_record import ModelRecord
 from fcdb.store.plan_tables import partitions_in, plan_digest
 from fcdb.store.projections import projection_files
 from fcdb.store.remote.files import N_REQUESTS, in_parallel
-from fcdb.store.remote.snapshot import MANIFEST
+from fcdb.store.remote.snapshot import MANIFEST, is_unfinished
 from fcdb.store.results import is_stale, result_tables
 from fcdb.store.subsets import (
     BySite,
@@ -266,9 +264,7 @@ def _require_elsewhere(source: ExperimentFolder, target: ExperimentFolder) -> No
         )
     if target.root.is_file():
         raise UsageError(f"{target.root} is a file, but a database is a folder. Name the folder.")
-    for folder in (target.root, *target.root.parents) if isinstance(target.root, Path) else ():
-        if is_experiment(folder):
-            raise UsageError(f"{folder} is an experiment. Name a database to copy into.")
+    require_outside_experiments(target.root)
 
 
 def _is_taken(target: ExperimentFolder) -> bool:

@@ -118,11 +118,6 @@ class Destination:
         )
 
 
-def is_unfinished(keys: Collection[str]) -> bool:
-    """Return whether a bucket's folder with these keys was being made or deleted by fcdb."""
-    return any(key.startswith(UNTIL) and key.removeprefix(UNTIL) not in keys for key in keys)
-
-
 def begin_hidden(target: ExperimentFolder, manifest: bytes) -> tuple[Destination, set[str]]:
     """Return the place for a new experiment, and what an earlier attempt at the same left there."""
     root = target.root

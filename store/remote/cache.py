@@ -6,6 +6,7 @@ A cache that is full, damaged or read-only makes reading slower, and nothing els
 
 import hashlib
 import os
+import re
 import uuid
 from contextlib import suppress
 from threading import Lock
@@ -17,6 +18,7 @@ from fcdb.store.remote.settings import cache_bytes, cache_folder
 # A sweep leaves this share of the limit free, and the next comes when that has been written.
 _SLACK = 0.1
 _DISK_BLOCK = 4096
+_OWN = re.compile(r"(draft|[0-9a-f]{32})-[0-9a-f]{32}")
 
 
 class Cache:
@@ -46,7 +48,10 @@ class Cache:
                 if self._room < size:
                     self._sweep()
                 self._room -= size
-            with draft.open("xb") as file:
+            # The folder may be one that others can read.
+            with os.fdopen(
+                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
+            ) as file:
                 file.writelines((_checksum(data), data))
             draft.replace(self._folder / _name(url, part))
         except OSError:
@@ -62,11 +67,9 @@ class Cache:
     def _sweep(self) -> None:
         """Delete the entries that have gone unused for longest, until there is room again."""
         self._folder.parent.mkdir(parents=True, exist_ok=True)
-        self._folder.mkdir(
-            0o700, exist_ok=True
-        )  # It holds what only this user may be able to read.
+        self._folder.mkdir(0o700, exist_ok=True)
         entries = []
-        for file in self._folder.glob(f"*-{'[0-9a-f]' * 32}"):
+        for file in (file for file in self._folder.iterdir() if _OWN.fullmatch(file.name)):
             with suppress(FileNotFoundError):
                 found = file.stat()
                 entries.append((found.st_mtime_ns, found.st_size + _DISK_BLOCK, file))

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
 Value = TypeVar("Value")
+# Parts are sent end to end as they are, since joining them costs more CPU than sending them.
+Content = Sequence[bytes] | Path
 
 # An upload is given the time that it needs at this many bytes a second.
 SLOWEST_UPLOAD = 2**17
@@ -92,16 +94,18 @@ class Client:
 
         return self._request(fetch, key)
 
-    def put(self, key: str, data: bytes | Path, mode: "PutMode", owner: str | None = None) -> Head:
+    def put(self, key: str, data: Content, mode: "PutMode", owner: str | None = None) -> Head:
         """Store an object. A failed condition may be the work of this call's own first attempt."""
-        size = data.stat().st_size if isinstance(data, Path) else len(data)
-        labels = {_OWNER: owner} if owner else {}
+        size, labels = size_of(data), {_OWNER: owner} if owner else {}
         if kind := mimetypes.guess_type(key)[0]:
             labels["Content-Type"] = kind
         mode = mode if size <= MAX_CONDITIONAL_BYTES else "overwrite"
-        stored = self._request(
-            lambda store: store.put(key, data, attributes=labels, mode=mode), key, upload=size
-        )
+
+        def send(store: "ObjectStore") -> Any:
+            source = data if isinstance(data, Path) else iter(data)
+            return store.put(key, source, attributes=labels, mode=mode)
+
+        stored = self._request(send, key, upload=size)
         return Head(Entry(size, _tag(stored)), _condition(stored), owner, 0.0)
 
     def delete(self, keys: Sequence[str]) -> None:
@@ -176,6 +180,11 @@ class Client:
             )
         if kind in ("AlreadyExistsError", "PreconditionError"):
             return FileExistsError(errno.EEXIST, "It has been written by another", f"{url}/{key}")
+        if name := _find(r'(?s)Path "(.*?)"(?: contained|:)', text):
+            return UnreadableError(
+                f"{url} cannot be listed, because of the object {name!r}. Its name has a control "
+                "character, or a part that is empty, . or .., so rename it with another tool."
+            )
         if kind == "FileNotFoundError":
             return FileNotFoundError(errno.ENOENT, "No such file", f"{url}/{key}")
         if re.search(r"Range request not supported|non-partial", text):
@@ -197,6 +206,10 @@ class Client:
         if status == "501":
             return self.read_only("its server lacks the conditional writes that keep data safe")
         return None
+
+
+def size_of(data: Content) -> int:
+    return data.stat().st_size if isinstance(data, Path) else sum(map(len, data))
 
 
 @cache

@@ -20,10 +20,17 @@ from fcdb.calls import latest_call
 from fcdb.errors import StoreError, UnreadableError
 from fcdb.store.locks import LOCKS
 from fcdb.store.remote.cache import Cache
-from fcdb.store.remote.client import MAX_CONDITIONAL_BYTES, Client, Entry, NoRangesError
+from fcdb.store.remote.client import (
+    MAX_CONDITIONAL_BYTES,
+    Client,
+    Content,
+    Entry,
+    NoRangesError,
+    size_of,
+)
 from fcdb.store.remote.lease import Lease
 from fcdb.store.remote.providers import environment
-from fcdb.store.remote.snapshot import MANIFEST, UNTIL, Parts, Snapshot
+from fcdb.store.remote.snapshot import MANIFEST, UNTIL, Parts, Snapshot, is_unfinished
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -171,11 +178,11 @@ class RemoteFiles:
         return set(compress(names, are_held))
 
     def put(
-        self, file: Parts, data: bytes | Path, owner: str | None = None, lease: Lease | None = None
+        self, file: Parts, data: Content, owner: str | None = None, lease: Lease | None = None
     ) -> None:
         """Store a file whole. If it has been stored for this `owner`, raise FileExistsError."""
         key, client, lease = "/".join(file), self.client, lease or self.leases.get(file[0])
-        size = data.stat().st_size if isinstance(data, Path) else len(data)
+        size = size_of(data)
         must_look = size > MAX_CONDITIONAL_BYTES or self.snapshot.knows(file)
         for _ in range(_CONFLICTS):
             old = client.head(key) if must_look else None
@@ -187,7 +194,7 @@ class RemoteFiles:
             with suppress(FileExistsError):
                 entry = client.put(key, data, old.condition if old else "create", owner).entry
                 if 0 < size <= BLOCK_BYTES and not owner:
-                    content = data.read_bytes() if isinstance(data, Path) else data
+                    content = data.read_bytes() if isinstance(data, Path) else b"".join(data)
                     self.snapshot.cache.put(self._url_of(file), (entry, (0, size)), content)
                 return self._note(file, entry)
             must_look = True
@@ -200,10 +207,13 @@ class RemoteFiles:
         files = {f.relative_to(source).parts: f for f in source.rglob("*") if f.is_file()}
         last = _last_of(name for name, *deeper in files if not deeper)
         marker = (f"{UNTIL}{last}",)
-        had_leftovers = bool(self.snapshot.children(folder, with_unfinished=True))
-        self.put(folder + marker, b"")
-        if had_leftovers:
-            self.delete([folder + f for f in self.walk(folder) if f not in files and f != marker])
+        found = self.walk(folder) if self.snapshot.children(folder, with_unfinished=True) else {}
+        if (last,) in found and not is_unfinished(["/".join(file) for file in found]):
+            # Another writer of this lens has finished it since, and may have added to it.
+            self.snapshot.forget(folder[0])
+            raise FileExistsError(errno.EEXIST, "The folder exists", self._url_of(folder))
+        self.put(folder + marker, [])
+        self.delete([folder + f for f in found if f not in files and f != marker])
         in_parallel(lambda f: self.put(folder + f, files[f]), files.keys() - {(last,)})
         self.put((*folder, last), files[last,])
         self.delete([folder + marker], confirm=False)
@@ -218,10 +228,11 @@ class RemoteFiles:
 
     def delete_folder(self, folder: Parts) -> None:
         """Take a folder out of sight in one step, then delete it."""
-        files = self.walk(folder)
+        if not (files := self.walk(folder)):
+            return
         last = _last_of(name for name, *deeper in files if not deeper and name[0] != ".")
         marker = (f"{UNTIL}{last}",)
-        self.put(folder + marker, b"")
+        self.put(folder + marker, [])
         for stage in ([(last,)], files.keys() - {(last,), marker}, [marker]):
             self.delete([folder + file for file in stage])
         self.snapshot.forget(folder[0])

@@ -15,6 +15,7 @@ from fcdb.store.remote.client import Entry
 
 INDEX = "catalog.duckdb.index"
 COMMIT_KEY = re.compile(r"[^/]+/commits/\d+\.json")
+_MAX_DEPTH = 32
 _SCHEMA = pa.schema(
     {"key": pa.string(), "size": pa.int64(), "version": pa.string(), "content": pa.binary()}
 )
@@ -39,11 +40,19 @@ def decode_index(data: bytes) -> dict[str, Indexed]:
     """Return the files by key. Raise ValueError on damage."""
     try:
         file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-        columns = file.read(_SCHEMA.names, use_threads=False).cast(_SCHEMA).to_pydict().values()
+        table = file.read(_SCHEMA.names, use_threads=False).cast(_SCHEMA)
     except (OSError, pa.ArrowException) as error:
         raise ValueError(str(error)) from error
+    if any(table[name].null_count for name in ("key", "size", "version")):
+        raise ValueError("a row lacks its key, size or version")
     return {
         key: Indexed(Entry(size, version), content)
-        for key, size, version, content in zip(*columns, strict=True)
-        if key and not {"", ".", ".."}.intersection(key.split("/"))
+        for key, size, version, content in zip(*table.to_pydict().values(), strict=True)
+        if _is_safe(key)
     }
+
+
+def _is_safe(key: str) -> bool:
+    """Return whether a key from a stranger's index stays in the database, and can be a path."""
+    parts = key.split("/")
+    return key.isprintable() and len(parts) <= _MAX_DEPTH and not {"", ".", ".."} & {*parts}

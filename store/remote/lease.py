@@ -105,7 +105,7 @@ class Lease:
         while True:
             now, mode = _clocks(), replacing.condition if replacing else "create"
             try:
-                self._head = self._client.put(self._key, json.dumps(record).encode(), mode)
+                self._head = self._client.put(self._key, [json.dumps(record).encode()], mode)
             except FileExistsError:
                 found, replacing = self._read()
                 if found.get("holder") != self.holder:

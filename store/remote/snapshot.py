@@ -172,6 +172,11 @@ class Snapshot:
             raise DamagedError(f"{url} is damaged ({error}). {remedy}") from error
 
 
+def is_unfinished(keys: Collection[str]) -> bool:
+    """Return whether a bucket's folder with these keys was being made or deleted by fcdb."""
+    return any(key.startswith(UNTIL) and key.removeprefix(UNTIL) not in keys for key in keys)
+
+
 def _is_unfinished(tree: Tree) -> bool:
     return isinstance(marker := tree.get(UNTIL), Entry) and marker.version not in tree
 

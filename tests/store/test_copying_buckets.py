@@ -1,5 +1,7 @@
 """Copies, drops and cleaning in a bucket. FCDB_TEST_MINIO=minio runs these on a real MinIO."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -43,7 +45,8 @@ def test_there_and_back_again(source, db, bucket, network, tmp_path, snapshot):
         source.export(f"{url}/out.parquet")
 
 
-def test_a_broken_copy_or_drop_is_finished_or_cleaned(source, bucket, network):
+def test_a_broken_copy_or_drop_is_finished_or_cleaned(source, bucket, network, monkeypatch):
+    monkeypatch.setenv("FCDB_LEASE_SECONDS", "3")  # Cleaning waits to see a renewal.
     database = fcdb.open(bucket.url)
     for key in ("mine/notes.txt", "lenses/mine.txt"):
         bucket.put(key, b"Mine")
@@ -75,3 +78,37 @@ def test_a_broken_copy_or_drop_is_finished_or_cleaned(source, bucket, network):
     assert [each.kind for each in database.clean(**QUIET)] == ["unused lens"]
     left = [key for key in bucket.listing() if "/" in key and not key.startswith(".locks")]
     assert left == ["lenses/mine.txt", "mine/notes.txt"]
+
+
+def test_a_drop_that_is_cut_off_while_it_deletes_an_array_frees_it_later(db, bucket, network):
+    options = OPTIONS | {"sites": "resid,mlp_out"}
+    exp = scanned.ingest(db, "texts", queries=TEXTS, **options).copy_to(bucket.url, **QUIET)
+    deletes = itertools.count()
+    network.fault = lambda method, _: method in ("POST", "DELETE") and next(deletes) and "forbidden"
+    with pytest.raises(FcdbError):
+        exp.drop(sites="mlp_out", **QUIET)
+    network.fault = lambda *_: None
+    exp.drop(**QUIET)
+    assert not [key for key in bucket.listing() if "mlp_out" in key]
+
+
+def test_an_experiment_is_not_put_in_another_nor_removed_with_it(source, db, bucket, llama_folder):
+    there = source.copy_to(bucket.url, **QUIET)
+    for inside in (str(source.path), str(there.path)):
+        with pytest.raises(UsageError, match="is an experiment"):
+            source.copy_to(inside, **QUIET)
+        with pytest.raises(UsageError, match="is an experiment"):
+            fcdb.open(inside).ingest(llama_folder, TEXTS, **QUIET)
+    source.copy_to(f"{there.path}/deeper", **QUIET)
+    bucket.download(source.path / "downloaded")
+    for database in (db, fcdb.open(bucket.url)):
+        with pytest.raises(StoreError, match="holds another experiment"):
+            database.remove("texts")
+    fcdb.open(f"{there.path}/deeper").remove("texts")
+    fcdb.open(bucket.url).remove("texts")
+    assert not [key for key in bucket.listing() if key.startswith("texts/")]
+
+
+def test_cleaning_writes_nothing_where_there_is_no_database(bucket):
+    bucket.put("mine/notes.txt", b"Mine")
+    assert fcdb.open(bucket.url).clean(**QUIET) == [] and bucket.listing() == ["mine/notes.txt"]

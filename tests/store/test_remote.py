@@ -6,6 +6,7 @@ import pickle
 import re
 import signal
 import socket
+import threading
 import traceback
 from pathlib import Path
 
@@ -19,8 +20,10 @@ from bucket_fixtures import FIXTURES
 
 import fcdb
 from fcdb import errors
+from fcdb.ingest.capturer import Capturer
+from fcdb.store.files import atomic_write
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.remote import cache, providers, snapshot
+from fcdb.store.remote import cache, index, providers, snapshot
 
 OPTIONS = {"name": "tiny", "partition_tokens": 64, "quiet": True}
 TEXTS = [query["prompt"] for query in tiny.QUERIES]
@@ -129,6 +132,62 @@ def test_the_cache_keeps_to_its_limit_and_drops_what_is_oldest_or_damaged(monkey
     for file in folder.iterdir():
         file.write_bytes(file.read_bytes()[:-1] + b"x")
     assert kept.get("url", 59) is None
+
+
+def test_the_cache_is_private_and_spares_other_files_in_a_folder_that_was_there(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setenv("FCDB_CACHE_GB", "0.001")
+    (folder := tmp_path / "cache" / "objects").mkdir(parents=True)
+    (mine := folder / f"model-{'a' * 32}").write_bytes(bytes(10**6))
+    cache.Cache().put("url", 0, b"states")
+    assert mine.exists()
+    assert [file.stat().st_mode & 0o777 for file in folder.iterdir() if file != mine] == [0o600]
+
+
+def test_an_index_cannot_name_what_is_no_path_in_its_database():
+    keys = ["a/b", "../a", "/a", "a/../../b", "a/\0", "a/" * 2000 + "b"]
+    files = dict.fromkeys(keys, index.Indexed(index.Entry(1, "1"), None))
+    assert list(index.decode_index(index.encode_index(files))) == ["a/b"]
+    with pytest.raises(ValueError, match="lacks its key, size"):
+        index.decode_index(index.encode_index({"a": index.Indexed(index.Entry(None, "1"), None)}))
+
+
+def test_an_object_with_a_name_that_cannot_be_listed_is_named(bucket):
+    bucket.put("my\tnotes", b"Mine")
+    with pytest.raises(errors.UnreadableError, match=r"my\\tnotes.*rename it"):
+        fcdb.open(bucket.url)
+
+
+def test_a_lens_that_another_writer_has_just_finished_is_left_alone(bucket, tmp_path):
+    bucket.put("lenses/x/.until-vocabulary.parquet", b"")
+    lens = fcdb.open(bucket.url).path / "lenses/x"
+    assert not lens.exists()
+    for name in ("vocabulary.parquet", "heads.parquet"):
+        bucket.put(f"lenses/x/{name}", b"theirs")
+    with pytest.raises(FileExistsError), atomic_write(lens) as draft:
+        draft.mkdir()
+        (draft / "vocabulary.parquet").write_bytes(b"ours")
+    assert lens.exists() and bucket.get("lenses/x/heads.parquet") == b"theirs"
+
+
+def test_passes_wait_neither_for_the_index_nor_for_commits(
+    bucket, network, llama_folder, monkeypatch
+):
+    def compute(self, folder, partition):
+        begun[partition.number].set()
+        return exact(self, folder, partition)
+
+    def hold(method, path):
+        for ending, number in (("catalog.duckdb.index", 0), ("commits/000000.json", 3)):
+            if method == "PUT" and path.endswith(ending):
+                overlaps.append(begun[number].wait(20))
+
+    exact, begun, overlaps = Capturer.compute, [threading.Event() for _ in TEXTS], []
+    monkeypatch.setattr(Capturer, "compute", compute)
+    network.fault = hold
+    fcdb.open(bucket.url).ingest(llama_folder, TEXTS, **OPTIONS | {"partition_tokens": 16})
+    assert overlaps == [True] * 3
 
 
 def test_damage_is_found_behind_the_cache_and_repaired(bucket, texts, llama_folder):

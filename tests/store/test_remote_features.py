@@ -23,7 +23,14 @@ def use_every_feature(db, model, sae):
     exp.fit_lens(**QUIET)
     exp.attribution([5, 6], **QUIET)
     exp.steer(direction, 1, generate=2, where="ordinal < 2", **QUIET)
+    pairs = [
+        dict(prompt=f"{word} is", contrast_prompt=f"{word} in", correct="cold", incorrect="hot")
+        for word in ("Snow", "It")
+    ]
+    contrasts = db.ingest(model, pairs, name="contrasts", **QUIET)
+    contrasts.circuit(**QUIET)
     return {
+        "edges": contrasts.sql("FROM edges ORDER BY ALL").df(),
         "top": exp.top(direction, 1, k=3),
         "neighbours": exp.neighbours("t1", 1, k=3),
         "batch": pd.DataFrame(next(iter(exp.batches(1, 16)))),
