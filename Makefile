@@ -66,6 +66,8 @@ bench: install .venv-peers/installed
 	$(BIN)/python bench/battery.py
 	$(BIN)/python bench/geometry.py
 	$(BIN)/python bench/residual_sweep.py
+	$(BIN)/python bench/circuits.py
+	$(BIN)/python bench/probe_scaling.py
 	$(BIN)/python bench/gpu.py
 
 bench-quick: install .venv-peers/installed
