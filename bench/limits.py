@@ -11,7 +11,7 @@ from fcdb.model.kernels import with_onednn
 from fcdb.store.files import sync
 
 WRITE_BYTES = 2**24
-TIMED_BATCHES = 6
+TIMED_BATCHES = 10
 
 
 def device_seconds(work, device):
@@ -42,8 +42,8 @@ def bare_forward(model, n_tokens, n_texts, batch_tokens, n_blocks=None):
     texts = torch.randint(model.config.vocab_size, (n_texts, width), device=model.device)
     batches = texts.split(max(round(batch_tokens / width), 1))[:TIMED_BATCHES]
 
-    def forward():
-        for ids in batches:
+    def forward(some=batches):
+        for ids in some:
             with until_stopped():
                 decoder(ids, use_cache=False)
 
@@ -52,6 +52,7 @@ def bare_forward(model, n_tokens, n_texts, batch_tokens, n_blocks=None):
         model.set_attn_implementation("sdpa")
         if n_blocks is not None:
             undo.enter_context(decoder.layers[n_blocks].register_forward_pre_hook(stop_pass))
+        fastest(lambda: forward(batches[:1]), model)  # Kernels are compiled, and memory mapped.
         return fastest(forward, model) * n_tokens / sum(ids.numel() for ids in batches)
 
 

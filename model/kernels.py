@@ -1,4 +1,4 @@
-"""Faster float32 matrix products on the processors where torch's own are slow.
+"""Faster passes on a CPU, chiefly by better float32 matrix products where torch's are slow.
 
 torch multiplies with Intel's MKL, which leaves AVX-512 unused on AMD's chips. There oneDNN, which
 torch ships too, is twice as fast, and on Intel's it is slower. The chip decides and no timing does,
@@ -59,6 +59,15 @@ def with_onednn(layers: list[Module]) -> Iterator[None]:
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
+
+
+def keep_freed_blocks() -> None:
+    """Keep a pass from asking the system for its working memory anew in every block.
+
+    glibc returns any freed block that is larger than all it has freed before, up to 32 MiB. The
+    page faults can take a fifth of a pass, and freeing one such block, untouched, ends them.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def padded_rows(n_rows: int) -> int:

@@ -17,7 +17,7 @@ from fcdb.model.attention import attention_by, attention_in_strips
 from fcdb.model.device_copies import upload
 from fcdb.model.hardware import is_out_of_memory, pass_tokens
 from fcdb.model.hooks import Collector
-from fcdb.model.kernels import layers_to_speed_up, with_onednn
+from fcdb.model.kernels import keep_freed_blocks, layers_to_speed_up, with_onednn
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.token_tree import TokenTree, read_extent
 from fcdb.model.trials import Read, StoredStates, Trial, Visits
@@ -40,6 +40,7 @@ class Runner(ABC):
     name: str
 
     def __init__(self, anatomy: Anatomy, *, is_reference: bool = False) -> None:
+        keep_freed_blocks()
         self.anatomy = anatomy
         self._fast_layers = [] if is_reference else layers_to_speed_up(anatomy.model)
         self.max_tokens = pass_tokens(anatomy.device, anatomy.shape.n_units)

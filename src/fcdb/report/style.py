@@ -59,9 +59,10 @@ def legend_rows(labels: list[str]) -> int:
 
 def legend_below(ax: Axes, handles: list[Artist], labels: list[str]) -> None:
     drop = ScaledTranslation(0, -LEGEND_DROP_INCHES, ax.figure.dpi_scale_trans)
-    ax.legend(
+    legend = ax.legend(
         handles,
-        labels,
+        # Before 3.10, matplotlib leaves out a label that begins with an underscore.
+        [label.replace("_", "-") for label in labels],
         loc="upper center",
         bbox_to_anchor=(0.45, 0),
         bbox_transform=ax.transAxes + drop,
@@ -73,3 +74,5 @@ def legend_below(ax: Axes, handles: list[Artist], labels: list[str]) -> None:
         labelspacing=0.3,
         borderpad=0,
     )
+    for text, label in zip(legend.texts, labels, strict=True):
+        text.set_text(label)
