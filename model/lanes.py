@@ -53,9 +53,9 @@ def make_lanes(tree: TokenTree, nodes: Indices, n_heads: int) -> Iterator[Lanes]
 def _lane(tree: TokenTree, nodes: Indices) -> Lanes:
     owners, positions = tree.owners[nodes], tree.positions[nodes]
     if owners[0] == owners[-1]:  # Most lanes of a long text, whose keys are its path so far.
-        at = np.arange(positions[-1] + 1)
+        at = np.arange(positions[-1] + 1, dtype=np.int32)  # It compares twice as fast.
         keys = tree.path(owners[0])[: len(at)]
-        return Lanes(nodes[None], keys[None], at[None], (at <= positions[:, None])[None])
+        return Lanes(nodes[None], keys[None], at[None], (at <= at[positions, None])[None])
     is_last = np.append(owners[1:] != owners[:-1], True)
     lengths = positions[is_last] + 1
     on_paths = tree.paths[ranges(tree.offsets[owners[is_last]], lengths)]

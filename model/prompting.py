@@ -147,7 +147,8 @@ class Prompter:
         tokens = _tokens(self._prepared.get(text) or self._tokenise([text])[0])
         if as_text := self._spelled_out(rendering, is_response):
             tokens = self._encode_literally(text, tokens, as_text)
-        tokens = [token for token in tokens if token.start < end or token.stop <= end]
+        if end < len(text):
+            tokens = [token for token in tokens if token.start < end or token.stop <= end]
         if self.bos_id is not None and not (tokens and tokens[0].id == self.bos_id):
             tokens.insert(0, Token(self.bos_id, 0, 0))
         return tokens
@@ -212,7 +213,8 @@ class Prompter:
 
 def _tokens(encoding: Any, origin: int = 0) -> list[Token]:
     pairs = zip(encoding.ids, encoding.offsets, strict=True)
-    return [Token(id, origin + start, origin + stop) for id, (start, stop) in pairs]
+    make = tuple.__new__  # It takes half the time that calling the class does.
+    return [make(Token, (id, origin + start, origin + stop)) for id, (start, stop) in pairs]
 
 
 def _extended(question: Rendering, ending: str) -> Rendering:

@@ -61,8 +61,9 @@ def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> Encod
         PROMPT if (first < stop and start < last) or start < first == last <= stop else TEMPLATE
         for _, first, last in tokens
     ]
-    for position in (n for n, token in enumerate(tokens) if token.stop > question_end):
-        segments[position] = ANSWER
+    for position, token in enumerate(tokens if question_end < len(rendering.text) else ()):
+        if token.stop > question_end:
+            segments[position] = ANSWER
     names: list[str | None] = [None] * len(tokens)
     for position, token in enumerate(tokens if spans else ()):
         if segments[position] == PROMPT and overlaps(token, [rendering.prompt]):
