@@ -45,13 +45,13 @@ def hook(model, tokenizer, texts):
 def reusing_the_cache(model, tokenizer, prefix, texts):
     """Return every layer at each text's own tokens, with the prefix computed once."""
     runs, states = tokenizer([prefix + text for text in texts]).input_ids, {}
-    cache = model.model(torch.tensor([runs[0][:PREFIX_TOKENS]]), use_cache=True).past_key_values
+    cache = model.model(torch.tensor([runs[0][:PREFIX_TOKENS]]), use_cache=True).cache
     runs = [run[PREFIX_TOKENS:] for run in runs]
     for batch in batches(runs, BATCH_TOKENS):
         repeated = copy.deepcopy(cache)
         repeated.batch_repeat_interleave(len(batch))
         ids = padded([runs[n] for n in batch])
-        layers = model.model(ids, past_key_values=repeated, output_hidden_states=True).hidden_states
+        layers = model.model(ids, cache=repeated, output_hidden_states=True).hidden_states
         for row, n in enumerate(batch):
             states[n] = [layer[row, : len(runs[n])] for layer in layers]
     return [states[n] for n in range(len(runs))]
