@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 import fcdb
-from fcdb.cli.options import Db, Device, DeviceMap, Quiet, Trust
+from fcdb.cli.options import Db, Device, DeviceMap, ModelFolder, Quiet, Trust
 from fcdb.cli.output import print_text
 from fcdb.errors import UsageError
 from fcdb.patching.options import DRAWN_EDGES, MetricName
@@ -31,7 +31,7 @@ def circuit(
         Path | None, Option(help="A png, svg or pdf file. Default: EXPERIMENT-circuit.png.")
     ] = None,
     edges: Annotated[int, Option(help="How many edges the figure shows.")] = DRAWN_EDGES,
-    model: Annotated[str | None, Option(help="The model's folder, if it has moved.")] = None,
+    model: ModelFolder = None,
     device: Device = None,
     device_map: DeviceMap = None,
     trust_remote_code: Trust = False,

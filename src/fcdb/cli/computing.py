@@ -13,6 +13,7 @@ from fcdb.cli.options import (
     Device,
     DeviceMap,
     Model,
+    ModelFolder,
     Queries,
     Quiet,
     Scheduler,
@@ -125,7 +126,7 @@ def patch(
     check: Annotated[
         int | None, Option(help="attribution: how many top sites to patch exactly. Default: 5.")
     ] = None,
-    model: Annotated[str | None, Option(help="The model's folder, if it has moved.")] = None,
+    model: ModelFolder = None,
     device: Device = None,
     device_map: DeviceMap = None,
     trust_remote_code: Trust = False,

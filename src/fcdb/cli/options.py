@@ -18,6 +18,7 @@ Db = Annotated[
     ),
 ]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no plan or progress.")]
+ModelFolder = Annotated[str | None, typer.Option(help="The model's folder, if it has moved.")]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:N or mps. Default: a GPU if there is one.")
 ]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import fcdb
-from fcdb.cli.options import Db, Device, DeviceMap, Quiet, TextFormat, Trust
+from fcdb.cli.options import Db, Device, DeviceMap, ModelFolder, Quiet, TextFormat, Trust
 from fcdb.cli.output import print_json, print_records, print_relation, print_text
 from fcdb.patching.steering_options import SteerMode
 from fcdb.store.captures import Site
@@ -95,7 +95,7 @@ def steer(
     replace: Annotated[
         bool, Option("--replace", help="Delete the rows of another edit that has this name.")
     ] = False,
-    model: Annotated[str | None, Option(help="The model's folder, if it has moved.")] = None,
+    model: ModelFolder = None,
     device: Device = None,
     device_map: DeviceMap = None,
     trust_remote_code: Trust = False,
