@@ -8,7 +8,7 @@ import hashlib
 import inspect
 import json
 import re
-import shlex
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -19,6 +19,7 @@ import tiny
 import torch
 import typer
 import xarray as xr
+from pages import DOCS, PAGES, blocks, commands, follow_page
 from reports import draw_without_saving
 
 import fcdb
@@ -38,11 +39,6 @@ from fcdb.store.captures import Site
 from fcdb.store.steers import STEERING, STEERS
 from fcdb.studies.choices.tables import CHOICE_SCHEMAS
 
-ROOT = Path(__file__).parents[2]
-DOCS = ROOT / "docs"
-PAGES = {"README": ROOT / "README.md"} | {
-    path.relative_to(DOCS).with_suffix("").as_posix(): path for path in sorted(DOCS.rglob("*.md"))
-}
 DEMO = "smollm2-135m-instruct"
 # A folder wins over an alias or a hub id, so these names lead to a tiny model.
 MODEL_NAMES = [
@@ -66,37 +62,9 @@ WITH_A_TEST_OF_THEIR_OWN = [
 ]
 
 
-def blocks(page, languages):
-    """Return (language, title, code) for a page's blocks in these languages, in order."""
-    pattern = rf'^```({languages})(?: title="(.*?)")?\n(.*?)^```'
-    return re.findall(pattern, PAGES[page].read_text(), re.M | re.S)
-
-
-def commands(script):
-    """Return the arguments of each `fcdb` command. Quotes and backslashes can continue a line."""
-    found = re.findall(r'^fcdb ((?:"[^"]*"|\\\n|.)*)', script, re.M)
-    return [shlex.split(command.replace("\\\n", ""), comments=True) for command in found]
-
-
 @pytest.fixture
 def follow(cli):
-    """Follow a page from the top. Returns its Python names, and `outputs` from its commands."""
-
-    def run(page):
-        names = {"outputs": []}
-        for language, title, code in blocks(page, "python|sh|csv|text"):
-            if title:
-                Path(title).write_text(code)
-            elif language == "python":
-                exec(compile(code, page, "exec"), names)
-            elif language == "sh":
-                for arguments in commands(code):
-                    status, out, err = cli(*arguments)
-                    assert status == 0 and out, (arguments, err)
-                    names["outputs"].append(out)
-        return names
-
-    return run
+    return partial(follow_page, cli)
 
 
 @pytest.fixture(scope="module")

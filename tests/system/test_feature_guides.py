@@ -1,7 +1,5 @@
 """The examples of the guides to SAE features and the fitted lens run, on a tiny model."""
 
-import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +8,8 @@ import saes
 import scanned
 import tiny
 import torch
+from pages import blocks, follow_page
 
-GUIDES = Path(__file__).parents[2] / "docs" / "guides"
 pytestmark = pytest.mark.slow
 
 
@@ -22,21 +20,14 @@ def follow(tmp_path, monkeypatch, cli):
     Path("texts.txt").write_text("\n".join(r["text"].replace("\n", " ") for r in scanned.rows()))
 
     def run(page):
-        names, text = {}, (GUIDES / page).read_text()
-        blocks = re.findall(r"^```(python|sh)\n(.*?)^```", text, re.M | re.S)
-        assert blocks[0][1].count("\n") < 20
-        for language, code in blocks:
-            if language == "python":
-                exec(code, names)
-            else:
-                assert cli(*shlex.split(code)[1:])[0] == 0
-        return names
+        assert blocks(page, "python|sh")[0][2].count("\n") < 20
+        return follow_page(cli, page)
 
     return run
 
 
 def test_the_stored_features_are_those_of_the_trained_module(follow):
-    names = follow("features.md")
+    names = follow("guides/features")
     states = names["exp"].token_states(6)
     with torch.no_grad():
         scores = names["encoder"](torch.tensor(states.values)).relu().numpy()
@@ -50,6 +41,6 @@ def test_the_stored_features_are_those_of_the_trained_module(follow):
 
 
 def test_the_fitted_lens_beats_the_plain_one_early_on(follow):
-    names = follow("fitted-lens.md")
+    names = follow("guides/fitted-lens")
     assert (names["scores"].kl_fitted < names["scores"].kl_plain)[:4].all()
     np.testing.assert_array_equal(names["logits"][-1], names["exp"].lens(names["hidden"])[-1])

@@ -1,7 +1,5 @@
 """The examples of the guides to search, comparisons and batches run, on tiny models."""
 
-import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +7,8 @@ import pytest
 import scanned
 import tiny
 from matplotlib import pyplot
+from pages import blocks, follow_page
 
-GUIDES = Path(__file__).parents[2] / "docs" / "guides"
 pytestmark = pytest.mark.slow
 
 
@@ -22,22 +20,15 @@ def follow(tmp_path, monkeypatch, cli):
     Path("texts.txt").write_text("\n".join(texts))
 
     def run(page):
-        names, text = {}, (GUIDES / page).read_text()
-        for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", text, re.M | re.S):
-            if language == "python":
-                assert code.count("\n") < 20
-                exec(code, names)
-            for command in code.splitlines() if language == "sh" else ():
-                status, out, err = cli(*shlex.split(command)[1:])
-                assert status == 0 and out, err
-        return names
+        assert all(code.count("\n") < 20 for *_, code in blocks(page, "python"))
+        return follow_page(cli, page)
 
     yield run
     pyplot.close("all")
 
 
 def test_the_search_guide(follow):
-    names = follow("search.md")
+    names = follow("guides/search")
     neurons = names["exp"].token_states(6, site="mlp_act")
     assert names["neuron"]["score"][0] == neurons[neurons["position"] > 0, 12].values.max()
     assert names["sporty"]["query_id"].is_unique and len(names["nearest"]) == 3
@@ -47,14 +38,14 @@ def test_the_search_guide(follow):
 
 def test_the_comparing_guide(follow, llama_folder):
     Path("smollm2-135m-instruct").symlink_to(llama_folder)
-    names = follow("comparing.md")
+    names = follow("guides/comparing")
     assert names["cka"].shape == (8, 4) and Path("cka.png").exists()
     assert names["closest"]["cka"].tolist() == names["cka"].max("other_layer").values.tolist()
 
 
 @pytest.mark.filterwarnings("ignore:.*(worker processes|multi-threaded)")
 def test_the_batches_guide(follow):
-    names = follow("batches.md")
+    names = follow("guides/batches")
     table, states = scanned.tokens(names["exp"]), names["exp"].token_states(6)
     places = table["place"][scanned.rows_of(table, states.coords.to_dataset().to_dataframe())]
     expected = states.values[~places.duplicated()].sum(0)
