@@ -20,7 +20,7 @@ from fcdb.ingest.remote import capture_on_cluster
 from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.fingerprint import take_fingerprint
-from fcdb.model.hardware import is_out_of_memory
+from fcdb.model.hardware import is_out_of_memory, takes_every_core
 from fcdb.model.identity import open_model, require_same_source
 from fcdb.model.lens_reader import read_lens
 from fcdb.model.loaded_model import LoadedModel
@@ -97,7 +97,12 @@ def _run_here(plan: Plan, reporter: Reporter) -> None:
     with (
         _checked_capturer(plan, reporter) as capturer,
         reporter.progress("Capturing", plan.size.token) as advance,
-        background_writer(plan.folder, capturer.record, lambda: _make_ready(plan)) as submit,
+        background_writer(
+            plan.folder,
+            capturer.record,
+            lambda: _make_ready(plan),
+            taking_turns=takes_every_core(capturer.runner.anatomy.device),
+        ) as submit,
     ):
         for partition in plan.work:
             submit(partition, capturer.compute(plan.folder, partition))

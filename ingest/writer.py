@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import Event
 from typing import Any
 
 from fcdb.ingest.capturer import PendingArrays
@@ -19,19 +20,28 @@ MAX_UNCOMMITTED = 8
 
 @contextmanager
 def background_writer(
-    folder: ExperimentFolder, record: dict[str, Any], first: Callable[[], None]
+    folder: ExperimentFolder,
+    record: dict[str, Any],
+    first: Callable[[], None],
+    *,
+    taking_turns: bool,
 ) -> Iterator[Callable[[Partition, PendingArrays], None]]:
     """Yield a function that queues a partition. It waits while the storage is behind.
 
     `first` runs while the first partition is computed, and nothing is written until it returns.
+    With `taking_turns`, the function also waits while its partition is compressed and copied, so
+    that only the wait for the storage overlaps the next pass.
     """
     activations = folder.activations()
     writes: deque[Future[Written]] = deque()
     commits: deque[Future[None]] = deque()
 
-    def write(partition: Partition, values: PendingArrays) -> Written:
-        ready.result()
-        return activations.write(partition, values(), folder.shard_storage)
+    def write(partition: Partition, values: PendingArrays, handed_over: Event) -> Written:
+        try:
+            ready.result()
+            return activations.write(partition, values(), folder.shard_storage, handed_over.set)
+        finally:
+            handed_over.set()
 
     def commit(partition: Partition, written: Future[Written], earlier: list[Future[None]]) -> None:
         for future in earlier if partition.needs else ():
@@ -41,8 +51,10 @@ def background_writer(
     def submit(partition: Partition, values: PendingArrays) -> None:
         _make_room(writes, MAX_PENDING)
         _make_room(commits, MAX_UNCOMMITTED)
-        writes.append(writers.submit(write, partition, values))
+        writes.append(writers.submit(write, partition, values, handed_over := Event()))
         commits.append(committers.submit(commit, partition, writes[-1], list(commits)))
+        if taking_turns:
+            handed_over.wait()
 
     # On an error, leaving the pools still commits what has been computed.
     with (

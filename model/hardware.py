@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+from dask.system import CPU_COUNT
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.model.options import ALL_GPUS
@@ -89,6 +90,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     phrases = ("out of memory", "can't allocate memory")
     said = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
     return said or isinstance(error, torch.OutOfMemoryError)
+
+
+def takes_every_core(device: torch.device) -> bool:
+    """Return whether a pass leaves no core free.
+
+    torch's threads wait for each other at every step, so other work then holds all of them up.
+    """
+    return device.type == "cpu" and torch.get_num_threads() >= CPU_COUNT
 
 
 def pass_tokens(device: torch.device, n_units: int) -> int:

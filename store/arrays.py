@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, product
+from itertools import count, groupby, product
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,8 @@ from fcdb.store.storage import Storage
 from fcdb.store.zarr_arrays import codec_of, create_array, open_from_bytes
 
 GROUP = "activations.zarr"
+# One shard is compressed while another is flushed.
+N_SHARD_WRITERS = 4
 # What a commit records of its shards: by name, each one's size and its fingerprint.
 Written = dict[str, dict[str, Any]]
 Item = TypeVar("Item")
@@ -36,7 +38,7 @@ class Activations:
     commit_of: Callable[[Capture, int], Written] | None = None
     """The commit that holds a place. A shard's own checksums cannot tell it from another."""
     n_readers: int = 1
-    """How many shards to read or write at once. More than one pays only over a network."""
+    """How many shards to read at once. More than one pays only over a network."""
 
     def create(self) -> None:
         """Write the metadata of empty arrays."""
@@ -74,10 +76,21 @@ class Activations:
         self._each(lengthen, self.manifest.captures)
 
     def write(
-        self, partition: Partition, values: Mapping[Capture, Chunk], to: Storage | None = None
+        self,
+        partition: Partition,
+        values: Mapping[Capture, Chunk],
+        to: Storage | None = None,
+        on_handed_over: Callable[[], None] = lambda: None,
     ) -> Written:
-        """Write one partition's shards durably, here or under the same keys in `to`."""
-        storage, codecs = to or self.storage, self._codecs
+        """Write one partition's shards durably, here or under the same keys in `to`.
+
+        `on_handed_over` is called once all that is left is to wait for the storage.
+        """
+        storage, codecs, n_handed_over = to or self.storage, self._codecs, count(1)
+
+        def count_shard() -> None:
+            if next(n_handed_over) == len(shards):
+                on_handed_over()
 
         def write_one(shard: tuple[Capture, int]) -> tuple[str, int, str]:
             capture, first = shard
@@ -90,7 +103,7 @@ class Activations:
             name = self._shard_name(capture, partition.start.along(capture) + first)
             key = f"{GROUP}/{name}"
             try:
-                fingerprint = write_shard(storage, key, chunks, shape, codecs[capture])
+                fingerprint = write_shard(storage, key, chunks, shape, codecs[capture], count_shard)
             except FileExistsError:  # A bucket keeps an earlier attempt's.
                 with storage.reading(key):
                     fingerprint = ShardReader(storage, key, len(chunks)).fingerprint
@@ -103,7 +116,8 @@ class Activations:
                 0, partition.size.along(capture), self.manifest.tilings[capture.axis].shard
             )
         ]
-        written = self._each(write_one, shards)
+        with ThreadPoolExecutor(max(self.n_readers, N_SHARD_WRITERS)) as pool:
+            written = list(pool.map(write_one, shards))
         return {
             "files": {name: size for name, size, _ in written},
             "fingerprints": {name: fingerprint for name, _, fingerprint in written},

@@ -69,9 +69,17 @@ def encoded(chunks: Iterable[Chunk], shape: tuple[int, ...], codec: Blosc) -> It
 
 
 def write_shard(
-    storage: Storage, key: str, chunks: Sequence[Chunk], shape: tuple[int, ...], codec: Blosc
+    storage: Storage,
+    key: str,
+    chunks: Sequence[Chunk],
+    shape: tuple[int, ...],
+    codec: Blosc,
+    on_handed_over: Callable[[], None],
 ) -> str:
-    """Write chunks in the index's order, without the empty ones. Return the shard's fingerprint."""
+    """Write chunks in the index's order, without the empty ones. Return the shard's fingerprint.
+
+    `on_handed_over` is called once the storage has taken the last byte, and has yet to flush it.
+    """
     index = np.full((len(chunks), 2), _ABSENT, _INDEX)
     present = {number: chunk for number, chunk in enumerate(chunks) if chunk.size}
     checksums: list[bytes] = []
@@ -84,6 +92,7 @@ def write_shard(
             checksums.append(crc)
             yield from (data, crc)
         yield index.tobytes() + checksum(index.tobytes())
+        on_handed_over()
 
     storage.put(key, parts())
     return checksums[-1].hex()
