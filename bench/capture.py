@@ -69,7 +69,10 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--limit", type=int, help="Take only so many queries.")
     parser.add_argument("--folder", default=".", help="A folder on the disk to measure.")
+    parser.add_argument("--same-kernels", action="store_true", help="As on Intel: no oneDNN.")
     arguments = parser.parse_args()
+    if arguments.same_kernels:
+        limits.use_torchs_kernels()
     model = load(MODEL)
     source = preloaded(model, AutoTokenizer.from_pretrained(MODEL))
     peers = {

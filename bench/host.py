@@ -14,9 +14,11 @@ from unittest.mock import patch
 import limits
 import torch
 from comparing import array_bytes, preloaded, spread, time_ingest
+from peers import timed
 from prose import corpus
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+import fcdb
 from fcdb.model.hardware import GPU_PASS_TOKENS
 from fcdb.model.tree_runner import TreeRunner
 
@@ -54,7 +56,10 @@ def measure(case, tokenizer, folder, repeats):
     options = {"dtype": dtype} | ({"layers": 1} if case == "narrow" else {})
     values = torch.randn(MAX_RESULT_VALUES).to(model.dtype).float()
     seconds, busy, disk = [], [], []
-    with patch("fcdb.ingest.capturer.choose_runner", free_runner(values)):
+    with (
+        patch("fcdb.ingest.capturer.choose_runner", free_runner(values)),
+        patch("fcdb.ingest.pipeline.takes_every_core", lambda _: False),
+    ):
         time_ingest(source, texts[:2], folder / "db", **options)
         for _ in range(repeats):
             started = time.process_time()
@@ -62,12 +67,14 @@ def measure(case, tokenizer, folder, repeats):
             seconds.append(took), busy.append(time.process_time() - started)
             n_bytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
             disk.append(limits.disk_rate(folder, n_bytes))
+    planning, _ = timed(lambda: fcdb.open(folder / "planned").plan(source, texts, **options))
     took, rate = median(seconds), n_bytes / median(seconds)
     print(
         f"{case}: {n_tokens:,} tokens in {spread(seconds)} s: {n_tokens / took:,.0f} a second, and "
         f"{array_bytes(exp) / 1e9:.1f} GB of arrays.\n  {rate / 1e9:.2f} GB/s to a disk of "
         f"{median(disk) / 1e9:.2f} GB/s ({rate / median(disk):.0%}), at "
-        f"{median(busy) / n_bytes * 1e9:.1f} cores for each GB/s.",
+        f"{median(busy) / n_bytes * 1e9:.1f} cores for each GB/s. "
+        f"Planning takes {planning:.1f} s of that.",
         flush=True,
     )
 

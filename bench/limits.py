@@ -1,5 +1,6 @@
 """What the machine can do at best: the bare forward pass, matrix products and the disk."""
 
+import shutil
 import time
 from contextlib import ExitStack
 
@@ -8,10 +9,15 @@ import torch
 
 from fcdb.model.hooks import stop_pass, until_stopped
 from fcdb.model.kernels import with_onednn
-from fcdb.store.files import sync
+from fcdb.store.storage import DiskStorage
 
-WRITE_BYTES = 2**24
+WRITE_BYTES, FILE_BYTES = 2**24, 2**28
 TIMED_BATCHES = 10
+
+
+def use_torchs_kernels():
+    """Keep oneDNN from fcdb and from the bare pass, so that all have the same matrix products."""
+    torch.backends.mkldnn.is_available = lambda: False
 
 
 def device_seconds(work, device):
@@ -78,13 +84,12 @@ def matrix_rate(model, batch_tokens):
 
 
 def disk_rate(folder, n_bytes):
-    """Bytes a second, for one flushed file."""
-    block, count = np.random.default_rng(0).bytes(WRITE_BYTES), max(n_bytes // WRITE_BYTES, 1)
-    path, started = folder / "trial", time.perf_counter()
-    with path.open("xb") as file:
-        for _ in range(count):
-            file.write(block)
-    sync(path)
+    """Bytes a second for flushed files, each dropped from the system's cache, which is faster."""
+    block, storage = np.random.default_rng(0).bytes(WRITE_BYTES), DiskStorage(folder / "trial")
+    n_files, started = max(n_bytes // FILE_BYTES, 1), time.perf_counter()
+    for name in map(str, range(n_files)):
+        storage.put(name, [block] * (FILE_BYTES // WRITE_BYTES))
+        storage.uncache(name)
     seconds = time.perf_counter() - started
-    path.unlink()
-    return count * WRITE_BYTES / seconds
+    shutil.rmtree(storage.folder)
+    return n_files * FILE_BYTES / seconds

@@ -20,7 +20,7 @@ import fcdb
 from fcdb.queries import builtin_queries
 
 MODEL, MIDDLE = "HuggingFaceTB/SmolLM2-135M-Instruct", 15
-PREFIX_TOKENS, N_PREFIXED = 500, 100
+PREFIX_TOKENS, N_PREFIXED, N_SMALL = 500, 100, 10
 
 
 def padded(runs):
@@ -107,10 +107,10 @@ def shared_prefix(model, tokenizer, source, folder, arguments):
 
 def fixed_cost(model, tokenizer, _, folder, arguments):
     db, seconds = fcdb.open(folder), []
-    for n in range(arguments.repeats + 1):
+    for n in range(N_SMALL):
         options = {"tokenizer": tokenizer, "name": f"small{n}", "quiet": True}
         seconds.append(timed(lambda o=options: db.ingest(model, ["A short text."], **o))[0])
-    print(f"One short text: {seconds[0]:.2f} s at first, and then {spread(seconds[1:], 2)}")
+    print(f"One short text: {seconds[0]:.2f} s in a new database, then {spread(seconds[1:], 2)}")
 
 
 CASES = {"layer": one_layer, "layers": every_layer, "prefix": shared_prefix, "fixed": fixed_cost}
@@ -122,12 +122,16 @@ def main():
     parser.add_argument("--tokens", type=int, default=50_000, help="The size of the corpus.")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", default=".", help="A folder on the disk to measure.")
+    parser.add_argument("--same-kernels", action="store_true", help="As on Intel: no oneDNN.")
     arguments = parser.parse_args()
+    if arguments.same_kernels:
+        limits.use_torchs_kernels()
     model, tokenizer = load(MODEL), AutoTokenizer.from_pretrained(MODEL)
     model.set_attn_implementation("sdpa")
     source = preloaded(model, tokenizer)
     with tempfile.TemporaryDirectory(prefix="fcdb-bench-", dir=arguments.folder) as name:
-        time_ingest(source, ["Warm up."], folder := Path(name).resolve() / "db")
+        first, _ = time_ingest(source, ["Warm up."], folder := Path(name).resolve() / "db")
+        print(f"The process's first ingest, of one short text: {first:.2f} s")
         for case in arguments.cases:
             CASES[case](model, tokenizer, source, emptied(folder), arguments)
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.attention import MAX_SCORES
-from fcdb.model.hardware import CPU_PASS_TOKENS
+from fcdb.model.hardware import CPU_PASS_TOKENS, GPU_PASS_TOKENS
 from fcdb.model.source import ModelSource
 from fcdb.store.captures import Capture
 from fcdb.store.layout import PAIRS_PER_TOKEN, VALUE_BYTES, Extent
 from fcdb.terminal import human_size
 
 MIN_PARTITION_TOKENS, MAX_PARTITION_TOKENS = 2**11, 2**15
-MIN_PARTITION_BYTES = 2**26
+MIN_PARTITION_BYTES, MAX_GPU_PARTITION_BYTES = 2**26, 2**30
 
 
 class Memory(NamedTuple):
@@ -36,10 +36,13 @@ class Memory(NamedTuple):
         )
 
 
-def default_partition_tokens(captures: Sequence[Capture]) -> int:
-    """Return enough tokens to keep a GPU busy, and enough bytes to keep the files few."""
+def default_partition_tokens(captures: Sequence[Capture], *, on_cpu: bool) -> int:
+    """Return enough bytes to keep the files few, and on a GPU enough tokens to fill a pass."""
     per_token = max(held_bytes(captures, Extent(1, PAIRS_PER_TOKEN // 2, 0)), 1)
     tokens = 1 << (MIN_PARTITION_BYTES // per_token).bit_length()
+    if not on_cpu:
+        affordable = (1 << (MAX_GPU_PARTITION_BYTES // per_token).bit_length()) // 2
+        tokens = max(tokens, min(GPU_PASS_TOKENS, affordable))
     return min(max(MIN_PARTITION_TOKENS, tokens), MAX_PARTITION_TOKENS)
 
 

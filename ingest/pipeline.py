@@ -19,14 +19,12 @@ from fcdb.ingest.plan import Plan, experiment_name, make_plan, settings_of
 from fcdb.ingest.remote import capture_on_cluster
 from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.fingerprint import take_fingerprint
 from fcdb.model.hardware import is_out_of_memory, takes_every_core
 from fcdb.model.identity import open_model, require_same_source
 from fcdb.model.lens_reader import read_lens
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, describe_modifications
 from fcdb.model.projection_reader import store_projections
-from fcdb.model.prompting import vocabulary_texts
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
 from fcdb.store.captures import Capture
@@ -140,7 +138,7 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
     folder, model, dtype = plan.folder, anatomy.model, plan.options.dtype
     captures = plan.captures if folder.exists() else plan.request.captures(anatomy)
     capturer = Capturer(anatomy, plan.longest_run, captures, dtype, reporter)
-    texts = vocabulary_texts(plan.source.tokenizer, anatomy.shape.n_vocab)
+    texts = plan.source.tokenizer_contents.texts(anatomy.shape.n_vocab)
 
     def write_part(part: Path, manifest: Manifest) -> None:
         embeddings = model.get_input_embeddings()
@@ -174,13 +172,14 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
 
 
 def _model_record(source: ModelSource, anatomy: Anatomy) -> ModelRecord:
+    assert anatomy.fingerprint is not None
     is_local = (path := Path(source.name)).is_absolute()
     return ModelRecord(
         name=f"./{path.name}" if is_local else source.name,
         path_digests=hide_path(path) if is_local else [],
         hooks=source.hooks,
         adapters=active_adapters(anatomy.model),
-        fingerprint=take_fingerprint(anatomy),
+        fingerprint=anatomy.fingerprint,
     )
 
 

@@ -209,7 +209,7 @@ def settings_of(
 ) -> Settings:
     return Settings(
         revision=source.revision,
-        tokenizer=source.tokenizer_digest,
+        tokenizer=source.tokenizer_contents.vocabulary_digest(),
         dtype=options.dtype,
         bos=prompter.bos_id is not None,
         template=options.template,
@@ -218,7 +218,7 @@ def settings_of(
         seed=options.seed,
         kind=kind,
         attention=request.attention,
-        tokenizer_rules=prompter.rules_digest,
+        tokenizer_rules=source.tokenizer_contents.rules_digest(),
         chat_template=prompter.chat_template_digest,
         special_tokens=options.special_tokens,
         sites=request.sites,
@@ -241,7 +241,8 @@ def make_plan(
     """Tokenise the queries and fit them to what `folder` holds. The database is not touched."""
     options, shape = encoder.with_defaults(options), source.expected_shape
     request = Request.of(options, encoder, shape)
-    source.placement(options.dtype, options.own_device)  # A wrong device fails before tokenising.
+    # A wrong device fails before tokenising.
+    on_cpu = source.placement(options.dtype, options.own_device).device.type == "cpu"
     made_from = _progress(folder)
     if not folder.exists() and folder.path.exists():
         raise StoreError(f"{folder.path} exists, but is not an experiment. Choose another --name.")
@@ -255,7 +256,7 @@ def make_plan(
         captures, tilings = folder.manifest.captures, folder.manifest.tilings
     else:
         captures = request.expected_captures(source)
-        tokens = options.partition_tokens or costs.default_partition_tokens(captures)
+        tokens = options.partition_tokens or costs.default_partition_tokens(captures, on_cpu=on_cpu)
         widest = max(capture.width for capture in captures if capture.axis != "pair")
         tilings = choose_tilings(widest, shape.n_heads, tokens)
 

@@ -1,5 +1,6 @@
 """Finding a model's blocks, attention, sites and final norm, by watching it run."""
 
+from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from inspect import signature
@@ -13,6 +14,7 @@ from torch.nn import Module, ModuleList
 from fcdb.errors import ModelError
 from fcdb.model.sites import WHY_ABSENT, Call, Tap, block_sites, head_input_sites
 from fcdb.store.manifest import Shape
+from fcdb.store.model_record import Fingerprint
 
 # Stored fingerprints depend on this.
 N_FIXED_TOKENS = 12
@@ -28,6 +30,9 @@ class Anatomy:
     """By site, the layers that have it."""
     final_norm: Module
     shape: Shape
+    fingerprint: Fingerprint | None = None
+    signature: Hashable | None = None
+    """Checks that one model has passed hold for any with its signature, unless that is None."""
 
     @property
     def device(self) -> torch.device:
@@ -70,6 +75,16 @@ def unsupported(model: Any, reason: str) -> ModelError:
 def fixed_tokens(model: Any) -> list[int]:
     """Return a few ordinary tokens. Vocabularies start with special ones and single bytes."""
     return [(300 + 17 * n) % _n_vocab(model) for n in range(N_FIXED_TOKENS)]
+
+
+def context_length(config: Any) -> int | None:
+    """Return how many tokens a text may have, if a decoder's configuration says."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length, a token's state depends on how many tokens follow it.
+        return int(rope["original_max_position_embeddings"])
+    names = ("max_position_embeddings", "max_seq_len")
+    return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
 
 def _n_vocab(model: Any) -> int:

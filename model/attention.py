@@ -81,6 +81,22 @@ def fused_attention(
     return output.transpose(1, 2).to(query.dtype)
 
 
+def attention_with_weights(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """Return what `fused_attention` does, and the weights (lane, head, token, key).
+
+    Heads that share their keys go through one product, where transformers would copy the keys.
+    """
+    n_lanes, n_heads, n_tokens, n_units = query.shape
+    grouped, by_head = (n_lanes, key.shape[1], -1), (n_lanes, n_heads, n_tokens, -1)
+    scaled = query.float() * (options.get("scaling") or n_units**-0.5)
+    scores = scaled.reshape(*grouped, n_units) @ key.float().mT
+    weights = scores.view(by_head).add_(mask).softmax(-1)
+    output = weights.view(*grouped, key.shape[2]) @ value.float()
+    return output.view(by_head).transpose(1, 2).to(query.dtype), weights
+
+
 def attention_in_strips(
     on_weights: Callable[[Module, slice, Tensor], None],
     module: Module,

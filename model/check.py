@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fcdb.model.anatomy import Anatomy, fixed_tokens
+from fcdb.memo import remembered
+from fcdb.model.anatomy import Anatomy, context_length, fixed_tokens
 from fcdb.model.gradients import last_read
 from fcdb.model.hardware import is_out_of_memory
 from fcdb.model.modifications import find_hooks
@@ -22,12 +23,25 @@ from fcdb.store.same_model import TOLERANCES, state_errors
 
 # Of each text, this many positions are compared. Its last ones feel all the others.
 N_COMPARED = 32
-MIN_TOKENS, SHORT_TOKENS = 8, 24
+# A shorter run is lengthened, so that one check serves every later set of short texts.
+MIN_TOKENS, SHORT_TOKENS = 64, 24
 
 
 class Verdict(NamedTuple):
     runner: Runner
     explanation: str
+
+
+class _PassedCheck(NamedTuple):
+    n_tokens: int
+    n_blocks: int
+    explanation: str
+
+
+@remembered(lambda anatomy, *how: anatomy.signature and (anatomy.signature, *how))
+def _passed_checks(anatomy: Anatomy, dtype: str, from_stored: bool) -> list[_PassedCheck]:
+    """Return the checks that this model's fastest runner has passed, as a list to add to."""
+    return []
 
 
 def choose_runner(
@@ -41,20 +55,25 @@ def choose_runner(
     """Try the runners on the longest run, on a branch of it and on another text.
 
     Only the first `n_blocks` are compared. With `from_stored`, the runner is tried as patching uses
-    it: on an edited run, starting from stored states.
+    it: on an edited run, starting from stored states. A model that has passed before, with as
+    long a run and as many blocks, is not tried again.
     """
     plain = PlainRunner(anatomy)
     if hooks := find_hooks(anatomy.model):
         # A hook may act on texts that are not tried here, and expects one text at a time.
         return Verdict(plain, f"the model has a {hooks[0]}")
-    if len(longest) < MIN_TOKENS:
-        longest = np.concatenate([longest, fixed_tokens(anatomy.model)])[:MIN_TOKENS]
+    config = anatomy.model.config.get_text_config(decoder=True)
+    if (n_lacking := min(MIN_TOKENS, context_length(config) or MIN_TOKENS) - len(longest)) > 0:
+        longest = np.concatenate([longest, np.resize(fixed_tokens(anatomy.model), n_lacking)])
+    n_blocks = anatomy.shape.n_layers if n_blocks is None else n_blocks
+    passed = _passed_checks(anatomy, dtype, from_stored)
+    for earlier in passed:
+        if earlier.n_tokens >= len(longest) and earlier.n_blocks >= n_blocks:
+            return Verdict(next(_fast_runners(anatomy))(), earlier.explanation)
     trials, stored = _branching(anatomy, longest), None
     if from_stored:
         trials, stored = _edited(anatomy, longest)
-    reads = _reads(
-        anatomy, trials, anatomy.shape.n_layers if n_blocks is None else n_blocks, stored
-    )
+    reads = _reads(anatomy, trials, n_blocks, stored)
 
     def compute(runner: Runner) -> list[Floats]:
         return [values.cpu().numpy() for values in runner.run(trials, reads, stored)]
@@ -85,6 +104,9 @@ def choose_runner(
         if is_rounding(errors, dtype, rounding):
             if errors.max() > TOLERANCES[dtype]:
                 finding += ", which is within this model's own rounding"
+            # Whether a model that rounds badly passes can depend on the text.
+            if not findings and errors.max() <= strict_tolerance(dtype):
+                passed.append(_PassedCheck(len(longest), n_blocks, f"it {finding}"))
             return Verdict(make(), "; ".join([f"it {finding}", *findings]))
         findings.append(f"{runner.name} {finding}")
     return Verdict(plain, "; ".join(findings))
@@ -136,6 +158,7 @@ def _errors(got: list[Floats], expected: list[Floats]) -> Floats:
     return np.asarray(np.nan_to_num(np.concatenate(errors), nan=np.inf))
 
 
+@remembered(lambda anatomy, dtype: anatomy.signature and (anatomy.signature, dtype))
 def state_is_sufficient(anatomy: Anatomy, dtype: str) -> bool:
     """Return whether giving the last token another token's state makes it end as that token does.
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,12 +11,13 @@ import torch
 from torch import Tensor
 
 from fcdb.errors import ModelError
+from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
 from fcdb.model.hooks import Visitor, visiting
-from fcdb.model.memo import remembered
 from fcdb.model.modifications import find_hooks, quantisation, watching_edits
 from fcdb.model.rounding import MARGIN, excess_error, rounding_noise
 from fcdb.model.runner import plain_states
+from fcdb.model.signature import model_signature
 from fcdb.store.layout import Floats
 from fcdb.store.model_record import Fingerprint
 from fcdb.store.same_model import TOLERANCES, state_errors
@@ -28,11 +30,14 @@ MIN_ROUNDING = 1e-4
 MAX_TRIED_TOKENS = 1024
 
 
-def take_fingerprint(anatomy: Anatomy) -> Fingerprint:
+def fingerprinted(anatomy: Anatomy) -> Anatomy:
+    """Return the anatomy with its fingerprint and its signature, from one pass."""
     edits: set[str] = set()
     with watching_edits(anatomy.model, edits.add):
         exact = _project(*whole_pass(anatomy, fixed_tokens(anatomy.model)))
-    return Fingerprint(exact.tolist(), _rounding(anatomy, exact).tolist(), sorted(edits))
+    fingerprint = Fingerprint(exact.tolist(), _rounding(anatomy, exact).tolist(), sorted(edits))
+    signature = model_signature(anatomy.model, exact)
+    return replace(anatomy, fingerprint=fingerprint, signature=signature)
 
 
 # A model that gives the same values to the last bit rounds in the same way.

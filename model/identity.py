@@ -9,7 +9,7 @@ import numpy as np
 
 from fcdb.errors import SettingsMismatchError
 from fcdb.model.anatomy import Anatomy, dissect, fixed_tokens
-from fcdb.model.fingerprint import MAX_TRIED_TOKENS, take_fingerprint, whole_pass
+from fcdb.model.fingerprint import MAX_TRIED_TOKENS, fingerprinted, whole_pass
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, find_hooks, watching_edits
 from fcdb.model.rounding import excess_error
@@ -47,7 +47,7 @@ def open_model(
             yield anatomy
     else:
         with source.opened(dtype, device) as model:
-            yield dissect(model)
+            yield fingerprinted(dissect(model))
 
 
 def _has_same_weights(folder: ExperimentFolder, source: ModelSource) -> bool:
@@ -80,9 +80,11 @@ def open_same_model(
         if record and same_weights and (active := active_adapters(model)) != record.adapters:
             raise _another_model(folder, f"the active adapters are {active}, not {record.adapters}")
         _require_stored_states(folder, anatomy, record)
+        anatomy = fingerprinted(anatomy)
+        assert anatomy.fingerprint is not None
         if record is None:
             _require_stored_lens(folder, anatomy)
-        elif difference := record.fingerprint.difference(take_fingerprint(anatomy)):
+        elif difference := record.fingerprint.difference(anatomy.fingerprint):
             raise _another_model(folder, difference)
         yield anatomy
 

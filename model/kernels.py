@@ -17,10 +17,10 @@ from torch.nn import Linear, Module, Parameter
 from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
-# Below these sizes, setting a kernel up costs more than it saves.
-MIN_ROWS, MIN_WEIGHTS = 16, 2**16
+# Below this size, setting a kernel up costs more than it saves.
+MIN_WEIGHTS = 2**16
 # oneDNN compiles and keeps a kernel for each number of rows, so rows come in few sizes.
-SIZES_PER_DOUBLING = 8
+MIN_ROWS, SIZES_PER_DOUBLING = 16, 8
 
 
 @cache
@@ -81,7 +81,7 @@ def padded_rows(n_rows: int) -> int:
 
 
 def _forward(layer: Any, inputs: Tensor) -> Any:
-    if inputs.numel() < MIN_ROWS * inputs.shape[-1] or inputs.dtype != torch.float32:
+    if not inputs.numel() or inputs.dtype != torch.float32:
         return type(layer).forward(layer, inputs)
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
     return (_Product.apply if inputs.requires_grad else _product)(inputs, weight, layer.bias)

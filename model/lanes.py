@@ -1,5 +1,6 @@
 """Grouping a pass's tokens for attention, so that each meets few keys that it may not see."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,8 +12,9 @@ from fcdb.model.token_tree import TokenTree
 from fcdb.store.layout import Indices, ranges
 
 # A lane of short texts wastes work on their neighbours' keys. One of a long text copies its keys.
-SHORT_LANE, LONG_LANE, MIN_LANE = 64, 256, 16
-LONG_TEXT_TOKENS = 1024
+# By the tokens' mean position, at most, this gives a lane's length.
+LANE_LENGTHS = {64: 32, 1024: 64, math.inf: 256}
+MIN_LANE = 16
 # Padding may multiply a lane's keys by this much.
 MAX_KEY_PADDING = 1.5
 
@@ -35,7 +37,7 @@ def make_lanes(tree: TokenTree, nodes: Indices, n_heads: int) -> Iterator[Lanes]
     if not len(nodes):
         return
     positions = tree.positions[nodes]
-    length = LONG_LANE if positions.mean() > LONG_TEXT_TOKENS else SHORT_LANE
+    length = next(n for most, n in LANE_LENGTHS.items() if positions.mean() <= most)
     affordable = MAX_SCORES // (n_heads * (int(positions.max()) + 1))
     length = min(length, max(affordable, MIN_LANE), len(nodes))
     padded = np.pad(nodes, (0, -len(nodes) % length), "edge").reshape(-1, length)

@@ -1,6 +1,7 @@
 """Reading the lens off a model, by feeding its final norm and head known vectors."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fcdb.errors import NonFiniteError
+from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
 from fcdb.model.modifications import is_adapted
 from fcdb.model.precision import non_finite_state
@@ -22,23 +24,25 @@ LARGE, TINY = 1e3, 1e-4
 
 def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens:
     """Return the model's lens, checked against its own logits on real states and on tiny ones."""
+    unembedding, bias = _read_head(anatomy)
+    norm = measure_norm(anatomy, anatomy.final_norm)
+    lens = Lens(
+        unembedding=unembedding, bias=bias, vocabulary=vocabulary, scale=1, softcap=None, **norm
+    )
+    return replace(lens, **_checked_scale_and_softcap(anatomy, lens, tolerance))
+
+
+@remembered(lambda anatomy, lens, tolerance: anatomy.signature and (anatomy.signature, tolerance))
+def _checked_scale_and_softcap(anatomy: Anatomy, lens: Lens, tolerance: float) -> dict[str, Any]:
+    """Return what the lens still lacks, once it gives the model's logits with that."""
     states = plain_states(anatomy, fixed_tokens(anatomy.model))[-1, -4:]
     if not np.isfinite(states).all():
         raise non_finite_state(anatomy.shape.n_layers)
-    unembedding, bias = _read_head(anatomy)
-    scale, softcap = _measure_scale_and_softcap(anatomy)
-    lens = Lens(
-        unembedding=unembedding,
-        bias=bias,
-        vocabulary=vocabulary,
-        scale=scale,
-        softcap=softcap,
-        **measure_norm(anatomy, anatomy.final_norm),
-    )
+    measured = _measure_scale_and_softcap(anatomy)
     rms = np.sqrt(np.square(states).mean(-1, keepdims=True))
     trial = np.concatenate([states, states / rms * 3e-3, states + rms]).astype(np.float32)
-    _check(anatomy, lens, trial, tolerance)
-    return lens
+    _check(anatomy, replace(lens, **measured), trial, tolerance)
+    return measured
 
 
 def _numpy(tensor: Tensor) -> Floats:
@@ -77,7 +81,7 @@ def measure_norm(anatomy: Anatomy, module: Module) -> dict[str, Any]:
     }
 
 
-def _measure_scale_and_softcap(anatomy: Anatomy) -> tuple[float, float | None]:
+def _measure_scale_and_softcap(anatomy: Anatomy) -> dict[str, Any]:
     """What the model does to its head's output."""
 
     def known(_: Any, __: Any, output: Tensor) -> Tensor:
@@ -87,7 +91,8 @@ def _measure_scale_and_softcap(anatomy: Anatomy) -> tuple[float, float | None]:
 
     with anatomy.model.get_output_embeddings().register_forward_hook(known):
         small, large, larger = _logits(anatomy, n_tokens=1)[0, :3].tolist()
-    return _tidy(small / 1e-3, digits=6), _tidy(large, digits=6) if large == larger else None
+    softcap = _tidy(large, digits=6) if large == larger else None
+    return {"scale": _tidy(small / 1e-3, digits=6), "softcap": softcap}
 
 
 def _tidy(value: float, digits: int) -> float:

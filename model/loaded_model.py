@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ from huggingface_hub.errors import HFValidationError
 from numpy.typing import NDArray
 
 from fcdb.errors import ModelError, UsageError
+from fcdb.memo import remembered
 from fcdb.model.checkpoint import WEIGHT_FILES
 from fcdb.model.exact_weights import describe_weights, exact_constants
 from fcdb.model.hardware import choose_device
-from fcdb.model.memo import remembered
 from fcdb.model.model_classes import auto_class, require_decoder
 from fcdb.model.modifications import (
     require_adapter_in_blocks,
@@ -84,10 +84,9 @@ class LoadedModel(ModelSource):
     def _checksums(self) -> Hashable:
         """What shows a change to any weight, in a fraction of the time that the digest takes."""
         # torch's own count of a tensor's changes misses those made through `.data` or NumPy.
-        return tuple(
-            (name, weight.dtype, weight.shape, google_crc32c.value(_bytes_of(weight)))
-            for name, weight in self._model.state_dict().items()
-        )
+        weights = self._model.state_dict(keep_vars=True)
+        crc = cache(lambda weight: google_crc32c.value(_bytes_of(weight)))  # Tied ones count once.
+        return tuple((name, w.dtype, w.shape, crc(w)) for name, w in weights.items())
 
     @remembered(lambda self: (self._checksums, _file_versions(self._checkpoint())))
     def describe_weights(self) -> list[str]:
@@ -130,7 +129,7 @@ class LoadedModel(ModelSource):
 
 
 def _bytes_of(weight: torch.Tensor) -> NDArray[np.uint8]:
-    return weight.cpu().contiguous().flatten().view(torch.uint8).numpy()
+    return weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
 
 
 def _file_versions(checkpoint: Path | None) -> Hashable:

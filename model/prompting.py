@@ -1,10 +1,7 @@
 """Turning a prompt and an answer into the tokens that the model sees."""
 
-import hashlib
-import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -13,11 +10,10 @@ from typing import Any, NamedTuple, Self
 
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.model.chat import PREFIX, ChatTemplate, Part, Rendering
-from fcdb.model.memo import remembered, tokenizer_key
 from fcdb.model.options import PLACEHOLDER, PromptOptions
+from fcdb.model.tokenizer_contents import decode_mid_sentence, text_digest
 from fcdb.queries.query import Message, Range
 
-_FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 
 
@@ -85,12 +81,7 @@ class Prompter:
 
     @cached_property
     def chat_template_digest(self) -> str | None:
-        return _digest(self.tokenizer.get_chat_template()) if self.chat else None
-
-    @cached_property
-    def rules_digest(self) -> str:
-        """A digest of how the tokenizer cuts text: its normaliser, splits, merges and scores."""
-        return _rules_digest(self.tokenizer)
+        return text_digest(self.tokenizer.get_chat_template()) if self.chat else None
 
     def statement(self, text: str | Sequence[Message]) -> Rendering:
         """A text or a chat that gets no answer."""
@@ -226,54 +217,11 @@ def _ends_in_one_space(text: str) -> bool:
     return text.endswith(" ") and bool(text[-2:].strip())
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-@remembered(tokenizer_key)
-def _rules_digest(tokenizer: Any) -> str:
-    # Without the settings that are off, so that a library may add one.
-    described = json.loads(
-        tokenizer.backend_tokenizer.to_str(),
-        object_hook=lambda fields: {name: value for name, value in fields.items() if value},
-    )
-    parts = ("added_tokens", "normalizer", "pre_tokenizer", "model")
-    return _digest(json.dumps([described.get(part) for part in parts], sort_keys=True))
-
-
-@remembered(tokenizer_key)
-def vocabulary_digest(tokenizer: Any) -> str:
-    """Return a digest of the tokens and their ids."""
-    return _digest(json.dumps(tokenizer.get_vocab(), sort_keys=True))
-
-
 def overlaps(token: Token, ranges: Sequence[Range]) -> bool:
     return any(token.start < stop and start < token.stop for start, stop in ranges)
-
-
-def decode_mid_sentence(tokenizer: Any, runs: Iterable[list[int]]) -> list[str]:
-    """At the start of a text, SentencePiece would drop a leading space."""
-    backend = tokenizer.backend_tokenizer
-    anchor = backend.encode("a", add_special_tokens=False).ids
-    prefix = backend.decode(anchor, skip_special_tokens=False)
-    texts = backend.decode_batch([anchor + run for run in runs], skip_special_tokens=False)
-    return [text.removeprefix(prefix) for text in texts]
 
 
 def response_text(prompter: Prompter, token_ids: Sequence[int]) -> str:
     """Return generated tokens as text, without the special ones."""
     ordinary = [token for token in token_ids if token not in prompter.special_ids]
     return decode_mid_sentence(prompter.tokenizer, [ordinary])[0]
-
-
-@remembered(lambda tokenizer, n_vocab: (tokenizer_key(tokenizer), n_vocab))
-def vocabulary_texts(tokenizer: Any, n_vocab: int) -> list[str]:
-    """Return each token's text. Callers share the list, and must not change it."""
-    texts = decode_mid_sentence(tokenizer, ([i] for i in range(n_vocab)))
-    counts = Counter(texts)
-    # A fallback byte such as <0x2E> must not pass for the real token with the same text.
-    pieces = (tokenizer.backend_tokenizer.id_to_token(i) or "" for i in range(n_vocab))
-    return [
-        piece if counts[text] > 1 and _FALLBACK_BYTE.fullmatch(piece) else text
-        for text, piece in zip(texts, pieces, strict=True)
-    ]

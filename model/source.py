@@ -14,6 +14,7 @@ from transformers import AutoConfig
 
 from fcdb.errors import ModelError
 from fcdb.model.adapter import SavedAdapter
+from fcdb.model.anatomy import context_length
 from fcdb.model.checkpoint import ADAPTER_CONFIG, Checkpoint, local_folder
 from fcdb.model.exact_weights import exact_constants, restore_wider_weights
 from fcdb.model.hardware import (
@@ -27,7 +28,7 @@ from fcdb.model.load_errors import explained, require_all_weights
 from fcdb.model.model_classes import auto_class, require_decoder
 from fcdb.model.modifications import find_hooks, quantisation_settings, require_exact_quantisation
 from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
-from fcdb.model.prompting import vocabulary_digest
+from fcdb.model.tokenizer_contents import TokenizerContents
 from fcdb.model.weight_sizes import UNPACKABLE, Placement, WeightCounts, is_unpacked
 from fcdb.store.captures import ATTENTION
 from fcdb.store.manifest import Shape
@@ -93,8 +94,8 @@ class ModelSource(ABC):
         return []
 
     @cached_property
-    def tokenizer_digest(self) -> str:
-        return vocabulary_digest(self.tokenizer)
+    def tokenizer_contents(self) -> TokenizerContents:
+        return TokenizerContents(self.tokenizer)
 
     @property
     def expected_shape(self) -> Shape:
@@ -127,12 +128,7 @@ class ModelSource(ABC):
 
     @property
     def context_length(self) -> int | None:
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Past this length, a token's state depends on how many tokens follow it.
-            return int(rope["original_max_position_embeddings"])
-        names = ("max_position_embeddings", "max_seq_len")
-        return next(filter(None, (getattr(self.config, name, None) for name in names)), None)
+        return context_length(self.config)
 
 
 class SavedModel(ModelSource):

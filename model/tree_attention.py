@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.functional import pad
 
-from fcdb.model.attention import MaskRule, can_fuse, fused_attention
+from fcdb.model.attention import MaskRule, attention_with_weights, can_fuse, fused_attention
 from fcdb.model.device_copies import upload
 from fcdb.model.hooks import Collector
 from fcdb.model.lanes import Lanes, make_lanes
@@ -80,12 +80,15 @@ class TreeAttention:
         for batch in self._batches:
             arguments = batch.arguments(query, key, value, rule)
             is_kept = batch.take_weights and block in self._collector.weighed_blocks
-            if self._is_fused and can_fuse(options) and not is_kept:
-                output = fused_attention(*arguments, options)
-            else:
+            weights = None
+            if not self._is_fused or not can_fuse(options):
                 output, weights = float32_attention(module, *arguments, **options)
-                if batch.take_weights:
-                    batch.take_weights(block, weights)
+            elif is_kept:
+                output, weights = attention_with_weights(*arguments, options)
+            else:
+                output = fused_attention(*arguments, options)
+            if batch.take_weights and weights is not None:
+                batch.take_weights(block, weights)
             outputs.append(output.flatten(0, 1))
         rows = self._row_order[:n_present].to(device)
         return torch.cat(outputs).index_select(0, rows)[:, None], None

@@ -158,7 +158,7 @@ def _tokenizer(
             f"Query {longest.query_id!r} has {longest.length:,} tokens, and this model takes "
             f"{limit:,}. Give --generate at most {limit - longest.length:,}, or use --where."
         )
-    if source.tokenizer_digest != folder.manifest.settings.tokenizer:
+    if source.tokenizer_contents.vocabulary_digest() != folder.manifest.settings.tokenizer:
         raise SettingsMismatchError(
             f"Experiment {folder.name!r} was captured with another tokenizer. Give that one, "
             "with tokenizer=."

@@ -107,6 +107,9 @@ class Activations:
             except FileExistsError:  # A bucket keeps an earlier attempt's.
                 with storage.reading(key):
                     fingerprint = ShardReader(storage, key, len(chunks)).fingerprint
+            # Few questions read every layer of every token, and reused pages are faster to fill.
+            if capture.axis == "token" and len(capture.layers) > 1:
+                storage.uncache(key)
             return name, storage.size(key), fingerprint
 
         shards = [

@@ -15,10 +15,11 @@ import pyarrow.parquet as pq
 import zarr
 from numpy.typing import NDArray
 
+from fcdb.memo import remembered
 from fcdb.store.files import atomic_write, reading, require_inside
 from fcdb.store.layout import Floats
 from fcdb.store.locations import Location
-from fcdb.store.shards import encoded
+from fcdb.store.shards import checksum, encoded
 from fcdb.store.tables import read_table
 from fcdb.store.zarr_arrays import codec_of, create_array, open_from_bytes
 
@@ -85,10 +86,8 @@ class Lens:
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(json.dumps([self._scalars, self.vocabulary]).encode())
-        for name in ARRAY_DIMS:
-            digest.update(np.ascontiguousarray(getattr(self, name)).data)
-        return digest.hexdigest()[:16]
+        description = json.dumps([self._scalars, self.vocabulary]).encode()
+        return _digest(description, [np.ascontiguousarray(getattr(self, n)) for n in ARRAY_DIMS])
 
     def save(self, folder: Location) -> None:
         """Store the lens, unless another experiment already has."""
@@ -111,12 +110,21 @@ class Lens:
                 group, name, shape=values.shape, chunks=shape, dimension_names=dims
             )
             chunks = (values[row : row + CHUNK_ROWS] for row in range(0, len(values), CHUNK_ROWS))
-            for number, (data, checksum) in enumerate(encoded(chunks, shape, codec_of(array))):
+            for number, (data, crc) in enumerate(encoded(chunks, shape, codec_of(array))):
                 file = folder / "lens.zarr" / name / _chunk_key(number, len(dims))
                 file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(data + checksum)
+                file.write_bytes(data + crc)
         words = {"token_id": np.arange(len(self.vocabulary)), "text": self.vocabulary}
         pq.write_table(pa.table(words), folder / "vocabulary.parquet", write_page_checksum=True)
+
+
+# A checksum takes a fraction of the digest's time.
+@remembered(lambda description, arrays: (description, *map(checksum, arrays)))
+def _digest(description: bytes, arrays: list[Floats]) -> str:
+    digest = hashlib.sha256(description)
+    for values in arrays:
+        digest.update(values.data)
+    return digest.hexdigest()[:16]
 
 
 _loading = Lock()

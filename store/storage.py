@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -31,6 +32,9 @@ class Storage(Protocol):
     def put(self, key: str, parts: Iterable[bytes]) -> None:
         """Store the parts end to end. The value appears whole and durably, or not at all."""
 
+    def uncache(self, key: str) -> None:
+        """Free any memory in which the system holds a value that has just been put."""
+
     def reading(self, key: str) -> AbstractContextManager[None]:
         """Turn a failure to read or decode this key's value into a StoreError that names it."""
 
@@ -54,6 +58,11 @@ class DiskStorage:
         target = self._make_room(key)
         with atomic_write(target, top=self.folder) as draft, draft.open("xb") as file:
             file.writelines(parts)
+
+    def uncache(self, key: str) -> None:
+        if sys.platform == "linux":
+            with (self.folder / key).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def reading(self, key: str) -> AbstractContextManager[None]:
         return reading(self.folder / key)
@@ -106,6 +115,9 @@ class RemoteStorage:
         file, holder = self.folder / key, self.lease_holder
         lease = Lease(file.files.client, file.parts[0], holder) if holder else None
         file.files.put(file.parts, list(parts), self.owner, lease)
+
+    def uncache(self, key: str) -> None:
+        """An upload leaves nothing in memory."""
 
     def reading(self, key: str) -> AbstractContextManager[None]:
         return reading(self.folder / key)

@@ -14,13 +14,9 @@ def create_array(
     group: zarr.Group, name: str, *, dtype: str = "float32", widened: bool = False, **layout: Any
 ) -> zarr.Array[Any]:
     """Make a checksummed array. `widened` says that float32 holds half-precision values."""
-    # zstd halves widened values. True float32 barely shrinks, so it gets the fastest setting that
-    # still drops the filling of a last chunk.
-    compressor = (
-        BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
-        if widened
-        else BloscCodec(cname="lz4", clevel=1, shuffle="noshuffle")
-    )
+    # Shuffling bits more than halves widened values, several times as fast as zstd would. True
+    # float32 barely shrinks, so it gets the fastest setting that drops a last chunk's filling.
+    compressor = BloscCodec(cname="lz4", clevel=1, shuffle="bitshuffle" if widened else "noshuffle")
     return group.create_array(
         name, dtype=dtype, fill_value=np.nan, compressors=[compressor, Crc32cCodec()], **layout
     )

@@ -42,6 +42,12 @@ def _no_catalog_unless_it_is_tested(request, monkeypatch):
 
 
 @pytest.fixture
+def checked_anew(monkeypatch):
+    """For a test that breaks fcdb's own runners, which no model's signature covers."""
+    monkeypatch.setattr("fcdb.model.fingerprint.model_signature", lambda *_: None)
+
+
+@pytest.fixture
 def db(tmp_path):
     return fcdb.open(tmp_path / "db")
 

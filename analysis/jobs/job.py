@@ -52,7 +52,8 @@ class Context:
         """`n_tasks` is for tasks that are made as they are needed."""
         total = length_hint(tasks, n_tasks)
         with self.reporter.progress(f"{self.folder.name}: {label}", total) as advance:
-            for results in self.pool.waves(tasks, in_processes=in_processes):
+            waves = self.pool.waves_in_processes if in_processes else self.pool.waves
+            for results in waves(tasks):
                 yield from results
                 advance(len(results))
 

@@ -1,6 +1,8 @@
 """Running tasks on dask: local threads or processes, or a dask.distributed cluster."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -25,17 +27,30 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 class Workers:
     n_threads: int
     scheduler: Any
-    processes: Callable[[], Any]
-    """The scheduler for tasks that hold Python's lock. Locally, it takes seconds to start."""
+    local_processes: Callable[[], Executor] | None = None
+    """They serve tasks that hold Python's lock, and take seconds to start. A cluster needs none."""
 
-    def waves(
-        self, tasks: Iterable[Callable[[], Result]], *, in_processes: bool = False
-    ) -> Iterator[tuple[Result, ...]]:
+    def waves(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[tuple[Result, ...]]:
         """The tasks' results, in order. A few at a time keeps memory flat for any number."""
         remaining = iter(tasks)
         while wave := list(islice(remaining, self.n_threads * TASKS_PER_THREAD)):
             graph = [delayed(task, pure=False, traverse=False)() for task in wave]
-            yield compute(*graph, scheduler=self.processes() if in_processes else self.scheduler)
+            yield compute(*graph, scheduler=self.scheduler)
+
+    def waves_in_processes(
+        self, tasks: Iterable[Callable[[], Result]]
+    ) -> Iterator[tuple[Result, ...]]:
+        """The same, in processes that go on working while the caller takes each result."""
+        if self.local_processes is None:
+            yield from self.waves(tasks)
+            return
+        ahead: deque[Future[Result]] = deque()
+        for task in tasks:
+            ahead.append(self.local_processes().submit(task))
+            if len(ahead) == self.n_threads * TASKS_PER_THREAD:
+                yield (ahead.popleft().result(),)
+        while ahead:
+            yield (ahead.popleft().result(),)
 
     def waves_sharing(
         self, shared: Shared, tasks: Iterable[Callable[[Shared], Result]]
@@ -56,7 +71,7 @@ def workers(address: str | None) -> Iterator[Workers]:
     with ExitStack() as stack:
         if address is not None:
             client = stack.enter_context(connect(address))
-            yield Workers(max(sum(client.nthreads().values()), 1), client, lambda: client)
+            yield Workers(max(sum(client.nthreads().values()), 1), client)
             return
 
         @cache

@@ -77,6 +77,7 @@ def test_a_hybrid_has_attention_only_where_the_model_does(db):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+@pytest.mark.usefixtures("checked_anew")
 def test_a_wrong_mask_is_caught_and_batches_take_over(db, monkeypatch, family):
     model, tokenizer = tiny.make_model(family)
     mask = MaskRule.mask  # Without `sees`, a token attends to its neighbours' texts too.
@@ -86,6 +87,7 @@ def test_a_wrong_mask_is_caught_and_batches_take_over(db, monkeypatch, family):
     assert_matches_plain_passes(exp, model, tokenizer, tiny.RUNNABLE)
 
 
+@pytest.mark.usefixtures("checked_anew")
 def test_a_wrong_fused_kernel_is_caught_and_the_models_own_attention_takes_over(db, monkeypatch):
     model, tokenizer = tiny.make_model("gemma2")
     monkeypatch.setattr("fcdb.model.tree_attention.can_fuse", lambda _: True)  # It has a softcap.
@@ -95,6 +97,7 @@ def test_a_wrong_fused_kernel_is_caught_and_the_models_own_attention_takes_over(
     assert relative_error(run.hidden, plain_pass(model, run.token_id.values)[0]) < 1e-4
 
 
+@pytest.mark.usefixtures("checked_anew")
 def test_wrong_positions_and_batches_are_caught_and_plain_passes_take_over(db, monkeypatch):
     model, tokenizer = tiny.make_model("gpt2")
     forward = Anatomy.forward
@@ -130,6 +133,7 @@ def test_each_token_is_computed_once_and_the_head_is_skipped(db, llama, monkeypa
     assert 0.9 * unique < sum(seen) <= unique  # Neighbours share their first tokens too.
 
 
+@pytest.mark.usefixtures("checked_anew")
 def test_padding_never_passes_the_last_position_of_the_model(db, monkeypatch):
     monkeypatch.setattr("fcdb.model.check.can_run_as_tree", lambda _: False)
     queries = [

@@ -12,7 +12,8 @@ from transformers import AutoTokenizer
 
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.ingest.options import IngestOptions
-from fcdb.model.prompting import Prompter, vocabulary_texts
+from fcdb.model.prompting import Prompter
+from fcdb.model.tokenizer_contents import TokenizerContents
 from fcdb.queries import LabelledQuery, builtin_queries, load_queries
 from fcdb.studies.forced_completion.control_token import ControlSampler
 from fcdb.studies.forced_completion.encoding import PREFIX_STATUS, encode_query
@@ -224,7 +225,7 @@ class TestControlTokens:
     @classmethod
     def gpt2(cls):
         tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
-        vocabulary = vocabulary_texts(tokenizer, len(tokenizer))
+        vocabulary = TokenizerContents(tokenizer).texts(len(tokenizer))
         embeddings = np.random.default_rng(0).normal(size=(len(vocabulary), 16)).astype(np.float32)
         return tokenizer, vocabulary, embeddings
 

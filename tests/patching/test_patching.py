@@ -300,7 +300,7 @@ def test_a_failed_sweep_keeps_its_commits_removes_its_hooks_and_resumes(db, monk
     assert exp.patch("mlp") == 0  # With nothing left to do, no model is needed.
 
 
-@pytest.mark.usefixtures("no_summaries")
+@pytest.mark.usefixtures("no_summaries", "checked_anew")
 def test_a_wrong_tree_is_caught_and_whole_passes_take_over(db, monkeypatch, runners_used):
     model, tokenizer = tiny.make_model("mistral")
     exp = db.ingest(model, QUERIES, tokenizer=tokenizer)

@@ -38,6 +38,9 @@ class DictStorage(dict):
     def put(self, key, parts):
         self[key] = b"".join(parts)
 
+    def uncache(self, key):
+        assert key in self
+
     def reading(self, key):
         return nullcontext()
 

@@ -7,6 +7,8 @@ import shutil
 import stat
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,7 +29,7 @@ from transformers import AutoModelForCausalLM
 
 import fcdb
 from fcdb import errors
-from fcdb.analysis.jobs.scheduling import workers
+from fcdb.analysis.jobs.scheduling import Workers, workers
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
 from fcdb.studies.forced_completion import per_query
@@ -277,6 +279,16 @@ def test_the_results_of_many_tasks_are_not_held_at_once():
     with workers(None) as pool:
         n_tasks = 100 * pool.n_threads
         assert len(next(pool.waves([int] * n_tasks))) < n_tasks
+
+
+def test_processes_keep_the_tasks_order_and_run_only_a_little_ahead():
+    with ThreadPoolExecutor(2) as executor:
+        tasks = (partial(int, n) for n in range(100))
+        waves = Workers(2, "threads", lambda: executor).waves_in_processes(tasks)
+        assert next(waves) == (0,)
+        n_taken = next(tasks)()
+        assert n_taken < 10
+        assert [n for wave in waves for n in wave] == [n for n in range(1, 100) if n != n_taken]
 
 
 def test_a_worker_loads_the_model_once_and_leaves_the_arrays_to_the_coordinator(

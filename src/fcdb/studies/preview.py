@@ -6,7 +6,7 @@ from dataclasses import replace
 from fcdb.ingest.encoded import EncodedQuery
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.tokenising import Tally, windows
-from fcdb.model.prompting import Prompter, vocabulary_texts
+from fcdb.model.prompting import Prompter
 from fcdb.model.source import SavedModel
 from fcdb.queries import QuerySet
 from fcdb.queries.responses import answer_word
@@ -26,7 +26,7 @@ def describe_tokens(
     without_control = replace(options, control=False)
     for window in windows(query_set.queries, study, prompter, source, without_control, tally):
         samples = [*samples, *(query for query in window if query.runs)][:N_SAMPLES]
-    vocabulary = vocabulary_texts(source.tokenizer, len(source.tokenizer))
+    vocabulary = source.tokenizer_contents.texts(len(source.tokenizer))
 
     def cut(ids: Sequence[int]) -> str:
         return "|".join(vocabulary[token] for token in ids).replace("\n", "\\n")

@@ -3,10 +3,9 @@
 So a result is kept under a key that is read afresh from the contents, and never under an identity.
 """
 
-import hashlib
 from collections.abc import Callable, Hashable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -18,6 +17,8 @@ def remembered(
     key: Callable[Arguments, Hashable],
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Return a decorator that keeps a function's latest results, by `key` of its arguments.
+
+    Nothing is kept under a key of None.
 
     >>> first_with_length = remembered(len)(lambda text: text)
     >>> [first_with_length(text) for text in ("one", "two", "three")]
@@ -34,15 +35,11 @@ def remembered(
             if name in known:
                 return known[name]
             result = compute(*arguments, **options)
-            # A new dict, because another thread may be reading the old one.
-            kept = dict([*kept.items(), (name, result)][-N_KEPT:])
+            if name is not None:
+                # A new dict, because another thread may be reading the old one.
+                kept = dict([*kept.items(), (name, result)][-N_KEPT:])
             return result
 
         return recall
 
     return decorate
-
-
-def tokenizer_key(tokenizer: Any) -> bytes:
-    """Return a digest of all that a tokenizer holds. It varies by version, so never store it."""
-    return hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).digest()
