@@ -26,8 +26,8 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Blocks, units, tokens and precision. Narrow states store one layer, and wide ones every layer.
 CASES = {
     "narrow": (1, 64, 2_000_000, "float32"),
-    "wide": (28, 1536, 20_000, "float32"),
-    "wide-bfloat16": (28, 1536, 20_000, "bfloat16"),
+    "wide": (28, 1536, 60_000, "float32"),
+    "wide-bfloat16": (28, 1536, 60_000, "bfloat16"),
 }
 MAX_RESULT_VALUES = 2**27
 

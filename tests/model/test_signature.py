@@ -18,7 +18,9 @@ _seeds = itertools.count(1000)
 @pytest.fixture
 def model():
     """One that no other test has had checked."""
-    return tiny.make_model("llama", seed=next(_seeds))[0]
+    model = tiny.make_model("llama", seed=next(_seeds))[0]
+    plain_pass(model, [10])  # transformers marks a model that has returned its states.
+    return model
 
 
 @pytest.fixture
@@ -67,7 +69,7 @@ def edit_the_config(model):
 
 @pytest.mark.parametrize("edit", [edit_a_weight, edit_the_head, edit_a_setting, edit_the_config])
 def test_a_changed_model_is_checked_again(model, ingest, edit):
-    ingest(model)
+    assert [ingest(model)[1] for _ in range(2)] == ["checked", "remembered"]
     edit(model)
     assert ingest(model) == ("tree", "checked")
 
