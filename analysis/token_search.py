@@ -14,13 +14,14 @@ import pyarrow as pa
 from fcdb.analysis.features.directions import find_feature
 from fcdb.analysis.jobs.scheduling import workers
 from fcdb.errors import UsageError
+from fcdb.keywords import require_count
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats, token_places
 from fcdb.store.result_files import Provenance
 from fcdb.store.result_parts import writing_part
 from fcdb.store.tables import schema
-from fcdb.store.token_scan import Piece, TokenScan, require_count, token_lists
+from fcdb.store.token_scan import Piece, TokenScan, token_lists
 
 # These enclose the scored token in its context. Texts almost never have them.
 OPENING, CLOSING = "⟦", "⟧"

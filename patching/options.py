@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, Literal, TypedDict, get_args
 
 from fcdb.errors import UsageError
+from fcdb.keywords import require_count
 from fcdb.model.options import require_choice
 
 SweepName = Literal[
@@ -31,7 +31,6 @@ DEFAULT_CHECKED = 5
 DRAWN_EDGES = 40
 MAX_STEPS, MAX_SIZES = 4096, 1000
 # The largest number that a table's column holds.
-MAX_COUNT = 2**63 - 1
 _CONTRIBUTIONS = ("attn", "mlp", "head")
 # The sweeps that take --site, with the sites that each takes.
 _SITES = {
@@ -106,7 +105,7 @@ class PatchOptions:
                 require_choice(option, value, kind)
         for option, count in (("check", self.check), ("width", self.width)):
             if count is not None:
-                require_count(option, count)
+                require_count(option, count, least=0)
         for option, sweeps in _OWNERS.items():
             if getattr(self, option) is not None and self.sweep not in sweeps:
                 raise UsageError(f"--{option} goes with --sweep {' or '.join(sweeps)}.")
@@ -150,9 +149,9 @@ class CircuitOptions:
 
     def __post_init__(self) -> None:
         require_choice("metric", self.metric, MetricName)
-        require_count("seed", self.seed)
+        require_count("seed", self.seed, least=0)
         if self.steps is not None:
-            require_count("steps", self.steps, 1, MAX_STEPS)
+            require_count("steps", self.steps, most=MAX_STEPS)
         sizes = () if self.sizes is None else self.sizes
         is_list = isinstance(sizes, list | tuple | range) or getattr(sizes, "ndim", None) == 1
         if not is_list or len(sizes[: MAX_SIZES + 1]) > MAX_SIZES:
@@ -160,12 +159,4 @@ class CircuitOptions:
                 f"sizes must be a list of up to {MAX_SIZES:,} numbers of edges, not {sizes!r:.80}."
             )
         for size in sizes:
-            require_count("size", size)
-
-
-def require_count(option: str, value: object, least: int = 0, most: int = MAX_COUNT) -> None:
-    """Refuse an option that is not a whole number within these bounds."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise UsageError(f"{option} must be a whole number from {least} up, not {value!r}.")
-    if int(value) > most:
-        raise UsageError(f"{option} must be at most {most:,}.")
+            require_count("size", size, least=0)

@@ -7,8 +7,8 @@ from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
 
 from fcdb.errors import UsageError
+from fcdb.keywords import require_count
 from fcdb.model.options import require_choice
-from fcdb.patching.options import require_count
 from fcdb.store.captures import Site
 
 SteerMode = Literal["add", "project_out"]
@@ -64,8 +64,8 @@ class SteerOptions:
         require_choice("site", self.site, Site)
         for option in ("scale", "positions"):  # An iterator can be read only once.
             object.__setattr__(self, option, _listed(option, getattr(self, option)))
-        require_count("generate", self.generate, most=MAX_GENERATED)
-        require_count("seed", self.seed)
+        require_count("generate", self.generate, least=0, most=MAX_GENERATED)
+        require_count("seed", self.seed, least=0)
         if self.probe_layer is not None and not isinstance(self.probe_layer, Integral):
             raise UsageError(f"probe_layer must be one layer's number, not {self.probe_layer!r}.")
         if min(self.scales) < 0 and self.mode == "project_out":

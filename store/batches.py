@@ -14,9 +14,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fcdb.errors import NotApplicableError, UsageError
+from fcdb.keywords import require_count
 from fcdb.store.layout import VALUE_BYTES, Floats, Indices, ranges
 from fcdb.store.shards import N_THREADS, map_ahead
-from fcdb.store.token_scan import TokenScan, read_by_chunk, require_count
+from fcdb.store.token_scan import TokenScan, read_by_chunk
 
 READ_AHEAD_BYTES = 2**25
 # One thread mixes what they read, and cannot keep up with more.

@@ -55,12 +55,6 @@ def require_runs(names: Collection[str], present: Sequence[str]) -> None:
         raise NotFoundError(f"There is no run {absent[0]!r}. Choose from {', '.join(present)}.")
 
 
-def require_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse an option that is not a whole number, or is too small."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
 def read_by_chunk(
     activations: Activations, capture: Capture, layer: int, places: Indices
 ) -> Iterator[tuple[Floats, Indices]]:

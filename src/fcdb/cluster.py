@@ -18,7 +18,7 @@ def connect(address: str) -> Iterator[Any]:
 
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
+    except (OSError, TypeError, ValueError) as error:
         raise UsageError(
             f"No dask scheduler answers at {address}. Start one with `dask scheduler`, "
             "or leave out --scheduler to work on this machine."

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from functools import wraps
+from numbers import Integral
 from typing import Any, TypeVar, cast, get_args
 
 from fcdb.calls import api_call
 from fcdb.errors import UsageError
 
+MAX_COUNT = 2**63 - 1
 Options = TypeVar("Options")
 Checked = TypeVar("Checked", bound=Callable[..., Any])
 
@@ -66,3 +68,11 @@ def require_name(name: object, longest: int = 200) -> None:
         raise UsageError(
             f"A name is a printable text of 1 to {longest} characters, not {name!r:.80}."
         )
+
+
+def require_count(option: str, value: object, *, least: int = 1, most: int = MAX_COUNT) -> None:
+    """Refuse an option that is not a whole number within these bounds."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise UsageError(f"{option} must be a whole number, {least} or more, not {value!r}.")
+    if int(value) > most:
+        raise UsageError(f"{option} must be at most {most:,}.")

@@ -9,7 +9,7 @@ from fcdb.analysis.components import principal_components
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.experiment.comparing import compare
 from fcdb.experiment.core import Core, experiment_in
-from fcdb.keywords import checks_keywords
+from fcdb.keywords import checks_keywords, require_count
 from fcdb.report.attribution_map import attribution_map
 from fcdb.report.plots import Plots, draw
 from fcdb.report.probe_curves import probe_curves
@@ -20,7 +20,7 @@ from fcdb.store.captures import ATTENTION, Site
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import describe_layers, not_stored
 from fcdb.store.readouts import Readouts
-from fcdb.store.token_scan import require_count, require_runs
+from fcdb.store.token_scan import require_runs
 
 
 @checks_keywords

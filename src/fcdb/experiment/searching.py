@@ -9,7 +9,7 @@ import duckdb
 
 from fcdb.errors import UsageError
 from fcdb.experiment.core import Core
-from fcdb.keywords import checks_keywords, require_name
+from fcdb.keywords import checks_keywords, require_count, require_name
 from fcdb.store.captures import Site
 from fcdb.store.views import sql_text
 
@@ -49,7 +49,7 @@ class Searching(Core):
         from fcdb.analysis import token_search as search
         from fcdb.analysis.features.directions import names_feature
         from fcdb.report.highlights import TopTokens
-        from fcdb.store.token_scan import require_count, require_runs
+        from fcdb.store.token_scan import require_runs
 
         folder, ranking = self._folder, search.Ranking(k, lowest, one_per_query)
         require_count("context", context, least=0)
@@ -120,7 +120,6 @@ class Searching(Core):
         from fcdb.analysis.directions import find_direction
         from fcdb.analysis.neighbours import nearest
         from fcdb.store.readouts import Readouts
-        from fcdb.store.token_scan import require_count
 
         require_count("k", k)
         folder, ids = self._folder, self._query_ids(where)
