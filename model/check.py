@@ -106,7 +106,9 @@ def choose_runner(
                 finding += ", which is within this model's own rounding"
             # Whether a model that rounds badly passes can depend on the text.
             if not findings and errors.max() <= strict_tolerance(dtype):
-                passed.append(_PassedCheck(len(longest), n_blocks, f"it {finding}"))
+                passed.append(
+                    _PassedCheck(len(longest), n_blocks, f"it {finding} (checked earlier)")
+                )
             return Verdict(make(), "; ".join([f"it {finding}", *findings]))
         findings.append(f"{runner.name} {finding}")
     return Verdict(plain, "; ".join(findings))

@@ -34,9 +34,10 @@ def fingerprinted(anatomy: Anatomy) -> Anatomy:
     """Return the anatomy with its fingerprint and its signature, from one pass."""
     edits: set[str] = set()
     with watching_edits(anatomy.model, edits.add):
-        exact = _project(*whole_pass(anatomy, fixed_tokens(anatomy.model)))
+        states, logits = whole_pass(anatomy, fixed_tokens(anatomy.model))
+    exact, is_finite = _project(states, logits), np.isfinite(logits).all()
     fingerprint = Fingerprint(exact.tolist(), _rounding(anatomy, exact).tolist(), sorted(edits))
-    signature = model_signature(anatomy.model, exact)
+    signature = model_signature(anatomy.model, exact) if is_finite else None
     return replace(anatomy, fingerprint=fingerprint, signature=signature)
 
 

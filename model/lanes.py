@@ -12,8 +12,8 @@ from fcdb.model.token_tree import TokenTree
 from fcdb.store.layout import Indices, ranges
 
 # A lane of short texts wastes work on their neighbours' keys. One of a long text copies its keys.
-# By the tokens' mean position, at most, this gives a lane's length.
-LANE_LENGTHS = {64: 32, 1024: 64, math.inf: 256}
+# The first pair whose limit covers the tokens' mean position gives a lane's length.
+LANE_LENGTHS = ((64, 32), (1024, 64), (math.inf, 256))
 MIN_LANE = 16
 # Padding may multiply a lane's keys by this much.
 MAX_KEY_PADDING = 1.5
@@ -37,7 +37,7 @@ def make_lanes(tree: TokenTree, nodes: Indices, n_heads: int) -> Iterator[Lanes]
     if not len(nodes):
         return
     positions = tree.positions[nodes]
-    length = next(n for most, n in LANE_LENGTHS.items() if positions.mean() <= most)
+    length = next(n for limit, n in LANE_LENGTHS if positions.mean() <= limit)
     affordable = MAX_SCORES // (n_heads * (int(positions.max()) + 1))
     length = min(length, max(affordable, MIN_LANE), len(nodes))
     padded = np.pad(nodes, (0, -len(nodes) % length), "edge").reshape(-1, length)

@@ -1,5 +1,8 @@
 """What has been done to a model that its weights do not show: hooks, adapters, quantisation."""
 
+import inspect
+import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fcdb.errors import ModelError
 
@@ -16,6 +20,7 @@ from fcdb.errors import ModelError
 _LIBRARIES = {
     *("torch", "transformers", "transformers_modules", "accelerate", "peft", "bitsandbytes"),
     *("fla", "mamba_ssm", "kernels", "contextlib", "typing_extensions", "fcdb"),
+    *("causal_conv1d", "huggingface_hub"),
 }
 
 
@@ -27,7 +32,40 @@ def find_hooks(model: Module) -> list[str]:
         found += [f"{kind} on {name or 'the model'}" for kind in _hook_kinds(module)]
         if _is_users(module.forward):
             found.append(f"custom forward in {name or 'the model'}")
-    return found
+    return found + [f"replaced function {name}" for name in replaced_functions(model)]
+
+
+def replaced_functions(model: Module) -> list[str]:
+    """Name the functions beside the model's classes, or in them, that the user has replaced."""
+    kinds = {kind for kind in _classes(model) if _package(kind.__module__) in _LIBRARIES}
+    files = {torch.nn.functional, *(sys.modules[kind.__module__] for kind in kinds)}
+    # A published file may import a function from any package.
+    return sorted(
+        name
+        for owner in (*kinds, *files)
+        for name, member in list(vars(owner).items())
+        if name != "forward" and callable(member) and not isinstance(member, type)
+        if any(not _imports(owner, package) for package in _outside_packages(member))
+    )
+
+
+def has_only_library_code(model: Module) -> bool:
+    """Return whether no hook, function or class in the model is the user's."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    return (
+        not find_hooks(model)
+        and all(_package(kind.__module__) in _LIBRARIES for kind in _classes(model))
+        and not any(_outside_packages(value) for value in held if callable(value))
+    )
+
+
+def _classes(model: Module) -> set[type]:
+    return {type_before_parametrizations(module) for module in model.modules()}
+
+
+def _imports(owner: Any, package: str) -> bool:
+    source = inspect.getsource(inspect.getmodule(owner) or owner)
+    return bool(re.search(rf"^\s*(from|import) {re.escape(package)}\b", source, re.MULTILINE))
 
 
 def _hook_kinds(module: Module) -> list[str]:
@@ -36,13 +74,25 @@ def _hook_kinds(module: Module) -> list[str]:
 
 
 def _is_users(function: Any) -> bool:
-    if hasattr(function, "__wrapped__") and _is_users(function.__wrapped__):
-        return True
+    return bool(_packages(function) - _LIBRARIES)
+
+
+def _outside_packages(function: Any) -> set[str]:
+    return _packages(function) - _LIBRARIES - sys.stdlib_module_names
+
+
+def _packages(function: Any) -> set[str]:
+    """Return the packages in which a function, and all that it wraps, were written."""
+    wrapped = _packages(function.__wrapped__) if hasattr(function, "__wrapped__") else set()
     while isinstance(function, partial):
         function = function.func
     # Not a function's `__module__`, which `functools.wraps` copies from what it replaces.
     module = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-    return module.partition(".")[0] not in _LIBRARIES
+    return {_package(module), *wrapped}
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
 
 
 @contextmanager

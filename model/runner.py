@@ -18,6 +18,7 @@ from fcdb.model.device_copies import upload
 from fcdb.model.hardware import is_out_of_memory, pass_tokens
 from fcdb.model.hooks import Collector
 from fcdb.model.kernels import keep_freed_blocks, layers_to_speed_up, with_onednn
+from fcdb.model.modifications import replaced_functions
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.token_tree import TokenTree, read_extent
 from fcdb.model.trials import Read, StoredStates, Trial, Visits
@@ -180,6 +181,8 @@ class PlainRunner(Runner):
     def _has_exact_strips(self) -> bool:
         """Whether the model lets its attention be replaced, and gives the same states then."""
         if not has_replaceable_attention(self.anatomy.model):
+            return False
+        if replaced_functions(self.anatomy.model):  # One may count on seeing the whole square.
             return False
         trials = [Trial(token_ids := np.array(fixed_tokens(self.anatomy.model)))]
         nodes = np.arange(len(token_ids))

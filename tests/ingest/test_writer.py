@@ -3,11 +3,13 @@
 import threading
 
 import pytest
+import torch
 
 from fcdb.errors import StoreError
 from fcdb.ingest import pipeline
 from fcdb.ingest.capturer import Capturer
 from fcdb.ingest.costs import default_partition_tokens
+from fcdb.model import hardware
 from fcdb.store.captures import Capture
 from fcdb.store.storage import DiskStorage
 
@@ -55,6 +57,14 @@ def test_a_failed_write_ends_the_wait_for_it(db, llama_folder, monkeypatch):
     monkeypatch.setattr(DiskStorage, "put", full)
     with pytest.raises(StoreError, match="No space left"):
         db.ingest(llama_folder, TEXTS, **OPTIONS)
+
+
+def test_only_a_cpu_with_a_thread_on_each_core_is_full(monkeypatch):
+    monkeypatch.setattr(hardware, "CPU_COUNT", torch.get_num_threads())
+    assert hardware.takes_every_core(torch.device("cpu"))
+    assert not hardware.takes_every_core(torch.device("cuda"))
+    monkeypatch.setattr(hardware, "CPU_COUNT", torch.get_num_threads() + 1)
+    assert not hardware.takes_every_core(torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
