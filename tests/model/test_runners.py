@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import plain_pass, relative_error
+from torch.overrides import TorchFunctionMode
 
 from fcdb.model import attention, lanes, runner
 from fcdb.model.anatomy import dissect
@@ -111,17 +112,20 @@ def test_a_long_text_never_has_a_square_of_attention(family, monkeypatch):
     monkeypatch.setattr(runner, "MAX_SQUARE_TOKENS", 50)
     monkeypatch.setattr(attention, "MAX_STRIP_SCORES", 4 * 16 * 200)
     monkeypatch.setattr(lanes, "MAX_SCORES", 4 * 16 * 200)
-    softmax = torch.nn.functional.softmax
-    monkeypatch.setattr(
-        torch.nn.functional,
-        "softmax",
-        lambda x, *a, **k: scores.append(x.numel()) or softmax(x, *a, **k),
-    )
+
+    class CountingScores(TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            if function.__name__ == "softmax":
+                scores.append(args[0].numel())
+            return function(*args, **kwargs or {})
+
     some = np.array([0, 77, 199])
     reads = [Read.of_one("resid", range(4), np.arange(200))]
     reads.append(Read.of_one("attention", list(anatomy.attention), some))
-    for chosen in [PlainRunner(anatomy)] + [TreeRunner(anatomy, fused=False)] * (family != "lfm2"):
-        states, rows = chosen.run([Trial(text)], reads)
+    trees = [TreeRunner(anatomy, fused=fused) for fused in (False, True) if family != "lfm2"]
+    for chosen in [PlainRunner(anatomy), *trees]:
+        with CountingScores():
+            states, rows = chosen.run([Trial(text)], reads)
         assert relative_error(states, hidden) < 1e-4
         wanted = np.concatenate([weights[:, :, at, : at + 1] for at in some], -1)
         np.testing.assert_allclose(rows, wanted, atol=1e-4)

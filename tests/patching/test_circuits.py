@@ -374,7 +374,7 @@ def test_a_wrong_graph_is_caught(exp, monkeypatch):
         (dict(sweep="attribution", check=-1), "check must be a whole number"),
         (dict(sweep="attribution", reverse=True), "has no reverse"),
         (dict(metric="loss"), "metric must be one of"),
-        (dict(steps=0), "steps must be a whole number from 1"),
+        (dict(steps=0), "steps must be a whole number, 1 or more"),
         (dict(steps=10**9), "steps must be at most 4,096"),
         (dict(seed=None), "seed must be a whole number"),
         (dict(sweep="span", width="2"), "width must be a whole number"),
