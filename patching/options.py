@@ -30,7 +30,6 @@ DEFAULT_WIDTH = 3
 DEFAULT_CHECKED = 5
 DRAWN_EDGES = 40
 MAX_STEPS, MAX_SIZES = 4096, 1000
-# The largest number that a table's column holds.
 _CONTRIBUTIONS = ("attn", "mlp", "head")
 # The sweeps that take --site, with the sites that each takes.
 _SITES = {

@@ -41,14 +41,19 @@ def map_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], n_threads: int, n_ahead: int
 ) -> Iterator[Result]:
     """Yield each item's result in order, from threads that keep `n_ahead` ahead of the caller."""
-    ahead: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(n_threads) as pool:
-        for item in items:
-            ahead.append(pool.submit(function, item))
-            if len(ahead) > n_ahead:
-                yield ahead.popleft().result()
-        while ahead:
+        yield from results_in_order((pool.submit(function, item) for item in items), n_ahead)
+
+
+def results_in_order(futures: Iterator[Future[Result]], n_ahead: int) -> Iterator[Result]:
+    """Yield the futures' results, drawing only `n_ahead` futures beyond the one that is awaited."""
+    ahead: deque[Future[Result]] = deque()
+    for future in futures:
+        ahead.append(future)
+        if len(ahead) > n_ahead:
             yield ahead.popleft().result()
+    while ahead:
+        yield ahead.popleft().result()
 
 
 def encoded(chunks: Iterable[Chunk], shape: tuple[int, ...], codec: Blosc) -> Iterator[Encoded]:

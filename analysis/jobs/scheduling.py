@@ -1,8 +1,7 @@
 """Running tasks on dask: local threads or processes, or a dask.distributed cluster."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -15,6 +14,7 @@ from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
 from fcdb.cluster import connect
+from fcdb.store.shards import results_in_order
 
 Result = TypeVar("Result")
 Shared = TypeVar("Shared")
@@ -44,13 +44,9 @@ class Workers:
         if self.local_processes is None:
             yield from self.waves(tasks)
             return
-        ahead: deque[Future[Result]] = deque()
-        for task in tasks:
-            ahead.append(self.local_processes().submit(task))
-            if len(ahead) == self.n_threads * TASKS_PER_THREAD:
-                yield (ahead.popleft().result(),)
-        while ahead:
-            yield (ahead.popleft().result(),)
+        futures = (self.local_processes().submit(task) for task in tasks)
+        for result in results_in_order(futures, self.n_threads * TASKS_PER_THREAD - 1):
+            yield (result,)
 
     def waves_sharing(
         self, shared: Shared, tasks: Iterable[Callable[[Shared], Result]]

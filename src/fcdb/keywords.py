@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast, get_args
 from fcdb.calls import api_call
 from fcdb.errors import UsageError
 
+# The largest number that a table's column holds.
 MAX_COUNT = 2**63 - 1
 Options = TypeVar("Options")
 Checked = TypeVar("Checked", bound=Callable[..., Any])
