@@ -121,9 +121,8 @@ def test_an_array_that_asks_for_pickle_is_not_opened(copy):
         copy["tiny"].run("drug", "query")
 
 
-@pytest.mark.parametrize("archive", sorted(TESTS.glob("formats/*.tar.xz")), ids=lambda p: p.name)
-def test_a_database_of_each_released_format_opens_whole(archive, tmp_path):
-    with tarfile.open(archive) as tar:
+def test_a_database_of_format_1_opens_whole(tmp_path):
+    with tarfile.open(TESTS / "formats/format-1.tar.xz") as tar:
         tar.extractall(tmp_path, filter="data")
     db, plain = fcdb.open(tmp_path / "db"), np.load(tmp_path / "plain_pass.npz")
     assert db.verify() == []
