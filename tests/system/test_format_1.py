@@ -1,6 +1,5 @@
 """Experiments that the first release wrote are read, resumed, grown, analysed and patched."""
 
-import hashlib
 import io
 import json
 import os
@@ -15,44 +14,23 @@ import numpy as np
 import pandas as pd
 import pytest
 from first_release import EXPERIMENTS, N_STORED
+from formats.checks import CLOSE, file_states, load_plain, stored_files
 from reference import expected_tokens, plain_pass, read_runs
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fcdb
 
 FINISHED = [name for name in EXPERIMENTS if name != "interrupted"]
-CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 READ_FROM_ARRAYS = "behaviour,geometry,commitment,attention,paper_attention,controls"
 
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    """The model and its tokenizer, as transformers loads them."""
-    saved = first_release.unpack(tmp_path_factory.mktemp("plain"), only="") / "model"
-    model = AutoModelForCausalLM.from_pretrained(saved, attn_implementation="eager")
-    return model, AutoTokenizer.from_pretrained(saved)
+    return load_plain(first_release.unpack(tmp_path_factory.mktemp("plain"), only="") / "model")
 
 
 @pytest.fixture
 def exp(name, tmp_path):
     return fcdb.open(first_release.unpack(tmp_path, only=name) / "db")[name]
-
-
-def file_states(exp, *patterns):
-    """Return what would show that a file had been written again, even with the same bytes."""
-    files = (file for pattern in patterns for file in exp.path.glob(pattern) if file.is_file())
-    return {
-        file: (
-            hashlib.sha256(file.read_bytes()).digest(),
-            file.stat().st_mtime_ns,
-            file.stat().st_ino,
-        )
-        for file in files
-    }
-
-
-def stored_files(exp):
-    return file_states(exp, "activations.zarr/*/c/**/*", "commits/*", "plan/*/*")
 
 
 def stored_format(exp):
