@@ -24,7 +24,7 @@ def exact_constants(model: Any, dtype: str) -> Iterator[None]:
 
     A buffer that differs in any other way was edited on purpose, and stays.
     """
-    base = _without_wrapper(model)
+    base = without_wrapper(model)
     saved = set(base.state_dict())
     rounded = {
         name: held
@@ -80,7 +80,7 @@ def restore_wider_weights(model: Any, checkpoint: Path, unused: set[str]) -> Non
 
 def describe_weights(model: Any, checkpoint: Path | None) -> list[str]:
     """Say whether the weights have been changed or rounded since they were in `checkpoint`."""
-    base = _without_wrapper(model)
+    base = without_wrapper(model)
     held = {name.replace(".base_layer.", "."): value for name, value in base.state_dict().items()}
     n_compared, is_rounded = 0, False
     for key, saved in _saved_weights(checkpoint) if checkpoint else ():
@@ -109,5 +109,6 @@ def _saved_weights(checkpoint: Path) -> Iterator[tuple[str, Tensor]]:
         yield from load_state_dict(file).items()
 
 
-def _without_wrapper(model: Any) -> Any:
+def without_wrapper(model: Any) -> Any:
+    """Return the transformers model inside a PEFT model, or else the model itself."""
     return next(module for module in model.modules() if isinstance(module, PreTrainedModel))

@@ -15,7 +15,7 @@ from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
 from fcdb.model.hooks import Visitor, visiting
 from fcdb.model.modifications import find_hooks, quantisation, watching_edits
-from fcdb.model.rounding import MARGIN, excess_error, rounding_noise
+from fcdb.model.rounding import MARGIN, excess_error, rounding_noise, strict_tolerance
 from fcdb.model.runner import plain_states
 from fcdb.model.signature import model_signature
 from fcdb.store.layout import Floats
@@ -28,6 +28,8 @@ N_DIRECTIONS, DIRECTION_SEED = 8, b"fcdb"
 MIN_ROUNDING = 1e-4
 # A whole pass holds every token's logits, and a square of attention.
 MAX_TRIED_TOKENS = 1024
+# A hooked model's pass is repeated this often, since a random hook may not act on every call.
+N_REPEATS = 3
 
 
 def fingerprinted(anatomy: Anatomy) -> Anatomy:
@@ -72,11 +74,11 @@ def _project(states: Floats, logits: Floats) -> Floats:
 
 def require_same_by_steps(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> None:
     """Refuse a hooked model that computes something else when it goes token by token."""
+    expected = _repeatable_states(anatomy, token_ids)[:, -1:]
     inputs = torch.tensor([list(token_ids)], device=anatomy.device)
     cache = anatomy.forward(input_ids=inputs[:, :-1], use_cache=True)
     with _recorded_states(anatomy) as layers:
         anatomy.forward(input_ids=inputs[:, -1:], cache=cache, use_cache=True)
-    expected = plain_states(anatomy, token_ids)[:, -1:]
     if error := _excess(anatomy, token_ids, np.stack(layers), expected, dtype):
         raise ModelError(
             f"The model's states while it generates differ by {error:.2%} from those of a pass "
@@ -94,7 +96,7 @@ def require_storable(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> 
         return
     cause = f"the {hooks[0]}" if hooks else f"its quantisation ({quantised})"
     token_ids = token_ids[:MAX_TRIED_TOKENS]
-    states = plain_states(anatomy, token_ids)
+    states = _repeatable_states(anatomy, token_ids) if hooks else plain_states(anatomy, token_ids)
     beginnings = {1, len(token_ids) // 2, len(token_ids) - 1} - {0}
     others = [plain_states(anatomy, token_ids[:n]) for n in sorted(beginnings)]
     for other in (*others, whole_pass(anatomy, token_ids)[0]):
@@ -103,9 +105,28 @@ def require_storable(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> 
             raise ModelError(
                 "In this model, a token's state depends on more than the tokens up to it, perhaps "
                 f"because of {cause}. Runs share the states of their first tokens, so fcdb cannot "
-                "store that. Use hooks inside the blocks that do not depend on a text's length "
-                "or on chance, and weights that are not quantised."
+                "store that. Use hooks inside the blocks that do not depend on a text's length, "
+                "and weights that are not quantised."
             )
+
+
+def _repeatable_states(anatomy: Anatomy, token_ids: Sequence[int]) -> Floats:
+    """Return a hooked model's states, or refuse it if they change from one pass to the next.
+
+    This must come before any comparison that allows for rounding. Rounding is measured by repeating
+    a pass, so a hook's noise would be taken for it.
+    """
+    states = plain_states(anatomy, token_ids)
+    for _ in range(N_REPEATS):
+        error = state_errors(plain_states(anatomy, token_ids), states).max()
+        if error > strict_tolerance("float32"):
+            raise ModelError(
+                f"Two passes over the same text give states that differ by {error:.2%}, perhaps "
+                f"because of the {find_hooks(anatomy.model)[0]}. Stored states must be "
+                "reproducible, so use hooks that do not depend on chance or on earlier calls. To "
+                "add noise, draw it once, outside the hook."
+            )
+    return states
 
 
 def _require_same_as_decoder(anatomy: Anatomy, dtype: str) -> None:

@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
 from fcdb.errors import NonFiniteError
 from fcdb.model.anatomy import Anatomy
+from fcdb.model.exact_weights import without_wrapper
 from fcdb.model.hooks import visiting
 from fcdb.model.modifications import find_hooks
 from fcdb.model.options import PromptOptions
@@ -34,7 +36,7 @@ def greedy_tokens(
 ) -> list[list[int]]:
     """Return the tokens that follow each run, with the one that ended them, if one did.
 
-    Each is the likeliest, whatever sampling or penalty the checkpoint suggests.
+    Each is the likeliest. Of the checkpoint's generation settings, only its stop tokens apply.
     """
     configured = model.generation_config.eos_token_id
     stops = {
@@ -44,12 +46,9 @@ def greedy_tokens(
     stop_ids = sorted(stop for stop in stops if stop is not None)
     settings = GenerationConfig(
         max_new_tokens=max_new_tokens,
-        do_sample=False,
-        num_beams=1,
-        repetition_penalty=1.0,
-        no_repeat_ngram_size=0,
         eos_token_id=stop_ids or None,
         pad_token_id=stop_ids[0] if stop_ids else 0,
+        use_cache=model.generation_config.use_cache,  # It does not change the tokens.
         disable_compile=hooking is not None,
     )
     order = sorted(range(len(runs)), key=lambda place: -len(runs[place]))
@@ -66,13 +65,27 @@ def greedy_tokens(
             mask = [[0] * (width - len(runs[place])) + [1] * len(runs[place]) for place in batch]
             inputs, attended = (torch.tensor(rows, device=model.device) for rows in (ids, mask))
             with hooking(batch) if hooking else nullcontext():
-                output = model.generate(inputs, attention_mask=attended, generation_config=settings)
+                output = _generate(model, inputs, attended, settings)
             for place, new in zip(batch, output[:, width:].tolist(), strict=True):
                 responses[place] = new[
                     : next((n + 1 for n, t in enumerate(new) if t in stops), None)
                 ]
             advance(len(batch))
     return responses
+
+
+def _generate(model: Any, inputs: Tensor, mask: Tensor, settings: GenerationConfig) -> Any:
+    """Call `generate` with these settings alone.
+
+    transformers fills every setting that is not given from the model's `generation_config`, and
+    many can only be turned off by leaving them out. So that is replaced for the call.
+    """
+    model = without_wrapper(model)
+    own, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        return model.generate(inputs, attention_mask=mask, generation_config=settings)
+    finally:
+        model.generation_config = own
 
 
 def edited_responses(
@@ -105,7 +118,7 @@ class _Editor:
         self.edits: list[tuple[int, int, Edit]] = []
         """Each with its row and its first column."""
 
-    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+    def __call__(self, values: Tensor) -> Tensor:
         edited = values.reshape(self._n_rows, -1, values.shape[-1]).clone()
         # Past the prompts, a step has one new column; without a cache, it has the earlier ones too.
         stop = self._n_passed + (edited.shape[1] if self._n_passed < self._width else 1)
@@ -120,6 +133,6 @@ class _Editor:
         return edited.flatten(0, 1)
 
 
-def _require_finite(_: Any, __: Any, logits: torch.Tensor) -> None:
+def _require_finite(_: Any, __: Any, logits: Tensor) -> None:
     if not logits.sum().isfinite() and not logits.isfinite().all():
         raise NonFiniteError("The model's logits are not finite. Use --dtype float32.")
