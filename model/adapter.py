@@ -78,26 +78,29 @@ class SavedAdapter:
         """Whether its weights have the names that a model's vision-and-text class gives."""
         return any(".language_model." in name for name in self._weights)
 
-    def apply(self, model: Any, dtype: str) -> None:
-        """Add the adapter's layers to `model`, and refuse weights that find no place in it."""
+    def apply(self, model: Any, dtype: str, n_vocab: int) -> None:
+        """Add the adapter's layers to `model`, and refuse weights that find no place in it.
+
+        `n_vocab` is the size of the embedding, unless the adapter has saved one of its own.
+        """
         from peft import PeftModel
 
-        name, embedding = self.checkpoint.name, model.get_input_embeddings()
-        table = next(path for path, module in model.named_modules() if module is embedding)
-        keys = (f"{table}.weight", f"{table}.base_layer.weight")
-        sizes = [len(saved) for key, saved in self._weights.items() if key.endswith(keys)]
+        name = self.checkpoint.name
         with explained(f"The adapter {name}"), torch.random.fork_rng(devices=[]):
-            if sizes and sizes[0] != embedding.num_embeddings:  # It was tuned with added tokens.
-                model.resize_token_embeddings(sizes[0], mean_resizing=False)
+            _resize_embeddings(model, self._saved_vocabulary_size(model) or n_vocab)
             wrapper = PeftModel(model, self._config, _NAME)
             if dtype == "float32":
                 self._widen_what_is_loaded(wrapper)
-            renames = getattr(model, "_checkpoint_conversion_mapping", {})
             report = wrapper.load_adapter(
-                self._folder, _NAME, torch_device="cpu", key_mapping=renames
+                self._folder,
+                _NAME,
+                torch_device="cpu",
+                key_mapping=getattr(model, "_checkpoint_conversion_mapping", {}),
+                strict_adapter_check="ignore",  # The keys are checked below.
             )
+        unused = self._without_copies(report.unexpected_keys)
         for keys, fault in (
-            (report.unexpected_keys, "has {} weights with no place in its base model"),
+            (unused, "has {} weights with no place in its base model"),
             (report.missing_keys, "lacks {} weights"),
         ):
             if keys:
@@ -106,9 +109,53 @@ class SavedAdapter:
                     "adapter that was saved whole from this causal language model."
                 )
 
+    def require_added_tokens(self, model: Any, token_ids: range) -> None:
+        """Refuse the adapted model unless these tokens have an embedding and a row in the head."""
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        if token_ids.stop <= model.config.get_text_config(decoder=True).vocab_size:
+            ids = torch.arange(token_ids.start, token_ids.stop, device=model.device)
+            states = embedding(ids[None])
+            if states.isfinite().all() and head(torch.zeros_like(states[:, :1])).isfinite().all():
+                return
+        raise ModelError(
+            f"The tokenizer of {self.checkpoint.name} has added tokens, but the adapter has no "
+            "embeddings for them, or no rows of the LM head. Save it with "
+            "save_embedding_layers=True, or list both layers in modules_to_save."
+        )
+
+    def _saved_vocabulary_size(self, model: Any) -> int | None:
+        """Return the length of the saved embedding, which PEFT may have wrapped in any way."""
+        embedding = model.get_input_embeddings()
+        path = next(path for path, module in model.named_modules() if module is embedding)
+        wrappers = ("", ".base_layer", ".token_adapter.base_layer")
+        names = tuple(f"{path}{wrapper}.weight" for wrapper in wrappers)
+        return next(
+            (len(saved) for key, saved in self._weights.items() if key.endswith(names)), None
+        )
+
+    def _without_copies(self, unused: list[str]) -> list[str]:
+        """Leave out each unused weight that repeats one which was loaded.
+
+        PEFT saves a resized embedding or LM head under several names, and loads only one of them.
+        """
+        from peft import load_peft_weights
+
+        saved = load_peft_weights(self._folder, device="cpu") if unused else {}
+        loaded = [weight for key, weight in saved.items() if key not in unused]
+        return [key for key in unused if key not in saved or not any(map(saved[key].equal, loaded))]
+
     def _widen_what_is_loaded(self, wrapper: Any) -> None:
         """Keep the adapter's weights from being rounded to a half-precision base's type."""
         for path, weight in wrapper.named_parameters():
             saved = self._weights.get(path, weight)  # An adapter may hold some of the base's too.
             if weight.dtype in HALVES and (_NAME in path.split(".") or saved.dtype != weight.dtype):
                 weight.data = weight.data.float()
+
+
+def _resize_embeddings(model: Any, n_vocab: int) -> None:
+    """Resize the embedding and the LM head. New rows are NaN until the adapter fills them."""
+    n_before = model.get_input_embeddings().num_embeddings
+    if n_vocab != n_before:
+        model.resize_token_embeddings(n_vocab, mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight.data[n_before:] = torch.nan

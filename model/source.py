@@ -240,16 +240,13 @@ class SavedModel(ModelSource):
             with explained(self._base.name):
                 restore_wider_weights(model, self._base.local_files, unused)
         if self._adapter:
-            self._adapter.apply(model, dtype)
-            if model.get_input_embeddings().weight.shape[0] < self._n_vocab:
-                raise ModelError(
-                    f"The tokenizer of {self.name} has added tokens, but the adapter has no "
-                    "embeddings for them. Save it with save_embedding_layers=True."
-                )
+            self._adapter.apply(model, dtype, self._n_vocab)
         with (
             exact_constants(model, dtype) if is_narrowed else nullcontext(),
             computing_in(model, dtype),
         ):
+            if self._adapter and (added := range(self.config.vocab_size, self._n_vocab)):
+                self._adapter.require_added_tokens(model, added)
             yield model
 
     def _load(self, held: Placement, dtype: str, device: str | None) -> tuple[Any, set[str]]:

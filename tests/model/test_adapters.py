@@ -138,6 +138,51 @@ def test_added_tokens_come_with_the_adapter(db, tmp_path, base, monkeypatch):
         db.ingest(without, queries)
 
 
+WHOLE_LAYERS = dict(modules_to_save=["embed_tokens", "lm_head"])
+NEW_TOKEN = [dict(id="new", prompt="It is the <new3> of", correct="<new2>", incorrect="a")]
+
+
+def tune_with_added_tokens(folder, tied, n_added, settings, **saving):
+    """Return a saved adapter, its tokenizer, and the tuned model as it was before it was saved."""
+    model, tokenizer = tiny.make_model("llama", tie_word_embeddings=tied)
+    model = load(tiny.save(folder / "base", model, tokenizer))
+    tokenizer.add_tokens([f"<new{n}>" for n in range(n_added)])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    added = list(range(len(tokenizer) - n_added, len(tokenizer)))
+    adapted = get_peft_model(
+        model, LoraConfig(**LORA, **settings or {"trainable_token_indices": added})
+    )
+    for weight in (weight for weight in adapted.parameters() if weight.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
+    adapted.save_pretrained(folder / "tuned", **saving)
+    tokenizer.save_pretrained(folder / "tuned")
+    return folder / "tuned", tokenizer, adapted.eval()
+
+
+# The base's embedding has 8 spare rows, so resizing it for 4 added tokens makes it shorter.
+@pytest.mark.parametrize(
+    ("tied", "n_added", "settings", "saving"),
+    [
+        pytest.param(False, 20, WHOLE_LAYERS, {}, id="whole layers"),
+        pytest.param(True, 4, WHOLE_LAYERS, {}, id="whole layers, shortened"),
+        pytest.param(False, 20, None, {}, id="token indices"),
+        pytest.param(True, 4, None, {}, id="token indices, shortened"),
+        pytest.param(True, 20, None, {"save_embedding_layers": False}, id="only the new rows"),
+    ],
+)
+def test_added_tokens_may_be_tuned_in_whole_layers_or_by_index(
+    db, tmp_path, tied, n_added, settings, saving
+):
+    adapter, tokenizer, tuned = tune_with_added_tokens(tmp_path, tied, n_added, settings, **saving)
+    assert_matches_plain_passes(db.ingest(adapter, NEW_TOKEN), tuned, tokenizer, NEW_TOKEN)
+
+
+def test_added_tokens_whose_logits_would_be_random_are_refused(db, tmp_path):
+    adapter, *_ = tune_with_added_tokens(tmp_path, False, 20, None, save_embedding_layers=False)
+    with pytest.raises(ModelError, match="no rows of the LM head"):
+        db.ingest(adapter, NEW_TOKEN)
+
+
 def test_an_adapter_of_a_multimodal_class_is_not_put_on_the_text_class(db, tmp_path):
     model, tokenizer = tiny.make_multimodal("qwen3_5")
     base = tiny.save(tmp_path / "base", model, tokenizer)
