@@ -136,10 +136,16 @@ def load_lens(folder: Location) -> Lens:
         return _kept_lens(folder)
 
 
+def read_lens_scalars(folder: Location) -> dict[str, Any]:
+    """Return the fields of a stored lens that are not arrays, without reading its weights."""
+    file = folder / "lens.zarr" / "zarr.json"
+    with reading(file, "Run the experiment's ingest again to restore the lens."):
+        return dict(json.loads(file.read_bytes())["attributes"])
+
+
 def read_lens(folder: Location) -> Lens:
     group, words = folder / "lens.zarr", folder / "vocabulary.parquet"
-    with reading(group / "zarr.json", "Run the experiment's ingest again to restore the lens."):
-        parts: dict[str, Any] = dict(json.loads((group / "zarr.json").read_bytes())["attributes"])
+    parts = read_lens_scalars(folder)
     parts["vocabulary"] = read_table(words, columns=["text"])["text"].to_pylist()
     parts |= {name: _read_whole(group / name) for name in ARRAY_DIMS}
     return Lens(**parts)
