@@ -11,37 +11,39 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from fcdb.analysis.features.formats import SavedSae, from_arrays, from_saelens, from_sparsify
-from fcdb.analysis.features.hooks import gemma_scope_hook, sparsify_hook
+from fcdb.analysis.features import libraries
+from fcdb.analysis.features.formats import (
+    ARRAY_OPTIONS,
+    LOAD_WITH_SAELENS,
+    Arrays,
+    SavedSae,
+    from_arrays,
+)
+from fcdb.analysis.features.hooks import sparsify_module_folder
+from fcdb.analysis.features.loaded import Module, from_memory
+from fcdb.analysis.features.saelens import from_saelens_folder
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.checked_json import digest
 
 SAELENS, SPARSIFY = "sae_weights.safetensors", "sae.safetensors"
 GEMMA_SCOPE = ("params.npz", "params.safetensors")
-WEIGHTS = (SAELENS, SPARSIFY, *GEMMA_SCOPE)
+LLAMA_SCOPE = "checkpoints/final.safetensors"
+WEIGHTS = (SAELENS, SPARSIFY, *GEMMA_SCOPE, LLAMA_SCOPE)
 CONFIG, SCALER = "cfg.json", "activation_scaler.json"
-# SAELens's list of releases says that these need centred states, and their own files do not.
-CENTRED_RELEASES = (
-    "GPT2-Small-SAEs-Reformatted",
-    "GPT2-Small-Feature-Splitting-Experiment-Layer-8",
-    "gpt2-small-mlp-out-saes",
-)
+RUN_CONFIG, HYPERPARAMS = "config.json", "hyperparams.json"
 _HUB_NAME = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?((?:/\w[^/]*)*)/?", re.ASCII)
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "BOOL": "?"}
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_DTYPES |= {"I64": "<i8", "I32": "<i4", "BOOL": "?"}
 _UNREADABLE = (
     *(OSError, ValueError, EOFError, MemoryError, RecursionError),
     *(zlib.error, zipfile.BadZipFile, SafetensorError),
 )
-
-
-class Module(Protocol):
-    def state_dict(self) -> Mapping[str, Any]: ...
 
 
 SaeSource = str | os.PathLike[str] | Mapping[str, Any] | Module
@@ -60,7 +62,7 @@ def read_sae(source: SaeSource) -> tuple[SavedSae, Origin]:
     """Read an SAE from a path, from OWNER/REPO/FOLDER on the hub, or from arrays in memory."""
     if not isinstance(source, str | os.PathLike):
         with _explained("The SAE"):
-            return _from_memory(source), Origin("sae", "memory", "memory")
+            return from_memory(source), Origin("sae", "memory", "memory")
     text = os.fspath(source)
     if is_local := os.path.exists(local := os.path.expanduser(text)):  # noqa: PTH110, PTH111
         # Links are not followed: those in the hub's cache lead to files that have lost their names.
@@ -69,12 +71,14 @@ def read_sae(source: SaeSource) -> tuple[SavedSae, Origin]:
         file = _weights_in(_download(source), text)
     with _explained(f"The SAE in {text}"):
         saved = _from_file(file)
-    name = file.parent.name if file.name in WEIGHTS else file.stem
+    folder = file.parents[1] if _is_llama_scope(file) else file.parent
+    is_named_by_file = file.name not in WEIGHTS and Path(text).name == file.name
+    name = file.stem if is_named_by_file else folder.name
     if is_local:
         return saved, Origin(name, f"{file.parent.name}/{file.name}", digest(str(file.resolve())))
     label = text.removeprefix("hf://").rstrip("/")
     # At a repository's top, the cache names the folder after the commit.
-    name = label.split("/")[1] if file.parents[1].name == "snapshots" else name
+    name = label.split("/")[1] if folder.parent.name == "snapshots" else name
     return saved, Origin(name, label, label)
 
 
@@ -101,10 +105,12 @@ def _download(source: str | os.PathLike[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     repository, revision, inside = match[1], match[2], Path(match[3].lstrip("/"))
-    is_file = inside.name == CONFIG or inside.suffix in (".safetensors", ".npz")
-    folder, weights = (inside.parent, (inside.name,)) if is_file else (inside, WEIGHTS)
-    names = (*(WEIGHTS if inside.name == CONFIG else weights), CONFIG, SCALER)
-    patterns = [glob.escape((folder / name).as_posix()) for name in names]
+    is_weights = inside.suffix in (".safetensors", ".npz")
+    folder = inside.parent if is_weights or inside.name in (CONFIG, HYPERPARAMS) else inside
+    files = [inside] if is_weights else [folder / name for name in WEIGHTS]
+    files += [folder / name for name in (CONFIG, SCALER, RUN_CONFIG, HYPERPARAMS)]
+    files += [folder.parent / HYPERPARAMS, sparsify_module_folder(folder).parent / RUN_CONFIG]
+    patterns = [glob.escape(file.as_posix()) for file in files]
     try:
         return Path(
             snapshot_download(repository, revision=revision, allow_patterns=patterns), inside
@@ -118,85 +124,90 @@ def _download(source: str | os.PathLike[str]) -> Path:
 
 
 def _weights_in(path: Path, given: str) -> Path:
-    folder = path.parent if path.name == CONFIG else path
+    folder = path.parent if path.name in (CONFIG, HYPERPARAMS) else path
     if folder.is_file():
         if folder.suffix not in (".safetensors", ".npz"):
             raise UsageError(
                 f"{given} is not a .safetensors or .npz file. fcdb opens no pickle, which can run "
-                "code. If you trust it, load it yourself and give `exp.encode` its arrays."
+                "code. If you trust it, load it with its library and pass the SAE to `exp.encode`."
             )
         return folder
     if len(found := [folder / name for name in WEIGHTS if (folder / name).is_file()]) == 1:
         return found[0]
     if found:
         raise UsageError(f"{given} holds both {found[0].name} and {found[1].name}. Name one file.")
-    inner = sorted(file.parent.name for name in WEIGHTS for file in folder.glob(f"*/{name}"))
+    inner = sorted(f.relative_to(folder).parts[0] for n in WEIGHTS for f in folder.glob(f"*/{n}"))
     example = f", such as {inner[0]}" if inner else ""
     raise NotFoundError(
-        f"{given} holds none of {', '.join(WEIGHTS)}. Name the folder of one SAE{example}."
+        f"{given} holds none of {', '.join(WEIGHTS)}. Name the folder of one SAE{example}. For "
+        f"another layout, {LOAD_WITH_SAELENS}."
     )
 
 
+def _is_llama_scope(file: Path) -> bool:
+    return file.parent.name == "checkpoints" and (file.parents[1] / HYPERPARAMS).exists()
+
+
 def _from_file(file: Path) -> SavedSae:
-    config = file.with_name(CONFIG)
-    if file.name in (SAELENS, SPARSIFY) and not config.exists():
-        raise UsageError(f"It has no {CONFIG} to say how it encodes. Put that beside the weights.")
+    """Read a weights file in the layout that its name and the config files around it identify."""
+    folder = file.parent
     arrays = _read_npz(file) if file.suffix == ".npz" else _read_safetensors(file)
-    if file.name in GEMMA_SCOPE or (file.suffix == ".npz" and "threshold" in arrays):
-        return replace(from_arrays(arrays, is_gemma_scope=True), hook=gemma_scope_hook(file))
-    if file.suffix == ".npz" or not config.exists():
-        return from_arrays(arrays)
-    if "encoder.weight" in arrays:
-        return replace(from_sparsify(_read_json(config), arrays), hook=sparsify_hook(file))
-    saved = from_saelens(_read_json(config), arrays)
-    if saved.centred is None and any(release in str(file) for release in CENTRED_RELEASES):
-        saved = replace(saved, centred=True)
-    if (scaler := file.with_name(SCALER)).exists():
-        saved = _with_scaler(saved, _read_json(scaler))
-    return saved
-
-
-def _with_scaler(saved: SavedSae, scaler: Mapping[str, Any]) -> SavedSae:
-    """Apply what a checkpoint from the middle of training keeps beside its weights."""
-    if scaler.get("has_whitening"):
+    if _is_llama_scope(file):
+        return libraries.from_llama_scope(_read_json(folder.parent / HYPERPARAMS), arrays)
+    if (file.name in GEMMA_SCOPE or "gemma-scope" in str(file)) and libraries.is_gemma_scope(
+        arrays
+    ):
+        return libraries.from_gemma_scope(_read_json(folder / RUN_CONFIG), arrays, folder)
+    config = _read_json(folder / CONFIG) if file.suffix == ".safetensors" else {}
+    if file.name not in (SAELENS, SPARSIFY) and (not config or _states_options(arrays)):
+        return _from_plain_file(file, arrays)
+    if not config:
         raise UsageError(
-            "It is a checkpoint whose whitening is not yet folded into its weights. Use the SAE "
-            "that SAELens saves when training ends."
+            f"It has no {CONFIG} to say how it encodes. Put that beside the weights, or "
+            f"{LOAD_WITH_SAELENS}."
         )
-    if not saved.may_need_scale or (scale := scaler.get("scaling_factor")) is None:
+    if "d_in" in config and "encoder.weight" in arrays:
+        run = _read_json(sparsify_module_folder(folder).parent / RUN_CONFIG)
+        return libraries.from_sparsify_folder(config, arrays, folder, run)
+    if "d_in" in config and "d_sae" in config:
+        return from_saelens_folder(config, arrays, folder, _read_json(folder / SCALER))
+    raise UsageError(
+        f"Its {CONFIG} is not one that SAELens or sparsify wrote, so fcdb cannot tell how it "
+        "encodes. Pass `exp.encode` a dict of its arrays, with its k or threshold."
+    )
+
+
+def _states_options(arrays: Arrays) -> bool:
+    """Return whether a file has the entries that a user adds when saving an SAE for fcdb."""
+    return any(name in arrays for name in ARRAY_OPTIONS)
+
+
+def _from_plain_file(file: Path, arrays: Arrays) -> SavedSae:
+    """Read arrays that a user saved, and doubt those that seem to be in an unknown layout.
+
+    Many libraries use the same array names, and keep a threshold, a k or a scale elsewhere.
+    """
+    saved = from_arrays(arrays)
+    if _states_options(arrays):
         return saved
-    return replace(saved, sae=replace(saved.sae, input_scale=checked_scale(scale)))
-
-
-def checked_scale(scale: Any) -> float:
-    if not isinstance(scale, int | float | np.floating) or not 1e-30 < scale < 1e30:
-        raise UsageError(f"The input's scale must be a positive number, not {scale!r:.80}.")
-    return float(scale)
-
-
-def _from_memory(source: Any) -> SavedSae:
-    if isinstance(source, Mapping):
-        return from_arrays(_as_numpy(source))
-    if not (hasattr(source, "state_dict") and hasattr(getattr(source, "cfg", None), "to_dict")):
-        raise UsageError(
-            f"Its type is {type(source).__name__}. Give a path, an SAE of SAELens or sparsify, or "
-            "a dict of arrays such as a module's state_dict(), with the entry k for a top-k SAE."
-        )
-    arrays = _as_numpy(source.state_dict())
-    read = from_sparsify if "encoder.weight" in arrays else from_saelens
-    return read(source.cfg.to_dict(), arrays)
-
-
-def _as_numpy(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Turn any torch tensors, on any device and in any precision, into arrays."""
-
-    def converted(tensor: Any) -> Any:
-        return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
-
-    return {name: converted(v) if hasattr(v, "detach") else v for name, v in entries.items()}
+    names = (CONFIG, RUN_CONFIG, HYPERPARAMS, "config.yaml", f"{file.stem}.json")
+    configs = [name for name in names if file.with_name(name).exists()]
+    if file.name == Path(LLAMA_SCOPE).name:
+        sign = f"is named like Llama Scope's {LLAMA_SCOPE}, which needs {HYPERPARAMS} above it"
+    elif configs:
+        sign = f"has a {configs[0]} beside it that fcdb cannot read"
+    elif any(part.startswith("models--") for part in file.parts):
+        sign = "was published in a layout that fcdb does not know"
+    else:
+        return saved
+    doubt = f"its file {sign}, so it may have a k, a threshold or a scale that fcdb would miss"
+    return replace(saved, doubts=[doubt])
 
 
 def _read_json(file: Path) -> dict[str, Any]:
+    """Return a config file's options, or none if there is no such file."""
+    if not file.exists():
+        return {}
     try:
         config = json.loads(file.read_bytes())
     except ValueError as error:

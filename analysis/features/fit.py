@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fcdb.analysis.features.formats import SavedSae
+from fcdb.analysis.features.formats import LOAD_WITH_SAELENS, SavedSae
 from fcdb.analysis.features.hooks import SUBLAYERS, Place, names_site, place_of
 from fcdb.analysis.features.sae import Sae
 from fcdb.errors import UsageError
 from fcdb.store.layout import Floats
+from fcdb.store.lens import read_lens_scalars
 from fcdb.store.manifest import Manifest, describe_layers
+from fcdb.store.token_scan import TokenScan, token_lists
 
 # An SAE whose FVU is above this is too poor for its errors to say how it was trained.
 TRAINED_FVU = 0.7
@@ -23,6 +25,8 @@ CLEAR_RATIO, CLEAR_DIFFERENCE = 0.8, 0.01
 _SITES_IN_THE_STREAM = ("resid", "attn_out", "mlp_out")
 # These families change a sublayer's output before they add it to the stream.
 _CHANGE_SUBLAYER_OUTPUT = re.compile(r"gemma-?[2-9](?!b)|olmo-?[2-9](?!b)|bloom", re.IGNORECASE)
+# The names that tokenizers give their BOS token, such as <s>, <bos> and <|begin_of_text|>.
+_BOS_TEXT = re.compile(r"<\W?(s|bos(_token)?|(begin|start|end).?of.?(text|sentence))\W?>", re.I)
 
 
 def doubted(reason: str, remedy: str) -> UsageError:
@@ -42,11 +46,10 @@ def choose_place(
         raise doubted(saved.doubts[0], "Check whether that changes its features")
     if site is None and not names_site(hook):
         site = _only_site(manifest, sae)
-    own = place_of(hook, is_transcoder=sae.is_transcoder, site=site) if hook else None
+    own = place_of(hook, site) if hook else None
     if hook and own is None and not (force and site):
-        what = "the input of " if sae.is_transcoder else ""
         raise UsageError(
-            f"The SAE reads {what}{hook!r}, which is not a site that fcdb can store. If a stored "
+            f"The SAE reads {hook!r:.200}, which is not a site that fcdb can store. If a stored "
             "site holds the same values, name it with --site, --layer and --force."
         )
     site = site or (own.site if own else "resid")
@@ -77,7 +80,8 @@ def _require_own_place(manifest: Manifest, hook: str, own: Place, place: Place) 
             f"{place.site} at layer {place.layer}",
             "Leave out the site and layer",
         )
-    if hook.rpartition(".")[2] in SUBLAYERS and _CHANGE_SUBLAYER_OUTPUT.search(manifest.model):
+    module = hook.removesuffix(".output").rpartition(".")[2]
+    if module in SUBLAYERS and _CHANGE_SUBLAYER_OUTPUT.search(manifest.model):
         raise doubted(
             f"it reads the output of {hook}, but {own.site} is what the block adds, and in "
             f"{manifest.model} those differ",
@@ -108,15 +112,20 @@ def _only_layer(manifest: Manifest, site: str) -> int:
 
 
 def choose_centring(
-    saved: SavedSae, site: str, sample: Floats, asked: bool | None
+    saved: SavedSae, scan: TokenScan, sample: Floats, asked: bool | None
 ) -> tuple[bool, str]:
     """Return whether to subtract each state's mean over units, as TransformerLens can, and why."""
     if asked is not None:
         return asked, "asked"
-    if site not in _SITES_IN_THE_STREAM:
+    if scan.capture.site not in _SITES_IN_THE_STREAM:
         return False, "site"
-    if saved.centred is not None:
-        return saved.centred, "config" if saved.format == "saelens" else "format"
+    if saved.centred is False:
+        return False, "config" if saved.format == "saelens" else "format"
+    # Under RMSNorm centring would change the model, so TransformerLens ignores the option there.
+    if not read_lens_scalars(scan.folder.lens_folder)["centred"]:
+        return False, "model"
+    if saved.centred:
+        return True, "config"
     centred = replace(saved.sae, centred=True)
     if (error := fvu(centred, sample)) < TRAINED_FVU:
         output = saved.sae.run(sample)[1]
@@ -128,8 +137,13 @@ def choose_centring(
     return False, "default"
 
 
-def require_known_scale(sae: Sae, sample: Floats) -> None:
-    """Refuse an SAE that clearly needs its input scaled, by a factor that its files do not hold."""
+def require_known_scale(saved: SavedSae, sae: Sae, sample: Floats) -> None:
+    """Refuse an SAE that needs its input scaled, by a factor that its files do not hold."""
+    if saved.needs_scale:
+        raise UsageError(
+            "The SAE was trained on scaled states, and only SAELens's list of releases has the "
+            f"factor. Give its norm_scaling_factor as --input-scale, or {LOAD_WITH_SAELENS}."
+        )
     if not sample.any():
         return
     scale = math.sqrt(sae.width) / float(np.linalg.norm(sae.as_trained(sample), axis=-1).mean())
@@ -154,6 +168,34 @@ def require_same_model(manifest: Manifest, saved: SavedSae, sae: Sae, sample: Fl
             f"{error:.3g} times the states' variance",
             "Use an SAE of this model",
         )
+
+
+def training_mismatch(saved: SavedSae, scan: TokenScan) -> str | None:
+    """Describe how the tokens differ from those that the SAE was trained on, if they do."""
+    found = []
+    if saved.prepend_bos is not None and saved.prepend_bos != _begins_with_bos(scan):
+        found.append(
+            "The SAE was trained on texts that begin with a BOS token, and these do not. Ingest "
+            "them with --bos yes to match."
+            if saved.prepend_bos
+            else "The SAE was trained on texts without a BOS token, and these begin with one."
+        )
+    if size := saved.context_size:
+        lengths = scan.segments.lengths
+        if n_beyond := np.clip(scan.segments.positions + lengths - size, 0, lengths).sum():
+            found.append(
+                f"The SAE was trained on the first {size:,} positions, and {n_beyond:,} of these "
+                f"{lengths.sum():,} tokens come later. Select `position < {size}` to match."
+            )
+    return " ".join(found) or None
+
+
+def _begins_with_bos(scan: TokenScan) -> bool:
+    if scan.folder.manifest.settings.bos:
+        return True
+    # fcdb added none, but a chat template or the text itself may have.
+    texts = token_lists(scan.folder, scan.runs.take(scan.segments.owners[:1]), ["text"])["text"]
+    return bool(_BOS_TEXT.fullmatch(texts[0][0].as_py()))
 
 
 def _family(model: str) -> list[str]:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fcdb.analysis.features import fit
 from fcdb.analysis.features.encoding import write_features
-from fcdb.analysis.features.files import Origin, SaeSource, checked_scale, read_sae
-from fcdb.analysis.features.formats import SavedSae
+from fcdb.analysis.features.files import Origin, SaeSource, read_sae
+from fcdb.analysis.features.formats import SavedSae, checked_positive
 from fcdb.analysis.features.hooks import Place, place_of
+from fcdb.analysis.features.loaded import require_same_as_module
 from fcdb.analysis.features.sae import Sae
 from fcdb.analysis.features.tables import SCHEMAS
 from fcdb.analysis.jobs.scheduling import workers
@@ -28,6 +30,8 @@ from fcdb.store.token_scan import TokenScan
 from fcdb.terminal import Reporter
 
 SAMPLE_TOKENS, SAMPLE_VALUES = 1024, 2**24
+# A loaded SAE is compared with its own methods on at most this many tokens.
+MAX_CHECKED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class EncodeOptions:
         if self.centre is not None and not isinstance(self.centre, bool):
             raise UsageError(f"centre is True, False or None, not {self.centre!r}.")
         if self.input_scale is not None:
-            checked_scale(self.input_scale)
+            checked_positive(self.input_scale, "input_scale")
 
 
 def encode(
@@ -71,6 +75,9 @@ def encode(
         remedy = "Run its ingest again" if ids is None else "Change the condition"
         raise NotFoundError(f"Experiment {folder.name!r} has no such tokens to encode. {remedy}.")
     sae, reason = _prepared(saved, scan, options)
+    if hasattr(source, "state_dict"):
+        states = read_sample(scan, sample_of(scan, min(MAX_CHECKED_TOKENS, sae.step)))
+        require_same_as_module(source, saved, sae.as_trained(states) * np.float32(sae.input_scale))
     described = place._asdict() | {
         "digest": sae.digest(),
         "output_layer": _output_layer(saved, place),
@@ -78,6 +85,8 @@ def encode(
         "centred": sae.centred,
         "centred_because": reason,
     }
+    if mismatch := fit.training_mismatch(saved, scan):
+        described["mismatch"] = mismatch
     record = replace(record, parameters=record.parameters | described)
 
     def find_name() -> str:
@@ -98,6 +107,7 @@ def encode(
                 "condition": options.where,
                 "input_scale": sae.input_scale,
                 "n_features": sae.n_features,
+                "mismatch": mismatch,
             }
             _write(sae, scan, row, record, options.scheduler, reporter)
             refresh_catalog(folder.root)
@@ -113,21 +123,22 @@ def _prepared(saved: SavedSae, scan: TokenScan, options: EncodeOptions) -> tuple
     later, most_active = without_first(scan), saved.sae.k or saved.sae.n_features
     size = min(SAMPLE_TOKENS, max(SAMPLE_VALUES // most_active, saved.sae.step))
     sample = read_sample(later, sample_of(later, size))
-    centred, reason = fit.choose_centring(saved, scan.capture.site, sample, options.centre)
+    centred, reason = fit.choose_centring(saved, scan, sample, options.centre)
     sae = replace(saved.sae, centred=centred)
     if not options.force:
-        if saved.may_need_scale and options.input_scale is None and sae.input_scale == 1:
-            fit.require_known_scale(sae, sample)
+        if saved.may_need_scale and options.input_scale is None:
+            fit.require_known_scale(saved, sae, sample)
         fit.require_same_model(scan.folder.manifest, saved, sae, sample)
     return sae, reason
 
 
 def _output_layer(saved: SavedSae, place: Place) -> int | None:
-    """Return the layer that the output stands for. A block's transcoder predicts the next."""
+    """Return the layer that the output stands for, or None if it is not of the same site."""
     if not saved.sae.is_transcoder:
         return place.layer
-    own = place_of(saved.hook or "", is_transcoder=True, site=None)
-    return place.layer + 1 if own == place else None
+    output = place_of(saved.output_hook or "")
+    is_own = place_of(saved.hook or "") == place
+    return output.layer if is_own and output and output.site == place.site else None
 
 
 def _default_name(folder: ExperimentFolder, origin: Origin, described: dict[str, Any]) -> str:
@@ -145,7 +156,7 @@ def _default_name(folder: ExperimentFolder, origin: Origin, described: dict[str,
 
 def _stored_row(folder: ExperimentFolder, name: str) -> dict[str, Any]:
     row: dict[str, Any] = read_part(folder, "saes", name).to_pylist()[0]
-    return row
+    return dict.fromkeys(SCHEMAS["saes"].names) | row  # An earlier version wrote fewer columns.
 
 
 def _write(
@@ -178,6 +189,8 @@ def _describe(row: dict[str, Any], *, is_new: bool) -> str:
         f"{row['site']} at layer {row['layer']}{', centred' if row['centred'] else ''}. "
         + ", ".join([*figures, f"{row['n_dead']:,} of {row['n_features']:,} features dead."])
     ]
+    if row["mismatch"]:
+        lines.append(row["mismatch"])
     if (row["fvu"] or 0) > 1:
         lines.append(
             "An FVU above 1 is worse than always giving the mean state. The SAE is untrained, or "

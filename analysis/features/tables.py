@@ -12,6 +12,6 @@ SAES = schema("""
     sae:text source:text origin:text digest:text format:text architecture:text
     site:text layer:int output_layer:int
     readout:text condition:text centred:bool centred_because:text input_scale
-    n_features:int n_tokens:int fvu l0 n_dead:int
+    n_features:int n_tokens:int fvu l0 n_dead:int mismatch:text
 """)
 SCHEMAS = {"features": FEATURES, "sae_features": SAE_FEATURES, "saes": SAES}

@@ -193,8 +193,11 @@ def autoencoder(basis, scale=1):
     return dict(W_enc=both * scale, W_dec=both.T, b_enc=zeros, b_dec=0 * W["b_dec"])
 
 
-def test_centring_follows_the_config_or_else_clear_evidence(exp, texts, tmp_path):
-    tokens, x = scanned.reference(texts.path, 1)
+def test_centring_follows_the_config_or_else_clear_evidence(db, tmp_path):
+    rows = [{"text": row["text"].removeprefix(tiny.HEADER)} for row in scanned.rows()]
+    exp = scanned.ingest(db, "gpt2", "gpt2", rows, sites=["resid"], attention="none")
+    tokens = scanned.tokens(exp)
+    x = np.concatenate([exp.run(id).hidden.values[1] for id in tokens.query_id.unique()])
     centred = x - x.mean(1, keepdims=True)
     # As in a trained one, the encoder responds to a mean that it has never seen.
     of_centred = autoencoder(np.linalg.svd(centred, full_matrices=False)[2][:31].T)
@@ -213,6 +216,14 @@ def test_centring_follows_the_config_or_else_clear_evidence(exp, texts, tmp_path
         assert (row["centred"], row["centred_because"]) == expected
         features = saes.standard(arrays, centred if expected[0] else x)
         assert_close(saes.stored(exp, "sae", tokens, features.shape[1]), features)
+
+
+def test_states_under_rms_norm_are_not_centred_whatever_the_config_says(exp, texts, tmp_path):
+    tokens, x = scanned.reference(texts.path, 1)
+    metadata = dict(model_from_pretrained_kwargs=dict(center_writing_weights=True))
+    row = exp.encode(saes.saelens(tmp_path / "sae", metadata=metadata))
+    assert (row["centred"], row["centred_because"]) == (False, "model")
+    assert_close(saes.stored(exp, "sae", tokens), saes.standard(W, x))
 
 
 def test_a_missing_scale_is_asked_for_only_if_it_clearly_matters(exp, texts, tmp_path):

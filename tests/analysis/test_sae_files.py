@@ -64,6 +64,7 @@ def test_top_k_rescaled_by_the_decoders_norms(tmp_path):
 def test_a_config_from_before_6_0(tmp_path, key):
     w = weights(extra=["scaling_factor"])
     config = dict(hook_point="blocks.2.hook_mlp_out", normalize_activations=False, lr=0.1)
+    config |= dict(d_in=saes.WIDTH, d_sae=saes.N_FEATURES)
     config |= {key: "topk", "activation_fn_kwargs": {"k": K}}
     saes.write(tmp_path, "sae_weights.safetensors", w, config)
     features = top_k(saes.standard(w, X))
@@ -120,26 +121,26 @@ def test_gemma_scope(tmp_path, folder, place):
     (folder := tmp_path / folder).mkdir(parents=True)
     np.savez(folder / "params.npz", **(w := weights(extra=["threshold"])))
     check(folder, activate("jumprelu", w, X))
-    assert place_of(read_sae(folder)[0].hook, is_transcoder=False, site="attn_out") == place
+    assert place_of(read_sae(folder)[0].hook, site="attn_out") == place
 
 
 @pytest.mark.parametrize(
-    ("hook", "is_transcoder", "place"),
+    ("hook", "place"),
     [
-        ("blocks.3.hook_resid_pre", False, ("resid", 3)),
-        ("blocks.3.hook_resid_post", False, ("resid", 4)),
-        ("blocks.3.hook_attn_out", False, ("attn_out", 3)),
-        ("blocks.3.mlp.hook_post", False, ("mlp_act", 3)),
-        ("transformer.h.10", False, ("resid", 11)),
-        ("model.layers.3.mlp", False, ("mlp_out", 3)),
-        ("layers.3", True, ("resid", 3)),
-        ("layers.3.mlp", True, None),
-        ("blocks.3.hook_resid_mid", False, None),
-        ("hook_embed", False, None),
+        ("blocks.3.hook_resid_pre", ("resid", 3)),
+        ("blocks.3.hook_resid_post", ("resid", 4)),
+        ("blocks.3.hook_attn_out", ("attn_out", 3)),
+        ("blocks.3.mlp.hook_post", ("mlp_act", 3)),
+        ("transformer.h.10", ("resid", 11)),
+        ("model.layers.3.mlp", ("mlp_out", 3)),
+        ("layers.3.input", ("resid", 3)),
+        ("layers.3.mlp.input", None),
+        ("blocks.3.hook_resid_mid", None),
+        ("hook_embed", None),
     ],
 )
-def test_hook_names(hook, is_transcoder, place):
-    assert place_of(hook, is_transcoder=is_transcoder, site=None) == place
+def test_hook_names(hook, place):
+    assert place_of(hook) == place
 
 
 def test_a_state_dict_encodes_as_its_module_does():
@@ -207,16 +208,8 @@ def test_no_pickle_is_opened(tmp_path):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Return a function that puts a repository in the cache, which is all that the hub serves."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-
-    def snapshot(name):
-        (refs := tmp_path / f"models--someone--{name}" / "refs").mkdir(parents=True)
-        (refs / "main").write_text("a" * 40)
-        return refs.parent / "snapshots" / ("a" * 40)
-
-    return snapshot
+    snapshot = saes.offline_hub(tmp_path, monkeypatch)
+    return lambda name: snapshot(f"someone/{name}")
 
 
 def test_the_hub(hub, tmp_path, monkeypatch):

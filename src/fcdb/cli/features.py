@@ -63,7 +63,12 @@ def encode(
         scheduler=scheduler,
         quiet=quiet,
     )
-    print_json(row) if output == "json" else print_records([row], _SHOWN)
+    if output == "json":
+        print_json(row)
+        return
+    print_records([row], _SHOWN)
+    if quiet and row["mismatch"]:  # Otherwise `encode` has already said it.
+        print(row["mismatch"])
 
 
 COMMANDS = (encode,)

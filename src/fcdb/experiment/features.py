@@ -30,13 +30,35 @@ class Features(Core):
     ) -> dict[str, Any]:
         """Store a sparse autoencoder's active features in `features`, and return its row of `saes`.
 
-        `sae` is a folder or file of SAELens, sparsify or Gemma Scope, OWNER/REPO/FOLDER on the hub,
-        a loaded SAE of the first two, or a dict of arrays such as a state dict.
+        Parameters
+        ----------
+        sae
+            A folder or file of SAELens, sparsify, Gemma Scope or Llama Scope, or OWNER/REPO/FOLDER
+            on the Hugging Face hub. Or an SAE that SAELens, sparsify or dictionary_learning has
+            loaded, which is checked against its own `encode`. Or a dict of arrays.
+        name
+            The SAE's name in the tables. It defaults to the name of the folder or file.
+        site, layer
+            The states to encode. They are needed only if the SAE's config does not say.
+        where
+            A SQL condition on `queries`.
+        readout
+            Encode only this token of each run, instead of every token.
+        centre
+            Whether to subtract each state's mean over units. The default follows the training.
+        input_scale
+            A factor by which the states are multiplied first.
+        force
+            Go ahead although the SAE's config has unknown options or names another site or model.
+        scheduler
+            The address of a Dask scheduler to run on.
+        quiet
+            Print no progress or summary.
 
-        `name` defaults to the folder's. `site` and `layer` are needed only if the files do not
-        say. `where` is a SQL condition on `queries`, and `readout` takes one token of each run.
-        `centre` subtracts each state's mean over units, and by default follows how the SAE was
-        trained. `input_scale` multiplies the states. `force` goes ahead against the SAE's config.
+        Returns
+        -------
+        The row of `saes`. `fvu` is the reconstruction error, and `mismatch` says how the tokens
+        differ from those that the SAE was trained on, if they do.
         """
         from fcdb.analysis.features.pipeline import EncodeOptions, encode
 
