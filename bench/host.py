@@ -37,13 +37,13 @@ def free_runner(values):
 
     class FreeRunner(TreeRunner):
         def run(self, *arguments):
-            self.max_tokens = GPU_PASS_TOKENS
+            self.budget.n_tokens = GPU_PASS_TOKENS
             return [values[: empty.numel()].view(empty.shape) for empty in super().run(*arguments)]
 
         def _call_model(self, *_):
             pass
 
-    return lambda anatomy, *_: (FreeRunner(anatomy, fused=True), "it computes nothing")
+    return lambda anatomy, *_: FreeRunner(anatomy, fused=True)
 
 
 def measure(case, tokenizer, folder, repeats):
@@ -57,7 +57,7 @@ def measure(case, tokenizer, folder, repeats):
     values = torch.randn(MAX_RESULT_VALUES).to(model.dtype).float()
     seconds, busy, disk = [], [], []
     with (
-        patch("fcdb.ingest.capturer.choose_runner", free_runner(values)),
+        patch("fcdb.ingest.capturer.start_runner", free_runner(values)),
         patch("fcdb.ingest.pipeline.takes_every_core", lambda _: False),
     ):
         time_ingest(source, texts[:2], folder / "db", **options)

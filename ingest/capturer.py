@@ -1,27 +1,33 @@
 """A model that has passed the start-up check, and computes partitions."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fcdb.errors import NonFiniteError
-from fcdb.ingest.costs import blocks_needed
+from fcdb.ingest.costs import blocks_needed, held_bytes
 from fcdb.ingest.reads import PartitionReads
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.check import choose_runner
+from fcdb.model.check import start_runner
 from fcdb.model.device_copies import start_download
 from fcdb.model.fingerprint import require_storable
 from fcdb.model.precision import non_finite_state
 from fcdb.model.trials import Read
 from fcdb.store.captures import ATTENTION, Capture
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import MEAN, Floats, Indices, Partition
+from fcdb.store.layout import MEAN, VALUE_BYTES, Floats, Indices, Partition
 from fcdb.store.selection import offset_columns
 from fcdb.store.shards import Chunk
 from fcdb.terminal import Reporter
+
+# A pass works on about this many vectors of the residual stream's width for each token.
+WORKING_VECTORS = 20
 
 # It waits until the values are on the host, and raises if one is not finite.
 PendingArrays = Callable[[], dict[Capture, Chunk]]
@@ -37,9 +43,8 @@ class Capturer:
         reporter: Reporter,
     ) -> None:
         require_storable(anatomy, longest_run.tolist(), dtype)
-        self.runner, why = choose_runner(anatomy, longest_run, dtype, blocks_needed(captures))
-        self._reporter = reporter
-        reporter.say(f"{'Runner':<13} {self.runner.name}: {why}")
+        self.runner = start_runner(anatomy, longest_run, dtype, reporter, blocks_needed(captures))
+        self._reporter, self._results_on_host = reporter, anatomy.device.type == "cpu"
 
     @property
     def record(self) -> dict[str, Any]:
@@ -53,13 +58,17 @@ class Capturer:
         runs = folder.runs([partition.number], [*offset_columns(manifest), *lists])
         wanted = PartitionReads(manifest, partition, runs)
         captures = [c for c in manifest.captures if manifest.find(c.site, c.axis)]
-        reads, max_tokens = [wanted.read(c) for c in captures], self.runner.max_tokens
-        computed = self.runner.run(wanted.trials(), reads)
-        if self.runner.max_tokens < max_tokens:
-            self._reporter.say(f"Out of memory: passes now take {self.runner.max_tokens:,} tokens.")
-        values = [array.to(getattr(torch, manifest.settings.store_dtype)) for array in computed]
-        sums = [_sums(*arrays) for arrays in zip(reads, computed, values, strict=True)]
-        wait = start_download([*values, *sums])
+        reads, trials = [wanted.read(c) for c in captures], wanted.trials()
+
+        def start() -> Callable[[], list[NDArray[Any]]]:
+            placed = [replace(read, on_host=self._results_on_host) for read in reads]
+            computed = self.runner.run(trials, placed)
+            values = [array.to(getattr(torch, manifest.settings.store_dtype)) for array in computed]
+            sums = [_sums(*arrays) for arrays in zip(reads, computed, values, strict=True)]
+            return start_download([*values, *sums])
+
+        make_room = partial(self._move_results_to_host, captures, partition)
+        wait = self.runner.budget.retrying(start, make_room)
 
         def arrive() -> dict[Capture, Chunk]:
             arrays = wait()
@@ -68,6 +77,16 @@ class Capturer:
             return dict(zip(captures, arrays, strict=False))
 
         return arrive
+
+    def _move_results_to_host(self, captures: Sequence[Capture], partition: Partition) -> bool:
+        """Collect results on the host from now on, if that frees more than a smaller pass would."""
+        n_tokens = min(self.runner.budget.n_tokens - 1, partition.size.token)
+        of_pass = n_tokens * WORKING_VECTORS * self.runner.anatomy.shape.n_units * VALUE_BYTES
+        if self._results_on_host or held_bytes(captures, partition.size) < of_pass:
+            return False
+        self._results_on_host = True
+        self._reporter.say("Out of memory: results are now collected on the host.")
+        return True
 
 
 def _sums(read: Read, computed: Tensor, stored: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fcdb.cluster import connect
-from fcdb.errors import ModelError, StoreError, UsageError
+from fcdb.errors import StoreError, UsageError
 from fcdb.ingest.capturer import Capturer
 from fcdb.ingest.encoded import QueryEncoder, Vocabulary
 from fcdb.ingest.options import IngestOptions
@@ -19,11 +19,12 @@ from fcdb.ingest.plan import Plan, experiment_name, make_plan, settings_of
 from fcdb.ingest.remote import capture_on_cluster
 from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.hardware import is_out_of_memory, takes_every_core
+from fcdb.model.hardware import takes_every_core
 from fcdb.model.identity import open_model, require_same_source
 from fcdb.model.lens_reader import read_lens
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, describe_modifications
+from fcdb.model.offloading import host_weight
 from fcdb.model.projection_reader import store_projections
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
@@ -82,13 +83,6 @@ def execute(plan: Plan, reporter: Reporter) -> None:
     except KeyboardInterrupt:
         reporter.say("Stopped. Run the same command to resume.")
         raise
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise ModelError(
-            "The device ran out of memory on a single query. Free some or change --device, then "
-            "run the same command to resume; or use a new --name with --max-tokens."
-        ) from error
 
 
 def _run_here(plan: Plan, reporter: Reporter) -> None:
@@ -145,7 +139,7 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
         vocabulary = Vocabulary(
             texts,
             plan.prompter.special_ids,
-            lambda: embeddings.weight.detach().cpu().float().numpy(),
+            lambda: host_weight(embeddings, "weight").float().numpy(),
         )
         plan.part.write(part, manifest, texts, plan.encoder.completer(vocabulary, plan.options))
 

@@ -15,6 +15,7 @@ from fcdb.ingest.encoded import QueryEncoder
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.placement import Placer
 from fcdb.ingest.plan_part import PlanPart
+from fcdb.ingest.remote import workers_use_cpu
 from fcdb.ingest.request import Request
 from fcdb.ingest.resuming import (
     StoredQueries,
@@ -27,7 +28,7 @@ from fcdb.ingest.writer import MAX_PENDING
 from fcdb.model.aliases import short_name
 from fcdb.model.hardware import WEIGHT_SHARE, weight_budget
 from fcdb.model.prompting import Prompter
-from fcdb.model.source import ModelSource
+from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
 from fcdb.queries.schema import repeated_ids
 from fcdb.store.captures import Capture
@@ -256,6 +257,8 @@ def make_plan(
         captures, tilings = folder.manifest.captures, folder.manifest.tilings
     else:
         captures = request.expected_captures(source)
+        if options.scheduler and not options.partition_tokens and isinstance(source, SavedModel):
+            on_cpu = workers_use_cpu(options)
         tokens = options.partition_tokens or costs.default_partition_tokens(captures, on_cpu=on_cpu)
         widest = max(capture.width for capture in captures if capture.axis != "pair")
         tilings = choose_tilings(widest, shape.n_heads, tokens)

@@ -10,21 +10,26 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import islice
 from threading import Lock
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fcdb.cluster import connect
 from fcdb.errors import SettingsMismatchError, StoreError
 from fcdb.ingest.capturer import Capturer
 from fcdb.ingest.options import IngestOptions
-from fcdb.ingest.plan import Plan
+from fcdb.model.hardware import choose_device
 from fcdb.model.identity import open_same_model
+from fcdb.model.memory import explaining_out_of_memory
 from fcdb.model.source import SavedModel
 from fcdb.store.arrays import GROUP, Activations
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Indices, Partition
 from fcdb.store.storage import Storage
 from fcdb.terminal import Reporter
+
+if TYPE_CHECKING:
+    from fcdb.ingest.plan import Plan
 
 TASKS_PER_WORKER = 4
 
@@ -41,7 +46,27 @@ class _Job:
 _Result = tuple[Partition, Storage, dict[str, Any]]
 
 
-def capture_on_cluster(plan: Plan, client: Any, reporter: Reporter) -> None:
+def workers_use_cpu(options: IngestOptions) -> bool:
+    """Return whether the cluster will capture on CPUs alone.
+
+    Workers may wait for hours in a job queue. If none has started, they are taken to have GPUs,
+    whose partitions also work on a CPU.
+    """
+    if options.device not in (None, "auto"):
+        return str(options.device).lower().startswith("cpu")
+    with connect(str(options.scheduler)) as client:
+        asked = [
+            client.submit(_uses_cpu, workers=[worker], allow_other_workers=True, pure=False)
+            for worker in client.nthreads()
+        ]
+        return bool(asked) and all(client.gather(asked))
+
+
+def _uses_cpu() -> bool:
+    return choose_device(None).type == "cpu"
+
+
+def capture_on_cluster(plan: "Plan", client: Any, reporter: Reporter) -> None:
     from distributed import as_completed
 
     folder, uncommitted = plan.folder, {partition.number for partition in plan.work}
@@ -89,7 +114,7 @@ def _capture(job: _Job, partition: Partition, draft: Storage) -> _Result:
         raise StoreError(
             f"A worker cannot see {job.folder.path}. Put --db on a shared disk, or in a bucket."
         )
-    with _lock, torch.no_grad():
+    with _lock, torch.no_grad(), explaining_out_of_memory():
         if job.key not in _capturers:
             _release()
             _capturers[job.key] = _load(job), job.folder.activations()

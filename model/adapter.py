@@ -13,6 +13,7 @@ from fcdb.errors import ModelError
 from fcdb.model.checkpoint import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, Checkpoint, local_folder
 from fcdb.model.load_errors import explained
 from fcdb.model.modifications import require_adapter_in_blocks
+from fcdb.model.offloading import execution_device
 from fcdb.model.precision import HALVES
 
 _NAME = "default"
@@ -113,7 +114,7 @@ class SavedAdapter:
         """Refuse the adapted model unless these tokens have an embedding and a row in the head."""
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         if token_ids.stop <= model.config.get_text_config(decoder=True).vocab_size:
-            ids = torch.arange(token_ids.start, token_ids.stop, device=model.device)
+            ids = torch.arange(token_ids.start, token_ids.stop, device=execution_device(model))
             states = embedding(ids[None])
             if states.isfinite().all() and head(torch.zeros_like(states[:, :1])).isfinite().all():
                 return

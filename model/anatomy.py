@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from inspect import signature
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from fcdb.errors import ModelError
+from fcdb.model.offloading import execution_device
 from fcdb.model.sites import WHY_ABSENT, Call, Tap, block_sites, head_input_sites
 from fcdb.store.manifest import Shape
 from fcdb.store.model_record import Fingerprint
@@ -34,9 +36,9 @@ class Anatomy:
     signature: Hashable | None = None
     """Checks that one model has passed hold for any with its signature, unless that is None."""
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
-        return torch.device(self.model.device)
+        return execution_device(self.model)
 
     def head_size(self, block: int) -> int:
         return self.sites["head_out"][block].width // self.shape.n_heads
@@ -158,7 +160,7 @@ def watch_pass(
             hooks.enter_context(module.register_forward_hook(on_call))
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(on_entry, with_kwargs=True))
-        inputs = torch.tensor([token_ids], device=model.device)
+        inputs = torch.tensor([token_ids], device=execution_device(model))
         model.get_decoder()(input_ids=inputs, use_cache=False)
     return calls, weights_of, entering
 

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from fcdb.errors import ModelError
 from fcdb.model.anatomy import Anatomy, fixed_tokens, watch_pass
 from fcdb.model.modifications import find_hooks
+from fcdb.model.offloading import execution_device, weights_loaded
 from fcdb.model.sites import HEAD_INPUTS, ROUNDING, WHY_ABSENT, Call
 
 _NEEDED = ("attn_out", "head_out", "query", "mlp_in")
@@ -158,9 +159,11 @@ def _affine(
     module: Module, n_inputs: int, like: Tensor, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Return a projection's weights (input, output) and its bias."""
+    like = like.to(execution_device(module))
     bias = module(like.new_zeros(1, n_inputs))[0].to(device, torch.float32)
     if type(module).forward in (Linear.forward, Conv1D.forward):
-        weights = module.weight.detach().to(device, torch.float32)  # type: ignore[operator]
+        with weights_loaded(module):
+            weights = module.weight.detach().to(device, torch.float32)  # type: ignore[operator]
         return weights.T if isinstance(module, Linear) else weights, bias
     # An adapted or quantised layer's weights are what it does to each unit vector.
     basis = torch.eye(n_inputs, dtype=like.dtype, device=like.device)

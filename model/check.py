@@ -10,16 +10,16 @@ import torch
 from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, context_length, fixed_tokens
 from fcdb.model.gradients import last_read
-from fcdb.model.hardware import is_out_of_memory
 from fcdb.model.modifications import find_hooks
 from fcdb.model.precision import non_finite_state
 from fcdb.model.rounding import MARGIN, is_rounding, rounding_noise, strict_tolerance
-from fcdb.model.runner import DESIGN_FAULTS, PlainRunner, Runner, plain_states
-from fcdb.model.tree_runner import TreeRunner, can_run_as_tree
+from fcdb.model.runner import DESIGN_FAULTS, PlainRunner, Runner, describe_fault, plain_states
+from fcdb.model.tree_runner import TreeRunner, tree_obstacle
 from fcdb.model.trials import Edit, Read, StoredStates, Trial
 from fcdb.store.captures import ATTENTION
 from fcdb.store.layout import Floats, Indices
 from fcdb.store.same_model import TOLERANCES, state_errors
+from fcdb.terminal import Reporter
 
 # Of each text, this many positions are compared. Its last ones feel all the others.
 N_COMPARED = 32
@@ -42,6 +42,24 @@ class _PassedCheck(NamedTuple):
 def _passed_checks(anatomy: Anatomy, dtype: str, from_stored: bool) -> list[_PassedCheck]:
     """Return the checks that this model's fastest runner has passed, as a list to add to."""
     return []
+
+
+def start_runner(
+    anatomy: Anatomy,
+    longest: Indices,
+    dtype: str,
+    reporter: Reporter,
+    n_blocks: int | None = None,
+    *,
+    from_stored: bool = False,
+) -> Runner:
+    """Choose a runner as `choose_runner` does, and tell the user which it is and why."""
+    runner, why = choose_runner(anatomy, longest, dtype, n_blocks, from_stored=from_stored)
+    if obstacle := tree_obstacle(anatomy):
+        why += f"; tree cannot be used, because {obstacle}"
+    reporter.say(f"{'Runner':<13} {runner.name}: {why}")
+    runner.budget.reporter = reporter
+    return runner
 
 
 def choose_runner(
@@ -92,13 +110,11 @@ def choose_runner(
     for make in _fast_runners(anatomy):
         runner = make()
         if isinstance(runner, TreeRunner):  # So that the longest run spans two passes.
-            runner.max_tokens = min(runner.max_tokens, len(longest) - 1)
+            runner.budget.n_tokens = min(runner.budget.n_tokens, len(longest) - 1)
         try:
             errors = _errors(compute(runner), expected)
         except DESIGN_FAULTS as fault:
-            if is_out_of_memory(fault):
-                raise
-            findings.append(f"{runner.name} fails in this model ({type(fault).__name__}: {fault})")
+            findings.append(describe_fault(fault, runner.name))
             continue
         finding = f"differs from plain passes by {errors.max():.0e}"
         if is_rounding(errors, dtype, rounding):
@@ -115,7 +131,7 @@ def choose_runner(
 
 
 def _fast_runners(anatomy: Anatomy) -> Iterator[Callable[[], Runner]]:
-    if can_run_as_tree(anatomy):
+    if not tree_obstacle(anatomy):
         yield lambda: TreeRunner(anatomy, fused=True)
         yield lambda: TreeRunner(anatomy, fused=False)
     yield lambda: PlainRunner(anatomy, batched=True)

@@ -13,7 +13,7 @@ MAX_PINNED_BYTES = 2**32
 
 def upload(values: Any, device: torch.device) -> Tensor:
     """Queue a copy of an array or a list. From unpinned memory, it would wait for the GPU."""
-    tensor = torch.as_tensor(values)
+    tensor = torch.as_tensor(values, device="cpu")
     if device.type != "cuda":
         return tensor.to(device)
     return tensor.pin_memory().to(device, non_blocking=True)

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from fcdb.errors import ModelError
+from fcdb.model.offloading import host_weight
 from fcdb.model.precision import HALVES
 
 
@@ -81,7 +82,8 @@ def restore_wider_weights(model: Any, checkpoint: Path, unused: set[str]) -> Non
 def describe_weights(model: Any, checkpoint: Path | None) -> list[str]:
     """Say whether the weights have been changed or rounded since they were in `checkpoint`."""
     base = without_wrapper(model)
-    held = {name.replace(".base_layer.", "."): value for name, value in base.state_dict().items()}
+    weights = base.state_dict()
+    held = {name.replace(".base_layer.", "."): name for name in weights}
     n_compared, is_rounded = 0, False
     for key, saved in _saved_weights(checkpoint) if checkpoint else ():
         # A multimodal checkpoint's text side is saved under one name, and loaded under another.
@@ -92,10 +94,11 @@ def describe_weights(model: Any, checkpoint: Path | None) -> list[str]:
             text_side,
             key.replace("language_model.", ""),
         )
-        weight = next((held[name] for name in names if name in held), None)
-        if weight is None or not weight.is_floating_point() or not saved.is_floating_point():
+        name = next((held[name] for name in names if name in held), None)
+        if name is None or not weights[name].is_floating_point() or not saved.is_floating_point():
             continue
-        weight, n_compared = weight.cpu(), n_compared + 1
+        weight = host_weight(base, name) if weights[name].is_meta else weights[name].cpu()
+        n_compared += 1
         if not torch.equal(weight, saved.to(weight.dtype)):
             return ["changed weights"]
         is_rounded = is_rounded or not torch.equal(weight.to(saved.dtype), saved)

@@ -14,9 +14,11 @@ from fcdb.errors import NonFiniteError
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.exact_weights import without_wrapper
 from fcdb.model.hooks import visiting
+from fcdb.model.memory import TokenBudget
 from fcdb.model.modifications import find_hooks
 from fcdb.model.options import PromptOptions
 from fcdb.model.prompting import Prompter, response_text
+from fcdb.model.runner import Runner
 from fcdb.model.trials import Edit, Trial
 from fcdb.terminal import Reporter
 
@@ -33,6 +35,7 @@ def greedy_tokens(
     max_new_tokens: int,
     reporter: Reporter,
     hooking: Hooking | None = None,
+    budget: TokenBudget | None = None,
 ) -> list[list[int]]:
     """Return the tokens that follow each run, with the one that ended them, if one did.
 
@@ -52,48 +55,58 @@ def greedy_tokens(
         disable_compile=hooking is not None,
     )
     order = sorted(range(len(runs)), key=lambda place: -len(runs[place]))
+    budget, is_hooked = budget or TokenBudget(BATCH_TOKENS, reporter), bool(find_hooks(model))
+
+    def batch_size(start: int) -> int:
+        if is_hooked:  # A hook may count on one unpadded text.
+            return 1
+        return int(budget.share * BATCH_TOKENS) // (len(runs[order[start]]) + max_new_tokens)
+
+    def continue_batch(some: slice) -> dict[int, list[int]]:
+        with hooking(order[some]) if hooking else nullcontext():
+            new = _generate(model, [runs[place] for place in order[some]], settings)
+        return dict(zip(order[some], new, strict=True))
+
     responses: list[list[int]] = [[] for _ in runs]
-    is_hooked = bool(find_hooks(model))
     head = model.get_output_embeddings().register_forward_hook(_require_finite)
     with head, reporter.progress("Generating", len(runs)) as advance:
-        while order:
-            width = len(runs[order[0]])
-            # A hook may count on one unpadded text.
-            size = 1 if is_hooked else max(BATCH_TOKENS // (width + max_new_tokens), 1)
-            batch, order = order[:size], order[size:]
-            ids = [[0] * (width - len(runs[place])) + runs[place] for place in batch]
-            mask = [[0] * (width - len(runs[place])) + [1] * len(runs[place]) for place in batch]
-            inputs, attended = (torch.tensor(rows, device=model.device) for rows in (ids, mask))
-            with hooking(batch) if hooking else nullcontext():
-                output = _generate(model, inputs, attended, settings)
-            for place, new in zip(batch, output[:, width:].tolist(), strict=True):
-                responses[place] = new[
-                    : next((n + 1 for n, t in enumerate(new) if t in stops), None)
-                ]
+        for batch in budget.in_slices(len(runs), batch_size, continue_batch):
+            for place, new in batch.items():
+                end = next((n + 1 for n, token in enumerate(new) if token in stops), None)
+                responses[place] = new[:end]
             advance(len(batch))
     return responses
 
 
-def _generate(model: Any, inputs: Tensor, mask: Tensor, settings: GenerationConfig) -> Any:
-    """Call `generate` with these settings alone.
+def _generate(model: Any, runs: list[list[int]], settings: GenerationConfig) -> list[list[int]]:
+    """Return the new tokens from one call of `generate`, with these settings alone.
 
     transformers fills every setting that is not given from the model's `generation_config`, and
     many can only be turned off by leaving them out. So that is replaced for the call.
     """
-    model = without_wrapper(model)
+    model, width = without_wrapper(model), max(map(len, runs))
+    padded = [[0] * (width - len(run)) + run for run in runs]
+    attended = [[0] * (width - len(run)) + [1] * len(run) for run in runs]
+    # If the first layer is offloaded, `generate` expects its input on the CPU.
+    device = "cpu" if model.device.type == "meta" else model.device
+    ids, mask = (torch.tensor(rows, device=device) for rows in (padded, attended))
     own, model.generation_config = model.generation_config, GenerationConfig()
     try:
-        return model.generate(inputs, attention_mask=mask, generation_config=settings)
+        output = model.generate(ids, attention_mask=mask, generation_config=settings)
     finally:
         model.generation_config = own
+    return list(output[:, width:].tolist())
 
 
 def edited_responses(
-    anatomy: Anatomy, tokenizer: Any, trials: Sequence[Trial], max_new_tokens: int
+    runner: Runner, tokenizer: Any, trials: Sequence[Trial], max_new_tokens: int
 ) -> list[str]:
     """Return the text that follows each trial. An edit may reach past it, into that text."""
+    anatomy, quiet = runner.anatomy, Reporter(quiet=True)
     runs, hooking = [t.token_ids.tolist() for t in trials], partial(_editing, anatomy, trials)
-    new = greedy_tokens(anatomy.model, tokenizer, runs, max_new_tokens, Reporter(True), hooking)
+    new = greedy_tokens(
+        anatomy.model, tokenizer, runs, max_new_tokens, quiet, hooking, runner.budget
+    )
     prompter = Prompter(tokenizer, PromptOptions(), None, None)
     return [response_text(prompter, token_ids) for token_ids in new]
 

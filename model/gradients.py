@@ -54,7 +54,7 @@ def differentiate(
 
     They cover each trial's tokens from its `firsts` on. `slope` takes the trials' last states, and
     gives the metric's gradient with respect to each. Every pass is held until the end, so call this
-    through `Runner.in_groups`.
+    through `TokenBudget.in_groups`.
     """
     anatomy, tokens = runner.anatomy, tokens_from(trials, firsts)
     if any(weight.is_inference() for weight in anatomy.model.parameters()):

@@ -11,6 +11,8 @@ from fcdb.terminal import human_size
 
 # The rest is for activations, the cache and the lens.
 WEIGHT_SHARE = 0.8
+# Of the memory that other programs leave free on a GPU, weights may take this much.
+FREE_SHARE = 0.9
 # Enough rows for fast matrix products.
 CPU_PASS_TOKENS = 1024
 CPU_PASS_VALUES = 2**18
@@ -62,6 +64,17 @@ def weight_budget(device: torch.device) -> float:
     return WEIGHT_SHARE * MEMORY_LIMIT
 
 
+def memory_to_offer(gpus: list[torch.device]) -> dict[int | str, int]:
+    """Return the bytes of weights that each GPU can take now, and that the host can take over."""
+    torch.cuda.empty_cache()  # Memory that torch has cached would not count as free.
+    offered: dict[int | str, int] = {
+        gpu.index: int(min(weight_budget(gpu), FREE_SHARE * torch.cuda.mem_get_info(gpu)[0]))
+        for gpu in gpus
+    }
+    offered["cpu"] = int(weight_budget(torch.device("cpu")))
+    return offered
+
+
 def no_room_for_weights(
     model: str, n_bytes: int, device: str | None, room: float, can_halve: bool
 ) -> ModelError:
@@ -83,13 +96,6 @@ def no_room_for_weights(
 def gpus_to_spread_over(name: str | None) -> list[torch.device]:
     count = torch.cuda.device_count() if name == ALL_GPUS else 0
     return [torch.device("cuda", index) for index in range(count)]
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception type for it."""
-    phrases = ("out of memory", "can't allocate memory")
-    said = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-    return said or isinstance(error, torch.OutOfMemoryError)
 
 
 def takes_every_core(device: torch.device) -> bool:

@@ -102,7 +102,8 @@ class Collector:
         else:
             n_rows = len(read.trials) if read.rows is None else int(read.rows.max(initial=-1)) + 1
             sizes = n_rows, self.anatomy.sites[read.site][read.layers[0]].width
-        if self.anatomy.device.type == "cpu":  # NumPy asks for huge pages, which fill faster.
+        if read.on_host or self.anatomy.device.type == "cpu":
+            # NumPy asks for huge pages, which fill faster.
             return torch.from_numpy(np.zeros((len(read.layers), *sizes), np.float32))
         return torch.zeros(
             len(read.layers), *sizes, dtype=torch.float32, device=self.anatomy.device
@@ -122,7 +123,7 @@ class Collector:
                 for place, visitor in visits.visitors(*indices).items():
                     visitors[place].append(visitor)
         for read, of_entries, result in self._of_sites:
-            if take := self._taker(read, rows[of_entries]):
+            if take := self._taker(read, rows[of_entries], result.device):
                 for number, layer in enumerate(read.layers):
                     visitors[read.site, layer].append(partial(take, result[number]))
         visitors["resid", self.n_blocks].append(stop_pass)
@@ -143,7 +144,7 @@ class Collector:
                 entry, key = np.nonzero(seen)
                 source = upload(wanted[entry] * seen.shape[1] + key, result.device)
                 target = ranges((np.cumsum(lengths) - lengths)[entries], lengths[entries])
-                copies.append((list(read.layers), result, source, self._index(target)))
+                copies.append((list(read.layers), result, source, _index(target, result.device)))
 
         def take(block: int, weights: Tensor) -> None:
             for blocks, result, source, target in copies:
@@ -173,12 +174,14 @@ class Collector:
                     found[edit.site, edit.layer].append((edited[here[0]], values, edit))
         return found
 
-    def _taker(self, read: Read, rows: Indices) -> Callable[[Tensor, Tensor], None] | None:
+    def _taker(
+        self, read: Read, rows: Indices, device: torch.device
+    ) -> Callable[[Tensor, Tensor], None] | None:
         """Return a function that moves one layer's values into its result. `rows` is by entry."""
         if not len(entries := np.flatnonzero(rows >= 0)):
             return None
         if read.rows is None:
-            source, target = self._index(rows[entries]), self._index(entries)
+            source, target = _index(rows[entries], device), _index(entries, device)
 
             def copy(result: Tensor, values: Tensor) -> None:
                 result[target] = values.to(result.device)[source].float()
@@ -188,18 +191,19 @@ class Collector:
         used, columns = np.unique(rows[entries], return_inverse=True)
         shares = np.zeros((len(means), len(used)), np.float32)
         shares[which, columns] = 1 / np.bincount(read.rows)[read.rows[entries]]
-        source, target = self._index(used), self._index(means)
-        weights = upload(shares, self.anatomy.device)
+        source, target = _index(used, device), _index(means, device)
+        weights = upload(shares, device)
 
         def add(result: Tensor, values: Tensor) -> None:
             result[target] += weights @ values.to(result.device)[source].float()
 
         return add
 
-    def _index(self, indices: Indices) -> slice | Tensor:
-        if (np.diff(indices) == 1).all():
-            return slice(int(indices[0]), int(indices[-1]) + 1)
-        return upload(indices, self.anatomy.device)
+
+def _index(indices: Indices, device: torch.device) -> slice | Tensor:
+    if (np.diff(indices) == 1).all():
+        return slice(int(indices[0]), int(indices[-1]) + 1)
+    return upload(indices, device)
 
 
 def _edited(edits: list[tuple[int, Tensor, Edit]], values: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from fcdb.errors import NonFiniteError
 from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
 from fcdb.model.modifications import is_adapted
+from fcdb.model.offloading import execution_device, weights_loaded
 from fcdb.model.precision import non_finite_state
 from fcdb.model.runner import plain_states
 from fcdb.store.layout import Floats
@@ -53,23 +54,26 @@ def _read_head(anatomy: Anatomy) -> tuple[Floats, Floats]:
     """Return the unembedding (token, unit) and its bias."""
     head, n_units = anatomy.model.get_output_embeddings(), anatomy.shape.n_units
     if is_adapted(head):  # Its weight leaves out what the adapter adds.
-        basis = torch.eye(n_units + 1, n_units).to(head.weight)
+        basis = torch.eye(
+            n_units + 1, n_units, dtype=head.weight.dtype, device=execution_device(head)
+        )
         outputs = _numpy(head(basis))
         return np.ascontiguousarray((outputs[:-1] - outputs[-1]).T), outputs[-1].copy()
-    unembedding = _numpy(head.weight)
-    bias = np.zeros(len(unembedding), np.float32) if head.bias is None else _numpy(head.bias)
+    with weights_loaded(head):
+        unembedding = _numpy(head.weight)
+        bias = np.zeros(len(unembedding), np.float32) if head.bias is None else _numpy(head.bias)
     return unembedding, bias
 
 
 def measure_norm(anatomy: Anatomy, module: Module) -> dict[str, Any]:
     """Return the `gain`, `shift` and `epsilon` of a norm of the states, and if it is `centred`."""
-    norm = copy.deepcopy(module).float()
     n_units = anatomy.shape.n_units
     # With mean 0 and mean square 1, this is its own normalised form under either kind of norm.
     unit = (-1.0) ** np.arange(n_units)
     unit = (unit - unit.mean()) / unit.std()
     inputs = np.stack([0 * unit, LARGE * unit, TINY * unit, LARGE * (unit + 1)])
-    outputs = _numpy(norm(torch.tensor(inputs[None], dtype=torch.float32, device=anatomy.device)))
+    given = torch.tensor(inputs[None], dtype=torch.float32, device=anatomy.device)
+    outputs = _numpy(_float32_copy(module)(given))
     shift, *shifted = outputs[0].astype(np.float64)
     large, tiny, offset = (output - shift for output in shifted)
     shrinkage = tiny @ large / (large @ large)
@@ -81,12 +85,18 @@ def measure_norm(anatomy: Anatomy, module: Module) -> dict[str, Any]:
     }
 
 
+def _float32_copy(norm: Module) -> Module:
+    # The copy of an offloaded norm must share its source of weights, which holds every layer's.
+    shared = [module._hf_hook for module in norm.modules() if hasattr(module, "_hf_hook")]
+    return copy.deepcopy(norm, {id(hook): hook for hook in shared}).float()
+
+
 def _measure_scale_and_softcap(anatomy: Anatomy) -> dict[str, Any]:
     """What the model does to its head's output."""
 
     def known(_: Any, __: Any, output: Tensor) -> Tensor:
         values = torch.zeros_like(output, dtype=torch.float32)
-        values[..., :3] = torch.tensor([1e-3, 1e8, 2e8])
+        values[..., :3] = torch.tensor([1e-3, 1e8, 2e8], device=output.device)
         return values
 
     with anatomy.model.get_output_embeddings().register_forward_hook(known):

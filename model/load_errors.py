@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
 )
 
 from fcdb.errors import FcdbError, ModelError
-from fcdb.model.hardware import is_out_of_memory
+from fcdb.model.memory import is_out_of_memory
 
 
 @contextmanager
@@ -61,7 +61,10 @@ def _explain(name: str, error: BaseException) -> str:
     if "trust_remote_code" in str(error):
         return f"{name} needs to run code of its own. If you trust it, pass --trust-remote-code."
     if any(map(is_out_of_memory, causes)):
-        return f"{name} does not fit in the device's free memory. Free some, or change --device."
+        return (
+            f"{name} does not fit in the device's free memory. Free some, change --device, or use "
+            "--device-map auto."
+        )
     reason = str(error).strip().partition("\n")[0][:300]
     if because(ImportError):  # Each quantised format needs a package of its own.
         return f"{name} needs a package that is missing or too old. Install it: {reason}"

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from fcdb.model.modifications import (
     require_adapter_in_blocks,
     require_exact_quantisation,
 )
+from fcdb.model.offloading import execution_device, host_weight
 from fcdb.model.precision import HALVES, computing_in
 from fcdb.model.source import ModelSource
 from fcdb.model.weight_sizes import Placement, WeightCounts
@@ -76,8 +77,8 @@ class LoadedModel(ModelSource):
     @remembered(lambda self, settings: (self._checksums, settings))
     def _digest_with(self, settings: str) -> str:
         digest = hashlib.sha256(settings.encode())
-        for _, weight in sorted(self._model.state_dict().items()):
-            digest.update(_bytes_of(weight).data)
+        for name, weight in sorted(self._model.state_dict().items()):
+            digest.update(self._bytes_of(name, weight).data)
         return f"weights-{digest.hexdigest()[:32]}"
 
     @cached_property
@@ -85,8 +86,13 @@ class LoadedModel(ModelSource):
         """What shows a change to any weight, in a fraction of the time that the digest takes."""
         # torch's own count of a tensor's changes misses those made through `.data` or NumPy.
         weights = self._model.state_dict(keep_vars=True)
-        crc = cache(lambda weight: google_crc32c.value(_bytes_of(weight)))  # Tied ones count once.
-        return tuple((name, w.dtype, w.shape, crc(w)) for name, w in weights.items())
+        names = {weight: name for name, weight in weights.items()}  # Tied ones count once.
+        crc = {w: google_crc32c.value(self._bytes_of(name, w)) for w, name in names.items()}
+        return tuple((name, w.dtype, w.shape, crc[w]) for name, w in weights.items())
+
+    def _bytes_of(self, name: str, weight: torch.Tensor) -> NDArray[np.uint8]:
+        values = host_weight(self._model, name) if weight.is_meta else weight.detach().cpu()
+        return values.contiguous().flatten().view(torch.uint8).numpy()
 
     @remembered(lambda self: (self._checksums, _file_versions(self._checkpoint())))
     def describe_weights(self) -> list[str]:
@@ -102,7 +108,7 @@ class LoadedModel(ModelSource):
         return None
 
     def placement(self, dtype: str, device: str | None) -> Placement:
-        place, weights = self._model.device, self._model.dtype
+        place, weights = execution_device(self._model), self._model.dtype
         if device is not None and choose_device(device).type != place.type:
             raise UsageError(f"The model is on {place}. Move it to {device}, or leave out device.")
         if weights not in (getattr(torch, dtype), *(HALVES if dtype == "float32" else ())):
@@ -113,7 +119,7 @@ class LoadedModel(ModelSource):
 
     @cached_property
     def _sizes(self) -> tuple[WeightCounts, int]:
-        n_bytes = sum(weight.nbytes for weight in self._model.parameters())
+        n_bytes = sum(weight.nbytes for weight in self._model.parameters() if not weight.is_meta)
         return WeightCounts.of(self._model, {}), n_bytes
 
     @contextmanager
@@ -126,10 +132,6 @@ class LoadedModel(ModelSource):
             computing_in(self._model, dtype),
         ):
             yield self._model
-
-
-def _bytes_of(weight: torch.Tensor) -> NDArray[np.uint8]:
-    return weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
 
 
 def _file_versions(checkpoint: Path | None) -> Hashable:

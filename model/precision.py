@@ -11,13 +11,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn import Embedding, Linear
+from accelerate.utils import has_offloaded_params
+from torch.nn import Embedding, Linear, Parameter
 from torch.nn.functional import linear
 from torch.nn.utils import parametrize
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from fcdb.errors import ModelError, NonFiniteError
+from fcdb.model.memory import explaining_out_of_memory
+from fcdb.model.offloading import execution_device
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOAT32_ATTENTION = "fcdb_float32"
@@ -81,7 +84,8 @@ def computing_in(model: Any, dtype: str) -> Iterator[None]:
             # Notebooks often allow TF32, which keeps 10 of float32's 23 bits.
             undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
-        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+        no_autocast = torch.autocast(execution_device(model).type, enabled=False)
+        with torch.no_grad(), no_autocast, explaining_out_of_memory():
             yield
 
 
@@ -94,6 +98,9 @@ def _attention_by_part(config: Any) -> dict[str, str]:
 def _widen_on_use(model: Any, undo: ExitStack) -> None:
     in_head = set(model.get_output_embeddings().modules())
     for module in list(model.modules()):
+        if has_offloaded_params(module):
+            _widen_placeholders(module, undo)
+            continue
         # A table of the whole vocabulary can take gigabytes, so it is never widened whole.
         own_type, table = type(module), module._parameters.get("weight")
         if table is not None and table.dtype in HALVES:
@@ -107,6 +114,14 @@ def _widen_on_use(model: Any, undo: ExitStack) -> None:
             if weight.dtype in HALVES:
                 parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
                 undo.callback(parametrize.remove_parametrizations, module, name, False)
+
+
+def _widen_placeholders(module: torch.nn.Module, undo: ExitStack) -> None:
+    """accelerate casts an offloaded weight to its placeholder's type whenever it loads it."""
+    for name, placeholder in list(module.named_parameters(recurse=False)):
+        if placeholder.dtype in HALVES:
+            undo.callback(setattr, module, name, placeholder)
+            setattr(module, name, Parameter(placeholder.float(), requires_grad=False))
 
 
 def _replace_forward(module: torch.nn.Module, forward: Any, undo: ExitStack) -> None:

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from fcdb.model.anatomy import Anatomy, first_output, fixed_tokens
 from fcdb.model.lens_reader import measure_norm
+from fcdb.model.offloading import execution_device
 from fcdb.model.runner import PlainRunner
 from fcdb.model.trials import Read, Trial
 from fcdb.store.folder import ExperimentFolder
@@ -89,7 +90,8 @@ def _watch(
 def _linear_map(anatomy: Anatomy, block: int, dtype: str) -> Projection:
     """Feed the layer a basis. Its own weight may be transposed or packed, or lack an adapter's."""
     tap = anatomy.sites["head_out"][block]
-    basis = torch.eye(tap.width + 1, tap.width, dtype=getattr(torch, dtype), device=anatomy.device)
+    device = execution_device(tap.module)
+    basis = torch.eye(tap.width + 1, tap.width, dtype=getattr(torch, dtype), device=device)
     outputs = tap.module.forward(BASIS_LENGTH * basis[None])[0].cpu().float().numpy()
     weights, bias = np.ascontiguousarray((outputs[:-1] - outputs[-1]).T), outputs[-1].copy()
     return Projection(weights / BASIS_LENGTH, bias, np.ones_like(bias), np.zeros_like(bias))

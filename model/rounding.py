@@ -34,7 +34,8 @@ def rounding_noise(model: torch.nn.Module) -> Iterator[None]:
     generator = torch.Generator().manual_seed(0)
 
     def perturb(_: Any, __: Any, output: Tensor) -> Tensor:
-        noise = torch.empty(output.shape, dtype=torch.float32).uniform_(-1, 1, generator=generator)
+        noise = torch.empty(output.shape, dtype=torch.float32, device="cpu")
+        noise.uniform_(-1, 1, generator=generator)
         return (output + output * noise.to(output.device) * _NOISE[output.dtype]).to(output.dtype)
 
     with ExitStack() as hooks:

@@ -1,11 +1,13 @@
 """The runner's interface, and the plain runner, which is right for any model."""
 
+import re
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,9 +17,10 @@ from torch.nn import Module
 from fcdb.model.anatomy import Anatomy, attention_weights, fixed_tokens
 from fcdb.model.attention import attention_by, attention_in_strips
 from fcdb.model.device_copies import upload
-from fcdb.model.hardware import is_out_of_memory, pass_tokens
+from fcdb.model.hardware import pass_tokens
 from fcdb.model.hooks import Collector
 from fcdb.model.kernels import keep_freed_blocks, layers_to_speed_up, with_onednn
+from fcdb.model.memory import TokenBudget, is_out_of_memory
 from fcdb.model.modifications import replaced_functions
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.token_tree import TokenTree, read_extent
@@ -27,12 +30,32 @@ from fcdb.store.same_model import TOLERANCES, state_errors
 
 # What goes wrong when a model is not built as a faster way assumes.
 DESIGN_FAULTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+# torch has no exception type for a tensor on the wrong device, or for a kernel that one lacks.
+_ABOUT_A_DEVICE = re.compile(r"\b(cuda|cublas|cudnn|mps|meta|same device)(\b|_)", re.IGNORECASE)
 # A longer text's attention is computed in strips, so that memory grows only with its length.
 MAX_SQUARE_TOKENS = 1024
 # In a batch, no text is shorter than this share of the longest.
 MIN_FILL = 0.75
 
-Result = TypeVar("Result")
+
+def describe_fault(fault: Exception, method: str) -> str:
+    """Say why a faster method failed, given one of the `DESIGN_FAULTS`.
+
+    Running out of memory is raised again. A fault of a device says nothing about the model, and is
+    probably fcdb's own, so it also gives a warning, which even a quiet call shows.
+    """
+    if is_out_of_memory(fault):
+        raise fault
+    first_line = str(fault).strip().partition("\n")[0]
+    error = f"{type(fault).__name__}: {first_line}"
+    if not _ABOUT_A_DEVICE.search(first_line):
+        return f"{method} fails in this model ({error})"
+    warnings.warn(
+        f"fcdb's {method} method fails on this device ({error}). A slower method is used, whose "
+        "results are right. This is probably a bug in fcdb, so please report it.",
+        stacklevel=1,
+    )
+    return f"{method} fails on this device ({error})"
 
 
 class Runner(ABC):
@@ -44,7 +67,7 @@ class Runner(ABC):
         keep_freed_blocks()
         self.anatomy = anatomy
         self._fast_layers = [] if is_reference else layers_to_speed_up(anatomy.model)
-        self.max_tokens = pass_tokens(anatomy.device, anatomy.shape.n_units)
+        self.budget = TokenBudget(pass_tokens(anatomy.device, anatomy.shape.n_units))
 
     def run(
         self,
@@ -60,30 +83,8 @@ class Runner(ABC):
         """
         work = partial(self._run, trials, reads, stored, visits)
         with with_onednn(self._fast_layers):
-            # Visits keep things from pass to pass, so only `in_groups` can save them memory.
-            return work() if visits else self._within_memory(work)
-
-    def in_groups(self, sizes: Sequence[int], work: Callable[[slice], Result]) -> Iterator[Result]:
-        """Yield the work on each group of neighbouring items, whose sizes in tokens fill a pass."""
-        ends, start = np.cumsum([0, *sizes]), 0
-
-        def next_group() -> tuple[Result, int]:
-            n_fitting = int(np.searchsorted(ends, ends[start] + self.max_tokens, "right")) - 1
-            stop = max(n_fitting, start + 1)
-            return work(slice(start, stop)), stop
-
-        while start < len(sizes):
-            result, start = self._within_memory(next_group)
-            yield result
-
-    def _within_memory(self, work: Callable[[], Result]) -> Result:
-        while True:
-            try:
-                return work()
-            except RuntimeError as error:
-                if not is_out_of_memory(error) or self.max_tokens == 1:
-                    raise
-            self.max_tokens //= 2
+            # Visits keep things from pass to pass, so their caller must retry the whole group.
+            return work() if visits else self.budget.retrying(work)
 
     def read_one(self, trial: Trial, read: Read) -> Floats:
         return self.run([trial], [read])[0].cpu().numpy()
@@ -132,7 +133,7 @@ class PlainRunner(Runner):
         batch: list[int] = []
         for number in sorted(numbers.tolist(), key=lambda number: -lengths[number]):
             width = lengths[batch[0]] if batch else 0
-            fits = (len(batch) + 1) * width <= self.max_tokens and width <= MAX_SQUARE_TOKENS
+            fits = (len(batch) + 1) * width <= self.budget.n_tokens and width <= MAX_SQUARE_TOKENS
             if batch and not (self._is_batched and fits and lengths[number] >= MIN_FILL * width):
                 yield batch
                 batch = []
@@ -192,7 +193,8 @@ class PlainRunner(Runner):
             collector = Collector(self.anatomy, trials, reads, tree)
             try:
                 self._forward(collector, token_ids[None], nodes[None], in_strips=in_strips)
-            except DESIGN_FAULTS:
+            except DESIGN_FAULTS as fault:
+                describe_fault(fault, "strip attention")
                 return False
             states.append(collector.results[0].cpu().numpy())
         return bool(state_errors(*states).max() <= TOLERANCES["float32"])

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,12 +22,14 @@ from fcdb.model.hardware import (
     WEIGHT_SHARE,
     choose_device,
     gpus_to_spread_over,
+    memory_to_offer,
     no_room_for_weights,
     weight_budget,
 )
 from fcdb.model.load_errors import explained, require_all_weights
 from fcdb.model.model_classes import auto_class, require_decoder
 from fcdb.model.modifications import find_hooks, quantisation_settings, require_exact_quantisation
+from fcdb.model.offloading import offloading_suspended
 from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
 from fcdb.model.tokenizer_contents import TokenizerContents
 from fcdb.model.weight_sizes import UNPACKABLE, Placement, WeightCounts, is_unpacked
@@ -236,11 +239,13 @@ class SavedModel(ModelSource):
         self.require_room(dtype, device)
         held = self.placement(dtype, device)
         model, unused = self._load(held, dtype, device)
-        if is_narrowed := held.dtype != getattr(torch, dtype):
-            with explained(self._base.name):
-                restore_wider_weights(model, self._base.local_files, unused)
-        if self._adapter:
-            self._adapter.apply(model, dtype, self._n_vocab)
+        is_narrowed = held.dtype != getattr(torch, dtype)
+        with offloading_suspended(model):
+            if is_narrowed:
+                with explained(self._base.name):
+                    restore_wider_weights(model, self._base.local_files, unused)
+            if self._adapter:
+                self._adapter.apply(model, dtype, self._n_vocab)
         with (
             exact_constants(model, dtype) if is_narrowed else nullcontext(),
             computing_in(model, dtype),
@@ -255,22 +260,41 @@ class SavedModel(ModelSource):
         if is_unpacked(self._quantisation, dtype):
             config.quantization_config = self._quantisation | {"dequantize": True}
         with_vision = self._adapter is not None and self._adapter.is_for_multimodal_class
-        # Only GPUs are offered, so that no weight is left on the disk.
-        budgets = {gpu.index: int(weight_budget(gpu)) for gpu in gpus_to_spread_over(device)}
+        gpus = gpus_to_spread_over(device)
         with explained(self._base.name), self._base.without_adapter() as (location, keywords):
             model, report = auto_class(config, with_vision=with_vision).from_pretrained(
                 location,
                 config=config,
                 dtype=held.dtype,
-                device_map="auto" if budgets else held.device,
-                max_memory=budgets or None,
+                device_map="auto" if gpus else held.device,
+                max_memory=memory_to_offer(gpus) if gpus else None,
                 attn_implementation="eager",
+                # On a GPU, transformers would replace layers with kernels that it downloads.
+                use_kernels=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # So that they are reported below.
                 **keywords,
             )
         require_all_weights(self._base.name, report)
+        if gpus:
+            _check_device_map(self.name, model)
         return model, report["unexpected_keys"]
+
+
+def _check_device_map(name: str, model: Any) -> None:
+    """Warn of layers that found no room on the GPUs, and refuse any that were left on disk."""
+    places = set(getattr(model, "hf_device_map", {"": model.device.type}).values())
+    if "disk" in places:
+        raise ModelError(
+            f"{name} does not fit in the free memory of the GPUs and the host together. Free "
+            "some, or use a smaller model or a larger machine."
+        )
+    if "cpu" in places:
+        warnings.warn(
+            f"The GPUs have too little free memory for all of {name}, so some layers are kept in "
+            "the host's memory. The results are the same, but passes are much slower.",
+            stacklevel=1,
+        )
 
 
 def _room(device: str | None) -> float:

@@ -32,10 +32,13 @@ MIN_CARRIED_TOKENS = 16
 _NONE = np.empty(0, np.int64)
 
 
-def can_run_as_tree(anatomy: Anatomy) -> bool:
-    """Return whether attention can be replaced, and is all that mixes tokens."""
-    has_only_attention = len(anatomy.attention) == len(anatomy.blocks)
-    return has_only_attention and has_replaceable_attention(anatomy.model)
+def tree_obstacle(anatomy: Anatomy) -> str | None:
+    """Say why a model's design rules the tree runner out, if it does."""
+    if len(anatomy.attention) < len(anatomy.blocks):
+        return "some blocks mix tokens without attention"
+    if not has_replaceable_attention(anatomy.model):
+        return "this model's attention cannot be replaced"
+    return None
 
 
 class TreeRunner(Runner):
@@ -70,9 +73,8 @@ class TreeRunner(Runner):
             return collector.results
         held = given = np.arange(-n_held, 0) if tree.paths.min() < 0 else _NONE
         last = int(np.flatnonzero(lengths)[-1])
-        for nodes in np.split(
-            np.arange(len(tree)), range(self.max_tokens, len(tree), self.max_tokens)
-        ):
+        step = self.budget.n_tokens
+        for nodes in np.split(np.arange(len(tree)), range(step, len(tree), step)):
             if (following := nodes[-1] + 1) < len(tree):
                 ancestors = tree.path(tree.owners[following])[: tree.positions[following]]
                 to_hold = np.union1d(given, ancestors)
@@ -153,13 +155,7 @@ class TreeRunner(Runner):
 
         def enter(block: int, _: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             states = states_entering(block, args[0])
-
-            def cut(value: Any) -> Any:
-                if isinstance(value, tuple):
-                    return tuple(map(cut, value))
-                is_by_row = isinstance(value, Tensor) and value.shape[:1] == (n_rows,)
-                return value[: len(states)] if is_by_row else value
-
+            cut = partial(_first_rows, n_rows, len(states))
             return (states, *cut(args[1:])), {name: cut(value) for name, value in kwargs.items()}
 
         with ExitStack() as hooks:
@@ -192,6 +188,17 @@ class TreeRunner(Runner):
             self._call_model(0 * stored.positions, stored.positions)
         stored.keys_and_values = found
         return found
+
+
+def _first_rows(n_rows: int, n_kept: int, value: Any) -> Any:
+    """Shorten each tensor in a block's argument that has one entry for each row of the pass.
+
+    As a recursive closure, this would be a reference cycle that keeps the states on the device.
+    """
+    if isinstance(value, tuple):
+        return tuple(_first_rows(n_rows, n_kept, part) for part in value)
+    is_by_row = isinstance(value, Tensor) and value.shape[:1] == (n_rows,)
+    return value[:n_kept] if is_by_row else value
 
 
 def _latest_start(anatomy: Anatomy, reads: Sequence[Read]) -> int:

@@ -62,6 +62,8 @@ class Read:
     positions: Indices
     rows: Indices | None = None
     """If given, each entry of the result is the mean of the tokens that have its number here."""
+    on_host: bool = field(default=False, kw_only=True)
+    """Whether to collect the result on the CPU, which is slower but saves the device's memory."""
 
     @property
     def n_blocks(self) -> int:

@@ -150,7 +150,7 @@ class _Search:
         runner = self.loader.runner
         weight = 2 + len(self.wiring.senders) * runner.anatomy.shape.n_units // SENDER_VALUES
         with self.reporter.progress(f"{label} on {len(ids):,} queries", len(ids)) as advance:
-            yield from runner.in_groups((weight * self.n_tokens[ids]).tolist(), on_group)
+            yield from runner.budget.in_groups((weight * self.n_tokens[ids]).tolist(), on_group)
 
     def edges(self, ids: list[str]) -> pd.DataFrame:
         """Return the rows of `edges`: each method's, in the order of `Wiring.is_edge`."""

@@ -28,7 +28,7 @@ def estimated_rows(loaded: LoadedRuns, tasks: Sequence[Task]) -> pd.DataFrame:
         by_query[task.query_id].append(task)
     queries = list(by_query.values())
     sizes = [loaded.n_computed(*(loaded[end] for end in task.ends)) for task, *_ in queries]
-    groups = loaded.runner.in_groups(sizes, lambda some: [*_estimate(loaded, queries[some])])
+    groups = loaded.runner.budget.in_groups(sizes, lambda some: [*_estimate(loaded, queries[some])])
     return pd.concat([rows for group in groups for rows in group], ignore_index=True)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fcdb.errors import NonFiniteError, SettingsMismatchError
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.check import choose_runner, state_is_sufficient
+from fcdb.model.check import start_runner, state_is_sufficient
 from fcdb.model.gradients import last_read, tokens_from
 from fcdb.model.rounding import measure_rounding
 from fcdb.model.runner import Runner, plain_states
@@ -183,9 +183,14 @@ class RunLoader:
         token_ids = np.asarray(run.tokens(["token_ids"])["token_ids"].item(), np.int64)
         self.everything, dtype = everything, everything.folder.manifest.settings.dtype
         self.state_is_sufficient = is_sufficient = state_is_sufficient(anatomy, dtype)
-        self.runner, _ = choose_runner(anatomy, token_ids, dtype, from_stored=is_sufficient)
-        if not (is_sufficient and isinstance(self.runner, TreeRunner)):
-            reporter.say("This model needs a whole pass for each patch, which is slower.")
+        self.runner = start_runner(anatomy, token_ids, dtype, reporter, from_stored=is_sufficient)
+        if not is_sufficient:
+            reporter.say(
+                "This model's blocks read more than the residual stream, so a patch cannot start "
+                "from stored states. Each needs a whole pass, which is slower."
+            )
+        elif not isinstance(self.runner, TreeRunner):
+            reporter.say("Without the tree runner, each patch needs a whole pass, which is slower.")
 
     def load(self, ends: Iterable[End]) -> LoadedRuns:
         return LoadedRuns(self.everything, ends, self.runner, from_stored=self.state_is_sufficient)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import pandas as pd
+
 from fcdb.errors import ModelError, UsageError
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.gradients import outside_inference_mode
@@ -94,15 +96,18 @@ def _run(
     everything, n_rows, n_self_tests = loader.everything, 0, 0
     averaged = {s for task in costs if task.sweep.family == "mean" for s in task.sweep.needed_sites}
     means = site_means(everything, loader.runner, averaged) if averaged else {}
+
+    def rows_of(tasks: Sequence[Task]) -> pd.DataFrame:
+        loaded = loader.load(end for task in tasks for end in task.ends)
+        if tasks[0].sweep.family == "attribution":
+            return estimated_rows(loaded, tasks)
+        return Batch(loaded, directions, means).rows(tasks)
+
     with reporter.progress(label, sum(cost.n_tokens for cost in costs.values())) as advance:
         for number, tasks in enumerate(_batches(everything, costs)):
             if number == 1:  # A long run is read as it goes. The summaries refresh it at the end.
                 refresh_catalog(everything.folder.root)
-            loaded = loader.load(end for task in tasks for end in task.ends)
-            if tasks[0].sweep.family == "attribution":
-                rows = estimated_rows(loaded, tasks)
-            else:
-                rows = Batch(loaded, directions, means).rows(tasks)
+            rows = pd.concat(loader.runner.budget.in_parts(tasks, rows_of), ignore_index=True)
             rows["self_test"] &= loader.state_is_sufficient
             n_self_tests += rows["self_test"].sum()
             add_patches(everything.folder, rows)

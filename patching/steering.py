@@ -12,7 +12,7 @@ from fcdb.analysis.directions import Direction
 from fcdb.analysis.steering_effects import steering_effects
 from fcdb.errors import ModelError, NotApplicableError, SettingsMismatchError, UsageError
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.check import choose_runner
+from fcdb.model.check import start_runner
 from fcdb.model.identity import open_same_model, require_same_source
 from fcdb.model.options import device_for
 from fcdb.model.runner import Runner
@@ -134,11 +134,15 @@ def _run(
     with open_same_model(folder, source, device) as anatomy:
         _require_site(anatomy, steer)
         longest = max((prompt.token_ids for prompt in prompts), key=len)
-        runner, _ = choose_runner(anatomy, longest, folder.manifest.settings.dtype)
+        runner = start_runner(anatomy, longest, folder.manifest.settings.dtype, reporter)
         reporter.say(_describe(steer, runner, prompts[0]))
+
+        def rows_of(some: Sequence[Task]) -> pd.DataFrame:
+            return steered_rows(some, steer, runner, lens, tokenizer)
+
         with reporter.progress("Steering", len(tasks)) as advance:
             for number, batch in enumerate(_batches(tasks)):
-                rows = steered_rows(batch, steer, runner, lens, tokenizer)
+                rows = pd.concat(runner.budget.in_parts(batch, rows_of), ignore_index=True)
                 if not number:  # Only now, so that an edit which fails replaces nothing.
                     stored.describe(steer.description())
                 stored.add(rows)

@@ -68,7 +68,7 @@ def steered_rows(
         if n_tokens := steer.options.generate:
             pairs = zip(prompts, trials, strict=True)
             cut = [replace(trial, token_ids=trial.token_ids[: p.length]) for p, trial in pairs]
-            results["response"] = edited_responses(runner.anatomy, tokenizer, cut, n_tokens)
+            results["response"] = edited_responses(runner, tokenizer, cut, n_tokens)
     except NonFiniteError as error:
         raise NonFiniteError(
             "Under this edit, the model's values overflow. Give smaller scales."

@@ -135,7 +135,7 @@ def test_each_token_is_computed_once_and_the_head_is_skipped(db, llama, monkeypa
 
 @pytest.mark.usefixtures("checked_anew")
 def test_padding_never_passes_the_last_position_of_the_model(db, monkeypatch):
-    monkeypatch.setattr("fcdb.model.check.can_run_as_tree", lambda _: False)
+    monkeypatch.setattr("fcdb.model.check.tree_obstacle", lambda _: "it is turned off")
     queries = [
         dict(id="stem", prompt="the " * 28 + "the", correct="a", incorrect="the"),
         dict(id="tail", prompt="the " * 12 + "the", correct="a " * 16 + "a", incorrect="the"),

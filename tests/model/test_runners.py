@@ -50,7 +50,7 @@ def expected(token_ids):
 @given(st.lists(TEXTS, min_size=1, max_size=3), st.sampled_from([5, 23, 500]), st.randoms())
 def test_reads_over_several_calls(kind, calls, max_tokens, random):
     chosen = RUNNERS[kind](anatomy_of())
-    chosen.max_tokens = max_tokens
+    chosen.budget.n_tokens = max_tokens
     for texts in calls:
         # Late positions more often, so that a prefix is carried over unread.
         entries = [
@@ -86,7 +86,7 @@ def last_state_under_a_hook(token_ids, edit):
 @given(TEXTS, st.sampled_from([4, 500]), st.booleans(), st.randoms())
 def test_edits_with_and_without_stored_states(kind, texts, max_tokens, from_stored, random):
     chosen = RUNNERS[kind](anatomy_of())
-    chosen.max_tokens = max_tokens
+    chosen.budget.n_tokens = max_tokens
     lengths = np.array([len(text) for text in texts])
     states = np.concatenate([expected((*text.tolist(),))[0] for text in texts], 1)
     stored = StoredStates(torch.from_numpy(states), ranges(0 * lengths, lengths))

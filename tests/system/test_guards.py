@@ -337,10 +337,11 @@ def test_device_map_auto_offers_every_gpu_and_no_disk(db, llama, llama_folder, m
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr("fcdb.model.hardware._fault_of", lambda _: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gpu.total_memory,) * 2)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
     with pytest.raises(errors.ModelError, match="Use --device-map auto"):
         db.ingest(llama_folder, tiny.QUERIES)
     with pytest.raises(SystemExit) as stopped:
         db.ingest(llama_folder, tiny.QUERIES, device_map="auto")
     asked = stopped.value.code
-    assert (asked["device_map"], list(asked["max_memory"] or ())) == ("auto", [0, 1])
+    assert (asked["device_map"], list(asked["max_memory"] or ())) == ("auto", [0, 1, "cpu"])
