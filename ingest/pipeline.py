@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -37,6 +36,7 @@ from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.projections import missing_projections
+from fcdb.store.remote.outages import RequestPool
 from fcdb.store.same_model import TOLERANCES
 from fcdb.store.writers import wait_for_cleaning
 from fcdb.terminal import Reporter
@@ -75,6 +75,8 @@ def execute(plan: Plan, reporter: Reporter) -> None:
             wait_for_cleaning(plan.folder.root)
             (_run_here if plan.options.scheduler is None else _run_on_cluster)(plan, reporter)
         refresh_catalog(plan.folder.root)
+    except StoreError:  # One that is an OSError too has its own remedy.
+        raise
     except OSError as error:
         raise StoreError(
             f"Writing to {plan.folder.root} failed: {error.strerror or error}. What was committed "
@@ -86,6 +88,7 @@ def execute(plan: Plan, reporter: Reporter) -> None:
 
 
 def _run_here(plan: Plan, reporter: Reporter) -> None:
+    spare_bytes = plan.spare_bytes  # Before the model takes its share.
     with (
         _checked_capturer(plan, reporter) as capturer,
         reporter.progress("Capturing", plan.size.token) as advance,
@@ -94,6 +97,7 @@ def _run_here(plan: Plan, reporter: Reporter) -> None:
             capturer.record,
             lambda: _make_ready(plan),
             taking_turns=takes_every_core(capturer.runner.anatomy.device),
+            spare_bytes=spare_bytes,
         ) as submit,
     ):
         for partition in plan.work:
@@ -145,7 +149,7 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
 
     if not folder.exists():
         lens = read_lens(anatomy, texts, TOLERANCES[dtype])
-        with ThreadPoolExecutor(1) as pool:
+        with RequestPool(1) as pool:
             saving = pool.submit(lens.save, folder.root / LENSES / lens.fingerprint)
             record = _model_record(plan.source, anatomy)
             if notes := "; ".join(describe_modifications(model) + weight_notes):

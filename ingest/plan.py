@@ -113,13 +113,18 @@ class Plan:
                 "another disk, take fewer queries with --limit, or keep less with --layers, "
                 "--tokens or --attention."
             )
-        memory, total = self.memory, weight_budget(torch.device("cpu")) / WEIGHT_SHARE
-        if memory.on_host > total:
+        if (spare := self.spare_bytes) < 0:
+            memory = self.memory
             raise StoreError(
                 f"This ingest takes {memory}. That is too much for this machine's memory of "
-                f"{human_size(total)}. Use --attention readout or none, fewer --layers, or "
-                "--max-tokens."
+                f"{human_size(memory.on_host + spare)}. Use --attention readout or none, fewer "
+                "--layers, or --max-tokens."
             )
+
+    @property
+    def spare_bytes(self) -> float:
+        """How much of this machine's memory the ingest does not need."""
+        return weight_budget(torch.device("cpu")) / WEIGHT_SHARE - self.memory.on_host
 
     @property
     def memory(self) -> costs.Memory:

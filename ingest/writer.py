@@ -2,20 +2,24 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from threading import Event
 from typing import Any
 
 from fcdb.ingest.capturer import PendingArrays
+from fcdb.ingest.costs import held_bytes
 from fcdb.store.arrays import Written
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Partition
+from fcdb.store.remote.outages import N_REQUESTS, RequestPool
 
-# With the one being computed, this bounds how many partitions are in memory.
+# With the one being computed, this many partitions are in memory, and the plan counts on them.
 MAX_PENDING = 2
-# A partition that only waits for its commit takes no memory, so more of those may be under way.
-MAX_UNCOMMITTED = 8
+# To upload more at once, a bucket may also take this share of the memory that the plan leaves.
+SPARE_MEMORY_SHARE = 0.25
+# A partition that only waits for its commit takes no memory, so this many more may be under way.
+EXTRA_COMMITS = 6
 
 
 @contextmanager
@@ -25,12 +29,14 @@ def background_writer(
     first: Callable[[], None],
     *,
     taking_turns: bool,
+    spare_bytes: float,
 ) -> Iterator[Callable[[Partition, PendingArrays], None]]:
     """Yield a function that queues a partition. It waits while the storage is behind.
 
     `first` runs while the first partition is computed, and nothing is written until it returns.
     With `taking_turns`, the function also waits while its partition is compressed and copied, so
-    that only the wait for the storage overlaps the next pass.
+    that only the wait for the storage overlaps the next pass. `spare_bytes` is the memory that
+    the ingest does not otherwise need.
     """
     activations = folder.activations()
     writes: deque[Future[Written]] = deque()
@@ -48,9 +54,20 @@ def background_writer(
             future.result()  # A prefix is committed before the runs that share it.
         folder.commit(partition, record | written.result())
 
+    def max_pending(partition: Partition) -> int:
+        if not folder.is_remote:
+            return MAX_PENDING
+        # One connection cannot fill a fast link, and a conditional put cannot be split. So a
+        # partition with few shards is uploaded beside as many others as memory allows.
+        n_shards = max(len(list(activations.shard_names(partition))), 1)
+        n_bytes = 2 * held_bytes(folder.manifest.captures, partition.size)  # Also compressed.
+        affordable = MAX_PENDING + int(SPARE_MEMORY_SHARE * spare_bytes / max(n_bytes, 1))
+        return max(MAX_PENDING, min(-(-N_REQUESTS // n_shards), affordable))
+
     def submit(partition: Partition, values: PendingArrays) -> None:
-        _make_room(writes, MAX_PENDING)
-        _make_room(commits, MAX_UNCOMMITTED)
+        limit = max_pending(partition)
+        _make_room(writes, limit)
+        _make_room(commits, limit + EXTRA_COMMITS)
         writes.append(writers.submit(write, partition, values, handed_over := Event()))
         commits.append(committers.submit(commit, partition, writes[-1], list(commits)))
         if taking_turns:
@@ -58,8 +75,8 @@ def background_writer(
 
     # On an error, leaving the pools still commits what has been computed.
     with (
-        ThreadPoolExecutor(MAX_UNCOMMITTED) as committers,
-        ThreadPoolExecutor(MAX_PENDING) as writers,
+        RequestPool(N_REQUESTS + EXTRA_COMMITS) as committers,
+        RequestPool(N_REQUESTS) as writers,
     ):
         ready = writers.submit(first)
         yield submit

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, groupby, product
@@ -16,6 +15,7 @@ from zarr.storage import MemoryStore
 from fcdb.store.captures import Capture
 from fcdb.store.layout import Extent, Floats, Indices, Partition
 from fcdb.store.manifest import Manifest
+from fcdb.store.remote.outages import RequestPool
 from fcdb.store.shards import Chunk, ShardReader, write_shard
 from fcdb.store.storage import Storage
 from fcdb.store.zarr_arrays import codec_of, create_array, open_from_bytes
@@ -119,7 +119,7 @@ class Activations:
                 0, partition.size.along(capture), self.manifest.tilings[capture.axis].shard
             )
         ]
-        with ThreadPoolExecutor(max(self.n_readers, N_SHARD_WRITERS)) as pool:
+        with RequestPool(max(self.n_readers, N_SHARD_WRITERS)) as pool:
             written = list(pool.map(write_one, shards))
         return {
             "files": {name: size for name, size, _ in written},
@@ -160,7 +160,7 @@ class Activations:
     def _each(self, function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
         if self.n_readers == 1:
             return list(map(function, items))
-        with ThreadPoolExecutor(self.n_readers) as pool:
+        with RequestPool(self.n_readers) as pool:
             return list(pool.map(function, items))
 
     def read_chunks(

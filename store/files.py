@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 from fcdb.errors import DamagedError, ReadOnlyError, StoreError, UnreadableError
 from fcdb.store.locations import Location
 from fcdb.store.locks import locked
-from fcdb.store.remote.files import in_parallel
+from fcdb.store.remote.outages import in_parallel
 from fcdb.store.remote.path import RemotePath
 
 Value = TypeVar("Value")

@@ -35,7 +35,7 @@ from fcdb.store.locations import Location, read_ahead
 from fcdb.store.locks import LOCKS, locked, named_lock
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
 from fcdb.store.plan_tables import columns_of, in_partitions, partitions_in, plan_digest, read_runs
-from fcdb.store.remote.files import N_REQUESTS
+from fcdb.store.remote.outages import N_REQUESTS
 from fcdb.store.remote.path import RemotePath
 from fcdb.store.storage import DiskStorage, RemoteStorage, storage_at
 from fcdb.store.tables import read_table

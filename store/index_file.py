@@ -1,5 +1,8 @@
 """Keeping up the index, by which a database opens from a web server, and quickly from a bucket."""
 
+import warnings
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -9,25 +12,23 @@ from fcdb.store.files import files_under, names_in, replace_file, writing
 from fcdb.store.folder import LENSES, REPORT, experiment_names, is_experiment
 from fcdb.store.locations import Location
 from fcdb.store.remote.client import Entry
-from fcdb.store.remote.files import in_parallel
 from fcdb.store.remote.index import COMMIT_KEY, INDEX, Indexed, decode_index, encode_index
+from fcdb.store.remote.outages import in_parallel
 from fcdb.store.remote.path import RemotePath
 from fcdb.store.remote.snapshot import UNTIL
 
 _ATTEMPTS = 8
+# The Hugging Face hub refuses a commit that puts more files and folders than this in one folder.
+HUB_FOLDER_ENTRIES = 10_000
 
 
 def write_index(root: Location) -> Location:
     """Index every experiment and lens, and return the file. fcdb keeps it current from then on."""
-    names = [*experiment_names(root), LENSES]
     if isinstance(root, RemotePath):
-        _update_in_bucket(root, set(names), keep_others=False)
-        return root / INDEX
-    files = (file for name in names for file in _on_disk(root, name).items())
-    content = encode_index(dict(files))
-    if not (root / INDEX).exists() or (root / INDEX).read_bytes() != content:
-        with writing(root, "Index a copy of the database."):
-            replace_file(root / INDEX, content)
+        keys = _update_in_bucket(root, {*experiment_names(root), LENSES}, keep_others=False)
+    else:
+        keys = _update_on_disk(root)
+    _warn_of_hub_limit(_crowded_folders(keys))
     return root / INDEX
 
 
@@ -36,10 +37,62 @@ def refresh_index(root: Location) -> None:
     with suppress(StoreError, OSError):  # It only mirrors the files.
         if isinstance(root, Path):
             if (root / INDEX).exists():
-                write_index(root)
+                before = _indexed_keys(root)
+                crowded = _crowded_folders(_update_on_disk(root))
+                if crowded and not _crowded_folders(before):
+                    _warn_of_hub_limit(crowded)
         elif changed := set(root.files.changed):
             _update_in_bucket(root, changed, keep_others=True)
             root.files.changed -= changed
+
+
+def _indexed_keys(root: Path) -> list[str]:
+    with suppress(FileNotFoundError, ValueError):
+        return list(decode_index((root / INDEX).read_bytes()))
+    return []
+
+
+def _crowded_folders(keys: Iterable[str]) -> dict[str, int]:
+    """Return the number of entries in each folder that has more than the hub allows.
+
+    >>> _crowded_folders(f"hidden/c/{shard}/0" for shard in range(10_001))
+    {'hidden/c': 10001}
+    """
+    entries: set[str] = set()
+    for key in keys:
+        while key and key not in entries:
+            entries.add(key)
+            key = key.rpartition("/")[0]
+    counts = Counter(entry.rpartition("/")[0] for entry in entries)
+    return {folder: n for folder, n in sorted(counts.items()) if n > HUB_FOLDER_ENTRIES}
+
+
+def _warn_of_hub_limit(crowded: dict[str, int]) -> None:
+    if not crowded:
+        return
+    folder, n_entries = max(crowded.items(), key=lambda item: item[1])
+    if folder.split("/")[1:2] == ["results"]:
+        remedy = "index a copy that lacks this folder"
+    else:
+        factor = -(-n_entries // HUB_FOLDER_ENTRIES)
+        remedy = f"ingest it again with at least {factor} times the --partition-tokens"
+    warnings.warn(
+        f"The Hugging Face hub will refuse this database: {folder} has {n_entries:,} entries, and "
+        f"the hub allows {HUB_FOLDER_ENTRIES:,} in a folder. To publish it there, {remedy}. "
+        "Buckets and other web servers have no such limit.",
+        stacklevel=2,
+    )
+
+
+def _update_on_disk(root: Path) -> list[str]:
+    """Index every experiment and lens, and return the keys of their files."""
+    names = [*experiment_names(root), LENSES]
+    files = dict(file for name in names for file in _on_disk(root, name).items())
+    content = encode_index(files)
+    if not (root / INDEX).exists() or (root / INDEX).read_bytes() != content:
+        with writing(root, "Index a copy of the database."):
+            replace_file(root / INDEX, content)
+    return list(files)
 
 
 def _on_disk(root: Path, name: str) -> dict[str, Indexed]:
@@ -51,8 +104,8 @@ def _on_disk(root: Path, name: str) -> dict[str, Indexed]:
     return files
 
 
-def _update_in_bucket(root: RemotePath, names: set[str], keep_others: bool) -> None:
-    """Index these folders again. Writers of other experiments may be doing the same."""
+def _update_in_bucket(root: RemotePath, names: set[str], keep_others: bool) -> list[str]:
+    """Index these folders again, as other writers may be doing, and return all indexed keys."""
     files = root.files
     for _ in range(_ATTEMPTS):
         old, head = {}, None
@@ -70,7 +123,8 @@ def _update_in_bucket(root: RemotePath, names: set[str], keep_others: bool) -> N
                 mode = head.condition if head else "create"
                 stored = files.client.put(INDEX, [encode_index(new)], mode)
                 files.snapshot.note((INDEX,), stored.entry)
-            return
+            break
+    return list(new)
 
 
 def _folders_in(root: RemotePath) -> set[str]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fcdb.errors import UsageError
-from fcdb.store.remote.files import N_REQUESTS, in_parallel
+from fcdb.store.remote.outages import N_REQUESTS, in_parallel
 from fcdb.store.remote.path import RemotePath
 from fcdb.store.remote.providers import checked_url
 

@@ -4,13 +4,22 @@ A lock file is never written to or followed as a link, and lasts only while it i
 of a database that is made of links neither shares its locks nor changes the original through them.
 """
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from fcdb.errors import ReadOnlyError
+
 LOCKS = ".locks"
+# As from Lustre without its flock option, NFS without its lock service, and some FUSE mounts.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
+
+
+class NoLocksError(ReadOnlyError, OSError):
+    """A file system without `flock`. As an OSError, it is ignored wherever a write is optional."""
 
 
 @contextmanager
@@ -20,7 +29,7 @@ def locked(file: Path, *, wait: bool = False) -> Iterator[None]:
         file.unlink(missing_ok=True)
     while True:
         with os.fdopen(os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)) as opened:
-            fcntl.flock(opened, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _flock(opened.fileno(), file, wait)
             if not _is_at(file, opened.fileno()):
                 continue  # Its last holder deleted it after we had opened it.
             try:
@@ -37,6 +46,19 @@ def named_lock(root: Path, name: str) -> Path:
         (root / LOCKS).unlink(missing_ok=True)
     (root / LOCKS).mkdir(parents=True, exist_ok=True)
     return root / LOCKS / name
+
+
+def _flock(descriptor: int, file: Path, wait: bool) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        raise NoLocksError(
+            f"The file system of {file.parent.parent} does not support file locks (flock), which "
+            "keep two writers apart. fcdb can read there, but not write. Use another disk or a "
+            "bucket, or have it mounted with locks (on Lustre, with -o flock)."
+        ) from error
 
 
 def _is_at(file: Path, descriptor: int) -> bool:

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from fcdb.errors import StoreError, UsageError
 from fcdb.store.files import lexists, linked_folder, remove_abandoned_drafts, replace_file, writing
 from fcdb.store.folder import REPORT, ExperimentFolder, experiment_names
 from fcdb.store.locations import Location
+from fcdb.store.remote.outages import RequestPool
 
 # Lists the files of the last report, and shows that the folder is fcdb's to write in.
 MARKER = ".fcdb-report"
@@ -23,7 +23,7 @@ def write_report_files(out: Location, files: dict[str, bytes]) -> None:
         _require_free(out, files, earlier)
         # Both reports are listed meanwhile, so that a crash leaves no file looking like the user's.
         _list(out, earlier | files.keys())
-        with ThreadPoolExecutor() as pool:  # Each write waits for the disk, and there are hundreds.
+        with RequestPool() as pool:  # Each write waits for the disk, and there are hundreds.
             beside = files.keys() - {PAGE}
             list(pool.map(lambda name: replace_file(out / name, files[name]), beside))
         replace_file(out / PAGE, files[PAGE])

@@ -7,7 +7,7 @@ one thread, which costs far more than the disk does, and it reads an absent chun
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import google_crc32c
@@ -15,6 +15,7 @@ import numpy as np
 from numcodecs import Blosc
 from numpy.typing import NDArray
 
+from fcdb.store.remote.outages import RequestPool
 from fcdb.store.storage import Storage
 
 # An entry of the index is an offset and a length. Both are all ones for an absent chunk.
@@ -41,7 +42,7 @@ def map_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], n_threads: int, n_ahead: int
 ) -> Iterator[Result]:
     """Yield each item's result in order, from threads that keep `n_ahead` ahead of the caller."""
-    with ThreadPoolExecutor(n_threads) as pool:
+    with RequestPool(n_threads) as pool:
         yield from results_in_order((pool.submit(function, item) for item in items), n_ahead)
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from fcdb.errors import UnreadableError
 from fcdb.store.arrays import GROUP
-from fcdb.store.files import names_in
+from fcdb.store.files import lexists, names_in
 from fcdb.store.folder import PLAN_FILES, ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.result_files import TABLE_NAME, result_files
@@ -31,8 +31,8 @@ def stray_files(folder: ExperimentFolder) -> Iterator[Location]:
             if path in folders:
                 yield from unknown_in(path)
             # Zarr writes a `.partial` file and renames it, so a crash can leave one.
-            elif path not in files and path.suffix != ".partial":
-                yield path
+            elif path not in files and path.suffix != ".partial" and lexists(path):
+                yield path  # A bucket may still list the empty folder of a dropped array.
 
     for top in (folder.path / "plan", folder.path / "commits", folder.path / GROUP, results):
         yield from unknown_in(top)

@@ -1,6 +1,7 @@
 """Check a database in a real MinIO, which this starts on 127.0.0.1, against one on a disk.
 
 Run it as `python tests/bucket_checks.py MINIO [CHECK...]`, where MINIO is the server's program.
+With `--soak` it makes many more trials, and also times an ingest of a model from the hub.
 Every writer and reader is a process of its own, forked from one that has done the imports. They
 reach MinIO through a relay that counts, fails, holds or delays their requests.
 """
@@ -22,7 +23,7 @@ import time
 import traceback
 import uuid
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from statistics import median
 
@@ -41,11 +42,13 @@ STARTS_FROM = {"pairs": None, "texts": None, "grow": "pairs", "analyze": "pairs"
 MORE = [*tiny.QUERIES, dict(id="more", prompt="Snow is", correct="cold", incorrect="hot")]
 STAGES["grow"] = lambda db, root: db.ingest(root / "llama", MORE, **crashes.SMALL)
 REFUSED = 3
+OUTAGE_SECONDS = 60
 TIMED_MODEL, TIMED_QUERIES = "HuggingFaceTB/SmolLM2-135M-Instruct", 40
 
 
 class Bench:
-    def __init__(self, root, endpoint):
+    def __init__(self, root, program, endpoint):
+        self.program = program
         self.root, self.endpoint, self.s3 = root, endpoint, buckets.admin(endpoint)
         self.s3.create_bucket(Bucket="checks")
         self.n_writes = {}
@@ -301,6 +304,81 @@ def faults(bench, n_trials):
     print(f"  {n_trials} runs finished and lost nothing, through {dict(counts)}")
 
 
+def outage(bench, kind):
+    """Ingest with the default settings while MinIO is out for a minute, and compare with a disk."""
+    folder, address = bench.root / f"outage {kind}", buckets.free_address()
+    url, log = "s3://checks/db", bench.root / f"outage {kind}.log"
+
+    def ingest():
+        network.socket.close()  # This copy of the relay's would keep the port open.
+        with log.open("w") as file, redirect_stderr(file):
+            bench.run_stage("pairs", url)
+
+    def fault(method, path):
+        if method == "PUT" and path.endswith("commits/000002.json") and not began.is_set():
+            began.set()
+            is_out.wait()
+        if not began.is_set() or ended.is_set():
+            return None
+        return {"503": "503", "cut": "cut", "killed": "drop"}.get(kind)
+
+    began, is_out, ended = threading.Event(), threading.Event(), threading.Event()
+    with ExitStack() as relay, ExitStack() as running:
+        server = running.enter_context(buckets.minio_process(bench.program, folder, address))
+        (s3 := buckets.admin(f"http://{address}")).create_bucket(Bucket="checks")
+        network = relay.enter_context(buckets.serving(buckets.Network(f"http://{address}")))
+        network.fault = fault
+        writer = bench.start(network.url, ingest)
+        assert began.wait(120), "The ingest did not reach its third commit."
+        start = time.monotonic()
+        if kind == "killed":  # The relay stops listening too, so connections are refused.
+            running.close()
+            relay.close()
+        elif kind == "frozen":
+            server.send_signal(signal.SIGSTOP)
+        is_out.set()
+        time.sleep(OUTAGE_SECONDS)
+        assert os.waitpid(writer, os.WNOHANG) == (0, 0), "The ingest ended during the outage."
+        if kind == "killed":
+            running.enter_context(buckets.minio_process(bench.program, folder, address))
+            relay.enter_context(
+                buckets.serving(buckets.Network(f"http://{address}", network.server_port))
+            )
+        elif kind == "frozen":
+            server.send_signal(signal.SIGCONT)
+        ended.set()
+        end = time.monotonic()
+        assert wait(writer) == 0
+        finish = time.monotonic()
+
+        def compare():
+            there, here = fcdb.open(url), fcdb.open(bench.reference("pairs"))
+            xr.testing.assert_identical(*(db[NAME].dataset().compute() for db in (there, here)))
+            bench.compare("pairs", url, whole=True)
+
+        bench.run(f"http://{address}", compare, FCDB_CACHE_GB="0")
+        n_commits = s3.list_objects_v2(Bucket="checks", Prefix=f"db/{NAME}/commits/")["KeyCount"]
+    notices = log.read_text().splitlines()
+    assert "Waiting for up to" in notices[0] and "answering again" in notices[-1], notices
+    print(
+        f"  Outage, {kind}: out for {end - start:.0f} s, finished {finish - end:.1f} s later, and "
+        f"all {n_commits} partitions equal the disk's. It said: {notices[0]}"
+    )
+
+
+@contextmanager
+def outages(bench):
+    """Run each kind of outage on a MinIO of its own, while the other checks go on."""
+    bench.reference("pairs")
+    kinds = ("killed", "frozen", "503", "cut")
+    children = [bench.start(bench.endpoint, outage, bench, kind) for kind in kinds]
+    try:
+        yield
+    finally:
+        codes = [wait(child) for child in children]
+    assert not any(codes), dict(zip(kinds, codes, strict=True))
+
+
 def counts(bench, _):
     """Requests and bytes at the server, for a new process with an empty cache."""
 
@@ -406,27 +484,42 @@ def latency(bench, n_trials):
             compare(n_threads)
 
 
-# With the number of trials.
-CHECKS = {cluster: 1, races: 10, kills: 100, pauses: 30, faults: 10, counts: 1, latency: 1}
+# The number of trials by default, and with --soak.
+CHECKS = {
+    cluster: (1, 1),
+    races: (2, 10),
+    kills: (5, 100),
+    pauses: (5, 30),
+    faults: (2, 10),
+    counts: (1, 1),
+    latency: (0, 1),
+}
 
 
-def main(program, checks, trials):
+def main(program, checks, trials, soak):
     for name in filter(buckets.is_provider_variable, list(os.environ)):
         del os.environ[name]
     with tempfile.TemporaryDirectory() as root, buckets.minio(program) as endpoint:
-        bench = Bench(Path(root), endpoint)
+        bench = Bench(Path(root), program, endpoint)
         gc.freeze()
         complete(lambda: tiny.save(bench.root / "llama", *tiny.make_model()))
-        for check, n_trials in CHECKS.items():
-            if not checks or check.__name__ in checks:
-                print(f"{check.__name__}: {check.__doc__}", flush=True)
-                check(bench, trials or n_trials)
-                sys.stdout.flush()
+        with outages(bench) if not checks or "outages" in checks else ExitStack():
+            for check, (n_quick, n_soak) in CHECKS.items():
+                n_trials = n_soak if soak else n_quick
+                if check.__name__ in checks or (n_trials and not checks):
+                    print(f"{check.__name__}: {check.__doc__}", flush=True)
+                    start = time.monotonic()
+                    check(bench, trials or n_trials or n_soak)
+                    print(f"  It took {time.monotonic() - start:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", metavar="MINIO")
-    parser.add_argument("checks", nargs="*", help=", ".join(check.__name__ for check in CHECKS))
+    names = ["outages", *(check.__name__ for check in CHECKS)]
+    parser.add_argument("checks", nargs="*", help=", ".join(names))
+    parser.add_argument("--soak", action="store_true")
     parser.add_argument("--trials", type=int)
-    main(**vars(parser.parse_args()))
+    if unknown := set((arguments := parser.parse_args()).checks) - set(names):
+        parser.error(f"There is no check {unknown.pop()!r}.")
+    main(**vars(arguments))

@@ -65,23 +65,34 @@ def moto():
         yield f"http://127.0.0.1:{server.server_port}"
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
 @contextmanager
 def minio(program):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    with tempfile.TemporaryDirectory() as folder:
+        address = free_address()
+        with minio_process(program, folder, address):
+            yield f"http://{address}"
+
+
+@contextmanager
+def minio_process(program, folder, address):
+    """Run MinIO on the data in `folder`, and kill it at the end. A missing program is an error."""
     settings = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     settings |= {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
-    with tempfile.TemporaryDirectory() as folder:
-        command = [program, "server", f"{folder}/data", "--address", address, "--quiet"]
-        env = {"PATH": os.environ["PATH"], "HOME": folder} | settings
-        with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as server:
-            try:
-                while not _is_ready(address):
-                    assert server.poll() is None, "MinIO did not start."
-                    time.sleep(0.2)
-                yield f"http://{address}"
-            finally:
-                server.kill()
+    command = [program, "server", f"{folder}/data", "--address", address, "--quiet"]
+    env = {"PATH": os.environ["PATH"], "HOME": str(folder)} | settings
+    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as server:
+        try:
+            while not _is_ready(address):
+                assert server.poll() is None, "MinIO did not start."
+                time.sleep(0.2)
+            yield server
+        finally:
+            server.kill()
 
 
 def _is_ready(address):
@@ -91,7 +102,7 @@ def _is_ready(address):
 
 
 def s3():
-    return minio(MINIO) if MINIO else moto()
+    return moto() if MINIO is None else minio(MINIO)
 
 
 class Request(NamedTuple):
@@ -99,13 +110,14 @@ class Request(NamedTuple):
     path: str
     n_bytes: int
     """In the answer's body."""
+    authorization: str | None
 
 
-class _Server(ThreadingHTTPServer):
+class Server(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, handler):
-        super().__init__(("127.0.0.1", 0), handler)
+    def __init__(self, handler, port=0):
+        super().__init__(("127.0.0.1", port), handler)
         self.url, self.requests = f"http://127.0.0.1:{self.server_port}", []
 
     def handle_error(self, *_):
@@ -117,7 +129,7 @@ class _Server(ThreadingHTTPServer):
         return action(), list(self.requests)
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def log_message(self, *_):
@@ -125,7 +137,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body=b"", headers=(), cut=False):
         sent = b"" if self.command == "HEAD" else body[: len(body) // 2] if cut else body
-        self.server.requests.append(Request(self.command, unquote(self.path), len(sent)))
+        request = self.command, unquote(self.path), len(sent), self.headers["Authorization"]
+        self.server.requests.append(Request(*request))
         self.send_response_only(status)
         headers = {name.title(): value for name, value in dict(headers).items()}
         headers.pop("Transfer-Encoding", None)
@@ -136,20 +149,30 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection |= cut
 
 
-class Network(_Server):
+class Network(Server):
     """It passes requests on to S3, and counts them. `fault(method, path)` may wait, and may return:
 
-    "503", "forbidden" or "drop" to fail before S3 has the request; "cut" to lose some or all of the
+    "drop" or a key of `ERRORS` to fail before S3 has the request; "cut" to lose some or all of the
     answer; "stall" to answer only after `stall_seconds`; or a function to call after S3 has it.
     """
 
-    def __init__(self, endpoint):
-        super().__init__(_Relay)
+    def __init__(self, endpoint, port=0):
+        super().__init__(_Relay, port)
         self.upstream, self.fault = endpoint.removeprefix("http://"), lambda *_: None
         self.stall_seconds = 0
 
 
-class _Relay(_Handler):
+ERRORS = {
+    "503": (503, "SlowDown"),
+    "proxy": (502, None),
+    "forbidden": (403, "AccessDenied"),
+    "expired": (400, "ExpiredToken"),
+    "too large": (400, "EntityTooLarge"),
+    "full": (507, "XMinioStorageFull"),
+}
+
+
+class _Relay(Handler):
     connection_on = None
 
     def relay(self):
@@ -158,10 +181,10 @@ class _Relay(_Handler):
         if fault == "drop" or len(body) < size:
             self.close_connection = True
             return
-        if fault in ("503", "forbidden"):
-            status, code = (503, "SlowDown") if fault == "503" else (403, "AccessDenied")
+        if fault in ERRORS:
+            status, code = ERRORS[fault]
             error = f"<Error><Code>{code}</Code><AWSAccessKeyId>{KEY}</AWSAccessKeyId></Error>"
-            return self.answer(status, error.encode())
+            return self.answer(status, error.encode() if code else b"")
         self.connection_on = self.connection_on or http.client.HTTPConnection(self.server.upstream)
         self.connection_on.request(self.command, self.path, body, dict(self.headers))
         content = (response := self.connection_on.getresponse()).read()
@@ -177,22 +200,26 @@ class _Relay(_Handler):
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
 
-class Site(_Server):
+class Site(Server):
     """It serves a folder's files, with no listing and no ETag. It also acts as the hub would.
 
     The hub wants a token, and sends a client on to another host, which must not get that.
+    `limit()` may return the headers with which to answer a request with 429.
     """
 
     def __init__(self, folder, *, ranges=True, token=None, files_at=None):
         super().__init__(_Files)
         self.folder, self.ranges, self.token, self.files_at = folder, ranges, token, files_at
+        self.limit = lambda: None
 
 
-class _Files(_Handler):
+class _Files(Handler):
     def serve(self):
         site, path = self.server, self.path
         if self.headers["Authorization"] != (site.token and f"Bearer {site.token}"):
             return self.answer(401)
+        if headers := site.limit():
+            return self.answer(429, headers=headers)
         if site.files_at:
             if not (
                 found := re.fullmatch(r"/datasets/lab/states/resolve/refs%2Fpr%2F1(/.*)", path)

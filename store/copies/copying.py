@@ -3,7 +3,6 @@
 import json
 import warnings
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -30,7 +29,7 @@ from fcdb.store.manifest import FORMAT_VERSION, Manifest
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.plan_tables import partitions_in, plan_digest
 from fcdb.store.projections import projection_files
-from fcdb.store.remote.files import N_REQUESTS, in_parallel
+from fcdb.store.remote.outages import N_REQUESTS, RequestPool, in_parallel
 from fcdb.store.remote.snapshot import MANIFEST, is_unfinished
 from fcdb.store.results import is_stale, result_tables
 from fcdb.store.subsets import (
@@ -220,7 +219,7 @@ class _Copy:
             )
         n_threads = min(max(BYTES_UNDER_WAY // max(*sizes, 1), 2), N_REQUESTS)
         copy_one = partial(self._copy_partition, destination)
-        pool = ThreadPoolExecutor(n_threads)
+        pool = RequestPool(n_threads)
         try:
             with self.reporter.progress(f"Copying {human_size(sum(sizes))}", sum(sizes)) as advance:
                 # In order, as an ingest commits them.

@@ -2,55 +2,39 @@
 
 A writer that has lost its lease may still have a request on its way, so no put is unconditional.
 It creates what is absent, or it replaces a version that it saw before it confirmed its lease.
-Either fails once the next writer has stored that file.
+Either fails once the next writer has stored that file. A write that is sent again after an outage
+checks the lease again first.
 """
 
 import errno
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import compress
 from pathlib import Path
 from threading import Lock
-from typing import TypeVar
 
 from fcdb.calls import latest_call
 from fcdb.errors import StoreError, UnreadableError
 from fcdb.store.locks import LOCKS
 from fcdb.store.remote.cache import Cache
-from fcdb.store.remote.client import (
-    MAX_CONDITIONAL_BYTES,
-    Client,
-    Content,
-    Entry,
-    NoRangesError,
-    size_of,
-)
+from fcdb.store.remote.client import MAX_CONDITIONAL_BYTES, Client, Content, Entry, Guard, size_of
+from fcdb.store.remote.failures import NoRangesError, read_only
 from fcdb.store.remote.lease import Lease
+from fcdb.store.remote.outages import in_parallel
 from fcdb.store.remote.providers import environment
 from fcdb.store.remote.snapshot import MANIFEST, UNTIL, Parts, Snapshot, is_unfinished
 
-Item = TypeVar("Item")
-Value = TypeVar("Value")
 Range = tuple[int, int]
 
-N_REQUESTS = 16
 # Neighbouring ranges are fetched in one request of up to this size, and a few of those at once.
 REQUEST_BYTES, REQUESTS_AHEAD = 2**23, 4
 # A file that is read as a whole, or by DuckDB or Arrow, is fetched and cached in such blocks.
 BLOCK_BYTES = 2**18
 _CONFLICTS = 8
 _PROCESS = uuid.uuid4().hex
-
-
-def in_parallel(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-    """Map over items that each wait for the network."""
-    if len(items := list(items)) < 2:
-        return list(map(function, items))
-    with ThreadPoolExecutor(N_REQUESTS) as pool:
-        return list(pool.map(function, items))
 
 
 class RemoteFiles:
@@ -160,7 +144,7 @@ class RemoteFiles:
     def leasing(self, name: str) -> Iterator[None]:
         """Be the only writer of a name. Raise BlockingIOError if there is another."""
         if self.client.is_on_web:
-            raise self.client.read_only("it is on a web server")
+            raise read_only(self.url, "it is on a web server")
         if name in self.leases:
             raise BlockingIOError(errno.EAGAIN, "This process holds the lease")
         with (lease := Lease(self.client, name)).held():
@@ -189,10 +173,12 @@ class RemoteFiles:
             if old and owner and old.owner == owner:
                 self._note(file, old.entry)
                 raise FileExistsError(errno.EEXIST, "It is stored already", self._url_of(file))
-            if lease:
-                lease.confirm() if old else lease.confirm_if_old()
+            mode = old.condition if old else "create"
+            # A put that is too large for a condition may replace what appears during an outage.
+            may_replace = old is not None or size > MAX_CONDITIONAL_BYTES
+            guard = _guard(lease, every_time=may_replace)
             with suppress(FileExistsError):
-                entry = client.put(key, data, old.condition if old else "create", owner).entry
+                entry = client.put(key, data, mode, owner, guard).entry
                 if 0 < size <= BLOCK_BYTES and not owner:
                     content = data.read_bytes() if isinstance(data, Path) else b"".join(data)
                     self.snapshot.cache.put(self._url_of(file), (entry, (0, size)), content)
@@ -202,7 +188,7 @@ class RemoteFiles:
 
     def put_folder(self, folder: Parts, source: Path) -> None:
         """Store a new folder, which appears whole when the last of its files does."""
-        if self.snapshot.children(folder):
+        if self.snapshot.has_files(folder):
             raise FileExistsError(errno.EEXIST, "The folder exists", self._url_of(folder))
         files = {f.relative_to(source).parts: f for f in source.rglob("*") if f.is_file()}
         last = _last_of(name for name, *deeper in files if not deeper)
@@ -216,13 +202,12 @@ class RemoteFiles:
         self.delete([folder + f for f in found if f not in files and f != marker])
         in_parallel(lambda f: self.put(folder + f, files[f]), files.keys() - {(last,)})
         self.put((*folder, last), files[last,])
-        self.delete([folder + marker], confirm=False)
+        self.delete([folder + marker], just_confirmed=True)
 
-    def delete(self, files: Sequence[Parts], *, confirm: bool = True) -> None:
+    def delete(self, files: Sequence[Parts], *, just_confirmed: bool = False) -> None:
         for first in range(0, len(files), 1000):
-            if confirm and (lease := self.leases.get(files[0][0])):
-                lease.confirm()
-            self.client.delete(["/".join(file) for file in files[first : first + 1000]])
+            guard = _guard(self.leases.get(files[0][0]), every_time=not just_confirmed)
+            self.client.delete(["/".join(file) for file in files[first : first + 1000]], guard)
             for file in files[first : first + 1000]:
                 self._note(file, None)
 
@@ -258,6 +243,13 @@ class RemoteFiles:
 @cache
 def files_at(url: str) -> RemoteFiles:
     return RemoteFiles(url)
+
+
+def _guard(lease: Lease | None, *, every_time: bool) -> Guard:
+    """Return the check of a lease. Unless `every_time`, a recent renewal spares the request."""
+    if lease is None:
+        return None
+    return lease.confirm if every_time else lease.confirm_if_old
 
 
 def _last_of(names: Iterable[str]) -> str:

@@ -20,6 +20,7 @@ from typing import Any
 from fcdb.errors import StoreError
 from fcdb.store.locks import LOCKS, locked
 from fcdb.store.remote.client import Client, Head
+from fcdb.store.remote.outages import interruptible
 from fcdb.store.remote.settings import cache_folder, lease_seconds
 
 RENEWALS_PER_LEASE = 6
@@ -49,8 +50,8 @@ class Lease:
                 yield
             finally:
                 stop.set()
-                heart.join()
-                with suppress(StoreError):  # It then runs out by itself.
+                with interruptible(), suppress(StoreError):  # It then runs out by itself.
+                    heart.join()
                     self._write(self._head, None)  # No provider can delete on a condition.
 
     def confirm(self) -> None:
@@ -85,7 +86,8 @@ class Lease:
         # A wrong clock can shorten the watch, but never to less than two renewals.
         left = min(max(head.modified + 1 + seconds - time.time(), 2 * beat), seconds)
         end = time.monotonic() + left
-        while time.monotonic() < end:
+        # A holder that was cut off by the same outage needs time to renew after it.
+        while time.monotonic() < max(end, self._client.retrier.recovered_at + 2 * beat):
             time.sleep(beat / 4)
             if (now := self._client.head(self._key)) and now.entry != head.entry:
                 return True

@@ -81,7 +81,7 @@ class RemotePath:
         return self.files.snapshot.listed(self.parts) is not None
 
     def is_dir(self) -> bool:
-        return bool(self.files.snapshot.children(self.parts))
+        return self.files.snapshot.has_files(self.parts)
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()

@@ -2,12 +2,14 @@
 
 import os
 import re
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
 from fcdb.errors import UsageError
+from fcdb.store.remote.settings import timeout_seconds
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -19,7 +21,15 @@ _ENDPOINTS = (
     *("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     *("AZURE_STORAGE_ENDPOINT", "GOOGLE_BASE_URL"),
 )
-MAX_RETRIES = 7
+_SINGLE_LINE = re.compile(
+    r"(AWS|AZURE|GOOGLE)_(?!SERVICE_ACCOUNT_KEY)\w*(KEY|TOKEN|SECRET|REGION|_ID|_NAME|_URI)"
+)
+# obstore repeats one page of a listing, or one part of a large upload, where fcdb could only start
+# again. But it cannot check a lease or tell the user, so longer waits are left to `outages`.
+QUICK_RETRIES: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=1)}
+# obstore keeps a profile's keys for at most this long. botocore renews temporary ones only when it
+# is asked for them in their last minutes.
+KEY_CACHE_TIME = timedelta(seconds=30)
 
 
 def checked_url(given: str) -> str:
@@ -79,27 +89,77 @@ def connect(url: str, seconds: float, *, uploads: bool) -> "ObjectStore":
     options: Any = {"timeout": timedelta(seconds=seconds) if uploads else timedelta(days=1)}
     if not uploads:
         options["read_timeout"] = timedelta(seconds=seconds)
-    retries: Any = {"max_retries": MAX_RETRIES}
     if scheme in _WEB:
-        if scheme == "hf":
-            url, options["default_headers"] = _on_hub(url)
+        url, options["default_headers"] = _web_address(url)
         options["allow_http"] = url.startswith("http://")
-        return HTTPStore(url, client_options=options, retry_config=retries)
+        # Each retry would count against a rate limit.
+        return HTTPStore(url, client_options=options, retry_config={"max_retries": 0})
+    _check_variables("AWS_" if scheme in _S3 else "GOOGLE_" if scheme in _GCS else "AZURE_")
     more = _aws_profile(url) if scheme in _S3 else {}
     endpoints = (more.get("endpoint", ""), *(os.environ.get(name, "") for name in _ENDPOINTS))
     if any(endpoint.startswith("http://") for endpoint in endpoints):
         options["allow_http"] = True
     bucket, slash, prefix = rest.partition("/")
     address = f"{scheme}://{bucket}{slash}{quote(prefix)}"
-    return from_url(address, client_options=options, retry_config=retries, **more)
+    return from_url(address, client_options=options, retry_config=QUICK_RETRIES, **more)
 
 
-def _on_hub(url: str) -> tuple[str, dict[str, str]]:
-    """Return the address of a dataset's files, and the header that a private one needs."""
+def rate_limit_seconds(url: str, key: str) -> float:
+    """Return how long a web server wants no requests, after a 429. It is 0 if it does not say."""
+    if not is_on_web(url):
+        return 0
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+    address, headers = _web_address(url)
+    # obstore does not pass on the headers of an error, so this asks once more. Whatever goes wrong
+    # with that, the caller still has its own pauses.
+    with suppress(Exception):
+        answer = get_session().head(
+            f"{address}/{quote(key)}",
+            headers=headers,
+            follow_redirects=False,
+            timeout=timeout_seconds(),
+        )
+        limit = parse_ratelimit_headers(answer.headers)
+        if limit and limit.remaining == 0:
+            return limit.reset_in_seconds + 1  # The header counts whole seconds.
+        return int(answer.headers.get("Retry-After", 0))
+    return 0
+
+
+def _check_variables(prefix: str) -> None:
+    """Refuse a provider's keys and addresses if they would make obstore panic or sign wrongly."""
+    for name, value in environment():
+        if name.startswith(prefix) and name in _ENDPOINTS and value:
+            _check_endpoint(name, value)
+        elif name.startswith(prefix) and _SINGLE_LINE.fullmatch(name):
+            _check_single_line(name, value)
+
+
+def _check_single_line(name: str, value: str) -> None:
+    if value != value.strip() or not value.isprintable():
+        raise UsageError(
+            f"{name} has a line break, a control character or surrounding white space, as "
+            "happens when it is pasted or read from a file. Set it again without that."
+        )
+
+
+def _check_endpoint(name: str, value: str) -> None:
+    _check_single_line(name, value)
+    if not re.fullmatch(r"https?://[^\s\"<>]+", value):
+        raise UsageError(f"Set {name} to a URL without spaces, such as https://HOST:PORT.")
+
+
+def _web_address(url: str) -> tuple[str, dict[str, str]]:
+    """Return the address of the files, and the header that a private dataset on the hub needs."""
+    if not url.startswith("hf://"):
+        return url, {}
     from huggingface_hub import constants, get_token
 
     [(repository, revision, folder)] = _HUB.findall(url)
     hub = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+    _check_endpoint("HF_ENDPOINT", hub)
     revision = quote(unquote(revision or "main"), safe="")
     headers = {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
     return f"{hub}/datasets/{repository}/resolve/{revision}{quote(folder)}", headers
@@ -137,7 +197,10 @@ def _from_boto3(url: str) -> dict[str, Any]:
         ) from None
     try:
         session = botocore.session.Session()
-        provider = Boto3CredentialProvider(boto3.Session(botocore_session=session))
+        # boto3 does not read AWS_REGION, and obstore prefers boto3's region to it.
+        region = os.environ.get("AWS_REGION") or None
+        profile = boto3.Session(botocore_session=session, region_name=region)
+        provider = Boto3CredentialProvider(profile, ttl=KEY_CACHE_TIME)
         is_given = any(name.startswith("AWS_ENDPOINT") for name in os.environ)
         endpoint = not is_given and session.get_scoped_config().get("endpoint_url")
         return {"credential_provider": provider} | ({"endpoint": endpoint} if endpoint else {})

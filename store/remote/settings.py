@@ -20,6 +20,10 @@ def lease_seconds() -> float:
     return _number("FCDB_LEASE_SECONDS", 30, least=0.1)
 
 
+def outage_seconds() -> float:
+    return _number("FCDB_OUTAGE_SECONDS", 900, least=0)
+
+
 def timeout_seconds() -> float:
     return _number("FCDB_TIMEOUT_SECONDS", 30, least=0.1)
 

@@ -46,6 +46,13 @@ class Snapshot:
             tree = child if isinstance(child, dict) else {}
         return {} if _is_unfinished(tree) and not with_unfinished else tree
 
+    def has_files(self, folder: Parts, *, with_unfinished: bool = False) -> bool:
+        """Return whether a folder exists. An empty one does not, though ADLS Gen2 lists it."""
+        children = dict(self.children(folder, with_unfinished=with_unfinished))
+        return any(isinstance(child, Entry) for child in children.values()) or any(
+            self.has_files((*folder, name), with_unfinished=True) for name in children
+        )
+
     def names(self, folder: Parts) -> list[str]:
         children = list(self.children(folder).items())
         return [name for name, c in children if isinstance(c, Entry) or not _is_unfinished(c)]

@@ -125,3 +125,25 @@ def test_macos_empties_the_drives_cache_before_and_after_the_rename(
     monkeypatch.setattr(fcntl, "fcntl", control)
     replace_file(target, b"whole")
     assert flushes == [(51, False), (51, True)] and target.read_bytes() == b"whole"
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK], ids=errno.errorcode.get)
+def test_a_disk_without_locks_is_read_and_says_why_it_is_not_written(
+    transferred, llama_folder, monkeypatch, snapshot, tmp_path, number
+):
+    def flock(*_):
+        raise failure(number)
+
+    (transferred.path / "catalog.duckdb").unlink()  # Opening the database would write it again.
+    before, states = snapshot(transferred.path), transferred["pupil"].states().compute()
+    monkeypatch.setattr(fcntl, "flock", flock)
+    db = fcdb.open(transferred.path)
+    elsewhere = (
+        lambda db, _: db["pupil"].copy_to(tmp_path / "copy"),
+        lambda db, _: db["pupil"].export(tmp_path / "out.parquet", layers=1),
+    )
+    for write in (*WRITES.values(), *elsewhere):
+        with pytest.raises(errors.StoreError, match=r"does not support file locks.*another disk"):
+            write(db, llama_folder)
+    assert db["pupil"].states().compute().equals(states) and db["teacher"].analyze("probes") == []
+    assert db.verify() == [] and snapshot(db.path) == before

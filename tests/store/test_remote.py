@@ -23,7 +23,7 @@ from fcdb import errors
 from fcdb.ingest.capturer import Capturer
 from fcdb.store.files import atomic_write
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.remote import cache, index, providers, snapshot
+from fcdb.store.remote import cache, index, snapshot
 
 OPTIONS = {"name": "tiny", "partition_tokens": 64, "quiet": True}
 TEXTS = [query["prompt"] for query in tiny.QUERIES]
@@ -328,7 +328,7 @@ def test_each_way_to_miss_a_bucket_has_its_own_error_and_shows_no_secret(
         assert caught.value.__context__ is None or caught.value.__suppress_context__
         return shown
 
-    monkeypatch.setattr(providers, "MAX_RETRIES", 0)
+    monkeypatch.setenv("FCDB_OUTAGE_SECONDS", "0")
     assert "does not exist" in message("s3://no-such-bucket/db")
     host = network.url.removeprefix("http://")
     for url in (
