@@ -44,6 +44,16 @@ def is_of_study(sweep: str) -> bool:
     return not site or (family == "contrast" and site in WHOLE_SITES)
 
 
+def commonest_length_ids(rows: pd.DataFrame) -> "pd.Index[str]":
+    """Return the queries that can be averaged at each cell, given one sweep's rows of `patching`.
+
+    A position holds different words in prompts of different lengths. So of a sweep by position,
+    only the prompts of the commonest length count, and the longer ones in a tie.
+    """
+    last = rows["position"].fillna(0).groupby(rows["query_id"]).max()
+    return last.index[last == last.mode().max()]
+
+
 class Receiver(NamedTuple):
     """A head's query, key or value, at which a path ends."""
 
@@ -206,9 +216,9 @@ def choose_sweeps(
     traced = next((ids for s, ids in chosen.items() if s.is_contrast and not s.has_heads), [])
     if (n_tokens := lengths["query"][traced]).nunique() > 1:
         say(
-            f"These prompts have {n_tokens.min():.0f} to {n_tokens.max():.0f} tokens, so a mean "
-            "at one position mixes different words. Each query's own rows are in patching, and "
-            "a heat map by token covers only the commonest length."
+            f"These prompts have {n_tokens.min():.0f} to {n_tokens.max():.0f} tokens. A mean over "
+            "them at one position mixes different words, so the summaries by position cover only "
+            "the commonest length. Every query's own rows are in patching."
         )
     return chosen
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fcdb.errors import UsageError
 from fcdb.patching.directions import seeded
-from fcdb.patching.sweeps import Cell, Sweep, Task
+from fcdb.patching.sweeps import Cell, Sweep, Task, commonest_length_ids
 from fcdb.store.patches import current_patches
 from fcdb.store.results import read_result, result_tables
 from fcdb.store.selection import Selection
@@ -54,6 +54,7 @@ def checks_to_do(
     for sweep, metric in ((s, name) for s in estimated for name in _with(s.metrics, extra)):
         columns = ["query_id", *Cell._fields, "patched", "target"]
         estimates = _read(everything, columns, sweep=sweep.sweep, metric=metric)
+        estimates = estimates[estimates["query_id"].isin(commonest_length_ids(estimates))]
         effects = estimates["patched"] - estimates["target"]
         by_cell = effects.groupby([estimates[name] for name in Cell._fields], dropna=False)
         largest = np.argsort(-by_cell.sum().abs().to_numpy(), kind="stable")[:n_sites]

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from fcdb.errors import FcdbError, NotFoundError
 from fcdb.store.checked_json import digest
-from fcdb.store.files import atomic_write, reading, require_inside
+from fcdb.store.files import atomic_write, cached_by_file, reading, require_inside
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.result_files import (
@@ -39,6 +39,7 @@ __all__ = [
     "is_saved",
     "is_stale",
     "outdated_patch_files",
+    "pools_prompt_lengths",
     "read_provenance",
     "read_result",
     "result_tables",
@@ -88,7 +89,7 @@ class _Staleness:
             has_ids = "query_id" in read_footer(result_file(folder, table)).columns
             return was_saved_earlier(folder, table) and not has_ids
         records = filter(None, map(provenance_of, result_files(folder, table)))
-        return not all(map(self.is_current, records))
+        return not all(map(self.is_current, records)) or pools_prompt_lengths(folder, table)
 
     def is_current(self, record: Provenance) -> bool:
         if record.parameters.get("method_version") != METHOD_VERSION:
@@ -104,6 +105,23 @@ class _Staleness:
             )
         except FcdbError:  # What it was computed from has gone, or cannot be read.
             return False
+
+
+def pools_prompt_lengths(folder: ExperimentFolder, table: str) -> bool:
+    """Return whether this is a `patch_curves` that averages positions over unequal prompts.
+
+    Version 0.2.0 wrote those. Raising `METHOD_VERSION` would have outdated every other result too.
+    """
+    is_made = table == "patch_curves" and read_provenance(folder, table) is not None
+    return is_made and _has_uneven_positions(result_file(folder, table))
+
+
+@cached_by_file(256)
+def _has_uneven_positions(file: Location) -> bool:
+    place = ["sweep", "metric", "position"]
+    rows = read_table(file, columns=[*place, "n"], filters=[("position", ">=", 0)]).to_pandas()
+    n_queries = rows[~rows["sweep"].str.startswith("checked")].groupby(place)["n"].max()
+    return bool((n_queries.groupby(place[:2]).nunique() > 1).any())
 
 
 def is_saved(folder: ExperimentFolder, table: str) -> bool:

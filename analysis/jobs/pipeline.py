@@ -17,6 +17,7 @@ from fcdb.store.results import (
     METHOD_VERSION,
     Provenance,
     is_stale,
+    pools_prompt_lengths,
     read_provenance,
     result_tables,
     table_version,
@@ -89,7 +90,14 @@ def _due(
             continue
         current = _provenance(folder, job)
         has_new_input = any(table in job.needs for _, earlier in due for table in earlier)
-        if stale := [t for t in tables if has_new_input or read_provenance(folder, t) != current]:
+        stale = [
+            table
+            for table in tables
+            if has_new_input
+            or read_provenance(folder, table) != current
+            or pools_prompt_lengths(folder, table)
+        ]
+        if stale:
             due.append((job, stale if job.separable else tables))
     return due
 

@@ -1,4 +1,4 @@
--- The layers or heads where patching recovers differently in the two directions, after correction.
+-- The layers or heads where patching recovers differently each way, after correction.
 SELECT experiment, sweep, variant, readout, layer, head, forward, backward, difference, low, high,
        p_fdr, n
 FROM patch_tests

@@ -1,5 +1,5 @@
 -- Scale against architecture: each model beside a smaller one of its family, and one of its size.
--- A few models allow comparisons and no test. Intervals are over queries, not over models.
+-- A few models can be compared but not tested. Intervals are over queries, not over models.
 WITH named AS (
     SELECT *, lower(regexp_extract(model, '[^/\\]*$')) AS name,
            regexp_extract(name, '[-_](\d+(?:[._]\d+)?)([mb])(?:$|[-_])', ['count', 'unit']) AS size

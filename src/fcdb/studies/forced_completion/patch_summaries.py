@@ -13,7 +13,7 @@ from fcdb.analysis.jobs.job import Context, Frames
 from fcdb.analysis.labels import is_labelled
 from fcdb.analysis.recovery import direction_difference, summarise_patches
 from fcdb.analysis.statistics import Array, corrected
-from fcdb.patching.sweeps import BETWEEN_PROMPTS, family_of, is_of_study
+from fcdb.patching.sweeps import BETWEEN_PROMPTS, commonest_length_ids, family_of, is_of_study
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.summaries import Source
 
@@ -40,40 +40,44 @@ def _summarise(source: Source, sweep: dict[str, Any]) -> Frames:
     n_layers = source.folder.manifest.shape.n_layers
     rows["band"] = np.array(BANDS)[rows["layer"] * len(BANDS) // n_layers]
     subsets = {name: source.labels.values[mask] for name, mask in source.subsets().items()}
-    summaries = _summaries(rows, subsets, with_bands=is_of_study(sweep["sweep"]))
-    is_band = summaries["band"].notna()
-    frames = {"patch_curves": summaries[~is_band], "patch_bands": summaries[is_band]}
+    frames = {"patch_curves": _summaries(_lined_up(source, sweep["sweep"], rows), subsets, _CELL)}
+    if is_of_study(sweep["sweep"]):
+        by_band = pd.concat([rows, rows.assign(band="all")], ignore_index=True)
+        frames["patch_bands"] = _summaries(by_band, subsets, ["band"])
     labelled = source.labels.values[is_labelled(source.labels)]
     both = rows[(rows["metric"] == "logit_diff") & rows["query_id"].isin(labelled)]
     if both["reverse"].nunique() == 2:
         frames["patch_tests"] = _direction_tests(both, source.labels)
-    return {
-        table: _without_absent(frame).assign(depth=frame["layer"] / n_layers, **sweep)
-        for table, frame in frames.items()
-    }
+    return {table: _placed(frame, n_layers).assign(**sweep) for table, frame in frames.items()}
 
 
-def _summaries(rows: pd.DataFrame, subsets: dict[str, Array], with_bands: bool) -> pd.DataFrame:
-    """Return a row for each subset of queries, direction and metric, and each cell or band."""
-    queries, ids = pd.factorize(rows["query_id"], sort=True)
-    values = rows[["effect", "gap", "recovery", "probe_change"]].assign(query=queries)
-    groupings = [rows.groupby([*_WAY, *_CELL])]
-    if with_bands:
-        groupings += [part.groupby([*_WAY, "band"]) for part in (rows, rows.assign(band="all"))]
-    # Cells and bands are numbered as one series of columns, so that one bootstrap serves them all.
-    keys = pd.concat([g.size().index.to_frame() for g in groupings], ignore_index=True)
-    keys = keys.reindex(columns=[*_WAY, *_CELL, "band"])
-    starts = np.cumsum([0, *(g.ngroups for g in groupings[:-1])])
-    stacked = pd.concat(
-        [values.assign(cell=start + g.ngroup()) for g, start in zip(groupings, starts, strict=True)]
+def _lined_up(source: Source, sweep: str, rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows of the queries whose positions can be averaged, for each metric."""
+    if (rows["position"] == _ABSENT).all():
+        return rows
+    # The checks of estimates have only a few positions, so the estimates say which queries count.
+    whole = sweep.replace("checked", "attribution")
+    places = read_result(source.folder, "patching", ["query_id", "metric", "position"], sweep=whole)
+    return pd.concat(
+        rows[(rows["metric"] == metric) & rows["query_id"].isin(commonest_length_ids(own))]
+        for metric, own in places.groupby("metric")
     )
+
+
+def _summaries(rows: pd.DataFrame, subsets: dict[str, Array], by: list[str]) -> pd.DataFrame:
+    """Return a row for each subset of queries, direction, metric and value of the columns `by`."""
+    queries, ids = pd.factorize(rows["query_id"], sort=True)
+    cells = rows.groupby([*_WAY, *by])
+    keys = cells.size().index.to_frame(index=False)
+    values = rows[["effect", "gap", "recovery", "probe_change"]]
+    values = values.assign(query=queries, cell=cells.ngroup())
     parts, by_members = [], dict[bytes, pd.DataFrame]()
     for subset, members in subsets.items():
         if (is_member := ids.isin(members)).any():
             if (mask := is_member.tobytes()) not in by_members:
-                by_members[mask] = _summary(stacked[is_member[stacked["query"]]])
+                by_members[mask] = _summary(values[is_member[queries]])
             parts.append(by_members[mask].assign(subset=subset))
-    return pd.concat(parts).join(keys).reset_index(drop=True)
+    return pd.concat(parts or [pd.DataFrame()]).join(keys).reset_index(drop=True)
 
 
 def _summary(rows: pd.DataFrame) -> pd.DataFrame:
@@ -116,5 +120,7 @@ def _direction_tests(rows: pd.DataFrame, labels: xr.DataArray) -> pd.DataFrame:
     return cells.join(outcome.assign(corrected(outcome["p"], across="cell")).to_dataframe())
 
 
-def _without_absent(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.assign(**{key: rows[key].where(rows[key] != _ABSENT) for key in _CELL})
+def _placed(rows: pd.DataFrame, n_layers: int) -> pd.DataFrame:
+    """Return the rows with their depth, and with NULL for a head or position that they lack."""
+    places = rows.reindex(columns=_CELL)
+    return rows.assign(**places.where(places != _ABSENT), depth=places["layer"] / n_layers)
