@@ -1,6 +1,7 @@
 """How many of the stored queries the patches cover."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -43,8 +44,8 @@ def patch_coverage(folder: ExperimentFolder) -> tuple[int, int] | None:
     return covered, len(_stored(folder, folder.data_version()).ids)
 
 
-def lacks_later_queries(folder: ExperimentFolder) -> bool:
-    """Return whether a sweep that ran before the experiment grew could now cover more queries."""
+def outgrown_sweeps(folder: ExperimentFolder) -> set[Sweep]:
+    """Return the sweeps that ran before the experiment grew, and could now cover more queries."""
     # Stored patches may record a digest of the partitions' numbers alone. That cannot tell two
     # experiments apart, but it does tell whether this one has grown.
     manifest = folder.manifest
@@ -53,7 +54,12 @@ def lacks_later_queries(folder: ExperimentFolder) -> bool:
     records = {file: provenance_of(file) for file in result_files(folder, "patching")}
     earlier = [file for file, r in records.items() if r and r.data_version not in current]
     sweeps = _patched(folder) if earlier else {}
-    return any(sweeps[sweep][1] for file in earlier for sweep in _ids_by_sweep(file))
+    return {sweep for sweep in sweeps_in(earlier) if sweeps[sweep][1]}
+
+
+def sweeps_in(files: Iterable[Location]) -> set[Sweep]:
+    """Return the sweeps that have rows in these files of `patching`."""
+    return {sweep for file in files for sweep in _ids_by_sweep(file)}
 
 
 def _patched(folder: ExperimentFolder) -> dict[Sweep, tuple[set[str], bool]]:
@@ -84,6 +90,8 @@ def _ids_by_sweep(file: Location) -> dict[Sweep, list[str]]:
     groups = rows.group_by(_SWEEP, use_threads=False).aggregate([("query_id", "distinct")])
     found = defaultdict[Sweep, list[str]](list)
     for row in groups.to_pylist():
+        if family_of(row["sweep"]) == "checked":
+            continue  # These follow their estimates, and may be meant to cover fewer queries.
         # When an experiment grows, a mean over more queries takes over from the earlier one.
         variant = "" if family_of(row["sweep"]) == "mean" else row["variant"]
         found[row["sweep"], variant, row["readout"], row["reverse"]] += row["query_id_distinct"]

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fcdb.errors import FcdbError
-from fcdb.patching.coverage import lacks_later_queries, patch_coverage
+from fcdb.patching.coverage import outgrown_sweeps, patch_coverage
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.result_files import result_file
 from fcdb.store.results import is_saved, is_stale, read_provenance, was_saved_earlier
@@ -19,7 +19,7 @@ def result_state(folder: ExperimentFolder, table: str) -> Literal["current", "st
         if is_stale(folder, table):
             return "stale"
         if _is_of_patches(folder, table):
-            return "partial" if lacks_later_queries(folder) else "current"
+            return "partial" if outgrown_sweeps(folder) else "current"
         is_earlier = is_saved(folder, table) and was_saved_earlier(folder, table)
         counts = _saved_coverage(folder, table) if is_earlier else None
         return "partial" if counts and counts[0] < counts[1] else "current"

@@ -3,12 +3,11 @@
 import warnings
 from functools import cache
 
+from fcdb.renewal import renewal_advice
 from fcdb.result_states import result_state, stated_coverage
 from fcdb.store.catalog import Session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
-from fcdb.store.result_files import IN_PARTS
-from fcdb.store.results import is_saved
 from fcdb.store.survey import Survey
 
 
@@ -29,23 +28,15 @@ class _WarningSession(Session):
 
 def _warning(folder: ExperimentFolder, table: str) -> str | None:
     state = result_state(folder, table)
-    if state == "stale" and table in IN_PARTS and not is_saved(folder, table):
-        return (
-            f"Some rows of table {table} of experiment {folder.name!r} are stale: what they were "
-            f"computed from has changed or gone. Run the `{IN_PARTS[table]}` that made them again."
-        )
     if state == "stale":
         return (
-            f"Table {table} of experiment {folder.name!r} is stale: the experiment has "
-            "grown since, or the method or an experiment that it used has changed or gone. "
-            "Run `fcdb analyze` again, or the `fcdb transfer`, "
-            "`fcdb patch --sweep direction` or `exp.save` that made it."
+            f"Table {table} of experiment {folder.name!r} is stale: the data, another result or "
+            f"the method that it was computed from has changed. {renewal_advice(folder, [table])}"
         )
     if state == "partial" and (counts := stated_coverage(folder, table)):
         return (
             f"Experiment {folder.name!r} has grown since table {table} was made, so it "
-            f"covers {counts[0]:,} of {counts[1]:,} queries. Run the `fcdb patch` or "
-            "`exp.save` that made it again."
+            f"covers {counts[0]:,} of {counts[1]:,} queries. {renewal_advice(folder, [table])}"
         )
     return None
 
