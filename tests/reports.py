@@ -4,6 +4,7 @@ import html
 import json
 import re
 
+import tiny
 from matplotlib.figure import Figure
 
 from fcdb.report.rendering import Drawing
@@ -31,3 +32,17 @@ def section_names(page):
 
 def embedded(page, name):
     return json.loads(re.search(rf'id="{name}">(.*?)</script>', page.read_text(), re.DOTALL)[1])
+
+
+def contrast_pairs(lengths):
+    """Pairs with a contrast prompt. Each has a stem of this many words, and its own two answers."""
+    vocabulary = tiny.make_tokenizer().get_vocab()
+    words = iter(sorted(token[1:] for token in vocabulary if re.fullmatch("▁[a-z]{3,}", token)))
+    pairs = []
+    for length in lengths:
+        stem = " ".join(["It", *(next(words) for _ in range(length))])
+        pairs.append(
+            dict(prompt=f"{stem} the", contrast_prompt=f"{stem} a")
+            | dict(correct=next(words), incorrect=next(words))
+        )
+    return pairs

@@ -178,9 +178,7 @@ def test_models_are_compared_with_those_on_the_page_alone(copy):
     assert drawn.label.tolist() == ["one 1M", "one 2B"]
     sigma = copy["tiny"].saved("table3").df().set_index("readout").sigma["answer"]
     np.testing.assert_allclose(drawn.value, sigma, atol=1e-5)
-    assert (
-        "hidden" not in str(files) and "large (set 1) & $\\sigma$ & 2B" in files["tables/scale.tex"]
-    )
+    assert "hidden" not in str(files) and "set 1 & $\\sigma$ & 2B" in files["tables/scale.tex"]
 
 
 def test_own_answers_are_drawn_against_the_forced_ones(db, llama_folder):

@@ -12,6 +12,7 @@ from fcdb.report.charts import Curves, series
 from fcdb.report.exports import to_csv, to_latex
 from fcdb.report.paper_tables import TABLE_5, TABLES
 from fcdb.report.rendering import render
+from fcdb.report.table_layout import Body
 from fcdb.studies.forced_completion.findings.finding import PAPER_ATTENTION_GAPS
 
 
@@ -23,13 +24,14 @@ def test_csv_keeps_numbers_and_disarms_formulas():
 
 def test_latex_has_no_command_or_separator_of_the_users():
     hostile = "[1] \\input{x} & 5% #_^~ $ \n\\\\ <κ>"
-    latex = to_latex(hostile, ["a", hostile], [[hostile, "1 ± 2"]])
+    latex = to_latex(hostile, hostile, ["a", hostile], Body(hostile, [[hostile, "1 ± 2"]]))
     escapes = {"textbackslash", "textasciicircum", "textasciitilde", "textless", "textgreater"}
-    own = {"kappa", "pm", *re.findall(r"\\([a-z]+)", to_latex("", ["a"], [["b"]]))}
-    assert set(re.findall(r"\\([a-z]+)", latex)) == own | escapes
-    rows = [line for line in latex.splitlines() if line.endswith(r" \\")]
-    assert [re.findall(r"(?<!\\)[&%#_^~]", row) for row in rows] == [["&"], ["&"]]
-    assert rows[1].startswith("{[}1{]} ")
+    harmless = to_latex("", "", ["a", "b"], Body("c", [["d-e" * 99, "f"]]))
+    own = {"kappa", "pm", *re.findall(r"\\([a-z]+)", harmless)}
+    assert escapes <= set(re.findall(r"\\([a-z]+)", latex)) <= own | escapes
+    rows = [line for line in latex.splitlines() if line.endswith(r" \tabularnewline")]
+    assert [re.findall(r"(?<!\\)[&%#_^~]", row) for row in rows] == [["&"], [], ["&"]]
+    assert rows[2].removeprefix("\\raggedright ").startswith("{[}1{]} ")
 
 
 def test_a_figure_is_vector_and_300_dpi_whatever_the_users_matplotlib_settings():

@@ -78,8 +78,10 @@ def test_saved_numbers_are_the_stored_ones(db, page):
     saved = pd.read_csv(page.parent / "tables/table3.csv")
     np.testing.assert_allclose(saved.sigma, db["full"].saved("table3").df().sigma)
     split = pd.read_csv(page.parent / "tables/patch_by_knowledge.csv").set_index("sweep").loc["mlp"]
+    whole = pd.read_csv(page.parent / "tables/patch_sweeps.csv").set_index("sweep").loc["mlp"]
+    assert pd.isna(whole.recovery) and split.measure == "effect"  # Random weights leave no gap.
     known = f"""
-        select avg(patched - target) / avg(source - target)
+        select avg(patched - target)
         from patching join knowledge using (query_id) where known and sweep = 'mlp'
         and layer = {split.layer} and metric = 'logit_diff' and not reverse"""
     assert [(pytest.approx(split.known),)] == db["full"].sql(known).fetchall()
@@ -99,7 +101,7 @@ def test_users_text_stays_text_in_the_files(page):
     cells = pd.read_csv(page.parent / "figures/full-transfer_matrix-end.csv")
     assert set(cells.train_domain) == {DOMAINS[0], "'=<b>1+1", "_third"}
     latex = (page.parent / "tables/knowledge.tex").read_text()
-    assert r"full (\$5 or \$\textbackslash{}bad\{6\$) & " in latex and r"(\_third)" in latex
+    assert r"\$5 or \$\textbackslash{}bad\{6\$ & " in latex and r"\_third & " in latex
 
 
 def test_the_first_screen_says_what_ran_what_was_found_and_how_far_to_trust_it(db, page):
@@ -126,7 +128,7 @@ def test_every_finding_has_a_rule_and_a_table_and_terms_are_explained_beside_the
         assert any(isinstance(part, Table) for part in section.parts)
     for name, phrases in {
         "knowledge": ["Known: it leads"],
-        "rejection": ["The asymmetry is positive if", "count as one group"],
+        "rejection": ["The asymmetry is positive if", "Each group counts once"],
         "probes": ["Split by answer also keeps", "not 95% intervals", "The grey band holds"],
         "attention": ["Superiority is the chance", "where no single block"],
         "geometry": ["δ is the furthest"],
@@ -156,7 +158,7 @@ def test_a_probe_of_an_experiment_that_was_deleted_by_hand_is_left_out(db, tmp_p
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rendering, "PRINT_DPI", 20)
         page = fcdb.open(tmp_path / "db").report()
-    assert "fcdb transfer OTHER raw" in page_text(page)
+    assert "delete raw/results/cross_transfer/ITS_NAME.parquet" in page_text(page)
     texts = (file.read_text() for file in page.parent.rglob("*.*") if file.suffix != ".png")
     assert not any(re.search(r"\bfull\b", text) for text in texts)
 

@@ -2,16 +2,31 @@
 
 import csv
 import io
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
 
+from fcdb.report.table_layout import (
+    COLUMN_GAP,
+    Body,
+    Panel,
+    count_lines,
+    panels,
+    pieces,
+    text_width,
+    with_minus_signs,
+)
 from fcdb.terminal import printable, spreadsheet_safe
 
 Cells = list[list[str]]
 NO_VALUE = "–"
-_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+# The text block of LaTeX's `article`, in points. Most journals' is larger.
+LINE_WIDTH, PAGE_HEIGHT = 345, 550
+FONT_SIZE, LINE_HEIGHT, CAPTION_SIZE, CAPTION_LINE_HEIGHT = 8, 10, 10, 12
+# LaTeX stops if too many tables are waiting for a place on a page.
+MAX_WAITING_TABLES = 16
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}
     # After the \\ that ends a row, these would be read as its options.
@@ -80,11 +95,96 @@ def latex_text(text: str) -> str:
     return printable(text).translate(_LATEX)
 
 
-def to_latex(caption: str, header: Sequence[str], *bodies: Cells) -> str:
-    """Return a table that shrinks to fit the line, with a rule after its header and each body."""
-    lines = [r"\begin{table} % Needs the package graphicx.", r"\centering"]
-    lines += [rf"\caption{{{latex_text(caption)}}}", _FIT]
-    lines += [rf"\begin{{tabular}}{{{'l' * len(header)}}}", r"\hline"]
-    for body in filter(None, ([list(header)], *bodies)):
-        lines += [" & ".join(map(latex_text, row)) + r" \\" for row in body] + [r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}}", r"\end{table}", ""])
+def to_latex(title: str, note: str, header: Sequence[str], *bodies: Body) -> str:
+    """Return a table in 8-point type, with a rule after its header and each body.
+
+    Cells wrap to fit the line. A table that is still too wide, or too long for a page, becomes
+    several, each with the header and the columns that name its rows.
+    """
+    header = [printable(cell) for cell in header]
+    bodies = tuple(
+        Body(printable(heading), [[printable(cell) for cell in row] for row in rows])
+        for heading, rows in bodies
+    )
+    first_caption = f"{title}. {note}"
+    # Every part leaves room for the longest caption, and for the space around it.
+    n_caption_lines = 1 + count_lines(first_caption, LINE_WIDTH * FONT_SIZE / CAPTION_SIZE)
+    n_lines = (PAGE_HEIGHT - CAPTION_LINE_HEIGHT * (n_caption_lines + 2)) // LINE_HEIGHT
+    parts = panels(header, bodies, LINE_WIDTH)
+    tables = [_tabular(page) for panel in parts for page in _pages(panel, n_lines)]
+    lines = []
+    for n, table in enumerate(tables, 1):
+        part = f", part {n} of {len(tables)}" if len(tables) > 1 else ""
+        caption = f"{title}{part}. {note}" if n == 1 else f"{title}{part}."
+        lines += [r"\begin{table*}[tp]", r"\centering", rf"\caption{{{latex_text(caption)}}}"]
+        lines += [rf"\smallskip\fontsize{{{FONT_SIZE}}}{{{LINE_HEIGHT}}}\selectfont"]
+        lines += [rf"\setlength{{\tabcolsep}}{{{COLUMN_GAP / 2:g}pt}}", *table, r"\end{table*}", ""]
+        if n % MAX_WAITING_TABLES == 0:
+            lines.append(r"\clearpage")
+    return "\n".join(lines)
+
+
+def _pages(panel: Panel, n_lines: int) -> Iterator[Panel]:
+    """Yield a panel a page at a time. A body that goes on to the next page repeats its heading."""
+
+    def height(row: list[str]) -> int:
+        return max(map(count_lines, row, panel.widths))
+
+    page, used = list[Body](), height(panel.header)
+    for heading, rows in panel.bodies:
+        above = count_lines(heading, _heading_width(panel, heading)) if heading else 0
+        whole = above + sum(map(height, rows))
+        for n, row in enumerate(rows):
+            # A short body moves to the next page whole.
+            needed = height(row) if n else whole if whole < n_lines / 4 else above + height(row)
+            if page and used + needed > n_lines:
+                yield panel._replace(bodies=page)
+                page, used = [], height(panel.header)
+            if not n or not page:
+                page.append(Body(heading, []))
+                used += above
+            page[-1].rows.append(row)
+            used += height(row)
+    yield panel._replace(bodies=page)
+
+
+def _heading_width(panel: Panel, heading: str) -> float:
+    """Return the width of the columns together, or more if that is too narrow for the heading."""
+    columns = sum(panel.widths) + COLUMN_GAP * (len(panel.widths) - 1)
+    return max(columns, min(text_width(heading), LINE_WIDTH - COLUMN_GAP))
+
+
+def _tabular(panel: Panel) -> list[str]:
+    columns = zip(panel.header, *(row for body in panel.bodies for row in body.rows), strict=True)
+    widths = [
+        width if max(map(text_width, cells)) > width + 0.01 else None
+        for cells, width in zip(columns, panel.widths, strict=True)
+    ]
+    lines = [rf"\begin{{tabular}}{{{''.join(map(_column_type, widths))}}}", r"\hline"]
+    for heading, rows in [Body("", [panel.header]), *panel.bodies]:
+        texts = [" & ".join(map(_latex_cell, row, widths)) for row in rows]
+        if heading:
+            room = _heading_width(panel, heading)
+            width = room if text_width(heading) > room else None
+            spanning = rf"\multicolumn{{{len(widths)}}}{{{_column_type(width)}}}"
+            texts.insert(0, rf"{spanning}{{\slshape {_latex_cell(heading, width)}}}")
+        # `\raggedright` redefines the usual end of a row.
+        lines += [rf"{text} \tabularnewline" for text in texts] + [r"\hline"]
+    return [*lines, r"\end{tabular}"]
+
+
+def _column_type(width: float | None) -> str:
+    """A column has a width only if it must wrap."""
+    return "l" if width is None else f"p{{{width:.1f}pt}}"
+
+
+def _latex_cell(text: str, width: float | None) -> str:
+    """Return a cell that can break between its pieces and nowhere else, so never in a number."""
+    if width is None or not text:
+        return latex_text(with_minus_signs(text))
+    parts = []
+    for piece in pieces(text):
+        word = latex_text(with_minus_signs(piece.rstrip()))
+        boxed = rf"\mbox{{{word}}}" if re.search(r"[- –]", piece.rstrip()) else word
+        parts += [boxed, " " if piece.endswith(" ") else r"\allowbreak{}"]
+    return r"\raggedright " + "".join(parts[:-1])

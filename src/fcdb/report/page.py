@@ -9,19 +9,21 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from fcdb.report.contents import SECTIONS, sections_of
-from fcdb.report.exports import interval, to_csv, to_latex
+from fcdb.report.exports import NO_VALUE, to_csv, to_latex
 from fcdb.report.parts import PAPER, PLACES, Opening, Section
 from fcdb.report.query_views import query_views
 from fcdb.report.rendering import PRINT_DPI, dark_rules
 from fcdb.report.results import Results
 from fcdb.report.section_views import Files, section_view
 from fcdb.report.summary import summarise
+from fcdb.report.table_layout import Body, pieces
 from fcdb.report.verdicts import MEANINGS, FindingView, finding_views, findings_frame
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.report_files import PAGE, experiment_label, write_report_files
 from fcdb.terminal import Reporter
 
+READ_AT = {"answer": "start", "end": "end"}
 MIXED_OPENING = Opening(
     "Experiments on language models' internal states",
     "fcdb ran a model on each set of texts below, and stored its internal states. Where there are "
@@ -77,15 +79,22 @@ def _opening(sections: list[list[Section]]) -> Opening:
 def _findings_files(findings: list[FindingView]) -> Files:
     if not findings:
         return {}
-    rows = findings_frame(findings)
-    cells = [
-        [r.question, r.experiment, r.readout, r.verdict, interval(r.estimate, r.low, r.high, ".3g")]
-        for r in rows.itertuples()
+    bodies = [
+        Body(
+            f"{view.question} Estimate: {view.claim.quantity}.",
+            [
+                [name, READ_AT[readout], finding.verdict, view.estimate(finding)]
+                for name, by_readout in view.answers.items()
+                for readout, finding in by_readout.items()
+            ],
+        )
+        for view in findings
     ]
-    header = ("Question", "Experiment", "Read at", "Verdict", "Estimate")
+    header = ("Experiment", "Read at", "Verdict", "Estimate")
+    note = "States are read at the answer's start or at its end. Ranges are 95% intervals."
     return {
-        "tables/findings.csv": to_csv(rows),
-        "tables/findings.tex": to_latex("Findings, with 95% intervals.", header, cells),
+        "tables/findings.csv": to_csv(findings_frame(findings)),
+        "tables/findings.tex": to_latex("Findings", note, header, *bodies),
     }
 
 
@@ -100,6 +109,16 @@ def _prose(text: str) -> Markup:
     return Markup(re.sub(r"\[([^]]+)]\((https://[^)]+)\)", r'<a href="\2">\1</a>', with_terms))
 
 
+def _wrappable(cell: str) -> Markup:
+    """Return a table's cell as HTML that, where it must wrap, breaks no number or interval."""
+    parts = []
+    for piece in pieces(cell):
+        word = piece.rstrip(" ")
+        kept = Markup("<span>{}</span>").format(word) if re.search("[- ]", word) else word
+        parts += [kept, " " if word != piece else Markup("<wbr>")]
+    return Markup().join(parts[:-1])
+
+
 def _render_page(context: dict[str, Any]) -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
@@ -108,7 +127,12 @@ def _render_page(context: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"coded": _with_code, "prose": _prose}
+    templates.filters |= {"coded": _with_code, "prose": _prose, "wrappable": _wrappable}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    constants = {"places": PLACES, "dark_rules": dark_rules(), "dpi": PRINT_DPI}
+    constants = {
+        "places": PLACES,
+        "dark_rules": dark_rules(),
+        "dpi": PRINT_DPI,
+        "no_value": NO_VALUE,
+    }
     return templates.get_template("page.html").render(context | constants)

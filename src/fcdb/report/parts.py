@@ -40,17 +40,16 @@ class Table:
     read: Callable[[Results], pd.DataFrame]
     """Its numbers, as the CSV has them. They have a column `readout` if `readouts` has several."""
     cells: Callable[[pd.DataFrame], Cells]
-    """Each row starts with what tells it from the experiment's other rows, or else with ''."""
+    """Each row starts with a label in parentheses that tells it from the others, or with ''."""
     readouts: Sequence[str] = READOUTS
     published: str = ""
     """The paper's values: a line for each model, with | between cells."""
 
     def rows(self, results: Results, readout: str) -> Cells:
-        """Return an experiment's rows, each of which starts with its name."""
         numbers = self.read(results)
         if len(self.readouts) > 1:
             numbers = results.matching(numbers, readout=readout)
-        return [[f"{results.name} {first}".strip(), *rest] for first, *rest in self.cells(numbers)]
+        return self.cells(numbers)
 
     def published_rows(self) -> Cells:
         lines = self.published.strip().splitlines()
@@ -61,6 +60,8 @@ class Claim(NamedTuple):
     """How the page words one row of the `findings` table."""
 
     finding: str
+    quantity: str
+    """What its estimate measures."""
     rule: str
     """What decides its verdict."""
     topic: str = ""
@@ -68,6 +69,7 @@ class Claim(NamedTuple):
     sentences: Mapping[str, str] = {}
     """The summary's sentence for some verdicts. `{}` stands for the estimate and its interval."""
     form: str = ".2f"
+    """The format of its estimate."""
     caveat: str = ""
     """What the summary adds when it claims this finding."""
 

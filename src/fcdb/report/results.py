@@ -9,9 +9,10 @@ import pandas as pd
 
 from fcdb.errors import NotFoundError
 from fcdb.queries.saved import saved_statement
+from fcdb.renewal import renewal_advice
 from fcdb.sql import session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import is_saved, is_stale, result_tables
+from fcdb.store.results import is_saved, is_stale, pools_prompt_lengths, result_tables
 from fcdb.store.selection import Selection
 from fcdb.studies import BUILT_IN, Study
 from fcdb.studies.forced_completion.findings.finding import INAPPLICABLE, NOT_COMPUTED
@@ -65,7 +66,7 @@ class Results:
     def sql(self, statement: str, *needs: str) -> pd.DataFrame:
         """Return a statement's rows. It `needs` some result tables, which may be missing."""
         for table in needs:
-            if not self.has(table):
+            if not self.has(table) or pools_prompt_lengths(self.folder, table):
                 raise self.not_computed(table)
         if statement not in self._frames:
             self._frames[statement] = session(self.folder.root, self.name).sql(statement).df()
@@ -105,10 +106,14 @@ class Results:
         )
 
     def not_computed(self, table: str) -> MissingResultError:
+        """Return the error for a table that is absent, or too far out of date to be shown."""
+        if self.has(table):
+            advice = renewal_advice(self.folder, [table])
+            return MissingResultError(f"This is out of date. {advice}", NOT_COMPUTED)
         command = f"analyze {self.name}"
         if table in ("cross_transfer", "generation_curves"):
             command = f"transfer OTHER {self.name}"
-        elif table.startswith("patch"):
+        elif table.startswith("patch") and not self.has("patching"):
             if "patching" not in self.study.report_sections:
                 return self.inapplicable()
             command = f"patch {self.name}"

@@ -8,13 +8,17 @@ import pandas as pd
 from markupsafe import Markup
 
 from fcdb.report.charts import Chart
-from fcdb.report.exports import Cells, to_csv, to_latex
+from fcdb.report.exports import to_csv, to_latex
 from fcdb.report.parts import PLACES, Figure, Part, Section, Table
 from fcdb.report.rendering import render
 from fcdb.report.results import MissingResultError, Results
+from fcdb.report.table_layout import Body, Panel, panels
 from fcdb.studies.forced_completion.findings.finding import NOT_COMPUTED
 
 FIGURE_DIGITS = 6
+# A printed line has 510 points on A4, but a browser's font can be a third wider than LaTeX's.
+PRINTED_LINE = 385
+PUBLISHED = "Published in the paper: other models, on other queries"
 Files = dict[str, str | bytes]
 
 
@@ -31,7 +35,9 @@ class TableView(NamedTuple):
     table: Table
     title: str
     readout: str | None
-    rows: Cells
+    whole: Panel
+    printed: list[Panel]
+    """The parts in which it is printed, since paper does not scroll."""
     latex: str
     """The file's path."""
 
@@ -122,7 +128,7 @@ def save_figure(chart: Chart, stems: Sequence[str], files: Files) -> Markup:
 def _tables(
     view: SectionView, table: Table, having: list[Results], files: Files
 ) -> list[TableView]:
-    frames, rows = [], {readout: Cells() for readout in table.readouts}
+    frames, rows = [], {readout: list[Body]() for readout in table.readouts}
     for results in having:
         try:
             frames.append(table.read(results))
@@ -130,8 +136,9 @@ def _tables(
             view.note(results, missing)
             continue
         for readout in table.readouts:
-            if len(table.readouts) == 1 or (frames[-1]["readout"] == readout).any():
-                rows[readout] += table.rows(results, readout)
+            has_rows = len(table.readouts) == 1 or (frames[-1]["readout"] == readout).any()
+            if has_rows and (cells := table.rows(results, readout)):
+                rows[readout].append(Body(results.name, cells))
     if not any(rows.values()):
         return []
     files[f"tables/{table.name}.csv"] = to_csv(pd.concat(frames))
@@ -139,16 +146,37 @@ def _tables(
     if published:
         papers = pd.DataFrame(published, columns=["Model", *table.columns])
         files[f"tables/{table.name}-paper.csv"] = to_csv(papers)
-    papers_body = [[f"{model} (the paper)", *cells] for model, *cells in published]
+    papers_bodies = [Body(PUBLISHED, published)] if published else []
     is_same = all(cells == rows[table.readouts[0]] for cells in rows.values())
     views = []
-    for readout, cells in list(rows.items())[: 1 if is_same else None]:
-        if cells:
+    for readout, bodies in list(rows.items())[: 1 if is_same else None]:
+        if bodies:
             latex = f"tables/{table.name}{'' if is_same else f'-{readout}'}.tex"
             title = table.title if is_same else f"{table.title}, {PLACES[readout]}"
-            caption = f"{title}. {table.note}"
-            files[latex] = to_latex(caption, header, cells, papers_body)
+            files[latex] = _latex(title, table, bodies, papers_bodies)
             # If it has rows at one readout only, it shows under both, with its title saying which.
             shown_at = readout if all(rows.values()) and not is_same else None
-            views.append(TableView(table, title, shown_at, cells, latex))
+            shown = [_named_rows(bodies), *papers_bodies]
+            printed = panels(header, shown, PRINTED_LINE)
+            views.append(
+                TableView(table, title, shown_at, Panel(header, shown, []), printed, latex)
+            )
     return views
+
+
+def _named_rows(bodies: list[Body]) -> Body:
+    """Return all the experiments' rows, each of which starts with its experiment's name."""
+    rows = [[f"{name} {first}".strip(), *rest] for name, own in bodies for first, *rest in own]
+    return Body("", rows)
+
+
+def _latex(title: str, table: Table, bodies: list[Body], published: list[Body]) -> str:
+    """An experiment with several rows has its name above them, which saves a wide column."""
+    header = ["Experiment", *table.columns]
+    if all(len(body.rows) == 1 for body in bodies):
+        return to_latex(title, table.note, header, _named_rows(bodies), *published)
+    start = 0 if published or any(row[0] for body in bodies for row in body.rows) else 1
+    bodies = [
+        Body(name, [[first[1:-1], *rest][start:] for first, *rest in rows]) for name, rows in bodies
+    ]
+    return to_latex(title, table.note, ["", *table.columns][start:], *bodies, *published)

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
+from fcdb.renewal import renewal_advice
 from fcdb.report.contents import CLAIMS, SECTIONS, sections_of
 from fcdb.report.exports import interval
 from fcdb.report.parts import PLACES
 from fcdb.report.results import MissingResultError, Results
 from fcdb.report.verdicts import ByReadout, findings_of
-from fcdb.result_states import stated_coverage
+from fcdb.result_states import result_state
 from fcdb.store.model_record import ModelRecord
-from fcdb.store.results import is_stale, read_provenance
+from fcdb.store.results import read_provenance
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
     INCONCLUSIVE,
@@ -30,6 +31,13 @@ _SETS = {
 _NOTHING = "Nothing could be tested on these data. The notes below say why."
 MAX_EXAMPLE_CHARACTERS = 80
 _UNKNOWN_SET = "Whether a person or a model wrote them is not recorded."
+# A sweep here is a row of the table of strongest sites.
+_SWEEPS_BY_SIZE = """
+    SELECT n_queries, count(*) AS n_sweeps FROM (
+        SELECT count(DISTINCT query_id) AS n_queries FROM patching
+        WHERE NOT self_test AND sweep NOT LIKE 'checked%' GROUP BY sweep, variant, readout
+    ) GROUP BY n_queries ORDER BY n_queries DESC
+"""
 
 
 class Summary(NamedTuple):
@@ -127,11 +135,8 @@ def _finding_sentences(findings: dict[str, ByReadout]) -> Iterator[str]:
 
 def _warnings(results: Results) -> Iterator[str]:
     folder, facts = results.folder, results.facts
-    if any(is_stale(folder, table) for table in results.tables):
-        yield (
-            f"Some results are out of date. Run `fcdb analyze {results.name}`, and any transfer "
-            "or direction sweep, again."
-        )
+    if outdated := [table for table in results.tables if result_state(folder, table) != "current"]:
+        yield f"Some results are out of date. {renewal_advice(folder, outdated)}"
     if n_waiting := facts["n_queries"] - facts["n_stored"] - facts["n_skipped"]:
         yield f"The run is unfinished: {n_waiting:,} of {facts['n_queries']:,} are not stored yet."
     declared = (s for s in SECTIONS if s.name in results.study.report_sections)
@@ -140,6 +145,20 @@ def _warnings(results: Results) -> Iterator[str]:
             "The paper's analyses need the state at every layer and token, and this experiment "
             "stores less. Ingest it under a new name, with no `--layers`, `--sites` or `--tokens`."
         )
+
+
+def _patch_coverage(results: Results) -> Iterator[str]:
+    """Yield a sentence that counts each sweep's queries, unless every sweep has them all."""
+    sizes, n_stored = results.sql(_SWEEPS_BY_SIZE), results.facts["n_stored"]
+    if not (sizes["n_queries"] < n_stored).any():
+        return
+    (most, n_largest), *others = sizes.to_numpy().tolist()
+    text = f"Patching, which tests single parts, covers {most:,} of the {n_stored:,} queries"
+    if others:
+        counts = [f"{text} in {n_largest} of its {sizes['n_sweeps'].sum()} sweeps"]
+        counts += [f"{n_queries:,} queries in {n_sweeps} more" for n_queries, n_sweeps in others]
+        text = f"{', '.join(counts[:-1])}, and {counts[-1]}"
+    yield f"{text}."
 
 
 def _trust(results: Results, findings: dict[str, ByReadout]) -> Iterator[str]:
@@ -158,12 +177,8 @@ def _trust(results: Results, findings: dict[str, ByReadout]) -> Iterator[str]:
         claim = CLAIMS[name][1]
         if claim.caveat and any(f.verdict in (SEEN, "rejects") for f in by_readout.values()):
             yield claim.caveat
-    patched = stated_coverage(folder, "patching") if results.has("patching") else None
-    if patched and patched[0] < patched[1]:
-        [n_patched] = results.sql("SELECT count(DISTINCT query_id) AS n FROM patching")["n"]
-        least = f", and one of its sweeps only {patched[0]:,}" * (patched[0] < n_patched)
-        covered = f"{n_patched:,} of the {patched[1]:,}"
-        yield f"Patching, which tests single parts, covers {covered}{least}."
+    if results.has("patching"):
+        yield from _patch_coverage(results)
     if facts["n_skipped"]:
         yield f"Another {facts['n_skipped']:,} could not be run."
     if limit := folder.manifest.settings.max_tokens:

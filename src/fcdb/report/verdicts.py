@@ -6,6 +6,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from fcdb.report.contents import CLAIMS, sections_of
+from fcdb.report.exports import interval
+from fcdb.report.parts import Claim
 from fcdb.report.results import Results
 from fcdb.store.results import is_stale
 from fcdb.studies.forced_completion.findings.finding import INAPPLICABLE, Finding
@@ -26,10 +28,14 @@ ByReadout = dict[str, Finding]
 
 class FindingView(NamedTuple):
     question: str
-    rule: str
+    claim: Claim
     section: str
     answers: dict[str, ByReadout]
     """By experiment."""
+
+    def estimate(self, finding: Finding) -> str:
+        """Return a finding's estimate and interval, in the form that its sentences use."""
+        return interval(finding.estimate, finding.low, finding.high, self.claim.form)
 
 
 def findings_of(results: Results) -> dict[str, ByReadout]:
@@ -56,7 +62,7 @@ def finding_views(everything: Sequence[Results]) -> list[FindingView]:
     views = (
         FindingView(
             QUESTIONS[name].title,
-            claim.rule,
+            claim,
             section.name,
             {experiment: own[name] for experiment, own in found.items() if name in own},
         )
@@ -69,6 +75,7 @@ def findings_frame(views: Sequence[FindingView]) -> pd.DataFrame:
     """Return one row for each finding, experiment and readout."""
     return pd.DataFrame(
         {"experiment": experiment, "question": view.question, "readout": readout}
+        | {"verdict": finding.verdict, "text": finding.text, "quantity": view.claim.quantity}
         | finding._asdict()
         for view in views
         for experiment, by_readout in view.answers.items()

@@ -74,9 +74,10 @@ SECTION = Section(
             "attention",
             "The deep share in the two runs",
             "The difference decides the verdict. It compares each query with itself over all "
-            "blocks, so it can be small and steady where no single block in the next table is "
+            "blocks, so it can be small and steady where no single block on its own is "
             "significant. It leaves out neutral queries and counts related ones once, so it need "
-            "not be the first column less the second. Its range is a 95% interval.",
+            "not be the correct run's share minus the incorrect run's. Its range is a 95% "
+            "interval.",
             ("Correct run", "Incorrect run", "Difference", "Verdict"),
             _by_rule,
             _cells,
@@ -86,12 +87,18 @@ SECTION = Section(
     claims=[
         Claim(
             "attention",
+            "Deep share, correct run minus incorrect run",
             "Seen if the difference between the two runs of a query, averaged over all blocks, has "
             "its interval above 0.",
             "a shift of attention",
-            {"seen": "A right answer adds {} to the deciding words' share of attention."},
-            ".1%",
+            {"seen": "A right answer raises the deciding words' share of attention by {}."},
+            "+.3f",
         ),
-        Claim("paper_attention", DESCRIBED_ONLY),
+        Claim(
+            "paper_attention",
+            "Deep share by the paper's rule, correct run minus incorrect run",
+            DESCRIBED_ONLY,
+            form="+.3f",
+        ),
     ],
 )

@@ -164,7 +164,8 @@ SECTION = Section(
         Table(
             "lengths",
             "Lengths in tokens",
-            "A run is one text that the model read, with its template. The median is approximate.",
+            "A run is one text that the model read, with its template. The median is approximate. "
+            "At most the 20 commonest kinds of run are shown.",
             ("Run", "Count", "Tokens", "Shortest", "Median", "Longest"),
             lambda results: results.matching(results.sql(_LENGTHS)),
             _length_cells,

@@ -73,10 +73,12 @@ SECTION = Section(
         Table(
             "deep_against_neutral",
             "Deep queries against neutral ones",
-            "Deep and neutral are means over the layers after 0. Significant layers are by the "
-            "paper's test. Superiority is the chance that a deep query has the higher value, at "
-            "the layer where that is furthest from 0.5. The last column is deep less neutral, "
-            "among queries with the same two answers, with its 95% interval.",
+            "Deep and neutral are means over the layers after 0, or for attention over all blocks. "
+            "Significant layers are by the paper's test, out of those where the measure is "
+            "defined, which can include layer 0. Superiority is the chance that a deep query has "
+            "the higher value, at the layer where that is furthest from 0.5. “With the same "
+            "answers” is deep minus neutral, among queries with the same two answers, with its 95% "
+            "interval.",
             (
                 *("Measure", "Deep", "Neutral", "Significant layers", "Superiority"),
                 *("Differs at layer 0", "With the same answers"),
@@ -85,5 +87,12 @@ SECTION = Section(
             _cells,
         ),
     ],
-    claims=[Claim("deep_neutral", DESCRIBED_ONLY)],
+    claims=[
+        Claim(
+            "deep_neutral",
+            "Cosine, deep minus neutral queries with the same answers",
+            DESCRIBED_ONLY,
+            form="+.3f",
+        )
+    ],
 )

@@ -39,5 +39,5 @@ SECTION = Section(
     "answer forced, and the *incorrect run* the wrong one. A forced word echoes through the layers "
     "whether or not it is true, so a low κ does not show rejection.",
     [COMMITMENT, TABLE_3],
-    claims=[Claim("commitment", DESCRIBED_ONLY)],
+    claims=[Claim("commitment", "Lowest κ in the incorrect run", DESCRIBED_ONLY)],
 )

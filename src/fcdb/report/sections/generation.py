@@ -61,6 +61,12 @@ SECTION = Section(
             ONE_READOUT,
         ),
     ],
-    claims=[Claim("generation", "Only described, since a word pulls the state with any labels.")],
+    claims=[
+        Claim(
+            "generation",
+            "Cosine of its own wrong answers with the forced wrong ones",
+            "Only described, since a word pulls the state with any labels.",
+        )
+    ],
     shown_with="generation_curves",
 )

@@ -84,5 +84,8 @@ SECTION = Section(
         ),
         TABLE_2,
     ],
-    claims=[Claim("isometry", DESCRIBED_ONLY), Claim("rotation", DESCRIBED_ONLY)],
+    claims=[
+        Claim("isometry", "Ratio of lengths furthest from 1", DESCRIBED_ONLY, form=".3f"),
+        Claim("rotation", "Lowest cosine of the displacements", DESCRIBED_ONLY),
+    ],
 )

@@ -95,9 +95,11 @@ SECTION = Section(
         Table(
             "knowledge_by_depth",
             "Knowledge, net of the model's taste in words",
-            "The score is at the last layer, with its 95% interval. Queries that share a prompt or "
-            "an answer word count as one group. The last column is the depth from which the "
-            "interval stays above the guess.",
+            "The score is at the last layer, with its 95% interval, and counts each group once. "
+            "Queries form a group if they share a prompt or a contrast prompt, or if one is the "
+            "twin that measures the other's taste. A shared answer word joins queries only if the "
+            "taste for it could not be subtracted, so the other tests can have other groups. "
+            "From the depth that is given, the interval stays above the guess.",
             ("Score", "Guess from the words", "Groups", "Known from depth"),
             lambda results: results.rows("knowledge_curve"),
             _trajectory_cells,
@@ -107,9 +109,10 @@ SECTION = Section(
             "knowledge",
             "Knowledge, by category and domain",
             "Preferred: the right answer's first token is likelier than the wrong one's. Known: it "
-            "leads once the model's taste for the words is subtracted. The last column is the "
-            "median probability of the two answers together; near 0, the prompt asks for neither. "
-            "Neutral queries are left out.",
+            "leads once the model's taste for the words is subtracted. Probability of either is "
+            "the median for the two answers together; near 0, the prompt asks for neither. "
+            "Each query counts once, so Known can differ from the main score. Neutral queries are "
+            f"left out, and at most the {MAX_GROUPS} largest categories and domains are shown.",
             ("Queries", "Preferred", "Known", "Probability of either"),
             _by_group,
             _cells,
@@ -119,6 +122,7 @@ SECTION = Section(
     claims=[
         Claim(
             "knowledge",
+            "Share of the answers that are known",
             "Seen if the score's whole interval is above a guess from the answers' words alone.",
             "knowledge of the answers",
             {
@@ -130,6 +134,7 @@ SECTION = Section(
         ),
         Claim(
             "query_lens",
+            "Depth from which the answers are known",
             "Seen if some earlier layer, and every one after it, meets the rule above.",
             "knowledge before the last layer",
         ),

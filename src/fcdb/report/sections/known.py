@@ -10,11 +10,13 @@ from fcdb.report.results import Results
 from fcdb.report.sections.patching_tables import site_label, sweep_label
 from fcdb.report.sections.subsets import SUBSET_COLOURS
 
+_AS_DRAWN = "if(own.recovery IS NULL, split.effect, split.recovery)"
 _PATCHES = f"""
     SELECT experiment, sweep, variant, readout, layer, own.head, own.position,
-           any_value(split.recovery) FILTER (known) AS known,
+           if(own.recovery IS NULL, 'effect', 'recovery') AS measure,
+           any_value({_AS_DRAWN}) FILTER (known) AS known,
            any_value(split.n) FILTER (known) AS n_known,
-           any_value(split.recovery) FILTER (NOT known) AS unknown,
+           any_value({_AS_DRAWN}) FILTER (NOT known) AS unknown,
            any_value(split.n) FILTER (NOT known) AS n_unknown
     FROM ({saved_statement("patch_sweeps").sql}) AS own
     JOIN ({saved_statement("patch_by_knowledge").sql}) AS split
@@ -61,7 +63,7 @@ def _cells(rows: pd.DataFrame) -> Cells:
 def _patches(results: Results) -> pd.DataFrame:
     if not results.has("patch_curves"):  # The section on patching names the command.
         raise results.inapplicable()
-    rows = results.sql(_PATCHES, "patching", "knowledge")
+    rows = results.sql(_PATCHES, "patching", "patch_curves", "knowledge")
     return results.matching(rows.dropna(subset=["known", "unknown"]))
 
 
@@ -70,6 +72,7 @@ def _patch_cells(rows: pd.DataFrame) -> Cells:
         [
             sweep_label(row.sweep, row.variant, row.readout),
             site_label(row),
+            row.measure,
             *map(number, (row.known, row.unknown)),
             _counts(row.n_known, row.n_unknown),
         ]
@@ -88,8 +91,10 @@ SECTION = Section(
         Table(
             "by_knowledge",
             "The results above, split by knowledge",
-            "A peak or a lowest value is at the layer where all the queries together have theirs. "
-            "Ranges are 95% intervals.",
+            "A peak or a lowest value is at the layer where the known and unknown queries together "
+            "have theirs. Neutral queries are neither, so that can be another layer than in the "
+            "sections above. The counts are of the known and the unknown queries. Ranges are "
+            "95% intervals.",
             ("Result", "Known", "Unknown", "Queries"),
             lambda results: results.saved(
                 "by_knowledge", "probe_curves", "curves", "verdicts", "corridors"
@@ -98,9 +103,11 @@ SECTION = Section(
         ),
         Table(
             "patch_by_knowledge",
-            "Recovery at each sweep's strongest site, split by knowledge",
-            "Recovery is 1 if a patch turns one run's preference into the other's.",
-            ("Site", "Known", "Unknown", "Queries"),
+            "Each sweep's strongest site, split by knowledge",
+            "Recovery is 1 if a patch turns one run's preference into the other's. A sweep that "
+            "has no recovery over all its queries shows its effect instead, in logits. The counts "
+            "are of the known and the unknown queries, and a sweep that lacks either is left out.",
+            ("Site", "Measure", "Known", "Unknown", "Queries"),
             _patches,
             _patch_cells,
             ONE_READOUT,

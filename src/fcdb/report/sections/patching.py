@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fcdb.analysis.recovery import summarise_patches
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.patching.circuit_tables import Circuit
 from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, family_of
@@ -53,6 +52,7 @@ _METRICS = {
     "logprob": "log-probability",
     "kl": "KL divergence",
 }
+_DIFFERENCE = "Recovery from right into wrong minus the reverse"
 # In these sweeps, each variant is a figure of its own.
 _BY_VARIANT = ("path", "mean")
 
@@ -122,26 +122,15 @@ def _labels(rows: pd.DataFrame) -> pd.Series:
 
 
 def _token_map(results: Results, sweep: Sweep, rows: pd.DataFrame) -> TokenMap:
-    """Return the map of the prompts of the commonest length. No label would suit the others."""
-    patches = (
-        f"FROM patching JOIN (SELECT query_id, n_tokens FROM runs WHERE run = 'query') "
-        f"USING (query_id) WHERE sweep = {sql_text(sweep.name)} "
-        f"AND metric = {sql_text(sweep.metric)}"
-    )
-    lengths = results.sql(f"""
-        SELECT n_tokens, min(query_id) AS example {patches} GROUP BY ALL
-        ORDER BY count(DISTINCT query_id) DESC, n_tokens DESC""")
-    n_tokens, example = lengths.iloc[0]
-    if is_mixed := len(lengths) > 1:
-        each = results.sql(f"""
-            SELECT query_id AS query, position, layer, patched - target AS effect,
-                   source - target AS gap {patches} AND n_tokens = {n_tokens}""")
-        grid = each.set_index(["query", "position", "layer"]).sort_index().to_xarray()
-        summary = summarise_patches(grid["effect"], grid["gap"]).to_dataframe().reset_index()
-        rows = _with_value(summary.assign(variant="", reverse=False), sweep)
+    """Return the map by position. Its prompts have one length, and the first labels the tokens."""
+    n_tokens = int(rows["position"].max()) + 1
+    [example] = results.sql(f"""
+        SELECT min(query_id) AS id FROM patching JOIN runs USING (query_id)
+        WHERE sweep = {sql_text(sweep.name)} AND metric = {sql_text(sweep.metric)}
+          AND run = 'query' AND n_tokens = {n_tokens}""")["id"]
     cells = rows[["position", "layer", "value", "low", "high", "n"]]
     cells = cells.assign(token=rows["position"].map(_tokens(results, example)))
-    title = _title(sweep, rows) + f" of {n_tokens} tokens" * is_mixed
+    title = f"{_title(sweep, rows)} of {n_tokens} tokens"
     return TokenMap(title, rows["quantity"].iloc[0], cells, "Block", "")
 
 
@@ -205,7 +194,10 @@ def _caption(sweep: Sweep) -> str:
             "attribution": " These are estimates from gradients, and not real patches.",
             "path": " The other heads are frozen, so it acts only directly and through MLPs.",
         }
-        lining_up = " It covers the prompts of the commonest length, and one names the tokens."
+        lining_up = (
+            " Positions line up only in prompts of one length, so this covers those of the "
+            "commonest length. The tokens are those of one of them."
+        )
         return (
             f"{part} is copied from the prompt into its contrast prompt, which has the other "
             f"answer.{remarks.get(sweep.family, '')}{lining_up * (not sweep.heads)} {_UNDEFINED}"
@@ -292,24 +284,33 @@ SECTION = Section(
     [
         Claim(
             "patching",
+            _DIFFERENCE,
             "Seen if some site recovers differently in the two directions, with p < 0.05 after "
             "correcting for all the sites tried.",
             "single parts that depend on the truth",
             {"seen": "Some single parts of the model act differently on right and wrong answers."},
+            "+.2f",
         ),
         Claim(
             "span_patching",
+            _DIFFERENCE,
             "The same rule, for several blocks in a row.",
             "a span of layers that carries the truth",
+            form="+.2f",
         ),
         Claim(
             "direction_patching",
+            _DIFFERENCE,
             "The same rule, for one direction in the state. Inconclusive if a random direction "
             "does as much.",
             "a direction that carries the truth",
+            form="+.2f",
         ),
         Claim(
-            "resample_patching", "Only described, since the forced word matters with any labels."
+            "resample_patching",
+            "Largest change in the right answer's lead, in logits",
+            "Only described, since the forced word matters with any labels.",
+            form="+.2f",
         ),
     ],
     needs_every_state=False,

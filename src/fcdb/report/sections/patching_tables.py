@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from fcdb.analysis.statistics import ALPHA
+from fcdb.analysis.statistics import ALPHA, MIN_QUERIES
 from fcdb.report.exports import Cells, interval, number
 from fcdb.report.paper_tables import sweep_name
 from fcdb.report.parts import ONE_READOUT, Table
@@ -75,9 +75,13 @@ def _direction_cells(rows: pd.DataFrame) -> Cells:
 STRONGEST_SITES = Table(
     "patch_sweeps",
     "Each sweep's strongest site",
-    "A site is one block, head or position, and a sweep tries each in turn. The effect is the "
-    "change in the right answer's lead over the wrong one, in logits. Ranges are 95% intervals, "
-    "and do not allow for choosing the strongest. Attn is attention, and residual is the state.",
+    "A site is one block, head or position, and a sweep tries each in turn. Each row is the point "
+    "of the sweep's figure that is furthest from 0, leaving out patches from wrong into right. A "
+    "sweep by position counts only the prompts of the commonest length. The effect is the change "
+    "in the right answer's lead over the wrong one, in logits. Where there is no recovery, the "
+    "figure shows the effect: recovery needs two runs that clearly differ, and at least "
+    f"{MIN_QUERIES} queries, as an interval does. Ranges are 95% intervals, and do not allow for "
+    "choosing the strongest. Attn is attention, and residual is the state.",
     ("Site", "Recovery", "Effect", "Sites tried", "Queries"),
     lambda results: results.saved("patch_sweeps", "patch_curves"),
     _strongest_cells,
@@ -97,9 +101,17 @@ DIRECTIONS = Table(
     "patch_sites",
     "Where the two directions differ",
     "Each row shows the site with the least p, its recovery in each direction, and their "
-    "difference with a plain 95% interval. The counts and p are corrected for false discoveries "
-    "within one row, and the verdict over all rows together, so its count can differ.",
-    ("Sites that differ", "Clearest", "Right into wrong", "Wrong into right", "Difference", "p"),
+    "difference with a plain 95% interval. Related queries count once here, so a recovery can "
+    "differ from the figure's, which counts each query. The counts and p are corrected for false "
+    "discoveries within one row, and the verdict over all rows together, so its count can differ.",
+    (
+        "Sites that differ",
+        "Site with least p",
+        "Right into wrong",
+        "Wrong into right",
+        "Difference",
+        "p",
+    ),
     lambda results: results.rows("patch_tests"),
     _direction_cells,
     ONE_READOUT,

@@ -54,6 +54,7 @@ SECTION = Section(
     claims=[
         Claim(
             "probe",
+            "Accuracy at the best layer",
             "Seen if the best layer beats both swapped labels and the best guess from the words "
             "alone, with p ≤ 0.05. Inconclusive if it beats only the first.",
             "states that tell right from wrong",

@@ -112,8 +112,11 @@ SECTION = Section(
             "rejection",
             "Asymmetry in the later half of the layers",
             "The range is a 95% interval, SD is the standard deviation over queries, and p tests "
-            "the asymmetry against 0. Queries that share a prompt or an answer word count as one "
-            "group. Neutral queries have no wrong answer, so they should show none. Choosing "
+            "the asymmetry against 0. Each group counts once. Queries form a group if they share a "
+            "prompt, if they have the same two answers with right and wrong reversed, or if they "
+            "share a word that is right, or wrong, more often than chance would make it. No taste "
+            "for words is subtracted here, so the groups can differ from those of the knowledge "
+            "score. Neutral queries have no wrong answer, so they should show none. Choosing "
             "queries by what the model knows biases the test, so those rows are only descriptive.",
             ("Verdict", "Asymmetry", "SD", "p", "Queries", "Groups"),
             lambda results: results.rows("verdicts", measure="cosine"),
@@ -124,15 +127,16 @@ SECTION = Section(
     claims=[
         Claim(
             "rejection",
+            "Asymmetry, a difference of cosines",
             "Rejects if the asymmetry's interval is above 0. Conforms if it holds 0 and lies "
             f"within {EQUIVALENCE_MARGIN} standard deviations of it.",
             "rejection of a wrong answer",
             {
                 "rejects": "It treats a wrong answer more like an unrelated word than it does a "
-                "right one, by a cosine of {}.",
+                "right one, by {} in cosine.",
                 "conforms": "It treats a wrong answer just as it treats a right one.",
             },
-            ".3f",
+            "+.3f",
             caveat="A wrong answer is also an unlikely one, so the model may only be surprised.",
         )
     ],

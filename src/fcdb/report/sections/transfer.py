@@ -121,8 +121,8 @@ SECTION = Section(
         Table(
             "transfer",
             "The last layer's AUROC",
-            "The gap is the first column less the second, with its 95% interval. p tests it "
-            "against 0.",
+            "The gap is the AUROC in its own domain minus that in the others, before rounding, "
+            "with its 95% interval. p tests it against 0.",
             ("In its own domain", "In the others", "Gap", "p"),
             _last_layer,
             _gap_cells,
@@ -132,7 +132,8 @@ SECTION = Section(
             "Pairs of domains",
             "The paper reports a corridor: an AUROC of 0.80 to 0.96 between its financial and "
             "medical domains, against 0.52 to 0.74 in the pairs with transport. These are the best "
-            f"{MAX_SHOWN_PAIRS} pairs at most, at the last layer, as the mean of both directions. "
+            f"{MAX_SHOWN_PAIRS} pairs at most, and the paper's pair if the set has it. Each is the "
+            "mean of both directions at the last layer. "
             "The gap's 95% interval is widened for choosing a pair, unless it is the paper's.",
             ("Domains", "Between them", "Other pairs", "Gap", "Within them"),
             lambda results: results.saved("corridor", "corridors"),
@@ -142,14 +143,18 @@ SECTION = Section(
     claims=[
         Claim(
             "transfer",
+            "AUROC in its own domain minus that in the others",
             "Seen if the probe is, and the last layer's gap has its interval above 0.",
             "a classifier tied to its own subject",
             {"seen": "At the last layer, such a classifier does worse on a new subject."},
+            "+.2f",
         ),
         Claim(
             "corridor",
+            "AUROC of one pair of domains minus that of the others",
             "Seen if the probe is, and one pair's lead over the others has its interval above 0.",
             "two subjects that share a classifier unusually well",
+            form="+.2f",
         ),
     ],
 )
@@ -174,6 +179,7 @@ ACROSS_SECTION = Section(
     claims=[
         Claim(
             "cross_transfer",
+            f"AUROC at depth {CROSS_TRANSFER_DEPTH}",
             f"Seen if, at depth {CROSS_TRANSFER_DEPTH}, the AUROC's interval is above 0.5 and the "
             "probe beats the words alone with p ≤ 0.05.",
             "a classifier from another experiment that works here",

@@ -9,6 +9,7 @@ from fcdb.analysis.groups import independent_groups
 from fcdb.analysis.labels import has_one_run, is_labelled, probed_runs, row_labels
 from fcdb.analysis.statistics import ALPHA, percentile_interval, resampled_means
 from fcdb.errors import NotApplicableError
+from fcdb.renewal import renewal_advice
 from fcdb.store.results import is_stale, result_tables
 from fcdb.studies.forced_completion.findings.finding import (
     INCONCLUSIVE,
@@ -48,9 +49,12 @@ def knowledge(source: Source, _: str) -> Finding:
         behaviour.sizes["query"],
         float(behaviour["option_probability"].median()),
     )
+    counted = f"{n_queries:,} queries"
+    if n_queries < source.labels.size:
+        counted = f"the {counted} that are not neutral"
     text = (
         f"Unforced, the model favours the correct answer's first token in "
-        f"{float((behaviour['margin'] > 0).mean()):.0%} of {n_queries:,} queries. Its taste for "
+        f"{float((behaviour['margin'] > 0).mean()):.0%} of {counted}. Its taste for "
         f"the words is subtracted in the {n_netted:,} that have a contrast prompt or a twin. Over "
         f"{known.n_groups:,} independent groups it then scores {with_interval(row, form='.0%')}, "
         f"where a guess from the words alone gets {known.chance:.0%}. The two answers have a "
@@ -141,7 +145,7 @@ def transfer(source: Source, readout: str) -> Finding:
     last = rows(source, "transfer_gap", readout=readout).sort_values("layer").iloc[-1]
     text = (
         f"At the last layer, AUROC is {last['within']:.2f} within a domain and "
-        f"{last['across']:.2f} across domains, a gap of {with_interval(last, 'gap')}."
+        f"{last['across']:.2f} across domains, a gap of {with_interval(last, 'gap', '+.2f')}."
     )
     return above_zero(last, text, "gap")
 
@@ -157,8 +161,8 @@ def corridor(source: Source, readout: str) -> Finding:
     text = (
         f"At the last layer, AUROC is {row['auroc']:.2f} between {row['first_domain']} and "
         f"{row['second_domain']}, and {row['others']:.2f} in the other pairs of domains, a gap of "
-        f"{with_interval(row, 'gap')}. {choice} A domain that is simply harder lowers every pair "
-        "that it is in."
+        f"{with_interval(row, 'gap', '+.2f')}. {choice} A domain that is simply harder lowers "
+        "every pair that it is in."
     )
     return above_zero(row, text, "gap")
 
@@ -167,7 +171,7 @@ def cross_transfer(source: Source, readout: str) -> Finding | None:
     if "cross_transfer" not in result_tables(source.folder):
         return None
     if is_stale(source.folder, "cross_transfer"):
-        return Finding(NOT_COMPUTED, f"Run `fcdb transfer OTHER {source.folder.name}` again.")
+        return Finding(NOT_COMPUTED, renewal_advice(source.folder, ["cross_transfer"]))
     curves = rows(source, "cross_transfer", readout=readout)
     curve = curves[curves["train_experiment"] == curves["train_experiment"].iloc[0]]
     row = curve.loc[(curve["depth"] - CROSS_TRANSFER_DEPTH).abs().idxmin()]

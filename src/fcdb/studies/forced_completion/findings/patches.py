@@ -8,7 +8,6 @@ from scipy.stats import false_discovery_control
 from fcdb.analysis.labels import has_one_run
 from fcdb.analysis.statistics import ALPHA
 from fcdb.errors import NotApplicableError
-from fcdb.patching.sweeps import is_of_study
 from fcdb.store.results import is_stale, read_result, result_tables
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
@@ -106,8 +105,8 @@ def _curves(source: Source, sweep: str, readout: str) -> pd.DataFrame:
 
 
 def _site(name: str, row: pd.Series) -> str:
-    head = "" if pd.isna(row["head"]) else f".{row['head']:.0f}"
-    return f"{name} {row['layer']}{head}"
+    part = name if pd.isna(row["head"]) else f"head {row['head']:.0f}"
+    return f"{part} in block {row['layer']}"
 
 
 def _site_tests(source: Source, readout: str) -> pd.DataFrame:
@@ -127,16 +126,15 @@ def _compare_directions(
 ) -> tuple[Finding, pd.Series | None]:
     """Return the finding on one sweep or on all, and the row of `patch_tests` that it quotes."""
     folder, tests = source.folder, _site_tests(source, readout)
-    only = {"sweep": sweep} if sweep else {}
     if (tests := tests[tests["sweep"] == sweep] if sweep else tests).empty:
         command = f"fcdb patch {folder.name} --sweep {sweep or 'mlp'} --readout {readout}"
         return Finding(NOT_COMPUTED, f"Run `{command}` to fill this in."), None
     if (tests := tests.dropna(subset="p")).empty:
         return Finding(NOT_TESTABLE, TOO_FEW), None
-    rows = read_result(folder, "patching", ["query_id", "sweep"], readout=readout, **only)
-    patched = rows.loc[
-        rows["sweep"].isin([*filter(is_of_study, rows["sweep"].unique())]), "query_id"
-    ]
+    # Only the sweeps that ran in both directions are tested, so the others' queries do not count.
+    keys = ["sweep", "variant"]
+    rows = read_result(folder, "patching", ["query_id", *keys], readout=readout, reverse=True)
+    patched = rows.merge(tests[keys].drop_duplicates())["query_id"]
     text = (
         f"{tests['differs'].sum()} of {len(tests)} sites act differently in the two directions, "
         f"with {patched.nunique():,} of the {source.labels.size:,} queries patched."
@@ -147,9 +145,9 @@ def _compare_directions(
     clear = measured[measured["differs"]]
     top = tests.loc[(clear["difference"].abs() if len(clear) else measured["forward"]).idxmax()]
     text += (
-        f" The {'clearest' if len(clear) else 'strongest'}, {_site(top['sweep'], top)}, "
-        f"recovers {top['forward']:.2f} from right into wrong and {top['backward']:.2f} in "
-        f"reverse, a difference of {with_interval(top, 'difference')}, on {top['n']} independent "
-        "groups."
+        f" The site that {'differs' if len(clear) else 'recovers'} most, "
+        f"{_site(top['sweep'], top)}, recovers {top['forward']:z.2f} from right into wrong and "
+        f"{top['backward']:z.2f} in reverse, a difference of "
+        f"{with_interval(top, 'difference', '+.2f')}, on {top['n']} independent groups."
     )
     return Finding.of(SEEN if tests["differs"].any() else NOT_SEEN, text, top, "difference"), top

@@ -5,6 +5,7 @@ from contextlib import suppress
 import pandas as pd
 
 from fcdb.errors import NotApplicableError
+from fcdb.renewal import renewal_advice
 from fcdb.store.results import is_stale, result_tables
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
@@ -94,7 +95,7 @@ def generation(source: Source, _: str) -> Finding | None:
     if "generation_curves" not in result_tables(source.folder):
         return None
     if is_stale(source.folder, "generation_curves"):
-        return Finding(NOT_COMPUTED, f"Run `fcdb transfer FORCED {source.folder.name}` again.")
+        return Finding(NOT_COMPUTED, renewal_advice(source.folder, ["generation_curves"]))
     curves = rows(source, "generation_curves").dropna(subset="mean")
     forced = curves[(curves["measure"] == "forced_cos") & curves["subset"].isin(["right", "wrong"])]
     widest = _lowest(forced[forced["n"] == forced["n"].max()])
