@@ -229,7 +229,7 @@ def _line(command: str, /, *arguments: str, **options: Any) -> str:
             if value is True:
                 words.append(flag)
             elif value is not None and value is not False:
-                words += [flag, str(value)]
+                words += [flag, str(value).replace("\n", " ")]
     return shlex.join(words)
 
 

@@ -105,6 +105,15 @@ def test_summaries_that_pooled_all_lengths_are_stale_and_are_not_shown(exp, page
     assert db["p"].saved("patch_sweeps").fetchall() == exp.saved("patch_sweeps").fetchall()
 
 
+def test_checks_of_prompts_that_are_no_longer_the_commonest_are_left_out(db, llama_folder):
+    queries = contrast_pairs([1, 2, 2])
+    for n_queries, check in ((1, 1), (3, 0)):
+        exp = db.ingest(llama_folder, queries[:n_queries], name="p", **LIGHT)
+        exp.patch("attribution", site="mlp", check=check, quiet=True)
+    top = exp.saved("patch_top").df()
+    assert set(top.n) == {2} and top.exact_effect.isna().all()
+
+
 def test_the_counts_of_patched_queries_are_true(page):
     assert (
         "covers 11 of the 11 queries in 5 of its 9 sweeps, 8 queries in 2 more, and 3 queries in 2 "

@@ -69,7 +69,7 @@ def snapshot_of(db):
 
 def test_a_stale_probe_names_the_probe_and_not_analyze(db, follow):
     exp = scanned.ingest(db, "t", queries=scanned.rows()[:30], attention="none")
-    options = dict(name="it's", where="size > 0.5", layers=[1, 2], permutations=9, quiet=True)
+    options = dict(name="it's", where="size\n> 0.5", layers=[1, 2], permutations=9, quiet=True)
     for method in ("ridge", "mass_mean"):
         exp.probe("topic", method=method, readout="mean", **options)
     assert "out of date" not in first_screen(db.report(quiet=True))

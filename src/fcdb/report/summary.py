@@ -138,7 +138,10 @@ def _warnings(results: Results) -> Iterator[str]:
     if outdated := [table for table in results.tables if result_state(folder, table) != "current"]:
         yield f"Some results are out of date. {renewal_advice(folder, outdated)}"
     if n_waiting := facts["n_queries"] - facts["n_stored"] - facts["n_skipped"]:
-        yield f"The run is unfinished: {n_waiting:,} of {facts['n_queries']:,} are not stored yet."
+        yield (
+            f"The run is unfinished: {n_waiting:,} of {facts['n_queries']:,} are not stored yet. "
+            "Run the same ingest again to finish it."
+        )
     declared = (s for s in SECTIONS if s.name in results.study.report_sections)
     if not folder.manifest.has_every_state and any(s.needs_every_state for s in declared):
         yield (
