@@ -30,6 +30,7 @@ class IngestKeywords(TypedDict, total=False):
     template: str
     system: str | None
     prefix: str | PathLike[str] | None
+    template_args: dict[str, Any] | None
     join: str | None
     special_tokens: SpecialTokens | None
     control: bool
@@ -97,7 +98,8 @@ def options_for(keywords: Mapping[str, Any], template: str | None) -> IngestOpti
     }
     if given.get("prefix") is not None:
         given["prefix"] = read_prefix(given["prefix"])
-    default = "chat" if given.get("system") is not None else template or IngestOptions.template
+    needs_chat = given.get("system") is not None or given.get("template_args")
+    default = "chat" if needs_chat else template or IngestOptions.template
     return checked_options(IngestOptions, {"template": default} | given)
 
 

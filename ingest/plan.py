@@ -171,6 +171,9 @@ class Plan:
         columns = self.part.user_columns().items()
         if renamed := [f"{name} as {field.name}" for name, field in columns if field.name != name]:
             notes.append(("Renamed", f"columns are stored under other names: {', '.join(renamed)}"))
+        if as_text := self.part.numbers_kept_as_text():
+            remedy = "To store numbers, ingest under a new --name"
+            notes.append(("Kept as text", f"{', '.join(as_text)}, as stored already. {remedy}"))
         return "\n".join(f"{label:<13} {text}" for label, text in (*lines.items(), *notes))
 
     def __repr__(self) -> str:
@@ -234,6 +237,7 @@ def settings_of(
         max_tokens=options.max_tokens,
         system=options.system,
         prefix=options.prefix,
+        template_args=options.template_args or None,
     )
 
 
@@ -271,7 +275,7 @@ def make_plan(
     stored, tally = StoredQueries(folder, encoder), Tally()
     layout = (request.readouts, request.row_readouts, request.attention)
     placer = Placer(tilings, *layout, stored.partitions)
-    part = PlanPart(encoder.columns, len(stored))
+    part = PlanPart(encoder.columns, len(stored), folder.query_columns())
     for window in windows(query_set.queries, encoder, prompter, source, options, tally):
         if new := stored.new_among(window):
             if not part.n_queries:  # Only an ingest that adds queries needs the stored prefixes.
@@ -281,6 +285,7 @@ def make_plan(
     if part.n_queries:
         stored.require_all_given()
     _require_distinct_ids(tally, part)
+    tally.add_remarks(stored.remarks)
     plan = Plan(
         folder=folder,
         source=source,

@@ -3,15 +3,16 @@
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
 from fcdb.ingest.encoded import EncodedQuery
 from fcdb.ingest.placement import Placed
 from fcdb.queries.cells import as_text
+from fcdb.queries.numbers import is_missing, is_number
 from fcdb.store.layout import Partition
 from fcdb.store.manifest import Manifest
 from fcdb.store.selection import readout_columns
@@ -20,6 +21,7 @@ from fcdb.store.tables import PARTITIONS, QUERIES, RUNS, schema, table_writer, w
 # Beyond this, the tokenised queries wait in a temporary file.
 MAX_BYTES_IN_MEMORY = 2**24
 _ADDED_BY_VIEWS = ("experiment", "_file", "_stored")
+Kind = Literal["bool", "int", "float", "text", "missing"]
 
 
 def stored_name(column: str, study_columns: pa.Schema) -> str:
@@ -31,12 +33,15 @@ def stored_name(column: str, study_columns: pa.Schema) -> str:
 class PlanPart:
     """Takes placed queries a window at a time, and keeps them out of memory until it is written."""
 
-    def __init__(self, study_columns: pa.Schema, first_ordinal: int) -> None:
+    def __init__(
+        self, study_columns: pa.Schema, first_ordinal: int, stored_types: Mapping[str, pa.DataType]
+    ) -> None:
         self._study_columns, self._first_ordinal = study_columns, first_ordinal
+        self._stored_types = stored_types
         self._spool = tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
         self._n_windows = 0
-        self._kinds: dict[str, set[type]] = {}
+        self._kinds: dict[str, set[Kind]] = {}
         self.n_queries = 0
         self.partitions: list[Partition] = []
 
@@ -48,8 +53,7 @@ class PlanPart:
         for name, value in (cell for query in queries for cell in query.columns.items()):
             kinds = self._kinds.setdefault(name, set())
             if value is not None:
-                # A float cannot hold a larger integer.
-                kinds.add(str if type(value) is int and abs(value) >= 2**53 else type(value))
+                kinds.add(_kind(value))
 
     def windows(self) -> Iterator[tuple[list[EncodedQuery], list[dict[str, Any]]]]:
         """Yield each window's queries, and the offsets of their runs."""
@@ -60,13 +64,23 @@ class PlanPart:
     def user_columns(self) -> dict[str, pa.Field]:
         """Return the stored name and type of each of the user's columns that has a value."""
         fields: dict[str, pa.Field] = {}
+        taken: set[str] = set()
         for name, kinds in self._kinds.items():
             unique = stored_name(name, self._study_columns)
-            while unique.lower() in (field.name.lower() for field in fields.values()):
+            while unique.lower() in taken:
                 unique += "_"
-            if kinds:
-                fields[name] = pa.field(unique, _column_type(kinds))
+            if (kind := _column_type(kinds, self._stored_types.get(unique))) is not None:
+                fields[name] = pa.field(unique, kind)
+                taken.add(unique.lower())
         return fields
+
+    def numbers_kept_as_text(self) -> list[str]:
+        """Return the columns of numbers that stay text, because the experiment holds them so."""
+        return [
+            name
+            for name, field in self.user_columns().items()
+            if field.type != _column_type(self._kinds[name], None) and field.type == pa.string()
+        ]
 
     def write(
         self,
@@ -99,23 +113,50 @@ class PlanPart:
         write_table(folder / "partitions.parquet", pa.Table.from_pylist(partitions, PARTITIONS))
 
 
-def _column_type(kinds: set[type]) -> pa.DataType:
-    """Numbers and truth values keep their type. The rest is text, which joins with any type."""
-    if kinds == {bool}:
+def _kind(value: Any) -> Kind:
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, int):
+        return "int" if abs(value) < 2**53 else "text"  # A float cannot hold a larger integer.
+    if is_number(value):
+        return "float"
+    return "missing" if is_missing(value) else "text"
+
+
+def _column_type(kinds: set[Kind], stored: pa.DataType | None) -> pa.DataType | None:
+    """Return the type for a column's new values, or None if they are all NULL.
+
+    Numbers and truth values keep their type, and a marker such as NA among them is NULL. The rest
+    is text. A column that the experiment holds as text stays so, and remains one column in SQL.
+    """
+    values = kinds - {"missing"}
+    if not kinds or (not values and stored not in (None, pa.string())):
+        return None
+    if stored == pa.string() or not values:
+        return pa.string()
+    if values == {"bool"}:
         return pa.bool_()
-    if kinds <= {int, float}:
-        return pa.float64() if float in kinds else pa.int64()
+    if values <= {"int", "float"}:
+        return pa.float64() if "float" in values else pa.int64()
     return pa.string()
 
 
 def _query_row(query: EncodedQuery, users: dict[str, pa.Field]) -> dict[str, Any]:
     row = {"query_id": query.id, "status": query.status, "query_hash": query.digest}
     own = {
-        field.name: as_text(value) if field.type == pa.string() else value
-        for name, field in users.items()
-        if (value := query.columns.get(name)) is not None
+        users[name].name: _stored_value(value, users[name].type)
+        for name, value in query.columns.items()
+        if value is not None and name in users
     }
     return row | {"n_truncated": query.n_truncated} | query.cells | query.derived | own
+
+
+def _stored_value(value: Any, kind: pa.DataType) -> Any:
+    if kind == pa.string():
+        return as_text(value)
+    if is_missing(value):
+        return None
+    return float(value) if kind == pa.float64() else value
 
 
 def _add_tokens(

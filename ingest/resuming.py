@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timedelta
 from shlex import quote
 from typing import Any
@@ -11,13 +11,15 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fcdb.errors import QuerySetError, SettingsMismatchError
-from fcdb.ingest.encoded import EncodedQuery, QueryEncoder
+from fcdb.ingest.encoded import EncodedQuery, QueryEncoder, Remark
 from fcdb.ingest.plan_part import stored_name
 from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
 from fcdb.model.options import PromptOptions
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource
-from fcdb.queries.cells import as_text, comparable, with_plain_spaces
+from fcdb.queries.cells import with_plain_spaces
+from fcdb.queries.messages import ASSISTANT_ROLES
+from fcdb.queries.numbers import is_same_cell
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Partition
 from fcdb.store.manifest import Settings
@@ -29,13 +31,20 @@ _PARTITIONS_AT_ONCE = 32
 _DAY_OFFSETS = (0, -1, 1, -2)
 # An experiment need not have recorded these. If it did not, its queries' tokens decide.
 _OPTIONAL_SETTINGS = ("tokenizer_rules", "chat_template", "special_tokens")
+_UNMARKED_CALLS = Remark(
+    "Stored calls",
+    "",
+    " stored chats have tool calls with no span, which `mean` leaves out. To mark those too, "
+    "ingest under a new --name",
+)
 
 
 def prompter_for(folder: ExperimentFolder, source: ModelSource, options: PromptOptions) -> Prompter:
     """Return a prompter. For a stored experiment it has the same chat template and date."""
     stored = folder.manifest.settings if folder.exists() else None
-    asked = ("chat", options.system, options.prefix) if options.template == "chat" else None
-    if stored is None or (stored.template, stored.system, stored.prefix) != asked:
+    asked = (options.template, options.system, options.prefix, options.template_args or None)
+    used = stored and (stored.template, stored.system, stored.prefix, stored.template_args)
+    if options.template != "chat" or used != asked:
         return Prompter.create(source.tokenizer, source.config, options)
     manifest = folder.manifest
     created = datetime.fromisoformat(manifest.created).date()
@@ -116,6 +125,7 @@ class StoredQueries:
         self._ids, self._digests, self._partition_of = np.concatenate(found, axis=1)
         self._order = np.argsort(self._ids)
         self._is_given = np.zeros(len(self._ids), bool)
+        self.remarks: list[Remark] = []
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -186,7 +196,13 @@ class StoredQueries:
         runs = folder.runs(partitions, ["query_id", "run", *columns], [q.id for q in queries])
         for run in runs.to_pylist():
             stored[run["query_id"]][run["run"]] = [run[column] for column in columns]
-        _refuse_other_tokens(folder, [q.id for q in queries if _differs(q, stored[q.id], readouts)])
+        changed = [query for query in queries if _differs(query, stored[query.id], readouts)]
+        # fcdb 0.2.0 stored the same tokens for a tool call, but gave them no span.
+        unmarked = [_without_new_call_spans(query, stored[query.id]) for query in changed]
+        _refuse_other_tokens(
+            folder, [q.id for q in unmarked if _differs(q, stored[q.id], readouts)]
+        )
+        self.remarks += [_UNMARKED_CALLS] * len(changed)
 
 
 def _differs(query: EncodedQuery, stored: dict[str, list[Any]], readouts: list[str]) -> bool:
@@ -195,6 +211,18 @@ def _differs(query: EncodedQuery, stored: dict[str, list[Any]], readouts: list[s
         for name, run in query.runs.items()
         if not run.is_provisional
     )
+
+
+def _without_new_call_spans(query: EncodedQuery, stored: dict[str, list[Any]]) -> EncodedQuery:
+    """Return the query without the spans of the assistant's tokens that were stored with none."""
+    runs = dict(query.runs)
+    for name in runs.keys() & stored.keys():
+        pairs = zip(runs[name].spans, stored[name][1], strict=False)
+        spans = [
+            old if not old and str(new).startswith(ASSISTANT_ROLES) else new for new, old in pairs
+        ]
+        runs[name] = replace(runs[name], spans=spans)
+    return replace(query, runs=runs)
 
 
 def _refuse_changed_cells(folder: ExperimentFolder, changed: dict[str, str]) -> None:
@@ -209,7 +237,10 @@ def _refuse_changed_cells(folder: ExperimentFolder, changed: dict[str, str]) -> 
 
 def _refuse_other_tokens(folder: ExperimentFolder, retokenised: list[str]) -> None:
     if retokenised:
-        causes = "Its white space, --special-tokens, the study or the tokenizer has changed."
+        causes = (
+            "Its white space, --special-tokens, the study or the tokenizer has changed. Or else it "
+            "has tools or tool calls, which fcdb 0.2.0 gave to the template differently."
+        )
         if folder.manifest.settings.tokenizer_rules is None:
             causes = (
                 "An earlier fcdb made it, which trimmed white space, kept no-break spaces, put an "
@@ -234,10 +265,12 @@ def _changed_cell(query: EncodedQuery, row: dict[str, Any], encoder: QueryEncode
     stored = ((name, cell) for name, cell in row.items() if name not in own)
     # A stored name gains underscores where it would equal another but for letter case.
     given, kept = (
-        {(name.rstrip("_"), as_text(comparable(cell))) for name, cell in cells if cell is not None}
+        {name.rstrip("_"): cell for name, cell in cells if cell is not None}
         for cells in (extras, stored)
     )
-    return min(given ^ kept)[0] if given != kept else None
+    return min(
+        (n for n in given | kept if not is_same_cell(given.get(n), kept.get(n))), default=None
+    )
 
 
 def _trimmed(cell: Any) -> Any:

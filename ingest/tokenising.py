@@ -49,7 +49,10 @@ class Tally:
         if query.status != OK:
             self.skipped[query.status] += 1
             self._first_skipped = self._first_skipped or query
-        for remark in query.remarks:
+        self.add_remarks(query.remarks)
+
+    def add_remarks(self, remarks: Iterable[Remark]) -> None:
+        for remark in remarks:
             self._remarks.setdefault(remark.label, remark)
             self._n_remarks[remark.label] += 1
 

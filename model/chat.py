@@ -1,21 +1,28 @@
 """Rendering a chat, or a prompt and an answer, with the model's own chat template."""
 
+import inspect
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from fcdb.errors import UsageError
+from fcdb.keywords import suggestion
 from fcdb.model.options import PLACEHOLDER
-from fcdb.queries.query import Message, Range
+from fcdb.queries.cells import as_text
+from fcdb.queries.messages import ASSISTANT_ROLES, REASONING_KEYS, as_function_tool, tool_calls
+from fcdb.queries.query import Chat, Message, Range, Tool
+from fcdb.queries.roles import SYSTEM, TOOLS
 
 # Digits, because a template may change the letter case of a message or escape it.
-_PROMPT_MARK, _ANSWER_MARK, _TURN_MARK = "7301985526410", "7301985526411", "7301985526412"
-_REASONING_KEYS = (("reasoning_content", "reasoning"), ("thinking", "reasoning"))
-SYSTEM, PREFIX = "system", "prefix"
+_PROMPT_MARK, _ANSWER_MARK, _MARK = "7301985526410", "7301985526411", "7301985526412"
+_USER = {"role": "user", "content": "Hello"}
+_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_MARKED_TOOL = {"name": _MARK, "description": _MARK, "parameters": _PARAMETERS}
+PREFIX = "prefix"
 _ASKS_THE_TIME = re.compile(r"""strftime_now\(\s*(?P<quoted_format>"[^"]*"|'[^']*')\s*\)""")
 _REMEDY = f"Use --template raw, or a text of your own such as 'Q: {PLACEHOLDER} A:'."
 
@@ -27,7 +34,10 @@ class Part(NamedTuple):
     at: Range | None
     """None if the template left it out."""
     is_template: bool = False
-    """Whether every query has it, so that it is no part of a query's own text."""
+    """Whether it frames the query, as a header does, and so is no part of the query's own text."""
+    is_call: bool = False
+    given: str | None = None
+    """The user's data in it, if the template writes its own syntax in between."""
 
 
 class Rendering(NamedTuple):
@@ -38,6 +48,8 @@ class Rendering(NamedTuple):
     answer: Range
     """It includes whatever joins it to the text before. The run stops where it does."""
     parts: tuple[Part, ...] = ()
+    given_answer: str | None = None
+    """The user's data in the answer, if the template writes its own syntax in between."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +60,28 @@ class ChatTemplate:
     system: str | None = None
     prefix: str | None = None
     """It opens the user's first turn."""
-    history: Sequence[Message] = ()
-    """The turns before the prompt."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """The template's own variables, such as `enable_thinking`."""
+    chat: Chat = Chat([_USER])  # noqa: RUF009 (It is frozen.)
+    """The query's turns and tools. A prompt takes the place of the last turn's content."""
+    _known: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What has been worked out about the template. Copies for other chats share it."""
 
-    def __post_init__(self) -> None:
-        if not self.tokenizer.chat_template:
+    def require_usable(self) -> None:
+        if not (sources := self.tokenizer.chat_template):
             raise UsageError(
-                "This model has no chat template, which messages, --system and --template chat "
-                f"need. Use a chat model, or for plain prompts: {_REMEDY}"
+                "This model has no chat template, which messages, --system, --template-args and "
+                f"--template chat need. Use a chat model, or for plain prompts: {_REMEDY}"
+            )
+        if not self.arguments:
+            return
+        parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        reserved = {*parameters, "messages"} - {TOOLS, "documents"}
+        words = set(re.findall(r"[A-Za-z_]\w*", as_text(sources))) - reserved
+        for name in sorted(self.arguments.keys() - words):
+            raise UsageError(
+                f"--template-args cannot set {name!r} in this model's chat template. "
+                f"{suggestion(name, words) or 'Leave it out.'}"
             )
 
     @cached_property
@@ -66,14 +92,14 @@ class ChatTemplate:
     def unanswered(self, prompt: str) -> Rendering:
         """The user's turn, and the template's generation prompt."""
         text = self._render(prompt)
-        parts = self._parts(self._turns(prompt), len(self.history), text)
+        parts = self._parts(self._turns(prompt), len(self.chat.turns) - 1, text)
         return Rendering(text, _locate(prompt, text, *self.frame), (len(text), len(text)), parts)
 
-    def conversation(self, messages: Sequence[Message]) -> Rendering:
+    def conversation(self) -> Rendering:
         """Every turn as a part. The generation prompt follows, unless the assistant spoke last."""
-        text = self._apply(messages)
-        parts = self._parts(messages, len(messages), text)
-        return Rendering(text, (0, 0), (len(text), len(text)), parts)
+        turns = self.chat.turns
+        text = self._apply(turns)
+        return Rendering(text, (0, 0), (len(text), len(text)), self._parts(turns, len(turns), text))
 
     def answered(self, prompt: str, answer: str) -> Rendering:
         """Both turns. With an empty answer, the text stops where the template would put one.
@@ -85,66 +111,98 @@ class ChatTemplate:
         marked = self._render(prompt, _ANSWER_MARK)
         opening = marked.rpartition(_ANSWER_MARK)[0]
         place = _locate(prompt, opening, before, between)
-        parts = self._parts(self._turns(prompt, _ANSWER_MARK), len(self.history), marked)
+        parts = self._parts(self._turns(prompt, _ANSWER_MARK), len(self.chat.turns) - 1, marked)
         # A space belongs to the token that follows it.
         header = opening.rstrip(" ")
         if not answer:
             return Rendering(header, place, (len(header), len(header)), parts)
         text = self._render(prompt, answer)
         stop = len(text) - n_shared(text[::-1], closing[::-1])
-        return Rendering(text, place, (min(n_shared(text, header), stop), stop), parts)
+        at = (min(n_shared(text, header), stop), stop)
+        if answer not in self.chat.replies:
+            return Rendering(text, place, at, parts)
+        turns = self._turns(prompt, answer)
+        if any(part.at is None for part in self._calls(turns, len(turns) - 1, text)):
+            raise UsageError(
+                "This model's chat template drops the tool call in an answer. Use a model that "
+                "can call tools, or give the call as the reply's text."
+            )
+        return Rendering(text, place, at, parts, answer)
 
     @cached_property
     def _answered_frame(self) -> tuple[str, str, str]:
         opening, closing = _split(self._render(_PROMPT_MARK, _ANSWER_MARK), _ANSWER_MARK, "answer")
         return *_split(opening, _PROMPT_MARK, "prompt"), closing
 
-    @cached_property
-    def _dated_source(self) -> str:
-        """The template, with `day` written in wherever it asks for the time."""
-        return _ASKS_THE_TIME.sub(
-            lambda call: self.day.strftime(call["quoted_format"]),
-            self.tokenizer.get_chat_template(),
-        )
-
     def _parts(self, turns: Sequence[Message], n_named: int, text: str) -> tuple[Part, ...]:
-        """Find the system text, the prefix and the first `n_named` turns in their rendering.
+        """Find the system text, the prefix, the tools and the first `n_named` turns in `text`.
 
         Each is swapped for a mark in turn, since a template may trim, rewrite or drop a message.
         """
-
-        def find(content: str, marked: str) -> Range | None:
-            before, mark, after = marked.partition(_TURN_MARK)
-            return _locate(content, text, before, after) if mark else None
-
         parts = []
         for name, content in ((SYSTEM, self.system), (PREFIX, self.prefix)):
             if content is not None:
-                swapped: dict[str, Any] = {name: _TURN_MARK}
-                if (at := find(content, replace(self, **swapped)._apply(turns))) is None:
+                swapped: dict[str, Any] = {name: _MARK}
+                if (at := _find(content, text, replace(self, **swapped)._apply(turns))) is None:
                     raise UsageError(
                         f"This model's chat template leaves --{name} out of these chats. Put its "
                         "text in the prompts."
                     )
                 parts.append(Part(name, at, is_template=True))
+        if self._tools:
+            marked = self._apply(turns, [as_function_tool(_MARKED_TOOL)])
+            at = _difference(text, marked) if _MARK in marked else None
+            parts.append(Part(TOOLS, at, is_template=True, given=as_text(self._tools)))
         for number, turn in enumerate(turns[:n_named]):
-            for key, name in (*_REASONING_KEYS, ("content", turn["role"])):
-                if isinstance(content := turn.get(key), str) and content.strip():
-                    others = [*turns[:number], {**turn, key: _TURN_MARK}, *turns[number + 1 :]]
-                    at = find(content, self._apply(others))
-                    if at or key == "content":  # Many templates drop reasoning on purpose.
-                        parts.append(Part(f"{name}_{number}", at))
+            for key in (*REASONING_KEYS, "content", "function_calls"):
+                if turn.get(key) and (given := as_text(turn[key])).strip():
+                    at = _find(given, text, self._apply(_changed(turns, number, key, _MARK)))
+                    if key not in REASONING_KEYS:
+                        name = f"{turn['role']}_{number}"
+                        parts.append(Part(name, at, is_call=key == "function_calls"))
+                    elif at:  # Many templates drop reasoning on purpose.
+                        parts.append(Part(f"reasoning_{number}", at))
+            parts += self._calls(turns, number, text)
         return tuple(parts)
 
+    def _calls(self, turns: Sequence[Message], number: int, text: str) -> Iterator[Part]:
+        """Yield each of a turn's tool calls, from its name to the end of its arguments."""
+        calls, name = tool_calls(turns[number]), f"{turns[number]['role']}_{number}"
+
+        def render(index: int, key: str, value: Any) -> str:
+            function = calls[index]["function"] | {key: value}
+            changed = _changed(calls, index, "function", function)
+            return self._apply(_changed(turns, number, "tool_calls", changed))
+
+        for index, call in enumerate(calls):
+            at = None
+            # Only the first mark counts, because a template may repeat the name beside the result.
+            if (start := render(index, "name", _MARK).find(_MARK)) >= 0:
+                at = (start, start + len(call["function"]["name"]))
+                if (bare := render(index, "arguments", {})) != text:
+                    first, last = _difference(text, bare)
+                    at = (min(at[0], first), max(at[1], last))
+            yield Part(name, at, is_call=True, given=as_text(call))
+
+    @property
+    def _tools(self) -> Sequence[Tool]:
+        if self.chat.tools and TOOLS in self.arguments:
+            raise UsageError(
+                "A chat has tools of its own. Remove those, or --template-args' tools."
+            )
+        return self.chat.tools or self.arguments.get(TOOLS) or ()
+
     def _turns(self, prompt: str, answer: str | None = None) -> list[Message]:
-        reply = [] if answer is None else [{"role": "assistant", "content": answer}]
-        return [*self.history, {"role": "user", "content": prompt}, *reply]
+        turns = _changed(self.chat.turns, len(self.chat.turns) - 1, "content", prompt)
+        if answer is None:
+            return turns
+        return [*turns, self.chat.replies.get(answer, {"role": "assistant", "content": answer})]
 
     def _render(self, prompt: str, answer: str | None = None) -> str:
         return self._apply(self._turns(prompt, answer))
 
-    def _apply(self, turns: Sequence[Message]) -> str:
-        messages = [dict(turn) for turn in turns]
+    def _apply(self, turns: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        messages, tools = [self._adapted(turn) for turn in turns], tools or self._tools
         users = (message for message in messages if message["role"] == "user")
         if self.prefix is not None and (first := next(users, None)):
             first["content"] = self.prefix + first["content"]
@@ -152,21 +210,85 @@ class ChatTemplate:
             if any(message["role"] == SYSTEM for message in messages):
                 raise UsageError("A chat has a system turn of its own. Remove that, or --system.")
             messages.insert(0, {"role": SYSTEM, "content": self.system})
+        if tools and not self._shows("bare tools", [_USER], [_MARKED_TOOL]):
+            tools = [as_function_tool(tool) for tool in tools]
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages,
-                chat_template=self._dated_source,
-                tokenize=False,
-                add_generation_prompt=messages[-1]["role"] not in ("assistant", "model"),
-            )
+            return self._run(messages, tools)
         except Exception as error:  # A template is a program, and can fail in any way.
             roles = ", ".join(message["role"] for message in messages[:12])
-            is_one_exchange = roles in ("user", "user, assistant")
+            is_one_exchange = roles in ("user", "user, assistant") and not tools
             remedy = _REMEDY if is_one_exchange else "Give it only the turns that it takes."
             raise UsageError(
                 f"This model's chat template fails on the turns {roles} ({error}). {remedy}"
             ) from error
+
+    def _adapted(self, turn: Message) -> dict[str, Any]:
+        """Return a turn with its calls and its result as objects or as JSON text.
+
+        Templates differ in which they take. Given the other, one drops it or escapes it twice.
+        """
+        message = {key: turn[key] for key in turn if key not in ("tool_calls", "function_call")}
+        if calls := tool_calls(turn):
+            message["tool_calls"] = calls if self._takes_objects else [*map(_with_json_text, calls)]
+        if isinstance(message.get("content"), dict | list):
+            call = self._adapted(
+                {"role": "assistant", "content": "", "tool_calls": _calls_with({})}
+            )
+            result = {"role": "tool", "content": {"key": _MARK}, "tool_call_id": _MARK[1:10]}
+            if not self._shows("object results", [_USER, call, result]):
+                message["content"] = as_text(message["content"])
+        return message
+
+    @property
+    def _takes_objects(self) -> bool:
+        turn = {"role": "assistant", "content": "", "tool_calls": _calls_with({"key": _MARK})}
+        return self._shows("object arguments", [_USER, turn])
+
+    def _shows(self, form: str, turns: list[Any], tools: Sequence[Tool] = ()) -> bool:
+        """Return whether the template writes out the mark that a sample chat holds in this form."""
+
+        def check() -> bool:
+            try:
+                return _MARK in self._run(turns, tools)
+            except Exception:
+                return False
+
+        return bool(self._once(form, check))
+
+    def _run(self, messages: list[dict[str, Any]], tools: Sequence[Tool]) -> str:
+        def dated_source() -> str:
+            # Some models have a second template, for chats with tools.
+            source = self.tokenizer.get_chat_template(tools=tools or None)
+            return _ASKS_THE_TIME.sub(lambda call: self.day.strftime(call["quoted_format"]), source)
+
+        text: str = self.tokenizer.apply_chat_template(
+            messages,
+            chat_template=self._once("source with tools" if tools else "source", dated_source),
+            tokenize=False,
+            add_generation_prompt=messages[-1]["role"] not in ASSISTANT_ROLES,
+            **{**self.arguments, TOOLS: list(tools) or None},
+        )
         return text
+
+    def _once(self, name: str, compute: Callable[[], Any]) -> Any:
+        if name not in self._known:
+            self._known[name] = compute()
+        return self._known[name]
+
+
+def _calls_with(arguments: Mapping[str, str]) -> list[dict[str, Any]]:
+    # Mistral's templates insist on an id of nine characters.
+    function = {"name": "sample", "arguments": arguments}
+    return [{"type": "function", "id": _MARK[1:10], "function": function}]
+
+
+def _with_json_text(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {"function": function | {"arguments": as_text(function["arguments"])}}
+
+
+def _changed(items: Sequence[Message], index: int, key: str, value: Any) -> list[Message]:
+    return [*items[:index], {**items[index], key: value}, *items[index + 1 :]]
 
 
 def n_shared(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -182,6 +304,18 @@ def _split(text: str, mark: str, what: str) -> tuple[str, str]:
         raise UsageError(f"This model's chat template drops or repeats the {what}. {_REMEDY}")
     before, after = text.split(mark)
     return before, after
+
+
+def _difference(text: str, other: str) -> Range:
+    """Return the range of `text` that lies between what the two share at their ends."""
+    start = n_shared(text, other)
+    return start, len(text) - n_shared(text[start:][::-1], other[start:][::-1])
+
+
+def _find(content: str, text: str, marked: str) -> Range | None:
+    """Find `content` in `text`, given a rendering that has the mark in its place."""
+    before, mark, after = marked.partition(_MARK)
+    return _locate(content, text, before, after) if mark else None
 
 
 def _locate(prompt: str, text: str, before: str, after: str) -> Range:

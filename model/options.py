@@ -1,5 +1,6 @@
 """The options that say how a model is placed and prompted. Importing them loads no torch."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -22,6 +23,8 @@ class PromptOptions:
     system: str | None = None
     prefix: str | None = None
     """The text that goes before every prompt."""
+    template_args: dict[str, Any] | None = None
+    """The chat template's own variables, such as `enable_thinking`."""
 
     def __post_init__(self) -> None:
         require_choice("bos", self.bos, Bos)
@@ -35,11 +38,26 @@ class PromptOptions:
         for option, text in (("system", self.system), ("prefix", self.prefix)):
             if text is not None and not (isinstance(text, str) and text.strip()):
                 raise UsageError(f"{option} must be some text, not {text!r}. Or else leave it out.")
+        if self.template_args is not None and not _is_json_object(self.template_args):
+            raise UsageError(
+                'template_args must be a dict of JSON values, such as {"enable_thinking": False}, '
+                f"not {self.template_args!r:.80}."
+            )
+        if self.template_args and self.template != "chat":
+            raise UsageError("--template-args needs the chat template. Leave out --template.")
         if self.system is not None and self.template != "chat":
             raise UsageError(
                 "--system needs the chat template. Leave out --template, or give the text as "
                 "--prefix."
             )
+
+
+def _is_json_object(value: object) -> bool:
+    """Return whether a manifest would hold this dict unchanged."""
+    try:
+        return isinstance(value, dict) and json.loads(json.dumps(value)) == value
+    except (TypeError, ValueError):
+        return False
 
 
 def require_choice(option: str, value: object, literal: Any) -> None:

@@ -12,7 +12,7 @@ from fcdb.errors import QuerySetError, UsageError
 from fcdb.model.chat import PREFIX, ChatTemplate, Part, Rendering
 from fcdb.model.options import PLACEHOLDER, PromptOptions
 from fcdb.model.tokenizer_contents import decode_mid_sentence, text_digest
-from fcdb.queries.query import Message, Range
+from fcdb.queries.query import Chat, Range
 
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 
@@ -41,7 +41,9 @@ class Prompter:
         """`day` is the date that a chat template prints. It defaults to today."""
         chat = None
         if options.template == "chat":
-            chat = ChatTemplate(tokenizer, day or date.today(), options.system, options.prefix)
+            texts, arguments = (options.system, options.prefix), options.template_args or {}
+            chat = ChatTemplate(tokenizer, day or date.today(), *texts, arguments)
+            chat.require_usable()
         bos_id = tokenizer.bos_token_id
         if options.bos == "yes":
             bos_id = getattr(config, "bos_token_id", None) if bos_id is None else bos_id
@@ -52,13 +54,13 @@ class Prompter:
             bos_id = None
         return cls(tokenizer, options, chat, bos_id)
 
-    def after(self, history: Sequence[Message] | None) -> Self:
-        """Return a prompter whose prompts follow these turns of a chat."""
-        if history is None:
+    def within(self, chat: Chat | None) -> Self:
+        """Return a prompter whose prompts are the last turn of this chat."""
+        if chat is None:
             return self
         _ = self._special_pattern, self._markers  # So that each copy has them already.
         later = copy(self)
-        later.chat = replace(self._required_chat(), history=history)
+        later.chat = replace(self._required_chat(), chat=chat)
         return later
 
     def _required_chat(self) -> ChatTemplate:
@@ -83,10 +85,10 @@ class Prompter:
     def chat_template_digest(self) -> str | None:
         return text_digest(self.tokenizer.get_chat_template()) if self.chat else None
 
-    def statement(self, text: str | Sequence[Message]) -> Rendering:
+    def statement(self, text: str | Chat) -> Rendering:
         """A text or a chat that gets no answer."""
         if not isinstance(text, str):
-            return self._required_chat().conversation(text)
+            return replace(self._required_chat(), chat=text).conversation()
         if self.chat:
             return self.chat.unanswered(text)
         (before, after), prefix = self.frame, self.options.prefix
@@ -99,6 +101,8 @@ class Prompter:
         join = self.options.join
         if self.chat and not join:
             return self.chat.answered(prompt, answer)
+        if self.chat and answer in self.chat.chat.replies:
+            raise UsageError("An answer has reasoning or tool calls, so leave out --join.")
         question = self.chat.answered(prompt, "") if self.chat else self.statement(prompt)
         if join is not None:
             return _extended(question, join + answer)
@@ -116,7 +120,7 @@ class Prompter:
             prompt = prompt[:-1]  # The model writes that space as part of its first token.
         return _extended(self.statement(prompt), response)
 
-    def opening(self, prompt: str | Sequence[Message]) -> Rendering:
+    def opening(self, prompt: str | Chat) -> Rendering:
         """What the model is given to continue freely: under a chat template, it may reason."""
         return (
             self.statement(prompt)
@@ -166,11 +170,15 @@ class Prompter:
 
     def _spelled_out(self, rendering: Rendering, is_response: bool) -> list[Range]:
         """The places where a special token's name is ordinary text."""
-        turns = [part.at for part in rendering.parts if part.at and not part.is_template]
-        in_prompt, in_answer = (
-            [m.span() for at in places for m in self._special_pattern.finditer(rendering.text, *at)]
-            for places in ([*turns, rendering.prompt], [rendering.answer])
-        )
+
+        def names(at: Range, given: str | None = None) -> list[Range]:
+            matches = self._special_pattern.finditer(rendering.text, *at)
+            return [match.span() for match in matches if given is None or match[0] in given]
+
+        parts = [p for p in rendering.parts if p.given is not None or not p.is_template]
+        in_prompt = [name for part in parts if part.at for name in names(part.at, part.given)]
+        in_prompt += names(rendering.prompt)
+        in_answer = names(rendering.answer, rendering.given_answer)
         # A response has lost its special tokens, so any name in it was written in pieces.
         generated, written = (in_answer, in_prompt) if is_response else ([], in_prompt + in_answer)
         if written and self.options.special_tokens is None:

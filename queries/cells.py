@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,22 +22,12 @@ def with_plain_spaces(text: str) -> str:
     return text.translate(_PLAIN_SPACES)
 
 
-def plain_number(text: str) -> int | float:
+def _plain_number(text: str) -> int | float:
     """A number only if it would be written the same way again: not 007, 1.50 or 1,000."""
     number = int(text) if text.lstrip("-").isdigit() else float(text)
     if str(number) != text or (isinstance(number, float) and not math.isfinite(number)):
         raise ValueError(text)
     return number
-
-
-def restore_numbers(rows: Sequence[dict[str, Any]], skip: Collection[str] = ()) -> None:
-    """Make numbers, in place, of a spreadsheet's columns that hold nothing else."""
-    for name in dict.fromkeys(name for row in rows for name in row if name not in skip):
-        values: list[Any] = [row.get(name, "").strip() or None for row in rows]
-        with suppress(ValueError):
-            values = [None if text is None else plain_number(text) for text in values]
-        for row, value in zip(rows, values, strict=True):
-            row[name] = value
 
 
 def as_text(value: Any) -> str:
@@ -56,5 +45,5 @@ def comparable(value: Any) -> Any:
     """
     if isinstance(value, str):
         with suppress(ValueError):
-            value = plain_number(value)
+            value = _plain_number(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value

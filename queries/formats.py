@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import ROUND_HALF_UP, Decimal
 from itertools import islice
 from pathlib import Path
@@ -16,14 +16,17 @@ from zipfile import BadZipFile, ZipFile
 from fcdb.errors import QuerySetError
 from fcdb.queries.cells import JsonNumber
 from fcdb.queries.files import FORMATS, file_format, open_text, translate_read_errors
+from fcdb.queries.messages import without_arrow_padding
 from fcdb.queries.paths import plain_name
 from fcdb.queries.roles import MESSAGES, TEXT
 from fcdb.queries.schema import (
+    MAX_COLUMNS,
     MAX_PLAIN_TEXT_CHARACTERS,
     MAX_TEXT_CHARACTERS,
     NotText,
     Row,
     RowError,
+    require_few_columns,
 )
 from fcdb.terminal import human_size
 
@@ -45,6 +48,7 @@ class Table:
     """Every cell is text, numbers too, and stray white space is likely."""
     above_header: Sequence[str] = ()
     """The cells of the widest line that was passed over."""
+    separator: str | None = None
 
 
 def read_table(path: Path, is_header: IsHeader) -> Table:
@@ -146,7 +150,14 @@ def parquet_rows(path: Path) -> Iterator[Row]:
     with _open_parquet(path) as file:
         n_fitting = BATCH_BYTES * file.metadata.num_rows // max(_unpacked_bytes(file), 1)
         batches = file.iter_batches(min(max(n_fitting, 1), 1024), use_threads=False)
-        yield from numbered(row for batch in batches for row in _widen_floats(batch).to_pylist())
+        rows = (row for batch in batches for row in _widen_floats(batch).to_pylist())
+        yield from numbered(arrow_rows(rows, file.schema_arrow))
+
+
+def arrow_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterable[dict[str, Any]]:
+    """Return the rows of a table with this Arrow schema, without the padding of their chats."""
+    types = {field.name: field.type for field in schema if field.type.num_fields}
+    return (without_arrow_padding(row, types) for row in rows) if types else rows
 
 
 @contextmanager
@@ -190,14 +201,13 @@ def _read_csv(path: Path, is_header: IsHeader) -> Table:
     with _long_csv_cells(), open_text(path) as file:
         opening = list(islice(file, MAX_LINES_ABOVE_HEADER + 1))
         readings = {
-            (number, separator): next(
-                csv.reader([line[:MAX_TEXT_CHARACTERS]], delimiter=separator), []
-            )
+            (number, separator): _first_cells(line, separator)
             for number, line in enumerate(opening, start=1)
             for separator in SEPARATORS
         }
         headers = [place for place, cells in readings.items() if is_header(cells)]
         if not headers:
+            require_few_columns(str(path), max(len(readings.get((1, s), ())) for s in SEPARATORS))
             return Table([], _likeliest_header(readings.values()))
         header_line, usual = headers[0][0], "\t" if file_format(path) == "TSV" else ","
         # A header of one column reads alike with every separator.
@@ -206,6 +216,7 @@ def _read_csv(path: Path, is_header: IsHeader) -> Table:
             key=lambda place: (len(readings[place]), place[1] == usual),
         )
         separator = found[1]
+        require_few_columns(str(path), len(readings[found]))
         file.seek(0)
         lines = islice(file, header_line, None)
         reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
@@ -228,7 +239,13 @@ def _read_csv(path: Path, is_header: IsHeader) -> Table:
             )
             rows.append((place, RowError(f"it is not valid CSV ({error}); {advice}")))
     above = [readings[number, separator] for number in range(1, header_line)]
-    return _spreadsheet(rows, readings[found], above)
+    return replace(_spreadsheet(rows, readings[found], above), separator=separator)
+
+
+def _first_cells(line: str, separator: str) -> list[str]:
+    """Return a line's cells, as far as the first that is past the limit on columns."""
+    cells = next(csv.reader([line[:MAX_PLAIN_TEXT_CHARACTERS]], delimiter=separator), [])
+    return [cell[:MAX_TEXT_CHARACTERS] for cell in cells[: MAX_COLUMNS + 1]]
 
 
 def _spreadsheet(rows: list[Row], header: list[str], above: list[list[str]]) -> Table:
@@ -309,11 +326,15 @@ def _likeliest_header(lines: Collection[list[str]]) -> list[str]:
     return next((names for names in fitting if len(names) > 2), fitting[0] if fitting else [])
 
 
+def _is_same_name(first: str, second: str) -> bool:
+    return plain_name(first) == plain_name(second)
+
+
 def _grid_row(place: str, header: list[str], cells: list[str]) -> Iterator[Row]:
     """The row, unless it is blank."""
     if not any(cell.strip() for cell in cells):
         return
-    n_named = max(column for column, name in enumerate(header, start=1) if name.strip())
+    n_named = next(n for n in range(len(header), 0, -1) if header[n - 1].strip())
     if not n_named <= len(cells) <= len(header):
         advice = "give every column a cell, and quote text that holds the separator"
         yield (
@@ -323,7 +344,7 @@ def _grid_row(place: str, header: list[str], cells: list[str]) -> Iterator[Row]:
     elif any(cell.strip() for cell in cells[n_named:]):
         advice = "name that column, or quote text that holds the separator"
         yield place, RowError(f"it has text beyond the header's last name; {advice}")
-    elif [*map(plain_name, cells)] == [*map(plain_name, header)]:
+    elif len(cells) == len(header) and all(map(_is_same_name, cells, header)):
         yield place, RowError("it repeats the header")
     else:
         pairs = enumerate(zip(map(str.strip, header), cells, strict=False), start=1)

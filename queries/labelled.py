@@ -3,19 +3,21 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from fcdb.errors import QuerySetError
-from fcdb.queries.cells import JsonNumber, as_text, restore_numbers
+from fcdb.queries.cells import JsonNumber, as_text
 from fcdb.queries.choices import Choices, choose_reading, read_choices, right_choices
+from fcdb.queries.formats import Table
 from fcdb.queries.mapping import ColumnMap, as_options
-from fcdb.queries.messages import is_chat, read_messages
+from fcdb.queries.messages import is_chat, is_turn
+from fcdb.queries.numbers import is_missing, read_number_columns
 from fcdb.queries.paths import plain_name, structured
-from fcdb.queries.query import Message
+from fcdb.queries.replies import take_chat
 from fcdb.queries.roles import (
     ANSWER_ROLES,
     FILL,
@@ -23,12 +25,12 @@ from fcdb.queries.roles import (
     MESSAGES,
     PAIR_ROLES,
     SENTENCE_ROLES,
+    TOOLS,
     UserMap,
 )
 from fcdb.queries.schema import (
     PAPER_CATEGORIES,
     LabelledQuery,
-    Row,
     RowError,
     cell_text,
     check_unicode,
@@ -54,28 +56,23 @@ class _Parsed(NamedTuple):
 
 
 def parse_rows(
-    source: str,
-    rows: Iterable[Row],
-    columns: ColumnMap | None,
-    user: UserMap,
-    *,
-    is_spreadsheet: bool,
+    source: str, table: Table, columns: ColumnMap | None, user: UserMap
 ) -> list[LabelledQuery]:
     """Check every row, and report all the faults together."""
     parsed: list[tuple[str, _Parsed]] = []
     faults: list[str] = []
     first_use: dict[str, str] = {}
     remedy = "Correct or remove these rows."
-    for number, (place, row) in enumerate(rows, start=1):
+    for number, (place, row) in enumerate(table.rows, start=1):
         try:
             if isinstance(row, RowError):
                 raise row
             if columns is None:
                 raise RowError("it is empty")
             cells, extras = columns.split(_plain_cells(row))
-            if is_spreadsheet:
+            if table.is_spreadsheet:
                 cells = {role: _typed(role, cells[role], user) for role in cells}
-            entry = _parse_row(cells, extras, columns.required, default_id(number))
+            entry = _parse_row(cells, extras, columns, user, default_id(number))
             if (first := first_use.setdefault(entry.query.id, place)) != place:
                 option = as_options({"ignore": columns.columns["id"]})
                 remedy = f"Correct or remove these rows. To have them numbered, use {option}."
@@ -99,7 +96,11 @@ def parse_rows(
         raise report_faults(source, faults, remedy)
     if not queries:
         raise QuerySetError(f"{source} holds no queries. Add a row for each.")
-    (restore_numbers if is_spreadsheet else _restore_json)([query.extras for query in queries])
+    if table.is_spreadsheet:
+        rows = [(place, entry.query.extras) for place, entry in parsed]
+        read_number_columns(source, rows, table.separator, user)
+    else:
+        _restore_json([query.extras for query in queries])
     return queries
 
 
@@ -120,13 +121,18 @@ def _plain_cells(row: Mapping[Any, Any]) -> dict[str, Any]:
 def _typed(role: str, cells: Mapping[str, Any], user: UserMap) -> dict[str, Any]:
     """Return a spreadsheet's cells for a role tidied, with any chat parsed into its turns."""
     tidied = {name: tidy_cell(role, cell) for name, cell in cells.items()}
-    if role not in PAIR_ROLES or role in user.readings:
+    if role not in (*PAIR_ROLES, *SENTENCE_ROLES) or role in user.readings:
         return tidied
-    return {name: chat if is_chat(chat := structured(c)) else c for name, c in tidied.items()}
+    parsed = {name: structured(cell) for name, cell in tidied.items()}
+    return tidied | {name: cell for name, cell in parsed.items() if is_chat(cell) or is_turn(cell)}
 
 
 def _parse_row(
-    cells: dict[str, dict[str, Any]], extras: dict[str, Any], required: Sequence[str], row_id: str
+    cells: dict[str, dict[str, Any]],
+    extras: dict[str, Any],
+    columns: ColumnMap,
+    user: UserMap,
+    row_id: str,
 ) -> _Parsed:
     answer = _text("answer", cells.pop("answer", {}))
     choices = None
@@ -135,10 +141,10 @@ def _parse_row(
     fields: dict[str, Any] = {"id": row_id, "choices": choices.texts if choices else ()}
     for role in cells.keys() & KEYWORD_ROLES:
         fields[role] = _keywords(role, *cells.pop(role).values())
-    if messages := _chat(*cells.get("prompt", {}).values()):
-        cells["prompt"] = {MESSAGES: messages[-1]["content"]}
-        fields["history"], extras[MESSAGES] = tuple(messages[:-1]), as_text(messages)
-    fields |= _text_fields(cells, required)
+    if chat := take_chat(cells, extras, user, is_dialogue=columns.is_preference):
+        fields["chat"], extras[MESSAGES] = chat, as_text(chat.turns)
+        extras |= {TOOLS: as_text(chat.tools)} if chat.tools else {}
+    fields |= _text_fields(cells, [*columns.required, *PAIR_ROLES] if chat else columns.required)
     check_unicode("one of its other columns", json.dumps(extras, ensure_ascii=False, default=str))
     return _Parsed(LabelledQuery(**fields, extras=extras), choices, answer)
 
@@ -164,23 +170,10 @@ def _text_fields(cells: dict[str, dict[str, Any]], required: Sequence[str]) -> d
     return fields
 
 
-def _chat(*cells: Any) -> list[Message]:
-    """Return the prompt's turns, if it is one cell that holds a chat."""
-    messages = read_messages(cells[0]) if len(cells) == 1 and is_chat(cells[0]) else []
-    if messages and messages[-1]["role"] != "user":
-        raise RowError("its chat does not end with the user's turn, so no answer can follow")
-    return messages
-
-
 def _text(role: str, cells: Mapping[str, Any]) -> str:
     """Return a role's text. Several columns give a line each."""
     lines = []
     for column, cell in cells.items():
-        if role in ANSWER_ROLES and is_chat(cell):
-            if len(cell) > 1:
-                option = as_options({role: f"{column}.-1.content"})
-                raise RowError(f"{column} is a whole chat; take its last turn with {option}")
-            cell = read_messages(cell)[0].get("content")
         if isinstance(cell, list | tuple) and role in (*ANSWER_ROLES, "answer"):
             if len(cell) > 1:
                 raise RowError(
@@ -230,7 +223,8 @@ def _restore_json(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         row.update(_json_value(row))
     # A column with any text is text in every row, also in those that a later ingest adds.
-    texts = {name for row in rows for name, cell in row.items() if isinstance(cell, str)}
+    cells = (cell for row in rows for cell in row.items())
+    texts = {name for name, cell in cells if isinstance(cell, str) and not is_missing(cell)}
     for row in rows:
         for name in texts & row.keys():
             if type(row[name]) in (int, float):

@@ -67,6 +67,13 @@ _PAIRS_AND_STATEMENTS = (
     _pairs("clean/corrupt pairs", "clean", "answers", "wrong_answers", contrast_prompt="corrupt"),
     _pairs("answers to a chat", MESSAGES, "correct", "incorrect"),
 )
+PREFERENCE = "preference pairs"
+_REPLIES = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+# A chat comes first, because it holds the prompt as well as the turns before that.
+_PREFERENCE_PROMPTS = (
+    *_CHAT_COLUMNS,
+    *("prompt", "question", "instruction,input", "instruction", "input", "query"),
+)
 _SENTENCES = [
     _Layout("whole sentences", dict(zip(SENTENCE_ROLES, names, strict=True)))
     for names in (SENTENCE_ROLES, ("sentence_good", "sentence_bad"))
@@ -86,6 +93,10 @@ class ColumnMap:
         ]
         return f"{self.layout}: {', '.join(renamed)}" if renamed else self.layout
 
+    @property
+    def is_preference(self) -> bool:
+        return self.layout.startswith(PREFERENCE)
+
     def split(self, row: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
         """Return each role's cells by their columns, and the row's other cells."""
         flat = by_plain_name(row)
@@ -101,7 +112,8 @@ def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnM
     """Every layout that the columns fit, once the user's own choices are applied."""
     present = {plain_name(name): name for name in columns}
     # Files of pairs often hold their whole sentences or their choices too.
-    for layouts in (_PAIRS_AND_STATEMENTS, _SENTENCES, _choice_layouts(present, given)):
+    preferences, choices = _preference_layouts(present, given), _choice_layouts(present, given)
+    for layouts in (_PAIRS_AND_STATEMENTS, _SENTENCES, preferences, choices):
         if found := _fitting(layouts, present, given):
             return found
     return []
@@ -151,9 +163,18 @@ def _fitting(
 
 
 def _rival_prompts(choice: ColumnMap, present: Mapping[str, str]) -> Iterator[str]:
-    if (prompt := choice.columns.get("prompt")) is None:
+    if (prompt := choice.columns.get("prompt")) is None or choice.is_preference:
         return
     yield from (present[n] for n in _RIVAL_PROMPTS if present.get(n, prompt) != prompt)
+
+
+def _preference_layouts(present: Mapping[str, str], given: Mapping[str, str]) -> Iterator[_Layout]:
+    prompts = [names for names in _PREFERENCE_PROMPTS if not absent_columns(present, [names])]
+    for replies in _REPLIES:
+        if prompts or "prompt" in given:
+            yield _pairs(PREFERENCE, [*prompts, "prompt"][0], *replies)
+        elif TEXT not in present:  # Each reply holds the prompt too.
+            yield _Layout(PREFERENCE, dict(zip(SENTENCE_ROLES, replies, strict=True)))
 
 
 def _choice_layouts(present: Mapping[str, str], given: Mapping[str, str]) -> Iterator[_Layout]:

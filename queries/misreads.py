@@ -1,5 +1,6 @@
 """Stopping at columns that parse as text, but hold ids, indices, lists or templates."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -9,8 +10,16 @@ from fcdb.errors import QuerySetError
 from fcdb.queries.cells import as_text
 from fcdb.queries.mapping import ColumnMap, as_options
 from fcdb.queries.paths import join_names, plain_name
-from fcdb.queries.roles import ANSWER_ROLES, AS_WRITTEN, FILL, PAIR_ROLES, STATEMENT_ROLES
-from fcdb.queries.schema import LabelledQuery
+from fcdb.queries.roles import (
+    ANSWER_ROLES,
+    AS_WRITTEN,
+    FILL,
+    PAIR_ROLES,
+    SENTENCE_ROLES,
+    STATEMENT_ROLES,
+    TEXT,
+)
+from fcdb.queries.schema import LabelledQuery, Row, RowError
 
 _ID_WORDS = {"id", "ids", "idx", "idxs", "index", "indices", "tok", "toks", "token", "tokens"}
 _LIST_WORDS = {"answers", "aliases", "choices", "distractors", "list", "options", "targets"}
@@ -25,6 +34,7 @@ _ID_LIST = re.compile(r"(tensor\()?\[\d{3,}(, ?\d+)+\]\)?")
 # The slots of cloze templates and of str.format.
 _SLOT = re.compile(r"(?<![\w\])])(\[(X|Y|MASK)\]|<mask>|\{0\})")
 _BLANK = re.compile(r"(?<!\S)_+\W* +\w")
+_TAG = re.compile(r"O|[BIESLU]([-_]\S+)?|-?[A-Z][A-Z$]+-?")
 _PASSAGES = ("context", "passage", "article", "story", "paragraph", "premise")
 _CODE = re.compile(r"[=;`\\\[]|\w\(|\breturn\b|\"\s*:")
 
@@ -69,21 +79,52 @@ def require_meant_as_text(
     raise QuerySetError("\n".join([f"{source} may be misread:", *lines, last]))
 
 
-def require_whole_questions(source: str, queries: Sequence[LabelledQuery], prompt: str) -> None:
-    """Raise if another column may hold a passage without which the questions make no sense."""
+def require_whole_prompts(
+    source: str, queries: Sequence[LabelledQuery], mapping: ColumnMap
+) -> None:
+    """Raise if another column may hold a passage without which the prompts make no sense."""
+    prompt = mapping.columns.get("prompt")
+    if not (queries[0].choices or mapping.is_preference):
+        return
     n_words = Counter[str]()
     for query in queries:
         n_words.update({n: len(c.split()) for n, c in query.extras.items() if isinstance(c, str)})
     in_prompts = sum(len(query.prompt.split()) for query in queries)
-    passages = [
-        n for n in n_words if n_words[n] > (0 if plain_name(n) in _PASSAGES else in_prompts)
-    ]
-    if passages:
-        ways = [prompt, *(join_names([name, prompt]) for name in passages)]
+    # Preference sets often keep a judge's long comments beside a prompt that is whole.
+    longest = math.inf if mapping.is_preference and prompt else in_prompts
+    passages = [n for n in n_words if n_words[n] > (0 if plain_name(n) in _PASSAGES else longest)]
+    if not passages:
+        return
+    if prompt:
+        ways = [{"prompt": prompt}, *({"prompt": join_names([n, prompt])} for n in passages)]
+    else:
+        ways = [*({"prompt": n} for n in passages), {r: mapping.columns[r] for r in SENTENCE_ROLES}]
+    raise QuerySetError(
+        f"{source} can be read in several ways: {passages[0]!r} may belong before each "
+        "question. Choose one:\n" + "\n".join(f"  {as_options(way)}" for way in ways)
+    )
+
+
+def require_lines_of_prose(source: str, rows: Sequence[Row]) -> None:
+    """Raise if a text file's first lines look like a table, or like CoNLL's words and tags."""
+    lines = [row[TEXT].strip() for _, row in rows if not isinstance(row, RowError)]
+    lines = [line for line in lines if not line.startswith(("#", "-DOCSTART-"))]
+    words = [line.split() for line in lines]
+    has_tabs = all("\t" in line for line in lines)
+    has_tags = len({*map(len, words)}) == 1 and any(map(_are_tags, [*zip(*words, strict=True)][1:]))
+    if len(lines) > 1 and (has_tabs or has_tags):
         raise QuerySetError(
-            f"{source} can be read in several ways: {passages[0]!r} may belong before each "
-            "question. Choose one:\n" + "\n".join(f"  {as_options({'prompt': w})}" for w in ways)
+            f"{source} may be misread: its lines look like columns, such as {lines[0][:60]!r}. "
+            "If they are a table, save it as .tsv with a header. If they are words with tags, as "
+            "in CoNLL, join each sentence's words into one line. If each line is a text as it is "
+            "written, give --map text=text."
         )
+
+
+def _are_tags(cells: Sequence[str]) -> bool:
+    """Return whether these are tags such as B-PER, O or NOUN, or else punctuation."""
+    tags = [cell for cell in cells if any(map(str.isalnum, cell))]
+    return 2 * len(tags) > len(cells) and all(map(_TAG.fullmatch, tags))
 
 
 def _cell(query: LabelledQuery, role: str) -> str:

@@ -23,7 +23,10 @@ def plain_name(header: object) -> str:
     >>> plain_name(" Best Answer"), plain_name("deep-keywords")
     ('best_answer', 'deep_keywords')
     """
-    return re.sub(r"(?:\s|(?<!\.)-)+", "_", with_plain_spaces(str(header)).strip().lower())
+    text = str(header)
+    if text.isascii() and text.isidentifier():  # Most are, and each row of a corpus comes here.
+        return text.lower()
+    return re.sub(r"(?:\s|(?<!\.)-)+", "_", with_plain_spaces(text).strip().lower())
 
 
 def flattened(row: Mapping[str, Any]) -> dict[str, Any]:

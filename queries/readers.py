@@ -9,27 +9,34 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.queries.corpus import find_files
-from fcdb.queries.formats import IsHeader, Table, require_size
+from fcdb.queries.files import file_format
+from fcdb.queries.formats import IsHeader, require_size
 from fcdb.queries.labelled import parse_rows
 from fcdb.queries.mapping import (
+    CHOICE_BY_NUMBER,
+    CHOICES_IN_ONE,
     ColumnMap,
     absent_columns,
-    as_options,
     candidates,
     choose,
     fits_a_layout,
     is_texts_header,
     list_columns,
+    require_columns,
     unlabelled_roles,
 )
-from fcdb.queries.misreads import require_meant_as_text, require_whole_questions
+from fcdb.queries.misreads import (
+    require_lines_of_prose,
+    require_meant_as_text,
+    require_whole_prompts,
+)
 from fcdb.queries.objects import stream_object
-from fcdb.queries.paths import plain_name
+from fcdb.queries.paths import flattened, plain_name
 from fcdb.queries.query import Message
 from fcdb.queries.query_set import LabelledSet, QuerySet, RecordKind, RecordSet
 from fcdb.queries.records import RecordStream
 from fcdb.queries.reshaping import reshaped
-from fcdb.queries.roles import MESSAGES, TEXT, Map, UserMap
+from fcdb.queries.roles import MESSAGES, OPTIONAL_ROLES, SENTENCE_ROLES, TEXT, Map, UserMap
 from fcdb.queries.schema import LabelledQuery, Row
 from fcdb.queries.streams import RowStream, column_names, stream_file
 
@@ -43,6 +50,7 @@ QuerySource: TypeAlias = """(
 BUILTIN = "builtin:"
 DEFAULT_SET = "constraints"
 _BUILTIN_FOLDER = Path(__file__).parent / "builtin"
+_RECORD_ROLES = ("id", "ignore", "rows", "verbatim", "decimal")
 _LAYOUT_NAMES = {"texts": "plain texts", "chats": "chats", "records": "records"}
 
 
@@ -96,23 +104,25 @@ def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None
     if user.columns.keys().isdisjoint({TEXT, MESSAGES}):
         _require_certain_header(first)
     if MESSAGES in roles:
-        _require_only_turns(opened.name, first.columns)
-        return replace(_record_set(opened, "chats", roles), template="chat")
-    return _record_set(opened, "texts", roles)
+        return replace(_record_set(opened, "chats", roles, user), template="chat")
+    if TEXT not in user.columns and file_format(Path(first.name)) == "text":
+        require_lines_of_prose(first.name, first.opening.rows)
+    return _record_set(opened, "texts", roles, user)
 
 
 def load_records(source: "QuerySource | RecordSet", map: Map | None = None) -> RecordSet:
     """Return a stream of any rows, each with all its columns under their own names.
 
-    `source` is as for `load_queries`. `map` may have `id`, `ignore` and `rows`.
+    `source` is as for `load_queries`. `map` may have `id`, `ignore`, `rows`, `verbatim` and
+    `decimal`.
 
     >>> list(load_records([{"city": "Oslo", "rank": 1}]).queries)
     [Record(id='q001', columns={'city': 'Oslo', 'rank': 1})]
     """
-    if others := [role for role in map or () if role not in ("id", "ignore", "rows")]:
+    if others := [role for role in map or () if role not in _RECORD_ROLES]:
         raise UsageError(
-            "Records keep their columns' names, so only id, ignore and rows can be mapped. "
-            f"Remove {others[0]!r}."
+            f"Records keep their columns' names, so only {', '.join(_RECORD_ROLES)} can be "
+            f"mapped. Remove {others[0]!r}."
         )
     if isinstance(source, RecordSet):
         return source
@@ -125,7 +135,7 @@ def load_records(source: "QuerySource | RecordSet", map: Map | None = None) -> R
     if not user.columns:
         _require_certain_header(opened.first)
         _require_named_columns(opened.first)
-    return _record_set(opened, "records", user.columns)
+    return _record_set(opened, "records", user.columns, user)
 
 
 @dataclass(frozen=True)
@@ -191,21 +201,20 @@ def _require_named_columns(stream: RowStream) -> None:
         )
 
 
-def _require_only_turns(source: str, columns: Sequence[str]) -> None:
-    """Raise if chats come with columns that their authors meant for the template."""
-    if unread := [n for n in columns if plain_name(n) in ("system", "system_prompt", "tools")]:
-        option = as_options({"ignore": ",".join(unread)})
-        raise QuerySetError(
-            f"{source} has the column {unread[0]!r}, but only a chat's turns reach the template. "
-            f"Put it in a system turn, or leave it out with {option}."
-        )
+def _require_chat_columns(source: _Source, user: UserMap, *, are_chats: bool) -> None:
+    if user.chat_columns and not are_chats:
+        raise UsageError("--map system and --map tools need chats. Give --map messages too.")
+    require_columns(source.name, source.first.columns, user.chat_columns.values())
 
 
-def _record_set(source: _Source, kind: RecordKind, roles: dict[str, str]) -> RecordSet:
-    records = RecordStream(chain([source.first], source.later), roles)
+def _record_set(
+    source: _Source, kind: RecordKind, roles: dict[str, str], user: UserMap
+) -> RecordSet:
+    _require_chat_columns(source, user, are_chats=kind == "chats")
+    records = RecordStream(chain([source.first], source.later), roles, user)
     if not source.first.opening.rows:
         raise QuerySetError(f"{source.name} holds no queries. Add a row for each.")
-    mapping = ColumnMap(_LAYOUT_NAMES[kind], roles)
+    mapping = ColumnMap(_LAYOUT_NAMES[kind], roles | user.chat_columns)
     return RecordSet(records, kind, str(mapping), source.stem)
 
 
@@ -222,16 +231,30 @@ def _labelled_set(source: _Source, user: UserMap) -> LabelledSet:
         prefix = f"{stream.name}, " if source.files and stream.name != source.name else ""
         rows += [(prefix + place, row) for place, row in table.rows]
         header += table.header
-    columns = column_names(Table(rows, header))
+    table = replace(source.first.opening, rows=rows, header=header)
+    columns = column_names(source.name, table)
+    # Sets that were merged have empty columns, which must not take a role from a filled one.
+    if candidates(filled := _without_empty(columns, rows), given):
+        columns = filled
     # If no row could be read, their faults say more than the lack of columns does.
     column_map = choose(source.name, columns, given) if columns else None
-    is_spreadsheet = source.first.opening.is_spreadsheet
-    queries = parse_rows(source.name, rows, column_map, user, is_spreadsheet=is_spreadsheet)
+    queries = parse_rows(source.name, table, column_map, user)
     assert column_map is not None
     require_meant_as_text(source.name, queries, column_map, user.readings)
-    template = "chat" if any(query.history is not None for query in queries) else None
-    if template:
-        _require_only_turns(source.name, columns)
-    elif queries[0].choices and "prompt" not in given:
-        require_whole_questions(source.name, queries, column_map.columns["prompt"])
-    return LabelledSet(queries, str(column_map), source.stem, template)
+    are_chats = any(query.chat for query in queries)
+    _require_chat_columns(source, user, are_chats=are_chats)
+    if not are_chats and given.keys().isdisjoint({"prompt", *SENTENCE_ROLES}):
+        require_whole_prompts(source.name, queries, column_map)
+    return LabelledSet(queries, str(column_map), source.stem, "chat" if are_chats else None)
+
+
+def _without_empty(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
+    """Return the columns that have a value, or that may be empty, as a last choice may."""
+    cells = (cell for _, row in rows if isinstance(row, Mapping) for cell in flattened(row).items())
+    filled = {str(n) for n, cell in cells if (cell if isinstance(cell, str) else cell is not None)}
+
+    def may_be_empty(name: str) -> bool:
+        is_one_choice = CHOICE_BY_NUMBER.fullmatch(name) and not CHOICES_IN_ONE.fullmatch(name)
+        return name in OPTIONAL_ROLES or bool(is_one_choice)
+
+    return [name for name in columns if name in filled or may_be_empty(plain_name(name))]

@@ -6,13 +6,13 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from fcdb.errors import UsageError
-from fcdb.queries.cells import restore_numbers
 from fcdb.queries.formats import Table
 from fcdb.queries.mapping import list_columns, require_columns
-from fcdb.queries.messages import read_messages, transcript
+from fcdb.queries.messages import complete_chat, read_messages, transcript
+from fcdb.queries.numbers import read_number_columns
 from fcdb.queries.paths import by_plain_name, cell_at, plain_name, split_names
 from fcdb.queries.query import Record
-from fcdb.queries.roles import FILL, MESSAGES, TEXT
+from fcdb.queries.roles import FILL, MESSAGES, TEXT, TOOLS, UserMap
 from fcdb.queries.schema import (
     MAX_PLAIN_TEXT_CHARACTERS,
     Row,
@@ -23,6 +23,7 @@ from fcdb.queries.schema import (
     filled,
     plain_value,
     report_faults,
+    require_few_columns,
     tidy_cell,
 )
 from fcdb.queries.streams import RowStream
@@ -37,8 +38,11 @@ class RecordStream:
     The first stream's opening rows are checked at once, and the others as they are reached.
     """
 
-    def __init__(self, streams: Iterator[RowStream], roles: Mapping[str, str]) -> None:
-        self._roles = roles
+    def __init__(
+        self, streams: Iterator[RowStream], roles: Mapping[str, str], user: UserMap
+    ) -> None:
+        self._roles, self._user = roles, user
+        self._columns: set[Any] = set()
         self._content = next((role for role in (TEXT, MESSAGES) if role in roles), None)
         self._n_rows = 0
         first = next(streams)
@@ -64,8 +68,10 @@ class RecordStream:
         if faults:
             raise report_faults(stream.name, faults, _remedy(stream.opening))
         if stream.opening.is_spreadsheet:
-            own = () if self._content is None else (TEXT, self._content)
-            restore_numbers([record.columns for record in records], skip=own)
+            own = {None: (), TEXT: (TEXT,), MESSAGES: (TEXT, MESSAGES, TOOLS)}[self._content]
+            places = (place for place, _ in stream.opening.rows)
+            rows = [(place, record.columns) for place, record in zip(places, records, strict=True)]
+            read_number_columns(stream.name, rows, stream.opening.separator, self._user, own)
         return chain(records, self._until_a_fault(stream.name, stream.rest))
 
     def _until_a_fault(self, name: str, rows: Iterable[Row]) -> Iterator[Record]:
@@ -74,6 +80,8 @@ class RecordStream:
                 record = self._record(row, is_spreadsheet=False)
             except RowError as fault:
                 raise report_faults(name, [f"{place}: {fault}"], _REMEDY) from None
+            self._columns.update(record.columns)
+            require_few_columns(name, len(self._columns))
             yield record
 
     def _record(self, row: Mapping[Any, Any] | RowError, is_spreadsheet: bool) -> Record:
@@ -84,12 +92,15 @@ class RecordStream:
         columns: dict[str, Any] = {}
         try:
             if self._content == MESSAGES:
-                messages = read_messages(_role_cell(row, keys.text, self._roles[MESSAGES]))
-                columns = {TEXT: transcript(messages), MESSAGES: messages}
+                columns = dict.fromkeys((TEXT, MESSAGES))
             elif self._content == TEXT:
                 columns[TEXT] = self._text(row, keys.text, is_spreadsheet)
             for name, key in keys.others.items():
                 columns[f"user_{name}" if name in columns else name] = plain_value(name, row[key])
+            if self._content == MESSAGES:
+                turns = read_messages(_role_cell(row, keys.text, self._roles[MESSAGES]))
+                chat = complete_chat(turns, columns, self._user.chat_columns)
+                columns |= {TEXT: transcript(chat.turns), MESSAGES: chat.turns}
         except RecursionError:
             raise RowError("it is nested too deeply") from None
         given_id = cell_text("id", _role_cell(row, keys.id, self._roles.get("id", "")))

@@ -26,8 +26,8 @@ def reshaped(stream: RowStream, user: UserMap, is_a_row: IsHeader) -> RowStream:
     if user.ignore is None or not stream.opening.rows:
         return stream
     require_columns(stream.name, stream.columns, [user.ignore])
-    names = split_names(user.ignore, {*map(plain_name, stream.columns)})
-    return _without(stream, lambda column: plain_name(column) in map(plain_name, names))
+    names = {*map(plain_name, split_names(user.ignore, {*map(plain_name, stream.columns)}))}
+    return _without(stream, lambda column: plain_name(column) in names)
 
 
 def _wrapped_list(stream: RowStream, is_a_row: IsHeader) -> str | None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self, TypeAlias
+from typing import Literal, Self, TypeAlias, cast
 
 from fcdb.errors import UsageError
-from fcdb.queries.paths import join_names
+from fcdb.queries.paths import join_names, plain_name, split_names
 
 ANSWER_ROLES = ("correct", "incorrect")
 PAIR_ROLES = ("prompt", *ANSWER_ROLES)
@@ -13,6 +13,8 @@ SENTENCE_ROLES = ("correct_sentence", "incorrect_sentence")
 STATEMENT_ROLES = ("statement", "label")
 CHOICE_ROLES = ("prompt", "choices", "answer")
 TEXT, MESSAGES, FILL = "text", "messages", "fill"
+# The parts of a chat that have columns of their own.
+SYSTEM, TOOLS = "system", "tools"
 # The cells that the model reads.
 TEXT_ROLES = (*PAIR_ROLES, *SENTENCE_ROLES, "contrast_prompt", "statement", "choices", TEXT)
 KEYWORD_ROLES = ("deep_keywords", "surface_keywords")
@@ -22,14 +24,16 @@ OPTIONAL_ROLES = (*LABEL_ROLES, "contrast_prompt", *KEYWORD_ROLES)
 MAPPED_ONLY_ROLES = ("group", FILL)
 ROLES = (
     *(*PAIR_ROLES, *SENTENCE_ROLES, *STATEMENT_ROLES, "choices", "answer"),
-    *(*OPTIONAL_ROLES, *MAPPED_ONLY_ROLES, TEXT, MESSAGES, "ignore", "rows"),
+    *(*OPTIONAL_ROLES, *MAPPED_ONLY_ROLES, TEXT, MESSAGES, SYSTEM, TOOLS),
+    *("ignore", "rows", "verbatim", "decimal"),
 )
-LISTING_ROLES = ("choices", "ignore", FILL)
+LISTING_ROLES = ("choices", "ignore", "verbatim", FILL)
 # After a column's name and a colon, these say how its cells are meant.
 AS_WRITTEN = "text"
 ANSWER_READINGS = ("index0", "index1", "letter", AS_WRITTEN)
 _SHAPES = ((*PAIR_ROLES, "contrast_prompt"), SENTENCE_ROLES, STATEMENT_ROLES, CHOICE_ROLES)
 
+DecimalMark = Literal["point", "comma"]
 Map: TypeAlias = Mapping[str, str | Sequence[str]]
 
 
@@ -41,9 +45,16 @@ class UserMap:
     ignore: str | None = None
     rows: str | None = None
     """The list, inside a JSON object, that holds the rows."""
+    chat_columns: dict[str, str] = field(default_factory=dict)
+    """The columns of a chat's system prompt and tools, by role."""
+    verbatim: frozenset[str] = frozenset()
+    """The plain names of a spreadsheet's columns that stay text, even if they hold numbers."""
+    decimal: DecimalMark | None = None
 
     @classmethod
     def of(cls, given: Map | None) -> Self:
+        if not isinstance(given, Mapping | None):
+            raise UsageError(f"map must be a dict, such as {{'text': 'body'}}, not {given!r:.80}.")
         columns, readings = {}, {}
         for role, names in (given or {}).items():
             if role not in ROLES:
@@ -54,10 +65,15 @@ class UserMap:
             if colon and reading in (ANSWER_READINGS if role == "answer" else [AS_WRITTEN]):
                 columns[role], readings[role] = name, reading
         ignore, rows = columns.pop("ignore", None), columns.pop("rows", None)
+        of_chats = {role: columns.pop(role) for role in (SYSTEM, TOOLS) if role in columns}
+        names = columns.pop("verbatim", "")
+        verbatim = frozenset(map(plain_name, [names, *split_names(names)] if names else []))
+        if (decimal := columns.pop("decimal", None)) not in (None, "point", "comma"):
+            raise UsageError(f"--map decimal must be point or comma, not {decimal!r}.")
         if MESSAGES in columns and columns.keys() & {*ANSWER_ROLES, "choices", "answer"}:
             columns.setdefault("prompt", columns.pop(MESSAGES))
         _require_one_shape(columns)
-        return cls(columns, readings, ignore, rows)
+        return cls(columns, readings, ignore, rows, of_chats, verbatim, cast(DecimalMark, decimal))
 
 
 def _require_one_shape(columns: Mapping[str, str]) -> None:

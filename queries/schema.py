@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 from fcdb.errors import QuerySetError
 from fcdb.queries.cells import JsonNumber, with_plain_spaces
-from fcdb.queries.query import Message, Range
+from fcdb.queries.query import Chat, Range
 from fcdb.queries.roles import ANSWER_ROLES, TEXT_ROLES
 
 LabelledKind = Literal["pairs", "choices", "statements", "generated"]
 PAPER_CATEGORIES = ("deep", "control", "neutral")
 MAX_TEXT_CHARACTERS = 100_000
 MAX_PLAIN_TEXT_CHARACTERS = 10_000_000
+MAX_COLUMNS = 5_000
 MAX_FAULTS_SHOWN = 10
 
 _CURLY_APOSTROPHE = "\N{RIGHT SINGLE QUOTATION MARK}"
@@ -41,8 +42,8 @@ class LabelledQuery:
     response: str | None = None
     answer_span: Range | None = None
     """Where the response gives one of the two answers."""
-    history: tuple[Message, ...] | None = None
-    """The turns before the prompt, if that is the last turn of a chat."""
+    chat: Chat | None = None
+    """The chat whose last turn is the prompt, if there is one."""
     choices: tuple[str, ...] = ()
     right_choices: tuple[int, ...] = ()
 
@@ -88,6 +89,14 @@ def report_faults(source: str, faults: Sequence[str], remedy: str) -> QuerySetEr
     if len(faults) > MAX_FAULTS_SHOWN:
         lines.append(f"  and {len(faults) - MAX_FAULTS_SHOWN:,} more")
     return QuerySetError("\n".join([f"{source} cannot be ingested:", *lines, remedy]))
+
+
+def require_few_columns(source: str, n_columns: int) -> None:
+    if n_columns > MAX_COLUMNS:
+        raise QuerySetError(
+            f"{source} has more than {MAX_COLUMNS:,} columns, which is the limit. Drop those that "
+            "you do not need, or put them together in one column that holds a list or an object."
+        )
 
 
 def repeated_ids(ids: Sequence[str]) -> QuerySetError:
@@ -171,7 +180,7 @@ def plain_value(column: str, value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, float):
         return None if math.isnan(value) else value
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [plain_value(column, entry) for entry in value]
     if isinstance(value, dict):
         return {name: plain_value(column, entry) for name, entry in value.items()}

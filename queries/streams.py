@@ -18,7 +18,7 @@ from fcdb.queries.formats import (
 )
 from fcdb.queries.paths import flattened
 from fcdb.queries.roles import TEXT
-from fcdb.queries.schema import MAX_PLAIN_TEXT_CHARACTERS, Row, RowError
+from fcdb.queries.schema import MAX_PLAIN_TEXT_CHARACTERS, Row, RowError, require_few_columns
 
 N_OPENING_ROWS = 32
 # JSON may spell a character with twelve, and a row has other columns too.
@@ -37,12 +37,13 @@ class RowStream:
 
     @cached_property
     def columns(self) -> list[str]:
-        return column_names(self.opening)
+        return column_names(self.name, self.opening)
 
 
-def column_names(table: Table) -> list[str]:
+def column_names(source: str, table: Table) -> list[str]:
     """Return the name of every column in any row, with dotted names for nested objects."""
-    rows = (row for _, row in table.rows if isinstance(row, Mapping))
+    rows = [row for _, row in table.rows if isinstance(row, Mapping)]
+    require_few_columns(source, len(set(table.header).union(*rows)))
     found = (str(column) for row in rows for column in flattened(row))
     return list(dict.fromkeys([*table.header, *found]))
 

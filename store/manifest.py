@@ -43,6 +43,7 @@ class Settings:
     max_tokens: int | None = None
     system: str | None = None
     prefix: str | None = None
+    template_args: dict[str, Any] | None = None
 
     @property
     def revision_kind(self) -> str:
@@ -147,6 +148,8 @@ class Manifest:
         for name in ("dropped", "before_drop"):
             if not fields[name]:
                 del fields[name]
+        if not self.settings.template_args:  # Then fcdb 0.2.0 can read the experiment too.
+            del fields["settings"]["template_args"]
         return dump_checked(fields, indent=2)
 
     @classmethod

@@ -26,7 +26,7 @@ _MANIFEST_COLUMNS = """{
                       "join" VARCHAR, control BOOLEAN, seed BIGINT,
                       kind VARCHAR, attention VARCHAR, sites VARCHAR[], tokens VARCHAR[],
                       layers MAP(VARCHAR, INTEGER[]), store_dtype VARCHAR, max_tokens BIGINT,
-                      system VARCHAR, prefix VARCHAR)',
+                      system VARCHAR, prefix VARCHAR, template_args JSON)',
     query_set: 'VARCHAR',
     shape: 'STRUCT(n_layers INTEGER, n_units INTEGER, n_heads INTEGER, n_vocab INTEGER)'
 }"""
@@ -88,7 +88,8 @@ class Views:
                        coalesce(settings.sites, ['resid']) AS sites, settings.layers,
                        coalesce(settings.tokens, ['all']) AS tokens,
                        coalesce(settings.store_dtype, 'float32') AS store_dtype,
-                       settings.max_tokens, settings.system, settings.prefix, query_set
+                       settings.max_tokens, settings.system, settings.prefix, query_set,
+                       settings.template_args::VARCHAR AS template_args
                 FROM (
                     SELECT parse_path(filename)[-2] AS experiment, *
                     FROM read_json({self._paths(manifests, "manifest.json")},

@@ -58,9 +58,19 @@ def _keywords_of(function: Callable[..., Any]) -> list[str]:
 
 def _require_known(keywords: Iterable[str], known: Sequence[str]) -> None:
     if unknown := [name for name in keywords if name not in known]:
-        choices = get_close_matches(unknown[0], known) or known
-        remedy = f"Choose from {', '.join(choices)}" if choices else "This takes none"
-        raise KeywordError(f"There is no option {unknown[0]!r}. {remedy}.")
+        remedy = f"Choose from {', '.join(known)}." if known else "This takes none."
+        hint = suggestion(unknown[0], known)
+        raise KeywordError(f"There is no option {unknown[0]!r}. {hint or remedy}")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return a question that offers the known names which `name` may be a slip for, or "".
+
+    >>> suggestion("layer", ["layers", "limit"]), suggestion("temperature", ["template"])
+    ('Did you mean layers?', '')
+    """
+    close = get_close_matches(name, list(known), cutoff=0.75)
+    return f"Did you mean {' or '.join(close)}?" if close else ""
 
 
 def require_name(name: object, longest: int = 200) -> None:

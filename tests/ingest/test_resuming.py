@@ -171,7 +171,7 @@ def test_an_experiment_keeps_one_reading_of_special_tokens(db, llama):
     assert db.plan(model, rows, tokenizer=tokenizer, special_tokens="tokens").part.n_queries == 1
 
 
-@pytest.mark.parametrize("last", ["n/a", None, 0.5])
+@pytest.mark.parametrize("last", ["hard", "n/a", None, 0.5])
 @pytest.mark.parametrize("kind", ["csv", "frame"])
 def test_a_row_that_changes_a_columns_type_is_added(db, llama, tmp_path, kind, last):
     model, tokenizer = llama
@@ -194,11 +194,11 @@ def test_a_row_that_changes_a_columns_type_is_added(db, llama, tmp_path, kind, l
 
 def test_a_word_among_numbers_is_stored_and_read_back(db, llama_folder, tmp_path):
     file, text = tmp_path / "a.csv", "prompt,correct,incorrect,level\nIt,a,b,9\nSo,a,b,100\n"
-    for content in (text, text + "We,a,b,n/a\n"):
+    for content in (text, text + "We,a,b,hard\n"):
         file.write_text(content)
         exp = db.ingest(llama_folder, file)
     levels = exp.sql("select level_number, level_text from queries order by ordinal").fetchall()
-    assert levels == [(9, None), (100, None), (None, "n/a")]
+    assert levels == [(9, None), (100, None), (None, "hard")]
 
 
 def test_a_column_of_text_stays_text_when_numbers_are_added(db, llama):

@@ -1,13 +1,12 @@
 """Chat runs against `apply_chat_template`, with the real templates that TRL ships."""
 
-import re
-from importlib.metadata import distribution
 from os.path import commonprefix
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from templates import real_template, with_template
 
 from fcdb.errors import FcdbError, UsageError
 from fcdb.ingest.options import IngestOptions
@@ -22,7 +21,6 @@ TEMPLATES = (
     *("qwen3", "qwen3_5_think", "gptoss", "deepseekv3", "deepseek_r1_distill", "llama3_2"),
     *("gemma3", "glm4moe", "mistral_7b_v0_3", "phi4", "smollm2"),
 )
-MARKER = r"<\|\w+\|>|<\uff5c[^<>]+\uff5c>|<\w+_of_turn>|\[/?INST\]"
 ROWS = [
     dict(prompt="Is the sun a star?", correct="Yes.", incorrect="No.", deep_keywords="sun"),
     dict(prompt="\n  The sun is \n", correct=" hot \n", incorrect="\ncold", deep_keywords="sun"),
@@ -30,21 +28,9 @@ ROWS = [
 ]
 
 
-def real_template(name):
-    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text("utf-8")
-
-
 @pytest.fixture(scope="module")
 def model():
     return tiny.make_model(vocab_size=900)[0]
-
-
-def with_template(template, sentencepiece=False):
-    tokenizer = tiny.make_tokenizer(sentencepiece)
-    tokenizer.add_tokens(sorted(set(re.findall(MARKER, template))), special_tokens=True)
-    tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.chat_template = template
-    return tokenizer
 
 
 def conversation(tokenizer, prompt, answer=None):

@@ -129,7 +129,7 @@ def test_a_mapped_text_displaces_the_rows_own():
 def test_maps_that_cannot_be_used():
     with pytest.raises(UsageError, match="does not go with --map label"):
         load_queries(ROWS, {"text": "text", "label": "label"})
-    with pytest.raises(UsageError, match="only id, ignore and rows can"):
+    with pytest.raises(UsageError, match="only id, ignore, rows, verbatim, decimal can"):
         load_records(ROWS, {"text": "day"})
     for load, map in ((load_queries, {"text": "body"}), (load_records, {"id": "body"})):
         with pytest.raises(QuerySetError, match=r"no column 'body'.*'day'"):

@@ -151,11 +151,10 @@ def test_preferences_between_two_replies(read, suffix):
     rows = [
         dict(prompt=CHAT[:1], chosen=np.array(CHAT) if suffix == "csv" else CHAT, rejected=reply)
     ]
-    map = {"correct": "chosen", "incorrect": "rejected"}
-    with pytest.raises(QuerySetError, match=r"--map correct=chosen\.-1\.content"):
-        read(rows, suffix, map)
-    [query] = read(rows, suffix, map | {"correct": "chosen.-1.content"})
-    assert (query.history, query.prompt, *query.answers) == ((), " Hi\n", "Hello.", "Go away.")
+    for map in (None, {"correct": "chosen.-1.content", "incorrect": "rejected"}):
+        [query] = read(rows, suffix, map)
+        assert query.chat.turns == CHAT[:1]
+        assert (query.prompt, *query.answers) == (" Hi\n", "Hello.", "Go away.")
 
 
 def test_one_line_of_jsonl_is_a_row_whatever_it_holds(read):
@@ -226,7 +225,7 @@ def test_one_chat_in_a_file_is_a_row_and_no_wrapper(read):
         ({"messages": [{"role": "Ann", "content": "Hi"}]}, "turn 0 has the role 'ann'"),
         ({"messages": [{"role": "user", "text": "Hi"}]}, "turn 0 has no content"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "holds image"),
-        ({"messages": CHAT, "tools": []}, "--map ignore=tools"),
+        ({"messages": CHAT, "tools": ["hammer"]}, "--map ignore=tools"),
         ({"messages": "Hi"}, "not a list of turns"),
         ({"messages": CHAT, "text": "Hi"}, "several ways"),
         ({"messages": CHAT, "correct": "a", "incorrect": "b"}, "does not end with the user's"),

@@ -1,6 +1,7 @@
 """The options of an ingest, declared once for the commands that take them."""
 
 import inspect
+import json
 from collections.abc import Callable, Collection
 from functools import wraps
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from fcdb.cli.options import Device, DeviceMap, Scheduler, Trust, given, parse_map, unescape
+from fcdb.errors import UsageError
 from fcdb.ingest.options import Attention, IngestOptions, StoreDtype
 from fcdb.model.options import Bos, Dtype, SpecialTokens
 
@@ -56,6 +58,13 @@ def _declared(
     prefix: Annotated[
         Path | None, Option(metavar="FILE", help="A header, such as examples, before every query.")
     ] = None,
+    template_args: Annotated[
+        str | None,
+        Option(
+            metavar="JSON",
+            help="The chat template's own variables, as in '{\"enable_thinking\": false}'.",
+        ),
+    ] = None,
     join: Annotated[
         str | None, Option(help="What goes before an answer. Default: a space, if none is there.")
     ] = None,
@@ -86,6 +95,16 @@ def _declared(
     """Only its signature is used."""
 
 
+def _json_object(text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except ValueError as error:
+        raise UsageError(
+            f"--template-args is not valid JSON ({error}). Write it as in "
+            """'{"enable_thinking": false}'."""
+        ) from None
+
+
 def with_ingest_options(
     *, only: Collection[str] | None = None, without: Collection[str] = ()
 ) -> Callable[[Command], Command]:
@@ -101,6 +120,7 @@ def with_ingest_options(
         def wrapper(**arguments: Any) -> None:
             options = {name: arguments.pop(name) for name in shared}
             options |= {name: unescape(options[name]) for name in options.keys() & _ESCAPED}
+            options["template_args"] = _json_object(options["template_args"])
             command(**arguments, options=given(**options | {"map": parse_map(options["map"])}))
 
         parameters = [

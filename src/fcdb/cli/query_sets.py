@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fcdb.queries import LabelledQuery
 
 app = typer.Typer(help="Check a query set, or export a built-in one.", no_args_is_help=True)
-_PROMPTING = ("bos", "template", "system", "prefix", "join", "special_tokens")
+_PROMPTING = ("bos", "template", "system", "prefix", "template_args", "join", "special_tokens")
 
 
 @app.command()

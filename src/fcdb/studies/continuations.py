@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from fcdb.errors import QuerySetError
 from fcdb.ingest.encoded import EncodedQuery, EncodedRun, query_digest
 from fcdb.ingest.options import IngestOptions
+from fcdb.model.chat import Rendering
 from fcdb.model.prompting import Prompter, response_text
 from fcdb.queries.cells import as_text, comparable
-from fcdb.queries.query import Record
+from fcdb.queries.query import Chat, Record
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.tables import OK, schema
-from fcdb.studies.marking import marked, naming
+from fcdb.store.tables import schema
+from fcdb.studies.marking import dropped_parts, marked, naming
 from fcdb.studies.study import EMPTY_STATUS, Study
 
 GENERATED = "generated"
@@ -35,8 +36,7 @@ class Continuations(Study):
         self._generated, self._max_new_tokens = generated, max_new_tokens
         self._given = ("text", "messages") if are_chats else ("text",)
 
-    def opening(self, row: Record, prompter: Prompter) -> EncodedRun | None:
-        """Return the tokens that the model continues, or None if the prompt is empty."""
+    def _rendering(self, row: Record, prompter: Prompter) -> Rendering | None:
         prompt = row.columns[self._given[-1]]
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             return None
@@ -45,24 +45,32 @@ class Continuations(Study):
                 f"The chat {row.id!r} ends with the assistant's turn, so there is nothing to "
                 "answer. Remove that turn, or store the chats as they are with `fcdb ingest`."
             )
+        if not isinstance(prompt, str):
+            prompt = Chat(prompt, row.columns.get("tools") or ())
         with naming(row.id):
-            rendering = prompter.opening(prompt)
-        return marked(prompter.encode(rendering), rendering, {})
+            return prompter.opening(prompt)
+
+    def opening(self, row: Record, prompter: Prompter) -> EncodedRun | None:
+        """Return the tokens that the model continues, or None if the prompt is empty."""
+        rendering = self._rendering(row, prompter)
+        return rendering and marked(prompter.encode(rendering), rendering, {})
 
     def encode(self, row: Record, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         columns = {name: cell for name, cell in row.columns.items() if name not in self._given}
         cells = dict.fromkeys(self.columns.names) | {"max_new_tokens": self._max_new_tokens}
         cells |= {name: as_text(row.columns[name]) for name in self._given}
         known = {name: comparable(cell) for name, cell in row.columns.items() if cell is not None}
-        if (run := self.opening(row, prompter)) is None:
+        if (rendering := self._rendering(row, prompter)) is None:
             return EncodedQuery(row.id, {}, query_digest([known]), cells, columns, EMPTY_STATUS)
+        run = marked(prompter.encode(rendering), rendering, {})
         new = list(self._generated.get(row.id, [0] * self._max_new_tokens))
         digest = query_digest([known, run.token_ids])
         run.token_ids += new
         run.segments += ["response"] * len(new)
         run.spans += [GENERATED] * len(new)
         cells["response"] = response_text(prompter, new)
-        return EncodedQuery(row.id, {"text": run}, digest, cells, columns, OK)
+        remarks = dropped_parts(rendering)
+        return EncodedQuery(row.id, {"text": run}, digest, cells, columns, remarks=remarks)
 
 
 def stored_continuations(folder: ExperimentFolder) -> dict[str, list[int]]:

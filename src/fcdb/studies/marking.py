@@ -8,7 +8,8 @@ from fcdb.errors import UsageError
 from fcdb.ingest.encoded import EncodedRun, Remark
 from fcdb.model.chat import Part, Rendering
 from fcdb.model.prompting import Prompter, Token, overlaps
-from fcdb.queries.query import Range, Run
+from fcdb.queries.query import Chat, Range, Run
+from fcdb.queries.roles import TOOLS
 from fcdb.queries.schema import find_keyword
 from fcdb.store.layout import TEMPLATE
 
@@ -28,9 +29,10 @@ def naming(query_id: str) -> Iterator[None]:
 def render(run: Run, prompter: Prompter) -> tuple[Rendering, Spans]:
     """Return a run's whole text, and where its spans lie in that."""
     if not isinstance(text := run.text, str):
+        chat = Chat(text, run.tools or ())
         if run.answer is None:
-            return prompter.statement(text), {}
-        prompter, text = prompter.after(text[:-1]), text[-1]["content"]
+            return prompter.statement(chat), {}
+        prompter, text = prompter.within(chat), text[-1]["content"]
     rendering = (
         prompter.statement(text) if run.answer is None else prompter.forced(text, run.answer)
     )
@@ -75,7 +77,7 @@ def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> Encod
 
 def _mark_parts(run: EncodedRun, tokens: Sequence[Token], parts: Sequence[Part]) -> None:
     stops = [token.stop for token in tokens] if parts else []
-    for name, at, is_template in parts:
+    for name, at, is_template, *_ in parts:
         if at is None or at[0] == at[1]:
             continue
         position = bisect_right(stops, at[0])
@@ -86,8 +88,16 @@ def _mark_parts(run: EncodedRun, tokens: Sequence[Token], parts: Sequence[Part])
             position += 1
 
 
-def dropped_turns(rendering: Rendering) -> tuple[Remark, ...]:
-    """Return a line for the plan, if the chat template left out a turn."""
-    dropped = [part.name for part in rendering.parts if part.at is None]
-    after = f" queries, such as {dropped[0]}, as it would in use" if dropped else ""
-    return (Remark("Left out", "the chat template drops a turn of ", after),) if dropped else ()
+def dropped_parts(rendering: Rendering) -> tuple[Remark, ...]:
+    """Return lines for the plan on the turns, tools and calls that the chat template left out."""
+    dropped = [part for part in rendering.parts if part.at is None]
+    calls = [part.name for part in dropped if part.is_call]
+    turns = [part.name for part in dropped if not part.is_call and part.name != TOOLS]
+    drops, in_use = "the chat template drops ", "as it would in use"
+    remarks = [Remark("Tool calls", drops, f" tool calls, such as in {n}, {in_use}") for n in calls]
+    if turns:
+        after = f" queries, such as {turns[0]}, {in_use}"
+        remarks.append(Remark("Left out", f"{drops}a turn of ", after))
+    if any(part.name == TOOLS for part in dropped):
+        remarks.append(Remark("Tools", f"{drops}the tool definitions of ", f" queries, {in_use}"))
+    return tuple(remarks)

@@ -45,7 +45,7 @@ def describe_tokens(
     prompts = {_spaced_word(answer): q for q in query_set.queries for answer in q.answers}
     splits = []
     for word, query in prompts.items():
-        rendering = prompter.after(query.history).forced(query.prompt, word)
+        rendering = prompter.within(query.chat).forced(query.prompt, word)
         ids = [token.id for token in prompter.encode(rendering) if token.stop > rendering.answer[0]]
         if len(ids) > 1:
             splits.append(cut(ids).strip())

@@ -12,13 +12,13 @@ from fcdb.keywords import checks_keywords
 from fcdb.model.chat import Rendering, n_shared
 from fcdb.model.prompting import Prompter, overlaps
 from fcdb.queries.cells import as_text, comparable
-from fcdb.queries.messages import is_chat, read_messages
+from fcdb.queries.messages import is_chat, read_messages, read_tools
 from fcdb.queries.query import Query, Range, Record, Run
 from fcdb.queries.schema import RowError
 from fcdb.store.layout import LAST, MEAN, TEMPLATE
 from fcdb.store.tables import OK
 from fcdb.studies.forced_completion.tables import SCHEMAS
-from fcdb.studies.marking import ANSWER, Spans, dropped_turns, marked, naming, render
+from fcdb.studies.marking import ANSWER, Spans, dropped_parts, marked, naming, render
 
 if TYPE_CHECKING:
     from fcdb.analysis.jobs.job import Job
@@ -106,9 +106,9 @@ class Study(QueryEncoder):
         if not all(set(run.segments) - {TEMPLATE} for run in runs.values()):
             runs = {}
         status = OK if runs else EMPTY_STATUS
-        remarks = [remark for text, _ in texts.values() for remark in dropped_turns(text)][:1]
+        remarks = max((dropped_parts(text) for text, _ in texts.values()), key=len, default=())
         digest = _digest(query, runs)
-        return EncodedQuery(query.id, runs, digest, cells, columns, status, remarks=(*remarks,))
+        return EncodedQuery(query.id, runs, digest, cells, columns, status, remarks=remarks)
 
     def _encode_run(
         self, query: Query, name: str, rendering: Rendering, spans: Spans, prompter: Prompter
@@ -172,12 +172,15 @@ def _as_text(run: Run) -> Run:
 
     answer = None if run.answer is None else text_of("answer", run.answer)
     spans = {name: span_of(name, at) for name, at in run.spans.items() if at is not None}
+    tools = read_tools("tools", run.tools)
     if not is_chat(run.text):
+        if tools and run.text:
+            raise RowError("a run with tools needs a list of chat messages as its text")
         return Run(text_of("text", run.text), answer, spans)
     messages = read_messages(run.text)
     if (answer is not None and messages[-1]["role"] != "user") or (spans and answer is None):
         raise RowError("an answer must follow a user's turn, and only that turn can have spans")
-    return Run(messages, answer, spans)
+    return Run(messages, answer, spans, tools)
 
 
 def is_blank(run: Run) -> bool:

@@ -30,4 +30,4 @@ class Chats(Study):
     advice = "Give a column that holds lists of turns, with --map messages=COLUMN."
 
     def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
-        return {"text": Run(row["messages"] or "")}
+        return {"text": Run(row["messages"] or "", tools=row.get("tools"))}

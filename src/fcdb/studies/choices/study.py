@@ -38,7 +38,7 @@ class MultipleChoice(ForcedCompletion):
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         texts: list[EncodedRun] = []
         with naming(row.id):
-            prompter = prompter.after(row.history)
+            prompter = prompter.within(row.chat)
             if all(row.choices):
                 renderings = (prompter.forced(row.prompt, choice) for choice in row.choices)
                 texts = [marked_text(row, rendering, prompter) for rendering in renderings]

@@ -12,7 +12,7 @@ from fcdb.queries.cells import comparable
 from fcdb.queries.roles import ANSWER_ROLES
 from fcdb.queries.schema import find_keyword
 from fcdb.store.tables import OK
-from fcdb.studies.marking import ANSWER, PROMPT, dropped_turns, marked, naming, shifted
+from fcdb.studies.marking import ANSWER, PROMPT, dropped_parts, marked, naming, shifted
 
 PREFIX_STATUS = "one answer is a token prefix of the other"
 NO_STEM_STATUS = "the two texts share no first token"
@@ -32,7 +32,7 @@ def encode_query(query: LabelledQuery, prompter: Prompter, *, control: bool) -> 
     """Return the query's runs. The control token is 0 until the model is loaded."""
     is_pair = query.kind == "pairs"
     with naming(query.id):
-        prompter = prompter.after(query.history)
+        prompter = prompter.within(query.chat)
         encoding = _pair(query, prompter, control) if is_pair else _single(query, prompter)
     return encoded(query, prompter, *encoding)
 
@@ -49,7 +49,7 @@ def encoded(
     missing = [word for word in keywords if not find_keyword(word, query.prompt)]
     example = f" prompts, such as {missing[0]!r} in {query.id}" if missing else ""
     remark = Remark("Keywords", "not found in ", f"{example}; see queries.missing_keywords")
-    dropped = dropped_turns(prompter.responded(query.prompt, "")) if query.history else ()
+    dropped = dropped_parts(prompter.responded(query.prompt, "")) if query.chat else ()
     return EncodedQuery(
         id=query.id,
         runs=runs if status == OK else {},

@@ -31,7 +31,7 @@ def responses(
         known = dict(folder.queries(["query_id", "response"]).dropna().to_numpy())
     prompter = prompter_for(folder, source, replace(options, join=""))
     prompts = {
-        query.id: [token.id for token in prompter.after(query.history).tokens(query.prompt, "")]
+        query.id: [token.id for token in prompter.within(query.chat).tokens(query.prompt, "")]
         for query in queries
         if query.id not in known
     }

@@ -1,0 +1,176 @@
+"""Reading a spreadsheet's columns as numbers, however the numbers and the gaps are spelled."""
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from shlex import quote
+from typing import Any
+
+from fcdb.errors import QuerySetError
+from fcdb.queries.cells import as_text, comparable, with_plain_spaces
+from fcdb.queries.paths import plain_name
+from fcdb.queries.roles import DecimalMark, UserMap
+
+# What R, pandas, SQL and spreadsheets write in place of a number, in lower case.
+_MISSING = frozenset(
+    {"", "-", "--", "–", "—", "?", ".", "na", "n/a", "n.a.", "<na>", "nan", "null", "none", "\\n"}
+    | {"#n/a", "#div/0!", "#value!", "#num!", "#ref!"}
+)
+_INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
+_UNITS = "$€£¥₹%"
+_UNIT = re.compile(f" ?[{_UNITS}] ?")
+
+
+def _pattern(mark: str, between_thousands: str) -> re.Pattern[str]:
+    # A leading zero makes a code, such as 007.
+    whole = rf"0|[1-9]\d{{0,300}}|[1-9]\d{{0,2}}(?:[{between_thousands} '’]\d{{3}}){{1,9}}"  # noqa: RUF001
+    number = rf"(?:(?:{whole})(?:[{mark}]\d+)?|[{mark}]\d+)(?:[eE][+-]?\d{{1,2}}|[eE]-\d{{3}})?"
+    return re.compile(rf"[+-]?{number}", re.ASCII)
+
+
+_PATTERNS: dict[DecimalMark, re.Pattern[str]] = {
+    "point": _pattern(".", ","),
+    "comma": _pattern(",", "."),
+}
+_TO_PYTHON = {
+    "point": str.maketrans("", "", ", '’"),  # noqa: RUF001
+    "comma": str.maketrans(",", ".", ". '’"),  # noqa: RUF001
+}
+
+
+class _Spelled:
+    """A number that prints as it was written, so that 1.50 keeps its zero in a study's text."""
+
+    written: str
+
+    def __str__(self) -> str:
+        return self.written
+
+
+class _SpelledInt(_Spelled, int):
+    pass
+
+
+class _SpelledFloat(_Spelled, float):
+    pass
+
+
+def is_missing(cell: Any) -> bool:
+    """Return whether a cell is empty, or is a marker such as NA, which among numbers means that."""
+    return cell is None or (isinstance(cell, str) and cell.strip().lower() in _MISSING)
+
+
+def is_number(cell: Any) -> bool:
+    return isinstance(cell, int | float | Decimal) and not isinstance(cell, bool)
+
+
+def parse_number(written: str, mark: DecimalMark) -> int | float:
+    """Return the number that a text spells with this decimal mark, or raise ValueError.
+
+    >>> parse_number("1.25E+01", "point"), parse_number("1.234,50 €", "comma")
+    (12.5, 1234.5)
+    """
+    text = _UNIT.sub("", with_plain_spaces(written), count=1).replace("−", "-").strip()
+    if not (_PATTERNS[mark].fullmatch(text) or _INFINITY.fullmatch(text)):
+        raise ValueError(written)
+    text = text.translate(_TO_PYTHON[mark])
+    number = int(text) if text.lstrip("+-").isdigit() else float(text)
+    if str(number) == written:
+        return number
+    spelled = _SpelledInt(number) if isinstance(number, int) else _SpelledFloat(number)
+    spelled.written = written
+    return spelled
+
+
+def is_same_cell(first: Any, second: Any) -> bool:
+    """Return whether two cells are equal, apart from the types that their columns were given.
+
+    >>> is_same_cell("2.50", 2.5), is_same_cell("NA", None), is_same_cell("2.50", "2.5")
+    (True, True, False)
+    """
+    if first is None or second is None:
+        return is_missing(first) and is_missing(second)
+    if is_number(first) and is_number(second):
+        return first == second or as_text(float(first)) == as_text(float(second))
+    for text, number in ((first, second), (second, first)):
+        if isinstance(text, str) and is_number(number):
+            return any(is_same_cell(read, number) for [read] in _readings([text]).values())
+    return as_text(comparable(first)) == as_text(comparable(second))
+
+
+def read_number_columns(
+    source: str,
+    rows: Sequence[tuple[str, dict[str, Any]]],
+    separator: str | None,
+    user: UserMap,
+    skip: Collection[str] = (),
+) -> None:
+    """Replace, in place, the text of each column that holds only numbers and missing values.
+
+    Each row comes after its place in the file. The columns in `skip` are left as they are.
+    """
+    names = dict.fromkeys(name for _, row in rows for name in row if name not in skip)
+    texts = {name: [row.get(name, "").strip() or None for _, row in rows] for name in names}
+    readings = {n: _readings(texts[n]) for n in names if plain_name(n) not in user.verbatim}
+    # Spreadsheets separate cells with semicolons because their locale has decimal commas.
+    has_decimal_commas = separator == ";" and any([*of] == ["comma"] for of in readings.values())
+    for name in names:
+        column, found = texts[name], readings.get(name, {})
+        if user.decimal in found:
+            column = found[user.decimal]
+        elif name in readings and _is_ambiguous(column, found, user.decimal, has_decimal_commas):
+            raise _ambiguity(source, name, [place for place, _ in rows], column)
+        elif found:
+            column = next(iter(found.values()))
+        for (_, row), value in zip(rows, column, strict=True):
+            row[name] = value
+
+
+def _readings(column: Sequence[str | None]) -> dict[DecimalMark, list[Any]]:
+    """Return the column's values under each decimal mark with which it is a column of numbers."""
+    found: dict[DecimalMark, list[Any]] = {}
+    for mark in _PATTERNS:
+        with suppress(ValueError):
+            found[mark] = [None if is_missing(c) else parse_number(str(c), mark) for c in column]
+    written = "".join(filter(None, column)) if found else ""
+    # Prices in several currencies are not one quantity.
+    has_one_unit = sum(unit in written for unit in _UNITS) <= 1
+    return found if has_one_unit and not all(map(is_missing, column)) else {}
+
+
+def _is_ambiguous(
+    column: Sequence[str | None],
+    found: dict[DecimalMark, list[Any]],
+    mark: DecimalMark | None,
+    has_decimal_commas: bool,
+) -> bool:
+    if not found:  # It may mix the two marks.
+        cells = (cell for cell in column if not is_missing(cell))
+        return all(_readings([cell]) for cell in cells) and _mixes_marks(column)
+    if mark is not None:  # The column does not fit the mark that was given.
+        return True
+    if len(found) == 1:  # 1,5 could also be a list of two labels.
+        return "comma" in found and not has_decimal_commas
+    has_commas = any("," in cell for cell in filter(None, column))
+    return found["point"] != found["comma"] and (has_commas or has_decimal_commas)
+
+
+def _mixes_marks(column: Sequence[str | None]) -> bool:
+    only = {tuple(_readings([cell])) for cell in column}
+    return {("point",), ("comma",)} <= only
+
+
+def _ambiguity(
+    source: str, name: str, places: Sequence[str], column: Sequence[str | None]
+) -> QuerySetError:
+    cells = [(place, cell) for place, cell in zip(places, column, strict=True) if cell]
+    examples = (next(((p, c) for p, c in cells if mark in c), None) for mark in ",.")
+    shown = " and ".join(f"{cell[:40]!r} ({place})" for place, cell in filter(None, examples))
+    return QuerySetError(
+        f"In {source}, the numbers in column {name!r} are ambiguous, such as {shown}. Write them "
+        "all with a decimal point and no other separator, or say how to read them:\n"
+        "  --map decimal=comma  1.234,5 is 1234.5\n"
+        "  --map decimal=point  1,234.5 is 1234.5\n"
+        f"  --map {quote(f'verbatim={name}')}  the column is text"
+    )
