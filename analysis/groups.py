@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from fcdb.analysis.labels import answer_tokens, has_one_run
 from fcdb.analysis.statistics import Array
+from fcdb.analysis.vectors import study_label
 from fcdb.queries.responses import without_options
 
 # How much variance a word may add beyond what its groups show, where one query's share is 1.
@@ -42,7 +43,8 @@ def connected_groups(*links: Array) -> Array:
 def prompt_groups(labels: xr.DataArray) -> Array:
     """Each query's group, where a group shares a prompt or a value of the user's `group`."""
     # One question that is asked with several sets of options is still one question.
-    links = [np.array([without_options(str(text)) for text in labels["prompt"].values], object)]
+    prompts = study_label(labels, "prompt").values
+    links = [np.array([without_options(str(text)) for text in prompts], object)]
     if "query_group" in labels.coords:
         links.append(labels["query_group"].values)
     return connected_groups(*links)

@@ -4,6 +4,7 @@ import xarray as xr
 from scipy.special import expit
 
 from fcdb.analysis.lens import token_logit
+from fcdb.analysis.vectors import study_label
 from fcdb.store.lens import Lens
 
 
@@ -12,9 +13,8 @@ def logit_diff(states: xr.DataArray, lens: Lens) -> xr.DataArray:
 
     The tokens come from the coordinates that `Experiment.states` attaches.
     """
-    answers = [
-        states[f"{run}_token_id"].reset_coords(drop=True) for run in ("correct", "incorrect")
-    ]
+    names = ("correct_token_id", "incorrect_token_id")
+    answers = [study_label(states, name).reset_coords(drop=True) for name in names]
     logits = token_logit(states, lens, xr.concat(answers, "answer"))
     return (logits.isel(answer=0) - logits.isel(answer=1)).rename("logit_diff")
 

@@ -5,6 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.analysis.statistics import Array
+from fcdb.analysis.vectors import study_label
 from fcdb.errors import UsageError
 
 PAIR = ["correct", "incorrect"]
@@ -27,7 +28,7 @@ def has_label(labels: xr.DataArray) -> Array:
 
 def is_labelled(labels: xr.DataArray) -> Array:
     """Which queries have a label that means something. A neutral query's is arbitrary."""
-    return np.asarray((labels["category"].values != "neutral") & has_label(labels))
+    return np.asarray((study_label(labels, "category").values != "neutral") & has_label(labels))
 
 
 def row_labels(labels: xr.DataArray) -> Array:
@@ -45,4 +46,4 @@ def row_labels(labels: xr.DataArray) -> Array:
 
 def answer_tokens(labels: xr.DataArray) -> Array:
     """The ids of t+ and t−, as (query, 2)."""
-    return np.stack([labels[f"{run}_token_id"].values for run in PAIR], axis=1)
+    return np.stack([study_label(labels, f"{run}_token_id").values for run in PAIR], axis=1)

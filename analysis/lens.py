@@ -9,6 +9,7 @@ import xarray as xr
 
 from fcdb.analysis.vectors import require
 from fcdb.errors import NotFoundError, UsageError
+from fcdb.keywords import short_list
 from fcdb.store.layout import VALUE_BYTES, Indices
 from fcdb.store.lazy import LAZY_CHUNK_BYTES
 from fcdb.store.lens import Lens
@@ -74,6 +75,8 @@ def whole_states(states: Any, lens: Lens) -> xr.DataArray:
 def token_ids_of(tokens: Tokens, lens: Lens) -> Indices:
     """Return the ids of tokens that are given by id or by exact text."""
     ids = []
+    if np.iterable(tokens) and not isinstance(tokens, str):
+        tokens = short_list("tokens", tokens, 10 * len(lens.vocabulary))
     for token in np.atleast_1d(np.array(tokens, object)).tolist():
         if isinstance(token, str) and lens.vocabulary.count(token) > 1:
             raise UsageError(f"Several tokens have the text {token!r}. Give the one's id instead.")

@@ -6,13 +6,15 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 from fcdb.errors import UsageError
-from fcdb.keywords import checked_options
+from fcdb.keywords import MAX_COUNT, checked_options, require_count
 from fcdb.model.options import Bos, Dtype, PromptOptions, SpecialTokens, device_for, require_choice
 from fcdb.queries.prefix import read_prefix
 from fcdb.store.captures import Layers, Site
 
 Attention = Literal["all", "readout", "none"]
 StoreDtype = Literal["float32", "float16"]
+# A partition's results are held in memory until they are written.
+_LARGEST = {"limit": MAX_COUNT, "max_tokens": MAX_COUNT, "partition_tokens": 2**22}
 
 
 class IngestKeywords(TypedDict, total=False):
@@ -74,12 +76,13 @@ class IngestOptions(PromptOptions):
         for site in listed("sites", self.sites):
             require_choice("Each of sites", site, Site)
         listed("tokens", self.tokens)
-        for option in ("limit", "partition_tokens", "max_tokens"):
-            if (value := getattr(self, option)) is not None and value < 1:
-                raise UsageError(f"{option} must be at least 1, not {value}.")
+        for option, most in _LARGEST.items():
+            if (value := getattr(self, option)) is not None:
+                require_count(option, value, most=most)
+                object.__setattr__(self, option, int(value))  # A manifest cannot hold NumPy's.
+        require_count("seed", self.seed, least=0)
+        object.__setattr__(self, "seed", int(self.seed))
         device_for(self.device, self.device_map)
-        if not 0 <= self.seed < 2**63:
-            raise UsageError(f"seed must be a whole number from 0 to 2**63 - 1, not {self.seed}.")
 
     @property
     def capturing_device(self) -> str | None:

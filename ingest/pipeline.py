@@ -29,7 +29,8 @@ from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
 from fcdb.store.captures import Capture
 from fcdb.store.catalog import refresh_catalog
-from fcdb.store.folder import LENSES, ExperimentFolder, require_outside_experiments
+from fcdb.store.files import LENSES
+from fcdb.store.folder import ExperimentFolder, require_outside_experiments
 from fcdb.store.hidden_paths import hide_path
 from fcdb.store.lens import Lens
 from fcdb.store.locations import Location

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
 
 from fcdb.errors import UsageError
-from fcdb.keywords import require_count
+from fcdb.keywords import require_count, short_list
 from fcdb.model.options import require_choice
 from fcdb.store.captures import Site
 
@@ -107,6 +107,6 @@ def _listed(option: str, value: Any) -> list[Any]:
     if isinstance(value, str):
         return value.split(",")
     is_single = not isinstance(value, Iterable) or getattr(value, "ndim", None) == 0
-    if not (entries := [value] if is_single else list(value)):
+    if not (entries := [value] if is_single else short_list(option, value, MAX_GENERATED)):
         raise UsageError(f"{option} needs at least one value.")
     return entries

@@ -51,7 +51,7 @@ def _items(source: Any) -> Iterator[Any]:
     if isinstance(source, set | frozenset):
         raise UsageError("The queries are a set, whose order changes between runs. Sort it first.")
     if isinstance(source, duckdb.DuckDBPyRelation):
-        source = pa.table(source)  # Its session may be needed again before the stream ends.
+        source = pa.RecordBatchReader.from_stream(source)
     if isinstance(source, pa.Table | pa.RecordBatchReader):
         batches = source.to_batches(BATCH_ROWS) if isinstance(source, pa.Table) else source
         return iter(arrow_rows((row for b in batches for row in b.to_pylist()), source.schema))

@@ -42,8 +42,10 @@ class BatchOptions:
     buffer_mb: int
 
     def __post_init__(self) -> None:
-        for name in ("size", "epochs", "world_size", "buffer_mb", "seed", "rank"):
-            require_count(name, getattr(self, name), least=0 if name in ("seed", "rank") else 1)
+        for name in ("size", "epochs", "world_size", "buffer_mb"):
+            require_count(name, getattr(self, name), most=10**9 if name == "size" else 10**6)
+        for name in ("seed", "rank"):
+            require_count(name, getattr(self, name), least=0)
         if self.rank >= self.world_size:
             raise UsageError(
                 f"There is no rank {self.rank} in a world_size of {self.world_size}. "
@@ -54,7 +56,9 @@ class BatchOptions:
 class Batches:
     """Yields float32 arrays (size, unit). Each loop over it starts again, in the same order."""
 
-    def __init__(self, scan: TokenScan, options: BatchOptions) -> None:
+    def __init__(self, scan: TokenScan, options: BatchOptions, coverage: str | None = None) -> None:
+        self.coverage = coverage
+        """How many of the queries are stored, if the ingest has not finished."""
         if options.world_size > 1 and _loader_worker():
             # If they were the worker's number and the count of workers, most tokens would be lost.
             raise UsageError(
@@ -72,7 +76,8 @@ class Batches:
         return (len(self._bounds) - 1) * self._options.epochs
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} batches of {self._options.size:,} × {self._tokens.width:,}>"
+        source = f", from {self.coverage}" if self.coverage else ""
+        return f"<{len(self):,} batches of {self._options.size:,} × {self._tokens.width:,}{source}>"
 
     def __next__(self) -> Floats:
         self._started = self._started or iter(self)

@@ -8,6 +8,7 @@ from typing import Literal
 Axis = Literal["token", "pair", "row"]
 # A number, some numbers, a slice, or a text such as "6,9" or "8:16".
 Layers = int | str | slice | Iterable[int]
+MAX_LAYERS = 10_000
 Site = Literal["resid", "attn_out", "mlp_out", "mlp_act", "head_out"]
 
 ATTENTION = "attention"

@@ -4,15 +4,17 @@ One open DuckDB file blocks every other process that wants to write it, so fcdb 
 """
 
 import re
+import threading
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
 
 from fcdb.calls import api_call
-from fcdb.errors import NotFoundError, SqlError
+from fcdb.errors import NotFoundError, SqlError, UsageError
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.locations import Location
 from fcdb.store.result_files import command_for
@@ -20,6 +22,12 @@ from fcdb.store.survey import Survey, survey
 from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
 
 __all__ = ["Session", "no_experiments", "readable", "refresh_catalog"]
+# Before 1.5, a relation stops working when nothing else refers to its connection.
+_RELATIONS_OWN_CONNECTIONS = tuple(map(int, duckdb.__version__.split(".")[:2])) >= (1, 5)
+_CONNECTION_STATEMENTS = ("SET", "VARIABLE_SET", "PREPARE", "EXECUTE")
+_TEMPORARY_NAMES = """
+    SELECT table_name FROM information_schema.tables WHERE table_catalog = 'temp'
+    UNION SELECT function_name FROM duckdb_functions() WHERE database_name = 'temp'"""
 
 
 def no_experiments(root: Location) -> NotFoundError:
@@ -42,7 +50,11 @@ def readable(root: Location, experiment: str | None = None, in_use: Collection[s
 
 
 class Session:
-    """An in-memory DuckDB whose views follow a database, or one experiment in it."""
+    """An in-memory DuckDB whose views follow a database, or one experiment in it.
+
+    A DuckDB connection has one result open at a time, and a second statement cuts the first one's
+    stream short. So each query gets a connection of its own, and threads may share a session.
+    """
 
     def __init__(self, root: Location, experiment: str | None) -> None:
         self._root, self._experiment = root, experiment
@@ -54,18 +66,57 @@ class Session:
             self._folder = mount(self._connection, root)
         self._views: dict[str, str] = {}
         self._split_columns: dict[str, list[str]] = {}
+        self._lock = threading.RLock()
+        # What the user's statements have left on `_connection`, where no other connection sees it.
+        self._settings: list[str] = []
+        self._temporary_names: set[str] = {"getvariable"}
+        self._kept_open: list[duckdb.DuckDBPyConnection] = []
 
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
+        if not isinstance(statement, str):
+            raise UsageError(f"A SQL statement must be text, not {statement!r:.80}.")
+        words = set(re.findall(r"\w+", statement.lower()))
         with api_call(), self.explaining():
-            words = set(re.findall(r"\w+", statement.lower()))
-            self.check(self._refresh(words), words)
-            return self._connection.sql(statement, params=params)
+            with self._lock:
+                self.check(self._refresh(words), words)
+                cursor = self._cursor()
+                parsed = cursor.extract_statements(statement)
+                makes_temporary = not words.isdisjoint({"temp", "temporary"}) and "create" in words
+                stays = any(each.type.name in _CONNECTION_STATEMENTS for each in parsed)
+                if stays or makes_temporary or words & self._temporary_names:
+                    return self._on_own_connection(statement, params, parsed)
+            return cursor.sql(statement, params=params)
+
+    def _cursor(self) -> duckdb.DuckDBPyConnection:
+        cursor = self._connection.cursor()
+        for setting in self._settings:
+            cursor.execute(setting)
+        if not _RELATIONS_OWN_CONNECTIONS:
+            self._kept_open.append(cursor)
+        return cursor
+
+    def _on_own_connection(
+        self, statement: str, params: object, parsed: list[duckdb.Statement]
+    ) -> duckdb.DuckDBPyRelation:
+        """Run a statement that makes or uses a setting, a variable or a temporary table."""
+        connection = self._connection
+        relation = connection.sql(statement, params=params)
+        # The rows are read now, since the next such statement would cut a stream of them short.
+        rows = None if relation is None else pa.table(relation)
+        settings = (each.query for each in parsed if each.type.name == "SET")
+        self._settings += [text for text in settings if "variable" not in text.lower()]
+        if any(each.type.name == "CREATE" for each in parsed):
+            for (name,) in connection.sql(_TEMPORARY_NAMES).fetchall():
+                self._temporary_names.update(re.findall(r"\w+", name.lower()))
+        return relation if rows is None else self._cursor().from_arrow(rows)
 
     def check(self, found: Survey, words: set[str]) -> None:
         """Look at the tables that a statement with these words may use. Here it does nothing."""
 
     def query_ids(self, where: str) -> list[str]:
         """The queries that meet a condition, on `queries` alone or joined with one other table."""
+        if not isinstance(where, str):
+            raise UsageError("where must be a SQL condition, such as \"topic = 'sport'\".")
 
         def matching(join: str) -> list[str]:
             rows = self.sql(f"SELECT DISTINCT query_id FROM queries {join} WHERE (\n{where}\n)")
@@ -83,7 +134,7 @@ class Session:
         }
         fitting = []
         for table, join in joins.items():
-            with suppress(duckdb.Error):
+            with self._lock, suppress(duckdb.Error):
                 self._connection.execute(
                     f"DESCRIBE SELECT 1 FROM queries {join} WHERE (\n{where}\n)"
                 ).fetchall()

@@ -27,6 +27,7 @@ from fcdb.store.remote.path import RemotePath
 
 Value = TypeVar("Value")
 
+LENSES = "lenses"
 _IN_USE = "lock"
 _DRAFT = re.compile(r"\.draft-[0-9a-f]+")
 _SET_ASIDE = ".set-aside-"
@@ -87,10 +88,13 @@ def writing(folder: Location, if_read_only: str) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_write(target: Location, top: Path | None = None) -> Iterator[Path]:
+def atomic_write(
+    target: Location, top: Path | None = None, *, replaces_folder: bool = False
+) -> Iterator[Path]:
     """Yield a local path at which to build a file or folder. On success it becomes `target`.
 
-    On a disk, the draft is made in `top`, a folder above `target` that defaults to its parent.
+    On a disk, the draft is made in `top`, a folder above `target` that defaults to its parent. A
+    folder that is not empty is replaced only with `replaces_folder`.
     """
     if isinstance(target, RemotePath):
         with tempfile.TemporaryDirectory(prefix="fcdb-") as local:
@@ -105,10 +109,28 @@ def atomic_write(target: Location, top: Path | None = None) -> Iterator[Path]:
         with locked(workshop / _IN_USE):
             yield draft
             sync(*draft.rglob("*"), draft)
-            draft.replace(target)
+            (_swap if replaces_folder and target.exists() else Path.replace)(draft, target)
         sync_up(target.parent, top or target.parent.parent)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)
+
+
+def _swap(draft: Path, target: Path) -> None:
+    """Put `draft` in place of `target`, which one rename cannot do if either is a folder.
+
+    A kill between the two renames leaves the earlier one beside its place, under a visible name.
+    """
+    if not (draft.is_dir() or target.is_dir()):
+        draft.replace(target)
+        return
+    earlier = target.rename(target.with_name(f"{target.name[:200]}{_SET_ASIDE}{time.time_ns()}"))
+    try:
+        draft.replace(target)
+    except BaseException:
+        earlier.rename(target)
+        raise
+    sync(target.parent)
+    discard(earlier)
 
 
 def replace_file(target: Location, content: bytes) -> None:
@@ -131,6 +153,43 @@ def require_inside(path: Location, top: Location) -> None:
             f"{link} is a link, and fcdb does not write through one. Put the folder itself in its "
             "place. To keep data on another disk, link a whole experiment or database."
         )
+
+
+class LinkError(PermissionError):
+    """A link that leads out of a database. Readers treat it as a file that they may not read."""
+
+
+def refuse_links_out(path: Location) -> None:
+    """Raise LinkError if `path` is reached by a link that leaves its experiment or its database.
+
+    In a database that someone else made, such a link could name the reader's own files, which a
+    copy or a report would then publish. A whole experiment or database may be a link.
+    """
+    if not isinstance(path, Path):
+        return
+    step = str(path)
+    while (parent := os.path.dirname(step)) != step:  # noqa: PTH120 (Every read comes here.)
+        if os.path.islink(step) and _leads_out(Path(step)):  # noqa: PTH114
+            raise LinkError(errno.EPERM, "it is a link that leads out of the database", step)
+        step = parent
+
+
+def _leads_out(link: Path) -> bool:
+    if not link.is_symlink():
+        return False
+    for folder in (link, *link.parents):
+        is_in_experiment = folder != link and _holds_an_experiment(folder)
+        beside = folder.parent.glob("*") if folder.name == LENSES else ()
+        is_in_lenses = any(map(_holds_an_experiment, beside))
+        if is_in_experiment or is_in_lenses:
+            homes = [folder.parent, folder] if is_in_experiment else [folder.parent]
+            target = Path(os.path.realpath(link))
+            return not any(target.is_relative_to(os.path.realpath(home)) for home in homes)
+    return False
+
+
+def _holds_an_experiment(folder: Path) -> bool:
+    return all(os.path.lexists(folder / name) for name in ("manifest.json", "plan"))
 
 
 def set_aside(path: Location) -> Location:
@@ -163,6 +222,7 @@ def lexists(path: Location) -> bool:
 def reading(file: Location, remedy: str = _RESTORE) -> Iterator[None]:
     """Blame `file` for a failed read. Zarr itself would take a missing file for the fill value."""
     try:
+        refuse_links_out(file)
         if file.stat().st_size == 0:
             raise ValueError("it is empty")
         yield
@@ -177,6 +237,12 @@ def reading(file: Location, remedy: str = _RESTORE) -> Iterator[None]:
 
 def _raise_if_unreadable(path: Path, error: Exception) -> None:
     """Tell the system's failure to give a file's bytes from a fault in those bytes."""
+    if isinstance(error, LinkError):
+        raise UnreadableError(
+            f"{error.filename} is a link that leads out of the database, and fcdb does not follow "
+            "one. If you made it, put the file or folder itself in its place; a whole experiment "
+            "may be a link. If it came with the database, delete it."
+        ) from error
     if isinstance(error, FileNotFoundError):
         broken = [step for step in (path, *path.parents) if step.is_symlink() and not step.exists()]
         cause = f"the link {broken[0]} leads nowhere" if broken else None
@@ -193,6 +259,7 @@ def _raise_if_unreadable(path: Path, error: Exception) -> None:
 def names_in(folder: Location) -> list[str]:
     """List a folder in order, without hidden or set-aside names. A missing folder is empty."""
     try:
+        refuse_links_out(folder)
         # Every SQL call lists, and Path.iterdir is slow.
         names = os.listdir(folder) if isinstance(folder, Path) else folder.names()  # noqa: PTH208
     except NotADirectoryError:
@@ -209,6 +276,7 @@ def cached_by_file(size: int) -> Callable[[Callable[[Any], Value]], Callable[[Lo
     def decorate(read: Callable[[Any], Value]) -> Callable[[Location], Value]:
         @lru_cache(size)
         def read_version(file: Location, *_: object) -> Value:
+            refuse_links_out(file)
             return read(file)
 
         @wraps(read)
@@ -243,9 +311,12 @@ def files_under(folder: Location) -> dict[str, int]:
     if isinstance(folder, RemotePath):
         sizes = {parts: entry.size for parts, entry in folder.files.walk(folder.parts).items()}
         return {"/".join(parts): size for parts, size in sizes.items() if _is_visible(parts)}
+    if _leads_out(folder):
+        return {}
     files = ((path.relative_to(folder), path) for path in folder.rglob("*"))
     visible = ((within, path) for within, path in files if _is_visible(within.parts))
-    return {within.as_posix(): path.stat().st_size for within, path in visible if path.is_file()}
+    own = ((within, path) for within, path in visible if not _leads_out(path))
+    return {within.as_posix(): path.stat().st_size for within, path in own if path.is_file()}
 
 
 def _is_visible(parts: tuple[str, ...]) -> bool:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,8 @@ from fcdb.store.captures import Capture
 from fcdb.store.checked_json import digest, dump_checked
 from fcdb.store.commits import read_commit
 from fcdb.store.files import (
+    LENSES,
+    LinkError,
     atomic_write,
     cached_by_file,
     lexists,
@@ -42,7 +44,7 @@ from fcdb.store.tables import read_table
 
 Work = TypeVar("Work")
 
-LENSES, REPORT, CATALOG = "lenses", "report", "catalog.duckdb"
+REPORT, CATALOG = "report", "catalog.duckdb"
 PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
 _COPY_IT = (
     "It can still be read. To add to it, get write access, or work in a copy of the database."
@@ -101,6 +103,24 @@ def experiment_names(root: Location) -> list[str]:
     return [folder.name for folder in experiment_folders(root) if is_valid_name(folder.name)]
 
 
+class Coverage(NamedTuple):
+    """How many of an experiment's queries are stored. Those that cannot be run are not counted."""
+
+    n_stored: int
+    n_planned: int
+
+    @property
+    def summary(self) -> str:
+        return f"{self.n_stored:,} of {self.n_planned:,} queries"
+
+    @property
+    def note(self) -> str | None:
+        """A sentence for results of an unfinished ingest, and None if the ingest has finished."""
+        if self.n_stored == self.n_planned:
+            return None
+        return f"This covers only {self.summary}. Run the ingest again to store the rest."
+
+
 @dataclass(frozen=True)
 class ExperimentFolder:
     root: Location
@@ -125,6 +145,9 @@ class ExperimentFolder:
         file = self.path / "manifest.json"
         try:
             return _read_manifest(file)
+        except LinkError:
+            with reading(file):  # It names the link.
+                raise
         except OSError:
             return Manifest.read(file)  # It names the fault.
 
@@ -210,6 +233,12 @@ class ExperimentFolder:
             if not visible.issuperset(partition.needs):
                 visible.discard(partition.number)
         return sorted(visible)
+
+    def coverage(self) -> Coverage:
+        counts: dict[int, int] = {}
+        for part in self.plan_parts():
+            counts |= _queries_by_partition(part / "queries.parquet")
+        return Coverage(sum(counts.get(n, 0) for n in self.committed()), sum(counts.values()))
 
     def _commit_digests(self) -> dict[int, str | None]:
         """Return a digest of each written partition's shards, or None if its commit is faulty."""
@@ -364,6 +393,12 @@ def _clear_unfinished_work(path: Path) -> None:
         DiskStorage(path).clear_workers()
     for folder in folders:
         remove_abandoned_drafts(folder)
+
+
+@cached_by_file(2**10)
+def _queries_by_partition(file: Location) -> dict[int, int]:
+    counts = read_table(file, columns=["partition"])["partition"].drop_null().value_counts()
+    return {entry["values"]: entry["counts"] for entry in counts.to_pylist()}
 
 
 _read_manifest = cached_by_file(2**10)(Manifest.read)

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from fcdb.errors import StoreError
-from fcdb.store.files import files_under, names_in, replace_file, writing
-from fcdb.store.folder import LENSES, REPORT, experiment_names, is_experiment
+from fcdb.store.files import LENSES, files_under, names_in, replace_file, writing
+from fcdb.store.folder import REPORT, experiment_names, is_experiment
 from fcdb.store.locations import Location
 from fcdb.store.remote.client import Entry
 from fcdb.store.remote.index import COMMIT_KEY, INDEX, Indexed, decode_index, encode_index

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from fcdb.errors import UsageError
-from fcdb.store.captures import ATTENTION, Layers
+from fcdb.keywords import short_list
+from fcdb.store.captures import ATTENTION, MAX_LAYERS, Layers
 from fcdb.store.manifest import Manifest, Shape, describe_layers
 
 Part = int | slice
 
-_RANGE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?", re.ASCII)
+_RANGE = re.compile(r"(-?\d{1,40})?:(-?\d{1,40})?(?::([1-9]\d{0,40}))?", re.ASCII)
 
 
 def every_layer(site: str, shape: Shape) -> list[int]:
@@ -69,7 +72,7 @@ def picked_layers(parts: Sequence[Part], site: str, shape: Shape) -> set[int]:
 
 def _parts(asked: Any) -> list[Part]:
     entries = asked.split(",") if isinstance(asked, str) else asked
-    entries = entries if hasattr(entries, "__iter__") else [entries]
+    entries = short_list("layers", entries, MAX_LAYERS) if np.iterable(entries) else [entries]
     parts: list[Part] = []
     for entry in entries:
         text = str(entry).strip()

@@ -16,6 +16,7 @@ from fcdb.store.arrays import GROUP
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.copies.destination import COPYING, MARKER, Destination
 from fcdb.store.files import (
+    LENSES,
     discard,
     drafts_in,
     lexists,
@@ -24,8 +25,7 @@ from fcdb.store.files import (
     remove_abandoned_drafts,
     writing,
 )
-from fcdb.store.folder import LENSES, ExperimentFolder, experiment_folders, is_valid_name
-from fcdb.store.lens import LENS_FILE
+from fcdb.store.folder import ExperimentFolder, experiment_folders, is_valid_name
 from fcdb.store.locations import Location
 from fcdb.store.locks import LOCKS
 from fcdb.store.manifest import Manifest
@@ -37,7 +37,10 @@ from fcdb.terminal import Reporter
 
 _SET_ASIDE = r"\.set-aside-\d+"
 _LENS = re.compile(rf"[0-9a-f]{{16}}({_SET_ASIDE})?")
-_IN_LENS = re.compile(rf"{LENS_FILE.pattern}|heads-\w+-\d+\.parquet|{re.escape(UNTIL)}[\w.]+")
+_IN_LENS = re.compile(
+    r"vocabulary\.parquet|lens\.zarr/((\w+/)?zarr\.json|\w+/c(/\d+)+)"
+    rf"|heads-\w+-\d+\.parquet|{re.escape(UNTIL)}[\w.]+"
+)
 _REPAIRED = re.compile(rf"(commits/\d+\.json|{GROUP}/\w+/c(/\d+)+){_SET_ASIDE}")
 
 

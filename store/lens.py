@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -30,7 +29,6 @@ ARRAY_DIMS = {
     "bias": ("vocab",),
 }
 CHUNK_ROWS = 8192
-LENS_FILE = re.compile(r"vocabulary\.parquet|lens\.zarr/((\w+/)?zarr\.json|\w+/c(/\d+)+)")
 
 Values = NDArray[np.floating[Any]]
 
@@ -149,6 +147,17 @@ def read_lens(folder: Location) -> Lens:
     parts["vocabulary"] = read_table(words, columns=["text"])["text"].to_pylist()
     parts |= {name: _read_whole(group / name) for name in ARRAY_DIMS}
     return Lens(**parts)
+
+
+def lens_files(folder: Location) -> list[str]:
+    """Return the path within `folder` of each file that the lens was stored as."""
+    names = ["vocabulary.parquet", "lens.zarr/zarr.json"]
+    for name in ARRAY_DIMS:
+        with reading(file := folder / "lens.zarr" / name / "zarr.json"):
+            array = open_from_bytes({"zarr.json": file.read_bytes()})
+        keys = (_chunk_key(n, array.ndim) for n in range(-(-array.shape[0] // array.chunks[0])))
+        names += [f"lens.zarr/{name}/{key}" for key in ("zarr.json", *keys)]
+    return names
 
 
 _kept_lens = lru_cache(maxsize=2)(read_lens)

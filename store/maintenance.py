@@ -17,6 +17,7 @@ from fcdb.store.folder import PLAN_FILES, ExperimentFolder, experiment_names, is
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import read_lens
 from fcdb.store.locations import Location, uncached
+from fcdb.store.model_record import ModelRecord
 from fcdb.store.projections import projection_files
 from fcdb.store.remote.path import RemotePath
 from fcdb.store.remote.snapshot import MANIFEST
@@ -89,6 +90,7 @@ def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
         raise DamagedError(f"{folder.path / 'plan'} lacks a part. Restore it from a copy.")
     activations.check_metadata(planned[committed[-1]].stop if committed else Extent())
     yield partial(read_lens, folder.lens_folder), folder.lens_folder
+    yield partial(ModelRecord.read, folder), None
     for file in (file for file in projection_files(folder).values() if file.exists()):
         yield partial(_read_table, file), file
     for number in committed:

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from fcdb.errors import NotStoredError
 from fcdb.store.checked_json import digest
-from fcdb.store.files import atomic_write, require_inside
-from fcdb.store.folder import LENSES, ExperimentFolder
+from fcdb.store.files import LENSES, atomic_write, require_inside
+from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats
 from fcdb.store.lens import Values
 from fcdb.store.locations import Location

@@ -22,6 +22,8 @@ from fcdb.store.tables import read_table
 
 def provenance_now(folder: ExperimentFolder, parameters: dict[str, Any]) -> Provenance:
     """Return the record of a part that is made from today's data. Take it before reading any."""
+    if (coverage := folder.coverage()).note:
+        parameters = parameters | {"coverage": coverage}
     as_stored = json.loads(json.dumps(parameters))
     return Provenance(folder.data_version(), {"method_version": METHOD_VERSION} | as_stored)
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fcdb.errors import UnreadableError
+from fcdb.errors import StoreError, UnreadableError
 from fcdb.store.arrays import GROUP
 from fcdb.store.files import lexists, names_in
 from fcdb.store.folder import PLAN_FILES, ExperimentFolder
+from fcdb.store.lens import lens_files
 from fcdb.store.locations import Location
 from fcdb.store.result_files import TABLE_NAME, result_files
 
@@ -19,6 +20,10 @@ def stray_files(folder: ExperimentFolder) -> Iterator[Location]:
     files = {folder.path / GROUP / name for name in arrays}
     files.update(part / name for part in folder.plan_parts() for name in PLAN_FILES)
     files.update(map(folder.commit_file, folder.written()))
+    tops = [folder.path / name for name in ("plan", "commits", GROUP, "results")]
+    with suppress(StoreError):  # The check of the lens reports that.
+        files.update(folder.lens_folder / name for name in lens_files(folder.lens_folder))
+        tops.append(folder.lens_folder / "lens.zarr")
     folders = {parent for file in files for parent in file.parents}
     results = folder.path / "results"
     for table in filter(TABLE_NAME.fullmatch, _names(results)):
@@ -34,7 +39,7 @@ def stray_files(folder: ExperimentFolder) -> Iterator[Location]:
             elif path not in files and path.suffix != ".partial" and lexists(path):
                 yield path  # A bucket may still list the empty folder of a dropped array.
 
-    for top in (folder.path / "plan", folder.path / "commits", folder.path / GROUP, results):
+    for top in tops:
         yield from unknown_in(top)
 
 

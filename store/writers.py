@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fcdb.errors import StoreError
-from fcdb.store.files import names_in
-from fcdb.store.folder import LENSES, is_valid_name
+from fcdb.store.files import LENSES, names_in
+from fcdb.store.folder import is_valid_name
 from fcdb.store.locations import Location
 from fcdb.store.locks import LOCKS, locked, named_lock
 from fcdb.store.remote.lease import Lease

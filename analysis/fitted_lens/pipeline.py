@@ -16,6 +16,7 @@ from fcdb.analysis.fitted_lens.stored_maps import PART, SCHEMAS, map_rows
 from fcdb.analysis.jobs.scheduling import workers
 from fcdb.analysis.token_samples import read_sample, scan_tokens, without_first
 from fcdb.errors import UsageError
+from fcdb.keywords import require_count
 from fcdb.store.catalog import refresh_catalog
 from fcdb.store.checked_json import digest
 from fcdb.store.folder import ExperimentFolder
@@ -53,8 +54,7 @@ def fit_lens(
     """Fit and store the maps unless they are current, and return the rows of `fitted_lenses`."""
     if not isinstance(held_out, float) or not 0 < held_out < 1:
         raise UsageError(f"held_out is a share of the queries, between 0 and 1, not {held_out!r}.")
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise UsageError(f"The seed must be a whole number from 0 up, not {seed!r}.")
+    require_count("seed", seed, least=0)
     queries = None if ids is None else digest(sorted(ids))
     record = provenance_now(
         folder, {"queries": queries, "readout": readout, "held_out": held_out, "seed": int(seed)}

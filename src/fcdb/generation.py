@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.experiment import Experiment
 from fcdb.ingest.options import options_for
+from fcdb.keywords import require_count
 from fcdb.queries import LabelledQuery, LabelledSet, QuerySet, RecordSet
 from fcdb.queries.responses import asking_for_an_option, with_response
 from fcdb.store.folder import ExperimentFolder
@@ -76,13 +77,14 @@ def generate(
         raise UsageError("--ask-options and --forced need prompts with two answers.")
     if options.get("max_tokens") is not None:
         raise UsageError("max_tokens would cut the responses. Give --max-new-tokens instead.")
-    if request.max_new_tokens < 1:
-        raise UsageError(f"--max-new-tokens must be at least 1, not {request.max_new_tokens}.")
     from fcdb.ingest.pipeline import find_model
     from fcdb.ingest.plan import experiment_name
+    from fcdb.ingest.tokenising import token_limit
 
     checked = options_for(options, query_set.template)
     source = find_model(model, tokenizer, checked)
+    require_count("max_new_tokens", request.max_new_tokens, most=token_limit(source) - 1)
+    request = request._replace(max_new_tokens=int(request.max_new_tokens))
     # A set's own template may show answers in another form than --ask-options asks for.
     is_suited = query_set.template == "chat" or not request.ask_options
     template = query_set.template if is_suited else None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from functools import wraps
+from itertools import islice
 from numbers import Integral
 from typing import Any, TypeVar, cast, get_args
 
@@ -84,6 +85,13 @@ def require_name(name: object, longest: int = 200) -> None:
 def require_count(option: str, value: object, *, least: int = 1, most: int = MAX_COUNT) -> None:
     """Refuse an option that is not a whole number within these bounds."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise UsageError(f"{option} must be a whole number, {least} or more, not {value!r}.")
+        raise UsageError(f"{option} must be a whole number, {least} or more, not {value!r:.80}.")
     if int(value) > most:
         raise UsageError(f"{option} must be at most {most:,}.")
+
+
+def short_list(option: str, values: Iterable[Any], most: int) -> list[Any]:
+    """Return the values as a list, or refuse them without reading on if there are too many."""
+    if len(entries := list(islice(values, most + 1))) > most:
+        raise UsageError(f"{option} takes at most {most:,} values.")
+    return entries

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Literal, TypedDict, get_args
 
 from fcdb.errors import UsageError
-from fcdb.keywords import require_name
-from fcdb.store.captures import Layers, Site
+from fcdb.keywords import require_count, require_name, short_list
+from fcdb.store.captures import MAX_LAYERS, Layers, Site
 
 Method = Literal["logistic", "ridge", "mass_mean"]
 Task = Literal["classification", "regression"]
@@ -64,14 +63,10 @@ class ProbeOptions:
             "seed": (0, 2**32),
         }
         for option, (least, most) in limits.items():
-            value = getattr(self, option)
-            if not isinstance(value, Integral) or not least <= int(value) <= most:
-                raise UsageError(
-                    f"{option} must be a whole number from {least} to {most:,}, not {value!r}."
-                )
+            require_count(option, value := getattr(self, option), least=least, most=most)
             object.__setattr__(self, option, int(value))
         if isinstance(self.layers, Iterator):  # It is read once for each experiment.
-            object.__setattr__(self, "layers", list(self.layers))
+            object.__setattr__(self, "layers", short_list("layers", self.layers, MAX_LAYERS))
         if self.name is not None:
             require_name(self.name)
 

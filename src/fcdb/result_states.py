@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from fcdb.errors import FcdbError
 from fcdb.patching.coverage import outgrown_sweeps, patch_coverage
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.result_files import result_file
+from fcdb.store.result_files import provenance_of, result_file, result_files
 from fcdb.store.results import is_saved, is_stale, read_provenance, was_saved_earlier
 from fcdb.store.tables import read_footer, read_table
 
@@ -28,8 +28,15 @@ def result_state(folder: ExperimentFolder, table: str) -> Literal["current", "st
 
 
 def stated_coverage(folder: ExperimentFolder, table: str) -> tuple[int, int] | None:
-    """Return the queries covered and stored, for patches and for a table that the user saved."""
+    """Return the queries covered and stored, for patches and for a table that the user saved.
+
+    For a result of an unfinished ingest, they are the queries that were stored and planned.
+    """
     try:
+        records = filter(None, map(provenance_of, result_files(folder, table)))
+        if partial := [r.parameters["coverage"] for r in records if "coverage" in r.parameters]:
+            n_stored, n_planned = min(partial)
+            return n_stored, n_planned
         if _is_of_patches(folder, table):
             return patch_coverage(folder)
         return _saved_coverage(folder, table) if is_saved(folder, table) else None

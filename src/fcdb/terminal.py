@@ -23,6 +23,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def printable_lines(text: str) -> str:
+    """Like `printable`, but keep the line breaks."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def spreadsheet_safe(cell: Any) -> Any:
     """Put an apostrophe before text that a spreadsheet would run as a formula.
 
@@ -55,7 +60,7 @@ class Reporter:
         if self.quiet:
             return
         with suppress(BrokenPipeError):  # Work goes on when nobody is listening.
-            print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr, flush=True)
+            print(printable_lines(message), file=sys.stderr, flush=True)
 
     @contextmanager
     def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:

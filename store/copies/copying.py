@@ -20,10 +20,10 @@ from fcdb.store.copies.destination import (
     publish,
 )
 from fcdb.store.copies.results import checked_table, files_in_order, update_results
-from fcdb.store.files import files_under, free_bytes, lexists, reading
-from fcdb.store.folder import LENSES, PLAN_FILES, ExperimentFolder, require_outside_experiments
+from fcdb.store.files import LENSES, free_bytes, lexists, reading
+from fcdb.store.folder import PLAN_FILES, ExperimentFolder, require_outside_experiments
 from fcdb.store.layout import Extent, Partition
-from fcdb.store.lens import LENS_FILE, read_lens
+from fcdb.store.lens import lens_files, read_lens
 from fcdb.store.locations import Location
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
 from fcdb.store.model_record import ModelRecord
@@ -93,7 +93,7 @@ class _Copy:
             )
         manifest = self.manifest.to_json()
         if self.manifest.format_version < FORMAT_VERSION:  # So that its own release can read it.
-            manifest = (self.source.path / MANIFEST).read_bytes()
+            manifest = b"".join(blocks_of(self.source.path / MANIFEST))
         hidden, present = begin_hidden(target, manifest)
         arrived = in_parallel(partial(self._has_arrived, hidden, present), self.partitions)
         done = {partition.number for partition in compress(self.partitions, arrived)}
@@ -168,7 +168,7 @@ class _Copy:
         lens, lenses = self.source.lens_folder, Destination(root / LENSES)
         if not (root / LENSES / lens.name).exists():
             read_lens(lens)
-            files = {name: lens / name for name in files_under(lens) if LENS_FILE.fullmatch(name)}
+            files = {name: lens / name for name in lens_files(lens)}
             try:
                 Destination(root).put_folder(f"{LENSES}/{lens.name}", files)
             except OSError:

@@ -8,7 +8,8 @@ from fcdb.errors import NotFoundError, StoreError, UsageError
 from fcdb.store.captures import Layers
 from fcdb.store.exports import formats
 from fcdb.store.exports.rows import Batch, Rows
-from fcdb.store.files import atomic_write, discard, free_bytes, remove_abandoned_drafts
+from fcdb.store.exports.seals import is_as_sealed, seal
+from fcdb.store.files import atomic_write, free_bytes, remove_abandoned_drafts
 from fcdb.store.folder import CATALOG, ExperimentFolder, experiment_names, is_experiment
 from fcdb.store.labelled import Labelled
 from fcdb.store.layer_choice import stored_layers
@@ -73,13 +74,12 @@ def export(
     try:
         remove_abandoned_drafts(target.parent)
         with (
-            atomic_write(target, top=target.parent) as draft,
+            atomic_write(target, top=target.parent, replaces_folder=True) as draft,
             reporter.progress(f"Exporting {human_size(n_bytes)}", rows.n_rows) as advance,
         ):
             write(rows, batches(advance), draft)
+            seal(draft)
             _require_free(target, overwrite)  # Something may have taken the name meanwhile.
-            if target.exists() and (target.is_dir() or draft.is_dir()):
-                discard(target)
     except OSError as error:
         raise StoreError(
             f"Writing to {target} failed: {error.strerror or error}. Put that right, or choose "
@@ -115,7 +115,11 @@ def _require_outside_databases(target: Path, source: ExperimentFolder) -> None:
 def _require_free(target: Path, overwrite: bool) -> None:
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
-    if not (target.is_file() or (target.is_dir() and formats.is_exported_folder(target))):
-        raise UsageError(f"{target} exists, and is more than an export. Choose another path.")
     if not overwrite:
         raise UsageError(f"{target} exists. Choose another path, or replace it with --overwrite.")
+    is_other_file = target.is_file() and not formats.has_exported_layers(target)
+    if not (is_other_file or is_as_sealed(target)):
+        raise UsageError(
+            f"{target} exists, and is not an export as this fcdb wrote it, so it may hold work of "
+            "your own. Choose another path, or delete it yourself."
+        )

@@ -16,8 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xarray as xr
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from fcdb.store.exports.rows import TOKEN_LABELS, Batch, Rows
+from fcdb.store.exports.seals import BLANK, KEY
 
 # The key of the provenance, in each format's own metadata.
 PROVENANCE = "fcdb_export"
@@ -43,6 +45,8 @@ other columns label the row.
 ```json
 {provenance}
 ```
+
+<!-- {seal} -->
 """
 
 
@@ -62,6 +66,7 @@ def write_parquet(rows: Rows, batches: Iterable[Batch], file: Path) -> None:
         for batch in batches:
             layers = [pa.FixedSizeListArray.from_arrays(v.ravel(), type=vector) for v in batch[1]]
             writer.write_table(pa.table([*batch.labels.columns, *layers], schema=schema))
+        writer.add_key_value_metadata({KEY: BLANK})
 
 
 def write_dataset(rows: Rows, batches: Iterable[Batch], folder: Path) -> None:
@@ -79,7 +84,8 @@ def write_dataset(rows: Rows, batches: Iterable[Batch], folder: Path) -> None:
         write_parquet(rows, (batch for _, batch in some), file)
     provenance = json.dumps(rows.provenance(), indent=2)
     row = "run" if rows.readout else "token"
-    (folder / "README.md").write_text(_CARD.format(key=PROVENANCE, row=row, provenance=provenance))
+    card = _CARD.format(key=PROVENANCE, row=row, provenance=provenance, seal=BLANK)
+    (folder / "README.md").write_text(card)
 
 
 def write_safetensors(rows: Rows, batches: Iterable[Batch], file: Path) -> None:
@@ -98,7 +104,7 @@ def write_safetensors(rows: Rows, batches: Iterable[Batch], file: Path) -> None:
             for number, name in enumerate(rows.layer_names)
         }
         tensors["labels"] = _tensor("U8", [label_bytes], all_bytes, label_bytes)
-        metadata = {PROVENANCE: json.dumps(rows.provenance())}
+        metadata = {KEY: BLANK, PROVENANCE: json.dumps(rows.provenance())}
         return json.dumps({"__metadata__": metadata} | tensors).encode()
 
     header_bytes = -(-len(header(2**63)) // 8) * 8  # Spaces fill what the true one leaves.
@@ -125,7 +131,7 @@ def _tensor(dtype: str, shape: list[int], start: int, n_bytes: int) -> dict[str,
 def write_zarr(rows: Rows, batches: Iterable[Batch], folder: Path) -> None:
     """Write `states` with the dimensions of `Experiment.states`, or as (token, layer, unit)."""
     along, n_written = "query" if rows.readout else "token", 0
-    attributes = {PROVENANCE: json.dumps(rows.provenance())}
+    attributes = {PROVENANCE: json.dumps(rows.provenance()), KEY: BLANK}
     # Format 3 has no standard for the consolidated metadata without which xarray warns.
     options: dict[str, Any] = {"zarr_format": 2, "consolidated": True}
     for batch in batches:
@@ -202,15 +208,14 @@ def _chunks(labelled: xr.Dataset, along: str) -> dict[str, dict[str, Any]]:
     }
 
 
-def is_exported_folder(folder: Path) -> bool:
-    """Return whether `write_zarr` or `write_dataset` made a folder, and nothing was added to it."""
-    names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-    if ".zattrs" in names:
-        marked, pattern = ".zattrs", r"([\w-]+/)?(\.z[a-z]+|[\d.]+)"
-    else:
-        marked, pattern = "README.md", r"README\.md|data/train-\d+\.parquet"
-    return (
-        marked in names
-        and all(re.fullmatch(pattern, name) for name in names)
-        and PROVENANCE.encode() in (folder / marked).read_bytes()
-    )
+def has_exported_layers(file: Path) -> bool:
+    """Return whether a file has an export's columns or tensors, whatever program saved it last."""
+    try:
+        if file.suffix.lower() == ".safetensors":
+            with safe_open(file, "numpy") as tensors:
+                names = tensors.keys()
+        else:
+            names = pq.read_schema(file).names
+    except (SafetensorError, pa.ArrowException):
+        return False
+    return any(re.fullmatch(r"layer_\d+", name) for name in names)

@@ -116,6 +116,7 @@ class Rows:
             "layers": self.layers,
             "readout": self.readout,
             "n_rows": self.n_rows,
+            "coverage": self.folder.coverage()._asdict(),
             "settings": asdict(manifest.settings),
             "shape": asdict(manifest.shape),
             "created": manifest.created,

@@ -36,7 +36,7 @@ def test_every_function_refuses_an_unknown_keyword():
     ],
 )
 def test_a_mistyped_keyword_suggests_the_right_one(stored, call, meant):
-    with pytest.raises(errors.UsageError, match=f"Choose from {meant}"):
+    with pytest.raises(errors.UsageError, match=f"Did you mean {meant}"):
         call(stored)
 
 
@@ -57,3 +57,25 @@ def test_a_removed_experiment_is_named_as_gone(transferred):
             use()
     with pytest.raises(errors.NotFoundError, match=r"no experiment 'teacher'.*Choose from pupil"):
         transferred["teacher"]
+
+
+def test_an_option_that_is_no_slip_gets_the_whole_list(db, llama_folder):
+    with pytest.raises(errors.UsageError, match=r"'temperature'. Choose from .*max_new_tokens"):
+        db.generate(llama_folder, ["It is"], temperature=1)
+
+
+@pytest.mark.parametrize("option", [{"limit": "5"}, {"seed": 1.5}, {"max_tokens": True}])
+def test_an_option_of_the_wrong_type_is_named(db, llama_folder, option):
+    with pytest.raises(errors.UsageError, match=f"{next(iter(option))} must be a whole number"):
+        db.plan(llama_folder, ["It is"], **option)
+
+
+@pytest.mark.parametrize("has_label", [False, True])
+def test_the_studys_analyses_name_what_plain_texts_lack(db, llama_folder, has_label):
+    rows = [{"text": f"It is {n}"} | ({"label": n % 2} if has_label else {}) for n in range(20)]
+    exp = db.ingest(llama_folder, rows, layers=1, quiet=True)
+    functions = ["probe", "make_folds", "transfer", "label_swap_accuracy", "independent_groups"]
+    for name in [*functions, "commitment"]:
+        arguments = [exp.load_lens()] if name == "commitment" else []
+        with pytest.raises(errors.NotApplicableError, match=r"exp\.probe"):
+            getattr(fcdb.analysis, name)(exp.states(), *arguments)

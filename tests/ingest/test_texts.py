@@ -159,7 +159,7 @@ def test_layers(db, llama, layers, resid, mlp_out):
         ({"tokens": "answer"}, "Choose from all, last, mean"),
         ({"store_dtype": "bfloat16"}, "float32, float16"),
         ({"max_tokens": 0}, "at least 1"),
-        ({"layer": 2}, "no option 'layer'. Choose from layers"),
+        ({"layer": 2}, "no option 'layer'. Did you mean layers"),
     ],
     ids=str,
 )

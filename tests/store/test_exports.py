@@ -172,7 +172,7 @@ def test_only_an_export_is_replaced_and_only_if_asked(awkward, tmp_path, snapsho
     assert snapshot(tmp_path) != before and len([*tmp_path.iterdir()]) == 1
     if path.is_dir():
         (path / "notes.txt").write_text("Mine")
-        with pytest.raises(UsageError, match="more than an export"):
+        with pytest.raises(UsageError, match="may hold work of your own"):
             awkward.export(path, format, overwrite=True)
 
 
@@ -211,10 +211,80 @@ def test_no_database_is_written_into(texts, awkward, tmp_path):
         ("out.zarr", {"site": "resid"}, NotStoredError, "--sites resid"),
         ("out.zarr", {"readout": "mean"}, NotStoredError, "--tokens mean"),
         ("out.zarr", {"where": "false"}, NotFoundError, "nothing to export"),
-        ("out.zarr", {"layer": 1}, FcdbError, "Choose from layers"),
+        ("out.zarr", {"layer": 1}, FcdbError, "Did you mean layers"),
     ],
 )
 def test_bad_requests_write_nothing(awkward, tmp_path, name, options, error, message):
     with pytest.raises(error, match=message):
         awkward.export(tmp_path / name, **options)
     assert not [*tmp_path.iterdir()]
+
+
+def add_a_variable(path):
+    xr.Dataset({"mine": ("other", [1, 2])}).to_zarr(path, mode="a")
+
+
+def add_a_column(path):
+    table = pq.read_table(path)
+    pq.write_table(table.append_column("mine", table["position"]), path)
+
+
+def change_a_byte(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+EDITS = [
+    ("a.zarr", "zarr", add_a_variable),
+    ("a.zarr", "zarr", lambda path: change_a_byte(path / "states/0.0.0")),
+    ("a", "hf", lambda path: change_a_byte(path / "README.md")),
+    ("a", "hf", lambda path: (path / "data/train-00001.parquet").write_text("mine")),
+    ("a.parquet", "parquet", add_a_column),
+    ("a.parquet", "parquet", lambda path: pq.read_table(path).to_pandas().to_parquet(path)),
+    ("a.safetensors", "safetensors", change_a_byte),
+]
+
+
+@pytest.mark.parametrize(("name", "format", "edit"), EDITS)
+def test_an_export_that_was_edited_is_never_overwritten(
+    stored, tmp_path, snapshot, name, format, edit
+):
+    def export(layer):
+        stored["tiny"].export(tmp_path / name, format, layers=layer, overwrite=True, quiet=True)
+        return snapshot(tmp_path)
+
+    assert export(0) != export(1)
+    edit(tmp_path / name)
+    before = snapshot(tmp_path)
+    with pytest.raises(fcdb.FcdbError, match="may hold work of your own"):
+        export(2)
+    assert snapshot(tmp_path) == before
+
+
+KILLED_EXPORT = """
+import os, sys, fcdb
+database, target, n_renames = sys.argv[1:]
+left = [int(n_renames)]
+
+def stop_at_a_rename(event, arguments):
+    if event == "os.rename" and target in map(str, arguments[:2]):
+        left[0] -= 1
+        if left[0] < 0:
+            os._exit(0)
+
+sys.addaudithook(stop_at_a_rename)
+fcdb.open(database)["tiny"].export(target, layers=1, overwrite=True, quiet=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n_renames", "layer"), [(0, 0), (1, 0), (2, 1)])
+def test_a_killed_overwrite_leaves_one_whole_export(stored, tmp_path, python, n_renames, layer):
+    target = stored["tiny"].export(tmp_path / "a.zarr", layers=0, quiet=True)
+    python(KILLED_EXPORT, stored.path, target, n_renames)
+    stored["tiny"].export(tmp_path / "b.zarr", layers=0, quiet=True)  # It clears drafts away.
+    [left] = tmp_path.glob("a.zarr*")
+    np.testing.assert_array_equal(
+        xr.open_zarr(left)["states"].squeeze(), stored["tiny"].token_states(layer)
+    )

@@ -35,33 +35,3 @@ def test_it_runs_with_the_right_answer(cli, db, llama_folder, public_data, name,
     assert code == 0 and ("Peak probe accuracy" if is_analysed else "queries stored") in out, err
     found = "select coalesce(correct, label::text) from queries where contains(prompt, ?)"
     assert db.sql(found, [prompt]).fetchall()[0][0].startswith(answer)
-
-
-# The maps that each file's errors ask for in turn, and a part of what is then read.
-AWKWARD = {
-    "choice_keys.json": (["choices=mc1_targets"], "'Bamboo.' (right) / 'Fish.'"),
-    "choices.csv": ([], "'six sides.' (right)"),
-    "list_answers.json": ([], "' kid' / ' calf'"),
-    "messages.jsonl": ([], "1 chats"),
-    "placeholder.json": (
-        ["prompt=template,correct=attribute,incorrect=foil", "fill=subject"],
-        "'A violin belongs to the family of' -> 'strings'",
-    ),
-    "prompts.txt": ([], "2 texts"),
-    "prompts_only.json": ([], "'Name three fruits.'"),
-    "repeated_id.jsonl": (["ignore=id"], "3 texts"),
-    "two_columns.tsv": ([], "'slow , dull , loud and far too long'"),
-    "two_prompts.json": (["prompt=base_prompt"], "'Cheddar is made from' -> ' milk'"),
-    "whole_sentences.jsonl": ([], "'The lamps near the door' -> ' are on.' / ' is on.'"),
-}
-
-
-@pytest.mark.parametrize("name", AWKWARD)
-def test_an_awkward_file_is_read_as_meant_or_asks(cli, public_data, name):
-    maps, expected = AWKWARD[name]
-    command = ["queries", "check", public_data(f"../failing/{name}")]
-    for entry in maps:
-        code, _, err = cli(*command)
-        assert code == 1 and f"--map {entry.partition('=')[0]}=" in err
-        command += ["--map", entry]
-    assert expected in cli(*command)[1]

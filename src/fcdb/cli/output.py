@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
@@ -11,19 +12,21 @@ from typing import TYPE_CHECKING, Any
 
 from fcdb.cli.options import RowFormat
 from fcdb.errors import UsageError
-from fcdb.terminal import Reporter, printable, spreadsheet_safe
+from fcdb.terminal import Reporter, printable, printable_lines, spreadsheet_safe
 
 if TYPE_CHECKING:
     import duckdb
 
 MAX_TABLE_ROWS = 1000
 BATCH_ROWS = 65_536
+# The controls that JSON allows in a string, though they can drive a terminal or reorder a line.
+_LEFT_UNESCAPED = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 Record = dict[str, Any]
 
 
 def print_text(text: str) -> None:
-    print(*map(printable, text.split("\n")), sep="\n")
+    print(printable_lines(text))
 
 
 def print_json(value: Any) -> None:
@@ -99,14 +102,17 @@ def _plain(value: Any) -> Any:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(_plain(value), ensure_ascii=False, default=str)
+    text = json.dumps(_plain(value), ensure_ascii=False, default=str)
+    return _LEFT_UNESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _write_csv(names: list[str], records: Iterator[Record], verbatim: bool) -> None:
-    n_guarded = 0
+    n_guarded, is_terminal = 0, sys.stdout.isatty()
 
     def cell(value: Any) -> Any:
         nonlocal n_guarded
+        if isinstance(value, str) and is_terminal:
+            value = printable(value)
         if isinstance(value, str) and not verbatim:
             n_guarded += (safe := spreadsheet_safe(value)) != value
             return safe

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fcdb.experiment.core import Core
+from fcdb.frames import PrintableFrame
 from fcdb.keywords import checks_keywords
 from fcdb.terminal import Reporter
 
@@ -35,4 +36,6 @@ class Attributing(Core):
         from fcdb.analysis.attribution import attribute
 
         query_ids = self._query_ids(where)
-        return attribute(self._folder, query_ids, tokens, run, readout, Reporter(quiet))
+        attrs = self._warn_if_unfinished()
+        means = attribute(self._folder, query_ids, tokens, run, readout, Reporter(quiet))
+        return PrintableFrame.of(means, attrs)

@@ -44,6 +44,7 @@ def compare(
         run = run or sides[0].first_run
         one, two = (side.of_run(run) for side in sides)
         result = compare_layers(one, two, skip_first=skip_first, reporter=Reporter(quiet))
+        result.attrs |= second._warn_if_unfinished() | first._warn_if_unfinished()
         if save:
             save_comparison(folder, result, where, record)
             refresh_catalog(folder.root)

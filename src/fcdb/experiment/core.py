@@ -1,5 +1,6 @@
 """What every other method of an experiment builds on: its arrays, tables and analyses."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -177,6 +178,13 @@ class Core:
         """One query as text: its tokens and spans, and κ and the lens's top tokens by layer."""
         readout = self._readout(readout)
         return "\n".join(show_query(self._select_one(query_id), self.load_lens(), readout))
+
+    def _warn_if_unfinished(self) -> dict[str, Any]:
+        """Warn if a result lacks queries that are not stored yet, and return attrs that say so."""
+        if not (coverage := self._folder.coverage()).note:
+            return {}
+        warnings.warn(f"Experiment {self.name!r} is unfinished. {coverage.note}", stacklevel=4)
+        return {"coverage": coverage.summary}
 
     def _readout(self, readout: str | None) -> str:
         return readout or (*self.manifest.row_readouts, LAST)[0]

@@ -1,5 +1,7 @@
 """`exp.plot`: the figures that suit any experiment, and the paper's."""
 
+from collections.abc import Sized
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -55,7 +57,7 @@ class Figures(Plots):
         `max_points` runs, a seeded sample of the queries is drawn.
         """
         exp, folder = self._experiment, self._experiment._folder
-        if np.shape(components) != (2,):
+        if not isinstance(components, Sized) or len(components) != 2:
             raise UsageError("Give two components, counted from 1, as in components=(1, 2).")
         for name, count in (("max_points", max_points), *(("A component", n) for n in components)):
             require_count(name, count)

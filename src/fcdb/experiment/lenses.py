@@ -49,6 +49,7 @@ class Lenses(Core):
         """
         from fcdb.analysis.fitted_lens.pipeline import fit_lens
 
+        self._warn_if_unfinished()
         return fit_lens(
             self._folder,
             self._query_ids(where),

@@ -41,4 +41,8 @@ class Probing(Core):
             raise UsageError("Give a column's name. To probe labels of your own, exp.save them.")
         checked = checked_options(ProbeOptions, {"method": method, "groups": groups, **options})
         tested = None if test is None else experiment_in(self._root, test)
-        return probe_column(self._folder, column, tested, checked, Reporter(quiet))
+        attrs = self._warn_if_unfinished()
+        if tested is not None and (of_test := Core(tested)._warn_if_unfinished()):
+            attrs["test_coverage"] = of_test["coverage"]
+        result = probe_column(self._folder, column, tested, checked, Reporter(quiet))
+        return result.assign_attrs(attrs)

@@ -9,6 +9,7 @@ import duckdb
 
 from fcdb.errors import UsageError
 from fcdb.experiment.core import Core
+from fcdb.frames import PrintableFrame
 from fcdb.keywords import checks_keywords, require_count, require_name
 from fcdb.store.captures import Site
 from fcdb.store.views import sql_text
@@ -64,7 +65,7 @@ class Searching(Core):
         else:
             scan, axis = self._along(direction, unit, site, layer, where, run, skip_first)
             rows = search.top_tokens(scan, axis, ranking, scheduler)
-        return TopTokens(search.with_contexts(folder, rows, context))
+        return TopTokens.of(search.with_contexts(folder, rows, context), self._warn_if_unfinished())
 
     def project(
         self,
@@ -95,6 +96,7 @@ class Searching(Core):
             name = f"unit:{unit}" if direction is None else str(direction)
         if name is None:
             raise UsageError('Give the projection a name, as in name="sentiment".')
+        self._warn_if_unfinished()
         save_projection(scan, axis, name, record, scheduler)
         own = f"projection = {sql_text(name)} AND site = '{scan.capture.site}'"
         return self.sql(f"FROM projections WHERE {own} AND layer = {scan.layer}")
@@ -131,7 +133,8 @@ class Searching(Core):
             [vector] = own.of_run(own.first_run).at(layer).compute()
         else:
             vector = find_direction(folder, query, candidates.site, layer)
-        return nearest(candidates, layer, vector, k, centred=centred, but=query_id)
+        rows = nearest(candidates, layer, vector, k, centred=centred, but=query_id)
+        return PrintableFrame.of(rows, self._warn_if_unfinished())
 
     def _along(
         self,

@@ -45,6 +45,7 @@ class Sharing(Core):
         target = local_path(path, "the place for an export")
         ids, reserved = self._query_ids(where), self._reserved_names
         rows = rows_to_export(self._folder, self._site(site), layers, readout, ids, reserved)
+        self._warn_if_unfinished()
         return export(rows, target, format, overwrite=overwrite, reporter=Reporter(quiet))
 
     def copy_to(

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from fcdb.errors import UsageError
 from fcdb.experiment.core import Core
+from fcdb.frames import PrintableFrame
 from fcdb.keywords import checked_options, checks_keywords
 from fcdb.patching.steering_options import Scales, SteerKeywords, SteerOptions
 from fcdb.store.captures import Layers
@@ -47,7 +48,9 @@ class Steering(Core):
         from fcdb.patching.steering import run_steering
 
         given, reporter = (model, tokenizer), Reporter(quiet)
-        return run_steering(self._folder, query_ids, direction, layers, given, checked, reporter)
+        attrs = self._warn_if_unfinished()
+        effects = run_steering(self._folder, query_ids, direction, layers, given, checked, reporter)
+        return PrintableFrame.of(effects, attrs)
 
     def _steered_layers(
         self, direction: "Direction", layer: "Layers | None", site: str

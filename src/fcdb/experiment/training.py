@@ -42,4 +42,4 @@ class Training(Core):
         options = BatchOptions(size, shuffle, seed, epochs, drop_last, rank, world_size, buffer_mb)
         ids = self._query_ids(where)
         scan = TokenScan.of(self._folder, self._site(site), layer, ids, skip_first=skip_first)
-        return Batches(scan, options)
+        return Batches(scan, options, **self._warn_if_unfinished())

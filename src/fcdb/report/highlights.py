@@ -5,7 +5,8 @@ import re
 import pandas as pd
 
 from fcdb.analysis.token_search import CLOSING, OPENING
-from fcdb.terminal import printable
+from fcdb.frames import PrintableFrame
+from fcdb.terminal import printable_lines
 
 # pandas writes each cell of a page on a line of its own.
 _MARKED = re.compile(f"{OPENING}([^{OPENING}{CLOSING}\n]*){CLOSING}")
@@ -17,25 +18,17 @@ _DISPLAY = (
 )
 
 
-class TopTokens(pd.DataFrame):  # type: ignore[misc]
+class TopTokens(PrintableFrame):
     """A DataFrame that shows each context whole, and in a notebook highlights its token."""
-
-    @property
-    def _constructor(self) -> type["TopTokens"]:
-        return TopTokens
 
     def __repr__(self) -> str:
         with pd.option_context(*_DISPLAY):
-            return _printable_lines(super().__repr__())
+            return super().__repr__()
 
     def _repr_html_(self) -> str | None:
         with pd.option_context(*_DISPLAY):
             page = super()._repr_html_()  # pandas has escaped every cell.
-        return page and _MARKED.sub(_HIGHLIGHT, _printable_lines(page))
-
-
-def _printable_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
+        return page and _MARKED.sub(_HIGHLIGHT, printable_lines(page))
 
 
 def in_reverse_video(line: str) -> str:

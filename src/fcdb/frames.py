@@ -1,0 +1,26 @@
+"""The DataFrames that the API returns, whose cells may hold any text of the user's."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import pandas as pd
+
+from fcdb.terminal import printable_lines
+
+
+class PrintableFrame(pd.DataFrame):  # type: ignore[misc]
+    """A DataFrame that prints control characters as escapes, where pandas passes them through."""
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, attrs: Mapping[str, Any] | None = None) -> Self:
+        result = cls(frame)
+        result.attrs = {**frame.attrs, **(attrs or {})}
+        return result
+
+    @property
+    def _constructor(self) -> type[Self]:
+        return type(self)
+
+    def __repr__(self) -> str:
+        coverage = f"\n[from {self.attrs['coverage']}]" if "coverage" in self.attrs else ""
+        return printable_lines(super().__repr__()) + coverage
