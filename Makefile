@@ -6,7 +6,7 @@ QUICK := -m "not slow and not hub and not exhaustive"
 # keep its bytecode, or each that the tests start would compile torch and the rest again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-quick test-minio test-oldest lint bench bench-quick
+.PHONY: install demo test test-all test-quick test-saes test-minio test-oldest lint bench bench-quick
 
 install: .venv/installed
 
@@ -26,6 +26,15 @@ test-all: install
 
 test-quick: install
 	$(PYTEST) $(QUICK)
+
+# The SAE libraries go in a folder of their own, so that they change no version in .venv.
+.venv-saes/installed: tests/sae-libraries.txt .venv/installed
+	rm -rf .venv-saes
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target .venv-saes --requirement $<
+	touch $@
+
+test-saes: .venv-saes/installed
+	FCDB_TEST_SAES=1 PYTHONPATH=.venv-saes OMP_NUM_THREADS=1 $(BIN)/pytest tests/analysis/test_sae_libraries.py
 
 # Each starts MinIO on 127.0.0.1, and stops it. MINIO is its program.
 MINIO ?= minio

@@ -1,14 +1,16 @@
 """Reading a spreadsheet's columns as numbers, however the numbers and the gaps are spelled."""
 
 import re
+import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from itertools import islice
 from shlex import quote
 from typing import Any
 
 from fcdb.errors import QuerySetError
-from fcdb.queries.cells import as_text, comparable, with_plain_spaces
+from fcdb.queries.cells import as_text, comparable
 from fcdb.queries.paths import plain_name
 from fcdb.queries.roles import DecimalMark, UserMap
 
@@ -18,6 +20,11 @@ _MISSING = frozenset(
     | {"#n/a", "#div/0!", "#value!", "#num!", "#ref!"}
 )
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
+# Accountants write (3.50) or 3.50-. Without decimals, these are more likely labels or ranges.
+_ACCOUNTING_NEGATIVE = re.compile(r"\((\d[\d., ]*[.,]\d+)\)|(\d[\d., ]*[.,]\d+)-")
+# No-break spaces, the minus sign, and full-width digits and punctuation.
+_PLAIN_FORMS = dict.fromkeys((0xA0, 0x2009, 0x202F), " ") | {0x2212: "-"}
+_PLAIN_FORMS |= {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF1A)}
 _UNITS = "$€£¥₹%"
 _UNIT = re.compile(f" ?[{_UNITS}] ?")
 
@@ -71,7 +78,9 @@ def parse_number(written: str, mark: DecimalMark) -> int | float:
     >>> parse_number("1.25E+01", "point"), parse_number("1.234,50 €", "comma")
     (12.5, 1234.5)
     """
-    text = _UNIT.sub("", with_plain_spaces(written), count=1).replace("−", "-").strip()
+    text = _UNIT.sub("", written.translate(_PLAIN_FORMS), count=1).strip()
+    if negative := _ACCOUNTING_NEGATIVE.fullmatch(text):
+        text = f"-{negative[1] or negative[2]}"
     if not (_PATTERNS[mark].fullmatch(text) or _INFINITY.fullmatch(text)):
         raise ValueError(written)
     text = text.translate(_TO_PYTHON[mark])
@@ -123,6 +132,8 @@ def read_number_columns(
             raise _ambiguity(source, name, [place for place, _ in rows], column)
         elif found:
             column = next(iter(found.values()))
+        elif name in readings:
+            _warn_of_stray_words(source, name, [place for place, _ in rows], column)
         for (_, row), value in zip(rows, column, strict=True):
             row[name] = value
 
@@ -154,6 +165,21 @@ def _is_ambiguous(
         return "comma" in found and not has_decimal_commas
     has_commas = any("," in cell for cell in filter(None, column))
     return found["point"] != found["comma"] and (has_commas or has_decimal_commas)
+
+
+def _warn_of_stray_words(
+    source: str, name: str, places: Sequence[str], column: Sequence[str | None]
+) -> None:
+    """Warn if a column is text only because of a tenth of its cells, or fewer."""
+    cells = zip(places, column, strict=True)
+    words = ((p, cell) for p, cell in cells if not is_missing(cell) and not _readings([cell]))
+    most = sum(not is_missing(cell) for cell in column) // 10
+    if 0 < len(few := list(islice(words, most + 1))) <= most:
+        warnings.warn(
+            f"In {source}, column {name!r} is read as text and not as numbers, because of "
+            f"{few[0][1]!r:.40} ({few[0][0]}). Correct such cells, or give --map verbatim={name}.",
+            stacklevel=1,
+        )
 
 
 def _mixes_marks(column: Sequence[str | None]) -> bool:

@@ -172,7 +172,7 @@ def require_same_model(manifest: Manifest, saved: SavedSae, sae: Sae, sample: Fl
 
 def training_mismatch(saved: SavedSae, scan: TokenScan) -> str | None:
     """Describe how the tokens differ from those that the SAE was trained on, if they do."""
-    found = []
+    found = [saved.assumption] if saved.assumption else []
     if saved.prepend_bos is not None and saved.prepend_bos != _begins_with_bos(scan):
         found.append(
             "The SAE was trained on texts that begin with a BOS token, and these do not. Ingest "

@@ -47,6 +47,8 @@ class SavedSae:
     """Whether its training texts began with a BOS token, or None if that is not said."""
     context_size: int | None = None
     """The number of tokens in each training sequence."""
+    assumption: str | None = None
+    """What was assumed in reading it, which is stated beside its reconstruction error."""
     doubts: list[str] = field(default_factory=list)
     """Reasons why its features may come out wrong, which only `force` overrules."""
 
@@ -126,12 +128,7 @@ def from_arrays(given: Arrays) -> SavedSae:
     """Read arrays that come with no config. `k` and `apply_b_dec_to_input` may be among them."""
     options = {name: np.asarray(given[name]).tolist() for name in ARRAY_OPTIONS if name in given}
     if "k" in given and "threshold" in given:
-        # dictionary_learning saves the same entries for its TopK and its BatchTopK SAEs.
-        raise UsageError(
-            "It has both k and a threshold, and only one of them applies: the threshold in a "
-            "BatchTopK SAE, and k in a top-k SAE. Leave out the other, or pass "
-            "dictionary_learning's module itself instead of its state dict."
-        )
+        return _from_batch_top_k(given)
     if "b_dec" in given and "apply_b_dec_to_input" not in options:
         raise UsageError(
             "Some SAEs subtract b_dec from their input and others do not. Add the entry "
@@ -146,6 +143,23 @@ def from_arrays(given: Arrays) -> SavedSae:
         sae, architecture = replace(sae, k=checked_k(options["k"], sae)), "topk"
     weights.require_all_read()
     return SavedSae(sae, "arrays", architecture)
+
+
+def _from_batch_top_k(given: Arrays) -> SavedSae:
+    """Read the state dict of a BatchTopK SAE, whose k applies only in training."""
+    if np.ndim(given["threshold"]) or not np.asarray(given["threshold"]) >= 0:
+        raise UsageError(
+            "It has both k and a threshold, and only one of them can apply. A trained BatchTopK "
+            "SAE has one threshold of 0 or more, and this does not. Leave out one of the two."
+        )
+    arrays = {name: values for name, values in given.items() if name != "k"}
+    if "encoder.weight" in arrays:
+        arrays.setdefault("apply_b_dec_to_input", True)
+    assumption = (
+        "The SAE has both k and a threshold, and was read as BatchTopK, by its threshold alone. "
+        "dictionary_learning's AutoEncoderTopK saves the same entries: for that, pass the module."
+    )
+    return replace(from_arrays(arrays), assumption=assumption)
 
 
 def decoder_norms(sae: Sae) -> Floats:

@@ -190,12 +190,14 @@ def test_a_release_whose_scale_only_saelens_lists_asks_for_it(exp, x, tmp_path):
 
 def test_k_and_a_threshold_are_never_both_applied(exp, x):
     arrays = W | dict(apply_b_dec_to_input=True, threshold=np.float32(0.5))
-    for threshold in (np.float32(0.5), np.full(96, 0.5)):
+    for threshold in (np.float32(-1), np.full(96, 0.5)):
         assert_refused(exp, arrays | dict(k=K, threshold=threshold), "BatchTopK", **PLACE)
     features = saes.standard(W, x)
     features *= features > 0.5
     assert (np.count_nonzero(features, axis=1) > K).any()
     assert_encodes(exp, arrays, features, decoded(features), **PLACE)
+    assert_encodes(exp, arrays | dict(k=K), features, decoded(features), **PLACE)
+    assert "read as BatchTopK" in exp.encode(arrays | dict(k=K), **PLACE)["mismatch"]
 
 
 @pytest.mark.parametrize(

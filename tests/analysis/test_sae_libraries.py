@@ -284,8 +284,7 @@ def test_dictionary_learning(dictionary, exp, x, kind, arguments):
     sae = shaken(dictionary(kind)(32, 128, *arguments))
     if arguments:
         sae.threshold.fill_(1.5)  # The trainers of all three set it.
-        with pytest.raises(FcdbError, match="both k and a threshold"):
-            exp.encode(sae.state_dict(), **PLACE)
     features = sae.encode(x)
     assert (features.count_nonzero(-1).max() > 6) == (kind != "AutoEncoderTopK")
-    compare(exp, [sae], features, sae(x), **PLACE)
+    sources = [sae, sae.state_dict()] if kind == "BatchTopKSAE" else [sae]
+    compare(exp, sources, features, sae(x), **PLACE)

@@ -25,7 +25,7 @@ FILES = {
         "' kitten' / ' puppy'",
     ),
     "messages.jsonl": (
-        {"messages": [{"role": "user", "content": "Hi"}], "label": 1},
+        {"messages": [{"role": "user", "content": "Hi"}]},
         [],
         "1 chats",
     ),

@@ -42,6 +42,7 @@ def read(request, tmp_path):
         (["1,234.5", "2,000,000", "3"], [1234.5, 2_000_000, 3]),
         (["1\u00a0234", "12"], [1234, 12]),
         (["$2.50", "$10"], [2.5, 10]),
+        (["(3.50)", "2.25-", "\uff12\uff0e\uff15"], [-3.5, -2.25, 2.5]),
         (["inf", "1.234"], [np.inf, 1.234]),
     ],
 )
@@ -55,6 +56,13 @@ def test_numbers_are_numbers_however_they_are_spelled(read, cells, numbers):
 )
 def test_codes_and_words_stay_text(read, cells):
     assert read(cells) == cells
+
+
+def test_one_word_among_many_numbers_is_pointed_out(read):
+    cells = [*map(str, range(12)), "about 3"]
+    with pytest.warns(UserWarning, match=r"'x' is read as text.*'about 3' .line 14"):
+        assert read(cells) == cells
+    assert read(cells, map={"verbatim": "x"}) == cells
 
 
 def test_a_decimal_comma_is_read_where_it_is_certain(read):
