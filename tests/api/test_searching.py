@@ -214,7 +214,8 @@ def test_the_commands_print_what_the_methods_return(exp, cli, tmp_path, monkeypa
     status, out, _ = cli("top", "texts", file, *options, "--format", "json")
     assert (status, json.loads(out)) == (0, expected.to_dict("records"))
     _, out, _ = cli("neighbours", "texts", "--vector", file, *options, "--format", "csv")
-    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(out)), exp.neighbours(DIRECTION, 2, 4))
+    nearest = pd.DataFrame(exp.neighbours(DIRECTION, 2, 4))
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(out)), nearest)
     assert cli("neighbours", "texts", *options)[0] == 1
 
     piped = cli("top", "texts", file, *options)[1]

@@ -85,7 +85,7 @@ def test_a_longer_set_is_appended_and_makes_results_stale(db, stored, llama, lla
     exp.analyze()
     db.ingest(llama_folder, tiny.QUERIES, limit=4, **SMALL)
     assert set(exp.info()["results"].values()) == {"stale"}
-    with pytest.warns(UserWarning, match="has grown since"):
+    with pytest.warns(UserWarning, match="geometry .* is stale"):
         db.sql("from geometry")
     db.ingest(llama_folder, tiny.QUERIES, **SMALL)
     assert_matches_plain_passes(exp, *llama, tiny.RUNNABLE)

@@ -191,8 +191,9 @@ def test_an_saes_feature_steers_the_reply_to_a_chat(db, llama, tmp_path):
 def test_at_scale_0_an_experiment_of_the_first_format_gives_its_stored_logits(tmp_path):
     exp = fcdb.open(first_release.unpack(tmp_path, only="interrupted") / "db")["interrupted"]
     direction = np.ones(exp.manifest.shape.n_units)
-    exp.steer(direction, 1, name="edit", model=tmp_path / "model", quiet=True)
-    last_states = exp.states("answer").sel(run="query").isel(layer=-1)
+    with pytest.warns(UserWarning, match="is unfinished"):
+        exp.steer(direction, 1, name="edit", model=tmp_path / "model", quiet=True)
+        last_states = exp.states("answer").sel(run="query").isel(layer=-1)
     expected = logit_diff(last_states, exp.load_lens()).to_series()
     found = rows_of(exp, "edit").logit_diff.unstack()
     np.testing.assert_allclose(found[0], expected[found.index], atol=1e-4)

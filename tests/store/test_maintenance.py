@@ -44,7 +44,7 @@ def test_repair_leaves_what_is_behind_an_unmounted_link(copy, tmp_path, snapshot
     away = path.rename(tmp_path / "away")
     path.symlink_to(tmp_path / "unmounted")
     found = copy.verify(repair=True, quiet=True)
-    assert found and all("leads nowhere" in d.message and not d.repaired for d in found)
+    assert found and all("link that leads out" in d.message and not d.repaired for d in found)
     path.unlink()
     away.rename(path)
     assert [snapshot(copy.path / name) for name in ("tiny", "lenses")] == before
