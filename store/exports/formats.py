@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from math import prod
 from pathlib import Path
@@ -210,12 +211,10 @@ def _chunks(labelled: xr.Dataset, along: str) -> dict[str, dict[str, Any]]:
 
 def has_exported_layers(file: Path) -> bool:
     """Return whether a file has an export's columns or tensors, whatever program saved it last."""
-    try:
-        if file.suffix.lower() == ".safetensors":
-            with safe_open(file, "numpy") as tensors:
-                names = tensors.keys()
-        else:
-            names = pq.read_schema(file).names
-    except (SafetensorError, pa.ArrowException):
-        return False
+    names: list[str] = []
+    # With --format, the file may have any suffix.
+    with suppress(SafetensorError), safe_open(file, "numpy") as tensors:
+        names += tensors.keys()
+    with suppress(pa.ArrowException):
+        names += pq.read_schema(file).names
     return any(re.fullmatch(r"layer_\d+", name) for name in names)

@@ -243,6 +243,7 @@ EDITS = [
     ("a.parquet", "parquet", add_a_column),
     ("a.parquet", "parquet", lambda path: pq.read_table(path).to_pandas().to_parquet(path)),
     ("a.safetensors", "safetensors", change_a_byte),
+    ("a.bin", "safetensors", change_a_byte),
 ]
 
 
