@@ -17,7 +17,7 @@ from fcdb.queries.roles import DecimalMark, UserMap
 # What R, pandas, SQL and spreadsheets write in place of a number, in lower case.
 _MISSING = frozenset(
     {"", "-", "--", "–", "—", "?", ".", "na", "n/a", "n.a.", "<na>", "nan", "null", "none", "\\n"}
-    | {"#n/a", "#div/0!", "#value!", "#num!", "#ref!"}
+    | {"-nan", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"}
 )
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 # Accountants write (3.50) or 3.50-. Without decimals, these are more likely labels or ranges.
@@ -32,7 +32,11 @@ _UNIT = re.compile(f" ?[{_UNITS}] ?")
 def _pattern(mark: str, between_thousands: str) -> re.Pattern[str]:
     # A leading zero makes a code, such as 007.
     whole = rf"0|[1-9]\d{{0,300}}|[1-9]\d{{0,2}}(?:[{between_thousands} '’]\d{{3}}){{1,9}}"  # noqa: RUF001
-    number = rf"(?:(?:{whole})(?:[{mark}]\d+)?|[{mark}]\d+)(?:[eE][+-]?\d{{1,2}}|[eE]-\d{{3}})?"
+    # NumPy and Fortran write a whole number as "5.", but "5," is no number.
+    fraction = r"\.\d*" if mark == "." else r",\d+"
+    # Without its sign, a long exponent makes a code, such as 12E345.
+    exponent = r"[eE](?:[+-]?\d{1,2}|-\d{3}|\+[0-2]\d\d)"
+    number = rf"(?:(?:{whole})(?:{fraction})?|[{mark}]\d+)(?:{exponent})?"
     return re.compile(rf"[+-]?{number}", re.ASCII)
 
 

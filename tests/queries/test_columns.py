@@ -43,6 +43,7 @@ def read(request, tmp_path):
         (["1\u00a0234", "12"], [1234, 12]),
         (["$2.50", "$10"], [2.5, 10]),
         (["(3.50)", "2.25-", "\uff12\uff0e\uff15"], [-3.5, -2.25, 2.5]),
+        (["5.", "1.e-03", "1.5E+005", "1e+100", "-nan"], [5, 0.001, 150_000, 1e100, None]),
         (["inf", "1.234"], [np.inf, 1.234]),
     ],
 )
@@ -52,7 +53,10 @@ def test_numbers_are_numbers_however_they_are_spelled(read, cells, numbers):
 
 @pytest.mark.parametrize(
     "cells",
-    [["007", "12"], ["NA", "DE"], ["None", "None"], ["1.2.3", "2"], ["$5", "€5"], ["1_000", "2"]],
+    [
+        *(["007", "12"], ["NA", "DE"], ["None", "None"], ["1.2.3", "2"], ["$5", "€5"]),
+        *(["1_000", "2"], ["12E345", "2"], ["5,", "2"]),
+    ],
 )
 def test_codes_and_words_stay_text(read, cells):
     assert read(cells) == cells
