@@ -155,7 +155,7 @@ def _text_fields(cells: dict[str, dict[str, Any]], required: Sequence[str]) -> d
     texts |= {
         role: filled(texts[role], cells.get(FILL, {})) for role in texts.keys() & _PROMPT_ROLES
     }
-    if empty := [role for role in required if texts.get(role) == ""]:
+    if empty := [role for role in dict.fromkeys(required) if texts.get(role) == ""]:
         raise RowError(f"{' and '.join(empty)} {'is' if len(empty) == 1 else 'are'} empty")
     fields: dict[str, Any] = {role: text for role, text in texts.items() if text}
     for right, wrong in (ANSWER_ROLES, SENTENCE_ROLES):

@@ -69,6 +69,8 @@ _PAIRS_AND_STATEMENTS = (
 )
 PREFERENCE = "preference pairs"
 _REPLIES = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+# In ms-swift's layout, no column is named for the chosen reply, which ends the chat.
+_REJECTED_BESIDE_CHAT = ("rejected_response", "rejected_messages")
 # A chat comes first, because it holds the prompt as well as the turns before that.
 _PREFERENCE_PROMPTS = (
     *_CHAT_COLUMNS,
@@ -175,6 +177,8 @@ def _preference_layouts(present: Mapping[str, str], given: Mapping[str, str]) ->
             yield _pairs(PREFERENCE, [*prompts, "prompt"][0], *replies)
         elif TEXT not in present:  # Each reply holds the prompt too.
             yield _Layout(PREFERENCE, dict(zip(SENTENCE_ROLES, replies, strict=True)))
+    if not any(chosen in present for chosen, _ in _REPLIES):
+        yield from (_pairs(PREFERENCE, MESSAGES, MESSAGES, name) for name in _REJECTED_BESIDE_CHAT)
 
 
 def _choice_layouts(present: Mapping[str, str], given: Mapping[str, str]) -> Iterator[_Layout]:

@@ -300,6 +300,8 @@ PREFERENCES = {
     },
     "text and turns": {"prompt": "Name a tree.", "chosen": [GOOD], "rejected": [BAD]},
     "chat and texts": {"messages": [QUESTION], "chosen": "An oak.", "rejected": "The moon."},
+    "chat and rejected text": {"messages": [QUESTION, GOOD], "rejected_response": "The moon."},
+    "chat and rejected chat": {"messages": [QUESTION, GOOD], "rejected_messages": [QUESTION, BAD]},
 }
 
 
@@ -359,6 +361,7 @@ def test_a_preference_pair_keeps_its_system_prompt_tools_and_calls(ingest, qwen)
         ({"chosen": [QUESTION, GOOD], "rejected": [GOOD, BAD]}, "differ before their last"),
         ({"prompt": "Hi", "chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD]}, "not in the"),
         ({"prompt": [QUESTION], "chosen": [GOOD], "rejected": [QUESTION]}, "assistant's turn"),
+        ({"prompt": [QUESTION], "chosen": [GOOD], "rejected": ""}, ": incorrect is empty"),
         ({"post": "What a long day", "chosen": "Yes.", "rejected": "No."}, "--map prompt=post"),
         (PREFERENCES["turns"] | {"history": [["Hi", "Hello"]]}, "--map ignore=history"),
     ],
