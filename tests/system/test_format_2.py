@@ -58,6 +58,12 @@ def recorded(folder):
     return json.loads((folder / "recorded.json").read_text())
 
 
+def expected_states(folder, name):
+    """0.2.0 averaged each position of `pairs` over prompts of two lengths, which is now stale."""
+    pooled = ["patch_curves", "findings"] if name == "pairs" else []
+    return recorded(folder)[name]["results"] | dict.fromkeys(pooled, "stale")
+
+
 def assert_rows_as_recorded(exp, table, record, *, is_current=True):
     """Compare the recorded columns exactly, in any order of rows."""
     # Whether these columns read as text or as numbers is left to each release.
@@ -189,11 +195,11 @@ def test_it_has_rows_of_every_table_in_the_reference(unpacked):
 def test_tables_and_result_states_are_as_the_release_recorded_them(unpacked, name):
     folder = unpacked("format-2")
     exp, record = fcdb.open(folder / "db")[name], recorded(folder)[name]
-    info = exp.info()
-    assert info["results"] == record["results"]
+    info, states = exp.info(), expected_states(folder, name)
+    assert info["results"] == states
     assert all(list(info["coverage"][table]) == n for table, n in record["coverage"].items())
     for table, rows in record["tables"].items():
-        is_current = record["results"].get(table, "current") == "current"
+        is_current = states.get(table, "current") == "current"
         assert_rows_as_recorded(exp, table, rows, is_current=is_current)
 
 
@@ -233,7 +239,16 @@ def test_the_same_command_stores_nothing_more(folder, name):
     before = stored_files(fcdb.open(folder / "db")[name])
     exp = ingest(folder, name)
     assert before and stored_files(exp) == before
-    assert exp.info()["results"] == recorded(folder)[name]["results"]
+    assert exp.info()["results"] == expected_states(folder, name)
+
+
+@pytest.mark.parametrize("archive", ["format-2"])
+def test_analyze_renews_the_summaries_that_pooled_prompt_lengths(folder):
+    exp = fcdb.open(folder / "db")["pairs"]
+    exp.analyze(quiet=True)
+    assert exp.info()["results"] == recorded(folder)["pairs"]["results"]
+    counts = exp.sql("select max(n) from patch_curves where sweep = 'contrast_mlp'")
+    assert counts.fetchall() == [(4,)]  # Four of the six prompts have the commonest length.
 
 
 @pytest.mark.parametrize(("archive", "name"), INTERRUPTED)
