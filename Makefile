@@ -37,12 +37,12 @@ test-saes: .venv-saes/installed
 	FCDB_TEST_SAES=1 PYTHONPATH=.venv-saes OMP_NUM_THREADS=1 $(BIN)/pytest tests/analysis/test_sae_libraries.py
 
 .venv-minio/bin/minio:
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-minio" --channel conda-forge minio-server
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-minio" --override-channels --channel conda-forge minio-server
 
 # Each starts MinIO on 127.0.0.1, and stops it. SOAK=--soak makes many more trials.
 MINIO ?= .venv-minio/bin/minio
 test-minio: install $(filter .venv-minio/%,$(MINIO))
-	FCDB_TEST_MINIO=$(MINIO) OMP_NUM_THREADS=1 $(BIN)/pytest tests/store/test_remote.py
+	FCDB_TEST_MINIO=$(MINIO) $(PYTEST) tests/store/test_remote*.py tests/store/test_copying_buckets.py
 	$(BIN)/python tests/bucket_checks.py $(MINIO) $(SOAK)
 
 # The tests only read files from trl, whose own requirements would rule out the oldest versions.

@@ -19,12 +19,14 @@ from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.locations import Location
 from fcdb.store.result_files import command_for
 from fcdb.store.survey import Survey, survey
-from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
+from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_name, sql_text
 
 __all__ = ["Session", "no_experiments", "readable", "refresh_catalog"]
 # Before 1.5, a relation stops working when nothing else refers to its connection.
 _RELATIONS_OWN_CONNECTIONS = tuple(map(int, duckdb.__version__.split(".")[:2])) >= (1, 5)
-_CONNECTION_STATEMENTS = ("SET", "VARIABLE_SET", "PREPARE", "EXECUTE")
+_CONNECTION_STATEMENTS = ("SET", "VARIABLE_SET", "PREPARE", "EXECUTE", "TRANSACTION")
+# A seed belongs to one connection, so these must then run there too.
+_RANDOM_WORDS = ("random", "uuid", "gen_random_uuid", "sample")
 _TEMPORARY_NAMES = """
     SELECT table_name FROM information_schema.tables WHERE table_catalog = 'temp'
     UNION SELECT function_name FROM duckdb_functions() WHERE database_name = 'temp'"""
@@ -69,7 +71,8 @@ class Session:
         self._lock = threading.RLock()
         # What the user's statements have left on `_connection`, where no other connection sees it.
         self._settings: list[str] = []
-        self._temporary_names: set[str] = {"getvariable"}
+        self._temporary_names: set[str] = {"getvariable", "setseed"}
+        self._in_transaction = False
         self._kept_open: list[duckdb.DuckDBPyConnection] = []
 
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
@@ -83,7 +86,12 @@ class Session:
                 parsed = cursor.extract_statements(statement)
                 makes_temporary = not words.isdisjoint({"temp", "temporary"}) and "create" in words
                 stays = any(each.type.name in _CONNECTION_STATEMENTS for each in parsed)
-                if stays or makes_temporary or words & self._temporary_names:
+                if (
+                    stays
+                    or self._in_transaction
+                    or makes_temporary
+                    or words & self._temporary_names
+                ):
                     return self._on_own_connection(statement, params, parsed)
             return cursor.sql(statement, params=params)
 
@@ -98,8 +106,13 @@ class Session:
     def _on_own_connection(
         self, statement: str, params: object, parsed: list[duckdb.Statement]
     ) -> duckdb.DuckDBPyRelation:
-        """Run a statement that makes or uses a setting, a variable or a temporary table."""
+        """Run a statement that makes or uses a setting, a transaction or a temporary table."""
         connection = self._connection
+        for each in (each for each in parsed if each.type.name == "TRANSACTION"):
+            self._in_transaction = bool(re.search(r"(?i)\b(begin|start)\b", each.query))
+            self._views = dict.fromkeys(self._views, "")  # A rollback undoes their renewal too.
+        if "setseed" in statement.lower():
+            self._temporary_names.update(_RANDOM_WORDS)
         relation = connection.sql(statement, params=params)
         # The rows are read now, since the next such statement would cut a stream of them short.
         rows = None if relation is None else pa.table(relation)
@@ -108,7 +121,14 @@ class Session:
         if any(each.type.name == "CREATE" for each in parsed):
             for (name,) in connection.sql(_TEMPORARY_NAMES).fetchall():
                 self._temporary_names.update(re.findall(r"\w+", name.lower()))
-        return relation if rows is None else self._cursor().from_arrow(rows)
+        if rows is None:
+            return relation
+        copy = self._cursor().from_arrow(rows)
+        if copy.types == relation.types:
+            return copy
+        # Arrow has no type for some of DuckDB's, such as the HUGEINT of a sum.
+        columns = enumerate(zip(relation.types, copy.columns, strict=True), 1)
+        return copy.project(", ".join(f"#{n}::{kind} AS {sql_name(c)}" for n, (kind, c) in columns))
 
     def check(self, found: Survey, words: set[str]) -> None:
         """Look at the tables that a statement with these words may use. Here it does nothing."""

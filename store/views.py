@@ -48,7 +48,7 @@ def sql_text(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _sql_name(name: str) -> str:
+def sql_name(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -189,7 +189,7 @@ def _kept_from_filters(files: list[Location], file_column: str) -> str:
     for name, kind in chain.from_iterable(_layouts(files)):
         key = name.encode().lower()  # As in SQL, only ASCII letters have a case.
         if name and (types.setdefault(key, kind) != kind or pa.types.is_nested(kind)):
-            converted[key] = _sql_name(name)
+            converted[key] = sql_name(name)
     parts = [f"CASE WHEN {file_column} <> '' THEN {c} END AS {c}" for c in converted.values()]
     return f"REPLACE ({', '.join(parts)})" if parts else ""
 
@@ -198,12 +198,12 @@ def _applying(changes: tuple[Change, ...]) -> str:
     """Return the clauses after `*` that make these changes."""
     casts, renames = [], []
     for change in changes:
-        column = _sql_name(change.column)
+        column = sql_name(change.column)
         if change.is_empty:
             casts.append(f"NULL AS {column}")
         elif change.new_name is None:
             casts.append(f"{column}::DOUBLE AS {column}")
         else:
-            renames.append(f"{column} AS {_sql_name(change.new_name)}")
+            renames.append(f"{column} AS {sql_name(change.new_name)}")
     clauses = {"REPLACE": casts, "RENAME": renames}
     return " ".join(f"{word} ({', '.join(parts)})" for word, parts in clauses.items() if parts)

@@ -282,7 +282,7 @@ class TestRunningOutOfMemory:
                 capsys.readouterr()
                 result = function(model=model)
             said = capsys.readouterr().err
-            assert gpus.n_refused and "Out of memory" in said and "tree: " in said
+            assert gpus.n_refused and "Out of memory" in said and "tree: " in said, said
             sizes = re.findall(r"trying ([\d,]+) tokens", said)
             assert all(int(size.replace(",", "")) >= 32 for size in sizes)
             return result, said

@@ -58,3 +58,23 @@ def test_what_a_statement_sets_or_creates_lasts(copy):
         sizes.append(len(batch))
         assert exp.sql("from picked").fetchall() == [("short",)]
     assert sum(sizes) == 50_000
+
+
+def test_transactions_seeds_and_types_work_across_calls(copy):
+    sql = copy["tiny"].sql
+    sql("create table own as select 1 as a")
+    for statement in ("begin", "delete from own"):
+        sql(statement)
+    assert sql("from own").fetchall() == []
+    sql("rollback")
+    assert sql("select a from own, queries limit 1").fetchall() == [(1,)]
+
+    draws = []
+    for _ in range(2):
+        sql("select setseed(0.5)")
+        draws.append(sql("select random()").fetchall())
+    assert draws[0] == draws[1] != sql("select random()").fetchall()
+
+    sql("create temp table scratch as select 1 as a")
+    [(total,)] = sql("select sum(a) from scratch").fetchall()
+    assert type(total) is int
