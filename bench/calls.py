@@ -28,11 +28,11 @@ from pathlib import Path
 
 # The number of pairs in each store. There are `TEXTS_PER_PAIR` times as many plain texts.
 SIZES = {"small": 24, "large": 240}
-TEXTS_PER_PAIR = 4
+TEXTS_PER_PAIR = 16
 N_UNITS = 32
 SLOWER = 1.10
 # A call is not repeated once it has used this much CPU time, since long calls vary least.
-REPEAT_SECONDS = 0.5
+REPEAT_SECONDS = 0.25
 
 # `exp` holds pairs with all their results, `raw` the same pairs with none, and `texts` plain texts.
 # Lazy results are computed, so that the reading is timed too.
@@ -247,14 +247,14 @@ def time_call(call, n_pairs):
     """Return one call's wall time, its CPU time, and how far it raises the peak memory."""
     import fcdb
 
-    if call in COMMANDS:
-        names = {"run_command": run_command}
-        call = f"run_command({call!r})"
-    else:
-        db = fcdb.open()
-        names = {name: db[name] for name in ("exp", "raw", "texts")}
-        names |= {"fcdb": fcdb, "db": db, "model": Path("../model").resolve(), "n_pairs": n_pairs}
-    code = compile(call, "<call>", "eval")
+    code = compile(f"run_command({call!r})" if call in COMMANDS else call, "<call>", "eval")
+    model = Path("../model").resolve()
+    names = {"fcdb": fcdb, "run_command": run_command, "model": model, "n_pairs": n_pairs}
+    # Only what the call names is opened beforehand, so that opening itself is timed cold.
+    if "db" in code.co_names:
+        names["db"] = fcdb.open()
+    for name in {"exp", "raw", "texts"}.intersection(code.co_names):
+        names[name] = fcdb.open()[name]
     cpu_before, peak_before = usage()
     started = time.perf_counter()
     eval(code, names)
