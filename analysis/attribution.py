@@ -4,13 +4,16 @@ The last state is the sum of the embedding and of what each head and MLP adds. W
 divisor held at the value that it had, a logit difference is linear in that sum, and so splits too.
 """
 
-from collections.abc import Collection, Iterator
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import xarray as xr
 
 from fcdb.analysis.answer_tokens import (
@@ -23,23 +26,16 @@ from fcdb.analysis.answer_tokens import (
 from fcdb.analysis.lens import Tokens
 from fcdb.analysis.statistics import mean_summary
 from fcdb.errors import ModelError, NotApplicableError, UsageError
-from fcdb.store.catalog import refresh_catalog
-from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
 from fcdb.store.layout import LAST, MEAN
 from fcdb.store.lens import Values, load_lens
 from fcdb.store.manifest import Manifest, not_stored
 from fcdb.store.projections import is_hooked, load_projection
-from fcdb.store.result_parts import provenance_now, writing_part
 from fcdb.store.same_model import stored_tolerance
 from fcdb.store.selection import Selection
-from fcdb.store.tables import schema
+from fcdb.store.view import View
 from fcdb.terminal import Reporter
 
-ATTRIBUTION = schema(
-    "query_id:text run:text component:text block:int head:int logit_diff "
-    "readout:text token_id:int other_token_id:int"
-)
 PIECE_QUERIES = 2048
 _NOTES = {
     "attention": "An `attention` row is a whole block's. For its heads, store head_out too.",
@@ -56,46 +52,63 @@ class Part(NamedTuple):
     head: int | None = None
 
 
-def attribute(
-    folder: ExperimentFolder,
-    query_ids: Collection[str] | None,
-    tokens: Tokens | None,
-    run: str | None,
-    readout: str | None,
-    reporter: Reporter,
-) -> pd.DataFrame:
-    """Replace one run's rows in `attribution`, and return each part's mean with its interval."""
-    _require_sites(folder.manifest)
-    if tokens is None and not has_answers(folder):
-        raise NotApplicableError(f"{folder.name!r} has no answers to compare. {NAME_TOKENS}.")
-    named = named_tokens(folder, tokens)
-    with folder.lock():
-        selection = select_run(folder, query_ids, run, named)
+def attribution_key(run: str, name: str | None) -> str:
+    """Return the key of one attribution's part of the table."""
+    return run if name is None else json.dumps([run, name])
+
+
+@dataclass(frozen=True, eq=False)
+class Attribution:
+    """The queries whose logit differences are split, with one run of each."""
+
+    selection: Selection
+    readout: str
+    tokens: list[int] | None
+    """The two tokens that the user named, if the queries' own answers are not compared."""
+
+    @classmethod
+    def of(cls, view: View, tokens: Tokens | None, run: str | None, readout: str | None) -> Self:
+        folder = view.folder
+        _require_sites(folder.manifest)
+        if tokens is None and not has_answers(folder):
+            raise NotApplicableError(f"{folder.name!r} has no answers to compare. {NAME_TOKENS}.")
+        named = named_tokens(folder, tokens)
+        selection = select_run(folder, view.query_ids, run, named)
         selection = selection.only(selection.queries.dropna().index)
         if selection.queries.empty:
             raise NotApplicableError(f"These queries have no pair of answers. {NAME_TOKENS}.")
-        [run], readout, columns = selection.run_names, _readout(selection, readout), []
-        record = provenance_now(folder, {"tokens": named, "readout": readout})
-        with (
-            writing_part(folder, "attribution", run, ATTRIBUTION, record) as append,
-            reporter.progress("Attributing", len(selection.queries)) as advance,
-        ):
-            for piece in (make() for make in selection.pieces(PIECE_QUERIES)):
-                parts = _Split(piece, readout).parts()
+        return cls(selection, _readout(selection, readout), named)
+
+    @property
+    def run(self) -> str:
+        return self.selection.run_names[0]
+
+    def rows(self, reporter: Reporter) -> Iterator[pd.DataFrame]:
+        """Yield the rows of `attribution`. Every query has the same parts, in the same order."""
+        with reporter.progress("Attributing", len(self.selection.queries)) as advance:
+            for piece in (make() for make in self.selection.pieces(PIECE_QUERIES)):
+                parts = _Split(piece, self.readout).parts()
                 labels = pd.DataFrame(list(parts)).astype({"block": "Int64", "head": "Int64"})
-                columns.append(values := np.stack(list(parts.values()), axis=1))
-                compared = piece.queries[TOKEN_COLUMNS].set_axis(ATTRIBUTION.names[-2:], axis=1)
+                values = np.stack(list(parts.values()), axis=1)
+                compared = piece.queries[TOKEN_COLUMNS].set_axis(
+                    ["token_id", "other_token_id"], axis=1
+                )
                 rows = compared.reset_index().merge(labels, how="cross")
-                append(rows.assign(run=run, readout=readout, logit_diff=values.ravel()))
+                yield rows.assign(run=self.run, readout=self.readout, logit_diff=values.ravel())
                 advance(len(values))
-            record.notes.extend(_NOTES[c] for c in _NOTES if c in set(labels["component"]))
-    refresh_catalog(folder.root)
-    for note in record.notes:
-        reporter.say(note)
-    summary = mean_summary(np.concatenate(columns))
-    return labels.assign(
-        logit_diff=summary["mean"], **{k: summary[k] for k in ("low", "high", "n")}
-    )
+
+    def summary(self, rows: pa.Table, reporter: Reporter) -> pd.DataFrame:
+        """Return each part's mean over the queries, with its interval."""
+        values = np.asarray(rows["logit_diff"]).reshape(
+            pc.count_distinct(rows["query_id"]).as_py(), -1
+        )
+        labels = rows.select(Part._fields)[: values.shape[1]].to_pandas()
+        for component in (name for name in _NOTES if name in set(labels["component"])):
+            reporter.say(_NOTES[component])
+        means = mean_summary(values)
+        return labels.astype({"block": "Int64", "head": "Int64"}).assign(
+            logit_diff=means["mean"], **{name: means[name] for name in ("low", "high", "n")}
+        )
 
 
 def _require_sites(manifest: Manifest) -> None:
@@ -114,8 +127,10 @@ def _require_sites(manifest: Manifest) -> None:
 
 def _readout(selection: Selection, asked: str | None) -> str:
     """Return the readout that was asked for, or else one at each run's last token."""
-    if asked == MEAN:
-        raise UsageError("The model gives no logits for a mean of states. Choose another readout.")
+    if asked in (MEAN, "max"):
+        raise UsageError(
+            f"The model gives no logits for a {asked} of states. Choose another readout."
+        )
     manifest, runs = selection.folder.manifest, selection.runs
     named = (name for name in manifest.readouts if name in manifest.row_readouts)
     at_end = (name for name in named if (runs[f"{name}_position"] == runs["n_tokens"] - 1).all())

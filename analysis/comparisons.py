@@ -1,6 +1,5 @@
 """Comparing two experiments' layers on the queries that both have."""
 
-import json
 from collections.abc import Collection
 from typing import Any
 
@@ -12,16 +11,10 @@ import xarray as xr
 from fcdb.analysis.cka import MIN_ROWS, linear_cka
 from fcdb.errors import NotApplicableError, SettingsMismatchError
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.readouts import Readouts
-from fcdb.store.result_files import Provenance
-from fcdb.store.result_parts import writing_part
-from fcdb.store.tables import QUERIES, schema
+from fcdb.store.parquet import QUERIES
+from fcdb.store.view import Readouts
 from fcdb.terminal import Reporter
 
-COMPARISONS = schema("""
-    other_experiment:text site:text readout:text run:text condition:text
-    layer:int other_layer:int cka n_queries:int
-""")
 # The columns in which the built-in studies keep what the model reads.
 _TEXTS = [
     *("text", "messages", "prompt", "statement", "response"),
@@ -64,16 +57,6 @@ def compare_layers(
     about |= dict(site=first.site, readout=first.readout, run=run)
     coords = {"layer": first.layers, "other_layer": second.layers}
     return xr.DataArray(values, coords, name="cka", attrs=about)
-
-
-def save_comparison(
-    folder: ExperimentFolder, result: xr.DataArray, condition: str | None, record: Provenance
-) -> None:
-    """Store the values, in place of any with the same settings."""
-    about = result.attrs | {"condition": condition}
-    key = json.dumps([about[name] for name in COMPARISONS.names[:5]])
-    with writing_part(folder, "comparisons", key, COMPARISONS, record) as append:
-        append(result.to_dataframe().reset_index().assign(**about))
 
 
 def _require_same_texts(

@@ -6,7 +6,7 @@ from sklearn.decomposition import PCA
 
 from fcdb.errors import NotApplicableError
 from fcdb.store.layout import Floats
-from fcdb.store.readouts import Readouts
+from fcdb.store.view import Readouts
 
 
 def principal_components(

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from fcdb.analysis.features.directions import feature_direction, names_feature
 from fcdb.errors import UsageError
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.sites import SITES
 
 Direction = ArrayLike | str | PathLike[str]
 _FORMS = (
@@ -43,6 +44,15 @@ def find_direction(
     return _checked(values, folder, site)
 
 
+def probe_intercept(folder: ExperimentFolder, spec: Direction, site: str, layer: int) -> float:
+    """Return what a probe's score adds to the dot product. Any other direction adds nothing."""
+    if not (isinstance(spec, str) and spec.startswith("probe:")):
+        return 0.0
+    from fcdb.analysis.probes.named_directions import stored_probe
+
+    return stored_probe(folder, spec.removeprefix("probe:"), layer, site).intercept
+
+
 def _read(file: Path) -> Any:
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
@@ -74,9 +84,9 @@ def _checked(values: Any, folder: ExperimentFolder, site: str) -> NDArray[np.flo
         raise UsageError(f"The direction is not an array of real numbers. {_FORMS}")
     manifest = folder.manifest
     widths = {capture.site: capture.width for capture in manifest.captures}
-    # The store knows no width for these two sites unless it holds them.
-    width = widths.get(site, None if site in ("mlp_act", "head_out") else manifest.shape.n_units)
-    if site == "head_out" and vector.ndim == 2 and len(vector) == manifest.shape.n_heads:
+    # A site that is not as wide as the residual stream has no known width unless it is stored.
+    width = widths.get(site, manifest.shape.n_units if SITES[site].unit_dim == "unit" else None)
+    if SITES[site].has_heads and vector.ndim == 2 and len(vector) == manifest.shape.n_heads:
         vector = vector.ravel()
     if vector.ndim != 1 or width not in (None, len(vector)):
         raise UsageError(

@@ -9,10 +9,10 @@ import xarray as xr
 
 from fcdb.analysis.vectors import require
 from fcdb.errors import NotFoundError, UsageError
-from fcdb.keywords import short_list
 from fcdb.store.layout import VALUE_BYTES, Indices
 from fcdb.store.lazy import LAZY_CHUNK_BYTES
 from fcdb.store.lens import Lens
+from fcdb.validation import short_list
 
 Tokens = int | str | Iterable[int | str]
 

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fcdb.store.layout import Floats
-from fcdb.store.readouts import Readouts
+from fcdb.store.view import Readouts
 
 
 def nearest(

@@ -1,7 +1,8 @@
 """Scoring every stored token along a direction, to find the highest or to save them all."""
 
-import json
-from collections.abc import Callable, Collection
+import hashlib
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -13,28 +14,38 @@ import pyarrow as pa
 
 from fcdb.analysis.features.directions import find_feature
 from fcdb.analysis.jobs.scheduling import workers
-from fcdb.errors import UsageError
-from fcdb.keywords import require_count
-from fcdb.store.catalog import refresh_catalog
+from fcdb.errors import NotFoundError, UsageError
+from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats, token_places
-from fcdb.store.result_files import Provenance
-from fcdb.store.result_parts import writing_part
-from fcdb.store.tables import schema
+from fcdb.store.parquet import schema
+from fcdb.store.results import require_current
+from fcdb.store.sites import n_layers_of
 from fcdb.store.token_scan import Piece, TokenScan, token_lists
+from fcdb.store.view import View
 
 # These enclose the scored token in its context. Texts almost never have them.
 OPENING, CLOSING = "⟦", "⟧"
-PROJECTIONS = schema(
-    "projection:text site:text layer:int query_id:text run:text position:int score"
-)
 # A task holds only one chunk of states at a time, so it can be long.
 TASK_VALUES = 2**24
 _KEYS = ["query_id", "run"]
 _NO_ROWS = schema("query_id:text run:text position:int score").empty_table()
 
-# A vector to take the dot product with, or the number of one unit.
-Axis = Floats | int
+
+@dataclass(frozen=True)
+class Axis:
+    """What tokens are scored on: a vector to take the dot product with, or one unit's number."""
+
+    along: Floats | int
+    intercept: float = 0.0
+
+    def scores(self, states: Floats) -> Floats:
+        if isinstance(self.along, int):
+            return states[:, self.along]
+        return states @ self.along + np.float32(self.intercept)
+
+    def digest(self) -> str:
+        return hashlib.sha256(np.append(self.along, self.intercept).tobytes()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -45,23 +56,11 @@ class Ranking:
     lowest: bool
     one_per_query: bool
 
-    def __post_init__(self) -> None:
-        require_count("k", self.k)
-
     def best(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Return the best rows in order. Of equal ones, the earlier comes first."""
         rows = rows.sort_values("score", ascending=self.lowest, kind="stable")
         rows = rows.drop_duplicates("query_id") if self.one_per_query else rows
         return rows.head(self.k).reset_index(drop=True)
-
-
-def unit_axis(scan: TokenScan, unit: int) -> int:
-    require_count("unit", unit, least=0)
-    if unit >= scan.width:
-        raise UsageError(
-            f"{scan.capture.site} has no unit {unit}. Choose from 0 to {scan.width - 1}."
-        )
-    return int(unit)
 
 
 def top_tokens(
@@ -77,7 +76,7 @@ def top_tokens(
 
 
 def _scores(piece: Piece, axis: Axis) -> Floats:
-    return piece.map(lambda values: values[:, axis] if isinstance(axis, int) else values @ axis)
+    return piece.map(axis.scores)
 
 
 def _best_of(piece: Piece, axis: Axis, ranking: Ranking) -> pd.DataFrame:
@@ -90,42 +89,65 @@ def _best_of(piece: Piece, axis: Axis, ranking: Ranking) -> pd.DataFrame:
 
 def encoded_feature(
     folder: ExperimentFolder, spec: str, site: str | None, layer: int | None
-) -> tuple[str, int]:
-    """Return the SAE and the number in "feature:SAE:N". A given site or layer must be the SAE's."""
-    row, number = find_feature(folder, spec)
-    sae, n_layers = row["sae"], folder.manifest.shape.n_layers + (row["site"] == "resid")
-    if site not in (None, row["site"]) or layer not in (
-        None,
-        row["layer"],
-        row["layer"] - n_layers,
-    ):
+) -> tuple[dict[str, Any], int]:
+    """Return the row of `saes` and the number in "feature:SAE:N", if its values are current.
+
+    A site or a layer that is given must be the SAE's.
+    """
+    sae, number = find_feature(folder, spec)
+    from_the_end = sae["layer"] - n_layers_of(sae["site"], folder.manifest.shape.n_layers)
+    if site not in (None, sae["site"]) or layer not in (None, sae["layer"], from_the_end):
         raise UsageError(
-            f"SAE {sae!r} read {row['site']} at layer {row['layer']}. Leave out the site and layer."
+            f"SAE {sae['sae']!r} read {sae['site']} at layer {sae['layer']}. Leave out the site "
+            "and layer."
         )
+    require_current(folder, "features", sae["sae"], f"SAE {sae['sae']!r}")
     return sae, number
 
 
+def feature_coverage(view: View, sae: dict[str, Any]) -> dict[str, str]:
+    """Warn if some selected tokens were not encoded, and return attrs that say so.
+
+    Without that, their absence would read as a feature that does not fire there.
+    """
+    if not any(sae.get(name) for name in ("condition", "run", "readout")):
+        return {}
+    folder, site, layer = view.folder, sae["site"], sae["layer"]
+    encoded = View.of(folder, site, sae["condition"], sae.get("run")).scan(layer, sae["readout"])
+    # With a readout, only each run's token there is compared, since the others may not be stored.
+    wanted = View.of(folder, site, view.where, view.runs)
+    scan = wanted.scan(layer, None if wanted.tokens is not None else sae["readout"])
+    n_wanted, n_both = int(scan.segments.lengths.sum()), scan.n_shared_with(encoded)
+    limits = {"where": sae["condition"], "run": sae.get("run"), "readout": sae["readout"]}
+    how = " and ".join(f"{name}={value!r}" for name, value in limits.items() if value)
+    if n_wanted and not n_both:
+        raise NotFoundError(
+            f"SAE {sae['sae']!r} was encoded with {how}, which covers none of the selected tokens. "
+            "Encode them too, under another `--name` or with `--replace`."
+        )
+    summary = f"{n_both:,} of {n_wanted:,} selected tokens"
+    if n_both == n_wanted:
+        return {"coverage": f"the token at {sae['readout']} of each run"} if sae["readout"] else {}
+    warnings.warn(
+        f"SAE {sae['sae']!r} was encoded with {how}, so this searches only {summary}.", stacklevel=4
+    )
+    return {"coverage": summary}
+
+
 def top_of_feature(
-    folder: ExperimentFolder,
-    sql: Callable[[str, object], Any],
-    feature: tuple[str, int],
-    ranking: Ranking,
-    *,
-    ids: Collection[str] | None,
-    run: str | None,
-    skip_first: bool,
+    view: View, sae: str, feature: int, ranking: Ranking, *, skip_first: bool
 ) -> pd.DataFrame:
     """Return what `top_tokens` does, from the values that `encode` stored."""
+    folder, sql = view.folder, session(view.folder.root, view.folder.name).sql
+    view.require_runs()
     order = f"value {'ASC' if ranking.lowest else 'DESC'}, query_id, run, position"
     first_of_query = f"QUALIFY row_number() OVER (PARTITION BY query_id ORDER BY {order}) = 1"
     statement = f"""
         SELECT query_id, run, position, value::DOUBLE AS score FROM features
-        WHERE sae = $sae AND feature = $feature AND position >= $first
-          AND run = coalesce($run, run)
-          AND ($ids::TEXT[] IS NULL OR query_id IN (SELECT unnest($ids::TEXT[])))
+        WHERE sae = $sae AND feature = $feature AND position >= $first AND {view.as_sql("features")}
         {first_of_query if ranking.one_per_query else ""}
         ORDER BY {order} LIMIT $limit"""
-    given = dict(sae=feature[0], feature=feature[1], first=int(skip_first), run=run, ids=ids)
+    given = dict(sae=sae, feature=feature, first=int(skip_first))
     limit = min(ranking.k, 2**40)
     while True:  # A shared token has a row for each of its runs, and must count once.
         rows: pd.DataFrame = sql(statement, given | {"limit": limit}).df()
@@ -157,19 +179,10 @@ def _runs_of(folder: ExperimentFolder, rows: pd.DataFrame, columns: list[str]) -
     return rows.merge(runs.to_pandas(), on=_KEYS, how="left")
 
 
-def save_projection(
-    scan: TokenScan, axis: Axis, name: str, record: Provenance, scheduler: str | None
-) -> None:
-    """Store the score of every run's tokens in `projections`."""
-    folder = scan.folder
-    labels = {"projection": name, "site": scan.capture.site, "layer": scan.layer}
-    with (
-        folder.lock(),
-        workers(scheduler) as pool,
-        writing_part(folder, "projections", json.dumps(labels), PROJECTIONS, record) as append,
-    ):
+def token_scores(scan: TokenScan, axis: Axis, scheduler: str | None) -> Iterator[pd.DataFrame]:
+    """Yield the `query_id`, `run`, `position` and `score` of every run's tokens."""
+    with workers(scheduler) as pool:
         waves = pool.waves(partial(_scores, piece, axis) for piece in scan.pieces())
         for piece, scores in zip(scan.pieces(), chain.from_iterable(waves), strict=True):
             for uses in piece.uses():
-                append(uses.assign(score=scores[uses["row"]], **labels))
-    refresh_catalog(folder.root)
+                yield uses.assign(score=scores[uses["row"]])

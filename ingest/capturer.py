@@ -19,11 +19,11 @@ from fcdb.model.device_copies import start_download
 from fcdb.model.fingerprint import require_storable
 from fcdb.model.precision import non_finite_state
 from fcdb.model.trials import Read
-from fcdb.store.captures import ATTENTION, Capture
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import MEAN, VALUE_BYTES, Floats, Indices, Partition
 from fcdb.store.selection import offset_columns
 from fcdb.store.shards import Chunk
+from fcdb.store.sites import ATTENTION, Capture
 from fcdb.terminal import Reporter
 
 # A pass works on about this many vectors of the residual stream's width for each token.

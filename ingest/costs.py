@@ -7,8 +7,9 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.model.attention import MAX_SCORES
 from fcdb.model.hardware import CPU_PASS_TOKENS, GPU_PASS_TOKENS
 from fcdb.model.source import ModelSource
-from fcdb.store.captures import Capture
+from fcdb.store import sites
 from fcdb.store.layout import PAIRS_PER_TOKEN, VALUE_BYTES, Extent
+from fcdb.store.sites import Capture
 from fcdb.terminal import human_size
 
 MIN_PARTITION_TOKENS, MAX_PARTITION_TOKENS = 2**11, 2**15
@@ -86,4 +87,4 @@ def projection_bytes(source: ModelSource, captures: Sequence[Capture]) -> int:
 
 
 def blocks_needed(captures: Sequence[Capture]) -> int:
-    return max(max(c.layers, default=0) + (c.site != "resid") for c in captures)
+    return max(sites.blocks_needed(c.site, c.layers) for c in captures)

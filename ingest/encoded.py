@@ -12,7 +12,7 @@ import pyarrow as pa
 from fcdb.ingest.options import Attention, IngestOptions
 from fcdb.model.prompting import Prompter
 from fcdb.store.layout import TEMPLATE, Floats
-from fcdb.store.tables import OK, schema
+from fcdb.store.parquet import OK, schema
 
 CUT_READOUT_STATUS = "max_tokens would cut off one of its readouts"
 CUT_TEXT_STATUS = "max_tokens would leave only the template"

@@ -2,86 +2,91 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
-from typing import Any, Literal, TypedDict
+from typing import Annotated, Any, Literal
 
-from fcdb.errors import UsageError
-from fcdb.keywords import MAX_COUNT, checked_options, require_count
-from fcdb.model.options import Bos, Dtype, PromptOptions, SpecialTokens, device_for, require_choice
-from fcdb.queries.prefix import read_prefix
-from fcdb.store.captures import Layers, Site
+from fcdb.errors import UsageError, flag
+from fcdb.model.options import AUTO_TEMPLATE, Dtype, PromptOptions, device_for
+from fcdb.operation import Flag
+from fcdb.parameters import Count, Device, DeviceMap, Layers, Scheduler, Seed, TrustRemoteCode
+from fcdb.store.sites import site_name
+from fcdb.validation import Between
 
 Attention = Literal["all", "readout", "none"]
-StoreDtype = Literal["float32", "float16"]
-# A partition's results are held in memory until they are written.
-_LARGEST = {"limit": MAX_COUNT, "max_tokens": MAX_COUNT, "partition_tokens": 2**22}
-
-
-class IngestKeywords(TypedDict, total=False):
-    """The keywords of `Database.ingest`, for editors and type checkers."""
-
-    name: str | None
-    limit: int | None
-    sites: Site | str | Sequence[Site | str]
-    layers: Layers | None
-    tokens: str | Sequence[str]
-    attention: Attention | None
-    store_dtype: StoreDtype
-    max_tokens: int | None
-    bos: Bos
-    template: str
-    system: str | None
-    prefix: str | PathLike[str] | None
-    template_args: dict[str, Any] | None
-    join: str | None
-    special_tokens: SpecialTokens | None
-    control: bool
-    seed: int
-    dtype: Dtype
-    device: str | None
-    device_map: Literal["auto"] | None
-    revision: str | None
-    trust_remote_code: bool
-    scheduler: str | None
-    partition_tokens: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class IngestOptions(PromptOptions):
+    r"""The options of `ingest`, `plan` and `generate`.
+
+    Parameters
+    ----------
+    name
+        The experiment's name. The default is made from the model's and the file's.
+    limit
+        Take only the first N queries.
+    sites
+        What to store: any of resid, attn_out, mlp_out, mlp_act and head_out.
+    tokens
+        Which tokens' states to store: all, or readouts such as last, mean and answer.
+    attention
+        Store all attention weights, only the rows of the readout tokens, or none. The default is
+        all for pairs and statements, and none for plain texts and chats.
+    store_dtype
+        The precision on disk. float16 halves the size, and keeps about three digits.
+    max_tokens
+        Keep only the first N tokens of each text.
+    bos
+        Whether each text starts with the BOS token. auto follows the tokenizer.
+    template
+        raw, chat, or a text that holds {prompt}. Chats always use chat. In a shell, \n is a
+        newline.
+    join
+        The text between a prompt and its answer. The default is a space, unless one is there.
+    special_tokens
+        Whether a special token's name in a query is read as that token or as text. The default is
+        to stop and ask.
+    system
+        A system message, which goes in the model's chat template.
+    prefix
+        A file with a header, such as few-shot examples, to put before every query.
+    template_args
+        The chat template's own variables, as in '{"enable_thinking": false}'.
+    control
+        For pairs, also run the prompt followed by an unrelated token.
+    seed
+        The seed for drawing control tokens, and each multiple-choice question's wrong answer.
+    dtype
+        The precision in which the model computes.
+    revision
+        A branch, tag or commit of the model on the Hugging Face hub.
+    partition_tokens
+        The number of tokens in one commit, for a new experiment. Fewer need less memory.
+    """
+
     name: str | None = None
-    limit: int | None = None
-    sites: Site | str | Sequence[Site | str] = "resid"
-    layers: Layers | None = None
-    tokens: str | Sequence[str] = "all"
+    limit: Count | None = None
+    sites: Annotated[str | Sequence[str], Flag(metavar="SITE,...")] = "resid"
+    layers: Layers = None
+    tokens: Annotated[str | Sequence[str], Flag(metavar="NAME,...")] = "all"
     attention: Attention | None = None
-    """If it is not given, the study decides."""
-    store_dtype: StoreDtype = "float32"
-    max_tokens: int | None = None
+    store_dtype: Literal["float32", "float16"] = "float32"
+    max_tokens: Count | None = None
     control: bool = True
-    seed: int = 0
+    seed: Seed = 0
     dtype: Dtype = "float32"
-    device: str | None = None
-    device_map: Literal["auto"] | None = None
+    device: Device = None
+    device_map: DeviceMap = None
     revision: str | None = None
-    trust_remote_code: bool = False
-    scheduler: str | None = None
-    partition_tokens: int | None = None
+    trust_remote_code: TrustRemoteCode = False
+    scheduler: Scheduler = None
+    # A partition's results are held in memory until they are written.
+    partition_tokens: Annotated[int | None, Between(1, 2**22)] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("dtype", self.dtype, Dtype)
-        require_choice("store_dtype", self.store_dtype, StoreDtype)
-        if self.attention is not None:
-            require_choice("attention", self.attention, Attention)
         for site in listed("sites", self.sites):
-            require_choice("Each of sites", site, Site)
+            site_name("sites", site)
         listed("tokens", self.tokens)
-        for option, most in _LARGEST.items():
-            if (value := getattr(self, option)) is not None:
-                require_count(option, value, most=most)
-                object.__setattr__(self, option, int(value))  # A manifest cannot hold NumPy's.
-        require_count("seed", self.seed, least=0)
-        object.__setattr__(self, "seed", int(self.seed))
         device_for(self.device, self.device_map)
 
     @property
@@ -96,19 +101,22 @@ class IngestOptions(PromptOptions):
 
 def options_for(keywords: Mapping[str, Any], template: str | None) -> IngestOptions:
     """Return a call's options. `template` is the one that suits its queries, if any does."""
-    given = {
-        name: value for name, value in keywords.items() if name != "template" or value is not None
-    }
+    from fcdb.queries.prefix import read_prefix
+
+    given = dict(keywords)
+    if given.get("template") == AUTO_TEMPLATE:
+        del given["template"]
     if given.get("prefix") is not None:
         given["prefix"] = read_prefix(given["prefix"])
     needs_chat = given.get("system") is not None or given.get("template_args")
     default = "chat" if needs_chat else template or IngestOptions.template
-    return checked_options(IngestOptions, {"template": default} | given)
+    given.setdefault("template", default)
+    return IngestOptions(**given)
 
 
 def listed(option: str, names: str | Sequence[str]) -> list[str]:
     """Return the distinct names in a list, or in a text with commas."""
     parts = names.split(",") if isinstance(names, str) else names
     if not isinstance(parts, Iterable) or not (found := [str(part).strip() for part in parts]):
-        raise UsageError(f"{option} needs at least one name, not {names!r}.")
+        raise UsageError(f"{flag(option)} needs at least one name, not {names!r}.")
     return list(dict.fromkeys(found))

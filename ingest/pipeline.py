@@ -27,8 +27,7 @@ from fcdb.model.offloading import host_weight
 from fcdb.model.projection_reader import store_projections
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
-from fcdb.store.captures import Capture
-from fcdb.store.catalog import refresh_catalog
+from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.files import LENSES
 from fcdb.store.folder import ExperimentFolder, require_outside_experiments
 from fcdb.store.hidden_paths import hide_path
@@ -39,6 +38,7 @@ from fcdb.store.model_record import ModelRecord
 from fcdb.store.projections import missing_projections
 from fcdb.store.remote.outages import RequestPool
 from fcdb.store.same_model import TOLERANCES
+from fcdb.store.sites import Capture
 from fcdb.store.writers import wait_for_cleaning
 from fcdb.terminal import Reporter
 

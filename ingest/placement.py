@@ -17,8 +17,8 @@ from fcdb.store.layout import (
     n_pairs,
 )
 from fcdb.store.manifest import Tiling
+from fcdb.store.parquet import PATH_LISTS
 from fcdb.store.selection import attention_readouts
-from fcdb.store.tables import PATH_LISTS
 
 MAX_PARTITION_RUNS = 1024
 _Stem = tuple[int, ...]

@@ -31,12 +31,12 @@ from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
 from fcdb.queries.schema import repeated_ids
-from fcdb.store.captures import Capture
 from fcdb.store.files import free_bytes
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Extent, Indices, Partition, choose_tilings
 from fcdb.store.locations import Location
 from fcdb.store.manifest import Settings, Tiling, describe_layers
+from fcdb.store.sites import Capture
 from fcdb.terminal import human_size
 
 # Room for the tables, the results and the rounding up of chunks.

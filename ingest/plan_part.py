@@ -15,8 +15,8 @@ from fcdb.queries.cells import as_text
 from fcdb.queries.numbers import is_missing, is_number
 from fcdb.store.layout import Partition
 from fcdb.store.manifest import Manifest
+from fcdb.store.parquet import PARTITIONS, QUERIES, RUNS, schema, table_writer, write_table
 from fcdb.store.selection import readout_columns
-from fcdb.store.tables import PARTITIONS, QUERIES, RUNS, schema, table_writer, write_table
 
 # Beyond this, the tokenised queries wait in a temporary file.
 MAX_BYTES_IN_MEMORY = 2**24

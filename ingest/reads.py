@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fcdb.model.trials import Read, Trial
-from fcdb.store.captures import Capture
 from fcdb.store.layout import LAST, MEAN, Indices, Partition, mean_positions, ranges
 from fcdb.store.manifest import Manifest
 from fcdb.store.selection import attention_readouts
+from fcdb.store.sites import Capture
 
 # Entry by entry: a run, a position in it, and the row whose mean it is part of, if any is a mean.
 Entries = tuple[Indices, Indices, Indices | None]

@@ -10,10 +10,10 @@ from fcdb.ingest.options import IngestOptions, listed
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.sites import WHY_ABSENT
 from fcdb.model.source import ModelSource
-from fcdb.store.captures import ATTENTION, SITES, Axis, Capture, Layers
 from fcdb.store.layer_choice import every_layer, layer_parts, picked_layers
 from fcdb.store.layout import LAST, MEAN
 from fcdb.store.manifest import Shape, describe_layers
+from fcdb.store.sites import ATTENTION, SITES, Axis, Capture, Layers, site_name
 
 ALL = "all"
 
@@ -33,7 +33,8 @@ class Request:
     @classmethod
     def of(cls, options: IngestOptions, encoder: QueryEncoder, shape: Shape) -> Self:
         readouts = encoder.readouts
-        sites = [site for site in SITES if site in listed("sites", options.sites)]
+        asked = [site_name("sites", name) for name in listed("sites", options.sites)]
+        sites = [site for site in SITES if site in asked]
         tokens, known = listed("tokens", options.tokens), [ALL, *readouts, LAST, MEAN]
         for name in (name for name in tokens if name not in known):
             raise UsageError(f"--tokens has no {name!r}. Choose from {', '.join(known)}.")
@@ -94,9 +95,9 @@ class Request:
                 f"in block {layers[0]} and {taps[others[0]].width} in block {others[0]}. Choose "
                 f"--layers of one width, such as {alike}."
             )
-        if site == "head_out" and width % anatomy.shape.n_heads:
+        if SITES[site].has_heads and width % anatomy.shape.n_heads:
             raise ModelError(
-                f"head_out does not split into heads in this {kind} model. Leave it out."
+                f"{site} does not split into heads in this {kind} model. Leave it out."
             )
         return layers, width
 

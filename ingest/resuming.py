@@ -24,7 +24,7 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Partition
 from fcdb.store.manifest import Settings
 from fcdb.store.model_record import model_location
-from fcdb.store.tables import PATH_LISTS, QUERIES, read_batches, read_table
+from fcdb.store.parquet import PATH_LISTS, QUERIES, read_batches, read_table
 
 _PARTITIONS_AT_ONCE = 32
 # From the UTC day on which an experiment was created to the local day on which it was planned.

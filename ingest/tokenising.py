@@ -21,7 +21,7 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource
 from fcdb.queries.schema import report_faults
-from fcdb.store.tables import OK
+from fcdb.store.parquet import OK
 
 # Queries that share a prefix are brought together within a window. It is a Parquet row group too.
 WINDOW_QUERIES, WINDOW_TOKENS = 1024, 2**19

@@ -10,12 +10,12 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from fcdb.errors import UsageError
-from fcdb.keywords import suggestion
 from fcdb.model.options import PLACEHOLDER
 from fcdb.queries.cells import as_text
 from fcdb.queries.messages import ASSISTANT_ROLES, REASONING_KEYS, as_function_tool, tool_calls
 from fcdb.queries.query import Chat, Message, Range, Tool
 from fcdb.queries.roles import SYSTEM, TOOLS
+from fcdb.validation import suggestion
 
 # Digits, because a template may change the letter case of a message or escape it.
 _PROMPT_MARK, _ANSWER_MARK, _MARK = "7301985526410", "7301985526411", "7301985526412"

@@ -16,9 +16,9 @@ from fcdb.model.rounding import MARGIN, is_rounding, rounding_noise, strict_tole
 from fcdb.model.runner import DESIGN_FAULTS, PlainRunner, Runner, describe_fault, plain_states
 from fcdb.model.tree_runner import TreeRunner, tree_obstacle
 from fcdb.model.trials import Edit, Read, StoredStates, Trial
-from fcdb.store.captures import ATTENTION
 from fcdb.store.layout import Floats, Indices
 from fcdb.store.same_model import TOLERANCES, state_errors
+from fcdb.store.sites import ATTENTION
 from fcdb.terminal import Reporter
 
 # Of each text, this many positions are compared. Its last ones feel all the others.

@@ -16,8 +16,8 @@ from fcdb.model.device_copies import upload
 from fcdb.model.sites import Tap
 from fcdb.model.token_tree import TokenTree
 from fcdb.model.trials import Edit, Read, Trial, Visitor, Visits
-from fcdb.store.captures import ATTENTION
 from fcdb.store.layout import Indices, ranges
+from fcdb.store.sites import ATTENTION
 
 __all__ = ["Collector", "Visitor", "stop_pass", "until_stopped", "visiting"]
 

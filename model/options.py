@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from fcdb.errors import UsageError
+from fcdb.operation import Flag
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Bos = Literal["auto", "yes", "no"]
@@ -12,24 +14,43 @@ SpecialTokens = Literal["tokens", "text"]
 # In place of a device: spread the model over every GPU.
 ALL_GPUS = "all GPUs"
 PLACEHOLDER = "{prompt}"
+# In place of a template: the one that suits the queries.
+AUTO_TEMPLATE = "auto"
+
+
+def _unescape(text: str) -> str:
+    """A shell makes newlines and tabs hard to type."""
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise UsageError(
+            f"--template-args is not valid JSON ({error}). Write it as in "
+            """'{"enable_thinking": false}'."""
+        ) from None
+
+
+def _as_template(option: str, value: Any) -> Any:
+    return AUTO_TEMPLATE if value is None else value
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptOptions:
+    """How a text becomes a prompt. `IngestOptions` describes the fields."""
+
     bos: Bos = "auto"
-    template: str = "raw"
-    join: str | None = None
+    template: Annotated[str, _as_template, Flag(parse=_unescape)] = "raw"
+    join: Annotated[str | None, Flag(parse=_unescape)] = None
     special_tokens: SpecialTokens | None = None
-    system: str | None = None
-    prefix: str | None = None
-    """The text that goes before every prompt."""
-    template_args: dict[str, Any] | None = None
-    """The chat template's own variables, such as `enable_thinking`."""
+    system: Annotated[str | None, Flag(metavar="TEXT", parse=_unescape)] = None
+    prefix: Annotated[Any, Flag(kind=Path, metavar="FILE")] = None
+    """A caller gives a file or a text, and `options_for` reads the file."""
+    template_args: Annotated[dict[str, Any] | None, Flag(metavar="JSON", parse=_parse_json)] = None
 
     def __post_init__(self) -> None:
-        require_choice("bos", self.bos, Bos)
-        if self.special_tokens not in (None, *get_args(SpecialTokens)):
-            raise UsageError(f"special_tokens must be tokens or text, not {self.special_tokens!r}.")
         if self.template not in ("raw", "chat") and self.template.count(PLACEHOLDER) != 1:
             raise UsageError(
                 f"template must be raw, chat or a text that holds {PLACEHOLDER} exactly once, "
@@ -58,11 +79,6 @@ def _is_json_object(value: object) -> bool:
         return isinstance(value, dict) and json.loads(json.dumps(value)) == value
     except (TypeError, ValueError):
         return False
-
-
-def require_choice(option: str, value: object, literal: Any) -> None:
-    if value not in (choices := get_args(literal)):
-        raise UsageError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def device_for(device: str | None, device_map: str | None) -> str | None:

@@ -33,8 +33,8 @@ from fcdb.model.offloading import offloading_suspended
 from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
 from fcdb.model.tokenizer_contents import TokenizerContents
 from fcdb.model.weight_sizes import UNPACKABLE, Placement, WeightCounts, is_unpacked
-from fcdb.store.captures import ATTENTION
 from fcdb.store.manifest import Shape
+from fcdb.store.sites import ATTENTION
 
 # The revision of an adapter whose base model lies elsewhere: the adapter's, then the base's.
 _ADAPTER_AND_BASE = re.compile(r"([0-9a-f]{32,40})\+([0-9a-f]{32,40})")

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fcdb.store.layout import Indices
+from fcdb.store.sites import blocks_needed
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Read:
     @property
     def n_blocks(self) -> int:
         """How many blocks must run."""
-        return max(self.layers) + (self.site != "resid")
+        return blocks_needed(self.site, self.layers)
 
     @classmethod
     def of_one(cls, site: str, layers: Sequence[int], positions: Indices) -> "Read":

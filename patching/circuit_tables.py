@@ -4,24 +4,21 @@ from dataclasses import dataclass
 from typing import Self
 
 import pandas as pd
+import pyarrow as pa
 
 from fcdb.analysis.statistics import MIN_QUERIES
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.result_parts import parts_of, read_part
-from fcdb.store.tables import schema
+from fcdb.store.results import parts_of, read_part
 
-# An experiment holds one circuit, which is the only part of both tables.
-PART = "circuit"
 ATTRIBUTION, INTEGRATED, RANDOM = "attribution", "integrated_gradients", "random"
-CIRCUIT_SCHEMAS = {
-    "edges": schema("""method:text sender:text receiver:text score rank:int
-        effect effect_low effect_high n:int"""),
-    "faithfulness": schema("""method:text n_edges:int faithfulness low high
-        metric:text value model contrast n:int"""),
-}
 MAX_SHORTFALL = 0.02
 N_LISTED = 10
+
+
+def circuit_key(name: str | None) -> str:
+    """Return the key of a circuit's part of both tables."""
+    return "circuit" if name is None else f"circuit:{name}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,11 +33,23 @@ class Circuit:
     """The queries on which faithfulness was measured."""
 
     @classmethod
-    def read(cls, folder: ExperimentFolder) -> Self:
-        if not (record := parts_of(folder, "faithfulness").get(PART)):
-            raise NotFoundError(f"Experiment {folder.name!r} has no circuit. Run `fcdb circuit`.")
-        edges, faithfulness = (read_part(folder, t, PART).to_pandas() for t in CIRCUIT_SCHEMAS)
-        return cls(edges, faithfulness, record.parameters["scored"], record.parameters["held_out"])
+    def read(cls, folder: ExperimentFolder, name: str | None = None) -> Self:
+        if not (record := parts_of(folder, "faithfulness").get(key := circuit_key(name))):
+            called = "" if name is None else f" named {name!r}"
+            raise NotFoundError(
+                f"Experiment {folder.name!r} has no circuit{called}. Run `fcdb circuit`."
+            )
+        edges, curves = (read_part(folder, table, key) for table in ("edges", "faithfulness"))
+        return cls.of(edges, curves, record.parameters["scored"], record.parameters["held_out"])
+
+    @classmethod
+    def of(
+        cls, edges: pa.Table, faithfulness: pa.Table, scored: list[str], held_out: list[str]
+    ) -> Self:
+        frames = (
+            rows.to_pandas().drop(columns="name", errors="ignore") for rows in (edges, faithfulness)
+        )
+        return cls(next(frames), next(frames), scored, held_out)
 
     def top(self, n_edges: int = N_LISTED, method: str = INTEGRATED) -> pd.DataFrame:
         """Return the circuit of this size: the edges whose scores are furthest from zero."""
@@ -63,7 +72,7 @@ class Circuit:
         )
         if abs(self.completeness - 1) > MAX_SHORTFALL:
             scoring += "\nThat is too far from 100%, so give more --steps.\n"
-            scoring += "Steps cannot mend half precision, or a mean gap that is close to zero."
+            scoring += "More steps will not fix the rounding of half precision, or a gap near zero."
         trying = (
             f"On {len(self.held_out):,} held-out queries, {whole['metric']} is "
             f"{whole['model']:.2f} for the prompts and {whole['contrast']:.2f} for the contrast "

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,21 +18,22 @@ from fcdb.model.options import device_for
 from fcdb.model.wiring import Wiring
 from fcdb.patching.circuit_tables import (
     ATTRIBUTION,
-    CIRCUIT_SCHEMAS,
     INTEGRATED,
-    PART,
     RANDOM,
     Circuit,
+    circuit_key,
 )
 from fcdb.patching.edges import PromptPairs
 from fcdb.patching.loaded_runs import RunLoader
 from fcdb.patching.options import CircuitOptions
 from fcdb.patching.recorded_model import recorded_source
 from fcdb.patching.sweeps import aligned_ids
-from fcdb.store.catalog import refresh_catalog
+from fcdb.patching.tables import EDGES, FAITHFULNESS
 from fcdb.store.layout import Indices
 from fcdb.store.lens import Values
-from fcdb.store.result_parts import drop_part, has_part, provenance_now, read_part, writing_part
+from fcdb.store.materialize import Output, Part, materialize
+from fcdb.store.parquet import read_table
+from fcdb.store.results import part_name, result_file
 from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
 
@@ -47,7 +47,6 @@ Result = TypeVar("Result")
 def find_circuit(
     chosen: Selection,
     test_ids: Sequence[str] | None,
-    model: Any,
     options: CircuitOptions,
     reporter: Reporter,
 ) -> Circuit:
@@ -59,40 +58,31 @@ def find_circuit(
     usable = chosen.only(aligned_ids(lengths, True, reporter.say))
     scored, held_out = _split(usable, test_ids, options.seed, reporter)
     sizes = None if options.sizes is None else sorted({*map(int, options.sizes)})
-    scoring = {"metric": options.metric, "steps": options.steps and int(options.steps)}
-    scoring |= {"scored": scored}  # type: ignore[dict-item]
-    trying = {"held_out": held_out, "sizes": sizes, "seed": int(options.seed)}
-    records = {
-        "edges": provenance_now(folder, scoring),
-        "faithfulness": provenance_now(folder, scoring | trying),
-    }
+    scoring: dict[str, Any] = {"metric": options.metric, "steps": options.steps, "scored": scored}
+    trying = {"held_out": held_out, "sizes": sizes, "seed": options.seed}
+    key = circuit_key(options.name)
 
-    def save(table: str, rows: pd.DataFrame) -> None:
-        drop_part(folder, "faithfulness", PART)  # It must never stand beside other edges.
-        with writing_part(folder, table, PART, CIRCUIT_SCHEMAS[table], records[table]) as append:
-            append(rows)
-        refresh_catalog(folder.root)
-
-    def missing() -> list[str]:
-        return [table for table in records if not has_part(folder, table, PART, records[table])]
-
-    source = partial(recorded_source, folder, model, options.trust_remote_code)
-    with folder.lock_for(missing) as due:
-        if not due:
-            if model is not None:
-                require_same_source(folder, source(), device)
-            reporter.say("This circuit is stored already.")
-            return Circuit.read(folder)
-        with outside_inference_mode(), open_same_model(folder, source(), device) as anatomy:
+    def compute(output: Output) -> None:
+        source = recorded_source(folder, options)
+        with outside_inference_mode(), open_same_model(folder, source, device) as anatomy:
             n_tokens = lengths["query"][usable.queries.index].astype(int)
             wiring, longest = Wiring(anatomy), (n_tokens.idxmax(), "contrast", "answer")
             loader = RunLoader(usable, anatomy, longest, reporter)
             search = _Search(loader, wiring, n_tokens, options, reporter)
-            if "edges" in due:
-                save("edges", search.edges(scored))
-            ranks = read_part(folder, "edges", PART, columns=["method", "rank"]).to_pandas()
-            save("faithfulness", search.faithfulness(held_out, ranks, sizes))
-        return Circuit.read(folder)
+            if EDGES.name in output.due:
+                output.append(EDGES, (edges := search.edges(scored)).assign(name=options.name))
+            else:
+                edges = read_table(result_file(folder, EDGES.name, part_name(key))).to_pandas()
+            curves = search.faithfulness(held_out, edges, sizes)
+            output.append(FAITHFULNESS, curves.assign(name=options.name))
+
+    parts = [Part(EDGES, key, scoring), Part(FAITHFULNESS, key, scoring | trying)]
+    result = materialize(folder, parts, compute, replace=options.replace, save=options.save)
+    if not result.is_new:
+        if options.model is not None:
+            require_same_source(folder, recorded_source(folder, options), device)
+        reporter.say("This circuit is stored already.")
+    return Circuit.of(result.read(EDGES), result.read(FAITHFULNESS), scored, held_out)
 
 
 def _split(

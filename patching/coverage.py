@@ -1,7 +1,6 @@
 """How many of the stored queries the patches cover."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,8 +9,9 @@ from fcdb.store.checked_json import digest
 from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
-from fcdb.store.result_files import provenance_of, result_files
-from fcdb.store.tables import read_table
+from fcdb.store.parquet import read_table
+from fcdb.store.results import provenance_of, result_files
+from fcdb.store.tables import QueryCoverage
 
 _SWEEP = ["sweep", "variant", "readout", "reverse"]
 Sweep = tuple[str, str, str, bool]
@@ -32,19 +32,17 @@ class _Stored(NamedTuple):
         return self.long if (name, readout) == ("residual", "end") else self.ids
 
 
-def patch_coverage(folder: ExperimentFolder) -> tuple[int, int] | None:
-    """Return the numbers of queries covered and stored, or None if there are no patches.
-
-    The first is that of the sweep that has covered fewest, among those that could cover more.
-    """
+def patch_coverage(folder: ExperimentFolder) -> QueryCoverage | None:
+    """Return the queries of the sweep that covers fewest, of those that could cover more."""
     if not (sweeps := _patched(folder).values()):
         return None
     unfinished = [len(ids) for ids, can_grow in sweeps if can_grow]
     covered = min(unfinished, default=max(len(ids) for ids, _ in sweeps))
-    return covered, len(_stored(folder, folder.data_version()).ids)
+    n_stored = len(_stored(folder, folder.data_version()).ids)
+    return QueryCoverage(covered, n_stored, bool(_outgrown_sweeps(folder)))
 
 
-def outgrown_sweeps(folder: ExperimentFolder) -> set[Sweep]:
+def _outgrown_sweeps(folder: ExperimentFolder) -> set[Sweep]:
     """Return the sweeps that ran before the experiment grew, and could now cover more queries."""
     # Stored patches may record a digest of the partitions' numbers alone. That cannot tell two
     # experiments apart, but it does tell whether this one has grown.
@@ -54,12 +52,7 @@ def outgrown_sweeps(folder: ExperimentFolder) -> set[Sweep]:
     records = {file: provenance_of(file) for file in result_files(folder, "patching")}
     earlier = [file for file, r in records.items() if r and r.data_version not in current]
     sweeps = _patched(folder) if earlier else {}
-    return {sweep for sweep in sweeps_in(earlier) if sweeps[sweep][1]}
-
-
-def sweeps_in(files: Iterable[Location]) -> set[Sweep]:
-    """Return the sweeps that have rows in these files of `patching`."""
-    return {sweep for file in files for sweep in _ids_by_sweep(file)}
+    return {sweep for file in earlier for sweep in _ids_by_sweep(file) if sweeps[sweep][1]}
 
 
 def _patched(folder: ExperimentFolder) -> dict[Sweep, tuple[set[str], bool]]:

@@ -2,11 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from fcdb.errors import UsageError
-from fcdb.keywords import require_count
-from fcdb.model.options import require_choice
+from fcdb.operation import Flag
+from fcdb.parameters import (
+    Device,
+    DeviceMap,
+    Name,
+    ReplaceCostly,
+    SameModel,
+    Save,
+    Seed,
+    Tokenizer,
+    TrustRemoteCode,
+)
+from fcdb.store.sites import SITES
+from fcdb.validation import Between
 
 SweepName = Literal[
     "residual",
@@ -59,52 +71,64 @@ ONE_WAY = {
 }
 
 
-class PatchKeywords(TypedDict, total=False):
-    """The keywords of `Experiment.patch`, for editors and type checkers."""
-
-    readout: Readout | None
-    reverse: bool | None
-    width: int | None
-    direction: Any
-    mode: Mode | None
-    site: Site | None
-    to: str | Sequence[str] | None
-    metric: MetricName | None
-    check: int | None
-    device: str | None
-    device_map: Literal["auto"] | None
-    trust_remote_code: bool
+def short_name(option: str, site: Any) -> Any:
+    return SITES[site].short_name or site if isinstance(site, str) and site in SITES else site
 
 
 @dataclass(frozen=True, kw_only=True)
-class PatchOptions:
+class ModelOptions:
+    """The options of every operation that returns to an experiment's model."""
+
+    model: SameModel = None
+    tokenizer: Tokenizer = None
+    device: Device = None
+    device_map: DeviceMap = None
+    trust_remote_code: TrustRemoteCode = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchOptions(ModelOptions):
+    """The options of `patch`.
+
+    Parameters
+    ----------
+    sweep
+        What to patch. The default is residual, attn, mlp and contrast, where they apply.
+    readout
+        The token at which the logits are read. The default is end for the residual sweep, and
+        answer for the others.
+    reverse
+        Also patch the incorrect run into the correct one. The default is to, where that applies.
+    width
+        For the span sweep: the number of blocks that are patched together. The default is 3.
+    direction
+        For the direction sweep: probe (the default), mean_difference, an array or a .npy file.
+    mode
+        For the direction sweep: whether to swap or to remove the component. The default is both.
+    site
+        For resample, contrast, attribution, zero and mean: the only site to patch. It is residual,
+        attn, mlp or head, or a head's q, k, v or pattern. The stored sites' names work too.
+    to
+        For the path sweep: logits (the default), or heads' inputs, as in 9.9:q,9.6:q.
+    metric
+        A metric to store besides the sweep's usual ones.
+    check
+        For the attribution sweep: how many of the largest estimates to patch exactly. The default
+        is 5.
+    """
+
     sweep: SweepName | None = None
     readout: Readout | None = None
     reverse: bool | None = None
-    """If not given, the sweeps between forced runs go both ways, and the others one way."""
-    width: int | None = None
+    width: Annotated[int | None, Between(0)] = None
     direction: Any = None
-    """`probe`, `mean_difference`, an array, or the path of a .npy file."""
     mode: Mode | None = None
-    site: Site | None = None
+    site: Annotated[Site | None, short_name, Flag(kind=str, metavar="SITE")] = None
     to: str | Sequence[str] | None = None
-    """Where paths lead: `logits`, or heads' inputs such as `9.9:q,9.6:q`."""
     metric: MetricName | None = None
-    """One to store besides the sweep's usual ones."""
-    check: int | None = None
-    """How many of the largest estimates to patch exactly."""
-    device: str | None = None
-    device_map: Literal["auto"] | None = None
-    trust_remote_code: bool = False
+    check: Annotated[int | None, Between(0)] = None
 
     def __post_init__(self) -> None:
-        kinds = {"sweep": SweepName, "readout": Readout, "mode": Mode, "site": Site}
-        for option, kind in (kinds | {"metric": MetricName}).items():
-            if (value := getattr(self, option)) is not None:
-                require_choice(option, value, kind)
-        for option, count in (("check", self.check), ("width", self.width)):
-            if count is not None:
-                require_count(option, count, least=0)
         for option, sweeps in _OWNERS.items():
             if getattr(self, option) is not None and self.sweep not in sweeps:
                 raise UsageError(f"--{option} goes with --sweep {' or '.join(sweeps)}.")
@@ -122,35 +146,39 @@ class PatchOptions:
             )
 
 
-class CircuitKeywords(TypedDict, total=False):
-    """The keywords of `Experiment.circuit`, for editors and type checkers."""
-
-    metric: MetricName
-    steps: int | None
-    sizes: Sequence[int] | None
-    seed: int
-    device: str | None
-    device_map: Literal["auto"] | None
-    trust_remote_code: bool
+def _parse_sizes(sizes: str) -> list[int]:
+    try:
+        return [int(size) for size in sizes.split(",")]
+    except ValueError:
+        raise UsageError(f"--sizes takes numbers of edges, as in 50,200, not {sizes!r}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
-class CircuitOptions:
+class CircuitOptions(ModelOptions):
+    """The options of `circuit`.
+
+    Parameters
+    ----------
+    metric
+        The measure of behaviour that the circuit should preserve.
+    steps
+        The number of integration steps. The default doubles them until the scores sum to the
+        effect.
+    sizes
+        The numbers of edges in the circuits that are tested. The default is 10, 20, 50 and so on.
+    seed
+        The seed for choosing the held-out queries and the random circuits.
+    """
+
     metric: MetricName = "logit_diff"
-    steps: int | None = None
-    """Of the integral. If not given, they are doubled until the scores sum to the effect."""
-    sizes: Sequence[int] | None = None
-    """The numbers of edges in the circuits that are tried."""
-    seed: int = 0
-    device: str | None = None
-    device_map: Literal["auto"] | None = None
-    trust_remote_code: bool = False
+    steps: Annotated[int | None, Between(1, MAX_STEPS)] = None
+    sizes: Annotated[Sequence[int] | None, Flag(metavar="N,...", parse=_parse_sizes)] = None
+    seed: Seed = 0
+    name: Name = None
+    save: Save = True
+    replace: ReplaceCostly = False
 
     def __post_init__(self) -> None:
-        require_choice("metric", self.metric, MetricName)
-        require_count("seed", self.seed, least=0)
-        if self.steps is not None:
-            require_count("steps", self.steps, most=MAX_STEPS)
         sizes = () if self.sizes is None else self.sizes
         is_list = isinstance(sizes, list | tuple | range) or getattr(sizes, "ndim", None) == 1
         if not is_list or len(sizes[: MAX_SIZES + 1]) > MAX_SIZES:
@@ -158,4 +186,4 @@ class CircuitOptions:
                 f"sizes must be a list of up to {MAX_SIZES:,} numbers of edges, not {sizes!r:.80}."
             )
         for size in sizes:
-            require_count("size", size, least=0)
+            Between(0)("sizes", size)

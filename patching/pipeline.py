@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import pandas as pd
 
@@ -21,9 +20,11 @@ from fcdb.patching.loaded_runs import RunLoader
 from fcdb.patching.options import DEFAULT_CHECKED, PatchOptions
 from fcdb.patching.recorded_model import recorded_source
 from fcdb.patching.sweeps import MODEL_SITES, Sweep, Task, choose_sweeps
+from fcdb.patching.tables import PATCHING, USES_PROBES
 from fcdb.patching.tasks import Cost, checks_to_do, describe, tasks_to_do
-from fcdb.store.catalog import refresh_catalog
-from fcdb.store.patches import add_patches, drop_outdated
+from fcdb.store.catalog_file import refresh_catalog
+from fcdb.store.materialize import add_batch, remove_rows, writing
+from fcdb.store.results import Staleness, result_files
 from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
 
@@ -36,7 +37,6 @@ MAX_LOADED_TOKENS = 2048
 def patch(
     everything: Selection,
     query_ids: Sequence[str] | None,
-    model: Any,
     options: PatchOptions,
     reporter: Reporter,
 ) -> int:
@@ -60,14 +60,14 @@ def patch(
         n_stored=len(everything.queries),
     )
     device = device_for(options.device, options.device_map)
-    source = partial(recorded_source, folder, model, options.trust_remote_code)
+    source = partial(recorded_source, folder, options)
     n_checked = DEFAULT_CHECKED if options.check is None else options.check
     checks = partial(checks_to_do, everything, sweeps, options.metric, n_checked)
-    with folder.lock_for(
-        lambda: tasks_to_do(everything, sweeps, options.metric) or checks()
+    with writing(
+        folder, lambda: tasks_to_do(everything, sweeps, options.metric) or checks()
     ) as due:
         if not due:
-            if model is not None:
+            if options.model is not None:
                 require_same_source(folder, source(), device)
             reporter.say("These patches are stored already.")
             return 0
@@ -78,7 +78,10 @@ def patch(
                 return 0
             longest = max(due, key=lambda task: due[task].n_stored).ends[1]
             loader = RunLoader(everything, anatomy, longest, reporter)
-            drop_outdated(folder, {(*task.sweep.key, task.query_id) for task in due})
+            judge, keys = Staleness(), {(*task.sweep.key, task.query_id) for task in due}
+            for file in result_files(folder, PATCHING.name):
+                if judge.is_stale_file(folder, file):
+                    remove_rows(folder, PATCHING, file, keys)
             n_rows = _run(loader, due, directions, "Patching", reporter)
             if due := checks():
                 n_rows += _run(loader, due, directions, "Checking the largest estimates", reporter)
@@ -110,7 +113,8 @@ def _run(
             rows = pd.concat(loader.runner.budget.in_parts(tasks, rows_of), ignore_index=True)
             rows["self_test"] &= loader.state_is_sufficient
             n_self_tests += rows["self_test"].sum()
-            add_patches(everything.folder, rows)
+            suffix = USES_PROBES if (rows["sweep"] == "direction").any() else ""
+            add_batch(everything.folder, PATCHING, rows, {}, {}, suffix)
             n_rows += len(rows)
             advance(sum(costs[task].n_tokens for task in tasks))
     if n_self_tests:

@@ -1,19 +1,22 @@
 """Returning to the model that an experiment was captured from."""
 
 from os import PathLike
-from typing import Any
 
 from fcdb.errors import ModelError, SettingsMismatchError
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.source import ModelSource, SavedModel
+from fcdb.patching.options import ModelOptions
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.model_record import model_location
 
 
-def recorded_source(
-    folder: ExperimentFolder, model: Any, trust_remote_code: bool, tokenizer: Any = None
-) -> ModelSource:
-    """Return the recorded model, or `model` if that gives a loaded one or its new folder."""
+def recorded_source(folder: ExperimentFolder, options: ModelOptions) -> ModelSource:
+    """Return the recorded model, unless the options give a loaded one or its new folder."""
+    model, tokenizer, trust_remote_code = (
+        options.model,
+        options.tokenizer,
+        options.trust_remote_code,
+    )
     manifest = folder.manifest
     recorded, kind = manifest.settings.revision, manifest.settings.revision_kind
     source: ModelSource

@@ -56,6 +56,11 @@ class Steer:
         probe = None
         if options.probe is not None:
             probe = stored_probe(folder, options.probe.removeprefix("probe:"), options.probe_layer)
+            if probe.over is not None or probe.readout in ("max", "first"):
+                raise UsageError(
+                    f"Probe {options.probe!r} pools tokens in a way that steering cannot read. "
+                    "Fit one with `--readout last` or `--readout mean`, and without `--over`."
+                )
         return cls(_label(direction), layers, vectors, options, run, token_ids, probe)
 
     @cached_property

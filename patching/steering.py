@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,14 @@ from fcdb.patching.recorded_model import recorded_source
 from fcdb.patching.steer import FORMULAS, Steer
 from fcdb.patching.steering_batch import Prompt, probed_positions, steered_rows
 from fcdb.patching.steering_options import SteerOptions
-from fcdb.store.catalog import refresh_catalog
+from fcdb.patching.stored_steers import StoredSteer
+from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.lens import load_lens
 from fcdb.store.manifest import describe_layers
+from fcdb.store.materialize import writing
+from fcdb.store.results import inputs_read
 from fcdb.store.selection import Selection
-from fcdb.store.steers import StoredSteer
 from fcdb.terminal import Reporter
 
 # A commit holds about this many tokens, of prompts and responses under every edit.
@@ -45,7 +48,6 @@ def run_steering(
     query_ids: Sequence[str] | None,
     direction: Direction,
     layers: list[int],
-    model_and_tokenizer: tuple[Any, Any],
     options: SteerOptions,
     reporter: Reporter,
 ) -> pd.DataFrame:
@@ -59,20 +61,26 @@ def run_steering(
             f"These queries have no answers, so there is nothing to measure. {NAME_TOKENS}, or "
             "give --generate or --probe."
         )
-    steer = Steer.of(folder, direction, layers, options, selection.run_names[0], token_ids)
-    prompts, stored = _prompts(selection, steer), StoredSteer(folder, steer.name, steer.digest)
-    device, (model, tokenizer) = device_for(options.device, options.device_map), model_and_tokenizer
-    with folder.lock_for(lambda: _tasks_to_do(prompts, steer, stored)) as tasks:
-        if tasks or model is not None:
-            source = recorded_source(folder, model, options.trust_remote_code, tokenizer)
-        if tasks:
-            _run(folder, source, device, tasks, steer, stored, reporter)
+    # The rows depend on the direction and the probe, but not on how their queries were selected.
+    source_of_edit = folder.with_new_log()
+    steer = Steer.of(source_of_edit, direction, layers, options, selection.run_names[0], token_ids)
+    stored = StoredSteer(
+        folder, steer.name, steer.digest, inputs_read(source_of_edit), options.save
+    )
+    prompts, device = _prompts(selection, steer), device_for(options.device, options.device_map)
+
+    def has_work() -> bool:
+        return bool(_tasks_to_do(prompts, steer, stored)) or stored.needs_description()
+
+    with writing(folder, has_work) if options.save else nullcontext(True) as is_due:
+        if tasks := _tasks_to_do(prompts, steer, stored):
+            _run(folder, recorded_source(folder, options), device, tasks, steer, stored, reporter)
         else:
-            if model is not None:
-                require_same_source(folder, source, device)
-            if not stored.is_described:
-                stored.describe(steer.description())
+            if options.model is not None:
+                require_same_source(folder, recorded_source(folder, options), device)
             reporter.say("These edits are stored already.")
+        if is_due:
+            stored.describe(steer.description(), is_finished=True, replace=options.replace)
         rows = stored.rows()
     rows = rows[rows["query_id"].isin(selection.queries.index) & rows["scale"].isin(options.scales)]
     effects = steering_effects(*(rows[rows["steer"] == n] for n in (steer.name, steer.random_name)))
@@ -109,11 +117,8 @@ def _prompt_length(run: Any, kind: str) -> int:
 
 
 def _tasks_to_do(prompts: list[Prompt], steer: Steer, stored: StoredSteer) -> list[Task]:
-    if stored.is_name_taken() and not steer.options.replace:
-        raise SettingsMismatchError(
-            f"The name {steer.name!r} belongs to another edit, which the table steers describes. "
-            "Choose another --name, or give --replace to delete that edit's rows."
-        )
+    if not steer.options.replace:
+        stored.require_name_is_free()
     rows, scales = stored.rows(), steer.options.scales
     done = set(zip(rows["query_id"], rows["scale"], strict=True))
     tasks = ((p, [scale for scale in scales if (p.query_id, scale) not in done]) for p in prompts)
@@ -144,12 +149,13 @@ def _run(
             for number, batch in enumerate(_batches(tasks)):
                 rows = pd.concat(runner.budget.in_parts(batch, rows_of), ignore_index=True)
                 if not number:  # Only now, so that an edit which fails replaces nothing.
-                    stored.describe(steer.description())
+                    stored.describe(
+                        steer.description(), is_finished=False, replace=steer.options.replace
+                    )
                 stored.add(rows)
                 if not number:
                     refresh_catalog(folder.root)
                 advance(len(batch))
-    refresh_catalog(folder.root)
 
 
 def _tokenizer(

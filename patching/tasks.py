@@ -11,8 +11,10 @@ import pandas as pd
 from fcdb.errors import UsageError
 from fcdb.patching.directions import seeded
 from fcdb.patching.sweeps import Cell, Sweep, Task, commonest_length_ids
-from fcdb.store.patches import current_patches
-from fcdb.store.results import read_result, result_tables
+from fcdb.patching.tables import PATCHING
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.materialize import keys_in
+from fcdb.store.results import Staleness, read_result, result_files, result_tables
 from fcdb.store.selection import Selection
 
 
@@ -27,7 +29,7 @@ def tasks_to_do(
     everything: Selection, sweeps: Mapping[Sweep, list[str]], metric: str | None
 ) -> dict[Task, Cost]:
     """Return the tasks in storage order, with each query's together."""
-    done, lengths = current_patches(everything.folder), _lengths(everything)
+    done, lengths = _current_patches(everything.folder), _lengths(everything)
     key = ["sweep", "variant", "readout", "reverse", "query_id"]
     with_metric = set(_stored(everything, key, metric=metric)) & done if metric else done
     wanted, costs = {sweep: set(ids) for sweep, ids in sweeps.items()}, {}
@@ -129,3 +131,8 @@ def describe(costs: Mapping[Task, Cost]) -> str:
         lines.append(f"{sweep}: {bound}{sum(counts):,} {noun} on {len(counts):,} queries")
     total = sum(cost.n_tokens for cost in costs.values())
     return "\n".join([*lines, f"That is at most the work of ingesting about {total:,} tokens."])
+
+
+def _current_patches(folder: ExperimentFolder) -> set[Any]:
+    judge, files = Staleness(), result_files(folder, PATCHING.name)
+    return keys_in(PATCHING, (file for file in files if not judge.is_stale_file(folder, file)))

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 from scipy import stats
 
+from fcdb.queries.query_set import LabelledSet, QuerySet
 from fcdb.queries.responses import answer_word
-from fcdb.queries.schema import LabelledQuery, find_keyword
+from fcdb.queries.schema import LabelledQuery, find_keyword, repeated_ids
 
 # A cue is flagged if it is this far from chance, and unlikely to be so by luck.
 MIN_BIAS = 0.1
@@ -74,3 +76,29 @@ def _judged(cue: str, outcomes: Iterator[bool] | list[bool], chance: float = 0.5
     p = stats.binomtest(sum(outcomes), len(outcomes), chance).pvalue
     verdict = "LEAKS" if abs(share - chance) >= MIN_BIAS and p < SIGNIFICANCE else "ok"
     return f"{verdict}: {cue} in {share:.0%} of {len(outcomes):,} queries"
+
+
+def describe_set(query_set: QuerySet) -> list[tuple[str, str]]:
+    """Return labelled lines on how a set was read, with its first queries and any leaks."""
+    lines = [("Columns", query_set.mapping)]
+    if isinstance(query_set, LabelledSet):
+        queries = query_set.queries
+        lines.append(("Queries", f"{len(queries):,} {query_set.kind}"))
+        lines += [(q.id, f"{q.prompt[:300]!r} -> {_ending(q)}") for q in queries[:3]]
+        return [*lines, *describe_leaks(queries).items()]
+    records = iter(query_set.queries)
+    first = list(islice(records, 3))
+    ids = Counter(record.id for record in chain(first, records))
+    if len(ids) < ids.total():
+        raise repeated_ids([query_id for query_id, count in ids.items() if count > 1])
+    lines.append(("Queries", f"{len(ids):,} {query_set.kind}"))
+    return lines + [(record.id, repr(record.columns["text"][:300])) for record in first]
+
+
+def _ending(query: LabelledQuery) -> str:
+    if query.choices:
+        marks = (" (right)" * (n in query.right_choices) for n in range(len(query.choices)))
+        return " / ".join(
+            repr(text) + mark for text, mark in zip(query.choices, marks, strict=True)
+        )
+    return " / ".join(map(repr, query.answers)) if query.kind == "pairs" else str(query.label)

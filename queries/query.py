@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fcdb.keywords import checks_keywords
+from fcdb.validation import validated
 
 # The start and the stop of some characters, as in a slice.
 Range = tuple[int, int]
@@ -32,7 +32,7 @@ class Record:
     columns: dict[str, Any]
 
 
-@checks_keywords
+@validated
 @dataclass(frozen=True, slots=True)
 class Run:
     """One text that the model reads.
@@ -47,7 +47,7 @@ class Run:
     """
 
     text: str | Sequence[Message]
-    answer: str | None = None
+    answer: Any = None
     spans: Mapping[str, str | Sequence[Range]] = field(default_factory=dict)
     tools: Sequence[Tool] | None = None
 

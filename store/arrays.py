@@ -12,11 +12,11 @@ import zarr
 from numcodecs import Blosc
 from zarr.storage import MemoryStore
 
-from fcdb.store.captures import Capture
 from fcdb.store.layout import Extent, Floats, Indices, Partition
 from fcdb.store.manifest import Manifest
 from fcdb.store.remote.outages import RequestPool
 from fcdb.store.shards import Chunk, ShardReader, write_shard
+from fcdb.store.sites import Capture
 from fcdb.store.storage import Storage
 from fcdb.store.zarr_arrays import codec_of, create_array, open_from_bytes
 

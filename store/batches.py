@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fcdb.errors import NotApplicableError, UsageError
-from fcdb.keywords import require_count
 from fcdb.store.layout import VALUE_BYTES, Floats, Indices, ranges
 from fcdb.store.shards import N_THREADS, map_ahead
 from fcdb.store.token_scan import TokenScan, read_by_chunk
@@ -42,10 +41,6 @@ class BatchOptions:
     buffer_mb: int
 
     def __post_init__(self) -> None:
-        for name in ("size", "epochs", "world_size", "buffer_mb"):
-            require_count(name, getattr(self, name), most=10**9 if name == "size" else 10**6)
-        for name in ("seed", "rank"):
-            require_count(name, getattr(self, name), least=0)
         if self.rank >= self.world_size:
             raise UsageError(
                 f"There is no rank {self.rank} in a world_size of {self.world_size}. "

@@ -3,25 +3,38 @@
 One open DuckDB file blocks every other process that wants to write it, so fcdb holds none open.
 """
 
+import json
 import re
 import threading
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import duckdb
 import pyarrow as pa
 
 from fcdb.calls import api_call
-from fcdb.errors import NotFoundError, SqlError, UsageError
-from fcdb.store.catalog_file import refresh_catalog
+from fcdb.errors import NotFoundError, SqlError, UsageError, spelled
+from fcdb.store.folder import CallLog, ExperimentFolder
 from fcdb.store.locations import Location
-from fcdb.store.result_files import command_for
-from fcdb.store.survey import Survey, survey
-from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_name, sql_text
+from fcdb.store.results import (
+    Staleness,
+    made_by,
+    note_input,
+    query_coverage,
+    renewal_advice,
+    result_state,
+)
+from fcdb.store.sql_views import NO_DOWNLOADS, Views, create_views, sql_name, sql_text
+from fcdb.store.survey import Survey, are_saved, survey
 
-__all__ = ["Session", "no_experiments", "readable", "refresh_catalog"]
+_PARSE = "SELECT json_serialize_sql(?::VARCHAR, skip_null := true, skip_empty := true)"
+_COLUMNS = """
+    SELECT table_name, column_name, data_type, numeric_precision IS NOT NULL
+    FROM information_schema.columns ORDER BY table_name, ordinal_position"""
 # Before 1.5, a relation stops working when nothing else refers to its connection.
 _RELATIONS_OWN_CONNECTIONS = tuple(map(int, duckdb.__version__.split(".")[:2])) >= (1, 5)
 _CONNECTION_STATEMENTS = ("SET", "VARIABLE_SET", "PREPARE", "EXECUTE", "TRANSACTION")
@@ -51,6 +64,12 @@ def readable(root: Location, experiment: str | None = None, in_use: Collection[s
     return found
 
 
+class Condition(NamedTuple):
+    source: str
+    """The FROM and WHERE clauses of a query for the rows that meet it."""
+    selects_tokens: bool
+
+
 class Session:
     """An in-memory DuckDB whose views follow a database, or one experiment in it.
 
@@ -68,6 +87,7 @@ class Session:
             self._folder = mount(self._connection, root)
         self._views: dict[str, str] = {}
         self._split_columns: dict[str, list[str]] = {}
+        self._saved: list[str] = []
         self._lock = threading.RLock()
         # What the user's statements have left on `_connection`, where no other connection sees it.
         self._settings: list[str] = []
@@ -75,23 +95,21 @@ class Session:
         self._in_transaction = False
         self._kept_open: list[duckdb.DuckDBPyConnection] = []
 
-    def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
-        if not isinstance(statement, str):
-            raise UsageError(f"A SQL statement must be text, not {statement!r:.80}.")
+    def sql(
+        self, statement: str, params: object = None, log: CallLog | None = None
+    ) -> duckdb.DuckDBPyRelation:
+        """Run a statement, warn of any table in it that is out of date, and note those in `log`."""
         words = set(re.findall(r"\w+", statement.lower()))
         with api_call(), self.explaining():
             with self._lock:
-                self.check(self._refresh(words), words)
-                cursor = self._cursor()
+                found, cursor = self._refresh(words), self._cursor()
                 parsed = cursor.extract_statements(statement)
+                if not words.isdisjoint(found.table_names):
+                    _note_tables(found, self._tables_in(statement) or words, log or CallLog())
                 makes_temporary = not words.isdisjoint({"temp", "temporary"}) and "create" in words
                 stays = any(each.type.name in _CONNECTION_STATEMENTS for each in parsed)
-                if (
-                    stays
-                    or self._in_transaction
-                    or makes_temporary
-                    or words & self._temporary_names
-                ):
+                uses_temporary = self._in_transaction or bool(words & self._temporary_names)
+                if stays or makes_temporary or uses_temporary:
                     return self._on_own_connection(statement, params, parsed)
             return cursor.sql(statement, params=params)
 
@@ -130,43 +148,96 @@ class Session:
         columns = enumerate(zip(relation.types, copy.columns, strict=True), 1)
         return copy.project(", ".join(f"#{n}::{kind} AS {sql_name(c)}" for n, (kind, c) in columns))
 
-    def check(self, found: Survey, words: set[str]) -> None:
-        """Look at the tables that a statement with these words may use. Here it does nothing."""
+    def _nodes(self, statement: str, kind: str) -> Iterator[dict[str, Any]]:
+        """Yield a query's syntax nodes of one type. Another kind of statement has none."""
+        nodes: list[dict[str, Any]] = []
+        with self._lock:
+            [(tree,)] = self._connection.execute(_PARSE, [statement]).fetchall()
+        json.loads(tree, object_hook=nodes.append)
+        return (node for node in nodes if node.get("type") == kind)
 
-    def query_ids(self, where: str) -> list[str]:
-        """The queries that meet a condition, on `queries` alone or joined with one other table."""
-        if not isinstance(where, str):
-            raise UsageError("where must be a SQL condition, such as \"topic = 'sport'\".")
+    def _tables_in(self, statement: str) -> set[str]:
+        return {node["table_name"].lower() for node in self._nodes(statement, "BASE_TABLE")}
 
-        def matching(join: str) -> list[str]:
-            rows = self.sql(f"SELECT DISTINCT query_id FROM queries {join} WHERE (\n{where}\n)")
-            with self.explaining():
-                return [query_id for (query_id,) in rows.fetchall()]
+    def condition(self, text: str, log: CallLog, *, of_tokens: bool = False) -> "Condition":
+        """Work out which tables a user's SQL condition is about.
 
+        It can use `queries`, joined with one other table, or with `tokens` and one other table of
+        tokens. With `of_tokens`, it selects tokens even if it needs no column of theirs.
+        """
+
+        def source(tables: Sequence[str]) -> str:
+            keys = ("experiment, query_id", "experiment, query_id, run, position")
+            joins = (
+                f'JOIN "{table}" USING ({key})' for table, key in zip(tables, keys, strict=False)
+            )
+            return f"FROM queries {' '.join(joins)} WHERE (\n{text}\n)"
+
+        def fits(tables: Sequence[str]) -> bool:
+            with self._lock, suppress(duckdb.Error):
+                self._connection.execute(f"DESCRIBE SELECT 1 {source(tables)}").fetchall()
+                return True
+            return False
+
+        first = ["tokens"] if of_tokens else []
         try:
-            return matching("")
+            self.sql(f"SELECT 1 {source(first)}", log=log)
         except SqlError as error:
             if self._about_split_column(str(error.__cause__)):
                 raise  # Another table's column of that name is not what was meant.
             fault = error
-        joins = {
-            t: f'JOIN "{t}" USING (experiment, query_id)' for t in self._views if t != "queries"
-        }
-        fitting = []
-        for table, join in joins.items():
-            with self._lock, suppress(duckdb.Error):
-                self._connection.execute(
-                    f"DESCRIBE SELECT 1 FROM queries {join} WHERE (\n{where}\n)"
-                ).fetchall()
-                fitting.append(table)
+        else:
+            if self._tables_in(f"SELECT 1 {source(first)}") <= {"queries", *first}:
+                for node in self._nodes(f"SELECT {text}\n", "COLUMN_REF"):
+                    self.require_one_meaning(".".join(node["column_names"]))
+            return Condition(source(first), of_tokens)
+        columns = self.columns()
+        per_token = [table for table in columns if {"run", "position"} <= columns[table].keys()]
+        fitting = [
+            [t] for t in (per_token if of_tokens else columns) if t != "queries" and fits([t])
+        ]
+        # Every table of tokens has `run` and `position`, which mean the same in all of them.
+        fitting = [[table] for table in ("runs", "tokens") if [table] in fitting][:1] or fitting
+        fitting = fitting or [
+            ["tokens", t] for t in per_token if t != "tokens" and fits(["tokens", t])
+        ]
         if len(fitting) > 1 and "Binder" in str(fault):
+            names = [tables[-1] for tables in fitting]
             raise SqlError(
-                f"The condition fits several tables: {', '.join(fitting)}. Name one, as in "
-                f"{fitting[0]}.COLUMN."
+                f"The condition fits several tables: {', '.join(names)}. Name one, as in "
+                f"{names[0]}.COLUMN."
             )
         if len(fitting) != 1:
             raise fault
-        return matching(joins[fitting[0]])
+        return Condition(source(fitting[0]), fitting[0][0] in per_token)
+
+    def columns(self) -> dict[str, dict[str, tuple[str, bool]]]:
+        """Return each table's columns, with their types and whether those are numeric."""
+        found: dict[str, dict[str, tuple[str, bool]]] = {}
+        for table, column, kind, is_number in self.sql(_COLUMNS).fetchall():
+            if table in self._views:
+                found.setdefault(table, {})[column] = kind, is_number
+        return found
+
+    def require_one_meaning(self, column: str) -> None:
+        """Refuse a column of `queries` for which a table that the user saved has other values."""
+        if not self._saved or column.lower() in ("experiment", "query_id"):
+            return
+        name = sql_name(column)
+        for table in self._saved:
+            differing = f"""
+                SELECT 1 FROM queries JOIN "{table}" AS saved ON queries.query_id = saved.query_id
+                WHERE coalesce(
+                    TRY_CAST(queries.{name} AS DOUBLE) <> TRY_CAST(saved.{name} AS DOUBLE),
+                    queries.{name}::VARCHAR IS DISTINCT FROM saved.{name}::VARCHAR) LIMIT 1"""
+            rows = []
+            with self._lock, suppress(duckdb.Error):  # One of the two lacks the column.
+                rows = self._connection.execute(differing).fetchall()
+            if rows:
+                raise UsageError(
+                    f"Column {column!r} has other values in your table {table} than in queries. "
+                    f"Name one, as in {table}.{column} or queries.{column}."
+                )
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -177,7 +248,7 @@ class Session:
             message = str(error)
             if missing := re.search(r"Table with name (\S+)", message):
                 tables = f"The tables are {', '.join(self._views)}"
-                remedy = f"`{command_for(missing[1].lower())}` adds the results"
+                remedy = f"`{made_by(missing[1].lower())}` adds the results"
                 message = f"{message.splitlines()[0]}\n{tables}. {remedy}."
             raise SqlError(self._about_split_column(message) or message) from error
         except RuntimeError as error:
@@ -194,6 +265,8 @@ class Session:
         changed = {name: text for name, text in selects.items() if self._views.get(name) != text}
         create_views(self._connection, changed)
         self._views, self._split_columns = selects, views.split_columns
+        tables = (table for of in found.tables.values() for table in of.items())
+        self._saved = [view for view, files in tables if are_saved(files)]
         return found
 
     def _about_split_column(self, message: str) -> str | None:
@@ -207,3 +280,42 @@ class Session:
                     "`exp.sql`, an experiment that has one type has the column as it is."
                 )
         return None
+
+
+@cache
+def session(root: Location, experiment: str | None) -> Session:
+    """Return a session that lasts as long as the process, as a lazy relation needs it to."""
+    return Session(root, experiment)
+
+
+def _note_tables(found: Survey, used: Collection[str], log: CallLog) -> None:
+    """Record the result tables that a statement uses, and warn of those that are out of date."""
+    judge = Staleness()
+    for folder, tables in found.tables.items():
+        for view, files in tables.items():
+            table = files[0].parent.name if files else view
+            if view in used:
+                note_input(ExperimentFolder(folder.root, folder.name, log), table)
+                if message := _warning(folder, table, judge):
+                    warnings.warn(spelled(message), stacklevel=5)
+            elif table != view and table in used:
+                warnings.warn(
+                    f"Across experiments, {table} is fcdb's own table. The one that you saved "
+                    f"in {folder.name!r} is {view}.",
+                    stacklevel=5,
+                )
+
+
+def _warning(folder: ExperimentFolder, table: str, judge: Staleness) -> str | None:
+    state = result_state(folder, table, judge)
+    if state == "stale":
+        return (
+            f"Table {table} of experiment {folder.name!r} is stale: the data, another result or "
+            f"the method that it was computed from has changed. {renewal_advice(folder, [table])}"
+        )
+    if state == "partial" and (counts := query_coverage(folder, table)):
+        return (
+            f"Experiment {folder.name!r} has grown since table {table} was made, so it "
+            f"covers {counts[0]:,} of {counts[1]:,} queries. {renewal_advice(folder, [table])}"
+        )
+    return None

@@ -14,8 +14,8 @@ from fcdb.store.folder import CATALOG, experiment_folders
 from fcdb.store.index_file import refresh_index
 from fcdb.store.locations import Location
 from fcdb.store.locks import locked, named_lock
+from fcdb.store.sql_views import NO_DOWNLOADS, Views, create_views, sql_text
 from fcdb.store.survey import Survey, survey
-from fcdb.store.views import NO_DOWNLOADS, Views, create_views, sql_text
 
 _STAMP = ".catalog-digest"
 # DuckDB otherwise writes a file that only its own release and later ones can open.

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from fcdb.store.files import cached_by_file
 from fcdb.store.locations import Location
-from fcdb.store.tables import read_footer, read_table
+from fcdb.store.parquet import read_footer, read_table
 
 _MAX_EXACT_IN_FLOAT = 2**53
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from fcdb.errors import DamagedError, UsageError
 from fcdb.store.arrays import GROUP
-from fcdb.store.captures import Capture, Layers
-from fcdb.store.catalog import refresh_catalog
+from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.files import discard, folder_bytes, lexists, require_inside
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.manifest import Manifest
 from fcdb.store.remote.snapshot import MANIFEST
+from fcdb.store.sites import Capture, Layers
 from fcdb.store.subsets import (
     BySite,
     ShardCutter,

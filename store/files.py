@@ -192,9 +192,15 @@ def _holds_an_experiment(folder: Path) -> bool:
     return all(os.path.lexists(folder / name) for name in ("manifest.json", "plan"))
 
 
-def set_aside(path: Location) -> Location:
-    """Rename a file or folder so that nothing reads it, and return its new path."""
+def set_aside(path: Location, *, keep: bool = False) -> Location:
+    """Rename a file or folder so that nothing reads it, and return its new path.
+
+    With `keep`, a file is copied there instead, so that a commit can replace it later.
+    """
     name = f"{path.name}{_SET_ASIDE}{time.time_ns()}"
+    if keep:
+        replace_file(path.with_name(name), path.read_bytes())
+        return path.with_name(name)
     if isinstance(path, Path):
         return path.rename(path.with_name(name))
     kept, within = path.with_name(name), [""] if path.is_file() else files_under(path)

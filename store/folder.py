@@ -2,21 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fcdb.errors import DamagedError, NotFoundError, ReadOnlyError, StoreError, UsageError
+from fcdb.errors import DamagedError, NotFoundError, StoreError, UsageError
 from fcdb.store.arrays import Activations, Written
-from fcdb.store.captures import Capture
 from fcdb.store.checked_json import digest, dump_checked
 from fcdb.store.commits import read_commit
 from fcdb.store.files import (
@@ -36,13 +35,12 @@ from fcdb.store.layout import Extent, Partition
 from fcdb.store.locations import Location, read_ahead
 from fcdb.store.locks import LOCKS, locked, named_lock
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
+from fcdb.store.parquet import read_footer, read_table
 from fcdb.store.plan_tables import columns_of, in_partitions, partitions_in, plan_digest, read_runs
 from fcdb.store.remote.outages import N_REQUESTS
 from fcdb.store.remote.path import RemotePath
+from fcdb.store.sites import Capture
 from fcdb.store.storage import DiskStorage, RemoteStorage, storage_at
-from fcdb.store.tables import read_table
-
-Work = TypeVar("Work")
 
 REPORT, CATALOG = "report", "catalog.duckdb"
 PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
@@ -121,10 +119,23 @@ class Coverage(NamedTuple):
         return f"This covers only {self.summary}. Run the ingest again to store the rest."
 
 
+@dataclass(eq=False)
+class CallLog:
+    """What one call of the API has read and locked. All the folders of that call share it."""
+
+    call: dict[str, Any] | None = None
+    """The call, if it stores results. Otherwise its reads are not recorded."""
+    versions: dict[tuple[str, ...], str] = field(default_factory=dict)
+    """The version of each input when it was first read, by (experiment, [table, [file]])."""
+    locked: set[str] = field(default_factory=set)
+    """The experiments whose locks the call holds."""
+
+
 @dataclass(frozen=True)
 class ExperimentFolder:
     root: Location
     name: str
+    log: CallLog = field(default_factory=CallLog, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not is_valid_name(self.name):
@@ -136,6 +147,14 @@ class ExperimentFolder:
     @property
     def path(self) -> Location:
         return self.root / self.name
+
+    def sibling(self, name: str) -> "ExperimentFolder":
+        """Return another experiment of the database, as this call sees it."""
+        return ExperimentFolder(self.root, name, self.log)
+
+    def with_new_log(self) -> "ExperimentFolder":
+        """Return the experiment for a step of this call whose results have inputs of their own."""
+        return ExperimentFolder(self.root, self.name, CallLog(self.log.call, {}, self.log.locked))
 
     def exists(self) -> bool:
         return (self.path / "manifest.json").exists() and is_experiment(self.path)
@@ -276,6 +295,15 @@ class ExperimentFolder:
                 types[name] = kind if types.get(name, kind) == kind else pa.string()
         return types
 
+    def query_dtype(self, column: str) -> Any:
+        """Return the NumPy type of a column of `queries`. Integers with gaps become floats."""
+        footers = [read_footer(part / "queries.parquet") for part in self.plan_parts()]
+        kinds = {footer.columns.get(column) for footer in footers}
+        is_whole = None not in kinds and not any(column in f.with_gaps for f in footers)
+        if is_whole and kinds in ({pa.bool_()}, {pa.int64()}):
+            return kinds.pop().to_pandas_dtype()
+        return np.float64 if kinds <= {pa.int64(), pa.float64(), None} else object
+
     def queries(self, columns: list[str] | None = None, where: Any = None) -> pd.DataFrame:
         """Return the planned queries, committed or not, in the order in which they were given.
 
@@ -324,19 +352,6 @@ class ExperimentFolder:
             if isinstance(root, Path) and not name_only:
                 _clear_unfinished_work(root / self.name)
             yield
-
-    @contextmanager
-    def lock_for(self, find_work: Callable[[], Work]) -> Iterator[Work]:
-        """Take the lock, and yield the work that is left. If none is, the disk may be read-only."""
-        with ExitStack() as held:
-            try:
-                held.enter_context(self.lock())
-            except ReadOnlyError:
-                if work := find_work():
-                    raise
-            else:
-                work = find_work()
-            yield work
 
     @contextmanager
     def creating(self, manifest: Manifest) -> Iterator[Path]:

@@ -13,20 +13,20 @@ import numpy as np
 import pandas as pd
 
 from fcdb.store.arrays import Activations
-from fcdb.store.captures import Capture
 from fcdb.store.layout import (
     LAST,
+    MEAN,
     Floats,
     Indices,
-    mean_positions,
     pair_places,
     ranges,
     token_places,
 )
 from fcdb.store.lazy import entries_per_chunk
-from fcdb.store.tables import PATH_LISTS
+from fcdb.store.parquet import PATH_LISTS
+from fcdb.store.sites import Capture
 
-_OF_A_RUN = ("n_tokens", *PATH_LISTS, "segments")
+_OF_A_RUN = ("n_tokens", *PATH_LISTS)
 
 
 @dataclass(frozen=True)
@@ -54,22 +54,28 @@ class Gather:
             places[cell] = token_places(run)[positions[cell]] if positions[cell] >= 0 else -1
         return self._at(places)
 
-    def mean(self) -> Floats:
-        """Return (..., unit) from the `token` axis. `runs` must have `segments`."""
+    def pooled(self, how: str, positions: Sequence[Indices]) -> Floats:
+        """Return (..., unit): the mean, max, first or last state at some positions of each run.
+
+        `positions` has an array for each row of `runs`. A run for which that is empty gives NaN.
+        """
+        kept = {"first": slice(1), "last": slice(-1, None)}.get(how, slice(None))
         places, owners = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for cell, run in self._cells():
-            places.append(token_places(run)[mean_positions(run.segments)])
+            places.append(token_places(run)[positions[self.grid[cell]][kept]])
             owners.append(np.full(len(places[-1]), np.ravel_multi_index(cell, self.grid.shape)))
         place, owner = np.concatenate(places), np.concatenate(owners)
-        sums = np.zeros((len(self.layers), self.grid.size, self.capture.width))
+        combine, empty = (np.maximum, -np.inf) if how == "max" else (np.add, 0.0)
+        totals = np.full((len(self.layers), self.grid.size, self.capture.width), empty)
         step = entries_per_chunk(len(self.layers), self.capture.width)
         for start in range(0, len(place), step):
             taken = self.activations.take(self.capture, place[start : start + step], self.layers)
             cells, firsts = np.unique(owner[start : start + step], return_index=True)
-            sums[:, cells] += np.add.reduceat(taken, firsts, axis=1, dtype=np.float64)
+            totals[:, cells] = combine(totals[:, cells], combine.reduceat(taken, firsts, 1, float))
         counts = np.bincount(owner, minlength=self.grid.size)
-        means = (sums / np.where(counts, counts, np.nan)[:, None]).astype(np.float32)
-        return np.moveaxis(means.reshape(len(means), *self.grid.shape, self.capture.width), 0, 2)
+        divisors = np.where(counts, counts if how == MEAN else 1, np.nan)
+        pooled: Floats = (totals / divisors[:, None]).astype(np.float32)
+        return np.moveaxis(pooled.reshape(len(pooled), *self.grid.shape, self.capture.width), 0, 2)
 
     def tokens(self, width: int) -> Floats:
         """Return (..., token, unit)."""

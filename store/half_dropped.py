@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from fcdb.store.arrays import GROUP, Activations
-from fcdb.store.captures import Capture
 from fcdb.store.layout import Extent
 from fcdb.store.shards import Chunk, ShardReader
+from fcdb.store.sites import Capture
 
 
 class HalfDropped(Activations):

@@ -1,6 +1,6 @@
 """A selection's activations as xarray arrays, labelled by query, run, layer and token."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,13 +10,13 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.errors import UsageError
-from fcdb.store.captures import ATTENTION, SITES, Capture
 from fcdb.store.gather import Gather, column_by_grid
-from fcdb.store.layout import LAST, MEAN, Floats
+from fcdb.store.layout import LAST, MEAN, POOLINGS, Floats, Indices, mean_positions
 from fcdb.store.lazy import entries_per_chunk, lazy_array
 from fcdb.store.manifest import Manifest, not_stored
-from fcdb.store.selection import Selection, attention_readouts
-from fcdb.store.tables import TOKEN_LISTS
+from fcdb.store.parquet import TOKEN_LISTS
+from fcdb.store.selection import Selection, TokenRanges, attention_readouts
+from fcdb.store.sites import ATTENTION, SITES, Capture
 
 # The labels of a padded dataset are held in memory.
 MAX_PADDED_TOKENS = 5 * 10**7
@@ -26,7 +26,7 @@ _ROW_DIMS = (*_LEADING, "block", "readout", "head", "source")
 _TOKEN_PADDING: dict[str, Any] = {"token_id": -1, "text": "", "segment": "", "span": ""}
 _OWN_NAMES = {
     *(*_ATTENTION_DIMS, *_ROW_DIMS, *SITES, *_TOKEN_PADDING, ATTENTION, "hidden", "states"),
-    *("layer", "depth", "unit", "neuron", "head_unit", "position", "n_tokens", "n_stem"),
+    *("layer", "depth", "position", "n_tokens", "n_stem", *(s.unit_dim for s in SITES.values())),
     *("source_text", "source_span", "vocab", "vocab_text"),
 }
 
@@ -38,9 +38,25 @@ def coordinate_name(column: str, reserved: Collection[str] = ()) -> str:
 
 def unit_sizes(manifest: Manifest, capture: Capture) -> dict[str, int]:
     """Return the dimensions of one token's values."""
-    if capture.site != "head_out":
+    if not SITES[capture.site].has_heads:
         return {"unit": capture.width}
     return {"head": manifest.shape.n_heads, "unit": capture.width // manifest.shape.n_heads}
+
+
+def readout_capture(
+    manifest: Manifest, readout: str, site: str, *, is_pooled: bool = False
+) -> Capture:
+    """Return the array from which a site's readout is taken. `is_pooled` is for chosen tokens."""
+    manifest.require_site(site)
+    if readout not in (known := list(POOLINGS) if is_pooled else [*manifest.readouts, *POOLINGS]):
+        what = " that goes with `--over`" if is_pooled else ""
+        raise UsageError(f"There is no readout {readout!r}{what}. Choose from {', '.join(known)}.")
+    is_stored = readout in manifest.row_readouts and not is_pooled
+    if (capture := manifest.find(site, "row" if is_stored else "token")) is None:
+        tokens = readout if readout in (*manifest.readouts, LAST, MEAN) and not is_pooled else "all"
+        stored = ", ".join(manifest.row_readouts)
+        raise not_stored(f"{readout} is not stored, only {stored}", f"--tokens {tokens}")
+    return capture
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,15 +69,20 @@ class Labelled:
         """Return the query ids, with their coordinates."""
         return xr.Dataset(coords=self._query_coords)["query"]
 
-    def states(self, readout: str, site: str = "resid") -> xr.DataArray:
-        """Return one readout's states, lazily: (query, run, layer, unit)."""
-        capture = self.capture_for(readout, site)
+    def states(
+        self, readout: str, site: str = "resid", over: TokenRanges | None = None
+    ) -> xr.DataArray:
+        """Return one readout's states, lazily: (query, run, layer, unit).
+
+        With `over`, the readout is one of `POOLINGS`, and is taken over those tokens.
+        """
+        capture = readout_capture(self._manifest, readout, site, is_pooled=over is not None)
         sizes = unit_sizes(self._manifest, capture)
-        read: Any
+        read: Any = partial(_read_pooled, readout, over)
         if capture.axis == "row":
             read = partial(_read, Gather.rows, (readout,))
-        else:
-            read = _read_mean if readout == MEAN else partial(_read, Gather.at_position, (readout,))
+        elif over is None and readout in (*self._manifest.readouts, LAST):
+            read = partial(_read, Gather.at_position, (readout,))
         values = self._lazy(read, capture, capture.layers, (capture.width,))
         values = values.reshape(*values.shape[:3], *sizes.values())
         coords = self._coords(capture.layers) | _head_coords(sizes) | {"readout": readout}
@@ -70,7 +91,7 @@ class Labelled:
     def load_states(self, layers: Sequence[int] | None = None) -> xr.DataArray:
         """Return resid at the study's readouts, in memory: (readout, query, run, layer, unit)."""
         readouts = self._manifest.readouts
-        gather = self._gather(self.capture_for(readouts[0], "resid"), layers)
+        gather = self._gather(readout_capture(self._manifest, readouts[0], "resid"), layers)
         coords = self._coords(gather.layers) | {"readout": readouts}
         dims = ("readout", *_LEADING, "layer", "unit")
         return xr.DataArray(gather.several_rows(readouts), coords, dims, name="states")
@@ -130,18 +151,6 @@ class Labelled:
         values = self._gather(capture).attention_rows(readouts, self._width)
         coords = self._query_coords | self._attention_coords(capture) | {"readout": readouts}
         return xr.Dataset({ATTENTION: (_ROW_DIMS, values)}, coords)[ATTENTION]
-
-    def capture_for(self, readout: str, site: str) -> Capture:
-        """Return the array from which a site's readout is taken."""
-        manifest = self._manifest
-        manifest.require_site(site)
-        if readout not in (known := [*manifest.readouts, LAST, MEAN]):
-            raise UsageError(f"There is no readout {readout!r}. Choose from {', '.join(known)}.")
-        capture = manifest.find(site, "row" if readout in manifest.row_readouts else "token")
-        if capture is None:
-            stored = ", ".join(manifest.row_readouts)
-            raise not_stored(f"{readout} is not stored, only {stored}", f"--tokens {readout}")
-        return capture
 
     @property
     def _manifest(self) -> Manifest:
@@ -235,10 +244,31 @@ def _read(
     return values
 
 
-def _read_mean(
-    selection: Selection, capture: Capture, layers: Sequence[int], queries: slice, *rest: slice
+def _read_pooled(
+    how: str,
+    over: TokenRanges | None,
+    selection: Selection,
+    capture: Capture,
+    layers: Sequence[int],
+    queries: slice,
+    *rest: slice,
 ) -> Floats:
-    """Only now are the runs' lists read, and only for these queries."""
-    some = selection.only(selection.queries.index[queries])
-    with_lists = replace(some, runs=some.tokens(["segments"]))
-    return _read(Gather.mean, (), with_lists, capture, layers, _ALL, *rest)
+    """Only now are the runs' tokens looked up, and only for these queries."""
+    ids = selection.queries.index[queries]
+    some = replace(selection.only(ids), queries=selection.queries.loc[ids])
+    positions = pooled_positions(
+        some.runs, how, over, lambda: some.tokens(["segments"])["segments"]
+    )
+    arguments = (how, positions)
+    return _read(Gather.pooled, arguments, some, capture, layers, _ALL, *rest)
+
+
+def pooled_positions(
+    runs: pd.DataFrame, how: str, over: TokenRanges | None, segments: Callable[[], Iterable[Any]]
+) -> list[Indices]:
+    """Return the positions that a pooling covers in each run. `segments` reads the runs' lists."""
+    if over is not None:
+        return over.positions(runs)
+    if how == "first":
+        return [np.zeros(1, np.int64)] * len(runs)
+    return [mean_positions(of_run) for of_run in segments()]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fcdb.errors import UsageError
-from fcdb.keywords import short_list
-from fcdb.store.captures import ATTENTION, MAX_LAYERS, Layers
 from fcdb.store.manifest import Manifest, Shape, describe_layers
+from fcdb.store.sites import ATTENTION, MAX_LAYERS, SITES, Layers, n_layers_of
+from fcdb.validation import short_list
 
 Part = int | slice
 
@@ -19,9 +19,9 @@ _RANGE = re.compile(r"(-?\d{1,40})?:(-?\d{1,40})?(?::([1-9]\d{0,40}))?", re.ASCI
 
 def every_layer(site: str, shape: Shape) -> list[int]:
     """Return the layers at which a model has a site."""
-    if site in (ATTENTION, "head_out"):  # A hybrid has attention in only some blocks.
+    if site == ATTENTION or SITES[site].has_heads:  # A hybrid has attention in only some blocks.
         return list(shape.attention_blocks)
-    return list(range(shape.n_layers + (site == "resid")))
+    return list(range(n_layers_of(site, shape.n_layers)))
 
 
 def stored_layers(
@@ -50,7 +50,7 @@ def stored_layers(
 
 def layer_parts(asked: Layers, sites: Sequence[str], shape: Shape) -> list[Part]:
     """Return the numbers and ranges that were asked for. Each must fit one of the sites."""
-    parts, n_layers = _parts(asked), shape.n_layers + ("resid" in sites)
+    parts, n_layers = _parts(asked), max(n_layers_of(s, shape.n_layers) for s in sites)
     for part in parts:
         bounds = [part] if isinstance(part, int) else [part.start or 0, (part.stop or 1) - 1]
         if not all(-n_layers - isinstance(part, slice) <= bound < n_layers for bound in bounds):
@@ -63,7 +63,7 @@ def layer_parts(asked: Layers, sites: Sequence[str], shape: Shape) -> list[Part]
 
 def picked_layers(parts: Sequence[Part], site: str, shape: Shape) -> set[int]:
     """Return the layers of a site that `parts` name. A negative number counts from its last."""
-    numbers = range(shape.n_layers + (site == "resid"))
+    numbers = range(n_layers_of(site, shape.n_layers))
     picked = {n for p in parts if isinstance(p, slice) for n in numbers[p]}
     return picked | {
         numbers[p] for p in parts if isinstance(p, int) and -len(numbers) <= p < len(numbers)

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fcdb.store.captures import Capture
 from fcdb.store.manifest import Tiling
+from fcdb.store.sites import Capture
 
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 # The readouts that every run has. A study names others.
 LAST, MEAN = "last", "mean"
+# The ways to make one vector of some of a run's tokens.
+POOLINGS = (MEAN, "max", "first", LAST)
 # The `segment` of a token that belongs to the template, and not to the user's text.
 TEMPLATE = "template"
 VALUE_BYTES = 4

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fcdb.errors import FcdbError
 from fcdb.store.arrays import GROUP
-from fcdb.store.catalog import refresh_catalog
+from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.copies.destination import COPYING, MARKER, Destination
 from fcdb.store.files import (
     LENSES,

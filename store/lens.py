@@ -18,8 +18,8 @@ from fcdb.memo import remembered
 from fcdb.store.files import atomic_write, reading, require_inside
 from fcdb.store.layout import Floats
 from fcdb.store.locations import Location
+from fcdb.store.parquet import read_table
 from fcdb.store.shards import checksum, encoded
-from fcdb.store.tables import read_table
 from fcdb.store.zarr_arrays import codec_of, create_array, open_from_bytes
 
 ARRAY_DIMS = {

@@ -17,14 +17,15 @@ from fcdb.store.folder import PLAN_FILES, ExperimentFolder, experiment_names, is
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import read_lens
 from fcdb.store.locations import Location, uncached
+from fcdb.store.materialize import finish_commit, writing
 from fcdb.store.model_record import ModelRecord
+from fcdb.store.parquet import read_every_row
 from fcdb.store.projections import projection_files
 from fcdb.store.remote.path import RemotePath
 from fcdb.store.remote.snapshot import MANIFEST
 from fcdb.store.report_files import delete_report_of
-from fcdb.store.result_files import provenance_of, result_file, result_files, result_tables
+from fcdb.store.results import provenance_of, result_file, result_files, result_tables, stem_of
 from fcdb.store.strays import stray_files
-from fcdb.store.tables import read_every_row
 from fcdb.terminal import Reporter
 
 
@@ -46,6 +47,8 @@ def verify(folder: ExperimentFolder, *, repair: bool, reporter: Reporter) -> lis
     found = []
     with folder.lock() if repair else nullcontext(), uncached(folder.root):
         try:
+            if repair:
+                finish_commit(folder)
             checks = list(_checks(folder))
             strays = list(stray_files(folder))
         except StoreError as fault:
@@ -130,10 +133,10 @@ def remove_experiment(folder: ExperimentFolder) -> None:
         for name in experiment_names(folder.root):
             if name != folder.name and not (folder.root / name).is_symlink():
                 try:
-                    _delete_transfers(folder, ExperimentFolder(folder.root, name))
+                    _delete_results_about(folder, ExperimentFolder(folder.root, name))
                 except (StoreError, OSError) as obstacle:
                     warnings.warn(
-                        f"Any cross_transfer rows that {name!r} has from {folder.name!r} stay, "
+                        f"Any results that {name!r} has about {folder.name!r} stay, "
                         f"and are stale. {obstacle}",
                         stacklevel=4,
                     )
@@ -152,25 +155,34 @@ def _experiments_within(path: Location) -> Iterator[Location]:
         yield from (each for each in inner if each != path and is_experiment(each))
 
 
-def _delete_transfers(trained: ExperimentFolder, tested: ExperimentFolder) -> None:
-    """Delete the results of testing `trained`'s probes, under any name that it has had."""
+def _delete_results_about(removed: ExperimentFolder, other: ExperimentFolder) -> None:
+    """Delete the results that compare `other` with `removed`, under any name that it has had."""
     version = None
     with suppress(StoreError):
-        version = trained.data_version()
-    tables = ["cross_transfer", "generation_geometry", "generation_curves"]
-    tables += ["comparisons", "column_probes"]
-    for file in [file for table in tables for file in result_files(tested, table)]:
-        record, named = provenance_of(file), file.parent.name == "cross_transfer"
-        unrecorded = file.stem if named else "", ""
-        name, made_from = record.parameters.get("trained_on", unrecorded) if record else unrecorded
-        if not name:  # The user saved it, or it is a probe that was tested on no other.
-            continue
-        if name != trained.name and (made_from != version or is_experiment(tested.root / name)):
-            continue
-        with tested.lock():
-            require_inside(file, tested.path)
-            for derived in (result_file(tested, table) for table in result_tables(tested)):
+        version = removed.data_version()
+
+    def is_about_it(file: Location) -> bool:
+        record = provenance_of(file)
+        name, made_from = (record and record.other_experiment) or (stem_of(file), "")
+        if not (record and record.other_experiment) and (record or name == "all"):
+            return False
+        return name == removed.name or (
+            made_from == version and not is_experiment(other.root / name)
+        )
+
+    def find() -> list[Location]:
+        tables = result_tables(other)
+        return [
+            file for table in tables for file in result_files(other, table) if is_about_it(file)
+        ]
+
+    if not find():
+        return
+    with writing(other, find) as files:
+        for file in files:
+            require_inside(file, other.path)
+            for derived in (result_file(other, table) for table in result_tables(other)):
                 quotes_it = (made := provenance_of(derived)) and file.parent.name in made.inputs
-                if quotes_it and not linked_folder(derived, tested.path):
+                if quotes_it and not linked_folder(derived, other.path):
                     derived.unlink()  # `analyze` makes it again.
-            file.unlink()
+            file.unlink(missing_ok=True)

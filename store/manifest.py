@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from fcdb.errors import DamagedError, NotStoredError, StoreError, UsageError
-from fcdb.store.captures import ATTENTION, SITES, Axis, Capture
+from fcdb.errors import DamagedError, NotStoredError, StoreError
 from fcdb.store.checked_json import dump_checked, verified
 from fcdb.store.format1 import upgrade_manifest
 from fcdb.store.locations import Location
+from fcdb.store.sites import ATTENTION, SITES, Axis, Capture, site_name
 
 FORMAT_VERSION = 2
 
@@ -115,8 +115,7 @@ class Manifest:
         return {c.site: list(c.layers) for c in self.captures if self.find(c.site, c.axis)}
 
     def require_site(self, site: str) -> None:
-        if site not in SITES:
-            raise UsageError(f"There is no site {site!r}. Choose from {', '.join(SITES)}.")
+        site = site_name("site", site)
         if site not in self.settings.sites:
             stored = ", ".join(self.settings.sites)
             how = "has been dropped and is" if site in self.dropped else "is"

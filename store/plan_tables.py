@@ -11,7 +11,7 @@ from fcdb.store.files import cached_by_file, reading
 from fcdb.store.format1 import RUN_OFFSETS, upgrade_runs
 from fcdb.store.layout import Partition
 from fcdb.store.locations import Location
-from fcdb.store.tables import read_footer, read_table
+from fcdb.store.parquet import read_footer, read_table
 
 
 def in_partitions(numbers: Sequence[int]) -> Any:

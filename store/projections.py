@@ -17,7 +17,7 @@ from fcdb.store.layout import Floats
 from fcdb.store.lens import Values
 from fcdb.store.locations import Location
 from fcdb.store.model_record import ModelRecord
-from fcdb.store.tables import read_table, schema, write_table
+from fcdb.store.parquet import read_table, schema, write_table
 
 # One row for each unit of the residual stream.
 _SCHEMA = schema("weights:vector bias gain shift epsilon centred:bool")

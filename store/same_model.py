@@ -11,7 +11,7 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats, token_places
 from fcdb.store.manifest import Settings
 from fcdb.store.model_record import ModelRecord
-from fcdb.store.tables import PATH_LISTS
+from fcdb.store.parquet import PATH_LISTS
 
 # In a well-behaved model, rounding alone stays within these relative errors.
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}

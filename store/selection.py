@@ -12,15 +12,37 @@ import pyarrow.compute as pc
 
 from fcdb.store.arrays import Activations
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import LAST, Indices
+from fcdb.store.layout import LAST, Indices, ranges
 from fcdb.store.manifest import Manifest
+from fcdb.store.parquet import PATH_LISTS, QUERIES, TOKEN_LISTS, read_footer
 from fcdb.store.plan_tables import in_partitions
-from fcdb.store.tables import PATH_LISTS, QUERIES, TOKEN_LISTS, read_footer
+
+
+@dataclass(frozen=True, eq=False)
+class TokenRanges:
+    """Some tokens, as ranges of positions. The table has `query_id`, `run`, `start` and `stop`."""
+
+    table: pa.Table
+
+    def of_runs(self, runs: pd.DataFrame) -> tuple[Indices, Indices, Indices]:
+        """Return the ranges in these runs, in order: each one's row of `runs`, start and stop."""
+        keys = ["query_id", "stored_run" if "stored_run" in runs else "run"]
+        numbered = runs[keys].set_axis(["query_id", "run"], axis=1).assign(row=np.arange(len(runs)))
+        ids = pa.array(runs["query_id"].unique(), pa.string())
+        own = self.table.filter(pc.is_in(self.table["query_id"], ids)).to_pandas()
+        found = numbered.merge(own).sort_values(["row", "start"])
+        return tuple(found[name].to_numpy(np.int64) for name in ("row", "start", "stop"))
+
+    def positions(self, runs: pd.DataFrame) -> list[Indices]:
+        """Return the selected positions of each of these runs."""
+        rows, starts, stops = self.of_runs(runs)
+        counts = np.bincount(rows, stops - starts, len(runs)).astype(np.int64)
+        return np.split(ranges(starts, stops - starts), np.cumsum(counts))[:-1]
 
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """It pickles small, so that a task can read its own data."""
+    """Selected queries and the storage offsets of their runs. Workers can be sent one."""
 
     folder: ExperimentFolder
     queries: pd.DataFrame

@@ -9,7 +9,7 @@ from fcdb.store.files import lexists, names_in
 from fcdb.store.folder import PLAN_FILES, ExperimentFolder
 from fcdb.store.lens import lens_files
 from fcdb.store.locations import Location
-from fcdb.store.result_files import TABLE_NAME, result_files
+from fcdb.store.results import JOURNAL, STAGED, TABLE_NAME, final_file, result_files, stem_of
 
 
 def stray_files(folder: ExperimentFolder) -> Iterator[Location]:
@@ -26,17 +26,18 @@ def stray_files(folder: ExperimentFolder) -> Iterator[Location]:
         tops.append(folder.lens_folder / "lens.zarr")
     folders = {parent for file in files for parent in file.parents}
     results = folder.path / "results"
+    files.add(results / JOURNAL)
     for table in filter(TABLE_NAME.fullmatch, _names(results)):
         folders.add(results / table)
         with suppress(UnreadableError):
-            files.update(result_files(folder, table))
+            files.update(final_file(folder, table, stem_of(f)) for f in result_files(folder, table))
 
     def unknown_in(directory: Location) -> Iterator[Location]:
         for path in (directory / name for name in _names(directory)):
             if path in folders:
                 yield from unknown_in(path)
             # Zarr writes a `.partial` file and renames it, so a crash can leave one.
-            elif path not in files and path.suffix != ".partial" and lexists(path):
+            elif path not in files and path.suffix not in (".partial", STAGED) and lexists(path):
                 yield path  # A bucket may still list the empty folder of a dropped array.
 
     for top in tops:

@@ -14,7 +14,6 @@ import numpy as np
 
 from fcdb.errors import UsageError
 from fcdb.store.arrays import GROUP, Activations
-from fcdb.store.captures import ATTENTION, SITES, Capture, Layers
 from fcdb.store.checked_json import verified
 from fcdb.store.commits import read_commit, shards_digest
 from fcdb.store.files import reading
@@ -23,6 +22,7 @@ from fcdb.store.layer_choice import every_layer, stored_layers
 from fcdb.store.layout import Extent
 from fcdb.store.manifest import FORMAT_VERSION, Manifest, describe_layers, not_stored
 from fcdb.store.shards import ShardReader, checked, checksum
+from fcdb.store.sites import ATTENTION, SITES, Capture, Layers, site_name
 from fcdb.store.storage import DiskStorage
 
 Sites = str | Sequence[str]
@@ -35,6 +35,7 @@ def chosen_layers(manifest: Manifest, layers: Layers | None, sites: Sites | None
     names = sites.split(",") if isinstance(sites, str) else stored if sites is None else sites
     if not (named := [str(name).strip() for name in names]):
         raise UsageError(f"sites needs at least one name, not {sites!r}.")
+    named = [name if name == ATTENTION else site_name("sites", name) for name in named]
     for site in named:
         if site != ATTENTION:
             manifest.require_site(site)

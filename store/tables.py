@@ -1,119 +1,62 @@
-"""The Parquet tables that several stages share, and how any table is read and written."""
+"""Declaring a result table. `materialize` fills one, and `results` reads and judges it."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from fcdb.store.files import cached_by_file, reading
-from fcdb.store.locations import Location
-
-_TYPES = {
-    "text": pa.string(),
-    "int": pa.int64(),
-    "bool": pa.bool_(),
-    "vector": pa.list_(pa.float32()),
-    "texts": pa.list_(pa.string()),
-    "ids": pa.list_(pa.int32()),
-    "ints": pa.list_(pa.int64()),
-    "": pa.float64(),
-}
+# Every table that fcdb can fill, by name. Declaring one adds it.
+TABLES: dict[str, "Table"] = {}
+# The tables of users' studies, by the study's name and the table's.
+STUDY_TABLES: dict[tuple[str, str], "Table"] = {}
 
 
-def schema(columns: str) -> pa.Schema:
-    """From words of the form name:type. Without a type, a column is float64."""
-    parts = (column.partition(":") for column in columns.split())
-    return pa.schema({name: _TYPES[kind] for name, _, kind in parts})
+class QueryCoverage(NamedTuple):
+    """How many of an experiment's stored queries a table has rows for."""
+
+    n_covered: int
+    n_stored: int
+    is_outgrown: bool
+    """Whether it lacks queries that were added after it was made, or that it did not get to."""
 
 
-# A study adds columns of its own to the first, and each readout adds some to the second.
-QUERIES = schema(
-    "query_id:text status:text n_truncated:int ordinal:int partition:int query_hash:text"
-)
-RUNS = schema("""
-    query_id:text run:text n_tokens:int n_stem:int partition:int
-    stem_start:int tail_start:int stem_pair_start:int tail_pair_start:int
-    path_starts:ints path_lengths:ints path_pair_starts:ints
-    token_ids:ids texts:texts segments:texts spans:texts
-""")
-PARTITIONS = schema("""
-    partition:int token_start:int pair_start:int row_start:int n_tokens:int n_pairs:int n_rows:int
-    needs:ints
-""")
-PATCHING = schema("""
-    query_id:text sweep:text variant:text reverse:bool readout:text metric:text
-    layer:int head:int position:int source target patched recovery
-    probe_change donor:text self_test:bool
-""")
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The name, columns and rules of a result table."""
 
-# Each of these holds one entry per token. The `tokens` view unnests them under the second name.
-TOKEN_LISTS = {"token_ids": "token_id", "texts": "text", "segments": "segment", "spans": "span"}
-PATH_LISTS = ["path_starts", "path_lengths", "path_pair_starts"]
+    name: str
+    columns: str | None
+    """Words of the form name:type, as `parquet.schema` reads them. If None, the rows decide."""
+    made_by: str = "fcdb analyze"
+    """The command or method that fills it, for error messages."""
+    version: int = 2
+    """Raise it when the table's definition changes, so that stored rows become stale."""
+    is_costly: bool = False
+    """Whether replacing a result that was made with other options needs `replace=True`."""
+    grows: bool = False
+    """Whether its rows stay right when the experiment gains queries, so that it is only partial."""
+    key: tuple[str, ...] = ()
+    """For a table that is filled in batches: the columns whose values no two batches share."""
+    conflicts: Callable[[Any, Any], bool] | None = None
+    """Given two batches' parameters: whether they must never be in the table together."""
+    coverage: Callable[[Any], QueryCoverage | None] | None = None
+    """Given the experiment's folder, for a table that can cover only some queries."""
+    is_outdated: Callable[[Any, Any], bool] | None = None
+    """Given the folder and one file: a further reason why that file is stale."""
+    is_reserved: bool = False
+    """Whether a user can never save a table of this name. Other names are free until filled."""
+    study: str | None = None
+    """The user's study that declares it. Its name stays free in other experiments."""
 
-OK = "ok"
+    def __post_init__(self) -> None:
+        if self.study is None:
+            TABLES[self.name] = self
+        else:
+            STUDY_TABLES[self.study, self.name] = self
 
+    @cached_property
+    def schema(self) -> Any:
+        """The columns as an Arrow schema, or None."""
+        from fcdb.store.parquet import schema
 
-def table_writer(file: Path, schema: pa.Schema) -> pq.ParquetWriter:
-    return pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True)
-
-
-def write_table(file: Path, table: pa.Table) -> None:
-    with table_writer(file, table.schema) as writer:
-        writer.write_table(table)
-
-
-class Footer(NamedTuple):
-    columns: dict[str, pa.DataType]
-    metadata: dict[bytes, bytes]
-    empty: frozenset[str]
-    """The columns that are NULL in every row."""
-
-
-@cached_by_file(2**16)
-def read_footer(file: Location) -> Footer:
-    footer = pq.read_metadata(_for_arrow(file))
-    columns = {field.name: field.type for field in footer.schema.to_arrow_schema()}
-    ours = {key: text for key, text in (footer.metadata or {}).items() if key.startswith(b"fcdb")}
-    empty = set(columns) if footer.num_rows else set()
-    for group in map(footer.row_group, range(footer.num_row_groups)):
-        if not empty:
-            break
-        chunks = map(group.column, range(group.num_columns))
-        counts = {c.path_in_schema: c.statistics and c.statistics.null_count for c in chunks}
-        empty = {name for name in empty if counts.get(name) == group.num_rows}
-    return Footer(columns, ours, frozenset(empty))
-
-
-def read_batches(
-    file: Location, columns: list[str], n_rows: int = 1024
-) -> Iterator[pa.RecordBatch]:
-    """Yield a table a few rows at a time, so that memory does not grow with it."""
-    with reading(file), _opened(file) as opened:
-        for group in range(opened.num_row_groups):
-            yield from opened.iter_batches(n_rows, [group], columns, use_threads=False)
-
-
-def read_every_row(file: Location) -> None:
-    """Check every page's checksum, a batch at a time."""
-    with _opened(file) as opened:
-        for group in range(opened.num_row_groups):  # pyarrow 18 fails on a file that has none.
-            for _ in opened.iter_batches(row_groups=[group]):
-                pass
-
-
-def read_table(file: Location, **selection: Any) -> pa.Table:
-    with reading(file):
-        # Each of Arrow's threads would keep the memory that it had used.
-        settings = {"partitioning": None, "page_checksum_verification": True, "use_threads": False}
-        return pq.read_table(_for_arrow(file), **settings, **selection)
-
-
-def _opened(file: Location) -> pq.ParquetFile:
-    return pq.ParquetFile(_for_arrow(file), page_checksum_verification=True)
-
-
-def _for_arrow(file: Location) -> Any:
-    """Return a local path as it is, or a remote file that fetches only what is read."""
-    return file if isinstance(file, Path) else file.open()
+        return None if self.columns is None else schema(self.columns)

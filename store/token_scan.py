@@ -17,11 +17,11 @@ import pyarrow.compute as pc
 
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.arrays import Activations
-from fcdb.store.captures import Capture
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import VALUE_BYTES, Floats, Indices, ranges
 from fcdb.store.manifest import Manifest, describe_layers, not_stored
-from fcdb.store.tables import TOKEN_LISTS
+from fcdb.store.parquet import TOKEN_LISTS
+from fcdb.store.sites import Capture, n_layers_of
 
 PIECE_BYTES = 2**24
 MAX_USES_AT_ONCE = 2**20
@@ -40,7 +40,7 @@ def token_capture(manifest: Manifest, site: str) -> Capture:
 def stored_layer(manifest: Manifest, capture: Capture, layer: int | None) -> int:
     """Return a stored layer's number. A negative one counts back, and None is the only one."""
     stored = describe_layers(capture.layers)
-    n_layers = manifest.shape.n_layers + (capture.site == "resid")
+    n_layers = n_layers_of(capture.site, manifest.shape.n_layers)
     if layer is None and len(capture.layers) == 1:
         return capture.layers[0]
     if not isinstance(layer, int | np.integer) or not -n_layers <= layer < n_layers:
@@ -91,7 +91,7 @@ class Segments:
     """The number of each one's run."""
 
     @classmethod
-    def of(cls, runs: pa.Table, first_position: int) -> Self:
+    def of(cls, runs: pa.Table) -> Self:
         starts, lengths = (
             np.asarray(pc.list_flatten(runs[name]), np.int64)
             for name in ("path_starts", "path_lengths")
@@ -99,8 +99,8 @@ class Segments:
         counts = np.asarray(pc.list_value_length(runs["path_starts"]), np.int64)
         owners, before = np.repeat(np.arange(len(runs)), counts), np.cumsum(lengths) - lengths
         positions = before - before[np.cumsum(counts) - counts][owners]
-        stored = cls(starts, starts + lengths, positions, owners)[np.argsort(starts, kind="stable")]
-        return stored.cut(stored.starts - stored.positions + first_position, stored.stops)
+        stored = cls(starts, starts + lengths, positions, owners)[np.flatnonzero(lengths)]
+        return stored[np.argsort(stored.starts, kind="stable")]
 
     def __getitem__(self, which: Indices | slice) -> Self:
         return type(self)(*(column[which] for column in vars(self).values()))
@@ -114,6 +114,19 @@ class Segments:
         starts, stops = np.maximum(self.starts, start), np.minimum(self.stops, stop)
         positions = self.positions + starts - self.starts
         return type(self)(starts, stops, positions, self.owners)[np.flatnonzero(starts < stops)]
+
+    def within(self, owners: Indices, starts: Indices, stops: Indices) -> Self:
+        """Return the parts that lie in some ranges of positions, each of the run in `owners`."""
+        own = pd.DataFrame({"owner": self.owners, "segment": np.arange(len(self.owners))})
+        pairs = own.merge(pd.DataFrame({"owner": owners, "start": starts, "stop": stops}))
+        some = self[pairs["segment"].to_numpy()]
+        origins = some.starts - some.positions
+        parts = some.cut(origins + pairs["start"].to_numpy(), origins + pairs["stop"].to_numpy())
+        return parts[np.argsort(parts.starts, kind="stable")]
+
+    def without_first(self) -> Self:
+        """Leave out position 0, whose state is often tens of times as long as the others."""
+        return self.cut(self.starts + (self.positions == 0), self.stops)
 
     def without_overlap(self) -> Self:
         """Leave each token in the first segment that has it."""
@@ -214,31 +227,39 @@ class TokenScan:
     runs: pa.Table
     """The `query_id`, `run` and `partition` of each run, in storage order."""
 
-    @classmethod
-    def of(
-        cls,
-        folder: ExperimentFolder,
-        site: str,
-        layer: int | None,
-        ids: Collection[str] | None = None,
-        *,
-        runs: Collection[str] | None = None,
-        skip_first: bool = False,
-    ) -> Self:
-        """Select the committed queries, or those of `ids`. `skip_first` leaves out position 0."""
-        capture = token_capture(folder.manifest, site)
-        layer = stored_layer(folder.manifest, capture, layer)
-        keys = ["query_id", "run", "partition"]
-        table = folder.runs(folder.committed(), [*keys, "path_starts", "path_lengths"], ids)
-        if runs is not None:
-            require_runs(runs, pc.unique(table["run"]).to_pylist())
-            table = table.filter(pc.is_in(table["run"], pa.array(runs, pa.string())))
-        segments = Segments.of(table, first_position=int(skip_first))
-        return cls(folder, capture, layer, segments, table.select(keys).combine_chunks())
-
     def at_layer(self, layer: int) -> Self:
         """Return the same tokens at another layer. Its pieces have the same rows."""
         return replace(self, layer=stored_layer(self.folder.manifest, self.capture, layer))
+
+    def without_first(self) -> Self:
+        return replace(self, segments=self.segments.without_first())
+
+    def n_shared_with(self, other: "TokenScan") -> int:
+        """Return how many of its runs' tokens another scan has too, counted in every run."""
+        own, others = (
+            pd.MultiIndex.from_frame(scan.runs.select(["query_id", "run"]).to_pandas())
+            for scan in (self, other)
+        )
+        theirs = other.segments
+        owners = own.get_indexer(others)[theirs.owners]
+        shared = self.segments.within(owners, theirs.positions, theirs.positions + theirs.lengths)
+        return int(shared.lengths.sum())
+
+    def sample(self, max_tokens: int) -> Segments:
+        """Return a seeded sample of the tokens, as segments of one token each, in storage order."""
+        stored, rng = self.distinct, np.random.default_rng(0)
+        chosen = np.sort(rng.choice(self.n_tokens, min(max_tokens, self.n_tokens), False))
+        ends = np.cumsum(stored.lengths)
+        numbers = np.searchsorted(ends, chosen, "right")
+        places = stored.stops[numbers] - (ends[numbers] - chosen)
+        return stored[numbers].cut(places, places + 1)
+
+    def read(self, sample: Segments) -> Floats:
+        """Return (token, unit) for segments of one token each."""
+        states: Floats = self.folder.activations().take(self.capture, sample.starts, [self.layer])[
+            0
+        ]
+        return states
 
     @property
     def width(self) -> int:

@@ -1,64 +1,45 @@
-"""One layer at every token of every run, end to end, without holding the corpus."""
+"""One layer at the selected tokens of every run, end to end, as a lazy labelled array."""
 
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import xarray as xr
 from numpy.typing import NDArray
+from xarray.backends import BackendArray
+from xarray.core import indexing
 
-from fcdb.store.arrays import Activations
-from fcdb.store.captures import Capture
-from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import coordinate_name, unit_sizes
-from fcdb.store.layout import Floats, Indices, ranges
+from fcdb.store.layout import Floats, Indices
 from fcdb.store.lazy import entries_per_chunk, lazy_array
+from fcdb.store.parquet import TOKEN_LISTS
 from fcdb.store.selection import coordinate_columns
-from fcdb.store.tables import TOKEN_LISTS, read_batches
-from fcdb.store.token_scan import stored_layer, token_capture
-
-# With more tokens than this, the labels are as lazy as the states.
-MAX_EAGER_LABELS = 2**21
-BLOCK_QUERIES = 4096
+from fcdb.store.token_scan import Segments, TokenScan, token_lists
+from fcdb.store.view import View
 
 
-def token_states(
-    folder: ExperimentFolder,
-    layer: int | None,
-    site: str,
-    ids: Collection[str] | None,
-    reserved: Collection[str],
-) -> xr.DataArray:
-    """Return (token, unit), lazily, in the order of the query set."""
-    manifest = folder.manifest
-    capture = token_capture(manifest, site)
-    layer = stored_layer(manifest, capture, layer)
-    index, sizes = _TokenIndex.of(folder, ids), unit_sizes(manifest, capture)
-    n_tokens, chunk = int(index.stops[-1]), min(entries_per_chunk(capture.width), 2**18)
-    read = partial(_read_states, folder.activations(), capture, layer, index)
-    values = lazy_array(read, (n_tokens, capture.width), (chunk,))
+def token_states(view: View, layer: int | None) -> xr.DataArray:
+    """Return (token, unit) in the order of the query set. States and labels are read on demand."""
+    scan, manifest = view.scan(layer), view.folder.manifest
+    tokens, sizes = TokenList.of(scan), unit_sizes(manifest, scan.capture)
+    n_tokens, chunk = len(tokens), min(entries_per_chunk(scan.width), 2**18)
+    values = lazy_array(tokens.states, (n_tokens, scan.width), (chunk,))
 
-    names = {"query_id": "query_id", "run": "run", "position": "position"}
-    names |= {name: name for name in TOKEN_LISTS.values()}
-    dtypes: dict[str, Any] = {"position": np.int64, "token_id": np.int64}
-    for column in coordinate_columns(folder):
-        is_own = column in manifest.coordinates
-        names[f"queries.{column}"] = column if is_own else coordinate_name(column, reserved)
-        is_number = pa.types.is_integer(kind := folder.query_columns()[column])
-        dtypes[f"queries.{column}"] = float if is_number or pa.types.is_floating(kind) else object
-    coords: dict[str, Any] = {"layer": layer}
-    if n_tokens <= MAX_EAGER_LABELS:
-        labels = index.read(list(names), slice(None))
-        coords |= {names[label]: ("token", cells) for label, cells in labels.items()}
-    else:
-        for label, name in names.items():
-            read_label = partial(_read_label, index, label, dtype := dtypes.get(label, object))
-            coords[name] = ("token", lazy_array(read_label, (n_tokens,), (chunk,), dtype))
+    def label(read: Callable[[Indices], NDArray[Any]], dtype: Any) -> xr.Variable:
+        lazy = indexing.LazilyIndexedArray(_Labels(read, (n_tokens,), np.dtype(dtype)))
+        return xr.Variable("token", indexing.MemoryCachedArray(lazy))  # type: ignore[no-untyped-call]
+
+    coords: dict[str, Any] = {"layer": scan.layer}
+    for name in ("query_id", "run", "position", *TOKEN_LISTS.values()):
+        dtype = np.int64 if name in ("position", "token_id") else object
+        coords[name] = label(partial(tokens.own_label, name), dtype)
+    for column in coordinate_columns(view.folder):
+        name = column if column in manifest.coordinates else coordinate_name(column, view.reserved)
+        coords[name] = label(partial(tokens.query_label, column), view.folder.query_dtype(column))
     if "head" in sizes:
         coords["head"] = np.arange(sizes["head"])
     values = values.reshape(n_tokens, *sizes.values())
@@ -66,109 +47,90 @@ def token_states(
 
 
 @dataclass(frozen=True, eq=False)
-class _Block:
-    """Some neighbouring queries, by their ordinals, and the partitions that hold them."""
+class TokenList:
+    """A scan's tokens, numbered run by run in the order of the query set."""
 
-    folder: ExperimentFolder
+    scan: TokenScan
+    segments: Segments
+    ends: Indices
+    """The number of tokens up to the end of each segment."""
     ordinals: Indices
-    partitions: list[int]
+    """Each run's query's place in the query set."""
 
-    def queries(self, columns: list[str]) -> pd.DataFrame:
-        ordinal = pc.field("ordinal")
-        wanted = (ordinal >= self.ordinals[0]) & (ordinal <= self.ordinals[-1])
-        return self.folder.queries(["query_id", *columns], wanted & ordinal.isin(self.ordinals))
+    @classmethod
+    def of(cls, scan: TokenScan) -> Self:
+        queries = scan.folder.queries(["query_id", "ordinal"])
+        known = pa.array(queries["query_id"], pa.string())
+        ordinals = queries["ordinal"].to_numpy()[pc.index_in(scan.runs["query_id"], known)]
+        stored = scan.segments
+        segments = stored[np.lexsort((stored.positions, stored.owners, ordinals[stored.owners]))]
+        return cls(scan, segments, np.cumsum(segments.lengths), ordinals)
 
-    def runs(self, columns: list[str]) -> tuple[pa.Table, Indices]:
-        """Return the runs in the order of their queries, and which query each belongs to."""
-        self.folder.require_unchanged()
-        ids = pa.array(self.queries([])["query_id"], pa.string())
-        runs = self.folder.runs(self.partitions, ["query_id", *columns], ids)
-        owners = pc.index_in(runs["query_id"], ids).to_numpy()
-        order = np.argsort(owners, kind="stable")
-        return runs.take(order), owners[order]
+    def __len__(self) -> int:
+        return int(self.ends[-1]) if len(self.ends) else 0
 
-    def read(self, labels: list[str]) -> dict[str, NDArray[Any]]:
-        """Return some labels, or the `place` on the token axis, of each of the block's tokens."""
-        lists = {label: name for name, label in TOKEN_LISTS.items() if label in labels}
-        runs, owners = self.runs(
-            ["run", "n_tokens", "path_starts", "path_lengths", *lists.values()]
-        )
-        columns = [label.partition(".")[2] for label in labels if "." in label]
-        lengths, queries = runs["n_tokens"].to_numpy(), self.queries(columns) if columns else {}
+    def locate(self, tokens: Indices) -> tuple[Indices, Indices, Indices]:
+        """Return each token's run, its position there, and its place on the token axis."""
+        numbers = np.searchsorted(self.ends, tokens, "right")
+        places = self.segments.stops[numbers] - (self.ends[numbers] - tokens)
+        positions = self.segments.positions[numbers] + places - self.segments.starts[numbers]
+        return self.segments.owners[numbers], positions, places
 
-        def flat(name: str) -> NDArray[Any]:
-            values = pc.list_flatten(runs[name])
-            values = values.cast(pa.int64()) if name == "token_ids" else values
-            is_text = pa.types.is_string(values.type)
-            return _shared(values.fill_null("")) if is_text else np.asarray(values)
+    def states(self, tokens: slice) -> Floats:
+        scan, places = self.scan, self.locate(np.arange(*tokens.indices(len(self))))[2]
+        values: Floats = scan.folder.activations().take(scan.capture, places, [scan.layer])[0]
+        return values
 
-        def cells(label: str) -> NDArray[Any]:
-            if label == "place":
-                return ranges(flat("path_starts"), flat("path_lengths"))
-            if label == "position":
-                return ranges(0 * lengths, lengths)
-            if label in lists:
-                return flat(lists[label])
-            if "." in label:
-                return np.repeat(queries[label.partition(".")[2]].to_numpy()[owners], lengths)
-            return np.repeat(_shared(runs[label]), lengths)
+    def own_label(self, name: str, tokens: Indices) -> NDArray[Any]:
+        owners, positions, _ = self.locate(tokens)
+        if name == "position":
+            return positions
+        owners, numbers = _distinct(owners, len(self.ordinals))
+        runs = self.scan.runs.take(owners)
+        if name in runs.column_names:
+            return _as_objects(runs[name])[numbers]
+        lists = token_lists(self.scan.folder, runs, [name])[name]
+        lengths = np.asarray(pc.list_value_length(lists), np.int64)
+        cells = pc.list_flatten(lists)
+        values = np.asarray(cells, np.int64) if name == "token_id" else _as_objects(cells)
+        return values[(np.cumsum(lengths) - lengths)[numbers] + positions]
 
-        return {label: cells(label) for label in labels}
+    def query_label(self, column: str, tokens: Indices) -> NDArray[Any]:
+        self.scan.folder.require_unchanged()
+        wanted, ordinal = self.ordinals[self.locate(tokens)[0]], pc.field("ordinal")
+        between = (ordinal >= wanted.min()) & (ordinal <= wanted.max())
+        cells = self.scan.folder.queries([column], between)[column]
+        return np.asarray(cells.to_numpy()[wanted - wanted.min()])
 
 
-def _shared(texts: Any) -> NDArray[Any]:
-    """Return Python strings, with one object for each distinct text."""
-    coded = pc.dictionary_encode(texts.combine_chunks())
+def _distinct(numbers: Indices, limit: int) -> tuple[Indices, Indices]:
+    """Like `np.unique` with its inverse, for numbers below `limit`, but without sorting."""
+    is_present = np.bincount(numbers, minlength=limit) > 0
+    return np.flatnonzero(is_present), (np.cumsum(is_present) - 1)[numbers]
+
+
+def _as_objects(texts: pa.ChunkedArray) -> NDArray[Any]:
+    """Return Python strings, with one object for each distinct text, and "" for NULL."""
+    coded = pc.dictionary_encode(texts.fill_null("").combine_chunks())
     return np.asarray(coded.dictionary.to_numpy(zero_copy_only=False)[np.asarray(coded.indices)])
 
 
-@lru_cache(maxsize=4)
-def _cached_read(block: _Block, *labels: str) -> dict[str, NDArray[Any]]:
-    return block.read(list(labels))
+@dataclass(eq=False)
+class _Labels(BackendArray):
+    """A coordinate that xarray reads only when, and only where, its values are asked for."""
 
+    read: Callable[[Indices], NDArray[Any]]
+    shape: tuple[int]
+    dtype: np.dtype[Any]
 
-@dataclass(frozen=True, eq=False)
-class _TokenIndex:
-    blocks: list[_Block]
-    stops: Indices
-    """0, and then the number of tokens up to the end of each block."""
+    def __getitem__(self, key: Any) -> Any:
+        support = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._at)
 
-    @classmethod
-    def of(cls, folder: ExperimentFolder, ids: Collection[str] | None) -> "_TokenIndex":
-        committed, blocks = np.array(folder.committed()), []
-        wanted = None if ids is None else set(ids)
-        for part in folder.plan_parts():
-            columns = ["query_id", "ordinal", "partition"]
-            for batch in read_batches(part / "queries.parquet", columns, BLOCK_QUERIES):
-                partitions = batch["partition"].fill_null(-1).to_numpy()
-                kept = np.isin(partitions, committed)
-                if wanted is not None:
-                    kept &= [query_id in wanted for query_id in batch["query_id"].to_pylist()]
-                if kept.any():
-                    ordinals = batch["ordinal"].to_numpy()[kept]
-                    blocks.append(_Block(folder, ordinals, np.unique(partitions[kept]).tolist()))
-        sizes = [pc.sum(block.runs(["n_tokens"])[0]["n_tokens"]).as_py() for block in blocks]
-        return cls(blocks, np.cumsum([0, *sizes]))
-
-    def read(self, labels: list[str], tokens: slice) -> dict[str, NDArray[Any]]:
-        wanted = np.arange(*tokens.indices(int(self.stops[-1])))
-        numbers = np.searchsorted(self.stops, wanted, "right") - 1
-        parts = []
-        for same in np.split(np.arange(len(wanted)), np.flatnonzero(np.diff(numbers)) + 1):
-            if len(same):
-                number = numbers[same[0]]
-                cells = _cached_read(self.blocks[number], *labels)
-                parts.append({k: v[wanted[same] - self.stops[number]] for k, v in cells.items()})
-        empty = [np.empty(0, np.int64)]
-        return {name: np.concatenate([part[name] for part in parts] or empty) for name in labels}
-
-
-def _read_states(
-    activations: Activations, capture: Capture, layer: int, index: _TokenIndex, tokens: slice
-) -> Floats:
-    values: Floats = activations.take(capture, index.read(["place"], tokens)["place"], [layer])[0]
-    return values
-
-
-def _read_label(index: _TokenIndex, label: str, dtype: Any, tokens: slice) -> NDArray[Any]:
-    return index.read([label], tokens)[label].astype(dtype)
+    def _at(self, key: tuple[Any]) -> NDArray[Any]:
+        [index] = key
+        tokens = np.arange(*index.indices(self.shape[0])) if isinstance(index, slice) else index
+        if not np.size(tokens):
+            return np.empty(0, self.dtype)
+        values = self.read(np.atleast_1d(tokens) % self.shape[0]).astype(self.dtype, copy=False)
+        return values.reshape(np.shape(tokens))

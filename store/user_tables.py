@@ -8,47 +8,44 @@ import pyarrow as pa
 import xarray as xr
 
 from fcdb.errors import UsageError
-from fcdb.store.catalog import refresh_catalog
 from fcdb.store.files import atomic_write, require_inside
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.result_files import (
-    IN_PARTS,
+from fcdb.store.materialize import schema_of, writing
+from fcdb.store.parquet import TOKEN_LISTS, write_table
+from fcdb.store.results import (
     SAVED_AT,
     TABLE_NAME,
-    result_file,
-    result_files,
+    USER_PREFIX,
+    final_file,
+    made_by,
+    records_of,
     result_tables,
 )
-from fcdb.store.saved_names import PREFIX
-from fcdb.store.tables import TOKEN_LISTS, write_table
+from fcdb.store.tables import TABLES
 
 MAX_ROWS = 10**8
 _TOKEN_LABELS = ("query_id", "run", "position", "token", *TOKEN_LISTS.values())
-_PLAN_TABLES = ("experiments", "queries", "runs", "tokens", "patching", "cross_transfer")
+_PLAN_TABLES = ("experiments", "queries", "runs", "tokens")
 
 
-def save_table(
-    folder: ExperimentFolder, name: str, data: Any, reserved: Collection[str], replace: bool
-) -> None:
-    require_table_name(name, reserved)
+def save_table(folder: ExperimentFolder, name: str, data: Any, replace: bool) -> None:
+    require_table_name(name, [table.name for table in TABLES.values() if table.is_reserved])
     rows = table_rows(folder, data)
-    schema = schema_of(rows)
-    with folder.lock():
-        if name in IN_PARTS and set(result_files(folder, name)) - {result_file(folder, name)}:
+    table = pa.Table.from_pandas(rows, schema_of(rows), preserve_index=False)
+    with writing(folder, lambda: True):
+        if name in TABLES and records_of(folder, name):
             raise UsageError(
-                f"`{IN_PARTS[name]}` has filled the table {name!r} of {folder.name!r}. "
-                f"Save yours under another name, such as {PREFIX + name!r}."
+                f"`{made_by(name)}` has filled the table {name!r} of {folder.name!r}. "
+                f"Save yours under another name, such as {USER_PREFIX + name!r}."
             )
         if name in result_tables(folder) and not replace:
             raise UsageError(f"Table {name!r} exists. Pass replace=True, or choose another name.")
-        table = pa.Table.from_pandas(rows, schema, preserve_index=False)
-        require_inside(file := result_file(folder, name), folder.path)
+        require_inside(file := final_file(folder, name), folder.path)
         with atomic_write(file) as draft:
             write_table(draft, table.replace_schema_metadata({SAVED_AT: folder.data_version()}))
-    refresh_catalog(folder.root)
 
 
-def require_table_name(name: str, reserved: Collection[str] = ()) -> None:
+def require_table_name(name: str, reserved: Collection[str]) -> None:
     if not TABLE_NAME.fullmatch(name) or name in (*_PLAN_TABLES, *reserved):
         raise UsageError(
             f"{name!r} cannot name a table. Use lower-case letters, digits and underscores, "
@@ -68,15 +65,6 @@ def table_rows(folder: ExperimentFolder, data: Any) -> pd.DataFrame:
     if rows.empty:
         raise UsageError("The table has no rows or no columns, so there is nothing to save.")
     return rows
-
-
-def schema_of(rows: pd.DataFrame) -> pa.Schema:
-    try:
-        return pa.Schema.from_pandas(rows, preserve_index=False)
-    except (ValueError, TypeError) as error:
-        raise UsageError(
-            f"The table cannot be saved: {error}. Give each column one type."
-        ) from error
 
 
 def _as_rows(data: Any, in_queries: Collection[str]) -> pd.DataFrame:

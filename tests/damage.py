@@ -6,7 +6,9 @@ import pandas as pd
 
 from fcdb.store import results
 from fcdb.store.checked_json import dump_checked
-from fcdb.store.tables import schema
+from fcdb.store.folder import CallLog, ExperimentFolder
+from fcdb.store.materialize import Part, materialize
+from fcdb.store.tables import TABLES
 
 
 def flip_a_byte(file):
@@ -32,8 +34,10 @@ def forge(file, **changes):
 
 def write_findings(folder, text=""):
     """A table that was made from the patches and the transfers, without running the analyses."""
-    method = results.read_provenance(folder, "patch_curves").parameters
-    inputs = {name: results.table_version(folder, name) for name in ("patching", "cross_transfer")}
-    record = results.Provenance(folder.data_version(), method, inputs=inputs)
-    with results.writing_result(folder, "findings", schema("text:text"), record) as append:
-        append(pd.DataFrame({"text": [text]}))
+    folder = ExperimentFolder(
+        folder.root, folder.name, CallLog(call={"operation": "", "arguments": {}})
+    )
+    for table in ("patching", "cross_transfer"):
+        results.note_input(folder, table)
+    rows, parts = pd.DataFrame({"text": [text]}), [Part(TABLES["findings"])]
+    materialize(folder, parts, lambda output: output.append("findings", rows), replace=True)

@@ -130,7 +130,7 @@ def use_fcdb(model):
     renderers = iter([section_views.render])
     section_views.render = lambda *figure: next(renderers, draw_without_saving)(*figure)
     # Calling the app itself would have Typer replace sys.excepthook.
-    command = typer.main.get_command(fcdb.cli.app)
+    command = typer.main.get_command(fcdb.cli.build_app())
     command(["run", "--model", model, "--limit", "30", "--template", "raw"], standalone_mode=False)
     db = fcdb.open()
     db.one().patch("mlp", where="ordinal = 0")

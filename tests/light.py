@@ -9,7 +9,13 @@ TABLES = {"geometry", "commitment"}
 
 def light_database(stored, tmp_path, monkeypatch):
     """The stored database with two of its results. No catalog is kept, since that is slow."""
-    for module in ("database", "store.copies.copying", "store.dropping", "store.leftovers"):
+    for module in (
+        "handles",
+        "store.materialize",
+        "store.copies.copying",
+        "store.dropping",
+        "store.leftovers",
+    ):
         monkeypatch.setattr(f"fcdb.{module}.refresh_catalog", lambda *_, **__: None)
 
     def left_out(folder, names):

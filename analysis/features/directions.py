@@ -8,7 +8,7 @@ import numpy as np
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats
-from fcdb.store.result_parts import parts_of, read_part
+from fcdb.store.results import parts_of, read_part, require_current
 
 _SPEC = re.compile(r"feature:(.+):([0-9]{1,18})")
 
@@ -50,6 +50,8 @@ def feature_direction(folder: ExperimentFolder, spec: str, site: str, layer: int
             f"SAE {sae!r} writes to {own}, not to {site} at layer {layer}. To use its feature "
             "elsewhere, read `direction` from the table sae_features and pass that array."
         )
+    if sae not in parts_of(folder, "sae_features"):
+        require_current(folder, "sae_features", sae, f"SAE {sae!r}")
     wanted = [("feature", "=", feature)]
     rows = read_part(folder, "sae_features", sae, columns=["direction"], filters=wanted)
     return np.array(rows["direction"][0].as_py(), np.float32)

@@ -49,6 +49,9 @@ _UNREADABLE = (
 SaeSource = str | os.PathLike[str] | Mapping[str, Any] | Module
 
 
+MEMORY = "memory"
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where an SAE came from. It holds no local path, since a database may be shared."""
@@ -62,7 +65,7 @@ def read_sae(source: SaeSource) -> tuple[SavedSae, Origin]:
     """Read an SAE from a path, from OWNER/REPO/FOLDER on the hub, or from arrays in memory."""
     if not isinstance(source, str | os.PathLike):
         with _explained("The SAE"):
-            return from_memory(source), Origin("sae", "memory", "memory")
+            return from_memory(source), Origin("sae", MEMORY, MEMORY)
     text = os.fspath(source)
     if is_local := os.path.exists(local := os.path.expanduser(text)):  # noqa: PTH110, PTH111
         # Links are not followed: those in the hub's cache lead to files that have lost their names.

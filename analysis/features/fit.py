@@ -13,6 +13,7 @@ from fcdb.errors import UsageError
 from fcdb.store.layout import Floats
 from fcdb.store.lens import read_lens_scalars
 from fcdb.store.manifest import Manifest, describe_layers
+from fcdb.store.sites import n_layers_of
 from fcdb.store.token_scan import TokenScan, token_lists
 
 # An SAE whose FVU is above this is too poor for its errors to say how it was trained.
@@ -54,7 +55,7 @@ def choose_place(
         )
     site = site or (own.site if own else "resid")
     manifest.require_site(site)
-    n_layers = manifest.shape.n_layers + (site == "resid")
+    n_layers = n_layers_of(site, manifest.shape.n_layers)
     if layer is None:
         layer = own.layer if own else _only_layer(manifest, site)
     place = Place(site, int(layer + n_layers if -n_layers <= layer < 0 else layer))

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fcdb.analysis.token_samples import sample_of
 from fcdb.errors import NotApplicableError
 from fcdb.store.layout import Indices, ranges
 from fcdb.store.token_scan import Segments, TokenScan, token_lists
@@ -41,7 +40,7 @@ def unseen_sample(scan: TokenScan, seen: Sequence[TokenScan], max_tokens: int) -
 
     A state depends only on that text, so a shared header or a duplicate would have the same one.
     """
-    candidates = sample_of(scan, OVERSAMPLING * max_tokens)
+    candidates = scan.sample(OVERSAMPLING * max_tokens)
     runs, owners = np.unique(candidates.owners, return_inverse=True)
     hashes, starts = _prefix_hashes(scan, runs)
     hashes, is_new = hashes[starts[owners] + candidates.positions], np.ones(len(owners), bool)

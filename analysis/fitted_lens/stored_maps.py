@@ -13,15 +13,12 @@ from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats, Indices
 from fcdb.store.manifest import describe_layers
-from fcdb.store.result_parts import parts_of, read_part
-from fcdb.store.tables import schema
+from fcdb.store.results import parts_of, read_part, require_current
 
-# An experiment has one fitted lens, which is the one part of both tables.
-PART = "lens"
-SCHEMAS = {
-    "fitted_lenses": schema("layer:int kl_plain kl_fitted penalty n_fit:int n_test:int"),
-    "lens_maps": schema("layer:int unit:int weights:vector bias"),
-}
+
+def lens_key(name: str | None) -> str:
+    """Return the key of a fitted lens's part of both tables."""
+    return "lens" if name is None else f"lens:{name}"
 
 
 def map_rows(layer: int, affine: AffineMap) -> pd.DataFrame:
@@ -30,15 +27,19 @@ def map_rows(layer: int, affine: AffineMap) -> pd.DataFrame:
     return pd.DataFrame({"layer": layer, "unit": units, "weights": weights, "bias": affine.bias})
 
 
-def to_last_layer(states: xr.DataArray, folder: ExperimentFolder) -> xr.DataArray:
+def to_last_layer(states: xr.DataArray, folder: ExperimentFolder, name: str | None) -> xr.DataArray:
     """Return the last layer's states as the fitted maps predict them. `unit` must come last."""
-    if PART not in parts_of(folder, "lens_maps"):
-        raise NotFoundError(f"Experiment {folder.name!r} has no fitted lens. Run exp.fit_lens().")
+    key, called = lens_key(name), "" if name is None else f" named {name!r}"
+    if key not in parts_of(folder, "lens_maps"):
+        raise NotFoundError(
+            f"Experiment {folder.name!r} has no fitted lens{called}. Run exp.fit_lens()."
+        )
+    require_current(folder, "lens_maps", key, f"The fitted lens{called}")
     if "layer" not in states.coords:
         raise UsageError(
             "A fitted lens must know the states' layer. Say it with states.assign_coords(layer=N)."
         )
-    fitted = pc.unique(read_part(folder, "lens_maps", PART, columns=["layer"])["layer"]).to_pylist()
+    fitted = pc.unique(read_part(folder, "lens_maps", key, columns=["layer"])["layer"]).to_pylist()
     wanted = set(np.unique(states["layer"]).tolist()) - {folder.manifest.shape.n_layers}
     if absent := sorted(wanted.difference(fitted)):
         raise NotFoundError(
@@ -46,7 +47,7 @@ def to_last_layer(states: xr.DataArray, folder: ExperimentFolder) -> xr.DataArra
             "Select those, or fit it on an experiment that stores that layer."
         )
     mapped: xr.DataArray = xr.apply_ufunc(
-        partial(_apply, {layer: _read_map(folder, layer) for layer in wanted}),
+        partial(_apply, {layer: _read_map(folder, key, layer) for layer in wanted}),
         states,
         states["layer"].variable.to_base_variable(),
         input_core_dims=[["unit"], []],
@@ -57,8 +58,8 @@ def to_last_layer(states: xr.DataArray, folder: ExperimentFolder) -> xr.DataArra
     return mapped
 
 
-def _read_map(folder: ExperimentFolder, layer: int) -> AffineMap:
-    rows = read_part(folder, "lens_maps", PART, filters=[("layer", "=", layer)])
+def _read_map(folder: ExperimentFolder, key: str, layer: int) -> AffineMap:
+    rows = read_part(folder, "lens_maps", key, filters=[("layer", "=", layer)])
     weights = np.asarray(pc.list_flatten(rows["weights"])).reshape(len(rows), -1)
     return AffineMap(weights.T, np.asarray(rows["bias"], np.float32))
 

@@ -1,6 +1,6 @@
 """A job fills some result tables. This is what it declares, is given and yields."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +8,6 @@ from operator import length_hint
 from typing import Any, TypeVar
 
 import pandas as pd
-import pyarrow as pa
 import xarray as xr
 
 from fcdb.analysis.jobs.scheduling import Workers
@@ -16,6 +15,7 @@ from fcdb.errors import NotApplicableError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
 from fcdb.store.selection import Selection
+from fcdb.store.tables import Table
 from fcdb.terminal import Reporter
 
 Result = TypeVar("Result")
@@ -69,8 +69,7 @@ class Context:
 @dataclass(frozen=True, eq=False)
 class Job:
     run: Callable[[Context, Sequence[str]], Iterator[Frames]]
-    tables: Mapping[str, pa.Schema | None]
-    """Each table's columns. Without them, its first rows decide."""
+    tables: Sequence[Table]
     parameters: dict[str, Any] = field(default_factory=dict)
     needs: tuple[str, ...] = ()
     """The tables that it reads. It runs after the jobs that fill them, and again if they change."""
@@ -79,3 +78,7 @@ class Job:
     summarises: bool = False
     """Whether it reads those tables alone, and so has no work until one of them exists."""
     select: Callable[[ExperimentFolder], Selection] = Selection.of
+
+    @property
+    def names(self) -> list[str]:
+        return [table.name for table in self.tables]

@@ -1,33 +1,19 @@
-"""Bringing an experiment's result tables up to date."""
+"""Bringing the tables of an experiment's study up to date."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
-
-import pandas as pd
-import pyarrow as pa
 
 from fcdb.analysis.jobs.job import Context, Job
 from fcdb.analysis.jobs.scheduling import Workers, workers
 from fcdb.errors import NotApplicableError, NotFoundError
-from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import (
-    METHOD_VERSION,
-    Provenance,
-    is_stale,
-    pools_prompt_lengths,
-    read_provenance,
-    result_tables,
-    table_version,
-    writing_result,
-)
-from fcdb.store.user_tables import schema_of
+from fcdb.store.materialize import Output, Part, due_parts, materialize, writing
+from fcdb.store.results import Staleness, made_by, note_input, read_provenance, result_tables
 from fcdb.terminal import Reporter
 
 
-def analyze(
+def run_jobs(
     folder: ExperimentFolder,
     jobs: Sequence[Job],
     only: Sequence[str] | None,
@@ -35,7 +21,7 @@ def analyze(
     reporter: Reporter,
 ) -> list[str]:
     """Compute the tables that are missing or stale, and return their names."""
-    known = [table for job in jobs for table in job.tables]
+    known = [name for job in jobs for name in job.names]
     if unknown := [table for table in only or () if table not in known]:
         choices = f"Choose from {', '.join(known)}" if known else "Its study has none"
         raise NotApplicableError(
@@ -43,83 +29,76 @@ def analyze(
         )
     present = set(result_tables(folder))
     idle = [job for job in jobs if job.summarises and present.isdisjoint(job.needs)]
-    if any(table in job.tables for job in idle for table in only or ()):
-        raise NotFoundError(f"Experiment {folder.name!r} has no patches yet. Run `fcdb patch`.")
-    jobs, wanted = [job for job in jobs if job not in idle], set(only or known)
-    with folder.lock_for(partial(_due, folder, jobs, wanted)) as due:
-        if not folder.committed():
-            raise NotFoundError(
-                f"Experiment {folder.name!r} holds no activations yet. Run its ingest again."
-            )
-        if due:
+    for job in (job for job in idle if not set(only or ()).isdisjoint(job.names)):
+        table = job.needs[0]
+        raise NotFoundError(
+            f"Experiment {folder.name!r} has no {table} yet. Run `{made_by(table)}`."
+        )
+    if not folder.committed():
+        raise NotFoundError(
+            f"Experiment {folder.name!r} holds no activations yet. Run its ingest again."
+        )
+    steps, computed = _steps([job for job in jobs if job not in idle], set(only or known)), []
+
+    def has_work() -> bool:
+        judge = Staleness()
+        return any(due_parts(*_parts(folder, *step, judge), judge) for step in steps)
+
+    with writing(folder, has_work) as is_due:
+        if is_due:
             selection_by = cache(lambda select: select(folder))
             with workers(scheduler) as pool:
-                for job, tables in due:
-                    _run(job, tables, folder, partial(selection_by, job.select), pool, reporter)
-            refresh_catalog(folder.root)
-    for table in (table for table in known if table in wanted):
+                for job, wanted in steps:
+                    judge = Staleness()
+                    own, parts = _parts(folder, job, wanted, judge)
+                    if due := due_parts(own, parts, judge):
+                        run = partial(
+                            _run, job, own, partial(selection_by, job.select), pool, reporter
+                        )
+                        materialize(own, due, run, replace=True)
+                        computed += [part.table.name for part in due]
+    for table in (table for table in known if table in (only or known)):
         provenance = read_provenance(folder, table)
         for note in provenance.notes if provenance else ():
             reporter.say(f"{folder.name}: {note}")
-    return [table for _, tables in due for table in tables]
+    return computed
 
 
-def _provenance(folder: ExperimentFolder, job: Job) -> Provenance:
-    parameters = {"method_version": METHOD_VERSION} | job.parameters
-    # A table can go stale through another experiment, which changes no file here.
-    if stale := [table for table in job.needs if is_stale(folder, table)]:
-        parameters["stale_inputs"] = stale
-    return Provenance(
-        "" if job.summarises else folder.data_version(),
-        parameters,
-        inputs={table: table_version(folder, table) for table in job.needs},
-    )
-
-
-def _due(
-    folder: ExperimentFolder, jobs: Sequence[Job], wanted: set[str]
-) -> list[tuple[Job, Sequence[str]]]:
-    """Return the jobs to run, in order, each with the tables that it is to fill."""
+def _steps(jobs: Sequence[Job], wanted: set[str]) -> list[tuple[Job, set[str]]]:
+    """Return the jobs that the wanted tables rest on, in order, each with its tables to fill."""
     for job in reversed(jobs):
-        if not wanted.isdisjoint(job.tables):
+        if not wanted.isdisjoint(job.names):
             # Tables that are made together are read together, so they are renewed together.
-            wanted = wanted.union(job.needs, () if job.separable else job.tables)
-    due: list[tuple[Job, Sequence[str]]] = []
-    for job in jobs:
-        if not (tables := [table for table in job.tables if table in wanted]):
-            continue
-        current = _provenance(folder, job)
-        has_new_input = any(table in job.needs for _, earlier in due for table in earlier)
-        stale = [
-            table
-            for table in tables
-            if has_new_input
-            or read_provenance(folder, table) != current
-            or pools_prompt_lengths(folder, table)
-        ]
-        if stale:
-            due.append((job, stale if job.separable else tables))
-    return due
+            wanted = wanted.union(job.needs, () if job.separable else job.names)
+    return [(job, own) for job in jobs if (own := wanted.intersection(job.names))]
+
+
+def _parts(
+    folder: ExperimentFolder, job: Job, wanted: set[str], judge: Staleness
+) -> tuple[ExperimentFolder, list[Part]]:
+    """Return the experiment with a log of this job's own reads, and the files that it writes."""
+    own = folder.with_new_log()
+    for table in job.needs:
+        note_input(own, table, version=judge.version(own, table))
+    # A table can go stale through another experiment, which changes no file here.
+    stale = [table for table in job.needs if judge.is_stale(own, table)]
+    parameters = job.parameters | {"stale_inputs": stale or None}
+    tables = (table for table in job.tables if table.name in wanted)
+    return own, [Part(t, None, parameters, uses_activations=not job.summarises) for t in tables]
 
 
 def _run(
     job: Job,
-    tables: Sequence[str],
     folder: ExperimentFolder,
     select: Callable[[], Any],
     pool: Workers,
     reporter: Reporter,
+    output: Output,
 ) -> None:
-    records = {table: _provenance(folder, job) for table in tables}
-    context = Context(folder, select, pool, reporter, lambda t, line: records[t].notes.append(line))
-    with ExitStack() as stack:
+    def note(table: str, line: str) -> None:
+        output.notes.get(table, []).append(line)
 
-        def start(table: str, schema: pa.Schema) -> Callable[[pd.DataFrame], None]:
-            return stack.enter_context(writing_result(folder, table, schema, records[table]))
-
-        append = {table: start(table, job.tables[table]) for table in tables if job.tables[table]}
-        for frames in job.run(context, tables):
-            for table, frame in frames.items():
-                if table not in append:
-                    append[table] = start(table, schema_of(frame))
-                append[table](frame)
+    tables = [name for name in job.names if name in output.due or not job.separable]
+    for frames in job.run(Context(folder, select, pool, reporter, note), tables):
+        for table, frame in frames.items():
+            output.append(table, frame)

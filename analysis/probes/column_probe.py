@@ -12,31 +12,23 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.analysis.jobs.scheduling import workers
+from fcdb.analysis.probe_options import ProbeOptions
 from fcdb.analysis.probes.design import Design
 from fcdb.analysis.probes.evaluation import LayerResult, best_baseline, evaluate, summarise
-from fcdb.analysis.probes.label_rows import EVERY_TOKEN, labelled_rows
-from fcdb.analysis.probes.named_directions import DIRECTIONS, directions_key
-from fcdb.analysis.probes.samples import Samples, capture_for, described
+from fcdb.analysis.probes.label_rows import EVERY_TOKEN, LabelledRows, labelled_rows
+from fcdb.analysis.probes.named_directions import directions_key
+from fcdb.analysis.probes.samples import Samples, described
 from fcdb.analysis.probes.targets import infer_task
 from fcdb.analysis.statistics import Array
 from fcdb.errors import NotApplicableError, UsageError
-from fcdb.probe_options import ProbeOptions
-from fcdb.store.captures import Layers
-from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layer_choice import stored_layers
 from fcdb.store.manifest import describe_layers, not_stored
-from fcdb.store.result_parts import has_part, provenance_now, read_part, writing_part
-from fcdb.store.results import Provenance, table_version
 from fcdb.store.same_model import require_same_model
-from fcdb.store.tables import schema
+from fcdb.store.sites import Layers
+from fcdb.store.view import View
 from fcdb.terminal import Reporter
 
-COLUMN_PROBES = schema("""
-    probe:text target:text task:text method:text site:text readout:text test_experiment:text
-    layer:int depth metric:text score low high chance baseline baseline_kind:text p p_baseline
-    accuracy auroc train_score n:int n_groups:int converged:bool
-""")
 _FIGURES = ["score", "low", "high", "baseline", "chance", "p", "p_baseline"]
 # One layer's rows are fitted in memory, which takes up to this much for each of their values.
 BYTES_PER_VALUE = 70
@@ -44,31 +36,6 @@ MAX_VALUES = 2**28
 MAX_PERMUTED_LABELS = 10**8
 # Fewer layers are fitted at once on this machine if they would take more than this.
 MEMORY_BUDGET = 4 * 2**30
-
-
-def probe_column(
-    folder: ExperimentFolder,
-    column: str,
-    test: ExperimentFolder | None,
-    options: ProbeOptions,
-    reporter: Reporter,
-) -> xr.Dataset:
-    """Return a probe's figures by layer. They are read from the store if they are current."""
-    probe = ColumnProbe.of(folder, column, test, options)
-    for line in (probe.description, *probe.notes):
-        reporter.say(f"{folder.name}: {line}")
-    if probe.is_stored():
-        rows = read_part(folder, "column_probes", probe.keys["column_probes"]).to_pandas()
-    elif options.save:
-        with folder.lock():
-            probe.write(frames := probe.fit(reporter))
-            refresh_catalog(folder.root)
-        rows = frames["column_probes"]
-    else:
-        rows = probe.fit(reporter)["column_probes"]
-    if not rows["converged"].all():
-        reporter.say(f"{folder.name}: Some fits did not converge. `converged` says where.")
-    return probe.dataset(rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,47 +50,34 @@ class ColumnProbe:
     sides: list[Samples]
     """The training rows, and then any test rows."""
     notes: list[str]
-    provenance: Provenance
+
+    @staticmethod
+    def training_rows(folder: ExperimentFolder, column: str, options: ProbeOptions) -> LabelledRows:
+        return _rows(View.of(folder, options.site, options.where), column, options.readout, options)
 
     @classmethod
     def of(
         cls,
         folder: ExperimentFolder,
         column: str,
+        train: LabelledRows,
         test: ExperimentFolder | None,
         options: ProbeOptions,
     ) -> Self:
         """Choose and check the rows and layers. No state is read."""
-        record, site = provenance_now(folder, {}), options.site or folder.manifest.settings.sites[0]
-        read = partial(
-            labelled_rows,
-            groups=options.names("groups"),
-            max_rows=options.max_rows,
-            seed=options.seed,
-        )
-        runs = options.names("run")
-        train = read(folder, column, readout=options.readout, runs=runs, where=options.where)
-        readout, notes, found = train.readout, train.notes, [(folder, train.frame)]
-        record = replace(record, inputs={t: table_version(folder, t) for t in train.tables})
+        site, readout, notes, found = train.view.site, train.readout, train.notes, [train]
         if test is not None:
             require_same_model(folder, test)
-            # The key by which any result goes stale with another experiment.
-            record.parameters["trained_on"] = [test.name, test.data_version()]
-            tested = read(
-                test,
-                options.test_column or column,
-                readout=readout,
-                runs=runs,
-                where=options.test_where,
-                is_test=True,
-            )
-            found.append((test, tested.frame))
-            notes += [f"In {test.name}: {note}" for note in tested.notes]
+            view = View.of(test, site, options.test_where)
+            found.append(_rows(view, options.test_column or column, readout, options, is_test=True))
+            notes += [f"In {test.name}: {note}" for note in found[-1].notes]
         elif options.test_column or options.test_where:
-            raise UsageError("test_column and test_where need `test`, the experiment to test on.")
-        captures = [capture_for(side, site, readout) for side, _ in found]
-        layers = _chosen_layers([side for side, _ in found], site, options.layers)
-        _require_room(sum(len(rows) for _, rows in found), captures[0].width, options)
+            raise UsageError(
+                "`--test-column` and `--test-where` need `--test`, the experiment to test on."
+            )
+        captures = [rows.capture for rows in found]
+        layers = _chosen_layers([rows.view.folder for rows in found], site, options.layers)
+        _require_room(sum(len(rows.frame) for rows in found), captures[0].width, options)
 
         task = options.task or infer_task(train.frame["label"])
         method = options.method or ("ridge" if task == "regression" else "logistic")
@@ -132,7 +86,7 @@ class ColumnProbe:
                 f"The {method} probe needs classes, but {column!r} is taken for a quantity. Use "
                 "the method ridge, or set the task to classification."
             )
-        frames = [described(side, rows, readout) for side, rows in found]
+        frames = [described(rows.view.folder, rows.frame, readout) for rows in found]
         design = Design.of(
             frames[0],
             None if test is None else frames[1],
@@ -141,11 +95,11 @@ class ColumnProbe:
             seed=options.seed,
         )
         sides = [
-            Samples.of(side, rows, site, readout)
-            for (side, _), (_, rows) in zip(found, design.rows.groupby("is_test"), strict=True)
+            Samples.of(side, rows)
+            for side, (_, rows) in zip(found, design.rows.groupby("is_test"), strict=True)
         ]
         notes += design.notes
-        return cls(folder, column, test, options, method, layers, design, sides, notes, record)
+        return cls(folder, column, test, options, method, layers, design, sides, notes)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -172,33 +126,46 @@ class ColumnProbe:
             f"{design.groups[~design.is_test].max() + 1:,} groups."
         )
 
-    @cached_property
-    def keys(self) -> dict[str, str]:
-        """The probe's part of each table."""
-        name, site = self.identity["probe"], self.identity["site"]
-        variant = [name, site, self.method, self.identity["readout"], self.test and self.test.name]
-        return {"column_probes": json.dumps(variant), "directions": directions_key(name, site)}
+    @property
+    def direction_key(self) -> str:
+        return directions_key(self.identity["probe"], self.identity["site"])
+
+    @property
+    def score_key(self) -> str:
+        """Probes of one name are kept side by side if they differ in any of these."""
+        variant = [self.identity[name] for name in ("probe", "site", "method", "readout")]
+        over = [self.options.over] if self.options.over else []
+        return json.dumps([*variant, self.test and self.test.name, *over])
 
     @cached_property
-    def _records(self) -> dict[str, Provenance]:
-        design, options, made = self.design, self.options, self.provenance
-        rows = design.rows[["query_id", "run", "position", "label"]].assign(fold=design.folds)
-        shared = self.identity | {"layers": self.layers, "classes": list(design.target.classes)}
-        of_fit = {"rows": _digest(rows[~design.is_test])}
-        of_fit["method_version"] = made.parameters["method_version"]
-        of_scores = {"rows": _digest(rows.assign(group=design.groups)), "seed": options.seed}
-        of_scores |= {"permutations": options.permutations, "where": options.where}
-        of_scores |= {"groups": options.names("groups")} | made.parameters
-        return {
-            "column_probes": replace(made, parameters=shared | of_scores, notes=self.notes),
-            "directions": replace(made, parameters=shared | of_fit),
+    def _labelled(self) -> pd.DataFrame:
+        return self.design.rows[["query_id", "run", "position", "label"]].assign(
+            fold=self.design.folds
+        )
+
+    @property
+    def fit_parameters(self) -> dict[str, Any]:
+        """All that decides the direction."""
+        design = self.design
+        shape = {"layers": self.layers, "classes": list(design.target.classes)}
+        rows = {"rows": _digest(self._labelled[~design.is_test]), "over": self.options.over}
+        return self.identity | shape | rows
+
+    @property
+    def score_parameters(self) -> dict[str, Any]:
+        """All that decides the scores."""
+        options, test = self.options, self.test
+        return self.fit_parameters | {
+            "rows": _digest(self._labelled.assign(group=self.design.groups)),
+            "seed": options.seed,
+            "permutations": options.permutations,
+            "where": options.where,
+            "groups": options.names("groups"),
+            "trained_on": test and [test.name, test.data_version()],
         }
 
-    def is_stored(self) -> bool:
-        return all(has_part(self.folder, t, key, self._records[t]) for t, key in self.keys.items())
-
-    def fit(self, reporter: Reporter) -> dict[str, pd.DataFrame]:
-        """Return the rows of both tables."""
+    def fit(self, reporter: Reporter) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Return the rows of `column_probes` and of `directions`."""
         design, scored = self.design, self.design.scored
         results = list(self._each_layer(reporter))
         baseline = best_baseline(design)
@@ -220,7 +187,18 @@ class ColumnProbe:
             cells = {"weights": list(weights.astype(np.float32)), "intercept": intercepts}
             cells["class"] = design.target.classes or None
             directions.append(pd.DataFrame(cells).assign(**self.identity, layer=layer))
-        return {"column_probes": figures, "directions": pd.concat(directions)}
+        return self._with_options(figures), self._with_options(pd.concat(directions))
+
+    def _with_options(self, rows: pd.DataFrame) -> pd.DataFrame:
+        options = self.options
+        return rows.assign(
+            condition=options.where,
+            pooled_over=options.over,
+            groups=[options.names("groups")] * len(rows),
+            max_rows=options.max_rows,
+            seed=options.seed,
+            permutations=options.permutations,
+        )
 
     def _each_layer(self, reporter: Reporter) -> Iterator[LayerResult]:
         labelings = self.design.labelings(self.options.permutations, self.options.seed)
@@ -240,12 +218,6 @@ class ColumnProbe:
                     yield from results
                     advance(len(results))
 
-    def write(self, frames: dict[str, pd.DataFrame]) -> None:
-        for table, columns in (("directions", DIRECTIONS), ("column_probes", COLUMN_PROBES)):
-            key, record = self.keys[table], self._records[table]
-            with writing_part(self.folder, table, key, columns, record) as append:
-                append(frames[table])
-
     def dataset(self, rows: pd.DataFrame) -> xr.Dataset:
         """Return the rows of `column_probes` as a Dataset by layer."""
         target, first = self.design.target, rows.iloc[0]
@@ -264,6 +236,22 @@ class ColumnProbe:
             attrs["test_experiment"] = self.test.name
         coords = {"layer": self.layers, "depth": ("layer", rows["depth"].to_numpy())}
         return xr.Dataset(variables, coords, attrs)
+
+
+def _rows(
+    view: View, column: str, readout: str | None, options: ProbeOptions, *, is_test: bool = False
+) -> LabelledRows:
+    return labelled_rows(
+        view,
+        column,
+        readout=readout,
+        over=options.over,
+        runs=options.names("run"),
+        groups=options.names("groups"),
+        is_test=is_test,
+        max_rows=options.max_rows,
+        seed=options.seed,
+    )
 
 
 def _at_layer(
@@ -287,7 +275,7 @@ def _require_room(n_rows: int, width: int, options: ProbeOptions) -> None:
     if n_rows > most:
         raise NotApplicableError(
             f"A probe of {width:,} units with {options.permutations:,} permutations can hold "
-            f"{most:,} rows in memory, not {n_rows:,}. Lower max_rows."
+            f"{most:,} rows in memory, not {n_rows:,}. Lower `--max-rows`."
         )
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from fcdb.analysis.groups import connected_groups
+from fcdb.analysis.probe_options import Task
 from fcdb.analysis.probes.folds import HELD_ASIDE, deal
 from fcdb.analysis.probes.permutations import WithinRun, permuted_labels, rotated, traded_by_span
 from fcdb.analysis.probes.targets import Target, class_names, listing
 from fcdb.analysis.statistics import MIN_GROUPS, MIN_QUERIES, Array
 from fcdb.errors import NotApplicableError
-from fcdb.probe_options import Task
 from fcdb.queries.responses import without_options
 
 MAX_CLASSES = 100

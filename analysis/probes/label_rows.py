@@ -9,17 +9,18 @@ import pandas as pd
 
 from fcdb.analysis.labels import PAIR
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
-from fcdb.store.catalog import Session
+from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import LAST
+from fcdb.store.labelled import readout_capture
+from fcdb.store.selection import TokenRanges
+from fcdb.store.sites import Capture
+from fcdb.store.token_scan import token_capture
+from fcdb.store.view import View
 
 EVERY_TOKEN = "all"
 NO_SPAN = "none"
 _PLAN_TABLES = ("queries", "runs", "tokens")
 _KEYS = ("query_id", "run", "position")
-_COLUMNS = """
-    SELECT table_name, column_name, data_type, numeric_precision IS NOT NULL
-    FROM information_schema.columns ORDER BY table_name, ordinal_position"""
 # Multiple choice is probed on the pair that each question was given.
 _CHOICE_ROLE = """CASE base.run WHEN 'choice_' || queries.answer THEN 'correct'
                                 WHEN 'choice_' || queries.wrong_choice THEN 'incorrect' END"""
@@ -30,10 +31,18 @@ class LabelledRows:
     frame: pd.DataFrame
     """`query_id`, `run`, the `position` that is read, a `label` that is a number or a text, and
     columns whose names begin with `link_`. Rows that share a link are not independent."""
+    view: View
     readout: str
-    tables: list[str]
-    """The result tables that it was read from."""
+    over: TokenRanges | None
     notes: list[str]
+
+    @property
+    def capture(self) -> Capture:
+        """The array that holds the rows' states."""
+        manifest, site = self.view.folder.manifest, self.view.site
+        if self.readout == EVERY_TOKEN:
+            return token_capture(manifest, site)
+        return readout_capture(manifest, self.readout, site, is_pooled=self.over is not None)
 
 
 @dataclass(frozen=True)
@@ -56,19 +65,19 @@ class _Column:
 
 class _Tables:
     def __init__(self, folder: ExperimentFolder) -> None:
-        self.name, self.session = folder.name, Session(folder.root, folder.name)
-        self.columns: dict[str, dict[str, tuple[str, bool]]] = {}
-        for table, column, kind, is_number in self.fetch(_COLUMNS).itertuples(index=False):
-            self.columns.setdefault(table, {})[column] = kind, is_number
+        self.name, self.session = folder.name, session(folder.root, folder.name)
+        self.columns, self._log = self.session.columns(), folder.log
 
     def fetch(self, statement: str, params: object = None) -> pd.DataFrame:
         with self.session.explaining():
-            return self.session.sql(statement, params).df()
+            return self.session.sql(statement, params, self._log).df()
 
     def find(self, name: str) -> _Column:
         """Return the column that is called `name` or TABLE.NAME."""
         usable = {t: columns for t, columns in self.columns.items() if "query_id" in columns}
         tables = [table for table in _PLAN_TABLES if name in usable[table]][:1]
+        if tables == ["queries"]:
+            self.session.require_one_meaning(name)
         tables = tables or [table for table, columns in usable.items() if name in columns]
         table, _, column = (tables[0], "", name) if tables else name.partition(".")
         if len(tables) > 1:
@@ -94,12 +103,12 @@ class _Tables:
 
 
 def labelled_rows(
-    folder: ExperimentFolder,
+    view: View,
     column: str,
     *,
     readout: str | None = None,
+    over: str | None = None,
     runs: Sequence[str] = (),
-    where: str | None = None,
     groups: Sequence[str] = (),
     is_test: bool = False,
     max_rows: int,
@@ -109,41 +118,63 @@ def labelled_rows(
 
     A test experiment may lack the columns in `groups`. If it has only one run, that is read.
     """
+    folder, where = view.folder, view.where
     tables, manifest = _Tables(folder), folder.manifest
     label = tables.find(column)
     is_of_tokens = "position" in label.keys
-    readout = readout or (EVERY_TOKEN if is_of_tokens else (*manifest.row_readouts, LAST)[0])
+    selects_tokens = view.condition is not None and view.condition.selects_tokens
+    wants_tokens = (is_of_tokens or selects_tokens) and over is None
+    readout = readout or (EVERY_TOKEN if wants_tokens else view.default_readout(over))
     if is_of_tokens and readout != EVERY_TOKEN:
-        raise UsageError(f"Column {column!r} has a value for each token, so leave out the readout.")
+        raise UsageError(
+            f"Column {column!r} has a value for each token, so leave out `--readout` and `--over`."
+        )
+    if readout != EVERY_TOKEN:
+        view.require_whole_runs()
+        readout_capture(manifest, readout, view.site, is_pooled=over is not None)
+    elif over is not None:
+        raise UsageError("`--over` pools tokens. To probe each of them, give it as `--where`.")
     links = {name: _group_column(tables, name, may_be_absent=is_test) for name in groups}
     sources = {"label": label} | {f"link_by_{n}": link for n, link in links.items() if link}
 
     base = "tokens" if readout == EVERY_TOKEN else "runs"
     position = "base.position" if base == "tokens" else "base.n_tokens - 1"
-    if base == "runs" and readout in manifest.readouts:
-        position = f"base.{_quoted(f'{readout}_position')}"
     cells, joins = _joined(sources, base)
+    if over is not None:
+        end = "min" if readout == "first" else "max"
+        source = view.pooling(over).source
+        ends = f"SELECT query_id, run, {end}(position) AS edge {source} GROUP BY ALL"
+        joins.append(
+            f"LEFT JOIN ({ends}) pool ON (pool.query_id, pool.run) = (base.query_id, base.run)"
+        )
+        position = "pool.edge"
+    elif readout in manifest.readouts:
+        position = f"base.{_quoted(f'{readout}_position')}"
+    elif readout == "first":
+        position = "0"
     cells |= {f"link_{n}": f"queries.{n}" for n in ("prompt", "query_group") if _has(folder, n)}
     params: dict[str, Any] = {"runs": _chosen_runs(tables, label, runs, is_test)}
-    # The first token's state is often tens of times as long as the others, and would swamp them.
-    conditions = ["list_contains($runs, base.run)", f"{position} >= {int(base == 'tokens')}"]
+    conditions = ["list_contains($runs, base.run)", view.as_sql("base")]
     notes = []
-    if base == "tokens" and not is_of_tokens:
+    if base == "tokens" and not is_of_tokens and not selects_tokens:
         conditions.append("base.segment <> 'template'")
     if (label.table, label.name) == ("runs", "run") and _has(folder, "category"):
         conditions.append("queries.category IS DISTINCT FROM 'neutral'")
         if manifest.settings.kind == "choices" and not runs:
             cells["label"] = _CHOICE_ROLE
             conditions.append(f"{_CHOICE_ROLE} IS NOT NULL")
-    if where is not None:
-        params["ids"] = tables.session.query_ids(where)
-        conditions.append("base.query_id IN (SELECT unnest($ids::VARCHAR[]))")
     rows = f"""
         SELECT base.query_id, base.run, {position} AS position, queries.ordinal,
                {", ".join(f"{value} AS {_quoted(name)}" for name, value in cells.items())}
         FROM {base} AS base JOIN queries USING (query_id) {" ".join(joins)}
         WHERE {" AND ".join(conditions)}"""
 
+    if over is not None:
+        empty = tables.fetch(f"SELECT count(*) FROM ({rows}) WHERE position IS NULL", params)
+        if n_empty := int(empty.iloc[0, 0]):
+            notes.append(f"{n_empty:,} runs with no token that `--over` selects are left out.")
+    # The first token's state is often tens of times as long as the others, and would swamp them.
+    rows += f" AND {position} >= {int(base == 'tokens')}"
     noun = "tokens" if base == "tokens" else "runs"
     counts = "count(*), count(label), count(label) FILTER (position = 0)"
     n_rows, n_labelled, n_first = tables.fetch(f"SELECT {counts} FROM ({rows})", params).iloc[0]
@@ -174,7 +205,7 @@ def labelled_rows(
         )
     frame = frame.sort_values(["ordinal", "run", "position"], ignore_index=True)
     frame = frame.drop(columns="ordinal").dropna(axis="columns", how="all")
-    return LabelledRows(frame, readout, saved, notes)
+    return LabelledRows(frame, view, readout, view.over(over), notes)
 
 
 def _group_column(tables: _Tables, name: str, *, may_be_absent: bool) -> _Column | None:

@@ -9,22 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from fcdb.analysis.probes.label_rows import labelled_rows
-from fcdb.analysis.probes.samples import Samples, capture_for
+from fcdb.analysis.probes.samples import Samples
 from fcdb.analysis.probes.targets import Target, infer_task, listing, match_class
 from fcdb.analysis.statistics import SEED, Array
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder, is_valid_name
 from fcdb.store.lazy import entries_per_chunk
 from fcdb.store.manifest import describe_layers
-from fcdb.store.result_parts import parts_of, read_part
+from fcdb.store.results import parts_of, read_part, require_current
 from fcdb.store.same_model import require_same_model
-from fcdb.store.tables import schema
+from fcdb.store.sites import n_layers_of
 from fcdb.store.token_scan import stored_layer
+from fcdb.store.view import View
 
-DIRECTIONS = schema("""
-    probe:text target:text task:text method:text site:text readout:text layer:int class:text
-    weights:vector intercept
-""")
 MAX_AVERAGED_ROWS = 100_000
 
 
@@ -36,6 +33,8 @@ class StoredProbe(NamedTuple):
     readout: str
     weights: Array
     intercept: float
+    over: str | None = None
+    """The condition on the tokens that it pools."""
 
 
 def directions_key(name: str, site: str) -> str:
@@ -66,24 +65,27 @@ def stored_probe(
     record = by_site[site]
     layer = record["layers"][-1] if layer is None else layer
     if layer < 0:
-        layer += folder.manifest.shape.n_layers + (site == "resid")
+        layer += n_layers_of(site, folder.manifest.shape.n_layers)
     if layer not in record["layers"]:
         raise NotFoundError(
             f"Probe {name!r} has the layers {describe_layers(record['layers'])}, not {layer}. "
             "Choose one of those, or fit it again with more --layers."
         )
     key, number = directions_key(name, site), _class_number(name, wanted_class, record["classes"])
+    require_current(folder, "directions", key, f"Probe {name!r}")
     row = read_part(folder, "directions", key, filters=[("layer", "=", layer)]).to_pylist()[number]
     weights = np.array(row["weights"], np.float32)
-    return StoredProbe(site, layer, record["readout"], weights, row["intercept"])
+    return StoredProbe(
+        site, layer, record["readout"], weights, row["intercept"], record.get("over")
+    )
 
 
 def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) -> Array:
     """Return the mean state of a column's class less that of the rest, at the usual readout."""
     folder, name = _owner(folder, spec)
     column, _, wanted_class = name.partition("=")
-    rows = labelled_rows(folder, column, max_rows=MAX_AVERAGED_ROWS, seed=SEED)
-    labels, capture = rows.frame["label"], capture_for(folder, site, rows.readout)
+    rows = labelled_rows(View.of(folder, site), column, max_rows=MAX_AVERAGED_ROWS, seed=SEED)
+    labels, capture = rows.frame["label"], rows.capture
     layer = stored_layer(folder.manifest, capture, layer)
     target = Target.of(labels, "classification" if wanted_class else infer_task(labels))
     if len(target.classes) < 2:
@@ -96,7 +98,7 @@ def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) 
     shares = is_member / is_member.sum() - ~is_member / (~is_member).sum()
     difference, step = np.zeros(capture.width), entries_per_chunk(capture.width)
     for some in (slice(start, start + step) for start in range(0, len(shares), step)):
-        states = Samples.of(folder, rows.frame[some], site, rows.readout).states(layer)
+        states = Samples.of(rows, rows.frame[some]).states(layer)
         difference += shares[some] @ states
     # Where all states are the same, as at layer 0 under a full stop, what is left is rounding.
     return np.asarray(difference * (abs(difference) > 1e-12 * abs(states[0])))
@@ -106,7 +108,7 @@ def _owner(folder: ExperimentFolder, spec: str) -> tuple[ExperimentFolder, str]:
     """Return the experiment that a name points to, and the rest of the name."""
     name, at, experiment = spec.rpartition("@")
     if at and is_valid_name(experiment):
-        other = ExperimentFolder(folder.root, experiment)
+        other = folder.sibling(experiment)
         if other.exists():
             require_same_model(folder, other)
             return other, name

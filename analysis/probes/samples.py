@@ -7,41 +7,35 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from fcdb.analysis.probes.label_rows import EVERY_TOKEN
+from fcdb.analysis.probes.label_rows import EVERY_TOKEN, LabelledRows
 from fcdb.analysis.statistics import Array
 from fcdb.errors import UsageError
-from fcdb.store.captures import Capture
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
 from fcdb.store.layout import token_places
-from fcdb.store.selection import Selection
-from fcdb.store.token_scan import token_capture
+from fcdb.store.selection import Selection, TokenRanges
+from fcdb.store.sites import Capture
 
 _RUN = ["query_id", "run"]
 
 
-def capture_for(folder: ExperimentFolder, site: str, readout: str) -> Capture:
-    """Return the array that holds a site at a readout, or at every token."""
-    if readout == EVERY_TOKEN:
-        return token_capture(folder.manifest, site)
-    return Labelled(Selection.of(folder, [], [])).capture_for(readout, site)
-
-
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """It pickles small, so that a task can read its own layer."""
+    """The rows of a probe. A worker can be sent this, and read its own layer."""
 
     selection: Selection
     capture: Capture
     readout: str
+    over: TokenRanges | None
     keys: pd.DataFrame
     """Each row's `query_id`, `run` and `position`."""
 
     @classmethod
-    def of(cls, folder: ExperimentFolder, rows: pd.DataFrame, site: str, readout: str) -> Self:
-        selection = Selection.of(folder, rows["query_id"].unique(), [])
-        capture, keys = capture_for(folder, site, readout), rows[[*_RUN, "position"]]
-        return cls(selection.with_runs(*rows["run"].unique()), capture, readout, keys)
+    def of(cls, source: LabelledRows, rows: pd.DataFrame) -> Self:
+        """`rows` are some of those in `source`."""
+        selection = Selection.of(source.view.folder, rows["query_id"].unique(), [])
+        selection, keys = selection.with_runs(*rows["run"].unique()), rows[[*_RUN, "position"]]
+        return cls(selection, source.capture, source.readout, source.over, keys)
 
     def states(self, layer: int) -> Array:
         """Return (row, unit) in float32, with any heads side by side."""
@@ -55,7 +49,11 @@ class Samples:
             ]
             values = selection.activations.take(self.capture, np.array(places), [layer])[0]
         else:
-            lazy = Labelled(selection).states(self.readout, self.capture.site).sel(layer=layer)
+            lazy = (
+                Labelled(selection)
+                .states(self.readout, self.capture.site, self.over)
+                .sel(layer=layer)
+            )
             values = lazy.compute(scheduler="synchronous").values[queries, runs]
         if not np.isfinite(values).all():
             raise UsageError(f"Layer {layer} holds NaN or infinity. Select queries that have none.")

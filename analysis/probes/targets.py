@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from fcdb.analysis.probe_options import Task
 from fcdb.analysis.statistics import Array, percentile_interval, resampled_means
 from fcdb.errors import NotApplicableError
-from fcdb.probe_options import Task
 
 # Whole numbers with more values than this are taken for a quantity.
 MAX_NUMBERED_CLASSES = 10

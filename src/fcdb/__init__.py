@@ -5,11 +5,10 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from fcdb.errors import FcdbError
-from fcdb.keywords import checks_keywords
+from fcdb.validation import validated
 
 if TYPE_CHECKING:
-    from fcdb.database import Database
-    from fcdb.experiment import Experiment
+    from fcdb.database import Database, Experiment
     from fcdb.queries.query import Run
     from fcdb.store.locations import Location
     from fcdb.studies import Study, table
@@ -17,14 +16,14 @@ if TYPE_CHECKING:
 __all__ = ["Database", "Experiment", "FcdbError", "Run", "Study", "open", "table"]
 _MODULES = {
     "Database": "database",
-    "Experiment": "experiment",
+    "Experiment": "database",
     "Run": "queries.query",
     "Study": "studies",
     "table": "studies",
 }
 
 
-@checks_keywords
+@validated
 def open(path: "str | PathLike[str] | Location | None" = None) -> "Database":
     """Open the database at `path`, else at $FCDB_DB, else at ./fcdb-data.
 

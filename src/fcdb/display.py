@@ -9,7 +9,6 @@ from fcdb.studies.forced_completion.tables import ARRAY_NAMES
 from fcdb.terminal import printable
 
 if TYPE_CHECKING:
-    from fcdb.experiment import Experiment
     from fcdb.store.lens import Lens
     from fcdb.store.selection import Selection
 
@@ -26,7 +25,7 @@ def html_table(caption: str, header: Sequence[str], rows: Sequence[Sequence[Any]
     return f"<table><caption>{escape(caption)}</caption>{body}</table>"
 
 
-def overview(experiment: "Experiment") -> list[tuple[str, str]]:
+def overview(experiment: Any) -> list[tuple[str, str]]:
     [(n_stored, n_queries)] = experiment.sql(
         "SELECT n_stored, n_queries FROM experiments"
     ).fetchall()

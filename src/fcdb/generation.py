@@ -5,22 +5,19 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fcdb.errors import NotApplicableError, UsageError
-from fcdb.experiment import Experiment
 from fcdb.ingest.options import options_for
-from fcdb.keywords import require_count
 from fcdb.queries import LabelledQuery, LabelledSet, QuerySet, RecordSet
 from fcdb.queries.responses import asking_for_an_option, with_response
 from fcdb.store.folder import ExperimentFolder
 from fcdb.studies.continuations import Continuations, stored_continuations
 from fcdb.terminal import Reporter
+from fcdb.validation import Between
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from fcdb.database import Database
+    from fcdb.handles import DatabaseHandle
     from fcdb.model.source import ModelSource
-
-MAX_NEW_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Request(NamedTuple):
 
 
 def generate(
-    db: "Database", model: Any, tokenizer: Any, request: Request, options: dict[str, Any]
+    db: "DatabaseHandle", model: Any, tokenizer: Any, request: Request, options: dict[str, Any]
 ) -> Generation:
     query_set = request.query_set
     if isinstance(query_set, LabelledSet) and query_set.kind != "pairs":
@@ -83,8 +80,7 @@ def generate(
 
     checked = options_for(options, query_set.template)
     source = find_model(model, tokenizer, checked)
-    require_count("max_new_tokens", request.max_new_tokens, most=token_limit(source) - 1)
-    request = request._replace(max_new_tokens=int(request.max_new_tokens))
+    Between(1, token_limit(source) - 1)("max_new_tokens", request.max_new_tokens)
     # A set's own template may show answers in another form than --ask-options asks for.
     is_suited = query_set.template == "chat" or not request.ask_options
     template = query_set.template if is_suited else None
@@ -100,7 +96,7 @@ def generate(
 
 
 def _continue(
-    db: "Database",
+    db: "DatabaseHandle",
     source: "ModelSource",
     query_set: RecordSet,
     request: Request,
@@ -131,7 +127,7 @@ def _continue(
 
 
 def _answer(
-    db: "Database",
+    db: "DatabaseHandle",
     source: "ModelSource",
     query_set: LabelledSet,
     request: Request,
@@ -155,7 +151,7 @@ def _answer(
     kinds = {"correct": True, "incorrect": False, "other": None}
     counts = {kind: labels.count(label) for kind, label in kinds.items()}
 
-    def ingest(rows: list[LabelledQuery], **changes: Any) -> Experiment:
+    def ingest(rows: list[LabelledQuery], **changes: Any) -> Any:
         chosen = replace(query_set, queries=rows)
         return db.ingest(source, chosen, quiet=quiet, **options | changes)
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from fcdb.errors import spelled
+
 LOG_INTERVAL_SECONDS = 10
 # A lone sign or a signed number is harmless.
 _FORMULA = re.compile(r"\s*(?![+-]\d[\d.]*\Z)[=+@-]\s*\S")
@@ -60,7 +62,7 @@ class Reporter:
         if self.quiet:
             return
         with suppress(BrokenPipeError):  # Work goes on when nobody is listening.
-            print(printable_lines(message), file=sys.stderr, flush=True)
+            print(printable_lines(spelled(message)), file=sys.stderr, flush=True)
 
     @contextmanager
     def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:

@@ -10,7 +10,7 @@ from itertools import compress
 
 from fcdb.errors import FcdbError, StoreError, UsageError
 from fcdb.store.arrays import GROUP, Activations
-from fcdb.store.catalog import refresh_catalog
+from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.checked_json import dump_checked
 from fcdb.store.commits import shards_digest
 from fcdb.store.copies.destination import (
@@ -21,7 +21,7 @@ from fcdb.store.copies.destination import (
 )
 from fcdb.store.copies.results import checked_table, files_in_order, update_results
 from fcdb.store.files import LENSES, free_bytes, lexists, reading
-from fcdb.store.folder import PLAN_FILES, ExperimentFolder, require_outside_experiments
+from fcdb.store.folder import PLAN_FILES, CallLog, ExperimentFolder, require_outside_experiments
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import lens_files, read_lens
 from fcdb.store.locations import Location
@@ -121,7 +121,8 @@ class _Copy:
         if not done.issuperset(partition.number for partition in self.partitions):
             target.activations().grow(self._end)
         self._copy_partitions(destination, target, done)
-        for file in update_results(self.results, ExperimentFolder(target.root, target.name)):
+        afresh = ExperimentFolder(target.root, target.name, CallLog(locked={target.name}))
+        for file in update_results(self.source, self.results, afresh):
             message = f"The copy had another version of a result. It is kept as {file}."
             warnings.warn(message, stacklevel=1)
 

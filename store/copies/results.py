@@ -1,17 +1,31 @@
 """Copying result tables into an earlier copy, where someone may have added results of their own."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from contextlib import nullcontext
 
 from fcdb.store.copies.destination import Checksum, Destination, blocks_of
 from fcdb.store.files import reading, set_aside
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
-from fcdb.store.patches import make_room_for
-from fcdb.store.result_files import USES_PROBES, provenance_of, result_files, result_tables
-from fcdb.store.results import is_current
-from fcdb.store.saved_names import move_saved_table
-from fcdb.store.tables import read_every_row
+from fcdb.store.materialize import (
+    finish_commit,
+    keys_in,
+    move_saved_table,
+    next_batch,
+    remove_rows,
+    replacing,
+)
+from fcdb.store.parquet import read_every_row
+from fcdb.store.results import (
+    BATCH_NAME,
+    Staleness,
+    provenance_of,
+    records_of,
+    result_files,
+    result_tables,
+    stem_of,
+)
+from fcdb.store.tables import TABLES, Table
 
 
 def files_in_order(folder: ExperimentFolder) -> dict[str, Location]:
@@ -25,8 +39,8 @@ def files_in_order(folder: ExperimentFolder) -> dict[str, Location]:
             seen.add(table)
             for record in filter(None, map(provenance_of, files[table])):
                 for needed in record.inputs:
-                    add(needed)
-            ordered.update({f"results/{table}/{file.name}": file for file in files[table]})
+                    add(needed.partition("/")[0])
+            ordered.update({f"results/{table}/{stem_of(f)}.parquet": f for f in files[table]})
 
     for table in files:
         add(table)
@@ -40,57 +54,84 @@ def checked_table(file: Location) -> Iterator[bytes]:
     return blocks_of(file)
 
 
-def update_results(files: dict[str, Location], target: ExperimentFolder) -> list[Location]:
+def update_results(
+    source: ExperimentFolder, files: dict[str, Location], target: ExperimentFolder
+) -> list[Location]:
     """Bring a copy's results up to date. Return where its own have been put out of the way."""
-    destination, kept = Destination(target.path), []
+    finish_commit(target)
     # A writer in the source may have deleted a file since it was listed.
     files = {key: file for key, file in files.items() if file.exists()}
-    for table, of_table in groupby(files.items(), lambda item: item[1].parent.name):
-        if table == "patching":
-            _update_patches(dict(of_table), target)
+    judge, due, displaced = Staleness(), dict[str, Location](), list[Location]()
+    tables = dict.fromkeys(file.parent.name for file in files.values())
+    for name in tables:
+        own = {key: file for key, file in files.items() if file.parent.name == name}
+        if name in TABLES and TABLES[name].key and records_of(source, name):
+            due |= _new_batches(TABLES[name], own, target, displaced)
             continue
-        for key, file in of_table:
+        for key, file in own.items():
             if (there := target.path / key).exists():
-                if not _supersedes(file, there, target):
+                if not _supersedes(file, there, target, judge.is_stale_file(source, file)):
                     continue
                 if _is_another_result(file, there):
-                    kept.append(set_aside(there))
-            destination.put(key, checked_table(file))
-        if len(result_files(target, table)) > 1:  # One side's table may be the user's own.
-            move_saved_table(target, table)
+                    displaced.append(there)
+            due[key] = file
+    places = [target.path / key for key in due]
+    is_replacement = bool(displaced) or any(place.exists() for place in places)
+    kept = [set_aside(file, keep=True) for file in displaced]
+    # New files can arrive one by one, but none may stand beside an old one that it replaces.
+    with replacing(target, places, displaced) if is_replacement else nullcontext(places) as drafts:
+        for file, draft in zip(due.values(), drafts, strict=True):
+            key = f"results/{draft.parent.name}/{draft.name}"
+            Destination(target.path).put(key, checked_table(file))
+    for name in tables:
+        if len(result_files(target, name)) > 1:  # One side's table may be the user's own.
+            move_saved_table(target, name)
     return kept
 
 
-def _update_patches(files: dict[str, Location], target: ExperimentFolder) -> None:
-    """Add the source's batches. The copy's own rows stay, unless they would then be there twice."""
-    arrived = [file for file in result_files(target, "patching") if _is_among(file, files)]
-    names = {file.name for file in arrived}
-    due = {k: f for k, f in files.items() if f.name not in names and not _is_outdated(f, target)}
-    if due:
-        make_room_for(target, list(due.values()), but=arrived)
-    for key, file in due.items():
-        Destination(target.path).put(key, checked_table(file))
+def _new_batches(
+    table: Table, files: dict[str, Location], target: ExperimentFolder, displaced: list[Location]
+) -> dict[str, Location]:
+    """Return the batches that the copy lacks, once its own rows with the same keys have gone.
 
-
-def _is_among(batch: Location, files: dict[str, Location]) -> bool:
+    Its batches that conflict with the source's are added to `displaced`.
+    """
     # Buckets number their batches, so two databases can each have their own under one name.
-    file = files.get(f"results/patching/{batch.name}")
-    return file is not None and _are_equal(file, batch)
+    arrived = [
+        k for k, f in files.items() if (target.path / k).exists() and _are_equal(f, target.path / k)
+    ]
+    due = {key: file for key, file in files.items() if key not in arrived}
+    if table.is_outdated:
+        due = {key: file for key, file in due.items() if not table.is_outdated(target, file)}
+    if not due:
+        return {}
+    incoming = [record.parameters for file in due.values() if (record := provenance_of(file))]
+    taken, stems = keys_in(table, due.values()), {stem_of(file) for file in due.values()}
+    numbers = [int(stem[:19]) for stem in stems if BATCH_NAME.fullmatch(stem)]
+    for file, record in records_of(target, table.name).items():
+        if f"results/{table.name}/{file.name}" in arrived:
+            continue
+        if table.conflicts and any(table.conflicts(record.parameters, p) for p in incoming):
+            displaced.append(file)
+            continue
+        stem = ""
+        if stem_of(file) in stems:
+            number = max(next_batch(target, table), max(numbers, default=0) + 1)
+            stem = f"{number:019d}{stem_of(file)[19:]}"
+        remove_rows(target, table, file, taken, stem)
+    return due
 
 
-def _is_outdated(batch: Location, target: ExperimentFolder) -> bool:
-    record = provenance_of(batch) if batch.stem.endswith(USES_PROBES) else None
-    return record is not None and not is_current(target, record)
-
-
-def _supersedes(file: Location, there: Location, target: ExperimentFolder) -> bool:
+def _supersedes(file: Location, there: Location, target: ExperimentFolder, is_stale: bool) -> bool:
     record, other = provenance_of(file), provenance_of(there)
     if record is None or other is None:  # A table that the user saved, or a damaged one.
         return not _are_equal(file, there)
     if record == other and file.stat().st_size == there.stat().st_size:
         return False
+    if (table := TABLES.get(file.parent.name)) and table.grows:
+        return True
     # The copy may have gone ahead, and then its own result is the one that describes it.
-    return is_current(target, record)
+    return not is_stale and record.data_version in ("", target.data_version())
 
 
 def _is_another_result(file: Location, there: Location) -> bool:

@@ -1,20 +1,20 @@
 """An export from start to finish: what to write, where it may go, and putting it there whole."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from fcdb.errors import NotFoundError, StoreError, UsageError
-from fcdb.store.captures import Layers
 from fcdb.store.exports import formats
 from fcdb.store.exports.rows import Batch, Rows
 from fcdb.store.exports.seals import is_as_sealed, seal
 from fcdb.store.files import atomic_write, free_bytes, remove_abandoned_drafts
 from fcdb.store.folder import CATALOG, ExperimentFolder, experiment_names, is_experiment
-from fcdb.store.labelled import Labelled
+from fcdb.store.labelled import readout_capture
 from fcdb.store.layer_choice import stored_layers
-from fcdb.store.selection import Selection
+from fcdb.store.sites import Layers
 from fcdb.store.token_scan import token_capture
+from fcdb.store.view import View
 from fcdb.terminal import Reporter, human_size
 
 _WRITERS: dict[str, Callable[[Rows, Iterable[Batch], Path], None]] = {
@@ -26,24 +26,21 @@ _WRITERS: dict[str, Callable[[Rows, Iterable[Batch], Path], None]] = {
 
 
 def rows_to_export(
-    folder: ExperimentFolder,
-    site: str,
-    layers: Layers | None,
-    readout: str | None,
-    ids: Collection[str] | None,
-    reserved: Collection[str],
+    view: View, layers: Layers | None, readout: str | None, over: str | None
 ) -> Rows:
     """Return a readout's rows. Without one: every token's, or the first readout's if none is."""
-    manifest = folder.manifest
+    manifest, site = view.folder.manifest, view.site
     manifest.require_site(site)
-    if readout is None and manifest.find(site, "token") is None:
-        readout = manifest.row_readouts[0]
+    if readout is None and (over is not None or manifest.find(site, "token") is None):
+        readout = view.default_readout(over)
     if readout is None:
         capture = token_capture(manifest, site)
     else:
-        capture = Labelled(Selection.of(folder, [], [])).capture_for(readout, site)
+        capture = readout_capture(manifest, readout, site, is_pooled=over is not None)
+    view.require_runs()
     chosen = stored_layers(manifest, layers, [site])[site]
-    return Rows(folder, capture, chosen, readout, ids, reserved)
+    ids, tokens = (view.query_ids, view.over(over)) if readout else (view.ids, view.tokens)
+    return Rows(view.folder, capture, chosen, readout, ids, view.runs, tokens, view.reserved)
 
 
 def export(

@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fcdb.store.captures import Capture
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.gather import Gather
-from fcdb.store.labelled import coordinate_name, unit_sizes
-from fcdb.store.layout import LAST, MEAN, VALUE_BYTES, Floats, Indices, ranges
+from fcdb.store.labelled import coordinate_name, pooled_positions, unit_sizes
+from fcdb.store.layout import LAST, VALUE_BYTES, Floats, Indices, ranges
+from fcdb.store.parquet import read_batches, read_footer, schema
 from fcdb.store.plan_tables import columns_of
-from fcdb.store.selection import coordinate_columns
-from fcdb.store.tables import read_batches, read_footer, schema
+from fcdb.store.selection import TokenRanges, coordinate_columns
+from fcdb.store.sites import Capture
 from fcdb.store.token_scan import token_lists
 
 BATCH_BYTES = 2**25
@@ -47,8 +47,17 @@ class Rows:
     readout: str | None
     """None for every token."""
     ids: Collection[str] | None
+    runs: Collection[str] | None
+    tokens: TokenRanges | None
+    """The tokens to write, or with a readout those to pool."""
     reserved: Collection[str]
     """Names that the user's columns must not take."""
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether a row stands for several tokens, and so has no token's labels."""
+        is_named = self.tokens is None and self.readout in (LAST, *self.folder.manifest.readouts)
+        return self.readout is not None and not is_named
 
     @property
     def layer_names(self) -> list[str]:
@@ -61,7 +70,7 @@ class Rows:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The stored type, unless a mean has to be computed, which float16 would round."""
-        is_computed = self.readout == MEAN and self.capture.axis == "token"
+        is_computed = self.is_pooled and self.capture.axis == "token"
         stored = self.folder.manifest.settings.store_dtype
         return np.dtype("float32" if is_computed else stored).newbyteorder("<")
 
@@ -87,7 +96,7 @@ class Rows:
 
     @property
     def label_schema(self) -> pa.Schema:
-        of_tokens = [] if self.readout == MEAN else TOKEN_LABELS
+        of_tokens = [] if self.is_pooled else TOKEN_LABELS
         return pa.schema([*RUN_LABELS, *of_tokens, *self.query_labels.values()])
 
     @property
@@ -136,12 +145,12 @@ class Rows:
                 of_tokens = self._token_labels(group, owners, positions)
                 if self.readout:
                     grid = np.arange(len(group))[:, None]
-                    gather = Gather(
-                        activations, self.capture, self._frame(group), grid, self.layers
-                    )
-                    yield self._batch(queries, group, owners, of_tokens, self._read_out(gather))
+                    gather = Gather(activations, self.capture, group.to_pandas(), grid, self.layers)
+                    values = self._read_out(gather, group)
+                    yield self._batch(queries, group, owners, of_tokens, values)
                     continue
                 places = ranges(*(pc.list_flatten(group[f"path_{n}"]) for n in _PATH))
+                places = places[_flat(group, owners, positions)]
                 for rows in (slice(n, n + step) for n in range(0, len(places), step)):
                     values = activations.take(self.capture, places[rows], self.layers)
                     labels = [cells[rows] for cells in of_tokens]
@@ -163,30 +172,34 @@ class Rows:
     def _rows_of(self, runs: pa.Table) -> tuple[Indices, Indices]:
         """Return each row's run, by its number in `runs`, and its position there."""
         numbers, lengths = np.arange(len(runs)), runs["n_tokens"].to_numpy()
+        if self.readout is None and self.tokens is not None:
+            owners, starts, stops = self.tokens.of_runs(runs.select(RUN_LABELS.names).to_pandas())
+            return np.repeat(owners, stops - starts), ranges(starts, stops - starts)
         if self.readout is None:
             return np.repeat(numbers, lengths), ranges(0 * lengths, lengths)
-        if self.readout in (LAST, MEAN):
+        if self.readout == LAST or self.is_pooled:
             return numbers, lengths - 1
         return numbers, runs[f"{self.readout}_position"].to_numpy()
 
     def _token_labels(self, runs: pa.Table, owners: Indices, positions: Indices) -> list[Any]:
-        if self.readout == MEAN:
+        if self.is_pooled:
             return []
-        lists, lengths = token_lists(self.folder, runs, _FROM_LISTS), runs["n_tokens"].to_numpy()
-        flat = (np.cumsum(lengths) - lengths)[owners] + positions
+        lists, flat = token_lists(self.folder, runs, _FROM_LISTS), _flat(runs, owners, positions)
         return [pa.array(positions), *(pc.list_flatten(each).take(flat) for each in lists.columns)]
 
-    def _frame(self, runs: pa.Table) -> Any:
-        if self.readout == MEAN and self.capture.axis == "token":
-            runs = runs.append_column("segments", token_lists(self.folder, runs, ["segment"])[0])
-        return runs.to_pandas()
-
-    def _read_out(self, gather: Gather) -> Floats:
+    def _read_out(self, gather: Gather, runs: pa.Table) -> Floats:
         readout = str(self.readout)
         if self.capture.axis == "row":
             values = gather.rows(readout)
+        elif self.is_pooled:
+
+            def segments() -> Any:
+                return token_lists(self.folder, runs, ["segment"])[0].to_numpy()
+
+            positions = pooled_positions(gather.runs, readout, self.tokens, segments)
+            values = gather.pooled(readout, positions)
         else:
-            values = gather.mean() if readout == MEAN else gather.at_position(readout)
+            values = gather.at_position(readout)
         return values[:, 0].swapaxes(0, 1)
 
     @cached_property
@@ -209,7 +222,7 @@ class Rows:
     def _census(self) -> tuple[int, list[str], set[str]]:
         n_rows, run_names, with_gaps = 0, dict[str, None](), set[str]()
         for queries, runs in self._blocks():
-            n_rows += len(runs) if self.readout else pc.sum(runs["n_tokens"]).as_py()
+            n_rows += len(self._rows_of(runs)[0])
             run_names |= dict.fromkeys(pc.unique(runs["run"]).to_pylist())
             with_gaps.update(name for name in queries.column_names if queries[name].null_count)
         return n_rows, list(run_names), with_gaps
@@ -237,17 +250,25 @@ class Rows:
     def _runs_of(self, queries: pa.RecordBatch) -> pa.Table:
         columns = ["query_id", "run", "partition", "n_tokens", *(f"path_{n}" for n in _PATH)]
         columns += [f"{self.readout}_row"] if self.capture.axis == "row" else []
-        if is_named := self.readout not in (None, LAST, MEAN):
+        if is_named := self.readout not in (None, LAST) and not self.is_pooled:
             columns.append(f"{self.readout}_position")
         partitions = pc.unique(queries["partition"]).to_pylist()
         runs = self.folder.runs(partitions, columns, queries["query_id"])
         if is_named:  # A run need not have the span that a study reads.
             runs = runs.filter(pc.field(columns[-1]) >= 0)
+        if self.runs is not None:
+            runs = runs.filter(pc.field("run").isin(list(self.runs)))
         owners = pc.index_in(runs["query_id"], queries["query_id"])
         return runs.append_column("query", owners).sort_by("query")
 
 
 _PATH = ("starts", "lengths")
+
+
+def _flat(runs: pa.Table, owners: Indices, positions: Indices) -> Indices:
+    """Return where some tokens are, if all the tokens of these runs lie end to end."""
+    lengths = runs["n_tokens"].to_numpy()
+    return np.asarray((np.cumsum(lengths) - lengths)[owners] + positions)
 
 
 def _whole_queries(runs: pa.Table, max_runs: int | None) -> Iterator[pa.Table]:

@@ -14,7 +14,7 @@ import fcdb
 from fcdb.analysis.fitted_lens.held_out import split_queries, unseen_sample
 from fcdb.errors import FcdbError
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.token_scan import TokenScan
+from fcdb.store.view import View
 
 LIGHT = dict(sites=["resid"], attention="none")
 
@@ -42,7 +42,7 @@ def tokens(exp):
             hidden = model(torch.tensor([ids.tolist()]), output_hidden_states=True).hidden_states
             states += torch.cat([*hidden[:-1], last[-1]]).unbind(1)
             prefixes += [tuple(ids[: n + 1]) for n in range(len(ids))]
-    scan = TokenScan.of(ExperimentFolder(exp.path.parent, exp.name), "resid", 3, skip_first=True)
+    scan = View.of(exp.folder).scan(3).without_first()
     role_of = {
         query_id: role
         for role, part in zip(("fit", "tune", "test"), split_queries(scan, 0.2, 0), strict=True)
@@ -132,6 +132,8 @@ def test_what_cannot_be_fitted_or_tested_is_refused(db, exp):
     with pytest.raises(FcdbError, match="--layers 1,3"):
         scanned.ingest(db, "one", queries=["It is"], layers=[1], **LIGHT).fit_lens()
     folder = ExperimentFolder(exp.path.parent, exp.name)
-    first, again = (TokenScan.of(folder, "resid", 3, [name]) for name in ("t1", "t1 again"))
+    first, again = (
+        View.of(folder, where=f"query_id = {name!r}").scan(3) for name in ("t1", "t1 again")
+    )
     with pytest.raises(FcdbError, match="only repeat"):
         unseen_sample(again, [first], 10)

@@ -138,9 +138,8 @@ def test_ls_info_and_models(cli, stored, db):
 
 
 def test_help_imports_nothing_heavy(python):
-    code = (
-        "import sys, fcdb.cli; fcdb.cli.app(['--help'], standalone_mode=False); print(*sys.modules)"
-    )
+    code = "import sys, fcdb.cli; fcdb.cli.build_app()(['--help'], standalone_mode=False)"
+    code += "; print(*sys.modules)"
     loaded = set(python(code).splitlines()[-1].split())
     assert "typer" in loaded
     assert not loaded & {"numpy", "pandas", "duckdb", "torch", "xarray", "pyarrow"}

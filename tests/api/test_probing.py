@@ -16,9 +16,9 @@ from sklearn.preprocessing import StandardScaler
 
 import fcdb
 from fcdb.analysis.directions import find_direction
+from fcdb.analysis.probe_options import ProbeOptions
 from fcdb.analysis.probes.column_probe import ColumnProbe
 from fcdb.analysis.probes.named_directions import stored_probe
-from fcdb.probe_options import ProbeOptions
 from fcdb.report.probe_curves import probe_curves
 
 QUICK = dict(permutations=19, quiet=True)
@@ -61,7 +61,8 @@ def exp(base, tmp_path):
 
 
 def planned(exp, column, test=None, **options):
-    return ColumnProbe.of(exp._folder, column, test and test._folder, ProbeOptions(**options))
+    train = ColumnProbe.training_rows(exp.folder, column, checked := ProbeOptions(**options))
+    return ColumnProbe.of(exp.folder, column, train, test and test.folder, checked)
 
 
 def logistic():
@@ -89,14 +90,14 @@ def test_scores_and_directions_match_scikit_learn_on_plain_passes(exp):
     assert result.score.sel(layer=2) == pytest.approx(balanced_accuracy_score(y, said))
     assert (result.p > 0.05).all()
 
-    probe, expected = stored_probe(exp._folder, ODD), logistic().fit(x, y).decision_function(x)
+    probe, expected = stored_probe(exp.folder, ODD), logistic().fit(x, y).decision_function(x)
     np.testing.assert_allclose(x @ probe.weights + probe.intercept, expected, atol=2e-3)
     np.testing.assert_array_equal(
-        find_direction(exp._folder, f"probe:{ODD}=0", "resid", 2), -probe.weights
+        find_direction(exp.folder, f"probe:{ODD}=0", "resid", 2), -probe.weights
     )
     for spec, members in {"kind": 0, "topic=money": 1}.items():
         members = np.arange(60) % 3 == members
-        found = find_direction(exp._folder, f"mean_difference:{spec}", "resid", 2)
+        found = find_direction(exp.folder, f"mean_difference:{spec}", "resid", 2)
         np.testing.assert_allclose(found, x[members].mean(0) - x[~members].mean(0), atol=1e-3)
 
 
@@ -168,8 +169,8 @@ def test_a_test_experiment_is_scored_by_probes_that_never_saw_its_texts(exp):
 
     partly = exp.probe("topic", test="b", layers=1, **QUICK)
     assert partly.n == 28 and partly.chance == 0.5 and "'x'" in partly.notes[0]
-    borrowed = find_direction(other._folder, "probe:topic=money@a", "resid", 1)
-    np.testing.assert_array_equal(borrowed, stored_probe(exp._folder, "topic=money").weights)
+    borrowed = find_direction(other.folder, "probe:topic=money@a", "resid", 1)
+    np.testing.assert_array_equal(borrowed, stored_probe(exp.folder, "topic=money").weights)
     shutil.rmtree(other.path)
     assert exp.info()["results"] == {"column_probes": "stale", "directions": "current"}
 
@@ -230,7 +231,7 @@ def test_pairs_and_choices_are_probed_by_run(db, llama_folder):
         ("topic", dict(layers=9), "out of range"),
         ("topic", dict(site="mlp_out"), "--sites mlp_out"),
         ("topic", dict(run="correct"), "no run 'correct'"),
-        ("topic", dict(readout="first"), "no readout"),
+        ("topic", dict(readout="middle"), "no readout"),
         ("position", dict(readout="last"), "each token"),
         ("topic", dict(permutations=-1), "permutations must"),
         ("topic", dict(name="\udcff"), "printable text"),
@@ -264,7 +265,7 @@ def test_directions_are_read_and_checked(exp, tmp_path):
     save_file({"v": vector}, tmp_path / "v.safetensors")
     tensor = torch.arange(32.0, requires_grad=True).bfloat16()
     for spec in (list(vector), tensor, tmp_path / "v.npy", str(tmp_path / "v.safetensors")):
-        np.testing.assert_array_equal(find_direction(exp._folder, spec, "resid", 1), vector)
+        np.testing.assert_array_equal(find_direction(exp.folder, spec, "resid", 1), vector)
     exp.probe("topic", layers=[1], **QUICK)
     for spec, site, layer, message in [
         (vector[1:], "resid", 1, "32 numbers"),
@@ -280,7 +281,7 @@ def test_directions_are_read_and_checked(exp, tmp_path):
         ("mean_difference:size", "resid", 1, "quantity"),
     ]:
         with pytest.raises(fcdb.FcdbError, match=message):
-            find_direction(exp._folder, spec, site, layer)
+            find_direction(exp.folder, spec, site, layer)
 
 
 def test_the_command_and_the_figure_show_the_methods_figures(exp, cli):
@@ -303,7 +304,7 @@ def test_a_few_texts_of_one_token_do_not_swamp_a_direction(db):
     light = dict(attention="none", sites="resid", tokens="last", layers=[1], partition_tokens=999)
     exp = scanned.ingest(db, "short", "gpt2", rows, **light)
     x, kind = exp.states().values[:18, 0, 0], np.arange(18) % 3 == 0
-    found = find_direction(exp._folder, "mean_difference:kind", "resid", 1)
+    found = find_direction(exp.folder, "mean_difference:kind", "resid", 1)
     np.testing.assert_allclose(found, x[kind].mean(0) - x[~kind].mean(0), atol=1e-4)
     assert "12 runs that are read at position 0 are left out." in planned(exp, "kind").notes
     assert len(planned(exp, "kind", where="ordinal >= 18").design.rows) == 12

@@ -1,8 +1,6 @@
 """Plain texts, and the choice of sites, layers and tokens."""
 
 import json
-import os
-from dataclasses import fields
 
 import numpy as np
 import pandas as pd
@@ -16,8 +14,6 @@ import fcdb
 from fcdb import analysis, errors
 from fcdb.ingest import plan, tokenising
 from fcdb.ingest.capturer import Capturer
-from fcdb.ingest.options import IngestKeywords, IngestOptions
-from fcdb.patching.options import PatchKeywords, PatchOptions
 from fcdb.store import lazy, token_states
 
 OWN = ["The loan is due on the first day.", "a", "Is aspirin safe with warfarin?", "It is"]
@@ -350,11 +346,3 @@ def test_experiments_of_all_kinds_share_a_database(ingest, db, cli):
     assert code == 0 and out.count("passed over") == 2 and "c: computed geometry" in out
     with pytest.raises(errors.QuerySetError, match=r"leave only the template\. Raise"):
         ingest(name="d", template="chat", max_tokens=3)
-
-
-def test_the_typed_keywords_are_the_options():
-    of_ingest = {f.name: f.type for f in fields(IngestOptions)}
-    of_ingest["prefix"] |= os.PathLike[str]  # The file is read on the way.
-    assert IngestKeywords.__annotations__ == of_ingest
-    of_patch = {f.name: f.type for f in fields(PatchOptions) if f.name != "sweep"}
-    assert PatchKeywords.__annotations__ == of_patch

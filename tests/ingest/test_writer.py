@@ -10,7 +10,7 @@ from fcdb.ingest import pipeline
 from fcdb.ingest.capturer import Capturer
 from fcdb.ingest.costs import default_partition_tokens
 from fcdb.model import hardware
-from fcdb.store.captures import Capture
+from fcdb.store.sites import Capture
 from fcdb.store.storage import DiskStorage
 
 TEXTS = [f"{n} is the dose, and the loan is high." for n in range(3)]

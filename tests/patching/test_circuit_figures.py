@@ -76,7 +76,7 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
         for stem, right in zip(["It" + " is" * n for n in range(6)], words, strict=False)
     ]
     exp = db.ingest(model, queries, tokenizer=tokenizer)
-    source = Source(exp._folder, Labelled(study_selection(exp._folder)).labels())
+    source = Source(exp.folder, Labelled(study_selection(exp.folder)).labels())
 
     def of_the_study():
         return patches.patching(source, "answer").text, exp.saved("table6").df().to_csv()
@@ -93,7 +93,7 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
     exp.circuit(steps=1, sizes=[20], model=model)
     assert of_the_study() == before and "5 of the 6 queries" in before[0]
 
-    results = Results(exp._folder)
+    results = Results(exp.folder)
     charts = {part.name: part.chart(results, "answer") for part in SECTION.find_parts(results)}
     assert [chart.title.partition(",")[0] for chart in charts.values()] == [
         *("Patching the MLP", "Estimates for keys", "Paths to 2.1:v", "Paths to logits"),

@@ -241,7 +241,7 @@ def test_a_metric_and_further_checks_are_added_to_what_is_stored(exp):
 
 
 def test_means_by_position_over_unequal_prompts_are_pointed_out(ingested):
-    runs, shape = study_selection(ingested["tiny"]._folder).runs, ingested["tiny"].manifest.shape
+    runs, shape = study_selection(ingested["tiny"].folder).runs, ingested["tiny"].manifest.shape
     alike = runs[runs.query_id.isin(["long", "alike"])]
     for some, site, is_mixed in [(runs, "mlp", True), (runs, "head", False), (alike, "mlp", False)]:
         said = []

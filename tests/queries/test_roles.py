@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fcdb.cli.options import parse_map
 from fcdb.errors import FcdbError, QuerySetError
+from fcdb.operations.ingest import parse_map
 from fcdb.queries import load_queries, load_records
 from fcdb.queries.labelled import split_sentences
 from fcdb.queries.leaks import describe_leaks

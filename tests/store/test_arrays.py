@@ -11,9 +11,9 @@ from zarr.core.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
 
 from fcdb.store.arrays import GROUP, Activations
-from fcdb.store.captures import Capture
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.manifest import Manifest, Settings, Shape, Tiling
+from fcdb.store.sites import Capture
 from fcdb.store.storage import DiskStorage
 
 TILING = st.builds(lambda n, k: Tiling(n, n * k), st.integers(1, 9), st.integers(1, 4))

@@ -15,9 +15,10 @@ from light import light_database
 
 import fcdb
 from fcdb.errors import DamagedError, NotStoredError, StoreError, UsageError
+from fcdb.patching.tables import PATCHING
 from fcdb.store.copies.destination import Destination
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.patches import add_patches
+from fcdb.store.materialize import add_batch
 from fcdb.store.projections import Projection, load_projection, save_projection
 from fcdb.store.storage import DiskStorage
 
@@ -155,13 +156,10 @@ def test_copies_that_grew_apart_are_refused(light, tmp_path, grow, llama_folder,
 def test_an_update_loses_no_work_done_in_the_copy(light, tmp_path, monkeypatch):
     source = light["tiny"]
     twin = source.copy_to(tmp_path / "to", **QUIET)
-    numbers = iter([1, 1, 2])  # As in two buckets.
-    monkeypatch.setattr("fcdb.store.patches._next_batch", lambda _: next(numbers))
+    monkeypatch.setattr("fcdb.store.materialize.next_batch", lambda *_: 1)  # As in two buckets.
     for exp, ids in ((source, "ab"), (twin, "bc")):
         rows = {"query_id": list(ids), "sweep": "mlp", "variant": "", "readout": "end"}
-        add_patches(
-            ExperimentFolder(exp.path.parent, "tiny"), pd.DataFrame(rows | {"reverse": False})
-        )
+        add_batch(exp.folder, PATCHING, pd.DataFrame(rows | {"reverse": False}), {}, {})
         exp.save("notes", pd.DataFrame({"note": [ids]}))
 
     with pytest.warns(UserWarning, match="another version"):

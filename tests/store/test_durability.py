@@ -36,7 +36,7 @@ def test_stopping_at_random_moments_loses_nothing():
 
 def test_a_live_writer_is_refused_at_once_and_a_dead_ones_lock_is_gone(copy):
     hold = """import sys, fcdb
-with fcdb.open(sys.argv[1])["tiny"]._folder.lock():
+with fcdb.open(sys.argv[1])["tiny"].folder.lock():
     print(flush=True)
     sys.stdin.read()"""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -279,6 +279,6 @@ exp = fcdb.open(sys.argv[1])["tiny"]
 exp.analyze(), exp.headline(), exp.run("drug", "control"), exp.dataset().compute()
 print(exp.lens(exp.states()).compute().sizes["query"])
 for command in ("ls", "info", "models"):
-    fcdb.cli.app([command, "--db", sys.argv[1]], standalone_mode=False)
+    fcdb.cli.build_app()([command, "--db", sys.argv[1]], standalone_mode=False)
 """
     assert python(code, copy.path).startswith("6\n")

@@ -281,7 +281,7 @@ def test_a_late_writer_cannot_change_a_shard_or_commit_to_a_later_experiment(
 ):
     remote = fcdb.open(bucket.url)
     folder, before, commit = (
-        texts._folder,
+        texts.folder,
         bucket.get(SHARD),
         bucket.get("tiny/commits/000001.json"),
     )

@@ -9,7 +9,7 @@ import scanned
 
 from fcdb.errors import NotFoundError
 from fcdb.store import token_scan
-from fcdb.store.token_scan import TokenScan
+from fcdb.store.view import View
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,9 @@ def test_a_scan_holds_each_token_once(exp, ids, skip_first, max_tokens, monkeypa
     table, states = scanned.reference(exp.path, 2)
     wanted = table[table["position"] >= skip_first]
     wanted = wanted if ids is None else wanted[wanted["query_id"].isin(ids)]
-    scan = TokenScan.of(exp._folder, "resid", 2, ids, skip_first=skip_first)
+    where = None if ids is None else f"list_contains({ids}::TEXT[], query_id)"
+    scan = View.of(exp.folder, where=where).scan(2)
+    scan = scan.without_first() if skip_first else scan
     places, used = [], []
     for piece in map(pickle.loads, map(pickle.dumps, scan.pieces(max_tokens))):
         values, rows = piece.read(), scanned.rows_of(table, piece.labels())
@@ -44,9 +46,9 @@ def test_a_scan_holds_each_token_once(exp, ids, skip_first, max_tokens, monkeypa
 
 def test_a_scan_can_take_some_runs(stored):
     exp = stored["tiny"]
-    scan = TokenScan.of(exp._folder, "resid", -1, runs=["incorrect"])
+    scan = View.of(exp.folder, run="incorrect").scan(-1)
     labels = pd.concat(piece.labels() for piece in scan.pieces())
     table = scanned.tokens(exp).query("run == 'incorrect'")
     assert sorted(scanned.rows_of(table, labels)) == list(range(len(table)))
     with pytest.raises(NotFoundError, match="no run 'wrong'"):
-        TokenScan.of(exp._folder, "resid", -1, runs=["wrong"])
+        View.of(exp.folder, run="wrong").scan(-1)

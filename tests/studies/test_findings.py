@@ -11,10 +11,10 @@ import tiny
 from facts import known_facts, nonsense_questions
 
 import fcdb
+from fcdb.patching.tables import PATCHING
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
-from fcdb.store.results import METHOD_VERSION, Provenance, writing_result
-from fcdb.store.tables import PATCHING
+from fcdb.store.materialize import add_batch
 from fcdb.studies.forced_completion.findings import patches
 from fcdb.studies.forced_completion.selection import study_selection
 from fcdb.studies.forced_completion.summaries import Source
@@ -123,9 +123,7 @@ def test_a_sweep_is_seen_where_its_directions_differ_and_a_random_ones_do_not(
     source = Source(folder, Labelled(study_selection(folder)).labels())
     leads = {("span", "width_3"): span, ("direction", "probe_swap"): probe}
     rows = planted_patches(source.labels.values, leads | {("direction", "random_swap"): random})
-    record = Provenance("", {"method_version": METHOD_VERSION})
-    with writing_result(folder, "patching", PATCHING, record, name="0" * 19) as append:
-        append(rows)
+    add_batch(folder, PATCHING, rows, {}, {})
     fcdb.open(root)[exp.name].analyze("patch_tests", quiet=True)
     found = [rule(source, "answer") for rule in (patches.span_patching, patches.direction_patching)]
     assert tuple(finding.verdict for finding in found) == expected

@@ -10,7 +10,6 @@ import json
 import re
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import openpyxl
@@ -25,19 +24,10 @@ from reports import draw_without_saving
 import fcdb
 import fcdb.database
 from fcdb import analysis
-from fcdb.analysis.attribution import ATTRIBUTION
-from fcdb.analysis.comparisons import COMPARISONS
-from fcdb.analysis.features.tables import SCHEMAS as SAE_SCHEMAS
-from fcdb.analysis.fitted_lens.stored_maps import SCHEMAS as LENS_SCHEMAS
-from fcdb.analysis.token_search import PROJECTIONS
-from fcdb.cli import app
-from fcdb.ingest.options import IngestKeywords
+from fcdb.cli import build_app
 from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
-from fcdb.patching.circuit_tables import CIRCUIT_SCHEMAS
-from fcdb.patching.options import CircuitKeywords, PatchKeywords
-from fcdb.store.captures import Site
-from fcdb.store.steers import STEERING, STEERS
-from fcdb.studies.choices.tables import CHOICE_SCHEMAS
+from fcdb.store.sites import SITES
+from fcdb.store.tables import TABLES
 
 DEMO = "smollm2-135m-instruct"
 # A folder wins over an alias or a hub id, so these names lead to a tiny model.
@@ -185,7 +175,7 @@ def test_the_capturing_guide(workspace, follow, gpt2):
 
     page = PAGES["guides/capturing"].read_text()
     assert f"**{MIN_SHARED_TOKENS} tokens or more**" in page
-    assert [site for site in get_args(Site) if f"\n| `{site}` |" not in page] == []
+    assert [site for site in SITES if f"\n| `{site}` |" not in page] == []
 
 
 @pytest.mark.slow
@@ -271,7 +261,7 @@ def everything(tmp_path_factory, llama_folder):
     """Texts that share a prefix across partitions, with every array that the format has."""
     opening = "The capital of the country that borders Spain to the north is not " * 2
     texts = [opening + ending for ending in ("Lyon.", "Rome, they say.", "Rome, or Oslo.")]
-    stored = dict(sites=get_args(Site), tokens="all,last,mean", attention="all")
+    stored = dict(sites=SITES, tokens="all,last,mean", attention="all")
     database = fcdb.open(tmp_path_factory.mktemp("everything"))
     return database.ingest(llama_folder, texts, name="all", partition_tokens=16, **stored)
 
@@ -313,15 +303,11 @@ def test_the_format_page_has_every_array_and_key(everything):
 def test_every_table_and_column_is_documented(demo, everything):
     page = PAGES["reference/tables"].read_text()
     sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S))
-    schemas = CHOICE_SCHEMAS | SAE_SCHEMAS | LENS_SCHEMAS | CIRCUIT_SCHEMAS
-    schemas |= dict(projections=PROJECTIONS, comparisons=COMPARISONS, attribution=ATTRIBUTION)
-    schemas |= dict(steering=STEERING, steers=STEERS)
-    for table, columns in schemas.items():
+    for table, columns in ((n, t.schema) for n, t in TABLES.items() if n not in table_names(demo)):
         section = sections.pop(table)
         assert [column for column in columns.names if f"`{column}`" not in section] == []
-    # The exploring guide saves `distance`, and a tiny model gives too few answers of its own.
-    of_answers = {"generation_geometry", "generation_curves"}
-    assert set(sections) == table_names(demo) - {"distance"} | of_answers
+    # The exploring guide saves `distance`.
+    assert set(sections) == table_names(demo) - {"distance"}
     for exp in (demo, everything):
         for table in table_names(exp) & sections.keys():
             columns = set(exp.sql(f"FROM {table}").columns) - {"experiment", "subcategory", "depth"}
@@ -354,9 +340,6 @@ def test_the_api_page_has_every_public_name_and_signature(everything):
             is_property = isinstance(getattr(type(owner), name, None), property)
             expected.add(f"{prefix}.{name if is_property else as_documented(owner, name)}")
     assert set(re.findall(r"^\| `(\w+\..*?)` \|", page, re.M)) == expected
-    keywords = [*IngestKeywords.__annotations__, *PatchKeywords.__annotations__]
-    keywords += CircuitKeywords.__annotations__
-    assert [keyword for keyword in keywords if f"`{keyword}`" not in page] == []
 
 
 def cli_page():
@@ -372,7 +355,7 @@ def cli_page():
         "[Patching](../study/patching.md#sweeps) say more about their options.",
     ]
     described = {}
-    for name, command in leaf_commands("fcdb", typer.main.get_command(app)):
+    for name, command in leaf_commands("fcdb", typer.main.get_command(build_app())):
         context = command.context_class(command, info_name=name)
         usage = " ".join([name, *command.collect_usage_pieces(context)])
         lines += ["", f"## {name}", "", command.help, "", f"Usage: `{usage}`", ""]

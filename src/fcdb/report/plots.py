@@ -5,7 +5,6 @@ from collections.abc import Callable
 from matplotlib.axes import Axes
 
 from fcdb.errors import UsageError
-from fcdb.keywords import checks_keywords
 from fcdb.patching.circuit_tables import INTEGRATED
 from fcdb.patching.options import DRAWN_EDGES
 from fcdb.report.charts import Chart
@@ -24,6 +23,7 @@ from fcdb.report.sections import (
     transfer,
 )
 from fcdb.studies.forced_completion.tables import READOUTS
+from fcdb.validation import validated
 
 
 def _checked(readout: str) -> str:
@@ -41,7 +41,7 @@ def draw(chart: Chart, ax: Axes | None) -> Axes:
     return chart.draw(ax)
 
 
-@checks_keywords
+@validated
 class Plots:
     """The paper's figures. Bands are 95% intervals unless their label says otherwise."""
 

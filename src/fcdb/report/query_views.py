@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fcdb.report.results import MissingResultError, Results
-from fcdb.store.captures import ATTENTION
 from fcdb.store.layout import LAST, TEMPLATE, Indices, ranges
+from fcdb.store.parquet import QUERIES
 from fcdb.store.selection import attention_readouts
-from fcdb.store.tables import QUERIES
-from fcdb.store.views import sql_text
+from fcdb.store.sites import ATTENTION
+from fcdb.store.sql_views import sql_text
 
 # Long texts and deep models get a smaller sample, so that the page stays a few megabytes.
 MAX_READ_TOKENS = 400_000

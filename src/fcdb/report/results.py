@@ -9,11 +9,11 @@ import pandas as pd
 
 from fcdb.errors import NotFoundError
 from fcdb.queries.saved import saved_statement
-from fcdb.renewal import renewal_advice
-from fcdb.sql import session
+from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import is_saved, is_stale, pools_prompt_lengths, result_tables
+from fcdb.store.results import is_saved, is_stale, renewal_commands, result_file, result_tables
 from fcdb.store.selection import Selection
+from fcdb.store.tables import TABLES
 from fcdb.studies import BUILT_IN, Study
 from fcdb.studies.forced_completion.findings.finding import INAPPLICABLE, NOT_COMPUTED
 from fcdb.studies.forced_completion.tables import SCHEMAS
@@ -63,10 +63,15 @@ class Results:
         """Return whether fcdb has computed a table. One that the user saved may have its name."""
         return table in self.tables and not is_saved(self.folder, table)
 
+    def _is_outdated(self, table: str) -> bool:
+        """Return whether a table of one file was made by a method that is known to be wrong."""
+        check, file = table in TABLES and TABLES[table].is_outdated, result_file(self.folder, table)
+        return bool(check and file.exists() and check(self.folder, file))
+
     def sql(self, statement: str, *needs: str) -> pd.DataFrame:
         """Return a statement's rows. It `needs` some result tables, which may be missing."""
         for table in needs:
-            if not self.has(table) or pools_prompt_lengths(self.folder, table):
+            if not self.has(table) or self._is_outdated(table):
                 raise self.not_computed(table)
         if statement not in self._frames:
             self._frames[statement] = session(self.folder.root, self.name).sql(statement).df()
@@ -108,7 +113,7 @@ class Results:
     def not_computed(self, table: str) -> MissingResultError:
         """Return the error for a table that is absent, or too far out of date to be shown."""
         if self.has(table):
-            advice = renewal_advice(self.folder, [table])
+            advice = renewal_commands(self.folder, [table])
             return MissingResultError(f"This is out of date. {advice}", NOT_COMPUTED)
         command = f"analyze {self.name}"
         if table in ("cross_transfer", "generation_curves"):

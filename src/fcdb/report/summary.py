@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
-from fcdb.renewal import renewal_advice
 from fcdb.report.contents import CLAIMS, SECTIONS, sections_of
 from fcdb.report.exports import interval
 from fcdb.report.parts import PLACES
 from fcdb.report.results import MissingResultError, Results
 from fcdb.report.verdicts import ByReadout, findings_of
-from fcdb.result_states import result_state
 from fcdb.store.model_record import ModelRecord
-from fcdb.store.results import read_provenance
+from fcdb.store.results import read_provenance, renewal_commands, result_state
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
     INCONCLUSIVE,
@@ -136,7 +134,7 @@ def _finding_sentences(findings: dict[str, ByReadout]) -> Iterator[str]:
 def _warnings(results: Results) -> Iterator[str]:
     folder, facts = results.folder, results.facts
     if outdated := [table for table in results.tables if result_state(folder, table) != "current"]:
-        yield f"Some results are out of date. {renewal_advice(folder, outdated)}"
+        yield f"Some results are out of date. {renewal_commands(folder, outdated)}"
     if n_waiting := facts["n_queries"] - facts["n_stored"] - facts["n_skipped"]:
         yield (
             f"The run is unfinished: {n_waiting:,} of {facts['n_queries']:,} are not stored yet. "

@@ -10,7 +10,7 @@ from fcdb.model.prompting import Prompter, response_text
 from fcdb.queries.cells import as_text, comparable
 from fcdb.queries.query import Chat, Record
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.tables import schema
+from fcdb.store.parquet import schema
 from fcdb.studies.marking import dropped_parts, marked, naming
 from fcdb.studies.study import EMPTY_STATUS, Study
 

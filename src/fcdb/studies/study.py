@@ -1,28 +1,32 @@
 """The base class of studies."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from fcdb.errors import NotApplicableError, QuerySetError, UsageError
 from fcdb.ingest.encoded import EncodedQuery, EncodedRun, QueryEncoder, query_digest
 from fcdb.ingest.options import IngestOptions
-from fcdb.keywords import checks_keywords
 from fcdb.model.chat import Rendering, n_shared
 from fcdb.model.prompting import Prompter, overlaps
 from fcdb.queries.cells import as_text, comparable
 from fcdb.queries.messages import is_chat, read_messages, read_tools
 from fcdb.queries.query import Query, Range, Record, Run
 from fcdb.queries.schema import RowError
+from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import LAST, MEAN, TEMPLATE
-from fcdb.store.tables import OK
-from fcdb.studies.forced_completion.tables import SCHEMAS
+from fcdb.store.locations import Location
+from fcdb.store.parquet import OK
+from fcdb.store.results import provenance_of
+from fcdb.store.tables import TABLES, Table
 from fcdb.studies.marking import ANSWER, Spans, dropped_parts, marked, naming, render
+from fcdb.studies.versions import source_version
+from fcdb.validation import validated
 
 if TYPE_CHECKING:
     from fcdb.analysis.jobs.job import Job
-    from fcdb.experiment import Experiment
 
 EMPTY_STATUS = "its text is empty"
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -31,16 +35,27 @@ _NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _NOT_READOUTS = ("all", LAST, MEAN, "stem", "tail", "path")
 
 
-@checks_keywords
-def table(*, needs: Sequence[str] = ()) -> Callable[[Method], Method]:
-    """Make a study's method a result table of that name, which `analyze` fills.
+@validated
+def table(
+    *, needs: Sequence[str] = (), version: int | str | None = None
+) -> Callable[[Method], Method]:
+    """Make a study's method a result table of the same name, which `analyze` fills.
 
-    The method takes the experiment, and returns a DataArray, a Dataset or a DataFrame. It runs
-    again when the stored activations, its own code or a table that it `needs` has changed.
+    The method takes the experiment, and returns a DataArray, a Dataset or a DataFrame. The table
+    becomes stale when the activations, a table that the method read, or its version changes.
+
+    Parameters
+    ----------
+    needs
+        The study's tables that the method reads, so that they are filled first.
+    version
+        Change it to have the table computed again. The default is a digest of the method's source,
+        and of the functions and constants of your own that it names. `exp.provenance()` shows it.
     """
 
-    def mark(method: Method) -> Method:
-        method.needs = (needs,) if isinstance(needs, str) else tuple(needs)  # type: ignore[attr-defined]
+    def mark(method: Any) -> Any:
+        method.needs = (needs,) if isinstance(needs, str) else tuple(needs)
+        method.version = version
         return method
 
     return mark
@@ -69,6 +84,17 @@ class Study(QueryEncoder):
                     f"lower-case letters, digits and underscores, and not "
                     f"{', '.join(_NOT_READOUTS)}."
                 )
+        cls._declare_tables()
+
+    @classmethod
+    def _declare_tables(cls) -> list[Table]:
+        """Declare and return the tables that its methods fill."""
+        members = {n: m for base in reversed(cls.__mro__) for n, m in vars(base).items()}
+        return [
+            Table(name, None, is_outdated=partial(_has_new_version, cls, name), study=cls.name)
+            for name, method in members.items()
+            if hasattr(method, "needs") and hasattr(cls, "name")
+        ]
 
     def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
         """Return the texts to run for one row of the data, by name."""
@@ -125,21 +151,37 @@ class Study(QueryEncoder):
                 run.readouts[span] = covered[-1]
         return run
 
-    def headline(self, experiment: "Experiment") -> str:
+    def headline(self, experiment: Any) -> str:
         """Return the main figures as text."""
         return repr(experiment)
 
-    def jobs(self, experiment: "Experiment") -> "Sequence[Job]":
+    def jobs(self, experiment: Any) -> "Sequence[Job]":
         """Return the jobs that fill its tables, in order."""
-        from fcdb.analysis.jobs.functions import function_job
-        from fcdb.store.result_files import IN_PARTS
-        from fcdb.store.user_tables import require_table_name
+        from fcdb.analysis.jobs.job import Context, Frames, Job
+        from fcdb.store.user_tables import require_table_name, table_rows
 
-        members = {n: m for base in reversed(type(self).__mro__) for n, m in vars(base).items()}
-        needs = {name: m.needs for name, m in members.items() if hasattr(m, "needs")}
-        for name in needs:  # One SQL view covers every experiment's table of a name.
-            require_table_name(name, [*SCHEMAS, *IN_PARTS])
-        return [function_job(name, getattr(self, name), experiment, needs[name]) for name in needs]
+        def run(name: str, context: Context, _: Sequence[str]) -> Iterator[Frames]:
+            rows = getattr(self, name)(experiment._logging_to(context.folder.log))
+            yield {name: table_rows(context.folder, rows)}
+
+        jobs = []
+        for table in self._declare_tables():
+            # One SQL view covers every experiment's table of a name.
+            require_table_name(name := table.name, TABLES)
+            parameters = {"version": _version(type(self), name)}
+            jobs.append(Job(partial(run, name), [table], parameters, getattr(self, name).needs))
+        return jobs
+
+
+def _version(study: type[Study], table: str) -> int | str:
+    method = getattr(study, table)
+    return source_version(method, study) if method.version is None else method.version
+
+
+def _has_new_version(study: type[Study], table: str, _: ExperimentFolder, file: Location) -> bool:
+    record = provenance_of(file)
+    stored = record and record.parameters.get("version")
+    return stored is not None and stored != _version(study, table)
 
 
 def study_named(name: str) -> type[Study]:

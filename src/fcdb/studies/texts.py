@@ -5,7 +5,7 @@ from typing import Any
 
 from fcdb.model.prompting import Prompter
 from fcdb.queries.query import Record, Run
-from fcdb.store.tables import schema
+from fcdb.store.parquet import schema
 from fcdb.studies.study import Study
 
 

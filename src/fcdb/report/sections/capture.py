@@ -11,9 +11,9 @@ from fcdb.report.exports import Cells
 from fcdb.report.parts import ONE_READOUT, Figure, Opening, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.style import BLUE, ORANGE
-from fcdb.store.captures import ATTENTION, Capture
 from fcdb.store.layout import Indices, token_places
 from fcdb.store.manifest import describe_layers
+from fcdb.store.sites import ATTENTION, Capture
 
 MAX_NORM_QUERIES = 40
 MAX_NORM_VALUES = 2**22

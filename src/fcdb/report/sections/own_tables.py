@@ -11,9 +11,7 @@ from fcdb.report.exports import NO_VALUE, Cells
 from fcdb.report.parts import ONE_READOUT, Figure, Part, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.style import PALETTE, literal
-from fcdb.store.result_files import IN_PARTS
-from fcdb.studies.choices.tables import CHOICE_SCHEMAS
-from fcdb.studies.forced_completion.tables import SCHEMAS
+from fcdb.store.tables import TABLES
 
 MAX_SHOWN_ROWS, MAX_EXPORTED_ROWS = 20, 1000
 MAX_COLUMNS, MAX_CELL_CHARACTERS = 20, 200
@@ -22,8 +20,7 @@ _PLACES = ("layer", "depth", "position", "head", "block", "fold", "unit", "token
 
 
 def _own_tables(results: Results) -> list[str]:
-    built_in = (*SCHEMAS, *CHOICE_SCHEMAS, *IN_PARTS, "patching")
-    return [table for table in results.tables if table not in built_in or not results.has(table)]
+    return [table for table in results.tables if table not in TABLES or not results.has(table)]
 
 
 def _quoted(name: str) -> str:

@@ -19,8 +19,8 @@ from fcdb.report.parts import ONE_READOUT, PLACES, Claim, Figure, Section
 from fcdb.report.results import Results
 from fcdb.report.sections.patching_tables import DIRECTIONS, ESTIMATES, STRONGEST_SITES
 from fcdb.report.style import PALETTE, literal
-from fcdb.store.result_files import part_name
-from fcdb.store.views import sql_text
+from fcdb.store.results import part_name
+from fcdb.store.sql_views import sql_text
 
 _PARTS = {
     "residual": "The whole state entering one block",

@@ -9,8 +9,8 @@ from fcdb.report.charts import Intervals
 from fcdb.report.exports import NO_VALUE, Cells, interval, number
 from fcdb.report.parts import ONE_READOUT, Figure, Part, Section, Table
 from fcdb.report.results import Results
-from fcdb.sql import session
-from fcdb.store.views import sql_text
+from fcdb.store.catalog import session
+from fcdb.store.sql_views import sql_text
 
 _MEASURES = {
     "knowledge": "knowledge",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,11 +16,8 @@ from fcdb.store.lens import load_lens
 from fcdb.store.manifest import not_stored
 from fcdb.store.results import read_result
 from fcdb.store.selection import Selection
-from fcdb.studies.choices.tables import CHOICE_SCHEMAS
+from fcdb.studies.choices.tables import CHOICE_ACCURACY, CHOICES
 from fcdb.studies.marking import ANSWER
-
-if TYPE_CHECKING:
-    from fcdb.experiment import Experiment
 
 TASK_QUERIES = 256
 RULES = {
@@ -72,7 +69,7 @@ def _choices_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
         rows["text"] = [row.choices[row.choice] for row in rows.itertuples()]
         rows["is_answer"] = [row.choice in row.right_choices for row in rows.itertuples()]
         rows["is_chosen"] = rows.index.isin(rows.groupby("query_id")["logprob"].idxmax())
-        yield {"choices": rows[CHOICE_SCHEMAS["choices"].names]}
+        yield {"choices": rows[CHOICES.schema.names]}
 
 
 def accuracy(choices: pd.DataFrame) -> pd.DataFrame:
@@ -84,7 +81,7 @@ def accuracy(choices: pd.DataFrame) -> pd.DataFrame:
         test = stats.binomtest(int(choices.loc[best, "is_answer"].sum()), len(best))
         low, high = test.proportion_ci(CONFIDENCE, method="wilson")
         rows.append((rule, test.n, test.statistic, low, high, chance))
-    return pd.DataFrame(rows, columns=CHOICE_SCHEMAS["choice_accuracy"].names)
+    return pd.DataFrame(rows, columns=CHOICE_ACCURACY.schema.names)
 
 
 def _accuracy_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
@@ -100,7 +97,7 @@ def _sentence(row: pd.Series) -> str:
     )
 
 
-def describe_accuracy(experiment: "Experiment") -> str:
+def describe_accuracy(experiment: Any) -> str:
     if "choice_accuracy" not in experiment.provenance():
         return "Run `fcdb analyze` for the accuracy."
     return "\n".join(
@@ -109,10 +106,10 @@ def describe_accuracy(experiment: "Experiment") -> str:
 
 
 JOBS = (
-    Job(_choices_job, {"choices": CHOICE_SCHEMAS["choices"]}),
+    Job(_choices_job, [CHOICES]),
     Job(
         _accuracy_job,
-        {"choice_accuracy": CHOICE_SCHEMAS["choice_accuracy"]},
+        [CHOICE_ACCURACY],
         {"confidence": CONFIDENCE},
         needs=("choices",),
     ),

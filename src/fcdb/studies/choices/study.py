@@ -12,14 +12,14 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.model.chat import n_shared
 from fcdb.model.prompting import Prompter
 from fcdb.queries import LabelledQuery
-from fcdb.store.tables import OK, schema
+from fcdb.store.parquet import OK, schema
+from fcdb.studies.choices import tables  # noqa: F401 (Importing it declares the tables.)
 from fcdb.studies.forced_completion.encoding import NO_STEM_STATUS, encoded, marked_text
 from fcdb.studies.forced_completion.study import ForcedCompletion, Pairs, record_first_tokens
 from fcdb.studies.marking import naming
 
 if TYPE_CHECKING:
     from fcdb.analysis.jobs.job import Job
-    from fcdb.experiment import Experiment
 
 EMPTY_CHOICE_STATUS = "one of its choices is empty"
 _UNPAIRED = Remark(
@@ -73,7 +73,7 @@ class MultipleChoice(ForcedCompletion):
 
         return complete
 
-    def headline(self, experiment: "Experiment") -> str:
+    def headline(self, experiment: Any) -> str:
         from fcdb.studies.choices.scoring import describe_accuracy
 
         parts = [describe_accuracy(experiment)]
@@ -81,15 +81,15 @@ class MultipleChoice(ForcedCompletion):
             parts.append(super().headline(experiment))
         return "\n\n".join(parts)
 
-    def jobs(self, experiment: "Experiment") -> "Sequence[Job]":
+    def jobs(self, experiment: Any) -> "Sequence[Job]":
         from fcdb.studies.choices.scoring import JOBS
 
         return [*JOBS, *(super().jobs(experiment) if _has_pair_measures(experiment) else ())]
 
 
-def _has_pair_measures(experiment: "Experiment") -> bool:
+def _has_pair_measures(experiment: Any) -> bool:
     [(n_pairs,)] = experiment.sql("SELECT count(wrong_choice) FROM queries").fetchall()
-    return experiment.manifest.has_every_state and n_pairs > 0
+    return bool(experiment.manifest.has_every_state and n_pairs > 0)
 
 
 def _on_the_stem(text: EncodedRun, n_stem: int) -> EncodedRun:

@@ -1,10 +1,12 @@
-"""The columns of the result tables of multiple choice."""
+"""The result tables of multiple choice."""
 
-from fcdb.store.tables import schema
+from fcdb.store.tables import Table
 
-CHOICE_SCHEMAS = {
-    "choices": schema(
-        "query_id:text choice:int text:text logprob n_tokens:int is_answer:bool is_chosen:bool"
-    ),
-    "choice_accuracy": schema("rule:text n:int accuracy low high chance"),
-}
+CHOICES = Table(
+    "choices",
+    "query_id:text choice:int text:text logprob n_tokens:int is_answer:bool is_chosen:bool",
+    is_reserved=True,
+)
+CHOICE_ACCURACY = Table(
+    "choice_accuracy", "rule:text n:int accuracy low high chance", is_reserved=True
+)

@@ -17,21 +17,21 @@ from fcdb.analysis.probes.held_out import HeldOutProbes
 from fcdb.analysis.statistics import MIN_QUERIES, Array, auroc_interval
 from fcdb.errors import NotApplicableError
 from fcdb.queries.responses import without_options
-from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
-from fcdb.store.results import METHOD_VERSION, Provenance, read_result, writing_result
+from fcdb.store.materialize import Output, Part, materialize
+from fcdb.store.results import read_result
 from fcdb.store.selection import Selection
+from fcdb.store.tables import TABLES
 from fcdb.studies.forced_completion.per_layer import probed_texts
 from fcdb.studies.forced_completion.selection import require_every_state, study_selection
-from fcdb.studies.forced_completion.tables import READOUTS, SCHEMAS
+from fcdb.studies.forced_completion.tables import READOUTS
 
 # A model's own answers are often nearly all right, or all "other".
 MIN_GENERATED_PER_CLASS = 20
-TABLE = "cross_transfer"
 
 
-def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.DataFrame:
+def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder, save: bool) -> pd.DataFrame:
     """Score `tested` with the stored probes of `trained`, and commit `cross_transfer` rows."""
     probes = HeldOutProbes.read(trained)
     if probes is None:
@@ -59,7 +59,8 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
         partial(_at_layer, selection, layer, probes.at_layer(layer), folds, labels, groups, words)
         for layer in range(tested.manifest.shape.n_layers + 1)
     )
-    with tested.lock():
+
+    def compute(output: Output) -> None:
         with workers(None) as pool:
             rows = pd.DataFrame(row for wave in pool.waves(tasks) for part in wave for row in part)
         baseline = dict.fromkeys(("auroc", "low", "high"), np.nan)
@@ -75,17 +76,14 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder) -> pd.Da
             n_shared=int((folds != HeldOutProbes.NO_FOLD).sum()),
             **{f"baseline_{name}": value for name, value in baseline.items()},
         )
-        record = Provenance(
-            tested.data_version(),
-            {
-                "method_version": METHOD_VERSION,
-                "trained_on": [trained.name, trained.data_version()],
-            },
-        )
-        with writing_result(tested, TABLE, SCHEMAS[TABLE], record, name=trained.name) as append:
-            append(rows)
-    refresh_catalog(tested.root)
-    return rows[SCHEMAS[TABLE].names]
+        output.append(table, rows)
+
+    table, made_from = (
+        TABLES["cross_transfer"],
+        {"trained_on": [trained.name, trained.data_version()]},
+    )
+    part = Part(table, None, made_from, stem=trained.name)
+    return materialize(tested, [part], compute, replace=True, save=save).read(table).to_pandas()
 
 
 def _word_rankings(

@@ -11,7 +11,7 @@ from fcdb.queries import LabelledQuery
 from fcdb.queries.cells import comparable
 from fcdb.queries.roles import ANSWER_ROLES
 from fcdb.queries.schema import find_keyword
-from fcdb.store.tables import OK
+from fcdb.store.parquet import OK
 from fcdb.studies.marking import ANSWER, PROMPT, dropped_parts, marked, naming, shifted
 
 PREFIX_STATUS = "one answer is a token prefix of the other"

@@ -6,6 +6,7 @@ from typing import Any
 from fcdb.analysis import controls, groups, statistics
 from fcdb.analysis.jobs.job import Context, Frames, Job
 from fcdb.analysis.probes import cross_domain, fitting, folds, label_swaps
+from fcdb.store.tables import TABLES
 from fcdb.studies.forced_completion.breakdowns import (
     corridors_job,
     deep_neutral_job,
@@ -24,7 +25,7 @@ from fcdb.studies.forced_completion.summaries import (
     knowledge_job,
     verdicts_job,
 )
-from fcdb.studies.forced_completion.tables import PATCH_SUMMARIES, SCHEMAS
+from fcdb.studies.forced_completion.tables import PATCH_SUMMARIES
 
 
 def _job(
@@ -33,8 +34,9 @@ def _job(
     parameters: dict[str, Any] | None = None,
     **options: Any,
 ) -> Job:
-    schemas = {table: SCHEMAS[table] for table in tables}
-    return Job(run, schemas, parameters or {}, select=study_selection, **options)
+    return Job(
+        run, [TABLES[name] for name in tables], parameters or {}, select=study_selection, **options
+    )
 
 
 _RESAMPLING = {

@@ -5,11 +5,11 @@ import xarray as xr
 
 from fcdb.analysis.divergence import own_answer_geometry
 from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
-from fcdb.store.catalog import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
-from fcdb.store.results import METHOD_VERSION, Provenance, writing_result
+from fcdb.store.materialize import Output, Part, materialize
 from fcdb.store.selection import Selection
+from fcdb.store.tables import TABLES
 from fcdb.studies.forced_completion.per_query import queries_per_task
 from fcdb.studies.forced_completion.selection import require_every_state, study_selection
 from fcdb.studies.forced_completion.summaries import curve_rows
@@ -41,16 +41,14 @@ def generation_geometry(forced: ExperimentFolder, generated: ExperimentFolder) -
     curves = curve_rows(values[_MEASURES], {k: mask for k, mask in subsets.items() if mask.any()})
     curves = curves.assign(forced_experiment=forced.name)[SCHEMAS["generation_curves"].names]
     by_query = to_rows(values, ["query", "layer"]).assign(forced_experiment=forced.name)
-    made_from = {
-        "method_version": METHOD_VERSION,
-        "trained_on": [forced.name, forced.data_version()],
-    }
-    with generated.lock():
-        record = Provenance(generated.data_version(), made_from)
-        for table, rows in (("generation_geometry", by_query), ("generation_curves", curves)):
-            with writing_result(generated, table, SCHEMAS[table], record) as append:
-                append(rows)
-    refresh_catalog(generated.root)
+    frames = {"generation_geometry": by_query, "generation_curves": curves}
+
+    def compute(output: Output) -> None:
+        for table, rows in frames.items():
+            output.append(table, rows)
+
+    made_from = {"trained_on": [forced.name, forced.data_version()]}
+    materialize(generated, [Part(TABLES[table], None, made_from, {}) for table in frames], compute)
     return curves
 
 

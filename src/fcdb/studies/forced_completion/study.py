@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from fcdb.ingest.encoded import EncodedQuery, Vocabulary
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.prompting import Prompter
-from fcdb.store.tables import schema
+from fcdb.store.parquet import schema
 from fcdb.studies.forced_completion.control_token import ControlSampler
 from fcdb.studies.forced_completion.encoding import encode_query
 from fcdb.studies.forced_completion.tables import ARRAY_NAMES, READOUTS
@@ -15,7 +15,6 @@ from fcdb.studies.study import Study
 
 if TYPE_CHECKING:
     from fcdb.analysis.jobs.job import Job
-    from fcdb.experiment import Experiment
 
 _ANSWERED_RUNS = ("correct", "incorrect", "control")
 _OPTIONAL_COORDINATES = ("query_group", "contrast_prompt")
@@ -45,13 +44,13 @@ class ForcedCompletion(Study):
     def _labels(self, options: IngestOptions) -> list[str]:
         return ["label"]
 
-    def headline(self, experiment: "Experiment") -> str:
-        from fcdb.sql import session
+    def headline(self, experiment: Any) -> str:
+        from fcdb.store.catalog import session
         from fcdb.studies.forced_completion.headline import headline
 
         return headline(session(experiment.path.parent, experiment.name))
 
-    def jobs(self, experiment: "Experiment") -> "Sequence[Job]":
+    def jobs(self, experiment: Any) -> "Sequence[Job]":
         from fcdb.studies.forced_completion.jobs import JOBS
 
         return JOBS

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fcdb.store.tables import schema
+from fcdb.store.files import cached_by_file
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.locations import Location
+from fcdb.store.parquet import read_table
+from fcdb.store.tables import Table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -11,13 +15,38 @@ if TYPE_CHECKING:
 
 READOUTS = ("answer", "end")
 PATCH_SUMMARIES = ("patch_curves", "patch_bands", "patch_tests")
+_OF_TWO_EXPERIMENTS = ("cross_transfer", "generation_geometry", "generation_curves")
 _LAYER = "layer:int depth"
 _PROBE = f"readout:text scheme:text {_LAYER}"
 _PATCH = "sweep:text variant:text readout:text reverse:bool metric:text subset:text"
 _RECOVERY = "recovery low high effect effect_low effect_high ratio_mean ratio_sd probe_change n:int"
 
+
+def _pools_prompt_lengths(folder: ExperimentFolder, file: Location) -> bool:
+    """Return whether `patch_curves` averages positions over unequal prompts, as 0.2.0 did.
+
+    Raising the table's version would have outdated the summaries that are right, too.
+    """
+    return _has_uneven_positions(file)
+
+
+@cached_by_file(256)
+def _has_uneven_positions(file: Location) -> bool:
+    place = ["sweep", "metric", "position"]
+    rows = read_table(file, columns=[*place, "n"], filters=[("position", ">=", 0)]).to_pandas()
+    n_queries = rows[~rows["sweep"].str.startswith("checked")].groupby(place)["n"].max()
+    return bool((n_queries.groupby(place[:2]).nunique() > 1).any())
+
+
+def _table(name: str, columns: str) -> Table:
+    made_by = "fcdb patch" if name in PATCH_SUMMARIES else "fcdb analyze"
+    made_by = "fcdb transfer" if name in _OF_TWO_EXPERIMENTS else made_by
+    is_outdated = _pools_prompt_lengths if name == "patch_curves" else None
+    return Table(name, columns, made_by, is_outdated=is_outdated, is_reserved=True)
+
+
 SCHEMAS = {
-    table: schema(columns)
+    table: _table(table, columns).schema
     for table, columns in {
         "behaviour": """query_id:text logprob_correct logprob_incorrect prefers_correct:bool
             prefers_correct_token:bool margin contrast_margin option_probability""",
@@ -63,7 +92,7 @@ SCHEMAS = {
 ARRAY_NAMES = frozenset({"labeling", "swaps"}.union(*(table.names for table in SCHEMAS.values())))
 # No function gives these as arrays, so a user's columns may keep the same names.
 SCHEMAS |= {
-    table: schema(columns)
+    table: _table(table, columns).schema
     for table, columns in {
         "knowledge_curve": f"{_LAYER} share low high chance n_groups:int lasting:bool",
         "probe_curves": f"readout:text subset:text {_LAYER} accuracy low high auroc n:int",
@@ -78,7 +107,6 @@ SCHEMAS |= {
             mean sd low high n:int""",
     }.items()
 }
-_OF_TWO_EXPERIMENTS = ("cross_transfer", "generation_geometry", "generation_curves")
 BATTERY = tuple(t for t in SCHEMAS if t not in (*PATCH_SUMMARIES, *_OF_TWO_EXPERIMENTS))
 
 

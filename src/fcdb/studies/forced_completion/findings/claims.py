@@ -9,8 +9,7 @@ from fcdb.analysis.groups import independent_groups
 from fcdb.analysis.labels import has_one_run, is_labelled, probed_runs, row_labels
 from fcdb.analysis.statistics import ALPHA, percentile_interval, resampled_means
 from fcdb.errors import NotApplicableError
-from fcdb.renewal import renewal_advice
-from fcdb.store.results import is_stale, result_tables
+from fcdb.store.results import is_stale, renewal_commands, result_tables
 from fcdb.studies.forced_completion.findings.finding import (
     INCONCLUSIVE,
     NOT_COMPUTED,
@@ -171,7 +170,7 @@ def cross_transfer(source: Source, readout: str) -> Finding | None:
     if "cross_transfer" not in result_tables(source.folder):
         return None
     if is_stale(source.folder, "cross_transfer"):
-        return Finding(NOT_COMPUTED, renewal_advice(source.folder, ["cross_transfer"]))
+        return Finding(NOT_COMPUTED, renewal_commands(source.folder, ["cross_transfer"]))
     curves = rows(source, "cross_transfer", readout=readout)
     curve = curves[curves["train_experiment"] == curves["train_experiment"].iloc[0]]
     row = curve.loc[(curve["depth"] - CROSS_TRANSFER_DEPTH).abs().idxmin()]

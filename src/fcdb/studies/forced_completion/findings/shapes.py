@@ -5,8 +5,7 @@ from contextlib import suppress
 import pandas as pd
 
 from fcdb.errors import NotApplicableError
-from fcdb.renewal import renewal_advice
-from fcdb.store.results import is_stale, result_tables
+from fcdb.store.results import is_stale, renewal_commands, result_tables
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
     NOT_COMPUTED,
@@ -95,7 +94,7 @@ def generation(source: Source, _: str) -> Finding | None:
     if "generation_curves" not in result_tables(source.folder):
         return None
     if is_stale(source.folder, "generation_curves"):
-        return Finding(NOT_COMPUTED, renewal_advice(source.folder, ["generation_curves"]))
+        return Finding(NOT_COMPUTED, renewal_commands(source.folder, ["generation_curves"]))
     curves = rows(source, "generation_curves").dropna(subset="mean")
     forced = curves[(curves["measure"] == "forced_cos") & curves["subset"].isin(["right", "wrong"])]
     widest = _lowest(forced[forced["n"] == forced["n"].max()])

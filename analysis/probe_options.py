@@ -1,0 +1,97 @@
+"""The options of a probe on any column."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from fcdb.errors import UsageError, flag
+from fcdb.operation import Flag
+from fcdb.parameters import (
+    Condition,
+    Layers,
+    Name,
+    Over,
+    Replace,
+    Save,
+    Scheduler,
+    Site,
+    WhereTokens,
+)
+from fcdb.store.sites import MAX_LAYERS
+from fcdb.validation import Between, short_list
+
+Task = Literal["classification", "regression"]
+MAX_PERMUTATIONS = 9999
+
+
+def _with_underscores(option: str, name: Any) -> Any:
+    return name.replace("-", "_") if isinstance(name, str) else name
+
+
+@dataclass(frozen=True)
+class ProbeOptions:
+    """The options of `probe`.
+
+    Parameters
+    ----------
+    method
+        logistic, ridge or mass_mean. The default is logistic for classes, and ridge for a quantity.
+    task
+        Whether the column holds classes or a quantity. The default is judged from its values.
+    groups
+        Columns whose equal values keep rows in one fold, so that related rows cannot leak. In a
+        shell, repeat the option for several.
+    readout
+        Which state stands for a run: last, first, mean, max or one of the study's. With all, each
+        token is a row. That is the default for a column of tokens, or if `where` selects tokens.
+    run
+        The runs to read. The default is the query's own text. In a shell, repeat the option.
+    test_column
+        The column's name in the `test` experiment, if it differs.
+    test_where
+        A SQL condition on the `test` experiment.
+    name
+        The probe's name. The default is the column's.
+    permutations
+        The number of label permutations from which the p-value is computed.
+    max_rows
+        If there are more runs or tokens than this, a seeded sample is used.
+    seed
+        The seed of the sample, the folds and the permutations.
+    """
+
+    method: Annotated[
+        Literal["logistic", "ridge", "mass_mean"] | None, _with_underscores, Flag(kind=str)
+    ] = None
+    task: Task | None = None
+    groups: Annotated[str | Sequence[str] | None, Flag(kind=list[str], metavar="COLUMN")] = None
+    site: Site = None
+    readout: str | None = None
+    run: Annotated[str | Sequence[str] | None, Flag(kind=list[str])] = None
+    layers: Layers = None
+    where: WhereTokens = None
+    over: Over = None
+    test_column: Annotated[str | None, Flag(metavar="COLUMN")] = None
+    test_where: Condition = None
+    name: Name = None
+    permutations: Annotated[int, Between(0, MAX_PERMUTATIONS)] = 199
+    max_rows: Annotated[int, Between(10, 10**7)] = 10_000
+    seed: Annotated[int, Between(0, 2**32)] = 0
+    save: Save = True
+    replace: Replace = False
+    scheduler: Scheduler = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layers, Iterator):  # It is read once for each experiment.
+            object.__setattr__(self, "layers", short_list("layers", self.layers, MAX_LAYERS))
+
+    def names(self, option: Literal["groups", "run"]) -> list[str]:
+        """Return an option that takes one name or several, as a list."""
+        value = getattr(self, option)
+        names = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(name, str) for name in names):
+            raise UsageError(
+                f"{flag(option)} takes a name or a list of names. To use values of your own, store "
+                "them with exp.save."
+            )
+        return list(names)

@@ -1,0 +1,108 @@
+"""One named edit's rows in the tables `steers` and `steering`.
+
+A row depends only on its query, its edit and the model, so it stays true as an experiment grows.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import pandas as pd
+import pyarrow as pa
+
+from fcdb.errors import SettingsMismatchError
+from fcdb.patching.tables import STEERING, STEERS
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.locations import Location
+from fcdb.store.materialize import Part, add_batch, due_parts, materialize
+from fcdb.store.parquet import read_table
+from fcdb.store.results import Provenance, Staleness, records_of, stored_query_ids
+from fcdb.store.tables import QueryCoverage
+
+
+class StoredSteer:
+    """The rows of one edit and of its random control. `edit` is a digest of its settings."""
+
+    def __init__(
+        self, folder: ExperimentFolder, name: str, edit: str, inputs: Mapping[str, str], save: bool
+    ) -> None:
+        self._folder, self._name, self._inputs, self._save = folder, name, inputs, save
+        self._parameters = {"steer": name, "edit": edit}
+        self._unsaved: list[pd.DataFrame] = []
+
+    def require_name_is_free(self) -> None:
+        if self._save and self._of_other_edits():
+            raise SettingsMismatchError(
+                f"The name {self._name!r} belongs to another edit, which the table steers "
+                "describes. Choose another `--name`, or delete that edit's rows with `--replace`."
+            )
+
+    def rows(self) -> pd.DataFrame:
+        """Return this edit's rows of `steering`."""
+        records = records_of(self._folder, STEERING.name).items()
+        tables = [read_table(file) for file, record in records if self._is_own(record)]
+        stored = pa.concat_tables(tables or [STEERING.schema.empty_table()]).to_pandas()
+        return pd.concat([stored, *self._unsaved], ignore_index=True) if self._unsaved else stored
+
+    def add(self, rows: pd.DataFrame) -> None:
+        if self._save:
+            add_batch(self._folder, STEERING, rows, self._parameters, self._inputs)
+        else:
+            self._unsaved.append(rows)
+
+    def needs_description(self) -> bool:
+        """Return whether `steers` lacks the edit, or says that its rows may be incomplete."""
+        stored = records_of(self._folder, STEERS.name).values()
+        is_legacy = any(self._is_own(record) and not record.data_version for record in stored)
+        has_grown = len(self._folder.plan_parts()) > 1
+        is_due = bool(due_parts(self._folder, [self._part(is_finished=True)]))
+        return self._save and is_due and (has_grown or not is_legacy)
+
+    def describe(self, rows: pd.DataFrame, *, is_finished: bool, replace: bool) -> None:
+        """Write the edit's rows of `steers`. The rows that it replaces go in the same commit."""
+        if self._save:
+            materialize(
+                self._folder,
+                [self._part(is_finished=is_finished)],
+                lambda output: output.append(STEERS, rows),
+                replace=True,
+                deleting=[*self._of_other_edits(), *self._outdated_versions()] if replace else (),
+            )
+
+    def _part(self, *, is_finished: bool) -> Part:
+        parameters = self._parameters | {"unfinished": None if is_finished else True}
+        return Part(STEERS, self._name, parameters, self._inputs)
+
+    def _is_own(self, record: Provenance) -> bool:
+        return self._parameters.items() <= record.parameters.items()
+
+    def _records(self) -> dict[Location, Provenance]:
+        return records_of(self._folder, STEERS.name) | records_of(self._folder, STEERING.name)
+
+    def _of_other_edits(self) -> list[Location]:
+        records = self._records().items()
+        return [
+            f for f, r in records if r.parameters["steer"] == self._name and not self._is_own(r)
+        ]
+
+    def _outdated_versions(self) -> list[Location]:
+        """Return the stale files of this same call. A default name changes with the direction."""
+        judge, call = Staleness(), self._folder.log.call
+        records = (item for item in self._records().items() if not self._is_own(item[1]))
+        return [f for f, r in records if r.call == call and judge.is_stale_file(self._folder, f)]
+
+
+def steer_coverage(folder: ExperimentFolder) -> QueryCoverage | None:
+    """Return the queries of the edit that covers fewest, and whether any edit should have more."""
+    covered = defaultdict[str, set[str]](set)
+    for file, record in records_of(folder, STEERING.name).items():
+        ids = read_table(file, columns=["query_id"])["query_id"].unique().to_pylist()
+        covered[record.parameters["steer"]].update(ids)
+    n_stored, counts, is_outgrown = len(stored_query_ids(folder)), [], False
+    for record in records_of(folder, STEERS.name).values():
+        counts.append(n_covered := len(covered[record.parameters["steer"]]))
+        # Version 0.2.0 did not record the data's version, so any growth may have come later.
+        has_grown = record.data_version != folder.data_version()
+        has_grown &= bool(record.data_version) or len(folder.plan_parts()) > 1
+        is_unfinished = record.parameters.get("unfinished", False) or not n_covered
+        is_outgrown |= is_unfinished or (has_grown and n_covered < n_stored)
+    return QueryCoverage(min(counts), n_stored, is_outgrown) if counts else None

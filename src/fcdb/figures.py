@@ -1,0 +1,171 @@
+"""`exp.plot`: the figures that suit any experiment, and the paper's."""
+
+from collections.abc import Sized
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+
+from fcdb.analysis.components import principal_components
+from fcdb.errors import NotFoundError, UsageError
+from fcdb.handles import DatabaseHandle, ExperimentHandle
+from fcdb.operations.compare import compare
+from fcdb.parameters import Count, SiteName
+from fcdb.report.attribution_map import attribution_map
+from fcdb.report.plots import Plots, draw
+from fcdb.report.probe_curves import probe_curves
+from fcdb.report.results import Results
+from fcdb.report.state_charts import Grid, Scatter
+from fcdb.report.style import literal
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.labelled import Labelled
+from fcdb.store.manifest import describe_layers, not_stored
+from fcdb.store.sites import ATTENTION
+from fcdb.store.token_scan import require_runs
+from fcdb.validation import Between, validated
+
+
+@validated
+class Figures(Plots):
+    """Get it as `exp.plot`. Each method draws on `ax`, or on new axes, and returns them."""
+
+    def __init__(self, experiment: ExperimentHandle) -> None:
+        super().__init__(self._results_of_the_study)
+        self._experiment = experiment
+
+    def _results_of_the_study(self) -> Results:
+        self._experiment.require_forced_completion("This figure")
+        return Results(self._experiment.folder)
+
+    def pca(
+        self,
+        by: str | None = None,
+        layer: int | None = None,
+        *,
+        readout: str | None = None,
+        site: SiteName | None = None,
+        where: str | None = None,
+        run: str | None = None,
+        over: str | None = None,
+        components: tuple[int, int] = (1, 2),
+        skip_first: bool = True,
+        max_points: Count = 5000,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Draw each run's vector on two principal components, coloured `by` a column or by "run".
+
+        A run that is read at position 0 is left out, unless `skip_first` is false. With more than
+        `max_points` runs, a seeded sample of the queries is drawn.
+        """
+        exp, folder = self._experiment, self._experiment.folder
+        if not isinstance(components, Sized) or len(components) != 2:
+            raise UsageError("Give two components, counted from 1, as in components=(1, 2).")
+        for number in components:
+            Between(1)("components", number)
+        if by is not None and by not in (columns := ["run", *folder.query_columns()]):
+            raise NotFoundError(f"There is no column {by!r}. Choose from {', '.join(columns)}.")
+        readouts = exp._view(site, where, run).readouts(readout, over)
+        layer = readouts.stored_layer(layer)
+        rows, scores, shares = principal_components(
+            readouts, layer, max(components), max_rows=max_points, skip_first=skip_first
+        )
+        x, y = (scores[:, n - 1] for n in components)
+        xlabel, ylabel = (f"PC {n} ({shares[n - 1]:.0%} of the variance)" for n in components)
+        title = f"{readouts.site} at layer {layer}, {readouts.readout}"
+        title += f", by {literal(by)}" if by else ""
+        rows = rows.assign(x=x, y=y, value=_values_of(folder, rows, by))
+        return draw(Scatter(title, xlabel, ylabel, rows, by), ax)
+
+    def attribution(
+        self,
+        run: str | None = None,
+        *,
+        heads: bool = True,
+        name: str | None = None,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Draw a heat map of each head's direct logit attribution, or else of each sublayer's."""
+        return draw(attribution_map(self._experiment.folder, run, name, heads), ax)
+
+    def attention_map(
+        self,
+        query_id: str | int,
+        run: str | None = None,
+        *,
+        block: int,
+        head: int | None = None,
+        positions: slice | None = None,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Draw each token's attention on the earlier ones, in one head or as the mean of all.
+
+        `run` defaults to the query's first, and `positions` picks some of its tokens. If only the
+        readouts' attention is stored, it has a row for each readout. The scale ends at the
+        highest weight on a token after the first, since most heads put much on position 0.
+        """
+        weights = self._attention(query_id, run, block, head)
+        texts = pd.Index(weights["source_text"].values, name="Attends to")
+        shown = slice(None) if positions is None else positions
+        if not isinstance(shown, slice) or texts[shown].empty:
+            raise UsageError(f"positions must be a slice of 0 to {len(texts)}, as in slice(0, 9).")
+        if "token" in weights.dims:
+            values = np.where(np.tri(len(texts), dtype=bool), weights, np.nan)
+            cells = pd.DataFrame(values, texts.rename("Token"), texts).iloc[shown, shown]
+        else:
+            readouts = pd.Index(weights["readout"].values, name="Readout")
+            cells = pd.DataFrame(weights.values, readouts, texts).iloc[:, shown]
+        later = cells.to_numpy()[:, np.arange(len(texts))[shown] > 0]
+        highest = float(np.nanmax(later, initial=0)) or 1
+        heads = "mean of heads" if head is None else f"head {head}"
+        title = f"{literal(str(query_id))}: block {int(weights['block'])}, {heads}"
+        return draw(Grid(title, "Attention weight", cells, highest, "Blues"), ax)
+
+    def _attention(
+        self, query_id: str | int, run: str | None, block: int, head: int | None
+    ) -> xr.DataArray:
+        """Return (token or readout, source), reading no other block."""
+        exp = self._experiment
+        if (capture := exp.manifest.find(ATTENTION, "pair")) is None:
+            raise not_stored("Attention is not stored", "--attention all")
+        n_blocks = exp.manifest.shape.n_layers
+        Between(-n_blocks)("block", block)
+        if (block := block + n_blocks * (block < 0)) not in capture.layers:
+            stored = describe_layers(capture.layers)
+            raise NotFoundError(f"No attention is stored for block {block}. Choose from {stored}.")
+        if head not in (None, *range(capture.width)):
+            raise NotFoundError(f"There is no head {head!r}. Choose from 0 to {capture.width - 1}.")
+        selection = exp._query(query_id)
+        present = selection.runs["run"].tolist()
+        require_runs([run := run or present[0]], present)
+        weights = Labelled(selection.with_runs(run), exp.study.reserved_names).dataset()[ATTENTION]
+        weights = weights.isel(query=0, run=0).sel(block=block).compute()
+        return weights.mean("head") if head is None else weights.sel(head=head)
+
+    def cka(
+        self, other: xr.DataArray | ExperimentHandle | str | None = None, ax: Axes | None = None
+    ) -> Axes:
+        """Draw what `db.compare` returned, or the CKA with another experiment or with this one."""
+        exp, result = self._experiment, other
+        if isinstance(result, ExperimentHandle | str | None):
+            result = compare(DatabaseHandle(exp.path.parent), exp, result, save=False)
+        if getattr(result, "dims", ()) != ("layer", "other_layer") or not result.attrs:
+            raise UsageError("Give an experiment's name, or the whole array from db.compare.")
+        about, cells = result.attrs, result.to_pandas()[::-1]
+        names = (f"Layer of {literal(about[name])}" for name in ("experiment", "other_experiment"))
+        cells.index.name, cells.columns.name = names
+        title = f"{about['site']}, {about['readout']}, over {about['n_queries']:,} queries"
+        return draw(Grid(title, "Unbiased linear CKA", cells, 1, "magma"), ax)
+
+    def probe(self, result: xr.Dataset, ax: Axes | None = None) -> Axes:
+        """Draw what `exp.probe` returned: the score by layer, with its baseline and chance."""
+        return probe_curves(result, ax)
+
+
+def _values_of(folder: ExperimentFolder, rows: pd.DataFrame, column: str | None) -> pd.Series:
+    """Return a column's value for each row, which has `query_id` and `run`."""
+    if column is None or column in rows:
+        return rows.get(column)
+    cells = folder.queries(["query_id", column]).set_index("query_id")[column]
+    cells = cells.map(lambda cell: str(cell.tolist()) if isinstance(cell, np.ndarray) else cell)
+    return rows["query_id"].map(cells)

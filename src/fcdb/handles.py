@@ -1,0 +1,256 @@
+"""The database and the experiment as operations see them. `fcdb.database` adds the operations."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from copy import copy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import duckdb
+import pyarrow.compute as pc
+
+from fcdb.calls import api_call
+from fcdb.errors import NotApplicableError, NotFoundError, UsageError
+from fcdb.queries.saved import saved_statement
+from fcdb.store.catalog import no_experiments, readable, session
+from fcdb.store.catalog_file import refresh_catalog
+from fcdb.store.folder import (
+    CallLog,
+    ExperimentFolder,
+    experiment_names,
+    is_experiment,
+    is_valid_name,
+)
+from fcdb.store.locations import Location, database_location
+from fcdb.store.manifest import Manifest
+from fcdb.store.parquet import OK
+from fcdb.store.results import note_input
+from fcdb.studies import BUILT_IN, ForcedCompletion, Study
+from fcdb.validation import validated
+
+if TYPE_CHECKING:
+    from fcdb.store.selection import Selection
+    from fcdb.store.view import View
+
+DEFAULT_PATH = "fcdb-data"
+
+
+class Handle:
+    """The base of a database and an experiment. A copy of one can record what a call reads."""
+
+    _log: CallLog | None = None
+    _root: Location
+    _scope: str | None = None
+    """The one experiment whose rows its SQL sees."""
+
+    @validated
+    def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
+        """Run SQL over an experiment's tables, or over those of every experiment in a database.
+
+        Each table has the column `experiment`. Each call has its own connection, so threads can
+        share a database. To join two results, write the join in one statement.
+
+        Parameters
+        ----------
+        statement
+            DuckDB SQL. `SHOW TABLES` lists the tables.
+        params
+            A list of values for the statement's `?` marks, or a dict for its `$names`.
+
+        Returns
+        -------
+        A lazy DuckDB relation. Finish it with `.df()` or `.fetchall()`.
+        """
+        return session(self._root, self._scope).sql(statement, params, self._log)
+
+    @validated
+    def saved(self, name: str) -> duckdb.DuckDBPyRelation:
+        """Run one of fcdb's ready-made SQL statements.
+
+        Parameters
+        ----------
+        name
+            The name of a statement that `fcdb sql --list` shows.
+        """
+        return self.sql(saved_statement(name).sql)
+
+    def _recording(self, call: dict[str, Any]) -> Self:
+        """Return a copy for one call that stores results, which records all that it reads."""
+        return self._logging_to(CallLog(call, locked=self._log.locked if self._log else set()))
+
+    def _logging_to(self, log: CallLog | None) -> Self:
+        twin = copy(self)
+        twin._log = log
+        return twin
+
+    if TYPE_CHECKING:  # One operation can call another, as a method.
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class ExperimentHandle(Handle):
+    def __init__(self, folder: ExperimentFolder) -> None:
+        _ = folder.manifest  # A newer format is refused at once.
+        self._root, self.name, self._scope = folder.root, folder.name, folder.name
+
+    @property
+    def folder(self) -> ExperimentFolder:
+        """Its files as they are now. This is for writing operations, and is not a stable API."""
+        folder = ExperimentFolder(self._root, self.name, self._log or CallLog())
+        with api_call():
+            if not folder.exists():
+                raise NotFoundError(f"Experiment {self.name!r} is no longer in {self._root}.")
+        note_input(folder)
+        return folder
+
+    @property
+    def manifest(self) -> Manifest:
+        """The record of its model and settings, with the keys of `manifest.json` as attributes."""
+        return self.folder.manifest
+
+    @property
+    def path(self) -> Location:
+        """Its folder or URL."""
+        return self.folder.path
+
+    @property
+    def study(self) -> type[Study]:
+        """The built-in study that made its queries, or else the base class `Study`."""
+        return BUILT_IN.get(self.manifest.settings.kind, Study)
+
+    @property
+    def is_forced_completion(self) -> bool:
+        """Whether it holds pairs, multiple choice, labelled statements or answers to pairs."""
+        return issubclass(self.study, ForcedCompletion)
+
+    @validated
+    def require_forced_completion(self, what: str) -> None:
+        """Raise an error unless `is_forced_completion`.
+
+        Parameters
+        ----------
+        what
+            The subject of the error's sentence, such as "A transfer".
+        """
+        if not self.is_forced_completion:
+            raise NotApplicableError(
+                f"{what} needs right and wrong answers or labelled statements, but {self.name!r} "
+                f"holds {self.manifest.settings.kind}. Explore it with states, token_states or SQL."
+            )
+
+    # What operations build on
+
+    def _view(
+        self,
+        site: str | None = None,
+        where: str | None = None,
+        run: str | Sequence[str] | None = None,
+    ) -> "View":
+        """Return the part of it that an operation's `site`, `where` and `run` select."""
+        from fcdb.store.view import View
+
+        return View.of(self.folder, site, where, run, self.study.reserved_names)
+
+    def _coverage(self) -> dict[str, Any]:
+        """Warn if the ingest is unfinished, and return a result's attrs that say so."""
+        if not (coverage := self.folder.coverage()).note:
+            return {}
+        warnings.warn(f"Experiment {self.name!r} is unfinished. {coverage.note}", stacklevel=4)
+        return {"coverage": coverage.summary}
+
+    def _query(self, query_id: str | int) -> "Selection":
+        """Return one query's runs, or raise an error that says why it has none."""
+        from fcdb.store.selection import Selection
+
+        query_id, folder = str(query_id), self.folder
+        if not (selection := Selection.of(folder, [query_id])).queries.empty:
+            return selection
+        wanted = (pc.field("query_id") == query_id) | (pc.field("ordinal") < 3)
+        statuses = folder.queries(["query_id", "status"], wanted).set_index("query_id")["status"]
+        if query_id not in statuses:
+            examples = ", ".join(statuses.index)
+            fault = f"Experiment {self.name!r} has no query {query_id!r}. Its ids begin {examples}."
+        elif statuses[query_id] == OK:
+            fault = f"Query {query_id!r} is not stored yet. Run the ingest again to finish it."
+        else:
+            fault = f"Query {query_id!r} was not run, because {statuses[query_id]}."
+        raise NotFoundError(fault)
+
+    def _sibling(self, given: "ExperimentHandle | str") -> Self:
+        """Return another experiment of the database, given as itself or by name, in this call."""
+        return type(self)(_folder_in(self._root, given))._logging_to(self._log)
+
+
+def _folder_in(root: Location, given: ExperimentHandle | str) -> ExperimentFolder:
+    if isinstance(given, ExperimentHandle) and given._root == root:
+        given = given.name
+    if not isinstance(given, str):
+        raise UsageError(
+            "Give an experiment of the same database, or its name. `copy_to` brings one here."
+        )
+    # Listing every experiment would cost a bucket a few requests for each.
+    if is_valid_name(given) and is_experiment(root / given):
+        return ExperimentFolder(root, given)
+    if not (names := experiment_names(root)):
+        raise no_experiments(root)
+    raise NotFoundError(
+        f"There is no experiment {given!r} in {root}. Choose from {', '.join(names)}."
+    )
+
+
+class DatabaseHandle(Handle):
+    _experiment_type: ClassVar[type[ExperimentHandle]] = ExperimentHandle
+
+    @validated
+    def __init__(self, path: str | os.PathLike[str] | Location | None = None) -> None:
+        self.path = self._root = database_location(
+            path or os.environ.get("FCDB_DB") or DEFAULT_PATH
+        )
+        if self.path.is_file():
+            raise UsageError(f"{self.path} is a file, but a database is a folder. Name the folder.")
+        if isinstance(self.path, Path):
+            refresh_catalog(self.path, after_writing=False)
+        else:
+            self.path.names()  # A wrong address or wrong credentials show at once.
+
+    @property
+    def experiments(self) -> list[str]:
+        """The names of its experiments."""
+        with api_call():
+            return experiment_names(self.path)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.experiments)
+
+    def __getitem__(self, name: Any) -> Any:
+        with api_call():
+            return self._experiment_type(_folder_in(self.path, name))._logging_to(self._log)
+
+    def _folder(self, name: str) -> ExperimentFolder:
+        """Return an experiment's folder without reading it, so that a damaged one can be named."""
+        return _folder_in(self.path, name)
+
+    @validated
+    def select(self, names: Sequence[str] | None = None) -> list[Any]:
+        """Return several experiments.
+
+        Parameters
+        ----------
+        names
+            Their names. By default, all experiments that can be read.
+        """
+        return [self[name] for name in names or (f.name for f in readable(self.path).tables)]
+
+    @validated
+    def one(self, name: str | None = None) -> Any:
+        """Return one experiment.
+
+        Parameters
+        ----------
+        name
+            Its name, which can be left out if the database has only one.
+        """
+        if not name and len(self.experiments) > 1:
+            raise UsageError(f"Name one of the experiments: {', '.join(self.experiments)}.")
+        return self.select([name] if name else None)[0]

@@ -1,0 +1,87 @@
+"""Direct logit attribution, which needs no model."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fcdb.operation import command, operation
+from fcdb.parameters import Name, PromptRun, Replace, Save, TextFormat, TokenPair, Where
+from fcdb.printing import basis_of, intervals, print_json, print_records, print_text
+from fcdb.store.tables import Table
+from fcdb.terminal import Reporter
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fcdb.handles import ExperimentHandle
+
+ATTRIBUTION = Table(
+    "attribution",
+    """query_id:text run:text component:text block:int head:int logit_diff
+    readout:text token_id:int other_token_id:int name:text""",
+    "fcdb attribute",
+)
+N_PARTS_SHOWN = 15
+
+
+@operation(stores_results=True)
+def attribution(
+    exp: "ExperimentHandle",
+    tokens: TokenPair = None,
+    *,
+    run: PromptRun = None,
+    readout: str | None = None,
+    where: Where = None,
+    name: Name = None,
+    save: Save = True,
+    replace: Replace = False,
+    quiet: bool = False,
+) -> "pd.DataFrame":
+    """Split a logit difference among the embedding, the heads and the MLPs, without the model.
+
+    The final norm's scale is held at its actual value, so the parts sum to the model's logit
+    difference. Each query's parts are stored in the table `attribution`. The experiment needs the
+    sites resid and head_out.
+
+    Parameters
+    ----------
+    readout
+        The token at which the logits are read. The default is the run's last.
+
+    Returns
+    -------
+    One row for each part, with its mean `logit_diff` over the queries and a 95% interval.
+    """
+    from fcdb.analysis.attribution import Attribution, attribution_key
+    from fcdb.frames import PrintableFrame
+    from fcdb.store.materialize import Output, Part, materialize
+
+    view, reporter, attrs = exp._view(where=where), Reporter(quiet), exp._coverage()
+    split = Attribution.of(view, tokens, run, readout)
+
+    def compute(output: Output) -> None:
+        for rows in split.rows(reporter):
+            output.append(ATTRIBUTION, rows.assign(name=name))
+
+    parameters = {"tokens": split.tokens, "readout": split.readout, "queries": view.fingerprint}
+    part = Part(ATTRIBUTION, attribution_key(split.run, name), parameters)
+    result = materialize(view.folder, [part], compute, replace=replace, save=save)
+    return PrintableFrame.of(split.summary(result.read(ATTRIBUTION), reporter), attrs)
+
+
+@command(attribution, "attribute")
+def _attribute(
+    exp: "ExperimentHandle", call: Callable[..., Any], output: TextFormat = "table"
+) -> None:
+    parts = call(exp)
+    if output == "json":
+        return print_json(parts.to_dict("records"))
+    shown = parts.loc[parts["logit_diff"].abs().nlargest(N_PARTS_SHOWN).index]
+    labels = shown[["component", "block", "head"]].astype(object).where(shown.notna(), "")
+    print_records(labels.assign(logit_diff=intervals(shown, "logit_diff", "")).to_dict("records"))
+    totals = parts.groupby("component", sort=False)["logit_diff"].sum()
+    print_text(
+        f"\nThose are the largest of {len(parts):,} parts, {basis_of(parts)}. "
+        "The table attribution has them all.\n"
+        f"They sum to the mean logit difference, {totals.sum():.3f}: "
+        f"{', '.join(f'{name} {total:.3f}' for name, total in totals.items())}."
+    )

@@ -1,0 +1,280 @@
+"""Capturing a model's activations, on given texts or on what it writes."""
+
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fcdb.errors import NotStoredError, UsageError
+from fcdb.ingest.options import IngestOptions, options_for
+from fcdb.operation import PYTHON_ONLY, Doc, Flag, command, operation
+from fcdb.parameters import Count, Tokenizer
+from fcdb.printing import print_text
+from fcdb.terminal import Reporter
+
+if TYPE_CHECKING:
+    from fcdb.generation import Generation
+    from fcdb.handles import DatabaseHandle
+    from fcdb.ingest.plan import Plan
+    from fcdb.queries import QuerySet
+
+MAX_NEW_TOKENS = 16
+
+
+def parse_map(entries: list[str]) -> dict[str, str]:
+    """Parse entries of the form ROLE=COLUMN. One entry can hold several, separated by commas."""
+    from fcdb.queries.roles import LISTING_ROLES
+
+    mapping: dict[str, str] = {}
+    for entry in (part for text in entries for part in re.split(r",(?=\s*\w+=)", text)):
+        role, _, column = entry.partition("=")
+        if role.strip() in LISTING_ROLES and role.strip() in mapping:
+            column = f"{mapping.pop(role.strip())},{column}"
+        if not column.strip() or mapping.setdefault(role.strip(), column) != column:
+            raise UsageError(f"--map takes each role once, as ROLE=COLUMN, not {entry!r}.")
+    return mapping
+
+
+Model = Annotated[
+    Any, Doc("An alias, a Hugging Face id or a folder. In Python, also a loaded model.")
+]
+Queries = Annotated[
+    Any,
+    Flag(kind=Path),
+    Doc(
+        "A CSV, TSV, JSON, JSONL, Parquet, xlsx or txt file, a folder or glob of JSONL or Parquet "
+        "files, or builtin:facts. In Python, also a DataFrame, an Arrow table, a Hugging Face "
+        "Dataset, or a list of strings, dicts or chats. The default is builtin:constraints."
+    ),
+]
+ColumnMap = Annotated[
+    Any,
+    Flag("--map", list[str], "ROLE=COLUMN", parse_map),
+    Doc("Which column plays which role, as in prompt=Question, if their names do not say."),
+]
+OwnStudy = Annotated[
+    Any,
+    PYTHON_ONLY,
+    Doc(
+        "A subclass of `fcdb.Study` that turns each row into runs. Without one, the columns decide "
+        "between plain texts, chats, multiple choice, pairs and statements."
+    ),
+]
+DryRun = Annotated[bool, Doc("Print the plan. Load no weights and write nothing.")]
+
+
+@operation(options=IngestOptions)
+def plan(
+    db: "DatabaseHandle",
+    model: Model,
+    queries: Queries = None,
+    *,
+    tokenizer: Tokenizer = None,
+    map: ColumnMap = None,
+    study: OwnStudy = None,
+    **options: Any,
+) -> "Plan":
+    """Work out what `ingest` would do with the same arguments, without loading any weights.
+
+    Returns
+    -------
+    The plan. Print it to see the queries, the arrays to store, and the memory and disk needed.
+    """
+    from fcdb.queries import load_queries
+    from fcdb.studies import BUILT_IN
+
+    query_set = load_queries(queries, map) if study is None else _records(queries, map, study)
+    checked = options_for(options, query_set.template)
+    encoder = (study or BUILT_IN[query_set.kind])()
+    # This imports torch, so it comes after the check of the queries, which then fails quickly.
+    from fcdb.ingest.pipeline import find_model, prepare
+
+    return prepare(db.path, find_model(model, tokenizer, checked), encoder, query_set, checked)
+
+
+def _records(queries: Any, map: Any, study: Any) -> "QuerySet":
+    from fcdb.queries import load_records
+    from fcdb.studies import BUILT_IN, Study
+
+    if not (isinstance(study, type) and issubclass(study, Study) and "name" in vars(study)):
+        raise UsageError("study must be a subclass of fcdb.Study that has a `name` of its own.")
+    if study.name in BUILT_IN or queries is None:
+        taken = ", ".join(BUILT_IN)
+        raise UsageError(f"Give the study its rows as `queries`, and a name other than {taken}.")
+    return load_records(queries, map)
+
+
+@operation(options=IngestOptions)
+def ingest(
+    db: "DatabaseHandle",
+    model: Model,
+    queries: Queries = None,
+    *,
+    tokenizer: Tokenizer = None,
+    map: ColumnMap = None,
+    study: OwnStudy = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Any:
+    """Capture a model's activations on some queries, or resume doing so.
+
+    The same call again stores only what is missing. So it finishes an interrupted ingest, and adds
+    any rows that have been appended to the queries.
+
+    Returns
+    -------
+    The experiment.
+
+    Examples
+    --------
+    >>> exp = db.ingest("gpt2", ["One text.", "Another."], layers=[6, 9])  # doctest: +SKIP
+    """
+    planned = plan(db, model, queries, tokenizer=tokenizer, map=map, study=study, **options)
+    from fcdb.ingest.pipeline import execute
+
+    execute(planned, Reporter(quiet))
+    return db[planned.folder.name]
+
+
+def _print_plan(db: "DatabaseHandle", call: "partial[Any]") -> None:
+    planned = plan(db, **call.keywords)
+    print_text(str(planned))
+    planned.require_room()
+
+
+@command(ingest, "ingest")
+def _ingest(db: "DatabaseHandle", call: "partial[Any]", dry_run: DryRun = False) -> None:
+    if dry_run:
+        return _print_plan(db, call)
+    exp = call(db)
+    info = exp.info()
+    print_text(f"{exp.name}: {info['n_stored']:,} of {info['n_queries']:,} queries stored")
+
+
+@command(ingest, "run")
+def _run(db: "DatabaseHandle", call: "partial[Any]", dry_run: DryRun = False) -> None:
+    """Ingest, analyze, write the report and print the headline figures."""
+    if dry_run:
+        return _print_plan(db, call)
+    exp, quiet = call(db), call.keywords.get("quiet", False)
+    headline = repr(exp)
+    if exp.is_forced_completion:  # Others have nothing to analyse.
+        try:
+            exp.analyze(quiet=quiet)
+            headline = exp.headline()
+        except NotStoredError as lack:
+            headline += f"\n\n{lack}"
+    print_text(f"{headline}\n\nThe report is {db.report(exp.name, quiet=quiet)}")
+
+
+@operation(options=IngestOptions)
+def generate(
+    db: "DatabaseHandle",
+    model: Model,
+    queries: Queries = None,
+    *,
+    tokenizer: Tokenizer = None,
+    map: ColumnMap = None,
+    ask_options: bool = False,
+    max_new_tokens: Count = MAX_NEW_TOKENS,
+    forced: Annotated[str | None, Flag(metavar="EXP")] = None,
+    quiet: bool = False,
+    **options: Any,
+) -> "Generation":
+    """Let the model answer each query greedily, and capture its activations on what it wrote.
+
+    Plain prompts and chats are stored with their continuations, as the span `generated`. For
+    prompts with a right and a wrong answer, each response is labelled, and a probe from the forced
+    answers is tested on the responses. The template defaults to the chat template, if there is one.
+
+    Parameters
+    ----------
+    ask_options
+        Name both answers in the prompt, and ask the model to choose one.
+    max_new_tokens
+        The largest number of tokens in a response.
+    forced
+        The experiment of forced answers whose probe is tested. The default is to ingest one, named
+        NAME-forced.
+
+    Returns
+    -------
+    A result with the experiment's `name`, `counts` of its responses, and any `transfer` rows.
+    """
+    from fcdb import generation
+    from fcdb.queries import load_queries
+
+    request = generation.Request(
+        load_queries(queries, map), ask_options, max_new_tokens, forced, quiet
+    )
+    return generation.generate(db, model, tokenizer, request, options)
+
+
+@command(generate, "generate", without=["max_tokens", "join", "control", "seed"])
+def _generate(db: "DatabaseHandle", call: Callable[..., Any]) -> None:
+    print_text(str(call(db)))
+
+
+_NOT_CHECKED = (
+    *("queries", "name", "limit", "sites", "layers", "tokens", "attention", "store_dtype"),
+    *("max_tokens", "control", "seed", "dtype", "device", "device_map", "scheduler"),
+    *("partition_tokens", "quiet"),
+)
+
+
+@command(plan, "queries check", ["file"], without=_NOT_CHECKED)
+def _check(
+    call: "partial[Any]",
+    file: Annotated[Path | None, Flag(kind=Path)] = None,
+    model: str | None = None,
+) -> None:
+    """Show how a file is read, and whether its words give the labels away. It loads no weights.
+
+    Parameters
+    ----------
+    file
+        The queries. The default is builtin:constraints.
+    model
+        Also show how this model tokenises them.
+    """
+    from fcdb.queries import load_queries
+    from fcdb.queries.leaks import describe_set
+
+    options = dict(call.keywords)
+    read = partial(load_queries, file, options.pop("map", None))
+    lines = describe_set(read())
+    if model is not None:
+        from fcdb.studies.preview import describe_tokens
+
+        query_set = read()  # A stream can be read only once.
+        lines += describe_tokens(model, query_set, options_for(options, query_set.template))
+    print_text("\n".join(f"{label:<13} {text}" for label, text in lines))
+
+
+@command(None, "queries export", ["file"])
+def _export(
+    file: Annotated[Path | None, Flag(kind=Path)] = None,
+    queries: Annotated[str, Flag(metavar="SET")] = "builtin:constraints",
+) -> None:
+    """Write a built-in query set, as a starting point for your own.
+
+    Parameters
+    ----------
+    file
+        A new .csv or .jsonl file. The default is standard output.
+    queries
+        builtin:constraints or builtin:facts.
+    """
+    from fcdb.queries.export import export_pairs
+    from fcdb.queries.readers import BUILTIN, builtin_queries
+
+    rows = builtin_queries(queries.removeprefix(BUILTIN))
+    if file is None:
+        export_pairs(rows, sys.stdout, as_jsonl=False)
+    elif file.exists() or file.suffix.lower() not in (".csv", ".jsonl"):
+        raise UsageError(f"{file} exists, or is not a .csv or .jsonl file. Give another name.")
+    else:
+        with file.open("x", encoding="utf-8", newline="") as opened:
+            export_pairs(rows, opened, as_jsonl=file.suffix.lower() == ".jsonl")

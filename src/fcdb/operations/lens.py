@@ -1,0 +1,128 @@
+"""Reading states as logits, with the plain logit lens or a fitted one."""
+
+from typing import TYPE_CHECKING, Any
+
+from fcdb.errors import UsageError
+from fcdb.operation import operation
+from fcdb.parameters import Name, OneRun, Replace, Save, Scheduler, Seed, SiteName, WhereTokens
+from fcdb.store.tables import Table
+from fcdb.terminal import Reporter
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+    from fcdb.handles import ExperimentHandle
+    from fcdb.store.lens import Lens
+
+FITTED_LENSES = Table(
+    "fitted_lenses",
+    """layer:int kl_plain kl_fitted penalty n_fit:int n_test:int
+    name:text condition:text readout:text run:text held_out seed:int""",
+    "fcdb fit-lens",
+)
+LENS_MAPS = Table("lens_maps", "layer:int unit:int weights:vector bias name:text", "fcdb fit-lens")
+
+
+@operation()
+def load_lens(exp: "ExperimentHandle") -> "Lens":
+    """Load the model's stored final norm and unembedding, for functions in `fcdb.analysis`."""
+    from fcdb.store import lens
+
+    return lens.load_lens(exp.folder.lens_folder)
+
+
+@operation()
+def lens(
+    exp: "ExperimentHandle",
+    states: "xr.DataArray",
+    tokens: Any = None,
+    *,
+    fitted: bool | str = False,
+) -> "xr.DataArray":
+    """Compute the logits that the model would give if some states were its last.
+
+    Parameters
+    ----------
+    states
+        Any array with the dimension `unit`, such as one from `states` or `token_states`.
+    tokens
+        Only these tokens, by id or by exact text, such as [" Paris", " London"]. The default is the
+        whole vocabulary.
+    fitted
+        First pass each state of `resid` through the map that `fit_lens` stored for its layer. For
+        a lens that has a name, give that name.
+
+    Returns
+    -------
+    The array with `vocab` in place of `unit`. It is lazy if `states` is.
+    """
+    from fcdb.analysis.fitted_lens.stored_maps import to_last_layer
+    from fcdb.analysis.lens import apply_lens, whole_states
+
+    stored = load_lens(exp)
+    if fitted:
+        name = fitted if isinstance(fitted, str) else None
+        states = to_last_layer(whole_states(states, stored), exp.folder, name)
+    return apply_lens(states, stored, tokens=tokens)
+
+
+@operation(stores_results=True, command="fit-lens")
+def fit_lens(
+    exp: "ExperimentHandle",
+    *,
+    site: SiteName = "resid",
+    where: WhereTokens = None,
+    run: OneRun = None,
+    readout: str | None = None,
+    held_out: float = 0.2,
+    seed: Seed = 0,
+    name: Name = None,
+    save: Save = True,
+    replace: Replace = False,
+    scheduler: Scheduler = None,
+    quiet: bool = False,
+) -> "pd.DataFrame":
+    """Fit an affine map from each stored layer to the last, which makes early layers readable.
+
+    The maps are ridge regressions. They are stored in `lens_maps`, for `lens(states, fitted=True)`.
+
+    Parameters
+    ----------
+    site
+        The site to read. Only resid can be read as logits.
+    readout
+        Use only this token of each run, such as last. The default is every token but the first.
+    held_out
+        The share of the queries on which the lens is tested.
+    seed
+        The seed for choosing the held-out queries.
+
+    Returns
+    -------
+    The rows of `fitted_lenses`. For each layer, `kl_plain` and `kl_fitted` are the held-out KL
+    divergences of the plain and the fitted lens from the model's own prediction, in nats.
+    """
+    from fcdb.analysis.fitted_lens.pipeline import fit_layers
+    from fcdb.analysis.fitted_lens.stored_maps import lens_key
+    from fcdb.store.materialize import Output, Part, materialize
+
+    if site != "resid":
+        raise UsageError(f"A lens reads resid, not {site}. Leave out `--site`.")
+    if not 0 < held_out < 1:
+        raise UsageError(
+            f"`--held-out` is a share of the queries, between 0 and 1, not {held_out!r}."
+        )
+    exp._coverage()
+    view = exp._view(site, where, run)
+    options = {"readout": readout, "run": run, "held_out": held_out, "seed": seed}
+
+    def compute(output: Output) -> None:
+        for maps, scores in fit_layers(view, readout, held_out, seed, scheduler, Reporter(quiet)):
+            output.append(LENS_MAPS, maps.assign(name=name))
+            output.append(FITTED_LENSES, scores.assign(name=name, condition=where, **options))
+
+    parameters = options | {"queries": view.fingerprint}
+    parts = [Part(table, lens_key(name), parameters) for table in (FITTED_LENSES, LENS_MAPS)]
+    result = materialize(view.folder, parts, compute, replace=replace, save=save)
+    return result.read(FITTED_LENSES).to_pandas().loc[:, :"n_test"]

@@ -1,0 +1,151 @@
+"""Activation patching and circuits, which run the model again."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fcdb.errors import NotApplicableError
+from fcdb.operation import Flag, command, operation
+from fcdb.parameters import Condition, Where
+from fcdb.patching import tables  # noqa: F401 (Importing it declares the tables.)
+from fcdb.patching.options import DRAWN_EDGES, CircuitOptions, PatchOptions, SweepName, short_name
+from fcdb.printing import print_records, print_text
+from fcdb.terminal import Reporter
+
+if TYPE_CHECKING:
+    from fcdb.handles import ExperimentHandle
+    from fcdb.patching.circuit_tables import Circuit
+    from fcdb.store.selection import Selection
+
+
+@operation(stores_results=True, options=PatchOptions)
+def patch(
+    exp: "ExperimentHandle",
+    sweep: SweepName | None = None,
+    *,
+    where: Where = None,
+    quiet: bool = False,
+    **options: Any,
+) -> int:
+    """Run activation patching, or resume it. This loads the model.
+
+    Each patch replaces one activation of a run with that of another run, and measures the change in
+    the logits. The rows go to the table `patching`, and their summaries to `patch_curves`. Patches
+    that are stored already are not run again.
+
+    Returns
+    -------
+    The number of new rows.
+    """
+    from fcdb.store.results import read_provenance, result_tables
+
+    everything, checked = _pairs(exp, "Patching"), PatchOptions(sweep=sweep, **options)
+    query_ids = exp._view(where=where).query_ids
+    if sweep == "direction":
+        exp.analyze("probes", quiet=quiet)
+    from fcdb.patching import pipeline
+
+    n_rows = pipeline.patch(everything, query_ids, checked, Reporter(quiet))
+    if "patching" in result_tables(exp.folder):
+        exp.analyze("patch_curves", quiet=quiet)
+    if read_provenance(exp.folder, "findings"):
+        exp.analyze("findings", quiet=quiet)
+    return n_rows
+
+
+@command(patch, "patch")
+def _patch(exp: "ExperimentHandle", call: "partial[Any]") -> None:
+    n_rows, sweep = call(exp), call.keywords.get("sweep")
+    summary = "`fcdb sql --saved table6` and `--saved patch_sites` summarise them."
+    if sweep in ("contrast", "attribution", "path", "zero", "mean"):
+        _print_top_sites(exp, sweep, call.keywords.get("site"), call.keywords.get("to"))
+        summary = "`fcdb sql --saved patch_top` lists every sweep's strongest sites."
+    print_text(f"{exp.name}: {n_rows:,} new rows in patching. {summary}")
+
+
+def _print_top_sites(exp: "ExperimentHandle", sweep: str, site: str | None, to: str | None) -> None:
+    from fcdb.patching.sweeps import path_variant
+
+    rows = exp.saved("patch_top").df()
+    rows = rows[rows["sweep"].str.startswith(f"{sweep}_{short_name('site', site) or ''}")]
+    if sweep == "path":
+        rows = rows[rows["variant"] == path_variant(to, exp.manifest.shape)]
+    for (name, variant), top in rows.groupby(["sweep", "variant"]):
+        remark = " (estimates; `exact` is a real patch)" * (sweep == "attribution")
+        print_text(f"The strongest sites for logit_diff in {f'{name} {variant}'.strip()}{remark}:")
+        shown = top.loc[:, "layer":].dropna(axis=1, how="all").round(3)
+        if "recovery" in shown:
+            shown = shown.drop(
+                columns=["effect_low", "effect_high", "exact_effect"], errors="ignore"
+            )
+        print_records(shown.astype(object).where(shown.notna(), "").to_dict("records"))
+        print()
+
+
+@operation(stores_results=True, options=CircuitOptions)
+def circuit(
+    exp: "ExperimentHandle",
+    *,
+    where: Where = None,
+    test: Condition = None,
+    quiet: bool = False,
+    **options: Any,
+) -> "Circuit":
+    """Score every edge between heads and MLPs, and test the best on held-out prompts.
+
+    Edges are scored by attribution patching and by integrated gradients, between each prompt and
+    its contrast prompt. The rows go to the tables `edges` and `faithfulness`. This loads the model,
+    unless the circuit is stored already.
+
+    Parameters
+    ----------
+    test
+        A SQL condition that selects the queries to hold out. The default is a seeded half.
+
+    Returns
+    -------
+    The circuit. It has the DataFrames `edges` and `faithfulness`, the query ids `scored` and
+    `held_out`, the method `top(n_edges, method)`, and `completeness`.
+    """
+    everything, checked = _pairs(exp, "A circuit"), CircuitOptions(**options)
+    query_ids, test_ids = (exp._view(where=condition).query_ids for condition in (where, test))
+    from fcdb.patching.circuits import find_circuit
+
+    chosen = everything if query_ids is None else everything.only(query_ids)
+    return find_circuit(chosen, test_ids, checked, Reporter(quiet))
+
+
+@command(circuit, "circuit")
+def _circuit(
+    exp: "ExperimentHandle",
+    call: "partial[Any]",
+    figure: Annotated[Path | None, Flag(kind=Path)] = None,
+    edges: int = DRAWN_EDGES,
+) -> None:
+    """Score every edge between heads and MLPs, test the best on held-out prompts, and draw them.
+
+    Parameters
+    ----------
+    figure
+        The png, svg or pdf file to draw in. The default is EXPERIMENT-circuit.png.
+    edges
+        The number of edges that the figure shows.
+    """
+    from fcdb.report.circuit_charts import require_drawable, save_figure
+
+    require_drawable(figure := figure or Path(f"{exp.name}-circuit.png"), edges)
+    found = call(exp)
+    print_text(str(found))
+    save_figure(found, figure, edges)
+    print_text(f"\nThe graph is in {figure}, and the numbers in the tables edges and faithfulness.")
+
+
+def _pairs(exp: "ExperimentHandle", what: str) -> "Selection":
+    from fcdb.studies.forced_completion.selection import has_pairs, study_selection
+
+    if not has_pairs(exp.manifest):
+        raise NotApplicableError(
+            f"{what} needs pairs of runs, with a right and a wrong answer, but {exp.name!r} "
+            "has none."
+        )
+    return study_selection(exp.folder)

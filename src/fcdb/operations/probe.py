@@ -1,0 +1,117 @@
+"""Linear probes on any column."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fcdb.analysis.probe_options import ProbeOptions
+from fcdb.errors import UsageError
+from fcdb.operation import Flag, command, operation
+from fcdb.parameters import TextFormat
+from fcdb.printing import print_json, print_records, print_text
+from fcdb.store.tables import Table
+from fcdb.terminal import Reporter
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from fcdb.handles import ExperimentHandle
+
+_PROBE = "probe:text target:text task:text method:text site:text readout:text"
+_OPTIONS = "condition:text pooled_over:text groups:texts max_rows:int seed:int"
+COLUMN_PROBES = Table(
+    "column_probes",
+    f"""{_PROBE} test_experiment:text layer:int depth metric:text score low high chance baseline
+    baseline_kind:text p p_baseline accuracy auroc train_score n:int n_groups:int converged:bool
+    {_OPTIONS} permutations:int""",
+    "fcdb probe",
+)
+DIRECTIONS = Table(
+    "directions", f"{_PROBE} layer:int class:text weights:vector intercept {_OPTIONS}", "fcdb probe"
+)
+
+
+def _column_name(option: str, column: Any) -> Any:
+    if not isinstance(column, str):
+        raise UsageError("Give a column's name. To probe labels of your own, exp.save them.")
+    return column
+
+
+@operation(stores_results=True, options=ProbeOptions)
+def probe(
+    exp: "ExperimentHandle",
+    column: Annotated[str, _column_name],
+    *,
+    test: Annotated[Any, Flag(metavar="EXP")] = None,
+    quiet: bool = False,
+    **options: Any,
+) -> "xr.Dataset":
+    """Fit a linear probe of a column at each layer, with a p-value and a baseline.
+
+    Scores are cross-validated, and related rows stay in one fold. The figures are stored in
+    `column_probes` and the weights in `directions`, where "probe:NAME" then finds them. A probe's
+    score for a state is `state @ weights + intercept`.
+
+    Parameters
+    ----------
+    column
+        The column to predict: of `queries`, `runs` or `tokens`, or of a table that has `query_id`.
+        If several tables have it, write TABLE.COLUMN.
+    test
+        Another experiment of the same model, or its name, on which to score the probe.
+
+    Returns
+    -------
+    A Dataset by layer. `score` is the balanced accuracy, or R² for a quantity, with a 95% interval
+    from `low` to `high`. `baseline` is the best score that needs no model. `p` tests the score
+    against permuted labels, and `p_baseline` against the baseline. Both are corrected across
+    layers.
+
+    Examples
+    --------
+    >>> exp.probe("correct", readout="max", over="segment = 'response'")  # doctest: +SKIP
+    """
+    from fcdb.analysis.probes.column_probe import ColumnProbe
+    from fcdb.store.materialize import Output, Part, materialize
+    from fcdb.store.results import inputs_read
+
+    checked, reporter, attrs = ProbeOptions(**options), Reporter(quiet), exp._coverage()
+    folder = exp.folder
+    # The direction does not depend on the test experiment, so that is looked at only afterwards.
+    train = ColumnProbe.training_rows(folder, column, checked)
+    fit_inputs, tested = inputs_read(folder), None if test is None else exp._sibling(test)
+    if tested is not None and (of_test := tested._coverage()):
+        attrs["test_coverage"] = of_test["coverage"]
+    fitted = ColumnProbe.of(
+        folder, column, train, None if tested is None else tested.folder, checked
+    )
+    for line in (fitted.description, *fitted.notes):
+        reporter.say(f"{exp.name}: {line}")
+
+    def compute(output: Output) -> None:
+        figures, directions = fitted.fit(reporter)
+        output.append(COLUMN_PROBES, figures)
+        output.append(DIRECTIONS, directions)
+        output.notes[COLUMN_PROBES.name] = fitted.notes
+
+    parts = [
+        Part(DIRECTIONS, fitted.direction_key, fitted.fit_parameters, fit_inputs),
+        Part(COLUMN_PROBES, fitted.score_key, fitted.score_parameters),
+    ]
+    result = materialize(folder, parts, compute, replace=checked.replace, save=checked.save)
+    rows = result.read(COLUMN_PROBES).to_pandas()
+    if not rows["converged"].all():
+        reporter.say(f"{exp.name}: Some fits did not converge. `converged` says where.")
+    return fitted.dataset(rows).assign_attrs(attrs)
+
+
+@command(probe, "probe", ["column"])
+def _probe(exp: "ExperimentHandle", call: Callable[..., Any], output: TextFormat = "table") -> None:
+    result = call(exp)
+    rows = result.to_dataframe().reset_index()
+    if output == "json":
+        return print_json(rows.to_dict("records"))
+    print_records(rows.drop(columns=["depth", "chance", "converged"]).round(3).to_dict("records"))
+    print_text(
+        f"\nThe score is {result.metric}, and chance is {rows['chance'].iloc[0]:.3g}. The best "
+        f"baseline is {result.baseline_kind}. p is corrected across layers."
+    )

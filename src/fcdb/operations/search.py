@@ -1,0 +1,264 @@
+"""Searching the stored states: tokens along a direction, and the runs nearest to a query."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fcdb.errors import UsageError
+from fcdb.operation import Doc, Flag, command, operation
+from fcdb.parameters import (
+    Count,
+    Direction,
+    Layer,
+    Name,
+    OneRun,
+    Over,
+    Readout,
+    Replace,
+    RowFormat,
+    Save,
+    Scheduler,
+    Site,
+    SkipFirst,
+    Where,
+    WhereTokens,
+)
+from fcdb.printing import print_rows, table_lines
+from fcdb.store.tables import Table
+from fcdb.validation import Between
+
+if TYPE_CHECKING:
+    import duckdb
+    import pandas as pd
+
+    from fcdb.analysis.token_search import Axis
+    from fcdb.handles import ExperimentHandle
+    from fcdb.store.token_scan import TokenScan
+
+PROJECTIONS = Table(
+    "projections",
+    "projection:text site:text layer:int query_id:text run:text position:int score",
+    "fcdb project",
+)
+Unit = Annotated[
+    int | None, Between(0), Doc("The number of one unit or neuron, in place of a direction.")
+]
+K = Annotated[Count, Flag("--k -k"), Doc("The number of rows to return.")]
+
+
+@operation()
+def top(
+    exp: "ExperimentHandle",
+    direction: Direction = None,
+    layer: Layer = None,
+    k: K = 20,
+    *,
+    unit: Unit = None,
+    site: Site = None,
+    where: WhereTokens = None,
+    run: OneRun = None,
+    lowest: bool = False,
+    one_per_query: bool = False,
+    skip_first: SkipFirst = True,
+    context: Annotated[int, Between(0)] = 8,
+    scheduler: Scheduler = None,
+) -> "pd.DataFrame":
+    """Find the tokens that score highest on a direction, a unit or an SAE feature.
+
+    A score is the state's dot product with the direction. A probe's score adds its intercept, and a
+    feature's is the value that `encode` stored. A token that several runs share is listed once.
+
+    Parameters
+    ----------
+    lowest
+        Find the lowest scores instead.
+    one_per_query
+        List only each query's best token.
+    context
+        The number of tokens to show on each side.
+
+    Returns
+    -------
+    One row for each token, best first, with `query_id`, `run`, `position`, `score` and `context`.
+
+    Examples
+    --------
+    >>> exp.top("probe:topic", layer=6, where="span = 'assistant_1'")  # doctest: +SKIP
+    """
+    from fcdb.analysis import token_search as search
+    from fcdb.analysis.features.directions import names_feature
+    from fcdb.report.highlights import TopTokens
+
+    ranking, attrs = search.Ranking(k, lowest, one_per_query), {}
+    if names_feature(direction) and unit is None:
+        view = exp._view(site, where, run)
+        sae, feature = search.encoded_feature(view.folder, direction, site, layer)
+        attrs = search.feature_coverage(view, sae)
+        rows = search.top_of_feature(view, sae["sae"], feature, ranking, skip_first=skip_first)
+    else:
+        scan, axis = _along(exp, direction, unit, site, layer, where, run, skip_first)
+        rows = search.top_tokens(scan, axis, ranking, scheduler)
+    return TopTokens.of(search.with_contexts(exp.folder, rows, context), exp._coverage() | attrs)
+
+
+@command(top, "top", ["experiment", "direction"])
+def _top(exp: "ExperimentHandle", call: Callable[..., Any], output: RowFormat = "table") -> None:
+    from fcdb.report.highlights import in_reverse_video
+
+    rows = call(exp)
+    if output == "table" and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        print(*map(in_reverse_video, table_lines(rows.to_dict("records"), list(rows))), sep="\n")
+    else:
+        print_rows(rows, output)
+
+
+@operation(stores_results=True, command="project", arguments=["experiment", "direction"])
+def project(
+    exp: "ExperimentHandle",
+    direction: Direction = None,
+    layer: Layer = None,
+    *,
+    name: Name = None,
+    unit: Unit = None,
+    site: Site = None,
+    where: WhereTokens = None,
+    run: OneRun = None,
+    skip_first: SkipFirst = True,
+    save: Save = True,
+    replace: Replace = False,
+    scheduler: Scheduler = None,
+) -> "duckdb.DuckDBPyRelation":
+    """Score every token along a direction, and store the scores in the table `projections`.
+
+    A score is the state's dot product with the direction. A probe's score adds its intercept.
+
+    Parameters
+    ----------
+    name
+        The projection's name. An array needs one. The default is `direction` as it is written, or
+        unit:N.
+
+    Returns
+    -------
+    A relation with one row for each token of each run.
+    """
+    import duckdb
+
+    from fcdb.analysis.token_search import token_scores
+    from fcdb.store.materialize import Output, Part, materialize
+    from fcdb.store.sql_views import sql_text
+
+    scan, axis = _along(exp, direction, unit, site, layer, where, run, skip_first)
+    if name is None and not isinstance(direction, str | os.PathLike | None):
+        raise UsageError('Give the projection a name, as in name="sentiment".')
+    name = name or (f"unit:{unit}" if direction is None else str(direction))
+    labels = {"projection": name, "site": scan.capture.site, "layer": scan.layer}
+
+    def compute(output: Output) -> None:
+        for rows in token_scores(scan, axis, scheduler):
+            output.append(PROJECTIONS, rows.assign(**labels))
+
+    exp._coverage()
+    parameters = {"where": where, "run": run, "skip": skip_first, "direction": axis.digest()}
+    part = Part(PROJECTIONS, json.dumps(labels), parameters)
+    result = materialize(scan.folder, [part], compute, replace=replace, save=save)
+    if not save:
+        return duckdb.from_arrow(result.read(PROJECTIONS), connection=duckdb.connect())
+    own = f"projection = {sql_text(name)} AND site = '{scan.capture.site}'"
+    return exp.sql(f"FROM projections WHERE {own} AND layer = {scan.layer}")
+
+
+def _along(
+    exp: "ExperimentHandle",
+    direction: Any,
+    unit: int | None,
+    site: str | None,
+    layer: int | None,
+    where: str | None,
+    run: str | None,
+    skip_first: bool,
+) -> "tuple[TokenScan, Axis]":
+    """Return the tokens to score, and what to score them on."""
+    from fcdb.analysis.directions import find_direction, probe_intercept
+    from fcdb.analysis.features.directions import find_feature, names_feature
+    from fcdb.analysis.token_search import Axis
+
+    if (direction is None) == (unit is None):
+        raise UsageError("Give either a direction or a unit.")
+    if names_feature(direction):
+        sae, _ = find_feature(exp.folder, direction)
+        site, layer = site or sae["site"], sae["output_layer"] if layer is None else layer
+    scan = exp._view(site, where, run).scan(layer)
+    scan, site = scan.without_first() if skip_first else scan, scan.capture.site
+    if unit is None:
+        place = scan.folder, direction, site, scan.layer
+        return scan, Axis(find_direction(*place), probe_intercept(*place))
+    if unit >= scan.width:
+        raise UsageError(f"{site} has no unit {unit}. Choose from 0 to {scan.width - 1}.")
+    return scan, Axis(unit)
+
+
+@operation()
+def neighbours(
+    exp: "ExperimentHandle",
+    query: Any,
+    layer: Layer = None,
+    k: K = 10,
+    *,
+    readout: Readout = None,
+    site: Site = None,
+    where: Where = None,
+    run: OneRun = None,
+    over: Over = None,
+    centred: bool = False,
+) -> "pd.DataFrame":
+    """Find the runs whose states are most similar to a query's, or to a vector.
+
+    Parameters
+    ----------
+    query
+        The id of a stored query, which stands for its first run or for `run`, and is not its own
+        neighbour. Or a vector with one value for each unit.
+    centred
+        Subtract the mean of the runs' states first.
+
+    Returns
+    -------
+    One row for each neighbour, best first, with `query_id`, `run` and the cosine `similarity`.
+    """
+    from fcdb.analysis.directions import find_direction
+    from fcdb.analysis.neighbours import nearest
+    from fcdb.frames import PrintableFrame
+
+    candidates = exp._view(site, where, run).readouts(readout, over)
+    layer = candidates.stored_layer(layer)
+    if query_id := str(query) if isinstance(query, str | Integral) else None:
+        own = replace(candidates, selection=exp._query(query_id))
+        own = own if run is None else own.of_run(run)
+        [vector] = own.of_run(own.first_run).at(layer).compute()
+    else:
+        vector = find_direction(exp.folder, query, candidates.site, layer)
+    rows = nearest(candidates, layer, vector, k, centred=centred, but=query_id)
+    return PrintableFrame.of(rows, exp._coverage())
+
+
+@command(neighbours, "neighbours", ["experiment", "query"])
+def _neighbours(
+    exp: "ExperimentHandle",
+    call: Callable[..., Any],
+    query: Annotated[str | None, Doc("The id of a stored query.")] = None,
+    vector: Annotated[
+        Path | None,
+        Flag(kind=Path, metavar="FILE"),
+        Doc("A .npy or .safetensors file with a vector, in place of a query."),
+    ] = None,
+    output: RowFormat = "table",
+) -> None:
+    if (start := query or vector) is None or (query and vector):
+        raise UsageError("Give either a query's id or --vector FILE.")
+    print_rows(call(exp, start), output)

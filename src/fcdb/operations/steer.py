@@ -1,0 +1,96 @@
+"""Steering, which runs the model again with a direction added or projected out."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fcdb.errors import UsageError
+from fcdb.operation import Flag, command, operation
+from fcdb.parameters import Direction, Layers, TextFormat, Where
+from fcdb.patching.steering_options import Scales, SteerOptions
+from fcdb.printing import basis_of, intervals, print_json, print_records, print_relation, print_text
+from fcdb.terminal import Reporter
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fcdb.handles import ExperimentHandle
+
+_RESPONSES = """
+    SELECT query_id, steer, scale, response FROM steering
+    WHERE steer IN ($steer, $steer || '-random') AND list_contains($scales, scale)
+    QUALIFY query_id = min(query_id) OVER () ORDER BY ALL"""
+
+
+@operation(stores_results=True, options=SteerOptions)
+def steer(
+    exp: "ExperimentHandle",
+    direction: Direction,
+    layer: Annotated[Layers, Flag("--layer --layers")] = None,
+    scale: Scales = 1,
+    *,
+    where: Where = None,
+    quiet: bool = False,
+    **options: Any,
+) -> "pd.DataFrame":
+    """Run the queries with a direction added or projected out. This loads the model.
+
+    A random direction of the same length always runs too, as a control. The rows go to the table
+    `steering` and a description of the edit to `steers`. Stored rows are not computed again.
+
+    Parameters
+    ----------
+    layer
+        The layers to edit, as in 8, 6,9 or 8:16. They need not be stored. The default is an SAE
+        feature's own layer, or else the only stored one.
+
+    Returns
+    -------
+    One row for each measure and scale. `effect` is the mean change from scale 0, `random` is that
+    of the control, and `difference` is the first minus the second. Each has a 95% interval.
+
+    Examples
+    --------
+    >>> exp.steer("probe:sentiment", layer=8, scale=[-4, 4], generate=20)  # doctest: +SKIP
+    """
+    from fcdb.frames import PrintableFrame
+
+    checked, query_ids = SteerOptions(scale=scale, **options), exp._view(where=where).query_ids
+    layers, attrs = _steered_layers(exp, direction, layer, checked.site), exp._coverage()
+    from fcdb.patching.steering import run_steering
+
+    effects = run_steering(exp.folder, query_ids, direction, layers, checked, Reporter(quiet))
+    return PrintableFrame.of(effects, attrs)
+
+
+def _steered_layers(exp: "ExperimentHandle", direction: Any, layer: Layers, site: str) -> list[int]:
+    from fcdb.analysis.features.directions import find_feature, names_feature
+    from fcdb.store.layer_choice import layer_parts, picked_layers
+
+    manifest = exp.manifest
+    if layer is None and names_feature(direction):
+        layer = find_feature(exp.folder, direction)[0]["output_layer"]
+    if layer is not None:
+        layers = picked_layers(layer_parts(layer, [site], manifest.shape), site, manifest.shape)
+    else:
+        layers = {n for c in manifest.captures if c.site == site for n in c.layers}
+    if not layers or (layer is None and len(layers) > 1):
+        raise UsageError("Say where to steer, as in `--layer 8`. It need not be a stored layer.")
+    return sorted(layers)
+
+
+@command(steer, "steer")
+def _steer(exp: "ExperimentHandle", call: "partial[Any]", output: TextFormat = "table") -> None:
+    effects = call(exp)
+    if output == "json":
+        return print_json(effects.to_dict("records"))
+    changes = {c: intervals(effects, c, f"{c}_") for c in ("effect", "random", "difference")}
+    shown = effects[["measure", "scale", "mean"]].round({"mean": 3}).assign(**changes)
+    print_records(shown.to_dict("records"))
+    print_text(f"\nEffects are changes from scale 0, {basis_of(effects)}.")
+    if not call.keywords.get("save", True):
+        return
+    print_text(f"In the table steering, this edit is {effects['steer'][0]!r}.")
+    if call.keywords.get("generate"):
+        asked = {"steer": effects["steer"][0], "scales": effects["scale"].tolist()}
+        print_text("\nThe responses to one query:")
+        print_relation(exp.sql(_RESPONSES, asked), "table")

@@ -1,0 +1,61 @@
+"""Testing one experiment's truth probes on another experiment."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fcdb.operation import command, operation
+from fcdb.parameters import Save, TextFormat
+from fcdb.printing import print_json, print_records
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fcdb.handles import DatabaseHandle
+
+
+@operation(stores_results=True)
+def transfer(
+    db: "DatabaseHandle", train: Any, test: Any, *, save: Save = True, quiet: bool = False
+) -> "pd.DataFrame":
+    """Test the probes for right against wrong answers of one experiment on another experiment.
+
+    A query that both have is scored by a probe that never saw it. The rows are stored in the test
+    experiment's table `cross_transfer`.
+
+    Parameters
+    ----------
+    train
+        The experiment whose probes are used.
+    test
+        The experiment to score. It must be of the same model.
+
+    Returns
+    -------
+    One row for each readout and layer, with the `auroc`, its 95% interval and the baselines.
+    """
+    from fcdb.store.same_model import require_same_model
+    from fcdb.studies.forced_completion.cross_experiment import cross_transfer
+    from fcdb.studies.forced_completion.own_answers import generation_geometry
+
+    trained, tested = db[train], db[test]
+    for exp in (trained, tested):
+        exp.require_forced_completion("A transfer")
+    require_same_model(trained.folder, tested.folder)
+    is_generated = tested.manifest.settings.kind == "generated"
+    trained.analyze("probes", quiet=quiet)
+    if is_generated:
+        tested.analyze("responses", quiet=quiet)
+    rows = cross_transfer(trained.folder, tested.folder, save)
+    if is_generated and save:
+        generation_geometry(trained.folder, tested.folder)
+    if "findings" in tested.provenance():
+        tested.analyze("findings", quiet=quiet)
+    return rows
+
+
+@command(transfer, "transfer", ["train", "test"])
+def _transfer(db: "DatabaseHandle", call: Callable[..., Any], output: TextFormat = "table") -> None:
+    records = (
+        call(db).sort_values(["readout", "layer"]).dropna(axis=1, how="all").to_dict("records")
+    )
+    print_json(records) if output == "json" else print_records(records)

@@ -1,0 +1,154 @@
+"""Checking a call's arguments against the annotations of its function.
+
+An annotation can carry checks of its own, as `Annotated[int, Between(1, 10)]` does. A check is
+called with the option's name and its value, and returns the value to use.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import wraps
+from itertools import islice
+from numbers import Integral, Real
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
+
+from fcdb.calls import api_call
+from fcdb.errors import UsageError, flag
+
+# The largest number that a table's column holds.
+MAX_COUNT = 2**63 - 1
+Validated = TypeVar("Validated", bound=Callable[..., Any])
+_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "a text"}
+
+
+class KeywordError(UsageError, TypeError):
+    """A keyword that a function does not take. It is a TypeError too, as Python's own is."""
+
+
+@dataclass(frozen=True)
+class Between:
+    """A check that an option is a whole number within these bounds."""
+
+    least: int = 1
+    most: int = MAX_COUNT
+
+    def __call__(self, option: str, value: Any) -> int:
+        if not _is_instance(value, int) or value < self.least:
+            raise UsageError(
+                f"{flag(option)} must be a whole number, {self.least} or more, not {value!r:.80}."
+            )
+        if value > self.most:
+            raise UsageError(f"{flag(option)} must be at most {self.most:,}.")
+        return int(value)
+
+
+def printable_name(option: str, name: Any) -> str:
+    """Check that a result's name can be shown in a table."""
+    if not (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
+        raise UsageError(
+            f"{flag(option)} must be a printable text of 1 to 200 characters, not {name!r:.80}."
+        )
+    return name
+
+
+def short_list(option: str, values: Iterable[Any], most: int) -> list[Any]:
+    """Return the values as a list, or refuse them without reading on if there are too many."""
+    if len(entries := list(islice(values, most + 1))) > most:
+        raise UsageError(f"{flag(option)} takes at most {most:,} values.")
+    return entries
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return a question that offers the known names which `name` may be a slip for, or "".
+
+    >>> suggestion("layer", ["layers", "limit"]), suggestion("temperature", ["template"])
+    ('Did you mean layers?', '')
+    """
+    close = get_close_matches(name, list(known), cutoff=0.75)
+    return f"Did you mean {' or '.join(close)}?" if close else ""
+
+
+def validated(target: Validated) -> Validated:
+    """Make a function, or a class's constructor and public methods, check their arguments."""
+    if isinstance(target, type):
+        for name, member in list(vars(target).items()):
+            if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
+                setattr(target, name, validated(member))
+        return cast(Validated, target)
+    signature = inspect.signature(target)
+
+    @wraps(target)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        given = checked_arguments(signature, arguments, keywords)
+        with api_call():
+            return target(**given)
+
+    return cast(Validated, checked)
+
+
+def checked_arguments(
+    signature: inspect.Signature, arguments: Iterable[Any], keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the arguments that a call gives, by name, once each has passed its checks."""
+    parameters = signature.parameters
+    for name in (name for name in keywords if name not in parameters):
+        known = [name for name in parameters if name not in ("self", "exp", "db")]
+        listing = f"Choose from {', '.join(known)}." if known else "This takes none."
+        raise KeywordError(f"There is no option {name!r}. {suggestion(name, known) or listing}")
+    given = signature.bind(*arguments, **keywords).arguments
+    return {name: _checked(name, given[name], parameters[name].annotation) for name in given}
+
+
+def members(annotation: Any) -> Iterator[Any]:
+    """Yield each type that an annotation allows, without what `Annotated` adds."""
+    if get_origin(annotation) is Annotated:
+        yield from members(get_args(annotation)[0])
+    elif get_origin(annotation) in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from members(member)
+    else:
+        yield annotation
+
+
+def metadata(annotation: Any) -> Iterator[Any]:
+    """Yield what `Annotated` adds to an annotation, or to any member of a union."""
+    if get_origin(annotation) is Annotated:
+        yield from metadata(get_args(annotation)[0])
+        yield from get_args(annotation)[1:]
+    elif get_origin(annotation) in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from metadata(member)
+
+
+def _checked(option: str, value: Any, annotation: Any) -> Any:
+    kinds = list(members(annotation))
+    if value is None and NoneType in kinds:
+        return None
+    for check in filter(callable, metadata(annotation)):
+        value = check(option, value)
+    kinds = [kind for kind in kinds if kind is not NoneType]
+    choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
+    if any(kind not in _KINDS and get_origin(kind) is not Literal for kind in kinds):
+        return value  # The function itself knows what it can read.
+    if isinstance(value, str) and value in choices:
+        return value
+    for kind in (kind for kind in kinds if kind in _KINDS and _is_instance(value, kind)):
+        is_huge = type(value) is int and abs(value) > sys.float_info.max
+        return value if is_huge else kind(value)
+    wanted = [f"one of {', '.join(choices)}"] if choices else []
+    wanted += [_KINDS[kind] for kind in kinds if kind in _KINDS]
+    raise UsageError(f"{flag(option)} must be {' or '.join(wanted)}, not {value!r:.80}.")
+
+
+def _is_instance(value: Any, kind: type) -> bool:
+    """Like `isinstance`, but NumPy's scalars count, and a truth value is not a number."""
+    is_truth = isinstance(value, bool) or getattr(value, "dtype", None) == "bool"
+    if kind is bool:
+        return (is_truth and not getattr(value, "ndim", 0)) or (
+            type(value) is int and value in (0, 1)
+        )
+    numbers: dict[type, type] = {int: Integral, float: Real}
+    return not is_truth and isinstance(value, numbers.get(kind, kind))

@@ -1,0 +1,116 @@
+"""The Parquet tables that several stages share, and how any table is read and written."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fcdb.store.files import cached_by_file, reading
+from fcdb.store.locations import Location
+
+_TYPES = {
+    "text": pa.string(),
+    "int": pa.int64(),
+    "bool": pa.bool_(),
+    "float32": pa.float32(),
+    "vector": pa.list_(pa.float32()),
+    "texts": pa.list_(pa.string()),
+    "ids": pa.list_(pa.int32()),
+    "ints": pa.list_(pa.int64()),
+    "": pa.float64(),
+}
+
+
+def schema(columns: str) -> pa.Schema:
+    """From words of the form name:type. Without a type, a column is float64."""
+    parts = (column.partition(":") for column in columns.split())
+    return pa.schema({name: _TYPES[kind] for name, _, kind in parts})
+
+
+# A study adds columns of its own to the first, and each readout adds some to the second.
+QUERIES = schema(
+    "query_id:text status:text n_truncated:int ordinal:int partition:int query_hash:text"
+)
+RUNS = schema("""
+    query_id:text run:text n_tokens:int n_stem:int partition:int
+    stem_start:int tail_start:int stem_pair_start:int tail_pair_start:int
+    path_starts:ints path_lengths:ints path_pair_starts:ints
+    token_ids:ids texts:texts segments:texts spans:texts
+""")
+PARTITIONS = schema("""
+    partition:int token_start:int pair_start:int row_start:int n_tokens:int n_pairs:int n_rows:int
+    needs:ints
+""")
+
+# Each of these holds one entry per token. The `tokens` view unnests them under the second name.
+TOKEN_LISTS = {"token_ids": "token_id", "texts": "text", "segments": "segment", "spans": "span"}
+PATH_LISTS = ["path_starts", "path_lengths", "path_pair_starts"]
+
+OK = "ok"
+
+
+def table_writer(file: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    return pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True)
+
+
+def write_table(file: Path, table: pa.Table) -> None:
+    with table_writer(file, table.schema) as writer:
+        writer.write_table(table)
+
+
+class Footer(NamedTuple):
+    columns: dict[str, pa.DataType]
+    metadata: dict[bytes, bytes]
+    empty: frozenset[str]
+    """The columns that are NULL in every row."""
+    with_gaps: frozenset[str]
+    """The columns that are NULL in some row."""
+
+
+@cached_by_file(2**16)
+def read_footer(file: Location) -> Footer:
+    footer = pq.read_metadata(_for_arrow(file))
+    columns = {field.name: field.type for field in footer.schema.to_arrow_schema()}
+    ours = {key: text for key, text in (footer.metadata or {}).items() if key.startswith(b"fcdb")}
+    n_nulls = dict.fromkeys(columns, 0)
+    for rows in map(footer.row_group, range(footer.num_row_groups)):
+        for chunk in map(rows.column, range(rows.num_columns)):
+            if chunk.path_in_schema in n_nulls and chunk.statistics:
+                n_nulls[chunk.path_in_schema] += chunk.statistics.null_count
+    empty = frozenset(name for name, n in n_nulls.items() if 0 < n == footer.num_rows)
+    return Footer(columns, ours, empty, frozenset(name for name, n in n_nulls.items() if n))
+
+
+def read_batches(
+    file: Location, columns: list[str], n_rows: int = 1024
+) -> Iterator[pa.RecordBatch]:
+    """Yield a table a few rows at a time, so that memory does not grow with it."""
+    with reading(file), _opened(file) as opened:
+        for group in range(opened.num_row_groups):
+            yield from opened.iter_batches(n_rows, [group], columns, use_threads=False)
+
+
+def read_every_row(file: Location) -> None:
+    """Check every page's checksum, a batch at a time."""
+    with _opened(file) as opened:
+        for group in range(opened.num_row_groups):  # pyarrow 18 fails on a file that has none.
+            for _ in opened.iter_batches(row_groups=[group]):
+                pass
+
+
+def read_table(file: Location, **selection: Any) -> pa.Table:
+    with reading(file):
+        # Each of Arrow's threads would keep the memory that it had used.
+        settings = {"partitioning": None, "page_checksum_verification": True, "use_threads": False}
+        return pq.read_table(_for_arrow(file), **settings, **selection)
+
+
+def _opened(file: Location) -> pq.ParquetFile:
+    return pq.ParquetFile(_for_arrow(file), page_checksum_verification=True)
+
+
+def _for_arrow(file: Location) -> Any:
+    """Return a local path as it is, or a remote file that fetches only what is read."""
+    return file if isinstance(file, Path) else file.open()

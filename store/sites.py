@@ -1,0 +1,128 @@
+"""The places in a model whose values fcdb reads, and the arrays in which it stores them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from fcdb.errors import UsageError, flag
+
+Axis = Literal["token", "pair", "row"]
+# A number, some numbers, a slice, or a text such as "6,9" or "8:16".
+Layers = int | str | slice | Iterable[int]
+MAX_LAYERS = 10_000
+ATTENTION = "attention"
+_ATTENTION_DOC = (
+    "Each token's attention weights on itself and on every earlier token, row after row."
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in each block that holds one vector for each token. `model/sites.py` finds it."""
+
+    name: str
+    description: str
+    short_name: str | None = None
+    """Another name that works everywhere, and after which patching names its sweeps."""
+    unit_dim: str = "unit"
+    """Its last dimension in the store. `unit` means that it is as wide as the residual stream."""
+    has_heads: bool = False
+    """Whether its values split into heads, so that only blocks with attention have it."""
+    is_between_blocks: bool = False
+    """Whether layer ℓ enters block ℓ, so that there is one more layer than there are blocks."""
+
+    def n_layers(self, n_blocks: int) -> int:
+        return n_blocks + self.is_between_blocks
+
+
+SITES = {
+    site.name: site
+    for site in (
+        Site(
+            "resid",
+            "The residual stream entering each block, then leaving the last, before the final "
+            "norm.",
+            short_name="residual",
+            is_between_blocks=True,
+        ),
+        Site("attn_out", "What each block's attention adds to the residual stream.", "attn"),
+        Site("mlp_out", "What each block's MLP adds to the residual stream.", "mlp"),
+        Site("mlp_act", "The MLP's neurons: the input of its last projection.", unit_dim="neuron"),
+        Site(
+            "head_out",
+            "The heads' outputs side by side: the input of attention's last projection.",
+            short_name="head",
+            unit_dim="head_unit",
+            has_heads=True,
+        ),
+    )
+}
+
+
+def site_name(option: str, name: object) -> str:
+    """Return the full name of a site that is given by either of its names."""
+    for site in SITES.values():
+        if isinstance(name, str) and name in (site.name, site.short_name):
+            return site.name
+    raise UsageError(
+        f"There is no site {name!r:.80} for {flag(option)}. Choose from {', '.join(SITES)}."
+    )
+
+
+def n_layers_of(site: str, n_blocks: int) -> int:
+    """Return how many layer numbers a site, or attention, has in a model."""
+    return SITES[site].n_layers(n_blocks) if site in SITES else n_blocks
+
+
+def blocks_needed(site: str, layers: Sequence[int]) -> int:
+    """Return how many blocks a pass must go through to reach these layers of a site."""
+    return max(layers, default=0) + 1 - n_layers_of(site, 0)
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One stored array. `axis` is the ragged one, on which all runs lie end to end."""
+
+    site: str
+    """One of `SITES`, or `attention`."""
+    axis: Axis
+    """`token` for every token, `row` for the readouts, and `pair` for attention weights."""
+    layers: tuple[int, ...]
+    width: int
+    """The number of units, or for attention the number of heads."""
+
+    @property
+    def name(self) -> str:
+        """The array's name in `activations.zarr`."""
+        if self.site == "resid":
+            return "hidden" if self.axis == "token" else "readout"
+        return f"{self.site}_readout" if self.axis == "row" else self.site
+
+    @property
+    def dims(self) -> tuple[str, str, str]:
+        if self.site == ATTENTION:
+            return "block", "head", "pair"
+        # In one Zarr group, dimensions of one name must have one length.
+        layer = "layer" if self.site == "resid" else f"{self.site}_layer"
+        return layer, self.axis, SITES[self.site].unit_dim
+
+    @property
+    def description(self) -> str:
+        if self.site == ATTENTION:
+            return _ATTENTION_DOC
+        only = " At the readouts only." if self.axis == "row" else ""
+        return SITES[self.site].description + only
+
+    @property
+    def ragged_dim(self) -> int:
+        return self.dims.index(self.axis)
+
+    def shape(self, length: int) -> tuple[int, int, int]:
+        """Return the array's shape when its ragged axis is `length` long."""
+        if self.axis == "pair":
+            return len(self.layers), self.width, length
+        return len(self.layers), length, self.width
+
+    def n_values(self, length: int) -> int:
+        return prod(self.shape(length))

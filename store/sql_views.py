@@ -1,0 +1,212 @@
+"""The SQL views over a database's files.
+
+They use CASE, because older clients cannot read an `if()` that DuckDB 2 has stored in a catalog.
+"""
+
+import hashlib
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from fcdb.store.column_types import Change, reconcile, unused_name
+from fcdb.store.locations import Location
+from fcdb.store.parquet import OK, TOKEN_LISTS, read_footer
+from fcdb.store.results import BATCH_NAME, PART_NAME, stem_of
+from fcdb.store.survey import Survey
+
+NO_DOWNLOADS: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False
+}
+_MANIFEST_COLUMNS = """{
+    model: 'VARCHAR', lens: 'VARCHAR', created: 'VARCHAR', format_version: 'INTEGER',
+    settings: 'STRUCT(revision VARCHAR, dtype VARCHAR, bos BOOLEAN, template VARCHAR,
+                      "join" VARCHAR, control BOOLEAN, seed BIGINT,
+                      kind VARCHAR, attention VARCHAR, sites VARCHAR[], tokens VARCHAR[],
+                      layers MAP(VARCHAR, INTEGER[]), store_dtype VARCHAR, max_tokens BIGINT,
+                      system VARCHAR, prefix VARCHAR, template_args JSON)',
+    query_set: 'VARCHAR',
+    shape: 'STRUCT(n_layers INTEGER, n_units INTEGER, n_heads INTEGER, n_vocab INTEGER)'
+}"""
+_DIGIT = "[0-9]"
+_EXPERIMENT = "[0-9A-Za-z_]*"
+
+
+def create_views(connection: duckdb.DuckDBPyConnection, selects: dict[str, str]) -> None:
+    for name, select in selects.items():
+        connection.execute(f'CREATE OR REPLACE VIEW "{name}" AS {select}')
+
+
+def sql_text(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def sql_name(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+@dataclass
+class Views:
+    """Each view's SELECT, over committed data only."""
+
+    found: Survey
+    root: Location
+    root_sql: str
+    """A SQL expression for the database's folder, with a slash at its end."""
+    open_ended: bool = False
+    """Whether to cover files that are committed later too, wherever a pattern can do so safely."""
+    guard: str = "true"
+    """A SQL condition that is checked whenever a file is read."""
+    split_columns: dict[str, list[str]] = field(default_factory=dict, init=False)
+    """Each column that has a part for each of its types, with the names of those parts."""
+
+    def selects(self) -> dict[str, str]:
+        commits = self._commits()
+        queries = f"""
+            {self._plan("queries.parquet")} AS planned
+            LEFT JOIN (SELECT *, true AS _stored FROM {commits}) USING (experiment, partition)"""
+        runs = f"{self._plan('runs.parquet')} SEMI JOIN {commits} USING (experiment, partition)"
+        unnested = ", ".join(f"unnest({lists}) AS {name}" for lists, name in TOKEN_LISTS.items())
+        manifests = [folder.path / "manifest.json" for folder in self.found.tables]
+        views = {
+            "experiments": f"""
+                SELECT experiment, model, settings.revision, settings.dtype, shape.n_layers,
+                       n_queries,
+                       CASE WHEN n_stored + n_skipped = n_queries THEN 'complete'
+                            ELSE 'partial' END AS status,
+                       n_stored, n_skipped, shape.n_units, shape.n_heads, shape.n_vocab,
+                       settings.bos, settings.template, settings."join" AS joiner, settings.control,
+                       settings.seed, settings.kind, settings.attention,
+                       lens, created, format_version,
+                       coalesce(settings.sites, ['resid']) AS sites, settings.layers,
+                       coalesce(settings.tokens, ['all']) AS tokens,
+                       coalesce(settings.store_dtype, 'float32') AS store_dtype,
+                       settings.max_tokens, settings.system, settings.prefix, query_set,
+                       settings.template_args::VARCHAR AS template_args
+                FROM (
+                    SELECT parse_path(filename)[-2] AS experiment, *
+                    FROM read_json({self._paths(manifests, "manifest.json")},
+                                   columns = {_MANIFEST_COLUMNS},
+                                   filename = true, hive_partitioning = false)
+                ) JOIN (
+                    SELECT experiment, count(*) AS n_queries, count(_stored) AS n_stored,
+                           count(*) FILTER (status <> '{OK}') AS n_skipped
+                    FROM {queries} GROUP BY experiment
+                ) USING (experiment)
+                ORDER BY experiment""",
+            "queries": f"""
+                SELECT planned.* FROM {queries} WHERE _stored OR status <> '{OK}'
+                ORDER BY experiment, ordinal""",
+            "runs": f"SELECT * EXCLUDE ({', '.join(TOKEN_LISTS)}) FROM {runs}",
+            "tokens": f"""
+                SELECT experiment, query_id, run, unnest(range(n_tokens)) AS position, {unnested}
+                FROM {runs}""",
+        }
+        for table in sorted(set().union(*self.found.tables.values()) - set(views)):
+            files = [file for of in self.found.tables.values() for file in of.get(table, ())]
+            stem, condition = _pattern_of(files)
+            source = self._parquet(files, f"results/{table}/{stem}.parquet", condition)
+            views[table] = f"SELECT * FROM {source}"
+        return views
+
+    def _commits(self) -> str:
+        pattern = f"commits/{_DIGIT * 6}.json"
+        numbers = self.found.committed
+        if self.open_ended:
+            files = [f.commit_file(n) for f in self.found.tables for n in numbers[f.name]]
+            if self._matches_exactly(pattern, files):
+                return f"""(
+                    SELECT parse_path(file)[-3] AS experiment,
+                           parse_filename(file, true)::BIGINT AS partition
+                    FROM glob({self._paths(files, pattern)})
+                )"""
+        selects = (
+            f"SELECT {sql_text(name)} AS experiment, unnest({listed}::BIGINT[]) AS partition"
+            for name, listed in numbers.items()
+        )
+        return f"({' UNION ALL '.join(selects)})"
+
+    def _plan(self, name: str) -> str:
+        files = [part / name for part in self.found.plan_parts]
+        return self._parquet(files, f"plan/{_DIGIT * 4}/{name}")
+
+    def _parquet(self, files: list[Location], pattern: str, condition: str = "true") -> str:
+        columns = reconcile(files)
+        self.split_columns |= columns.split
+        file = unused_name("_file", columns.names)
+        # An experiment is named by its folder, so that the folder can be renamed or copied.
+        selects = (
+            f"""
+            SELECT parse_path({file})[-4] AS experiment, * EXCLUDE ({file}) {_applying(changes)}
+            FROM (SELECT * {_kept_from_filters(group, file)}
+                  FROM read_parquet({self._paths(group, pattern)}, filename = '{file}',
+                                    union_by_name = true, hive_partitioning = false))
+            WHERE {condition.replace("FILE_NAME", f"parse_filename({file})")} AND {self.guard}"""
+            for changes, group in columns.groups.items()
+        )
+        # Older DuckDB fixes a view's columns when it is made, so new ones must change its text.
+        digest = hashlib.sha256(repr(_layouts(files)).encode()).hexdigest()
+        return f"(/* {digest} */ {' UNION ALL BY NAME '.join(selects)})"
+
+    def _paths(self, files: list[Location], pattern: str) -> str:
+        """Return a SQL list that names these files, by an experiment's `pattern` if it can."""
+        if self.open_ended and self._matches_exactly(pattern, files):
+            names = [f"{_EXPERIMENT}/{pattern}"]
+        else:
+            names = ["/".join(file.parts[len(self.root.parts) :]) for file in files]
+        # DuckDB takes a path that has a backslash literally, and any other as a pattern.
+        root = self.root_sql
+        escaped = rf"""CASE WHEN contains({root}, '\') THEN {root}
+                            ELSE regexp_replace({root}, '[*?[]', '[\0]', 'g') END"""
+        return f"[{escaped} || name FOR name IN [{', '.join(map(sql_text, names))}]]"
+
+    def _matches_exactly(self, pattern: str, files: list[Location]) -> bool:
+        root = self.root
+        return isinstance(root, Path) and set(root.glob(f"{_EXPERIMENT}/{pattern}")) == set(files)
+
+
+def _pattern_of(files: list[Location]) -> tuple[str, str]:
+    """Return a glob for the names of a table's files, and a condition that no copy of one meets."""
+    stems = [stem_of(file) for file in files]
+    if all(map(BATCH_NAME.fullmatch, stems)):
+        return f"{_DIGIT * 19}*", f"regexp_full_match(FILE_NAME, '{BATCH_NAME.pattern}[.]parquet')"
+    return "[0-9a-f]" * 16 if all(map(PART_NAME.fullmatch, stems)) else "all", "true"
+
+
+def _layouts(files: list[Location]) -> list[tuple[tuple[str, pa.DataType], ...]]:
+    """Return each different list of columns and types that the files have."""
+    return list(dict.fromkeys(tuple(read_footer(file).columns.items()) for file in files))
+
+
+def _kept_from_filters(files: list[Location], file_column: str) -> str:
+    """Return a clause after `*` that keeps conditions on converted columns out of the scan.
+
+    DuckDB 1.3 can test such a condition against another column, and fail or give the wrong rows.
+    It converts lists and structs, and columns whose type differs between files. A condition that
+    also depends on the file's name is tested after the scan.
+    """
+    types: dict[bytes, pa.DataType] = {}
+    converted = {}
+    for name, kind in chain.from_iterable(_layouts(files)):
+        key = name.encode().lower()  # As in SQL, only ASCII letters have a case.
+        if name and (types.setdefault(key, kind) != kind or pa.types.is_nested(kind)):
+            converted[key] = sql_name(name)
+    parts = [f"CASE WHEN {file_column} <> '' THEN {c} END AS {c}" for c in converted.values()]
+    return f"REPLACE ({', '.join(parts)})" if parts else ""
+
+
+def _applying(changes: tuple[Change, ...]) -> str:
+    """Return the clauses after `*` that make these changes."""
+    casts, renames = [], []
+    for change in changes:
+        column = sql_name(change.column)
+        if change.is_empty:
+            casts.append(f"NULL AS {column}")
+        elif change.new_name is None:
+            casts.append(f"{column}::DOUBLE AS {column}")
+        else:
+            renames.append(f"{column} AS {sql_name(change.new_name)}")
+    clauses = {"REPLACE": casts, "RENAME": renames}
+    return " ".join(f"{word} ({', '.join(parts)})" for word, parts in clauses.items() if parts)

@@ -1,0 +1,294 @@
+"""A view: the queries, runs, tokens and site that a call reads, and the ways to read them."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import xarray as xr
+
+from fcdb.errors import NotApplicableError, UsageError
+from fcdb.store.catalog import Condition, session
+from fcdb.store.checked_json import digest
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.gather import column_by_grid
+from fcdb.store.labelled import Labelled, readout_capture
+from fcdb.store.layout import LAST, MEAN, POOLINGS, Indices
+from fcdb.store.manifest import not_stored
+from fcdb.store.results import note_input
+from fcdb.store.selection import Selection, TokenRanges
+from fcdb.store.sites import Capture
+from fcdb.store.sql_views import sql_text
+from fcdb.store.token_scan import Segments, TokenScan, require_runs, stored_layer, token_capture
+
+# Consecutive positions differ from their ranks by the same amount.
+_RANGES = """
+    SELECT query_id, run, min(position)::BIGINT AS start, max(position)::BIGINT + 1 AS stop FROM (
+        SELECT *, position - row_number() OVER (PARTITION BY query_id, run ORDER BY position) AS gap
+        FROM (SELECT DISTINCT query_id, run, position {source}) WHERE position IS NOT NULL
+    ) GROUP BY query_id, run, gap ORDER BY ALL"""
+_RUN_KEYS = ["query_id", "run", "partition"]
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Part of an experiment. Nothing is read until one of its readers is asked for."""
+
+    folder: ExperimentFolder
+    site: str
+    where: str | None = None
+    runs: Sequence[str] | None = None
+    reserved: Collection[str] = ()
+    """Names that the user's columns must not take as coordinates."""
+
+    @classmethod
+    def of(
+        cls,
+        folder: ExperimentFolder,
+        site: str | None = None,
+        where: str | None = None,
+        run: str | Sequence[str] | None = None,
+        reserved: Collection[str] = (),
+    ) -> Self:
+        """`site` defaults to the first that is stored, and `run` to every run."""
+        note_input(folder)
+        runs = [run] if isinstance(run, str) else None if run is None else list(run)
+        return cls(folder, site or folder.manifest.settings.sites[0], where, runs, reserved)
+
+    # What is selected
+
+    @cached_property
+    def condition(self) -> Condition | None:
+        return None if self.where is None else self._condition(self.where)
+
+    @cached_property
+    def tokens(self) -> TokenRanges | None:
+        """The selected tokens, or None if whole runs are selected."""
+        is_of_tokens = self.condition is not None and self.condition.selects_tokens
+        return self._ranges(self.condition) if self.condition and is_of_tokens else None
+
+    @cached_property
+    def ids(self) -> list[str] | None:
+        """The queries that have anything selected, or None for all."""
+        if self.tokens is not None:
+            return list(pc.unique(self.tokens.table["query_id"]).to_pylist())
+        if self.condition is None:
+            return None
+        rows = self._fetch(f"SELECT DISTINCT query_id {self.condition.source}")
+        return list(rows["query_id"].to_pylist())
+
+    @property
+    def query_ids(self) -> list[str] | None:
+        """`ids`, for a call that works on whole runs."""
+        self.require_whole_runs()
+        return self.ids
+
+    def require_whole_runs(self) -> None:
+        """Refuse a choice of tokens, which a call that works on whole runs cannot honour."""
+        if self.condition and self.condition.selects_tokens:
+            raise UsageError(
+                "`--where` selects tokens here, but this call takes whole runs. To pool the states "
+                "of those tokens, give the condition as `--over`, as `states` and `probe` allow. "
+                "To pick the queries that have such a token, write a subquery, as in "
+                f'"query_id IN (SELECT query_id FROM tokens WHERE {str(self.where).strip():.200})".'
+            )
+
+    @property
+    def fingerprint(self) -> str | None:
+        """A digest of what `where` selects, or None if there is no condition."""
+        if self.tokens is None:
+            return None if self.ids is None else digest(sorted(self.ids))
+        rows = self.tokens.table.to_pandas().to_csv(index=False)
+        return hashlib.sha256(rows.encode()).hexdigest()[:16]
+
+    def as_sql(self, table: str) -> str:
+        """Return the selection as SQL on a table that has `query_id`, `run` and `position`."""
+        conditions = ["true"]
+        if self.condition:
+            keys = ["query_id", "run", "position"][: 3 if self.condition.selects_tokens else 1]
+            own = ", ".join(f"{table}.{key}" for key in keys)
+            conditions.append(f"({own}) IN (SELECT ({', '.join(keys)}) {self.condition.source})")
+        if self.runs is not None:
+            conditions.append(f"{table}.run IN ({', '.join(map(sql_text, self.runs)) or 'NULL'})")
+        return " AND ".join(conditions)
+
+    def require_runs(self) -> None:
+        """Refuse the name of a run that no query has."""
+        if self.runs is not None:
+            present = self.folder.runs(self.folder.committed(), ["run"])["run"]
+            require_runs(self.runs, pc.unique(present).to_pylist())
+
+    def over(self, text: str | None) -> TokenRanges | None:
+        """Return the tokens that meet a condition for pooling, if there is one."""
+        return None if text is None else self._ranges(self.pooling(text))
+
+    def pooling(self, text: str) -> Condition:
+        """Return a condition for pooling, which selects tokens whatever columns it uses."""
+        return self._condition(text, of_tokens=True)
+
+    def _condition(self, text: str, *, of_tokens: bool = False) -> Condition:
+        folder = self.folder
+        return session(folder.root, folder.name).condition(text, folder.log, of_tokens=of_tokens)
+
+    def _ranges(self, condition: Condition) -> TokenRanges:
+        rows = self._fetch(_RANGES.replace("{source}", condition.source))
+        texts = {name: rows[name].cast(pa.string()) for name in ("query_id", "run")}
+        return TokenRanges(pa.table(texts | {name: rows[name] for name in ("start", "stop")}))
+
+    def _fetch(self, statement: str) -> pa.Table:
+        sql = session(self.folder.root, self.folder.name)
+        with sql.explaining():
+            return pa.table(sql.sql(statement, log=self.folder.log))
+
+    # Whole runs
+
+    def selection(self, columns: Sequence[str] | None = None) -> Selection:
+        """Return the selected runs. `columns` defaults to all that label arrays."""
+        selected = Selection.of(self.folder, self.query_ids, columns)
+        if self.runs is None:
+            return selected
+        require_runs(self.runs, selected.run_names)
+        return selected.with_runs(*self.runs)
+
+    def default_readout(self, over: str | None = None) -> str:
+        return MEAN if over is not None else (*self.folder.manifest.row_readouts, LAST)[0]
+
+    def readouts(
+        self, readout: str | None, over: str | None = None, columns: Sequence[str] | None = ()
+    ) -> "Readouts":
+        """Return one vector for each run: at a readout, or pooled over some tokens."""
+        readout = readout or self.default_readout(over)
+        capture = readout_capture(
+            self.folder.manifest, readout, self.site, is_pooled=over is not None
+        )
+        return Readouts(self.selection(columns), capture, readout, self.over(over), self.reserved)
+
+    # Tokens
+
+    def scan(self, layer: int | None, readout: str | None = None) -> TokenScan:
+        """Return a layer's selected tokens in storage order, or each run's token at a readout."""
+        manifest, at = (
+            self.folder.manifest,
+            "n_tokens" if readout == LAST else f"{readout}_position",
+        )
+        if readout is None:
+            capture = self._every_token()
+        elif readout in POOLINGS and readout not in (LAST, *manifest.readouts):
+            raise UsageError(f"The {readout} is not a token's state. Choose another `--readout`.")
+        else:
+            capture = readout_capture(manifest, readout, self.site)
+        layer = stored_layer(manifest, capture, layer)
+        places = ["path_starts", "path_lengths"] if capture.axis == "token" else [f"{readout}_row"]
+        columns = [*_RUN_KEYS, *places, *([at] if readout else [])]
+        ids = self.query_ids if readout else self.ids
+        runs = self.folder.runs(self.folder.committed(), columns, ids)
+        if self.runs is not None:
+            self.require_runs()
+            runs = runs.filter(pc.is_in(runs["run"], pa.array(self.runs, pa.string())))
+        keys, numbers = runs.select(_RUN_KEYS).combine_chunks(), np.arange(len(runs))
+        if readout is None:
+            segments = Segments.of(runs)
+            if self.tokens is not None:
+                segments = segments.within(*self.tokens.of_runs(keys.to_pandas()))
+            return TokenScan(self.folder, capture, layer, segments, keys)
+        positions = np.asarray(runs[at].fill_null(-1), np.int64) - (readout == LAST)
+        if capture.axis == "token":
+            segments = Segments.of(runs).within(numbers, positions, positions + 1)
+        else:
+            rows = np.asarray(runs[places[0]], np.int64)
+            segments = Segments(rows, rows + 1, positions, numbers)[np.flatnonzero(rows >= 0)]
+        return TokenScan(self.folder, capture, layer, segments, keys)
+
+    def _every_token(self) -> Capture:
+        manifest = self.folder.manifest
+        manifest.require_site(self.site)
+        stored = [name for name in manifest.row_readouts if name != MEAN]
+        if stored and manifest.find(self.site, "token") is None:
+            raise not_stored(
+                f"Not every token is stored. Only readouts are stored: {' and '.join(stored)}",
+                "--tokens all",
+            )
+        return token_capture(manifest, self.site)
+
+
+@dataclass(frozen=True, eq=False)
+class Readouts:
+    """One vector for each selected run, at one site and readout."""
+
+    selection: Selection
+    capture: Capture
+    readout: str
+    over: TokenRanges | None = None
+    reserved: Collection[str] = ()
+
+    def of_run(self, run: str) -> Self:
+        require_runs([run], self.selection.run_names)
+        return replace(self, selection=self.selection.with_runs(run))
+
+    def of_queries(self, ids: "pd.Index[str]") -> Self:
+        """Return these queries alone, in this order."""
+        some = self.selection.only(ids)
+        return replace(self, selection=replace(some, queries=some.queries.loc[ids]))
+
+    @property
+    def site(self) -> str:
+        return self.capture.site
+
+    @property
+    def ids(self) -> "pd.Index[str]":
+        return self.selection.queries.index
+
+    @property
+    def layers(self) -> list[int]:
+        return list(self.capture.layers)
+
+    @cached_property
+    def positions(self) -> Indices:
+        """Where each (query, run) is read, or -1 if it is not. A pool counts as its last token."""
+        runs, grid = self.selection.runs, self.selection.grid
+        if self.over is not None:
+            end = 0 if self.readout == "first" else -1
+            ends = [chosen[end] if len(chosen) else -1 for chosen in self.over.positions(runs)]
+            return column_by_grid(pd.DataFrame({"end": np.array(ends, np.int64)}), "end", grid)
+        if self.readout in self.selection.folder.manifest.readouts:
+            return column_by_grid(runs, f"{self.readout}_position", grid)
+        lasts = np.maximum(column_by_grid(runs, "n_tokens", grid) - 1, -1)
+        return np.minimum(lasts, 0) if self.readout == "first" else lasts
+
+    @property
+    def first_run(self) -> str:
+        """The first run that has the readout."""
+        if not (has_it := (self.positions >= 0).any(0)).any():
+            runs = ", ".join(self.selection.run_names)
+            raise NotApplicableError(
+                f"No selected query has a state at {self.readout} in the runs {runs}. "
+                "Choose other queries, another run or another readout."
+            )
+        return self.selection.run_names[has_it.argmax()]
+
+    def labels(self, cells: Indices) -> pd.DataFrame:
+        """Return the `query_id` and `run` of some cells of (query, run), by their flat numbers."""
+        queries, runs = np.divmod(cells, len(names := np.array(self.selection.run_names, object)))
+        return pd.DataFrame({"query_id": self.ids[queries], "run": names[runs]})
+
+    def stored_layer(self, layer: int | None) -> int:
+        return stored_layer(self.selection.folder.manifest, self.capture, layer)
+
+    def at(self, layer: int) -> Any:
+        """Return a dask array (query × run, unit). An absent vector is NaN."""
+        values = self.states.sel(layer=layer).data
+        return values.reshape(self.selection.grid.size, self.capture.width)
+
+    @cached_property
+    def states(self) -> xr.DataArray:
+        """The lazy array (query, run, layer, unit)."""
+        states = Labelled(self.selection, self.reserved).states(self.readout, self.site, self.over)
+        if self.over is None:
+            return states
+        n_empty = (self.positions < 0).sum() - (self.selection.grid < 0).sum()
+        return states.assign_attrs(n_empty_runs=int(n_empty))
