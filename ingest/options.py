@@ -21,7 +21,8 @@ class IngestOptions(PromptOptions):
     Parameters
     ----------
     name
-        The experiment's name. The default is made from the model's and the file's.
+        The experiment's name, of up to 100 letters, digits and `_.+-`. The default is made from the
+        model's short name, any revision and the file's name.
     limit
         Take only the first N queries.
     sites
@@ -36,10 +37,12 @@ class IngestOptions(PromptOptions):
     max_tokens
         Keep only the first N tokens of each text.
     bos
-        Whether each text starts with the BOS token. auto follows the tokenizer.
+        Whether each text starts with the BOS token. auto follows the tokenizer, and those of GPT-2,
+        Pythia and SmolLM2 add none. A template's own BOS is kept and never doubled.
     template
-        raw, chat, or a text that holds {prompt}. Chats always use chat. In a shell, \n is a
-        newline.
+        raw, chat, or a text that holds {prompt} once. The default is chat for chats, a four-shot
+        frame for builtin:constraints, and otherwise raw. In a shell, \n and \t are a newline and a
+        tab, here and in `system` and `join`.
     join
         The text between a prompt and its answer. The default is a space, unless one is there.
     special_tokens
@@ -60,7 +63,9 @@ class IngestOptions(PromptOptions):
     revision
         A branch, tag or commit of the model on the Hugging Face hub.
     partition_tokens
-        The number of tokens in one commit, for a new experiment. Fewer need less memory.
+        The number of tokens in one commit, for a new experiment. Up to three partitions are in
+        memory at once. The default is 2,048, or up to 32,768 if little is stored for each token. A
+        GPU gets 8,192 or more if those fit in 1 GiB.
     """
 
     name: str | None = None

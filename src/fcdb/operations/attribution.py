@@ -50,6 +50,42 @@ def attribution(
     Returns
     -------
     One row for each part, with its mean `logit_diff` over the queries and a 95% interval.
+
+    Notes
+    -----
+    These are direct effects. A head that acts only through later heads gets no credit here, and
+    `patch` finds such heads. Each norm on the way to the logits is held at the divisor that it had
+    for that query, including a norm on attention's output, as in Gemma 2 and OLMo 2.
+
+    Each part has one of these values of `component`:
+
+    - `embedding`: layer 0 of `resid`, with any position embedding.
+    - `head`: what one head adds through its block's output projection. This includes the head's
+      value bias, which TransformerLens moves elsewhere.
+    - `mlp`: what one block's MLP adds.
+    - `bias`: with a block, the bias of that block's attention output projection. Without a block,
+      the biases of the final norm and the unembedding.
+    - `attention`: what all of a block's heads add together, if `head_out` is not stored.
+    - `softcap`: the change that capping the logits makes, in a model such as Gemma 2. The other
+      parts then sum to the difference before the cap.
+    - `other`: everything that is not stored or cannot be separated.
+
+    The stored sites decide how fine the split is:
+
+    - `resid` and `head_out` give every head. An MLP's part is what its block adds besides
+      attention.
+    - With `mlp_out` as well, each MLP is measured directly. If the parts then do not sum to the
+      logit difference, the call is refused.
+    - `resid` with `attn_out` or `mlp_out` gives each block's `attention` and `mlp`.
+    - If only some layers are stored, they must include the last. The rest count as `other`.
+
+    A block counts as `other` if it does more than add an attention output and an MLP output to its
+    input. Unless `mlp_out` is stored, so does the MLP of a hybrid model's block that has no
+    attention, and the MLPs of a model with your own hooks.
+
+    An ingest of `head_out` also stores each block's output projection, once for all experiments of
+    a model, and checks it against what the block really adds. That takes 28 MB for GPT-2, and about
+    2 GB for a 7B model.
     """
     from fcdb.analysis.attribution import Attribution, attribution_key
     from fcdb.frames import PrintableFrame

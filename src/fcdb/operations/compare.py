@@ -58,6 +58,22 @@ def compare(
     Returns
     -------
     An array (layer, other_layer). Its attributes say what was compared.
+
+    Notes
+    -----
+    Linear centred kernel alignment (Kornblith et al., 2019) is 1 if one layer's vectors are a
+    rotation, rescaling and shift of the other's, and about 0 if they are unrelated. The usual
+    estimator is high even for noise when there are fewer texts than units, so the unbiased one is
+    used, which can fall a little below 0. A layer whose vectors are all equal gives NaN.
+
+    The two models may differ in width and tokenizer. Templates, prefixes and system prompts may
+    differ too, so their effect can be measured. The call is refused if an id has different texts in
+    the two experiments, or if `max_tokens` cut a text at different places. `site` and `readout`
+    default to the first experiment's, and `where` applies to both. Only one run of each query is
+    used, because a query's runs are not independent.
+
+    Every matched query is used. The vectors are read once into a temporary file, which takes 4
+    bytes for each query, layer and unit. A read-only database needs `save=False`.
     """
     from fcdb.analysis.comparisons import compare_layers
     from fcdb.store.materialize import Part, materialize

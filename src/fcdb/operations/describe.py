@@ -116,6 +116,16 @@ def save(exp: "ExperimentHandle", name: str, data: Any, *, replace: bool = False
         A DataFrame, a DataArray or a Dataset. The dimension `query` becomes the column `query_id`.
     replace
         Overwrite a table that you saved under this name before.
+
+    Notes
+    -----
+    If the experiment grows, SQL warns that the table lacks the new queries until you save it again.
+    To drop a table, delete its folder under the experiment's `results/`.
+
+    The names of fcdb's core tables and of the study's tables are refused. A name such as `features`
+    is accepted until you run the command that fills that table, here `encode`. Your table is then
+    renamed `user_features`, with a warning. If only another experiment has fcdb's `features`, yours
+    is `user_features` in `db.sql` and keeps its name in `exp.sql`.
     """
     from fcdb.store.user_tables import save_table
 

@@ -103,6 +103,26 @@ def encode(
     -------
     The SAE's row of `saes`. `fvu` is the fraction of variance that it leaves unexplained, and
     `mismatch` says how the tokens differ from those that it was trained on, if they do.
+
+    Notes
+    -----
+    `fvu` is the squared reconstruction error divided by the states' variance: 0 is perfect, and 1
+    is no better than the mean state. `l0` is the mean number of active features on a token, and
+    `n_dead` counts the features that are active on none. `fvu` and `l0` leave out position 0, whose
+    state is often tens of times as long as the others. The features of position 0 are still stored,
+    so add `position > 0` to SQL that ranks by value.
+
+    An SAE that is given from memory is named `sae`. A different SAE from another place with the
+    same name gets a number, as in `layers.5-2`. Repeating a call does nothing while its features
+    are current. They become stale when the experiment grows, until you encode again. A call that
+    would put different features under an existing name needs `replace=True`.
+
+    Because the decoder is stored, the direction `feature:NAME:N` works even after the SAE's files
+    have moved. The SAE's weights are held in memory and the tokens are streamed, without torch.
+    `features` gets about `l0` rows for each token, so a dense or untrained SAE makes a large table.
+
+    The manual's page "SAE formats" lists the supported files, and how the site, centring and scale
+    are decided.
     """
     from fcdb.analysis.features.pipeline import Encoding, describe
     from fcdb.store.materialize import Output, Part, due_parts, materialize

@@ -127,6 +127,15 @@ def ingest(
     -------
     The experiment.
 
+    Notes
+    -----
+    The plan is printed first, and the call is refused if the disk or the memory is too small. A
+    loaded model is handed back unchanged. The options that say what is stored and how texts are
+    tokenised are fixed when the experiment is created, so other choices need another `name`.
+
+    The manual's pages "What is stored", "From text to tokens", "Models" and "How an ingest works"
+    have the rules in full.
+
     Examples
     --------
     >>> exp = db.ingest("gpt2", ["One text.", "Another."], layers=[6, 9])  # doctest: +SKIP
@@ -202,6 +211,18 @@ def generate(
     Returns
     -------
     A result with the experiment's `name`, `counts` of its responses, and any `transfer` rows.
+
+    Notes
+    -----
+    Decoding is greedy, whatever sampling the checkpoint suggests. It ends after `max_new_tokens`,
+    or at the model's stop token, which is stored too. The stored tokens are the generated ones, and
+    are not decoded and tokenised again.
+
+    A model with a chat template gets each plain prompt as a user's turn, followed by the generation
+    prompt, so a reasoning model reasons. `template="raw"` continues the bare text.
+
+    The same call again generates only for new rows. Responses are stored only when all have been
+    generated, so work through a large set in steps, with `limit`.
     """
     from fcdb import generation
     from fcdb.queries import load_queries

@@ -50,8 +50,9 @@ def lens(
         Only these tokens, by id or by exact text, such as [" Paris", " London"]. The default is the
         whole vocabulary.
     fitted
-        First pass each state of `resid` through the map that `fit_lens` stored for its layer. For
-        a lens that has a name, give that name.
+        First pass each state through the map that `fit_lens` stored for its layer. The states must
+        be of `resid`, with their `layer` coordinate. For a lens that has a name, give that name. A
+        stale lens is refused.
 
     Returns
     -------
@@ -102,6 +103,21 @@ def fit_lens(
     -------
     The rows of `fitted_lenses`. For each layer, `kl_plain` and `kl_fitted` are the held-out KL
     divergences of the plain and the fitted lens from the model's own prediction, in nats.
+
+    Notes
+    -----
+    The experiment must store the last layer and at least one other. The maps can be applied to
+    states from any experiment of the same model, so one fit on a general corpus is enough.
+
+    Each map predicts the change from a layer's state to the last layer's, so a strong penalty
+    leaves the state as it is, plus the mean change. This is least squares, with one pass over the
+    store for each layer. It is not the tuned lens, which minimises the KL divergence by gradient
+    descent. Position 0 is left out, and the maps do not suit it. A shared prefix counts once.
+
+    Of the queries that are not held out, a tenth choose each layer's penalty, by the squared error
+    after the final norm, and the others fit the map. `where` restricts all three sets. The KL
+    divergences are measured on up to 512 held-out tokens. A token is not used for testing if the
+    text up to it also begins another query, as in a shared header or a duplicate.
     """
     from fcdb.analysis.fitted_lens.pipeline import fit_layers
     from fcdb.analysis.fitted_lens.stored_maps import lens_key

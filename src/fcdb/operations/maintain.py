@@ -116,6 +116,22 @@ def drop(
     Returns
     -------
     The number of bytes freed.
+
+    Notes
+    -----
+    With both options, only those layers of those sites are deleted. The work is done one shard at a
+    time, and needs free space for only one. Afterwards the experiment is as if it had been ingested
+    with what remains:
+
+    - Asking for a dropped layer or site raises an error. Select any lazy array again.
+    - Results stay readable and current, but the study's analyses cannot be computed again without
+      `resid` at every layer.
+    - To add queries, give `ingest` the `layers`, `sites` and `attention` that remain. No ingest is
+      possible if `layers` cannot name the remaining layers for all sites at once.
+    - An experiment in format 1 becomes format 2, as does a copy of a part of one.
+
+    After an interruption, the remaining layers can still be read. Until the drop is finished, the
+    experiment cannot be ingested into, copied, verified or read by plain xarray.
     """
     from fcdb.store import dropping
 
@@ -149,6 +165,16 @@ def clean(db: "DatabaseHandle", *, dry_run: bool = False, quiet: bool = False) -
     Returns
     -------
     An entry for each, with its `path`, `kind` and size in `bytes`.
+
+    Notes
+    -----
+    It deletes lenses that no experiment uses; unfinished copies, which then cannot resume;
+    unfinished writes and shards that were never committed; and the commits, shards and lenses that
+    `verify` has set aside.
+
+    It leaves any experiment that is being written to; files that fcdb did not write; the targets of
+    symbolic links; and results that were set aside, since you may have saved them yourself. It
+    leaves every lens while an experiment is being created or cannot be read.
     """
     from fcdb.store import leftovers
 

@@ -106,6 +106,17 @@ def circuit(
     -------
     The circuit. It has the DataFrames `edges` and `faithfulness`, the query ids `scored` and
     `held_out`, the method `top(n_edges, method)`, and `completeness`.
+
+    Notes
+    -----
+    The time grows with the number of queries, and 50 to 200 are often enough. In the default split,
+    queries that share a prompt or a contrast prompt stay on one side. With your own `test`, other
+    queries that share a prompt with a held-out one are not scored. The empty and the complete
+    circuit are always tested.
+
+    Changing only `sizes` keeps the edges' scores. Any other change needs a new `name`, or
+    `replace=True`. The manual's page "Circuits" defines edges, scores and faithfulness, and lists
+    the supported models.
     """
     everything, checked = _pairs(exp, "A circuit"), CircuitOptions(**options)
     query_ids, test_ids = (exp._view(where=condition).query_ids for condition in (where, test))

@@ -66,6 +66,36 @@ def probe(
     against permuted labels, and `p_baseline` against the baseline. Both are corrected across
     layers.
 
+    Notes
+    -----
+    Every prediction comes from a probe that was not trained on that row. The result also has
+    `chance`, the score of always predicting the commonest class or the mean; the plain `accuracy`;
+    `auroc`, for two classes; and `converged`. Its attributes are `task`, `classes`,
+    `baseline_kind`, the number of rows `n`, `n_groups`, and `notes` on every row that was left out.
+
+    A column of texts, of any two values, or of up to ten whole numbers is treated as classes, of
+    which there can be 100. Other numbers are a quantity. Rows with an empty label are left out, and
+    so are classes with fewer than five rows or only one group. A saved table can supply the column
+    if it has `query_id`, and optionally `run` and `position`.
+
+    For pairs and multiple choice, a query's column is read from the run `query`, which has no
+    answer, unless `run` names others. The column `run` itself tells the right answer from the wrong
+    one, and leaves out neutral queries. A run that is read at position 0, such as a text of one
+    token, has a far longer state than the others. It is left out, unless at least half of the runs
+    are like it.
+
+    A probe of tokens leaves out position 0. Tokens that have the same text up to them count once,
+    since they have the same state. A query's label is not given to its template's tokens. In the
+    column `span`, tokens outside every span have the class `none`. The heads of `head_out` are
+    concatenated.
+
+    A repeated call reads the stored result while it is current. A different probe with the same
+    name, method, site, readout and test experiment replaces it, with a warning. `directions` holds
+    the latest probe of each name and site, fitted to all its training rows.
+
+    The manual's page "How probes are fitted and tested" defines the methods, folds, baselines and
+    p-values, and testing on another experiment.
+
     Examples
     --------
     >>> exp.probe("correct", readout="max", over="segment = 'response'")  # doctest: +SKIP

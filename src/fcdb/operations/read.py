@@ -50,6 +50,14 @@ def states(
     query lacks is NaN. So is one of which `over` selects no token, and the attribute
     `n_empty_runs` counts those.
 
+    Notes
+    -----
+    Only the layers that you select are read, but the columns of every selected query are held in
+    memory. Queries come in the order of their set. Write `states["query"]` for their ids, because
+    `states.query` is a method of xarray. Layers have the coordinate `depth`. Pairs also have
+    `prompt`, `domain`, `category` and the three answers' token ids, and labelled statements and
+    responses have a `label` of 1, 0 or NaN. The site `head_out` adds the dimension `head`.
+
     Examples
     --------
     >>> exp.states("mean", over="span = 'assistant_1'").sel(layer=6)  # doctest: +SKIP
@@ -73,6 +81,12 @@ def token_states(
     An array (token, unit) of the runs end to end, in the order of the query set. Each token has
     the coordinates `query_id`, `run`, `position`, `token_id`, `text`, `segment` and `span`, and the
     columns of its query.
+
+    Notes
+    -----
+    The experiment must store every token. A token that several runs share appears in each of them.
+    The array is read a chunk at a time, so a reduction needs little memory. Above about two million
+    tokens the coordinates are lazy too, so compute one before you group or select by it.
     """
     from fcdb.store import token_states
 
@@ -93,6 +107,12 @@ def dataset(
     Returns
     -------
     The variables that `run` returns, with the further dimensions `query` and `run`.
+
+    Notes
+    -----
+    Shorter runs are padded on the right: values with NaN, `token_id` with -1 and texts with "".
+    More than 50 million padded tokens are refused, so select queries with `where`, or use
+    `token_states`.
     """
     from fcdb.store.labelled import Labelled
     from fcdb.store.token_scan import token_capture
@@ -117,6 +137,17 @@ def run(exp: "ExperimentHandle", query_id: str | int, run: str | None = None) ->
     -------
     A Dataset in memory, with `hidden` (layer, token, unit), the other stored sites, and any
     `attention`.
+
+    Notes
+    -----
+    `attention` is (block, head, token, source), where `token` attends to `source`. If only the
+    readouts' attention is stored, it is (block, readout, head, source). Tokens have the coordinates
+    `token_id`, `text`, `segment` and `span`, and sources have `source_text` and `source_span`.
+    `n_stem` is the number of tokens before the answer.
+
+    The last dimension is `neuron` for `mlp_act`, and `head_unit` for `head_out`. `layer` covers the
+    layers of every site, and a site is NaN at a layer that it lacks. So select layers by number,
+    with `.sel`.
     """
     from fcdb.store.labelled import Labelled
 
@@ -177,6 +208,23 @@ def batches(
     Returns
     -------
     An iterable of float32 arrays (size, unit). Each loop over it starts again, in the same order.
+
+    Notes
+    -----
+    The same store and options always give the same batches, and each epoch has its own order. The
+    heads of `head_out` are concatenated.
+
+    To shuffle, chunks of about half a megabyte are drawn at random from the whole store until the
+    buffer is full. Each chunk's tokens are then spread over all of the buffer's batches. A larger
+    buffer puts more texts in each batch, which matters most for a wide site such as `mlp_act`. The
+    buffer is enlarged to four batches if it would hold fewer. Batches are read ahead in threads.
+
+    For a DataLoader, import torch before this call and pass `batch_size=None`. Each worker has its
+    own buffer, and the order depends on the number of workers. The workers also split the tokens
+    inside an IterableDataset of your own, so do not split them again.
+
+    In distributed training, let any ingest finish first, because each process selects the tokens
+    that are stored when it makes this call.
 
     Examples
     --------

@@ -86,6 +86,16 @@ def top(
     -------
     One row for each token, best first, with `query_id`, `run`, `position`, `score` and `context`.
 
+    Notes
+    -----
+    The scan uses bounded memory. The direction is not normalised, so a longer one gives larger
+    scores in the same order. For an SAE feature, no layer is needed, and only tokens on which the
+    feature is active are listed.
+
+    In `context`, the token stands between ⟦ and ⟧, which a notebook or a terminal shows as a
+    highlight. The context is made of the tokens' own texts, so a character that the tokenizer
+    splits into bytes appears as U+FFFD or as those bytes.
+
     Examples
     --------
     >>> exp.top("probe:topic", layer=6, where="span = 'assistant_1'")  # doctest: +SKIP
@@ -146,6 +156,12 @@ def project(
     Returns
     -------
     A relation with one row for each token of each run.
+
+    Notes
+    -----
+    Here `feature:SAE:N` means the feature's decoder direction, since its values are already in
+    `features`. The site and the layer then default to the SAE's. A different projection with the
+    same name, site and layer replaces the stored one, with a warning.
     """
     import duckdb
 
@@ -230,6 +246,13 @@ def neighbours(
     Returns
     -------
     One row for each neighbour, best first, with `query_id`, `run` and the cosine `similarity`.
+
+    Notes
+    -----
+    A model's states share a large common component, so plain cosines tend to lie near 1, and
+    `centred=True` separates them better. For plain texts the default readout is `last`, which is
+    often a full stop, whereas `mean` reflects the whole text. With `run`, only runs of that name
+    are searched.
     """
     from fcdb.analysis.directions import find_direction
     from fcdb.analysis.neighbours import nearest

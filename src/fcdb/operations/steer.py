@@ -40,13 +40,46 @@ def steer(
     Parameters
     ----------
     layer
-        The layers to edit, as in 8, 6,9 or 8:16. They need not be stored. The default is an SAE
-        feature's own layer, or else the only stored one.
+        The layers to edit, as in 8, 6,9 or 8:16. They need not be stored. Layer 8 of resid is the
+        output of block 7. The default is an SAE feature's own layer, or else the only stored one.
 
     Returns
     -------
     One row for each measure and scale. `effect` is the mean change from scale 0, `random` is that
     of the control, and `difference` is the first minus the second. Each has a 95% interval.
+
+    Notes
+    -----
+    The direction is not normalised. For a mean difference, scale 1 moves a state by the distance
+    between the two means. A logistic probe's weights have no such meaning, and are often far
+    shorter than a state. The plan prints both lengths, and `length=1` makes `scale` a distance. For
+    an SAE feature, `scale` is usually in the units of the feature's values, so start near its
+    largest value in `features`. A named direction is looked up for each layer, and an array is used
+    at every layer. With `project_out`, scale 1 removes the component and scale 2 reverses it.
+
+    In `positions`, `last` is the prompt's last token and every generated one. A number such as 3 or
+    -2, or the name of a span or segment, leaves generated tokens unedited. A forced answer counts
+    as part of its run's prompt. If a run ends with the model's own text or with an assistant's
+    turn, the prompt stops before that response, and `generate` writes a new one.
+
+    These are measured for each query:
+
+    - `logit_diff`: at the prompt's last token, the logit of the right answer's first token minus
+      the wrong one's, or the difference of the two `tokens`.
+    - `response`: with `generate`, the greedy continuation.
+    - `probe_score`: with `probe`, the probe's score at its own readout, which is above 0 for its
+      class.
+
+    The result's measures are the two numbers, the share of queries in which each is above 0, and
+    the share whose response changed. `mean` is the measure under the edit. The intervals, such as
+    `effect_low` to `effect_high`, need five queries. They hold for the one random direction that
+    was drawn, which is the same for every query and layer, so try another `seed` before you rely on
+    a small difference.
+
+    The control has the edit's name followed by `-random`. Rows are committed as they are computed,
+    so the same call resumes after an interruption, and computes only new scales or queries. The
+    model must be the one that was captured. If you pass a loaded model, no hook stays on it, and
+    `generate` needs its `tokenizer` too.
 
     Examples
     --------
