@@ -9,12 +9,13 @@ import xarray as xr
 
 from fcdb.analysis.vectors import require
 from fcdb.errors import NotFoundError, UsageError
-from fcdb.store.layout import VALUE_BYTES, Indices
+from fcdb.store.layout import VALUE_BYTES, Floats, Indices
 from fcdb.store.lazy import LAZY_CHUNK_BYTES
-from fcdb.store.lens import Lens
+from fcdb.store.lens import Lens, Values
 from fcdb.validation import short_list
 
 Tokens = int | str | Iterable[int | str]
+MAX_LOGITS_AT_ONCE = 2**24
 
 
 def apply_lens(states: xr.DataArray, lens: Lens, *, tokens: Tokens | None = None) -> xr.DataArray:
@@ -90,3 +91,17 @@ def token_ids_of(tokens: Tokens, lens: Lens) -> Indices:
                 "with any leading space, as in ' Paris'."
             )
     return np.array(ids, np.int64)
+
+
+def token_logprobs(states: Floats, token_ids: Indices, lens: Lens) -> Values:
+    """The log-probabilities of `token_ids` (row, k) after `states` (row, unit)."""
+    logprobs = np.empty(token_ids.shape)
+    step = max(MAX_LOGITS_AT_ONCE // len(lens.vocabulary), 1)
+    for start in range(0, len(states), step):
+        rows = slice(start, start + step)
+        logits = lens.logits(states[rows])
+        logits -= logits.max(-1, keepdims=True)
+        chosen = np.take_along_axis(logits, token_ids[rows], axis=1)
+        total = np.exp(logits, out=logits).sum(-1, dtype=np.float64, keepdims=True)
+        logprobs[rows] = chosen - np.log(total)
+    return logprobs

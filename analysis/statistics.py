@@ -1,4 +1,4 @@
-"""Intervals, tests and corrections. Each works along `query`, and leaves out NaN."""
+"""Confidence intervals, tests, corrections and AUROCs. All of them ignore NaN."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,6 +10,8 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 from scipy import stats
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from fcdb.analysis.vectors import require
 from fcdb.errors import UsageError
@@ -22,7 +24,6 @@ MIN_QUERIES = 5
 MIN_GROUPS = 3
 _MAX_WEIGHTS_AT_ONCE = 2**21
 _TEST_RESULTS = ("statistic", "p", "superiority", "n1", "n2")
-
 Array = NDArray[Any]
 
 
@@ -277,3 +278,26 @@ def auroc_interval(scores: Array, is_positive: Array, groups: Array) -> dict[str
     resampled = np.concatenate([weighted_auroc(scores, is_positive, w[:, groups]) for w in batches])
     low, high = percentile_interval(resampled[:, None], np.array([n_groups]))[:, 0].tolist()
     return {"auroc": auroc(scores[is_positive], scores[~is_positive]), "low": low, "high": high}
+
+
+def connected_groups(*links: Array) -> Array:
+    """Number the groups of queries that are joined by a shared value, directly or through others.
+
+    Each link is (query,) or (query, k), and a missing value joins nothing.
+
+    >>> connected_groups(np.array([[1, 2], [3, 4], [2, 5]]))
+    array([0, 1, 0])
+    """
+    # A graph of the queries, and of each distinct value that links some of them.
+    n_queries = n_nodes = len(links[0])
+    if not n_queries:
+        return np.empty(0, int)
+    edges = []
+    for values in links:
+        codes, distinct = pd.factorize(values.ravel())
+        queries = np.arange(n_queries).repeat(len(codes) // n_queries)
+        edges.append(np.stack([queries, n_nodes + codes])[:, codes >= 0])
+        n_nodes += len(distinct)
+    ends = np.concatenate(edges, axis=1)
+    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), (n_nodes, n_nodes))
+    return np.asarray(pd.factorize(connected_components(graph, directed=False)[1][:n_queries])[0])

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fcdb.analysis.features.directions import find_feature
-from fcdb.analysis.jobs.scheduling import workers
+from fcdb.analysis.scheduling import workers
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder

@@ -1,11 +1,11 @@
-"""Arithmetic along the `unit` dimension, in float64."""
+"""Checks of labelled arrays, and vector arithmetic along their `unit` dimension."""
 
 from collections.abc import Iterable
 
 import numpy as np
 import xarray as xr
 
-from fcdb.errors import NotApplicableError, UsageError
+from fcdb.errors import UsageError
 
 
 def require(array: xr.DataArray, *, dims: Iterable[str] = (), runs: Iterable[str] = ()) -> None:
@@ -39,14 +39,3 @@ def cosine(first: xr.DataArray, second: xr.DataArray) -> xr.DataArray:
     """NaN for a zero vector. Equal vectors give exactly 1, so that rank tests see a tie."""
     squares = dot(first, first) * dot(second, second)
     return (dot(first, second) / squares.where(squares > 0) ** 0.5).clip(-1, 1)
-
-
-def study_label(array: xr.DataArray, name: str) -> xr.DataArray:
-    """Return a coordinate that only the forced-completion study's arrays have."""
-    if name not in array.coords:
-        raise NotApplicableError(
-            f"The array has no coordinate {name!r}. This analysis takes the states of prompts "
-            "with two answers, or of labelled statements. To probe a column of plain texts or "
-            "chats, use exp.probe(COLUMN)."
-        )
-    return array[name]

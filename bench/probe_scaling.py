@@ -7,8 +7,7 @@ from unittest import mock
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fcdb.analysis.probes.fitting import TrainingSet
-from fcdb.analysis.probes.logistic import MAX_ROWS_PER_UNIT, Ridge
+from fcdb.analysis.probes.logistic import MAX_ROWS_PER_UNIT, Ridge, TrainingSet
 
 N_LABELINGS = 200
 

@@ -34,7 +34,7 @@ import tiny
 import transformers.models.llama.modeling_llama  # noqa: F401
 import xarray as xr
 
-import fcdb.analysis.jobs.pipeline
+import fcdb.analysis.jobs
 import fcdb.database
 import fcdb.ingest.pipeline
 import fcdb.patching.pipeline

@@ -10,11 +10,11 @@ import xarray as xr
 from synthetic import make_states
 
 from fcdb import analysis
-from fcdb.analysis import categories, corridors, known_facts
-from fcdb.analysis.labels import answer_tokens, has_one_run, row_labels
-from fcdb.analysis.probes import baselines, fitting, label_swaps
 from fcdb.analysis.statistics import auroc_interval
 from fcdb.errors import NotApplicableError
+from fcdb.studies.forced_completion.measures import answers, baselines, controls, probes
+from fcdb.studies.forced_completion.measures import transfer as corridors
+from fcdb.studies.forced_completion.measures.labels import answer_tokens, has_one_run, row_labels
 
 N, UNITS, LAYERS = 120, 16, 2
 ROWS = np.arange(N)
@@ -127,7 +127,7 @@ def patching(states):
 def probe_tests(states):
     """Whether the peak beats the label swaps, and whether it beats the baseline too."""
     folds = analysis.make_folds(states)
-    result = fitting.probe_with_swaps(states, folds, label_swaps.swapped_labels(states, folds))
+    result = probes.probe_with_swaps(states, folds, probes.swapped_labels(states, folds))
     rivals = [word_scores(states, folds)]
     null = analysis.null_band(result.swaps)
     null = null.assign(baselines.lead_over_baselines(result.score, rivals, folds=folds))
@@ -161,7 +161,7 @@ def query_lens(states):
     """Whether the first of two layers starts a lasting lead, when the last is always right."""
     margins = lead(states)
     margins[:, -1] = 1
-    return bool(known_facts.knowledge_curve(margins).lasting[0])
+    return bool(answers.knowledge_curve(margins).lasting[0])
 
 
 def corridor_tests(states):
@@ -187,7 +187,7 @@ def deep_neutral(states, size):
     rng = np.random.default_rng(abs(int(values[0] * 1e6)))
     is_deep = rng.random(N) < np.where(shared % 2, 0.8, 0.3)
     values = values.assign_coords(category=("query", np.where(is_deep, "deep", "neutral")))
-    return categories.matched_difference(values + size * is_deep, "deep", "neutral")["p"] < 0.05
+    return controls.matched_difference(values + size * is_deep, "deep", "neutral")["p"] < 0.05
 
 
 OF_PAIRS = (knowledge, query_lens, rejection, attention, patching, deep_neutral)

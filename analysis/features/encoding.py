@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from fcdb.analysis.features.sae import Sae
-from fcdb.analysis.jobs.scheduling import Workers
+from fcdb.analysis.scheduling import Workers
 from fcdb.store.layout import ranges
 from fcdb.store.token_scan import Piece, TokenScan
 

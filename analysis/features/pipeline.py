@@ -17,7 +17,7 @@ from fcdb.analysis.features.formats import SavedSae, checked_positive
 from fcdb.analysis.features.hooks import Place, place_of
 from fcdb.analysis.features.loaded import require_same_as_module
 from fcdb.analysis.features.sae import Sae
-from fcdb.analysis.jobs.scheduling import workers
+from fcdb.analysis.scheduling import workers
 from fcdb.errors import NotFoundError
 from fcdb.store.parquet import read_table
 from fcdb.store.results import part_name, parts_of, result_file

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from fcdb.analysis.fitted_lens.held_out import split_queries, unseen_sample
 from fcdb.analysis.fitted_lens.ridge import AffineMap, RidgeFitter
 from fcdb.analysis.fitted_lens.stored_maps import map_rows
-from fcdb.analysis.jobs.scheduling import workers
+from fcdb.analysis.scheduling import workers
 from fcdb.store.layout import Floats
 from fcdb.store.lens import Lens, load_lens
 from fcdb.store.manifest import not_stored

@@ -6,12 +6,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from fcdb.analysis.groups import connected_groups
 from fcdb.analysis.probe_options import Task
-from fcdb.analysis.probes.folds import HELD_ASIDE, deal
+from fcdb.analysis.probes.cross_validation import HELD_ASIDE, deal
 from fcdb.analysis.probes.permutations import WithinRun, permuted_labels, rotated, traded_by_span
 from fcdb.analysis.probes.targets import Target, class_names, listing
-from fcdb.analysis.statistics import MIN_GROUPS, MIN_QUERIES, Array
+from fcdb.analysis.statistics import MIN_GROUPS, MIN_QUERIES, Array, connected_groups
 from fcdb.errors import NotApplicableError
 from fcdb.queries.responses import without_options
 

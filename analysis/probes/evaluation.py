@@ -1,20 +1,20 @@
-"""Cross-validating a probe on any column, beside its permutations and its baselines."""
+"""Scoring a probe of any column against its permutations and its baselines."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import OneHotEncoder
 
-from fcdb.analysis.probes.baselines import word_counts
+from fcdb.analysis.probes.cross_validation import HELD_ASIDE
 from fcdb.analysis.probes.design import Design
-from fcdb.analysis.probes.folds import HELD_ASIDE
-from fcdb.analysis.probes.label_swaps import sign_flip_p
 from fcdb.analysis.probes.methods import FITTERS, Linear
-from fcdb.analysis.probes.permutations import corrected_p
+from fcdb.analysis.probes.permutations import corrected_p, sign_flip_p
 from fcdb.analysis.probes.targets import ROUNDING_DIGITS
 from fcdb.analysis.statistics import Array, auroc
 
@@ -26,6 +26,8 @@ BASELINE_PENALTIES = (0.1, 1.0, 10.0)
 # Rows in different folds train each other's probes, which can double the score's variance without
 # showing in a bootstrap of their predictions. Intervals are widened by this factor.
 FOLD_DEPENDENCE = 2**0.5
+# A word, or any other character that is not a space.
+_WORD = r"\w+|[^\w\s]"
 
 
 class LayerResult(NamedTuple):
@@ -145,3 +147,15 @@ def _cross_validated(features: csr_array, design: Design, penalty: float) -> Arr
             model = LogisticRegression(solver="newton-cg", class_weight="balanced")
         predicted[held_out] = model.fit(features[train], labels).predict(features[held_out])
     return predicted
+
+
+def word_counts(texts: Iterable[str], by_position: bool) -> csr_array:
+    """Return (text, word) counts. `by_position` adds each word's distance from both ends."""
+
+    def features(text: str) -> list[str]:
+        words = re.findall(_WORD, text.lower())
+        places = enumerate(words if by_position else ())
+        return words + [f"{word} {n}" for i, word in places for n in (i, i - len(words))]
+
+    # A word that the training rows lack gets no weight, so one vocabulary leaks nothing.
+    return csr_array(CountVectorizer(analyzer=features).fit_transform(texts), dtype=np.float64)

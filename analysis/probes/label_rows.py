@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from fcdb.analysis.labels import PAIR
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
@@ -19,6 +18,7 @@ from fcdb.store.view import View
 
 EVERY_TOKEN = "all"
 NO_SPAN = "none"
+PAIR = ["correct", "incorrect"]
 _PLAN_TABLES = ("queries", "runs", "tokens")
 _KEYS = ("query_id", "run", "position")
 # Multiple choice is probed on the pair that each question was given.

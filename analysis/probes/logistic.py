@@ -6,12 +6,14 @@ iteration then advances every labeling with one product by its hat matrix.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from fcdb.analysis.statistics import Array
+from fcdb.errors import UsageError
 
 # A typical p(1 - p) of fitted rows. It changes the number of iterations a little, and no fit.
 CURVATURE = 0.05
@@ -22,6 +24,11 @@ MAX_OVERSHOOT = 0.3
 MAX_HALVINGS = 20
 # With more rows than this for each unit, it is cheaper to factorise the units' Gram matrix.
 MAX_ROWS_PER_UNIT = 1.5
+C = 1.0
+MAX_ITERATIONS = 1000
+# Scores below these are rounding, in the probe's own fit and in the label swaps' float32 ones.
+# They count as zero, so that a fit with nothing to learn ties every row.
+_ROUNDING, _SWAP_ROUNDING = 1e-9, 1e-4
 
 
 class Solution(NamedTuple):
@@ -132,3 +139,63 @@ def _dot(first: Array, second: Array) -> Array:
 
 def _ratio(above: Array, below: Array) -> Array:
     return np.asarray(np.divide(above, below, out=np.zeros_like(above), where=below > 0))
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A fitted probe, with the scaling folded in: score = state @ weights + intercept."""
+
+    weights: Array
+    intercept: float
+    converged: bool
+
+    def score(self, features: Array) -> Array:
+        # Not BLAS, whose rounding depends on a row's place, and so would break ties.
+        return np.asarray(np.einsum("ij,j->i", features, self.weights) + self.intercept)
+
+
+def standardise(features: Array) -> tuple[Array, Array, Array]:
+    """Return the standardised features, their mean and their scale, which is inf if constant."""
+    mean = features.mean(axis=0)
+    scaled = features - mean
+    spread = np.sqrt(np.einsum("ij,ij->j", scaled, scaled) / len(scaled))
+    if not np.isfinite(spread).all():
+        raise UsageError("The states hold NaN or infinity. Select queries that have none.")
+    is_constant = spread <= len(scaled) * np.finfo(np.float64).eps * abs(mean)
+    scale = np.where(is_constant, np.inf, spread)
+    scaled /= scale
+    return scaled, mean, scale
+
+
+class TrainingSet:
+    """States that are scaled and factorised once, and can then be fitted to any labels."""
+
+    def __init__(self, features: Array) -> None:
+        scaled, self._mean, self._scale = standardise(features)
+        self._ridge = Ridge(scaled, c=C)
+
+    def fit(self, is_correct: Array) -> Fit:
+        [targets], [converged] = solve(
+            self._ridge, is_correct[None], dtype=np.float64, max_iterations=MAX_ITERATIONS
+        )
+        weights, offset = self._ridge.weights(targets), targets.mean()
+        weights = weights * (abs(weights).max() > _ROUNDING) / self._scale
+        intercept = offset * (abs(offset) > _ROUNDING) - self._mean @ weights
+        return Fit(weights, float(intercept), bool(converged))
+
+    def fit_many(
+        self, labelings: Array, dtype: type[np.floating[Any]]
+    ) -> tuple[Array, Array, bool]:
+        """Return each labeling's weights and intercept, and whether every fit converged."""
+        fits = solve(self._ridge, labelings, dtype=dtype, max_iterations=MAX_ITERATIONS)
+        weights = self._ridge.weights(fits.targets) / self._scale
+        return weights, fits.targets.mean(axis=1) - weights @ self._mean, bool(fits.converged.all())
+
+    def classify(self, labelings: Array, features: Array) -> tuple[Array, bool]:
+        """Fit each of `labelings` (labeling, row), and return what they say of `features`.
+
+        The second value says whether every fit converged.
+        """
+        fits = solve(self._ridge, labelings, dtype=np.float32, max_iterations=MAX_ITERATIONS)
+        scores = self._ridge.predict(fits.targets, (features - self._mean) / self._scale)
+        return scores > _SWAP_ROUNDING, bool(fits.converged.all())

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from scipy import linalg, special
 
-from fcdb.analysis.probes.fitting import TrainingSet, standardise
+from fcdb.analysis.probes.logistic import TrainingSet, standardise
 from fcdb.analysis.statistics import Array
 
 PENALTIES = 10.0 ** np.arange(-1, 8)

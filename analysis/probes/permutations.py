@@ -1,12 +1,13 @@
-"""Labels that mean nothing, but that depend on each other as the true ones do."""
+"""Permutation tests whose permutations keep the dependence between rows."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from fcdb.analysis.statistics import Array
+from fcdb.analysis.statistics import SEED, Array, group_means
 
+N_SIGN_FLIPS = 199
 WithinRun = Callable[[Array, int, np.random.Generator], Array]
 
 
@@ -68,3 +69,21 @@ def corrected_p(scores: Array, n_kinds: int = 1) -> Array:
     best = scores[:, 1:].max(axis=0).reshape(n_kinds, -1)
     n_as_good = (best >= scores[:, :1, None]).sum(axis=-1).max(axis=-1)
     return np.asarray((1 + n_as_good) / (1 + best.shape[1]))
+
+
+def random_signs(n_groups: int, n_draws: int) -> Array:
+    """(group, swap): a seeded coin for each."""
+    return np.random.default_rng(SEED).choice(np.array([-1, 1], np.int8), (n_groups, n_draws))
+
+
+def sign_flip_p(values: Array, groups: Array) -> Array:
+    """One-sided p-values that the columns of `values` (query, column) lie above zero.
+
+    The groups' signs are flipped at random, and each column is compared with every flip's best.
+    """
+    by_group = group_means(values, groups)
+    by_group = by_group / np.linalg.norm(by_group, axis=0).clip(1e-12)
+    # Equal sums that were added in another order must tie.
+    true = by_group.sum(axis=0).round(9)
+    flipped = (random_signs(len(by_group), N_SIGN_FLIPS).T @ by_group).max(axis=1).round(9)
+    return np.asarray((1 + (flipped[:, None] >= true).sum(axis=0)) / (1 + len(flipped)))

@@ -45,9 +45,9 @@ def overview(experiment: Any) -> list[tuple[str, str]]:
 
 def show_query(selection: "Selection", lens: "Lens", readout: str) -> Iterator[str]:
     """The lines of `fcdb show`."""
-    from fcdb.analysis.kappa import commitment
     from fcdb.analysis.lens import apply_lens
     from fcdb.store.labelled import Labelled
+    from fcdb.studies.forced_completion.measures.answers import commitment
 
     for run in selection.tokens().itertuples():
         skipped = run.n_stem if run.n_stem < run.n_tokens else 0

@@ -8,7 +8,7 @@ from scipy import stats
 from synthetic import balanced_words, make_states
 
 from fcdb import analysis
-from fcdb.analysis import corridors, known_facts
+from fcdb.studies.forced_completion.measures import answers, transfer
 
 pytestmark = pytest.mark.slow
 
@@ -62,8 +62,8 @@ def test_the_papers_pair_is_tested_where_it_exists_and_otherwise_the_clearest(na
     states = simulations.with_a_corridor(make_states(120, 1, 16), 2.0).isel(layer=0)
     renamed = dict(zip("cab", names.split(), strict=True))
     states = states.assign_coords(domain=("query", [renamed[d] for d in states.domain.values]))
-    pairs = corridors.corridors(corridors.domain_scores(states, corridors.corridor_folds(states)))
-    row = corridors.tested_corridor(pairs)
+    pairs = transfer.corridors(transfer.domain_scores(states, transfer.corridor_folds(states)))
+    row = transfer.tested_corridor(pairs)
     assert (row.first_domain, row.second_domain) == expected and (row.low > 0) != row.planned
     error = abs(row.gap) / stats.t.isf(row.p / 2, 119)
     n_choices = 1 if row.planned else 3
@@ -72,7 +72,7 @@ def test_the_papers_pair_is_tested_where_it_exists_and_otherwise_the_clearest(na
 
 def test_a_lead_lasts_only_from_the_layer_after_its_last_lapse():
     by_layer = make_states(30, layers=4).isel(run=0, unit=0, drop=True)
-    curve = known_facts.knowledge_curve(0 * by_layer + [1, -1, 1, 1])
+    curve = answers.knowledge_curve(0 * by_layer + [1, -1, 1, 1])
     assert curve.share.tolist() == [1, 0, 1, 1] and curve.lasting.tolist() == [0, 0, 1, 1]
 
 

@@ -245,7 +245,7 @@ def test_a_failed_analysis_leaves_no_rows(unanalysed, monkeypatch):
         return per_query.geometry_rows(piece)
 
     monkeypatch.setattr(per_query, "TASK_BYTES", 1)
-    monkeypatch.setattr("fcdb.analysis.jobs.scheduling.TASKS_PER_THREAD", 1)
+    monkeypatch.setattr("fcdb.analysis.scheduling.TASKS_PER_THREAD", 1)
     monkeypatch.setitem(per_query.PER_QUERY_TABLES, "geometry", failing_on_the_last)
     with pytest.raises(MemoryError):
         unanalysed.analyze()

@@ -15,11 +15,10 @@ from synthetic import balanced_words, make_states
 
 from fcdb import analysis
 from fcdb.analysis import statistics
-from fcdb.analysis.probes import cross_domain
-from fcdb.analysis.probes import fitting as probes
-from fcdb.analysis.probes.folds import SCHEMES
-from fcdb.analysis.probes.label_swaps import swapped_labels
+from fcdb.analysis.probes import logistic as probes
 from fcdb.errors import NotApplicableError, UsageError
+from fcdb.studies.forced_completion.measures import transfer
+from fcdb.studies.forced_completion.measures.probes import SCHEMES, swapped_labels
 
 
 def logistic():
@@ -278,7 +277,7 @@ def test_large_domains_are_ranked_to_the_same_result(monkeypatch):
     states = make_states(90, layers=1, shift=0.5, prompt=np.arange(90) % 60)
     states = states.copy(data=states.values[np.arange(90) % 41])  # Many scores tie.
     by_pairs = analysis.transfer(states)
-    monkeypatch.setattr(cross_domain, "MAX_PAIRS", 0)
+    monkeypatch.setattr(transfer, "MAX_PAIRS", 0)
     xr.testing.assert_allclose(analysis.transfer(states), by_pairs)
     assert by_pairs.p.notnull().all()
 

@@ -138,7 +138,7 @@ def patch_together(exp, where, sweeps, readouts, **options):
 
     headline = analysis.headline_scheme(exp.states()).scheme
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fcdb.analysis.probes.label_swaps.N_SWAPS", 2)
+        patch.setattr("fcdb.studies.forced_completion.measures.probes.N_SWAPS", 2)
         patch.setattr("fcdb.studies.forced_completion.per_layer.SCHEMES", [headline])
         exp.analyze("probes")
         patch.setattr(type(exp), "analyze", lambda *_, **__: [])

@@ -101,7 +101,7 @@ def test_a_lost_table_is_made_again_with_those_that_it_is_read_with(copy):
 
 @pytest.mark.slow
 def test_growth_outdates_the_patches_that_used_probes(db, llama_folder, monkeypatch):
-    monkeypatch.setattr("fcdb.analysis.probes.label_swaps.N_SWAPS", 2)
+    monkeypatch.setattr("fcdb.studies.forced_completion.measures.probes.N_SWAPS", 2)
     sweep = {"sweep": "direction", "mode": "swap", "reverse": False}
     rows = "select query_id, patched from patching order by query_id, variant, metric, layer"
     grown, fresh = (

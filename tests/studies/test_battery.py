@@ -13,11 +13,11 @@ from sklearn.metrics import roc_auc_score
 
 import fcdb
 from fcdb import analysis
-from fcdb.analysis import corridors
 from fcdb.queries import builtin_queries
 from fcdb.queries.roles import OPTIONAL_ROLES, ROLES
 from fcdb.queries.saved import saved_statements
 from fcdb.studies.forced_completion import jobs, per_layer, tables
+from fcdb.studies.forced_completion.measures import transfer as corridors
 
 pytestmark = pytest.mark.slow
 
@@ -96,9 +96,9 @@ def test_worker_processes_give_what_threads_give(exp, tmp_path, monkeypatch):
     ignore = shutil.ignore_patterns("results")
     again = fcdb.open(shutil.copytree(exp.path.parent, tmp_path / "db", ignore=ignore))[exp.name]
     monkeypatch.setattr(per_layer, "VALUES_WORTH_PROCESSES", 0)
-    monkeypatch.setattr("fcdb.analysis.jobs.scheduling.CPU_COUNT", 1)
+    monkeypatch.setattr("fcdb.analysis.scheduling.CPU_COUNT", 1)
     monkeypatch.setattr(
-        "fcdb.analysis.probes.fitting.solve", None
+        "fcdb.analysis.probes.logistic.solve", None
     )  # Only another process can still fit.
     for name in again.analyze("probes,transfer"):
         pd.testing.assert_frame_equal(table(again, name), table(exp, name))

@@ -173,7 +173,7 @@ def test_random_weights_get_no_finding_from_the_order_of_words(db, llama):
 
 @pytest.mark.hub
 def test_a_model_that_knows_its_facts_rejects_wrong_answers(db, monkeypatch):
-    monkeypatch.setattr("fcdb.analysis.probes.label_swaps.N_SWAPS", 39)
+    monkeypatch.setattr("fcdb.studies.forced_completion.measures.probes.N_SWAPS", 39)
     monkeypatch.setattr("fcdb.studies.forced_completion.per_layer.SCHEMES", ["by_answer"])
     monkeypatch.setattr("fcdb.studies.forced_completion.per_layer.VALUES_WORTH_PROCESSES", np.inf)
     exp = db.ingest("smollm2-135m-instruct", known_facts(), attention="none")

@@ -99,7 +99,7 @@ def demo_folder(tmp_path_factory, gpt2_folder, llama_folder):
     db = fcdb.open(folder / "fcdb-data")
     exp = db.ingest(model, tokenizer=tokenizer, name=DEMO, limit=30, template="raw")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fcdb.analysis.probes.label_swaps.N_SWAPS", 19)
+        patch.setattr("fcdb.studies.forced_completion.measures.probes.N_SWAPS", 19)
         exp.analyze()
     exp.patch("mlp", model=model, where="ordinal < 12")
     db.transfer(DEMO, DEMO)

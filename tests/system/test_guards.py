@@ -29,7 +29,7 @@ from transformers import AutoModelForCausalLM
 
 import fcdb
 from fcdb import errors
-from fcdb.analysis.jobs.scheduling import Workers, workers
+from fcdb.analysis.scheduling import Workers, workers
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
 from fcdb.studies.forced_completion import per_query

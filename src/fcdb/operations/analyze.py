@@ -41,7 +41,7 @@ def analyze(
     -------
     The names of the tables that were computed.
     """
-    from fcdb.analysis.jobs.pipeline import run_jobs
+    from fcdb.analysis.jobs import run_jobs
     from fcdb.studies import study_named
 
     tables = [name.strip() for name in only.split(",")] if isinstance(only, str) else only

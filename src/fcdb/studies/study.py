@@ -26,7 +26,7 @@ from fcdb.studies.versions import source_version
 from fcdb.validation import validated
 
 if TYPE_CHECKING:
-    from fcdb.analysis.jobs.job import Job
+    from fcdb.analysis.jobs import Job
 
 EMPTY_STATUS = "its text is empty"
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -157,7 +157,7 @@ class Study(QueryEncoder):
 
     def jobs(self, experiment: Any) -> "Sequence[Job]":
         """Return the jobs that fill its tables, in order."""
-        from fcdb.analysis.jobs.job import Context, Frames, Job
+        from fcdb.analysis.jobs import Context, Frames, Job
         from fcdb.store.user_tables import require_table_name, table_rows
 
         def run(name: str, context: Context, _: Sequence[str]) -> Iterator[Frames]:

@@ -2,13 +2,13 @@
 
 import pandas as pd
 
-from fcdb.analysis.controls import EQUIVALENCE_MARGIN, MIN_DEPTH
 from fcdb.report.charts import Curves, Series, series
 from fcdb.report.exports import Cells, interval, number
 from fcdb.report.parts import ONE_READOUT, Claim, Figure, Section, Table
 from fcdb.report.results import Results
 from fcdb.report.sections.subsets import SUBSET_COLOURS, all_labelled, subset_lines
 from fcdb.report.style import BLACK, BLUE, VERMILLION
+from fcdb.studies.forced_completion.measures.controls import EQUIVALENCE_MARGIN, MIN_DEPTH
 
 MAX_POINTS = 500
 _SURPRISE = f"""

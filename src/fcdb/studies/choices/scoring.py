@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from fcdb.analysis.behaviour import token_logprobs
-from fcdb.analysis.jobs.job import Context, Frames, Job
+from fcdb.analysis.jobs import Context, Frames, Job
+from fcdb.analysis.lens import token_logprobs
 from fcdb.analysis.statistics import CONFIDENCE
 from fcdb.store.layout import token_places
 from fcdb.store.lens import load_lens

@@ -19,7 +19,7 @@ from fcdb.studies.forced_completion.study import ForcedCompletion, Pairs, record
 from fcdb.studies.marking import naming
 
 if TYPE_CHECKING:
-    from fcdb.analysis.jobs.job import Job
+    from fcdb.analysis.jobs import Job
 
 EMPTY_CHOICE_STATUS = "one of its choices is empty"
 _UNPAIRED = Remark(

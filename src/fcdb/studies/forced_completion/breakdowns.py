@@ -8,16 +8,24 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.categories import matched_difference
-from fcdb.analysis.corridors import corridor_folds, corridors, domain_scores
-from fcdb.analysis.groups import independent_groups
-from fcdb.analysis.jobs.job import Context, Frames
-from fcdb.analysis.known_facts import knowledge_curve
-from fcdb.analysis.labels import is_labelled, probed_runs, row_labels
+from fcdb.analysis.jobs import Context, Frames
 from fcdb.analysis.statistics import ALPHA, Array, auroc, percentile_interval, resampled_means
 from fcdb.store.labelled import Labelled
 from fcdb.store.results import read_result
 from fcdb.store.selection import Selection
+from fcdb.studies.forced_completion.measures.answers import knowledge_curve
+from fcdb.studies.forced_completion.measures.controls import matched_difference
+from fcdb.studies.forced_completion.measures.labels import (
+    independent_groups,
+    is_labelled,
+    probed_runs,
+    row_labels,
+)
+from fcdb.studies.forced_completion.measures.transfer import (
+    corridor_folds,
+    corridors,
+    domain_scores,
+)
 from fcdb.studies.forced_completion.selection import require_every_state
 from fcdb.studies.forced_completion.summaries import Source
 from fcdb.studies.forced_completion.tables import READOUTS

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.jobs.job import Context, Frames
-from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
+from fcdb.analysis.jobs import Context, Frames
 from fcdb.analysis.statistics import MIN_QUERIES, adjusted, mann_whitney, t_test, wilcoxon
 from fcdb.store.results import read_result
+from fcdb.studies.forced_completion.measures.labels import PAIR, has_one_run, is_labelled
 from fcdb.studies.forced_completion.summaries import Source
 from fcdb.studies.forced_completion.tables import READOUTS
 

@@ -8,12 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.groups import independent_groups
-from fcdb.analysis.jobs.scheduling import workers
-from fcdb.analysis.labels import is_labelled, probed_runs, row_labels
-from fcdb.analysis.probes.baselines import Ranking, bag_of_words, ranking_lead_p, transferred_words
-from fcdb.analysis.probes.folds import folds_of, make_folds
 from fcdb.analysis.probes.held_out import HeldOutProbes
+from fcdb.analysis.scheduling import workers
 from fcdb.analysis.statistics import MIN_QUERIES, Array, auroc_interval
 from fcdb.errors import NotApplicableError
 from fcdb.queries.responses import without_options
@@ -23,6 +19,19 @@ from fcdb.store.materialize import Output, Part, materialize
 from fcdb.store.results import read_result
 from fcdb.store.selection import Selection
 from fcdb.store.tables import TABLES
+from fcdb.studies.forced_completion.measures.baselines import (
+    Ranking,
+    bag_of_words,
+    ranking_lead_p,
+    transferred_words,
+)
+from fcdb.studies.forced_completion.measures.labels import (
+    independent_groups,
+    is_labelled,
+    probed_runs,
+    row_labels,
+)
+from fcdb.studies.forced_completion.measures.probes import folds_of, make_folds
 from fcdb.studies.forced_completion.per_layer import probed_texts
 from fcdb.studies.forced_completion.selection import require_every_state, study_selection
 from fcdb.studies.forced_completion.tables import READOUTS

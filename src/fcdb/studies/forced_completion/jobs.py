@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fcdb.analysis import controls, groups, statistics
-from fcdb.analysis.jobs.job import Context, Frames, Job
-from fcdb.analysis.probes import cross_domain, fitting, folds, label_swaps
+from fcdb.analysis import statistics
+from fcdb.analysis.jobs import Context, Frames, Job
+from fcdb.analysis.probes import cross_validation, logistic
 from fcdb.store.tables import TABLES
 from fcdb.studies.forced_completion.breakdowns import (
     corridors_job,
@@ -15,6 +15,7 @@ from fcdb.studies.forced_completion.breakdowns import (
 )
 from fcdb.studies.forced_completion.comparisons import tests_job
 from fcdb.studies.forced_completion.findings.questions import findings_job
+from fcdb.studies.forced_completion.measures import controls, labels, probes, transfer
 from fcdb.studies.forced_completion.patch_summaries import patch_summaries_job
 from fcdb.studies.forced_completion.per_layer import probes_job, transfer_job
 from fcdb.studies.forced_completion.per_query import PER_QUERY_TABLES, per_query_job
@@ -43,16 +44,16 @@ _RESAMPLING = {
     "seed": statistics.SEED,
     "resamples": statistics.N_RESAMPLES,
     "confidence": statistics.CONFIDENCE,
-    "max_hidden_variance": groups.MAX_HIDDEN_VARIANCE,
+    "max_hidden_variance": labels.MAX_HIDDEN_VARIANCE,
     "min_queries": statistics.MIN_QUERIES,
 }
 _PROBING = _RESAMPLING | {
-    "folds": folds.N_FOLDS,
-    "max_group_share": folds.MAX_GROUP_SHARE,
-    "C": fitting.C,
-    "max_iterations": fitting.MAX_ITERATIONS,
+    "folds": cross_validation.N_FOLDS,
+    "max_group_share": probes.MAX_GROUP_SHARE,
+    "C": logistic.C,
+    "max_iterations": logistic.MAX_ITERATIONS,
 }
-_TRANSFER = _PROBING | {"variance_inflation": cross_domain.VARIANCE_INFLATION}
+_TRANSFER = _PROBING | {"variance_inflation": transfer.VARIANCE_INFLATION}
 _VERDICT = _RESAMPLING | {
     "min_depth": controls.MIN_DEPTH,
     "margin": controls.EQUIVALENCE_MARGIN,
@@ -63,7 +64,7 @@ JOBS = (
     _job(
         probes_job,
         ("probes", "probe_scores", "probe_directions", "probe_null", "probe_baseline"),
-        _PROBING | {"swaps": label_swaps.N_SWAPS},
+        _PROBING | {"swaps": probes.N_SWAPS},
     ),
     _job(transfer_job, ("transfer", "transfer_gap"), _TRANSFER),
     _job(knowledge_job, ("knowledge",), needs=("behaviour",)),

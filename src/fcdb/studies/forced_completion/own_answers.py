@@ -3,13 +3,13 @@
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.divergence import own_answer_geometry
-from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
 from fcdb.store.materialize import Output, Part, materialize
 from fcdb.store.selection import Selection
 from fcdb.store.tables import TABLES
+from fcdb.studies.forced_completion.measures.geometry import own_answer_geometry
+from fcdb.studies.forced_completion.measures.labels import PAIR, has_one_run, is_labelled
 from fcdb.studies.forced_completion.per_query import queries_per_task
 from fcdb.studies.forced_completion.selection import require_every_state, study_selection
 from fcdb.studies.forced_completion.summaries import curve_rows

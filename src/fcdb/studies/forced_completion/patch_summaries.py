@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.groups import independent_groups
-from fcdb.analysis.jobs.job import Context, Frames
-from fcdb.analysis.labels import is_labelled
+from fcdb.analysis.jobs import Context, Frames
 from fcdb.analysis.recovery import direction_difference, summarise_patches
 from fcdb.analysis.statistics import Array, corrected
 from fcdb.patching.sweeps import BETWEEN_PROMPTS, commonest_length_ids, family_of, is_of_study
 from fcdb.store.results import read_result
+from fcdb.studies.forced_completion.measures.labels import independent_groups, is_labelled
 from fcdb.studies.forced_completion.summaries import Source
 
 BANDS = ("early", "mid", "late")

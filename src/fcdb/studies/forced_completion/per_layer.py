@@ -6,22 +6,32 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from fcdb.analysis.jobs.job import Context, Frames
-from fcdb.analysis.labels import PAIR, has_one_run, probed_runs
-from fcdb.analysis.probes.baselines import (
+from fcdb.analysis.jobs import Context, Frames
+from fcdb.analysis.probes.cross_validation import HELD_ASIDE
+from fcdb.analysis.statistics import Array
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.labelled import Labelled
+from fcdb.store.selection import Selection
+from fcdb.studies.forced_completion.measures.baselines import (
     bag_of_words,
     first_token,
     keyword_overlap,
     lead_over_baselines,
 )
-from fcdb.analysis.probes.cross_domain import transfer, transfer_domains, transfer_folds
-from fcdb.analysis.probes.fitting import probe_with_swaps
-from fcdb.analysis.probes.folds import HELD_ASIDE, SCHEMES, headline_scheme, make_folds
-from fcdb.analysis.probes.label_swaps import null_band, swapped_labels
-from fcdb.analysis.statistics import Array
-from fcdb.store.folder import ExperimentFolder
-from fcdb.store.labelled import Labelled
-from fcdb.store.selection import Selection
+from fcdb.studies.forced_completion.measures.labels import PAIR, has_one_run, probed_runs
+from fcdb.studies.forced_completion.measures.probes import (
+    SCHEMES,
+    headline_scheme,
+    make_folds,
+    null_band,
+    probe_with_swaps,
+    swapped_labels,
+)
+from fcdb.studies.forced_completion.measures.transfer import (
+    transfer,
+    transfer_domains,
+    transfer_folds,
+)
 from fcdb.studies.forced_completion.selection import require_every_state
 from fcdb.studies.forced_completion.tables import READOUTS, to_rows
 

@@ -7,18 +7,25 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.attention import attention_allocation, paper_attention_allocation
-from fcdb.analysis.behaviour import continuation_logprob, option_probability
-from fcdb.analysis.controls import random_token_control
-from fcdb.analysis.divergence import geometry
-from fcdb.analysis.jobs.job import Context, Frames
-from fcdb.analysis.kappa import commitment, logit_diff
-from fcdb.analysis.labels import PAIR
+from fcdb.analysis.jobs import Context, Frames
 from fcdb.store.labelled import Labelled
 from fcdb.store.layout import VALUE_BYTES
 from fcdb.store.lens import Lens, load_lens
 from fcdb.store.plan_tables import in_partitions
 from fcdb.store.selection import Selection
+from fcdb.studies.forced_completion.measures.answers import (
+    commitment,
+    continuation_logprob,
+    logit_diff,
+    option_probability,
+)
+from fcdb.studies.forced_completion.measures.attention import (
+    attention_allocation,
+    paper_attention_allocation,
+)
+from fcdb.studies.forced_completion.measures.controls import random_token_control
+from fcdb.studies.forced_completion.measures.geometry import geometry
+from fcdb.studies.forced_completion.measures.labels import PAIR
 from fcdb.studies.forced_completion.selection import has_pairs, require_every_state
 from fcdb.studies.forced_completion.tables import READOUTS, to_rows
 

@@ -14,7 +14,7 @@ from fcdb.studies.forced_completion.tables import ARRAY_NAMES, READOUTS
 from fcdb.studies.study import Study
 
 if TYPE_CHECKING:
-    from fcdb.analysis.jobs.job import Job
+    from fcdb.analysis.jobs import Job
 
 _ANSWERED_RUNS = ("correct", "incorrect", "control")
 _OPTIONAL_COORDINATES = ("query_group", "contrast_prompt")

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis import controls
-from fcdb.analysis.jobs.job import Context, Frames
-from fcdb.analysis.known_facts import Knowledge, knowledge
-from fcdb.analysis.labels import PAIR, has_one_run, is_labelled
+from fcdb.analysis.jobs import Context, Frames
 from fcdb.analysis.statistics import Array, mean_summary
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.results import read_result
+from fcdb.studies.forced_completion.measures import controls
+from fcdb.studies.forced_completion.measures.answers import Knowledge, knowledge
+from fcdb.studies.forced_completion.measures.labels import PAIR, has_one_run, is_labelled
 from fcdb.studies.forced_completion.tables import READOUTS, SCHEMAS, to_rows
 
 CATEGORIES = ("deep", "control", "neutral")

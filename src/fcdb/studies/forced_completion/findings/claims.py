@@ -3,10 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from fcdb.analysis.controls import MIN_DEPTH
-from fcdb.analysis.corridors import tested_corridor
-from fcdb.analysis.groups import independent_groups
-from fcdb.analysis.labels import has_one_run, is_labelled, probed_runs, row_labels
 from fcdb.analysis.statistics import ALPHA, percentile_interval, resampled_means
 from fcdb.errors import NotApplicableError
 from fcdb.store.results import is_stale, renewal_commands, result_tables
@@ -24,6 +20,15 @@ from fcdb.studies.forced_completion.findings.finding import (
     rows,
     with_interval,
 )
+from fcdb.studies.forced_completion.measures.controls import MIN_DEPTH
+from fcdb.studies.forced_completion.measures.labels import (
+    has_one_run,
+    independent_groups,
+    is_labelled,
+    probed_runs,
+    row_labels,
+)
+from fcdb.studies.forced_completion.measures.transfer import tested_corridor
 from fcdb.studies.forced_completion.summaries import Source
 
 # Fixed in advance, so that its interval is not that of a layer chosen after looking.

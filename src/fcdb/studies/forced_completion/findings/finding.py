@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from fcdb.analysis.groups import independent_groups
-from fcdb.analysis.labels import PAIR, is_labelled
 from fcdb.analysis.statistics import grouped_t_test
 from fcdb.errors import NotApplicableError
 from fcdb.store.results import read_result
+from fcdb.studies.forced_completion.measures.labels import PAIR, independent_groups, is_labelled
 from fcdb.studies.forced_completion.summaries import Source
 
 SEEN, NOT_SEEN, INCONCLUSIVE = "seen", "not seen", "inconclusive"

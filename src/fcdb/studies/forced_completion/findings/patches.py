@@ -5,7 +5,6 @@ from typing import Any
 import pandas as pd
 from scipy.stats import false_discovery_control
 
-from fcdb.analysis.labels import has_one_run
 from fcdb.analysis.statistics import ALPHA
 from fcdb.errors import NotApplicableError
 from fcdb.store.results import is_stale, read_result, result_tables
@@ -20,6 +19,7 @@ from fcdb.studies.forced_completion.findings.finding import (
     Finding,
     with_interval,
 )
+from fcdb.studies.forced_completion.measures.labels import has_one_run
 from fcdb.studies.forced_completion.summaries import Source
 
 _RANDOM = "random"

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from fcdb.analysis.jobs.job import Context, Frames
-from fcdb.analysis.labels import has_one_run
+from fcdb.analysis.jobs import Context, Frames
 from fcdb.errors import NotApplicableError
 from fcdb.studies.forced_completion.findings import claims, patches, shapes
 from fcdb.studies.forced_completion.findings.finding import (
@@ -16,6 +15,7 @@ from fcdb.studies.forced_completion.findings.finding import (
     SEEN,
     Finding,
 )
+from fcdb.studies.forced_completion.measures.labels import has_one_run
 from fcdb.studies.forced_completion.summaries import Source
 from fcdb.studies.forced_completion.tables import READOUTS
 

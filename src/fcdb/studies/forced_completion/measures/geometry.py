@@ -1,4 +1,4 @@
-"""How the correct and incorrect runs part: the paper's M1 and M2."""
+"""The geometry of the correct and incorrect runs' states: the paper's M1 and M2."""
 
 import numpy as np
 import xarray as xr

@@ -1,4 +1,4 @@
-"""Running tasks on dask: local threads or processes, or a dask.distributed cluster."""
+"""Running tasks on local threads, local processes or a dask.distributed cluster."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor

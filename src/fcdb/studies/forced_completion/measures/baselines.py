@@ -1,4 +1,4 @@
-"""Classifiers that need no model. A probe has found something only if it beats the best of them."""
+"""Classifiers that need no model, and tests of whether a probe beats them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,19 +8,21 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from scipy.sparse import csr_array
-from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder
 
-from fcdb.analysis.groups import independent_groups
-from fcdb.analysis.labels import answer_tokens, has_one_run, probed_runs, row_labels
-from fcdb.analysis.probes.fitting import Rows, fold_figures
-from fcdb.analysis.probes.folds import HELD_ASIDE, folds_of
-from fcdb.analysis.probes.label_swaps import sign_flip_p
+from fcdb.analysis.probes.cross_validation import HELD_ASIDE
+from fcdb.analysis.probes.evaluation import word_counts
+from fcdb.analysis.probes.permutations import sign_flip_p
 from fcdb.analysis.statistics import Array, auroc_terms
-
-# A word, or any other character that is not a space.
-_WORD = r"\w+|[^\w\s]"
+from fcdb.studies.forced_completion.measures.labels import (
+    answer_tokens,
+    has_one_run,
+    independent_groups,
+    probed_runs,
+    row_labels,
+)
+from fcdb.studies.forced_completion.measures.probes import Rows, fold_figures, folds_of
 
 
 class Ranking(NamedTuple):
@@ -127,18 +129,6 @@ def ranking_lead_p(probe: Ranking, baselines: Sequence[Ranking], labels: xr.Data
     groups, own = independent_groups(labels), credit(probe)
     leads = (own - credit(baseline) for baseline in baselines)
     return max(float(sign_flip_p(lead[:, None], groups)[0]) for lead in leads)
-
-
-def word_counts(texts: Iterable[str], by_position: bool) -> csr_array:
-    """Return (text, word) counts. `by_position` adds each word's distance from both ends."""
-
-    def features(text: str) -> list[str]:
-        words = re.findall(_WORD, text.lower())
-        places = enumerate(words if by_position else ())
-        return words + [f"{word} {n}" for i, word in places for n in (i, i - len(words))]
-
-    # A word that the training rows lack gets no weight, so one vocabulary leaks nothing.
-    return csr_array(CountVectorizer(analyzer=features).fit_transform(texts), dtype=np.float64)
 
 
 def _words(text: str) -> set[str]:

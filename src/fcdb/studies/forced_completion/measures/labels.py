@@ -1,43 +1,68 @@
-"""Which queries are not independent evidence, because they share a prompt or an answer word."""
+"""The labels of the study's queries, and the groups of queries that are not independent."""
 
 from collections import Counter
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.sparse import coo_array, csr_array
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse import csr_array
 
-from fcdb.analysis.labels import answer_tokens, has_one_run
-from fcdb.analysis.statistics import Array
-from fcdb.analysis.vectors import study_label
+from fcdb.analysis.statistics import Array, connected_groups
+from fcdb.errors import NotApplicableError, UsageError
 from fcdb.queries.responses import without_options
 
+PAIR = ["correct", "incorrect"]
 # How much variance a word may add beyond what its groups show, where one query's share is 1.
 MAX_HIDDEN_VARIANCE = 0.25
 
 
-def connected_groups(*links: Array) -> Array:
-    """Number the groups of queries that are joined by a shared value, directly or through others.
+def study_label(array: xr.DataArray, name: str) -> xr.DataArray:
+    """Return a coordinate that only the forced-completion study's arrays have."""
+    if name not in array.coords:
+        raise NotApplicableError(
+            f"The array has no coordinate {name!r}. This analysis takes the states of prompts "
+            "with two answers, or of labelled statements. To probe a column of plain texts or "
+            "chats, use exp.probe(COLUMN)."
+        )
+    return array[name]
 
-    Each link is (query,) or (query, k), and a missing value joins nothing.
 
-    >>> connected_groups(np.array([[1, 2], [3, 4], [2, 5]]))
-    array([0, 1, 0])
-    """
-    # A graph of the queries, and of each distinct value that links some of them.
-    n_queries = n_nodes = len(links[0])
-    if not n_queries:
-        return np.empty(0, int)
-    edges = []
-    for values in links:
-        codes, distinct = pd.factorize(values.ravel())
-        queries = np.arange(n_queries).repeat(len(codes) // n_queries)
-        edges.append(np.stack([queries, n_nodes + codes])[:, codes >= 0])
-        n_nodes += len(distinct)
-    ends = np.concatenate(edges, axis=1)
-    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), (n_nodes, n_nodes))
-    return np.asarray(pd.factorize(connected_components(graph, directed=False)[1][:n_queries])[0])
+def has_one_run(labels: xr.DataArray) -> bool:
+    """Statements and responses have one run and a label, where other queries have a pair."""
+    return "label" in labels.coords
+
+
+def probed_runs(labels: xr.DataArray) -> list[str]:
+    return ["statement"] if has_one_run(labels) else PAIR
+
+
+def has_label(labels: xr.DataArray) -> Array:
+    """Which queries have a label. A response that gives neither answer has none."""
+    everyone = np.full(labels.sizes["query"], True)
+    return np.asarray(labels["label"].notnull()) if has_one_run(labels) else everyone
+
+
+def is_labelled(labels: xr.DataArray) -> Array:
+    """Which queries have a label that means something. A neutral query's is arbitrary."""
+    return np.asarray((study_label(labels, "category").values != "neutral") & has_label(labels))
+
+
+def row_labels(labels: xr.DataArray) -> Array:
+    """Whether each row is correct, with a query's runs side by side."""
+    if not has_one_run(labels):
+        return np.tile([True, False], labels.sizes["query"])
+    values = labels["label"].values
+    if others := set(pd.Series(values).dropna().tolist()) - {0, 1}:
+        raise UsageError(
+            f"A probe tells two classes apart, but `label` holds {min(map(repr, others))}. "
+            "Give each query a label of 1 or 0, as for one class against the rest."
+        )
+    return np.asarray(values == 1)
+
+
+def answer_tokens(labels: xr.DataArray) -> Array:
+    """The ids of t+ and t−, as (query, 2)."""
+    return np.stack([study_label(labels, f"{run}_token_id").values for run in PAIR], axis=1)
 
 
 def prompt_groups(labels: xr.DataArray) -> Array:

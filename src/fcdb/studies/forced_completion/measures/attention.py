@@ -1,4 +1,4 @@
-"""How much attention the keywords get: the paper's M5."""
+"""The attention that a prompt's keywords receive: the paper's M5."""
 
 from collections.abc import Iterable, Sequence
 

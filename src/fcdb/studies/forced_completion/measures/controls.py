@@ -1,4 +1,4 @@
-"""The random-token control: does the model reject a wrong answer, or conform to any token?"""
+"""The study's two controls: an unrelated forced token, and neutral queries."""
 
 from dataclasses import dataclass
 
@@ -6,16 +6,20 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.divergence import displacements
-from fcdb.analysis.groups import independent_groups
-from fcdb.analysis.kappa import logit_diff
-from fcdb.analysis.known_facts import knowledge
-from fcdb.analysis.labels import is_labelled
 from fcdb.analysis.lens import token_logit
-from fcdb.analysis.statistics import MIN_QUERIES, grouped_t_test
+from fcdb.analysis.statistics import MIN_QUERIES, connected_groups, grouped_t_test
 from fcdb.analysis.vectors import cosine, of_run, require
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.store.lens import Lens
+from fcdb.studies.forced_completion.measures.answers import knowledge, logit_diff
+from fcdb.studies.forced_completion.measures.geometry import displacements
+from fcdb.studies.forced_completion.measures.labels import (
+    answer_tokens,
+    independent_groups,
+    is_labelled,
+    prompt_groups,
+    word_pairs,
+)
 
 MIN_DEPTH = 0.5
 # In standard deviations of the queries' asymmetries.
@@ -132,3 +136,22 @@ def answer_imbalance(correct_tokens: xr.DataArray, incorrect_tokens: xr.DataArra
         pd.Series(tokens.values).value_counts() for tokens in (correct_tokens, incorrect_tokens)
     ]
     return float(np.abs(counts[0].sub(counts[1], fill_value=0)).sum() / (2 * correct_tokens.size))
+
+
+def matched_difference(values: xr.DataArray, first: str, second: str) -> dict[str, float]:
+    """Return the `mean` of one category less another's, with `low`, `high` and `p`.
+
+    Only queries with the same t+ and the same t− are compared, so the words cancel. The t-test is
+    over `n` pairs of words, and pairs that share a prompt count as one.
+    """
+    tokens = answer_tokens(values)
+    pairs, sides = word_pairs(tokens)
+    rows = pd.DataFrame({"value": values.values, "category": values["category"].values})
+    rows = rows.assign(group=connected_groups(prompt_groups(values), pairs), pair=pairs, side=sides)
+    means = rows.groupby(["group", "pair", "side", "category"])["value"].mean().unstack()
+    means = means.reindex(columns=[first, second]).dropna()
+    if means.empty:
+        return dict.fromkeys(("mean", "low", "high", "p"), np.nan) | {"n": 0}
+    differences = xr.DataArray((means[first] - means[second]).to_numpy(), dims="query")
+    test = grouped_t_test(differences, means.index.get_level_values("group").to_numpy())
+    return {str(name): figure.item() for name, figure in test.items()}

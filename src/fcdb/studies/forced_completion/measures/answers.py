@@ -1,17 +1,84 @@
-"""Whether the model knows the answers, net of its taste for the words themselves."""
+"""Which answer the model prefers (the paper's M4), and whether it knows the right one."""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from scipy import stats
+from scipy.special import expit
 
-from fcdb.analysis.groups import connected_groups, join_one_sided, prompt_groups, word_pairs
-from fcdb.analysis.labels import answer_tokens, is_labelled
-from fcdb.analysis.statistics import CONFIDENCE, MIN_QUERIES, Array, group_means
+from fcdb.analysis.lens import token_logit, token_logprobs
+from fcdb.analysis.statistics import CONFIDENCE, MIN_QUERIES, Array, connected_groups, group_means
 from fcdb.analysis.vectors import require
+from fcdb.store.layout import Floats, Indices
+from fcdb.store.lens import Lens, Values
+from fcdb.studies.forced_completion.measures.labels import (
+    answer_tokens,
+    is_labelled,
+    join_one_sided,
+    prompt_groups,
+    study_label,
+    word_pairs,
+)
+
+
+def logit_diff(states: xr.DataArray, lens: Lens) -> xr.DataArray:
+    """The lens's logit for the correct answer's first token less that for the incorrect one's.
+
+    The tokens come from the coordinates that `Experiment.states` attaches.
+    """
+    names = ("correct_token_id", "incorrect_token_id")
+    answers = [study_label(states, name).reset_coords(drop=True) for name in names]
+    logits = token_logit(states, lens, xr.concat(answers, "answer"))
+    return (logits.isel(answer=0) - logits.isel(answer=1)).rename("logit_diff")
+
+
+def commitment(states: xr.DataArray, lens: Lens) -> xr.Dataset:
+    """`logit_diff`, and its sigmoid `kappa`: the correct token's share of the two."""
+    difference = logit_diff(states, lens)
+    return xr.Dataset({"logit_diff": difference, "kappa": expit(difference)})
+
+
+def continuation_logprob(hidden: xr.DataArray, lens: Lens) -> xr.DataArray:
+    """The summed log-probability, in nats, of the tokens after the stem, or of a response's answer.
+
+    `hidden` is the last layer of `Experiment.run(...).hidden` or `Experiment.dataset().hidden`.
+    """
+    require(hidden, dims=["token", "unit"])
+    following = hidden["token_id"].shift(token=-1, fill_value=-1)
+    is_answer = hidden["segment"].shift(token=-1, fill_value="") == "answer"
+    is_scored = xr.where(
+        hidden["run"] == "statement", is_answer, hidden["token"] + 1 >= hidden["n_stem"]
+    )  # type: ignore[no-untyped-call]
+    targets = following.where(is_scored, -1)
+    logprobs: xr.DataArray = xr.apply_ufunc(
+        partial(_target_logprobs, lens=lens),
+        hidden,
+        targets.reset_coords(drop=True),
+        input_core_dims=[["unit"], []],
+        dask="parallelized",
+        output_dtypes=[np.float64],
+    )
+    return logprobs.sum("token", skipna=False).rename("logprob")
+
+
+def option_probability(states: xr.DataArray, lens: Lens) -> xr.DataArray:
+    """The probability of t+ and t− together, from the `query` run's last states (query, unit)."""
+    require(states, dims=["query", "unit"])
+    values = states.transpose("query", "unit").values
+    logprobs = token_logprobs(values, answer_tokens(states), lens)
+    return xr.DataArray(np.exp(logprobs).sum(axis=1), {"query": states["query"].values})
+
+
+def _target_logprobs(states: Floats, targets: Indices, lens: Lens) -> Values:
+    """Each state's log-probability for its target, or 0 where the target is -1."""
+    targets = np.broadcast_to(targets, states.shape[:-1])
+    logprobs, is_scored = np.zeros(targets.shape), targets >= 0
+    logprobs[is_scored] = token_logprobs(states[is_scored], targets[is_scored, None], lens)[:, 0]
+    return logprobs
 
 
 @dataclass(frozen=True)

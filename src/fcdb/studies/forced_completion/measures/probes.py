@@ -1,0 +1,298 @@
+"""Linear probes that tell correct runs from incorrect ones: the paper's M3."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from sklearn.model_selection import StratifiedKFold
+
+from fcdb.analysis.probes.cross_validation import HELD_ASIDE, N_FOLDS, deal
+from fcdb.analysis.probes.logistic import TrainingSet
+from fcdb.analysis.probes.permutations import random_signs
+from fcdb.analysis.statistics import CONFIDENCE, MIN_QUERIES, SEED, Array, auroc, connected_groups
+from fcdb.analysis.vectors import require
+from fcdb.errors import NotApplicableError, UsageError
+from fcdb.studies.forced_completion.measures.labels import (
+    answer_tokens,
+    has_label,
+    has_one_run,
+    independent_groups,
+    is_labelled,
+    probed_runs,
+    prompt_groups,
+    row_labels,
+)
+
+SCHEMES = ("stratified", "by_query", "by_answer")
+MAX_GROUP_SHARE = 0.4
+# Each variable's dimensions and values.
+Variables = dict[str, tuple[tuple[str, ...], Any]]
+N_SWAPS = 199
+
+
+class Headline(NamedTuple):
+    scheme: str
+    reason: str
+
+
+def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArray:
+    """Each row's fold, by query and run. Only the coordinates of `states` are read.
+
+    `stratified` is the paper's scheme: rows at random, so that a pair can straddle folds.
+    `by_query` keeps queries with the same prompt together, and `by_answer` also those that are
+    linked by an answer token. These two give neutral queries the fold -1. The default is the
+    headline scheme.
+    """
+    scheme = scheme or headline_scheme(states).scheme
+    if scheme not in SCHEMES:
+        raise UsageError(f"There is no scheme {scheme!r}. Choose from {', '.join(SCHEMES)}.")
+    runs = probed_runs(states)
+    folds = np.full((states.sizes["query"], len(runs)), HELD_ASIDE)
+    used = has_label(states) if scheme == "stratified" else is_labelled(states)
+    truth = row_labels(states).reshape(folds.shape)[used]
+    if min(truth.sum(), (~truth).sum()) < MIN_QUERIES:
+        kind = "queries of each label" if has_one_run(states) else "queries"
+        neutral = "" if scheme == "stratified" else " that are not neutral"
+        raise NotApplicableError(f"it needs at least {MIN_QUERIES} {kind}{neutral}")
+    if scheme == "by_answer" and has_one_run(states):
+        raise NotApplicableError("these queries have one run each, and no pair of answers")
+    if scheme == "stratified":
+        numbers = np.empty(truth.size, int)
+        splitter = StratifiedKFold(N_FOLDS, shuffle=True, random_state=SEED)
+        for fold, (_, held_out) in enumerate(splitter.split(numbers, truth.ravel())):
+            numbers[held_out] = fold
+        folds[used] = numbers.reshape(truth.shape)
+    else:
+        groups = _groups(states, scheme, used)
+        if groups.max() == 0:
+            link = "a prompt" if scheme == "by_query" else "answer tokens or prompts"
+            raise NotApplicableError(f"all its queries are linked by {link}")
+        domains = pd.factorize(states["domain"].values[used], use_na_sentinel=False)[0]
+        folds[used] = deal(groups, 2 * domains + truth[:, 0])[:, None]
+        if any(len(set(truth[folds[used] != fold])) < 2 for fold in np.unique(folds[used])):
+            raise NotApplicableError("one group holds every query of a label")
+    coords = dict(
+        states["query"].drop_vars(["layer", "depth", "run", "readout"], errors="ignore").coords
+    )
+    return xr.DataArray(
+        folds, coords | {"run": runs, "scheme": scheme}, ("query", "run"), name="fold"
+    )
+
+
+def folds_of(states: xr.DataArray, folds: xr.DataArray) -> Array:
+    """The fold numbers (query, run) of the queries in `states`."""
+    wanted = {"query": states["query"].values, "run": np.array(probed_runs(states))}
+    if not all(np.array_equal(folds[dim].values, labels) for dim, labels in wanted.items()):
+        folds = folds.reset_coords(drop=True).reindex(wanted)
+    numbers = folds.variable.transpose("query", "run").values
+    if np.isnan(numbers).any() or len(set(numbers.ravel()) - {HELD_ASIDE}) < 2:
+        raise UsageError("The folds do not split these queries. Call make_folds on this selection.")
+    return np.asarray(numbers)
+
+
+def headline_scheme(states: xr.DataArray) -> Headline:
+    """`by_answer` if it has at least five groups and none holds over 40%, or else `by_query`."""
+    if has_one_run(states):
+        return Headline("by_query", "these queries have no pair of answers")
+    sizes = np.bincount(_groups(states, "by_answer", is_labelled(states)))
+    share = sizes.max(initial=0) / max(sizes.sum(), 1)
+    facts = (
+        f"answer tokens link the queries into {len(sizes)} group(s), the largest with {share:.0%}"
+    )
+    suits = len(sizes) >= N_FOLDS and share <= MAX_GROUP_SHARE
+    return Headline("by_answer" if suits else "by_query", facts)
+
+
+def _groups(states: xr.DataArray, scheme: str, used: Array) -> Array:
+    """For each of the queries that are `used`, the number of the group that stays in one fold."""
+    labels = states["query"].isel(query=used)
+    groups = prompt_groups(labels)
+    return connected_groups(groups, answer_tokens(labels)) if scheme == "by_answer" else groups
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One row for each probed run, with a query's runs side by side."""
+
+    features: Any
+    folds: Array
+    is_correct: Array
+    has_label: Array
+
+    @classmethod
+    def of(cls, features: Any, labels: xr.DataArray, folds: xr.DataArray) -> Self:
+        known = np.repeat(has_label(labels), len(probed_runs(labels)))
+        return cls(features, folds_of(labels, folds).ravel(), row_labels(labels), known)
+
+    @property
+    def fold_numbers(self) -> list[int]:
+        return [int(fold) for fold in np.unique(self.folds) if fold != HELD_ASIDE]
+
+    def training(self, fold: int) -> Array:
+        return np.asarray((self.folds != fold) & (self.folds != HELD_ASIDE))
+
+
+def per_layer(
+    measure: Callable[[Rows], Variables], states: xr.DataArray, folds: xr.DataArray
+) -> xr.Dataset:
+    """Apply `measure` to one layer's rows at a time, so that only one is in memory."""
+    runs = probed_runs(states)
+    require(states, dims=["query", "unit"], runs=runs)
+    if extra := set(states.dims) - {"query", "run", "layer", "unit"}:
+        raise UsageError(f"A probe takes one {extra.pop()} at a time. Select it first.")
+    rows = Rows.of(None, states, folds)
+    values = states.sel(run=runs).variable.transpose(..., "query", "run", "unit")
+
+    def at(layer: xr.Variable) -> Variables:
+        features = layer.values.astype(np.float64).reshape(len(rows.folds), -1)
+        return measure(replace(rows, features=features))
+
+    if "layer" not in states.dims:
+        return xr.Dataset(at(values))
+    results = [at(layer) for layer in values]
+    variables = {
+        name: (dims, first)
+        if dims == (name,)
+        else (("layer", *dims), np.array([result[name][1] for result in results]))
+        for name, (dims, first) in results[0].items()
+    }
+    coords = states["layer"].coords
+    return xr.Dataset(variables, {k: c.variable for k, c in coords.items() if c.dims == ("layer",)})
+
+
+def probe(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Dataset:
+    """L2 logistic regression at each layer, scaled and fitted on the training folds alone.
+
+    By fold: `accuracy` and `auroc` on the held-out rows, the same on the neutral queries, and the
+    probe's `weights`, `intercept` and `mean_difference` direction. Fold -1 holds out nothing.
+    By query and run: the `score` of the one probe that did not see the row.
+    """
+    return probe_with_swaps(states, make_folds(states) if folds is None else folds, None)
+
+
+def probe_with_swaps(
+    states: xr.DataArray, folds: xr.DataArray, swapped: Array | None
+) -> xr.Dataset:
+    """What `probe` gives, and `swaps`: its accuracy followed by that under each of `swapped`.
+
+    `swapped` is (row, swap) of ±1.
+    """
+    runs = probed_runs(states)
+
+    def at_layer(rows: Rows) -> Variables:
+        numbers = [*rows.fold_numbers, HELD_ASIDE]
+        scores, by_fold, accuracies = np.empty(len(rows.folds)), [], []
+        for fold in numbers:
+            train, test = rows.training(fold), rows.folds == fold
+            features, is_correct = rows.features[train], rows.is_correct[train]
+            training_set = TrainingSet(features)
+            fit = training_set.fit(is_correct)
+            everywhere = fit.score(rows.features)
+            scores[test] = everywhere[test]
+            figures = fold_figures(rows, everywhere, fold) | {"converged": fit.converged}
+            if swapped is not None and fold != HELD_ASIDE:
+                said, converged = training_set.classify(swapped[train].T > 0, rows.features[test])
+                right = np.mean(said == (swapped[test].T > 0), axis=1)
+                accuracies.append(np.append(figures["accuracy"], right))
+                figures["converged"] &= converged
+            difference = features[is_correct].mean(0) - features[~is_correct].mean(0)
+            fitted = {"weights": fit.weights, "mean_difference": difference}
+            by_fold.append(figures | fitted | {"intercept": fit.intercept})
+        variables: Variables = {
+            name: (("fold", "unit")[: 1 + np.ndim(first)], np.array([f[name] for f in by_fold]))
+            for name, first in by_fold[0].items()
+        }
+        variables["score"] = (("query", "run"), scores.reshape(-1, len(runs)))
+        if accuracies:
+            variables["swaps"] = (("labeling",), np.mean(accuracies, axis=0))
+        return variables | {"fold": (("fold",), numbers)}
+
+    return per_layer(at_layer, states, folds).assign_coords(query=states["query"].values, run=runs)
+
+
+def fold_figures(rows: Rows, scores: Array, fold: int) -> dict[str, Any]:
+    """Accuracy and AUROC on the fold's rows and on the neutral ones, and the rows' counts."""
+    figures: dict[str, Any] = {}
+    held_out = (rows.folds == fold) & (fold != HELD_ASIDE)
+    for prefix, tested in (
+        ("", held_out),
+        ("neutral_", (rows.folds == HELD_ASIDE) & rows.has_label),
+    ):
+        score, truth = scores[tested], rows.is_correct[tested]
+        figures[f"{prefix}accuracy"] = np.mean((score > 0) == truth) if tested.any() else np.nan
+        figures[f"{prefix}auroc"] = auroc(score[truth], score[~truth])
+    return figures | {"n_train": int(rows.training(fold).sum()), "n_test": int(held_out.sum())}
+
+
+def label_swap_accuracy(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.DataArray:
+    """The probe's mean accuracy over folds, for the true labels and for 199 swaps of them.
+
+    `labeling` 0 is the truth. Every layer gets the same swaps.
+    """
+    folds = make_folds(states) if folds is None else folds
+    return probe_with_swaps(states, folds, swapped_labels(states, folds))["swaps"].rename(
+        "accuracy"
+    )
+
+
+def swapped_labels(states: xr.DataArray, folds: xr.DataArray) -> Array:
+    """(row, swap) of ±1: labels that mean nothing, but that keep the dependence between queries.
+
+    A swap exchanges the two answers' labels in a random half of the independent groups.
+    """
+    numbers = folds_of(states, folds)
+    used = numbers[:, 0] != HELD_ASIDE
+    groups = independent_groups(states["query"].isel(query=used))
+    truth = np.where(row_labels(states), 1, -1).astype(np.int8).reshape(numbers.shape)
+    swapped = np.repeat(truth[..., None], N_SWAPS, axis=-1)
+    if has_one_run(states):
+        swapped[used, 0] = _shuffled_statements(truth[used, 0], groups, numbers[used, 0])
+    else:
+        swapped[used] *= random_signs(groups.max() + 1, N_SWAPS)[groups, None]
+    return swapped.reshape(-1, N_SWAPS)
+
+
+def _shuffled_statements(truth: Array, groups: Array, folds: Array) -> Array:
+    """Swaps that keep the share of each label, since a probe can score by that alone.
+
+    Groups with one label trade it within their fold. A group with as many of each label has them
+    all reversed or none, and any other is shuffled within itself.
+    """
+    rows = pd.DataFrame({"label": truth, "fold": folds}).groupby(groups)
+    balance, fold_of = rows["label"].mean().to_numpy(), rows["fold"].first().to_numpy()
+    is_pure, rng = abs(balance) == 1, np.random.default_rng(SEED + 1)
+    traded = np.repeat(balance[:, None], N_SWAPS, axis=1)
+    for fold in np.unique(fold_of):
+        members = is_pure & (fold_of == fold)
+        traded[members] = rng.permuted(traded[members], axis=0)
+    reversed_ = truth[:, None] * random_signs(len(balance), N_SWAPS)[groups]
+    swapped = np.where(is_pure[groups, None], traded[groups], reversed_)
+    for group, places in rows.indices.items():
+        if not is_pure[group] and balance[group]:
+            swapped[places] = rng.permuted(np.repeat(truth[places, None], N_SWAPS, axis=1), axis=0)
+    return swapped
+
+
+def null_band(accuracy: xr.DataArray) -> xr.Dataset:
+    """Summarise `label_swap_accuracy`: the true score, the swaps' central 95%, and p-values.
+
+    `p_fwer` compares each layer with each swap's best layer, so it holds for a peak that was
+    chosen after looking.
+    """
+    require(accuracy, dims=["layer", "labeling"])
+    # Equal accuracies that were summed in another order must tie.
+    accuracy = accuracy.round(12)
+    true, swapped = accuracy.isel(labeling=0), accuracy.isel(labeling=slice(1, None))
+    tail, n_labelings = (1 - CONFIDENCE) / 2, accuracy.sizes["labeling"]
+    return xr.Dataset(
+        {
+            "accuracy": true,
+            "null_low": swapped.quantile(tail, "labeling").drop_vars("quantile"),
+            "null_high": swapped.quantile(1 - tail, "labeling").drop_vars("quantile"),
+            "p": (1 + (swapped >= true).sum("labeling")) / n_labelings,
+            "p_fwer": (1 + (swapped.max("layer") >= true).sum("labeling")) / n_labelings,
+        }
+    )
