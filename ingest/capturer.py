@@ -1,27 +1,39 @@
-"""A model that has passed the start-up check, and computes partitions."""
+"""Compute the activations of each partition, with a model that has passed its checks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from fcdb.errors import NonFiniteError
 from fcdb.ingest.costs import blocks_needed, held_bytes
-from fcdb.ingest.reads import PartitionReads
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.check import start_runner
-from fcdb.model.device_copies import start_download
 from fcdb.model.fingerprint import require_storable
+from fcdb.model.hardware import start_download
+from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.precision import non_finite_state
-from fcdb.model.trials import Read
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import MEAN, VALUE_BYTES, Floats, Indices, Partition
-from fcdb.store.selection import offset_columns
+from fcdb.store.layout import (
+    LAST,
+    MEAN,
+    VALUE_BYTES,
+    Floats,
+    Indices,
+    Partition,
+    mean_positions,
+    ranges,
+)
+from fcdb.store.manifest import Manifest
+from fcdb.store.selection import attention_readouts, offset_columns
 from fcdb.store.shards import Chunk
 from fcdb.store.sites import ATTENTION, Capture
 from fcdb.terminal import Reporter
@@ -31,6 +43,9 @@ WORKING_VECTORS = 20
 
 # It waits until the values are on the host, and raises if one is not finite.
 PendingArrays = Callable[[], dict[Capture, Chunk]]
+
+# Entry by entry: a run, a position in it, and the row whose mean it is part of, if any is a mean.
+Entries = tuple[Indices, Indices, Indices | None]
 
 
 class Capturer:
@@ -58,11 +73,11 @@ class Capturer:
         runs = folder.runs([partition.number], [*offset_columns(manifest), *lists])
         wanted = PartitionReads(manifest, partition, runs)
         captures = [c for c in manifest.captures if manifest.find(c.site, c.axis)]
-        reads, trials = [wanted.read(c) for c in captures], wanted.trials()
+        reads, inputs = [wanted.read(c) for c in captures], wanted.inputs()
 
         def start() -> Callable[[], list[NDArray[Any]]]:
             placed = [replace(read, on_host=self._results_on_host) for read in reads]
-            computed = self.runner.run(trials, placed)
+            computed = self.runner.run(inputs, placed)
             values = [array.to(getattr(torch, manifest.settings.store_dtype)) for array in computed]
             sums = [_sums(*arrays) for arrays in zip(reads, computed, values, strict=True)]
             return start_download([*values, *sums])
@@ -104,7 +119,7 @@ def _require_finite(read: Read, sums: Floats, query_ids: Any) -> None:
         entry = np.searchsorted(np.cumsum(read.positions + 1), entry, "right")
     elif read.rows is not None:
         entry = np.argmax(read.rows == entry)
-    whose = f" for query {query_ids[int(read.trials[entry])].as_py()!r}"
+    whose = f" for query {query_ids[int(read.inputs[entry])].as_py()!r}"
     if not overflows_in_store:
         raise non_finite_state(read.layers[layer], whose)
     raise NonFiniteError(
@@ -112,3 +127,68 @@ def _require_finite(read: Read, sums: Floats, query_ids: Any) -> None:
         "whose largest is 65,504. Leave out --store-dtype, and use a new --name or remove this "
         "experiment."
     )
+
+
+@dataclass(frozen=True)
+class PartitionReads:
+    manifest: Manifest
+    partition: Partition
+    runs: pa.Table
+    """The partition's rows of `runs`, with `token_ids` and `segments`."""
+
+    def inputs(self) -> list[ModelInput]:
+        token_ids = self._flat("token_ids")
+        stops = np.cumsum(self._column("n_tokens")).tolist()
+        return [ModelInput(token_ids[start:stop]) for start, stop in pairwise([0, *stops])]
+
+    def read(self, capture: Capture) -> Read:
+        if capture.axis == "row":
+            entries = self._rows
+        elif capture.axis == "token" or self.manifest.settings.attention == "all":
+            entries = self._own_tokens
+        else:
+            entries = self._attention_rows
+        return Read(capture.site, capture.layers, *entries)
+
+    @cached_property
+    def _own_tokens(self) -> Entries:
+        """Each token that the partition stores, in the first run that has it."""
+        starts, lengths = self._flat("path_starts"), self._flat("path_lengths")
+        owners = pc.list_parent_indices(self.runs["path_starts"].combine_chunks()).to_numpy()
+        n_tokens = self._column("n_tokens")
+        firsts = np.cumsum(lengths) - lengths - (np.cumsum(n_tokens) - n_tokens)[owners]
+        own = np.flatnonzero((starts >= self.partition.start.token) & (lengths > 0))
+        own = own[np.unique(starts[own], return_index=True)[1]]
+        return np.repeat(owners[own], lengths[own]), ranges(firsts[own], lengths[own]), None
+
+    @cached_property
+    def _rows(self) -> Entries:
+        names = self.manifest.row_readouts
+        inputs, positions, rows = self._at([name for name in names if name != MEAN], "row")
+        if MEAN not in names:
+            return inputs, positions, None
+        covered = [mean_positions(segments) for segments in self.runs["segments"].to_pylist()]
+        owners = np.repeat(np.arange(len(covered)), [len(some) for some in covered])
+        rows = np.concatenate([rows, self._column("mean_row")[owners]]) - self.partition.start.row
+        return np.concatenate([inputs, owners]), np.concatenate([positions, *covered]), rows
+
+    @cached_property
+    def _attention_rows(self) -> Entries:
+        inputs, positions, _ = self._at(attention_readouts(self.manifest.readouts), "pair_start")
+        return inputs, positions, None
+
+    def _at(self, readouts: list[str], suffix: str) -> tuple[Indices, Indices, Indices]:
+        """Return these readouts' runs, positions and places, once for each place and in order."""
+        last, none = self._column("n_tokens") - 1, np.empty(0, np.int64)
+        at = (last if name == LAST else self._column(f"{name}_position") for name in readouts)
+        positions = np.concatenate([none, *at])
+        places = np.concatenate([none, *(self._column(f"{name}_{suffix}") for name in readouts)])
+        places, firsts = np.unique(places, return_index=True)
+        firsts = firsts[places >= 0]
+        return firsts % len(last), positions[firsts], places[places >= 0]
+
+    def _column(self, name: str) -> Indices:
+        return np.asarray(self.runs[name], np.int64)
+
+    def _flat(self, name: str) -> Indices:
+        return np.asarray(pc.list_flatten(self.runs[name]), np.int64)

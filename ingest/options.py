@@ -106,7 +106,7 @@ class IngestOptions(PromptOptions):
 
 def options_for(keywords: Mapping[str, Any], template: str | None) -> IngestOptions:
     """Return a call's options. `template` is the one that suits its queries, if any does."""
-    from fcdb.queries.prefix import read_prefix
+    from fcdb.queries.files import read_prefix
 
     given = dict(keywords)
     if given.get("template") == AUTO_TEMPLATE:

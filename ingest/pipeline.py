@@ -1,7 +1,7 @@
-"""An ingest from start to finish: plan, check, write, commit."""
+"""Run an ingest from start to finish, and generate responses with an experiment's model."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -10,23 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from fcdb.cluster import connect
-from fcdb.errors import StoreError, UsageError
+from fcdb.errors import SettingsMismatchError, StoreError, UsageError
 from fcdb.ingest.capturer import Capturer
-from fcdb.ingest.encoded import QueryEncoder, Vocabulary
+from fcdb.ingest.encoded import QueryEncoder, Vocabulary, token_limit
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan, experiment_name, make_plan, settings_of
 from fcdb.ingest.remote import capture_on_cluster
 from fcdb.ingest.writer import background_writer
-from fcdb.model.anatomy import Anatomy
-from fcdb.model.hardware import takes_every_core
+from fcdb.model.anatomy import Anatomy, fixed_tokens
+from fcdb.model.fingerprint import require_same_by_steps
+from fcdb.model.generation import greedy_tokens
+from fcdb.model.hardware import host_weight, takes_every_core
 from fcdb.model.identity import open_model, require_same_source
-from fcdb.model.lens_reader import read_lens
+from fcdb.model.linear_maps import read_lens, store_projections
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, describe_modifications
-from fcdb.model.offloading import host_weight
-from fcdb.model.projection_reader import store_projections
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
+from fcdb.queries.schema import report_faults
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.files import LENSES
 from fcdb.store.folder import ExperimentFolder, require_outside_experiments
@@ -74,7 +75,7 @@ def execute(plan: Plan, reporter: Reporter) -> None:
         with plan.folder.lock():
             plan.require_current()
             wait_for_cleaning(plan.folder.root)
-            (_run_here if plan.options.scheduler is None else _run_on_cluster)(plan, reporter)
+            (_run_locally if plan.options.scheduler is None else _run_on_cluster)(plan, reporter)
         refresh_catalog(plan.folder.root)
     except StoreError:  # One that is an OSError too has its own remedy.
         raise
@@ -88,16 +89,16 @@ def execute(plan: Plan, reporter: Reporter) -> None:
         raise
 
 
-def _run_here(plan: Plan, reporter: Reporter) -> None:
+def _run_locally(plan: Plan, reporter: Reporter) -> None:
     spare_bytes = plan.spare_bytes  # Before the model takes its share.
     with (
-        _checked_capturer(plan, reporter) as capturer,
+        _open_capturer(plan, reporter) as capturer,
         reporter.progress("Capturing", plan.size.token) as advance,
         background_writer(
             plan.folder,
             capturer.record,
-            lambda: _make_ready(plan),
-            taking_turns=takes_every_core(capturer.runner.anatomy.device),
+            lambda: _prepare_storage(plan),
+            wait_for_compression=takes_every_core(capturer.runner.anatomy.device),
             spare_bytes=spare_bytes,
         ) as submit,
     ):
@@ -110,12 +111,12 @@ def _run_on_cluster(plan: Plan, reporter: Reporter) -> None:
     if not isinstance(plan.source, SavedModel):
         raise UsageError("Workers load the model themselves. Save it, and give its folder.")
     with connect(str(plan.options.scheduler)) as client:
-        with _checked_capturer(plan, reporter):
-            _make_ready(plan)
+        with _open_capturer(plan, reporter):
+            _prepare_storage(plan)
         capture_on_cluster(plan, client, reporter)
 
 
-def _make_ready(plan: Plan) -> None:
+def _prepare_storage(plan: Plan) -> None:
     """List the experiment in the catalog, and lengthen its arrays. No pass depends on this."""
     refresh_catalog(plan.folder.root)
     if plan.work:
@@ -123,7 +124,7 @@ def _make_ready(plan: Plan) -> None:
 
 
 @contextmanager
-def _checked_capturer(plan: Plan, reporter: Reporter) -> Iterator[Capturer]:
+def _open_capturer(plan: Plan, reporter: Reporter) -> Iterator[Capturer]:
     source, notes = plan.source, []
     if not plan.folder.exists():
         # Both read the weights, which look different while the model is open.
@@ -205,3 +206,37 @@ def _manifest(
         versions={package: version(package) for package in ("fcdb", "torch", "transformers")},
         query_set=plan.builtin,
     )
+
+
+def require_same_length(folder: ExperimentFolder, max_new_tokens: int) -> None:
+    if folder.exists() and "max_new_tokens" in folder.query_columns():
+        stored = folder.queries(["max_new_tokens"])["max_new_tokens"][0]
+        if stored != max_new_tokens:
+            raise SettingsMismatchError(
+                f"Experiment {folder.name!r} was generated with --max-new-tokens {stored}. "
+                "Use the same, or choose another --name."
+            )
+
+
+def generate_tokens(
+    folder: ExperimentFolder,
+    source: ModelSource,
+    prompts: Mapping[str, list[int]],
+    options: IngestOptions,
+    max_new_tokens: int,
+    reporter: Reporter,
+) -> dict[str, list[int]]:
+    """Return the tokens that the model writes after each prompt, by the query's id."""
+    if not prompts:
+        return {}
+    limit = token_limit(source)
+    if long := [id for id, tokens in prompts.items() if len(tokens) + max_new_tokens > limit]:
+        remedy = f"A prompt and its response must fit in {limit:,} tokens. Shorten them."
+        raise report_faults("The query set", [f"query {id!r} is too long" for id in long], remedy)
+    runs = list(prompts.values())
+    with open_model(folder, source, options.dtype, options.own_device) as anatomy:
+        if source.hooks:
+            tokens = max(runs, key=len) + fixed_tokens(anatomy.model)[:1]
+            require_same_by_steps(anatomy, tokens, options.dtype)
+        new = greedy_tokens(anatomy.model, source.tokenizer, runs, max_new_tokens, reporter)
+    return dict(zip(prompts, new, strict=True))

@@ -1,17 +1,24 @@
-"""Giving every token, readout and attention weight its place, before anything is computed."""
+"""Assign storage offsets to tokens, readouts and attention weights before they are computed.
+
+Runs that begin with the same tokens share the stored activations of that prefix.
+"""
 
 from bisect import bisect_right
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fcdb.ingest.encoded import EncodedQuery, EncodedRun
-from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS, PrefixTree, Segment
+from fcdb.model.inputs import common_length
 from fcdb.store.layout import (
     LAST,
     MEAN,
     PAIRS_PER_TOKEN,
     Extent,
+    Indices,
     Partition,
     mean_positions,
     n_pairs,
@@ -20,12 +27,74 @@ from fcdb.store.manifest import Tiling
 from fcdb.store.parquet import PATH_LISTS
 from fcdb.store.selection import attention_readouts
 
+# Sharing fewer tokens saves little, scatters a run on disk and ties partitions together.
+MIN_SHARED_TOKENS = 16
+# The least recently used segments are forgotten beyond this, so memory does not grow with a corpus.
+MAX_REMEMBERED_TOKENS = 2**21
+_TOKENS_OF_OVERHEAD = 64
+
 MAX_PARTITION_RUNS = 1024
 _Stem = tuple[int, ...]
 
 
+class Segment(NamedTuple):
+    """Tokens of a run that lie side by side in the store. A run is a path of segments."""
+
+    start: int
+    length: int
+    pair_start: int
+    """Where its tokens' attention weights start, or -1 if they are not all kept."""
+
+
+_ROOT = Segment(-1, 0, -1)
+# Where the parent starts, how much of it comes before, and the first tokens after that.
+_Key = tuple[int, int, bytes]
+
+
+class PrefixTree:
+    """A segment is never split: a run may take only its first tokens, and branch off there."""
+
+    def __init__(self) -> None:
+        self._segments = OrderedDict[_Key, tuple[Segment, Indices]]()
+        self._size = 0
+
+    def longest_prefix(self, token_ids: Sequence[int]) -> list[Segment]:
+        """Return a path that holds the first tokens. Each step has `MIN_SHARED_TOKENS` or more."""
+        if len(token_ids) < MIN_SHARED_TOKENS:
+            return []
+        path, rest = [_ROOT], np.array(token_ids, np.int64)
+        while found := self._segments.get(_key(path[-1], rest)):
+            segment, its_ids = found
+            path.append(segment._replace(length=common_length(rest, its_ids)))
+            rest = rest[path[-1].length :]
+        return path[1:]
+
+    def remember(self, token_ids: Sequence[int], path: Sequence[Segment]) -> None:
+        """Note where these tokens are stored."""
+        if len(token_ids) < MIN_SHARED_TOKENS:
+            return
+        keys, parent, rest = [], _ROOT, np.array(token_ids, np.int64)
+        for segment in path:
+            if min(segment.length, len(rest)) < MIN_SHARED_TOKENS:
+                break
+            keys.append(key := _key(parent, rest))
+            if key not in self._segments:
+                self._segments[key] = segment, rest[: segment.length].copy()
+                self._size += segment.length + _TOKENS_OF_OVERHEAD
+            parent, rest = segment, rest[segment.length :]
+        for key in reversed(keys):  # So that a parent outlives its children.
+            self._segments.move_to_end(key)
+        while self._size > MAX_REMEMBERED_TOKENS:
+            _, (forgotten, _) = self._segments.popitem(last=False)
+            self._size -= forgotten.length + _TOKENS_OF_OVERHEAD
+
+
+def _key(parent: Segment, rest: Indices) -> _Key:
+    return parent.start, parent.length, rest[:MIN_SHARED_TOKENS].tobytes()
+
+
 @dataclass
-class Placed:
+class PlacedPartition:
     """A partition, with the offsets of its runs as rows of the `runs` table."""
 
     partition: Partition
@@ -54,7 +123,7 @@ class Placer:
         path = [Segment(*fields) for fields in zip(*(run[n] for n in PATH_LISTS), strict=True)]
         self._prefixes.remember(run["token_ids"][: run["n_stem"]], path)
 
-    def place(self, queries: Sequence[EncodedQuery]) -> Iterator[Placed]:
+    def place(self, queries: Sequence[EncodedQuery]) -> Iterator[PlacedPartition]:
         """Yield partitions that hold these queries, each starting on a shard boundary."""
         limit, runs, start = self._tilings["token"].shard, list[dict[str, Any]](), Extent()
         for query in _with_shared_prefixes_together(queries):
@@ -77,11 +146,11 @@ class Placer:
     def _free(self) -> Extent:
         return Extent(self._token, self._pair, self._row)
 
-    def _finish(self, start: Extent, runs: list[dict[str, Any]]) -> Placed:
+    def _finish(self, start: Extent, runs: list[dict[str, Any]]) -> PlacedPartition:
         places = {place for run in runs for place in run["path_starts"] if place < start.token}
         needs = sorted({bisect_right(self._token_starts, place) - 1 for place in places})
         number = len(self._token_starts) - 1
-        return Placed(Partition(number, start, self._free.minus(start), (*needs,)), runs)
+        return PlacedPartition(Partition(number, start, self._free.minus(start), (*needs,)), runs)
 
     def _needs(self, query: EncodedQuery) -> tuple[int, int]:
         """Return about how many tokens and attention weights a query would add."""

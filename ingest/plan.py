@@ -11,22 +11,21 @@ import torch
 
 from fcdb.errors import StoreError
 from fcdb.ingest import costs
-from fcdb.ingest.encoded import QueryEncoder
+from fcdb.ingest.encoded import QueryEncoder, Tally, windows
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.placement import Placer
 from fcdb.ingest.plan_part import PlanPart
 from fcdb.ingest.remote import workers_use_cpu
-from fcdb.ingest.request import Request
+from fcdb.ingest.request import CaptureRequest
 from fcdb.ingest.resuming import (
     StoredQueries,
     prompter_for,
     require_same_settings,
     require_todays_default_set,
 )
-from fcdb.ingest.tokenising import Tally, windows
 from fcdb.ingest.writer import MAX_PENDING
-from fcdb.model.aliases import short_name
 from fcdb.model.hardware import WEIGHT_SHARE, weight_budget
+from fcdb.model.options import short_name
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
@@ -54,7 +53,7 @@ class Plan:
     builtin: str | None
     """The query set's name, if it ships with fcdb."""
     options: IngestOptions
-    request: Request
+    request: CaptureRequest
     prompter: Prompter
     captures: tuple[Capture, ...]
     """For a new experiment, their sizes are as the model's configuration suggests."""
@@ -214,7 +213,11 @@ def default_name(model: str, *parts: str | None) -> str:
 
 
 def settings_of(
-    source: ModelSource, options: IngestOptions, request: Request, prompter: Prompter, kind: str
+    source: ModelSource,
+    options: IngestOptions,
+    request: CaptureRequest,
+    prompter: Prompter,
+    kind: str,
 ) -> Settings:
     return Settings(
         revision=source.revision,
@@ -250,7 +253,7 @@ def make_plan(
 ) -> Plan:
     """Tokenise the queries and fit them to what `folder` holds. The database is not touched."""
     options, shape = encoder.with_defaults(options), source.expected_shape
-    request = Request.of(options, encoder, shape)
+    request = CaptureRequest.of(options, encoder, shape)
     # A wrong device fails before tokenising.
     on_cpu = source.placement(options.dtype, options.own_device).device.type == "cpu"
     made_from = _progress(folder)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from fcdb.ingest.encoded import EncodedQuery
-from fcdb.ingest.placement import Placed
+from fcdb.ingest.placement import PlacedPartition
 from fcdb.queries.cells import as_text
 from fcdb.queries.numbers import is_missing, is_number
 from fcdb.store.layout import Partition
@@ -45,7 +45,7 @@ class PlanPart:
         self.n_queries = 0
         self.partitions: list[Partition] = []
 
-    def add(self, queries: Sequence[EncodedQuery], placed: Sequence[Placed]) -> None:
+    def add(self, queries: Sequence[EncodedQuery], placed: Sequence[PlacedPartition]) -> None:
         pickle.dump((queries, [run for entry in placed for run in entry.runs]), self._spool)
         self._n_windows += 1
         self.n_queries += len(queries)

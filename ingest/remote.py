@@ -18,9 +18,8 @@ from fcdb.cluster import connect
 from fcdb.errors import SettingsMismatchError, StoreError
 from fcdb.ingest.capturer import Capturer
 from fcdb.ingest.options import IngestOptions
-from fcdb.model.hardware import choose_device
+from fcdb.model.hardware import choose_device, explaining_out_of_memory
 from fcdb.model.identity import open_same_model
-from fcdb.model.memory import explaining_out_of_memory
 from fcdb.model.source import SavedModel
 from fcdb.store.arrays import GROUP, Activations
 from fcdb.store.folder import ExperimentFolder

@@ -19,7 +19,7 @@ ALL = "all"
 
 
 @dataclass(frozen=True)
-class Request:
+class CaptureRequest:
     """What to store, in a form that is the same however it was asked for."""
 
     sites: list[str]

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from fcdb.errors import QuerySetError, SettingsMismatchError
 from fcdb.ingest.encoded import EncodedQuery, QueryEncoder, Remark
+from fcdb.ingest.placement import MIN_SHARED_TOKENS
 from fcdb.ingest.plan_part import stored_name
-from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
 from fcdb.model.options import PromptOptions
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource

@@ -28,13 +28,13 @@ def background_writer(
     record: dict[str, Any],
     first: Callable[[], None],
     *,
-    taking_turns: bool,
+    wait_for_compression: bool,
     spare_bytes: float,
 ) -> Iterator[Callable[[Partition, PendingArrays], None]]:
     """Yield a function that queues a partition. It waits while the storage is behind.
 
     `first` runs while the first partition is computed, and nothing is written until it returns.
-    With `taking_turns`, the function also waits while its partition is compressed and copied, so
+    With `wait_for_compression`, it also waits while its partition is compressed and copied, so
     that only the wait for the storage overlaps the next pass. `spare_bytes` is the memory that
     the ingest does not otherwise need.
     """
@@ -70,7 +70,7 @@ def background_writer(
         _make_room(commits, limit + EXTRA_COMMITS)
         writes.append(writers.submit(write, partition, values, handed_over := Event()))
         commits.append(committers.submit(commit, partition, writes[-1], list(commits)))
-        if taking_turns:
+        if wait_for_compression:
             handed_over.wait()
 
     # On an error, leaving the pools still commits what has been computed.

@@ -10,10 +10,16 @@ import torch
 from torch import Tensor
 
 from fcdb.errors import ModelError
-from fcdb.model.checkpoint import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, Checkpoint, local_folder
-from fcdb.model.load_errors import explained
+from fcdb.model.checkpoint import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    WEIGHT_FILES,
+    Checkpoint,
+    explained,
+    local_folder,
+)
+from fcdb.model.hardware import execution_device
 from fcdb.model.modifications import require_adapter_in_blocks
-from fcdb.model.offloading import execution_device
 from fcdb.model.precision import HALVES
 
 _NAME = "default"
@@ -91,7 +97,7 @@ class SavedAdapter:
             _resize_embeddings(model, self._saved_vocabulary_size(model) or n_vocab)
             wrapper = PeftModel(model, self._config, _NAME)
             if dtype == "float32":
-                self._widen_what_is_loaded(wrapper)
+                self._upcast_adapter_weights(wrapper)
             report = wrapper.load_adapter(
                 self._folder,
                 _NAME,
@@ -145,7 +151,7 @@ class SavedAdapter:
         loaded = [weight for key, weight in saved.items() if key not in unused]
         return [key for key in unused if key not in saved or not any(map(saved[key].equal, loaded))]
 
-    def _widen_what_is_loaded(self, wrapper: Any) -> None:
+    def _upcast_adapter_weights(self, wrapper: Any) -> None:
         """Keep the adapter's weights from being rounded to a half-precision base's type."""
         for path, weight in wrapper.named_parameters():
             saved = self._weights.get(path, weight)  # An adapter may hold some of the base's too.

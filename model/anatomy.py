@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from fcdb.errors import ModelError
-from fcdb.model.offloading import execution_device
-from fcdb.model.sites import WHY_ABSENT, Call, Tap, block_sites, head_input_sites
+from fcdb.model.hardware import execution_device
+from fcdb.model.sites import WHY_ABSENT, Call, HookPoint, block_sites, head_input_sites
 from fcdb.store.manifest import Shape
 from fcdb.store.model_record import Fingerprint
 
@@ -28,7 +28,7 @@ class Anatomy:
     blocks: list[Module]
     attention: dict[int, Module]
     """By block: the module that returns the block's attention weights."""
-    sites: dict[str, dict[int, Tap]]
+    sites: dict[str, dict[int, HookPoint]]
     """By site, the layers that have it."""
     final_norm: Module
     shape: Shape
@@ -120,17 +120,20 @@ def dissect(model: Any) -> Anatomy:
         raise unsupported(model, "it attends to later tokens, as an encoder does")
 
     n_units, n_vocab = last_state.shape[-1], _n_vocab(model)
-    resid = [*(Tap(block, True, n_units) for block in blocks), Tap(blocks[-1], False, n_units)]
-    sites: dict[str, dict[int, Tap]] = {site: {} for site in WHY_ABSENT}
+    resid = [
+        *(HookPoint(block, True, n_units) for block in blocks),
+        HookPoint(blocks[-1], False, n_units),
+    ]
+    sites: dict[str, dict[int, HookPoint]] = {site: {} for site in WHY_ABSENT}
     sites["resid"] = dict(enumerate(resid))
     n_heads, family = found[0].shape[1], model.config.model_type
     for n, (before, after) in enumerate(pairwise([*entering, last_state])):
         added = (after.float() - before.to(after.device).float())[0]
-        taps = block_sites(blocks[n], attention.get(n), calls, added)
-        if heads := taps.get("head_out"):
-            taps |= head_input_sites(attention[n], calls, family, n_heads, heads.width)
-        for site, tap in taps.items():
-            sites[site][n] = tap
+        points = block_sites(blocks[n], attention.get(n), calls, added)
+        if heads := points.get("head_out"):
+            points |= head_input_sites(attention[n], calls, family, n_heads, heads.width)
+        for site, point in points.items():
+            sites[site][n] = point
     shape = Shape(len(blocks), n_units, n_heads, n_vocab, (*attention,))
     return Anatomy(model, blocks, attention, sites, norms[0], shape)
 

@@ -13,8 +13,8 @@ from fcdb.errors import UsageError
 from fcdb.model.options import PLACEHOLDER
 from fcdb.queries.cells import as_text
 from fcdb.queries.messages import ASSISTANT_ROLES, REASONING_KEYS, as_function_tool, tool_calls
-from fcdb.queries.query import Chat, Message, Range, Tool
 from fcdb.queries.roles import SYSTEM, TOOLS
+from fcdb.queries.schema import Chat, Message, Range, Tool
 from fcdb.validation import suggestion
 
 # Digits, because a template may change the letter case of a message or escape it.
@@ -27,7 +27,7 @@ _ASKS_THE_TIME = re.compile(r"""strftime_now\(\s*(?P<quoted_format>"[^"]*"|'[^']
 _REMEDY = f"Use --template raw, or a text of your own such as 'Q: {PLACEHOLDER} A:'."
 
 
-class Part(NamedTuple):
+class TextPart(NamedTuple):
     """A named stretch of a run besides its prompt and its answer, such as a turn."""
 
     name: str
@@ -47,7 +47,7 @@ class Rendering(NamedTuple):
     prompt: Range
     answer: Range
     """It includes whatever joins it to the text before. The run stops where it does."""
-    parts: tuple[Part, ...] = ()
+    parts: tuple[TextPart, ...] = ()
     given_answer: str | None = None
     """The user's data in the answer, if the template writes its own syntax in between."""
 
@@ -134,7 +134,7 @@ class ChatTemplate:
         opening, closing = _split(self._render(_PROMPT_MARK, _ANSWER_MARK), _ANSWER_MARK, "answer")
         return *_split(opening, _PROMPT_MARK, "prompt"), closing
 
-    def _parts(self, turns: Sequence[Message], n_named: int, text: str) -> tuple[Part, ...]:
+    def _parts(self, turns: Sequence[Message], n_named: int, text: str) -> tuple[TextPart, ...]:
         """Find the system text, the prefix, the tools and the first `n_named` turns in `text`.
 
         Each is swapped for a mark in turn, since a template may trim, rewrite or drop a message.
@@ -148,24 +148,24 @@ class ChatTemplate:
                         f"This model's chat template leaves --{name} out of these chats. Put its "
                         "text in the prompts."
                     )
-                parts.append(Part(name, at, is_template=True))
+                parts.append(TextPart(name, at, is_template=True))
         if self._tools:
             marked = self._apply(turns, [as_function_tool(_MARKED_TOOL)])
             at = _difference(text, marked) if _MARK in marked else None
-            parts.append(Part(TOOLS, at, is_template=True, given=as_text(self._tools)))
+            parts.append(TextPart(TOOLS, at, is_template=True, given=as_text(self._tools)))
         for number, turn in enumerate(turns[:n_named]):
             for key in (*REASONING_KEYS, "content", "function_calls"):
                 if turn.get(key) and (given := as_text(turn[key])).strip():
                     at = _find(given, text, self._apply(_changed(turns, number, key, _MARK)))
                     if key not in REASONING_KEYS:
                         name = f"{turn['role']}_{number}"
-                        parts.append(Part(name, at, is_call=key == "function_calls"))
+                        parts.append(TextPart(name, at, is_call=key == "function_calls"))
                     elif at:  # Many templates drop reasoning on purpose.
-                        parts.append(Part(f"reasoning_{number}", at))
+                        parts.append(TextPart(f"reasoning_{number}", at))
             parts += self._calls(turns, number, text)
         return tuple(parts)
 
-    def _calls(self, turns: Sequence[Message], number: int, text: str) -> Iterator[Part]:
+    def _calls(self, turns: Sequence[Message], number: int, text: str) -> Iterator[TextPart]:
         """Yield each of a turn's tool calls, from its name to the end of its arguments."""
         calls, name = tool_calls(turns[number]), f"{turns[number]['role']}_{number}"
 
@@ -182,7 +182,7 @@ class ChatTemplate:
                 if (bare := render(index, "arguments", {})) != text:
                     first, last = _difference(text, bare)
                     at = (min(at[0], first), max(at[1], last))
-            yield Part(name, at, is_call=True, given=as_text(call))
+            yield TextPart(name, at, is_call=True, given=as_text(call))
 
     @property
     def _tools(self) -> Sequence[Tool]:
@@ -210,7 +210,7 @@ class ChatTemplate:
             if any(message["role"] == SYSTEM for message in messages):
                 raise UsageError("A chat has a system turn of its own. Remove that, or --system.")
             messages.insert(0, {"role": SYSTEM, "content": self.system})
-        if tools and not self._shows("bare tools", [_USER], [_MARKED_TOOL]):
+        if tools and not self._renders_mark("bare tools", [_USER], [_MARKED_TOOL]):
             tools = [as_function_tool(tool) for tool in tools]
         try:
             return self._run(messages, tools)
@@ -235,16 +235,16 @@ class ChatTemplate:
                 {"role": "assistant", "content": "", "tool_calls": _calls_with({})}
             )
             result = {"role": "tool", "content": {"key": _MARK}, "tool_call_id": _MARK[1:10]}
-            if not self._shows("object results", [_USER, call, result]):
+            if not self._renders_mark("object results", [_USER, call, result]):
                 message["content"] = as_text(message["content"])
         return message
 
     @property
     def _takes_objects(self) -> bool:
         turn = {"role": "assistant", "content": "", "tool_calls": _calls_with({"key": _MARK})}
-        return self._shows("object arguments", [_USER, turn])
+        return self._renders_mark("object arguments", [_USER, turn])
 
-    def _shows(self, form: str, turns: list[Any], tools: Sequence[Tool] = ()) -> bool:
+    def _renders_mark(self, form: str, turns: list[Any], tools: Sequence[Tool] = ()) -> bool:
         """Return whether the template writes out the mark that a sample chat holds in this form."""
 
         def check() -> bool:

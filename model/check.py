@@ -10,12 +10,17 @@ import torch
 from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, context_length, fixed_tokens
 from fcdb.model.gradients import last_read
+from fcdb.model.inputs import Edit, ModelInput, Read, StoredStates
 from fcdb.model.modifications import find_hooks
-from fcdb.model.precision import non_finite_state
-from fcdb.model.rounding import MARGIN, is_rounding, rounding_noise, strict_tolerance
+from fcdb.model.precision import (
+    MARGIN,
+    is_rounding,
+    non_finite_state,
+    rounding_noise,
+    strict_tolerance,
+)
 from fcdb.model.runner import DESIGN_FAULTS, PlainRunner, Runner, describe_fault, plain_states
 from fcdb.model.tree_runner import TreeRunner, tree_obstacle
-from fcdb.model.trials import Edit, Read, StoredStates, Trial
 from fcdb.store.layout import Floats, Indices
 from fcdb.store.same_model import TOLERANCES, state_errors
 from fcdb.store.sites import ATTENTION
@@ -27,7 +32,7 @@ N_COMPARED = 32
 MIN_TOKENS, SHORT_TOKENS = 64, 24
 
 
-class Verdict(NamedTuple):
+class RunnerChoice(NamedTuple):
     runner: Runner
     explanation: str
 
@@ -69,7 +74,7 @@ def choose_runner(
     n_blocks: int | None = None,
     *,
     from_stored: bool = False,
-) -> Verdict:
+) -> RunnerChoice:
     """Try the runners on the longest run, on a branch of it and on another text.
 
     Only the first `n_blocks` are compared. With `from_stored`, the runner is tried as patching uses
@@ -79,7 +84,7 @@ def choose_runner(
     plain = PlainRunner(anatomy)
     if hooks := find_hooks(anatomy.model):
         # A hook may act on texts that are not tried here, and expects one text at a time.
-        return Verdict(plain, f"the model has a {hooks[0]}")
+        return RunnerChoice(plain, f"the model has a {hooks[0]}")
     config = anatomy.model.config.get_text_config(decoder=True)
     if (n_lacking := min(MIN_TOKENS, context_length(config) or MIN_TOKENS) - len(longest)) > 0:
         longest = np.concatenate([longest, np.resize(fixed_tokens(anatomy.model), n_lacking)])
@@ -87,14 +92,14 @@ def choose_runner(
     passed = _passed_checks(anatomy, dtype, from_stored)
     for earlier in passed:
         if earlier.n_tokens >= len(longest) and earlier.n_blocks >= n_blocks:
-            return Verdict(next(_fast_runners(anatomy))(), earlier.explanation)
-    trials, stored = _branching(anatomy, longest), None
+            return RunnerChoice(next(_fast_runners(anatomy))(), earlier.explanation)
+    inputs, stored = _branching(anatomy, longest), None
     if from_stored:
-        trials, stored = _edited(anatomy, longest)
-    reads = _reads(anatomy, trials, n_blocks, stored)
+        inputs, stored = _edited(anatomy, longest)
+    reads = _reads(anatomy, inputs, n_blocks, stored)
 
     def compute(runner: Runner) -> list[Floats]:
-        return [values.cpu().numpy() for values in runner.run(trials, reads, stored)]
+        return [values.cpu().numpy() for values in runner.run(inputs, reads, stored)]
 
     expected = compute(plain)
     for layer, states in zip(reads[0].layers, expected[0], strict=True):
@@ -125,9 +130,9 @@ def choose_runner(
                 passed.append(
                     _PassedCheck(len(longest), n_blocks, f"it {finding} (checked earlier)")
                 )
-            return Verdict(make(), "; ".join([f"it {finding}", *findings]))
+            return RunnerChoice(make(), "; ".join([f"it {finding}", *findings]))
         findings.append(f"{runner.name} {finding}")
-    return Verdict(plain, "; ".join(findings))
+    return RunnerChoice(plain, "; ".join(findings))
 
 
 def _fast_runners(anatomy: Anatomy) -> Iterator[Callable[[], Runner]]:
@@ -137,30 +142,30 @@ def _fast_runners(anatomy: Anatomy) -> Iterator[Callable[[], Runner]]:
     yield lambda: PlainRunner(anatomy, batched=True)
 
 
-def _branching(anatomy: Anatomy, longest: Indices) -> list[Trial]:
+def _branching(anatomy: Anatomy, longest: Indices) -> list[ModelInput]:
     """Return the run, and two short texts of nearly one length, of which one opens as it does."""
     opening = longest[:SHORT_TOKENS]
     other = np.resize(fixed_tokens(anatomy.model), len(opening))
     branch = np.concatenate([opening[: len(opening) // 2], other[len(opening) // 2 : -1]])
-    return [Trial(longest), Trial(branch), Trial(other)]
+    return [ModelInput(longest), ModelInput(branch), ModelInput(other)]
 
 
-def _edited(anatomy: Anatomy, longest: Indices) -> tuple[list[Trial], StoredStates]:
+def _edited(anatomy: Anatomy, longest: Indices) -> tuple[list[ModelInput], StoredStates]:
     """Return the run twice, with a foreign state near its end that later tokens attend to."""
     states = torch.from_numpy(plain_states(anatomy, longest)).to(anatomy.device)
     places, n_layers = np.arange(len(longest)), anatomy.shape.n_layers
     edits = (Edit("resid", n, len(longest) - 3, states[n, 1:2]) for n in (n_layers // 2, 0))
-    return [Trial(longest, (edit,), places) for edit in edits], StoredStates(states, places)
+    return [ModelInput(longest, (edit,), places) for edit in edits], StoredStates(states, places)
 
 
 def _reads(
-    anatomy: Anatomy, trials: Sequence[Trial], n_blocks: int, stored: StoredStates | None
+    anatomy: Anatomy, inputs: Sequence[ModelInput], n_blocks: int, stored: StoredStates | None
 ) -> list[Read]:
-    lengths = [len(trial.token_ids) for trial in trials]
+    lengths = [len(model_input.token_ids) for model_input in inputs]
     if stored:
-        return [Read("resid", [n_blocks], np.arange(len(trials)), np.array(lengths) - 1)]
+        return [Read("resid", [n_blocks], np.arange(len(inputs)), np.array(lengths) - 1)]
     compared = [np.unique(np.linspace(0, n - 1, N_COMPARED).astype(np.int64)) for n in lengths]
-    numbers = np.repeat(np.arange(len(trials)), [len(some) for some in compared])
+    numbers = np.repeat(np.arange(len(inputs)), [len(some) for some in compared])
     positions = np.concatenate(compared)
     reads = [Read("resid", range(n_blocks + 1), numbers, positions)]
     if blocks := [block for block in anatomy.attention if block < n_blocks]:
@@ -188,8 +193,8 @@ def state_is_sufficient(anatomy: Anatomy, dtype: str) -> bool:
         Edit("resid", layer, len(stem), torch.from_numpy(source[layer]))
         for layer in {0, n_layers // 2, n_layers - 1}
     )
-    trials = [Trial(np.array([*stem, other]), (edit,)) for edit in edits]
+    inputs = [ModelInput(np.array([*stem, other]), (edit,)) for edit in edits]
     # In half precision a batch rounds otherwise, and a hook may expect one text at a time.
     runner = PlainRunner(anatomy, batched=dtype == "float32" and not find_hooks(anatomy.model))
-    patched = runner.run(trials, [last_read(trials, n_layers)])[0][0].cpu().numpy()
+    patched = runner.run(inputs, [last_read(inputs, n_layers)])[0][0].cpu().numpy()
     return bool(state_errors(patched, source[-1]).max() <= strict_tolerance(dtype))

@@ -1,7 +1,8 @@
-"""The files of a model or of an adapter: a folder, or one commit of a repository on the hub."""
+"""Locate the files of a model or adapter, choose its class and explain loading errors."""
 
 import hashlib
 import json
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,14 +13,28 @@ from typing import Any
 
 import torch
 from huggingface_hub import model_info
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from safetensors import safe_open
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer, TokenizersBackend
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    TokenizersBackend,
+)
+from transformers.models.auto import modeling_auto
 from transformers.utils.hub import cached_file, resolve_revision
 
-from fcdb.errors import ModelError, UsageError
-from fcdb.model.aliases import hub_id
-from fcdb.model.load_errors import explained
+from fcdb.errors import FcdbError, ModelError, UsageError
+from fcdb.model.hardware import is_out_of_memory
+from fcdb.model.options import hub_id
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -138,3 +153,112 @@ def local_folder(given: str) -> Path | None:
     folder = Path(given).expanduser()
     is_saved = any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG))
     return folder.resolve() if is_saved else None
+
+
+def auto_class(config: Any, *, with_vision: bool = False) -> Any:
+    """Return the class for text alone if there is one, and else that for images and text."""
+    if _is_multimodal(config) and (with_vision or not _is_causal(config)):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def require_decoder(name: str, config: Any) -> None:
+    """Refuse a model that is not a decoder with one residual stream, or that does not hold one."""
+    kind = config.model_type
+    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if config.is_encoder_decoder:
+        what = "an encoder-decoder model"
+    elif masked and not getattr(config, "is_decoder", False):
+        what = "an encoder model"
+    elif not _is_causal(config) and not _is_multimodal(config):
+        what = "not a causal language model"
+    elif (n_streams := getattr(config.get_text_config(decoder=True), "altup_num_inputs", 1)) > 1:
+        raise ModelError(
+            f"{name} ({kind}) has no single residual stream: its blocks pass on {n_streams} states "
+            "for each token. Use a model with one, such as Gemma 3."
+        )
+    else:
+        return
+    raise ModelError(
+        f"{name} is {what} ({kind}). fcdb needs a decoder-only language model; "
+        "`fcdb models` lists some."
+    )
+
+
+def _is_causal(config: Any) -> bool:
+    return config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (
+        "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    )
+
+
+def _is_multimodal(config: Any) -> bool:
+    return config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FcdbError:
+        raise
+    except Exception as error:
+        raise ModelError(_explain(name, error)) from error
+
+
+def _explain(name: str, error: BaseException) -> str:
+    causes = [error]
+    while (cause := causes[-1].__cause__) is not None:
+        causes.append(cause)
+
+    def because(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(cause, kinds) for cause in causes)
+
+    if because(GatedRepoError):
+        return (
+            f"{name} is gated. Accept its licence at https://huggingface.co/{name}, "
+            "then log in with `hf auth login` or set HF_TOKEN."
+        )
+    if because(RevisionNotFoundError):
+        return f"{name} has no such revision. Check --revision."
+    if because(RepositoryNotFoundError, HFValidationError):
+        return (
+            f"There is no model {name!r}: it is not an alias, a folder or a model on the hub. "
+            "Check the name against `fcdb models`, or run `hf auth login` if it is private."
+        )
+    if any(isinstance(c, HfHubHTTPError) and c.response.status_code == 429 for c in causes):
+        return (
+            f"The hub is limiting this machine's requests (429), and {name} is not in the local "
+            "cache. Wait a few minutes, or log in with `hf auth login` for a higher limit."
+        )
+    if because(LocalEntryNotFoundError):
+        return (
+            f"{name!r} is not in the local cache, and the hub did not serve it. Check the name "
+            "against `fcdb models` and your connection; a gated model also needs `hf auth login`."
+        )
+    if "trust_remote_code" in str(error):
+        return f"{name} needs to run code of its own. If you trust it, pass --trust-remote-code."
+    if any(map(is_out_of_memory, causes)):
+        return (
+            f"{name} does not fit in the device's free memory. Free some, change --device, or use "
+            "--device-map auto."
+        )
+    reason = str(error).strip().partition("\n")[0][:300]
+    if because(ImportError):  # Each quantised format needs a package of its own.
+        return f"{name} needs a package that is missing or too old. Install it: {reason}"
+    return f"{name} cannot be loaded: {reason} Check that its files are complete."
+
+
+def require_all_weights(name: str, report: dict[str, Any]) -> None:
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would "
+            "be random. Use a checkpoint that was saved as a causal language model."
+        )
+    if mismatched := sorted(report["mismatched_keys"]):
+        raise ModelError(
+            f"The weight {mismatched[0][0]} of {name} has another shape than its config.json "
+            "gives. Use the configuration that the weights were saved with."
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        message = f"{name} has {len(unused)} weights that are not used, such as {unused[0]}."
+        warnings.warn(message, stacklevel=2)

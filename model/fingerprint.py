@@ -1,23 +1,26 @@
-"""What a model computes when its user calls it, and whether that can be stored faithfully."""
+"""Fingerprint a model's outputs, and check that its activations can be stored faithfully."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fcdb.errors import ModelError
 from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
-from fcdb.model.hooks import Visitor, visiting
-from fcdb.model.modifications import find_hooks, quantisation, watching_edits
-from fcdb.model.rounding import MARGIN, excess_error, rounding_noise, strict_tolerance
+from fcdb.model.hooks import SiteHook, hooking_sites
+from fcdb.model.modifications import find_hooks, has_only_library_code, quantisation, watching_edits
+from fcdb.model.precision import MARGIN, excess_error, rounding_noise, strict_tolerance
 from fcdb.model.runner import plain_states
-from fcdb.model.signature import model_signature
 from fcdb.store.layout import Floats
 from fcdb.store.model_record import Fingerprint
 from fcdb.store.same_model import TOLERANCES, state_errors
@@ -30,6 +33,8 @@ MIN_ROUNDING = 1e-4
 MAX_TRIED_TOKENS = 1024
 # A hooked model's pass is repeated this often, since a random hook may not act on every call.
 N_REPEATS = 3
+
+_SETTING_TYPES = (bool, int, float, str, type(None))
 
 
 def fingerprinted(anatomy: Anatomy) -> Anatomy:
@@ -79,7 +84,7 @@ def require_same_by_steps(anatomy: Anatomy, token_ids: Sequence[int], dtype: str
     cache = anatomy.forward(input_ids=inputs[:, :-1], use_cache=True)
     with _recorded_states(anatomy) as layers:
         anatomy.forward(input_ids=inputs[:, -1:], cache=cache, use_cache=True)
-    if error := _excess(anatomy, token_ids, np.stack(layers), expected, dtype):
+    if error := _excess_error(anatomy, token_ids, np.stack(layers), expected, dtype):
         raise ModelError(
             f"The model's states while it generates differ by {error:.2%} from those of a pass "
             "over the whole text, so the stored states would not be those behind its responses. "
@@ -101,7 +106,9 @@ def require_storable(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> 
     others = [plain_states(anatomy, token_ids[:n]) for n in sorted(beginnings)]
     for other in (*others, whole_pass(anatomy, token_ids)[0]):
         expected = states[:, : other.shape[1]]
-        if other.shape != expected.shape or _excess(anatomy, token_ids, other, expected, dtype):
+        if other.shape != expected.shape or _excess_error(
+            anatomy, token_ids, other, expected, dtype
+        ):
             raise ModelError(
                 "In this model, a token's state depends on more than the tokens up to it, perhaps "
                 f"because of {cause}. Runs share the states of their first tokens, so fcdb cannot "
@@ -133,11 +140,13 @@ def _require_same_as_decoder(anatomy: Anatomy, dtype: str) -> None:
     """Refuse a multimodal model that does more to a text than hand it to its decoder."""
     token_ids = fixed_tokens(anatomy.model)
     whole, alone = whole_pass(anatomy, token_ids)[0], plain_states(anatomy, token_ids)
-    if np.isfinite(alone).all() and (error := _excess(anatomy, token_ids, whole, alone, dtype)):
+    if np.isfinite(alone).all() and (
+        error := _excess_error(anatomy, token_ids, whole, alone, dtype)
+    ):
         raise unsupported(anatomy.model, f"it differs from its text decoder by {error:.1%}")
 
 
-def _excess(
+def _excess_error(
     anatomy: Anatomy, token_ids: Sequence[int], got: Floats, expected: Floats, dtype: str
 ) -> float:
     compute = partial(plain_states, anatomy, token_ids)
@@ -152,6 +161,26 @@ def _recorded_states(anatomy: Anatomy) -> Iterator[list[Floats]]:
     def keep(states: Tensor) -> None:
         layers.append(states.to("cpu", torch.float32, copy=True).numpy())
 
-    visitors: list[Visitor] = [keep]
-    with visiting(anatomy, {("resid", layer): visitors for layer in anatomy.sites["resid"]}):
+    site_hooks: list[SiteHook] = [keep]
+    with hooking_sites(anatomy, {("resid", layer): site_hooks for layer in anatomy.sites["resid"]}):
         yield layers
+
+
+def model_signature(model: Any, computed: Floats) -> Hashable | None:
+    """Return what two models share only if their layers, settings and `computed` values are equal.
+
+    A model with the user's code in it has none, since that code may depend on anything.
+    """
+    if not has_only_library_code(model):
+        return None
+    return (
+        computed.tobytes(),
+        json.dumps(model.config.to_dict(), default=str),
+        tuple((name, *_kind_and_settings(module)) for name, module in model.named_modules()),
+        frozenset((weight.device, weight.dtype) for weight in model.parameters()),
+    )
+
+
+def _kind_and_settings(module: Module) -> tuple[type, Hashable]:
+    settings = (item for item in vars(module).items() if isinstance(item[1], _SETTING_TYPES))
+    return type_before_parametrizations(module), frozenset(settings)

@@ -12,14 +12,14 @@ from transformers import GenerationConfig
 
 from fcdb.errors import NonFiniteError
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.exact_weights import without_wrapper
-from fcdb.model.hooks import visiting
-from fcdb.model.memory import TokenBudget
+from fcdb.model.hardware import TokenBudget
+from fcdb.model.hooks import hooking_sites
+from fcdb.model.inputs import Edit, ModelInput
 from fcdb.model.modifications import find_hooks
 from fcdb.model.options import PromptOptions
 from fcdb.model.prompting import Prompter, response_text
 from fcdb.model.runner import Runner
-from fcdb.model.trials import Edit, Trial
+from fcdb.model.weights import without_wrapper
 from fcdb.terminal import Reporter
 
 BATCH_TOKENS = 4096
@@ -99,11 +99,11 @@ def _generate(model: Any, runs: list[list[int]], settings: GenerationConfig) -> 
 
 
 def edited_responses(
-    runner: Runner, tokenizer: Any, trials: Sequence[Trial], max_new_tokens: int
+    runner: Runner, tokenizer: Any, inputs: Sequence[ModelInput], max_new_tokens: int
 ) -> list[str]:
-    """Return the text that follows each trial. An edit may reach past it, into that text."""
+    """Return the text that follows each input. An edit may reach past it, into that text."""
     anatomy, quiet = runner.anatomy, Reporter(quiet=True)
-    runs, hooking = [t.token_ids.tolist() for t in trials], partial(_editing, anatomy, trials)
+    runs, hooking = [t.token_ids.tolist() for t in inputs], partial(_editing, anatomy, inputs)
     new = greedy_tokens(
         anatomy.model, tokenizer, runs, max_new_tokens, quiet, hooking, runner.budget
     )
@@ -112,15 +112,17 @@ def edited_responses(
 
 
 def _editing(
-    anatomy: Anatomy, trials: Sequence[Trial], batch: list[int]
+    anatomy: Anatomy, inputs: Sequence[ModelInput], batch: list[int]
 ) -> AbstractContextManager[None]:
-    width = max(len(trials[number].token_ids) for number in batch)
+    width = max(len(inputs[number].token_ids) for number in batch)
     editors = defaultdict[tuple[str, int], _Editor](partial(_Editor, len(batch), width))
-    for row, trial in enumerate(trials[number] for number in batch):
-        for edit in trial.edits:
-            column = width - len(trial.token_ids) + edit.position  # The padding is on the left.
+    for row, model_input in enumerate(inputs[number] for number in batch):
+        for edit in model_input.edits:
+            column = (
+                width - len(model_input.token_ids) + edit.position
+            )  # The padding is on the left.
             editors[edit.site, edit.layer].edits.append((row, column, edit))
-    return visiting(anatomy, {place: [editor] for place, editor in editors.items()})
+    return hooking_sites(anatomy, {place: [editor] for place, editor in editors.items()})
 
 
 class _Editor:

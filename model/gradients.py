@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from fcdb.errors import ModelError, NonFiniteError
-from fcdb.model.device_copies import upload
+from fcdb.model.hardware import upload
+from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteHook, SiteLayer, StoredStates
 from fcdb.model.runner import Runner
-from fcdb.model.trials import Place, Read, StoredStates, Trial, Visitor, Visits
 from fcdb.store.layout import Indices, ranges
 from fcdb.store.lens import Values
 
 
 class Gradients(NamedTuple):
     last_states: Tensor
-    """(trial, unit), on the host."""
-    values: dict[Place, Tensor]
-    """(token, unit), trial after trial."""
-    gradients: dict[Place, Tensor]
+    """(input, unit), on the host."""
+    values: dict[SiteLayer, Tensor]
+    """(token, unit), input after input."""
+    gradients: dict[SiteLayer, Tensor]
 
 
 def outside_inference_mode() -> AbstractContextManager[object]:
@@ -30,64 +30,66 @@ def outside_inference_mode() -> AbstractContextManager[object]:
     return torch.inference_mode(False)
 
 
-def last_read(trials: Sequence[Trial], n_layers: int) -> Read:
-    """Return the read of each trial's last token as it leaves the last block."""
-    ends = np.array([len(trial.token_ids) - 1 for trial in trials], np.int64)
-    return Read("resid", [n_layers], np.arange(len(trials)), ends)
+def last_read(inputs: Sequence[ModelInput], n_layers: int) -> Read:
+    """Return the read of each input's last token as it leaves the last block."""
+    ends = np.array([len(model_input.token_ids) - 1 for model_input in inputs], np.int64)
+    return Read("resid", [n_layers], np.arange(len(inputs)), ends)
 
 
-def tokens_from(trials: Sequence[Trial], firsts: Sequence[int]) -> tuple[Indices, Indices]:
-    """Return the trial and the position of every token, from each trial's `firsts` on."""
-    counts = np.array([len(trial.token_ids) for trial in trials]) - firsts
-    return np.repeat(np.arange(len(trials)), counts), ranges(np.array(firsts), counts)
+def tokens_from(inputs: Sequence[ModelInput], firsts: Sequence[int]) -> tuple[Indices, Indices]:
+    """Return the input and the position of every token, from each input's `firsts` on."""
+    counts = np.array([len(model_input.token_ids) for model_input in inputs]) - firsts
+    return np.repeat(np.arange(len(inputs)), counts), ranges(np.array(firsts), counts)
 
 
 def differentiate(
     runner: Runner,
-    trials: Sequence[Trial],
+    inputs: Sequence[ModelInput],
     firsts: Sequence[int],
-    places: Sequence[Place],
+    places: Sequence[SiteLayer],
     slope: Callable[[Values], Values],
     stored: StoredStates | None,
 ) -> Gradients:
     """Return the values at `places`, and a metric's gradients there, from one backward pass.
 
-    They cover each trial's tokens from its `firsts` on. `slope` takes the trials' last states, and
+    They cover each input's tokens from its `firsts` on. `slope` takes the inputs' last states, and
     gives the metric's gradient with respect to each. Every pass is held until the end, so call this
     through `TokenBudget.in_groups`.
     """
-    anatomy, tokens = runner.anatomy, tokens_from(trials, firsts)
+    anatomy, tokens = runner.anatomy, tokens_from(inputs, firsts)
     if any(weight.is_inference() for weight in anatomy.model.parameters()):
         raise ModelError(
             "This model was loaded under torch.inference_mode, so it cannot give gradients. "
             "Load it outside that mode, or leave out model=."
         )
-    nudges: list[tuple[Place, Tensor, Tensor, Tensor]] = []
+    added_zeros: list[tuple[SiteLayer, Tensor, Tensor, Tensor]] = []
 
-    def empty() -> dict[Place, Tensor]:
+    def empty() -> dict[SiteLayer, Tensor]:
         widths = {(site, layer): anatomy.sites[site][layer].width for site, layer in places}
         options = {"dtype": torch.float32, "device": anatomy.device}
         return {at: torch.empty(len(tokens[0]), n, **options) for at, n in widths.items()}  # type: ignore[call-overload]
 
-    def nudge(place: Place, rows: Tensor, entries: Tensor, own: Tensor) -> Tensor:
+    def add_zero(place: SiteLayer, rows: Tensor, entries: Tensor, own: Tensor) -> Tensor:
         values[place][entries] = own.detach().to(anatomy.device)[rows].float()
         # The gradient is that of an added zero, because some blocks change a value in place.
         zero = own.new_zeros(()).expand(own.shape).requires_grad_()
-        nudges.append((place, rows, entries, zero))
+        added_zeros.append((place, rows, entries, zero))
         return own + zero
 
-    def visitors(rows: Tensor, entries: Tensor) -> dict[Place, Visitor]:
-        return {place: partial(nudge, place, rows, entries) for place in places}
+    def site_hooks(rows: Tensor, entries: Tensor) -> dict[SiteLayer, SiteHook]:
+        return {place: partial(add_zero, place, rows, entries) for place in places}
 
     with torch.enable_grad():
         values, gradients = empty(), empty()
-        last = last_read(trials, anatomy.shape.n_layers)
-        [states] = runner.run(trials, [last], stored, Visits(*tokens, visitors))
+        last = last_read(inputs, anatomy.shape.n_layers)
+        [states] = runner.run(inputs, [last], stored, Callbacks(*tokens, site_hooks))
         last_states = states.detach()[0].cpu()
         # Narrowed first, because Apple's GPUs have no float64.
         seed = upload(slope(last_states.numpy())[None].astype(np.float32), anatomy.device)
-        found = torch.autograd.grad(states, [n[-1] for n in nudges], seed, materialize_grads=True)
-    for (place, rows, entries, _), gradient in zip(nudges, found, strict=True):
+        found = torch.autograd.grad(
+            states, [n[-1] for n in added_zeros], seed, materialize_grads=True
+        )
+    for (place, rows, entries, _), gradient in zip(added_zeros, found, strict=True):
         gradients[place][entries] = gradient.to(anatomy.device)[rows].float()
     if not torch.stack([gradient.sum() for gradient in gradients.values()]).isfinite().all():
         raise NonFiniteError("A gradient is not finite. Ingest with --dtype float32.")

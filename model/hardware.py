@@ -1,13 +1,25 @@
-"""Which device to use, and how much it holds."""
+"""Devices and their memory: choosing one, copying to it, offloading and out-of-memory retries."""
 
+import gc
+import math
 import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from accelerate import dispatch_model
+from accelerate.hooks import remove_hook_from_submodules
+from accelerate.utils import align_module_device, has_offloaded_params
 from dask.system import CPU_COUNT
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import Module
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.model.options import ALL_GPUS
-from fcdb.terminal import human_size
+from fcdb.terminal import Reporter, human_size
 
 # The rest is for activations, the cache and the lens.
 WEIGHT_SHARE = 0.8
@@ -17,6 +29,12 @@ FREE_SHARE = 0.9
 CPU_PASS_TOKENS = 1024
 CPU_PASS_VALUES = 2**18
 GPU_PASS_TOKENS = 8192
+
+# torch keeps pinned memory for reuse, so one huge query must not claim it.
+MAX_PINNED_BYTES = 2**32
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -111,3 +129,187 @@ def pass_tokens(device: torch.device, n_units: int) -> int:
     if device.type != "cpu":
         return GPU_PASS_TOKENS
     return max(CPU_PASS_TOKENS, CPU_PASS_VALUES // n_units)
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """Queue a copy of an array or a list. From unpinned memory, it would wait for the GPU."""
+    tensor = torch.as_tensor(values, device="cpu")
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def start_download(tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
+    """Returns a function that waits for the copies. Any thread may call it."""
+    device = tensors[0].device
+    if device.type != "cuda":
+        arrays = [tensor.cpu().numpy() for tensor in tensors]
+        return lambda: arrays
+    # On a stream of their own, the copies overlap the next partition's pass.
+    stream, copies = torch.cuda.Stream(device), []
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        for tensor in tensors:
+            pinned = tensor.nbytes <= MAX_PINNED_BYTES
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
+            copies.append(copy.copy_(tensor, non_blocking=True))
+            tensor.record_stream(stream)  # Or the next pass could reuse its memory too soon.
+    done = stream.record_event(torch.cuda.Event(blocking=True))
+
+    def wait() -> list[NDArray[Any]]:
+        done.synchronize()
+        return [copy.numpy() for copy in copies]
+
+    return wait
+
+
+def execution_device(model: Module) -> torch.device:
+    """Return the device on which a model or a layer takes its input."""
+    first = next(model.parameters())
+    if not first.is_meta:
+        return first.device
+    hooks = (module._hf_hook for module in model.modules() if has_offloaded_params(module))
+    hook: Any = next(hooks, None)
+    if hook is None:
+        raise _no_weights()
+    return torch.device(hook.execution_device)
+
+
+def host_weight(model: Module, name: str) -> Tensor:
+    """Return the values of one of a model's parameters or buffers, on the CPU."""
+    path, _, attribute = name.rpartition(".")
+    with weights_loaded(owner := model.get_submodule(path)):
+        weight: Tensor = getattr(owner, attribute).detach()
+    if weight.is_meta:
+        raise _no_weights()
+    return weight.cpu()
+
+
+@contextmanager
+def weights_loaded(layer: Module) -> Iterator[None]:
+    """Give the offloaded parts of a layer their weights, on the CPU."""
+    with ExitStack() as loaded:
+        for part in filter(has_offloaded_params, layer.modules()):
+            loaded.enter_context(align_module_device(part, "cpu"))
+        yield
+
+
+@contextmanager
+def offloading_suspended(model: Any) -> Iterator[None]:
+    """Make the weights that are offloaded to the host ordinary ones, so that they can be edited."""
+    if not any(map(has_offloaded_params, model.modules())):
+        yield
+        return
+    # If the map stayed, PEFT would spread the model again, by a map of its own.
+    device_map = vars(model).pop("hf_device_map")
+    remove_hook_from_submodules(model)
+    model.tie_weights()
+    yield
+    dispatch_model(model, device_map, skip_keys=model._skip_keys_device_placement)
+
+
+def _no_weights() -> ModelError:
+    return ModelError(
+        "Some of this model's weights are on the meta device, and have no values. Load it with "
+        "from_pretrained, or give its name or folder."
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception type for it."""
+    phrases = ("out of memory", "can't allocate memory")
+    said = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return said or isinstance(error, torch.OutOfMemoryError)
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    """Report a lack of memory that smaller batches could not cure."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ModelError(
+            "The device ran out of memory on a single query. Free some of its memory, or change "
+            "--device, and run the same command to resume. Or ingest shorter texts under a new "
+            "--name, with --max-tokens."
+        ) from error
+
+
+class TokenBudget:
+    """How many tokens a device is given at a time. It halves whenever memory runs out.
+
+    Work is often nested: a group of queries is loaded, and then goes through several passes. Only
+    the outermost call retries, so that the group and its passes shrink together. Otherwise the
+    passes would shrink to one token in the attempt to make room for a group that is too large.
+    """
+
+    def __init__(self, n_tokens: int, reporter: Reporter | None = None) -> None:
+        self.n_tokens = self._n_initial = n_tokens
+        self.reporter = reporter or Reporter(quiet=True)
+        self._is_retrying = False
+
+    @property
+    def share(self) -> float:
+        """The part of the initial budget that is left."""
+        return self.n_tokens / self._n_initial
+
+    def retrying(
+        self, work: Callable[[], Result], make_room: Callable[[], bool] = lambda: False
+    ) -> Result:
+        """Call `work`, which takes its size from this budget, until it fits in memory.
+
+        `make_room` is called after each failure. If it returns true, it has saved memory in
+        another way, and the budget stays as it is.
+        """
+        if self._is_retrying:
+            return work()
+        while True:
+            self._is_retrying = True
+            try:
+                return work()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not make_room():
+                    if self.n_tokens == 1:
+                        raise
+                    self.n_tokens //= 2
+                    self.reporter.say(f"Out of memory: trying {self.n_tokens:,} tokens at a time.")
+            finally:
+                self._is_retrying = False
+            gc.collect()  # Reference cycles can still hold the failed attempt's tensors.
+
+    def in_groups(self, sizes: Sequence[int], work: Callable[[slice], Result]) -> Iterator[Result]:
+        """Yield the work on each group of neighbouring items, whose sizes in tokens fill a pass."""
+        ends = np.cumsum([0, *sizes])
+
+        def count(start: int) -> int:
+            return int(np.searchsorted(ends, ends[start] + self.n_tokens, "right")) - 1 - start
+
+        return self.in_slices(len(sizes), count, work)
+
+    def in_parts(
+        self, items: Sequence[Item], work: Callable[[Sequence[Item]], Result]
+    ) -> Iterator[Result]:
+        """Yield the work on all the items, or on half as many for each time the budget halved."""
+
+        def count(_: int) -> int:
+            return math.ceil(len(items) * self.share)
+
+        return self.in_slices(len(items), count, lambda some: work(items[some]))
+
+    def in_slices(
+        self, n_items: int, count: Callable[[int], int], work: Callable[[slice], Result]
+    ) -> Iterator[Result]:
+        """Yield the work on consecutive slices. `count(start)` says how many items now fit."""
+        start = 0
+
+        def next_slice() -> tuple[Result, int]:
+            stop = start + max(count(start), 1)
+            return work(slice(start, stop)), stop
+
+        while start < n_items:
+            result, start = self.retrying(next_slice)
+            yield result

@@ -1,4 +1,4 @@
-"""The hooks of one pass: they make the trials' edits, take the reads and stop the pass early."""
+"""The hooks of one pass: they make the inputs' edits, take the reads and stop the pass early."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,64 +12,65 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fcdb.model.anatomy import Anatomy, first_output
-from fcdb.model.device_copies import upload
-from fcdb.model.sites import Tap
-from fcdb.model.token_tree import TokenTree
-from fcdb.model.trials import Edit, Read, Trial, Visitor, Visits
+from fcdb.model.hardware import upload
+from fcdb.model.inputs import Callbacks, Edit, ModelInput, Read, SiteHook, TokenTree
+from fcdb.model.sites import HookPoint
 from fcdb.store.layout import Indices, ranges
 from fcdb.store.sites import ATTENTION
 
-__all__ = ["Collector", "Visitor", "stop_pass", "until_stopped", "visiting"]
+__all__ = ["Collector", "SiteHook", "hooking_sites", "stop_pass", "until_stopped"]
 
 # It takes a block's number and its weights (lane, head, token, key).
-WeightTaker = Callable[[int, Tensor], None]
+AttentionReader = Callable[[int, Tensor], None]
 
 
-class _Enough(Exception):
+class _StopPass(Exception):
     """Leaves a pass once nothing later is needed."""
 
 
 def stop_pass(*_: Any, **__: Any) -> None:
-    raise _Enough
+    raise _StopPass
 
 
 def until_stopped() -> suppress:
-    return suppress(_Enough)
+    return suppress(_StopPass)
 
 
 @contextmanager
-def visiting(anatomy: Anatomy, visitors: dict[tuple[str, int], list[Visitor]]) -> Iterator[None]:
+def hooking_sites(
+    anatomy: Anatomy, site_hooks: dict[tuple[str, int], list[SiteHook]]
+) -> Iterator[None]:
     """Hook each (site, layer). The hooks are removed however the pass ends."""
     with ExitStack() as hooks:
-        for (site, layer), in_order in visitors.items():
+        for (site, layer), in_order in site_hooks.items():
             hooks.enter_context(_hook(anatomy.sites[site][layer], in_order))
         yield
 
 
-def _hook(tap: Tap, visitors: list[Visitor]) -> Any:
-    def visited(tensor: Tensor) -> Tensor:
-        for visitor in visitors:
-            if tap.columns is None:
-                if (replaced := visitor(tensor.reshape(-1, tap.width))) is not None:
+def _hook(point: HookPoint, site_hooks: list[SiteHook]) -> Any:
+    def hooked(tensor: Tensor) -> Tensor:
+        for site_hook in site_hooks:
+            if point.columns is None:
+                if (replaced := site_hook(tensor.reshape(-1, point.width))) is not None:
                     tensor = replaced.reshape(tensor.shape)
                 continue
             rows = tensor.flatten(0, -2)
-            if (replaced := visitor(rows.index_select(1, tap.columns))) is not None:
-                tensor = rows.index_copy(1, tap.columns, replaced).view(tensor.shape)
+            if (replaced := site_hook(rows.index_select(1, point.columns))) is not None:
+                tensor = rows.index_copy(1, point.columns, replaced).view(tensor.shape)
         return tensor
 
     def on_input(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:
-            return (visited(args[0]), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": visited(kwargs["hidden_states"])}
+            return (hooked(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": hooked(kwargs["hidden_states"])}
 
     def on_output(_: Any, __: Any, output: Any) -> Any:
-        replaced = visited(first_output(output))
+        replaced = hooked(first_output(output))
         return replaced if isinstance(output, Tensor) else (replaced, *output[1:])
 
-    if tap.is_input:
-        return tap.module.register_forward_pre_hook(on_input, with_kwargs=True)
-    return tap.module.register_forward_hook(on_output)
+    if point.is_input:
+        return point.module.register_forward_pre_hook(on_input, with_kwargs=True)
+    return point.module.register_forward_hook(on_output)
 
 
 class Collector:
@@ -78,29 +79,31 @@ class Collector:
     def __init__(
         self,
         anatomy: Anatomy,
-        trials: Sequence[Trial],
+        inputs: Sequence[ModelInput],
         reads: Sequence[Read],
         tree: TokenTree,
-        visits: Visits | None = None,
+        callbacks: Callbacks | None = None,
     ) -> None:
-        self.anatomy, self.trials, self.tree, self.visits = anatomy, trials, tree, visits
+        self.anatomy, self.inputs, self.tree, self.callbacks = anatomy, inputs, tree, callbacks
         self.n_blocks = max(read.n_blocks for read in reads)
         self.results = [self._zeros(read) for read in reads]
-        nodes = [tree.nodes_at(read.trials, read.positions) for read in reads]
+        nodes = [tree.nodes_at(read.inputs, read.positions) for read in reads]
         entries = list(zip(reads, nodes, self.results, strict=True))
         self._of_sites = [entry for entry in entries if entry[0].site != ATTENTION]
         self._of_attention = [entry for entry in entries if entry[0].site == ATTENTION]
-        self.weighed_blocks = {block for read, *_ in self._of_attention for block in read.layers}
-        self.is_weighed = np.zeros(len(tree), bool)
+        self.attention_blocks_read = {
+            block for read, *_ in self._of_attention for block in read.layers
+        }
+        self.needs_weights = np.zeros(len(tree), bool)
         """By node: whether its attention weights are read."""
-        for _, weighed, _ in self._of_attention:
-            self.is_weighed[weighed] = True
+        for _, read_nodes, _ in self._of_attention:
+            self.needs_weights[read_nodes] = True
 
     def _zeros(self, read: Read) -> Tensor:
         if read.site == ATTENTION:
             sizes = self.anatomy.shape.n_heads, int((read.positions + 1).sum())
         else:
-            n_rows = len(read.trials) if read.rows is None else int(read.rows.max(initial=-1)) + 1
+            n_rows = len(read.inputs) if read.rows is None else int(read.rows.max(initial=-1)) + 1
             sizes = n_rows, self.anatomy.sites[read.site][read.layers[0]].width
         if read.on_host or self.anatomy.device.type == "cpu":
             # NumPy asks for huge pages, which fill faster.
@@ -113,26 +116,26 @@ class Collector:
     def collecting(self, nodes: Indices) -> Iterator[None]:
         """Hook a pass whose rows are these nodes. A row that is not to be used has -1."""
         rows = self._rows_of(nodes)
-        visitors = defaultdict[tuple[str, int], list[Visitor]](list)
+        site_hooks = defaultdict[tuple[str, int], list[SiteHook]](list)
         for place, edits in self._edits(nodes, rows).items():
-            visitors[place].append(partial(_edited, edits))
-        if visits := self.visits:
-            visited = rows[self.tree.nodes_at(visits.trials, visits.positions)]
-            if len(entries := np.flatnonzero(visited >= 0)):
-                indices = (upload(x, self.anatomy.device) for x in (visited[entries], entries))
-                for place, visitor in visits.visitors(*indices).items():
-                    visitors[place].append(visitor)
+            site_hooks[place].append(partial(_edited, edits))
+        if callbacks := self.callbacks:
+            hooked = rows[self.tree.nodes_at(callbacks.inputs, callbacks.positions)]
+            if len(entries := np.flatnonzero(hooked >= 0)):
+                indices = (upload(x, self.anatomy.device) for x in (hooked[entries], entries))
+                for place, site_hook in callbacks.site_hooks(*indices).items():
+                    site_hooks[place].append(site_hook)
         for read, of_entries, result in self._of_sites:
-            if take := self._taker(read, rows[of_entries], result.device):
+            if take := self._site_reader(read, rows[of_entries], result.device):
                 for number, layer in enumerate(read.layers):
-                    visitors[read.site, layer].append(partial(take, result[number]))
-        visitors["resid", self.n_blocks].append(stop_pass)
-        with visiting(self.anatomy, visitors), until_stopped():
+                    site_hooks[read.site, layer].append(partial(take, result[number]))
+        site_hooks["resid", self.n_blocks].append(stop_pass)
+        with hooking_sites(self.anatomy, site_hooks), until_stopped():
             yield
 
-    def weight_taker(
+    def attention_reader(
         self, nodes: Indices, sees: Callable[[Indices], NDArray[np.bool_]]
-    ) -> WeightTaker:
+    ) -> AttentionReader:
         """Return a function that keeps the wanted weights, of rows (lane, token) with these nodes.
 
         For some of those rows, `sees` marks the keys that are the tokens of their text so far.
@@ -167,14 +170,14 @@ class Collector:
         found = defaultdict(list)
         edit: Edit
         for number in np.unique(self.tree.owners[nodes[nodes >= 0]]).tolist():
-            for edit in self.trials[number].edits:
+            for edit in self.inputs[number].edits:
                 edited = rows[self.tree.path(number)[edit.position :][: len(edit.values)]]
                 if len(here := np.flatnonzero(edited >= 0)):
                     values = edit.values[here[0] : here[-1] + 1]
                     found[edit.site, edit.layer].append((edited[here[0]], values, edit))
         return found
 
-    def _taker(
+    def _site_reader(
         self, read: Read, rows: Indices, device: torch.device
     ) -> Callable[[Tensor, Tensor], None] | None:
         """Return a function that moves one layer's values into its result. `rows` is by entry."""

@@ -10,12 +10,12 @@ import numpy as np
 from fcdb.errors import SettingsMismatchError
 from fcdb.model.anatomy import Anatomy, dissect, fixed_tokens
 from fcdb.model.fingerprint import MAX_TRIED_TOKENS, fingerprinted, whole_pass
+from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, find_hooks, watching_edits
-from fcdb.model.rounding import excess_error
+from fcdb.model.precision import excess_error
 from fcdb.model.runner import PlainRunner
 from fcdb.model.source import ModelSource
-from fcdb.model.trials import Read, Trial
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import LAST, MEAN, Floats, mean_positions, token_places
 from fcdb.store.lens import load_lens
@@ -110,7 +110,7 @@ def _require_stored_states(
             continue
         if not anatomy.sites[read.site].keys() >= set(read.layers):
             raise _another_model(folder, f"it has no {read.site}")
-        compute = partial(PlainRunner(anatomy).read_one, Trial(run.token_ids), read)
+        compute = partial(PlainRunner(anatomy).read_one, ModelInput(run.token_ids), read)
         states = compute()
         if is_routed and np.median(state_errors(states, stored)[-1]) <= (
             REPRODUCTION_SLACK * tolerance

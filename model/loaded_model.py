@@ -17,18 +17,15 @@ from numpy.typing import NDArray
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.memo import remembered
-from fcdb.model.checkpoint import WEIGHT_FILES
-from fcdb.model.exact_weights import describe_weights, exact_constants
-from fcdb.model.hardware import choose_device
-from fcdb.model.model_classes import auto_class, require_decoder
+from fcdb.model.checkpoint import WEIGHT_FILES, auto_class, require_decoder
+from fcdb.model.hardware import choose_device, execution_device, host_weight
 from fcdb.model.modifications import (
     require_adapter_in_blocks,
     require_exact_quantisation,
 )
-from fcdb.model.offloading import execution_device, host_weight
 from fcdb.model.precision import HALVES, computing_in
 from fcdb.model.source import ModelSource
-from fcdb.model.weight_sizes import Placement, WeightCounts
+from fcdb.model.weights import Placement, WeightCounts, describe_weights, exact_constants
 
 
 class LoadedModel(ModelSource):

@@ -27,10 +27,10 @@ _LIBRARIES = {
 def find_hooks(model: Module) -> list[str]:
     """Name each place where the user's code runs in the model, whether or not it edits values."""
     everywhere = (*_global_forward_hooks.values(), *_global_forward_pre_hooks.values())
-    found = ["hook on every module"] if any(map(_is_users, everywhere)) else []
+    found = ["hook on every module"] if any(map(_is_user_code, everywhere)) else []
     for name, module in model.named_modules():
         found += [f"{kind} on {name or 'the model'}" for kind in _hook_kinds(module)]
-        if _is_users(module.forward):
+        if _is_user_code(module.forward):
             found.append(f"custom forward in {name or 'the model'}")
     return found + [f"replaced function {name}" for name in replaced_functions(model)]
 
@@ -70,10 +70,10 @@ def _imports(owner: Any, package: str) -> bool:
 
 def _hook_kinds(module: Module) -> list[str]:
     kinds = {"pre-hook": module._forward_pre_hooks, "hook": module._forward_hooks}
-    return [kind for kind, hooks in kinds.items() if any(map(_is_users, hooks.values()))]
+    return [kind for kind, hooks in kinds.items() if any(map(_is_user_code, hooks.values()))]
 
 
-def _is_users(function: Any) -> bool:
+def _is_user_code(function: Any) -> bool:
     return bool(_packages(function) - _LIBRARIES)
 
 
@@ -98,19 +98,19 @@ def _package(module: str) -> str:
 @contextmanager
 def watching_edits(model: Module, on_edit: Callable[[str], None]) -> Iterator[None]:
     """Call `on_edit` with a user's hook's name whenever that hook changes a value."""
-    with ExitStack() as spies:
+    with ExitStack() as detectors:
         for name, module in model.named_modules():
             for kind in _hook_kinds(module):
-                spy = _Spy(f"{kind} on {name or 'the model'}", on_edit)
+                detector = _EditDetector(f"{kind} on {name or 'the model'}", on_edit)
                 register: Any = module.register_forward_hook
                 if kind == "pre-hook":
                     register = module.register_forward_pre_hook
-                spies.enter_context(register(spy.before, prepend=True, with_kwargs=True))
-                spies.enter_context(register(spy.after, with_kwargs=True))
+                detectors.enter_context(register(detector.before, prepend=True, with_kwargs=True))
+                detectors.enter_context(register(detector.after, with_kwargs=True))
         yield
 
 
-class _Spy:
+class _EditDetector:
     """Compares a module's values before and after the hooks that lie between its own two."""
 
     def __init__(self, name: str, on_edit: Callable[[str], None]) -> None:

@@ -16,15 +16,12 @@ from torch.nn import Module
 
 from fcdb.model.anatomy import Anatomy, attention_weights, fixed_tokens
 from fcdb.model.attention import attention_by, attention_in_strips
-from fcdb.model.device_copies import upload
-from fcdb.model.hardware import pass_tokens
+from fcdb.model.hardware import TokenBudget, is_out_of_memory, pass_tokens, upload
 from fcdb.model.hooks import Collector
+from fcdb.model.inputs import Callbacks, ModelInput, Read, StoredStates, TokenTree, read_extent
 from fcdb.model.kernels import keep_freed_blocks, layers_to_speed_up, with_onednn
-from fcdb.model.memory import TokenBudget, is_out_of_memory
 from fcdb.model.modifications import replaced_functions
 from fcdb.model.precision import has_replaceable_attention
-from fcdb.model.token_tree import TokenTree, read_extent
-from fcdb.model.trials import Read, StoredStates, Trial, Visits
 from fcdb.store.layout import Floats, Indices
 from fcdb.store.same_model import TOLERANCES, state_errors
 
@@ -71,31 +68,31 @@ class Runner(ABC):
 
     def run(
         self,
-        trials: Sequence[Trial],
+        inputs: Sequence[ModelInput],
         reads: Sequence[Read],
         stored: StoredStates | None = None,
-        visits: Visits | None = None,
+        callbacks: Callbacks | None = None,
     ) -> list[Tensor]:
         """Return each read's values in float32, on the model's device, without waiting for it.
 
-        A trial shares its opening with the one before it, so give similar trials side by side.
+        An input shares its opening with the one before it, so give similar inputs side by side.
         The pass stops after the last layer and the last token that are read.
         """
-        work = partial(self._run, trials, reads, stored, visits)
+        work = partial(self._run, inputs, reads, stored, callbacks)
         with with_onednn(self._fast_layers):
             # Visits keep things from pass to pass, so their caller must retry the whole group.
-            return work() if visits else self.budget.retrying(work)
+            return work() if callbacks else self.budget.retrying(work)
 
-    def read_one(self, trial: Trial, read: Read) -> Floats:
-        return self.run([trial], [read])[0].cpu().numpy()
+    def read_one(self, model_input: ModelInput, read: Read) -> Floats:
+        return self.run([model_input], [read])[0].cpu().numpy()
 
     @abstractmethod
     def _run(
         self,
-        trials: Sequence[Trial],
+        inputs: Sequence[ModelInput],
         reads: Sequence[Read],
         stored: StoredStates | None,
-        visits: Visits | None,
+        callbacks: Callbacks | None,
     ) -> list[Tensor]: ...
 
 
@@ -108,15 +105,15 @@ class PlainRunner(Runner):
 
     def _run(
         self,
-        trials: Sequence[Trial],
+        inputs: Sequence[ModelInput],
         reads: Sequence[Read],
         stored: StoredStates | None,
-        visits: Visits | None,
+        callbacks: Callbacks | None,
     ) -> list[Tensor]:
-        _, lengths = read_extent(len(trials), reads, visits)
-        tree = TokenTree.of(trials, lengths, sharing=not visits)
-        collector = Collector(self.anatomy, trials, reads, tree, visits)
-        runs_in = _covering_trials(tree, lengths)[tree.owners]
+        _, lengths = read_extent(len(inputs), reads, callbacks)
+        tree = TokenTree.of(inputs, lengths, sharing=not callbacks)
+        collector = Collector(self.anatomy, inputs, reads, tree, callbacks)
+        runs_in = _covering_inputs(tree, lengths)[tree.owners]
         for batch in self._batches(np.unique(runs_in), lengths):
             # Padding on the right needs no mask, because nothing before it can see it.
             token_ids = np.zeros((len(batch), lengths[batch[0]]), np.int64)
@@ -144,14 +141,14 @@ class PlainRunner(Runner):
     def _forward(
         self, collector: Collector, token_ids: Indices, nodes: Indices, *, in_strips: bool = False
     ) -> None:
-        attending = self._in_strips if in_strips else self._in_squares
+        attending = self._in_strips if in_strips else self._with_full_attention
         with attending(collector, nodes), collector.collecting(nodes.ravel()):
             self.anatomy.forward(input_ids=upload(token_ids, self.anatomy.device))
 
     @contextmanager
-    def _in_squares(self, collector: Collector, nodes: Indices) -> Iterator[None]:
+    def _with_full_attention(self, collector: Collector, nodes: Indices) -> Iterator[None]:
         sources = np.arange(nodes.shape[1])
-        take = collector.weight_taker(
+        take = collector.attention_reader(
             nodes.ravel(), lambda rows: sources <= rows[:, None] % len(sources)
         )
 
@@ -160,7 +157,7 @@ class PlainRunner(Runner):
                 take(block, weights)
 
         with ExitStack() as hooks:
-            for block in collector.weighed_blocks:
+            for block in collector.attention_blocks_read:
                 module = self.anatomy.attention[block]
                 hooks.enter_context(module.register_forward_hook(partial(on_output, block)))
             yield
@@ -169,9 +166,9 @@ class PlainRunner(Runner):
         block_of = {module: block for block, module in self.anatomy.attention.items()}
 
         def on_weights(module: Module, strip: slice, weights: Tensor) -> None:
-            if block_of[module] in collector.weighed_blocks:
+            if block_of[module] in collector.attention_blocks_read:
                 sources = np.arange(strip.stop) - strip.start
-                take = collector.weight_taker(
+                take = collector.attention_reader(
                     nodes[0, strip], lambda rows: sources <= rows[:, None]
                 )
                 take(block_of[module], weights)
@@ -185,12 +182,12 @@ class PlainRunner(Runner):
             return False
         if replaced_functions(self.anatomy.model):  # One may count on seeing the whole square.
             return False
-        trials = [Trial(token_ids := np.array(fixed_tokens(self.anatomy.model)))]
+        inputs = [ModelInput(token_ids := np.array(fixed_tokens(self.anatomy.model)))]
         nodes = np.arange(len(token_ids))
         reads = [Read.of_one("resid", [self.anatomy.shape.n_layers], nodes)]
-        tree, states = TokenTree.of(trials, np.array([len(nodes)])), []
+        tree, states = TokenTree.of(inputs, np.array([len(nodes)])), []
         for in_strips in (False, True):
-            collector = Collector(self.anatomy, trials, reads, tree)
+            collector = Collector(self.anatomy, inputs, reads, tree)
             try:
                 self._forward(collector, token_ids[None], nodes[None], in_strips=in_strips)
             except DESIGN_FAULTS as fault:
@@ -200,8 +197,8 @@ class PlainRunner(Runner):
         return bool(state_errors(*states).max() <= TOLERANCES["float32"])
 
 
-def _covering_trials(tree: TokenTree, lengths: Indices) -> Indices:
-    """Return for each trial the one whose pass computes it: itself, or one that extends it."""
+def _covering_inputs(tree: TokenTree, lengths: Indices) -> Indices:
+    """Return for each input the one whose pass computes it: itself, or one that extends it."""
     covering = np.arange(len(lengths))
     used = np.flatnonzero(lengths).tolist()
     for number, following in reversed(list(pairwise(used))):
@@ -213,6 +210,6 @@ def _covering_trials(tree: TokenTree, lengths: Indices) -> Indices:
 
 def plain_states(anatomy: Anatomy, token_ids: ArrayLike) -> Floats:
     """Return the residual stream (layer, token, unit) of one plain pass."""
-    trial = Trial(np.asarray(token_ids, np.int64))
-    layers, positions = range(anatomy.shape.n_layers + 1), np.arange(len(trial.token_ids))
-    return PlainRunner(anatomy).read_one(trial, Read.of_one("resid", layers, positions))
+    model_input = ModelInput(np.asarray(token_ids, np.int64))
+    layers, positions = range(anatomy.shape.n_layers + 1), np.arange(len(model_input.token_ids))
+    return PlainRunner(anatomy).read_one(model_input, Read.of_one("resid", layers, positions))

@@ -36,7 +36,7 @@ _FUSED = {
 
 
 @dataclass(frozen=True)
-class Tap:
+class HookPoint:
     """A module's input or output, which has `width` values for each token."""
 
     module: Module
@@ -56,22 +56,22 @@ class Call(NamedTuple):
 
 def block_sites(
     block: Module, attention: Module | None, calls: Sequence[Call], added: Tensor
-) -> dict[str, Tap]:
+) -> dict[str, HookPoint]:
     """Return the sites that a block has. `added` (token, unit) is its output less its input."""
     inside = _within(block, calls)
-    taps = dict(zip(("attn_out", "mlp_out"), _contributions(block, inside, added), strict=False))
+    points = dict(zip(("attn_out", "mlp_out"), _contributions(block, inside, added), strict=False))
     mlp = _dense_mlp(block, inside)
     for site, owner in {"head_out": attention, "mlp_act": mlp}.items():
-        if owner is not None and (tap := _last_projection(owner, inside, added.shape)):
-            taps[site] = tap
+        if owner is not None and (point := _last_projection(owner, inside, added.shape)):
+            points[site] = point
     if mlp is not None and mlp is not block:
-        taps["mlp_in"] = Tap(mlp, True, added.shape[-1])
-    return taps
+        points["mlp_in"] = HookPoint(mlp, True, added.shape[-1])
+    return points
 
 
 def head_input_sites(
     attention: Module, calls: Sequence[Call], family: str, n_heads: int, width: int
-) -> dict[str, Tap]:
+) -> dict[str, HookPoint]:
     """Return the sites of the queries, keys and values, or none if their layout is not known.
 
     `width` is that of all heads' outputs. Under grouped-query attention, keys are narrower.
@@ -83,12 +83,12 @@ def head_input_sites(
         if is_by_head:
             columns = columns.view(n_heads, 3, -1).transpose(0, 1).flatten()
         parts = columns.tensor_split([width, (len(columns) + width) // 2])
-        taps = [Tap(fused, False, len(part), part) for part in parts]
+        points = [HookPoint(fused, False, len(part), part) for part in parts]
     else:
         modules = (getattr(attention, f"{letter}_proj", None) for letter in "qkv")
-        taps = [Tap(m, False, outputs[m].shape[-1]) for m in modules if m in outputs]
-    is_usual = len(taps) == 3 and taps[0].width == width and taps[1].width == taps[2].width
-    return dict(zip(HEAD_INPUTS, taps, strict=True)) if is_usual else {}
+        points = [HookPoint(m, False, outputs[m].shape[-1]) for m in modules if m in outputs]
+    is_usual = len(points) == 3 and points[0].width == width and points[1].width == points[2].width
+    return dict(zip(HEAD_INPUTS, points, strict=True)) if is_usual else {}
 
 
 def _within(parent: Module, calls: Sequence[Call]) -> list[Call]:
@@ -96,7 +96,7 @@ def _within(parent: Module, calls: Sequence[Call]) -> list[Call]:
     return [call for call in calls if call.module in members]
 
 
-def _contributions(block: Module, calls: Sequence[Call], added: Tensor) -> list[Tap]:
+def _contributions(block: Module, calls: Sequence[Call], added: Tensor) -> list[HookPoint]:
     """Return the two outputs that the block adds to its input, or none if it is not additive.
 
     They are not always those of the attention and the MLP: Gemma 2 norms each before adding it.
@@ -119,7 +119,7 @@ def _contributions(block: Module, calls: Sequence[Call], added: Tensor) -> list[
     best = min(errors, key=errors.__getitem__, default=())
     dtype = next(call.output.dtype for call in reversed(calls) if call.output is not None)
     is_additive = best and errors[best] <= ROUNDING[dtype] * added[1:].norm()
-    return [Tap(module, False, n_units) for module in best] if is_additive else []
+    return [HookPoint(module, False, n_units) for module in best] if is_additive else []
 
 
 def _dense_mlp(block: Module, calls: Sequence[Call]) -> Module | None:
@@ -132,7 +132,7 @@ def _dense_mlp(block: Module, calls: Sequence[Call]) -> Module | None:
     return block if hasattr(block, "fc2") else None
 
 
-def _last_projection(owner: Module, calls: Sequence[Call], shape: torch.Size) -> Tap | None:
+def _last_projection(owner: Module, calls: Sequence[Call], shape: torch.Size) -> HookPoint | None:
     """Return the input of the last child that holds a linear layer, which a LoRA may wrap."""
     children = set(owner.children())
     for module, given, output in reversed(calls):
@@ -140,5 +140,5 @@ def _last_projection(owner: Module, calls: Sequence[Call], shape: torch.Size) ->
             if given is None or output is None or output.numel() != shape.numel():
                 return None
             is_by_token = given.numel() == shape[0] * given.shape[-1]
-            return Tap(module, True, given.shape[-1]) if is_by_token else None
+            return HookPoint(module, True, given.shape[-1]) if is_by_token else None
     return None

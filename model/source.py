@@ -16,23 +16,35 @@ from transformers import AutoConfig
 from fcdb.errors import ModelError
 from fcdb.model.adapter import SavedAdapter
 from fcdb.model.anatomy import context_length
-from fcdb.model.checkpoint import ADAPTER_CONFIG, Checkpoint, local_folder
-from fcdb.model.exact_weights import exact_constants, restore_wider_weights
+from fcdb.model.checkpoint import (
+    ADAPTER_CONFIG,
+    Checkpoint,
+    auto_class,
+    explained,
+    local_folder,
+    require_all_weights,
+    require_decoder,
+)
 from fcdb.model.hardware import (
     WEIGHT_SHARE,
     choose_device,
     gpus_to_spread_over,
     memory_to_offer,
     no_room_for_weights,
+    offloading_suspended,
     weight_budget,
 )
-from fcdb.model.load_errors import explained, require_all_weights
-from fcdb.model.model_classes import auto_class, require_decoder
 from fcdb.model.modifications import find_hooks, quantisation_settings, require_exact_quantisation
-from fcdb.model.offloading import offloading_suspended
 from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
-from fcdb.model.tokenizer_contents import TokenizerContents
-from fcdb.model.weight_sizes import UNPACKABLE, Placement, WeightCounts, is_unpacked
+from fcdb.model.prompting import TokenizerContents
+from fcdb.model.weights import (
+    UNPACKABLE,
+    Placement,
+    WeightCounts,
+    exact_constants,
+    is_unpacked,
+    restore_wider_weights,
+)
 from fcdb.store.manifest import Shape
 from fcdb.store.sites import ATTENTION
 

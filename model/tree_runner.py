@@ -17,13 +17,21 @@ from torch.nn import Module
 
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.attention import attention_by
-from fcdb.model.device_copies import upload
-from fcdb.model.hooks import Collector, stop_pass, until_stopped, visiting
+from fcdb.model.hardware import upload
+from fcdb.model.hooks import Collector, hooking_sites, stop_pass, until_stopped
+from fcdb.model.inputs import (
+    Callbacks,
+    KeysAndValues,
+    ModelInput,
+    Read,
+    StoredStates,
+    TokenTree,
+    common_length,
+    read_extent,
+)
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.runner import Runner
-from fcdb.model.token_tree import TokenTree, common_length, read_extent
 from fcdb.model.tree_attention import TreeAttention
-from fcdb.model.trials import KeysAndValues, Read, StoredStates, Trial, Visits
 from fcdb.store.layout import Indices
 
 # A shorter prefix is computed again by the next call. That costs little, and makes a resumed
@@ -46,29 +54,29 @@ class TreeRunner(Runner):
         """With `fused`, attention forms its weights only for the tokens whose weights are read."""
         super().__init__(anatomy)
         self._is_fused, self.name = fused, "tree" if fused else "unfused tree"
-        # The last trial of the last call, with which the next call's first may share a prefix.
+        # The last input of the last call, with which the next call's first may share a prefix.
         self._last_ids, self._last_context = _NONE, KeysAndValues()
 
     def _run(
         self,
-        trials: Sequence[Trial],
+        inputs: Sequence[ModelInput],
         reads: Sequence[Read],
         stored: StoredStates | None,
-        visits: Visits | None,
+        callbacks: Callbacks | None,
     ) -> list[Tensor]:
-        firsts, lengths = read_extent(len(trials), reads, visits)
-        is_sharing = stored is None and visits is None
-        firsts = np.minimum(firsts, [trial.n_unedited for trial in trials])
+        firsts, lengths = read_extent(len(inputs), reads, callbacks)
+        is_sharing = stored is None and callbacks is None
+        firsts = np.minimum(firsts, [model_input.n_unedited for model_input in inputs])
         if stored is None:
             context, n_held = list(self._last_context), len(self._last_ids)
             can_carry = is_sharing and len(context) >= max(read.n_blocks for read in reads)
-            known = self._carried(trials, firsts, lengths) if can_carry else None
+            known = self._reusable_prefixes(inputs, firsts, lengths) if can_carry else None
         else:
             context, n_held = list(self._context_of(stored)), len(stored.positions)
             n_known = np.minimum(firsts, lengths)
-            known = [_places(t)[:n] - n_held for t, n in zip(trials, n_known, strict=True)]
-        tree = TokenTree.of(trials, lengths, known, sharing=is_sharing)
-        collector = Collector(self.anatomy, trials, reads, tree, visits)
+            known = [_stored_rows(t)[:n] - n_held for t, n in zip(inputs, n_known, strict=True)]
+        tree = TokenTree.of(inputs, lengths, known, sharing=is_sharing)
+        collector = Collector(self.anatomy, inputs, reads, tree, callbacks)
         if not len(tree):
             return collector.results
         held = given = np.arange(-n_held, 0) if tree.paths.min() < 0 else _NONE
@@ -79,19 +87,21 @@ class TreeRunner(Runner):
                 ancestors = tree.path(tree.owners[following])[: tree.positions[following]]
                 to_hold = np.union1d(given, ancestors)
             else:
-                to_hold = tree.path(last)[: trials[last].n_unedited] if is_sharing else _NONE
+                to_hold = tree.path(last)[: inputs[last].n_unedited] if is_sharing else _NONE
             self._forward(collector, nodes, reads, stored, (context, held, to_hold))
             held = to_hold
-        self._last_ids = trials[last].token_ids[: len(held)]
+        self._last_ids = inputs[last].token_ids[: len(held)]
         self._last_context = context[: collector.n_blocks] if is_sharing else []
         return collector.results
 
-    def _carried(self, trials: Sequence[Trial], firsts: Indices, lengths: Indices) -> list[Indices]:
-        """Return the nodes that each trial can take from the last call: unread, unedited ones."""
-        known, nodes = [_NONE] * len(trials), np.arange(-len(self._last_ids), 0)
+    def _reusable_prefixes(
+        self, inputs: Sequence[ModelInput], firsts: Indices, lengths: Indices
+    ) -> list[Indices]:
+        """Return the nodes that each input can take from the last call: unread, unedited ones."""
+        known, nodes = [_NONE] * len(inputs), np.arange(-len(self._last_ids), 0)
         used = np.flatnonzero(lengths).tolist() if len(nodes) >= MIN_CARRIED_TOKENS else []
-        shared = {n: common_length(trials[n].token_ids[: lengths[n]], self._last_ids) for n in used}
-        # A token that any trial reads is computed, and so is everything after it.
+        shared = {n: common_length(inputs[n].token_ids[: lengths[n]], self._last_ids) for n in used}
+        # A token that any input reads is computed, and so is everything after it.
         limit = min((firsts[n] for n in used if firsts[n] < shared[n]), default=len(nodes))
         for number in used:
             if (length := min(shared[number], limit)) >= MIN_CARRIED_TOKENS:
@@ -109,9 +119,9 @@ class TreeRunner(Runner):
         tree = collector.tree
         with ExitStack() as hooks:
             if stored is not None:
-                nodes, joining = self._joining(collector, nodes, reads, stored)
+                nodes, joining = self._order_by_start_block(collector, nodes, reads, stored)
                 hooks.enter_context(self._replacing_inputs(joining, len(nodes)))
-                hooks.enter_context(_sparing_last_mlp(collector, nodes, reads))
+                hooks.enter_context(_skip_unread_rows(collector, nodes, reads))
             attention = TreeAttention(collector, nodes, *context, fused=self._is_fused)
             with attention_by(self.anatomy, attention), collector.collecting(nodes):
                 self._call_model(tree.token_ids[nodes], tree.positions[nodes])
@@ -123,17 +133,20 @@ class TreeRunner(Runner):
         # Without a mask, transformers looks for texts joined end to end, and waits for the GPU.
         self.anatomy.forward(input_ids=ids, attention_mask=torch.ones_like(ids), position_ids=at)
 
-    def _joining(
+    def _order_by_start_block(
         self, collector: Collector, nodes: Indices, reads: Sequence[Read], stored: StoredStates
     ) -> tuple[Indices, Callable[[int, Tensor], Tensor]]:
         """Order the nodes by their first edit's block, at which they take their stored states."""
-        tree, trials = collector.tree, collector.trials
-        latest = 0 if collector.visits else _latest_start(self.anatomy, reads)
+        tree, inputs = collector.tree, collector.inputs
+        latest = 0 if collector.callbacks else _latest_start(self.anatomy, reads)
         owners, which = np.unique(tree.owners[nodes], return_inverse=True)
-        edited = [min((edit.layer for edit in trials[n].edits), default=0) for n in owners]
+        edited = [min((edit.layer for edit in inputs[n].edits), default=0) for n in owners]
         starts = np.minimum(edited, latest)[which]
         places = np.concatenate(
-            [_places(trials[n])[tree.positions[nodes[which == k]]] for k, n in enumerate(owners)]
+            [
+                _stored_rows(inputs[n])[tree.positions[nodes[which == k]]]
+                for k, n in enumerate(owners)
+            ]
         )
         order = np.argsort(starts, kind="stable")
         starts, sources = starts[order], upload(places[order], stored.states.device)
@@ -179,9 +192,9 @@ class TreeRunner(Runner):
 
         with (
             torch.no_grad(),
-            _leaving_each_block_when_stopped(self.anatomy.blocks),
+            _stopping_within_blocks(self.anatomy.blocks),
             self._replacing_inputs(stored_states, len(stored.positions)),
-            visiting(self.anatomy, {("resid", len(self.anatomy.blocks)): [stop_pass]}),
+            hooking_sites(self.anatomy, {("resid", len(self.anatomy.blocks)): [stop_pass]}),
             attention_by(self.anatomy, keep),
             until_stopped(),
         ):
@@ -206,27 +219,34 @@ def _latest_start(anatomy: Anatomy, reads: Sequence[Read]) -> int:
     return min(len(anatomy.blocks) - 1, *(min(read.layers) for read in reads))
 
 
-def _places(trial: Trial) -> Indices:
-    assert trial.places is not None
-    return trial.places
+def _stored_rows(model_input: ModelInput) -> Indices:
+    assert model_input.stored_rows is not None
+    return model_input.stored_rows
 
 
 @contextmanager
-def _sparing_last_mlp(
+def _skip_unread_rows(
     collector: Collector, nodes: Indices, reads: Sequence[Read]
 ) -> Iterator[None]:
     """Run the pass's last MLP on only the rows that are read after it. No other row feels it."""
     anatomy, block = collector.anatomy, collector.n_blocks - 1
-    places = {(edit.site, edit.layer) for trial in collector.trials for edit in trial.edits}
+    places = {
+        (edit.site, edit.layer) for model_input in collector.inputs for edit in model_input.edits
+    }
     places |= {(read.site, layer) for read in reads for layer in read.layers}
     is_watched = any(site.startswith("mlp") and layer == block for site, layer in places)
     has_every_row = block >= _latest_start(anatomy, reads)
-    if is_watched or collector.visits or not has_every_row or block not in anatomy.sites["mlp_in"]:
+    if (
+        is_watched
+        or collector.callbacks
+        or not has_every_row
+        or block not in anatomy.sites["mlp_in"]
+    ):
         yield
         return
     is_read = np.arange(len(nodes)) == 0  # An MLP cannot run on nothing.
     for read in (read for read in reads if block + 1 in read.layers):
-        is_read |= np.isin(nodes, collector.tree.nodes_at(read.trials, read.positions))
+        is_read |= np.isin(nodes, collector.tree.nodes_at(read.inputs, read.positions))
     rows = upload(np.flatnonzero(is_read), anatomy.device)
 
     def narrow(_: Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -244,7 +264,7 @@ def _sparing_last_mlp(
 
 
 @contextmanager
-def _leaving_each_block_when_stopped(blocks: Sequence[Module]) -> Iterator[None]:
+def _stopping_within_blocks(blocks: Sequence[Module]) -> Iterator[None]:
     def forward(original: Callable[..., Any], states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         with until_stopped():
             original(states, *args, **kwargs)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
-from fcdb.model.device_copies import upload
 from fcdb.model.gradients import tokens_from
+from fcdb.model.hardware import upload
+from fcdb.model.inputs import ModelInput, Read, SiteLayer
 from fcdb.model.runner import Runner
-from fcdb.model.trials import Place, Read, Trial
 from fcdb.patching.sweeps import MAX_AVERAGED
 from fcdb.store.selection import Selection
 
@@ -18,10 +18,14 @@ def first_averaged(n_tokens: int) -> int:
     return min(1, n_tokens - 1)
 
 
-def site_means(everything: Selection, runner: Runner, sites: Iterable[str]) -> dict[Place, Tensor]:
+def site_means(
+    everything: Selection, runner: Runner, sites: Iterable[str]
+) -> dict[SiteLayer, Tensor]:
     """Return each site's mean (1, unit) in each block, over the tokens of the first prompts."""
     prompts = everything.only(everything.queries.index[:MAX_AVERAGED]).with_runs("query")
-    trials = [Trial(ids.astype(np.int64)) for ids in prompts.tokens(["token_ids"])["token_ids"]]
+    trials = [
+        ModelInput(ids.astype(np.int64)) for ids in prompts.tokens(["token_ids"])["token_ids"]
+    ]
     numbers, positions = tokens_from(trials, [first_averaged(len(t.token_ids)) for t in trials])
     places = [(site, block) for site in sites for block in runner.anatomy.sites[site]]
     reads = [Read(site, [block], numbers, positions, rows=numbers) for site, block in places]

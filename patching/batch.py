@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fcdb.model.trials import Edit, Place, Trial
+from fcdb.model.inputs import Edit, ModelInput, SiteLayer
 from fcdb.patching.ablation import first_averaged
 from fcdb.patching.directions import Directions
 from fcdb.patching.heads import head_edit, outputs_with_source_patterns, path_trials
@@ -17,12 +17,12 @@ from fcdb.patching.sweeps import MODEL_SITES, Cell, Task
 from fcdb.store.lens import Values
 
 # For a cell: a trial, or else 1 if it changes nothing and NaN if it is undefined.
-Plan = list[Trial | float]
+Plan = list[ModelInput | float]
 
 
 class Batch:
     def __init__(
-        self, loaded: LoadedRuns, directions: Directions, means: Mapping[Place, Tensor]
+        self, loaded: LoadedRuns, directions: Directions, means: Mapping[SiteLayer, Tensor]
     ) -> None:
         self._loaded, self._directions, self._means = loaded, directions, means
 
@@ -31,11 +31,11 @@ class Batch:
         loaded, unpatched = self._loaded, self._unpatched(tasks)
         grids = [grid_of(task, loaded) for task in tasks]
         plans = [self._plan(task, grid, unpatched) for task, grid in zip(tasks, grids, strict=True)]
-        trials = [trial for plan in plans for trial in plan if isinstance(trial, Trial)]
+        trials = [trial for plan in plans for trial in plan if isinstance(trial, ModelInput)]
         results, frames = iter(loaded.last_states(trials) if trials else ()), []
         for task, grid, plan in zip(tasks, grids, plans, strict=True):
             source, target = (unpatched[loaded[end]].last_state for end in task.ends)
-            patched = [next(results) if isinstance(t, Trial) else target * t for t in plan]
+            patched = [next(results) if isinstance(t, ModelInput) else target * t for t in plan]
             frames.append(
                 self._measure(task, grid, torch.stack([source, target, *patched]).numpy())
             )
@@ -82,7 +82,7 @@ class Batch:
             first, value = 0, self._loaded.states.new_zeros(1, width)
         return self._edit(place, cell.head, first, value.expand(n_tokens - first, -1))
 
-    def _edit(self, place: Place, head: int | None, position: int, values: Tensor) -> Edit:
+    def _edit(self, place: SiteLayer, head: int | None, position: int, values: Tensor) -> Edit:
         if head is None:
             return Edit(*place, position, values)
         return head_edit(self._loaded.anatomy, place, head, position, values)

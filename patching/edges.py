@@ -12,12 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fcdb.model.block_wiring import no_edges
-from fcdb.model.device_copies import upload
 from fcdb.model.gradients import differentiate, tokens_from
-from fcdb.model.rounding import MAX_ERROR
-from fcdb.model.trials import Edit, Visits
-from fcdb.model.wiring import Wiring
+from fcdb.model.hardware import upload
+from fcdb.model.inputs import Callbacks, Edit
+from fcdb.model.precision import MAX_ERROR
+from fcdb.model.wiring import Wiring, no_edges
 from fcdb.patching.loaded_runs import Observed, RunLoader
 from fcdb.store.lens import Values
 from fcdb.store.same_model import state_errors
@@ -95,7 +94,7 @@ class PromptPairs:
         is_edge, anatomy = self._wiring.is_edge, self._loaded.anatomy
         is_cut = is_edge & ~is_kept
         cuts = upload(is_cut.astype(np.float32), anatomy.device)
-        visits = Visits(*self._tokens, partial(self._wiring.cutting, cuts, self._baseline))
+        visits = Callbacks(*self._tokens, partial(self._wiring.cutting, cuts, self._baseline))
         states = self._loaded.last_states(self._trials, visits).numpy()
         if not (is_cut.any() and is_kept.any()):  # These two are known, and so test the graph.
             error = state_errors(states, self._last[int(is_cut.any())]).max()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fcdb.model.gradients import differentiate
-from fcdb.model.trials import Place
+from fcdb.model.inputs import SiteLayer
 from fcdb.patching.heads import outputs_with_source_patterns
 from fcdb.patching.loaded_runs import LoadedRuns, by_trial
 from fcdb.patching.rows import grid_of, patch_rows
@@ -63,7 +63,7 @@ def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[pd.
 
 
 def _summed(
-    loaded: LoadedRuns, products: Mapping[Place, Tensor], grid: Sequence[Cell], first: int
+    loaded: LoadedRuns, products: Mapping[SiteLayer, Tensor], grid: Sequence[Cell], first: int
 ) -> Values:
     """Return each cell's part of a site's `products` (token, unit), which start at `first`."""
     if grid[0].head is None:

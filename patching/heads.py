@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.trials import Edit, Place, Trial
+from fcdb.model.inputs import Edit, ModelInput, SiteLayer
 from fcdb.patching.loaded_runs import LoadedRuns, Observed, Run
 from fcdb.patching.sweeps import MODEL_SITES, Cell, Receiver
 
 
-def head_edit(anatomy: Anatomy, place: Place, head: int, position: int, values: Tensor) -> Edit:
+def head_edit(anatomy: Anatomy, place: SiteLayer, head: int, position: int, values: Tensor) -> Edit:
     """Return the edit that gives one head its part of `values`, which holds all heads'."""
     units = anatomy.head_units(place[1], head)
     return Edit(*place, position, values[:, units], units.start)
@@ -18,7 +18,7 @@ def head_edit(anatomy: Anatomy, place: Place, head: int, position: int, values: 
 
 def outputs_with_source_patterns(
     loaded: LoadedRuns, targets: Sequence[Run], sources: Sequence[Observed]
-) -> list[dict[Place, Tensor]]:
+) -> list[dict[SiteLayer, Tensor]]:
     """Return each target's `head_out`, as it is with the source's weights in just that block.
 
     A pattern depends only on the queries and keys. One pass serves all blocks, because each block
@@ -41,7 +41,7 @@ def path_trials(
     first: int,
     senders: Sequence[Cell],
     receivers: Sequence[Receiver],
-) -> Mapping[Cell, Trial]:
+) -> Mapping[Cell, ModelInput]:
     """Return the trial that measures each sender's paths, for those that reach a receiver.
 
     This is the path patching of Wang et al. (2022). A first pass gives the sender the source's

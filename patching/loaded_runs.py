@@ -12,10 +12,10 @@ from fcdb.errors import NonFiniteError, SettingsMismatchError
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.check import start_runner, state_is_sufficient
 from fcdb.model.gradients import last_read, tokens_from
-from fcdb.model.rounding import measure_rounding
+from fcdb.model.inputs import Callbacks, Edit, ModelInput, Read, SiteLayer, StoredStates
+from fcdb.model.precision import measure_rounding
 from fcdb.model.runner import Runner, plain_states
 from fcdb.model.tree_runner import TreeRunner
-from fcdb.model.trials import Edit, Place, Read, StoredStates, Trial, Visits
 from fcdb.patching.metrics import Metric
 from fcdb.store.layout import Indices, ranges, token_places
 from fcdb.store.lens import Values, load_lens
@@ -38,8 +38,8 @@ class Run:
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def trial(self, edits: Iterable[Edit] = ()) -> Trial:
-        return Trial(self.token_ids, tuple(edits), self.places)
+    def trial(self, edits: Iterable[Edit] = ()) -> ModelInput:
+        return ModelInput(self.token_ids, tuple(edits), self.places)
 
     def first_difference(self, other: "Run") -> int:
         """Return where a run of the same length first differs, or else the last position."""
@@ -53,10 +53,10 @@ class Observed:
 
     first: int
     last_state: Tensor
-    values: dict[Place, Tensor]
+    values: dict[SiteLayer, Tensor]
     """(token, unit), from `first` on."""
 
-    def since(self, position: int, place: Place) -> Tensor:
+    def since(self, position: int, place: SiteLayer) -> Tensor:
         return self.values[place][position - self.first :]
 
 
@@ -99,7 +99,7 @@ class LoadedRuns:
         """Return how many tokens a pass computes, to cover all that two prompts differ in."""
         return len(target) - self.skips_unchanged_tokens * target.first_difference(source)
 
-    def places(self, sites: Iterable[str]) -> list[Place]:
+    def places(self, sites: Iterable[str]) -> list[SiteLayer]:
         """Return these sites in every block that has them."""
         taps, blocks = self.anatomy.sites, range(self.anatomy.shape.n_layers)
         return [(site, block) for site in sorted(sites) for block in blocks if block in taps[site]]
@@ -116,7 +116,7 @@ class LoadedRuns:
         read = Read("resid", range(manifest.shape.n_layers + 1), *(e[firsts] for e in entries))
         return self.runner.run([run.trial() for run in runs], [read])[0]
 
-    def last_states(self, trials: Sequence[Trial], visits: Visits | None = None) -> Tensor:
+    def last_states(self, trials: Sequence[ModelInput], visits: Callbacks | None = None) -> Tensor:
         """Return each trial's last state, on the host."""
         last = last_read(trials, self.anatomy.shape.n_layers)
         states = self.runner.run(trials, [last], self.stored, visits)[0][0].cpu()
@@ -125,21 +125,27 @@ class LoadedRuns:
         return states
 
     def read(
-        self, trials: Sequence[Trial], firsts: Sequence[int], places: Sequence[Place]
-    ) -> list[dict[Place, Tensor]]:
+        self, trials: Sequence[ModelInput], firsts: Sequence[int], places: Sequence[SiteLayer]
+    ) -> list[dict[SiteLayer, Tensor]]:
         """Return each trial's values from its `firsts` on. The passes stop after these places."""
         return self._read(trials, firsts, places)[1]
 
     def _read(
-        self, trials: Sequence[Trial], firsts: Sequence[int], places: Sequence[Place], *others: Read
-    ) -> tuple[list[Tensor], list[dict[Place, Tensor]]]:
+        self,
+        trials: Sequence[ModelInput],
+        firsts: Sequence[int],
+        places: Sequence[SiteLayer],
+        *others: Read,
+    ) -> tuple[list[Tensor], list[dict[SiteLayer, Tensor]]]:
         tokens = tokens_from(trials, firsts)
         reads = [Read(site, [layer], *tokens) for site, layer in places]
         results = self.runner.run(trials, [*reads, *others], self.stored)
         values = {place: result[0] for place, result in zip(places, results, strict=False)}
         return results[len(reads) :], by_trial(values, trials, firsts)
 
-    def observe(self, firsts: Mapping[Run, int], places: Sequence[Place]) -> dict[Run, Observed]:
+    def observe(
+        self, firsts: Mapping[Run, int], places: Sequence[SiteLayer]
+    ) -> dict[Run, Observed]:
         """Return the values of unpatched runs, each from its position in `firsts` on."""
         trials = [run.trial() for run in firsts]
         last = last_read(trials, self.anatomy.shape.n_layers)
@@ -197,8 +203,8 @@ class RunLoader:
 
 
 def by_trial(
-    values: Mapping[Place, Tensor], trials: Sequence[Trial], firsts: Sequence[int]
-) -> list[dict[Place, Tensor]]:
+    values: Mapping[SiteLayer, Tensor], trials: Sequence[ModelInput], firsts: Sequence[int]
+) -> list[dict[SiteLayer, Tensor]]:
     """Split values (token, unit) that go trial after trial."""
     counts = [len(trial.token_ids) - first for trial, first in zip(trials, firsts, strict=True)]
     parts = {place: of_place.split(counts) for place, of_place in values.items()}

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from fcdb.analysis.directions import Direction, find_direction
 from fcdb.analysis.probes.named_directions import StoredProbe, stored_probe
 from fcdb.errors import UsageError
-from fcdb.model.trials import Edit
+from fcdb.model.inputs import Edit
 from fcdb.patching.directions import seeded
 from fcdb.patching.steering_options import RANDOM_SUFFIX, SteerOptions
 from fcdb.store.checked_json import digest

@@ -15,11 +15,11 @@ from fcdb.errors import ModelError, NotApplicableError, SettingsMismatchError, U
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.check import start_runner
 from fcdb.model.identity import open_same_model, require_same_source
+from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.options import device_for
 from fcdb.model.runner import Runner
 from fcdb.model.sites import WHY_ABSENT
 from fcdb.model.source import ModelSource
-from fcdb.model.trials import Read, Trial
 from fcdb.patching.recorded_model import recorded_source
 from fcdb.patching.steer import FORMULAS, Steer
 from fcdb.patching.steering_batch import Prompt, probed_positions, steered_rows
@@ -195,7 +195,7 @@ def _describe(steer: Steer, runner: Runner, prompt: Prompt) -> str:
     """Say what the edit is, and how it compares in length with what it is added to."""
     options, layer = steer.options, steer.layers[0]
     read = Read.of_one(options.site, [layer], np.array([prompt.length - 1]))
-    state_length = np.linalg.norm(runner.read_one(Trial(prompt.token_ids), read))
+    state_length = np.linalg.norm(runner.read_one(ModelInput(prompt.token_ids), read))
     return (
         f"{steer.name}: {options.site} at layer {describe_layers(steer.layers)} becomes "
         f"{FORMULAS[options.mode]}.\nAt layer {layer} the vector has length "

@@ -9,10 +9,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fcdb.errors import NonFiniteError, UsageError
-from fcdb.model.device_copies import upload
 from fcdb.model.generation import edited_responses
+from fcdb.model.hardware import upload
+from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.runner import Runner
-from fcdb.model.trials import Read, Trial
 from fcdb.patching.steer import Steer
 from fcdb.store.layout import LAST, MEAN, Indices, mean_positions
 from fcdb.store.lens import Lens
@@ -54,14 +54,14 @@ def steered_rows(
     """Return the rows of `steering` for some prompts, each at its own scales."""
     arms = {steer.name: steer.vectors, steer.random_name: steer.random_vectors}
     vectors = {name: upload(values, runner.anatomy.device) for name, values in arms.items()}
-    prompts, trials, rows = [], list[Trial](), []
+    prompts, trials, rows = [], list[ModelInput](), []
     for prompt, scales in tasks:
         for scale in scales:
             for name in arms:
                 if scale or name == steer.name:  # At scale 0, the two share one trial.
                     edits = steer.edits(prompt.is_edited, scale, vectors[name])
                     prompts.append(prompt)
-                    trials.append(Trial(prompt.token_ids, edits))
+                    trials.append(ModelInput(prompt.token_ids, edits))
                 rows.append((len(trials) - 1, prompt.query_id, name, scale))
     try:
         results = _scores(prompts, trials, steer, runner, lens)
@@ -78,7 +78,7 @@ def steered_rows(
 
 
 def _scores(
-    prompts: list[Prompt], trials: list[Trial], steer: Steer, runner: Runner, lens: Lens
+    prompts: list[Prompt], trials: list[ModelInput], steer: Steer, runner: Runner, lens: Lens
 ) -> dict[str, Any]:
     numbers, lasts = np.arange(len(trials)), np.array([prompt.length - 1 for prompt in prompts])
     reads = [Read("resid", [runner.anatomy.shape.n_layers], numbers, lasts)]

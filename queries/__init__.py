@@ -1,10 +1,16 @@
 """Query sets: their schema, their readers and the built-in sets."""
 
-from fcdb.queries.query import Query, Record, Run
-from fcdb.queries.query_set import LabelledSet, QuerySet, RecordSet
-from fcdb.queries.readers import QuerySource, builtin_queries, load_queries, load_records
+from fcdb.queries.readers import (
+    LabelledSet,
+    QuerySet,
+    QuerySource,
+    RecordSet,
+    builtin_queries,
+    load_queries,
+    load_records,
+)
 from fcdb.queries.roles import Map
-from fcdb.queries.schema import LabelledQuery
+from fcdb.queries.schema import LabelledQuery, Query, Record, Run
 
 __all__ = [
     "LabelledQuery",

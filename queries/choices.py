@@ -6,8 +6,8 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from fcdb.errors import QuerySetError
+from fcdb.queries.cells import structured
 from fcdb.queries.mapping import as_options
-from fcdb.queries.paths import structured
 from fcdb.queries.roles import AS_WRITTEN
 from fcdb.queries.schema import RowError, cell_text
 

@@ -14,10 +14,9 @@ from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 from fcdb.errors import QuerySetError
-from fcdb.queries.cells import JsonNumber
+from fcdb.queries.cells import JsonNumber, plain_name
 from fcdb.queries.files import FORMATS, file_format, open_text, translate_read_errors
 from fcdb.queries.messages import without_arrow_padding
-from fcdb.queries.paths import plain_name
 from fcdb.queries.roles import MESSAGES, TEXT
 from fcdb.queries.schema import (
     MAX_COLUMNS,
@@ -41,7 +40,7 @@ IsHeader = Callable[[list[str]], bool]
 
 
 @dataclass(frozen=True)
-class Table:
+class ParsedRows:
     rows: list[Row]
     header: Sequence[str] = ()
     is_spreadsheet: bool = False
@@ -51,7 +50,7 @@ class Table:
     separator: str | None = None
 
 
-def read_table(path: Path, is_header: IsHeader) -> Table:
+def read_table(path: Path, is_header: IsHeader) -> ParsedRows:
     """Read a whole file. A spreadsheet with no header gives no rows, and its likeliest names."""
     readers = {
         **dict.fromkeys(("CSV", "TSV"), _read_csv),
@@ -103,7 +102,7 @@ JSON_DECODER = json.JSONDecoder(
 _SPACE = re.compile(r"\s*")
 
 
-def _read_json(path: Path, _: IsHeader) -> Table:
+def _read_json(path: Path, _: IsHeader) -> ParsedRows:
     """One array, or one value after another. Files of both kinds have both suffixes."""
     with open_text(path) as file:
         text = file.read(MAX_FILE_BYTES + 1)
@@ -126,10 +125,10 @@ def _read_json(path: Path, _: IsHeader) -> Table:
                 break
         else:
             if not rows and not text[place:].strip() and isinstance(value, list):
-                return Table(list(listed_rows(value)))
+                return ParsedRows(list(listed_rows(value)))
             rows.append((f"line {line}", as_row({TEXT: value} if type(value) is str else value)))
         line += text.count("\n", start, place)
-    return Table(rows)
+    return ParsedRows(rows)
 
 
 def listed_rows(items: Sequence[Any]) -> Iterator[Row]:
@@ -139,10 +138,10 @@ def listed_rows(items: Sequence[Any]) -> Iterator[Row]:
     return numbered(items if column is None else ({column: item} for item in items), "item")
 
 
-def _read_parquet(path: Path, _: IsHeader) -> Table:
+def _read_parquet(path: Path, _: IsHeader) -> ParsedRows:
     with _open_parquet(path) as file:
         require_size(path, _unpacked_bytes(file), file.metadata.num_rows)
-        return Table(list(parquet_rows(path)), file.schema_arrow.names)
+        return ParsedRows(list(parquet_rows(path)), file.schema_arrow.names)
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:
@@ -197,7 +196,7 @@ def _long_csv_cells() -> Iterator[None]:
         csv.field_size_limit(previous)
 
 
-def _read_csv(path: Path, is_header: IsHeader) -> Table:
+def _read_csv(path: Path, is_header: IsHeader) -> ParsedRows:
     with _long_csv_cells(), open_text(path) as file:
         opening = list(islice(file, MAX_LINES_ABOVE_HEADER + 1))
         readings = {
@@ -208,7 +207,7 @@ def _read_csv(path: Path, is_header: IsHeader) -> Table:
         headers = [place for place, cells in readings.items() if is_header(cells)]
         if not headers:
             require_few_columns(str(path), max(len(readings.get((1, s), ())) for s in SEPARATORS))
-            return Table([], _likeliest_header(readings.values()))
+            return ParsedRows([], _likeliest_header(readings.values()))
         header_line, usual = headers[0][0], "\t" if file_format(path) == "TSV" else ","
         # A header of one column reads alike with every separator.
         found = max(
@@ -248,9 +247,9 @@ def _first_cells(line: str, separator: str) -> list[str]:
     return [cell[:MAX_TEXT_CHARACTERS] for cell in cells[: MAX_COLUMNS + 1]]
 
 
-def _spreadsheet(rows: list[Row], header: list[str], above: list[list[str]]) -> Table:
+def _spreadsheet(rows: list[Row], header: list[str], above: list[list[str]]) -> ParsedRows:
     widest = max(map(_named, above), key=len, default=[])
-    return Table(rows, _named(header), is_spreadsheet=True, above_header=widest)
+    return ParsedRows(rows, _named(header), is_spreadsheet=True, above_header=widest)
 
 
 def _holds_a_row(cell: str, separator: str, n_cells: int) -> bool:
@@ -262,7 +261,7 @@ def _holds_a_row(cell: str, separator: str, n_cells: int) -> bool:
     )
 
 
-def _read_xlsx(path: Path, is_header: IsHeader) -> Table:
+def _read_xlsx(path: Path, is_header: IsHeader) -> ParsedRows:
     from openpyxl import load_workbook
 
     try:
@@ -271,11 +270,11 @@ def _read_xlsx(path: Path, is_header: IsHeader) -> Table:
         book = load_workbook(path, read_only=True, data_only=True)
     except (BadZipFile, KeyError, ValueError) as error:
         raise QuerySetError(f"{path} is not an Excel workbook. Save it as .xlsx.") from error
-    tables: dict[str, Table] = {}
+    tables: dict[str, ParsedRows] = {}
     openings: list[list[str]] = []
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # Some programs record a size that is too small.
-        grid = enumerate(([*map(_shown, cells)] for cells in sheet.iter_rows()), start=1)
+        grid = enumerate(([*map(_displayed_text, cells)] for cells in sheet.iter_rows()), start=1)
         n_earlier = len(openings)
         for _, header in islice(grid, MAX_LINES_ABOVE_HEADER + 1):
             openings.append(header)
@@ -292,10 +291,10 @@ def _read_xlsx(path: Path, is_header: IsHeader) -> Table:
         raise QuerySetError(
             f"{path} has queries on several sheets: {', '.join(tables)}. Save one as its own file."
         )
-    return next(iter(tables.values()), Table([], _likeliest_header(openings)))
+    return next(iter(tables.values()), ParsedRows([], _likeliest_header(openings)))
 
 
-def _shown(cell: Any) -> str:
+def _displayed_text(cell: Any) -> str:
     """A cell as Excel shows it, where that is certain."""
     value = cell.value
     if value is None or (isinstance(value, str) and cell.data_type != "e"):

@@ -10,14 +10,12 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from fcdb.errors import QuerySetError
-from fcdb.queries.cells import JsonNumber, as_text
+from fcdb.queries.cells import JsonNumber, as_text, plain_name, structured
 from fcdb.queries.choices import Choices, choose_reading, read_choices, right_choices
-from fcdb.queries.formats import Table
+from fcdb.queries.formats import ParsedRows
 from fcdb.queries.mapping import ColumnMap, as_options
-from fcdb.queries.messages import is_chat, is_turn
+from fcdb.queries.messages import is_chat, is_turn, take_chat
 from fcdb.queries.numbers import is_missing, read_number_columns
-from fcdb.queries.paths import plain_name, structured
-from fcdb.queries.replies import take_chat
 from fcdb.queries.roles import (
     ANSWER_ROLES,
     FILL,
@@ -56,7 +54,7 @@ class _Parsed(NamedTuple):
 
 
 def parse_rows(
-    source: str, table: Table, columns: ColumnMap | None, user: UserMap
+    source: str, table: ParsedRows, columns: ColumnMap | None, user: UserMap
 ) -> list[LabelledQuery]:
     """Check every row, and report all the faults together."""
     parsed: list[tuple[str, _Parsed]] = []
@@ -71,7 +69,7 @@ def parse_rows(
                 raise RowError("it is empty")
             cells, extras = columns.split(_plain_cells(row))
             if table.is_spreadsheet:
-                cells = {role: _typed(role, cells[role], user) for role in cells}
+                cells = {role: _parse_spreadsheet_cells(role, cells[role], user) for role in cells}
             entry = _parse_row(cells, extras, columns, user, default_id(number))
             if (first := first_use.setdefault(entry.query.id, place)) != place:
                 option = as_options({"ignore": columns.columns["id"]})
@@ -118,7 +116,7 @@ def _plain_cells(row: Mapping[Any, Any]) -> dict[str, Any]:
     return cells
 
 
-def _typed(role: str, cells: Mapping[str, Any], user: UserMap) -> dict[str, Any]:
+def _parse_spreadsheet_cells(role: str, cells: Mapping[str, Any], user: UserMap) -> dict[str, Any]:
     """Return a spreadsheet's cells for a role tidied, with any chat parsed into its turns."""
     tidied = {name: tidy_cell(role, cell) for name, cell in cells.items()}
     if role not in (*PAIR_ROLES, *SENTENCE_ROLES) or role in user.readings:

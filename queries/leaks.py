@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from scipy import stats
 
-from fcdb.queries.query_set import LabelledSet, QuerySet
+from fcdb.queries.readers import LabelledSet, QuerySet
 from fcdb.queries.responses import answer_word
 from fcdb.queries.schema import LabelledQuery, find_keyword, repeated_ids
 
@@ -22,22 +22,26 @@ def describe_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
         median = sorted(len(query.prompt) for query in queries)[len(queries) // 2]
         longer = [query.label == (len(query.prompt) > median) for query in queries]
         return {
-            "Balance": _judged("the label is true", [bool(query.label) for query in queries]),
-            "Length": _judged("'true if longer than the median' is right", longer),
+            "Balance": _leak_verdict("the label is true", [bool(query.label) for query in queries]),
+            "Length": _leak_verdict("'true if longer than the median' is right", longer),
         }
     if queries and queries[0].choices:
-        return _of_choices(queries)
+        return _multiple_choice_leaks(queries)
     lengths = ([len(answer.strip()) for answer in query.answers] for query in queries)
     return {
-        "Answer word": _judged(
-            "a word's record elsewhere names the correct one", _by_word(queries)
+        "Answer word": _leak_verdict(
+            "a word's record elsewhere names the correct one", _predicted_by_word(queries)
         ),
-        "Length": _judged("the correct answer is longer", [a > b for a, b in lengths if a != b]),
-        "Option order": _judged("the prompt names the correct answer first", _by_order(queries)),
+        "Length": _leak_verdict(
+            "the correct answer is longer", [a > b for a, b in lengths if a != b]
+        ),
+        "Option order": _leak_verdict(
+            "the prompt names the correct answer first", _predicted_by_order(queries)
+        ),
     }
 
 
-def _of_choices(queries: Sequence[LabelledQuery]) -> dict[str, str]:
+def _multiple_choice_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
     chance = sum(len(query.right_choices) / len(query.choices) for query in queries) / len(queries)
     longest = [
         max(range(len(lengths)), key=lengths.__getitem__) in query.right_choices
@@ -46,12 +50,12 @@ def _of_choices(queries: Sequence[LabelledQuery]) -> dict[str, str]:
     ]
     first = [0 in query.right_choices for query in queries]
     return {
-        "Length": _judged("the longest choice is right", longest, chance),
-        "Option order": _judged("the first choice is right", first, chance),
+        "Length": _leak_verdict("the longest choice is right", longest, chance),
+        "Option order": _leak_verdict("the first choice is right", first, chance),
     }
 
 
-def _by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
+def _predicted_by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
     """Whether the correct word is, over the rest of the set, the one that is more often correct."""
     pairs = [[answer_word(answer).lower() for answer in query.answers] for query in queries]
     record = Counter(correct for correct, _ in pairs)
@@ -62,14 +66,14 @@ def _by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
             yield lead > 0
 
 
-def _by_order(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
+def _predicted_by_order(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
     for query in queries:
         correct, incorrect = (find_keyword(answer_word(a), query.prompt) for a in query.answers)
         if correct or incorrect:
             yield bool(correct) and (not incorrect or correct[0] < incorrect[0])
 
 
-def _judged(cue: str, outcomes: Iterator[bool] | list[bool], chance: float = 0.5) -> str:
+def _leak_verdict(cue: str, outcomes: Iterator[bool] | list[bool], chance: float = 0.5) -> str:
     if not (outcomes := list(outcomes)):
         return "ok: this cue is in no query"
     share = sum(outcomes) / len(outcomes)
@@ -84,7 +88,7 @@ def describe_set(query_set: QuerySet) -> list[tuple[str, str]]:
     if isinstance(query_set, LabelledSet):
         queries = query_set.queries
         lines.append(("Queries", f"{len(queries):,} {query_set.kind}"))
-        lines += [(q.id, f"{q.prompt[:300]!r} -> {_ending(q)}") for q in queries[:3]]
+        lines += [(q.id, f"{q.prompt[:300]!r} -> {_describe_answers(q)}") for q in queries[:3]]
         return [*lines, *describe_leaks(queries).items()]
     records = iter(query_set.queries)
     first = list(islice(records, 3))
@@ -95,7 +99,7 @@ def describe_set(query_set: QuerySet) -> list[tuple[str, str]]:
     return lines + [(record.id, repr(record.columns["text"][:300])) for record in first]
 
 
-def _ending(query: LabelledQuery) -> str:
+def _describe_answers(query: LabelledQuery) -> str:
     if query.choices:
         marks = (" (right)" * (n in query.right_choices) for n in range(len(query.choices)))
         return " / ".join(

@@ -9,7 +9,7 @@ from shlex import quote
 from typing import Any, NamedTuple
 
 from fcdb.errors import QuerySetError
-from fcdb.queries.paths import by_plain_name, cell_at, has_path, join_names, plain_name, split_names
+from fcdb.queries.cells import by_plain_name, cell_at, has_path, join_names, plain_name, split_names
 from fcdb.queries.roles import (
     CHOICE_ROLES,
     FILL,
@@ -26,7 +26,7 @@ from fcdb.queries.roles import (
 
 OWN = "fcdb's own"
 # Variants of the public layouts keep the plain prompt in one of these, beside an edited one.
-_RIVAL_PROMPTS = ("prompt", "base_prompt", "original_prompt", "clean_prompt")
+_ALTERNATIVE_PROMPTS = ("prompt", "base_prompt", "original_prompt", "clean_prompt")
 _CHAT_COLUMNS = (MESSAGES, "conversations", "conversation")
 _QUESTIONS = ("prompt", "question.stem", "question_stem", "question", MESSAGES)
 _ANSWERS = ("answer", "answerkey", "answer_key", "answer_index", "answer_idx", "label", "gold")
@@ -158,16 +158,16 @@ def _fitting(
     if "prompt" in given:
         return found
     return found + [
-        ColumnMap(choice.layout, choice.columns | {"prompt": rival}, choice.required)
+        ColumnMap(choice.layout, choice.columns | {"prompt": alternative}, choice.required)
         for choice in found
-        for rival in _rival_prompts(choice, present)
+        for alternative in _alternative_prompts(choice, present)
     ]
 
 
-def _rival_prompts(choice: ColumnMap, present: Mapping[str, str]) -> Iterator[str]:
+def _alternative_prompts(choice: ColumnMap, present: Mapping[str, str]) -> Iterator[str]:
     if (prompt := choice.columns.get("prompt")) is None or choice.is_preference:
         return
-    yield from (present[n] for n in _RIVAL_PROMPTS if present.get(n, prompt) != prompt)
+    yield from (present[n] for n in _ALTERNATIVE_PROMPTS if present.get(n, prompt) != prompt)
 
 
 def _preference_layouts(present: Mapping[str, str], given: Mapping[str, str]) -> Iterator[_Layout]:
@@ -232,7 +232,7 @@ def unlabelled_roles(
     if not found and len(others) == 1 and (not is_spreadsheet or is_texts_header(list(others))):
         found = [(TEXT, present[others.pop()])]
     if len(found) > 1:
-        raise _several_ways(source, columns, [dict([reading]) for reading in found])
+        raise _ambiguous_columns(source, columns, [dict([reading]) for reading in found])
     return dict(found) | dict(given) if found else None
 
 
@@ -286,7 +286,7 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
         rest = {tuple(c.columns[r] for r in c.required if r != "prompt") for c in found}
         roles = [["prompt"] if len(rest) == 1 else c.required for c in found]
         ways = [{r: c.columns[r] for r in shown} for c, shown in zip(found, roles, strict=True)]
-        raise _several_ways(source, columns, ways)
+        raise _ambiguous_columns(source, columns, ways)
     present = {plain_name(name): name for name in columns}
     shapes = (SENTENCE_ROLES, STATEMENT_ROLES, CHOICE_ROLES)
     shape = next((s for s in shapes if given.keys() & {*s} - {"prompt"}), PAIR_ROLES)
@@ -307,7 +307,7 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
     )
 
 
-def _several_ways(
+def _ambiguous_columns(
     source: str, columns: Sequence[str], ways: Iterable[Mapping[str, str]]
 ) -> QuerySetError:
     lines = "\n".join(f"  {as_options(roles)}" for roles in ways)

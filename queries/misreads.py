@@ -7,9 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fcdb.errors import QuerySetError
-from fcdb.queries.cells import as_text
+from fcdb.queries.cells import as_text, join_names, plain_name
 from fcdb.queries.mapping import ColumnMap, as_options
-from fcdb.queries.paths import join_names, plain_name
 from fcdb.queries.roles import (
     ANSWER_ROLES,
     AS_WRITTEN,
@@ -50,7 +49,7 @@ class Column(NamedTuple):
         return any(word.lower() in words for word in found)
 
 
-class Doubt(NamedTuple):
+class SuspectCell(NamedTuple):
     query: LabelledQuery
     text: str
     cause: str
@@ -66,15 +65,17 @@ def require_meant_as_text(
         for role, name in mapping.columns.items()
         if role in (*PAIR_ROLES, *STATEMENT_ROLES, "contrast_prompt") and role not in as_written
     ]
-    doubts = [(column, doubt) for column in columns if (doubt := _doubt(column, mapping))]
-    if not doubts:
+    suspects = [
+        (column, suspect) for column in columns if (suspect := _suspect_cell(column, mapping))
+    ]
+    if not suspects:
         return
     lines = [
-        f"  {column.name!r} {doubt.cause}, such as {doubt.text[:60]!r} in {doubt.query.id}. "
-        f"{doubt.remedy}"
-        for column, doubt in doubts
+        f"  {column.name!r} {suspect.cause}, such as {suspect.text[:60]!r} "
+        f"in {suspect.query.id}. {suspect.remedy}"
+        for column, suspect in suspects
     ]
-    options = as_options({c.role: f"{c.name}:{AS_WRITTEN}" for c, _ in doubts})
+    options = as_options({c.role: f"{c.name}:{AS_WRITTEN}" for c, _ in suspects})
     last = f"If the cells are meant as they are written, map them like this instead:\n  {options}"
     raise QuerySetError("\n".join([f"{source} may be misread:", *lines, last]))
 
@@ -133,7 +134,7 @@ def _cell(query: LabelledQuery, role: str) -> str:
     return (getattr(query, "prompt" if role == "statement" else role) or "").strip()
 
 
-def _doubt(column: Column, mapping: ColumnMap) -> Doubt | None:
+def _suspect_cell(column: Column, mapping: ColumnMap) -> SuspectCell | None:
     if not column.cells:
         return None
     if column.role == "label":
@@ -141,31 +142,31 @@ def _doubt(column: Column, mapping: ColumnMap) -> Doubt | None:
         return None if has_own_name else _choice_indices(column)
     if column.role in ANSWER_ROLES:
         return _choice_indices(column) or _token_ids(column) or _several_answers(column)
-    if "choices" in mapping.columns and (doubt := _blanks(column)):
-        return doubt
+    if "choices" in mapping.columns and (suspect := _blanks(column)):
+        return suspect
     return _token_ids(column) or _placeholders(column, has_subject=FILL in mapping.columns)
 
 
-def _blanks(column: Column) -> Doubt | None:
+def _blanks(column: Column) -> SuspectCell | None:
     blanked = [(query, text) for query, text in column.cells if _BLANK.search(text)]
     if 2 * len(blanked) <= len(column.cells):
         return None
     remedy = "Choices follow the prompt, so end it at the blank, and add the rest to each choice."
-    return Doubt(*blanked[0], "seems to have a blank for the choice", remedy)
+    return SuspectCell(*blanked[0], "seems to have a blank for the choice", remedy)
 
 
-def _token_ids(column: Column) -> Doubt | None:
+def _token_ids(column: Column) -> SuspectCell | None:
     is_named = column.is_named(_ID_WORDS)
     if all(
         _NUMBERS.fullmatch(text) if is_named else _ID_LIST.fullmatch(text) and "[" not in q.prompt
         for q, text in column.cells
     ):
         remedy = "Give the text that they stand for, as tokenizer.decode returns it."
-        return Doubt(*column.cells[0], "seems to hold token ids or indices", remedy)
+        return SuspectCell(*column.cells[0], "seems to hold token ids or indices", remedy)
     return None
 
 
-def _choice_indices(column: Column) -> Doubt | None:
+def _choice_indices(column: Column) -> SuspectCell | None:
     """Digits or letters that point into other columns, rather than at options in the prompt."""
     if not all(_INDEX.fullmatch(text) for _, text in column.cells):
         return None
@@ -177,7 +178,7 @@ def _choice_indices(column: Column) -> Doubt | None:
                 "Read the rows as multiple choice, with --map prompt=COLUMN --map "
                 f"choices=COLUMN,COLUMN,... {as_options({'answer': column.name})}."
             )
-            return Doubt(query, text, "seems to hold the indices of choices", remedy)
+            return SuspectCell(query, text, "seems to hold the indices of choices", remedy)
     return None
 
 
@@ -198,7 +199,7 @@ def _choices(query: LabelledQuery, role: str) -> list[str]:
     return found if len(found) > 1 else []
 
 
-def _several_answers(column: Column) -> Doubt | None:
+def _several_answers(column: Column) -> SuspectCell | None:
     is_plural = column.is_named(_LIST_WORDS)
     for query, text in column.cells:
         if is_plural:
@@ -210,11 +211,11 @@ def _several_answers(column: Column) -> Doubt | None:
             remedy = "Keep one answer in each cell, and give the others rows of their own."
             if text.startswith("["):
                 remedy = f"Take the first with {as_options({column.role: f'{column.name}.0'})}."
-            return Doubt(query, text, "seems to list several answers", remedy)
+            return SuspectCell(query, text, "seems to list several answers", remedy)
     return None
 
 
-def _placeholders(column: Column, *, has_subject: bool) -> Doubt | None:
+def _placeholders(column: Column, *, has_subject: bool) -> SuspectCell | None:
     """Braces in prose that name another column, or empty ones in most rows. Code may hold both."""
     prose = [
         (query, text) for query, text in column.cells if "{" in text and not _CODE.search(text)
@@ -237,7 +238,7 @@ def _placeholders(column: Column, *, has_subject: bool) -> Doubt | None:
             remedy = (
                 f"Fill it from a column, with {as_options({FILL: ','.join(fills) or 'COLUMN'})}."
             )
-        return Doubt(query, text, "seems to have a placeholder that is not filled in", remedy)
+        return SuspectCell(query, text, "seems to have a placeholder that is not filled in", remedy)
     return None
 
 

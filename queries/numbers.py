@@ -10,8 +10,7 @@ from shlex import quote
 from typing import Any
 
 from fcdb.errors import QuerySetError
-from fcdb.queries.cells import as_text, comparable
-from fcdb.queries.paths import plain_name
+from fcdb.queries.cells import as_text, comparable, plain_name
 from fcdb.queries.roles import DecimalMark, UserMap
 
 # What R, pandas, SQL and spreadsheets write in place of a number, in lower case.

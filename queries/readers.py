@@ -1,20 +1,23 @@
-"""Loading a query set from files or from Python objects."""
+"""Load query sets from files, Python objects or the built-in sets, and export pairs."""
 
+import csv
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TextIO, TypeAlias
 
 from fcdb.errors import QuerySetError, UsageError
-from fcdb.queries.corpus import find_files
-from fcdb.queries.files import file_format
+from fcdb.queries.cells import flattened, plain_name
+from fcdb.queries.files import file_format, find_files
 from fcdb.queries.formats import IsHeader, require_size
 from fcdb.queries.labelled import parse_rows
 from fcdb.queries.mapping import (
     CHOICE_BY_NUMBER,
     CHOICES_IN_ONE,
+    OWN,
     ColumnMap,
     absent_columns,
     candidates,
@@ -30,15 +33,21 @@ from fcdb.queries.misreads import (
     require_meant_as_text,
     require_whole_prompts,
 )
-from fcdb.queries.objects import stream_object
-from fcdb.queries.paths import flattened, plain_name
-from fcdb.queries.query import Message
-from fcdb.queries.query_set import LabelledSet, QuerySet, RecordKind, RecordSet
 from fcdb.queries.records import RecordStream
-from fcdb.queries.reshaping import reshaped
-from fcdb.queries.roles import MESSAGES, OPTIONAL_ROLES, SENTENCE_ROLES, TEXT, Map, UserMap
-from fcdb.queries.schema import LabelledQuery, Row
-from fcdb.queries.streams import RowStream, column_names, stream_file
+from fcdb.queries.roles import (
+    KEYWORD_ROLES,
+    MESSAGES,
+    OPTIONAL_ROLES,
+    PAIR_ROLES,
+    SENTENCE_ROLES,
+    TEXT,
+    Map,
+    UserMap,
+)
+from fcdb.queries.schema import LabelledKind, LabelledQuery, Message, Record, Row
+from fcdb.queries.streams import RowStream, column_names, reshaped, stream_file, stream_object
+
+RecordKind = Literal["texts", "chats", "records"]
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,6 +61,45 @@ DEFAULT_SET = "constraints"
 _BUILTIN_FOLDER = Path(__file__).parent / "builtin"
 _RECORD_ROLES = ("id", "ignore", "rows", "verbatim", "decimal")
 _LAYOUT_NAMES = {"texts": "plain texts", "chats": "chats", "records": "records"}
+
+_COLUMNS = ("id", "domain", "category", *PAIR_ROLES, "contrast_prompt", *KEYWORD_ROLES)
+
+
+@dataclass(frozen=True)
+class LabelledSet:
+    """Queries that have a right and a wrong side, all checked and held in memory."""
+
+    queries: list[LabelledQuery]
+    mapping: str = OWN
+    """How its columns were read."""
+    stem: str | None = None
+    """Its file's name without the suffix, or its folder's name."""
+    template: str | None = None
+    """The template that it needs, or that suits it."""
+    builtin: str | None = None
+    """Its name, such as `builtin:facts`, if it ships with fcdb."""
+
+    @property
+    def kind(self) -> LabelledKind:
+        return self.queries[0].kind
+
+
+@dataclass(frozen=True)
+class RecordSet:
+    """Plain texts, chats or general rows, which are read as they are iterated, and only once."""
+
+    queries: Iterable[Record]
+    kind: RecordKind
+    mapping: str
+    """How its columns were read."""
+    stem: str | None = None
+    """Its file's name without the suffix, or its folder's name."""
+    template: str | None = None
+    builtin: None = None
+
+
+# A test of `kind`, or `isinstance`, tells a type checker which of the two it is.
+QuerySet: TypeAlias = LabelledSet | RecordSet
 
 
 def builtin_queries(name: str = DEFAULT_SET) -> list[LabelledQuery]:
@@ -258,3 +306,13 @@ def _without_empty(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
         return name in OPTIONAL_ROLES or bool(is_one_choice)
 
     return [name for name in columns if name in filled or may_be_empty(plain_name(name))]
+
+
+def export_pairs(queries: list[LabelledQuery], file: TextIO, *, as_jsonl: bool) -> None:
+    rows = [{name: getattr(query, name) for name in _COLUMNS} | query.extras for query in queries]
+    if as_jsonl:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+        return
+    writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(row | {name: "; ".join(row[name]) for name in KEYWORD_ROLES} for row in rows)

@@ -6,15 +6,15 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from fcdb.errors import UsageError
-from fcdb.queries.formats import Table
+from fcdb.queries.cells import by_plain_name, cell_at, plain_name, split_names
+from fcdb.queries.formats import ParsedRows
 from fcdb.queries.mapping import list_columns, require_columns
 from fcdb.queries.messages import complete_chat, read_messages, transcript
 from fcdb.queries.numbers import read_number_columns
-from fcdb.queries.paths import by_plain_name, cell_at, plain_name, split_names
-from fcdb.queries.query import Record
 from fcdb.queries.roles import FILL, MESSAGES, TEXT, TOOLS, UserMap
 from fcdb.queries.schema import (
     MAX_PLAIN_TEXT_CHARACTERS,
+    Record,
     Row,
     RowError,
     cell_text,
@@ -72,9 +72,9 @@ class RecordStream:
             places = (place for place, _ in stream.opening.rows)
             rows = [(place, record.columns) for place, record in zip(places, records, strict=True)]
             read_number_columns(stream.name, rows, stream.opening.separator, self._user, own)
-        return chain(records, self._until_a_fault(stream.name, stream.rest))
+        return chain(records, self._remaining_records(stream.name, stream.rest))
 
-    def _until_a_fault(self, name: str, rows: Iterable[Row]) -> Iterator[Record]:
+    def _remaining_records(self, name: str, rows: Iterable[Row]) -> Iterator[Record]:
         for place, row in rows:
             try:
                 record = self._record(row, is_spreadsheet=False)
@@ -119,7 +119,7 @@ class RecordStream:
         return filled(text, {n: cell_at(cells, n) for n in split_names(self._roles[FILL], cells)})
 
 
-def _remedy(table: Table) -> str:
+def _remedy(table: ParsedRows) -> str:
     if not table.is_spreadsheet:
         return _REMEDY
     return (

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, takewhile
 
-from fcdb.queries.query import Range
-from fcdb.queries.schema import LabelledQuery, find_keyword
+from fcdb.queries.schema import LabelledQuery, Range, find_keyword
 
 # Not an initial or a title, and then a whole sentence.
 _WORD_AND_REASON = re.compile(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self, TypeAlias, cast
 
 from fcdb.errors import UsageError
-from fcdb.queries.paths import join_names, plain_name, split_names
+from fcdb.queries.cells import join_names, plain_name, split_names
 
 ANSWER_ROLES = ("correct", "incorrect")
 PAIR_ROLES = ("prompt", *ANSWER_ROLES)

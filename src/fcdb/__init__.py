@@ -9,7 +9,7 @@ from fcdb.validation import validated
 
 if TYPE_CHECKING:
     from fcdb.database import Database, Experiment
-    from fcdb.queries.query import Run
+    from fcdb.queries.schema import Run
     from fcdb.store.locations import Location
     from fcdb.studies import Study, table
 

@@ -74,9 +74,9 @@ def generate(
         raise UsageError("--ask-options and --forced need prompts with two answers.")
     if options.get("max_tokens") is not None:
         raise UsageError("max_tokens would cut the responses. Give --max-new-tokens instead.")
+    from fcdb.ingest.encoded import token_limit
     from fcdb.ingest.pipeline import find_model
     from fcdb.ingest.plan import experiment_name
-    from fcdb.ingest.tokenising import token_limit
 
     checked = options_for(options, query_set.template)
     source = find_model(model, tokenizer, checked)
@@ -102,8 +102,7 @@ def _continue(
     request: Request,
     options: dict[str, Any],
 ) -> Generation:
-    from fcdb.ingest.generating import generate_tokens, require_same_length
-    from fcdb.ingest.pipeline import execute, prepare
+    from fcdb.ingest.pipeline import execute, generate_tokens, prepare, require_same_length
 
     checked, reporter = options_for(options, None), Reporter(request.quiet)
     folder, length = ExperimentFolder(db.path, options["name"]), request.max_new_tokens

@@ -8,10 +8,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fcdb.ingest import prefix_tree
+from fcdb.ingest import placement
 from fcdb.ingest.encoded import EncodedQuery, EncodedRun
-from fcdb.ingest.placement import Placer
-from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
+from fcdb.ingest.placement import MIN_SHARED_TOKENS, Placer
 from fcdb.store.layout import Extent, pair_places, token_places
 from fcdb.store.manifest import Tiling
 
@@ -65,7 +64,7 @@ def meanings(run, attention):
     QUERIES, QUERIES, TILINGS, st.sampled_from(["all", "readout"]), st.sampled_from([200, 10**6])
 )
 def test_a_place_has_one_meaning_and_one_partition(first, appended, tilings, attention, memory):
-    with mock.patch.object(prefix_tree, "MAX_REMEMBERED_TOKENS", memory):
+    with mock.patch.object(placement, "MAX_REMEMBERED_TOKENS", memory):
         placed = place_in_two_ingests(first, appended, tilings, attention)
     assert [partition.number for partition, _ in placed] == [*range(len(placed))]
     held, owners = {axis: {} for axis in Extent._fields}, {}

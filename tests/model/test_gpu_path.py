@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fcdb.ingest.capturer import Capturer
-from fcdb.model import device_copies
+from fcdb.model import hardware
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
 
@@ -62,13 +62,13 @@ def test_the_watch_sees_waiting(read):
 
 
 @needs_cuda
-@pytest.mark.parametrize("max_pinned", [0, device_copies.MAX_PINNED_BYTES])
+@pytest.mark.parametrize("max_pinned", [0, hardware.MAX_PINNED_BYTES])
 def test_downloads_are_whole_though_the_gpu_reuses_their_memory(monkeypatch, max_pinned):
-    monkeypatch.setattr(device_copies, "MAX_PINNED_BYTES", max_pinned)
+    monkeypatch.setattr(hardware, "MAX_PINNED_BYTES", max_pinned)
     busy, waiting = torch.randn(4096, 4096, device="cuda"), []
     for number in range(8):
         _ = busy @ busy  # So that the values are not ready when their copy is queued.
-        values = device_copies.upload([number], busy.device).float().repeat(2**24)
-        waiting.append(device_copies.start_download([values]))
+        values = hardware.upload([number], busy.device).float().repeat(2**24)
+        waiting.append(hardware.start_download([values]))
     for number, wait in enumerate(waiting):
         np.testing.assert_array_equal(wait()[0], number)

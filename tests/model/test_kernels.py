@@ -8,10 +8,10 @@ from reference import plain_pass, relative_error
 
 from fcdb.model import kernels
 from fcdb.model.anatomy import dissect
+from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.precision import computing_in
 from fcdb.model.runner import PlainRunner
 from fcdb.model.tree_runner import TreeRunner
-from fcdb.model.trials import Read, Trial
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 TOKENS = np.arange(10, 47)
@@ -42,9 +42,9 @@ def test_the_fast_runner_gives_plain_states_and_the_reference_keeps_torchs_kerne
     read = Read.of_one("resid", range(4), np.arange(len(TOKENS)))
     with computing_in(model, "float32"):
         anatomy = dissect(model)
-        PlainRunner(anatomy).read_one(Trial(TOKENS), read)
+        PlainRunner(anatomy).read_one(ModelInput(TOKENS), read)
         assert not products
-        states = TreeRunner(anatomy, fused=True).read_one(Trial(TOKENS), read)
+        states = TreeRunner(anatomy, fused=True).read_one(ModelInput(TOKENS), read)
     assert set(products) == {len(TOKENS)}
     assert not any("forward" in vars(module) for module in model.modules())
     assert relative_error(states, plain_pass(model.float(), TOKENS)[0]) < 1e-4

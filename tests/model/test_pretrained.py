@@ -15,13 +15,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from variants import with_exhaustive
 
 import fcdb
-from fcdb.model.aliases import ALIASES
 from fcdb.model.anatomy import Anatomy, dissect
 from fcdb.model.attention import MaskRule
 from fcdb.model.check import choose_runner
+from fcdb.model.inputs import ModelInput, Read
+from fcdb.model.options import ALIASES
 from fcdb.model.precision import computing_in
 from fcdb.model.tree_runner import TreeRunner
-from fcdb.model.trials import Read, Trial
 from fcdb.queries import builtin_queries
 
 pytestmark = pytest.mark.hub
@@ -142,7 +142,7 @@ def test_pythias_rounding_hides_no_wrong_mask_or_position(
         anatomy = dissect(pythia)
         assert choose_runner(anatomy, ids, "float32").runner.name == "batched"
         read = Read.of_one("resid", [anatomy.shape.n_layers], np.arange(len(ids)))
-        [faulty] = TreeRunner(anatomy, fused=True).read_one(Trial(ids), read)
+        [faulty] = TreeRunner(anatomy, fused=True).read_one(ModelInput(ids), read)
     exact, plain = exact_pass(PYTHIA, tuple(ids.tolist()))[0][-1], plain_pass(pythia, ids)[0][-1]
     limit = max(ROUNDING_MARGIN * relative_error(plain, exact), TOLERANCE)
     assert relative_error(faulty, exact) > limit

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from reference import plain_pass, relative_error
 from torch.overrides import TorchFunctionMode
 
-from fcdb.model import attention, lanes, runner
+from fcdb.model import attention, runner, tree_attention
 from fcdb.model.anatomy import dissect
+from fcdb.model.inputs import Edit, ModelInput, Read, StoredStates
 from fcdb.model.runner import PlainRunner
 from fcdb.model.tree_runner import TreeRunner
-from fcdb.model.trials import Edit, Read, StoredStates, Trial
 from fcdb.store.layout import ranges
 
 PHRASE = st.sampled_from([[*range(10, 28)], [*range(10, 19), 50], [7], [8, 9, 8]])
@@ -61,7 +61,7 @@ def test_reads_over_several_calls(kind, calls, max_tokens, random):
         layer = random.randint(1, 3)
         reads = [Read("resid", [0, layer], numbers, positions)]
         reads.append(Read("attention", [layer - 1], numbers[:1], positions[:1]))
-        states, [weights] = chosen.run([Trial(text) for text in texts], reads)
+        states, [weights] = chosen.run([ModelInput(text) for text in texts], reads)
         plain = [expected((*texts[n].tolist(),)) for n in numbers]
         wanted = [hidden[[0, layer], at] for (hidden, *_), at in zip(plain, positions, strict=True)]
         assert relative_error(states, np.stack(wanted, 1)) < 1e-4
@@ -95,7 +95,7 @@ def test_edits_with_and_without_stored_states(kind, texts, max_tokens, from_stor
         position = random.randrange(len(texts[n]))
         values = stored.states[1, : random.randint(1, len(texts[n]) - position)].flip(1)
         trials.append(
-            Trial(texts[n], (Edit("resid", random.randrange(3), position, values),), places[n])
+            ModelInput(texts[n], (Edit("resid", random.randrange(3), position, values),), places[n])
         )
     ends = np.array([len(trial.token_ids) - 1 for trial in trials])
     [[got]] = chosen.run(
@@ -111,7 +111,7 @@ def test_a_long_text_never_has_a_square_of_attention(family, monkeypatch):
     hidden, weights, _ = plain_pass(anatomy.model, text)
     monkeypatch.setattr(runner, "MAX_SQUARE_TOKENS", 50)
     monkeypatch.setattr(attention, "MAX_STRIP_SCORES", 4 * 16 * 200)
-    monkeypatch.setattr(lanes, "MAX_SCORES", 4 * 16 * 200)
+    monkeypatch.setattr(tree_attention, "MAX_SCORES", 4 * 16 * 200)
 
     class CountingScores(TorchFunctionMode):
         def __torch_function__(self, function, _, args=(), kwargs=None):
@@ -125,7 +125,7 @@ def test_a_long_text_never_has_a_square_of_attention(family, monkeypatch):
     trees = [TreeRunner(anatomy, fused=fused) for fused in (False, True) if family != "lfm2"]
     for chosen in [PlainRunner(anatomy), *trees]:
         with CountingScores():
-            states, rows = chosen.run([Trial(text)], reads)
+            states, rows = chosen.run([ModelInput(text)], reads)
         assert relative_error(states, hidden) < 1e-4
         wanted = np.concatenate([weights[:, :, at, : at + 1] for at in some], -1)
         np.testing.assert_allclose(rows, wanted, atol=1e-4)
@@ -137,7 +137,7 @@ def test_a_long_text_never_has_a_square_of_attention(family, monkeypatch):
 def test_a_pass_stops_after_the_last_layer_that_is_read(kind, site, n_blocks):
     anatomy, ran = anatomy_of(), []
     hooks = [b.mlp.register_forward_hook(lambda *_: ran.append(1)) for b in anatomy.blocks]
-    RUNNERS[kind](anatomy).run([Trial(np.arange(9))], [Read.of_one(site, [1], np.array([8]))])
+    RUNNERS[kind](anatomy).run([ModelInput(np.arange(9))], [Read.of_one(site, [1], np.array([8]))])
     for hook in hooks:
         hook.remove()
     assert len(ran) == n_blocks

@@ -12,8 +12,7 @@ from transformers import AutoTokenizer
 
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.ingest.options import IngestOptions
-from fcdb.model.prompting import Prompter
-from fcdb.model.tokenizer_contents import TokenizerContents
+from fcdb.model.prompting import Prompter, TokenizerContents
 from fcdb.queries import LabelledQuery, builtin_queries, load_queries
 from fcdb.studies.forced_completion.control_token import ControlSampler
 from fcdb.studies.forced_completion.encoding import PREFIX_STATUS, encode_query

@@ -277,7 +277,7 @@ def test_running_out_of_memory_shrinks_the_group(exp, llama, monkeypatch):
     forward = TreeRunner._forward
 
     def small_device(self, collector, nodes, *others):
-        if collector.visits and len(nodes) > 3:
+        if collector.callbacks and len(nodes) > 3:
             raise torch.OutOfMemoryError
         return forward(self, collector, nodes, *others)
 
@@ -354,7 +354,7 @@ def test_a_model_without_such_edges_is_refused_with_the_cause(db, family, cause)
 
 def test_a_wrong_graph_is_caught(exp, monkeypatch):
     monkeypatch.setattr(
-        "fcdb.model.block_wiring.BlockWiring.stream_read", lambda _, __, resid, ___: resid[:, None]
+        "fcdb.model.wiring.BlockWiring.stream_read", lambda _, __, resid, ___: resid[:, None]
     )
     with pytest.raises(errors.ModelError, match="edges its last state is off"):
         exp.circuit(steps=1, sizes=[])

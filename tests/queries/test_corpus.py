@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from fcdb.errors import QuerySetError, UsageError
-from fcdb.queries import Record, formats, load_queries, load_records, objects
+from fcdb.queries import Record, formats, load_queries, load_records, streams
 
 PAIR = {"prompt": "p", "correct": "a", "incorrect": "b"}
 
@@ -182,7 +182,7 @@ def test_a_dataset_is_read_a_batch_at_a_time(monkeypatch):
 
     monkeypatch.setattr(datasets.Dataset, "iter", counted)
     assert len(list(islice(load_queries(datasets.Dataset.from_list(ROWS)).queries, 50))) == 50
-    assert sizes == [objects.BATCH_ROWS]
+    assert sizes == [streams.BATCH_ROWS]
 
 
 def endless_rows():

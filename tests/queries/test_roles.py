@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from fcdb.errors import FcdbError, QuerySetError
 from fcdb.operations.ingest import parse_map
 from fcdb.queries import load_queries, load_records
+from fcdb.queries.files import read_prefix
 from fcdb.queries.labelled import split_sentences
 from fcdb.queries.leaks import describe_leaks
-from fcdb.queries.prefix import read_prefix
 
 QUESTIONS = [("Grass is", ["green", "red", "blue"], 0), ("Coal is", ["pink", "gold", "black"], 2)]
 

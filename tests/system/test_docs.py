@@ -25,7 +25,7 @@ import fcdb
 import fcdb.database
 from fcdb import analysis
 from fcdb.cli import build_app
-from fcdb.ingest.prefix_tree import MIN_SHARED_TOKENS
+from fcdb.ingest.placement import MIN_SHARED_TOKENS
 from fcdb.store.sites import SITES
 from fcdb.store.tables import TABLES
 

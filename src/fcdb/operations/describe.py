@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any
 
 from fcdb.errors import FcdbError, UsageError, in_shell
-from fcdb.model.aliases import ALIASES
+from fcdb.model.options import ALIASES
 from fcdb.operation import Doc, Flag, command, operation
 from fcdb.parameters import Readout, RowFormat, TextFormat
 from fcdb.printing import print_json, print_records, print_relation, print_text

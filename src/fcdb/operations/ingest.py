@@ -288,8 +288,7 @@ def _export(
     queries
         builtin:constraints or builtin:facts.
     """
-    from fcdb.queries.export import export_pairs
-    from fcdb.queries.readers import BUILTIN, builtin_queries
+    from fcdb.queries.readers import BUILTIN, builtin_queries, export_pairs
 
     rows = builtin_queries(queries.removeprefix(BUILTIN))
     if file is None:

@@ -8,7 +8,7 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.model.chat import Rendering
 from fcdb.model.prompting import Prompter, response_text
 from fcdb.queries.cells import as_text, comparable
-from fcdb.queries.query import Chat, Record
+from fcdb.queries.schema import Chat, Record
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.parquet import schema
 from fcdb.studies.marking import dropped_parts, marked, naming

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 
 from fcdb.errors import UsageError
 from fcdb.ingest.encoded import EncodedRun, Remark
-from fcdb.model.chat import Part, Rendering
+from fcdb.model.chat import Rendering, TextPart
 from fcdb.model.prompting import Prompter, Token, overlaps
-from fcdb.queries.query import Chat, Range, Run
 from fcdb.queries.roles import TOOLS
-from fcdb.queries.schema import find_keyword
+from fcdb.queries.schema import Chat, Range, Run, find_keyword
 from fcdb.store.layout import TEMPLATE
 
 PROMPT, ANSWER = "prompt", "answer"
@@ -75,7 +74,7 @@ def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> Encod
     return run
 
 
-def _mark_parts(run: EncodedRun, tokens: Sequence[Token], parts: Sequence[Part]) -> None:
+def _mark_parts(run: EncodedRun, tokens: Sequence[Token], parts: Sequence[TextPart]) -> None:
     stops = [token.stop for token in tokens] if parts else []
     for name, at, is_template, *_ in parts:
         if at is None or at[0] == at[1]:

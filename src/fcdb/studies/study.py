@@ -13,8 +13,7 @@ from fcdb.model.chat import Rendering, n_shared
 from fcdb.model.prompting import Prompter, overlaps
 from fcdb.queries.cells import as_text, comparable
 from fcdb.queries.messages import is_chat, read_messages, read_tools
-from fcdb.queries.query import Query, Range, Record, Run
-from fcdb.queries.schema import RowError
+from fcdb.queries.schema import Query, Range, Record, RowError, Run
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import LAST, MEAN, TEMPLATE
 from fcdb.store.locations import Location

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fcdb.model.prompting import Prompter
-from fcdb.queries.query import Record, Run
+from fcdb.queries.schema import Record, Run
 from fcdb.store.parquet import schema
 from fcdb.studies.study import Study
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fcdb.ingest.generating import generate_tokens, require_same_length
 from fcdb.ingest.options import IngestOptions
+from fcdb.ingest.pipeline import generate_tokens, require_same_length
 from fcdb.ingest.resuming import prompter_for
 from fcdb.model.prompting import response_text
 from fcdb.model.source import ModelSource

@@ -1,0 +1,234 @@
+"""Extract a model's logit lens and attention output projections, and verify them on a pass."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fcdb.errors import NonFiniteError
+from fcdb.memo import remembered
+from fcdb.model.anatomy import Anatomy, first_output, fixed_tokens, unsupported
+from fcdb.model.hardware import execution_device, weights_loaded
+from fcdb.model.inputs import ModelInput, Read
+from fcdb.model.modifications import is_adapted
+from fcdb.model.precision import non_finite_state
+from fcdb.model.runner import PlainRunner, plain_states
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import Floats
+from fcdb.store.lens import Lens
+from fcdb.store.projections import Projection, missing_projections, save_projection
+from fcdb.store.same_model import TOLERANCES
+
+# Against the first, epsilon vanishes; against the second, it dominates.
+LARGE, TINY = 1e3, 1e-4
+
+# The length of the basis vectors, so that in half precision a bias does not drown the weights.
+BASIS_LENGTH = 256
+
+
+def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens:
+    """Return the model's lens, checked against its own logits on real states and on tiny ones."""
+    unembedding, bias = _read_head(anatomy)
+    norm = measure_norm(anatomy, anatomy.final_norm)
+    lens = Lens(
+        unembedding=unembedding, bias=bias, vocabulary=vocabulary, scale=1, softcap=None, **norm
+    )
+    return replace(lens, **_checked_scale_and_softcap(anatomy, lens, tolerance))
+
+
+@remembered(lambda anatomy, lens, tolerance: anatomy.signature and (anatomy.signature, tolerance))
+def _checked_scale_and_softcap(anatomy: Anatomy, lens: Lens, tolerance: float) -> dict[str, Any]:
+    """Return what the lens still lacks, once it gives the model's logits with that."""
+    states = plain_states(anatomy, fixed_tokens(anatomy.model))[-1, -4:]
+    if not np.isfinite(states).all():
+        raise non_finite_state(anatomy.shape.n_layers)
+    measured = _measure_scale_and_softcap(anatomy)
+    rms = np.sqrt(np.square(states).mean(-1, keepdims=True))
+    model_input = np.concatenate([states, states / rms * 3e-3, states + rms]).astype(np.float32)
+    _check(anatomy, replace(lens, **measured), model_input, tolerance)
+    return measured
+
+
+def _numpy(tensor: Tensor) -> Floats:
+    return tensor.detach().cpu().float().numpy()
+
+
+def _read_head(anatomy: Anatomy) -> tuple[Floats, Floats]:
+    """Return the unembedding (token, unit) and its bias."""
+    head, n_units = anatomy.model.get_output_embeddings(), anatomy.shape.n_units
+    if is_adapted(head):  # Its weight leaves out what the adapter adds.
+        basis = torch.eye(
+            n_units + 1, n_units, dtype=head.weight.dtype, device=execution_device(head)
+        )
+        outputs = _numpy(head(basis))
+        return np.ascontiguousarray((outputs[:-1] - outputs[-1]).T), outputs[-1].copy()
+    with weights_loaded(head):
+        unembedding = _numpy(head.weight)
+        bias = np.zeros(len(unembedding), np.float32) if head.bias is None else _numpy(head.bias)
+    return unembedding, bias
+
+
+def measure_norm(anatomy: Anatomy, module: Module) -> dict[str, Any]:
+    """Return the `gain`, `shift` and `epsilon` of a norm of the states, and if it is `centred`."""
+    n_units = anatomy.shape.n_units
+    # With mean 0 and mean square 1, this is its own normalised form under either kind of norm.
+    unit = (-1.0) ** np.arange(n_units)
+    unit = (unit - unit.mean()) / unit.std()
+    inputs = np.stack([0 * unit, LARGE * unit, TINY * unit, LARGE * (unit + 1)])
+    given = torch.tensor(inputs[None], dtype=torch.float32, device=anatomy.device)
+    outputs = _numpy(_float32_copy(module)(given))
+    shift, *shifted = outputs[0].astype(np.float64)
+    large, tiny, offset = (output - shift for output in shifted)
+    shrinkage = tiny @ large / (large @ large)
+    return {
+        "gain": (large / unit).astype(np.float32),
+        "shift": shift.astype(np.float32),
+        "centred": bool(np.linalg.norm(offset - large) < 0.01 * np.linalg.norm(large)),
+        "epsilon": max(_round_significant(TINY**2 * (shrinkage**-2 - 1), digits=4), 0.0),
+    }
+
+
+def _float32_copy(norm: Module) -> Module:
+    # The copy of an offloaded norm must share its source of weights, which holds every layer's.
+    shared = [module._hf_hook for module in norm.modules() if hasattr(module, "_hf_hook")]
+    return copy.deepcopy(norm, {id(hook): hook for hook in shared}).float()
+
+
+def _measure_scale_and_softcap(anatomy: Anatomy) -> dict[str, Any]:
+    """What the model does to its head's output."""
+
+    def known(_: Any, __: Any, output: Tensor) -> Tensor:
+        values = torch.zeros_like(output, dtype=torch.float32)
+        values[..., :3] = torch.tensor([1e-3, 1e8, 2e8], device=output.device)
+        return values
+
+    with anatomy.model.get_output_embeddings().register_forward_hook(known):
+        small, large, larger = _logits(anatomy, n_tokens=1)[0, :3].tolist()
+    softcap = _round_significant(large, digits=6) if large == larger else None
+    return {"scale": _round_significant(small / 1e-3, digits=6), "softcap": softcap}
+
+
+def _round_significant(value: float, digits: int) -> float:
+    """Drop the digits that are rounding noise."""
+    return float(f"{value:.{digits}g}")
+
+
+def _logits(anatomy: Anatomy, n_tokens: int) -> Floats:
+    token_ids = torch.zeros((n_tokens, 1), dtype=torch.long, device=anatomy.device)
+    inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+    return _numpy(anatomy.model(**inputs, use_cache=False).logits[:, 0])
+
+
+def _check(anatomy: Anatomy, lens: Lens, states: Floats, tolerance: float) -> None:
+    def substitute(_: Any, __: Any, output: Any) -> Any:
+        is_bare = isinstance(output, Tensor)
+        replacement = torch.from_numpy(states[:, None]).to(output if is_bare else output[0])
+        return replacement if is_bare else (replacement, *output[1:])
+
+    with anatomy.blocks[-1].register_forward_hook(substitute):
+        expected = _logits(anatomy, len(states))
+    if not np.isfinite(expected).all():
+        raise NonFiniteError(
+            "The model's final norm or head gives non-finite logits. "
+            "Use --dtype float32; if that is in use, the checkpoint is damaged."
+        )
+    error = np.abs(lens.logits(states) - expected).max() / np.abs(expected).max()
+    if not error <= tolerance:
+        reason = (
+            f"its logits are not a norm and a linear map of its last state (off by {error:.1%})"
+        )
+        raise unsupported(anatomy.model, reason)
+
+
+def store_projections(folder: ExperimentFolder, anatomy: Anatomy) -> None:
+    """Store the projections that an experiment's `head_out` needs, unless they are there."""
+    if blocks := missing_projections(folder):
+        for block, projection in _projections(anatomy, blocks, folder.manifest.settings.dtype):
+            save_projection(folder, block, projection)
+
+
+def _projections(
+    anatomy: Anatomy, blocks: Sequence[int], dtype: str
+) -> Iterator[tuple[int, Projection | None]]:
+    """Yield each block with its projection, or with None if that is not what the block adds."""
+    seen, outputs = _record_pass(anatomy, blocks)
+    for block in blocks:
+        projection = _linear_map(anatomy, block, dtype)
+        if point := anatomy.sites["attn_out"].get(block):
+            if "norm" in type(point.module).__name__.lower():
+                projection = replace(projection, **measure_norm(anatomy, point.module))
+            expected = seen["attn_out", block]
+            error = np.linalg.norm(projection.output(seen["head_out", block]) - expected)
+        else:  # Granite multiplies each sublayer's output by a constant before adding it.
+            expected = seen["resid", block + 1] - seen["resid", block]
+            others = [outputs[child] for child in _other_children(anatomy, block, outputs)]
+            own = projection.output(seen["head_out", block])
+            error, multiplier = _fit_multiplier(own, others, expected)
+            projection = replace(projection, gain=multiplier * projection.gain)
+        yield block, projection if error <= TOLERANCES[dtype] * np.linalg.norm(expected) else None
+
+
+def _record_pass(
+    anatomy: Anatomy, blocks: Sequence[int]
+) -> tuple[dict[tuple[str, int], Floats], dict[Module, Floats]]:
+    """Return one pass's values by site and layer, and the outputs of the blocks' children.
+
+    The first token is left out, because it is often a thousand times as long as the others.
+    """
+    model_input, n_units = ModelInput(np.array(fixed_tokens(anatomy.model))), anatomy.shape.n_units
+    positions, outputs = np.arange(1, len(model_input.token_ids)), {}
+    layers = {
+        "resid": [*anatomy.sites["resid"]],
+        "head_out": blocks,
+        "attn_out": [block for block in blocks if block in anatomy.sites["attn_out"]],
+    }
+    reads = [Read.of_one(site, numbers, positions) for site, numbers in layers.items() if numbers]
+
+    def keep(module: Module, _: Any, output: Any) -> None:
+        values = first_output(output)
+        if isinstance(values, Tensor) and values.numel() == len(model_input.token_ids) * n_units:
+            outputs[module] = (
+                values.to("cpu", torch.float32, copy=True).numpy().reshape(-1, n_units)[1:]
+            )
+
+    with ExitStack() as hooks:
+        for child in (child for block in blocks for child in anatomy.blocks[block].children()):
+            hooks.enter_context(child.register_forward_hook(keep))
+        results = PlainRunner(anatomy).run([model_input], reads)
+    seen = {
+        (read.site, layer): values
+        for read, result in zip(reads, results, strict=True)
+        for layer, values in zip(read.layers, result.cpu().numpy(), strict=True)
+    }
+    return seen, outputs
+
+
+def _linear_map(anatomy: Anatomy, block: int, dtype: str) -> Projection:
+    """Feed the layer a basis. Its own weight may be transposed or packed, or lack an adapter's."""
+    point = anatomy.sites["head_out"][block]
+    device = execution_device(point.module)
+    basis = torch.eye(point.width + 1, point.width, dtype=getattr(torch, dtype), device=device)
+    outputs = point.module.forward(BASIS_LENGTH * basis[None])[0].cpu().float().numpy()
+    weights, bias = np.ascontiguousarray((outputs[:-1] - outputs[-1]).T), outputs[-1].copy()
+    return Projection(weights / BASIS_LENGTH, bias, np.ones_like(bias), np.zeros_like(bias))
+
+
+def _other_children(anatomy: Anatomy, block: int, outputs: dict[Module, Floats]) -> list[Module]:
+    children = (child for child in anatomy.blocks[block].children() if child in outputs)
+    return [child for child in children if anatomy.attention[block] not in child.modules()]
+
+
+def _fit_multiplier(own: Any, others: list[Floats], added: Floats) -> tuple[Any, float]:
+    """Fit `added` as a multiple of `own` plus one of another. Return the error and the first."""
+    fits = [(np.inf, 1.0)]
+    for other in others:
+        terms = np.stack([own.ravel(), other.ravel()], axis=1).astype(np.float64)
+        multipliers = np.linalg.lstsq(terms, added.ravel())[0]
+        fits.append((float(np.linalg.norm(terms @ multipliers - added.ravel())), multipliers[0]))
+    return min(fits)
