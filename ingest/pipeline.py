@@ -12,10 +12,11 @@ from typing import Any
 from fcdb.cluster import connect
 from fcdb.errors import SettingsMismatchError, StoreError, UsageError
 from fcdb.ingest.capturer import Capturer
-from fcdb.ingest.encoded import QueryEncoder, Vocabulary, token_limit
+from fcdb.ingest.encoded import QueryEncoder, Vocabulary
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan, experiment_name, make_plan, settings_of
 from fcdb.ingest.remote import capture_on_cluster
+from fcdb.ingest.tokenising import token_limit
 from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy, fixed_tokens
 from fcdb.model.fingerprint import require_same_by_steps

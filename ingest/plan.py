@@ -11,7 +11,7 @@ import torch
 
 from fcdb.errors import StoreError
 from fcdb.ingest import costs
-from fcdb.ingest.encoded import QueryEncoder, Tally, windows
+from fcdb.ingest.encoded import QueryEncoder
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.placement import Placer
 from fcdb.ingest.plan_part import PlanPart
@@ -23,6 +23,7 @@ from fcdb.ingest.resuming import (
     require_same_settings,
     require_todays_default_set,
 )
+from fcdb.ingest.tokenising import Tally, windows
 from fcdb.ingest.writer import MAX_PENDING
 from fcdb.model.hardware import WEIGHT_SHARE, weight_budget
 from fcdb.model.options import short_name

@@ -74,9 +74,9 @@ def generate(
         raise UsageError("--ask-options and --forced need prompts with two answers.")
     if options.get("max_tokens") is not None:
         raise UsageError("max_tokens would cut the responses. Give --max-new-tokens instead.")
-    from fcdb.ingest.encoded import token_limit
     from fcdb.ingest.pipeline import find_model
     from fcdb.ingest.plan import experiment_name
+    from fcdb.ingest.tokenising import token_limit
 
     checked = options_for(options, query_set.template)
     source = find_model(model, tokenizer, checked)

@@ -12,7 +12,7 @@ from reference import assert_matches_plain_passes, plain_pass, plain_sites, rela
 
 import fcdb
 from fcdb import analysis, errors
-from fcdb.ingest import encoded, plan
+from fcdb.ingest import plan, tokenising
 from fcdb.ingest.capturer import Capturer
 from fcdb.store import lazy, token_states
 
@@ -261,7 +261,7 @@ def test_the_plan_counts_the_memory_of_a_pass(db, monkeypatch):
 
 
 def test_empty_texts_are_skipped_and_repeated_ids_refused(ingest, monkeypatch):
-    monkeypatch.setattr(encoded, "WINDOW_QUERIES", 2)
+    monkeypatch.setattr(tokenising, "WINDOW_QUERIES", 2)
     exp = ingest(["", " \n", "It is", ""])
     assert (exp.info()["n_skipped"], exp.states()["query"].values.tolist()) == (3, ["q003"])
     with pytest.raises(errors.QuerySetError, match="Several queries have the id 'a'"):
@@ -272,7 +272,7 @@ def test_empty_texts_are_skipped_and_repeated_ids_refused(ingest, monkeypatch):
 def test_a_prefix_is_computed_and_stored_once_across_partitions_and_windows(
     ingest, llama, monkeypatch, tokens
 ):
-    monkeypatch.setattr(encoded, "WINDOW_QUERIES", 3)
+    monkeypatch.setattr(tokenising, "WINDOW_QUERIES", 3)
     n_computed, compute = [], Capturer.compute
 
     def counting(*arguments):

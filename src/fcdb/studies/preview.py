@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fcdb.ingest.encoded import EncodedQuery, Tally, windows
+from fcdb.ingest.encoded import EncodedQuery
 from fcdb.ingest.options import IngestOptions
+from fcdb.ingest.tokenising import Tally, windows
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import SavedModel
 from fcdb.queries import QuerySet
