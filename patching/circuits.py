@@ -1,7 +1,9 @@
 """Finding a circuit: score the edges on some prompts, and try the best of them on others."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,9 +33,8 @@ from fcdb.patching.sweeps import aligned_ids
 from fcdb.patching.tables import EDGES, FAITHFULNESS
 from fcdb.store.layout import Indices
 from fcdb.store.lens import Values
-from fcdb.store.materialize import Output, Part, materialize
-from fcdb.store.parquet import read_table
-from fcdb.store.results import part_name, result_file
+from fcdb.store.materialize import Output, Part, due_parts, materialize, writing
+from fcdb.store.results import final_file, part_name
 from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
 
@@ -62,27 +63,37 @@ def find_circuit(
     trying = {"held_out": held_out, "sizes": sizes, "seed": options.seed}
     key = circuit_key(options.name)
 
-    def compute(output: Output) -> None:
+    @cache
+    def search() -> _Search:
+        held.enter_context(outside_inference_mode())
         source = recorded_source(folder, options)
-        with outside_inference_mode(), open_same_model(folder, source, device) as anatomy:
-            n_tokens = lengths["query"][usable.queries.index].astype(int)
-            wiring, longest = Wiring(anatomy), (n_tokens.idxmax(), "contrast", "answer")
-            loader = RunLoader(usable, anatomy, longest, reporter)
-            search = _Search(loader, wiring, n_tokens, options, reporter)
-            if EDGES.name in output.due:
-                output.append(EDGES, (edges := search.edges(scored)).assign(name=options.name))
-            else:
-                edges = read_table(result_file(folder, EDGES.name, part_name(key))).to_pandas()
-            curves = search.faithfulness(held_out, edges, sizes)
-            output.append(FAITHFULNESS, curves.assign(name=options.name))
+        anatomy = held.enter_context(open_same_model(folder, source, device))
+        n_tokens = lengths["query"][usable.queries.index].astype(int)
+        wiring, longest = Wiring(anatomy), (n_tokens.idxmax(), "contrast", "answer")
+        loader = RunLoader(usable, anatomy, longest, reporter)
+        return _Search(loader, wiring, n_tokens, options, reporter)
+
+    def score(output: Output) -> None:
+        output.append(EDGES, search().edges(scored).assign(name=options.name))
+
+    def test(output: Output) -> None:
+        curves = search().faithfulness(held_out, edges.to_pandas(), sizes)
+        output.append(FAITHFULNESS, curves.assign(name=options.name))
 
     parts = [Part(EDGES, key, scoring), Part(FAITHFULNESS, key, scoring | trying)]
-    result = materialize(folder, parts, compute, replace=options.replace, save=options.save)
+    store = partial(materialize, folder, replace=options.replace, save=options.save)
+    with ExitStack() as held:
+        if options.save:
+            held.enter_context(writing(folder, lambda: due_parts(folder, parts)))
+        # The edges have a commit of their own, so that an interrupted call resumes after them.
+        earlier_curves = final_file(folder, FAITHFULNESS.name, part_name(key))
+        edges = store(parts[:1], score, deleting=[earlier_curves]).read(EDGES)
+        result = store(parts[1:], test)
     if not result.is_new:
         if options.model is not None:
             require_same_source(folder, recorded_source(folder, options), device)
         reporter.say("This circuit is stored already.")
-    return Circuit.of(result.read(EDGES), result.read(FAITHFULNESS), scored, held_out)
+    return Circuit.of(edges, result.read(FAITHFULNESS), scored, held_out)
 
 
 def _split(
