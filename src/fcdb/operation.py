@@ -223,6 +223,11 @@ def _recorded(declared: Operation, arguments: Mapping[str, Any]) -> dict[str, An
 def _plain(name: str, value: Any) -> Any:
     """Return an argument, or a placeholder for an object, or for a path that may be private."""
     value = getattr(value, "name", value) if hasattr(value, "manifest") else value  # An experiment.
+    if hasattr(value, "tolist") and getattr(value, "size", None) in range(101):  # From NumPy.
+        value = value.tolist()
+    if isinstance(value, slice):
+        parts = (value.start, value.stop, value.step)
+        value = ":".join("" if part is None else str(part) for part in parts).removesuffix(":")
     if isinstance(value, list | tuple | range) and not value[100:]:
         entries = [_plain(name, entry) for entry in value]
         if name not in ("direction", "sae") and not any(isinstance(e, dict) for e in entries):
