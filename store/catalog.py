@@ -315,7 +315,8 @@ def _warning(folder: ExperimentFolder, table: str, judge: Staleness) -> str | No
         )
     if state == "partial" and (counts := query_coverage(folder, table)):
         return (
-            f"Experiment {folder.name!r} has grown since table {table} was made, so it "
-            f"covers {counts[0]:,} of {counts[1]:,} queries. {renewal_advice(folder, [table])}"
+            f"Table {table} of experiment {folder.name!r} covers {counts[0]:,} of {counts[1]:,} "
+            "queries: the experiment has grown since it was made, or the call that made it did "
+            f"not finish. {renewal_advice(folder, [table])}"
         )
     return None
