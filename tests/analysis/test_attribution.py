@@ -231,8 +231,8 @@ def test_projections_are_shared_checked_and_restored(own_copy, llama_folder):
     files()[1].write_bytes(contents)
     assert [damage.repaired for damage in own_copy.verify(["again"], repair=True)] == [True]
     with pytest.raises(NotStoredError, match="Run its ingest again"):
-        own_copy["again"].attribution()
-    after = ingest(own_copy, llama, name="again", layers="1:").attribution(quiet=True)
+        own_copy["again"].attribution(name="anew")
+    after = ingest(own_copy, llama, name="again", layers="1:").attribution(name="anew", quiet=True)
     assert after.equals(before)
 
 

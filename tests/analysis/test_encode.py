@@ -95,7 +95,7 @@ def test_pairs_in_float16_at_a_readout(db, tmp_path):
         with pytest.raises(FcdbError, match=message):
             exp.encode(folder, readout=readout)
     for readout, position in {"answer": "answer_position", "last": "n_tokens - 1"}.items():
-        exp.encode(folder, readout=readout)
+        exp.encode(folder, readout=readout, replace=True)
         runs = exp.sql(f"SELECT query_id, run, {position} AS position FROM runs").df()
         states = exp.states(readout).sel(layer=1).compute()
         x = np.stack([states.sel(query=run.query_id, run=run.run) for run in runs.itertuples()])
@@ -110,7 +110,9 @@ def test_reuse_growth_and_names(exp, tmp_path):
     assert written == {file: file.stat().st_ino for file in exp.path.glob("results/*/*")}
 
     assert exp.encode(saes.saelens(tmp_path / "c" / "sae", weights(1)))["sae"] == "sae-2"
-    assert exp.encode(saes.saelens(first, weights(2)))["fvu"] != row["fvu"]
+    with pytest.raises(FcdbError, match="already holds a different result"):
+        exp.encode(saes.saelens(first, weights(2)))
+    assert exp.encode(first, replace=True)["fvu"] != row["fvu"]
     assert names(exp) == ["sae", "sae-2"]
 
     more = [*scanned.rows(), dict(id="more", text="One more text", topic="a", size=0.5)]
@@ -125,7 +127,7 @@ def test_a_failure_leaves_the_earlier_features(exp, tmp_path, snapshot, monkeypa
     before = snapshot(exp.path)
     monkeypatch.setattr(encoding.Totals, "summary", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        exp.encode(saes.saelens(tmp_path / "sae", weights(1)))
+        exp.encode(saes.saelens(tmp_path / "sae", weights(1)), replace=True)
     assert snapshot(exp.path) == before
 
 
@@ -165,7 +167,7 @@ def test_a_features_direction_outlives_the_files(exp, tmp_path):
             "fold_value_biases",
         ),
         ({}, dict(where="false"), "no such tokens"),
-        ({}, dict(layer="1"), "must be a number"),
+        ({}, dict(layer="1"), "must be a whole number"),
         ({}, dict(name=""), "name"),
         ({}, dict(input_scale=0), "positive"),
     ],
@@ -212,7 +214,8 @@ def test_centring_follows_the_config_or_else_clear_evidence(db, tmp_path):
         (W, True, False, (False, "asked")),
     ]:
         metadata = dict(model_from_pretrained_kwargs=dict(center_writing_weights=said))
-        row = exp.encode(saes.saelens(tmp_path / "sae", arrays, metadata=metadata), centre=asked)
+        folder = saes.saelens(tmp_path / "sae", arrays, metadata=metadata)
+        row = exp.encode(folder, centre=asked, replace=True)
         assert (row["centred"], row["centred_because"]) == expected
         features = saes.standard(arrays, centred if expected[0] else x)
         assert_close(saes.stored(exp, "sae", tokens, features.shape[1]), features)
@@ -236,7 +239,7 @@ def test_a_missing_scale_is_asked_for_only_if_it_clearly_matters(exp, texts, tmp
     with pytest.raises(FcdbError, match="--input-scale"):
         exp.encode(saes.saelens(tmp_path / "sae", w, **options))
     assert exp.encode(tmp_path / "sae", input_scale=scale)["fvu"] < 0.01
-    assert exp.encode(saes.saelens(tmp_path / "sae", W, **options))["input_scale"] == 1
+    assert exp.encode(saes.saelens(tmp_path / "other", W, **options))["input_scale"] == 1
 
 
 def test_an_sae_of_another_model_is_refused_if_it_fails_on_this_one(texts, tmp_path):
@@ -275,7 +278,7 @@ def test_a_wide_dense_sae_is_never_held_whole(exp, monkeypatch):
     monkeypatch.setattr(encoding, "TASK_VALUES", 2**15)
     monkeypatch.setattr(encoding, "ROWS_AT_ONCE", 2**14)
     w = weights(n_features=2048) | dict(b_enc=np.full(2048, 1e3), apply_b_dec_to_input=False)
-    exp.encode(w, site="resid", layer=1, where="ordinal < 1")  # This does the imports.
+    exp.encode(w, site="resid", layer=1, where="ordinal < 1", name="few")  # This does the imports.
     tracemalloc.start()
     try:
         row = exp.encode(w, site="resid", layer=1)

@@ -106,7 +106,8 @@ def test_a_current_lens_is_reused(exp, tmp_path):
     [file] = copy.path.glob("results/lens_maps/*")
     written, first = file.stat().st_ino, copy.fit_lens()
     assert file.stat().st_ino == written
-    assert (copy.fit_lens(where="topic = 'a'").n_fit < first.n_fit).all()
+    with pytest.warns(UserWarning, match="has been replaced"):
+        assert (copy.fit_lens(where="topic = 'a'").n_fit < first.n_fit).all()
 
 
 def test_some_layers_at_a_readout(db, exp):

@@ -112,7 +112,7 @@ def test_plain_arrays_are_refused_where_their_settings_may_be_elsewhere(exp, x, 
     assert_encodes(exp, saved(tmp_path / "mine.safetensors"), features, decoded(features), **PLACE)
     assert_encodes(exp, beside / "ae.safetensors", features, decoded(features), force=True, **PLACE)
     with_k = saved(beside / "ae.safetensors", k=np.array(K, np.int32))
-    assert_encodes(exp, with_k, top_k(features), decoded(top_k(features)), **PLACE)
+    assert_encodes(exp, with_k, top_k(features), decoded(top_k(features)), name="with k", **PLACE)
 
 
 def test_another_programs_cfg_json_is_not_read_as_saelenss(texts, tmp_path):
@@ -234,4 +234,4 @@ def test_tokens_beyond_the_training_context_are_counted(exp, tmp_path, cli):
     _, out, _ = cli("encode", folder, "--quiet", "--db", exp.path.parent)
     assert "fvu" in out and stated in out
     assert stated in exp.sql("SELECT mismatch FROM saes").fetchall()[0][0]
-    assert "of these 3 tokens" in exp.encode(folder, readout="last")["mismatch"]
+    assert "of these 3 tokens" in exp.encode(folder, readout="last", name="last")["mismatch"]

@@ -180,8 +180,9 @@ def test_results_are_stored_reused_and_replaced(exp, monkeypatch, snapshot):
     unsaved = exp.probe("kind", layers=[1], save=False, **QUICK)
     assert snapshot(exp.path) == before
     exp.probe("kind", layers=[1], method="ridge", **QUICK)
-    exp.probe("kind", layers=[1, 2], **QUICK)
-    first = exp.probe("kind", layers=[1], **QUICK)
+    with pytest.warns(UserWarning, match="has been replaced"):
+        exp.probe("kind", layers=[1, 2], **QUICK)
+    first = exp.probe("kind", layers=[1], replace=True, **QUICK)
     stored = exp.sql("SELECT method, layer, score FROM column_probes ORDER BY 1").fetchall()
     assert [row[:2] for row in stored] == [("logistic", 1), ("ridge", 1)]
     assert stored[0][2] == first.score.item()
@@ -224,7 +225,7 @@ def test_pairs_and_choices_are_probed_by_run(db, llama_folder):
         ("status", {}, "one value"),
         ("topic", dict(groups="topic"), "finer groups"),
         ("topic", dict(groups="token_id"), "cannot group"),
-        ("topic", dict(method="svm"), "no method"),
+        ("topic", dict(method="svm"), "method must be one of"),
         ("topic", dict(task="regression"), "needs numbers"),
         ("size", dict(method="logistic"), "needs classes"),
         ("topic", dict(where="false"), "no stored runs"),
@@ -254,7 +255,7 @@ def test_ambiguous_labels_and_too_many_rows_are_refused(exp, monkeypatch):
     with pytest.raises(fcdb.FcdbError, match="twice has several values"):
         exp.probe("tag")
     monkeypatch.setattr("fcdb.analysis.probes.column_probe.MAX_VALUES", 32 * 50)
-    with pytest.raises(fcdb.FcdbError, match=r"50 rows in memory, not 60\. Lower max_rows"):
+    with pytest.raises(fcdb.FcdbError, match=r"50 rows in memory, not 60\. Lower `max_rows`"):
         exp.probe("topic")
 
 

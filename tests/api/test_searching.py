@@ -122,7 +122,8 @@ def test_a_feature_is_searched_by_its_stored_values(own, exp):
 def test_a_projection_joins_every_runs_tokens(own, exp):
     own.project(-DIRECTION, 2, name="it's")
     own.project(unit=3, layer=2, where="ordinal = 1", skip_first=False)
-    assert len(own.project(DIRECTION, 2, name="it's").df()) == len(scored(exp)) - 40
+    with pytest.warns(UserWarning, match="has been replaced"):
+        assert len(own.project(DIRECTION, 2, name="it's").df()) == len(scored(exp)) - 40
     joined = own.sql("""
         SELECT score FROM tokens JOIN projections USING (experiment, query_id, run, position)
         WHERE projection = 'it''s' ORDER BY query_id, run, position""").df()

@@ -150,7 +150,7 @@ def test_layers(db, llama, layers, resid, mlp_out):
         ({"layers": "1-3"}, "8:16"),
         ({"layers": 1.5}, "8:16"),
         ({"layers": True}, "8:16"),
-        ({"sites": "mlp"}, "mlp_out, mlp_act"),
+        ({"sites": "neurons"}, "mlp_out, mlp_act"),
         ({"sites": []}, "at least one"),
         ({"tokens": "answer"}, "Choose from all, last, mean"),
         ({"store_dtype": "bfloat16"}, "float32, float16"),

@@ -290,7 +290,7 @@ def test_running_out_of_memory_shrinks_the_group(exp, llama, monkeypatch):
 def test_integrated_scores_sum_to_the_effect_and_one_step_is_said_not_to(exp):
     assert "more --steps" in str(coarse := exp.circuit(steps=1, sizes=[]))
     assert abs(coarse.completeness - 1) > 0.02
-    assert "more --steps" not in str(circuit := exp.circuit(sizes=[]))
+    assert "more --steps" not in str(circuit := exp.circuit(sizes=[], replace=True))
     summed = "select sum(score) from edges where sender = 'embedding' and method like 'int%'"
     assert exp.sql(summed).fetchall()[0][0] == pytest.approx(1, abs=0.02)
     # These two have one prompt, so neither can vouch for the other.
@@ -315,7 +315,7 @@ def test_a_held_out_prompt_is_never_scored_and_an_outgrown_circuit_says_so(db, l
         circuit.top(3, "integrated")
     exp.plot.faithfulness(Figure().subplots())
     db.ingest(llama[0], [*queries, query("later", "not", "a")], **options)
-    with pytest.warns(UserWarning, match="stale.*fcdb circuit"):
+    with pytest.warns(UserWarning, match=r"stale.*circuit\(test=.*steps=1, sizes=\[5\]"):
         exp.plot.faithfulness(Figure().subplots())
 
 
@@ -326,7 +326,7 @@ def test_a_circuit_resumes_and_never_mixes_two_searches(exp, monkeypatch):
     exp.circuit(steps=2, sizes=[])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(circuits._Search, "faithfulness", interrupt)
-        exp.circuit(steps=1, sizes=[20])
+        exp.circuit(steps=1, sizes=[20], replace=True)
     assert exp.info()["results"] == {"edges": "current"}
     monkeypatch.setattr(circuits._Search, "edges", interrupt)
     assert exp.circuit(steps=1, sizes=[20]).faithfulness.n_edges.nunique() == 3
@@ -380,7 +380,7 @@ def test_a_wrong_graph_is_caught(exp, monkeypatch):
         (dict(sweep="span", width="2"), "width must be a whole number"),
         (dict(sizes="10,20"), "sizes must be a list"),
         (dict(sizes=range(10**30)), "up to 1,000 numbers"),
-        (dict(sizes=[None]), "size must be a whole number"),
+        (dict(sizes=[None]), "sizes must be a whole number"),
         (dict(test="true"), "--test must select some"),
         (dict(test="query_id != 'alike'"), "none can be scored"),
         (dict(where="query_id in ('long', 'alike')"), "No query can be held out"),

@@ -234,7 +234,8 @@ def test_an_interrupted_steer_resumes_and_grows(
     monkeypatch.setattr(steering, "steered_rows", counted)
     with pytest.raises(KeyboardInterrupt):
         exp.steer(VECTOR, scale=2)
-    assert exp.sql("SELECT count(*) FROM steering").fetchall() == [(4,)]
+    with pytest.warns(UserWarning, match="covers 1 of 3 queries.*did not finish"):
+        assert exp.sql("SELECT count(*) FROM steering").fetchall() == [(4,)]
     exp.steer(VECTOR, scale=2)
     assert len(calls) == 4 and calls[1] == calls[2]
 
@@ -256,7 +257,7 @@ def test_a_name_keeps_its_edit_until_that_is_replaced(exp, llama):
     name = "../it's mine"
     steer(exp, llama, name=name)
     before = rows_of(exp, name), rows_of(exp, f"{name}-random")
-    with pytest.raises(SettingsMismatchError, match="--replace"):
+    with pytest.raises(SettingsMismatchError, match="replace=True"):
         steer(exp, llama, name=name, seed=1)
     n_before = n_hooks(llama[0])
     for options in (dict(), dict(positions="generated", generate=2)):
@@ -282,7 +283,7 @@ def test_what_cannot_be_steered_is_refused_and_writes_nothing(db, exp, llama, sn
         (UsageError, "generate must be at most", dict(generate=10**12)),
         (UsageError, "seed must be at most", dict(seed=2**70)),
         (UsageError, "finite numbers", dict(scale=10**400)),
-        (UsageError, "one layer's number", dict(probe="tag", probe_layer="last")),
+        (UsageError, "probe_layer must be a whole number", dict(probe="tag", probe_layer="last")),
         (UsageError, "printable", dict(name="\ud800")),
         (UsageError, "this model takes 512", dict(generate=510)),
         (UsageError, "out of range", dict(layer=4)),

@@ -46,7 +46,7 @@ WRITES = {
     "analyze": lambda db, _: db["pupil"].analyze(),
     "patch": lambda db, _: db["pupil"].patch("attn"),
     "save": lambda db, _: db["pupil"].save("mine", pd.DataFrame({"x": [1]})),
-    "transfer": lambda db, _: db.transfer("teacher", "pupil"),
+    "transfer": lambda db, _: db.transfer("pupil", "teacher"),
     "repair": lambda db, _: db.verify(repair=True),
     "remove": lambda db, _: db.remove("pupil"),
     "ingest": lambda db, model: db.ingest(model, tiny.QUERIES, name="new"),
@@ -67,6 +67,7 @@ def test_a_read_only_database_is_read_and_says_why_it_is_not_changed(
         write_report_files(db.path / "report", {"index.html": b""})
     # A call with nothing left to do needs no write.
     assert db["teacher"].analyze("probes") == []
+    db.transfer("teacher", "pupil")
     assert db["pupil"].patch("mlp", where="ordinal < 2", reverse=False) == 0
     assert db.verify() == [] and snapshot(db.path) == before
 

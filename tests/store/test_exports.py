@@ -203,7 +203,7 @@ def test_no_database_is_written_into(texts, awkward, tmp_path):
     ("name", "options", "error", "message"),
     [
         ("out.csv", {}, UsageError, "names no format"),
-        ("out", {"format": "npy"}, UsageError, "Choose from parquet"),
+        ("out", {"format": "npy"}, UsageError, "must be one of parquet"),
         ("out.zarr", {"format": "parquet"}, UsageError, "not zarr"),
         ("out.zarr", {"layers": 0}, NotStoredError, "--layers 0"),
         ("out.zarr", {"layers": 99}, UsageError, "out of range"),
