@@ -16,14 +16,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xarray as xr
 
-from fcdb.analysis.answer_tokens import (
+from fcdb.analysis.lens import (
     NAME_TOKENS,
     TOKEN_COLUMNS,
+    Tokens,
     has_answers,
     named_tokens,
     select_run,
 )
-from fcdb.analysis.lens import Tokens
 from fcdb.analysis.statistics import mean_summary
 from fcdb.errors import ModelError, NotApplicableError, UsageError
 from fcdb.store.labelled import Labelled

@@ -1,22 +1,35 @@
-"""Turning what a user calls a direction into one vector in the space of the stored states."""
+"""Directions."""
 
+import re
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fcdb.analysis.features.directions import feature_direction, names_feature
-from fcdb.errors import UsageError
-from fcdb.store.folder import ExperimentFolder
-from fcdb.store.sites import SITES
+from fcdb.analysis.probes.label_rows import Samples, labelled_rows
+from fcdb.analysis.probes.targets import Target, infer_task, listing, match_class
+from fcdb.analysis.vectors import Array
+from fcdb.errors import NotApplicableError, NotFoundError, UsageError
+from fcdb.store.folder import ExperimentFolder, is_valid_name
+from fcdb.store.layout import Floats
+from fcdb.store.lazy import entries_per_chunk
+from fcdb.store.manifest import describe_layers
+from fcdb.store.results import parts_of, read_part, require_current
+from fcdb.store.same_model import require_same_model
+from fcdb.store.sites import SITES, n_layers_of
+from fcdb.store.token_scan import stored_layer
+from fcdb.store.view import View
 
 Direction = ArrayLike | str | PathLike[str]
 _FORMS = (
     "Give an array, a .npy or .safetensors file, probe:NAME, mean_difference:COLUMN or "
     "feature:SAE:N."
 )
+MAX_AVERAGED_ROWS = 100_000
+_SPEC = re.compile(r"feature:(.+):([0-9]{1,18})")
 
 
 def find_direction(
@@ -31,8 +44,6 @@ def find_direction(
     kind, colon, name = spec.partition(":") if isinstance(spec, str) else ("", "", "")
     values: Any
     if colon and kind.replace("-", "_") in ("probe", "mean_difference"):
-        from fcdb.analysis.probes.named_directions import mean_difference, stored_probe
-
         if kind == "probe":
             values = stored_probe(folder, name, layer, site).weights
         else:
@@ -48,8 +59,6 @@ def probe_intercept(folder: ExperimentFolder, spec: Direction, site: str, layer:
     """Return what a probe's score adds to the dot product. Any other direction adds nothing."""
     if not (isinstance(spec, str) and spec.startswith("probe:")):
         return 0.0
-    from fcdb.analysis.probes.named_directions import stored_probe
-
     return stored_probe(folder, spec.removeprefix("probe:"), layer, site).intercept
 
 
@@ -102,3 +111,149 @@ def _checked(values: Any, folder: ExperimentFolder, site: str) -> NDArray[np.flo
             "The direction is zero, so it points nowhere. Choose another direction or layer."
         )
     return vector
+
+
+class StoredProbe(NamedTuple):
+    """`state @ weights + intercept` is above zero for its class, or estimates its quantity."""
+
+    site: str
+    layer: int
+    readout: str
+    weights: Array
+    intercept: float
+    over: str | None = None
+    """The condition on the tokens that it pools."""
+
+
+def directions_key(name: str, site: str) -> str:
+    """Return the key of a probe's part of `directions`."""
+    return f"{site}:{name}"
+
+
+def stored_probe(
+    folder: ExperimentFolder, spec: str, layer: int | None = None, site: str | None = None
+) -> StoredProbe:
+    """Return one layer of a stored probe: by default its last, and at resid if it has several."""
+    folder, name = _owner(folder, spec)
+    records = [record.parameters for record in parts_of(folder, "directions").values()]
+    known, wanted_class = sorted({record["probe"] for record in records}), ""
+    if name not in known:
+        name, _, wanted_class = name.partition("=")
+    if not (by_site := {r["site"]: r for r in records if r["probe"] == name}):
+        choices = f"Choose from {listing(known)}, or fit" if known else "Fit"
+        raise NotFoundError(
+            f"Experiment {folder.name!r} has no probe {name!r}. {choices} one with `fcdb probe`."
+        )
+    site = site or ("resid" if "resid" in by_site else min(by_site))
+    if site not in by_site:
+        raise NotFoundError(
+            f"Probe {name!r} reads {' and '.join(sorted(by_site))}, not {site}. "
+            f"Fit it with --site {site}."
+        )
+    record = by_site[site]
+    layer = record["layers"][-1] if layer is None else layer
+    if layer < 0:
+        layer += n_layers_of(site, folder.manifest.shape.n_layers)
+    if layer not in record["layers"]:
+        raise NotFoundError(
+            f"Probe {name!r} has the layers {describe_layers(record['layers'])}, not {layer}. "
+            "Choose one of those, or fit it again with more --layers."
+        )
+    key, number = directions_key(name, site), _class_number(name, wanted_class, record["classes"])
+    require_current(folder, "directions", key, f"Probe {name!r}")
+    row = read_part(folder, "directions", key, filters=[("layer", "=", layer)]).to_pylist()[number]
+    weights = np.array(row["weights"], np.float32)
+    return StoredProbe(
+        site, layer, record["readout"], weights, row["intercept"], record.get("over")
+    )
+
+
+def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) -> Array:
+    """Return the mean state of a column's class less that of the rest, at the usual readout."""
+    folder, name = _owner(folder, spec)
+    column, _, wanted_class = name.partition("=")
+    rows = labelled_rows(View.of(folder, site), column, max_rows=MAX_AVERAGED_ROWS, seed=0)
+    labels, capture = rows.frame["label"], rows.capture
+    layer = stored_layer(folder.manifest, capture, layer)
+    target = Target.of(labels, "classification" if wanted_class else infer_task(labels))
+    if len(target.classes) < 2:
+        fault = "has one value" if target.classes else "is a quantity"
+        raise NotApplicableError(
+            f"A mean difference needs classes, but {column!r} {fault}. Choose another column, or "
+            "use the direction of a ridge probe."
+        )
+    is_member = target.encode(labels) == _class_number(column, wanted_class, target.classes)
+    shares = is_member / is_member.sum() - ~is_member / (~is_member).sum()
+    difference, step = np.zeros(capture.width), entries_per_chunk(capture.width)
+    for some in (slice(start, start + step) for start in range(0, len(shares), step)):
+        states = Samples.of(rows, rows.frame[some]).states(layer)
+        difference += shares[some] @ states
+    # Where all states are the same, as at layer 0 under a full stop, what is left is rounding.
+    return np.asarray(difference * (abs(difference) > 1e-12 * abs(states[0])))
+
+
+def _owner(folder: ExperimentFolder, spec: str) -> tuple[ExperimentFolder, str]:
+    """Return the experiment that a name points to, and the rest of the name."""
+    name, at, experiment = spec.rpartition("@")
+    if at and is_valid_name(experiment):
+        other = folder.sibling(experiment)
+        if other.exists():
+            require_same_model(folder, other)
+            return other, name
+    return folder, spec
+
+
+def _class_number(name: str, wanted: str, classes: Sequence[str]) -> int:
+    if not classes and wanted:
+        raise UsageError(f"Probe {name!r} estimates a quantity, so it has no class {wanted!r}.")
+    if not wanted and len(classes) <= 2:
+        return max(len(classes) - 1, 0)
+    if (match := match_class(wanted, classes)) is None:
+        raise UsageError(
+            f"{name!r} has the classes {listing(classes)}. Name one, as in {name}={classes[0]}."
+        )
+    return classes.index(match)
+
+
+def names_feature(spec: object) -> TypeGuard[str]:
+    return isinstance(spec, str) and spec.startswith("feature:")
+
+
+def find_feature(folder: ExperimentFolder, spec: str) -> tuple[dict[str, Any], int]:
+    """Return the SAE's row of `saes` and the number in "feature:SAE:N", if they are stored."""
+    if not (match := _SPEC.fullmatch(spec)):
+        raise UsageError(f"{spec!r:.300} names no feature. Write it as feature:SAE:N.")
+    sae, feature = match[1], int(match[2])
+    if sae not in (names := parts_of(folder, "saes")):
+        known = f"It has {', '.join(map(repr, sorted(names)))}" if names else "It has none"
+        raise NotFoundError(
+            f"Experiment {folder.name!r} has no SAE named {sae!r}. {known}. `fcdb encode` adds one."
+        )
+    row: dict[str, Any] = read_part(folder, "saes", sae).to_pylist()[0]
+    if not 0 <= feature < row["n_features"]:
+        raise NotFoundError(
+            f"SAE {sae!r} has no feature {feature}. Choose from 0 to {row['n_features'] - 1}."
+        )
+    return row, feature
+
+
+def feature_direction(folder: ExperimentFolder, spec: str, site: str, layer: int) -> Floats:
+    """Return a feature's row of the decoder, which `encode` stored, so the SAE's files can move.
+
+    `site` and `layer` must be where the SAE writes.
+    """
+    row, feature = find_feature(folder, spec)
+    sae = row["sae"]
+    if (site, layer) != (row["site"], row["output_layer"]):
+        own = f"{row['site']} at layer {row['output_layer']}"
+        if row["output_layer"] is None:
+            own = "a site that its files do not name"
+        raise UsageError(
+            f"SAE {sae!r} writes to {own}, not to {site} at layer {layer}. To use its feature "
+            "elsewhere, read `direction` from the table sae_features and pass that array."
+        )
+    if sae not in parts_of(folder, "sae_features"):
+        require_current(folder, "sae_features", sae, f"SAE {sae!r}")
+    wanted = [("feature", "=", feature)]
+    rows = read_part(folder, "sae_features", sae, columns=["direction"], filters=wanted)
+    return np.array(rows["direction"][0].as_py(), np.float32)

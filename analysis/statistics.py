@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
 from scipy import stats
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from fcdb.analysis.vectors import Array as Array
 from fcdb.analysis.vectors import require
 from fcdb.errors import UsageError
 
@@ -24,7 +23,6 @@ MIN_QUERIES = 5
 MIN_GROUPS = 3
 _MAX_WEIGHTS_AT_ONCE = 2**21
 _TEST_RESULTS = ("statistic", "p", "superiority", "n1", "n2")
-Array = NDArray[Any]
 
 
 def resampling_weights(n: int) -> Iterator[Array]:

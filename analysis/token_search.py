@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fcdb.analysis.features.directions import find_feature
+from fcdb.analysis.directions import find_feature
 from fcdb.analysis.scheduling import workers
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import session

@@ -1,11 +1,15 @@
 """Checks of labelled arrays, and vector arithmetic along their `unit` dimension."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from fcdb.errors import UsageError
+
+Array = NDArray[Any]
 
 
 def require(array: xr.DataArray, *, dims: Iterable[str] = (), runs: Iterable[str] = ()) -> None:

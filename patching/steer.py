@@ -13,8 +13,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from fcdb.analysis.directions import Direction, find_direction
-from fcdb.analysis.probes.named_directions import StoredProbe, stored_probe
+from fcdb.analysis.directions import Direction, StoredProbe, find_direction, stored_probe
 from fcdb.errors import UsageError
 from fcdb.model.inputs import Edit
 from fcdb.patching.directions import seeded

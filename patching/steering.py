@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fcdb.analysis.answer_tokens import NAME_TOKENS, TOKEN_COLUMNS, named_tokens, select_run
 from fcdb.analysis.directions import Direction
-from fcdb.analysis.steering_effects import steering_effects
+from fcdb.analysis.lens import NAME_TOKENS, TOKEN_COLUMNS, named_tokens, select_run
+from fcdb.analysis.recovery import steering_effects
 from fcdb.errors import ModelError, NotApplicableError, SettingsMismatchError, UsageError
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.check import start_runner

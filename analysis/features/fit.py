@@ -6,8 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fcdb.analysis.features.formats import LOAD_WITH_SAELENS, SavedSae
-from fcdb.analysis.features.hooks import SUBLAYERS, Place, names_site, place_of
+from fcdb.analysis.features.formats import (
+    LOAD_WITH_SAELENS,
+    SUBLAYERS,
+    Place,
+    SavedSae,
+    names_site,
+    place_of,
+)
 from fcdb.analysis.features.sae import Sae
 from fcdb.errors import UsageError
 from fcdb.store.layout import Floats

@@ -16,12 +16,13 @@ from fcdb.analysis.features.formats import (
     checked_positive,
     decoder_norms,
     from_arrays,
+    gemma_scope_hook,
     option,
     require_among,
     require_sizes,
+    sparsify_hook,
     unknown_options,
 )
-from fcdb.analysis.features.hooks import gemma_scope_hook, sparsify_hook
 from fcdb.errors import UsageError
 
 _SPARSIFY_KEYS = """

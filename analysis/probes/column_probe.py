@@ -11,12 +11,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from fcdb.analysis.directions import directions_key
 from fcdb.analysis.probe_options import ProbeOptions
 from fcdb.analysis.probes.design import Design
 from fcdb.analysis.probes.evaluation import LayerResult, best_baseline, evaluate, summarise
-from fcdb.analysis.probes.label_rows import EVERY_TOKEN, LabelledRows, labelled_rows
-from fcdb.analysis.probes.named_directions import directions_key
-from fcdb.analysis.probes.samples import Samples, described
+from fcdb.analysis.probes.label_rows import (
+    EVERY_TOKEN,
+    LabelledRows,
+    Samples,
+    described,
+    labelled_rows,
+)
 from fcdb.analysis.probes.targets import infer_task
 from fcdb.analysis.scheduling import workers
 from fcdb.analysis.statistics import Array

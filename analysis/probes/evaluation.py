@@ -13,7 +13,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from fcdb.analysis.probes.cross_validation import HELD_ASIDE
 from fcdb.analysis.probes.design import Design
-from fcdb.analysis.probes.methods import FITTERS, Linear
+from fcdb.analysis.probes.estimators import FITTERS, Linear
 from fcdb.analysis.probes.permutations import corrected_p, sign_flip_p
 from fcdb.analysis.probes.targets import ROUNDING_DIGITS
 from fcdb.analysis.statistics import Array, auroc

@@ -1,17 +1,20 @@
-"""Finding a column in an experiment's tables, and the runs or tokens that it labels."""
+"""Rows."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.labelled import readout_capture
-from fcdb.store.selection import TokenRanges
+from fcdb.store.labelled import Labelled, readout_capture
+from fcdb.store.layout import Floats, Indices, token_places
+from fcdb.store.selection import Selection, TokenRanges
 from fcdb.store.sites import Capture
 from fcdb.store.token_scan import token_capture
 from fcdb.store.view import View
@@ -24,6 +27,7 @@ _KEYS = ("query_id", "run", "position")
 # Multiple choice is probed on the pair that each question was given.
 _CHOICE_ROLE = """CASE base.run WHEN 'choice_' || queries.answer THEN 'correct'
                                 WHEN 'choice_' || queries.wrong_choice THEN 'incorrect' END"""
+_RUN = ["query_id", "run"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,3 +272,67 @@ def _has(folder: ExperimentFolder, column: str) -> bool:
 
 def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """The rows of a probe. A worker can be sent this, and read its own layer."""
+
+    selection: Selection
+    capture: Capture
+    readout: str
+    over: TokenRanges | None
+    keys: pd.DataFrame
+    """Each row's `query_id`, `run` and `position`."""
+
+    @classmethod
+    def of(cls, source: LabelledRows, rows: pd.DataFrame) -> Self:
+        """`rows` are some of those in `source`."""
+        selection = Selection.of(source.view.folder, rows["query_id"].unique(), [])
+        selection, keys = selection.with_runs(*rows["run"].unique()), rows[[*_RUN, "position"]]
+        return cls(selection, source.capture, source.readout, source.over, keys)
+
+    def states(self, layer: int) -> Floats:
+        """Return (row, unit) in float32, with any heads side by side."""
+        selection = self.selection
+        queries = selection.queries.index.get_indexer(self.keys["query_id"])
+        runs = pd.Index(selection.run_names).get_indexer(self.keys["run"])
+        if self.readout == EVERY_TOKEN:
+            owners = selection.runs.take(selection.grid[queries, runs]).itertuples()
+            places = [
+                token_places(r)[p] for r, p in zip(owners, self.keys["position"], strict=True)
+            ]
+            values = selection.activations.take(self.capture, np.array(places), [layer])[0]
+        else:
+            lazy = (
+                Labelled(selection)
+                .states(self.readout, self.capture.site, self.over)
+                .sel(layer=layer)
+            )
+            values = lazy.compute(scheduler="synchronous").values[queries, runs]
+        if not np.isfinite(values).all():
+            raise UsageError(f"Layer {layer} holds NaN or infinity. Select queries that have none.")
+        return np.asarray(values.reshape(len(values), -1))
+
+
+def described(folder: ExperimentFolder, rows: pd.DataFrame, readout: str) -> pd.DataFrame:
+    """Return `rows` with what needs no model.
+
+    That is the `token` that is read, the `words` up to it (for readouts only), and digests of the
+    tokens up to it (`context`) and of the `whole` run.
+    """
+    lists = ["token_ids"] if readout == EVERY_TOKEN else ["token_ids", "texts"]
+    table = folder.runs(folder.committed(), [*_RUN, *lists], rows["query_id"].unique())
+    stored = pd.MultiIndex.from_frame(table.select(_RUN).to_pandas())
+    numbers = stored.get_indexer(pd.MultiIndex.from_frame(rows[_RUN]))
+    found = []
+    for number, position in zip(numbers, rows["position"], strict=True):
+        ids, words = table["token_ids"][number].values.to_numpy(), ""
+        if "texts" in lists:
+            words = "".join(table["texts"][number].values[: position + 1].to_pylist())
+        found.append((ids[position], words, _digest(ids[: position + 1]), _digest(ids)))
+    return rows.join(pd.DataFrame(found, rows.index, ["token", "words", "context", "whole"]))
+
+
+def _digest(ids: Indices) -> str:
+    return hashlib.blake2b(ids.tobytes(), digest_size=12).hexdigest()

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fcdb.analysis.probe_options import Task
-from fcdb.analysis.statistics import Array, percentile_interval, resampled_means
+from fcdb.analysis.vectors import Array
 from fcdb.errors import NotApplicableError
 
 # Whole numbers with more values than this are taken for a quantity.
@@ -119,6 +119,9 @@ class Target:
 
     def interval(self, predicted: Array, labels: Array, groups: Array) -> Array:
         """Return the score's 95% interval, from resampling whole groups."""
+        # Imported here because it loads SciPy, and a search along a probe must start quickly.
+        from fcdb.analysis.statistics import percentile_interval, resampled_means
+
         if self.classes:
             recalls = np.where(self.outputs(labels), predicted == labels, np.nan).T
             scores = np.nanmean(resampled_means(recalls, groups), axis=1)

@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from fcdb.analysis.components import principal_components
+from fcdb.analysis.similarity import principal_components
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.handles import DatabaseHandle, ExperimentHandle
 from fcdb.operations.compare import compare

@@ -10,7 +10,7 @@ from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fcdb.analysis.probes import evaluation, methods
+from fcdb.analysis.probes import estimators, evaluation
 from fcdb.analysis.probes.design import Design
 from fcdb.analysis.probes.targets import Target, infer_task
 from fcdb.errors import NotApplicableError
@@ -61,11 +61,11 @@ def test_ridge_matches_a_grid_search_inside_the_training_rows(n_units, n_classes
     x, folds = rng.normal(5, 3, size=(80, n_units)), np.arange(80) % 4
     y = x[:, :3].argmax(axis=1) if n_classes else x[:, 0] + rng.normal(size=80)
     outputs = Target(tuple("abc"[:n_classes])).outputs(np.array([y, rng.permutation(y)]))
-    got = methods.TunedRidge(x, folds).fit(outputs).scores(x + 1)
+    got = estimators.TunedRidge(x, folds).fit(outputs).scores(x + 1)
     for scores, wanted in zip(got, outputs.astype(float), strict=True):
         search = GridSearchCV(
             make_pipeline(StandardScaler(), Ridge()),
-            {"ridge__alpha": methods.PENALTIES},
+            {"ridge__alpha": estimators.PENALTIES},
             scoring="neg_mean_squared_error",
             cv=PredefinedSplit(folds),
         )
@@ -156,12 +156,12 @@ def test_a_transfer_needs_an_effect_in_both_experiments():
 def test_a_class_that_a_fold_lacks_is_never_chosen():
     x = np.random.default_rng(0).normal(size=(30, 4))
     outputs = Target(("a", "b", "c")).outputs(np.arange(30)[None] % 2)
-    for fitter in methods.FITTERS.values():
+    for fitter in estimators.FITTERS.values():
         scores = fitter(x, np.arange(30) % 3).fit(outputs).scores(10 * x)
         assert set(scores.argmax(axis=1).ravel()) == {0, 1}
 
 
-@pytest.mark.parametrize("method", methods.FITTERS)
+@pytest.mark.parametrize("method", estimators.FITTERS)
 def test_constant_states_score_exactly_chance(method):
     design, x = arranged("three classes")
     result = evaluation.evaluate(0 * x + 0.1, design, design.labelings(9, 0), method)

@@ -272,7 +272,7 @@ def test_an_mlps_output_is_refused_where_the_block_adds_something_else(texts, tm
 
 def test_a_wide_dense_sae_is_never_held_whole(exp, monkeypatch):
     monkeypatch.setattr("fcdb.analysis.scheduling.CPU_COUNT", 1)
-    monkeypatch.setattr("fcdb.analysis.features.pipeline.SAMPLE_VALUES", 1)
+    monkeypatch.setattr("fcdb.analysis.features.encoding.SAMPLE_VALUES", 1)
     monkeypatch.setattr("fcdb.analysis.features.sae.STEP_VALUES", 1)
     monkeypatch.setattr("fcdb.analysis.features.sae.MIN_STEP_TOKENS", 4)
     monkeypatch.setattr(encoding, "TASK_VALUES", 2**15)

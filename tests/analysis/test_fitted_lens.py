@@ -11,7 +11,7 @@ from scipy.special import rel_entr, softmax
 from sklearn.linear_model import Ridge
 
 import fcdb
-from fcdb.analysis.fitted_lens.held_out import split_queries, unseen_sample
+from fcdb.analysis.fitted_lens import split_queries, unseen_sample
 from fcdb.errors import FcdbError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.view import View

@@ -11,7 +11,7 @@ from saes import K, assert_close, relu, top_k, weights
 from safetensors.torch import save_file
 
 from fcdb.analysis.features.files import read_sae
-from fcdb.analysis.features.hooks import place_of
+from fcdb.analysis.features.formats import place_of
 from fcdb.errors import FcdbError
 
 X = np.random.default_rng(1).normal(0.5, 2, (50, saes.WIDTH)).astype(np.float32)

@@ -9,7 +9,7 @@ import pytest
 import scanned
 
 import fcdb
-from fcdb.analysis import cka
+from fcdb.analysis import similarity
 from fcdb.errors import FcdbError, NotApplicableError, SettingsMismatchError
 from fcdb.store import lazy
 from fcdb.terminal import Reporter
@@ -32,12 +32,14 @@ def plain_cka(first, second):
 def streamed(first, second):
     blocks = (np.split(layer.astype(np.float32), [1, 4, 11]) for layer in (*first, *second))
     numbers = range(len(first) + len(second))
-    return cka.linear_cka(blocks, numbers[: len(first)], numbers[len(first) :], Reporter(True))
+    return similarity.linear_cka(
+        blocks, numbers[: len(first)], numbers[len(first) :], Reporter(True)
+    )
 
 
 @pytest.mark.parametrize(("n_rows", "unused"), [(23, "_by_units"), (301, "_by_rows")])
 def test_both_ways_of_summing_give_the_definitions_value(n_rows, unused, monkeypatch):
-    monkeypatch.setattr(cka, "MAX_VALUES", 400)
+    monkeypatch.setattr(similarity, "MAX_VALUES", 400)
     monkeypatch.delattr(cka, unused)
     rng = np.random.default_rng(0)
     common = rng.normal(size=(n_rows, 3))

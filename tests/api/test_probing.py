@@ -15,10 +15,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import fcdb
-from fcdb.analysis.directions import find_direction
+from fcdb.analysis.directions import find_direction, stored_probe
 from fcdb.analysis.probe_options import ProbeOptions
 from fcdb.analysis.probes.column_probe import ColumnProbe
-from fcdb.analysis.probes.named_directions import stored_probe
 from fcdb.report.probe_curves import probe_curves
 
 QUICK = dict(permutations=19, quiet=True)

@@ -15,7 +15,7 @@ from reference import expected_tokens
 
 import fcdb
 from fcdb.analysis import logit_diff
-from fcdb.analysis.steering_effects import steering_effects
+from fcdb.analysis.recovery import steering_effects
 from fcdb.errors import (
     ModelError,
     NonFiniteError,

@@ -75,7 +75,7 @@ def compare(
     Every matched query is used. The vectors are read once into a temporary file, which takes 4
     bytes for each query, layer and unit. A read-only database needs `save=False`.
     """
-    from fcdb.analysis.comparisons import compare_layers
+    from fcdb.analysis.similarity import compare_layers
     from fcdb.store.materialize import Part, materialize
 
     one, other = db[first], db[second or first]

@@ -124,7 +124,7 @@ def encode(
     The manual's page "SAE formats" lists the supported files, and how the site, centring and scale
     are decided.
     """
-    from fcdb.analysis.features.pipeline import Encoding, describe
+    from fcdb.analysis.features.encoding import Encoding, describe
     from fcdb.store.materialize import Output, Part, due_parts, materialize
 
     folder, reporter = exp.folder, Reporter(quiet)

@@ -58,7 +58,7 @@ def lens(
     -------
     The array with `vocab` in place of `unit`. It is lazy if `states` is.
     """
-    from fcdb.analysis.fitted_lens.stored_maps import to_last_layer
+    from fcdb.analysis.fitted_lens import to_last_layer
     from fcdb.analysis.lens import apply_lens, whole_states
 
     stored = load_lens(exp)
@@ -119,8 +119,7 @@ def fit_lens(
     divergences are measured on up to 512 held-out tokens. A token is not used for testing if the
     text up to it also begins another query, as in a shared header or a duplicate.
     """
-    from fcdb.analysis.fitted_lens.pipeline import fit_layers
-    from fcdb.analysis.fitted_lens.stored_maps import lens_key
+    from fcdb.analysis.fitted_lens import fit_layers, lens_key
     from fcdb.store.materialize import Output, Part, materialize
 
     if site != "resid":

@@ -101,7 +101,7 @@ def top(
     >>> exp.top("probe:topic", layer=6, where="span = 'assistant_1'")  # doctest: +SKIP
     """
     from fcdb.analysis import token_search as search
-    from fcdb.analysis.features.directions import names_feature
+    from fcdb.analysis.directions import names_feature
     from fcdb.report.highlights import TopTokens
 
     ranking, attrs = search.Ranking(k, lowest, one_per_query), {}
@@ -200,8 +200,12 @@ def _along(
     skip_first: bool,
 ) -> "tuple[TokenScan, Axis]":
     """Return the tokens to score, and what to score them on."""
-    from fcdb.analysis.directions import find_direction, probe_intercept
-    from fcdb.analysis.features.directions import find_feature, names_feature
+    from fcdb.analysis.directions import (
+        find_direction,
+        find_feature,
+        names_feature,
+        probe_intercept,
+    )
     from fcdb.analysis.token_search import Axis
 
     if (direction is None) == (unit is None):
@@ -255,7 +259,7 @@ def neighbours(
     are searched.
     """
     from fcdb.analysis.directions import find_direction
-    from fcdb.analysis.neighbours import nearest
+    from fcdb.analysis.similarity import nearest
     from fcdb.frames import PrintableFrame
 
     candidates = exp._view(site, where, run).readouts(readout, over)

@@ -96,7 +96,7 @@ def steer(
 
 
 def _steered_layers(exp: "ExperimentHandle", direction: Any, layer: Layers, site: str) -> list[int]:
-    from fcdb.analysis.features.directions import find_feature, names_feature
+    from fcdb.analysis.directions import find_feature, names_feature
     from fcdb.store.layer_choice import layer_parts, picked_layers
 
     manifest = exp.manifest

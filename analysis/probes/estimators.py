@@ -1,8 +1,4 @@
-"""The kinds of linear probe. Each prepares its training rows once, and then fits any labels.
-
-Targets are (labeling, output, row), with an output for each class or one for a quantity. Classes
-are weighed equally in the decision, so that a rare one is not lost: the highest score wins.
-"""
+"""Estimators."""
 
 from typing import NamedTuple, Protocol
 

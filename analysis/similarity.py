@@ -1,0 +1,265 @@
+"""Similarity."""
+
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations_with_replacement, product
+from math import isqrt
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+import xarray as xr
+from numpy.typing import NDArray
+
+from fcdb.errors import NotApplicableError, SettingsMismatchError
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layout import VALUE_BYTES, Floats
+from fcdb.store.parquet import QUERIES
+from fcdb.store.view import Readouts
+from fcdb.terminal import Reporter
+
+# The columns in which the built-in studies keep what the model reads.
+_TEXTS = [
+    *("text", "messages", "prompt", "statement", "response"),
+    *("correct", "incorrect", "choices", "contrast_prompt"),
+]
+Doubles = NDArray[np.float64]
+MIN_ROWS = 4
+# The most values that one array of intermediate results holds.
+MAX_VALUES = 2**24
+# Rows that differ by less than this share of their length differ by rounding alone.
+_ROUNDING = 1e-6
+
+
+def nearest(
+    readouts: Readouts, layer: int, vector: Floats, k: int, *, centred: bool, but: str | None
+) -> pd.DataFrame:
+    """Return the `query_id`, `run` and cosine `similarity` of the nearest runs, `but` one query's.
+
+    `centred` first subtracts the runs' mean. A state at position 0 would swamp it, and is left out.
+    """
+    values, centre = readouts.at(layer), np.zeros(len(vector))
+    if centred and (is_later := readouts.positions.ravel() > 0).any():
+        centre = values[is_later].mean(0, dtype=np.float64).compute()
+    cosines = values.map_blocks(_cosines, vector - centre, centre, drop_axis=1, dtype=float)
+    similarity = cosines.compute().reshape(readouts.selection.grid.shape)
+    similarity[readouts.ids == but] = np.nan
+    similarity = similarity.ravel()
+    best = np.argsort(-similarity, kind="stable")[: min(k, np.isfinite(similarity).sum())]
+    return readouts.labels(best).assign(similarity=similarity[best])
+
+
+def _cosines(values: Floats, vector: NDArray[Any], centre: NDArray[Any]) -> NDArray[Any]:
+    """NaN for a zero vector."""
+    shifted = values - centre
+    lengths = np.sqrt(np.einsum("ru,ru->r", shifted, shifted) * (vector @ vector))
+    return np.asarray((shifted @ vector / np.where(lengths > 0, lengths, np.nan)).clip(-1, 1))
+
+
+def principal_components(
+    readouts: Readouts, layer: int, n_components: int, *, max_rows: int, skip_first: bool
+) -> tuple[pd.DataFrame, Floats, Floats]:
+    """Return the runs' labels, their (run, component), and each component's share of the variance.
+
+    With more than `max_rows` runs, it takes a seeded sample of the queries.
+    """
+    from sklearn.decomposition import PCA  # Slow to import, and needed only here.
+
+    counts = (readouts.positions >= skip_first).sum(1)
+    order = np.random.default_rng(0).permutation(len(counts))
+    sample = np.sort(order[np.cumsum(counts[order]) <= max_rows])
+    readouts = readouts.of_queries(readouts.ids[sample])
+    cells = np.flatnonzero(readouts.positions >= skip_first)
+    values = readouts.at(layer)[cells].compute()
+    if min(values.shape) <= n_components:
+        raise NotApplicableError(
+            f"Component {n_components} needs more runs and units than that, but there are "
+            f"{len(values):,} runs with a state at {readouts.readout}"
+            f"{' after position 0' * skip_first}, and {values.shape[1]:,} units. Select more "
+            "queries, or an earlier component."
+        )
+    if (values == values[0]).all():
+        raise NotApplicableError(
+            f"Every run has the same state at {readouts.readout} in layer {layer}, so there is "
+            "nothing to draw. Choose a later layer, or another readout."
+        )
+    pca = PCA(n_components, svd_solver="arpack", random_state=0)
+    return readouts.labels(cells), pca.fit_transform(values), pca.explained_variance_ratio_
+
+
+def compare_layers(
+    first: Readouts, second: Readouts, *, skip_first: bool, reporter: Reporter
+) -> xr.DataArray:
+    """Return CKA (layer, other_layer) over the queries that both have. Each has one run."""
+    folders = [side.selection.folder for side in (first, second)]
+    names = f"{folders[0].name!r} and {folders[1].name!r}"
+    ids, others = (side.ids[side.positions[:, 0] >= skip_first] for side in (first, second))
+    ids = ids[ids.isin(others)]
+    [run], is_one = first.selection.run_names, folders[0] == folders[1]
+    if len(ids) < MIN_ROWS:
+        raise NotApplicableError(
+            f"CKA needs {MIN_ROWS} queries or more, but {names} have {len(ids)} with the same id "
+            f"and a state at {first.readout}{' after position 0' * skip_first}. Ingest the same "
+            "queries in both."
+        )
+    if not is_one:
+        _require_same_texts(folders[0], folders[1], ids, run)
+    if n_left_out := len(first.ids.union(second.ids)) - len(ids):
+        reporter.say(
+            f"{n_left_out:,} queries are left out: only one experiment has them, or they have no "
+            f"state at {first.readout}{' after position 0' * skip_first}."
+        )
+    sides = [side.of_queries(ids) for side in ([first] if is_one else [first, second])]
+    arrays = [side.at(layer) for side in sides for layer in side.layers]
+    numbers = range(len(arrays))
+    values = linear_cka(
+        ((block.compute() for block in array.blocks) for array in arrays),
+        numbers[: len(first.layers)],
+        numbers[-len(second.layers) :],
+        reporter,
+    )
+    about = dict(experiment=folders[0].name, other_experiment=folders[1].name, n_queries=len(ids))
+    about |= dict(site=first.site, readout=first.readout, run=run)
+    coords = {"layer": first.layers, "other_layer": second.layers}
+    return xr.DataArray(values, coords, name="cka", attrs=about)
+
+
+def _require_same_texts(
+    first: ExperimentFolder, second: ExperimentFolder, ids: "pd.Index[str]", run: str
+) -> None:
+    """Ids are often just row numbers, so equal ones prove nothing."""
+    names = f"{first.name!r} and {second.name!r}"
+    one, other = first.manifest.settings, second.manifest.settings
+    common = [name for name in first.query_columns() if name in second.query_columns()]
+    own = {*first.manifest.coordinates, *first.manifest.sql_only}
+    # A user's study makes its texts from any of the user's columns.
+    columns = [name for name in common if name in own and name in _TEXTS]
+    columns = columns or [name for name in common if name not in QUERIES.names]
+    columns += ["control_token"] if run == "control" and "control_token" in common else []
+    rows, other_rows = (
+        _cells(folder, ids, [*columns, "n_truncated"]) for folder in (first, second)
+    )
+    differs = (rows[columns] != other_rows[columns]).to_numpy()
+    if differs.any():
+        row, column = np.argwhere(differs)[0]
+        raise SettingsMismatchError(
+            f"{names} have different texts under {differs.any(1).sum():,} of their ids, such as "
+            f"the {columns[column]} of {ids[row]!r}. Ingest the same queries in both, or choose "
+            "those that agree with `where`."
+        )
+    # Format 1 has no such column, because it never cut a text.
+    lost, other_lost = (c["n_truncated"].map(lambda n: n or 0) for c in (rows, other_rows))
+    is_cut_apart = lost != other_lost if one.tokenizer == other.tokenizer else lost + other_lost > 0
+    if is_cut_apart.any():
+        raise SettingsMismatchError(
+            f"max_tokens cut {is_cut_apart.sum():,} texts at different places in {names}. Shorten "
+            'the texts before the ingest, or leave those out with where="n_truncated = 0".'
+        )
+
+
+def _cells(folder: ExperimentFolder, ids: Collection[str], columns: list[str]) -> pd.DataFrame:
+    """Return some queries' cells in a form that can be compared."""
+
+    def comparable(cell: Any) -> Any:
+        return (
+            repr(cell.tolist()) if isinstance(cell, np.ndarray) else "" if pd.isna(cell) else cell
+        )
+
+    rows = folder.queries(["query_id", *columns], pc.field("query_id").isin(list(ids)))
+    return rows.set_index("query_id").loc[ids].astype(object).map(comparable)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One layer's (row, unit), in a temporary file, since every pair of layers needs them."""
+
+    file: IO[bytes]
+    offset: int
+    n_rows: int
+    mean: Doubles
+
+    @classmethod
+    def write(cls, file: IO[bytes], blocks: Iterable[Floats]) -> "Layer":
+        offset, n_rows, total = file.seek(0, 2), 0, np.zeros(1)
+        for block in blocks:
+            file.write(np.ascontiguousarray(block, np.float32).data)
+            n_rows, total = n_rows + len(block), total + block.sum(0, dtype=np.float64)
+        return cls(file, offset, n_rows, total / n_rows)
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    def centred(self, start: int, n_rows: int) -> Doubles:
+        """Return up to `n_rows` rows, less the mean of all."""
+        self.file.seek(self.offset + start * self.width * VALUE_BYTES)
+        data = self.file.read(min(n_rows, self.n_rows - start) * self.width * VALUE_BYTES)
+        return np.frombuffer(data, np.float32).reshape(-1, self.width) - self.mean
+
+    def blocks(self, n_rows: int) -> Iterator[Doubles]:
+        return (self.centred(start, n_rows) for start in range(0, self.n_rows, n_rows))
+
+
+def linear_cka(
+    layers: Iterable[Iterable[Floats]],
+    first: Sequence[int],
+    second: Sequence[int],
+    reporter: Reporter,
+) -> Doubles:
+    """Return the CKA of each of the `first` layers with each of the `second`, by their numbers.
+
+    A layer is given as blocks of (row, unit), and all have the same rows. The result is NaN for a
+    layer whose rows are all alike.
+    """
+    with tempfile.TemporaryFile() as file:
+        kept = [Layer.write(file, blocks) for blocks in layers]
+        n, step = kept[0].n_rows, max(MAX_VALUES // 4 // max(x.width for x in kept), 1)
+        squares = np.array([np.concatenate([(b * b).sum(1) for b in x.blocks(step)]) for x in kept])
+        pairs = {(min(pair), max(pair)) for pair in product(first, second)}
+        pairs |= {(i, i) for i in (*first, *second)}
+        widths = [kept[i].width * kept[j].width for i, j in pairs]
+        cost_by_rows = n * (sum(x.width for x in kept) + len(kept) ** 2) / 2
+        if sum(widths) < cost_by_rows and max(widths) <= MAX_VALUES:
+            products = _by_units(kept, pairs, step, reporter)
+        else:
+            products = _by_rows(kept, step, reporter)
+    totals = squares.sum(1)
+    hsic = (
+        products - squares @ squares.T * n / (n - 2) + np.outer(totals, totals) / (n - 1) / (n - 2)
+    )
+    varies = totals > n * _ROUNDING**2 * np.array([x.mean @ x.mean for x in kept])
+    varies &= hsic.diagonal() > 1e-9 * products.diagonal()  # Or else one row alone differs.
+    lengths = np.sqrt(np.where(varies, hsic.diagonal(), np.nan))
+    return np.asarray((hsic / np.outer(lengths, lengths))[np.ix_(first, second)])
+
+
+# Both of these return |XᵀY|² for pairs of layers X and Y. Few rows suit one, and many the other.
+
+
+def _by_rows(layers: list[Layer], step: int, reporter: Reporter) -> Doubles:
+    """Sum the products of the layers' Gram matrices, a tile at a time."""
+    step = min(step, isqrt(MAX_VALUES // len(layers)))
+    tiles = list(combinations_with_replacement(range(0, layers[0].n_rows, step), 2))
+    products = np.zeros((len(layers), len(layers)))
+    with reporter.progress("Comparing", len(tiles)) as advance:
+        for i, j in tiles:
+            grams = np.array([(x.centred(i, step) @ x.centred(j, step).T).ravel() for x in layers])
+            products += grams @ grams.T * (1 if i == j else 2)
+            advance(1)
+    return products
+
+
+def _by_units(
+    layers: list[Layer], pairs: set[tuple[int, int]], step: int, reporter: Reporter
+) -> Doubles:
+    """Sum each pair's cross-covariance over blocks of rows."""
+    products = np.zeros((len(layers), len(layers)))
+    with reporter.progress("Comparing", len(pairs)) as advance:
+        for i, j in pairs:
+            blocks = zip(layers[i].blocks(step), layers[j].blocks(step), strict=True)
+            cross = sum(x.T @ y for x, y in blocks)
+            products[i, j] = products[j, i] = np.vdot(cross, cross)
+            advance(1)
+    return products
