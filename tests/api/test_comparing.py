@@ -40,7 +40,7 @@ def streamed(first, second):
 @pytest.mark.parametrize(("n_rows", "unused"), [(23, "_by_units"), (301, "_by_rows")])
 def test_both_ways_of_summing_give_the_definitions_value(n_rows, unused, monkeypatch):
     monkeypatch.setattr(similarity, "MAX_VALUES", 400)
-    monkeypatch.delattr(cka, unused)
+    monkeypatch.delattr(similarity, unused)
     rng = np.random.default_rng(0)
     common = rng.normal(size=(n_rows, 3))
     layers = [
