@@ -1,0 +1,140 @@
+"""Reading a query set a window at a time, as tokens that the model can take."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from fcdb.errors import ModelError, QuerySetError
+from fcdb.ingest.encoded import (
+    CUT_READOUT_STATUS,
+    CUT_TEXT_STATUS,
+    EncodedQuery,
+    QueryEncoder,
+    Remark,
+)
+from fcdb.ingest.options import IngestOptions
+from fcdb.model.prompting import Prompter
+from fcdb.model.source import ModelSource
+from fcdb.queries.schema import report_faults
+from fcdb.store.parquet import OK
+
+# Queries that share a prefix are brought together within a window. It is a Parquet row group too.
+WINDOW_QUERIES, WINDOW_TOKENS = 1024, 2**19
+MAX_RUN_TOKENS = 32_768
+# About so much text is tokenised at once.
+BATCH_ROWS, BATCH_CHARACTERS = 256, 2**17
+
+
+@dataclass
+class Tally:
+    """What the queries so far have in all."""
+
+    n_queries: int = 0
+    longest_run: list[int] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+    _first_skipped: EncodedQuery | None = None
+    _remarks: dict[str, Remark] = field(default_factory=dict)
+    _n_remarks: Counter[str] = field(default_factory=Counter)
+    _id_hashes: "array[int]" = field(default_factory=lambda: array("q"))
+
+    def add(self, query: EncodedQuery) -> None:
+        self.n_queries += 1
+        self.longest_run = max(self.longest_run, query.longest_run, key=len)
+        self._id_hashes.append(hash(query.id))
+        if query.status != OK:
+            self.skipped[query.status] += 1
+            self._first_skipped = self._first_skipped or query
+        self.add_remarks(query.remarks)
+
+    def add_remarks(self, remarks: Iterable[Remark]) -> None:
+        for remark in remarks:
+            self._remarks.setdefault(remark.label, remark)
+            self._n_remarks[remark.label] += 1
+
+    def notes(self) -> list[tuple[str, str]]:
+        """Return labelled lines on the queries that were skipped or remarked on."""
+        return [("Skipped", f"{n:,}: {status}") for status, n in self.skipped.items()] + [
+            (label, f"{before}{self._n_remarks[label]:,}{after}")
+            for label, before, after in self._remarks.values()
+        ]
+
+    def require_runnable(self, advice: str) -> None:
+        if self._first_skipped and not self.longest_run:
+            query = self._first_skipped
+            if query.status in (CUT_READOUT_STATUS, CUT_TEXT_STATUS):
+                advice = "Raise --max-tokens."
+            raise QuerySetError(
+                f"No query can be run: in {query.id!r}, for one, {query.status}. {advice}"
+            )
+        if not self.n_queries:
+            raise QuerySetError("The query set holds no queries. Add a row for each.")
+
+    def repeated_hashes(self) -> set[int]:
+        """Return the hashes that several ids have."""
+        hashes = np.sort(np.frombuffer(self._id_hashes, np.int64))
+        return set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
+
+
+def windows(
+    rows: Iterable[Any],
+    encoder: QueryEncoder,
+    prompter: Prompter,
+    source: ModelSource,
+    options: IngestOptions,
+    tally: Tally,
+) -> Iterator[list[EncodedQuery]]:
+    """Yield the encoded queries, a few at a time, and count them in `tally`."""
+    window, n_tokens = list[EncodedQuery](), 0
+    for row in _tokenised_ahead(islice(rows, options.limit), encoder, prompter):
+        window.append(query := encoder.encode(row, prompter, options).truncated(options.max_tokens))
+        tally.add(query)
+        n_tokens += sum(len(run.token_ids) for run in query.runs.values())
+        if len(window) == WINDOW_QUERIES or n_tokens >= WINDOW_TOKENS:
+            yield _require_within_limits(window, source)
+            window, n_tokens = [], 0
+    if window:
+        yield _require_within_limits(window, source)
+    tally.require_runnable(encoder.advice)
+
+
+def _tokenised_ahead(
+    rows: Iterator[Any], encoder: QueryEncoder, prompter: Prompter
+) -> Iterator[Any]:
+    while True:
+        batch, texts, n_characters = [], [], 0
+        for row in islice(rows, BATCH_ROWS):
+            batch.append(row)
+            texts.append(encoder.expected_text(row, prompter))
+            if (n_characters := n_characters + len(texts[-1])) >= BATCH_CHARACTERS:
+                break
+        prompter.prepare([text for text in texts if text])
+        if not batch:
+            return
+        yield from batch
+
+
+def token_limit(source: ModelSource) -> int:
+    return min(source.context_length or MAX_RUN_TOKENS, MAX_RUN_TOKENS)
+
+
+def _require_within_limits(window: list[EncodedQuery], source: ModelSource) -> list[EncodedQuery]:
+    limit = token_limit(source)
+    if long := [query for query in window if len(query.longest_run) > limit]:
+        faults = [f"query {q.id!r} is too long: {len(q.longest_run):,} tokens" for q in long]
+        remedy = (
+            f"fcdb can give this model at most {limit:,} tokens. Shorten or remove these queries, "
+            f"use a shorter --template or --prefix, or pass --max-tokens {limit}."
+        )
+        raise report_faults("The query set", faults, remedy)
+    highest = max((max(run.token_ids) for q in window for run in q.runs.values()), default=0)
+    if highest >= source.expected_shape.n_vocab:
+        raise ModelError(
+            f"The tokenizer gives tokens that {source.name} has no embedding for. "
+            "Use the tokenizer that belongs to the model."
+        )
+    return window
