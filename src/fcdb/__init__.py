@@ -17,7 +17,7 @@ __all__ = ["Database", "Experiment", "FcdbError", "Run", "Study", "open", "table
 _MODULES = {
     "Database": "database",
     "Experiment": "database",
-    "Run": "queries.query",
+    "Run": "queries.schema",
     "Study": "studies",
     "table": "studies",
 }
