@@ -463,7 +463,7 @@ def renewal_advice(folder: ExperimentFolder, tables: Collection[str]) -> str:
     judge, steps = Staleness(), list[str]()
     try:
         for table in tables:
-            for file in result_files(folder, table):
+            for file in _in_renewal_order(folder, table):
                 steps += judge.renewals(folder, file)
             if (coverage := query_coverage(folder, table)) and coverage.is_outgrown:
                 files = result_files(folder, _summarised(folder, table))
@@ -471,6 +471,17 @@ def renewal_advice(folder: ExperimentFolder, tables: Collection[str]) -> str:
     except FcdbError:
         return f"A file that it needs cannot be read. Run `fcdb verify {folder.name}`."
     return _advice(steps)
+
+
+def _in_renewal_order(folder: ExperimentFolder, table: str) -> list[Location]:
+    """List a table's files so that renewing them leaves each probe's name with the same method."""
+    files = result_files(folder, table)
+    if table != "column_probes":
+        return files
+    # Of the probes that share a name, the last to be fitted gives the stored direction.
+    fitted_last = [record.call for record in records_of(folder, "directions").values()]
+    records = records_of(folder, table)
+    return sorted(files, key=lambda file: file in records and records[file].call in fitted_last)
 
 
 def _advice(steps: Iterator[str] | list[str]) -> str:
@@ -490,6 +501,8 @@ def _renewal(folder: ExperimentFolder, file: Location, *, of_every_query: bool =
             f"`{folder.name}/results/{table}/{name}`"
         )
     is_analysis = stem_of(file) == "all" and not record.other_experiment
+    if is_analysis and table not in TABLES:  # A command cannot find the class of a user's study.
+        return f"run `db[{folder.name!r}].analyze()`"
     call: dict[str, Any] | None
     call = {"operation": "exp.analyze", "arguments": {}} if is_analysis else record.call
     if call is None or call["operation"] not in OPERATIONS:
