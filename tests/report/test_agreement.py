@@ -100,7 +100,7 @@ def test_summaries_that_pooled_all_lengths_are_stale_and_are_not_shown(exp, page
     assert db["p"].info()["results"]["patch_curves"] == "stale"
     with warnings.catch_warnings(action="ignore"):
         text = page_text(report(db))
-    assert "out of date. Run fcdb analyze p." in text and "strongest site" not in text
+    assert "out of date. To renew it, run fcdb analyze p." in text and "strongest site" not in text
     assert "patch_curves" in db["p"].analyze(quiet=True) and db["p"].analyze(quiet=True) == []
     assert db["p"].saved("patch_sweeps").fetchall() == exp.saved("patch_sweeps").fetchall()
 

@@ -208,5 +208,5 @@ def test_results_of_the_first_release_are_shown_as_out_of_date(tmp_path):
         archive.extractall(tmp_path, filter="data")
     with pytest.warns(UserWarning, match="stale"):
         page = fcdb.open(next(tmp_path.rglob("lenses")).parent).report("pairs", quiet=True)
-    assert "out of date. Run fcdb analyze pairs" in first_screen(page)
+    assert "out of date. To renew it, run fcdb analyze pairs" in first_screen(page)
     assert {"rejection.csv", "table3.csv"} <= {file.name for file in page.parent.glob("tables/*")}

@@ -104,7 +104,7 @@ def test_a_probes_curve(exp):
     [
         (lambda plot: plot.pca("colour", 2), "no column 'colour'.*topic"),
         (lambda plot: plot.pca("topic"), "Give one layer"),
-        (lambda plot: plot.pca(layer=2, components=(0, 1)), "A component must be"),
+        (lambda plot: plot.pca(layer=2, components=(0, 1)), "components must be"),
         (lambda plot: plot.pca(layer=2, where="ordinal < 2"), "there are 2 runs"),
         (lambda plot: plot.pca(layer=2, where="false"), "there are 0 runs"),
         (lambda plot: plot.attention_map("t1", block=3), "Choose from 0 to 2"),

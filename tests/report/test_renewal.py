@@ -29,11 +29,22 @@ def outdated(exp):
     return {table for table, state in exp.info()["results"].items() if state != "current"}
 
 
-def from_sql(exp, table):
+def advice_from(read, table):
     """The commands in the warning that reading a table gives."""
-    with pytest.warns(UserWarning, match=f"(?i)table {table} ") as caught:
-        exp.sql(f"from {table}")
+    with pytest.warns(match=f"(?i)table {table} ") as caught:
+        read(f"from {table}")
     return re.findall(r"`([^`]+)`", " ".join(str(warning.message) for warning in caught))
+
+
+def from_sql(exp, table):
+    return advice_from(exp.sql, table)
+
+
+@pytest.fixture
+def from_shell(cli):
+    return lambda exp, table: advice_from(
+        lambda statement: cli("sql", f"{statement} limit 0", "--db", exp.path.parent), table
+    )
 
 
 def from_report(db, name):
@@ -58,7 +69,9 @@ def follow(cli, monkeypatch, tmp_path):
                     assert code == 0, (command, error)
                 else:
                     eval(command, {"db": db} | supplied)
-            assert snapshot_of(db) != before, f"{command} did nothing"
+            # `transfer` and `patch` run the analyses of their own rows, so a last one can be idle.
+            is_last_analysis = "analyze" in command and command in commands[1:][-1:]
+            assert snapshot_of(db) != before or is_last_analysis, f"{command} did nothing"
 
     return run
 
@@ -67,25 +80,27 @@ def snapshot_of(db):
     return {file: file.stat().st_mtime_ns for file in db.path.glob("*/results/*/*.parquet")}
 
 
-def test_a_stale_probe_names_the_probe_and_not_analyze(db, follow):
+@pytest.mark.parametrize("methods", [("ridge", "mass_mean"), ("mass_mean", "ridge")])
+def test_a_stale_probe_names_the_probe_and_not_analyze(db, follow, from_shell, methods):
     exp = scanned.ingest(db, "t", queries=scanned.rows()[:30], attention="none")
     options = dict(name="it's", where="size\n> 0.5", layers=[1, 2], permutations=9, quiet=True)
-    for method in ("ridge", "mass_mean"):
-        exp.probe("topic", method=method, readout="mean", **options)
+    for method in methods:
+        exp.probe("topic", method=method, readout="mean", replace=True, **options)
     assert "out of date" not in first_screen(db.report(quiet=True))
     scanned.ingest(db, "t", attention="none")
     commands = from_report(db, "t")
-    assert commands == from_sql(exp, "column_probes")
-    assert commands[-1:] == from_sql(exp, "directions")
+    assert commands == from_shell(exp, "column_probes")
+    assert commands[-1:] == from_shell(exp, "directions")
     assert [command.split()[1] for command in commands] == ["probe", "probe"]
     follow(db, commands)
     assert outdated(exp) == set()
     scores = exp.sql("select probe, method, layer, n from column_probes order by all").fetchall()
     assert scores == [("it's", m, layer, 38) for m in ("mass_mean", "ridge") for layer in (1, 2)]
-    assert exp.sql("select distinct method from directions").fetchall() == [("mass_mean",)]
+    assert exp.sql("select distinct method from directions").fetchall() == [(methods[-1],)]
 
 
-def test_every_result_on_texts_is_renewed_by_what_the_report_says(db, follow, tmp_path):
+@pytest.mark.parametrize("language", ["shell", "python"])
+def test_every_result_on_texts_is_renewed_by_the_advice(db, follow, from_shell, tmp_path, language):
     exp = scanned.ingest(db, "t", queries=scanned.rows()[:30], attention="none")
     ids = [row["id"] for row in scanned.rows()]
     labels = pd.DataFrame({"query_id": ids, "is_odd": np.arange(40) % 2 == 1})
@@ -103,16 +118,21 @@ def test_every_result_on_texts_is_renewed_by_what_the_report_says(db, follow, tm
     scanned.ingest(db, "t", attention="none")
     assert outdated(exp) == set(exp.info()["results"]) and len(outdated(exp)) == 10
 
-    commands = from_report(db, "t")
-    assert {*commands} == {c for table in outdated(exp) for c in from_sql(exp, table)}
+    if language == "shell":
+        commands = from_report(db, "t")
+        assert {*commands} == {c for table in outdated(exp) for c in from_shell(exp, table)}
+    else:
+        commands = [*dict.fromkeys(c for t in sorted(outdated(exp)) for c in from_sql(exp, t))]
     assert str(tmp_path) not in "".join(commands)
-    follow(db, commands, SAE=sae, NEW_ROWS=labels, DIRECTION=vector, THE_SAME_FILE=file)
+    follow(db, commands, SAE=sae, NEW_ROWS=labels, DIRECTION=file)
     assert outdated(exp) == set()
     assert exp.sql("select count(distinct projection) from projections").fetchall() == [(4,)]
 
 
 @pytest.mark.slow
-def test_every_result_on_pairs_is_renewed_by_what_the_report_says(db, llama_folder, follow):
+def test_every_result_on_pairs_is_renewed_by_what_the_report_says(
+    db, llama_folder, follow, from_shell
+):
     queries = contrast_pairs([1] * 3)
     options = LIGHT | {"name": "p", "sites": ["resid", "attn_out", "mlp_out"]}
     exp = db.ingest(llama_folder, queries[:2], **options)
@@ -132,7 +152,7 @@ def test_every_result_on_pairs_is_renewed_by_what_the_report_says(db, llama_fold
     db.ingest(llama_folder, queries, **options)
     assert outdated(exp) == set(exp.info()["results"])
     commands = from_report(db, "p")
-    assert set(from_sql(exp, "patch_curves")) == {c for c in commands if "fcdb patch" in c}
+    assert set(from_shell(exp, "patch_curves")) == {c for c in commands if "fcdb patch" in c}
     follow(db, commands)
     assert outdated(exp) == set()
     stored = "select distinct sweep, readout, reverse from patching"
@@ -145,9 +165,8 @@ def test_findings_that_quote_a_stale_probe_name_what_renews_that(transferred, ll
     pupil.analyze("findings", quiet=True)
     teacher.patch("direction", mode="swap", reverse=False, where="ordinal = 0", quiet=True)
     db.ingest(llama_folder, name="teacher", limit=16, template="raw", **LIGHT)
-    assert (
-        from_sql(pupil, "findings") == from_report(db, "pupil") == ["fcdb transfer teacher pupil"]
-    )
+    commands = ["fcdb analyze teacher", "fcdb transfer teacher pupil", "fcdb analyze pupil"]
+    assert from_report(db, "pupil") == commands
     follow(db, from_sql(pupil, "findings"))
     assert outdated(pupil) == set()
     assert teacher.info()["results"]["patching"] == "stale"

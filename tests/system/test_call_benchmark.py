@@ -9,7 +9,7 @@ import tiny
 import typer.main
 
 import fcdb
-from fcdb.cli import app
+from fcdb.cli import build_app
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "calls.py"))
 
@@ -51,7 +51,7 @@ def test_a_new_method_is_reported():
 def test_every_command_is_timed():
     missing = [
         name
-        for name in command_names("fcdb", typer.main.get_command(app))
+        for name in command_names("fcdb", typer.main.get_command(build_app()))
         if not any(f"{command} ".startswith(f"{name} ") for command in BENCHMARK["COMMANDS"])
     ]
     assert missing == []
