@@ -7,7 +7,7 @@ import re
 import tiny
 from matplotlib.figure import Figure
 
-from fcdb.report.rendering import Drawing
+from fcdb.report.section_views import Drawing
 
 
 def draw_without_saving(chart, name):

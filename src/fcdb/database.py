@@ -1,11 +1,13 @@
 """`Database` and `Experiment`: the handles, with every operation as a method."""
 
+from collections.abc import Sequence
+from html import escape
 from typing import TYPE_CHECKING, Any
 
 import fcdb.operations  # noqa: F401 (Importing it declares the operations.)
-from fcdb.display import html_table, overview
 from fcdb.handles import DatabaseHandle, ExperimentHandle
 from fcdb.operation import METHODS
+from fcdb.store.manifest import describe_layers
 from fcdb.terminal import printable
 
 if TYPE_CHECKING:
@@ -28,11 +30,11 @@ class Experiment(ExperimentHandle):
         return Figures(self)
 
     def __repr__(self) -> str:
-        lines = (f"  {label:<8} {printable(text)}" for label, text in overview(self))
+        lines = (f"  {label:<8} {printable(text)}" for label, text in _overview(self))
         return "\n".join([f"<fcdb.Experiment {self.name}>", *lines])
 
     def _repr_html_(self) -> str:
-        return html_table(f"fcdb.Experiment {self.name}", [], overview(self))
+        return _html_table(f"fcdb.Experiment {self.name}", [], _overview(self))
 
 
 class Database(DatabaseHandle):
@@ -59,10 +61,39 @@ class Database(DatabaseHandle):
         return "\n".join([f"<fcdb.Database {self.path}>", *(lines or ["  no experiments yet"])])
 
     def _repr_html_(self) -> str:
-        return html_table(f"fcdb.Database {self.path}", _LISTED, self._listing())
+        return _html_table(f"fcdb.Database {self.path}", _LISTED, self._listing())
 
     def _ipython_key_completions_(self) -> list[str]:
         return self.experiments
+
+
+def _html_table(caption: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    def line(cells: Sequence[Any], tag: str) -> str:
+        opening = f'<{tag} style="text-align: left">'
+        return "<tr>" + "".join(f"{opening}{escape(str(c))}</{tag}>" for c in cells) + "</tr>"
+
+    body = "".join(line(row, "td") for row in rows)
+    if header:
+        body = line(header, "th") + body
+    return f"<table><caption>{escape(caption)}</caption>{body}</table>"
+
+
+def _overview(experiment: Experiment) -> list[tuple[str, str]]:
+    [(n_stored, n_queries)] = experiment.sql(
+        "SELECT n_stored, n_queries FROM experiments"
+    ).fetchall()
+    manifest, tables = experiment.manifest, experiment.sql("SHOW TABLES").fetchall()
+    shape, settings = manifest.shape, manifest.settings
+    stored = [c for c in manifest.captures if manifest.find(c.site, c.axis)]
+    calls = [".states()", ".token_states(layer)", ".run(query_id, run)", ".sql(...)"]
+    return [
+        ("model", f"{manifest.model}, in {settings.dtype}"),
+        ("shape", f"layers 0 to {shape.n_layers}, {shape.n_units} units, {shape.n_heads} heads"),
+        ("queries", f"{n_stored:,} of {n_queries:,} stored ({settings.kind})"),
+        ("stored", "; ".join(f"{c.name} at {describe_layers(c.layers)}" for c in stored)),
+        ("tables", ", ".join(name for (name,) in tables)),
+        ("try", ", ".join([*calls, *experiment.study.example_calls])),
+    ]
 
 
 for _owner, _class in (("exp", Experiment), ("db", Database)):

@@ -12,22 +12,24 @@ from fcdb.errors import NotFoundError, UsageError
 from fcdb.handles import DatabaseHandle, ExperimentHandle
 from fcdb.operations.compare import compare
 from fcdb.parameters import Count, SiteName
-from fcdb.report.attribution_map import attribution_map
-from fcdb.report.plots import Plots, draw
-from fcdb.report.probe_curves import probe_curves
+from fcdb.patching.circuit_tables import INTEGRATED
+from fcdb.patching.options import DRAWN_EDGES
+from fcdb.report.charts import ColourScale, HeatMap
+from fcdb.report.circuit_charts import Faithfulness, Graph, stored_circuit
+from fcdb.report.result_charts import Scatter, attribution_map, probe_curves
 from fcdb.report.results import Results
-from fcdb.report.state_charts import Grid, Scatter
 from fcdb.report.style import literal
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
 from fcdb.store.manifest import describe_layers, not_stored
 from fcdb.store.sites import ATTENTION
 from fcdb.store.token_scan import require_runs
+from fcdb.studies.forced_completion.report.figures import PaperFigures
 from fcdb.validation import Between, validated
 
 
 @validated
-class Figures(Plots):
+class Figures(PaperFigures):
     """Get it as `exp.plot`. Each method draws on `ax`, or on new axes, and returns them."""
 
     def __init__(self, experiment: ExperimentHandle) -> None:
@@ -75,7 +77,7 @@ class Figures(Plots):
         title = f"{readouts.site} at layer {layer}, {readouts.readout}"
         title += f", by {literal(by)}" if by else ""
         rows = rows.assign(x=x, y=y, value=_values_of(folder, rows, by))
-        return draw(Scatter(title, xlabel, ylabel, rows, by), ax)
+        return Scatter(title, xlabel, ylabel, rows, by).draw(ax)
 
     def attribution(
         self,
@@ -86,7 +88,7 @@ class Figures(Plots):
         ax: Axes | None = None,
     ) -> Axes:
         """Draw a heat map of each head's direct logit attribution, or else of each sublayer's."""
-        return draw(attribution_map(self._experiment.folder, run, name, heads), ax)
+        return attribution_map(self._experiment.folder, run, name, heads).draw(ax)
 
     def attention_map(
         self,
@@ -119,7 +121,7 @@ class Figures(Plots):
         highest = float(np.nanmax(later, initial=0)) or 1
         heads = "mean of heads" if head is None else f"head {head}"
         title = f"{literal(str(query_id))}: block {int(weights['block'])}, {heads}"
-        return draw(Grid(title, "Attention weight", cells, highest, "Blues"), ax)
+        return HeatMap(title, "Attention weight", cells, ColourScale("Blues", 0, highest)).draw(ax)
 
     def _attention(
         self, query_id: str | int, run: str | None, block: int, head: int | None
@@ -155,11 +157,21 @@ class Figures(Plots):
         names = (f"Layer of {literal(about[name])}" for name in ("experiment", "other_experiment"))
         cells.index.name, cells.columns.name = names
         title = f"{about['site']}, {about['readout']}, over {about['n_queries']:,} queries"
-        return draw(Grid(title, "Unbiased linear CKA", cells, 1, "magma"), ax)
+        return HeatMap(title, "Unbiased linear CKA", cells, ColourScale("magma", 0, 1)).draw(ax)
 
     def probe(self, result: xr.Dataset, ax: Axes | None = None) -> Axes:
         """Draw what `exp.probe` returned: the score by layer, with its baseline and chance."""
         return probe_curves(result, ax)
+
+    def circuit(
+        self, ax: Axes | None = None, *, n_edges: int = DRAWN_EDGES, method: str = INTEGRATED
+    ) -> Axes:
+        """Draw the stored circuit's top edges as a graph."""
+        return Graph.of(stored_circuit(Results(self._experiment.folder)), n_edges, method).draw(ax)
+
+    def faithfulness(self, ax: Axes | None = None) -> Axes:
+        """Draw how much of the model's behaviour circuits of each size keep, beside random ones."""
+        return Faithfulness.of(stored_circuit(Results(self._experiment.folder))).draw(ax)
 
 
 def _values_of(folder: ExperimentFolder, rows: pd.DataFrame, column: str | None) -> pd.Series:

@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fcdb.errors import NotApplicableError, UsageError
+from fcdb.errors import UsageError
 from fcdb.ingest.options import options_for
-from fcdb.queries import LabelledQuery, LabelledSet, QuerySet, RecordSet
-from fcdb.queries.responses import asking_for_an_option, with_response
+from fcdb.queries import LabelledSet, QuerySet, RecordSet
 from fcdb.store.folder import ExperimentFolder
 from fcdb.studies.continuations import Continuations, stored_continuations
 from fcdb.terminal import Reporter
@@ -36,18 +35,9 @@ class Generation:
         lines = [f"{self.name}: the model's own answers are {shares}."]
         if self.transfer is None:
             return "\n".join([*lines, self.obstacle]).rstrip()
-        rows = self.transfer[self.transfer["readout"] == "answer"]
-        first = rows.iloc[0]
-        lines += [
-            f"AUROC for right against wrong, of the probe trained on {first.train_experiment}:",
-            *(
-                f"  layer {r.layer:>3}  {r.auroc:.3f} ({r.low:.3f} to {r.high:.3f})"
-                for r in rows.itertuples()
-            ),
-            f"Baseline, the answer's log-probability: {first.baseline_auroc:.3f} "
-            f"({first.baseline_low:.3f} to {first.baseline_high:.3f})",
-        ]
-        return "\n".join(lines)
+        from fcdb.studies.forced_completion.free_generation import describe_transfer
+
+        return "\n".join([*lines, *describe_transfer(self.transfer)])
 
     def __repr__(self) -> str:
         return str(self)
@@ -92,7 +82,13 @@ def generate(
     }
     if isinstance(query_set, RecordSet):
         return _continue(db, source, query_set, request, options)
-    return _answer(db, source, query_set, request, options)
+    from fcdb.studies.forced_completion.free_generation import answer_pairs
+
+    _, ask_options, max_new_tokens, forced, quiet = request
+    outcome = answer_pairs(
+        db, source, query_set, options, ask_options, max_new_tokens, forced, quiet
+    )
+    return Generation(options["name"], *outcome)
 
 
 def _continue(
@@ -123,56 +119,3 @@ def _continue(
     n_long = sum(len(tokens) == length for tokens in generated.values())
     counts = {"complete": len(generated) - n_long, "at the length limit": n_long}
     return Generation(folder.name, counts)
-
-
-def _answer(
-    db: "DatabaseHandle",
-    source: "ModelSource",
-    query_set: LabelledSet,
-    request: Request,
-    options: dict[str, Any],
-) -> Generation:
-    from fcdb.studies.forced_completion.free_generation import responses
-
-    _, ask_options, max_new_tokens, forced, quiet = request
-    trainer, checked = None if forced is None else db[forced], options_for(options, None)
-    queries, name = query_set.queries[: checked.limit], options["name"]
-    asked = [asking_for_an_option(query) for query in queries] if ask_options else queries
-    folder = ExperimentFolder(db.path, name)
-    texts = responses(folder, source, asked, checked, max_new_tokens, Reporter(quiet))
-    answered = [
-        replace(
-            with_response(query, text), extras=query.extras | {"max_new_tokens": max_new_tokens}
-        )
-        for query, text in zip(asked, texts, strict=True)
-    ]
-    labels = [query.label for query in answered]
-    kinds = {"correct": True, "incorrect": False, "other": None}
-    counts = {kind: labels.count(label) for kind, label in kinds.items()}
-
-    def ingest(rows: list[LabelledQuery], **changes: Any) -> Any:
-        chosen = replace(query_set, queries=rows)
-        return db.ingest(source, chosen, quiet=quiet, **options | changes)
-
-    if not any(text.strip() for text in texts):
-        return Generation(name, counts, None, "Every response is empty. " + _shortfall(answered))
-    ingest(answered, name=name, join="")
-    if shortfall := _shortfall(answered):
-        return Generation(name, counts, None, shortfall)
-    trainer = trainer or ingest(asked, name=f"{name}-forced", control=False, attention="none")
-    try:
-        return Generation(name, counts, db.transfer(trainer.name, name, quiet=quiet))
-    except NotApplicableError as obstacle:
-        return Generation(name, counts, None, str(obstacle))
-
-
-def _shortfall(answered: list[LabelledQuery]) -> str:
-    from fcdb.studies.forced_completion.cross_experiment import MIN_GENERATED_PER_CLASS as NEEDED
-
-    labels = [query.label for query in answered if query.category != "neutral"]
-    if min(labels.count(True), labels.count(False)) >= NEEDED:
-        return ""
-    return (
-        f"The result is not measurable: it needs {NEEDED} correct and {NEEDED} incorrect answers "
-        "that are not neutral. Use more queries, or --ask-options."
-    )

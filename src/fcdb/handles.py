@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 
 from fcdb.calls import api_call
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
-from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import no_experiments, readable, session
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.folder import (
@@ -27,6 +26,7 @@ from fcdb.store.manifest import Manifest
 from fcdb.store.parquet import OK
 from fcdb.store.results import note_input
 from fcdb.studies import BUILT_IN, ForcedCompletion, Study
+from fcdb.studies.forced_completion.tables import saved_statement
 from fcdb.validation import validated
 
 if TYPE_CHECKING:

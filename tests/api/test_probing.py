@@ -18,7 +18,7 @@ import fcdb
 from fcdb.analysis.directions import find_direction, stored_probe
 from fcdb.analysis.probe_options import ProbeOptions
 from fcdb.analysis.probes.column_probe import ColumnProbe
-from fcdb.report.probe_curves import probe_curves
+from fcdb.report.result_charts import probe_curves
 
 QUICK = dict(permutations=19, quiet=True)
 ODD = 'it\'s "odd" $x$'

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 
 from fcdb import errors
 from fcdb.report.results import Results
-from fcdb.report.sections.patching import ESTIMATES, SECTION
 from fcdb.store.labelled import Labelled
 from fcdb.studies.forced_completion.findings import patches
+from fcdb.studies.forced_completion.report.patching import ESTIMATES, PATCHING_SECTION
 from fcdb.studies.forced_completion.selection import study_selection
 from fcdb.studies.forced_completion.summaries import Source
 
@@ -94,7 +94,9 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
     assert of_the_study() == before and "5 of the 6 queries" in before[0]
 
     results = Results(exp.folder)
-    charts = {part.name: part.chart(results, "answer") for part in SECTION.find_parts(results)}
+    charts = {
+        part.name: part.chart(results, "answer") for part in PATCHING_SECTION.find_parts(results)
+    }
     assert [chart.title.partition(",")[0] for chart in charts.values()] == [
         *("Patching the MLP", "Estimates for keys", "Paths to 2.1:v", "Paths to logits"),
         *("Averaging the MLP", "The top 40 edges", "Circuits on 3 held-out queries"),

@@ -17,15 +17,15 @@ import fcdb
 from fcdb.queries import LabelledQuery, LabelledSet
 from fcdb.queries.responses import with_response
 from fcdb.report import section_views
-from fcdb.report.contents import SECTIONS
 from fcdb.report.query_views import query_views
 from fcdb.report.results import Results
-from fcdb.report.sections import scale
-from fcdb.report.summary import summarise
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import Manifest
 from fcdb.studies import BUILT_IN
 from fcdb.studies.forced_completion.own_answers import generation_geometry
+from fcdb.studies.forced_completion.report.comparisons import SCALE_SECTION
+from fcdb.studies.forced_completion.report.contents import SECTIONS
+from fcdb.studies.forced_completion.study import Pairs
 
 TEXTS = ["The loan is due.", "Take the car to the bank.", "No dose is safe"]
 
@@ -36,7 +36,9 @@ def _quick_figures(monkeypatch):
 
 
 def test_studies_name_sections_that_exist():
-    declared = {name for study in BUILT_IN.values() for name in study.report_sections}
+    declared = {
+        name for study in BUILT_IN.values() for name in getattr(study, "report_sections", ())
+    }
     assert declared == {section.name for section in SECTIONS}
 
 
@@ -113,11 +115,11 @@ def results_with(folder, **findings):
             rows.append((name, readout, verdict, "", 0.9, 0.8, 0.95))
     columns = ["finding", "readout", "verdict", "text", "estimate", "low", "high"]
     results._frames["FROM findings ORDER BY readout"] = pd.DataFrame(rows, columns=columns)
-    return results
+    return Pairs().report_contents(results)
 
 
 def test_the_summary_claims_what_was_seen_and_lists_the_rest(stored):
-    summary = summarise(
+    summary = (
         results_with(
             ExperimentFolder(stored.path, "tiny"),
             knowledge=["seen"],
@@ -128,7 +130,7 @@ def test_the_summary_claims_what_was_seen_and_lists_the_rest(stored):
             patching=["inconclusive", "not computed"],
             isometry=["descriptive", "descriptive"],
         )
-    )
+    ).summary()
     knows, rejects, probe, *lists = summary.found
     assert knows.startswith("The model knows") and "90% (80% to 95%)" in knows
     assert "unrelated word" in rejects and "may only be surprised" in " ".join(summary.trust)
@@ -158,10 +160,10 @@ def test_one_long_query_pads_no_other(db):
     peaks = []
     for name, queries in (("short", rows), ("long", [*rows, long])):
         db.ingest(model, queries, tokenizer=tokenizer, name=name, attention="readout", quiet=True)
-        results = Results(ExperimentFolder(db.path, name))
-        query_views(results)  # So that imports and caches are not counted.
+        report = Pairs().report_contents(Results(ExperimentFolder(db.path, name)))
+        query_views(report)  # So that imports and caches are not counted.
         tracemalloc.start()
-        view = query_views(results)
+        view = query_views(report)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert len(view["queries"]) == 65 and peaks[1] < 2 * peaks[0]
@@ -173,7 +175,7 @@ def test_models_are_compared_with_those_on_the_page_alone(copy):
         file = shutil.copytree(copy.path / "tiny", copy.path / name) / "manifest.json"
         file.write_bytes(replace(Manifest.read(file), model=model).to_json())
     folders, files = [ExperimentFolder(copy.path, name) for name in ("small", "large")], {}
-    section_views.section_view(scale.SECTION, [Results(f, folders) for f in folders], files)
+    section_views.section_view(SCALE_SECTION, [Results(f, folders) for f in folders], files)
     drawn = pd.read_csv(io.StringIO(files["figures/scale.csv"]))
     assert drawn.label.tolist() == ["one 1M", "one 2B"]
     sigma = copy["tiny"].saved("table3").df().set_index("readout").sigma["answer"]

@@ -10,10 +10,10 @@ from PIL import Image
 
 from fcdb.report.charts import Curves, series
 from fcdb.report.exports import to_csv, to_latex
-from fcdb.report.paper_tables import TABLE_5, TABLES
-from fcdb.report.rendering import render
+from fcdb.report.section_views import render
 from fcdb.report.table_layout import Body
 from fcdb.studies.forced_completion.findings.finding import PAPER_ATTENTION_GAPS
+from fcdb.studies.forced_completion.report.published import TABLE_5, TABLES
 
 
 def test_csv_keeps_numbers_and_disarms_formulas():

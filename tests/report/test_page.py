@@ -15,10 +15,10 @@ from reports import embedded, first_screen, page_text
 
 import fcdb
 from fcdb.queries import builtin_queries
-from fcdb.report import rendering, results
-from fcdb.report.contents import CLAIMS
+from fcdb.report import results, section_views
 from fcdb.report.parts import Table
 from fcdb.studies.forced_completion.findings.questions import QUESTIONS
+from fcdb.studies.forced_completion.report.contents import CLAIMS
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +50,7 @@ def db(tmp_path_factory, llama_folder):
 def page(db):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(results, "MAX_SAMPLED_QUERIES", 44)
-        patch.setattr(rendering, "PRINT_DPI", 20)
+        patch.setattr(section_views, "PRINT_DPI", 20)
         return db.report()
 
 
@@ -156,7 +156,7 @@ def test_a_report_never_overwrites_a_users_file(db, page, tmp_path):
 def test_a_probe_of_an_experiment_that_was_deleted_by_hand_is_left_out(db, tmp_path):
     shutil.copytree(db.path, tmp_path / "db", ignore=lambda *_: ["full", "report"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rendering, "PRINT_DPI", 20)
+        patch.setattr(section_views, "PRINT_DPI", 20)
         page = fcdb.open(tmp_path / "db").report()
     assert "delete raw/results/cross_transfer/ITS_NAME.parquet" in page_text(page)
     texts = (file.read_text() for file in page.parent.rglob("*.*") if file.suffix != ".png")

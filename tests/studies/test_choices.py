@@ -10,7 +10,7 @@ from scipy import stats
 import fcdb
 from fcdb.errors import FcdbError
 from fcdb.queries import LabelledQuery
-from fcdb.studies.choices.study import draw_pair
+from fcdb.studies.forced_completion.choices import draw_pair
 
 ROWS = [
     dict(id="many", prompt="Pick the", choices=[*"abcdefghijk", "dose of it"], answer=11),

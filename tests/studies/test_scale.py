@@ -4,7 +4,7 @@ import duckdb
 import pandas as pd
 import pytest
 
-from fcdb.queries.saved import saved_statement
+from fcdb.studies.forced_completion.tables import saved_statement
 
 # Each experiment's model, its lowest kappa, whether it knows the answers, and its prompt.
 EXPERIMENTS = {

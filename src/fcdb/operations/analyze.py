@@ -92,9 +92,11 @@ def report(
     """
     chosen = db.select([experiments] if isinstance(experiments, str) else experiments)
     from fcdb.report.page import write_report
+    from fcdb.report.results import Results
     from fcdb.store.folder import REPORT
     from fcdb.store.locations import local_path
 
-    folders = list(dict.fromkeys(exp.folder for exp in chosen))
+    studies = {exp.folder: exp.study() for exp in chosen}
+    reports = [study.report_contents(Results(f, list(studies))) for f, study in studies.items()]
     folder = local_path(out, "a report") if out else db.path / REPORT
-    return write_report(folders, folder, Reporter(quiet))
+    return write_report(reports, folder, Reporter(quiet))

@@ -101,7 +101,7 @@ def show(exp: "ExperimentHandle", query_id: str | int, readout: Readout = None) 
     from fcdb.display import show_query
 
     readout = readout or exp._view().default_readout()
-    return "\n".join(show_query(exp._query(query_id), exp.load_lens(), readout))
+    return "\n".join(show_query(exp._query(query_id), exp.load_lens(), readout, exp.study()))
 
 
 @operation()
@@ -154,8 +154,8 @@ def _sql(
     verbatim
         In CSV, put no apostrophe before text that a spreadsheet would run as a formula.
     """
-    from fcdb.queries.saved import saved_statement, saved_statements
     from fcdb.store.catalog import session
+    from fcdb.studies.forced_completion.tables import saved_statement, saved_statements
 
     if [statement is not None, saved is not None, listing].count(True) != 1:
         raise UsageError("Give one of a statement, --saved NAME and --list.")

@@ -102,7 +102,7 @@ def top(
     """
     from fcdb.analysis import token_search as search
     from fcdb.analysis.directions import names_feature
-    from fcdb.report.highlights import TopTokens
+    from fcdb.display import TopTokens
 
     ranking, attrs = search.Ranking(k, lowest, one_per_query), {}
     if names_feature(direction) and unit is None:
@@ -118,7 +118,7 @@ def top(
 
 @command(top, "top", ["experiment", "direction"])
 def _top(exp: "ExperimentHandle", call: Callable[..., Any], output: RowFormat = "table") -> None:
-    from fcdb.report.highlights import in_reverse_video
+    from fcdb.display import in_reverse_video
 
     rows = call(exp)
     if output == "table" and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator
 
 from fcdb.report.style import (
@@ -18,7 +19,6 @@ from fcdb.report.style import (
     FONT_POINTS,
     GREY,
     LEGEND_ROW_HEIGHT,
-    PALETTE,
     PLOT_HEIGHT,
     UNDEFINED,
     WHITE,
@@ -31,7 +31,8 @@ DEPTH = "Depth (0 = embedding, 1 = last layer)"
 BAND_OPACITY = 0.2
 MAX_LEGEND_CHARACTERS = 40
 MAX_NUMBERED_CELLS = 36
-MAX_TICKS = 10
+# The most labels on one axis of a heat map.
+MAX_TICKS, MAX_TOKEN_TICKS, MAX_LARGE_TICKS = 10, 40, 64
 # A scale that shrank to fit would paint noise in the strongest colours.
 MIN_COLOUR_REACH = 0.25
 
@@ -56,9 +57,15 @@ class Chart(ABC):
         """Return the chart with a title that says where it was read."""
         return replace(self, title=f"{self.title} {place}")
 
-    def draw(self, ax: Axes) -> Axes:
+    def draw(self, ax: Axes | None = None) -> Axes:
+        """Draw the chart on `ax`, or on new axes of the chart's own size, and return the axes."""
+        if ax is None:
+            from matplotlib import pyplot
+
+            ax = pyplot.subplots(figsize=self.size, layout="constrained")[1]
         self._draw(ax)
-        ax.set_title(self.title, fontsize=FONT_POINTS, y=1)  # Without `y`, it is measured for.
+        # Giving `y` spares matplotlib from measuring where the title fits.
+        ax.set_title(self.title, fontsize=FONT_POINTS, y=1)
         ax.spines[["top", "right"]].set_visible(False)
         return ax
 
@@ -185,74 +192,105 @@ class Intervals(Chart):
         legend_below(ax, [dots, marks], ["measured", self.reference_label])
 
 
+class ColourScale(NamedTuple):
+    """The matplotlib colour map of a heat map, and the values at its two ends."""
+
+    colours: str
+    low: float
+    high: float
+    centre: float | None = None
+    """The value that means no effect, if the scale diverges."""
+
+
 @dataclass(frozen=True, eq=False)
 class HeatMap(Chart):
-    """Blue above `centre` and red below it. An undefined cell is grey."""
+    """A matrix of coloured cells, in which an undefined cell is grey.
+
+    With a diverging scale it has the size of the report's other figures. With any other scale it
+    grows, so that each row and column can be labelled.
+    """
 
     quantity: str
-    rows: pd.DataFrame
-    """The first three columns are a cell's row, its column and its value."""
-    xlabel: str
-    ylabel: str
-    centre: float = 0.0
+    """The label of the colour bar."""
+    cells: pd.DataFrame
+    """The matrix. The names of its index and its columns label the axes."""
+    scale: ColourScale
+    rows: pd.DataFrame | None = None
+    """The table that the matrix was pivoted from, which `numbers` returns if it is given."""
+    tokens: Sequence[str] = ()
+    """If the matrix has a row for each position, the token to show beside each position."""
+
+    @classmethod
+    def diverging(
+        cls,
+        title: str,
+        quantity: str,
+        rows: pd.DataFrame,
+        xlabel: str,
+        ylabel: str,
+        centre: float = 0.0,
+        tokens: Sequence[str] = (),
+    ) -> Self:
+        """Return a map that is blue above `centre` and red below it.
+
+        The first three columns of `rows` are each cell's row, column and value.
+        """
+        down, across, value = rows.columns[:3]
+        cells = rows.pivot(index=down, columns=across, values=value)
+        values = cells.to_numpy(float)
+        reach = np.abs(values - centre)[np.isfinite(values)].max(initial=MIN_COLOUR_REACH)
+        scale = ColourScale("RdBu", centre - reach, centre + reach, centre)
+        cells = cells.rename_axis(index=ylabel, columns=xlabel)
+        return cls(title, quantity, cells, scale, rows, tokens)
 
     def numbers(self) -> pd.DataFrame:
-        return self.rows
+        return self.cells if self.rows is None else self.rows
+
+    @property
+    def size(self) -> tuple[float, float]:
+        if self.scale.centre is None:
+            n_rows, n_columns = (min(max(n, 14), MAX_LARGE_TICKS) for n in self.cells.shape)
+            return 2.8 + 0.16 * n_columns, 1.8 + 0.16 * n_rows
+        return FIGURE_WIDTH, max(PLOT_HEIGHT, 0.9 + 0.17 * min(len(self.tokens), MAX_TOKEN_TICKS))
 
     def _draw(self, ax: Axes) -> None:
-        down, across, value = self.rows.columns[:3]
-        grid = self.rows.pivot(index=down, columns=across, values=value)
-        values = grid.to_numpy(float)
-        reach = np.abs(values - self.centre)[np.isfinite(values)].max(initial=MIN_COLOUR_REACH)
-        low, high = self.centre - reach, self.centre + reach
-        image = ax.imshow(values, "RdBu", aspect="auto", interpolation="none", vmin=low, vmax=high)
-        ax.set(facecolor=UNDEFINED, xlabel=self.xlabel, ylabel=self.ylabel)
-        scale = ax.inset_axes((1.04, 0, 0.05, 1))
-        ax.figure.colorbar(
-            image, cax=scale, label=self.quantity, ticks=[low, self.centre, high], format="%.2f"
-        )
-        for axis, labels, most in ((ax.xaxis, grid.columns, 6), (ax.yaxis, grid.index, MAX_TICKS)):
-            is_text = isinstance(labels[0], str)
-            step = -(-len(labels) // (MAX_TICKS if is_text else most))
-            texts = [literal(label, 14) if is_text else f"{label:.0f}" for label in labels[::step]]
-            axis.set_ticks(range(0, len(labels), step), texts)
-        if isinstance(grid.columns[0], str) and sum(map(len, grid.columns)) > 20:
+        values, down, across = self.cells.to_numpy(float), self.cells.index, self.cells.columns
+        colours, low, high, centre = self.scale
+        image = ax.imshow(values, colours, aspect="auto", interpolation="none", vmin=low, vmax=high)
+        ax.set(facecolor=UNDEFINED, xlabel=across.name, ylabel=down.name)
+        has_text_columns = isinstance(across[0], str)
+        if centre is None:
+            extend = "max" if (values > high + 1e-6).any() else "neither"
+            ax.figure.colorbar(image, ax=ax, label=self.quantity, extend=extend)
+            _set_ticks(ax.xaxis, across, MAX_LARGE_TICKS, 13, 16)
+            _set_ticks(ax.yaxis, down, MAX_LARGE_TICKS, 13, 16)
+            ax.tick_params(labelsize=8)
+            ax.tick_params("x", labelrotation=90 if has_text_columns else 0)
+            return
+        bar = ax.inset_axes((1.04, 0, 0.05, 1))
+        ticks = [low, centre, high]
+        ax.figure.colorbar(image, cax=bar, label=self.quantity, ticks=ticks, format="%.2f")
+        _set_ticks(ax.xaxis, across, MAX_TICKS, 6, 14)
+        _set_ticks(ax.yaxis, down, MAX_TICKS, MAX_TICKS, 14)
+        if self.tokens:
+            step = -(-len(down) // MAX_TOKEN_TICKS)
+            labels = [f"{literal(t, 16)} {n:.0f}" for t, n in zip(self.tokens, down, strict=True)]
+            ax.set_yticks(range(0, len(down), step), labels[::step])
+        if has_text_columns and sum(map(len, across)) > 20:
             for label in ax.get_xticklabels():
                 label.set(rotation=35, ha="right", rotation_mode="anchor")
         if values.size <= MAX_NUMBERED_CELLS and values.shape[1] <= 5:
             for (row, column), cell in np.ndenumerate(values):
                 if np.isfinite(cell):
-                    colour = WHITE if abs(cell - self.centre) > 0.6 * reach else BLACK
+                    colour = WHITE if abs(cell - centre) > 0.6 * (high - centre) else BLACK
                     ax.text(column, row, f"{cell:.2f}", ha="center", va="center", color=colour)
 
 
-@dataclass(frozen=True, eq=False)
-class Fan(Chart):
-    """Pairs of arrows from one point, with a ring for each pair."""
-
-    rows: pd.DataFrame
-    """`depth`, `degrees` with its `low` and `high`, and `length_ratio`."""
-
-    def numbers(self) -> pd.DataFrame:
-        return self.rows
-
-    @property
-    def size(self) -> tuple[float, float]:
-        return FIGURE_WIDTH, PLOT_HEIGHT + 2 * LEGEND_ROW_HEIGHT
-
-    def _draw(self, ax: Axes) -> None:
-        handles: list[Artist] = []
-        for ring, (row, colour) in enumerate(zip(self.rows.itertuples(), PALETTE, strict=False), 1):
-            half, *bounds = np.radians([row.degrees, row.low, row.high]) / 2
-            arc = np.linspace(-half, half, 20)
-            ax.plot(ring * np.cos(arc), ring * np.sin(arc), ":", color=colour, lw=1)
-            for sign, length, style in ((-1, ring, "--o"), (1, ring * row.length_ratio, "-o")):
-                x, y = length * np.cos([half, *bounds]), sign * length * np.sin([half, *bounds])
-                [line] = ax.plot([0, x[0]], [0, y[0]], style, color=colour, markevery=[1], ms=4)
-                ax.fill([0, *x[1:]], [0, *y[1:]], color=colour, alpha=BAND_OPACITY, lw=0)
-            handles.append(line)
-        ax.set_aspect("equal", adjustable="datalim")
-        ax.set(xlabel="The direction that both share", ylabel="← wrong answer | right answer →")
-        ax.set(xticks=[], yticks=[])
-        labels = [f"depth {row.depth:.2f}: {row.degrees:.0f}°" for row in self.rows.itertuples()]
-        legend_below(ax, handles, labels)
+def _set_ticks(
+    axis: Axis, labels: pd.Index, max_texts: int, max_numbers: int, max_characters: int
+) -> None:
+    """Label evenly spaced cells on one axis of a heat map. Labels are texts or whole numbers."""
+    is_text = isinstance(labels[0], str)
+    step = -(-len(labels) // (max_texts if is_text else max_numbers))
+    texts = [literal(x, max_characters) if is_text else f"{x:.0f}" for x in labels[::step]]
+    axis.set_ticks(range(0, len(labels), step), texts)

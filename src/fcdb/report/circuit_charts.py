@@ -15,7 +15,8 @@ from matplotlib.lines import Line2D
 from fcdb.errors import UsageError
 from fcdb.patching.circuit_tables import ATTRIBUTION, INTEGRATED, RANDOM, Circuit
 from fcdb.patching.options import DRAWN_EDGES
-from fcdb.report.charts import Chart, Curves, HeatMap, Series
+from fcdb.report.charts import Chart, Curves, Series
+from fcdb.report.results import Results
 from fcdb.report.style import (
     BLACK,
     BLUE,
@@ -23,39 +24,19 @@ from fcdb.report.style import (
     GREEN,
     GREY,
     ORANGE,
-    PLOT_HEIGHT,
     VERMILLION,
     WHITE,
-    literal,
 )
 from fcdb.store.lens import Values
 
 MAX_DRAWN_EDGES = 500
-MAX_TOKEN_LABELS = 40
-TOKEN_HEIGHT, ROW_HEIGHT = 0.17, 0.36
+ROW_HEIGHT = 0.36
 FORMATS = (".png", ".svg", ".pdf")
 _INPUTS = {"q": ("query", ORANGE), "k": ("key", GREEN), "v": ("value", BLUE), "": ("other", GREY)}
 # How far an edge may bulge, and a node's half width and height, in the graph's units.
 _BENDS = np.array([0, *(sign * 0.035 * n for n in range(1, 8) for sign in (1, -1))])
 _NODE_REACH = (0.06, 0.38)
 _METHODS = {INTEGRATED: BLUE, ATTRIBUTION: VERMILLION, RANDOM: GREY}
-
-
-@dataclass(frozen=True, eq=False)
-class TokenMap(HeatMap):
-    """A heat map whose rows are positions. `rows` names the `token` at each."""
-
-    @property
-    def size(self) -> tuple[float, float]:
-        n_labels = min(self.rows["position"].nunique(), MAX_TOKEN_LABELS)
-        return FIGURE_WIDTH, max(PLOT_HEIGHT, 0.9 + TOKEN_HEIGHT * n_labels)
-
-    def _draw(self, ax: Axes) -> None:
-        super()._draw(ax)
-        tokens = self.rows.groupby("position")["token"].first()
-        step = -(-len(tokens) // MAX_TOKEN_LABELS)
-        labels = [f"{literal(text, 16)} {at:.0f}" for at, text in tokens.iloc[::step].items()]
-        ax.set_yticks(range(0, len(tokens), step), labels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,3 +172,10 @@ def save_figure(circuit: Circuit, file: Path, n_edges: int = DRAWN_EDGES) -> Non
     graph.draw(left)
     curves.draw(right).set_box_aspect(0.8)
     figure.savefig(file, dpi=150)
+
+
+def stored_circuit(results: Results) -> Circuit:
+    """Return the circuit, with the warning that SQL gives if the experiment has grown since."""
+    circuit = Circuit.read(results.folder)
+    results.sql("FROM faithfulness LIMIT 0")
+    return circuit

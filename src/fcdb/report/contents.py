@@ -1,53 +1,172 @@
-"""The report's sections in order, and which of them an experiment gets."""
+"""What the report says about one experiment. A study subclasses this to add its own results."""
 
-from fcdb.report.parts import Section
-from fcdb.report.results import Results
-from fcdb.report.sections import (
-    attention,
-    capture,
-    categories,
-    choices,
-    commitment,
-    generation,
-    geometry,
-    knowledge,
-    known,
-    own_tables,
-    patching,
-    probes,
-    rejection,
-    scale,
-    transfer,
-)
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any, ClassVar, NamedTuple, Self
 
-SECTIONS = (
-    choices.SECTION,
-    knowledge.SECTION,
-    rejection.SECTION,
-    probes.SECTION,
-    transfer.SECTION,
-    transfer.ACROSS_SECTION,
-    generation.SECTION,
-    attention.SECTION,
-    patching.SECTION,
-    geometry.SECTION,
-    commitment.SECTION,
-    categories.SECTION,
-    known.SECTION,
-    scale.SECTION,
-    capture.SECTION,
-    own_tables.SECTION,
-)
-CLAIMS = {claim.finding: (section, claim) for section in SECTIONS for claim in section.claims}
+from fcdb.report.parts import Findings, Opening, Section
+from fcdb.report.results import MissingResultError, Results
+from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
+from fcdb.store.model_record import ModelRecord
+from fcdb.store.results import read_provenance, renewal_commands, result_state
+
+_MODEL_WRITTEN = "which a language model wrote and no expert has checked"
+_SETS = {
+    "builtin:facts": f"They are fcdb's set of plain facts, {_MODEL_WRITTEN}.",
+    "builtin:constraints": "They are fcdb's set on finance, medicine and transport, "
+    f"{_MODEL_WRITTEN}. It is not the paper's.",
+}
+_UNKNOWN_SET = "Whether a person or a model wrote them is not recorded."
+_NOTHING = "Nothing could be tested on these data. The notes below say why."
+# A sweep here is a row of the table of strongest sites.
+_SWEEPS_BY_SIZE = """
+    SELECT n_queries, count(*) AS n_sweeps FROM (
+        SELECT count(DISTINCT query_id) AS n_queries FROM patching
+        WHERE NOT self_test AND sweep NOT LIKE 'checked%' GROUP BY sweep, variant, readout
+    ) GROUP BY n_queries ORDER BY n_queries DESC
+"""
 
 
-def sections_of(results: Results) -> list[Section]:
-    """Return those that its study declares, and that what it stores can support.
+class Summary(NamedTuple):
+    """One experiment's box at the top of the page."""
 
-    If some of them need states that were not stored, it is told what was.
+    name: str
+    ran: str
+    """A description of the model and the data."""
+    template: str | None
+    """The text of the prompt template, if one was used."""
+    found: list[str]
+    """Sentences on the main results."""
+    warnings: list[str]
+    trust: list[str]
+    """Sentences on the limits of the results."""
+    notes: list[str]
+    """The notes that the analyses stored, such as why a test did not apply."""
+
+
+class ExperimentReport:
+    """The sections and the summary that one experiment contributes to the report.
+
+    This class describes what is stored. A study with results of its own returns a subclass from
+    `Study.report_contents`.
     """
-    declared = [section for section in SECTIONS if section.name in results.study.report_sections]
-    if not results.folder.manifest.has_every_state:
-        possible = {section.name for section in declared if not section.needs_every_state}
-        declared = [s for s in SECTIONS if s.name in possible or s is capture.SECTION]
-    return [s for s in declared if s.shown_with is None or results.has(s.shown_with)]
+
+    study_sections: ClassVar[Sequence[Section]] = ()
+    """All the sections that the study can add, in the order of the page."""
+    mixed_opening: ClassVar[Opening | None] = None
+    """The page's opening if its experiments would otherwise have different ones."""
+
+    def __init__(self, results: Results, row_noun: str, study_columns: Sequence[str]) -> None:
+        self.results, self.row_noun, self.study_columns = results, row_noun, study_columns
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        """The sections that apply to this experiment."""
+        return [CAPTURE_SECTION, OWN_TABLES_SECTION]
+
+    @classmethod
+    def findings(cls, reports: Sequence[Self]) -> Findings:
+        """Return the study's findings on all of its experiments that the page shows."""
+        return Findings()
+
+    def side_runs(self) -> Mapping[str, str | None]:
+        """Return a label for each run that gets no attention map, or None to hide the run."""
+        return {}
+
+    def kappa_curves(self, query_ids: Sequence[str]) -> dict[str, Any]:
+        """Return the curves of κ that are drawn beside a query, by query, readout and run."""
+        return {}
+
+    def summary(self) -> Summary:
+        """Return the experiment's box at the top of the page."""
+        folder = self.results.folder
+        records = filter(None, (read_provenance(folder, table) for table in self.results.tables))
+        before, after = folder.manifest.frame
+        return Summary(
+            self.results.name,
+            self._setup(),
+            f"{before}⟨text⟩{after}" if before or after else None,
+            [*self._section_sentences(), *self._conclusions()] or [_NOTHING],
+            list(self._warnings()),
+            [*self._statistical_caveats(), *self._data_caveats()],
+            list(dict.fromkeys(note for record in records for note in record.notes)),
+        )
+
+    def _setup(self) -> str:
+        """Return the sentences that name the model, the data and the template."""
+        manifest, n_stored = self.results.folder.manifest, self.results.facts["n_stored"]
+        template = "in the template below" if any(manifest.frame) else "with no template"
+        if manifest.settings.template == "chat":
+            template = "in the model's chat template"
+        source = _SETS.get(manifest.query_set or "", _UNKNOWN_SET)
+        return (
+            f"{_model_name(self.results)} ({manifest.settings.dtype}), on {n_stored:,} "
+            f"{self.row_noun}, {template}. {source}"
+        )
+
+    def _section_sentences(self) -> Iterator[str]:
+        """Yield each section's summary, and then one command to run if results are missing."""
+        try:
+            for section in self.sections:
+                yield from section.summary(self.results)
+        except MissingResultError as missing:
+            yield str(missing)
+        else:
+            yield from self._next_steps()
+
+    def _next_steps(self) -> Iterator[str]:
+        """Yield advice on the commands that would compute the study's missing findings."""
+        yield from ()
+
+    def _conclusions(self) -> Iterator[str]:
+        """Yield the summary's sentences on the study's findings."""
+        yield from ()
+
+    def _warnings(self) -> Iterator[str]:
+        """Yield a warning if results are stale, and one if the ingest is unfinished."""
+        folder, facts, tables = self.results.folder, self.results.facts, self.results.tables
+        if outdated := [table for table in tables if result_state(folder, table) != "current"]:
+            yield f"Some results are out of date. {renewal_commands(folder, outdated)}"
+        if n_waiting := facts["n_queries"] - facts["n_stored"] - facts["n_skipped"]:
+            yield (
+                f"The run is unfinished: {n_waiting:,} of {facts['n_queries']:,} are not stored "
+                "yet. Run the same ingest again to finish it."
+            )
+
+    def _statistical_caveats(self) -> Iterator[str]:
+        """Yield sentences on how to interpret the study's tests and intervals."""
+        yield "No claim is tested here."
+
+    def _data_caveats(self) -> Iterator[str]:
+        """Yield sentences on queries that were left out or cut, and on changes to the model."""
+        folder, facts = self.results.folder, self.results.facts
+        if self.results.has("patching"):
+            yield from _patch_coverage(self.results)
+        if facts["n_skipped"]:
+            yield f"Another {facts['n_skipped']:,} could not be run."
+        if limit := folder.manifest.settings.max_tokens:
+            yield f"Texts were cut to {limit:,} tokens."
+        if (record := ModelRecord.read(folder)) and (record.fingerprint.edits or record.adapters):
+            yield "The model was changed by hooks or adapters, so it is not the one of that name."
+
+
+def _model_name(results: Results) -> str:
+    """A report is shared, and an old manifest may hold a path of its author's machine."""
+    model = results.folder.manifest.model
+    paths = (PurePosixPath(model), PureWindowsPath(model))
+    return next((path.name for path in paths if path.is_absolute()), model.removeprefix("./"))
+
+
+def _patch_coverage(results: Results) -> Iterator[str]:
+    """Yield a sentence that counts each sweep's queries, unless every sweep has them all."""
+    sizes, n_stored = results.sql(_SWEEPS_BY_SIZE), results.facts["n_stored"]
+    if not (sizes["n_queries"] < n_stored).any():
+        return
+    (most, n_largest), *others = sizes.to_numpy().tolist()
+    text = f"Patching, which tests single parts, covers {most:,} of the {n_stored:,} queries"
+    if others:
+        counts = [f"{text} in {n_largest} of its {sizes['n_sweeps'].sum()} sweeps"]
+        counts += [f"{n_queries:,} queries in {n_sweeps} more" for n_queries, n_sweeps in others]
+        text = f"{', '.join(counts[:-1])}, and {counts[-1]}"
+    yield f"{text}."

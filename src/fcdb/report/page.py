@@ -8,59 +8,47 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from fcdb.report.contents import SECTIONS, sections_of
-from fcdb.report.exports import NO_VALUE, to_csv, to_latex
-from fcdb.report.parts import PAPER, PLACES, Opening, Section
+from fcdb.report.contents import ExperimentReport
+from fcdb.report.exports import NO_VALUE
+from fcdb.report.parts import PLACES, Findings, Opening
 from fcdb.report.query_views import query_views
-from fcdb.report.rendering import PRINT_DPI, dark_rules
-from fcdb.report.results import Results
-from fcdb.report.section_views import Files, section_view
-from fcdb.report.summary import summarise
-from fcdb.report.table_layout import Body, pieces
-from fcdb.report.verdicts import MEANINGS, FindingView, finding_views, findings_frame
-from fcdb.store.folder import ExperimentFolder
+from fcdb.report.section_views import PRINT_DPI, Files, dark_rules, section_view
+from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
+from fcdb.report.table_layout import pieces
 from fcdb.store.locations import Location
 from fcdb.store.report_files import PAGE, experiment_label, write_report_files
 from fcdb.terminal import Reporter
 
-READ_AT = {"answer": "start", "end": "end"}
-MIXED_OPENING = Opening(
-    "Experiments on language models' internal states",
-    "fcdb ran a model on each set of texts below, and stored its internal states. Where there are "
-    f"right and wrong answers, it compares them by a method that extends {PAPER}.",
-)
-
 
 def write_report(
-    folders: Sequence[ExperimentFolder], out: Location, reporter: Reporter
+    reports: Sequence[ExperimentReport], out: Location, reporter: Reporter
 ) -> Location:
-    """Write one page on these experiments into the folder `out`, and return its path."""
-    of_each = [Results(folder, folders) for folder in folders]
-    everything = {results: sections_of(results) for results in of_each}
+    """Write one page on several experiments into the folder `out`, and return the page's path."""
+    study_sections = dict.fromkeys(s for report in reports for s in report.study_sections)
+    outline = [*study_sections, CAPTURE_SECTION, OWN_TABLES_SECTION]
     files: Files = {}
     views, queries = [], []
-    with reporter.progress("Report", len(SECTIONS) + len(everything)) as advance:
-        for section in SECTIONS:
-            having = [results for results, own in everything.items() if section in own]
+    with reporter.progress("Report", len(outline) + len(reports)) as advance:
+        for section in outline:
+            having = [report.results for report in reports if section in report.sections]
             views.append(section_view(section, having, files))
             advance(1)
-        for results in everything:
-            queries.append(query_views(results))
+        for report in reports:
+            queries.append(query_views(report))
             advance(1)
     sections = [view for view in views if view.is_shown]
-    findings = finding_views(of_each)
-    files |= _findings_files(findings)
-    verdicts = set(findings_frame(findings).get("verdict", ()))
+    findings = _findings(reports)
+    files.update(findings.files)
     context = {
-        "opening": _opening(list(everything.values())),
-        "labels": [experiment_label(folder) for folder in folders],
-        "summaries": [summarise(results) for results in everything],
-        "findings": findings,
-        "meanings": {verdict: text for verdict, text in MEANINGS.items() if verdict in verdicts},
+        "opening": _opening(reports),
+        "labels": [experiment_label(report.results.folder) for report in reports],
+        "summaries": [report.summary() for report in reports],
+        "findings": findings.views,
+        "meanings": findings.meanings,
         "sections": sections,
         "has_switch": any(view.depends_on_readout for view in sections),
         "queries": queries,
-        # The page holds its tables' files too, so that it can be sent alone.
+        # The page embeds its tables' files too, so that it can be sent without its folder.
         "downloads": {
             name: text for name, text in files.items() if name.endswith((".csv", ".tex"))
         },
@@ -70,32 +58,23 @@ def write_report(
     return out / PAGE
 
 
-def _opening(sections: list[list[Section]]) -> Opening:
-    """Return the opening of the experiments' first section, if they have the same one."""
-    openings = {next(section.opening for section in own if section.opening) for own in sections}
-    return openings.pop() if len(openings) == 1 else MIXED_OPENING
+def _opening(reports: Sequence[ExperimentReport]) -> Opening:
+    """Return the opening of the experiments' first section, or a wider one if those differ."""
+    first, *others = (next(s.opening for s in report.sections if s.opening) for report in reports)
+    if all(opening == first for opening in others):
+        return first
+    return next((report.mixed_opening for report in reports if report.mixed_opening), first)
 
 
-def _findings_files(findings: list[FindingView]) -> Files:
-    if not findings:
-        return {}
-    bodies = [
-        Body(
-            f"{view.question} Estimate: {view.claim.quantity}.",
-            [
-                [name, READ_AT[readout], finding.verdict, view.estimate(finding)]
-                for name, by_readout in view.answers.items()
-                for readout, finding in by_readout.items()
-            ],
-        )
-        for view in findings
-    ]
-    header = ("Experiment", "Read at", "Verdict", "Estimate")
-    note = "States are read at the answer's start or at its end. Ranges are 95% intervals."
-    return {
-        "tables/findings.csv": to_csv(findings_frame(findings)),
-        "tables/findings.tex": to_latex("Findings", note, header, *bodies),
-    }
+def _findings(reports: Sequence[ExperimentReport]) -> Findings:
+    """Return the findings of all the studies on the page."""
+    kinds = dict.fromkeys(type(report) for report in reports)
+    by_study = [kind.findings([r for r in reports if type(r) is kind]) for kind in kinds]
+    return Findings(
+        [view for findings in by_study for view in findings.views],
+        {verdict: text for findings in by_study for verdict, text in findings.meanings.items()},
+        {path: text for findings in by_study for path, text in findings.files.items()},
+    )
 
 
 def _with_code(text: str) -> Markup:

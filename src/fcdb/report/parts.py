@@ -9,14 +9,10 @@ import pandas as pd
 from fcdb.report.charts import Chart
 from fcdb.report.exports import Cells
 from fcdb.report.results import Results
-from fcdb.studies.forced_completion.tables import READOUTS
 
-PAPER = (
-    "Marín's [How Transformers Reject Wrong Answers](https://arxiv.org/abs/2603.13259) "
-    "(“the paper”)"
-)
-DESCRIBED_ONLY = "Only described, since a model with random weights can show it too."
+# The readouts between which the page can switch.
 PLACES = {"answer": "at the answer's start", "end": "at the answer's end"}
+READOUTS = tuple(PLACES)
 
 
 @dataclass(frozen=True)
@@ -56,24 +52,6 @@ class Table:
         return [[cell.strip() for cell in line.split("|")] for line in lines]
 
 
-class Claim(NamedTuple):
-    """How the page words one row of the `findings` table."""
-
-    finding: str
-    quantity: str
-    """What its estimate measures."""
-    rule: str
-    """What decides its verdict."""
-    topic: str = ""
-    """Its name in the summary's lists, for a verdict that has no sentence."""
-    sentences: Mapping[str, str] = {}
-    """The summary's sentence for some verdicts. `{}` stands for the estimate and its interval."""
-    form: str = ".2f"
-    """The format of its estimate."""
-    caveat: str = ""
-    """What the summary adds when it claims this finding."""
-
-
 class Opening(NamedTuple):
     """The page's heading and first paragraph."""
 
@@ -85,7 +63,7 @@ Part = Figure | Table
 ONE_READOUT = READOUTS[:1]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Section:
     name: str
     """Studies ask for it by this name, in `report_sections`."""
@@ -94,10 +72,39 @@ class Section:
     parts: Sequence[Part] = ()
     find_parts: Callable[[Results], Iterable[Part]] = lambda _: ()
     """Those that depend on what has been stored. They come before `parts`."""
-    claims: Sequence[Claim] = ()
     summary: Callable[[Results], Iterable[str]] = lambda _: ()
     """Sentences for the summary, in a section that has no claims."""
     opening: Opening | None = None
-    needs_every_state: bool = True
-    shown_with: str | None = None
-    """A result table without which an experiment does not get the section."""
+
+
+class VerdictView(NamedTuple):
+    """The answer to one question, for one experiment and readout."""
+
+    verdict: str
+    text: str
+    estimate: str
+    """The estimate and its interval, formatted."""
+
+
+class FindingView(NamedTuple):
+    """One question that a study tests, with each experiment's answer to it."""
+
+    question: str
+    rule: str
+    """The criterion that decides the verdict."""
+    quantity: str
+    """The name of the quantity that is estimated."""
+    section: str
+    """The name of the section that explains the question."""
+    answers: dict[str, dict[str, VerdictView]]
+    """The answers by experiment and then by readout."""
+
+
+class Findings(NamedTuple):
+    """The list of findings near the top of the page, which covers all its experiments."""
+
+    views: Sequence[FindingView] = ()
+    meanings: Mapping[str, str] = {}
+    """The definition of each verdict that occurs."""
+    files: Mapping[str, str] = {}
+    """The findings as CSV and LaTeX, by path within the report's folder."""

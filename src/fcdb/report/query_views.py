@@ -1,7 +1,6 @@
 """The data behind the report's table of queries: each one's cells, tokens, κ and attention."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +8,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fcdb.report.results import MissingResultError, Results
+from fcdb.queries.roles import ANSWER_ROLES
+from fcdb.report.contents import ExperimentReport
+from fcdb.report.results import Results
 from fcdb.store.layout import LAST, TEMPLATE, Indices, ranges
 from fcdb.store.parquet import QUERIES
 from fcdb.store.selection import attention_readouts
 from fcdb.store.sites import ATTENTION
-from fcdb.store.sql_views import sql_text
 
 # Long texts and deep models get a smaller sample, so that the page stays a few megabytes.
 MAX_READ_TOKENS = 400_000
@@ -26,11 +26,9 @@ HEAD_TOKENS, TAIL_TOKENS, MAX_TEMPLATE_TOKENS = 60, 100, 6
 # A weight's square root is written as one of these characters, which keeps small weights visible.
 LEVELS = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ+-"
 _SHOWN_COLUMNS = (
-    *("domain", "category", "prompt", "text", "correct", "incorrect", "choices"),
+    *("domain", "category", "prompt", "text", *ANSWER_ROLES, "choices"),
     *("response", "label"),
 )
-# The paper's runs that have no attention map, and their names on the page.
-_SIDE_RUNS = {"query": "no answer", "control": "unrelated word", "contrast": "contrast prompt"}
 
 
 class _Row(NamedTuple):
@@ -44,19 +42,20 @@ class _Row(NamedTuple):
     """The position at which each column of the map begins."""
 
 
-def query_views(results: Results) -> dict[str, Any]:
+def query_views(report: ExperimentReport) -> dict[str, Any]:
     """Return a sample of an experiment's queries, as the page's script reads it."""
+    results = report.results
     capture = results.folder.manifest.find(ATTENTION, "pair")
     blocks = capture.layers if capture else ()
     views, rows, n_cells = {}, [], 0
     for query_id, runs in _sampled_runs(results):
         if n_cells > MAX_MAP_CELLS:
             break
-        views[query_id], own_rows = _runs(results, runs, with_attention=bool(blocks))
+        views[query_id], own_rows = _runs(report, runs, with_attention=bool(blocks))
         rows += own_rows
         n_cells += len(blocks) * sum(len(row.columns) for row in own_rows)
     _fill_maps(results, rows)
-    cells, kappas = _cells(results, list(views)), _kappas(results, list(views))
+    cells, kappas = _cells(report, list(views)), report.kappa_curves(list(views))
     return {
         "name": results.name,
         "total": int(results.facts["n_stored"]),
@@ -83,16 +82,17 @@ def _sampled_runs(results: Results) -> Iterator[tuple[str, pd.DataFrame]]:
 
 
 def _runs(
-    results: Results, runs: pd.DataFrame, *, with_attention: bool
+    report: ExperimentReport, runs: pd.DataFrame, *, with_attention: bool
 ) -> tuple[dict[str, Any], list[_Row]]:
-    side_runs = _SIDE_RUNS if "knowledge" in results.study.report_sections else {}
+    results, side_runs = report.results, report.side_runs()
     views: dict[str, Any] = {}
     rows = []
     for run in runs.itertuples():
-        if len(views) == MAX_RUNS or (run.run == "query" and side_runs):
+        label = side_runs.get(run.run, run.run)
+        if len(views) == MAX_RUNS or label is None:
             continue
         starts = _token_starts(run.segments)
-        view = views[side_runs.get(run.run, run.run)] = _tokens(run, starts)
+        view = views[label] = _tokens(run, starts)
         if not with_attention or run.run in side_runs:
             continue
         view["attention"], positions = {}, set()
@@ -152,10 +152,11 @@ def _fill_maps(results: Results, rows: list[_Row]) -> None:
             row.maps[row.readout] = characters[levels].tobytes().decode()
 
 
-def _cells(results: Results, ids: list[str]) -> pd.DataFrame:
+def _cells(report: ExperimentReport, ids: list[str]) -> pd.DataFrame:
     """Return the study's main columns and then the user's own, as text, in the set's order."""
-    present, study = results.folder.query_columns(), results.study
-    own = [name for name in present if name not in (*QUERIES.names, *study.columns.names)]
+    results = report.results
+    present = results.folder.query_columns()
+    own = [name for name in present if name not in (*QUERIES.names, *report.study_columns)]
     wanted = [name for name in dict.fromkeys([*_SHOWN_COLUMNS, *own]) if name in present]
     chosen = pc.field("query_id").isin(pa.array(ids, pa.string()))
     rows = results.folder.queries(["query_id", *wanted[: 2 * MAX_COLUMNS]], chosen)
@@ -169,25 +170,3 @@ def _cell_text(value: Any) -> str:
     else:
         text = "" if pd.isna(value) else str(value)
     return text if len(text) <= MAX_CELL_CHARACTERS else text[:MAX_CELL_CHARACTERS] + "…"
-
-
-def _kappas(results: Results, ids: list[str]) -> dict[str, Any]:
-    """Return κ by query, readout and run, if it has been computed. Equal readouts have one."""
-    kappas: dict[str, Any] = {}
-    with suppress(MissingResultError):
-        rows = results.sql(
-            f"""
-            SELECT query_id, readout, run, list(round(kappa, 3) ORDER BY layer) AS kappa
-            FROM commitment
-            WHERE query_id IN ({", ".join(map(sql_text, ids))}) AND run <> 'contrast'
-            GROUP BY ALL HAVING count(kappa) = count(*) ORDER BY ALL
-            """,
-            "commitment",
-        )
-        for query_id, readout, run, kappa in rows.itertuples(index=False):
-            by_readout = kappas.setdefault(query_id, {})
-            by_readout.setdefault(readout, {})[_SIDE_RUNS.get(run, run)] = kappa.tolist()
-    for by_readout in kappas.values():
-        if by_readout.get("end") == by_readout.get("answer"):
-            del by_readout["end"]
-    return kappas

@@ -8,25 +8,21 @@ import numpy as np
 import pandas as pd
 
 from fcdb.errors import NotFoundError
-from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.results import is_saved, is_stale, renewal_commands, result_file, result_tables
 from fcdb.store.selection import Selection
 from fcdb.store.tables import TABLES
-from fcdb.studies import BUILT_IN, Study
-from fcdb.studies.forced_completion.findings.finding import INAPPLICABLE, NOT_COMPUTED
-from fcdb.studies.forced_completion.tables import SCHEMAS
 
 MAX_SAMPLED_QUERIES = 300
 
 
 class MissingResultError(NotFoundError):
-    """A result that has not been computed, or that does not apply."""
+    """A result that the report needs is absent, because it does not apply or is not computed."""
 
-    def __init__(self, message: str, status: str) -> None:
-        super().__init__(message)
-        self.status = status
+
+class NotComputedError(MissingResultError):
+    """A result is absent or out of date. The message names the command that computes it."""
 
 
 class Results:
@@ -34,11 +30,6 @@ class Results:
         """`beside` holds all the experiments of its page."""
         self.folder, self.name, self.beside = folder, folder.name, beside
         self._frames: dict[str, pd.DataFrame] = {}
-
-    @property
-    def study(self) -> type[Study]:
-        """A user's own class may not be imported, so the base class stands for it."""
-        return BUILT_IN.get(self.folder.manifest.settings.kind, Study)
 
     @cached_property
     def tables(self) -> list[str]:
@@ -81,7 +72,7 @@ class Results:
         """Return rows of a small table. There is at least one."""
         rows = self.matching(self.sql(f"FROM {table} ORDER BY ALL", table), **equal_to)
         # Results of an older method lack some columns.
-        names = SCHEMAS[table].names if table in SCHEMAS else ()
+        names = TABLES[table].schema.names
         return rows.assign(**{name: np.nan for name in names if name not in rows})
 
     def current_rows(self, table: str) -> pd.DataFrame:
@@ -89,13 +80,6 @@ class Results:
         if not self.has(table) or is_stale(self.folder, table):
             raise self.not_computed(table)
         return self.rows(table)
-
-    def saved(self, name: str, *needs: str, **equal_to: Any) -> pd.DataFrame:
-        return self.matching(self.sql(saved_statement(name).sql, *needs), **equal_to)
-
-    def curve(self, measure: str, readout: str, subset: str = "all", **run: str) -> pd.DataFrame:
-        rows = self.rows("curves", measure=measure, readout=readout, subset=subset, **run)
-        return self.matching(rows.dropna(subset="mean").sort_values("layer"))
 
     def matching(self, rows: pd.DataFrame, **equal_to: Any) -> pd.DataFrame:
         """Return the rows that have these values. Without any, the result does not apply."""
@@ -107,19 +91,18 @@ class Results:
 
     def inapplicable(self) -> MissingResultError:
         return MissingResultError(
-            f"These data cannot support it. `fcdb analyze {self.name}` says why.", INAPPLICABLE
+            f"These data cannot support it. `fcdb analyze {self.name}` says why."
         )
 
-    def not_computed(self, table: str) -> MissingResultError:
+    def not_computed(self, table: str) -> NotComputedError:
         """Return the error for a table that is absent, or too far out of date to be shown."""
         if self.has(table):
-            advice = renewal_commands(self.folder, [table])
-            return MissingResultError(f"This is out of date. {advice}", NOT_COMPUTED)
-        command = f"analyze {self.name}"
-        if table in ("cross_transfer", "generation_curves"):
-            command = f"transfer OTHER {self.name}"
-        elif table.startswith("patch") and not self.has("patching"):
-            if "patching" not in self.study.report_sections:
-                return self.inapplicable()
-            command = f"patch {self.name}"
-        return MissingResultError(f"Run `fcdb {command}` to fill this in.", NOT_COMPUTED)
+            return NotComputedError(
+                f"This is out of date. {renewal_commands(self.folder, [table])}"
+            )
+        command = TABLES[table].made_by
+        if command == "fcdb transfer":
+            command += " OTHER"
+        elif command == "fcdb patch" and self.has("patching"):
+            command = "fcdb analyze"  # The patches are stored, and only their summary is missing.
+        return NotComputedError(f"Run `{command} {self.name}` to fill this in.")

@@ -1,25 +1,69 @@
-"""Filling a section for the page, and making the files of its figures and tables."""
+"""Rendering a section's figures and tables, for the page and as files."""
 
+import io
+import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pandas as pd
 from markupsafe import Markup
+from matplotlib import style
+from matplotlib.figure import Figure as MatplotlibFigure
 
 from fcdb.report.charts import Chart
 from fcdb.report.exports import to_csv, to_latex
 from fcdb.report.parts import PLACES, Figure, Part, Section, Table
-from fcdb.report.rendering import render
-from fcdb.report.results import MissingResultError, Results
+from fcdb.report.results import MissingResultError, NotComputedError, Results
+from fcdb.report.style import DARK, FONT_POINTS
 from fcdb.report.table_layout import Body, Panel, panels
-from fcdb.studies.forced_completion.findings.finding import NOT_COMPUTED
 
+PRINT_DPI = 300
 FIGURE_DIGITS = 6
 # A printed line has 510 points on A4, but a browser's font can be a third wider than LaTeX's.
 PRINTED_LINE = 385
 PUBLISHED = "Published in the paper: other models, on other queries"
 Files = dict[str, str | bytes]
+_SETTINGS = {"svg.fonttype": "none", "font.size": FONT_POINTS, "font.sans-serif": ["DejaVu Sans"]}
+_NO_METADATA = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+
+
+class Drawing(NamedTuple):
+    svg: str
+    png: bytes
+
+    @property
+    def inline(self) -> Markup:
+        """The SVG as part of a page, without the ids that every figure has alike."""
+        element = re.sub(r'<g id="[^"]*"', "<g", self.svg[self.svg.index("<svg") :])
+        return Markup(re.sub(r"\s*\n\s*", " ", element))  # matplotlib has escaped its text.
+
+
+def render(chart: Chart, name: str) -> Drawing:
+    """Draw a chart. `name` keeps the ids of its clip paths apart from other figures'."""
+    svg, png = io.StringIO(), io.BytesIO()
+    # From the defaults, since the dark theme knows only those colours.
+    with style.context(["default", _SETTINGS | {"svg.hashsalt": name}]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser has more fonts.
+        figure = MatplotlibFigure(chart.size)
+        chart.draw(figure.subplots())
+        figure.tight_layout(pad=0.4)
+        figure.set_layout_engine(None)  # Any engine makes `savefig` draw twice.
+        figure.savefig(svg, format="svg", metadata=_NO_METADATA)
+        figure.savefig(png, format="png", dpi=PRINT_DPI, pil_kwargs={"compress_level": 3})
+    return Drawing(svg.getvalue(), png.getvalue())
+
+
+def dark_rules() -> Markup:
+    """Return the CSS that recolours the figures in the page."""
+    # No `figure` in the selector: ticks and markers are copies, in a tree of their own.
+    rules = (
+        f'[style*="{part}: {light}"] {{ {part}: {dark} !important; }}'
+        for light, dark in DARK.items()
+        for part in ("fill", "stroke")
+    )
+    return Markup("\n".join(rules))
 
 
 class FigureView(NamedTuple):
@@ -61,7 +105,7 @@ class SectionView:
         return any(f.readout for f in figures) or any(table.readout for table in self.tables)
 
     def note(self, results: Results, missing: MissingResultError) -> None:
-        if missing.status == NOT_COMPUTED:
+        if isinstance(missing, NotComputedError):
             self.commands.setdefault(results.name, str(missing))
 
 

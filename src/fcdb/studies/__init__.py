@@ -1,7 +1,7 @@
 """A study turns rows into queries, and declares its readouts and its result tables."""
 
-from fcdb.studies.choices.study import MultipleChoice
 from fcdb.studies.continuations import Continuations
+from fcdb.studies.forced_completion.choices import MultipleChoice
 from fcdb.studies.forced_completion.study import ForcedCompletion, Generated, Pairs, Statements
 from fcdb.studies.study import Study, study_named, table
 from fcdb.studies.texts import Chats, Texts

@@ -25,7 +25,12 @@ from fcdb.studies.versions import source_version
 from fcdb.validation import validated
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from fcdb.analysis.jobs import Job
+    from fcdb.report.contents import ExperimentReport
+    from fcdb.report.results import Results
+    from fcdb.store.lens import Lens
 
 EMPTY_STATUS = "its text is empty"
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -69,10 +74,16 @@ class Study(QueryEncoder):
 
     reserved_names: ClassVar[frozenset[str]] = frozenset()
     """Names that its analyses give to arrays, which a user's column must not take as a label."""
-    report_sections: ClassVar[Sequence[str]] = ("capture", "own_tables")
-    """The names of its sections in the report, from `fcdb.report.contents`."""
     row_noun: ClassVar[str] = "rows of data"
     """What the report calls its rows."""
+    span_marks: ClassVar[Mapping[str, str]] = {}
+    """For each span, the format in which `fcdb show` prints its tokens, such as "[{}]"."""
+    span_legend: ClassVar[str] = ""
+    """The line that explains `span_marks`."""
+    auxiliary_runs: ClassVar[Sequence[str]] = ()
+    """The runs for which `fcdb show` prints no logit lens."""
+    example_calls: ClassVar[Sequence[str]] = ()
+    """Calls that an experiment's repr suggests, after those that suit every experiment."""
 
     def __init_subclass__(cls) -> None:
         names = [vars(cls)["name"]] if "name" in vars(cls) else []
@@ -153,6 +164,16 @@ class Study(QueryEncoder):
     def headline(self, experiment: Any) -> str:
         """Return the main figures as text."""
         return repr(experiment)
+
+    def lens_measure(self, states: "xr.DataArray", lens: "Lens") -> "xr.DataArray | None":
+        """Return a named value for each run and layer, for `fcdb show` to print beside the lens."""
+        return None
+
+    def report_contents(self, results: "Results") -> "ExperimentReport":
+        """Return the sections and the summary that an experiment contributes to the report."""
+        from fcdb.report.contents import ExperimentReport
+
+        return ExperimentReport(results, self.row_noun, self.columns.names)
 
     def jobs(self, experiment: Any) -> "Sequence[Job]":
         """Return the jobs that fill its tables, in order."""

@@ -1,16 +1,105 @@
 """The model's own responses to the study's prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-from fcdb.ingest.options import IngestOptions
+import pandas as pd
+
+from fcdb.errors import NotApplicableError, spelled
+from fcdb.ingest.options import IngestOptions, options_for
 from fcdb.ingest.pipeline import generate_tokens, require_same_length
 from fcdb.ingest.resuming import prompter_for
 from fcdb.model.prompting import response_text
 from fcdb.model.source import ModelSource
+from fcdb.queries import LabelledSet
+from fcdb.queries.responses import asking_for_an_option, with_response
 from fcdb.queries.schema import LabelledQuery
 from fcdb.store.folder import ExperimentFolder
+from fcdb.studies.forced_completion.cross_experiment import MIN_GENERATED_PER_CLASS
 from fcdb.terminal import Reporter
+
+
+class Outcome(NamedTuple):
+    """How the model answered the pairs, and how the forced runs' probe did on its answers."""
+
+    counts: dict[str, int]
+    """The numbers of `correct`, `incorrect` and `other` responses."""
+    transfer: pd.DataFrame | None
+    """The rows of `cross_transfer`, or None if the probe could not be tested."""
+    obstacle: str = ""
+    """The reason why the probe could not be tested."""
+
+
+def answer_pairs(
+    db: Any,
+    source: ModelSource,
+    query_set: LabelledSet,
+    options: dict[str, Any],
+    ask_options: bool,
+    max_new_tokens: int,
+    forced: str | None,
+    quiet: bool,
+) -> Outcome:
+    """Store the model's own answer to each pair, and test the forced runs' probe on the answers.
+
+    `options` are those of `db.ingest`. The probe comes from the experiment named `forced`. If that
+    is None, the pairs are first ingested as a new experiment.
+    """
+    trainer, checked = None if forced is None else db[forced], options_for(options, None)
+    queries, name = query_set.queries[: checked.limit], options["name"]
+    asked = [asking_for_an_option(query) for query in queries] if ask_options else queries
+    folder = ExperimentFolder(db.path, name)
+    texts = responses(folder, source, asked, checked, max_new_tokens, Reporter(quiet))
+    answered = [
+        replace(
+            with_response(query, text), extras=query.extras | {"max_new_tokens": max_new_tokens}
+        )
+        for query, text in zip(asked, texts, strict=True)
+    ]
+    labels = [query.label for query in answered]
+    kinds = {"correct": True, "incorrect": False, "other": None}
+    counts = {kind: labels.count(label) for kind, label in kinds.items()}
+
+    def ingest(rows: list[LabelledQuery], **changes: Any) -> Any:
+        chosen = replace(query_set, queries=rows)
+        return db.ingest(source, chosen, quiet=quiet, **options | changes)
+
+    if not any(text.strip() for text in texts):
+        return Outcome(counts, None, "Every response is empty. " + _shortfall(answered))
+    ingest(answered, name=name, join="")
+    if shortfall := _shortfall(answered):
+        return Outcome(counts, None, shortfall)
+    trainer = trainer or ingest(asked, name=f"{name}-forced", control=False, attention="none")
+    try:
+        return Outcome(counts, db.transfer(trainer.name, name, quiet=quiet))
+    except NotApplicableError as obstacle:
+        return Outcome(counts, None, str(obstacle))
+
+
+def _shortfall(answered: list[LabelledQuery]) -> str:
+    """Return a message if too few answers are correct or incorrect to test a probe, or else ""."""
+    labels = [query.label for query in answered if query.category != "neutral"]
+    needed = MIN_GENERATED_PER_CLASS
+    if min(labels.count(True), labels.count(False)) >= needed:
+        return ""
+    return spelled(
+        f"The result is not measurable: it needs {needed} correct and {needed} incorrect answers "
+        "that are not neutral. Use more queries, or `--ask-options`."
+    )
+
+
+def describe_transfer(transfer: pd.DataFrame) -> Iterator[str]:
+    """Yield lines with the probe's AUROC at each layer, given rows of `cross_transfer`."""
+    rows = transfer[transfer["readout"] == "answer"]
+    first = rows.iloc[0]
+    yield f"AUROC for right against wrong, of the probe trained on {first.train_experiment}:"
+    for row in rows.itertuples():
+        yield f"  layer {row.layer:>3}  {row.auroc:.3f} ({row.low:.3f} to {row.high:.3f})"
+    yield (
+        f"Baseline, the answer's log-probability: {first.baseline_auroc:.3f} "
+        f"({first.baseline_low:.3f} to {first.baseline_high:.3f})"
+    )
 
 
 def responses(

@@ -3,11 +3,10 @@
 import textwrap
 from collections.abc import Iterator
 
-from fcdb.queries.saved import saved_statement
 from fcdb.store.catalog import Session
 from fcdb.studies.forced_completion.findings.finding import DESCRIPTIVE, INAPPLICABLE
 from fcdb.studies.forced_completion.findings.questions import QUESTIONS
-from fcdb.studies.forced_completion.tables import READOUTS
+from fcdb.studies.forced_completion.tables import READOUTS, saved_statement
 
 _ROTATION = """
     SELECT readout, min(mean) FILTER (layer > 0) AS lowest,

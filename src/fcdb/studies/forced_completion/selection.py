@@ -7,7 +7,7 @@ import pandas as pd
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import Manifest, not_stored
 from fcdb.store.selection import Selection, coordinate_columns
-from fcdb.studies.forced_completion.study import ForcedCompletion
+from fcdb.studies.forced_completion.tables import QUERY_COLUMNS
 
 
 def study_selection(folder: ExperimentFolder) -> Selection:
@@ -15,7 +15,7 @@ def study_selection(folder: ExperimentFolder) -> Selection:
 
     Of multiple choice, it has the pair that each query was given, as `correct` and `incorrect`.
     """
-    own = ForcedCompletion.columns.names
+    own = QUERY_COLUMNS.names
     selection = Selection.of(folder, columns=[c for c in coordinate_columns(folder) if c in own])
     if folder.manifest.settings.kind != "choices":
         return selection

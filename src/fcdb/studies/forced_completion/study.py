@@ -7,14 +7,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from fcdb.ingest.encoded import EncodedQuery, Vocabulary
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.prompting import Prompter
-from fcdb.store.parquet import schema
 from fcdb.studies.forced_completion.control_token import ControlSampler
 from fcdb.studies.forced_completion.encoding import encode_query
-from fcdb.studies.forced_completion.tables import ARRAY_NAMES, READOUTS
+from fcdb.studies.forced_completion.tables import ARRAY_NAMES, QUERY_COLUMNS, READOUTS
 from fcdb.studies.study import Study
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from fcdb.analysis.jobs import Job
+    from fcdb.report.contents import ExperimentReport
+    from fcdb.report.results import Results
+    from fcdb.store.lens import Lens
 
 _ANSWERED_RUNS = ("correct", "incorrect", "control")
 _OPTIONAL_COORDINATES = ("query_group", "contrast_prompt")
@@ -23,16 +27,15 @@ _OPTIONAL_COORDINATES = ("query_group", "contrast_prompt")
 class ForcedCompletion(Study):
     readouts = READOUTS
     attention = "all"
-    columns = schema("""
-        prompt:text correct:text incorrect:text domain:text category:text
-        contrast_prompt:text deep_keywords:texts surface_keywords:texts missing_keywords:texts
-        correct_token:text incorrect_token:text control_token:text
-        correct_token_id:int incorrect_token_id:int control_token_id:int
-        statement:text label:bool response:text query_group:text
-    """)
+    columns = QUERY_COLUMNS
     advice = "Give answers that differ in a token; ending each with a full stop is often enough."
     reserved_names = ARRAY_NAMES
-    report_sections: ClassVar[Sequence[str]] = ("probes", "transfer", "across", "own_tables")
+    report_sections: ClassVar[Sequence[str]] = ("probes", "transfer", "across")
+    """The names of the study's report sections that this kind of experiment gets."""
+    span_marks: ClassVar[Mapping[str, str]] = {"deep": "[{}]", "surface": "({})"}
+    span_legend = "[deep keyword], (surface keyword)"
+    auxiliary_runs = ("control", "contrast")
+    example_calls = (".plot.commitment()",)
 
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         return encode_query(row, prompter, control=options.control)
@@ -49,6 +52,11 @@ class ForcedCompletion(Study):
         from fcdb.studies.forced_completion.headline import headline
 
         return headline(session(experiment.path.parent, experiment.name))
+
+    def report_contents(self, results: "Results") -> "ExperimentReport":
+        from fcdb.studies.forced_completion.report.contents import PaperReport
+
+        return PaperReport(results, self.row_noun, self.columns.names, self.report_sections)
 
     def jobs(self, experiment: Any) -> "Sequence[Job]":
         from fcdb.studies.forced_completion.jobs import JOBS
@@ -92,6 +100,11 @@ class Pairs(ForcedCompletion):
             record_first_tokens(query, {name: name for name in _ANSWERED_RUNS}, texts)
 
         return complete
+
+    def lens_measure(self, states: "xr.DataArray", lens: "Lens") -> "xr.DataArray | None":
+        from fcdb.studies.forced_completion.measures.answers import commitment
+
+        return commitment(states, lens)["kappa"]
 
 
 class Statements(ForcedCompletion):

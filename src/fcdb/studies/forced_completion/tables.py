@@ -1,12 +1,14 @@
 """The columns of every result table."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
+from fcdb.errors import NotFoundError
 from fcdb.store.files import cached_by_file
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
-from fcdb.store.parquet import read_table
+from fcdb.store.parquet import read_table, schema
 from fcdb.store.tables import Table
 
 if TYPE_CHECKING:
@@ -14,6 +16,14 @@ if TYPE_CHECKING:
     import xarray as xr
 
 READOUTS = ("answer", "end")
+# The columns that the study adds to the `queries` table.
+QUERY_COLUMNS = schema("""
+    prompt:text correct:text incorrect:text domain:text category:text
+    contrast_prompt:text deep_keywords:texts surface_keywords:texts missing_keywords:texts
+    correct_token:text incorrect_token:text control_token:text
+    correct_token_id:int incorrect_token_id:int control_token_id:int
+    statement:text label:bool response:text query_group:text
+""")
 PATCH_SUMMARIES = ("patch_curves", "patch_bands", "patch_tests")
 _OF_TWO_EXPERIMENTS = ("cross_transfer", "generation_geometry", "generation_curves")
 _LAYER = "layer:int depth"
@@ -108,6 +118,14 @@ SCHEMAS |= {
     }.items()
 }
 BATTERY = tuple(t for t in SCHEMAS if t not in (*PATCH_SUMMARIES, *_OF_TWO_EXPERIMENTS))
+CHOICES = Table(
+    "choices",
+    "query_id:text choice:int text:text logprob n_tokens:int is_answer:bool is_chosen:bool",
+    is_reserved=True,
+)
+CHOICE_ACCURACY = Table(
+    "choice_accuracy", "rule:text n:int accuracy low high chance", is_reserved=True
+)
 
 
 def to_rows(measures: "xr.Dataset", dims: Sequence[str]) -> "pd.DataFrame":
@@ -118,3 +136,27 @@ def to_rows(measures: "xr.Dataset", dims: Sequence[str]) -> "pd.DataFrame":
     names = [*dims, *["depth"] * ("depth" in measures.coords), *measures.data_vars]
     columns = {name: measures[name].variable.set_dims(sizes).values.ravel() for name in names}
     return pd.DataFrame({"query_id" if k == "query" else k: v for k, v in columns.items()})
+
+
+class SavedStatement(NamedTuple):
+    name: str
+    description: str
+    sql: str
+
+
+def saved_statements() -> list[SavedStatement]:
+    files = sorted((Path(__file__).parent / "sql").glob("*.sql"))
+    texts = {file.stem: file.read_text(encoding="utf-8") for file in files}
+    return [
+        SavedStatement(name, text.partition("\n")[0].removeprefix("-- "), text)
+        for name, text in texts.items()
+    ]
+
+
+def saved_statement(name: str) -> SavedStatement:
+    statements = {statement.name: statement for statement in saved_statements()}
+    if name not in statements:
+        raise NotFoundError(
+            f"There is no saved statement {name!r}. Choose from {', '.join(statements)}."
+        )
+    return statements[name]

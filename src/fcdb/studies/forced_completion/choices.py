@@ -1,4 +1,4 @@
-"""A question as one run for each choice, and the pair of them that pair measures use."""
+"""Multiple choice: a run for each choice, of which one right and one wrong form a pair."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -13,7 +13,6 @@ from fcdb.model.chat import n_shared
 from fcdb.model.prompting import Prompter
 from fcdb.queries import LabelledQuery
 from fcdb.store.parquet import OK, schema
-from fcdb.studies.choices import tables  # noqa: F401 (Importing it declares the tables.)
 from fcdb.studies.forced_completion.encoding import NO_STEM_STATUS, encoded, marked_text
 from fcdb.studies.forced_completion.study import ForcedCompletion, Pairs, record_first_tokens
 from fcdb.studies.marking import naming
@@ -74,7 +73,7 @@ class MultipleChoice(ForcedCompletion):
         return complete
 
     def headline(self, experiment: Any) -> str:
-        from fcdb.studies.choices.scoring import describe_accuracy
+        from fcdb.studies.forced_completion.choice_scoring import describe_accuracy
 
         parts = [describe_accuracy(experiment)]
         if "findings" in experiment.provenance():
@@ -82,7 +81,7 @@ class MultipleChoice(ForcedCompletion):
         return "\n\n".join(parts)
 
     def jobs(self, experiment: Any) -> "Sequence[Job]":
-        from fcdb.studies.choices.scoring import JOBS
+        from fcdb.studies.forced_completion.choice_scoring import JOBS
 
         return [*JOBS, *(super().jobs(experiment) if _has_pair_measures(experiment) else ())]
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from fcdb.report.exports import NO_VALUE, Cells, interval, number, spread
 from fcdb.report.parts import Table
+from fcdb.studies.forced_completion.report.common import read_saved
 
 SCHEMES = {
     "by_answer": "split by answer",
@@ -90,7 +91,7 @@ TABLE_2 = Table(
     "furthest that the mean strays from 1 at any layer. The paper gives δ ≤ 0.06, over these four "
     "depths.",
     ("Depth 0.25", "0.50", "0.75", "1.00", "δ"),
-    lambda results: results.saved("table2", "geometry"),
+    lambda results: read_saved(results, "table2", "geometry"),
     _table2,
     published="""
     LLaMA-2 13B     | 0.999 ± 0.060 | 0.992 ± 0.083 | 0.995 ± 0.108 | 1.022 ± 0.092 |
@@ -118,7 +119,7 @@ TABLE_3 = Table(
         "p, corrected",
         "Layer 0 κ",
     ),
-    lambda results: results.saved("table3", "commitment", "tests"),
+    lambda results: read_saved(results, "table3", "commitment", "tests"),
     _table3,
     published="""
     LLaMA-2 13B     | 0.77 | 0.08 | 0.85 | 0.42 | -36.5 | < 1e-100 | |
@@ -146,7 +147,7 @@ TABLE_4 = Table(
         "Words alone",
         "p against words",
     ),
-    lambda results: results.saved("table4", "probes", "probe_null", "probe_baseline"),
+    lambda results: read_saved(results, "table4", "probes", "probe_null", "probe_baseline"),
     _table4,
     published="""
     LLaMA-2 13B     | 0.85 ± 0.08 | 0.35 | 0.76 | 0.09 | | | |
@@ -175,7 +176,7 @@ TABLE_5 = Table(
         "Best p",
         "Significant blocks, paired",
     ),
-    lambda results: results.saved("table5", "attention", "tests"),
+    lambda results: read_saved(results, "table5", "attention", "tests"),
     _table5,
     published="""
     LLaMA-2 13B     | 0.62 | 0.46 | 39/41 | 0.35 | < 1e-5 |
@@ -195,7 +196,7 @@ TABLE_6 = Table(
     "The ratio of means is the steadier one, of the right answer's lead over the wrong one, with "
     "its 95% interval. The paper patches the whole state, called residual here. Attn is attention.",
     ("Early", "Mid", "Late", "Deep queries", "Control queries", "Neutral queries"),
-    lambda results: results.saved("table6", "patch_bands"),
+    lambda results: read_saved(results, "table6", "patch_bands"),
     _table6,
     published="""
     LLaMA-2 13B | 0.01 ± 0.98 | -0.01 ± 0.97 | -0.05 ± 0.95 | 0.02 ± 0.94 | -0.03 ± 1.07 | -0.12 ± 0.91

@@ -1,16 +1,84 @@
-"""Does a probe work in another domain, or in another experiment?"""
+"""The report sections on truth probes, and on their transfer across domains and experiments."""
 
+from contextlib import suppress
 from itertools import cycle
 
 import numpy as np
 import pandas as pd
 
-from fcdb.report.charts import Curves, HeatMap, series
+from fcdb.report.charts import Curves, HeatMap, Series, series
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.parts import Claim, Figure, Section, Table
-from fcdb.report.results import Results
-from fcdb.report.style import BLUE, GREY, PALETTE, VERMILLION
+from fcdb.report.parts import Figure, Opening, Table
+from fcdb.report.results import MissingResultError, Results
+from fcdb.report.style import BLUE, GREEN, GREY, ORANGE, PALETTE, PURPLE, VERMILLION
 from fcdb.studies.forced_completion.findings.claims import CROSS_TRANSFER_DEPTH
+from fcdb.studies.forced_completion.report.common import (
+    PAPER,
+    Claim,
+    PaperSection,
+    read_saved,
+)
+from fcdb.studies.forced_completion.report.published import SCHEMES, TABLE_4
+
+
+def _probes(results: Results, readout: str) -> Curves:
+    rows, lines = results.rows("probes", readout=readout), []
+    for scheme, colour in zip(SCHEMES, (BLUE, GREEN, ORANGE), strict=True):
+        if len(folds := rows[rows["scheme"] == scheme]):
+            curve = folds.groupby(["layer", "depth"], as_index=False)["accuracy"].agg(
+                ["mean", "std"]
+            )
+            curve["low"], curve["high"] = curve["mean"] - curve["std"], curve["mean"] + curve["std"]
+            if folds["headline"].any():
+                lines.append(series(f"{SCHEMES[scheme]} (headline)", curve, colour, width=2.2))
+            else:
+                lines.append(series(SCHEMES[scheme], curve, colour, width=1))
+    with suppress(MissingResultError):
+        null = results.rows("probe_null", readout=readout, headline=True).sort_values("layer")
+        band = null.rename(columns={"null_low": "low", "null_high": "high"})
+        lines.append(series("luck: the labels swapped at random", band, GREY))
+        if null["baseline"].notna().any():
+            level = pd.DataFrame({"depth": [0.0, 1.0], "value": null["baseline"].iloc[0]})
+            lines.append(Series("best guess from the words alone", level, PURPLE, "-.", 1.2))
+    return Curves("Probes", "Accuracy (± SD over folds)", lines, 0.5)
+
+
+PROBES = Figure(
+    "probes",
+    "Coloured bands are ± 1 standard deviation over the five folds, as in the paper's Figure 3, "
+    "and are not 95% intervals. The grey band holds 95% of the headline probe's scores when the "
+    "labels are swapped at random.",
+    _probes,
+)
+PROBES_SECTION = PaperSection(
+    "probes",
+    "Can right be read from wrong in its states?",
+    "A *probe* is a linear classifier of one layer's states. The data are cut into five *folds*, "
+    "and each is scored by a probe that was trained on the others. How they are cut matters. "
+    "*Split at random* is the paper's way, and lets a query's right and wrong run fall on "
+    "different sides. *Split by query* keeps them together. *Split by answer* also keeps together "
+    "the queries that share an answer word, so that no word can be memorised. The strictest split "
+    "that the data allow is the *headline*, and decides the verdict. The others can fall below "
+    "0.5, and a rise from there is no gain.",
+    [PROBES, TABLE_4],
+    claims=[
+        Claim(
+            "probe",
+            "Accuracy at the best layer",
+            "Seen if the best layer beats both swapped labels and the best guess from the words "
+            "alone, with p ≤ 0.05. Inconclusive if it beats only the first.",
+            "states that tell right from wrong",
+            {"seen": "A linear classifier reads right from wrong in its states, and scores {}."},
+            ".0%",
+        )
+    ],
+    opening=Opening(
+        "Do a language model's states tell true from false?",
+        "Each text is labelled right or wrong, and a classifier tries to read that label from the "
+        f"model's internal states. The method extends {PAPER}.",
+    ),
+)
+
 
 MAX_SHOWN_PAIRS = 6
 AUROC = (
@@ -31,9 +99,9 @@ def _transfer(results: Results, readout: str) -> Curves:
 
 
 def _matrix(results: Results, readout: str) -> HeatMap:
-    rows = results.saved("transfer_matrix", "transfer", readout=readout)
+    rows = read_saved(results, "transfer_matrix", "transfer", readout=readout)
     cells = rows[["train_domain", "test_domain", "final_auroc"]]
-    return HeatMap("Each domain", "AUROC", cells, "Tested on", "Trained on", centre=0.5)
+    return HeatMap.diverging("Each domain", "AUROC", cells, "Tested on", "Trained on", centre=0.5)
 
 
 def _last_layer(results: Results) -> pd.DataFrame:
@@ -111,7 +179,7 @@ MATRIX = Figure(
 )
 CROSS_TRANSFER = Figure("cross_transfer", "Bands are 95% intervals.", _cross_transfer)
 
-SECTION = Section(
+TRANSFER_SECTION = PaperSection(
     "transfer",
     "Does a probe work outside its own domain?",
     f"A probe is trained on the queries of one subject, or *domain*, and tested on each. {AUROC}",
@@ -136,7 +204,7 @@ SECTION = Section(
             "mean of both directions at the last layer. "
             "The gap's 95% interval is widened for choosing a pair, unless it is the paper's.",
             ("Domains", "Between them", "Other pairs", "Gap", "Within them"),
-            lambda results: results.saved("corridor", "corridors"),
+            lambda results: read_saved(results, "corridor", "corridors"),
             _corridor_cells,
         ),
     ],
@@ -158,7 +226,7 @@ SECTION = Section(
         ),
     ],
 )
-ACROSS_SECTION = Section(
+ACROSS_SECTION = PaperSection(
     "across",
     "Does another experiment's probe work here?",
     "A probe that was trained in another experiment scores this one's texts, which may be the "

@@ -1,4 +1,4 @@
-"""The tables of the section on patching, other than the paper's."""
+"""The tables of the report section on patching, other than the paper's Table 6."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ import pandas as pd
 
 from fcdb.analysis.statistics import ALPHA, MIN_QUERIES
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.paper_tables import sweep_name
 from fcdb.report.parts import ONE_READOUT, Table
 from fcdb.report.results import Results
+from fcdb.studies.forced_completion.report.common import read_saved
+from fcdb.studies.forced_completion.report.published import sweep_name
 
 
 def sweep_label(sweep: str, variant: str, readout: str) -> str:
@@ -39,7 +40,7 @@ def _strongest_cells(rows: pd.DataFrame) -> Cells:
 
 def _checked_estimates(results: Results) -> pd.DataFrame:
     return results.matching(
-        results.saved("patch_top", "patch_curves").dropna(subset="exact_effect")
+        read_saved(results, "patch_top", "patch_curves").dropna(subset="exact_effect")
     )
 
 
@@ -83,7 +84,7 @@ STRONGEST_SITES = Table(
     f"{MIN_QUERIES} queries, as an interval does. Ranges are 95% intervals, and do not allow for "
     "choosing the strongest. Attn is attention, and residual is the state.",
     ("Site", "Recovery", "Effect", "Sites tried", "Queries"),
-    lambda results: results.saved("patch_sweeps", "patch_curves"),
+    lambda results: read_saved(results, "patch_sweeps", "patch_curves"),
     _strongest_cells,
     ONE_READOUT,
 )

@@ -1,4 +1,4 @@
-"""Which parts of the model carry the difference between two runs?"""
+"""The report section on patching: which parts of the model carry the difference between runs."""
 
 import re
 from collections.abc import Iterator
@@ -10,17 +10,24 @@ import numpy as np
 import pandas as pd
 
 from fcdb.errors import NotFoundError, UsageError
-from fcdb.patching.circuit_tables import Circuit
 from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, family_of
 from fcdb.report.charts import Chart, Curves, HeatMap, series
-from fcdb.report.circuit_charts import Faithfulness, Graph, TokenMap
-from fcdb.report.paper_tables import TABLE_6
-from fcdb.report.parts import ONE_READOUT, PLACES, Claim, Figure, Section
+from fcdb.report.circuit_charts import Faithfulness, Graph, stored_circuit
+from fcdb.report.parts import ONE_READOUT, PLACES, Figure
 from fcdb.report.results import Results
-from fcdb.report.sections.patching_tables import DIRECTIONS, ESTIMATES, STRONGEST_SITES
 from fcdb.report.style import PALETTE, literal
 from fcdb.store.results import part_name
 from fcdb.store.sql_views import sql_text
+from fcdb.studies.forced_completion.report.common import (
+    Claim,
+    PaperSection,
+)
+from fcdb.studies.forced_completion.report.patching_tables import (
+    DIRECTIONS,
+    ESTIMATES,
+    STRONGEST_SITES,
+)
+from fcdb.studies.forced_completion.report.published import TABLE_6
 
 _PARTS = {
     "residual": "The whole state entering one block",
@@ -121,7 +128,7 @@ def _labels(rows: pd.DataFrame) -> pd.Series:
     return (variants + ": " + directions).str.removeprefix(": ")
 
 
-def _token_map(results: Results, sweep: Sweep, rows: pd.DataFrame) -> TokenMap:
+def _token_map(results: Results, sweep: Sweep, rows: pd.DataFrame) -> HeatMap:
     """Return the map by position. Its prompts have one length, and the first labels the tokens."""
     n_tokens = int(rows["position"].max()) + 1
     [example] = results.sql(f"""
@@ -131,7 +138,8 @@ def _token_map(results: Results, sweep: Sweep, rows: pd.DataFrame) -> TokenMap:
     cells = rows[["position", "layer", "value", "low", "high", "n"]]
     cells = cells.assign(token=rows["position"].map(_tokens(results, example)))
     title = f"{_title(sweep, rows)} of {n_tokens} tokens"
-    return TokenMap(title, rows["quantity"].iloc[0], cells, "Block", "")
+    tokens = cells.groupby("position")["token"].first().tolist()
+    return HeatMap.diverging(title, rows["quantity"].iloc[0], cells, "Block", "", tokens=tokens)
 
 
 def _tokens(results: Results, query_id: str) -> pd.Series:
@@ -171,7 +179,7 @@ def heat_map(results: Results, sweep: Sweep) -> HeatMap:
     else:
         rows, down, ylabel = rows.assign(patch=_labels(rows)), "patch", ""
     cells = rows[[down, "layer", "value", "low", "high", "n"]]
-    return HeatMap(_title(sweep, rows), rows["quantity"].iloc[0], cells, "Block", ylabel)
+    return HeatMap.diverging(_title(sweep, rows), rows["quantity"].iloc[0], cells, "Block", ylabel)
 
 
 def _chart(sweep: Sweep, results: Results, _: str) -> Chart:
@@ -248,13 +256,6 @@ def _sweep_figures(results: Results) -> Iterator[Figure]:
         yield Figure(name, _caption(sweep), partial(_chart, sweep), ONE_READOUT)
 
 
-def stored_circuit(results: Results) -> Circuit:
-    """Return the circuit, with the warning that SQL gives if the experiment has grown since."""
-    circuit = Circuit.read(results.folder)
-    results.sql("FROM faithfulness LIMIT 0")
-    return circuit
-
-
 _GRAPH = Figure(
     "circuit",
     "An edge carries one part's output up to a later part's input, and its colour says "
@@ -271,7 +272,7 @@ _FAITHFULNESS = Figure(
 )
 
 
-SECTION = Section(
+PATCHING_SECTION = PaperSection(
     "patching",
     "Does one place in the model carry the truth?",
     "*Patching* copies one part's output from one run into another. *Recovery* is 1 if that turns "
@@ -281,7 +282,7 @@ SECTION = Section(
     "where the fact is looked up. A *block* is one of the model's layers, counted from 0.",
     [STRONGEST_SITES, ESTIMATES, DIRECTIONS, TABLE_6],
     _figures,
-    [
+    claims=[
         Claim(
             "patching",
             _DIFFERENCE,

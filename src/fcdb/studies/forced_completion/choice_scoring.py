@@ -1,4 +1,4 @@
-"""Each choice's log-probability, from the stored last layer and the lens, and the accuracy."""
+"""Scoring multiple choice: each choice's log-probability, and the accuracy."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from fcdb.store.lens import load_lens
 from fcdb.store.manifest import not_stored
 from fcdb.store.results import read_result
 from fcdb.store.selection import Selection
-from fcdb.studies.choices.tables import CHOICE_ACCURACY, CHOICES
+from fcdb.studies.forced_completion.tables import CHOICE_ACCURACY, CHOICES
 from fcdb.studies.marking import ANSWER
 
 TASK_QUERIES = 256

@@ -1,19 +1,22 @@
-"""What an experiment stores, and how long its vectors are at each layer."""
+"""The report sections that any experiment can have: what is stored, and the user's own tables."""
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fcdb.report.charts import Curves, series
-from fcdb.report.exports import Cells
-from fcdb.report.parts import ONE_READOUT, Figure, Opening, Section, Table
+from fcdb.report.exports import NO_VALUE, Cells
+from fcdb.report.parts import ONE_READOUT, Figure, Opening, Part, Section, Table
 from fcdb.report.results import Results
-from fcdb.report.style import BLUE, ORANGE
+from fcdb.report.style import BLUE, ORANGE, PALETTE, literal
 from fcdb.store.layout import Indices, token_places
 from fcdb.store.manifest import describe_layers
 from fcdb.store.sites import ATTENTION, Capture
+from fcdb.store.sql_views import sql_name
+from fcdb.store.tables import TABLES
 
 MAX_NORM_QUERIES = 40
 MAX_NORM_VALUES = 2**22
@@ -36,7 +39,7 @@ _LENGTHS = """
 """
 
 
-def _stored(results: Results) -> list[Capture]:
+def _stored_captures(results: Results) -> list[Capture]:
     """Return one capture of each site: that of every token, if there is one."""
     manifest = results.folder.manifest
     found = (
@@ -54,7 +57,7 @@ def _tokens_of(results: Results, capture: Capture) -> str:
     return "every token" if is_every else ", ".join(manifest.row_readouts or ["last"])
 
 
-def _places(results: Results, capture: Capture) -> dict[str, Indices]:
+def _sampled_offsets(results: Results, capture: Capture) -> dict[str, Indices]:
     """Return where some sampled vectors are stored, under the names of their lines."""
     runs = results.sample.only(results.sampled_ids[:MAX_NORM_QUERIES]).runs
     if runs.empty:
@@ -80,7 +83,7 @@ def _norms(capture: Capture, results: Results, _: str) -> Curves:
     activations, lines = results.sample.activations, []
     style = "-o" if len(capture.layers) <= MAX_DOTTED_LAYERS else "-"
     for (label, places), colour in zip(
-        _places(results, capture).items(), (BLUE, ORANGE), strict=False
+        _sampled_offsets(results, capture).items(), (BLUE, ORANGE), strict=False
     ):
         lengths = (
             np.linalg.norm(activations.take(capture, places, [layer])[0], axis=-1)
@@ -99,12 +102,12 @@ def _norms(capture: Capture, results: Results, _: str) -> Curves:
     return Curves(title, "Euclidean norm", lines, None, "layer", "Layer", log_scale=is_wide)
 
 
-def _figures(results: Results) -> Iterator[Figure]:
+def _norm_figures(results: Results) -> Iterator[Figure]:
     caption = (
         f"The median over the stored vectors of up to {MAX_NORM_QUERIES} rows, chosen at random. "
         "The band holds the middle 90% of those vectors."
     )
-    for capture in _stored(results):
+    for capture in _stored_captures(results):
         if capture.site != ATTENTION:
             yield Figure(f"norms_{capture.site}", caption, partial(_norms, capture), ONE_READOUT)
 
@@ -120,7 +123,7 @@ def _captures(results: Results) -> pd.DataFrame:
             "width": capture.width,
             "store_dtype": settings.store_dtype,
         }
-        for capture in _stored(results)
+        for capture in _stored_captures(results)
     )
 
 
@@ -136,15 +139,15 @@ def _length_cells(rows: pd.DataFrame) -> Cells:
     return [["", run, *cells] for run, cells in zip(rows["run"], counts.to_numpy(), strict=True)]
 
 
-def _summary(results: Results) -> Iterator[str]:
-    for capture in _stored(results):
+def _capture_summary(results: Results) -> Iterator[str]:
+    for capture in _stored_captures(results):
         tokens = _tokens_of(results, capture)
         where = tokens if tokens == "every token" else f"chosen positions ({tokens})"
         layers = f"layer{'s' * (len(capture.layers) > 1)} {describe_layers(capture.layers)}"
         yield f"It stores {_SITES[capture.site]}, at {where}, in {layers}."
 
 
-SECTION = Section(
+CAPTURE_SECTION = Section(
     "capture",
     "What was captured?",
     "The model read each text, and the vectors that it computed were stored. Layer 0 of the *state "
@@ -172,12 +175,110 @@ SECTION = Section(
             ONE_READOUT,
         ),
     ],
-    _figures,
-    summary=_summary,
+    _norm_figures,
+    summary=_capture_summary,
     opening=Opening(
         "What a language model computed on these texts",
         "fcdb ran the model on each text and stored its internal states, so that they can be "
         "studied without it. This page describes what is stored.",
     ),
-    needs_every_state=False,
+)
+
+
+MAX_SHOWN_ROWS, MAX_EXPORTED_ROWS = 20, 1000
+MAX_COLUMNS, MAX_CELL_CHARACTERS = 20, 200
+MAX_LAYERS = 500
+_INDEX_COLUMNS = (
+    "layer",
+    "depth",
+    "position",
+    "head",
+    "block",
+    "fold",
+    "unit",
+    "token",
+    "token_id",
+)
+
+
+def _own_tables(results: Results) -> list[str]:
+    return [table for table in results.tables if table not in TABLES or not results.has(table)]
+
+
+def _columns(results: Results, table: str) -> dict[str, bool]:
+    """Return each column's name, and whether it holds numbers."""
+    empty = results.sql(f"FROM {sql_name(table)} LIMIT 0").drop(columns="experiment")
+    return {name: kind.kind in "iuf" for name, kind in empty.dtypes.head(MAX_COLUMNS).items()}
+
+
+def _first_rows(table: str, results: Results) -> pd.DataFrame:
+    cells = (
+        sql_name(name)
+        if is_number
+        else f"left({sql_name(name)}::VARCHAR, {MAX_CELL_CHARACTERS}) AS {sql_name(name)}"
+        for name, is_number in _columns(results, table).items()
+    )
+    return results.sql(
+        f"SELECT {', '.join(cells)} FROM {sql_name(table)} LIMIT {MAX_EXPORTED_ROWS}"
+    )
+
+
+def _cell(value: Any) -> str:
+    if pd.isna(value):
+        return NO_VALUE
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _own_table_cells(rows: pd.DataFrame) -> Cells:
+    shown = rows.head(MAX_SHOWN_ROWS).astype(object)
+    return [["", *map(_cell, row)] for row in shown.to_numpy()]
+
+
+def _mean_by_layer(table: str, column: str, results: Results, _: str) -> Curves:
+    rows = results.sql(
+        f"SELECT layer, avg({sql_name(column)}) AS mean, count(*) AS n FROM {sql_name(table)} "
+        f"WHERE isfinite({sql_name(column)}) GROUP BY ALL ORDER BY ALL LIMIT {MAX_LAYERS}"
+    )
+    lines = [series(f"mean of {column}", results.matching(rows), PALETTE[0], "-o")]
+    return Curves(f"{literal(table, 30)} by layer", literal(column), lines, None, "layer", "Layer")
+
+
+def _own_table_parts(results: Results) -> Iterator[Part]:
+    for table in _own_tables(results):
+        columns = _columns(results, table)
+        values = [
+            name for name, is_number in columns.items() if is_number and name not in _INDEX_COLUMNS
+        ]
+        if columns.get("layer") and values:
+            caption = (
+                "The mean of the table's first column of values, over all its rows at a layer."
+            )
+            yield Figure(
+                f"table_{table}", caption, partial(_mean_by_layer, table, values[0]), ONE_READOUT
+            )
+        n_rows = results.sql(f"SELECT count(*) AS n FROM {sql_name(table)}")["n"].iloc[0]
+        note = f"It has {n_rows:,} row{'s' * int(n_rows != 1)}."
+        if n_rows > MAX_SHOWN_ROWS:
+            note += (
+                f" These are the first {MAX_SHOWN_ROWS}, and the CSV has up to "
+                f"{MAX_EXPORTED_ROWS:,}."
+            )
+        note += f" At most {MAX_COLUMNS} columns are shown." * (len(columns) == MAX_COLUMNS)
+        read = partial(_first_rows, table)
+        yield Table(
+            f"{results.name}-{table}", table, note, [*columns], read, _own_table_cells, ONE_READOUT
+        )
+
+
+def _own_tables_summary(results: Results) -> Iterator[str]:
+    if tables := _own_tables(results):
+        yield f"Its author's own tables are below: {', '.join(tables)}."
+
+
+OWN_TABLES_SECTION = Section(
+    "own_tables",
+    "The author's own tables",
+    "These were computed by the author's own code. fcdb has not checked them.",
+    find_parts=_own_table_parts,
+    summary=_own_tables_summary,
 )

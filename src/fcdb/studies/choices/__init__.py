@@ -1,1 +1,0 @@
-"""Multiple choice: any number of answers on one stem."""

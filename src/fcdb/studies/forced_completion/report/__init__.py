@@ -1,0 +1,1 @@
+"""The study's part of the report: its sections, tables, figures and findings."""

@@ -1,0 +1,97 @@
+"""The types, wording and colours that the study's report sections share."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from fcdb.report.charts import Series, series
+from fcdb.report.parts import Section
+from fcdb.report.results import MissingResultError, Results
+from fcdb.report.style import BLUE, GREEN, ORANGE, PURPLE, VERMILLION
+from fcdb.studies.forced_completion.tables import saved_statement
+
+PAPER = (
+    "Marín's [How Transformers Reject Wrong Answers](https://arxiv.org/abs/2603.13259) "
+    "(“the paper”)"
+)
+
+DESCRIBED_ONLY = "Only described, since a model with random weights can show it too."
+KAPPA = "κ: preference for the right answer"
+
+KAPPA_LIMITS = (-0.02, 1.02)
+SUBSET_COLOURS = {
+    "deep": VERMILLION,
+    "control": BLUE,
+    "neutral": GREEN,
+    "known": PURPLE,
+    "unknown": ORANGE,
+}
+CATEGORIES = (
+    "In a *deep* query a surface cue favours the wrong answer, in a *control* query the cues "
+    "agree, and a *neutral* one has no wrong answer."
+)
+
+
+class Claim(NamedTuple):
+    """How the page words one row of the `findings` table."""
+
+    finding: str
+    quantity: str
+    """What its estimate measures."""
+    rule: str
+    """What decides its verdict."""
+    topic: str = ""
+    """Its name in the summary's lists, for a verdict that has no sentence."""
+    sentences: Mapping[str, str] = {}
+    """The summary's sentence for some verdicts. `{}` stands for the estimate and its interval."""
+    form: str = ".2f"
+    """The format of its estimate."""
+    caveat: str = ""
+    """What the summary adds when it claims this finding."""
+
+
+@dataclass(frozen=True, eq=False)
+class PaperSection(Section):
+    """A section of the report that also presents some rows of the `findings` table."""
+
+    claims: Sequence[Claim] = ()
+    needs_every_state: bool = True
+    """Whether the section needs the residual stream at every layer and token."""
+    shown_with: str | None = None
+    """A result table without which an experiment does not get the section."""
+
+
+def read_curve(
+    results: Results, measure: str, readout: str, subset: str = "all", **run: str
+) -> pd.DataFrame:
+    """Return one measure's rows of the `curves` table, at the layers where it is defined."""
+    rows = results.rows("curves", measure=measure, readout=readout, subset=subset, **run)
+    return results.matching(rows.dropna(subset="mean").sort_values("layer"))
+
+
+def all_labelled(results: Results) -> str:
+    """Return what to call the queries that have a right answer."""
+    return (
+        "all but neutral" if "neutral" in set(results.rows("curves")["subset"]) else "all queries"
+    )
+
+
+def subset_lines(
+    results: Results, measure: str, readout: str, subsets: tuple[str, ...], **run: str
+) -> list[Series]:
+    """Return a thin line for each of these subsets that has some queries, but not all."""
+    lines, n_all = [], read_curve(results, measure, readout, **run)["n"].max()
+    for subset in subsets:
+        with suppress(MissingResultError):
+            curve = read_curve(results, measure, readout, subset, **run)
+            if curve["n"].max() < n_all:
+                lines.append(series(f"{subset} queries", curve, SUBSET_COLOURS[subset], width=1))
+    return lines
+
+
+def read_saved(results: Results, name: str, *needs: str, **equal_to: Any) -> pd.DataFrame:
+    """Return the rows of a saved SQL statement, which reads the result tables `needs`."""
+    return results.matching(results.sql(saved_statement(name).sql, *needs), **equal_to)
