@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from typing import overload
 
 import numpy as np
 import pandas as pd
@@ -230,52 +231,56 @@ def adjusted(p: Array) -> dict[str, Array]:
     return {"p_fdr": fdr, "p_fwer": (p * defined.sum()).clip(max=1)}
 
 
-def auroc(positive: Array, negative: Array) -> float:
-    """The chance that a positive outscores a negative, with ties as half.
+def max_statistic_p(observed: Array, null: Array) -> Array:
+    """Return permutation p-values that are corrected across a family of tests, such as layers.
 
-    >>> auroc(np.array([2, 3]), np.array([1, 2]))
+    Each of the statistics in `observed` (..., test) is compared with the largest statistic of
+    every permutation in `null` (..., test, permutation). This is Westfall and Young's method.
+
+    >>> max_statistic_p(np.array([0.9, 0.6]), np.array([[0.5, 0.4, 0.5], [0.5, 0.7, 0.5]]))
+    array([0.25, 0.5 ])
+    """
+    largest = np.fmax.reduce(null, axis=-2, keepdims=True)
+    n_as_large = (largest >= observed[..., None]).sum(axis=-1)
+    return np.asarray((1 + n_as_large) / (1 + null.shape[-1]))
+
+
+@overload
+def auroc(scores: Array, is_positive: Array) -> float: ...
+@overload
+def auroc(scores: Array, is_positive: Array, weights: Array) -> Array: ...
+def auroc(scores: Array, is_positive: Array, weights: Array | None = None) -> float | Array:
+    """Return the probability that a positive row outscores a negative one, counting ties as half.
+
+    With `weights` (resample, row), return one weighted AUROC for each resample. The result is NaN
+    if either class has no rows, or no weight.
+
+    >>> auroc(np.array([2, 3, 1, 2]), np.array([True, True, False, False]))
     0.875
     """
-    if not len(positive) or not len(negative):
-        return float("nan")
-    ordered = np.sort(negative)
-    beaten = np.searchsorted(ordered, positive, "left") + np.searchsorted(
-        ordered, positive, "right"
-    )
-    return float(beaten.mean() / (2 * len(negative)))
-
-
-def auroc_terms(scores: Array, is_positive: Array) -> Array:
-    """A value for each row, from its centred rank, whose mean is the AUROC.
-
-    Without an effect they are symmetric about 0.5, so their signs can be flipped. DeLong's terms
-    are not, and give too many false positives on few groups.
-
-    >>> float(auroc_terms(np.array([2, 3, 1, 2]), np.array([True, True, False, False])).mean())
-    0.875
-    """
-    ranks, share = stats.rankdata(scores), is_positive.mean()
-    weights = (is_positive - share) / (share * (1 - share))
-    return np.asarray(0.5 + weights * (ranks - ranks.mean()) / len(ranks))
-
-
-def weighted_auroc(scores: Array, is_positive: Array, weights: Array) -> Array:
-    """The AUROC under each row of `weights` (resample, row). NaN if a class gets no weight."""
     positive, negative = scores[is_positive], scores[~is_positive]
-    order, for_positive = np.argsort(negative), weights[:, is_positive]
-    below = np.pad(np.cumsum(weights[:, ~is_positive][:, order], axis=1), ((0, 0), (1, 0)))
-    beaten = sum(below[:, np.searchsorted(negative[order], positive, s)] for s in ("left", "right"))
+    order = negative.argsort()
+    negative = negative[order]
+    n_lower = negative.searchsorted(positive, "left")
+    n_not_higher = negative.searchsorted(positive, "right")
+    if weights is None:
+        n_pairs = len(positive) * len(negative)
+        return float((n_lower + n_not_higher).sum() / (2 * n_pairs)) if n_pairs else math.nan
+    # Column n is the total weight of the n lowest negative rows.
+    cumulative = np.pad(np.cumsum(weights[:, ~is_positive][:, order], axis=1), ((0, 0), (1, 0)))
+    positive_weights = weights[:, is_positive]
+    wins = (positive_weights * (cumulative[:, n_lower] + cumulative[:, n_not_higher])).sum(axis=1)
     with np.errstate(invalid="ignore"):
-        return np.asarray((for_positive * beaten).sum(1) / (2 * for_positive.sum(1) * below[:, -1]))
+        return np.asarray(wins / (2 * positive_weights.sum(axis=1) * cumulative[:, -1]))
 
 
 def auroc_interval(scores: Array, is_positive: Array, groups: Array) -> dict[str, float]:
     """An AUROC with its 95% interval, from resampling the rows' groups."""
     n_groups = groups.max() + 1
     batches = resampling_weights(n_groups)
-    resampled = np.concatenate([weighted_auroc(scores, is_positive, w[:, groups]) for w in batches])
+    resampled = np.concatenate([auroc(scores, is_positive, w[:, groups]) for w in batches])
     low, high = percentile_interval(resampled[:, None], np.array([n_groups]))[:, 0].tolist()
-    return {"auroc": auroc(scores[is_positive], scores[~is_positive]), "low": low, "high": high}
+    return {"auroc": auroc(scores, is_positive), "low": low, "high": high}
 
 
 def connected_groups(*links: Array) -> Array:

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fcdb.analysis.probes.logistic import MAX_ROWS_PER_UNIT, Ridge, TrainingSet
+from fcdb.analysis.probes.logistic import MAX_ROWS_PER_UNIT, Logistic, Ridge
 
 N_LABELINGS = 200
 
@@ -28,9 +28,9 @@ def measure(n: int, d: int) -> tuple[float, float, float]:
 
     with mock.patch.object(Ridge, "smoother", counting):
         started = time.process_time()
-        training_set = TrainingSet(states)
+        training_set = Logistic(states)
         training_set.fit(labelings[0])
-        training_set.classify(labelings[1:], states[: n // 4])
+        training_set.fit_predict(labelings[1:], states[: n // 4])
         taken = time.process_time() - started
     if n <= MAX_ROWS_PER_UNIT * d:
         operations = n**2 * d + n**3 + sum(steps) * 2 * n**2

@@ -186,7 +186,7 @@ class ColumnProbe:
         )
         directions = []
         for layer, result in zip(self.layers, results, strict=True):
-            [weights], [intercepts], _ = result.probe
+            weights, intercepts, _ = result.probe
             if len(weights) == 2:
                 weights, intercepts = weights - weights[::-1], intercepts - intercepts[::-1]
             cells = {"weights": list(weights.astype(np.float32)), "intercept": intercepts}

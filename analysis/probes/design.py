@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fcdb.analysis.probe_options import Task
-from fcdb.analysis.probes.cross_validation import HELD_ASIDE, deal
+from fcdb.analysis.probes.cross_validation import NO_FOLD, Split, grouped_folds
 from fcdb.analysis.probes.permutations import WithinRun, permuted_labels, rotated, traded_by_span
 from fcdb.analysis.probes.targets import Target, class_names, listing
 from fcdb.analysis.statistics import MIN_GROUPS, MIN_QUERIES, Array, connected_groups
@@ -58,7 +58,7 @@ class Design:
         labels, is_test = rows["label"].to_numpy(), rows["is_test"].to_numpy()
         groups = _groups(rows, of_tokens)
         folds = _folds(groups, is_test, seed)
-        if n_shared := np.count_nonzero(folds[is_test] != HELD_ASIDE):
+        if n_shared := np.count_nonzero(folds[is_test] != NO_FOLD):
             notes.append(
                 f"{n_shared:,} test rows share a text or a group with training rows. Each is "
                 "scored by the fold's probe that never saw those."
@@ -77,12 +77,9 @@ class Design:
         return self.is_test if self.is_test.any() else ~self.is_test
 
     @property
-    def fold_numbers(self) -> list[int]:
-        """The folds, and last the -1 that holds out no training row."""
-        return [*np.unique(self.folds[~self.is_test]).tolist(), HELD_ASIDE]
-
-    def training(self, fold: int) -> Array:
-        return np.asarray(~self.is_test & (self.folds != fold))
+    def split(self) -> Split:
+        """The rows' folds. The rows of a test experiment are scored, but never trained on."""
+        return Split(self.folds, ~self.is_test)
 
     @property
     def permutation_kinds(self) -> list[WithinRun]:
@@ -124,8 +121,8 @@ def _folds(groups: Array, is_test: Array, seed: int) -> Array:
             f"{len(trained):,} in {n_groups}. Rows with the same query, text, prompt or value of "
             "`groups` are one group. Add queries, or choose finer groups."
         )
-    fold_of = np.full(groups.max() + 1, HELD_ASIDE)
-    fold_of[trained] = deal(trained, np.zeros_like(trained), seed)
+    fold_of = np.full(groups.max() + 1, NO_FOLD)
+    fold_of[trained] = grouped_folds(trained, np.zeros_like(trained), seed)
     return np.asarray(fold_of[groups])
 
 

@@ -1,49 +1,43 @@
 """Estimators."""
 
-from typing import NamedTuple, Protocol
+import re
+from collections.abc import Callable, Iterable
+from copy import copy
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy import linalg, special
+from scipy.sparse import csr_array
+from sklearn.feature_extraction.text import CountVectorizer
 
-from fcdb.analysis.probes.logistic import TrainingSet, standardise
+from fcdb.analysis.probes.logistic import LinearProbe, Logistic, standardise
+from fcdb.analysis.probes.targets import Target
 from fcdb.analysis.statistics import Array
 
+# A word, or any other character that is not a space.
+_WORD = r"\w+|[^\w\s]"
 PENALTIES = 10.0 ** np.arange(-1, 8)
 # With this many training rows, one fold is enough to choose a penalty on.
 ROWS_FOR_ONE_SPLIT = 1000
 
 
-class Linear(NamedTuple):
-    """Probes in the space of the raw states."""
-
-    weights: Array
-    """(labeling, output, unit)"""
-    intercepts: Array
-    converged: bool = True
-
-    def scores(self, features: Array) -> Array:
-        """Return (labeling, output, row)."""
-        flat = self.weights.reshape(-1, features.shape[1]) @ features.T
-        return np.asarray(flat.reshape(*self.intercepts.shape, -1) + self.intercepts[..., None])
-
-
-class Fitter(Protocol):
+class Method(Protocol):
     def __init__(self, features: Array, folds: Array) -> None: ...
 
-    def fit(self, targets: Array) -> Linear: ...
+    def fit(self, targets: Array) -> LinearProbe: ...
 
 
-class Logistic:
+class BalancedLogistic:
     """The study's L2 logistic regression, of each class against the rest."""
 
     def __init__(self, features: Array, folds: Array) -> None:
-        self._training_set = TrainingSet(features)
+        self._logistic = Logistic(features)
 
-    def fit(self, targets: Array) -> Linear:
+    def fit(self, targets: Array) -> LinearProbe:
         is_binary = targets.shape[1] == 2
         fitted = targets[:, 1:] if is_binary else targets
         # One labeling is the true one, or costs little. Permutations need less precision.
-        weights, intercepts, converged = self._training_set.fit_many(
+        weights, intercepts, converged = self._logistic.fit_many(
             fitted.reshape(-1, fitted.shape[-1]), np.float64 if len(targets) == 1 else np.float32
         )
         weights = weights.reshape(*fitted.shape[:2], -1)
@@ -52,7 +46,7 @@ class Logistic:
         if is_binary:
             halves = np.array([-0.5, 0.5])
             weights, intercepts = weights * halves[:, None], intercepts * halves
-        return _without_absent(Linear(weights, intercepts, converged), targets)
+        return _without_absent(LinearProbe(weights, intercepts, converged), targets)
 
 
 class MassMean:
@@ -62,11 +56,11 @@ class MassMean:
         self._mean = features.mean(axis=0)
         self._centred = features - self._mean
 
-    def fit(self, targets: Array) -> Linear:
+    def fit(self, targets: Array) -> LinearProbe:
         sums = _times(targets.astype(np.float64), self._centred)
         means = sums / targets.sum(axis=-1, keepdims=True).clip(1)
         intercepts = -np.vecdot(means, means) / 2 - means @ self._mean
-        return _without_absent(Linear(means, intercepts), targets)
+        return _without_absent(LinearProbe(means, intercepts), targets)
 
 
 class TunedRidge:
@@ -79,7 +73,7 @@ class TunedRidge:
             path = _RidgePath(features[folds != fold])
             self._splits.append((folds == fold, path, path.coordinates(features[folds == fold])))
 
-    def fit(self, targets: Array) -> Linear:
+    def fit(self, targets: Array) -> LinearProbe:
         values, errors = targets.astype(np.float64), np.zeros((len(PENALTIES), len(targets)))
         for held_out, path, coordinates in self._splits:
             means, components = path.components(values[..., ~held_out])
@@ -88,10 +82,10 @@ class TunedRidge:
                 error += ((predicted - values[..., held_out]) ** 2).sum(axis=(1, 2))
         weights, intercepts, _ = self._whole.fit(values, PENALTIES[errors.argmin(axis=0)])
         if targets.shape[1] == 1:
-            return Linear(weights, intercepts)
+            return LinearProbe(weights, intercepts)
         shares = _shares(targets)
         return _without_absent(
-            Linear(weights / shares[..., None], intercepts / shares - 1), targets
+            LinearProbe(weights / shares[..., None], intercepts / shares - 1), targets
         )
 
 
@@ -116,10 +110,10 @@ class _RidgePath:
         """Return other rows as (eigenvector, row)."""
         return np.asarray(self._to_units @ (features - self._mean).T)
 
-    def fit(self, targets: Array, penalties: Array) -> Linear:
+    def fit(self, targets: Array, penalties: Array) -> LinearProbe:
         means, components = self.components(targets)
         weights = _times(components / (self.spectrum + penalties[:, None, None]), self._to_units)
-        return Linear(weights, means[..., 0] - weights @ self._mean)
+        return LinearProbe(weights, means[..., 0] - weights @ self._mean)
 
 
 def _times(stack: Array, matrix: Array) -> Array:
@@ -133,13 +127,73 @@ def _shares(targets: Array) -> Array:
     return np.asarray(targets.mean(axis=-1).clip(least, 1 - least))
 
 
-def _without_absent(probes: Linear, targets: Array) -> Linear:
+def _without_absent(probes: LinearProbe, targets: Array) -> LinearProbe:
     """Return probes that never choose a class that their training rows lack."""
     return probes._replace(intercepts=np.where(targets.any(axis=-1), probes.intercepts, -np.inf))
 
 
-FITTERS: dict[str, type[Fitter]] = {
-    "logistic": Logistic,
+METHODS: dict[str, type[Method]] = {
+    "logistic": BalancedLogistic,
     "ridge": TunedRidge,
     "mass_mean": MassMean,
 }
+
+
+class ColumnEstimator:
+    """The estimator of a column's classes or quantity, by the one of `METHODS` that is named."""
+
+    def __init__(self, method: str, target: Target, features: Array, folds: Array) -> None:
+        self._method, self._target = METHODS[method](features, folds), target
+
+    def fit(self, labels: Array) -> LinearProbe:
+        """Fit one probe for each class, or a single one for a quantity."""
+        [weights], [intercepts], converged = self._method.fit(self._target.outputs(labels[None]))
+        return LinearProbe(weights, intercepts, converged)
+
+    def fit_predict(self, labelings: Array, features: Array) -> tuple[Array, bool]:
+        """Fit each of `labelings` (labeling, row), and predict the labels of `features`.
+
+        The second result says whether every fit converged.
+        """
+        probes = self._method.fit(self._target.outputs(labelings))
+        return self._target.predictions(probes.scores(features)), probes.converged
+
+
+class BaselineProbe(NamedTuple):
+    """A fitted baseline, whose `scores` is a function of sparse features."""
+
+    scores: Callable[[csr_array], Array]
+    converged: bool = True
+
+
+class BaselineEstimator:
+    """An estimator that wraps a scikit-learn `model`, for sparse features such as word counts.
+
+    `method` names the model's method that gives the scores, such as "predict".
+    """
+
+    def __init__(self, model: Any, method: str, features: csr_array, folds: Array) -> None:
+        self._model, self._method, self._features = model, method, features
+
+    def fit(self, labels: Array) -> BaselineProbe:
+        """Fit a copy of the model. If the labels are all equal, every row's score is that label."""
+        if (labels == labels[0]).all():
+            return BaselineProbe(lambda features: np.full(features.shape[0], labels[0]))
+        fitted = copy(self._model).fit(self._features, labels)
+        return BaselineProbe(getattr(fitted, self._method))
+
+
+def word_counts(texts: Iterable[str], by_position: bool) -> csr_array:
+    """Return a matrix (text, word) of word counts.
+
+    With `by_position`, each word also counts as two more features: the word with its distance from
+    the start of the text, and with its distance from the end.
+    """
+
+    def features(text: str) -> list[str]:
+        words = re.findall(_WORD, text.lower())
+        places = enumerate(words if by_position else ())
+        return words + [f"{word} {n}" for i, word in places for n in (i, i - len(words))]
+
+    # A word that the training rows lack gets no weight, so one vocabulary for all leaks nothing.
+    return csr_array(CountVectorizer(analyzer=features).fit_transform(texts), dtype=np.float64)

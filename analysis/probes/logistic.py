@@ -6,7 +6,6 @@ iteration then advances every labeling with one product by its hat matrix.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,9 +25,9 @@ MAX_HALVINGS = 20
 MAX_ROWS_PER_UNIT = 1.5
 C = 1.0
 MAX_ITERATIONS = 1000
-# Scores below these are rounding, in the probe's own fit and in the label swaps' float32 ones.
-# They count as zero, so that a fit with nothing to learn ties every row.
-_ROUNDING, _SWAP_ROUNDING = 1e-9, 1e-4
+# Smaller scores are rounding error. They count as zero, so that a fit with nothing to learn gives
+# every row the same score.
+_ROUNDING_FLOAT64, _ROUNDING_FLOAT32 = 1e-9, 1e-4
 
 
 class Solution(NamedTuple):
@@ -141,17 +140,21 @@ def _ratio(above: Array, below: Array) -> Array:
     return np.asarray(np.divide(above, below, out=np.zeros_like(above), where=below > 0))
 
 
-@dataclass(frozen=True)
-class Fit:
-    """A fitted probe, with the scaling folded in: score = state @ weights + intercept."""
+class LinearProbe(NamedTuple):
+    """One linear probe or a stack of them, which apply to raw states with no further scaling."""
 
     weights: Array
-    intercept: float
-    converged: bool
+    """(..., unit)"""
+    intercepts: Array
+    converged: bool = True
 
-    def score(self, features: Array) -> Array:
-        # Not BLAS, whose rounding depends on a row's place, and so would break ties.
-        return np.asarray(np.einsum("ij,j->i", features, self.weights) + self.intercept)
+    def scores(self, features: Array) -> Array:
+        """Return each probe's score of `features` (row, unit), as (..., row)."""
+        if self.weights.ndim == 1:
+            # BLAS rounds differently by a row's position, which would break ties of equal rows.
+            return np.asarray(np.einsum("ij,j->i", features, self.weights) + self.intercepts)
+        flat = self.weights.reshape(-1, features.shape[1]) @ features.T
+        return np.asarray(flat.reshape(*self.intercepts.shape, -1) + self.intercepts[..., None])
 
 
 def standardise(features: Array) -> tuple[Array, Array, Array]:
@@ -167,35 +170,39 @@ def standardise(features: Array) -> tuple[Array, Array, Array]:
     return scaled, mean, scale
 
 
-class TrainingSet:
-    """States that are scaled and factorised once, and can then be fitted to any labels."""
+class Logistic:
+    """L2 logistic regression of Boolean labels on standardised features.
 
-    def __init__(self, features: Array) -> None:
+    The training rows are scaled and factorised once, and can then be fitted to any labels. The
+    penalty is fixed, so the rows' `folds` are not needed.
+    """
+
+    def __init__(self, features: Array, folds: Array | None = None) -> None:
         scaled, self._mean, self._scale = standardise(features)
         self._ridge = Ridge(scaled, c=C)
 
-    def fit(self, is_correct: Array) -> Fit:
+    def fit(self, labels: Array) -> LinearProbe:
+        """Fit one probe in float64. A positive score predicts True."""
         [targets], [converged] = solve(
-            self._ridge, is_correct[None], dtype=np.float64, max_iterations=MAX_ITERATIONS
+            self._ridge, labels[None], dtype=np.float64, max_iterations=MAX_ITERATIONS
         )
         weights, offset = self._ridge.weights(targets), targets.mean()
-        weights = weights * (abs(weights).max() > _ROUNDING) / self._scale
-        intercept = offset * (abs(offset) > _ROUNDING) - self._mean @ weights
-        return Fit(weights, float(intercept), bool(converged))
+        weights = weights * (abs(weights).max() > _ROUNDING_FLOAT64) / self._scale
+        intercept = offset * (abs(offset) > _ROUNDING_FLOAT64) - self._mean @ weights
+        return LinearProbe(weights, intercept, bool(converged))
 
-    def fit_many(
-        self, labelings: Array, dtype: type[np.floating[Any]]
-    ) -> tuple[Array, Array, bool]:
-        """Return each labeling's weights and intercept, and whether every fit converged."""
+    def fit_many(self, labelings: Array, dtype: type[np.floating[Any]]) -> LinearProbe:
+        """Fit a probe to each of `labelings` (labeling, row), iterating in `dtype`."""
         fits = solve(self._ridge, labelings, dtype=dtype, max_iterations=MAX_ITERATIONS)
         weights = self._ridge.weights(fits.targets) / self._scale
-        return weights, fits.targets.mean(axis=1) - weights @ self._mean, bool(fits.converged.all())
+        intercepts = fits.targets.mean(axis=1) - weights @ self._mean
+        return LinearProbe(weights, intercepts, bool(fits.converged.all()))
 
-    def classify(self, labelings: Array, features: Array) -> tuple[Array, bool]:
-        """Fit each of `labelings` (labeling, row), and return what they say of `features`.
+    def fit_predict(self, labelings: Array, features: Array) -> tuple[Array, bool]:
+        """Fit a probe to each of `labelings` (labeling, row), and predict the labels of `features`.
 
-        The second value says whether every fit converged.
+        The second result says whether every fit converged.
         """
         fits = solve(self._ridge, labelings, dtype=np.float32, max_iterations=MAX_ITERATIONS)
         scores = self._ridge.predict(fits.targets, (features - self._mean) / self._scale)
-        return scores > _SWAP_ROUNDING, bool(fits.converged.all())
+        return scores > _ROUNDING_FLOAT32, bool(fits.converged.all())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from fcdb.analysis.statistics import SEED, Array, group_means
+from fcdb.analysis.statistics import SEED, Array, group_means, max_statistic_p
 
 N_SIGN_FLIPS = 199
 WithinRun = Callable[[Array, int, np.random.Generator], Array]
@@ -55,20 +55,16 @@ def traded_by_span(labels: Array, n: int, rng: np.random.Generator) -> Array:
     return np.asarray(shuffled[:, np.cumsum(is_first) - 1])
 
 
-def corrected_p(scores: Array, n_kinds: int = 1) -> Array:
-    """Return each layer's p-value against every permutation's best layer.
+def permutation_p(scores: Array, n_kinds: int) -> Array:
+    """Return each layer's permutation p-value, corrected across the layers.
 
-    `scores` is (layer, labeling): the true labels, and then as many permutations of each kind.
-    The p-value is the largest that any kind gives.
-
-    >>> corrected_p(np.array([[0.9, 0.5, 0.4, 0.5], [0.6, 0.5, 0.7, 0.5]]))
-    array([0.25, 0.5 ])
+    `scores` is (layer, labeling). Labeling 0 has the true labels, and is followed by equally many
+    permutations of each of `n_kinds` kinds. The result is the largest p-value of any kind.
     """
     if scores.shape[1] == 1:
         return np.full(len(scores), np.nan)
-    best = scores[:, 1:].max(axis=0).reshape(n_kinds, -1)
-    n_as_good = (best >= scores[:, :1, None]).sum(axis=-1).max(axis=-1)
-    return np.asarray((1 + n_as_good) / (1 + best.shape[1]))
+    by_kind = np.split(scores[:, 1:], n_kinds, axis=1)
+    return np.asarray(np.max([max_statistic_p(scores[:, 0], null) for null in by_kind], axis=0))
 
 
 def random_signs(n_groups: int, n_draws: int) -> Array:
@@ -77,13 +73,13 @@ def random_signs(n_groups: int, n_draws: int) -> Array:
 
 
 def sign_flip_p(values: Array, groups: Array) -> Array:
-    """One-sided p-values that the columns of `values` (query, column) lie above zero.
+    """Return one-sided p-values that each column of `values` (row, column) has a positive mean.
 
-    The groups' signs are flipped at random, and each column is compared with every flip's best.
+    The null distribution comes from flipping the signs of whole `groups` of rows at random. The
+    p-values are corrected across the columns.
     """
     by_group = group_means(values, groups)
     by_group = by_group / np.linalg.norm(by_group, axis=0).clip(1e-12)
-    # Equal sums that were added in another order must tie.
-    true = by_group.sum(axis=0).round(9)
-    flipped = (random_signs(len(by_group), N_SIGN_FLIPS).T @ by_group).max(axis=1).round(9)
-    return np.asarray((1 + (flipped[:, None] >= true).sum(axis=0)) / (1 + len(flipped)))
+    flipped = random_signs(len(by_group), N_SIGN_FLIPS).T @ by_group
+    # Rounding makes equal sums tie, even if they were added in another order.
+    return max_statistic_p(by_group.sum(axis=0).round(9), flipped.T.round(9))

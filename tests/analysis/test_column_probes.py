@@ -156,12 +156,12 @@ def test_a_transfer_needs_an_effect_in_both_experiments():
 def test_a_class_that_a_fold_lacks_is_never_chosen():
     x = np.random.default_rng(0).normal(size=(30, 4))
     outputs = Target(("a", "b", "c")).outputs(np.arange(30)[None] % 2)
-    for fitter in estimators.FITTERS.values():
+    for fitter in estimators.METHODS.values():
         scores = fitter(x, np.arange(30) % 3).fit(outputs).scores(10 * x)
         assert set(scores.argmax(axis=1).ravel()) == {0, 1}
 
 
-@pytest.mark.parametrize("method", estimators.FITTERS)
+@pytest.mark.parametrize("method", estimators.METHODS)
 def test_constant_states_score_exactly_chance(method):
     design, x = arranged("three classes")
     result = evaluation.evaluate(0 * x + 0.1, design, design.labelings(9, 0), method)

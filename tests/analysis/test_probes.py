@@ -179,10 +179,10 @@ def test_the_solver_reaches_the_optimum(kind, shape):
     tested = features + 0.3 * np.roll(features, 1, axis=0) * (features.std(axis=0) > 1e-9)
     plain = logistic().set_params(logisticregression__solver="newton-cholesky")
     expected = plain.fit(features, labels).decision_function(tested)
-    training_set = probes.TrainingSet(features)
+    training_set = probes.Logistic(features)
     fit = training_set.fit(labels)
-    np.testing.assert_allclose(fit.score(tested), expected, atol=1e-3)
-    said, converged = training_set.classify(np.array([labels, ~labels]), tested)
+    np.testing.assert_allclose(fit.scores(tested), expected, atol=1e-3)
+    said, converged = training_set.fit_predict(np.array([labels, ~labels]), tested)
     is_clear = abs(expected) > 0.1
     assert (said == [expected > 0, expected < 0])[:, is_clear].all()
     assert fit.converged and converged
@@ -287,9 +287,7 @@ def test_a_weighted_auroc_is_the_auroc_of_the_resample():
     pairs, counts = rng.integers(5, size=(20, 2)), rng.multinomial(20, [0.05] * 20, size=3)
     expected = [roc_auc_score([1, 0] * 20, np.repeat(pairs, c, axis=0).ravel()) for c in counts]
     np.testing.assert_allclose(
-        statistics.weighted_auroc(
-            pairs.ravel(), np.tile([True, False], 20), counts.repeat(2, axis=1)
-        ),
+        statistics.auroc(pairs.ravel(), np.tile([True, False], 20), counts.repeat(2, axis=1)),
         expected,
     )
 

@@ -104,7 +104,7 @@ def _probe_figures(scores: Array, truth: Array, groups: Array) -> dict[str, Any]
     right = ((scores > 0) == truth[..., None]).mean(axis=1)
     n_groups = np.full(right.shape[1], groups.max() + 1)
     low, high = percentile_interval(resampled_means(right, groups), n_groups)
-    aurocs = [auroc(layer[truth], layer[~truth]) for layer in np.moveaxis(scores, -1, 0)]
+    aurocs = [auroc(layer.ravel(), truth.ravel()) for layer in np.moveaxis(scores, -1, 0)]
     return {"accuracy": right.mean(0), "low": low, "high": high, "auroc": aurocs, "n": len(right)}
 
 

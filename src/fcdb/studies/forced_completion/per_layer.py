@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from fcdb.analysis.jobs import Context, Frames
-from fcdb.analysis.probes.cross_validation import HELD_ASIDE
+from fcdb.analysis.probes.cross_validation import NO_FOLD
 from fcdb.analysis.statistics import Array
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
@@ -176,8 +176,8 @@ def _probe_frames(result: xr.Dataset, folds: xr.DataArray) -> Frames:
     scored = result[["score"]].assign(fold=folds.reset_coords(drop=True))
     scores = to_rows(scored, ["query", "run", "readout", "layer"])
     for frame in (directions, scores):
-        frame["fold"] = frame["fold"].where(frame["fold"] != HELD_ASIDE)
-    held_out = figures[figures["fold"] != HELD_ASIDE]
+        frame["fold"] = frame["fold"].where(frame["fold"] != NO_FOLD)
+    held_out = figures[figures["fold"] != NO_FOLD]
     return {"probes": held_out, "probe_scores": scores, "probe_directions": directions}
 
 

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy import stats
 from scipy.sparse import csr_array
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder
 
-from fcdb.analysis.probes.cross_validation import HELD_ASIDE
-from fcdb.analysis.probes.evaluation import word_counts
+from fcdb.analysis.probes.cross_validation import NO_FOLD, Split, cross_validate
+from fcdb.analysis.probes.estimators import BaselineEstimator, word_counts
 from fcdb.analysis.probes.permutations import sign_flip_p
-from fcdb.analysis.statistics import Array, auroc_terms
+from fcdb.analysis.statistics import Array
 from fcdb.studies.forced_completion.measures.labels import (
     answer_tokens,
     has_one_run,
@@ -22,7 +24,12 @@ from fcdb.studies.forced_completion.measures.labels import (
     probed_runs,
     row_labels,
 )
-from fcdb.studies.forced_completion.measures.probes import Rows, fold_figures, folds_of
+from fcdb.studies.forced_completion.measures.probes import ProbeRows, folds_of
+
+# The default penalty equals the probe's, C = 1. Its keyword differs between scikit-learn versions.
+_UNSCALED_LOGISTIC = partial(
+    BaselineEstimator, LogisticRegression(solver="newton-cg"), "decision_function"
+)
 
 
 class Ranking(NamedTuple):
@@ -32,11 +39,19 @@ class Ranking(NamedTuple):
     folds: Array
 
     def auroc_by_row(self, truth: Array) -> Array:
-        values = np.full(len(truth), 0.5)
+        """Return a term for each row, such that the mean of a fold's terms is the fold's AUROC.
+
+        The terms come from centred ranks. Without an effect they are symmetric about 0.5, as a
+        sign-flip test needs. DeLong's terms are not, and give false positives with few groups.
+        """
+        terms = np.full(len(truth), 0.5)
         for fold in np.unique(self.folds):
-            if len(set(truth[members := self.folds == fold])) == 2:
-                values[members] = auroc_terms(self.scores[members], truth[members])
-        return values
+            members = self.folds == fold
+            ranks, share = stats.rankdata(self.scores[members]), truth[members].mean()
+            if 0 < share < 1:
+                weights = (truth[members] - share) / (share * (1 - share))
+                terms[members] += weights * (ranks - ranks.mean()) / len(ranks)
+        return terms
 
 
 def bag_of_words(
@@ -46,13 +61,13 @@ def bag_of_words(
 
     With `by_position`, it also sees each word's distance from the text's start and from its end.
     """
-    return _cross_validate(word_counts(_in_row_order(answers, folds), by_position), folds)
+    return _baseline(word_counts(_in_row_order(answers, folds), by_position), folds)
 
 
 def first_token(*, folds: xr.DataArray) -> xr.Dataset:
     """The probe on which token t+ or t− is, and nothing else."""
     tokens = OneHotEncoder().fit_transform(answer_tokens(folds).reshape(-1, 1))
-    return _cross_validate(csr_array(tokens), folds)
+    return _baseline(csr_array(tokens), folds)
 
 
 def keyword_overlap(
@@ -65,7 +80,7 @@ def keyword_overlap(
         for of_query, lists in zip(texts, keywords, strict=True)
         for text in of_query
     ]
-    return _cross_validate(csr_array(np.array(counts, float)), folds)
+    return _baseline(csr_array(np.array(counts, float)), folds)
 
 
 def transferred_words(
@@ -79,12 +94,12 @@ def transferred_words(
 ) -> Ranking:
     """Score the texts `test` by a bag of words fitted to `train`, outside each one's fold."""
     counts = word_counts([*train.values.ravel(), *test.values.ravel()], by_position)
-    known, unknown, scores = counts[: train.size], counts[train.size :], np.empty(test.size)
-    for fold in np.unique(folds):
-        used = (train_folds != fold) & (train_folds != HELD_ASIDE)
-        scores[folds == fold] = _fit_and_score(
-            known[used], train_truth[used], unknown[folds == fold]
-        )
+    is_test = np.arange(train.size + test.size) >= train.size
+    all_folds = np.concatenate([train_folds, folds])
+    labels = np.concatenate([train_truth, np.zeros(test.size, bool)])
+    split = Split(all_folds, ~is_test & (all_folds != NO_FOLD))
+    needed = np.unique(folds).tolist()
+    scores = cross_validate(_UNSCALED_LOGISTIC, counts, labels, split, folds=needed).scores[is_test]
     return Ranking(scores, folds)
 
 
@@ -98,7 +113,7 @@ def lead_over_baselines(
     is corrected across layers.
     """
     numbers = folds_of(folds, folds)
-    used = numbers[:, 0] != HELD_ASIDE
+    used = numbers[:, 0] != NO_FOLD
     truth, numbers = row_labels(folds).reshape(numbers.shape)[used], numbers[used]
 
     def is_right(of: xr.DataArray) -> Array:
@@ -140,24 +155,15 @@ def _in_row_order(answers: xr.DataArray, folds: xr.DataArray) -> Array:
     return answers.sel(wanted).transpose("query", "run").values.ravel()
 
 
-def _fit_and_score(train: csr_array, is_correct: Array, test: csr_array) -> Array:
-    """Return the scores of `test` under the probe's logistic regression, without its scaling."""
-    # The default penalty is the probe's, C = 1. Its keyword differs between scikit-learn versions.
-    model = LogisticRegression(solver="newton-cg").fit(train, is_correct)
-    return np.asarray(model.decision_function(test))
-
-
-def _cross_validate(features: csr_array, folds: xr.DataArray) -> xr.Dataset:
-    """`accuracy` and `auroc` by fold, and each row's held-out `score`."""
-    rows, by_fold = Rows.of(features, folds, folds), []
-    held_out = np.full(len(rows.folds), np.nan)
-    for fold in rows.fold_numbers:
-        train = rows.training(fold)
-        scores = _fit_and_score(features[train], rows.is_correct[train], features)
-        held_out[rows.folds == fold] = scores[rows.folds == fold]
-        by_fold.append(fold_figures(rows, scores, fold))
+def _baseline(features: csr_array, folds: xr.DataArray) -> xr.Dataset:
+    """Cross-validate a classifier of `features`, with the same results as `bag_of_words`."""
+    rows = ProbeRows.of(folds, folds)
+    scores = cross_validate(_UNSCALED_LOGISTIC, features, rows.is_correct, rows.split).scores
+    numbers = rows.split.fold_numbers
+    masks = [rows.split.folds == fold for fold in numbers]
+    by_fold = [rows.metrics(scores[is_held_out], is_held_out) for is_held_out in masks]
     variables: dict[str, Any] = {
-        name: ("fold", [figures[name] for figures in by_fold]) for name in ("accuracy", "auroc")
+        name: ("fold", [metrics[name] for metrics in by_fold]) for name in ("accuracy", "auroc")
     }
-    variables["score"] = (("query", "run"), held_out.reshape(folds.sizes["query"], -1))
-    return xr.Dataset(variables, {"fold": rows.fold_numbers, "query": folds["query"].values})
+    variables["score"] = (("query", "run"), scores.reshape(folds.sizes["query"], -1))
+    return xr.Dataset(variables, {"fold": numbers, "query": folds["query"].values})

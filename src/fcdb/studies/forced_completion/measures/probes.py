@@ -1,18 +1,33 @@
 """Linear probes that tell correct runs from incorrect ones: the paper's M3."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from sklearn.model_selection import StratifiedKFold
 
-from fcdb.analysis.probes.cross_validation import HELD_ASIDE, N_FOLDS, deal
-from fcdb.analysis.probes.logistic import TrainingSet
+from fcdb.analysis.probes.cross_validation import (
+    N_FOLDS,
+    NO_FOLD,
+    CrossValidation,
+    Split,
+    cross_validate,
+    grouped_folds,
+    stratified_folds,
+)
+from fcdb.analysis.probes.logistic import LinearProbe, Logistic
 from fcdb.analysis.probes.permutations import random_signs
-from fcdb.analysis.statistics import CONFIDENCE, MIN_QUERIES, SEED, Array, auroc, connected_groups
+from fcdb.analysis.statistics import (
+    CONFIDENCE,
+    MIN_QUERIES,
+    SEED,
+    Array,
+    auroc,
+    connected_groups,
+    max_statistic_p,
+)
 from fcdb.analysis.vectors import require
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.studies.forced_completion.measures.labels import (
@@ -50,7 +65,7 @@ def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArr
     if scheme not in SCHEMES:
         raise UsageError(f"There is no scheme {scheme!r}. Choose from {', '.join(SCHEMES)}.")
     runs = probed_runs(states)
-    folds = np.full((states.sizes["query"], len(runs)), HELD_ASIDE)
+    folds = np.full((states.sizes["query"], len(runs)), NO_FOLD)
     used = has_label(states) if scheme == "stratified" else is_labelled(states)
     truth = row_labels(states).reshape(folds.shape)[used]
     if min(truth.sum(), (~truth).sum()) < MIN_QUERIES:
@@ -60,18 +75,14 @@ def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArr
     if scheme == "by_answer" and has_one_run(states):
         raise NotApplicableError("these queries have one run each, and no pair of answers")
     if scheme == "stratified":
-        numbers = np.empty(truth.size, int)
-        splitter = StratifiedKFold(N_FOLDS, shuffle=True, random_state=SEED)
-        for fold, (_, held_out) in enumerate(splitter.split(numbers, truth.ravel())):
-            numbers[held_out] = fold
-        folds[used] = numbers.reshape(truth.shape)
+        folds[used] = stratified_folds(truth.ravel()).reshape(truth.shape)
     else:
         groups = _groups(states, scheme, used)
         if groups.max() == 0:
             link = "a prompt" if scheme == "by_query" else "answer tokens or prompts"
             raise NotApplicableError(f"all its queries are linked by {link}")
         domains = pd.factorize(states["domain"].values[used], use_na_sentinel=False)[0]
-        folds[used] = deal(groups, 2 * domains + truth[:, 0])[:, None]
+        folds[used] = grouped_folds(groups, 2 * domains + truth[:, 0])[:, None]
         if any(len(set(truth[folds[used] != fold])) < 2 for fold in np.unique(folds[used])):
             raise NotApplicableError("one group holds every query of a label")
     coords = dict(
@@ -88,7 +99,7 @@ def folds_of(states: xr.DataArray, folds: xr.DataArray) -> Array:
     if not all(np.array_equal(folds[dim].values, labels) for dim, labels in wanted.items()):
         folds = folds.reset_coords(drop=True).reindex(wanted)
     numbers = folds.variable.transpose("query", "run").values
-    if np.isnan(numbers).any() or len(set(numbers.ravel()) - {HELD_ASIDE}) < 2:
+    if np.isnan(numbers).any() or len(set(numbers.ravel()) - {NO_FOLD}) < 2:
         raise UsageError("The folds do not split these queries. Call make_folds on this selection.")
     return np.asarray(numbers)
 
@@ -114,41 +125,40 @@ def _groups(states: xr.DataArray, scheme: str, used: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """One row for each probed run, with a query's runs side by side."""
+class ProbeRows:
+    """The folds and labels of a probe's rows: one for each probed run, grouped by query."""
 
-    features: Any
-    folds: Array
+    split: Split
     is_correct: Array
     has_label: Array
 
     @classmethod
-    def of(cls, features: Any, labels: xr.DataArray, folds: xr.DataArray) -> Self:
+    def of(cls, labels: xr.DataArray, folds: xr.DataArray) -> Self:
+        """Return the rows of the queries in `labels`, given the result of `make_folds`."""
         known = np.repeat(has_label(labels), len(probed_runs(labels)))
-        return cls(features, folds_of(labels, folds).ravel(), row_labels(labels), known)
+        return cls(Split.of(folds_of(labels, folds).ravel()), row_labels(labels), known)
 
-    @property
-    def fold_numbers(self) -> list[int]:
-        return [int(fold) for fold in np.unique(self.folds) if fold != HELD_ASIDE]
+    def metrics(self, scores: Array, is_tested: Array) -> dict[str, float]:
+        """Return the accuracy and AUROC of `scores`, which belong to the rows in `is_tested`."""
+        truth = self.is_correct[is_tested]
+        accuracy = float(np.mean((scores > 0) == truth)) if len(truth) else np.nan
+        return {"accuracy": accuracy, "auroc": auroc(scores, truth)}
 
-    def training(self, fold: int) -> Array:
-        return np.asarray((self.folds != fold) & (self.folds != HELD_ASIDE))
 
-
-def per_layer(
-    measure: Callable[[Rows], Variables], states: xr.DataArray, folds: xr.DataArray
+def map_layers(
+    measure: Callable[[Array, ProbeRows], Variables], states: xr.DataArray, folds: xr.DataArray
 ) -> xr.Dataset:
     """Apply `measure` to one layer's rows at a time, so that only one is in memory."""
     runs = probed_runs(states)
     require(states, dims=["query", "unit"], runs=runs)
     if extra := set(states.dims) - {"query", "run", "layer", "unit"}:
         raise UsageError(f"A probe takes one {extra.pop()} at a time. Select it first.")
-    rows = Rows.of(None, states, folds)
+    rows = ProbeRows.of(states, folds)
     values = states.sel(run=runs).variable.transpose(..., "query", "run", "unit")
 
     def at(layer: xr.Variable) -> Variables:
-        features = layer.values.astype(np.float64).reshape(len(rows.folds), -1)
-        return measure(replace(rows, features=features))
+        features = layer.values.astype(np.float64).reshape(len(rows.is_correct), -1)
+        return measure(features, rows)
 
     if "layer" not in states.dims:
         return xr.Dataset(at(values))
@@ -176,55 +186,56 @@ def probe(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Data
 def probe_with_swaps(
     states: xr.DataArray, folds: xr.DataArray, swapped: Array | None
 ) -> xr.Dataset:
-    """What `probe` gives, and `swaps`: its accuracy followed by that under each of `swapped`.
+    """Return the result of `probe`, and the accuracies of probes of `swapped` labels.
 
-    `swapped` is (row, swap) of ±1.
+    `swapped` is (row, swap), with 1 for correct and -1 for incorrect. The extra variable `swaps`
+    has the mean accuracy over folds for the true labels, followed by that for each swap.
     """
     runs = probed_runs(states)
+    null_labels = None if swapped is None else swapped.T > 0
 
-    def at_layer(rows: Rows) -> Variables:
-        numbers = [*rows.fold_numbers, HELD_ASIDE]
-        scores, by_fold, accuracies = np.empty(len(rows.folds)), [], []
-        for fold in numbers:
-            train, test = rows.training(fold), rows.folds == fold
-            features, is_correct = rows.features[train], rows.is_correct[train]
-            training_set = TrainingSet(features)
-            fit = training_set.fit(is_correct)
-            everywhere = fit.score(rows.features)
-            scores[test] = everywhere[test]
-            figures = fold_figures(rows, everywhere, fold) | {"converged": fit.converged}
-            if swapped is not None and fold != HELD_ASIDE:
-                said, converged = training_set.classify(swapped[train].T > 0, rows.features[test])
-                right = np.mean(said == (swapped[test].T > 0), axis=1)
-                accuracies.append(np.append(figures["accuracy"], right))
-                figures["converged"] &= converged
-            difference = features[is_correct].mean(0) - features[~is_correct].mean(0)
-            fitted = {"weights": fit.weights, "mean_difference": difference}
-            by_fold.append(figures | fitted | {"intercept": fit.intercept})
+    def at_layer(features: Array, rows: ProbeRows) -> Variables:
+        split = rows.split
+        numbers = [*split.fold_numbers, NO_FOLD]
+        result = cross_validate(
+            Logistic, features, rows.is_correct, split, folds=numbers, null_labels=null_labels
+        )
+        by_fold = [_fold_summary(result, fold, features, rows) for fold in numbers]
         variables: Variables = {
             name: (("fold", "unit")[: 1 + np.ndim(first)], np.array([f[name] for f in by_fold]))
             for name, first in by_fold[0].items()
         }
-        variables["score"] = (("query", "run"), scores.reshape(-1, len(runs)))
-        if accuracies:
+        variables["score"] = (("query", "run"), result.scores.reshape(-1, len(runs)))
+        if null_labels is not None:
+            true_hits = (result.scores > 0) == rows.is_correct
+            hits = np.vstack([true_hits, result.null_predictions == null_labels])
+            accuracies = [hits[:, split.folds == fold].mean(axis=1) for fold in split.fold_numbers]
             variables["swaps"] = (("labeling",), np.mean(accuracies, axis=0))
         return variables | {"fold": (("fold",), numbers)}
 
-    return per_layer(at_layer, states, folds).assign_coords(query=states["query"].values, run=runs)
+    result = map_layers(at_layer, states, folds)
+    return result.assign_coords(query=states["query"].values, run=runs)
 
 
-def fold_figures(rows: Rows, scores: Array, fold: int) -> dict[str, Any]:
-    """Accuracy and AUROC on the fold's rows and on the neutral ones, and the rows' counts."""
-    figures: dict[str, Any] = {}
-    held_out = (rows.folds == fold) & (fold != HELD_ASIDE)
-    for prefix, tested in (
-        ("", held_out),
-        ("neutral_", (rows.folds == HELD_ASIDE) & rows.has_label),
-    ):
-        score, truth = scores[tested], rows.is_correct[tested]
-        figures[f"{prefix}accuracy"] = np.mean((score > 0) == truth) if tested.any() else np.nan
-        figures[f"{prefix}auroc"] = auroc(score[truth], score[~truth])
-    return figures | {"n_train": int(rows.training(fold).sum()), "n_test": int(held_out.sum())}
+def _fold_summary(
+    result: CrossValidation[LinearProbe], fold: int, features: Array, rows: ProbeRows
+) -> dict[str, Any]:
+    """Return the values that `probe` reports for one fold."""
+    fitted, folds, train = result.probes[fold], rows.split.folds, rows.split.training(fold)
+    is_held_out = (folds == fold) & (fold != NO_FOLD)
+    is_neutral = (folds == NO_FOLD) & rows.has_label
+    neutral = rows.metrics(fitted.scores(features[is_neutral]), is_neutral)
+    correct, incorrect = features[train & rows.is_correct], features[train & ~rows.is_correct]
+    return {
+        **rows.metrics(result.scores[is_held_out], is_held_out),
+        **{f"neutral_{name}": value for name, value in neutral.items()},
+        "n_train": int(train.sum()),
+        "n_test": int(is_held_out.sum()),
+        "converged": result.converged[fold],
+        "weights": fitted.weights,
+        "mean_difference": correct.mean(axis=0) - incorrect.mean(axis=0),
+        "intercept": float(fitted.intercepts),
+    }
 
 
 def label_swap_accuracy(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.DataArray:
@@ -244,7 +255,7 @@ def swapped_labels(states: xr.DataArray, folds: xr.DataArray) -> Array:
     A swap exchanges the two answers' labels in a random half of the independent groups.
     """
     numbers = folds_of(states, folds)
-    used = numbers[:, 0] != HELD_ASIDE
+    used = numbers[:, 0] != NO_FOLD
     groups = independent_groups(states["query"].isel(query=used))
     truth = np.where(row_labels(states), 1, -1).astype(np.int8).reshape(numbers.shape)
     swapped = np.repeat(truth[..., None], N_SWAPS, axis=-1)
@@ -284,15 +295,20 @@ def null_band(accuracy: xr.DataArray) -> xr.Dataset:
     """
     require(accuracy, dims=["layer", "labeling"])
     # Equal accuracies that were summed in another order must tie.
-    accuracy = accuracy.round(12)
+    accuracy = accuracy.round(12).compute()
     true, swapped = accuracy.isel(labeling=0), accuracy.isel(labeling=slice(1, None))
-    tail, n_labelings = (1 - CONFIDENCE) / 2, accuracy.sizes["labeling"]
+    tail = (1 - CONFIDENCE) / 2
+    by_layer = true.transpose(..., "layer")
+    observed, null = by_layer.values, swapped.transpose(*by_layer.dims, "labeling").values
+    # Without a correction, each layer is a family of one test.
+    p = max_statistic_p(observed[..., None], null[..., None, :])[..., 0]
+    p_fwer = max_statistic_p(observed, null)
     return xr.Dataset(
         {
             "accuracy": true,
             "null_low": swapped.quantile(tail, "labeling").drop_vars("quantile"),
             "null_high": swapped.quantile(1 - tail, "labeling").drop_vars("quantile"),
-            "p": (1 + (swapped >= true).sum("labeling")) / n_labelings,
-            "p_fwer": (1 + (swapped.max("layer") >= true).sum("labeling")) / n_labelings,
+            "p": by_layer.copy(data=p).transpose(*true.dims),
+            "p_fwer": by_layer.copy(data=p_fwer).transpose(*true.dims),
         }
     )

@@ -7,15 +7,15 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from fcdb.analysis.probes.cross_validation import HELD_ASIDE
-from fcdb.analysis.probes.logistic import TrainingSet
+from fcdb.analysis.probes.cross_validation import NO_FOLD, Split, cross_validate
+from fcdb.analysis.probes.logistic import Logistic
 from fcdb.analysis.statistics import (
     ALPHA,
     CONFIDENCE,
     MIN_QUERIES,
     Array,
+    auroc,
     resampling_weights,
-    weighted_auroc,
 )
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.studies.forced_completion.measures.labels import (
@@ -24,12 +24,11 @@ from fcdb.studies.forced_completion.measures.labels import (
     row_labels,
 )
 from fcdb.studies.forced_completion.measures.probes import (
-    Rows,
+    ProbeRows,
     Variables,
     folds_of,
     make_folds,
-    per_layer,
-    probe,
+    map_layers,
 )
 
 # Each query also trains the probes that score the others, which resampling fixed scores cannot
@@ -68,7 +67,7 @@ def _domain_counts(states: xr.DataArray, folds: xr.DataArray) -> pd.DataFrame:
         raise UsageError("Transfer needs folds that keep pairs together: by_query or by_answer.")
     domains = np.repeat(states["domain"].values, numbers.shape[1])
     table = pd.DataFrame({"domain": domains, "label": row_labels(states), "fold": numbers.ravel()})
-    counts = table[table["fold"] != HELD_ASIDE].groupby(["domain", "label"])["fold"]
+    counts = table[table["fold"] != NO_FOLD].groupby(["domain", "label"])["fold"]
     by_domain = counts.agg(["size", "nunique"]).groupby("domain")
     return by_domain.min()[by_domain.size() == 2]
 
@@ -85,48 +84,58 @@ def transfer(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.D
     folds = transfer_folds(states) if folds is None else folds
     domains, _ = transfer_domains(states, folds)
     n_runs = len(probed_runs(states))
-    is_tested = (folds_of(states, folds)[:, 0] != HELD_ASIDE) & np.isin(
+    is_tested = (folds_of(states, folds)[:, 0] != NO_FOLD) & np.isin(
         states["domain"].values, domains
     )
     groups = np.repeat(independent_groups(states["query"].isel(query=is_tested)), n_runs)
-    in_domain = np.array([np.repeat(states["domain"].values == name, n_runs) for name in domains])
+    in_domain = _domain_masks(states, domains)
 
-    def at_layer(rows: Rows) -> Variables:
-        numbers = rows.fold_numbers
-        scores = np.full((len(domains), len(rows.folds)), np.nan)
-        aurocs = np.empty((len(domains), len(domains), len(numbers)))
-        converged = np.empty((len(domains), len(numbers)), bool)
-        for place, fold in enumerate(numbers):
-            training, test = rows.training(fold), rows.folds == fold
-            tested = rows.features[test]
-            for source, train in enumerate(in_domain & training):
-                fit = TrainingSet(rows.features[train]).fit(rows.is_correct[train])
-                scores[source, test], converged[source, place] = fit.score(tested), fit.converged
-            for target, members in enumerate(in_domain & test):
-                aurocs[:, target, place] = _aurocs(scores[:, members], rows.is_correct[members])
-        scored = in_domain & (rows.folds != HELD_ASIDE)
-        pooled = [_aurocs(scores[:, members], rows.is_correct[members]) for members in scored]
-        n_test = [(in_domain & (rows.folds == fold)).sum(axis=1) for fold in numbers]
-        gap = _compare(scores, rows, scored, groups)
+    def at_layer(features: Array, rows: ProbeRows) -> Variables:
+        scores, converged = _fit_domains(features, rows, in_domain)
+        numbers = rows.split.fold_numbers
+        in_fold = [in_domain & (rows.split.folds == fold) for fold in numbers]
+        aurocs = np.dstack([_auroc_table(scores, rows.is_correct, tested) for tested in in_fold])
+        scored = in_domain & (rows.split.folds != NO_FOLD)
+        pooled = _auroc_table(scores, rows.is_correct, scored)
+        n_test = [tested.sum(axis=1) for tested in in_fold]
+        gap = _test_gap(scores, rows, scored, groups)
         return {
             "auroc": (("train_domain", "test_domain", "fold"), aurocs),
-            "pooled_auroc": (("train_domain", "test_domain"), np.transpose(pooled)),
+            "pooled_auroc": (("train_domain", "test_domain"), pooled),
             "n_test": (("test_domain", "fold"), np.transpose(n_test)),
             "converged": (("train_domain", "fold"), converged),
             "fold": (("fold",), numbers),
         } | {name: ((), value) for name, value in gap.items()}
 
-    result = per_layer(at_layer, states, folds)
+    result = map_layers(at_layer, states, folds)
     return result.assign_coords(train_domain=domains, test_domain=domains)
 
 
-def _aurocs(scores: Array, is_positive: Array) -> Array:
-    """Return the AUROC of each of `scores` (probe, row), or NaN if the rows have one label."""
-    n_positive, n_negative = is_positive.sum(), (~is_positive).sum()
-    if not n_positive or not n_negative:
-        return np.full(len(scores), np.nan)
-    ranks = stats.rankdata(scores, axis=1)[:, is_positive]
-    return np.asarray((ranks.mean(axis=1) - (n_positive + 1) / 2) / n_negative)
+def _domain_masks(states: xr.DataArray, domains: list[str]) -> Array:
+    """Return a mask (domain, row) of each domain's rows, with a row for each probed run."""
+    n_runs = len(probed_runs(states))
+    return np.array([np.repeat(states["domain"].values == name, n_runs) for name in domains])
+
+
+def _fit_domains(features: Array, rows: ProbeRows, in_domain: Array) -> tuple[Array, Array]:
+    """Cross-validate a probe on each domain's rows, and let it score the rows of all domains.
+
+    `in_domain` is a mask (domain, row). The results are the held-out scores (domain, row), and
+    whether each fit converged (domain, fold).
+    """
+    scores, converged = [], []
+    for members in in_domain:
+        split = Split(rows.split.folds, rows.split.may_train & members)
+        result = cross_validate(Logistic, features, rows.is_correct, split)
+        scores.append(result.scores)
+        converged.append(list(result.converged.values()))
+    return np.array(scores), np.array(converged)
+
+
+def _auroc_table(scores: Array, is_correct: Array, tested: Array) -> Array:
+    """Return the AUROC of each of `scores` (probe, row) on each mask in `tested` (domain, row)."""
+    subsets = [(scores[:, members], is_correct[members]) for members in tested]
+    return np.array([[auroc(row, truth) for row in values] for values, truth in subsets]).T
 
 
 def _combined_auroc(scores: Array, is_positive: Array, shares: Array) -> Callable[[Array], Array]:
@@ -137,7 +146,7 @@ def _combined_auroc(scores: Array, is_positive: Array, shares: Array) -> Callabl
     probes = [(share, row) for share, row in zip(shares, scores, strict=True) if share]
     if is_positive.sum() * (~is_positive).sum() > MAX_PAIRS:
         return lambda weights: np.sum(
-            [share * weighted_auroc(row, is_positive, weights) for share, row in probes], axis=0
+            [share * auroc(row, is_positive, weights) for share, row in probes], axis=0
         )
     # An AUROC is linear in which row of each pair wins, so all the probes need one product.
     wins = sum(
@@ -154,7 +163,7 @@ def _combined_auroc(scores: Array, is_positive: Array, shares: Array) -> Callabl
     return combined
 
 
-def _compare(scores: Array, rows: Rows, scored: Array, groups: Array) -> dict[str, float]:
+def _test_gap(scores: Array, rows: ProbeRows, scored: Array, groups: Array) -> dict[str, float]:
     """Return the mean AUROC within domains and across them, and a test of the gap.
 
     `scores` is (train domain, row), and `scored` (test domain, row) picks each domain's rows.
@@ -202,17 +211,13 @@ def domain_scores(states: xr.DataArray, folds: xr.DataArray) -> xr.DataArray:
     """
     domains, runs = transfer_domains(states, folds)[0], probed_runs(states)
     numbers = folds_of(states, folds)[:, 0]
-    is_tested = (numbers != HELD_ASIDE) & pd.Index(states["domain"].values).isin(domains)
+    is_tested = (numbers != NO_FOLD) & pd.Index(states["domain"].values).isin(domains)
     tested = states.isel(query=is_tested).sel(run=runs).transpose("query", "run", "unit").compute()
-    numbers, scores = numbers[is_tested], []
-    for domain in domains:
-        fits = probe(tested.isel(query=tested["domain"].values == domain), folds=folds)
-        # Where the domain has no query in a fold, its probe for that fold holds out nothing.
-        fits = fits.sel(fold=np.where(np.isin(numbers, fits["fold"]), numbers, HELD_ASIDE))
-        products = np.einsum("qru,qu->qr", tested.values, fits["weights"].values)
-        scores.append(products + fits["intercept"].values[:, None])
+    features = tested.values.astype(np.float64).reshape(-1, tested.sizes["unit"])
+    scores, _ = _fit_domains(features, ProbeRows.of(tested, folds), _domain_masks(tested, domains))
+    scores = scores.reshape(len(domains), -1, len(runs))
     coords = {**tested["query"].coords, "train_domain": domains, "run": runs}
-    return xr.DataArray(np.array(scores), coords, ("train_domain", "query", "run"))
+    return xr.DataArray(scores, coords, ("train_domain", "query", "run"))
 
 
 def corridors(scores: xr.DataArray) -> pd.DataFrame:
@@ -277,5 +282,5 @@ def _auroc_matrices(scores: xr.DataArray, groups: Array, counts: Array) -> Array
     for name in names:
         rows = (scores["domain"].values == name).repeat(n_runs)
         weights = shares[:, group_of[rows]]
-        by_target.append([weighted_auroc(v[rows], truth[rows], weights) for v in values])
+        by_target.append([auroc(v[rows], truth[rows], weights) for v in values])
     return np.array(by_target).T
