@@ -1,4 +1,4 @@
-"""The logit lens on labelled arrays."""
+"""The logit lens on labelled arrays, and the choice of two tokens for a logit difference."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -24,10 +24,21 @@ NAME_TOKENS = "Name two tokens, as in tokens=[' Yes', ' No'] or --token ' Yes' -
 
 
 def apply_lens(states: xr.DataArray, lens: Lens, *, tokens: Tokens | None = None) -> xr.DataArray:
-    """The logits that the model would give if these states were its last.
+    """Compute the logits that the model would give if these states were its last layer's.
 
-    `unit` becomes `vocab`, which is labelled by token id and `vocab_text`. `tokens` picks some by
-    id or by exact text. Lazy states give lazy logits.
+    Parameters
+    ----------
+    states
+        States of the residual stream, with the dimension `unit`.
+    lens
+        The model's final norm and unembedding, from ``exp.load_lens()``.
+    tokens
+        The tokens whose logits are wanted, each by its id or its exact text. The default is all.
+
+    Returns
+    -------
+    The logits. The dimension `unit` is replaced by `vocab`, which is labelled with the token ids
+    and has the tokens' texts as `vocab_text`. Lazy states give lazy logits.
     """
     states = whole_states(states, lens)
     ids = None if tokens is None else token_ids_of(tokens, lens)
@@ -52,7 +63,7 @@ def apply_lens(states: xr.DataArray, lens: Lens, *, tokens: Tokens | None = None
 
 
 def token_logit(states: xr.DataArray, lens: Lens, token_ids: xr.DataArray) -> xr.DataArray:
-    """Each state's logit for the token that `token_ids` lines up with it."""
+    """Return each state's logit for one token. `token_ids` is broadcast against the states."""
     logit: xr.DataArray = xr.apply_ufunc(
         lens.logits_at,
         whole_states(states, lens),
@@ -65,7 +76,7 @@ def token_logit(states: xr.DataArray, lens: Lens, token_ids: xr.DataArray) -> xr
 
 
 def whole_states(states: Any, lens: Lens) -> xr.DataArray:
-    """Return the states with `unit` last and in one chunk, or refuse any that do not fit."""
+    """Return the states with `unit` last and in one chunk, after checking the lens's width."""
     if not isinstance(states, xr.DataArray):
         raise UsageError("The lens takes a DataArray, such as exp.states() or exp.run(...).hidden.")
     require(states, dims=["unit"])
@@ -99,7 +110,7 @@ def token_ids_of(tokens: Tokens, lens: Lens) -> Indices:
 
 
 def token_logprobs(states: Floats, token_ids: Indices, lens: Lens) -> Values:
-    """The log-probabilities of `token_ids` (row, k) after `states` (row, unit)."""
+    """Return the log-probabilities of `token_ids` (row, k), given last states (row, unit)."""
     logprobs = np.empty(token_ids.shape)
     step = max(MAX_LOGITS_AT_ONCE // len(lens.vocabulary), 1)
     for start in range(0, len(states), step):
@@ -113,12 +124,12 @@ def token_logprobs(states: Floats, token_ids: Indices, lens: Lens) -> Values:
 
 
 def has_answers(folder: ExperimentFolder) -> bool:
-    """Return whether the queries have a right and a wrong answer of their own."""
+    """Return whether the experiment's queries have a correct and an incorrect answer token."""
     return set(TOKEN_COLUMNS) <= set(folder.manifest.coordinates)
 
 
 def named_tokens(folder: ExperimentFolder, tokens: Tokens | None) -> list[int] | None:
-    """Return the ids of the two tokens that the user named, if any."""
+    """Return the ids of the two different `tokens` of a logit difference, or None for None."""
     if tokens is None:
         return None
     ids: list[int] = token_ids_of(tokens, load_lens(folder.lens_folder)).tolist()
@@ -130,10 +141,10 @@ def named_tokens(folder: ExperimentFolder, tokens: Tokens | None) -> list[int] |
 def select_run(
     folder: ExperimentFolder, ids: Collection[str] | None, run: str | None, tokens: list[int] | None
 ) -> Selection:
-    """Return one run of each query that has it: by default `query`, or else the only one.
+    """Select one run of each query in `ids`. The default is `query`, or else the only run.
 
-    Its `TOKEN_COLUMNS` hold the named `tokens`, or else the first tokens in which the query's
-    answers differ, or else NaN.
+    In the selection's queries, `TOKEN_COLUMNS` hold the two tokens to compare. These are `tokens`
+    if given, or else the first tokens in which the query's answers differ, or else NaN.
     """
     selection = Selection.of(folder, ids, TOKEN_COLUMNS if has_answers(folder) else [])
     names = selection.run_names

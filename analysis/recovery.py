@@ -18,9 +18,10 @@ from fcdb.analysis.statistics import (
 )
 from fcdb.analysis.vectors import require
 
-# Differences under this share of the gap between the runs are rounding.
+# A difference below this share of the gap between the runs is rounding error.
 ROUNDING = 1e-4
-# By name: the column of `steering` that a measure needs, and its values (query, scale) from that.
+# For each measure of steering: the column that it reads, and a function from that column's values
+# (query, scale) to the measure's.
 MEASURES: dict[str, tuple[str, Callable[[pd.DataFrame], pd.DataFrame]]] = {
     "logit_diff": ("logit_diff", lambda values: values),
     "logit_diff_above_0": ("logit_diff", lambda values: values > 0),
@@ -31,10 +32,25 @@ MEASURES: dict[str, tuple[str, Callable[[pd.DataFrame], pd.DataFrame]]] = {
 
 
 def ratio_of_means(effect: xr.DataArray, gap: xr.DataArray) -> xr.Dataset:
-    """The mean of patched − target over the mean of source − target, with a bootstrap interval.
+    """Compute the share of the gap between two runs that a patch recovers.
 
-    Per-query ratios explode near a zero gap. This one is NaN if the gap's interval includes zero.
+    The means are taken before dividing, because a single query's ratio is unstable when its gap is
+    near zero.
 
+    Parameters
+    ----------
+    effect
+        Each query's metric in the patched run minus that in the target run.
+    gap
+        Each query's metric in the source run minus that in the target run.
+
+    Returns
+    -------
+    A Dataset with `recovery`, the mean effect divided by the mean gap, and its 95% bootstrap
+    interval from `low` to `high`. All three are NaN unless the mean gap's interval excludes zero.
+
+    Examples
+    --------
     >>> gap = xr.DataArray([1.0, 2, 3, 4, 5], dims="query")
     >>> float(ratio_of_means(gap * 0 + 1.5, gap).recovery)
     0.5
@@ -59,7 +75,7 @@ def ratio_of_means(effect: xr.DataArray, gap: xr.DataArray) -> xr.Dataset:
 
 
 def summarise_patches(effect: xr.DataArray, gap: xr.DataArray) -> xr.Dataset:
-    """`ratio_of_means`, and the mean effect itself with its interval."""
+    """Return `ratio_of_means`, with the mean `effect`, its bootstrap interval and `n`."""
     names = {"mean": "effect", "low": "effect_low", "high": "effect_high", "n": "n"}
     return ratio_of_means(effect, gap).assign(bootstrap_mean(effect)[list(names)].rename(names))
 
@@ -67,12 +83,26 @@ def summarise_patches(effect: xr.DataArray, gap: xr.DataArray) -> xr.Dataset:
 def direction_difference(
     forward: xr.DataArray, reverse: xr.DataArray, gap: xr.DataArray, *, groups: Array | None = None
 ) -> xr.Dataset:
-    """Whether patching correct into incorrect recovers more of `logit_diff` than the reverse.
+    """Test whether a patch recovers more of the logit difference in one direction than the other.
 
-    Both take patched − target, and `gap` is the correct run's value less the incorrect run's.
-    Swapping a query's labels flips the sign of its difference, so a t-test against zero asks
-    whether the site depends on which answer is true. Queries that share a number in `groups` count
-    as one.
+    Swapping a query's labels flips the sign of the difference between the directions. So a t-test
+    against zero asks whether the patched site depends on which answer is true.
+
+    Parameters
+    ----------
+    forward
+        Each query's change in `logit_diff` when the correct run is patched into the incorrect run.
+    reverse
+        Each query's change when the incorrect run is patched into the correct run.
+    gap
+        Each query's `logit_diff` in the correct run minus that in the incorrect run.
+    groups
+        The number of each query's group. A group counts once. By default every query does.
+
+    Returns
+    -------
+    A Dataset with the recoveries `forward` and `backward`, their `difference` with a 95% interval
+    from `low` to `high`, `p`, and the number `n` of groups.
     """
     groups = np.arange(forward.sizes["query"]) if groups is None else groups
     difference = forward + reverse
@@ -90,6 +120,7 @@ def direction_difference(
 
 
 def _by_group(values: xr.DataArray, groups: Array) -> xr.DataArray:
+    """Return the mean of `values` in each group, with one group at each index of `query`."""
     values = values.transpose("query", ...)
     means = group_means(values.values.reshape(len(values), -1), groups)
     like = values.isel(query=slice(len(means))).drop_vars("query", errors="ignore")
@@ -97,11 +128,11 @@ def _by_group(values: xr.DataArray, groups: Array) -> xr.DataArray:
 
 
 def steering_effects(steered: pd.DataFrame, random: pd.DataFrame) -> pd.DataFrame:
-    """Return a row for each measure and scale, from an edit's rows and from its control's.
+    """Summarise the rows of `steering` for an edit and for its control, a random direction.
 
-    `mean` is the measure under the edit, and `effect` its change from scale 0. `random` is the
-    control's effect, and `difference` is the first less the second. Each is paired by query, and
-    has a 95% bootstrap interval over queries.
+    The result has a row for each measure and scale. `mean` is the measure under the edit, `effect`
+    is its change from scale 0, `random` is the same change under the control, and `difference` is
+    `effect` minus `random`. Each change is paired by query, and has a 95% bootstrap interval.
     """
     summaries = []
     for measure, (column, of) in MEASURES.items():

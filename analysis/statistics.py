@@ -27,7 +27,7 @@ _TEST_RESULTS = ("statistic", "p", "superiority", "n1", "n2")
 
 
 def resampling_weights(n: int) -> Iterator[Array]:
-    """Batches (resample, query) of how often each query is drawn into each resample."""
+    """Yield seeded bootstrap resamples of `n` items, as batches of counts (resample, item)."""
     batch, rng = max(_MAX_WEIGHTS_AT_ONCE // n, 1), np.random.default_rng(SEED)
     for start in range(0, N_RESAMPLES, batch):
         size = min(batch, N_RESAMPLES - start)
@@ -36,14 +36,15 @@ def resampling_weights(n: int) -> Iterator[Array]:
 
 
 @lru_cache(maxsize=8)
-def _kept_weights(n: int) -> list[Array]:
+def _cached_weights(n: int) -> list[Array]:
+    """Return all the batches of `resampling_weights`, cached."""
     return list(resampling_weights(n))
 
 
 def resampled_means(values: Array, groups: Array | None = None) -> Array:
-    """(resample, column) for `values` (query, column). NaN where no drawn value is defined.
+    """Return bootstrap means (resample, column) of `values` (query, column), ignoring NaN.
 
-    With `groups`, whole groups of queries are drawn.
+    With `groups`, whole groups of queries are drawn. A mean is NaN if every drawn value is.
     """
     defined = np.isfinite(values)
     filled, counted = np.where(defined, values, 0.0), defined.astype(np.float64)
@@ -51,27 +52,46 @@ def resampled_means(values: Array, groups: Array | None = None) -> Array:
         filled, counted = (pd.DataFrame(v).groupby(groups).sum().values for v in (filled, counted))
     n = len(filled)
     is_small = n * N_RESAMPLES <= _MAX_WEIGHTS_AT_ONCE
-    batches = _kept_weights(n) if is_small else resampling_weights(n)
+    batches = _cached_weights(n) if is_small else resampling_weights(n)
     with np.errstate(invalid="ignore"):
         return np.concatenate([(weights @ filled) / (weights @ counted) for weights in batches])
 
 
 def percentile_interval(resampled: Array, n: Array) -> Array:
-    """(2, column): a percentile interval, widened as Student's t widens a normal one.
+    """Return 95% intervals (2, column) from bootstrap statistics (resample, column).
 
-    The plain 2.5% and 97.5% points cover too rarely when the number of queries `n` is small.
+    `n` is each column's number of independent observations. The plain 2.5% and 97.5% quantiles
+    cover too rarely when `n` is small, so the interval is widened as Student's t widens a normal
+    one. It is NaN if `n` is below `MIN_QUERIES`.
     """
     bounds = np.full((2, resampled.shape[1]), np.nan)
     for size in np.unique(n[n >= MIN_QUERIES]):
-        reach = np.sqrt(size / (size - 1)) * stats.t.ppf((1 + CONFIDENCE) / 2, size - 1)
+        half_width = np.sqrt(size / (size - 1)) * stats.t.ppf((1 + CONFIDENCE) / 2, size - 1)
         columns = resampled[:, n == size]
         quantile = np.nanquantile if np.isnan(columns).any() else np.quantile
-        bounds[:, n == size] = quantile(columns, stats.norm.cdf([-reach, reach]), axis=0)
+        bounds[:, n == size] = quantile(columns, stats.norm.cdf([-half_width, half_width]), axis=0)
     return bounds
 
 
 def bootstrap_mean(values: xr.DataArray) -> xr.Dataset:
-    """The mean over queries, with its SD, its 95% bootstrap interval and the counts behind it."""
+    """Compute the mean over queries, with a 95% bootstrap interval.
+
+    Parameters
+    ----------
+    values
+        An array with the dimension `query`. NaN values are ignored.
+
+    Returns
+    -------
+    A Dataset with the other dimensions of `values`. It has the `mean`, the standard deviation `sd`,
+    the interval from `low` to `high`, the number `n` of values used and the number `n_undefined` of
+    NaN values. The interval is NaN for fewer than five values.
+
+    Notes
+    -----
+    The interval comes from the percentiles of 2,000 seeded resamples. It is widened for small
+    samples, as Student's t widens a normal interval.
+    """
     require(values, dims=["query"])
     if not values.sizes["query"]:
         raise UsageError("The array holds no queries. Select some.")
@@ -79,7 +99,7 @@ def bootstrap_mean(values: xr.DataArray) -> xr.Dataset:
 
 
 def mean_summary(columns: Array) -> dict[str, Array]:
-    """Return the figures of `bootstrap_mean` for each of the `columns` (query, column)."""
+    """Return the variables of `bootstrap_mean` for each column of `columns` (query, column)."""
     mean, sd, n = _moments(columns)
     low, high = percentile_interval(resampled_means(columns), n)
     counts = {"n": n, "n_undefined": len(columns) - n}
@@ -87,7 +107,7 @@ def mean_summary(columns: Array) -> dict[str, Array]:
 
 
 def _moments(columns: Array) -> tuple[Array, Array, Array]:
-    """Return each column's mean, SD and count, without NaN."""
+    """Return each column's mean, standard deviation and number of values, ignoring NaN."""
     n = (~np.isnan(columns)).sum(axis=0)
     mean = np.nansum(columns, axis=0) / np.where(n, n, np.nan)
     squares = np.nansum((columns - mean) ** 2, axis=0)
@@ -95,7 +115,10 @@ def _moments(columns: Array) -> tuple[Array, Array, Array]:
 
 
 def along_queries(summary: Callable[[Array], dict[str, Array]], values: xr.DataArray) -> xr.Dataset:
-    """Apply `summary` to `values` as (query, column), and give its results the other dimensions."""
+    """Reduce the `query` dimension of `values` with `summary`, and keep the other dimensions.
+
+    `summary` takes an array (query, column), and returns named arrays with a value for each column.
+    """
     ordered = values.variable.transpose("query", ...)
     dims, shape = ordered.dims[1:], ordered.shape[1:]
     figures = summary(ordered.values.astype(np.float64).reshape(len(ordered), math.prod(shape)))
@@ -104,15 +127,31 @@ def along_queries(summary: Callable[[Array], dict[str, Array]], values: xr.DataA
 
 
 def group_means(values: Array, groups: Array) -> Array:
-    """(group, column): each group's mean of `values` (query, column), without NaN."""
+    """Return each group's mean (group, column) of `values` (query, column), ignoring NaN."""
     return np.asarray(pd.DataFrame(values).groupby(groups).mean())
 
 
 def grouped_t_test(values: xr.DataArray, groups: Array) -> xr.Dataset:
-    """The `mean` of the groups' means, its 95% interval and `p` against zero, on `n` groups.
+    """Test whether a mean differs from zero, counting each group of queries once.
 
-    Each group counts once, so the test keeps its level when they differ in size and spread.
+    This is a two-sided t-test of the groups' means, so it keeps its false-positive rate when the
+    groups differ in size and variance.
 
+    Parameters
+    ----------
+    values
+        An array with the dimension `query`. NaN values are ignored.
+    groups
+        The number of each query's group, such as the result of `independent_groups`.
+
+    Returns
+    -------
+    A Dataset with the `mean` of the groups' means, its 95% interval from `low` to `high`, `p`, and
+    the number `n` of groups. The interval and `p` are NaN for fewer than three groups or five
+    queries, or if the groups' means are all equal.
+
+    Examples
+    --------
     >>> values = xr.DataArray([1.0, 1, 1, 2, 6], dims="query")
     >>> float(grouped_t_test(values, np.array([0, 0, 0, 1, 2]))["mean"])
     3.0
@@ -124,19 +163,38 @@ def grouped_t_test(values: xr.DataArray, groups: Array) -> xr.Dataset:
         error, n_queries = sd / np.sqrt(n.clip(1)), (~np.isnan(columns)).sum(axis=0)
         is_testable = (n >= MIN_GROUPS) & (n_queries >= MIN_QUERIES) & (error > 1e-12 * abs(mean))
         error = np.where(is_testable, error, np.nan)
-        reach = error * stats.t.ppf((1 + CONFIDENCE) / 2, n - 1)
+        half_width = error * stats.t.ppf((1 + CONFIDENCE) / 2, n - 1)
         p = 2 * stats.t.sf(abs(mean) / error, n - 1)
-        return {"mean": mean, "low": mean - reach, "high": mean + reach, "p": p, "n": n}
+        return {"mean": mean, "low": mean - half_width, "high": mean + half_width, "p": p, "n": n}
 
     return along_queries(test, values)
 
 
 def mann_whitney(first: xr.DataArray, second: xr.DataArray, *, dim: str = "query") -> xr.Dataset:
-    """The two-sided Mann-Whitney test of two groups.
+    """Compare two independent samples with the two-sided Mann-Whitney U test.
 
-    `superiority` is U/(n1 n2), the chance that a value of the first exceeds one of the second.
-    The paper calls that the rank-biserial r, which is properly 2 * superiority - 1.
+    Parameters
+    ----------
+    first
+        The first sample. Values that are not finite are ignored.
+    second
+        The second sample.
+    dim
+        The dimension along which both samples lie. Their other dimensions are kept.
 
+    Returns
+    -------
+    A Dataset with the `statistic` U, `p`, the sample sizes `n1` and `n2`, and two effect sizes.
+    `superiority` is U / (n1 n2), the probability that a value of `first` exceeds one of `second`.
+    `rank_biserial` is ``2 * superiority - 1``. All but the sizes are NaN if a sample has fewer than
+    five values, or if all values are equal.
+
+    Notes
+    -----
+    What the forced-completion paper calls the rank-biserial r is `superiority` here.
+
+    Examples
+    --------
     >>> values = xr.DataArray([0, 1, 2, 3, 4], dims="query")
     >>> float(mann_whitney(values + 3, values).superiority)
     0.92
@@ -149,13 +207,24 @@ def mann_whitney(first: xr.DataArray, second: xr.DataArray, *, dim: str = "query
         u, p = stats.mannwhitneyu(x, y)
         return u, p, u / (len(x) * len(y)), len(x), len(y)
 
-    return _each(test, dim, first, second)
+    return _apply_test(test, dim, first, second)
 
 
 def wilcoxon(differences: xr.DataArray) -> xr.Dataset:
-    """The two-sided signed-rank test of paired differences against zero.
+    """Test paired differences against zero with the two-sided Wilcoxon signed-rank test.
 
-    `superiority` is the share of the rank sum that belongs to positive differences.
+    Parameters
+    ----------
+    differences
+        An array with the dimension `query`. Values that are not finite are ignored, and zeros are
+        not ranked.
+
+    Returns
+    -------
+    A Dataset with the `statistic`, `p`, the sample size `n1`, and two effect sizes. `superiority`
+    is the positive differences' share of the rank sum, and `rank_biserial` is
+    ``2 * superiority - 1``. All but the size are NaN for fewer than five values, or if all are
+    zero.
     """
 
     def test(x: Array) -> tuple[float, ...]:
@@ -172,11 +241,24 @@ def wilcoxon(differences: xr.DataArray) -> xr.Dataset:
             np.nan,
         )
 
-    return _each(test, "query", differences)
+    return _apply_test(test, "query", differences)
 
 
 def t_test(values: xr.DataArray, *, against: float) -> xr.Dataset:
-    """The two-sided t-test of a mean."""
+    """Test whether the mean over queries differs from a given value, with a two-sided t-test.
+
+    Parameters
+    ----------
+    values
+        An array with the dimension `query`. Values that are not finite are ignored.
+    against
+        The mean under the null hypothesis.
+
+    Returns
+    -------
+    A Dataset with the t `statistic`, `p` and the sample size `n1`. The first two are NaN for fewer
+    than five values, or if all are equal. The other variables of `mann_whitney` are present as NaN.
+    """
 
     def test(x: Array) -> tuple[float, ...]:
         x = x[np.isfinite(x)]
@@ -186,15 +268,18 @@ def t_test(values: xr.DataArray, *, against: float) -> xr.Dataset:
         t = (x.mean() - against) / stats.sem(x)
         return t, 2 * stats.t.sf(abs(t), len(x) - 1), np.nan, len(x), np.nan
 
-    return _each(test, "query", values)
+    return _apply_test(test, "query", values)
 
 
-def _each(test: Callable[..., tuple[float, ...]], dim: str, *groups: xr.DataArray) -> xr.Dataset:
+def _apply_test(
+    test: Callable[..., tuple[float, ...]], dim: str, *groups: xr.DataArray
+) -> xr.Dataset:
+    """Apply `test` to the samples in `groups` along `dim`, at each index of other dimensions."""
     for group in groups:
         require(group, dims=[dim])
     results = xr.apply_ufunc(
         test,
-        *(_bare(group, dim) for group in groups),
+        *(_without_coords(group, dim) for group in groups),
         input_core_dims=[[dim]] * len(groups),
         output_core_dims=[[]] * len(_TEST_RESULTS),
         exclude_dims={dim},
@@ -206,15 +291,28 @@ def _each(test: Callable[..., tuple[float, ...]], dim: str, *groups: xr.DataArra
     return xr.Dataset(outcome, results[0].coords)
 
 
-def _bare(values: xr.DataArray, dim: str) -> xr.DataArray:
+def _without_coords(values: xr.DataArray, dim: str) -> xr.DataArray:
     """Return the values in float64, without the coordinates along `dim`, which slow xarray."""
     along = [name for name, coord in values.coords.variables.items() if dim in coord.dims]
     return values.drop_vars(along).compute().astype(np.float64)
 
 
 def corrected(p: xr.DataArray, *, across: str = "layer") -> xr.Dataset:
-    """`p_fdr` by Benjamini-Hochberg and `p_fwer` by Bonferroni, over the defined p-values.
+    """Correct p-values for multiple comparisons.
 
+    Parameters
+    ----------
+    p
+        The p-values. NaN values stay NaN, and do not count as comparisons.
+    across
+        The dimension along which the p-values form one family.
+
+    Returns
+    -------
+    A Dataset with `p_fdr`, by the Benjamini-Hochberg method, and `p_fwer`, by Bonferroni's.
+
+    Examples
+    --------
     >>> corrected(xr.DataArray([0.01, 0.02, np.nan], dims="layer")).p_fdr.values
     array([0.02, 0.02,  nan])
     """
@@ -225,7 +323,7 @@ def corrected(p: xr.DataArray, *, across: str = "layer") -> xr.Dataset:
 
 
 def adjusted(p: Array) -> dict[str, Array]:
-    """Return the figures of `corrected` for one family of p-values."""
+    """Return `p_fdr` and `p_fwer`, as `corrected` does, for a 1-D array of p-values."""
     fdr, defined = p.astype(np.float64), np.isfinite(p)
     fdr[defined] = stats.false_discovery_control(p[defined])
     return {"p_fdr": fdr, "p_fwer": (p * defined.sum()).clip(max=1)}
@@ -275,7 +373,7 @@ def auroc(scores: Array, is_positive: Array, weights: Array | None = None) -> fl
 
 
 def auroc_interval(scores: Array, is_positive: Array, groups: Array) -> dict[str, float]:
-    """An AUROC with its 95% interval, from resampling the rows' groups."""
+    """Return the `auroc` with a 95% interval (`low`, `high`), from a bootstrap of `groups`."""
     n_groups = groups.max() + 1
     batches = resampling_weights(n_groups)
     resampled = np.concatenate([auroc(scores, is_positive, w[:, groups]) for w in batches])

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
@@ -13,6 +12,7 @@ Array = NDArray[Any]
 
 
 def require(array: xr.DataArray, *, dims: Iterable[str] = (), runs: Iterable[str] = ()) -> None:
+    """Raise `UsageError` unless `array` is a DataArray with these dimensions and these runs."""
     if not isinstance(array, xr.DataArray):
         raise UsageError(f"This takes a DataArray, not a {type(array).__name__}. Pick a variable.")
     if missing := [dim for dim in dims if dim not in array.dims]:
@@ -25,21 +25,21 @@ def require(array: xr.DataArray, *, dims: Iterable[str] = (), runs: Iterable[str
         raise UsageError(f"The array needs the run {missing[0]!r} along its `run` dimension.")
 
 
-def of_run(states: xr.DataArray, run: str) -> xr.DataArray:
-    require(states, dims=["unit"], runs=[run])
-    return states.sel(run=run, drop=True).astype(np.float64)
-
-
 def dot(first: xr.DataArray, second: xr.DataArray) -> xr.DataArray:
+    """Return the dot product of two arrays of vectors, along `unit`."""
     product: xr.DataArray = xr.dot(first, second, dim="unit")
     return product
 
 
 def length(vectors: xr.DataArray) -> xr.DataArray:
+    """Return the Euclidean norm of each vector, along `unit`."""
     return dot(vectors, vectors) ** 0.5
 
 
 def cosine(first: xr.DataArray, second: xr.DataArray) -> xr.DataArray:
-    """NaN for a zero vector. Equal vectors give exactly 1, so that rank tests see a tie."""
+    """Return the cosine similarity along `unit`, which is NaN for a zero vector.
+
+    Equal vectors give exactly 1, so that rank tests see a tie.
+    """
     squares = dot(first, first) * dot(second, second)
     return (dot(first, second) / squares.where(squares > 0) ** 0.5).clip(-1, 1)

@@ -1,4 +1,4 @@
-"""The jobs that fit probes. A task reads one layer of every query."""
+"""The jobs that fit the study's probes. Each task reads one layer of every query."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -36,11 +36,13 @@ from fcdb.studies.forced_completion.selection import require_every_state
 from fcdb.studies.forced_completion.tables import READOUTS, to_rows
 
 Measure = Callable[[xr.DataArray], xr.Dataset]
-# Fitting holds Python's lock for much of its time. On fewer states than this, threads still win.
+# Fitting mostly holds the GIL. With fewer values than this, threads are still faster than starting
+# processes.
 VALUES_WORTH_PROCESSES = 2_000_000
 
 
 def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    """Yield the rows of `probes` and its related tables, for each fold scheme that applies."""
     schemes = {}
     for scheme in SCHEMES:
         with context.if_applicable("probes", f"The {scheme} probe"):
@@ -61,14 +63,15 @@ def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
             # The sign of a score is all that the baselines are compared on.
             by_layer[scheme].append(result[["swaps"]].assign(says_correct=result["score"] > 0))
             converged.append(result["converged"].values)
-            yield _named(_probe_frames(result, schemes[scheme]), scheme, headline)
+            yield _with_scheme(_probe_frames(result, schemes[scheme]), scheme, headline)
     for scheme, folds in schemes.items():
         outcomes = xr.concat(by_layer[scheme], "layer")
-        yield _named(_null_frames(context.folder, outcomes, folds), scheme, headline)
+        yield _with_scheme(_null_frames(context.folder, outcomes, folds), scheme, headline)
     _note_unconverged(context, "probes", converged)
 
 
 def transfer_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    """Yield the rows of `transfer` and `transfer_gap`, one layer at a time."""
     with context.if_applicable("transfer", "Transfer"):
         folds = transfer_folds(context.labels)
         _, left_out = transfer_domains(context.labels, folds)
@@ -95,7 +98,7 @@ def transfer_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 
 def probed_texts(folder: ExperimentFolder, labels: xr.DataArray) -> xr.DataArray:
-    """The text of each answer, statement or response, as (query, run)."""
+    """Return the text of each answer, statement or response, as (query, run)."""
     columns = {"statements": ["statement"], "generated": ["response"]}
     texts = folder.queries(["query_id", *columns.get(folder.manifest.settings.kind, PAIR)])
     coords = {"query": labels["query"].values, "run": probed_runs(labels)}
@@ -104,23 +107,27 @@ def probed_texts(folder: ExperimentFolder, labels: xr.DataArray) -> xr.DataArray
 
 
 def _null_frames(folder: ExperimentFolder, outcomes: xr.Dataset, folds: xr.DataArray) -> Frames:
-    """The probe against its label swaps, and against the baselines that suit each readout."""
+    """Return the rows of `probe_null` and `probe_baseline` for one fold scheme.
+
+    `outcomes` has the probe's accuracies under label swaps, and its held-out predictions. Each
+    readout is compared with the baselines that see the same tokens as it does.
+    """
     texts = probed_texts(folder, folds)
     figures = words = bag_of_words(texts, folds=folds)
-    placed = bag_of_words(texts, folds=folds, by_position=True)
-    rivals = {"answer": [words, placed], "end": [words, placed]}
+    positioned_words = bag_of_words(texts, folds=folds, by_position=True)
+    baselines = {"answer": [words, positioned_words], "end": [words, positioned_words]}
     if not has_one_run(folds):
         lists = folder.queries(["query_id", "deep_keywords", "surface_keywords"])
         keywords = lists.set_index("query_id").loc[folds["query"].values].itertuples(index=False)
         token, overlap = first_token(folds=folds), keyword_overlap(texts, keywords, folds=folds)
-        rivals = {"answer": [token], "end": [token, words, placed, overlap]}
+        baselines = {"answer": [token], "end": [token, words, positioned_words, overlap]}
         figures = words.assign(
             token_accuracy=token["accuracy"], overlap_accuracy=overlap["accuracy"]
         )
     leads = [
         lead_over_baselines(
             outcomes["says_correct"].sel(readout=readout),
-            [rival["score"] for rival in rivals[readout]],
+            [baseline["score"] for baseline in baselines[readout]],
             folds=folds,
         )
         for readout in outcomes["readout"].values
@@ -135,6 +142,7 @@ def _null_frames(folder: ExperimentFolder, outcomes: xr.Dataset, folds: xr.DataA
 def _each_layer(
     context: Context, label: str, measures: Mapping[str, Measure]
 ) -> Iterator[dict[str, xr.Dataset]]:
+    """Yield each layer's results of all `measures`, computed in parallel. `label` names the job."""
     require_every_state(context.folder)
     forced = context.selection.with_runs(*probed_runs(context.labels))
     shape = forced.folder.manifest.shape
@@ -146,6 +154,7 @@ def _each_layer(
 def _at_layer(
     selection: Selection, layer: int, measures: Mapping[str, Measure]
 ) -> dict[str, xr.Dataset]:
+    """Read one layer's states, and apply each of `measures` to them at both readouts."""
     states = Labelled(selection).load_states([layer])
     answer, end = (states.sel(readout=readout) for readout in READOUTS)
     # With one-token answers, the two readouts are the same states.
@@ -158,7 +167,7 @@ def _at_layer(
 
 
 def _by_readout(at_answer: xr.Dataset, at_end: xr.Dataset) -> xr.Dataset:
-    """Stack two results that have the same labels, which `xr.concat` would align and compare."""
+    """Stack two Datasets along `readout`. Unlike `xr.concat`, this skips aligning their labels."""
     variables = {
         name: (("readout", *first.dims), np.stack([first.values, at_end.variables[name].values]))
         for name, first in at_answer.data_vars.variables.items()
@@ -167,6 +176,7 @@ def _by_readout(at_answer: xr.Dataset, at_end: xr.Dataset) -> xr.Dataset:
 
 
 def _probe_frames(result: xr.Dataset, folds: xr.DataArray) -> Frames:
+    """Convert one layer's result to rows of `probes`, `probe_scores` and `probe_directions`."""
     by_fold = ["readout", "layer", "fold"]
     figures = to_rows(result.drop_dims(["query", "run", "unit", "labeling"]), by_fold)
     directions = figures.copy()
@@ -181,12 +191,14 @@ def _probe_frames(result: xr.Dataset, folds: xr.DataArray) -> Frames:
     return {"probes": held_out, "probe_scores": scores, "probe_directions": directions}
 
 
-def _named(frames: Frames, scheme: str, headline: str) -> Frames:
+def _with_scheme(frames: Frames, scheme: str, headline: str) -> Frames:
+    """Add the columns `scheme`, and `headline` to say whether it is the headline scheme."""
     return {
         name: f.assign(scheme=scheme, headline=scheme == headline) for name, f in frames.items()
     }
 
 
 def _note_unconverged(context: Context, table: str, converged: list[Array]) -> None:
+    """Add a note to `table` if any flag in `converged` is false."""
     if n_failed := sum(np.count_nonzero(~flags) for flags in converged):
         context.note(table, f"{n_failed:,} fits did not converge; see {table}.converged.")

@@ -11,10 +11,22 @@ from fcdb.queries.schema import find_keyword
 
 
 def attention_allocation(attention: xr.DataArray) -> xr.Dataset:
-    """The attention on the prompt's deep and surface keywords, as a mean over heads.
+    """Measure the attention on a prompt's deep and surface keywords (the paper's M5).
 
-    A mass is NaN where the prompt has no such keyword, and `deep_share` where it lacks either kind.
+    Parameters
+    ----------
+    attention
+        Attention weights such as ``exp.run(...).attention``, with the dimensions `head` and
+        `source`, and the coordinate `source_span` that marks the keywords' tokens.
 
+    Returns
+    -------
+    A Dataset of means over heads. `deep_mass` and `surface_mass` are the total weights on each kind
+    of keyword, or NaN if the prompt has none of that kind. `deep_share` is `deep_mass` divided by
+    the sum of both.
+
+    Examples
+    --------
     >>> spans = {"source_span": ("source", ["", "deep", "surface"])}
     >>> weights = xr.DataArray([[0.5, 0.375, 0.125]], spans, ("head", "source"))
     >>> float(attention_allocation(weights).deep_share)
@@ -33,10 +45,11 @@ def attention_allocation(attention: xr.DataArray) -> xr.Dataset:
 def paper_attention_allocation(
     attention: xr.DataArray, keywords: Iterable[tuple[Sequence[str], Sequence[str]]]
 ) -> xr.Dataset:
-    """Return the same measures by the paper's rule, under which a keyword counts anywhere in a run.
+    """Return the measures of `attention_allocation`, counting keywords in the answer too.
 
-    `keywords` has each query's deep ones and surface ones. A run that lacks a kind of keyword has a
-    mass of 0 if another run of its query has one, and otherwise NaN.
+    This is the paper's rule, so the variables' names begin with `paper_`. `keywords` gives each
+    query's deep keywords and its surface keywords. A run without a keyword of one kind has a mass
+    of 0 if another run of its query has such a keyword, and otherwise NaN.
     """
     dims = ("query", "run", "source")
     require(attention, dims=["head", *dims])
@@ -71,6 +84,7 @@ def _is_keyword(tokens: Array, keywords: Sequence[str]) -> Array:
 
 
 def _with_share(deep: xr.DataArray, surface: xr.DataArray) -> xr.Dataset:
+    """Return the two attention masses, and the deep keywords' share of their sum."""
     total = deep + surface
     share = deep / total.where(total > 0)
     return xr.Dataset({"deep_mass": deep, "surface_mass": surface, "deep_share": share})

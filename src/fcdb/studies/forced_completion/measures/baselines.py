@@ -33,7 +33,7 @@ _UNSCALED_LOGISTIC = partial(
 
 
 class Ranking(NamedTuple):
-    """Rows' scores, which can be compared only within a fold: each fold has its own classifier."""
+    """Held-out scores with each row's fold. Only scores within one fold are comparable."""
 
     scores: Array
     folds: Array
@@ -57,15 +57,28 @@ class Ranking(NamedTuple):
 def bag_of_words(
     answers: xr.DataArray, *, folds: xr.DataArray, by_position: bool = False
 ) -> xr.Dataset:
-    """The probe on word counts of the answers' texts (query, run): what wording gives away.
+    """Cross-validate a classifier of the answers' word counts, to show what wording alone reveals.
 
-    With `by_position`, it also sees each word's distance from the text's start and from its end.
+    It is the probe's logistic regression, without the standardisation.
+
+    Parameters
+    ----------
+    answers
+        The text of each answer, by query and run.
+    folds
+        The result of `make_folds`.
+    by_position
+        Whether the classifier also sees each word's distance from the text's start and end.
+
+    Returns
+    -------
+    A Dataset with `accuracy` and `auroc` by fold, and the held-out `score` by query and run.
     """
     return _baseline(word_counts(_in_row_order(answers, folds), by_position), folds)
 
 
 def first_token(*, folds: xr.DataArray) -> xr.Dataset:
-    """The probe on which token t+ or t− is, and nothing else."""
+    """Cross-validate a classifier that sees only the identity of each answer's first token."""
     tokens = OneHotEncoder().fit_transform(answer_tokens(folds).reshape(-1, 1))
     return _baseline(csr_array(tokens), folds)
 
@@ -73,7 +86,10 @@ def first_token(*, folds: xr.DataArray) -> xr.Dataset:
 def keyword_overlap(
     answers: xr.DataArray, keywords: Iterable[Sequence[Sequence[str]]], *, folds: xr.DataArray
 ) -> xr.Dataset:
-    """The probe on how many words an answer shares with each of its query's lists of keywords."""
+    """Cross-validate a classifier of how many words each answer shares with its query's keywords.
+
+    `keywords` has several lists of keywords for each query, and each list gives one feature.
+    """
     texts = _in_row_order(answers, folds).reshape(folds.sizes["query"], -1)
     counts = [
         [len(_words(text) & _words(" ".join(phrases))) for phrases in lists]
@@ -92,7 +108,10 @@ def transferred_words(
     *,
     by_position: bool,
 ) -> Ranking:
-    """Score the texts `test` by a bag of words fitted to `train`, outside each one's fold."""
+    """Score the texts in `test` with bag-of-words classifiers that are fitted to those in `train`.
+
+    `folds` gives each test text a fold. Its classifier omits the training texts in that fold.
+    """
     counts = word_counts([*train.values.ravel(), *test.values.ravel()], by_position)
     is_test = np.arange(train.size + test.size) >= train.size
     all_folds = np.concatenate([train_folds, folds])
@@ -106,11 +125,11 @@ def transferred_words(
 def lead_over_baselines(
     scores: xr.DataArray, baselines: Sequence[xr.DataArray], *, folds: xr.DataArray
 ) -> xr.Dataset:
-    """Compare a probe's held-out `scores` (layer, query, run) with the best baseline's.
+    """Test whether a probe's held-out `scores` (layer, query, run) beat the best of `baselines`.
 
-    `baseline` is that one's accuracy, or that of always giving the commoner label. `p_baseline` is
-    the one-sided p-value of the probe's lead, from swapping the two within independent groups. It
-    is corrected across layers.
+    In the result, `baseline` is the best baseline's accuracy, where always predicting the commoner
+    label counts as a baseline too. `p_baseline` is the one-sided p-value of the probe's lead, from
+    a sign-flip test over independent groups. It is corrected across layers.
     """
     numbers = folds_of(folds, folds)
     used = numbers[:, 0] != NO_FOLD
@@ -130,10 +149,10 @@ def lead_over_baselines(
 
 
 def ranking_lead_p(probe: Ranking, baselines: Sequence[Ranking], labels: xr.DataArray) -> float:
-    """The one-sided p-value that the probe ranks correct rows higher than each baseline does.
+    """Return the one-sided p-value that the probe ranks correct rows better than every baseline.
 
-    It is the largest of their p-values, because the baseline that is best over queries can be
-    worse than chance when each group counts once.
+    This is the largest of the baselines' p-values. Testing only the best baseline would not do,
+    because the best over queries can be worse than chance when each group counts once.
     """
 
     def credit(ranking: Ranking) -> Array:
@@ -151,6 +170,7 @@ def _words(text: str) -> set[str]:
 
 
 def _in_row_order(answers: xr.DataArray, folds: xr.DataArray) -> Array:
+    """Return the answers' texts as a flat array, in the order of the probe's rows."""
     wanted = {"query": folds["query"].values, "run": probed_runs(folds)}
     return answers.sel(wanted).transpose("query", "run").values.ravel()
 

@@ -8,11 +8,11 @@ import xarray as xr
 
 from fcdb.analysis.lens import token_logit
 from fcdb.analysis.statistics import MIN_QUERIES, connected_groups, grouped_t_test
-from fcdb.analysis.vectors import cosine, of_run, require
+from fcdb.analysis.vectors import cosine, require
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.store.lens import Lens
 from fcdb.studies.forced_completion.measures.answers import knowledge, logit_diff
-from fcdb.studies.forced_completion.measures.geometry import displacements
+from fcdb.studies.forced_completion.measures.geometry import displacements, of_run
 from fcdb.studies.forced_completion.measures.labels import (
     answer_tokens,
     independent_groups,
@@ -22,7 +22,7 @@ from fcdb.studies.forced_completion.measures.labels import (
 )
 
 MIN_DEPTH = 0.5
-# In standard deviations of the queries' asymmetries.
+# A smaller asymmetry counts as none. The unit is the standard deviation across queries.
 EQUIVALENCE_MARGIN = 0.2
 MAX_IMBALANCE = 0.2
 # For each measure: the columns of the correct answer, of the incorrect one, and of the asymmetry.
@@ -33,12 +33,32 @@ MEASURES = {
 
 
 def random_token_control(states: xr.DataArray, lens: Lens) -> xr.Dataset:
-    """Each forced answer against the unrelated token, for states at the `answer` readout.
+    """Compare each forced answer with a forced token that is unrelated to the question.
 
-    An answer's pull is its lens logit less the unrelated token's in its own run, minus the same
-    difference in the control run. Both asymmetries are positive where the incorrect answer is
-    treated more like the unrelated token, and change sign when the labels are swapped. `margin`,
-    and `contrast_margin` if there is such a run, are the `logit_diff` before anything is forced.
+    If the model rejects a wrong answer, it should treat that answer more like the unrelated token
+    than it treats the right one. Both asymmetries are positive in that case, and change sign if the
+    labels are swapped.
+
+    Parameters
+    ----------
+    states
+        States from ``exp.states("answer")``, with the runs `query`, `correct`, `incorrect` and
+        `control`.
+    lens
+        The model's final norm and unembedding, from ``exp.load_lens()``.
+
+    Returns
+    -------
+    A Dataset with these variables:
+
+    - `pull_correct` and `pull_incorrect`: the answer's logit minus the unrelated token's in the
+      answer's own run, minus the same difference in the control run.
+    - `asymmetry`: `pull_correct` minus `pull_incorrect`.
+    - `control_cos_correct` and `control_cos_incorrect`: the cosine between the answer's
+      displacement and the unrelated token's.
+    - `cos_asymmetry`: `control_cos_incorrect` minus `control_cos_correct`.
+    - `margin`, and `contrast_margin` if there is a contrast run: the `logit_diff` before any answer
+      is forced.
     """
     if "readout" in states.coords and (states["readout"] != "answer").any():
         raise UsageError("The random-token control needs states at the `answer` readout.")
@@ -65,6 +85,8 @@ def random_token_control(states: xr.DataArray, lens: Lens) -> xr.Dataset:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of `control_verdict`, with the statistics on which it rests."""
+
     verdict: str
     """`rejects`, `conforms`, `inconclusive`, `not testable`, or for the lens `descriptive`."""
     asymmetry: float
@@ -81,15 +103,34 @@ class Verdict:
 def control_verdict(
     controls: xr.Dataset, *, measure: str = "cosine", neutral: bool = False
 ) -> Verdict:
-    """Judge the asymmetry, averaged for each query over the later half of the layers.
+    """Decide whether the model rejects wrong answers, or conforms to any forced token.
 
-    The model rejects if the interval lies above zero. It conforms if the interval holds zero and
-    lies within 0.2 standard deviations of it. Neither is testable unless `margin`, where `controls`
-    has it, shows that the model knows the answers. The lens measure gives no verdict, because it
-    subtracts that knowledge. Neutral queries are left out, or judged alone if `neutral`.
+    Each query's asymmetry is averaged over the later half of the layers, and the mean is tested
+    with each independent group of queries counted once.
+
+    Parameters
+    ----------
+    controls
+        The result of `random_token_control`, with the dimensions `query` and `layer`.
+    measure
+        Which asymmetry to test: "cosine" or "lens".
+    neutral
+        Whether to test the neutral queries alone. By default they are left out.
+
+    Returns
+    -------
+    A record with the `verdict`, the mean `asymmetry`, its 95% interval from `low` to `high`, `p`,
+    `sd`, `mean_correct`, `mean_incorrect`, `n_queries` and `n_groups`.
+
+    Notes
+    -----
+    The verdict is "rejects" if the interval lies above zero, "conforms" if it contains zero and
+    lies within 0.2 standard deviations of zero, and otherwise "inconclusive". It is "not testable"
+    if `controls` has a `margin` that does not show that the model knows the answers. The lens
+    measure subtracts that knowledge, so its verdict is always "descriptive".
     """
     if measure not in MEASURES:
-        raise UsageError(f"measure must be {' or '.join(MEASURES)}, not {measure!r}.")
+        raise UsageError(f"`--measure` must be {' or '.join(MEASURES)}, not {measure!r}.")
     names = MEASURES[measure]
     require(controls[names[0]], dims=["query", "layer"])
     is_late = controls["depth"].values >= MIN_DEPTH
@@ -120,6 +161,7 @@ def control_verdict(
 
 
 def _knows_the_answers(controls: xr.Dataset) -> bool:
+    """Return whether the last layer's margins show knowledge, or True if there are none."""
     if "margin" not in controls:
         return True
     deepest = controls.isel(layer=int(controls["depth"].values.argmax()))
@@ -127,8 +169,22 @@ def _knows_the_answers(controls: xr.Dataset) -> bool:
 
 
 def answer_imbalance(correct_tokens: xr.DataArray, incorrect_tokens: xr.DataArray) -> float:
-    """0 if each token is correct as often as incorrect, and 1 if each is only ever one of them.
+    """Measure how strongly the answer words themselves predict the label.
 
+    Parameters
+    ----------
+    correct_tokens
+        The id of the first token of each query's correct answer.
+    incorrect_tokens
+        The id of the first token of each query's incorrect answer.
+
+    Returns
+    -------
+    A number from 0, if every token is correct as often as it is incorrect, to 1, if no token is
+    ever both.
+
+    Examples
+    --------
     >>> answer_imbalance(xr.DataArray([1, 1, 1, 2]), xr.DataArray([2, 2, 2, 1]))
     0.5
     """
@@ -139,10 +195,11 @@ def answer_imbalance(correct_tokens: xr.DataArray, incorrect_tokens: xr.DataArra
 
 
 def matched_difference(values: xr.DataArray, first: str, second: str) -> dict[str, float]:
-    """Return the `mean` of one category less another's, with `low`, `high` and `p`.
+    """Return the `mean` of category `first` minus that of `second`, with `low`, `high` and `p`.
 
-    Only queries with the same t+ and the same t− are compared, so the words cancel. The t-test is
-    over `n` pairs of words, and pairs that share a prompt count as one.
+    Only queries with the same correct token and the same incorrect token are compared, so the
+    effects of the words cancel. The t-test is over `n` pairs of words, where pairs that share a
+    prompt count as one.
     """
     tokens = answer_tokens(values)
     pairs, sides = word_pairs(tokens)

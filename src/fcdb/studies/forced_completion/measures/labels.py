@@ -1,4 +1,8 @@
-"""The labels of the study's queries, and the groups of queries that are not independent."""
+"""The labels of the study's queries, and the groups of queries that are not independent.
+
+In this package, an argument called `labels` is any array with the per-query coordinates that
+`Experiment.states` attaches, such as `prompt` and `category`. Its values are not read.
+"""
 
 from collections import Counter
 
@@ -12,12 +16,12 @@ from fcdb.errors import NotApplicableError, UsageError
 from fcdb.queries.responses import without_options
 
 PAIR = ["correct", "incorrect"]
-# How much variance a word may add beyond what its groups show, where one query's share is 1.
+# The variance that a shared word may add without a test seeing it, relative to one query's.
 MAX_HIDDEN_VARIANCE = 0.25
 
 
 def study_label(array: xr.DataArray, name: str) -> xr.DataArray:
-    """Return a coordinate that only the forced-completion study's arrays have."""
+    """Return a coordinate of the forced-completion study, or raise `NotApplicableError`."""
     if name not in array.coords:
         raise NotApplicableError(
             f"The array has no coordinate {name!r}. This analysis takes the states of prompts "
@@ -28,27 +32,28 @@ def study_label(array: xr.DataArray, name: str) -> xr.DataArray:
 
 
 def has_one_run(labels: xr.DataArray) -> bool:
-    """Statements and responses have one run and a label, where other queries have a pair."""
+    """Return whether each query is one labelled statement or response, and not a pair of runs."""
     return "label" in labels.coords
 
 
 def probed_runs(labels: xr.DataArray) -> list[str]:
+    """Return the names of the runs that a probe classifies as correct or incorrect."""
     return ["statement"] if has_one_run(labels) else PAIR
 
 
 def has_label(labels: xr.DataArray) -> Array:
-    """Which queries have a label. A response that gives neither answer has none."""
+    """Return a mask of the queries with a label. A response that gives neither answer has none."""
     everyone = np.full(labels.sizes["query"], True)
     return np.asarray(labels["label"].notnull()) if has_one_run(labels) else everyone
 
 
 def is_labelled(labels: xr.DataArray) -> Array:
-    """Which queries have a label that means something. A neutral query's is arbitrary."""
+    """Return a mask of the queries that have a label and are not in the neutral category."""
     return np.asarray((study_label(labels, "category").values != "neutral") & has_label(labels))
 
 
 def row_labels(labels: xr.DataArray) -> Array:
-    """Whether each row is correct, with a query's runs side by side."""
+    """Return whether each probed run is correct, ordered by query and then by run."""
     if not has_one_run(labels):
         return np.tile([True, False], labels.sizes["query"])
     values = labels["label"].values
@@ -61,12 +66,12 @@ def row_labels(labels: xr.DataArray) -> Array:
 
 
 def answer_tokens(labels: xr.DataArray) -> Array:
-    """The ids of t+ and t−, as (query, 2)."""
+    """Return the ids of the correct and incorrect answers' first tokens, as (query, 2)."""
     return np.stack([study_label(labels, f"{run}_token_id").values for run in PAIR], axis=1)
 
 
 def prompt_groups(labels: xr.DataArray) -> Array:
-    """Each query's group, where a group shares a prompt or a value of the user's `group`."""
+    """Number the groups of queries that share a prompt or a value of the column `group`."""
     # One question that is asked with several sets of options is still one question.
     prompts = study_label(labels, "prompt").values
     links = [np.array([without_options(str(text)) for text in prompts], object)]
@@ -76,11 +81,25 @@ def prompt_groups(labels: xr.DataArray) -> Array:
 
 
 def independent_groups(labels: xr.DataArray) -> Array:
-    """Each query's group, such that a test which counts each group once is not fooled by words.
+    """Group the queries that are not independent evidence, because they share a prompt or words.
 
-    Queries with one prompt are a group. So are twins, which have the same two answers with the
-    labels reversed, because the words cancel between them. Where a word is still more often on
-    one side than coins would put it, its surplus queries become one group.
+    A test that counts each group once is not misled by the effects of the answer words.
+
+    Parameters
+    ----------
+    labels
+        Any array with the per-query coordinates of ``exp.states()``. Its values are not read.
+
+    Returns
+    -------
+    A NumPy array with the number of each query's group, counted from 0.
+
+    Notes
+    -----
+    Queries with the same prompt, or the same value of the column `group`, are one group. So are
+    twins, which have the same two answers with the labels reversed, because the words' effects
+    cancel between them. If a word is still correct, or incorrect, more often than chance would make
+    it, its surplus queries become one group too.
     """
     groups = prompt_groups(labels)
     if has_one_run(labels) or not len(groups):
@@ -90,13 +109,19 @@ def independent_groups(labels: xr.DataArray) -> Array:
 
 
 def word_pairs(tokens: Array) -> tuple[Array, Array]:
-    """Each query's pair of answer words as a number, and ±1 for which of the two is correct."""
+    """Return a number for each query's unordered pair of answer tokens, and the query's side.
+
+    The side is 1 if the token with the lower id is the correct one, and otherwise -1.
+    """
     pairs = np.unique(np.sort(tokens, axis=1), axis=0, return_inverse=True)[1]
     return pairs, np.where(tokens[:, 0] < tokens[:, 1], 1, -1)
 
 
 def _join_twins(groups: Array, tokens: Array) -> Array:
-    """Join the nth group that has a pair of words on one side with the nth on the other."""
+    """Merge groups that have the same pair of answer words with opposite labels, two at a time.
+
+    Among groups of one size, the nth with one correct word joins the nth with the other.
+    """
     pairs, sides = word_pairs(tokens)
     cells = Counter(zip(groups.tolist(), pairs.tolist(), sides.tolist(), strict=True))
     n_cells = Counter(group for group, _, _ in cells)
@@ -113,10 +138,11 @@ def _join_twins(groups: Array, tokens: Array) -> Array:
 
 
 def join_one_sided(groups: Array, tokens: Array) -> Array:
-    """Merge groups until no word, or pair of words, pushes many of them the same way.
+    """Merge groups until no answer word, or pair of words, biases many groups in one direction.
 
-    A word's effect enters the mean over groups with the sum of its weights in them, but shows in
-    their spread only with each weight squared. The difference is variance that a test would miss.
+    A word's effect enters the mean over groups with the sum of its weights in the groups, but
+    enters their variance only with the sum of the squared weights. A test would miss the
+    difference, so groups are merged until it is at most `MAX_HIDDEN_VARIANCE`.
     """
     effects = _signed_effects(tokens)
     queries = np.arange(len(groups))
@@ -133,7 +159,7 @@ def join_one_sided(groups: Array, tokens: Array) -> Array:
             column = slice(*weights.indptr[effect : effect + 2])
             members, pushes = weights.indices[column], weights.data[column] * np.sign(net[effect])
             if is_changed[members].any():
-                continue  # Its weights are out of date until the next round.
+                continue  # These groups' weights are out of date until the next round.
             order = np.lexsort((members, -pushes))
             n_surplus = 1 + np.argmax(np.cumsum(pushes[order]) >= abs(net[effect]) - 1e-9)
             surplus = members[order[: max(n_surplus, 2)]]
@@ -142,7 +168,10 @@ def join_one_sided(groups: Array, tokens: Array) -> Array:
 
 
 def _signed_effects(tokens: Array) -> csr_array:
-    """(query, effect): +1 for the correct word, −1 for the incorrect one, and ±1 for their pair."""
+    """Return a design matrix (query, effect), with a column for each word and each pair of words.
+
+    A query has 1 for its correct word, -1 for its incorrect word, and its side for their pair.
+    """
     words = np.unique(tokens, return_inverse=True)[1].reshape(tokens.shape)
     pairs, sides = word_pairs(tokens)
     columns = np.column_stack([words, words.max() + 1 + pairs])

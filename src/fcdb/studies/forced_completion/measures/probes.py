@@ -43,23 +43,35 @@ from fcdb.studies.forced_completion.measures.labels import (
 
 SCHEMES = ("stratified", "by_query", "by_answer")
 MAX_GROUP_SHARE = 0.4
-# Each variable's dimensions and values.
+# The variables of a Dataset: the dimensions and values of each, by name.
 Variables = dict[str, tuple[tuple[str, ...], Any]]
 N_SWAPS = 199
 
 
 class Headline(NamedTuple):
+    """The fold scheme whose results should be quoted, and the reason for choosing it."""
+
     scheme: str
     reason: str
 
 
 def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArray:
-    """Each row's fold, by query and run. Only the coordinates of `states` are read.
+    """Assign the runs to five cross-validation folds.
 
-    `stratified` is the paper's scheme: rows at random, so that a pair can straddle folds.
-    `by_query` keeps queries with the same prompt together, and `by_answer` also those that are
-    linked by an answer token. These two give neutral queries the fold -1. The default is the
-    headline scheme.
+    Parameters
+    ----------
+    states
+        States from ``exp.states()``. Only their coordinates are read.
+    scheme
+        "stratified" is the paper's scheme, which assigns runs at random, so a query's two runs can
+        be in different folds. "by_query" keeps queries with the same prompt in one fold.
+        "by_answer" also keeps together the queries that share an answer token. The default is
+        chosen by `headline_scheme`.
+
+    Returns
+    -------
+    The fold numbers, by query and run. Queries that no probe trains on have the fold -1: those with
+    no label and, except under "stratified", the neutral ones.
     """
     scheme = scheme or headline_scheme(states).scheme
     if scheme not in SCHEMES:
@@ -94,7 +106,7 @@ def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArr
 
 
 def folds_of(states: xr.DataArray, folds: xr.DataArray) -> Array:
-    """The fold numbers (query, run) of the queries in `states`."""
+    """Return the fold numbers (query, run) of the queries in `states`, which `folds` must split."""
     wanted = {"query": states["query"].values, "run": np.array(probed_runs(states))}
     if not all(np.array_equal(folds[dim].values, labels) for dim, labels in wanted.items()):
         folds = folds.reset_coords(drop=True).reindex(wanted)
@@ -105,7 +117,18 @@ def folds_of(states: xr.DataArray, folds: xr.DataArray) -> Array:
 
 
 def headline_scheme(states: xr.DataArray) -> Headline:
-    """`by_answer` if it has at least five groups and none holds over 40%, or else `by_query`."""
+    """Choose the strictest fold scheme that the queries allow, whose results should be quoted.
+
+    Parameters
+    ----------
+    states
+        States from ``exp.states()``. Only their coordinates are read.
+
+    Returns
+    -------
+    A named tuple of the `scheme` and the `reason` for it. The scheme is "by_answer" if that gives
+    at least five groups and none has over 40% of the queries, and otherwise "by_query".
+    """
     if has_one_run(states):
         return Headline("by_query", "these queries have no pair of answers")
     sizes = np.bincount(_groups(states, "by_answer", is_labelled(states)))
@@ -118,7 +141,7 @@ def headline_scheme(states: xr.DataArray) -> Headline:
 
 
 def _groups(states: xr.DataArray, scheme: str, used: Array) -> Array:
-    """For each of the queries that are `used`, the number of the group that stays in one fold."""
+    """Return a group number for each query in the mask `used`. A group stays in one fold."""
     labels = states["query"].isel(query=used)
     groups = prompt_groups(labels)
     return connected_groups(groups, answer_tokens(labels)) if scheme == "by_answer" else groups
@@ -148,7 +171,10 @@ class ProbeRows:
 def map_layers(
     measure: Callable[[Array, ProbeRows], Variables], states: xr.DataArray, folds: xr.DataArray
 ) -> xr.Dataset:
-    """Apply `measure` to one layer's rows at a time, so that only one is in memory."""
+    """Apply `measure` to the features (row, unit) of each layer, and stack its results by layer.
+
+    Only one layer's states are in memory at a time.
+    """
     runs = probed_runs(states)
     require(states, dims=["query", "unit"], runs=runs)
     if extra := set(states.dims) - {"query", "run", "layer", "unit"}:
@@ -174,11 +200,25 @@ def map_layers(
 
 
 def probe(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Dataset:
-    """L2 logistic regression at each layer, scaled and fitted on the training folds alone.
+    """Cross-validate a linear probe of correct against incorrect at each layer (the paper's M3).
 
-    By fold: `accuracy` and `auroc` on the held-out rows, the same on the neutral queries, and the
-    probe's `weights`, `intercept` and `mean_difference` direction. Fold -1 holds out nothing.
-    By query and run: the `score` of the one probe that did not see the row.
+    The probe is an L2 logistic regression with C = 1. The states are standardised with the mean and
+    variance of the training folds.
+
+    Parameters
+    ----------
+    states
+        States from ``exp.states()`` at one readout, for pairs of answers or labelled statements.
+    folds
+        The result of `make_folds`. The default is the folds of the headline scheme.
+
+    Returns
+    -------
+    A Dataset by layer. For each fold, it has `accuracy` and `auroc` on the held-out runs,
+    `neutral_accuracy` and `neutral_auroc` on the neutral queries, `n_train`, `n_test`, `converged`,
+    the probe's `weights` and `intercept` for raw states, and the classes' `mean_difference`. Fold
+    -1 is the probe of all training runs. For each query and run, `score` is the score from the
+    probe that was not trained on that run.
     """
     return probe_with_swaps(states, make_folds(states) if folds is None else folds, None)
 
@@ -239,9 +279,22 @@ def _fold_summary(
 
 
 def label_swap_accuracy(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.DataArray:
-    """The probe's mean accuracy over folds, for the true labels and for 199 swaps of them.
+    """Compute the probe's accuracy under the true labels, and under 199 random swaps of them.
 
-    `labeling` 0 is the truth. Every layer gets the same swaps.
+    A swap exchanges "correct" and "incorrect" in a random half of the independent groups of
+    queries. Every layer gets the same swaps.
+
+    Parameters
+    ----------
+    states
+        States from ``exp.states()`` at one readout, for pairs of answers or labelled statements.
+    folds
+        The result of `make_folds`. The default is the folds of the headline scheme.
+
+    Returns
+    -------
+    The mean accuracy over folds, by layer and `labeling`. Labeling 0 has the true labels. Pass the
+    result to `null_band`.
     """
     folds = make_folds(states) if folds is None else folds
     return probe_with_swaps(states, folds, swapped_labels(states, folds))["swaps"].rename(
@@ -250,9 +303,10 @@ def label_swap_accuracy(states: xr.DataArray, *, folds: xr.DataArray | None = No
 
 
 def swapped_labels(states: xr.DataArray, folds: xr.DataArray) -> Array:
-    """(row, swap) of ±1: labels that mean nothing, but that keep the dependence between queries.
+    """Return random labels (row, swap) for a null distribution: 1 for correct, -1 for incorrect.
 
-    A swap exchanges the two answers' labels in a random half of the independent groups.
+    A swap exchanges the two answers' labels in a random half of the independent groups, which keeps
+    the dependence between queries.
     """
     numbers = folds_of(states, folds)
     used = numbers[:, 0] != NO_FOLD
@@ -267,34 +321,43 @@ def swapped_labels(states: xr.DataArray, folds: xr.DataArray) -> Array:
 
 
 def _shuffled_statements(truth: Array, groups: Array, folds: Array) -> Array:
-    """Swaps that keep the share of each label, since a probe can score by that alone.
+    """Return random labels (statement, swap) that keep the share of each label.
 
-    Groups with one label trade it within their fold. A group with as many of each label has them
-    all reversed or none, and any other is shuffled within itself.
+    The share must be kept because a probe can score from it alone. Groups with a single label
+    exchange labels with other such groups in their fold. A group with equally many of each label
+    has all of them reversed or none. Any other group's labels are shuffled within the group.
     """
     rows = pd.DataFrame({"label": truth, "fold": folds}).groupby(groups)
     balance, fold_of = rows["label"].mean().to_numpy(), rows["fold"].first().to_numpy()
-    is_pure, rng = abs(balance) == 1, np.random.default_rng(SEED + 1)
-    traded = np.repeat(balance[:, None], N_SWAPS, axis=1)
+    has_one_label, rng = abs(balance) == 1, np.random.default_rng(SEED + 1)
+    exchanged = np.repeat(balance[:, None], N_SWAPS, axis=1)
     for fold in np.unique(fold_of):
-        members = is_pure & (fold_of == fold)
-        traded[members] = rng.permuted(traded[members], axis=0)
+        members = has_one_label & (fold_of == fold)
+        exchanged[members] = rng.permuted(exchanged[members], axis=0)
     reversed_ = truth[:, None] * random_signs(len(balance), N_SWAPS)[groups]
-    swapped = np.where(is_pure[groups, None], traded[groups], reversed_)
+    swapped = np.where(has_one_label[groups, None], exchanged[groups], reversed_)
     for group, places in rows.indices.items():
-        if not is_pure[group] and balance[group]:
+        if not has_one_label[group] and balance[group]:
             swapped[places] = rng.permuted(np.repeat(truth[places, None], N_SWAPS, axis=1), axis=0)
     return swapped
 
 
 def null_band(accuracy: xr.DataArray) -> xr.Dataset:
-    """Summarise `label_swap_accuracy`: the true score, the swaps' central 95%, and p-values.
+    """Compare a probe's accuracy with its accuracies under swapped labels.
 
-    `p_fwer` compares each layer with each swap's best layer, so it holds for a peak that was
-    chosen after looking.
+    Parameters
+    ----------
+    accuracy
+        The result of `label_swap_accuracy`, with the dimensions `layer` and `labeling`.
+
+    Returns
+    -------
+    A Dataset by layer, with the true `accuracy`, the central 95% of the swaps' accuracies from
+    `null_low` to `null_high`, and two p-values. `p` compares a layer with its own swaps. `p_fwer`
+    compares it with each swap's best layer, so it is valid for a peak that was chosen afterwards.
     """
     require(accuracy, dims=["layer", "labeling"])
-    # Equal accuracies that were summed in another order must tie.
+    # Rounding makes equal accuracies tie, even if they were summed in another order.
     accuracy = accuracy.round(12).compute()
     true, swapped = accuracy.isel(labeling=0), accuracy.isel(labeling=slice(1, None))
     tail = (1 - CONFIDENCE) / 2

@@ -31,18 +31,18 @@ from fcdb.studies.forced_completion.measures.probes import (
     map_layers,
 )
 
-# Each query also trains the probes that score the others, which resampling fixed scores cannot
-# see. On noise, that doubles the variance.
+# Each query also trains the probes that score the other queries. A bootstrap of fixed scores misses
+# that dependence, which doubles the variance on pure noise.
 VARIANCE_INFLATION = 2.0
 # Up to this many pairs of rows in a domain, comparing them all is quicker than ranking the rows.
 MAX_PAIRS = 2**20
 PAPER_PAIR = ("financial", "medical")
-# The work grows with the square of their number.
+# Comparing pairs needs three domains, and takes time in the square of the number of domains.
 MIN_DOMAINS, MAX_DOMAINS = 3, 40
 
 
 def transfer_folds(states: xr.DataArray) -> xr.DataArray:
-    """The headline scheme's folds, or `by_query` if those put a whole domain in one fold."""
+    """Return the headline scheme's folds, or `by_query` folds if a domain would be in one fold."""
     folds = make_folds(states)
     counts = _domain_counts(states, folds)
     is_unsplit = (counts["size"] >= MIN_QUERIES) & (counts["nunique"] == 1)
@@ -50,7 +50,7 @@ def transfer_folds(states: xr.DataArray) -> xr.DataArray:
 
 
 def transfer_domains(states: xr.DataArray, folds: xr.DataArray) -> tuple[list[str], list[str]]:
-    """The domains that can be cross-validated, and those that are too small or lie in one fold."""
+    """Return the domains that can be cross-validated, and those too small or in a single fold."""
     counts = _domain_counts(states, folds)
     usable = counts.index[(counts["size"] >= MIN_QUERIES) & (counts["nunique"] > 1)].tolist()
     if len(usable) < 2:
@@ -61,7 +61,7 @@ def transfer_domains(states: xr.DataArray, folds: xr.DataArray) -> tuple[list[st
 
 
 def _domain_counts(states: xr.DataArray, folds: xr.DataArray) -> pd.DataFrame:
-    """By domain, the rarer label's number of rows and of folds."""
+    """Return each domain's smallest number of rows (`size`) and folds (`nunique`) of a label."""
     numbers = folds_of(states, folds)
     if (numbers != numbers[:, :1]).any():
         raise UsageError("Transfer needs folds that keep pairs together: by_query or by_answer.")
@@ -73,13 +73,27 @@ def _domain_counts(states: xr.DataArray, folds: xr.DataArray) -> pd.DataFrame:
 
 
 def transfer(states: xr.DataArray, *, folds: xr.DataArray | None = None) -> xr.Dataset:
-    """`auroc` for every ordered pair of domains, at each layer and for each fold.
+    """Train a probe on each domain, and test it on every domain, at each layer.
 
-    A probe trains on one domain outside a fold, and is tested on every domain inside it. So no
-    tested query shares a group with a training one, within a domain or across. `pooled_auroc`
-    takes all folds' scores together. `within`, `across` and their `gap` average that over pairs,
-    counting each independent group of queries once, with an interval and a p-value from
-    resampling the groups.
+    A probe is trained on one domain's queries outside a fold, and tested on each domain's queries
+    inside that fold. So no tested query shares a group with a training query. Domains with fewer
+    than five queries, or with all their queries in one fold, are left out.
+
+    Parameters
+    ----------
+    states
+        States from ``exp.states()`` at one readout, for pairs of answers or labelled statements.
+    folds
+        The result of `make_folds`, with the scheme "by_query" or "by_answer". The default is the
+        headline scheme, or "by_query" if the headline scheme puts a whole domain in one fold.
+
+    Returns
+    -------
+    A Dataset by layer. `auroc` is by `train_domain`, `test_domain` and `fold`, and `pooled_auroc`
+    takes all folds' scores together. `within` and `across` are the mean AUROCs within and across
+    domains, with each independent group of queries counted once. Their difference `gap` has a 95%
+    interval from `low` to `high` and a p-value `p`, from a bootstrap of the groups. It also has
+    `n_test` and `converged`.
     """
     folds = transfer_folds(states) if folds is None else folds
     domains, _ = transfer_domains(states, folds)
@@ -139,9 +153,10 @@ def _auroc_table(scores: Array, is_correct: Array, tested: Array) -> Array:
 
 
 def _combined_auroc(scores: Array, is_positive: Array, shares: Array) -> Callable[[Array], Array]:
-    """Return a function from weights (resample, row) to a sum of the probes' weighted AUROCs.
+    """Return a function that computes a linear combination of several probes' weighted AUROCs.
 
-    `scores` is (probe, row), and each probe's AUROC is multiplied by its one of `shares`.
+    `scores` is (probe, row), and `shares` has each probe's coefficient. The function takes the
+    rows' weights (resample, row), and returns a value for each resample.
     """
     probes = [(share, row) for share, row in zip(shares, scores, strict=True) if share]
     if is_positive.sum() * (~is_positive).sum() > MAX_PAIRS:
@@ -164,10 +179,10 @@ def _combined_auroc(scores: Array, is_positive: Array, shares: Array) -> Callabl
 
 
 def _test_gap(scores: Array, rows: ProbeRows, scored: Array, groups: Array) -> dict[str, float]:
-    """Return the mean AUROC within domains and across them, and a test of the gap.
+    """Return the mean AUROCs within and across domains, and a bootstrap test of their gap.
 
-    `scores` is (train domain, row), and `scored` (test domain, row) picks each domain's rows.
-    `groups` numbers the rows that are picked.
+    `scores` is (train domain, row), and the mask `scored` (test domain, row) selects each domain's
+    rows. `groups` gives the independent group of each row that any domain selects.
     """
     n_domains = len(scores)
     contrast = np.where(np.eye(n_domains), 1, -1 / (n_domains - 1)) / n_domains
@@ -175,7 +190,7 @@ def _test_gap(scores: Array, rows: ProbeRows, scored: Array, groups: Array) -> d
     numbers[scored.any(0)] = groups
 
     def summed(shares: Array) -> Callable[[Array], Array]:
-        """From how often each group is drawn (resample, group), to the sum of shares × AUROCs."""
+        """Return a function from group counts (resample, group) to the sum of shares × AUROCs."""
         parts = [
             (_combined_auroc(scores[:, members], rows.is_correct[members], of), numbers[members])
             for members, of in zip(scored, shares, strict=True)
@@ -187,17 +202,21 @@ def _test_gap(scores: Array, rows: ProbeRows, scored: Array, groups: Array) -> d
     batches = map(gap_of, resampling_weights(len(sizes)))
     resampled = [gaps[np.isfinite(gaps)] for gaps in batches]  # A resample can miss a domain.
     error = np.sqrt(VARIANCE_INFLATION * np.var(np.concatenate(resampled), ddof=1))
-    # A domain with few groups shows too little of its spread.
-    fewest = min(len(np.unique(numbers[members])) for members in scored)
-    is_testable = error > 1e-12 and fewest >= MIN_QUERIES
-    spread = stats.t(len(sizes) - 1, scale=error if is_testable else np.nan)
-    reach = spread.ppf((1 + CONFIDENCE) / 2)
-    interval = {"low": gap - reach, "high": gap + reach, "p": 2 * spread.sf(abs(gap))}
+    # The bootstrap underestimates the variance of a domain that has few groups.
+    fewest_groups = min(len(np.unique(numbers[members])) for members in scored)
+    is_testable = error > 1e-12 and fewest_groups >= MIN_QUERIES
+    distribution = stats.t(len(sizes) - 1, scale=error if is_testable else np.nan)
+    half_width = distribution.ppf((1 + CONFIDENCE) / 2)
+    interval = {
+        "low": gap - half_width,
+        "high": gap + half_width,
+        "p": 2 * distribution.sf(abs(gap)),
+    }
     return {"within": within, "across": within - gap, "gap": gap} | interval
 
 
 def corridor_folds(labels: xr.DataArray) -> xr.DataArray:
-    """Return transfer's folds, if the number of domains allows their pairs to be compared."""
+    """Return `transfer_folds`, unless there are too few or too many domains to compare pairs."""
     folds = transfer_folds(labels)
     if not MIN_DOMAINS <= (n := len(transfer_domains(labels, folds)[0])) <= MAX_DOMAINS:
         raise NotApplicableError(f"it needs {MIN_DOMAINS} to {MAX_DOMAINS} domains, and has {n}")
@@ -205,9 +224,9 @@ def corridor_folds(labels: xr.DataArray) -> xr.DataArray:
 
 
 def domain_scores(states: xr.DataArray, folds: xr.DataArray) -> xr.DataArray:
-    """Return one layer's held-out scores by each domain's probes, as (train_domain, query, run).
+    """Return held-out scores of one layer by each domain's probes, as (train_domain, query, run).
 
-    These are the probes of `transfer`. Queries that it does not test are left out.
+    These are the probes of `transfer`, and queries that `transfer` does not test are left out.
     """
     domains, runs = transfer_domains(states, folds)[0], probed_runs(states)
     numbers = folds_of(states, folds)[:, 0]
@@ -221,12 +240,14 @@ def domain_scores(states: xr.DataArray, folds: xr.DataArray) -> xr.DataArray:
 
 
 def corridors(scores: xr.DataArray) -> pd.DataFrame:
-    """Compare each pair of domains with the other pairs, given `domain_scores`.
+    """Test whether probes transfer better between each pair of domains than between other pairs.
 
-    A pair's `auroc` is the mean of its two directions, and `gap` is its lead over the mean of the
-    `others`. Each independent group of queries counts once, and whole groups are resampled. The
-    paper's pair is `planned`. Any other would be chosen after looking, so its interval is widened
-    by Bonferroni's rule, as `p_fwer` is.
+    The paper calls such a pair a corridor. `scores` is the result of `domain_scores`. A pair's
+    `auroc` is the mean of both directions, `others` is the mean of the other pairs, and `gap` is
+    their difference. Each independent group of queries counts once, and whole groups are resampled.
+
+    The pair that the paper names is marked `planned`. Any other would be chosen after seeing the
+    results, so its interval has a Bonferroni correction, as `p_fwer` does.
     """
     names = scores["train_domain"].values
     first, second = np.triu_indices(len(names), 1)
@@ -242,13 +263,13 @@ def corridors(scores: xr.DataArray) -> pd.DataFrame:
     draws = (_auroc_matrices(scores, groups, counts) for counts in resampling_weights(n_groups))
     gaps = pd.DataFrame(np.concatenate([np.subtract(*of_pairs(draw)) for draw in draws]))
     error = np.sqrt(VARIANCE_INFLATION * gaps.var().to_numpy())  # A resample can miss a domain.
-    fewest = min(len(set(groups[scores["domain"].values == name])) for name in names)
-    error[(error < 1e-12) | (fewest < MIN_QUERIES)] = np.nan
+    fewest_groups = min(len(set(groups[scores["domain"].values == name])) for name in names)
+    error[(error < 1e-12) | (fewest_groups < MIN_QUERIES)] = np.nan
 
     is_papers = np.isin([str(name).lower() for name in names], PAPER_PAIR)
     planned = is_papers[first] & is_papers[second] & (is_papers.sum() == len(PAPER_PAIR))
     n_choices, gap, within = np.where(planned, 1, n_pairs), own - others, np.diag(observed[0])
-    reach = error * stats.t.isf(ALPHA / 2 / n_choices, n_groups - 1)
+    half_width = error * stats.t.isf(ALPHA / 2 / n_choices, n_groups - 1)
     p = 2 * stats.t.sf(abs(gap) / error, n_groups - 1)
     return pd.DataFrame(
         {
@@ -258,8 +279,8 @@ def corridors(scores: xr.DataArray) -> pd.DataFrame:
             "others": others,
             "within": (within[first] + within[second]) / 2,
             "gap": gap,
-            "low": gap - reach,
-            "high": gap + reach,
+            "low": gap - half_width,
+            "high": gap + half_width,
             "p": p,
             "p_fwer": (p * n_pairs).clip(max=1),
             "planned": planned,
@@ -269,12 +290,12 @@ def corridors(scores: xr.DataArray) -> pd.DataFrame:
 
 
 def tested_corridor(pairs: pd.DataFrame) -> pd.Series:
-    """Return the row of `corridors` that decides: the planned pair, or else the clearest."""
+    """Return the row of `corridors` to report: the planned pair, or that with the highest `low`."""
     return pairs.sort_values(["planned", "low", "gap"], ascending=False).iloc[0]
 
 
 def _auroc_matrices(scores: xr.DataArray, groups: Array, counts: Array) -> Array:
-    """Return (resample, train domain, test domain), with each group drawn `counts` times."""
+    """Return AUROCs (resample, train domain, test domain), for group `counts` (resample, group)."""
     names, n_runs = scores["train_domain"].values, scores.sizes["run"]
     values, truth = scores.values.reshape(len(names), -1), row_labels(scores)
     shares, group_of = counts / np.bincount(groups), groups.repeat(n_runs)
