@@ -63,6 +63,20 @@ def reference(exp_path, layer):
     return table, torch.cat(states).numpy()
 
 
+def assert_projects(exp, direction, layer, weights, intercept=0, atol=1e-4, **options):
+    """The scores along `direction` are those of `weights`, for every token but the first."""
+    scores = exp.project(direction, layer, name="checked", save=False, **options).df()
+    assert len(scores) > len(weights)  # So that the scores determine the direction.
+    expected = np.concatenate(
+        [
+            exp.run(*run).hidden.sel(layer=layer).values[rows.position] @ weights + intercept
+            for run, rows in scores.groupby(["query_id", "run"])
+        ]
+    )
+    found = scores.sort_values(["query_id", "run"], kind="stable").score
+    np.testing.assert_allclose(found, expected, atol=atol * np.abs(expected).max())
+
+
 def rows_of(table, labels):
     keys = ["query_id", "run", "position"]
     found = pd.MultiIndex.from_frame(table[keys]).get_indexer(

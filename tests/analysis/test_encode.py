@@ -13,11 +13,9 @@ import tiny
 from saes import assert_close, weights
 
 import fcdb
-from fcdb.analysis.directions import find_direction
 from fcdb.analysis.features import encoding, fit
 from fcdb.analysis.features.files import read_sae
 from fcdb.errors import FcdbError
-from fcdb.store.folder import ExperimentFolder
 
 W = weights()
 
@@ -134,15 +132,14 @@ def test_a_failure_leaves_the_earlier_features(exp, tmp_path, snapshot, monkeypa
 def test_a_features_direction_outlives_the_files(exp, tmp_path):
     exp.encode(saes.sparsify(tmp_path / "layers.1"), name="a:b")
     shutil.rmtree(tmp_path / "layers.1")
-    folder = ExperimentFolder(exp.path.parent, exp.name)
-    assert (find_direction(folder, "feature:a:b:95", "resid", 2) == W["W_dec"][95]).all()
+    scanned.assert_projects(exp, "feature:a:b:95", 2, W["W_dec"][95], where="ordinal < 3")
     for spec, layer, message in [
         ("feature:a:b:95", 1, "resid at layer 2"),
         ("feature:a:b:96", 2, "0 to 95"),
         ("feature:a:0", 2, "It has 'a:b'"),
     ]:
         with pytest.raises(FcdbError, match=message):
-            find_direction(folder, spec, "resid", layer)
+            exp.project(spec, layer)
 
 
 @pytest.mark.parametrize(

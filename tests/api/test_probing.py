@@ -15,7 +15,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import fcdb
-from fcdb.analysis.directions import find_direction, stored_probe
 from fcdb.analysis.probe_options import ProbeOptions
 from fcdb.analysis.probes.column_probe import ColumnProbe
 from fcdb.report.result_charts import probe_curves
@@ -60,8 +59,27 @@ def exp(base, tmp_path):
 
 
 def planned(exp, column, test=None, **options):
+    """The probe before it is fitted, for its folds and permutations, which no result shows."""
     train = ColumnProbe.training_rows(exp.folder, column, checked := ProbeOptions(**options))
     return ColumnProbe.of(exp.folder, column, train, test and test.folder, checked)
+
+
+def stored_direction(exp, probe, layer, of_class="1"):
+    rows = exp.sql("FROM directions WHERE probe = ? AND layer = ?", [probe, layer]).df()
+    [row] = rows[rows["class"] == of_class].itertuples()
+    return row.weights, row.intercept
+
+
+def assert_fitted_to(exp, probe, layer, x, y):
+    """The stored direction is the one that scikit-learn fits to these states."""
+    weights, intercept = stored_direction(exp, probe, layer)
+    # The intercept treats the classes as equally common.
+    expected = logistic().fit(x, y).decision_function(x) - np.log(np.mean(y) / (1 - np.mean(y)))
+    np.testing.assert_allclose(x @ weights + intercept, expected, atol=2e-3)
+
+
+def assert_projects(exp, direction, layer, *expected, **options):
+    scanned.assert_projects(exp, direction, layer, *expected, where="ordinal < 3", **options)
 
 
 def logistic():
@@ -89,15 +107,12 @@ def test_scores_and_directions_match_scikit_learn_on_plain_passes(exp):
     assert result.score.sel(layer=2) == pytest.approx(balanced_accuracy_score(y, said))
     assert (result.p > 0.05).all()
 
-    probe, expected = stored_probe(exp.folder, ODD), logistic().fit(x, y).decision_function(x)
-    np.testing.assert_allclose(x @ probe.weights + probe.intercept, expected, atol=2e-3)
-    np.testing.assert_array_equal(
-        find_direction(exp.folder, f"probe:{ODD}=0", "resid", 2), -probe.weights
-    )
+    assert_fitted_to(exp, ODD, 2, x, y)
+    weights, intercept = stored_direction(exp, ODD, 2)
+    assert_projects(exp, f"probe:{ODD}=0", 2, -weights, -intercept)
     for spec, members in {"kind": 0, "topic=money": 1}.items():
         members = np.arange(60) % 3 == members
-        found = find_direction(exp.folder, f"mean_difference:{spec}", "resid", 2)
-        np.testing.assert_allclose(found, x[members].mean(0) - x[~members].mean(0), atol=1e-3)
+        assert_projects(exp, f"mean_difference:{spec}", 2, x[members].mean(0) - x[~members].mean(0))
 
 
 @pytest.mark.parametrize(
@@ -117,27 +132,29 @@ def test_a_label_that_a_word_gives_away_is_found_by_the_probe_and_the_baseline(
 
 
 @pytest.mark.parametrize("readout", ["mean", "last"])
-def test_other_sites_and_readouts_give_the_states_that_the_experiment_does(base, readout):
-    [samples] = planned(base["a"], "topic", site="head_out", readout=readout).sides
-    expected = base["a"].states(readout, site="head_out").sel(layer=1).values
-    np.testing.assert_array_equal(samples.states(1), expected.reshape(60, -1))
+def test_other_sites_and_readouts_give_the_states_that_the_experiment_does(exp, readout):
+    exp.probe(ODD, site="head_out", readout=readout, layers=1, permutations=0, quiet=True)
+    x = exp.states(readout, site="head_out").sel(layer=1).values.reshape(60, -1)
+    assert_fitted_to(exp, ODD, 1, x.astype(float), np.arange(60) % 2)
 
 
 def test_tokens_are_sampled_without_position_0_or_a_repeated_context(exp):
     tokens = exp.sql("SELECT query_id, run, position, token_id % 2 AS parity FROM tokens").df()
     exp.save("tags", tokens)
-    probe = planned(exp, "parity", max_rows=500)
-    rows = probe.design.rows
-    ids = exp.sql("SELECT query_id FROM queries").df().query_id
-    plain = dict(zip(ids, plain_states(texts(0), 2), strict=True))
-    expected = [plain[row.query_id][row.position] for row in rows.itertuples()]
-    np.testing.assert_allclose(probe.sides[0].states(2), expected, atol=1e-3)
-    assert len(np.unique(np.round(expected, 2), axis=0)) == len(rows) < 500
-    assert rows.position.min() == 1 and (rows.label == rows.token % 2).all()
-    assert "sample of 500" in probe.notes[0] and "repeat" in probe.notes[1]
+    lists = "SELECT list(token_id ORDER BY position) FROM tokens JOIN queries USING (query_id)"
+    runs = exp.sql(f"{lists} GROUP BY ordinal ORDER BY ordinal").fetchall()
+    by_context = {
+        tuple(ids[: position + 1]): states[position]
+        for (ids,), states in zip(runs, plain_states(texts(0), 2), strict=True)
+        for position in range(1, len(ids))
+    }
+    assert exp.probe("parity", layers=2, permutations=0, quiet=True).n == len(by_context)
+    parities = [context[-1] % 2 for context in by_context]
+    assert_fitted_to(exp, "parity", 2, np.stack([*by_context.values()]), parities)
 
     result = exp.probe("tags.parity", layers=0, max_rows=500, **QUICK)
     assert (result.readout, result.baseline_kind, result.p.item()) == ("all", "token", 0.05)
+    assert result.n < 500 and "sample of 500" in result.notes[0] and "repeat" in result.notes[1]
     exp.save("tags", tokens.assign(parity=tokens.position % 2), replace=True)
     assert exp.info()["results"]["column_probes"] == "stale"
 
@@ -168,13 +185,14 @@ def test_a_test_experiment_is_scored_by_probes_that_never_saw_its_texts(exp):
 
     partly = exp.probe("topic", test="b", layers=1, **QUICK)
     assert partly.n == 28 and partly.chance == 0.5 and "'x'" in partly.notes[0]
-    borrowed = find_direction(other.folder, "probe:topic=money@a", "resid", 1)
-    np.testing.assert_array_equal(borrowed, stored_probe(exp.folder, "topic=money").weights)
+    light = dict(attention="none", sites="resid", layers=[1])
+    borrower = scanned.ingest(fcdb.open(exp.path.parent), "c", queries=texts(2, 3), **light)
+    assert_projects(borrower, "probe:topic=money@a", 1, *stored_direction(exp, "topic", 1, "money"))
     shutil.rmtree(other.path)
     assert exp.info()["results"] == {"column_probes": "stale", "directions": "current"}
 
 
-def test_results_are_stored_reused_and_replaced(exp, monkeypatch, snapshot):
+def test_results_are_stored_reused_and_replaced(exp, snapshot):
     before = snapshot(exp.path)
     unsaved = exp.probe("kind", layers=[1], save=False, **QUICK)
     assert snapshot(exp.path) == before
@@ -187,11 +205,16 @@ def test_results_are_stored_reused_and_replaced(exp, monkeypatch, snapshot):
     assert stored[0][2] == first.score.item()
     assert exp.sql("SELECT DISTINCT method FROM directions").fetchall() == [("logistic",)]
 
-    monkeypatch.setattr(ColumnProbe, "fit", None)
+    def written():
+        return {file: file.stat().st_ino for file in exp.path.glob("results/*/*")}
+
+    before = written()
     assert exp.probe("kind", layers=[1], **QUICK).identical(first) and first.identical(unsaved)
+    assert written() == before
     for change in (dict(seed=1), dict(groups="author"), dict(where="ordinal > 0")):
-        with pytest.raises(TypeError, match="not callable"):
+        with pytest.warns(UserWarning, match="has been replaced"):
             exp.probe("kind", layers=[1], **change, **QUICK)
+        exp.probe("kind", layers=[1], replace=True, **QUICK)
 
 
 def test_pairs_and_choices_are_probed_by_run(db, llama_folder):
@@ -265,7 +288,7 @@ def test_directions_are_read_and_checked(exp, tmp_path):
     save_file({"v": vector}, tmp_path / "v.safetensors")
     tensor = torch.arange(32.0, requires_grad=True).bfloat16()
     for spec in (list(vector), tensor, tmp_path / "v.npy", str(tmp_path / "v.safetensors")):
-        np.testing.assert_array_equal(find_direction(exp.folder, spec, "resid", 1), vector)
+        assert_projects(exp, spec, 1, vector)
     exp.probe("topic", layers=[1], **QUICK)
     for spec, site, layer, message in [
         (vector[1:], "resid", 1, "32 numbers"),
@@ -281,7 +304,7 @@ def test_directions_are_read_and_checked(exp, tmp_path):
         ("mean_difference:size", "resid", 1, "quantity"),
     ]:
         with pytest.raises(fcdb.FcdbError, match=message):
-            find_direction(exp.folder, spec, site, layer)
+            exp.top(spec, layer, site=site)
 
 
 def test_the_command_and_the_figure_show_the_methods_figures(exp, cli):
@@ -301,13 +324,13 @@ def test_the_command_and_the_figure_show_the_methods_figures(exp, cli):
 def test_a_few_texts_of_one_token_do_not_swamp_a_direction(db):
     rows = [dict(text=r["text"], kind=r["kind"]) for r in texts(0, 18)]
     rows += [dict(text=letter, kind=n % 2 == 0) for n, letter in enumerate("abcdefghijkl")]
-    light = dict(attention="none", sites="resid", tokens="last", layers=[1], partition_tokens=999)
+    light = dict(attention="none", sites="resid", layers=[1], partition_tokens=999)
     exp = scanned.ingest(db, "short", "gpt2", rows, **light)
     x, kind = exp.states().values[:18, 0, 0], np.arange(18) % 3 == 0
-    found = find_direction(exp.folder, "mean_difference:kind", "resid", 1)
-    np.testing.assert_allclose(found, x[kind].mean(0) - x[~kind].mean(0), atol=1e-4)
-    assert "12 runs that are read at position 0 are left out." in planned(exp, "kind").notes
-    assert len(planned(exp, "kind", where="ordinal >= 18").design.rows) == 12
+    assert_projects(exp, "mean_difference:kind", 1, x[kind].mean(0) - x[~kind].mean(0))
+    options = dict(permutations=0, save=False, quiet=True)
+    assert "12 runs that are read at position 0 are left out." in exp.probe("kind", **options).notes
+    assert exp.probe("kind", where="ordinal >= 18", **options).n == 12
 
 
 def test_removing_the_test_experiment_deletes_only_the_scores_on_it(exp):
