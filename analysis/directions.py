@@ -121,7 +121,9 @@ class StoredProbe(NamedTuple):
     readout: str
     weights: Array
     intercept: float
-    over: str | None = None
+    folder: ExperimentFolder
+    """The experiment that it was fitted on."""
+    over: str | None
     """The condition on the tokens that it pools."""
 
 
@@ -164,7 +166,7 @@ def stored_probe(
     row = read_part(folder, "directions", key, filters=[("layer", "=", layer)]).to_pylist()[number]
     weights = np.array(row["weights"], np.float32)
     return StoredProbe(
-        site, layer, record["readout"], weights, row["intercept"], record.get("over")
+        site, layer, record["readout"], weights, row["intercept"], folder, record.get("over")
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from fcdb.errors import ModelError
+from fcdb.model.backend import ModelDescription
 from fcdb.model.hardware import execution_device
 from fcdb.model.sites import WHY_ABSENT, Call, HookPoint, block_sites, head_input_sites
 from fcdb.store.manifest import Shape
@@ -40,16 +41,13 @@ class Anatomy:
     def device(self) -> torch.device:
         return execution_device(self.model)
 
-    def head_size(self, block: int) -> int:
-        return self.sites["head_out"][block].width // self.shape.n_heads
-
-    def n_heads_at(self, site: str, block: int) -> int:
-        """Return how many heads a site has. Several heads may share each key and value."""
-        return self.sites[site][block].width // self.head_size(block)
-
-    def head_units(self, block: int, head: int) -> slice:
-        """Return where one head's values are, in `head_out`, `query`, `key` or `value`."""
-        return slice(head * self.head_size(block), (head + 1) * self.head_size(block))
+    @cached_property
+    def description(self) -> ModelDescription:
+        widths = {
+            site: {layer: point.width for layer, point in by_layer.items()}
+            for site, by_layer in self.sites.items()
+        }
+        return ModelDescription(self.model.config.model_type, self.shape, self.device, widths)
 
     def forward(self, *, cache: Any = None, use_cache: bool = False, **inputs: Tensor) -> Any:
         """Run the blocks without the LM head, and return the cache."""

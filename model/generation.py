@@ -100,15 +100,15 @@ def _generate(model: Any, runs: list[list[int]], settings: GenerationConfig) -> 
 
 def edited_responses(
     runner: Runner, tokenizer: Any, inputs: Sequence[ModelInput], max_new_tokens: int
-) -> list[str]:
-    """Return the text that follows each input. An edit may reach past it, into that text."""
+) -> list[tuple[list[int], str]]:
+    """Return the tokens and the text that follow each input. An edit may reach into them."""
     anatomy, quiet = runner.anatomy, Reporter(quiet=True)
     runs, hooking = [t.token_ids.tolist() for t in inputs], partial(_editing, anatomy, inputs)
     new = greedy_tokens(
         anatomy.model, tokenizer, runs, max_new_tokens, quiet, hooking, runner.budget
     )
     prompter = Prompter(tokenizer, PromptOptions(), None, None)
-    return [response_text(prompter, token_ids) for token_ids in new]
+    return [(token_ids, response_text(prompter, token_ids)) for token_ids in new]
 
 
 def _editing(

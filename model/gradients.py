@@ -3,26 +3,18 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fcdb.errors import ModelError, NonFiniteError
+from fcdb.model.backend import Gradients
 from fcdb.model.hardware import upload
 from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteHook, SiteLayer, StoredStates
 from fcdb.model.runner import Runner
 from fcdb.store.layout import Indices, ranges
 from fcdb.store.lens import Values
-
-
-class Gradients(NamedTuple):
-    last_states: Tensor
-    """(input, unit), on the host."""
-    values: dict[SiteLayer, Tensor]
-    """(token, unit), input after input."""
-    gradients: dict[SiteLayer, Tensor]
 
 
 def outside_inference_mode() -> AbstractContextManager[object]:

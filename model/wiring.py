@@ -137,7 +137,7 @@ def _wiring(anatomy: Anatomy, n: int, calls: Mapping[Module, Call], resid: Tenso
         weights, bias = _affine(points[site].module, resid.shape[-1], resid, device)
         if (columns := points[site].columns) is not None:
             weights, bias = weights[:, columns.to(device)], bias[columns.to(device)]
-        by_head = (-1, anatomy.head_size(n))
+        by_head = (-1, anatomy.description.head_size(n))
         projections[site] = weights.unflatten(1, by_head).transpose(0, 1), bias.view(by_head)
     weights, bias = _affine(points["head_out"].module, points["head_out"].width, resid, device)
     stream, attn_out = by_token(resid), by_token(calls[points["attn_out"].module].output)
@@ -183,6 +183,8 @@ class Wiring:
     def __init__(self, anatomy: Anatomy) -> None:
         """Find the graph from one short pass, or refuse the model and say why it has none."""
         self._blocks, self._device = find_block_wirings(anatomy), anatomy.device
+        self.refusal = partial(no_edges, anatomy)
+        """Returns the error for a reason why this model has no circuits."""
         self.senders, self.receivers = ["embedding"], list[str]()
         self._senders_at = {("resid", 0): slice(1)}
         self._receivers_at: dict[SiteLayer, tuple[slice, int]] = {}

@@ -1,20 +1,22 @@
 """Exact patches: each is a trial of its own, on a few queries that are loaded together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from fcdb.model.inputs import Edit, ModelInput, SiteLayer
-from fcdb.patching.ablation import first_averaged
+from fcdb.model.backend import Backend
+from fcdb.model.gradients import tokens_from
+from fcdb.model.hardware import upload
+from fcdb.model.inputs import Edit, ModelInput, Read, SiteLayer
 from fcdb.patching.directions import Directions
 from fcdb.patching.heads import head_edit, outputs_with_source_patterns, path_trials
-from fcdb.patching.loaded_runs import LoadedRuns, Observed, Run
-from fcdb.patching.rows import grid_of, patch_rows
-from fcdb.patching.sweeps import MODEL_SITES, Cell, Task
+from fcdb.patching.loaded_runs import LoadedRuns, Observed, Run, grid_of, patch_rows
+from fcdb.patching.sweeps import MAX_AVERAGED, MODEL_SITES, Cell, Task
 from fcdb.store.lens import Values
+from fcdb.store.selection import Selection
 
 # For a cell: a trial, or else 1 if it changes nothing and NaN if it is undefined.
 Plan = list[ModelInput | float]
@@ -78,14 +80,14 @@ class Batch:
         if task.sweep.family == "mean":
             first, value = first_averaged(n_tokens), self._means[place]
         else:
-            width = self._loaded.anatomy.sites[place[0]][cell.layer].width
+            width = self._loaded.model.widths[place[0]][cell.layer]
             first, value = 0, self._loaded.states.new_zeros(1, width)
         return self._edit(place, cell.head, first, value.expand(n_tokens - first, -1))
 
     def _edit(self, place: SiteLayer, head: int | None, position: int, values: Tensor) -> Edit:
         if head is None:
             return Edit(*place, position, values)
-        return head_edit(self._loaded.anatomy, place, head, position, values)
+        return head_edit(self._loaded.model, place, head, position, values)
 
     def _replacements(self, task: Task, grid: list[Cell], given: Observed) -> Plan:
         sweep, states, first_change = task.sweep, self._loaded.states, self._first_change(task)
@@ -124,13 +126,14 @@ class Batch:
             for name in task.metrics
         }
         probe = self._directions.last_probe(query_id, sweep.readout) if sweep.direction else None
-        at_first_token = {len(loaded[end]) for end in task.ends} == {loaded.n_stem[query_id] + 1}
+        source, target = (loaded[end].token_ids for end in task.ends)
+        differ_only_there = np.array_equal(source[:-1], target[:-1])
         return patch_rows(
             task,
             grid,
             measured,
             probe_change=np.nan if probe is None else (states[2:] - states[1]) @ probe,
-            self_test=sweep.sweep == "residual" and at_first_token,
+            self_test=sweep.sweep == "residual" and differ_only_there,
         )
 
 
@@ -139,3 +142,25 @@ def _along(direction: Values, own: Tensor, source: Tensor | None) -> Tensor:
     unit = torch.as_tensor(direction, dtype=torch.float32, device=own.device)
     change = -own.float() if source is None else source[0].float() - own.float()
     return (own.float() + (change @ unit) * unit)[None].to(own.dtype)
+
+
+def first_averaged(n_tokens: int) -> int:
+    """Return where a mean starts. Position 0 is left out, as its values are often far larger."""
+    return min(1, n_tokens - 1)
+
+
+def site_means(
+    everything: Selection, run: str, backend: Backend, sites: Iterable[str]
+) -> dict[SiteLayer, Tensor]:
+    """Return each site's mean (1, unit) in each block, over one run of the first queries."""
+    prompts = everything.only(everything.queries.index[:MAX_AVERAGED]).with_runs(run)
+    trials = [
+        ModelInput(ids.astype(np.int64)) for ids in prompts.tokens(["token_ids"])["token_ids"]
+    ]
+    numbers, positions = tokens_from(trials, [first_averaged(len(t.token_ids)) for t in trials])
+    places = [(site, block) for site in sites for block in backend.describe().widths[site]]
+    reads = [Read(site, [block], numbers, positions, rows=numbers) for site, block in places]
+    shares = (np.bincount(numbers)[None] / len(numbers)).astype(np.float32)
+    weights = upload(shares, backend.describe().device)
+    by_prompt = backend.run(trials, reads)
+    return {place: weights @ means[0] for place, means in zip(places, by_prompt, strict=True)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -14,9 +14,7 @@ from scipy import sparse, stats
 from fcdb.analysis.recovery import ratio_of_means
 from fcdb.analysis.statistics import CONFIDENCE, MIN_QUERIES
 from fcdb.errors import UsageError
-from fcdb.model.gradients import outside_inference_mode
-from fcdb.model.identity import open_same_model, require_same_source
-from fcdb.model.options import device_for
+from fcdb.model.backend import GradientBackend
 from fcdb.model.wiring import Wiring
 from fcdb.patching.circuit_tables import (
     ATTRIBUTION,
@@ -25,10 +23,12 @@ from fcdb.patching.circuit_tables import (
     Circuit,
     circuit_key,
 )
+from fcdb.patching.contrast import Contrast, PatchSetup
 from fcdb.patching.edges import PromptPairs
-from fcdb.patching.loaded_runs import RunLoader
+from fcdb.patching.loaded_runs import prepare_backend
 from fcdb.patching.options import CircuitOptions
-from fcdb.patching.recorded_model import recorded_source
+from fcdb.patching.session import reopened, require_same_model
+from fcdb.patching.setup import lengths_by_run, require_metric
 from fcdb.patching.sweeps import aligned_ids
 from fcdb.patching.tables import EDGES, FAITHFULNESS
 from fcdb.store.layout import Indices
@@ -46,32 +46,35 @@ Result = TypeVar("Result")
 
 
 def find_circuit(
-    chosen: Selection,
+    setup: PatchSetup,
+    query_ids: Sequence[str] | None,
     test_ids: Sequence[str] | None,
     options: CircuitOptions,
     reporter: Reporter,
 ) -> Circuit:
     """Compute whichever of the two tables is not stored for these options, and return both."""
-    folder, device = chosen.folder, device_for(options.device, options.device_map)
+    chosen = setup.selection if query_ids is None else setup.selection.only(query_ids)
+    contrast = replace(setup.by_position, metric=options.metric or setup.by_position.metric)
+    require_metric(setup.selection, options.metric)
+    folder = chosen.folder
     if chosen.queries.empty:
-        raise UsageError("No stored query is selected, so there is no circuit. Check --where.")
-    lengths = chosen.runs.pivot(index="query_id", columns="run", values="n_tokens")
-    usable = chosen.only(aligned_ids(lengths, True, reporter.say))
-    scored, held_out = _split(usable, test_ids, options.seed, reporter)
+        raise UsageError("No stored query is selected, so there is no circuit. Check `--where`.")
+    usable = chosen.only(aligned_ids(chosen.runs, contrast, required=True, say=reporter.say))
+    scored, held_out = _split(usable, contrast, test_ids, options.seed, reporter)
     sizes = None if options.sizes is None else sorted({*map(int, options.sizes)})
-    scoring: dict[str, Any] = {"metric": options.metric, "steps": options.steps, "scored": scored}
+    scoring: dict[str, Any] = {"metric": contrast.metric, "steps": options.steps, "scored": scored}
+    scoring["contrast"] = [contrast.label, contrast.readout] if contrast.label else None
     trying = {"held_out": held_out, "sizes": sizes, "seed": options.seed}
     key = circuit_key(options.name)
 
     @cache
     def search() -> _Search:
-        held.enter_context(outside_inference_mode())
-        source = recorded_source(folder, options)
-        anatomy = held.enter_context(open_same_model(folder, source, device))
-        n_tokens = lengths["query"][usable.queries.index].astype(int)
-        wiring, longest = Wiring(anatomy), (n_tokens.idxmax(), "contrast", "answer")
-        loader = RunLoader(usable, anatomy, longest, reporter)
-        return _Search(loader, wiring, n_tokens, options, reporter)
+        backend = held.enter_context(reopened(folder, options))
+        readout = str(contrast.readout)
+        n_tokens = lengths_by_run(usable.runs, readout)[contrast.source].astype(int)
+        wiring, longest = backend.wiring(), (n_tokens.idxmax(), contrast.target, readout)
+        prepare_backend(backend, usable, longest, reporter)
+        return _Search(usable, backend, wiring, contrast, n_tokens, options, reporter)
 
     def score(output: Output) -> None:
         output.append(EDGES, search().edges(scored).assign(name=options.name))
@@ -90,41 +93,44 @@ def find_circuit(
         edges = store(parts[:1], score, deleting=[earlier_curves]).read(EDGES)
         result = store(parts[1:], test)
     if not result.is_new:
-        if options.model is not None:
-            require_same_source(folder, recorded_source(folder, options), device)
+        require_same_model(folder, options)
         reporter.say("This circuit is stored already.")
     return Circuit.of(edges, result.read(FAITHFULNESS), scored, held_out)
 
 
 def _split(
-    usable: Selection, test_ids: Sequence[str] | None, seed: int, reporter: Reporter
+    usable: Selection,
+    contrast: Contrast,
+    test_ids: Sequence[str] | None,
+    seed: int,
+    reporter: Reporter,
 ) -> tuple[list[str], list[str]]:
     """Return the ids to score on and those to hold out, in storage order."""
-    runs = usable.with_runs("query", "contrast").tokens(["token_ids"])
+    runs = usable.with_runs(*contrast.runs).tokens(["token_ids"])
     queries, ids = pd.factorize(runs["query_id"])
     # One query's prompt is often another's contrast prompt.
     texts, _ = pd.factorize(runs["token_ids"].map(lambda tokens: tokens.tobytes()))
     if test_ids is not None:
         is_held_out = ids.isin(test_ids)
-        fault = "--test must select some of the queries that have a contrast prompt, and not all."
+        fault = "`--test` must select some of the queries that have both runs, and not all."
     else:
         has_text = sparse.coo_array((np.ones(len(runs)), (queries, texts))).tocsr()
         n_groups, groups = sparse.csgraph.connected_components(has_text @ has_text.T)
         is_held_out = np.random.default_rng(seed).permutation(n_groups)[groups] < n_groups // 2
         fault = (
             "No query can be held out, because all share a prompt or a contrast prompt. "
-            "Ingest more, or choose the held-out ones with --test."
+            "Ingest more, or choose the held-out ones with `--test`."
         )
     if is_held_out.all() or not is_held_out.any():
         raise UsageError(fault)
     # A contrast prompt that many queries share is only a baseline, and gives no prompt away.
-    is_prompt, is_tested = (runs["run"] == "query").to_numpy(), is_held_out[queries]
+    is_prompt, is_tested = (runs["run"] == contrast.source).to_numpy(), is_held_out[queries]
     is_seen = np.isin(texts, texts[is_prompt & is_tested])
     is_seen |= is_prompt & np.isin(texts, texts[is_tested])
     is_scored = ~is_held_out & ~np.isin(np.arange(len(ids)), queries[is_seen])
     if not is_scored.any():
         raise UsageError(
-            "Every query that --test leaves has a held-out prompt as its prompt or its contrast "
+            "Every query that `--test` leaves has a held-out prompt as its prompt or its contrast "
             "prompt, so none can be scored. Hold such queries out together."
         )
     if n_shared := (~is_held_out & ~is_scored).sum():
@@ -134,8 +140,10 @@ def _split(
 
 @dataclass(frozen=True)
 class _Search:
-    loader: RunLoader
+    selection: Selection
+    backend: GradientBackend
     wiring: Wiring
+    contrast: Contrast
     n_tokens: pd.Series
     options: CircuitOptions
     reporter: Reporter
@@ -144,14 +152,16 @@ class _Search:
         self, label: str, ids: list[str], work: Callable[[PromptPairs], Result]
     ) -> Iterator[Result]:
         def on_group(some: slice) -> Result:
-            result = work(PromptPairs(self.loader, self.wiring, ids[some], self.options.metric))
+            result = work(
+                PromptPairs(self.selection, self.backend, self.wiring, ids[some], self.contrast)
+            )
             advance(len(ids[some]))
             return result
 
-        runner = self.loader.runner
-        weight = 2 + len(self.wiring.senders) * runner.anatomy.shape.n_units // SENDER_VALUES
+        backend = self.backend
+        weight = 2 + len(self.wiring.senders) * backend.describe().shape.n_units // SENDER_VALUES
         with self.reporter.progress(f"{label} on {len(ids):,} queries", len(ids)) as advance:
-            yield from runner.budget.in_groups((weight * self.n_tokens[ids]).tolist(), on_group)
+            yield from backend.budget.in_groups((weight * self.n_tokens[ids]).tolist(), on_group)
 
     def edges(self, ids: list[str]) -> pd.DataFrame:
         """Return the rows of `edges`: each method's, in the order of `Wiring.is_edge`."""
@@ -220,7 +230,7 @@ class _Search:
             faithfulness=(kept - contrast).mean(1) / ((model - contrast).mean() or np.nan),
             low=interval["low"].values,
             high=interval["high"].values,
-            metric=self.options.metric,
+            metric=self.contrast.metric,
             value=kept.mean(1),
             model=model.mean(),
             contrast=contrast.mean(),

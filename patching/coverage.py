@@ -1,91 +1,97 @@
 """How many of the stored queries the patches cover."""
 
+import re
 from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
-from fcdb.patching.sweeps import BETWEEN_PROMPTS, family_of
+import pandas as pd
+
+from fcdb.patching.contrast import UNLABELLED, Contrast, PatchSetup, is_labelled
+from fcdb.patching.sweeps import BETWEEN_PROMPTS, aligned_ids, family_of, ids_beyond_readout
 from fcdb.store.checked_json import digest
 from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
-from fcdb.store.parquet import read_table
-from fcdb.store.results import provenance_of, result_files
+from fcdb.store.parquet import read_footer, read_table
+from fcdb.store.results import records_of, stored_query_ids
+from fcdb.store.selection import Selection
 from fcdb.store.tables import QueryCoverage
 
-_SWEEP = ["sweep", "variant", "readout", "reverse"]
-Sweep = tuple[str, str, str, bool]
 
-
-class _Stored(NamedTuple):
-    ids: frozenset[str]
-    aligned: frozenset[str]
-    """Those whose contrast prompt is as long as their prompt."""
-    long: frozenset[str]
-    """Those with an answer of several tokens."""
-
-    def open_to(self, sweep: Sweep) -> frozenset[str]:
-        """Return the queries that a sweep takes when no option says otherwise."""
-        name, _, readout, _ = sweep
-        if family_of(name) in BETWEEN_PROMPTS:
-            return self.aligned
-        return self.long if (name, readout) == ("residual", "end") else self.ids
+class StoredSweep(NamedTuple):
+    sweep: str
+    variant: str
+    readout: str
+    reverse: bool
+    runs: tuple[str, str] | None
+    """Its source and target, unless they are those of the study's own contrasts."""
 
 
 def patch_coverage(folder: ExperimentFolder) -> QueryCoverage | None:
     """Return the queries of the sweep that covers fewest, of those that could cover more."""
-    if not (sweeps := _patched(folder).values()):
-        return None
-    unfinished = [len(ids) for ids, can_grow in sweeps if can_grow]
-    covered = min(unfinished, default=max(len(ids) for ids, _ in sweeps))
-    n_stored = len(_stored(folder, folder.data_version()).ids)
-    return QueryCoverage(covered, n_stored, bool(_outgrown_sweeps(folder)))
-
-
-def _outgrown_sweeps(folder: ExperimentFolder) -> set[Sweep]:
-    """Return the sweeps that ran before the experiment grew, and could now cover more queries."""
+    version, stored = folder.data_version(), set(stored_query_ids(folder).to_pylist())
     # Stored patches may record a digest of the partitions' numbers alone. That cannot tell two
     # experiments apart, but it does tell whether this one has grown.
     manifest = folder.manifest
-    of_numbers = digest([manifest.settings.revision, manifest.lens, folder.committed()])
-    current = (folder.data_version(), of_numbers)
-    records = {file: provenance_of(file) for file in result_files(folder, "patching")}
-    earlier = [file for file, r in records.items() if r and r.data_version not in current]
-    sweeps = _patched(folder) if earlier else {}
-    return {sweep for file in earlier for sweep in _ids_by_sweep(file) if sweeps[sweep][1]}
-
-
-def _patched(folder: ExperimentFolder) -> dict[Sweep, tuple[set[str], bool]]:
-    """Return each sweep's stored queries, and whether it applies to any other."""
-    stored = _stored(folder, folder.data_version())
-    patched = defaultdict[Sweep, set[str]](set)
-    for file in result_files(folder, "patching"):
+    current = (version, digest([manifest.settings.revision, manifest.lens, folder.committed()]))
+    patched, earlier = defaultdict[StoredSweep, set[str]](set), set[StoredSweep]()
+    for file, record in records_of(folder, "patching").items():
         with reading(file):
             for sweep, ids in _ids_by_sweep(file).items():
-                patched[sweep].update(stored.ids.intersection(ids))
-    return {sweep: (ids, not ids >= stored.open_to(sweep)) for sweep, ids in patched.items()}
+                patched[sweep].update(stored.intersection(ids))
+                earlier.update([] if record.data_version in current else [sweep])
+    if not patched:
+        return None
+    unfinished = {
+        sweep: len(ids)
+        for sweep, ids in patched.items()
+        if ids != stored
+        and not ids >= _applicable(ExperimentFolder(folder.root, folder.name), version, sweep)
+    }
+    n_covered = min(unfinished.values(), default=max(map(len, patched.values())))
+    return QueryCoverage(n_covered, len(stored), not earlier.isdisjoint(unfinished))
+
+
+@lru_cache(maxsize=256)
+def _applicable(folder: ExperimentFolder, version: str, sweep: StoredSweep) -> set[str]:
+    """Return the queries that a sweep takes when no option says otherwise."""
+    setup, runs = _setup_and_runs(folder, version)
+    by_position = family_of(sweep.sweep) in BETWEEN_PROMPTS
+    if sweep.runs is not None or setup is None:
+        contrast = Contrast(*sweep.runs or ("", ""), sweep.readout)
+    else:
+        contrast = setup.by_position if by_position else setup.at_readout
+        if (sweep.sweep, sweep.readout) == ("residual", setup.residual_readout):
+            return set(ids_beyond_readout(runs, contrast, sweep.readout))
+    if by_position:
+        return set(aligned_ids(runs, contrast, required=False, say=lambda _: None))
+    return set.intersection(*(set(runs["query_id"][runs["run"] == run]) for run in contrast.runs))
 
 
 @lru_cache(maxsize=16)
-def _stored(folder: ExperimentFolder, _version: str) -> _Stored:
-    runs = folder.runs(folder.committed(), ["query_id", "run", "n_tokens"]).to_pandas()
-    lengths = runs.pivot(index="query_id", columns="run", values="n_tokens")
-    lengths = lengths.reindex(columns=["query", "correct", "incorrect", "contrast"])
-    is_aligned = lengths["contrast"] == lengths["query"]
-    is_long = lengths[["correct", "incorrect"]].max(axis=1) > lengths["query"] + 1
-    ids = lengths.index
-    return _Stored(frozenset(ids), frozenset(ids[is_aligned]), frozenset(ids[is_long]))
+def _setup_and_runs(
+    folder: ExperimentFolder, version: str
+) -> tuple[PatchSetup | None, pd.DataFrame]:
+    if make_setup := UNLABELLED.get(folder.manifest.settings.kind):
+        setup = make_setup(folder)
+        return setup, setup.selection.runs
+    return None, Selection.of(folder, columns=[]).runs
 
 
 @cached_by_file(2**16)
-def _ids_by_sweep(file: Location) -> dict[Sweep, list[str]]:
-    rows = read_table(file, columns=[*_SWEEP, "query_id"])
-    groups = rows.group_by(_SWEEP, use_threads=False).aggregate([("query_id", "distinct")])
-    found = defaultdict[Sweep, list[str]](list)
+def _ids_by_sweep(file: Location) -> dict[StoredSweep, list[str]]:
+    names = ["sweep", "variant", "readout", "reverse"]
+    names += [name for name in ("source_run", "target_run") if name in read_footer(file).columns]
+    rows = read_table(file, columns=[*names, "query_id"])
+    groups = rows.group_by(names, use_threads=False).aggregate([("query_id", "distinct")])
+    found = defaultdict[StoredSweep, list[str]](list)
     for row in groups.to_pylist():
         if family_of(row["sweep"]) == "checked":
             continue  # These follow their estimates, and may be meant to cover fewer queries.
         # When an experiment grows, a mean over more queries takes over from the earlier one.
-        variant = "" if family_of(row["sweep"]) == "mean" else row["variant"]
-        found[row["sweep"], variant, row["readout"], row["reverse"]] += row["query_id_distinct"]
+        variant = re.sub(r"^over_\d+", "", row["variant"])
+        runs = (row["source_run"], row["target_run"]) if is_labelled(variant) else None
+        sweep = StoredSweep(row["sweep"], variant, row["readout"], row["reverse"], runs)
+        found[sweep] += row["query_id_distinct"]
     return dict(found)

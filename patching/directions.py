@@ -1,19 +1,26 @@
 """The directions that the `direction` sweep acts along, and the probes that score its result."""
 
 import hashlib
+import re
 from functools import cached_property
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
-from fcdb.analysis.probes.held_out import HeldOutProbes
-from fcdb.errors import UsageError
+from fcdb.analysis.directions import find_direction
+from fcdb.errors import NotFoundError, StaleError, UsageError
+from fcdb.patching.contrast import PatchSetup
 from fcdb.patching.sweeps import RANDOM
-from fcdb.store.folder import ExperimentFolder
 from fcdb.store.lens import Values
 
 STORED = {"probe": "weights", "mean_difference": "mean_difference"}
+
+
+def _is_named(direction: Any) -> bool:
+    return isinstance(direction, str) and bool(
+        re.match("(probe|mean.difference|feature):", direction)
+    )
 
 
 def seeded(*words: object) -> int:
@@ -21,23 +28,45 @@ def seeded(*words: object) -> int:
 
 
 class Directions:
-    def __init__(self, folder: ExperimentFolder, asked: Any) -> None:
-        self._folder, self._shape = folder, folder.manifest.shape
-        asked = "probe" if asked is None else asked
-        name = asked.replace("-", "_") if isinstance(asked, str) else None
-        self._vector = None if name in (*STORED, RANDOM) else self._checked(asked)
-        self.name = (
-            str(name)
-            if self._vector is None
-            else f"vector_{hashlib.sha256(self._vector.tobytes()).hexdigest()[:8]}"
-        )
+    """The direction that the user asked for, at each layer. It is looked up on first use."""
 
-    def require_probes(self) -> None:
-        if self.name in STORED and self._probes is None:
+    def __init__(self, setup: PatchSetup, asked: Any) -> None:
+        self._setup, self._folder = setup, setup.selection.folder
+        self._shape, self._asked = self._folder.manifest.shape, "probe" if asked is None else asked
+
+    @cached_property
+    def name(self) -> str:
+        """Its name in the table. A vector's has a digest, so that other vectors' rows are kept."""
+        if self._vector is not None:
+            kind = self._asked if _is_named(self._asked) else "vector"
+            return f"{kind}_{hashlib.sha256(self._vector.tobytes()).hexdigest()[:8]}"
+        if (name := str(self._asked).replace("-", "_")) in STORED and self._probes is None:
             raise UsageError(
-                "This experiment has too few queries for a held-out probe. "
-                "Ingest more, or give --direction a .npy file of your own."
+                "This experiment has no held-out probes of right against wrong answers, which need "
+                "several pairs. Give `--direction` as probe:NAME, or as a vector of your own."
             )
+        return name
+
+    @cached_property
+    def _vector(self) -> Values | None:
+        asked = self._asked
+        if isinstance(asked, str) and asked.replace("-", "_") in (*STORED, RANDOM):
+            return None
+        return self._by_layer(asked) if _is_named(asked) else self._checked(asked)
+
+    def _by_layer(self, spec: str) -> Values:
+        """Return a named direction (layer, unit). It is zero at a layer for which it has none."""
+        vectors, faults = np.zeros((self._shape.n_layers, self._shape.n_units)), []
+        for layer in range(self._shape.n_layers):
+            try:
+                vectors[layer] = find_direction(self._folder, spec, "resid", layer)
+            except StaleError:
+                raise
+            except (NotFoundError, UsageError) as fault:
+                faults.append(fault)
+        if not vectors.any():
+            raise faults[-1]
+        return vectors
 
     def unit_vectors(self, kind: str, query_id: str, readout: str) -> Values:
         """(layer, unit). A layer whose direction has no length is NaN."""
@@ -60,8 +89,8 @@ class Directions:
         return np.asarray(self._probes.for_query(query_id, readout)["weights"].iloc[-1], np.float64)
 
     @cached_property
-    def _probes(self) -> HeldOutProbes | None:
-        return HeldOutProbes.read(self._folder)
+    def _probes(self) -> Any:
+        return self._setup.probes()
 
     def _checked(self, asked: Any) -> Values:
         n_layers, n_units = self._shape.n_layers, self._shape.n_units
@@ -72,7 +101,7 @@ class Directions:
             vector = np.asarray(loaded, np.float64)
         except (OSError, ValueError, TypeError, EOFError) as error:
             raise UsageError(
-                f"The direction cannot be read ({error}). Give probe, mean_difference, "
+                f"The direction cannot be read ({error}). Give probe:NAME, "
                 "or an array of numbers that numpy.save wrote."
             ) from error
         shapes = ((n_units,), (n_layers, n_units), (n_layers + 1, n_units))

@@ -12,14 +12,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fcdb.model.gradients import differentiate, tokens_from
+from fcdb.model.backend import GradientBackend
+from fcdb.model.gradients import tokens_from
 from fcdb.model.hardware import upload
 from fcdb.model.inputs import Callbacks, Edit
 from fcdb.model.precision import MAX_ERROR
-from fcdb.model.wiring import Wiring, no_edges
-from fcdb.patching.loaded_runs import Observed, RunLoader
+from fcdb.model.wiring import Wiring
+from fcdb.patching.contrast import Contrast
+from fcdb.patching.loaded_runs import LoadedRuns, Observed
 from fcdb.store.lens import Values
 from fcdb.store.same_model import state_errors
+from fcdb.store.selection import Selection
 
 FIRST_STEPS, MAX_STEPS = 8, 512
 # The steps are doubled until the embedding's edges sum to the whole effect within this share.
@@ -32,13 +35,18 @@ class PromptPairs:
     """Some queries' prompts and contrast prompts, with every sender's output in both."""
 
     def __init__(
-        self, loader: RunLoader, wiring: Wiring, query_ids: Sequence[str], metric: str
+        self,
+        selection: Selection,
+        backend: GradientBackend,
+        wiring: Wiring,
+        query_ids: Sequence[str],
+        contrast: Contrast,
     ) -> None:
-        ends = [[(id, run, "answer") for id in query_ids] for run in ("query", "contrast")]
-        self._wiring, self._loaded = wiring, loader.load(ends[0] + ends[1])
+        ends = [[(id, run, str(contrast.readout)) for id in query_ids] for run in contrast.runs]
+        self._wiring, self._loaded = wiring, LoadedRuns(selection, ends[0] + ends[1], backend)
         self._prompts, self._contrasts = ([self._loaded[end] for end in some] for some in ends)
         pairs = zip(self._prompts, self._contrasts, strict=True)
-        self._firsts = [prompt.first_difference(contrast) for prompt, contrast in pairs]
+        self._firsts = [source.first_difference(target) for source, target in pairs]
         self._trials = [prompt.trial() for prompt in self._prompts]
         self._tokens = tokens_from(self._trials, self._firsts)
         observed = [
@@ -47,7 +55,7 @@ class PromptPairs:
         ]
         self._outputs, self._baseline = (self._sender_outputs(o.values()) for o in observed)
         self._last = np.array([[run.last_state.numpy() for run in o.values()] for o in observed])
-        self._metric = self._loaded.metric(metric, query_ids, self._last[0])
+        self._metric = self._loaded.metric(str(contrast.metric), query_ids, self._last[0])
         self.model, self.contrast = self._metric.values(self._last)
 
     def _sender_outputs(self, observed: Iterable[Observed]) -> Tensor:
@@ -82,7 +90,7 @@ class PromptPairs:
             start, end = (loaded.states[0, run.places[first:]] for run in (contrast, prompt))
             trials.append(contrast.trial([Edit("resid", 0, first, start.lerp(end, share))]))
         places, slope = wiring.receiver_places, self._metric.slope
-        found = differentiate(loaded.runner, trials, self._firsts, places, slope, loaded.stored)
+        found = loaded.backend.differentiate(trials, self._firsts, places, slope, loaded.stored)
         scores = changes.new_zeros(len(trials), len(wiring.receivers), len(wiring.senders))
         owners = upload(self._tokens[0], changes.device)
         for receivers, by_token in wiring.edge_scores(found.values, found.gradients, changes):
@@ -91,14 +99,16 @@ class PromptPairs:
 
     def circuit_values(self, is_kept: NDArray[np.bool_]) -> Values:
         """Return each prompt's metric, when the other edges carry the contrast prompt's values."""
-        is_edge, anatomy = self._wiring.is_edge, self._loaded.anatomy
+        is_edge, model = self._wiring.is_edge, self._loaded.model
         is_cut = is_edge & ~is_kept
-        cuts = upload(is_cut.astype(np.float32), anatomy.device)
+        cuts = upload(is_cut.astype(np.float32), model.device)
         visits = Callbacks(*self._tokens, partial(self._wiring.cutting, cuts, self._baseline))
         states = self._loaded.last_states(self._trials, visits).numpy()
         if not (is_cut.any() and is_kept.any()):  # These two are known, and so test the graph.
             error = state_errors(states, self._last[int(is_cut.any())]).max()
             if error > MAX_ERROR:
                 kind = "no" if is_cut.any() else "all"
-                raise no_edges(anatomy, f"with {kind} edges its last state is off by {error:.0%}")
+                raise self._wiring.refusal(
+                    f"with {kind} edges its last state is off by {error:.0%}"
+                )
         return self._metric.values(states)

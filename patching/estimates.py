@@ -12,11 +12,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fcdb.model.gradients import differentiate
 from fcdb.model.inputs import SiteLayer
 from fcdb.patching.heads import outputs_with_source_patterns
-from fcdb.patching.loaded_runs import LoadedRuns, by_trial
-from fcdb.patching.rows import grid_of, patch_rows
+from fcdb.patching.loaded_runs import LoadedRuns, by_trial, grid_of, patch_rows
 from fcdb.patching.sweeps import MODEL_SITES, Cell, Task
 from fcdb.store.lens import Values
 
@@ -28,7 +26,9 @@ def estimated_rows(loaded: LoadedRuns, tasks: Sequence[Task]) -> pd.DataFrame:
         by_query[task.query_id].append(task)
     queries = list(by_query.values())
     sizes = [loaded.n_computed(*(loaded[end] for end in task.ends)) for task, *_ in queries]
-    groups = loaded.runner.budget.in_groups(sizes, lambda some: [*_estimate(loaded, queries[some])])
+    groups = loaded.backend.budget.in_groups(
+        sizes, lambda some: [*_estimate(loaded, queries[some])]
+    )
     return pd.concat([rows for group in groups for rows in group], ignore_index=True)
 
 
@@ -47,7 +47,7 @@ def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[pd.
     source_states = torch.stack([source.last_state for source in observed]).numpy()
     for name in dict.fromkeys(name for tasks in queries for task in tasks for name in task.metrics):
         metric = loaded.metric(name, ids, source_states)
-        found = differentiate(loaded.runner, trials, firsts, places, metric.slope, loaded.stored)
+        found = loaded.backend.differentiate(trials, firsts, places, metric.slope, loaded.stored)
         loaded.require_stored(found.last_states, targets)
         ends = metric.values(np.stack([source_states, found.last_states.numpy()])).T
         own, gradients = (by_trial(part, trials, firsts) for part in found[1:])
@@ -70,7 +70,7 @@ def _summed(
         by_position = torch.stack([of_layer.sum(1) for of_layer in products.values()])
         return np.pad(by_position.cpu().numpy(), ((0, 0), (first, 0))).ravel()
     by_head = [
-        of_block.sum(0).view(-1, loaded.anatomy.head_size(block)).sum(1)
+        of_block.sum(0).view(-1, loaded.model.head_size(block)).sum(1)
         for (_, block), of_block in products.items()
     ]
     return torch.cat(by_head).cpu().numpy()

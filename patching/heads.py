@@ -4,15 +4,17 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from fcdb.model.anatomy import Anatomy
+from fcdb.model.backend import ModelDescription
 from fcdb.model.inputs import Edit, ModelInput, SiteLayer
 from fcdb.patching.loaded_runs import LoadedRuns, Observed, Run
 from fcdb.patching.sweeps import MODEL_SITES, Cell, Receiver
 
 
-def head_edit(anatomy: Anatomy, place: SiteLayer, head: int, position: int, values: Tensor) -> Edit:
+def head_edit(
+    model: ModelDescription, place: SiteLayer, head: int, position: int, values: Tensor
+) -> Edit:
     """Return the edit that gives one head its part of `values`, which holds all heads'."""
-    units = anatomy.head_units(place[1], head)
+    units = model.head_units(place[1], head)
     return Edit(*place, position, values[:, units], units.start)
 
 
@@ -24,7 +26,7 @@ def outputs_with_source_patterns(
     A pattern depends only on the queries and keys. One pass serves all blocks, because each block
     starts from the target's unpatched states.
     """
-    blocks, trials = loaded.anatomy.shape.attention_blocks, []
+    blocks, trials = loaded.model.shape.attention_blocks, []
     for target, source in zip(targets, sources, strict=True):
         states = loaded.states[:, target.places[source.first :]]
         edits = [Edit("resid", block, source.first, states[block]) for block in blocks]
@@ -48,19 +50,19 @@ def path_trials(
     output and holds every other head at the target's, so that only MLPs pass the change on. For the
     logits, that is all. Otherwise a second pass gives the receivers what they got in the first.
     """
-    anatomy, (source, own) = loaded.anatomy, observed
-    if not receivers and loaded.skips_unchanged_tokens:
+    model, (source, own) = loaded.model, observed
+    if not receivers and loaded.backend.skips_unchanged_tokens:
         first = len(target) - 1  # With every head frozen, no earlier token can reach the last.
-    end = max((receiver.block for receiver in receivers), default=anatomy.shape.n_layers)
+    end = max((receiver.block for receiver in receivers), default=model.shape.n_layers)
     frozen = [
         Edit("head_out", block, first, own.since(first, ("head_out", block)))
-        for block in anatomy.shape.attention_blocks
+        for block in model.shape.attention_blocks
     ]
     trials = {}
     for cell in (cell for cell in senders if cell.layer < end):
         assert cell.head is not None
         place = ("head_out", cell.layer)
-        sent = head_edit(anatomy, place, cell.head, first, source.since(first, place))
+        sent = head_edit(model, place, cell.head, first, source.since(first, place))
         trials[cell] = target.trial([sent, *(edit for edit in frozen if edit.layer > cell.layer)])
     if not receivers:
         return trials
@@ -68,7 +70,7 @@ def path_trials(
     received = loaded.read([*trials.values()], [first] * len(trials), [*{*places.values()}])
     return {
         cell: target.trial(
-            head_edit(anatomy, place, receiver.head, first, values[place])
+            head_edit(model, place, receiver.head, first, values[place])
             for receiver, place in places.items()
             if receiver.block > cell.layer
         )

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from fcdb.analysis.lens import TOKEN_COLUMNS
 from fcdb.errors import NonFiniteError, SettingsMismatchError
-from fcdb.model.anatomy import Anatomy
-from fcdb.model.check import start_runner, state_is_sufficient
+from fcdb.model.backend import Backend, GradientBackend
 from fcdb.model.gradients import last_read, tokens_from
 from fcdb.model.inputs import Callbacks, Edit, ModelInput, Read, SiteLayer, StoredStates
-from fcdb.model.precision import measure_rounding
-from fcdb.model.runner import Runner, plain_states
-from fcdb.model.tree_runner import TreeRunner
 from fcdb.patching.metrics import Metric
+from fcdb.patching.setup import read_lengths
+from fcdb.patching.sweeps import MODEL_SITES, Cell, Task
 from fcdb.store.layout import Indices, ranges, token_places
 from fcdb.store.lens import Values, load_lens
 from fcdb.store.same_model import REPRODUCTION_SLACK, TOLERANCES, state_errors
@@ -61,20 +60,18 @@ class Observed:
 
 
 class LoadedRuns:
-    def __init__(
-        self, selection: Selection, ends: Iterable[End], runner: Runner, *, from_stored: bool
-    ) -> None:
-        """With `from_stored`, a patched run starts at its first edit, from the unpatched states."""
+    """Some runs of a few queries, with their unpatched states on the model's device."""
+
+    def __init__(self, selection: Selection, ends: Iterable[End], backend: GradientBackend) -> None:
         ends = dict.fromkeys(ends)
         self.selection = selection.only({query_id for query_id, _, _ in ends})
-        self.runner, self.anatomy = runner, runner.anatomy
+        self.backend, self.model = backend, backend.describe()
         self._manifest = selection.folder.manifest
         stored = {(r.query_id, r.run): r for r in self.selection.tokens(["token_ids"]).itertuples()}
-        indices = {}
-        for query_id, name, readout in ends:
-            run = stored[query_id, name]
-            length = run.answer_position + 1 if readout == "answer" else run.n_tokens
-            indices[query_id, name, readout] = token_places(run)[:length]
+        runs, indices = self.selection.runs.set_index(["query_id", "run"]), {}
+        lengths = {name: read_lengths(runs, name).to_dict() for name in {end[2] for end in ends}}
+        for end in ends:
+            indices[end] = token_places(stored[end[:2]])[: lengths[end[2]][end[:2]]]
         # Runs share their stems, so each token is loaded once.
         unique = np.unique(np.concatenate(list(indices.values())))
         positions, self._runs = np.empty(len(unique), np.int64), {}
@@ -82,26 +79,20 @@ class LoadedRuns:
             token_ids = stored[end[:2]].token_ids[: len(of_run)].astype(np.int64)
             self._runs[end] = Run(token_ids, np.searchsorted(unique, of_run))
             positions[self._runs[end].places] = np.arange(len(of_run))
-        self.n_stem = {query_id: r.n_stem for (query_id, n), r in stored.items() if n == "query"}
         dtype = getattr(torch, self._manifest.settings.dtype)
-        self.states = self._load_states(unique).to(self.anatomy.device, dtype)
-        self.stored = StoredStates(self.states, positions) if from_stored else None
+        self.states = self._load_states(unique).to(self.model.device, dtype)
+        self.stored = StoredStates(self.states, positions) if backend.starts_from_stored else None
 
     def __getitem__(self, end: End) -> Run:
         return self._runs[end]
 
-    @property
-    def skips_unchanged_tokens(self) -> bool:
-        """Whether a pass leaves out the tokens before an edit. Only attention mixes tokens then."""
-        return self.stored is not None and isinstance(self.runner, TreeRunner)
-
     def n_computed(self, source: Run, target: Run) -> int:
         """Return how many tokens a pass computes, to cover all that two prompts differ in."""
-        return len(target) - self.skips_unchanged_tokens * target.first_difference(source)
+        return len(target) - self.backend.skips_unchanged_tokens * target.first_difference(source)
 
     def places(self, sites: Iterable[str]) -> list[SiteLayer]:
         """Return these sites in every block that has them."""
-        taps, blocks = self.anatomy.sites, range(self.anatomy.shape.n_layers)
+        taps, blocks = self.model.widths, range(self.model.shape.n_layers)
         return [(site, block) for site in sorted(sites) for block in blocks if block in taps[site]]
 
     def _load_states(self, places: Indices) -> Tensor:
@@ -114,14 +105,14 @@ class LoadedRuns:
         _, firsts = np.unique(np.concatenate([run.places for run in runs]), return_index=True)
         entries = np.repeat(np.arange(len(runs)), lengths), ranges(0 * lengths, lengths)
         read = Read("resid", range(manifest.shape.n_layers + 1), *(e[firsts] for e in entries))
-        return self.runner.run([run.trial() for run in runs], [read])[0]
+        return self.backend.run([run.trial() for run in runs], [read])[0]
 
     def last_states(self, trials: Sequence[ModelInput], visits: Callbacks | None = None) -> Tensor:
         """Return each trial's last state, on the host."""
-        last = last_read(trials, self.anatomy.shape.n_layers)
-        states = self.runner.run(trials, [last], self.stored, visits)[0][0].cpu()
+        last = last_read(trials, self.model.shape.n_layers)
+        states = self.backend.run(trials, [last], self.stored, visits)[0][0].cpu()
         if not states.isfinite().all():
-            raise NonFiniteError("A patched state is not finite. Ingest with --dtype float32.")
+            raise NonFiniteError("A patched state is not finite. Ingest with `--dtype float32`.")
         return states
 
     def read(
@@ -139,7 +130,7 @@ class LoadedRuns:
     ) -> tuple[list[Tensor], list[dict[SiteLayer, Tensor]]]:
         tokens = tokens_from(trials, firsts)
         reads = [Read(site, [layer], *tokens) for site, layer in places]
-        results = self.runner.run(trials, [*reads, *others], self.stored)
+        results = self.backend.run(trials, [*reads, *others], self.stored)
         values = {place: result[0] for place, result in zip(places, results, strict=False)}
         return results[len(reads) :], by_trial(values, trials, firsts)
 
@@ -148,7 +139,7 @@ class LoadedRuns:
     ) -> dict[Run, Observed]:
         """Return the values of unpatched runs, each from its position in `firsts` on."""
         trials = [run.trial() for run in firsts]
-        last = last_read(trials, self.anatomy.shape.n_layers)
+        last = last_read(trials, self.model.shape.n_layers)
         [states], values = self._read(trials, [*firsts.values()], places, last)
         self.require_stored(last_states := states[0].cpu(), list(firsts))
         return {
@@ -162,44 +153,36 @@ class LoadedRuns:
         errors = state_errors(last_states.numpy(), stored.numpy())
         tolerance = REPRODUCTION_SLACK * TOLERANCES[self._manifest.settings.dtype]
         for run, error in zip(runs, errors, strict=True):
-            compute = partial(plain_states, self.anatomy, run.token_ids)
-            if error <= tolerance or error <= measure_rounding(self.anatomy.model, compute)[-1]:
+            if error <= tolerance or error <= self.backend.rounding_error(run.token_ids):
                 continue
             raise SettingsMismatchError(
                 f"An unpatched pass differs from the stored states by {error:.1%}, so this is not "
                 f"the model that experiment {self.selection.folder.name!r} was captured from. "
-                "Give that one with --model, or ingest this one under another --name."
+                "Give that one with `--model`, or ingest this one under another `--name`."
             )
 
     def metric(self, name: str, query_ids: Sequence[str], reference: Values) -> Metric:
         queries = self.selection.queries
         rows = queries.index.get_indexer(query_ids)
-        answers = [queries[f"{run}_token_id"].to_numpy()[rows] for run in ("correct", "incorrect")]
+        answers = [queries[column].to_numpy()[rows] for column in TOKEN_COLUMNS]
         lens = load_lens(self.selection.folder.lens_folder)
         return Metric(name, lens, np.stack(answers, 1), reference)
 
 
-class RunLoader:
-    """Holds the fastest runner that is right for edited runs of this model, and loads runs."""
-
-    def __init__(
-        self, everything: Selection, anatomy: Anatomy, longest: End, reporter: Reporter
-    ) -> None:
-        run = everything.only([longest[0]]).with_runs(longest[1])
-        token_ids = np.asarray(run.tokens(["token_ids"])["token_ids"].item(), np.int64)
-        self.everything, dtype = everything, everything.folder.manifest.settings.dtype
-        self.state_is_sufficient = is_sufficient = state_is_sufficient(anatomy, dtype)
-        self.runner = start_runner(anatomy, token_ids, dtype, reporter, from_stored=is_sufficient)
-        if not is_sufficient:
-            reporter.say(
-                "This model's blocks read more than the residual stream, so a patch cannot start "
-                "from stored states. Each needs a whole pass, which is slower."
-            )
-        elif not isinstance(self.runner, TreeRunner):
-            reporter.say("Without the tree runner, each patch needs a whole pass, which is slower.")
-
-    def load(self, ends: Iterable[End]) -> LoadedRuns:
-        return LoadedRuns(self.everything, ends, self.runner, from_stored=self.state_is_sufficient)
+def prepare_backend(
+    backend: Backend, selection: Selection, longest: End, reporter: Reporter
+) -> None:
+    """Get a backend ready for edited runs of up to this length, and say if they will be slow."""
+    run = selection.only([longest[0]]).with_runs(longest[1])
+    token_ids = np.asarray(run.tokens(["token_ids"])["token_ids"].item(), np.int64)
+    backend.prepare(token_ids, reporter, from_stored=True)
+    if not backend.starts_from_stored:
+        reporter.say(
+            "This model's blocks read more than the residual stream, so a patch cannot start "
+            "from stored states. Each needs a whole pass, which is slower."
+        )
+    elif not backend.skips_unchanged_tokens:
+        reporter.say("Without the tree runner, each patch needs a whole pass, which is slower.")
 
 
 def by_trial(
@@ -209,3 +192,40 @@ def by_trial(
     counts = [len(trial.token_ids) - first for trial, first in zip(trials, firsts, strict=True)]
     parts = {place: of_place.split(counts) for place, of_place in values.items()}
     return [{place: part[n] for place, part in parts.items()} for n in range(len(trials))]
+
+
+def grid_of(task: Task, loaded: LoadedRuns) -> list[Cell]:
+    """Return a task's patches. Where heads share their keys and values, those have fewer."""
+    model, site = loaded.model, MODEL_SITES[task.sweep.sites[0]]
+    grid = task.cells(model.shape, len(loaded[task.ends[1]]))
+    return [c for c in grid if c.head is None or c.head < model.n_heads_at(site, c.layer)]
+
+
+def patch_rows(
+    task: Task, grid: Sequence[Cell], measured: Mapping[str, Values], **others: object
+) -> pd.DataFrame:
+    """Return the rows. By metric, `measured` has the source's value, the target's and each cell's.
+
+    `others` are further columns, each with one value or with one for each cell.
+    """
+    values = np.stack(list(measured.values()))
+    source, target, patched = values[:, :1], values[:, 1:2], values[:, 2:]
+    if not task.has_source:
+        source = source * np.nan
+    with np.errstate(divide="ignore", invalid="ignore"):
+        recovery = np.where(source == target, np.nan, (patched - target) / (source - target))
+    columns: dict[str, object] = dict(zip(Cell._fields, np.array(grid, float).T, strict=True))
+    columns |= {
+        "metric": np.array(list(measured))[:, None],
+        "source": source,
+        "target": target,
+        "patched": patched,
+        "recovery": recovery,
+        "self_test": False,
+        **others,
+    }
+    labels = dict(zip(("sweep", "variant", "readout", "reverse"), task.sweep.key, strict=True))
+    labels |= dict(zip(("source_run", "target_run"), task.sweep.runs, strict=True))
+    donor = task.donor if task.donor != task.query_id else None
+    spread = {name: np.broadcast_to(v, patched.shape).ravel() for name, v in columns.items()}  # type: ignore[call-overload]
+    return pd.DataFrame(spread | labels | {"query_id": task.query_id, "donor": donor})

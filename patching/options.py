@@ -1,24 +1,29 @@
-"""The options of `patch` and `circuit`, shared by the API and the command line."""
+"""The options of `patch`, `circuit` and `steer`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
-from fcdb.errors import UsageError
-from fcdb.operation import Flag
+from fcdb.errors import UsageError, flag
+from fcdb.operation import Doc, Flag
 from fcdb.parameters import (
     Device,
     DeviceMap,
     Name,
+    PromptRun,
     ReplaceCostly,
     SameModel,
     Save,
     Seed,
+    SiteName,
     Tokenizer,
+    TokenPair,
     TrustRemoteCode,
 )
+from fcdb.patching.contrast import MetricName
 from fcdb.store.sites import SITES
-from fcdb.validation import Between
+from fcdb.validation import Between, short_list
 
 SweepName = Literal[
     "residual",
@@ -34,10 +39,8 @@ SweepName = Literal[
     "zero",
     "mean",
 ]
-Readout = Literal["answer", "end"]
 Mode = Literal["swap", "remove"]
 Site = Literal["residual", "attn", "mlp", "head", "q", "k", "v", "pattern"]
-MetricName = Literal["logit", "logit_diff", "logprob", "kl"]
 DEFAULT_WIDTH = 3
 DEFAULT_CHECKED = 5
 DRAWN_EDGES = 40
@@ -62,12 +65,8 @@ _OWNERS = {
     "check": ("attribution",),
 }
 ONE_WAY = {
-    **dict.fromkeys(
-        ("contrast", "attribution", "path"),
-        "For the other way, ingest the set with prompt and contrast_prompt swapped.",
-    ),
-    **dict.fromkeys(("zero", "mean"), "It changes the prompt's own run."),
-    "resample": "Its source and its target are both correct runs.",
+    **dict.fromkeys(("zero", "mean"), "It changes one run, and copies from none."),
+    "resample": "It copies between the same run of two queries.",
 }
 
 
@@ -87,22 +86,46 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PatchOptions(ModelOptions):
+class ContrastOptions(ModelOptions):
+    """The options of every operation that compares two runs."""
+
+    source: Annotated[
+        str | None,
+        Doc("The run whose activations are copied. The default is that of the study's contrast."),
+    ] = None
+    target: Annotated[
+        str | None, Doc("The run that receives them. The default is that of the study's contrast.")
+    ] = None
+    tokens: TokenPair = None
+    readout: Annotated[
+        str | None,
+        Doc(
+            "The token at which the logits are read: last, stem for the last before the answer, or "
+            "one of the study's. The default is stem if the runs have answers after different "
+            "texts, and otherwise last. For pairs it is answer, or end in the residual sweep."
+        ),
+    ] = None
+    metric: MetricName | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchOptions(ContrastOptions):
     """The options of `patch`.
 
     Parameters
     ----------
     sweep
-        What to patch. The default is residual, attn, mlp and contrast, where they apply.
-    readout
-        The token at which the logits are read. The default is end for the residual sweep, and
-        answer for the others.
+        What to patch. contrast, attribution and path patch every position, between runs of equal
+        length. zero and mean ablate the source run. The others patch only the token that is read.
+        The default is contrast, and for pairs also residual, attn and mlp.
     reverse
-        Also patch the incorrect run into the correct one. The default is to, where that applies.
+        Also patch the target into the source. The default is to, where that applies.
     width
         For the span sweep: the number of blocks that are patched together. The default is 3.
     direction
-        For the direction sweep: probe (the default), mean_difference, an array or a .npy file.
+        For the direction sweep: an array, a .npy file, probe:NAME, mean_difference:COLUMN or
+        feature:SAE:N. For pairs, also probe (the default) or mean_difference, which tell right
+        answers from wrong ones.
     mode
         For the direction sweep: whether to swap or to remove the component. The default is both.
     site
@@ -111,38 +134,35 @@ class PatchOptions(ModelOptions):
     to
         For the path sweep: logits (the default), or heads' inputs, as in 9.9:q,9.6:q.
     metric
-        A metric to store besides the sweep's usual ones.
+        A metric to store besides the usual ones, which are logit and logit_diff, or kl if the runs
+        have no answers.
     check
         For the attribution sweep: how many of the largest estimates to patch exactly. The default
         is 5.
     """
 
     sweep: SweepName | None = None
-    readout: Readout | None = None
     reverse: bool | None = None
     width: Annotated[int | None, Between(0)] = None
     direction: Any = None
     mode: Mode | None = None
     site: Annotated[Site | None, short_name, Flag(kind=str, metavar="SITE")] = None
     to: str | Sequence[str] | None = None
-    metric: MetricName | None = None
     check: Annotated[int | None, Between(0)] = None
 
     def __post_init__(self) -> None:
         for option, sweeps in _OWNERS.items():
             if getattr(self, option) is not None and self.sweep not in sweeps:
-                raise UsageError(f"--{option} goes with --sweep {' or '.join(sweeps)}.")
+                raise UsageError(f"{flag(option)} goes with the sweep {' or '.join(sweeps)}.")
         if self.reverse and self.sweep in ONE_WAY:
             raise UsageError(
-                f"The {self.sweep} sweep has no reverse. {ONE_WAY[self.sweep]} Leave out --reverse."
-            )
-        if self.readout == "end" and self.sweep in ("attribution", "path", "zero", "mean"):
-            raise UsageError(
-                f"The {self.sweep} sweep reads at the prompt's last token. Leave out --readout."
+                f"The {self.sweep} sweep has no reverse. {ONE_WAY[self.sweep]} "
+                "Leave out `--reverse`."
             )
         if self.site and self.site not in (sites := _SITES[str(self.sweep)]):
             raise UsageError(
-                f"The {self.sweep} sweep replaces a part's output. Use --site {' or '.join(sites)}."
+                f"The {self.sweep} sweep replaces a part's output. "
+                f"Use the site {' or '.join(sites)}."
             )
 
 
@@ -150,17 +170,20 @@ def _parse_sizes(sizes: str) -> list[int]:
     try:
         return [int(size) for size in sizes.split(",")]
     except ValueError:
-        raise UsageError(f"--sizes takes numbers of edges, as in 50,200, not {sizes!r}.") from None
+        raise UsageError(
+            f"`--sizes` takes numbers of edges, as in 50,200, not {sizes!r}."
+        ) from None
 
 
 @dataclass(frozen=True, kw_only=True)
-class CircuitOptions(ModelOptions):
+class CircuitOptions(ContrastOptions):
     """The options of `circuit`.
 
     Parameters
     ----------
     metric
-        The measure of behaviour that the circuit should preserve.
+        The measure of behaviour that the circuit should preserve. The default is logit_diff, or kl
+        if the runs have no answers.
     steps
         The number of integration steps. The default doubles them until the scores sum to the
         effect.
@@ -170,7 +193,6 @@ class CircuitOptions(ModelOptions):
         The seed for choosing the held-out queries and the random circuits.
     """
 
-    metric: MetricName = "logit_diff"
     steps: Annotated[int | None, Between(1, MAX_STEPS)] = None
     sizes: Annotated[Sequence[int] | None, Flag(metavar="N,...", parse=_parse_sizes)] = None
     seed: Seed = 0
@@ -187,3 +209,98 @@ class CircuitOptions(ModelOptions):
             )
         for size in sizes:
             Between(0)("sizes", size)
+
+
+SteerMode = Literal["add", "project_out"]
+# A number, some numbers, or a text such as "-4,0,4".
+Scales = float | str | Iterable[float]
+# `all`, `last`, `generated`, a position, or the name of a span or a segment; or several of those.
+Positions = int | str | Iterable[int | str]
+RANDOM_SUFFIX = "-random"
+MAX_SCALES, MAX_GENERATED, MAX_LENGTH = 1000, 2**15, 1e18
+
+
+@dataclass(frozen=True, kw_only=True)
+class SteerOptions(ModelOptions):
+    """The options of `steer`.
+
+    Parameters
+    ----------
+    scale
+        The factors of the direction, as in -4,4. Scale 0 is always run too.
+    generate
+        Also let the model write up to this many tokens under the edit.
+    mode
+        add gives h + scale * direction. project_out removes the share `scale` of h's component
+        along the direction.
+    site
+        The site to edit. It need not be stored.
+    positions
+        The tokens to edit: all, last (and any that follow), generated, or positions' numbers, or
+        the names of spans or segments.
+    length
+        First rescale the direction to this length.
+    probe
+        The name of a stored probe to read under the edit.
+    probe_layer
+        The layer at which to read that probe. The default is its last.
+    seed
+        The seed of the random control direction.
+    name
+        The edit's name. The default is the direction's, with a digest of the settings.
+    """
+
+    scale: Scales = 1
+    generate: Annotated[int, Between(0, MAX_GENERATED)] = 0
+    mode: SteerMode = "add"
+    site: SiteName = "resid"
+    positions: Positions = "all"
+    length: float | None = None
+    tokens: TokenPair = None
+    probe: str | None = None
+    probe_layer: int | None = None
+    run: PromptRun = None
+    seed: Seed = 0
+    name: Name = None
+    save: Save = True
+    replace: ReplaceCostly = False
+
+    def __post_init__(self) -> None:
+        for option in ("scale", "positions"):  # An iterator can be read only once.
+            object.__setattr__(self, option, _listed(option, getattr(self, option)))
+        if min(self.scales) < 0 and self.mode == "project_out":
+            raise UsageError("With project_out, a scale is the share to remove. Give 0 or more.")
+        if self.length is not None and self.mode == "project_out":
+            raise UsageError("project_out does not depend on the length. Leave out `--length`.")
+        if self.length is not None and not 0 < self.length <= MAX_LENGTH:
+            raise UsageError(
+                f"length must be above 0 and at most {MAX_LENGTH}, not {self.length!r}."
+            )
+        if self.probe_layer is not None and self.probe is None:
+            raise UsageError("`--probe-layer` goes with `--probe`.")
+        if self.name is not None and self.name.endswith(RANDOM_SUFFIX):
+            raise UsageError(f"Give a name that does not end in {RANDOM_SUFFIX}.")
+
+    @property
+    def scales(self) -> list[float]:
+        """The scales in order. 0 is always among them, because effects are measured from it."""
+        try:
+            scales = {0.0, *map(float, _listed("scale", self.scale))}
+        except (TypeError, ValueError, OverflowError):
+            scales = {math.nan}
+        if not all(map(math.isfinite, scales)) or len(scales) > MAX_SCALES:
+            raise UsageError(f"scale takes up to {MAX_SCALES:,} finite numbers, as in -4,0,4.")
+        return sorted(scales)
+
+    @property
+    def position_words(self) -> list[str]:
+        return sorted({str(word).strip() for word in _listed("positions", self.positions)})
+
+
+def _listed(option: str, value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return value.split(",")
+    is_single = not isinstance(value, Iterable) or getattr(value, "ndim", None) == 0
+    if not (entries := [value] if is_single else short_list(option, value, MAX_GENERATED)):
+        raise UsageError(f"{option} needs at least one value.")
+    return entries

@@ -7,18 +7,16 @@ from functools import partial
 import pandas as pd
 
 from fcdb.errors import ModelError, UsageError
-from fcdb.model.anatomy import Anatomy
-from fcdb.model.gradients import outside_inference_mode
-from fcdb.model.identity import open_same_model, require_same_source
-from fcdb.model.options import device_for
+from fcdb.model.backend import GradientBackend, ModelDescription
 from fcdb.model.sites import WHY_ABSENT
-from fcdb.patching.ablation import site_means
-from fcdb.patching.batch import Batch
+from fcdb.patching.batch import Batch, site_means
+from fcdb.patching.contrast import PatchSetup
 from fcdb.patching.directions import Directions
 from fcdb.patching.estimates import estimated_rows
-from fcdb.patching.loaded_runs import RunLoader
+from fcdb.patching.loaded_runs import LoadedRuns, prepare_backend
 from fcdb.patching.options import DEFAULT_CHECKED, PatchOptions
-from fcdb.patching.recorded_model import recorded_source
+from fcdb.patching.session import reopened, require_same_model
+from fcdb.patching.setup import require_metric
 from fcdb.patching.sweeps import MODEL_SITES, Sweep, Task, choose_sweeps
 from fcdb.patching.tables import PATCHING, USES_PROBES
 from fcdb.patching.tasks import Cost, checks_to_do, describe, tasks_to_do
@@ -35,73 +33,65 @@ MAX_LOADED_TOKENS = 2048
 
 
 def patch(
-    everything: Selection,
+    setup: PatchSetup,
     query_ids: Sequence[str] | None,
     options: PatchOptions,
     reporter: Reporter,
 ) -> int:
     """Run what is not stored yet, and return the number of new rows."""
-    folder = everything.folder
+    everything, folder = setup.selection, setup.selection.folder
+    require_metric(everything, options.metric)
     chosen = everything if query_ids is None else everything.only(query_ids)
     if chosen.queries.empty:
         raise UsageError(
-            "No stored query is selected, so there is nothing to patch. Check --where."
+            "No stored query is selected, so there is nothing to patch. Check `--where`."
         )
-    directions = Directions(folder, options.direction)
-    if options.sweep == "direction":
-        directions.require_probes()
-    sweeps = choose_sweeps(
-        options,
-        chosen.runs,
-        folder.manifest.shape,
-        directions.name,
-        reporter.say,
-        traces_by_default=folder.manifest.query_set != "builtin:constraints",
-        n_stored=len(everything.queries),
-    )
-    device = device_for(options.device, options.device_map)
-    source = partial(recorded_source, folder, options)
+    directions = Directions(setup, options.direction)
+    direction = directions.name if options.sweep == "direction" else ""
+    sweeps = choose_sweeps(setup, chosen.runs, options, direction, reporter.say)
     n_checked = DEFAULT_CHECKED if options.check is None else options.check
     checks = partial(checks_to_do, everything, sweeps, options.metric, n_checked)
     with writing(
         folder, lambda: tasks_to_do(everything, sweeps, options.metric) or checks()
     ) as due:
         if not due:
-            if options.model is not None:
-                require_same_source(folder, source(), device)
+            require_same_model(folder, options)
             reporter.say("These patches are stored already.")
             return 0
         reporter.say(describe(due))
-        with outside_inference_mode(), open_same_model(folder, source(), device) as anatomy:
-            due = _possible(due, anatomy, bool(options.sweep), reporter)
+        with reopened(folder, options) as backend:
+            due = _possible(due, backend.describe(), bool(options.sweep), reporter)
             if not due:
                 return 0
             longest = max(due, key=lambda task: due[task].n_stored).ends[1]
-            loader = RunLoader(everything, anatomy, longest, reporter)
+            prepare_backend(backend, everything, longest, reporter)
+            run = partial(_run, backend, everything, directions, reporter)
             judge, keys = Staleness(), {(*task.sweep.key, task.query_id) for task in due}
             for file in result_files(folder, PATCHING.name):
                 if judge.is_stale_file(folder, file):
                     remove_rows(folder, PATCHING, file, keys)
-            n_rows = _run(loader, due, directions, "Patching", reporter)
+            n_rows = run(due, "Patching")
             if due := checks():
-                n_rows += _run(loader, due, directions, "Checking the largest estimates", reporter)
+                n_rows += run(due, "Checking the largest estimates")
     return n_rows
 
 
 def _run(
-    loader: RunLoader,
-    costs: Mapping[Task, Cost],
+    backend: GradientBackend,
+    everything: Selection,
     directions: Directions,
-    label: str,
     reporter: Reporter,
+    costs: Mapping[Task, Cost],
+    label: str,
 ) -> int:
     """Run and commit the tasks batch by batch, and return the number of new rows."""
-    everything, n_rows, n_self_tests = loader.everything, 0, 0
+    n_rows, n_self_tests = 0, 0
     averaged = {s for task in costs if task.sweep.family == "mean" for s in task.sweep.needed_sites}
-    means = site_means(everything, loader.runner, averaged) if averaged else {}
+    ablated = next(iter(costs)).sweep.runs[0]
+    means = site_means(everything, ablated, backend, averaged) if averaged else {}
 
     def rows_of(tasks: Sequence[Task]) -> pd.DataFrame:
-        loaded = loader.load(end for task in tasks for end in task.ends)
+        loaded = LoadedRuns(everything, (end for task in tasks for end in task.ends), backend)
         if tasks[0].sweep.family == "attribution":
             return estimated_rows(loaded, tasks)
         return Batch(loaded, directions, means).rows(tasks)
@@ -110,8 +100,8 @@ def _run(
         for number, tasks in enumerate(_batches(everything, costs)):
             if number == 1:  # A long run is read as it goes. The summaries refresh it at the end.
                 refresh_catalog(everything.folder.root)
-            rows = pd.concat(loader.runner.budget.in_parts(tasks, rows_of), ignore_index=True)
-            rows["self_test"] &= loader.state_is_sufficient
+            rows = pd.concat(backend.budget.in_parts(tasks, rows_of), ignore_index=True)
+            rows["self_test"] &= backend.starts_from_stored
             n_self_tests += rows["self_test"].sum()
             suffix = USES_PROBES if (rows["sweep"] == "direction").any() else ""
             add_batch(everything.folder, PATCHING, rows, {}, {}, suffix)
@@ -119,8 +109,8 @@ def _run(
             advance(sum(costs[task].n_tokens for task in tasks))
     if n_self_tests:
         reporter.say(
-            "At the first token after the stem, the residual sweep gives 1 by construction. "
-            "Such rows are a self-test, and are left out of the summaries."
+            "Where the runs differ only in the token read, the residual sweep gives 1 by "
+            "construction. Such rows are a self-test, and are left out of the summaries."
         )
     return n_rows
 
@@ -146,16 +136,16 @@ def _batches(everything: Selection, costs: Mapping[Task, Cost]) -> Iterator[list
 
 
 def _possible(
-    costs: dict[Task, Cost], anatomy: Anatomy, required: bool, reporter: Reporter
+    costs: dict[Task, Cost], model: ModelDescription, required: bool, reporter: Reporter
 ) -> dict[Task, Cost]:
     """Leave out the sweeps that need a site which this model lacks."""
-    faults = {sweep: _fault(sweep, anatomy) for sweep in {task.sweep for task in costs}}
+    faults = {sweep: _fault(sweep, model) for sweep in {task.sweep for task in costs}}
     possible = {task: cost for task, cost in costs.items() if not faults[task.sweep]}
     for fault in filter(None, set(faults.values())):
         refused = sorted({sweep.sweep for sweep in faults if faults[sweep] == fault})
         message = (
             f"The {' and '.join(refused)} sweep cannot run: in this "
-            f"{anatomy.model.config.model_type} model, {fault}. "
+            f"{model.model_type} model, {fault}. "
             "The residual and direction sweeps work on any model."
         )
         if required and not possible:
@@ -164,16 +154,18 @@ def _possible(
     return possible
 
 
-def _fault(sweep: Sweep, anatomy: Anatomy) -> str | None:
+def _fault(sweep: Sweep, model: ModelDescription) -> str | None:
     """Say which block lacks a site that the sweep needs, if any does."""
     for site in sorted(sweep.needed_sites):
-        for block in anatomy.attention if sweep.has_heads else range(len(anatomy.blocks)):
-            if block not in anatomy.sites[site]:
+        for block in (
+            model.shape.attention_blocks if sweep.has_heads else range(model.shape.n_layers)
+        ):
+            if block not in model.widths[site]:
                 return f"block {block} {WHY_ABSENT[site]}"
     for receiver in sweep.receivers:
-        n_heads = anatomy.n_heads_at(MODEL_SITES[receiver.site], receiver.block)
+        n_heads = model.n_heads_at(MODEL_SITES[receiver.site], receiver.block)
         if receiver.head >= n_heads:
-            group = receiver.head // (anatomy.shape.n_heads // n_heads)
+            group = receiver.head // (model.shape.n_heads // n_heads)
             raise UsageError(
                 f"There is no {receiver}, because this model's heads share {n_heads} keys and "
                 f"values. Head {receiver.head} reads {receiver._replace(head=group)}."

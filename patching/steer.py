@@ -13,11 +13,12 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from fcdb.analysis.directions import Direction, StoredProbe, find_direction, stored_probe
+from fcdb.analysis.directions import Direction, find_direction, stored_probe
 from fcdb.errors import UsageError
 from fcdb.model.inputs import Edit
 from fcdb.patching.directions import seeded
-from fcdb.patching.steering_options import RANDOM_SUFFIX, SteerOptions
+from fcdb.patching.options import RANDOM_SUFFIX, SteerOptions
+from fcdb.patching.steered_probe import SteeredProbe
 from fcdb.store.checked_json import digest
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats
@@ -37,7 +38,7 @@ class Steer:
     options: SteerOptions
     run: str
     token_ids: list[int] | None
-    probe: StoredProbe | None
+    probe: SteeredProbe | None
 
     @classmethod
     def of(
@@ -54,12 +55,8 @@ class Steer:
             vectors = (vectors * (length / _lengths(vectors))[:, None]).astype(np.float32)
         probe = None
         if options.probe is not None:
-            probe = stored_probe(folder, options.probe.removeprefix("probe:"), options.probe_layer)
-            if probe.over is not None or probe.readout in ("max", "first"):
-                raise UsageError(
-                    f"Probe {options.probe!r} pools tokens in a way that steering cannot read. "
-                    "Fit one with `--readout last` or `--readout mean`, and without `--over`."
-                )
+            stored = stored_probe(folder, options.probe.removeprefix("probe:"), options.probe_layer)
+            probe = SteeredProbe.of(stored, generates=options.generate > 0)
         return cls(_label(direction), layers, vectors, options, run, token_ids, probe)
 
     @cached_property
@@ -79,8 +76,10 @@ class Steer:
         """It covers all that a row depends on, besides its query and its scale."""
         numbers = hashlib.sha256(self.vectors.tobytes())
         if self.probe:
-            numbers.update(np.append(self.probe.weights, self.probe.intercept).tobytes())
-        reading = self.probe and [self.probe.site, self.probe.readout]
+            numbers.update(
+                np.append(self.probe.stored.weights, self.probe.stored.intercept).tobytes()
+            )
+        reading = self.probe and self.probe.reading
         return digest([numbers.hexdigest(), self.layers, self._settings, reading])
 
     @property
@@ -103,7 +102,7 @@ class Steer:
             "token_ids": self.token_ids,
             "generate": int(options.generate),
             "probe": options.probe,
-            "probe_layer": self.probe and int(self.probe.layer),
+            "probe_layer": self.probe and int(self.probe.stored.layer),
         }
 
     def description(self) -> pd.DataFrame:
@@ -132,13 +131,13 @@ class Steer:
             if not found.any():
                 names = sorted({*filter(None, run.spans[:n_prompt]), *run.segments[:n_prompt]})
                 raise UsageError(
-                    f"Query {run.query_id!r} has no position {word!r}. Give --positions a number "
+                    f"Query {run.query_id!r} has no position {word!r}. Give `--positions` a number "
                     f"below {n_prompt} or one of {', '.join([ALL, LAST, GENERATED, *names])}, or "
-                    "leave the query out with --where."
+                    "leave the query out with `--where`."
                 )
             is_edited[:n_prompt] |= found
         if not is_edited.any():
-            raise UsageError("--positions generated edits nothing without --generate.")
+            raise UsageError("`--positions generated` edits nothing without `--generate`.")
         return is_edited
 
     def edits(

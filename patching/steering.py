@@ -1,6 +1,5 @@
 """A steering session from start to finish: choose, check, run, commit."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -12,18 +11,15 @@ from fcdb.analysis.directions import Direction
 from fcdb.analysis.lens import NAME_TOKENS, TOKEN_COLUMNS, named_tokens, select_run
 from fcdb.analysis.recovery import steering_effects
 from fcdb.errors import ModelError, NotApplicableError, SettingsMismatchError, UsageError
-from fcdb.model.anatomy import Anatomy
-from fcdb.model.check import start_runner
-from fcdb.model.identity import open_same_model, require_same_source
+from fcdb.model.backend import GeneratingBackend, ModelDescription
 from fcdb.model.inputs import ModelInput, Read
-from fcdb.model.options import device_for
-from fcdb.model.runner import Runner
 from fcdb.model.sites import WHY_ABSENT
 from fcdb.model.source import ModelSource
-from fcdb.patching.recorded_model import recorded_source
+from fcdb.patching.options import SteerOptions
+from fcdb.patching.session import recorded_source, reopened, require_same_model
 from fcdb.patching.steer import FORMULAS, Steer
-from fcdb.patching.steering_batch import Prompt, probed_positions, steered_rows
-from fcdb.patching.steering_options import SteerOptions
+from fcdb.patching.steered_probe import prompt_lengths
+from fcdb.patching.steering_batch import Prompt, steered_rows
 from fcdb.patching.stored_steers import StoredSteer
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
@@ -36,8 +32,6 @@ from fcdb.terminal import Reporter
 
 # A commit holds about this many tokens, of prompts and responses under every edit.
 COMMIT_TOKENS = 8192
-# By kind of experiment, the segments that hold the model's own stored response.
-_RESPONSE_SEGMENTS = {"continuations": ["response"], "generated": ["response", "answer"]}
 
 # A prompt, and the scales that it still lacks.
 Task = tuple[Prompt, list[float]]
@@ -59,7 +53,7 @@ def run_steering(
     ):
         raise NotApplicableError(
             f"These queries have no answers, so there is nothing to measure. {NAME_TOKENS}, or "
-            "give --generate or --probe."
+            "give `--generate` or `--probe`."
         )
     # The rows depend on the direction and the probe, but not on how their queries were selected.
     source_of_edit = folder.with_new_log()
@@ -67,17 +61,16 @@ def run_steering(
     stored = StoredSteer(
         folder, steer.name, steer.digest, inputs_read(source_of_edit), options.save
     )
-    prompts, device = _prompts(selection, steer), device_for(options.device, options.device_map)
+    prompts = _prompts(selection, steer)
 
     def has_work() -> bool:
         return bool(_tasks_to_do(prompts, steer, stored)) or stored.needs_description()
 
     with writing(folder, has_work) if options.save else nullcontext(True) as is_due:
         if tasks := _tasks_to_do(prompts, steer, stored):
-            _run(folder, recorded_source(folder, options), device, tasks, steer, stored, reporter)
+            _run(folder, tasks, steer, stored, reporter)
         else:
-            if options.model is not None:
-                require_same_source(folder, recorded_source(folder, options), device)
+            require_same_model(folder, options)
             reporter.say("These edits are stored already.")
         if is_due:
             stored.describe(steer.description(), is_finished=True, replace=options.replace)
@@ -92,8 +85,8 @@ def _prompts(selection: Selection, steer: Steer) -> list[Prompt]:
     """Return the selected runs in storage order, or refuse one that lacks a position."""
     runs = selection.tokens(["token_ids", "segments", "spans"])
     runs = runs.join(selection.queries[TOKEN_COLUMNS], on="query_id")
-    kind = selection.folder.manifest.settings.kind
-    runs["n_prompt"] = [_prompt_length(run, kind) for run in runs.itertuples()]
+    runs["n_prompt"] = prompt_lengths(runs, selection.folder)
+    probed = steer.probe.positions(selection.folder, runs) if steer.probe else [None] * len(runs)
     return [
         Prompt(
             query_id=run.query_id,
@@ -101,19 +94,10 @@ def _prompts(selection: Selection, steer: Steer) -> list[Prompt]:
             length=run.n_prompt,
             is_edited=steer.edited_tokens(run),
             compared=np.nan_to_num([run.correct_token_id, run.incorrect_token_id], nan=-1),
-            probed=steer.probe and probed_positions(run, steer.probe.readout),
+            probed=positions,
         )
-        for run in runs.itertuples()
+        for run, positions in zip(runs.itertuples(), probed, strict=True)
     ]
-
-
-def _prompt_length(run: Any, kind: str) -> int:
-    """Return how many of a run's tokens come before any response that it ends with."""
-    is_response = np.isin(run.segments, _RESPONSE_SEGMENTS.get(kind, []))
-    turns = [span for span in run.spans if span] if kind == "chats" else []
-    if turns and (reply := re.fullmatch(r"assistant(_\d+)", turns[-1])):
-        is_response = np.isin(run.spans, [reply[0], f"reasoning{reply[1]}"])
-    return max(int(np.append(is_response, True).argmax()), 1)
 
 
 def _tasks_to_do(prompts: list[Prompt], steer: Steer, stored: StoredSteer) -> list[Task]:
@@ -127,27 +111,26 @@ def _tasks_to_do(prompts: list[Prompt], steer: Steer, stored: StoredSteer) -> li
 
 def _run(
     folder: ExperimentFolder,
-    source: ModelSource,
-    device: str | None,
     tasks: list[Task],
     steer: Steer,
     stored: StoredSteer,
     reporter: Reporter,
 ) -> None:
     prompts, lens = [prompt for prompt, _ in tasks], load_lens(folder.lens_folder)
+    source = recorded_source(folder, steer.options)
     tokenizer = _tokenizer(folder, source, prompts, steer) if steer.options.generate else None
-    with open_same_model(folder, source, device) as anatomy:
-        _require_site(anatomy, steer)
+    with reopened(folder, steer.options, source) as backend:
+        _require_site(backend.describe(), steer)
         longest = max((prompt.token_ids for prompt in prompts), key=len)
-        runner = start_runner(anatomy, longest, folder.manifest.settings.dtype, reporter)
-        reporter.say(_describe(steer, runner, prompts[0]))
+        backend.prepare(longest, reporter)
+        reporter.say(_describe(steer, backend, prompts[0]))
 
         def rows_of(some: Sequence[Task]) -> pd.DataFrame:
-            return steered_rows(some, steer, runner, lens, tokenizer)
+            return steered_rows(some, steer, backend, lens, tokenizer)
 
         with reporter.progress("Steering", len(tasks)) as advance:
             for number, batch in enumerate(_batches(tasks)):
-                rows = pd.concat(runner.budget.in_parts(batch, rows_of), ignore_index=True)
+                rows = pd.concat(backend.budget.in_parts(batch, rows_of), ignore_index=True)
                 if not number:  # Only now, so that an edit which fails replaces nothing.
                     stored.describe(
                         steer.description(), is_finished=False, replace=steer.options.replace
@@ -166,7 +149,7 @@ def _tokenizer(
     if limit and longest.length + steer.options.generate > limit:
         raise UsageError(
             f"Query {longest.query_id!r} has {longest.length:,} tokens, and this model takes "
-            f"{limit:,}. Give --generate at most {limit - longest.length:,}, or use --where."
+            f"{limit:,}. Give `--generate` at most {limit - longest.length:,}, or use `--where`."
         )
     if source.tokenizer_contents.vocabulary_digest() != folder.manifest.settings.tokenizer:
         raise SettingsMismatchError(
@@ -176,26 +159,26 @@ def _tokenizer(
     return source.tokenizer
 
 
-def _require_site(anatomy: Anatomy, steer: Steer) -> None:
+def _require_site(model: ModelDescription, steer: Steer) -> None:
     site, width = steer.options.site, steer.vectors.shape[1]
     for layer in steer.layers:
-        if (tap := anatomy.sites[site].get(layer)) is None:
+        if (own := model.widths[site].get(layer)) is None:
             raise ModelError(
                 f"{site} cannot be steered: block {layer} of this "
-                f"{anatomy.model.config.model_type} model {WHY_ABSENT[site]}. Use --site resid."
+                f"{model.model_type} model {WHY_ABSENT[site]}. Use `--site resid`."
             )
-        if tap.width != width:
+        if own != width:
             raise UsageError(
-                f"The direction has {width} numbers, but {site} has {tap.width} at layer {layer}. "
+                f"The direction has {width} numbers, but {site} has {own} at layer {layer}. "
                 "Check its model and site."
             )
 
 
-def _describe(steer: Steer, runner: Runner, prompt: Prompt) -> str:
+def _describe(steer: Steer, backend: GeneratingBackend, prompt: Prompt) -> str:
     """Say what the edit is, and how it compares in length with what it is added to."""
     options, layer = steer.options, steer.layers[0]
     read = Read.of_one(options.site, [layer], np.array([prompt.length - 1]))
-    state_length = np.linalg.norm(runner.read_one(ModelInput(prompt.token_ids), read))
+    state_length = np.linalg.norm(backend.run([ModelInput(prompt.token_ids)], [read])[0].cpu())
     return (
         f"{steer.name}: {options.site} at layer {describe_layers(steer.layers)} becomes "
         f"{FORMULAS[options.mode]}.\nAt layer {layer} the vector has length "

@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fcdb.errors import NonFiniteError, UsageError
-from fcdb.model.generation import edited_responses
+from fcdb.errors import NonFiniteError
+from fcdb.model.backend import GeneratingBackend
 from fcdb.model.hardware import upload
 from fcdb.model.inputs import ModelInput, Read
-from fcdb.model.runner import Runner
 from fcdb.patching.steer import Steer
-from fcdb.store.layout import LAST, MEAN, Indices, mean_positions
+from fcdb.store.layout import Indices
 from fcdb.store.lens import Lens
 
 
@@ -27,33 +26,19 @@ class Prompt(NamedTuple):
     compared: NDArray[Any]
     """The two tokens whose logits are compared, or -1."""
     probed: Indices | None
-    """The positions whose mean a probe reads."""
-
-
-def probed_positions(run: Any, readout: str) -> Indices:
-    """Return the positions that a readout covers, in a row of `runs`."""
-    if readout == MEAN:
-        return mean_positions(run.segments)
-    is_last = readout in (LAST, "all")  # A probe of every token is read at the last.
-    position = run.n_tokens - 1 if is_last else getattr(run, f"{readout}_position", -1)
-    if not position >= 0:
-        raise UsageError(
-            f"The probe reads {readout!r}, which query {run.query_id!r} does not have. Fit one "
-            "with --readout last."
-        )
-    return np.array([position], np.int64)
+    """The stored positions that a probe reads."""
 
 
 def steered_rows(
     tasks: Sequence[tuple[Prompt, list[float]]],
     steer: Steer,
-    runner: Runner,
+    backend: GeneratingBackend,
     lens: Lens,
     tokenizer: Any,
 ) -> pd.DataFrame:
     """Return the rows of `steering` for some prompts, each at its own scales."""
     arms = {steer.name: steer.vectors, steer.random_name: steer.random_vectors}
-    vectors = {name: upload(values, runner.anatomy.device) for name, values in arms.items()}
+    vectors = {name: upload(values, backend.describe().device) for name, values in arms.items()}
     prompts, trials, rows = [], list[ModelInput](), []
     for prompt, scales in tasks:
         for scale in scales:
@@ -64,11 +49,19 @@ def steered_rows(
                     trials.append(ModelInput(prompt.token_ids, edits))
                 rows.append((len(trials) - 1, prompt.query_id, name, scale))
     try:
-        results = _scores(prompts, trials, steer, runner, lens)
+        results: dict[str, Any] = {}
+        probed: list[Any] = [prompt.probed for prompt in prompts]
         if n_tokens := steer.options.generate:
             pairs = zip(prompts, trials, strict=True)
             cut = [replace(trial, token_ids=trial.token_ids[: p.length]) for p, trial in pairs]
-            results["response"] = edited_responses(runner, tokenizer, cut, n_tokens)
+            responses = backend.generate(cut, tokenizer, n_tokens)
+            results["response"] = [text for _, text in responses]
+            if steer.probe and steer.probe.reads_new_response:
+                for n, (new, _) in enumerate(responses):
+                    whole = np.append(cut[n].token_ids, new).astype(np.int64)
+                    trials[n] = replace(cut[n], token_ids=whole)
+                    probed[n] = np.append(probed[n], np.arange(prompts[n].length, len(whole)))
+        results |= _scores(prompts, trials, probed, steer, backend, lens)
     except NonFiniteError as error:
         raise NonFiniteError(
             "Under this edit, the model's values overflow. Give smaller scales."
@@ -78,21 +71,29 @@ def steered_rows(
 
 
 def _scores(
-    prompts: list[Prompt], trials: list[ModelInput], steer: Steer, runner: Runner, lens: Lens
+    prompts: list[Prompt],
+    trials: list[ModelInput],
+    probed: list[Any],
+    steer: Steer,
+    backend: GeneratingBackend,
+    lens: Lens,
 ) -> dict[str, Any]:
     numbers, lasts = np.arange(len(trials)), np.array([prompt.length - 1 for prompt in prompts])
-    reads = [Read("resid", [runner.anatomy.shape.n_layers], numbers, lasts)]
+    reads = [Read("resid", [backend.describe().shape.n_layers], numbers, lasts)]
     if probe := steer.probe:
-        positions = [prompt.probed for prompt in prompts if prompt.probed is not None]
-        owners = np.repeat(numbers, [len(some) for some in positions])
-        reads.append(Read(probe.site, [probe.layer], owners, np.concatenate(positions), owners))
-    states = [values[0].cpu().numpy() for values in runner.run(trials, reads)]
+        positions = [probe.pooled_among(some) for some in probed]
+        counts = [len(some) for some in positions]
+        site, layer = probe.stored.site, probe.stored.layer
+        reads.append(Read(site, [layer], np.repeat(numbers, counts), np.concatenate(positions)))
+    states = [values[0].cpu().numpy() for values in backend.run(trials, reads)]
     # In float32, as a norm squares them: it would turn a state that is too long into zeros.
     if not all(np.isfinite(np.einsum("tu,tu->t", values, values)).all() for values in states):
         raise NonFiniteError
     compared = np.array([prompt.compared for prompt in prompts], np.int64)
     first, second = lens.logits_at(states[0][:, None], compared).T
-    scores = {"logit_diff": np.where(compared[:, 0] >= 0, first - second, np.nan)}
+    scores: dict[str, Any] = {"logit_diff": np.where(compared[:, 0] >= 0, first - second, np.nan)}
     if probe:
-        scores["probe_score"] = states[1].astype(np.float64) @ probe.weights + probe.intercept
+        scores["probe_score"] = [
+            probe.score(run) for run in np.split(states[1], np.cumsum(counts)[:-1])
+        ]
     return scores

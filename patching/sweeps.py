@@ -9,16 +9,16 @@ from typing import NamedTuple, get_args
 import pandas as pd
 
 from fcdb.errors import UsageError
+from fcdb.patching.contrast import Contrast, PatchSetup
 from fcdb.patching.options import DEFAULT_WIDTH, ONE_WAY, Mode, PatchOptions
+from fcdb.patching.setup import lengths_by_run
 from fcdb.store.manifest import Shape
+from fcdb.store.sites import SITES
 
 RANDOM = "random"
 # What a sweep calls each of the model's sites.
 MODEL_SITES = {
-    "residual": "resid",
-    "attn": "attn_out",
-    "mlp": "mlp_out",
-    "head": "head_out",
+    **{site.short_name: site.name for site in SITES.values() if site.short_name},
     "q": "query",
     "k": "key",
     "v": "value",
@@ -32,16 +32,11 @@ ABLATIONS = ("zero", "mean")
 # A mean ablation takes its means from this many of the first queries.
 MAX_AVERAGED = 256
 LOGITS = "logits"
+_OTHER_WAY = "For the other way, swap `--source` and `--target`."
 
 
 def family_of(sweep: str) -> str:
     return sweep.partition("_")[0]
-
-
-def is_of_study(sweep: str) -> bool:
-    """Return whether the paper's study counts a sweep. The others serve to find circuits."""
-    family, _, site = sweep.partition("_")
-    return not site or (family == "contrast" and site in WHOLE_SITES)
 
 
 def commonest_length_ids(rows: pd.DataFrame) -> "pd.Index[str]":
@@ -67,11 +62,12 @@ class Receiver(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    """The first four fields name its rows in `patching`."""
+    """One kind of patch, to be made at each layer, head or position."""
 
     sweep: str
-    variant: str
-    readout: str
+    detail: str
+    """What tells it from other sweeps of the same name, such as a site or a width."""
+    contrast: Contrast
     reverse: bool = False
     sites: tuple[str, ...] = ("residual",)
     width: int = 1
@@ -81,7 +77,16 @@ class Sweep:
     """A path with none leads to the logits."""
 
     @property
+    def variant(self) -> str:
+        return self.contrast.variant(self.detail)
+
+    @property
+    def readout(self) -> str:
+        return str(self.contrast.readout)
+
+    @property
     def key(self) -> tuple[str, str, str, bool]:
+        """The values that name its rows in `patching`."""
         return self.sweep, self.variant, self.readout, self.reverse
 
     @property
@@ -90,7 +95,7 @@ class Sweep:
 
     @property
     def is_contrast(self) -> bool:
-        """Whether it patches each prompt into its contrast prompt."""
+        """Whether it patches every position, between runs of equal length."""
         return self.family in BETWEEN_PROMPTS
 
     @property
@@ -111,18 +116,15 @@ class Sweep:
     def metrics(self) -> tuple[str, ...]:
         """Those that it always stores. Each estimated one takes a backward pass of its own."""
         is_estimate = self.family in ("attribution", "checked")
-        return ("logit_diff",) if is_estimate else ("logit", "logit_diff")
+        return self.contrast.metrics[-1:] if is_estimate else self.contrast.metrics
 
     @property
     def runs(self) -> tuple[str, str]:
         """The source and the target. A resample's source belongs to another query."""
-        if self.is_contrast:
-            return "query", "contrast"
-        if self.is_ablation:
-            return "query", "query"
-        if self.sweep == "resample":
-            return "correct", "correct"
-        return ("incorrect", "correct") if self.reverse else ("correct", "incorrect")
+        if self.is_ablation or self.sweep == "resample":
+            return self.contrast.source, self.contrast.source
+        source, target = self.contrast.runs
+        return (target, source) if self.reverse else (source, target)
 
     def __str__(self) -> str:
         is_of_prompts = self.is_contrast or self.is_ablation
@@ -177,78 +179,84 @@ class Task(NamedTuple):
 
 
 def choose_sweeps(
-    options: PatchOptions,
+    setup: PatchSetup,
     runs: pd.DataFrame,
-    shape: Shape,
+    options: PatchOptions,
     direction: str,
     say: Callable[[str], None],
-    *,
-    traces_by_default: bool = True,
-    n_stored: int = 0,
 ) -> dict[Sweep, list[str]]:
-    """The sweeps that the options ask for, each with the ids of the queries that it applies to."""
-    lengths = runs.pivot(index="query_id", columns="run", values="n_tokens")
-    everyone = lengths.index.tolist()
-    forced = lengths[["correct", "incorrect"]].max(axis=1)
-    long_answers = lengths.index[forced > lengths["query"] + 1].tolist()
-    names = [options.sweep] if options.sweep else ["residual", "attn", "mlp", "contrast"]
-    if not options.sweep and not traces_by_default:
-        names.remove("contrast")
-        say("Tracing these long prompts takes hours on a CPU. To do it, use --sweep contrast.")
-    if options.sweep in MODEL_SITES and (lengths["query"] == lengths.get("contrast")).any():
-        say(
-            "This sweep patches between the forced answers. To patch each prompt into its "
-            f"contrast_prompt instead, use --sweep contrast --site {options.sweep}."
-        )
+    """Return the sweeps that the options ask for, each with the ids of its queries among `runs`."""
+    if options.reverse and options.sweep in BETWEEN_PROMPTS:
+        raise UsageError(f"The {options.sweep} sweep has no reverse. {_OTHER_WAY}")
     chosen: dict[Sweep, list[str]] = {}
-    for name in names:
-        readout, ids = options.readout or "answer", everyone
-        if name == "residual" and not options.readout and (long_answers or not options.sweep):
-            readout, ids = "end", long_answers
+    for name in [options.sweep] if options.sweep else setup.default_sweeps:
+        contrast = setup.by_position if name in (*BETWEEN_PROMPTS, *ABLATIONS) else setup.at_readout
+        ids = sorted(runs["query_id"].unique())
         if name in BETWEEN_PROMPTS:
-            ids = aligned_ids(lengths, required=bool(options.sweep), say=say)
+            ids = aligned_ids(
+                runs,
+                contrast,
+                required=len(setup.default_sweeps) == 1 or bool(options.sweep),
+                say=say,
+            )
             if ids and options.reverse:
-                say(f"--reverse does not apply to the contrast sweep. {ONE_WAY[name]}")
-        for sweep in _variants(name, readout, options, shape, direction, n_stored) if ids else ():
+                say(f"`--reverse` does not apply to the contrast sweep. {_OTHER_WAY}")
+        elif options.readout and name not in ABLATIONS:
+            contrast = replace(contrast, readout=options.readout)
+        elif name == "residual" and setup.residual_readout:
+            longer = ids_beyond_readout(runs, contrast, setup.residual_readout)
+            if longer or not options.sweep:
+                contrast, ids = replace(contrast, readout=setup.residual_readout), longer
+        for sweep in _variants(name, contrast, setup, options, direction) if ids else ():
             chosen[sweep] = ids
-            if options.reverse is not False and name not in ONE_WAY:
+            if options.reverse is not False and name not in (*ONE_WAY, *BETWEEN_PROMPTS):
                 chosen[replace(sweep, reverse=True)] = ids
-    traced = next((ids for s, ids in chosen.items() if s.is_contrast and not s.has_heads), [])
-    if (n_tokens := lengths["query"][traced]).nunique() > 1:
-        say(
-            f"These prompts have {n_tokens.min():.0f} to {n_tokens.max():.0f} tokens. A mean over "
-            "them at one position mixes different words, so the summaries by position cover only "
-            "the commonest length. Every query's own rows are in patching."
-        )
+    for sweep in [sweep for sweep in chosen if sweep.is_contrast and not sweep.has_heads][:1]:
+        n_tokens = lengths_by_run(runs, sweep.readout).loc[chosen[sweep], sweep.contrast.source]
+        if n_tokens.nunique() > 1:
+            say(
+                f"These prompts have {n_tokens.min():.0f} to {n_tokens.max():.0f} tokens. A mean "
+                "over them at one position mixes different words, so the summaries by position "
+                "cover only the commonest length. Every query's own rows are in patching."
+            )
     return chosen
 
 
+def ids_beyond_readout(runs: pd.DataFrame, contrast: Contrast, later: str) -> list[str]:
+    """Return the queries in which a later readout comes after the contrast's own."""
+    own = runs[runs["run"].isin(contrast.runs)]
+    is_later = lengths_by_run(own, later) > lengths_by_run(own, str(contrast.readout))
+    return list(is_later.index[is_later.any(axis=1)])
+
+
 def _variants(
-    name: str, readout: str, options: PatchOptions, shape: Shape, direction: str, n_stored: int
+    name: str, contrast: Contrast, setup: PatchSetup, options: PatchOptions, direction: str
 ) -> list[Sweep]:
+    shape = setup.selection.folder.manifest.shape
     if name == "path":
-        variant, receivers = path_variant(options.to, shape), _receivers(options.to, shape)
-        return [Sweep("path_head", variant, "answer", sites=("head",), receivers=receivers)]
+        detail, receivers = path_variant(options.to, shape), _receivers(options.to, shape)
+        return [Sweep("path_head", detail, contrast, sites=("head",), receivers=receivers)]
     if name in (*BETWEEN_PROMPTS, *ABLATIONS):
         usual = WHOLE_SITES[1:] if name in ABLATIONS else WHOLE_SITES
         sites = [options.site] if options.site else list(usual)
-        variant = f"over_{min(n_stored, MAX_AVERAGED)}" if name == "mean" else ""
-        return [Sweep(f"{name}_{site}", variant, "answer", sites=(site,)) for site in sites]
+        n_averaged = min(len(setup.selection.queries), MAX_AVERAGED)
+        detail = f"over_{n_averaged}" if name == "mean" else ""
+        return [Sweep(f"{name}_{site}", detail, contrast, sites=(site,)) for site in sites]
     if name == "resample":
         sites = [options.site] if options.site else ["attn", "mlp"]
-        return [Sweep(name, site, readout, sites=(site,)) for site in sites]
+        return [Sweep(name, site, contrast, sites=(site,)) for site in sites]
     if name == "span":
         width = min(DEFAULT_WIDTH, shape.n_layers) if options.width is None else options.width
         if not 1 <= width <= shape.n_layers:
-            raise UsageError(f"--width must be from 1 to the model's {shape.n_layers} blocks.")
-        return [Sweep(name, f"width_{width}", readout, sites=("attn", "mlp"), width=width)]
+            raise UsageError(f"`--width` must be from 1 to the model's {shape.n_layers} blocks.")
+        return [Sweep(name, f"width_{width}", contrast, sites=("attn", "mlp"), width=width)]
     if name == "direction":
         return [
-            Sweep(name, f"{kind}_{mode}", readout, direction=kind, mode=mode)
+            Sweep(name, f"{kind}_{mode}", contrast, direction=kind, mode=mode)
             for kind in dict.fromkeys((direction, RANDOM))
             for mode in ([options.mode] if options.mode else get_args(Mode))
         ]
-    return [Sweep(name, "", readout, sites=(name,))]
+    return [Sweep(name, "", contrast, sites=(name,))]
 
 
 def path_variant(to: str | Sequence[str] | None, shape: Shape) -> str:
@@ -265,7 +273,7 @@ def _receivers(to: str | Sequence[str] | None, shape: Shape) -> tuple[Receiver, 
     for name in names:
         if not (match := re.fullmatch(r"([0-9]{1,4})\.([0-9]{1,4}):([qkv])", name)):
             raise UsageError(
-                f"--to takes logits alone, or heads' inputs such as 9.9:q,8.6:v, not {name!r}."
+                f"`--to` takes logits alone, or heads' inputs such as 9.9:q,8.6:v, not {name!r}."
             )
         receiver = Receiver(int(match[1]), int(match[2]), match[3])
         if receiver.block not in shape.attention_blocks or receiver.head >= shape.n_heads:
@@ -276,26 +284,30 @@ def _receivers(to: str | Sequence[str] | None, shape: Shape) -> tuple[Receiver, 
             )
         receivers.add(receiver)
     if max(receivers).block == shape.attention_blocks[0]:
-        raise UsageError(f"No head comes before {max(receivers)}. Give --to a later block's.")
+        raise UsageError(f"No head comes before {max(receivers)}. Give `--to` a later block's.")
     return tuple(sorted(receivers))
 
 
-def aligned_ids(lengths: pd.DataFrame, required: bool, say: Callable[[str], None]) -> list[str]:
-    """The queries whose contrast prompt has as many tokens as their prompt."""
-    if "contrast" not in lengths:
-        if required:
-            raise UsageError("These queries have no contrast_prompt. Ingest a set that has one.")
-        return []
-    contrasted = lengths[lengths["contrast"].notna()]
-    unequal = contrasted[contrasted["contrast"] != contrasted["query"]]
+def aligned_ids(
+    runs: pd.DataFrame, contrast: Contrast, *, required: bool, say: Callable[[str], None]
+) -> list[str]:
+    """Return the queries whose source and target have equally many tokens up to the readout."""
+    lengths = lengths_by_run(runs, str(contrast.readout)).reindex(columns=contrast.runs).dropna()
+    source, target = contrast.runs
+    if lengths.empty and required:
+        raise UsageError(
+            f"These queries have no run {target!r} to patch into. Ingest a set that has one."
+        )
+    unequal = lengths[lengths[source] != lengths[target]]
     if len(unequal):
         shown = unequal.head(10).iterrows()
-        examples = ", ".join(f"{id} ({n['query']:.0f} and {n['contrast']:.0f})" for id, n in shown)
+        examples = ", ".join(f"{id} ({n[source]:.0f} and {n[target]:.0f})" for id, n in shown)
         message = (
-            f"{len(unequal):,} of {len(contrasted):,} contrast prompts cannot be patched, because "
-            f"they differ from their prompts in token length: {examples}. Reword them to match."
+            f"{len(unequal):,} of {len(lengths):,} queries cannot be patched by position, because "
+            f"their runs {source} and {target} differ in token length: {examples}. Reword them to "
+            "match."
         )
-        if required and len(unequal) == len(contrasted):
+        if required and len(unequal) == len(lengths):
             raise UsageError(message)
         say(message)
-    return list(contrasted.index.difference(unequal.index))
+    return list(lengths.index.difference(unequal.index))

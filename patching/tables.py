@@ -38,7 +38,8 @@ def _are_different_edits(one: dict[str, Any], other: dict[str, Any]) -> bool:
 PATCHING = Table(
     "patching",
     """query_id:text sweep:text variant:text reverse:bool readout:text metric:text layer:int
-    head:int position:int source target patched recovery probe_change donor:text self_test:bool""",
+    head:int position:int source target patched recovery probe_change donor:text self_test:bool
+    source_run:text target_run:text""",
     "fcdb patch",
     grows=True,
     key=("sweep", "variant", "readout", "reverse", "query_id"),

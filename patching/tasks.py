@@ -10,6 +10,7 @@ import pandas as pd
 
 from fcdb.errors import UsageError
 from fcdb.patching.directions import seeded
+from fcdb.patching.setup import read_lengths
 from fcdb.patching.sweeps import Cell, Sweep, Task, commonest_length_ids
 from fcdb.patching.tables import PATCHING
 from fcdb.store.folder import ExperimentFolder
@@ -29,7 +30,7 @@ def tasks_to_do(
     everything: Selection, sweeps: Mapping[Sweep, list[str]], metric: str | None
 ) -> dict[Task, Cost]:
     """Return the tasks in storage order, with each query's together."""
-    done, lengths = _current_patches(everything.folder), _lengths(everything)
+    done, lengths = _current_patches(everything.folder), _lengths(everything, sweeps)
     key = ["sweep", "variant", "readout", "reverse", "query_id"]
     with_metric = set(_stored(everything, key, metric=metric)) & done if metric else done
     wanted, costs = {sweep: set(ids) for sweep, ids in sweeps.items()}, {}
@@ -55,20 +56,21 @@ def checks_to_do(
     estimated = [sweep for sweep in sweeps if sweep.family == "attribution" and n_sites]
     for sweep, metric in ((s, name) for s in estimated for name in _with(s.metrics, extra)):
         columns = ["query_id", *Cell._fields, "patched", "target"]
-        estimates = _read(everything, columns, sweep=sweep.sweep, metric=metric)
+        of_sweep = {"variant": sweep.variant, "readout": sweep.readout, "metric": metric}
+        estimates = _read(everything, columns, sweep=sweep.sweep, **of_sweep)
         estimates = estimates[estimates["query_id"].isin(commonest_length_ids(estimates))]
         effects = estimates["patched"] - estimates["target"]
         by_cell = effects.groupby([estimates[name] for name in Cell._fields], dropna=False)
         largest = np.argsort(-by_cell.sum().abs().to_numpy(), kind="stable")[:n_sites]
         checked = replace(sweep, sweep=f"checked_{sweep.sites[0]}")
-        done = set(_stored(everything, columns[:4], sweep=checked.sweep, metric=metric))
+        done = set(_stored(everything, columns[:4], sweep=checked.sweep, **of_sweep))
         due = defaultdict[str, list[Cell]](list)
         for row in _tuples(estimates.loc[by_cell.ngroup().isin(largest), columns[:4]]):
             if row not in done:
                 due[row[0]].append(Cell(*row[1:]))
         for query_id, cells in due.items():
             tasks[query_id].append(Task(checked, query_id, query_id, (metric,), tuple(cells)))
-    lengths = _lengths(everything) if tasks else {}
+    lengths = _lengths(everything, estimated) if tasks else {}
     in_order = (task for id in everything.runs["query_id"].unique() for task in tasks[id])
     return {task: _cost(everything, task, lengths) for task in in_order}
 
@@ -95,9 +97,12 @@ def _tuples(rows: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
     yield from rows.where(rows.notna(), None).itertuples(False, None)
 
 
-def _lengths(everything: Selection) -> dict[str, dict[tuple[str, str], int]]:
+def _lengths(
+    everything: Selection, sweeps: Iterable[Sweep]
+) -> dict[str, dict[tuple[str, str], int]]:
+    """Return each run's number of tokens up to each readout of these sweeps."""
     runs = everything.runs.set_index(["query_id", "run"])
-    return {"answer": (runs["answer_position"] + 1).to_dict(), "end": runs["n_tokens"].to_dict()}
+    return {name: read_lengths(runs, name).to_dict() for name in {s.readout for s in sweeps}}
 
 
 def _cost(

@@ -9,12 +9,14 @@ from fcdb.validation import validated
 
 if TYPE_CHECKING:
     from fcdb.database import Database, Experiment
+    from fcdb.patching.contrast import Contrast
     from fcdb.queries.schema import Run
     from fcdb.store.locations import Location
     from fcdb.studies import Study, table
 
-__all__ = ["Database", "Experiment", "FcdbError", "Run", "Study", "open", "table"]
+__all__ = ["Contrast", "Database", "Experiment", "FcdbError", "Run", "Study", "open", "table"]
 _MODULES = {
+    "Contrast": "patching.contrast",
     "Database": "database",
     "Experiment": "database",
     "Run": "queries.schema",

@@ -21,7 +21,7 @@ from fcdb.model.tree_runner import TreeRunner
 from fcdb.patching import circuits, pipeline
 from fcdb.patching.options import PatchOptions
 from fcdb.patching.sweeps import choose_sweeps
-from fcdb.studies.forced_completion.selection import study_selection
+from fcdb.studies.forced_completion.selection import own_setup
 
 SITES = ["residual", "attn", "mlp", "head", "q", "k", "v", "pattern"]
 TO = "1.1:k,2.0:v,2.3:q"
@@ -241,11 +241,12 @@ def test_a_metric_and_further_checks_are_added_to_what_is_stored(exp):
 
 
 def test_means_by_position_over_unequal_prompts_are_pointed_out(ingested):
-    runs, shape = study_selection(ingested["tiny"].folder).runs, ingested["tiny"].manifest.shape
+    setup = own_setup(ingested["tiny"].folder)
+    runs = setup.selection.runs
     alike = runs[runs.query_id.isin(["long", "alike"])]
     for some, site, is_mixed in [(runs, "mlp", True), (runs, "head", False), (alike, "mlp", False)]:
         said = []
-        choose_sweeps(PatchOptions(sweep="attribution", site=site), some, shape, "", said.append)
+        choose_sweeps(setup, some, PatchOptions(sweep="attribution", site=site), "", said.append)
         assert any("mixes different words" in line for line in said) == is_mixed
 
 
@@ -330,7 +331,7 @@ def test_a_circuit_resumes_and_never_mixes_two_searches(exp, monkeypatch):
     assert exp.info()["results"] == {"edges": "current"}
     monkeypatch.setattr(circuits._Search, "edges", interrupt)
     assert exp.circuit(steps=1, sizes=[20]).faithfulness.n_edges.nunique() == 3
-    monkeypatch.setattr(circuits, "open_same_model", interrupt)
+    monkeypatch.setattr(circuits, "reopened", interrupt)
     assert len(exp.circuit(steps=1, sizes=[20]).edges) == exp.sql("from edges").shape[0]
 
 
@@ -363,14 +364,14 @@ def test_a_wrong_graph_is_caught(exp, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(sweep="path", to="2.1"), "--to takes logits alone"),
-        (dict(sweep="path", to=["logits", "2.1:q"]), "--to takes logits alone"),
+        (dict(sweep="path", to="2.1"), "to takes logits alone"),
+        (dict(sweep="path", to=["logits", "2.1:q"]), "to takes logits alone"),
         (dict(sweep="path", to="3.0:q"), "There is no head 3.0:q"),
         (dict(sweep="path", to="0.1:q"), "No head comes before"),
         (dict(sweep="path", to="2.3:k"), "share 2 keys and values. Head 3 reads 2.1:k"),
-        (dict(sweep="path", site="mlp"), "Use --site head"),
-        (dict(sweep="zero", site="q"), "Use --site attn or mlp or head"),
-        (dict(sweep="contrast", to="logits"), "--to goes with --sweep path"),
+        (dict(sweep="path", site="mlp"), "Use the site head"),
+        (dict(sweep="zero", site="q"), "Use the site attn or mlp or head"),
+        (dict(sweep="contrast", to="logits"), "to goes with the sweep path"),
         (dict(sweep="attribution", check=-1), "check must be a whole number"),
         (dict(sweep="attribution", reverse=True), "has no reverse"),
         (dict(metric="loss"), "metric must be one of"),
@@ -381,10 +382,10 @@ def test_a_wrong_graph_is_caught(exp, monkeypatch):
         (dict(sizes="10,20"), "sizes must be a list"),
         (dict(sizes=range(10**30)), "up to 1,000 numbers"),
         (dict(sizes=[None]), "sizes must be a whole number"),
-        (dict(test="true"), "--test must select some"),
+        (dict(test="true"), "test must select some"),
         (dict(test="query_id != 'alike'"), "none can be scored"),
         (dict(where="query_id in ('long', 'alike')"), "No query can be held out"),
-        (dict(where="false"), "Check --where"),
+        (dict(where="false"), "Check `where`"),
     ],
     ids=str,
 )

@@ -118,7 +118,7 @@ def runners_used(monkeypatch):
     used, rows = set(), batch.Batch.rows
 
     def recording(self, *arguments):
-        used.add(self._loaded.runner.name)
+        used.add(self._loaded.backend._runner.name)
         return rows(self, *arguments)
 
     monkeypatch.setattr(batch.Batch, "rows", recording)
@@ -248,18 +248,14 @@ def test_the_default_sweeps(exp, cli):
     )
 
 
-def test_a_sweep_between_answers_points_to_the_contrast_sweep_where_that_can_run(exp):
-    runs, shape = exp.sql("from runs").df(), exp.manifest.shape
+def test_a_sweep_between_answers_points_to_the_contrast_sweep_where_that_can_run(exp, stored, cli):
+    def said(exp, sweep):
+        nothing = ("--where", "false", "--db", exp.path.parent)
+        return cli("patch", exp.name, "--sweep", sweep, *nothing)[2]
 
-    def said(sweep, runs):
-        lines = []
-        choose_sweeps(PatchOptions(sweep=sweep), runs, shape, "probe", lines.append)
-        return " ".join(lines)
-
-    assert "--sweep contrast --site head" in said("head", runs)
-    assert "--sweep contrast" not in said("contrast", runs) + said(None, runs)
-    assert not said("head", runs[runs.query_id != "contrast"])
-    assert not said("head", runs[runs.run != "contrast"])
+    assert "--sweep contrast --site head" in said(exp, "head")
+    assert "--sweep contrast" not in said(exp, "contrast")
+    assert "--sweep contrast" not in said(stored["tiny"], "head")  # Its prompts' lengths differ.
 
 
 @pytest.mark.slow
@@ -371,7 +367,7 @@ def test_another_model_is_refused(db, tmp_path):
     folder = tiny.save(tmp_path / "model", *tiny.make_model(seed=0))
     exp = db.ingest(folder, QUERIES)
     moved = folder.rename(tmp_path / "moved")
-    with pytest.raises(errors.ModelError, match="give it with --model"):
+    with pytest.raises(errors.ModelError, match="give it with `model`"):
         exp.patch("mlp")
     with pytest.raises(errors.SettingsMismatchError, match="captured from revision"):
         exp.patch("mlp", model=tiny.save(folder, *tiny.make_model(seed=1)))
@@ -388,7 +384,7 @@ def test_another_model_is_refused(db, tmp_path):
     ("options", "message"),
     [
         ({"sweep": "everything"}, "sweep must be one of"),
-        ({"sweep": "mlp", "width": 2}, "--width goes with --sweep span"),
+        ({"sweep": "mlp", "width": 2}, "width goes with the sweep span"),
         ({"sweep": "span", "width": 4}, "from 1 to the model's 3 blocks"),
         ({"sweep": "direction", "direction": np.ones(5)}, r"of shape \(32,\)"),
         ({"sweep": "direction", "direction": "absent.npy"}, "cannot be read"),

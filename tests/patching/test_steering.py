@@ -302,7 +302,7 @@ def test_what_cannot_be_steered_is_refused_and_writes_nothing(db, exp, llama, sn
             steer(exp, llama, **options)
     assert snapshot(exp.path) == before
     granite = tiny.make_model("granite")
-    with pytest.raises(ModelError, match="Use --site resid"):
+    with pytest.raises(ModelError, match="Use `site='resid'`"):
         steer(ingest(db, granite), granite, site="mlp_out")
 
 

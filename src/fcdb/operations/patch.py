@@ -4,18 +4,23 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from fcdb.errors import NotApplicableError
 from fcdb.operation import Flag, command, operation
 from fcdb.parameters import Condition, Where
 from fcdb.patching import tables  # noqa: F401 (Importing it declares the tables.)
 from fcdb.patching.options import DRAWN_EDGES, CircuitOptions, PatchOptions, SweepName, short_name
-from fcdb.printing import print_records, print_text
+from fcdb.printing import print_records, print_relation, print_text
 from fcdb.terminal import Reporter
 
 if TYPE_CHECKING:
     from fcdb.handles import ExperimentHandle
     from fcdb.patching.circuit_tables import Circuit
-    from fcdb.store.selection import Selection
+
+
+_LARGEST_EFFECTS = """
+    SELECT sweep, variant, reverse, metric, layer, head, position, avg(patched - target) AS effect,
+           count(*) AS n
+    FROM patching WHERE contains(variant, '>') AND NOT self_test
+    GROUP BY ALL ORDER BY abs(effect) DESC NULLS LAST LIMIT 10"""
 
 
 @operation(stores_results=True, options=PatchOptions)
@@ -30,32 +35,37 @@ def patch(
     """Run activation patching, or resume it. This loads the model.
 
     Each patch replaces one activation of a run with that of another run, and measures the change in
-    the logits. The rows go to the table `patching`, and their summaries to `patch_curves`. Patches
-    that are stored already are not run again.
+    the logits. The rows go to the table `patching`. Patches that are stored already are not run
+    again. Pairs and multiple choice have runs to patch between, and get summaries in
+    `patch_curves`. For any other study, give `source` and `target`, or set its `contrast`.
 
     Returns
     -------
     The number of new rows.
-    """
-    from fcdb.store.results import read_provenance, result_tables
 
-    everything, checked = _pairs(exp, "Patching"), PatchOptions(sweep=sweep, **options)
-    query_ids = exp._view(where=where).query_ids
-    if sweep == "direction":
-        exp.analyze("probes", quiet=quiet)
+    Examples
+    --------
+    >>> exp.patch("contrast", source="clean", target="corrupt", metric="kl")  # doctest: +SKIP
+    """
+    from fcdb.studies.study import study_or_base
+
+    checked, reporter = PatchOptions(sweep=sweep, **options), Reporter(quiet)
+    study, query_ids = study_or_base(exp.manifest.settings.kind)(), exp._view(where=where).query_ids
+    setup = study.patch_setup(exp, checked, reporter)
     from fcdb.patching import pipeline
 
-    n_rows = pipeline.patch(everything, query_ids, checked, Reporter(quiet))
-    if "patching" in result_tables(exp.folder):
-        exp.analyze("patch_curves", quiet=quiet)
-    if read_provenance(exp.folder, "findings"):
-        exp.analyze("findings", quiet=quiet)
+    n_rows = pipeline.patch(setup, query_ids, checked, reporter)
+    study.summarise_patches(exp, reporter)
     return n_rows
 
 
 @command(patch, "patch")
 def _patch(exp: "ExperimentHandle", call: "partial[Any]") -> None:
     n_rows, sweep = call(exp), call.keywords.get("sweep")
+    if not exp.is_forced_completion or call.keywords.keys() & {"source", "target", "tokens"}:
+        print_text("The largest mean effects:")
+        print_relation(exp.sql(_LARGEST_EFFECTS), "table")
+        return print_text(f"\n{exp.name}: {n_rows:,} new rows in patching.")
     summary = "`fcdb sql --saved table6` and `--saved patch_sites` summarise them."
     if sweep in ("contrast", "attribution", "path", "zero", "mean"):
         _print_top_sites(exp, sweep, call.keywords.get("site"), call.keywords.get("to"))
@@ -93,9 +103,9 @@ def circuit(
 ) -> "Circuit":
     """Score every edge between heads and MLPs, and test the best on held-out prompts.
 
-    Edges are scored by attribution patching and by integrated gradients, between each prompt and
-    its contrast prompt. The rows go to the tables `edges` and `faithfulness`. This loads the model,
-    unless the circuit is stored already.
+    Edges are scored by attribution patching and by integrated gradients, between the source and the
+    target run. For pairs, those are each prompt and its contrast prompt. The rows go to the tables
+    `edges` and `faithfulness`. This loads the model, unless the circuit is stored already.
 
     Parameters
     ----------
@@ -118,12 +128,14 @@ def circuit(
     `replace=True`. The manual's page "Circuits" defines edges, scores and faithfulness, and lists
     the supported models.
     """
-    everything, checked = _pairs(exp, "A circuit"), CircuitOptions(**options)
+    from fcdb.studies.study import study_or_base
+
+    checked, reporter = CircuitOptions(**options), Reporter(quiet)
+    setup = study_or_base(exp.manifest.settings.kind)().patch_setup(exp, checked, reporter)
     query_ids, test_ids = (exp._view(where=condition).query_ids for condition in (where, test))
     from fcdb.patching.circuits import find_circuit
 
-    chosen = everything if query_ids is None else everything.only(query_ids)
-    return find_circuit(chosen, test_ids, checked, Reporter(quiet))
+    return find_circuit(setup, query_ids, test_ids, checked, reporter)
 
 
 @command(circuit, "circuit")
@@ -149,14 +161,3 @@ def _circuit(
     print_text(str(found))
     save_figure(found, figure, edges)
     print_text(f"\nThe graph is in {figure}, and the numbers in the tables edges and faithfulness.")
-
-
-def _pairs(exp: "ExperimentHandle", what: str) -> "Selection":
-    from fcdb.studies.forced_completion.selection import has_pairs, study_selection
-
-    if not has_pairs(exp.manifest):
-        raise NotApplicableError(
-            f"{what} needs pairs of runs, with a right and a wrong answer, but {exp.name!r} "
-            "has none."
-        )
-    return study_selection(exp.folder)

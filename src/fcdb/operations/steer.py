@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fcdb.errors import UsageError
 from fcdb.operation import Flag, command, operation
 from fcdb.parameters import Direction, Layers, TextFormat, Where
-from fcdb.patching.steering_options import Scales, SteerOptions
+from fcdb.patching.options import Scales, SteerOptions
 from fcdb.printing import basis_of, intervals, print_json, print_records, print_relation, print_text
 from fcdb.terminal import Reporter
 

@@ -23,7 +23,8 @@ _NOTHING = "Nothing could be tested on these data. The notes below say why."
 _SWEEPS_BY_SIZE = """
     SELECT n_queries, count(*) AS n_sweeps FROM (
         SELECT count(DISTINCT query_id) AS n_queries FROM patching
-        WHERE NOT self_test AND sweep NOT LIKE 'checked%' GROUP BY sweep, variant, readout
+        WHERE NOT self_test AND sweep NOT LIKE 'checked%' AND NOT contains(variant, '>')
+        GROUP BY sweep, variant, readout
     ) GROUP BY n_queries ORDER BY n_queries DESC
 """
 

@@ -11,6 +11,8 @@ from fcdb.ingest.encoded import EncodedQuery, EncodedRun, QueryEncoder, query_di
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.chat import Rendering, n_shared
 from fcdb.model.prompting import Prompter, overlaps
+from fcdb.patching.contrast import Contrast, PatchSetup
+from fcdb.patching.options import ContrastOptions
 from fcdb.queries.cells import as_text, comparable
 from fcdb.queries.messages import is_chat, read_messages, read_tools
 from fcdb.queries.schema import Query, Range, Record, RowError, Run
@@ -22,6 +24,7 @@ from fcdb.store.results import provenance_of
 from fcdb.store.tables import TABLES, Table
 from fcdb.studies.marking import ANSWER, Spans, dropped_parts, marked, naming, render
 from fcdb.studies.versions import source_version
+from fcdb.terminal import Reporter
 from fcdb.validation import validated
 
 if TYPE_CHECKING:
@@ -84,6 +87,9 @@ class Study(QueryEncoder):
     """The runs for which `fcdb show` prints no logit lens."""
     example_calls: ClassVar[Sequence[str]] = ()
     """Calls that an experiment's repr suggests, after those that suit every experiment."""
+
+    contrast: ClassVar[Contrast | None] = None
+    """The two runs that `patch` and `circuit` compare, unless a call names others."""
 
     def __init_subclass__(cls) -> None:
         names = [vars(cls)["name"]] if "name" in vars(cls) else []
@@ -161,6 +167,18 @@ class Study(QueryEncoder):
                 run.readouts[span] = covered[-1]
         return run
 
+    def patch_setup(
+        self, experiment: Any, options: ContrastOptions, reporter: Reporter
+    ) -> PatchSetup:
+        """Return the runs and metrics for a call of `patch` or `circuit`."""
+        from fcdb.patching.setup import setup_for
+        from fcdb.store.selection import Selection
+
+        return setup_for(Selection.of(experiment.folder, columns=[]), self.contrast, options)
+
+    def summarise_patches(self, experiment: Any, reporter: Reporter) -> None:
+        """Renew the study's own summaries of `patching`, after patches have been added."""
+
     def headline(self, experiment: Any) -> str:
         """Return the main figures as text."""
         return repr(experiment)
@@ -202,6 +220,14 @@ def _has_new_version(study: type[Study], table: str, _: ExperimentFolder, file: 
     record = provenance_of(file)
     stored = record and record.parameters.get("version")
     return stored is not None and stored != _version(study, table)
+
+
+def study_or_base(name: str) -> type[Study]:
+    """Return the study of this name, or `Study` if its class has not been defined."""
+    try:
+        return study_named(name)
+    except NotApplicableError:
+        return Study
 
 
 def study_named(name: str) -> type[Study]:

@@ -11,7 +11,8 @@ import xarray as xr
 from fcdb.analysis.jobs import Context, Frames
 from fcdb.analysis.recovery import direction_difference, summarise_patches
 from fcdb.analysis.statistics import Array, corrected
-from fcdb.patching.sweeps import BETWEEN_PROMPTS, commonest_length_ids, family_of, is_of_study
+from fcdb.patching.contrast import is_labelled as is_other_contrast
+from fcdb.patching.sweeps import BETWEEN_PROMPTS, WHOLE_SITES, commonest_length_ids, family_of
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.measures.labels import independent_groups, is_labelled
 from fcdb.studies.forced_completion.summaries import Source
@@ -26,6 +27,7 @@ _ABSENT = -1
 def patch_summaries_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     source = Source(context.folder, context.labels)
     sweeps = read_result(source.folder, "patching", _SWEEP, self_test=False).drop_duplicates()
+    sweeps = sweeps[~sweeps["variant"].map(is_other_contrast).astype(bool)]
     tasks = [partial(_summarise, source, sweep) for sweep in sweeps.to_dict("records")]
     yield from context.run("patch summaries", tasks)
 
@@ -40,7 +42,8 @@ def _summarise(source: Source, sweep: dict[str, Any]) -> Frames:
     rows["band"] = np.array(BANDS)[rows["layer"] * len(BANDS) // n_layers]
     subsets = {name: source.labels.values[mask] for name, mask in source.subsets().items()}
     frames = {"patch_curves": _summaries(_lined_up(source, sweep["sweep"], rows), subsets, _CELL)}
-    if is_of_study(sweep["sweep"]):
+    family, _, site = sweep["sweep"].partition("_")
+    if not site or (family == "contrast" and site in WHOLE_SITES):  # The others find circuits.
         by_band = pd.concat([rows, rows.assign(band="all")], ignore_index=True)
         frames["patch_bands"] = _summaries(by_band, subsets, ["band"])
     labelled = source.labels.values[is_labelled(source.labels)]
@@ -56,7 +59,13 @@ def _lined_up(source: Source, sweep: str, rows: pd.DataFrame) -> pd.DataFrame:
         return rows
     # The checks of estimates have only a few positions, so the estimates say which queries count.
     whole = sweep.replace("checked", "attribution")
-    places = read_result(source.folder, "patching", ["query_id", "metric", "position"], sweep=whole)
+    places = read_result(
+        source.folder,
+        "patching",
+        ["query_id", "metric", "position"],
+        sweep=whole,
+        variant=rows["variant"].iloc[0],
+    )
     return pd.concat(
         rows[(rows["metric"] == metric) & rows["query_id"].isin(commonest_length_ids(own))]
         for metric, own in places.groupby("metric")

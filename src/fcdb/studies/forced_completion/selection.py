@@ -1,13 +1,23 @@
-"""The queries that the study's analyses work on."""
+"""The queries that the study's analyses work on, and the runs that it patches between."""
 
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
+from fcdb.errors import NotApplicableError, UsageError
+from fcdb.patching.contrast import Contrast, PatchSetup
+from fcdb.patching.options import ContrastOptions
+from fcdb.patching.setup import lengths_by_run, setup_for
+from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, MODEL_SITES
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import Manifest, not_stored
 from fcdb.store.selection import Selection, coordinate_columns
 from fcdb.studies.forced_completion.tables import QUERY_COLUMNS
+from fcdb.terminal import Reporter
+
+PROMPTS = Contrast("query", "contrast", "answer", "logit_diff", label="")
+FORCED_ANSWERS = Contrast("correct", "incorrect", "answer", "logit_diff", label="")
 
 
 def study_selection(folder: ExperimentFolder) -> Selection:
@@ -41,3 +51,63 @@ def require_every_state(folder: ExperimentFolder) -> None:
             "has less",
             "--sites resid --tokens all, and no --layers",
         )
+
+
+def own_setup(folder: ExperimentFolder) -> PatchSetup:
+    """Return the study's two contrasts: between the forced answers, and between the prompts."""
+    sweeps = ["residual", "attn", "mlp", "contrast"]
+    return PatchSetup(
+        study_selection(folder),
+        by_position=PROMPTS,
+        at_readout=FORCED_ANSWERS,
+        # Tracing the long prompts of this set takes hours on a CPU.
+        default_sweeps=sweeps[:-1]
+        if folder.manifest.query_set == "builtin:constraints"
+        else sweeps,
+        residual_readout="end",
+    )
+
+
+def patch_setup(experiment: Any, options: ContrastOptions, reporter: Reporter) -> PatchSetup:
+    """Return the study's own contrasts, unless the options name other runs or tokens."""
+    if not has_pairs(experiment.manifest):
+        raise NotApplicableError(
+            "Patching needs pairs of runs, with a right and a wrong answer, but "
+            f"{experiment.name!r} has none."
+        )
+    setup = own_setup(experiment.folder)
+    sweep = getattr(options, "sweep", "contrast")  # A circuit is between the prompts too.
+    usual = PROMPTS if sweep in (*BETWEEN_PROMPTS, *ABLATIONS) else FORCED_ANSWERS
+    asked = (options.source or usual.source, options.target or usual.target)
+    if sweep is None and asked == PROMPTS.runs and options.tokens is None:
+        return replace(setup, default_sweeps=["contrast"])
+    if asked != usual.runs or options.tokens is not None:
+        return setup_for(setup.selection, usual, options)
+
+    if options.readout not in (None, "answer", "end"):
+        raise UsageError(f"There is no readout {options.readout!r}. Choose answer or end.")
+    if options.readout == "end" and usual == PROMPTS:
+        raise UsageError(
+            f"The {sweep} sweep reads at the prompt's last token. Leave out `--readout`."
+        )
+    lengths = lengths_by_run(setup.selection.runs, "answer")
+    if sweep in BETWEEN_PROMPTS and PROMPTS.target not in lengths:
+        raise UsageError("These queries have no contrast_prompt. Ingest a set that has one.")
+    if sweep is None and "contrast" not in setup.default_sweeps:
+        reporter.say(
+            "Tracing these long prompts takes hours on a CPU. To do it, use `--sweep contrast`."
+        )
+    if sweep in MODEL_SITES and (lengths[PROMPTS.source] == lengths.get(PROMPTS.target)).any():
+        reporter.say(
+            "This sweep patches between the forced answers. To patch each prompt into its "
+            f"contrast_prompt instead, use `--sweep contrast --site {sweep}`."
+        )
+
+    def probes() -> Any:
+        from fcdb.analysis.probes.held_out import HeldOutProbes
+
+        return HeldOutProbes.read(experiment.folder)
+
+    if sweep == "direction":
+        experiment.analyze("probes", quiet=reporter.quiet)
+    return replace(setup, probes=probes)

@@ -7,10 +7,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from fcdb.ingest.encoded import EncodedQuery, Vocabulary
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.prompting import Prompter
+from fcdb.patching.contrast import UNLABELLED, PatchSetup
+from fcdb.patching.options import ContrastOptions
+from fcdb.store.folder import ExperimentFolder
+from fcdb.store.results import read_provenance, result_tables
 from fcdb.studies.forced_completion.control_token import ControlSampler
 from fcdb.studies.forced_completion.encoding import encode_query
 from fcdb.studies.forced_completion.tables import ARRAY_NAMES, QUERY_COLUMNS, READOUTS
 from fcdb.studies.study import Study
+from fcdb.terminal import Reporter
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -47,6 +52,23 @@ class ForcedCompletion(Study):
     def _labels(self, options: IngestOptions) -> list[str]:
         return ["label"]
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        UNLABELLED[cls.name] = _own_setup
+
+    def patch_setup(
+        self, experiment: Any, options: ContrastOptions, reporter: Reporter
+    ) -> PatchSetup:
+        from fcdb.studies.forced_completion.selection import patch_setup
+
+        return patch_setup(experiment, options, reporter)
+
+    def summarise_patches(self, experiment: Any, reporter: Reporter) -> None:
+        if "patching" in result_tables(experiment.folder):
+            experiment.analyze("patch_curves", quiet=reporter.quiet)
+        if read_provenance(experiment.folder, "findings"):
+            experiment.analyze("findings", quiet=reporter.quiet)
+
     def headline(self, experiment: Any) -> str:
         from fcdb.store.catalog import session
         from fcdb.studies.forced_completion.headline import headline
@@ -62,6 +84,12 @@ class ForcedCompletion(Study):
         from fcdb.studies.forced_completion.jobs import JOBS
 
         return JOBS
+
+
+def _own_setup(folder: ExperimentFolder) -> PatchSetup:
+    from fcdb.studies.forced_completion.selection import own_setup
+
+    return own_setup(folder)
 
 
 def record_first_tokens(query: EncodedQuery, runs: Mapping[str, str], texts: list[str]) -> None:

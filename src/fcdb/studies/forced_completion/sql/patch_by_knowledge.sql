@@ -15,6 +15,7 @@ FROM (SELECT *, replace(sweep, 'checked_', 'attribution_') AS whole_sweep FROM p
 JOIN knowledge USING (experiment, query_id)
 JOIN prompts USING (experiment, query_id)
 LEFT JOIN lengths USING (experiment, whole_sweep)
-WHERE metric = 'logit_diff' AND NOT self_test AND coalesce(n_tokens = n_traced, true)
+WHERE metric = 'logit_diff' AND NOT self_test AND NOT contains(variant, '>')
+  AND coalesce(n_tokens = n_traced, true)
 GROUP BY ALL
 ORDER BY ALL

@@ -1,13 +1,37 @@
 """Returning to the model that an experiment was captured from."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 
 from fcdb.errors import ModelError, SettingsMismatchError
+from fcdb.model.gradients import outside_inference_mode
+from fcdb.model.identity import open_same_model, require_same_source
 from fcdb.model.loaded_model import LoadedModel
+from fcdb.model.options import device_for
 from fcdb.model.source import ModelSource, SavedModel
+from fcdb.model.torch_backend import TorchBackend
 from fcdb.patching.options import ModelOptions
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.model_record import model_location
+
+
+@contextmanager
+def reopened(
+    folder: ExperimentFolder, options: ModelOptions, source: ModelSource | None = None
+) -> Iterator[TorchBackend]:
+    """Load an experiment's model, or take the one in the options, and check that it is the same."""
+    source = source or recorded_source(folder, options)
+    device = device_for(options.device, options.device_map)
+    with outside_inference_mode(), open_same_model(folder, source, device) as anatomy:
+        yield TorchBackend(anatomy, folder.manifest.settings.dtype)
+
+
+def require_same_model(folder: ExperimentFolder, options: ModelOptions) -> None:
+    """Refuse another model in the options, although the stored rows leave nothing to run."""
+    device = device_for(options.device, options.device_map)
+    if options.model is not None:
+        require_same_source(folder, recorded_source(folder, options), device)
 
 
 def recorded_source(folder: ExperimentFolder, options: ModelOptions) -> ModelSource:
@@ -25,7 +49,7 @@ def recorded_source(folder: ExperimentFolder, options: ModelOptions) -> ModelSou
         try:
             source = SavedModel(str(model or model_location(folder)), commit, trust_remote_code)
         except ModelError as error:
-            raise ModelError(f"{error}\nIf the model has moved, give it with --model.") from error
+            raise ModelError(f"{error}\nIf the model has moved, give it with `--model`.") from error
     else:
         source = LoadedModel(model, tokenizer)
     source.recognise(recorded)
@@ -33,6 +57,7 @@ def recorded_source(folder: ExperimentFolder, options: ModelOptions) -> ModelSou
     if source.revision_kind == kind and source.revision != recorded:
         raise SettingsMismatchError(
             f"The experiment was captured from revision {recorded}, but {source.name} is now "
-            f"{source.revision}. Give the first with --model, or ingest this under a new --name."
+            f"{source.revision}. Give the first with `--model`, or ingest this under a new "
+            "`--name`."
         )
     return source

@@ -1,0 +1,106 @@
+"""The interface through which patching, circuits and steering run a model.
+
+`Backend` is all that exact patches need. Gradients and generation are further protocols, which a
+backend may lack. `torch_backend.py` implements all three for transformers models.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fcdb.model.hardware import TokenBudget
+from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteLayer, StoredStates
+from fcdb.store.layout import Indices
+from fcdb.store.lens import Values
+from fcdb.store.manifest import Shape
+from fcdb.terminal import Reporter
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """A model's sizes, and the sites that it has."""
+
+    model_type: str
+    shape: Shape
+    device: torch.device
+    widths: Mapping[str, Mapping[int, int]]
+    """The number of values for each token, by site and then by each layer that has it."""
+
+    def head_size(self, block: int) -> int:
+        return self.widths["head_out"][block] // self.shape.n_heads
+
+    def n_heads_at(self, site: str, block: int) -> int:
+        """Return how many heads a site has. Several heads may share each key and value."""
+        return self.widths[site][block] // self.head_size(block)
+
+    def head_units(self, block: int, head: int) -> slice:
+        """Return where one head's values are, in `head_out`, `query`, `key` or `value`."""
+        return slice(head * self.head_size(block), (head + 1) * self.head_size(block))
+
+
+class Backend(Protocol):
+    """A loaded model that runs inputs with edits, and reads values at its sites."""
+
+    budget: TokenBudget
+    """The number of tokens that it takes at a time. It is set by `prepare`."""
+    starts_from_stored: bool
+    """Whether an edited input can start from its stored, unedited states."""
+    skips_unchanged_tokens: bool
+    """Whether it then computes only the tokens from the first edit on."""
+
+    def describe(self) -> ModelDescription: ...
+
+    def prepare(self, longest: Indices, reporter: Reporter, *, from_stored: bool = False) -> None:
+        """Choose the fastest correct way to run inputs, by trying the longest. Call it first."""
+
+    def run(
+        self,
+        inputs: Sequence[ModelInput],
+        reads: Sequence[Read],
+        stored: StoredStates | None = None,
+        callbacks: Callbacks | None = None,
+    ) -> list[Tensor]:
+        """Return each read's values in float32, on the model's device."""
+
+    def rounding_error(self, token_ids: Indices) -> float:
+        """Return the relative error that rounding alone causes in a text's last state."""
+
+
+class Gradients(NamedTuple):
+    """Some sites' values in one pass, and a metric's gradients with respect to them."""
+
+    last_states: Tensor
+    """(input, unit), on the host."""
+    values: dict[SiteLayer, Tensor]
+    """(token, unit), input after input."""
+    gradients: dict[SiteLayer, Tensor]
+
+
+class GradientBackend(Backend, Protocol):
+    """A backend that also gives gradients, for attribution patching and circuits."""
+
+    def differentiate(
+        self,
+        inputs: Sequence[ModelInput],
+        firsts: Sequence[int],
+        places: Sequence[SiteLayer],
+        slope: Callable[[Values], Values],
+        stored: StoredStates | None,
+    ) -> Gradients:
+        """Return the values at `places`, and a metric's gradients there, from one backward pass.
+
+        They cover each input's tokens from its `firsts` on. `slope` takes the inputs' last states,
+        and gives the metric's gradient with respect to each.
+        """
+
+
+class GeneratingBackend(Backend, Protocol):
+    """A backend that also continues its inputs, for steering."""
+
+    def generate(
+        self, inputs: Sequence[ModelInput], tokenizer: Any, max_new_tokens: int
+    ) -> list[tuple[list[int], str]]:
+        """Return the greedy continuation of each input under its edits, as tokens and as text."""

@@ -1,0 +1,70 @@
+"""The backend for a transformers model in this process."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.backend import Gradients, ModelDescription
+from fcdb.model.check import start_runner, state_is_sufficient
+from fcdb.model.generation import edited_responses
+from fcdb.model.gradients import differentiate
+from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteLayer, StoredStates
+from fcdb.model.precision import measure_rounding
+from fcdb.model.runner import plain_states
+from fcdb.model.tree_runner import TreeRunner
+from fcdb.model.wiring import Wiring
+from fcdb.store.layout import Indices
+from fcdb.store.lens import Values
+from fcdb.terminal import Reporter
+
+
+class TorchBackend:
+    """Runs a model with the fastest runner that agrees with its plain passes."""
+
+    def __init__(self, anatomy: Anatomy, dtype: str) -> None:
+        self._anatomy, self._dtype = anatomy, dtype
+
+    def describe(self) -> ModelDescription:
+        return self._anatomy.description
+
+    def prepare(self, longest: Indices, reporter: Reporter, *, from_stored: bool = False) -> None:
+        anatomy, dtype = self._anatomy, self._dtype
+        self.starts_from_stored = can_start = from_stored and state_is_sufficient(anatomy, dtype)
+        self._runner = start_runner(anatomy, longest, dtype, reporter, from_stored=can_start)
+        self.budget = self._runner.budget
+        self.skips_unchanged_tokens = can_start and isinstance(self._runner, TreeRunner)
+
+    def run(
+        self,
+        inputs: Sequence[ModelInput],
+        reads: Sequence[Read],
+        stored: StoredStates | None = None,
+        callbacks: Callbacks | None = None,
+    ) -> list[Tensor]:
+        return self._runner.run(inputs, reads, stored, callbacks)
+
+    def rounding_error(self, token_ids: Indices) -> float:
+        compute = partial(plain_states, self._anatomy, token_ids)
+        return float(measure_rounding(self._anatomy.model, compute)[-1])
+
+    def differentiate(
+        self,
+        inputs: Sequence[ModelInput],
+        firsts: Sequence[int],
+        places: Sequence[SiteLayer],
+        slope: Callable[[Values], Values],
+        stored: StoredStates | None,
+    ) -> Gradients:
+        return differentiate(self._runner, inputs, firsts, places, slope, stored)
+
+    def generate(
+        self, inputs: Sequence[ModelInput], tokenizer: Any, max_new_tokens: int
+    ) -> list[tuple[list[int], str]]:
+        return edited_responses(self._runner, tokenizer, inputs, max_new_tokens)
+
+    def wiring(self) -> Wiring:
+        """Return the edges between the model's heads and MLPs, for circuits."""
+        return Wiring(self._anatomy)

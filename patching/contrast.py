@@ -1,0 +1,86 @@
+"""A contrast: the two runs that patching moves activations between, and how it is measured.
+
+A study supplies its own, and a call can name any other two runs.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fcdb.validation import validated
+
+MetricName = Literal["logit", "logit_diff", "logprob", "kl"]
+# As a readout: the last token before a run's answer.
+STEM = "stem"
+
+
+@validated
+@dataclass(frozen=True)
+class Contrast:
+    """Two runs of each query, between which activations are patched.
+
+    Set it as a study's `contrast`, and `patch` and `circuit` use it by default.
+
+    Parameters
+    ----------
+    source
+        The run whose activations are copied, such as a clean prompt.
+    target
+        The run that receives them, such as a corrupted prompt.
+    readout
+        The token at which the logits are read: last, stem for the last token before the answer, or
+        one of the study's readouts. The default is stem if both runs have answers after different
+        texts, and otherwise last.
+    metric
+        What is measured there: logit_diff, logit, logprob or kl. The first three compare the first
+        tokens of the source's and the target's answers. The default is logit_diff if those differ,
+        logit if they are the same, and kl if there are none.
+    """
+
+    source: str
+    target: str
+    readout: str | None = None
+    metric: MetricName | None = None
+    label: str | None = field(default=None, kw_only=True, repr=False)
+    """The part of `variant` that marks its rows of `patching`. The default is SOURCE>TARGET."""
+
+    @property
+    def runs(self) -> tuple[str, str]:
+        return self.source, self.target
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The metrics that an exact patch stores. A logit comes at no cost with its difference."""
+        return ("logit", "logit_diff") if self.metric == "logit_diff" else (str(self.metric),)
+
+    def variant(self, of_sweep: str) -> str:
+        """Return the `variant` of a sweep's rows, given the sweep's own part of it."""
+        label = f"{self.source}>{self.target}" if self.label is None else self.label
+        return " ".join(filter(None, [of_sweep, label]))
+
+
+def is_labelled(variant: str) -> bool:
+    """Return whether rows of `patching` name their contrast, as all but a built-in study's do."""
+    return ">" in variant
+
+
+@dataclass(frozen=True, eq=False)
+class PatchSetup:
+    """All that patching needs from a study. Its contrasts have their readouts and metrics set."""
+
+    selection: Any
+    """The stored queries. Their `TOKEN_COLUMNS` are the two tokens that metrics compare, or -1."""
+    by_position: Contrast
+    """For the sweeps over every position, and for ablations, which use its source."""
+    at_readout: Contrast
+    """For the sweeps that patch only the token that is read."""
+    default_sweeps: Sequence[str] = ("contrast",)
+    residual_readout: str | None = None
+    """A later readout for the residual sweep, which is trivial at the first differing token."""
+    probes: Callable[[], Any] = lambda: None
+    """Returns the study's held-out probes for the direction sweep, or None."""
+
+
+# By kind of experiment: the setups of the studies whose contrasts have no label. Their stored rows
+# do not all name their runs.
+UNLABELLED: dict[str, Callable[[Any], PatchSetup]] = {}

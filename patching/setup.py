@@ -1,0 +1,107 @@
+"""Completing a contrast from what an experiment stores."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fcdb.analysis.lens import NAME_TOKENS, TOKEN_COLUMNS, named_tokens
+from fcdb.errors import NotApplicableError, UsageError
+from fcdb.patching.contrast import STEM, Contrast, PatchSetup
+from fcdb.patching.options import ContrastOptions
+from fcdb.store.layout import LAST
+from fcdb.store.selection import Selection
+from fcdb.store.token_scan import require_runs
+
+
+def setup_for(
+    selection: Selection, default: Contrast | None, options: ContrastOptions
+) -> PatchSetup:
+    """Return the setup for the runs that the options name, or else for the `default` contrast."""
+    manifest, contrast = selection.folder.manifest, _asked_for(selection, default, options)
+    tokens = named_tokens(selection.folder, options.tokens)
+    require_runs(contrast.runs, selection.run_names)
+    if contrast.source == contrast.target:
+        raise UsageError("`--source` and `--target` must be different runs.")
+    runs = selection.with_runs(*contrast.runs).tokens(["token_ids", "segments"])
+    runs = runs[runs.groupby("query_id")["run"].transform("size") == 2]
+    if runs.empty:
+        raise NotApplicableError(f"No stored query has both runs {' and '.join(contrast.runs)}.")
+    is_answered = np.array(["answer" in segments for segments in runs["segments"]])
+    stems = [ids[:n].tobytes() for ids, n in zip(runs["token_ids"], runs["n_stem"], strict=True)]
+    stems_differ = pd.Series(stems).groupby(runs["query_id"].to_numpy()).nunique().max() > 1
+    readout = contrast.readout or (STEM if is_answered.all() and stems_differ else LAST)
+    if readout not in (known := [LAST, STEM, *manifest.readouts]):
+        raise UsageError(f"There is no readout {readout!r}. Choose from {', '.join(known)}.")
+    is_read = (read_lengths(runs, readout) > 0) & (is_answered | (readout != STEM))
+    if not is_read.all():
+        query_id, run = runs.loc[~is_read, ["query_id", "run"]].iloc[0]
+        raise UsageError(
+            f"Run {run!r} of query {query_id!r} has no {readout}. Choose another `--readout`."
+        )
+
+    selection = selection.only(runs["query_id"])
+    answers = selection.queries.reindex(columns=TOKEN_COLUMNS)
+    if tokens:
+        answers[TOKEN_COLUMNS] = tokens
+    elif answers.isna().all(axis=None) and is_answered.all():
+        firsts = [ids[n] for ids, n in zip(runs["token_ids"], runs["n_stem"], strict=True)]
+        by_run = runs.assign(first=firsts).pivot(index="query_id", columns="run", values="first")
+        answers = by_run.loc[answers.index, list(contrast.runs)].set_axis(TOKEN_COLUMNS, axis=1)
+    answers = answers.fillna(-1).astype(int)
+    selection = replace(selection, queries=selection.queries.assign(**answers))
+
+    qualifiers = [contrast.variant(""), ":".join(map(str, tokens or ()))]
+    metric = contrast.metric or default_metric(selection)
+    contrast = replace(contrast, readout=readout, metric=metric, label=" ".join(qualifiers).strip())
+    require_metric(selection, metric)
+    return PatchSetup(selection, contrast, contrast)
+
+
+def _asked_for(
+    selection: Selection, default: Contrast | None, options: ContrastOptions
+) -> Contrast:
+    if len(selection.run_names) < 2:
+        raise NotApplicableError(
+            f"Patching needs two runs of each query, but {selection.folder.name!r} has "
+            f"{len(selection.run_names)}. Ingest pairs, or a study that has two runs."
+        )
+    source = options.source or (default and default.source)
+    target = options.target or (default and default.target)
+    if not (source and target):
+        raise UsageError(
+            "Say which runs to patch between, with `--source` and `--target`. Choose from "
+            f"{', '.join(selection.run_names)}."
+        )
+    readout = options.readout or (default.readout if default else None)
+    return Contrast(source, target, readout, default.metric if default else None)
+
+
+def default_metric(selection: Selection) -> Any:
+    first, second = selection.queries[TOKEN_COLUMNS].to_numpy().T
+    if (first < 0).any():
+        return "kl"
+    return "logit_diff" if (first != second).all() else "logit"
+
+
+def require_metric(selection: Selection, metric: str | None) -> None:
+    """Refuse a metric that needs tokens which these queries do not have."""
+    usable = {"kl": ["kl"], "logit": ["kl", "logit", "logprob"]}.get(default_metric(selection))
+    if metric and usable and metric not in usable:
+        raise UsageError(
+            f"These runs have no answers that give a {metric}. {NAME_TOKENS}, or use `--metric kl`."
+        )
+
+
+def read_lengths(runs: pd.DataFrame, readout: str) -> pd.Series:
+    """Return each run's number of tokens up to and including a readout, or 0 if it lacks that."""
+    if f"{readout}_position" in runs:
+        return runs[f"{readout}_position"].fillna(-1).astype(int) + 1
+    return runs["n_stem" if readout == STEM else "n_tokens"]
+
+
+def lengths_by_run(runs: pd.DataFrame, readout: str) -> pd.DataFrame:
+    """Return `read_lengths` with a row for each query and a column for each run."""
+    lengths = runs[["query_id", "run"]].assign(length=read_lengths(runs, readout))
+    return lengths.pivot(index="query_id", columns="run", values="length")
