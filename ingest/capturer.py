@@ -41,14 +41,16 @@ from fcdb.terminal import Reporter
 # A pass works on about this many vectors of the residual stream's width for each token.
 WORKING_VECTORS = 20
 
-# It waits until the values are on the host, and raises if one is not finite.
+# Waits until the values are on the host and returns them. Raises if any is not finite.
 PendingArrays = Callable[[], dict[Capture, Chunk]]
 
-# Entry by entry: a run, a position in it, and the row whose mean it is part of, if any is a mean.
+# For each token to read: its run, its position, and its result row if any row is a mean.
 Entries = tuple[Indices, Indices, Indices | None]
 
 
 class Capturer:
+    """Checks a model, chooses its runner and computes the activations of partitions."""
+
     def __init__(
         self,
         anatomy: Anatomy,
@@ -63,11 +65,11 @@ class Capturer:
 
     @property
     def record(self) -> dict[str, Any]:
-        """What a commit says of how it was computed."""
+        """The runner and device, as recorded in each commit."""
         return {"method": self.runner.name, "device": self.runner.anatomy.device.type}
 
     def compute(self, folder: ExperimentFolder, partition: Partition) -> PendingArrays:
-        """Queue a partition's passes and its download. This does not wait for a GPU."""
+        """Start computing a partition, and return a function that waits for its arrays."""
         manifest = folder.manifest
         lists = ["token_ids", *(["segments"] if MEAN in manifest.row_readouts else [])]
         runs = folder.runs([partition.number], [*offset_columns(manifest), *lists])
@@ -94,7 +96,7 @@ class Capturer:
         return arrive
 
     def _move_results_to_host(self, captures: Sequence[Capture], partition: Partition) -> bool:
-        """Collect results on the host from now on, if that frees more than a smaller pass would."""
+        """Collect later results on the host, and return True, if that saves enough memory."""
         n_tokens = min(self.runner.budget.n_tokens - 1, partition.size.token)
         of_pass = n_tokens * WORKING_VECTORS * self.runner.anatomy.shape.n_units * VALUE_BYTES
         if self._results_on_host or held_bytes(captures, partition.size) < of_pass:
@@ -105,7 +107,10 @@ class Capturer:
 
 
 def _sums(read: Read, computed: Tensor, stored: Tensor) -> Tensor:
-    """Return (as computed or as stored, layer, entry). A sum is finite only if its terms are."""
+    """Sum the values before and after the cast for storage, as (2, layer, entry).
+
+    A sum is finite only if all its terms are, so this is a cheap test for NaN and overflow.
+    """
     dim = 1 if read.site == ATTENTION else 2
     first = computed.sum(dim)
     return torch.stack([first, first if stored is computed else stored.sum(dim, dtype=first.dtype)])
@@ -124,13 +129,15 @@ def _require_finite(read: Read, sums: Floats, query_ids: Any) -> None:
         raise non_finite_state(read.layers[layer], whose)
     raise NonFiniteError(
         f"Layer {read.layers[layer]} has a value of {read.site}{whose} that overflows float16, "
-        "whose largest is 65,504. Leave out --store-dtype, and use a new --name or remove this "
+        "whose largest is 65,504. Leave out `--store-dtype`, and use a new `--name` or remove this "
         "experiment."
     )
 
 
 @dataclass(frozen=True)
 class PartitionReads:
+    """The runner's inputs and reads that produce a partition's arrays in storage order."""
+
     manifest: Manifest
     partition: Partition
     runs: pa.Table
@@ -152,7 +159,7 @@ class PartitionReads:
 
     @cached_property
     def _own_tokens(self) -> Entries:
-        """Each token that the partition stores, in the first run that has it."""
+        """The run and position of each token that the partition stores, without repeats."""
         starts, lengths = self._flat("path_starts"), self._flat("path_lengths")
         owners = pc.list_parent_indices(self.runs["path_starts"].combine_chunks()).to_numpy()
         n_tokens = self._column("n_tokens")
@@ -178,7 +185,7 @@ class PartitionReads:
         return inputs, positions, None
 
     def _at(self, readouts: list[str], suffix: str) -> tuple[Indices, Indices, Indices]:
-        """Return these readouts' runs, positions and places, once for each place and in order."""
+        """Return the readouts' runs, positions and distinct offsets, sorted by offset."""
         last, none = self._column("n_tokens") - 1, np.empty(0, np.int64)
         at = (last if name == LAST else self._column(f"{name}_position") for name in readouts)
         positions = np.concatenate([none, *at])

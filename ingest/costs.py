@@ -17,17 +17,17 @@ MIN_PARTITION_BYTES, MAX_GPU_PARTITION_BYTES = 2**26, 2**30
 
 
 class Memory(NamedTuple):
-    """The bytes that an ingest holds at its peak, besides Python's and torch's own."""
+    """An ingest's peak memory in bytes, not counting Python and torch themselves."""
 
     weights: int
     of_pass: int
     results: int
-    """What waits on the host to be written."""
+    """The results that wait in host memory to be written."""
     is_on_cpu: bool
 
     @property
     def on_host(self) -> int:
-        return self.results + (self.weights + self.of_pass) * self.is_on_cpu
+        return self.results + (self.weights + self.of_pass if self.is_on_cpu else 0)
 
     def __str__(self) -> str:
         total = human_size(self.weights + self.of_pass + self.results)
@@ -38,7 +38,7 @@ class Memory(NamedTuple):
 
 
 def default_partition_tokens(captures: Sequence[Capture], *, on_cpu: bool) -> int:
-    """Return enough bytes to keep the files few, and on a GPU enough tokens to fill a pass."""
+    """Return the tokens per partition: enough for few files, and to fill a pass on a GPU."""
     per_token = max(held_bytes(captures, Extent(1, PAIRS_PER_TOKEN // 2, 0)), 1)
     tokens = 1 << (MIN_PARTITION_BYTES // per_token).bit_length()
     if not on_cpu:
@@ -48,12 +48,15 @@ def default_partition_tokens(captures: Sequence[Capture], *, on_cpu: bool) -> in
 
 
 def held_bytes(captures: Sequence[Capture], size: Extent) -> int:
-    """Return the size of these values in memory."""
+    """Return the bytes that the captured arrays take in memory for this many tokens and rows."""
     return sum(capture.n_values(size.along(capture)) for capture in captures) * VALUE_BYTES
 
 
 def stored_bytes(captures: Sequence[Capture], size: Extent, options: IngestOptions) -> int:
-    """Return an upper estimate. Widened half-precision states compress to under 3 bytes a value."""
+    """Return an upper estimate of the bytes that the captured arrays take on disk.
+
+    States computed in half precision and stored as float32 compress to under 3 bytes a value.
+    """
     if options.store_dtype == "float16":
         return held_bytes(captures, size) // 2
     states = held_bytes(captures, size._replace(pair=0))
@@ -62,7 +65,7 @@ def stored_bytes(captures: Sequence[Capture], size: Extent, options: IngestOptio
 
 
 def pass_bytes(source: ModelSource, captures: Sequence[Capture], n_tokens: int) -> int:
-    """Return about what a pass needs beside the weights, if the longest run has `n_tokens`."""
+    """Estimate a pass's working memory in bytes, if the longest run has `n_tokens`."""
     shape, n_blocks = source.expected_shape, blocks_needed(captures)
     kv_heads = source.block_size("num_key_value_heads") or shape.n_heads
     # The keys and values of a run, and of the one before it.
@@ -77,14 +80,17 @@ def pass_bytes(source: ModelSource, captures: Sequence[Capture], n_tokens: int) 
 
 
 def lens_bytes(source: ModelSource) -> int:
+    """Return the size of the model's stored logit lens."""
     shape = source.expected_shape
     return shape.n_vocab * shape.n_units * VALUE_BYTES
 
 
 def projection_bytes(source: ModelSource, captures: Sequence[Capture]) -> int:
+    """Return the size of the attention output projections stored with `head_out`."""
     widths = (len(c.layers) * c.width for c in captures if c.site == "head_out")
     return max(widths, default=0) * source.expected_shape.n_units * VALUE_BYTES
 
 
 def blocks_needed(captures: Sequence[Capture]) -> int:
+    """Return the number of blocks that must run to compute all the captures."""
     return max(sites.blocks_needed(c.site, c.layers) for c in captures)

@@ -1,4 +1,4 @@
-"""Queries as tokens, and what an ingest needs of a study in order to get them."""
+"""Tokenised queries, and the interface through which a study produces them."""
 
 import hashlib
 import json
@@ -20,25 +20,27 @@ CUT_TEXT_STATUS = "max_tokens would leave only the template"
 
 @dataclass(slots=True)
 class EncodedRun:
+    """The tokens of one run, with their segments, spans and readout positions."""
+
     token_ids: list[int]
     segments: list[str]
     """For each token, the part of the text that it is in, such as `template` or `answer`."""
     spans: list[str | None]
     n_stem: int
-    """Its first so many tokens may be shared with other runs. The rest are its own."""
+    """The number of leading tokens that may be shared with other runs."""
     readouts: dict[str, int] = field(default_factory=dict)
     """The positions of the study's readouts."""
     is_provisional: bool = False
-    """Whether its own tokens are chosen only once the model is loaded."""
+    """Whether the tokens after the stem are placeholders until the model is loaded."""
 
     def cut(self, length: int) -> "EncodedRun":
-        """Return its first tokens."""
+        """Return the run truncated to `length` tokens."""
         lists = (self.token_ids[:length], self.segments[:length], self.spans[:length])
         return EncodedRun(*lists, min(self.n_stem, length), self.readouts, self.is_provisional)
 
 
 class Remark(NamedTuple):
-    """A line for the plan. The number of queries with this `label` goes between the two texts."""
+    """A line of the printed plan: `before`, the number of queries with `label`, then `after`."""
 
     label: str
     before: str
@@ -47,18 +49,20 @@ class Remark(NamedTuple):
 
 @dataclass(slots=True)
 class EncodedQuery:
+    """A tokenised query, with its values for the `queries` table."""
+
     id: str
     runs: dict[str, EncodedRun]
-    """Empty, unless the status is `ok`."""
+    """The runs by name. It is empty unless the status is `ok`."""
     digest: str
-    """It changes if the query or its tokens do."""
+    """A hash of the query and its tokens, used to detect changes when resuming."""
     cells: dict[str, Any]
-    """The study's columns that say what the query is."""
+    """The values of the study's columns that define the query."""
     columns: dict[str, Any]
     """The user's own columns."""
     status: str = OK
     derived: dict[str, Any] = field(default_factory=dict)
-    """The study's other columns."""
+    """The values of the study's other columns, which are not compared when resuming."""
     remarks: tuple[Remark, ...] = ()
     has_whole_digest: bool = True
     n_truncated: int = 0
@@ -68,7 +72,7 @@ class EncodedQuery:
         return max((run.token_ids for run in self.runs.values()), key=len, default=[])
 
     def truncated(self, max_tokens: int | None) -> "EncodedQuery":
-        """Return the query with no longer run. It is skipped if that would lose a readout."""
+        """Return the query cut to `max_tokens`, or marked as skipped if a readout would be lost."""
         if max_tokens is None or (excess := len(self.longest_run) - max_tokens) <= 0:
             return self
         if any(at >= max_tokens for run in self.runs.values() for at in run.readouts.values()):
@@ -81,47 +85,50 @@ class EncodedQuery:
 
 
 def query_digest(described: object) -> str:
-    """Return the `query_hash` of what a study says of a query. Stored hashes depend on this."""
+    """Return the `query_hash` of a study's description of a query. Its format must not change."""
     text = json.dumps(described, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class Vocabulary(NamedTuple):
+    """A model's token texts and special ids, and a function that returns its embeddings."""
+
     texts: list[str]
     special_ids: frozenset[int]
     embeddings: Callable[[], Floats]
 
 
 class QueryEncoder(ABC):
-    """The side of a study that an ingest sees."""
+    """The interface of a study that an ingest uses to turn rows into tokens."""
 
     name: ClassVar[str]
-    """Experiments record it as their `kind`."""
+    """The study's name, which experiments record as their `kind`."""
     readouts: ClassVar[Sequence[str]] = ()
-    """Named positions in its runs, besides `last` and `mean`."""
+    """The named positions in the study's runs, besides `last` and `mean`."""
     attention: ClassVar[Attention] = "none"
-    """How much attention is stored unless the user says."""
+    """The default of the `attention` option."""
     columns: ClassVar[pa.Schema] = schema("")
-    """What it adds to the `queries` table."""
+    """The columns that the study adds to the `queries` table."""
     advice: ClassVar[str] = "Correct the queries."
-    """What to do if no query can be run."""
+    """The remedy to suggest if no query can be run."""
 
     @abstractmethod
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery: ...
 
     def expected_text(self, row: Any, prompter: Prompter) -> str:
-        """Return what `encode` will tokenise, if that is cheap to say, for batching."""
+        """Return the text that `encode` will tokenise, so it can be batched, or "" if unknown."""
         return ""
 
     def with_defaults(self, options: IngestOptions) -> IngestOptions:
+        """Return the options adjusted for this study."""
         return replace(options, control=False)
 
     def coordinates(self, options: IngestOptions) -> tuple[list[str], list[str]]:
-        """Return which of its columns always label arrays, and which never do."""
+        """Return the study's columns that are always array coordinates, and those only in SQL."""
         return [], self.columns.names
 
     def completer(
         self, vocabulary: Vocabulary, options: IngestOptions
     ) -> Callable[[EncodedQuery], None]:
-        """Return a function that fills in what had to wait for the model."""
+        """Return a function that fills in a query's provisional tokens once the model is loaded."""
         return lambda _: None

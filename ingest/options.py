@@ -96,16 +96,17 @@ class IngestOptions(PromptOptions):
 
     @property
     def capturing_device(self) -> str | None:
+        """The device that computes the activations, on this machine or on a worker."""
         return device_for(self.device, self.device_map)
 
     @property
     def own_device(self) -> str | None:
-        """A cluster's coordinator needs the model only briefly, and may have no GPU."""
+        """The device for this process. A cluster's coordinator, which may lack a GPU, uses CPU."""
         return self.capturing_device if self.scheduler is None else "cpu"
 
 
 def options_for(keywords: Mapping[str, Any], template: str | None) -> IngestOptions:
-    """Return a call's options. `template` is the one that suits its queries, if any does."""
+    """Build IngestOptions from a call's keywords. `template` is the query set's default."""
     from fcdb.queries.files import read_prefix
 
     given = dict(keywords)
@@ -120,7 +121,7 @@ def options_for(keywords: Mapping[str, Any], template: str | None) -> IngestOpti
 
 
 def listed(option: str, names: str | Sequence[str]) -> list[str]:
-    """Return the distinct names in a list, or in a text with commas."""
+    """Return the distinct names in an option's value, a list or a comma-separated string."""
     parts = names.split(",") if isinstance(names, str) else names
     if not isinstance(parts, Iterable) or not (found := [str(part).strip() for part in parts]):
         raise UsageError(f"{flag(option)} needs at least one name, not {names!r}.")

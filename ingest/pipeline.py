@@ -46,6 +46,7 @@ from fcdb.terminal import Reporter
 
 
 def find_model(model: Any, tokenizer: Any, options: IngestOptions) -> ModelSource:
+    """Return the source for a model's name, its folder or a loaded model."""
     if isinstance(model, str | PathLike):
         return SavedModel(str(model), options.revision, options.trust_remote_code, tokenizer)
     return model if isinstance(model, ModelSource) else LoadedModel(model, tokenizer)
@@ -58,6 +59,7 @@ def prepare(
     query_set: QuerySet,
     options: IngestOptions,
 ) -> Plan:
+    """Choose the experiment's name and plan the ingest, without writing anything."""
     name = experiment_name(root, source, query_set.stem) if options.name is None else options.name
     if not (folder := ExperimentFolder(root, name)).exists():
         require_outside_experiments(root)
@@ -65,6 +67,7 @@ def prepare(
 
 
 def execute(plan: Plan, reporter: Reporter) -> None:
+    """Carry out a plan: load and check the model, then compute and commit its partitions."""
     reporter.say(str(plan))
     is_captured = not plan.work and not plan.part.n_queries
     if is_captured and plan.folder.lens_folder.exists() and not missing_projections(plan.folder):
@@ -76,14 +79,17 @@ def execute(plan: Plan, reporter: Reporter) -> None:
         with plan.folder.lock():
             plan.require_current()
             wait_for_cleaning(plan.folder.root)
-            (_run_locally if plan.options.scheduler is None else _run_on_cluster)(plan, reporter)
+            if plan.options.scheduler is None:
+                _run_locally(plan, reporter)
+            else:
+                _run_on_cluster(plan, reporter)
         refresh_catalog(plan.folder.root)
-    except StoreError:  # One that is an OSError too has its own remedy.
+    except StoreError:  # Some are also OSErrors, but already name a remedy.
         raise
     except OSError as error:
         raise StoreError(
             f"Writing to {plan.folder.root} failed: {error.strerror or error}. What was committed "
-            "is safe. Put that right, then run the same command to resume."
+            "is safe. Fix the cause, then run the same command to resume."
         ) from error
     except KeyboardInterrupt:
         reporter.say("Stopped. Run the same command to resume.")
@@ -91,7 +97,7 @@ def execute(plan: Plan, reporter: Reporter) -> None:
 
 
 def _run_locally(plan: Plan, reporter: Reporter) -> None:
-    spare_bytes = plan.spare_bytes  # Before the model takes its share.
+    spare_bytes = plan.spare_bytes  # Measure this before the model is loaded.
     with (
         _open_capturer(plan, reporter) as capturer,
         reporter.progress("Capturing", plan.size.token) as advance,
@@ -114,11 +120,14 @@ def _run_on_cluster(plan: Plan, reporter: Reporter) -> None:
     with connect(str(plan.options.scheduler)) as client:
         with _open_capturer(plan, reporter):
             _prepare_storage(plan)
-        capture_on_cluster(plan, client, reporter)
+        model, longest_run = plan.source.name, plan.longest_run
+        capture_on_cluster(
+            plan.folder, plan.work, model, plan.options, longest_run, client, reporter
+        )
 
 
 def _prepare_storage(plan: Plan) -> None:
-    """List the experiment in the catalog, and lengthen its arrays. No pass depends on this."""
+    """Add the experiment to the catalog and grow its arrays. This can overlap the first pass."""
     refresh_catalog(plan.folder.root)
     if plan.work:
         plan.folder.activations().grow(plan.work[-1].stop)
@@ -135,7 +144,7 @@ def _open_capturer(plan: Plan, reporter: Reporter) -> Iterator[Capturer]:
 
 
 def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Reporter) -> Capturer:
-    """Check the model, and store all that a pass needs."""
+    """Check the model, store the new queries and the lens, and return a capturer."""
     folder, model, dtype = plan.folder, anatomy.model, plan.options.dtype
     captures = plan.captures if folder.exists() else plan.request.captures(anatomy)
     capturer = Capturer(anatomy, plan.longest_run, captures, dtype, reporter)
@@ -210,12 +219,13 @@ def _manifest(
 
 
 def require_same_length(folder: ExperimentFolder, max_new_tokens: int) -> None:
+    """Raise if the experiment was generated with a different `max_new_tokens`."""
     if folder.exists() and "max_new_tokens" in folder.query_columns():
         stored = folder.queries(["max_new_tokens"])["max_new_tokens"][0]
         if stored != max_new_tokens:
             raise SettingsMismatchError(
-                f"Experiment {folder.name!r} was generated with --max-new-tokens {stored}. "
-                "Use the same, or choose another --name."
+                f"Experiment {folder.name!r} was generated with `--max-new-tokens {stored}`. "
+                "Use the same, or choose another `--name`."
             )
 
 
@@ -227,7 +237,7 @@ def generate_tokens(
     max_new_tokens: int,
     reporter: Reporter,
 ) -> dict[str, list[int]]:
-    """Return the tokens that the model writes after each prompt, by the query's id."""
+    """Return the tokens that the model generates after each prompt, keyed by query id."""
     if not prompts:
         return {}
     limit = token_limit(source)

@@ -38,28 +38,31 @@ _Stem = tuple[int, ...]
 
 
 class Segment(NamedTuple):
-    """Tokens of a run that lie side by side in the store. A run is a path of segments."""
+    """A range of a run's tokens that is contiguous in storage. A run is a path of segments."""
 
     start: int
     length: int
     pair_start: int
-    """Where its tokens' attention weights start, or -1 if they are not all kept."""
+    """The offset of its attention weights, or -1 unless all weights are stored."""
 
 
 _ROOT = Segment(-1, 0, -1)
-# Where the parent starts, how much of it comes before, and the first tokens after that.
+# The parent segment's start, how many of its tokens are used, and the next few token ids.
 _Key = tuple[int, int, bytes]
 
 
 class PrefixTree:
-    """A segment is never split: a run may take only its first tokens, and branch off there."""
+    """An index of stored token sequences, for finding a new run's longest stored prefix.
+
+    Segments are never split. Instead, a run may use the start of a segment and branch off there.
+    """
 
     def __init__(self) -> None:
         self._segments = OrderedDict[_Key, tuple[Segment, Indices]]()
         self._size = 0
 
     def longest_prefix(self, token_ids: Sequence[int]) -> list[Segment]:
-        """Return a path that holds the first tokens. Each step has `MIN_SHARED_TOKENS` or more."""
+        """Return the segments that store the longest known prefix of `token_ids`."""
         if len(token_ids) < MIN_SHARED_TOKENS:
             return []
         path, rest = [_ROOT], np.array(token_ids, np.int64)
@@ -70,7 +73,7 @@ class PrefixTree:
         return path[1:]
 
     def remember(self, token_ids: Sequence[int], path: Sequence[Segment]) -> None:
-        """Note where these tokens are stored."""
+        """Record that `token_ids` are stored in the segments of `path`."""
         if len(token_ids) < MIN_SHARED_TOKENS:
             return
         keys, parent, rest = [], _ROOT, np.array(token_ids, np.int64)
@@ -102,7 +105,7 @@ class PlacedPartition:
 
 
 class Placer:
-    """Lays queries out after the `earlier` partitions. A prefix is placed only the first time."""
+    """Assigns offsets to queries after the `earlier` partitions. A shared prefix is stored once."""
 
     def __init__(
         self,
@@ -119,7 +122,7 @@ class Placer:
         self._token, self._pair, self._row = earlier[-1].stop if earlier else Extent()
 
     def remember(self, run: dict[str, Any]) -> None:
-        """Note a run that an earlier ingest placed, given as a row of `runs`."""
+        """Register a stored run (a row of `runs`), so that new runs can share its prefix."""
         path = [Segment(*fields) for fields in zip(*(run[n] for n in PATH_LISTS), strict=True)]
         self._prefixes.remember(run["token_ids"][: run["n_stem"]], path)
 
@@ -194,7 +197,7 @@ class Placer:
         }
 
     def _new_segment(self, first: int, stop: int) -> Segment:
-        """Take room for the positions from `first` up to `stop`."""
+        """Allocate storage for a run's positions from `first` up to `stop`."""
         segment = Segment(self._token, stop - first, self._pair if self._attention == "all" else -1)
         self._token += segment.length
         if self._attention == "all":
@@ -202,7 +205,7 @@ class Placer:
         return segment
 
     def _place_readouts(self, run: EncodedRun, path: list[Segment]) -> dict[str, int]:
-        """Return the readouts' positions and places. One that the run lacks has -1."""
+        """Allocate a run's readouts, and return their columns of `runs`. Absent ones get -1."""
         positions = {name: run.readouts.get(name, -1) for name in self._readouts}
         cells = {f"{name}_position": position for name, position in positions.items()}
         positions[LAST] = len(run.token_ids) - 1
@@ -232,7 +235,10 @@ class Placer:
 
 
 def _with_shared_prefixes_together(queries: Sequence[EncodedQuery]) -> list[EncodedQuery]:
-    """Return the queries that can run. Those that open alike are sorted, where the first stood."""
+    """Return the runnable queries, with those that share a prefix next to each other.
+
+    Each such group is sorted by its tokens, and takes the place of its first member.
+    """
     groups: dict[object, list[tuple[list[int], int]]] = {}
     for number, query in enumerate(queries):
         if query.runs:

@@ -1,4 +1,4 @@
-"""What an ingest would do, worked out without the model's weights."""
+"""Plan an ingest without loading the model's weights."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ from heapq import nlargest
 import numpy as np
 import torch
 
-from fcdb.errors import StoreError
+from fcdb.errors import StoreError, spelled
 from fcdb.ingest import costs
 from fcdb.ingest.encoded import QueryEncoder
 from fcdb.ingest.options import IngestOptions
@@ -45,7 +45,7 @@ DISK_MARGIN = 1.05
 
 @dataclass(frozen=True)
 class Plan:
-    """Print it to see what would be computed and stored."""
+    """The work that an ingest would do. Print it to see what would be computed and stored."""
 
     folder: ExperimentFolder
     source: ModelSource
@@ -57,27 +57,29 @@ class Plan:
     request: CaptureRequest
     prompter: Prompter
     captures: tuple[Capture, ...]
-    """For a new experiment, their sizes are as the model's configuration suggests."""
+    """The arrays to store. For a new experiment, their sizes come from the model's config."""
     tilings: dict[str, Tiling]
     tally: Tally
     part: PlanPart
     """The queries that the experiment has not planned before."""
     unfinished: list[Partition]
-    """Planned by an earlier ingest, but not committed."""
+    """The partitions that an earlier ingest planned but did not commit."""
     made_from: object
-    """How many plan parts and commits the experiment had."""
+    """The experiment's state when the plan was made, to detect another process's writes."""
 
     @property
     def work(self) -> list[Partition]:
+        """All the partitions to compute."""
         return self.unfinished + self.part.partitions
 
     @property
     def size(self) -> Extent:
+        """The number of tokens, attention pairs and rows to compute."""
         return reduce(Extent.plus, (partition.size for partition in self.work), Extent())
 
     @property
     def n_bytes(self) -> int:
-        """About how much is still to be written."""
+        """An estimate of the bytes still to be written."""
         weights = costs.lens_bytes(self.source) + costs.projection_bytes(self.source, self.captures)
         weights = 0 if self.folder.exists() else weights
         return weights + costs.stored_bytes(self.captures, self.size, self.options)
@@ -96,6 +98,7 @@ class Plan:
         return np.array(longest, np.int64)
 
     def require_current(self) -> None:
+        """Raise if another process has written to the experiment since the plan was made."""
         if _progress(self.folder) != self.made_from:
             raise StoreError(
                 f"Another process has just written to experiment {self.folder.name!r}. "
@@ -103,32 +106,32 @@ class Plan:
             )
 
     def require_room(self) -> None:
-        """Refuse an ingest that this machine's memory or disk cannot hold."""
+        """Raise if the ingest does not fit in this machine's memory or on its disk."""
         self.source.require_room(self.options.dtype, self.options.own_device)
         needed, free = self.n_bytes * DISK_MARGIN, free_bytes(self.folder.root)
         if needed > free:
             raise StoreError(
                 f"This ingest needs {human_size(needed)}, but the disk that holds "
-                f"{self.folder.root} has {human_size(free)} free. Free some space, put --db on "
-                "another disk, take fewer queries with --limit, or keep less with --layers, "
-                "--tokens or --attention."
+                f"{self.folder.root} has {human_size(free)} free. Free some space, put `--db` on "
+                "another disk, take fewer queries with `--limit`, or keep less with `--layers`, "
+                "`--tokens` or `--attention`."
             )
         if (spare := self.spare_bytes) < 0:
             memory = self.memory
             raise StoreError(
                 f"This ingest takes {memory}. That is too much for this machine's memory of "
-                f"{human_size(memory.on_host + spare)}. Use --attention readout or none, fewer "
-                "--layers, or --max-tokens."
+                f"{human_size(memory.on_host + spare)}. Use `--attention readout`, "
+                "`--attention none`, fewer `--layers`, or `--max-tokens`."
             )
 
     @property
     def spare_bytes(self) -> float:
-        """How much of this machine's memory the ingest does not need."""
+        """The bytes of this machine's memory that the ingest does not need."""
         return weight_budget(torch.device("cpu")) / WEIGHT_SHARE - self.memory.on_host
 
     @property
     def memory(self) -> costs.Memory:
-        """About how much memory the ingest takes at its peak."""
+        """An estimate of the ingest's peak memory."""
         held = self.source.placement(self.options.dtype, self.options.own_device)
         # One is computed while others are written, and writing copies what it compresses.
         sizes = nlargest(
@@ -172,9 +175,10 @@ class Plan:
         if renamed := [f"{name} as {field.name}" for name, field in columns if field.name != name]:
             notes.append(("Renamed", f"columns are stored under other names: {', '.join(renamed)}"))
         if as_text := self.part.numbers_kept_as_text():
-            remedy = "To store numbers, ingest under a new --name"
+            remedy = "To store numbers, ingest under a new `--name`"
             notes.append(("Kept as text", f"{', '.join(as_text)}, as stored already. {remedy}"))
-        return "\n".join(f"{label:<13} {text}" for label, text in (*lines.items(), *notes))
+        report = "\n".join(f"{label:<13} {text}" for label, text in (*lines.items(), *notes))
+        return spelled(report)
 
     def __repr__(self) -> str:
         return str(self)
@@ -187,10 +191,10 @@ class Plan:
 
 
 def experiment_name(root: Location, source: ModelSource, stem: str | None) -> str:
-    """Return the model's short name, then any revision that was asked for, then the query file's.
+    """Return the default name: the model's short name, any revision, and the query file's.
 
-    An experiment that has these weights under the name without the revision keeps that name. A
-    commit only pins the model, so it is named only if another has taken that name.
+    The revision is left out if an experiment without it in its name already has these weights. A
+    commit hash only pins the model, so it is included only if other weights have taken that name.
     """
     model, asked = source.name, source.asked_revision
     plain = ExperimentFolder(root, default_name(model, stem))
@@ -220,6 +224,7 @@ def settings_of(
     prompter: Prompter,
     kind: str,
 ) -> Settings:
+    """Return the settings that the manifest records, and that a resumed ingest must match."""
     return Settings(
         revision=source.revision,
         tokenizer=source.tokenizer_contents.vocabulary_digest(),
@@ -252,14 +257,16 @@ def make_plan(
     query_set: QuerySet,
     options: IngestOptions,
 ) -> Plan:
-    """Tokenise the queries and fit them to what `folder` holds. The database is not touched."""
+    """Tokenise the queries, and plan those that `folder` lacks. Nothing is written."""
     options, shape = encoder.with_defaults(options), source.expected_shape
     request = CaptureRequest.of(options, encoder, shape)
     # A wrong device fails before tokenising.
     on_cpu = source.placement(options.dtype, options.own_device).device.type == "cpu"
     made_from = _progress(folder)
     if not folder.exists() and folder.path.exists():
-        raise StoreError(f"{folder.path} exists, but is not an experiment. Choose another --name.")
+        raise StoreError(
+            f"{folder.path} exists, but is not an experiment. Choose another `--name`."
+        )
     if query_set.builtin == "builtin:constraints":
         require_todays_default_set(folder)
     prompter = prompter_for(folder, source, options)
@@ -306,7 +313,8 @@ def make_plan(
         unfinished=stored.unfinished(),
         made_from=made_from,
     )
-    source.reserved_bytes = plan.memory.on_host - plan.memory.weights * plan.memory.is_on_cpu
+    memory = plan.memory
+    source.reserved_bytes = memory.on_host - (memory.weights if memory.is_on_cpu else 0)
     return plan
 
 

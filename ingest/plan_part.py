@@ -25,13 +25,13 @@ Kind = Literal["bool", "int", "float", "text", "missing"]
 
 
 def stored_name(column: str, study_columns: pa.Schema) -> str:
-    """Return a user's column's name in `queries`: its own, unless fcdb uses that."""
+    """Return a user column's name in `queries`, with the prefix `user_` if fcdb uses the name."""
     is_taken = column.lower() in (*QUERIES.names, *study_columns.names, *_ADDED_BY_VIEWS)
     return f"user_{column}" if is_taken or not column else column
 
 
 class PlanPart:
-    """Takes placed queries a window at a time, and keeps them out of memory until it is written."""
+    """Collects the queries that one ingest adds, in a temporary file, and writes their tables."""
 
     def __init__(
         self, study_columns: pa.Schema, first_ordinal: int, stored_types: Mapping[str, pa.DataType]
@@ -46,6 +46,7 @@ class PlanPart:
         self.partitions: list[Partition] = []
 
     def add(self, queries: Sequence[EncodedQuery], placed: Sequence[PlacedPartition]) -> None:
+        """Add one window of queries, with the partitions in which they were placed."""
         pickle.dump((queries, [run for entry in placed for run in entry.runs]), self._spool)
         self._n_windows += 1
         self.n_queries += len(queries)
@@ -59,7 +60,7 @@ class PlanPart:
         """Yield each window's queries, and the offsets of their runs."""
         self._spool.seek(0)
         for _ in range(self._n_windows):
-            yield pickle.load(self._spool)  # Only this object has had the file.
+            yield pickle.load(self._spool)  # Safe: no one else can write this file.
 
     def user_columns(self) -> dict[str, pa.Field]:
         """Return the stored name and type of each of the user's columns that has a value."""
@@ -75,7 +76,7 @@ class PlanPart:
         return fields
 
     def numbers_kept_as_text(self) -> list[str]:
-        """Return the columns of numbers that stay text, because the experiment holds them so."""
+        """Return the numeric columns that stay text because the experiment stores them as text."""
         return [
             name
             for name, field in self.user_columns().items()
@@ -89,6 +90,7 @@ class PlanPart:
         vocabulary: list[str],
         complete: Callable[[EncodedQuery], None],
     ) -> None:
+        """Write the three tables to `folder`, calling `complete` on each query first."""
         users, (query_id, *others) = self.user_columns(), QUERIES
         of_queries = pa.schema([query_id, *self._study_columns, *others, *users.values()])
         offsets = readout_columns(manifest.readouts, manifest.row_readouts)
@@ -126,8 +128,9 @@ def _kind(value: Any) -> Kind:
 def _column_type(kinds: set[Kind], stored: pa.DataType | None) -> pa.DataType | None:
     """Return the type for a column's new values, or None if they are all NULL.
 
-    Numbers and truth values keep their type, and a marker such as NA among them is NULL. The rest
-    is text. A column that the experiment holds as text stays so, and remains one column in SQL.
+    Numbers and booleans keep their type, and a marker such as NA among them becomes NULL. Anything
+    else is text. A column that is already stored as text stays text, so that it remains one column
+    in SQL.
     """
     values = kinds - {"missing"}
     if not kinds or (not values and stored not in (None, pa.string())):

@@ -1,7 +1,7 @@
 """Capturing on a dask.distributed cluster whose workers share the database's disk or bucket.
 
-The coordinator alone commits. A worker that outlives its task cannot touch committed data: on a
-disk it writes to a folder of its own, and in a bucket it never replaces another attempt's shard.
+Only the coordinator commits, so a worker that outlives its task cannot touch committed data. On a
+disk, each worker writes to its own folder. In a bucket, it never overwrites a shard.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import islice
 from threading import Lock
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -26,9 +26,6 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Indices, Partition
 from fcdb.store.storage import Storage
 from fcdb.terminal import Reporter
-
-if TYPE_CHECKING:
-    from fcdb.ingest.plan import Plan
 
 TASKS_PER_WORKER = 4
 
@@ -65,15 +62,25 @@ def _uses_cpu() -> bool:
     return choose_device(None).type == "cpu"
 
 
-def capture_on_cluster(plan: "Plan", client: Any, reporter: Reporter) -> None:
+def capture_on_cluster(
+    folder: ExperimentFolder,
+    partitions: list[Partition],
+    model: str,
+    options: IngestOptions,
+    longest_run: Indices,
+    client: Any,
+    reporter: Reporter,
+) -> None:
+    """Compute partitions on a dask client's workers, and commit them as they finish."""
     from distributed import as_completed
 
-    folder, uncommitted = plan.folder, {partition.number for partition in plan.work}
+    uncommitted = {partition.number for partition in partitions}
+    n_tokens = sum(partition.size.token for partition in partitions)
     finished: dict[int, _Result] = {}
-    job = _Job(uuid.uuid4().hex, folder, plan.source.name, plan.options, plan.longest_run)
-    waiting, running = iter(plan.work), as_completed(loop=client.loop)
+    job = _Job(uuid.uuid4().hex, folder, model, options, longest_run)
+    waiting, running = iter(partitions), as_completed(loop=client.loop)
     try:
-        with reporter.progress("Capturing", plan.size.token) as advance:
+        with reporter.progress("Capturing", n_tokens) as advance:
             while True:
                 room = TASKS_PER_WORKER * max(len(client.nthreads()), 1) - running.count()
                 for partition in islice(waiting, max(room, 0)):
@@ -111,7 +118,7 @@ _lock, _held, _capturers = Lock(), ExitStack(), dict[str, tuple[Capturer, Activa
 def _capture(job: _Job, partition: Partition, draft: Storage) -> _Result:
     if not job.folder.exists():
         raise StoreError(
-            f"A worker cannot see {job.folder.path}. Put --db on a shared disk, or in a bucket."
+            f"A worker cannot see {job.folder.path}. Put `--db` on a shared disk, or in a bucket."
         )
     with _lock, torch.no_grad(), explaining_out_of_memory():
         if job.key not in _capturers:
@@ -136,7 +143,7 @@ def _load(job: _Job) -> Capturer:
 
 
 async def _finish(key: str) -> None:
-    """Free this job's model, but not that of another ingest which shares the worker."""
+    """Free a worker's model if it belongs to the job `key`, and not to another ingest."""
 
     def release() -> None:
         with _lock:
@@ -148,6 +155,6 @@ async def _finish(key: str) -> None:
 
 def _release() -> None:
     _capturers.clear()
-    # The model was opened in another thread, whose gradient mode closing it would set here.
+    # Closing restores the gradient mode of the thread that opened the model, so guard this one's.
     with torch.no_grad():
         _held.close()

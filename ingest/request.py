@@ -1,4 +1,4 @@
-"""From the options `sites`, `layers`, `tokens` and `attention` to the arrays that are stored."""
+"""Resolve the options `sites`, `layers`, `tokens` and `attention` into the arrays to store."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,11 +20,11 @@ ALL = "all"
 
 @dataclass(frozen=True)
 class CaptureRequest:
-    """What to store, in a form that is the same however it was asked for."""
+    """The sites, layers, tokens and attention to store, in a canonical form."""
 
     sites: list[str]
     layers: dict[str, list[int]] | None
-    """By site, unless every layer is wanted."""
+    """The layers of each site, or None for all layers."""
     tokens: list[str]
     attention: str
     readouts: list[str]
@@ -37,33 +37,34 @@ class CaptureRequest:
         sites = [site for site in SITES if site in asked]
         tokens, known = listed("tokens", options.tokens), [ALL, *readouts, LAST, MEAN]
         for name in (name for name in tokens if name not in known):
-            raise UsageError(f"--tokens has no {name!r}. Choose from {', '.join(known)}.")
+            raise UsageError(f"`--tokens` has no {name!r}. Choose from {', '.join(known)}.")
         # With every token, the study's readouts are stored anyway.
         kept = [n for n in known if n in tokens and not (ALL in tokens and n in readouts)]
         attention = options.attention or encoder.attention
-        layers = _by_site(options.layers, sites + [ATTENTION] * (attention != "none"), shape)
+        with_attention = sites if attention == "none" else [*sites, ATTENTION]
+        layers = _by_site(options.layers, with_attention, shape)
         if layers and not layers.get(ATTENTION, True):
             if options.attention:
                 raise UsageError(
-                    f"--layers {options.layers} picks no block with attention. Add one of "
-                    f"{describe_layers(shape.attention_blocks)}, or leave out --attention."
+                    f"`--layers` {options.layers} picks no block with attention. Add one of "
+                    f"{describe_layers(shape.attention_blocks)}, or leave out `--attention`."
                 )
             attention, layers = "none", {site: layers[site] for site in sites}
         return cls(sites, layers, kept, attention, list(readouts))
 
     @property
     def row_readouts(self) -> list[str]:
-        """The readouts that get rows of their own, which are much faster to read."""
+        """The readouts to store in a separate array of rows, which is much faster to read."""
         others = [name for name in self.tokens if name != ALL]
         return self.readouts + others if ALL in self.tokens else others
 
     def expected_captures(self, source: ModelSource) -> tuple[Capture, ...]:
-        """Return the arrays as the model's configuration suggests them."""
+        """Return the arrays to store, with sizes estimated from the model's configuration."""
         shape = source.expected_shape
         return self._captures(lambda site: (self._wanted(site, shape), source.expected_width(site)))
 
     def captures(self, anatomy: Anatomy) -> tuple[Capture, ...]:
-        """Return the arrays, or refuse a site that this model does not have."""
+        """Return the arrays to store, or raise if the loaded model lacks a requested site."""
         return self._captures(lambda site: self._in_model(site, anatomy))
 
     def _captures(self, find: Callable[[str], tuple[list[int], int]]) -> tuple[Capture, ...]:
@@ -82,10 +83,12 @@ class CaptureRequest:
             return [n for n in layers if n in anatomy.attention], anatomy.shape.n_heads
         taps = anatomy.sites[site]
         if absent := [layer for layer in layers if layer not in taps]:
-            remedy = f"Choose --layers among {describe_layers(list(taps))}" if taps else ""
+            remedy = "Leave it out of `--sites`"
+            if taps:
+                remedy = f"Choose `--layers` among {describe_layers(list(taps))}"
             raise ModelError(
                 f"{site} cannot be stored: block {absent[0]} of this {kind} model "
-                f"{WHY_ABSENT[site]}. {remedy or 'Leave it out of --sites'}."
+                f"{WHY_ABSENT[site]}. {remedy}."
             )
         width = taps[layers[0]].width
         if others := [layer for layer in layers if taps[layer].width != width]:
@@ -93,7 +96,7 @@ class CaptureRequest:
             raise ModelError(
                 f"{site} cannot be stored as one array: in this {kind} model it has {width} units "
                 f"in block {layers[0]} and {taps[others[0]].width} in block {others[0]}. Choose "
-                f"--layers of one width, such as {alike}."
+                f"`--layers` of one width, such as {alike}."
             )
         if SITES[site].has_heads and width % anatomy.shape.n_heads:
             raise ModelError(
@@ -103,7 +106,7 @@ class CaptureRequest:
 
 
 def _by_site(asked: Layers | None, sites: list[str], shape: Shape) -> dict[str, list[int]] | None:
-    """Return each site's layers. Like an index, a negative number counts from the site's last."""
+    """Return each site's layers, or None for all. Negative numbers count from the last layer."""
     if asked is None:
         return None
     parts, found = layer_parts(asked, sites, shape), {}
@@ -112,6 +115,6 @@ def _by_site(asked: Layers | None, sites: list[str], shape: Shape) -> dict[str, 
         found[site] = sorted(picked_layers(parts, site, shape).intersection(every))
         if not found[site] and site != ATTENTION:
             raise UsageError(
-                f"--layers {asked} picks no layer of {site}, which has {describe_layers(every)}."
+                f"`--layers` {asked} picks no layer of {site}, which has {describe_layers(every)}."
             )
     return None if all(found[site] == every_layer(site, shape) for site in sites) else found

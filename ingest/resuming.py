@@ -29,18 +29,18 @@ from fcdb.store.parquet import PATH_LISTS, QUERIES, read_batches, read_table
 _PARTITIONS_AT_ONCE = 32
 # From the UTC day on which an experiment was created to the local day on which it was planned.
 _DAY_OFFSETS = (0, -1, 1, -2)
-# An experiment need not have recorded these. If it did not, its queries' tokens decide.
+# Older experiments may not record these. Their stored tokens are compared instead.
 _OPTIONAL_SETTINGS = ("tokenizer_rules", "chat_template", "special_tokens")
 _UNMARKED_CALLS = Remark(
     "Stored calls",
     "",
     " stored chats have tool calls with no span, which `mean` leaves out. To mark those too, "
-    "ingest under a new --name",
+    "ingest under a new `--name`",
 )
 
 
 def prompter_for(folder: ExperimentFolder, source: ModelSource, options: PromptOptions) -> Prompter:
-    """Return a prompter. For a stored experiment it has the same chat template and date."""
+    """Return a prompter. For an existing experiment, it reproduces the stored template's date."""
     stored = folder.manifest.settings if folder.exists() else None
     asked = (options.template, options.system, options.prefix, options.template_args or None)
     used = stored and (stored.template, stored.system, stored.prefix, stored.template_args)
@@ -56,23 +56,24 @@ def prompter_for(folder: ExperimentFolder, source: ModelSource, options: PromptO
             return prompter
     raise SettingsMismatchError(
         f"Experiment {folder.name!r} was captured with another chat template than {source.name} "
-        "has now. Use the same model and template, or choose another --name."
+        "has now. Use the same model and template, or choose another `--name`."
     )
 
 
 def require_todays_default_set(folder: ExperimentFolder) -> None:
-    """Refuse an experiment of the first release, whose default set had other queries."""
+    """Raise if fcdb 0.1.0 made the experiment, because its built-in queries were different."""
     if folder.exists() and folder.manifest.settings.tokenizer_rules is None:
         raise SettingsMismatchError(
             f"Experiment {folder.name!r} was made by fcdb 0.1.0, whose built-in queries were not "
             "today's. It can still be read, analysed and patched. For today's, choose another "
-            f"--name, or first run `fcdb rm {folder.name}`."
+            f"`--name`, or first run `fcdb rm {folder.name}`."
         )
 
 
 def require_same_settings(
     folder: ExperimentFolder, source: ModelSource, asked: Settings, readouts: list[str]
 ) -> None:
+    """Raise if the requested settings or readouts differ from the experiment's stored ones."""
     stored = folder.manifest.settings
     differences = [
         "other tokenizer rules (its merges, normaliser or added tokens)"
@@ -92,13 +93,13 @@ def require_same_settings(
             differences = [f"other weights or configuration than {source.name} has now"]
     on_hub = model_location(folder) == source.name and stored.hub_commit and asked.hub_commit
     pin = (
-        f" (--revision {quote(stored.revision)})"
+        f" (`--revision {quote(stored.revision)}`)"
         if on_hub and stored.revision != asked.revision
         else ""
     )
     raise SettingsMismatchError(
         f"Experiment {folder.name!r} was captured with {'; '.join(differences)}. "
-        f"Use the same model and settings{pin}, or choose another --name."
+        f"Use the same model and settings{pin}, or choose another `--name`."
     )
 
 
@@ -108,9 +109,9 @@ def _brief(setting: object) -> str:
 
 
 class StoredQueries:
-    """The queries that an experiment has planned, as a few numbers each. It may not exist yet.
+    """A compact index of an experiment's queries, which is empty if it does not exist yet.
 
-    A set that is given may be the stored one, a part of it or a longer version of it.
+    The query set of an ingest may equal the stored one, be a subset of it, or extend it.
     """
 
     def __init__(self, folder: ExperimentFolder, encoder: QueryEncoder) -> None:
@@ -131,7 +132,7 @@ class StoredQueries:
         return len(self._ids)
 
     def new_among(self, queries: list[EncodedQuery]) -> list[EncodedQuery]:
-        """Return the queries to add. One that is stored, but has changed, is refused."""
+        """Return the queries that are not stored yet. Raise if a stored query has changed."""
         if not len(self):
             return queries
         ids = np.array([hash(query.id) for query in queries])
@@ -154,6 +155,7 @@ class StoredQueries:
         return new
 
     def require_all_given(self) -> None:
+        """Raise unless every stored query has been passed to `new_among`."""
         if not self._is_given.all():
             ordinal = int(np.argmin(self._is_given))
             [absent] = self._folder.queries(["query_id"], pc.field("ordinal") == ordinal)[
@@ -162,11 +164,11 @@ class StoredQueries:
             raise SettingsMismatchError(
                 f"Experiment {self._folder.name!r} holds another query set: this one lacks "
                 f"{absent!r}. To add queries, give the stored ones too; otherwise choose another "
-                "--name."
+                "`--name`."
             )
 
     def unfinished(self) -> list[Partition]:
-        """Return the unwritten partitions that the given queries are in, or need."""
+        """Return the unwritten partitions that hold the given queries or their shared prefixes."""
         due = set(np.unique(self._partition_of[self._is_given]).tolist())
         for partition in reversed(self.partitions):
             if partition.number in due:
@@ -214,7 +216,7 @@ def _differs(query: EncodedQuery, stored: dict[str, list[Any]], readouts: list[s
 
 
 def _without_new_call_spans(query: EncodedQuery, stored: dict[str, list[Any]]) -> EncodedQuery:
-    """Return the query without the spans of the assistant's tokens that were stored with none."""
+    """Return the query with the assistant's spans removed where the stored run has no span."""
     runs = dict(query.runs)
     for name in runs.keys() & stored.keys():
         pairs = zip(runs[name].spans, stored[name][1], strict=False)
@@ -231,32 +233,32 @@ def _refuse_changed_cells(folder: ExperimentFolder, changed: dict[str, str]) -> 
         raise SettingsMismatchError(
             f"Experiment {folder.name!r} holds another query under the id {query_id!r}: it differs "
             f"in {column!r} ({len(changed):,} changed in all). Restore the queries, or choose "
-            "another --name."
+            "another `--name`."
         )
 
 
 def _refuse_other_tokens(folder: ExperimentFolder, retokenised: list[str]) -> None:
     if retokenised:
         causes = (
-            "Its white space, --special-tokens, the study or the tokenizer has changed. Or else it "
-            "has tools or tool calls, which fcdb 0.2.0 gave to the template differently."
+            "Its white space, `--special-tokens`, the study or the tokenizer has changed. Or else "
+            "it has tools or tool calls, which fcdb 0.2.0 gave to the template differently."
         )
         if folder.manifest.settings.tokenizer_rules is None:
             causes = (
                 "An earlier fcdb made it, which trimmed white space, kept no-break spaces, put an "
                 "answer straight after a chat template's generation prompt, and read special "
-                "tokens as --special-tokens text does. Or else the tokenizer or its chat template "
-                "has changed."
+                "tokens as `--special-tokens text` does. Or else the tokenizer or its chat "
+                "template has changed."
             )
         raise SettingsMismatchError(
             f"Experiment {folder.name!r} holds other tokens for {retokenised[0]!r} than that query "
             f"gives now ({len(retokenised):,} in all). {causes} It can still be read. To capture "
-            "today's tokens, choose another --name."
+            "today's tokens, choose another `--name`."
         )
 
 
 def _changed_cell(query: EncodedQuery, row: dict[str, Any], encoder: QueryEncoder) -> str | None:
-    """The first column whose stored value differs by more than white space or a number's type."""
+    """Return the first column that differs from `row`, ignoring white space and number types."""
     for name, cell in query.cells.items():
         if _trimmed(cell) != _trimmed(row[name]):
             return name

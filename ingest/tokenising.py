@@ -1,4 +1,4 @@
-"""Reading a query set a window at a time, as tokens that the model can take."""
+"""Tokenise a query set in windows of bounded size, and check it against the model's limits."""
 
 from array import array
 from collections import Counter
@@ -26,13 +26,13 @@ from fcdb.store.parquet import OK
 # Queries that share a prefix are brought together within a window. It is a Parquet row group too.
 WINDOW_QUERIES, WINDOW_TOKENS = 1024, 2**19
 MAX_RUN_TOKENS = 32_768
-# About so much text is tokenised at once.
+# The limits on how much text is tokenised in one batch.
 BATCH_ROWS, BATCH_CHARACTERS = 256, 2**17
 
 
 @dataclass
 class Tally:
-    """What the queries so far have in all."""
+    """Running totals over the queries that have been tokenised."""
 
     n_queries: int = 0
     longest_run: list[int] = field(default_factory=list)
@@ -57,17 +57,18 @@ class Tally:
             self._n_remarks[remark.label] += 1
 
     def notes(self) -> list[tuple[str, str]]:
-        """Return labelled lines on the queries that were skipped or remarked on."""
+        """Return (label, text) lines that count the skipped queries and each kind of remark."""
         return [("Skipped", f"{n:,}: {status}") for status, n in self.skipped.items()] + [
             (label, f"{before}{self._n_remarks[label]:,}{after}")
             for label, before, after in self._remarks.values()
         ]
 
     def require_runnable(self, advice: str) -> None:
+        """Raise if there is no query, or if every query was skipped."""
         if self._first_skipped and not self.longest_run:
             query = self._first_skipped
             if query.status in (CUT_READOUT_STATUS, CUT_TEXT_STATUS):
-                advice = "Raise --max-tokens."
+                advice = "Raise `--max-tokens`."
             raise QuerySetError(
                 f"No query can be run: in {query.id!r}, for one, {query.status}. {advice}"
             )
@@ -75,7 +76,7 @@ class Tally:
             raise QuerySetError("The query set holds no queries. Add a row for each.")
 
     def repeated_hashes(self) -> set[int]:
-        """Return the hashes that several ids have."""
+        """Return the hashes of query ids that occur more than once."""
         hashes = np.sort(np.frombuffer(self._id_hashes, np.int64))
         return set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
 
@@ -88,10 +89,11 @@ def windows(
     options: IngestOptions,
     tally: Tally,
 ) -> Iterator[list[EncodedQuery]]:
-    """Yield the encoded queries, a few at a time, and count them in `tally`."""
+    """Yield lists of encoded queries, one window at a time, and count them in `tally`."""
     window, n_tokens = list[EncodedQuery](), 0
     for row in _tokenised_ahead(islice(rows, options.limit), encoder, prompter):
-        window.append(query := encoder.encode(row, prompter, options).truncated(options.max_tokens))
+        query = encoder.encode(row, prompter, options).truncated(options.max_tokens)
+        window.append(query)
         tally.add(query)
         n_tokens += sum(len(run.token_ids) for run in query.runs.values())
         if len(window) == WINDOW_QUERIES or n_tokens >= WINDOW_TOKENS:
@@ -105,12 +107,14 @@ def windows(
 def _tokenised_ahead(
     rows: Iterator[Any], encoder: QueryEncoder, prompter: Prompter
 ) -> Iterator[Any]:
+    """Yield the rows, after tokenising their texts in batches to fill the prompter's cache."""
     while True:
         batch, texts, n_characters = [], [], 0
         for row in islice(rows, BATCH_ROWS):
             batch.append(row)
             texts.append(encoder.expected_text(row, prompter))
-            if (n_characters := n_characters + len(texts[-1])) >= BATCH_CHARACTERS:
+            n_characters += len(texts[-1])
+            if n_characters >= BATCH_CHARACTERS:
                 break
         prompter.prepare([text for text in texts if text])
         if not batch:
@@ -119,6 +123,7 @@ def _tokenised_ahead(
 
 
 def token_limit(source: ModelSource) -> int:
+    """Return the maximum number of tokens in one run for this model."""
     return min(source.context_length or MAX_RUN_TOKENS, MAX_RUN_TOKENS)
 
 
@@ -128,7 +133,7 @@ def _require_within_limits(window: list[EncodedQuery], source: ModelSource) -> l
         faults = [f"query {q.id!r} is too long: {len(q.longest_run):,} tokens" for q in long]
         remedy = (
             f"fcdb can give this model at most {limit:,} tokens. Shorten or remove these queries, "
-            f"use a shorter --template or --prefix, or pass --max-tokens {limit}."
+            f"use a shorter `--template` or `--prefix`, or pass `--max-tokens {limit}`."
         )
         raise report_faults("The query set", faults, remedy)
     highest = max((max(run.token_ids) for q in window for run in q.runs.values()), default=0)

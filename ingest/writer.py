@@ -14,9 +14,9 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Partition
 from fcdb.store.remote.outages import N_REQUESTS, RequestPool
 
-# With the one being computed, this many partitions are in memory, and the plan counts on them.
+# The partitions that may wait in memory, besides the one being computed.
 MAX_PENDING = 2
-# To upload more at once, a bucket may also take this share of the memory that the plan leaves.
+# The share of spare memory that may hold further partitions, to upload more in parallel.
 SPARE_MEMORY_SHARE = 0.25
 # A partition that only waits for its commit takes no memory, so this many more may be under way.
 EXTRA_COMMITS = 6
@@ -31,7 +31,7 @@ def background_writer(
     wait_for_compression: bool,
     spare_bytes: float,
 ) -> Iterator[Callable[[Partition, PendingArrays], None]]:
-    """Yield a function that queues a partition. It waits while the storage is behind.
+    """Yield a function that queues a partition for writing, and blocks if the queue is full.
 
     `first` runs while the first partition is computed, and nothing is written until it returns.
     With `wait_for_compression`, it also waits while its partition is compressed and copied, so
@@ -68,7 +68,8 @@ def background_writer(
         limit = max_pending(partition)
         _make_room(writes, limit)
         _make_room(commits, limit + EXTRA_COMMITS)
-        writes.append(writers.submit(write, partition, values, handed_over := Event()))
+        handed_over = Event()
+        writes.append(writers.submit(write, partition, values, handed_over))
         commits.append(committers.submit(commit, partition, writes[-1], list(commits)))
         if wait_for_compression:
             handed_over.wait()
@@ -85,6 +86,6 @@ def background_writer(
 
 
 def _make_room(queue: deque[Future[Any]], limit: int) -> None:
-    """Wait until fewer than `limit` are under way, and raise the error of one that has failed."""
+    """Wait until `queue` has fewer than `limit` futures, raising the error of any that failed."""
     while queue and (queue[0].done() or len(queue) >= limit):
         queue.popleft().result()

@@ -1,1 +1,1 @@
-"""The only code that calls a model: loading, tokenising, sites, precision, runners and checks."""
+"""The only package that calls a model: loading, tokenising, hooks, precision and runners."""

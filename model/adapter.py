@@ -1,4 +1,4 @@
-"""A saved PEFT adapter: finding its base model, and putting it on that model."""
+"""Find the base model of a saved PEFT adapter, and load the adapter into that model."""
 
 import json
 from functools import cached_property
@@ -26,6 +26,8 @@ _NAME = "default"
 
 
 class SavedAdapter:
+    """A PEFT adapter in a folder or on the hub. Its weights are loaded by `apply`."""
+
     def __init__(self, checkpoint: Checkpoint, config_file: Path) -> None:
         self.checkpoint, self._folder = checkpoint, str(config_file.parent)
         if not find_spec("peft"):
@@ -48,7 +50,7 @@ class SavedAdapter:
             )
 
     def find_base(self, commit: str | None) -> Checkpoint:
-        """Return the weights that lie beside the adapter, or else the model that it names."""
+        """Return the base model: the weights saved beside the adapter, or the model it names."""
         own, name = self.checkpoint, self._config.base_model_name_or_path
         has_weights = own.folder and any(any(own.folder.glob(files)) for files in WEIGHT_FILES)
         if (has_weights or name == own.name) and own.file(CONFIG):
@@ -68,7 +70,7 @@ class SavedAdapter:
 
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
-        """Each saved weight's shape and type, on the meta device. This downloads them."""
+        """The adapter's weights as meta tensors (shapes and types). Reading this downloads them."""
         from peft import load_peft_weights
 
         own = self.checkpoint
@@ -82,11 +84,11 @@ class SavedAdapter:
 
     @property
     def is_for_multimodal_class(self) -> bool:
-        """Whether its weights have the names that a model's vision-and-text class gives."""
+        """Whether the adapter's weights are named as in the model's vision-and-text class."""
         return any(".language_model." in name for name in self._weights)
 
     def apply(self, model: Any, dtype: str, n_vocab: int) -> None:
-        """Add the adapter's layers to `model`, and refuse weights that find no place in it.
+        """Add the adapter's layers to `model`, and raise if any weight is missing or unused.
 
         `n_vocab` is the size of the embedding, unless the adapter has saved one of its own.
         """
@@ -117,7 +119,7 @@ class SavedAdapter:
                 )
 
     def require_added_tokens(self, model: Any, token_ids: range) -> None:
-        """Refuse the adapted model unless these tokens have an embedding and a row in the head."""
+        """Raise unless each of `token_ids` has an embedding and a row in the LM head."""
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         if token_ids.stop <= model.config.get_text_config(decoder=True).vocab_size:
             ids = torch.arange(token_ids.start, token_ids.stop, device=execution_device(model))
@@ -131,7 +133,7 @@ class SavedAdapter:
         )
 
     def _saved_vocabulary_size(self, model: Any) -> int | None:
-        """Return the length of the saved embedding, which PEFT may have wrapped in any way."""
+        """Return the number of rows in the adapter's saved embedding, or None if it has none."""
         embedding = model.get_input_embeddings()
         path = next(path for path, module in model.named_modules() if module is embedding)
         wrappers = ("", ".base_layer", ".token_adapter.base_layer")
@@ -141,7 +143,7 @@ class SavedAdapter:
         )
 
     def _without_copies(self, unused: list[str]) -> list[str]:
-        """Leave out each unused weight that repeats one which was loaded.
+        """Filter out the names in `unused` whose weights are copies of a weight that was loaded.
 
         PEFT saves a resized embedding or LM head under several names, and loads only one of them.
         """
@@ -152,9 +154,9 @@ class SavedAdapter:
         return [key for key in unused if key not in saved or not any(map(saved[key].equal, loaded))]
 
     def _upcast_adapter_weights(self, wrapper: Any) -> None:
-        """Keep the adapter's weights from being rounded to a half-precision base's type."""
+        """Cast the adapter's parameters to float32, so a half-precision base won't round them."""
         for path, weight in wrapper.named_parameters():
-            saved = self._weights.get(path, weight)  # An adapter may hold some of the base's too.
+            saved = self._weights.get(path, weight)  # An adapter may include base weights.
             if weight.dtype in HALVES and (_NAME in path.split(".") or saved.dtype != weight.dtype):
                 weight.data = weight.data.float()
 

@@ -1,4 +1,4 @@
-"""Finding a model's blocks, attention, sites and final norm, by watching it run."""
+"""Find a model's blocks, attention modules, sites and final norm by tracing a forward pass."""
 
 from collections.abc import Hashable
 from contextlib import ExitStack
@@ -19,23 +19,25 @@ from fcdb.model.sites import WHY_ABSENT, Call, HookPoint, block_sites, head_inpu
 from fcdb.store.manifest import Shape
 from fcdb.store.model_record import Fingerprint
 
-# Stored fingerprints depend on this.
+# Changing this would invalidate stored fingerprints.
 N_FIXED_TOKENS = 12
 
 
 @dataclass(frozen=True)
 class Anatomy:
+    """A loaded model, with the modules at which its activations can be read and edited."""
+
     model: Any
     blocks: list[Module]
     attention: dict[int, Module]
-    """By block: the module that returns the block's attention weights."""
+    """The module that returns each block's attention weights, by block number."""
     sites: dict[str, dict[int, HookPoint]]
-    """By site, the layers that have it."""
+    """The hook point of each site, by site name and then by layer."""
     final_norm: Module
     shape: Shape
     fingerprint: Fingerprint | None = None
     signature: Hashable | None = None
-    """Checks that one model has passed hold for any with its signature, unless that is None."""
+    """A key for caching the results of checks on the model, or None if they cannot be cached."""
 
     @cached_property
     def device(self) -> torch.device:
@@ -50,7 +52,7 @@ class Anatomy:
         return ModelDescription(self.model.config.model_type, self.shape, self.device, widths)
 
     def forward(self, *, cache: Any = None, use_cache: bool = False, **inputs: Tensor) -> Any:
-        """Run the blocks without the LM head, and return the cache."""
+        """Run the decoder without the LM head, and return its key-value cache."""
         decoder = self.model.get_decoder()
         accepted = signature(decoder.forward).parameters
         cache_name = "cache" if "cache" in accepted else "past_key_values"
@@ -61,11 +63,13 @@ class Anatomy:
 
 
 def first_output(output: Any) -> Tensor:
+    """Return a module's main output: the tensor itself, or the first item of a tuple."""
     result: Tensor = output[0] if isinstance(output, tuple | list) else output
     return result
 
 
 def unsupported(model: Any, reason: str) -> ModelError:
+    """Return the error for a model whose architecture fcdb cannot capture."""
     return ModelError(
         f"fcdb cannot capture this {model.config.model_type} model: {reason}. "
         "Use a standard decoder-only transformer; `fcdb models` lists some."
@@ -73,12 +77,12 @@ def unsupported(model: Any, reason: str) -> ModelError:
 
 
 def fixed_tokens(model: Any) -> list[int]:
-    """Return a few ordinary tokens. Vocabularies start with special ones and single bytes."""
+    """Return a fixed sequence of token ids for checks, past the special and byte tokens."""
     return [(300 + 17 * n) % _n_vocab(model) for n in range(N_FIXED_TOKENS)]
 
 
 def context_length(config: Any) -> int | None:
-    """Return how many tokens a text may have, if a decoder's configuration says."""
+    """Return the maximum sequence length in a decoder's configuration, or None."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Past this length, a token's state depends on how many tokens follow it.
@@ -89,12 +93,12 @@ def context_length(config: Any) -> int | None:
 
 def _n_vocab(model: Any) -> int:
     head = model.get_output_embeddings()
-    # Asking for the weight would widen it.
+    # Reading `weight` could trigger a float32 copy of the whole matrix.
     return int(getattr(head, "out_features", None) or head.weight.shape[0])
 
 
 def dissect(model: Any) -> Anatomy:
-    """Find the parts of `model` from one short pass."""
+    """Locate the blocks, attention modules, sites and final norm of `model` in one pass."""
     blocks, token_ids = _find_blocks(model), fixed_tokens(model)[:5]
     calls, weights_of, entering = watch_pass(model, blocks, token_ids)
     block_calls = [call for call in calls if call.module in blocks]
@@ -139,7 +143,11 @@ def dissect(model: Any) -> Anatomy:
 def watch_pass(
     model: Any, blocks: list[Module], token_ids: list[int]
 ) -> tuple[list[Call], dict[Module, Tensor], list[Tensor]]:
-    """Return every call in order, the attention modules' weights, and each block's input."""
+    """Run `token_ids` through the decoder, and record what its modules receive and return.
+
+    Returns every module call in order, the weights of each attention module, and each block's
+    input.
+    """
     calls: list[Call] = []
     weights_of: dict[Module, Tensor] = {}
     entering: list[Tensor] = []
@@ -167,7 +175,7 @@ def watch_pass(
 
 
 def _find_blocks(model: Any) -> list[Module]:
-    """The shallowest list of modules that is as long as the model is deep."""
+    """Return the transformer blocks: the least nested ModuleList with one entry per layer."""
     n_layers = model.config.get_text_config(decoder=True).num_hidden_layers
     lists = [
         (name.count("."), module)
@@ -180,5 +188,5 @@ def _find_blocks(model: Any) -> list[Module]:
 
 
 def attention_weights(output: tuple[Any, ...]) -> Tensor | None:
-    """Return the weights (text, head, token, source) among an attention module's results."""
+    """Return the weights (batch, head, query, key) in an attention module's output, if any."""
     return next((p for p in reversed(output) if isinstance(p, Tensor) and p.ndim == 4), None)

@@ -1,6 +1,7 @@
-"""Taking over a model's attention, while keeping its own arithmetic and its own mask.
+"""Replace a model's attention function, while keeping its arithmetic and its mask.
 
-The mask comes as a rule on positions and not as a square, so memory need not grow with its area.
+The mask is passed as a rule on positions instead of a matrix, so memory is not quadratic in the
+sequence length.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,12 +28,16 @@ _handler: ContextVar[Callable[..., Any]] = ContextVar(_NAME)
 
 @dataclass(frozen=True, eq=False)
 class MaskRule:
-    """Which positions a position may attend to: the earlier ones, perhaps within a window."""
+    """A model's attention mask as a function of positions: causal, perhaps with a window."""
 
     function: Callable[..., Tensor]
 
     def mask(self, positions: Tensor, sources: Tensor, sees: Tensor | None = None) -> Tensor:
-        """Return (lane, 1, token, source) to add to the scores, from (lane, token or source)."""
+        """Return the additive mask (lane, 1, query, key) for query and key positions.
+
+        `positions` is (lane, query) and `sources` is (lane, key). `sees`, if given, is a further
+        boolean mask of the pairs to allow.
+        """
         zero = positions.new_zeros(1, 1, 1)
         allowed = self.function(zero, zero, positions[:, :, None], sources[:, None, :])
         allowed = allowed if sees is None else allowed & sees
@@ -52,7 +57,7 @@ AttentionMaskInterface.register(_NAME, lambda mask_function, **_: MaskRule(mask_
 
 @contextmanager
 def attention_by(anatomy: Anatomy, handler: Callable[..., Any]) -> Iterator[None]:
-    """Call `handler(module, query, key, value, rule, options)` in place of the model's own."""
+    """Replace the model's attention with `handler(module, query, key, value, rule, options)`."""
     with ExitStack() as undo:
         config = anatomy.model.config
         undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
@@ -62,14 +67,14 @@ def attention_by(anatomy: Anatomy, handler: Callable[..., Any]) -> Iterator[None
 
 
 def can_fuse(options: dict[str, Any]) -> bool:
-    """Return whether this is plain softmax attention, with no softcap and no sinks."""
+    """Return whether the options describe plain softmax attention, with no softcap or sinks."""
     return options.get("softcap") is None and options.get("s_aux") is None
 
 
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    """Return (lane, token, head, unit), computed in float32 without forming the weights."""
+    """Return attention's output (lane, token, head, unit) from torch's fused float32 kernel."""
     if (n_groups := query.shape[1] // key.shape[1]) > 1 and query.is_cuda:
         # Of CUDA's kernels for float32, only the unfused one takes grouped heads.
         key, value = (part.repeat_interleave(n_groups, 1) for part in (key, value))
@@ -84,9 +89,9 @@ def fused_attention(
 def attention_with_weights(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
-    """Return what `fused_attention` does, and the weights (lane, head, token, key).
+    """Return attention's output (lane, token, head, unit) and weights (lane, head, token, key).
 
-    Heads that share their keys go through one product, where transformers would copy the keys.
+    Heads that share keys use one matrix product, whereas transformers would copy the keys.
     """
     n_lanes, n_heads, n_tokens, n_units = query.shape
     grouped, by_head = (n_lanes, key.shape[1], -1), (n_lanes, n_heads, n_tokens, -1)
@@ -106,12 +111,15 @@ def attention_in_strips(
     rule: MaskRule,
     options: dict[str, Any],
 ) -> tuple[Tensor, None]:
-    """Run the model's own attention on one text, for a few tokens at a time."""
+    """Run the model's eager attention on one sequence, a strip of query tokens at a time.
+
+    `on_weights` is called with the module, each strip's slice of tokens and its attention weights.
+    """
     _, n_heads, n_tokens, _ = query.shape
     positions = torch.arange(n_tokens, device=query.device)[None]
     step = max(MAX_STRIP_SCORES // (n_heads * n_tokens), MIN_STRIP_TOKENS)
     output = query.new_empty(1, n_tokens, n_heads, value.shape[-1])
-    # The widest first, so that the others fit in the memory that it has freed.
+    # Start with the widest strip, so that the others can reuse its memory.
     for start in reversed(range(0, n_tokens, step)):
         rows, seen = slice(start, min(start + step, n_tokens)), slice(start + step)
         mask = rule.mask(positions[:, rows], positions[:, seen])

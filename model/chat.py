@@ -17,61 +17,65 @@ from fcdb.queries.roles import SYSTEM, TOOLS
 from fcdb.queries.schema import Chat, Message, Range, Tool
 from fcdb.validation import suggestion
 
-# Digits, because a template may change the letter case of a message or escape it.
+# Marks are placeholders for locating text in a rendered chat. They are digits, because a template
+# may escape a message or change its letter case.
 _PROMPT_MARK, _ANSWER_MARK, _MARK = "7301985526410", "7301985526411", "7301985526412"
 _USER = {"role": "user", "content": "Hello"}
 _PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _MARKED_TOOL = {"name": _MARK, "description": _MARK, "parameters": _PARAMETERS}
 PREFIX = "prefix"
 _ASKS_THE_TIME = re.compile(r"""strftime_now\(\s*(?P<quoted_format>"[^"]*"|'[^']*')\s*\)""")
-_REMEDY = f"Use --template raw, or a text of your own such as 'Q: {PLACEHOLDER} A:'."
+_REMEDY = f"Use `--template raw`, or a template of your own such as 'Q: {PLACEHOLDER} A:'."
 
 
 class TextPart(NamedTuple):
-    """A named stretch of a run besides its prompt and its answer, such as a turn."""
+    """A named part of a rendered text, other than its prompt and answer, such as a turn."""
 
     name: str
     at: Range | None
-    """None if the template left it out."""
+    """Its range of characters, or None if the template omitted it."""
     is_template: bool = False
-    """Whether it frames the query, as a header does, and so is no part of the query's own text."""
+    """Whether it belongs to the template, as a header does, and not to the query's text."""
     is_call: bool = False
     given: str | None = None
-    """The user's data in it, if the template writes its own syntax in between."""
+    """The user's original data, if the template mixes its own syntax into this part."""
 
 
 class Rendering(NamedTuple):
-    """The text of a run, and where the user's parts lie in it."""
+    """The text of a run after templating, with the character ranges of its parts."""
 
     text: str
     prompt: Range
     answer: Range
-    """It includes whatever joins it to the text before. The run stops where it does."""
+    """The answer's range, including the separator before it. The run ends where it ends."""
     parts: tuple[TextPart, ...] = ()
     given_answer: str | None = None
-    """The user's data in the answer, if the template writes its own syntax in between."""
+    """The user's original answer, if the template mixes its own syntax into the answer."""
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A tokenizer's chat template, with the settings and the chat that it is applied to."""
+
     tokenizer: Any
     day: date
-    """What a template that prints today's date is told."""
+    """The date to use if the template prints today's date."""
     system: str | None = None
     prefix: str | None = None
-    """It opens the user's first turn."""
+    """Text to put at the start of the user's first turn."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """The template's own variables, such as `enable_thinking`."""
     chat: Chat = Chat([_USER])  # noqa: RUF009 (It is frozen.)
     """The query's turns and tools. A prompt takes the place of the last turn's content."""
     _known: dict[str, Any] = field(default_factory=dict, repr=False)
-    """What has been worked out about the template. Copies for other chats share it."""
+    """A cache of facts about the template, shared with the copies made for other chats."""
 
     def require_usable(self) -> None:
+        """Raise if the model has no chat template, or the template does not use an argument."""
         if not (sources := self.tokenizer.chat_template):
             raise UsageError(
-                "This model has no chat template, which messages, --system, --template-args and "
-                f"--template chat need. Use a chat model, or for plain prompts: {_REMEDY}"
+                "This model has no chat template, which messages, `--system`, `--template-args` "
+                f"and `--template chat` need. Use a chat model, or for plain prompts: {_REMEDY}"
             )
         if not self.arguments:
             return
@@ -80,7 +84,7 @@ class ChatTemplate:
         words = set(re.findall(r"[A-Za-z_]\w*", as_text(sources))) - reserved
         for name in sorted(self.arguments.keys() - words):
             raise UsageError(
-                f"--template-args cannot set {name!r} in this model's chat template. "
+                f"`--template-args` cannot set {name!r} in this model's chat template. "
                 f"{suggestion(name, words) or 'Leave it out.'}"
             )
 
@@ -90,22 +94,22 @@ class ChatTemplate:
         return _split(self._render(_PROMPT_MARK), _PROMPT_MARK, "prompt")
 
     def unanswered(self, prompt: str) -> Rendering:
-        """The user's turn, and the template's generation prompt."""
+        """Render a prompt as the user's turn, followed by the template's generation prompt."""
         text = self._render(prompt)
         parts = self._parts(self._turns(prompt), len(self.chat.turns) - 1, text)
         return Rendering(text, _locate(prompt, text, *self.frame), (len(text), len(text)), parts)
 
     def conversation(self) -> Rendering:
-        """Every turn as a part. The generation prompt follows, unless the assistant spoke last."""
+        """Render the whole chat, with a generation prompt unless the assistant spoke last."""
         turns = self.chat.turns
         text = self._apply(turns)
         return Rendering(text, (0, 0), (len(text), len(text)), self._parts(turns, len(turns), text))
 
     def answered(self, prompt: str, answer: str) -> Rendering:
-        """Both turns. With an empty answer, the text stops where the template would put one.
+        """Render a prompt and its answer. With an empty answer, stop where one would begin.
 
-        This is not the generation prompt plus the answer. Templates close a reasoning block, name
-        a channel, or trim the messages.
+        The result can differ from the generation prompt plus the answer, because a template may
+        close a reasoning block, name a channel or trim the messages.
         """
         before, between, closing = self._answered_frame
         marked = self._render(prompt, _ANSWER_MARK)
@@ -137,7 +141,8 @@ class ChatTemplate:
     def _parts(self, turns: Sequence[Message], n_named: int, text: str) -> tuple[TextPart, ...]:
         """Find the system text, the prefix, the tools and the first `n_named` turns in `text`.
 
-        Each is swapped for a mark in turn, since a template may trim, rewrite or drop a message.
+        Each is located by rendering the chat again with a mark in its place, because a template may
+        trim, rewrite or drop a message.
         """
         parts = []
         for name, content in ((SYSTEM, self.system), (PREFIX, self.prefix)):
@@ -145,8 +150,8 @@ class ChatTemplate:
                 swapped: dict[str, Any] = {name: _MARK}
                 if (at := _find(content, text, replace(self, **swapped)._apply(turns))) is None:
                     raise UsageError(
-                        f"This model's chat template leaves --{name} out of these chats. Put its "
-                        "text in the prompts."
+                        f"This model's chat template leaves `--{name}` out of these chats. Put "
+                        "its text in the prompts."
                     )
                 parts.append(TextPart(name, at, is_template=True))
         if self._tools:
@@ -166,7 +171,7 @@ class ChatTemplate:
         return tuple(parts)
 
     def _calls(self, turns: Sequence[Message], number: int, text: str) -> Iterator[TextPart]:
-        """Yield each of a turn's tool calls, from its name to the end of its arguments."""
+        """Yield the range in `text` of each tool call that turn `number` makes."""
         calls, name = tool_calls(turns[number]), f"{turns[number]['role']}_{number}"
 
         def render(index: int, key: str, value: Any) -> str:
@@ -188,7 +193,7 @@ class ChatTemplate:
     def _tools(self) -> Sequence[Tool]:
         if self.chat.tools and TOOLS in self.arguments:
             raise UsageError(
-                "A chat has tools of its own. Remove those, or --template-args' tools."
+                "A chat has its own tools. Remove those, or the tools in `--template-args`."
             )
         return self.chat.tools or self.arguments.get(TOOLS) or ()
 
@@ -208,7 +213,7 @@ class ChatTemplate:
             first["content"] = self.prefix + first["content"]
         if self.system is not None:
             if any(message["role"] == SYSTEM for message in messages):
-                raise UsageError("A chat has a system turn of its own. Remove that, or --system.")
+                raise UsageError("A chat has its own system turn. Remove that, or `--system`.")
             messages.insert(0, {"role": SYSTEM, "content": self.system})
         if tools and not self._renders_mark("bare tools", [_USER], [_MARKED_TOOL]):
             tools = [as_function_tool(tool) for tool in tools]
@@ -217,15 +222,16 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can fail in any way.
             roles = ", ".join(message["role"] for message in messages[:12])
             is_one_exchange = roles in ("user", "user, assistant") and not tools
-            remedy = _REMEDY if is_one_exchange else "Give it only the turns that it takes."
+            remedy = _REMEDY if is_one_exchange else "Use only the turns that it supports."
             raise UsageError(
                 f"This model's chat template fails on the turns {roles} ({error}). {remedy}"
             ) from error
 
     def _adapted(self, turn: Message) -> dict[str, Any]:
-        """Return a turn with its calls and its result as objects or as JSON text.
+        """Return a turn with its tool calls and results in the form that the template takes.
 
-        Templates differ in which they take. Given the other, one drops it or escapes it twice.
+        Some templates take objects and others JSON text. Given the wrong form, a template drops the
+        value or escapes it twice.
         """
         message = {key: turn[key] for key in turn if key not in ("tool_calls", "function_call")}
         if calls := tool_calls(turn):
@@ -245,7 +251,7 @@ class ChatTemplate:
         return self._renders_mark("object arguments", [_USER, turn])
 
     def _renders_mark(self, form: str, turns: list[Any], tools: Sequence[Tool] = ()) -> bool:
-        """Return whether the template writes out the mark that a sample chat holds in this form."""
+        """Return whether rendering a sample chat keeps its mark. `form` is the cache key."""
 
         def check() -> bool:
             try:
@@ -292,7 +298,7 @@ def _changed(items: Sequence[Message], index: int, key: str, value: Any) -> list
 
 
 def n_shared(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the common prefix."""
+    """Return the length of the common prefix of two sequences."""
     if first[: len(second)] == second:
         return len(second)
     pairs = zip(first, second, strict=False)
@@ -307,19 +313,22 @@ def _split(text: str, mark: str, what: str) -> tuple[str, str]:
 
 
 def _difference(text: str, other: str) -> Range:
-    """Return the range of `text` that lies between what the two share at their ends."""
+    """Return the range of `text` left after removing the prefix and suffix shared with `other`."""
     start = n_shared(text, other)
     return start, len(text) - n_shared(text[start:][::-1], other[start:][::-1])
 
 
 def _find(content: str, text: str, marked: str) -> Range | None:
-    """Find `content` in `text`, given a rendering that has the mark in its place."""
+    """Return the range of `content` in `text`, given a rendering with the mark in its place."""
     before, mark, after = marked.partition(_MARK)
     return _locate(content, text, before, after) if mark else None
 
 
 def _locate(prompt: str, text: str, before: str, after: str) -> Range:
-    """Find the prompt in `text`, though the template may have changed it or the frame around it."""
+    """Return the range of `prompt` in `text`, where it lies between `before` and `after`.
+
+    If the template has altered the prompt, the whole range between the two is returned.
+    """
     start, stop = n_shared(text, before), len(text) - n_shared(text[::-1], after[::-1])
     found = text.rfind(prompt, start, stop)
     return (start, max(start, stop)) if found < 0 else (found, found + len(prompt))

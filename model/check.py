@@ -1,4 +1,4 @@
-"""The start-up check, which picks the fastest runner that gives what plain passes give."""
+"""The start-up check, which picks the fastest runner that agrees with plain forward passes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -26,13 +26,15 @@ from fcdb.store.same_model import TOLERANCES, state_errors
 from fcdb.store.sites import ATTENTION
 from fcdb.terminal import Reporter
 
-# Of each text, this many positions are compared. Its last ones feel all the others.
+# The number of positions compared in each text. The last ones depend on all the others.
 N_COMPARED = 32
 # A shorter run is lengthened, so that one check serves every later set of short texts.
 MIN_TOKENS, SHORT_TOKENS = 64, 24
 
 
 class RunnerChoice(NamedTuple):
+    """The runner that the start-up check chose, and the reason."""
+
     runner: Runner
     explanation: str
 
@@ -45,7 +47,7 @@ class _PassedCheck(NamedTuple):
 
 @remembered(lambda anatomy, *how: anatomy.signature and (anatomy.signature, *how))
 def _passed_checks(anatomy: Anatomy, dtype: str, from_stored: bool) -> list[_PassedCheck]:
-    """Return the checks that this model's fastest runner has passed, as a list to add to."""
+    """Return the cached, mutable list of checks that this model's fastest runner has passed."""
     return []
 
 
@@ -75,11 +77,12 @@ def choose_runner(
     *,
     from_stored: bool = False,
 ) -> RunnerChoice:
-    """Try the runners on the longest run, on a branch of it and on another text.
+    """Return the fastest runner whose results match those of plain forward passes.
 
-    Only the first `n_blocks` are compared. With `from_stored`, the runner is tried as patching uses
-    it: on an edited run, starting from stored states. A model that has passed before, with as
-    long a run and as many blocks, is not tried again.
+    The runners are tried on the `longest` run, on a text that shares a prefix with it, and on an
+    unrelated text. Only the first `n_blocks` are compared. With `from_stored`, they are tried as
+    patching uses them: on an edited run, starting from stored states. The check is skipped if the
+    model has already passed it with at least as many tokens and blocks.
     """
     plain = PlainRunner(anatomy)
     if hooks := find_hooks(anatomy.model):
@@ -143,7 +146,7 @@ def _fast_runners(anatomy: Anatomy) -> Iterator[Callable[[], Runner]]:
 
 
 def _branching(anatomy: Anatomy, longest: Indices) -> list[ModelInput]:
-    """Return the run, and two short texts of nearly one length, of which one opens as it does."""
+    """Return test inputs: `longest`, a short text with the same prefix, and an unrelated one."""
     opening = longest[:SHORT_TOKENS]
     other = np.resize(fixed_tokens(anatomy.model), len(opening))
     branch = np.concatenate([opening[: len(opening) // 2], other[len(opening) // 2 : -1]])
@@ -151,7 +154,7 @@ def _branching(anatomy: Anatomy, longest: Indices) -> list[ModelInput]:
 
 
 def _edited(anatomy: Anatomy, longest: Indices) -> tuple[list[ModelInput], StoredStates]:
-    """Return the run twice, with a foreign state near its end that later tokens attend to."""
+    """Return two test inputs that patch `longest` near its end, and its unedited states."""
     states = torch.from_numpy(plain_states(anatomy, longest)).to(anatomy.device)
     places, n_layers = np.arange(len(longest)), anatomy.shape.n_layers
     edits = (Edit("resid", n, len(longest) - 3, states[n, 1:2]) for n in (n_layers // 2, 0))
@@ -169,13 +172,13 @@ def _reads(
     positions = np.concatenate(compared)
     reads = [Read("resid", range(n_blocks + 1), numbers, positions)]
     if blocks := [block for block in anatomy.attention if block < n_blocks]:
-        # Half of them, so that both ways of computing attention are tried.
+        # Read only half of the tokens, so that both fused and explicit attention are tested.
         reads.append(Read(ATTENTION, blocks, numbers[::2], positions[::2]))
     return reads
 
 
 def _errors(got: list[Floats], expected: list[Floats]) -> Floats:
-    """Return the worst relative error in each layer's states, then each block's worst weight."""
+    """Return each layer's largest relative state error, then each block's largest weight error."""
     errors = [state_errors(got[0], expected[0]).max(1)]
     errors += [np.abs(a - b).max((1, 2)) for a, b in zip(got[1:], expected[1:], strict=True)]
     return np.asarray(np.nan_to_num(np.concatenate(errors), nan=np.inf))
@@ -183,9 +186,10 @@ def _errors(got: list[Floats], expected: list[Floats]) -> Floats:
 
 @remembered(lambda anatomy, dtype: anatomy.signature and (anatomy.signature, dtype))
 def state_is_sufficient(anatomy: Anatomy, dtype: str) -> bool:
-    """Return whether giving the last token another token's state makes it end as that token does.
+    """Return whether a token's residual stream alone determines its later activations.
 
-    It does not in a model that feeds the token to every block, or whose blocks share keys.
+    The test patches one token's state into another token. It fails for a model that feeds the
+    token's embedding to every block, or whose blocks share keys.
     """
     *stem, one, other = fixed_tokens(anatomy.model)[:5]
     source, n_layers = plain_states(anatomy, [*stem, one])[:, -1:], anatomy.shape.n_layers
@@ -194,7 +198,7 @@ def state_is_sufficient(anatomy: Anatomy, dtype: str) -> bool:
         for layer in {0, n_layers // 2, n_layers - 1}
     )
     inputs = [ModelInput(np.array([*stem, other]), (edit,)) for edit in edits]
-    # In half precision a batch rounds otherwise, and a hook may expect one text at a time.
+    # In half precision, batching changes the rounding. A hook may expect one text at a time.
     runner = PlainRunner(anatomy, batched=dtype == "float32" and not find_hooks(anatomy.model))
     patched = runner.run(inputs, [last_read(inputs, n_layers)])[0][0].cpu().numpy()
     return bool(state_errors(patched, source[-1]).max() <= strict_tolerance(dtype))

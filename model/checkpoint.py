@@ -38,14 +38,16 @@ from fcdb.model.options import hub_id
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
-# Stored revisions depend on these.
+# The files in a folder's digest. Changing them would invalidate stored revisions.
 _DIGESTED = (CONFIG, "*.safetensors", "pytorch_model*.bin", "*.py", ADAPTER_CONFIG, "adapter*.bin")
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Checkpoint:
+    """The files of a model or an adapter: a local folder, or one commit on the hub."""
+
     def __init__(self, given: str, revision: str | None, trust_remote_code: bool) -> None:
-        """`given` is a folder, an alias or a hub id."""
+        """Resolve `given`, which is a folder, an alias or a hub id."""
         self.folder = local_folder(given)
         self.name = str(self.folder or hub_id(given))
         if not self.folder and (Path(self.name).exists() or given.startswith((".", "/", "~"))):
@@ -54,15 +56,15 @@ class Checkpoint:
                 "save_pretrained wrote, a Hugging Face id, or an alias from `fcdb models`."
             )
         if self.folder and revision:
-            raise UsageError("--revision picks a commit on the hub. Leave it out for a folder.")
+            raise UsageError("`--revision` picks a commit on the hub. Leave it out for a folder.")
         commit, is_cached_only = resolve_revision(self.name, revision), False
         if not self.folder and not hasattr(commit, "resolved"):
-            # The hub refused to say, as it does when it limits a client's rate.
+            # The hub did not resolve the revision, as happens under rate limiting.
             commit = resolve_revision(self.name, revision, local_files_only=True)
             is_cached_only = hasattr(commit, "resolved")
         self._pinned: dict[str, Any] = {"revision": commit, "local_files_only": is_cached_only}
         self.keywords = self._pinned | {"trust_remote_code": trust_remote_code}
-        """What `from_pretrained` needs to read these files and no others."""
+        """The keyword arguments that pin `from_pretrained` to these files."""
 
     @cached_property
     def digest(self) -> str:
@@ -81,7 +83,7 @@ class Checkpoint:
         return digest.hexdigest()[:32]
 
     def file(self, name: str) -> Path | None:
-        """Return a file's path on this machine, after any download, or None if there is none."""
+        """Return a file's local path, downloading it if needed, or None if it does not exist."""
         with explained(self.name):
             path = cached_file(
                 self.name,
@@ -94,14 +96,15 @@ class Checkpoint:
 
     @property
     def local_files(self) -> Path:
-        """The folder, or that of the hub's cache which holds what has been downloaded."""
+        """The local folder of the checkpoint's files. For a hub model, it is in the cache."""
         return Path(str(self.file(CONFIG))).parent
 
     @contextmanager
     def without_adapter(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yield a location and keywords with which `from_pretrained` loads the model alone.
 
-        It would add an adapter that lies beside the weights, and then not report their faults.
+        Otherwise it would also load an adapter saved beside the weights, and would then not report
+        missing or mismatched weights.
         """
         if not self.file(ADAPTER_CONFIG):
             yield self.name, self.keywords
@@ -115,7 +118,7 @@ class Checkpoint:
                 yield links, self.keywords
 
     def weights_dtype(self) -> torch.dtype | None:
-        """Return the commonest floating type in the weights' files, without downloading them."""
+        """Return the most common floating type of the saved weights, without downloading them."""
         counts = Counter[str]()
         for path in self.local_files.glob("model*.safetensors"):
             with explained(self.name), safe_open(path, "pt") as weights:
@@ -128,7 +131,7 @@ class Checkpoint:
         return next((_DTYPES[name] for name, _ in counts.most_common() if name in _DTYPES), None)
 
     def tokenizer(self, config: Any) -> Any:
-        """Return the tokenizer, which cuts text by the rules in its tokenizer.json."""
+        """Load the tokenizer, making sure that it follows the rules in its tokenizer.json."""
         with explained(self.name):
             # mistral-common's tokenizer, which transformers prefers, gives no offsets.
             tokenizer = AutoTokenizer.from_pretrained(
@@ -156,14 +159,14 @@ def local_folder(given: str) -> Path | None:
 
 
 def auto_class(config: Any, *, with_vision: bool = False) -> Any:
-    """Return the class for text alone if there is one, and else that for images and text."""
+    """Return the transformers auto class to load with, preferring the text-only one."""
     if _is_multimodal(config) and (with_vision or not _is_causal(config)):
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
 
 
 def require_decoder(name: str, config: Any) -> None:
-    """Refuse a model that is not a decoder with one residual stream, or that does not hold one."""
+    """Raise unless the model is, or contains, a causal decoder with one residual stream."""
     kind = config.model_type
     masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if config.is_encoder_decoder:
@@ -197,6 +200,7 @@ def _is_multimodal(config: Any) -> bool:
 
 @contextmanager
 def explained(name: str) -> Iterator[None]:
+    """Turn any error in loading the model `name` into a ModelError with a remedy."""
     try:
         yield
     except FcdbError:
@@ -219,7 +223,7 @@ def _explain(name: str, error: BaseException) -> str:
             "then log in with `hf auth login` or set HF_TOKEN."
         )
     if because(RevisionNotFoundError):
-        return f"{name} has no such revision. Check --revision."
+        return f"{name} has no such revision. Check `--revision`."
     if because(RepositoryNotFoundError, HFValidationError):
         return (
             f"There is no model {name!r}: it is not an alias, a folder or a model on the hub. "
@@ -236,11 +240,11 @@ def _explain(name: str, error: BaseException) -> str:
             "against `fcdb models` and your connection; a gated model also needs `hf auth login`."
         )
     if "trust_remote_code" in str(error):
-        return f"{name} needs to run code of its own. If you trust it, pass --trust-remote-code."
+        return f"{name} needs to run code of its own. If you trust it, pass `--trust-remote-code`."
     if any(map(is_out_of_memory, causes)):
         return (
-            f"{name} does not fit in the device's free memory. Free some, change --device, or use "
-            "--device-map auto."
+            f"{name} does not fit in the device's free memory. Free some, change `--device`, or "
+            "use `--device-map auto`."
         )
     reason = str(error).strip().partition("\n")[0][:300]
     if because(ImportError):  # Each quantised format needs a package of its own.
@@ -249,6 +253,7 @@ def _explain(name: str, error: BaseException) -> str:
 
 
 def require_all_weights(name: str, report: dict[str, Any]) -> None:
+    """Raise if `from_pretrained` reports missing or misshapen weights; warn of unused ones."""
     if missing := sorted(report["missing_keys"]):
         raise ModelError(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would "

@@ -25,11 +25,11 @@ from fcdb.store.layout import Floats
 from fcdb.store.model_record import Fingerprint
 from fcdb.store.same_model import TOLERANCES, state_errors
 
-# Stored fingerprints depend on these two.
+# Changing these two would invalidate stored fingerprints.
 N_DIRECTIONS, DIRECTION_SEED = 8, b"fcdb"
 # Two plain float32 passes of a well-behaved model agree this well on any device.
 MIN_ROUNDING = 1e-4
-# A whole pass holds every token's logits, and a square of attention.
+# The limit on a test text. A full pass holds all logits and a full attention matrix.
 MAX_TRIED_TOKENS = 1024
 # A hooked model's pass is repeated this often, since a random hook may not act on every call.
 N_REPEATS = 3
@@ -38,7 +38,7 @@ _SETTING_TYPES = (bool, int, float, str, type(None))
 
 
 def fingerprinted(anatomy: Anatomy) -> Anatomy:
-    """Return the anatomy with its fingerprint and its signature, from one pass."""
+    """Return a copy of `anatomy` with the model's fingerprint and signature filled in."""
     edits: set[str] = set()
     with watching_edits(anatomy.model, edits.add):
         states, logits = whole_pass(anatomy, fixed_tokens(anatomy.model))
@@ -48,17 +48,17 @@ def fingerprinted(anatomy: Anatomy) -> Anatomy:
     return replace(anatomy, fingerprint=fingerprint, signature=signature)
 
 
-# A model that gives the same values to the last bit rounds in the same way.
+# Models whose outputs agree to the last bit have the same rounding error.
 @remembered(lambda anatomy, exact: exact.tobytes())
 def _rounding(anatomy: Anatomy, exact: Floats) -> Floats:
-    """Return how far rounding can move each layer of a fingerprint."""
+    """Return the rounding error to allow for in each layer of a fingerprint."""
     with rounding_noise(anatomy.model):
         noisy = _project(*whole_pass(anatomy, fixed_tokens(anatomy.model)))
     return np.asarray((MARGIN * np.median(state_errors(noisy, exact), axis=1)).clip(MIN_ROUNDING))
 
 
 def whole_pass(anatomy: Anatomy, token_ids: Sequence[int]) -> tuple[Floats, Floats]:
-    """The states and the logits that the user gets by calling the model."""
+    """Call the model as a user would, and return its residual stream and its logits."""
     with _recorded_states(anatomy) as layers:
         inputs = torch.tensor([list(token_ids)], device=anatomy.device)
         logits = anatomy.model(input_ids=inputs, use_cache=False).logits[0]
@@ -78,7 +78,7 @@ def _project(states: Floats, logits: Floats) -> Floats:
 
 
 def require_same_by_steps(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> None:
-    """Refuse a hooked model that computes something else when it goes token by token."""
+    """Raise if a hooked model's states differ between cached generation and a full pass."""
     expected = _repeatable_states(anatomy, token_ids)[:, -1:]
     inputs = torch.tensor([list(token_ids)], device=anatomy.device)
     cache = anatomy.forward(input_ids=inputs[:, :-1], use_cache=True)
@@ -93,7 +93,7 @@ def require_same_by_steps(anatomy: Anatomy, token_ids: Sequence[int], dtype: str
 
 
 def require_storable(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> None:
-    """Refuse a modified model whose states are not a function of the tokens so far."""
+    """Raise if a modified model's states depend on anything but the tokens so far."""
     hooks, quantised = find_hooks(anatomy.model), quantisation(anatomy.model)
     if not hooks and anatomy.model.config.sub_configs:
         _require_same_as_decoder(anatomy, dtype)
@@ -137,7 +137,7 @@ def _repeatable_states(anatomy: Anatomy, token_ids: Sequence[int]) -> Floats:
 
 
 def _require_same_as_decoder(anatomy: Anatomy, dtype: str) -> None:
-    """Refuse a multimodal model that does more to a text than hand it to its decoder."""
+    """Raise if a multimodal model's states for a text differ from its text decoder's."""
     token_ids = fixed_tokens(anatomy.model)
     whole, alone = whole_pass(anatomy, token_ids)[0], plain_states(anatomy, token_ids)
     if np.isfinite(alone).all() and (
@@ -155,7 +155,7 @@ def _excess_error(
 
 @contextmanager
 def _recorded_states(anatomy: Anatomy) -> Iterator[list[Floats]]:
-    """Yield a list that gains each layer's states (token, unit) as a pass over one text runs."""
+    """Yield a list that collects each layer's states (token, unit) during a pass on one text."""
     layers: list[Floats] = []
 
     def keep(states: Tensor) -> None:
@@ -167,9 +167,9 @@ def _recorded_states(anatomy: Anatomy) -> Iterator[list[Floats]]:
 
 
 def model_signature(model: Any, computed: Floats) -> Hashable | None:
-    """Return what two models share only if their layers, settings and `computed` values are equal.
+    """Return a cache key for a model, from its layers, settings and `computed` outputs.
 
-    A model with the user's code in it has none, since that code may depend on anything.
+    Returns None if the model contains user code, because that code may depend on anything.
     """
     if not has_only_library_code(model):
         return None

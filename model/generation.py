@@ -1,4 +1,4 @@
-"""Letting the model answer for itself."""
+"""Greedy text generation, with optional edits to the activations."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ from fcdb.terminal import Reporter
 
 BATCH_TOKENS = 4096
 
-# It takes the numbers of a batch's runs, and hooks the model while they are continued.
+# Given the indices of a batch's runs, returns a context that hooks the model for that batch.
 Hooking = Callable[[list[int]], AbstractContextManager[None]]
 
 
@@ -37,9 +37,9 @@ def greedy_tokens(
     hooking: Hooking | None = None,
     budget: TokenBudget | None = None,
 ) -> list[list[int]]:
-    """Return the tokens that follow each run, with the one that ended them, if one did.
+    """Return the greedy continuation of each run, including its stop token if it reached one.
 
-    Each is the likeliest. Of the checkpoint's generation settings, only its stop tokens apply.
+    The checkpoint's generation settings are ignored, except for its stop tokens.
     """
     configured = model.generation_config.eos_token_id
     stops = {
@@ -79,10 +79,10 @@ def greedy_tokens(
 
 
 def _generate(model: Any, runs: list[list[int]], settings: GenerationConfig) -> list[list[int]]:
-    """Return the new tokens from one call of `generate`, with these settings alone.
+    """Return the new tokens from one call of `generate`, ignoring the model's own settings.
 
-    transformers fills every setting that is not given from the model's `generation_config`, and
-    many can only be turned off by leaving them out. So that is replaced for the call.
+    transformers fills in missing settings from the model's `generation_config`, and many can only
+    be turned off by omitting them. So that configuration is replaced during the call.
     """
     model, width = without_wrapper(model), max(map(len, runs))
     padded = [[0] * (width - len(run)) + run for run in runs]
@@ -101,7 +101,7 @@ def _generate(model: Any, runs: list[list[int]], settings: GenerationConfig) -> 
 def edited_responses(
     runner: Runner, tokenizer: Any, inputs: Sequence[ModelInput], max_new_tokens: int
 ) -> list[tuple[list[int], str]]:
-    """Return the tokens and the text that follow each input. An edit may reach into them."""
+    """Return the tokens and text generated after each input. Edits may extend into them."""
     anatomy, quiet = runner.anatomy, Reporter(quiet=True)
     runs, hooking = [t.token_ids.tolist() for t in inputs], partial(_editing, anatomy, inputs)
     new = greedy_tokens(
@@ -126,16 +126,16 @@ def _editing(
 
 
 class _Editor:
-    """Edits one site and layer of a batch, keeping count of the columns that have passed it."""
+    """A hook that edits one site and layer during generation, tracking the current position."""
 
     def __init__(self, n_rows: int, width: int) -> None:
         self._n_rows, self._width, self._n_passed = n_rows, width, 0
         self.edits: list[tuple[int, int, Edit]] = []
-        """Each with its row and its first column."""
+        """The edits, each after its batch row and its first position in the padded batch."""
 
     def __call__(self, values: Tensor) -> Tensor:
         edited = values.reshape(self._n_rows, -1, values.shape[-1]).clone()
-        # Past the prompts, a step has one new column; without a cache, it has the earlier ones too.
+        # After the prompt, each step adds one position. Without a cache, it repeats the others.
         stop = self._n_passed + (edited.shape[1] if self._n_passed < self._width else 1)
         start, self._n_passed = stop - edited.shape[1], stop
         for row, column, edit in self.edits:
@@ -150,4 +150,4 @@ class _Editor:
 
 def _require_finite(_: Any, __: Any, logits: Tensor) -> None:
     if not logits.sum().isfinite() and not logits.isfinite().all():
-        raise NonFiniteError("The model's logits are not finite. Use --dtype float32.")
+        raise NonFiniteError("The model's logits are not finite. Use `--dtype float32`.")

@@ -1,4 +1,4 @@
-"""Gradients with respect to a model's sites. Its weights get none, and keep their flags."""
+"""Gradients with respect to a model's activations. Its parameters are left untouched."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -23,13 +23,13 @@ def outside_inference_mode() -> AbstractContextManager[object]:
 
 
 def last_read(inputs: Sequence[ModelInput], n_layers: int) -> Read:
-    """Return the read of each input's last token as it leaves the last block."""
+    """Return a read of the final residual stream at each input's last token."""
     ends = np.array([len(model_input.token_ids) - 1 for model_input in inputs], np.int64)
     return Read("resid", [n_layers], np.arange(len(inputs)), ends)
 
 
 def tokens_from(inputs: Sequence[ModelInput], firsts: Sequence[int]) -> tuple[Indices, Indices]:
-    """Return the input and the position of every token, from each input's `firsts` on."""
+    """Return the input index and position of each token at or after its input's `firsts`."""
     counts = np.array([len(model_input.token_ids) for model_input in inputs]) - firsts
     return np.repeat(np.arange(len(inputs)), counts), ranges(np.array(firsts), counts)
 
@@ -42,11 +42,11 @@ def differentiate(
     slope: Callable[[Values], Values],
     stored: StoredStates | None,
 ) -> Gradients:
-    """Return the values at `places`, and a metric's gradients there, from one backward pass.
+    """Return the activations at `places` and a metric's gradients there, in one backward pass.
 
-    They cover each input's tokens from its `firsts` on. `slope` takes the inputs' last states, and
-    gives the metric's gradient with respect to each. Every pass is held until the end, so call this
-    through `TokenBudget.in_groups`.
+    The results cover each input's tokens from its position in `firsts` on. `slope` maps the inputs'
+    final states to the metric's gradient with respect to them. Every pass stays in memory until the
+    end, so call this through `TokenBudget.in_groups`.
     """
     anatomy, tokens = runner.anatomy, tokens_from(inputs, firsts)
     if any(weight.is_inference() for weight in anatomy.model.parameters()):
@@ -63,7 +63,7 @@ def differentiate(
 
     def add_zero(place: SiteLayer, rows: Tensor, entries: Tensor, own: Tensor) -> Tensor:
         values[place][entries] = own.detach().to(anatomy.device)[rows].float()
-        # The gradient is that of an added zero, because some blocks change a value in place.
+        # Differentiate with respect to an added zero, because some blocks edit values in place.
         zero = own.new_zeros(()).expand(own.shape).requires_grad_()
         added_zeros.append((place, rows, entries, zero))
         return own + zero
@@ -76,7 +76,7 @@ def differentiate(
         last = last_read(inputs, anatomy.shape.n_layers)
         [states] = runner.run(inputs, [last], stored, Callbacks(*tokens, site_hooks))
         last_states = states.detach()[0].cpu()
-        # Narrowed first, because Apple's GPUs have no float64.
+        # Cast before the upload, because Apple's GPUs have no float64.
         seed = upload(slope(last_states.numpy())[None].astype(np.float32), anatomy.device)
         found = torch.autograd.grad(
             states, [n[-1] for n in added_zeros], seed, materialize_grads=True
@@ -84,5 +84,5 @@ def differentiate(
     for (place, rows, entries, _), gradient in zip(added_zeros, found, strict=True):
         gradients[place][entries] = gradient.to(anatomy.device)[rows].float()
     if not torch.stack([gradient.sum() for gradient in gradients.values()]).isfinite().all():
-        raise NonFiniteError("A gradient is not finite. Ingest with --dtype float32.")
+        raise NonFiniteError("A gradient is not finite. Ingest with `--dtype float32`.")
     return Gradients(last_states, values, gradients)

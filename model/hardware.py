@@ -21,16 +21,16 @@ from fcdb.errors import ModelError, UsageError
 from fcdb.model.options import ALL_GPUS
 from fcdb.terminal import Reporter, human_size
 
-# The rest is for activations, the cache and the lens.
+# The share of a device's memory for weights. The rest is for activations, cache and lens.
 WEIGHT_SHARE = 0.8
 # Of the memory that other programs leave free on a GPU, weights may take this much.
 FREE_SHARE = 0.9
-# Enough rows for fast matrix products.
+# Enough tokens per pass for efficient matrix products.
 CPU_PASS_TOKENS = 1024
 CPU_PASS_VALUES = 2**18
 GPU_PASS_TOKENS = 8192
 
-# torch keeps pinned memory for reuse, so one huge query must not claim it.
+# torch never releases pinned memory, so a single huge result must not be pinned.
 MAX_PINNED_BYTES = 2**32
 
 Item = TypeVar("Item")
@@ -58,11 +58,14 @@ def choose_device(name: str | None) -> torch.device:
 
 def _require_usable(device: torch.device) -> None:
     if fault := _fault_of(device):
-        raise ModelError(f"{fault} Check its driver and torch's build, or use --device cpu.")
+        raise ModelError(f"{fault} Check its driver and torch's build, or use `--device cpu`.")
 
 
 def _fault_of(device: torch.device) -> str | None:
-    """Say why a device cannot compute, if so. A GPU is listed even if its driver is too old."""
+    """Return the reason why a device cannot compute, or None if it works.
+
+    torch lists a GPU even if its driver is too old.
+    """
     try:
         torch.ones(1, device=device).add(1).item()
     except Exception as error:  # torch raises several kinds, AssertionError among them.
@@ -72,7 +75,10 @@ def _fault_of(device: torch.device) -> str | None:
 
 
 def weight_budget(device: torch.device) -> float:
-    """Bytes of weights that fit. Total memory decides, so that the answer is the same each day."""
+    """Return how many bytes of weights fit on a device.
+
+    This depends on total memory and not free memory, so that the answer is reproducible.
+    """
     if device.type == "cuda":
         return WEIGHT_SHARE * int(torch.cuda.get_device_properties(device).total_memory)
     if device.type == "mps":
@@ -83,7 +89,7 @@ def weight_budget(device: torch.device) -> float:
 
 
 def memory_to_offer(gpus: list[torch.device]) -> dict[int | str, int]:
-    """Return the bytes of weights that each GPU can take now, and that the host can take over."""
+    """Return accelerate's `max_memory`: the bytes of weights each GPU and the host can take."""
     torch.cuda.empty_cache()  # Memory that torch has cached would not count as free.
     offered: dict[int | str, int] = {
         gpu.index: int(min(weight_budget(gpu), FREE_SHARE * torch.cuda.mem_get_info(gpu)[0]))
@@ -96,14 +102,14 @@ def memory_to_offer(gpus: list[torch.device]) -> dict[int | str, int]:
 def no_room_for_weights(
     model: str, n_bytes: int, device: str | None, room: float, can_halve: bool
 ) -> ModelError:
-    """Return the refusal, with those remedies that would work on this machine."""
+    """Return the error for weights that do not fit, with the remedies that apply here."""
     place, remedies = choose_device(device), []
     if place.type == "cuda" and n_bytes <= sum(map(weight_budget, gpus_to_spread_over(ALL_GPUS))):
-        remedies.append("--device-map auto")
+        remedies.append("`--device-map auto`")
     if place.type != "cpu" and n_bytes <= weight_budget(torch.device("cpu")):
-        remedies.append("--device cpu")
+        remedies.append("`--device cpu`")
     if can_halve:
-        remedies.append("--dtype bfloat16")
+        remedies.append("`--dtype bfloat16`")
     holder = "the GPUs have" if gpus_to_spread_over(device) else f"{place} has"
     return ModelError(
         f"{model} needs {human_size(n_bytes)} for its weights, but {holder} room for "
@@ -112,35 +118,40 @@ def no_room_for_weights(
 
 
 def gpus_to_spread_over(name: str | None) -> list[torch.device]:
+    """Return every GPU if `name` is `ALL_GPUS`, and otherwise an empty list."""
     count = torch.cuda.device_count() if name == ALL_GPUS else 0
     return [torch.device("cuda", index) for index in range(count)]
 
 
 def takes_every_core(device: torch.device) -> bool:
-    """Return whether a pass leaves no core free.
+    """Return whether forward passes on `device` use all the CPU's cores.
 
-    torch's threads wait for each other at every step, so other work then holds all of them up.
+    torch's threads synchronise after every operation, so any other work then delays them all.
     """
     return device.type == "cpu" and torch.get_num_threads() >= CPU_COUNT
 
 
 def pass_tokens(device: torch.device, n_units: int) -> int:
-    """Return how many tokens one pass takes. A CPU is fastest on what stays in its cache."""
+    """Return the number of tokens per forward pass. On a CPU, a pass should fit in the cache."""
     if device.type != "cpu":
         return GPU_PASS_TOKENS
     return max(CPU_PASS_TOKENS, CPU_PASS_VALUES // n_units)
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
-    """Queue a copy of an array or a list. From unpinned memory, it would wait for the GPU."""
+    """Copy an array or a list to `device`, without waiting for a GPU's queued work."""
     tensor = torch.as_tensor(values, device="cpu")
     if device.type != "cuda":
         return tensor.to(device)
+    # A copy from unpinned memory would block.
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def start_download(tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
-    """Returns a function that waits for the copies. Any thread may call it."""
+    """Start copying tensors to the host, and return a function that waits for the arrays.
+
+    Any thread may call the returned function.
+    """
     device = tensors[0].device
     if device.type != "cuda":
         arrays = [tensor.cpu().numpy() for tensor in tensors]
@@ -153,7 +164,7 @@ def start_download(tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]
             pinned = tensor.nbytes <= MAX_PINNED_BYTES
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
             copies.append(copy.copy_(tensor, non_blocking=True))
-            tensor.record_stream(stream)  # Or the next pass could reuse its memory too soon.
+            tensor.record_stream(stream)  # Otherwise the next pass could reuse its memory too soon.
     done = stream.record_event(torch.cuda.Event(blocking=True))
 
     def wait() -> list[NDArray[Any]]:
@@ -187,7 +198,7 @@ def host_weight(model: Module, name: str) -> Tensor:
 
 @contextmanager
 def weights_loaded(layer: Module) -> Iterator[None]:
-    """Give the offloaded parts of a layer their weights, on the CPU."""
+    """Temporarily load a layer's offloaded weights onto the CPU."""
     with ExitStack() as loaded:
         for part in filter(has_offloaded_params, layer.modules()):
             loaded.enter_context(align_module_device(part, "cpu"))
@@ -196,11 +207,11 @@ def weights_loaded(layer: Module) -> Iterator[None]:
 
 @contextmanager
 def offloading_suspended(model: Any) -> Iterator[None]:
-    """Make the weights that are offloaded to the host ordinary ones, so that they can be edited."""
+    """Temporarily turn offloaded weights into ordinary parameters, so that they can be edited."""
     if not any(map(has_offloaded_params, model.modules())):
         yield
         return
-    # If the map stayed, PEFT would spread the model again, by a map of its own.
+    # If the map stayed, PEFT would dispatch the model again with a device map of its own.
     device_map = vars(model).pop("hf_device_map")
     remove_hook_from_submodules(model)
     model.tie_weights()
@@ -216,7 +227,7 @@ def _no_weights() -> ModelError:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception type for it."""
+    """Return whether an error means out of memory. Only CUDA has an exception type for that."""
     phrases = ("out of memory", "can't allocate memory")
     said = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
     return said or isinstance(error, torch.OutOfMemoryError)
@@ -224,7 +235,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
-    """Report a lack of memory that smaller batches could not cure."""
+    """Turn an out-of-memory error that smaller batches could not avoid into a ModelError."""
     try:
         yield
     except RuntimeError as error:
@@ -232,13 +243,13 @@ def explaining_out_of_memory() -> Iterator[None]:
             raise
         raise ModelError(
             "The device ran out of memory on a single query. Free some of its memory, or change "
-            "--device, and run the same command to resume. Or ingest shorter texts under a new "
-            "--name, with --max-tokens."
+            "`--device`, and run the same command to resume. Or ingest shorter texts under a new "
+            "`--name`, with `--max-tokens`."
         ) from error
 
 
 class TokenBudget:
-    """How many tokens a device is given at a time. It halves whenever memory runs out.
+    """The number of tokens to process at a time, which halves whenever memory runs out.
 
     Work is often nested: a group of queries is loaded, and then goes through several passes. Only
     the outermost call retries, so that the group and its passes shrink together. Otherwise the
@@ -252,16 +263,16 @@ class TokenBudget:
 
     @property
     def share(self) -> float:
-        """The part of the initial budget that is left."""
+        """The current budget as a fraction of the initial one."""
         return self.n_tokens / self._n_initial
 
     def retrying(
         self, work: Callable[[], Result], make_room: Callable[[], bool] = lambda: False
     ) -> Result:
-        """Call `work`, which takes its size from this budget, until it fits in memory.
+        """Call `work` until it fits in memory, halving the budget after each failure.
 
-        `make_room` is called after each failure. If it returns true, it has saved memory in
-        another way, and the budget stays as it is.
+        `work` must size itself from this budget. `make_room` is called after each failure. If it
+        returns true, it has freed memory in another way, and the budget is not halved.
         """
         if self._is_retrying:
             return work()
@@ -282,7 +293,7 @@ class TokenBudget:
             gc.collect()  # Reference cycles can still hold the failed attempt's tensors.
 
     def in_groups(self, sizes: Sequence[int], work: Callable[[slice], Result]) -> Iterator[Result]:
-        """Yield the work on each group of neighbouring items, whose sizes in tokens fill a pass."""
+        """Yield `work(slice)` for consecutive groups of items whose `sizes` fit the budget."""
         ends = np.cumsum([0, *sizes])
 
         def count(start: int) -> int:
@@ -293,7 +304,7 @@ class TokenBudget:
     def in_parts(
         self, items: Sequence[Item], work: Callable[[Sequence[Item]], Result]
     ) -> Iterator[Result]:
-        """Yield the work on all the items, or on half as many for each time the budget halved."""
+        """Yield `work(items)`, splitting the items into smaller parts if the budget shrinks."""
 
         def count(_: int) -> int:
             return math.ceil(len(items) * self.share)
@@ -303,7 +314,7 @@ class TokenBudget:
     def in_slices(
         self, n_items: int, count: Callable[[int], int], work: Callable[[slice], Result]
     ) -> Iterator[Result]:
-        """Yield the work on consecutive slices. `count(start)` says how many items now fit."""
+        """Yield `work(slice)` for consecutive slices, each `count(start)` items long."""
         start = 0
 
         def next_slice() -> tuple[Result, int]:

@@ -1,4 +1,4 @@
-"""The hooks of one pass: they make the inputs' edits, take the reads and stop the pass early."""
+"""Forward hooks that apply edits, collect reads and stop a pass early."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,19 +20,21 @@ from fcdb.store.sites import ATTENTION
 
 __all__ = ["Collector", "SiteHook", "hooking_sites", "stop_pass", "until_stopped"]
 
-# It takes a block's number and its weights (lane, head, token, key).
+# Called with a block's number and its attention weights (lane, head, token, key).
 AttentionReader = Callable[[int, Tensor], None]
 
 
 class _StopPass(Exception):
-    """Leaves a pass once nothing later is needed."""
+    """Raised to leave a forward pass once no later layer is needed."""
 
 
 def stop_pass(*_: Any, **__: Any) -> None:
+    """Abort the current forward pass. Use it as a hook, inside `until_stopped`."""
     raise _StopPass
 
 
 def until_stopped() -> suppress:
+    """Return a context that catches the exception raised by `stop_pass`."""
     return suppress(_StopPass)
 
 
@@ -40,7 +42,7 @@ def until_stopped() -> suppress:
 def hooking_sites(
     anatomy: Anatomy, site_hooks: dict[tuple[str, int], list[SiteHook]]
 ) -> Iterator[None]:
-    """Hook each (site, layer). The hooks are removed however the pass ends."""
+    """Register the hooks of each (site, layer), in order, and remove them on exit."""
     with ExitStack() as hooks:
         for (site, layer), in_order in site_hooks.items():
             hooks.enter_context(_hook(anatomy.sites[site][layer], in_order))
@@ -74,7 +76,7 @@ def _hook(point: HookPoint, site_hooks: list[SiteHook]) -> Any:
 
 
 class Collector:
-    """Holds the results of some reads on the model's device, and fills them pass by pass."""
+    """Applies the inputs' edits, and collects the results of the reads over several passes."""
 
     def __init__(
         self,
@@ -95,7 +97,7 @@ class Collector:
             block for read, *_ in self._of_attention for block in read.layers
         }
         self.needs_weights = np.zeros(len(tree), bool)
-        """By node: whether its attention weights are read."""
+        """For each node of the tree, whether its attention weights are read."""
         for _, read_nodes, _ in self._of_attention:
             self.needs_weights[read_nodes] = True
 
@@ -114,7 +116,7 @@ class Collector:
 
     @contextmanager
     def collecting(self, nodes: Indices) -> Iterator[None]:
-        """Hook a pass whose rows are these nodes. A row that is not to be used has -1."""
+        """Hook one forward pass whose rows are `nodes`. Rows marked -1 are ignored."""
         rows = self._rows_of(nodes)
         site_hooks = defaultdict[tuple[str, int], list[SiteHook]](list)
         for place, edits in self._edits(nodes, rows).items():
@@ -136,9 +138,9 @@ class Collector:
     def attention_reader(
         self, nodes: Indices, sees: Callable[[Indices], NDArray[np.bool_]]
     ) -> AttentionReader:
-        """Return a function that keeps the wanted weights, of rows (lane, token) with these nodes.
+        """Return a function that stores the requested attention weights of `nodes` (lane, token).
 
-        For some of those rows, `sees` marks the keys that are the tokens of their text so far.
+        `sees` takes row indices, and returns a mask of the keys that belong to each row's own text.
         """
         rows, copies = self._rows_of(nodes), []
         for read, of_entries, result in self._of_attention:
@@ -166,7 +168,7 @@ class Collector:
     def _edits(
         self, nodes: Indices, rows: Indices
     ) -> dict[tuple[str, int], list[tuple[int, Tensor, Edit]]]:
-        """Return, by site and layer, each edit's first row and its values here, and the edit."""
+        """Return the edits in this pass as (first row, values, edit), by site and layer."""
         found = defaultdict(list)
         edit: Edit
         for number in np.unique(self.tree.owners[nodes[nodes >= 0]]).tolist():
@@ -180,7 +182,11 @@ class Collector:
     def _site_reader(
         self, read: Read, rows: Indices, device: torch.device
     ) -> Callable[[Tensor, Tensor], None] | None:
-        """Return a function that moves one layer's values into its result. `rows` is by entry."""
+        """Return a function that copies one layer's values into the result of `read`.
+
+        `rows` has the row in this pass of each token that is read, or -1. Returns None if the pass
+        has none of those tokens.
+        """
         if not len(entries := np.flatnonzero(rows >= 0)):
             return None
         if read.rows is None:

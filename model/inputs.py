@@ -21,13 +21,13 @@ class Edit:
     layer: int
     position: int
     values: Tensor
-    """(token, unit), from `position` on."""
+    """The values (token, unit) for the tokens from `position` on."""
     first_unit: int = 0
     kind: Literal["replace", "add", "project_out"] = "replace"
-    """To project out, each row of `values` is a direction of length 1."""
+    """For "project_out", each row of `values` is a unit vector."""
 
     def applied(self, own: Tensor, values: Tensor) -> Tensor:
-        """Return what a site's `own` values (token, unit) become, given these rows of `values`."""
+        """Return the activations `own` (token, unit) after editing them with `values`."""
         if self.kind == "replace":
             return values
         own, values = own.float(), values.to(own.device).float()
@@ -38,25 +38,25 @@ class Edit:
 
 @dataclass(frozen=True, eq=False)
 class ModelInput:
-    """One text's tokens, under any edits."""
+    """The token ids of one text, with the edits to apply while it runs."""
 
     token_ids: Indices
     edits: tuple[Edit, ...] = ()
     stored_rows: Indices | None = None
-    """Where its tokens are among the `StoredStates`, if a call has those."""
+    """The index of each token in the `StoredStates`, if the call starts from stored states."""
 
     @property
     def n_unedited(self) -> int:
-        """How many of its first tokens no edit can change."""
+        """The number of tokens before the first edited position."""
         return min((edit.position for edit in self.edits), default=len(self.token_ids))
 
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    """A site's values at some layers, for a list of tokens that `inputs` and `positions` give.
+    """A request for a site's values at some layers, for the tokens at `inputs` and `positions`.
 
-    The result is (layer, entry, unit). For the site `attention` it is (block, head, pair), with
-    each token's weights on itself and on the earlier tokens, row after row.
+    The result is (layer, entry, unit), with one entry for each token. For the site `attention` it
+    is (block, head, pair), with each token's weights on itself and on earlier tokens concatenated.
     """
 
     site: str
@@ -64,39 +64,39 @@ class Read:
     inputs: Indices
     positions: Indices
     rows: Indices | None = None
-    """If given, each entry of the result is the mean of the tokens that have its number here."""
+    """If given, the result row of each token. Tokens with the same row are averaged."""
     on_host: bool = field(default=False, kw_only=True)
     """Whether to collect the result on the CPU, which is slower but saves the device's memory."""
 
     @property
     def n_blocks(self) -> int:
-        """How many blocks must run."""
+        """The number of blocks that must run to compute this read."""
         return blocks_needed(self.site, self.layers)
 
     @classmethod
     def of_one(cls, site: str, layers: Sequence[int], positions: Indices) -> "Read":
-        """Return a read of the first input."""
+        """Return a read of `positions` in the first input."""
         return cls(site, layers, np.zeros(len(positions), np.int64), positions)
 
 
-# A site and a layer.
+# A site's name and a layer.
 SiteLayer = tuple[str, int]
-# It takes a site's values as (row, unit), and may return others in their place.
+# Takes a site's values (row, unit), and returns their replacement or None.
 SiteHook = Callable[[Tensor], Tensor | None]
 
 
 @dataclass(frozen=True, eq=False)
 class Callbacks:
-    """Code that runs inside the passes, for a list of tokens that `inputs` and `positions` give.
+    """Hooks to run during the passes, on the tokens at `inputs` and `positions`.
 
-    It serves for changes that depend on what the pass computes, which an `Edit` cannot. Trials then
-    share no tokens, and these tokens go through every block.
+    Use these for changes that depend on computed values, which an `Edit` cannot express. With
+    callbacks, inputs share no prefix, and these tokens go through every block.
     """
 
     inputs: Indices
     positions: Indices
     site_hooks: Callable[[Tensor, Tensor], Mapping[SiteLayer, SiteHook]]
-    """Called for each pass, with the rows that these tokens have in it and their entries here."""
+    """Returns one pass's hooks, given these tokens' rows in it and their indices in `positions`."""
 
 
 # By block, the keys and the values (token, head, unit) of some tokens.
@@ -108,14 +108,14 @@ class StoredStates:
     """The unedited residual stream of the inputs' tokens, from which a runner may start."""
 
     states: Tensor
-    """(layer, token, unit), at every layer."""
+    """The states (layer, token, unit) at every layer."""
     positions: Indices
     keys_and_values: KeysAndValues = field(default_factory=list)
-    """A runner fills this in on first use."""
+    """A cache that a runner fills on first use."""
 
 
 def common_length(first: Indices, second: Indices) -> int:
-    """Return the length of the common prefix."""
+    """Return the length of the common prefix of two arrays."""
     n = min(len(first), len(second))
     differing = np.flatnonzero(first[:n] != second[:n])
     return int(differing[0]) if len(differing) else n
@@ -124,7 +124,7 @@ def common_length(first: Indices, second: Indices) -> int:
 def read_extent(
     n_inputs: int, reads: Sequence[Read], callbacks: Callbacks | None = None
 ) -> tuple[Indices, Indices]:
-    """Return each input's first read or visited position, and its length up to its last."""
+    """Return, for each input, the first position that is needed and the length that must run."""
     firsts, lengths = np.full(n_inputs, np.iinfo(np.int64).max), np.zeros(n_inputs, np.int64)
     needing: Sequence[Read | Callbacks] = [*reads, callbacks] if callbacks else reads
     for read in needing:
@@ -135,17 +135,18 @@ def read_extent(
 
 @dataclass(frozen=True)
 class TokenTree:
-    """Every token of every input has a node. Nodes from 0 up are to be computed, in that order.
+    """A prefix tree of the inputs' tokens, in which a shared prefix is computed only once.
 
-    A negative node is a token whose keys and values are known already.
+    Nodes are numbered from 0 in the order in which they are computed. A negative node is a token
+    whose keys and values are already known.
     """
 
     paths: Indices
-    """Each input's nodes by position, input after input."""
+    """The node at each position of each input, concatenated."""
     offsets: Indices
-    """Where each input starts in `paths`, and where the last ends."""
+    """The start of each input in `paths`, followed by the end of the last."""
     owners: Indices
-    """By node: the first input that has it."""
+    """For each node, the index of the first input that contains it."""
     positions: Indices
     token_ids: Indices
 
@@ -158,7 +159,7 @@ class TokenTree:
         *,
         sharing: bool = True,
     ) -> Self:
-        """Cut the inputs to `lengths`, and let each share what it can with the one before it.
+        """Build the tree of the inputs cut to `lengths`. Each shares a prefix with the previous.
 
         `known` gives the negative nodes with which each input begins.
         """
@@ -186,8 +187,9 @@ class TokenTree:
     def __len__(self) -> int:
         return len(self.owners)
 
-    def path(self, model_input: int) -> Indices:
-        return self.paths[self.offsets[model_input] : self.offsets[model_input + 1]]
+    def path(self, number: int) -> Indices:
+        """Return the nodes of the input with this index, in order of position."""
+        return self.paths[self.offsets[number] : self.offsets[number + 1]]
 
     def nodes_at(self, inputs: Indices, positions: Indices) -> Indices:
         return self.paths.take(self.offsets[inputs] + positions)

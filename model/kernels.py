@@ -1,8 +1,8 @@
-"""Faster passes on a CPU, chiefly by better float32 matrix products where torch's are slow.
+"""Faster float32 matrix products on CPUs for which torch's default kernels are slow.
 
-torch multiplies with Intel's MKL, which leaves AVX-512 unused on AMD's chips. There oneDNN, which
-torch ships too, is twice as fast, and on Intel's it is slower. The chip decides and no timing does,
-so that a machine always rounds in the same way.
+torch uses Intel's MKL, which does not use AVX-512 on AMD processors. oneDNN, which torch also
+ships, is twice as fast on those, and slower on Intel's. The choice depends on the processor and not
+on a timing, so that a machine always rounds in the same way.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 # Below this size, setting a kernel up costs more than it saves.
 MIN_WEIGHTS = 2**16
-# oneDNN compiles and keeps a kernel for each number of rows, so rows come in few sizes.
+# oneDNN compiles and caches a kernel for each number of rows, so rows are padded to a few sizes.
 MIN_ROWS, SIZES_PER_DOUBLING = 16, 8
 
 
@@ -33,7 +33,7 @@ def prefers_onednn() -> bool:
 
 
 def layers_to_speed_up(model: Module) -> list[Module]:
-    """Return the large linear layers that oneDNN would compute faster. None has its own code."""
+    """Return the large linear layers with a standard `forward` that oneDNN would speed up."""
     if not prefers_onednn():
         return []
     return [
@@ -51,7 +51,7 @@ def _is_large(weight: Tensor) -> bool:
 
 @contextmanager
 def with_onednn(layers: list[Module]) -> Iterator[None]:
-    """Compute these layers with oneDNN, where they are in float32. Weights get no gradient."""
+    """Compute the float32 products of these layers with oneDNN. Weights get no gradient."""
     try:
         for layer in layers:
             vars(layer)["forward"] = partial(_forward, layer)
@@ -62,16 +62,17 @@ def with_onednn(layers: list[Module]) -> Iterator[None]:
 
 
 def keep_freed_blocks() -> None:
-    """Keep a pass from asking the system for its working memory anew in every block.
+    """Make glibc reuse freed memory, instead of returning it to the system after every layer.
 
-    glibc returns any freed block that is larger than all it has freed before, up to 32 MiB. The
-    page faults can take a fifth of a pass, and freeing one such block, untouched, ends them.
+    glibc unmaps a freed allocation if it is larger than any freed before, up to 32 MiB. The
+    resulting page faults can take a fifth of a pass. Freeing one large allocation raises that
+    threshold.
     """
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def padded_rows(n_rows: int) -> int:
-    """Return the next of the few sizes that products come in.
+    """Round a number of rows up to the next size for which a kernel is compiled.
 
     >>> [padded_rows(n) for n in (16, 17, 1000, 1024, 1025)]
     [16, 32, 1024, 1024, 1152]
@@ -93,7 +94,7 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         rows = pad(rows, (0, 0, 0, extra))
     with torch.no_grad():
         output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    # Detached, since autograd lets no layer change in place a view that a function returned.
+    # Detach, because autograd forbids in-place edits to a view returned by a custom function.
     return output[:n_rows].view(*inputs.shape[:-1], -1).detach()
 
 

@@ -25,15 +25,15 @@ from fcdb.store.lens import Lens
 from fcdb.store.projections import Projection, missing_projections, save_projection
 from fcdb.store.same_model import TOLERANCES
 
-# Against the first, epsilon vanishes; against the second, it dominates.
+# Input scales at which a norm's epsilon is negligible, and at which it dominates.
 LARGE, TINY = 1e3, 1e-4
 
-# The length of the basis vectors, so that in half precision a bias does not drown the weights.
+# The norm of the basis vectors: large, so that in half precision the bias does not swamp them.
 BASIS_LENGTH = 256
 
 
 def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens:
-    """Return the model's lens, checked against its own logits on real states and on tiny ones."""
+    """Return the model's logit lens, after checking that it reproduces the model's logits."""
     unembedding, bias = _read_head(anatomy)
     norm = measure_norm(anatomy, anatomy.final_norm)
     lens = Lens(
@@ -44,14 +44,14 @@ def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens
 
 @remembered(lambda anatomy, lens, tolerance: anatomy.signature and (anatomy.signature, tolerance))
 def _checked_scale_and_softcap(anatomy: Anatomy, lens: Lens, tolerance: float) -> dict[str, Any]:
-    """Return what the lens still lacks, once it gives the model's logits with that."""
+    """Return the lens's logit `scale` and `softcap`, and check the completed lens."""
     states = plain_states(anatomy, fixed_tokens(anatomy.model))[-1, -4:]
     if not np.isfinite(states).all():
         raise non_finite_state(anatomy.shape.n_layers)
     measured = _measure_scale_and_softcap(anatomy)
     rms = np.sqrt(np.square(states).mean(-1, keepdims=True))
-    model_input = np.concatenate([states, states / rms * 3e-3, states + rms]).astype(np.float32)
-    _check(anatomy, replace(lens, **measured), model_input, tolerance)
+    tried = np.concatenate([states, states / rms * 3e-3, states + rms]).astype(np.float32)
+    _check(anatomy, replace(lens, **measured), tried, tolerance)
     return measured
 
 
@@ -75,9 +75,9 @@ def _read_head(anatomy: Anatomy) -> tuple[Floats, Floats]:
 
 
 def measure_norm(anatomy: Anatomy, module: Module) -> dict[str, Any]:
-    """Return the `gain`, `shift` and `epsilon` of a norm of the states, and if it is `centred`."""
+    """Infer a norm layer's `gain`, `shift`, `epsilon` and `centred` from its outputs."""
     n_units = anatomy.shape.n_units
-    # With mean 0 and mean square 1, this is its own normalised form under either kind of norm.
+    # With mean 0 and mean square 1, this vector is unchanged by both LayerNorm and RMSNorm.
     unit = (-1.0) ** np.arange(n_units)
     unit = (unit - unit.mean()) / unit.std()
     inputs = np.stack([0 * unit, LARGE * unit, TINY * unit, LARGE * (unit + 1)])
@@ -95,13 +95,13 @@ def measure_norm(anatomy: Anatomy, module: Module) -> dict[str, Any]:
 
 
 def _float32_copy(norm: Module) -> Module:
-    # The copy of an offloaded norm must share its source of weights, which holds every layer's.
+    # Share accelerate's hooks with the copy, because they hold every offloaded layer's weights.
     shared = [module._hf_hook for module in norm.modules() if hasattr(module, "_hf_hook")]
     return copy.deepcopy(norm, {id(hook): hook for hook in shared}).float()
 
 
 def _measure_scale_and_softcap(anatomy: Anatomy) -> dict[str, Any]:
-    """What the model does to its head's output."""
+    """Return the `scale` and `softcap` that the model applies to its LM head's output."""
 
     def known(_: Any, __: Any, output: Tensor) -> Tensor:
         values = torch.zeros_like(output, dtype=torch.float32)
@@ -115,7 +115,7 @@ def _measure_scale_and_softcap(anatomy: Anatomy) -> dict[str, Any]:
 
 
 def _round_significant(value: float, digits: int) -> float:
-    """Drop the digits that are rounding noise."""
+    """Round a value to `digits` significant digits."""
     return float(f"{value:.{digits}g}")
 
 
@@ -126,6 +126,8 @@ def _logits(anatomy: Anatomy, n_tokens: int) -> Floats:
 
 
 def _check(anatomy: Anatomy, lens: Lens, states: Floats, tolerance: float) -> None:
+    """Raise unless the lens gives the model's logits for these final states."""
+
     def substitute(_: Any, __: Any, output: Any) -> Any:
         is_bare = isinstance(output, Tensor)
         replacement = torch.from_numpy(states[:, None]).to(output if is_bare else output[0])
@@ -136,7 +138,7 @@ def _check(anatomy: Anatomy, lens: Lens, states: Floats, tolerance: float) -> No
     if not np.isfinite(expected).all():
         raise NonFiniteError(
             "The model's final norm or head gives non-finite logits. "
-            "Use --dtype float32; if that is in use, the checkpoint is damaged."
+            "Use `--dtype float32`; if that is in use, the checkpoint is damaged."
         )
     error = np.abs(lens.logits(states) - expected).max() / np.abs(expected).max()
     if not error <= tolerance:
@@ -147,7 +149,7 @@ def _check(anatomy: Anatomy, lens: Lens, states: Floats, tolerance: float) -> No
 
 
 def store_projections(folder: ExperimentFolder, anatomy: Anatomy) -> None:
-    """Store the projections that an experiment's `head_out` needs, unless they are there."""
+    """Store any missing attention output projections for an experiment's `head_out` blocks."""
     if blocks := missing_projections(folder):
         for block, projection in _projections(anatomy, blocks, folder.manifest.settings.dtype):
             save_projection(folder, block, projection)
@@ -156,7 +158,7 @@ def store_projections(folder: ExperimentFolder, anatomy: Anatomy) -> None:
 def _projections(
     anatomy: Anatomy, blocks: Sequence[int], dtype: str
 ) -> Iterator[tuple[int, Projection | None]]:
-    """Yield each block with its projection, or with None if that is not what the block adds."""
+    """Yield each block and its output projection, or None if that fails to match a real pass."""
     seen, outputs = _record_pass(anatomy, blocks)
     for block in blocks:
         projection = _linear_map(anatomy, block, dtype)
@@ -179,7 +181,7 @@ def _record_pass(
 ) -> tuple[dict[tuple[str, int], Floats], dict[Module, Floats]]:
     """Return one pass's values by site and layer, and the outputs of the blocks' children.
 
-    The first token is left out, because it is often a thousand times as long as the others.
+    The first token is left out, because its norm is often a thousand times that of the others.
     """
     model_input, n_units = ModelInput(np.array(fixed_tokens(anatomy.model))), anatomy.shape.n_units
     positions, outputs = np.arange(1, len(model_input.token_ids)), {}
@@ -210,7 +212,10 @@ def _record_pass(
 
 
 def _linear_map(anatomy: Anatomy, block: int, dtype: str) -> Projection:
-    """Feed the layer a basis. Its own weight may be transposed or packed, or lack an adapter's."""
+    """Recover a block's output projection by applying the layer to basis vectors.
+
+    The layer's `weight` cannot be used: it may be transposed or packed, or omit an adapter.
+    """
     point = anatomy.sites["head_out"][block]
     device = execution_device(point.module)
     basis = torch.eye(point.width + 1, point.width, dtype=getattr(torch, dtype), device=device)
@@ -225,7 +230,7 @@ def _other_children(anatomy: Anatomy, block: int, outputs: dict[Module, Floats])
 
 
 def _fit_multiplier(own: Any, others: list[Floats], added: Floats) -> tuple[Any, float]:
-    """Fit `added` as a multiple of `own` plus one of another. Return the error and the first."""
+    """Fit `added = a * own + b * other` for each of `others`. Return the best (error, a)."""
     fits = [(np.inf, 1.0)]
     for other in others:
         terms = np.stack([own.ravel(), other.ravel()], axis=1).astype(np.float64)

@@ -29,7 +29,7 @@ from fcdb.model.weights import Placement, WeightCounts, describe_weights, exact_
 
 
 class LoadedModel(ModelSource):
-    """A model that the caller holds. It is handed back as it was."""
+    """A model object that the caller passed in. It is restored to its original state after use."""
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
         if not hasattr(model, "get_output_embeddings"):
@@ -80,7 +80,7 @@ class LoadedModel(ModelSource):
 
     @cached_property
     def _checksums(self) -> Hashable:
-        """What shows a change to any weight, in a fraction of the time that the digest takes."""
+        """A checksum of every weight, which detects changes much faster than the digest does."""
         # torch's own count of a tensor's changes misses those made through `.data` or NumPy.
         weights = self._model.state_dict(keep_vars=True)
         names = {weight: name for name, weight in weights.items()}  # Tied ones count once.
@@ -96,7 +96,7 @@ class LoadedModel(ModelSource):
         return describe_weights(self._model, self._checkpoint())
 
     def _checkpoint(self) -> Path | None:
-        """The folder that the model's name stands for, if it is on this machine."""
+        """Return the local folder that the model's name refers to, or None if there is none."""
         if Path(self.name).is_absolute():
             return Path(self.name)
         with suppress(HFValidationError):
@@ -132,7 +132,7 @@ class LoadedModel(ModelSource):
 
 
 def _file_versions(checkpoint: Path | None) -> Hashable:
-    """Return what changes whenever a checkpoint's weights are saved again."""
+    """Return a key that changes whenever a checkpoint's weight files are rewritten."""
     files = (file for names in WEIGHT_FILES if checkpoint for file in checkpoint.glob(names))
     return frozenset(
         (file, (now := file.stat()).st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)

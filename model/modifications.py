@@ -1,4 +1,4 @@
-"""What has been done to a model that its weights do not show: hooks, adapters, quantisation."""
+"""Detect changes to a model that its weights do not show: hooks, adapters and quantisation."""
 
 import inspect
 import re
@@ -25,7 +25,7 @@ _LIBRARIES = {
 
 
 def find_hooks(model: Module) -> list[str]:
-    """Name each place where the user's code runs in the model, whether or not it edits values."""
+    """Describe each user hook and replaced function in the model, even if it edits nothing."""
     everywhere = (*_global_forward_hooks.values(), *_global_forward_pre_hooks.values())
     found = ["hook on every module"] if any(map(_is_user_code, everywhere)) else []
     for name, module in model.named_modules():
@@ -36,10 +36,10 @@ def find_hooks(model: Module) -> list[str]:
 
 
 def replaced_functions(model: Module) -> list[str]:
-    """Name the functions beside the model's classes, or in them, that the user has replaced."""
+    """Return the names of the model's methods and helper functions that the user has patched."""
     kinds = {kind for kind in _classes(model) if _package(kind.__module__) in _LIBRARIES}
     files = {torch.nn.functional, *(sys.modules[kind.__module__] for kind in kinds)}
-    # A published file may import a function from any package.
+    # A library module may itself import a function from any package.
     return sorted(
         name
         for owner in (*kinds, *files)
@@ -50,7 +50,7 @@ def replaced_functions(model: Module) -> list[str]:
 
 
 def has_only_library_code(model: Module) -> bool:
-    """Return whether no hook, function or class in the model is the user's."""
+    """Return whether the model has no user-defined hook, function or class."""
     held = (value for module in model.modules() for value in vars(module).values())
     return (
         not find_hooks(model)
@@ -82,7 +82,7 @@ def _outside_packages(function: Any) -> set[str]:
 
 
 def _packages(function: Any) -> set[str]:
-    """Return the packages in which a function, and all that it wraps, were written."""
+    """Return the packages that define a function and any functions that it wraps."""
     wrapped = _packages(function.__wrapped__) if hasattr(function, "__wrapped__") else set()
     while isinstance(function, partial):
         function = function.func
@@ -97,7 +97,7 @@ def _package(module: str) -> str:
 
 @contextmanager
 def watching_edits(model: Module, on_edit: Callable[[str], None]) -> Iterator[None]:
-    """Call `on_edit` with a user's hook's name whenever that hook changes a value."""
+    """Call `on_edit` with the name of a user's hook whenever that hook changes a value."""
     with ExitStack() as detectors:
         for name, module in model.named_modules():
             for kind in _hook_kinds(module):
@@ -111,7 +111,7 @@ def watching_edits(model: Module, on_edit: Callable[[str], None]) -> Iterator[No
 
 
 class _EditDetector:
-    """Compares a module's values before and after the hooks that lie between its own two."""
+    """A pair of hooks that surround a module's user hooks, and report if values changed."""
 
     def __init__(self, name: str, on_edit: Callable[[str], None]) -> None:
         self._name, self._on_edit = name, on_edit
@@ -139,7 +139,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def describe_modifications(model: Any) -> list[str]:
-    """Short phrases for the model's adapters, hooks and quantisation."""
+    """Return short phrases that describe the model's adapters, hooks and quantisation."""
     notes = [f"adapter {name!r}" for name in active_adapters(model)]
     if hooks := find_hooks(model):
         notes.append(hooks[0] if len(hooks) == 1 else f"{hooks[0]} and {len(hooks) - 1} more")
@@ -149,7 +149,7 @@ def describe_modifications(model: Any) -> list[str]:
 
 
 def active_adapters(model: Module) -> list[str]:
-    """The names of the PEFT adapters that take part in a pass."""
+    """Return the names of the PEFT adapters that are enabled."""
     names: set[str] = set()
     layer: Any
     for layer in model.modules():
@@ -159,11 +159,12 @@ def active_adapters(model: Module) -> list[str]:
 
 
 def is_adapted(layer: Module) -> bool:
+    """Return whether a layer is a PEFT wrapper around another layer."""
     return hasattr(type(layer), "adapter_layer_names")
 
 
 def require_adapter_in_blocks(name: str, config: Any) -> None:
-    """Refuse an adapter that acts through PEFT's wrapper, which a pass over the blocks skips."""
+    """Raise if an adapter acts in PEFT's outer wrapper, which fcdb's forward passes bypass."""
     kind = getattr(config.peft_type, "value", config.peft_type)
     is_selective = kind in ("XLORA", "POLY") or getattr(config, "alora_invocation_tokens", None)
     if config.is_prompt_learning or is_selective:
@@ -175,7 +176,7 @@ def require_adapter_in_blocks(name: str, config: Any) -> None:
 
 
 def quantisation(model: Any) -> str | None:
-    """Name the way in which the model's weights are quantised, if they are."""
+    """Return the name of the model's quantisation method, or None if it is not quantised."""
     if not (settings := quantisation_settings(model.config)):
         return None
     method = str(settings["quant_method"])
@@ -183,7 +184,7 @@ def quantisation(model: Any) -> str | None:
 
 
 def require_exact_quantisation(config: Any, name: str, dtype: str) -> None:
-    """Refuse quantised layers that cannot give one text's states in `dtype`."""
+    """Raise if the model's quantisation depends on the batch, or does not compute in `dtype`."""
     settings = quantisation_settings(config)
     if settings.get("load_in_8bit"):
         raise ModelError(
@@ -193,13 +194,13 @@ def require_exact_quantisation(config: Any, name: str, dtype: str) -> None:
     own = settings.get("bnb_4bit_compute_dtype", "float32")
     if settings.get("load_in_4bit") and own not in (dtype, "float32"):
         raise ModelError(
-            f"{name} is quantised to compute in {own}, not {dtype}. Use --dtype {own}, or load it "
-            f"with bnb_4bit_compute_dtype={dtype!r}."
+            f"{name} is quantised to compute in {own}, not {dtype}. Use `--dtype {own}`, or load "
+            f"it with bnb_4bit_compute_dtype={dtype!r}."
         )
 
 
 def quantisation_settings(config: Any) -> dict[str, Any]:
-    """Return how a configuration, or that of its text side, says that the weights are quantised."""
+    """Return the quantisation settings of a configuration or of its text decoder, or {}."""
     owners = (config, config.get_text_config(decoder=True))
     found: Any = next(filter(None, (getattr(c, "quantization_config", None) for c in owners)), {})
     settings = dict(found if isinstance(found, dict) else found.to_dict())

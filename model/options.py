@@ -11,14 +11,16 @@ from fcdb.operation import Flag
 Dtype = Literal["float32", "bfloat16", "float16"]
 Bos = Literal["auto", "yes", "no"]
 SpecialTokens = Literal["tokens", "text"]
-# In place of a device: spread the model over every GPU.
+# A device name that means: spread the model over every GPU.
 ALL_GPUS = "all GPUs"
 PLACEHOLDER = "{prompt}"
-# In place of a template: the one that suits the queries.
+# A template name that means: use the template that suits the queries.
 AUTO_TEMPLATE = "auto"
 
 
 class Alias(NamedTuple):
+    """A short name for a model on the hub, with the model's sizes."""
+
     alias: str
     hub_id: str
     parameters: str
@@ -53,11 +55,12 @@ ALIASES = {
 
 
 def hub_id(name: str) -> str:
+    """Return the hub id that an alias stands for. Any other name is returned unchanged."""
     return ALIASES[name.lower()].hub_id if name.lower() in ALIASES else name
 
 
 def short_name(model: str) -> str:
-    """A model's alias, or else the last part of its id or path.
+    """Return a model's alias, or else the last part of its id or path.
 
     >>> short_name("meta-llama/Llama-2-13b-hf"), short_name("/models/My-Model")
     ('llama-2-13b', 'my-model')
@@ -67,7 +70,7 @@ def short_name(model: str) -> str:
 
 
 def _unescape(text: str) -> str:
-    """A shell makes newlines and tabs hard to type."""
+    """Expand escaped newlines and tabs, which are hard to type in a shell."""
     return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
@@ -76,7 +79,7 @@ def _parse_json(text: str) -> Any:
         return json.loads(text)
     except ValueError as error:
         raise UsageError(
-            f"--template-args is not valid JSON ({error}). Write it as in "
+            f"`--template-args` is not valid JSON ({error}). Write it as in "
             """'{"enable_thinking": false}'."""
         ) from None
 
@@ -87,7 +90,7 @@ def _as_template(option: str, value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class PromptOptions:
-    """How a text becomes a prompt. `IngestOptions` describes the fields."""
+    """The options that turn a text into a prompt. `IngestOptions` describes the fields."""
 
     bos: Bos = "auto"
     template: Annotated[str, _as_template, Flag(parse=_unescape)] = "raw"
@@ -95,34 +98,34 @@ class PromptOptions:
     special_tokens: SpecialTokens | None = None
     system: Annotated[str | None, Flag(metavar="TEXT", parse=_unescape)] = None
     prefix: Annotated[Any, Flag(kind=Path, metavar="FILE")] = None
-    """A caller gives a file or a text, and `options_for` reads the file."""
+    """A file or a text. `options_for` replaces a file with its contents."""
     template_args: Annotated[dict[str, Any] | None, Flag(metavar="JSON", parse=_parse_json)] = None
 
     def __post_init__(self) -> None:
         if self.template not in ("raw", "chat") and self.template.count(PLACEHOLDER) != 1:
             raise UsageError(
-                f"template must be raw, chat or a text that holds {PLACEHOLDER} exactly once, "
-                f"such as 'Q: {PLACEHOLDER} A:', not {self.template!r}."
+                f"`--template` must be raw, chat or a text that holds {PLACEHOLDER} exactly "
+                f"once, such as 'Q: {PLACEHOLDER} A:', not {self.template!r}."
             )
         for option, text in (("system", self.system), ("prefix", self.prefix)):
             if text is not None and not (isinstance(text, str) and text.strip()):
-                raise UsageError(f"{option} must be some text, not {text!r}. Or else leave it out.")
+                raise UsageError(f"`--{option}` must be some text, not {text!r}. Or leave it out.")
         if self.template_args is not None and not _is_json_object(self.template_args):
             raise UsageError(
-                'template_args must be a dict of JSON values, such as {"enable_thinking": False}, '
-                f"not {self.template_args!r:.80}."
+                "`--template-args` must be a dict of JSON values, such as "
+                f'{{"enable_thinking": False}}, not {self.template_args!r:.80}.'
             )
         if self.template_args and self.template != "chat":
-            raise UsageError("--template-args needs the chat template. Leave out --template.")
+            raise UsageError("`--template-args` needs the chat template. Leave out `--template`.")
         if self.system is not None and self.template != "chat":
             raise UsageError(
-                "--system needs the chat template. Leave out --template, or give the text as "
-                "--prefix."
+                "`--system` needs the chat template. Leave out `--template`, or give the text as "
+                "`--prefix`."
             )
 
 
 def _is_json_object(value: object) -> bool:
-    """Return whether a manifest would hold this dict unchanged."""
+    """Return whether a value is a dict that survives a round trip through JSON."""
     try:
         return isinstance(value, dict) and json.loads(json.dumps(value)) == value
     except (TypeError, ValueError):
@@ -130,6 +133,7 @@ def _is_json_object(value: object) -> bool:
 
 
 def device_for(device: str | None, device_map: str | None) -> str | None:
+    """Combine the options `device` and `device_map` into one device name."""
     if device_map not in (None, "auto") or (device_map and device):
-        raise UsageError("--device-map takes only auto, and stands in place of --device.")
+        raise UsageError("`--device-map` takes only auto, and cannot be used with `--device`.")
     return ALL_GPUS if device_map else device

@@ -32,18 +32,18 @@ from fcdb.store.same_model import REPRODUCTION_SLACK, TOLERANCES, state_errors
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOAT32_ATTENTION = "fcdb_float32"
-# So many of the LM head's rows are widened at once.
+# The number of the LM head's rows that are cast to float32 at a time.
 HEAD_ROWS = 4096
 _REPACKS_WEIGHTS = "support_avx512bf16_for_cpu"
 
 # A float32 product is off by a few units of its last place, since its sum rounds at every term.
 # Half-precision products are summed in float32 and rounded once.
 _NOISE = {torch.float32: 2**-21, torch.float16: 2**-11, torch.bfloat16: 2**-8}
-# Two correct passes may differ by this many times what the noise does.
+# Two correct passes may differ by this many times the effect of the simulated noise.
 MARGIN = 4
-# Other texts may round worse than those tried, so float32 must pass with this much room.
+# Other texts may have more rounding error than those tested, so float32 must pass by this factor.
 FLOAT32_SAFETY_FACTOR = 5
-# However badly a model rounds, a larger error could be a wrong mask or position.
+# A larger error is never put down to rounding, because it could be a wrong mask or position.
 MAX_ERROR = TOLERANCES["bfloat16"]
 
 
@@ -56,7 +56,7 @@ def float32_attention(
     *args: Any,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The model's own eager attention, softcap and all, on widened inputs."""
+    """Call the model's own eager attention, including any softcap, on float32 inputs."""
     if attention_mask is not None and attention_mask.dtype in HALVES:
         # A float32 score can outweigh float16's lowest value, and so see through the mask.
         masked = attention_mask == torch.finfo(attention_mask.dtype).min
@@ -81,8 +81,8 @@ class _Widen(torch.nn.Module):
 def computing_in(model: Any, dtype: str) -> Iterator[None]:
     """Make `model` return attention weights and compute in `dtype`, without dropout or gradients.
 
-    Under float32, half-precision weights are widened as they are used. That gives the numbers of
-    a float32 copy in half of its memory.
+    Under float32, half-precision weights are upcast each time they are used. That gives the results
+    of a float32 copy in half the memory. Every setting is restored on exit.
     """
     with ExitStack() as undo:
         for module in model.modules():
@@ -119,7 +119,7 @@ def _widen_on_use(model: Any, undo: ExitStack) -> None:
         if has_offloaded_params(module):
             _widen_placeholders(module, undo)
             continue
-        # A table of the whole vocabulary can take gigabytes, so it is never widened whole.
+        # An embedding or LM head can take gigabytes, so it is never upcast all at once.
         own_type, table = type(module), module._parameters.get("weight")
         if table is not None and table.dtype in HALVES:
             is_scaled = isinstance(module, Embedding) and hasattr(module, "embed_scale")
@@ -135,7 +135,7 @@ def _widen_on_use(model: Any, undo: ExitStack) -> None:
 
 
 def _widen_placeholders(module: torch.nn.Module, undo: ExitStack) -> None:
-    """accelerate casts an offloaded weight to its placeholder's type whenever it loads it."""
+    """Make offloaded weights load as float32: accelerate casts each to its placeholder's type."""
     for name, placeholder in list(module.named_parameters(recurse=False)):
         if placeholder.dtype in HALVES:
             undo.callback(setattr, module, name, placeholder)
@@ -143,7 +143,7 @@ def _widen_placeholders(module: torch.nn.Module, undo: ExitStack) -> None:
 
 
 def _replace_forward(module: torch.nn.Module, forward: Any, undo: ExitStack) -> None:
-    """Replace the class's `forward` beneath accelerate's wrapper. A user's own stays in charge."""
+    """Replace a module's `forward` inside any accelerate wrapper, unless the user has set one."""
     if original := vars(module).get("_old_forward"):
         undo.callback(setattr, module, "_old_forward", original)
         module._old_forward = forward
@@ -153,7 +153,7 @@ def _replace_forward(module: torch.nn.Module, forward: Any, undo: ExitStack) -> 
 
 
 def _embed_widened(module: Any, own_type: Any, table: torch.Tensor, ids: torch.Tensor) -> Any:
-    """Run the embedding's own code, which may scale, on a table of only the rows that it needs."""
+    """Run an embedding's own `forward` on a float32 copy of only the rows that `ids` need."""
     small, rows = object.__new__(own_type), table.index_select(0, ids.flatten()).float()
     vars(small).update(vars(module), _parameters={"weight": rows}, padding_idx=None)
     return own_type.forward(small, torch.arange(len(rows), device=ids.device).view(ids.shape))
@@ -165,6 +165,7 @@ def _unembed_widened(module: Any, table: torch.Tensor, states: torch.Tensor) -> 
 
 
 def has_replaceable_attention(model: Any) -> bool:
+    """Return whether the model's attention goes through transformers' AttentionInterface."""
     return hasattr(sys.modules[type(model.get_decoder()).__module__], "eager_attention_forward")
 
 
@@ -174,21 +175,22 @@ def _use_float32_attention(model: Any, dtype: str) -> None:
     if model.config._attn_implementation != FLOAT32_ATTENTION:
         raise ModelError(
             f"A {model.config.model_type} model cannot compute its attention in float32 while the "
-            f"rest is in {dtype}, so its weights would be unreliable. Use --dtype float32."
+            f"rest is in {dtype}, so its weights would be unreliable. Use `--dtype float32`."
         )
 
 
 def non_finite_state(layer: int, whose: str = "") -> NonFiniteError:
+    """Return the error for NaN or infinity at a layer. `whose` is a phrase naming the query."""
     return NonFiniteError(
         f"Layer {layer} has a non-finite state{whose}. Half precision overflows in some models, so "
-        "use --dtype float32 and a new --name. If that is in use, the weights are damaged: "
+        "use `--dtype float32` and a new `--name`. If that is in use, the weights are damaged: "
         "download or save them again."
     )
 
 
 @contextmanager
 def rounding_noise(model: torch.nn.Module) -> Iterator[None]:
-    """Make every linear layer round differently, as another processor or batch would."""
+    """Add rounding-sized noise to every linear layer, to simulate another processor or batch."""
     generator = torch.Generator().manual_seed(0)
 
     def perturb(_: Any, __: Any, output: Tensor) -> Tensor:
@@ -204,13 +206,14 @@ def rounding_noise(model: torch.nn.Module) -> Iterator[None]:
 
 
 def strict_tolerance(dtype: str) -> float:
+    """Return the relative error below which two passes in `dtype` are taken to agree."""
     return TOLERANCES[dtype] / (FLOAT32_SAFETY_FACTOR if dtype == "float32" else 1)
 
 
 def is_rounding(errors: Floats, dtype: str, rounding: Callable[[], Floats]) -> bool:
-    """Return whether each error is tiny, or within the model's own rounding, measured on demand.
+    """Return whether rounding explains `errors`. `rounding` measures the limits if needed.
 
-    Going layer by layer keeps the early layers strict in a model whose late ones round badly.
+    Each layer has its own limit, so early layers stay strict even if late ones round badly.
     """
     if errors.max() <= (tolerance := strict_tolerance(dtype)):
         return True
@@ -218,7 +221,7 @@ def is_rounding(errors: Floats, dtype: str, rounding: Callable[[], Floats]) -> b
 
 
 def measure_rounding(model: torch.nn.Module, compute: Callable[[], Floats]) -> Floats:
-    """Return each layer's largest error that rounding explains in (layer, token, unit) values."""
+    """Return each layer's allowance for rounding in `compute()`, which is (layer, token, unit)."""
     exact = compute()
     with rounding_noise(model):
         return np.asarray(MARGIN * state_errors(compute(), exact).max(1))
@@ -231,11 +234,11 @@ def excess_error(
     expected: Floats,
     tolerance: float,
 ) -> float:
-    """Return the worst error if the rounding in `compute` cannot explain it, and otherwise 0."""
+    """Return the largest error of `got` beyond `tolerance` and `compute`'s rounding, or 0."""
     errors = np.nan_to_num(state_errors(got, expected), nan=np.inf).max(1)
     if errors.max() <= tolerance:
         return 0.0
     rounding = measure_rounding(model, compute)
-    # A refusal needs more room than a choice of runner, since nothing slower can take over.
+    # Allow more than when choosing a runner, because here there is no slower fallback.
     with_room = REPRODUCTION_SLACK * rounding.clip(max=tolerance)
     return float(errors[errors > np.maximum(rounding, with_room).clip(tolerance)].max(initial=0))

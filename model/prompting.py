@@ -32,18 +32,20 @@ class Token(NamedTuple):
 
 @dataclass
 class Prompter:
+    """Applies an experiment's template to prompts and answers, and tokenises the result."""
+
     tokenizer: Any
     options: PromptOptions
     chat: ChatTemplate | None
     bos_id: int | None
-    """The token to put first, unless the text already does."""
+    """The BOS token to prepend if the text does not start with it, or None to add none."""
     _prepared: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def create(
         cls, tokenizer: Any, config: Any, options: PromptOptions, day: date | None = None
     ) -> Self:
-        """`day` is the date that a chat template prints. It defaults to today."""
+        """Make a prompter. `day` is the date that a chat template prints, by default today."""
         chat = None
         if options.template == "chat":
             texts, arguments = (options.system, options.prefix), options.template_args or {}
@@ -53,7 +55,7 @@ class Prompter:
         if options.bos == "yes":
             bos_id = getattr(config, "bos_token_id", None) if bos_id is None else bos_id
             if bos_id is None:
-                raise UsageError("This model has no BOS token. Use --bos auto.")
+                raise UsageError("This model has no BOS token. Use `--bos auto`.")
         # A chat template writes its own BOS where the model expects one.
         elif options.bos == "no" or chat or tokenizer("a").input_ids[0] != bos_id:
             bos_id = None
@@ -63,14 +65,14 @@ class Prompter:
         """Return a prompter whose prompts are the last turn of this chat."""
         if chat is None:
             return self
-        _ = self._special_pattern, self._markers  # So that each copy has them already.
+        _ = self._special_pattern, self._markers  # Fill the caches, so that copies share them.
         later = copy(self)
         later.chat = replace(self._required_chat(), chat=chat)
         return later
 
     def _required_chat(self) -> ChatTemplate:
         if self.chat is None:
-            raise UsageError("These queries are chats, so they need --template chat.")
+            raise UsageError("These queries are chats, so they need `--template chat`.")
         return self.chat
 
     @property
@@ -91,7 +93,7 @@ class Prompter:
         return text_digest(self.tokenizer.get_chat_template()) if self.chat else None
 
     def statement(self, text: str | Chat) -> Rendering:
-        """A text or a chat that gets no answer."""
+        """Render a text or a chat that has no answer."""
         if not isinstance(text, str):
             return replace(self._required_chat(), chat=text).conversation()
         if self.chat:
@@ -102,12 +104,12 @@ class Prompter:
         return Rendering(framed, prompt, (len(framed), len(framed)), parts)
 
     def forced(self, prompt: str, answer: str) -> Rendering:
-        """A prompt joined to an answer that the user wrote."""
+        """Render a prompt followed by a forced answer."""
         join = self.options.join
         if self.chat and not join:
             return self.chat.answered(prompt, answer)
         if self.chat and answer in self.chat.chat.replies:
-            raise UsageError("An answer has reasoning or tool calls, so leave out --join.")
+            raise UsageError("An answer has reasoning or tool calls, so leave out `--join`.")
         question = self.chat.answered(prompt, "") if self.chat else self.statement(prompt)
         if join is not None:
             return _extended(question, join + answer)
@@ -118,7 +120,7 @@ class Prompter:
         return _extended(question, answer if needs_no_space else f" {answer}")
 
     def responded(self, prompt: str, response: str) -> Rendering:
-        """What the model is given to answer, followed by its response exactly as it came."""
+        """Render a prompt followed by the model's generated response, with no separator."""
         if self.chat:
             return _extended(self.chat.answered(prompt, ""), response)
         if not self.frame[1] and _ends_in_one_space(prompt):
@@ -126,7 +128,7 @@ class Prompter:
         return _extended(self.statement(prompt), response)
 
     def opening(self, prompt: str | Chat) -> Rendering:
-        """What the model is given to continue freely: under a chat template, it may reason."""
+        """Render the text to generate from. A chat template may leave room for reasoning."""
         return (
             self.statement(prompt)
             if self.chat or not isinstance(prompt, str)
@@ -134,15 +136,15 @@ class Prompter:
         )
 
     def tokens(self, prompt: str, response: str) -> list[Token]:
-        """The tokens of a prompt and the model's response. With "", those to generate from."""
+        """Tokenise a prompt and a generated response. An empty response gives the prompt alone."""
         return self.encode(self.responded(prompt, response), is_response=True)
 
     def prepare(self, texts: list[str]) -> None:
-        """Tokenise on every core the texts that `encode` is about to be given."""
+        """Tokenise in one parallel batch the texts that will next be passed to `encode`."""
         self._prepared = dict(zip(texts, self._tokenise(texts) if texts else [], strict=True))
 
     def encode(self, rendering: Rendering, *, is_response: bool = False) -> list[Token]:
-        """Tokenise the whole string, since an answer alone splits differently."""
+        """Tokenise a rendering as one string, because an answer on its own splits differently."""
         text, end = rendering.text, rendering.answer[1]
         tokens = _tokens(self._prepared.get(text) or self._tokenise([text])[0])
         if as_text := self._spelled_out(rendering, is_response):
@@ -165,7 +167,7 @@ class Prompter:
 
     @cached_property
     def _markers(self) -> tuple[str, ...]:
-        """Tokens such as <|assistant|>. Not every tokenizer flags these as special."""
+        """The texts of marker tokens such as <|assistant|>, even if not flagged as special."""
         added = self.tokenizer.added_tokens_decoder.values()
         return tuple(t.content for t in added if t.special or _BRACKETED.fullmatch(t.content))
 
@@ -174,7 +176,7 @@ class Prompter:
         return header.endswith(self._markers)
 
     def _spelled_out(self, rendering: Rendering, is_response: bool) -> list[Range]:
-        """The places where a special token's name is ordinary text."""
+        """Return the ranges in which a special token's name must be tokenised as plain text."""
 
         def names(at: Range, given: str | None = None) -> list[Range]:
             matches = self._special_pattern.finditer(rendering.text, *at)
@@ -184,7 +186,7 @@ class Prompter:
         in_prompt = [name for part in parts if part.at for name in names(part.at, part.given)]
         in_prompt += names(rendering.prompt)
         in_answer = names(rendering.answer, rendering.given_answer)
-        # A response has lost its special tokens, so any name in it was written in pieces.
+        # Special tokens were removed from a response, so any such name in it is plain text.
         generated, written = (in_answer, in_prompt) if is_response else ([], in_prompt + in_answer)
         if written and self.options.special_tokens is None:
             start, stop = written[0]
@@ -192,13 +194,13 @@ class Prompter:
                 f"The text {rendering.text[max(start - 30, 0) : stop + 30]!r} spells "
                 f"{rendering.text[start:stop]}, which is one of this model's special tokens. "
                 "Say which you mean:\n"
-                "  --special-tokens tokens  the token itself, as in an already rendered chat\n"
-                "  --special-tokens text    ordinary characters"
+                "  `--special-tokens tokens`  the token itself, as in an already rendered chat\n"
+                "  `--special-tokens text`    ordinary characters"
             )
         return generated + written if self.options.special_tokens == "text" else generated
 
     def _tokenise(self, texts: list[str], *, literal: bool = False) -> Any:
-        """Return the tokenizer's own encodings, which cost Python's garbage collector nothing."""
+        """Return the tokenizer's native encodings, which add no garbage-collection cost."""
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return self.tokenizer(texts, split_special_tokens=literal, **options).encodings
 
@@ -206,7 +208,7 @@ class Prompter:
         return _tokens(self._tokenise([text[start:stop]], literal=True)[0], start)
 
     def _encode_literally(self, text: str, tokens: list[Token], names: list[Range]) -> list[Token]:
-        """Keep the special tokens outside `names`, and read all between them as plain text."""
+        """Tokenise `text` again, treating the special tokens' names at `names` as plain text."""
         literal, done = [], 0
         for token in tokens:
             if token.id in self.special_ids and not overlaps(token, names):
@@ -217,7 +219,7 @@ class Prompter:
 
 def _tokens(encoding: Any, origin: int = 0) -> list[Token]:
     pairs = zip(encoding.ids, encoding.offsets, strict=True)
-    make = tuple.__new__  # It takes half the time that calling the class does.
+    make = tuple.__new__  # This is twice as fast as calling Token().
     return [make(Token, (id, origin + start, origin + stop)) for id, (start, stop) in pairs]
 
 
@@ -231,30 +233,34 @@ def _ends_in_one_space(text: str) -> bool:
 
 
 def overlaps(token: Token, ranges: Sequence[Range]) -> bool:
+    """Return whether a token's characters overlap any of the ranges."""
     return any(token.start < stop and start < token.stop for start, stop in ranges)
 
 
 def response_text(prompter: Prompter, token_ids: Sequence[int]) -> str:
-    """Return generated tokens as text, without the special ones."""
+    """Decode generated tokens, leaving out special tokens."""
     ordinary = [token for token in token_ids if token not in prompter.special_ids]
     return decode_mid_sentence(prompter.tokenizer, [ordinary])[0]
 
 
 class TokenizerContents:
-    """A tokenizer as it is at first use. Make a new one for each call, since it can be changed."""
+    """Cached digests and token texts of a tokenizer.
+
+    Make a new instance for each operation, because the user can change a tokenizer in between.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
     @cached_property
     def _key(self) -> bytes:
-        """A digest of all that the tokenizer holds. It varies by version, so never store it."""
+        """A digest of the whole tokenizer. It varies between versions, so never store it."""
         return hashlib.sha256(self._tokenizer.backend_tokenizer.to_str().encode()).digest()
 
     @remembered(lambda self: self._key)
     def rules_digest(self) -> str:
-        """Return a digest of how text is cut: the normaliser, splits, merges and scores."""
-        # Without the settings that are off, so that a library may add one.
+        """Return a digest of the tokenisation rules: the normaliser, splits, merges and scores."""
+        # Drop disabled settings, so that a new library version can add one.
         described = json.loads(
             self._tokenizer.backend_tokenizer.to_str(),
             object_hook=lambda fields: {name: value for name, value in fields.items() if value},
@@ -285,7 +291,7 @@ def text_digest(text: str) -> str:
 
 
 def decode_mid_sentence(tokenizer: Any, runs: Iterable[list[int]]) -> list[str]:
-    """Return each run's text, with the leading space that SentencePiece would drop."""
+    """Decode each list of token ids, keeping the leading space that SentencePiece would drop."""
     backend = tokenizer.backend_tokenizer
     anchor = backend.encode("a", add_special_tokens=False).ids
     prefix = backend.decode(anchor, skip_special_tokens=False)

@@ -1,4 +1,4 @@
-"""The runner's interface, and the plain runner, which is right for any model."""
+"""The runner interface, and the plain runner, which works for any model."""
 
 import re
 import warnings
@@ -25,9 +25,9 @@ from fcdb.model.precision import has_replaceable_attention
 from fcdb.store.layout import Floats, Indices
 from fcdb.store.same_model import TOLERANCES, state_errors
 
-# What goes wrong when a model is not built as a faster way assumes.
+# The errors raised when a model's architecture does not suit an optimised method.
 DESIGN_FAULTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-# torch has no exception type for a tensor on the wrong device, or for a kernel that one lacks.
+# torch has no exception type for a tensor on the wrong device, or for a missing kernel.
 _ABOUT_A_DEVICE = re.compile(r"\b(cuda|cublas|cudnn|mps|meta|same device)(\b|_)", re.IGNORECASE)
 # A longer text's attention is computed in strips, so that memory grows only with its length.
 MAX_SQUARE_TOKENS = 1024
@@ -36,10 +36,10 @@ MIN_FILL = 0.75
 
 
 def describe_fault(fault: Exception, method: str) -> str:
-    """Say why a faster method failed, given one of the `DESIGN_FAULTS`.
+    """Describe why an optimised `method` failed with one of the `DESIGN_FAULTS`.
 
-    Running out of memory is raised again. A fault of a device says nothing about the model, and is
-    probably fcdb's own, so it also gives a warning, which even a quiet call shows.
+    An out-of-memory error is raised again. A device error is probably a bug in fcdb and not a
+    property of the model, so it also gives a warning, which is shown even in quiet mode.
     """
     if is_out_of_memory(fault):
         raise fault
@@ -56,7 +56,7 @@ def describe_fault(fault: Exception, method: str) -> str:
 
 
 class Runner(ABC):
-    """The only thing that runs a model on stored or storable text."""
+    """Runs a model on token sequences, applies edits and returns the requested activations."""
 
     name: str
 
@@ -73,17 +73,18 @@ class Runner(ABC):
         stored: StoredStates | None = None,
         callbacks: Callbacks | None = None,
     ) -> list[Tensor]:
-        """Return each read's values in float32, on the model's device, without waiting for it.
+        """Return the values of each read, in float32 on the model's device, without synchronising.
 
-        An input shares its opening with the one before it, so give similar inputs side by side.
-        The pass stops after the last layer and the last token that are read.
+        An input can share its prefix with the one before it, so put similar inputs next to each
+        other. The pass stops after the last layer and the last token that are read.
         """
         work = partial(self._run, inputs, reads, stored, callbacks)
         with with_onednn(self._fast_layers):
-            # Visits keep things from pass to pass, so their caller must retry the whole group.
+            # Callbacks keep state between passes, so their caller must retry the whole group.
             return work() if callbacks else self.budget.retrying(work)
 
     def read_one(self, model_input: ModelInput, read: Read) -> Floats:
+        """Run one input, and return the values of one read as a NumPy array."""
         return self.run([model_input], [read])[0].cpu().numpy()
 
     @abstractmethod
@@ -97,7 +98,7 @@ class Runner(ABC):
 
 
 class PlainRunner(Runner):
-    """Runs each text whole. With `batched`, texts of like length share a pass."""
+    """Runs each text in an ordinary forward pass. `batched` groups texts of similar length."""
 
     def __init__(self, anatomy: Anatomy, *, batched: bool = False) -> None:
         super().__init__(anatomy, is_reference=not batched)
@@ -177,10 +178,10 @@ class PlainRunner(Runner):
 
     @cached_property
     def _has_exact_strips(self) -> bool:
-        """Whether the model lets its attention be replaced, and gives the same states then."""
+        """Whether attention can be computed in strips in this model without changing its states."""
         if not has_replaceable_attention(self.anatomy.model):
             return False
-        if replaced_functions(self.anatomy.model):  # One may count on seeing the whole square.
+        if replaced_functions(self.anatomy.model):  # One may need the full attention matrix.
             return False
         inputs = [ModelInput(token_ids := np.array(fixed_tokens(self.anatomy.model)))]
         nodes = np.arange(len(token_ids))
@@ -198,7 +199,7 @@ class PlainRunner(Runner):
 
 
 def _covering_inputs(tree: TokenTree, lengths: Indices) -> Indices:
-    """Return for each input the one whose pass computes it: itself, or one that extends it."""
+    """Return, for each input, the index of the input that is run for it: itself or an extension."""
     covering = np.arange(len(lengths))
     used = np.flatnonzero(lengths).tolist()
     for number, following in reversed(list(pairwise(used))):
@@ -209,7 +210,7 @@ def _covering_inputs(tree: TokenTree, lengths: Indices) -> Indices:
 
 
 def plain_states(anatomy: Anatomy, token_ids: ArrayLike) -> Floats:
-    """Return the residual stream (layer, token, unit) of one plain pass."""
+    """Return the residual stream (layer, token, unit) from an ordinary pass over `token_ids`."""
     model_input = ModelInput(np.asarray(token_ids, np.int64))
     layers, positions = range(anatomy.shape.n_layers + 1), np.arange(len(model_input.token_ids))
     return PlainRunner(anatomy).read_one(model_input, Read.of_one("resid", layers, positions))

@@ -1,4 +1,4 @@
-"""Finding a model, and describing it before any weight is loaded."""
+"""Resolve a model's name, describe the model without its weights, and load it."""
 
 import copy
 import re
@@ -53,15 +53,15 @@ _ADAPTER_AND_BASE = re.compile(r"([0-9a-f]{32,40})\+([0-9a-f]{32,40})")
 
 
 class ModelSource(ABC):
-    """A model's name, configuration and tokenizer, and a way to its weights."""
+    """A model's name, configuration and tokenizer, with a method that loads its weights."""
 
     asked_revision: str | None = None
     """The branch, tag or commit that the caller named."""
     reserved_bytes = 0
-    """The host memory that the work at hand needs beside the weights."""
+    """The bytes of host memory that the current job needs besides the weights."""
 
     def __init__(self, name: str, config: Any, tokenizer: Any, model: Any) -> None:
-        """`model` need not have its weights."""
+        """Describe `model`, which may be on the meta device."""
         self.name, self._given_tokenizer, self.hooks = name, tokenizer, find_hooks(model)
         self.has_replaceable_attention = has_replaceable_attention(model)
         self.config = config.get_text_config(decoder=True)
@@ -83,29 +83,29 @@ class ModelSource(ABC):
     @property
     @abstractmethod
     def revision_kind(self) -> str:
-        """What comes before the dash in `revision`. A hub commit has nothing."""
+        """The prefix of `revision`: "files", "weights", or "" for a hub commit."""
 
     @property
     @abstractmethod
     def revision(self) -> str:
-        """What identifies the weights: a hub commit or a digest, or two for an adapter."""
+        """The identifier of the weights: a hub commit or a digest, or two for an adapter."""
 
     @abstractmethod
     def placement(self, dtype: str, device: str | None) -> Placement:
-        """Return where the weights would be held and in which type, whether or not they fit."""
+        """Return the device, type and size that the weights would have, even if they do not fit."""
 
     def require_room(self, dtype: str, device: str | None) -> None:  # noqa: B027
-        """Refuse weights that cannot be loaded on the device."""
+        """Raise if the weights cannot be loaded on the device."""
 
     @abstractmethod
     def opened(self, dtype: str, device: str | None) -> AbstractContextManager[Any]:
-        """The model, ready to capture from."""
+        """Return a context that yields the loaded model, set up to compute in `dtype`."""
 
     def recognise(self, revision: str) -> None:  # noqa: B027
-        """Take a recorded revision as its own, if that is another name for the same weights."""
+        """Adopt a stored `revision` if it is another identifier for the same weights."""
 
     def describe_weights(self) -> list[str]:
-        """Short phrases for how the weights differ from those that `name` stands for."""
+        """Return short phrases for how the weights differ from the checkpoint called `name`."""
         return []
 
     @cached_property
@@ -114,7 +114,7 @@ class ModelSource(ABC):
 
     @property
     def expected_shape(self) -> Shape:
-        """The sizes that the configuration states. Running the model confirms them."""
+        """The model's sizes according to its configuration, before it is loaded."""
         config, n_layers = self.config, self.config.num_hidden_layers
         kinds = getattr(config, "layer_types", None) or ["attention"] * n_layers
         blocks = [i for i, kind in enumerate(kinds) if "attention" in kind and "linear" not in kind]
@@ -122,7 +122,7 @@ class ModelSource(ABC):
         return Shape(n_layers, config.hidden_size, n_heads, config.vocab_size, tuple(blocks))
 
     def expected_width(self, site: str) -> int:
-        """Return how many values a site has for each token, as far as the configuration says."""
+        """Return a site's number of values per token, according to the configuration."""
         shape = self.expected_shape
         if site == "mlp_act":
             return self.block_size("intermediate_size", "n_inner", "ffn_dim") or 4 * shape.n_units
@@ -131,13 +131,12 @@ class ModelSource(ABC):
         return shape.n_heads if site == ATTENTION else shape.n_units
 
     def block_size(self, *names: str) -> int:
-        """Return the first of these settings that is a number, at its largest, or else 0."""
+        """Return the first of these integer settings that exists (the largest by layer), or 0."""
         varies = getattr(self.config, "is_heterogeneous", False)
         configs = list(self.config.per_layer_config) if varies else [self.config]
         for name in names:
-            if sizes := [
-                n for config in configs if isinstance(n := getattr(config, name, None), int)
-            ]:
+            values = (getattr(config, name, None) for config in configs)
+            if sizes := [value for value in values if isinstance(value, int)]:
                 return max(sizes)
         return 0
 
@@ -184,15 +183,14 @@ class SavedModel(ModelSource):
 
     @cached_property
     def _n_vocab(self) -> int:
-        """An adapter whose tokenizer has added tokens brings a larger embedding."""
+        """The vocabulary size, including any tokens that an adapter's tokenizer has added."""
         n_vocab = int(self.config.vocab_size)
         if not self._adapter_has_tokenizer or len(self.tokenizer) <= n_vocab:
             return n_vocab
         # Some base models have a token or two beyond their embedding.
         has_base_tokenizer = self._base.file("tokenizer_config.json") is not None
-        if has_base_tokenizer and len(self._base.tokenizer(self._full_config)) >= len(
-            self.tokenizer
-        ):
+        n_base = len(self._base.tokenizer(self._full_config)) if has_base_tokenizer else 0
+        if n_base >= len(self.tokenizer):
             return n_vocab
         return len(self.tokenizer)
 
@@ -234,7 +232,7 @@ class SavedModel(ModelSource):
         as_asked, room = counts.placed(place, getattr(torch, dtype), dtype), _room(device)
         if place.type == "cpu":
             room = min(room, room / WEIGHT_SHARE - self.reserved_bytes)
-        # A half-precision checkpoint can stay as it is, and be widened a weight at a time.
+        # A half-precision checkpoint can be held as it is, and upcast one weight at a time.
         if as_asked.n_bytes > room and dtype == "float32" and self._exact_half:
             return counts.placed(place, self._exact_half, dtype)
         return as_asked
@@ -267,7 +265,7 @@ class SavedModel(ModelSource):
             yield model
 
     def _load(self, held: Placement, dtype: str, device: str | None) -> tuple[Any, set[str]]:
-        """Return the model without any adapter, and the saved weights that it does not use."""
+        """Load the base model, and return it with the names of the saved weights it did not use."""
         config = copy.deepcopy(self._full_config)
         if is_unpacked(self._quantisation, dtype):
             config.quantization_config = self._quantisation | {"dequantize": True}
@@ -294,7 +292,7 @@ class SavedModel(ModelSource):
 
 
 def _check_device_map(name: str, model: Any) -> None:
-    """Warn of layers that found no room on the GPUs, and refuse any that were left on disk."""
+    """Warn if layers were offloaded to the host, and raise if any were offloaded to disk."""
     places = set(getattr(model, "hf_device_map", {"": model.device.type}).values())
     if "disk" in places:
         raise ModelError(

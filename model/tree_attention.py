@@ -29,8 +29,9 @@ from fcdb.model.inputs import KeysAndValues, TokenTree
 from fcdb.model.precision import float32_attention
 from fcdb.store.layout import Indices, ranges
 
-# A lane of short texts wastes work on their neighbours' keys. One of a long text copies its keys.
-# The first pair whose limit covers the tokens' mean position gives a lane's length.
+# Pairs of (limit on the tokens' mean position, lane length); the first that fits applies. Long
+# lanes waste work on other texts' keys if texts are short. Short lanes copy the keys more often if
+# texts are long.
 LANE_LENGTHS = ((64, 32), (1024, 64), (math.inf, 256))
 MIN_LANE = 16
 # Padding may multiply a lane's keys by this much.
@@ -39,19 +40,19 @@ MAX_KEY_PADDING = 1.5
 
 @dataclass(frozen=True, eq=False)
 class Lanes:
-    """A batch for attention. A lane is some neighbouring nodes, with every key that any sees."""
+    """A batch for attention. Each lane is some neighbouring nodes with all their keys."""
 
     nodes: Indices
-    """(lane, token). A short lane repeats its last node."""
+    """The query nodes (lane, token). A short lane is padded with its last node."""
     keys: Indices
-    """(lane, key): nodes, in order of position. A short lane repeats its last."""
+    """The key nodes (lane, key), sorted by position and padded with the last."""
     key_positions: Indices
     sees: NDArray[np.bool_]
-    """(lane, token, key): whether the key is the token itself, or before it in its text."""
+    """A mask (lane, token, key) of the keys at or before each token in its own text."""
 
 
 def make_lanes(tree: TokenTree, nodes: Indices, n_heads: int) -> Iterator[Lanes]:
-    """Yield batches that hold these nodes, which are in order."""
+    """Split sorted `nodes` into lanes, and yield them in batches that fit in memory."""
     if not len(nodes):
         return
     positions = tree.positions[nodes]
@@ -72,8 +73,8 @@ def make_lanes(tree: TokenTree, nodes: Indices, n_heads: int) -> Iterator[Lanes]
 
 def _lane(tree: TokenTree, nodes: Indices) -> Lanes:
     owners, positions = tree.owners[nodes], tree.positions[nodes]
-    if owners[0] == owners[-1]:  # Most lanes of a long text, whose keys are its path so far.
-        at = np.arange(positions[-1] + 1, dtype=np.int32)  # It compares twice as fast.
+    if owners[0] == owners[-1]:  # The lane lies within one text, so its keys are a prefix.
+        at = np.arange(positions[-1] + 1, dtype=np.int32)  # int32 compares twice as fast.
         keys = tree.path(owners[0])[: len(at)]
         return Lanes(nodes[None], keys[None], at[None], (at <= at[positions, None])[None])
     is_last = np.append(owners[1:] != owners[:-1], True)
@@ -89,7 +90,7 @@ def _lane(tree: TokenTree, nodes: Indices) -> Lanes:
 
 
 def _stacked(lanes: list[Lanes]) -> Lanes:
-    """Join single lanes, of which the first has the most keys."""
+    """Pad single lanes and stack them into a batch. The first must have the most keys."""
     sees = np.zeros((len(lanes), *lanes[0].sees.shape[1:]), bool)
     keys, positions = np.empty((2, len(lanes), sees.shape[2]), np.int64)
     for n, lane in enumerate(lanes):
@@ -101,9 +102,10 @@ def _stacked(lanes: list[Lanes]) -> Lanes:
 
 
 class TreeAttention:
-    """The rows of the pass are `nodes`. `context` holds the keys and values of the nodes `held`.
+    """The attention function for one pass whose rows are the tree's `nodes`.
 
-    Block by block, the context is replaced by that of the nodes `to_hold`.
+    `context` has each block's keys and values for the earlier nodes `held`. As each block runs, its
+    entry is replaced with the keys and values of the nodes `to_hold`, for the next pass.
     """
 
     def __init__(
@@ -126,7 +128,7 @@ class TreeAttention:
         def places_of(some: Indices) -> Indices:
             return order[np.searchsorted(available, some, sorter=order)]
 
-        # Rows whose weights are kept go apart, so that the others can use the fused kernel.
+        # Batch separately the rows whose weights are read, so the others can use the fused kernel.
         self._batches = [
             _Batch(
                 collector, lanes, places_of(lanes.nodes) - len(held), places_of(lanes.keys), kept
@@ -148,7 +150,7 @@ class TreeAttention:
         rule: MaskRule,
         options: dict[str, Any],
     ) -> tuple[Tensor, None]:
-        """Return (row, 1, head, unit), from arguments that are (row, head, 1, unit)."""
+        """Return attention's output (row, 1, head, unit) for inputs of (row, head, 1, unit)."""
         block, n_present, device = self._block_of[module], len(query), query.device
         query, key, value = (part[:, :, 0] for part in (query, key, value))
         if n_absent := self._n_rows - n_present:  # These rows join at a later block.
@@ -178,7 +180,7 @@ class TreeAttention:
 
 
 class _Batch:
-    """Lanes on the model's device. `rows` and `keys` say where their nodes are in the pass."""
+    """A batch of lanes on the device. `rows` and `keys` index the pass's queries and keys."""
 
     def __init__(
         self, collector: Collector, lanes: Lanes, rows: Indices, keys: Indices, is_kept: bool

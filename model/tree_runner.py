@@ -1,8 +1,8 @@
 """The fast runner, which computes each shared token once and can start from stored states.
 
-Everything in a block but attention treats tokens one by one. So the nodes of a token tree go
-through the model as a batch of texts of length one, and attention regroups them. A pass may end
-anywhere, since the next one is given the keys and values that its nodes still need.
+Every part of a block except attention treats tokens independently. So the nodes of a token tree go
+through the model as a batch of sequences of length one, and attention regroups them. A pass may end
+at any node, because the next pass is given the keys and values that it needs.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -34,14 +34,14 @@ from fcdb.model.runner import Runner
 from fcdb.model.tree_attention import TreeAttention
 from fcdb.store.layout import Indices
 
-# A shorter prefix is computed again by the next call. That costs little, and makes a resumed
-# ingest round exactly as an unbroken one does.
+# A shorter prefix is recomputed instead of being carried over to the next call. That costs little,
+# and makes a resumed ingest round exactly as an uninterrupted one does.
 MIN_CARRIED_TOKENS = 16
 _NONE = np.empty(0, np.int64)
 
 
 def tree_obstacle(anatomy: Anatomy) -> str | None:
-    """Say why a model's design rules the tree runner out, if it does."""
+    """Return the reason why the tree runner cannot run this model, or None if it can."""
     if len(anatomy.attention) < len(anatomy.blocks):
         return "some blocks mix tokens without attention"
     if not has_replaceable_attention(anatomy.model):
@@ -50,8 +50,10 @@ def tree_obstacle(anatomy: Anatomy) -> str | None:
 
 
 class TreeRunner(Runner):
+    """Runs the inputs as a prefix tree, so that a shared prefix is computed once."""
+
     def __init__(self, anatomy: Anatomy, *, fused: bool) -> None:
-        """With `fused`, attention forms its weights only for the tokens whose weights are read."""
+        """With `fused`, attention weights are formed only for the tokens where they are read."""
         super().__init__(anatomy)
         self._is_fused, self.name = fused, "tree" if fused else "unfused tree"
         # The last input of the last call, with which the next call's first may share a prefix.
@@ -97,7 +99,7 @@ class TreeRunner(Runner):
     def _reusable_prefixes(
         self, inputs: Sequence[ModelInput], firsts: Indices, lengths: Indices
     ) -> list[Indices]:
-        """Return the nodes that each input can take from the last call: unread, unedited ones."""
+        """Return each input's prefix nodes that can be reused from the previous call."""
         known, nodes = [_NONE] * len(inputs), np.arange(-len(self._last_ids), 0)
         used = np.flatnonzero(lengths).tolist() if len(nodes) >= MIN_CARRIED_TOKENS else []
         shared = {n: common_length(inputs[n].token_ids[: lengths[n]], self._last_ids) for n in used}
@@ -136,7 +138,11 @@ class TreeRunner(Runner):
     def _order_by_start_block(
         self, collector: Collector, nodes: Indices, reads: Sequence[Read], stored: StoredStates
     ) -> tuple[Indices, Callable[[int, Tensor], Tensor]]:
-        """Order the nodes by their first edit's block, at which they take their stored states."""
+        """Sort the nodes by the block of their first edit, at which they enter the pass.
+
+        Returns the sorted nodes, and a function that gives a block's input: the rows already in the
+        pass, followed by the stored states of those that enter there.
+        """
         tree, inputs = collector.tree, collector.inputs
         latest = 0 if collector.callbacks else _latest_start(self.anatomy, reads)
         owners, which = np.unique(tree.owners[nodes], return_inverse=True)
@@ -164,7 +170,7 @@ class TreeRunner(Runner):
     def _replacing_inputs(
         self, states_entering: Callable[[int, Tensor], Tensor], n_rows: int
     ) -> Iterator[None]:
-        """Give each block other states, which may stand for only the first rows of the pass."""
+        """Replace each block's input with `states_entering`, which may give fewer than `n_rows`."""
 
         def enter(block: int, _: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             states = states_entering(block, args[0])
@@ -178,7 +184,7 @@ class TreeRunner(Runner):
             yield
 
     def _context_of(self, stored: StoredStates) -> KeysAndValues:
-        """Return the stored tokens' keys and values. Each block runs only as far as those."""
+        """Compute the stored tokens' keys and values, stopping each block at its attention."""
         if stored.keys_and_values:
             return stored.keys_and_values
         found: KeysAndValues = []
@@ -204,9 +210,10 @@ class TreeRunner(Runner):
 
 
 def _first_rows(n_rows: int, n_kept: int, value: Any) -> Any:
-    """Shorten each tensor in a block's argument that has one entry for each row of the pass.
+    """Cut to `n_kept` rows each tensor in `value` whose first dimension is `n_rows`.
 
-    As a recursive closure, this would be a reference cycle that keeps the states on the device.
+    This is not a closure, because a recursive closure is a reference cycle that would keep the
+    states in device memory.
     """
     if isinstance(value, tuple):
         return tuple(_first_rows(n_rows, n_kept, part) for part in value)
@@ -215,7 +222,7 @@ def _first_rows(n_rows: int, n_kept: int, value: Any) -> Any:
 
 
 def _latest_start(anatomy: Anatomy, reads: Sequence[Read]) -> int:
-    """Return the last block at which a row can join a pass, and still give all that is read."""
+    """Return the last block at which a row can enter a pass and still supply every read."""
     return min(len(anatomy.blocks) - 1, *(min(read.layers) for read in reads))
 
 
@@ -228,7 +235,7 @@ def _stored_rows(model_input: ModelInput) -> Indices:
 def _skip_unread_rows(
     collector: Collector, nodes: Indices, reads: Sequence[Read]
 ) -> Iterator[None]:
-    """Run the pass's last MLP on only the rows that are read after it. No other row feels it."""
+    """Skip the pass's last MLP for tokens that are not read. No other token depends on it."""
     anatomy, block = collector.anatomy, collector.n_blocks - 1
     places = {
         (edit.site, edit.layer) for model_input in collector.inputs for edit in model_input.edits
@@ -265,6 +272,8 @@ def _skip_unread_rows(
 
 @contextmanager
 def _stopping_within_blocks(blocks: Sequence[Module]) -> Iterator[None]:
+    """Make `stop_pass` leave only the current block, which then returns its input."""
+
     def forward(original: Callable[..., Any], states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         with until_stopped():
             original(states, *args, **kwargs)
@@ -272,7 +281,7 @@ def _stopping_within_blocks(blocks: Sequence[Module]) -> Iterator[None]:
 
     with ExitStack() as undo:
         for block in blocks:
-            # An instance's own `forward` is a hook of accelerate's, and must come back.
+            # An instance's own `forward` is accelerate's wrapper, and must be restored.
             if own := vars(block).get("forward"):
                 undo.callback(setattr, block, "forward", own)
             else:

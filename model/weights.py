@@ -23,30 +23,32 @@ from fcdb.errors import ModelError
 from fcdb.model.hardware import host_weight
 from fcdb.model.precision import HALVES
 
-# The kernels of these formats round the activations too, but their weights can be unpacked.
+# These formats' kernels also round the activations, but their weights can be dequantised.
 UNPACKABLE = ("mxfp4", "fp8")
 _SKIP_LISTS = ("modules_to_not_convert", "llm_int8_skip_modules", "ignore")
 
 
 class Placement(NamedTuple):
-    """Where a model's weights would be held, and how."""
+    """The device, type and size of a model's weights once they are loaded."""
 
     device: torch.device
     dtype: torch.dtype
     """The type of the weights that are not quantised."""
     n_bytes: int
     n_widened_bytes: int
-    """What the largest weight takes while it is widened for use, if weights are."""
+    """The bytes of the largest weight while it is upcast to float32, or 0 if none is."""
 
 
 @dataclass(frozen=True)
 class WeightCounts:
+    """The parameter counts from which the memory of a model's weights is estimated."""
+
     n_parameters: int
     n_quantised: int
     n_largest: int
-    """The size of the largest weight that a pass uses whole."""
+    """The number of parameters in the largest weight, apart from the embedding and LM head."""
     bits: float
-    """What each quantised parameter takes, with its share of the scales."""
+    """The bits per quantised parameter, including its share of the scales."""
 
     @classmethod
     def of(cls, model: Any, quantisation: dict[str, Any]) -> Self:
@@ -70,7 +72,7 @@ class WeightCounts:
         return cls(model.num_parameters(), n_quantised if bits else 0, n_largest, bits)
 
     def placed(self, device: torch.device, held: torch.dtype, dtype: str) -> Placement:
-        """Return the sizes if the weights are held in `held`, and computed with in `dtype`."""
+        """Return the memory needed to keep the weights in `held` and compute in `dtype`."""
         plain = (self.n_parameters - self.n_quantised) * held.itemsize
         is_widened = dtype == "float32" and held in HALVES
         n_bytes = plain + round(self.n_quantised * self.bits / 8)
@@ -78,7 +80,7 @@ class WeightCounts:
 
 
 def _bits(quantisation: dict[str, Any]) -> float:
-    """Return the bits of a quantised weight, or 0 if the format is not known."""
+    """Return the bits per quantised parameter, or 0 if the format is not known."""
     method = quantisation.get("quant_method")
     if method in UNPACKABLE:
         return 4 + 8 / 32 if method == "mxfp4" else 8
@@ -95,7 +97,7 @@ def _bits(quantisation: dict[str, Any]) -> float:
 
 
 def is_unpacked(quantisation: dict[str, Any], dtype: str) -> bool:
-    """Return whether loading turns the quantised weights into ordinary ones."""
+    """Return whether loading dequantises the weights."""
     if quantisation.get("quant_method") not in UNPACKABLE:
         return False
     if dtype == "float32":
@@ -108,9 +110,10 @@ def is_unpacked(quantisation: dict[str, Any], dtype: str) -> bool:
 
 @contextmanager
 def exact_constants(model: Any, dtype: str) -> Iterator[None]:
-    """Rebuild the buffers that a cast has rounded, such as RoPE's or Gemma's embedding scale.
+    """Temporarily restore buffers that a cast has rounded, such as RoPE's frequencies.
 
-    A buffer that differs in any other way was edited on purpose, and stays.
+    A buffer that differs from a fresh model's by more than rounding was edited on purpose, and is
+    left as it is.
     """
     base = without_wrapper(model)
     saved = set(base.state_dict())
@@ -141,7 +144,7 @@ def _fresh_buffers(model: Any, dtype: str) -> list[tuple[str, Tensor]]:
 
 
 def restore_wider_weights(model: Any, checkpoint: Path, unused: set[str]) -> None:
-    """Give back its own precision to each weight of `checkpoint` that loading has rounded."""
+    """Reload in float32 each weight of `checkpoint` that was rounded when it was loaded."""
     held, ignored = model.state_dict(keep_vars=True), model._keys_to_ignore_on_load_unexpected or ()
     narrow = model.dtype
     for key, saved in _saved_weights(checkpoint):
@@ -150,7 +153,7 @@ def restore_wider_weights(model: Any, checkpoint: Path, unused: set[str]) -> Non
         rounded = saved.to(narrow)
         if torch.equal(rounded.to(saved.dtype), saved) or any(re.search(p, key) for p in ignored):
             continue
-        # Loading can rename a weight, so it is found by its values, and then by its name's end.
+        # Loading can rename a weight, so match by value, and break ties by the name's suffix.
         matches = [
             name
             for name, weight in held.items()
@@ -162,12 +165,12 @@ def restore_wider_weights(model: Any, checkpoint: Path, unused: set[str]) -> Non
         elif saved.ndim > 1:  # Loading has fused it with others. Vectors are outdated buffers.
             raise ModelError(
                 f"The weight {key} is in {saved.dtype}, and would be rounded to fit this device. "
-                "Use a device with room for float32 weights, or --dtype bfloat16."
+                "Use a device with room for float32 weights, or `--dtype bfloat16`."
             )
 
 
 def describe_weights(model: Any, checkpoint: Path | None) -> list[str]:
-    """Say whether the weights have been changed or rounded since they were in `checkpoint`."""
+    """Return phrases that say if the weights differ from `checkpoint` by edits or rounding."""
     base = without_wrapper(model)
     weights = base.state_dict()
     held = {name.replace(".base_layer.", "."): name for name in weights}

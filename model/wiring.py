@@ -1,4 +1,4 @@
-"""A model as a graph, whose edges carry each part's output to each later part's input.
+"""A model as a graph, whose edges carry each component's output to later components' inputs.
 
 The senders are the embedding, and then each block's heads and its MLP. The receivers are each
 block's queries, keys and values and its MLP, and then the logits. An edge joins a receiver to every
@@ -30,7 +30,10 @@ _LARGE = 100.0
 
 @dataclass(frozen=True)
 class BlockWiring:
-    """It takes and gives float32 tensors on the model's first device."""
+    """How one block's heads and MLP read from and write to the residual stream.
+
+    The methods take and return float32 tensors on the model's first device.
+    """
 
     attention_norm: Module
     mlp_norm: Module
@@ -39,32 +42,32 @@ class BlockWiring:
     projections: dict[str, tuple[Tensor, Tensor]]
     """For the queries, keys and values: the weights (head, unit, size) and bias (head, size)."""
     output: tuple[Tensor, Tensor]
-    """The weights (head, size, unit), and each head's share of the bias."""
+    """The output projection's weights (head, size, unit), and each head's share of its bias."""
     gain: Tensor | None
-    """That of a norm between the attention and the residual stream, as in Gemma 2."""
+    """The gain of a norm applied to the attention output, as in Gemma 2, if there is one."""
     dtype: torch.dtype
 
     def head_outputs(self, head_out: Tensor, attn_out: Tensor) -> Tensor:
-        """Return what each head adds to the stream, as (token, head, unit)."""
+        """Return each head's contribution to the residual stream, as (token, head, unit)."""
         weights, bias = self.output
         by_head = head_out.unflatten(1, weights.shape[:2])
         outputs = torch.einsum("ths,hsu->thu", by_head, weights) + bias
         if self.gain is None:
             return outputs
-        # The norm divides all heads by one number for each token, which its output shows.
+        # The norm divides all heads by one scale per token, which `attn_out` lets us recover.
         total = (outputs := outputs * self.gain).sum(1)
         scale = (attn_out * total).sum(1) / total.square().sum(1).clamp(min=1e-30)
         return outputs * scale[:, None, None]
 
     def stream_read(self, site: str, resid: Tensor, attn_out: Tensor | None) -> Tensor:
-        """Return the residual stream where a site reads it, as (token, 1, unit)."""
+        """Return the residual stream (token, 1, unit) at the point where `site` reads it."""
         if site != "mlp_in" or self.is_parallel:
             return resid[:, None]
         assert attn_out is not None
         return (resid + attn_out)[:, None]
 
     def received(self, site: str, streams: Tensor) -> Tensor:
-        """Return a site's values, if each receiver has its own stream (token, receiver, unit)."""
+        """Compute a site's values from a separate stream per receiver (token, receiver, unit)."""
         normed = self._normed(site, streams)
         if site == "mlp_in":
             return normed[:, 0]
@@ -72,7 +75,7 @@ class BlockWiring:
         return (torch.einsum("thu,hus->ths", normed, weights) + bias).flatten(1)
 
     def stream_gradients(self, site: str, stream: Tensor, gradient: Tensor) -> Tensor:
-        """Carry a gradient at a site back to each receiver's stream: (token, receiver, unit)."""
+        """Backpropagate a site's gradient to each receiver's stream (token, receiver, unit)."""
         if site == "mlp_in":
             at_norm = gradient[:, None]
         else:
@@ -90,7 +93,7 @@ class BlockWiring:
 
 
 def find_block_wirings(anatomy: Anatomy) -> list[BlockWiring]:
-    """Return every block's wiring, or refuse the model and say why."""
+    """Return the wiring of every block, or raise if the model cannot be split into edges."""
     model = anatomy.model
     if hooks := find_hooks(model):
         raise no_edges(anatomy, f"it has a {hooks[0]}, whose effect no edge would carry")
@@ -103,6 +106,7 @@ def find_block_wirings(anatomy: Anatomy) -> list[BlockWiring]:
 
 
 def no_edges(anatomy: Anatomy, reason: str) -> ModelError:
+    """Return the error for a model that cannot be represented as a graph of edges."""
     return ModelError(
         f"This {anatomy.model.config.model_type} model cannot be split into edges: {reason}. "
         "`fcdb patch --sweep attribution` scores its parts without them."
@@ -119,7 +123,7 @@ def _wiring(anatomy: Anatomy, n: int, calls: Mapping[Module, Call], resid: Tenso
         return values.to(device, torch.float32).flatten(0, -2)
 
     def norm_before(site: str, *streams: Tensor) -> tuple[Module, int]:
-        """Return the norm that feeds a site, and which of the streams feeds that."""
+        """Return the norm before a site, and the index of the stream that is its input."""
         norm, given = Identity(), by_token(calls[points[site].module].input)
         for call in (calls[module] for module in anatomy.blocks[n].modules() if module in calls):
             is_norm = "norm" in type(call.module).__name__.lower()
@@ -160,7 +164,7 @@ def _wiring(anatomy: Anatomy, n: int, calls: Mapping[Module, Call], resid: Tenso
 
 
 def _error(got: Tensor, expected: Tensor) -> float:
-    # The first token is left out, because it is often a thousand times as long as the others.
+    # Skip the first token, whose norm is often a thousand times that of the others.
     return float((got - expected)[1:].norm() / expected[1:].norm())
 
 
@@ -174,21 +178,23 @@ def _affine(
         with weights_loaded(module):
             weights = module.weight.detach().to(device, torch.float32)  # type: ignore[operator]
         return weights.T if isinstance(module, Linear) else weights, bias
-    # An adapted or quantised layer's weights are what it does to each unit vector.
+    # Recover an adapted or quantised layer's weights by applying it to the identity matrix.
     basis = torch.eye(n_inputs, dtype=like.dtype, device=like.device)
     return module(basis).to(device, torch.float32) - bias, bias
 
 
 class Wiring:
+    """The graph of a model's senders and receivers, with methods to score and cut edges."""
+
     def __init__(self, anatomy: Anatomy) -> None:
-        """Find the graph from one short pass, or refuse the model and say why it has none."""
+        """Find the graph from one short pass, or raise if the model cannot be split into edges."""
         self._blocks, self._device = find_block_wirings(anatomy), anatomy.device
         self.refusal = partial(no_edges, anatomy)
         """Returns the error for a reason why this model has no circuits."""
         self.senders, self.receivers = ["embedding"], list[str]()
         self._senders_at = {("resid", 0): slice(1)}
         self._receivers_at: dict[SiteLayer, tuple[slice, int]] = {}
-        """By place, its receivers, and how many senders come before them."""
+        """By site and layer: the slice of its receivers, and the number of earlier senders."""
         for n, block in enumerate(self._blocks):
             n_before = len(self.senders)
             for site, (weights, _) in block.projections.items():
@@ -211,7 +217,7 @@ class Wiring:
 
     @property
     def is_edge(self) -> NDArray[np.bool_]:
-        """(receiver, sender)."""
+        """A mask (receiver, sender) of the pairs that an edge joins."""
         edges = np.zeros((len(self.receivers), len(self.senders)), bool)
         for receivers, n_senders in self._receivers_at.values():
             edges[receivers, :n_senders] = True
@@ -219,19 +225,19 @@ class Wiring:
 
     @property
     def sender_places(self) -> list[SiteLayer]:
-        """Where the values are that `outputs` takes."""
+        """The sites and layers whose values `outputs` needs."""
         return [*self._senders_at, *self._in_each_block("head_out")]
 
     @property
     def receiver_places(self) -> list[SiteLayer]:
-        """Where the values and gradients are that `edge_scores` takes."""
+        """The sites and layers whose values and gradients `edge_scores` needs."""
         return [*self._receivers_at, *self._in_each_block("resid", "attn_out")]
 
     def _in_each_block(self, *sites: str) -> list[SiteLayer]:
         return [(site, n) for n in range(len(self._blocks)) for site in sites]
 
     def outputs(self, values: Mapping[SiteLayer, Tensor]) -> Tensor:
-        """Return what each sender adds to the stream: (token, sender, unit)."""
+        """Return each sender's contribution to the residual stream, as (token, sender, unit)."""
         return torch.cat([self._sent(place, values) for place in self._senders_at], 1)
 
     def _sent(self, place: SiteLayer, values: Mapping[SiteLayer, Tensor]) -> Tensor:
@@ -250,7 +256,7 @@ class Wiring:
         gradients: Mapping[SiteLayer, Tensor],
         changes: Tensor,
     ) -> Iterator[tuple[slice, Tensor]]:
-        """Yield some receivers, and their scores (token, receiver, sender) with earlier senders.
+        """Yield each slice of receivers with the scores (token, receiver, sender) of its edges.
 
         A score is the change in the sender's output, times the gradient at the receiver's stream.
         """
@@ -266,12 +272,13 @@ class Wiring:
     def cutting(
         self, is_cut: Tensor, baseline: Tensor, rows: Tensor, entries: Tensor
     ) -> dict[SiteLayer, SiteHook]:
-        """Return one pass's visitors, under which a cut edge carries its sender's `baseline`.
+        """Return hooks for one pass that make each cut edge carry its sender's `baseline`.
 
-        `is_cut` (receiver, sender) is 1 or 0, and `baseline` is as `outputs` gives it.
+        `is_cut` (receiver, sender) is 1 or 0, and `baseline` is a result of `outputs`. `rows` and
+        `entries` are the arguments that `Callbacks` passes.
         """
         seen: dict[SiteLayer, Tensor] = {}
-        # Sender by sender, this becomes the baseline less what the pass computes.
+        # As each sender runs, its entry becomes the baseline minus its computed output.
         changes = baseline[entries]
 
         def send(place: SiteLayer, own: Tensor) -> None:

@@ -24,16 +24,16 @@ _NUMPY_MARKS = re.compile(rf"({_QUOTED})|array\(|,\s*dtype=\w+\)|(?<=\}})(\s+)(?
 
 
 class JsonNumber(str):
-    """A number as it was written, so that an answer such as 1.50 keeps its zero."""
+    """A JSON number kept as its original text, so that an answer such as 1.50 keeps its zero."""
 
 
 def with_plain_spaces(text: str) -> str:
-    """Replace the look-alikes of a space, and drop the characters that have no width."""
+    """Replace unusual spaces with ordinary ones, and remove zero-width characters."""
     return text.translate(_PLAIN_SPACES)
 
 
 def _plain_number(text: str) -> int | float:
-    """A number only if it would be written the same way again: not 007, 1.50 or 1,000."""
+    """Parse a number, or raise ValueError if it would print differently, as 007 and 1.50 do."""
     number = int(text) if text.lstrip("-").isdigit() else float(text)
     if str(number) != text or (isinstance(number, float) and not math.isfinite(number)):
         raise ValueError(text)
@@ -41,14 +41,14 @@ def _plain_number(text: str) -> int | float:
 
 
 def as_text(value: Any) -> str:
-    """A cell as it is stored in a column of text."""
+    """Return a cell's value as text. Lists, dicts and booleans become JSON."""
     if isinstance(value, dict | list | tuple | bool):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)
 
 
 def comparable(value: Any) -> Any:
-    """One form for a number, whichever type the other rows gave its column.
+    """Normalise a number that may be an int, a float or a string, so that cells compare equal.
 
     >>> [comparable(value) for value in (9, "9", 9.0, "09")]
     [9, 9, 9, '09']
@@ -60,19 +60,19 @@ def comparable(value: Any) -> Any:
 
 
 def plain_name(header: object) -> str:
-    """A column's name, however it was typed.
+    """Normalise a column name to lower case, with underscores for spaces and hyphens.
 
     >>> plain_name(" Best Answer"), plain_name("deep-keywords")
     ('best_answer', 'deep_keywords')
     """
     text = str(header)
-    if text.isascii() and text.isidentifier():  # Most are, and each row of a corpus comes here.
+    if text.isascii() and text.isidentifier():  # A fast path, since this runs for every row.
         return text.lower()
     return re.sub(r"(?:\s|(?<!\.)-)+", "_", with_plain_spaces(text).strip().lower())
 
 
 def flattened(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The cells, and under dotted names those of any nested objects."""
+    """Return a row's cells, plus the cells of its nested objects under dotted names."""
     flat = dict(row)
     for name, value in row.items():
         if isinstance(value, Mapping):
@@ -81,11 +81,12 @@ def flattened(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def by_plain_name(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a row's cells, including nested ones, keyed by their normalised names."""
     return {plain_name(name): value for name, value in flattened(row).items()}
 
 
 def split_names(names: str, present: Collection[str] = ()) -> list[str]:
-    """Return the columns that a text lists, as a CSV line does. It may be one column's name.
+    """Split a comma-separated list of column names, unless it is itself a name in `present`.
 
     >>> split_names('A, B,"C, or D"'), split_names("A, B", present={"a,_b"})
     (['A', 'B', 'C, or D'], ['A, B'])
@@ -96,20 +97,20 @@ def split_names(names: str, present: Collection[str] = ()) -> list[str]:
 
 
 def join_names(names: Sequence[str]) -> str:
-    """Return the text that `split_names` takes apart."""
+    """Join column names with commas, quoting as needed. This is the inverse of `split_names`."""
     if len(names) == 1:
         return names[0]
     return ",".join('"{}"'.format(n.replace('"', '""')) if "," in n else n for n in names)
 
 
 def has_path(present: Collection[str], path: str) -> bool:
-    """Return whether a column, or the list that a path leads into, is among these plain names."""
+    """Return whether a column name or indexed path refers to one of the normalised names."""
     indexed = _INDEXED.fullmatch(name := plain_name(path))
     return name in present or bool(indexed and indexed[1] in present)
 
 
 def cell_at(cells: Mapping[str, Any], path: str) -> Any:
-    """Return the value at a path in the result of `by_plain_name`, or None.
+    """Return the value at a dotted path, or None. `cells` is a result of `by_plain_name`.
 
     >>> cell_at({"turns": [{"text": "a"}, {"text": "b"}]}, "turns.-1.text")
     'b'
@@ -124,7 +125,7 @@ def cell_at(cells: Mapping[str, Any], path: str) -> Any:
 
 
 def structured(cell: Any) -> Any:
-    """Return the list or object that a text spells in JSON or Python, or else the cell itself.
+    """Parse a cell that holds a JSON or Python list or dict. Return any other cell unchanged.
 
     >>> structured("['a', 'b']"), structured("['a' 'b']"), structured("[a]")
     (['a', 'b'], ['a', 'b'], '[a]')
@@ -137,7 +138,7 @@ def structured(cell: Any) -> Any:
         text = f"[{', '.join(re.findall(_QUOTED, text))}]"
     with suppress(ValueError, RecursionError):
         return json.loads(text, parse_float=JsonNumber)
-    literal = _NUMPY_MARKS.sub(lambda mark: mark[1] or "," * bool(mark[2]), text)
+    literal = _NUMPY_MARKS.sub(lambda mark: mark[1] or ("," if mark[2] else ""), text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return ast.literal_eval(literal)
     return cell

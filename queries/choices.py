@@ -1,4 +1,4 @@
-"""Reading multiple choice: each row's choices, and which of them its answer means."""
+"""Read multiple-choice rows: their choices, and which choice each answer refers to."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from fcdb.errors import QuerySetError
 from fcdb.queries.cells import structured
-from fcdb.queries.mapping import as_options
-from fcdb.queries.roles import AS_WRITTEN
+from fcdb.queries.roles import AS_WRITTEN, as_options
 from fcdb.queries.schema import RowError, cell_text
 
 MAX_CHOICES = 1000
@@ -18,15 +17,17 @@ _LETTER = re.compile(r"\(?(\w+)[.)]?")
 
 
 class Choices(NamedTuple):
+    """The choices of one multiple-choice question."""
+
     texts: tuple[str, ...]
     labels: tuple[str, ...] = ()
-    """The letters or numbers that the row itself gives them."""
+    """The letters or numbers with which the row labels its choices, if it does."""
     marked: tuple[int, ...] | None = None
-    """The right ones, if the row marks each with 1 or 0."""
+    """The indices of the correct choices, if the row marks each choice with 1 or 0."""
 
 
 def read_choices(cells: Mapping[str, Any], *, has_answer: bool) -> Choices:
-    """Return the choices in one column, or in several. Blank columns at the end are no choices."""
+    """Read a row's choices from one column or several. Trailing blank columns are ignored."""
     if len(cells) == 1:
         choices = _in_one_cell(structured(*cells.values()), has_answer)
     else:
@@ -40,9 +41,11 @@ def read_choices(cells: Mapping[str, Any], *, has_answer: bool) -> Choices:
 
 
 def _listed(column: str, cell: Any) -> Sequence[Any]:
-    """Return the choices in one of several columns. Only a plural name makes a text a list."""
-    if column.lower().endswith("s") and isinstance(cell := structured(cell), str) and ";" in cell:
-        raise RowError(f'{column} seems to list several choices; write them as ["red", "blue"]')
+    """Return the choices in one of several columns. Text is parsed only under a plural name."""
+    if column.lower().endswith("s"):
+        cell = structured(cell)
+        if isinstance(cell, str) and ";" in cell:
+            raise RowError(f'{column} seems to list several choices; write them as ["red", "blue"]')
     return cell if isinstance(cell, list | tuple) else [cell]
 
 
@@ -56,7 +59,7 @@ def _in_one_cell(cell: Any, has_answer: bool) -> Choices:
     if not isinstance(cell, Mapping):
         raise RowError(
             'its choices are not a list such as ["red", "blue"]; write one, or name several '
-            "columns with --map choices=A,B"
+            "columns with `--map choices=A,B`"
         )
     cell = {key: structured(v) if hasattr(v, "tolist") else v for key, v in cell.items()}
     if isinstance(texts := cell.get("text", cell.get("choices")), list | tuple):
@@ -113,7 +116,10 @@ _READINGS = {
 
 
 def choose_reading(source: str, column: str, rows: Sequence[tuple[Choices, str]]) -> str:
-    """Return the one way to read the whole column. If several fit and disagree, ask."""
+    """Return how to read an answer column: as "index0", "index1", "letter" or "text".
+
+    Raises if several of these fit every row but select different choices.
+    """
     found = {name: [find(*row) for row in rows] for name, (_, find) in _READINGS.items()}
     fitting = [name for name, indices in found.items() if None not in indices]
     if "letter" in fitting and all(choices.labels for choices, _ in rows):
@@ -121,14 +127,14 @@ def choose_reading(source: str, column: str, rows: Sequence[tuple[Choices, str]]
     if len({tuple(found[name]) for name in fitting}) > 1:
         ways = (f"  {as_options({'answer': f'{column}:{n}'})}  {_READINGS[n][0]}" for n in fitting)
         raise QuerySetError(
-            f"In {source}, {column!r} can be read in several ways, which give other right "
+            f"In {source}, {column!r} can be read in several ways, which give different right "
             "answers. Choose one:\n" + "\n".join(ways)
         )
     return min(found, key=lambda name: found[name].count(None))
 
 
 def right_choices(choices: Choices, answer: str, reading: str) -> tuple[int, ...]:
-    """Return the indices of a row's right choices."""
+    """Return the indices of a row's correct choices, reading `answer` as `reading` says."""
     meaning, find = _READINGS[reading]
     if answer:
         if (index := find(choices, answer)) is None:
@@ -136,10 +142,10 @@ def right_choices(choices: Choices, answer: str, reading: str) -> tuple[int, ...
                 f"its answer {answer[:40]!r}, read as {meaning} like the rest of the column, is "
                 f"none of its {len(choices.texts)} choices"
             )
-        # A copy of the right text is as right, and could otherwise win the tie.
+        # A duplicate of the correct choice is also correct, or it could win the tie.
         return tuple(n for n, text in enumerate(choices.texts) if text == choices.texts[index])
     if choices.marked is None:
-        raise RowError("it has no answer; give one, or name its column with --map answer=COLUMN")
+        raise RowError("it has no answer; give one, or name its column with `--map answer=COLUMN`")
     if not 0 < len(choices.marked) < len(choices.texts):
         raise RowError("it needs a choice marked 1 and a choice marked 0")
     return choices.marked

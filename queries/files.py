@@ -42,6 +42,7 @@ _FILE_NAME = re.compile(r"\S+|.*\.(txt|md)")
 
 
 def without_compression(path: Path) -> Path:
+    """Return a path without its .gz or .zst suffix."""
     return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
 
 
@@ -56,7 +57,7 @@ def file_format(path: Path) -> str | None:
 
 
 def open_text(path: Path, errors: str = "strict") -> TextIO:
-    """Open a UTF-8 file, and unpack it on the way if its suffix says so."""
+    """Open a UTF-8 text file, decompressing it if it ends in .gz or .zst."""
     if compression := COMPRESSIONS.get(path.suffix.lower()):
         import pyarrow as pa
 
@@ -67,7 +68,7 @@ def open_text(path: Path, errors: str = "strict") -> TextIO:
 
 @contextmanager
 def translate_read_errors(path: Path) -> Iterator[None]:
-    """Turn what the system and the parsers raise into a QuerySetError that names the file."""
+    """Turn system and parser errors into a QuerySetError that names the file."""
     try:
         yield
     except UnicodeDecodeError as error:
@@ -84,7 +85,7 @@ def translate_read_errors(path: Path) -> Iterator[None]:
 
 
 def find_files(path: Path) -> tuple[list[Path], str]:
-    """Return the files that a path names, in sorted order, and a short name for them all."""
+    """Return the sorted files that a file, folder or glob names, and a short name for the set."""
     if os.path.lexists(path) or not _WILDCARD.search(str(path)):
         if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if a name is too long.)
             return [path], without_compression(path).stem
@@ -150,14 +151,14 @@ def _glob_for(folder: Path, example: Path) -> str:
 
 
 def read_prefix(prefix: str | os.PathLike[str]) -> str:
-    """Return a file's text, ending in white space. A string of several words may be the text.
+    """Return the text to put before every prompt, given a file or a text of several words.
 
     >>> read_prefix("Q: Is ice cold? A: Yes. ")
     'Q: Is ice cold? A: Yes. '
     """
     if not isinstance(prefix, str | os.PathLike):
-        raise UsageError(f"prefix must be a file or a text, not a {type(prefix).__name__}.")
-    # A mistyped file's name must not be run as the header.
+        raise UsageError(f"`--prefix` must be a file or a text, not a {type(prefix).__name__}.")
+    # A mistyped file name must not be used as the prefix itself.
     if isinstance(prefix, str) and not (os.path.isfile(prefix) or _FILE_NAME.fullmatch(prefix)):  # noqa: PTH113 (Path.is_file raises if a name is too long.)
         return prefix
     path = Path(prefix).expanduser()

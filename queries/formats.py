@@ -1,4 +1,4 @@
-"""Turning a file into rows of named cells. Libraries do the parsing."""
+"""Parse CSV, JSON, Parquet and Excel files into rows of named cells."""
 
 import csv
 import json
@@ -35,23 +35,29 @@ MAX_FILE_BYTES = 10**9
 MAX_ROWS = 5_000_000
 BATCH_BYTES = 2**23
 
-# Whether these could be the names in the header.
+# Tests whether a line's cells could be the column names.
 IsHeader = Callable[[list[str]], bool]
 
 
 @dataclass(frozen=True)
 class ParsedRows:
+    """The rows of a file or object, with what is known about its header."""
+
     rows: list[Row]
     header: Sequence[str] = ()
     is_spreadsheet: bool = False
-    """Every cell is text, numbers too, and stray white space is likely."""
+    """Whether the source is CSV or Excel, where every cell is text and may have stray spaces."""
     above_header: Sequence[str] = ()
-    """The cells of the widest line that was passed over."""
+    """The cells of the widest line above the header."""
     separator: str | None = None
 
 
 def read_table(path: Path, is_header: IsHeader) -> ParsedRows:
-    """Read a whole file. A spreadsheet with no header gives no rows, and its likeliest names."""
+    """Read all the rows of a file.
+
+    If no line of a spreadsheet passes `is_header`, the result has no rows, and its header is a best
+    guess for use in error messages.
+    """
     readers = {
         **dict.fromkeys(("CSV", "TSV"), _read_csv),
         **dict.fromkeys(("JSON", "JSONL"), _read_json),
@@ -66,10 +72,12 @@ def read_table(path: Path, is_header: IsHeader) -> ParsedRows:
 
 
 def numbered(records: Iterable[Any], unit: str = "row") -> Iterator[Row]:
+    """Yield each record as a row, after a location such as "row 3"."""
     return ((f"{unit} {number}", as_row(record)) for number, record in enumerate(records, 1))
 
 
 def require_size(source: Path | str, n_bytes: int, n_rows: int = 0) -> None:
+    """Raise if a source is too large to be read into memory."""
     if n_bytes > MAX_FILE_BYTES or n_rows > MAX_ROWS:
         raise QuerySetError(
             f"{source} is too large: the limit is {human_size(MAX_FILE_BYTES)} unpacked, and "
@@ -79,6 +87,7 @@ def require_size(source: Path | str, n_bytes: int, n_rows: int = 0) -> None:
 
 
 def as_row(value: object) -> Mapping[Any, Any] | RowError:
+    """Return a value if it is a mapping, and otherwise a RowError that says what it is."""
     if isinstance(value, Mapping | RowError):
         return value
     return RowError(f"it is a {type(value).__name__}, not an object with named columns")
@@ -103,7 +112,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def _read_json(path: Path, _: IsHeader) -> ParsedRows:
-    """One array, or one value after another. Files of both kinds have both suffixes."""
+    """Read a JSON array or a sequence of JSON values. Either may be named .json or .jsonl."""
     with open_text(path) as file:
         text = file.read(MAX_FILE_BYTES + 1)
     require_size(path, len(text))  # A compressed file does not say how large it is.
@@ -117,11 +126,10 @@ def _read_json(path: Path, _: IsHeader) -> ParsedRows:
             value, place = JSON_DECODER.raw_decode(text, start)
         except (json.JSONDecodeError, RecursionError) as error:
             rows.append((f"line {line}", RowError(f"it is not valid JSON ({error})")))
-            # An object on one line spoils only that line. Anything else spoils the rest.
+            # A broken one-line object affects only its line. After any other error, stop.
             place = text.find("\n{", start) if text[start] != "[" else -1
-            if place < 0 or len(rows) > MAX_LINES_ABOVE_HEADER > sum(
-                isinstance(r, dict) for _, r in rows
-            ):
+            n_valid = sum(isinstance(row, dict) for _, row in rows)
+            if place < 0 or len(rows) > MAX_LINES_ABOVE_HEADER > n_valid:
                 break
         else:
             if not rows and not text[place:].strip() and isinstance(value, list):
@@ -154,7 +162,7 @@ def parquet_rows(path: Path) -> Iterator[Row]:
 
 
 def arrow_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterable[dict[str, Any]]:
-    """Return the rows of a table with this Arrow schema, without the padding of their chats."""
+    """Remove the null padding that Arrow adds to the chats in rows with this schema."""
     types = {field.name: field.type for field in schema if field.type.num_fields}
     return (without_arrow_padding(row, types) for row in rows) if types else rows
 
@@ -188,7 +196,7 @@ def _widen_floats(batch: Any) -> Any:
 
 @contextmanager
 def _long_csv_cells() -> Iterator[None]:
-    """Raise the csv module's limit on a cell, which the whole process shares, for a while."""
+    """Temporarily raise the csv module's limit on cell size, which is process-wide."""
     previous = csv.field_size_limit(MAX_PLAIN_TEXT_CHARACTERS)
     try:
         yield
@@ -242,7 +250,7 @@ def _read_csv(path: Path, is_header: IsHeader) -> ParsedRows:
 
 
 def _first_cells(line: str, separator: str) -> list[str]:
-    """Return a line's cells, as far as the first that is past the limit on columns."""
+    """Split a line into cells, keeping at most one more than `MAX_COLUMNS`."""
     cells = next(csv.reader([line[:MAX_PLAIN_TEXT_CHARACTERS]], delimiter=separator), [])
     return [cell[:MAX_TEXT_CHARACTERS] for cell in cells[: MAX_COLUMNS + 1]]
 
@@ -253,7 +261,7 @@ def _spreadsheet(rows: list[Row], header: list[str], above: list[list[str]]) -> 
 
 
 def _holds_a_row(cell: str, separator: str, n_cells: int) -> bool:
-    """Prose has commas and semicolons, but not a line's worth of tabs before a line break."""
+    """Return whether a TSV cell seems to contain whole rows, because a quote was left open."""
     return (
         separator == "\t"
         and "\n" in cell
@@ -295,7 +303,7 @@ def _read_xlsx(path: Path, is_header: IsHeader) -> ParsedRows:
 
 
 def _displayed_text(cell: Any) -> str:
-    """A cell as Excel shows it, where that is certain."""
+    """Return a cell's text as Excel displays it, or NotText if that cannot be determined."""
     value = cell.value
     if value is None or (isinstance(value, str) and cell.data_type != "e"):
         return value or ""
@@ -315,7 +323,7 @@ def _named(header: Sequence[str]) -> list[str]:
 
 
 def _likeliest_header(lines: Collection[list[str]]) -> list[str]:
-    """For an error message: the first line that is as wide as most are, and has names."""
+    """Guess the header for an error message: the first line with names and the usual width."""
     lines = [cells for cells in lines if len(_named(cells)) > 1] or [*filter(_named, lines)]
     # A title is narrower than the header, and a row with commas in its text is wider.
     widths = Counter(map(len, lines))
@@ -330,7 +338,7 @@ def _is_same_name(first: str, second: str) -> bool:
 
 
 def _grid_row(place: str, header: list[str], cells: list[str]) -> Iterator[Row]:
-    """The row, unless it is blank."""
+    """Yield a spreadsheet line as a row or a RowError. Yield nothing if it is blank."""
     if not any(cell.strip() for cell in cells):
         return
     n_named = next(n for n in range(len(header), 0, -1) if header[n - 1].strip())

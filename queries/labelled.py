@@ -13,7 +13,7 @@ from fcdb.errors import QuerySetError
 from fcdb.queries.cells import JsonNumber, as_text, plain_name, structured
 from fcdb.queries.choices import Choices, choose_reading, read_choices, right_choices
 from fcdb.queries.formats import ParsedRows
-from fcdb.queries.mapping import ColumnMap, as_options
+from fcdb.queries.mapping import ColumnMap
 from fcdb.queries.messages import is_chat, is_turn, take_chat
 from fcdb.queries.numbers import is_missing, read_number_columns
 from fcdb.queries.roles import (
@@ -25,6 +25,7 @@ from fcdb.queries.roles import (
     SENTENCE_ROLES,
     TOOLS,
     UserMap,
+    as_options,
 )
 from fcdb.queries.schema import (
     PAPER_CATEGORIES,
@@ -46,7 +47,7 @@ _PROMPT_ROLES = ("prompt", "contrast_prompt", "statement")
 
 
 class _Parsed(NamedTuple):
-    """A query whose answer, if it has choices, waits until the whole column has been seen."""
+    """A parsed row. Its multiple-choice answer is resolved once the whole column is read."""
 
     query: LabelledQuery
     choices: Choices | None
@@ -56,7 +57,7 @@ class _Parsed(NamedTuple):
 def parse_rows(
     source: str, table: ParsedRows, columns: ColumnMap | None, user: UserMap
 ) -> list[LabelledQuery]:
-    """Check every row, and report all the faults together."""
+    """Convert rows to labelled queries, and report all the invalid rows in one error."""
     parsed: list[tuple[str, _Parsed]] = []
     faults: list[str] = []
     first_use: dict[str, str] = {}
@@ -117,7 +118,7 @@ def _plain_cells(row: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _parse_spreadsheet_cells(role: str, cells: Mapping[str, Any], user: UserMap) -> dict[str, Any]:
-    """Return a spreadsheet's cells for a role tidied, with any chat parsed into its turns."""
+    """Trim a role's spreadsheet cells, and parse any that hold a chat into turns."""
     tidied = {name: tidy_cell(role, cell) for name, cell in cells.items()}
     if role not in (*PAIR_ROLES, *SENTENCE_ROLES) or role in user.readings:
         return tidied
@@ -148,7 +149,7 @@ def _parse_row(
 
 
 def _text_fields(cells: dict[str, dict[str, Any]], required: Sequence[str]) -> dict[str, Any]:
-    """Return the fields of a query that these roles give."""
+    """Return the LabelledQuery fields for cells given by role. `required` must not be empty."""
     texts = {role: _text(role, cells[role]) for role in cells if role != FILL}
     texts |= {
         role: filled(texts[role], cells.get(FILL, {})) for role in texts.keys() & _PROMPT_ROLES
@@ -169,7 +170,7 @@ def _text_fields(cells: dict[str, dict[str, Any]], required: Sequence[str]) -> d
 
 
 def _text(role: str, cells: Mapping[str, Any]) -> str:
-    """Return a role's text. Several columns give a line each."""
+    """Return the text of a role's cells, with one line for each column."""
     lines = []
     for column, cell in cells.items():
         if isinstance(cell, list | tuple) and role in (*ANSWER_ROLES, "answer"):
@@ -185,7 +186,7 @@ def _text(role: str, cells: Mapping[str, Any]) -> str:
 
 
 def split_sentences(correct: str, incorrect: str) -> dict[str, str]:
-    """Return two sentences as the whole words that open both, and the rest of each.
+    """Split two sentences into a prompt (their common first words) and two answers.
 
     >>> split_sentences("The keys are here.", "The key are here.")
     {'prompt': 'The', 'correct': ' keys are here.', 'incorrect': ' key are here.'}

@@ -1,4 +1,4 @@
-"""What, in a query set's text alone, gives the label away."""
+"""Summarise a query set, and detect surface cues in its text that predict the label."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,10 @@ SIGNIFICANCE = 0.05
 
 
 def describe_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
-    """A line for each cue. Neutral queries are left out."""
+    """Return a verdict for each surface cue, such as length, that could predict the label.
+
+    Queries in the neutral category are left out.
+    """
     queries = [query for query in queries if query.category != "neutral"]
     if queries and queries[0].label is not None:
         median = sorted(len(query.prompt) for query in queries)[len(queries) // 2]
@@ -56,17 +59,18 @@ def _multiple_choice_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
 
 
 def _predicted_by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
-    """Whether the correct word is, over the rest of the set, the one that is more often correct."""
+    """Yield, per query, whether its correct word is the one more often correct in the set."""
     pairs = [[answer_word(answer).lower() for answer in query.answers] for query in queries]
     record = Counter(correct for correct, _ in pairs)
     record.subtract(incorrect for _, incorrect in pairs)
     for correct, incorrect in pairs:
-        # Without its own row, a balanced pair would always point the wrong way.
+        # Discount the query's own row, or a balanced pair would always point the wrong way.
         if abs(lead := record[correct] - record[incorrect]) > 2:
             yield lead > 0
 
 
 def _predicted_by_order(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
+    """Yield, for each prompt that names an answer, whether it names the correct one first."""
     for query in queries:
         correct, incorrect = (find_keyword(answer_word(a), query.prompt) for a in query.answers)
         if correct or incorrect:
@@ -74,6 +78,7 @@ def _predicted_by_order(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
 
 
 def _leak_verdict(cue: str, outcomes: Iterator[bool] | list[bool], chance: float = 0.5) -> str:
+    """Describe how often a cue predicts the label, and flag it if that differs from chance."""
     if not (outcomes := list(outcomes)):
         return "ok: this cue is in no query"
     share = sum(outcomes) / len(outcomes)
@@ -83,7 +88,7 @@ def _leak_verdict(cue: str, outcomes: Iterator[bool] | list[bool], chance: float
 
 
 def describe_set(query_set: QuerySet) -> list[tuple[str, str]]:
-    """Return labelled lines on how a set was read, with its first queries and any leaks."""
+    """Return (label, text) lines that show a set's columns, first queries and label leaks."""
     lines = [("Columns", query_set.mapping)]
     if isinstance(query_set, LabelledSet):
         queries = query_set.queries
@@ -101,8 +106,8 @@ def describe_set(query_set: QuerySet) -> list[tuple[str, str]]:
 
 def _describe_answers(query: LabelledQuery) -> str:
     if query.choices:
-        marks = (" (right)" * (n in query.right_choices) for n in range(len(query.choices)))
         return " / ".join(
-            repr(text) + mark for text, mark in zip(query.choices, marks, strict=True)
+            f"{text!r} (right)" if number in query.right_choices else repr(text)
+            for number, text in enumerate(query.choices)
         )
     return " / ".join(map(repr, query.answers)) if query.kind == "pairs" else str(query.label)

@@ -1,14 +1,13 @@
-"""Which of a file's columns plays which part in a query."""
+"""Match a file's columns to the roles of a query, such as prompt, correct and incorrect."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from shlex import quote
 from typing import Any, NamedTuple
 
-from fcdb.errors import QuerySetError
+from fcdb.errors import QuerySetError, spelled
 from fcdb.queries.cells import by_plain_name, cell_at, has_path, join_names, plain_name, split_names
 from fcdb.queries.roles import (
     CHOICE_ROLES,
@@ -22,6 +21,7 @@ from fcdb.queries.roles import (
     SENTENCE_ROLES,
     STATEMENT_ROLES,
     TEXT,
+    as_options,
 )
 
 OWN = "fcdb's own"
@@ -35,6 +35,8 @@ CHOICE_BY_NUMBER = re.compile(r"(choice|option|opt?|ending|answer|ans|sol|)_?(\d
 
 
 class _Layout(NamedTuple):
+    """A known dataset layout: the column names of its required and optional roles."""
+
     name: str
     required: dict[str, str]
     optional: Mapping[str, str] = {}
@@ -84,23 +86,26 @@ _SENTENCES = [
 
 @dataclass(frozen=True)
 class ColumnMap:
+    """The columns chosen for each role, and the name of the layout that they match."""
+
     layout: str
     columns: dict[str, str]
-    """By role. A dot leads into an object or a list, and commas part several columns."""
+    """The column of each role. Dots index into objects or lists; commas separate columns."""
     required: Sequence[str] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         renamed = [
             f"{role}={name}" for role, name in self.columns.items() if role != plain_name(name)
         ]
-        return f"{self.layout}: {', '.join(renamed)}" if renamed else self.layout
+        layout = spelled(self.layout)
+        return f"{layout}: {', '.join(renamed)}" if renamed else layout
 
     @property
     def is_preference(self) -> bool:
         return self.layout.startswith(PREFERENCE)
 
     def split(self, row: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
-        """Return each role's cells by their columns, and the row's other cells."""
+        """Split a row into the cells of each role, by column name, and the remaining cells."""
         flat = by_plain_name(row)
         cells = {
             role: {name: cell_at(flat, name) for name in split_names(names, flat)}
@@ -111,7 +116,7 @@ class ColumnMap:
 
 
 def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnMap]:
-    """Every layout that the columns fit, once the user's own choices are applied."""
+    """Return every known layout that fits the columns, with the user's `given` roles applied."""
     present = {plain_name(name): name for name in columns}
     # Files of pairs often hold their whole sentences or their choices too.
     preferences, choices = _preference_layouts(present, given), _choice_layouts(present, given)
@@ -124,7 +129,7 @@ def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnM
 def _applied(
     layout: _Layout, present: Mapping[str, str], given: Mapping[str, str]
 ) -> ColumnMap | None:
-    """Return the layout's columns, with the user's in their place, or None if any is absent."""
+    """Apply the user's `given` roles to a layout. Return None if a needed column is absent."""
     wanted = layout.required | dict(given)
     known = {*layout.required, *layout.optional, *OPTIONAL_ROLES, *MAPPED_ONLY_ROLES}
     if wanted.keys() - known or absent_columns(present, wanted.values()):
@@ -132,11 +137,12 @@ def _applied(
     by_own_name = [*LABEL_ROLES]
     by_own_name += KEYWORD_ROLES if "statement" not in wanted else ()
     by_own_name += ["contrast_prompt"] if "correct" in wanted else []
-    # Later ones win.
+    # If a role is listed twice, the later column is used.
     offered = [*layout.optional.items(), ("id", "query_id"), *((r, r) for r in by_own_name)]
     optional = {role: name for role, name in offered if name in present and role not in wanted}
     columns = {r: present.get(plain_name(name), name) for r, name in (wanted | optional).items()}
-    return ColumnMap(layout.name + ", with --map" * bool(given), columns, list(layout.required))
+    layout_name = f"{layout.name}, with `--map`" if given else layout.name
+    return ColumnMap(layout_name, columns, list(layout.required))
 
 
 def _fitting(
@@ -151,9 +157,9 @@ def _fitting(
             own = layout.required.items()
             if given and all(plain_name(choice.columns[role]) == name for role, name in own):
                 restated.append(choice)
-    # fcdb's own names leave nothing to guess.
+    # fcdb's own column names are never ambiguous.
     if found and found[0].layout.startswith(OWN):
-        # Mapping a known layout's own columns by hand still brings its id and its subject.
+        # A known layout keeps its id and subject columns even if the user maps it by hand.
         return restated[:1] or found[:1]
     if "prompt" in given:
         return found
@@ -193,7 +199,7 @@ def _choice_layouts(present: Mapping[str, str], given: Mapping[str, str]) -> Ite
 
 
 def choice_columns(present: Mapping[str, str]) -> list[str]:
-    """Return each column, or series of numbered or lettered columns, that is named for choices."""
+    """Return the columns that may hold choices. A series such as A, B, C counts as one."""
     series = defaultdict[tuple[str, bool], dict[int, str]](dict)
     for name in present:
         if match := CHOICE_BY_NUMBER.fullmatch(name):
@@ -226,9 +232,10 @@ def unlabelled_roles(
     if given.keys() - {"id", FILL} or fits_a_layout(columns, {}) or _resembles_a_layout(present):
         return None
     found = [(MESSAGES, present[name]) for name in _CHAT_COLUMNS if name in present]
-    found += [(TEXT, TEXT)] * (TEXT in present)
+    if TEXT in present:
+        found.append((TEXT, TEXT))
     others = present.keys() - {"id", "query_id", *map(plain_name, given.values())}
-    # A spreadsheet's one name could be its first text.
+    # In a spreadsheet with one column, the apparent header could be the first text.
     if not found and len(others) == 1 and (not is_spreadsheet or is_texts_header(list(others))):
         found = [(TEXT, present[others.pop()])]
     if len(found) > 1:
@@ -244,7 +251,7 @@ def is_texts_header(names: Sequence[str]) -> bool:
 
 
 def _resembles_a_layout(present: Iterable[str]) -> bool:
-    """Return whether `statement` or two of a pair's columns are there, perhaps mistyped."""
+    """Return whether the columns include `statement` or two of a pair's, allowing for typos."""
     for layout in _PAIRS_AND_STATEMENTS:
         names = list(layout.required.values())
         matched = {name for column in present for name in get_close_matches(column, names, 1, 0.85)}
@@ -254,29 +261,29 @@ def _resembles_a_layout(present: Iterable[str]) -> bool:
 
 
 def absent_columns(present: Mapping[str, str], wanted: Iterable[str]) -> list[str]:
+    """Return the `wanted` columns or dotted paths that are not among the `present` ones."""
     paths = (path for names in wanted for path in split_names(names, present))
     return [path for path in paths if not has_path(present, path)]
 
 
 def require_columns(source: str, columns: Sequence[str], wanted: Iterable[str]) -> None:
+    """Raise if any of the `wanted` columns is not among `columns`."""
     if absent := absent_columns({plain_name(name): name for name in columns}, wanted):
         raise QuerySetError(
             f"{source} has no column {absent[0]!r}. Its columns are: {list_columns(columns)}. "
-            "Correct the --map, or rename the column."
+            "Correct `--map`, or rename the column."
         )
 
 
 def list_columns(columns: Sequence[str]) -> str:
+    """Return up to 40 column names as a list for an error message."""
     # An object's keys may be data, as choices are, and then there are thousands.
     shown = sorted(columns, key=lambda name: "." in name)[:40]
     return ", ".join(repr(name[:60]) for name in shown) or "none"
 
 
-def as_options(roles: Mapping[str, str]) -> str:
-    return " ".join(f"--map {quote(f'{role}={name}')}" for role, name in roles.items())
-
-
 def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> ColumnMap:
+    """Return the one layout that fits the columns, or raise an error that suggests mappings."""
     found = candidates(columns, given)
     if len(found) == 1:
         return found[0]
@@ -300,9 +307,9 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
         f"  {as_options({'prompt': 'COLUMN', 'choices': choices, 'answer': 'COLUMN'})}\n"
         "or, for pairs of whole sentences:\n"
         f"  {as_options(dict.fromkeys(SENTENCE_ROLES, 'COLUMN'))}\n"
-        "or, for true and false statements:\n  --map statement=COLUMN --map label=COLUMN\n"
-        "or, for chats:\n  --map messages=COLUMN\n"
-        f"or, for plain texts:\n  --map text={TEXT if TEXT in present else 'COLUMN'}\n"
+        "or, for true and false statements:\n  `--map statement=COLUMN --map label=COLUMN`\n"
+        "or, for chats:\n  `--map messages=COLUMN`\n"
+        f"or, for plain texts:\n  `--map text={TEXT if TEXT in present else 'COLUMN'}`\n"
         "If those are the cells of a row, add a header line first, such as question,A,B,C,D,answer."
     )
 

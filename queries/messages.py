@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fcdb.queries.cells import as_text, plain_name, structured
-from fcdb.queries.roles import ANSWER_ROLES, SENTENCE_ROLES, SYSTEM, TOOLS, UserMap
+from fcdb.queries.roles import ANSWER_ROLES, SENTENCE_ROLES, SYSTEM, TOOLS, UserMap, as_options
 from fcdb.queries.schema import (
     MAX_PLAIN_TEXT_CHARACTERS,
     Chat,
@@ -17,7 +17,7 @@ from fcdb.queries.schema import (
     plain_value,
 )
 
-# The words of ShareGPT and of fine-tuning tools for the same things.
+# The names that ShareGPT and fine-tuning tools use for the same keys and roles.
 _KEYS = {"from": "role", "value": "content"}
 _CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
@@ -27,14 +27,14 @@ _ROLES = {
 }
 RESULT_ROLES = ("tool", "ipython", "function", "environment")
 ASSISTANT_ROLES = ("assistant", "model")
-# Many templates would pass over any other in silence, or write it out as a header.
+# Other roles are refused, because many templates silently drop them or print them as headers.
 ROLES = (SYSTEM, "developer", "user", *ASSISTANT_ROLES, *RESULT_ROLES)
 REASONING_KEYS = ("reasoning_content", "thinking")
 _SYSTEM_COLUMNS = (SYSTEM, "system_prompt", "system_message")
 _TOOL_COLUMNS = (TOOLS, "functions")
 # These would change what the model reads, so they are never kept as ordinary columns.
 _UNREAD_COLUMNS = {
-    "chat_template_kwargs": "give them for all rows with --template-args",
+    "chat_template_kwargs": "give them for all rows with `--template-args`",
     "history": "put any earlier turns in the chat itself",
 }
 
@@ -43,6 +43,7 @@ Cells = dict[str, dict[str, Any]]
 
 
 def is_turn(cell: Any) -> bool:
+    """Return whether a cell is one chat message: a mapping with a role."""
     return isinstance(cell, Mapping) and not cell.keys().isdisjoint(("role", "from"))
 
 
@@ -52,7 +53,7 @@ def is_chat(cell: Any) -> bool:
 
 
 def is_tool_list(cell: Any) -> bool:
-    """Return whether a cell holds definitions of tools, or is JSON text that does."""
+    """Return whether a cell holds tool definitions, as objects or as JSON text."""
     if isinstance(cell, str) and "name" not in cell:  # Most cells need not be parsed.
         return False
     first = next(iter(_listed(cell)), None)
@@ -170,7 +171,7 @@ def read_tools(column: str, cell: Any) -> list[Tool]:
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise RowError(
             f"{column} is not a list of tool definitions; give a JSON schema for each, or leave "
-            f"the column out with --map ignore={column}"
+            f"the column out with {as_options({'ignore': column})}"
         )
     return [as_function_tool(tool) for tool in tools] if column == "functions" else tools
 
@@ -183,23 +184,25 @@ def as_function_tool(tool: Tool) -> Tool:
 def complete_chat(
     turns: Sequence[Message], columns: dict[str, Any], mapped: Mapping[str, str]
 ) -> Chat:
-    """Return the turns with the system prompt and the tools that the row's other columns hold.
+    """Build a chat from its turns and the system prompt and tools in the row's other columns.
 
-    `mapped` is the user's choice of columns, by role. In `columns`, the tools' column is replaced
-    by `tools`, with the definitions as the template gets them.
+    `mapped` has the columns that the user named for those two roles. `columns` is changed in place:
+    the column of tools is replaced by `tools`, with the parsed definitions.
     """
     names = {plain_name(name): name for name, cell in columns.items() if _is_filled(cell)}
     for name in names.keys() & _UNREAD_COLUMNS:
         if _listed(columns[names[name]]) not in ([], [{}]):
             raise RowError(
                 f"its column {name} does not reach the chat template; {_UNREAD_COLUMNS[name]}, "
-                f"and leave the column out with --map ignore={name}"
+                f"and leave the column out with {as_options({'ignore': name})}"
             )
     candidates = [plain_name(mapped[SYSTEM])] if SYSTEM in mapped else _SYSTEM_COLUMNS
     systems = {_text_of(name, columns[names[name]]) for name in names.keys() & candidates}
     own = {turn["content"] for turn in turns if turn["role"] == SYSTEM}
     if systems and len({text.strip() for text in systems | own}) > 1:
-        raise RowError("it has two different system prompts; remove one, or use --map ignore")
+        raise RowError(
+            "it has two different system prompts; remove one, or use `--map ignore=COLUMN`"
+        )
     if turns and not own:
         turns = [*({"role": SYSTEM, "content": text} for text in sorted(systems)[:1]), *turns]
     if (tools := _tools_column({n: columns[names[n]] for n in names}, mapped)) is None:
@@ -209,6 +212,7 @@ def complete_chat(
 
 
 def has_system_prompt(columns: Mapping[str, Any]) -> bool:
+    """Return whether a row has a non-empty column that is named as a system prompt."""
     return any(plain_name(n) in _SYSTEM_COLUMNS and _is_filled(c) for n, c in columns.items())
 
 
@@ -219,7 +223,7 @@ def _is_filled(cell: Any) -> bool:
 def _tools_column(cells: Mapping[str, Any], mapped: Mapping[str, str]) -> str | None:
     if TOOLS in mapped:
         if (name := plain_name(mapped[TOOLS])) != TOOLS and _listed(cells.get(TOOLS)):
-            raise RowError("it has a column named tools too; add --map ignore=tools")
+            raise RowError("it has a column named tools too; add `--map ignore=tools`")
         return name if name in cells else None
     found = [name for name, cell in cells.items() if name == TOOLS or is_tool_list(cell)]
     found = [name for name in found if _listed(cells[name])]
@@ -227,7 +231,8 @@ def _tools_column(cells: Mapping[str, Any], mapped: Mapping[str, str]) -> str | 
         name = next(name for name in found if name != TOOLS)
         raise RowError(
             f"its column {name} seems to define tools; give them to the chat template with "
-            f"--map tools={name}, or leave them out with --map ignore={name}"
+            f"{as_options({'tools': name})}, or leave them out with "
+            f"{as_options({'ignore': name})}"
         )
     return found[0] if found else None
 
@@ -240,12 +245,12 @@ def reply_text(turn: Message) -> str:
 
 
 def transcript(messages: Sequence[Message]) -> str:
-    """Return the turns as one text to read and search. The model does not see it."""
+    """Return the turns as one text for display and search. The model never sees this text."""
     return "\n".join(f"{turn['role']}: {turn.get('content') or ''}" for turn in messages)
 
 
 def without_arrow_padding(row: dict[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a row of an Arrow table with its chats and tools as they were before it held them.
+    """Undo the changes that storage in an Arrow table makes to a row's chats and tools.
 
     Arrow gives every object all the keys that any has, as nulls, and stores a whole number as a
     float if another row has a fraction there. A template would write both into the text. `types`
@@ -275,10 +280,10 @@ def _unpadded(value: Any, kind: Any) -> Any:
 def take_chat(
     cells: Cells, extras: dict[str, Any], user: UserMap, *, is_dialogue: bool
 ) -> Chat | None:
-    """Return the chat that ends with the row's prompt, or None if the row holds only plain text.
+    """Return the chat that ends with a labelled row's prompt, or None if it is plain text.
 
-    The prompt and the answers in `cells` are replaced by their texts. If `is_dialogue`, a plain
-    prompt that has a system prompt beside it is a user's turn.
+    The prompt and answers in `cells` are replaced, in place, by their texts. With `is_dialogue`, a
+    plain prompt counts as a user's turn if the row has a system prompt or its answers are turns.
     """
     if all(_turns(cells.get(role, {})) for role in SENTENCE_ROLES):
         cells |= {a: cells.pop(s) for a, s in zip(ANSWER_ROLES, SENTENCE_ROLES, strict=True)}
@@ -305,7 +310,7 @@ def take_chat(
 
 
 def _turns(cells: dict[str, Any]) -> list[Message]:
-    """Return the turns of a role that has one column, if that holds a turn or a list of them."""
+    """Return the turns in a role's only cell, or [] if it is not a turn or a list of turns."""
     cell = next(iter(cells.values())) if len(cells) == 1 else None
     return read_messages([cell] if is_turn(cell) else cell if is_chat(cell) else None)
 
@@ -313,7 +318,7 @@ def _turns(cells: dict[str, Any]) -> list[Message]:
 def _before_the_replies(
     prompt: list[Message], text: str, answers: Sequence[list[Message]]
 ) -> list[Message]:
-    """Return the turns that come before the last one of each answer, which is a whole chat."""
+    """Return the turns before the final reply, when each answer is given as a whole chat."""
     opening = answers[0][:-1]
     if answers[-1][:-1] != opening:
         raise RowError("its two chats differ before their last turns, so they are not two replies")
@@ -323,6 +328,6 @@ def _before_the_replies(
     if not is_repeated or text.strip() not in transcript(opening):
         raise RowError(
             "its prompt is not in the chats of its answers; if those are whole, leave its column "
-            "out with --map ignore"
+            "out with `--map ignore=COLUMN`"
         )
     return opening

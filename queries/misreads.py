@@ -1,4 +1,4 @@
-"""Stopping at columns that parse as text, but hold ids, indices, lists or templates."""
+"""Detect columns that parse as text but probably hold ids, indices, lists or templates."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fcdb.errors import QuerySetError
 from fcdb.queries.cells import as_text, join_names, plain_name
-from fcdb.queries.mapping import ColumnMap, as_options
+from fcdb.queries.mapping import ColumnMap
 from fcdb.queries.roles import (
     ANSWER_ROLES,
     AS_WRITTEN,
@@ -17,6 +17,7 @@ from fcdb.queries.roles import (
     SENTENCE_ROLES,
     STATEMENT_ROLES,
     TEXT,
+    as_options,
 )
 from fcdb.queries.schema import LabelledQuery, Row, RowError
 
@@ -39,6 +40,8 @@ _CODE = re.compile(r"[=;`\\\[]|\w\(|\breturn\b|\"\s*:")
 
 
 class Column(NamedTuple):
+    """One mapped column of a query set, with its role and its non-empty texts."""
+
     role: str
     name: str
     cells: list[tuple[LabelledQuery, str]]
@@ -50,6 +53,8 @@ class Column(NamedTuple):
 
 
 class SuspectCell(NamedTuple):
+    """A cell that suggests its column is misread, with the likely cause and a remedy."""
+
     query: LabelledQuery
     text: str
     cause: str
@@ -59,7 +64,7 @@ class SuspectCell(NamedTuple):
 def require_meant_as_text(
     source: str, queries: Sequence[LabelledQuery], mapping: ColumnMap, as_written: Collection[str]
 ) -> None:
-    """Raise if a column looks like something else than text. `as_written` roles are trusted."""
+    """Raise if a column seems not to be plain text. Roles in `as_written` are not checked."""
     columns = [
         Column(role, name, [(q, text) for q in queries if (text := _cell(q, role))])
         for role, name in mapping.columns.items()
@@ -83,7 +88,7 @@ def require_meant_as_text(
 def require_whole_prompts(
     source: str, queries: Sequence[LabelledQuery], mapping: ColumnMap
 ) -> None:
-    """Raise if another column may hold a passage without which the prompts make no sense."""
+    """Raise if an unmapped column may hold a passage that belongs in the prompts."""
     prompt = mapping.columns.get("prompt")
     if not (queries[0].choices or mapping.is_preference):
         return
@@ -118,7 +123,7 @@ def require_lines_of_prose(source: str, rows: Sequence[Row]) -> None:
             f"{source} may be misread: its lines look like columns, such as {lines[0][:60]!r}. "
             "If they are a table, save it as .tsv with a header. If they are words with tags, as "
             "in CoNLL, join each sentence's words into one line. If each line is a text as it is "
-            "written, give --map text=text."
+            "written, give `--map text=text`."
         )
 
 
@@ -167,23 +172,21 @@ def _token_ids(column: Column) -> SuspectCell | None:
 
 
 def _choice_indices(column: Column) -> SuspectCell | None:
-    """Digits or letters that point into other columns, rather than at options in the prompt."""
+    """Detect answers that are digits or letters referring to choices in other columns."""
     if not all(_INDEX.fullmatch(text) for _, text in column.cells):
         return None
     for query, text in column.cells:
         choices = _choices(query, column.role)
         is_shown = all(choice in query.prompt for choice in choices)
         if not is_shown and text not in choices:
-            remedy = (
-                "Read the rows as multiple choice, with --map prompt=COLUMN --map "
-                f"choices=COLUMN,COLUMN,... {as_options({'answer': column.name})}."
-            )
+            roles = {"prompt": "COLUMN", "choices": "COLUMN,COLUMN,...", "answer": column.name}
+            remedy = f"Read the rows as multiple choice, with {as_options(roles)}."
             return SuspectCell(query, text, "seems to hold the indices of choices", remedy)
     return None
 
 
 def _choices(query: LabelledQuery, role: str) -> list[str]:
-    """The texts of a multiple-choice row's options, or nothing if it has fewer than two."""
+    """Return the choices in a query's other columns, or [] if there are fewer than two."""
     found: list[str] = []
     for name, cell in query.extras.items():
         if _CHOICES.fullmatch(plain_name(name)) and cell is not None:
@@ -216,7 +219,7 @@ def _several_answers(column: Column) -> SuspectCell | None:
 
 
 def _placeholders(column: Column, *, has_subject: bool) -> SuspectCell | None:
-    """Braces in prose that name another column, or empty ones in most rows. Code may hold both."""
+    """Detect unfilled placeholders such as {subject}, {} or [MASK] in texts that are not code."""
     prose = [
         (query, text) for query, text in column.cells if "{" in text and not _CODE.search(text)
     ]

@@ -1,4 +1,4 @@
-"""Reading a spreadsheet's columns as numbers, however the numbers and the gaps are spelled."""
+"""Parse a spreadsheet's text columns as numbers, in various locales and with missing values."""
 
 import re
 import warnings
@@ -6,12 +6,11 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import islice
-from shlex import quote
 from typing import Any
 
-from fcdb.errors import QuerySetError
+from fcdb.errors import QuerySetError, spelled
 from fcdb.queries.cells import as_text, comparable, plain_name
-from fcdb.queries.roles import DecimalMark, UserMap
+from fcdb.queries.roles import DecimalMark, UserMap, as_options
 
 # What R, pandas, SQL and spreadsheets write in place of a number, in lower case.
 _MISSING = frozenset(
@@ -50,7 +49,7 @@ _TO_PYTHON = {
 
 
 class _Spelled:
-    """A number that prints as it was written, so that 1.50 keeps its zero in a study's text."""
+    """A number that prints as it was written, so that 1.50 keeps its zero in a prompt."""
 
     written: str
 
@@ -67,11 +66,12 @@ class _SpelledFloat(_Spelled, float):
 
 
 def is_missing(cell: Any) -> bool:
-    """Return whether a cell is empty, or is a marker such as NA, which among numbers means that."""
+    """Return whether a cell is empty or holds a missing-value marker such as NA."""
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _MISSING)
 
 
 def is_number(cell: Any) -> bool:
+    """Return whether a cell is an int, a float or a Decimal, and not a boolean."""
     return isinstance(cell, int | float | Decimal) and not isinstance(cell, bool)
 
 
@@ -90,13 +90,13 @@ def parse_number(written: str, mark: DecimalMark) -> int | float:
     number = int(text) if text.lstrip("+-").isdigit() else float(text)
     if str(number) == written:
         return number
-    spelled = _SpelledInt(number) if isinstance(number, int) else _SpelledFloat(number)
-    spelled.written = written
-    return spelled
+    result = _SpelledInt(number) if isinstance(number, int) else _SpelledFloat(number)
+    result.written = written
+    return result
 
 
 def is_same_cell(first: Any, second: Any) -> bool:
-    """Return whether two cells are equal, apart from the types that their columns were given.
+    """Return whether two cells are equal, ignoring whether each was read as text or a number.
 
     >>> is_same_cell("2.50", 2.5), is_same_cell("NA", None), is_same_cell("2.50", "2.5")
     (True, True, False)
@@ -118,9 +118,9 @@ def read_number_columns(
     user: UserMap,
     skip: Collection[str] = (),
 ) -> None:
-    """Replace, in place, the text of each column that holds only numbers and missing values.
+    """Convert to numbers, in place, each column that holds only numbers and missing values.
 
-    Each row comes after its place in the file. The columns in `skip` are left as they are.
+    `rows` are pairs of a location in the file and a row. The columns in `skip` are not changed.
     """
     names = dict.fromkeys(name for _, row in rows for name in row if name not in skip)
     texts = {name: [row.get(name, "").strip() or None for _, row in rows] for name in names}
@@ -142,7 +142,7 @@ def read_number_columns(
 
 
 def _readings(column: Sequence[str | None]) -> dict[DecimalMark, list[Any]]:
-    """Return the column's values under each decimal mark with which it is a column of numbers."""
+    """Parse a column as numbers under each decimal mark, and return the readings that succeed."""
     found: dict[DecimalMark, list[Any]] = {}
     for mark in _PATTERNS:
         with suppress(ValueError):
@@ -173,16 +173,18 @@ def _is_ambiguous(
 def _warn_of_stray_words(
     source: str, name: str, places: Sequence[str], column: Sequence[str | None]
 ) -> None:
-    """Warn if a column is text only because of a tenth of its cells, or fewer."""
+    """Warn if at most a tenth of a column's cells prevent it from being read as numbers."""
     cells = zip(places, column, strict=True)
     words = ((p, cell) for p, cell in cells if not is_missing(cell) and not _readings([cell]))
     most = sum(not is_missing(cell) for cell in column) // 10
-    if 0 < len(few := list(islice(words, most + 1))) <= most:
-        warnings.warn(
+    few = list(islice(words, most + 1))
+    if 0 < len(few) <= most:
+        place, cell = few[0]
+        message = (
             f"In {source}, column {name!r} is read as text and not as numbers, because of "
-            f"{few[0][1]!r:.40} ({few[0][0]}). Correct such cells, or give --map verbatim={name}.",
-            stacklevel=1,
+            f"{cell!r:.40} ({place}). Correct such cells, or give {as_options({'verbatim': name})}."
         )
+        warnings.warn(spelled(message), stacklevel=1)
 
 
 def _mixes_marks(column: Sequence[str | None]) -> bool:
@@ -199,7 +201,7 @@ def _ambiguity(
     return QuerySetError(
         f"In {source}, the numbers in column {name!r} are ambiguous, such as {shown}. Write them "
         "all with a decimal point and no other separator, or say how to read them:\n"
-        "  --map decimal=comma  1.234,5 is 1234.5\n"
-        "  --map decimal=point  1,234.5 is 1234.5\n"
-        f"  --map {quote(f'verbatim={name}')}  the column is text"
+        "  `--map decimal=comma`  1.234,5 is 1234.5\n"
+        "  `--map decimal=point`  1,234.5 is 1234.5\n"
+        f"  {as_options({'verbatim': name})}  the column is text"
     )

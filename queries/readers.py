@@ -67,17 +67,17 @@ _COLUMNS = ("id", "domain", "category", *PAIR_ROLES, "contrast_prompt", *KEYWORD
 
 @dataclass(frozen=True)
 class LabelledSet:
-    """Queries that have a right and a wrong side, all checked and held in memory."""
+    """A validated, in-memory list of labelled queries: pairs, choices or statements."""
 
     queries: list[LabelledQuery]
     mapping: str = OWN
-    """How its columns were read."""
+    """A description of how the columns were mapped to roles."""
     stem: str | None = None
-    """Its file's name without the suffix, or its folder's name."""
+    """The source file's name without its suffix, or the source folder's name."""
     template: str | None = None
-    """The template that it needs, or that suits it."""
+    """The prompt template that the set needs or is meant for, if any."""
     builtin: str | None = None
-    """Its name, such as `builtin:facts`, if it ships with fcdb."""
+    """The set's name, such as `builtin:facts`, if it ships with fcdb."""
 
     @property
     def kind(self) -> LabelledKind:
@@ -86,14 +86,14 @@ class LabelledSet:
 
 @dataclass(frozen=True)
 class RecordSet:
-    """Plain texts, chats or general rows, which are read as they are iterated, and only once."""
+    """A stream of plain texts, chats or general rows. It can be iterated only once."""
 
     queries: Iterable[Record]
     kind: RecordKind
     mapping: str
-    """How its columns were read."""
+    """A description of how the columns were mapped to roles."""
     stem: str | None = None
-    """Its file's name without the suffix, or its folder's name."""
+    """The source file's name without its suffix, or the source folder's name."""
     template: str | None = None
     builtin: None = None
 
@@ -103,7 +103,17 @@ QuerySet: TypeAlias = LabelledSet | RecordSet
 
 
 def builtin_queries(name: str = DEFAULT_SET) -> list[LabelledQuery]:
-    """Return a set of model-written queries that ships with fcdb: `constraints` or `facts`."""
+    """Return a set of model-written queries that ships with fcdb.
+
+    Parameters
+    ----------
+    name
+        "constraints" or "facts".
+
+    Returns
+    -------
+    The queries, sorted by id.
+    """
     return _builtin_set(name).queries
 
 
@@ -121,13 +131,24 @@ def _builtin_set(name: str) -> LabelledSet:
 
 
 def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None) -> QuerySet:
-    """Return a labelled set, loaded whole, or a stream of texts or chats. The first rows decide.
+    """Load labelled queries, plain texts or chats, detecting the layout from the first rows.
 
-    `source` is a file, a folder, a glob, a DataFrame, a Hugging Face Dataset, an iterable of dicts,
-    strings or chats, "builtin:facts", or None for "builtin:constraints". `map` names the columns,
-    as in {"prompt": "Question"} or {"text": "body"}, where they are not recognised. With ":text"
-    after its name, a column is text even if it looks like ids, indices or lists.
+    Parameters
+    ----------
+    source
+        A file, a folder, a glob, a DataFrame, a Hugging Face Dataset, or an iterable of dicts,
+        strings or chats. It may also be "builtin:facts", or None for "builtin:constraints".
+    map
+        The column of each role that is not recognised, as in {"prompt": "Question"} or {"text":
+        "body"}. Add ":text" to a column's name to read it as text even if it looks like ids,
+        indices or lists.
 
+    Returns
+    -------
+    A LabelledSet, which is held in memory, or a RecordSet, which streams texts or chats.
+
+    Examples
+    --------
     >>> texts = load_queries(["The Seine flows through Paris."])
     >>> texts.kind, list(texts.queries)
     ('texts', [Record(id='q001', columns={'text': 'The Seine flows through Paris.'})])
@@ -138,7 +159,7 @@ def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None
     source = BUILTIN + DEFAULT_SET if source is None else source
     if isinstance(source, str | os.PathLike) and (name := os.fspath(source)).startswith(BUILTIN):
         if map:
-            raise UsageError("--map describes a file of your own. Give that with --queries.")
+            raise UsageError("`--map` describes a file of your own. Give that with `--queries`.")
         return _builtin_set(name.removeprefix(BUILTIN))
     opened = _open(source, _header_tests(user.columns), user)
     first = opened.first
@@ -159,11 +180,22 @@ def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None
 
 
 def load_records(source: "QuerySource | RecordSet", map: Map | None = None) -> RecordSet:
-    """Return a stream of any rows, each with all its columns under their own names.
+    """Load rows with any columns, without matching them to a query layout.
 
-    `source` is as for `load_queries`. `map` may have `id`, `ignore`, `rows`, `verbatim` and
-    `decimal`.
+    Parameters
+    ----------
+    source
+        A file, a folder, a glob, a DataFrame, a Hugging Face Dataset or an iterable of rows.
+    map
+        Settings for the roles `id`, `ignore`, `rows`, `verbatim` and `decimal`. Other columns keep
+        their own names.
 
+    Returns
+    -------
+    A stream of records, which can be iterated once.
+
+    Examples
+    --------
     >>> list(load_records([{"city": "Oslo", "rank": 1}]).queries)
     [Record(id='q001', columns={'city': 'Oslo', 'rank': 1})]
     """
@@ -188,11 +220,13 @@ def load_records(source: "QuerySource | RecordSet", map: Map | None = None) -> R
 
 @dataclass(frozen=True)
 class _Source:
+    """An opened file, folder or object, as one row stream per file."""
+
     name: str
     stem: str | None
     files: list[Path]
     first: RowStream
-    """The first file that has rows, if any has."""
+    """The stream of the first file that has rows, or of the last file if none has."""
     later: Iterator[RowStream]
 
 
@@ -233,7 +267,7 @@ def _require_certain_header(stream: RowStream) -> None:
         raise QuerySetError(
             f"{stream.name} has two lines that could be its header: {list_columns(above)}, and "
             f"{list_columns(header)}. Remove the lines above the header, or name one of its "
-            "columns with --map."
+            "columns with `--map`."
         )
 
 
@@ -251,7 +285,9 @@ def _require_named_columns(stream: RowStream) -> None:
 
 def _require_chat_columns(source: _Source, user: UserMap, *, are_chats: bool) -> None:
     if user.chat_columns and not are_chats:
-        raise UsageError("--map system and --map tools need chats. Give --map messages too.")
+        raise UsageError(
+            "The roles system and tools in `--map` need chats. Give `--map messages=COLUMN` too."
+        )
     require_columns(source.name, source.first.columns, user.chat_columns.values())
 
 
@@ -272,7 +308,7 @@ def _labelled_set(source: _Source, user: UserMap) -> LabelledSet:
     header: list[str] = []
     for stream in chain([source.first], source.later):
         if stream.columns and not fits_a_layout(stream.columns, given):
-            choose(stream.name, stream.columns, given)  # It raises, before a corpus is read whole.
+            choose(stream.name, stream.columns, given)  # Raise before reading a whole corpus.
         if not rows and len(source.files) > 1:
             require_size(source.name, sum(f.stat().st_size for f in source.files if f.exists()))
         table = stream.read_whole()
@@ -281,10 +317,10 @@ def _labelled_set(source: _Source, user: UserMap) -> LabelledSet:
         header += table.header
     table = replace(source.first.opening, rows=rows, header=header)
     columns = column_names(source.name, table)
-    # Sets that were merged have empty columns, which must not take a role from a filled one.
+    # Merged datasets have empty columns, which must not take a role from a filled one.
     if candidates(filled := _without_empty(columns, rows), given):
         columns = filled
-    # If no row could be read, their faults say more than the lack of columns does.
+    # If no row could be read, report the rows' errors instead of the lack of columns.
     column_map = choose(source.name, columns, given) if columns else None
     queries = parse_rows(source.name, table, column_map, user)
     assert column_map is not None
@@ -297,7 +333,7 @@ def _labelled_set(source: _Source, user: UserMap) -> LabelledSet:
 
 
 def _without_empty(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
-    """Return the columns that have a value, or that may be empty, as a last choice may."""
+    """Drop the columns that are empty in every row, except optional roles and single choices."""
     cells = (cell for _, row in rows if isinstance(row, Mapping) for cell in flattened(row).items())
     filled = {str(n) for n, cell in cells if (cell if isinstance(cell, str) else cell is not None)}
 
@@ -309,6 +345,7 @@ def _without_empty(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
 
 
 def export_pairs(queries: list[LabelledQuery], file: TextIO, *, as_jsonl: bool) -> None:
+    """Write paired queries to `file` as CSV or JSONL, in a layout that `load_queries` reads."""
     rows = [{name: getattr(query, name) for name in _COLUMNS} | query.extras for query in queries]
     if as_jsonl:
         file.writelines(json.dumps(row) + "\n" for row in rows)

@@ -1,4 +1,4 @@
-"""Turning streamed rows into records, with their ids, texts and plain Python values."""
+"""Convert streamed rows into records, with ids, texts and plain Python values."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -32,7 +32,7 @@ _REMEDY = "Correct or remove these rows."
 
 
 class RecordStream:
-    """The records of some row streams, one after another. It can be iterated once.
+    """The records of several row streams, concatenated. It can be iterated only once.
 
     `roles` gives the column of `text` or `messages`, if the rows have one, and any mapped `id`.
     The first stream's opening rows are checked at once, and the others as they are reached.
@@ -129,7 +129,7 @@ def _remedy(table: ParsedRows) -> str:
 
 
 class _Keys(NamedTuple):
-    """Where a row keeps its text, its id, and each column that a record passes on."""
+    """The keys of a row's text and id, and of its other columns by their names in a record."""
 
     text: Any
     id: Any
@@ -161,7 +161,7 @@ def _find_keys(row_keys: tuple[Any, ...], text_column: str | None, id_column: st
 
 
 def _role_cell(row: Mapping[Any, Any], key: Any, column: str) -> Any:
-    """Return the cell under a key, or else the nested one that a dotted column names."""
+    """Return `row[key]`, or if `key` is None, the nested cell at the dotted path `column`."""
     if not column and key is None:
         return None
     cell = cell_at(by_plain_name(row), column) if key is None else row[key]

@@ -1,4 +1,4 @@
-"""Asking a model for its own answer, and labelling what it says."""
+"""Build prompts that ask a model to choose an answer, and label its responses."""
 
 import hashlib
 import re
@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 
 from fcdb.queries.schema import LabelledQuery, Range, find_keyword
 
-# Not an initial or a title, and then a whole sentence.
+# Matches a one-word answer (not an initial or a title) followed by a sentence of reasons.
 _WORD_AND_REASON = re.compile(
     r"(?!(?:\w|St|Mt|Dr|Mr|Mrs|Ms)\.)([^\s.]+)[.!]\s+\S+\s+\S.*[.!]", re.DOTALL
 )
@@ -18,7 +18,7 @@ _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 
 
 def answer_word(answer: str) -> str:
-    """An answer without its reason or its full stop.
+    """Return an answer without its trailing explanation or full stop.
 
     >>> [answer_word(text) for text in ("Walk. It is not far.", "J. R. R. Tolkien.", "1.50.")]
     ['Walk', 'J. R. R. Tolkien', '1.50']
@@ -28,7 +28,7 @@ def answer_word(answer: str) -> str:
 
 
 def asking_for_an_option(query: LabelledQuery) -> LabelledQuery:
-    """The query with a prompt that names both answers, in an order that its id decides."""
+    """Return the query with a prompt that offers both answers, in an order set by its id."""
     options = sorted(answer_word(answer) for answer in query.answers)
     if hashlib.sha256(query.id.encode()).digest()[0] % 2:
         options.reverse()
@@ -39,7 +39,7 @@ def asking_for_an_option(query: LabelledQuery) -> LabelledQuery:
 
 
 def without_options(prompt: str) -> str:
-    """The prompt that `asking_for_an_option` was given."""
+    """Return the original prompt, undoing `asking_for_an_option`."""
     return match[1] if (match := _ASKING.fullmatch(prompt)) else prompt
 
 
@@ -59,7 +59,10 @@ def _occurrences(word: str, response: str) -> Iterator[Range]:
 
 
 def with_response(query: LabelledQuery, response: str) -> LabelledQuery:
-    """Label a response by the first answer word in it. With neither, it has no label."""
+    """Return the query with a response, labelled by the first of its answers that occurs there.
+
+    The label is None if the response has neither answer.
+    """
     words = [answer_word(answer) for answer in query.answers]
     matches = sorted(
         (start, -stop, is_correct)
@@ -70,7 +73,7 @@ def with_response(query: LabelledQuery, response: str) -> LabelledQuery:
     if not matches or words[0].lower() == words[1].lower():
         return answered
     start, minus_stop, label = matches[0]
-    # As with forced answers, an opening that both share is not yet the answer.
+    # As with forced answers, words with which both answers begin are not part of the span.
     pairs = zip(*(word.lower().split() for word in words), strict=False)
     n_shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     starts = [word.start() for word in re.finditer(r"\S+", response[start:-minus_stop])]

@@ -1,7 +1,8 @@
-"""The parts that a column can play in a query, and the user's `--map` of them."""
+"""The roles that a column can have in a query, and the user's `--map` of columns to roles."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from shlex import quote
 from typing import Literal, Self, TypeAlias, cast
 
 from fcdb.errors import UsageError
@@ -20,7 +21,7 @@ TEXT_ROLES = (*PAIR_ROLES, *SENTENCE_ROLES, "contrast_prompt", "statement", "cho
 KEYWORD_ROLES = ("deep_keywords", "surface_keywords")
 LABEL_ROLES = ("id", "domain", "category")
 OPTIONAL_ROLES = (*LABEL_ROLES, "contrast_prompt", *KEYWORD_ROLES)
-# These change the folds or the text, so a column takes such a part only when it is mapped.
+# These change the folds or the text, so they are never inferred from a column's name.
 MAPPED_ONLY_ROLES = ("group", FILL)
 ROLES = (
     *(*PAIR_ROLES, *SENTENCE_ROLES, *STATEMENT_ROLES, "choices", "answer"),
@@ -28,7 +29,7 @@ ROLES = (
     *("ignore", "rows", "verbatim", "decimal"),
 )
 LISTING_ROLES = ("choices", "ignore", "verbatim", FILL)
-# After a column's name and a colon, these say how its cells are meant.
+# Suffixes, as in `answer=label:index0`, that say how to read a column's cells.
 AS_WRITTEN = "text"
 ANSWER_READINGS = ("index0", "index1", "letter", AS_WRITTEN)
 _SHAPES = ((*PAIR_ROLES, "contrast_prompt"), SENTENCE_ROLES, STATEMENT_ROLES, CHOICE_ROLES)
@@ -37,18 +38,27 @@ DecimalMark = Literal["point", "comma"]
 Map: TypeAlias = Mapping[str, str | Sequence[str]]
 
 
+def as_options(roles: Mapping[str, str]) -> str:
+    """Return the `--map` flags that give each role its column, for use in a message."""
+    flags = " ".join(f"--map {quote(f'{role}={name}')}" for role, name in roles.items())
+    # A backtick or a newline in a column's name would end the marked option early.
+    return flags if "`" in flags or "\n" in flags else f"`{flags}`"
+
+
 @dataclass(frozen=True)
 class UserMap:
+    """The parsed and validated value of the `map` option."""
+
     columns: dict[str, str] = field(default_factory=dict)
-    """By role. Several names are joined with commas."""
+    """The column of each role. Several names are joined with commas."""
     readings: dict[str, str] = field(default_factory=dict)
     ignore: str | None = None
     rows: str | None = None
-    """The list, inside a JSON object, that holds the rows."""
+    """The path of the list that holds the rows, inside a JSON object."""
     chat_columns: dict[str, str] = field(default_factory=dict)
     """The columns of a chat's system prompt and tools, by role."""
     verbatim: frozenset[str] = frozenset()
-    """The plain names of a spreadsheet's columns that stay text, even if they hold numbers."""
+    """The normalised names of spreadsheet columns to keep as text, even if they hold numbers."""
     decimal: DecimalMark | None = None
 
     @classmethod
@@ -58,7 +68,7 @@ class UserMap:
         columns, readings = {}, {}
         for role, names in (given or {}).items():
             if role not in ROLES:
-                raise UsageError(f"--map has no role {role!r}. The roles are {', '.join(ROLES)}.")
+                raise UsageError(f"`--map` has no role {role!r}. The roles are {', '.join(ROLES)}.")
             is_list = isinstance(names, list | tuple)
             columns[role] = join_names([*map(str, names)]) if is_list else str(names)
             name, colon, reading = columns[role].rpartition(":")
@@ -69,7 +79,7 @@ class UserMap:
         names = columns.pop("verbatim", "")
         verbatim = frozenset(map(plain_name, [names, *split_names(names)] if names else []))
         if (decimal := columns.pop("decimal", None)) not in (None, "point", "comma"):
-            raise UsageError(f"--map decimal must be point or comma, not {decimal!r}.")
+            raise UsageError(f"`--map` must set decimal to point or comma, not {decimal!r}.")
         if MESSAGES in columns and columns.keys() & {*ANSWER_ROLES, "choices", "answer"}:
             columns.setdefault("prompt", columns.pop(MESSAGES))
         _require_one_shape(columns)
@@ -81,7 +91,7 @@ def _require_one_shape(columns: Mapping[str, str]) -> None:
         allowed = (content, "id", FILL) if content == TEXT else (content, "id")
         if others := [role for role in columns if role not in allowed]:
             raise UsageError(
-                f"--map {content} does not go with --map {others[0]}, so remove one. The other "
+                f"`--map` cannot have both {content} and {others[0]}, so remove one. The other "
                 "columns of plain texts and chats are kept under their own names."
             )
     parts = columns.keys() & {role for shape in _SHAPES for role in shape}

@@ -31,17 +31,17 @@ _CURLY_APOSTROPHE = "\N{RIGHT SINGLE QUOTATION MARK}"
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """All that a chat template is given for one query."""
+    """The turns and tools that a chat template is given for one query."""
 
     turns: Sequence[Message]
     tools: Sequence[Tool] = ()
     replies: Mapping[str, Message] = field(default_factory=dict)
-    """Each forced answer that has reasoning or tool calls, as a whole turn, by its text."""
+    """The forced answers that have reasoning or tool calls, as whole turns keyed by their text."""
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One row of the user's data, before a study has made a query of it."""
+    """One row of the user's data, before a study turns it into a query."""
 
     id: str
     columns: dict[str, Any]
@@ -50,13 +50,22 @@ class Record:
 @validated
 @dataclass(frozen=True, slots=True)
 class Run:
-    """One text that the model reads.
+    """One text for the model to read, with an optional forced answer.
 
-    `answer` is forced after `text`, as the template and `join` say. `spans` names parts of `text`,
-    each by its words or by ranges of characters. Where two spans overlap, the first names a token.
-    `text` may be a list of chat messages, whose turns are then the spans. `tools` are the
-    definitions of the functions that the model may call in that chat.
+    Parameters
+    ----------
+    text
+        A string, or a list of chat messages. Each turn of a chat becomes a span.
+    answer
+        A text to force after `text`, joined as the template and `join` specify.
+    spans
+        Named parts of `text`, each given by its words or by ranges of characters. A token in two
+        spans belongs to the first.
+    tools
+        The definitions of the functions that the model may call in a chat.
 
+    Examples
+    --------
     >>> Run("The Seine flows through", answer="Paris", spans={"subject": "Seine"}).answer
     'Paris'
     """
@@ -69,6 +78,8 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class Query:
+    """A query's id, its named runs and the user's columns."""
+
     id: str
     runs: Mapping[str, Run]
     columns: Mapping[str, Any]
@@ -114,19 +125,19 @@ class LabelledQuery:
 
 
 class RowError(ValueError):
-    """What is wrong with one row."""
+    """An invalid row. The message is a clause that follows the row's location."""
 
 
 class NotText(str):
     """A spreadsheet's date, error or formatted number, which may not be what the user typed."""
 
 
-# Where a row came from, such as "line 7", and its cells or the reason why it has none.
+# A row's location, such as "line 7", and its cells or the error that prevented reading them.
 Row = tuple[str, Mapping[Any, Any] | RowError]
 
 
 def find_keyword(keyword: str, text: str) -> list[Range]:
-    """Every occurrence as whole words, in any letter case.
+    """Return the ranges at which `keyword` occurs in `text` as whole words, ignoring case.
 
     >>> find_keyword("car", "Car or cart? The car.")
     [(0, 3), (17, 20)]
@@ -137,6 +148,7 @@ def find_keyword(keyword: str, text: str) -> list[Range]:
 
 
 def report_faults(source: str, faults: Sequence[str], remedy: str) -> QuerySetError:
+    """Return one error that lists the first few invalid rows of a source, and a remedy."""
     lines = [f"  {fault}" for fault in faults[:MAX_FAULTS_SHOWN]]
     if len(faults) > MAX_FAULTS_SHOWN:
         lines.append(f"  and {len(faults) - MAX_FAULTS_SHOWN:,} more")
@@ -144,6 +156,7 @@ def report_faults(source: str, faults: Sequence[str], remedy: str) -> QuerySetEr
 
 
 def require_few_columns(source: str, n_columns: int) -> None:
+    """Raise if a source has more than `MAX_COLUMNS` columns."""
     if n_columns > MAX_COLUMNS:
         raise QuerySetError(
             f"{source} has more than {MAX_COLUMNS:,} columns, which is the limit. Drop those that "
@@ -152,18 +165,20 @@ def require_few_columns(source: str, n_columns: int) -> None:
 
 
 def repeated_ids(ids: Sequence[str]) -> QuerySetError:
+    """Return the error for query ids that occur more than once."""
     return QuerySetError(
         f"Several queries have the id {ids[0]!r} ({len(ids):,} ids are repeated). Give each its "
-        "own, or have fcdb number them with --map ignore=id."
+        "own, or have fcdb number them with `--map ignore=id`."
     )
 
 
 def default_id(row_number: int) -> str:
+    """Return the id of a row that has none, such as "q007"."""
     return f"q{row_number:03d}"
 
 
 def tidy_cell(role: str, cell: Any) -> Any:
-    """A spreadsheet's cell without the white space that its author cannot see."""
+    """Strip a spreadsheet cell's surrounding white space and invisible characters."""
     if not isinstance(cell, str) or isinstance(cell, NotText) or role == "id":
         return cell
     text = with_plain_spaces(cell)
@@ -197,8 +212,8 @@ def cell_text(column: str, value: Any, limit: int = MAX_TEXT_CHARACTERS) -> str:
         )
     if isinstance(value, list | tuple | dict) and column in TEXT_ROLES:
         raise RowError(
-            f"{column} is a {type(value).__name__}, not text; give each row one text, lead to one "
-            f"as in --map {column}=COLUMN.0, or for a chat use --map messages=COLUMN"
+            f"{column} is a {type(value).__name__}, not text; give each row one text, select one "
+            f"as in `--map {column}=COLUMN.0`, or for a chat use `--map messages=COLUMN`"
         )
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         raise RowError(f"{column} is a {type(value).__name__}, not text; put it in quotes")
@@ -212,6 +227,7 @@ def cell_text(column: str, value: Any, limit: int = MAX_TEXT_CHARACTERS) -> str:
 
 
 def check_unicode(column: str, text: str) -> None:
+    """Raise RowError if a text cannot be encoded as UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

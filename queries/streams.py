@@ -23,13 +23,13 @@ from fcdb.queries.formats import (
     parquet_rows,
     read_table,
 )
-from fcdb.queries.mapping import as_options, require_columns
+from fcdb.queries.mapping import require_columns
 from fcdb.queries.messages import is_chat, without_arrow_padding
-from fcdb.queries.roles import MESSAGES, TEXT, UserMap
+from fcdb.queries.roles import MESSAGES, TEXT, UserMap, as_options
 from fcdb.queries.schema import MAX_PLAIN_TEXT_CHARACTERS, Row, RowError, require_few_columns
 
 N_OPENING_ROWS = 32
-# JSON may spell a character with twelve, and a row has other columns too.
+# A JSON escape can take twelve characters for one, and a row has other columns too.
 MAX_LINE_CHARACTERS = 20 * MAX_PLAIN_TEXT_CHARACTERS
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def column_names(source: str, table: ParsedRows) -> list[str]:
 
 
 def stream_rows(name: str, rows: Iterator[Row], header: Sequence[str] = ()) -> RowStream:
-    """Read the opening rows, and leave the rest unread."""
+    """Make a stream from an iterator of rows, reading only the first few at once."""
     opening = list(islice(rows, N_OPENING_ROWS))
     return RowStream(
         name, ParsedRows(opening, header), rows, lambda: ParsedRows([*opening, *rows], header)
@@ -70,7 +70,7 @@ def stream_rows(name: str, rows: Iterator[Row], header: Sequence[str] = ()) -> R
 
 
 def stream_file(path: Path, header_tests: Sequence[IsHeader]) -> RowStream:
-    """Open a file. In a spreadsheet, the first test that some line passes finds the header."""
+    """Stream a file's rows. A spreadsheet's header is the first line to pass a header test."""
     if file_format(path) == "text":
         return stream_rows(str(path), _text_rows(path), header=[TEXT])
     if (rows := _lazy_rows(path)) is not None:
@@ -93,15 +93,15 @@ def _lazy_rows(path: Path) -> Iterator[Row] | None:
 
 
 def _has_an_object_a_line(path: Path) -> bool:
-    """Within one JSON document, a comma would stand between two such lines."""
+    """Return whether a file is JSON Lines: two consecutive lines are each a whole object."""
     lines = (line for _, line in islice(_lines(path, MAX_LINE_CHARACTERS), N_OPENING_ROWS))
     ends = (line.lstrip()[0] + line.rstrip()[-1] if isinstance(line, str) else "" for line in lines)
     return ("{}", "{}") in pairwise(ends)
 
 
 def _lines(path: Path, limit: int) -> Iterator[tuple[str, str | RowError]]:
-    """Yield each line that is not blank, or what is wrong with it, after its place."""
-    # Escaping the bytes that are not UTF-8 lets a fault name its line.
+    """Yield each non-blank line's location, with its text or a RowError."""
+    # Escaping bytes that are not UTF-8 lets the error name the line.
     with translate_read_errors(path), open_text(path, errors="surrogateescape") as file:
         for number, ended in enumerate(iter(lambda: file.readline(limit + 1), ""), start=1):
             place, line = f"line {number}", ended.removesuffix("\n")
@@ -137,7 +137,7 @@ def _json_rows(path: Path) -> Iterator[Row]:
 
 
 def stream_object(source: Any) -> RowStream:
-    """Open a collection or an iterator. Strings become `text`, and lists `messages`."""
+    """Stream rows from a Python object. Strings become a `text` column, and chats `messages`."""
     import pandas as pd
 
     items = _items(source)
@@ -174,7 +174,7 @@ def _items(source: Any) -> Iterator[Any]:
     if isinstance(source, pa.Table | pa.RecordBatchReader):
         batches = source.to_batches(BATCH_ROWS) if isinstance(source, pa.Table) else source
         return iter(arrow_rows((row for b in batches for row in b.to_pylist()), source.schema))
-    # Whoever holds a Dataset has imported the package, which fcdb does not depend on.
+    # fcdb does not depend on `datasets`. If the source is a Dataset, it is already imported.
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(source, datasets.Dataset | datasets.IterableDataset):
         # Under a format or a transform, only the Dataset's own iterator knows what a row is.
@@ -213,7 +213,7 @@ def _dataset_rows(batches: Iterable[Mapping[str, list[Any]]]) -> Iterator[dict[s
 
 
 def reshaped(stream: RowStream, user: UserMap, is_a_row: IsHeader) -> RowStream:
-    """Return the stream of the rows inside any wrapping object, without the ignored columns."""
+    """Return the stream with rows unwrapped from any outer object, and ignored columns removed."""
     if (path := user.rows or _wrapped_list(stream, is_a_row)) and stream.opening.rows:
         require_columns(stream.name, stream.columns, [path])
         stream = stream_rows(
@@ -227,7 +227,7 @@ def reshaped(stream: RowStream, user: UserMap, is_a_row: IsHeader) -> RowStream:
 
 
 def _wrapped_list(stream: RowStream, is_a_row: IsHeader) -> str | None:
-    """Return the key under which a file that is one JSON object keeps its rows, if it does."""
+    """If the file is one JSON object that wraps a list of rows, return that list's key."""
     rows = stream.opening.rows
     if len(rows) != 1 or not rows[0][0].startswith("line") or stream.opening.is_spreadsheet:
         return None
@@ -239,7 +239,7 @@ def _wrapped_list(stream: RowStream, is_a_row: IsHeader) -> str | None:
         return next(iter(lists))
     if file_format(Path(stream.name)) == "JSONL":  # Its one line is a row.
         return None
-    # Beside other keys, a list of texts is more likely a row's own, as its choices are.
+    # If there are other keys, a list of texts is more likely a cell, such as a row's choices.
     found = [name for name, cell in lists.items() if any(isinstance(item, dict) for item in cell)]
     if len(found) > 1:
         ways = "\n".join(f"  {as_options({'rows': name})}" for name in found)

@@ -34,7 +34,7 @@ def test_a_plan_loads_no_weights_writes_nothing_and_knows_the_size(db, llama_fol
 
 def test_a_disk_that_is_too_small_is_refused(db, llama_folder, monkeypatch):
     monkeypatch.setattr(plan, "free_bytes", lambda _: 10_000)
-    with pytest.raises(errors.StoreError, match=r"has 10\.0 kB free.*--limit"):
+    with pytest.raises(errors.StoreError, match=r"has 10\.0 kB free.*`limit`"):
         db.ingest(llama_folder, tiny.QUERIES)
     assert not db.path.exists()
 
@@ -117,7 +117,7 @@ def test_appending_only_a_query_that_cannot_run(db, llama_folder):
 )
 def test_other_settings_are_refused(stored, llama_folder, snapshot, change):
     before = snapshot(stored.path)
-    with pytest.raises(errors.SettingsMismatchError, match=f"{next(iter(change))} .*--name"):
+    with pytest.raises(errors.SettingsMismatchError, match=f"{next(iter(change))} .*`name`"):
         stored.ingest(llama_folder, tiny.QUERIES, name="tiny", **change)
     assert snapshot(stored.path) == before
 
@@ -235,7 +235,7 @@ def test_a_models_own_code_runs_only_when_trusted(db, tmp_path):
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(errors.ModelError, match="--trust-remote-code"):
+    with pytest.raises(errors.ModelError, match="trust_remote_code=True"):
         db.ingest(tmp_path, tiny.QUERIES)
     assert not (tmp_path / "ran").exists()
 

@@ -56,7 +56,7 @@ def test_an_experiment_of_the_first_release_grows(released, file):
 
 @pytest.mark.parametrize("file", RETOKENISED)
 def test_one_that_holds_other_tokens_is_refused(released, file):
-    with pytest.raises(SettingsMismatchError, match=r"other tokens.*earlier fcdb.*--name"):
+    with pytest.raises(SettingsMismatchError, match=r"other tokens.*earlier fcdb.*`name`"):
         plan_again(released, file, **RETOKENISED[file])
 
 
@@ -66,9 +66,9 @@ def test_todays_default_set_is_not_added_to_one(released):
 
 
 def test_one_that_spelled_special_tokens_out_takes_no_other_reading(released):
-    with pytest.raises(QuerySetError, match="--special-tokens text"):
+    with pytest.raises(QuerySetError, match="special_tokens='text'"):
         plan_again(released, "specials.jsonl")
-    with pytest.raises(SettingsMismatchError, match="--special-tokens text"):
+    with pytest.raises(SettingsMismatchError, match="special_tokens='text'"):
         plan_again(released, "specials.jsonl", special_tokens="tokens")
 
 
@@ -166,7 +166,7 @@ def test_an_experiment_keeps_one_reading_of_special_tokens(db, llama):
     rows = [ROWS[0], ROWS[1] | {"contrast_prompt": "<|turn|> is"}, ROWS[2]]
     db.ingest(model, rows[:1], tokenizer=tokenizer)
     db.ingest(model, rows[:2], tokenizer=tokenizer, special_tokens="tokens")
-    with pytest.raises(SettingsMismatchError, match="--special-tokens"):
+    with pytest.raises(SettingsMismatchError, match="`special_tokens`"):
         db.plan(model, rows, tokenizer=tokenizer, special_tokens="text")
     assert db.plan(model, rows, tokenizer=tokenizer, special_tokens="tokens").part.n_queries == 1
 

@@ -235,7 +235,7 @@ def test_float16_refuses_a_value_that_overflows(db):
 
 def test_long_texts_are_refused_or_truncated_on_request(ingest, llama, db):
     texts = ["the " * 600 + "end", "It is"]
-    with pytest.raises(errors.QuerySetError, match=r"(?s)'q001' is too long.*--max-tokens 512"):
+    with pytest.raises(errors.QuerySetError, match=r"(?s)'q001' is too long.*max_tokens=512"):
         ingest(texts)
     exp, ids = ingest(texts, max_tokens=20), llama[1](texts[0]).input_ids
     assert exp.run("q001").token_id.values.tolist() == ids[:20]

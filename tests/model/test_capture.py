@@ -211,7 +211,7 @@ class TestPrecision:
 
     def test_weights_that_do_not_fit_are_refused(self, db, llama_folder, monkeypatch):
         monkeypatch.setattr(source, "weight_budget", lambda _: 100_000)
-        with pytest.raises(ModelError, match=r"has room for 100\.0 kB.*--dtype bfloat16"):
+        with pytest.raises(ModelError, match=r"has room for 100\.0 kB.*dtype='bfloat16'"):
             db.ingest(llama_folder, tiny.QUERIES)
 
     @pytest.mark.parametrize("family", tiny.FAMILIES)

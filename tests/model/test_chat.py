@@ -132,7 +132,7 @@ def test_reasoning_and_tool_calls_beside_a_content_reach_the_template(db, model)
 
 def test_what_a_template_leaves_out_is_never_lost_in_silence(db, model):
     tokenizer = with_template(tiny.CHAT.replace("in messages", "in messages if m.role != 'system'"))
-    with pytest.raises(UsageError, match="leaves --system out"):
+    with pytest.raises(UsageError, match="leaves `system` out"):
         db.plan(model, ["Hi"], tokenizer=tokenizer, system="Be brief.")
     assert "drops a turn of 1 queries, such as system_0" in str(
         db.plan(model, [turns(CHATS[2])], tokenizer=tokenizer)
@@ -142,10 +142,10 @@ def test_what_a_template_leaves_out_is_never_lost_in_silence(db, model):
 @pytest.mark.parametrize(
     ("chat", "options", "cause"),
     [
-        (CHATS[2], {"system": "Be long."}, "'q001'.*system turn of its own"),
-        (CHATS[0], {"template": "raw"}, "need --template chat"),
-        (CHATS[0], {"template": "raw", "system": "Hi"}, "--system needs the chat template"),
-        ([("user", "Is </s> a tag?")], {}, "--special-tokens"),
+        (CHATS[2], {"system": "Be long."}, "'q001'.*its own system turn"),
+        (CHATS[0], {"template": "raw"}, "need `template='chat'`"),
+        (CHATS[0], {"template": "raw", "system": "Hi"}, "system needs the chat template"),
+        ([("user", "Is </s> a tag?")], {}, "special_tokens="),
     ],
 )
 def test_a_chat_that_could_be_misread_is_refused(db, model, chat, options, cause):
@@ -182,7 +182,7 @@ def test_a_join_follows_the_templates_header(db, model):
     [("{{ messages[0].content }}", "drops or repeats the answer"), ("{{ a.b.c }}", "fails")],
 )
 def test_a_template_that_cannot_hold_an_answer_is_refused(db, model, template, cause):
-    with pytest.raises(UsageError, match=f"{cause}.*--template raw"):
+    with pytest.raises(UsageError, match=f"{cause}.*template='raw'"):
         planned(db, model, with_template(template), ROWS, "correct")
 
 

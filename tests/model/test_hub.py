@@ -173,7 +173,7 @@ def test_revisions_get_names_of_their_own_and_are_never_mixed(outcomes):
 
 
 def test_another_revision_is_refused_until_the_first_is_pinned(outcomes):
-    assert f"--revision {FIRST}" in outcomes["moved"]
+    assert f"`revision='{FIRST}'`" in outcomes["moved"]
     assert (outcomes["pinned"]["experiment"], outcomes["pinned"]["n_stored"]) == ("qwen2-1.5b", 2)
 
 
@@ -181,7 +181,7 @@ def test_an_adapter_stays_on_the_commit_of_its_base(outcomes):
     info = outcomes["lab/tuned"]
     assert info["model"] == f"lab/tuned (adapter 'default'; on {QWEN})"
     assert info["revision"] == f"{TUNED}+{FIRST}"
-    assert f"--revision {TUNED}+{FIRST}" in outcomes["base moved"]
+    assert f"`revision='{TUNED}+{FIRST}'`" in outcomes["base moved"]
     assert outcomes["base pinned"]["n_stored"] == 2 and outcomes["patched"] > 0
 
 

@@ -48,7 +48,7 @@ def test_mistral_commons_tokenizer_is_passed_over(db, tmp_path, monkeypatch):
 def test_a_gpu_that_is_listed_but_unusable(db, llama_folder, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     for asked in ({"device": "cuda"}, {"device_map": "auto"}):
-        with pytest.raises(ModelError, match=r"cuda.* is listed, but cannot be used.*--device cpu"):
+        with pytest.raises(ModelError, match=r"cuda.* is listed, but cannot be used.*device='cpu'"):
             db.ingest(llama_folder, [TEXT], **asked)
     with pytest.warns(UserWarning, match="cuda is listed, but cannot be used.*CPU is used instead"):
         exp = db.ingest(llama_folder, [TEXT])
@@ -63,7 +63,7 @@ def test_an_embedding_that_overflows_float16_stops_only_a_query_that_has_it(db, 
     exp = db.ingest(folder, tiny.RUNNABLE[:2], dtype="float16")
     assert exp.sql("select count(control_token_id) from queries").fetchall() == [(2,)]
     answered = dict(id="face", prompt="It is", correct="🙂", incorrect="the")
-    with pytest.raises(NonFiniteError, match=r"Layer 0 .*--dtype float32"):
+    with pytest.raises(NonFiniteError, match=r"Layer 0 .*dtype='float32'"):
         db.ingest(folder, [answered], dtype="float16", name="with")
 
 

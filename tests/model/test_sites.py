@@ -110,7 +110,7 @@ def test_real_weights(db, name):
 def test_the_dense_layers_of_a_mixture_can_be_chosen(db, public_data):
     settings = json.loads(public_data("tiny_configs.json").read_text())["dsv2"]
     model = from_public_config(settings, tokenizer := tiny.make_tokenizer())
-    with pytest.raises(ModelError, match="Choose --layers among 0"):
+    with pytest.raises(ModelError, match="Choose `layers` among 0"):
         db.ingest(model, TEXTS, tokenizer=tokenizer, sites="mlp_act")
     exp = db.ingest(model, TEXTS, tokenizer=tokenizer, sites="mlp_act", layers=0)
     assert_sites_match_plain_hooks(exp, model)
@@ -119,7 +119,7 @@ def test_the_dense_layers_of_a_mixture_can_be_chosen(db, public_data):
 def test_routed_and_shared_experts_do_not_pass_for_two_sublayers(db, public_data):
     settings = json.loads(public_data("tiny_configs.json").read_text())["nemotronh"]
     model = from_public_config(settings, tokenizer := tiny.make_tokenizer())
-    with pytest.raises(ModelError, match="Leave it out of --sites"):
+    with pytest.raises(ModelError, match="Leave it out of `sites`"):
         db.ingest(model, TEXTS, tokenizer=tokenizer, sites="attn_out", layers=1)
 
 

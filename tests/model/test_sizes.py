@@ -223,9 +223,9 @@ def test_a_dry_run_prints_the_plan_of_a_model_that_does_not_fit(db, cli, tmp_pat
     ("gpus", "host", "saved", "remedies"),
     [
         ([16], 16, "bfloat16", ""),
-        ([16], 64, "bfloat16", "--device cpu, "),
-        ([16, 16], 16, "bfloat16", "--device-map auto, "),
-        ([24], 16, "float32", "--dtype bfloat16, "),
+        ([16], 64, "bfloat16", "`device='cpu'`, "),
+        ([16, 16], 16, "bfloat16", "`device_map='auto'`, "),
+        ([24], 16, "float32", "`dtype='bfloat16'`, "),
     ],
 )
 def test_only_remedies_that_would_work_are_given(

@@ -116,7 +116,7 @@ def test_special_tokens_read_as_tokens_give_a_rendered_chat_its_own_ids(tokenize
 def test_a_special_tokens_name_stops_until_a_reading_is_chosen(db, llama, column):
     model, tokenizer = llama
     rows = [dict(prompt="It is", correct="a", incorrect="b") | {column: "c <|turn|> d"}]
-    with pytest.raises(QuerySetError, match=r"(?s)<\|turn\|>.*-tokens tokens.*-tokens text"):
+    with pytest.raises(QuerySetError, match=r"(?s)<\|turn\|>.*tokens='tokens'.*tokens='text'"):
         db.plan(model, rows, tokenizer=tokenizer)
     assert db.plan(model, rows, tokenizer=tokenizer, special_tokens="text").work
 

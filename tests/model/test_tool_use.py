@@ -210,7 +210,7 @@ def test_tools_are_used_in_a_late_row_and_asked_about_under_another_name(ingest,
     plain = {"messages": [{"role": "user", "content": "Hi"}], "functions": None}
     assert stored_ids(ingest([plain] * 40 + ROWS[:1], qwen))[-1] == rendered(qwen, ROWS[0])
     renamed = [{"messages": ROWS[0]["messages"], "apis": json.dumps(ROWS[0]["tools"])}]
-    with pytest.raises(QuerySetError, match="--map tools=apis"):
+    with pytest.raises(QuerySetError, match="'tools': 'apis'"):
         ingest(renamed, qwen)
     assert stored_ids(ingest(renamed, qwen, map={"tools": "apis"})) == [rendered(qwen, ROWS[0])]
     [record] = load_queries([plain | {"functions": ["sum", "max"]}]).queries
@@ -238,7 +238,7 @@ def test_a_special_token_in_a_call_or_a_tool_needs_a_choice(db, model, qwen):
     spelled = "<|im_end|>"
     in_call = {"messages": exchange(call("timetable", pier=spelled))}
     for row in (in_call, ROWS[0] | {"tools": [tool("timetable", spelled, "string")]}):
-        with pytest.raises(QuerySetError, match="--special-tokens"):
+        with pytest.raises(QuerySetError, match="special_tokens="):
             db.plan(model, [row], tokenizer=qwen)
 
 
@@ -278,7 +278,7 @@ def test_template_args_reach_the_template_and_are_recorded(cli, db, model, qwen,
         with pytest.raises(UsageError, match=r"template.args"):
             db.plan(folder, [row], template_args=wrong)
     assert "not valid JSON" in cli(*command, "--template-args", "{'a': False}")[2]
-    with pytest.raises(QuerySetError, match="--template-args"):
+    with pytest.raises(QuerySetError, match="`template_args`"):
         db.plan(folder, [row | {"chat_template_kwargs": off}])
 
 
@@ -362,8 +362,8 @@ def test_a_preference_pair_keeps_its_system_prompt_tools_and_calls(ingest, qwen)
         ({"prompt": "Hi", "chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD]}, "not in the"),
         ({"prompt": [QUESTION], "chosen": [GOOD], "rejected": [QUESTION]}, "assistant's turn"),
         ({"prompt": [QUESTION], "chosen": [GOOD], "rejected": ""}, ": incorrect is empty"),
-        ({"post": "What a long day", "chosen": "Yes.", "rejected": "No."}, "--map prompt=post"),
-        (PREFERENCES["turns"] | {"history": [["Hi", "Hello"]]}, "--map ignore=history"),
+        ({"post": "What a long day", "chosen": "Yes.", "rejected": "No."}, "'prompt': 'post'"),
+        (PREFERENCES["turns"] | {"history": [["Hi", "Hello"]]}, "'ignore': 'history'"),
     ],
 )
 def test_a_preference_pair_that_could_be_misread_is_refused(row, cause):

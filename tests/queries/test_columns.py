@@ -169,7 +169,7 @@ def test_an_empty_column_does_not_take_a_role_from_a_filled_one(empty):
 )
 def test_a_text_file_of_columns_is_asked_about(tmp_path, content):
     (file := tmp_path / "a.txt").write_text(content)
-    with pytest.raises(QuerySetError, match=r"look like columns.*--map text=text"):
+    with pytest.raises(QuerySetError, match=r"look like columns.*map={'text': 'text'}"):
         load_queries(file)
     assert len([*load_queries(file, {"text": "text"}).queries]) == len(
         [line for line in content.splitlines() if line]

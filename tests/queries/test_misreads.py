@@ -1,9 +1,8 @@
 """Columns of ids, indices, lists or templates are not forced as text, and ordinary ones are."""
 
-import shlex
-
 import pandas as pd
 import pytest
+from advice import offered_maps
 
 from fcdb.errors import QuerySetError
 from fcdb.queries import load_queries
@@ -64,7 +63,7 @@ def test_it_stops_with_the_cause_and_a_way_through(tmp_path, suffix, cause, rows
     map = first_columns(rows)
     with pytest.raises(QuerySetError, match=cause) as caught:
         read(tmp_path, suffix, rows, map)
-    advised = dict(e.split("=") for e in shlex.split(str(caught.value).splitlines()[-1])[1::2])
+    advised = offered_maps(caught)[-1]
     query = read(tmp_path, suffix, rows, map | advised)[-1]
     assert [query.prompt, *query.answers] == [str(rows[-1][name]) for name in map.values()]
 

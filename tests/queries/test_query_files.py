@@ -3,11 +3,11 @@
 import csv
 import datetime
 import json
-import shlex
 
 import openpyxl
 import pandas as pd
 import pytest
+from advice import offered_maps
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -254,7 +254,7 @@ def test_map_names_columns_and_keeps_the_displaced_one(read):
     )
     with pytest.raises(QuerySetError, match=r"no column 'Rite'.*'Right'"):
         read(content, map={"correct": "Rite"})
-    with pytest.raises(QuerySetError, match="--map correct=COLUMN"):
+    with pytest.raises(QuerySetError, match="'correct': 'COLUMN'"):
         read(content)
 
 
@@ -262,8 +262,7 @@ def test_two_candidates_are_never_guessed_between(read):
     content = "prompt,ground_truth,target_true,target_new,subject\n{} is,a,b,c,Oslo\n"
     with pytest.raises(QuerySetError, match="several ways") as caught:
         read(content)
-    choices = [shlex.split(line)[1::2] for line in str(caught.value).splitlines()[1:]]
-    maps = [dict(entry.split("=") for entry in choice) for choice in choices]
+    maps = offered_maps(caught)
     assert [read(content, map=map)[0].correct for map in maps] == ["a", "b"]
     assert read(content, map=maps[1])[0].prompt == "Oslo is"
 
@@ -274,8 +273,7 @@ def test_two_candidate_prompts_are_never_guessed_between(read):
     content = json.dumps(row | {"base_prompt": "It is"})
     with pytest.raises(QuerySetError, match="several ways") as caught:
         read(content, "a.json")
-    choices = [shlex.split(line)[1::2] for line in str(caught.value).splitlines()[1:]]
-    maps = [*(dict(entry.split("=") for entry in c) for c in choices), {"prompt": "base_prompt"}]
+    maps = [*offered_maps(caught), {"prompt": "base_prompt"}]
     chosen = [read(content, "a.json", map)[0] for map in maps]
     assert [(q.id, q.prompt) for q in chosen] == [("7", row["prompt"]), *[("7", "It is")] * 2]
 

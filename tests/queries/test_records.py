@@ -127,14 +127,14 @@ def test_a_mapped_text_displaces_the_rows_own():
 
 
 def test_maps_that_cannot_be_used():
-    with pytest.raises(UsageError, match="does not go with --map label"):
+    with pytest.raises(UsageError, match="cannot have both text and label"):
         load_queries(ROWS, {"text": "text", "label": "label"})
     with pytest.raises(UsageError, match="only id, ignore, rows, verbatim, decimal can"):
         load_records(ROWS, {"text": "day"})
     for load, map in ((load_queries, {"text": "body"}), (load_records, {"id": "body"})):
         with pytest.raises(QuerySetError, match=r"no column 'body'.*'day'"):
             load(ROWS, map)
-    with pytest.raises(QuerySetError, match="--map text=COLUMN"):
+    with pytest.raises(QuerySetError, match=r"map={'text': 'COLUMN'}"):
         load_queries([{"body": "a", "day": 1}])
 
 
@@ -150,7 +150,7 @@ def test_a_labelled_layout_wins_over_a_text_column(save):
 )
 def test_a_mistyped_labelled_set_is_not_taken_for_texts(save, header):
     path = save("a.csv", f"{header}\np,a,b\n")
-    with pytest.raises(QuerySetError, match=r"(?s)incorrect=COLUMN.*--map text=text"):
+    with pytest.raises(QuerySetError, match=r"(?s)'incorrect': 'COLUMN'.*'text': 'text'"):
         load_queries(path)
     assert texts(path, {"text": "text"})[0].columns["text"] == "b"
 

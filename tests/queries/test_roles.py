@@ -2,13 +2,13 @@
 
 import io
 import json
-import shlex
 
 import numpy as np
 import pandas as pd
 import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
+from advice import offered_maps
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -39,12 +39,6 @@ def read(tmp_path):
         return list(load_queries(file, map).queries)
 
     return read
-
-
-def advice(caught):
-    """The maps that an error offers, one for each of its lines that begins with one."""
-    lines = (line.split("  ")[1] for line in str(caught.value).splitlines() if "  --map" in line)
-    return [parse_map(shlex.split(line)[1::2]) for line in lines]
 
 
 def marks(choices, right):
@@ -91,18 +85,18 @@ def test_an_answer_with_several_readings_asks_and_each_offer_works(read, choices
     rows = [dict(question="Which?", choices=choices, answer=answer)]
     with pytest.raises(QuerySetError, match="several ways") as caught:
         read(rows)
-    assert [read(rows, map=map)[0].right_choices[0] for map in advice(caught)] == meanings
+    assert [read(rows, map=map)[0].right_choices[0] for map in offered_maps(caught)] == meanings
 
 
 def test_two_sets_of_choices_or_a_passage_are_asked_about(read):
     rows = [dict(question="Q", mc1_targets=dict(a=1, b=0), mc2_targets=dict(a=1, c=1, b=0))]
     with pytest.raises(QuerySetError, match="several ways") as caught:
         read(rows)
-    assert [read(rows, map=map)[0].right_choices for map in advice(caught)] == [(0,), (0, 1)]
+    assert [read(rows, map=map)[0].right_choices for map in offered_maps(caught)] == [(0,), (0, 1)]
     rows = [dict(article="Ann ran.", question="Who ran?", options=["Ann", "Bo"], answer="A")]
     with pytest.raises(QuerySetError, match="several ways") as caught:
         read(rows)
-    prompts = [read(rows, map=map)[0].prompt for map in advice(caught)]
+    prompts = [read(rows, map=map)[0].prompt for map in offered_maps(caught)]
     assert prompts == ["Who ran?", "Ann ran.\nWho ran?"]
 
 
@@ -225,7 +219,7 @@ def test_one_chat_in_a_file_is_a_row_and_no_wrapper(read):
         ({"messages": [{"role": "Ann", "content": "Hi"}]}, "turn 0 has the role 'ann'"),
         ({"messages": [{"role": "user", "text": "Hi"}]}, "turn 0 has no content"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "holds image"),
-        ({"messages": CHAT, "tools": ["hammer"]}, "--map ignore=tools"),
+        ({"messages": CHAT, "tools": ["hammer"]}, "'ignore': 'tools'"),
         ({"messages": "Hi"}, "not a list of turns"),
         ({"messages": CHAT, "text": "Hi"}, "several ways"),
         ({"messages": CHAT, "correct": "a", "incorrect": "b"}, "does not end with the user's"),
@@ -252,7 +246,7 @@ def test_texts_however_they_are_listed(read, content):
 
 def test_a_spreadsheets_one_column_needs_a_header_that_says_so(read):
     assert read("Prompt\nOwls hunt.\n", "csv")[0].columns == {"text": "Owls hunt."}
-    with pytest.raises(QuerySetError, match="--map text=COLUMN"):
+    with pytest.raises(QuerySetError, match="'text': 'COLUMN'"):
         read("Bats fly.\nOwls hunt.\n", "csv")
 
 
@@ -260,7 +254,7 @@ def test_several_lists_of_rows_are_asked_about(read, tmp_path):
     content = {"train": [{"text": "a"}], "test": [{"text": "b"}, {"text": "c"}]}
     with pytest.raises(QuerySetError, match="several lists") as caught:
         read(content)
-    assert [len(read(content, map=map)) for map in advice(caught)] == [1, 2]
+    assert [len(read(content, map=map)) for map in offered_maps(caught)] == [1, 2]
     assert len([*load_records(tmp_path / "set.json", {"rows": "test"}).queries]) == 2
 
 
@@ -268,7 +262,7 @@ def test_several_lists_of_rows_are_asked_about(read, tmp_path):
 def test_a_list_of_one_answer_is_it_and_a_path_picks_among_several(read, suffix):
     rows = [dict(q="A lamb is a young", good=[" sheep", " ewe"], bad=[" goat"])]
     map = {"prompt": "q", "correct": "good", "incorrect": "bad"}
-    with pytest.raises(QuerySetError, match=r"--map correct=good\.0"):
+    with pytest.raises(QuerySetError, match=r"'correct': 'good\.0'"):
         read(rows, suffix, map)
     map |= {"correct": "good.-1", "incorrect": "bad" if suffix == "json" else "bad.0"}
     assert [answer.strip() for answer in read(rows, suffix, map)[0].answers] == ["ewe", "goat"]
@@ -279,7 +273,7 @@ def test_a_placeholder_is_filled_from_the_columns_that_are_named(read):
         dict(template="{} lies in {land} on the", town="Bonn", land="{town}", a="Rhine", b="Po")
     ]
     map = {"prompt": "template", "correct": "a", "incorrect": "b"}
-    with pytest.raises(QuerySetError, match="--map fill=land"):
+    with pytest.raises(QuerySetError, match="'fill': 'land'"):
         read(rows, map=map)
     fill = {"fill": "town,land"}
     text = read(rows, map={"text": "template"} | fill)[0].columns["text"]
@@ -291,7 +285,7 @@ def test_a_placeholder_is_filled_from_the_columns_that_are_named(read):
 @pytest.mark.parametrize("suffix", ["json", "csv", "parquet"])
 def test_an_ignored_column_plays_no_part_and_is_not_kept(read, suffix):
     rows = [{"ID": "x", "prompt": p, "correct": "a", "incorrect": "b", "n, m": 1} for p in "PQ"]
-    with pytest.raises(QuerySetError, match="--map ignore=ID"):
+    with pytest.raises(QuerySetError, match="'ignore': 'ID'"):
         read(rows, suffix)
     queries = read(rows, suffix, {"ignore": ["id", "n, m"]})
     assert [(q.id, q.extras) for q in queries] == [("q001", {}), ("q002", {})]

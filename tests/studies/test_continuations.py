@@ -38,7 +38,7 @@ def test_the_generated_tokens_and_their_states_are_the_models_own(db, llama, mon
 
     monkeypatch.setattr(pipeline, "greedy_tokens", None)
     assert db.generate(model, PROMPTS, name="own", **options) == result
-    with pytest.raises(FcdbError, match="--max-new-tokens 7"):
+    with pytest.raises(FcdbError, match="max_new_tokens=7"):
         db.generate(model, PROMPTS, name="own", **options | {"max_new_tokens": 3})
     with pytest.raises(FcdbError, match="out of range"):
         db.generate(model, PROMPTS, name="other", **options | {"layers": 9})

@@ -257,7 +257,7 @@ def test_no_command_runs_a_models_own_code_unasked(copy, cli, tmp_path):
     record = copy.path / "tiny/model.json"
     chosen = {"name": str(model), "path_digests": []}
     record.write_text(json.dumps(json.loads(record.read_text()) | chosen))
-    with pytest.raises(errors.ModelError, match="--trust-remote-code"):
+    with pytest.raises(errors.ModelError, match="trust_remote_code=True"):
         copy["tiny"].patch("mlp")
     assert not (tmp_path / "ran").exists()
 
@@ -339,7 +339,7 @@ def test_device_map_auto_offers_every_gpu_and_no_disk(db, llama, llama_folder, m
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gpu.total_memory,) * 2)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
-    with pytest.raises(errors.ModelError, match="Use --device-map auto"):
+    with pytest.raises(errors.ModelError, match="Use `device_map='auto'`"):
         db.ingest(llama_folder, tiny.QUERIES)
     with pytest.raises(SystemExit) as stopped:
         db.ingest(llama_folder, tiny.QUERIES, device_map="auto")
