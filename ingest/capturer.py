@@ -117,7 +117,8 @@ def _sums(read: Read, computed: Tensor, stored: Tensor) -> Tensor:
 
 
 def _require_finite(read: Read, sums: Floats, query_ids: Any) -> None:
-    if not len(faults := np.argwhere(~np.isfinite(sums))):
+    faults = np.argwhere(~np.isfinite(sums))
+    if not len(faults):
         return
     overflows_in_store, layer, entry = faults[0]
     if read.site == ATTENTION:

@@ -61,7 +61,8 @@ def prepare(
 ) -> Plan:
     """Choose the experiment's name and plan the ingest, without writing anything."""
     name = experiment_name(root, source, query_set.stem) if options.name is None else options.name
-    if not (folder := ExperimentFolder(root, name)).exists():
+    folder = ExperimentFolder(root, name)
+    if not folder.exists():
         require_outside_experiments(root)
     return make_plan(folder, source, encoder, query_set, options)
 
@@ -183,7 +184,8 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
 
 def _model_record(source: ModelSource, anatomy: Anatomy) -> ModelRecord:
     assert anatomy.fingerprint is not None
-    is_local = (path := Path(source.name)).is_absolute()
+    path = Path(source.name)
+    is_local = path.is_absolute()
     return ModelRecord(
         name=f"./{path.name}" if is_local else source.name,
         path_digests=hide_path(path) if is_local else [],

@@ -80,7 +80,8 @@ class PrefixTree:
         for segment in path:
             if min(segment.length, len(rest)) < MIN_SHARED_TOKENS:
                 break
-            keys.append(key := _key(parent, rest))
+            key = _key(parent, rest)
+            keys.append(key)
             if key not in self._segments:
                 self._segments[key] = segment, rest[: segment.length].copy()
                 self._size += segment.length + _TOKENS_OF_OVERHEAD

@@ -17,7 +17,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from fcdb.errors import ModelError
 from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
-from fcdb.model.hooks import SiteHook, hooking_sites
+from fcdb.model.hooks import hooking_sites
+from fcdb.model.inputs import SiteHook
 from fcdb.model.modifications import find_hooks, has_only_library_code, quantisation, watching_edits
 from fcdb.model.precision import MARGIN, excess_error, rounding_noise, strict_tolerance
 from fcdb.model.runner import plain_states

@@ -52,7 +52,8 @@ def choose_device(name: str | None) -> torch.device:
     if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
         present = [f"cuda:{i}" for i in range(counts["cuda"])] + ["mps"] * counts["mps"] + ["cpu"]
         raise UsageError(f"There is no device {name!r} here. Use {' or '.join(present)}.")
-    _require_usable(device := torch.device(str(name).lower()))
+    device = torch.device(str(name).lower())
+    _require_usable(device)
     return device
 
 
@@ -189,7 +190,8 @@ def execution_device(model: Module) -> torch.device:
 def host_weight(model: Module, name: str) -> Tensor:
     """Return the values of one of a model's parameters or buffers, on the CPU."""
     path, _, attribute = name.rpartition(".")
-    with weights_loaded(owner := model.get_submodule(path)):
+    owner = model.get_submodule(path)
+    with weights_loaded(owner):
         weight: Tensor = getattr(owner, attribute).detach()
     if weight.is_meta:
         raise _no_weights()

@@ -18,8 +18,6 @@ from fcdb.model.sites import HookPoint
 from fcdb.store.layout import Indices, ranges
 from fcdb.store.sites import ATTENTION
 
-__all__ = ["Collector", "SiteHook", "hooking_sites", "stop_pass", "until_stopped"]
-
 # Called with a block's number and its attention weights (lane, head, token, key).
 AttentionReader = Callable[[int, Tensor], None]
 
@@ -123,7 +121,8 @@ class Collector:
             site_hooks[place].append(partial(_edited, edits))
         if callbacks := self.callbacks:
             hooked = rows[self.tree.nodes_at(callbacks.inputs, callbacks.positions)]
-            if len(entries := np.flatnonzero(hooked >= 0)):
+            entries = np.flatnonzero(hooked >= 0)
+            if len(entries):
                 indices = (upload(x, self.anatomy.device) for x in (hooked[entries], entries))
                 for place, site_hook in callbacks.site_hooks(*indices).items():
                     site_hooks[place].append(site_hook)
@@ -144,8 +143,10 @@ class Collector:
         """
         rows, copies = self._rows_of(nodes), []
         for read, of_entries, result in self._of_attention:
-            if len(entries := np.flatnonzero(rows[of_entries] >= 0)):
-                seen, lengths = sees(wanted := rows[of_entries[entries]]), read.positions + 1
+            entries = np.flatnonzero(rows[of_entries] >= 0)
+            if len(entries):
+                wanted = rows[of_entries[entries]]
+                seen, lengths = sees(wanted), read.positions + 1
                 entry, key = np.nonzero(seen)
                 source = upload(wanted[entry] * seen.shape[1] + key, result.device)
                 target = ranges((np.cumsum(lengths) - lengths)[entries], lengths[entries])
@@ -174,7 +175,8 @@ class Collector:
         for number in np.unique(self.tree.owners[nodes[nodes >= 0]]).tolist():
             for edit in self.inputs[number].edits:
                 edited = rows[self.tree.path(number)[edit.position :][: len(edit.values)]]
-                if len(here := np.flatnonzero(edited >= 0)):
+                here = np.flatnonzero(edited >= 0)
+                if len(here):
                     values = edit.values[here[0] : here[-1] + 1]
                     found[edit.site, edit.layer].append((edited[here[0]], values, edit))
         return found
@@ -187,7 +189,8 @@ class Collector:
         `rows` has the row in this pass of each token that is read, or -1. Returns None if the pass
         has none of those tokens.
         """
-        if not len(entries := np.flatnonzero(rows >= 0)):
+        entries = np.flatnonzero(rows >= 0)
+        if not len(entries):
             return None
         if read.rows is None:
             source, target = _index(rows[entries], device), _index(entries, device)

@@ -90,7 +90,8 @@ def _forward(layer: Any, inputs: Tensor) -> Any:
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = inputs.flatten(0, -2)
-    if extra := padded_rows(n_rows := len(rows)) - n_rows:
+    n_rows = len(rows)
+    if extra := padded_rows(n_rows) - n_rows:
         rows = pad(rows, (0, 0, 0, extra))
     with torch.no_grad():
         output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")

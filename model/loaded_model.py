@@ -100,7 +100,8 @@ class LoadedModel(ModelSource):
         if Path(self.name).is_absolute():
             return Path(self.name)
         with suppress(HFValidationError):
-            if isinstance(config := try_to_load_from_cache(self.name, "config.json"), str):
+            config = try_to_load_from_cache(self.name, "config.json")
+            if isinstance(config, str):
                 return Path(config).parent
         return None
 
@@ -134,7 +135,8 @@ class LoadedModel(ModelSource):
 def _file_versions(checkpoint: Path | None) -> Hashable:
     """Return a key that changes whenever a checkpoint's weight files are rewritten."""
     files = (file for names in WEIGHT_FILES if checkpoint for file in checkpoint.glob(names))
+    stats = {file: file.stat() for file in files}
     return frozenset(
-        (file, (now := file.stat()).st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
-        for file in files
+        (file, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for file, stat in stats.items()
     )

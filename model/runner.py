@@ -183,7 +183,8 @@ class PlainRunner(Runner):
             return False
         if replaced_functions(self.anatomy.model):  # One may need the full attention matrix.
             return False
-        inputs = [ModelInput(token_ids := np.array(fixed_tokens(self.anatomy.model)))]
+        token_ids = np.array(fixed_tokens(self.anatomy.model))
+        inputs = [ModelInput(token_ids)]
         nodes = np.arange(len(token_ids))
         reads = [Read.of_one("resid", [self.anatomy.shape.n_layers], nodes)]
         tree, states = TokenTree.of(inputs, np.array([len(nodes)])), []

@@ -55,7 +55,8 @@ class BlockWiring:
         if self.gain is None:
             return outputs
         # The norm divides all heads by one scale per token, which `attn_out` lets us recover.
-        total = (outputs := outputs * self.gain).sum(1)
+        outputs = outputs * self.gain
+        total = outputs.sum(1)
         scale = (attn_out * total).sum(1) / total.square().sum(1).clamp(min=1e-30)
         return outputs * scale[:, None, None]
 

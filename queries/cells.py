@@ -105,7 +105,8 @@ def join_names(names: Sequence[str]) -> str:
 
 def has_path(present: Collection[str], path: str) -> bool:
     """Return whether a column name or indexed path refers to one of the normalised names."""
-    indexed = _INDEXED.fullmatch(name := plain_name(path))
+    name = plain_name(path)
+    indexed = _INDEXED.fullmatch(name)
     return name in present or bool(indexed and indexed[1] in present)
 
 

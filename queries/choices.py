@@ -62,7 +62,8 @@ def _in_one_cell(cell: Any, has_answer: bool) -> Choices:
             "columns with `--map choices=A,B`"
         )
     cell = {key: structured(v) if hasattr(v, "tolist") else v for key, v in cell.items()}
-    if isinstance(texts := cell.get("text", cell.get("choices")), list | tuple):
+    texts = cell.get("text", cell.get("choices"))
+    if isinstance(texts, list | tuple):
         labels = tuple(cell_text("label", label) for label in cell.get("label") or ())
         marks = cell.get("labels")
         if any(len(beside) != len(texts) for beside in (labels, marks) if beside):

@@ -65,7 +65,8 @@ def _predicted_by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
     record.subtract(incorrect for _, incorrect in pairs)
     for correct, incorrect in pairs:
         # Discount the query's own row, or a balanced pair would always point the wrong way.
-        if abs(lead := record[correct] - record[incorrect]) > 2:
+        lead = record[correct] - record[incorrect]
+        if abs(lead) > 2:
             yield lead > 0
 
 

@@ -318,7 +318,8 @@ def _labelled_set(source: _Source, user: UserMap) -> LabelledSet:
     table = replace(source.first.opening, rows=rows, header=header)
     columns = column_names(source.name, table)
     # Merged datasets have empty columns, which must not take a role from a filled one.
-    if candidates(filled := _without_empty(columns, rows), given):
+    filled = _without_empty(columns, rows)
+    if candidates(filled, given):
         columns = filled
     # If no row could be read, report the rows' errors instead of the lack of columns.
     column_map = choose(source.name, columns, given) if columns else None

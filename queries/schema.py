@@ -195,7 +195,8 @@ def filled(text: str, values: Mapping[str, Any]) -> str:
     slots = {f"{{{name}}}": name for name in values} | {"{}": next(iter(values), "")}
 
     def value(slot: re.Match[str]) -> str:
-        if not (found := cell_text(name := slots[slot[0]], values[name])):
+        name = slots[slot[0]]
+        if not (found := cell_text(name, values[name])):
             raise RowError(f"{name} is empty, so the placeholder {slot[0]} cannot be filled in")
         return found
 
