@@ -6,7 +6,7 @@ QUICK := -m "not slow and not hub and not exhaustive"
 # keep its bytecode, or each that the tests start would compile torch and the rest again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-quick test-saes test-minio test-oldest lint bench bench-quick
+.PHONY: install demo docs reference examples test test-all test-quick test-saes test-minio test-oldest lint bench bench-quick
 
 install: .venv/installed
 
@@ -17,6 +17,28 @@ install: .venv/installed
 
 demo: install
 	TRANSFORMERS_VERBOSITY=error $(BIN)/python docs/demo.py
+
+.venv-docs/installed: docs/requirements.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+# With --strict, a broken link or anchor fails the build.
+docs: .venv-docs/installed
+	rm -rf site
+	mkdir -p site/pages
+	cp -R README.md CHANGELOG.md docs site/pages
+	rm -rf site/pages/docs/*.py site/pages/docs/*.txt site/pages/docs/__pycache__
+	.venv-docs/bin/zensical build --clean --strict
+	@echo "To read the site, run: $(PYTHON) -m http.server --bind 127.0.0.1 --directory site/html"
+
+reference: install
+	$(BIN)/python docs/make_reference.py
+
+# DATA is a folder with cities.csv. The guide to buckets needs a server, so it runs only if named.
+PAGES ?= docs/tutorial.md $(filter-out %/remote.md,$(wildcard docs/guides/*.md))
+examples: install
+	$(BIN)/python docs/run_examples.py $(if $(DATA),--data $(DATA)) $(PAGES)
 
 test: install
 	$(PYTEST) -m "not exhaustive"

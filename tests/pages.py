@@ -1,8 +1,8 @@
 """The pages of the docs, and running their examples."""
 
-import re
-import shlex
 from pathlib import Path
+
+from run_examples import BLOCK, run_block
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -12,28 +12,20 @@ PAGES = {"README": ROOT / "README.md"} | {
 
 
 def blocks(page, languages):
-    """Return (language, title, code) for a page's blocks in these languages, in order."""
-    pattern = rf'^```({languages})(?: title="(.*?)")?\n(.*?)^```'
-    return re.findall(pattern, PAGES[page].read_text(), re.M | re.S)
-
-
-def commands(script):
-    """Return the arguments of each `fcdb` command. Quotes and backslashes can continue a line."""
-    found = re.findall(r'^fcdb ((?:"[^"]*"|\\\n|.)*)', script, re.M)
-    return [shlex.split(command.replace("\\\n", ""), comments=True) for command in found]
+    """Return (language, title, code) for a page's blocks in these languages, as in "python|sh"."""
+    found = BLOCK.findall(PAGES[page].read_text())
+    return [block for block in found if block[0] in languages.split("|")]
 
 
 def follow_page(cli, page):
     """Follow a page from the top. Returns its Python names, and `outputs` from its commands."""
     names = {"outputs": []}
-    for language, title, code in blocks(page, "python|sh|csv|text"):
-        if title:
-            Path(title).write_text(code)
-        elif language == "python":
-            exec(compile(code, page, "exec"), names)
-        elif language == "sh":
-            for arguments in commands(code):
-                status, out, err = cli(*arguments)
-                assert status == 0 and out, (arguments, err)
-                names["outputs"].append(out)
+
+    def run_command(arguments):
+        status, out, err = cli(*arguments)
+        assert status == 0 and out, (arguments, err)
+        names["outputs"].append(out)
+
+    for block in blocks(page, "python|sh|csv|text"):
+        run_block(*block, names, run_command)
     return names

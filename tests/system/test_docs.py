@@ -1,30 +1,26 @@
-"""The docs' examples run, and the reference pages agree with the code.
-
-Run as a script, this writes docs/reference/cli.md.
-"""
+"""The docs' examples run, and the reference pages agree with the code."""
 
 import csv
 import hashlib
-import inspect
 import json
 import re
+import tomllib
 from functools import partial
 from pathlib import Path
 
+import make_reference
 import numpy as np
 import openpyxl
 import pytest
 import tiny
 import torch
-import typer
 import xarray as xr
-from pages import DOCS, PAGES, blocks, commands, follow_page
+from matplotlib import pyplot
+from pages import PAGES, ROOT, blocks, follow_page
 from reports import draw_without_saving
+from run_examples import commands
 
 import fcdb
-import fcdb.database
-from fcdb import analysis
-from fcdb.cli import build_app
 from fcdb.ingest.placement import MIN_SHARED_TOKENS
 from fcdb.store.sites import SITES
 from fcdb.store.tables import TABLES
@@ -40,21 +36,26 @@ FACTS = [
     dict(prompt="The capital of Italy is", correct="Rome", incorrect="Paris"),
 ]
 # These pages' examples need nothing but a model and the files of the `workspace` fixture.
-SELF_CONTAINED = ["guides/ingest", "guides/tokens", "study/README", "study/generation"]
+SELF_CONTAINED = [
+    *("reference/ingest", "reference/tokenisation", "reference/saes"),
+    *("study/README", "study/generation"),
+]
+GUIDES = [page for page in PAGES if page.startswith("guides/")]
 WITH_A_TEST_OF_THEIR_OWN = [
     *("README", "tutorial", "guides/capturing", "guides/exploring", "guides/new-study"),
-    *("guides/chats", "guides/choices"),
-    *("guides/features", "guides/fitted-lens", "guides/probes"),
+    *("guides/chats", "guides/choices", "guides/generating", "guides/growing", "guides/models"),
+    *("guides/features", "guides/fitted-lens", "guides/probes", "guides/selecting-tokens"),
     *("guides/search", "guides/comparing", "guides/batches"),
     *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
-    "guides/remote",
-    *("reference/format", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
+    *("guides/remote", "reference/capture", "reference/choices", "reference/format"),
+    *("study/exploring", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
 
 
 @pytest.fixture
 def follow(cli):
-    return partial(follow_page, cli)
+    yield partial(follow_page, cli)
+    pyplot.close("all")
 
 
 @pytest.fixture(scope="module")
@@ -138,10 +139,10 @@ def test_every_page_with_examples_is_followed():
 @pytest.mark.slow
 @pytest.mark.parametrize("page", SELF_CONTAINED)
 def test_examples_run(page, workspace, follow, monkeypatch):
-    def with_few_queries(options, template, real=fcdb.database.options_for):
+    def with_few_queries(options, template, real=options_for):
         return real(options | {"limit": options.get("limit") or 12}, template)
 
-    monkeypatch.setattr("fcdb.database.options_for", with_few_queries)
+    monkeypatch.setattr("fcdb.operations.ingest.options_for", with_few_queries)
     assert follow(page)["outputs"]
 
 
@@ -168,12 +169,17 @@ def test_the_capturing_guide(workspace, follow, gpt2):
     expected = plain_states(gpt2, "Stir the soup until it thickens.", 9)[1:].mean(0)
     assert_close(names["by_topic"].sel(topic="cooking"), expected)
     assert names["neurons"]["query"].values.tolist() == ["ace", "soup"]
-    assert names["db"]["short"].sql("SELECT max(n_tokens) FROM runs").fetchall() == [(8,)]
+
+
+@pytest.mark.slow
+def test_the_page_on_what_is_stored(workspace, follow):
+    names = follow("reference/capture")
+    assert names["db"]["short"].sql("SELECT max(n_tokens) FROM runs").fetchall() == [(3,)]
     shared = "SELECT count(DISTINCT path_starts[1]), min(path_lengths[1]) FROM runs"
     [(n_copies, length)] = names["few_shot"].sql(shared).fetchall()
     assert n_copies == 1 and length >= MIN_SHARED_TOKENS
 
-    page = PAGES["guides/capturing"].read_text()
+    page = PAGES["reference/capture"].read_text()
     assert f"**{MIN_SHARED_TOKENS} tokens or more**" in page
     assert [site for site in SITES if f"\n| `{site}` |" not in page] == []
 
@@ -182,17 +188,54 @@ def test_the_capturing_guide(workspace, follow, gpt2):
 def test_the_chats_guide(workspace, follow):
     names = follow("guides/chats")
     assert names["by_turn"].span.values.tolist() == ["assistant_1", "system", "user_0", "user_2"]
-    assert 2 <= len(names["written"]) <= 48
+    in_reply = names["by_turn"].sel(span="assistant_1")
+    assert_close(names["reply"].sel(layer=2).squeeze(), in_reply.values)
     header = "SELECT string_agg(text, '') FROM tokens WHERE span = 'prefix' GROUP BY query_id, run"
     assert set(names["db"].sql(header).fetchall()) == {(Path("shots.txt").read_text(),)}
 
 
-def test_the_choices_guide(workspace, follow):
-    names = follow("guides/choices")
-    assert names["exp"].sql("SELECT correct FROM queries").fetchall() == [
-        ("eight legs.",),
-        ("honey.",),
-    ]
+@pytest.mark.slow
+def test_the_generating_guide(workspace, follow):
+    names = follow("guides/generating")
+    written = names["written"].load()
+    assert 2 <= len(written) <= 24
+    assert_close(names["responses"].squeeze(), written.groupby("query_id").mean().values)
+
+
+@pytest.mark.slow
+def test_the_selecting_guide(workspace, follow):
+    Path(DEMO).unlink()
+    model, tokenizer = tiny.make_model("llama", num_hidden_layers=10, hidden_size=16)
+    tokenizer.add_tokens([" sorry"])
+    tiny.save(Path(DEMO).resolve(), model, tokenizer)
+    names = follow("guides/selecting-tokens")
+    tokens = names["tokens"].load()
+    assert "".join(tokens.text.values) == "".join(
+        r["messages"][1]["content"] for r in names["rows"]
+    )
+    assert_close(names["pooled"].sel(layer=10).squeeze(), tokens.groupby("query_id").mean().values)
+    assert names["hits"].score[0] == tokens[tokens.stance == "refuses", 7].max()
+    assert names["apologies"]["query"].values.tolist() == ["q010", "q011", "q012"]
+
+
+def test_the_growing_guide(workspace, follow, capsys):
+    follow("guides/growing")
+    *states, refusal = capsys.readouterr().out.splitlines()
+    assert states == [code.strip() for *_, code in blocks("guides/growing", "output")[:3]]
+    assert "[6]" in refusal and "[9]" in refusal
+
+
+def test_the_changed_model_guide(workspace, follow):
+    change = follow("guides/models")["change"].mean(["query", "run"]).values
+    assert change[:4].max() < 1e-4 and change[4:].min() > 1e-2
+
+
+def test_the_choices_pages(workspace, follow):
+    *_, scores, accuracies = follow("guides/choices")["outputs"]
+    assert "eight legs." in scores and "per_character" in accuracies
+    fcdb.open().remove("quiz")
+    pairs = follow("reference/choices")["exp"]
+    assert pairs.sql("SELECT correct FROM queries").fetchall() == [("honey.",)]
 
 
 def test_the_new_study(workspace, follow, gpt2):
@@ -205,12 +248,20 @@ def test_the_new_study(workspace, follow, gpt2):
 
 
 @pytest.mark.slow
-def test_the_exploring_guide(demo, follow):
+def test_the_exploring_guide(workspace, follow, gpt2):
     names = follow("guides/exploring")
+    prompt = "".join(names["run"].text.values)
+    assert_close(names["run"].hidden.sel(layer=6), plain_states(gpt2, prompt, 6))
+    assert names["top_tokens"].size == 13 and names["last_row"].sum() == pytest.approx(1, 1e-4)
+    assert names["farthest"].length[0] == names["distance"].sel(layer=6).max()
+
+
+@pytest.mark.slow
+def test_the_studys_measures_on_a_selection(demo, follow):
+    names = follow("study/exploring")
     assert names["by_domain"].dims == ("domain", "unit")
     assert (names["on_deep_keywords"] >= 0).all() and names["on_deep_keywords"].max() > 0
-    assert names["top_tokens"].size == 21
-    assert 0 < len(names["in_answers"]) < len(names["tokens"])
+    assert set(names["in_answers"].segment.values) == {"answer"}
 
 
 @pytest.mark.slow
@@ -306,8 +357,7 @@ def test_every_table_and_column_is_documented(demo, everything):
     for table, columns in ((n, t.schema) for n, t in TABLES.items() if n not in table_names(demo)):
         section = sections.pop(table)
         assert [column for column in columns.names if f"`{column}`" not in section] == []
-    # The exploring guide saves `distance`.
-    assert set(sections) == table_names(demo) - {"distance"}
+    assert set(sections) == table_names(demo)
     for exp in (demo, everything):
         for table in table_names(exp) & sections.keys():
             columns = set(exp.sql(f"FROM {table}").columns) - {"experiment", "subcategory", "depth"}
@@ -318,69 +368,27 @@ def table_names(exp):
     return {name for (name,) in exp.sql("SHOW TABLES").fetchall()}
 
 
-def as_documented(owner, name):
-    """Return a name as the API page writes it: a function or a `Run` with its bare signature."""
-    member = getattr(owner, name)
-    if not (inspect.isroutine(member) or member is fcdb.Run):
-        return name
-    signature = inspect.signature(member)
-    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-    return name + str(inspect.Signature(bare)).replace("<factory>", "...")
-
-
-def test_the_api_page_has_every_public_name_and_signature(everything):
-    page, database = PAGES["reference/api"].read_text(), fcdb.open(everything.path.parent)
-    expected = {
-        f"{prefix}.{as_documented(module, name)}"
-        for prefix, module in {"fcdb": fcdb, "analysis": analysis}.items()
-        for name in module.__all__
-    }
-    for prefix, owner in {"db": database, "exp": everything}.items():
-        for name in (name for name in dir(owner) if not name.startswith("_")):
-            is_property = isinstance(getattr(type(owner), name, None), property)
-            expected.add(f"{prefix}.{name if is_property else as_documented(owner, name)}")
-    assert set(re.findall(r"^\| `(\w+\..*?)` \|", page, re.M)) == expected
-
-
-def cli_page():
-    """Return the command line's reference, made from its own help."""
-    lines = [
-        "# Command line",
-        "",
-        "<!-- Generated by tests/system/test_docs.py. Edit the help in src/fcdb/cli/. -->",
-        "",
-        "`fcdb COMMAND --help` prints the same as this page, and `fcdb --version` the version.",
-        "Plans and progress go to stderr, and results to stdout. An expected failure prints its",
-        "cause and its remedy, and exits with status 1. [Ingest](../guides/ingest.md#options) and",
-        "[Patching](../study/patching.md#sweeps) say more about their options.",
-    ]
-    described = {}
-    for name, command in leaf_commands("fcdb", typer.main.get_command(build_app())):
-        context = command.context_class(command, info_name=name)
-        usage = " ".join([name, *command.collect_usage_pieces(context)])
-        lines += ["", f"## {name}", "", command.help, "", f"Usage: `{usage}`", ""]
-        records = tuple(filter(None, (each.get_help_record(context) for each in command.params)))
-        if len(records) > 2 and (first := described.setdefault(records, name)) != name:
-            lines.append(f"It takes the options of [`{first}`](#{anchor(first)}).")
-            continue
-        lines += ["| Argument | Meaning |", "|---|---|"]
-        for cells in records:
-            spelling, meaning = (" ".join(cell.split()).replace("|", r"\|") for cell in cells)
-            lines.append(f"| `{spelling}` | {meaning} |")
-    return "\n".join(lines) + "\n"
-
-
-def leaf_commands(name, command):
-    if not hasattr(command, "commands"):
-        return [(name, command)]
-    # `ingest` comes first, because `run` has the same options.
-    members = sorted(command.commands.items(), key=lambda member: member[0] != "ingest")
-    return [leaf for word, member in members for leaf in leaf_commands(f"{name} {word}", member)]
+def test_the_api_page_is_current():
+    assert PAGES["reference/api"].read_text() == make_reference.api_page(), "Run: make reference"
 
 
 def test_the_cli_page_is_current():
-    remedy = "Run: PYTHONPATH=tests python tests/system/test_docs.py"
-    assert PAGES["reference/cli"].read_text() == cli_page(), remedy
+    assert PAGES["reference/cli"].read_text() == make_reference.cli_page(), "Run: make reference"
+
+
+def test_the_api_page_has_every_attribute(everything):
+    owners = {"db": fcdb.open(everything.path.parent), "exp": everything}
+    names = [f"{p}.{name}" for p, owner in owners.items() for name in dir(owner) if name[0] != "_"]
+    page = make_reference.api_page()
+    assert [name for name in names if f"\n### {name}\n" not in page] == []
+
+
+@pytest.mark.parametrize("page", GUIDES)
+def test_a_guide_is_short_and_shows_its_output(page):
+    text = PAGES[page].read_text()
+    assert len(re.sub(r"^```output\n.*?^```", "", text, flags=re.M | re.S).split()) < 800
+    outputs = [code for *_, code in blocks(page, "output")]
+    assert outputs and all(outputs), f"Run: make examples PAGES=docs/{page}.md"
 
 
 def anchor(heading):
@@ -397,7 +405,7 @@ def links(page):
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for path, at in links(page):
-        assert path.exists()
+        assert path.exists(), path
         if at:
             assert at in map(anchor, re.findall(r"^#+ (.*)", path.read_text(), re.M)), path
 
@@ -407,5 +415,7 @@ def test_every_page_is_listed():
     assert [page for page, path in PAGES.items() if path.resolve() not in listed] == ["README"]
 
 
-if __name__ == "__main__":
-    (DOCS / "reference" / "cli.md").write_text(cli_page())
+def test_every_page_is_in_the_sites_menu():
+    menu = tomllib.loads((ROOT / "zensical.toml").read_text())["project"]["nav"]
+    listed = re.findall(r'"([^"]*\.md)"', json.dumps(menu))
+    assert {ROOT / name for name in listed} == {*PAGES.values(), ROOT / "CHANGELOG.md"}

@@ -1,14 +1,13 @@
 """The examples of the guides to SAE features and the fitted lens run, on a tiny model."""
 
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pytest
 import saes
-import scanned
 import tiny
 import torch
-from pages import blocks, follow_page
+from pages import follow_page
 
 pytestmark = pytest.mark.slow
 
@@ -16,14 +15,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def follow(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
-    tiny.save(tmp_path / "gpt2", *tiny.make_model("gpt2", num_hidden_layers=7))
-    Path("texts.txt").write_text("\n".join(r["text"].replace("\n", " ") for r in scanned.rows()))
-
-    def run(page):
-        assert blocks(page, "python|sh")[0][2].count("\n") < 20
-        return follow_page(cli, page)
-
-    return run
+    tiny.save(tmp_path / "gpt2", *tiny.make_model("gpt2", num_hidden_layers=12, hidden_size=16))
+    return partial(follow_page, cli)
 
 
 def test_the_stored_features_are_those_of_the_trained_module(follow):

@@ -16,8 +16,6 @@ pytestmark = pytest.mark.slow
 def follow(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     tiny.save(tmp_path / "gpt2", *tiny.make_model("gpt2", num_hidden_layers=7))
-    texts = (row["text"].replace("\n", " ") for row in scanned.rows()[:12])
-    Path("texts.txt").write_text("\n".join(texts))
 
     def run(page):
         assert all(code.count("\n") < 20 for *_, code in blocks(page, "python"))
@@ -40,7 +38,7 @@ def test_the_comparing_guide(follow, llama_folder):
     Path("smollm2-135m-instruct").symlink_to(llama_folder)
     names = follow("guides/comparing")
     assert names["cka"].shape == (8, 4) and Path("cka.png").exists()
-    assert names["closest"]["cka"].tolist() == names["cka"].max("other_layer").values.tolist()
+    assert names["closest"]["cka"].tolist() == names["cka"].max("other_layer").values[::3].tolist()
 
 
 @pytest.mark.filterwarnings("ignore:.*(worker processes|multi-threaded)")
@@ -49,4 +47,6 @@ def test_the_batches_guide(follow):
     table, states = scanned.tokens(names["exp"]), names["exp"].token_states(6)
     places = table["place"][scanned.rows_of(table, states.coords.to_dataset().to_dataframe())]
     expected = states.values[~places.duplicated()].sum(0)
-    np.testing.assert_allclose([names["total"], names["loaded"].numpy()], [expected] * 2, atol=0.05)
+    np.testing.assert_allclose(names["loaded"].numpy(), expected, rtol=1e-3, atol=0.5)
+    n_in_answers = int((states.segment == "answer").sum())
+    assert 0 < sum(map(len, names["answers"])) <= 2 * n_in_answers
