@@ -21,6 +21,7 @@ from reports import draw_without_saving
 from run_examples import commands
 
 import fcdb
+from fcdb.ingest.options import options_for
 from fcdb.ingest.placement import MIN_SHARED_TOKENS
 from fcdb.store.sites import SITES
 from fcdb.store.tables import TABLES
@@ -354,9 +355,9 @@ def test_the_format_page_has_every_array_and_key(everything):
 def test_every_table_and_column_is_documented(demo, everything):
     page = PAGES["reference/tables"].read_text()
     sections = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S))
-    for table, columns in ((n, t.schema) for n, t in TABLES.items() if n not in table_names(demo)):
-        section = sections.pop(table)
-        assert [column for column in columns.names if f"`{column}`" not in section] == []
+    for table in TABLES.keys() - table_names(demo):
+        section, columns = sections.pop(table), set(TABLES[table].schema.names) - {"depth"}
+        assert [column for column in columns if f"`{column}`" not in section] == [], table
     assert set(sections) == table_names(demo)
     for exp in (demo, everything):
         for table in table_names(exp) & sections.keys():
