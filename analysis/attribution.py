@@ -1,7 +1,8 @@
-"""Direct logit attribution: what each part of a model adds to a logit difference.
+"""Direct logit attribution: what each component of a model adds to a logit difference.
 
-The last state is the sum of the embedding and of what each head and MLP adds. With the final norm's
-divisor held at the value that it had, a logit difference is linear in that sum, and so splits too.
+The last state is the sum of the embedding and of every head's and MLP's output. If the final norm's
+divisor is held at its actual value, a logit difference is linear in that sum, and so it splits into
+one term for each component.
 """
 
 import json
@@ -40,13 +41,15 @@ PIECE_QUERIES = 2048
 _NOTES = {
     "attention": "An `attention` row is a whole block's. For its heads, store head_out too.",
     "other": "`other` is the sum of what is not stored or cannot be told apart. An ingest of every "
-    "layer with --sites resid,head_out,mlp_out leaves the least.",
+    "layer with `--sites resid,head_out,mlp_out` leaves the least.",
     "softcap": "The parts are those of the logits before this model caps them, and `softcap` is "
     "what the cap then changes.",
 }
 
 
-class Part(NamedTuple):
+class Component(NamedTuple):
+    """A term of an attribution, such as the embedding, a head or a block's MLP."""
+
     component: str
     block: int | None = None
     head: int | None = None
@@ -59,7 +62,7 @@ def attribution_key(run: str, name: str | None) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Attribution:
-    """The queries whose logit differences are split, with one run of each."""
+    """A request to attribute the logit differences of some queries, in one run of each."""
 
     selection: Selection
     readout: str
@@ -68,6 +71,7 @@ class Attribution:
 
     @classmethod
     def of(cls, view: View, tokens: Tokens | None, run: str | None, readout: str | None) -> Self:
+        """Check that the needed sites are stored, and choose the run, readout and two tokens."""
         folder = view.folder
         _require_sites(folder.manifest)
         if tokens is None and not has_answers(folder):
@@ -77,17 +81,17 @@ class Attribution:
         selection = selection.only(selection.queries.dropna().index)
         if selection.queries.empty:
             raise NotApplicableError(f"These queries have no pair of answers. {NAME_TOKENS}.")
-        return cls(selection, _readout(selection, readout), named)
+        return cls(selection, _choose_readout(selection, readout), named)
 
     @property
     def run(self) -> str:
         return self.selection.run_names[0]
 
     def rows(self, reporter: Reporter) -> Iterator[pd.DataFrame]:
-        """Yield the rows of `attribution`. Every query has the same parts, in the same order."""
+        """Yield the rows of `attribution`. Each query has the same components, in one order."""
         with reporter.progress("Attributing", len(self.selection.queries)) as advance:
             for piece in (make() for make in self.selection.pieces(PIECE_QUERIES)):
-                parts = _Split(piece, self.readout).parts()
+                parts = _Decomposition(piece, self.readout).parts()
                 labels = pd.DataFrame(list(parts)).astype({"block": "Int64", "head": "Int64"})
                 values = np.stack(list(parts.values()), axis=1)
                 compared = piece.queries[TOKEN_COLUMNS].set_axis(
@@ -98,11 +102,11 @@ class Attribution:
                 advance(len(values))
 
     def summary(self, rows: pa.Table, reporter: Reporter) -> pd.DataFrame:
-        """Return each part's mean over the queries, with its interval."""
+        """Return each component's mean over the queries, with its 95% interval."""
         values = np.asarray(rows["logit_diff"]).reshape(
             pc.count_distinct(rows["query_id"]).as_py(), -1
         )
-        labels = rows.select(Part._fields)[: values.shape[1]].to_pandas()
+        labels = rows.select(Component._fields)[: values.shape[1]].to_pandas()
         for component in (name for name in _NOTES if name in set(labels["component"])):
             reporter.say(_NOTES[component])
         means = mean_summary(values)
@@ -112,20 +116,21 @@ class Attribution:
 
 
 def _require_sites(manifest: Manifest) -> None:
+    """Raise `NotStoredError` unless the last layer and some sublayer's output are stored."""
     stored = {capture.site: capture.layers for capture in manifest.captures}
     if manifest.shape.n_layers not in stored.get("resid", ()):
         lack = "the last layer of resid"
     elif not stored.keys() & {"head_out", "attn_out", "mlp_out"}:
-        lack = "what the heads put out"
+        lack = "the attention heads' outputs"
     else:
         return
     raise not_stored(
         f"Attribution needs {lack}, which is not stored",
-        "--sites resid,head_out and no --layers. With --tokens last, that takes little room",
+        "`--sites resid,head_out` and no `--layers`. With `--tokens last`, that takes little room",
     )
 
 
-def _readout(selection: Selection, asked: str | None) -> str:
+def _choose_readout(selection: Selection, asked: str | None) -> str:
     """Return the readout that was asked for, or else one at each run's last token."""
     if asked in (MEAN, "max"):
         raise UsageError(
@@ -136,24 +141,26 @@ def _readout(selection: Selection, asked: str | None) -> str:
     at_end = (name for name in named if (runs[f"{name}_position"] == runs["n_tokens"] - 1).all())
     readout = asked or next(at_end, LAST)
     if readout in manifest.readouts and not (runs[f"{readout}_position"] >= 0).all():
-        raise UsageError(f"Some of these runs have no {readout!r}. Choose another, or use --where.")
+        raise UsageError(
+            f"Some of these runs have no {readout!r}. Choose another `--readout`, or use `--where`."
+        )
     return readout
 
 
 @dataclass(frozen=True, eq=False)
-class _Split:
-    """The attribution of some queries. It holds one layer's states at a time."""
+class _Decomposition:
+    """Computes the attribution of a batch of queries, reading one layer's states at a time."""
 
     selection: Selection
     readout: str
 
-    def parts(self) -> dict[Part, Values]:
-        """Return each part's value for each query. They sum to the model's logit difference."""
+    def parts(self) -> dict[Component, Values]:
+        """Return each component's term for each query. They sum to the logit difference."""
         folder = self.selection.folder
         lens, n_layers = load_lens(folder.lens_folder), folder.manifest.shape.n_layers
-        parts, is_whole = {}, 0 in self._sums["resid"]
+        parts, is_whole = {}, 0 in self._contributions["resid"]
         if is_whole:
-            parts[Part("embedding")] = self._sums["resid"][0]
+            parts[Component("embedding")] = self._contributions["resid"][0]
         for block in range(n_layers):
             of_block, is_complete = self._block(block)
             parts, is_whole = parts | of_block, is_whole and is_complete
@@ -162,38 +169,41 @@ class _Split:
                 "This model's blocks do not simply add an attention and an MLP output to their "
                 "input, so its logits have no such parts. `fcdb patch` works on any model."
             )
-        linear = self._sums["resid"][n_layers]
+        linear = self._contributions["resid"][n_layers]
         rest = linear - sum(parts.values())
         if is_whole:
-            self._require_small(rest, parts)
+            self._require_small_remainder(rest, parts)
         else:
-            parts[Part("other")] = rest
+            parts[Component("other")] = rest
         first, second = self._tokens.T
         shifted = (lens.unembedding[first] - lens.unembedding[second]) @ lens.shift.astype(float)
-        parts[Part("bias")] = lens.scale * (shifted + lens.bias[first] - lens.bias[second])
+        parts[Component("bias")] = lens.scale * (shifted + lens.bias[first] - lens.bias[second])
         if lens.softcap is not None:
             logits = lens.logits_at(self._last_state[:, None], self._tokens)
-            parts[Part("softcap")] = logits[:, 0] - logits[:, 1] - linear - parts[Part("bias")]
+            parts[Component("softcap")] = (
+                logits[:, 0] - logits[:, 1] - linear - parts[Component("bias")]
+            )
         return parts
 
-    def _block(self, block: int) -> tuple[dict[Part, Values], bool]:
-        """Return the parts of a block that are stored or can be derived, and whether all are."""
-        resid, parts = self._sums["resid"], dict(self._heads(block))
-        attention = sum(parts.values()) if parts else self._sums["attn_out"].get(block)
-        mlp = self._sums["mlp_out"].get(block)
-        # By subtraction, whatever a hook added would pass for the sublayer's own.
+    def _block(self, block: int) -> tuple[dict[Component, Values], bool]:
+        """Return a block's terms that are stored or derivable, and whether none is missing."""
+        resid, parts = self._contributions["resid"], dict(self._heads(block))
+        attention = sum(parts.values()) if parts else self._contributions["attn_out"].get(block)
+        mlp = self._contributions["mlp_out"].get(block)
+        # Subtraction would wrongly credit a sublayer with whatever a user's hook added.
         if {block, block + 1} <= resid.keys() and not is_hooked(self.selection.folder):
             if mlp is None and attention is not None:
                 mlp = resid[block + 1] - resid[block] - attention
             elif attention is None and mlp is not None:
                 attention = resid[block + 1] - resid[block] - mlp
         if attention is not None and not parts:
-            parts[Part("attention", block)] = np.asarray(attention)
+            parts[Component("attention", block)] = np.asarray(attention)
         if mlp is not None:
-            parts[Part("mlp", block)] = mlp
+            parts[Component("mlp", block)] = mlp
         return parts, attention is not None and mlp is not None
 
-    def _heads(self, block: int) -> Iterator[tuple[Part, Values]]:
+    def _heads(self, block: int) -> Iterator[tuple[Component, Values]]:
+        """Yield the term of each head in a block, and of the output projection's bias."""
         stored = self._states.get("head_out")
         if stored is None or block not in stored["layer"]:
             return
@@ -202,11 +212,12 @@ class _Split:
         head_out = stored.sel(layer=block).values
         by_unit, bias = projection.along(self._directions, head_out.reshape(len(head_out), -1))
         for head, values in enumerate(by_unit.reshape(head_out.shape).sum(-1).T):
-            yield Part("head", block, head), values
+            yield Component("head", block, head), values
         if projection.bias.any() or projection.shift.any():
-            yield Part("bias", block), bias
+            yield Component("bias", block), bias
 
-    def _require_small(self, rest: Values, parts: dict[Part, Values]) -> None:
+    def _require_small_remainder(self, rest: Values, parts: dict[Component, Values]) -> None:
+        """Raise `ModelError` if `rest`, which no component explains, exceeds rounding error."""
         tolerance = stored_tolerance(self.selection.folder.manifest.settings)
         is_wrong = ~(np.abs(rest) <= tolerance * sum(map(np.abs, parts.values())))
         if is_wrong.any():
@@ -232,7 +243,7 @@ class _Split:
 
     @cached_property
     def _directions(self) -> Values:
-        """(query, unit): what a unit of the last state is worth in the logit difference."""
+        """The gradient (query, unit) of the logit difference, with the norm's divisor fixed."""
         lens, state = load_lens(self.selection.folder.lens_folder), self._last_state
         first, second = lens.unembedding[self._tokens.T].astype(np.float64)
         directions = lens.scale * lens.gain * (first - second)
@@ -242,8 +253,8 @@ class _Split:
         return np.asarray(directions / divisor)
 
     @cached_property
-    def _sums(self) -> dict[str, dict[int, Values]]:
-        """By site and stored layer, what its values are worth in each query's logit difference."""
+    def _contributions(self) -> dict[str, dict[int, Values]]:
+        """Each query's dot product of a state with `_directions`, by site and layer."""
         sums: dict[str, dict[int, Values]] = {"resid": {}, "attn_out": {}, "mlp_out": {}}
         for site in sums.keys() & self._states.keys():
             for states in self._states[site].transpose("layer", ...):

@@ -1,4 +1,9 @@
-"""Directions."""
+"""Resolving a direction, as a user gives it, to a vector in the space of the stored states.
+
+A direction is an array, a file, a stored probe, the difference between two classes' means, or an
+SAE's feature. Probes and columns are named as NAME, NAME=CLASS, NAME@EXPERIMENT or
+NAME=CLASS@EXPERIMENT.
+"""
 
 import re
 from collections.abc import Sequence
@@ -29,7 +34,7 @@ _FORMS = (
     "feature:SAE:N."
 )
 MAX_AVERAGED_ROWS = 100_000
-_SPEC = re.compile(r"feature:(.+):([0-9]{1,18})")
+_FEATURE_SPEC = re.compile(r"feature:(.+):([0-9]{1,18})")
 
 
 def find_direction(
@@ -51,18 +56,19 @@ def find_direction(
     elif names_feature(spec):
         values = feature_direction(folder, spec, site, layer)
     else:
-        values = _read(Path(spec)) if isinstance(spec, str | PathLike) else spec
-    return _checked(values, folder, site)
+        values = _read_array(Path(spec)) if isinstance(spec, str | PathLike) else spec
+    return _as_direction(values, folder, site)
 
 
 def probe_intercept(folder: ExperimentFolder, spec: Direction, site: str, layer: int) -> float:
-    """Return what a probe's score adds to the dot product. Any other direction adds nothing."""
+    """Return the intercept if `spec` names a stored probe, and 0 for any other direction."""
     if not (isinstance(spec, str) and spec.startswith("probe:")):
         return 0.0
     return stored_probe(folder, spec.removeprefix("probe:"), layer, site).intercept
 
 
-def _read(file: Path) -> Any:
+def _read_array(file: Path) -> Any:
+    """Read the single array in a .npy or .safetensors file."""
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
@@ -82,7 +88,8 @@ def _read(file: Path) -> Any:
     return next(iter(tensors.values()))
 
 
-def _checked(values: Any, folder: ExperimentFolder, site: str) -> NDArray[np.float32]:
+def _as_direction(values: Any, folder: ExperimentFolder, site: str) -> NDArray[np.float32]:
+    """Return `values` as a float32 vector, if it is finite, not zero, and as wide as `site`."""
     if hasattr(values, "detach"):  # A torch tensor, on any device and in any precision.
         values = values.detach().cpu().float()
     try:
@@ -114,7 +121,7 @@ def _checked(values: Any, folder: ExperimentFolder, site: str) -> NDArray[np.flo
 
 
 class StoredProbe(NamedTuple):
-    """`state @ weights + intercept` is above zero for its class, or estimates its quantity."""
+    """One layer of a stored probe, whose score is `state @ weights + intercept`."""
 
     site: str
     layer: int
@@ -122,9 +129,9 @@ class StoredProbe(NamedTuple):
     weights: Array
     intercept: float
     folder: ExperimentFolder
-    """The experiment that it was fitted on."""
+    """The experiment on which the probe was fitted."""
     over: str | None
-    """The condition on the tokens that it pools."""
+    """The SQL condition that selects the tokens over which the probe's states are pooled."""
 
 
 def directions_key(name: str, site: str) -> str:
@@ -135,8 +142,12 @@ def directions_key(name: str, site: str) -> str:
 def stored_probe(
     folder: ExperimentFolder, spec: str, layer: int | None = None, site: str | None = None
 ) -> StoredProbe:
-    """Return one layer of a stored probe: by default its last, and at resid if it has several."""
-    folder, name = _owner(folder, spec)
+    """Read one layer of the probe that `spec` names, which must not be stale.
+
+    The default layer is the probe's last. If the probe was fitted at several sites, the default
+    site is resid.
+    """
+    folder, name = _split_experiment(folder, spec)
     records = [record.parameters for record in parts_of(folder, "directions").values()]
     known, wanted_class = sorted({record["probe"] for record in records}), ""
     if name not in known:
@@ -150,7 +161,7 @@ def stored_probe(
     if site not in by_site:
         raise NotFoundError(
             f"Probe {name!r} reads {' and '.join(sorted(by_site))}, not {site}. "
-            f"Fit it with --site {site}."
+            f"Fit it with `--site {site}`."
         )
     record = by_site[site]
     layer = record["layers"][-1] if layer is None else layer
@@ -159,7 +170,7 @@ def stored_probe(
     if layer not in record["layers"]:
         raise NotFoundError(
             f"Probe {name!r} has the layers {describe_layers(record['layers'])}, not {layer}. "
-            "Choose one of those, or fit it again with more --layers."
+            "Choose one of those, or fit it again with more `--layers`."
         )
     key, number = directions_key(name, site), _class_number(name, wanted_class, record["classes"])
     require_current(folder, "directions", key, f"Probe {name!r}")
@@ -171,8 +182,8 @@ def stored_probe(
 
 
 def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) -> Array:
-    """Return the mean state of a column's class less that of the rest, at the usual readout."""
-    folder, name = _owner(folder, spec)
+    """Return the mean state of a column's class minus that of all other classes."""
+    folder, name = _split_experiment(folder, spec)
     column, _, wanted_class = name.partition("=")
     rows = labelled_rows(View.of(folder, site), column, max_rows=MAX_AVERAGED_ROWS, seed=0)
     labels, capture = rows.frame["label"], rows.capture
@@ -190,12 +201,12 @@ def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) 
     for some in (slice(start, start + step) for start in range(0, len(shares), step)):
         states = Samples.of(rows, rows.frame[some]).states(layer)
         difference += shares[some] @ states
-    # Where all states are the same, as at layer 0 under a full stop, what is left is rounding.
+    # If all states are equal, as a full stop's are at layer 0, the difference is rounding error.
     return np.asarray(difference * (abs(difference) > 1e-12 * abs(states[0])))
 
 
-def _owner(folder: ExperimentFolder, spec: str) -> tuple[ExperimentFolder, str]:
-    """Return the experiment that a name points to, and the rest of the name."""
+def _split_experiment(folder: ExperimentFolder, spec: str) -> tuple[ExperimentFolder, str]:
+    """Split any "@EXPERIMENT" off `spec`, and return that experiment (or `folder`) and the rest."""
     name, at, experiment = spec.rpartition("@")
     if at and is_valid_name(experiment):
         other = folder.sibling(experiment)
@@ -206,6 +217,7 @@ def _owner(folder: ExperimentFolder, spec: str) -> tuple[ExperimentFolder, str]:
 
 
 def _class_number(name: str, wanted: str, classes: Sequence[str]) -> int:
+    """Return the index of the class `wanted`. Of two classes, the default is the second."""
     if not classes and wanted:
         raise UsageError(f"Probe {name!r} estimates a quantity, so it has no class {wanted!r}.")
     if not wanted and len(classes) <= 2:
@@ -218,12 +230,13 @@ def _class_number(name: str, wanted: str, classes: Sequence[str]) -> int:
 
 
 def names_feature(spec: object) -> TypeGuard[str]:
+    """Return whether `spec` is a string that begins with "feature:"."""
     return isinstance(spec, str) and spec.startswith("feature:")
 
 
 def find_feature(folder: ExperimentFolder, spec: str) -> tuple[dict[str, Any], int]:
-    """Return the SAE's row of `saes` and the number in "feature:SAE:N", if they are stored."""
-    if not (match := _SPEC.fullmatch(spec)):
+    """Look up "feature:SAE:N", and return the SAE's row of `saes` with the feature's number."""
+    if not (match := _FEATURE_SPEC.fullmatch(spec)):
         raise UsageError(f"{spec!r:.300} names no feature. Write it as feature:SAE:N.")
     sae, feature = match[1], int(match[2])
     if sae not in (names := parts_of(folder, "saes")):
@@ -240,9 +253,9 @@ def find_feature(folder: ExperimentFolder, spec: str) -> tuple[dict[str, Any], i
 
 
 def feature_direction(folder: ExperimentFolder, spec: str, site: str, layer: int) -> Floats:
-    """Return a feature's row of the decoder, which `encode` stored, so the SAE's files can move.
+    """Return the decoder's row for "feature:SAE:N". `site` and `layer` must be the SAE's output's.
 
-    `site` and `layer` must be where the SAE writes.
+    The row is read from the table that `encode` stored, so the SAE's own files are not needed.
     """
     row, feature = find_feature(folder, spec)
     sae = row["sae"]

@@ -1,4 +1,7 @@
-"""Fitted lens."""
+"""A logit lens that first maps each layer's states to the last layer's, by ridge regression.
+
+The maps are fitted to stored states, and are tested against the plain lens on held-out queries.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,13 +31,15 @@ PENALTIES = np.logspace(-5, 3, 17)
 TUNING_TOKENS, TEST_TOKENS = 512, 512
 LOGITS_AT_ONCE = 2**23
 TUNING_SHARE = 0.1
-# A sample starts this many times too large, since some of its tokens will have been seen.
+# This many times more tokens are sampled than are needed, since some repeat training prefixes.
 OVERSAMPLING = 4
 RUNS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class AffineMap:
+    """A map from one layer's states to the last layer's: `states @ weights + bias`."""
+
     weights: Floats
     """(unit, unit)"""
     bias: Floats
@@ -44,9 +49,10 @@ class AffineMap:
 
 
 class RidgeFitter:
-    """Fits target = state + state @ W + b with a penalty on W, so it shrinks towards the identity.
+    """A streaming ridge regression of `target = state + state @ W + b`, with a penalty on W.
 
-    The penalty is a multiple of the states' mean variance, so it means the same at every layer.
+    The map therefore shrinks towards the identity. The penalty is a multiple of the states' mean
+    variance, so it means the same at every layer.
     """
 
     def __init__(self, width: int) -> None:
@@ -55,7 +61,7 @@ class RidgeFitter:
         self._mean, self._products = np.zeros(2 * width), np.zeros((width, 2 * width))
 
     def add(self, states: Floats, targets: Floats) -> None:
-        """Count some more tokens, by Chan's update. Call it only before any fit."""
+        """Add tokens to the running sums, by Chan's update. Call it before `fit` or `predict`."""
         width, (n_before, n_new) = states.shape[1], (self.n_tokens, len(states))
         rows = np.hstack([states, targets], dtype=np.float64)
         rows[:, width:] -= states
@@ -67,12 +73,13 @@ class RidgeFitter:
         self._mean += shift * n_new / self.n_tokens
 
     def predict(self, states: Floats, penalty: float) -> Doubles:
-        """Return what `fit(penalty)` would give, which for a few states is quicker than fitting."""
+        """Return `fit(penalty)(states)`, which for a few states is quicker than forming the map."""
         (mean, change), (_, axes, loadings) = np.split(self._mean, 2), self._spectrum
         scores = (states - mean) @ axes * self._shrinkage(penalty)
         return np.asarray(states + change + scores @ loadings)
 
     def fit(self, penalty: float) -> AffineMap:
+        """Return the affine map for one penalty."""
         (mean, change), (_, axes, loadings) = np.split(self._mean, 2), self._spectrum
         weights = axes * self._shrinkage(penalty) @ loadings
         bias = change - mean @ weights
@@ -85,17 +92,18 @@ class RidgeFitter:
 
     @cached_property
     def _spectrum(self) -> tuple[Doubles, Doubles, Doubles]:
-        """One decomposition serves every penalty."""
+        """The states' eigenvalues and eigenvectors, and the changes' loadings on those."""
         own, with_change = np.split(self._products, 2, axis=1)
         variances, axes = np.linalg.eigh(own)
         return variances.clip(0), axes, axes.T @ with_change
 
 
 @dataclass(frozen=True)
-class _Split:
-    """Which tokens play each role. `fitting` is a scan of the last layer."""
+class _TokenSplit:
+    """The tokens that fit the maps, that tune their penalty, and that test them."""
 
     fitting: TokenScan
+    """A scan of the last layer."""
     tuning: Segments
     test: Segments
 
@@ -108,9 +116,12 @@ def fit_layers(
     scheduler: str | None,
     reporter: Reporter,
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Yield each earlier layer's rows of `lens_maps` and of `fitted_lenses`."""
-    scan = _last_layer(view, readout)
-    split, layers = _split(scan, held_out, seed), scan.capture.layers[:-1]
+    """Fit each earlier layer's map, and yield its rows of `lens_maps` and `fitted_lenses`.
+
+    `held_out` is the share of the queries on which the maps are tested.
+    """
+    scan = _scan_last_layer(view, readout)
+    split, layers = _split_tokens(scan, held_out, seed), scan.capture.layers[:-1]
     with workers(scheduler) as pool, reporter.progress("Fitting the lens", len(layers)) as advance:
         for wave in pool.waves(partial(_fit_layer, split, layer) for layer in layers):
             for affine, row in wave:
@@ -118,60 +129,65 @@ def fit_layers(
                 advance(1)
 
 
-def _last_layer(view: View, readout: str | None) -> TokenScan:
+def _scan_last_layer(view: View, readout: str | None) -> TokenScan:
+    """Return a scan of the last layer's tokens after position 0, if an earlier layer is stored."""
     manifest = view.folder.manifest
     manifest.require_site("resid")
     layers = manifest.layers_by_site["resid"]
     if (last := manifest.shape.n_layers) not in layers or len(layers) < 2:
         needed = ",".join(map(str, [*(layers if layers[0] < last else [0]), last]))
         raise not_stored(
-            f"A lens needs the last layer, {last}, and an earlier one", f"--layers {needed}"
+            f"A lens needs the last layer, {last}, and an earlier one", f"`--layers {needed}`"
         )
     return view.scan(last, readout).without_first()
 
 
-def _split(scan: TokenScan, held_out: float, seed: int) -> _Split:
+def _split_tokens(scan: TokenScan, held_out: float, seed: int) -> _TokenSplit:
     fitting, tuning, test = split_queries(scan, held_out, seed)
-    return _Split(
+    return _TokenSplit(
         fitting,
         unseen_sample(tuning, [fitting], TUNING_TOKENS),
         unseen_sample(test, [fitting, tuning], TEST_TOKENS),
     )
 
 
-def _fit_layer(split: _Split, layer: int) -> tuple[AffineMap, dict[str, Any]]:
-    last, here = split.fitting, split.fitting.at_layer(layer)
+def _fit_layer(split: _TokenSplit, layer: int) -> tuple[AffineMap, dict[str, Any]]:
+    """Tune, fit and test one layer's map, and return it with its row of `fitted_lenses`."""
+    last, current = split.fitting, split.fitting.at_layer(layer)
     lens, fitter = load_lens(last.folder.lens_folder), RidgeFitter(last.width)
-    for piece, target in zip(here.pieces(), last.pieces(), strict=True):
+    for piece, target in zip(current.pieces(), last.pieces(), strict=True):
         fitter.add(piece.read(), target.read())
 
     # Errors are compared after the final norm, which discounts what the logits do not depend on.
-    states, targets = here.read(split.tuning), lens.norm(last.read(split.tuning))
+    states, targets = current.read(split.tuning), lens.norm(last.read(split.tuning))
     errors = [np.square(lens.norm(fitter.predict(states, p)) - targets).sum() for p in PENALTIES]
     affine = fitter.fit(penalty := PENALTIES[np.argmin(errors)])
 
-    states, targets = here.read(split.test), last.read(split.test)
+    states, targets = current.read(split.test), last.read(split.test)
     plain, fitted = _mean_kl(lens, targets, [states, affine(states)])
     scores = {"layer": layer, "kl_plain": plain, "kl_fitted": fitted, "penalty": penalty}
     return affine, scores | {"n_fit": fitter.n_tokens, "n_test": len(states)}
 
 
-def _mean_kl(lens: Lens, targets: Floats, guesses: list[Floats]) -> list[float]:
-    """Return KL(model ‖ lens) in nats, for each array of states that stands in for `targets`."""
+def _mean_kl(lens: Lens, targets: Floats, estimates: list[Floats]) -> list[float]:
+    """Return the mean KL divergence in nats from the model's predictions to those of each estimate.
+
+    `targets` are the true last states, and each of `estimates` approximates them.
+    """
     from scipy.special import log_softmax  # Slow to import, and not needed to apply a lens.
 
-    totals, step = np.zeros(len(guesses)), max(LOGITS_AT_ONCE // len(lens.bias), 1)
+    totals, step = np.zeros(len(estimates)), max(LOGITS_AT_ONCE // len(lens.bias), 1)
     for start in range(0, len(targets), step):
         some = slice(start, start + step)
         probabilities = np.exp(model := log_softmax(lens.logits(targets[some]), -1))
-        for number, states in enumerate(guesses):
+        for number, states in enumerate(estimates):
             log_ratios = model - log_softmax(lens.logits(states[some]), -1)
             totals[number] += (probabilities * log_ratios).sum(dtype=np.float64)
     return list(totals / len(targets))
 
 
 def split_queries(scan: TokenScan, held_out: float, seed: int) -> list[TokenScan]:
-    """Return the tokens of the queries that fit, that choose the penalty, and that test."""
+    """Split a scan by query, at random, into three scans: for fitting, tuning and testing."""
     ids = np.asarray(pc.dictionary_encode(scan.runs["query_id"].combine_chunks()).indices)
     queries, owners = np.unique(ids[scan.segments.owners], return_inverse=True)
     if (n_queries := len(queries)) < 3:
@@ -187,9 +203,9 @@ def split_queries(scan: TokenScan, held_out: float, seed: int) -> list[TokenScan
 
 
 def unseen_sample(scan: TokenScan, seen: Sequence[TokenScan], max_tokens: int) -> Segments:
-    """Return a sample of tokens whose text so far begins no run in `seen`.
+    """Sample up to `max_tokens` tokens of `scan` whose prefix occurs in none of the runs in `seen`.
 
-    A state depends only on that text, so a shared header or a duplicate would have the same one.
+    A state depends only on its prefix, so a shared header or a duplicate would repeat a state.
     """
     candidates = scan.sample(OVERSAMPLING * max_tokens)
     runs, owners = np.unique(candidates.owners, return_inverse=True)
@@ -208,7 +224,7 @@ def unseen_sample(scan: TokenScan, seen: Sequence[TokenScan], max_tokens: int) -
 
 
 def _prefix_hashes(scan: TokenScan, runs: Indices) -> tuple[NDArray[np.uint64], Indices]:
-    """Return a hash of every prefix of some runs, end to end, and where each run's begin."""
+    """Return a hash of every prefix of the `runs`, concatenated, and each run's start offset."""
     lists: pa.ChunkedArray = token_lists(scan.folder, scan.runs.take(runs), ["token_id"])[0]
     lengths = np.asarray(pc.list_value_length(lists), np.int64)
     tokens = np.asarray(pc.list_flatten(lists), np.int64)
@@ -218,7 +234,7 @@ def _prefix_hashes(scan: TokenScan, runs: Indices) -> tuple[NDArray[np.uint64], 
 
 
 def lens_key(name: str | None) -> str:
-    """Return the key of a fitted lens's part of both tables."""
+    """Return the key of a fitted lens's part of `lens_maps` and of `fitted_lenses`."""
     return "lens" if name is None else f"lens:{name}"
 
 
@@ -229,7 +245,7 @@ def map_rows(layer: int, affine: AffineMap) -> pd.DataFrame:
 
 
 def to_last_layer(states: xr.DataArray, folder: ExperimentFolder, name: str | None) -> xr.DataArray:
-    """Return the last layer's states as the fitted maps predict them. `unit` must come last."""
+    """Apply the fitted lens `name`'s maps to `states`, whose last dimension must be `unit`."""
     key, called = lens_key(name), "" if name is None else f" named {name!r}"
     if key not in parts_of(folder, "lens_maps"):
         raise NotFoundError(
@@ -248,7 +264,7 @@ def to_last_layer(states: xr.DataArray, folder: ExperimentFolder, name: str | No
             "Select those, or fit it on an experiment that stores that layer."
         )
     mapped: xr.DataArray = xr.apply_ufunc(
-        partial(_apply, {layer: _read_map(folder, key, layer) for layer in wanted}),
+        partial(_apply_maps, {layer: _read_map(folder, key, layer) for layer in wanted}),
         states,
         states["layer"].variable.to_base_variable(),
         input_core_dims=[["unit"], []],
@@ -265,9 +281,10 @@ def _read_map(folder: ExperimentFolder, key: str, layer: int) -> AffineMap:
     return AffineMap(weights.T, np.asarray(rows["bias"], np.float32))
 
 
-def _apply(maps: Mapping[int, AffineMap], states: Floats, layers: Indices) -> Floats:
+def _apply_maps(maps: Mapping[int, AffineMap], states: Floats, layers: Indices) -> Floats:
+    """Apply to each state the map of its layer. States of layers with no map are unchanged."""
     mapped = states.astype(np.float32)
     for layer in maps.keys() & np.unique(layers).tolist():
-        here = np.broadcast_to(layers == layer, states.shape[:-1])
-        mapped[here] = maps[layer](mapped[here])
+        at_layer = np.broadcast_to(layers == layer, states.shape[:-1])
+        mapped[at_layer] = maps[layer](mapped[at_layer])
     return mapped

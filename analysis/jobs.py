@@ -27,15 +27,18 @@ Frames = dict[str, pd.DataFrame]
 
 @dataclass(frozen=True)
 class Context:
+    """What a running job is given: its experiment, selected runs, workers and reporter."""
+
     folder: ExperimentFolder
     select: Callable[[], Selection]
     pool: Workers
     reporter: Reporter
     note: Callable[[str, str], None]
-    """Record a line about a table."""
+    """A function that stores a note, given a table's name and the note's text."""
 
     @property
     def selection(self) -> Selection:
+        """The queries and runs that the job works on."""
         return self.select()
 
     @cached_property
@@ -51,7 +54,11 @@ class Context:
         n_tasks: int = 0,
         in_processes: bool = False,
     ) -> Iterator[Result]:
-        """`n_tasks` is for tasks that are made as they are needed."""
+        """Run `tasks` on the workers, and yield their results in order, with a progress bar.
+
+        `n_tasks` gives the total if `tasks` is a generator. `in_processes` uses processes instead
+        of threads, for tasks that hold the GIL.
+        """
         total = length_hint(tasks, n_tasks)
         with self.reporter.progress(f"{self.folder.name}: {label}", total) as advance:
             waves = self.pool.waves_in_processes if in_processes else self.pool.waves
@@ -61,28 +68,31 @@ class Context:
 
     @contextmanager
     def if_applicable(self, table: str, what: str) -> Iterator[None]:
-        """Skip the rest of the block, with a note, if the data cannot support it."""
+        """Turn a `NotApplicableError` in the block into a note on `table`, and carry on."""
         try:
             yield
-        except NotApplicableError as obstacle:
-            self.note(table, f"{what} does not apply, because {obstacle}.")
+        except NotApplicableError as reason:
+            self.note(table, f"{what} does not apply, because {reason}.")
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """A function that yields the rows of some result tables, with its parameters and inputs."""
+
     run: Callable[[Context, Sequence[str]], Iterator[Frames]]
     tables: Sequence[Table]
     parameters: dict[str, Any] = field(default_factory=dict)
     needs: tuple[str, ...] = ()
-    """The tables that it reads. It runs after the jobs that fill them, and again if they change."""
+    """The tables that the job reads. It runs after they are filled, and again if they change."""
     separable: bool = False
-    """Whether it can fill some of its tables without the rest."""
+    """Whether the job can fill some of its tables without the rest."""
     summarises: bool = False
-    """Whether it reads those tables alone, and so has no work until one of them exists."""
+    """Whether the job reads only `needs`, and so has no work until one of those tables exists."""
     select: Callable[[ExperimentFolder], Selection] = Selection.of
 
     @property
     def names(self) -> list[str]:
+        """The names of the tables that the job fills."""
         return [table.name for table in self.tables]
 
 
@@ -93,7 +103,10 @@ def run_jobs(
     scheduler: str | None,
     reporter: Reporter,
 ) -> list[str]:
-    """Compute the tables that are missing or stale, and return their names."""
+    """Compute the tables that are missing or stale, and return their names.
+
+    `only` limits the work to some tables and the tables that they need.
+    """
     known = [name for job in jobs for name in job.names]
     if unknown := [table for table in only or () if table not in known]:
         choices = f"Choose from {', '.join(known)}" if known else "Its study has none"
@@ -114,17 +127,17 @@ def run_jobs(
     steps, computed = _steps([job for job in jobs if job not in idle], set(only or known)), []
 
     def has_work() -> bool:
-        judge = Staleness()
-        return any(due_parts(*_parts(folder, *step, judge), judge) for step in steps)
+        staleness = Staleness()
+        return any(due_parts(*_parts(folder, *step, staleness), staleness) for step in steps)
 
     with writing(folder, has_work) as is_due:
         if is_due:
             selection_by = cache(lambda select: select(folder))
             with workers(scheduler) as pool:
                 for job, wanted in steps:
-                    judge = Staleness()
-                    own, parts = _parts(folder, job, wanted, judge)
-                    if due := due_parts(own, parts, judge):
+                    staleness = Staleness()
+                    own, parts = _parts(folder, job, wanted, staleness)
+                    if due := due_parts(own, parts, staleness):
                         run = partial(
                             _run, job, own, partial(selection_by, job.select), pool, reporter
                         )
@@ -138,7 +151,7 @@ def run_jobs(
 
 
 def _steps(jobs: Sequence[Job], wanted: set[str]) -> list[tuple[Job, set[str]]]:
-    """Return the jobs that the wanted tables rest on, in order, each with its tables to fill."""
+    """Return the jobs that the `wanted` tables need, in order, each with its tables to fill."""
     for job in reversed(jobs):
         if not wanted.isdisjoint(job.names):
             # Tables that are made together are read together, so they are renewed together.
@@ -147,14 +160,14 @@ def _steps(jobs: Sequence[Job], wanted: set[str]) -> list[tuple[Job, set[str]]]:
 
 
 def _parts(
-    folder: ExperimentFolder, job: Job, wanted: set[str], judge: Staleness
+    folder: ExperimentFolder, job: Job, wanted: set[str], staleness: Staleness
 ) -> tuple[ExperimentFolder, list[Part]]:
-    """Return the experiment with a log of this job's own reads, and the files that it writes."""
+    """Return the experiment with a new log for this job's reads, and the table parts to write."""
     own = folder.with_new_log()
     for table in job.needs:
-        note_input(own, table, version=judge.version(own, table))
+        note_input(own, table, version=staleness.version(own, table))
     # A table can go stale through another experiment, which changes no file here.
-    stale = [table for table in job.needs if judge.is_stale(own, table)]
+    stale = [table for table in job.needs if staleness.is_stale(own, table)]
     parameters = job.parameters | {"stale_inputs": stale or None}
     tables = (table for table in job.tables if table.name in wanted)
     return own, [Part(t, None, parameters, uses_activations=not job.summarises) for t in tables]
@@ -168,6 +181,8 @@ def _run(
     reporter: Reporter,
     output: Output,
 ) -> None:
+    """Run one job, and append the rows and notes that it produces to `output`."""
+
     def note(table: str, line: str) -> None:
         output.notes.get(table, []).append(line)
 

@@ -20,7 +20,7 @@ from fcdb.validation import short_list
 Tokens = int | str | Iterable[int | str]
 MAX_LOGITS_AT_ONCE = 2**24
 TOKEN_COLUMNS = ["correct_token_id", "incorrect_token_id"]
-NAME_TOKENS = "Name two tokens, as in tokens=[' Yes', ' No'] or --token ' Yes' --token ' No'"
+NAME_TOKENS = "Name two tokens, as in `--token ' Yes' --token ' No'`"
 
 
 def apply_lens(states: xr.DataArray, lens: Lens, *, tokens: Tokens | None = None) -> xr.DataArray:
@@ -149,13 +149,13 @@ def select_run(
     selection = Selection.of(folder, ids, TOKEN_COLUMNS if has_answers(folder) else [])
     names = selection.run_names
     if run is None and len(names) > 1 and "query" not in names:
-        raise UsageError(f"The queries have several runs. Give --run one of {', '.join(names)}.")
+        raise UsageError(f"The queries have several runs. Give `--run` one of {', '.join(names)}.")
     if run is not None and run not in names:
         raise NotFoundError(f"There is no run {run!r}. Choose from {', '.join(names)}.")
     selection = selection.with_runs(*[run] if run else ["query"] if len(names) > 1 else names)
     selection = selection.only(selection.runs["query_id"])
     if selection.queries.empty:
-        raise UsageError("No stored query is selected. Check --where and --run.")
+        raise UsageError("No stored query is selected. Check `--where` and `--run`.")
     queries = selection.queries.reindex(columns=["partition", *TOKEN_COLUMNS])
     if tokens:
         queries[TOKEN_COLUMNS] = tokens

@@ -25,13 +25,15 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 @dataclass(frozen=True)
 class Workers:
+    """A pool that runs tasks on local threads, or on a dask.distributed cluster."""
+
     n_threads: int
     scheduler: Any
     local_processes: Callable[[], Executor] | None = None
-    """They serve tasks that hold Python's lock, and take seconds to start. A cluster needs none."""
+    """Returns the local process pool, starting it on first use. It is None on a cluster."""
 
     def waves(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[tuple[Result, ...]]:
-        """The tasks' results, in order. A few at a time keeps memory flat for any number."""
+        """Run `tasks` in small batches, to bound memory, and yield each batch's results."""
         remaining = iter(tasks)
         while wave := list(islice(remaining, self.n_threads * TASKS_PER_THREAD)):
             graph = [delayed(task, pure=False, traverse=False)() for task in wave]
@@ -40,7 +42,7 @@ class Workers:
     def waves_in_processes(
         self, tasks: Iterable[Callable[[], Result]]
     ) -> Iterator[tuple[Result, ...]]:
-        """The same, in processes that go on working while the caller takes each result."""
+        """Run `tasks` as `waves` does, but in processes, for work that holds the GIL."""
         if self.local_processes is None:
             yield from self.waves(tasks)
             return
@@ -51,7 +53,10 @@ class Workers:
     def waves_sharing(
         self, shared: Shared, tasks: Iterable[Callable[[Shared], Result]]
     ) -> Iterator[tuple[Result, ...]]:
-        """The same, for tasks that take one large value. A cluster's workers each get it once."""
+        """Run `tasks` as `waves` does, passing each the large argument `shared`.
+
+        On a cluster, `shared` is sent to each worker only once.
+        """
         if isinstance(self.scheduler, str):
             yield from self.waves(partial(task, shared) for task in tasks)
             return
@@ -64,6 +69,7 @@ class Workers:
 
 @contextmanager
 def workers(address: str | None) -> Iterator[Workers]:
+    """Open a pool on the cluster whose scheduler is at `address`, or on this machine if None."""
     with ExitStack() as stack:
         if address is not None:
             client = stack.enter_context(connect(address))

@@ -1,4 +1,9 @@
-"""Similarity."""
+"""Comparing the states of runs: nearest neighbours, principal components and CKA.
+
+Linear centred kernel alignment (CKA) is from Kornblith et al. (2019). It is computed with the
+unbiased estimator of HSIC from Song et al. (2012), because the usual, biased one is near 1 for
+unrelated states whenever there are fewer rows than units.
+"""
 
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -34,25 +39,26 @@ _ROUNDING = 1e-6
 
 
 def nearest(
-    readouts: Readouts, layer: int, vector: Floats, k: int, *, centred: bool, but: str | None
+    readouts: Readouts, layer: int, vector: Floats, k: int, *, centred: bool, excluded: str | None
 ) -> pd.DataFrame:
-    """Return the `query_id`, `run` and cosine `similarity` of the nearest runs, `but` one query's.
+    """Return the `query_id`, `run` and cosine `similarity` of the `k` runs nearest to `vector`.
 
-    `centred` first subtracts the runs' mean. A state at position 0 would swamp it, and is left out.
+    The runs of the query `excluded` are skipped. `centred` first subtracts the runs' mean state.
+    States at position 0 are left out of that mean, because their large norm would dominate it.
     """
     values, centre = readouts.at(layer), np.zeros(len(vector))
     if centred and (is_later := readouts.positions.ravel() > 0).any():
         centre = values[is_later].mean(0, dtype=np.float64).compute()
     cosines = values.map_blocks(_cosines, vector - centre, centre, drop_axis=1, dtype=float)
     similarity = cosines.compute().reshape(readouts.selection.grid.shape)
-    similarity[readouts.ids == but] = np.nan
+    similarity[readouts.ids == excluded] = np.nan
     similarity = similarity.ravel()
     best = np.argsort(-similarity, kind="stable")[: min(k, np.isfinite(similarity).sum())]
     return readouts.labels(best).assign(similarity=similarity[best])
 
 
 def _cosines(values: Floats, vector: NDArray[Any], centre: NDArray[Any]) -> NDArray[Any]:
-    """NaN for a zero vector."""
+    """Return the cosine of `vector` with each row of `values - centre`. Zero vectors give NaN."""
     shifted = values - centre
     lengths = np.sqrt(np.einsum("ru,ru->r", shifted, shifted) * (vector @ vector))
     return np.asarray((shifted @ vector / np.where(lengths > 0, lengths, np.nan)).clip(-1, 1))
@@ -61,9 +67,10 @@ def _cosines(values: Floats, vector: NDArray[Any], centre: NDArray[Any]) -> NDAr
 def principal_components(
     readouts: Readouts, layer: int, n_components: int, *, max_rows: int, skip_first: bool
 ) -> tuple[pd.DataFrame, Floats, Floats]:
-    """Return the runs' labels, their (run, component), and each component's share of the variance.
+    """Return the runs' labels, coordinates (run, component) and explained variance ratios.
 
-    With more than `max_rows` runs, it takes a seeded sample of the queries.
+    With more than `max_rows` runs, a seeded sample of the queries is used. `skip_first` leaves out
+    the runs whose state is read at position 0.
     """
     from sklearn.decomposition import PCA  # Slow to import, and needed only here.
 
@@ -77,7 +84,7 @@ def principal_components(
         raise NotApplicableError(
             f"Component {n_components} needs more runs and units than that, but there are "
             f"{len(values):,} runs with a state at {readouts.readout}"
-            f"{' after position 0' * skip_first}, and {values.shape[1]:,} units. Select more "
+            f"{_after_first(skip_first)}, and {values.shape[1]:,} units. Select more "
             "queries, or an earlier component."
         )
     if (values == values[0]).all():
@@ -89,29 +96,37 @@ def principal_components(
     return readouts.labels(cells), pca.fit_transform(values), pca.explained_variance_ratio_
 
 
+def _after_first(skip_first: bool) -> str:
+    """Return the words with which a message says that states at position 0 were left out."""
+    return " after position 0" if skip_first else ""
+
+
 def compare_layers(
     first: Readouts, second: Readouts, *, skip_first: bool, reporter: Reporter
 ) -> xr.DataArray:
-    """Return CKA (layer, other_layer) over the queries that both have. Each has one run."""
+    """Return the CKA (layer, other_layer) of two experiments, over the queries that both have.
+
+    `first` and `second` each select one run. `skip_first` leaves out states at position 0.
+    """
     folders = [side.selection.folder for side in (first, second)]
     names = f"{folders[0].name!r} and {folders[1].name!r}"
     ids, others = (side.ids[side.positions[:, 0] >= skip_first] for side in (first, second))
     ids = ids[ids.isin(others)]
-    [run], is_one = first.selection.run_names, folders[0] == folders[1]
+    [run], is_same_experiment = first.selection.run_names, folders[0] == folders[1]
     if len(ids) < MIN_ROWS:
         raise NotApplicableError(
             f"CKA needs {MIN_ROWS} queries or more, but {names} have {len(ids)} with the same id "
-            f"and a state at {first.readout}{' after position 0' * skip_first}. Ingest the same "
+            f"and a state at {first.readout}{_after_first(skip_first)}. Ingest the same "
             "queries in both."
         )
-    if not is_one:
+    if not is_same_experiment:
         _require_same_texts(folders[0], folders[1], ids, run)
     if n_left_out := len(first.ids.union(second.ids)) - len(ids):
         reporter.say(
             f"{n_left_out:,} queries are left out: only one experiment has them, or they have no "
-            f"state at {first.readout}{' after position 0' * skip_first}."
+            f"state at {first.readout}{_after_first(skip_first)}."
         )
-    sides = [side.of_queries(ids) for side in ([first] if is_one else [first, second])]
+    sides = [side.of_queries(ids) for side in ([first] if is_same_experiment else [first, second])]
     arrays = [side.at(layer) for side in sides for layer in side.layers]
     numbers = range(len(arrays))
     values = linear_cka(
@@ -129,7 +144,10 @@ def compare_layers(
 def _require_same_texts(
     first: ExperimentFolder, second: ExperimentFolder, ids: "pd.Index[str]", run: str
 ) -> None:
-    """Ids are often just row numbers, so equal ones prove nothing."""
+    """Raise `SettingsMismatchError` unless the queries in `ids` have the same texts in both.
+
+    Ids are often just row numbers, so equal ids do not show that two queries are the same.
+    """
     names = f"{first.name!r} and {second.name!r}"
     one, other = first.manifest.settings, second.manifest.settings
     common = [name for name in first.query_columns() if name in second.query_columns()]
@@ -139,7 +157,7 @@ def _require_same_texts(
     columns = columns or [name for name in common if name not in QUERIES.names]
     columns += ["control_token"] if run == "control" and "control_token" in common else []
     rows, other_rows = (
-        _cells(folder, ids, [*columns, "n_truncated"]) for folder in (first, second)
+        _comparable_cells(folder, ids, [*columns, "n_truncated"]) for folder in (first, second)
     )
     differs = (rows[columns] != other_rows[columns]).to_numpy()
     if differs.any():
@@ -147,20 +165,25 @@ def _require_same_texts(
         raise SettingsMismatchError(
             f"{names} have different texts under {differs.any(1).sum():,} of their ids, such as "
             f"the {columns[column]} of {ids[row]!r}. Ingest the same queries in both, or choose "
-            "those that agree with `where`."
+            "those that agree with `--where`."
         )
     # Format 1 has no such column, because it never cut a text.
-    lost, other_lost = (c["n_truncated"].map(lambda n: n or 0) for c in (rows, other_rows))
-    is_cut_apart = lost != other_lost if one.tokenizer == other.tokenizer else lost + other_lost > 0
+    n_cut, other_n_cut = (c["n_truncated"].map(lambda n: n or 0) for c in (rows, other_rows))
+    is_cut_apart = (
+        n_cut != other_n_cut if one.tokenizer == other.tokenizer else n_cut + other_n_cut > 0
+    )
     if is_cut_apart.any():
         raise SettingsMismatchError(
-            f"max_tokens cut {is_cut_apart.sum():,} texts at different places in {names}. Shorten "
-            'the texts before the ingest, or leave those out with where="n_truncated = 0".'
+            f"`--max-tokens` cut {is_cut_apart.sum():,} texts at different places in {names}. "
+            "Shorten the texts before the ingest, or leave those out with "
+            '`--where "n_truncated = 0"`.'
         )
 
 
-def _cells(folder: ExperimentFolder, ids: Collection[str], columns: list[str]) -> pd.DataFrame:
-    """Return some queries' cells in a form that can be compared."""
+def _comparable_cells(
+    folder: ExperimentFolder, ids: Collection[str], columns: list[str]
+) -> pd.DataFrame:
+    """Return some columns of the queries in `ids`, with lists as text and missing values as ""."""
 
     def comparable(cell: Any) -> Any:
         return (
@@ -172,8 +195,8 @@ def _cells(folder: ExperimentFolder, ids: Collection[str], columns: list[str]) -
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
-    """One layer's (row, unit), in a temporary file, since every pair of layers needs them."""
+class _SpooledLayer:
+    """One layer's states (row, unit) in a temporary file, to be reread for each pair of layers."""
 
     file: IO[bytes]
     offset: int
@@ -181,7 +204,8 @@ class Layer:
     mean: Doubles
 
     @classmethod
-    def write(cls, file: IO[bytes], blocks: Iterable[Floats]) -> "Layer":
+    def write(cls, file: IO[bytes], blocks: Iterable[Floats]) -> "_SpooledLayer":
+        """Append blocks of rows to `file`, and return the layer that they form."""
         offset, n_rows, total = file.seek(0, 2), 0, np.zeros(1)
         for block in blocks:
             file.write(np.ascontiguousarray(block, np.float32).data)
@@ -193,12 +217,13 @@ class Layer:
         return len(self.mean)
 
     def centred(self, start: int, n_rows: int) -> Doubles:
-        """Return up to `n_rows` rows, less the mean of all."""
+        """Read up to `n_rows` rows from row `start`, and subtract the mean of all rows."""
         self.file.seek(self.offset + start * self.width * VALUE_BYTES)
         data = self.file.read(min(n_rows, self.n_rows - start) * self.width * VALUE_BYTES)
         return np.frombuffer(data, np.float32).reshape(-1, self.width) - self.mean
 
     def blocks(self, n_rows: int) -> Iterator[Doubles]:
+        """Yield all the centred rows, `n_rows` at a time."""
         return (self.centred(start, n_rows) for start in range(0, self.n_rows, n_rows))
 
 
@@ -208,38 +233,37 @@ def linear_cka(
     second: Sequence[int],
     reporter: Reporter,
 ) -> Doubles:
-    """Return the CKA of each of the `first` layers with each of the `second`, by their numbers.
+    """Return the linear CKA of each layer indexed by `first` with each layer indexed by `second`.
 
-    A layer is given as blocks of (row, unit), and all have the same rows. The result is NaN for a
-    layer whose rows are all alike.
+    Each of `layers` is given as blocks of (row, unit), and all have the same rows. The result is
+    NaN for a layer whose rows are all equal.
     """
     with tempfile.TemporaryFile() as file:
-        kept = [Layer.write(file, blocks) for blocks in layers]
-        n, step = kept[0].n_rows, max(MAX_VALUES // 4 // max(x.width for x in kept), 1)
-        squares = np.array([np.concatenate([(b * b).sum(1) for b in x.blocks(step)]) for x in kept])
+        spooled = [_SpooledLayer.write(file, blocks) for blocks in layers]
+        n, step = spooled[0].n_rows, max(MAX_VALUES // 4 // max(x.width for x in spooled), 1)
+        squares = np.array(
+            [np.concatenate([(b * b).sum(1) for b in x.blocks(step)]) for x in spooled]
+        )
         pairs = {(min(pair), max(pair)) for pair in product(first, second)}
         pairs |= {(i, i) for i in (*first, *second)}
-        widths = [kept[i].width * kept[j].width for i, j in pairs]
-        cost_by_rows = n * (sum(x.width for x in kept) + len(kept) ** 2) / 2
+        widths = [spooled[i].width * spooled[j].width for i, j in pairs]
+        cost_by_rows = n * (sum(x.width for x in spooled) + len(spooled) ** 2) / 2
         if sum(widths) < cost_by_rows and max(widths) <= MAX_VALUES:
-            products = _by_units(kept, pairs, step, reporter)
+            products = _products_by_units(spooled, pairs, step, reporter)
         else:
-            products = _by_rows(kept, step, reporter)
+            products = _products_by_rows(spooled, step, reporter)
     totals = squares.sum(1)
     hsic = (
         products - squares @ squares.T * n / (n - 2) + np.outer(totals, totals) / (n - 1) / (n - 2)
     )
-    varies = totals > n * _ROUNDING**2 * np.array([x.mean @ x.mean for x in kept])
+    varies = totals > n * _ROUNDING**2 * np.array([x.mean @ x.mean for x in spooled])
     varies &= hsic.diagonal() > 1e-9 * products.diagonal()  # Or else one row alone differs.
     lengths = np.sqrt(np.where(varies, hsic.diagonal(), np.nan))
     return np.asarray((hsic / np.outer(lengths, lengths))[np.ix_(first, second)])
 
 
-# Both of these return |XᵀY|² for pairs of layers X and Y. Few rows suit one, and many the other.
-
-
-def _by_rows(layers: list[Layer], step: int, reporter: Reporter) -> Doubles:
-    """Sum the products of the layers' Gram matrices, a tile at a time."""
+def _products_by_rows(layers: list[_SpooledLayer], step: int, reporter: Reporter) -> Doubles:
+    """Return |XᵀY|² for all pairs of layers, from their Gram matrices. This suits few rows."""
     step = min(step, isqrt(MAX_VALUES // len(layers)))
     tiles = list(combinations_with_replacement(range(0, layers[0].n_rows, step), 2))
     products = np.zeros((len(layers), len(layers)))
@@ -251,10 +275,10 @@ def _by_rows(layers: list[Layer], step: int, reporter: Reporter) -> Doubles:
     return products
 
 
-def _by_units(
-    layers: list[Layer], pairs: set[tuple[int, int]], step: int, reporter: Reporter
+def _products_by_units(
+    layers: list[_SpooledLayer], pairs: set[tuple[int, int]], step: int, reporter: Reporter
 ) -> Doubles:
-    """Sum each pair's cross-covariance over blocks of rows."""
+    """Return |XᵀY|² for `pairs` of layers, from their cross-covariances. This suits many rows."""
     products = np.zeros((len(layers), len(layers)))
     with reporter.progress("Comparing", len(pairs)) as advance:
         for i, j in pairs:

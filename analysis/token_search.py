@@ -34,39 +34,39 @@ _NO_ROWS = schema("query_id:text run:text position:int score").empty_table()
 
 @dataclass(frozen=True)
 class Axis:
-    """What tokens are scored on: a vector to take the dot product with, or one unit's number."""
+    """How a state is scored: by its dot product with a vector, or by the value of one unit."""
 
     along: Floats | int
     intercept: float = 0.0
 
     def scores(self, states: Floats) -> Floats:
+        """Return the score of each of `states` (token, unit)."""
         if isinstance(self.along, int):
             return states[:, self.along]
         return states @ self.along + np.float32(self.intercept)
 
     def digest(self) -> str:
+        """Return a short hash that identifies the vector or unit, and the intercept."""
         return hashlib.sha256(np.append(self.along, self.intercept).tobytes()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
-class Ranking:
-    """Which of the scored tokens to keep."""
+class TopK:
+    """Which scored tokens to keep: the `k` highest or lowest, optionally one for each query."""
 
     k: int
     lowest: bool
     one_per_query: bool
 
     def best(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Return the best rows in order. Of equal ones, the earlier comes first."""
+        """Return the rows to keep, sorted by `score`. Ties stay in their original order."""
         rows = rows.sort_values("score", ascending=self.lowest, kind="stable")
         rows = rows.drop_duplicates("query_id") if self.one_per_query else rows
         return rows.head(self.k).reset_index(drop=True)
 
 
-def top_tokens(
-    scan: TokenScan, axis: Axis, ranking: Ranking, scheduler: str | None
-) -> pd.DataFrame:
-    """Return the `query_id`, `run`, `position` and `score` of the best tokens."""
+def top_tokens(scan: TokenScan, axis: Axis, ranking: TopK, scheduler: str | None) -> pd.DataFrame:
+    """Score every token of `scan`, and return the best: `query_id`, `run`, `position`, `score`."""
     best: list[pd.DataFrame] = []
     pieces = scan.pieces(TASK_VALUES // scan.width)
     with workers(scheduler) as pool:
@@ -79,7 +79,8 @@ def _scores(piece: Piece, axis: Axis) -> Floats:
     return piece.map(axis.scores)
 
 
-def _best_of(piece: Piece, axis: Axis, ranking: Ranking) -> pd.DataFrame:
+def _best_of(piece: Piece, axis: Axis, ranking: TopK) -> pd.DataFrame:
+    """Score one piece of a scan, and return the rows of its best tokens."""
     scores, rows = _scores(piece, axis), np.arange(len(piece))
     if len(rows) > ranking.k and not ranking.one_per_query:
         ranks = scores if ranking.lowest else -scores
@@ -90,25 +91,25 @@ def _best_of(piece: Piece, axis: Axis, ranking: Ranking) -> pd.DataFrame:
 def encoded_feature(
     folder: ExperimentFolder, spec: str, site: str | None, layer: int | None
 ) -> tuple[dict[str, Any], int]:
-    """Return the row of `saes` and the number in "feature:SAE:N", if its values are current.
+    """Look up "feature:SAE:N", and return the SAE's row of `saes` with the feature's number.
 
-    A site or a layer that is given must be the SAE's.
+    The SAE's stored features must be current. A `site` or `layer` that is given must be the SAE's.
     """
     sae, number = find_feature(folder, spec)
     from_the_end = sae["layer"] - n_layers_of(sae["site"], folder.manifest.shape.n_layers)
     if site not in (None, sae["site"]) or layer not in (None, sae["layer"], from_the_end):
         raise UsageError(
-            f"SAE {sae['sae']!r} read {sae['site']} at layer {sae['layer']}. Leave out the site "
-            "and layer."
+            f"SAE {sae['sae']!r} read {sae['site']} at layer {sae['layer']}. Leave out "
+            "`--site` and `--layer`."
         )
     require_current(folder, "features", sae["sae"], f"SAE {sae['sae']!r}")
     return sae, number
 
 
 def feature_coverage(view: View, sae: dict[str, Any]) -> dict[str, str]:
-    """Warn if some selected tokens were not encoded, and return attrs that say so.
+    """Warn if the SAE did not encode all of the view's tokens, and return attrs that record this.
 
-    Without that, their absence would read as a feature that does not fire there.
+    Otherwise a token that was never encoded would look like one where the feature is inactive.
     """
     if not any(sae.get(name) for name in ("condition", "run", "readout")):
         return {}
@@ -135,9 +136,9 @@ def feature_coverage(view: View, sae: dict[str, Any]) -> dict[str, str]:
 
 
 def top_of_feature(
-    view: View, sae: str, feature: int, ranking: Ranking, *, skip_first: bool
+    view: View, sae: str, feature: int, ranking: TopK, *, skip_first: bool
 ) -> pd.DataFrame:
-    """Return what `top_tokens` does, from the values that `encode` stored."""
+    """Return the tokens with a feature's best stored values, in the form of `top_tokens`."""
     folder, sql = view.folder, session(view.folder.root, view.folder.name).sql
     view.require_runs()
     order = f"value {'ASC' if ranking.lowest else 'DESC'}, query_id, run, position"
@@ -160,7 +161,7 @@ def top_of_feature(
 
 
 def with_contexts(folder: ExperimentFolder, rows: pd.DataFrame, n_tokens: int) -> pd.DataFrame:
-    """Add `context`: each token between two marks, with up to `n_tokens` on either side."""
+    """Add the column `context`: each token in brackets, with `n_tokens` on either side."""
     contexts = []
     if len(rows):
         runs = pa.Table.from_pandas(_runs_of(folder, rows, ["partition"]))
@@ -174,13 +175,13 @@ def with_contexts(folder: ExperimentFolder, rows: pd.DataFrame, n_tokens: int) -
 
 
 def _runs_of(folder: ExperimentFolder, rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
-    """Return the rows with some columns of their runs."""
+    """Join some `columns` of the table `runs` to `rows`, by query and run."""
     runs = folder.runs(folder.committed(), [*_KEYS, *columns], rows["query_id"].unique().tolist())
     return rows.merge(runs.to_pandas(), on=_KEYS, how="left")
 
 
 def token_scores(scan: TokenScan, axis: Axis, scheduler: str | None) -> Iterator[pd.DataFrame]:
-    """Yield the `query_id`, `run`, `position` and `score` of every run's tokens."""
+    """Yield the `query_id`, `run`, `position` and `score` of all the scan's tokens, in batches."""
     with workers(scheduler) as pool:
         waves = pool.waves(partial(_scores, piece, axis) for piece in scan.pieces())
         for piece, scores in zip(scan.pieces(), chain.from_iterable(waves), strict=True):

@@ -1,1 +1,1 @@
-"""Sparse autoencoders: reading their files, and storing the features that they find."""
+"""Reading sparse autoencoders (SAEs), and storing the features that they find in each token."""

@@ -1,4 +1,4 @@
-"""Encoding."""
+"""Running an SAE over stored tokens, in memory that does not grow with their number."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from scipy import sparse
 
 from fcdb.analysis.features import fit
 from fcdb.analysis.features.files import MEMORY, Origin, SaeSource, read_sae, require_same_as_module
-from fcdb.analysis.features.formats import Place, SavedSae, checked_positive, place_of
+from fcdb.analysis.features.formats import SavedSae, SiteLayer, checked_positive, site_layer_of
 from fcdb.analysis.features.sae import Sae
 from fcdb.analysis.scheduling import Workers, workers
 from fcdb.errors import NotFoundError
@@ -44,9 +44,9 @@ class Encoding:
     origin: Origin
     scan: TokenScan
     parameters: dict[str, Any]
-    """All that decides the features."""
+    """The parameters that determine the features."""
     row: dict[str, Any]
-    """Its row of `saes`, without its name and statistics."""
+    """The SAE's row of `saes`, without its name and statistics."""
 
     @classmethod
     def of(
@@ -60,16 +60,22 @@ class Encoding:
         input_scale: float | None,
         force: bool,
     ) -> Self:
-        """`view_at` gives the selected tokens at a site. `encode` describes the other arguments."""
+        """Read the SAE in `source`, choose the tokens to encode, and check that the SAE suits them.
+
+        `view_at` returns the user's selection at a given site. The other arguments are those of
+        `Experiment.encode`.
+        """
         saved, origin = read_sae(source)
-        place = fit.choose_place(view_at(site).folder.manifest, saved, site, layer, force=force)
+        place = fit.choose_site_layer(
+            view_at(site).folder.manifest, saved, site, layer, force=force
+        )
         view = view_at(place.site)
         if not (scan := view.scan(place.layer, readout)).n_tokens:
             remedy = "Run its ingest again" if view.where is None else "Change the condition"
             raise NotFoundError(
                 f"Experiment {view.folder.name!r} has no such tokens to encode. {remedy}."
             )
-        sae, reason = _prepared(saved, scan, centre, input_scale, force)
+        sae, reason = _prepare_sae(saved, scan, centre, input_scale, force)
         if hasattr(source, "state_dict"):
             states = scan.read(scan.sample(min(MAX_CHECKED_TOKENS, sae.step)))
             require_same_as_module(
@@ -97,7 +103,7 @@ class Encoding:
         return cls(sae, origin, scan, parameters | {"queries": view.fingerprint}, row)
 
     def default_name(self) -> str:
-        """Name an SAE after its folder, with a number if another SAE has that name already."""
+        """Return a name for the SAE from its folder, numbered if another SAE has that name."""
         folder, taken = self.scan.folder, parts_of(self.scan.folder, "saes")
 
         def is_own(name: str) -> bool:
@@ -128,12 +134,12 @@ class Encoding:
         append("saes", pd.DataFrame([self.row | {"sae": name} | totals.summary()]))
 
 
-def _prepared(
+def _prepare_sae(
     saved: SavedSae, scan: TokenScan, centre: bool | None, input_scale: float | None, force: bool
 ) -> tuple[Sae, str]:
-    """Return the SAE with its centring and scale settled, and the reason for that centring."""
+    """Return the SAE with its centring and input scale set, and the reason for the centring."""
     if input_scale is not None:
-        checked_positive(input_scale, "input_scale")
+        checked_positive(input_scale, "`--input-scale`")
         saved = replace(saved, sae=replace(saved.sae, input_scale=float(input_scale)))
     later, most_active = scan.without_first(), saved.sae.k or saved.sae.n_features
     size = min(SAMPLE_TOKENS, max(SAMPLE_VALUES // most_active, saved.sae.step))
@@ -147,16 +153,17 @@ def _prepared(
     return sae, reason
 
 
-def _output_layer(saved: SavedSae, place: Place) -> int | None:
-    """Return the layer that the output stands for, or None if it is not of the same site."""
+def _output_layer(saved: SavedSae, place: SiteLayer) -> int | None:
+    """Return the layer whose states the SAE's output predicts, or None if it is another site's."""
     if not saved.sae.is_transcoder:
         return place.layer
-    output = place_of(saved.output_hook or "")
-    is_own = place_of(saved.hook or "") == place
+    output = site_layer_of(saved.output_hook or "")
+    is_own = site_layer_of(saved.hook or "") == place
     return output.layer if is_own and output and output.site == place.site else None
 
 
 def describe(row: dict[str, Any], *, is_new: bool) -> str:
+    """Return a summary of a row of `saes` for the user, with warnings if the SAE fits badly."""
     figures = [f"{n.upper()} {row[n]:.3g}" for n in ("fvu", "l0") if row[n] is not None]
     lines = [
         f"{row['sae']}: {'encoded' if is_new else 'already has'} {row['n_tokens']:,} tokens of "
@@ -174,19 +181,21 @@ def describe(row: dict[str, Any], *, is_new: bool) -> str:
 
 
 @dataclass(frozen=True)
-class _Encoded:
+class _EncodedPiece:
+    """The features of one piece of a scan, and the sums that its statistics need."""
+
     piece: Piece
     features: sparse.csr_array
     n_uses: NDArray[np.int64]
     """How many runs have each token."""
     n_later_uses: NDArray[np.int64]
-    """The same, but 0 at position 0."""
+    """How many runs have each token at a position after 0."""
     sums: Doubles | None
-    """By unit, over the later uses: the targets, their squares and the squared errors."""
+    """(3, unit): sums of the targets, their squares and the squared errors, after position 0."""
 
 
-class Totals:
-    """Sums over every run's tokens, from which an SAE's statistics follow."""
+class FeatureTotals:
+    """Running sums over all encoded tokens, from which an SAE's statistics are computed."""
 
     def __init__(self, sae: Sae) -> None:
         self.n_tokens = self._n_later = self._n_active_later = 0
@@ -194,7 +203,7 @@ class Totals:
         self._n_active, self._sum, self._max = np.zeros((3, sae.n_features))
         self._max -= np.inf
 
-    def add(self, encoded: _Encoded) -> None:
+    def add(self, encoded: _EncodedPiece) -> None:
         features, counts = encoded.features, np.diff(encoded.features.indptr)
         self.n_tokens += int(encoded.n_uses.sum())
         self._n_later += int(encoded.n_later_uses.sum())
@@ -207,7 +216,7 @@ class Totals:
         np.maximum.at(self._max, features.indices, values)
 
     def summary(self) -> dict[str, Any]:
-        """Return the figures of `saes`. The FVU and L0 leave out position 0."""
+        """Return the statistics for the table `saes`. The FVU and L0 leave out position 0."""
         total, squares, errors = self._sums
         variance = (squares - total**2 / max(self._n_later, 1)).sum()
         varies = variance > 1e-12 * squares.sum()
@@ -244,12 +253,13 @@ def write_features(
     pool: Workers,
     append: Append,
     advance: Callable[[int], None],
-) -> Totals:
-    """Append a row for each active feature at each run's tokens. A shared token is encoded once.
+) -> FeatureTotals:
+    """Encode the scan's tokens, and `append` a row for each active feature of each run's tokens.
 
-    The SAE's output is compared with the states at `target_layer`, unless that is None.
+    A token that several runs share is encoded once. The SAE's output is compared with the states at
+    `target_layer`, unless that is None. `advance` is told the number of tokens done.
     """
-    totals, waiting = Totals(sae), list[pa.Table]()
+    totals, waiting = FeatureTotals(sae), list[pa.Table]()
 
     def flush() -> None:
         if waiting:
@@ -272,7 +282,7 @@ def write_features(
 
 
 def _pieces(scan: TokenScan, max_tokens: int) -> Iterator[Piece]:
-    """Yield the scan's pieces, cut below the size of a chunk if a wide SAE needs that."""
+    """Yield the scan's pieces, cut to at most `max_tokens` even if that splits a stored chunk."""
     for piece in scan.pieces(max_tokens):
         places = piece.places
         for start in range(0, len(places), max_tokens):
@@ -280,7 +290,8 @@ def _pieces(scan: TokenScan, max_tokens: int) -> Iterator[Piece]:
             yield replace(piece, segments=piece.segments.cut(some[0], some[-1] + 1))
 
 
-def _encode(piece: Piece, target_layer: int | None, sae: Sae) -> _Encoded:
+def _encode(piece: Piece, target_layer: int | None, sae: Sae) -> _EncodedPiece:
+    """Read and encode one piece, and sum its reconstruction errors against `target_layer`."""
     states = piece.read()
     features, output = sae.run(states)
     n_uses, n_later = np.zeros((2, len(states)), np.int64)
@@ -288,15 +299,15 @@ def _encode(piece: Piece, target_layer: int | None, sae: Sae) -> _Encoded:
         n_uses += np.bincount(uses["row"], minlength=len(states))
         n_later += np.bincount(uses["row"][uses["position"] > 0], minlength=len(states))
     if target_layer is None:
-        return _Encoded(piece, features, n_uses, n_later, None)
+        return _EncodedPiece(piece, features, n_uses, n_later, None)
     if target_layer != piece.layer:
         states = replace(piece, layer=target_layer).read()
     target = sae.as_trained(states).astype(np.float64)
     sums = np.stack([n_later @ target, n_later @ target**2, n_later @ (output - target) ** 2])
-    return _Encoded(piece, features, n_uses, n_later, sums)
+    return _EncodedPiece(piece, features, n_uses, n_later, sums)
 
 
-def _rows(encoded: _Encoded, name: str) -> Iterator[pa.Table]:
+def _rows(encoded: _EncodedPiece, name: str) -> Iterator[pa.Table]:
     """Yield the rows of `features` in bounded batches, however many runs share a token."""
     features = encoded.features
     for uses in encoded.piece.uses():

@@ -1,4 +1,8 @@
-"""Files."""
+"""Reading an SAE from a folder, a file, the Hugging Face hub or memory, without torch or pickle.
+
+An SAE in memory is also checked against its own methods. Only methods of the given objects are
+called, so torch is never imported here.
+"""
 
 import copy
 import glob
@@ -60,13 +64,14 @@ class Module(Protocol):
 
 SaeSource = str | os.PathLike[str] | Mapping[str, Any] | Module
 MEMORY = "memory"
-# As a share of a token's largest value. Rounding in float32 gives about 1e-6.
+# The largest allowed difference from a module's own results, as a share of a token's largest value.
+# Rounding in float32 gives about 1e-6.
 TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where an SAE came from. It holds no local path, since a database may be shared."""
+    """Where an SAE came from, without local paths, since a database may be shared."""
 
     name: str
     label: str
@@ -76,15 +81,15 @@ class Origin:
 def read_sae(source: SaeSource) -> tuple[SavedSae, Origin]:
     """Read an SAE from a path, from OWNER/REPO/FOLDER on the hub, or from arrays in memory."""
     if not isinstance(source, str | os.PathLike):
-        with _explained("The SAE"):
+        with _naming_errors("The SAE"):
             return from_memory(source), Origin("sae", MEMORY, MEMORY)
     text = os.fspath(source)
     if is_local := os.path.exists(local := os.path.expanduser(text)):  # noqa: PTH110, PTH111
         # Links are not followed: those in the hub's cache lead to files that have lost their names.
-        file = _weights_in(Path(os.path.abspath(local)), text)  # noqa: PTH100
+        file = _find_weights(Path(os.path.abspath(local)), text)  # noqa: PTH100
     else:
-        file = _weights_in(_download(source), text)
-    with _explained(f"The SAE in {text}"):
+        file = _find_weights(_download(source), text)
+    with _naming_errors(f"The SAE in {text}"):
         saved = _from_file(file)
     folder = file.parents[1] if _is_llama_scope(file) else file.parent
     is_named_by_file = file.name not in WEIGHTS and Path(text).name == file.name
@@ -98,7 +103,8 @@ def read_sae(source: SaeSource) -> tuple[SavedSae, Origin]:
 
 
 @contextmanager
-def _explained(subject: str) -> Iterator[None]:
+def _naming_errors(subject: str) -> Iterator[None]:
+    """Re-raise errors from reading an SAE as `UsageError`s that begin with `subject`."""
     try:
         yield
     except UsageError as fault:
@@ -110,8 +116,9 @@ def _explained(subject: str) -> Iterator[None]:
 
 
 def _download(source: str | os.PathLike[str]) -> Path:
+    """Download one SAE's files from the hub, given OWNER/REPO/FOLDER, and return the local path."""
     match = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
-    # A slip in a local path is not sent to the hub.
+    # A mistyped local path is not sent to the hub.
     if match is None or os.path.isdir(str(source).partition("/")[0]):  # noqa: PTH112
         raise NotFoundError(
             f"There is no SAE at {os.fspath(source)!r}. Give a folder or a file, or "
@@ -138,7 +145,8 @@ def _download(source: str | os.PathLike[str]) -> Path:
         ) from error
 
 
-def _weights_in(path: Path, given: str) -> Path:
+def _find_weights(path: Path, given: str) -> Path:
+    """Return the weights file at or in `path`. Messages call the path by the name `given`."""
     folder = path.parent if path.name in (CONFIG, HYPERPARAMS) else path
     if folder.is_file():
         if folder.suffix not in (".safetensors", ".npz"):
@@ -174,7 +182,7 @@ def _from_file(file: Path) -> SavedSae:
     ):
         return libraries.from_gemma_scope(_read_json(folder / RUN_CONFIG), arrays, folder)
     config = _read_json(folder / CONFIG) if file.suffix == ".safetensors" else {}
-    if file.name not in (SAELENS, SPARSIFY) and (not config or _states_options(arrays)):
+    if file.name not in (SAELENS, SPARSIFY) and (not config or _has_array_options(arrays)):
         return _from_plain_file(file, arrays)
     if not config:
         raise UsageError(
@@ -192,18 +200,18 @@ def _from_file(file: Path) -> SavedSae:
     )
 
 
-def _states_options(arrays: Arrays) -> bool:
+def _has_array_options(arrays: Arrays) -> bool:
     """Return whether a file has the entries that a user adds when saving an SAE for fcdb."""
     return any(name in arrays for name in ARRAY_OPTIONS)
 
 
 def _from_plain_file(file: Path, arrays: Arrays) -> SavedSae:
-    """Read arrays that a user saved, and doubt those that seem to be in an unknown layout.
+    """Read a file of plain arrays, and record a doubt if it seems to be an unknown library's.
 
-    Many libraries use the same array names, and keep a threshold, a k or a scale elsewhere.
+    Many libraries use the same array names, but keep a threshold, a k or a scale in another file.
     """
     saved = from_arrays(arrays)
-    if _states_options(arrays):
+    if _has_array_options(arrays):
         return saved
     names = (CONFIG, RUN_CONFIG, HYPERPARAMS, "config.yaml", f"{file.stem}.json")
     configs = [name for name in names if file.with_name(name).exists()]
@@ -220,7 +228,7 @@ def _from_plain_file(file: Path, arrays: Arrays) -> SavedSae:
 
 
 def _read_json(file: Path) -> dict[str, Any]:
-    """Return a config file's options, or none if there is no such file."""
+    """Return the options in a JSON config file, or an empty dict if there is no such file."""
     if not file.exists():
         return {}
     try:
@@ -238,7 +246,7 @@ def _read_npz(file: Path) -> dict[str, NDArray[Any]]:
 
 
 def _read_safetensors(file: Path) -> dict[str, NDArray[Any]]:
-    """Read the arrays one at a time. The library checks the file, but NumPy has no bfloat16."""
+    """Read a safetensors file. The library only checks it, because NumPy has no bfloat16."""
     with safe_open(file, "numpy") as checked, file.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         start, arrays = stream.tell(), {}
@@ -285,7 +293,7 @@ def _as_numpy(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def require_same_as_module(module: Any, saved: SavedSae, inputs: Floats) -> None:
-    """Refuse a module whose own features or output differ from fcdb's on some of its inputs.
+    """Raise `UsageError` if a torch SAE's features or output on `inputs` differ from fcdb's.
 
     Its weights and config do not show what a subclass, a hook or a newer library computes.
     """
@@ -334,6 +342,7 @@ def _run_module(module: Any, saved: SavedSae, states: Floats) -> tuple[Floats, F
 
 
 def _rows_differ(ours: Floats, theirs: Floats) -> NDArray[np.bool_]:
+    """Return a mask of the rows that differ by over `TOLERANCE` times their largest value."""
     allowed = TOLERANCE * np.abs(ours).max(-1, keepdims=True)
     is_close: NDArray[np.bool_] = (np.abs(ours - theirs) <= allowed).all(-1)
     return ~is_close

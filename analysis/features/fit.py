@@ -1,4 +1,4 @@
-"""Whether an SAE fits an experiment, and how the stored states must be prepared for it."""
+"""Checking that an SAE suits an experiment, and choosing how to prepare the states for it."""
 
 import math
 import re
@@ -9,10 +9,10 @@ import numpy as np
 from fcdb.analysis.features.formats import (
     LOAD_WITH_SAELENS,
     SUBLAYERS,
-    Place,
     SavedSae,
+    SiteLayer,
     names_site,
-    place_of,
+    site_layer_of,
 )
 from fcdb.analysis.features.sae import Sae
 from fcdb.errors import UsageError
@@ -36,37 +36,41 @@ _CHANGE_SUBLAYER_OUTPUT = re.compile(r"gemma-?[2-9](?!b)|olmo-?[2-9](?!b)|bloom"
 _BOS_TEXT = re.compile(r"<\W?(s|bos(_token)?|(begin|start|end).?of.?(text|sentence))\W?>", re.I)
 
 
-def doubted(reason: str, remedy: str) -> UsageError:
-    return UsageError(f"The SAE does not fit: {reason}. {remedy}, or use --force to go ahead.")
+def _mismatch_error(reason: str, remedy: str) -> UsageError:
+    """Return the error for an SAE that seems not to suit the experiment, but can be forced."""
+    return UsageError(f"The SAE does not fit: {reason}. {remedy}, or use `--force` to go ahead.")
 
 
-def choose_place(
+def choose_site_layer(
     manifest: Manifest, saved: SavedSae, site: str | None, layer: int | None, *, force: bool
-) -> Place:
-    """Return the site and layer to encode: what the SAE's files say, or else what the user does."""
+) -> SiteLayer:
+    """Return the site and layer to encode, from the SAE's files or from `site` and `layer`.
+
+    A choice that contradicts the files is refused, unless `force` is true.
+    """
     sae, hook = saved.sae, saved.hook
     if site is not None:
         manifest.require_site(site)
     if layer is not None and (isinstance(layer, bool) or not isinstance(layer, int | np.integer)):
-        raise UsageError(f"An SAE reads one layer, so layer must be a number, not {layer!r}.")
+        raise UsageError(f"An SAE reads one layer, so `--layer` must be a number, not {layer!r}.")
     if saved.doubts and not force:
-        raise doubted(saved.doubts[0], "Check whether that changes its features")
+        raise _mismatch_error(saved.doubts[0], "Check whether that changes its features")
     if site is None and not names_site(hook):
         site = _only_site(manifest, sae)
-    own = place_of(hook, site) if hook else None
+    own = site_layer_of(hook, site) if hook else None
     if hook and own is None and not (force and site):
         raise UsageError(
             f"The SAE reads {hook!r:.200}, which is not a site that fcdb can store. If a stored "
-            "site holds the same values, name it with --site, --layer and --force."
+            "site holds the same values, name it with `--site`, `--layer` and `--force`."
         )
     site = site or (own.site if own else "resid")
     manifest.require_site(site)
     n_layers = n_layers_of(site, manifest.shape.n_layers)
     if layer is None:
         layer = own.layer if own else _only_layer(manifest, site)
-    place = Place(site, int(layer + n_layers if -n_layers <= layer < 0 else layer))
+    place = SiteLayer(site, int(layer + n_layers if -n_layers <= layer < 0 else layer))
     if hook and own and not force:
-        _require_own_place(manifest, hook, own, place)
+        _require_trained_site(manifest, hook, own, place)
     if not 0 <= place.layer < n_layers:
         raise UsageError(
             f"{manifest.model} has no layer {layer} of {site}, only 0 to {n_layers - 1}. Check "
@@ -80,16 +84,17 @@ def choose_place(
     return place
 
 
-def _require_own_place(manifest: Manifest, hook: str, own: Place, place: Place) -> None:
+def _require_trained_site(manifest: Manifest, hook: str, own: SiteLayer, place: SiteLayer) -> None:
+    """Raise `UsageError` unless `place` holds the activations that the SAE was trained on."""
     if place != own:
-        raise doubted(
+        raise _mismatch_error(
             f"it was trained on {hook}, which is {own.site} at layer {own.layer}, and not "
             f"{place.site} at layer {place.layer}",
-            "Leave out the site and layer",
+            "Leave out `--site` and `--layer`",
         )
     module = hook.removesuffix(".output").rpartition(".")[2]
     if module in SUBLAYERS and _CHANGE_SUBLAYER_OUTPUT.search(manifest.model):
-        raise doubted(
+        raise _mismatch_error(
             f"it reads the output of {hook}, but {own.site} is what the block adds, and in "
             f"{manifest.model} those differ",
             "Use an SAE of another site",
@@ -101,19 +106,22 @@ def _width(manifest: Manifest, site: str) -> int:
 
 
 def _only_site(manifest: Manifest, sae: Sae) -> str:
+    """Return the one stored site that is as wide as the SAE. Several such sites are an error."""
     sites = manifest.settings.sites
-    if len(fitting := [site for site in sites if _width(manifest, site) == sae.width]) > 1:
+    if len(matching := [site for site in sites if _width(manifest, site) == sae.width]) > 1:
         raise UsageError(
-            f"The SAE does not say which site it reads. Give site as one of {', '.join(fitting)}."
+            f"The SAE does not say which site it reads. "
+            f"Give `--site` as one of {', '.join(matching)}."
         )
-    return (fitting or sites)[0]
+    return (matching or sites)[0]
 
 
 def _only_layer(manifest: Manifest, site: str) -> int:
+    """Return the one stored layer of `site`. Several stored layers are an error."""
     if len(layers := manifest.layers_by_site[site]) > 1:
         raise UsageError(
-            f"The SAE does not say which layer of {site} it reads. Give one as layer: the stored "
-            f"ones are {describe_layers(layers)}."
+            f"The SAE does not say which layer of {site} it reads. Give one as `--layer`: the "
+            f"stored ones are {describe_layers(layers)}."
         )
     return layers[0]
 
@@ -121,7 +129,11 @@ def _only_layer(manifest: Manifest, site: str) -> int:
 def choose_centring(
     saved: SavedSae, scan: TokenScan, sample: Floats, asked: bool | None
 ) -> tuple[bool, str]:
-    """Return whether to subtract each state's mean over units, as TransformerLens can, and why."""
+    """Decide whether to subtract each state's mean over units, and return the reason in one word.
+
+    SAEs that were trained through TransformerLens may expect such centred states. If neither the
+    user (`asked`) nor the files say, the SAE's reconstruction of the `sample` of states decides.
+    """
     if asked is not None:
         return asked, "asked"
     if scan.capture.site not in _SITES_IN_THE_STREAM:
@@ -136,9 +148,9 @@ def choose_centring(
     centred = replace(saved.sae, centred=True)
     if (error := fvu(centred, sample)) < TRAINED_FVU:
         output = saved.sae.run(sample)[1]
-        means, given_back = _energy(sample.mean(-1)), _energy(output.mean(-1))
-        # Against one variance, since centring takes some away.
-        plain_error = _energy(output - sample) / _variance(centred.as_trained(sample))
+        means, given_back = _sum_of_squares(sample.mean(-1)), _sum_of_squares(output.mean(-1))
+        # Both errors are divided by the centred variance, so that they can be compared.
+        plain_error = _sum_of_squares(output - sample) / _total_variance(centred.as_trained(sample))
         if given_back < CENTRED_MEAN_SHARE * means or _is_clearly_less(error, plain_error):
             return True, "reconstruction"
     return False, "default"
@@ -149,7 +161,7 @@ def require_known_scale(saved: SavedSae, sae: Sae, sample: Floats) -> None:
     if saved.needs_scale:
         raise UsageError(
             "The SAE was trained on scaled states, and only SAELens's list of releases has the "
-            f"factor. Give its norm_scaling_factor as --input-scale, or {LOAD_WITH_SAELENS}."
+            f"factor. Give its norm_scaling_factor as `--input-scale`, or {LOAD_WITH_SAELENS}."
         )
     if not sample.any():
         return
@@ -158,19 +170,19 @@ def require_known_scale(saved: SavedSae, sae: Sae, sample: Floats) -> None:
     if error < TRAINED_FVU and _is_clearly_less(error, fvu(sae, sample)):
         raise UsageError(
             "The SAE was trained on scaled states (expected_average_only_in), and its files do not "
-            "hold the factor. Give it as --input-scale. SAELens lists it as norm_scaling_factor, "
-            f"and these states suggest about {scale:.4g}."
+            "hold the factor. Give it as `--input-scale`. SAELens lists it as "
+            f"norm_scaling_factor, and these states suggest about {scale:.4g}."
         )
 
 
 def require_same_model(manifest: Manifest, saved: SavedSae, sae: Sae, sample: Floats) -> None:
-    """Refuse an SAE that names another family of models and also fails on this one's states."""
+    """Refuse an SAE whose files name another model family, if it also reconstructs badly."""
     # A model in a folder or in memory can have any name.
     if saved.model is None or manifest.settings.hub_commit is None:
         return
     is_other = _family(saved.model) != _family(manifest.model)
     if is_other and not sae.is_transcoder and (error := fvu(sae, sample)) > 1:
-        raise doubted(
+        raise _mismatch_error(
             f"it was trained on {saved.model!r:.80}, and on {manifest.model} its error is "
             f"{error:.3g} times the states' variance",
             "Use an SAE of this model",
@@ -206,24 +218,27 @@ def _begins_with_bos(scan: TokenScan) -> bool:
 
 
 def _family(model: str) -> list[str]:
+    """Return the first word of a model's name, such as ["gemma"], or [] if it has no letters."""
     return re.findall(r"[a-z]+", model.rpartition("/")[2].lower())[:1]
 
 
 def fvu(sae: Sae, states: Floats) -> float:
-    """Return the fraction of variance unexplained, or NaN if the states do not vary."""
+    """Return the SAE's fraction of variance unexplained, or NaN if the states do not vary."""
     target = sae.as_trained(states)
-    if len(states) < 2 or not (variance := _variance(target)):
+    if len(states) < 2 or not (variance := _total_variance(target)):
         return math.nan
-    return _energy(sae.run(states)[1] - target) / variance
+    return _sum_of_squares(sae.run(states)[1] - target) / variance
 
 
 def _is_clearly_less(error: float, other: float) -> bool:
     return error < min(CLEAR_RATIO * other, other - CLEAR_DIFFERENCE)
 
 
-def _energy(values: Floats) -> float:
+def _sum_of_squares(values: Floats) -> float:
+    """Return the sum of the squared values."""
     return float(np.square(values, dtype=np.float64).sum())
 
 
-def _variance(states: Floats) -> float:
-    return _energy(states - states.mean(0))
+def _total_variance(states: Floats) -> float:
+    """Return the sum of the states' squared deviations from their mean."""
+    return _sum_of_squares(states - states.mean(0))

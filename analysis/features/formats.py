@@ -1,4 +1,8 @@
-"""Formats."""
+"""What the readers of all SAE formats share: checks of weights and configs, and hook names.
+
+This file also reads the simplest format, a dict of arrays. Its messages begin with "It" or "Its"
+because `read_sae` puts a sentence that names the SAE in front of them.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -55,30 +59,30 @@ class SavedSae:
     format: str
     architecture: str
     hook: str | None = None
-    """The activations that it reads, as a TransformerLens hook or as the name of a module."""
+    """The activations that the SAE reads, as a TransformerLens hook or as the name of a module."""
     output_hook: str | None = None
     """The activations that a transcoder predicts."""
     model: str | None = None
     centred: bool | None = False
-    """Whether it was trained on centred states, or None if that is not said."""
+    """Whether the SAE was trained on centred states, or None if its files do not say."""
     may_need_scale: bool = False
-    """Whether it was trained on scaled states, by a factor that the weights may not hold."""
+    """Whether the SAE was trained on scaled states, by a factor that its weights may lack."""
     needs_scale: bool = False
-    """Whether that factor is known to be missing from its files."""
+    """Whether the scale factor is known to be missing from the SAE's files."""
     prepend_bos: bool | None = None
-    """Whether its training texts began with a BOS token, or None if that is not said."""
+    """Whether the training texts began with a BOS token, or None if the files do not say."""
     context_size: int | None = None
     """The number of tokens in each training sequence."""
     assumption: str | None = None
-    """What was assumed in reading it, which is stated beside its reconstruction error."""
+    """An assumption made in reading the files, which is reported with the reconstruction error."""
     doubts: list[str] = field(default_factory=list)
-    """Reasons why its features may come out wrong, which only `force` overrules."""
+    """Reasons why the features may be wrong. With any, encoding is refused unless it is forced."""
 
 
 class Weights:
-    """Hands out each array once, in float32, so that any which no rule has read can be refused.
+    """An SAE's arrays, each of which is taken once, so that any left unread can be refused.
 
-    Arrays are asked for by SAELens's names, and are also found under a torch `Linear`'s.
+    Arrays are requested by SAELens's names, and are also found under those of a torch `Linear`.
     """
 
     def __init__(self, arrays: Arrays) -> None:
@@ -95,6 +99,7 @@ class Weights:
         return name in self._left
 
     def take(self, name: str, *dims: str) -> Floats:
+        """Remove an array and return it in float32, after checking its values and its `dims`."""
         if name not in self._left:
             raise UsageError(f"It has no array {name}. Its arrays are: {self._names}.")
         values = np.asarray(self._left.pop(name))
@@ -133,12 +138,13 @@ class Weights:
         )
 
     def gated(self) -> Sae:
-        """Return the JumpReLU SAE that a gated one equals, since its two paths share directions."""
+        """Return the JumpReLU SAE that is equivalent to the gated SAE with these weights."""
         sae, scale = self.basic("b_mag"), np.exp(self.take("r_mag", "feature"))
         threshold = sae.encoder_bias - self.take("b_gate", "feature") * scale
         return replace(sae, encoder=sae.encoder * scale, threshold=threshold)
 
     def require_all_read(self) -> None:
+        """Raise `UsageError` if any array was not taken, since ignoring it could be wrong."""
         if self._left:
             raise UsageError(
                 f"fcdb does not know what its {next(iter(self._left))!r} does, and the features "
@@ -185,13 +191,13 @@ def _from_batch_top_k(given: Arrays) -> SavedSae:
 
 
 def decoder_norms(sae: Sae) -> Floats:
-    """Return the length of each feature's row of the decoder, kept above zero for dividing."""
+    """Return the norm of each feature's decoder row, clipped above zero so that it can divide."""
     norms: Floats = np.sqrt(np.einsum("fu,fu->f", sae.decoder, sae.decoder))
     return norms.clip(np.finfo(np.float32).tiny)
 
 
 def option(config: Config, name: str, default: Any) -> Any:
-    """Return an option, which must have the type of its default."""
+    """Return `config[name]`, which must have the type of `default`, or `default` if it is unset."""
     if (value := config.get(name)) is None:
         return default
     if type(value) is not type(default):
@@ -200,19 +206,24 @@ def option(config: Config, name: str, default: Any) -> Any:
 
 
 def unknown_options(config: Config, known: Collection[str]) -> list[str]:
-    """Describe each unknown option that is switched on. A text of several words is only a note."""
+    """Return a description of each option in `config` that is switched on but is not `known`.
+
+    A string with spaces is taken for a comment, and is ignored.
+    """
     notes = [name for name, value in config.items() if isinstance(value, str) and " " in value]
     unknown = (name for name, value in config.items() if value and name not in (*known, *notes))
     return [f"its config sets {name!r:.80}, which fcdb does not know" for name in unknown]
 
 
 def require_among(name: str, value: Any, known: tuple[Any, ...]) -> None:
+    """Raise `UsageError` unless the `value` of the config option `name` is one of `known`."""
     if value not in known:
         choices = ", ".join(map(str, known))
         raise UsageError(f"Its {name} is {value!r:.80}. fcdb reads only {choices}.")
 
 
 def require_sizes(config: Config, **sizes: int) -> None:
+    """Raise `UsageError` if the config gives other values than the weights' `sizes`."""
     for name, size in sizes.items():
         if (config.get(name) or size) != size:
             raise UsageError(
@@ -222,62 +233,67 @@ def require_sizes(config: Config, **sizes: int) -> None:
 
 
 def checked_k(k: Any, sae: Sae) -> int:
+    """Return `k`, if it is a whole number from 1 to the SAE's number of features."""
     if type(k) is not int or not 0 < k <= sae.n_features:
         raise UsageError(f"Its k is {k!r:.80}, and should be from 1 to {sae.n_features}.")
     return k
 
 
 def checked_positive(value: Any, name: str) -> float:
+    """Return `value` as a float, if it is positive. `name` is its name in the error message."""
     if not isinstance(value, int | float | np.floating) or not 1e-30 < value < 1e30:
         raise UsageError(f"{name} must be a positive number, not {value!r:.80}.")
     return float(value)
 
 
-class Place(NamedTuple):
+class SiteLayer(NamedTuple):
+    """A site and one of its layers."""
+
     site: str
     layer: int
 
 
-def place_of(hook: str, site: str | None = None) -> Place | None:
-    """Return the site and layer that a hook names, or None if fcdb has no such site.
+def site_layer_of(hook: str, site: str | None = None) -> SiteLayer | None:
+    """Return the site and layer that a library's `hook` name refers to, or None if there is none.
 
     A module's name means its output, unless `.input` follows. Gemma Scope's `layer_N` names only
     a block, so it needs `site`.
 
-    >>> place_of("layers.8")
-    Place(site='resid', layer=9)
-    >>> place_of("blocks.8.attn.hook_z")
-    Place(site='head_out', layer=8)
+    >>> site_layer_of("layers.8")
+    SiteLayer(site='resid', layer=9)
+    >>> site_layer_of("blocks.8.attn.hook_z")
+    SiteLayer(site='head_out', layer=8)
     """
     if site and (match := _GEMMA_SCOPE_BLOCK.fullmatch(hook)):
-        return Place(site, int(match[1]) + (site == "resid"))
+        return SiteLayer(site, int(match[1]) + (site == "resid"))
     if (match := _BLOCK.fullmatch(hook.removesuffix(".output"))) is None:
         return None
     block, within = int(match[1]), match[2] or ""
     if within not in _WITHIN_BLOCK:
         return None
     found, shift = _WITHIN_BLOCK[within]
-    return Place(found, block + shift)
+    return SiteLayer(found, block + shift)
 
 
 def names_site(hook: str | None) -> bool:
+    """Return whether `hook` says which site an SAE reads, and not just which block."""
     return hook is not None and not _GEMMA_SCOPE_BLOCK.fullmatch(hook)
 
 
 def sparsify_module_folder(folder: Path) -> Path:
-    """Return the folder that is named after a module. With several seeds, each has one inside."""
+    """Return a sparsify SAE's module folder: `folder`, or its parent if it is a seed's."""
     return folder.parent if re.fullmatch(r"seed\d+", folder.name) else folder
 
 
 def sparsify_hook(folder: Path) -> str | None:
-    """Return the module that an SAE's folder is named after."""
+    """Return the name of the module that a sparsify SAE reads, if its folder's name gives it."""
     folder = sparsify_module_folder(folder)
     is_module = _BLOCK.fullmatch(folder.name) or folder.name in ("embed_tokens", "embed_in", "wte")
     return folder.name if is_module else None
 
 
 def gemma_scope_hook(folder: Path) -> str | None:
-    """Return what the path says, as in gemma-scope-2b-pt-res/layer_20/width_16k/average_l0_71."""
+    """Infer an SAE's hook name from a path such as gemma-scope-2b-pt-res/layer_20/width_16k."""
     folders = [each.name for each in (folder, *folder.parents)]
     if "embedding" in folders[:3]:
         return "hook_embed"

@@ -114,6 +114,7 @@ def from_sparsify_folder(config: Config, arrays: Arrays, folder: Path, run: Conf
 
 
 def is_gemma_scope(arrays: Arrays) -> bool:
+    """Return whether the arrays have exactly the names that Gemma Scope's SAEs use."""
     names = {name.lower() for name in arrays} - {"affine_skip_connection"}
     return names == {"w_enc", "b_enc", "w_dec", "b_dec", "threshold"}
 
@@ -165,7 +166,7 @@ def from_llama_scope(config: Config, arrays: Arrays) -> SavedSae:
 
 
 def from_dictionary_learning(dict_class: str, arrays: Arrays) -> SavedSae:
-    """Read the state dict of one of `DICTIONARY_CLASSES`, which it alone does not identify."""
+    """Read the state dict of a dictionary_learning SAE, whose class is named `dict_class`."""
     architecture, subtracts_bias, unused = DICTIONARY_CLASSES[dict_class]
     used = {_DICTIONARY_NAMES.get(n, n): values for n, values in arrays.items() if n not in unused}
     if architecture == "gated":

@@ -20,9 +20,10 @@ LAYER_NORM_EPSILON = 1e-5
 
 @dataclass(frozen=True, eq=False)
 class Sae:
-    """features = activation(input @ encoder + encoder_bias), decoded by `decoder` and its bias.
+    """A sparse autoencoder: `features = activation(input @ encoder + encoder_bias)`.
 
-    The input is the state, centred, scaled, normalised and less `decoder_bias`, each if asked for.
+    The output is `features @ decoder + decoder_bias`. Depending on the other fields, the input is
+    the state after centring, scaling, normalising and subtracting `decoder_bias`, in that order.
     """
 
     encoder: Floats
@@ -58,7 +59,7 @@ class Sae:
         return max(STEP_VALUES // self.n_features, MIN_STEP_TOKENS)
 
     def digest(self) -> str:
-        """Return a digest of everything that decides the features and the reconstruction."""
+        """Return a hash of the weights and options that determine the features and the output."""
         digest = hashlib.sha256()
         for value in vars(self).values():
             if isinstance(value, np.ndarray):
@@ -69,7 +70,7 @@ class Sae:
         return digest.hexdigest()[:16]
 
     def as_trained(self, states: Floats) -> Floats:
-        """Return states as the SAE saw them in training, which is what it tries to give back."""
+        """Centre the states if the SAE was trained on centred ones. This is its target, too."""
         return states - states.mean(-1, keepdims=True) if self.centred else states
 
     def run(self, states: Floats) -> tuple[sparse.csr_array, Floats]:
@@ -78,13 +79,14 @@ class Sae:
         return sparse.vstack(features, format="csr"), np.concatenate(outputs)
 
     def _steps(self, states: Floats) -> Iterator[tuple[sparse.csr_array, Floats]]:
+        """Yield the features and the output for `step` tokens at a time."""
         for start in range(0, len(states), self.step):
             scaled = states[start : start + self.step] * np.float32(self.input_scale)
             inputs, spread, mean = self._normalized(scaled)
             if self.subtracts_bias:
                 inputs = inputs - self.decoder_bias
             dense = self._activate(inputs @ self.encoder + self.encoder_bias)
-            features = _compressed(dense)
+            features = _to_csr(dense)
             is_sparse = features.nnz < SPARSE_SHARE * dense.size
             output: Any = (features if is_sparse else dense) @ self.decoder + self.decoder_bias
             if self.skip is not None:
@@ -95,7 +97,7 @@ class Sae:
             yield features, output
 
     def _normalized(self, states: Floats) -> tuple[Floats, Floats | int, Floats | int]:
-        """Return the states, and the factor and the term that take an output back again."""
+        """Return the normalised states, and the scale and offset that undo the normalisation."""
         if self.normalization == "constant_norm_rescale":
             spread = np.sqrt(np.square(states).mean(-1, keepdims=True))
             spread[spread == 0] = 1
@@ -106,13 +108,15 @@ class Sae:
         return states, 1, 0
 
     def _activate(self, values: Floats) -> Floats:
+        """Apply the threshold, the top-k selection and the ReLU, where this SAE has them."""
         if self.threshold is not None:
             values *= values > self.threshold
         if self.k is not None:
-            values = self._kept(values, self.k)
+            values = self._top_k(values, self.k)
         return values if self.keeps == "largest_magnitude" else np.maximum(values, 0, out=values)
 
-    def _kept(self, values: Floats, k: int) -> Floats:
+    def _top_k(self, values: Floats, k: int) -> Floats:
+        """Set all but `k` values of each token to zero, choosing them as `keeps` says."""
         if self.keeps == "largest_of_group":
             groups = values.reshape(len(values), k, -1)
             columns = groups.argmax(-1) + np.arange(k) * groups.shape[-1]
@@ -124,7 +128,8 @@ class Sae:
         return kept
 
 
-def _compressed(dense: Floats) -> sparse.csr_array:
+def _to_csr(dense: Floats) -> sparse.csr_array:
+    """Convert a dense matrix to CSR form."""
     # SciPy's own conversion goes through coordinates, and takes several times as long.
     places = np.flatnonzero(dense != 0)
     starts = np.searchsorted(places, np.arange(len(dense) + 1) * dense.shape[1]).astype(np.int32)

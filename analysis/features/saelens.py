@@ -77,7 +77,7 @@ _COPIED_FOLDERS = {
 def from_saelens_folder(config: Config, arrays: Arrays, folder: Path, scaler: Config) -> SavedSae:
     """Read saved files as `SAE.from_pretrained` does, with the corrections for their release.
 
-    `scaler` is what a checkpoint from the middle of training keeps beside its weights.
+    `scaler` holds the options in activation_scaler.json, which only a training checkpoint has.
     """
     release = next((r for r in _RELEASES if r.repository in str(folder)), None)
     if release and re.fullmatch(release.folders, folder.name):
@@ -105,7 +105,7 @@ def from_saelens_folder(config: Config, arrays: Arrays, folder: Path, scaler: Co
 
 
 def from_saelens(config: Config, arrays: Arrays) -> SavedSae:
-    """Read an SAE of SAELens. Before 6.0, what is now in `metadata` was among the other keys."""
+    """Read an SAE from SAELens's config and weights, in the layout from before or after 6.0."""
     config = {**option(config, "metadata", {}), **config}
     architecture, k = _architecture(config)
     normalization: Any = config.get("normalize_activations") or "none"
@@ -142,7 +142,7 @@ def from_saelens(config: Config, arrays: Arrays) -> SavedSae:
 
 
 def _flag(name: str, value: Any) -> bool | None:
-    """Return an option that is true, false or not set."""
+    """Return the `value` of the config option `name`, which must be a Boolean or None."""
     return None if value is None else bool(option({name: value}, name, False))
 
 
@@ -168,6 +168,7 @@ def _architecture(config: Config) -> tuple[str, Any]:
 
 
 def _read_weights(config: Config, weights: Weights, architecture: str, k: Any) -> Sae:
+    """Build the SAE of one architecture from its weights, folding in any scaling factors."""
     activation = architecture.partition("_")[0]
     sae = weights.gated() if activation == "gated" else weights.basic()
     if activation == "jumprelu" and "log_threshold" in weights:
@@ -195,6 +196,7 @@ def _read_weights(config: Config, weights: Weights, architecture: str, k: Any) -
 
 
 def _doubts(config: Config, hook: str, loading: Config) -> list[str]:
+    """Return the reasons, if any, why fcdb might compute this SAE's features wrongly."""
     doubts = []
     # Earlier configs hold every setting of the training run, so only later ones have fixed keys.
     if metadata := config.get("metadata"):

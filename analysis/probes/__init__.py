@@ -1,1 +1,1 @@
-"""Linear probes, with their folds, nulls and baselines."""
+"""Linear probes: their rows, folds, estimators, permutation tests and cross-validation."""

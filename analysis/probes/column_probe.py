@@ -19,8 +19,8 @@ from fcdb.analysis.probes.label_rows import (
     EVERY_TOKEN,
     LabelledRows,
     Samples,
-    described,
     labelled_rows,
+    with_text_features,
 )
 from fcdb.analysis.probes.targets import infer_task
 from fcdb.analysis.scheduling import workers
@@ -35,7 +35,7 @@ from fcdb.store.view import View
 from fcdb.terminal import Reporter
 
 _FIGURES = ["score", "low", "high", "baseline", "chance", "p", "p_baseline"]
-# One layer's rows are fitted in memory, which takes up to this much for each of their values.
+# The peak memory of fitting one layer, for each value of its states.
 BYTES_PER_VALUE = 70
 MAX_VALUES = 2**28
 MAX_PERMUTED_LABELS = 10**8
@@ -45,6 +45,8 @@ MEMORY_BUDGET = 4 * 2**30
 
 @dataclass(frozen=True, eq=False)
 class ColumnProbe:
+    """A probe of one column, whose rows and layers are chosen, and which is ready to fit."""
+
     folder: ExperimentFolder
     column: str
     test: ExperimentFolder | None
@@ -52,12 +54,13 @@ class ColumnProbe:
     method: str
     layers: list[int]
     design: Design
-    sides: list[Samples]
+    samples_by_experiment: list[Samples]
     """The training rows, and then any test rows."""
     notes: list[str]
 
     @staticmethod
     def training_rows(folder: ExperimentFolder, column: str, options: ProbeOptions) -> LabelledRows:
+        """Select the labelled runs or tokens that the probe is trained on."""
         return _rows(View.of(folder, options.site, options.where), column, options.readout, options)
 
     @classmethod
@@ -69,7 +72,7 @@ class ColumnProbe:
         test: ExperimentFolder | None,
         options: ProbeOptions,
     ) -> Self:
-        """Choose and check the rows and layers. No state is read."""
+        """Check the options, and choose the rows, folds and layers. No states are read."""
         site, readout, notes, found = train.view.site, train.readout, train.notes, [train]
         if test is not None:
             require_same_model(folder, test)
@@ -82,16 +85,16 @@ class ColumnProbe:
             )
         captures = [rows.capture for rows in found]
         layers = _chosen_layers([rows.view.folder for rows in found], site, options.layers)
-        _require_room(sum(len(rows.frame) for rows in found), captures[0].width, options)
+        _require_fits_in_memory(sum(len(rows.frame) for rows in found), captures[0].width, options)
 
         task = options.task or infer_task(train.frame["label"])
         method = options.method or ("ridge" if task == "regression" else "logistic")
         if task == "regression" and method != "ridge":
             raise UsageError(
                 f"The {method} probe needs classes, but {column!r} is taken for a quantity. Use "
-                "the method ridge, or set the task to classification."
+                "`--method ridge`, or `--task classification`."
             )
-        frames = [described(rows.view.folder, rows.frame, readout) for rows in found]
+        frames = [with_text_features(rows.view.folder, rows.frame, readout) for rows in found]
         design = Design.of(
             frames[0],
             None if test is None else frames[1],
@@ -99,27 +102,30 @@ class ColumnProbe:
             of_tokens=readout == EVERY_TOKEN,
             seed=options.seed,
         )
-        sides = [
+        samples_by_experiment = [
             Samples.of(side, rows)
             for side, (_, rows) in zip(found, design.rows.groupby("is_test"), strict=True)
         ]
         notes += design.notes
-        return cls(folder, column, test, options, method, layers, design, sides, notes)
+        return cls(
+            folder, column, test, options, method, layers, design, samples_by_experiment, notes
+        )
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """The columns that say which probe a row belongs to."""
+        """The values of the columns that identify this probe in its result tables."""
         return {
             "probe": self.options.name or self.column,
             "target": self.column,
             "task": self.design.target.task,
             "method": self.method,
-            "site": self.sides[0].capture.site,
-            "readout": self.sides[0].readout,
+            "site": self.samples_by_experiment[0].capture.site,
+            "readout": self.samples_by_experiment[0].readout,
         }
 
     @property
     def description(self) -> str:
+        """A sentence for the user that gives the probe's method, target and size."""
         design = self.design
         trained, classes = design.labels[~design.is_test], design.target.classes
         what = "a quantity"
@@ -133,11 +139,12 @@ class ColumnProbe:
 
     @property
     def direction_key(self) -> str:
+        """The key of this probe's part of the table `directions`."""
         return directions_key(self.identity["probe"], self.identity["site"])
 
     @property
     def score_key(self) -> str:
-        """Probes of one name are kept side by side if they differ in any of these."""
+        """The key of this probe's part of `column_probes`. Parts with other keys are kept."""
         variant = [self.identity[name] for name in ("probe", "site", "method", "readout")]
         over = [self.options.over] if self.options.over else []
         return json.dumps([*variant, self.test and self.test.name, *over])
@@ -150,7 +157,7 @@ class ColumnProbe:
 
     @property
     def fit_parameters(self) -> dict[str, Any]:
-        """All that decides the direction."""
+        """The parameters that determine the probe's weights."""
         design = self.design
         shape = {"layers": self.layers, "classes": list(design.target.classes)}
         rows = {"rows": _digest(self._labelled[~design.is_test]), "over": self.options.over}
@@ -158,7 +165,7 @@ class ColumnProbe:
 
     @property
     def score_parameters(self) -> dict[str, Any]:
-        """All that decides the scores."""
+        """The parameters that determine the probe's scores and p-values."""
         options, test = self.options, self.test
         return self.fit_parameters | {
             "rows": _digest(self._labelled.assign(group=self.design.groups)),
@@ -170,7 +177,7 @@ class ColumnProbe:
         }
 
     def fit(self, reporter: Reporter) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Return the rows of `column_probes` and of `directions`."""
+        """Fit every layer, and return the rows of `column_probes` and of `directions`."""
         design, scored = self.design, self.design.scored
         results = list(self._each_layer(reporter))
         baseline = best_baseline(design)
@@ -195,6 +202,7 @@ class ColumnProbe:
         return self._with_options(figures), self._with_options(pd.concat(directions))
 
     def _with_options(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Add columns that record the probe's options."""
         options = self.options
         return rows.assign(
             condition=options.where,
@@ -206,13 +214,18 @@ class ColumnProbe:
         )
 
     def _each_layer(self, reporter: Reporter) -> Iterator[LayerResult]:
+        """Yield each layer's result, fitting as many layers at once as memory allows."""
         labelings = self.design.labelings(self.options.permutations, self.options.seed)
-        light = replace(self.design, rows=self.design.rows[[]])  # A task needs no texts.
+        without_texts = replace(self.design, rows=self.design.rows[[]])
         tasks = [
-            partial(_at_layer, self.sides, layer, light, labelings, self.method)
+            partial(
+                _at_layer, self.samples_by_experiment, layer, without_texts, labelings, self.method
+            )
             for layer in self.layers
         ]
-        task_bytes = BYTES_PER_VALUE * labelings.shape[1] * self.sides[0].capture.width
+        task_bytes = (
+            BYTES_PER_VALUE * labelings.shape[1] * self.samples_by_experiment[0].capture.width
+        )
         at_once = len(tasks) if self.options.scheduler else max(MEMORY_BUDGET // task_bytes, 1)
         with (
             workers(self.options.scheduler) as pool,
@@ -260,22 +273,24 @@ def _rows(
 
 
 def _at_layer(
-    sides: list[Samples], layer: int, design: Design, labelings: Array, method: str
+    samples_by_experiment: list[Samples], layer: int, design: Design, labelings: Array, method: str
 ) -> LayerResult:
-    features = np.concatenate([samples.states(layer) for samples in sides])
+    """Read one layer's states for the training and test rows, and cross-validate the probe."""
+    features = np.concatenate([samples.states(layer) for samples in samples_by_experiment])
     return evaluate(features, design, labelings, method)
 
 
 def _chosen_layers(folders: list[ExperimentFolder], site: str, asked: Layers | None) -> list[int]:
-    """Return those of the layers that were asked for which every experiment has."""
+    """Return the layers among those `asked` for that all the experiments store at `site`."""
     each = [stored_layers(folder.manifest, asked, [site])[site] for folder in folders]
     if not (shared := sorted(set(each[0]).intersection(*each))):
         have = " and ".join(map(describe_layers, each))
-        raise not_stored(f"The two experiments share no layer: they have {have}", "--layers")
+        raise not_stored(f"The two experiments share no layer: they have {have}", "`--layers`")
     return shared
 
 
-def _require_room(n_rows: int, width: int, options: ProbeOptions) -> None:
+def _require_fits_in_memory(n_rows: int, width: int, options: ProbeOptions) -> None:
+    """Raise `NotApplicableError` if one layer's rows would not fit in memory."""
     most = min(MAX_VALUES // width, MAX_PERMUTED_LABELS // (1 + options.permutations))
     if n_rows > most:
         raise NotApplicableError(

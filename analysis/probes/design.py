@@ -1,4 +1,4 @@
-"""A probe's rows, arranged for an honest test: their labels, groups, folds and permutations."""
+"""The design of a column probe's test: its rows, labels, groups, folds and permutations."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,7 +8,7 @@ import pandas as pd
 
 from fcdb.analysis.probe_options import Task
 from fcdb.analysis.probes.cross_validation import NO_FOLD, Split, grouped_folds
-from fcdb.analysis.probes.permutations import WithinRun, permuted_labels, rotated, traded_by_span
+from fcdb.analysis.probes.permutations import WithinRun, permuted_labels, rotated, shuffled_spans
 from fcdb.analysis.probes.targets import Target, class_names, listing
 from fcdb.analysis.statistics import MIN_GROUPS, MIN_QUERIES, Array, connected_groups
 from fcdb.errors import NotApplicableError
@@ -20,14 +20,14 @@ MIN_CLASS_GROUPS = 2
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """The training rows come first, and then those of any other experiment that is tested."""
+    """The rows of a probe, with their folds. Training rows come before a test experiment's rows."""
 
     rows: pd.DataFrame
     target: Target
     labels: Array
     groups: Array
     folds: Array
-    """The fold that holds each row out. A test row that is unlike any training row has -1."""
+    """The fold that holds each row out. It is -1 for a test row that no training group has."""
     is_test: Array
     notes: list[str]
 
@@ -41,17 +41,21 @@ class Design:
         of_tokens: bool,
         seed: int,
     ) -> Self:
-        """Arrange rows that have the columns of `labelled_rows` and of `described`."""
+        """Filter, group and split the rows of `train`, and those of a `test` experiment.
+
+        Both frames have the columns of `labelled_rows` and of `with_text_features`. `of_tokens`
+        says whether each row is a token, and not a whole run.
+        """
         notes: list[str] = []
         if of_tokens:
-            train = _distinct_contexts(train, seed, notes)
-            test = None if test is None else _unseen_contexts(test, train, seed, notes)
+            train = _drop_repeated_contexts(train, seed, notes)
+            test = None if test is None else _drop_seen_contexts(test, train, seed, notes)
         if task == "classification":
-            train = _of_common_classes(train, of_tokens, notes)
+            train = _drop_rare_classes(train, of_tokens, notes)
         target = Target.of(train["label"], task)
         parts = [train.assign(label=target.encode(train["label"]), is_test=False)]
         if test is not None:
-            parts.append(_of_known_classes(test, target, notes).assign(is_test=True))
+            parts.append(_drop_unknown_classes(test, target, notes).assign(is_test=True))
         if any(part["label"].nunique() < 2 for part in parts):
             raise NotApplicableError("The column has only one value in these rows. Choose others.")
         rows = pd.concat(parts, ignore_index=True)
@@ -63,17 +67,17 @@ class Design:
                 f"{n_shared:,} test rows share a text or a group with training rows. Each is "
                 "scored by the fold's probe that never saw those."
             )
-        spread = pd.Series(folds[~is_test]).groupby(labels[~is_test]).nunique()
-        if lone := [name for n, name in enumerate(target.classes) if spread[n] == 1]:
+        n_folds_by_class = pd.Series(folds[~is_test]).groupby(labels[~is_test]).nunique()
+        if unsplit := [name for n, name in enumerate(target.classes) if n_folds_by_class[n] == 1]:
             notes.append(
-                f"One fold holds every row of {listing(lone)}, which lowers the score. "
-                "Another seed may spread them."
+                f"One fold holds every row of {listing(unsplit)}, which lowers the score. "
+                "Another `--seed` may spread them."
             )
         return cls(rows, target, labels, groups, folds, is_test, notes)
 
     @property
     def scored(self) -> Array:
-        """Which rows the result is about: the test experiment's, if there is one."""
+        """A mask of the rows that are reported on: the test experiment's, or else all."""
         return self.is_test if self.is_test.any() else ~self.is_test
 
     @property
@@ -83,12 +87,18 @@ class Design:
 
     @property
     def permutation_kinds(self) -> list[WithinRun]:
-        """Labels that vary along a run get two, since neither keeps all of their structure."""
+        """The ways to permute labels within a run.
+
+        Labels that vary within a run get two ways, because neither keeps all of their structure.
+        """
         n_labels = self.rows.groupby(["is_test", "query_id", "run"])["label"].nunique()
-        return [rotated, traded_by_span] if n_labels.max() > 1 else [rotated]
+        return [rotated, shuffled_spans] if n_labels.max() > 1 else [rotated]
 
     def labelings(self, n_permutations: int, seed: int) -> Array:
-        """Return (labeling, row): the true labels, then some permuted within each experiment."""
+        """Return the true labels followed by their permutations, as (labeling, row).
+
+        There are `n_permutations` of each kind. Labels are permuted within each experiment.
+        """
         rng, kinds, parts = np.random.default_rng([seed, 1]), self.permutation_kinds, []
         for _, rows in self.rows.groupby("is_test"):
             queries = pd.factorize(rows["query_id"])[0]
@@ -102,7 +112,7 @@ class Design:
 
 
 def _groups(rows: pd.DataFrame, of_tokens: bool) -> Array:
-    """Number the groups of rows that a query, a text, a prompt or the user's groups link."""
+    """Number the groups of rows that share a query, a text, a prompt or a `groups` value."""
     links = rows.filter(regex="^link_").copy()
     if "link_prompt" in links:
         links["link_prompt"] = links["link_prompt"].map(without_options, na_action="ignore")
@@ -113,21 +123,21 @@ def _groups(rows: pd.DataFrame, of_tokens: bool) -> Array:
 
 
 def _folds(groups: Array, is_test: Array, seed: int) -> Array:
-    """Deal the groups without looking at the labels, so that permuting those is an exact test."""
-    trained = groups[~is_test]  # They come first, so they have the lowest numbers.
+    """Return each row's fold. The labels are ignored, which keeps the permutation test exact."""
+    trained = groups[~is_test]  # Training rows come first, so their numbers are the lowest.
     if (n_groups := trained.max() + 1) < MIN_GROUPS or len(trained) < 2 * MIN_QUERIES:
         raise NotApplicableError(
             f"A probe needs {2 * MIN_QUERIES} rows in {MIN_GROUPS} independent groups, but has "
             f"{len(trained):,} in {n_groups}. Rows with the same query, text, prompt or value of "
-            "`groups` are one group. Add queries, or choose finer groups."
+            "`--groups` are one group. Add queries, or choose finer groups."
         )
     fold_of = np.full(groups.max() + 1, NO_FOLD)
     fold_of[trained] = grouped_folds(trained, np.zeros_like(trained), seed)
     return np.asarray(fold_of[groups])
 
 
-def _distinct_contexts(rows: pd.DataFrame, seed: int, notes: list[str]) -> pd.DataFrame:
-    """Keep one of the tokens that have the same state because their texts begin alike."""
+def _drop_repeated_contexts(rows: pd.DataFrame, seed: int, notes: list[str]) -> pd.DataFrame:
+    """Keep one random token of each set with the same prefix, since their states are equal."""
     shuffled = rows.sample(frac=1, random_state=np.random.default_rng([seed, 2]))
     kept = shuffled.drop_duplicates("context").sort_index()
     if n_repeats := len(rows) - len(kept):
@@ -135,11 +145,14 @@ def _distinct_contexts(rows: pd.DataFrame, seed: int, notes: list[str]) -> pd.Da
     return kept
 
 
-def _unseen_contexts(
+def _drop_seen_contexts(
     test: pd.DataFrame, train: pd.DataFrame, seed: int, notes: list[str]
 ) -> pd.DataFrame:
-    """Leave out test tokens that another text's opening gave the probe, which no fold holds out."""
-    test = _distinct_contexts(test, seed, notes)
+    """Drop repeated test tokens, and those whose prefix also occurs in a different training text.
+
+    Such a token has the same state as a training row, but no fold would hold that row out.
+    """
+    test = _drop_repeated_contexts(test, seed, notes)
     source = test["context"].map(train.set_index("context")["whole"])
     is_seen = source.notna() & (source != test["whole"])
     if is_seen.any():
@@ -147,7 +160,8 @@ def _unseen_contexts(
     return test[~is_seen]
 
 
-def _of_common_classes(rows: pd.DataFrame, of_tokens: bool, notes: list[str]) -> pd.DataFrame:
+def _drop_rare_classes(rows: pd.DataFrame, of_tokens: bool, notes: list[str]) -> pd.DataFrame:
+    """Drop the rows of classes with too few rows or groups, and record that in `notes`."""
     names = class_names(rows["label"])
     sizes = pd.Series(_groups(rows, of_tokens), rows.index).groupby(names).agg(["size", "nunique"])
     is_rare = (sizes["size"] < MIN_QUERIES) | (sizes["nunique"] < MIN_CLASS_GROUPS)
@@ -157,12 +171,12 @@ def _of_common_classes(rows: pd.DataFrame, of_tokens: bool, notes: list[str]) ->
         raise NotApplicableError(
             f"A probe needs two classes that each have {rule}, but "
             f"{counts if is_rare.any() else 'the column has one value'}. Add queries, or choose "
-            "another column or finer groups. For a quantity, set the task to regression."
+            "another column or finer groups. For a quantity, use `--task regression`."
         )
     if n_classes > MAX_CLASSES:
         raise NotApplicableError(
             f"The column has {n_classes:,} classes, and the limit is {MAX_CLASSES}. Select some "
-            "with `where`, or save a table of coarser labels."
+            "with `--where`, or save a table of coarser labels."
         )
     if is_rare.any():
         notes.append(
@@ -172,7 +186,8 @@ def _of_common_classes(rows: pd.DataFrame, of_tokens: bool, notes: list[str]) ->
     return rows[~names.map(is_rare).to_numpy(bool)]
 
 
-def _of_known_classes(test: pd.DataFrame, target: Target, notes: list[str]) -> pd.DataFrame:
+def _drop_unknown_classes(test: pd.DataFrame, target: Target, notes: list[str]) -> pd.DataFrame:
+    """Encode the test rows' labels, and drop those of classes that the probe does not have."""
     labels = target.encode(test["label"])
     if not target.classes:
         return test.assign(label=labels)
@@ -181,7 +196,7 @@ def _of_known_classes(test: pd.DataFrame, target: Target, notes: list[str]) -> p
         raise NotApplicableError(
             f"The probe's classes are {listing(target.classes)}, but the test experiment has "
             f"{listing(names.unique())}. It needs two of them. Save a table with the probe's "
-            "names there, and give it as `test_column`."
+            "names there, and give it as `--test-column`."
         )
     if not is_known.all():
         notes.append(

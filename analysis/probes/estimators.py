@@ -1,4 +1,10 @@
-"""Estimators."""
+"""The estimators for probes of any column, and for their baselines.
+
+Each of `METHODS` prepares its training rows once, and can then fit any targets. Targets have the
+dimensions (labeling, output, row), with one output for each class, or a single one for a quantity.
+The class with the highest score is predicted. Scores give every class the same prior weight, so
+that a rare class can be predicted too.
+"""
 
 import re
 from collections.abc import Callable, Iterable
@@ -22,13 +28,16 @@ ROWS_FOR_ONE_SPLIT = 1000
 
 
 class Method(Protocol):
+    """A way to fit linear probes, prepared from the training rows' features and fold numbers."""
+
     def __init__(self, features: Array, folds: Array) -> None: ...
 
-    def fit(self, targets: Array) -> LinearProbe: ...
+    def fit(self, targets: Array) -> LinearProbe:
+        """Fit a probe for each labeling and output of `targets` (labeling, output, row)."""
 
 
 class BalancedLogistic:
-    """The study's L2 logistic regression, of each class against the rest."""
+    """L2 logistic regression of each class against the rest, without the class's prior odds."""
 
     def __init__(self, features: Array, folds: Array) -> None:
         self._logistic = Logistic(features)
@@ -36,35 +45,36 @@ class BalancedLogistic:
     def fit(self, targets: Array) -> LinearProbe:
         is_binary = targets.shape[1] == 2
         fitted = targets[:, 1:] if is_binary else targets
-        # One labeling is the true one, or costs little. Permutations need less precision.
+        # The true labels are fitted alone, in float64. Batches of permutations need less precision.
         weights, intercepts, converged = self._logistic.fit_many(
             fitted.reshape(-1, fitted.shape[-1]), np.float64 if len(targets) == 1 else np.float32
         )
         weights = weights.reshape(*fitted.shape[:2], -1)
-        intercepts = intercepts.reshape(fitted.shape[:2]) - special.logit(_shares(fitted))
-        intercepts *= weights.any(axis=-1)  # Where states are constant, what is left is rounding.
+        intercepts = intercepts.reshape(fitted.shape[:2]) - special.logit(_class_shares(fitted))
+        # If the states are constant, the remaining intercept is rounding error.
+        intercepts *= weights.any(axis=-1)
         if is_binary:
             halves = np.array([-0.5, 0.5])
             weights, intercepts = weights * halves[:, None], intercepts * halves
-        return _without_absent(LinearProbe(weights, intercepts, converged), targets)
+        return _exclude_absent_classes(LinearProbe(weights, intercepts, converged), targets)
 
 
 class MassMean:
-    """The nearest class mean, in the raw states. For two, that is the difference of the means."""
+    """The nearest-class-mean classifier. With two classes, it is the difference of means."""
 
     def __init__(self, features: Array, folds: Array) -> None:
         self._mean = features.mean(axis=0)
         self._centred = features - self._mean
 
     def fit(self, targets: Array) -> LinearProbe:
-        sums = _times(targets.astype(np.float64), self._centred)
+        sums = _stacked_product(targets.astype(np.float64), self._centred)
         means = sums / targets.sum(axis=-1, keepdims=True).clip(1)
         intercepts = -np.vecdot(means, means) / 2 - means @ self._mean
-        return _without_absent(LinearProbe(means, intercepts), targets)
+        return _exclude_absent_classes(LinearProbe(means, intercepts), targets)
 
 
 class TunedRidge:
-    """Ridge regression, whose penalty each labeling chooses on folds of the training rows."""
+    """Ridge regression, with each labeling's penalty tuned on folds of the training rows."""
 
     def __init__(self, features: Array, folds: Array) -> None:
         self._whole = _RidgePath(features)
@@ -78,19 +88,21 @@ class TunedRidge:
         for held_out, path, coordinates in self._splits:
             means, components = path.components(values[..., ~held_out])
             for error, penalty in zip(errors, PENALTIES, strict=True):
-                predicted = _times(components / (path.spectrum + penalty), coordinates) + means
+                predicted = (
+                    _stacked_product(components / (path.spectrum + penalty), coordinates) + means
+                )
                 error += ((predicted - values[..., held_out]) ** 2).sum(axis=(1, 2))
         weights, intercepts, _ = self._whole.fit(values, PENALTIES[errors.argmin(axis=0)])
         if targets.shape[1] == 1:
             return LinearProbe(weights, intercepts)
-        shares = _shares(targets)
-        return _without_absent(
+        shares = _class_shares(targets)
+        return _exclude_absent_classes(
             LinearProbe(weights / shares[..., None], intercepts / shares - 1), targets
         )
 
 
 class _RidgePath:
-    """One eigendecomposition, of the smaller Gram matrix, that serves every penalty."""
+    """Ridge regressions for any penalty, from one eigendecomposition of the smaller Gram matrix."""
 
     def __init__(self, features: Array) -> None:
         rows, self._mean, self._scale = standardise(features)
@@ -102,33 +114,36 @@ class _RidgePath:
         self._to_units = (vectors.T @ rows if is_wide else vectors.T) / self._scale
 
     def components(self, targets: Array) -> tuple[Array, Array]:
-        """Return the targets' means, and the rest of them along the eigenvectors."""
+        """Return the targets' means, and the centred targets' components on the eigenvectors."""
         means = targets.mean(axis=-1, keepdims=True)
-        return means, _times(targets - means, self._from_rows)
+        return means, _stacked_product(targets - means, self._from_rows)
 
     def coordinates(self, features: Array) -> Array:
-        """Return other rows as (eigenvector, row)."""
+        """Return the coordinates (eigenvector, row) of new rows in the eigenvector basis."""
         return np.asarray(self._to_units @ (features - self._mean).T)
 
     def fit(self, targets: Array, penalties: Array) -> LinearProbe:
+        """Fit `targets` (labeling, output, row), with one of `penalties` for each labeling."""
         means, components = self.components(targets)
-        weights = _times(components / (self.spectrum + penalties[:, None, None]), self._to_units)
+        weights = _stacked_product(
+            components / (self.spectrum + penalties[:, None, None]), self._to_units
+        )
         return LinearProbe(weights, means[..., 0] - weights @ self._mean)
 
 
-def _times(stack: Array, matrix: Array) -> Array:
-    """Return `stack @ matrix` as one matrix product, which NumPy would do as many small ones."""
+def _stacked_product(stack: Array, matrix: Array) -> Array:
+    """Return `stack @ matrix`, computed as one large product instead of many small ones."""
     return np.asarray((stack.reshape(-1, len(matrix)) @ matrix).reshape(*stack.shape[:-1], -1))
 
 
-def _shares(targets: Array) -> Array:
-    """Return each class's share of the rows, kept away from 0 and 1."""
+def _class_shares(targets: Array) -> Array:
+    """Return each class's share of the rows, clipped so that it is never 0 or 1."""
     least = 0.5 / targets.shape[-1]
     return np.asarray(targets.mean(axis=-1).clip(least, 1 - least))
 
 
-def _without_absent(probes: LinearProbe, targets: Array) -> LinearProbe:
-    """Return probes that never choose a class that their training rows lack."""
+def _exclude_absent_classes(probes: LinearProbe, targets: Array) -> LinearProbe:
+    """Set the intercept to -inf for each class that has no training row, so it never wins."""
     return probes._replace(intercepts=np.where(targets.any(axis=-1), probes.intercepts, -np.inf))
 
 

@@ -20,7 +20,7 @@ from fcdb.analysis.statistics import Array, auroc
 
 # Permutations are fitted in batches of about this many values, so that memory is bounded.
 BATCH_VALUES = 2**22
-# Words by position have a feature for nearly every word, so long texts go without.
+# The baseline of words by position has a feature for nearly every word, so long texts skip it.
 MAX_CHARACTERS_BY_POSITION = 10**6
 BASELINE_PENALTIES = (0.1, 1.0, 10.0)
 # Rows in different folds train each other's probes, which can double the score's variance without
@@ -29,6 +29,8 @@ FOLD_DEPENDENCE = 2**0.5
 
 
 class LayerResult(NamedTuple):
+    """The cross-validated results of a column probe at one layer."""
+
     train_scores: Array
     """The cross-validated score of each labeling."""
     test_scores: Array | None
@@ -37,11 +39,13 @@ class LayerResult(NamedTuple):
     """The true probe's held-out prediction for each scored row."""
     metrics: dict[str, float]
     probe: LinearProbe
-    """It is fitted to every training row."""
+    """The probe of the true labels that is fitted to all training rows."""
     converged: bool
 
 
 class Baseline(NamedTuple):
+    """A baseline's name and score, with the per-row terms (`credits`) whose mean is the score."""
+
     name: str
     score: float
     credits: Array
@@ -103,7 +107,7 @@ def _metrics(design: Design, predicted: Array, scores: Array) -> dict[str, float
 
 
 def best_baseline(design: Design) -> Baseline:
-    """Return the best of the predictors that need no model, on the probe's own folds."""
+    """Return the best predictor that needs no model, cross-validated on the probe's folds."""
     target, truth = design.target, design.labels[design.scored]
     constant = np.bincount(truth).argmax() if target.classes else truth.mean()
     candidates = [("majority" if target.classes else "mean", np.full(len(truth), constant))]
@@ -117,13 +121,13 @@ def best_baseline(design: Design) -> Baseline:
 
 
 def summarise(results: Sequence[LayerResult], baseline: Baseline, design: Design) -> pd.DataFrame:
-    """Return a row for each layer, with p-values that are corrected across them."""
+    """Return a row of scores for each layer, with p-values that are corrected across layers."""
     target, truth = design.target, design.labels[design.scored]
     scores = train_scores = np.array([result.train_scores for result in results])
     n_kinds = len(design.permutation_kinds)
     p = permutation_p(train_scores, n_kinds)
     if design.is_test.any():
-        # Even a probe of random labels can happen to lie along what the test's labels follow.
+        # A probe of random labels can align with the test's labels by chance, so both must pass.
         scores = np.array([result.test_scores for result in results])
         p = np.maximum(p, permutation_p(scores, n_kinds))
     leads = [target.credits(result.predicted, truth) - baseline.credits for result in results]
@@ -142,6 +146,7 @@ def summarise(results: Sequence[LayerResult], baseline: Baseline, design: Design
 
 
 def _baseline_features(rows: pd.DataFrame) -> Iterator[tuple[str, csr_array]]:
+    """Yield the name and sparse features of each baseline: the token, and the text's words."""
     yield "token", csr_array(OneHotEncoder().fit_transform(rows[["token"]].to_numpy()))
     if rows["words"].str.strip().any():
         yield "words", word_counts(rows["words"], by_position=False)

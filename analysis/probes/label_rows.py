@@ -1,4 +1,4 @@
-"""Rows."""
+"""Finding the runs or tokens that a column labels, and reading their states and texts."""
 
 import hashlib
 from collections.abc import Sequence
@@ -21,10 +21,10 @@ from fcdb.store.view import View
 
 EVERY_TOKEN = "all"
 NO_SPAN = "none"
-PAIR = ["correct", "incorrect"]
+_ANSWER_RUNS = ["correct", "incorrect"]
 _PLAN_TABLES = ("queries", "runs", "tokens")
 _KEYS = ("query_id", "run", "position")
-# Multiple choice is probed on the pair that each question was given.
+# Multiple choice is probed on each question's right choice and on its one designated wrong choice.
 _CHOICE_ROLE = """CASE base.run WHEN 'choice_' || queries.answer THEN 'correct'
                                 WHEN 'choice_' || queries.wrong_choice THEN 'incorrect' END"""
 _RUN = ["query_id", "run"]
@@ -32,6 +32,8 @@ _RUN = ["query_id", "run"]
 
 @dataclass(frozen=True, eq=False)
 class LabelledRows:
+    """The runs or tokens that have a value of a column, and the view that they come from."""
+
     frame: pd.DataFrame
     """`query_id`, `run`, the `position` that is read, a `label` that is a number or a text, and
     columns whose names begin with `link_`. Rows that share a link are not independent."""
@@ -42,7 +44,7 @@ class LabelledRows:
 
     @property
     def capture(self) -> Capture:
-        """The array that holds the rows' states."""
+        """The description of the stored array that holds the rows' states."""
         manifest, site = self.view.folder.manifest, self.view.site
         if self.readout == EVERY_TOKEN:
             return token_capture(manifest, site)
@@ -51,14 +53,16 @@ class LabelledRows:
 
 @dataclass(frozen=True)
 class _Column:
+    """A column of one of an experiment's tables, which can label or group a probe's rows."""
+
     table: str
     name: str
     keys: dict[str, str]
-    """The SQL for each of `_KEYS` that its table has."""
+    """The SQL for each of `_KEYS` that the column's table has."""
     is_number: bool
 
     def value(self, row: str) -> str:
-        """Return SQL for a number or a text, which is NULL where the cell is empty."""
+        """Return SQL for the column's value in the table alias `row`. Empty cells are NULL."""
         cell = f"{row}.{_quoted(self.name)}"
         if (self.table, self.name) == ("tokens", "span"):
             cell = f"coalesce({cell}, '{NO_SPAN}')"
@@ -68,16 +72,19 @@ class _Column:
 
 
 class _Tables:
+    """An experiment's SQL tables. Queries on them are recorded as inputs of the result."""
+
     def __init__(self, folder: ExperimentFolder) -> None:
         self.name, self.session = folder.name, session(folder.root, folder.name)
         self.columns, self._log = self.session.columns(), folder.log
 
     def fetch(self, statement: str, params: object = None) -> pd.DataFrame:
+        """Run a SQL statement, and return its rows."""
         with self.session.explaining():
             return self.session.sql(statement, params, self._log).df()
 
     def find(self, name: str) -> _Column:
-        """Return the column that is called `name` or TABLE.NAME."""
+        """Look up a column by its `name`, which may be written as TABLE.COLUMN."""
         usable = {t: columns for t, columns in self.columns.items() if "query_id" in columns}
         tables = [table for table in _PLAN_TABLES if name in usable[table]][:1]
         if tables == ["queries"]:
@@ -118,9 +125,11 @@ def labelled_rows(
     max_rows: int,
     seed: int,
 ) -> LabelledRows:
-    """Return the runs, or tokens, that have a value of `column`: all, or a seeded sample.
+    """Select the runs or tokens of a view that have a value of `column`.
 
-    A test experiment may lack the columns in `groups`. If it has only one run, that is read.
+    If there are more than `max_rows`, a seeded sample is returned. `is_test` marks the experiment
+    on which a probe is tested. That may lack the columns in `groups`, and if it has only one run,
+    `runs` is ignored. The other options are those of `ProbeOptions`.
     """
     folder, where = view.folder, view.where
     tables, manifest = _Tables(folder), folder.manifest
@@ -156,13 +165,17 @@ def labelled_rows(
         position = f"base.{_quoted(f'{readout}_position')}"
     elif readout == "first":
         position = "0"
-    cells |= {f"link_{n}": f"queries.{n}" for n in ("prompt", "query_group") if _has(folder, n)}
+    cells |= {
+        f"link_{n}": f"queries.{n}"
+        for n in ("prompt", "query_group")
+        if _is_study_column(folder, n)
+    }
     params: dict[str, Any] = {"runs": _chosen_runs(tables, label, runs, is_test)}
     conditions = ["list_contains($runs, base.run)", view.as_sql("base")]
     notes = []
     if base == "tokens" and not is_of_tokens and not selects_tokens:
         conditions.append("base.segment <> 'template'")
-    if (label.table, label.name) == ("runs", "run") and _has(folder, "category"):
+    if (label.table, label.name) == ("runs", "run") and _is_study_column(folder, "category"):
         conditions.append("queries.category IS DISTINCT FROM 'neutral'")
         if manifest.settings.kind == "choices" and not runs:
             cells["label"] = _CHOICE_ROLE
@@ -189,7 +202,7 @@ def labelled_rows(
         )
     if n_rows > n_labelled:
         notes.append(f"{n_rows - n_labelled:,} {noun} with no value of {column!r} are left out.")
-    if 0 < n_first < n_labelled / 2:  # If they are the usual case, they are what was meant.
+    if 0 < n_first < n_labelled / 2:  # If most rows are at position 0, that is intended.
         notes.append(f"{n_first:,} runs that are read at position 0 are left out.")
         rows, n_labelled = f"{rows} AND {position} > 0", n_labelled - n_first
     if n_labelled > max_rows:
@@ -213,6 +226,7 @@ def labelled_rows(
 
 
 def _group_column(tables: _Tables, name: str, *, may_be_absent: bool) -> _Column | None:
+    """Look up a column by which rows are grouped. Return None if it may be absent, and is."""
     try:
         column = tables.find(name)
     except NotFoundError:
@@ -227,7 +241,7 @@ def _group_column(tables: _Tables, name: str, *, may_be_absent: bool) -> _Column
 
 
 def _joined(sources: dict[str, _Column], base: str) -> tuple[dict[str, str], list[str]]:
-    """Return the SQL for each source's value, and the joins that those need."""
+    """Return the SQL for each column in `sources`, and the joins to the table `base` for them."""
     cells, joins = {}, []
     for number, (name, source) in enumerate(sources.items()):
         if source.table in ("queries", base):
@@ -242,6 +256,7 @@ def _joined(sources: dict[str, _Column], base: str) -> tuple[dict[str, str], lis
 
 
 def _chosen_runs(tables: _Tables, label: _Column, asked: Sequence[str], is_test: bool) -> list[str]:
+    """Return the names of the runs to probe: those `asked` for, or a default for the label."""
     stored: list[str] = tables.fetch("SELECT DISTINCT run FROM runs ORDER BY run")["run"].tolist()
     if is_test and len(stored) == 1:
         return stored
@@ -252,18 +267,18 @@ def _chosen_runs(tables: _Tables, label: _Column, asked: Sequence[str], is_test:
         )
     if asked:
         return list(asked)
-    if (label.table, label.name) == ("runs", "run") and set(PAIR) <= set(stored):
-        return PAIR
+    if (label.table, label.name) == ("runs", "run") and set(_ANSWER_RUNS) <= set(stored):
+        return _ANSWER_RUNS
     if "run" in label.keys or len(stored) <= 1:
         return stored
     for usual in ("statement", "query"):
         if usual in stored:
             return [usual]
-    raise UsageError(f"Say which run to read, with `run`. Choose from {', '.join(stored)}.")
+    raise UsageError(f"Say which run to read, with `--run`. Choose from {', '.join(stored)}.")
 
 
-def _has(folder: ExperimentFolder, column: str) -> bool:
-    """Return whether the experiment's study, and not the user, gave `queries` this column."""
+def _is_study_column(folder: ExperimentFolder, column: str) -> bool:
+    """Return whether the experiment's study, and not the user, added `column` to `queries`."""
     manifest = folder.manifest
     return (
         column in (*manifest.coordinates, *manifest.sql_only) and column in folder.query_columns()
@@ -276,7 +291,7 @@ def _quoted(name: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """The rows of a probe. A worker can be sent this, and read its own layer."""
+    """The storage locations of a probe's rows, from which a worker can read any one layer."""
 
     selection: Selection
     capture: Capture
@@ -287,13 +302,13 @@ class Samples:
 
     @classmethod
     def of(cls, source: LabelledRows, rows: pd.DataFrame) -> Self:
-        """`rows` are some of those in `source`."""
+        """Return the locations of `rows`, which are a subset of `source.frame`."""
         selection = Selection.of(source.view.folder, rows["query_id"].unique(), [])
         selection, keys = selection.with_runs(*rows["run"].unique()), rows[[*_RUN, "position"]]
         return cls(selection, source.capture, source.readout, source.over, keys)
 
     def states(self, layer: int) -> Floats:
-        """Return (row, unit) in float32, with any heads side by side."""
+        """Read the rows' states at one layer, as float32 (row, unit). Heads are concatenated."""
         selection = self.selection
         queries = selection.queries.index.get_indexer(self.keys["query_id"])
         runs = pd.Index(selection.run_names).get_indexer(self.keys["run"])
@@ -315,11 +330,11 @@ class Samples:
         return np.asarray(values.reshape(len(values), -1))
 
 
-def described(folder: ExperimentFolder, rows: pd.DataFrame, readout: str) -> pd.DataFrame:
-    """Return `rows` with what needs no model.
+def with_text_features(folder: ExperimentFolder, rows: pd.DataFrame, readout: str) -> pd.DataFrame:
+    """Add the columns that baselines and grouping need, which come from the text alone.
 
-    That is the `token` that is read, the `words` up to it (for readouts only), and digests of the
-    tokens up to it (`context`) and of the `whole` run.
+    `token` is the id of the token that is read, and `words` is the text up to that token (empty if
+    each token is a row). `context` is a hash of the tokens up to it, and `whole` a hash of the run.
     """
     lists = ["token_ids"] if readout == EVERY_TOKEN else ["token_ids", "texts"]
     table = folder.runs(folder.committed(), [*_RUN, *lists], rows["query_id"].unique())

@@ -1,8 +1,8 @@
-"""The probe's logistic regression, fitted to many labelings of the same rows at once.
+"""L2 logistic regression, fitted to many labelings of the same rows at once.
 
-An L2 logistic fit is also the ridge fit to some targets. Those are found by nonlinear conjugate
-gradients, with the ridge regression as the preconditioner. It is factorised once, and each
-iteration then advances every labeling with one product by its hat matrix.
+An L2 logistic fit equals the ridge fit to certain targets. The solver finds those targets by
+nonlinear conjugate gradients, with the ridge regression as the preconditioner. The ridge problem is
+factorised once, and each iteration then advances every labeling with one product by its hat matrix.
 """
 
 from collections.abc import Callable
@@ -14,11 +14,11 @@ from scipy import linalg
 from fcdb.analysis.statistics import Array
 from fcdb.errors import UsageError
 
-# A typical p(1 - p) of fitted rows. It changes the number of iterations a little, and no fit.
+# A typical p(1 - p) of fitted rows. It affects the number of iterations, but not the solution.
 CURVATURE = 0.05
 # A fit is done when a whole Newton step would lower its loss by less than about this.
 TOLERANCE = {np.float32: 1e-4, np.float64: 1e-9}
-# A step is halved while it ends on an upward slope of over this share of the one that it began on.
+# A step is halved while the loss at its end rises by more than this share of the initial slope.
 MAX_OVERSHOOT = 0.3
 MAX_HALVINGS = 20
 # With more rows than this for each unit, it is cheaper to factorise the units' Gram matrix.
@@ -31,13 +31,15 @@ _ROUNDING_FLOAT64, _ROUNDING_FLOAT32 = 1e-9, 1e-4
 
 
 class Solution(NamedTuple):
+    """The result of `solve`, for each labeling."""
+
     targets: Array
-    """(labeling, row): what `Ridge` must be fitted to, to give the logistic regressions."""
+    """(labeling, row): the targets whose `Ridge` fits equal the logistic regressions."""
     converged: Array
 
 
 class Ridge:
-    """Ridge regression with a free intercept, on `rows` whose columns are centred."""
+    """A factorised ridge regression with a free intercept, on `rows` whose columns are centred."""
 
     def __init__(self, rows: Array, *, c: float) -> None:
         strength = c * CURVATURE
@@ -59,19 +61,19 @@ class Ridge:
             self._hat = np.column_stack([whitened, np.full(len(rows), len(rows) ** -0.5)])
 
     def weights(self, targets: Array) -> Array:
-        """Return the weights (labeling, unit) of the fits. Each intercept is its targets' mean."""
+        """Return the weights (labeling, unit) for `targets`, whose means are the intercepts."""
         return np.asarray(np.linalg.multi_dot([targets, *self._to_weights]))
 
     def predict(self, targets: Array, rows: Array) -> Array:
-        """Return the fits' scores (labeling, row) of other rows."""
+        """Fit each labeling's `targets`, and return the scores (labeling, row) of new `rows`."""
         scores = np.linalg.multi_dot([targets, *self._to_weights, rows.T])
         return np.asarray(scores + targets.mean(axis=1, keepdims=True))
 
     def smoother(self, dtype: type[np.floating[Any]]) -> Callable[[Array], Array]:
-        """Return a function from targets (labeling, row) to the fits' scores of those rows."""
+        """Return a function from targets (labeling, row) to the fitted values of the same rows."""
         hat = self._hat.astype(dtype, copy=False)
-        # Targets that no fit can follow would grow unseen, until their rounding swamped the rest.
-        # Letting this much of every target through keeps them small.
+        # Components of the targets in the hat matrix's null space would grow until their rounding
+        # error swamped the rest. Mixing in a little of the identity matrix keeps them small.
         leak = CURVATURE * float(np.finfo(dtype).eps) ** 0.5
         if self._is_wide:
             hat = (1 - leak) * hat
@@ -85,46 +87,66 @@ def solve(
 ) -> Solution:
     """Fit an L2 logistic regression to each of the Boolean `labelings` (labeling, row)."""
     smooth, labels = ridge.smoother(dtype), np.ascontiguousarray(labelings, dtype)
-    found = Solution(np.zeros(labels.shape), np.zeros(len(labels), bool))
+    solution = Solution(np.zeros(labels.shape), np.zeros(len(labels), bool))
     active = np.arange(len(labels))
-    # `pull` is the penalty's gradient by row, which at the optimum equals labels - probabilities.
-    scores, pull, shift, pull_shift, previous = (np.zeros_like(labels) for _ in range(5))
+    # At the optimum, the penalty's gradient for each row equals labels - probabilities.
+    scores, penalty_gradient, score_step, gradient_step, previous = (
+        np.zeros_like(labels) for _ in range(5)
+    )
     residual, curvature = labels - 0.5, np.full_like(labels, 0.25)
     previous_size = np.zeros((len(labels), 1), dtype)
     for iteration in range(max_iterations + 1):
         smoothed = smooth(residual)
         size = _dot(residual, smoothed)
         is_done = size[:, 0] <= TOLERANCE[dtype] * curvature.mean(axis=1)
-        found.converged[active[is_done]] = True
+        solution.converged[active[is_done]] = True
         is_done |= iteration == max_iterations
-        found.targets[active[is_done]] = scores[is_done] + pull[is_done] / CURVATURE
+        solution.targets[active[is_done]] = scores[is_done] + penalty_gradient[is_done] / CURVATURE
         if is_done.all():
             break
-        # Polak-Ribière's direction, as a shift of the scores and of the pull.
+        # Polak-Ribière's direction, as a change of the scores and of the penalty's gradient.
         momentum = _ratio(size - _dot(previous, smoothed), previous_size).clip(0)
-        shift *= momentum
-        shift += smoothed
-        pull_shift *= momentum
-        pull_shift += CURVATURE * (residual - smoothed)
+        score_step *= momentum
+        score_step += smoothed
+        gradient_step *= momentum
+        gradient_step += CURVATURE * (residual - smoothed)
         previous, previous_size = residual, size
         if is_done.any():
-            state = (active, labels, scores, pull, shift, pull_shift, previous, size, curvature)
-            active, labels, scores, pull, shift, pull_shift, previous, previous_size, curvature = (
-                values[~is_done] for values in state
+            state = (
+                active,
+                labels,
+                scores,
+                penalty_gradient,
+                score_step,
+                gradient_step,
+                previous,
+                size,
+                curvature,
             )
-        slope = _dot(previous, shift)
-        length = _ratio(slope, _dot(shift, curvature * shift + pull_shift))
+            (
+                active,
+                labels,
+                scores,
+                penalty_gradient,
+                score_step,
+                gradient_step,
+                previous,
+                previous_size,
+                curvature,
+            ) = (values[~is_done] for values in state)
+        slope = _dot(previous, score_step)
+        length = _ratio(slope, _dot(score_step, curvature * score_step + gradient_step))
         for _ in range(MAX_HALVINGS):
-            scores += length * shift
-            pull += length * pull_shift
+            scores += length * score_step
+            penalty_gradient += length * gradient_step
             probabilities = _sigmoid(scores)
-            residual = labels - probabilities - pull
-            is_too_far = _dot(residual, shift) * slope < -MAX_OVERSHOOT * slope**2
+            residual = labels - probabilities - penalty_gradient
+            is_too_far = _dot(residual, score_step) * slope < -MAX_OVERSHOOT * slope**2
             if not is_too_far.any():
                 break
             length = -abs(length) / 2 * np.sign(slope) * is_too_far
         curvature = probabilities * (1 - probabilities)
-    return found
+    return solution
 
 
 def _sigmoid(scores: Array) -> Array:
@@ -133,11 +155,15 @@ def _sigmoid(scores: Array) -> Array:
 
 
 def _dot(first: Array, second: Array) -> Array:
+    """Return the dot products of corresponding rows, as a column."""
     return np.asarray(np.vecdot(first, second)[:, None])
 
 
-def _ratio(above: Array, below: Array) -> Array:
-    return np.asarray(np.divide(above, below, out=np.zeros_like(above), where=below > 0))
+def _ratio(numerator: Array, denominator: Array) -> Array:
+    """Return the quotient, or 0 where the denominator is not positive."""
+    return np.asarray(
+        np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator > 0)
+    )
 
 
 class LinearProbe(NamedTuple):
@@ -158,7 +184,7 @@ class LinearProbe(NamedTuple):
 
 
 def standardise(features: Array) -> tuple[Array, Array, Array]:
-    """Return the standardised features, their mean and their scale, which is inf if constant."""
+    """Return the standardised features, their mean, and their scale (inf for a constant one)."""
     mean = features.mean(axis=0)
     scaled = features - mean
     spread = np.sqrt(np.einsum("ij,ij->j", scaled, scaled) / len(scaled))

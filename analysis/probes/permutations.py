@@ -8,6 +8,7 @@ import pandas as pd
 from fcdb.analysis.statistics import SEED, Array, group_means, max_statistic_p
 
 N_SIGN_FLIPS = 199
+# A function that returns n permutations of one run's labels.
 WithinRun = Callable[[Array, int, np.random.Generator], Array]
 
 
@@ -18,24 +19,27 @@ def permuted_labels(
     rng: np.random.Generator,
     within_run: WithinRun,
 ) -> Array:
-    """Return permutations of `labels`, as (permutation, row).
+    """Return random permutations (permutation, row) of `labels` that respect nested groups of rows.
 
-    `levels` number each row's unit, from the coarsest, such as its author, to the finest, which is
-    its run. Each level lies within the one before. A label moves with the coarsest unit in which
-    it is constant, among that unit's siblings. `within_run` moves those that vary along a run.
+    Each array in `levels` gives every row a group number. The levels go from the coarsest, such as
+    the author, to the finest, which is the run, and each is nested in the one before. A label
+    belongs to the coarsest group in which it is constant, and is exchanged with those of groups
+    that have the same parent. `within_run` permutes the labels that vary within a run.
     """
     permuted = np.repeat(labels[None], n_permutations, axis=0)
     rows, parents = np.arange(len(labels)), np.zeros(len(labels), int)
     for units in levels:
         n_labels = pd.Series(labels[rows]).groupby(units[rows]).transform("nunique").to_numpy()
-        pure, rows = rows[n_labels == 1], rows[n_labels > 1]
-        _, firsts, unit_of = np.unique(units[pure], return_index=True, return_inverse=True)
-        family = parents[pure[firsts]]
-        places = np.argsort(family, kind="stable")
+        constant, rows = rows[n_labels == 1], rows[n_labels > 1]
+        _, firsts, unit_of = np.unique(units[constant], return_index=True, return_inverse=True)
+        parent_of = parents[constant[firsts]]
+        places = np.argsort(parent_of, kind="stable")
         for labeling in permuted:
-            traded = np.empty(len(firsts), labels.dtype)
-            traded[places] = labels[pure[firsts]][np.lexsort((rng.random(len(firsts)), family))]
-            labeling[pure] = traded[unit_of]
+            exchanged = np.empty(len(firsts), labels.dtype)
+            exchanged[places] = labels[constant[firsts]][
+                np.lexsort((rng.random(len(firsts)), parent_of))
+            ]
+            labeling[constant] = exchanged[unit_of]
         parents = units
     for members in pd.Series(rows).groupby(parents[rows]).indices.values():
         permuted[:, rows[members]] = within_run(labels[rows[members]], n_permutations, rng)
@@ -43,13 +47,13 @@ def permuted_labels(
 
 
 def rotated(labels: Array, n: int, rng: np.random.Generator) -> Array:
-    """Return `n` rotations of a run's labels, which keep their counts and their neighbours."""
+    """Return `n` random cyclic shifts of a run's labels, which keep their counts and order."""
     shifts = rng.integers(len(labels), size=(n, 1))
     return np.asarray(labels[(np.arange(len(labels)) + shifts) % len(labels)])
 
 
-def traded_by_span(labels: Array, n: int, rng: np.random.Generator) -> Array:
-    """Return `n` shuffles among a run's spans of one label, which keep the spans' boundaries."""
+def shuffled_spans(labels: Array, n: int, rng: np.random.Generator) -> Array:
+    """Return `n` shuffles of the labels among a run's spans of equal labels. Spans stay put."""
     is_first = np.append(True, labels[1:] != labels[:-1])
     shuffled = rng.permuted(np.tile(labels[is_first], (n, 1)), axis=1)
     return np.asarray(shuffled[:, np.cumsum(is_first) - 1])
@@ -68,7 +72,7 @@ def permutation_p(scores: Array, n_kinds: int) -> Array:
 
 
 def random_signs(n_groups: int, n_draws: int) -> Array:
-    """(group, swap): a seeded coin for each."""
+    """Return seeded random signs, 1 or -1, with the shape (group, draw)."""
     return np.random.default_rng(SEED).choice(np.array([-1, 1], np.int8), (n_groups, n_draws))
 
 

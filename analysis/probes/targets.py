@@ -1,4 +1,4 @@
-"""What a probe predicts, classes or a number, and how its predictions are scored."""
+"""The target of a probe, which is either classes or a quantity, and how predictions are scored."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,40 +13,45 @@ from fcdb.errors import NotApplicableError
 
 # Whole numbers with more values than this are taken for a quantity.
 MAX_NUMBERED_CLASSES = 10
-# Equal values that were summed in another order must tie.
+# Rounding to this many digits makes equal values tie, even if they were summed in another order.
 ROUNDING_DIGITS = 12
 _TRUTH = {"true": "1", "correct": "1", "false": "0", "incorrect": "0"}
 
 
 def class_names(labels: pd.Series) -> pd.Series:
-    """Return labels as texts, in which 1.0 is "1"."""
+    """Convert labels to strings. Whole floats lose their decimals, so 1.0 becomes "1"."""
     if not pd.api.types.is_float_dtype(labels):
         return labels.astype(str)
     return labels.map(lambda number: f"{number:.15g}")
 
 
 def match_class(name: str, classes: Iterable[str]) -> str | None:
-    """Return the class that `name` means, where case is ignored and true is 1 if need be.
+    """Return the one of `classes` that `name` refers to, or None if there is not exactly one.
+
+    Case is ignored. "true" and "correct" match "1", and "false" and "incorrect" match "0".
 
     >>> match_class("Correct", ["0", "1"])
     '1'
     """
-    matches = [other for other in classes if _plain(other) == _plain(name)]
+    matches = [other for other in classes if _canonical(other) == _canonical(name)]
     return name if name in matches else matches[0] if len(matches) == 1 else None
 
 
-def _plain(name: str) -> str:
+def _canonical(name: str) -> str:
+    """Return a class name in the form in which names are compared."""
     return _TRUTH.get(name.casefold(), name.casefold())
 
 
 def listing(names: Iterable[str], limit: int = 8) -> str:
-    """Return the first few names, for a message."""
+    """Return the first `limit` names, quoted and joined by commas, for use in a message."""
     shown = [repr(name[:40]) for name in names]
-    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit:,} more" * (len(shown) > limit))
+    if len(shown) <= limit:
+        return ", ".join(shown)
+    return f"{', '.join(shown[:limit])} and {len(shown) - limit:,} more"
 
 
 def infer_task(labels: pd.Series) -> Task:
-    """Return classification for texts, for any two values, and for a few whole numbers."""
+    """Choose classification for text, two values or a few whole numbers, or else regression."""
     if not pd.api.types.is_numeric_dtype(labels):
         return "classification"
     limit = MAX_NUMBERED_CLASSES if (labels % 1 == 0).all() else 2
@@ -55,18 +60,19 @@ def infer_task(labels: pd.Series) -> Task:
 
 @dataclass(frozen=True)
 class Target:
-    """Labels are arrays (..., row) of class numbers or of quantities, and so are predictions."""
+    """What a probe predicts. Its labels are arrays (..., row) of class numbers or quantities."""
 
     classes: tuple[str, ...] = ()
-    """In order, so that the positive one of two is the second. Regression has none."""
+    """The class names, sorted. Of two, the second is the positive class. Empty for regression."""
 
     @classmethod
     def of(cls, labels: pd.Series, task: Task) -> Self:
+        """Return the target with the classes that occur in `labels`, or none for regression."""
         if task == "regression":
             return cls()
         if pd.api.types.is_numeric_dtype(labels):
             return cls(tuple(class_names(labels.sort_values()).unique()))
-        return cls(tuple(sorted(labels.unique(), key=lambda name: (_plain(name), name))))
+        return cls(tuple(sorted(labels.unique(), key=lambda name: (_canonical(name), name))))
 
     @property
     def task(self) -> str:
@@ -77,7 +83,7 @@ class Target:
         return "balanced_accuracy" if self.classes else "r2"
 
     def encode(self, labels: pd.Series) -> Array:
-        """Return each label's quantity, or its class's number, which is -1 if it has none."""
+        """Return each label as a float, or as its class number, with -1 for an unknown class."""
         if self.classes:
             names = class_names(labels)
             matched = names.map({name: match_class(name, self.classes) for name in names.unique()})
@@ -90,7 +96,7 @@ class Target:
         return np.asarray(numbers)
 
     def outputs(self, labels: Array) -> Array:
-        """Return what is fitted, as (..., output, row): one-hot classes, or the quantity."""
+        """Return the values to fit, as (..., output, row): one-hot classes, or the quantity."""
         labels = labels[..., None, :]
         return labels == np.arange(len(self.classes))[:, None] if self.classes else labels
 
@@ -101,7 +107,7 @@ class Target:
         return np.asarray(scores.round(ROUNDING_DIGITS).argmax(axis=-2))
 
     def credits(self, predicted: Array, labels: Array) -> Array:
-        """Return a term for each of one labeling's rows, whose mean is the score."""
+        """Return each row's contribution to `score`, scaled so that their mean is the score."""
         if not self.classes:
             return np.asarray(1 - (predicted - labels) ** 2 / labels.var())
         counts = np.bincount(labels)
@@ -110,7 +116,7 @@ class Target:
         )
 
     def score(self, predicted: Array, labels: Array) -> float:
-        """Return the mean of the classes' recalls, or R²."""
+        """Return the balanced accuracy for classes, or R² for a quantity."""
         return round(float(self.credits(predicted, labels).mean()), ROUNDING_DIGITS)
 
     def chance(self, labels: Array) -> float:

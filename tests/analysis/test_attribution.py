@@ -187,7 +187,7 @@ def test_the_summary_and_the_map_are_of_the_stored_rows(own_copy, llama, monkeyp
 def test_texts_name_tokens_and_choices_use_their_pair(db, llama, cli):
     model, tokenizer = llama
     texts = ingest(db, llama, queries=["Snow is cold"], name="texts")
-    with pytest.raises(NotApplicableError, match="--token"):
+    with pytest.raises(NotApplicableError, match="tokens="):
         texts.attribution()
     words = [texts.load_lens().vocabulary[token] for token in (300, 310)]
     status, out, _ = cli("attribute", "texts", "--db", db.path, *(f"--token={w}" for w in words))
@@ -203,7 +203,7 @@ def test_texts_name_tokens_and_choices_use_their_pair(db, llama, cli):
 
 
 def test_what_cannot_be_attributed_is_refused(exp, stored):
-    with pytest.raises(NotStoredError, match="--sites resid,head_out"):
+    with pytest.raises(NotStoredError, match="sites='resid,head_out'"):
         stored["tiny"].attribution()
     for error, message, options in [
         (UsageError, "two different tokens", dict(tokens=[5])),

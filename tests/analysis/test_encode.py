@@ -123,7 +123,7 @@ def test_reuse_growth_and_names(exp, tmp_path):
 def test_a_failure_leaves_the_earlier_features(exp, tmp_path, snapshot, monkeypatch):
     exp.encode(saes.saelens(tmp_path / "sae"))
     before = snapshot(exp.path)
-    monkeypatch.setattr(encoding.Totals, "summary", lambda _: 1 / 0)
+    monkeypatch.setattr(encoding.FeatureTotals, "summary", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         exp.encode(saes.saelens(tmp_path / "sae", weights(1)), replace=True)
     assert snapshot(exp.path) == before
@@ -233,7 +233,7 @@ def test_a_missing_scale_is_asked_for_only_if_it_clearly_matters(exp, texts, tmp
     w = autoencoder(np.eye(32))
     w |= dict(b_enc=w["b_enc"] + 2, W_dec=w["W_dec"] / 2)
     options = dict(normalize_activations="expected_average_only_in")
-    with pytest.raises(FcdbError, match="--input-scale"):
+    with pytest.raises(FcdbError, match="input_scale"):
         exp.encode(saes.saelens(tmp_path / "sae", w, **options))
     assert exp.encode(tmp_path / "sae", input_scale=scale)["fvu"] < 0.01
     assert exp.encode(saes.saelens(tmp_path / "other", W, **options))["input_scale"] == 1
@@ -258,7 +258,7 @@ def test_an_mlps_output_is_refused_where_the_block_adds_something_else(texts, tm
     saved, _ = read_sae(saes.sparsify(tmp_path / "layers.1.mlp"))
 
     def place(model):
-        return fit.choose_place(
+        return fit.choose_site_layer(
             replace(texts.manifest, model=model), saved, None, None, force=False
         )
 

@@ -11,7 +11,7 @@ from saes import K, assert_close, relu, top_k, weights
 from safetensors.torch import save_file
 
 from fcdb.analysis.features.files import read_sae
-from fcdb.analysis.features.formats import place_of
+from fcdb.analysis.features.formats import site_layer_of
 from fcdb.errors import FcdbError
 
 X = np.random.default_rng(1).normal(0.5, 2, (50, saes.WIDTH)).astype(np.float32)
@@ -121,7 +121,7 @@ def test_gemma_scope(tmp_path, folder, place):
     (folder := tmp_path / folder).mkdir(parents=True)
     np.savez(folder / "params.npz", **(w := weights(extra=["threshold"])))
     check(folder, activate("jumprelu", w, X))
-    assert place_of(read_sae(folder)[0].hook, site="attn_out") == place
+    assert site_layer_of(read_sae(folder)[0].hook, site="attn_out") == place
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_gemma_scope(tmp_path, folder, place):
     ],
 )
 def test_hook_names(hook, place):
-    assert place_of(hook) == place
+    assert site_layer_of(hook) == place
 
 
 def test_a_state_dict_encodes_as_its_module_does():

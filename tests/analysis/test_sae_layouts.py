@@ -181,7 +181,7 @@ def test_the_mistral_release_is_normalised_though_its_config_does_not_say(exp, x
 def test_a_release_whose_scale_only_saelens_lists_asks_for_it(exp, x, tmp_path):
     release, scaled = tmp_path / "Gemma-2b-Residual-Stream-SAEs", dict(normalize_activations=True)
     folder = saes.before_6_0(release / "gemma_2b_blocks.12.hook_resid_post_16384", **scaled)
-    assert_refused(exp, folder, "--input-scale")
+    assert_refused(exp, folder, "input_scale")
     features = saes.standard(W, x / 4)
     assert_encodes(exp, folder, features, decoded(features) * 4, input_scale=0.25)
     folder = saes.before_6_0(release / "gemma_2b_blocks.10.hook_resid_post_16384", **scaled)

@@ -170,7 +170,7 @@ def test_every_release_that_saelens_corrects(sae_lens, exp, x, tmp_path, monkeyp
         compare(exp, [sae], **expected)
         compare(exp, [f"{source}/{path}"], input_scale=scale, **expected)
         if scale:
-            with pytest.raises(FcdbError, match="--input-scale"):
+            with pytest.raises(FcdbError, match="input_scale"):
                 exp.encode(f"{source}/{path}")
         seen.add(release.release)
     assert seen >= {"mistral-7b-res-wg", "gpt2-small-res-jb", "gpt2-small-mlp-tm"}

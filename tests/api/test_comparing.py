@@ -37,7 +37,9 @@ def streamed(first, second):
     )
 
 
-@pytest.mark.parametrize(("n_rows", "unused"), [(23, "_by_units"), (301, "_by_rows")])
+@pytest.mark.parametrize(
+    ("n_rows", "unused"), [(23, "_products_by_units"), (301, "_products_by_rows")]
+)
 def test_both_ways_of_summing_give_the_definitions_value(n_rows, unused, monkeypatch):
     monkeypatch.setattr(similarity, "MAX_VALUES", 400)
     monkeypatch.delattr(similarity, unused)

@@ -104,7 +104,7 @@ def top(
     from fcdb.analysis.directions import names_feature
     from fcdb.display import TopTokens
 
-    ranking, attrs = search.Ranking(k, lowest, one_per_query), {}
+    ranking, attrs = search.TopK(k, lowest, one_per_query), {}
     if names_feature(direction) and unit is None:
         view = exp._view(site, where, run)
         sae, feature = search.encoded_feature(view.folder, direction, site, layer)
@@ -270,7 +270,7 @@ def neighbours(
         [vector] = own.of_run(own.first_run).at(layer).compute()
     else:
         vector = find_direction(exp.folder, query, candidates.site, layer)
-    rows = nearest(candidates, layer, vector, k, centred=centred, but=query_id)
+    rows = nearest(candidates, layer, vector, k, centred=centred, excluded=query_id)
     return PrintableFrame.of(rows, exp._coverage())
 
 
