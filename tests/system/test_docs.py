@@ -46,7 +46,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("README", "tutorial", "guides/capturing", "guides/exploring", "guides/new-study"),
     *("guides/chats", "guides/choices", "guides/generating", "guides/growing", "guides/models"),
     *("guides/features", "guides/fitted-lens", "guides/probes", "guides/selecting-tokens"),
-    *("guides/search", "guides/comparing", "guides/batches"),
+    *("guides/patching", "guides/search", "guides/comparing", "guides/batches"),
     *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
     *("guides/remote", "reference/capture", "reference/choices", "reference/format"),
     *("study/exploring", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
@@ -237,6 +237,17 @@ def test_the_choices_pages(workspace, follow):
     fcdb.open().remove("quiz")
     pairs = follow("reference/choices")["exp"]
     assert pairs.sql("SELECT correct FROM queries").fetchall() == [("honey.",)]
+
+
+def test_the_patching_guide(workspace, follow):
+    Path("gpt2").unlink()
+    model, tokenizer = tiny.make_model("gpt2", vocab_size=1024)
+    [(_, _, code), *_] = blocks("guides/patching", "python")
+    tokenizer.add_tokens(sorted({"The", *(f" {word}" for word in re.findall(r"\w\w+", code))}))
+    tiny.save(Path("gpt2").resolve(), model, tokenizer)
+    at_embedding = follow("guides/patching")["by_layer"].loc[0]
+    # The runs' embeddings differ only at the country, so patching that gives the source's run.
+    assert at_embedding.max() == pytest.approx(1, abs=1e-3) == at_embedding.abs().sum()
 
 
 def test_the_new_study(workspace, follow, gpt2):
