@@ -63,9 +63,9 @@ class IngestOptions(PromptOptions):
     revision
         A branch, tag or commit of the model on the Hugging Face hub.
     partition_tokens
-        The number of tokens in one commit, for a new experiment. Up to three partitions are in
-        memory at once. The default is 2,048, or up to 32,768 if little is stored for each token. A
-        GPU gets 8,192 or more if those fit in 1 GiB.
+        The number of tokens in one commit, for a new experiment. It can be at most 4,194,304. Up to
+        three partitions are in memory at once. The default is 2,048, or up to 32,768 if little is
+        stored for each token. A GPU gets 8,192 or more if those fit in 1 GiB.
     """
 
     name: str | None = None

@@ -119,7 +119,8 @@ class PatchOptions(ContrastOptions):
         length. zero and mean ablate the source run. The others patch only the token that is read.
         The default is contrast, and for pairs also residual, attn and mlp.
     reverse
-        Also patch the target into the source. The default is to, where that applies.
+        Also patch the target into the source. By default, the sweeps that patch only the token that
+        is read go in both directions, except resample.
     width
         For the span sweep: the number of blocks that are patched together. The default is 3.
     direction
@@ -185,8 +186,8 @@ class CircuitOptions(ContrastOptions):
         The measure of behaviour that the circuit should preserve. The default is logit_diff, or kl
         if the runs have no answers.
     steps
-        The number of integration steps. The default doubles them until the scores sum to the
-        effect.
+        The number of integration steps, up to 4,096. The default starts at 8, and doubles them
+        until the scores sum to the effect.
     sizes
         The numbers of edges in the circuits that are tested. The default is 10, 20, 50 and so on.
     seed

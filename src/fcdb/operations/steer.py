@@ -66,9 +66,10 @@ def steer(
 
     - `logit_diff`: at the prompt's last token, the logit of the right answer's first token minus
       the wrong one's, or the difference of the two `tokens`.
-    - `response`: with `generate`, the greedy continuation.
+    - `response`: with `generate`, the greedy continuation. The edit applies to its tokens too,
+      unless `positions` leaves them out.
     - `probe_score`: with `probe`, the probe's score at its own readout, which is above 0 for its
-      class.
+      class. With `generate`, a probe that was fitted on responses is read on the new response.
 
     The result's measures are the two numbers, the share of queries in which each is above 0, and
     the share whose response changed. `mean` is the measure under the edit. The intervals, such as
