@@ -284,3 +284,45 @@ def test_stored_patches_and_steering_are_continued_and_not_computed_again(folder
     exp.steer("probe:truth", 1, [-2, 2], where="ordinal < 7", **steering)
     counted = "select count(distinct steer), count(*) from steering"
     assert exp.sql(counted).fetchall() == [(2, 2 * 3 * 7)]  # With a random control, and scale 0.
+
+
+# The calls with which `make_archive` stored its results. `db` and `folder` are the archive's.
+STORING_CALLS = [
+    "db['pairs'].patch('direction', where='ordinal < 6', model=folder / 'model')",
+    "db['pairs'].circuit(where='ordinal < 12', steps=2, sizes=[2, 5], model=folder / 'model')",
+    "db['pairs'].attribution()",
+    "db['pairs'].probe('run', name='truth')",
+    "db.transfer('pairs', 'statements')",
+    "db['statements'].analyze()",
+    "db['responses'].analyze()",
+    "db['choices'].analyze('choice_accuracy')",
+    "db['texts'].probe('level', permutations=19)",
+    "db['texts'].probe('topic', permutations=19)",
+    "db['texts'].probe('size', permutations=19)",
+    "db['texts'].project('probe:level', 1)",
+    "db['texts'].project(unit=3, layer=0, site='mlp_act')",
+    "db['texts'].encode(folder / 'sae')",
+    "db['texts'].fit_lens()",
+    "db.compare('texts', 'readouts', readout='last')",
+]
+
+
+@pytest.mark.parametrize("archive", ["format-2"])
+def test_the_calls_that_stored_the_results_do_not_compute_them_again(folder):
+    db = fcdb.open(folder / "db")
+    db["pairs"].analyze(quiet=True)  # See `expected_states`.
+
+    def results():
+        return {k: v for exp in db.select() for k, v in file_states(exp, "results/*/*").items()}
+
+    rewritten = {}
+    for call in STORING_CALLS:
+        before = results()
+        eval(call, {"db": db, "folder": folder})  # A warning about a replacement fails the test.
+        if changed := {file.parent.name for file, _ in before.items() ^ results().items()}:
+            rewritten[call] = changed
+    # 0.2.0 did not record the probes that these two used, and left out a probe's intercept.
+    assert rewritten == {
+        "db.transfer('pairs', 'statements')": {"cross_transfer", "findings"},
+        "db['texts'].project('probe:level', 1)": {"projections"},
+    }

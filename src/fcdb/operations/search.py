@@ -172,6 +172,9 @@ def project(
     scan, axis = _along(exp, direction, unit, site, layer, where, run, skip_first)
     if name is None and not isinstance(direction, str | os.PathLike | None):
         raise UsageError('Give the projection a name, as in name="sentiment".')
+    # A default name such as unit:3 or probe:NAME already says which direction this is.
+    is_self_named = name is None and not str(direction).endswith((".npy", ".safetensors"))
+    digest = None if is_self_named else axis.digest()
     name = name or (f"unit:{unit}" if direction is None else str(direction))
     labels = {"projection": name, "site": scan.capture.site, "layer": scan.layer}
 
@@ -180,7 +183,7 @@ def project(
             output.append(PROJECTIONS, rows.assign(**labels))
 
     exp._coverage()
-    parameters = {"where": where, "run": run, "skip": skip_first, "direction": axis.digest()}
+    parameters = {"where": where, "run": run, "skip": skip_first, "direction": digest}
     part = Part(PROJECTIONS, json.dumps(labels), parameters)
     result = materialize(scan.folder, [part], compute, replace=replace, save=save)
     if not save:
