@@ -1,24 +1,33 @@
-"""Showing tokens in a terminal or a notebook, for `fcdb top` and `fcdb show`."""
+"""Showing tokens to the user, for `fcdb top`, `fcdb show` and `fcdb queries check`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import pandas as pd
 
 from fcdb.analysis.lens import apply_lens
 from fcdb.analysis.token_search import CLOSING, OPENING
 from fcdb.frames import PrintableFrame
+from fcdb.ingest.encoded import EncodedQuery
+from fcdb.ingest.options import IngestOptions
+from fcdb.model.prompting import Prompter
+from fcdb.queries import QuerySet
+from fcdb.queries.responses import answer_word
 from fcdb.store.labelled import Labelled
 from fcdb.store.lens import Lens
 from fcdb.store.selection import Selection
-from fcdb.studies import Study
+from fcdb.studies import BUILT_IN, Study
 from fcdb.terminal import printable, printable_lines
 
 N_TOP_TOKENS = 3
-# pandas writes each cell of a page on a line of its own.
+MAX_TOKENS_SHOWN = 200
+N_SAMPLES = 3
+N_SPLITS_SHOWN = 12
+# A match stays within one line, and so within one cell of the HTML that pandas writes.
 _MARKED = re.compile(f"{OPENING}([^{OPENING}{CLOSING}\n]*){CLOSING}")
 _HIGHLIGHT = r'<mark style="white-space: pre">\1</mark>'
-# Without the second, a notebook would read the text between two dollar signs as a formula.
+# With MathJax on, a notebook would read the text between two dollar signs as a formula.
 _DISPLAY = (
     *("display.max_colwidth", None, "display.html.use_mathjax", False),
     *("display.expand_frame_repr", False),
@@ -26,7 +35,7 @@ _DISPLAY = (
 
 
 class TopTokens(PrintableFrame):
-    """A DataFrame that shows each context whole, and in a notebook highlights its token."""
+    """A DataFrame of top tokens that prints contexts in full, highlighted in a notebook."""
 
     def __repr__(self) -> str:
         with pd.option_context(*_DISPLAY):
@@ -39,7 +48,7 @@ class TopTokens(PrintableFrame):
 
 
 def in_reverse_video(line: str) -> str:
-    """Return a line for a terminal, with its marked token highlighted."""
+    """Return a line of output with its marked token highlighted by terminal escape codes."""
     return _MARKED.sub("\x1b[7m\\1\x1b[0m", line)
 
 
@@ -66,3 +75,50 @@ def show_query(selection: Selection, lens: Lens, readout: str, study: Study) -> 
             value = "" if measure is None else f"{float(measure.sel(run=run, layer=layer)):.3f} "
             cells.append(value + " ".join(repr(text[:12]) for text in top[column, row]))
         yield f"{layer:>5}  " + "".join(f"{cell:<43} " for cell in cells).rstrip()
+
+
+def describe_tokens(
+    model: str, query_set: QuerySet, options: IngestOptions
+) -> Iterator[tuple[str, str]]:
+    """Yield labelled lines that show how a model tokenises a query set. No weights are loaded."""
+    # These import torch, which the other functions here do not need.
+    from fcdb.ingest.tokenising import Tally, windows
+    from fcdb.model.source import SavedModel
+
+    source = SavedModel(model, options.revision, options.trust_remote_code)
+    prompter = Prompter.create(source.tokenizer, source.config, options)
+    study, tally, samples = BUILT_IN[query_set.kind](), Tally(), list[EncodedQuery]()
+    without_control = replace(options, control=False)
+    for window in windows(query_set.queries, study, prompter, source, without_control, tally):
+        samples = [*samples, *(query for query in window if query.runs)][:N_SAMPLES]
+    vocabulary = source.tokenizer_contents.texts(len(source.tokenizer))
+
+    def joined(ids: Sequence[int]) -> str:
+        return "|".join(vocabulary[token] for token in ids).replace("\n", "\\n")
+
+    for sample in samples:
+        first = next(iter(sample.runs.values()))
+        stem = first.token_ids[: first.n_stem]
+        omitted = "...|" if len(stem) > MAX_TOKENS_SHOWN else ""
+        yield sample.id, omitted + joined(stem[-MAX_TOKENS_SHOWN:])
+        for name, run in sample.runs.items():
+            if tail := run.token_ids[run.n_stem :]:
+                yield f"  {name}", joined(tail)
+    yield "Longest run", f"{len(tally.longest_run):,} tokens"
+    yield from tally.notes()
+    if query_set.kind != "pairs":
+        return
+    prompts = {_spaced_word(answer): q for q in query_set.queries for answer in q.answers}
+    splits = []
+    for word, query in prompts.items():
+        rendering = prompter.within(query.chat).forced(query.prompt, word)
+        ids = [token.id for token in prompter.encode(rendering) if token.stop > rendering.answer[0]]
+        if len(ids) > 1:
+            splits.append(joined(ids).strip())
+    examples = f", such as {', '.join(split[:40] for split in splits[:N_SPLITS_SHOWN])}"
+    yield "Split answers", f"{len(splits):,} of {len(prompts):,}{examples if splits else ''}"
+
+
+def _spaced_word(answer: str) -> str:
+    """Return an answer's first word, with any white space that precedes it."""
+    return answer.removesuffix(answer.lstrip()) + answer_word(answer).lstrip()

@@ -1,4 +1,4 @@
-"""`exp.plot`: the figures that suit any experiment, and the paper's."""
+"""`exp.plot`: the figures for any experiment, together with those of the paper's study."""
 
 from collections.abc import Sized
 
@@ -30,7 +30,10 @@ from fcdb.validation import Between, validated
 
 @validated
 class Figures(PaperFigures):
-    """Get it as `exp.plot`. Each method draws on `ax`, or on new axes, and returns them."""
+    """An experiment's figures, available as `exp.plot`.
+
+    Each method draws on the matplotlib axes `ax`, or on a new figure, and returns the axes.
+    """
 
     def __init__(self, experiment: ExperimentHandle) -> None:
         super().__init__(self._results_of_the_study)
@@ -55,10 +58,36 @@ class Figures(PaperFigures):
         max_points: Count = 5000,
         ax: Axes | None = None,
     ) -> Axes:
-        """Draw each run's vector on two principal components, coloured `by` a column or by "run".
+        """Draw a scatter plot of the runs' vectors on two principal components.
 
-        A run that is read at position 0 is left out, unless `skip_first` is false. With more than
-        `max_points` runs, a seeded sample of the queries is drawn.
+        Parameters
+        ----------
+        by
+            The column of `queries` that colours the points, or "run". The default is one colour.
+        layer
+            The layer to read. It can be left out if only one is stored.
+        readout
+            Which token's vector stands for a run, such as "last", or how to pool, such as "mean".
+        site
+            The site to read. The default is the first that is stored.
+        where
+            A SQL condition that selects queries.
+        run
+            The name of the only run to draw. The default is every run.
+        over
+            A SQL condition that selects the tokens to pool.
+        components
+            The components on the x and y axes, counted from 1.
+        skip_first
+            Leave out runs that are read at position 0, whose states are usually outliers.
+        max_points
+            The most runs to draw. With more, a seeded sample of the queries is used.
+        ax
+            The axes to draw on. The default is a new figure.
+
+        Returns
+        -------
+        The matplotlib axes.
         """
         exp, folder = self._experiment, self._experiment.folder
         if not isinstance(components, Sized) or len(components) != 2:
@@ -87,7 +116,25 @@ class Figures(PaperFigures):
         name: str | None = None,
         ax: Axes | None = None,
     ) -> Axes:
-        """Draw a heat map of each head's direct logit attribution, or else of each sublayer's."""
+        """Draw a heat map of mean direct logit attribution, by block and head.
+
+        Run `exp.attribution` first.
+
+        Parameters
+        ----------
+        run
+            The run whose attribution is drawn. The default is `query`, or else the only one stored.
+        heads
+            Show each head. If False, or if none is stored, show each block's attention and MLP.
+        name
+            The name under which the attribution was stored, if it was given one.
+        ax
+            The axes to draw on. The default is a new figure.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return attribution_map(self._experiment.folder, run, name, heads).draw(ax)
 
     def attention_map(
@@ -100,11 +147,29 @@ class Figures(PaperFigures):
         positions: slice | None = None,
         ax: Axes | None = None,
     ) -> Axes:
-        """Draw each token's attention on the earlier ones, in one head or as the mean of all.
+        """Draw a heat map of the attention weights of one run, in one block.
 
-        `run` defaults to the query's first, and `positions` picks some of its tokens. If only the
-        readouts' attention is stored, it has a row for each readout. The scale ends at the
-        highest weight on a token after the first, since most heads put much on position 0.
+        If only the readouts' attention is stored, the map has a row for each readout. The colour
+        scale ignores position 0, on which most heads put much of their weight.
+
+        Parameters
+        ----------
+        query_id
+            The query's id.
+        run
+            The run's name. The default is the query's first run.
+        block
+            The block, counted from 0. A negative number counts back from the end.
+        head
+            The head, counted from 0. The default is the mean over heads.
+        positions
+            The token positions to show, as in `slice(0, 9)`. The default is all.
+        ax
+            The axes to draw on. The default is a new figure.
+
+        Returns
+        -------
+        The matplotlib axes.
         """
         weights = self._attention(query_id, run, block, head)
         texts = pd.Index(weights["source_text"].values, name="Attends to")
@@ -126,20 +191,23 @@ class Figures(PaperFigures):
     def _attention(
         self, query_id: str | int, run: str | None, block: int, head: int | None
     ) -> xr.DataArray:
-        """Return (token or readout, source), reading no other block."""
+        """Read one block's attention weights, with dimensions (token or readout, source)."""
         exp = self._experiment
         if (capture := exp.manifest.find(ATTENTION, "pair")) is None:
             raise not_stored("Attention is not stored", "--attention all")
         n_blocks = exp.manifest.shape.n_layers
         Between(-n_blocks)("block", block)
-        if (block := block + n_blocks * (block < 0)) not in capture.layers:
+        if block < 0:
+            block += n_blocks
+        if block not in capture.layers:
             stored = describe_layers(capture.layers)
             raise NotFoundError(f"No attention is stored for block {block}. Choose from {stored}.")
         if head not in (None, *range(capture.width)):
             raise NotFoundError(f"There is no head {head!r}. Choose from 0 to {capture.width - 1}.")
         selection = exp._query(query_id)
         present = selection.runs["run"].tolist()
-        require_runs([run := run or present[0]], present)
+        run = run or present[0]
+        require_runs([run], present)
         weights = Labelled(selection.with_runs(run), exp.study.reserved_names).dataset()[ATTENTION]
         weights = weights.isel(query=0, run=0).sel(block=block).compute()
         return weights.mean("head") if head is None else weights.sel(head=head)
@@ -147,7 +215,20 @@ class Figures(PaperFigures):
     def cka(
         self, other: xr.DataArray | ExperimentHandle | str | None = None, ax: Axes | None = None
     ) -> Axes:
-        """Draw what `db.compare` returned, or the CKA with another experiment or with this one."""
+        """Draw a heat map of the CKA similarity between each pair of layers.
+
+        Parameters
+        ----------
+        other
+            The array that `db.compare` returned, or an experiment or its name to compare with. The
+            default is to compare this experiment's layers with each other.
+        ax
+            The axes to draw on. The default is a new figure.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         exp, result = self._experiment, other
         if isinstance(result, ExperimentHandle | str | None):
             result = compare(DatabaseHandle(exp.path.parent), exp, result, save=False)
@@ -160,22 +241,62 @@ class Figures(PaperFigures):
         return HeatMap(title, "Unbiased linear CKA", cells, ColourScale("magma", 0, 1)).draw(ax)
 
     def probe(self, result: xr.Dataset, ax: Axes | None = None) -> Axes:
-        """Draw what `exp.probe` returned: the score by layer, with its baseline and chance."""
+        """Plot a probe's score by layer, with its 95% interval, its baseline and chance.
+
+        A dot marks each layer whose corrected p-value is 0.05 or less.
+
+        Parameters
+        ----------
+        result
+            The Dataset that `exp.probe` returned.
+        ax
+            The axes to draw on. The default is a new figure.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return probe_curves(result, ax)
 
     def circuit(
         self, ax: Axes | None = None, *, n_edges: int = DRAWN_EDGES, method: str = INTEGRATED
     ) -> Axes:
-        """Draw the stored circuit's top edges as a graph."""
+        """Draw the top edges of the circuit that `exp.circuit` stored, as a graph.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        n_edges
+            The number of edges to draw, from 1 to 500.
+        method
+            The scores that rank the edges: "integrated_gradients" or "attribution".
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return Graph.of(stored_circuit(Results(self._experiment.folder)), n_edges, method).draw(ax)
 
     def faithfulness(self, ax: Axes | None = None) -> Axes:
-        """Draw how much of the model's behaviour circuits of each size keep, beside random ones."""
+        """Plot the stored circuit's faithfulness against its size, beside random circuits.
+
+        At a faithfulness of 1, the circuit does as well as the whole model.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return Faithfulness.of(stored_circuit(Results(self._experiment.folder))).draw(ax)
 
 
 def _values_of(folder: ExperimentFolder, rows: pd.DataFrame, column: str | None) -> pd.Series:
-    """Return a column's value for each row, which has `query_id` and `run`."""
+    """Return the value of a column of `queries` for each of `rows`, matched by `query_id`."""
     if column is None or column in rows:
         return rows.get(column)
     cells = folder.queries(["query_id", column]).set_index("query_id")[column]

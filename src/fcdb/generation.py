@@ -1,4 +1,4 @@
-"""Free generation: storing what the model writes, and testing the forced pairs' probe on it."""
+"""Free generation: letting the model write its own responses, and storing their activations."""
 
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -8,7 +8,7 @@ from fcdb.errors import UsageError
 from fcdb.ingest.options import options_for
 from fcdb.queries import LabelledSet, QuerySet, RecordSet
 from fcdb.store.folder import ExperimentFolder
-from fcdb.studies.continuations import Continuations, stored_continuations
+from fcdb.studies.texts import Continuations, stored_continuations
 from fcdb.terminal import Reporter
 from fcdb.validation import Between
 
@@ -21,13 +21,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Generation:
+    """The result of `db.generate`."""
+
     name: str
-    """The experiment that holds the responses."""
+    """The name of the experiment that holds the responses."""
     counts: dict[str, int]
-    """How many responses are `correct`, `incorrect` and `other`, or else how they ended."""
+    """The number of responses with each label, or else by how they ended."""
     transfer: "pd.DataFrame | None" = None
-    """The rows of `cross_transfer`, or None if the result is not measurable."""
+    """The rows of `cross_transfer`, or None if no probe was tested on the responses."""
     obstacle: str = ""
+    """The reason why no probe could be tested, if the prompts have right and wrong answers."""
 
     def __str__(self) -> str:
         total = sum(self.counts.values())
@@ -43,7 +46,9 @@ class Generation:
         return str(self)
 
 
-class Request(NamedTuple):
+class GenerationRequest(NamedTuple):
+    """The arguments of `db.generate` that are not ingest options."""
+
     query_set: QuerySet
     ask_options: bool
     max_new_tokens: int
@@ -52,18 +57,25 @@ class Request(NamedTuple):
 
 
 def generate(
-    db: "DatabaseHandle", model: Any, tokenizer: Any, request: Request, options: dict[str, Any]
+    db: "DatabaseHandle",
+    model: Any,
+    tokenizer: Any,
+    request: GenerationRequest,
+    options: dict[str, Any],
 ) -> Generation:
+    """Generate a response to each prompt, and ingest the responses with the ingest `options`."""
     query_set = request.query_set
     if isinstance(query_set, LabelledSet) and query_set.kind != "pairs":
         raise UsageError(
             f"Generation takes plain prompts, chats, or prompts with two answers, not "
-            f"{query_set.kind}. To continue one column as plain text, give --map text=COLUMN."
+            f"{query_set.kind}. To continue one column as plain text, give `--map text=COLUMN`."
         )
     if isinstance(query_set, RecordSet) and (request.ask_options or request.forced):
-        raise UsageError("--ask-options and --forced need prompts with two answers.")
+        raise UsageError(
+            "The options `--ask-options` and `--forced` need prompts with two answers."
+        )
     if options.get("max_tokens") is not None:
-        raise UsageError("max_tokens would cut the responses. Give --max-new-tokens instead.")
+        raise UsageError("`--max-tokens` would cut the responses. Give `--max-new-tokens` instead.")
     from fcdb.ingest.pipeline import find_model
     from fcdb.ingest.plan import experiment_name
     from fcdb.ingest.tokenising import token_limit
@@ -71,17 +83,18 @@ def generate(
     checked = options_for(options, query_set.template)
     source = find_model(model, tokenizer, checked)
     Between(1, token_limit(source) - 1)("max_new_tokens", request.max_new_tokens)
-    # A set's own template may show answers in another form than --ask-options asks for.
+    # A set's own template may show example answers in a form that conflicts with `ask_options`.
     is_suited = query_set.template == "chat" or not request.ask_options
     template = query_set.template if is_suited else None
     template = template or ("chat" if source.tokenizer.chat_template else "raw")
-    stem = "-".join(filter(None, [query_set.stem, "options" * request.ask_options, "generated"]))
+    suffix = "options-generated" if request.ask_options else "generated"
+    stem = f"{query_set.stem}-{suffix}" if query_set.stem else suffix
     options = options | {
         "template": options_for(options, template).template,
         "name": options.get("name") or experiment_name(db.path, source, stem),
     }
     if isinstance(query_set, RecordSet):
-        return _continue(db, source, query_set, request, options)
+        return _continue_prompts(db, source, query_set, request, options)
     from fcdb.studies.forced_completion.free_generation import answer_pairs
 
     _, ask_options, max_new_tokens, forced, quiet = request
@@ -91,13 +104,14 @@ def generate(
     return Generation(options["name"], *outcome)
 
 
-def _continue(
+def _continue_prompts(
     db: "DatabaseHandle",
     source: "ModelSource",
     query_set: RecordSet,
-    request: Request,
+    request: GenerationRequest,
     options: dict[str, Any],
 ) -> Generation:
+    """Continue plain prompts or chats, and store each prompt with its generated tokens."""
     from fcdb.ingest.pipeline import execute, generate_tokens, prepare, require_same_length
 
     checked, reporter = options_for(options, None), Reporter(request.quiet)
@@ -107,7 +121,7 @@ def _continue(
     generated = stored_continuations(folder)
     are_chats = query_set.kind == "chats"
     study = Continuations(generated, length, are_chats=are_chats)
-    # Whatever would stop the ingest stops it before the slow part.
+    # Plan the longest possible responses first, so that any error comes before the slow part.
     longest_plan = prepare(db.path, source, study, query_set, checked)
     longest_plan.require_room()
     new = (record for record in query_set.queries if record.id not in generated)

@@ -16,7 +16,7 @@ from reports import embedded, first_screen, page_text
 import fcdb
 from fcdb.queries import builtin_queries
 from fcdb.report import results, section_views
-from fcdb.report.parts import Table
+from fcdb.report.parts import ReportTable
 from fcdb.studies.forced_completion.findings.questions import QUESTIONS
 from fcdb.studies.forced_completion.report.contents import CLAIMS
 
@@ -125,7 +125,7 @@ def test_no_file_holds_a_local_path(db, page, llama_folder):
 def test_every_finding_has_a_rule_and_a_table_and_terms_are_explained_beside_them(page):
     assert CLAIMS.keys() == QUESTIONS.keys()
     for section, _ in CLAIMS.values():
-        assert any(isinstance(part, Table) for part in section.parts)
+        assert any(isinstance(part, ReportTable) for part in section.parts)
     for name, phrases in {
         "knowledge": ["Known: it leads"],
         "rejection": ["The asymmetry is positive if", "Each group counts once"],

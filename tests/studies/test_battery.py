@@ -15,13 +15,15 @@ import fcdb
 from fcdb import analysis
 from fcdb.queries import builtin_queries
 from fcdb.queries.roles import OPTIONAL_ROLES, ROLES
+from fcdb.store.tables import TABLES
 from fcdb.studies.forced_completion import jobs, per_layer, tables
 from fcdb.studies.forced_completion.measures import transfer as corridors
 from fcdb.studies.forced_completion.tables import saved_statements
 
 pytestmark = pytest.mark.slow
 
-BATTERY = [name for name in tables.BATTERY if name != "responses"]
+ANALYZED = [name for name in tables.SCHEMAS if TABLES[name].made_by == "fcdb analyze"]
+BATTERY = [name for name in ANALYZED if name != "responses"]
 KEYS = {
     *("query_id", "run", "readout", "scheme", "measure", "comparison", "test", "subset"),
     *("train_domain", "test_domain", "layer", "block", "fold", "finding"),

@@ -10,7 +10,7 @@ import fcdb
 from fcdb.queries import LabelledQuery, LabelledSet
 from fcdb.queries.responses import with_response
 from fcdb.store.folder import ExperimentFolder
-from fcdb.studies.forced_completion.own_answers import generation_geometry
+from fcdb.studies.forced_completion.cross_experiment import generation_geometry
 
 pytestmark = pytest.mark.slow
 

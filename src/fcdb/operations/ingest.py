@@ -227,7 +227,7 @@ def generate(
     from fcdb import generation
     from fcdb.queries import load_queries
 
-    request = generation.Request(
+    request = generation.GenerationRequest(
         load_queries(queries, map), ask_options, max_new_tokens, forced, quiet
     )
     return generation.generate(db, model, tokenizer, request, options)
@@ -267,7 +267,7 @@ def _check(
     read = partial(load_queries, file, options.pop("map", None))
     lines = describe_set(read())
     if model is not None:
-        from fcdb.studies.preview import describe_tokens
+        from fcdb.display import describe_tokens
 
         query_set = read()  # A stream can be read only once.
         lines += describe_tokens(model, query_set, options_for(options, query_set.template))

@@ -34,8 +34,7 @@ def transfer(
     One row for each readout and layer, with the `auroc`, its 95% interval and the baselines.
     """
     from fcdb.store.same_model import require_same_model
-    from fcdb.studies.forced_completion.cross_experiment import cross_transfer
-    from fcdb.studies.forced_completion.own_answers import generation_geometry
+    from fcdb.studies.forced_completion.cross_experiment import cross_transfer, generation_geometry
 
     trained, tested = db[train], db[test]
     for exp in (trained, tested):

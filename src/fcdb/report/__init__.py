@@ -1,1 +1,1 @@
-"""The report: findings, figures and tables, as one page."""
+"""The HTML report: its page, charts and exports. Each experiment's study supplies the sections."""

@@ -1,4 +1,4 @@
-"""The kinds of figure. A chart holds its numbers, so that its drawing and its CSV cannot differ."""
+"""The basic chart types. Each holds its data, so that its drawing and its CSV always agree."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -33,28 +33,30 @@ MAX_LEGEND_CHARACTERS = 40
 MAX_NUMBERED_CELLS = 36
 # The most labels on one axis of a heat map.
 MAX_TICKS, MAX_TOKEN_TICKS, MAX_LARGE_TICKS = 10, 40, 64
-# A scale that shrank to fit would paint noise in the strongest colours.
+# The least half-width of a diverging scale, so that noise is not drawn in the strongest colours.
 MIN_COLOUR_REACH = 0.25
 
 
 @dataclass(frozen=True, eq=False)
 class Chart(ABC):
+    """The data of one figure, with the code that draws it."""
+
     title: str
 
     @abstractmethod
     def numbers(self) -> pd.DataFrame:
-        """Return everything that is drawn, as rows."""
+        """Return the data that the chart draws, as a table."""
 
     @abstractmethod
     def _draw(self, ax: Axes) -> None: ...
 
     @property
     def size(self) -> tuple[float, float]:
-        """The width and height that it needs, in inches."""
+        """The width and height that the chart needs, in inches."""
         return FIGURE_WIDTH, PLOT_HEIGHT
 
     def at(self, place: str) -> Self:
-        """Return the chart with a title that says where it was read."""
+        """Return a copy whose title ends with `place`, a phrase such as "at the answer's end"."""
         return replace(self, title=f"{self.title} {place}")
 
     def draw(self, ax: Axes | None = None) -> Axes:
@@ -71,12 +73,14 @@ class Chart(ABC):
 
 
 class Series(NamedTuple):
+    """One line, band or set of points in a `Curves` chart."""
+
     label: str
     rows: pd.DataFrame
-    """With `low` and `high` it has a band, and with no `value` it is only that band."""
+    """The x column, with `value` for a line, and `low` and `high` for a band."""
     colour: str
     style: str = "-"
-    """A matplotlib format: a line's dashes, or a marker."""
+    """A matplotlib format string, for a line style or a marker."""
     width: float = 1.6
 
 
@@ -89,23 +93,24 @@ def series(
     *,
     value: str = "mean",
 ) -> Series:
-    """Return a series of the column `value`, with any place, interval and count in `rows`."""
+    """Return a `Series` of the column `value`, keeping the layer, depth, interval and count."""
     kept = [c for c in ("layer", "depth", value, "low", "high", "n") if c in rows]
     return Series(label, rows[kept].rename(columns={value: "value"}), colour, style, width)
 
 
 @dataclass(frozen=True, eq=False)
 class Curves(Chart):
-    """Lines with bands, or points."""
+    """A chart of lines with interval bands, or of points."""
 
     ylabel: str
     lines: Sequence[Series]
     reference: float | None = None
-    """The value that means no effect, which gets a dotted line."""
+    """The y value that means no effect, which is drawn as a dotted line."""
     x: str = "depth"
     xlabel: str = DEPTH
     ylim: tuple[float, float] | None = None
     shaded: tuple[float, float] | None = None
+    """A range of x to shade."""
     log_scale: bool = False
 
     def numbers(self) -> pd.DataFrame:
@@ -164,11 +169,11 @@ class Curves(Chart):
 
 @dataclass(frozen=True, eq=False)
 class Intervals(Chart):
-    """One estimate on each line, with its interval and the value that it is to be set against."""
+    """A chart with a row for each estimate, showing its interval and a reference value."""
 
     xlabel: str
     rows: pd.DataFrame
-    """`label`, `value`, `low`, `high` and `reference`."""
+    """The columns `label`, `value`, `low`, `high` and `reference`."""
     reference_label: str
     xlim: tuple[float, float] | None = None
 

@@ -1,4 +1,4 @@
-"""The figures of circuits: a heat map labelled by token, the graph, and its faithfulness."""
+"""The figures of a circuit: its graph, and its faithfulness by size."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -41,13 +41,14 @@ _METHODS = {INTEGRATED: BLUE, ATTRIBUTION: VERMILLION, RANDOM: GREY}
 
 @dataclass(frozen=True, eq=False)
 class Graph(Chart):
-    """Heads and MLPs from the embedding up to the logits. An edge is as wide as its score."""
+    """A circuit drawn from the embedding up to the logits. An edge's width shows its effect."""
 
     rows: pd.DataFrame
-    """Rows of `edges`."""
+    """The rows of the table `edges` to draw."""
 
     @classmethod
     def of(cls, circuit: Circuit, n_edges: int = DRAWN_EDGES, method: str = INTEGRATED) -> Self:
+        """Return the graph of a circuit's `n_edges` strongest edges, as `method` ranks them."""
         _require_legible(n_edges)
         rows = circuit.top(n_edges, method)
         return cls(f"The top {len(rows)} edges, by {method.replace('_', ' ')}", rows)
@@ -61,11 +62,12 @@ class Graph(Chart):
         return max(FIGURE_WIDTH, 0.6 * max(map(len, levels))), 1.2 + ROW_HEIGHT * len(levels)
 
     def _levels(self) -> list[list[str]]:
-        """Return the nodes that share each row, from the bottom."""
+        """Return the names of the nodes in each row of the drawing, from the bottom up."""
         nodes = pd.Series(sorted({*self.rows["sender"], *map(_node, self.rows["receiver"])}))
         return [list(level) for _, level in nodes.groupby(nodes.map(_depth))]
 
     def _places(self) -> dict[str, tuple[float, float]]:
+        """Return each node's x and y coordinates."""
         places = {}
         for y, level in enumerate(levels := self._levels()):
             # Rows are staggered, so that a long edge seldom runs through other nodes.
@@ -106,7 +108,7 @@ class Graph(Chart):
 def _curves(
     places: dict[str, tuple[float, float]], ends: Iterable[tuple[str, str]]
 ) -> Iterator[Values]:
-    """Yield the points of each edge, bent as little as keeps it from passing behind other nodes."""
+    """Yield the points of each edge, with the least bend that avoids the other nodes."""
     shares, taken = np.linspace(0, 1, 60)[:, None], defaultdict[tuple[str, str], list[int]](list)
     bulges = _BENDS[:, None, None] * 4 * shares * (1 - shares) * [1, 0]
     for pair in ends:
@@ -120,10 +122,12 @@ def _curves(
 
 
 def _node(receiver: str) -> str:
+    """Return the node of a receiver such as "9.6:q", without the name of its input."""
     return receiver.partition(":")[0]
 
 
 def _depth(node: str) -> float:
+    """Return a node's height in the graph. A block's MLP lies above its heads."""
     if node.startswith("mlp"):
         return int(node.removeprefix("mlp")) + 0.5
     return {"embedding": -1, "logits": np.inf}.get(node) or int(node.partition(".")[0])
@@ -131,6 +135,8 @@ def _depth(node: str) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Faithfulness(Curves):
+    """A chart of a circuit's faithfulness against its number of edges, for each method."""
+
     @classmethod
     def of(cls, circuit: Circuit) -> Self:
         rows = circuit.faithfulness.rename(columns={"value": "kept", "faithfulness": "value"})
@@ -155,16 +161,16 @@ def _require_legible(n_edges: int) -> None:
 
 
 def require_drawable(file: Path, n_edges: int) -> None:
-    """Refuse what `save_figure` could not draw, before any work is spent on the circuit."""
+    """Check the arguments of `save_figure`, so that errors come before a circuit is computed."""
     _require_legible(n_edges)
     if not file.parent.is_dir():
-        raise UsageError(f"There is no folder {file.parent}. Make it, or give another --figure.")
+        raise UsageError(f"There is no folder {file.parent}. Create it, or change `--figure`.")
     if file.suffix.lower() not in FORMATS:
-        raise UsageError(f"The figure's name must end in {', '.join(FORMATS)}, unlike {file.name}.")
+        raise UsageError(f"The figure {file.name} must end in {', '.join(FORMATS)}.")
 
 
 def save_figure(circuit: Circuit, file: Path, n_edges: int = DRAWN_EDGES) -> None:
-    """Draw the graph beside its faithfulness."""
+    """Save a figure with a circuit's graph on the left and its faithfulness on the right."""
     graph, curves = Graph.of(circuit, n_edges), Faithfulness.of(circuit)
     (width, height), (beside, _) = graph.size, curves.size
     figure = Figure((1.3 * width + beside, max(height, curves.size[1])), layout="constrained")
@@ -175,7 +181,7 @@ def save_figure(circuit: Circuit, file: Path, n_edges: int = DRAWN_EDGES) -> Non
 
 
 def stored_circuit(results: Results) -> Circuit:
-    """Return the circuit, with the warning that SQL gives if the experiment has grown since."""
+    """Read an experiment's stored circuit, with a warning if it is stale."""
     circuit = Circuit.read(results.folder)
     results.sql("FROM faithfulness LIMIT 0")
     return circuit

@@ -19,7 +19,7 @@ _SETS = {
 }
 _UNKNOWN_SET = "Whether a person or a model wrote them is not recorded."
 _NOTHING = "Nothing could be tested on these data. The notes below say why."
-# A sweep here is a row of the table of strongest sites.
+# Each variant and readout counts as a sweep of its own, as in the table of strongest sites.
 _SWEEPS_BY_SIZE = """
     SELECT n_queries, count(*) AS n_sweeps FROM (
         SELECT count(DISTINCT query_id) AS n_queries FROM patching
@@ -153,14 +153,14 @@ class ExperimentReport:
 
 
 def _model_name(results: Results) -> str:
-    """A report is shared, and an old manifest may hold a path of its author's machine."""
+    """Return the model's name, without any local path, since reports are shared."""
     model = results.folder.manifest.model
     paths = (PurePosixPath(model), PureWindowsPath(model))
     return next((path.name for path in paths if path.is_absolute()), model.removeprefix("./"))
 
 
 def _patch_coverage(results: Results) -> Iterator[str]:
-    """Yield a sentence that counts each sweep's queries, unless every sweep has them all."""
+    """Yield a sentence on how many queries were patched, unless every sweep covers them all."""
     sizes, n_stored = results.sql(_SWEEPS_BY_SIZE), results.facts["n_stored"]
     if not (sizes["n_queries"] < n_stored).any():
         return

@@ -1,4 +1,4 @@
-"""A table's cells as text, as CSV and as LaTeX."""
+"""Formatting numbers for table cells, and exporting tables as CSV and LaTeX."""
 
 import csv
 import io
@@ -57,16 +57,17 @@ def number(value: Any, form: str = ".2f") -> str:
     >>> number(-0.001), number(-0.001, "+.2f"), number(None)
     ('0.00', '+0.00', '–')
     """
-    sign = "+" * form.startswith("+")
+    sign = "+" if form.startswith("+") else ""
     return NO_VALUE if pd.isna(value) else format(value, f"{sign}z{form.removeprefix('+')}")
 
 
 def spread(mean: float, sd: float, form: str = ".2f") -> str:
+    """Format a mean and a standard deviation as "mean ± sd"."""
     return NO_VALUE if pd.isna(mean) else f"{number(mean, form)} ± {number(sd, form)}"
 
 
 def interval(value: float | None, low: float | None, high: float | None, form: str = ".2f") -> str:
-    """Return an estimate with its interval, if it has one.
+    """Format an estimate, followed by its interval if it has one.
 
     >>> interval(0.5, 0.25, 0.75, ".0%"), interval(0.5, None, None)
     ('50% (25% to 75%)', '0.50')
@@ -77,17 +78,20 @@ def interval(value: float | None, low: float | None, high: float | None, form: s
 
 
 def to_csv(rows: pd.DataFrame, digits: int | None = None) -> str:
-    """Return rows as CSV in which no cell is a formula to a spreadsheet."""
+    """Return rows as CSV, escaped so that a spreadsheet reads no cell as a formula.
+
+    If `digits` is given, floats are rounded to that many significant digits.
+    """
     cells = rows.astype(object).where(rows.notna(), None).to_numpy().tolist()
     if digits:
         cells = [[float(f"{c:.{digits}g}") if type(c) is float else c for c in r] for r in cells]
     text = io.StringIO()
     csv.writer(text).writerows(map(spreadsheet_safe, row) for row in [list(rows.columns), *cells])
-    return "\ufeff" + text.getvalue()  # Without the mark, Excel garbles κ and ±.
+    return "\ufeff" + text.getvalue()  # Without a byte-order mark, Excel garbles κ and ±.
 
 
 def latex_text(text: str) -> str:
-    r"""Return text that LaTeX prints as it is.
+    r"""Escape text so that LaTeX prints it literally.
 
     >>> print(latex_text(r"50% of \input{x}"))
     50\% of \textbackslash{}input\{x\}
@@ -125,7 +129,7 @@ def to_latex(title: str, note: str, header: Sequence[str], *bodies: Body) -> str
 
 
 def _pages(panel: Panel, n_lines: int) -> Iterator[Panel]:
-    """Yield a panel a page at a time. A body that goes on to the next page repeats its heading."""
+    """Split a panel into pages of `n_lines` lines. A continued group repeats its heading."""
 
     def height(row: list[str]) -> int:
         return max(map(count_lines, row, panel.widths))
@@ -149,12 +153,13 @@ def _pages(panel: Panel, n_lines: int) -> Iterator[Panel]:
 
 
 def _heading_width(panel: Panel, heading: str) -> float:
-    """Return the width of the columns together, or more if that is too narrow for the heading."""
+    """Return the width for a heading: that of all the columns, or more if the heading needs it."""
     columns = sum(panel.widths) + COLUMN_GAP * (len(panel.widths) - 1)
     return max(columns, min(text_width(heading), LINE_WIDTH - COLUMN_GAP))
 
 
 def _tabular(panel: Panel) -> list[str]:
+    """Return the lines of a LaTeX `tabular` environment for one panel."""
     columns = zip(panel.header, *(row for body in panel.bodies for row in body.rows), strict=True)
     widths = [
         width if max(map(text_width, cells)) > width + 0.01 else None
@@ -174,12 +179,12 @@ def _tabular(panel: Panel) -> list[str]:
 
 
 def _column_type(width: float | None) -> str:
-    """A column has a width only if it must wrap."""
+    """Return a LaTeX column specification: wrapped at `width`, or unwrapped if that is None."""
     return "l" if width is None else f"p{{{width:.1f}pt}}"
 
 
 def _latex_cell(text: str, width: float | None) -> str:
-    """Return a cell that can break between its pieces and nowhere else, so never in a number."""
+    """Return a cell as LaTeX. If it wraps at `width`, no number or interval is broken."""
     if width is None or not text:
         return latex_text(with_minus_signs(text))
     parts = []

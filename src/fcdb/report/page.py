@@ -78,18 +78,18 @@ def _findings(reports: Sequence[ExperimentReport]) -> Findings:
 
 
 def _with_code(text: str) -> Markup:
-    """Return any text as HTML, in which `this` is code."""
+    """Escape text for HTML, and mark the parts between backticks as code."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _prose(text: str) -> Markup:
-    """Return fcdb's own text as HTML, with its *terms* and [links](https://...)."""
+    """Convert fcdb's own text to HTML, with `code`, *defined terms* and [links](https://...)."""
     with_terms = re.sub(r"\*([^*]+)\*", r"<dfn>\1</dfn>", str(_with_code(text)))
     return Markup(re.sub(r"\[([^]]+)]\((https://[^)]+)\)", r'<a href="\2">\1</a>', with_terms))
 
 
 def _wrappable(cell: str) -> Markup:
-    """Return a table's cell as HTML that, where it must wrap, breaks no number or interval."""
+    """Convert a table cell to HTML that can wrap, but never inside a number or an interval."""
     parts = []
     for piece in pieces(cell):
         word = piece.rstrip(" ")

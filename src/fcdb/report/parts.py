@@ -1,4 +1,4 @@
-"""What a section of the report is made of."""
+"""The declarations from which a report is built: sections, figures, tables and findings."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,38 +16,45 @@ READOUTS = tuple(PLACES)
 
 
 @dataclass(frozen=True)
-class Figure:
+class ReportFigure:
+    """The declaration of a figure in a section."""
+
     name: str
     caption: str
     chart: Callable[[Results, str], Chart]
+    """A function that builds the chart, given an experiment's results and a readout."""
     readouts: Sequence[str] = READOUTS
-    """With only one, the page shows the figure whichever readout is chosen."""
+    """The readouts to draw. With only one, the figure shows whichever readout the reader picks."""
     is_joint: bool = False
-    """Whether it shows all the page's experiments, and so is drawn once."""
+    """Whether one drawing covers all the page's experiments."""
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
+    """The declaration of a table in a section."""
+
     name: str
     title: str
     note: str
-    """It explains the columns."""
+    """The text under the table, which explains its columns."""
     columns: Sequence[str]
     read: Callable[[Results], pd.DataFrame]
-    """Its numbers, as the CSV has them. They have a column `readout` if `readouts` has several."""
+    """A function that returns the table's data, with a `readout` column if there are several."""
     cells: Callable[[pd.DataFrame], Cells]
-    """Each row starts with a label in parentheses that tells it from the others, or with ''."""
+    """A function that formats the data. A row's first cell is a label in parentheses, or ""."""
     readouts: Sequence[str] = READOUTS
     published: str = ""
-    """The paper's values: a line for each model, with | between cells."""
+    """Published values to show below, with a line for each model and | between cells."""
 
     def rows(self, results: Results, readout: str) -> Cells:
+        """Return the formatted rows of one experiment at one readout."""
         numbers = self.read(results)
         if len(self.readouts) > 1:
             numbers = results.matching(numbers, readout=readout)
         return self.cells(numbers)
 
     def published_rows(self) -> Cells:
+        """Return the published values as rows of cells."""
         lines = self.published.strip().splitlines()
         return [[cell.strip() for cell in line.split("|")] for line in lines]
 
@@ -59,22 +66,25 @@ class Opening(NamedTuple):
     text: str
 
 
-Part = Figure | Table
+SectionPart = ReportFigure | ReportTable
 ONE_READOUT = READOUTS[:1]
 
 
 @dataclass(frozen=True, eq=False)
 class Section:
+    """The declaration of a section of the report: its text, figures and tables."""
+
     name: str
-    """Studies ask for it by this name, in `report_sections`."""
+    """The section's id in the page."""
     title: str
     text: str
-    parts: Sequence[Part] = ()
-    find_parts: Callable[[Results], Iterable[Part]] = lambda _: ()
-    """Those that depend on what has been stored. They come before `parts`."""
+    parts: Sequence[SectionPart] = ()
+    find_parts: Callable[[Results], Iterable[SectionPart]] = lambda _: ()
+    """A function that yields figures and tables that depend on what is stored. They come first."""
     summary: Callable[[Results], Iterable[str]] = lambda _: ()
-    """Sentences for the summary, in a section that has no claims."""
+    """A function that yields sentences for the experiment's summary."""
     opening: Opening | None = None
+    """The page's opening, if this is the first section that has one."""
 
 
 class VerdictView(NamedTuple):

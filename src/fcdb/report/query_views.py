@@ -1,4 +1,4 @@
-"""The data behind the report's table of queries: each one's cells, tokens, κ and attention."""
+"""The data for the report's query browser: each query's columns, tokens, κ and attention."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ MAX_READ_TOKENS = 400_000
 MAX_MAP_CELLS = 2_000_000
 MAX_VALUES_AT_ONCE = 2**21
 MAX_COLUMNS, MAX_CELL_CHARACTERS, MAX_RUNS = 9, 300, 6
-# A longer run loses its middle, and a longer stretch of a template becomes one token.
+# The middle of a longer run is collapsed, and so is a longer stretch of template tokens.
 HEAD_TOKENS, TAIL_TOKENS, MAX_TEMPLATE_TOKENS = 60, 100, 6
 # A weight's square root is written as one of these characters, which keeps small weights visible.
 LEVELS = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ+-"
@@ -31,19 +31,21 @@ _SHOWN_COLUMNS = (
 )
 
 
-class _Row(NamedTuple):
-    """The attention of one read position, and where its map goes."""
+class _AttentionRow(NamedTuple):
+    """The stored attention weights from one readout position, which are yet to be read."""
 
     maps: dict[str, str]
+    """The dict that receives the encoded attention map, under the readout's name."""
     readout: str
     start: int
+    """The offset of the weights in the attention array."""
     length: int
     columns: Indices
     """The position at which each column of the map begins."""
 
 
 def query_views(report: ExperimentReport) -> dict[str, Any]:
-    """Return a sample of an experiment's queries, as the page's script reads it."""
+    """Return a sample of an experiment's queries as JSON-ready data for the page's script."""
     results = report.results
     capture = results.folder.manifest.find(ATTENTION, "pair")
     blocks = capture.layers if capture else ()
@@ -51,11 +53,11 @@ def query_views(report: ExperimentReport) -> dict[str, Any]:
     for query_id, runs in _sampled_runs(results):
         if n_cells > MAX_MAP_CELLS:
             break
-        views[query_id], own_rows = _runs(report, runs, with_attention=bool(blocks))
+        views[query_id], own_rows = _run_views(report, runs, with_attention=bool(blocks))
         rows += own_rows
         n_cells += len(blocks) * sum(len(row.columns) for row in own_rows)
     _fill_maps(results, rows)
-    cells, kappas = _cells(report, list(views)), report.kappa_curves(list(views))
+    cells, kappas = _query_cells(report, list(views)), report.kappa_curves(list(views))
     return {
         "name": results.name,
         "total": int(results.facts["n_stored"]),
@@ -70,7 +72,7 @@ def query_views(report: ExperimentReport) -> dict[str, Any]:
 
 
 def _sampled_runs(results: Results) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Yield each sampled query's runs with their tokens, in the sample's own order."""
+    """Yield the id of each sampled query, and its runs with their tokens."""
     lengths = results.sample.runs.groupby("query_id")["n_tokens"].sum()
     lengths = lengths.reindex(results.sampled_ids).dropna()
     ids = lengths.index[lengths.cumsum() - lengths < MAX_READ_TOKENS]
@@ -81,9 +83,10 @@ def _sampled_runs(results: Results) -> Iterator[tuple[str, pd.DataFrame]]:
         yield from ((query_id, by_query.get_group(query_id)) for query_id in ids)
 
 
-def _runs(
+def _run_views(
     report: ExperimentReport, runs: pd.DataFrame, *, with_attention: bool
-) -> tuple[dict[str, Any], list[_Row]]:
+) -> tuple[dict[str, Any], list[_AttentionRow]]:
+    """Return one query's runs for the page, and the attention rows that their maps need."""
     results, side_runs = report.results, report.side_runs()
     views: dict[str, Any] = {}
     rows = []
@@ -101,23 +104,24 @@ def _runs(
             if position >= 0 and position not in positions:
                 positions.add(position)
                 start, columns = getattr(run, f"{readout}_pair_start"), starts[starts <= position]
-                rows.append(_Row(view["attention"], readout, start, position + 1, columns))
+                rows.append(_AttentionRow(view["attention"], readout, start, position + 1, columns))
     return views, rows
 
 
 def _token_starts(segments: Any) -> Indices:
-    """Return the positions that begin a shown token. Any others are merged into the one before."""
+    """Return the positions of the tokens to show. A hidden token is merged into the one before."""
     is_template = np.asarray(segments) == TEMPLATE
     is_shown = np.full(len(is_template), True)
     edges = np.flatnonzero(np.diff(is_template, prepend=False, append=False))
     for start, stop in edges.reshape(-1, 2):
         if stop - start > MAX_TEMPLATE_TOKENS:
-            is_shown[start + 1 : stop - 1] = False  # Its last may be where the run is read.
+            is_shown[start + 1 : stop - 1] = False  # The last one may be a readout.
     starts = np.flatnonzero(is_shown)
     return np.delete(starts, np.s_[HEAD_TOKENS + 1 : -TAIL_TOKENS])
 
 
 def _tokens(run: Any, starts: Indices) -> dict[str, Any]:
+    """Return a run's token texts for the page, and the span or segment that marks each."""
     texts, marks = [], {}
     for place, (start, length) in enumerate(
         zip(starts, np.diff(starts, append=run.n_tokens), strict=True)
@@ -133,8 +137,11 @@ def _tokens(run: Any, starts: Indices) -> dict[str, Any]:
     return {"tokens": texts, "marks": marks}
 
 
-def _fill_maps(results: Results, rows: list[_Row]) -> None:
-    """Read the rows end to end and a few at a time, so that a long text pads no other."""
+def _fill_maps(results: Results, rows: list[_AttentionRow]) -> None:
+    """Read the attention weights of `rows` in batches, and store each row's encoded map.
+
+    A batch is concatenated and not padded, so that one long text does not inflate the memory used.
+    """
     if not rows or not (capture := results.folder.manifest.find(ATTENTION, "pair")):
         return
     rows = sorted(rows, key=lambda row: row.start)
@@ -152,8 +159,8 @@ def _fill_maps(results: Results, rows: list[_Row]) -> None:
             row.maps[row.readout] = characters[levels].tobytes().decode()
 
 
-def _cells(report: ExperimentReport, ids: list[str]) -> pd.DataFrame:
-    """Return the study's main columns and then the user's own, as text, in the set's order."""
+def _query_cells(report: ExperimentReport, ids: list[str]) -> pd.DataFrame:
+    """Return the displayed columns of these queries as text: the standard ones, then the user's."""
     results = report.results
     present = results.folder.query_columns()
     own = [name for name in present if name not in (*QUERIES.names, *report.study_columns)]

@@ -50,14 +50,14 @@ _DRAWN = {"score", "low", "high", "baseline", "chance", "p"}
 
 @dataclass(frozen=True, eq=False)
 class Scatter(Chart):
-    """Points, coloured by a class or on a scale."""
+    """A scatter plot, coloured by a categorical or a continuous value."""
 
     xlabel: str
     ylabel: str
     rows: pd.DataFrame
-    """`x`, `y`, and the `value` that gives the colour."""
+    """The columns `x` and `y`, and the `value` that sets each point's colour."""
     quantity: str | None
-    """The name of `value`, or None for one colour."""
+    """The name of the column that `value` holds, or None to draw in one colour."""
 
     def numbers(self) -> pd.DataFrame:
         return self.rows
@@ -73,7 +73,7 @@ class Scatter(Chart):
 
     @property
     def _classes(self) -> list[Any]:
-        """The commonest values, in order."""
+        """The most common values of a categorical column, sorted. They get their own colours."""
         commonest = self.rows["value"].value_counts().index[:MAX_CLASSES]
         is_number = pd.api.types.is_numeric_dtype(commonest)
         return [] if self._is_scale else sorted(commonest, key=lambda c: c if is_number else str(c))
@@ -112,7 +112,7 @@ class Scatter(Chart):
 def attribution_map(
     folder: ExperimentFolder, run: str | None, name: str | None, heads: bool
 ) -> HeatMap:
-    """Return each head's mean attribution, or without heads each block's attention's and MLP's."""
+    """Return a heat map of the stored mean attribution, by block and by head or sublayer."""
     stored, sql = parts_of(folder, "attribution"), session(folder.root, folder.name).sql
     every_run = (run for (run,) in sql("SELECT DISTINCT run FROM runs ORDER BY run").fetchall())
     if not (runs := [run for run in every_run if attribution_key(run, name) in stored]):

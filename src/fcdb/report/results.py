@@ -1,4 +1,4 @@
-"""One experiment's result tables, as the report reads them."""
+"""Cached access to one experiment's result tables, for the report and the figures."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -26,41 +26,45 @@ class NotComputedError(MissingResultError):
 
 
 class Results:
+    """A reader of one experiment's result tables, which caches each SQL statement's rows."""
+
     def __init__(self, folder: ExperimentFolder, beside: Sequence[ExperimentFolder] = ()) -> None:
-        """`beside` holds all the experiments of its page."""
+        """Read the experiment in `folder`. `beside` lists all the experiments on the same page."""
         self.folder, self.name, self.beside = folder, folder.name, beside
         self._frames: dict[str, pd.DataFrame] = {}
 
     @cached_property
     def tables(self) -> list[str]:
+        """The names of the experiment's result tables."""
         return result_tables(self.folder)
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """Its row of `experiments`."""
+        """The experiment's row of the SQL table `experiments`."""
         return dict(self.sql("FROM experiments").to_dict("records")[0])
 
     @cached_property
     def sampled_ids(self) -> list[str]:
-        """Some stored queries, shuffled in the same way every time."""
+        """The ids of a pseudo-random sample of the stored queries, which is the same every time."""
         order = "SELECT query_id FROM queries WHERE status = 'ok' ORDER BY md5(query_id)"
         return list(self.sql(f"{order} LIMIT {MAX_SAMPLED_QUERIES}")["query_id"])
 
     @cached_property
     def sample(self) -> Selection:
+        """The selection of the queries in `sampled_ids`."""
         return Selection.of(self.folder, self.sampled_ids, columns=[])
 
     def has(self, table: str) -> bool:
-        """Return whether fcdb has computed a table. One that the user saved may have its name."""
+        """Return whether fcdb has computed a table. A user's table of that name does not count."""
         return table in self.tables and not is_saved(self.folder, table)
 
     def _is_outdated(self, table: str) -> bool:
-        """Return whether a table of one file was made by a method that is known to be wrong."""
-        check, file = table in TABLES and TABLES[table].is_outdated, result_file(self.folder, table)
+        """Return whether a stored table was computed by a method that is now known to be wrong."""
+        check, file = TABLES[table].is_outdated, result_file(self.folder, table)
         return bool(check and file.exists() and check(self.folder, file))
 
     def sql(self, statement: str, *needs: str) -> pd.DataFrame:
-        """Return a statement's rows. It `needs` some result tables, which may be missing."""
+        """Run SQL, or raise `NotComputedError` if one of the result tables `needs` is missing."""
         for table in needs:
             if not self.has(table) or self._is_outdated(table):
                 raise self.not_computed(table)
@@ -69,20 +73,23 @@ class Results:
         return self._frames[statement]
 
     def rows(self, table: str, **equal_to: Any) -> pd.DataFrame:
-        """Return rows of a small table. There is at least one."""
+        """Return a result table's rows that have these column values. Raise if there are none."""
         rows = self.matching(self.sql(f"FROM {table} ORDER BY ALL", table), **equal_to)
-        # Results of an older method lack some columns.
+        # Tables that an earlier release wrote may lack some columns.
         names = TABLES[table].schema.names
         return rows.assign(**{name: np.nan for name in names if name not in rows})
 
     def current_rows(self, table: str) -> pd.DataFrame:
-        """Return a table that rests on another experiment. If stale, it may name a removed one."""
+        """Return all rows of a result table, or raise `NotComputedError` if it is stale.
+
+        Use this for a table that names another experiment, which may since have been removed.
+        """
         if not self.has(table) or is_stale(self.folder, table):
             raise self.not_computed(table)
         return self.rows(table)
 
     def matching(self, rows: pd.DataFrame, **equal_to: Any) -> pd.DataFrame:
-        """Return the rows that have these values. Without any, the result does not apply."""
+        """Return the rows that have these column values. Raise an error if none do."""
         for column, value in equal_to.items():
             rows = rows[(rows[column] == value).fillna(False)]
         if rows.empty:
@@ -90,6 +97,7 @@ class Results:
         return rows
 
     def inapplicable(self) -> MissingResultError:
+        """Return the error for a result that does not apply to this experiment."""
         return MissingResultError(
             f"These data cannot support it. `fcdb analyze {self.name}` says why."
         )

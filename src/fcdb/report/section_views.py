@@ -10,11 +10,11 @@ from typing import NamedTuple
 import pandas as pd
 from markupsafe import Markup
 from matplotlib import style
-from matplotlib.figure import Figure as MatplotlibFigure
+from matplotlib.figure import Figure
 
 from fcdb.report.charts import Chart
 from fcdb.report.exports import to_csv, to_latex
-from fcdb.report.parts import PLACES, Figure, Part, Section, Table
+from fcdb.report.parts import PLACES, ReportFigure, ReportTable, Section, SectionPart
 from fcdb.report.results import MissingResultError, NotComputedError, Results
 from fcdb.report.style import DARK, FONT_POINTS
 from fcdb.report.table_layout import Body, Panel, panels
@@ -30,23 +30,25 @@ _NO_METADATA = dict.fromkeys(("Date", "Creator", "Format", "Type"))
 
 
 class Drawing(NamedTuple):
+    """A chart rendered as SVG and as PNG."""
+
     svg: str
     png: bytes
 
     @property
     def inline(self) -> Markup:
-        """The SVG as part of a page, without the ids that every figure has alike."""
+        """The SVG element to embed in a page, without the group ids that figures would share."""
         element = re.sub(r'<g id="[^"]*"', "<g", self.svg[self.svg.index("<svg") :])
         return Markup(re.sub(r"\s*\n\s*", " ", element))  # matplotlib has escaped its text.
 
 
 def render(chart: Chart, name: str) -> Drawing:
-    """Draw a chart. `name` keeps the ids of its clip paths apart from other figures'."""
+    """Render a chart as SVG and PNG. `name` makes the SVG's clip-path ids unique in the page."""
     svg, png = io.StringIO(), io.BytesIO()
-    # From the defaults, since the dark theme knows only those colours.
+    # Ignore the user's style, since the dark theme can recolour only the default colours.
     with style.context(["default", _SETTINGS | {"svg.hashsalt": name}]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser has more fonts.
-        figure = MatplotlibFigure(chart.size)
+        figure = Figure(chart.size)
         chart.draw(figure.subplots())
         figure.tight_layout(pad=0.4)
         figure.set_layout_engine(None)  # Any engine makes `savefig` draw twice.
@@ -56,7 +58,7 @@ def render(chart: Chart, name: str) -> Drawing:
 
 
 def dark_rules() -> Markup:
-    """Return the CSS that recolours the figures in the page."""
+    """Return the CSS rules that recolour the page's figures for the dark theme."""
     # No `figure` in the selector: ticks and markers are copies, in a tree of their own.
     rules = (
         f'[style*="{part}: {light}"] {{ {part}: {dark} !important; }}'
@@ -67,33 +69,40 @@ def dark_rules() -> Markup:
 
 
 class FigureView(NamedTuple):
+    """One rendered figure, as the page's template shows it."""
+
     experiment: str
     readout: str | None
-    """None if it is shown whichever is chosen."""
+    """The readout under which the figure is shown, or None to show it under every readout."""
     stem: str
+    """The path of the figure's files, without a suffix."""
     title: str
     svg: Markup
 
 
 class TableView(NamedTuple):
-    table: Table
+    """One formatted table, as the page's template shows it."""
+
+    table: ReportTable
     title: str
     readout: str | None
     whole: Panel
     printed: list[Panel]
-    """The parts in which it is printed, since paper does not scroll."""
+    """The panels into which the table is split for printing."""
     latex: str
-    """The file's path."""
+    """The path of the table's LaTeX file."""
 
 
 @dataclass
 class SectionView:
+    """A section with its rendered figures and tables, as the page's template shows it."""
+
     section: Section
     figures: list[tuple[str, list[FigureView]]] = field(default_factory=list)
     """Each caption, with the figures that it explains."""
     tables: list[TableView] = field(default_factory=list)
     commands: dict[str, str] = field(default_factory=dict)
-    """By experiment, what to run for the parts that it lacks."""
+    """For each experiment that lacks a result, a message that says which command to run."""
 
     @property
     def is_shown(self) -> bool:
@@ -105,15 +114,16 @@ class SectionView:
         return any(f.readout for f in figures) or any(table.readout for table in self.tables)
 
     def note(self, results: Results, missing: MissingResultError) -> None:
+        """Record the advice for a result that is not computed. Ignore one that does not apply."""
         if isinstance(missing, NotComputedError):
             self.commands.setdefault(results.name, str(missing))
 
 
-def section_view(section: Section, everything: Sequence[Results], files: Files) -> SectionView:
-    """Return a section on these experiments, and add its files to `files`."""
+def section_view(section: Section, experiments: Sequence[Results], files: Files) -> SectionView:
+    """Render a section for the experiments `experiments`, and add its files to `files`."""
     view = SectionView(section)
-    owners: dict[tuple[type, str], list[tuple[Results, Part]]] = {}
-    for results in everything:
+    owners: dict[tuple[type, str], list[tuple[Results, SectionPart]]] = {}
+    for results in experiments:
         try:
             parts = [*section.find_parts(results), *section.parts]
         except MissingResultError as missing:
@@ -123,13 +133,13 @@ def section_view(section: Section, everything: Sequence[Results], files: Files) 
             owners.setdefault((type(part), part.name), []).append((results, part))
     for having in owners.values():
         first = having[0][1]
-        if isinstance(first, Table):
+        if isinstance(first, ReportTable):
             view.tables += _tables(view, first, [results for results, _ in having], files)
             continue
         drawn = [
             figure
             for results, part in having[: 1 if first.is_joint else None]
-            if isinstance(part, Figure)
+            if isinstance(part, ReportFigure)
             for figure in _figures(view, part, results, files)
         ]
         if drawn:
@@ -137,7 +147,10 @@ def section_view(section: Section, everything: Sequence[Results], files: Files) 
     return view
 
 
-def _figures(view: SectionView, figure: Figure, results: Results, files: Files) -> list[FigureView]:
+def _figures(
+    view: SectionView, figure: ReportFigure, results: Results, files: Files
+) -> list[FigureView]:
+    """Render a figure for one experiment: once for each readout, or once if they are equal."""
     charts = {}
     for readout in figure.readouts:
         try:
@@ -162,7 +175,7 @@ def _figures(view: SectionView, figure: Figure, results: Results, files: Files) 
 
 
 def save_figure(chart: Chart, stems: Sequence[str], files: Files) -> Markup:
-    """Add a chart's files under each of these names, and return it as the page holds it."""
+    """Add a chart's SVG, PNG and CSV to `files` under each stem, and return its inline SVG."""
     drawing, numbers = render(chart, stems[0]), to_csv(chart.numbers(), FIGURE_DIGITS)
     for stem in stems:
         files |= {f"{stem}.svg": drawing.svg, f"{stem}.png": drawing.png, f"{stem}.csv": numbers}
@@ -170,8 +183,9 @@ def save_figure(chart: Chart, stems: Sequence[str], files: Files) -> Markup:
 
 
 def _tables(
-    view: SectionView, table: Table, having: list[Results], files: Files
+    view: SectionView, table: ReportTable, having: list[Results], files: Files
 ) -> list[TableView]:
+    """Format a table for several experiments: once for each readout, or once if they are equal."""
     frames, rows = [], {readout: list[Body]() for readout in table.readouts}
     for results in having:
         try:
@@ -209,13 +223,13 @@ def _tables(
 
 
 def _named_rows(bodies: list[Body]) -> Body:
-    """Return all the experiments' rows, each of which starts with its experiment's name."""
+    """Join the experiments' rows into one group, with the experiment's name in each first cell."""
     rows = [[f"{name} {first}".strip(), *rest] for name, own in bodies for first, *rest in own]
     return Body("", rows)
 
 
-def _latex(title: str, table: Table, bodies: list[Body], published: list[Body]) -> str:
-    """An experiment with several rows has its name above them, which saves a wide column."""
+def _latex(title: str, table: ReportTable, bodies: list[Body], published: list[Body]) -> str:
+    """Return a table as LaTeX. An experiment with several rows gets its name as a heading."""
     header = ["Experiment", *table.columns]
     if all(len(body.rows) == 1 for body in bodies):
         return to_latex(title, table.note, header, _named_rows(bodies), *published)

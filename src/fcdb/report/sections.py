@@ -9,7 +9,7 @@ import pandas as pd
 
 from fcdb.report.charts import Curves, series
 from fcdb.report.exports import NO_VALUE, Cells
-from fcdb.report.parts import ONE_READOUT, Figure, Opening, Part, Section, Table
+from fcdb.report.parts import ONE_READOUT, Opening, ReportFigure, ReportTable, Section, SectionPart
 from fcdb.report.results import Results
 from fcdb.report.style import BLUE, ORANGE, PALETTE, literal
 from fcdb.store.layout import Indices, token_places
@@ -40,7 +40,7 @@ _LENGTHS = """
 
 
 def _stored_captures(results: Results) -> list[Capture]:
-    """Return one capture of each site: that of every token, if there is one."""
+    """Return one capture for each stored site, preferring the one that has every token."""
     manifest = results.folder.manifest
     found = (
         manifest.find(site, "token") or manifest.find(site, "row") or manifest.find(site, "pair")
@@ -50,6 +50,7 @@ def _stored_captures(results: Results) -> list[Capture]:
 
 
 def _tokens_of(results: Results, capture: Capture) -> str:
+    """Describe which tokens a capture stores: "every token", or the names of its readouts."""
     manifest = results.folder.manifest
     is_every = capture.axis == "token" or (
         capture.axis == "pair" and manifest.settings.attention == "all"
@@ -58,7 +59,7 @@ def _tokens_of(results: Results, capture: Capture) -> str:
 
 
 def _sampled_offsets(results: Results, capture: Capture) -> dict[str, Indices]:
-    """Return where some sampled vectors are stored, under the names of their lines."""
+    """Return the storage offsets of a sample of vectors, for each line of the chart of norms."""
     runs = results.sample.only(results.sampled_ids[:MAX_NORM_QUERIES]).runs
     if runs.empty:
         return {}
@@ -102,14 +103,16 @@ def _norms(capture: Capture, results: Results, _: str) -> Curves:
     return Curves(title, "Euclidean norm", lines, None, "layer", "Layer", log_scale=is_wide)
 
 
-def _norm_figures(results: Results) -> Iterator[Figure]:
+def _norm_figures(results: Results) -> Iterator[ReportFigure]:
     caption = (
         f"The median over the stored vectors of up to {MAX_NORM_QUERIES} rows, chosen at random. "
         "The band holds the middle 90% of those vectors."
     )
     for capture in _stored_captures(results):
         if capture.site != ATTENTION:
-            yield Figure(f"norms_{capture.site}", caption, partial(_norms, capture), ONE_READOUT)
+            yield ReportFigure(
+                f"norms_{capture.site}", caption, partial(_norms, capture), ONE_READOUT
+            )
 
 
 def _captures(results: Results) -> pd.DataFrame:
@@ -143,7 +146,8 @@ def _capture_summary(results: Results) -> Iterator[str]:
     for capture in _stored_captures(results):
         tokens = _tokens_of(results, capture)
         where = tokens if tokens == "every token" else f"chosen positions ({tokens})"
-        layers = f"layer{'s' * (len(capture.layers) > 1)} {describe_layers(capture.layers)}"
+        noun = "layers" if len(capture.layers) > 1 else "layer"
+        layers = f"{noun} {describe_layers(capture.layers)}"
         yield f"It stores {_SITES[capture.site]}, at {where}, in {layers}."
 
 
@@ -154,7 +158,7 @@ CAPTURE_SECTION = Section(
     "between blocks* (the residual stream) is the token's embedding. Each block then adds the "
     "output of its attention and of its *MLP*, which is its feed-forward part.",
     [
-        Table(
+        ReportTable(
             "captures",
             "What is stored",
             "Width is the number of values for each token, or for attention the number of heads. "
@@ -164,7 +168,7 @@ CAPTURE_SECTION = Section(
             _capture_cells,
             ONE_READOUT,
         ),
-        Table(
+        ReportTable(
             "lengths",
             "Lengths in tokens",
             "A run is one text that the model read, with its template. The median is approximate. "
@@ -202,11 +206,12 @@ _INDEX_COLUMNS = (
 
 
 def _own_tables(results: Results) -> list[str]:
+    """Return the names of the tables that the user saved or that the user's study computed."""
     return [table for table in results.tables if table not in TABLES or not results.has(table)]
 
 
 def _columns(results: Results, table: str) -> dict[str, bool]:
-    """Return each column's name, and whether it holds numbers."""
+    """Return whether each of a table's first columns is numeric, by the column's name."""
     empty = results.sql(f"FROM {sql_name(table)} LIMIT 0").drop(columns="experiment")
     return {name: kind.kind in "iuf" for name, kind in empty.dtypes.head(MAX_COLUMNS).items()}
 
@@ -243,7 +248,7 @@ def _mean_by_layer(table: str, column: str, results: Results, _: str) -> Curves:
     return Curves(f"{literal(table, 30)} by layer", literal(column), lines, None, "layer", "Layer")
 
 
-def _own_table_parts(results: Results) -> Iterator[Part]:
+def _own_table_parts(results: Results) -> Iterator[SectionPart]:
     for table in _own_tables(results):
         columns = _columns(results, table)
         values = [
@@ -253,19 +258,20 @@ def _own_table_parts(results: Results) -> Iterator[Part]:
             caption = (
                 "The mean of the table's first column of values, over all its rows at a layer."
             )
-            yield Figure(
+            yield ReportFigure(
                 f"table_{table}", caption, partial(_mean_by_layer, table, values[0]), ONE_READOUT
             )
         n_rows = results.sql(f"SELECT count(*) AS n FROM {sql_name(table)}")["n"].iloc[0]
-        note = f"It has {n_rows:,} row{'s' * int(n_rows != 1)}."
+        note = "It has 1 row." if n_rows == 1 else f"It has {n_rows:,} rows."
         if n_rows > MAX_SHOWN_ROWS:
             note += (
                 f" These are the first {MAX_SHOWN_ROWS}, and the CSV has up to "
                 f"{MAX_EXPORTED_ROWS:,}."
             )
-        note += f" At most {MAX_COLUMNS} columns are shown." * (len(columns) == MAX_COLUMNS)
+        if len(columns) == MAX_COLUMNS:
+            note += f" At most {MAX_COLUMNS} columns are shown."
         read = partial(_first_rows, table)
-        yield Table(
+        yield ReportTable(
             f"{results.name}-{table}", table, note, [*columns], read, _own_table_cells, ONE_READOUT
         )
 

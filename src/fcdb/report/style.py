@@ -39,7 +39,7 @@ LEGEND_DROP_INCHES = 0.45
 
 
 def literal(text: str, limit: int = MAX_LABEL_CHARACTERS) -> str:
-    r"""Return a user's text as a label. Two dollar signs would otherwise make it a formula.
+    r"""Shorten and escape a user's text for a label, so that matplotlib reads no formula in it.
 
     >>> print(literal("$5 or $6"))
     \$5 or \$6
@@ -51,13 +51,14 @@ def literal(text: str, limit: int = MAX_LABEL_CHARACTERS) -> str:
 
 
 def legend_rows(labels: list[str]) -> int:
-    """Return how many rows a legend takes: it has two columns if they fit side by side."""
+    """Return the number of rows in a legend, which has two columns if the labels fit."""
     half = -(-len(labels) // 2)
     widths = (max(map(len, column), default=0) for column in (labels[:half], labels[half:]))
     return half if sum(widths) <= LEGEND_LINE_CHARACTERS else len(labels)
 
 
 def legend_below(ax: Axes, handles: list[Artist], labels: list[str]) -> None:
+    """Add a legend under the axes."""
     drop = ScaledTranslation(0, -LEGEND_DROP_INCHES, ax.figure.dpi_scale_trans)
     legend = ax.legend(
         handles,

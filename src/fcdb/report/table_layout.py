@@ -31,14 +31,14 @@ _WORD = re.compile(rf"(?:{_FIGURE.pattern}) ?|[^ ]+ ?| ")
 
 
 class Body(NamedTuple):
-    """Rows that belong together, under a heading across all the columns if they have one."""
+    """A group of a table's rows, with an optional heading that spans all the columns."""
 
     heading: str
     rows: list[list[str]]
 
 
 class Panel(NamedTuple):
-    """Some of a table's columns, which fit side by side."""
+    """A subset of a table's columns that fits the width of the page, with each column's width."""
 
     header: list[str]
     bodies: list[Body]
@@ -66,10 +66,12 @@ def _is_number(word: str) -> bool:
 
 
 def text_width(text: str) -> float:
+    """Return the approximate printed width of a text, in points."""
     return sum(_WIDTH_OF.get(char) or _other_width(char) for char in with_minus_signs(text))
 
 
 def with_minus_signs(text: str) -> str:
+    """Replace the hyphen of each negative number with a minus sign."""
     return re.sub(r"(?<![^ (])-(?=\d)", "−", text)
 
 
@@ -88,7 +90,10 @@ def count_lines(text: str, width: float) -> int:
 
 
 def panels(header: Sequence[str], bodies: Sequence[Body], line: float) -> list[Panel]:
-    """Split a table into as few panels as fit a line. Each repeats the columns that name a row."""
+    """Split a table's columns into as few panels as fit a line of width `line`.
+
+    Each panel repeats the first column or two, which identify the rows.
+    """
     columns = list(zip(header, *(row for body in bodies for row in body.rows), strict=True))
     natural = [max(map(text_width, cells)) for cells in columns]
     least = [
@@ -130,7 +135,11 @@ def panels(header: Sequence[str], bodies: Sequence[Body], line: float) -> list[P
 
 
 def _widths(group: list[int], spare: float, least: list[float], *aims: list[float]) -> list[float]:
-    """Share the spare room among columns. Those that need little of it are satisfied first."""
+    """Return the widths of the columns `group`, by sharing `spare` points among them.
+
+    Each column starts at its `least` width, and grows towards each of `aims` in turn. The columns
+    that need least are served first.
+    """
     widths = {column: least[column] for column in group}
     for aim in aims:
         wanting = sorted(group, key=lambda column: aim[column] - widths[column])

@@ -1,10 +1,9 @@
-"""A study turns rows into queries, and declares its readouts and its result tables."""
+"""Studies, which turn rows of data into queries, and declare readouts and result tables."""
 
-from fcdb.studies.continuations import Continuations
 from fcdb.studies.forced_completion.choices import MultipleChoice
 from fcdb.studies.forced_completion.study import ForcedCompletion, Generated, Pairs, Statements
 from fcdb.studies.study import Study, study_named, table
-from fcdb.studies.texts import Chats, Texts
+from fcdb.studies.texts import Chats, Continuations, Texts
 
 BUILT_IN: dict[str, type[Study]] = {
     study.name: study

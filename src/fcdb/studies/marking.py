@@ -17,8 +17,8 @@ Spans = Mapping[str, Sequence[Range]]
 
 
 @contextmanager
-def naming(query_id: str) -> Iterator[None]:
-    """Add the query's id to what its chat template objects to."""
+def errors_in_query(query_id: str) -> Iterator[None]:
+    """Add a query's id to any `UsageError` raised inside, such as a chat template's refusal."""
     try:
         yield
     except UsageError as error:
@@ -26,7 +26,7 @@ def naming(query_id: str) -> Iterator[None]:
 
 
 def render(run: Run, prompter: Prompter) -> tuple[Rendering, Spans]:
-    """Return a run's whole text, and where its spans lie in that."""
+    """Apply the template to a run, and return the full text with each span's character ranges."""
     if not isinstance(text := run.text, str):
         chat = Chat(text, run.tools or ())
         if run.answer is None:
@@ -42,6 +42,7 @@ def render(run: Run, prompter: Prompter) -> tuple[Rendering, Spans]:
 
 
 def _found(span: str | Sequence[Range], text: str) -> Sequence[Range]:
+    """Return the character ranges of a span, which is given as ranges or as words to find."""
     if not isinstance(span, str):
         return span
     words = find_keyword(span, text) if span.strip() else []
@@ -51,11 +52,12 @@ def _found(span: str | Sequence[Range], text: str) -> Sequence[Range]:
 
 
 def shifted(ranges: Sequence[Range], by: int) -> list[Range]:
+    """Return character ranges moved by an offset."""
     return [(start + by, stop + by) for start, stop in ranges]
 
 
 def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> EncodedRun:
-    """Return the tokens as a run that is all stem."""
+    """Return tokens as an `EncodedRun`, each with its segment and span. All count as the stem."""
     (start, stop), question_end = rendering.prompt, rendering.answer[0]
     # A token of bare spaces may cover no character.
     segments = [
@@ -75,6 +77,7 @@ def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> Encod
 
 
 def _mark_parts(run: EncodedRun, tokens: Sequence[Token], parts: Sequence[TextPart]) -> None:
+    """Set the span of each token that lies in a chat turn or tool call to that part's name."""
     stops = [token.stop for token in tokens] if parts else []
     for name, at, is_template, *_ in parts:
         if at is None or at[0] == at[1]:
@@ -88,7 +91,7 @@ def _mark_parts(run: EncodedRun, tokens: Sequence[Token], parts: Sequence[TextPa
 
 
 def dropped_parts(rendering: Rendering) -> tuple[Remark, ...]:
-    """Return lines for the plan on the turns, tools and calls that the chat template left out."""
+    """Return remarks for the ingest plan on turns, tools and calls that the template omitted."""
     dropped = [part for part in rendering.parts if part.at is None]
     calls = [part.name for part in dropped if part.is_call]
     turns = [part.name for part in dropped if not part.is_call and part.name != TOOLS]

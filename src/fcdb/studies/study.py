@@ -22,7 +22,7 @@ from fcdb.store.locations import Location
 from fcdb.store.parquet import OK
 from fcdb.store.results import provenance_of
 from fcdb.store.tables import TABLES, Table
-from fcdb.studies.marking import ANSWER, Spans, dropped_parts, marked, naming, render
+from fcdb.studies.marking import ANSWER, Spans, dropped_parts, errors_in_query, marked, render
 from fcdb.studies.versions import source_version
 from fcdb.terminal import Reporter
 from fcdb.validation import validated
@@ -138,7 +138,7 @@ class Study(QueryEncoder):
     def encode(self, row: Record, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         query = self.query(row)
         is_empty = any(map(is_blank, query.runs.values()))
-        with naming(query.id):
+        with errors_in_query(query.id):
             texts = {} if is_empty else {n: render(run, prompter) for n, run in query.runs.items()}
         runs = {name: self._encode_run(query, name, *texts[name], prompter) for name in texts}
         _share_stems(query, runs, read_answers=ANSWER in self.readouts)

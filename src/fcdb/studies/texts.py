@@ -1,19 +1,30 @@
-"""Plain texts and chats: one run each, and no label."""
+"""The studies with one unlabelled run for each query: texts, chats and their continuations."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fcdb.model.prompting import Prompter
-from fcdb.queries.schema import Record, Run
+from fcdb.errors import QuerySetError
+from fcdb.ingest.encoded import EncodedQuery, EncodedRun, query_digest
+from fcdb.ingest.options import IngestOptions
+from fcdb.model.chat import Rendering
+from fcdb.model.prompting import Prompter, response_text
+from fcdb.queries.cells import as_text, comparable
+from fcdb.queries.schema import Chat, Record, Run
+from fcdb.store.folder import ExperimentFolder
 from fcdb.store.parquet import schema
-from fcdb.studies.study import Study
+from fcdb.studies.marking import dropped_parts, errors_in_query, marked
+from fcdb.studies.study import EMPTY_STATUS, Study
+
+GENERATED = "generated"
 
 
 class Texts(Study):
+    """Plain texts, each of which is one run."""
+
     name = "texts"
     row_noun = "texts"
     columns = schema("text:text")
-    advice = "Give a column that holds text, with --map text=COLUMN."
+    advice = "Give a column that holds text, with `--map text=COLUMN`."
 
     def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
         return {"text": Run(row["text"])}
@@ -24,10 +35,84 @@ class Texts(Study):
 
 
 class Chats(Study):
+    """Conversations, each of which is one run in the model's chat template."""
+
     name = "chats"
     row_noun = "chats"
     columns = schema("text:text messages:text")
-    advice = "Give a column that holds lists of turns, with --map messages=COLUMN."
+    advice = "Give a column that holds lists of turns, with `--map messages=COLUMN`."
 
     def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
         return {"text": Run(row["messages"] or "", tools=row.get("tools"))}
+
+
+class Continuations(Study):
+    """Prompts or chats, each followed by the token ids that the model generated.
+
+    The ids are stored as generated, since tokenising the response's text could split it
+    differently.
+    """
+
+    name = "continuations"
+    row_noun = "prompts, each continued in its own words"
+    columns = schema("text:text messages:text response:text max_new_tokens:int")
+    advice = "Give a column that holds prompts, with `--map text=COLUMN`."
+
+    def __init__(
+        self,
+        generated: Mapping[str, Sequence[int]] = {},
+        max_new_tokens: int = 0,
+        *,
+        are_chats: bool = False,
+    ) -> None:
+        """Take each query's generated token ids. Missing queries get placeholders, for planning."""
+        self._generated, self._max_new_tokens = generated, max_new_tokens
+        self._given = ("text", "messages") if are_chats else ("text",)
+
+    def _rendering(self, row: Record, prompter: Prompter) -> Rendering | None:
+        prompt = row.columns[self._given[-1]]
+        if not (prompt.strip() if isinstance(prompt, str) else prompt):
+            return None
+        if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+            raise QuerySetError(
+                f"The chat {row.id!r} ends with the assistant's turn, so there is nothing to "
+                "answer. Remove that turn, or store the chats as they are with `fcdb ingest`."
+            )
+        if not isinstance(prompt, str):
+            prompt = Chat(prompt, row.columns.get("tools") or ())
+        with errors_in_query(row.id):
+            return prompter.opening(prompt)
+
+    def opening(self, row: Record, prompter: Prompter) -> EncodedRun | None:
+        """Return the tokens that the model continues, or None if the prompt is empty."""
+        rendering = self._rendering(row, prompter)
+        return rendering and marked(prompter.encode(rendering), rendering, {})
+
+    def encode(self, row: Record, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
+        columns = {name: cell for name, cell in row.columns.items() if name not in self._given}
+        cells = dict.fromkeys(self.columns.names) | {"max_new_tokens": self._max_new_tokens}
+        cells |= {name: as_text(row.columns[name]) for name in self._given}
+        known = {name: comparable(cell) for name, cell in row.columns.items() if cell is not None}
+        if (rendering := self._rendering(row, prompter)) is None:
+            return EncodedQuery(row.id, {}, query_digest([known]), cells, columns, EMPTY_STATUS)
+        run = marked(prompter.encode(rendering), rendering, {})
+        new = list(self._generated.get(row.id, [0] * self._max_new_tokens))
+        digest = query_digest([known, run.token_ids])
+        run.token_ids += new
+        run.segments += ["response"] * len(new)
+        run.spans += [GENERATED] * len(new)
+        cells["response"] = response_text(prompter, new)
+        remarks = dropped_parts(rendering)
+        return EncodedQuery(row.id, {"text": run}, digest, cells, columns, remarks=remarks)
+
+
+def stored_continuations(folder: ExperimentFolder) -> dict[str, list[int]]:
+    """Return the generated token ids that an experiment already holds, by query id."""
+    if not folder.exists() or folder.manifest.settings.kind != Continuations.name:
+        return {}
+    numbers = [partition.number for partition in folder.partitions()]
+    runs = folder.runs(numbers, ["query_id", "token_ids", "spans"]).to_pylist()
+    return {
+        run["query_id"]: run["token_ids"][len(run["spans"]) - run["spans"].count(GENERATED) :]
+        for run in runs
+    }

@@ -28,7 +28,7 @@ RULES = {
 
 
 def score_choices(selection: Selection) -> pd.DataFrame:
-    """Return the rows of `choices`. Only the states that predict a choice's tokens are read."""
+    """Return each choice's log-probability and token count, from the stored last layer."""
     folder = selection.folder
     runs = selection.tokens(["token_ids", "segments"]).query("run != 'query'")
     places, targets = [], []
@@ -73,7 +73,7 @@ def _choices_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 
 def accuracy(choices: pd.DataFrame) -> pd.DataFrame:
-    """Return each rule's share of questions whose best choice is right, with its interval."""
+    """Return the accuracy under each scoring rule, with its Wilson interval and chance level."""
     lengths = (1, choices["n_tokens"], choices["text"].str.strip().str.len().clip(lower=1))
     chance, rows = choices.groupby("query_id")["is_answer"].mean().mean(), []
     for rule, length in zip(RULES, lengths, strict=True):
@@ -98,6 +98,7 @@ def _sentence(row: pd.Series) -> str:
 
 
 def describe_accuracy(experiment: Any) -> str:
+    """Return a sentence on the accuracy under each scoring rule, for the headline."""
     if "choice_accuracy" not in experiment.provenance():
         return "Run `fcdb analyze` for the accuracy."
     return "\n".join(

@@ -15,7 +15,7 @@ from fcdb.queries import LabelledQuery
 from fcdb.store.parquet import OK, schema
 from fcdb.studies.forced_completion.encoding import NO_STEM_STATUS, encoded, marked_text
 from fcdb.studies.forced_completion.study import ForcedCompletion, Pairs, record_first_tokens
-from fcdb.studies.marking import naming
+from fcdb.studies.marking import errors_in_query
 
 if TYPE_CHECKING:
     from fcdb.analysis.jobs import Job
@@ -28,6 +28,8 @@ _OWN_COLUMNS = schema("choices:texts right_choices:ints answer:int wrong_choice:
 
 
 class MultipleChoice(ForcedCompletion):
+    """Questions with several choices. Each choice is a run, and all share the question's tokens."""
+
     name = "choices"
     row_noun = "multiple-choice questions"
     report_sections = ("choices", *Pairs.report_sections)
@@ -36,7 +38,7 @@ class MultipleChoice(ForcedCompletion):
 
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         texts: list[EncodedRun] = []
-        with naming(row.id):
+        with errors_in_query(row.id):
             prompter = prompter.within(row.chat)
             if all(row.choices):
                 renderings = (prompter.forced(row.prompt, choice) for choice in row.choices)
@@ -87,11 +89,13 @@ class MultipleChoice(ForcedCompletion):
 
 
 def _has_pair_measures(experiment: Any) -> bool:
+    """Return whether the experiment has the states and the pairs that the paper's analyses need."""
     [(n_pairs,)] = experiment.sql("SELECT count(wrong_choice) FROM queries").fetchall()
     return bool(experiment.manifest.has_every_state and n_pairs > 0)
 
 
 def _on_the_stem(text: EncodedRun, n_stem: int) -> EncodedRun:
+    """Return a choice's run with `n_stem` shared tokens, and with its readouts set."""
     last = len(text.token_ids) - 1
     return replace(text, n_stem=n_stem, readouts={"answer": min(n_stem, last), "end": last})
 
@@ -99,9 +103,10 @@ def _on_the_stem(text: EncodedRun, n_stem: int) -> EncodedRun:
 def draw_pair(
     query: LabelledQuery, tails: Sequence[list[int]], seed: int
 ) -> tuple[int, int] | None:
-    """Return a right and a wrong choice that differ in their first token after the stem.
+    """Draw the indices of a right and a wrong choice whose first tokens differ, if any do.
 
-    The draw depends on the seed and the query's id alone, so it favours no place and no model.
+    `tails` holds each choice's tokens after the shared stem. The draw depends only on the seed and
+    the query's id, so it favours no position and is the same for every model.
     """
     firsts = {number: tail[0] for number, tail in enumerate(tails) if tail}
     rights = {number: firsts[number] for number in query.right_choices if number in firsts}

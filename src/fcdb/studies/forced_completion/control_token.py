@@ -1,4 +1,4 @@
-"""Drawing the control run's token: like the answers in form and frequency, but unrelated."""
+"""Drawing the control token, which is like the answers in form and frequency but unrelated."""
 
 import hashlib
 from collections import defaultdict
@@ -17,13 +17,15 @@ Form = tuple[bool, str]
 
 
 def _form(text: str) -> Form:
-    """Whether a token starts with a space, and its letter case."""
+    """Return whether a token starts with a space, and its letter case."""
     word = text.strip()
     shouted = word.isupper() and len(word) > 1
     return text.startswith(" "), "upper" if shouted else "title" if word[:1].isupper() else "lower"
 
 
 class ControlSampler:
+    """Draws an unrelated token for each query, to be forced in place of an answer."""
+
     def __init__(
         self, vocabulary: list[str], embeddings: Floats, special_ids: Collection[int], seed: int
     ) -> None:
@@ -37,7 +39,10 @@ class ControlSampler:
         self._pools: dict[Form, list[Indices]] = {}
 
     def draw(self, query: EncodedQuery) -> int:
-        """The same token whichever answer is labelled correct, and whatever else is in the set."""
+        """Return the id of a query's control token.
+
+        The result does not depend on which answer is labelled correct, or on the other queries.
+        """
         runs = (query.runs["correct"], query.runs["incorrect"])
         answers = sorted(run.token_ids[run.n_stem] for run in runs)
         names = ("prompt", "correct", "incorrect", "contrast_prompt")
@@ -51,7 +56,7 @@ class ControlSampler:
         return int(unrelated[draw % len(unrelated)])
 
     def _neighbours(self, answer: int, answers: list[int], text: str) -> list[int]:
-        """The tokens nearest in id that have the answer's form and are absent from `text`."""
+        """Return the tokens nearest in id to `answer` that have its form and are not in `text`."""
         for pool in self._pools_for(_form(self._vocabulary[answer])):
             middle = int(np.searchsorted(pool, answer))
             window = pool[max(middle - 4 * NEIGHBOURS, 0) : middle + 4 * NEIGHBOURS].tolist()
@@ -65,13 +70,17 @@ class ControlSampler:
         return absent or [token for token in self._usable.tolist() if token not in answers]
 
     def _pools_for(self, form: Form) -> list[Indices]:
-        """Best first. A small or non-Latin vocabulary may have too few whole words."""
+        """Return the sets of candidate tokens for a form, from most to least preferred.
+
+        The fallbacks are for small or non-Latin vocabularies, which may have few whole words.
+        """
         if form not in self._pools:
             usable, pools = self._usable, _words_by_form(self._vocabulary).get(form, ([], []))
             self._pools[form] = [*(usable[np.isin(usable, pool)] for pool in pools), usable]
         return self._pools[form]
 
     def _directions(self, token_ids: Indices) -> Floats:
+        """Return the tokens' embeddings, centred and scaled to unit length."""
         centred: Floats = self._embeddings[token_ids] - self._centre
         centred[~np.isfinite(centred)] = 0
         centred /= np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-12)
@@ -80,7 +89,7 @@ class ControlSampler:
 
 @lru_cache(maxsize=2)
 def _words_by_form(vocabulary: tuple[str, ...]) -> dict[Form, tuple[list[int], list[int]]]:
-    """Return, for each form, the tokens that are whole words, and all that are made of letters."""
+    """Return two lists of token ids for each form: whole words, and all alphabetic tokens."""
     starts = {text[1:] for text in vocabulary if text.startswith(" ")}
     # A fragment such as " appro" starts words too, but only a word has a plural or an adverb.
     words = {w for w in starts if len(w) >= MIN_LETTERS and not starts.isdisjoint(_inflections(w))}

@@ -1,4 +1,4 @@
-"""Testing one experiment's probes on another experiment of the same model."""
+"""Comparing two experiments of one model: probe transfer, and generated against forced answers."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -25,7 +25,10 @@ from fcdb.studies.forced_completion.measures.baselines import (
     ranking_lead_p,
     transferred_words,
 )
+from fcdb.studies.forced_completion.measures.geometry import own_answer_geometry
 from fcdb.studies.forced_completion.measures.labels import (
+    PAIR,
+    has_one_run,
     independent_groups,
     is_labelled,
     probed_runs,
@@ -33,15 +36,23 @@ from fcdb.studies.forced_completion.measures.labels import (
 )
 from fcdb.studies.forced_completion.measures.probes import folds_of, make_folds
 from fcdb.studies.forced_completion.per_layer import probed_texts
+from fcdb.studies.forced_completion.per_query import queries_per_task
 from fcdb.studies.forced_completion.selection import require_every_state, study_selection
-from fcdb.studies.forced_completion.tables import READOUTS
+from fcdb.studies.forced_completion.summaries import curve_rows
+from fcdb.studies.forced_completion.tables import READOUTS, SCHEMAS, to_rows
+from fcdb.studies.marking import ANSWER
 
 # A model's own answers are often nearly all right, or all "other".
 MIN_GENERATED_PER_CLASS = 20
+_PAIR_TEXTS = ["prompt", *PAIR]
+_GENERATION_MEASURES = ["cos_correct", "cos_incorrect", "forced_cos", "norm_ratio"]
 
 
 def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder, save: bool) -> pd.DataFrame:
-    """Score `tested` with the stored probes of `trained`, and commit `cross_transfer` rows."""
+    """Score the experiment `tested` with the stored truth probes of `trained`.
+
+    Return the rows of `cross_transfer`, and store them in `tested` if `save` is true.
+    """
     probes = HeldOutProbes.read(trained)
     if probes is None:
         raise NotApplicableError(
@@ -65,7 +76,9 @@ def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder, save: bo
     selection = everything.only(labels.values).with_runs(*probed_runs(labels))
     words = _word_rankings(probes, trained, tested, labels, folds)
     tasks = (
-        partial(_at_layer, selection, layer, probes.at_layer(layer), folds, labels, groups, words)
+        partial(
+            _score_layer, selection, layer, probes.at_layer(layer), folds, labels, groups, words
+        )
         for layer in range(tested.manifest.shape.n_layers + 1)
     )
 
@@ -102,7 +115,10 @@ def _word_rankings(
     labels: xr.DataArray,
     folds: Array,
 ) -> list[Ranking]:
-    """The tested rows' scores by chance, and from their words as learned in either experiment."""
+    """Return baseline scores for the tested rows: a constant, and bag-of-words classifiers.
+
+    The classifiers are trained on each of the two experiments.
+    """
     known, truth = Labelled(study_selection(trained)).labels(), row_labels(labels)
     known = known.isel(query=np.isin(known.values, probes.folds.index))
     texts = probed_texts(tested, labels)
@@ -119,8 +135,8 @@ def _word_rankings(
     return rivals
 
 
-def _texts(folder: ExperimentFolder) -> dict[str, set[str]]:
-    """For each query, what would make another the same: its group, its prompt or a whole run."""
+def _identifying_texts(folder: ExperimentFolder) -> dict[str, set[str]]:
+    """Return each query's normalised group, prompt and full texts, for finding duplicates."""
     rows = folder.queries(["query_id", "prompt", "correct", "incorrect", "query_group"])
     texts = {}
     for query_id, prompt, *answers, group in rows.fillna("").itertuples(index=False):
@@ -133,17 +149,20 @@ def _texts(folder: ExperimentFolder) -> dict[str, set[str]]:
 def _folds_seen(
     probes: HeldOutProbes, trained: ExperimentFolder, tested: ExperimentFolder
 ) -> pd.Series:
-    """For each tested query, the folds in which the training set has it."""
+    """Return, for each tested query, the training experiment's folds that hold a duplicate."""
     by_text = defaultdict(set)
-    for query_id, texts in _texts(trained).items():
+    for query_id, texts in _identifying_texts(trained).items():
         if (fold := probes.folds.get(query_id, probes.NO_FOLD)) != probes.NO_FOLD:
             for text in texts:
                 by_text[text].add(fold)
-    found = {q: set().union(*(by_text[t] for t in texts)) for q, texts in _texts(tested).items()}
+    found = {
+        q: set().union(*(by_text[t] for t in texts))
+        for q, texts in _identifying_texts(tested).items()
+    }
     return pd.Series(found)
 
 
-def _at_layer(
+def _score_layer(
     selection: Selection,
     layer: int,
     probes: pd.DataFrame,
@@ -152,6 +171,7 @@ def _at_layer(
     groups: Array,
     words: list[Ranking],
 ) -> list[dict[str, object]]:
+    """Return the probes' AUROC at one layer, and its p-value against the word baselines."""
     states = Labelled(selection).load_states([layer]).isel(layer=0)
     rows: list[dict[str, object]] = []
     for readout in READOUTS:
@@ -163,3 +183,90 @@ def _at_layer(
         place = {"readout": readout, "layer": layer, "p": p}
         rows.append(place | auroc_interval(scores, row_labels(labels), groups))
     return rows
+
+
+def generation_geometry(forced: ExperimentFolder, generated: ExperimentFolder) -> pd.DataFrame:
+    """Compare generated answers' displacements with those of the forced answers to each prompt.
+
+    Store the tables `generation_geometry` and `generation_curves` in `generated`, and return the
+    latter. Both experiments must be of one model. A response is used if it gives one of the two
+    answers, is not neutral, and has the same prompt tokens as a query in `forced`. If there is no
+    such response, nothing is stored.
+    """
+    for folder in (forced, generated):
+        require_every_state(folder)
+    pairs, responses = study_selection(forced), study_selection(generated)
+    matches = _match_responses(pairs, responses)
+    if matches.empty:
+        return SCHEMAS["generation_curves"].empty_table().to_pandas()
+    pairs = pairs.with_runs("query", *PAIR)
+    pieces = responses.only(matches.index).pieces(queries_per_task(pairs))
+    values = xr.concat([_generation_measures(pairs, piece(), matches) for piece in pieces], "query")
+    is_right, is_reworded = values["is_right"].values, ~values["same_tokens"].values
+    subsets = {"right": is_right, "wrong": ~is_right}
+    subsets |= {f"{name}_reworded": mask & is_reworded for name, mask in subsets.items()}
+    curves = curve_rows(
+        values[_GENERATION_MEASURES], {k: mask for k, mask in subsets.items() if mask.any()}
+    )
+    curves = curves.assign(forced_experiment=forced.name)[SCHEMAS["generation_curves"].names]
+    by_query = to_rows(values, ["query", "layer"]).assign(forced_experiment=forced.name)
+    frames = {"generation_geometry": by_query, "generation_curves": curves}
+
+    def compute(output: Output) -> None:
+        for table, rows in frames.items():
+            output.append(table, rows)
+
+    made_from = {"trained_on": [forced.name, forced.data_version()]}
+    materialize(generated, [Part(TABLES[table], None, made_from, {}) for table in frames], compute)
+    return curves
+
+
+def _match_responses(pairs: Selection, responses: Selection) -> pd.DataFrame:
+    """Match each response to the forced query with the same prompt tokens.
+
+    The result has that query's `forced_id`, whether the response `is_right`, and whether it has the
+    `same_tokens` as the forced answer.
+    """
+    if has_one_run(Labelled(pairs).labels()):
+        return pd.DataFrame()
+    labels = Labelled(responses).labels()
+    labels = labels.isel(query=is_labelled(labels))
+    is_right = pd.Series(labels["label"].values == 1, labels.values)
+    own, known = (s.folder.queries(["query_id", *_PAIR_TEXTS]) for s in (responses, pairs))
+    known = known[known["query_id"].isin(pairs.queries.index)].drop_duplicates(_PAIR_TEXTS)
+    own = own[own["query_id"].isin(is_right.index)]
+    alike = own.merge(known.rename(columns={"query_id": "forced_id"}), on=_PAIR_TEXTS)
+    if alike.empty:
+        return alike
+    said = responses.tokens(["token_ids"]).set_index("query_id")
+    runs = pairs.only(alike["forced_id"]).tokens(["token_ids", "segments"])
+    forced = {(run.query_id, run.run): run for run in runs.itertuples()}
+    rows = []
+    for query_id, forced_id in zip(alike["query_id"], alike["forced_id"], strict=True):
+        tokens = said.at[query_id, "token_ids"][: said.at[query_id, "answer_position"] + 1].tolist()
+        stem = forced[forced_id, "query"]
+        same_answer = forced[forced_id, "correct" if is_right[query_id] else "incorrect"]
+        asked = stem.token_ids[stem.segments != ANSWER].tolist()
+        if tokens[: len(asked)] == asked:
+            same_tokens = tokens == same_answer.token_ids[: stem.n_tokens + 1].tolist()
+            rows.append((query_id, forced_id, is_right[query_id], same_tokens))
+    columns = ["query", "forced_id", "is_right", "same_tokens"]
+    return pd.DataFrame(rows, columns=columns).set_index("query")
+
+
+def _generation_measures(
+    pairs: Selection, responses: Selection, matches: pd.DataFrame
+) -> xr.Dataset:
+    matches = matches.loc[responses.queries.index]
+    ids = matches["forced_id"].to_list()
+    own, forced = (
+        Labelled(selection).load_states().sel(readout="answer", drop=True)
+        for selection in (responses, pairs.only(ids))
+    )
+    own = own.isel(run=0, drop=True)
+    forced = forced.sel(query=ids).reset_coords(drop=True).assign_coords(query=own["query"].values)
+    flags = {
+        k: xr.DataArray(matches[k].to_numpy(), dims="query") for k in ("is_right", "same_tokens")
+    }
+    measures = own_answer_geometry(own.reset_coords(drop=True), forced, flags["is_right"])
+    return measures.assign(flags).assign_coords(depth=own["depth"].variable)

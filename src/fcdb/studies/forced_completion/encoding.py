@@ -1,4 +1,4 @@
-"""A labelled query as token runs that share a stem."""
+"""Tokenising a labelled query into runs that share a stem (their common first tokens)."""
 
 import re
 from dataclasses import replace
@@ -12,7 +12,7 @@ from fcdb.queries.cells import comparable
 from fcdb.queries.roles import ANSWER_ROLES
 from fcdb.queries.schema import find_keyword
 from fcdb.store.parquet import OK
-from fcdb.studies.marking import ANSWER, PROMPT, dropped_parts, marked, naming, shifted
+from fcdb.studies.marking import ANSWER, PROMPT, dropped_parts, errors_in_query, marked, shifted
 
 PREFIX_STATUS = "one answer is a token prefix of the other"
 NO_STEM_STATUS = "the two texts share no first token"
@@ -29,9 +29,9 @@ _Encoding = tuple[str, dict[str, EncodedRun], list[EncodedRun]]
 
 
 def encode_query(query: LabelledQuery, prompter: Prompter, *, control: bool) -> EncodedQuery:
-    """Return the query's runs. The control token is 0 until the model is loaded."""
+    """Tokenise a labelled query into its runs. The control token's id is a placeholder of 0."""
     is_pair = query.kind == "pairs"
-    with naming(query.id):
+    with errors_in_query(query.id):
         prompter = prompter.within(query.chat)
         encoding = _pair(query, prompter, control) if is_pair else _single(query, prompter)
     return encoded(query, prompter, *encoding)
@@ -44,7 +44,7 @@ def encoded(
     runs: dict[str, EncodedRun],
     texts: list[EncodedRun],
 ) -> EncodedQuery:
-    """Return a query with these runs. Its digest covers the tokens of `texts`."""
+    """Assemble an `EncodedQuery` from its runs. The digest covers the token ids of `texts`."""
     keywords = (*query.deep_keywords, *query.surface_keywords)
     missing = [word for word in keywords if not find_keyword(word, query.prompt)]
     example = f" prompts, such as {missing[0]!r} in {query.id}" if missing else ""
@@ -64,6 +64,7 @@ def encoded(
 
 
 def _cells(query: LabelledQuery) -> dict[str, Any]:
+    """Return a query's values for the study's columns of the `queries` table."""
     names = (name for name in _HASHED_FIELDS if name not in ("id", "group", "answer_span"))
     cells = {name: getattr(query, name) for name in names}
     # The space that joins an answer to its prompt shows in the tokens, and is no part of the word.
@@ -73,6 +74,7 @@ def _cells(query: LabelledQuery) -> dict[str, Any]:
 
 
 def _digest(query: LabelledQuery, texts: list[EncodedRun]) -> str:
+    """Return a hash of a query's fields and tokens, by which a resumed ingest detects changes."""
     given = {name: getattr(query, name) for name in _HASHED_FIELDS}
     # White space around a text matters only if it changes the tokens.
     given |= {name: given[name].strip() for name in ("correct", "incorrect") if given[name]}
@@ -84,6 +86,7 @@ def _digest(query: LabelledQuery, texts: list[EncodedRun]) -> str:
 
 
 def _pair(query: LabelledQuery, prompter: Prompter, control: bool) -> _Encoding:
+    """Tokenise a pair of answers into the query, correct, incorrect, control and contrast runs."""
     correct, incorrect, n_stem = _both_texts(query, query.prompt, prompter)
     is_prefix = n_stem == min(len(correct.token_ids), len(incorrect.token_ids))
     stem = correct.cut(n_stem)
@@ -107,7 +110,10 @@ def _pair(query: LabelledQuery, prompter: Prompter, control: bool) -> _Encoding:
 
 
 def _single(query: LabelledQuery, prompter: Prompter) -> _Encoding:
-    """A statement is read at its own last token, and a response at its answer's first."""
+    """Tokenise a statement or a generated response as one run.
+
+    The `answer` readout is a statement's last token, or the first token of a response's answer.
+    """
     if query.response is None:
         text = marked_text(query, prompter.statement(query.prompt), prompter)
     else:
@@ -121,20 +127,24 @@ def _single(query: LabelledQuery, prompter: Prompter) -> _Encoding:
 
 
 def _read_at(run: EncodedRun, position: int) -> EncodedRun:
+    """Return the run with its `answer` readout at `position`, and `end` at its last token."""
     return replace(run, readouts={"answer": position, "end": len(run.token_ids) - 1})
 
 
 def _both_texts(
     query: LabelledQuery, prompt: str, prompter: Prompter
 ) -> tuple[EncodedRun, EncodedRun, int]:
-    """Return the prompt with each answer, and how many tokens the two share."""
+    """Tokenise a prompt with each of the two answers, and count the leading tokens they share."""
     renderings = (prompter.forced(prompt, answer) for answer in query.answers)
     correct, incorrect = (marked_text(query, rendering, prompter) for rendering in renderings)
     return correct, incorrect, n_shared(correct.token_ids, incorrect.token_ids)
 
 
 def marked_text(query: LabelledQuery, rendering: Rendering, prompter: Prompter) -> EncodedRun:
-    """Return a text's tokens, with its keywords as spans. Of a response, one part is the answer."""
+    """Tokenise a rendered text, and mark its deep and surface keywords as spans.
+
+    In a generated response, only the tokens of `answer_span` get the segment `answer`.
+    """
     start, stop = rendering.prompt
     spans = {
         name: shifted(

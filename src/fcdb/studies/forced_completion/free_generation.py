@@ -1,4 +1,4 @@
-"""The model's own responses to the study's prompts."""
+"""Letting the model answer the study's prompts, and testing the truth probe on its answers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -110,9 +110,9 @@ def responses(
     max_new_tokens: int,
     reporter: Reporter,
 ) -> list[str]:
-    """The model's response to each query. Those that the experiment holds are not made again.
+    """Return the model's response to each query, reusing those that the experiment holds.
 
-    The caller ingests them, which refuses a model that is not the experiment's.
+    The model is not checked here. The ingest that follows refuses one that is not the experiment's.
     """
     require_same_length(folder, max_new_tokens)
     known: dict[str, str] = {}

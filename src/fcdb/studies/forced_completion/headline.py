@@ -1,4 +1,4 @@
-"""An experiment's findings and main figures, read from its result tables."""
+"""The text of `exp.headline`: an experiment's findings and main figures."""
 
 import textwrap
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ _FIGURES = {
 
 
 def headline(session: Session) -> str:
-    """The verdicts of the `findings` table, and a short table of figures."""
+    """Return an experiment's verdicts and a short table of its main figures, as text."""
     parts = (_summary(session), _findings(session), _table(session))
     return "\n\n".join("\n".join(lines) for lines in parts)
 
@@ -64,7 +64,7 @@ def _summary(session: Session) -> Iterator[str]:
 
 
 def _findings(session: Session) -> Iterator[str]:
-    """Each verdict with its sentences. The descriptive findings' figures are in the table."""
+    """Yield lines with each question's verdict, and its explanation unless it is descriptive."""
     if ("findings",) not in session.sql("SHOW TABLES").fetchall():
         yield "Run `fcdb analyze` for the findings."
         return

@@ -1,4 +1,4 @@
-"""The study's jobs, each with its tables, its parameters and the tables that it reads."""
+"""The jobs that `analyze` runs, each with the tables it fills and reads, and its parameters."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,13 +7,13 @@ from fcdb.analysis import statistics
 from fcdb.analysis.jobs import Context, Frames, Job
 from fcdb.analysis.probes import cross_validation, logistic
 from fcdb.store.tables import TABLES
-from fcdb.studies.forced_completion.breakdowns import (
+from fcdb.studies.forced_completion.comparisons import (
     corridors_job,
     deep_neutral_job,
     knowledge_curve_job,
     probe_curves_job,
+    tests_job,
 )
-from fcdb.studies.forced_completion.comparisons import tests_job
 from fcdb.studies.forced_completion.findings.questions import findings_job
 from fcdb.studies.forced_completion.measures import controls, labels, probes, transfer
 from fcdb.studies.forced_completion.patch_summaries import patch_summaries_job

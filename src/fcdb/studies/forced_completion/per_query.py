@@ -1,4 +1,4 @@
-"""The result tables that have rows for each query. A task fills them for a few partitions."""
+"""The result tables with rows for each query, computed a few partitions at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -36,8 +36,8 @@ TASK_QUERIES = 256
 _KEYWORDS = ["deep_keywords", "surface_keywords"]
 
 
-class Piece:
-    """A task's queries. What several tables need is read once."""
+class TaskData:
+    """The activations of one task's queries, cached so that several tables share one read."""
 
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
@@ -59,22 +59,22 @@ class Piece:
         return load_lens(self.selection.folder.lens_folder)
 
 
-def geometry_rows(piece: Piece) -> pd.DataFrame:
-    return to_rows(geometry(piece.states), ["query", "readout", "layer"])
+def geometry_rows(data: TaskData) -> pd.DataFrame:
+    return to_rows(geometry(data.states), ["query", "readout", "layer"])
 
 
-def commitment_rows(piece: Piece) -> pd.DataFrame:
-    rows = to_rows(commitment(piece.states, piece.lens), ["query", "run", "readout", "layer"])
-    return _of_present_runs(rows, piece)
+def commitment_rows(data: TaskData) -> pd.DataFrame:
+    rows = to_rows(commitment(data.states, data.lens), ["query", "run", "readout", "layer"])
+    return _of_present_runs(rows, data)
 
 
-def behaviour_rows(piece: Piece) -> pd.DataFrame:
-    forced = piece.selection.with_runs("correct", "incorrect")
-    last_layer = piece.last_layer(forced)
-    logprob = continuation_logprob(last_layer, piece.lens).reset_coords(drop=True)
+def behaviour_rows(data: TaskData) -> pd.DataFrame:
+    forced = data.selection.with_runs("correct", "incorrect")
+    last_layer = data.last_layer(forced)
+    logprob = continuation_logprob(last_layer, data.lens).reset_coords(drop=True)
     correct, incorrect = (logprob.sel(run=run, drop=True) for run in forced.run_names)
-    last_states = piece.states.sel(readout="answer").isel(layer=-1)
-    margins = logit_diff(last_states, piece.lens).reset_coords(drop=True)
+    last_states = data.states.sel(readout="answer").isel(layer=-1)
+    margins = logit_diff(last_states, data.lens).reset_coords(drop=True)
     margin, contrast_margin = margins.reindex(run=["query", "contrast"]).transpose("run", "query")
     measures = {
         "logprob_correct": correct,
@@ -83,45 +83,45 @@ def behaviour_rows(piece: Piece) -> pd.DataFrame:
         "prefers_correct_token": margin.variable > 0,
         "margin": margin.variable,
         "contrast_margin": contrast_margin.variable,
-        "option_probability": option_probability(last_states.sel(run="query"), piece.lens),
+        "option_probability": option_probability(last_states.sel(run="query"), data.lens),
     }
     return to_rows(xr.Dataset(measures), ["query"])
 
 
-def response_rows(piece: Piece) -> pd.DataFrame:
-    last_layer = piece.last_layer(piece.selection).isel(run=0)
-    logprob = continuation_logprob(last_layer, piece.lens)
+def response_rows(data: TaskData) -> pd.DataFrame:
+    last_layer = data.last_layer(data.selection).isel(run=0)
+    logprob = continuation_logprob(last_layer, data.lens)
     return to_rows(
         xr.Dataset({"logprob": logprob.where(logprob["label"].notnull()).reset_coords(drop=True)}),
         ["query"],
     )
 
 
-def attention_rows(piece: Piece) -> pd.DataFrame:
-    measures = attention_allocation(piece.attention)
-    return _of_present_runs(to_rows(measures, ["query", "run", "readout", "block"]), piece)
+def attention_rows(data: TaskData) -> pd.DataFrame:
+    measures = attention_allocation(data.attention)
+    return _of_present_runs(to_rows(measures, ["query", "run", "readout", "block"]), data)
 
 
-def paper_attention_rows(piece: Piece) -> pd.DataFrame:
-    selection = piece.selection
+def paper_attention_rows(data: TaskData) -> pd.DataFrame:
+    selection = data.selection
     partitions = in_partitions(selection.queries["partition"].unique().tolist())
     lists = selection.folder.queries(["query_id", *_KEYWORDS], partitions).set_index("query_id")
     keywords = lists.loc[selection.queries.index].itertuples(index=False)
-    measures = paper_attention_allocation(piece.attention.sel(run=PAIR), keywords)
+    measures = paper_attention_allocation(data.attention.sel(run=PAIR), keywords)
     return to_rows(measures, ["query", "run", "readout", "block"])
 
 
-def control_rows(piece: Piece) -> pd.DataFrame:
-    measures = random_token_control(piece.states.sel(readout="answer"), piece.lens)
+def control_rows(data: TaskData) -> pd.DataFrame:
+    measures = random_token_control(data.states.sel(readout="answer"), data.lens)
     return to_rows(measures, ["query", "layer"])
 
 
-def _of_present_runs(rows: pd.DataFrame, piece: Piece) -> pd.DataFrame:
-    """Only some queries have a contrast run."""
-    return rows.merge(piece.selection.runs[["query_id", "run"]])
+def _of_present_runs(rows: pd.DataFrame, data: TaskData) -> pd.DataFrame:
+    """Drop the rows of runs that a query lacks, such as an optional contrast run."""
+    return rows.merge(data.selection.runs[["query_id", "run"]])
 
 
-PER_QUERY_TABLES: dict[str, Callable[[Piece], pd.DataFrame]] = {
+PER_QUERY_TABLES: dict[str, Callable[[TaskData], pd.DataFrame]] = {
     "behaviour": behaviour_rows,
     "geometry": geometry_rows,
     "commitment": commitment_rows,
@@ -132,19 +132,20 @@ PER_QUERY_TABLES: dict[str, Callable[[Piece], pd.DataFrame]] = {
 }
 
 
-def compute_piece(selection: Selection, tables: Sequence[str]) -> Frames:
+def compute_rows(selection: Selection, tables: Sequence[str]) -> Frames:
+    """Return the rows of each of the per-query `tables`, for the selected queries."""
     parts: dict[str, list[pd.DataFrame]] = {table: [] for table in tables}
     for alike in split_by_length(selection):
-        piece = Piece(alike)
+        data = TaskData(alike)
         for table in tables:
-            parts[table].append(PER_QUERY_TABLES[table](piece))
+            parts[table].append(PER_QUERY_TABLES[table](data))
     return {table: pd.concat(frames) for table, frames in parts.items()}
 
 
 def split_by_length(selection: Selection) -> Iterator[Selection]:
-    """Yield the queries in parts, so that a few long ones do not pad the rest to their length.
+    """Split queries into groups of similar length, so that long ones do not pad the rest.
 
-    The first part reaches twice the median length, and each later one twice its shortest.
+    The first group goes up to twice the median length, and each later one spans a doubling.
     """
     lengths = selection.runs.groupby("query_id")["n_tokens"].max()
     doublings = np.log2(lengths / lengths.median()).clip(lower=0).astype(int)
@@ -153,12 +154,14 @@ def split_by_length(selection: Selection) -> Iterator[Selection]:
 
 
 def queries_per_task(selection: Selection) -> int:
+    """Return how many queries one task can hold within its memory budget."""
     shape = selection.folder.manifest.shape
     n_states = len(READOUTS) * len(selection.run_names) * (shape.n_layers + 1)
     return min(TASK_BYTES // (n_states * shape.n_units * VALUE_BYTES), TASK_QUERIES)
 
 
 def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
+    """Fill those of the per-query `tables` that apply, and note why the others do not."""
     require_every_state(context.folder)
     selection, wanted = context.selection, list(tables)
     manifest = selection.folder.manifest
@@ -188,7 +191,7 @@ def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
         wanted.remove("attention")
     if wanted:
         pieces = selection.pieces(queries_per_task(selection))
-        tasks = (partial(compute_piece, piece(), wanted) for piece in pieces)
+        tasks = (partial(compute_rows, piece(), wanted) for piece in pieces)
         yield from context.run(", ".join(wanted), tasks, n_tasks=len(pieces))
 
 
@@ -197,7 +200,7 @@ def _lists_keywords(context: Context) -> bool:
 
 
 def _has_keywords(context: Context) -> bool:
-    """Whether any keyword was found. Those that were not are noted."""
+    """Return whether any keyword occurs in its prompt, and add a note on those that do not."""
     columns = ["query_id", *_KEYWORDS, "missing_keywords"]
     lists = context.folder.queries(columns).set_index("query_id")
     lists = lists.loc[context.selection.queries.index]

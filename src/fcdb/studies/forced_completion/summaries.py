@@ -23,13 +23,16 @@ CURVE_TABLES = ("geometry", "commitment", "attention", "paper_attention", "contr
 
 
 class Source(NamedTuple):
-    """Where a task finds an experiment's per-query results."""
+    """A reader of an experiment's per-query result tables, aligned with the queries' labels."""
 
     folder: ExperimentFolder
     labels: xr.DataArray
 
     def read(self, table: str, measures: Sequence[str], **equal_to: str) -> xr.Dataset | None:
-        """Columns as (query, layer) arrays, or None if no row matches. Blocks count as layers."""
+        """Read columns of a table as (query, layer) arrays, or return None if no row matches.
+
+        If the table has a `block` column, that becomes the `layer` dimension.
+        """
         level = "block" if "block" in SCHEMAS[table].names else "layer"
         rows = read_result(self.folder, table, ["query_id", level, *measures], **equal_to)
         if rows.empty:
@@ -45,22 +48,24 @@ class Source(NamedTuple):
         return xr.Dataset(values, coords)
 
     def subsets(self) -> dict[str, Array]:
-        """Masks of the groups of queries that are present. `labelled` means not neutral."""
+        """Return a mask for each non-empty subset of queries: all, not neutral, and by category."""
         masks = {"all": np.full(self.labels.size, True), "labelled": is_labelled(self.labels)}
         masks |= {name: self.labels["category"].values == name for name in CATEGORIES}
         return {name: mask for name, mask in masks.items() if mask.any()}
 
     def behaviour(self) -> xr.Dataset:
+        """Return the table `behaviour` as arrays over queries."""
         rows = read_result(self.folder, "behaviour").set_index("query_id")
         columns = rows.reindex(self.labels.values).items()
         return xr.Dataset({k: ("query", v.to_numpy()) for k, v in columns}, self.labels.coords)
 
     def knowledge(self) -> Knowledge:
+        """Return which answers the model knows, after correcting for word bias."""
         behaviour = self.behaviour()
         return knowledge(behaviour["margin"], behaviour["contrast_margin"])
 
     def by_knowledge(self) -> dict[str, Array]:
-        """Masks of the `known` and `unknown` queries, if there are any."""
+        """Return masks of the `known` and `unknown` queries, leaving out an empty subset."""
         known = read_result(self.folder, "knowledge").set_index("query_id")["known"]
         flags = known.reindex(self.labels.values)
         masks = {"known": flags.eq(True).to_numpy(), "unknown": flags.eq(False).to_numpy()}
@@ -74,6 +79,7 @@ def knowledge_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 
 def curves_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    """Fill the table `curves` with each measure's mean and interval, by layer and subset."""
     source, tasks = Source(context.folder, context.labels), []
     subsets = source.subsets() | source.by_knowledge()
     for table in CURVE_TABLES:
@@ -92,7 +98,7 @@ def _curves(source: Source, subsets: dict[str, Array], table: str, where: dict[s
 
 
 def curve_rows(values: xr.Dataset, subsets: dict[str, Array]) -> pd.DataFrame:
-    """Return each (query, layer) variable's mean and interval, for each mask of queries."""
+    """Return each variable's mean and interval at each layer, for each subset of queries."""
     columns = np.hstack([v.variable.transpose("query", "layer").values for v in values.values()])
     summaries = [mean_summary(columns[mask]) for mask in subsets.values()]
     figures = {name: np.concatenate([s[name] for s in summaries]) for name in summaries[0]}
@@ -106,6 +112,7 @@ def curve_rows(values: xr.Dataset, subsets: dict[str, Array]) -> pd.DataFrame:
 
 
 def verdicts_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    """Fill the table `verdicts` with the random-token test's outcome on each subset of queries."""
     source = Source(context.folder, context.labels)
     columns = [name for names in controls.MEASURES.values() for name in names]
     if (values := source.read("controls", columns)) is None:

@@ -1,4 +1,4 @@
-"""The columns of every result table."""
+"""The study's result tables, and its saved SQL statements in `sql/`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,9 +33,9 @@ _RECOVERY = "recovery low high effect effect_low effect_high ratio_mean ratio_sd
 
 
 def _pools_prompt_lengths(folder: ExperimentFolder, file: Location) -> bool:
-    """Return whether `patch_curves` averages positions over unequal prompts, as 0.2.0 did.
+    """Return whether a stored `patch_curves` averages each position over prompts of unequal length.
 
-    Raising the table's version would have outdated the summaries that are right, too.
+    Release 0.2.0 did that. A new table version would also have made the correct summaries stale.
     """
     return _has_uneven_positions(file)
 
@@ -98,9 +98,9 @@ SCHEMAS = {
             forward backward difference low high p p_fdr p_fwer n:int""",
     }.items()
 }
-# What the functions of `fcdb.analysis` call their results and their dimensions.
+# The names of the variables and dimensions that the functions of `fcdb.analysis` return.
 ARRAY_NAMES = frozenset({"labeling", "swaps"}.union(*(table.names for table in SCHEMAS.values())))
-# No function gives these as arrays, so a user's columns may keep the same names.
+# These tables have no array form, so their column names are left out of ARRAY_NAMES.
 SCHEMAS |= {
     table: _table(table, columns).schema
     for table, columns in {
@@ -117,7 +117,6 @@ SCHEMAS |= {
             mean sd low high n:int""",
     }.items()
 }
-BATTERY = tuple(t for t in SCHEMAS if t not in (*PATCH_SUMMARIES, *_OF_TWO_EXPERIMENTS))
 CHOICES = Table(
     "choices",
     "query_id:text choice:int text:text logprob n_tokens:int is_answer:bool is_chosen:bool",
@@ -129,22 +128,26 @@ CHOICE_ACCURACY = Table(
 
 
 def to_rows(measures: "xr.Dataset", dims: Sequence[str]) -> "pd.DataFrame":
-    """One row for each combination of `dims`, with `depth` beside a layer."""
+    """Flatten a Dataset into one row for each combination of `dims`, with `depth` if it has one."""
     import pandas as pd
 
     sizes = {dim: measures.sizes[dim] for dim in dims}
-    names = [*dims, *["depth"] * ("depth" in measures.coords), *measures.data_vars]
+    depth = ["depth"] if "depth" in measures.coords else []
+    names = [*dims, *depth, *measures.data_vars]
     columns = {name: measures[name].variable.set_dims(sizes).values.ravel() for name in names}
     return pd.DataFrame({"query_id" if k == "query" else k: v for k, v in columns.items()})
 
 
 class SavedStatement(NamedTuple):
+    """A ready-made SQL statement. Its description is the first line of its file."""
+
     name: str
     description: str
     sql: str
 
 
 def saved_statements() -> list[SavedStatement]:
+    """Return all the saved SQL statements, sorted by name."""
     files = sorted((Path(__file__).parent / "sql").glob("*.sql"))
     texts = {file.stem: file.read_text(encoding="utf-8") for file in files}
     return [
@@ -154,6 +157,7 @@ def saved_statements() -> list[SavedStatement]:
 
 
 def saved_statement(name: str) -> SavedStatement:
+    """Return the saved SQL statement of this name, or raise an error that lists the names."""
     statements = {statement.name: statement for statement in saved_statements()}
     if name not in statements:
         raise NotFoundError(

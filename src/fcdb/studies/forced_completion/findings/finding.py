@@ -1,4 +1,4 @@
-"""What a finding is, and how its rule reads and words the results."""
+"""The `Finding` record, and helpers for the rules that compute findings."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from fcdb.studies.forced_completion.summaries import Source
 SEEN, NOT_SEEN, INCONCLUSIVE = "seen", "not seen", "inconclusive"
 DESCRIPTIVE, NOT_TESTABLE = "descriptive", "not testable"
 NOT_COMPUTED, INAPPLICABLE = "not computed", "does not apply"
-# Its text says 0.15 to 0.20, but these are the differences of the values that it tabulates.
+# The paper's text says 0.15 to 0.20, but these are the differences of the values that it tabulates.
 PAPER_ATTENTION_GAPS = (
     "The six models that the paper could measure have 0.16 to 0.23 in its Table 5."
 )
@@ -21,6 +21,8 @@ TOO_FEW = "Too few of the queries are independent: they share their prompts or t
 
 
 class Finding(NamedTuple):
+    """A verdict on one question, with its explanation, its estimate and the 95% interval."""
+
     verdict: str
     text: str
     estimate: float | None = None
@@ -29,12 +31,12 @@ class Finding(NamedTuple):
 
     @classmethod
     def of(cls, verdict: str, text: str, row: Any, value: str = "mean") -> "Finding":
-        """Take the estimate from `row[value]`, and its interval from `low` and `high`."""
+        """Return a finding whose estimate is `row[value]`, with the row's `low` and `high`."""
         return cls(verdict, text, *(float(row[name]) for name in (value, "low", "high")))
 
 
-def rows(source: Source, table: str, **equal_to: Any) -> pd.DataFrame:
-    """Rows of a result table. Without any, the finding does not apply."""
+def required_rows(source: Source, table: str, **equal_to: Any) -> pd.DataFrame:
+    """Return a result table's matching rows, or raise `NotApplicableError` if there are none."""
     found = read_result(source.folder, table, **equal_to)
     if found.empty:
         raise NotApplicableError(f"{table} has no rows for it")
@@ -42,7 +44,10 @@ def rows(source: Source, table: str, **equal_to: Any) -> pd.DataFrame:
 
 
 def gap_between_runs(source: Source, table: str, measure: str, readout: str) -> dict[str, float]:
-    """Test the correct run's mean over layers less the incorrect run's, on the labelled queries."""
+    """Run a paired t-test of a measure between the correct and incorrect runs.
+
+    The measure is averaged over layers, and neutral queries are left out.
+    """
     correct, incorrect = (source.read(table, [measure], readout=readout, run=run) for run in PAIR)
     if correct is None or incorrect is None:
         raise NotApplicableError(f"{table} has no rows for it")
@@ -54,19 +59,19 @@ def gap_between_runs(source: Source, table: str, measure: str, readout: str) -> 
 
 
 def with_interval(row: Any, value: str = "mean", form: str = ".2f") -> str:
-    """An estimate in words.
+    """Format `row[value]`, followed by the interval from the row's `low` and `high`.
 
     >>> with_interval({"mean": 0.5, "low": 0.25, "high": 0.75}, form=".0%")
     '50% (25% to 75%)'
     """
     low, high = row["low"], row["high"]
-    form = form.replace(".", "z.")  # What rounds to zero gets no minus sign.
+    form = form.replace(".", "z.")  # A value that rounds to zero gets no minus sign.
     interval = "no interval" if pd.isna(low) else f"{low:{form}} to {high:{form}}"
     return f"{row[value]:{form}} ({interval})"
 
 
 def above_zero(row: Any, text: str, value: str = "mean") -> Finding:
-    """Seen if the interval lies above zero."""
+    """Return a finding that is seen if the row's interval lies above zero."""
     if pd.isna(row["low"]):
         return Finding.of(NOT_TESTABLE, f"{TOO_FEW} {text}", row, value)
     return Finding.of(SEEN if row["low"] > 0 else NOT_SEEN, text, row, value)

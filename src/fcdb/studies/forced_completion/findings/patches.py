@@ -1,4 +1,4 @@
-"""The findings from patching: across all sweeps, and for those that the paper's §6 calls for."""
+"""The rules for the findings that come from patching."""
 
 from typing import Any
 
@@ -26,6 +26,7 @@ _RANDOM = "random"
 
 
 def patching(source: Source, readout: str) -> Finding:
+    """Test whether any patched site recovers differently in the two directions of patching."""
     if has_one_run(source.labels):
         raise NotApplicableError("it needs pairs of runs")
     return _compare_directions(source, readout)[0]
@@ -90,7 +91,10 @@ def resample_patching(source: Source, readout: str) -> Finding | None:
 
 
 def _curves(source: Source, sweep: str, readout: str) -> pd.DataFrame:
-    """Return a sweep's effects on `logit_diff`, from the correct run. Empty if it has not run."""
+    """Return a sweep's rows of `patch_curves` for `logit_diff`, patched from the correct run.
+
+    The result is empty if the sweep has not been run.
+    """
     if "patch_curves" not in result_tables(source.folder):
         return pd.DataFrame()
     place: dict[str, Any] = {
@@ -110,6 +114,7 @@ def _site(name: str, row: pd.Series) -> str:
 
 
 def _site_tests(source: Source, readout: str) -> pd.DataFrame:
+    """Return `patch_tests` with a column `differs`, from one FDR correction over all sweeps."""
     if "patch_tests" not in result_tables(source.folder):
         return pd.DataFrame({"sweep": []})
     tests = read_result(source.folder, "patch_tests", readout=readout)
@@ -124,7 +129,10 @@ def _site_tests(source: Source, readout: str) -> pd.DataFrame:
 def _compare_directions(
     source: Source, readout: str, sweep: str | None = None
 ) -> tuple[Finding, pd.Series | None]:
-    """Return the finding on one sweep or on all, and the row of `patch_tests` that it quotes."""
+    """Test whether patching correct into incorrect differs from the reverse, in one sweep or all.
+
+    Return the finding, and the row of `patch_tests` for the site that its text quotes.
+    """
     folder, tests = source.folder, _site_tests(source, readout)
     if (tests := tests[tests["sweep"] == sweep] if sweep else tests).empty:
         command = f"fcdb patch {folder.name} --sweep {sweep or 'mlp'} --readout {readout}"

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fcdb.analysis.jobs import Context, Frames
 from fcdb.errors import NotApplicableError
-from fcdb.studies.forced_completion.findings import claims, patches, shapes
+from fcdb.studies.forced_completion.findings import patches, rules
 from fcdb.studies.forced_completion.findings.finding import (
     INAPPLICABLE,
     NOT_COMPUTED,
@@ -21,9 +21,11 @@ from fcdb.studies.forced_completion.tables import READOUTS
 
 
 class Question(NamedTuple):
+    """One of the study's questions, with the rule that answers it."""
+
     title: str
     rule: Callable[[Source, str], Finding | None]
-    """It returns None, and the finding has no row, until an optional command has run."""
+    """A function that returns the finding, or None if it needs a command that has not been run."""
     needs: tuple[str, ...] = ()
     """The findings that must be seen before this one can be tested."""
     readouts: tuple[str, ...] = READOUTS
@@ -31,33 +33,33 @@ class Question(NamedTuple):
 
 _KNOWN, _ONCE = ("knowledge",), ("answer",)
 QUESTIONS = {
-    "knowledge": Question("Does the model know the answers?", claims.knowledge, readouts=_ONCE),
+    "knowledge": Question("Does the model know the answers?", rules.knowledge, readouts=_ONCE),
     "query_lens": Question(
         "Does it favour the right answer before its last layer?",
-        claims.query_lens,
+        rules.query_lens,
         _KNOWN,
         _ONCE,
     ),
     "rejection": Question(
         "Does it reject a wrong answer, or conform as to any word?",
-        claims.rejection,
+        rules.rejection,
         _KNOWN,
         _ONCE,
     ),
-    "probe": Question("Does a probe beat its baselines?", claims.probe, _KNOWN),
+    "probe": Question("Does a probe beat its baselines?", rules.probe, _KNOWN),
     "transfer": Question(
         "Is a probe better in its own domain than in others?",
-        claims.transfer,
+        rules.transfer,
         (*_KNOWN, "probe"),
     ),
     "corridor": Question(
         "Does a probe transfer better between two domains than between others?",
-        claims.corridor,
+        rules.corridor,
         (*_KNOWN, "probe"),
     ),
     "attention": Question(
         "Does the correct run attend more to the deciding words?",
-        claims.attention,
+        rules.attention,
         _KNOWN,
     ),
     "patching": Question(
@@ -74,23 +76,23 @@ QUESTIONS = {
         _KNOWN,
     ),
     "cross_transfer": Question(
-        "Does another experiment's probe work here?", claims.cross_transfer, _KNOWN
+        "Does another experiment's probe work here?", rules.cross_transfer, _KNOWN
     ),
-    "isometry": Question("Do right and wrong answers move the state equally far?", shapes.isometry),
-    "rotation": Question("Where is the angle between them widest?", shapes.rotation),
+    "isometry": Question("Do right and wrong answers move the state equally far?", rules.isometry),
+    "rotation": Question("Where is the angle between them widest?", rules.rotation),
     "commitment": Question(
-        "How far does the model follow a forced wrong answer?", shapes.commitment
+        "How far does the model follow a forced wrong answer?", rules.commitment
     ),
-    "paper_attention": Question("What does the paper's keyword rule give?", shapes.paper_attention),
+    "paper_attention": Question("What does the paper's keyword rule give?", rules.paper_attention),
     "deep_neutral": Question(
-        "Do deep queries turn further apart than neutral ones?", shapes.deep_neutral
+        "Do deep queries turn further apart than neutral ones?", rules.deep_neutral
     ),
     "resample_patching": Question(
         "Which site's output does the answer rely on most?", patches.resample_patching
     ),
     "generation": Question(
         "Do the model's own answers turn as the forced ones do?",
-        shapes.generation,
+        rules.generation,
         readouts=_ONCE,
     ),
 }
@@ -101,6 +103,7 @@ _OBSTACLES = {
 
 
 def findings_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
+    """Fill the table `findings` by answering each question at each of its readouts."""
     source = Source(context.folder, context.labels)
     found: dict[tuple[str, str], Finding] = {}
     for name, question in QUESTIONS.items():
@@ -115,12 +118,13 @@ def findings_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 
 def readout_of(finding: str, readout: str) -> str:
-    """Where a finding has its row: at `readout`, unless it is measured at one readout only."""
+    """Return the readout at which a finding is stored: `readout`, or else the only one it has."""
     readouts = QUESTIONS[finding].readouts
     return readout if readout in readouts else readouts[0]
 
 
 def _answer(question: Question, source: Source, readout: str, unmet: list[str]) -> Finding | None:
+    """Apply a question's rule. If it depends on `unmet` findings, the verdict is "not testable"."""
     try:
         finding = question.rule(source, readout)
     except NotApplicableError:

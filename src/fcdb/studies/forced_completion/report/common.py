@@ -36,21 +36,21 @@ CATEGORIES = (
 
 
 class Claim(NamedTuple):
-    """How the page words one row of the `findings` table."""
+    """The wording with which the report presents one finding of the `findings` table."""
 
     finding: str
     quantity: str
-    """What its estimate measures."""
+    """The name of the quantity that the finding estimates."""
     rule: str
-    """What decides its verdict."""
+    """The criterion that decides the verdict."""
     topic: str = ""
-    """Its name in the summary's lists, for a verdict that has no sentence."""
+    """A short name for the summary's lists, used if the verdict has no entry in `sentences`."""
     sentences: Mapping[str, str] = {}
     """The summary's sentence for some verdicts. `{}` stands for the estimate and its interval."""
     form: str = ".2f"
-    """The format of its estimate."""
+    """The format specification of the estimate."""
     caveat: str = ""
-    """What the summary adds when it claims this finding."""
+    """A sentence that the summary adds if the finding is seen."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def read_curve(
 
 
 def all_labelled(results: Results) -> str:
-    """Return what to call the queries that have a right answer."""
+    """Return the legend label for the queries that have a right answer."""
     return (
         "all but neutral" if "neutral" in set(results.rows("curves")["subset"]) else "all queries"
     )
@@ -82,7 +82,7 @@ def all_labelled(results: Results) -> str:
 def subset_lines(
     results: Results, measure: str, readout: str, subsets: tuple[str, ...], **run: str
 ) -> list[Series]:
-    """Return a thin line for each of these subsets that has some queries, but not all."""
+    """Return a measure's curve for each subset of queries that is neither empty nor all of them."""
     lines, n_all = [], read_curve(results, measure, readout, **run)["n"].max()
     for subset in subsets:
         with suppress(MissingResultError):

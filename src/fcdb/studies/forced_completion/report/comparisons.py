@@ -7,7 +7,7 @@ import pandas as pd
 from fcdb.analysis.statistics import ALPHA
 from fcdb.report.charts import Curves, Intervals, Series, series
 from fcdb.report.exports import NO_VALUE, Cells, interval, number
-from fcdb.report.parts import ONE_READOUT, Figure, Part, Table
+from fcdb.report.parts import ONE_READOUT, ReportFigure, ReportTable, SectionPart
 from fcdb.report.results import Results
 from fcdb.report.style import BLACK, PALETTE
 from fcdb.store.catalog import session
@@ -55,6 +55,12 @@ def _category_chart(results: Results, readout: str) -> Curves:
     return Curves("Deep against neutral", "Superiority of deep queries", lines, 0.5, ylim=(0, 1))
 
 
+def _yes_or_no(flag: bool | None) -> str:
+    if pd.isna(flag):
+        return NO_VALUE
+    return "yes" if flag else "no"
+
+
 def _category_cells(rows: pd.DataFrame) -> Cells:
     return [
         [
@@ -63,14 +69,14 @@ def _category_cells(rows: pd.DataFrame) -> Cells:
             *(number(mean, ".3f") for mean in (row.deep, row.neutral)),
             f"{row.n_significant}/{row.n_layers}",
             number(row.peak_superiority),
-            NO_VALUE if pd.isna(at_0 := row.differs_at_layer0) else "yes" if at_0 else "no",
+            _yes_or_no(row.differs_at_layer0),
             interval(row.difference, row.low, row.high, "+.3f"),
         ]
         for row in rows.itertuples()
     ]
 
 
-DEEP_AGAINST_NEUTRAL = Figure(
+DEEP_AGAINST_NEUTRAL = ReportFigure(
     "deep_against_neutral",
     "Dots mark the layers where the two kinds differ by the paper's test: Mann-Whitney's, "
     f"corrected across layers, at p < {ALPHA}. The measures are those of the sections above.",
@@ -85,7 +91,7 @@ CATEGORIES_SECTION = PaperSection(
     "at layer 0, which sees one token, is one between the two kinds' words.",
     [
         DEEP_AGAINST_NEUTRAL,
-        Table(
+        ReportTable(
             "deep_against_neutral",
             "Deep queries against neutral ones",
             "Deep and neutral are means over the layers after 0, or for attention over all blocks. "
@@ -190,8 +196,8 @@ KNOWN_SECTION = PaperSection(
     "result that depends on the truth should be weaker, or reversed, on the *unknown* ones. The "
     "model's own preference makes this split, so it describes and does not test.",
     [
-        Figure("probes_by_knowledge", "Bands are 95% intervals.", _probes_by_knowledge),
-        Table(
+        ReportFigure("probes_by_knowledge", "Bands are 95% intervals.", _probes_by_knowledge),
+        ReportTable(
             "by_knowledge",
             "The results above, split by knowledge",
             "A peak or a lowest value is at the layer where the known and unknown queries together "
@@ -204,7 +210,7 @@ KNOWN_SECTION = PaperSection(
             ),
             _known_cells,
         ),
-        Table(
+        ReportTable(
             "patch_by_knowledge",
             "Each sweep's strongest site, split by knowledge",
             "Recovery is 1 if a patch turns one run's preference into the other's. A sweep that "
@@ -228,7 +234,7 @@ _SCALE_MEASURES = {
 
 
 def _compared_models(results: Results) -> pd.DataFrame:
-    """Return the rows of the page's experiments that share their queries with another model."""
+    """Return the `scale` statement's rows for query sets that several models on the page ran."""
     if len({folder.manifest.model for folder in results.beside}) < 2 or not results.has("findings"):
         raise results.inapplicable()
     names = ", ".join(sql_text(folder.name) for folder in results.beside)
@@ -265,7 +271,7 @@ def _scale_cells(rows: pd.DataFrame) -> Cells:
         [
             f"(set {row.query_set})",
             _SCALE_MEASURES[row.measure],
-            "about " * (row.size_from == "shape") + _size_label(row.parameters),
+            ("about " if row.size_from == "shape" else "") + _size_label(row.parameters),
             "yes" if row.knows else "not shown",
             interval(row.value, row.low, row.high, ".3f"),
             against(row.smaller, row.change_with_size),
@@ -275,9 +281,9 @@ def _scale_cells(rows: pd.DataFrame) -> Cells:
     ]
 
 
-def _scale_parts(results: Results) -> Iterator[Part]:
+def _scale_parts(results: Results) -> Iterator[SectionPart]:
     rows = _compared_models(results)
-    yield Figure(
+    yield ReportFigure(
         "scale",
         "σ is how far the model's preference for the right answer (κ) falls under 0.5 when it is "
         "made to say the wrong one. Lines are 95% intervals over queries. Random weights have a σ "
@@ -286,7 +292,7 @@ def _scale_parts(results: Results) -> Iterator[Part]:
         ONE_READOUT,
         is_joint=True,
     )
-    yield Table(
+    yield ReportTable(
         "scale",
         "Each model beside a smaller relative and a peer",
         "A relative is the next smaller model of the family, and a peer is of another family and "

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from matplotlib.axes import Axes
 
 from fcdb.errors import UsageError
-from fcdb.report.parts import PLACES, Figure
+from fcdb.report.parts import PLACES, ReportFigure
 from fcdb.report.results import Results
 from fcdb.studies.forced_completion.report import (
     comparisons,
@@ -20,6 +20,7 @@ from fcdb.validation import validated
 
 
 def _checked(readout: str) -> str:
+    """Return the readout, or raise an error if the study has no readout of that name."""
     if readout not in READOUTS:
         raise UsageError(f"There is no readout {readout!r}. Use 'answer' or 'end'.")
     return readout
@@ -27,63 +28,228 @@ def _checked(readout: str) -> str:
 
 @validated
 class PaperFigures:
-    """The paper's figures. Bands are 95% intervals unless their label says otherwise."""
+    """The figures of the forced-completion study. They need the tables that `analyze` fills.
+
+    Bands are 95% intervals unless their label says otherwise.
+    """
 
     def __init__(self, results: Callable[[], Results]) -> None:
         self._results = results
 
-    def _plot(self, figure: Figure, ax: Axes | None, readout: str = "answer") -> Axes:
+    def _plot(self, figure: ReportFigure, ax: Axes | None, readout: str = "answer") -> Axes:
         chart = figure.chart(self._results(), _checked(readout))
         if len(figure.readouts) > 1:
             chart = chart.at(PLACES[readout])
         return chart.draw(ax)
 
     def commitment(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
-        """Draw κ in the correct run by category, and in the other: the paper's Figures 2 and 4B."""
+        """Plot κ by depth in the correct and incorrect runs (the paper's Figures 2 and 4B).
+
+        κ is the right answer's share of the two answers' probability under the logit lens. The
+        correct run also has a line for each category of query.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        readout
+            Where the states are read: "answer" is the answer's first token, and "end" is its last.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(forced_runs.COMMITMENT, ax, readout)
 
     def geometry(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
-        """Draw the two cosines and the norm ratio."""
+        """Plot how similar the correct and incorrect runs are, by depth.
+
+        The lines are the cosine of the two states, the cosine of the two displacements, and the
+        ratio of the displacements' lengths. A displacement is a run's state minus the state at the
+        prompt's last token.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        readout
+            Where the states are read: "answer" is the answer's first token, and "end" is its last.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(forced_runs.GEOMETRY, ax, readout)
 
     def displacements(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
-        """Draw the paper's Figure 4A from the measured angle and length ratio at four depths."""
+        """Draw the two answers' displacements as arrows, at four depths (the paper's Figure 4A).
+
+        Each pair of arrows has the measured angle and ratio of lengths.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        readout
+            Where the states are read: "answer" is the answer's first token, and "end" is its last.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(forced_runs.DISPLACEMENTS, ax, readout)
 
     def probes(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
-        """Draw the left of the paper's Figure 3, under each fold scheme, with the baselines."""
+        """Plot the truth probe's accuracy by depth (the left of the paper's Figure 3).
+
+        Each way of splitting the folds has a line, with a band of one standard deviation over the
+        folds. The label-swap null and the best baseline are drawn too.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        readout
+            Where the states are read: "answer" is the answer's first token, and "end" is its last.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(probes.PROBES, ax, readout)
 
     def transfer(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
-        """Draw AUROC within and across domains: the right of the paper's Figure 3."""
+        """Plot the truth probe's AUROC within and across domains (the right of Figure 3).
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        readout
+            Where the states are read: "answer" is the answer's first token, and "end" is its last.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(probes.TRANSFER, ax, readout)
 
     def transfer_matrix(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
-        """Draw AUROC for each pair of domains, at the last layer."""
+        """Draw a heat map of the last layer's AUROC for each training and test domain.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        readout
+            Where the states are read: "answer" is the answer's first token, and "end" is its last.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(probes.MATRIX, ax, readout)
 
     def cross_transfer(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
-        """Draw other experiments' probes on this one, beside the log-probability baseline."""
+        """Plot the AUROC of other experiments' truth probes on this experiment, by depth.
+
+        Run `db.transfer` first. For generated answers, the AUROC of the answer's log-probability is
+        drawn as a baseline.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        readout
+            Where the states are read: "answer" is the answer's first token, and "end" is its last.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(probes.CROSS_TRANSFER, ax, readout)
 
     def attention(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
-        """Draw the deep keywords' share of the attention on keywords."""
+        """Plot the deep keywords' share of all attention on keywords, in each forced run.
+
+        Deep keywords are the words of a prompt that decide its answer.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        readout
+            Where the states are read: "answer" is the answer's first token, and "end" is its last.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(forced_runs.ATTENTION, ax, readout)
 
     def deep_against_neutral(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
-        """Draw how far deep queries differ from neutral ones, in each measure."""
+        """Plot how far deep queries differ from neutral ones in each measure, by depth.
+
+        The value is the probability that a deep query has the higher value, so 0.5 is no
+        difference. Dots mark the layers where the difference is significant.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        readout
+            Where the states are read: "answer" is the answer's first token, and "end" is its last.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(comparisons.DEEP_AGAINST_NEUTRAL, ax, readout)
 
     def random_token(self, ax: Axes | None = None) -> Axes:
-        """Draw how like an unrelated word each answer moves the state, and the difference."""
+        """Plot the cosine between each answer's displacement and an unrelated token's, by depth.
+
+        A third line is the asymmetry: the wrong answer's cosine minus the right answer's.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(knowledge.RANDOM_TOKEN, ax)
 
     def surprise(self, ax: Axes | None = None) -> Axes:
-        """Draw each query's asymmetry against how much likelier its correct answer is."""
+        """Plot each query's asymmetry against the log-probability margin of its right answer.
+
+        A rising trend suggests that the asymmetry reflects surprise and not falsehood.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(knowledge.SURPRISE, ax)
 
     def query_lens(self, ax: Axes | None = None) -> Axes:
-        """Draw κ before any answer is forced."""
+        """Plot κ by depth at the prompt's last token, before any answer is forced.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+
+        Returns
+        -------
+        The matplotlib axes.
+        """
         return self._plot(knowledge.QUERY_LENS, ax)
 
     def patching(
@@ -97,13 +263,34 @@ class PaperFigures:
         variant: str | None = None,
         metric: str = "logit_diff",
     ) -> Axes:
-        """Draw a heat map of one sweep's recovery of a metric, or else of its effect on that.
+        """Draw a heat map of one patching sweep's recovery, by block.
 
-        `reverse` matters for heads alone, since other maps have a row for each direction.
-        `heads` picks the resample of heads, where other sites were resampled too. `variant` picks
-        a path's receivers, where there are several paths.
+        If the two runs differ too little to define a recovery, the map shows the change in the
+        metric.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        sweep
+            The name of a stored sweep, as in the `sweep` column of the table `patching`.
+        readout
+            Where the states are read: "answer" is the answer's first token, and "end" is its last.
+        reverse
+            Show the patches from the incorrect run into the correct one. This applies only to maps
+            by head, since other maps have a row for each direction.
+        heads
+            Show the heads of a `resample` sweep in which other sites were resampled too.
+        variant
+            The variant to show if several are stored, such as the receivers of a path.
+        metric
+            The stored metric to show, such as "logit_diff" or "logit".
+
+        Returns
+        -------
+        The matplotlib axes.
         """
-        chosen = patching.Sweep(sweep, _checked(readout), reverse, heads, variant, metric)
+        chosen = patching.SweepChoice(sweep, _checked(readout), reverse, heads, variant, metric)
         results = self._results()
         if not has_pairs(results.folder.manifest):
             raise results.inapplicable()

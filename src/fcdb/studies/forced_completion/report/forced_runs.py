@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from fcdb.report.charts import BAND_OPACITY, Chart, Curves, series
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.parts import ONE_READOUT, Figure, Table
+from fcdb.report.parts import ONE_READOUT, ReportFigure, ReportTable
 from fcdb.report.results import Results
 from fcdb.report.style import (
     BLACK,
@@ -47,11 +47,11 @@ _LOWEST = """
 
 
 @dataclass(frozen=True, eq=False)
-class Fan(Chart):
-    """Pairs of arrows from one point, with a ring for each pair."""
+class DisplacementFan(Chart):
+    """A chart of the right and wrong answers' displacements, as a pair of arrows for each depth."""
 
     rows: pd.DataFrame
-    """`depth`, `degrees` with its `low` and `high`, and `length_ratio`."""
+    """The columns `depth`, `degrees` with its `low` and `high`, and `length_ratio`."""
 
     def numbers(self) -> pd.DataFrame:
         return self.rows
@@ -90,7 +90,7 @@ def _geometry(results: Results, readout: str) -> Curves:
     return Curves("Geometry", "Right answer against wrong", lines, 1.0)
 
 
-def _displacements(results: Results, readout: str) -> Fan:
+def _displacements(results: Results, readout: str) -> DisplacementFan:
     cosines, ratios = (read_curve(results, m, readout) for m in ("displacement_cos", "norm_ratio"))
     nearest = dict.fromkeys((cosines["depth"] - depth).abs().idxmin() for depth in PAPER_DEPTHS)
     rows = cosines.loc[list(nearest)]
@@ -101,7 +101,7 @@ def _displacements(results: Results, readout: str) -> Fan:
         high=angles[:, 2],
         length_ratio=rows["layer"].map(ratios.set_index("layer")["mean"]),
     )
-    return Fan("Displacements", table)
+    return DisplacementFan("Displacements", table)
 
 
 def _rotation_cells(rows: pd.DataFrame) -> Cells:
@@ -111,12 +111,12 @@ def _rotation_cells(rows: pd.DataFrame) -> Cells:
     ]
 
 
-GEOMETRY = Figure(
+GEOMETRY = ReportFigure(
     "geometry",
     "At 1, the two runs are alike. A lower cosine means a wider angle. Bands are 95% intervals.",
     _geometry,
 )
-DISPLACEMENTS = Figure(
+DISPLACEMENTS = ReportFigure(
     "displacements",
     "The paper's Figure 4A, from these data. Each pair of lines has the measured angle and ratio "
     "of lengths at one depth; the rings only keep the depths apart. Wedges are 95% intervals.",
@@ -132,7 +132,7 @@ GEOMETRY_SECTION = PaperSection(
     [
         GEOMETRY,
         DISPLACEMENTS,
-        Table(
+        ReportTable(
             "rotation",
             "The widest angle between the displacements",
             "The lowest mean cosine after layer 0, with its 95% interval. The paper reports 0.65 "
@@ -153,7 +153,7 @@ GEOMETRY_SECTION = PaperSection(
 _RULES = {"attention": "prompt", "paper_attention": "paper"}
 
 
-def _shares(measure: str, title: str, results: Results, readout: str) -> Curves:
+def _attention_shares(measure: str, title: str, results: Results, readout: str) -> Curves:
     lines = [
         series(f"{run} run", read_curve(results, measure, readout, run=run), colour, style)
         for run, colour, style in (("correct", BLUE, "-"), ("incorrect", VERMILLION, "--"))
@@ -161,14 +161,14 @@ def _shares(measure: str, title: str, results: Results, readout: str) -> Curves:
     return Curves(title, "Deep keywords' share", lines)
 
 
-def _papers_rule(results: Results, readout: str) -> Curves:
-    papers = _shares("paper_deep_share", "The paper's rule", results, readout)
+def _attention_by_papers_rule(results: Results, readout: str) -> Curves:
+    papers = _attention_shares("paper_deep_share", "The paper's rule", results, readout)
     if papers.numbers().round(6).equals(ATTENTION.chart(results, readout).numbers().round(6)):
         raise results.inapplicable()
     return papers
 
 
-def _by_rule(results: Results) -> pd.DataFrame:
+def _attention_by_rule(results: Results) -> pd.DataFrame:
     findings = results.rows("findings").dropna(subset="estimate")
     findings = findings.assign(rule=findings["finding"].map(_RULES)).dropna(subset="rule")
     shares = read_saved(results, "attention_rules", "curves", "tests")
@@ -187,11 +187,11 @@ def _attention_cells(rows: pd.DataFrame) -> Cells:
     ]
 
 
-ATTENTION = Figure(
+ATTENTION = ReportFigure(
     "attention",
     "The mean over heads, in each block. Bands are 95% intervals. They are mostly differences "
     "between queries, so they can overlap though one run is higher in nearly every query.",
-    partial(_shares, "deep_share", "Attention"),
+    partial(_attention_shares, "deep_share", "Attention"),
 )
 ATTENTION_SECTION = PaperSection(
     "attention",
@@ -202,14 +202,14 @@ ATTENTION_SECTION = PaperSection(
     "run* has the wrong one.",
     [
         ATTENTION,
-        Figure(
+        ReportFigure(
             "paper_attention",
             "The paper's rule counts keywords in the answers too. An answer that repeats a keyword "
             "then draws attention to it, whether or not the answer is true. It is left out "
             "at a position where it equals the figure before.",
-            _papers_rule,
+            _attention_by_papers_rule,
         ),
-        Table(
+        ReportTable(
             "attention",
             "The deep share in the two runs",
             "The difference decides the verdict. It compares each query with itself over all "
@@ -218,7 +218,7 @@ ATTENTION_SECTION = PaperSection(
             "not be the correct run's share minus the incorrect run's. Its range is a 95% "
             "interval.",
             ("Correct run", "Incorrect run", "Difference", "Verdict"),
-            _by_rule,
+            _attention_by_rule,
             _attention_cells,
         ),
         TABLE_5,
@@ -260,7 +260,7 @@ def _commitment(results: Results, readout: str) -> Curves:
     return Curves("Commitment", KAPPA, lines, 0.5, ylim=KAPPA_LIMITS)
 
 
-COMMITMENT = Figure(
+COMMITMENT = ReportFigure(
     "commitment",
     "The paper's Figures 2 and 4B, from these data. Layer 0 holds nothing but the token that is "
     "read, so κ can start at 0 or 1, and the lowest value is sought after it. Bands are 95% "
@@ -323,8 +323,8 @@ GENERATION_SECTION = PaperSection(
     "answer that were forced after the same prompt. An answer with the very tokens of a forced one "
     "has a cosine of 1 by construction. The others are called *reworded*.",
     [
-        Figure("generation", "Bands are 95% intervals.", _generation_chart, ONE_READOUT),
-        Table(
+        ReportFigure("generation", "Bands are 95% intervals.", _generation_chart, ONE_READOUT),
+        ReportTable(
             "generation",
             "Cosines where the forced answers point furthest apart",
             "Each row is one kind of the model's own answers. Ranges are 95% intervals.",

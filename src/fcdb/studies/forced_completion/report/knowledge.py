@@ -6,7 +6,7 @@ import pandas as pd
 
 from fcdb.report.charts import Curves, Intervals, Series, series
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.parts import ONE_READOUT, Figure, Opening, Table
+from fcdb.report.parts import ONE_READOUT, Opening, ReportFigure, ReportTable
 from fcdb.report.results import Results
 from fcdb.report.style import BLACK, BLUE, GREY, VERMILLION
 from fcdb.studies.forced_completion.measures.controls import EQUIVALENCE_MARGIN, MIN_DEPTH
@@ -31,7 +31,7 @@ _SCORING_RULES = {
 
 
 def _accuracy(results: Results) -> pd.DataFrame:
-    """Return the table with its main rule first."""
+    """Return the rows of `choice_accuracy`, with the main scoring rule first."""
     rows = results.rows("choice_accuracy")
     return rows.sort_values("rule", key=lambda rules: rules.map(list(_SCORING_RULES).index))
 
@@ -77,8 +77,8 @@ CHOICES_SECTION = PaperSection(
     "likeliest. *Chance* is what picking at random would score. The sections after this one set "
     "the right choice against one wrong choice, which was drawn at random.",
     [
-        Figure("choice_accuracy", "Lines are 95% intervals.", _accuracy_chart, ONE_READOUT),
-        Table(
+        ReportFigure("choice_accuracy", "Lines are 95% intervals.", _accuracy_chart, ONE_READOUT),
+        ReportTable(
             "choice_accuracy",
             "Accuracy",
             "A choice is scored by the log-probability of its whole text, which favours short "
@@ -158,7 +158,7 @@ def _group_cells(rows: pd.DataFrame) -> Cells:
     ]
 
 
-QUERY_LENS = Figure(
+QUERY_LENS = ReportFigure(
     "query_lens",
     "The same lens, with no taste subtracted. κ is the right answer's share of the two answers' "
     f"probability, so 0.5 is no preference. Bands are 95% intervals. {CATEGORIES}",
@@ -172,7 +172,7 @@ KNOWLEDGE_SECTION = PaperSection(
     "also just like one word better. That taste is measured on a second prompt whose answer is "
     "the other word (a *contrast prompt*, or a *twin* query), and is subtracted.",
     [
-        Figure(
+        ReportFigure(
             "knowledge",
             "Each layer's state, at the prompt's last token, is read as if it were the model's "
             "output. That is the *logit lens*. The band is a 95% interval.",
@@ -180,7 +180,7 @@ KNOWLEDGE_SECTION = PaperSection(
             ONE_READOUT,
         ),
         QUERY_LENS,
-        Table(
+        ReportTable(
             "knowledge_by_depth",
             "Knowledge, net of the model's taste in words",
             "The score is at the last layer, with its 95% interval, and counts each group once. "
@@ -193,7 +193,7 @@ KNOWLEDGE_SECTION = PaperSection(
             _depth_cells,
             ONE_READOUT,
         ),
-        Table(
+        ReportTable(
             "knowledge",
             "Knowledge, by category and domain",
             "Preferred: the right answer's first token is likelier than the wrong one's. Known: it "
@@ -303,14 +303,14 @@ def _verdict_cells(rows: pd.DataFrame) -> Cells:
     ]
 
 
-RANDOM_TOKEN = Figure(
+RANDOM_TOKEN = ReportFigure(
     "random_token",
     "A cosine of 1 means that an answer moves the state just as the unrelated word does. The "
     "verdict rests on the shaded layers. Bands are 95% intervals.",
     _random_token,
     ONE_READOUT,
 )
-SURPRISE = Figure(
+SURPRISE = ReportFigure(
     "surprise",
     f"Each point is a query, of at most {MAX_POINTS}. An unlikely word is surprising whether or "
     "not it is false. If the points rise to the right, the asymmetry may be no more than that.",
@@ -327,7 +327,7 @@ REJECTION_SECTION = PaperSection(
     "like the unrelated word's than the right answer's is. It is read at the answer's start.",
     [
         RANDOM_TOKEN,
-        Figure(
+        ReportFigure(
             "asymmetry",
             "The difference between the two answers, enlarged. Above 0, the wrong answer is the "
             "more like an unrelated word. *Known* queries are those whose answer the model knows.",
@@ -335,7 +335,7 @@ REJECTION_SECTION = PaperSection(
             ONE_READOUT,
         ),
         SURPRISE,
-        Table(
+        ReportTable(
             "rejection",
             "Asymmetry in the later half of the layers",
             "The range is a 95% interval, SD is the standard deviation over queries, and p tests "

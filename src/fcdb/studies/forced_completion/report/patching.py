@@ -13,7 +13,7 @@ from fcdb.errors import NotFoundError, UsageError
 from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, family_of
 from fcdb.report.charts import Chart, Curves, HeatMap, series
 from fcdb.report.circuit_charts import Faithfulness, Graph, stored_circuit
-from fcdb.report.parts import ONE_READOUT, PLACES, Figure
+from fcdb.report.parts import ONE_READOUT, PLACES, ReportFigure
 from fcdb.report.results import Results
 from fcdb.report.style import PALETTE, literal
 from fcdb.store.results import part_name
@@ -29,7 +29,7 @@ from fcdb.studies.forced_completion.report.patching_tables import (
 )
 from fcdb.studies.forced_completion.report.published import TABLE_6
 
-_PARTS = {
+_SITE_DESCRIPTIONS = {
     "residual": "The whole state entering one block",
     "attn": "What one block's attention adds",
     "mlp": "What one block's MLP (its feed-forward part) adds",
@@ -64,7 +64,9 @@ _DIFFERENCE = "Recovery from right into wrong minus the reverse"
 _BY_VARIANT = ("path", "mean")
 
 
-class Sweep(NamedTuple):
+class SweepChoice(NamedTuple):
+    """The part of the table `patch_curves` that one figure shows."""
+
     name: str
     readout: str
     reverse: bool = False
@@ -85,12 +87,14 @@ class Sweep(NamedTuple):
         return self.name.rpartition("_")[2]
 
 
-def _rows(results: Results, sweep: Sweep) -> pd.DataFrame:
-    """Return a sweep's cells. `value` is their recovery, or their effect if none has one."""
+def _sweep_rows(results: Results, sweep: SweepChoice) -> pd.DataFrame:
+    """Return a sweep's rows. `value` is the recovery, or the effect if that is undefined."""
     chosen = {"sweep": sweep.name, "readout": sweep.readout, "metric": sweep.metric}
     rows = results.rows("patch_curves", **chosen, subset="all")
     variants = " or ".join(map(repr, rows["variant"].unique()))
-    if sweep.variant is not None and (rows := rows[rows["variant"] == sweep.variant]).empty:
+    if sweep.variant is not None:
+        rows = rows[rows["variant"] == sweep.variant]
+    if rows.empty:
         raise NotFoundError(f"{sweep.name} has no variant {sweep.variant!r}. Give {variants}.")
     if sweep.family in _BY_VARIANT and rows["variant"].nunique() > 1:
         raise UsageError(f"{sweep.name} has several variants. Give variant={variants}.")
@@ -101,24 +105,28 @@ def _rows(results: Results, sweep: Sweep) -> pd.DataFrame:
     return _with_value(rows, sweep)
 
 
-def _with_value(rows: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
+def _with_value(rows: pd.DataFrame, sweep: SweepChoice) -> pd.DataFrame:
     if rows["recovery"].notna().any():
         value, quantity = "recovery", "recovery"
-        quantity += f" of {_METRICS[sweep.metric]}" * (sweep.metric != "logit_diff")
+        if sweep.metric != "logit_diff":
+            quantity += f" of {_METRICS[sweep.metric]}"
     else:
         rows = rows.assign(low=rows["effect_low"], high=rows["effect_high"])
         value, quantity = "effect", f"change in {_METRICS[sweep.metric]}"
-    quantity = "estimated " * (sweep.family == "attribution") + quantity
+    if sweep.family == "attribution":
+        quantity = f"estimated {quantity}"
     return rows.assign(value=rows[value], quantity=quantity[0].upper() + quantity[1:])
 
 
-def _title(sweep: Sweep, rows: pd.DataFrame) -> str:
+def _title(sweep: SweepChoice, rows: pd.DataFrame) -> str:
     site, variant = _SITES.get(sweep.site, sweep.site), literal(rows["variant"].iloc[0])
     what = _TITLES.get(sweep.family, "Patching {site}").format(site=site, variant=variant)
-    return f"{what}{', reversed' * bool(rows['reverse'].all())}, {rows['n'].max():,} queries"
+    if rows["reverse"].all():
+        what += ", reversed"
+    return f"{what}, {rows['n'].max():,} queries"
 
 
-def _labels(rows: pd.DataFrame) -> pd.Series:
+def _patch_labels(rows: pd.DataFrame) -> pd.Series:
     directions = np.where(rows["reverse"], "wrong into right", "right into wrong")
     variants = rows["variant"].str.replace("_", " ")
     if (rows["sweep"] == "resample").all():
@@ -128,8 +136,8 @@ def _labels(rows: pd.DataFrame) -> pd.Series:
     return (variants + ": " + directions).str.removeprefix(": ")
 
 
-def _token_map(results: Results, sweep: Sweep, rows: pd.DataFrame) -> HeatMap:
-    """Return the map by position. Its prompts have one length, and the first labels the tokens."""
+def _token_map(results: Results, sweep: SweepChoice, rows: pd.DataFrame) -> HeatMap:
+    """Return a heat map by position and block. The first patched prompt supplies the tokens."""
     n_tokens = int(rows["position"].max()) + 1
     [example] = results.sql(f"""
         SELECT min(query_id) AS id FROM patching JOIN runs USING (query_id)
@@ -143,7 +151,7 @@ def _token_map(results: Results, sweep: Sweep, rows: pd.DataFrame) -> HeatMap:
 
 
 def _tokens(results: Results, query_id: str) -> pd.Series:
-    """Return a prompt's tokens, with its contrast's where they differ."""
+    """Return a prompt's tokens by position, as "own/other" where its contrast prompt differs."""
     tokens = results.sql(f"""
         SELECT position, run, text FROM tokens
         WHERE run IN ('query', 'contrast') AND query_id = {sql_text(query_id)}""")
@@ -156,37 +164,38 @@ def _stripped(token: str) -> str:
     return token.strip(" ") or token
 
 
-def require_stored(results: Results, sweep: Sweep) -> None:
-    """Refuse a map that no stored patches can fill, and name those that they can."""
+def require_stored(results: Results, sweep: SweepChoice) -> None:
+    """Raise an error that lists the alternatives if the chosen sweep has not been stored."""
     rows = results.rows("patch_curves", subset="all")
     chosen = {"sweep": sweep.name, "readout": sweep.readout, "metric": sweep.metric}
     for column, asked in chosen.items():
         stored = rows[column].unique().tolist()
         if asked not in stored:
             raise NotFoundError(
-                f"There are no such patches for {column}={asked!r}. Give "
+                f"No patches are stored with {column}={asked!r}. Give "
                 f"{' or '.join(map(repr, stored))}, or run `fcdb patch` for others."
             )
         rows = rows[rows[column] == asked]
 
 
-def heat_map(results: Results, sweep: Sweep) -> HeatMap:
-    rows = _rows(results, sweep)
+def heat_map(results: Results, sweep: SweepChoice) -> HeatMap:
+    """Return a sweep's heat map, with a row for each head, position or direction of patching."""
+    rows = _sweep_rows(results, sweep)
     if rows["head"].notna().any():
         down, ylabel = "head", "Head"
     elif rows["position"].notna().any():
         return _token_map(results, sweep, rows)
     else:
-        rows, down, ylabel = rows.assign(patch=_labels(rows)), "patch", ""
+        rows, down, ylabel = rows.assign(patch=_patch_labels(rows)), "patch", ""
     cells = rows[[down, "layer", "value", "low", "high", "n"]]
     return HeatMap.diverging(_title(sweep, rows), rows["quantity"].iloc[0], cells, "Block", ylabel)
 
 
-def _chart(sweep: Sweep, results: Results, _: str) -> Chart:
-    rows = _rows(results, sweep)
+def _chart(sweep: SweepChoice, results: Results, _: str) -> Chart:
+    rows = _sweep_rows(results, sweep)
     if rows[["head", "position"]].notna().any(axis=None):
         return heat_map(results, sweep)
-    rows = rows.assign(label=_labels(rows)).sort_values(["variant", "reverse", "layer"])
+    rows = rows.assign(label=_patch_labels(rows)).sort_values(["variant", "reverse", "layer"])
     coloured = "variant" if rows["variant"].nunique() > 1 else "label"
     colours, lines = dict(zip(rows[coloured].unique(), cycle(PALETTE))), []
     for label, curve in rows.groupby("label", sort=False):
@@ -195,8 +204,8 @@ def _chart(sweep: Sweep, results: Results, _: str) -> Chart:
     return Curves(_title(sweep, rows), rows["quantity"].iloc[0], lines, 0, "layer", "Block")
 
 
-def _caption(sweep: Sweep) -> str:
-    part, place = _PARTS[sweep.site], PLACES[sweep.readout]
+def _caption(sweep: SweepChoice) -> str:
+    part, place = _SITE_DESCRIPTIONS[sweep.site], PLACES[sweep.readout]
     if sweep.is_contrast:
         remarks = {
             "attribution": " These are estimates from gradients, and not real patches.",
@@ -208,7 +217,7 @@ def _caption(sweep: Sweep) -> str:
         )
         return (
             f"{part} is copied from the prompt into its contrast prompt, which has the other "
-            f"answer.{remarks.get(sweep.family, '')}{lining_up * (not sweep.heads)} {_UNDEFINED}"
+            f"answer.{remarks.get(sweep.family, '')}{'' if sweep.heads else lining_up} {_UNDEFINED}"
         )
     marks = _UNDEFINED if sweep.heads else "Bands are 95% intervals."
     if sweep.family in ABLATIONS:
@@ -224,14 +233,14 @@ def _caption(sweep: Sweep) -> str:
     return f"{part} is copied between the forced runs, {place}. {marks}"
 
 
-def _figures(results: Results) -> Iterator[Figure]:
+def _figures(results: Results) -> Iterator[ReportFigure]:
     if results.has("patch_curves") or not results.has("faithfulness"):
         yield from _sweep_figures(results)
     if results.has("faithfulness"):
         yield from (_GRAPH, _FAITHFULNESS)
 
 
-def _sweep_figures(results: Results) -> Iterator[Figure]:
+def _sweep_figures(results: Results) -> Iterator[ReportFigure]:
     rows = results.rows("patch_curves", metric="logit_diff")
     heads, families = rows["head"].notna(), rows["sweep"].map(family_of)
     sweeps = rows[["sweep", "readout"]].assign(
@@ -240,30 +249,33 @@ def _sweep_figures(results: Results) -> Iterator[Figure]:
         variant=rows["variant"].where(families.isin(_BY_VARIANT), ""),
     )
     stored = sweeps[families != "checked"].drop_duplicates().to_numpy().tolist()
-    found = (Sweep._make([*others, variant or None, "logit_diff"]) for *others, variant in stored)
+    found = (
+        SweepChoice._make([*others, variant or None, "logit_diff"]) for *others, variant in stored
+    )
 
-    def order(sweep: Sweep) -> tuple[int, int]:
+    def order(sweep: SweepChoice) -> tuple[int, int]:
         later = (*BETWEEN_PROMPTS, *ABLATIONS)
-        return later.index(sweep.family) if sweep.family in later else -1, [*_PARTS].index(
-            sweep.site
-        )
+        by_family = later.index(sweep.family) if sweep.family in later else -1
+        return by_family, list(_SITE_DESCRIPTIONS).index(sweep.site)
 
     for sweep in sorted(found, key=order):
-        kind = "_heads" * (sweep.heads and sweep.name == "resample") + "_reversed" * sweep.reverse
+        kind = "_heads" if sweep.heads and sweep.name == "resample" else ""
+        if sweep.reverse:
+            kind += "_reversed"
         if variant := sweep.variant:  # A list of receivers does not suit a file's name.
             kind = f"_{variant if re.fullmatch(r'[a-z_0-9]+', variant) else part_name(variant)}"
         name = f"patching_{sweep.name}{kind}_{sweep.readout}"
-        yield Figure(name, _caption(sweep), partial(_chart, sweep), ONE_READOUT)
+        yield ReportFigure(name, _caption(sweep), partial(_chart, sweep), ONE_READOUT)
 
 
-_GRAPH = Figure(
+_GRAPH = ReportFigure(
     "circuit",
     "An edge carries one part's output up to a later part's input, and its colour says "
     "which. A head is named by its block and its number. Wider edges are estimated to carry more.",
     lambda results, _: Graph.of(stored_circuit(results)),
     ONE_READOUT,
 )
-_FAITHFULNESS = Figure(
+_FAITHFULNESS = ReportFigure(
     "circuit_faithfulness",
     "Only the top edges carry the prompt's values, and the rest carry the contrast prompt's. At 1, "
     "the circuit does as well as the whole model. Bands are 95% intervals.",

@@ -6,19 +6,20 @@ import pandas as pd
 
 from fcdb.analysis.statistics import ALPHA, MIN_QUERIES
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.parts import ONE_READOUT, Table
+from fcdb.report.parts import ONE_READOUT, ReportTable
 from fcdb.report.results import Results
 from fcdb.studies.forced_completion.report.common import read_saved
 from fcdb.studies.forced_completion.report.published import sweep_name
 
 
 def sweep_label(sweep: str, variant: str, readout: str) -> str:
+    """Return the row label for a sweep, its variant and its readout."""
     name = sweep_name(sweep, variant).replace("attribution", "estimate for")
-    return f"({name}{', at the end' * (readout == 'end')})"
+    return f"({name}, at the end)" if readout == "end" else f"({name})"
 
 
 def site_label(row: Any) -> str:
-    """Return a row's block, and its head or position if it has one."""
+    """Describe a patched site, as in "block 3, head 5", from a row of a patching table."""
     places = {name: getattr(row, name, None) for name in ("layer", "head", "position")}
     words = (f"{name} {place:.0f}" for name, place in places.items() if pd.notna(place))
     return ", ".join(words).replace("layer", "block")
@@ -73,7 +74,7 @@ def _direction_cells(rows: pd.DataFrame) -> Cells:
     return cells
 
 
-STRONGEST_SITES = Table(
+STRONGEST_SITES = ReportTable(
     "patch_sweeps",
     "Each sweep's strongest site",
     "A site is one block, head or position, and a sweep tries each in turn. Each row is the point "
@@ -88,7 +89,7 @@ STRONGEST_SITES = Table(
     _strongest_cells,
     ONE_READOUT,
 )
-ESTIMATES = Table(
+ESTIMATES = ReportTable(
     "patch_estimates",
     "The largest estimates, beside real patches",
     "Both are the change in the right answer's lead over the wrong one, in logits. An estimate "
@@ -98,7 +99,7 @@ ESTIMATES = Table(
     _estimate_cells,
     ONE_READOUT,
 )
-DIRECTIONS = Table(
+DIRECTIONS = ReportTable(
     "patch_sites",
     "Where the two directions differ",
     "Each row shows the site with the least p, its recovery in each direction, and their "

@@ -8,10 +8,10 @@ import pandas as pd
 
 from fcdb.report.charts import Curves, HeatMap, Series, series
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.parts import Figure, Opening, Table
+from fcdb.report.parts import Opening, ReportFigure, ReportTable
 from fcdb.report.results import MissingResultError, Results
 from fcdb.report.style import BLUE, GREEN, GREY, ORANGE, PALETTE, PURPLE, VERMILLION
-from fcdb.studies.forced_completion.findings.claims import CROSS_TRANSFER_DEPTH
+from fcdb.studies.forced_completion.findings.rules import CROSS_TRANSFER_DEPTH
 from fcdb.studies.forced_completion.report.common import (
     PAPER,
     Claim,
@@ -43,7 +43,7 @@ def _probes(results: Results, readout: str) -> Curves:
     return Curves("Probes", "Accuracy (± SD over folds)", lines, 0.5)
 
 
-PROBES = Figure(
+PROBES = ReportFigure(
     "probes",
     "Coloured bands are ± 1 standard deviation over the five folds, as in the paper's Figure 3, "
     "and are not 95% intervals. The grey band holds 95% of the headline probe's scores when the "
@@ -120,7 +120,8 @@ def _corridor_cells(rows: pd.DataFrame) -> Cells:
     return [
         [
             "",
-            f"{row.first_domain} and {row.second_domain}" + " (the paper's pair)" * row.planned,
+            f"{row.first_domain} and {row.second_domain}"
+            + (" (the paper's pair)" if row.planned else ""),
             *map(number, (row.auroc, row.others)),
             interval(row.gap, row.low, row.high, "+.2f"),
             number(row.within),
@@ -164,20 +165,20 @@ def _cross_cells(rows: pd.DataFrame) -> Cells:
     ]
 
 
-TRANSFER = Figure(
+TRANSFER = ReportFigure(
     "transfer",
     "The band is the 95% interval of the lead that a probe has in its own domain, laid over the "
     "dashed line. Where it clears that line, the lead is more than noise. This is the right half "
     "of the paper's Figure 3.",
     _transfer,
 )
-MATRIX = Figure(
+MATRIX = ReportFigure(
     "transfer_matrix",
     "Each pair of domains at the last layer. The diagonal is scored on queries that the probe did "
     "not see.",
     _matrix,
 )
-CROSS_TRANSFER = Figure("cross_transfer", "Bands are 95% intervals.", _cross_transfer)
+CROSS_TRANSFER = ReportFigure("cross_transfer", "Bands are 95% intervals.", _cross_transfer)
 
 TRANSFER_SECTION = PaperSection(
     "transfer",
@@ -186,7 +187,7 @@ TRANSFER_SECTION = PaperSection(
     [
         TRANSFER,
         MATRIX,
-        Table(
+        ReportTable(
             "transfer",
             "The last layer's AUROC",
             "The gap is the AUROC in its own domain minus that in the others, before rounding, "
@@ -195,7 +196,7 @@ TRANSFER_SECTION = PaperSection(
             _last_layer,
             _gap_cells,
         ),
-        Table(
+        ReportTable(
             "corridor",
             "Pairs of domains",
             "The paper reports a corridor: an AUROC of 0.80 to 0.96 between its financial and "
@@ -233,7 +234,7 @@ ACROSS_SECTION = PaperSection(
     f"model's own answers. {AUROC}",
     [
         CROSS_TRANSFER,
-        Table(
+        ReportTable(
             "cross_transfer",
             f"Other experiments' probes at depth {CROSS_TRANSFER_DEPTH}",
             "The depth was fixed in advance, and ranges are 95% intervals. Words alone is the best "

@@ -6,7 +6,7 @@ Source of the values: J. Marín, How Transformers Reject Wrong Answers, arXiv:26
 import pandas as pd
 
 from fcdb.report.exports import NO_VALUE, Cells, interval, number, spread
-from fcdb.report.parts import Table
+from fcdb.report.parts import ReportTable
 from fcdb.studies.forced_completion.report.common import read_saved
 
 SCHEMES = {
@@ -31,7 +31,7 @@ def _table3(rows: pd.DataFrame) -> Cells:
 def _table4(rows: pd.DataFrame) -> Cells:
     return [
         [
-            f"({SCHEMES[row.scheme]}{', headline' * row.headline})",
+            f"({SCHEMES[row.scheme]}{', headline' if row.headline else ''})",
             spread(row.peak_accuracy, row.sd),
             *map(number, (row.depth, row.final_accuracy, row.decline, row.layer0_accuracy)),
             number(row.p, ".3f"),
@@ -62,7 +62,7 @@ def _table5(rows: pd.DataFrame) -> Cells:
 
 
 def sweep_name(sweep: str, variant: str) -> str:
-    """Return a sweep's name as the tables show it."""
+    """Return the label of a patching sweep and its variant, for a table."""
     return f"{sweep.replace('contrast', 'tracing')} {variant}".replace("_", " ").strip()
 
 
@@ -74,17 +74,17 @@ def _table6(rows: pd.DataFrame) -> Cells:
     forward = rows[~rows["reverse"] & ~rows["sweep"].str.startswith("contrast")]
     for (sweep, variant), group in forward.groupby(["sweep", "variant"]):
         by_place, name = group.set_index(["band", "category"]), sweep_name(sweep, variant)
-        papers, ours = (
+        by_logit, by_lead = (
             by_place[by_place["metric"] == metric].reindex(places).itertuples()
             for metric in ("logit", "logit_diff")
         )
-        spreads = [spread(row.ratio_mean, row.ratio_sd) for row in papers]
-        ratios = [interval(row.recovery, row.low, row.high) for row in ours]
+        spreads = [spread(row.ratio_mean, row.ratio_sd) for row in by_logit]
+        ratios = [interval(row.recovery, row.low, row.high) for row in by_lead]
         cells += [[f"({name}: mean ± SD)", *spreads], [f"({name}: ratio of means)", *ratios]]
     return [row for row in cells if set(row[1:]) != {NO_VALUE}]
 
 
-TABLE_2 = Table(
+TABLE_2 = ReportTable(
     "table2",
     "The ratio of the displacements' lengths (the paper's Table 2)",
     "The right answer's over the wrong one's, as mean ± standard deviation over queries. δ is the "
@@ -103,7 +103,7 @@ TABLE_2 = Table(
     Qwen2 1.5B (excluded) | 0.998 ± 0.025 | 0.998 ± 0.025 | 0.998 ± 0.025 | 0.998 ± 0.025 |
     """,
 )
-TABLE_3 = Table(
+TABLE_3 = ReportTable(
     "table3",
     "Commitment (the paper's Table 3)",
     "The lowest κ is sought after layer 0, whose κ in the incorrect run has its own column. "
@@ -131,7 +131,7 @@ TABLE_3 = Table(
     Qwen2 1.5B      | 0.50 | 0.50 | –    | 0.00 | -0.01 | 0.99     | |
     """,
 )
-TABLE_4 = Table(
+TABLE_4 = ReportTable(
     "table4",
     "Probe accuracy (the paper's Table 4)",
     "The peak is the best layer's accuracy ± its standard deviation over folds, and the decline is "
@@ -159,7 +159,7 @@ TABLE_4 = Table(
     Qwen2 1.5B      | 0.50        | –    | 0.50 | 0.00 | | | |
     """,
 )
-TABLE_5 = Table(
+TABLE_5 = ReportTable(
     "table5",
     "The deep share of attention (the paper's Table 5)",
     "The paper's test compares all correct runs with all incorrect ones, one block at a time; the "
@@ -188,7 +188,7 @@ TABLE_5 = Table(
     Qwen2 1.5B      | 0.48 | 0.34 | 0/29  | 0.07 | 0.20   |
     """,
 )
-TABLE_6 = Table(
+TABLE_6 = ReportTable(
     "table6",
     "Recovery under patching (the paper's Table 6)",
     "By third of depth, and by category of query. Mean ± SD is the paper's summary, of each "
