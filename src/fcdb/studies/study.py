@@ -1,4 +1,4 @@
-"""The base class of studies."""
+"""The base class of studies, and the decorator that declares a study's result tables."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,18 +46,24 @@ _NOT_READOUTS = ("all", LAST, MEAN, "stem", "tail", "path")
 def table(
     *, needs: Sequence[str] = (), version: int | str | None = None
 ) -> Callable[[Method], Method]:
-    """Make a study's method a result table of the same name, which `analyze` fills.
+    """Declare a method of a `Study` as a result table, which `analyze` fills.
 
-    The method takes the experiment, and returns a DataArray, a Dataset or a DataFrame. The table
-    becomes stale when the activations, a table that the method read, or its version changes.
+    The table has the method's name. The method takes the experiment, and returns a DataArray, a
+    Dataset or a DataFrame, in which `query` becomes the column `query_id`. The table becomes stale
+    when the activations, a table that the method read, or the version changes.
 
     Parameters
     ----------
     needs
-        The study's tables that the method reads, so that they are filled first.
+        The names of the study's other tables that the method reads. Define those first.
     version
-        Change it to have the table computed again. The default is a digest of the method's source,
-        and of the functions and constants of your own that it names. `exp.provenance()` shows it.
+        Change this to have the table computed again, for example when a file that the method reads
+        has changed. The default is a hash of the method's source, and of your own functions and
+        constants that it uses. Comments and layout do not affect it. `exp.provenance()` shows it.
+
+    Returns
+    -------
+    A decorator for the method. `Study` has an example.
     """
 
     def mark(method: Any) -> Any:
@@ -69,16 +75,44 @@ def table(
 
 
 class Study(QueryEncoder):
-    """Turns rows into queries, and declares their readouts and their result tables.
+    """The base class for your own study: which texts to run for each row, and what to compute.
 
-    A subclass sets `name`, and defines `runs`. Each of its `readouts` is the last token of the span
-    of that name, except `answer`, which is the first token that is the answer's alone.
+    A subclass sets `name` and defines `runs`. It may also set the other attributes below, and
+    declare result tables with `table`. Pass the class to `db.ingest` as `study`. The database
+    records only the study's name, so define or import the class before you ingest more or call
+    `analyze`. Reading the stored data does not need it.
+
+    Attributes
+    ----------
+    name
+        The study's name, in lower-case letters, digits and underscores.
+    readouts
+        The names of token positions to read, besides `last` and `mean`. Each is the last token of
+        the span of that name. The exception is `answer`, which is the first token at which a run's
+        answer differs from the others. A run without that span or answer has NaN there.
+    attention
+        How much attention an ingest stores by default: "none", "readout" or "all".
+
+    Examples
+    --------
+    >>> import fcdb
+    >>> class Negation(fcdb.Study):
+    ...     name = "negation"
+    ...
+    ...     def runs(self, row):
+    ...         return {"plain": fcdb.Run(row["text"]), "negated": fcdb.Run(f"Not {row['text']}")}
+    ...
+    ...     @fcdb.table()
+    ...     def norms(self, exp):
+    ...         return ((exp.states("last") ** 2).sum("unit") ** 0.5).rename("norm")
+    >>> Negation().runs({"text": "today"})["negated"].text
+    'Not today'
     """
 
     reserved_names: ClassVar[frozenset[str]] = frozenset()
-    """Names that its analyses give to arrays, which a user's column must not take as a label."""
+    """Names that the study's analyses use in arrays. A user's column cannot be such a label."""
     row_noun: ClassVar[str] = "rows of data"
-    """What the report calls its rows."""
+    """The plural noun by which the report calls the study's queries."""
     span_marks: ClassVar[Mapping[str, str]] = {}
     """For each span, the format in which `fcdb show` prints its tokens, such as "[{}]"."""
     span_legend: ClassVar[str] = ""
@@ -97,14 +131,14 @@ class Study(QueryEncoder):
             if not _NAME.fullmatch(name) or name in _NOT_READOUTS or isinstance(cls.readouts, str):
                 raise UsageError(
                     f"{name!r} cannot name a study or a readout. Give `readouts` as a list, use "
-                    f"lower-case letters, digits and underscores, and not "
+                    f"lower-case letters, digits and underscores, and avoid the reserved names "
                     f"{', '.join(_NOT_READOUTS)}."
                 )
         cls._declare_tables()
 
     @classmethod
     def _declare_tables(cls) -> list[Table]:
-        """Declare and return the tables that its methods fill."""
+        """Declare and return the tables of the methods that are decorated with `table`."""
         members = {n: m for base in reversed(cls.__mro__) for n, m in vars(base).items()}
         return [
             Table(name, None, is_outdated=partial(_has_new_version, cls, name), study=cls.name)
@@ -113,10 +147,21 @@ class Study(QueryEncoder):
         ]
 
     def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
-        """Return the texts to run for one row of the data, by name."""
+        """Return the texts that the model reads for one row of the data.
+
+        Parameters
+        ----------
+        row
+            The row's values, by column name.
+
+        Returns
+        -------
+        A dict of `fcdb.Run` by name. Rows need not all have the same runs.
+        """
         raise UsageError(f"The study {type(self).__name__} must define runs(self, row).")
 
     def query(self, record: Record) -> Query:
+        """Return a row's query: the checked result of `runs`, with the row's id and columns."""
         try:
             runs = self.runs(record.columns)
         except KeyError as error:
@@ -136,6 +181,7 @@ class Study(QueryEncoder):
             ) from None
 
     def encode(self, row: Record, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
+        """Tokenise a row's runs, and mark their spans, readouts and shared tokens."""
         query = self.query(row)
         is_empty = any(map(is_blank, query.runs.values()))
         with errors_in_query(query.id):
@@ -180,7 +226,7 @@ class Study(QueryEncoder):
         """Renew the study's own summaries of `patching`, after patches have been added."""
 
     def headline(self, experiment: Any) -> str:
-        """Return the main figures as text."""
+        """Return the text of `exp.headline`: an experiment's main results."""
         return repr(experiment)
 
     def lens_measure(self, states: "xr.DataArray", lens: "Lens") -> "xr.DataArray | None":
@@ -194,7 +240,7 @@ class Study(QueryEncoder):
         return ExperimentReport(results, self.row_noun, self.columns.names)
 
     def jobs(self, experiment: Any) -> "Sequence[Job]":
-        """Return the jobs that fill its tables, in order."""
+        """Return the jobs that fill the study's result tables, in the order in which they run."""
         from fcdb.analysis.jobs import Context, Frames, Job
         from fcdb.store.user_tables import require_table_name, table_rows
 
@@ -217,6 +263,7 @@ def _version(study: type[Study], table: str) -> int | str:
 
 
 def _has_new_version(study: type[Study], table: str, _: ExperimentFolder, file: Location) -> bool:
+    """Return whether a stored table's version differs from that of the study's current method."""
     record = provenance_of(file)
     stored = record and record.parameters.get("version")
     return stored is not None and stored != _version(study, table)
@@ -231,7 +278,7 @@ def study_or_base(name: str) -> type[Study]:
 
 
 def study_named(name: str) -> type[Study]:
-    """Return the study of this name that was defined last."""
+    """Return the most recently defined `Study` subclass that has this name."""
     waiting, found = [Study], None
     for study in waiting:
         waiting += study.__subclasses__()
@@ -245,7 +292,7 @@ def study_named(name: str) -> type[Study]:
 
 
 def _as_text(run: Run) -> Run:
-    """Return the run with text in place of numbers, which a file's cells may be read as."""
+    """Validate a run, and convert numbers to text, since a file's cells may be read as numbers."""
 
     def text_of(what: str, value: Any) -> str:
         if isinstance(value, bool) or not isinstance(value, str | Real | None):
@@ -281,7 +328,10 @@ def _is_range(value: Any) -> bool:
 
 
 def _share_stems(query: Query, runs: dict[str, EncodedRun], *, read_answers: bool) -> None:
-    """Give the answered runs of one text a stem: their common tokens before any answer differs."""
+    """Set `n_stem`, the number of shared first tokens, of runs that differ only in their answers.
+
+    If `read_answers` is true, also set each run's `answer` readout to its first unshared token.
+    """
     for name, run in runs.items():
         if query.runs[name].answer is None:
             continue

@@ -73,7 +73,7 @@ def _lined_up(source: Source, sweep: str, rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _summaries(rows: pd.DataFrame, subsets: dict[str, Array], by: list[str]) -> pd.DataFrame:
-    """Return a row for each subset of queries, direction, metric and value of the columns `by`."""
+    """Summarise patches by subset of queries, direction, metric and the columns `by`."""
     queries, ids = pd.factorize(rows["query_id"], sort=True)
     cells = rows.groupby([*_WAY, *by])
     keys = cells.size().index.to_frame(index=False)
@@ -89,7 +89,7 @@ def _summaries(rows: pd.DataFrame, subsets: dict[str, Array], by: list[str]) -> 
 
 
 def _summary(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return the recovery of each `cell`, as a ratio of means and as the paper's mean of ratios."""
+    """Return each patched cell's recovery, as a ratio of means and as a mean of ratios."""
     summary = summarise_patches(*_by_query(rows, ["effect", "gap"]))
     grouped = rows.groupby("cell")
     papers = {
@@ -101,7 +101,7 @@ def _summary(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _by_query(rows: pd.DataFrame, columns: list[str]) -> list[xr.DataArray]:
-    """Return each column's mean by `query` and `cell`, with both in sorted order."""
+    """Return each column's mean as a (query, cell) array, with both dimensions sorted."""
     means = rows.groupby(["query", "cell"])[columns].mean()
     grid = np.full((len(columns), *means.index.levshape), np.nan)
     grid[:, *means.index.codes] = means.to_numpy().T
@@ -129,6 +129,6 @@ def _direction_tests(rows: pd.DataFrame, labels: xr.DataArray) -> pd.DataFrame:
 
 
 def _placed(rows: pd.DataFrame, n_layers: int) -> pd.DataFrame:
-    """Return the rows with their depth, and with NULL for a head or position that they lack."""
+    """Add the column `depth`, and turn the placeholder for no head or position back into NULL."""
     places = rows.reindex(columns=_CELL)
     return rows.assign(**places.where(places != _ABSENT), depth=places["layer"] / n_layers)

@@ -30,6 +30,8 @@ _OPTIONAL_COORDINATES = ("query_group", "contrast_prompt")
 
 
 class ForcedCompletion(Study):
+    """The base class of the paper's experiments, whose queries have right and wrong answers."""
+
     readouts = READOUTS
     attention = "all"
     columns = QUERY_COLUMNS
@@ -50,6 +52,7 @@ class ForcedCompletion(Study):
         return always, [c for c in self.columns.names if c not in (*always, *_OPTIONAL_COORDINATES)]
 
     def _labels(self, options: IngestOptions) -> list[str]:
+        """Return the columns, particular to this kind of experiment, that always label its arrays."""
         return ["label"]
 
     def __init_subclass__(cls) -> None:
@@ -93,13 +96,18 @@ def _own_setup(folder: ExperimentFolder) -> PatchSetup:
 
 
 def record_first_tokens(query: EncodedQuery, runs: Mapping[str, str], texts: list[str]) -> None:
-    """Fill in the columns of the first token after the stem. `runs` gives each column's run."""
+    """Record each answer's first token in columns such as `correct_token` and `correct_token_id`.
+
+    `runs` maps the prefix of each pair of columns to the run that supplies the token.
+    """
     for name, run in ((name, query.runs[run]) for name, run in runs.items() if run in query.runs):
         token_id = run.token_ids[run.n_stem]
         query.derived |= {f"{name}_token_id": token_id, f"{name}_token": texts[token_id]}
 
 
 class Pairs(ForcedCompletion):
+    """Prompts that are each run with a right answer, a wrong answer and an unrelated token."""
+
     name = "pairs"
     row_noun = "questions"
     report_sections = (
@@ -136,11 +144,15 @@ class Pairs(ForcedCompletion):
 
 
 class Statements(ForcedCompletion):
+    """Statements that are labelled true or false, each of which is one run."""
+
     name = "statements"
     row_noun = "statements labelled true or false"
 
 
 class Generated(ForcedCompletion):
+    """The model's own answers to pairs, each labelled as correct, incorrect or neither."""
+
     name = "generated"
     row_noun = "questions that it answered in its own words"
     report_sections = (*ForcedCompletion.report_sections, "generation")
