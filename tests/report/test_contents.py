@@ -82,6 +82,9 @@ def test_a_users_study_gets_its_own_tables(db, llama_folder):
     means = (exp.states("last") ** 2).sum("unit").mean(["query", "run"])
     np.testing.assert_allclose(drawn.value, means, rtol=1e-4)
     assert list(embedded(page, "data")[0]["queries"][0]["runs"]) == ["once", "control"]
+    first_id = embedded(page, "data")[0]["queries"][0]["id"]
+    # Only the paper's study leaves a run of this name out of the lens.
+    assert "layer once control" in " ".join(exp.show(first_id).split())
 
 
 def test_pairs_with_some_layers_say_what_the_paper_needs(cli, db, llama_folder):

@@ -52,7 +52,7 @@ class ForcedCompletion(Study):
         return always, [c for c in self.columns.names if c not in (*always, *_OPTIONAL_COORDINATES)]
 
     def _labels(self, options: IngestOptions) -> list[str]:
-        """Return the columns, particular to this kind of experiment, that always label its arrays."""
+        """Return the extra columns that always label the arrays of this kind of experiment."""
         return ["label"]
 
     def __init_subclass__(cls) -> None:
