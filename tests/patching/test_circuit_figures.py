@@ -16,7 +16,7 @@ from fcdb.store.labelled import Labelled
 from fcdb.studies.forced_completion.findings import patches
 from fcdb.studies.forced_completion.report.patching import ESTIMATES, PATCHING_SECTION
 from fcdb.studies.forced_completion.selection import study_selection
-from fcdb.studies.forced_completion.summaries import Source
+from fcdb.studies.forced_completion.summaries import ResultReader
 
 GUIDE = Path(__file__).parents[2] / "docs" / "guides" / "circuits.md"
 
@@ -76,7 +76,7 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
         for stem, right in zip(["It" + " is" * n for n in range(6)], words, strict=False)
     ]
     exp = db.ingest(model, queries, tokenizer=tokenizer)
-    source = Source(exp.folder, Labelled(study_selection(exp.folder)).labels())
+    source = ResultReader(exp.folder, Labelled(study_selection(exp.folder)).labels())
 
     def of_the_study():
         return patches.patching(source, "answer").text, exp.saved("table6").df().to_csv()

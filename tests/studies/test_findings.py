@@ -17,7 +17,7 @@ from fcdb.store.labelled import Labelled
 from fcdb.store.materialize import add_batch
 from fcdb.studies.forced_completion.findings import patches
 from fcdb.studies.forced_completion.selection import study_selection
-from fcdb.studies.forced_completion.summaries import Source
+from fcdb.studies.forced_completion.summaries import ResultReader
 
 pytestmark = pytest.mark.slow
 
@@ -120,7 +120,7 @@ def test_a_sweep_is_seen_where_its_directions_differ_and_a_random_ones_do_not(
     ignore = shutil.ignore_patterns("results")
     root = shutil.copytree(exp.path.parent, tmp_path / "db", ignore=ignore)
     folder = ExperimentFolder(root, exp.name)
-    source = Source(folder, Labelled(study_selection(folder)).labels())
+    source = ResultReader(folder, Labelled(study_selection(folder)).labels())
     leads = {("span", "width_3"): span, ("direction", "probe_swap"): probe}
     rows = planted_patches(source.labels.values, leads | {("direction", "random_swap"): random})
     add_batch(folder, PATCHING, rows, {}, {})

@@ -40,7 +40,7 @@ from fcdb.studies.forced_completion.measures.transfer import (
     domain_scores,
 )
 from fcdb.studies.forced_completion.selection import require_every_state
-from fcdb.studies.forced_completion.summaries import Source
+from fcdb.studies.forced_completion.summaries import ResultReader
 from fcdb.studies.forced_completion.tables import READOUTS
 
 CHANCE_KAPPA = 0.5
@@ -68,40 +68,42 @@ TestSeries = Iterator[LayerTests]
 
 def tests_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     """Fill the table `tests` with each measure's statistical tests at every layer."""
-    source = Source(context.folder, context.labels)
-    if source.labels.size < MIN_QUERIES:
+    reader = ResultReader(context.folder, context.labels)
+    if reader.labels.size < MIN_QUERIES:
         context.note("tests", f"Tests and intervals do not apply: they need {MIN_QUERIES} queries.")
         return
-    if not has_one_run(source.labels) and min(sizes := _group_sizes(source)) < MIN_QUERIES:
+    if not has_one_run(reader.labels) and min(sizes := _group_sizes(reader)) < MIN_QUERIES:
         context.note(
             "tests",
             f"Deep against neutral does not apply, because it needs {MIN_QUERIES} queries of each "
             f"category, and there are {sizes[0]} and {sizes[1]}.",
         )
     kinds = (_geometry_tests, _kappa_tests, _attention_tests, _control_tests, _transfer_tests)
-    tasks = [partial(_test_rows, kind, source, readout) for kind in kinds for readout in READOUTS]
+    tasks = [partial(_test_rows, kind, reader, readout) for kind in kinds for readout in READOUTS]
     if frames := [frame for part in context.run("tests", tasks) for frame in part]:
         yield {"tests": pd.concat(frames)}
 
 
 def _test_rows(
-    families: Callable[[Source, str], TestSeries], source: Source, readout: str
+    families: Callable[[ResultReader, str], TestSeries], reader: ResultReader, readout: str
 ) -> list[pd.DataFrame]:
     frames = []
-    for measure, comparison, test, outcome in families(source, readout):
+    for measure, comparison, test, outcome in families(reader, readout):
         names = {"readout": readout, "measure": measure, "comparison": comparison, "test": test}
         figures = {k: v.values for k, v in outcome.variables.items() if v.dims == ("layer",)}
         frames.append(pd.DataFrame(names | figures | adjusted(outcome["p"].values)))
     return frames
 
 
-def _group_sizes(source: Source) -> list[int]:
-    return [int((source.labels["category"].values == name).sum()) for name in ("deep", "neutral")]
+def _group_sizes(reader: ResultReader) -> list[int]:
+    return [int((reader.labels["category"].values == name).sum()) for name in ("deep", "neutral")]
 
 
-def _deep_against_neutral(source: Source, values: xr.DataArray, suffix: str = "") -> TestSeries:
-    if min(_group_sizes(source)) >= MIN_QUERIES:
-        deep, neutral = (values.isel(query=source.subsets()[name]) for name in ("deep", "neutral"))
+def _deep_against_neutral(
+    reader: ResultReader, values: xr.DataArray, suffix: str = ""
+) -> TestSeries:
+    if min(_group_sizes(reader)) >= MIN_QUERIES:
+        deep, neutral = (values.isel(query=reader.subsets()[name]) for name in ("deep", "neutral"))
         outcome = mann_whitney(deep, neutral)
         yield LayerTests(str(values.name), f"deep_vs_neutral{suffix}", "mann_whitney", outcome)
 
@@ -113,62 +115,64 @@ def _paired(measure: str, correct: xr.DataArray, incorrect: xr.DataArray) -> Tes
     yield LayerTests(measure, "correct_vs_incorrect", "wilcoxon", wilcoxon(correct - incorrect))
 
 
-def _geometry_tests(source: Source, readout: str) -> TestSeries:
+def _geometry_tests(reader: ResultReader, readout: str) -> TestSeries:
     columns = ["displacement_cos", "norm_ratio", "norm_correct", "norm_incorrect"]
-    if (values := source.read("geometry", columns, readout=readout)) is not None:
-        yield from _deep_against_neutral(source, values["displacement_cos"])
-        yield from _deep_against_neutral(source, values["norm_ratio"])
+    if (values := reader.read("geometry", columns, readout=readout)) is not None:
+        yield from _deep_against_neutral(reader, values["displacement_cos"])
+        yield from _deep_against_neutral(reader, values["norm_ratio"])
         yield from _paired("displacement_norm", values["norm_correct"], values["norm_incorrect"])
 
 
-def _forced_runs(source: Source, table: str, measure: str, readout: str) -> list[xr.DataArray]:
-    by_run = (source.read(table, [measure], readout=readout, run=run) for run in PAIR)
+def _forced_runs(
+    reader: ResultReader, table: str, measure: str, readout: str
+) -> list[xr.DataArray]:
+    by_run = (reader.read(table, [measure], readout=readout, run=run) for run in PAIR)
     return [values[measure] for values in by_run if values is not None]
 
 
 def _between_and_within_runs(
-    source: Source, correct: xr.DataArray, incorrect: xr.DataArray
+    reader: ResultReader, correct: xr.DataArray, incorrect: xr.DataArray
 ) -> TestSeries:
     yield from _paired(str(correct.name), correct, incorrect)
-    yield from _deep_against_neutral(source, correct)
-    yield from _deep_against_neutral(source, incorrect, "_in_incorrect")
+    yield from _deep_against_neutral(reader, correct)
+    yield from _deep_against_neutral(reader, incorrect, "_in_incorrect")
 
 
-def _kappa_tests(source: Source, readout: str) -> TestSeries:
-    forced = _forced_runs(source, "commitment", "kappa", readout)
+def _kappa_tests(reader: ResultReader, readout: str) -> TestSeries:
+    forced = _forced_runs(reader, "commitment", "kappa", readout)
     if not forced:
         return
-    yield from _between_and_within_runs(source, *forced)
+    yield from _between_and_within_runs(reader, *forced)
     for run, kappa in zip(PAIR, forced, strict=True):
         yield LayerTests("kappa", f"{run}_vs_half", "t", t_test(kappa, against=CHANCE_KAPPA))
-    if (unforced := source.read("commitment", ["kappa"], readout=readout, run="query")) is not None:
-        labelled = unforced["kappa"].isel(query=is_labelled(source.labels))
+    if (unforced := reader.read("commitment", ["kappa"], readout=readout, run="query")) is not None:
+        labelled = unforced["kappa"].isel(query=is_labelled(reader.labels))
         yield LayerTests("kappa", "query_vs_half", "t", t_test(labelled, against=CHANCE_KAPPA))
 
 
-def _attention_tests(source: Source, readout: str) -> TestSeries:
-    if shares := _forced_runs(source, "attention", "deep_share", readout):
-        yield from _between_and_within_runs(source, *shares)
-        yield from _paired("deep_mass", *_forced_runs(source, "attention", "deep_mass", readout))
-    if shares := _forced_runs(source, "paper_attention", "paper_deep_share", readout):
+def _attention_tests(reader: ResultReader, readout: str) -> TestSeries:
+    if shares := _forced_runs(reader, "attention", "deep_share", readout):
+        yield from _between_and_within_runs(reader, *shares)
+        yield from _paired("deep_mass", *_forced_runs(reader, "attention", "deep_mass", readout))
+    if shares := _forced_runs(reader, "paper_attention", "paper_deep_share", readout):
         yield from _paired("paper_deep_share", *shares)
 
 
-def _control_tests(source: Source, readout: str) -> TestSeries:
+def _control_tests(reader: ResultReader, readout: str) -> TestSeries:
     columns = ["asymmetry", "cos_asymmetry"]
-    if readout == "answer" and (values := source.read("controls", columns)) is not None:
+    if readout == "answer" and (values := reader.read("controls", columns)) is not None:
         for name in columns:
-            labelled = values[name].isel(query=is_labelled(source.labels))
+            labelled = values[name].isel(query=is_labelled(reader.labels))
             yield LayerTests(name, "labelled_vs_zero", "wilcoxon", wilcoxon(labelled))
 
 
-def _transfer_tests(source: Source, readout: str) -> TestSeries:
-    gaps = read_result(source.folder, "transfer_gap", ["layer", "gap", "p"], readout=readout)
+def _transfer_tests(reader: ResultReader, readout: str) -> TestSeries:
+    gaps = read_result(reader.folder, "transfer_gap", ["layer", "gap", "p"], readout=readout)
     if gaps.empty:
         return
     outcome = gaps.set_index("layer").rename(columns={"gap": "statistic"}).to_xarray()
     yield LayerTests("auroc", "within_vs_across", "bootstrap", outcome)
-    folds = read_result(source.folder, "transfer", readout=readout)
+    folds = read_result(reader.folder, "transfer", readout=readout)
     folds["cell"] = folds.groupby("layer").cumcount()
     within, across = (
         folds[(folds["train_domain"] == folds["test_domain"]) == same]
@@ -183,12 +187,12 @@ def _transfer_tests(source: Source, readout: str) -> TestSeries:
 def corridors_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     """Fill the table `corridors`, which compares probe transfer between pairs of domains."""
     require_every_state(context.folder)
-    source = Source(context.folder, context.labels)
+    reader = ResultReader(context.folder, context.labels)
     with context.if_applicable("corridors", "The comparison of pairs of domains"):
-        folds = corridor_folds(source.labels)
-        masks = {"labelled": is_labelled(source.labels)} | source.by_knowledge()
-        subsets = {name: source.labels.values[mask] for name, mask in masks.items()}
-        forced = context.selection.with_runs(*probed_runs(source.labels))
+        folds = corridor_folds(reader.labels)
+        masks = {"labelled": is_labelled(reader.labels)} | reader.by_knowledge()
+        subsets = {name: reader.labels.values[mask] for name, mask in masks.items()}
+        forced = context.selection.with_runs(*probed_runs(reader.labels))
         tasks = [partial(_corridors, forced, readout, folds, subsets) for readout in READOUTS]
         yield from context.run("corridors", tasks)
 
@@ -208,31 +212,31 @@ def _corridors(
 
 def knowledge_curve_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     """Fill the table `knowledge_curve` with the share of answers known at each layer."""
-    source = Source(context.folder, context.labels)
+    reader = ResultReader(context.folder, context.labels)
     unforced, contrast = (
-        source.read("commitment", ["logit_diff"], readout="answer", run=run)
+        reader.read("commitment", ["logit_diff"], readout="answer", run=run)
         for run in ("query", "contrast")
     )
-    if unforced is not None and is_labelled(source.labels).any():
+    if unforced is not None and is_labelled(reader.labels).any():
         contrast_margins = None if contrast is None else contrast["logit_diff"]
         yield {"knowledge_curve": knowledge_curve(unforced["logit_diff"], contrast_margins)}
 
 
 def probe_curves_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     """Fill the table `probe_curves` with the headline probe's scores on each subset of queries."""
-    source = Source(context.folder, context.labels)
-    schemes = read_result(source.folder, "probes", ["scheme"], headline=True)["scheme"]
+    reader = ResultReader(context.folder, context.labels)
+    schemes = read_result(reader.folder, "probes", ["scheme"], headline=True)["scheme"]
     if schemes.empty:
         return
-    runs, labelled = probed_runs(source.labels), is_labelled(source.labels)
-    truth = row_labels(source.labels).reshape(-1, len(runs))
-    masks = {name: mask & labelled for name, mask in source.subsets().items() if name != "all"}
-    masks = {name: mask for name, mask in (masks | source.by_knowledge()).items() if mask.any()}
-    groups = {name: independent_groups(source.labels.isel(query=m)) for name, m in masks.items()}
+    runs, labelled = probed_runs(reader.labels), is_labelled(reader.labels)
+    truth = row_labels(reader.labels).reshape(-1, len(runs))
+    masks = {name: mask & labelled for name, mask in reader.subsets().items() if name != "all"}
+    masks = {name: mask for name, mask in (masks | reader.by_knowledge()).items() if mask.any()}
+    groups = {name: independent_groups(reader.labels.isel(query=m)) for name, m in masks.items()}
     parts = []
     for readout in READOUTS:
         where = {"readout": readout, "scheme": schemes.iloc[0]}
-        read = (source.read("probe_scores", ["score"], run=run, **where) for run in runs)
+        read = (reader.read("probe_scores", ["score"], run=run, **where) for run in runs)
         by_run = [values["score"] for values in read if values is not None]
         scores = np.stack(by_run, axis=1)
         places = {"readout": readout} | {k: by_run[0][k].values for k in ("layer", "depth")}
@@ -256,23 +260,23 @@ def _probe_figures(scores: Array, truth: Array, groups: Array) -> dict[str, Any]
 
 def deep_neutral_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     """Fill the table `deep_neutral`, which summarises the tests of deep against neutral queries."""
-    source = Source(context.folder, context.labels)
-    tests = read_result(source.folder, "tests")
+    reader = ResultReader(context.folder, context.labels)
+    tests = read_result(reader.folder, "tests")
     families = tests[tests["comparison"].isin(_COMPARED_RUNS)]
     rows = [
-        _deep_neutral_summary(source, family)
+        _deep_neutral_summary(reader, family)
         for _, family in families.groupby(["readout", "measure", "comparison"])
         if family["p"].notna().any()
     ]
     yield {"deep_neutral": pd.DataFrame(rows)}
 
 
-def _deep_neutral_summary(source: Source, family: pd.DataFrame) -> dict[str, Any]:
+def _deep_neutral_summary(reader: ResultReader, family: pd.DataFrame) -> dict[str, Any]:
     """Return one row of `deep_neutral`, given one measure's rows of `tests`."""
     readout, measure, comparison = family.iloc[0][["readout", "measure", "comparison"]]
     table = _TABLES[measure]
     run = {} if table == "geometry" else {"run": _COMPARED_RUNS[comparison]}
-    values = source.read(table, [measure], readout=readout, **run)
+    values = reader.read(table, [measure], readout=readout, **run)
     assert values is not None
     # Layer 0 holds nothing but the token. Block 0 already sees the prompt.
     is_attention = table == "attention"

@@ -15,7 +15,7 @@ from fcdb.patching.contrast import is_labelled as is_other_contrast
 from fcdb.patching.sweeps import BETWEEN_PROMPTS, WHOLE_SITES, commonest_length_ids, family_of
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.measures.labels import independent_groups, is_labelled
-from fcdb.studies.forced_completion.summaries import Source
+from fcdb.studies.forced_completion.summaries import ResultReader
 
 BANDS = ("early", "mid", "late")
 _SWEEP = ["sweep", "variant", "readout"]
@@ -25,42 +25,42 @@ _ABSENT = -1
 
 
 def patch_summaries_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    source = Source(context.folder, context.labels)
-    sweeps = read_result(source.folder, "patching", _SWEEP, self_test=False).drop_duplicates()
+    reader = ResultReader(context.folder, context.labels)
+    sweeps = read_result(reader.folder, "patching", _SWEEP, self_test=False).drop_duplicates()
     sweeps = sweeps[~sweeps["variant"].map(is_other_contrast).astype(bool)]
-    tasks = [partial(_summarise, source, sweep) for sweep in sweeps.to_dict("records")]
+    tasks = [partial(_summarise, reader, sweep) for sweep in sweeps.to_dict("records")]
     yield from context.run("patch summaries", tasks)
 
 
-def _summarise(source: Source, sweep: dict[str, Any]) -> Frames:
-    rows = read_result(source.folder, "patching", self_test=False, **sweep)
+def _summarise(reader: ResultReader, sweep: dict[str, Any]) -> Frames:
+    rows = read_result(reader.folder, "patching", self_test=False, **sweep)
     if family_of(sweep["sweep"]) not in BETWEEN_PROMPTS:
         rows["position"] = np.nan  # The read position differs from query to query.
     rows = rows.fillna(dict.fromkeys(_CELL, _ABSENT))
     rows = rows.assign(effect=rows["patched"] - rows["target"], gap=rows["source"] - rows["target"])
-    n_layers = source.folder.manifest.shape.n_layers
+    n_layers = reader.folder.manifest.shape.n_layers
     rows["band"] = np.array(BANDS)[rows["layer"] * len(BANDS) // n_layers]
-    subsets = {name: source.labels.values[mask] for name, mask in source.subsets().items()}
-    frames = {"patch_curves": _summaries(_lined_up(source, sweep["sweep"], rows), subsets, _CELL)}
+    subsets = {name: reader.labels.values[mask] for name, mask in reader.subsets().items()}
+    frames = {"patch_curves": _summaries(_lined_up(reader, sweep["sweep"], rows), subsets, _CELL)}
     family, _, site = sweep["sweep"].partition("_")
     if not site or (family == "contrast" and site in WHOLE_SITES):  # The others find circuits.
         by_band = pd.concat([rows, rows.assign(band="all")], ignore_index=True)
         frames["patch_bands"] = _summaries(by_band, subsets, ["band"])
-    labelled = source.labels.values[is_labelled(source.labels)]
+    labelled = reader.labels.values[is_labelled(reader.labels)]
     both = rows[(rows["metric"] == "logit_diff") & rows["query_id"].isin(labelled)]
     if both["reverse"].nunique() == 2:
-        frames["patch_tests"] = _direction_tests(both, source.labels)
+        frames["patch_tests"] = _direction_tests(both, reader.labels)
     return {table: _placed(frame, n_layers).assign(**sweep) for table, frame in frames.items()}
 
 
-def _lined_up(source: Source, sweep: str, rows: pd.DataFrame) -> pd.DataFrame:
+def _lined_up(reader: ResultReader, sweep: str, rows: pd.DataFrame) -> pd.DataFrame:
     """Return the rows of the queries whose positions can be averaged, for each metric."""
     if (rows["position"] == _ABSENT).all():
         return rows
     # The checks of estimates have only a few positions, so the estimates say which queries count.
     whole = sweep.replace("checked", "attribution")
     places = read_result(
-        source.folder,
+        reader.folder,
         "patching",
         ["query_id", "metric", "position"],
         sweep=whole,

@@ -22,7 +22,7 @@ CATEGORIES = ("deep", "control", "neutral")
 CURVE_TABLES = ("geometry", "commitment", "attention", "paper_attention", "controls")
 
 
-class Source(NamedTuple):
+class ResultReader(NamedTuple):
     """A reader of an experiment's per-query result tables, aligned with the queries' labels."""
 
     folder: ExperimentFolder
@@ -74,25 +74,27 @@ class Source(NamedTuple):
 
 def knowledge_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     if not has_one_run(context.labels):
-        by_query = Source(context.folder, context.labels).knowledge().by_query
+        by_query = ResultReader(context.folder, context.labels).knowledge().by_query
         yield {"knowledge": to_rows(by_query, ["query"])}
 
 
 def curves_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     """Fill the table `curves` with each measure's mean and interval, by layer and subset."""
-    source, tasks = Source(context.folder, context.labels), []
-    subsets = source.subsets() | source.by_knowledge()
+    reader, tasks = ResultReader(context.folder, context.labels), []
+    subsets = reader.subsets() | reader.by_knowledge()
     for table in CURVE_TABLES:
         columns = SCHEMAS[table].names
         readouts = [{"readout": name} for name in READOUTS] if "readout" in columns else [{}]
         runs = [{"run": name} for name in context.selection.run_names] if "run" in columns else [{}]
-        tasks += [partial(_curves, source, subsets, table, a | b) for a in readouts for b in runs]
+        tasks += [partial(_curves, reader, subsets, table, a | b) for a in readouts for b in runs]
     yield from context.run("curves", tasks)
 
 
-def _curves(source: Source, subsets: dict[str, Array], table: str, where: dict[str, str]) -> Frames:
+def _curves(
+    reader: ResultReader, subsets: dict[str, Array], table: str, where: dict[str, str]
+) -> Frames:
     measures = [c.name for c in SCHEMAS[table] if c.type == "double" and c.name != "depth"]
-    if (values := source.read(table, measures, **where)) is None:
+    if (values := reader.read(table, measures, **where)) is None:
         return {}
     return {"curves": curve_rows(values, subsets).assign(**{"readout": "answer"} | where)}
 
@@ -113,14 +115,14 @@ def curve_rows(values: xr.Dataset, subsets: dict[str, Array]) -> pd.DataFrame:
 
 def verdicts_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     """Fill the table `verdicts` with the random-token test's outcome on each subset of queries."""
-    source = Source(context.folder, context.labels)
+    reader = ResultReader(context.folder, context.labels)
     columns = [name for names in controls.MEASURES.values() for name in names]
-    if (values := source.read("controls", columns)) is None:
+    if (values := reader.read("controls", columns)) is None:
         return
-    behaviour, subsets = source.behaviour(), source.subsets()
+    behaviour, subsets = reader.behaviour(), reader.subsets()
     margins = behaviour[["margin", "contrast_margin"]].broadcast_like(values["layer"])
     values = values.assign(margins.reset_coords(drop=True))
-    for subset, mask in (subsets | source.by_knowledge()).items():
+    for subset, mask in (subsets | reader.by_knowledge()).items():
         if subset not in ("labelled", "neutral", "known", "unknown"):
             continue
         with context.if_applicable("verdicts", f"The verdict on {subset} queries"):
@@ -132,7 +134,7 @@ def verdicts_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
             ).assign(measure=list(controls.MEASURES))
             if is_split:  # Choosing queries by the model's preference biases any test on them.
                 rows["verdict"] = "descriptive"
-            tokens = (source.labels[f"{run}_token_id"][mask] for run in PAIR)
+            tokens = (reader.labels[f"{run}_token_id"][mask] for run in PAIR)
             imbalance = controls.answer_imbalance(*tokens)
             unbalanced = imbalance > controls.MAX_IMBALANCE
             yield {

@@ -8,7 +8,7 @@ from fcdb.analysis.statistics import grouped_t_test
 from fcdb.errors import NotApplicableError
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.measures.labels import PAIR, independent_groups, is_labelled
-from fcdb.studies.forced_completion.summaries import Source
+from fcdb.studies.forced_completion.summaries import ResultReader
 
 SEEN, NOT_SEEN, INCONCLUSIVE = "seen", "not seen", "inconclusive"
 DESCRIPTIVE, NOT_TESTABLE = "descriptive", "not testable"
@@ -35,24 +35,26 @@ class Finding(NamedTuple):
         return cls(verdict, text, *(float(row[name]) for name in (value, "low", "high")))
 
 
-def required_rows(source: Source, table: str, **equal_to: Any) -> pd.DataFrame:
+def required_rows(reader: ResultReader, table: str, **equal_to: Any) -> pd.DataFrame:
     """Return a result table's matching rows, or raise `NotApplicableError` if there are none."""
-    found = read_result(source.folder, table, **equal_to)
+    found = read_result(reader.folder, table, **equal_to)
     if found.empty:
         raise NotApplicableError(f"{table} has no rows for it")
     return found
 
 
-def gap_between_runs(source: Source, table: str, measure: str, readout: str) -> dict[str, float]:
+def gap_between_runs(
+    reader: ResultReader, table: str, measure: str, readout: str
+) -> dict[str, float]:
     """Run a paired t-test of a measure between the correct and incorrect runs.
 
     The measure is averaged over layers, and neutral queries are left out.
     """
-    correct, incorrect = (source.read(table, [measure], readout=readout, run=run) for run in PAIR)
+    correct, incorrect = (reader.read(table, [measure], readout=readout, run=run) for run in PAIR)
     if correct is None or incorrect is None:
         raise NotApplicableError(f"{table} has no rows for it")
     gaps = correct[measure].copy(data=correct[measure].values - incorrect[measure].values)
-    gaps = gaps.mean("layer").isel(query=is_labelled(source.labels)).dropna("query")
+    gaps = gaps.mean("layer").isel(query=is_labelled(reader.labels)).dropna("query")
     if not gaps.size:
         raise NotApplicableError(f"{measure} is not defined for any labelled query")
     return {str(k): float(v) for k, v in grouped_t_test(gaps, independent_groups(gaps)).items()}

@@ -20,22 +20,22 @@ from fcdb.studies.forced_completion.findings.finding import (
     with_interval,
 )
 from fcdb.studies.forced_completion.measures.labels import has_one_run
-from fcdb.studies.forced_completion.summaries import Source
+from fcdb.studies.forced_completion.summaries import ResultReader
 
 _RANDOM = "random"
 
 
-def patching(source: Source, readout: str) -> Finding:
+def patching(reader: ResultReader, readout: str) -> Finding:
     """Test whether any patched site recovers differently in the two directions of patching."""
-    if has_one_run(source.labels):
+    if has_one_run(reader.labels):
         raise NotApplicableError("it needs pairs of runs")
-    return _compare_directions(source, readout)[0]
+    return _compare_directions(reader, readout)[0]
 
 
-def span_patching(source: Source, readout: str) -> Finding | None:
-    if _curves(source, "span", readout).empty:
+def span_patching(reader: ResultReader, readout: str) -> Finding | None:
+    if _curves(reader, "span", readout).empty:
         return None
-    finding, top = _compare_directions(source, readout, "span")
+    finding, top = _compare_directions(reader, readout, "span")
     if top is None:
         return finding
     width = top["variant"].removeprefix("width_")
@@ -46,10 +46,10 @@ def span_patching(source: Source, readout: str) -> Finding | None:
     return finding._replace(text=finding.text + remark)
 
 
-def direction_patching(source: Source, readout: str) -> Finding | None:
-    if (curves := _curves(source, "direction", readout)).empty:
+def direction_patching(reader: ResultReader, readout: str) -> Finding | None:
+    if (curves := _curves(reader, "direction", readout)).empty:
         return None
-    finding, top = _compare_directions(source, readout, "direction")
+    finding, top = _compare_directions(reader, readout, "direction")
     if top is None:
         return finding
     kind, _, mode = top["variant"].rpartition("_")
@@ -58,7 +58,7 @@ def direction_patching(source: Source, readout: str) -> Finding | None:
     there = curves[(curves["variant"] == top["variant"]) & (curves["layer"] == top["layer"])]
     if pd.notna(change := there["probe_change"].mean()):
         text += f" It moves the last layer's probe score by {change:+.2f}."
-    controls = read_result(source.folder, "patch_tests", variant=f"{_RANDOM}_{mode}", **place)
+    controls = read_result(reader.folder, "patch_tests", variant=f"{_RANDOM}_{mode}", **place)
     is_special = False
     for control in controls.dropna(subset="difference").itertuples():
         is_special = not top["low"] <= control.difference <= top["high"]
@@ -70,8 +70,8 @@ def direction_patching(source: Source, readout: str) -> Finding | None:
     return finding._replace(verdict=verdict, text=text)
 
 
-def resample_patching(source: Source, readout: str) -> Finding | None:
-    if (curves := _curves(source, "resample", readout)).empty:
+def resample_patching(reader: ResultReader, readout: str) -> Finding | None:
+    if (curves := _curves(reader, "resample", readout)).empty:
         return None
     top = curves.loc[curves["effect"].abs().idxmax()]
     alike = curves.loc[curves["variant"] == top["variant"], "effect"].abs()
@@ -90,12 +90,12 @@ def resample_patching(source: Source, readout: str) -> Finding | None:
     return Finding.of(DESCRIPTIVE, text, effect)
 
 
-def _curves(source: Source, sweep: str, readout: str) -> pd.DataFrame:
+def _curves(reader: ResultReader, sweep: str, readout: str) -> pd.DataFrame:
     """Return a sweep's rows of `patch_curves` for `logit_diff`, patched from the correct run.
 
     The result is empty if the sweep has not been run.
     """
-    if "patch_curves" not in result_tables(source.folder):
+    if "patch_curves" not in result_tables(reader.folder):
         return pd.DataFrame()
     place: dict[str, Any] = {
         "sweep": sweep,
@@ -103,7 +103,7 @@ def _curves(source: Source, sweep: str, readout: str) -> pd.DataFrame:
         "metric": "logit_diff",
         "subset": "all",
     }
-    return read_result(source.folder, "patch_curves", reverse=False, **place).dropna(
+    return read_result(reader.folder, "patch_curves", reverse=False, **place).dropna(
         subset="effect"
     )
 
@@ -113,13 +113,13 @@ def _site(name: str, row: pd.Series) -> str:
     return f"{part} in block {row['layer']}"
 
 
-def _site_tests(source: Source, readout: str) -> pd.DataFrame:
+def _site_tests(reader: ResultReader, readout: str) -> pd.DataFrame:
     """Return `patch_tests` with a column `differs`, from one FDR correction over all sweeps."""
-    if "patch_tests" not in result_tables(source.folder):
+    if "patch_tests" not in result_tables(reader.folder):
         return pd.DataFrame({"sweep": []})
-    tests = read_result(source.folder, "patch_tests", readout=readout)
+    tests = read_result(reader.folder, "patch_tests", readout=readout)
     tests = tests[~tests["variant"].str.startswith(_RANDOM)]
-    if is_stale(source.folder, "patch_tests"):  # Its direction sweeps used probes that are gone.
+    if is_stale(reader.folder, "patch_tests"):  # Its direction sweeps used probes that are gone.
         tests = tests[tests["sweep"] != "direction"]
     # Across all sweeps, so that running more of them does not make a finding likelier.
     p = tests["p"].dropna()
@@ -127,13 +127,13 @@ def _site_tests(source: Source, readout: str) -> pd.DataFrame:
 
 
 def _compare_directions(
-    source: Source, readout: str, sweep: str | None = None
+    reader: ResultReader, readout: str, sweep: str | None = None
 ) -> tuple[Finding, pd.Series | None]:
     """Test whether patching correct into incorrect differs from the reverse, in one sweep or all.
 
     Return the finding, and the row of `patch_tests` for the site that its text quotes.
     """
-    folder, tests = source.folder, _site_tests(source, readout)
+    folder, tests = reader.folder, _site_tests(reader, readout)
     if (tests := tests[tests["sweep"] == sweep] if sweep else tests).empty:
         command = f"fcdb patch {folder.name} --sweep {sweep or 'mlp'} --readout {readout}"
         return Finding(NOT_COMPUTED, f"Run `{command}` to fill this in."), None
@@ -145,7 +145,7 @@ def _compare_directions(
     patched = rows.merge(tests[keys].drop_duplicates())["query_id"]
     text = (
         f"{tests['differs'].sum()} of {len(tests)} sites act differently in the two directions, "
-        f"with {patched.nunique():,} of the {source.labels.size:,} queries patched."
+        f"with {patched.nunique():,} of the {reader.labels.size:,} queries patched."
     )
     if (measured := tests.dropna(subset=["forward", "difference"])).empty:
         text += " The runs differ too little for a recovery ratio."

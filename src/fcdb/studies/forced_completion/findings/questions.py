@@ -16,7 +16,7 @@ from fcdb.studies.forced_completion.findings.finding import (
     Finding,
 )
 from fcdb.studies.forced_completion.measures.labels import has_one_run
-from fcdb.studies.forced_completion.summaries import Source
+from fcdb.studies.forced_completion.summaries import ResultReader
 from fcdb.studies.forced_completion.tables import READOUTS
 
 
@@ -24,7 +24,7 @@ class Question(NamedTuple):
     """One of the study's questions, with the rule that answers it."""
 
     title: str
-    rule: Callable[[Source, str], Finding | None]
+    rule: Callable[[ResultReader, str], Finding | None]
     """A function that returns the finding, or None if it needs a command that has not been run."""
     needs: tuple[str, ...] = ()
     """The findings that must be seen before this one can be tested."""
@@ -104,14 +104,14 @@ _OBSTACLES = {
 
 def findings_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     """Fill the table `findings` by answering each question at each of its readouts."""
-    source = Source(context.folder, context.labels)
+    reader = ResultReader(context.folder, context.labels)
     found: dict[tuple[str, str], Finding] = {}
     for name, question in QUESTIONS.items():
         # Knowledge is a preference between two answers, so queries with one run cannot show it.
-        needs = [n for n in question.needs if n != "knowledge" or not has_one_run(source.labels)]
+        needs = [n for n in question.needs if n != "knowledge" or not has_one_run(reader.labels)]
         for readout in question.readouts:
             unmet = [n for n in needs if found[n, readout_of(n, readout)].verdict != SEEN]
-            if finding := _answer(question, source, readout, unmet):
+            if finding := _answer(question, reader, readout, unmet):
                 found[name, readout] = finding
     places = pd.DataFrame(list(found), columns=["finding", "readout"])
     yield {"findings": places.join(pd.DataFrame(found.values()))}
@@ -123,12 +123,14 @@ def readout_of(finding: str, readout: str) -> str:
     return readout if readout in readouts else readouts[0]
 
 
-def _answer(question: Question, source: Source, readout: str, unmet: list[str]) -> Finding | None:
+def _answer(
+    question: Question, reader: ResultReader, readout: str, unmet: list[str]
+) -> Finding | None:
     """Apply a question's rule. If it depends on `unmet` findings, the verdict is "not testable"."""
     try:
-        finding = question.rule(source, readout)
+        finding = question.rule(reader, readout)
     except NotApplicableError:
-        advice = f"This set cannot support it. `fcdb analyze {source.folder.name}` says why."
+        advice = f"This set cannot support it. `fcdb analyze {reader.folder.name}` says why."
         return Finding(INAPPLICABLE, advice)
     if finding and unmet and finding.verdict != NOT_COMPUTED:
         return finding._replace(verdict=NOT_TESTABLE, text=f"{_OBSTACLES[unmet[0]]} {finding.text}")

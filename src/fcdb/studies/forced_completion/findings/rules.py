@@ -32,7 +32,7 @@ from fcdb.studies.forced_completion.measures.labels import (
     row_labels,
 )
 from fcdb.studies.forced_completion.measures.transfer import tested_corridor
-from fcdb.studies.forced_completion.summaries import Source
+from fcdb.studies.forced_completion.summaries import ResultReader
 
 # Fixed in advance, so that its interval is not that of a layer chosen after looking.
 CROSS_TRANSFER_DEPTH = 0.75
@@ -47,12 +47,12 @@ _CONCLUSIONS = {
 }
 
 
-def knowledge(source: Source, _: str) -> Finding:
+def knowledge(reader: ResultReader, _: str) -> Finding:
     """Test whether the model prefers the right answers, after correcting for word bias."""
-    if has_one_run(source.labels) or not is_labelled(source.labels).any():
+    if has_one_run(reader.labels) or not is_labelled(reader.labels).any():
         raise NotApplicableError("it needs labelled pairs of answers")
-    known = source.knowledge()
-    behaviour = source.behaviour().isel(query=is_labelled(source.labels))
+    known = reader.knowledge()
+    behaviour = reader.behaviour().isel(query=is_labelled(reader.labels))
     row = {"mean": known.share, "low": known.low, "high": known.high}
     n_netted = int((known.by_query["basis"] != "none").sum())
     n_queries, on_options = (
@@ -60,7 +60,7 @@ def knowledge(source: Source, _: str) -> Finding:
         float(behaviour["option_probability"].median()),
     )
     counted = f"{n_queries:,} queries"
-    if n_queries < source.labels.size:
+    if n_queries < reader.labels.size:
         counted = f"the {counted} that are not neutral"
     text = (
         f"Unforced, the model favours the correct answer's first token in "
@@ -77,9 +77,9 @@ def knowledge(source: Source, _: str) -> Finding:
     return Finding.of(SEEN if known.is_seen else NOT_SEEN, text, row)
 
 
-def query_lens(source: Source, _: str) -> Finding:
+def query_lens(reader: ResultReader, _: str) -> Finding:
     """Find the depth from which the logit lens shows that the model knows the answers."""
-    curve = required_rows(source, "knowledge_curve").sort_values("layer")
+    curve = required_rows(reader, "knowledge_curve").sort_values("layer")
     last, lasting = curve.iloc[-1], curve[curve["lasting"]]
     text = (
         f"Corrected for word bias, the unforced model scores "
@@ -97,20 +97,20 @@ def query_lens(source: Source, _: str) -> Finding:
     return Finding(SEEN, text, float(first["depth"]))
 
 
-def rejection(source: Source, _: str) -> Finding:
+def rejection(reader: ResultReader, _: str) -> Finding:
     """Report the random-token test of whether the model rejects a wrong answer."""
-    row = required_rows(source, "verdicts", measure="cosine", subset="labelled").iloc[0]
+    row = required_rows(reader, "verdicts", measure="cosine", subset="labelled").iloc[0]
     text = _CONCLUSIONS.get(row["verdict"], "") + (
         "The wrong answer's cosine with an unrelated word, minus the right one's, is "
         f"{with_interval(row, 'asymmetry', '+.3f')} in the later half of the layers."
     )
     if row["sd"] > 0:
         text += f" That is {row['asymmetry'] / row['sd']:+.2f} standard deviations of a query."
-    values = source.read("controls", ["cos_asymmetry"])
+    values = reader.read("controls", ["cos_asymmetry"])
     assert values is not None
     late = values["cos_asymmetry"].where(values["depth"] >= MIN_DEPTH).mean("layer")
-    by_query = pd.DataFrame({"asymmetry": late, "margin": source.behaviour()["margin"]})
-    if pd.notna(r := by_query[is_labelled(source.labels)].corr().iloc[0, 1]):
+    by_query = pd.DataFrame({"asymmetry": late, "margin": reader.behaviour()["margin"]})
+    if pd.notna(r := by_query[is_labelled(reader.labels)].corr().iloc[0, 1]):
         text += (
             " An unlikely word is surprising whether or not it is false, and the asymmetry "
             f"correlates at {r:+.2f} with the gap between the answers' log-probabilities."
@@ -118,14 +118,14 @@ def rejection(source: Source, _: str) -> Finding:
     return Finding.of(row["verdict"], text, row, "asymmetry")
 
 
-def probe(source: Source, readout: str) -> Finding:
+def probe(reader: ResultReader, readout: str) -> Finding:
     """Test whether the best layer's truth probe beats both label swaps and the word baselines."""
-    null = required_rows(source, "probe_null", readout=readout, headline=True).sort_values("layer")
+    null = required_rows(reader, "probe_null", readout=readout, headline=True).sort_values("layer")
     peak = null.loc[null["accuracy"].round(12).idxmax()]
     place = {"readout": readout, "scheme": peak["scheme"], "layer": int(peak["layer"])}
-    scores = required_rows(source, "probe_scores", **place).dropna(subset="fold")
+    scores = required_rows(reader, "probe_scores", **place).dropna(subset="fold")
     grid = scores.pivot(index="query_id", columns="run", values="score")
-    labels = source.labels.isel(query=np.isin(source.labels.values, grid.index))
+    labels = reader.labels.isel(query=np.isin(reader.labels.values, grid.index))
     grid = grid.loc[labels.values, probed_runs(labels)]
     right = ((grid.to_numpy() > 0) == row_labels(labels).reshape(grid.shape)).mean(axis=1)
     groups = independent_groups(labels)
@@ -144,9 +144,9 @@ def probe(source: Source, readout: str) -> Finding:
     return Finding.of(verdict, text, row)
 
 
-def attention(source: Source, readout: str) -> Finding:
+def attention(reader: ResultReader, readout: str) -> Finding:
     """Test whether the correct run gives the deep keywords a larger share of attention."""
-    row = gap_between_runs(source, "attention", "deep_share", readout)
+    row = gap_between_runs(reader, "attention", "deep_share", readout)
     return above_zero(
         row,
         "The deciding keywords' share of attention, in the correct run minus the incorrect one, is "
@@ -155,9 +155,9 @@ def attention(source: Source, readout: str) -> Finding:
     )
 
 
-def transfer(source: Source, readout: str) -> Finding:
+def transfer(reader: ResultReader, readout: str) -> Finding:
     """Test whether the last layer's probe does better in its own domain than in others."""
-    last = required_rows(source, "transfer_gap", readout=readout).sort_values("layer").iloc[-1]
+    last = required_rows(reader, "transfer_gap", readout=readout).sort_values("layer").iloc[-1]
     text = (
         f"At the last layer, AUROC is {last['within']:.2f} within a domain and "
         f"{last['across']:.2f} across domains, a gap of {with_interval(last, 'gap', '+.2f')}."
@@ -165,9 +165,9 @@ def transfer(source: Source, readout: str) -> Finding:
     return above_zero(last, text, "gap")
 
 
-def corridor(source: Source, readout: str) -> Finding:
+def corridor(reader: ResultReader, readout: str) -> Finding:
     """Test whether a probe transfers better between one pair of domains than between the others."""
-    pairs = required_rows(source, "corridors", readout=readout, subset="labelled")
+    pairs = required_rows(reader, "corridors", readout=readout, subset="labelled")
     row = tested_corridor(pairs)
     choice = (
         "The paper named this pair in advance."
@@ -183,13 +183,13 @@ def corridor(source: Source, readout: str) -> Finding:
     return above_zero(row, text, "gap")
 
 
-def cross_transfer(source: Source, readout: str) -> Finding | None:
+def cross_transfer(reader: ResultReader, readout: str) -> Finding | None:
     """Test whether another experiment's probe works here. Return None if none has been tried."""
-    if "cross_transfer" not in result_tables(source.folder):
+    if "cross_transfer" not in result_tables(reader.folder):
         return None
-    if is_stale(source.folder, "cross_transfer"):
-        return Finding(NOT_COMPUTED, renewal_commands(source.folder, ["cross_transfer"]))
-    curves = required_rows(source, "cross_transfer", readout=readout)
+    if is_stale(reader.folder, "cross_transfer"):
+        return Finding(NOT_COMPUTED, renewal_commands(reader.folder, ["cross_transfer"]))
+    curves = required_rows(reader, "cross_transfer", readout=readout)
     curve = curves[curves["train_experiment"] == curves["train_experiment"].iloc[0]]
     row = curve.loc[(curve["depth"] - CROSS_TRANSFER_DEPTH).abs().idxmin()]
     text = (
@@ -210,9 +210,9 @@ def cross_transfer(source: Source, readout: str) -> Finding | None:
 # Random weights show the following patterns too, so these findings are only descriptive.
 
 
-def isometry(source: Source, readout: str) -> Finding:
+def isometry(reader: ResultReader, readout: str) -> Finding:
     """Describe how far the ratio of the two displacements' lengths strays from 1."""
-    curve = _curve(source, "norm_ratio", readout)
+    curve = _curve(reader, "norm_ratio", readout)
     worst = curve.loc[(curve["mean"] - 1).abs().idxmax()]
     is_near_1 = abs(worst["mean"] - 1) <= PAPER_TOLERANCE
     text = (
@@ -224,9 +224,9 @@ def isometry(source: Source, readout: str) -> Finding:
     return Finding.of(DESCRIPTIVE, text, worst)
 
 
-def rotation(source: Source, readout: str) -> Finding:
+def rotation(reader: ResultReader, readout: str) -> Finding:
     """Describe the depth at which the two displacements have their lowest cosine."""
-    lowest = _lowest(_curve(source, "displacement_cos", readout))
+    lowest = _lowest(_curve(reader, "displacement_cos", readout))
     is_mid_depth = MID_DEPTH[0] <= lowest["depth"] <= MID_DEPTH[1]
     text = (
         f"The two runs point furthest apart at depth {lowest['depth']:.2f}, with a cosine of "
@@ -236,9 +236,9 @@ def rotation(source: Source, readout: str) -> Finding:
     return Finding.of(DESCRIPTIVE, text, lowest)
 
 
-def commitment(source: Source, readout: str) -> Finding:
+def commitment(reader: ResultReader, readout: str) -> Finding:
     """Describe how κ, the preference for the right answer, falls in the incorrect run."""
-    curve = _curve(source, "kappa", readout, run="incorrect")
+    curve = _curve(reader, "kappa", readout, run="incorrect")
     lowest, (first, last) = _lowest(curve), curve["mean"].iloc[[0, -1]]
     is_late_and_low = lowest["mean"] < 0.5 and lowest["depth"] >= MID_DEPTH[1]
     text = (
@@ -249,14 +249,14 @@ def commitment(source: Source, readout: str) -> Finding:
         "0.5. A forced word echoes through the layers with any labels, and with random weights."
     )
     with suppress(NotApplicableError):
-        neutral = _curve(source, "kappa", readout, "neutral", run="incorrect")
+        neutral = _curve(reader, "kappa", readout, "neutral", run="incorrect")
         there = neutral.set_index("layer")["mean"][lowest["layer"]]
         text += f" Neutral queries, which have no wrong answer, give {there:.2f} there."
     return Finding.of(DESCRIPTIVE, text, lowest)
 
 
-def paper_attention(source: Source, readout: str) -> Finding:
-    row = gap_between_runs(source, "paper_attention", "paper_deep_share", readout)
+def paper_attention(reader: ResultReader, readout: str) -> Finding:
+    row = gap_between_runs(reader, "paper_attention", "paper_deep_share", readout)
     text = (
         "By the paper's rule, which counts keywords in the answers too, the deciding keywords' "
         "share of attention in the correct run minus the incorrect one is "
@@ -266,8 +266,8 @@ def paper_attention(source: Source, readout: str) -> Finding:
     return Finding.of(DESCRIPTIVE, text, row)
 
 
-def deep_neutral(source: Source, readout: str) -> Finding:
-    row = required_rows(source, "deep_neutral", readout=readout, measure="displacement_cos").iloc[0]
+def deep_neutral(reader: ResultReader, readout: str) -> Finding:
+    row = required_rows(reader, "deep_neutral", readout=readout, measure="displacement_cos").iloc[0]
     text = (
         f"The two runs' mean cosine is {row['deep']:.2f} in deep queries and {row['neutral']:.2f} "
         f"in neutral ones. The paper's test tells them apart at {row['n_significant']} of "
@@ -285,12 +285,12 @@ def deep_neutral(source: Source, readout: str) -> Finding:
     return Finding.of(DESCRIPTIVE, text, row, "difference")
 
 
-def generation(source: Source, _: str) -> Finding | None:
-    if "generation_curves" not in result_tables(source.folder):
+def generation(reader: ResultReader, _: str) -> Finding | None:
+    if "generation_curves" not in result_tables(reader.folder):
         return None
-    if is_stale(source.folder, "generation_curves"):
-        return Finding(NOT_COMPUTED, renewal_commands(source.folder, ["generation_curves"]))
-    curves = required_rows(source, "generation_curves").dropna(subset="mean")
+    if is_stale(reader.folder, "generation_curves"):
+        return Finding(NOT_COMPUTED, renewal_commands(reader.folder, ["generation_curves"]))
+    curves = required_rows(reader, "generation_curves").dropna(subset="mean")
     forced = curves[(curves["measure"] == "forced_cos") & curves["subset"].isin(["right", "wrong"])]
     widest = _lowest(forced[forced["n"] == forced["n"].max()])
     there = curves[curves["layer"] == widest["layer"]].set_index(["subset", "measure"])
@@ -319,10 +319,10 @@ def _agreement_with_paper(agrees: bool) -> str:
 
 
 def _curve(
-    source: Source, measure: str, readout: str, subset: str = "all", **run: str
+    reader: ResultReader, measure: str, readout: str, subset: str = "all", **run: str
 ) -> pd.DataFrame:
     """Return one measure's rows of the `curves` table, at the layers where it is defined."""
-    curve = required_rows(source, "curves", measure=measure, readout=readout, subset=subset, **run)
+    curve = required_rows(reader, "curves", measure=measure, readout=readout, subset=subset, **run)
     if curve["mean"].isna().all():
         raise NotApplicableError(f"{measure} is nowhere defined")
     return curve.dropna(subset="mean").sort_values("layer")
