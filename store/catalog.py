@@ -68,6 +68,8 @@ class Condition(NamedTuple):
     source: str
     """The FROM and WHERE clauses of a query for the rows that meet it."""
     selects_tokens: bool
+    tables: Sequence[str]
+    """Those that it joins to `queries`."""
 
 
 class Session:
@@ -190,7 +192,7 @@ class Session:
             if self._tables_in(f"SELECT 1 {source(first)}") <= {"queries", *first}:
                 for node in self._nodes(f"SELECT {text}\n", "COLUMN_REF"):
                     self.require_one_meaning(".".join(node["column_names"]))
-            return Condition(source(first), of_tokens)
+            return Condition(source(first), of_tokens, first)
         columns = self.columns()
         per_token = [table for table in columns if {"run", "position"} <= columns[table].keys()]
         fitting = [
@@ -209,7 +211,7 @@ class Session:
             )
         if len(fitting) != 1:
             raise fault
-        return Condition(source(fitting[0]), fitting[0][0] in per_token)
+        return Condition(source(fitting[0]), fitting[0][0] in per_token, fitting[0])
 
     def columns(self) -> dict[str, dict[str, tuple[str, bool]]]:
         """Return each table's columns, with their types and whether those are numeric."""

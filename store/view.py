@@ -91,11 +91,14 @@ class View:
     def require_whole_runs(self) -> None:
         """Refuse a choice of tokens, which a call that works on whole runs cannot honour."""
         if self.condition and self.condition.selects_tokens:
+            first, *others = self.condition.tables
+            joins = "".join(f" JOIN {table} USING (query_id, run, position)" for table in others)
+            subquery = f"SELECT query_id FROM {first}{joins} WHERE {str(self.where).strip():.200}"
             raise UsageError(
                 "`--where` selects tokens here, but this call takes whole runs. To pool the states "
-                "of those tokens, give the condition as `--over`, as `states` and `probe` allow. "
-                "To pick the queries that have such a token, write a subquery, as in "
-                f'"query_id IN (SELECT query_id FROM tokens WHERE {str(self.where).strip():.200})".'
+                "of those tokens, use `--over CONDITION`, as `states` and `probe` allow. To pick "
+                "the queries that have such a token, write a subquery, as in "
+                f'"query_id IN ({subquery})".'
             )
 
     @property
