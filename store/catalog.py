@@ -150,13 +150,21 @@ class Session:
         columns = enumerate(zip(relation.types, copy.columns, strict=True), 1)
         return copy.project(", ".join(f"#{n}::{kind} AS {sql_name(c)}" for n, (kind, c) in columns))
 
-    def _nodes(self, statement: str, kind: str) -> Iterator[dict[str, Any]]:
-        """Yield a query's syntax nodes of one type. Another kind of statement has none."""
-        nodes: list[dict[str, Any]] = []
+    def _nodes(self, statement: str, kind: str, skip: str = "") -> Iterator[dict[str, Any]]:
+        """Yield a query's syntax nodes of one type, apart from those under a key named `skip`.
+
+        Another kind of statement has none.
+        """
         with self._lock:
             [(tree,)] = self._connection.execute(_PARSE, [statement]).fetchall()
-        json.loads(tree, object_hook=nodes.append)
-        return (node for node in nodes if node.get("type") == kind)
+        waiting = [json.loads(tree)]
+        for node in waiting:
+            if isinstance(node, list):
+                waiting += node
+            elif isinstance(node, dict):
+                waiting += [child for key, child in node.items() if key != skip]
+                if node.get("type") == kind:
+                    yield node
 
     def _tables_in(self, statement: str) -> set[str]:
         return {node["table_name"].lower() for node in self._nodes(statement, "BASE_TABLE")}
@@ -181,6 +189,12 @@ class Session:
                 return True
             return False
 
+        def checked(tables: Sequence[str], selects_tokens: bool) -> Condition:
+            # A subquery's columns are usually those of its own table.
+            for node in self._nodes(f"SELECT 1 WHERE (\n{text}\n)", "COLUMN_REF", "subquery"):
+                self.require_one_meaning(".".join(node["column_names"]))
+            return Condition(source(tables), selects_tokens, tables)
+
         first = ["tokens"] if of_tokens else []
         try:
             self.sql(f"SELECT 1 {source(first)}", log=log)
@@ -189,10 +203,7 @@ class Session:
                 raise  # Another table's column of that name is not what was meant.
             fault = error
         else:
-            if self._tables_in(f"SELECT 1 {source(first)}") <= {"queries", *first}:
-                for node in self._nodes(f"SELECT {text}\n", "COLUMN_REF"):
-                    self.require_one_meaning(".".join(node["column_names"]))
-            return Condition(source(first), of_tokens, first)
+            return checked(first, of_tokens)
         columns = self.columns()
         per_token = [table for table in columns if {"run", "position"} <= columns[table].keys()]
         fitting = [
@@ -211,7 +222,7 @@ class Session:
             )
         if len(fitting) != 1:
             raise fault
-        return Condition(source(fitting[0]), fitting[0][0] in per_token, fitting[0])
+        return checked(fitting[0], fitting[0][0] in per_token)
 
     def columns(self) -> dict[str, dict[str, tuple[str, bool]]]:
         """Return each table's columns, with their types and whether those are numeric."""
