@@ -264,6 +264,11 @@ class Readouts:
         return np.minimum(lasts, 0) if self.readout == "first" else lasts
 
     @property
+    def n_empty_runs(self) -> int:
+        """The number of runs that have no token to read."""
+        return int((self.positions < 0).sum() - (self.selection.grid < 0).sum())
+
+    @property
     def first_run(self) -> str:
         """The first run that has the readout."""
         if not (has_it := (self.positions >= 0).any(0)).any():
@@ -291,7 +296,4 @@ class Readouts:
     def states(self) -> xr.DataArray:
         """The lazy array (query, run, layer, unit)."""
         states = Labelled(self.selection, self.reserved).states(self.readout, self.site, self.over)
-        if self.over is None:
-            return states
-        n_empty = (self.positions < 0).sum() - (self.selection.grid < 0).sum()
-        return states.assign_attrs(n_empty_runs=int(n_empty))
+        return states if self.over is None else states.assign_attrs(n_empty_runs=self.n_empty_runs)

@@ -105,6 +105,8 @@ class Figures(PaperFigures):
         xlabel, ylabel = (f"PC {n} ({shares[n - 1]:.0%} of the variance)" for n in components)
         title = f"{readouts.site} at layer {layer}, {readouts.readout}"
         title += f", by {literal(by)}" if by else ""
+        if over is not None and readouts.n_empty_runs:
+            title += f"\n{readouts.n_empty_runs:,} runs with no token to pool are left out"
         rows = rows.assign(x=x, y=y, value=_values_of(folder, rows, by))
         return Scatter(title, xlabel, ylabel, rows, by).draw(ax)
 

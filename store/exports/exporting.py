@@ -56,6 +56,10 @@ def export(
             f"No stored query of {rows.folder.name!r} is selected, so there is nothing to export. "
             "Check `where`, or finish the ingest."
         )
+    if rows.n_empty_runs:
+        reporter.say(
+            f"{rows.n_empty_runs:,} runs have no token that `--over` selects, and are NaN."
+        )
     n_bytes = rows.n_rows * len(rows.layers) * rows.capture.width * rows.dtype.itemsize
     if n_bytes > (free := free_bytes(target)):
         raise StoreError(

@@ -112,6 +112,14 @@ class Rows:
         """The names of the queries' labels that are NULL in some row."""
         return self._census[2]
 
+    @cached_property
+    def n_empty_runs(self) -> int:
+        """The number of rows that are NaN because their runs have none of the tokens to pool."""
+        if self.readout is None or self.tokens is None:
+            return 0
+        keys = (runs.select(RUN_LABELS.names).to_pandas() for _, runs in self._blocks())
+        return sum(len(runs) - len(np.unique(self.tokens.of_runs(runs)[0])) for runs in keys)
+
     def provenance(self) -> dict[str, Any]:
         """Return what the rows are and where they came from. It names no local folder."""
         manifest = self.folder.manifest
@@ -125,6 +133,7 @@ class Rows:
             "layers": self.layers,
             "readout": self.readout,
             "n_rows": self.n_rows,
+            "n_empty_runs": self.n_empty_runs,
             "coverage": self.folder.coverage()._asdict(),
             "settings": asdict(manifest.settings),
             "shape": asdict(manifest.shape),

@@ -253,6 +253,7 @@ def neighbours(
     Returns
     -------
     One row for each neighbour, best first, with `query_id`, `run` and the cosine `similarity`.
+    With `over`, runs that have no such token are left out, and `attrs["n_empty_runs"]` counts them.
 
     Notes
     -----
@@ -274,7 +275,8 @@ def neighbours(
     else:
         vector = find_direction(exp.folder, query, candidates.site, layer)
     rows = nearest(candidates, layer, vector, k, centred=centred, excluded=query_id)
-    return PrintableFrame.of(rows, exp._coverage())
+    counts = {} if over is None else {"n_empty_runs": candidates.n_empty_runs}
+    return PrintableFrame.of(rows, exp._coverage() | counts)
 
 
 @command(neighbours, "neighbours", ["experiment", "query"])
