@@ -56,6 +56,9 @@ class Part:
     stem: str | None = None
     """The file's name without the suffix, if the key does not decide it."""
     uses_activations: bool = True
+    given: Collection[str] = ()
+    """The parameters that identify an array or a file of the caller's, which no recorded call
+    shows. A stale result that differs in one of them is not renewed by this part, but replaced."""
 
     @property
     def file_stem(self) -> str:
@@ -360,9 +363,9 @@ def _changes(folder: ExperimentFolder, part: Part) -> str:
         old, new = stored.call["arguments"], folder.log.call["arguments"]
         changed = [name for name in old | new if old.get(name) != new.get(name) and name != "name"]
         options = [f"its {n} was {repr(old[n]) if n in old else 'not given':.80}" for n in changed]
-    if Staleness().is_stale_file(folder, file):
-        return "; ".join(options)
     differences = part.differences(stored)
+    if Staleness().is_stale_file(folder, file):  # Its other parameters change with its inputs.
+        differences = options or [name for name in differences if name in part.given]
     return ("; ".join(options) or f"it differs in {', '.join(differences)}") if differences else ""
 
 

@@ -141,7 +141,9 @@ def encode(
     name = name or encoding.default_name()
     described = Part(SAES, name, encoding.parameters | {"mismatch": encoding.row["mismatch"]})
     features = [
-        Part(table, name, encoding.parameters) for table in (SAE_FEATURES, FEATURES) if save
+        Part(table, name, encoding.parameters, given=["digest"])
+        for table in (SAE_FEATURES, FEATURES)
+        if save
     ]
     replace = replace or not due_parts(folder, features)  # Only the description would change.
 

@@ -184,7 +184,10 @@ def project(
 
     exp._coverage()
     parameters = {"where": where, "run": run, "skip": skip_first, "direction": digest}
-    part = Part(PROJECTIONS, json.dumps(labels), parameters)
+    is_stored = isinstance(direction, str) and not direction.endswith((".npy", ".safetensors"))
+    part = Part(
+        PROJECTIONS, json.dumps(labels), parameters, given=[] if is_stored else ["direction"]
+    )
     result = materialize(scan.folder, [part], compute, replace=replace, save=save)
     if not save:
         return duckdb.from_arrow(result.read(PROJECTIONS), connection=duckdb.connect())
