@@ -71,6 +71,11 @@ class Condition(NamedTuple):
     tables: Sequence[str]
     """Those that it joins to `queries`."""
 
+    @property
+    def selects_runs(self) -> bool:
+        """Whether it is on `runs`, so that a call that reads tokens reads only those runs."""
+        return "runs" in self.tables
+
 
 class Session:
     """An in-memory DuckDB whose views follow a database, or one experiment in it.

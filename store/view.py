@@ -32,6 +32,8 @@ _RANGES = """
         SELECT *, position - row_number() OVER (PARTITION BY query_id, run ORDER BY position) AS gap
         FROM (SELECT DISTINCT query_id, run, position {source}) WHERE position IS NOT NULL
     ) GROUP BY query_id, run, gap ORDER BY ALL"""
+_WHOLE_RUNS = """
+    SELECT query_id, run, 0::BIGINT AS start, runs.n_tokens::BIGINT AS stop {source} ORDER BY ALL"""
 _RUN_KEYS = ["query_id", "run", "partition"]
 
 
@@ -68,9 +70,12 @@ class View:
 
     @cached_property
     def tokens(self) -> TokenRanges | None:
-        """The selected tokens, or None if whole runs are selected."""
-        is_of_tokens = self.condition is not None and self.condition.selects_tokens
-        return self._ranges(self.condition) if self.condition and is_of_tokens else None
+        """The selected tokens, or None if whole queries are selected."""
+        if self.condition is None:
+            return None
+        if self.condition.selects_runs:
+            return self._ranges(self.condition, _WHOLE_RUNS)
+        return self._ranges(self.condition) if self.condition.selects_tokens else None
 
     @cached_property
     def ids(self) -> list[str] | None:
@@ -113,7 +118,8 @@ class View:
         """Return the selection as SQL on a table that has `query_id`, `run` and `position`."""
         conditions = ["true"]
         if self.condition:
-            keys = ["query_id", "run", "position"][: 3 if self.condition.selects_tokens else 1]
+            keys = ["query_id", "run"] if self.condition.selects_runs else ["query_id"]
+            keys += ["run", "position"] if self.condition.selects_tokens else []
             own = ", ".join(f"{table}.{key}" for key in keys)
             conditions.append(f"({own}) IN (SELECT ({', '.join(keys)}) {self.condition.source})")
         if self.runs is not None:
@@ -138,8 +144,8 @@ class View:
         folder = self.folder
         return session(folder.root, folder.name).condition(text, folder.log, of_tokens=of_tokens)
 
-    def _ranges(self, condition: Condition) -> TokenRanges:
-        rows = self._fetch(_RANGES.replace("{source}", condition.source))
+    def _ranges(self, condition: Condition, statement: str = _RANGES) -> TokenRanges:
+        rows = self._fetch(statement.replace("{source}", condition.source))
         texts = {name: rows[name].cast(pa.string()) for name in ("query_id", "run")}
         return TokenRanges(pa.table(texts | {name: rows[name] for name in ("start", "stop")}))
 
