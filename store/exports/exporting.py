@@ -54,7 +54,7 @@ def export(
     if not rows.n_rows:
         raise NotFoundError(
             f"No stored query of {rows.folder.name!r} is selected, so there is nothing to export. "
-            "Check `where`, or finish the ingest."
+            "Check `--where`, or finish the ingest."
         )
     if rows.n_empty_runs:
         reporter.say(
@@ -64,7 +64,7 @@ def export(
     if n_bytes > (free := free_bytes(target)):
         raise StoreError(
             f"The export needs about {human_size(n_bytes)}, but {human_size(free)} is free at "
-            f"{target.parent}. Choose fewer --layers, a --readout or another disk."
+            f"{target.parent}. Choose fewer `--layers`, a `--readout` or another disk."
         )
 
     def batches(advance: Callable[[int], None]) -> Iterator[Batch]:
@@ -93,7 +93,9 @@ def _format_of(path: Path, format: str | None) -> str:
     by_suffix = suffix if (suffix := path.suffix.lower()[1:]) in _WRITERS else None
     choices = ", ".join(_WRITERS)
     if format is None and by_suffix is None:
-        raise UsageError(f"The suffix of {path} names no format. Give --format, one of {choices}.")
+        raise UsageError(
+            f"The suffix of {path} names no format. Give `--format`, one of {choices}."
+        )
     if format is not None and format not in _WRITERS:
         raise UsageError(f"There is no format {format!r}. Choose from {choices}.")
     if format and by_suffix not in (None, format):
@@ -117,7 +119,7 @@ def _require_free(target: Path, overwrite: bool) -> None:
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     if not overwrite:
-        raise UsageError(f"{target} exists. Choose another path, or replace it with --overwrite.")
+        raise UsageError(f"{target} exists. Choose another path, or replace it with `--overwrite`.")
     is_other_file = target.is_file() and not formats.has_exported_layers(target)
     if not (is_other_file or is_as_sealed(target)):
         raise UsageError(
