@@ -33,9 +33,9 @@ Where = Annotated[
 WhereTokens = Annotated[
     Condition,
     Doc(
-        "A SQL condition. One on `queries` selects whole queries, one on `runs` the tokens of those "
-        "runs, and one on a table that has a `position`, such as span = 'assistant_1', only those "
-        "tokens."
+        "A SQL condition. One on `queries` selects whole queries, one on `runs` the tokens of "
+        "those runs, and one on a table that has a `position`, such as span = 'assistant_1', only "
+        "those tokens."
     ),
 ]
 Over = Annotated[
