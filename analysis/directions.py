@@ -19,8 +19,8 @@ from fcdb.analysis.probes.targets import Target, infer_task, listing, match_clas
 from fcdb.analysis.vectors import Array
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder, is_valid_name
+from fcdb.store.gather import entries_per_chunk
 from fcdb.store.layout import Floats
-from fcdb.store.lazy import entries_per_chunk
 from fcdb.store.manifest import describe_layers
 from fcdb.store.results import parts_of, read_part, require_current
 from fcdb.store.same_model import require_same_model

@@ -11,8 +11,8 @@ import xarray as xr
 from fcdb.analysis.vectors import require
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.gather import LAZY_CHUNK_BYTES
 from fcdb.store.layout import VALUE_BYTES, Floats, Indices
-from fcdb.store.lazy import LAZY_CHUNK_BYTES
 from fcdb.store.lens import Lens, Values, load_lens
 from fcdb.store.selection import Selection
 from fcdb.validation import short_list

@@ -32,16 +32,15 @@ from fcdb.queries.schema import report_faults
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.files import LENSES
 from fcdb.store.folder import ExperimentFolder, require_outside_experiments
-from fcdb.store.hidden_paths import hide_path
 from fcdb.store.lens import Lens
 from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest
-from fcdb.store.model_record import ModelRecord
+from fcdb.store.model_record import ModelRecord, hide_path
 from fcdb.store.projections import missing_projections
 from fcdb.store.remote.outages import RequestPool
 from fcdb.store.same_model import TOLERANCES
 from fcdb.store.sites import Capture
-from fcdb.store.writers import wait_for_cleaning
+from fcdb.store.storage import storage_at
 from fcdb.terminal import Reporter
 
 
@@ -79,7 +78,9 @@ def execute(plan: Plan, reporter: Reporter) -> None:
     try:
         with plan.folder.lock():
             plan.require_current()
-            wait_for_cleaning(plan.folder.root)
+            storage_at(plan.folder.root).wait_until_unlocked(
+                LENSES
+            )  # `clean` may be removing lenses.
             if plan.options.scheduler is None:
                 _run_locally(plan, reporter)
             else:

@@ -1,5 +1,6 @@
 """Plan an ingest without loading the model's weights."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -156,7 +157,7 @@ class Plan:
         precision += "" if dtype == "float32" else ", with attention in float32"
         where = self.options.scheduler or (self.options.device_map and "every GPU") or device
         free = free_bytes(self.folder.root)
-        room = "" if self.folder.is_remote else f", with {human_size(free)} free"
+        room = "" if free == math.inf else f", with {human_size(free)} free"
         lines = {
             "Experiment": f"{self.folder.name} in {self.folder.root}",
             "Model": f"{self.source.name}: {shape.n_layers} blocks, {shape.n_units} units, "

@@ -55,7 +55,7 @@ def background_writer(
         folder.commit(partition, record | written.result())
 
     def max_pending(partition: Partition) -> int:
-        if not folder.is_remote:
+        if folder.storage.n_parallel_requests == 1:
             return MAX_PENDING
         # One connection cannot fill a fast link, and a conditional put cannot be split. So a
         # partition with few shards is uploaded beside as many others as memory allows.

@@ -93,7 +93,7 @@ def _another_model(folder: ExperimentFolder, difference: str) -> SettingsMismatc
     return SettingsMismatchError(
         f"This is not the model that experiment {folder.name!r} was captured from: {difference}. "
         f"Use {folder.manifest.model} with the hooks and adapters that it had then, or ingest "
-        "this one under another --name."
+        "this one under another `--name`."
     )
 
 

@@ -1,4 +1,4 @@
-"""How many of the stored queries the patches cover."""
+"""How many of the stored queries the tables of patching and of steering cover."""
 
 import re
 from collections import defaultdict
@@ -95,3 +95,20 @@ def _ids_by_sweep(file: Location) -> dict[StoredSweep, list[str]]:
         sweep = StoredSweep(row["sweep"], variant, row["readout"], row["reverse"], runs)
         found[sweep] += row["query_id_distinct"]
     return dict(found)
+
+
+def steer_coverage(folder: ExperimentFolder) -> QueryCoverage | None:
+    """Return the queries of the edit that covers fewest, and whether any edit should have more."""
+    covered = defaultdict[str, set[str]](set)
+    for file, record in records_of(folder, "steering").items():
+        ids = read_table(file, columns=["query_id"])["query_id"].unique().to_pylist()
+        covered[record.parameters["steer"]].update(ids)
+    n_stored, counts, is_outgrown = len(stored_query_ids(folder)), [], False
+    for record in records_of(folder, "steers").values():
+        counts.append(n_covered := len(covered[record.parameters["steer"]]))
+        # Version 0.2.0 did not record the data's version, so any growth may have come later.
+        has_grown = record.data_version != folder.data_version()
+        has_grown &= bool(record.data_version) or len(folder.plan_parts()) > 1
+        is_unfinished = record.parameters.get("unfinished", False) or not n_covered
+        is_outgrown |= is_unfinished or (has_grown and n_covered < n_stored)
+    return QueryCoverage(min(counts), n_stored, is_outgrown) if counts else None

@@ -3,7 +3,6 @@
 A row depends only on its query, its edit and the model, so it stays true as an experiment grows.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 import pandas as pd
@@ -15,8 +14,7 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.materialize import Part, add_batch, due_parts, materialize
 from fcdb.store.parquet import read_table
-from fcdb.store.results import Provenance, Staleness, records_of, stored_query_ids
-from fcdb.store.tables import QueryCoverage
+from fcdb.store.results import Provenance, Staleness, records_of
 
 
 class StoredSteer:
@@ -89,20 +87,3 @@ class StoredSteer:
         judge, call = Staleness(), self._folder.log.call
         records = (item for item in self._records().items() if not self._is_own(item[1]))
         return [f for f, r in records if r.call == call and judge.is_stale_file(self._folder, f)]
-
-
-def steer_coverage(folder: ExperimentFolder) -> QueryCoverage | None:
-    """Return the queries of the edit that covers fewest, and whether any edit should have more."""
-    covered = defaultdict[str, set[str]](set)
-    for file, record in records_of(folder, STEERING.name).items():
-        ids = read_table(file, columns=["query_id"])["query_id"].unique().to_pylist()
-        covered[record.parameters["steer"]].update(ids)
-    n_stored, counts, is_outgrown = len(stored_query_ids(folder)), [], False
-    for record in records_of(folder, STEERS.name).values():
-        counts.append(n_covered := len(covered[record.parameters["steer"]]))
-        # Version 0.2.0 did not record the data's version, so any growth may have come later.
-        has_grown = record.data_version != folder.data_version()
-        has_grown &= bool(record.data_version) or len(folder.plan_parts()) > 1
-        is_unfinished = record.parameters.get("unfinished", False) or not n_covered
-        is_outgrown |= is_unfinished or (has_grown and n_covered < n_stored)
-    return QueryCoverage(min(counts), n_stored, is_outgrown) if counts else None

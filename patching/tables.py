@@ -16,7 +16,7 @@ def _patch_coverage(folder: Any) -> QueryCoverage | None:
 
 
 def _steer_coverage(folder: Any) -> QueryCoverage | None:
-    from fcdb.patching.stored_steers import steer_coverage
+    from fcdb.patching.coverage import steer_coverage
 
     return steer_coverage(folder)
 

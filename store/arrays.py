@@ -15,10 +15,16 @@ from zarr.storage import MemoryStore
 from fcdb.store.layout import Extent, Floats, Indices, Partition
 from fcdb.store.manifest import Manifest
 from fcdb.store.remote.outages import RequestPool
-from fcdb.store.shards import Chunk, ShardReader, write_shard
+from fcdb.store.shards import (
+    Chunk,
+    ShardReader,
+    codec_of,
+    create_array,
+    open_from_bytes,
+    write_shard,
+)
 from fcdb.store.sites import Capture
 from fcdb.store.storage import Storage
-from fcdb.store.zarr_arrays import codec_of, create_array, open_from_bytes
 
 GROUP = "activations.zarr"
 # One shard is compressed while another is flushed.
@@ -251,3 +257,30 @@ def _by_chunk(places: Indices, length: int) -> Iterator[tuple[int, Indices, Indi
 
 def _region(capture: Capture, layer: int, along_ragged: slice) -> tuple[Any, ...]:
     return (layer, *(slice(None),) * (capture.ragged_dim - 1), along_ragged)
+
+
+class HalfDropped(Activations):
+    """A shard has the manifest's layers or its earlier ones, and its commit may lag behind it."""
+
+    def read_chunks(
+        self, capture: Capture, place: int, numbers: list[int], into: Chunk
+    ) -> Iterator[Chunk]:
+        if self.commit_of:
+            self.commit_of(capture, place)  # The experiment must still be this one.
+        tiling = self.manifest.tilings[capture.axis]
+        per_layer = tiling.shard // tiling.chunk
+        with self.storage.reading(key := f"{GROUP}/{self._shard_name(capture, place)}"):
+            try:  # An index's checksum tells how many chunks it has.
+                reader = ShardReader(self.storage, key, len(capture.layers) * per_layer)
+            except ValueError:
+                [held] = (c.layers for c in self.manifest.before_drop if c.name == capture.name)
+                reader = ShardReader(self.storage, key, len(held) * per_layer)
+                firsts = [held.index(layer) * per_layer for layer in capture.layers]
+                numbers = [firsts[n // per_layer] + n % per_layer for n in numbers]
+            yield from reader.read(numbers, into)
+
+    def grow(self, end: Extent) -> None:
+        self.manifest.require_no_drop()
+
+    def check_metadata(self, end: Extent) -> None:
+        self.manifest.require_no_drop()

@@ -10,13 +10,11 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import duckdb
 import pyarrow as pa
 
-from fcdb.calls import api_call
 from fcdb.errors import NotFoundError, SqlError, UsageError, spelled
 from fcdb.store.folder import CallLog, ExperimentFolder
 from fcdb.store.locations import Location
@@ -28,8 +26,17 @@ from fcdb.store.results import (
     renewal_advice,
     result_state,
 )
-from fcdb.store.sql_views import NO_DOWNLOADS, Views, create_views, sql_name, sql_text
-from fcdb.store.survey import Survey, are_saved, survey
+from fcdb.store.sql_views import (
+    NO_DOWNLOADS,
+    Survey,
+    Views,
+    are_saved,
+    create_views,
+    sql_name,
+    sql_text,
+    survey,
+)
+from fcdb.store.storage import storage_at
 
 _PARSE = "SELECT json_serialize_sql(?::VARCHAR, skip_null := true, skip_empty := true)"
 _COLUMNS = """
@@ -47,7 +54,7 @@ _TEMPORARY_NAMES = """
 
 def no_experiments(root: Location) -> NotFoundError:
     return NotFoundError(
-        f"There are no experiments in {root}. Name another database with --db, or "
+        f"There are no experiments in {root}. Name another database with `--db`, or "
         "create one with `fcdb ingest --model MODEL`."
     )
 
@@ -85,13 +92,9 @@ class Session:
     """
 
     def __init__(self, root: Location, experiment: str | None) -> None:
-        self._root, self._experiment = root, experiment
+        self.root, self._experiment = root, experiment
         self._connection = duckdb.connect(config=NO_DOWNLOADS)
-        self._folder = f"{root}/"
-        if not isinstance(root, Path):
-            from fcdb.store.remote.for_duckdb import mount
-
-            self._folder = mount(self._connection, root)
+        self._folder = storage_at(root).mount(self._connection, lambda: self.root)
         self._views: dict[str, str] = {}
         self._split_columns: dict[str, list[str]] = {}
         self._saved: list[str] = []
@@ -107,7 +110,7 @@ class Session:
     ) -> duckdb.DuckDBPyRelation:
         """Run a statement, warn of any table in it that is out of date, and note those in `log`."""
         words = set(re.findall(r"\w+", statement.lower()))
-        with api_call(), self.explaining():
+        with self.explaining():
             with self._lock:
                 found, cursor = self._refresh(words), self._cursor()
                 parsed = cursor.extract_statements(statement)
@@ -275,8 +278,8 @@ class Session:
             raise
 
     def _refresh(self, words: set[str]) -> Survey:
-        found = readable(self._root, self._experiment, in_use=words)
-        views = Views(found, self._root, sql_text(self._folder))
+        found = readable(self.root, self._experiment, in_use=words)
+        views = Views(found, self.root, sql_text(self._folder))
         selects = views.selects()
         for name in self._views.keys() - selects.keys():
             self._connection.execute(f'DROP VIEW IF EXISTS "{name}"')
@@ -300,10 +303,15 @@ class Session:
         return None
 
 
-@cache
+# A lazy relation needs its session to last as long as the process.
+_session = cache(Session)
+
+
 def session(root: Location, experiment: str | None) -> Session:
-    """Return a session that lasts as long as the process, as a lazy relation needs it to."""
-    return Session(root, experiment)
+    """Return the SQL session of a database or of one experiment, reading through this snapshot."""
+    found = _session(root, experiment)
+    found.root = root
+    return found
 
 
 def _note_tables(found: Survey, used: Collection[str], log: CallLog) -> None:

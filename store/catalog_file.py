@@ -9,13 +9,12 @@ from pathlib import Path
 
 import duckdb
 
-from fcdb.store.files import atomic_write, replace_file
+from fcdb.store.files import atomic_write, local_folder, replace_file
 from fcdb.store.folder import CATALOG, experiment_folders
 from fcdb.store.index_file import refresh_index
 from fcdb.store.locations import Location
 from fcdb.store.locks import locked, named_lock
-from fcdb.store.sql_views import NO_DOWNLOADS, Views, create_views, sql_text
-from fcdb.store.survey import Survey, survey
+from fcdb.store.sql_views import NO_DOWNLOADS, Survey, Views, create_views, sql_text, survey
 
 _STAMP = ".catalog-digest"
 # DuckDB otherwise writes a file that only its own release and later ones can open.
@@ -35,15 +34,15 @@ _FOLDER = rf"""coalesce(
     error('{_NAME_THE_FOLDER}'))"""
 
 
-def refresh_catalog(root: Location, *, after_writing: bool = True) -> None:
+def refresh_catalog(database: Location, *, after_writing: bool = True) -> None:
     """Replace the catalog if its views have changed, or delete it if no experiment is left.
 
     A remote database has only its index, since the catalog's views read local files.
     """
     if after_writing:  # It looks at every file, which is too slow for each opening.
-        refresh_index(root)
+        refresh_index(database)
     # DuckDB would read a backslash as a slash, and so open another path.
-    if not isinstance(root, Path) or "\\" in str(root):
+    if (root := local_folder(database)) is None or "\\" in str(root):
         return
     found = survey(root)
     catalog, stamp = root / CATALOG, root / _STAMP

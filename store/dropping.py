@@ -12,7 +12,7 @@ from typing import Any
 from fcdb.errors import DamagedError, UsageError
 from fcdb.store.arrays import GROUP
 from fcdb.store.catalog_file import refresh_catalog
-from fcdb.store.files import discard, folder_bytes, lexists, require_inside
+from fcdb.store.files import all_files_under, discard, folder_bytes, lexists, require_inside
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.manifest import Manifest
@@ -37,7 +37,7 @@ def layers_to_drop(manifest: Manifest, layers: Layers | None, sites: Sites | Non
     if layers is None and sites is None:
         if manifest.before_drop:
             return {}
-        raise UsageError("Say what to drop, with --layers, --sites or both.")
+        raise UsageError("Say what to drop, with `--layers`, `--sites` or both.")
     stored = manifest.layers_by_site
     # The same command must finish what it began, so it is read as it was then.
     chosen = chosen_layers(_as_it_was(manifest), layers, sites)
@@ -98,7 +98,7 @@ def _finish(folder: ExperimentFolder, reporter: Reporter) -> Manifest:
     # Whole arrays go first, which makes room for the shards that are cut.
     for name in _array_names(manifest.before_drop) - _array_names(manifest.captures):
         array = folder.path / GROUP / name
-        if folder.is_remote or lexists(array):  # A bucket hides an array that is half deleted.
+        if lexists(array) or all_files_under(array):  # A half-deleted array may be hidden.
             discard(array)
     partitions = [partition for partition in folder.partitions() if partition.number in written]
     with reporter.progress(f"Dropping from {folder.name}", len(partitions)) as advance:

@@ -89,7 +89,7 @@ def writing(folder: Location, if_read_only: str) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(
-    target: Location, top: Path | None = None, *, replaces_folder: bool = False
+    target: Location, top: Location | None = None, *, replaces_folder: bool = False
 ) -> Iterator[Path]:
     """Yield a local path at which to build a file or folder. On success it becomes `target`.
 
@@ -101,6 +101,7 @@ def atomic_write(
             yield (draft := Path(local, "unpublished"))
             (target.files.put_folder if draft.is_dir() else target.files.put)(target.parts, draft)
         return
+    assert not isinstance(top, RemotePath)
     # The extra level keeps the draft out of reach of the catalog's glob patterns.
     workshop = (top or target.parent) / f".draft-{uuid.uuid4().hex}"
     draft = workshop / "unpublished"
@@ -209,6 +210,74 @@ def set_aside(path: Location, *, keep: bool = False) -> Location:
     return kept
 
 
+def move(file: Location, target: Location) -> None:
+    """Rename a file over `target`. In a bucket, both exist for a moment."""
+    if isinstance(file, Path) and isinstance(target, Path):
+        target.parent.mkdir(exist_ok=True)
+        file.replace(target)
+        sync(target.parent)
+    else:
+        replace_file(target, file.read_bytes())
+        file.unlink()
+
+
+def seconds_since_written(file: Location) -> float:
+    """Return a local file's age. A remote file is read from a snapshot, and counts as old."""
+    return time.time() - file.stat().st_mtime if isinstance(file, Path) else math.inf
+
+
+def all_files_under(folder: Location) -> dict[str, int]:
+    """Return the size of every file under a folder, hidden or not, without following a link."""
+    if isinstance(folder, RemotePath):
+        return {"/".join(k): entry.size for k, entry in folder.files.walk(folder.parts).items()}
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for file in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):  # A writer's draft has gone.
+                sizes[file.relative_to(folder).as_posix()] = file.lstat().st_size
+    return sizes
+
+
+def as_own_database(folder: Location) -> Location:
+    """Return a folder inside a database as the root of another, whose listings are its own."""
+    return RemotePath(str(folder)) if isinstance(folder, RemotePath) else folder
+
+
+def subfolders(folder: Location) -> list[Location]:
+    """List the folders in a folder, in order, without hidden ones."""
+    if isinstance(folder, Path):
+        return sorted(folder.glob("[!.]*/"))
+    return [folder / name for name in names_in(folder) if not (folder / name).is_file()]
+
+
+def is_listed(folder: Location, name: str) -> bool:
+    """Like `lexists`, but it does not look inside a bucket's folder, which would take a request."""
+    return name in folder.names() if isinstance(folder, RemotePath) else lexists(folder / name)
+
+
+def broken_links(folder: Location, pattern: str) -> list[Path]:
+    """Return the links in a folder that lead nowhere, as to a disk that is not mounted."""
+    paths = folder.glob(pattern) if isinstance(folder, Path) else ()
+    return [path for path in paths if path.is_symlink() and not os.path.exists(path)]  # noqa: PTH110
+
+
+def is_out_of_reach(path: Location) -> bool:
+    """Return whether this may be a folder that cannot be seen, as on an unmounted disk."""
+    if not isinstance(path, Path) or path.name == "lost+found":
+        return False
+    return not os.path.exists(path) or (path.is_dir() and not os.access(path, os.R_OK | os.X_OK))  # noqa: PTH110
+
+
+def local_folder(folder: Location) -> Path | None:
+    """Return the folder for a program that can only open local paths, or None if it is remote."""
+    return folder if isinstance(folder, Path) else None
+
+
+def for_arrow(file: Location) -> Any:
+    """Return a local path as it is, or a remote file that fetches only what is read."""
+    return file if isinstance(file, Path) else file.open()
+
+
 def discard(path: Location) -> None:
     """Take a file or folder out of sight in one step, then delete it. Of a link, only that goes."""
     if isinstance(path, RemotePath):
@@ -280,17 +349,22 @@ def cached_by_file(size: int) -> Callable[[Callable[[Any], Value]], Callable[[Lo
     """Keep up to `size` results of a function of a file, each until its file changes."""
 
     def decorate(read: Callable[[Any], Value]) -> Callable[[Location], Value]:
+        # A remote path holds its call's listings, so only its name is kept as the key.
         @lru_cache(size)
-        def read_version(file: Location, *_: object) -> Value:
-            refuse_links_out(file)
-            return read(file)
+        def slot(name: object, *version: object) -> list[Value]:
+            return []
 
         @wraps(read)
         def read_current(file: Location) -> Value:
             if isinstance(file, RemotePath):
-                return read_version(file, file.entry)
-            now = file.stat()
-            return read_version(file, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
+                kept = slot(str(file), file.entry)
+            else:
+                now = file.stat()
+                kept = slot(file, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
+            if not kept:
+                refuse_links_out(file)
+                kept.append(read(file))
+            return kept[0]
 
         return read_current
 

@@ -15,32 +15,36 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fcdb.errors import DamagedError, NotFoundError, StoreError, UsageError
-from fcdb.store.arrays import Activations, Written
+from fcdb.store.arrays import Activations, HalfDropped, Written
 from fcdb.store.checked_json import digest, dump_checked
-from fcdb.store.commits import read_commit
 from fcdb.store.files import (
     LENSES,
     LinkError,
     atomic_write,
     cached_by_file,
+    is_listed,
     lexists,
+    local_folder,
     names_in,
     reading,
-    remove_abandoned_drafts,
     require_inside,
+    subfolders,
     writing,
 )
-from fcdb.store.half_dropped import HalfDropped
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.locations import Location, read_ahead
-from fcdb.store.locks import LOCKS, locked, named_lock
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
 from fcdb.store.parquet import read_footer, read_table
-from fcdb.store.plan_tables import columns_of, in_partitions, partitions_in, plan_digest, read_runs
-from fcdb.store.remote.outages import N_REQUESTS
-from fcdb.store.remote.path import RemotePath
+from fcdb.store.plan import (
+    columns_of,
+    in_partitions,
+    partitions_in,
+    plan_digest,
+    read_commit,
+    read_runs,
+)
 from fcdb.store.sites import Capture
-from fcdb.store.storage import DiskStorage, RemoteStorage, storage_at
+from fcdb.store.storage import DiskStorage, RemoteStorage, Storage, storage_at
 
 REPORT, CATALOG = "report", "catalog.duckdb"
 PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
@@ -63,7 +67,7 @@ def is_valid_name(name: str) -> bool:
 
 def is_experiment(path: Location) -> bool:
     """Return whether fcdb made this folder, which may have lost a part since."""
-    if sum(_has(path, part) for part in _PARTS) < 2:
+    if sum(is_listed(path, part) for part in _PARTS) < 2:
         return False
     if any(lexists(path / file) for file in _OWN_FILES):
         return True
@@ -71,11 +75,6 @@ def is_experiment(path: Location) -> bool:
         keys = set(json.loads((path / "manifest.json").read_bytes()))
         return keys >= {"format_version", "settings", "lens"}
     return False
-
-
-def _has(folder: Location, name: str) -> bool:
-    # A bucket's folder need not be listed to know that it is there.
-    return name in folder.names() if isinstance(folder, RemotePath) else lexists(folder / name)
 
 
 def require_outside_experiments(root: Location) -> None:
@@ -89,10 +88,8 @@ def require_outside_experiments(root: Location) -> None:
 
 def experiment_folders(root: Location) -> list[Location]:
     """List the experiments in order, with those that have been given names that are not valid."""
-    if isinstance(root, Path):
-        return sorted(path for path in root.glob("[!.]*") if is_experiment(path))
-    ours = (LENSES, REPORT)
-    paths = [root / n for n in names_in(root) if n not in ours and not (root / n).is_file()]
+    # Looking into fcdb's own folders would cost a bucket requests.
+    paths = [p for p in subfolders(root) if p.name not in (LENSES, REPORT) or local_folder(p)]
     read_ahead(is_experiment, paths)
     return [path for path in paths if is_experiment(path)]
 
@@ -171,10 +168,6 @@ class ExperimentFolder:
             return Manifest.read(file)  # It names the fault.
 
     @property
-    def is_remote(self) -> bool:
-        return isinstance(self.root, RemotePath)
-
-    @property
     def storage(self) -> DiskStorage | RemoteStorage:
         return storage_at(self.path)
 
@@ -188,9 +181,8 @@ class ExperimentFolder:
         return self.root / LENSES / self.manifest.lens
 
     def activations(self) -> Activations:
-        n_readers = N_REQUESTS if self.is_remote else 1
         kind = HalfDropped if self.manifest.before_drop else Activations
-        return kind(self.storage, self.manifest, self._commit_of, n_readers)
+        return kind(self.storage, self.manifest, self._commit_of, self.storage.n_parallel_requests)
 
     def _commit_of(self, capture: Capture, place: int) -> Written:
         self.require_unchanged()
@@ -200,8 +192,7 @@ class ExperimentFolder:
 
     def require_unchanged(self) -> None:
         """Refuse to go on if the experiment is gone, since its offsets would fit another badly."""
-        if isinstance(self.root, RemotePath):
-            self.root.files.snapshot.notice_replacement(self.name)
+        self.storage.refresh_if_replaced()
         now = ExperimentFolder(self.root, self.name)
         if not now.exists() or now.manifest.id != self.manifest.id:
             raise NotFoundError(
@@ -338,19 +329,13 @@ class ExperimentFolder:
             ExitStack() as held,
         ):
             try:
-                if isinstance(root := self.root, RemotePath):
-                    held.enter_context(root.files.leasing(self.name))
-                else:
-                    held.enter_context(locked(named_lock(root, self.name)))
-                    for file in () if name_only else _folder_locks(root / self.name):
-                        held.enter_context(locked(file))
+                with_folder = not name_only and is_experiment(self.path)
+                held.enter_context(storage_at(self.root).lock(self.name, with_folder=with_folder))
             except BlockingIOError as error:
                 raise StoreError(
                     f"Another process is writing to experiment {self.name!r}. "
                     "Wait for it to finish, or stop it."
                 ) from error
-            if isinstance(root, Path) and not name_only:
-                _clear_unfinished_work(root / self.name)
             yield
 
     @contextmanager
@@ -379,35 +364,18 @@ class ExperimentFolder:
 
     def commit(self, partition: Partition, record: dict[str, Any]) -> None:
         """Make a partition visible. Its shards must be stored already."""
-        fields = {"partition": partition.number} | record
-        fields.pop("experiment_created", None)
-        if self.is_remote:
-            fields["experiment_created"] = self.manifest.created
+        fields = stamped({"partition": partition.number} | record, self.manifest, self.storage)
         self.storage.put(
             f"commits/{self.commit_file(partition.number).name}", [dump_checked(fields)]
         )
 
 
-def _folder_locks(path: Path) -> Iterator[Path]:
-    if not is_experiment(path):
-        return
-    # Links can give an experiment other names, in any database, so it has a lock of its own.
-    real = path.resolve()
-    yield real / ".lock"
-    # The ingest that made the folder has only the lock of its name.
-    if path.is_symlink() and (creator := real.parent / LOCKS / real.name).exists():
-        yield creator
-
-
-def _clear_unfinished_work(path: Path) -> None:
-    folders = [path.parent, path.parent / LENSES]
-    if is_experiment(path):
-        folders += [path, path / "plan", path / "commits"]
-        if not (path / "results").is_symlink():
-            folders += path.glob("results/*")
-        DiskStorage(path).clear_workers()
-    for folder in folders:
-        remove_abandoned_drafts(folder)
+def stamped(commit: dict[str, Any], manifest: Manifest, storage: Storage) -> dict[str, Any]:
+    """Return a commit's fields. If it could arrive late, they say which experiment it is for."""
+    fields = {name: value for name, value in commit.items() if name != "experiment_created"}
+    return (
+        fields | {"experiment_created": manifest.created} if storage.allows_late_writes else fields
+    )
 
 
 @cached_by_file(2**10)

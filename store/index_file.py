@@ -7,15 +7,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from fcdb.errors import StoreError
+from fcdb.errors import StoreError, spelled
 from fcdb.store.files import LENSES, files_under, names_in, replace_file, writing
 from fcdb.store.folder import REPORT, experiment_names, is_experiment
 from fcdb.store.locations import Location
 from fcdb.store.remote.client import Entry
-from fcdb.store.remote.index import COMMIT_KEY, INDEX, Indexed, decode_index, encode_index
 from fcdb.store.remote.outages import in_parallel
 from fcdb.store.remote.path import RemotePath
-from fcdb.store.remote.snapshot import UNTIL
+from fcdb.store.remote.snapshot import COMMIT_KEY, INDEX, UNTIL, Indexed, decode_index, encode_index
 
 _ATTEMPTS = 8
 # The Hugging Face hub refuses a commit that puts more files and folders than this in one folder.
@@ -75,7 +74,8 @@ def _warn_of_hub_limit(crowded: dict[str, int]) -> None:
         remedy = "index a copy that lacks this folder"
     else:
         factor = -(-n_entries // HUB_FOLDER_ENTRIES)
-        remedy = f"ingest it again with at least {factor} times the --partition-tokens"
+        remedy = f"ingest it again with at least {factor} times the `--partition-tokens`"
+        remedy = spelled(remedy)
     warnings.warn(
         f"The Hugging Face hub will refuse this database: {folder} has {n_entries:,} entries, and "
         f"the hub allows {HUB_FOLDER_ENTRIES:,} in a folder. To publish it there, {remedy}. "

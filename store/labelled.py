@@ -10,9 +10,8 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.errors import UsageError
-from fcdb.store.gather import Gather, column_by_grid
+from fcdb.store.gather import Gather, column_by_grid, entries_per_chunk, lazy_array
 from fcdb.store.layout import LAST, MEAN, POOLINGS, Floats, Indices, mean_positions
-from fcdb.store.lazy import entries_per_chunk, lazy_array
 from fcdb.store.manifest import Manifest, not_stored
 from fcdb.store.parquet import TOKEN_LISTS
 from fcdb.store.selection import Selection, TokenRanges, attention_readouts
@@ -55,7 +54,7 @@ def readout_capture(
     if (capture := manifest.find(site, "row" if is_stored else "token")) is None:
         tokens = readout if readout in (*manifest.readouts, LAST, MEAN) and not is_pooled else "all"
         stored = ", ".join(manifest.row_readouts)
-        raise not_stored(f"{readout} is not stored, only {stored}", f"--tokens {tokens}")
+        raise not_stored(f"{readout} is not stored, only {stored}", f"`--tokens {tokens}`")
     return capture
 
 
@@ -102,7 +101,7 @@ class Labelled:
         of_tokens = [capture for capture in manifest.captures if capture.axis == "token"]
         attention = manifest.find(ATTENTION, "pair")
         if not of_tokens and not attention:
-            raise not_stored("Only readouts are stored, which `states` gives", "--tokens all")
+            raise not_stored("Only readouts are stored, which `states` gives", "`--tokens all`")
         layers = sorted({layer for capture in of_tokens for layer in capture.layers})
         coords, variables = self._coords(layers) | self._token_coords, {}
 

@@ -43,7 +43,7 @@ def stored_layers(
             if isinstance(part, int):
                 raise manifest.layer_not_stored(part, sites)
             only = describe_layers(sorted(set().union(*stored.values())))
-            raise UsageError(f"A range in --layers {asked} has no stored layer. They are {only}.")
+            raise UsageError(f"A range in `--layers` {asked} has no stored layer. They are {only}.")
         found = {site: found[site] | picked[site] for site in sites}
     return {site: sorted(layers) for site, layers in found.items()}
 
@@ -55,8 +55,9 @@ def layer_parts(asked: Layers, sites: Sequence[str], shape: Shape) -> list[Part]
         bounds = [part] if isinstance(part, int) else [part.start or 0, (part.stop or 1) - 1]
         if not all(-n_layers - isinstance(part, slice) <= bound < n_layers for bound in bounds):
             raise UsageError(
-                f"--layers {asked} is out of range. This model has {shape.n_layers} blocks: resid "
-                f"has the layers 0 to {shape.n_layers}, and other sites 0 to {shape.n_layers - 1}."
+                f"`--layers` {asked} is out of range. This model has {shape.n_layers} blocks: "
+                f"resid has the layers 0 to {shape.n_layers}, and other sites 0 to "
+                f"{shape.n_layers - 1}."
             )
     return parts
 

@@ -4,21 +4,20 @@ A file counts only by a name that fcdb gives, so a user's own files stay, and so
 have been set aside, since a saved table cannot be computed again.
 """
 
-import os
 import re
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 
-from fcdb.errors import FcdbError
+from fcdb.errors import FcdbError, StoreError
 from fcdb.store.arrays import GROUP
 from fcdb.store.catalog_file import refresh_catalog
-from fcdb.store.copies.destination import COPYING, MARKER, Destination
 from fcdb.store.files import (
     LENSES,
+    all_files_under,
     discard,
     drafts_in,
+    is_out_of_reach,
     lexists,
     linked_folder,
     names_in,
@@ -27,12 +26,10 @@ from fcdb.store.files import (
 )
 from fcdb.store.folder import ExperimentFolder, experiment_folders, is_valid_name
 from fcdb.store.locations import Location
-from fcdb.store.locks import LOCKS
+from fcdb.store.locks import LOCKS, is_locked
 from fcdb.store.manifest import Manifest
-from fcdb.store.remote.path import RemotePath
 from fcdb.store.remote.snapshot import MANIFEST, UNTIL, is_unfinished
-from fcdb.store.storage import STAGING
-from fcdb.store.writers import cleaning_lenses, is_locked, names_being_written
+from fcdb.store.storage import MARKER, STAGING, draft_folders, storage_at
 from fcdb.terminal import Reporter
 
 _SET_ASIDE = r"\.set-aside-\d+"
@@ -63,7 +60,9 @@ def clean(root: Location, *, dry_run: bool, reporter: Reporter) -> list[Leftover
             if not dry_run:
                 remove_abandoned_drafts(folder)
         busy = names_being_written(root)
-        names = {folder.name for folder in experiment_folders(root)} | _unfinished_names(root)
+        names = {folder.name for folder in experiment_folders(root)} | storage_at(
+            root
+        ).hidden_names()
         for name in sorted(filter(is_valid_name, names)):
             if name in busy:
                 reporter.say(f"Left alone: {name!r} is being written to.")
@@ -82,6 +81,26 @@ def clean(root: Location, *, dry_run: bool, reporter: Reporter) -> list[Leftover
     return found
 
 
+def names_being_written(root: Location) -> set[str]:
+    """Return the names of the experiments that have a living writer, whether they exist or not."""
+    return set(filter(is_valid_name, storage_at(root).locked_names()))
+
+
+@contextmanager
+def cleaning_lenses(root: Location) -> Iterator[None]:
+    """Keep new writers waiting while unused lenses are removed.
+
+    A new experiment's lens is stored before the manifest that names it. So a writer takes its own
+    lock and then waits for this one, while a cleaning takes this one and then looks for writers.
+    """
+    with ExitStack() as held:
+        try:
+            held.enter_context(storage_at(root).lock(LENSES))
+        except BlockingIOError as error:
+            raise StoreError(f"Another process is cleaning {root}. Wait for it.") from error
+        yield
+
+
 def _clean_experiment(folder: ExperimentFolder, dry_run: bool) -> list[Leftover]:
     found = list(_in_experiment(folder))
     if not found or dry_run:
@@ -94,35 +113,29 @@ def _clean_experiment(folder: ExperimentFolder, dry_run: bool) -> list[Leftover]
 
 
 def _in_experiment(folder: ExperimentFolder) -> Iterator[Leftover]:
-    path = folder.path
-    draft = folder.root / COPYING / folder.name if isinstance(path, Path) else path
-    keys = Destination(draft).keys()
-    is_ours = MARKER in keys if isinstance(path, Path) else is_unfinished(keys)
+    path, database = folder.path, storage_at(folder.root)
+    draft = database.hidden_folder(folder.name)
+    keys = storage_at(draft).list_keys()
+    # A hidden folder that is not the experiment's own place may have its manifest already.
+    is_ours = is_unfinished(keys) or (MARKER in keys and draft != path)
     if is_ours and not linked_folder(draft / MARKER, folder.root):
         yield _leftover(draft, "unfinished experiment")
     if not folder.exists() or path.is_symlink():
         return
-    if isinstance(path, Path):
-        for inner in (path, path / "plan", path / "commits", *path.glob("results/*")):
-            if not linked_folder(inner / "any", path):
-                yield from _abandoned_drafts(inner)
-        if (path / STAGING).is_dir():
-            yield _leftover(path / STAGING, "cluster workers' files")
+    for inner in draft_folders(path):
+        if not linked_folder(inner / "any", path):
+            yield from _abandoned_drafts(inner)
+    if (path / STAGING).is_dir():
+        yield _leftover(path / STAGING, "cluster workers' files")
     activations, written = folder.activations(), set(folder.written())
     # A commit that is there may have been misplaced, and then its shards are worth keeping.
     unwritten = [p for p in folder.partitions() if p.number not in written]
     unwritten = [p for p in unwritten if not lexists(folder.commit_file(p.number))]
     shards = {f"{GROUP}/{name}" for p in unwritten for name in activations.shard_names(p)}
-    for key, size in _files_in(path).items():
+    for key, size in all_files_under(path).items():
         if key in shards or _REPAIRED.fullmatch(key):
             kind = "uncommitted shard" if key in shards else "set aside by a repair"
             yield Leftover(path / key, kind, size)
-
-
-def _unfinished_names(root: Location) -> set[str]:
-    if isinstance(root, Path):
-        return set(names_in(root / COPYING))
-    return {name for name in names_in(root) if name != LENSES and not (root / name).is_file()}
 
 
 def _abandoned_drafts(folder: Location) -> list[Leftover]:
@@ -134,19 +147,18 @@ def _unused_lenses(root: Location, reporter: Reporter) -> list[Leftover]:
     if (root / LENSES).is_symlink():  # Other databases may share it.
         return []
     busy = names_being_written(root)
-    if isinstance(root, RemotePath):
-        root.files.snapshot.forget()  # A writer may have finished since it was listed.
+    storage_at(root).refresh()  # A writer may have finished since it was listed.
     try:
         used = {f.name: Manifest.read(f / MANIFEST).lens for f in experiment_folders(root)}
     except FcdbError as fault:
         reporter.say(f"The lenses are left alone, since one may be in use. {fault}")
         return []
-    lost = {name for name in names_in(root) if _is_out_of_reach(root / name)}
+    lost = {name for name in names_in(root) if is_out_of_reach(root / name)}
     if unknown := sorted((busy | lost) - used.keys()):
         reporter.say(f"The lenses are left alone, since {unknown[0]!r} may need one.")
         return []
     files: dict[str, dict[str, int]] = {}
-    for key, size in _files_in(root / LENSES).items():
+    for key, size in all_files_under(root / LENSES).items():
         name, _, within = key.partition("/")
         if _LENS.fullmatch(name) and name not in used.values():
             files.setdefault(name, {})[within] = size
@@ -159,27 +171,8 @@ def _unused_lenses(root: Location, reporter: Reporter) -> list[Leftover]:
     return found
 
 
-def _is_out_of_reach(path: Location) -> bool:
-    """Return whether this may be an experiment that cannot be seen, as on an unmounted disk."""
-    if not isinstance(path, Path) or path.name == "lost+found":
-        return False
-    return not os.path.exists(path) or (path.is_dir() and not os.access(path, os.R_OK | os.X_OK))  # noqa: PTH110
-
-
-def _files_in(folder: Location) -> dict[str, int]:
-    """Return the size of every file under a folder, hidden or not, without following a link."""
-    if isinstance(folder, RemotePath):
-        return {"/".join(k): entry.size for k, entry in folder.files.walk(folder.parts).items()}
-    sizes = {}
-    for parent, _, names in os.walk(folder):
-        for file in (Path(parent, name) for name in names):
-            with suppress(FileNotFoundError):  # A writer's draft has gone.
-                sizes[file.relative_to(folder).as_posix()] = file.lstat().st_size
-    return sizes
-
-
 def _leftover(folder: Location, kind: str) -> Leftover:
-    return Leftover(folder, kind, sum(_files_in(folder).values()))
+    return Leftover(folder, kind, sum(all_files_under(folder).values()))
 
 
 def _remove(path: Location) -> None:

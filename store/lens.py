@@ -19,8 +19,7 @@ from fcdb.store.files import atomic_write, reading, require_inside
 from fcdb.store.layout import Floats
 from fcdb.store.locations import Location
 from fcdb.store.parquet import read_table
-from fcdb.store.shards import checksum, encoded
-from fcdb.store.zarr_arrays import codec_of, create_array, open_from_bytes
+from fcdb.store.shards import checksum, codec_of, create_array, encoded, open_from_bytes
 
 ARRAY_DIMS = {
     "gain": ("unit",),

@@ -24,6 +24,14 @@ def database_location(given: str | os.PathLike[str] | RemotePath) -> Location:
     return Path(given).expanduser().resolve()
 
 
+def with_new_snapshot(root: Location) -> Location:
+    """Return a database's location for a new call, which must see what others have written since.
+
+    A remote database is listed once in each call. A disk is always read as it is.
+    """
+    return RemotePath(root.url, root.parts) if isinstance(root, RemotePath) else root
+
+
 def local_path(given: str | os.PathLike[str], what: str) -> Path:
     """Return the path of `what`, such as "a report", and refuse a URL."""
     if _URL.match((text := os.fspath(given)).lstrip()):

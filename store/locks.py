@@ -8,7 +8,7 @@ import errno
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from fcdb.errors import ReadOnlyError
@@ -66,3 +66,12 @@ def _is_at(file: Path, descriptor: int) -> bool:
         return os.path.samestat(file.lstat(), os.fstat(descriptor))
     except FileNotFoundError:
         return False
+
+
+def is_locked(file: Path) -> bool:
+    """Return whether a lock file has a holder, or may have one."""
+    try:
+        with locked(file) if file.exists() else nullcontext():
+            return False
+    except OSError:
+        return True

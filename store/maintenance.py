@@ -1,31 +1,47 @@
 """Checking every stored byte, setting aside what is damaged, and removing experiments."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from fcdb.errors import DamagedError, StoreError
+from fcdb.errors import DamagedError, StoreError, UnreadableError
 from fcdb.store.arrays import GROUP, Activations
-from fcdb.store.files import discard, lexists, linked_folder, reading, require_inside, set_aside
+from fcdb.store.files import (
+    all_files_under,
+    as_own_database,
+    discard,
+    lexists,
+    linked_folder,
+    names_in,
+    reading,
+    require_inside,
+    set_aside,
+)
 from fcdb.store.folder import PLAN_FILES, ExperimentFolder, experiment_names, is_experiment
 from fcdb.store.layout import Extent, Partition
-from fcdb.store.lens import read_lens
+from fcdb.store.lens import lens_files, read_lens
 from fcdb.store.locations import Location, uncached
 from fcdb.store.materialize import finish_commit, writing
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.parquet import read_every_row
 from fcdb.store.projections import projection_files
-from fcdb.store.remote.path import RemotePath
 from fcdb.store.remote.snapshot import MANIFEST
 from fcdb.store.report_files import delete_report_of
-from fcdb.store.results import provenance_of, result_file, result_files, result_tables, stem_of
-from fcdb.store.strays import stray_files
+from fcdb.store.results import (
+    JOURNAL,
+    STAGED,
+    TABLE_NAME,
+    final_file,
+    provenance_of,
+    result_file,
+    result_files,
+    result_tables,
+    stem_of,
+)
 from fcdb.terminal import Reporter
 
 
@@ -73,7 +89,7 @@ def _repair(folder: ExperimentFolder, subject: Location, fault: DamagedError) ->
         require_inside(subject, folder.root if is_shared else folder.path)
     except StoreError as refusal:
         return Damage(folder.name, f"{fault} {refusal}", repaired=False)
-    if folder.is_remote:  # There the next ingest would keep the damaged partition's shards.
+    if folder.storage.allows_late_writes:  # An ingest then keeps the shards that it finds.
         damaged = (p for p in folder.partitions() if folder.commit_file(p.number) == subject)
         names = (name for each in damaged for name in folder.activations().shard_names(each))
         for shard in filter(lexists, (folder.path / GROUP / name for name in names)):
@@ -145,14 +161,10 @@ def remove_experiment(folder: ExperimentFolder) -> None:
 
 def _experiments_within(path: Location) -> Iterator[Location]:
     """Yield the experiments that deleting this folder would delete too."""
-    if isinstance(path, RemotePath):
-        files = (key for key in path.files.walk(path.parts) if key[1:] and key[-1] == MANIFEST)
-        # Each is opened from its own database, since the listings follow a database's layout.
-        found = (RemotePath(str(path.joinpath(*key[:-2]))) / key[-2] for key in files)
-        yield from filter(is_experiment, found)
-    elif not path.is_symlink():
-        inner = (Path(parent) for parent, _, names in os.walk(path) if MANIFEST in names)
-        yield from (each for each in inner if each != path and is_experiment(each))
+    keys = [] if path.is_symlink() else [key.split("/") for key in all_files_under(path)]
+    for *parents, name, _ in (key for key in keys if key[1:] and key[-1] == MANIFEST):
+        if is_experiment(inner := as_own_database(path.joinpath(*parents)) / name):
+            yield inner
 
 
 def _delete_results_about(removed: ExperimentFolder, other: ExperimentFolder) -> None:
@@ -186,3 +198,42 @@ def _delete_results_about(removed: ExperimentFolder, other: ExperimentFolder) ->
                 if quotes_it and not linked_folder(derived, other.path):
                     derived.unlink()  # `analyze` makes it again.
             file.unlink(missing_ok=True)
+
+
+def stray_files(folder: ExperimentFolder) -> Iterator[Location]:
+    """Yield each such file, or the folder that holds nothing else."""
+    activations = folder.activations()
+    arrays = list(activations.metadata_names())
+    arrays += (name for each in folder.partitions() for name in activations.shard_names(each))
+    files = {folder.path / GROUP / name for name in arrays}
+    files.update(part / name for part in folder.plan_parts() for name in PLAN_FILES)
+    files.update(map(folder.commit_file, folder.written()))
+    tops = [folder.path / name for name in ("plan", "commits", GROUP, "results")]
+    with suppress(StoreError):  # The check of the lens reports that.
+        files.update(folder.lens_folder / name for name in lens_files(folder.lens_folder))
+        tops.append(folder.lens_folder / "lens.zarr")
+    folders = {parent for file in files for parent in file.parents}
+    results = folder.path / "results"
+    files.add(results / JOURNAL)
+    for table in filter(TABLE_NAME.fullmatch, _names(results)):
+        folders.add(results / table)
+        with suppress(UnreadableError):
+            files.update(final_file(folder, table, stem_of(f)) for f in result_files(folder, table))
+
+    def unknown_in(directory: Location) -> Iterator[Location]:
+        for path in (directory / name for name in _names(directory)):
+            if path in folders:
+                yield from unknown_in(path)
+            # Zarr writes a `.partial` file and renames it, so a crash can leave one.
+            elif path not in files and path.suffix not in (".partial", STAGED) and lexists(path):
+                yield path  # A bucket may still list the empty folder of a dropped array.
+
+    for top in tops:
+        yield from unknown_in(top)
+
+
+def _names(directory: Location) -> list[str]:
+    try:
+        return names_in(directory)
+    except UnreadableError:  # The checks of its files report that.
+        return []

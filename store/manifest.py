@@ -119,14 +119,14 @@ class Manifest:
         if site not in self.settings.sites:
             stored = ", ".join(self.settings.sites)
             how = "has been dropped and is" if site in self.dropped else "is"
-            raise not_stored(f"{site} {how} not stored, only {stored}", f"--sites {site}")
+            raise not_stored(f"{site} {how} not stored, only {stored}", f"`--sites {site}`")
 
     def layer_not_stored(self, layer: int, sites: Sequence[str]) -> NotStoredError:
         """Return the error for a layer that none of these sites has."""
         stored = describe_layers(sorted({n for site in sites for n in self.layers_by_site[site]}))
         is_dropped = any(layer in self.dropped.get(site, ()) for site in sites)
         how = "has been dropped and is" if is_dropped else "is"
-        return not_stored(f"Layer {layer} {how} not stored, only {stored}", f"--layers {layer}")
+        return not_stored(f"Layer {layer} {how} not stored, only {stored}", f"`--layers {layer}`")
 
     def require_no_drop(self) -> None:
         if self.before_drop:
@@ -190,7 +190,7 @@ class Manifest:
 
 
 def not_stored(what: str, option: str) -> NotStoredError:
-    return NotStoredError(f"{what}. To store it, ingest under a new --name with {option}.")
+    return NotStoredError(f"{what}. To store it, ingest under a new `--name` with {option}.")
 
 
 def describe_layers(layers: Sequence[int]) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -15,7 +14,14 @@ import pyarrow as pa
 
 from fcdb.errors import ReadOnlyError, SettingsMismatchError, UsageError, spelled
 from fcdb.store.catalog_file import refresh_catalog
-from fcdb.store.files import atomic_write, lexists, names_in, replace_file, require_inside, sync
+from fcdb.store.files import (
+    atomic_write,
+    lexists,
+    move,
+    names_in,
+    replace_file,
+    require_inside,
+)
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.parquet import read_table, table_writer
@@ -160,7 +166,7 @@ def add_batch(
 
 def next_batch(folder: ExperimentFolder, table: Table) -> int:
     """Return a number for a batch's file that is above those of the earlier ones."""
-    if not folder.is_remote:
+    if not folder.storage.allows_late_writes:
         return time.time_ns()
     # A paused writer's batch then has the name of its successor's, and only one is kept.
     names = names_in(folder.path / "results" / table.name)
@@ -273,7 +279,7 @@ def finish_commit(folder: ExperimentFolder) -> None:
     for key in commit["written"]:
         require_inside(results / key, folder.path)
         if (staged := results / (key + STAGED)).exists():
-            _move(staged, results / key)
+            move(staged, results / key)
     for key in commit["deleted"]:
         require_inside(results / key, folder.path)
         (results / key).unlink(missing_ok=True)
@@ -297,7 +303,7 @@ def move_saved_table(folder: ExperimentFolder, table: str) -> None:
         if not moved.exists() or moved.read_bytes() == saved.read_bytes():
             break
     require_inside(moved, folder.path)
-    _move(saved, moved)
+    move(saved, moved)
     warnings.warn(
         f"fcdb now has a table {table!r} of its own in {folder.name!r}. Yours is kept as the "
         f"table {name!r}.",
@@ -312,16 +318,6 @@ def schema_of(rows: pd.DataFrame) -> pa.Schema:
         raise UsageError(
             f"The table cannot be saved: {error}. Give each column one type."
         ) from error
-
-
-def _move(file: Location, target: Location) -> None:
-    if isinstance(file, Path) and isinstance(target, Path):
-        target.parent.mkdir(exist_ok=True)
-        file.replace(target)
-        sync(target.parent)
-    else:
-        replace_file(target, file.read_bytes())
-        file.unlink()
 
 
 def _data_version(folder: ExperimentFolder, judge: Staleness | None = None) -> str:

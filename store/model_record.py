@@ -1,15 +1,17 @@
 """An experiment's optional `model.json`: what its model computes, and where to find the model."""
 
+import hashlib
 import json
+import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from fcdb.store.files import reading
+from fcdb.store.files import local_folder, reading
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.hidden_paths import find_path
 
 _FILE = "model.json"
 
@@ -68,5 +70,31 @@ def model_location(folder: ExperimentFolder) -> str:
     """The hub id or the folder of the experiment's model."""
     if (record := ModelRecord.read(folder)) is None:
         return folder.manifest.model
-    nearby = folder.root if isinstance(folder.root, Path) else Path.cwd()
+    nearby = local_folder(folder.root) or Path.cwd()
     return str(find_path(record.path_digests, nearby) or record.name)
+
+
+def hide_path(path: Path) -> list[str]:
+    """Return a digest of each folder on the way down to the absolute `path`."""
+    return [_digest(step) for step in (*reversed(path.parents), path)]
+
+
+def find_path(digests: list[str], nearby: Path) -> Path | None:
+    """Return the path that `hide_path` hid, if this machine has it.
+
+    A shared /home often cannot be listed, so the ways to the home directory, the working directory
+    and `nearby` are tried too.
+    """
+    places = (Path.home().resolve(), Path.cwd(), nearby)
+    known = {_digest(step): step for place in places for step in (place, *place.parents)}
+    found = None
+    for digest in digests:
+        if found and digest not in known:
+            with suppress(OSError):
+                known |= {_digest(child): child for child in found.iterdir()}
+        found = known.get(digest)
+    return found
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]

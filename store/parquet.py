@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fcdb.store.files import cached_by_file, reading
+from fcdb.store.files import cached_by_file, for_arrow, reading
 from fcdb.store.locations import Location
 
 _TYPES = {
@@ -71,7 +71,7 @@ class Footer(NamedTuple):
 
 @cached_by_file(2**16)
 def read_footer(file: Location) -> Footer:
-    footer = pq.read_metadata(_for_arrow(file))
+    footer = pq.read_metadata(for_arrow(file))
     columns = {field.name: field.type for field in footer.schema.to_arrow_schema()}
     ours = {key: text for key, text in (footer.metadata or {}).items() if key.startswith(b"fcdb")}
     n_nulls = dict.fromkeys(columns, 0)
@@ -104,13 +104,8 @@ def read_table(file: Location, **selection: Any) -> pa.Table:
     with reading(file):
         # Each of Arrow's threads would keep the memory that it had used.
         settings = {"partitioning": None, "page_checksum_verification": True, "use_threads": False}
-        return pq.read_table(_for_arrow(file), **settings, **selection)
+        return pq.read_table(for_arrow(file), **settings, **selection)
 
 
 def _opened(file: Location) -> pq.ParquetFile:
-    return pq.ParquetFile(_for_arrow(file), page_checksum_verification=True)
-
-
-def _for_arrow(file: Location) -> Any:
-    """Return a local path as it is, or a remote file that fetches only what is read."""
-    return file if isinstance(file, Path) else file.open()
+    return pq.ParquetFile(for_arrow(file), page_checksum_verification=True)

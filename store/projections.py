@@ -4,7 +4,6 @@ The files lie in the lens's folder, one for each block, and the experiments of a
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -98,7 +97,7 @@ def save_projection(folder: ExperimentFolder, block: int, projection: Projection
         table = pa.table([weights, *vectors, *scalars], names=_SCHEMA.names).cast(_SCHEMA)
     require_inside(file := projection_files(folder)[block], folder.root)
     lenses = folder.root / LENSES  # That is where the draft of a killed writer is looked for.
-    with atomic_write(file, lenses if isinstance(lenses, Path) else None) as draft:
+    with atomic_write(file, lenses) as draft:
         write_table(draft, table)
 
 

@@ -18,7 +18,7 @@ _SHOWN = re.compile(r'<meta name="fcdb-experiments" content="([^"]+)">')
 
 def write_report_files(out: Location, files: dict[str, bytes]) -> None:
     """Replace the report in `out` with `files`, which are keyed by their paths within it."""
-    with writing(out, "Choose another --out."):
+    with writing(out, "Choose another `--out`."):
         earlier = _listed(out)
         _require_free(out, files, earlier)
         # Both reports are listed meanwhile, so that a crash leaves no file looking like the user's.
@@ -70,15 +70,15 @@ def _mentions(text: str, experiment: str) -> bool:
 def _require_free(out: Location, names: Iterable[str], earlier: set[str]) -> None:
     if out.is_file() or (lexists(out / PAGE) and not earlier):
         taken = out if out.is_file() else out / PAGE
-        raise UsageError(f"{taken} exists and is not an fcdb report. Choose another --out.")
+        raise UsageError(f"{taken} exists and is not an fcdb report. Choose another `--out`.")
     is_in_database = out.name == REPORT and bool(experiment_names(out.parent))
     for name in names:
         if link := linked_folder(out / name, out.parent if is_in_database else out):
             raise UsageError(
-                f"{link} is a link, and fcdb does not write through one. Choose another --out."
+                f"{link} is a link, and fcdb does not write through one. Choose another `--out`."
             )
         if name not in earlier and lexists(out / name):
-            raise UsageError(f"{out / name} exists and is not fcdb's. Choose another --out.")
+            raise UsageError(f"{out / name} exists and is not fcdb's. Choose another `--out`.")
 
 
 def _listed(out: Location) -> set[str]:

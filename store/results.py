@@ -17,7 +17,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, count
-from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
@@ -27,7 +26,7 @@ import pyarrow.compute as pc
 from fcdb.errors import FcdbError, NotFoundError, StaleError, UnreadableError, in_shell
 from fcdb.operation import OPERATIONS, describe_call
 from fcdb.store.checked_json import digest
-from fcdb.store.files import cached_by_file, names_in, reading
+from fcdb.store.files import cached_by_file, names_in, reading, seconds_since_written
 from fcdb.store.folder import ExperimentFolder, is_experiment
 from fcdb.store.locations import Location, read_ahead
 from fcdb.store.parquet import read_footer, read_table
@@ -112,9 +111,7 @@ def unfinished_commit(folder: ExperimentFolder) -> dict[str, list[str]]:
     journal = folder.path.joinpath("results", JOURNAL)
     with suppress(FileNotFoundError, NotADirectoryError):
         # A living writer moves the files within moments, and a reader must not open them meanwhile.
-        while isinstance(journal, Path) and folder.name not in folder.log.locked:
-            if not 0 <= time.time() - journal.stat().st_mtime < 1:
-                break
+        while folder.name not in folder.log.locked and 0 <= seconds_since_written(journal) < 1:
             time.sleep(0.01)
         if journal.exists():
             return _read_journal(journal)

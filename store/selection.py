@@ -15,7 +15,7 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import LAST, Indices, ranges
 from fcdb.store.manifest import Manifest
 from fcdb.store.parquet import PATH_LISTS, QUERIES, TOKEN_LISTS, read_footer
-from fcdb.store.plan_tables import in_partitions
+from fcdb.store.plan import in_partitions
 
 
 @dataclass(frozen=True, eq=False)

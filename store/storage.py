@@ -1,26 +1,54 @@
-"""Where an experiment's arrays and commits are kept: bytes under keys such as `commits/0.json`."""
+"""Storage: bytes under keys such as `commits/0.json`, with locks, on a disk or in a bucket.
+
+This module, `files.py`, `locations.py` and `remote/` are where a disk and a bucket differ. Code
+above them works on either.
+"""
 
 import os
 import shutil
 import sys
+import time
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
-from fcdb.store.files import atomic_write, reading, require_inside, sync_up
+from fcdb.store.files import (
+    LENSES,
+    atomic_write,
+    files_under,
+    lexists,
+    names_in,
+    reading,
+    remove_abandoned_drafts,
+    require_inside,
+    subfolders,
+    sync,
+    sync_up,
+)
 from fcdb.store.locations import Location
+from fcdb.store.locks import LOCKS, is_locked, locked, named_lock
 from fcdb.store.remote.lease import Lease
+from fcdb.store.remote.outages import N_REQUESTS
 from fcdb.store.remote.path import RemotePath
-from fcdb.store.remote.snapshot import ARRAYS
+from fcdb.store.remote.snapshot import ARRAYS, MANIFEST, UNTIL, is_unfinished
 
-STAGING = ".staging"
+STAGING, COPYING = ".staging", ".copying"
+# An experiment that is being built holds this file, and stays hidden until it has its manifest.
+MARKER = UNTIL + MANIFEST
+BLOCK_BYTES = 2**23
+_POLL_SECONDS = 0.5
 
 
 class Storage(Protocol):
-    """The few operations that a disk and an object store share. No value changes in place."""
+    """The operations on a database's or an experiment's folder. No value changes in place."""
+
+    n_parallel_requests: ClassVar[int]
+    """How many reads or writes are worth having under way at once."""
+    allows_late_writes: ClassVar[bool]
+    """Whether a paused writer's request can still arrive after it has lost its lock."""
 
     def get(self, key: str) -> bytes: ...
 
@@ -38,10 +66,60 @@ class Storage(Protocol):
     def reading(self, key: str) -> AbstractContextManager[None]:
         """Turn a failure to read or decode this key's value into a StoreError that names it."""
 
+    def get_uncached(self, key: str, size: int = 0) -> Iterator[bytes]:
+        """Yield the stored value itself, even if it is hidden, and never a cached copy."""
+
+    def list_keys(self) -> set[str]:
+        """Return the keys of all values, and `MARKER` if it is there."""
+
+    def delete(self, keys: Collection[str]) -> None: ...
+
+    def refresh(self, *within: str) -> None:
+        """Drop any listing of a folder within this one, which another writer may have changed."""
+
+    def refresh_if_replaced(self) -> None:
+        """Drop any listing of this experiment, if another has taken its name since."""
+
+    # A database's names and locks
+
+    def lock(self, name: str, *, with_folder: bool = False) -> AbstractContextManager[None]:
+        """Be the only writer of a name, or raise BlockingIOError. A dead writer's lock is free.
+
+        `with_folder` also locks the experiment under any other names that links give it, and
+        clears what earlier writers left unfinished in it.
+        """
+
+    def locked_names(self) -> set[str]:
+        """Return the names that have a living writer."""
+
+    def wait_until_unlocked(self, name: str) -> None: ...
+
+    def is_taken(self, name: str) -> bool:
+        """Return whether a name belongs to anything other than an unfinished experiment."""
+
+    def hidden_folder(self, name: str) -> Location:
+        """Return where a new experiment is built, under `MARKER`, until it is published."""
+
+    def hidden_names(self) -> set[str]:
+        """Return the names that may have a hidden folder."""
+
+    def publish(self, name: str) -> None:
+        """Make a hidden experiment that has its manifest visible, in one step."""
+
+    def mount(self, connection: Any, current: Any) -> str:
+        """Let a DuckDB connection read this database, and return the prefix of its files' paths.
+
+        `current` is a function that returns the database's location in the latest call.
+        """
+
 
 @dataclass(frozen=True)
 class DiskStorage:
+    """A folder on a local or mounted disk."""
+
     folder: Path
+    n_parallel_requests: ClassVar[int] = 1
+    allows_late_writes: ClassVar[bool] = False
 
     def get(self, key: str) -> bytes:
         return (self.folder / key).read_bytes()
@@ -67,6 +145,69 @@ class DiskStorage:
     def reading(self, key: str) -> AbstractContextManager[None]:
         return reading(self.folder / key)
 
+    def get_uncached(self, key: str, size: int = 0) -> Iterator[bytes]:
+        return blocks_of(self.folder / key)
+
+    def list_keys(self) -> set[str]:
+        marker = [MARKER] if (self.folder / MARKER).exists() else []
+        return {*files_under(self.folder), *marker}
+
+    def delete(self, keys: Collection[str]) -> None:
+        for key in keys:
+            require_inside(self.folder / key, self.folder)
+            (self.folder / key).unlink(missing_ok=True)
+
+    def refresh(self, *within: str) -> None:
+        """A disk's listings are not kept."""
+
+    def refresh_if_replaced(self) -> None:
+        """A disk's listings are not kept."""
+
+    @contextmanager
+    def lock(self, name: str, *, with_folder: bool = False) -> Iterator[None]:
+        path = self.folder / name
+        with ExitStack() as held:
+            held.enter_context(locked(named_lock(self.folder, name), wait=name == LENSES))
+            folders: list[Location] = [self.folder, self.folder / LENSES]
+            if with_folder:
+                real = path.resolve()
+                held.enter_context(locked(real / ".lock"))
+                # The ingest that made the folder has only the lock of its name.
+                if path.is_symlink() and (creator := real.parent / LOCKS / real.name).exists():
+                    held.enter_context(locked(creator))
+                DiskStorage(path).clear_workers()
+                folders += draft_folders(path)
+            for folder in folders:
+                remove_abandoned_drafts(folder)
+            yield
+
+    def locked_names(self) -> set[str]:
+        locks = self.folder / LOCKS
+        return {name for name in names_in(locks) if is_locked(locks / name)}
+
+    def wait_until_unlocked(self, name: str) -> None:
+        with locked(named_lock(self.folder, name), wait=True):
+            return
+
+    def is_taken(self, name: str) -> bool:
+        return lexists(self.folder / name)
+
+    def hidden_folder(self, name: str) -> Location:
+        return self.folder / COPYING / name
+
+    def hidden_names(self) -> set[str]:
+        return set(names_in(self.folder / COPYING))
+
+    def publish(self, name: str) -> None:
+        (self.folder / COPYING / name).rename(self.folder / name)
+        sync(self.folder)
+        with suppress(OSError):  # Another copy may be under way.
+            (self.folder / COPYING).rmdir()
+        DiskStorage(self.folder / name).delete([MARKER])
+
+    def mount(self, connection: Any, current: Any) -> str:
+        return f"{self.folder}/"
+
     def for_worker(self) -> Self:
         """Return a place where a cluster's worker can write, and harm nothing if it is late."""
         return type(self)(self.folder / STAGING / uuid.uuid4().hex)
@@ -91,6 +232,8 @@ class DiskStorage:
 
 @dataclass(frozen=True)
 class RemoteStorage:
+    """A folder in a bucket, or on a web server, where it is read-only."""
+
     folder: RemotePath
     owner: str | None = None
     """If set, a value that was stored for this owner is kept, and `put` raises FileExistsError.
@@ -100,6 +243,8 @@ class RemoteStorage:
     """
     lease_holder: str | None = None
     """Whose lease to write under, if that is held by another process."""
+    n_parallel_requests: ClassVar[int] = N_REQUESTS
+    allows_late_writes: ClassVar[bool] = True
 
     def get(self, key: str) -> bytes:
         return (self.folder / key).read_bytes()
@@ -122,13 +267,61 @@ class RemoteStorage:
     def reading(self, key: str) -> AbstractContextManager[None]:
         return reading(self.folder / key)
 
+    def get_uncached(self, key: str, size: int = 0) -> Iterator[bytes]:
+        starts = range(0, size, BLOCK_BYTES) if size > BLOCK_BYTES else [0]
+        for start in starts:
+            stop = start + BLOCK_BYTES if len(starts) > 1 else None
+            yield self.folder.files.client.get("/".join((self.folder / key).parts), start, stop)[0]
+
+    def list_keys(self) -> set[str]:
+        return {"/".join(parts) for parts in self.folder.files.walk(self.folder.parts)}
+
+    def delete(self, keys: Collection[str]) -> None:
+        self.folder.files.delete([(self.folder / key).parts for key in keys])
+
+    def refresh(self, *within: str) -> None:
+        self.folder.files.snapshot.forget(*self.folder.parts, *within)
+
+    def refresh_if_replaced(self) -> None:
+        self.folder.files.snapshot.notice_replacement(self.folder.name)
+
+    def lock(self, name: str, *, with_folder: bool = False) -> AbstractContextManager[None]:
+        return self.folder.files.leasing(name)
+
+    def locked_names(self) -> set[str]:
+        return self.folder.files.leased_names()
+
+    def wait_until_unlocked(self, name: str) -> None:
+        while Lease(self.folder.files.client, name).is_held():
+            time.sleep(_POLL_SECONDS)
+        self.refresh(name)
+
+    def is_taken(self, name: str) -> bool:
+        keys = RemoteStorage(self.folder / name).list_keys()
+        return bool(keys) and not is_unfinished(keys)
+
+    def hidden_folder(self, name: str) -> Location:
+        return self.folder / name  # A bucket has no rename, so the marker alone hides it.
+
+    def hidden_names(self) -> set[str]:
+        return {folder.name for folder in subfolders(self.folder)} - {LENSES}
+
+    def publish(self, name: str) -> None:
+        RemoteStorage(self.folder / name).delete([MARKER])
+        self.refresh(name)
+
+    def mount(self, connection: Any, current: Any) -> str:
+        from fcdb.store.remote.for_duckdb import mount
+
+        return mount(connection, current)
+
     def for_worker(self) -> Self:
         """Return this same place, with leave to write under this process's lease."""
         return replace(self, lease_holder=self.folder.files.leases[self.folder.parts[0]].holder)
 
     def take_over(self, worker: Self, keys: Iterable[str]) -> None:
         """Learn of a worker's values, which are in place already."""
-        self.folder.files.snapshot.forget(*self.folder.parts, ARRAYS)
+        self.refresh(ARRAYS)
 
     def clear_workers(self) -> None:
         """Workers leave nothing but shards."""
@@ -136,3 +329,17 @@ class RemoteStorage:
 
 def storage_at(folder: Location, owner: str | None = None) -> DiskStorage | RemoteStorage:
     return DiskStorage(folder) if isinstance(folder, Path) else RemoteStorage(folder, owner)
+
+
+def blocks_of(file: Location) -> Iterator[bytes]:
+    """Yield one version of a file, a block at a time."""
+    with reading(file), file.open("rb") as opened:
+        while block := opened.read(BLOCK_BYTES):
+            yield block
+
+
+def draft_folders(experiment: Location) -> list[Location]:
+    """Return the folders of an experiment in which a killed writer may have left a draft."""
+    results = experiment / "results"
+    tables = [] if results.is_symlink() else subfolders(results)
+    return [experiment, experiment / "plan", experiment / "commits", results, *tables]

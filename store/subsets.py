@@ -15,12 +15,12 @@ import numpy as np
 from fcdb.errors import UsageError
 from fcdb.store.arrays import GROUP, Activations
 from fcdb.store.checked_json import verified
-from fcdb.store.commits import read_commit, shards_digest
 from fcdb.store.files import reading
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layer_choice import every_layer, stored_layers
 from fcdb.store.layout import Extent
 from fcdb.store.manifest import FORMAT_VERSION, Manifest, describe_layers, not_stored
+from fcdb.store.plan import read_commit, shards_digest
 from fcdb.store.shards import ShardReader, checked, checksum
 from fcdb.store.sites import ATTENTION, SITES, Capture, Layers, site_name
 from fcdb.store.storage import DiskStorage
@@ -40,12 +40,12 @@ def chosen_layers(manifest: Manifest, layers: Layers | None, sites: Sites | None
         if site != ATTENTION:
             manifest.require_site(site)
         elif site not in stored:
-            raise not_stored("No attention is stored", "--attention all")
+            raise not_stored("No attention is stored", "`--attention all`")
     found = stored_layers(manifest, layers, [site for site in stored if site in named])
     for site in () if sites is None else named:
         if not found[site]:
             only = describe_layers(stored[site])
-            raise UsageError(f"--layers {layers} picks no layer of {site}, which has {only}.")
+            raise UsageError(f"`--layers` {layers} picks no layer of {site}, which has {only}.")
     return {site: numbers for site, numbers in found.items() if numbers}
 
 

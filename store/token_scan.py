@@ -33,7 +33,7 @@ def token_capture(manifest: Manifest, site: str) -> Capture:
     """Return the array that holds a site at every token."""
     manifest.require_site(site)
     if (capture := manifest.find(site, "token")) is None:
-        raise not_stored("Only readouts are stored, which `states` gives", "--tokens all")
+        raise not_stored("Only readouts are stored, which `states` gives", "`--tokens all`")
     return capture
 
 

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from fcdb.store.gather import entries_per_chunk, lazy_array
 from fcdb.store.labelled import coordinate_name, unit_sizes
 from fcdb.store.layout import Floats, Indices
-from fcdb.store.lazy import entries_per_chunk, lazy_array
 from fcdb.store.parquet import TOKEN_LISTS
 from fcdb.store.selection import coordinate_columns
 from fcdb.store.token_scan import Segments, TokenScan, token_lists

@@ -220,7 +220,7 @@ class View:
         if stored and manifest.find(self.site, "token") is None:
             raise not_stored(
                 f"Not every token is stored. Only readouts are stored: {' and '.join(stored)}",
-                "--tokens all",
+                "`--tokens all`",
             )
         return token_capture(manifest, self.site)
 

@@ -196,7 +196,7 @@ class Figures(PaperFigures):
         """Read one block's attention weights, with dimensions (token or readout, source)."""
         exp = self._experiment
         if (capture := exp.manifest.find(ATTENTION, "pair")) is None:
-            raise not_stored("Attention is not stored", "--attention all")
+            raise not_stored("Attention is not stored", "`--attention all`")
         n_blocks = exp.manifest.shape.n_layers
         Between(-n_blocks)("block", block)
         if block < 0:

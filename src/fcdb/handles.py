@@ -4,13 +4,11 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from copy import copy
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import duckdb
 import pyarrow.compute as pc
 
-from fcdb.calls import api_call
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.catalog import no_experiments, readable, session
 from fcdb.store.catalog_file import refresh_catalog
@@ -21,7 +19,7 @@ from fcdb.store.folder import (
     is_experiment,
     is_valid_name,
 )
-from fcdb.store.locations import Location, database_location
+from fcdb.store.locations import Location, database_location, with_new_snapshot
 from fcdb.store.manifest import Manifest
 from fcdb.store.parquet import OK
 from fcdb.store.results import note_input
@@ -40,9 +38,15 @@ class Handle:
     """The base of a database and an experiment. A copy of one can record what a call reads."""
 
     _log: CallLog | None = None
-    _root: Location
+    """What the current call has read and locked. It is None in the handle that a user holds."""
+    _location: Location
     _scope: str | None = None
     """The one experiment whose rows its SQL sees."""
+
+    @property
+    def _root(self) -> Location:
+        """The database, through the current call's snapshot, or else through a new one."""
+        return self._location if self._log else with_new_snapshot(self._location)
 
     @validated
     def sql(self, statement: str, params: object = None) -> duckdb.DuckDBPyRelation:
@@ -75,9 +79,17 @@ class Handle:
         """
         return self.sql(saved_statement(name).sql)
 
-    def _recording(self, call: dict[str, Any]) -> Self:
-        """Return a copy for one call that stores results, which records all that it reads."""
-        return self._logging_to(CallLog(call, locked=self._log.locked if self._log else set()))
+    def _for_call(self, call: dict[str, Any] | None = None) -> Self:
+        """Return a copy for one call. If the `call` is given, all that it reads is recorded."""
+        if self._log and call is None:
+            return self
+        twin = self._logging_to(CallLog(call, locked=self._log.locked if self._log else set()))
+        twin._location = self._root
+        return twin
+
+    def _returning(self, result: Any) -> Any:
+        """Return an operation's result. An experiment among results must not stay in its call."""
+        return result._logging_to(self._log) if isinstance(result, Handle) else result
 
     def _logging_to(self, log: CallLog | None) -> Self:
         twin = copy(self)
@@ -92,15 +104,14 @@ class Handle:
 class ExperimentHandle(Handle):
     def __init__(self, folder: ExperimentFolder) -> None:
         _ = folder.manifest  # A newer format is refused at once.
-        self._root, self.name, self._scope = folder.root, folder.name, folder.name
+        self._location, self.name, self._scope = folder.root, folder.name, folder.name
 
     @property
     def folder(self) -> ExperimentFolder:
         """Its files as they are now. This is for writing operations, and is not a stable API."""
         folder = ExperimentFolder(self._root, self.name, self._log or CallLog())
-        with api_call():
-            if not folder.exists():
-                raise NotFoundError(f"Experiment {self.name!r} is no longer in {self._root}.")
+        if not folder.exists():
+            raise NotFoundError(f"Experiment {self.name!r} is no longer in {folder.root}.")
         note_input(folder)
         return folder
 
@@ -204,28 +215,27 @@ class DatabaseHandle(Handle):
 
     @validated
     def __init__(self, path: str | os.PathLike[str] | Location | None = None) -> None:
-        self.path = self._root = database_location(
-            path or os.environ.get("FCDB_DB") or DEFAULT_PATH
-        )
-        if self.path.is_file():
-            raise UsageError(f"{self.path} is a file, but a database is a folder. Name the folder.")
-        if isinstance(self.path, Path):
-            refresh_catalog(self.path, after_writing=False)
-        else:
-            self.path.names()  # A wrong address or wrong credentials show at once.
+        self._location = root = database_location(path or os.environ.get("FCDB_DB") or DEFAULT_PATH)
+        # For a URL this is the first request, so a wrong address or wrong credentials show at once.
+        if root.is_file():
+            raise UsageError(f"{root} is a file, but a database is a folder. Name the folder.")
+        refresh_catalog(root, after_writing=False)
+
+    @property
+    def path(self) -> Location:
+        """Its folder. For a remote database, this is a path-like object whose `str` is the URL."""
+        return self._root
 
     @property
     def experiments(self) -> list[str]:
         """The names of its experiments."""
-        with api_call():
-            return experiment_names(self.path)
+        return experiment_names(self.path)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.experiments)
 
     def __getitem__(self, name: Any) -> Any:
-        with api_call():
-            return self._experiment_type(_folder_in(self.path, name))._logging_to(self._log)
+        return self._experiment_type(_folder_in(self.path, name))._logging_to(self._log)
 
     def _folder(self, name: str) -> ExperimentFolder:
         """Return an experiment's folder without reading it, so that a damaged one can be named."""
@@ -240,7 +250,8 @@ class DatabaseHandle(Handle):
         names
             Their names. By default, all experiments that can be read.
         """
-        return [self[name] for name in names or (f.name for f in readable(self.path).tables)]
+        db = self._for_call()
+        return [self._returning(db[n]) for n in names or (f.name for f in readable(db.path).tables)]
 
     @validated
     def one(self, name: str | None = None) -> Any:

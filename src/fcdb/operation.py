@@ -15,7 +15,6 @@ from functools import cached_property, wraps
 from textwrap import dedent, fill, indent
 from typing import Any, TypeVar, cast
 
-from fcdb.calls import api_call
 from fcdb.errors import in_shell
 from fcdb.validation import checked_arguments, metadata
 
@@ -160,10 +159,8 @@ def operation(
             owner = named.pop(declared.owner)
             if not takes_quiet:
                 named.pop("quiet", None)
-            with api_call():
-                if stores_results:
-                    owner = owner._recording(_recorded(declared, named))
-                return function(owner, **named)
+            call = _recorded(declared, named) if stores_results else None
+            return owner._returning(function(owner._for_call(call), **named))
 
         method.__signature__ = declared.signature  # type: ignore[attr-defined]
         method.__doc__, method.operation = declared.docstring, declared  # type: ignore[attr-defined]

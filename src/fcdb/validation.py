@@ -15,7 +15,6 @@ from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
-from fcdb.calls import api_call
 from fcdb.errors import UsageError, flag
 
 # The largest number that a table's column holds.
@@ -82,9 +81,7 @@ def validated(target: Validated) -> Validated:
 
     @wraps(target)
     def checked(*arguments: Any, **keywords: Any) -> Any:
-        given = checked_arguments(signature, arguments, keywords)
-        with api_call():
-            return target(**given)
+        return target(**checked_arguments(signature, arguments, keywords))
 
     return cast(Validated, checked)
 

@@ -12,26 +12,31 @@ from fcdb.errors import FcdbError, StoreError, UsageError
 from fcdb.store.arrays import GROUP, Activations
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.checked_json import dump_checked
-from fcdb.store.commits import shards_digest
 from fcdb.store.copies.destination import (
     Destination,
     begin_hidden,
-    blocks_of,
     publish,
 )
 from fcdb.store.copies.results import checked_table, files_in_order, update_results
-from fcdb.store.files import LENSES, free_bytes, lexists, reading
-from fcdb.store.folder import PLAN_FILES, CallLog, ExperimentFolder, require_outside_experiments
+from fcdb.store.files import LENSES, free_bytes, reading
+from fcdb.store.folder import (
+    PLAN_FILES,
+    CallLog,
+    ExperimentFolder,
+    require_outside_experiments,
+    stamped,
+)
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import lens_files, read_lens
 from fcdb.store.locations import Location
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
 from fcdb.store.model_record import ModelRecord
-from fcdb.store.plan_tables import partitions_in, plan_digest
+from fcdb.store.plan import partitions_in, plan_digest, shards_digest
 from fcdb.store.projections import projection_files
 from fcdb.store.remote.outages import N_REQUESTS, RequestPool, in_parallel
-from fcdb.store.remote.snapshot import MANIFEST, is_unfinished
+from fcdb.store.remote.snapshot import MANIFEST
 from fcdb.store.results import is_stale, result_tables
+from fcdb.store.storage import blocks_of, storage_at
 from fcdb.store.subsets import (
     BySite,
     ShardCutter,
@@ -42,7 +47,6 @@ from fcdb.store.subsets import (
     keeping,
     with_shards,
 )
-from fcdb.store.writers import wait_for_cleaning
 from fcdb.terminal import Reporter, human_size
 
 # A bucket is sent a shard from memory, so this bounds how many are under way.
@@ -56,7 +60,7 @@ def copy_experiment(
     _require_elsewhere(source, target)
     copy = _Copy.of(source, kept, reporter)
     with target.lock():
-        wait_for_cleaning(target.root)
+        storage_at(target.root).wait_until_unlocked(LENSES)  # `clean` may be removing lenses.
         (copy.update if target.exists() else copy.create)(target)
     refresh_catalog(target.root)
     with suppress(FcdbError):  # The copy is whole, whatever has become of its source.
@@ -87,9 +91,9 @@ class _Copy:
         return cls(source, results, partitions, parts, keeping(source.manifest, kept), reporter)
 
     def create(self, target: ExperimentFolder) -> None:
-        if _is_taken(target):
+        if storage_at(target.root).is_taken(target.name):
             raise StoreError(
-                f"{target.path} exists, but is not an experiment. Choose another --name."
+                f"{target.path} exists, but is not an experiment. Choose another `--name`."
             )
         manifest = self.manifest.to_json()
         if self.manifest.format_version < FORMAT_VERSION:  # So that its own release can read it.
@@ -103,7 +107,7 @@ class _Copy:
         for key, parts in self._other_files():
             hidden.put(key, parts)
             written.add(key)
-        hidden.delete(present - written)
+        hidden.storage.delete(present - written)
         self.source.require_unchanged()
         publish(hidden, target, manifest)
 
@@ -127,7 +131,7 @@ class _Copy:
             warnings.warn(message, stacklevel=1)
 
     def _require_same_experiment(self, target: ExperimentFolder, done: set[int]) -> None:
-        remedy = f"Choose another --name, or remove it there with `fcdb rm {target.name}`."
+        remedy = f"Choose another `--name`, or remove it there with `fcdb rm {target.name}`."
         if target.manifest.id != self.manifest.id:
             raise StoreError(f"{target.path} is another experiment. {remedy}")
         target.manifest.require_no_drop()
@@ -148,7 +152,7 @@ class _Copy:
         if held != wanted and not (has_them and has_every_query):
             raise StoreError(
                 f"{target.path} is a copy that holds {describe_choice(held)}, not "
-                f"{describe_choice(wanted)}. Give the same --layers and --sites. Or: {remedy}"
+                f"{describe_choice(wanted)}. Give the same `--layers` and `--sites`. Or: {remedy}"
             )
 
     @property
@@ -196,7 +200,8 @@ class _Copy:
         if not present.issuperset(keys := self._keys_of(partition)):
             return False
         record = commit_record(self.source, partition.number)
-        return shards_digest(json.loads(hidden.get(keys[0]))) == shards_digest(record)
+        arrived = json.loads(b"".join(hidden.storage.get_uncached(keys[0])))
+        return shards_digest(arrived) == shards_digest(record)
 
     def _n_bytes(self, partition: Partition) -> int:
         """Return about how much of a partition is copied."""
@@ -216,7 +221,7 @@ class _Copy:
         if sum(sizes) > (free := free_bytes(target.root)):
             raise StoreError(
                 f"The copy needs about {human_size(sum(sizes))}, but {human_size(free)} is free "
-                f"at {target.root}. Free some space, or choose fewer --layers or --sites."
+                f"at {target.root}. Free some space, or choose fewer `--layers` or `--sites`."
             )
         n_threads = min(max(BYTES_UNDER_WAY // max(*sizes, 1), 2), N_REQUESTS)
         copy_one = partial(self._copy_partition, destination)
@@ -227,9 +232,7 @@ class _Copy:
                 for partition, size, record in zip(
                     due, sizes, pool.map(copy_one, due), strict=True
                 ):
-                    record.pop("experiment_created", None)
-                    if target.is_remote:
-                        record["experiment_created"] = self.manifest.created
+                    record = stamped(record, self.manifest, target.storage)
                     destination.put(self._keys_of(partition)[0], [dump_checked(record)])
                     advance(size)
         finally:
@@ -260,17 +263,11 @@ class _Copy:
 def _require_elsewhere(source: ExperimentFolder, target: ExperimentFolder) -> None:
     if source.path.resolve() == target.path.resolve():
         raise UsageError(
-            f"{target.path} is the experiment itself. Give another database or --name."
+            f"{target.path} is the experiment itself. Give another database or `--name`."
         )
     if target.root.is_file():
         raise UsageError(f"{target.root} is a file, but a database is a folder. Name the folder.")
     require_outside_experiments(target.root)
-
-
-def _is_taken(target: ExperimentFolder) -> bool:
-    if not target.is_remote:
-        return lexists(target.path)
-    return bool(keys := Destination(target.path).keys()) and not is_unfinished(keys)
 
 
 def _report_stale(source: ExperimentFolder, copy: ExperimentFolder, reporter: Reporter) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 
-from fcdb.store.copies.destination import Checksum, Destination, blocks_of
+from fcdb.store.copies.destination import Checksum, Destination
 from fcdb.store.files import reading, set_aside
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
@@ -25,6 +25,7 @@ from fcdb.store.results import (
     result_tables,
     stem_of,
 )
+from fcdb.store.storage import blocks_of
 from fcdb.store.tables import TABLES, Table
 
 

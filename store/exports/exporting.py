@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fcdb.errors import NotFoundError, StoreError, UsageError
 from fcdb.store.exports import formats
+from fcdb.store.exports.formats import is_as_sealed, seal
 from fcdb.store.exports.rows import Batch, Rows
-from fcdb.store.exports.seals import is_as_sealed, seal
 from fcdb.store.files import atomic_write, free_bytes, remove_abandoned_drafts
 from fcdb.store.folder import CATALOG, ExperimentFolder, experiment_names, is_experiment
 from fcdb.store.labelled import readout_capture

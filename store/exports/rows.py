@@ -17,7 +17,7 @@ from fcdb.store.gather import Gather
 from fcdb.store.labelled import coordinate_name, pooled_positions, unit_sizes
 from fcdb.store.layout import LAST, VALUE_BYTES, Floats, Indices, ranges
 from fcdb.store.parquet import read_batches, read_footer, schema
-from fcdb.store.plan_tables import columns_of
+from fcdb.store.plan import columns_of
 from fcdb.store.selection import TokenRanges, coordinate_columns
 from fcdb.store.sites import Capture
 from fcdb.store.token_scan import token_lists

@@ -13,7 +13,7 @@ from threading import Lock
 
 import google_crc32c
 
-from fcdb.store.remote.settings import cache_bytes, cache_folder
+from fcdb.store.remote.providers import cache_bytes, cache_folder
 
 # A sweep leaves this share of the limit free, and the next comes when that has been written.
 _SLACK = 0.1

@@ -11,7 +11,7 @@ from fcdb.errors import UsageError
 from fcdb.store.remote import providers
 from fcdb.store.remote.failures import PANIC, Failure, read_only
 from fcdb.store.remote.outages import Retrier, in_parallel
-from fcdb.store.remote.settings import timeout_seconds
+from fcdb.store.remote.providers import timeout_seconds
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta, PutMode

@@ -137,5 +137,5 @@ class Failure:
 def read_only(url: str, reason: str) -> ReadOnlyError:
     return ReadOnlyError(
         f"{url} is read-only: {reason}. It can still be read. To add to it, get write "
-        "access, or work in a copy of the database. For a report, give --out."
+        "access, or work in a copy of the database. For a report, give `--out`."
     )

@@ -15,8 +15,8 @@ from functools import cache
 from itertools import compress
 from pathlib import Path
 from threading import Lock
+from weakref import WeakSet
 
-from fcdb.calls import latest_call
 from fcdb.errors import StoreError, UnreadableError
 from fcdb.store.locks import LOCKS
 from fcdb.store.remote.cache import Cache
@@ -34,30 +34,58 @@ REQUEST_BYTES, REQUESTS_AHEAD = 2**23, 4
 # A file that is read as a whole, or by DuckDB or Arrow, is fetched and cached in such blocks.
 BLOCK_BYTES = 2**18
 _CONFLICTS = 8
-_PROCESS = uuid.uuid4().hex
 
 
-class RemoteFiles:
-    """One for each URL in a process. Get it from `files_at`."""
+class Connection:
+    """What all the calls in this process share for one URL: its client, cache and leases."""
 
     def __init__(self, url: str) -> None:
         self.url, self.leases = url, dict[str, Lease]()
         self.changed: set[str] = set()
-        """The folders at the top that have been written to since the index was."""
-        self.is_cached = True
-        self._call, self._n_writes, self._seen, self._lock = -1, 0, set[object](), Lock()
+        """The top-level folders that have been written to since the index was."""
+        self.fetching: dict[tuple[Parts, Entry, Range], Future[dict[Range, bytes]]] = {}
+        self.n_writes = 0
         self._client: Client | None = None
-        self._fetching: dict[tuple[Parts, Entry, Range], Future[dict[Range, bytes]]] = {}
+        self._snapshots, self._lock = WeakSet[Snapshot](), Lock()
+
+    def new_snapshot(self) -> Snapshot:
+        with self._lock:
+            if self._client is None or self._client.environment != environment():
+                self._client, self._cache = Client(self.url), Cache()
+            self._client.retrier.allow_waiting()
+            self._snapshots.add(snapshot := Snapshot(self._client, self._cache, self.leases))
+            return snapshot
+
+    def note(self, file: Parts, entry: Entry | None) -> None:
+        """Tell every snapshot that is still in use of a write or a deletion by this process."""
+        with self._lock:
+            snapshots = list(self._snapshots)
+            self.changed.add(file[0])
+            self.n_writes += 1
+        for snapshot in snapshots:
+            snapshot.note(file, entry)
+
+
+connection_to = cache(Connection)
+
+
+class RemoteFiles:
+    """The files of a remote database, as one call sees them. All that call's paths share it."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self._connection = url, connection_to(url)
+        self.leases, self.changed = self._connection.leases, self._connection.changed
+        self.is_cached = True
+        """Whether reads may come from the local cache."""
+        self._fetching, self._id = self._connection.fetching, uuid.uuid4().hex
+        self._snapshot: Snapshot | None = None
+        self._lock = Lock()
 
     @property
     def snapshot(self) -> Snapshot:
-        if self._call != latest_call():
+        if self._snapshot is None:
             with self._lock:
-                if self._call != (call := latest_call()):
-                    if self._client is None or self._client.environment != environment():
-                        self._client, self._cache = Client(self.url), Cache()
-                    self._snapshot = Snapshot(self._client, self._cache, self.leases)
-                    self._call = call
+                self._snapshot = self._snapshot or self._connection.new_snapshot()
         return self._snapshot
 
     @property
@@ -65,14 +93,9 @@ class RemoteFiles:
         return self.snapshot.client
 
     @property
-    def moment(self) -> tuple[str, int, int]:
-        """What a path takes to another process, so that its view there is no older than here."""
-        return _PROCESS, latest_call(), self._n_writes
-
-    def catch_up(self, moment: tuple[str, int, int]) -> None:
-        if moment[0] != _PROCESS and moment not in self._seen:
-            self._seen.add(moment)
-            self._call = -1
+    def version(self) -> tuple[str, int]:
+        """Changes with each call and each write, so that a worker knows when to list again."""
+        return self._id, self._connection.n_writes
 
     def require(self, file: Parts) -> Entry:
         if (entry := self.snapshot.entry(file)) is None:
@@ -171,7 +194,7 @@ class RemoteFiles:
         for _ in range(_CONFLICTS):
             old = client.head(key) if must_look else None
             if old and owner and old.owner == owner:
-                self._note(file, old.entry)
+                self._connection.note(file, old.entry)
                 raise FileExistsError(errno.EEXIST, "It is stored already", self._url_of(file))
             mode = old.condition if old else "create"
             # A put that is too large for a condition may replace what appears during an outage.
@@ -182,7 +205,7 @@ class RemoteFiles:
                 if 0 < size <= BLOCK_BYTES and not owner:
                     content = data.read_bytes() if isinstance(data, Path) else b"".join(data)
                     self.snapshot.cache.put(self._url_of(file), (entry, (0, size)), content)
-                return self._note(file, entry)
+                return self._connection.note(file, entry)
             must_look = True
         raise StoreError(f"Others keep replacing {self._url_of(file)}. Try again later.")
 
@@ -209,7 +232,7 @@ class RemoteFiles:
             guard = _guard(self.leases.get(files[0][0]), every_time=not just_confirmed)
             self.client.delete(["/".join(file) for file in files[first : first + 1000]], guard)
             for file in files[first : first + 1000]:
-                self._note(file, None)
+                self._connection.note(file, None)
 
     def delete_folder(self, folder: Parts) -> None:
         """Take a folder out of sight in one step, then delete it."""
@@ -231,18 +254,8 @@ class RemoteFiles:
         paths, depth = ((tuple(key.split("/")), e) for key, e in listed.items()), len(folder)
         return {p[depth:]: entry for p, entry in paths if p[:depth] == folder and p[depth:]}
 
-    def _note(self, file: Parts, entry: Entry | None) -> None:
-        self.snapshot.note(file, entry)
-        self.changed.add(file[0])
-        self._n_writes += 1
-
     def _url_of(self, file: Parts) -> str:
         return "/".join((self.url, *file))
-
-
-@cache
-def files_at(url: str) -> RemoteFiles:
-    return RemoteFiles(url)
 
 
 def _guard(lease: Lease | None, *, every_time: bool) -> Guard:

@@ -1,5 +1,6 @@
 """Letting DuckDB read a remote database through fcdb's own client and cache, with no extension."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -15,7 +16,7 @@ _FOLDER = f"{_PROTOCOL}://db/"
 class _Files(AbstractFileSystem):  # type: ignore[misc]
     protocol, cachable = _PROTOCOL, False
 
-    def __init__(self, root: RemotePath) -> None:
+    def __init__(self, root: Callable[[], RemotePath]) -> None:
         super().__init__()
         self._root = root
 
@@ -32,10 +33,10 @@ class _Files(AbstractFileSystem):  # type: ignore[misc]
         return self._path(path).open()
 
     def _path(self, path: str) -> RemotePath:
-        return self._root / str(self._strip_protocol(path)).partition("/")[2]
+        return self._root() / str(self._strip_protocol(path)).partition("/")[2]
 
 
-def mount(connection: duckdb.DuckDBPyConnection, root: RemotePath) -> str:
+def mount(connection: duckdb.DuckDBPyConnection, root: Callable[[], RemotePath]) -> str:
     """Make the database's files readable in SQL, and return the folder that they seem to be in."""
     connection.register_filesystem(_Files(root))
     connection.execute("SET enable_external_file_cache = false")  # It cannot see their versions.

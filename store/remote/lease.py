@@ -21,7 +21,7 @@ from fcdb.errors import StoreError
 from fcdb.store.locks import LOCKS, locked
 from fcdb.store.remote.client import Client, Head
 from fcdb.store.remote.outages import interruptible
-from fcdb.store.remote.settings import cache_folder, lease_seconds
+from fcdb.store.remote.providers import cache_folder, lease_seconds
 
 RENEWALS_PER_LEASE = 6
 _NEVER = (-float("inf"), -float("inf"))

@@ -11,10 +11,9 @@ from threading import Event, Lock
 from typing import TypeVar
 from weakref import WeakSet
 
-from fcdb.calls import latest_call
 from fcdb.store.remote import providers
 from fcdb.store.remote.failures import Failure
-from fcdb.store.remote.settings import outage_seconds
+from fcdb.store.remote.providers import outage_seconds
 from fcdb.terminal import Reporter
 
 Item = TypeVar("Item")
@@ -44,13 +43,11 @@ class Retrier:
         self._waiting: set[object] = set()
         self._noticed_at: float | None = None
         self._rate_limit_ends = -math.inf
-        self._stopped, self._stopped_in_call, self._stopped_at = Event(), -1, -math.inf
+        self._stopped, self._stopped_at = Event(), -math.inf
         _all_retriers.add(self)
 
     def run(self, attempt: Callable[[], Value | Failure], key: str) -> Value | Failure:
         """Call `attempt` until it succeeds or fails for good, and return its last outcome."""
-        if self._stopped_in_call != latest_call():
-            self._allow_waiting()
         stopped, request = self._stopped, object()
         started, deadline, n_failures = time.monotonic(), math.inf, 0
         try:
@@ -85,14 +82,15 @@ class Retrier:
 
         Otherwise each request that is queued, or that cleans up, would wait in its turn.
         """
-        self._stopped_in_call, self._stopped_at = latest_call(), time.monotonic()
+        self._stopped_at = time.monotonic()
         self._stopped.set()
 
     def _may_pass(self, failure: Failure) -> bool:
         # Keys that could not be renewed during an outage are renewed a minute or two after it.
         return failure.is_transient or (failure.code == "ExpiredToken" and bool(self._waiting))
 
-    def _allow_waiting(self) -> None:
+    def allow_waiting(self) -> None:
+        """Undo `stop_waiting` for the requests that start from now on."""
         if self._stopped.is_set():
             self._stopped = Event()  # The requests that were stopped keep the old one.
 
@@ -120,7 +118,7 @@ class Retrier:
     def _note_answer(self, request: object) -> None:
         self._has_answered = True
         if time.monotonic() > self._stopped_at + CLEANUP_SECONDS:
-            self._allow_waiting()
+            self.allow_waiting()
         if request not in self._waiting:
             return
         with self._lock:

@@ -1,12 +1,13 @@
 """The path of a file in a remote database, with as much of `pathlib.Path` as the store reads by."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Any, Literal, NamedTuple, Self
 
 from fcdb.store.remote.client import Entry
-from fcdb.store.remote.files import BLOCK_BYTES, RemoteFiles, files_at
+from fcdb.store.remote.files import BLOCK_BYTES, RemoteFiles
 
 
 class Stat(NamedTuple):
@@ -15,15 +16,22 @@ class Stat(NamedTuple):
 
 @dataclass(frozen=True, order=True, repr=False)
 class RemotePath:
-    """It has no `__fspath__`, so that nothing can take it for a local folder named `s3:`.
+    """The path of a file or folder in a remote database.
 
-    It holds and pickles no credentials. Each process finds its own.
+    It has no `__fspath__`, so that nothing can take it for a local folder named `s3:`. It pickles
+    no credentials, since each process finds its own.
     """
 
     url: str
-    """The database's."""
+    """The database's URL."""
     parts: tuple[str, ...] = ()
-    """The way from there."""
+    """The path's components, relative to the database."""
+    files: RemoteFiles = field(default=None, compare=False)  # type: ignore[assignment]
+    """The snapshot through which it is read, which the paths derived from it share."""
+
+    def __post_init__(self) -> None:
+        if self.files is None:
+            object.__setattr__(self, "files", RemoteFiles(self.url))
 
     def __str__(self) -> str:
         return "/".join((self.url, *self.parts))
@@ -32,18 +40,14 @@ class RemotePath:
         return f"RemotePath({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.url, self.parts, self.files.moment)
+        return _unpickle, (self.url, self.parts, self.files.version)
 
     def __truediv__(self, name: str) -> Self:
         return self.joinpath(name)
 
-    @property
-    def files(self) -> RemoteFiles:
-        return files_at(self.url)
-
     def joinpath(self, *names: str) -> Self:
         added = (part for name in names for part in name.split("/") if part)
-        return type(self)(self.url, (*self.parts, *added))
+        return type(self)(self.url, (*self.parts, *added), self.files)
 
     def with_name(self, name: str) -> Self:
         return self.parent / name
@@ -62,7 +66,7 @@ class RemotePath:
 
     @property
     def parent(self) -> Self:
-        return type(self)(self.url, self.parts[:-1])
+        return type(self)(self.url, self.parts[:-1], self.files)
 
     @property
     def parents(self) -> tuple[Self, ...]:
@@ -109,9 +113,14 @@ class RemotePath:
             _ = self.entry  # It raises FileNotFoundError.
 
 
-def _arrive(url: str, parts: tuple[str, ...], moment: tuple[str, int, int]) -> RemotePath:
-    files_at(url).catch_up(moment)
-    return RemotePath(url, parts)
+def _unpickle(url: str, parts: tuple[str, ...], version: tuple[str, int]) -> RemotePath:
+    return RemotePath(url, parts, _files_as_of(url, version))
+
+
+@lru_cache(maxsize=4)
+def _files_as_of(url: str, version: tuple[str, int]) -> RemoteFiles:
+    """Return a worker's snapshot. It is listed after the sender's, and so is no older."""
+    return RemoteFiles(url)
 
 
 class RemoteFile(io.RawIOBase):

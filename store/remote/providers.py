@@ -1,5 +1,6 @@
 """From a database's URL to an obstore client, with credentials from the provider's usual places."""
 
+import math
 import os
 import re
 from contextlib import suppress
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
 from fcdb.errors import UsageError
-from fcdb.store.remote.settings import timeout_seconds
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -213,3 +213,34 @@ def _no_credentials(url: str) -> UsageError:
         f"No credentials were found for {url}. Set {credentials_help(url)}. For a public bucket, "
         "set AWS_SKIP_SIGNATURE=true."
     )
+
+
+def cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("FCDB_CACHE_DIR") or f"{caches}/fcdb").expanduser()
+
+
+def cache_bytes() -> int:
+    return int(_number("FCDB_CACHE_GB", 10, least=0) * 10**9)
+
+
+def lease_seconds() -> float:
+    return _number("FCDB_LEASE_SECONDS", 30, least=0.1)
+
+
+def outage_seconds() -> float:
+    return _number("FCDB_OUTAGE_SECONDS", 900, least=0)
+
+
+def timeout_seconds() -> float:
+    return _number("FCDB_TIMEOUT_SECONDS", 30, least=0.1)
+
+
+def _number(name: str, default: float, least: float) -> float:
+    try:
+        value = float(os.environ.get(name) or default)
+    except ValueError:
+        value = math.nan
+    if not least <= value < math.inf:
+        raise UsageError(f"Set {name} to a number of at least {least}, or unset it.")
+    return value

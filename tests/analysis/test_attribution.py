@@ -210,7 +210,7 @@ def test_what_cannot_be_attributed_is_refused(exp, stored):
         (NotFoundError, "not one token", dict(tokens=["no such token", 5])),
         (NotFoundError, "no run 'text'", dict(run="text")),
         (UsageError, "no logits for a mean", dict(readout="mean")),
-        (NotStoredError, "--tokens answer", dict(readout="answer")),
+        (NotStoredError, "tokens='answer'", dict(readout="answer")),
         (UsageError, "No stored query", dict(where="false")),
     ]:
         with pytest.raises(error, match=message):

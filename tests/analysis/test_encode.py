@@ -86,9 +86,9 @@ def test_pairs_in_float16_at_a_readout(db, tmp_path):
     exp = scanned.ingest(db, "pairs", queries=tiny.QUERIES, sites=["resid"], **options)
     folder = saes.saelens(tmp_path / "sae")
     for readout, message in {
-        None: "--tokens all",
+        None: "tokens='all'",
         "mean": "not a token",
-        "end": "--tokens end",
+        "end": "tokens='end'",
     }.items():
         with pytest.raises(FcdbError, match=message):
             exp.encode(folder, readout=readout)
@@ -146,9 +146,9 @@ def test_a_features_direction_outlives_the_files(exp, tmp_path):
     ("written", "asked", "message"),
     [
         (dict(arrays=weights(width=48)), {}, "48 units.* has 32"),
-        (dict(hook="blocks.0.hook_resid_pre"), {}, "--layers 0"),
+        (dict(hook="blocks.0.hook_resid_pre"), {}, "layers=0"),
         (dict(hook="blocks.20.hook_resid_pre"), {}, "no layer 20"),
-        (dict(hook="blocks.1.hook_attn_out"), {}, "--sites attn_out"),
+        (dict(hook="blocks.1.hook_attn_out"), {}, "sites='attn_out'"),
         (dict(hook="blocks.1.hook_resid_mid"), dict(site="resid", layer=1), "not a site"),
         (dict(hook=None), dict(layer=1), "which site"),
         (dict(hook=None), dict(site="resid"), "which layer"),

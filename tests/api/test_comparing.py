@@ -11,7 +11,7 @@ import scanned
 import fcdb
 from fcdb.analysis import similarity
 from fcdb.errors import FcdbError, NotApplicableError, SettingsMismatchError
-from fcdb.store import lazy
+from fcdb.store import gather
 from fcdb.terminal import Reporter
 
 LIGHT = dict(sites=["resid"], attention="none", partition_tokens=512)
@@ -79,7 +79,7 @@ def db(compared, tmp_path):
 
 @pytest.mark.parametrize("readout", ["last", "mean"])
 def test_two_models_are_matched_by_query(db, readout, monkeypatch, capsys):
-    monkeypatch.setattr(lazy, "LAZY_CHUNK_BYTES", 9 * 32 * 4)
+    monkeypatch.setattr(gather, "LAZY_CHUNK_BYTES", 9 * 32 * 4)
     result = db.compare("texts", "other", readout=readout)
     assert "6 queries are left out" in capsys.readouterr().err
     ids = [f"t{n}" for n in range(5, 40)]
@@ -116,7 +116,7 @@ def test_other_texts_under_the_same_ids_are_refused(db):
     assert agreed.sel(layer=1).item() == pytest.approx(1)
     with pytest.raises(NotApplicableError, match="4 queries or more"):
         db.compare("texts", "other", where="query_id = 't9'")
-    with pytest.raises(FcdbError, match="--sites mlp_act"):
+    with pytest.raises(FcdbError, match="sites='mlp_act'"):
         db.compare("texts", "other", site="mlp_act")
 
 

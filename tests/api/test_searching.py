@@ -14,7 +14,7 @@ import scanned
 
 import fcdb
 from fcdb.errors import FcdbError
-from fcdb.store import lazy
+from fcdb.store import gather
 
 DIRECTION = np.random.default_rng(0).normal(size=32)
 KEYS = ["query_id", "run", "position"]
@@ -34,7 +34,7 @@ def own(exp, tmp_path):
 @pytest.fixture(autouse=True)
 def _small_tasks(monkeypatch):
     monkeypatch.setattr("fcdb.analysis.token_search.TASK_VALUES", 64 * 32)
-    monkeypatch.setattr(lazy, "LAZY_CHUNK_BYTES", 7 * 32 * 4)
+    monkeypatch.setattr(gather, "LAZY_CHUNK_BYTES", 7 * 32 * 4)
 
 
 def scored(exp, direction=DIRECTION):
@@ -182,7 +182,7 @@ def test_half_precision_heads_and_stores_of_readouts(db):
         means.neighbours("t2"), heads.neighbours("t2", readout="mean"), atol=2e-3
     )
     for method in (means.top, means.project):
-        with pytest.raises(FcdbError, match="--tokens all"):
+        with pytest.raises(FcdbError, match="tokens='all'"):
             method(unit=1)
 
 

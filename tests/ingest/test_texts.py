@@ -14,7 +14,7 @@ import fcdb
 from fcdb import analysis, errors
 from fcdb.ingest import plan, tokenising
 from fcdb.ingest.capturer import Capturer
-from fcdb.store import lazy, token_states
+from fcdb.store import gather, token_states
 
 OWN = ["The loan is due on the first day.", "a", "Is aspirin safe with warfarin?", "It is"]
 TEXTS = [OWN[0], tiny.HEADER + OWN[0], OWN[1], tiny.HEADER + OWN[2], tiny.HEADER + OWN[0], OWN[3]]
@@ -48,7 +48,7 @@ def test_by_default_every_layer_and_token_of_resid_is_kept_and_nothing_else(inge
 @pytest.mark.parametrize("tokens", ["all", "mean,last", "all,mean"])
 @pytest.mark.parametrize("site", ["resid", "head_out"])
 def test_last_and_mean_whether_stored_or_derived(ingest, llama, monkeypatch, tokens, site):
-    monkeypatch.setattr(lazy, "LAZY_CHUNK_BYTES", 700)
+    monkeypatch.setattr(gather, "LAZY_CHUNK_BYTES", 700)
     exp, values = ingest(tokens=tokens, sites=site, layers=[1, 2]), plain(llama, site, 2)
     for readout, expected in (
         ("last", [v[-1] for v in values]),
@@ -79,7 +79,7 @@ def test_the_mean_leaves_out_the_template_and_position_0_unless_that_is_all(db, 
 def test_token_states_have_every_token_in_order_with_its_labels(
     ingest, llama, monkeypatch, max_eager
 ):
-    monkeypatch.setattr(lazy, "LAZY_CHUNK_BYTES", 3000)
+    monkeypatch.setattr(gather, "LAZY_CHUNK_BYTES", 3000)
     monkeypatch.setattr(token_states, "BLOCK_QUERIES", 2)
     monkeypatch.setattr(token_states, "MAX_EAGER_LABELS", max_eager)
     ingest(ROWS[:3], sites="mlp_act", layers=1)
@@ -169,11 +169,11 @@ def test_asking_for_what_is_not_stored_names_the_option(ingest, db):
     rows, every = ingest(tokens="last", layers=1, name="a"), ingest(layers=1, name="b")
     pairs = ingest(tiny.QUERIES, layers=1, name="c")
     for call, option in (
-        (lambda: rows.states("mean"), "--tokens mean"),
-        (lambda: rows.token_states(1), "--tokens all"),
-        (lambda: rows.run("q001"), "--tokens all"),
-        (lambda: every.states(site="mlp_act"), "--sites mlp_act"),
-        (lambda: every.token_states(2), "--layers 2"),
+        (lambda: rows.states("mean"), "tokens='mean'"),
+        (lambda: rows.token_states(1), "tokens='all'"),
+        (lambda: rows.run("q001"), "tokens='all'"),
+        (lambda: every.states(site="mlp_act"), "sites='mlp_act'"),
+        (lambda: every.token_states(2), "layers=2"),
         (pairs.analyze, "no --layers"),
     ):
         with pytest.raises(errors.NotStoredError, match=option):

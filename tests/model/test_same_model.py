@@ -70,7 +70,7 @@ def test_a_changed_model_can_neither_append_nor_be_told_that_all_is_stored(
     before = snapshot(exp.path)
     change(llama[0])
     for queries in (MORE, FIRST):
-        with pytest.raises(SettingsMismatchError, match=r"not the model.*another --name"):
+        with pytest.raises(SettingsMismatchError, match=r"not the model.*another `name`"):
             ingest(db, llama, queries)
     assert snapshot(exp.path) == before
 
@@ -243,7 +243,7 @@ def test_a_database_does_not_hold_the_models_path_but_finds_it(db, llama, tmp_pa
     moved = fcdb.open(shutil.move(db.path, tmp_path / "far" / "away"))
     ingest(moved, (model, llama[1]), MORE).patch("mlp", quiet=True)
     renamed = folder.rename(tmp_path / "renamed")
-    with pytest.raises(FcdbError, match="If the model has moved, give it with --model"):
+    with pytest.raises(FcdbError, match="If the model has moved, give it with `model`"):
         moved["e"].patch("attn", quiet=True)
     moved["e"].patch("attn", model=renamed, quiet=True)
     assert moved.sql("select count(distinct (sweep, query_id)) from patching").fetchall() == [(8,)]

@@ -144,7 +144,7 @@ def test_a_worker_cannot_split_the_tokens_twice(exp, monkeypatch):
         (dict(seed=None), UsageError, "seed must be"),
         (dict(rank=1), UsageError, "no rank 1"),
         (dict(layer=None), UsageError, "Give one layer"),
-        (dict(site="attn_out"), NotStoredError, "--sites attn_out"),
+        (dict(site="attn_out"), NotStoredError, "sites='attn_out'"),
         (dict(where="false"), NotApplicableError, "0 tokens"),
         (dict(drop_last=True), NotApplicableError, "drop_last"),
     ],

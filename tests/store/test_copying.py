@@ -88,7 +88,7 @@ def test_a_part_is_as_if_it_had_been_ingested(texts, db):
     )
     xr.testing.assert_equal(plain.hidden, whole.hidden.sel(layer=[0, 2]))
     assert db.verify(**QUIET) == []
-    with pytest.raises(NotStoredError, match="--sites mlp_act"):
+    with pytest.raises(NotStoredError, match="sites='mlp_act'"):
         part.states(site="mlp_act")
     with pytest.raises(StoreError, match="a copy that holds resid at 0, 2, not"):
         texts.copy_to(db)
@@ -255,7 +255,7 @@ def test_nothing_else_is_overwritten(light, texts, tmp_path, snapshot, monkeypat
         (exp, light.path / "notes" / "ideas.txt", {}, UsageError, "is a file"),
         (exp, "", {}, UsageError, "Name the database"),
         (exp, tmp_path, {"sites": "attention"}, UsageError, "other than attention"),
-        (exp, tmp_path, {"sites": "mlp_out"}, NotStoredError, "--sites mlp_out"),
+        (exp, tmp_path, {"sites": "mlp_out"}, NotStoredError, "sites='mlp_out'"),
     ]:
         with pytest.raises(error, match=message):
             source.copy_to(where, **options)

@@ -63,7 +63,7 @@ def test_a_read_only_database_is_read_and_says_why_it_is_not_changed(
     for write in WRITES.values():
         with pytest.raises(errors.StoreError, match=rf"{os.strerror(number)}.*work in a copy"):
             write(db, llama_folder)
-    with pytest.raises(errors.StoreError, match="Choose another --out"):
+    with pytest.raises(errors.StoreError, match="Choose another `out`"):
         write_report_files(db.path / "report", {"index.html": b""})
     # A call with nothing left to do needs no write.
     assert db["teacher"].analyze("probes") == []

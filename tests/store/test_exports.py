@@ -164,7 +164,7 @@ def test_a_batch_is_small_whatever_the_selection(texts, tmp_path, monkeypatch):
 def test_only_an_export_is_replaced_and_only_if_asked(awkward, tmp_path, snapshot, format):
     path = awkward.export(tmp_path / "out", format, quiet=True)
     before = snapshot(tmp_path)
-    with pytest.raises(UsageError, match="--overwrite"):
+    with pytest.raises(UsageError, match="overwrite=True"):
         awkward.export(path, format)
     assert snapshot(tmp_path) == before
 
@@ -205,11 +205,11 @@ def test_no_database_is_written_into(texts, awkward, tmp_path):
         ("out.csv", {}, UsageError, "names no format"),
         ("out", {"format": "npy"}, UsageError, "must be one of parquet"),
         ("out.zarr", {"format": "parquet"}, UsageError, "not zarr"),
-        ("out.zarr", {"layers": 0}, NotStoredError, "--layers 0"),
+        ("out.zarr", {"layers": 0}, NotStoredError, "layers=0"),
         ("out.zarr", {"layers": 99}, UsageError, "out of range"),
         ("out.zarr", {"layers": []}, UsageError, "at least one"),
-        ("out.zarr", {"site": "resid"}, NotStoredError, "--sites resid"),
-        ("out.zarr", {"readout": "mean"}, NotStoredError, "--tokens mean"),
+        ("out.zarr", {"site": "resid"}, NotStoredError, "sites='resid'"),
+        ("out.zarr", {"readout": "mean"}, NotStoredError, "tokens='mean'"),
         ("out.zarr", {"where": "false"}, NotFoundError, "nothing to export"),
         ("out.zarr", {"layer": 1}, FcdbError, "Did you mean layers"),
     ],

@@ -12,7 +12,7 @@ import fcdb
 from fcdb.store.copies.destination import Destination
 from fcdb.store.files import atomic_write
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.writers import cleaning_lenses
+from fcdb.store.leftovers import cleaning_lenses
 
 light = pytest.fixture(light_database, name="light")
 QUIET = {"quiet": True}

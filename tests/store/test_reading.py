@@ -17,7 +17,7 @@ from damage import DAMAGE
 
 import fcdb
 from fcdb import errors
-from fcdb.store import lazy
+from fcdb.store import gather
 from fcdb.store.arrays import Activations
 
 IDS = [query["id"] for query in tiny.RUNNABLE]
@@ -51,7 +51,7 @@ def test_states_are_lazy_and_labelled(exp):
     ids=str,
 )
 def test_any_slice_of_lazy_arrays_equals_that_slice_in_memory(exp, key, monkeypatch):
-    monkeypatch.setattr(lazy, "LAZY_CHUNK_BYTES", 2600)
+    monkeypatch.setattr(gather, "LAZY_CHUNK_BYTES", 2600)
     for array in (exp.states("end"), exp.dataset()):
         xr.testing.assert_identical(array.isel(key).compute(), array.compute().isel(key))
 

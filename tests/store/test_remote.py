@@ -23,7 +23,7 @@ from fcdb import errors
 from fcdb.ingest.capturer import Capturer
 from fcdb.store.files import atomic_write
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.remote import cache, index, snapshot
+from fcdb.store.remote import cache, snapshot
 
 OPTIONS = {"name": "tiny", "partition_tokens": 64, "quiet": True}
 TEXTS = [query["prompt"] for query in tiny.QUERIES]
@@ -147,10 +147,12 @@ def test_the_cache_is_private_and_spares_other_files_in_a_folder_that_was_there(
 
 def test_an_index_cannot_name_what_is_no_path_in_its_database():
     keys = ["a/b", "../a", "/a", "a/../../b", "a/\0", "a/" * 2000 + "b"]
-    files = dict.fromkeys(keys, index.Indexed(index.Entry(1, "1"), None))
-    assert list(index.decode_index(index.encode_index(files))) == ["a/b"]
+    files = dict.fromkeys(keys, snapshot.Indexed(snapshot.Entry(1, "1"), None))
+    assert list(snapshot.decode_index(snapshot.encode_index(files))) == ["a/b"]
     with pytest.raises(ValueError, match="lacks its key, size"):
-        index.decode_index(index.encode_index({"a": index.Indexed(index.Entry(None, "1"), None)}))
+        snapshot.decode_index(
+            snapshot.encode_index({"a": snapshot.Indexed(snapshot.Entry(None, "1"), None)})
+        )
 
 
 def test_an_object_with_a_name_that_cannot_be_listed_is_named(bucket):

@@ -175,7 +175,7 @@ def test_indexing_warns_of_a_folder_that_is_too_full_for_the_hub(copy):
         (commits / f"filler-{number}").touch()
     copy.write_index()  # A warning would fail the test.
     (commits / "one-more").touch()
-    with pytest.warns(UserWarning, match=r"tiny/commits has 10,001 entries.*2 times the --partit"):
+    with pytest.warns(UserWarning, match=r"tiny/commits has 10,001 entries.*2 times the `partit"):
         copy.write_index()
 
 

@@ -59,7 +59,7 @@ def _choices_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     if resid is None or manifest.shape.n_layers not in resid.layers:
         raise not_stored(
             "Scoring choices needs the last layer of resid at every token",
-            "--sites resid --tokens all --layers -1",
+            "`--sites resid --tokens all --layers -1`",
         )
     given = context.folder.queries(["query_id", "ordinal", "choices", "right_choices"])
     pieces = context.selection.pieces(TASK_QUERIES)

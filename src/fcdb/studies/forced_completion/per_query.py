@@ -11,7 +11,7 @@ from fcdb.analysis.jobs import Context, Frames
 from fcdb.store.labelled import Labelled
 from fcdb.store.layout import VALUE_BYTES
 from fcdb.store.lens import Lens, load_lens
-from fcdb.store.plan_tables import in_partitions
+from fcdb.store.plan import in_partitions
 from fcdb.store.selection import Selection
 from fcdb.studies.forced_completion.measures.answers import (
     commitment,

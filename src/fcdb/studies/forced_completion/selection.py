@@ -49,7 +49,7 @@ def require_every_state(folder: ExperimentFolder) -> None:
         raise not_stored(
             f"The paper's analyses need resid at every layer and token, but {folder.name!r} "
             "has less",
-            "--sites resid --tokens all, and no --layers",
+            "`--sites resid --tokens all`, and no `--layers`",
         )
 
 

@@ -1,12 +1,15 @@
-"""Reading the Parquet tables of one plan part."""
+"""Reading an experiment's plan, and the commits that make its partitions visible."""
 
 import hashlib
+import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fcdb.store.arrays import Written
+from fcdb.store.checked_json import digest, verified
 from fcdb.store.files import cached_by_file, reading
 from fcdb.store.format1 import RUN_OFFSETS, upgrade_runs
 from fcdb.store.layout import Partition
@@ -54,3 +57,24 @@ def partitions_in(part: Location) -> list[Partition]:
 @cached_by_file(2**12)
 def _read_partitions(file: Location) -> list[Partition]:
     return [Partition.from_row(row) for row in read_table(file).to_pylist()]
+
+
+class Commit(NamedTuple):
+    partition: int
+    shards: Written
+    digest: str
+    experiment_created: str | None
+    """In a bucket, where a paused writer's commit can arrive after its experiment has gone."""
+
+
+@cached_by_file(2**16)
+def read_commit(file: Location) -> Commit:
+    record = verified(dict(json.loads(file.read_bytes())), required=False)
+    shards = {"files": dict(record["files"]), "fingerprints": record.get("fingerprints", {})}
+    created = record.get("experiment_created")
+    return Commit(record["partition"], shards, shards_digest(record), created)
+
+
+def shards_digest(record: dict[str, Any]) -> str:
+    """Return a digest of a commit's shards as they were first written, with every layer."""
+    return str(record.get("first_digest") or digest([record["files"], record.get("fingerprints")]))
