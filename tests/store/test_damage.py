@@ -112,7 +112,7 @@ def test_growth_outdates_the_patches_that_used_probes(db, llama_folder, monkeypa
     db.ingest(llama_folder, name=grown.name, template="raw", limit=18)
     grown.patch(where="ordinal = 0", **sweep)
     assert grown.info()["results"]["patch_curves"] == "stale"
-    with pytest.warns(UserWarning, match="--sweep direction"):
+    with pytest.warns(UserWarning, match="sweep='direction'"):
         kept = grown.sql(rows).df().query("query_id == 'q002'")
     assert kept.equals(before.query("query_id == 'q002'")) and len(kept)
     for exp in (grown, fresh):
