@@ -312,7 +312,8 @@ def test_results_record_their_parameters_and_follow_a_change(copy, monkeypatch):
     assert exp.provenance()["probes"].parameters["C"] == 1
     before = table(exp, "probes")
     monkeypatch.setitem(jobs.JOBS[1].parameters, "swaps", 9)
-    assert set(exp.analyze()) == {*jobs.JOBS[1].tables, "probe_curves", "findings"}
+    of_probes = {declared.name for declared in jobs.JOBS[1].tables}
+    assert set(exp.analyze()) == {*of_probes, "probe_curves", "findings"}
     pd.testing.assert_frame_equal(table(exp, "probes"), before)
     shutil.rmtree(exp.path / "results")
     assert exp.analyze("verdicts") == ["behaviour", "controls", "knowledge", "verdicts"]
