@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import overload
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -343,33 +343,39 @@ def max_statistic_p(observed: Array, null: Array) -> Array:
     return np.asarray((1 + n_as_large) / (1 + null.shape[-1]))
 
 
-@overload
-def auroc(scores: Array, is_positive: Array) -> float: ...
-@overload
-def auroc(scores: Array, is_positive: Array, weights: Array) -> Array: ...
-def auroc(scores: Array, is_positive: Array, weights: Array | None = None) -> float | Array:
+def auroc(scores: Array, is_positive: Array, weights: Array | None = None) -> Any:
     """Return the probability that a positive row outscores a negative one, counting ties as half.
 
-    With `weights` (resample, row), return one weighted AUROC for each resample. The result is NaN
-    if either class has no rows, or no weight.
+    `scores` (..., row) gives an AUROC for each leading index. With `weights` (resample, row),
+    `scores` must be 1-D, and there is a weighted AUROC for each resample. The result is NaN if
+    either class has no rows, or no weight.
 
-    >>> auroc(np.array([2, 3, 1, 2]), np.array([True, True, False, False]))
+    >>> float(auroc(np.array([2, 3, 1, 2]), np.array([True, True, False, False])))
     0.875
     """
-    positive, negative = scores[is_positive], scores[~is_positive]
-    order = negative.argsort()
-    negative = negative[order]
-    n_lower = negative.searchsorted(positive, "left")
-    n_not_higher = negative.searchsorted(positive, "right")
+    positive, negative = scores[..., is_positive], scores[..., ~is_positive]
+    n_lower = _n_lower(negative, positive)
+    n_not_higher = negative.shape[-1] - _n_lower(-negative, -positive)
     if weights is None:
-        n_pairs = len(positive) * len(negative)
-        return float((n_lower + n_not_higher).sum() / (2 * n_pairs)) if n_pairs else math.nan
-    # Column n is the total weight of the n lowest negative rows.
-    cumulative = np.pad(np.cumsum(weights[:, ~is_positive][:, order], axis=1), ((0, 0), (1, 0)))
-    positive_weights = weights[:, is_positive]
-    wins = (positive_weights * (cumulative[:, n_lower] + cumulative[:, n_not_higher])).sum(axis=1)
+        wins = (n_lower + n_not_higher).sum(axis=-1)
+        n_pairs = positive.shape[-1] * negative.shape[-1]
+    else:
+        # Column n is the total weight of the n lowest negative rows.
+        ordered = weights[:, ~is_positive][:, negative.argsort()]
+        cumulative = np.pad(np.cumsum(ordered, axis=1), ((0, 0), (1, 0)))
+        positive_weights = weights[:, is_positive]
+        beaten = cumulative[:, n_lower] + cumulative[:, n_not_higher]
+        wins = (positive_weights * beaten).sum(axis=1)
+        n_pairs = positive_weights.sum(axis=1) * cumulative[:, -1]
     with np.errstate(invalid="ignore"):
-        return np.asarray(wins / (2 * positive_weights.sum(axis=1) * cumulative[:, -1]))
+        return wins / (2 * n_pairs)
+
+
+def _n_lower(others: Array, values: Array) -> Array:
+    """Count the `others` that are strictly lower than each of `values`, along the last axis."""
+    # A stable sort puts each value before the others that equal it.
+    ranks = np.concatenate([values, others], axis=-1).argsort(kind="stable").argsort()
+    return np.asarray(ranks[..., : values.shape[-1]] - values.argsort(kind="stable").argsort())
 
 
 def auroc_interval(scores: Array, is_positive: Array, groups: Array) -> dict[str, float]:
@@ -378,7 +384,7 @@ def auroc_interval(scores: Array, is_positive: Array, groups: Array) -> dict[str
     batches = resampling_weights(n_groups)
     resampled = np.concatenate([auroc(scores, is_positive, w[:, groups]) for w in batches])
     low, high = percentile_interval(resampled[:, None], np.array([n_groups]))[:, 0].tolist()
-    return {"auroc": auroc(scores, is_positive), "low": low, "high": high}
+    return {"auroc": float(auroc(scores, is_positive)), "low": low, "high": high}
 
 
 def connected_groups(*links: Array) -> Array:

@@ -39,6 +39,8 @@ def test_the_auroc_counts_ties_as_half_and_needs_both_classes():
     rng = np.random.default_rng(0)
     scores, truth = rng.integers(4, size=50), rng.random(50) < 0.3
     assert auroc(scores, truth) == pytest.approx(roc_auc_score(truth, scores))
+    expected = [roc_auc_score(truth, row) for row in (scores, -scores)]
+    np.testing.assert_allclose(auroc(np.array([scores, -scores]), truth), expected)
     assert np.isnan(auroc(scores, np.full(50, True)))
 
 

@@ -148,8 +148,7 @@ def _fit_domains(features: Array, rows: ProbeRows, in_domain: Array) -> tuple[Ar
 
 def _auroc_table(scores: Array, is_correct: Array, tested: Array) -> Array:
     """Return the AUROC of each of `scores` (probe, row) on each mask in `tested` (domain, row)."""
-    subsets = [(scores[:, members], is_correct[members]) for members in tested]
-    return np.array([[auroc(row, truth) for row in values] for values, truth in subsets]).T
+    return np.column_stack([auroc(scores[:, members], is_correct[members]) for members in tested])
 
 
 def _combined_auroc(scores: Array, is_positive: Array, shares: Array) -> Callable[[Array], Array]:
