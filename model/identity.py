@@ -29,7 +29,11 @@ MAX_REPLAYED_PARTITIONS = 16
 
 
 def require_same_source(folder: ExperimentFolder, source: ModelSource, device: str | None) -> None:
-    """Refuse another model than the experiment's. Files with its revision are not loaded."""
+    """Raise unless `source` is the experiment's model.
+
+    Files that have the recorded revision are accepted without being loaded, unless hooks are
+    involved.
+    """
     record = ModelRecord.read(folder)
     is_hooked = source.hooks or (record and record.hooks)
     if is_hooked or isinstance(source, LoadedModel) or not _has_same_weights(folder, source):
@@ -41,7 +45,7 @@ def require_same_source(folder: ExperimentFolder, source: ModelSource, device: s
 def open_model(
     folder: ExperimentFolder, source: ModelSource, dtype: str, device: str | None
 ) -> Iterator[Anatomy]:
-    """Yield the model, once it is checked against the experiment if that exists already."""
+    """Load and yield a model. If the experiment exists, check that this is its model."""
     if folder.exists():
         with open_same_model(folder, source, device) as anatomy:
             yield anatomy
@@ -59,7 +63,10 @@ def _has_same_weights(folder: ExperimentFolder, source: ModelSource) -> bool:
 def open_same_model(
     folder: ExperimentFolder, source: ModelSource, device: str | None
 ) -> Iterator[Anatomy]:
-    """Yield the model if it is the experiment's, and stop if a new hook edits any later pass."""
+    """Load and yield a model, after checking that it computes what the experiment's model did.
+
+    While it is open, a hook that the experiment did not record raises an error if it edits a pass.
+    """
     settings, record = folder.manifest.settings, ModelRecord.read(folder)
     same_weights = _has_same_weights(folder, source)
     if isinstance(source, LoadedModel) and same_weights and record is None:
@@ -100,9 +107,10 @@ def _another_model(folder: ExperimentFolder, difference: str) -> SettingsMismatc
 def _require_stored_states(
     folder: ExperimentFolder, anatomy: Anatomy, record: ModelRecord | None
 ) -> None:
+    """Recompute some stored runs, and raise if the results differ from the stored values."""
     is_hooked = find_hooks(anatomy.model) or (record and record.hooks)
     tolerance = stored_tolerance(folder.manifest.settings)
-    # Rounding can send a token to another expert, and the tokens after it feel that a little.
+    # Rounding can route a token to another expert, which slightly changes the later tokens.
     is_routed = any(name.endswith(".experts") for name, _ in anatomy.model.named_modules())
     for run in _runs_to_replay(folder, N_REPLAYED_IF_HOOKED if is_hooked else N_REPLAYED):
         read, stored = _stored_values(folder, run)
@@ -153,11 +161,12 @@ def _runs_to_replay(folder: ExperimentFolder, n_runs: int) -> list[Any]:
 
 
 def _spread(numbers: list[int], n: int) -> list[int]:
+    """Return up to `n` evenly spaced entries of `numbers`, always including the last."""
     return sorted({numbers[round(place)] for place in np.linspace(len(numbers) - 1, 0, n)})
 
 
 def _require_stored_lens(folder: ExperimentFolder, anatomy: Anatomy) -> None:
-    """Without a fingerprint, the lens shows what the final norm and the head computed."""
+    """Check the model's logits against the stored lens, for experiments with no fingerprint."""
     if not folder.lens_folder.exists():
         return
     states, logits = whole_pass(anatomy, fixed_tokens(anatomy.model))

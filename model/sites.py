@@ -1,4 +1,4 @@
-"""Finding the sites inside each block, from the calls that one pass makes."""
+"""Finding the sites inside each block, from the module calls of one forward pass."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 from transformers.pytorch_utils import Conv1D
 
-# Of what a block adds, the share that its two contributions may leave unexplained.
+# The relative error allowed between what a block adds and the sum of its two contributions.
 ROUNDING = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _MLP_WORDS = ("mlp", "feedforward", "ffn")
 # What the attention's projections give, before any norm or rotation.
@@ -43,7 +43,7 @@ class HookPoint:
     is_input: bool
     width: int
     columns: Tensor | None = None
-    """Which values they are, if the module gives others too."""
+    """The indices of the site's values, if the module's output also holds other values."""
 
 
 class Call(NamedTuple):
@@ -57,7 +57,7 @@ class Call(NamedTuple):
 def block_sites(
     block: Module, attention: Module | None, calls: Sequence[Call], added: Tensor
 ) -> dict[str, HookPoint]:
-    """Return the sites that a block has. `added` (token, unit) is its output less its input."""
+    """Return the sites that a block has. `added` (token, unit) is its output minus its input."""
     inside = _within(block, calls)
     points = dict(zip(("attn_out", "mlp_out"), _contributions(block, inside, added), strict=False))
     mlp = _dense_mlp(block, inside)
@@ -72,9 +72,10 @@ def block_sites(
 def head_input_sites(
     attention: Module, calls: Sequence[Call], family: str, n_heads: int, width: int
 ) -> dict[str, HookPoint]:
-    """Return the sites of the queries, keys and values, or none if their layout is not known.
+    """Return the hook points of the queries, keys and values, or {} for an unknown layout.
 
-    `width` is that of all heads' outputs. Under grouped-query attention, keys are narrower.
+    `width` is the total width of all heads' outputs. Under grouped-query attention, the keys and
+    values are narrower.
     """
     outputs = {module: output for module, _, output in calls if output is not None}
     name, is_by_head = _FUSED.get(family, ("", False))

@@ -1,1 +1,1 @@
-"""Interventions: the one stage after ingest that returns to the model."""
+"""Interventions on an experiment's model: activation patching, circuit finding and steering."""

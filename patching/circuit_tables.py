@@ -17,7 +17,7 @@ N_LISTED = 10
 
 
 def circuit_key(name: str | None) -> str:
-    """Return the key of a circuit's part of both tables."""
+    """Return the key under which a circuit is stored in `edges` and `faithfulness`."""
     return "circuit" if name is None else f"circuit:{name}"
 
 
@@ -34,7 +34,9 @@ class Circuit:
 
     @classmethod
     def read(cls, folder: ExperimentFolder, name: str | None = None) -> Self:
-        if not (record := parts_of(folder, "faithfulness").get(key := circuit_key(name))):
+        """Read the stored circuit with this name, or raise NotFoundError."""
+        key = circuit_key(name)
+        if not (record := parts_of(folder, "faithfulness").get(key)):
             called = "" if name is None else f" named {name!r}"
             raise NotFoundError(
                 f"Experiment {folder.name!r} has no circuit{called}. Run `fcdb circuit`."
@@ -46,6 +48,7 @@ class Circuit:
     def of(
         cls, edges: pa.Table, faithfulness: pa.Table, scored: list[str], held_out: list[str]
     ) -> Self:
+        """Build a circuit from its rows of `edges` and `faithfulness`."""
         frames = (
             rows.to_pandas().drop(columns="name", errors="ignore") for rows in (edges, faithfulness)
         )
@@ -60,7 +63,7 @@ class Circuit:
 
     @property
     def completeness(self) -> float:
-        """The share of the whole effect that the embedding's integrated scores sum to."""
+        """The sum of the integrated-gradient scores of the embedding's edges, ideally 1."""
         edges = self.edges[self.edges["method"] == INTEGRATED]
         return float(edges.loc[edges["sender"] == "embedding", "score"].sum(min_count=1))
 
@@ -73,15 +76,15 @@ class Circuit:
         if abs(self.completeness - 1) > MAX_SHORTFALL:
             scoring += "\nThat is too far from 100%, so give more --steps.\n"
             scoring += "More steps will not fix the rounding of half precision, or a gap near zero."
-        trying = (
+        testing = (
             f"On {len(self.held_out):,} held-out queries, {whole['metric']} is "
             f"{whole['model']:.2f} for the prompts and {whole['contrast']:.2f} for the contrast "
             "prompts.\nFaithfulness is the share of that gap which a circuit keeps."
         )
         if whole["n"] < MIN_QUERIES:
-            trying += f"\nIt has no interval, which needs {MIN_QUERIES} held-out queries."
+            testing += f"\nIt has no interval, which needs {MIN_QUERIES} held-out queries."
         elif pd.isna(whole["low"]):
-            trying += (
+            testing += (
                 "\nThe gap is not clearly different from zero, so these shares say nothing. Check "
                 "that the model does the task."
             )
@@ -91,4 +94,4 @@ class Circuit:
             t.to_string(index=False, float_format="{:z.3f}".format)
             for t in (top, curves.reset_index())
         )
-        return "\n\n".join([scoring, next(tables), trying, next(tables)])
+        return "\n\n".join([scoring, next(tables), testing, next(tables)])

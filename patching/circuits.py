@@ -1,4 +1,4 @@
-"""Finding a circuit: score the edges on some prompts, and try the best of them on others."""
+"""Finding a circuit: score the edges on some prompts, and test the best edges on others."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -39,7 +39,8 @@ from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
 
 N_RANDOM = 3
-# A token weighs as much as one more in a pass, for each this many values that its senders give.
+# When prompts are grouped to fit memory, this many values of the senders' outputs count as one
+# extra token.
 SENDER_VALUES = 2**17
 
 Result = TypeVar("Result")
@@ -52,7 +53,7 @@ def find_circuit(
     options: CircuitOptions,
     reporter: Reporter,
 ) -> Circuit:
-    """Compute whichever of the two tables is not stored for these options, and return both."""
+    """Score the model's edges and measure their faithfulness, reusing results that are stored."""
     chosen = setup.selection if query_ids is None else setup.selection.only(query_ids)
     contrast = replace(setup.by_position, metric=options.metric or setup.by_position.metric)
     require_metric(setup.selection, options.metric)
@@ -64,7 +65,7 @@ def find_circuit(
     sizes = None if options.sizes is None else sorted({*map(int, options.sizes)})
     scoring: dict[str, Any] = {"metric": contrast.metric, "steps": options.steps, "scored": scored}
     scoring["contrast"] = [contrast.label, contrast.readout] if contrast.label else None
-    trying = {"held_out": held_out, "sizes": sizes, "seed": options.seed}
+    testing = {"held_out": held_out, "sizes": sizes, "seed": options.seed}
     key = circuit_key(options.name)
 
     @cache
@@ -83,7 +84,7 @@ def find_circuit(
         curves = search().faithfulness(held_out, edges.to_pandas(), sizes)
         output.append(FAITHFULNESS, curves.assign(name=options.name))
 
-    parts = [Part(EDGES, key, scoring), Part(FAITHFULNESS, key, scoring | trying)]
+    parts = [Part(EDGES, key, scoring), Part(FAITHFULNESS, key, scoring | testing)]
     store = partial(materialize, folder, replace=options.replace, save=options.save)
     with ExitStack() as held:
         if options.save:
@@ -123,7 +124,8 @@ def _split(
         )
     if is_held_out.all() or not is_held_out.any():
         raise UsageError(fault)
-    # A contrast prompt that many queries share is only a baseline, and gives no prompt away.
+    # Held-out prompts must not be seen in scoring. A contrast prompt that both sets share is only a
+    # baseline, so it leaks nothing.
     is_prompt, is_tested = (runs["run"] == contrast.source).to_numpy(), is_held_out[queries]
     is_seen = np.isin(texts, texts[is_prompt & is_tested])
     is_seen |= is_prompt & np.isin(texts, texts[is_tested])
@@ -140,6 +142,8 @@ def _split(
 
 @dataclass(frozen=True)
 class _Search:
+    """An open model, with the settings for scoring its edges and testing circuits."""
+
     selection: Selection
     backend: GradientBackend
     wiring: Wiring
@@ -164,7 +168,7 @@ class _Search:
             yield from backend.budget.in_groups((weight * self.n_tokens[ids]).tolist(), on_group)
 
     def edges(self, ids: list[str]) -> pd.DataFrame:
-        """Return the rows of `edges`: each method's, in the order of `Wiring.is_edge`."""
+        """Score every edge on these queries by both methods, and return the rows of `edges`."""
         is_edge, n = self.wiring.is_edge, len(ids)
 
         def sums(pairs: PromptPairs) -> tuple[float, Values]:

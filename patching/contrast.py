@@ -42,7 +42,7 @@ class Contrast:
     readout: str | None = None
     metric: MetricName | None = None
     label: str | None = field(default=None, kw_only=True, repr=False)
-    """The part of `variant` that marks its rows of `patching`. The default is SOURCE>TARGET."""
+    """The text that marks this contrast in the column `variant`. It defaults to SOURCE>TARGET."""
 
     @property
     def runs(self) -> tuple[str, str]:
@@ -50,30 +50,30 @@ class Contrast:
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        """The metrics that an exact patch stores. A logit comes at no cost with its difference."""
+        """The metrics that an exact patch stores: `metric`, and with logit_diff also logit."""
         return ("logit", "logit_diff") if self.metric == "logit_diff" else (str(self.metric),)
 
     def variant(self, of_sweep: str) -> str:
-        """Return the `variant` of a sweep's rows, given the sweep's own part of it."""
+        """Return a value for the column `variant`: a sweep's detail, then this contrast's label."""
         label = f"{self.source}>{self.target}" if self.label is None else self.label
         return " ".join(filter(None, [of_sweep, label]))
 
 
 def is_labelled(variant: str) -> bool:
-    """Return whether rows of `patching` name their contrast, as all but a built-in study's do."""
+    """Return whether a `variant` in the table `patching` names its runs, as SOURCE>TARGET."""
     return ">" in variant
 
 
 @dataclass(frozen=True, eq=False)
 class PatchSetup:
-    """All that patching needs from a study. Its contrasts have their readouts and metrics set."""
+    """The queries and contrasts to patch. The contrasts have their readouts and metrics set."""
 
     selection: Any
     """The stored queries. Their `TOKEN_COLUMNS` are the two tokens that metrics compare, or -1."""
     by_position: Contrast
-    """For the sweeps over every position, and for ablations, which use its source."""
+    """The contrast for sweeps over every position. Ablations use its source run."""
     at_readout: Contrast
-    """For the sweeps that patch only the token that is read."""
+    """The contrast for sweeps that patch only the token at which the logits are read."""
     default_sweeps: Sequence[str] = ("contrast",)
     residual_readout: str | None = None
     """A later readout for the residual sweep, which is trivial at the first differing token."""

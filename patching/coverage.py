@@ -20,6 +20,8 @@ from fcdb.store.tables import QueryCoverage
 
 
 class StoredSweep(NamedTuple):
+    """The values that identify one sweep's rows in the table `patching`."""
+
     sweep: str
     variant: str
     readout: str
@@ -29,7 +31,10 @@ class StoredSweep(NamedTuple):
 
 
 def patch_coverage(folder: ExperimentFolder) -> QueryCoverage | None:
-    """Return the queries of the sweep that covers fewest, of those that could cover more."""
+    """Return how many queries the least complete sweep covers, or None if nothing is patched.
+
+    Queries to which a sweep does not apply do not make it incomplete.
+    """
     version, stored = folder.data_version(), set(stored_query_ids(folder).to_pylist())
     # Stored patches may record a digest of the partitions' numbers alone. That cannot tell two
     # experiments apart, but it does tell whether this one has grown.
@@ -73,6 +78,7 @@ def _applicable(folder: ExperimentFolder, version: str, sweep: StoredSweep) -> s
 def _setup_and_runs(
     folder: ExperimentFolder, version: str
 ) -> tuple[PatchSetup | None, pd.DataFrame]:
+    """Return an experiment's built-in setup, if any, and its runs. `version` keys the cache."""
     if make_setup := UNLABELLED.get(folder.manifest.settings.kind):
         setup = make_setup(folder)
         return setup, setup.selection.runs
@@ -88,7 +94,8 @@ def _ids_by_sweep(file: Location) -> dict[StoredSweep, list[str]]:
     found = defaultdict[StoredSweep, list[str]](list)
     for row in groups.to_pylist():
         if family_of(row["sweep"]) == "checked":
-            continue  # These follow their estimates, and may be meant to cover fewer queries.
+            # Checks follow their estimates, and may cover fewer queries on purpose.
+            continue
         # When an experiment grows, a mean over more queries takes over from the earlier one.
         variant = re.sub(r"^over_\d+", "", row["variant"])
         runs = (row["source_run"], row["target_run"]) if is_labelled(variant) else None
@@ -98,14 +105,15 @@ def _ids_by_sweep(file: Location) -> dict[StoredSweep, list[str]]:
 
 
 def steer_coverage(folder: ExperimentFolder) -> QueryCoverage | None:
-    """Return the queries of the edit that covers fewest, and whether any edit should have more."""
+    """Return how many queries the least complete steering edit covers, or None without edits."""
     covered = defaultdict[str, set[str]](set)
     for file, record in records_of(folder, "steering").items():
         ids = read_table(file, columns=["query_id"])["query_id"].unique().to_pylist()
         covered[record.parameters["steer"]].update(ids)
     n_stored, counts, is_outgrown = len(stored_query_ids(folder)), [], False
     for record in records_of(folder, "steers").values():
-        counts.append(n_covered := len(covered[record.parameters["steer"]]))
+        n_covered = len(covered[record.parameters["steer"]])
+        counts.append(n_covered)
         # Version 0.2.0 did not record the data's version, so any growth may have come later.
         has_grown = record.data_version != folder.data_version()
         has_grown &= bool(record.data_version) or len(folder.plan_parts()) > 1

@@ -24,6 +24,7 @@ def _is_named(direction: Any) -> bool:
 
 
 def seeded(*words: object) -> int:
+    """Return a random seed that is derived from the arguments, and is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(words).encode()).digest()[:8])
 
 
@@ -36,7 +37,7 @@ class Directions:
 
     @cached_property
     def name(self) -> str:
-        """Its name in the table. A vector's has a digest, so that other vectors' rows are kept."""
+        """The direction's name in `patching`. A digest in it tells different vectors apart."""
         if self._vector is not None:
             kind = self._asked if _is_named(self._asked) else "vector"
             return f"{kind}_{hashlib.sha256(self._vector.tobytes()).hexdigest()[:8]}"
@@ -55,7 +56,7 @@ class Directions:
         return self._by_layer(asked) if _is_named(asked) else self._checked(asked)
 
     def _by_layer(self, spec: str) -> Values:
-        """Return a named direction (layer, unit). It is zero at a layer for which it has none."""
+        """Return a named direction (layer, unit), with zeros at layers where it is not stored."""
         vectors, faults = np.zeros((self._shape.n_layers, self._shape.n_units)), []
         for layer in range(self._shape.n_layers):
             try:
@@ -69,7 +70,7 @@ class Directions:
         return vectors
 
     def unit_vectors(self, kind: str, query_id: str, readout: str) -> Values:
-        """(layer, unit). A layer whose direction has no length is NaN."""
+        """Return a query's unit directions (layer, unit), with NaN where a direction is zero."""
         vectors: Values
         if kind == RANDOM:
             rng = np.random.default_rng(seeded(self._folder.manifest.settings.seed, query_id))
@@ -83,7 +84,7 @@ class Directions:
         return np.asarray(vectors / np.where(lengths > 0, lengths, np.nan))
 
     def last_probe(self, query_id: str, readout: str) -> Values | None:
-        """The weights of the last layer's probe that never saw this query."""
+        """Return the weights of the last layer's probe that was fitted without this query."""
         if self._probes is None:
             return None
         return np.asarray(self._probes.for_query(query_id, readout)["weights"].iloc[-1], np.float64)
@@ -93,6 +94,7 @@ class Directions:
         return self._setup.probes()
 
     def _checked(self, asked: Any) -> Values:
+        """Return the user's array or .npy file as (layer, unit), after validating it."""
         n_layers, n_units = self._shape.n_layers, self._shape.n_units
         try:
             loaded = (

@@ -27,7 +27,8 @@ from fcdb.store.selection import Selection
 FIRST_STEPS, MAX_STEPS = 8, 512
 # The steps are doubled until the embedding's edges sum to the whole effect within this share.
 COMPLETENESS = 0.01
-# Where the queries' effects cancel, the whole counts as this share of their sizes.
+# If the queries' effects cancel out, the total effect is taken to be at least this share of the sum
+# of their absolute values.
 MIN_NET_EFFECT = 0.05
 
 
@@ -42,13 +43,16 @@ class PromptPairs:
         query_ids: Sequence[str],
         contrast: Contrast,
     ) -> None:
-        ends = [[(id, run, str(contrast.readout)) for id in query_ids] for run in contrast.runs]
-        self._wiring, self._loaded = wiring, LoadedRuns(selection, ends[0] + ends[1], backend)
-        self._prompts, self._contrasts = ([self._loaded[end] for end in some] for some in ends)
+        run_keys = [[(id, run, str(contrast.readout)) for id in query_ids] for run in contrast.runs]
+        self._wiring, self._loaded = (
+            wiring,
+            LoadedRuns(selection, run_keys[0] + run_keys[1], backend),
+        )
+        self._prompts, self._contrasts = ([self._loaded[key] for key in some] for some in run_keys)
         pairs = zip(self._prompts, self._contrasts, strict=True)
         self._firsts = [source.first_difference(target) for source, target in pairs]
-        self._trials = [prompt.trial() for prompt in self._prompts]
-        self._tokens = tokens_from(self._trials, self._firsts)
+        self._inputs = [prompt.as_input() for prompt in self._prompts]
+        self._tokens = tokens_from(self._inputs, self._firsts)
         observed = [
             self._loaded.observe(dict(zip(runs, self._firsts, strict=True)), wiring.sender_places)
             for runs in (self._prompts, self._contrasts)
@@ -59,52 +63,55 @@ class PromptPairs:
         self.model, self.contrast = self._metric.values(self._last)
 
     def _sender_outputs(self, observed: Iterable[Observed]) -> Tensor:
-        values, places = [run.values for run in observed], self._wiring.sender_places
-        return self._wiring.outputs({at: torch.cat([v[at] for v in values]) for at in places})
+        values, site_layers = [run.values for run in observed], self._wiring.sender_places
+        return self._wiring.outputs({at: torch.cat([v[at] for v in values]) for at in site_layers})
 
     def scores(self, steps: int | None) -> tuple[Values, Values]:
-        """Return (query, receiver, sender), by plain attribution and with integrated gradients."""
+        """Return edge scores (query, receiver, sender), by attribution and integrated gradients."""
         at, effects = (
             partial(self._scores_at, self._outputs - self._baseline),
             self.model - self.contrast,
         )
-        # By the trapezoid rule, whose points all serve again when the steps are doubled.
+        # The trapezoid rule lets every point be reused when the steps are doubled.
         plain, n = at(0.0), steps or FIRST_STEPS
         total = (plain + at(1.0)) / 2 + sum(at(k / n) for k in range(1, n))
         allowed = COMPLETENESS * max(abs(effects.sum()), MIN_NET_EFFECT * np.abs(effects).sum())
         before = np.inf
         while not steps and n < MAX_STEPS:
             error = float(total[:, :, 0].sum()) / n - effects.sum()
-            # An error that more steps hardly move is rounding's, as in half precision.
+            # An error that more steps hardly change comes from rounding, as in half precision.
             if abs(error) <= allowed or abs(error - before) <= abs(error) / 20:
                 break
             total, n, before = total + sum(at((k + 0.5) / n) for k in range(n)), 2 * n, error
         return plain.cpu().numpy(), (total / n).cpu().numpy()
 
     def _scores_at(self, changes: Tensor, share: float) -> Tensor:
-        """Return the scores with the gradient taken this far from the contrast to the prompt."""
-        loaded, wiring, trials = self._loaded, self._wiring, []
+        """Return edge scores from the gradient at `share` of the way from contrast to prompt."""
+        loaded, wiring, inputs = self._loaded, self._wiring, []
         for prompt, contrast, first in zip(
             self._prompts, self._contrasts, self._firsts, strict=True
         ):
-            start, end = (loaded.states[0, run.places[first:]] for run in (contrast, prompt))
-            trials.append(contrast.trial([Edit("resid", 0, first, start.lerp(end, share))]))
-        places, slope = wiring.receiver_places, self._metric.slope
-        found = loaded.backend.differentiate(trials, self._firsts, places, slope, loaded.stored)
-        scores = changes.new_zeros(len(trials), len(wiring.receivers), len(wiring.senders))
+            start, end = (loaded.states[0, run.stored_rows[first:]] for run in (contrast, prompt))
+            inputs.append(contrast.as_input([Edit("resid", 0, first, start.lerp(end, share))]))
+        site_layers, slope = wiring.receiver_places, self._metric.slope
+        found = loaded.backend.differentiate(
+            inputs, self._firsts, site_layers, slope, loaded.stored
+        )
+        scores = changes.new_zeros(len(inputs), len(wiring.receivers), len(wiring.senders))
         owners = upload(self._tokens[0], changes.device)
         for receivers, by_token in wiring.edge_scores(found.values, found.gradients, changes):
             scores[:, receivers, : by_token.shape[2]].index_add_(0, owners, by_token)
         return scores
 
     def circuit_values(self, is_kept: NDArray[np.bool_]) -> Values:
-        """Return each prompt's metric, when the other edges carry the contrast prompt's values."""
+        """Return each prompt's metric when edges that are not kept carry the contrast's values."""
         is_edge, model = self._wiring.is_edge, self._loaded.model
         is_cut = is_edge & ~is_kept
         cuts = upload(is_cut.astype(np.float32), model.device)
-        visits = Callbacks(*self._tokens, partial(self._wiring.cutting, cuts, self._baseline))
-        states = self._loaded.last_states(self._trials, visits).numpy()
-        if not (is_cut.any() and is_kept.any()):  # These two are known, and so test the graph.
+        callbacks = Callbacks(*self._tokens, partial(self._wiring.cutting, cuts, self._baseline))
+        states = self._loaded.last_states(self._inputs, callbacks).numpy()
+        # The results with all edges and with none are known, so they check the graph.
+        if not (is_cut.any() and is_kept.any()):
             error = state_errors(states, self._last[int(is_cut.any())]).max()
             if error > MAX_ERROR:
                 kind = "no" if is_cut.any() else "all"

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fcdb.model.inputs import SiteLayer
 from fcdb.patching.heads import outputs_with_source_patterns
-from fcdb.patching.loaded_runs import LoadedRuns, by_trial, grid_of, patch_rows
+from fcdb.patching.loaded_runs import LoadedRuns, grid_of, patch_rows, split_by_input
 from fcdb.patching.sweeps import MODEL_SITES, Cell, Task
 from fcdb.store.lens import Values
 
@@ -25,7 +25,7 @@ def estimated_rows(loaded: LoadedRuns, tasks: Sequence[Task]) -> pd.DataFrame:
     for task in tasks:
         by_query[task.query_id].append(task)
     queries = list(by_query.values())
-    sizes = [loaded.n_computed(*(loaded[end] for end in task.ends)) for task, *_ in queries]
+    sizes = [loaded.n_computed(*(loaded[key] for key in task.run_keys)) for task, *_ in queries]
     groups = loaded.backend.budget.in_groups(
         sizes, lambda some: [*_estimate(loaded, queries[some])]
     )
@@ -33,30 +33,34 @@ def estimated_rows(loaded: LoadedRuns, tasks: Sequence[Task]) -> pd.DataFrame:
 
 
 def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[pd.DataFrame]:
+    """Yield the estimated rows of each task. `queries` has one list of tasks for each query."""
     sweeps = {task.sweep for tasks in queries for task in tasks}
-    sources, targets = ([loaded[tasks[0].ends[n]] for tasks in queries] for n in (0, 1))
+    sources, targets = ([loaded[tasks[0].run_keys[n]] for tasks in queries] for n in (0, 1))
     firsts = [target.first_difference(run) for run, target in zip(sources, targets, strict=True)]
-    read = loaded.places({site for sweep in sweeps for site in sweep.needed_sites})
+    read = loaded.site_layers({site for sweep in sweeps for site in sweep.needed_sites})
     observed = list(loaded.observe(dict(zip(sources, firsts, strict=True)), read).values())
     given = {sweep: [source.values for source in observed] for sweep in sweeps}
     for sweep in (sweep for sweep in sweeps if sweep.sites == ("pattern",)):
         given[sweep] = outputs_with_source_patterns(loaded, targets, observed)
 
-    trials, ids = [run.trial() for run in targets], [tasks[0].query_id for tasks in queries]
-    places = loaded.places({MODEL_SITES[sweep.sites[0]] for sweep in sweeps})
+    inputs, ids = [run.as_input() for run in targets], [tasks[0].query_id for tasks in queries]
+    site_layers = loaded.site_layers({MODEL_SITES[sweep.sites[0]] for sweep in sweeps})
     source_states = torch.stack([source.last_state for source in observed]).numpy()
     for name in dict.fromkeys(name for tasks in queries for task in tasks for name in task.metrics):
         metric = loaded.metric(name, ids, source_states)
-        found = loaded.backend.differentiate(trials, firsts, places, metric.slope, loaded.stored)
+        found = loaded.backend.differentiate(
+            inputs, firsts, site_layers, metric.slope, loaded.stored
+        )
         loaded.require_stored(found.last_states, targets)
         ends = metric.values(np.stack([source_states, found.last_states.numpy()])).T
-        own, gradients = (by_trial(part, trials, firsts) for part in found[1:])
+        own, gradients = (split_by_input(part, inputs, firsts) for part in found[1:])
         for n, tasks in enumerate(queries):
             for task in (task for task in tasks if name in task.metrics):
                 grid, site = grid_of(task, loaded), MODEL_SITES[task.sweep.sites[0]]
                 products = {
-                    place: (given[task.sweep][n][place] - own[n][place]) * gradients[n][place]
-                    for place in loaded.places([site])
+                    site_layer: (given[task.sweep][n][site_layer] - own[n][site_layer])
+                    * gradients[n][site_layer]
+                    for site_layer in loaded.site_layers([site])
                 }
                 patched = ends[n, 1] + _summed(loaded, products, grid, firsts[n])
                 yield patch_rows(task, grid, {name: np.concatenate([ends[n], patched])})
@@ -65,7 +69,7 @@ def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[pd.
 def _summed(
     loaded: LoadedRuns, products: Mapping[SiteLayer, Tensor], grid: Sequence[Cell], first: int
 ) -> Values:
-    """Return each cell's part of a site's `products` (token, unit), which start at `first`."""
+    """Sum a site's `products` (token, unit), which start at position `first`, within each cell."""
     if grid[0].head is None:
         by_position = torch.stack([of_layer.sum(1) for of_layer in products.values()])
         return np.pad(by_position.cpu().numpy(), ((0, 0), (first, 0))).ravel()

@@ -6,45 +6,45 @@ from torch import Tensor
 
 from fcdb.model.backend import ModelDescription
 from fcdb.model.inputs import Edit, ModelInput, SiteLayer
-from fcdb.patching.loaded_runs import LoadedRuns, Observed, Run
+from fcdb.patching.loaded_runs import LoadedRun, LoadedRuns, Observed
 from fcdb.patching.sweeps import MODEL_SITES, Cell, Receiver
 
 
 def head_edit(
-    model: ModelDescription, place: SiteLayer, head: int, position: int, values: Tensor
+    model: ModelDescription, site_layer: SiteLayer, head: int, position: int, values: Tensor
 ) -> Edit:
-    """Return the edit that gives one head its part of `values`, which holds all heads'."""
-    units = model.head_units(place[1], head)
-    return Edit(*place, position, values[:, units], units.start)
+    """Return an edit that replaces one head's values. `values` (token, unit) covers all heads."""
+    units = model.head_units(site_layer[1], head)
+    return Edit(*site_layer, position, values[:, units], units.start)
 
 
 def outputs_with_source_patterns(
-    loaded: LoadedRuns, targets: Sequence[Run], sources: Sequence[Observed]
+    loaded: LoadedRuns, targets: Sequence[LoadedRun], sources: Sequence[Observed]
 ) -> list[dict[SiteLayer, Tensor]]:
-    """Return each target's `head_out`, as it is with the source's weights in just that block.
+    """Return each target's `head_out` in each block, under the source's attention pattern there.
 
     A pattern depends only on the queries and keys. One pass serves all blocks, because each block
     starts from the target's unpatched states.
     """
-    blocks, trials = loaded.model.shape.attention_blocks, []
+    blocks, inputs = loaded.model.shape.attention_blocks, []
     for target, source in zip(targets, sources, strict=True):
-        states = loaded.states[:, target.places[source.first :]]
+        states = loaded.states[:, target.stored_rows[source.first :]]
         edits = [Edit("resid", block, source.first, states[block]) for block in blocks]
-        for place in ((site, block) for site in ("query", "key") for block in blocks):
-            edits.append(Edit(*place, source.first, source.values[place]))
-        trials.append(target.trial(edits))
-    return loaded.read(trials, [s.first for s in sources], [("head_out", n) for n in blocks])
+        for site_layer in ((site, block) for site in ("query", "key") for block in blocks):
+            edits.append(Edit(*site_layer, source.first, source.values[site_layer]))
+        inputs.append(target.as_input(edits))
+    return loaded.read(inputs, [s.first for s in sources], [("head_out", n) for n in blocks])
 
 
-def path_trials(
+def path_inputs(
     loaded: LoadedRuns,
-    target: Run,
+    target: LoadedRun,
     observed: tuple[Observed, Observed],
     first: int,
     senders: Sequence[Cell],
     receivers: Sequence[Receiver],
 ) -> Mapping[Cell, ModelInput]:
-    """Return the trial that measures each sender's paths, for those that reach a receiver.
+    """Return an edited input for each sender head, to measure its paths to the receivers.
 
     This is the path patching of Wang et al. (2022). A first pass gives the sender the source's
     output and holds every other head at the target's, so that only MLPs pass the change on. For the
@@ -58,21 +58,23 @@ def path_trials(
         Edit("head_out", block, first, own.since(first, ("head_out", block)))
         for block in model.shape.attention_blocks
     ]
-    trials = {}
+    inputs = {}
     for cell in (cell for cell in senders if cell.layer < end):
         assert cell.head is not None
-        place = ("head_out", cell.layer)
-        sent = head_edit(model, place, cell.head, first, source.since(first, place))
-        trials[cell] = target.trial([sent, *(edit for edit in frozen if edit.layer > cell.layer)])
+        site_layer = ("head_out", cell.layer)
+        sent = head_edit(model, site_layer, cell.head, first, source.since(first, site_layer))
+        inputs[cell] = target.as_input(
+            [sent, *(edit for edit in frozen if edit.layer > cell.layer)]
+        )
     if not receivers:
-        return trials
-    places = {r: (MODEL_SITES[r.site], r.block) for r in receivers}
-    received = loaded.read([*trials.values()], [first] * len(trials), [*{*places.values()}])
+        return inputs
+    site_layers = {r: (MODEL_SITES[r.site], r.block) for r in receivers}
+    received = loaded.read([*inputs.values()], [first] * len(inputs), [*{*site_layers.values()}])
     return {
-        cell: target.trial(
-            head_edit(model, place, receiver.head, first, values[place])
-            for receiver, place in places.items()
+        cell: target.as_input(
+            head_edit(model, site_layer, receiver.head, first, values[site_layer])
+            for receiver, site_layer in site_layers.items()
             if receiver.block > cell.layer
         )
-        for cell, values in zip(trials, received, strict=True)
+        for cell, values in zip(inputs, received, strict=True)
     }

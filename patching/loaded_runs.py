@@ -23,24 +23,25 @@ from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
 
 # A query's id, one of its runs, and the readout at which that ends.
-End = tuple[str, str, str]
+RunKey = tuple[str, str, str]
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
-    """A stored run as far as its read position."""
+class LoadedRun:
+    """The tokens of a stored run, up to and including the one at which the logits are read."""
 
     token_ids: Indices
-    places: Indices
-    """Where its tokens are among the states that are loaded."""
+    stored_rows: Indices
+    """The index of each token in `LoadedRuns.states`."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def trial(self, edits: Iterable[Edit] = ()) -> ModelInput:
-        return ModelInput(self.token_ids, tuple(edits), self.places)
+    def as_input(self, edits: Iterable[Edit] = ()) -> ModelInput:
+        """Return this run as an input to the model, with `edits` applied."""
+        return ModelInput(self.token_ids, tuple(edits), self.stored_rows)
 
-    def first_difference(self, other: "Run") -> int:
+    def first_difference(self, other: "LoadedRun") -> int:
         """Return where a run of the same length first differs, or else the last position."""
         differing = np.flatnonzero(self.token_ids != other.token_ids)
         return int(differing[0]) if len(differing) else len(self) - 1
@@ -53,103 +54,115 @@ class Observed:
     first: int
     last_state: Tensor
     values: dict[SiteLayer, Tensor]
-    """(token, unit), from `first` on."""
+    """The values (token, unit) of each site and layer, from position `first` on."""
 
-    def since(self, position: int, place: SiteLayer) -> Tensor:
-        return self.values[place][position - self.first :]
+    def since(self, position: int, site_layer: SiteLayer) -> Tensor:
+        """Return the values (token, unit) of one site and layer, from `position` on."""
+        return self.values[site_layer][position - self.first :]
 
 
 class LoadedRuns:
     """Some runs of a few queries, with their unpatched states on the model's device."""
 
-    def __init__(self, selection: Selection, ends: Iterable[End], backend: GradientBackend) -> None:
-        ends = dict.fromkeys(ends)
-        self.selection = selection.only({query_id for query_id, _, _ in ends})
+    def __init__(
+        self, selection: Selection, run_keys: Iterable[RunKey], backend: GradientBackend
+    ) -> None:
+        run_keys = dict.fromkeys(run_keys)
+        self.selection = selection.only({query_id for query_id, _, _ in run_keys})
         self.backend, self.model = backend, backend.describe()
         self._manifest = selection.folder.manifest
         stored = {(r.query_id, r.run): r for r in self.selection.tokens(["token_ids"]).itertuples()}
         runs, indices = self.selection.runs.set_index(["query_id", "run"]), {}
-        lengths = {name: read_lengths(runs, name).to_dict() for name in {end[2] for end in ends}}
-        for end in ends:
-            indices[end] = token_places(stored[end[:2]])[: lengths[end[2]][end[:2]]]
+        lengths = {
+            name: read_lengths(runs, name).to_dict() for name in {key[2] for key in run_keys}
+        }
+        for key in run_keys:
+            indices[key] = token_places(stored[key[:2]])[: lengths[key[2]][key[:2]]]
         # Runs share their stems, so each token is loaded once.
         unique = np.unique(np.concatenate(list(indices.values())))
         positions, self._runs = np.empty(len(unique), np.int64), {}
-        for end, of_run in indices.items():
-            token_ids = stored[end[:2]].token_ids[: len(of_run)].astype(np.int64)
-            self._runs[end] = Run(token_ids, np.searchsorted(unique, of_run))
-            positions[self._runs[end].places] = np.arange(len(of_run))
+        for key, of_run in indices.items():
+            token_ids = stored[key[:2]].token_ids[: len(of_run)].astype(np.int64)
+            self._runs[key] = LoadedRun(token_ids, np.searchsorted(unique, of_run))
+            positions[self._runs[key].stored_rows] = np.arange(len(of_run))
         dtype = getattr(torch, self._manifest.settings.dtype)
         self.states = self._load_states(unique).to(self.model.device, dtype)
         self.stored = StoredStates(self.states, positions) if backend.starts_from_stored else None
 
-    def __getitem__(self, end: End) -> Run:
-        return self._runs[end]
+    def __getitem__(self, key: RunKey) -> LoadedRun:
+        return self._runs[key]
 
-    def n_computed(self, source: Run, target: Run) -> int:
-        """Return how many tokens a pass computes, to cover all that two prompts differ in."""
+    def n_computed(self, source: LoadedRun, target: LoadedRun) -> int:
+        """Return how many tokens must be computed when patching `source` into `target`."""
         return len(target) - self.backend.skips_unchanged_tokens * target.first_difference(source)
 
-    def places(self, sites: Iterable[str]) -> list[SiteLayer]:
-        """Return these sites in every block that has them."""
-        taps, blocks = self.model.widths, range(self.model.shape.n_layers)
-        return [(site, block) for site in sorted(sites) for block in blocks if block in taps[site]]
+    def site_layers(self, sites: Iterable[str]) -> list[SiteLayer]:
+        """Return a (site, block) pair for each of these sites in every block that has it."""
+        widths, blocks = self.model.widths, range(self.model.shape.n_layers)
+        return [
+            (site, block) for site in sorted(sites) for block in blocks if block in widths[site]
+        ]
 
-    def _load_states(self, places: Indices) -> Tensor:
-        """Return resid (layer, token, unit), computed anew if the store lacks any or rounds it."""
+    def _load_states(self, token_indices: Indices) -> Tensor:
+        """Return the residual stream (layer, token, unit), recomputed unless stored in full."""
         manifest, runs = self._manifest, list(self._runs.values())
         capture = manifest.find("resid", "token")
         if capture and manifest.has_every_state and manifest.settings.store_dtype == "float32":
-            return torch.from_numpy(self.selection.activations.take(capture, places))
+            return torch.from_numpy(self.selection.activations.take(capture, token_indices))
         lengths = np.array([len(run) for run in runs])
-        _, firsts = np.unique(np.concatenate([run.places for run in runs]), return_index=True)
+        _, firsts = np.unique(np.concatenate([run.stored_rows for run in runs]), return_index=True)
         entries = np.repeat(np.arange(len(runs)), lengths), ranges(0 * lengths, lengths)
         read = Read("resid", range(manifest.shape.n_layers + 1), *(e[firsts] for e in entries))
-        return self.backend.run([run.trial() for run in runs], [read])[0]
+        return self.backend.run([run.as_input() for run in runs], [read])[0]
 
-    def last_states(self, trials: Sequence[ModelInput], visits: Callbacks | None = None) -> Tensor:
-        """Return each trial's last state, on the host."""
-        last = last_read(trials, self.model.shape.n_layers)
-        states = self.backend.run(trials, [last], self.stored, visits)[0][0].cpu()
+    def last_states(
+        self, inputs: Sequence[ModelInput], callbacks: Callbacks | None = None
+    ) -> Tensor:
+        """Run the inputs, and return the final state of each one's last token, on the CPU."""
+        last = last_read(inputs, self.model.shape.n_layers)
+        states = self.backend.run(inputs, [last], self.stored, callbacks)[0][0].cpu()
         if not states.isfinite().all():
             raise NonFiniteError("A patched state is not finite. Ingest with `--dtype float32`.")
         return states
 
     def read(
-        self, trials: Sequence[ModelInput], firsts: Sequence[int], places: Sequence[SiteLayer]
+        self, inputs: Sequence[ModelInput], firsts: Sequence[int], site_layers: Sequence[SiteLayer]
     ) -> list[dict[SiteLayer, Tensor]]:
-        """Return each trial's values from its `firsts` on. The passes stop after these places."""
-        return self._read(trials, firsts, places)[1]
+        """Run the inputs, and return each one's values at these sites, from its `firsts` on."""
+        return self._read(inputs, firsts, site_layers)[1]
 
     def _read(
         self,
-        trials: Sequence[ModelInput],
+        inputs: Sequence[ModelInput],
         firsts: Sequence[int],
-        places: Sequence[SiteLayer],
+        site_layers: Sequence[SiteLayer],
         *others: Read,
     ) -> tuple[list[Tensor], list[dict[SiteLayer, Tensor]]]:
-        tokens = tokens_from(trials, firsts)
-        reads = [Read(site, [layer], *tokens) for site, layer in places]
-        results = self.backend.run(trials, [*reads, *others], self.stored)
-        values = {place: result[0] for place, result in zip(places, results, strict=False)}
-        return results[len(reads) :], by_trial(values, trials, firsts)
+        tokens = tokens_from(inputs, firsts)
+        reads = [Read(site, [layer], *tokens) for site, layer in site_layers]
+        results = self.backend.run(inputs, [*reads, *others], self.stored)
+        values = {
+            site_layer: result[0] for site_layer, result in zip(site_layers, results, strict=False)
+        }
+        return results[len(reads) :], split_by_input(values, inputs, firsts)
 
     def observe(
-        self, firsts: Mapping[Run, int], places: Sequence[SiteLayer]
-    ) -> dict[Run, Observed]:
-        """Return the values of unpatched runs, each from its position in `firsts` on."""
-        trials = [run.trial() for run in firsts]
-        last = last_read(trials, self.model.shape.n_layers)
-        [states], values = self._read(trials, [*firsts.values()], places, last)
-        self.require_stored(last_states := states[0].cpu(), list(firsts))
+        self, firsts: Mapping[LoadedRun, int], site_layers: Sequence[SiteLayer]
+    ) -> dict[LoadedRun, Observed]:
+        """Run each run unedited, and return its values from its position in `firsts` on."""
+        inputs = [run.as_input() for run in firsts]
+        last = last_read(inputs, self.model.shape.n_layers)
+        [states], values = self._read(inputs, [*firsts.values()], site_layers, last)
+        last_states = states[0].cpu()
+        self.require_stored(last_states, list(firsts))
         return {
             run: Observed(first, last_states[n], values[n])
             for n, (run, first) in enumerate(firsts.items())
         }
 
-    def require_stored(self, last_states: Tensor, runs: Sequence[Run]) -> None:
-        """Refuse unless the unpatched runs end in the states that the store has."""
-        stored = self.states[-1][[int(run.places[-1]) for run in runs]].float().cpu()
+    def require_stored(self, last_states: Tensor, runs: Sequence[LoadedRun]) -> None:
+        """Raise SettingsMismatchError unless the runs' `last_states` match the stored states."""
+        stored = self.states[-1][[int(run.stored_rows[-1]) for run in runs]].float().cpu()
         errors = state_errors(last_states.numpy(), stored.numpy())
         tolerance = REPRODUCTION_SLACK * TOLERANCES[self._manifest.settings.dtype]
         for run, error in zip(runs, errors, strict=True):
@@ -162,6 +175,7 @@ class LoadedRuns:
             )
 
     def metric(self, name: str, query_ids: Sequence[str], reference: Values) -> Metric:
+        """Return the metric `name` for these queries. `reference` has the states that kl uses."""
         queries = self.selection.queries
         rows = queries.index.get_indexer(query_ids)
         answers = [queries[column].to_numpy()[rows] for column in TOKEN_COLUMNS]
@@ -170,7 +184,7 @@ class LoadedRuns:
 
 
 def prepare_backend(
-    backend: Backend, selection: Selection, longest: End, reporter: Reporter
+    backend: Backend, selection: Selection, longest: RunKey, reporter: Reporter
 ) -> None:
     """Get a backend ready for edited runs of up to this length, and say if they will be slow."""
     run = selection.only([longest[0]]).with_runs(longest[1])
@@ -185,28 +199,32 @@ def prepare_backend(
         reporter.say("Without the tree runner, each patch needs a whole pass, which is slower.")
 
 
-def by_trial(
-    values: Mapping[SiteLayer, Tensor], trials: Sequence[ModelInput], firsts: Sequence[int]
+def split_by_input(
+    values: Mapping[SiteLayer, Tensor], inputs: Sequence[ModelInput], firsts: Sequence[int]
 ) -> list[dict[SiteLayer, Tensor]]:
-    """Split values (token, unit) that go trial after trial."""
-    counts = [len(trial.token_ids) - first for trial, first in zip(trials, firsts, strict=True)]
-    parts = {place: of_place.split(counts) for place, of_place in values.items()}
-    return [{place: part[n] for place, part in parts.items()} for n in range(len(trials))]
+    """Split values (token, unit) that are concatenated over inputs into one dict for each input."""
+    counts = [
+        len(model_input.token_ids) - first
+        for model_input, first in zip(inputs, firsts, strict=True)
+    ]
+    parts = {site_layer: of_site.split(counts) for site_layer, of_site in values.items()}
+    return [{site_layer: part[n] for site_layer, part in parts.items()} for n in range(len(inputs))]
 
 
 def grid_of(task: Task, loaded: LoadedRuns) -> list[Cell]:
-    """Return a task's patches. Where heads share their keys and values, those have fewer."""
+    """Return the cells that a task patches, without key or value heads that the model lacks."""
     model, site = loaded.model, MODEL_SITES[task.sweep.sites[0]]
-    grid = task.cells(model.shape, len(loaded[task.ends[1]]))
+    grid = task.cells(model.shape, len(loaded[task.run_keys[1]]))
     return [c for c in grid if c.head is None or c.head < model.n_heads_at(site, c.layer)]
 
 
 def patch_rows(
     task: Task, grid: Sequence[Cell], measured: Mapping[str, Values], **others: object
 ) -> pd.DataFrame:
-    """Return the rows. By metric, `measured` has the source's value, the target's and each cell's.
+    """Return one task's rows of the table `patching`.
 
-    `others` are further columns, each with one value or with one for each cell.
+    For each metric, `measured` has the source's value, the target's, and then each cell's. `others`
+    are further columns, each with one value or with one for each cell.
     """
     values = np.stack(list(measured.values()))
     source, target, patched = values[:, :1], values[:, 1:2], values[:, 2:]

@@ -1,4 +1,4 @@
-"""What a patch is measured by, as a function of a run's last state."""
+"""The metrics that measure a patch's effect, as functions of a run's last state."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,12 +15,15 @@ MAX_STATES = 128
 
 @dataclass(frozen=True, eq=False)
 class Metric:
-    """One metric on some queries. States are (..., query, unit), and values (..., query)."""
+    """A metric of last states, such as logit_diff, for some queries.
+
+    States have the shape (..., query, unit), and values (..., query).
+    """
 
     name: str
     lens: Lens
     answers: Indices
-    """(query, 2): the tokens t+ and t−."""
+    """The ids (query, 2) of the two tokens whose logits are compared."""
     reference: Values
     """(query, unit): the states whose predictions `kl` measures the divergence from."""
 
@@ -60,7 +63,7 @@ class Metric:
         return np.array([1.0, -1.0 if self.name == "logit_diff" else 0.0])
 
     def _gains(self, logits: Values) -> Values:
-        """Return how fast each logit grows with the unembedding's product."""
+        """Return each logit's derivative with respect to its value before scaling and capping."""
         softcap = self.lens.softcap or np.inf
         return np.asarray(self.lens.scale * (1 - np.square(logits / softcap)))
 
@@ -72,6 +75,7 @@ class Metric:
         return self._logprobs(self.reference)
 
     def _of_vocabulary(self, states: Values) -> Values:
+        """Return logprob or kl, the metrics that need the whole vocabulary's logits."""
         logprobs = self._logprobs(states)
         if self.name == "logprob":
             return np.asarray(logprobs[:, np.arange(len(self.answers)), self.answers[:, 0]])

@@ -71,12 +71,13 @@ ONE_WAY = {
 
 
 def short_name(option: str, site: Any) -> Any:
+    """Convert a stored site's name, such as attn_out, to the short name that sweeps use."""
     return SITES[site].short_name or site if isinstance(site, str) and site in SITES else site
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """The options of every operation that returns to an experiment's model."""
+    """The options of every operation that loads an experiment's model again."""
 
     model: SameModel = None
     tokenizer: Tokenizer = None

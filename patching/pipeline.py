@@ -1,4 +1,4 @@
-"""A patching session from start to finish: choose, check, run, commit."""
+"""Running `patch`: choose the sweeps, check the model, and commit the results in batches."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ import pandas as pd
 from fcdb.errors import ModelError, UsageError
 from fcdb.model.backend import GradientBackend, ModelDescription
 from fcdb.model.sites import WHY_ABSENT
-from fcdb.patching.batch import Batch, site_means
+from fcdb.patching.batch import PatchBatch, site_means
 from fcdb.patching.contrast import PatchSetup
 from fcdb.patching.directions import Directions
 from fcdb.patching.estimates import estimated_rows
@@ -38,7 +38,7 @@ def patch(
     options: PatchOptions,
     reporter: Reporter,
 ) -> int:
-    """Run what is not stored yet, and return the number of new rows."""
+    """Run the patches that are not stored yet, and return the number of new rows."""
     everything, folder = setup.selection, setup.selection.folder
     require_metric(everything, options.metric)
     chosen = everything if query_ids is None else everything.only(query_ids)
@@ -63,12 +63,12 @@ def patch(
             due = _possible(due, backend.describe(), bool(options.sweep), reporter)
             if not due:
                 return 0
-            longest = max(due, key=lambda task: due[task].n_stored).ends[1]
+            longest = max(due, key=lambda task: due[task].n_stored).run_keys[1]
             prepare_backend(backend, everything, longest, reporter)
             run = partial(_run, backend, everything, directions, reporter)
-            judge, keys = Staleness(), {(*task.sweep.key, task.query_id) for task in due}
+            staleness, keys = Staleness(), {(*task.sweep.key, task.query_id) for task in due}
             for file in result_files(folder, PATCHING.name):
-                if judge.is_stale_file(folder, file):
+                if staleness.is_stale_file(folder, file):
                     remove_rows(folder, PATCHING, file, keys)
             n_rows = run(due, "Patching")
             if due := checks():
@@ -91,14 +91,16 @@ def _run(
     means = site_means(everything, ablated, backend, averaged) if averaged else {}
 
     def rows_of(tasks: Sequence[Task]) -> pd.DataFrame:
-        loaded = LoadedRuns(everything, (end for task in tasks for end in task.ends), backend)
+        loaded = LoadedRuns(everything, (key for task in tasks for key in task.run_keys), backend)
         if tasks[0].sweep.family == "attribution":
             return estimated_rows(loaded, tasks)
-        return Batch(loaded, directions, means).rows(tasks)
+        return PatchBatch(loaded, directions, means).rows(tasks)
 
     with reporter.progress(label, sum(cost.n_tokens for cost in costs.values())) as advance:
         for number, tasks in enumerate(_batches(everything, costs)):
-            if number == 1:  # A long run is read as it goes. The summaries refresh it at the end.
+            # Let users query a long run while it goes on. The summaries refresh the catalog again
+            # at the end.
+            if number == 1:
                 refresh_catalog(everything.folder.root)
             rows = pd.concat(backend.budget.in_parts(tasks, rows_of), ignore_index=True)
             rows["self_test"] &= backend.starts_from_stored
@@ -116,7 +118,7 @@ def _run(
 
 
 def _batches(everything: Selection, costs: Mapping[Task, Cost]) -> Iterator[list[Task]]:
-    """Yield the tasks of one commit at a time. A prefix that their queries share counts once."""
+    """Split the tasks into batches, each small enough to load at once and to commit together."""
     segments = defaultdict[str, dict[int, int]](dict)
     for run in everything.runs.itertuples():
         segments[run.query_id].update(zip(run.path_starts, run.path_lengths, strict=True))
@@ -155,7 +157,7 @@ def _possible(
 
 
 def _fault(sweep: Sweep, model: ModelDescription) -> str | None:
-    """Say which block lacks a site that the sweep needs, if any does."""
+    """Describe the first block that lacks a site which the sweep needs, or return None."""
     for site in sorted(sweep.needed_sites):
         for block in (
             model.shape.attention_blocks if sweep.has_heads else range(model.shape.n_layers)

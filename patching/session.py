@@ -1,4 +1,4 @@
-"""Returning to the model that an experiment was captured from."""
+"""Loading the model that an experiment was captured from, and checking that it is the same."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,14 +28,14 @@ def reopened(
 
 
 def require_same_model(folder: ExperimentFolder, options: ModelOptions) -> None:
-    """Refuse another model in the options, although the stored rows leave nothing to run."""
+    """Raise if `options.model` is not the experiment's. For calls that have nothing to compute."""
     device = device_for(options.device, options.device_map)
     if options.model is not None:
         require_same_source(folder, recorded_source(folder, options), device)
 
 
 def recorded_source(folder: ExperimentFolder, options: ModelOptions) -> ModelSource:
-    """Return the recorded model, unless the options give a loaded one or its new folder."""
+    """Return the source of the experiment's model, or of the one that the options give."""
     model, tokenizer, trust_remote_code = (
         options.model,
         options.tokenizer,

@@ -1,4 +1,4 @@
-"""Completing a contrast from what an experiment stores."""
+"""Filling in a contrast's runs, readout and metric from what an experiment stores."""
 
 from dataclasses import replace
 from typing import Any
@@ -79,6 +79,7 @@ def _asked_for(
 
 
 def default_metric(selection: Selection) -> Any:
+    """Return logit_diff if the two compared tokens differ, logit if not, and kl without any."""
     first, second = selection.queries[TOKEN_COLUMNS].to_numpy().T
     if (first < 0).any():
         return "kl"

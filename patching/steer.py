@@ -30,11 +30,13 @@ _NUMBER = re.compile(r"-?\d{1,9}", re.ASCII)
 
 @dataclass(frozen=True, eq=False)
 class Steer:
+    """A steering edit: a vector for each layer, and the settings to apply and measure it."""
+
     direction: str
-    """What the user called it, without any folder."""
+    """The direction's name as the user gave it. For a file, this is only the file's name."""
     layers: list[int]
     vectors: Floats
-    """(layer, unit), as the mode's formula uses them."""
+    """The vectors (layer, unit), already rescaled if the options ask for that."""
     options: SteerOptions
     run: str
     token_ids: list[int] | None
@@ -50,6 +52,7 @@ class Steer:
         run: str,
         token_ids: list[int] | None,
     ) -> Self:
+        """Build an edit by looking up its direction, and any probe, in the experiment."""
         vectors = np.stack([find_direction(folder, direction, options.site, n) for n in layers])
         if length := 1 if options.mode == "project_out" else options.length:
             vectors = (vectors * (length / _lengths(vectors))[:, None]).astype(np.float32)
@@ -61,7 +64,7 @@ class Steer:
 
     @cached_property
     def random_vectors(self) -> Floats:
-        """One seeded direction, as long at each layer as that layer's vector."""
+        """The control: one random direction, scaled at each layer to the length of `vectors`."""
         # Not the bare seed, with which the user may have drawn the direction itself.
         rng = np.random.default_rng(seeded("steering", int(self.options.seed)))
         drawn = rng.normal(size=self.vectors.shape[1])
@@ -73,7 +76,7 @@ class Steer:
 
     @cached_property
     def digest(self) -> str:
-        """It covers all that a row depends on, besides its query and its scale."""
+        """A digest of everything that the edit's results depend on, except the query and scale."""
         numbers = hashlib.sha256(self.vectors.tobytes())
         if self.probe:
             numbers.update(
@@ -106,7 +109,7 @@ class Steer:
         }
 
     def description(self) -> pd.DataFrame:
-        """Return its rows of `steers`, and its control's."""
+        """Return the rows of the table `steers` for this edit and its random control."""
         shared = self._settings | {"formula": FORMULAS[self.options.mode], "digest": self.digest}
         own = {"steer": self.name, "direction": self.direction}
         control = {"steer": self.random_name, "direction": "random", "control_of": self.name}
@@ -117,7 +120,7 @@ class Steer:
         )
 
     def edited_tokens(self, run: Any) -> NDArray[np.bool_]:
-        """Mark what is edited in a run's `n_prompt` tokens, and in the response after them."""
+        """Return a mask of the positions to edit, over a run's prompt and its response."""
         n_prompt = run.n_prompt
         is_edited = np.zeros(max(run.n_tokens, n_prompt + self.options.generate), bool)
         for word in self.options.position_words:

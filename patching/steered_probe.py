@@ -20,7 +20,7 @@ from fcdb.store.view import View
 _RESPONSE_SEGMENTS = {"continuations": ["response"], "generated": ["response", "answer"]}
 # The readout of a probe of every token.
 _EVERY_TOKEN = "all"
-# So many of a probe's queries are looked at, to tell whether it was fitted on responses.
+# The number of queries that are inspected to tell whether a probe was fitted on responses.
 N_INSPECTED = 32
 
 
@@ -55,12 +55,15 @@ class SteeredProbe:
 
     @property
     def reading(self) -> list[Any]:
-        """What its scores depend on, besides its weights."""
+        """The settings other than the weights that determine the probe's scores."""
         extras = [self.stored.over, "response" if self.reads_new_response else None]
         return [self.stored.site, self.stored.readout, *filter(None, extras)]
 
     def positions(self, folder: ExperimentFolder, runs: pd.DataFrame) -> list[Indices]:
-        """Return the stored positions that it pools in each run. A new response adds its own."""
+        """Return the stored positions that the probe pools in each run.
+
+        The positions of a newly generated response are added later.
+        """
         readout, over = self.stored.readout, self.stored.over
         if self.reads_new_response:
             with_prompt = readout in (MEAN, "max", "first") and over is None
@@ -87,12 +90,12 @@ class SteeredProbe:
         return list(at.to_numpy(np.int64)[:, None])
 
     def pooled_among(self, positions: Indices) -> Indices:
-        """Return those of some positions whose states decide the score."""
+        """Return the subset of `positions` that the probe's readout uses."""
         only = {"first": slice(1), LAST: slice(-1, None), "end": slice(-1, None)}
         return positions[only.get(self.stored.readout, slice(None))]
 
     def score(self, states: Floats) -> float:
-        """Return the score of one run, given (token, unit) at its pooled positions."""
+        """Return the probe's score of one run, from its states (token, unit) to be pooled."""
         if not len(states):
             return np.nan
         pooled = states.max(0) if self.stored.readout == "max" else states.mean(0, np.float64)

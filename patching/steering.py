@@ -1,4 +1,4 @@
-"""A steering session from start to finish: choose, check, run, commit."""
+"""Running `steer`: build the edit, check the model, and commit the results in batches."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -45,7 +45,7 @@ def run_steering(
     options: SteerOptions,
     reporter: Reporter,
 ) -> pd.DataFrame:
-    """Run what is not stored yet, and return the effects on the selected queries."""
+    """Steer at the scales that are not stored yet, and return the effects on the queries."""
     token_ids = named_tokens(folder, options.tokens)
     selection = select_run(folder, query_ids, options.run, token_ids)
     if selection.queries[TOKEN_COLUMNS].isna().all(axis=None) and not (
@@ -131,7 +131,9 @@ def _run(
         with reporter.progress("Steering", len(tasks)) as advance:
             for number, batch in enumerate(_batches(tasks)):
                 rows = pd.concat(backend.budget.in_parts(batch, rows_of), ignore_index=True)
-                if not number:  # Only now, so that an edit which fails replaces nothing.
+                # The edit is described only after a batch has run, so that an edit which fails
+                # replaces nothing.
+                if not number:
                     stored.describe(
                         steer.description(), is_finished=False, replace=steer.options.replace
                     )
@@ -144,7 +146,7 @@ def _run(
 def _tokenizer(
     folder: ExperimentFolder, source: ModelSource, prompts: list[Prompt], steer: Steer
 ) -> Any:
-    """Return the experiment's tokenizer, once it is clear that every response has room."""
+    """Return the experiment's tokenizer, after checking that every response fits the context."""
     longest, limit = max(prompts, key=lambda prompt: prompt.length), source.context_length
     if limit and longest.length + steer.options.generate > limit:
         raise UsageError(
@@ -175,7 +177,7 @@ def _require_site(model: ModelDescription, steer: Steer) -> None:
 
 
 def _describe(steer: Steer, backend: GeneratingBackend, prompt: Prompt) -> str:
-    """Say what the edit is, and how it compares in length with what it is added to."""
+    """Return a notice of the edit's formula, and of the lengths of its vector and of a state."""
     options, layer = steer.options, steer.layers[0]
     read = Read.of_one(options.site, [layer], np.array([prompt.length - 1]))
     state_length = np.linalg.norm(backend.run([ModelInput(prompt.token_ids)], [read])[0].cpu())

@@ -18,10 +18,12 @@ from fcdb.store.lens import Lens
 
 
 class Prompt(NamedTuple):
+    """One query's run to steer, with the positions to edit and to measure."""
+
     query_id: str
     token_ids: Indices
     length: int
-    """Any tokens after so many are a stored response."""
+    """The number of tokens in the prompt. Any later tokens are a stored response."""
     is_edited: NDArray[np.bool_]
     compared: NDArray[Any]
     """The two tokens whose logits are compared, or -1."""
@@ -39,54 +41,58 @@ def steered_rows(
     """Return the rows of `steering` for some prompts, each at its own scales."""
     arms = {steer.name: steer.vectors, steer.random_name: steer.random_vectors}
     vectors = {name: upload(values, backend.describe().device) for name, values in arms.items()}
-    prompts, trials, rows = [], list[ModelInput](), []
+    prompts, inputs, rows = [], list[ModelInput](), []
     for prompt, scales in tasks:
         for scale in scales:
             for name in arms:
-                if scale or name == steer.name:  # At scale 0, the two share one trial.
+                if scale or name == steer.name:  # At scale 0, the two share one input.
                     edits = steer.edits(prompt.is_edited, scale, vectors[name])
                     prompts.append(prompt)
-                    trials.append(ModelInput(prompt.token_ids, edits))
-                rows.append((len(trials) - 1, prompt.query_id, name, scale))
+                    inputs.append(ModelInput(prompt.token_ids, edits))
+                rows.append((len(inputs) - 1, prompt.query_id, name, scale))
     try:
         results: dict[str, Any] = {}
         probed: list[Any] = [prompt.probed for prompt in prompts]
         if n_tokens := steer.options.generate:
-            pairs = zip(prompts, trials, strict=True)
-            cut = [replace(trial, token_ids=trial.token_ids[: p.length]) for p, trial in pairs]
+            pairs = zip(prompts, inputs, strict=True)
+            cut = [
+                replace(model_input, token_ids=model_input.token_ids[: p.length])
+                for p, model_input in pairs
+            ]
             responses = backend.generate(cut, tokenizer, n_tokens)
             results["response"] = [text for _, text in responses]
             if steer.probe and steer.probe.reads_new_response:
                 for n, (new, _) in enumerate(responses):
                     whole = np.append(cut[n].token_ids, new).astype(np.int64)
-                    trials[n] = replace(cut[n], token_ids=whole)
+                    inputs[n] = replace(cut[n], token_ids=whole)
                     probed[n] = np.append(probed[n], np.arange(prompts[n].length, len(whole)))
-        results |= _scores(prompts, trials, probed, steer, backend, lens)
+        results |= _scores(prompts, inputs, probed, steer, backend, lens)
     except NonFiniteError as error:
         raise NonFiniteError(
             "Under this edit, the model's values overflow. Give smaller scales."
         ) from error
-    keys = pd.DataFrame(rows, columns=["trial", "query_id", "steer", "scale"])
-    return keys.join(pd.DataFrame(results), on="trial").drop(columns="trial")
+    keys = pd.DataFrame(rows, columns=["input", "query_id", "steer", "scale"])
+    return keys.join(pd.DataFrame(results), on="input").drop(columns="input")
 
 
 def _scores(
     prompts: list[Prompt],
-    trials: list[ModelInput],
+    inputs: list[ModelInput],
     probed: list[Any],
     steer: Steer,
     backend: GeneratingBackend,
     lens: Lens,
 ) -> dict[str, Any]:
-    numbers, lasts = np.arange(len(trials)), np.array([prompt.length - 1 for prompt in prompts])
+    """Run the edited inputs, and return their `logit_diff` and, with a probe, `probe_score`."""
+    numbers, lasts = np.arange(len(inputs)), np.array([prompt.length - 1 for prompt in prompts])
     reads = [Read("resid", [backend.describe().shape.n_layers], numbers, lasts)]
     if probe := steer.probe:
         positions = [probe.pooled_among(some) for some in probed]
         counts = [len(some) for some in positions]
         site, layer = probe.stored.site, probe.stored.layer
         reads.append(Read(site, [layer], np.repeat(numbers, counts), np.concatenate(positions)))
-    states = [values[0].cpu().numpy() for values in backend.run(trials, reads)]
-    # In float32, as a norm squares them: it would turn a state that is too long into zeros.
+    states = [values[0].cpu().numpy() for values in backend.run(inputs, reads)]
+    # Check the squares in float32, because a norm whose squares overflow returns zeros.
     if not all(np.isfinite(np.einsum("tu,tu->t", values, values)).all() for values in states):
         raise NonFiniteError
     compared = np.array([prompt.compared for prompt in prompts], np.int64)

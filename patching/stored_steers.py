@@ -28,6 +28,7 @@ class StoredSteer:
         self._unsaved: list[pd.DataFrame] = []
 
     def require_name_is_free(self) -> None:
+        """Raise SettingsMismatchError if a different edit is stored under this name."""
         if self._save and self._of_other_edits():
             raise SettingsMismatchError(
                 f"The name {self._name!r} belongs to another edit, which the table steers "
@@ -42,6 +43,7 @@ class StoredSteer:
         return pd.concat([stored, *self._unsaved], ignore_index=True) if self._unsaved else stored
 
     def add(self, rows: pd.DataFrame) -> None:
+        """Commit rows to `steering`, or keep them in memory if the call does not save."""
         if self._save:
             add_batch(self._folder, STEERING, rows, self._parameters, self._inputs)
         else:
@@ -56,7 +58,7 @@ class StoredSteer:
         return self._save and is_due and (has_grown or not is_legacy)
 
     def describe(self, rows: pd.DataFrame, *, is_finished: bool, replace: bool) -> None:
-        """Write the edit's rows of `steers`. The rows that it replaces go in the same commit."""
+        """Write the edit's rows of `steers`. With `replace`, delete the edit that they replace."""
         if self._save:
             materialize(
                 self._folder,
@@ -83,7 +85,12 @@ class StoredSteer:
         ]
 
     def _outdated_versions(self) -> list[Location]:
-        """Return the stale files of this same call. A default name changes with the direction."""
-        judge, call = Staleness(), self._folder.log.call
+        """Return the stale files that an earlier run of the same call wrote.
+
+        They may be under another name, because a default name changes with the direction.
+        """
+        staleness, call = Staleness(), self._folder.log.call
         records = (item for item in self._records().items() if not self._is_own(item[1]))
-        return [f for f, r in records if r.call == call and judge.is_stale_file(self._folder, f)]
+        return [
+            f for f, r in records if r.call == call and staleness.is_stale_file(self._folder, f)
+        ]

@@ -36,6 +36,7 @@ _OTHER_WAY = "For the other way, swap `--source` and `--target`."
 
 
 def family_of(sweep: str) -> str:
+    """Return a sweep's name without its site, such as contrast for contrast_head."""
     return sweep.partition("_")[0]
 
 
@@ -66,7 +67,7 @@ class Sweep:
 
     sweep: str
     detail: str
-    """What tells it from other sweeps of the same name, such as a site or a width."""
+    """What distinguishes sweeps of the same name, such as a site or a width."""
     contrast: Contrast
     reverse: bool = False
     sites: tuple[str, ...] = ("residual",)
@@ -74,7 +75,7 @@ class Sweep:
     direction: str | None = None
     mode: str | None = None
     receivers: tuple[Receiver, ...] = ()
-    """A path with none leads to the logits."""
+    """Where a path sweep's paths end. If this is empty, they end at the logits."""
 
     @property
     def variant(self) -> str:
@@ -86,7 +87,7 @@ class Sweep:
 
     @property
     def key(self) -> tuple[str, str, str, bool]:
-        """The values that name its rows in `patching`."""
+        """The values that identify this sweep's rows in the table `patching`."""
         return self.sweep, self.variant, self.readout, self.reverse
 
     @property
@@ -95,7 +96,7 @@ class Sweep:
 
     @property
     def is_contrast(self) -> bool:
-        """Whether it patches every position, between runs of equal length."""
+        """Whether the sweep patches every position, between runs of equal length."""
         return self.family in BETWEEN_PROMPTS
 
     @property
@@ -108,19 +109,19 @@ class Sweep:
 
     @property
     def needed_sites(self) -> set[str]:
-        """The model's sites that it reads or edits."""
+        """The model's sites that the sweep reads or edits."""
         inputs = "qkv" if self.sites == ("pattern",) else [r.site for r in self.receivers]
         return {MODEL_SITES[site] for site in (*self.sites, *inputs)}
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        """Those that it always stores. Each estimated one takes a backward pass of its own."""
+        """The metrics that the sweep always stores. Estimates have one, as each costs a pass."""
         is_estimate = self.family in ("attribution", "checked")
         return self.contrast.metrics[-1:] if is_estimate else self.contrast.metrics
 
     @property
     def runs(self) -> tuple[str, str]:
-        """The source and the target. A resample's source belongs to another query."""
+        """The names of the source and target runs. In a resample, the source is another query's."""
         if self.is_ablation or self.sweep == "resample":
             return self.contrast.source, self.contrast.source
         source, target = self.contrast.runs
@@ -129,11 +130,12 @@ class Sweep:
     def __str__(self) -> str:
         is_of_prompts = self.is_contrast or self.is_ablation
         words = (self.sweep, self.variant, "" if is_of_prompts else f"at {self.readout}")
-        return " ".join(filter(None, words)) + ", reversed" * self.reverse
+        name = " ".join(filter(None, words))
+        return f"{name}, reversed" if self.reverse else name
 
 
 class Cell(NamedTuple):
-    """One patch. Without a position, it covers all of them."""
+    """The layer, head and position of one patch. A position of None means all positions."""
 
     layer: int
     head: int | None
@@ -141,28 +143,31 @@ class Cell(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One sweep on one query. The source is a run of `donor`: another query only in a resample."""
+    """One sweep on one query.
+
+    The source run belongs to the query `donor`, which differs from `query_id` only in a resample.
+    """
 
     sweep: Sweep
     query_id: str
     donor: str
     metrics: tuple[str, ...]
     only: tuple[Cell, ...] = ()
-    """Its patches, if it is not to make all of the sweep's."""
+    """The cells to patch. If this is empty, all of the sweep's cells are patched."""
 
     @property
-    def ends(self) -> tuple[tuple[str, str, str], ...]:
+    def run_keys(self) -> tuple[tuple[str, str, str], ...]:
         """The query, run and readout of the source and of the target."""
         owners = zip((self.donor, self.query_id), self.sweep.runs, strict=True)
         return tuple((query_id, run, self.sweep.readout) for query_id, run in owners)
 
     @property
     def has_source(self) -> bool:
-        """Whether the source is a run of the same query, and so a value to recover."""
+        """Whether the source is another run of the same query, so that recovery is defined."""
         return self.donor == self.query_id and not self.sweep.is_ablation
 
     def cells(self, shape: Shape, n_tokens: int) -> list[Cell]:
-        """Return its patches, for a target run with `n_tokens` up to its read position."""
+        """Return the cells to patch, in a target run with `n_tokens` up to its readout."""
         sweep = self.sweep
         if self.only:
             return list(self.only)
@@ -223,7 +228,7 @@ def choose_sweeps(
 
 
 def ids_beyond_readout(runs: pd.DataFrame, contrast: Contrast, later: str) -> list[str]:
-    """Return the queries in which a later readout comes after the contrast's own."""
+    """Return the queries in which the readout `later` comes after the contrast's readout."""
     own = runs[runs["run"].isin(contrast.runs)]
     is_later = lengths_by_run(own, later) > lengths_by_run(own, str(contrast.readout))
     return list(is_later.index[is_later.any(axis=1)])
@@ -232,6 +237,7 @@ def ids_beyond_readout(runs: pd.DataFrame, contrast: Contrast, later: str) -> li
 def _variants(
     name: str, contrast: Contrast, setup: PatchSetup, options: PatchOptions, direction: str
 ) -> list[Sweep]:
+    """Return the sweeps that one sweep name expands to, such as one for each site."""
     shape = setup.selection.folder.manifest.shape
     if name == "path":
         detail, receivers = path_variant(options.to, shape), _receivers(options.to, shape)
@@ -260,7 +266,7 @@ def _variants(
 
 
 def path_variant(to: str | Sequence[str] | None, shape: Shape) -> str:
-    """Return a path's `variant`: its receivers in order, so that one set of them has one name."""
+    """Return a path sweep's `variant`: its receivers, sorted so that their order is irrelevant."""
     return ",".join(map(str, _receivers(to, shape))) or LOGITS
 
 

@@ -20,16 +20,19 @@ from fcdb.store.selection import Selection
 
 
 class Cost(NamedTuple):
+    """The size of a task, for reporting progress and forming batches."""
+
     n_patches: int
     n_tokens: int
-    """About as much work as this many tokens through every block."""
+    """The estimated work, as a number of tokens that pass through every block."""
     n_stored: int
+    """The number of tokens in the target run, up to its readout."""
 
 
 def tasks_to_do(
     everything: Selection, sweeps: Mapping[Sweep, list[str]], metric: str | None
 ) -> dict[Task, Cost]:
-    """Return the tasks in storage order, with each query's together."""
+    """Return the tasks that are not stored yet, with their costs, in the queries' storage order."""
     done, lengths = _current_patches(everything.folder), _lengths(everything, sweeps)
     key = ["sweep", "variant", "readout", "reverse", "query_id"]
     with_metric = set(_stored(everything, key, metric=metric)) & done if metric else done
@@ -111,14 +114,15 @@ def _cost(
     shape, sweep = everything.folder.manifest.shape, task.sweep
     n = lengths[sweep.readout][task.query_id, sweep.runs[1]]
     grid = task.cells(shape, n)
-    if sweep.family == "attribution":  # The source, and the target there and back.
+    # One pass of the source, and a forward and a backward pass of the target for each metric.
+    if sweep.family == "attribution":
         return Cost(len(grid), n * (1 + 2 * len(task.metrics)), n)
     work = sum((n - (cell.position or 0)) * (shape.n_layers - cell.layer) for cell in grid)
     return Cost(len(grid), work // shape.n_layers + 1, n)
 
 
 def _donor(everything: Selection, query_id: str) -> str:
-    """Another query, drawn from the experiment's seed and this one's id."""
+    """Return the query to resample from, drawn using the experiment's seed and `query_id`."""
     ids = everything.queries.index
     if len(ids) < 2:
         raise UsageError("resample needs another query to draw from. Ingest at least two.")
@@ -127,17 +131,19 @@ def _donor(everything: Selection, query_id: str) -> str:
 
 
 def describe(costs: Mapping[Task, Cost]) -> str:
+    """Return a notice of the number of patches in each sweep, and of the total work."""
     by_sweep, lines = defaultdict[Sweep, list[int]](list), []
     for task, cost in costs.items():
         by_sweep[task.sweep].append(cost.n_patches)
     for sweep, counts in by_sweep.items():
         noun = "estimates" if sweep.family == "attribution" else "patches"
-        bound = "up to " * (sweep.sites[0] in ("k", "v"))  # Heads may share keys and values.
+        # Heads may share keys and values, which leaves fewer patches.
+        bound = "up to " if sweep.sites[0] in ("k", "v") else ""
         lines.append(f"{sweep}: {bound}{sum(counts):,} {noun} on {len(counts):,} queries")
     total = sum(cost.n_tokens for cost in costs.values())
     return "\n".join([*lines, f"That is at most the work of ingesting about {total:,} tokens."])
 
 
 def _current_patches(folder: ExperimentFolder) -> set[Any]:
-    judge, files = Staleness(), result_files(folder, PATCHING.name)
-    return keys_in(PATCHING, (file for file in files if not judge.is_stale_file(folder, file)))
+    staleness, files = Staleness(), result_files(folder, PATCHING.name)
+    return keys_in(PATCHING, (file for file in files if not staleness.is_stale_file(folder, file)))

@@ -13,6 +13,7 @@ _RESUME = "then run the same command to resume. What was committed is safe."
 
 @contextmanager
 def connect(address: str) -> Iterator[Any]:
+    """Yield a client of the scheduler at `address`, and raise ClusterError if the cluster fails."""
     from distributed import Client, KilledWorker
     from distributed.comm.core import CommClosedError
 
@@ -30,7 +31,7 @@ def connect(address: str) -> Iterator[Any]:
             cause = "Workers keep dying on one task, most likely for lack of memory. Add some"
             raise ClusterError(f"{cause}, {_RESUME}") from error
         except Exception as error:
-            # A lost scheduler shows as whichever call came next failing.
+            # A lost scheduler has no exception of its own: the next call fails in any way.
             if client.status == "running" and not isinstance(
                 error, CancelledError | CommClosedError
             ):

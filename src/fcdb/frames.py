@@ -1,4 +1,4 @@
-"""The DataFrames that the API returns, whose cells may hold any text of the user's."""
+"""The DataFrame subclass that the API returns, which is safe to print whatever text it holds."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -13,6 +13,7 @@ class PrintableFrame(pd.DataFrame):  # type: ignore[misc]
 
     @classmethod
     def of(cls, frame: pd.DataFrame, attrs: Mapping[str, Any] | None = None) -> Self:
+        """Wrap a DataFrame, and add `attrs` to its own attributes."""
         result = cls(frame)
         result.attrs = {**frame.attrs, **(attrs or {})}
         return result

@@ -1,6 +1,7 @@
-"""Keeping slow results about a model or a tokenizer, which their owner can change at any time.
+"""Caching slow results about a model or a tokenizer.
 
-So a result is kept under a key that is read afresh from the contents, and never under an identity.
+Users can modify those objects at any time, so a cache key is computed from the contents on each
+call, and never from the object's identity.
 """
 
 from collections.abc import Callable, Hashable

@@ -37,7 +37,7 @@ def print_records(records: Sequence[Record], names: Sequence[str] | None = None)
 
 
 def table_lines(records: Sequence[Record], names: Sequence[str] | None = None) -> list[str]:
-    """An aligned table that cuts nothing off, so that it reads the same in a pipe."""
+    """Return the lines of an aligned table of the records, with no cell truncated."""
     columns = []
     for name in names or records[0]:
         values = [record[name] for record in records]
@@ -71,7 +71,7 @@ def intervals(rows: Any, column: str, prefix: str) -> list[str]:
 
 
 def basis_of(rows: Any) -> str:
-    """Say how many queries the intervals of some estimates rest on."""
+    """Return a phrase that says how many queries the rows' confidence intervals are based on."""
     from fcdb.analysis.statistics import MIN_QUERIES
 
     if (n_queries := rows["n"].max()) < MIN_QUERIES:
@@ -89,6 +89,10 @@ def confirm(question: str) -> None:
 def print_relation(
     relation: "duckdb.DuckDBPyRelation", output: str, *, verbatim: bool = False
 ) -> None:
+    """Stream a DuckDB relation to stdout in the format `output`: table, csv, json or parquet.
+
+    In CSV, text that a spreadsheet would run as a formula is escaped, unless `verbatim`.
+    """
     # DuckDB 1.5 renamed the method. Arrow's own protocol would hold the whole result under 1.3.
     stream = getattr(relation, "to_arrow_reader", None) or relation.fetch_arrow_reader
     reader = stream(BATCH_ROWS)
@@ -111,7 +115,7 @@ def print_relation(
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
-    """A join can repeat a column's name."""
+    """Return column names made unique with suffixes, since a join can repeat a name."""
     distinct: list[str] = []
     for name in names:
         while name in distinct:
@@ -127,7 +131,7 @@ def _cell(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN and no decimal type."""
+    """Replace the values that JSON lacks: NaN and infinity by None, and decimals by numbers."""
     if isinstance(value, dict):
         return {name: _plain(entry) for name, entry in value.items()}
     if isinstance(value, list):

@@ -40,7 +40,7 @@ def spreadsheet_safe(cell: Any) -> Any:
 
 
 def human_size(n_bytes: float) -> str:
-    """A size in decimal units.
+    """Format a number of bytes in decimal units.
 
     >>> human_size(2_140_000_000)
     '2.1 GB'
@@ -59,6 +59,7 @@ class Reporter:
     quiet: bool = False
 
     def say(self, message: str) -> None:
+        """Print a notice to stderr, with its options spelled for the shell or for Python."""
         if self.quiet:
             return
         with suppress(BrokenPipeError):  # Work goes on when nobody is listening.
@@ -66,7 +67,7 @@ class Reporter:
 
     @contextmanager
     def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
-        """Yield a function that advances a bar on a terminal, and logs lines anywhere else."""
+        """Yield a function that reports progress, as a bar on a terminal or else as lines."""
         if self.quiet or not sys.stderr.isatty():
             yield self._progress_log(label, total)
             return
