@@ -29,7 +29,8 @@ from fcdb.store.storage import Storage
 GROUP = "activations.zarr"
 # One shard is compressed while another is flushed.
 N_SHARD_WRITERS = 4
-# What a commit records of its shards: by name, each one's size and its fingerprint.
+# What a commit records about its shards: their sizes under "files" and their fingerprints under
+# "fingerprints", each by the shard's name.
 Written = dict[str, dict[str, Any]]
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -37,12 +38,15 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Activations:
-    """One experiment's `activations.zarr`. It pickles small, so a task can read its own chunks."""
+    """Reads and writes one experiment's `activations.zarr`. It can be sent to workers."""
 
     storage: Storage
     manifest: Manifest
     commit_of: Callable[[Capture, int], Written] | None = None
-    """The commit that holds a place. A shard's own checksums cannot tell it from another."""
+    """Given an array and an offset, returns the commit's record of the shard there.
+
+    A shard's own checksums cannot show that it was swapped for another valid shard.
+    """
     n_readers: int = 1
     """How many shards to read at once. More than one pays only over a network."""
 
@@ -88,9 +92,10 @@ class Activations:
         to: Storage | None = None,
         on_handed_over: Callable[[], None] = lambda: None,
     ) -> Written:
-        """Write one partition's shards durably, here or under the same keys in `to`.
+        """Write one partition's shards durably, and return their sizes and fingerprints.
 
-        `on_handed_over` is called once all that is left is to wait for the storage.
+        They go to the storage `to` if that is given. `on_handed_over` is called when the storage
+        has received every shard, and may still be flushing them.
         """
         storage, codecs, n_handed_over = to or self.storage, self._codecs, count(1)
 
@@ -110,10 +115,12 @@ class Activations:
             key = f"{GROUP}/{name}"
             try:
                 fingerprint = write_shard(storage, key, chunks, shape, codecs[capture], count_shard)
-            except FileExistsError:  # A bucket keeps an earlier attempt's.
+            # A bucket keeps the shard from an earlier attempt.
+            except FileExistsError:
                 with storage.reading(key):
                     fingerprint = ShardReader(storage, key, len(chunks)).fingerprint
-            # Few questions read every layer of every token, and reused pages are faster to fill.
+            # Free the page cache, since few reads need every layer of every token, and reused pages
+            # are faster to fill.
             if capture.axis == "token" and len(capture.layers) > 1:
                 storage.uncache(key)
             return name, storage.size(key), fingerprint
@@ -135,9 +142,10 @@ class Activations:
     def take(
         self, capture: Capture, places: Indices, layers: Sequence[int] | None = None
     ) -> Floats:
-        """Return entries of the ragged axis, in any order, for some or all of the stored layers.
+        """Read an array's values at the offsets `places` of its ragged axis, in that order.
 
-        A place of -1, or a layer that is not stored, gives NaN.
+        The result has the array's dimensions. `layers` defaults to all that are stored. An offset
+        of -1, or a layer that is not stored, gives NaN.
         """
         layers = capture.layers if layers is None else layers
         stored = [
@@ -172,10 +180,15 @@ class Activations:
     def read_chunks(
         self, capture: Capture, place: int, numbers: list[int], into: Chunk
     ) -> Iterator[Chunk]:
+        """Yield the chunks with these numbers from the shard that holds the offset `place`.
+
+        A chunk may be decoded into the buffer `into`, so use each before asking for the next.
+        """
         name, tiling = self._shard_name(capture, place), self.manifest.tilings[capture.axis]
         commit = self.commit_of and self.commit_of(capture, place)
         _ = self._codecs  # The arrays' sizes must agree with the manifest's.
-        with self.storage.reading(key := f"{GROUP}/{name}"):
+        key = f"{GROUP}/{name}"
+        with self.storage.reading(key):
             n_chunks = len(capture.layers) * tiling.shard // tiling.chunk
             reader = ShardReader(self.storage, key, n_chunks)
             if commit:
@@ -185,8 +198,9 @@ class Activations:
             yield from reader.read(numbers, into)
 
     def check_metadata(self, end: Extent) -> None:
-        """Check what fcdb itself reads without, but plain Zarr needs."""
-        with self.storage.reading(key := f"{GROUP}/zarr.json"):
+        """Verify the Zarr metadata and coordinate arrays, which other Zarr readers depend on."""
+        key = f"{GROUP}/zarr.json"
+        with self.storage.reading(key):
             group = json.loads(self.storage.get(key))
             if (group["zarr_format"], group["node_type"]) != (3, "group"):
                 raise ValueError("it is not a Zarr 3 group")
@@ -209,6 +223,7 @@ class Activations:
         yield from (f"{name}/{file}" for name in self._labels for file in ("zarr.json", "c/0"))
 
     def shard_names(self, partition: Partition) -> Iterator[str]:
+        """Yield the name within the Zarr group of each shard of a partition."""
         for capture in self.manifest.captures:
             start, stop = partition.start.along(capture), partition.stop.along(capture)
             for place in range(start, stop, self.manifest.tilings[capture.axis].shard):
@@ -231,7 +246,8 @@ class Activations:
         return {"chunks": (1, *self._chunk_shape(capture)), "shards": shard}
 
     def _open(self, name: str) -> zarr.Array[Any]:
-        with self.storage.reading(key := f"{GROUP}/{name}/zarr.json"):
+        key = f"{GROUP}/{name}/zarr.json"
+        with self.storage.reading(key):
             return open_from_bytes({"zarr.json": self.storage.get(key)})
 
     @cached_property
@@ -248,7 +264,7 @@ class Activations:
 
 
 def _by_chunk(places: Indices, length: int) -> Iterator[tuple[int, Indices, Indices]]:
-    """Yield each chunk that `places` touch: its number, which they are, and where in it."""
+    """Group offsets by chunk, and yield (chunk number, indices in `places`, rows in the chunk)."""
     order = np.argsort(places, kind="stable")[np.count_nonzero(places < 0) :]
     for members in np.split(order, np.flatnonzero(np.diff(places[order] // length)) + 1):
         if len(members):
@@ -260,7 +276,11 @@ def _region(capture: Capture, layer: int, along_ragged: slice) -> tuple[Any, ...
 
 
 class HalfDropped(Activations):
-    """A shard has the manifest's layers or its earlier ones, and its commit may lag behind it."""
+    """The activations of an experiment whose drop of layers has not finished.
+
+    Each shard has either the remaining layers or all the earlier ones, and its commit may not have
+    been updated yet.
+    """
 
     def read_chunks(
         self, capture: Capture, place: int, numbers: list[int], into: Chunk
@@ -269,7 +289,8 @@ class HalfDropped(Activations):
             self.commit_of(capture, place)  # The experiment must still be this one.
         tiling = self.manifest.tilings[capture.axis]
         per_layer = tiling.shard // tiling.chunk
-        with self.storage.reading(key := f"{GROUP}/{self._shard_name(capture, place)}"):
+        key = f"{GROUP}/{self._shard_name(capture, place)}"
+        with self.storage.reading(key):
             try:  # An index's checksum tells how many chunks it has.
                 reader = ShardReader(self.storage, key, len(capture.layers) * per_layer)
             except ValueError:

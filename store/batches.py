@@ -1,8 +1,8 @@
 """Training batches: each stored token once, well mixed, from a store that is larger than memory.
 
-A chunk is the least that can be read, so an epoch reads the chunks in a random order. That stream
-of tokens is cut into one share for each rank and worker, and a share into windows that fit the
-buffer. A window's tokens are dealt out to its batches like cards, which parts the neighbours.
+A chunk is the smallest unit of reading, so an epoch reads the chunks in a random order. That
+stream of tokens is cut into one share for each rank and worker, and a share into windows that fit
+the buffer. A window's tokens are dealt to its batches in turn, which separates neighbouring tokens.
 """
 
 import sys
@@ -19,11 +19,11 @@ from fcdb.store.shards import N_THREADS, map_ahead
 from fcdb.store.token_scan import TokenScan, read_by_chunk
 
 READ_AHEAD_BYTES = 2**25
-# One thread mixes what they read, and cannot keep up with more.
+# A single thread shuffles the tokens, and cannot keep up with more reading threads than this.
 MAX_DISK_THREADS = 4
-# With fewer, a batch would be made of whole stretches of text.
+# With fewer batches in a window, a batch would consist of long stretches of consecutive tokens.
 MIN_WINDOW_BATCHES = 4
-# What dealing a token takes, beside its values.
+# The memory that shuffling needs for each token, besides its values.
 _INDEX_BYTES = 48
 # Tokens are dealt in one order for at least this long. Only a change of order can join neighbours.
 _TOKENS_PER_ORDER = 32
@@ -31,6 +31,8 @@ _TOKENS_PER_ORDER = 32
 
 @dataclass(frozen=True)
 class BatchOptions:
+    """The size, order and sharding of training batches, as given to `Experiment.batches`."""
+
     size: int
     shuffle: bool
     seed: int
@@ -49,13 +51,17 @@ class BatchOptions:
 
 
 class Batches:
-    """Yields float32 arrays (size, unit). Each loop over it starts again, in the same order."""
+    """An iterable of training batches, each a float32 array (size, unit).
+
+    Every loop over it starts from the beginning, and yields the same batches in the same order.
+    """
 
     def __init__(self, scan: TokenScan, options: BatchOptions, coverage: str | None = None) -> None:
         self.coverage = coverage
         """How many of the queries are stored, if the ingest has not finished."""
         if options.world_size > 1 and _loader_worker():
-            # If they were the worker's number and the count of workers, most tokens would be lost.
+            # If rank and world_size described the workers, the tokens would be split twice and most
+            # would be lost.
             raise UsageError(
                 "Batches split themselves among a DataLoader's workers, so rank and world_size "
                 "are only for training processes. Leave them out, or call `batches` before the "
@@ -117,7 +123,7 @@ class Batches:
     def _mixed(
         self, stream: "_Stream", windows: list[Indices], rng: np.random.Generator
     ) -> Iterator[Floats]:
-        """Yield each window's batches, of the sizes that it lists.
+        """Yield shuffled batches from `stream`. Each window is an array of batch sizes.
 
         The next window, which is never larger, fills the rows that each batch frees.
         """
@@ -136,7 +142,7 @@ class Batches:
 
 
 def _loader_worker() -> tuple[int, int] | None:
-    """Return this process's number among a DataLoader's workers and their count, if it is one."""
+    """Return (worker id, number of workers) inside a DataLoader worker, and otherwise None."""
     data = sys.modules.get("torch.utils.data")
     info = data and data.get_worker_info()
     return (info.id, info.num_workers) if info else None
@@ -162,9 +168,9 @@ def _batch_bounds(n_tokens: int, options: BatchOptions) -> Indices:
 
 
 def _dealt(sizes: Indices, rng: np.random.Generator) -> Indices:
-    """Return the numbers of a window's tokens, batch after batch.
+    """Return a permutation of a window's tokens, to be cut into batches of these `sizes`.
 
-    Each batch takes its turns evenly through the window, at a random moment of each round.
+    Each batch draws its tokens evenly from the whole window, at a random offset in each round.
     """
     rounds_per_order = -(-_TOKENS_PER_ORDER // len(sizes))
     moments = []
@@ -185,14 +191,14 @@ class _Tokens:
         starts, stops = scan.distinct.starts, scan.distinct.stops
         self._ends = np.cumsum(stops - starts)
         self._shifts = stops - self._ends
-        """By segment, what turns a token's number into its place."""
+        """For each segment, what to add to a token's number to get its offset on the token axis."""
         edges = np.arange(0, stops.max(initial=0), self._chunk)
         at = np.searchsorted(stops, edges, "right")
         firsts = np.maximum(edges, starts[at]) - self._shifts[at]
         self._chunk_bounds = np.unique(np.append(firsts, scan.n_tokens))
 
     def read(self, bounds: Indices, order: np.random.Generator | None) -> Iterator[Floats]:
-        """Yield the windows between `bounds`, with the chunks in a random order or as they lie."""
+        """Yield blocks of the tokens within `bounds`, with chunks shuffled by any `order`."""
         firsts, counts = self._chunk_bounds[:-1], np.diff(self._chunk_bounds)
         if order:
             shuffled = order.permutation(len(counts))
@@ -200,7 +206,8 @@ class _Tokens:
         ends = np.cumsum(counts)
         firsts = firsts + (bounds[0] - (ends - counts)).clip(0)
         counts = np.diff(ends.clip(bounds[0], bounds[-1]), prepend=bounds[0])
-        # Dealing undoes any order within a window, so its chunks are read in the fastest.
+        # Each window is shuffled afterwards, so its chunks are read in storage order, which is
+        # fastest.
         chunks = np.lexsort([firsts, np.searchsorted(bounds[1:-1], ends)])
         chunks, activations = chunks[counts[chunks] > 0], self._folder.activations()
 
@@ -220,7 +227,7 @@ class _Tokens:
 
 
 class _Stream:
-    """Hands out any number of tokens at a time, whatever the sizes in which they were read."""
+    """A stream of token vectors that can be consumed in amounts other than the blocks read."""
 
     def __init__(self, blocks: Iterator[Floats]) -> None:
         self._blocks, self._rest = blocks, np.empty((0, 0), np.float32)

@@ -1,4 +1,4 @@
-"""`catalog.duckdb`, which gives the views to other DuckDB clients, and holds no local path."""
+"""Writing `catalog.duckdb`, which gives other DuckDB clients the views without any local path."""
 
 import hashlib
 import time
@@ -84,7 +84,7 @@ def _write(found: Survey, root: Path, wanted: str) -> None:
 def _reads_own_folder(identity: str) -> str:
     """Return a SQL condition that fails if one of several catalogs would read another's files.
 
-    `identity` is the name of an empty schema, by which a catalog's views know it among the others.
+    `identity` is the name of an empty schema that identifies this catalog among the attached ones.
     """
     return f"""(
         SELECT CASE
@@ -106,7 +106,7 @@ def _stamped(stamp: Path) -> list[str]:
 
 
 def _set_aside_if_edited(catalog: Path, own_digests: list[str]) -> None:
-    """Keep the tables that a user has made in the catalog."""
+    """Rename the catalog if a user has changed it, so that replacing it loses nothing."""
     log = catalog.with_name(f"{CATALOG}.wal")
     if catalog.exists() and (log.exists() or _digest(catalog.read_bytes()) not in own_digests):
         kept = catalog.with_name(f"{CATALOG}.edited-{time.time_ns()}.duckdb")

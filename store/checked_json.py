@@ -1,4 +1,4 @@
-"""JSON objects that carry a checksum, so that a changed digit is not read as the truth."""
+"""JSON objects that carry a checksum, so that corruption is detected when they are read."""
 
 import hashlib
 import json
@@ -11,6 +11,7 @@ def digest(value: object) -> str:
 
 
 def dump_checked(fields: dict[str, Any], indent: int | None = None) -> bytes:
+    """Return `fields` as JSON, with a `checksum` field added."""
     return json.dumps(fields | {"checksum": digest(fields)}, indent=indent).encode() + b"\n"
 
 

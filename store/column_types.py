@@ -20,19 +20,21 @@ _MAX_EXACT_IN_FLOAT = 2**53
 
 @dataclass(frozen=True)
 class Change:
-    """How to read a column of some files: as NULL, under another name, or else as a float."""
+    """A conversion of one column in some files: to NULL, to a new name, or otherwise to float."""
 
     column: str
     stored_type: str
     new_name: str | None
     is_empty: bool = False
-    """Whether it has no value there, and so is read as NULL of no type."""
+    """Whether the column is entirely NULL in those files, and so is read as an untyped NULL."""
 
 
 @dataclass
 class Reconciled:
+    """The conversions that let files with different column types be read as one table."""
+
     groups: dict[tuple[Change, ...], list[Location]] = field(default_factory=dict)
-    """The files, by the changes that they need."""
+    """The files, grouped by the conversions that they need."""
     split: dict[str, list[str]] = field(default_factory=dict)
     """Each column that has been split, with the names of its parts."""
     names: set[str] = field(default_factory=set)
@@ -40,6 +42,7 @@ class Reconciled:
 
 
 def reconcile(files: list[Location]) -> Reconciled:
+    """Work out how to read Parquet files as one table, when their columns' types may differ."""
     columns = [read_footer(file).columns for file in files]
     result = Reconciled(names={name.lower() for of_file in columns for name in of_file})
     changes: dict[Location, list[Change]] = {file: [] for file in files}
@@ -76,7 +79,8 @@ def _changes(
         for file, (name, kind) in uses.items()
     }
     new_names: dict[str, str] = {}
-    if len(distinct := sorted(set(families.values()))) > 1:
+    distinct = sorted(set(families.values()))
+    if len(distinct) > 1:
         for family in distinct:
             new_names[family] = unused_name(f"{column}_{family}", result.names)
             result.names.add(new_names[family])
@@ -90,13 +94,14 @@ def _changes(
 
 
 def unused_name(name: str, taken: set[str]) -> str:
+    """Return `name`, with underscores appended until it is not in `taken`."""
     while name in taken:
         name += "_"
     return name
 
 
 def _family(kind: pa.DataType) -> str:
-    """Name the types that DuckDB can merge with this one, keeping their values and their order."""
+    """Return the name of a type's family, within which DuckDB keeps values and their order."""
     if pa.types.is_dictionary(kind):
         return _family(kind.value_type)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):

@@ -33,14 +33,15 @@ from fcdb.terminal import Reporter
 
 
 def layers_to_drop(manifest: Manifest, layers: Layers | None, sites: Sites | None) -> BySite:
-    """Return the stored layers that a drop would delete. There are none if it only finishes one."""
+    """Return the stored layers to delete, by site. This is empty when only resuming a drop."""
     if layers is None and sites is None:
         if manifest.before_drop:
             return {}
         raise UsageError("Say what to drop, with `--layers`, `--sites` or both.")
     stored = manifest.layers_by_site
-    # The same command must finish what it began, so it is read as it was then.
-    chosen = chosen_layers(_as_it_was(manifest), layers, sites)
+    # Repeating an interrupted command must finish it, so the options are resolved against the
+    # manifest from before the drop.
+    chosen = chosen_layers(_before_drop(manifest), layers, sites)
     dropped = {site: sorted({*chosen[site]} & {*stored.get(site, ())}) for site in chosen}
     _without(manifest, dropped)  # It refuses to leave nothing.
     return {site: numbers for site, numbers in dropped.items() if numbers}
@@ -49,10 +50,11 @@ def layers_to_drop(manifest: Manifest, layers: Layers | None, sites: Sites | Non
 def drop(
     folder: ExperimentFolder, layers: Layers | None, sites: Sites | None, reporter: Reporter
 ) -> int:
-    """Delete activations, and return how many bytes that has freed."""
+    """Delete the activations of some layers or sites, and return the number of bytes freed."""
     with folder.lock():
-        folder = _anew(folder)
-        dropped = layers_to_drop(manifest := folder.manifest, layers, sites)
+        folder = _reopened(folder)
+        manifest = folder.manifest
+        dropped = layers_to_drop(manifest, layers, sites)
         activations = folder.activations()
         names = [name for p in folder.partitions() for name in activations.shard_names(p)]
         for name in (*activations.metadata_names(), *names):
@@ -64,17 +66,18 @@ def drop(
         if dropped:
             begun = replace(_without(manifest, dropped), before_drop=manifest.captures)
             folder.storage.put(MANIFEST, [begun.to_json()])
-            _finish(_anew(folder), reporter)
+            _finish(_reopened(folder), reporter)
         n_bytes -= folder_bytes(folder.path / GROUP)
     refresh_catalog(folder.root)
     return n_bytes
 
 
-def _anew(folder: ExperimentFolder) -> ExperimentFolder:
+def _reopened(folder: ExperimentFolder) -> ExperimentFolder:
     return ExperimentFolder(folder.root, folder.name)
 
 
-def _as_it_was(manifest: Manifest) -> Manifest:
+def _before_drop(manifest: Manifest) -> Manifest:
+    """Return the manifest as it was before any unfinished drop."""
     if not manifest.before_drop:
         return manifest
     sites = list(dict.fromkeys(capture.site for capture in manifest.before_drop))
@@ -93,7 +96,7 @@ def _without(manifest: Manifest, dropped: BySite) -> Manifest:
 
 
 def _finish(folder: ExperimentFolder, reporter: Reporter) -> Manifest:
-    """Make the files agree with the manifest. Each step can be repeated."""
+    """Delete and cut arrays to agree with the manifest. This is safe to repeat after a crash."""
     manifest, written = folder.manifest, set(folder.written())
     # Whole arrays go first, which makes room for the shards that are cut.
     for name in _array_names(manifest.before_drop) - _array_names(manifest.captures):
@@ -123,7 +126,7 @@ def _cut_partition(folder: ExperimentFolder, partition: Partition) -> None:
     shards = {}
     for name in folder.activations().shard_names(partition):
         shards[name] = record["files"].get(name), record.get("fingerprints", {}).get(name)
-        held, kept = capture_of(name, _as_it_was(manifest)), capture_of(name, manifest)
+        held, kept = capture_of(name, _before_drop(manifest)), capture_of(name, manifest)
         if held != kept:
             with suppress(DamagedError):
                 shards[name] = _cut_shard(folder, name, held, kept, record)
@@ -134,7 +137,7 @@ def _cut_partition(folder: ExperimentFolder, partition: Partition) -> None:
 def _cut_shard(
     folder: ExperimentFolder, name: str, held: Capture, kept: Capture, record: dict[str, Any]
 ) -> tuple[int, str]:
-    """Return the size and the fingerprint of a shard, once it has only the layers that stay."""
+    """Rewrite a shard with only the layers of `kept`, and return its size and fingerprint."""
     activations, key = folder.activations(), f"{GROUP}/{name}"
     with folder.storage.reading(key):
         with suppress(ValueError):  # An index's checksum tells how many chunks it has.

@@ -24,7 +24,7 @@ RUN_OFFSETS = [
 
 
 def upgrade_manifest(fields: dict[str, Any]) -> dict[str, Any]:
-    """Return a format 1 manifest's fields, with those that it left unsaid."""
+    """Return a format 1 manifest's fields, with the fields of the current format filled in."""
     settings, shape = fields["settings"], fields["shape"]
     resid = {"site": "resid", "layers": range(shape["n_layers"] + 1), "width": shape["n_units"]}
     attention = {"layers": shape["attention_blocks"], "width": shape["n_heads"]}

@@ -34,7 +34,7 @@ LAZY_CHUNK_BYTES = 2**26
 
 @dataclass(frozen=True)
 class _OnDemand:
-    """The least that dask needs of an array. It passes a user's slices on, so less is read."""
+    """A minimal array for dask, which passes slices on to `read` so that only those are read."""
 
     read: Callable[..., NDArray[Any]]
     shape: tuple[int, ...]
@@ -59,7 +59,11 @@ def lazy_array(
     leading_chunks: tuple[int, ...],
     dtype: DTypeLike = np.float32,
 ) -> Any:
-    """Return a dask array. `read` is given a slice for each axis that `leading_chunks` cuts."""
+    """Return a dask array whose chunks come from `read`.
+
+    The leading axes are chunked by `leading_chunks`, and `read` is called with one slice for each
+    of them.
+    """
     import dask.array as da  # It takes most of a second, and reading one run does not need it.
 
     if 0 in shape:
@@ -74,6 +78,7 @@ def lazy_array(
 
 
 def entries_per_chunk(*entry_shape: int) -> int:
+    """Return how many float32 entries of this shape fit in one dask chunk."""
     return max(LAZY_CHUNK_BYTES // max(prod(entry_shape) * VALUE_BYTES, 1), 1)
 
 
@@ -82,6 +87,8 @@ _OF_A_RUN = ("n_tokens", *PATH_LISTS)
 
 @dataclass(frozen=True)
 class Gather:
+    """Reads one stored array for a grid of runs. Each result is (query, run, layer, ...)."""
+
     activations: Activations
     capture: Capture
     runs: pd.DataFrame
@@ -89,7 +96,7 @@ class Gather:
     layers: Sequence[int]
 
     def rows(self, readout: str) -> Floats:
-        """Return (..., unit) from the `row` axis."""
+        """Return a readout's states (query, run, layer, unit) from an array of readouts."""
         return self._at(self._column(f"{readout}_row"))
 
     def several_rows(self, readouts: Sequence[str]) -> Floats:
@@ -98,7 +105,7 @@ class Gather:
         return np.moveaxis(self._at(places), -2, 0)
 
     def at_position(self, readout: str) -> Floats:
-        """Return (..., unit) from the `token` axis."""
+        """Return a readout's states (query, run, layer, unit) from an array of every token."""
         positions = self._positions(readout)
         places = np.full(self.grid.shape, -1)
         for cell, run in self._cells():
@@ -129,14 +136,14 @@ class Gather:
         return np.moveaxis(pooled.reshape(len(pooled), *self.grid.shape, self.capture.width), 0, 2)
 
     def tokens(self, width: int) -> Floats:
-        """Return (..., token, unit)."""
+        """Return every token's state (query, run, layer, token, unit), padded to `width` tokens."""
         places = np.full((*self.grid.shape, width), -1)
         for cell, run in self._cells():
             places[cell][: run.n_tokens] = token_places(run)
         return self._at(places)
 
     def attention(self, width: int) -> Floats:
-        """Return (..., head, token, source). A token's weight on a later one is 0."""
+        """Return the weights (query, run, layer, head, token, source), with 0 on later tokens."""
         cells = list(self._cells())
         places = [pair_places(run) for _, run in cells]
         flat = np.concatenate([*places, np.empty(0, np.int64)])
@@ -150,7 +157,7 @@ class Gather:
         return padded
 
     def attention_rows(self, readouts: Sequence[str], width: int) -> Floats:
-        """Return (..., readout, head, source): the weights of the read positions."""
+        """Return the readout tokens' attention (query, run, layer, readout, head, source)."""
         starts = np.stack([self._column(f"{name}_pair_start") for name in readouts], -1)
         lengths = np.stack([self._positions(name) + 1 for name in readouts], -1)
         places = np.full((*starts.shape, width), -1)

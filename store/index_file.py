@@ -1,4 +1,4 @@
-"""Keeping up the index, by which a database opens from a web server, and quickly from a bucket."""
+"""Maintaining the index file, which lists a database's files for web servers and buckets."""
 
 import warnings
 from collections import Counter
@@ -32,7 +32,7 @@ def write_index(root: Location) -> Location:
 
 
 def refresh_index(root: Location) -> None:
-    """Bring the index up to date. A disk has one only if it was asked for."""
+    """Update a database's index. A local database is indexed only if it has an index already."""
     with suppress(StoreError, OSError):  # It only mirrors the files.
         if isinstance(root, Path):
             if (root / INDEX).exists():
@@ -105,7 +105,7 @@ def _on_disk(root: Path, name: str) -> dict[str, Indexed]:
 
 
 def _update_in_bucket(root: RemotePath, names: set[str], keep_others: bool) -> list[str]:
-    """Index these folders again, as other writers may be doing, and return all indexed keys."""
+    """Re-index the folders `names`, retrying if another writer interferes. Return all keys."""
     files = root.files
     for _ in range(_ATTEMPTS):
         old, head = {}, None

@@ -31,12 +31,12 @@ _OWN_NAMES = {
 
 
 def coordinate_name(column: str, reserved: Collection[str] = ()) -> str:
-    """Return the name under which a column labels arrays: its own, unless fcdb uses that."""
+    """Return the coordinate name for a column of `queries`, with user_ added if it is taken."""
     return f"user_{column}" if column in _OWN_NAMES or column in reserved else column
 
 
 def unit_sizes(manifest: Manifest, capture: Capture) -> dict[str, int]:
-    """Return the dimensions of one token's values."""
+    """Return the sizes of one token's dimensions: `unit`, and `head` if the site has heads."""
     if not SITES[capture.site].has_heads:
         return {"unit": capture.width}
     return {"head": manifest.shape.n_heads, "unit": capture.width // manifest.shape.n_heads}
@@ -45,7 +45,10 @@ def unit_sizes(manifest: Manifest, capture: Capture) -> dict[str, int]:
 def readout_capture(
     manifest: Manifest, readout: str, site: str, *, is_pooled: bool = False
 ) -> Capture:
-    """Return the array from which a site's readout is taken. `is_pooled` is for chosen tokens."""
+    """Return the stored array that a site's readout is read from, or raise if there is none.
+
+    `is_pooled` means that the readout pools the tokens that a condition selects.
+    """
     manifest.require_site(site)
     if readout not in (known := list(POOLINGS) if is_pooled else [*manifest.readouts, *POOLINGS]):
         what = " that goes with `--over`" if is_pooled else ""
@@ -60,6 +63,8 @@ def readout_capture(
 
 @dataclass(frozen=True, eq=False)
 class Labelled:
+    """Builds xarray arrays and datasets from the activations of a selection."""
+
     selection: Selection
     reserved: Collection[str] = ()
     """Names that the user's columns must not take, besides those of fcdb's dimensions."""
@@ -164,7 +169,7 @@ class Labelled:
         return Gather(chosen.activations, capture, chosen.runs, chosen.grid, layers)
 
     def _lazy(self, read: Any, capture: Capture, layers: Sequence[int], shape: Any) -> Any:
-        """Return (query, run, layer, *shape), with one layer to a chunk, as on disk."""
+        """Return a dask array (query, run, layer, *shape), with one layer in each chunk."""
         n_queries, n_runs = self.selection.grid.shape
         return lazy_array(
             partial(read, self.selection, capture, layers),
@@ -252,7 +257,7 @@ def _read_pooled(
     queries: slice,
     *rest: slice,
 ) -> Floats:
-    """Only now are the runs' tokens looked up, and only for these queries."""
+    """Read pooled states for one dask chunk, looking up the tokens of only its queries."""
     ids = selection.queries.index[queries]
     some = replace(selection.only(ids), queries=selection.queries.loc[ids])
     positions = pooled_positions(
@@ -265,7 +270,10 @@ def _read_pooled(
 def pooled_positions(
     runs: pd.DataFrame, how: str, over: TokenRanges | None, segments: Callable[[], Iterable[Any]]
 ) -> list[Indices]:
-    """Return the positions that a pooling covers in each run. `segments` reads the runs' lists."""
+    """Return the positions to pool in each run.
+
+    `segments` is called to read each run's token segments, only if they are needed.
+    """
     if over is not None:
         return over.positions(runs)
     if how == "first":

@@ -1,4 +1,4 @@
-"""From an option such as `--layers 6,9` or `8:16` to the numbers of a site's layers."""
+"""Resolving an option such as `--layers 6,9` or `--layers 8:16` to a site's layer numbers."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from fcdb.store.manifest import Manifest, Shape, describe_layers
 from fcdb.store.sites import ATTENTION, MAX_LAYERS, SITES, Layers, n_layers_of
 from fcdb.validation import short_list
 
-Part = int | slice
+LayerPart = int | slice
 
 _RANGE = re.compile(r"(-?\d{1,40})?:(-?\d{1,40})?(?::([1-9]\d{0,40}))?", re.ASCII)
 
@@ -48,8 +48,8 @@ def stored_layers(
     return {site: sorted(layers) for site, layers in found.items()}
 
 
-def layer_parts(asked: Layers, sites: Sequence[str], shape: Shape) -> list[Part]:
-    """Return the numbers and ranges that were asked for. Each must fit one of the sites."""
+def layer_parts(asked: Layers, sites: Sequence[str], shape: Shape) -> list[LayerPart]:
+    """Parse `asked` into numbers and slices, and check that each is in range for some site."""
     parts, n_layers = _parts(asked), max(n_layers_of(s, shape.n_layers) for s in sites)
     for part in parts:
         bounds = [part] if isinstance(part, int) else [part.start or 0, (part.stop or 1) - 1]
@@ -62,7 +62,7 @@ def layer_parts(asked: Layers, sites: Sequence[str], shape: Shape) -> list[Part]
     return parts
 
 
-def picked_layers(parts: Sequence[Part], site: str, shape: Shape) -> set[int]:
+def picked_layers(parts: Sequence[LayerPart], site: str, shape: Shape) -> set[int]:
     """Return the layers of a site that `parts` name. A negative number counts from its last."""
     numbers = range(n_layers_of(site, shape.n_layers))
     picked = {n for p in parts if isinstance(p, slice) for n in numbers[p]}
@@ -71,10 +71,10 @@ def picked_layers(parts: Sequence[Part], site: str, shape: Shape) -> set[int]:
     }
 
 
-def _parts(asked: Any) -> list[Part]:
+def _parts(asked: Any) -> list[LayerPart]:
     entries = asked.split(",") if isinstance(asked, str) else asked
     entries = short_list("layers", entries, MAX_LAYERS) if np.iterable(entries) else [entries]
-    parts: list[Part] = []
+    parts: list[LayerPart] = []
     for entry in entries:
         text = str(entry).strip()
         if isinstance(entry, slice):

@@ -1,4 +1,8 @@
-"""Where every number lives: the arithmetic of the three ragged axes."""
+"""The offsets of stored values along the three ragged axes: token, pair and row.
+
+The token axis has one entry for each stored token, the pair axis one for each attention weight, and
+the row axis one for each readout of a run. An offset on such an axis is called a place.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,13 +31,14 @@ PAIRS_PER_TOKEN = 64
 
 
 class Extent(NamedTuple):
-    """A place or a length on each of the three ragged axes."""
+    """An offset or a length on each of the three ragged axes: token, pair and row."""
 
     token: int = 0
     pair: int = 0
     row: int = 0
 
     def along(self, capture: Capture) -> int:
+        """Return the component on the ragged axis of the array `capture`."""
         return int(getattr(self, capture.axis))
 
     def plus(self, other: "Extent") -> "Extent":
@@ -43,7 +48,7 @@ class Extent(NamedTuple):
         return Extent(self.token - other.token, self.pair - other.pair, self.row - other.row)
 
     def next_shard(self, tilings: dict[str, Tiling]) -> "Extent":
-        """Return the first shard boundary at or after this place, on every axis."""
+        """Return this offset rounded up to a shard boundary on every axis."""
         places = self._asdict().items()
         return Extent(*(round_up(place, tilings[axis].shard) for axis, place in places))
 
@@ -56,7 +61,7 @@ class Partition:
     start: Extent
     size: Extent
     needs: tuple[int, ...] = ()
-    """The earlier partitions that hold prefixes of its runs."""
+    """The earlier partitions that store prefixes which this partition's runs share."""
 
     @property
     def stop(self) -> Extent:
@@ -79,7 +84,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def choose_tilings(width: int, n_heads: int, partition_tokens: int) -> dict[str, Tiling]:
-    """Return chunks of one layer and about half a megabyte, in shards of about one partition."""
+    """Return each axis's tiling, with chunks of about 0.5 MB and shards of about a partition."""
 
     def tiling(values_per_entry: int, shard: int) -> Tiling:
         entries = -(-MIN_CHUNK_BYTES // (values_per_entry * VALUE_BYTES))
@@ -114,20 +119,21 @@ def ranges(starts: ArrayLike, lengths: ArrayLike) -> Indices:
 
 
 def token_places(run: Any) -> Indices:
-    """Return where a row of the `runs` table has its tokens on the token axis."""
+    """Return the offset on the token axis of each token of a run, given its row of `runs`."""
     return ranges(run.path_starts, run.path_lengths)
 
 
 def pair_places(run: Any) -> Indices:
-    """Return where a run has all its attention weights, in the order of `np.tril_indices`."""
+    """Return the offsets of a run's attention weights, in the order of `np.tril_indices`."""
     ends = np.cumsum(run.path_lengths)
     return ranges(run.path_pair_starts, np.diff(n_pairs(ends), prepend=0))
 
 
 def mean_positions(segments: Sequence[str]) -> Indices:
-    """Return the positions that `mean` covers: the text's own, without position 0 if it can.
+    """Return the positions that `mean` averages: those outside the template, except position 0.
 
-    The first state is often tens of times as long as the others, and would swamp them.
+    The first state is often tens of times as long as the others, and would swamp them. It is used
+    only if the text has no other token.
 
     >>> mean_positions(["prompt", "prompt", "template", "answer"]).tolist()
     [1, 3]

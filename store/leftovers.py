@@ -43,9 +43,11 @@ _REPAIRED = re.compile(rf"(commits/\d+\.json|{GROUP}/\w+/c(/\d+)+){_SET_ASIDE}")
 
 @dataclass(frozen=True)
 class Leftover:
+    """A file or folder that fcdb wrote and no longer needs, with its size."""
+
     path: Location
     kind: str
-    """What it is, such as "unused lens"."""
+    """A description, such as "unused lens"."""
     bytes: int
 
 

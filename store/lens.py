@@ -34,7 +34,10 @@ Values = NDArray[np.floating[Any]]
 
 @dataclass(frozen=True, eq=False)
 class Lens:
-    """logits = softcap(scale * (unembedding @ (gain * normalised + shift) + bias))."""
+    """A model's final norm and unembedding, which turn residual states into logits.
+
+    logits = softcap(scale * (unembedding @ (gain * normalised + shift) + bias)).
+    """
 
     gain: Floats
     shift: Floats
@@ -55,12 +58,12 @@ class Lens:
         return logits.reshape(*states.shape[:-1], logits.shape[-1])
 
     def logits_at(self, states: Values, token_ids: NDArray[np.integer[Any]]) -> Values:
-        """In float64, each state's logit for a token of its own. The two arguments broadcast."""
+        """Return each state's logit for its own token, in float64. The arguments broadcast."""
         products = np.einsum("...u,...u->...", self.norm(states), self.unembedding[token_ids])
         return self._finish(np.asarray(products), self.bias[token_ids])
 
     def norm(self, states: Values) -> Values:
-        """In float64, the states after the model's final norm."""
+        """Apply the model's final norm to states (..., unit), in float64."""
         values = states.astype(np.float64)
         if self.centred:
             values -= values.mean(-1, keepdims=True)
@@ -83,6 +86,7 @@ class Lens:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A digest of the lens's weights, settings and vocabulary, which names its folder."""
         description = json.dumps([self._scalars, self.vocabulary]).encode()
         return _digest(description, [np.ascontiguousarray(getattr(self, n)) for n in ARRAY_DIMS])
 
@@ -128,7 +132,7 @@ _loading = Lock()
 
 
 def load_lens(folder: Location) -> Lens:
-    """Read a stored lens, once per process: a folder's name fixes its contents."""
+    """Return a stored lens, from a cache if possible. A lens's folder never changes."""
     with _loading:
         return _kept_lens(folder)
 
@@ -141,6 +145,7 @@ def read_lens_scalars(folder: Location) -> dict[str, Any]:
 
 
 def read_lens(folder: Location) -> Lens:
+    """Read a stored lens from its files, bypassing the cache of `load_lens`."""
     group, words = folder / "lens.zarr", folder / "vocabulary.parquet"
     parts = read_lens_scalars(folder)
     parts["vocabulary"] = read_table(words, columns=["text"])["text"].to_pylist()
@@ -149,10 +154,11 @@ def read_lens(folder: Location) -> Lens:
 
 
 def lens_files(folder: Location) -> list[str]:
-    """Return the path within `folder` of each file that the lens was stored as."""
+    """Return the relative path of each file of the lens that is stored in `folder`."""
     names = ["vocabulary.parquet", "lens.zarr/zarr.json"]
     for name in ARRAY_DIMS:
-        with reading(file := folder / "lens.zarr" / name / "zarr.json"):
+        file = folder / "lens.zarr" / name / "zarr.json"
+        with reading(file):
             array = open_from_bytes({"zarr.json": file.read_bytes()})
         keys = (_chunk_key(n, array.ndim) for n in range(-(-array.shape[0] // array.chunks[0])))
         names += [f"lens.zarr/{name}/{key}" for key in ("zarr.json", *keys)]
@@ -163,16 +169,19 @@ _kept_lens = lru_cache(maxsize=2)(read_lens)
 
 
 def _chunk_key(number: int, n_dims: int) -> str:
-    return "/".join(["c", str(number), *"0" * (n_dims - 1)])
+    return "/".join(["c", str(number), *["0"] * (n_dims - 1)])
 
 
 def _read_whole(path: Location) -> Floats:
-    with reading(file := path / "zarr.json"):
+    file = path / "zarr.json"
+    with reading(file):
         metadata = {"zarr.json": file.read_bytes()}
         array = open_from_bytes(metadata)
     values = np.empty(array.shape, np.float32)
     for chunk, start in enumerate(range(0, array.shape[0], array.chunks[0])):
         rows = slice(start, start + array.chunks[0])
-        with reading(file := path / (key := _chunk_key(chunk, array.ndim))):
+        key = _chunk_key(chunk, array.ndim)
+        file = path / key
+        with reading(file):
             values[rows] = open_from_bytes(metadata | {key: file.read_bytes()})[rows]
     return values

@@ -33,8 +33,9 @@ def with_new_snapshot(root: Location) -> Location:
 
 
 def local_path(given: str | os.PathLike[str], what: str) -> Path:
-    """Return the path of `what`, such as "a report", and refuse a URL."""
-    if _URL.match((text := os.fspath(given)).lstrip()):
+    """Return `given` as a local path, and refuse a URL. `what` names it in the error message."""
+    text = os.fspath(given)
+    if _URL.match(text.lstrip()):
         raise UsageError(
             f"{text.partition(':')[0].strip()}:// starts a URL, but {what} is a folder on a local "
             "or mounted disk. Give the folder's path, in full if its name has a colon."
@@ -44,7 +45,7 @@ def local_path(given: str | os.PathLike[str], what: str) -> Path:
 
 @contextmanager
 def uncached(root: Location) -> Iterator[None]:
-    """Read a remote database's own bytes, and not the copies in the local cache."""
+    """Bypass the local cache for all reads of a remote database within the context."""
     if isinstance(root, Path):
         yield
         return
@@ -56,9 +57,9 @@ def uncached(root: Location) -> Iterator[None]:
 
 
 def read_ahead(read: Callable[[Location], object], files: Iterable[Location]) -> None:
-    """Call a cached function on the remote files at once, so that a loop over them need not wait.
+    """Warm the cache of `read` by calling it on the remote files in parallel.
 
-    A faulty file is left for that loop to report.
+    Errors are ignored here, and surface when the caller reads the file.
     """
 
     def attempt(share: list[RemotePath]) -> None:

@@ -19,7 +19,7 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class NoLocksError(ReadOnlyError, OSError):
-    """A file system without `flock`. As an OSError, it is ignored wherever a write is optional."""
+    """Raised if a file system lacks `flock`. As an OSError, optional writes ignore it."""
 
 
 @contextmanager
@@ -69,7 +69,7 @@ def _is_at(file: Path, descriptor: int) -> bool:
 
 
 def is_locked(file: Path) -> bool:
-    """Return whether a lock file has a holder, or may have one."""
+    """Return whether a lock file is held. A lock that cannot be tested counts as held."""
     try:
         with locked(file) if file.exists() else nullcontext():
             return False

@@ -47,19 +47,22 @@ from fcdb.terminal import Reporter
 
 @dataclass(frozen=True)
 class Damage:
+    """A problem that `verify` found in an experiment."""
+
     experiment: str
     message: str
     repaired: bool
-    """Whether it is out of the way, so that the command which made it will make it again."""
+    """Whether the damaged part was set aside, so that its command will compute it again."""
     kept_as: Location | None = None
     """Where the repair has put the file or folder that it took out of use."""
 
 
-# A check, and what to set aside if it finds damage. Without that, nothing repairs it.
+# A check, and the file to set aside if it finds damage, or None if that cannot be repaired.
 _Check = tuple[Callable[[], object], Location | None]
 
 
 def verify(folder: ExperimentFolder, *, repair: bool, reporter: Reporter) -> list[Damage]:
+    """Read all of an experiment, and return the problems. `repair` sets damaged parts aside."""
     found = []
     with folder.lock() if repair else nullcontext(), uncached(folder.root):
         try:
@@ -99,13 +102,14 @@ def _repair(folder: ExperimentFolder, subject: Location, fault: DamagedError) ->
 
 
 def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
-    """Raises if the manifest, plan or array metadata is damaged, which nothing repairs."""
+    """Yield an experiment's checks. Damage to the manifest, plan or metadata raises at once."""
     activations = folder.activations()
     for file in (part / name for part in folder.plan_parts() for name in PLAN_FILES):
         _read_table(file)
     planned = {partition.number: partition for partition in folder.partitions()}
     folder.queries(["query_id"]), folder.runs([], ["query_id", "path_starts"])
-    if not planned.keys() >= set(committed := folder.written()):
+    committed = folder.written()
+    if not planned.keys() >= set(committed):
         raise DamagedError(f"{folder.path / 'plan'} lacks a part. Restore it from a copy.")
     activations.check_metadata(planned[committed[-1]].stop if committed else Extent())
     yield partial(read_lens, folder.lens_folder), folder.lens_folder
@@ -144,7 +148,8 @@ def remove_experiment(folder: ExperimentFolder) -> None:
                 f"{folder.path} holds another experiment, {inner}, which would go with it. Copy "
                 f"that elsewhere if you need it, and remove it with `fcdb rm --db {inner.parent}`."
             )
-        # These first, since after a crash the command can be run again only while it is there.
+        # These go first, because after a crash the command can be repeated only if the experiment
+        # still exists.
         delete_report_of(folder.root, folder.name)
         for name in experiment_names(folder.root):
             if name != folder.name and not (folder.root / name).is_symlink():
@@ -163,7 +168,8 @@ def _experiments_within(path: Location) -> Iterator[Location]:
     """Yield the experiments that deleting this folder would delete too."""
     keys = [] if path.is_symlink() else [key.split("/") for key in all_files_under(path)]
     for *parents, name, _ in (key for key in keys if key[1:] and key[-1] == MANIFEST):
-        if is_experiment(inner := as_own_database(path.joinpath(*parents)) / name):
+        inner = as_own_database(path.joinpath(*parents)) / name
+        if is_experiment(inner):
             yield inner
 
 
@@ -201,7 +207,7 @@ def _delete_results_about(removed: ExperimentFolder, other: ExperimentFolder) ->
 
 
 def stray_files(folder: ExperimentFolder) -> Iterator[Location]:
-    """Yield each such file, or the folder that holds nothing else."""
+    """Yield the files and folders among an experiment's data that fcdb did not write."""
     activations = folder.activations()
     arrays = list(activations.metadata_names())
     arrays += (name for each in folder.partitions() for name in activations.shard_names(each))

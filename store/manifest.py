@@ -27,7 +27,7 @@ class Settings:
     control: bool
     seed: int
     kind: str
-    """The name of the study that made its queries."""
+    """The name of the study that made the experiment's queries."""
     attention: str
     tokenizer_rules: str | None = None
     """A digest of the tokenizer's normaliser, splits and merges. Early experiments have none."""
@@ -37,7 +37,7 @@ class Settings:
     """How the names of special tokens in the queries were read, if the first ingest said."""
     sites: list[str] = field(default_factory=lambda: ["resid"])
     layers: dict[str, list[int]] | None = None
-    """By site, unless every layer was asked for."""
+    """The layers to store for each site, or None for every layer."""
     tokens: list[str] = field(default_factory=lambda: ["all"])
     store_dtype: str = "float32"
     max_tokens: int | None = None
@@ -47,7 +47,7 @@ class Settings:
 
     @property
     def revision_kind(self) -> str:
-        """`files` or `weights` for a digest of those, and nothing for a hub commit."""
+        """What `revision` is a digest of: "files" or "weights". It is "" for a hub commit."""
         return self.revision.rpartition("-")[0]
 
     @property
@@ -76,8 +76,10 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Manifest:
+    """An experiment's model, settings and array layout, as recorded in `manifest.json`."""
+
     id: str
-    """It tells this experiment from another that had the same name."""
+    """A unique id, which distinguishes this experiment from an earlier one of the same name."""
     model: str
     settings: Settings
     shape: Shape
@@ -97,7 +99,7 @@ class Manifest:
     created: str
     versions: dict[str, str]
     query_set: str | None = None
-    """The built-in set that it began with, such as `builtin:facts`."""
+    """The built-in query set of the first ingest, such as `builtin:facts`."""
     format_version: int = FORMAT_VERSION
     dropped: dict[str, list[int]] = field(default_factory=dict)
     """By site, the layers that were stored and have been deleted."""
@@ -105,6 +107,7 @@ class Manifest:
     """While a drop is unfinished, the earlier `captures`, which some shards still have."""
 
     def find(self, site: str, axis: Axis) -> Capture | None:
+        """Return the stored array of a site along this ragged axis, or None if there is none."""
         if site == ATTENTION and self.settings.attention == "none":
             return None  # Format 1 has an empty array then.
         return next((c for c in self.captures if (c.site, c.axis) == (site, axis)), None)
@@ -129,6 +132,7 @@ class Manifest:
         return not_stored(f"Layer {layer} {how} not stored, only {stored}", f"`--layers {layer}`")
 
     def require_no_drop(self) -> None:
+        """Raise StoreError if a drop of layers or sites is unfinished."""
         if self.before_drop:
             raise StoreError(
                 "A drop of layers or sites from this experiment has not finished. It can be read "
@@ -190,6 +194,7 @@ class Manifest:
 
 
 def not_stored(what: str, option: str) -> NotStoredError:
+    """Return an error that says `what` is missing, and that ingesting with `option` stores it."""
     return NotStoredError(f"{what}. To store it, ingest under a new `--name` with {option}.")
 
 

@@ -21,14 +21,14 @@ class Fingerprint:
     """What a model computes on a fixed sequence of tokens."""
 
     projections: list[list[list[float]]]
-    """(layer, token, direction): each layer's states, then the logits, along fixed directions."""
+    """Each layer's states, then the logits, along fixed directions: (layer, token, direction)."""
     rounding: list[float]
     """For each of those layers, the largest relative error that rounding explains."""
     edits: list[str]
     """The hooks that changed a value. They count even if the change is smaller than rounding."""
 
     def difference(self, other: Self) -> str | None:
-        """Say how `other` differs from this by more than rounding, if it does."""
+        """Describe how `other` differs by more than rounding, or return None if it does not."""
         if changed := sorted({*self.edits} ^ {*other.edits}):
             return f"only one of them is changed by a {changed[0]}"
         mine, theirs = np.array(self.projections), np.array(other.projections)
@@ -37,7 +37,8 @@ class Fingerprint:
         errors = np.linalg.norm(theirs - mine, axis=-1) / np.linalg.norm(mine, axis=-1).clip(1e-30)
         # The median, because rounding can send a single token to another expert.
         typical = np.median(errors, axis=1)
-        if not len(layers := np.flatnonzero(typical > np.maximum(self.rounding, other.rounding))):
+        layers = np.flatnonzero(typical > np.maximum(self.rounding, other.rounding))
+        if not len(layers):
             return None
         where = "logits" if layers[0] == len(mine) - 1 else f"states at layer {layers[0]}"
         return f"their {where} differ by {typical[layers[0]]:.2%}"
@@ -45,10 +46,12 @@ class Fingerprint:
 
 @dataclass(frozen=True)
 class ModelRecord:
+    """The identity of an experiment's model: its name, hooks, adapters and fingerprint."""
+
     name: str
     """A hub id, or `./` and the name of the model's folder."""
     path_digests: list[str]
-    """The way to the model's folder, from `hide_path`. A hub model has none."""
+    """The model's folder as `hide_path` encodes it, or an empty list for a hub model."""
     hooks: list[str]
     adapters: list[str]
     fingerprint: Fingerprint
@@ -75,15 +78,15 @@ def model_location(folder: ExperimentFolder) -> str:
 
 
 def hide_path(path: Path) -> list[str]:
-    """Return a digest of each folder on the way down to the absolute `path`."""
+    """Encode an absolute path without revealing it, as digests of each ancestor and of itself."""
     return [_digest(step) for step in (*reversed(path.parents), path)]
 
 
 def find_path(digests: list[str], nearby: Path) -> Path | None:
-    """Return the path that `hide_path` hid, if this machine has it.
+    """Return the path that `hide_path` encoded as `digests`, if it exists on this machine.
 
-    A shared /home often cannot be listed, so the ways to the home directory, the working directory
-    and `nearby` are tried too.
+    A shared /home often cannot be listed, so the ancestors of the home directory, the working
+    directory and `nearby` are tried too.
     """
     places = (Path.home().resolve(), Path.cwd(), nearby)
     known = {_digest(step): step for place in places for step in (place, *place.parents)}

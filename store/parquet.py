@@ -24,12 +24,12 @@ _TYPES = {
 
 
 def schema(columns: str) -> pa.Schema:
-    """From words of the form name:type. Without a type, a column is float64."""
+    """Build an Arrow schema from words of the form name:type. The default type is float64."""
     parts = (column.partition(":") for column in columns.split())
     return pa.schema({name: _TYPES[kind] for name, _, kind in parts})
 
 
-# A study adds columns of its own to the first, and each readout adds some to the second.
+# A study adds its own columns to QUERIES, and each readout adds some to RUNS.
 QUERIES = schema(
     "query_id:text status:text n_truncated:int ordinal:int partition:int query_hash:text"
 )
@@ -61,6 +61,8 @@ def write_table(file: Path, table: pa.Table) -> None:
 
 
 class Footer(NamedTuple):
+    """What a Parquet file's footer says: its columns, fcdb's metadata, and which have NULLs."""
+
     columns: dict[str, pa.DataType]
     metadata: dict[bytes, bytes]
     empty: frozenset[str]
@@ -101,6 +103,7 @@ def read_every_row(file: Location) -> None:
 
 
 def read_table(file: Location, **selection: Any) -> pa.Table:
+    """Read a Parquet file, verifying its checksums. `selection` has `columns` and `filters`."""
     with reading(file):
         # Each of Arrow's threads would keep the memory that it had used.
         settings = {"partitioning": None, "page_checksum_verification": True, "use_threads": False}

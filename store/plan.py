@@ -1,4 +1,7 @@
-"""Reading an experiment's plan, and the commits that make its partitions visible."""
+"""Reading an experiment's plan, and the commits that make its partitions visible.
+
+The plan lists the queries, runs and partitions. It has one part for each ingest that added queries.
+"""
 
 import hashlib
 import json
@@ -26,11 +29,14 @@ def in_partitions(numbers: Sequence[int]) -> Any:
 
 
 def columns_of(part: Location, table: str) -> dict[str, pa.DataType]:
-    with reading(file := part / f"{table}.parquet"):
+    """Return the column types of a table, such as "queries", in one part of the plan."""
+    file = part / f"{table}.parquet"
+    with reading(file):
         return read_footer(file).columns
 
 
 def read_runs(part: Location, columns: list[str], wanted: Any) -> pa.Table:
+    """Read the runs of a plan part that match the Arrow filter `wanted`, in the current format."""
     file, present = part / "runs.parquet", columns_of(part, "runs")
     if "path_starts" in present:
         return read_table(file, columns=columns, filters=wanted)
@@ -39,7 +45,9 @@ def read_runs(part: Location, columns: list[str], wanted: Any) -> pa.Table:
 
 
 def plan_digest(part: Location) -> str:
-    with reading(file := part / "queries.parquet"):
+    """Return a digest of the queries in one part of the plan."""
+    file = part / "queries.parquet"
+    with reading(file):
         return _file_digest(file)
 
 
@@ -50,7 +58,8 @@ def _file_digest(file: Location) -> str:
 
 
 def partitions_in(part: Location) -> list[Partition]:
-    with reading(file := part / "partitions.parquet"):
+    file = part / "partitions.parquet"
+    with reading(file):
         return _read_partitions(file)
 
 
@@ -60,11 +69,17 @@ def _read_partitions(file: Location) -> list[Partition]:
 
 
 class Commit(NamedTuple):
+    """A partition's commit file, which records that its shards are completely written."""
+
     partition: int
     shards: Written
     digest: str
     experiment_created: str | None
-    """In a bucket, where a paused writer's commit can arrive after its experiment has gone."""
+    """The creation time of the experiment that this commit belongs to.
+
+    It is recorded in a bucket, where a paused writer's commit can arrive after the experiment was
+    replaced.
+    """
 
 
 @cached_by_file(2**16)

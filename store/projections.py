@@ -24,10 +24,13 @@ _SCHEMA = schema("weights:vector bias gain shift epsilon centred:bool")
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """A block's attention adds gain * normalised(weights @ head_out + bias) + shift."""
+    """The output projection of one block's attention, with any norm that follows it.
+
+    The attention adds gain * normalised(weights @ head_out + bias) + shift to the residual stream.
+    """
 
     weights: Floats
-    """(unit, head_unit)."""
+    """The projection's matrix (unit, head_unit)."""
     bias: Values
     gain: Values
     shift: Values
@@ -41,9 +44,10 @@ class Projection:
         return self.gain * projected / self._divisor(projected) + self.shift
 
     def along(self, directions: Values, head_out: Values) -> tuple[Values, Values]:
-        """Split each token's `output`, along its direction, between the heads' units and the bias.
+        """Decompose the component of `output` along each token's direction in `directions`.
 
-        Returns (token, head_unit) and (token,). A norm's divisor is held at the value that it had.
+        Returns the contribution of each head's units (token, head_unit), and that of the bias
+        (token,). A norm's divisor is treated as a constant.
         """
         before = directions * self.gain
         if self.centred:
@@ -76,7 +80,7 @@ def projection_files(folder: ExperimentFolder) -> dict[int, Location]:
 
 
 def is_hooked(folder: ExperimentFolder) -> bool:
-    """Return whether the user's own code ran in the experiment's model."""
+    """Return whether the experiment's model had hooks of the user's when it was captured."""
     record = ModelRecord.read(folder)
     return bool(record and record.hooks)
 
@@ -87,7 +91,7 @@ def missing_projections(folder: ExperimentFolder) -> list[int]:
 
 
 def save_projection(folder: ExperimentFolder, block: int, projection: Projection | None) -> None:
-    """Store a block's projection. None records that its heads' parts cannot be told."""
+    """Store a block's projection. None records that its output cannot be split by head."""
     table = _SCHEMA.empty_table()
     if projection is not None:
         n_units, width = projection.weights.shape
@@ -95,20 +99,22 @@ def save_projection(folder: ExperimentFolder, block: int, projection: Projection
         vectors = [projection.bias, projection.gain, projection.shift]
         scalars = [[projection.epsilon] * n_units, [projection.centred] * n_units]
         table = pa.table([weights, *vectors, *scalars], names=_SCHEMA.names).cast(_SCHEMA)
-    require_inside(file := projection_files(folder)[block], folder.root)
+    file = projection_files(folder)[block]
+    require_inside(file, folder.root)
     lenses = folder.root / LENSES  # That is where the draft of a killed writer is looked for.
     with atomic_write(file, lenses) as draft:
         write_table(draft, table)
 
 
 def load_projection(folder: ExperimentFolder, block: int) -> Projection | None:
-    """Read a block's projection, or return None if its heads' parts cannot be told."""
+    """Read a block's projection, or return None if its output cannot be split by head."""
     if not (file := projection_files(folder)[block]).exists():
         raise NotStoredError(
             f"The weights that turn head_out into what each head adds are not stored for "
             f"{folder.name!r}. Run its ingest again, which adds them and computes nothing else."
         )
-    if not len(table := read_table(file)):
+    table = read_table(file)
+    if not len(table):
         return None
     return Projection(
         weights=table["weights"].combine_chunks().flatten().to_numpy().reshape(len(table), -1),

@@ -58,7 +58,7 @@ def _is_of(folders: list[ExperimentFolder], page: str, listed: set[str]) -> bool
 
 
 def experiment_label(folder: ExperimentFolder) -> str:
-    """Return the word by which a page records that it shows an experiment."""
+    """Return the NAME:ID label by which a report's page lists an experiment that it shows."""
     return f"{folder.name}:{folder.manifest.id}"
 
 
@@ -82,7 +82,7 @@ def _require_free(out: Location, names: Iterable[str], earlier: set[str]) -> Non
 
 
 def _listed(out: Location) -> set[str]:
-    """Return the last report's files. The marker may be someone else's, so none may lead out."""
+    """Return the files that the last report's marker lists, ignoring paths that leave `out`."""
     if not (out / MARKER).is_file():
         return set()
     lines = (out / MARKER).read_text("utf-8", "replace").splitlines()

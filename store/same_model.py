@@ -1,4 +1,4 @@
-"""Whether two experiments come from one model, judged without the model."""
+"""Checking whether two experiments come from the same model, without loading the model."""
 
 from itertools import pairwise
 from os.path import commonprefix
@@ -23,7 +23,7 @@ MAX_SHARED_RUNS = 16
 
 
 def state_errors(got: Floats, expected: Floats) -> Floats:
-    """Each state's error, relative to its length."""
+    """Return the norm of each state's error, divided by the norm of the expected state."""
     lengths = np.linalg.norm(expected, axis=-1).clip(1e-30)
     return np.asarray(np.linalg.norm(got - expected, axis=-1) / lengths)
 
@@ -34,6 +34,7 @@ def stored_tolerance(settings: Settings) -> float:
 
 
 def require_same_model(first: ExperimentFolder, second: ExperimentFolder) -> None:
+    """Raise SettingsMismatchError unless two experiments were captured from the same model."""
     if difference := _difference(first, second):
         raise SettingsMismatchError(
             f"{first.name!r} and {second.name!r} come from different models: {difference}. "
@@ -73,7 +74,8 @@ def _difference(first: ExperimentFolder, second: ExperimentFolder) -> str | None
             for folder, capture, run in zip((first, second), captures, runs, strict=True)
             if capture
         )
-        if ((errors := state_errors(*states).max(1)) > allowed[layers]).any():
+        errors = state_errors(*states).max(1)
+        if (errors > allowed[layers]).any():
             return f"their states for the same tokens differ by {errors.max():.2%}"
     return None
 
@@ -81,7 +83,7 @@ def _difference(first: ExperimentFolder, second: ExperimentFolder) -> str | None
 def _shared_beginnings(
     first: ExperimentFolder, second: ExperimentFolder
 ) -> list[tuple[Any, Any, int]]:
-    """The pairs of runs, one from each, that share the most first tokens, and how many."""
+    """Return (run of `first`, run of `second`, length) for the longest shared token prefixes."""
     runs = []
     for side, folder in enumerate((first, second)):
         table = folder.runs(folder.committed()[:MAX_PARTITIONS], [*PATH_LISTS, "token_ids"])

@@ -25,7 +25,7 @@ class TokenRanges:
     table: pa.Table
 
     def of_runs(self, runs: pd.DataFrame) -> tuple[Indices, Indices, Indices]:
-        """Return the ranges in these runs, in order: each one's row of `runs`, start and stop."""
+        """Return the ranges within `runs`, as sorted arrays of row numbers, starts and stops."""
         keys = ["query_id", "stored_run" if "stored_run" in runs else "run"]
         numbered = runs[keys].set_axis(["query_id", "run"], axis=1).assign(row=np.arange(len(runs)))
         ids = pa.array(runs["query_id"].unique(), pa.string())
@@ -46,9 +46,9 @@ class Selection:
 
     folder: ExperimentFolder
     queries: pd.DataFrame
-    """Indexed by query id, in the order of the query set."""
+    """One row for each query, indexed by query id, in the order of the query set."""
     runs: pd.DataFrame
-    """In storage order."""
+    """One row for each run, with its storage offsets, in storage order."""
     run_names: tuple[str, ...]
 
     @classmethod
@@ -58,7 +58,10 @@ class Selection:
         ids: Collection[str] | None = None,
         columns: Sequence[str] | None = None,
     ) -> Self:
-        """Read every committed query, or those of `ids`. `columns` defaults to all that label."""
+        """Select the committed queries, or those of `ids`.
+
+        `columns` defaults to the coordinates.
+        """
         manifest, committed = folder.manifest, folder.committed()
         wanted = in_partitions(committed)
         if ids is not None:
@@ -89,7 +92,10 @@ class Selection:
         return replace(self, runs=pd.concat(parts).sort_index(), run_names=tuple(names))
 
     def pieces(self, max_queries: int) -> list[Callable[[], Self]]:
-        """Split along partitions, so that few read the same chunk. A call makes a piece."""
+        """Split into groups of whole partitions, of about `max_queries` queries each.
+
+        Returns a function for each group, which builds its selection. Groups seldom share a chunk.
+        """
         piece_of, piece, filled = {}, 0, 0
         for partition, size in self.queries.groupby("partition").size().items():
             if filled and filled + size > max_queries:
@@ -137,7 +143,7 @@ def coordinate_columns(folder: ExperimentFolder) -> list[str]:
 
 
 def attention_readouts(readouts: Sequence[str]) -> list[str]:
-    """Return the readouts whose attention rows have offsets of their own."""
+    """Return the readouts for which `runs` records the offset of a row of attention weights."""
     return list(readouts) or [LAST]
 
 
@@ -162,7 +168,7 @@ def _frame(table: pa.Table) -> pd.DataFrame:
 
 
 def _truth_as_numbers(folder: ExperimentFolder, queries: pd.DataFrame) -> pd.DataFrame:
-    """Make a study's truth values 1, 0 and NaN, whether or not any is missing."""
+    """Convert a study's boolean columns to 1, 0 and NaN, even if no value is missing."""
     types = folder.query_columns()
     truths = (name for name in folder.manifest.coordinates if types[name] == pa.bool_())
     return queries.assign(**{n: queries[n].astype(float) for n in truths if n in queries})

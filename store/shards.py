@@ -26,7 +26,7 @@ from fcdb.store.storage import Storage
 _INDEX = np.dtype("<u8")
 _ABSENT = np.iinfo(_INDEX).max
 _CHECKSUM_BYTES = 4
-# Blosc keeps what will not shrink as it is, and says so in its header's third byte.
+# Blosc stores incompressible data unchanged, and flags that in its header's third byte.
 _BLOSC_HEADER_BYTES, _BLOSC_UNCOMPRESSED = 16, 0b10
 # One file is written in order, and more threads than this would wait on it.
 N_THREADS = min(os.cpu_count() or 1, 16)
@@ -39,6 +39,7 @@ Result = TypeVar("Result")
 
 
 def checksum(data: object) -> bytes:
+    """Return the CRC-32C of a buffer, as four little-endian bytes."""
     return int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
 
 
@@ -62,7 +63,7 @@ def results_in_order(futures: Iterator[Future[Result]], n_ahead: int) -> Iterato
 
 
 def encoded(chunks: Iterable[Chunk], shape: tuple[int, ...], codec: Blosc) -> Iterator[Encoded]:
-    """Each chunk's bytes and their checksum, from threads that keep a little ahead of the caller.
+    """Compress chunks in parallel, and yield each one's bytes and checksum in order.
 
     A chunk that is smaller than `shape` is filled up with NaN.
     """
@@ -120,7 +121,7 @@ class ShardReader:
         self._index = checked(ending[_CHECKSUM_BYTES:]).view(_INDEX).reshape(-1, 2)
 
     def read(self, numbers: Sequence[int], into: Chunk) -> Iterator[Chunk]:
-        """Yield each of these chunks in turn: decoded into the same array, or else read-only."""
+        """Yield the chunks with these numbers, each decoded into `into` or as a read-only view."""
         for data in self._ranges(self._index[list(numbers)].tolist()):
             body = checked(data)
             if len(body) == _BLOSC_HEADER_BYTES + into.nbytes and body[2] & _BLOSC_UNCOMPRESSED:
@@ -136,7 +137,7 @@ class ShardReader:
 
 
 def checked(data: bytes) -> NDArray[np.uint8]:
-    """Return the bytes before the checksum, if it matches."""
+    """Return `data` without its trailing checksum. Raise ValueError if that does not match."""
     body = np.frombuffer(data, np.uint8)[:-_CHECKSUM_BYTES]
     if checksum(body) != data[-_CHECKSUM_BYTES:]:
         raise ValueError("its checksum does not match")
@@ -156,6 +157,7 @@ def create_array(
 
 
 def codec_of(array: zarr.Array[Any]) -> Blosc:
+    """Return a Blosc codec with the compression settings of a Zarr array."""
     compressor: Any = array.compressors[0]
     settings = compressor.to_dict()["configuration"]
     shuffle = ["noshuffle", "shuffle", "bitshuffle"].index(settings["shuffle"])

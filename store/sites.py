@@ -26,7 +26,7 @@ class Site:
     short_name: str | None = None
     """Another name that works everywhere, and after which patching names its sweeps."""
     unit_dim: str = "unit"
-    """Its last dimension in the store. `unit` means that it is as wide as the residual stream."""
+    """The name of the last stored dimension. It is `unit` if as wide as the residual stream."""
     has_heads: bool = False
     """Whether its values split into heads, so that only blocks with attention have it."""
     is_between_blocks: bool = False
@@ -82,7 +82,7 @@ def blocks_needed(site: str, layers: Sequence[int]) -> int:
 
 @dataclass(frozen=True)
 class Capture:
-    """One stored array. `axis` is the ragged one, on which all runs lie end to end."""
+    """A description of one stored array: its site, ragged axis, layers and width."""
 
     site: str
     """One of `SITES`, or `attention`."""

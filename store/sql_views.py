@@ -39,6 +39,8 @@ _PLAN_FILES = {
 
 @dataclass
 class Survey:
+    """The readable experiments and result tables of a database, and the errors of the others."""
+
     tables: dict[ExperimentFolder, dict[str, list[Location]]] = field(default_factory=dict)
     """Each readable experiment, with the files of its readable result tables, by view."""
     plan_parts: list[Location] = field(default_factory=list)
@@ -53,7 +55,11 @@ class Survey:
 
 
 def survey(root: Location, experiment: str | None = None, in_use: Collection[str] = ()) -> Survey:
-    """DuckDB ignores Parquet's checksums, so the files of the views `in_use` are read through."""
+    """List what is readable in a database, or in one experiment.
+
+    DuckDB ignores Parquet's checksums, so the files of the views named in `in_use` are verified
+    here.
+    """
     found = Survey()
     for path in [root / experiment] if experiment else experiment_folders(root):
         if is_experiment(path):
@@ -81,14 +87,15 @@ def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[
     for table in tables:
         try:
             is_in_use = table in in_use or USER_PREFIX + table in in_use
-            _require_readable(files := result_files(folder, table), whole=is_in_use)
+            files = result_files(folder, table)
+            _require_readable(files, whole=is_in_use)
             found.tables[folder][table] = files
         except FcdbError as fault:
             found.faults.append(fault)
 
 
 def _rename_saved_views(experiments: Collection[dict[str, list[Location]]]) -> None:
-    """Give a saved table another view than a computed table of its name in another experiment."""
+    """Rename the view of a user's table if another experiment has a computed one of that name."""
     computed = {table for of in experiments for table, files in of.items() if not are_saved(files)}
     for tables in experiments:
         for table in [t for t, files in tables.items() if t in computed and are_saved(files)]:
@@ -97,6 +104,7 @@ def _rename_saved_views(experiments: Collection[dict[str, list[Location]]]) -> N
 
 
 def are_saved(files: list[Location]) -> bool:
+    """Return whether a table's files were saved by the user, and not computed by fcdb."""
     return all(file.name == "all.parquet" and saved_metadata(file) is not None for file in files)
 
 
@@ -134,27 +142,29 @@ def create_views(connection: duckdb.DuckDBPyConnection, selects: dict[str, str])
 
 
 def sql_text(text: str) -> str:
+    """Quote text as a SQL string literal."""
     return "'" + text.replace("'", "''") + "'"
 
 
 def sql_name(name: str) -> str:
+    """Quote a name as a SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
 
 
 @dataclass
 class Views:
-    """Each view's SELECT, over committed data only."""
+    """Builds the SELECT statement of each view, over committed data only."""
 
     found: Survey
     root: Location
     root_sql: str
     """A SQL expression for the database's folder, with a slash at its end."""
     open_ended: bool = False
-    """Whether to cover files that are committed later too, wherever a pattern can do so safely."""
+    """Whether to use glob patterns where that is safe, so that later commits are seen too."""
     guard: str = "true"
     """A SQL condition that is checked whenever a file is read."""
     split_columns: dict[str, list[str]] = field(default_factory=dict, init=False)
-    """Each column that has a part for each of its types, with the names of those parts."""
+    """For each column that was split by type, the names of the resulting columns."""
 
     def selects(self) -> dict[str, str]:
         commits = self._commits()
@@ -245,7 +255,7 @@ class Views:
         return f"(/* {digest} */ {' UNION ALL BY NAME '.join(selects)})"
 
     def _paths(self, files: list[Location], pattern: str) -> str:
-        """Return a SQL list that names these files, by an experiment's `pattern` if it can."""
+        """Return a SQL list of these files' paths, or of a glob if `pattern` matches just them."""
         if self.open_ended and self._matches_exactly(pattern, files):
             names = [f"{_EXPERIMENT}/{pattern}"]
         else:
@@ -262,7 +272,7 @@ class Views:
 
 
 def _pattern_of(files: list[Location]) -> tuple[str, str]:
-    """Return a glob for the names of a table's files, and a condition that no copy of one meets."""
+    """Return a glob for a table's file names, and a SQL condition that excludes stray copies."""
     stems = [stem_of(file) for file in files]
     if all(map(BATCH_NAME.fullmatch, stems)):
         return f"{_DIGIT * 19}*", f"regexp_full_match(FILE_NAME, '{BATCH_NAME.pattern}[.]parquet')"

@@ -43,7 +43,7 @@ _POLL_SECONDS = 0.5
 
 
 class Storage(Protocol):
-    """The operations on a database's or an experiment's folder. No value changes in place."""
+    """A key-value store over a database's or an experiment's folder, with locks for writers."""
 
     n_parallel_requests: ClassVar[int]
     """How many reads or writes are worth having under way at once."""
@@ -61,13 +61,13 @@ class Storage(Protocol):
         """Store the parts end to end. The value appears whole and durably, or not at all."""
 
     def uncache(self, key: str) -> None:
-        """Free any memory in which the system holds a value that has just been put."""
+        """Drop a value that was just written from the operating system's page cache."""
 
     def reading(self, key: str) -> AbstractContextManager[None]:
         """Turn a failure to read or decode this key's value into a StoreError that names it."""
 
     def get_uncached(self, key: str, size: int = 0) -> Iterator[bytes]:
-        """Yield the stored value itself, even if it is hidden, and never a cached copy."""
+        """Yield a value's bytes from the storage itself, bypassing caches and listings."""
 
     def list_keys(self) -> set[str]:
         """Return the keys of all values, and `MARKER` if it is there."""
@@ -75,10 +75,10 @@ class Storage(Protocol):
     def delete(self, keys: Collection[str]) -> None: ...
 
     def refresh(self, *within: str) -> None:
-        """Drop any listing of a folder within this one, which another writer may have changed."""
+        """Forget the cached listing of the subfolder `within`, so that others' writes are seen."""
 
     def refresh_if_replaced(self) -> None:
-        """Drop any listing of this experiment, if another has taken its name since."""
+        """Forget this experiment's cached listing if it has been deleted or replaced."""
 
     # A database's names and locks
 
@@ -90,7 +90,7 @@ class Storage(Protocol):
         """
 
     def locked_names(self) -> set[str]:
-        """Return the names that have a living writer."""
+        """Return the names that a running writer has locked."""
 
     def wait_until_unlocked(self, name: str) -> None: ...
 
@@ -158,10 +158,10 @@ class DiskStorage:
             (self.folder / key).unlink(missing_ok=True)
 
     def refresh(self, *within: str) -> None:
-        """A disk's listings are not kept."""
+        """Do nothing, since a disk's listings are not cached."""
 
     def refresh_if_replaced(self) -> None:
-        """A disk's listings are not kept."""
+        """Do nothing, since a disk's listings are not cached."""
 
     @contextmanager
     def lock(self, name: str, *, with_folder: bool = False) -> Iterator[None]:
@@ -209,7 +209,7 @@ class DiskStorage:
         return f"{self.folder}/"
 
     def for_worker(self) -> Self:
-        """Return a place where a cluster's worker can write, and harm nothing if it is late."""
+        """Return a staging folder for a cluster's worker, in which a late write does no harm."""
         return type(self)(self.folder / STAGING / uuid.uuid4().hex)
 
     def take_over(self, worker: Self, keys: Iterable[str]) -> None:
@@ -220,12 +220,14 @@ class DiskStorage:
         shutil.rmtree(worker.folder, ignore_errors=True)
 
     def clear_workers(self) -> None:
+        """Delete the staging folders of a cluster's workers."""
         if (staging := self.folder / STAGING).is_symlink():
             staging.unlink()
         shutil.rmtree(staging, ignore_errors=True)
 
     def _make_room(self, key: str) -> Path:
-        require_inside(target := self.folder / key, self.folder)
+        target = self.folder / key
+        require_inside(target, self.folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         return target
 
@@ -242,7 +244,7 @@ class RemoteStorage:
     change what a commit describes.
     """
     lease_holder: str | None = None
-    """Whose lease to write under, if that is held by another process."""
+    """The holder id of the lease to write under, if another process holds that lease."""
     n_parallel_requests: ClassVar[int] = N_REQUESTS
     allows_late_writes: ClassVar[bool] = True
 
@@ -262,7 +264,7 @@ class RemoteStorage:
         file.files.put(file.parts, list(parts), self.owner, lease)
 
     def uncache(self, key: str) -> None:
-        """An upload leaves nothing in memory."""
+        """Do nothing, since an upload leaves nothing in the page cache."""
 
     def reading(self, key: str) -> AbstractContextManager[None]:
         return reading(self.folder / key)
@@ -316,18 +318,19 @@ class RemoteStorage:
         return mount(connection, current)
 
     def for_worker(self) -> Self:
-        """Return this same place, with leave to write under this process's lease."""
+        """Return this storage for a cluster's worker, which writes under this process's lease."""
         return replace(self, lease_holder=self.folder.files.leases[self.folder.parts[0]].holder)
 
     def take_over(self, worker: Self, keys: Iterable[str]) -> None:
-        """Learn of a worker's values, which are in place already."""
+        """Refresh the listing, since a worker writes its values directly into place."""
         self.refresh(ARRAYS)
 
     def clear_workers(self) -> None:
-        """Workers leave nothing but shards."""
+        """Do nothing, since workers have no staging folders in a bucket."""
 
 
 def storage_at(folder: Location, owner: str | None = None) -> DiskStorage | RemoteStorage:
+    """Return the storage for a local or remote folder. See `RemoteStorage` for `owner`."""
     return DiskStorage(folder) if isinstance(folder, Path) else RemoteStorage(folder, owner)
 
 

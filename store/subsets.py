@@ -1,6 +1,6 @@
-"""Some of an experiment's layers and sites, as a copy or a drop leaves them.
+"""Keeping only some of an experiment's layers and sites, for `copy` and `drop`.
 
-A shard holds every layer, so it is cut: the chunks that stay are moved as they are, undecoded.
+A shard holds every layer, so it is cut: the chunks that are kept are copied without being decoded.
 """
 
 import json
@@ -54,7 +54,7 @@ def describe_choice(chosen: BySite) -> str:
 
 
 def keeping(manifest: Manifest, kept: BySite) -> Manifest:
-    """Return the manifest that an ingest of only these layers would have written."""
+    """Return the manifest that an ingest of only the layers in `kept` would have written."""
     if kept == manifest.layers_by_site:
         return manifest
     if not (sites := [site for site in SITES if site in kept]):
@@ -77,11 +77,12 @@ def keeping(manifest: Manifest, kept: BySite) -> Manifest:
 
 
 def capture_of(shard_name: str, manifest: Manifest) -> Capture:
+    """Return the array to which the shard with this name belongs."""
     return next(c for c in manifest.captures if c.name == shard_name.partition("/")[0])
 
 
 class ShardCutter(ShardReader):
-    """Gives the bytes of a shard that has only some of another's layers."""
+    """Reads a shard with the layers of `held`, and produces one with only those of `kept`."""
 
     def __init__(self, activations: Activations, name: str, held: Capture, kept: Capture) -> None:
         tiling = activations.manifest.tilings[held.axis]
@@ -90,14 +91,19 @@ class ShardCutter(ShardReader):
         firsts = np.array([held.layers.index(layer) * per_layer for layer in kept.layers])
         self._name, self._numbers = name, np.add.outer(firsts, np.arange(per_layer)).ravel()
         self.cut_size, self.cut_fingerprint = 0, ""
-        """They are known once `parts` has ended."""
+        """The size and fingerprint of the cut shard, which are set once `parts` is exhausted."""
 
     def is_recorded_in(self, commit: dict[str, Any]) -> bool:
+        """Return whether the uncut shard has the size and fingerprint that `commit` records."""
         fingerprint = commit.get("fingerprints", {}).get(self._name, self.fingerprint)
         return (commit["files"].get(self._name), fingerprint) == (self.size, self.fingerprint)
 
     def parts(self, *, in_place: bool = False) -> Iterator[bytes]:
-        """Yield the cut shard. Unless it is to replace this one, each chunk is checked too."""
+        """Yield the bytes of the cut shard.
+
+        With `in_place`, it is laid out so that it can safely replace the original. Otherwise each
+        chunk's checksum is verified.
+        """
         index = self._index[self._numbers]
         is_present = index[:, 1] != np.iinfo(index.dtype).max
         old, lengths = index[is_present].tolist(), index[is_present, 1]
@@ -120,14 +126,15 @@ class ShardCutter(ShardReader):
 
 
 def commit_record(folder: ExperimentFolder, number: int) -> dict[str, Any]:
-    """Return all that a partition's commit says."""
-    with reading(file := folder.commit_file(number)):
+    """Return all the fields of a partition's commit file, after verifying its checksum."""
+    file = folder.commit_file(number)
+    with reading(file):
         read_commit(file)
         return verified(json.loads(file.read_bytes()), required=False)
 
 
 def with_shards(record: dict[str, Any], shards: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
-    """Return a commit for other shards of the same values, given their sizes and fingerprints.
+    """Return a commit's fields, updated with the (size, fingerprint) of rewritten shards.
 
     It keeps the first commit's digest, so that results which were current stay so.
     """
@@ -138,9 +145,10 @@ def with_shards(record: dict[str, Any], shards: Mapping[str, tuple[int, str]]) -
 
 
 def array_metadata(manifest: Manifest, end: Extent) -> dict[str, bytes]:
-    """Return every file of the arrays but their shards, by its key, for arrays that reach `end`."""
+    """Return the contents of the Zarr metadata files, by key, for arrays of length `end`."""
     with tempfile.TemporaryDirectory(prefix="fcdb-") as folder:
-        activations = Activations(storage := DiskStorage(Path(folder)), manifest)
+        storage = DiskStorage(Path(folder))
+        activations = Activations(storage, manifest)
         activations.create()
         activations.grow(end)
         keys = (f"{GROUP}/{name}" for name in activations.metadata_names())

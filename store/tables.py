@@ -17,7 +17,7 @@ class QueryCoverage(NamedTuple):
     n_covered: int
     n_stored: int
     is_outgrown: bool
-    """Whether it lacks queries that were added after it was made, or that it did not get to."""
+    """Whether the table lacks queries that were added later, or that its call did not reach."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,23 +30,23 @@ class Table:
     made_by: str = "fcdb analyze"
     """The command or method that fills it, for error messages."""
     version: int = 2
-    """Raise it when the table's definition changes, so that stored rows become stale."""
+    """The method's version. Raise it when the definition changes, to make stored rows stale."""
     is_costly: bool = False
     """Whether replacing a result that was made with other options needs `replace=True`."""
     grows: bool = False
-    """Whether its rows stay right when the experiment gains queries, so that it is only partial."""
+    """Whether existing rows stay valid when queries are added, making it partial and not stale."""
     key: tuple[str, ...] = ()
     """For a table that is filled in batches: the columns whose values no two batches share."""
     conflicts: Callable[[Any, Any], bool] | None = None
-    """Given two batches' parameters: whether they must never be in the table together."""
+    """Given two batches' parameters, returns whether they cannot both be in the table."""
     coverage: Callable[[Any], QueryCoverage | None] | None = None
-    """Given the experiment's folder, for a table that can cover only some queries."""
+    """Given an experiment's folder, returns how many of its queries the table covers."""
     is_outdated: Callable[[Any, Any], bool] | None = None
-    """Given the folder and one file: a further reason why that file is stale."""
+    """Given the folder and one file, returns whether it is stale for a table-specific reason."""
     is_reserved: bool = False
     """Whether a user can never save a table of this name. Other names are free until filled."""
     study: str | None = None
-    """The user's study that declares it. Its name stays free in other experiments."""
+    """The user's study that declares the table. Other experiments can still use its name."""
 
     def __post_init__(self) -> None:
         if self.study is None:

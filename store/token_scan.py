@@ -38,7 +38,7 @@ def token_capture(manifest: Manifest, site: str) -> Capture:
 
 
 def stored_layer(manifest: Manifest, capture: Capture, layer: int | None) -> int:
-    """Return a stored layer's number. A negative one counts back, and None is the only one."""
+    """Resolve `layer` to a stored layer. A negative one counts back, and None is the only one."""
     stored = describe_layers(capture.layers)
     n_layers = n_layers_of(capture.site, manifest.shape.n_layers)
     if layer is None and len(capture.layers) == 1:
@@ -51,6 +51,7 @@ def stored_layer(manifest: Manifest, capture: Capture, layer: int | None) -> int
 
 
 def require_runs(names: Collection[str], present: Sequence[str]) -> None:
+    """Raise NotFoundError if any of the run names `names` is not among those `present`."""
     if present and (absent := [name for name in names if name not in present]):
         raise NotFoundError(f"There is no run {absent[0]!r}. Choose from {', '.join(present)}.")
 
@@ -58,10 +59,10 @@ def require_runs(names: Collection[str], present: Sequence[str]) -> None:
 def read_by_chunk(
     activations: Activations, capture: Capture, layer: int, places: Indices
 ) -> Iterator[tuple[Floats, Indices]]:
-    """Yield part of each chunk that some places touch, and which of its rows they are.
+    """Yield, for each chunk that `places` touch, a slice of it and the wanted rows of that.
 
-    Within a chunk, the places must rise. Unlike `take`, this copies nothing, so a part that is
-    writeable may be overwritten by the next.
+    Within a chunk, the offsets must increase. Nothing is copied, so a writeable slice may be
+    overwritten by the next.
     """
     tiling = activations.manifest.tilings[capture.axis]
     first = capture.layers.index(layer) * tiling.shard // tiling.chunk
@@ -81,14 +82,14 @@ def read_by_chunk(
 
 @dataclass(frozen=True, eq=False)
 class Segments:
-    """Some runs' segments, in the order of the token axis. Those of a shared prefix overlap."""
+    """Ranges of the token axis that hold some runs' tokens. Those of a shared prefix overlap."""
 
     starts: Indices
     stops: Indices
     positions: Indices
-    """The position of each one's first token in its run."""
+    """The position in its run of each segment's first token."""
     owners: Indices
-    """The number of each one's run."""
+    """The index of each segment's run."""
 
     @classmethod
     def of(cls, runs: pa.Table) -> Self:
@@ -110,13 +111,13 @@ class Segments:
         return self.stops - self.starts
 
     def cut(self, start: Indices | int, stop: Indices | int) -> Self:
-        """Return the parts that lie from `start` up to `stop`."""
+        """Return the segments clipped to the offsets from `start` up to `stop`."""
         starts, stops = np.maximum(self.starts, start), np.minimum(self.stops, stop)
         positions = self.positions + starts - self.starts
         return type(self)(starts, stops, positions, self.owners)[np.flatnonzero(starts < stops)]
 
     def within(self, owners: Indices, starts: Indices, stops: Indices) -> Self:
-        """Return the parts that lie in some ranges of positions, each of the run in `owners`."""
+        """Return the segments clipped to ranges of positions. `owners` has each range's run."""
         own = pd.DataFrame({"owner": self.owners, "segment": np.arange(len(self.owners))})
         pairs = own.merge(pd.DataFrame({"owner": owners, "start": starts, "stop": stops}))
         some = self[pairs["segment"].to_numpy()]
@@ -129,13 +130,13 @@ class Segments:
         return self.cut(self.starts + (self.positions == 0), self.stops)
 
     def without_overlap(self) -> Self:
-        """Leave each token in the first segment that has it."""
+        """Return the segments trimmed so that each token is only in the first that has it."""
         return self.cut(np.maximum.accumulate(np.append(0, self.stops))[:-1], self.stops)
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Tokens that lie near each other in one shard. It pickles small, so a task can read it."""
+    """Nearby tokens of one layer within one shard, which a worker can read on its own."""
 
     folder: ExperimentFolder
     activations: Activations
@@ -151,7 +152,7 @@ class Piece:
 
     @cached_property
     def places(self) -> Indices:
-        """Where each row lies on the token axis, in rising order."""
+        """The offset of each row on the token axis, in increasing order."""
         return ranges(self._own.starts, self._own.lengths)
 
     def __len__(self) -> int:
@@ -184,7 +185,7 @@ class Piece:
         return self._labels(holders.cut(places, places + 1), ())
 
     def uses(self, columns: Sequence[str] = ()) -> Iterator[pd.DataFrame]:
-        """Yield what `labels` gives for every run that has a token, and the token's `row`."""
+        """Yield `labels` for every run that contains each token, with the token's `row` added."""
         places, batches = self.places, np.cumsum(self.segments.lengths) // MAX_USES_AT_ONCE
         for batch in np.split(np.arange(len(batches)), np.flatnonzero(np.diff(batches)) + 1):
             some = self.segments[batch]
@@ -228,14 +229,14 @@ class TokenScan:
     """The `query_id`, `run` and `partition` of each run, in storage order."""
 
     def at_layer(self, layer: int) -> Self:
-        """Return the same tokens at another layer. Its pieces have the same rows."""
+        """Return a scan of the same tokens at another layer, whose pieces have the same rows."""
         return replace(self, layer=stored_layer(self.folder.manifest, self.capture, layer))
 
     def without_first(self) -> Self:
         return replace(self, segments=self.segments.without_first())
 
     def n_shared_with(self, other: "TokenScan") -> int:
-        """Return how many of its runs' tokens another scan has too, counted in every run."""
+        """Return how many (run, position) pairs are in both this scan and `other`."""
         own, others = (
             pd.MultiIndex.from_frame(scan.runs.select(["query_id", "run"]).to_pandas())
             for scan in (self, other)
@@ -255,7 +256,7 @@ class TokenScan:
         return stored[numbers].cut(places, places + 1)
 
     def read(self, sample: Segments) -> Floats:
-        """Return (token, unit) for segments of one token each."""
+        """Return the states (token, unit) of the tokens that the method `sample` chose."""
         states: Floats = self.folder.activations().take(self.capture, sample.starts, [self.layer])[
             0
         ]
@@ -267,7 +268,7 @@ class TokenScan:
 
     @cached_property
     def distinct(self) -> Segments:
-        """The segments that hold each stored token once."""
+        """The segments without overlap, which cover each stored token once."""
         return self.segments.without_overlap()
 
     @property

@@ -23,7 +23,7 @@ from fcdb.store.view import View
 
 
 def token_states(view: View, layer: int | None) -> xr.DataArray:
-    """Return (token, unit) in the order of the query set. States and labels are read on demand."""
+    """Return one layer's states (token, unit) as a lazy array, in the order of the query set."""
     scan, manifest = view.scan(layer), view.folder.manifest
     tokens, sizes = TokenList.of(scan), unit_sizes(manifest, scan.capture)
     n_tokens, chunk = len(tokens), min(entries_per_chunk(scan.width), 2**18)
@@ -55,7 +55,7 @@ class TokenList:
     ends: Indices
     """The number of tokens up to the end of each segment."""
     ordinals: Indices
-    """Each run's query's place in the query set."""
+    """For each run, the index of its query in the query set."""
 
     @classmethod
     def of(cls, scan: TokenScan) -> Self:
@@ -70,7 +70,7 @@ class TokenList:
         return int(self.ends[-1]) if len(self.ends) else 0
 
     def locate(self, tokens: Indices) -> tuple[Indices, Indices, Indices]:
-        """Return each token's run, its position there, and its place on the token axis."""
+        """Return each token's run index, its position in that run, and its storage offset."""
         numbers = np.searchsorted(self.ends, tokens, "right")
         places = self.segments.stops[numbers] - (self.ends[numbers] - tokens)
         positions = self.segments.positions[numbers] + places - self.segments.starts[numbers]
@@ -82,6 +82,7 @@ class TokenList:
         return values
 
     def own_label(self, name: str, tokens: Indices) -> NDArray[Any]:
+        """Return a label of the tokens themselves, such as `run`, `position` or `text`."""
         owners, positions, _ = self.locate(tokens)
         if name == "position":
             return positions
@@ -96,6 +97,7 @@ class TokenList:
         return values[(np.cumsum(lengths) - lengths)[numbers] + positions]
 
     def query_label(self, column: str, tokens: Indices) -> NDArray[Any]:
+        """Return, for each token, its query's value in a column of `queries`."""
         self.scan.folder.require_unchanged()
         wanted, ordinal = self.ordinals[self.locate(tokens)[0]], pc.field("ordinal")
         between = (ordinal >= wanted.min()) & (ordinal <= wanted.max())

@@ -29,6 +29,7 @@ _PLAN_TABLES = ("experiments", "queries", "runs", "tokens")
 
 
 def save_table(folder: ExperimentFolder, name: str, data: Any, replace: bool) -> None:
+    """Store a DataArray, a Dataset or a DataFrame as a table of the experiment."""
     require_table_name(name, [table.name for table in TABLES.values() if table.is_reserved])
     rows = table_rows(folder, data)
     table = pa.Table.from_pandas(rows, schema_of(rows), preserve_index=False)
@@ -40,7 +41,8 @@ def save_table(folder: ExperimentFolder, name: str, data: Any, replace: bool) ->
             )
         if name in result_tables(folder) and not replace:
             raise UsageError(f"Table {name!r} exists. Pass replace=True, or choose another name.")
-        require_inside(file := final_file(folder, name), folder.path)
+        file = final_file(folder, name)
+        require_inside(file, folder.path)
         with atomic_write(file) as draft:
             write_table(draft, table.replace_schema_metadata({SAVED_AT: folder.data_version()}))
 

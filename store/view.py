@@ -39,7 +39,7 @@ _RUN_KEYS = ["query_id", "run", "partition"]
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """Part of an experiment. Nothing is read until one of its readers is asked for."""
+    """The queries, runs, tokens and site that a call selects. They are read on demand."""
 
     folder: ExperimentFolder
     site: str
@@ -57,7 +57,7 @@ class View:
         run: str | Sequence[str] | None = None,
         reserved: Collection[str] = (),
     ) -> Self:
-        """`site` defaults to the first that is stored, and `run` to every run."""
+        """Create a view. `site` defaults to the first that is stored, and `run` to every run."""
         note_input(folder)
         runs = [run] if isinstance(run, str) else None if run is None else list(run)
         return cls(folder, site or folder.manifest.settings.sites[0], where, runs, reserved)
@@ -79,7 +79,7 @@ class View:
 
     @cached_property
     def ids(self) -> list[str] | None:
-        """The queries that have anything selected, or None for all."""
+        """The ids of the queries that are wholly or partly selected, or None for all."""
         if self.tokens is not None:
             return list(pc.unique(self.tokens.table["query_id"]).to_pylist())
         if self.condition is None:
@@ -89,7 +89,7 @@ class View:
 
     @property
     def query_ids(self) -> list[str] | None:
-        """`ids`, for a call that works on whole runs."""
+        """The ids of the selected queries, or None for all. A selection of tokens is refused."""
         self.require_whole_runs()
         return self.ids
 
@@ -133,11 +133,11 @@ class View:
             require_runs(self.runs, pc.unique(present).to_pylist())
 
     def over(self, text: str | None) -> TokenRanges | None:
-        """Return the tokens that meet a condition for pooling, if there is one."""
+        """Return the tokens that the SQL condition `text` selects for pooling, or None for None."""
         return None if text is None else self._ranges(self.pooling(text))
 
     def pooling(self, text: str) -> Condition:
-        """Return a condition for pooling, which selects tokens whatever columns it uses."""
+        """Parse `text` as a condition on tokens, even if it uses only the columns of queries."""
         return self._condition(text, of_tokens=True)
 
     def _condition(self, text: str, *, of_tokens: bool = False) -> Condition:
@@ -157,7 +157,7 @@ class View:
     # Whole runs
 
     def selection(self, columns: Sequence[str] | None = None) -> Selection:
-        """Return the selected runs. `columns` defaults to all that label arrays."""
+        """Return the selected queries and runs. `columns` defaults to all the coordinates."""
         selected = Selection.of(self.folder, self.query_ids, columns)
         if self.runs is None:
             return selected
@@ -258,7 +258,10 @@ class Readouts:
 
     @cached_property
     def positions(self) -> Indices:
-        """Where each (query, run) is read, or -1 if it is not. A pool counts as its last token."""
+        """The position read in each (query, run), or -1.
+
+        A pooled state counts as its last token.
+        """
         runs, grid = self.selection.runs, self.selection.grid
         if self.over is not None:
             end = 0 if self.readout == "first" else -1
@@ -276,7 +279,7 @@ class Readouts:
 
     @property
     def first_run(self) -> str:
-        """The first run that has the readout."""
+        """The name of the first run in which any selected query has the readout."""
         if not (has_it := (self.positions >= 0).any(0)).any():
             runs = ", ".join(self.selection.run_names)
             raise NotApplicableError(
@@ -286,8 +289,9 @@ class Readouts:
         return self.selection.run_names[has_it.argmax()]
 
     def labels(self, cells: Indices) -> pd.DataFrame:
-        """Return the `query_id` and `run` of some cells of (query, run), by their flat numbers."""
-        queries, runs = np.divmod(cells, len(names := np.array(self.selection.run_names, object)))
+        """Return the `query_id` and `run` for flat indices into the grid (query, run)."""
+        names = np.array(self.selection.run_names, object)
+        queries, runs = np.divmod(cells, len(names))
         return pd.DataFrame({"query_id": self.ids[queries], "run": names[runs]})
 
     def stored_layer(self, layer: int | None) -> int:

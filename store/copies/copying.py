@@ -1,4 +1,4 @@
-"""A copy from start to finish: what it lacks, then the lens, plan, partitions and results."""
+"""Copying an experiment's lens, plan, partitions and results, skipping what the copy has."""
 
 import json
 import warnings
@@ -49,7 +49,7 @@ from fcdb.store.subsets import (
 )
 from fcdb.terminal import Reporter, human_size
 
-# A bucket is sent a shard from memory, so this bounds how many are under way.
+# Shards are uploaded from memory, so this limits the bytes that are in flight.
 BYTES_UNDER_WAY = 2**29
 
 
@@ -69,14 +69,14 @@ def copy_experiment(
 
 @dataclass(frozen=True)
 class _Copy:
-    """What the source had committed at one moment. Its writer may go on meanwhile."""
+    """A snapshot of what the source has committed, which can be copied while it is written to."""
 
     source: ExperimentFolder
     results: dict[str, Location]
     partitions: list[Partition]
     parts: list[Location]
     manifest: Manifest
-    """The copy's."""
+    """The manifest of the copy, which may have fewer layers than the source."""
     reporter: Reporter
 
     @classmethod
@@ -197,14 +197,15 @@ class _Copy:
         return [commit, *(f"{GROUP}/{name}" for name in self._shard_names(partition))]
 
     def _has_arrived(self, hidden: Destination, present: set[str], partition: Partition) -> bool:
-        if not present.issuperset(keys := self._keys_of(partition)):
+        keys = self._keys_of(partition)
+        if not present.issuperset(keys):
             return False
         record = commit_record(self.source, partition.number)
         arrived = json.loads(b"".join(hidden.storage.get_uncached(keys[0])))
         return shards_digest(arrived) == shards_digest(record)
 
     def _n_bytes(self, partition: Partition) -> int:
-        """Return about how much of a partition is copied."""
+        """Estimate the number of bytes to copy for a partition."""
         sizes, n_bytes = commit_record(self.source, partition.number)["files"], 0
         for name in self._shard_names(partition):
             held, kept = (capture_of(name, m) for m in (self.source.manifest, self.manifest))

@@ -24,7 +24,7 @@ from fcdb.store.storage import MARKER, Storage, blocks_of, storage_at
 
 @dataclass
 class Checksum:
-    """The size and the CRC-32C of the bytes that have passed."""
+    """The running size and CRC-32C of a stream of bytes."""
 
     size: int = 0
     value: int = 0
@@ -36,6 +36,7 @@ class Checksum:
         return checksum
 
     def passing(self, parts: Iterable[bytes]) -> Iterator[bytes]:
+        """Yield `parts` unchanged, adding each to this checksum."""
         for part in parts:
             self.size, self.value = self.size + len(part), google_crc32c.extend(self.value, part)
             yield part
@@ -53,7 +54,8 @@ class Destination:
 
     def put(self, key: str, parts: Iterable[bytes]) -> None:
         """Store a file whole, and check that it arrived."""
-        self.storage.put(key, (sent := Checksum()).passing(parts))
+        sent = Checksum()
+        self.storage.put(key, sent.passing(parts))
         if not self._holds(key, sent):
             self.storage.delete([key])
             raise self._garbled(key)
@@ -83,7 +85,7 @@ class Destination:
 
 
 def begin_hidden(target: ExperimentFolder, manifest: bytes) -> tuple[Destination, set[str]]:
-    """Return the place for a new experiment, and what an earlier attempt at the same left there."""
+    """Return a hidden folder for a new copy, and the keys that an earlier attempt left in it."""
     root = target.root
     hidden = Destination(storage_at(root).hidden_folder(target.name))
     require_inside(hidden.folder / MARKER, root)

@@ -58,7 +58,7 @@ def checked_table(file: Location) -> Iterator[bytes]:
 def update_results(
     source: ExperimentFolder, files: dict[str, Location], target: ExperimentFolder
 ) -> list[Location]:
-    """Bring a copy's results up to date. Return where its own have been put out of the way."""
+    """Update a copy's results, and return the paths at which its conflicting files are kept."""
     finish_commit(target)
     # A writer in the source may have deleted a file since it was listed.
     files = {key: file for key, file in files.items() if file.exists()}
@@ -93,9 +93,9 @@ def update_results(
 def _new_batches(
     table: Table, files: dict[str, Location], target: ExperimentFolder, displaced: list[Location]
 ) -> dict[str, Location]:
-    """Return the batches that the copy lacks, once its own rows with the same keys have gone.
+    """Return the batches that the copy lacks, after deleting its rows that have the same keys.
 
-    Its batches that conflict with the source's are added to `displaced`.
+    The copy's batches that conflict with the source's are added to `displaced`.
     """
     # Buckets number their batches, so two databases can each have their own under one name.
     arrived = [
@@ -124,6 +124,7 @@ def _new_batches(
 
 
 def _supersedes(file: Location, there: Location, target: ExperimentFolder, is_stale: bool) -> bool:
+    """Return whether the source's `file` should replace the copy's file `there`."""
     record, other = provenance_of(file), provenance_of(there)
     if record is None or other is None:  # A table that the user saved, or a damaged one.
         return not _are_equal(file, there)
@@ -136,7 +137,7 @@ def _supersedes(file: Location, there: Location, target: ExperimentFolder, is_st
 
 
 def _is_another_result(file: Location, there: Location) -> bool:
-    """Return whether `there` holds what `file` does not replace, and no command makes unasked."""
+    """Return whether `there` is a different result from `file`, and so must be kept aside."""
     record, other = provenance_of(file), provenance_of(there)
     if record is None or other is None:
         return True

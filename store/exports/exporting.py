@@ -1,4 +1,4 @@
-"""An export from start to finish: what to write, where it may go, and putting it there whole."""
+"""Exporting: choosing the rows, checking the destination, and writing it atomically."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -28,7 +28,10 @@ _WRITERS: dict[str, Callable[[Rows, Iterable[Batch], Path], None]] = {
 def rows_to_export(
     view: View, layers: Layers | None, readout: str | None, over: str | None
 ) -> Rows:
-    """Return a readout's rows. Without one: every token's, or the first readout's if none is."""
+    """Return the rows to export: one for each run at `readout`, or else one for each token.
+
+    If tokens are pooled by `over`, or only readouts are stored, the default readout is used.
+    """
     manifest, site = view.folder.manifest, view.site
     manifest.require_site(site)
     if readout is None and (over is not None or manifest.find(site, "token") is None):

@@ -182,7 +182,7 @@ def _with_units(rows: Rows, values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _coordinates(rows: Rows, labels: pa.Table) -> dict[str, NDArray[Any]]:
-    """Return the labels under names that can be folders. A gap is NaN, or in text empty."""
+    """Return the labels as Zarr coordinates with safe names. A NULL becomes NaN or ""."""
     coordinates: dict[str, NDArray[Any]] = {}
     taken = {"states", "query", "token", "layer", *rows.unit_sizes}
     for name, cells in zip(labels.column_names, labels.columns, strict=True):
@@ -231,8 +231,8 @@ _HOLDERS = ("README.md", ".zattrs", ".zmetadata")
 
 
 def seal(export: Path) -> None:
-    """Write the checksum of a finished file or folder into it."""
-    places = _places(export)
+    """Write a finished export's checksum into it, so that later edits can be detected."""
+    places = _checksum_offsets(export)
     digits = _checksum(export, places)
     for file, offset in places.items():
         with file.open("r+b") as opened:
@@ -242,7 +242,7 @@ def seal(export: Path) -> None:
 
 def is_as_sealed(export: Path) -> bool:
     """Return whether a file or folder is an export in which nothing has been added or edited."""
-    if not (places := _places(export)):
+    if not (places := _checksum_offsets(export)):
         return False
     file, offset = next(iter(places.items()))
     with file.open("rb") as opened:
@@ -250,8 +250,8 @@ def is_as_sealed(export: Path) -> bool:
         return opened.read(8) == _checksum(export, places)
 
 
-def _places(export: Path) -> dict[Path, int]:
-    """Return the files that hold the checksum's digits, each with their offset."""
+def _checksum_offsets(export: Path) -> dict[Path, int]:
+    """Return the export's files that contain its checksum, each with the checksum's offset."""
     places = {}
     for file in [export / name for name in _HOLDERS] if export.is_dir() else [export]:
         if file.is_file() and file.stat().st_size:

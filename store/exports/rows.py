@@ -32,20 +32,22 @@ _FROM_LISTS = TOKEN_LABELS.names[1:]
 
 
 class Batch(NamedTuple):
+    """Consecutive rows of an export, with their labels and activations."""
+
     labels: pa.Table
     values: NDArray[np.floating[Any]]
-    """(layer, row, unit)"""
+    """The activations (layer, row, unit)."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The rows of the committed queries, in the order of the query set."""
+    """The rows to export, one for each token or run, in the order of the query set."""
 
     folder: ExperimentFolder
     capture: Capture
     layers: list[int]
     readout: str | None
-    """None for every token."""
+    """The readout that gives one row for each run, or None for one row for each token."""
     ids: Collection[str] | None
     runs: Collection[str] | None
     tokens: TokenRanges | None
@@ -76,7 +78,7 @@ class Rows:
 
     @cached_property
     def query_labels(self) -> dict[str, pa.Field]:
-        """The columns of `queries` that are exported, each with its name and type there."""
+        """The exported columns of `queries`, each with its name and type in the export."""
         folder, manifest = self.folder, self.folder.manifest
         columns = coordinate_columns(folder)
         if self.readout:  # A query's whole text would be too much at each of its tokens.
@@ -121,7 +123,7 @@ class Rows:
         return sum(len(runs) - len(np.unique(self.tokens.of_runs(runs)[0])) for runs in keys)
 
     def provenance(self) -> dict[str, Any]:
-        """Return what the rows are and where they came from. It names no local folder."""
+        """Return metadata on the export's model, settings and selection, without local paths."""
         manifest = self.folder.manifest
         model = PurePosixPath(manifest.model)  # Format 1 recorded a local model's whole path.
         return {
@@ -213,7 +215,7 @@ class Rows:
 
     @cached_property
     def _committed(self) -> pa.Array:
-        """Taken once, so that an ingest that goes on meanwhile changes nothing."""
+        """The committed partitions, read once so that a concurrent ingest has no effect."""
         return pa.array(self.folder.committed(), pa.int64())
 
     @cached_property
@@ -237,7 +239,7 @@ class Rows:
         return n_rows, list(run_names), with_gaps
 
     def _blocks(self) -> Iterator[tuple[pa.Table, pa.Table]]:
-        """Yield some queries' ids and labels, and their runs, whose `query` is a row of those."""
+        """Yield (queries, runs) tables in blocks. A run's column `query` is its query's row."""
         wanted = None if self.ids is None else set(self.ids)
         for part in self._parts:
             present = [name for name in self.query_labels if name in columns_of(part, "queries")]
@@ -247,7 +249,10 @@ class Rows:
                 if wanted is not None:
                     is_wanted = [each in wanted for each in batch["query_id"].to_pylist()]
                     batch = batch.filter(pa.array(is_wanted, pa.bool_()))
-                if len(batch) and len(runs := self._runs_of(batch)):
+                if not len(batch):
+                    continue
+                runs = self._runs_of(batch)
+                if len(runs):
                     labels = {
                         field.name: batch[name].cast(field.type)
                         if name in present
@@ -275,7 +280,7 @@ _PATH = ("starts", "lengths")
 
 
 def _flat(runs: pa.Table, owners: Indices, positions: Indices) -> Indices:
-    """Return where some tokens are, if all the tokens of these runs lie end to end."""
+    """Return the indices of some tokens in the concatenation of all the tokens of `runs`."""
     lengths = runs["n_tokens"].to_numpy()
     return np.asarray((np.cumsum(lengths) - lengths)[owners] + positions)
 

@@ -22,6 +22,8 @@ _OWN = re.compile(r"(draft|[0-9a-f]{32})-[0-9a-f]{32}")
 
 
 class Cache:
+    """A least-recently-used cache of parts of remote objects, in files on the local disk."""
+
     def __init__(self) -> None:
         self._folder, self._limit = cache_folder() / "objects", cache_bytes()
         self._room, self._lock = 0.0, Lock()
@@ -60,6 +62,7 @@ class Cache:
                 draft.unlink()
 
     def evict(self, url: str) -> None:
+        """Delete every cached part of the object at `url`."""
         with suppress(OSError):
             for file in self._folder.glob(f"{_digest(url)}-*"):
                 file.unlink(missing_ok=True)

@@ -38,16 +38,21 @@ class Entry(NamedTuple):
 
 
 class Head(NamedTuple):
+    """An object's metadata, as the server reported it."""
+
     entry: Entry
     condition: "PutMode"
-    """What makes a put replace this very version, or nothing."""
+    """The put mode that succeeds only if the object still has this version."""
     owner: str | None
-    """The label that it was stored with."""
+    """The owner label that the object was stored with, if any."""
     modified: float
 
 
 class Client:
-    """A missing object raises FileNotFoundError, and a failed condition FileExistsError."""
+    """Makes requests to one database's bucket or web server, and retries transient failures.
+
+    A missing object raises FileNotFoundError, and a failed condition FileExistsError.
+    """
 
     def __init__(self, url: str) -> None:
         self.url, self.environment = url, providers.environment()
@@ -74,7 +79,8 @@ class Client:
         options: Any = {} if stop is None else {"range": (start, stop)}
 
         def fetch(store: "ObjectStore") -> tuple[bytes, Head]:
-            head = self._head(result := store.get(key, options=options))
+            result = store.get(key, options=options)
+            head = self._head(result)
             return result.bytes().to_bytes(), head
 
         return self._request(fetch, key)
@@ -87,7 +93,10 @@ class Client:
         owner: str | None = None,
         guard: Guard = None,
     ) -> Head:
-        """Store an object. A failed condition may be the work of this call's own first attempt."""
+        """Store an object, under the condition `mode`.
+
+        After a retry, FileExistsError may mean that this call's own first attempt succeeded.
+        """
         size, labels = size_of(data), {_OWNER: owner} if owner else {}
         if kind := mimetypes.guess_type(key)[0]:
             labels["Content-Type"] = kind
@@ -144,7 +153,7 @@ class Client:
         upload: int | None = None,
         guard: Guard = None,
     ) -> Value:
-        """Call `send`. `upload` is the size of a write, and None for a read."""
+        """Call `send` with retries. `upload` is the size of a write, or None for a read."""
         from obstore.exceptions import BaseError
 
         if _first_user() != os.getpid():  # obstore's threads stayed behind, so it would hang.

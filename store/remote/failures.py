@@ -31,7 +31,7 @@ _CAUSES = {
 
 
 class NoRangesError(UnreadableError):
-    """A web server that sends only whole files."""
+    """Raised if a web server does not support range requests."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +63,7 @@ class Failure:
 
     @property
     def is_busy_server(self) -> bool:
-        """Whether the store itself asks for patience, which shows that its address is right.
+        """Whether the object store itself reported overload, which shows that its URL is right.
 
         A bare 502 or 503 does not, since that is how a proxy reports an unknown host.
         """
@@ -135,6 +135,7 @@ class Failure:
 
 
 def read_only(url: str, reason: str) -> ReadOnlyError:
+    """Return the error for a write to a database that is read-only for this `reason`."""
     return ReadOnlyError(
         f"{url} is read-only: {reason}. It can still be read. To add to it, get write "
         "access, or work in a copy of the database. For a report, give `--out`."

@@ -37,7 +37,7 @@ _CONFLICTS = 8
 
 
 class Connection:
-    """What all the calls in this process share for one URL: its client, cache and leases."""
+    """The client, cache and leases that all calls in this process share for one URL."""
 
     def __init__(self, url: str) -> None:
         self.url, self.leases = url, dict[str, Lease]()
@@ -53,7 +53,8 @@ class Connection:
             if self._client is None or self._client.environment != environment():
                 self._client, self._cache = Client(self.url), Cache()
             self._client.retrier.allow_waiting()
-            self._snapshots.add(snapshot := Snapshot(self._client, self._cache, self.leases))
+            snapshot = Snapshot(self._client, self._cache, self.leases)
+            self._snapshots.add(snapshot)
             return snapshot
 
     def note(self, file: Parts, entry: Entry | None) -> None:
@@ -70,7 +71,7 @@ connection_to = cache(Connection)
 
 
 class RemoteFiles:
-    """The files of a remote database, as one call sees them. All that call's paths share it."""
+    """Reads and writes a remote database's files, through the snapshot of one API call."""
 
     def __init__(self, url: str) -> None:
         self.url, self._connection = url, connection_to(url)
@@ -94,10 +95,11 @@ class RemoteFiles:
 
     @property
     def version(self) -> tuple[str, int]:
-        """Changes with each call and each write, so that a worker knows when to list again."""
+        """A value that changes with each call and write, and tells workers when to list again."""
         return self._id, self._connection.n_writes
 
     def require(self, file: Parts) -> Entry:
+        """Return a file's size and version, or raise FileNotFoundError."""
         if (entry := self.snapshot.entry(file)) is None:
             raise FileNotFoundError(errno.ENOENT, "No such file", self._url_of(file))
         return entry
@@ -110,13 +112,16 @@ class RemoteFiles:
         return b"".join(self.read_blocks(file, entry, range(-(-entry.size // BLOCK_BYTES))))
 
     def read_blocks(self, file: Parts, entry: Entry, numbers: Iterable[int]) -> Iterator[bytes]:
-        """Yield blocks, which are counted back from the end, since a table's footer is there."""
+        """Yield a file's blocks by number.
+
+        They are aligned to its end, where Parquet's footer is.
+        """
         shift = -entry.size % BLOCK_BYTES
         starts = (number * BLOCK_BYTES - shift for number in numbers)
         return self.read_ranges(file, entry, [(max(s, 0), BLOCK_BYTES + min(s, 0)) for s in starts])
 
     def read_ranges(self, file: Parts, entry: Entry, ranges: Sequence[Range]) -> Iterator[bytes]:
-        """Yield the bytes of each (offset, length) of that version, from the cache if it can."""
+        """Yield the bytes of each (offset, length) of the version `entry`, using the cache."""
         for batch in _batched(ranges, REQUEST_BYTES * REQUESTS_AHEAD, neighbours=False):
             # Threads often want the same chunk at once. The first fetches it, and the others wait.
             mine = Future[dict[Range, bytes]]()
@@ -165,7 +170,7 @@ class RemoteFiles:
 
     @contextmanager
     def leasing(self, name: str) -> Iterator[None]:
-        """Be the only writer of a name. Raise BlockingIOError if there is another."""
+        """Hold the writer's lease on a name. Raise BlockingIOError if another writer has it."""
         if self.client.is_on_web:
             raise read_only(self.url, "it is on a web server")
         if name in self.leases:
@@ -235,7 +240,7 @@ class RemoteFiles:
                 self._connection.note(file, None)
 
     def delete_folder(self, folder: Parts) -> None:
-        """Take a folder out of sight in one step, then delete it."""
+        """Hide a folder from readers atomically, then delete its files."""
         if not (files := self.walk(folder)):
             return
         last = _last_of(name for name, *deeper in files if not deeper and name[0] != ".")
@@ -246,7 +251,7 @@ class RemoteFiles:
         self.snapshot.forget(folder[0])
 
     def walk(self, folder: Parts) -> dict[Parts, Entry]:
-        """Return every file under a folder now, by its path within that."""
+        """List every file under a folder afresh, by its relative path."""
         if self.client.is_on_web:
             listed = {key: file.entry for key, file in self.snapshot.index().items()}
         else:
@@ -259,14 +264,14 @@ class RemoteFiles:
 
 
 def _guard(lease: Lease | None, *, every_time: bool) -> Guard:
-    """Return the check of a lease. Unless `every_time`, a recent renewal spares the request."""
+    """Return a function that confirms a lease: on every call, or unless it was just renewed."""
     if lease is None:
         return None
     return lease.confirm if every_time else lease.confirm_if_old
 
 
 def _last_of(names: Iterable[str]) -> str:
-    """Return the file that decides whether a folder exists."""
+    """Return the file that is written last and deleted first, and so marks a folder as whole."""
     return max(names, key=lambda name: (name == MANIFEST, name), default=MANIFEST)
 
 

@@ -28,7 +28,7 @@ _NEVER = (-float("inf"), -float("inf"))
 
 
 class Lease:
-    """The right to write to one name. `holder` is random, and says nothing of who or where."""
+    """An expiring lock on one name in a bucket. `holder` is a random, anonymous id."""
 
     def __init__(self, client: Client, name: str, holder: str | None = None) -> None:
         self._client, self._name, self.holder = client, name, holder or uuid.uuid4().hex
@@ -55,7 +55,7 @@ class Lease:
                     self._write(self._head, None)  # No provider can delete on a condition.
 
     def confirm(self) -> None:
-        """Ask the bucket whether the lease is still this writer's, and stop if it is not."""
+        """Check with the bucket that this writer still holds the lease, or raise StoreError."""
         now = _clocks()
         if self._read()[0].get("holder") != self.holder:
             raise StoreError(
@@ -65,6 +65,7 @@ class Lease:
         self._confirmed_at = now
 
     def confirm_if_old(self) -> None:
+        """Call `confirm`, unless the lease was renewed or confirmed recently."""
         age = max(now - then for now, then in zip(_clocks(), self._confirmed_at, strict=True))
         if age > 1.5 * self._seconds / RENEWALS_PER_LEASE:
             self.confirm()
@@ -78,7 +79,7 @@ class Lease:
             raise BlockingIOError(errno.EAGAIN, "Another writer has the lease")
 
     def _is_alive(self, record: dict[str, Any], head: Head | None) -> bool:
-        """Watch a lease until it is renewed or runs out."""
+        """Watch a lease, and return whether its holder renews it before it expires."""
         if not head or not record.get("holder") or _has_died_here(str(record["holder"])):
             return False
         seconds = float(record.get("seconds", self._seconds))
@@ -101,7 +102,10 @@ class Lease:
                     return
 
     def _write(self, replacing: Head | None, holder: str | None) -> bool:
-        """Replace that version of the lease, and return whether it was still this writer's to."""
+        """Overwrite the lease's version `replacing`.
+
+        Return False if another writer has taken it.
+        """
         # The nonce changes the ETag, which S3 makes of the contents.
         record = {"holder": holder, "seconds": self._seconds, "nonce": uuid.uuid4().hex}
         while True:

@@ -51,7 +51,10 @@ class Retrier:
         stopped, request = self._stopped, object()
         started, deadline, n_failures = time.monotonic(), math.inf, 0
         try:
-            while isinstance(outcome := attempt(), Failure) and self._may_pass(outcome):
+            while True:
+                outcome = attempt()
+                if not (isinstance(outcome, Failure) and self._may_pass(outcome)):
+                    break
                 now, n_failures = time.monotonic(), n_failures + 1
                 deadline = min(deadline, now + outage_seconds())
                 pause = min(_backoff(n_failures), deadline - now)
@@ -158,8 +161,9 @@ class RequestPool(ThreadPoolExecutor):
 
 
 def in_parallel(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-    """Map over items that each wait for the network."""
-    if len(items := list(items)) < 2:
+    """Apply `function` to each item in a pool of threads, and return the results in order."""
+    items = list(items)
+    if len(items) < 2:
         return list(map(function, items))
     with RequestPool(N_REQUESTS) as pool:
         return list(pool.map(function, items))

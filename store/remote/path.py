@@ -1,4 +1,4 @@
-"""The path of a file in a remote database, with as much of `pathlib.Path` as the store reads by."""
+"""Paths in a remote database, with the subset of `pathlib.Path` that the store uses."""
 
 import io
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from fcdb.store.remote.files import BLOCK_BYTES, RemoteFiles
 
 
 class Stat(NamedTuple):
+    """The part of `os.stat_result` that a remote file has."""
+
     st_size: int
 
 
@@ -124,10 +126,10 @@ def _files_as_of(url: str, version: tuple[str, int]) -> RemoteFiles:
 
 
 class RemoteFile(io.RawIOBase):
-    """One version of a file, of which only the blocks that are read are fetched."""
+    """A seekable reader of one version of a remote file, which fetches blocks on demand."""
 
     def __init__(self, path: RemotePath) -> None:
-        self._path, self._entry, self._place = path, path.entry, 0
+        self._path, self._entry, self._position = path, path.entry, 0
         self._blocks, self._held = range(0), b""
 
     def readable(self) -> bool:
@@ -137,19 +139,19 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._place = (0, self._place, self._entry.size)[whence] + offset
-        return self._place
+        self._position = (0, self._position, self._entry.size)[whence] + offset
+        return self._position
 
     def read(self, size: int = -1) -> bytes:
         end, shift = self._entry.size, -self._entry.size % BLOCK_BYTES
-        start, stop = self._place, end if size < 0 else min(self._place + size, end)
+        start, stop = self._position, end if size < 0 else min(self._position + size, end)
         if stop <= start:
             return b""
         wanted = range((start + shift) // BLOCK_BYTES, (stop + shift - 1) // BLOCK_BYTES + 1)
         if wanted[0] not in self._blocks or wanted[-1] not in self._blocks:
             blocks = self._path.files.read_blocks(self._path.parts, self._entry, wanted)
             self._held, self._blocks = b"".join(blocks), wanted
-        first, self._place = max(self._blocks[0] * BLOCK_BYTES - shift, 0), stop
+        first, self._position = max(self._blocks[0] * BLOCK_BYTES - shift, 0), stop
         return self._held[start - first : stop - first]
 
     def readinto(self, buffer: Any) -> int:

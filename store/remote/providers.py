@@ -61,16 +61,17 @@ def checked_url(given: str) -> str:
 
 
 def is_on_web(url: str) -> bool:
-    """Return whether the files can only be fetched, and neither listed nor changed."""
+    """Return whether a URL is on a web server, whose files cannot be listed or changed."""
     return url.partition(":")[0] in _WEB
 
 
 def environment() -> tuple[tuple[str, str], ...]:
-    """Return all that `connect` depends on, besides its arguments."""
+    """Return the environment variables that `connect` depends on."""
     return tuple((name, os.environ[name]) for name in os.environ if name.startswith(_VARIABLES))
 
 
 def credentials_help(url: str) -> str:
+    """Return a phrase for error messages that names the credentials which a URL needs."""
     scheme = url.partition(":")[0]
     if scheme in _S3:
         return "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"

@@ -29,6 +29,8 @@ _SCHEMA = pa.schema(
 
 
 class Indexed(NamedTuple):
+    """A file's row in the index: its size and version, and for a commit also its contents."""
+
     entry: Entry
     content: bytes | None
 
@@ -76,6 +78,8 @@ TRUSTED_SECONDS = 2.0
 
 
 class Snapshot:
+    """Cached listings of a remote database, each made when one API call first needs it."""
+
     def __init__(self, client: Client, cache: Cache, leased: Collection[str]) -> None:
         self.client, self.cache, self._leased = client, cache, leased
         self._trees: dict[Parts, Tree] = {}
@@ -106,6 +110,7 @@ class Snapshot:
         return [name for name, c in children if isinstance(c, Entry) or not _is_unfinished(c)]
 
     def listed(self, file: Parts) -> Entry | None:
+        """Return a file's size and version as its folder's listing gives them, or None."""
         found = self.children(file[:-1]).get("".join(file[-1:]))
         return found if isinstance(found, Entry) else None
 
@@ -150,12 +155,12 @@ class Snapshot:
                 if (tree := self._trees.get(scope)) is None:
                     continue
                 if scope == self._scope(file[:-1]):
-                    _place(tree, file[depth:], entry)
+                    _set_entry(tree, file[depth:], entry)
                 elif entry:
                     tree.setdefault(file[depth], {})
 
     def forget(self, *folder: str) -> None:
-        """Drop what is known of a folder that has listings of its own, such as an experiment."""
+        """Discard the cached listings at and below a folder, such as an experiment."""
         for known in (self._trees, self._heads):
             for parts in [parts for parts in list(known) if parts[: len(folder)] == folder]:
                 known.pop(parts, None)
@@ -228,28 +233,30 @@ class Snapshot:
 
 
 def is_unfinished(keys: Collection[str]) -> bool:
-    """Return whether a bucket's folder with these keys was being made or deleted by fcdb."""
+    """Return whether a folder with these keys is hidden, being half made or half deleted."""
     return any(key.startswith(UNTIL) and key.removeprefix(UNTIL) not in keys for key in keys)
 
 
 def _is_unfinished(tree: Tree) -> bool:
-    return isinstance(marker := tree.get(UNTIL), Entry) and marker.version not in tree
+    marker = tree.get(UNTIL)
+    return isinstance(marker, Entry) and marker.version not in tree
 
 
 def _as_tree(files: Mapping[str, Entry], depth: int) -> Tree:
     tree: Tree = {}
     for key, entry in sorted(files.items()):
         if parts := tuple(key.split("/")[depth:]):  # Some tools store a folder as an object.
-            _place(tree, parts, entry)
+            _set_entry(tree, parts, entry)
     return tree
 
 
-def _place(tree: Tree, parts: Parts, entry: Entry | None) -> None:
+def _set_entry(tree: Tree, parts: Parts, entry: Entry | None) -> None:
     if len(parts) == 1 and parts[0].startswith(UNTIL):  # Under one name, it is quick to find.
         parts, entry = (UNTIL,), entry and Entry(0, parts[0].removeprefix(UNTIL))
     child = entry if len(parts) == 1 else tree.get(parts[0])
     if len(parts) > 1:
-        _place(child := child if isinstance(child, dict) else {}, parts[1:], entry)
+        child = child if isinstance(child, dict) else {}
+        _set_entry(child, parts[1:], entry)
     if child:
         tree[parts[0]] = child
     else:
