@@ -60,7 +60,7 @@ def no_experiments(root: Location) -> NotFoundError:
 
 
 def readable(root: Location, experiment: str | None = None, in_use: Collection[str] = ()) -> Survey:
-    """At least one experiment, with a warning for whatever is left out."""
+    """Survey a database, warn of what cannot be read, and raise if no experiment can."""
     found = survey(root, experiment, in_use)
     if not found.tables:
         if experiment and not found.faults:
@@ -72,15 +72,17 @@ def readable(root: Location, experiment: str | None = None, in_use: Collection[s
 
 
 class Condition(NamedTuple):
+    """A user's SQL condition, resolved to the tables whose columns it uses."""
+
     source: str
-    """The FROM and WHERE clauses of a query for the rows that meet it."""
+    """The FROM and WHERE clauses that select the rows which meet the condition."""
     selects_tokens: bool
     tables: Sequence[str]
-    """Those that it joins to `queries`."""
+    """The tables that are joined to `queries`."""
 
     @property
     def selects_runs(self) -> bool:
-        """Whether it is on `runs`, so that a call that reads tokens reads only those runs."""
+        """Whether the condition uses the table `runs`, and so selects individual runs."""
         return "runs" in self.tables
 
 
@@ -241,7 +243,7 @@ class Session:
         return found
 
     def require_one_meaning(self, column: str) -> None:
-        """Refuse a column of `queries` for which a table that the user saved has other values."""
+        """Raise if a column's values differ between `queries` and a table of the user's."""
         if not self._saved or column.lower() in ("experiment", "query_id"):
             return
         name = sql_name(column)
@@ -291,7 +293,7 @@ class Session:
         return found
 
     def _about_split_column(self, message: str) -> str | None:
-        """Explain an error that is about a column with a part for each of its types."""
+        """Return a clearer message if a SQL error is about a column that was split by type."""
         first_line = message.partition("\n")[0].lower()
         for column, parts in self._split_columns.items():
             if first_line.startswith("binder") and f'"{column}"' in first_line:
@@ -308,7 +310,7 @@ _session = cache(Session)
 
 
 def session(root: Location, experiment: str | None) -> Session:
-    """Return the SQL session of a database or of one experiment, reading through this snapshot."""
+    """Return the shared SQL session of a database or an experiment, set to read via `root`."""
     found = _session(root, experiment)
     found.root = root
     return found

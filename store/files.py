@@ -1,7 +1,7 @@
-"""Files appear whole, with one rename, or not at all. One that cannot be read is named.
+"""File operations for the store: atomic writes, listings, and errors that name damaged files.
 
-A rename replaces a link and leaves what it leads to, so no file is ever changed in place. This
-is where a disk and a bucket differ: what takes a `Location` works on both.
+A rename replaces a link and not its target, so no file is ever changed in place. A function that
+takes a `Location` works both on a disk and in a bucket.
 """
 
 import errno
@@ -37,7 +37,7 @@ _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 def sync(*paths: Path) -> None:
-    """Flush files, and folders' lists of names, to their disk."""
+    """Flush files and directories to their disk."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -117,9 +117,9 @@ def atomic_write(
 
 
 def _swap(draft: Path, target: Path) -> None:
-    """Put `draft` in place of `target`, which one rename cannot do if either is a folder.
+    """Replace `target` with `draft`, using two renames if either is a folder.
 
-    A kill between the two renames leaves the earlier one beside its place, under a visible name.
+    A crash between the renames leaves the old version next to `target`, under a visible name.
     """
     if not (draft.is_dir() or target.is_dir()):
         draft.replace(target)
@@ -148,7 +148,7 @@ def linked_folder(path: Location, top: Location) -> Path | None:
 
 
 def require_inside(path: Location, top: Location) -> None:
-    """Refuse to change `path` if a linked folder takes it out of `top`."""
+    """Raise StoreError if a folder between `top` and `path` is a symbolic link."""
     if link := linked_folder(path, top):
         raise StoreError(
             f"{link} is a link, and fcdb does not write through one. Put the folder itself in its "
@@ -239,7 +239,7 @@ def all_files_under(folder: Location) -> dict[str, int]:
 
 
 def as_own_database(folder: Location) -> Location:
-    """Return a folder inside a database as the root of another, whose listings are its own."""
+    """Return a folder within a database as a database root, with its own listings."""
     return RemotePath(str(folder)) if isinstance(folder, RemotePath) else folder
 
 
@@ -251,7 +251,7 @@ def subfolders(folder: Location) -> list[Location]:
 
 
 def is_listed(folder: Location, name: str) -> bool:
-    """Like `lexists`, but it does not look inside a bucket's folder, which would take a request."""
+    """Return whether `folder` has an entry `name`, without a request to list that entry."""
     return name in folder.names() if isinstance(folder, RemotePath) else lexists(folder / name)
 
 
@@ -262,7 +262,7 @@ def broken_links(folder: Location, pattern: str) -> list[Path]:
 
 
 def is_out_of_reach(path: Location) -> bool:
-    """Return whether this may be a folder that cannot be seen, as on an unmounted disk."""
+    """Return whether a path may be an inaccessible folder, as on an unmounted disk."""
     if not isinstance(path, Path) or path.name == "lost+found":
         return False
     return not os.path.exists(path) or (path.is_dir() and not os.access(path, os.R_OK | os.X_OK))  # noqa: PTH110
@@ -274,12 +274,12 @@ def local_folder(folder: Location) -> Path | None:
 
 
 def for_arrow(file: Location) -> Any:
-    """Return a local path as it is, or a remote file that fetches only what is read."""
+    """Return what pyarrow can read a file from: a local path, or an open remote file."""
     return file if isinstance(file, Path) else file.open()
 
 
 def discard(path: Location) -> None:
-    """Take a file or folder out of sight in one step, then delete it. Of a link, only that goes."""
+    """Hide a file or folder atomically, then delete it. A link's target is left alone."""
     if isinstance(path, RemotePath):
         return path.unlink() if path.is_file() else path.files.delete_folder(path.parts)
     workshop = path.parent / f".draft-{uuid.uuid4().hex}"
@@ -295,7 +295,10 @@ def lexists(path: Location) -> bool:
 
 @contextmanager
 def reading(file: Location, remedy: str = _RESTORE) -> Iterator[None]:
-    """Blame `file` for a failed read. Zarr itself would take a missing file for the fill value."""
+    """Turn a failure to read `file` into a DamagedError or an UnreadableError that names it.
+
+    A missing or empty file is an error too, because Zarr would read it as the fill value.
+    """
     try:
         refuse_links_out(file)
         if file.stat().st_size == 0:
@@ -311,7 +314,7 @@ def reading(file: Location, remedy: str = _RESTORE) -> Iterator[None]:
 
 
 def _raise_if_unreadable(path: Path, error: Exception) -> None:
-    """Tell the system's failure to give a file's bytes from a fault in those bytes."""
+    """Raise UnreadableError if `error` is a failure of access, and not damaged contents."""
     if isinstance(error, LinkError):
         raise UnreadableError(
             f"{error.filename} is a link that leads out of the database, and fcdb does not follow "
@@ -346,7 +349,7 @@ def names_in(folder: Location) -> list[str]:
 
 
 def cached_by_file(size: int) -> Callable[[Callable[[Any], Value]], Callable[[Location], Value]]:
-    """Keep up to `size` results of a function of a file, each until its file changes."""
+    """Return a decorator that caches up to `size` results by file, until each file changes."""
 
     def decorate(read: Callable[[Any], Value]) -> Callable[[Location], Value]:
         # A remote path holds its call's listings, so only its name is kept as the key.
@@ -372,7 +375,7 @@ def cached_by_file(size: int) -> Callable[[Callable[[Any], Value]], Callable[[Lo
 
 
 def drafts_in(folder: Location) -> dict[Path, Path]:
-    """Return the drafts in `folder`, each with the lock that its writer holds while it lives."""
+    """Return the temporary folders of `atomic_write` in `folder`, each with its lock file."""
     if isinstance(folder, RemotePath) or folder.is_symlink():
         return {}
     drafts = (file.parent for file in folder.glob(".draft-*/unpublished"))
@@ -380,7 +383,7 @@ def drafts_in(folder: Location) -> dict[Path, Path]:
 
 
 def remove_abandoned_drafts(folder: Location) -> None:
-    """Delete what killed writers left in `folder`."""
+    """Delete the temporary folders in `folder` whose writers are no longer running."""
     for draft, lock in drafts_in(folder).items():
         with suppress(OSError), locked(lock):
             shutil.rmtree(draft, ignore_errors=True)
@@ -408,7 +411,7 @@ def folder_bytes(folder: Location) -> int:
 
 
 def free_bytes(path: Location) -> float:
-    """Free space on the disk that holds `path`, or that would. A bucket has no limit."""
+    """Return the free space on the disk where `path` is or would be. A bucket has no limit."""
     if isinstance(path, RemotePath):
         return math.inf
     return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free

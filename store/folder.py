@@ -66,7 +66,7 @@ def is_valid_name(name: str) -> bool:
 
 
 def is_experiment(path: Location) -> bool:
-    """Return whether fcdb made this folder, which may have lost a part since."""
+    """Return whether a folder is an fcdb experiment, even one that has lost some files."""
     if sum(is_listed(path, part) for part in _PARTS) < 2:
         return False
     if any(lexists(path / file) for file in _OWN_FILES):
@@ -87,7 +87,7 @@ def require_outside_experiments(root: Location) -> None:
 
 
 def experiment_folders(root: Location) -> list[Location]:
-    """List the experiments in order, with those that have been given names that are not valid."""
+    """List a database's experiment folders in order, including any with invalid names."""
     # Looking into fcdb's own folders would cost a bucket requests.
     paths = [p for p in subfolders(root) if p.name not in (LENSES, REPORT) or local_folder(p)]
     read_ahead(is_experiment, paths)
@@ -130,6 +130,8 @@ class CallLog:
 
 @dataclass(frozen=True)
 class ExperimentFolder:
+    """Access to one experiment's stored manifest, plan, commits and activations."""
+
     root: Location
     name: str
     log: CallLog = field(default_factory=CallLog, compare=False, repr=False)
@@ -150,7 +152,7 @@ class ExperimentFolder:
         return ExperimentFolder(self.root, name, self.log)
 
     def with_new_log(self) -> "ExperimentFolder":
-        """Return the experiment for a step of this call whose results have inputs of their own."""
+        """Return this experiment with an empty log of reads, for a step that has its own inputs."""
         return ExperimentFolder(self.root, self.name, CallLog(self.log.call, {}, self.log.locked))
 
     def exists(self) -> bool:
@@ -173,7 +175,10 @@ class ExperimentFolder:
 
     @property
     def shard_storage(self) -> DiskStorage | RemoteStorage:
-        """Where an ingest writes. In a bucket, it keeps the shards of an earlier attempt."""
+        """The storage to which an ingest writes shards.
+
+        A bucket keeps an earlier attempt's shards.
+        """
         return storage_at(self.path, owner=digest([self.manifest.id, repr(self.manifest.captures)]))
 
     @property
@@ -191,7 +196,7 @@ class ExperimentFolder:
             return read_commit(file).shards
 
     def require_unchanged(self) -> None:
-        """Refuse to go on if the experiment is gone, since its offsets would fit another badly."""
+        """Raise if the experiment has been removed, replaced or cut since its manifest was read."""
         self.storage.refresh_if_replaced()
         now = ExperimentFolder(self.root, self.name)
         if not now.exists() or now.manifest.id != self.manifest.id:
@@ -214,6 +219,7 @@ class ExperimentFolder:
         return self.path / "commits" / f"{number:06d}.json"
 
     def plan_parts(self) -> list[Location]:
+        """Return the folders of the plan in order, one for each ingest that added queries."""
         found = set(filter(_PLAN_PART.fullmatch, names_in(self.path / "plan")))
         parts = [self._plan_part(number) for number in range(len(found) or self.exists())]
         if missing := [part for part in parts if part.name not in found]:
@@ -233,11 +239,11 @@ class ExperimentFolder:
         return [partition for part in self.plan_parts() for partition in partitions_in(part)]
 
     def written(self) -> list[int]:
-        """Return the partitions that have a commit, though a prefix of theirs may have lost its."""
+        """Return the partitions that have a commit, even if one that they depend on has none."""
         return sorted(self._commit_digests())
 
     def committed(self) -> list[int]:
-        """Return the partitions that can be read: they and all that they need have commits."""
+        """Return the readable partitions, which are committed along with all that they need."""
         visible = set(self.written())
         for partition in self.partitions():
             if not visible.issuperset(partition.needs):
@@ -268,7 +274,7 @@ class ExperimentFolder:
         return digests
 
     def data_version(self) -> str:
-        """Return a digest of the committed queries and shards. Results of another are stale."""
+        """Return a digest of the committed queries and shards, used to detect stale results."""
         commits = self._commit_digests()
         stored = [
             plan_digest(part)
@@ -319,7 +325,7 @@ class ExperimentFolder:
 
     @contextmanager
     def lock(self, *, name_only: bool = False) -> Iterator[None]:
-        """Be the experiment's only writer. The lock is free again if this process dies.
+        """Hold the experiment's writer lock, which is released if this process dies.
 
         With `name_only`, only its name in this database is held, and its folder is left alone.
         """
@@ -340,7 +346,7 @@ class ExperimentFolder:
 
     @contextmanager
     def creating(self, manifest: Manifest) -> Iterator[Path]:
-        """Yield a folder for the first plan part. The experiment then appears whole."""
+        """Yield a folder for the first plan part, then publish the new experiment atomically."""
         with atomic_write(self.path) as draft:
             part = draft / "plan" / "0000"
             part.mkdir(parents=True)
@@ -371,7 +377,7 @@ class ExperimentFolder:
 
 
 def stamped(commit: dict[str, Any], manifest: Manifest, storage: Storage) -> dict[str, Any]:
-    """Return a commit's fields. If it could arrive late, they say which experiment it is for."""
+    """Return a commit's fields, with the experiment's creation time if writes can arrive late."""
     fields = {name: value for name, value in commit.items() if name != "experiment_created"}
     return (
         fields | {"experiment_created": manifest.created} if storage.allows_late_writes else fields

@@ -53,12 +53,12 @@ class Part:
 
     table: Table
     key: str | None = None
-    """It tells this result from the table's others, such as by its name. None if there is one."""
+    """What distinguishes this result from others in the table, such as its name, or None."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
     """All else that decides the rows, such as a seed or a digest of a direction. An option that is
     not set is None, which a stored result that does not know the option also matches."""
     inputs: Mapping[str, str] | None = None
-    """Its inputs, if they are fewer than all that the call has read."""
+    """The versions of the part's inputs. The default is everything that the call has read."""
     stem: str | None = None
     """The file's name without the suffix, if the key does not decide it."""
     uses_activations: bool = True
@@ -72,7 +72,7 @@ class Part:
 
     @cached_property
     def recorded(self) -> dict[str, Any]:
-        """Its parameters as a file records them."""
+        """The part's parameters, in the form in which a file's provenance stores them."""
         own = {"method_version": self.table.version, **self.parameters}
         own |= {} if self.key is None else {"part": self.key}
         return dict(json.loads(json.dumps(own)))
@@ -85,7 +85,7 @@ class Part:
 
 
 class Output:
-    """Takes the rows that a computation yields."""
+    """Receives the rows that a computation produces, and passes them to the tables' writers."""
 
     def __init__(self, due: Collection[str], write: Callable[[str, pd.DataFrame], None]) -> None:
         self.due = due
@@ -102,6 +102,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of `materialize`, with a function `read` that returns a table's rows."""
+
     is_new: bool
     """Whether any of it was computed by this call."""
     read: Callable[[Table], pa.Table]
@@ -228,9 +230,9 @@ def due_parts(
 
 @contextmanager
 def writing(folder: ExperimentFolder, find_work: Callable[[], Work]) -> Iterator[Work]:
-    """Be the only writer of an experiment's results, and yield the work that is left to do.
+    """Lock an experiment for writing results, and yield what `find_work` returns.
 
-    If there is none, the database may be read-only. A call can hold this over several commits.
+    If there is no work, the database may be read-only. A call can hold this over several commits.
     """
     if folder.name in folder.log.locked:
         yield find_work()
@@ -255,11 +257,10 @@ def writing(folder: ExperimentFolder, find_work: Callable[[], Work]) -> Iterator
 def replacing(
     folder: ExperimentFolder, files: Sequence[Location], deleted: Collection[Location] = ()
 ) -> Iterator[list[Location]]:
-    """Yield the places at which to write new versions of some result files. Hold the lock.
+    """Replace `files` and delete `deleted` atomically, yielding the paths to write to.
 
-    Readers then see every new version and none of `deleted`, or else the files as they were. The
-    commit is the writing of a journal. After a crash, readers follow it and the next writer ends
-    it.
+    The caller must hold the lock. Writing a journal commits the change. After a crash, readers
+    follow the journal, and the next writer completes it.
     """
     for file in (*files, *deleted):
         require_inside(file, folder.path)
@@ -294,7 +295,7 @@ def finish_commit(folder: ExperimentFolder) -> None:
 
 
 def move_saved_table(folder: ExperimentFolder, table: str) -> None:
-    """Rename the user's table of this name, if there is one. The caller holds the lock."""
+    """Rename any table of the user's that has this name, to free it. The caller holds the lock."""
     if saved_metadata(saved := final_file(folder, table)) is None:
         return
     for name in user_names(table):
@@ -350,7 +351,7 @@ def _check_replacement(folder: ExperimentFolder, parts: Sequence[Part]) -> str |
 
 
 def _changes(folder: ExperimentFolder, part: Part) -> str:
-    """Describe how a part differs from the stored one, unless it is only that one's renewal."""
+    """Describe how a part differs from the stored one, or return "" if it only refreshes it."""
     file = result_file(folder, part.table.name, part.file_stem)
     if (stored := provenance_of(file)) is None:
         return ""

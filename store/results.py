@@ -73,7 +73,7 @@ class Provenance:
 
     @property
     def stem(self) -> str | None:
-        """The name of its file without the suffix, if the record says."""
+        """The name of this record's file without the suffix, or None if that is not recorded."""
         if "part" in self.parameters:
             return part_name(self.parameters["part"])
         return self.parameters.get("batch")
@@ -94,12 +94,12 @@ def part_name(key: str) -> str:
 
 
 def final_file(folder: ExperimentFolder, table: str, stem: str = "all") -> Location:
-    """Return the place of one of a table's files, which may not exist."""
+    """Return the permanent path of one of a table's files, which may not exist."""
     return folder.path.joinpath("results", table, f"{stem}.parquet")
 
 
 def result_file(folder: ExperimentFolder, table: str, stem: str = "all") -> Location:
-    """Return where one of a table's files is read, even if its writer died while publishing it."""
+    """Return the path to read a table's file from, which is its staged copy after a crash."""
     file = final_file(folder, table, stem)
     staged = file.with_name(file.name + STAGED)
     is_staged = f"{table}/{file.name}" in unfinished_commit(folder)["written"] and staged.exists()
@@ -129,6 +129,7 @@ def _read_journal(journal: Location) -> dict[str, list[str]]:
 
 
 def stem_of(file: Location) -> str:
+    """Return a result file's name without its .parquet and .staged suffixes."""
     return file.name.removesuffix(STAGED).removesuffix(".parquet")
 
 
@@ -160,6 +161,8 @@ def _is_committed(folder: ExperimentFolder, file: Location) -> bool:
 
 
 def result_tables(folder: ExperimentFolder) -> list[str]:
+    """Return the names of an experiment's stored result tables."""
+
     def is_stored(table: str) -> bool:
         try:
             return bool(result_files(folder, table))
@@ -171,6 +174,7 @@ def result_tables(folder: ExperimentFolder) -> list[str]:
 
 
 def provenance_of(file: Location) -> Provenance | None:
+    """Return a result file's provenance, or None if it is a user's table or is unreadable."""
     try:
         return Provenance(**json.loads(read_footer(file).metadata[PROVENANCE]))
     except (OSError, ValueError, KeyError, TypeError):
@@ -216,7 +220,7 @@ def user_names(table: str) -> Iterator[str]:
 
 
 def note_input(folder: ExperimentFolder, *within: str, version: str | None = None) -> None:
-    """Record that this call reads an experiment's data, or else a table or one file of it."""
+    """Record that this call reads an experiment, or the table or file that `within` names."""
     key, log = (folder.name, *within), folder.log
     if log.call is not None and key not in log.versions:
         log.versions[key] = version or _version(folder, *within)
@@ -250,7 +254,7 @@ def read_part(folder: ExperimentFolder, table: str, key: str, **selection: Any) 
 
 
 def require_current(folder: ExperimentFolder, table: str, key: str, what: str) -> None:
-    """Refuse to build on a part that is stale or has gone. `what` names it for the user."""
+    """Raise if the part `key` of a table is stale or missing. `what` names it in the message."""
     file = result_file(folder, table, part_name(key))
     if not file.exists():
         raise NotFoundError(
@@ -273,7 +277,7 @@ def made_by(table: str) -> str:
 
 
 def _version(folder: ExperimentFolder, table: str | None = None, stem: str | None = None) -> str:
-    """Return a digest that changes whenever an input is made from something else, or grows."""
+    """Return the current version of an experiment's data, of a table, or of one of its files."""
     if table is None:
         return folder.data_version()
     described = []
@@ -331,7 +335,7 @@ class Staleness:
         return self._verdicts[file]
 
     def has_changed(self, folder: ExperimentFolder, file: Location) -> bool:
-        """Return whether a file's method or one of its own inputs is not what it was."""
+        """Return whether a file's method or a direct input has changed since it was made."""
         name = file.parent.name
         table = STUDY_TABLES.get((folder.manifest.settings.kind, name)) or TABLES.get(name)
         if (record := provenance_of(file)) is None:
@@ -345,7 +349,7 @@ class Staleness:
             return True
 
     def describes(self, folder: ExperimentFolder, record: Provenance, table: Table | None) -> bool:
-        """Return whether the method, data and inputs in a record are those of today."""
+        """Return whether the method, data and inputs in `record` are all current."""
         if not (table and table.grows):
             version = table.version if table else Table.version
             if record.parameters.get("method_version") != version:
@@ -365,7 +369,7 @@ class Staleness:
         return [(source, within) for source, within, _ in _inputs_of(folder, record) if within]
 
     def renewals(self, folder: ExperimentFolder, file: Location) -> Iterator[str]:
-        """Yield what makes a stale file current, with its inputs' renewals first."""
+        """Yield the instructions for recomputing a stale file, starting with its stale inputs."""
         seen: set[Location] = set()
 
         def steps(folder: ExperimentFolder, file: Location) -> Iterator[str]:
@@ -385,7 +389,7 @@ def is_stale(folder: ExperimentFolder, table: str) -> bool:
 
 
 def result_state(folder: ExperimentFolder, table: str, judge: Staleness | None = None) -> State:
-    """Return whether a table is right, is due to be made again, or lacks queries added since."""
+    """Return whether a table is "current", "stale", or "partial" because it lacks queries."""
     try:
         if (judge or Staleness()).is_stale(folder, table):
             return "stale"
@@ -412,7 +416,7 @@ def query_coverage(folder: ExperimentFolder, table: str) -> QueryCoverage | None
 
 
 def _summarised(folder: ExperimentFolder, table: str) -> str:
-    """Return the one table that `table` was made from alone, or else `table` itself."""
+    """Return the table that `table` summarises, if that is its only input, or else `table`."""
     record = read_provenance(folder, table)
     is_summary = record is not None and not record.data_version and len(record.inputs) == 1
     return next(iter(record.inputs)) if record and is_summary else table
@@ -447,7 +451,7 @@ def _was_saved_earlier(folder: ExperimentFolder, file: Location) -> bool:
 
 
 def renewal_commands(folder: ExperimentFolder, tables: Collection[str]) -> str:
-    """Return `renewal_advice` for a shell, as a text that is stored or shared must have it."""
+    """Return `renewal_advice` in terms of shell commands, for text that is stored or shared."""
     token = in_shell.set(True)
     try:
         return renewal_advice(folder, tables)
@@ -456,7 +460,7 @@ def renewal_commands(folder: ExperimentFolder, tables: Collection[str]) -> str:
 
 
 def renewal_advice(folder: ExperimentFolder, tables: Collection[str]) -> str:
-    """Return a sentence that says how to make these tables current, and all that they rest on."""
+    """Return a sentence that says how to recompute these tables and their stale inputs."""
     judge, steps = Staleness(), list[str]()
     try:
         for table in tables:
