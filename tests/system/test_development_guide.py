@@ -95,3 +95,4 @@ def test_a_new_site_needs_two_files(extended, llama):
     _, expected = plain_pass(llama, TEXTS[1])
     np.testing.assert_allclose(np.load(folder / "site.npy"), expected, atol=1e-4)
     assert abs(reported["effect"]) > 1e-3
+    assert "the site attn_in" in (folder / "db" / "report" / "index.html").read_text()

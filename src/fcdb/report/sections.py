@@ -14,7 +14,7 @@ from fcdb.report.results import Results
 from fcdb.report.style import BLUE, ORANGE, PALETTE, literal
 from fcdb.store.layout import Indices, token_places
 from fcdb.store.manifest import describe_layers
-from fcdb.store.sites import ATTENTION, Capture
+from fcdb.store.sites import ATTENTION, SITES, Capture
 from fcdb.store.sql_views import sql_name
 from fcdb.store.tables import TABLES
 
@@ -23,7 +23,7 @@ MAX_NORM_VALUES = 2**22
 MIN_LOG_RANGE = 100
 # With more layers than this, a dot on each would hide the line.
 MAX_DOTTED_LAYERS = 12
-_SITES = {
+_SITES = {name: f"the site {name}" for name in SITES} | {
     "resid": "the state between blocks",
     "attn_out": "attention's output",
     "mlp_out": "the MLP's output",
