@@ -22,9 +22,10 @@ from fcdb.store.folder import ExperimentFolder, is_valid_name
 from fcdb.store.gather import entries_per_chunk
 from fcdb.store.layout import Floats
 from fcdb.store.manifest import describe_layers
-from fcdb.store.results import parts_of, read_part, require_current
+from fcdb.store.results import parts_of, read_part
 from fcdb.store.same_model import require_same_model
 from fcdb.store.sites import SITES, n_layers_of
+from fcdb.store.staleness import require_current
 from fcdb.store.token_scan import stored_layer
 from fcdb.store.view import View
 

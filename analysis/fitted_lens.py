@@ -21,7 +21,8 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats, Indices, ranges
 from fcdb.store.lens import Lens, load_lens
 from fcdb.store.manifest import describe_layers, not_stored
-from fcdb.store.results import parts_of, read_part, require_current
+from fcdb.store.results import parts_of, read_part
+from fcdb.store.staleness import require_current
 from fcdb.store.token_scan import Segments, TokenScan, token_lists
 from fcdb.store.view import View
 from fcdb.terminal import Reporter

@@ -15,8 +15,9 @@ from fcdb.errors import NotApplicableError, NotFoundError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
 from fcdb.store.materialize import Output, Part, due_parts, materialize, writing
-from fcdb.store.results import Staleness, made_by, note_input, read_provenance, result_tables
+from fcdb.store.results import made_by, note_input, read_provenance, result_tables
 from fcdb.store.selection import Selection
+from fcdb.store.staleness import Staleness
 from fcdb.store.tables import Table
 from fcdb.terminal import Reporter
 

@@ -19,8 +19,8 @@ from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats, token_places
 from fcdb.store.parquet import schema
-from fcdb.store.results import require_current
 from fcdb.store.sites import n_layers_of
+from fcdb.store.staleness import require_current
 from fcdb.store.token_scan import Piece, TokenScan, token_lists
 from fcdb.store.view import View
 

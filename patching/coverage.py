@@ -14,8 +14,9 @@ from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.parquet import read_footer, read_table
-from fcdb.store.results import records_of, stored_query_ids
+from fcdb.store.results import records_of
 from fcdb.store.selection import Selection
+from fcdb.store.staleness import stored_query_ids
 from fcdb.store.tables import QueryCoverage
 
 

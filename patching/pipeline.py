@@ -22,8 +22,9 @@ from fcdb.patching.tables import PATCHING, USES_PROBES
 from fcdb.patching.tasks import Cost, checks_to_do, describe, tasks_to_do
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.materialize import add_batch, remove_rows, writing
-from fcdb.store.results import Staleness, result_files
+from fcdb.store.results import result_files
 from fcdb.store.selection import Selection
+from fcdb.store.staleness import Staleness
 from fcdb.terminal import Reporter
 
 # A commit holds about this much work, counted in tokens that pass through every block.

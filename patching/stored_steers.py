@@ -14,7 +14,8 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.materialize import Part, add_batch, due_parts, materialize
 from fcdb.store.parquet import read_table
-from fcdb.store.results import Provenance, Staleness, records_of
+from fcdb.store.results import Provenance, records_of
+from fcdb.store.staleness import Staleness
 
 
 class StoredSteer:

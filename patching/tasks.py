@@ -15,8 +15,9 @@ from fcdb.patching.sweeps import Cell, Sweep, Task, commonest_length_ids
 from fcdb.patching.tables import PATCHING
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.materialize import keys_in
-from fcdb.store.results import Staleness, read_result, result_files, result_tables
+from fcdb.store.results import read_result, result_files, result_tables
 from fcdb.store.selection import Selection
+from fcdb.store.staleness import Staleness
 
 
 class Cost(NamedTuple):

@@ -18,14 +18,7 @@ import pyarrow as pa
 from fcdb.errors import NotFoundError, SqlError, UsageError, spelled
 from fcdb.store.folder import CallLog, ExperimentFolder
 from fcdb.store.locations import Location
-from fcdb.store.results import (
-    Staleness,
-    made_by,
-    note_input,
-    query_coverage,
-    renewal_advice,
-    result_state,
-)
+from fcdb.store.results import made_by, note_input
 from fcdb.store.sql_views import (
     NO_DOWNLOADS,
     Survey,
@@ -36,6 +29,7 @@ from fcdb.store.sql_views import (
     sql_text,
     survey,
 )
+from fcdb.store.staleness import Staleness, renewal_advice, result_state
 from fcdb.store.storage import storage_at
 
 _PARSE = "SELECT json_serialize_sql(?::VARCHAR, skip_null := true, skip_empty := true)"
@@ -341,7 +335,7 @@ def _warning(folder: ExperimentFolder, table: str, judge: Staleness) -> str | No
             f"Table {table} of experiment {folder.name!r} is stale: the data, another result or "
             f"the method that it was computed from has changed. {renewal_advice(folder, [table])}"
         )
-    if state == "partial" and (counts := query_coverage(folder, table)):
+    if state == "partial" and (counts := judge.coverage(folder, table)):
         return (
             f"Table {table} of experiment {folder.name!r} covers {counts[0]:,} of {counts[1]:,} "
             "queries: the experiment has grown since it was made, or the call that made it did "

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fcdb.errors import DamagedError, ReadOnlyError, StoreError, UnreadableError
-from fcdb.store.locations import Location
+from fcdb.store.locations import OPENED_ROOTS, Location
 from fcdb.store.locks import locked
 from fcdb.store.remote.outages import in_parallel
 from fcdb.store.remote.path import RemotePath
@@ -169,7 +169,8 @@ def refuse_links_out(path: Location) -> None:
     if not isinstance(path, Path):
         return
     step = str(path)
-    while (parent := os.path.dirname(step)) != step:  # noqa: PTH120 (Every read comes here.)
+    # Every read comes here, so it works on strings, and stops at a database that has been opened.
+    while step not in OPENED_ROOTS and (parent := os.path.dirname(step)) != step:  # noqa: PTH120
         if os.path.islink(step) and _leads_out(Path(step)):  # noqa: PTH114
             raise LinkError(errno.EPERM, "it is a link that leads out of the database", step)
         step = parent
@@ -251,8 +252,10 @@ def subfolders(folder: Location) -> list[Location]:
 
 
 def is_listed(folder: Location, name: str) -> bool:
-    """Return whether `folder` has an entry `name`, without a request to list that entry."""
-    return name in folder.names() if isinstance(folder, RemotePath) else lexists(folder / name)
+    """Like `lexists`, but it does not look inside a bucket's folder, which would take a request."""
+    if isinstance(folder, RemotePath):
+        return name in folder.names()
+    return os.access(f"{folder}/{name}", os.F_OK, follow_symlinks=False)
 
 
 def broken_links(folder: Location, pattern: str) -> list[Path]:

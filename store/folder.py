@@ -143,9 +143,13 @@ class ExperimentFolder:
                 f"'_.+-', starting with a letter or digit, and not {LENSES}, {REPORT} or {CATALOG}."
             )
 
-    @property
+    @cached_property
     def path(self) -> Location:
         return self.root / self.name
+
+    @cached_property
+    def results_path(self) -> Location:
+        return self.path / "results"
 
     def sibling(self, name: str) -> "ExperimentFolder":
         """Return another experiment of the database, as this call sees it."""

@@ -12,6 +12,8 @@ from fcdb.store.remote.path import RemotePath
 from fcdb.store.remote.providers import checked_url
 
 Location = Path | RemotePath
+# The local databases that the user has named. These paths are resolved, and so hold no link.
+OPENED_ROOTS: set[str] = set()
 
 # One slash is enough, because a Path collapses two. One letter would be a Windows drive.
 _URL = re.compile(r"[a-z][a-z0-9+._-]+(::[a-z0-9+._-]+)*:(/|$)", re.IGNORECASE)
@@ -21,7 +23,9 @@ def database_location(given: str | os.PathLike[str] | RemotePath) -> Location:
     """Return the absolute path or the URL of a database. Nothing is read."""
     if isinstance(given, RemotePath) or _URL.match(os.fspath(given).lstrip()):
         return RemotePath(checked_url(str(given)))
-    return Path(given).expanduser().resolve()
+    root = Path(given).expanduser().resolve()
+    OPENED_ROOTS.add(str(root))
+    return root
 
 
 def with_new_snapshot(root: Location) -> Location:

@@ -32,7 +32,6 @@ from fcdb.store.results import (
     STAGED,
     TABLE_NAME,
     Provenance,
-    Staleness,
     final_file,
     inputs_read,
     part_name,
@@ -42,6 +41,7 @@ from fcdb.store.results import (
     unfinished_commit,
     user_names,
 )
+from fcdb.store.staleness import Staleness
 from fcdb.store.tables import Table
 
 Work = TypeVar("Work")

@@ -21,9 +21,9 @@ from fcdb.store.results import (
     BATCH_NAME,
     PART_NAME,
     USER_PREFIX,
+    files_by_table,
     final_file,
     result_files,
-    result_tables,
     saved_metadata,
     stem_of,
     user_names,
@@ -82,13 +82,14 @@ def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[
         _require_readable([part / name for part in parts], whole=not views.isdisjoint(in_use))
     found.committed[folder.name] = folder.committed()
     found.plan_parts += parts
-    found.tables[folder], tables = {}, result_tables(folder)
+    found.tables[folder], tables = {}, files_by_table(folder)
     read_ahead(read_footer, (final_file(folder, table) for table in tables))
     for table in tables:
         try:
             is_in_use = table in in_use or USER_PREFIX + table in in_use
-            files = result_files(folder, table)
-            _require_readable(files, whole=is_in_use)
+            _require_readable(
+                files := tables[table] or result_files(folder, table), whole=is_in_use
+            )
             found.tables[folder][table] = files
         except FcdbError as fault:
             found.faults.append(fault)

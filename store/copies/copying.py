@@ -35,7 +35,8 @@ from fcdb.store.plan import partitions_in, plan_digest, shards_digest
 from fcdb.store.projections import projection_files
 from fcdb.store.remote.outages import N_REQUESTS, RequestPool, in_parallel
 from fcdb.store.remote.snapshot import MANIFEST
-from fcdb.store.results import is_stale, result_tables
+from fcdb.store.results import result_tables
+from fcdb.store.staleness import is_stale
 from fcdb.store.storage import blocks_of, storage_at
 from fcdb.store.subsets import (
     BySite,

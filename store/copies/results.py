@@ -18,13 +18,13 @@ from fcdb.store.materialize import (
 from fcdb.store.parquet import read_every_row
 from fcdb.store.results import (
     BATCH_NAME,
-    Staleness,
     provenance_of,
     records_of,
     result_files,
     result_tables,
     stem_of,
 )
+from fcdb.store.staleness import Staleness
 from fcdb.store.storage import blocks_of
 from fcdb.store.tables import TABLES, Table
 

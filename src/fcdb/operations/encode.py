@@ -27,7 +27,8 @@ _SHOWN = ("sae", "site", "layer", "centred", "n_tokens", "n_features", "fvu", "l
 
 def _coverage(folder: "ExperimentFolder") -> QueryCoverage | None:
     """Return the queries of the SAE that covers fewest, and whether one has lost its features."""
-    from fcdb.store.results import parts_of, read_part, stored_query_ids
+    from fcdb.store.results import parts_of, read_part
+    from fcdb.store.staleness import stored_query_ids
 
     n_stored, encoded = len(stored_query_ids(folder)), parts_of(folder, "features")
     counts = [

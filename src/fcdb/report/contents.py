@@ -9,7 +9,8 @@ from fcdb.report.parts import Findings, Opening, Section
 from fcdb.report.results import MissingResultError, Results
 from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
 from fcdb.store.model_record import ModelRecord
-from fcdb.store.results import read_provenance, renewal_commands, result_state
+from fcdb.store.results import read_provenance
+from fcdb.store.staleness import renewal_commands, result_state
 
 _MODEL_WRITTEN = "which a language model wrote and no expert has checked"
 _SETS = {

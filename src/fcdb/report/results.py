@@ -10,8 +10,9 @@ import pandas as pd
 from fcdb.errors import NotFoundError
 from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import is_saved, is_stale, renewal_commands, result_file, result_tables
+from fcdb.store.results import is_saved, result_file, result_tables
 from fcdb.store.selection import Selection
+from fcdb.store.staleness import is_stale, renewal_commands
 from fcdb.store.tables import TABLES
 
 MAX_SAMPLED_QUERIES = 300

@@ -7,7 +7,8 @@ from scipy.stats import false_discovery_control
 
 from fcdb.analysis.statistics import ALPHA
 from fcdb.errors import NotApplicableError
-from fcdb.store.results import is_stale, read_result, result_tables
+from fcdb.store.results import read_result, result_tables
+from fcdb.store.staleness import is_stale
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
     INCONCLUSIVE,

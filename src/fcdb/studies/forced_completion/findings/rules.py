@@ -7,7 +7,8 @@ import pandas as pd
 
 from fcdb.analysis.statistics import ALPHA, percentile_interval, resampled_means
 from fcdb.errors import NotApplicableError
-from fcdb.store.results import is_stale, renewal_commands, result_tables
+from fcdb.store.results import result_tables
+from fcdb.store.staleness import is_stale, renewal_commands
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
     INCONCLUSIVE,

@@ -13,8 +13,8 @@ from fcdb.report.parts import PLACES, Findings, FindingView, Opening, Section, V
 from fcdb.report.results import MissingResultError, Results
 from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
 from fcdb.report.table_layout import Body
-from fcdb.store.results import is_stale
 from fcdb.store.sql_views import sql_text
+from fcdb.store.staleness import is_stale
 from fcdb.studies.forced_completion.findings.finding import (
     DESCRIPTIVE,
     INAPPLICABLE,
