@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 import xarray as xr
 from numpy.typing import NDArray
 
+from fcdb.analysis.hints import hints_for
 from fcdb.errors import NotApplicableError, SettingsMismatchError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import VALUE_BYTES, Floats
@@ -25,11 +26,6 @@ from fcdb.store.parquet import QUERIES
 from fcdb.store.view import Readouts
 from fcdb.terminal import Reporter
 
-# The columns in which the built-in studies keep what the model reads.
-_TEXTS = [
-    *("text", "messages", "prompt", "statement", "response"),
-    *("correct", "incorrect", "choices", "contrast_prompt"),
-]
 Doubles = NDArray[np.float64]
 MIN_ROWS = 4
 # The most values that one array of intermediate results holds.
@@ -153,9 +149,10 @@ def _require_same_texts(
     common = [name for name in first.query_columns() if name in second.query_columns()]
     own = {*first.manifest.coordinates, *first.manifest.sql_only}
     # A user's study makes its texts from any of the user's columns.
-    columns = [name for name in common if name in own and name in _TEXTS]
+    hints = hints_for(first.manifest.settings.kind)
+    columns = [name for name in common if name in own and name in hints.text_columns]
     columns = columns or [name for name in common if name not in QUERIES.names]
-    columns += ["control_token"] if run == "control" and "control_token" in common else []
+    columns += [name for name in common if name == hints.run_columns.get(run)]
     rows, other_rows = (
         _comparable_cells(folder, ids, [*columns, "n_truncated"]) for folder in (first, second)
     )

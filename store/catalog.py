@@ -312,13 +312,13 @@ def session(root: Location, experiment: str | None) -> Session:
 
 def _note_tables(found: Survey, used: Collection[str], log: CallLog) -> None:
     """Record the result tables that a statement uses, and warn of those that are out of date."""
-    judge = Staleness()
+    staleness = Staleness()
     for folder, tables in found.tables.items():
         for view, files in tables.items():
             table = files[0].parent.name if files else view
             if view in used:
                 note_input(ExperimentFolder(folder.root, folder.name, log), table)
-                if message := _warning(folder, table, judge):
+                if message := _warning(folder, table, staleness):
                     warnings.warn(spelled(message), stacklevel=5)
             elif table != view and table in used:
                 warnings.warn(
@@ -328,14 +328,14 @@ def _note_tables(found: Survey, used: Collection[str], log: CallLog) -> None:
                 )
 
 
-def _warning(folder: ExperimentFolder, table: str, judge: Staleness) -> str | None:
-    state = result_state(folder, table, judge)
+def _warning(folder: ExperimentFolder, table: str, staleness: Staleness) -> str | None:
+    state = result_state(folder, table, staleness)
     if state == "stale":
         return (
             f"Table {table} of experiment {folder.name!r} is stale: the data, another result or "
             f"the method that it was computed from has changed. {renewal_advice(folder, [table])}"
         )
-    if state == "partial" and (counts := judge.coverage(folder, table)):
+    if state == "partial" and (counts := staleness.coverage(folder, table)):
         return (
             f"Table {table} of experiment {folder.name!r} covers {counts[0]:,} of {counts[1]:,} "
             "queries: the experiment has grown since it was made, or the call that made it did "

@@ -209,10 +209,10 @@ def keys_in(table: Table, files: Iterable[Location]) -> set[Any]:
 
 
 def due_parts(
-    folder: ExperimentFolder, parts: Sequence[Part], judge: Staleness | None = None
+    folder: ExperimentFolder, parts: Sequence[Part], staleness: Staleness | None = None
 ) -> list[Part]:
     """Return the parts that are missing, were made in another way, or whose inputs have changed."""
-    judge, version = judge or Staleness(), _data_version(folder, judge)
+    staleness, version = staleness or Staleness(), _data_version(folder, staleness)
 
     def is_stored(part: Part) -> bool:
         file = result_file(folder, part.table.name, part.file_stem)
@@ -222,7 +222,7 @@ def due_parts(
             and not part.differences(record)
             and record.data_version == (version if part.uses_activations else "")
             and inputs.keys() <= {*record.inputs, f"@{(record.other_experiment or [''])[0]}"}
-            and not judge.has_changed(folder, file)
+            and not staleness.has_changed(folder, file)
         )
 
     return [part for part in parts if not is_stored(part)]
@@ -321,9 +321,9 @@ def schema_of(rows: pd.DataFrame) -> pa.Schema:
         ) from error
 
 
-def _data_version(folder: ExperimentFolder, judge: Staleness | None = None) -> str:
+def _data_version(folder: ExperimentFolder, staleness: Staleness | None = None) -> str:
     """Return the version of the data when this call first read it."""
-    return folder.log.versions.get((folder.name,)) or (judge or Staleness()).version(folder)
+    return folder.log.versions.get((folder.name,)) or (staleness or Staleness()).version(folder)
 
 
 def _inputs(folder: ExperimentFolder, part: Part, parts: Sequence[Part]) -> dict[str, str]:

@@ -87,9 +87,8 @@ def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[
     for table in tables:
         try:
             is_in_use = table in in_use or USER_PREFIX + table in in_use
-            _require_readable(
-                files := tables[table] or result_files(folder, table), whole=is_in_use
-            )
+            files = tables[table] or result_files(folder, table)
+            _require_readable(files, whole=is_in_use)
             found.tables[folder][table] = files
         except FcdbError as fault:
             found.faults.append(fault)

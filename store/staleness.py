@@ -140,13 +140,13 @@ def is_stale(folder: ExperimentFolder, table: str) -> bool:
     return Staleness().is_stale(folder, table)
 
 
-def result_state(folder: ExperimentFolder, table: str, judge: Staleness | None = None) -> State:
+def result_state(folder: ExperimentFolder, table: str, staleness: Staleness | None = None) -> State:
     """Return whether a table is "current", "stale", or "partial" because it lacks queries."""
-    judge = judge or Staleness()
+    staleness = staleness or Staleness()
     try:
-        if judge.is_stale(folder, table):
+        if staleness.is_stale(folder, table):
             return "stale"
-        coverage = judge.coverage(folder, table)
+        coverage = staleness.coverage(folder, table)
         return "partial" if coverage and coverage.is_outgrown else "current"
     except FcdbError:  # It, or what it was computed from, cannot be read.
         return "stale"
@@ -200,10 +200,10 @@ def require_current(folder: ExperimentFolder, table: str, key: str, what: str) -
             f"{what} of experiment {folder.name!r} has lost its rows of {table}. Run the "
             f"`{made_by(table)}` that made it again."
         )
-    if (judge := Staleness()).is_stale_file(folder, file):
+    if (staleness := Staleness()).is_stale_file(folder, file):
         raise StaleError(
             f"{what} of experiment {folder.name!r} is stale: the data or a result that it was "
-            f"computed from has changed. {_advice(judge.renewals(folder, file))}"
+            f"computed from has changed. {_advice(staleness.renewals(folder, file))}"
         )
 
 
@@ -218,12 +218,12 @@ def renewal_commands(folder: ExperimentFolder, tables: Collection[str]) -> str:
 
 def renewal_advice(folder: ExperimentFolder, tables: Collection[str]) -> str:
     """Return a sentence that says how to recompute these tables and their stale inputs."""
-    judge, steps = Staleness(), list[str]()
+    staleness, steps = Staleness(), list[str]()
     try:
         for table in tables:
             for file in _in_renewal_order(folder, table):
-                steps += judge.renewals(folder, file)
-            if (coverage := judge.coverage(folder, table)) and coverage.is_outgrown:
+                steps += staleness.renewals(folder, file)
+            if (coverage := staleness.coverage(folder, table)) and coverage.is_outgrown:
                 files = result_files(folder, _summarised(table, read_provenance(folder, table)))
                 steps += (_renewal(folder, file, of_every_query=True) for file in files)
     except FcdbError:

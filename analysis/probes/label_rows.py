@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from fcdb.analysis.hints import StudyHints, hints_for
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
@@ -21,12 +22,8 @@ from fcdb.store.view import View
 
 EVERY_TOKEN = "all"
 NO_SPAN = "none"
-_ANSWER_RUNS = ["correct", "incorrect"]
 _PLAN_TABLES = ("queries", "runs", "tokens")
 _KEYS = ("query_id", "run", "position")
-# Multiple choice is probed on each question's right choice and on its one designated wrong choice.
-_CHOICE_ROLE = """CASE base.run WHEN 'choice_' || queries.answer THEN 'correct'
-                                WHEN 'choice_' || queries.wrong_choice THEN 'incorrect' END"""
 _RUN = ["query_id", "run"]
 
 
@@ -170,16 +167,17 @@ def labelled_rows(
         for n in ("prompt", "query_group")
         if _is_study_column(folder, n)
     }
-    params: dict[str, Any] = {"runs": _chosen_runs(tables, label, runs, is_test)}
+    hints = hints_for(manifest.settings.kind)
+    params: dict[str, Any] = {"runs": _chosen_runs(tables, label, runs, hints, is_test)}
     conditions = ["list_contains($runs, base.run)", view.as_sql("base")]
     notes = []
     if base == "tokens" and not is_of_tokens and not selects_tokens:
         conditions.append("base.segment <> 'template'")
-    if (label.table, label.name) == ("runs", "run") and _is_study_column(folder, "category"):
-        conditions.append("queries.category IS DISTINCT FROM 'neutral'")
-        if manifest.settings.kind == "choices" and not runs:
-            cells["label"] = _CHOICE_ROLE
-            conditions.append(f"{_CHOICE_ROLE} IS NOT NULL")
+    if (label.table, label.name) == ("runs", "run"):
+        conditions.append(hints.run_condition)
+        if hints.run_label and not runs:
+            cells["label"] = hints.run_label
+            conditions.append(f"{hints.run_label} IS NOT NULL")
     rows = f"""
         SELECT base.query_id, base.run, {position} AS position, queries.ordinal,
                {", ".join(f"{value} AS {_quoted(name)}" for name, value in cells.items())}
@@ -255,7 +253,9 @@ def _joined(sources: dict[str, _Column], base: str) -> tuple[dict[str, str], lis
     return cells, joins
 
 
-def _chosen_runs(tables: _Tables, label: _Column, asked: Sequence[str], is_test: bool) -> list[str]:
+def _chosen_runs(
+    tables: _Tables, label: _Column, asked: Sequence[str], hints: StudyHints, is_test: bool
+) -> list[str]:
     """Return the names of the runs to probe: those `asked` for, or a default for the label."""
     stored: list[str] = tables.fetch("SELECT DISTINCT run FROM runs ORDER BY run")["run"].tolist()
     if is_test and len(stored) == 1:
@@ -267,11 +267,12 @@ def _chosen_runs(tables: _Tables, label: _Column, asked: Sequence[str], is_test:
         )
     if asked:
         return list(asked)
-    if (label.table, label.name) == ("runs", "run") and set(_ANSWER_RUNS) <= set(stored):
-        return _ANSWER_RUNS
+    compared = list(hints.compared_runs)
+    if (label.table, label.name) == ("runs", "run") and compared and set(compared) <= set(stored):
+        return compared
     if "run" in label.keys or len(stored) <= 1:
         return stored
-    for usual in ("statement", "query"):
+    for usual in hints.usual_runs:
         if usual in stored:
             return [usual]
     raise UsageError(f"Say which run to read, with `--run`. Choose from {', '.join(stored)}.")

@@ -22,7 +22,7 @@ def connect(address: str) -> Iterator[Any]:
     except (OSError, TypeError, ValueError) as error:
         raise UsageError(
             f"No dask scheduler answers at {address}. Start one with `dask scheduler`, "
-            "or leave out --scheduler to work on this machine."
+            "or leave out `--scheduler` to work on this machine."
         ) from error
     with client:
         try:

@@ -12,6 +12,20 @@ from fcdb.terminal import printable
 
 if TYPE_CHECKING:
     from fcdb.figures import Figures
+    from fcdb.operations import analyze as _analyze
+    from fcdb.operations import attribution as _attribution
+    from fcdb.operations import compare as _compare
+    from fcdb.operations import describe as _describe
+    from fcdb.operations import encode as _encode
+    from fcdb.operations import lens as _lens
+    from fcdb.operations import maintain as _maintain
+    from fcdb.operations import patch as _patch
+    from fcdb.operations import probe as _probe
+    from fcdb.operations import read as _read
+    from fcdb.operations import search as _search
+    from fcdb.operations import share as _share
+    from fcdb.operations import steer as _steer
+    from fcdb.operations import transfer as _transfer
 
 _LISTED = ("experiment", "model", "n_queries", "status")
 
@@ -21,6 +35,34 @@ class Experiment(ExperimentHandle):
 
     Each call sees what has been committed by then.
     """
+
+    if TYPE_CHECKING:  # For editors only. An operation that is not listed works all the same.
+        analyze = _analyze.analyze
+        attribution = _attribution.attribution
+        batches = _read.batches
+        circuit = _patch.circuit
+        copy_to = _share.copy_to
+        dataset = _read.dataset
+        drop = _maintain.drop
+        encode = _encode.encode
+        export = _share.export
+        fit_lens = _lens.fit_lens
+        headline = _analyze.headline
+        info = _describe.info
+        lens = _lens.lens
+        load_lens = _lens.load_lens
+        neighbours = _search.neighbours
+        patch = _patch.patch
+        probe = _probe.probe
+        project = _search.project
+        provenance = _describe.provenance
+        run = _read.run
+        save = _describe.save
+        show = _describe.show
+        states = _read.states
+        steer = _steer.steer
+        token_states = _read.token_states
+        top = _search.top
 
     @property
     def plot(self) -> "Figures":
@@ -45,9 +87,18 @@ class Database(DatabaseHandle):
 
     _experiment_type = Experiment
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # For editors only, as above.
+        clean = _maintain.clean
+        compare = _compare.compare
+        remove = _maintain.remove
+        report = _analyze.report
+        transfer = _transfer.transfer
+        verify = _maintain.verify
+        write_index = _share.write_index
 
         def __getitem__(self, name: str) -> Experiment: ...
+
+        def ingest(self, model: Any, queries: Any = None, **options: Any) -> Experiment: ...
 
     def _listing(self) -> list[tuple[Any, ...]]:
         statement = f"SELECT {', '.join(_LISTED)} FROM experiments"

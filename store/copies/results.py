@@ -62,7 +62,7 @@ def update_results(
     finish_commit(target)
     # A writer in the source may have deleted a file since it was listed.
     files = {key: file for key, file in files.items() if file.exists()}
-    judge, due, displaced = Staleness(), dict[str, Location](), list[Location]()
+    staleness, due, displaced = Staleness(), dict[str, Location](), list[Location]()
     tables = dict.fromkeys(file.parent.name for file in files.values())
     for name in tables:
         own = {key: file for key, file in files.items() if file.parent.name == name}
@@ -71,7 +71,7 @@ def update_results(
             continue
         for key, file in own.items():
             if (there := target.path / key).exists():
-                if not _supersedes(file, there, target, judge.is_stale_file(source, file)):
+                if not _supersedes(file, there, target, staleness.is_stale_file(source, file)):
                     continue
                 if _is_another_result(file, there):
                     displaced.append(there)

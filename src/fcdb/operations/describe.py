@@ -34,12 +34,12 @@ def info(exp: "ExperimentHandle") -> dict[str, Any]:
     from fcdb.store.results import result_tables
     from fcdb.store.staleness import Staleness, result_state
 
-    relation, folder, judge = exp.sql("SELECT * FROM experiments"), exp.folder, Staleness()
-    states = {table: result_state(folder, table, judge) for table in result_tables(folder)}
+    relation, folder, staleness = exp.sql("SELECT * FROM experiments"), exp.folder, Staleness()
+    states = {table: result_state(folder, table, staleness) for table in result_tables(folder)}
     coverage = {}
     for table in states:
         with suppress(FcdbError):  # Its state already says that it cannot be used.
-            if counts := judge.coverage(folder, table):
+            if counts := staleness.coverage(folder, table):
                 coverage[table] = counts.n_covered, counts.n_stored
     return dict(zip(relation.columns, relation.fetchall()[0], strict=True)) | {
         "path": str(exp.path),

@@ -31,6 +31,12 @@ class MultipleChoice(ForcedCompletion):
     """Questions with several choices. Each choice is a run, and all share the question's tokens."""
 
     name = "choices"
+    # A probe of `run` compares each question's right choice with its designated wrong one.
+    hints = replace(
+        ForcedCompletion.hints,
+        run_label="""CASE base.run WHEN 'choice_' || queries.answer THEN 'correct'
+                                   WHEN 'choice_' || queries.wrong_choice THEN 'incorrect' END""",
+    )
     row_noun = "multiple-choice questions"
     report_sections = ("choices", *Pairs.report_sections)
     columns = pa.schema([*ForcedCompletion.columns, *_OWN_COLUMNS])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from fcdb.analysis.hints import HINTS, StudyHints
 from fcdb.ingest.encoded import EncodedQuery, Vocabulary
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.prompting import Prompter
@@ -37,6 +38,16 @@ class ForcedCompletion(Study):
     columns = QUERY_COLUMNS
     advice = "Give answers that differ in a token; ending each with a full stop is often enough."
     reserved_names = ARRAY_NAMES
+    hints: ClassVar[StudyHints] = StudyHints(
+        text_columns=(
+            *("prompt", "statement", "response"),
+            *("correct", "incorrect", "choices", "contrast_prompt"),
+        ),
+        run_columns={"control": "control_token"},
+        usual_runs=("statement", "query"),
+        compared_runs=("correct", "incorrect"),
+        run_condition="queries.category IS DISTINCT FROM 'neutral'",
+    )
     report_sections: ClassVar[Sequence[str]] = ("probes", "transfer", "across")
     """The names of the study's report sections that this kind of experiment gets."""
     span_marks: ClassVar[Mapping[str, str]] = {"deep": "[{}]", "surface": "({})"}
@@ -57,7 +68,7 @@ class ForcedCompletion(Study):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        UNLABELLED[cls.name] = _own_setup
+        UNLABELLED[cls.name], HINTS[cls.name] = _own_setup, cls.hints
 
     def patch_setup(
         self, experiment: Any, options: ContrastOptions, reporter: Reporter

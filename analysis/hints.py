@@ -1,0 +1,30 @@
+"""What general analyses need to know about a built-in study's runs and columns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class StudyHints:
+    """Defaults for probes and comparisons. A study that sets none gets these."""
+
+    text_columns: Sequence[str] = ("text", "messages", "response")
+    """The columns of `queries` that hold what the model reads, if the study made them."""
+    run_columns: Mapping[str, str] = field(default_factory=dict)
+    """By run: a further column on which that run's text depends."""
+    usual_runs: Sequence[str] = ("query",)
+    """The run to probe for a column of queries, if there are several: the first that is stored."""
+    compared_runs: Sequence[str] = ()
+    """The runs that a probe of the column `run` tells apart. The default is all."""
+    run_label: str | None = None
+    """SQL for the class of a run `base` in such a probe, if that is not its name."""
+    run_condition: str = "true"
+    """SQL on `queries` for those that such a probe uses."""
+
+
+# By kind of experiment. Defining a study adds its own.
+HINTS: dict[str, StudyHints] = {}
+
+
+def hints_for(kind: str) -> StudyHints:
+    return HINTS.get(kind, StudyHints())
