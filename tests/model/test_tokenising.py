@@ -205,9 +205,9 @@ def test_a_files_white_space_reaches_the_preview_and_the_store(cli, llama_folder
         {"special_tokens": "yes"},
     ],
 )
-def test_unusable_options(options):
+def test_unusable_options(db, llama_folder, options):
     with pytest.raises(UsageError, match=next(iter(options))):
-        IngestOptions(**options)
+        db.plan(llama_folder, tiny.QUERIES, **options)
 
 
 def test_stored_tokens_read_as_the_text(stored):
