@@ -60,8 +60,8 @@ def prompts_of(exp):
 def patch_together(exp, model, asked, **options):
     """Run several sweeps in one call, so that the model is opened and checked once."""
 
-    def choose_all(_, *others, **keywords):
-        chosen = (choose_sweeps(PatchOptions(**each), *others, **keywords) for each in asked)
+    def choose_all(setup, runs, _, *others):
+        chosen = (choose_sweeps(setup, runs, PatchOptions(**each), *others) for each in asked)
         return {sweep: ids for some in chosen for sweep, ids in some.items()}
 
     with pytest.MonkeyPatch.context() as patch:

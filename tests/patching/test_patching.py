@@ -133,8 +133,9 @@ def patch_together(exp, where, sweeps, readouts, **options):
         for readout in readouts
     ]
 
-    def choose_all(_, *others, **__):
-        return dict(item for each in asked for item in choose_sweeps(each, *others).items())
+    def choose_all(setup, runs, _, *others):
+        chosen = (choose_sweeps(setup, runs, each, *others) for each in asked)
+        return {sweep: ids for some in chosen for sweep, ids in some.items()}
 
     headline = analysis.headline_scheme(exp.states()).scheme
     with pytest.MonkeyPatch.context() as patch:
