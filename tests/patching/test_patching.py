@@ -115,13 +115,13 @@ def assert_matches_naive(exp, model, vector=None, sample=60):
 
 @pytest.fixture
 def runners_used(monkeypatch):
-    used, rows = set(), batch.Batch.rows
+    used, rows = set(), batch.PatchBatch.rows
 
     def recording(self, *arguments):
         used.add(self._loaded.backend._runner.name)
         return rows(self, *arguments)
 
-    monkeypatch.setattr(batch.Batch, "rows", recording)
+    monkeypatch.setattr(batch.PatchBatch, "rows", recording)
     return used
 
 
@@ -221,7 +221,7 @@ def rows_of(exp, where="true"):
 @pytest.mark.parametrize("sweep", ["residual", "attn", "mlp", "head", "span", "contrast"])
 def test_patching_a_run_with_itself_changes_nothing(exp, monkeypatch, sweep):
     monkeypatch.setattr(Sweep, "runs", property(lambda self: ("correct", "correct")))
-    monkeypatch.setattr(batch.Batch, "_first_change", lambda self, task: 0)
+    monkeypatch.setattr(batch.PatchBatch, "_first_change", lambda self, task: 0)
     exp.patch(sweep, readout="end", where="query_id = 'contrast'", reverse=False)
     rows = rows_of(exp)
     np.testing.assert_allclose(rows.patched, rows.target, atol=1e-4)
@@ -233,7 +233,7 @@ def test_the_default_sweeps(exp, cli):
     code, _, err = cli("patch", "--db", exp.path.parent)
     assert code == 0
     assert err.index("patches on") < err.index("Patching")
-    assert "1 of 2 contrast prompts cannot be patched" in err and "alike (" in err
+    assert "1 of 2 queries cannot be patched by position" in err and "alike (" in err
     ran = "select sweep, readout, reverse, list(distinct query_id) from patching group by all"
     ran = {key[:3]: set(key[3]) for key in exp.sql(ran).fetchall()}
     long = "select distinct query_id from runs where run like '%correct' and n_tokens > n_stem + 1"
@@ -389,10 +389,10 @@ def test_another_model_is_refused(db, tmp_path):
         ({"sweep": "span", "width": 4}, "from 1 to the model's 3 blocks"),
         ({"sweep": "direction", "direction": np.ones(5)}, r"of shape \(32,\)"),
         ({"sweep": "direction", "direction": "absent.npy"}, "cannot be read"),
-        ({"sweep": "contrast", "where": "query_id = 'drug'"}, "no contrast_prompt"),
+        ({"sweep": "contrast", "where": "query_id = 'drug'"}, "no run 'contrast'"),
         (
             {"sweep": "contrast", "where": "query_id = 'alike'"},
-            "differ from their prompts in token",
+            "differ in token length",
         ),
         ({"where": "false"}, "nothing to patch"),
     ],
