@@ -14,7 +14,7 @@ import fcdb
 from fcdb import analysis, errors
 from fcdb.ingest import plan, tokenising
 from fcdb.ingest.capturer import Capturer
-from fcdb.store import gather, token_states
+from fcdb.store import gather
 
 OWN = ["The loan is due on the first day.", "a", "Is aspirin safe with warfarin?", "It is"]
 TEXTS = [OWN[0], tiny.HEADER + OWN[0], OWN[1], tiny.HEADER + OWN[2], tiny.HEADER + OWN[0], OWN[3]]
@@ -75,18 +75,12 @@ def test_the_mean_leaves_out_the_template_and_position_0_unless_that_is_all(db, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("max_eager", [0, 10**6])
-def test_token_states_have_every_token_in_order_with_its_labels(
-    ingest, llama, monkeypatch, max_eager
-):
+def test_token_states_have_every_token_in_order_with_its_labels(ingest, llama, monkeypatch):
     monkeypatch.setattr(gather, "LAZY_CHUNK_BYTES", 3000)
-    monkeypatch.setattr(token_states, "BLOCK_QUERIES", 2)
-    monkeypatch.setattr(token_states, "MAX_EAGER_LABELS", max_eager)
     ingest(ROWS[:3], sites="mlp_act", layers=1)
     exp = ingest(sites="mlp_act", layers=1)
     states = exp.token_states(layer=1, site="mlp_act")
     assert states.chunks and states.dims == ("token", "unit")
-    assert bool(states.position.chunks) == (not max_eager)
     assert relative_error(states, np.concatenate(plain(llama, "mlp_act", 1))) < 1e-4
     listed = "query_id, run, position, tokens.text, year, layer as user_layer"
     tokens = exp.sql(

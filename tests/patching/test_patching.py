@@ -222,7 +222,8 @@ def rows_of(exp, where="true"):
 def test_patching_a_run_with_itself_changes_nothing(exp, monkeypatch, sweep):
     monkeypatch.setattr(Sweep, "runs", property(lambda self: ("correct", "correct")))
     monkeypatch.setattr(batch.PatchBatch, "_first_change", lambda self, task: 0)
-    exp.patch(sweep, readout="end", where="query_id = 'contrast'", reverse=False)
+    readout = None if sweep == "contrast" else "end"
+    exp.patch(sweep, readout=readout, where="query_id = 'contrast'", reverse=False)
     rows = rows_of(exp)
     np.testing.assert_allclose(rows.patched, rows.target, atol=1e-4)
     assert rows.recovery.isna().all()
