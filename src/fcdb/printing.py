@@ -164,7 +164,7 @@ def _write_csv(names: list[str], records: Iterator[Record], verbatim: bool) -> N
     if n_guarded:
         Reporter().say(
             f"{n_guarded:,} cells got a leading ' so that a spreadsheet shows them as text. "
-            "--verbatim leaves it out."
+            "For the text as it is, use --format json, or --verbatim in fcdb sql."
         )
 
 
