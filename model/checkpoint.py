@@ -118,7 +118,10 @@ class Checkpoint:
                 yield links, self.keywords
 
     def weights_dtype(self) -> torch.dtype | None:
-        """Return the most common floating type of the saved weights, without downloading them."""
+        """Return the most common floating type of the saved weights, without downloading them.
+
+        Returns None if neither local safetensors files nor the hub's metadata give the type.
+        """
         counts = Counter[str]()
         for path in self.local_files.glob("model*.safetensors"):
             with explained(self.name), safe_open(path, "pt") as weights:
@@ -152,7 +155,7 @@ class Checkpoint:
 
 
 def local_folder(given: str) -> Path | None:
-    """Return the folder that `given` names, if it holds a model or an adapter."""
+    """Return the folder that `given` names if it holds a model or an adapter, or else None."""
     folder = Path(given).expanduser()
     is_saved = any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG))
     return folder.resolve() if is_saved else None

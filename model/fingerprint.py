@@ -39,7 +39,11 @@ _SETTING_TYPES = (bool, int, float, str, type(None))
 
 
 def fingerprinted(anatomy: Anatomy) -> Anatomy:
-    """Return a copy of `anatomy` with the model's fingerprint and signature filled in."""
+    """Return a copy of `anatomy` with the model's fingerprint and signature filled in.
+
+    The fingerprint summarises the model's outputs on a fixed text, to recognise the model later.
+    The signature is a cache key, or None if the model has user code or non-finite logits.
+    """
     edits: set[str] = set()
     with watching_edits(anatomy.model, edits.add):
         states, logits = whole_pass(anatomy, fixed_tokens(anatomy.model))
@@ -59,7 +63,10 @@ def _rounding(anatomy: Anatomy, exact: Floats) -> Floats:
 
 
 def whole_pass(anatomy: Anatomy, token_ids: Sequence[int]) -> tuple[Floats, Floats]:
-    """Call the model as a user would, and return its residual stream and its logits."""
+    """Run the whole model, with its LM head, and return its residual stream and its logits.
+
+    Their shapes are (layer, token, unit) and (token, vocabulary).
+    """
     with _recorded_states(anatomy) as layers:
         inputs = torch.tensor([list(token_ids)], device=anatomy.device)
         logits = anatomy.model(input_ids=inputs, use_cache=False).logits[0]
@@ -94,7 +101,11 @@ def require_same_by_steps(anatomy: Anatomy, token_ids: Sequence[int], dtype: str
 
 
 def require_storable(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> None:
-    """Raise if a modified model's states depend on anything but the tokens so far."""
+    """Raise if a modified model's states depend on anything but the tokens so far.
+
+    Only a model with user hooks or quantisation is tested, on prefixes of `token_ids`. A multimodal
+    model without hooks must also give the same states as its text decoder.
+    """
     hooks, quantised = find_hooks(anatomy.model), quantisation(anatomy.model)
     if not hooks and anatomy.model.config.sub_configs:
         _require_same_as_decoder(anatomy, dtype)

@@ -40,6 +40,9 @@ def greedy_tokens(
     """Return the greedy continuation of each run, including its stop token if it reached one.
 
     The checkpoint's generation settings are ignored, except for its stop tokens.
+
+    Each of `runs` is a prompt's token ids. `hooking` takes the indices of a batch's runs, and
+    returns a context that hooks the model while that batch is generated.
     """
     configured = model.generation_config.eos_token_id
     stops = {
@@ -101,7 +104,10 @@ def _generate(model: Any, runs: list[list[int]], settings: GenerationConfig) -> 
 def edited_responses(
     runner: Runner, tokenizer: Any, inputs: Sequence[ModelInput], max_new_tokens: int
 ) -> list[tuple[list[int], str]]:
-    """Return the tokens and text generated after each input. Edits may extend into them."""
+    """Return the token ids and the text that are generated greedily after each input.
+
+    An input's edits also apply to generated tokens, if they cover those positions.
+    """
     anatomy, quiet = runner.anatomy, Reporter(quiet=True)
     runs, hooking = [t.token_ids.tolist() for t in inputs], partial(_editing, anatomy, inputs)
     new = greedy_tokens(

@@ -29,7 +29,7 @@ def last_read(inputs: Sequence[ModelInput], n_layers: int) -> Read:
 
 
 def tokens_from(inputs: Sequence[ModelInput], firsts: Sequence[int]) -> tuple[Indices, Indices]:
-    """Return the input index and position of each token at or after its input's `firsts`."""
+    """Return the input index and the position of each token from `firsts[i]` on in input `i`."""
     counts = np.array([len(model_input.token_ids) for model_input in inputs]) - firsts
     return np.repeat(np.arange(len(inputs)), counts), ranges(np.array(firsts), counts)
 

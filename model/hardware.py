@@ -38,7 +38,11 @@ Result = TypeVar("Result")
 
 
 def choose_device(name: str | None) -> torch.device:
-    """Return the named device, or else the first of CUDA, MPS and the CPU that works."""
+    """Return the named device, or by default the first of CUDA, MPS and the CPU that is present.
+
+    If the default device does not work, warn and return the CPU. If a named device is absent or
+    does not work, raise an error.
+    """
     counts = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count(), "cpu": 1}
     if name in (None, "auto", ALL_GPUS):
         first = torch.device(next(kind for kind, count in counts.items() if count))
@@ -176,7 +180,10 @@ def start_download(tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]
 
 
 def execution_device(model: Module) -> torch.device:
-    """Return the device on which a model or a layer takes its input."""
+    """Return the device on which a model or a layer takes its input.
+
+    For offloaded weights, this is the device on which they run, and not where they are kept.
+    """
     first = next(model.parameters())
     if not first.is_meta:
         return first.device
@@ -295,7 +302,11 @@ class TokenBudget:
             gc.collect()  # Reference cycles can still hold the failed attempt's tensors.
 
     def in_groups(self, sizes: Sequence[int], work: Callable[[slice], Result]) -> Iterator[Result]:
-        """Yield `work(slice)` for consecutive groups of items whose `sizes` fit the budget."""
+        """Yield `work(slice)` for consecutive groups of items whose `sizes` fit the budget.
+
+        The sum of a group's `sizes` is at most the budget, but an oversized item runs on its own. A
+        group that runs out of memory is retried with a smaller budget.
+        """
         ends = np.cumsum([0, *sizes])
 
         def count(start: int) -> int:
@@ -316,7 +327,11 @@ class TokenBudget:
     def in_slices(
         self, n_items: int, count: Callable[[int], int], work: Callable[[slice], Result]
     ) -> Iterator[Result]:
-        """Yield `work(slice)` for consecutive slices, each `count(start)` items long."""
+        """Yield `work(slice)` for consecutive slices, each `count(start)` items long.
+
+        The slices cover `n_items`. After running out of memory, the budget is halved and `count` is
+        called again, so `count` must depend on the budget.
+        """
         start = 0
 
         def next_slice() -> tuple[Result, int]:

@@ -114,7 +114,11 @@ class Collector:
 
     @contextmanager
     def collecting(self, nodes: Indices) -> Iterator[None]:
-        """Hook one forward pass whose rows are `nodes`. Rows marked -1 are ignored."""
+        """Hook one forward pass whose rows are `nodes`. Rows marked -1 are ignored.
+
+        `nodes` has the token tree's node for each row. The hooks apply the edits and callbacks,
+        store the site reads in `results`, and stop the pass after the last block that is read.
+        """
         rows = self._rows_of(nodes)
         site_hooks = defaultdict[tuple[str, int], list[SiteHook]](list)
         for place, edits in self._edits(nodes, rows).items():

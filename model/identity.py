@@ -150,7 +150,10 @@ def _stored_values(folder: ExperimentFolder, run: Any) -> tuple[Read, Floats]:
 
 
 def _runs_to_replay(folder: ExperimentFolder, n_runs: int) -> list[Any]:
-    """Return a long stored run, and up to `n_runs` spread evenly back from the newest."""
+    """Return up to `n_runs` evenly spaced stored runs, including the newest, plus a long one.
+
+    They come from a sample of the partitions. The long one is the longest in that sample.
+    """
     if not (committed := folder.committed()):
         return []
     columns = [*offset_columns(folder.manifest), "token_ids", "segments"]

@@ -124,7 +124,10 @@ def common_length(first: Indices, second: Indices) -> int:
 def read_extent(
     n_inputs: int, reads: Sequence[Read], callbacks: Callbacks | None = None
 ) -> tuple[Indices, Indices]:
-    """Return, for each input, the first position that is needed and the length that must run."""
+    """Return each input's first position that is read or hooked, and one past its last.
+
+    An input that is neither read nor hooked has a length of 0.
+    """
     firsts, lengths = np.full(n_inputs, np.iinfo(np.int64).max), np.zeros(n_inputs, np.int64)
     needing: Sequence[Read | Callbacks] = [*reads, callbacks] if callbacks else reads
     for read in needing:
@@ -159,9 +162,11 @@ class TokenTree:
         *,
         sharing: bool = True,
     ) -> Self:
-        """Build the tree of the inputs cut to `lengths`. Each shares a prefix with the previous.
+        """Build the tree of the inputs, each cut to its entry in `lengths`.
 
-        `known` gives the negative nodes with which each input begins.
+        With `sharing`, an input reuses the nodes of the unedited prefix that it has in common with
+        the previous input. `known` gives, for each input, the negative nodes of its first tokens,
+        whose keys and values are already computed.
         """
         paths, new_ids, n_nodes = [_NONE], [_NONE], 0
         last_path, last_ids = _NONE, _NONE

@@ -101,7 +101,10 @@ def _float32_copy(norm: Module) -> Module:
 
 
 def _measure_scale_and_softcap(anatomy: Anatomy) -> dict[str, Any]:
-    """Return the `scale` and `softcap` that the model applies to its LM head's output."""
+    """Return the `scale` and `softcap` that the model applies to its LM head's output.
+
+    The softcap is None if the model does not cap its logits.
+    """
 
     def known(_: Any, __: Any, output: Tensor) -> Tensor:
         values = torch.zeros_like(output, dtype=torch.float32)
@@ -230,7 +233,10 @@ def _other_children(anatomy: Anatomy, block: int, outputs: dict[Module, Floats])
 
 
 def _fit_multiplier(own: Any, others: list[Floats], added: Floats) -> tuple[Any, float]:
-    """Fit `added = a * own + b * other` for each of `others`. Return the best (error, a)."""
+    """Fit `added = a * own + b * other` by least squares, for each of `others` in turn.
+
+    Returns the residual's norm and `a` for the best fit, or (inf, 1) if `others` is empty.
+    """
     fits = [(np.inf, 1.0)]
     for other in others:
         terms = np.stack([own.ravel(), other.ravel()], axis=1).astype(np.float64)

@@ -139,7 +139,10 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def describe_modifications(model: Any) -> list[str]:
-    """Return short phrases that describe the model's adapters, hooks and quantisation."""
+    """Return short phrases that describe the model's adapters, hooks and quantisation.
+
+    Of several hooks, only the first is named. The list is empty for an unmodified model.
+    """
     notes = [f"adapter {name!r}" for name in active_adapters(model)]
     if hooks := find_hooks(model):
         notes.append(hooks[0] if len(hooks) == 1 else f"{hooks[0]} and {len(hooks) - 1} more")

@@ -60,7 +60,7 @@ def hub_id(name: str) -> str:
 
 
 def short_name(model: str) -> str:
-    """Return a model's alias, or else the last part of its id or path.
+    """Return a model's alias, or else the last part of its id or path in lower case.
 
     >>> short_name("meta-llama/Llama-2-13b-hf"), short_name("/models/My-Model")
     ('llama-2-13b', 'my-model')
@@ -133,7 +133,11 @@ def _is_json_object(value: object) -> bool:
 
 
 def device_for(device: str | None, device_map: str | None) -> str | None:
-    """Combine the options `device` and `device_map` into one device name."""
+    """Combine the options `device` and `device_map` into one device name.
+
+    Returns `ALL_GPUS` if `device_map` is "auto", and otherwise `device`. Raises UsageError if both
+    are given, or if `device_map` has another value.
+    """
     if device_map not in (None, "auto") or (device_map and device):
         raise UsageError("`--device-map` takes only auto, and cannot be used with `--device`.")
     return ALL_GPUS if device_map else device

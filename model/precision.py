@@ -211,9 +211,10 @@ def strict_tolerance(dtype: str) -> float:
 
 
 def is_rounding(errors: Floats, dtype: str, rounding: Callable[[], Floats]) -> bool:
-    """Return whether rounding explains `errors`. `rounding` measures the limits if needed.
+    """Return whether each layer's relative error in `errors` is small enough to be rounding.
 
-    Each layer has its own limit, so early layers stay strict even if late ones round badly.
+    `rounding()` returns each layer's limit, and is called only if an error exceeds the fixed
+    tolerance of `dtype`. Separate limits keep early layers strict even if late ones round badly.
     """
     if errors.max() <= (tolerance := strict_tolerance(dtype)):
         return True
@@ -221,7 +222,11 @@ def is_rounding(errors: Floats, dtype: str, rounding: Callable[[], Floats]) -> b
 
 
 def measure_rounding(model: torch.nn.Module, compute: Callable[[], Floats]) -> Floats:
-    """Return each layer's allowance for rounding in `compute()`, which is (layer, token, unit)."""
+    """Return, for each layer, the relative error in `compute()` that rounding could explain.
+
+    `compute` runs `model` and returns states (layer, token, unit). It is called with and without
+    simulated rounding noise, and the largest difference is multiplied by `MARGIN`.
+    """
     exact = compute()
     with rounding_noise(model):
         return np.asarray(MARGIN * state_errors(compute(), exact).max(1))
@@ -234,7 +239,11 @@ def excess_error(
     expected: Floats,
     tolerance: float,
 ) -> float:
-    """Return the largest error of `got` beyond `tolerance` and `compute`'s rounding, or 0."""
+    """Return the largest relative error of `got` that rounding does not explain, or 0 if none.
+
+    `got` and `expected` are states (layer, token, unit). A layer's error counts, in full, if it
+    exceeds both `tolerance` and the rounding error that is measured by repeating `compute()`.
+    """
     errors = np.nan_to_num(state_errors(got, expected), nan=np.inf).max(1)
     if errors.max() <= tolerance:
         return 0.0

@@ -62,7 +62,7 @@ class Prompter:
         return cls(tokenizer, options, chat, bos_id)
 
     def within(self, chat: Chat | None) -> Self:
-        """Return a prompter whose prompts are the last turn of this chat."""
+        """Return a prompter that renders each prompt as the last turn of `chat`, if given."""
         if chat is None:
             return self
         _ = self._special_pattern, self._markers  # Fill the caches, so that copies share them.
@@ -104,7 +104,10 @@ class Prompter:
         return Rendering(framed, prompt, (len(framed), len(framed)), parts)
 
     def forced(self, prompt: str, answer: str) -> Rendering:
-        """Render a prompt followed by a forced answer."""
+        """Render a prompt followed by a given answer, as for teacher forcing.
+
+        The option `join` separates them. Without it, the chat template does, or a space if needed.
+        """
         join = self.options.join
         if self.chat and not join:
             return self.chat.answered(prompt, answer)
@@ -144,7 +147,12 @@ class Prompter:
         self._prepared = dict(zip(texts, self._tokenise(texts) if texts else [], strict=True))
 
     def encode(self, rendering: Rendering, *, is_response: bool = False) -> list[Token]:
-        """Tokenise a rendering as one string, because an answer on its own splits differently."""
+        """Tokenise a rendering as one string, because an answer on its own splits differently.
+
+        Tokens after the end of the answer are dropped, and BOS is prepended if it is needed.
+        `is_response` says that the model generated the answer, so that a special token's name in it
+        is plain text. Such a name elsewhere raises QuerySetError unless `special_tokens` is set.
+        """
         text, end = rendering.text, rendering.answer[1]
         tokens = _tokens(self._prepared.get(text) or self._tokenise([text])[0])
         if as_text := self._spelled_out(rendering, is_response):

@@ -98,7 +98,10 @@ class Runner(ABC):
 
 
 class PlainRunner(Runner):
-    """Runs each text in an ordinary forward pass. `batched` groups texts of similar length."""
+    """Runs texts through the model's ordinary forward pass, one at a time by default.
+
+    With `batched`, texts of similar length share a padded batch.
+    """
 
     def __init__(self, anatomy: Anatomy, *, batched: bool = False) -> None:
         super().__init__(anatomy, is_reference=not batched)
@@ -200,7 +203,10 @@ class PlainRunner(Runner):
 
 
 def _covering_inputs(tree: TokenTree, lengths: Indices) -> Indices:
-    """Return, for each input, the index of the input that is run for it: itself or an extension."""
+    """Return, for each input, the index of the input whose forward pass computes its tokens.
+
+    That is the input itself, or a later input of which it is a prefix.
+    """
     covering = np.arange(len(lengths))
     used = np.flatnonzero(lengths).tolist()
     for number, following in reversed(list(pairwise(used))):

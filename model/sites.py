@@ -98,9 +98,11 @@ def _within(parent: Module, calls: Sequence[Call]) -> list[Call]:
 
 
 def _contributions(block: Module, calls: Sequence[Call], added: Tensor) -> list[HookPoint]:
-    """Return the two outputs that the block adds to its input, or none if it is not additive.
+    """Return the hook points of the two module outputs whose sum the block adds to its input.
 
-    They are not always those of the attention and the MLP: Gemma 2 norms each before adding it.
+    `added` is the block's output minus its input. The list is empty if no two outputs sum to it.
+    The modules are not always the attention and the MLP: Gemma 2 norms each output before adding
+    it.
     """
     counts, n_units = Counter(call.module for call in calls), added.shape[-1]
     # The first token is left out, because it is often a thousand times as long as the others.
@@ -134,7 +136,11 @@ def _dense_mlp(block: Module, calls: Sequence[Call]) -> Module | None:
 
 
 def _last_projection(owner: Module, calls: Sequence[Call], shape: torch.Size) -> HookPoint | None:
-    """Return the input of the last child that holds a linear layer, which a LoRA may wrap."""
+    """Return a hook point at the input of the last-called child of `owner` with a linear layer.
+
+    The layer may be wrapped by a LoRA. Returns None if there is no such child, or if its output
+    does not match `shape` (token, unit).
+    """
     children = set(owner.children())
     for module, given, output in reversed(calls):
         if module in children and any(isinstance(m, Linear | Conv1D) for m in module.modules()):

@@ -131,7 +131,10 @@ class ModelSource(ABC):
         return shape.n_heads if site == ATTENTION else shape.n_units
 
     def block_size(self, *names: str) -> int:
-        """Return the first of these integer settings that exists (the largest by layer), or 0."""
+        """Return the value of the first of `names` that is an integer in the configuration, or 0.
+
+        If the setting differs between layers, return its largest value.
+        """
         varies = getattr(self.config, "is_heterogeneous", False)
         configs = list(self.config.per_layer_config) if varies else [self.config]
         for name in names:

@@ -52,7 +52,10 @@ class Lanes:
 
 
 def make_lanes(tree: TokenTree, nodes: Indices, n_heads: int) -> Iterator[Lanes]:
-    """Split sorted `nodes` into lanes, and yield them in batches that fit in memory."""
+    """Split sorted `nodes` into lanes of neighbouring nodes, and yield batches of similar lanes.
+
+    Lanes are added to a batch until it would need more than `MAX_SCORES` attention scores.
+    """
     if not len(nodes):
         return
     positions = tree.positions[nodes]

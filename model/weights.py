@@ -144,7 +144,11 @@ def _fresh_buffers(model: Any, dtype: str) -> list[tuple[str, Tensor]]:
 
 
 def restore_wider_weights(model: Any, checkpoint: Path, unused: set[str]) -> None:
-    """Reload in float32 each weight of `checkpoint` that was rounded when it was loaded."""
+    """Reload in float32 each weight of `checkpoint` that was rounded when it was loaded.
+
+    `unused` names the saved weights that the model did not load. Raises ModelError if a rounded
+    matrix cannot be found in the model, as when loading has fused it with others.
+    """
     held, ignored = model.state_dict(keep_vars=True), model._keys_to_ignore_on_load_unexpected or ()
     narrow = model.dtype
     for key, saved in _saved_weights(checkpoint):

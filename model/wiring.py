@@ -260,6 +260,8 @@ class Wiring:
         """Yield each slice of receivers with the scores (token, receiver, sender) of its edges.
 
         A score is the change in the sender's output, times the gradient at the receiver's stream.
+
+        `changes` (token, sender, unit) holds the changes in the senders' outputs.
         """
         for place, (receivers, n_senders) in self._receivers_at.items():
             (site, n), gradient = place, gradients[place]

@@ -32,7 +32,7 @@ class PatchBatch:
         self._loaded, self._directions, self._means = loaded, directions, means
 
     def rows(self, tasks: Sequence[Task]) -> pd.DataFrame:
-        """Return the rows of `patching` for these tasks."""
+        """Run the tasks' patches, and return their rows for the table `patching`."""
         loaded, unpatched = self._loaded, self._unpatched(tasks)
         grids = [grid_of(task, loaded) for task in tasks]
         plans = [self._plan(task, grid, unpatched) for task, grid in zip(tasks, grids, strict=True)]
@@ -165,7 +165,11 @@ def first_averaged(n_tokens: int) -> int:
 def site_means(
     everything: Selection, run: str, backend: Backend, sites: Iterable[str]
 ) -> dict[SiteLayer, Tensor]:
-    """Return each site's mean (1, unit) in each block, over one run of the first queries."""
+    """Return each site's mean activation (1, unit) in each block, for mean ablation.
+
+    The mean is over the tokens after position 0, in the run named `run` of the first `MAX_AVERAGED`
+    queries.
+    """
     prompts = everything.only(everything.queries.index[:MAX_AVERAGED]).with_runs(run)
     inputs = [
         ModelInput(ids.astype(np.int64)) for ids in prompts.tokens(["token_ids"])["token_ids"]

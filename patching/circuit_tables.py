@@ -55,7 +55,7 @@ class Circuit:
         return cls(next(frames), next(frames), scored, held_out)
 
     def top(self, n_edges: int = N_LISTED, method: str = INTEGRATED) -> pd.DataFrame:
-        """Return the circuit of this size: the edges whose scores are furthest from zero."""
+        """Return the `n_edges` edges with the largest absolute scores by `method`, best first."""
         if method not in (INTEGRATED, ATTRIBUTION):
             raise UsageError(f"method must be {INTEGRATED} or {ATTRIBUTION}, not {method!r}.")
         edges = self.edges[(self.edges["method"] == method) & (self.edges["rank"] <= n_edges)]

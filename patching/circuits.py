@@ -53,7 +53,12 @@ def find_circuit(
     options: CircuitOptions,
     reporter: Reporter,
 ) -> Circuit:
-    """Score the model's edges and measure their faithfulness, reusing results that are stored."""
+    """Score the model's edges and measure their faithfulness, reusing results that are stored.
+
+    `query_ids` selects the queries, or all of them if it is None. Those in `test_ids`, by default
+    about half at random, are held out to measure faithfulness, and the edges are scored on the
+    rest.
+    """
     chosen = setup.selection if query_ids is None else setup.selection.only(query_ids)
     contrast = replace(setup.by_position, metric=options.metric or setup.by_position.metric)
     require_metric(setup.selection, options.metric)
@@ -106,7 +111,12 @@ def _split(
     seed: int,
     reporter: Reporter,
 ) -> tuple[list[str], list[str]]:
-    """Return the ids to score on and those to hold out, in storage order."""
+    """Return the ids of the queries to score edges on, and of those to hold out for testing.
+
+    Both lists are in storage order. `test_ids` are held out, or else about half at random, keeping
+    together queries that share a text. A query that would leak a held-out prompt is in neither
+    list. Raises UsageError if a list would be empty.
+    """
     runs = usable.with_runs(*contrast.runs).tokens(["token_ids"])
     queries, ids = pd.factorize(runs["query_id"])
     # One query's prompt is often another's contrast prompt.
@@ -203,7 +213,11 @@ class _Search:
     def faithfulness(
         self, ids: list[str], edges: pd.DataFrame, sizes: Sequence[int] | None
     ) -> pd.DataFrame:
-        """Return the rows of `faithfulness`. `edges` has each edge's `method` and `rank`."""
+        """Run circuits of each size on the queries `ids`, and return the rows of `faithfulness`.
+
+        A circuit keeps the top edges by the `rank` in `edges`, for each `method` and for random
+        rankings. `sizes` are numbers of edges, to which zero and the total are always added.
+        """
         is_edge, rng = self.wiring.is_edge, np.random.default_rng(self.options.seed)
         n_edges = int(is_edge.sum())
         if sizes is None:

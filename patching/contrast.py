@@ -54,7 +54,10 @@ class Contrast:
         return ("logit", "logit_diff") if self.metric == "logit_diff" else (str(self.metric),)
 
     def variant(self, of_sweep: str) -> str:
-        """Return a value for the column `variant`: a sweep's detail, then this contrast's label."""
+        """Return a value for the column `variant`: the text `of_sweep`, then this contrast's label.
+
+        `of_sweep` is a sweep's own detail, such as "width_3", and may be empty.
+        """
         label = f"{self.source}>{self.target}" if self.label is None else self.label
         return " ".join(filter(None, [of_sweep, label]))
 

@@ -61,7 +61,7 @@ def patch_coverage(folder: ExperimentFolder) -> QueryCoverage | None:
 
 @lru_cache(maxsize=256)
 def _applicable(folder: ExperimentFolder, version: str, sweep: StoredSweep) -> set[str]:
-    """Return the queries that a sweep takes when no option says otherwise."""
+    """Return the ids of the queries that a sweep applies to. `version` only keys the cache."""
     setup, runs = _setup_and_runs(folder, version)
     by_position = family_of(sweep.sweep) in BETWEEN_PROMPTS
     if sweep.runs is not None or setup is None:

@@ -70,7 +70,12 @@ class Directions:
         return vectors
 
     def unit_vectors(self, kind: str, query_id: str, readout: str) -> Values:
-        """Return a query's unit directions (layer, unit), with NaN where a direction is zero."""
+        """Return a query's unit directions (layer, unit), with NaN where a direction is zero.
+
+        If `kind` is "random", they are drawn with a seed from `query_id`. Otherwise they are the
+        user's vectors if any were given, or else the "probe" or "mean_difference" directions that
+        were fitted at `readout` without this query.
+        """
         vectors: Values
         if kind == RANDOM:
             rng = np.random.default_rng(seeded(self._folder.manifest.settings.seed, query_id))
@@ -84,7 +89,10 @@ class Directions:
         return np.asarray(vectors / np.where(lengths > 0, lengths, np.nan))
 
     def last_probe(self, query_id: str, readout: str) -> Values | None:
-        """Return the weights of the last layer's probe that was fitted without this query."""
+        """Return the weights of the last layer's probe that was fitted without this query.
+
+        Returns None if the study has no held-out probes.
+        """
         if self._probes is None:
             return None
         return np.asarray(self._probes.for_query(query_id, readout)["weights"].iloc[-1], np.float64)

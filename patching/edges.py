@@ -67,7 +67,11 @@ class PromptPairs:
         return self._wiring.outputs({at: torch.cat([v[at] for v in values]) for at in site_layers})
 
     def scores(self, steps: int | None) -> tuple[Values, Values]:
-        """Return edge scores (query, receiver, sender), by attribution and integrated gradients."""
+        """Return the edge scores by plain attribution, and those by integrated gradients.
+
+        Each array is (query, receiver, sender). With `steps` None, the integration steps are
+        doubled until the embedding's edges sum to the whole effect, or more steps no longer help.
+        """
         at, effects = (
             partial(self._scores_at, self._outputs - self._baseline),
             self.model - self.contrast,
@@ -104,7 +108,11 @@ class PromptPairs:
         return scores
 
     def circuit_values(self, is_kept: NDArray[np.bool_]) -> Values:
-        """Return each prompt's metric when edges that are not kept carry the contrast's values."""
+        """Return each prompt's metric when edges that are not kept carry the contrast's values.
+
+        `is_kept` is a mask (receiver, sender). If it keeps all edges or none, raise ModelError
+        unless the run reproduces the prompt's or the contrast prompt's last state.
+        """
         is_edge, model = self._wiring.is_edge, self._loaded.model
         is_cut = is_edge & ~is_kept
         cuts = upload(is_cut.astype(np.float32), model.device)

@@ -20,7 +20,10 @@ from fcdb.store.lens import Values
 
 
 def estimated_rows(loaded: LoadedRuns, tasks: Sequence[Task]) -> pd.DataFrame:
-    """Return the rows of `patching` for these tasks. A query's sweeps share their passes."""
+    """Estimate the tasks' patches from gradients, and return their rows for the table `patching`.
+
+    The sweeps of one query share their forward and backward passes.
+    """
     by_query = defaultdict[str, list[Task]](list)
     for task in tasks:
         by_query[task.query_id].append(task)

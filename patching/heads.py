@@ -49,6 +49,9 @@ def path_inputs(
     This is the path patching of Wang et al. (2022). A first pass gives the sender the source's
     output and holds every other head at the target's, so that only MLPs pass the change on. For the
     logits, that is all. Otherwise a second pass gives the receivers what they got in the first.
+
+    `observed` has the source's and the target's unpatched values, and edits start at position
+    `first`. Empty `receivers` means the logits. Senders that precede no receiver are left out.
     """
     model, (source, own) = loaded.model, observed
     if not receivers and loaded.backend.skips_unchanged_tokens:

@@ -42,7 +42,10 @@ class LoadedRun:
         return ModelInput(self.token_ids, tuple(edits), self.stored_rows)
 
     def first_difference(self, other: "LoadedRun") -> int:
-        """Return where a run of the same length first differs, or else the last position."""
+        """Return the first position at which the two runs' tokens differ, or the last if none does.
+
+        The runs must have the same length.
+        """
         differing = np.flatnonzero(self.token_ids != other.token_ids)
         return int(differing[0]) if len(differing) else len(self) - 1
 
@@ -175,7 +178,11 @@ class LoadedRuns:
             )
 
     def metric(self, name: str, query_ids: Sequence[str], reference: Values) -> Metric:
-        """Return the metric `name` for these queries. `reference` has the states that kl uses."""
+        """Return the metric `name`, such as logit_diff, for these queries.
+
+        `reference` (query, unit) holds the last states whose predictions the metric kl measures the
+        divergence from.
+        """
         queries = self.selection.queries
         rows = queries.index.get_indexer(query_ids)
         answers = [queries[column].to_numpy()[rows] for column in TOKEN_COLUMNS]
@@ -186,7 +193,10 @@ class LoadedRuns:
 def prepare_backend(
     backend: Backend, selection: Selection, longest: RunKey, reporter: Reporter
 ) -> None:
-    """Get a backend ready for edited runs of up to this length, and say if they will be slow."""
+    """Prepare a backend for patching, and report if each patch will need a whole forward pass.
+
+    `longest` is the (query id, run, readout) of the longest run that will be patched.
+    """
     run = selection.only([longest[0]]).with_runs(longest[1])
     token_ids = np.asarray(run.tokens(["token_ids"])["token_ids"].item(), np.int64)
     backend.prepare(token_ids, reporter, from_stored=True)
@@ -202,7 +212,10 @@ def prepare_backend(
 def split_by_input(
     values: Mapping[SiteLayer, Tensor], inputs: Sequence[ModelInput], firsts: Sequence[int]
 ) -> list[dict[SiteLayer, Tensor]]:
-    """Split values (token, unit) that are concatenated over inputs into one dict for each input."""
+    """Split values (token, unit) that are concatenated over inputs into one dict for each input.
+
+    Input `i` has one row for each of its tokens from position `firsts[i]` on.
+    """
     counts = [
         len(model_input.token_ids) - first
         for model_input, first in zip(inputs, firsts, strict=True)

@@ -37,7 +37,7 @@ class Metric:
         return np.concatenate(parts).reshape(states.shape[:-1])
 
     def slope(self, states: Values) -> Values:
-        """Return the gradient of each query's value with respect to its state (query, unit)."""
+        """Return the gradient (query, unit) of each query's metric with respect to its state."""
         lens = self.lens
         if self.name in ("logit", "logit_diff"):
             at_products = self._signs * self._gains(lens.logits_at(states[:, None], self.answers))

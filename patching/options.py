@@ -120,8 +120,8 @@ class PatchOptions(ContrastOptions):
         length. zero and mean ablate the source run. The others patch only the token that is read.
         The default is contrast, and for pairs also residual, attn and mlp.
     reverse
-        Also patch the target into the source. By default, the sweeps that patch only the token that
-        is read go in both directions, except resample.
+        Also patch the target into the source. This is on by default for residual, attn, mlp, head,
+        span and direction. The other sweeps cannot be reversed.
     width
         For the span sweep: the number of blocks that are patched together. The default is 3.
     direction
@@ -132,7 +132,8 @@ class PatchOptions(ContrastOptions):
         For the direction sweep: whether to swap or to remove the component. The default is both.
     site
         For resample, contrast, attribution, zero and mean: the only site to patch. It is residual,
-        attn, mlp or head, or a head's q, k, v or pattern. The stored sites' names work too.
+        attn, mlp or head, or a head's q, k, v or pattern; resample, zero and mean take only attn,
+        mlp or head. The stored sites' names work too.
     to
         For the path sweep: logits (the default), or heads' inputs, as in 9.9:q,9.6:q.
     metric
@@ -184,8 +185,8 @@ class CircuitOptions(ContrastOptions):
     Parameters
     ----------
     metric
-        The measure of behaviour that the circuit should preserve. The default is logit_diff, or kl
-        if the runs have no answers.
+        The measure of behaviour that the circuit should preserve. The default is the study's, or
+        else logit_diff; logit if two answers start with the same token; or kl without answers.
     steps
         The number of integration steps, up to 4,096. The default starts at 8, and doubles them
         until the scores sum to the effect.
@@ -229,7 +230,7 @@ class SteerOptions(ModelOptions):
     Parameters
     ----------
     scale
-        The factors of the direction, as in -4,4. Scale 0 is always run too.
+        The numbers to multiply the direction by, as in -4,4. Scale 0 is always run too.
     generate
         Also let the model write up to this many tokens under the edit.
     mode

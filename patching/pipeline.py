@@ -141,7 +141,10 @@ def _batches(everything: Selection, costs: Mapping[Task, Cost]) -> Iterator[list
 def _possible(
     costs: dict[Task, Cost], model: ModelDescription, required: bool, reporter: Reporter
 ) -> dict[Task, Cost]:
-    """Leave out the sweeps that need a site which this model lacks."""
+    """Return `costs` without the tasks whose sweep needs a site that this model lacks.
+
+    The skipped sweeps are reported. If `required` is set and no task is left, raise ModelError.
+    """
     faults = {sweep: _fault(sweep, model) for sweep in {task.sweep for task in costs}}
     possible = {task: cost for task, cost in costs.items() if not faults[task.sweep]}
     for fault in filter(None, set(faults.values())):
@@ -158,7 +161,10 @@ def _possible(
 
 
 def _fault(sweep: Sweep, model: ModelDescription) -> str | None:
-    """Describe the first block that lacks a site which the sweep needs, or return None."""
+    """Describe the first block that lacks a site which the sweep needs, or return None.
+
+    Raises UsageError if a path's receiver is a key or value head that the model does not have.
+    """
     for site in sorted(sweep.needed_sites):
         for block in (
             model.shape.attention_blocks if sweep.has_heads else range(model.shape.n_layers)

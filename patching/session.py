@@ -20,7 +20,10 @@ from fcdb.store.model_record import model_location
 def reopened(
     folder: ExperimentFolder, options: ModelOptions, source: ModelSource | None = None
 ) -> Iterator[TorchBackend]:
-    """Load an experiment's model, or take the one in the options, and check that it is the same."""
+    """Yield a backend for an experiment's model, after checking that it is the same model.
+
+    The model is `source` if given, or else `options.model`, or else the one that was recorded.
+    """
     source = source or recorded_source(folder, options)
     device = device_for(options.device, options.device_map)
     with outside_inference_mode(), open_same_model(folder, source, device) as anatomy:
@@ -28,14 +31,20 @@ def reopened(
 
 
 def require_same_model(folder: ExperimentFolder, options: ModelOptions) -> None:
-    """Raise if `options.model` is not the experiment's. For calls that have nothing to compute."""
+    """Raise if `options.model` is given and is not the model that the experiment was captured from.
+
+    Use this when every result is stored already, so that the model would not otherwise be checked.
+    """
     device = device_for(options.device, options.device_map)
     if options.model is not None:
         require_same_source(folder, recorded_source(folder, options), device)
 
 
 def recorded_source(folder: ExperimentFolder, options: ModelOptions) -> ModelSource:
-    """Return the source of the experiment's model, or of the one that the options give."""
+    """Return the source of `options.model`, or by default of the experiment's recorded model.
+
+    Raises SettingsMismatchError if its revision is of the recorded kind but has another value.
+    """
     model, tokenizer, trust_remote_code = (
         options.model,
         options.tokenizer,

@@ -18,7 +18,11 @@ from fcdb.store.token_scan import require_runs
 def setup_for(
     selection: Selection, default: Contrast | None, options: ContrastOptions
 ) -> PatchSetup:
-    """Return the setup for the runs that the options name, or else for the `default` contrast."""
+    """Return the setup for the runs that the options name, or else for the `default` contrast.
+
+    It keeps only the queries that have both runs, and fills in the readout, the metric and the two
+    tokens that are compared.
+    """
     manifest, contrast = selection.folder.manifest, _asked_for(selection, default, options)
     tokens = named_tokens(selection.folder, options.tokens)
     require_runs(contrast.runs, selection.run_names)
@@ -79,7 +83,10 @@ def _asked_for(
 
 
 def default_metric(selection: Selection) -> Any:
-    """Return logit_diff if the two compared tokens differ, logit if not, and kl without any."""
+    """Choose the metric from each query's two compared tokens, such as its answers' first tokens.
+
+    It is kl if any query lacks them, logit_diff if they differ in every query, and otherwise logit.
+    """
     first, second = selection.queries[TOKEN_COLUMNS].to_numpy().T
     if (first < 0).any():
         return "kl"

@@ -120,7 +120,11 @@ class Steer:
         )
 
     def edited_tokens(self, run: Any) -> NDArray[np.bool_]:
-        """Return a mask of the positions to edit, over a run's prompt and its response."""
+        """Return a mask of the positions to edit, over a run's prompt and its response.
+
+        Raises UsageError if the run lacks a position that was asked for, or nothing would be
+        edited.
+        """
         n_prompt = run.n_prompt
         is_edited = np.zeros(max(run.n_tokens, n_prompt + self.options.generate), bool)
         for word in self.options.position_words:

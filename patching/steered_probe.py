@@ -60,9 +60,9 @@ class SteeredProbe:
         return [self.stored.site, self.stored.readout, *filter(None, extras)]
 
     def positions(self, folder: ExperimentFolder, runs: pd.DataFrame) -> list[Indices]:
-        """Return the stored positions that the probe pools in each run.
+        """Return, for each run, the positions of the stored tokens that the probe reads.
 
-        The positions of a newly generated response are added later.
+        If the probe reads a newly generated response, the caller appends that response's positions.
         """
         readout, over = self.stored.readout, self.stored.over
         if self.reads_new_response:

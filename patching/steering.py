@@ -82,7 +82,10 @@ def run_steering(
 
 
 def _prompts(selection: Selection, steer: Steer) -> list[Prompt]:
-    """Return the selected runs in storage order, or refuse one that lacks a position."""
+    """Return a `Prompt` for each selected run, in storage order.
+
+    Raises UsageError if a run lacks a position that the edit or the probe needs.
+    """
     runs = selection.tokens(["token_ids", "segments", "spans"])
     runs = runs.join(selection.queries[TOKEN_COLUMNS], on="query_id")
     runs["n_prompt"] = prompt_lengths(runs, selection.folder)

@@ -38,7 +38,10 @@ def steered_rows(
     lens: Lens,
     tokenizer: Any,
 ) -> pd.DataFrame:
-    """Return the rows of `steering` for some prompts, each at its own scales."""
+    """Run some prompts under the edit and its random control, and return the rows of `steering`.
+
+    Each task is a prompt and the scales at which to run it. `tokenizer` is used only to generate.
+    """
     arms = {steer.name: steer.vectors, steer.random_name: steer.random_vectors}
     vectors = {name: upload(values, backend.describe().device) for name, values in arms.items()}
     prompts, inputs, rows = [], list[ModelInput](), []

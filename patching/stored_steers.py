@@ -29,7 +29,7 @@ class StoredSteer:
         self._unsaved: list[pd.DataFrame] = []
 
     def require_name_is_free(self) -> None:
-        """Raise SettingsMismatchError if a different edit is stored under this name."""
+        """Raise SettingsMismatchError if saving is on and another stored edit has this name."""
         if self._save and self._of_other_edits():
             raise SettingsMismatchError(
                 f"The name {self._name!r} belongs to another edit, which the table steers "
@@ -59,7 +59,11 @@ class StoredSteer:
         return self._save and is_due and (has_grown or not is_legacy)
 
     def describe(self, rows: pd.DataFrame, *, is_finished: bool, replace: bool) -> None:
-        """Write the edit's rows of `steers`. With `replace`, delete the edit that they replace."""
+        """Write `rows`, which describe the edit, to the table `steers`, unless saving is off.
+
+        `is_finished` records whether all its rows of `steering` are stored. With `replace`, also
+        delete any other edit of this name, and stale results of the same call.
+        """
         if self._save:
             materialize(
                 self._folder,

@@ -41,10 +41,11 @@ def family_of(sweep: str) -> str:
 
 
 def commonest_length_ids(rows: pd.DataFrame) -> "pd.Index[str]":
-    """Return the queries that can be averaged at each cell, given one sweep's rows of `patching`.
+    """Return the ids of the queries of the commonest length, in one sweep's rows of `patching`.
 
-    A position holds different words in prompts of different lengths. So of a sweep by position,
-    only the prompts of the commonest length count, and the longer ones in a tie.
+    Only these can be averaged by position, because a position holds different words in prompts of
+    different lengths. A tie goes to the greater length. If the rows have no positions, every query
+    is returned.
     """
     last = rows["position"].fillna(0).groupby(rows["query_id"]).max()
     return last.index[last == last.mode().max()]
@@ -297,7 +298,11 @@ def _receivers(to: str | Sequence[str] | None, shape: Shape) -> tuple[Receiver, 
 def aligned_ids(
     runs: pd.DataFrame, contrast: Contrast, *, required: bool, say: Callable[[str], None]
 ) -> list[str]:
-    """Return the queries whose source and target have equally many tokens up to the readout."""
+    """Return the queries whose source and target have equally many tokens up to the readout.
+
+    The other queries are reported through `say`. If `required` is set and no query qualifies, raise
+    UsageError.
+    """
     lengths = lengths_by_run(runs, str(contrast.readout)).reindex(columns=contrast.runs).dropna()
     source, target = contrast.runs
     if lengths.empty and required:

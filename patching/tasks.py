@@ -33,7 +33,11 @@ class Cost(NamedTuple):
 def tasks_to_do(
     everything: Selection, sweeps: Mapping[Sweep, list[str]], metric: str | None
 ) -> dict[Task, Cost]:
-    """Return the tasks that are not stored yet, with their costs, in the queries' storage order."""
+    """Return the tasks that are not stored yet, with their costs, in the queries' storage order.
+
+    `sweeps` maps each sweep to the ids of its queries. `metric` is an extra metric to store, and a
+    stored patch that lacks it is due again for that metric alone.
+    """
     done, lengths = _current_patches(everything.folder), _lengths(everything, sweeps)
     key = ["sweep", "variant", "readout", "reverse", "query_id"]
     with_metric = set(_stored(everything, key, metric=metric)) & done if metric else done
@@ -52,9 +56,10 @@ def tasks_to_do(
 def checks_to_do(
     everything: Selection, sweeps: Iterable[Sweep], extra: str | None, n_sites: int
 ) -> dict[Task, Cost]:
-    """Return the exact patches that are due for each estimated sweep's largest mean effects.
+    """Return the exact patches, not stored yet, that check each attribution sweep's estimates.
 
-    `extra` is a metric that was estimated besides the usual one. Each has its own largest.
+    They cover the `n_sites` cells with the largest absolute mean effect. `extra` is a metric that
+    was estimated besides the usual one, and the cells are chosen separately for each metric.
     """
     tasks = defaultdict[str, list[Task]](list)
     estimated = [sweep for sweep in sweeps if sweep.family == "attribution" and n_sites]

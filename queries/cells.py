@@ -50,6 +50,8 @@ def as_text(value: Any) -> str:
 def comparable(value: Any) -> Any:
     """Normalise a number that may be an int, a float or a string, so that cells compare equal.
 
+    A string that would print differently as a number, and any other value, is left unchanged.
+
     >>> [comparable(value) for value in (9, "9", 9.0, "09")]
     [9, 9, 9, '09']
     """
@@ -104,7 +106,10 @@ def join_names(names: Sequence[str]) -> str:
 
 
 def has_path(present: Collection[str], path: str) -> bool:
-    """Return whether a column name or indexed path refers to one of the normalised names."""
+    """Return whether `path` names a column in `present`, or indexes into one, as "turns.0" does.
+
+    `present` holds names that `plain_name` has normalised.
+    """
     name = plain_name(path)
     indexed = _INDEXED.fullmatch(name)
     return name in present or bool(indexed and indexed[1] in present)

@@ -27,7 +27,11 @@ class Choices(NamedTuple):
 
 
 def read_choices(cells: Mapping[str, Any], *, has_answer: bool) -> Choices:
-    """Read a row's choices from one column or several. Trailing blank columns are ignored."""
+    """Read a row's choices from one column or several. Trailing blank columns are ignored.
+
+    `cells` holds only the choice columns. `has_answer` says that the row has a separate answer, so
+    that an object's one-character keys are labels, and not choices marked with 1 or 0.
+    """
     if len(cells) == 1:
         choices = _in_one_cell(structured(*cells.values()), has_answer)
     else:
@@ -41,7 +45,10 @@ def read_choices(cells: Mapping[str, Any], *, has_answer: bool) -> Choices:
 
 
 def _listed(column: str, cell: Any) -> Sequence[Any]:
-    """Return the choices in one of several columns. Text is parsed only under a plural name."""
+    """Return the choices in `cell`, when a row's choices are spread over several columns.
+
+    A string is parsed as a list only if the column's name ends in "s".
+    """
     if column.lower().endswith("s"):
         cell = structured(cell)
         if isinstance(cell, str) and ";" in cell:
@@ -119,7 +126,9 @@ _READINGS = {
 def choose_reading(source: str, column: str, rows: Sequence[tuple[Choices, str]]) -> str:
     """Return how to read an answer column: as "index0", "index1", "letter" or "text".
 
-    Raises if several of these fit every row but select different choices.
+    `rows` has each row's choices and answer. The reading that fits the most rows is returned.
+    Raises QuerySetError if several fit every row but select different choices, unless "letter" fits
+    and every row labels its choices.
     """
     found = {name: [find(*row) for row in rows] for name, (_, find) in _READINGS.items()}
     fitting = [name for name, indices in found.items() if None not in indices]
@@ -135,7 +144,11 @@ def choose_reading(source: str, column: str, rows: Sequence[tuple[Choices, str]]
 
 
 def right_choices(choices: Choices, answer: str, reading: str) -> tuple[int, ...]:
-    """Return the indices of a row's correct choices, reading `answer` as `reading` says."""
+    """Return the indices of a row's correct choices, reading `answer` as `reading` says.
+
+    If `answer` is empty, they are the choices that the row marks as correct. Raises RowError if the
+    answer matches no choice, or if there is neither an answer nor usable marks.
+    """
     meaning, find = _READINGS[reading]
     if answer:
         if (index := find(choices, answer)) is None:

@@ -153,6 +153,9 @@ def _glob_for(folder: Path, example: Path) -> str:
 def read_prefix(prefix: str | os.PathLike[str]) -> str:
     """Return the text to put before every prompt, given a file or a text of several words.
 
+    A string with no whitespace, or one that ends in .txt or .md, is always taken for a file's name.
+    A newline is appended to a file's text unless that ends in whitespace.
+
     >>> read_prefix("Q: Is ice cold? A: Yes. ")
     'Q: Is ice cold? A: Yes. '
     """

@@ -72,12 +72,15 @@ def read_table(path: Path, is_header: IsHeader) -> ParsedRows:
 
 
 def numbered(records: Iterable[Any], unit: str = "row") -> Iterator[Row]:
-    """Yield each record as a row, after a location such as "row 3"."""
+    """Yield a (location, row) pair for each record, with locations such as "row 3" from 1 on.
+
+    A record that is not a mapping is replaced with a RowError.
+    """
     return ((f"{unit} {number}", as_row(record)) for number, record in enumerate(records, 1))
 
 
 def require_size(source: Path | str, n_bytes: int, n_rows: int = 0) -> None:
-    """Raise if a source is too large to be read into memory."""
+    """Raise QuerySetError if a source exceeds the fixed limit `MAX_FILE_BYTES` or `MAX_ROWS`."""
     if n_bytes > MAX_FILE_BYTES or n_rows > MAX_ROWS:
         raise QuerySetError(
             f"{source} is too large: the limit is {human_size(MAX_FILE_BYTES)} unpacked, and "
@@ -87,7 +90,7 @@ def require_size(source: Path | str, n_bytes: int, n_rows: int = 0) -> None:
 
 
 def as_row(value: object) -> Mapping[Any, Any] | RowError:
-    """Return a value if it is a mapping, and otherwise a RowError that says what it is."""
+    """Return a mapping or a RowError unchanged, and for any other value return a RowError."""
     if isinstance(value, Mapping | RowError):
         return value
     return RowError(f"it is a {type(value).__name__}, not an object with named columns")
@@ -250,7 +253,7 @@ def _read_csv(path: Path, is_header: IsHeader) -> ParsedRows:
 
 
 def _first_cells(line: str, separator: str) -> list[str]:
-    """Split a line into cells, keeping at most one more than `MAX_COLUMNS`."""
+    """Split a line into cells, and return at most `MAX_COLUMNS + 1`, with long ones truncated."""
     cells = next(csv.reader([line[:MAX_PLAIN_TEXT_CHARACTERS]], delimiter=separator), [])
     return [cell[:MAX_TEXT_CHARACTERS] for cell in cells[: MAX_COLUMNS + 1]]
 

@@ -149,7 +149,10 @@ def _parse_row(
 
 
 def _text_fields(cells: dict[str, dict[str, Any]], required: Sequence[str]) -> dict[str, Any]:
-    """Return the LabelledQuery fields for cells given by role. `required` must not be empty."""
+    """Return the LabelledQuery fields for `cells`, which are keyed by role and then by column.
+
+    Raises RowError if a role in `required` has an empty text, or the two answers are the same.
+    """
     texts = {role: _text(role, cells[role]) for role in cells if role != FILL}
     texts |= {
         role: filled(texts[role], cells.get(FILL, {})) for role in texts.keys() & _PROMPT_ROLES

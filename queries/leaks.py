@@ -59,7 +59,10 @@ def _multiple_choice_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
 
 
 def _predicted_by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
-    """Yield, per query, whether its correct word is the one more often correct in the set."""
+    """Yield, per query, whether its correct word is the one more often correct in the set.
+
+    The query itself is not counted, and is skipped if the other queries favour neither word.
+    """
     pairs = [[answer_word(answer).lower() for answer in query.answers] for query in queries]
     record = Counter(correct for correct, _ in pairs)
     record.subtract(incorrect for _, incorrect in pairs)
@@ -71,7 +74,10 @@ def _predicted_by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
 
 
 def _predicted_by_order(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
-    """Yield, for each prompt that names an answer, whether it names the correct one first."""
+    """Yield, for each prompt that names an answer, whether it names the correct one first.
+
+    A prompt that names only the correct answer counts as naming it first.
+    """
     for query in queries:
         correct, incorrect = (find_keyword(answer_word(a), query.prompt) for a in query.answers)
         if correct or incorrect:
@@ -89,7 +95,10 @@ def _leak_verdict(cue: str, outcomes: Iterator[bool] | list[bool], chance: float
 
 
 def describe_set(query_set: QuerySet) -> list[tuple[str, str]]:
-    """Return (label, text) lines that show a set's columns, first queries and label leaks."""
+    """Return (label, text) lines that show a set's columns, first queries and label leaks.
+
+    Raises an error if an unlabelled set repeats an id.
+    """
     lines = [("Columns", query_set.mapping)]
     if isinstance(query_set, LabelledSet):
         queries = query_set.queries

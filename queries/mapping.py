@@ -116,7 +116,11 @@ class ColumnMap:
 
 
 def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnMap]:
-    """Return every known layout that fits the columns, with the user's `given` roles applied."""
+    """Return the known layouts that fit the columns, with the user's `given` roles applied.
+
+    `given` maps roles to column names. Only the first kind of layout that fits is returned, in the
+    order: pairs and statements, whole sentences, preference pairs, multiple choice.
+    """
     present = {plain_name(name): name for name in columns}
     # Files of pairs often hold their whole sentences or their choices too.
     preferences, choices = _preference_layouts(present, given), _choice_layouts(present, given)
@@ -199,7 +203,11 @@ def _choice_layouts(present: Mapping[str, str], given: Mapping[str, str]) -> Ite
 
 
 def choice_columns(present: Mapping[str, str]) -> list[str]:
-    """Return the columns that may hold choices. A series such as A, B, C counts as one."""
+    """Return the columns that may hold choices. A series such as A, B, C counts as one.
+
+    A series is returned as one comma-separated entry. `present` maps normalised column names to the
+    names as written.
+    """
     series = defaultdict[tuple[str, bool], dict[int, str]](dict)
     for name in present:
         if match := CHOICE_BY_NUMBER.fullmatch(name):
@@ -225,7 +233,11 @@ def fits_a_layout(columns: Sequence[str], given: Mapping[str, str]) -> bool:
 def unlabelled_roles(
     source: str, columns: Sequence[str], given: Mapping[str, str], *, is_spreadsheet: bool
 ) -> dict[str, str] | None:
-    """Return the roles of rows that are plain texts or chats, or None if they may have labels."""
+    """Return the column for each role if the rows are plain texts or chats, and otherwise None.
+
+    `given` is the user's mapping of roles to columns. Raises QuerySetError if several columns could
+    hold the text or the chat.
+    """
     if given.keys() & {TEXT, MESSAGES}:
         return dict(given)
     present = {plain_name(name): name for name in columns}
@@ -251,7 +263,7 @@ def is_texts_header(names: Sequence[str]) -> bool:
 
 
 def _resembles_a_layout(present: Iterable[str]) -> bool:
-    """Return whether the columns include `statement` or two of a pair's, allowing for typos."""
+    """Return whether `statement` or two columns of a known layout are present, despite typos."""
     for layout in _PAIRS_AND_STATEMENTS:
         names = list(layout.required.values())
         matched = {name for column in present for name in get_close_matches(column, names, 1, 0.85)}
@@ -261,7 +273,11 @@ def _resembles_a_layout(present: Iterable[str]) -> bool:
 
 
 def absent_columns(present: Mapping[str, str], wanted: Iterable[str]) -> list[str]:
-    """Return the `wanted` columns or dotted paths that are not among the `present` ones."""
+    """Return the column names or dotted paths in `wanted` that are not in `present`.
+
+    An entry of `wanted` may list several, separated by commas, and each is checked separately.
+    `present` is keyed by normalised column name.
+    """
     paths = (path for names in wanted for path in split_names(names, present))
     return [path for path in paths if not has_path(present, path)]
 
@@ -276,7 +292,7 @@ def require_columns(source: str, columns: Sequence[str], wanted: Iterable[str]) 
 
 
 def list_columns(columns: Sequence[str]) -> str:
-    """Return up to 40 column names as a list for an error message."""
+    """Return up to 40 column names, quoted and joined by commas, for an error message."""
     # An object's keys may be data, as choices are, and then there are thousands.
     shown = sorted(columns, key=lambda name: "." in name)[:40]
     return ", ".join(repr(name[:60]) for name in shown) or "none"
