@@ -107,7 +107,10 @@ def _message(place: str, turn: Any) -> Message:
 
 
 def _content(place: str, role: str, content: Any) -> Any:
-    """Return a turn's text. Only a tool's result may be an object."""
+    """Return a turn's content as text. A tool result that is an object or a list is kept as it is.
+
+    `place` names the turn in error messages. A list of text parts is always joined.
+    """
     content = content if isinstance(content, str) else _as_json(place, content)
     parts = content if isinstance(content, list | tuple) else [content]
     is_text = all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts)
@@ -166,7 +169,11 @@ def tool_calls(turn: Message, place: str = "a turn") -> list[dict[str, Any]]:
 
 
 def read_tools(column: str, cell: Any) -> list[Tool]:
-    """Return the tool definitions in a cell. OpenAI's older `functions` become today's `tools`."""
+    """Return the tool definitions in a cell, or raise RowError if it holds anything else.
+
+    If `column` is named `functions`, as in OpenAI's older format, each definition is wrapped by
+    `as_function_tool`.
+    """
     tools = [_as_json(column, tool) for tool in _listed(cell)]
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise RowError(
@@ -186,8 +193,10 @@ def complete_chat(
 ) -> Chat:
     """Build a chat from its turns and the system prompt and tools in the row's other columns.
 
-    `mapped` has the columns that the user named for those two roles. `columns` is changed in place:
-    the column of tools is replaced by `tools`, with the parsed definitions.
+    `mapped` gives the column that the user chose for the role `system` or `tools`, if any.
+    `columns` is changed in place: the column of tools is replaced by `tools`, with the parsed
+    definitions. Raise RowError if the row has two different system prompts, or a column such as
+    `history` that the chat template would not see.
     """
     names = {plain_name(name): name for name, cell in columns.items() if _is_filled(cell)}
     for name in names.keys() & _UNREAD_COLUMNS:
@@ -282,8 +291,10 @@ def take_chat(
 ) -> Chat | None:
     """Return the chat that ends with a labelled row's prompt, or None if it is plain text.
 
-    The prompt and answers in `cells` are replaced, in place, by their texts. With `is_dialogue`, a
-    plain prompt counts as a user's turn if the row has a system prompt or its answers are turns.
+    `cells` holds the row's cells by role, and `extras` its other columns. A prompt or an answer
+    that is given as turns is replaced in `cells` by the text of its last turn. A plain prompt
+    counts as a user's turn if `user` maps a system prompt or tools, or if `is_dialogue` and the row
+    has a system prompt or its answers are turns.
     """
     if all(_turns(cells.get(role, {})) for role in SENTENCE_ROLES):
         cells |= {a: cells.pop(s) for a, s in zip(ANSWER_ROLES, SENTENCE_ROLES, strict=True)}
@@ -318,7 +329,11 @@ def _turns(cells: dict[str, Any]) -> list[Message]:
 def _before_the_replies(
     prompt: list[Message], text: str, answers: Sequence[list[Message]]
 ) -> list[Message]:
-    """Return the turns before the final reply, when each answer is given as a whole chat."""
+    """Return the turns before the final reply, when each answer is given as a whole chat.
+
+    The row's prompt is given as turns in `prompt`, or else as plain `text`. Raise RowError if the
+    chats differ before their last turns, or neither contain nor continue the prompt.
+    """
     opening = answers[0][:-1]
     if answers[-1][:-1] != opening:
         raise RowError("its two chats differ before their last turns, so they are not two replies")

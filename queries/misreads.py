@@ -64,7 +64,11 @@ class SuspectCell(NamedTuple):
 def require_meant_as_text(
     source: str, queries: Sequence[LabelledQuery], mapping: ColumnMap, as_written: Collection[str]
 ) -> None:
-    """Raise if a column seems not to be plain text. Roles in `as_written` are not checked."""
+    """Raise QuerySetError if a mapped column seems to hold something other than literal text.
+
+    That means token ids, indices of choices, lists of answers, or unfilled placeholders or blanks.
+    Roles in `as_written` are not checked.
+    """
     columns = [
         Column(role, name, [(q, text) for q in queries if (text := _cell(q, role))])
         for role, name in mapping.columns.items()
@@ -88,7 +92,12 @@ def require_meant_as_text(
 def require_whole_prompts(
     source: str, queries: Sequence[LabelledQuery], mapping: ColumnMap
 ) -> None:
-    """Raise if an unmapped column may hold a passage that belongs in the prompts."""
+    """Raise if an unmapped column may hold a passage that belongs in the prompts.
+
+    Only multiple-choice and preference sets are checked. A column is suspect if it has a name such
+    as `context`, or more words in total than the prompts. Length is ignored in a preference set
+    that has a prompt column.
+    """
     prompt = mapping.columns.get("prompt")
     if not (queries[0].choices or mapping.is_preference):
         return
@@ -112,7 +121,12 @@ def require_whole_prompts(
 
 
 def require_lines_of_prose(source: str, rows: Sequence[Row]) -> None:
-    """Raise if a text file's first lines look like a table, or like CoNLL's words and tags."""
+    """Raise QuerySetError if the rows of a text file seem to be columns and not prose.
+
+    They do if every line contains a tab, or if all have equally many words and one column after the
+    first holds tags such as B-PER, as in CoNLL. Comment lines are ignored, and a single line always
+    passes.
+    """
     lines = [row[TEXT].strip() for _, row in rows if not isinstance(row, RowError)]
     lines = [line for line in lines if not line.startswith(("#", "-DOCSTART-"))]
     words = [line.split() for line in lines]
@@ -128,7 +142,7 @@ def require_lines_of_prose(source: str, rows: Sequence[Row]) -> None:
 
 
 def _are_tags(cells: Sequence[str]) -> bool:
-    """Return whether these are tags such as B-PER, O or NOUN, or else punctuation."""
+    """Return whether most cells are tags such as B-PER, O or NOUN, and the rest punctuation."""
     tags = [cell for cell in cells if any(map(str.isalnum, cell))]
     return 2 * len(tags) > len(cells) and all(map(_TAG.fullmatch, tags))
 

@@ -120,7 +120,10 @@ def read_number_columns(
 ) -> None:
     """Convert to numbers, in place, each column that holds only numbers and missing values.
 
-    `rows` are pairs of a location in the file and a row. The columns in `skip` are not changed.
+    `rows` are pairs of a location in the file and a row. Other columns stay text, which is
+    stripped, with None for a blank. The columns in `skip` are not changed. `separator` is the
+    file's delimiter, where ";" suggests decimal commas. Raise QuerySetError if a column's decimal
+    mark is ambiguous or conflicts with `user.decimal`.
     """
     names = dict.fromkeys(name for _, row in rows for name in row if name not in skip)
     texts = {name: [row.get(name, "").strip() or None for _, row in rows] for name in names}
@@ -173,7 +176,7 @@ def _is_ambiguous(
 def _warn_of_stray_words(
     source: str, name: str, places: Sequence[str], column: Sequence[str | None]
 ) -> None:
-    """Warn if at most a tenth of a column's cells prevent it from being read as numbers."""
+    """Warn if a column is all numbers, except for at most a tenth of its non-missing cells."""
     cells = zip(places, column, strict=True)
     words = ((p, cell) for p, cell in cells if not is_missing(cell) and not _readings([cell]))
     most = sum(not is_missing(cell) for cell in column) // 10

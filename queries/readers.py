@@ -139,9 +139,9 @@ def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None
         A file, a folder, a glob, a DataFrame, a Hugging Face Dataset, or an iterable of dicts,
         strings or chats. It may also be "builtin:facts", or None for "builtin:constraints".
     map
-        The column of each role that is not recognised, as in {"prompt": "Question"} or {"text":
-        "body"}. Add ":text" to a column's name to read it as text even if it looks like ids,
-        indices or lists.
+        The column for each role, where the columns' names do not say, as in {"prompt": "Question"}
+        or {"text": "body"}. Add ":text" to a column's name to read it as text even if it looks like
+        ids, indices or lists.
 
     Returns
     -------
@@ -261,7 +261,11 @@ def _has_a_name(names: list[str]) -> bool:
 
 
 def _require_certain_header(stream: RowStream) -> None:
-    """Raise if the header could be a row of data that happens to hold a word such as `text`."""
+    """Raise if the header could be a row of data that happens to hold a word such as `text`.
+
+    That is so if the line above it has at least as many cells, and two or more, unless the header
+    fits a layout of labelled queries.
+    """
     above, header = stream.opening.above_header, stream.opening.header
     if len(above) >= max(len(header), 2) and not fits_a_layout(header, {}):
         raise QuerySetError(
@@ -334,7 +338,10 @@ def _labelled_set(source: _Source, user: UserMap) -> LabelledSet:
 
 
 def _without_empty(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
-    """Drop the columns that are empty in every row, except optional roles and single choices."""
+    """Drop the columns that are empty in every row, except optional roles and single choices.
+
+    A single choice is a column that holds one option of a multiple-choice question.
+    """
     cells = (cell for _, row in rows if isinstance(row, Mapping) for cell in flattened(row).items())
     filled = {str(n) for n, cell in cells if (cell if isinstance(cell, str) else cell is not None)}
 

@@ -28,7 +28,10 @@ def answer_word(answer: str) -> str:
 
 
 def asking_for_an_option(query: LabelledQuery) -> LabelledQuery:
-    """Return the query with a prompt that offers both answers, in an order set by its id."""
+    """Return the query with a prompt that names both answers and asks the model to pick one.
+
+    A hash of the id sets the order of the answers. The contrast prompt is dropped.
+    """
     options = sorted(answer_word(answer) for answer in query.answers)
     if hashlib.sha256(query.id.encode()).digest()[0] % 2:
         options.reverse()
@@ -59,9 +62,11 @@ def _occurrences(word: str, response: str) -> Iterator[Range]:
 
 
 def with_response(query: LabelledQuery, response: str) -> LabelledQuery:
-    """Return the query with a response, labelled by the first of its answers that occurs there.
+    """Return the query with a response, labelled by whichever answer occurs first in it.
 
-    The label is None if the response has neither answer.
+    `label` is True for the correct answer and False for the incorrect one, and `answer_span` is
+    where it occurs. Neither is set if the response has neither answer, or if the two answers differ
+    only in case. The contrast prompt is dropped.
     """
     words = [answer_word(answer) for answer in query.answers]
     matches = sorted(

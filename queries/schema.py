@@ -178,7 +178,10 @@ def default_id(row_number: int) -> str:
 
 
 def tidy_cell(role: str, cell: Any) -> Any:
-    """Strip a spreadsheet cell's surrounding white space and invisible characters."""
+    """Strip a spreadsheet cell's surrounding white space and invisible characters.
+
+    An id is left unchanged, and a prompt keeps any newlines at its ends.
+    """
     if not isinstance(cell, str) or isinstance(cell, NotText) or role == "id":
         return cell
     text = with_plain_spaces(cell)
@@ -204,7 +207,12 @@ def filled(text: str, values: Mapping[str, Any]) -> str:
 
 
 def cell_text(column: str, value: Any, limit: int = MAX_TEXT_CHARACTERS) -> str:
-    """Return a cell as text, or "" if it is blank. Raise RowError if it is not text."""
+    """Return a string or a number as text, or "" if the cell is blank.
+
+    Surrounding white space is stripped unless `column` is a role that the model reads, such as
+    `prompt`. Raise RowError for any other type, including a boolean or a spreadsheet's date, or for
+    more than `limit` characters.
+    """
     if value is None:
         return ""
     if isinstance(value, NotText):

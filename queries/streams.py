@@ -62,7 +62,7 @@ def column_names(source: str, table: ParsedRows) -> list[str]:
 
 
 def stream_rows(name: str, rows: Iterator[Row], header: Sequence[str] = ()) -> RowStream:
-    """Make a stream from an iterator of rows, reading only the first few at once."""
+    """Make a stream from an iterator of rows. Only the first `N_OPENING_ROWS` are read now."""
     opening = list(islice(rows, N_OPENING_ROWS))
     return RowStream(
         name, ParsedRows(opening, header), rows, lambda: ParsedRows([*opening, *rows], header)
@@ -70,7 +70,11 @@ def stream_rows(name: str, rows: Iterator[Row], header: Sequence[str] = ()) -> R
 
 
 def stream_file(path: Path, header_tests: Sequence[IsHeader]) -> RowStream:
-    """Stream a file's rows. A spreadsheet's header is the first line to pass a header test."""
+    """Open a file as a stream of rows. Only text, JSON Lines and Parquet are read lazily.
+
+    A spreadsheet's header is the first line to pass a test. The `header_tests` are tried in order,
+    until one finds a header.
+    """
     if file_format(path) == "text":
         return stream_rows(str(path), _text_rows(path), header=[TEXT])
     if (rows := _lazy_rows(path)) is not None:
@@ -93,7 +97,7 @@ def _lazy_rows(path: Path) -> Iterator[Row] | None:
 
 
 def _has_an_object_a_line(path: Path) -> bool:
-    """Return whether a file is JSON Lines: two consecutive lines are each a whole object."""
+    """Guess whether a file is JSON Lines: two consecutive early lines each look like `{...}`."""
     lines = (line for _, line in islice(_lines(path, MAX_LINE_CHARACTERS), N_OPENING_ROWS))
     ends = (line.lstrip()[0] + line.rstrip()[-1] if isinstance(line, str) else "" for line in lines)
     return ("{}", "{}") in pairwise(ends)
@@ -213,7 +217,11 @@ def _dataset_rows(batches: Iterable[Mapping[str, list[Any]]]) -> Iterator[dict[s
 
 
 def reshaped(stream: RowStream, user: UserMap, is_a_row: IsHeader) -> RowStream:
-    """Return the stream with rows unwrapped from any outer object, and ignored columns removed."""
+    """Return the stream with rows unwrapped from any outer object, and ignored columns removed.
+
+    `is_a_row` tests an object's keys. If they are those of a row, the object is not unwrapped,
+    unless `user.rows` names a list in it.
+    """
     if (path := user.rows or _wrapped_list(stream, is_a_row)) and stream.opening.rows:
         require_columns(stream.name, stream.columns, [path])
         stream = stream_rows(

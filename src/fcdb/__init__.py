@@ -30,7 +30,7 @@ def open(path: "str | PathLike[str] | Location | None" = None) -> "Database":
     """Open the database at `path`, else at $FCDB_DB, else at ./fcdb-data.
 
     `path` is a folder, or a URL such as s3://bucket/db or hf://datasets/owner/name.
-    It holds no lock and sees later commits. The first ingest creates the folder.
+    The returned database holds no lock and sees later commits. The first ingest creates the folder.
     """
     from fcdb.database import Database
 

@@ -155,7 +155,10 @@ class CommandFunction:
             _print_result(supplied["call"], supplied.get("exp") or supplied["db"], **own)
 
     def _named(self, words: list[str], given: dict[str, Any]) -> dict[str, str]:
-        """Return the arguments by name. An extra one, at the start, is the experiment."""
+        """Match a command's positional `words` to the names of the arguments not already `given`.
+
+        One extra word, at the start, is the experiment. Any other count raises UsageError.
+        """
         names = [name for name in self.command.arguments if name not in given]
         if len(words) not in (len(names), len(names) + 1):
             usage = " ".join(["fcdb", self.command.name, "[EXPERIMENT]", *map(str.upper, names)])

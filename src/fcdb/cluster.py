@@ -13,7 +13,11 @@ _RESUME = "then run the same command to resume. What was committed is safe."
 
 @contextmanager
 def connect(address: str) -> Iterator[Any]:
-    """Yield a client of the scheduler at `address`, and raise ClusterError if the cluster fails."""
+    """Yield a client of the dask scheduler at `address`, and close it afterwards.
+
+    Raise UsageError if no scheduler answers, and ClusterError if the scheduler is lost or workers
+    keep dying inside the block.
+    """
     from distributed import Client, KilledWorker
     from distributed.comm.core import CommClosedError
 

@@ -120,5 +120,5 @@ def describe_tokens(
 
 
 def _spaced_word(answer: str) -> str:
-    """Return an answer's first word, with any white space that precedes it."""
+    """Return an answer without its explanation or full stop, keeping any leading white space."""
     return answer.removesuffix(answer.lstrip()) + answer_word(answer).lstrip()

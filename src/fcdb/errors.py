@@ -17,12 +17,12 @@ _SWITCHES = ("replace", "force", "overwrite", "repair", "ask_options", "trust_re
 
 
 def flag(keyword: str) -> str:
-    """Return an option's name as a message writes it."""
+    """Return a keyword as a flag between backticks, such as `--max-tokens` for max_tokens."""
     return f"`--{keyword.replace('_', '-')}`"
 
 
 def spelled(message: str) -> str:
-    """Return a message with its options as the user would type them here.
+    """Return a message with its options as flags on the command line, or else as Python keywords.
 
     >>> print(spelled("Use `--max-tokens`, `--template raw --no-control` or `--map text=body`."))
     Use `max_tokens`, `template='raw', control=False` or `map={'text': 'body'}`.
@@ -115,7 +115,7 @@ class DamagedError(StoreError):
 
 
 class UnreadableError(StoreError):
-    """A file that the system will not give, for its permissions or its disk. It may be whole."""
+    """A file that cannot be read because of its permissions or its disk. It may be undamaged."""
 
 
 class ReadOnlyError(StoreError):

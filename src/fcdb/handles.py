@@ -45,7 +45,7 @@ class Handle:
 
     @property
     def _root(self) -> Location:
-        """The database, through the current call's snapshot, or else through a new one."""
+        """The database's location, with the current call's snapshot, or else with a new one."""
         return self._location if self._log else with_new_snapshot(self._location)
 
     @validated
@@ -80,7 +80,12 @@ class Handle:
         return self.sql(saved_statement(name).sql)
 
     def _for_call(self, call: dict[str, Any] | None = None) -> Self:
-        """Return a copy for one call. If the `call` is given, all that it reads is recorded."""
+        """Return a copy of this handle that keeps one snapshot and log during an operation.
+
+        `call` holds the operation's name and arguments. If it is given, all that the copy reads is
+        recorded as the result's inputs. If not, a handle that is already in a call is returned as
+        it is.
+        """
         if self._log and call is None:
             return self
         twin = self._logging_to(CallLog(call, locked=self._log.locked if self._log else set()))
@@ -88,7 +93,10 @@ class Handle:
         return twin
 
     def _returning(self, result: Any) -> Any:
-        """Return an operation's result. An experiment among results must not stay in its call."""
+        """Return `result`. If it is a handle, return a copy that uses this handle's call log.
+
+        So an experiment that an operation returns does not keep the finished call's log.
+        """
         return result._logging_to(self._log) if isinstance(result, Handle) else result
 
     def _logging_to(self, log: CallLog | None) -> Self:
@@ -108,7 +116,7 @@ class ExperimentHandle(Handle):
 
     @property
     def folder(self) -> ExperimentFolder:
-        """Its files as they are now. This is for writing operations, and is not a stable API."""
+        """The experiment's current files, for authors of operations. This is not a stable API."""
         folder = ExperimentFolder(self._root, self.name, self._log or CallLog())
         if not folder.exists():
             raise NotFoundError(f"Experiment {self.name!r} is no longer in {folder.root}.")
@@ -132,7 +140,7 @@ class ExperimentHandle(Handle):
 
     @property
     def is_forced_completion(self) -> bool:
-        """Whether it holds pairs, multiple choice, labelled statements or answers to pairs."""
+        """Whether it holds pairs, multiple choice, labelled statements or responses to pairs."""
         return issubclass(self.study, ForcedCompletion)
 
     @validated
@@ -158,13 +166,16 @@ class ExperimentHandle(Handle):
         where: str | None = None,
         run: str | Sequence[str] | None = None,
     ) -> "View":
-        """Return the part of it that an operation's `site`, `where` and `run` select."""
+        """Return the part of the experiment that `site`, `where` and `run` select."""
         from fcdb.store.view import View
 
         return View.of(self.folder, site, where, run, self.study.reserved_names)
 
     def _coverage(self) -> dict[str, Any]:
-        """Warn if the ingest is unfinished, and return a result's attrs that say so."""
+        """Warn if the ingest is unfinished, and return `{"coverage": summary}`, or else `{}`.
+
+        The dict is meant for a result's `attrs`.
+        """
         if not (coverage := self.folder.coverage()).note:
             return {}
         warnings.warn(f"Experiment {self.name!r} is unfinished. {coverage.note}", stacklevel=4)
@@ -189,7 +200,10 @@ class ExperimentHandle(Handle):
         raise NotFoundError(fault)
 
     def _sibling(self, given: "ExperimentHandle | str") -> Self:
-        """Return another experiment of the database, given as itself or by name, in this call."""
+        """Return another experiment of this database, which shares this handle's call log.
+
+        `given` is the experiment or its name. One from another database is refused.
+        """
         return type(self)(_folder_in(self._root, given))._logging_to(self._log)
 
 

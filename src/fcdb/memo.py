@@ -19,7 +19,7 @@ def remembered(
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Return a decorator that keeps a function's latest results, by `key` of its arguments.
 
-    Nothing is kept under a key of None.
+    The last `N_KEPT` results that were computed are kept. Nothing is kept under a key of None.
 
     >>> first_with_length = remembered(len)(lambda text: text)
     >>> [first_with_length(text) for text in ("one", "two", "three")]

@@ -72,7 +72,10 @@ class Operation:
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        """The function's own, with `quiet`, and each field of `options` in place of `**options`."""
+        """The function's signature, with the fields of `options` in place of `**options`.
+
+        `quiet` is added too, unless the function only presents a command's result.
+        """
         own = inspect.signature(self.function)
         named = {n: p for n, p in own.parameters.items() if p.kind is not p.VAR_KEYWORD}
         fields = inspect.signature(self.options).parameters if self.options else {}
@@ -95,7 +98,7 @@ class Operation:
 
     @property
     def docstring(self) -> str:
-        """The function's own, with every parameter described."""
+        """The function's docstring, with shared descriptions added to its Parameters section."""
         entries = (
             f"{n}\n{indent(fill(text, 92), '    ')}" for n, text in self.descriptions.items()
         )
@@ -119,7 +122,7 @@ class Command:
     arguments: Sequence[str]
     """The parameters that are given by position. `experiment` is optional unless it is listed."""
     present: Operation | None
-    """What calls the operation and prints its result, unless the default does."""
+    """The function that calls the operation and prints its result, or None for plain printing."""
     without: Collection[str] = ()
 
 
@@ -140,7 +143,7 @@ def operation(
     Parameters
     ----------
     stores_results
-        Whether it calls `materialize`. All that such a call reads is recorded as its inputs.
+        Whether the function stores results. If so, all that a call reads is recorded as inputs.
     options
         A dataclass whose fields are further keywords, which the function takes as `**options`.
     command
@@ -181,7 +184,8 @@ def command(
     The function may take `exp` or `db`, and `call`, which is the operation with the command's
     options already given, so that `call(exp)` runs it. Its other parameters are further arguments
     and options, which its docstring describes. The docstring may also give the command a summary of
-    its own. `method` is None for a command that has no operation.
+    its own. `method` is the operation, or None for a command that has none. `arguments` names the
+    parameters that are given by position, and `without` those of the operation to leave out.
     """
 
     def declare(present: Function) -> Function:
@@ -210,7 +214,11 @@ def summary(declared: Operation) -> str:
 
 
 def _recorded(declared: Operation, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a call as JSON values, so that a stale result can say how to make it again."""
+    """Return a call's operation name and non-default arguments, as JSON values.
+
+    A stale result uses them to say how to compute it again. Arguments that only say how the call
+    runs, such as `quiet` and `device`, are left out.
+    """
     defaults = {name: p.default for name, p in declared.signature.parameters.items()}
     plain = {n: _plain(n, value) for n, value in arguments.items() if n not in _NOT_RECORDED}
     changed = {name: value for name, value in plain.items() if value != defaults[name]}
@@ -218,7 +226,11 @@ def _recorded(declared: Operation, arguments: Mapping[str, Any]) -> dict[str, An
 
 
 def _plain(name: str, value: Any) -> Any:
-    """Return an argument, or a placeholder for an object, or for a path that may be private."""
+    """Return an argument as a JSON value, or as `{"placeholder": NAME}` if it cannot be recorded.
+
+    An experiment becomes its name. Other objects, lists of over 100 items, and a `direction` or
+    `sae` that is a vector or a path, which may be private, become placeholders.
+    """
     value = getattr(value, "name", value) if hasattr(value, "manifest") else value  # An experiment.
     if hasattr(value, "tolist") and getattr(value, "size", None) in range(101):  # From NumPy.
         value = value.tolist()
@@ -238,7 +250,11 @@ def _plain(name: str, value: Any) -> Any:
 
 
 def describe_call(call: Mapping[str, Any], experiment: str) -> str:
-    """Return a recorded call as a command line in a shell, and otherwise as Python."""
+    """Return the text that repeats a recorded call on `experiment`.
+
+    It is a command line if fcdb is running as a command and the operation has one, and otherwise a
+    Python expression.
+    """
     declared, given = OPERATIONS[call["operation"]], call["arguments"]
     commands = [c for c in COMMANDS.values() if c.operation is declared and " " not in c.name]
     if not (commands and in_shell.get()):

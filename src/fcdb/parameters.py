@@ -49,7 +49,8 @@ Readout = Annotated[
     str | None,
     Doc(
         "Which state stands for a run: last, first, mean, max, or one of the study's, such as "
-        "answer. The default is the first that is stored on its own, or else last."
+        "answer. The default is the first readout that the ingest stored, or else last. When "
+        "tokens are selected for pooling, it is mean."
     ),
 ]
 OneRun = Annotated[str | None, Doc("The name of the only run to read. The default is every run.")]
@@ -59,7 +60,7 @@ PromptRun = Annotated[
 SkipFirst = Annotated[
     bool,
     Flag("--skip-first/--keep-first"),
-    Doc("Leave out position 0, whose state is often tens of times as long as the others."),
+    Doc("Leave out position 0, whose state's norm is often tens of times that of the others."),
 ]
 Direction = Annotated[
     Any,

@@ -62,7 +62,10 @@ def print_rows(rows: Any, output: str) -> None:
 
 
 def intervals(rows: Any, column: str, prefix: str) -> list[str]:
-    """Return each estimate as text, with its interval if there were enough queries for one."""
+    """Return each row's value of `column` as text, with its interval if it has one.
+
+    The bounds are read from the columns `{prefix}low` and `{prefix}high`.
+    """
     figures = rows[[column, f"{prefix}low", f"{prefix}high"]].itertuples(index=False)
     return [
         f"{mean:+.3f} ({low:+.3f} to {high:+.3f})" if low < high else f"{mean:+.3f}"

@@ -66,7 +66,11 @@ def _analyze(
 
 @operation()
 def headline(exp: "ExperimentHandle") -> str:
-    """Return the study's main figures as text, once `analyze` has run."""
+    """Return the study's main results as text, once `analyze` has run.
+
+    Only pairs, multiple choice, labelled statements and responses to pairs have a headline. Other
+    experiments raise an error.
+    """
     exp.require_forced_completion("A headline")
     return exp.study().headline(exp)
 

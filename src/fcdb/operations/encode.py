@@ -26,7 +26,10 @@ _SHOWN = ("sae", "site", "layer", "centred", "n_tokens", "n_features", "fvu", "l
 
 
 def _coverage(folder: "ExperimentFolder") -> QueryCoverage | None:
-    """Return the queries of the SAE that covers fewest, and whether one has lost its features."""
+    """Return how many queries the least complete SAE covers, or None if every SAE covers all.
+
+    An SAE whose rows of `features` are missing covers none, which marks the tables as partial.
+    """
     from fcdb.store.results import parts_of, read_part
     from fcdb.store.staleness import stored_query_ids
 

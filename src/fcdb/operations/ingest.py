@@ -24,7 +24,11 @@ MAX_NEW_TOKENS = 16
 
 
 def parse_map(entries: list[str]) -> dict[str, str]:
-    """Parse entries of the form ROLE=COLUMN. One entry can hold several, separated by commas."""
+    """Parse entries of the form ROLE=COLUMN. One entry can hold several, separated by commas.
+
+    A repeated role that takes a list, such as `choices`, has its columns joined with commas. Giving
+    any other role two different columns raises UsageError.
+    """
     from fcdb.queries.roles import LISTING_ROLES
 
     mapping: dict[str, str] = {}
@@ -164,7 +168,7 @@ def _ingest(db: "DatabaseHandle", call: "partial[Any]", dry_run: DryRun = False)
 
 @command(ingest, "run")
 def _run(db: "DatabaseHandle", call: "partial[Any]", dry_run: DryRun = False) -> None:
-    """Ingest, analyze, write the report and print the headline figures."""
+    """Ingest, analyze, write the report and print the main results."""
     if dry_run:
         return _print_plan(db, call)
     exp, quiet = call(db), call.keywords.get("quiet", False)
@@ -251,7 +255,7 @@ def _check(
     file: Annotated[Path | None, Flag(kind=Path)] = None,
     model: str | None = None,
 ) -> None:
-    """Show how a file is read, and whether its words give the labels away. It loads no weights.
+    """Show how a file is read, and whether words alone predict its labels. No weights are loaded.
 
     Parameters
     ----------

@@ -40,7 +40,7 @@ def lens(
     *,
     fitted: bool | str = False,
 ) -> "xr.DataArray":
-    """Compute the logits that the model would give if some states were its last.
+    """Apply the logit lens: pass states through the model's final norm and unembedding.
 
     Parameters
     ----------

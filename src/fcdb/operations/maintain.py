@@ -31,7 +31,7 @@ def verify(
     experiments
         The experiments to check. The default is all.
     repair
-        Set aside damaged commits, results and lenses, so that they are computed again.
+        Set aside damaged commits, results and lenses, so that rerunning their command remakes them.
 
     Returns
     -------
@@ -71,7 +71,8 @@ def remove(db: "DatabaseHandle", name: str) -> None:
     """Delete an experiment permanently.
 
     Other experiments' results that were computed from it go too, as does its part of the report.
-    Its lens stays until `clean`, since other experiments may share it. Only the command asks first.
+    Its lens stays until `clean`, since other experiments may share it. The command asks for
+    confirmation, but the Python method does not.
 
     Parameters
     ----------
@@ -104,7 +105,8 @@ def drop(
 ) -> int:
     """Delete some layers or sites of an experiment permanently. Its results stay.
 
-    With neither option, it finishes an interrupted drop. Only the command asks first.
+    With neither option, it finishes an interrupted drop. The command asks for confirmation, but the
+    Python method does not.
 
     Parameters
     ----------
@@ -155,16 +157,17 @@ def _drop(exp: "ExperimentHandle", call: "partial[Any]", yes: Yes = False) -> No
 def clean(db: "DatabaseHandle", *, dry_run: bool = False, quiet: bool = False) -> "list[Leftover]":
     """Delete unused lenses, and the temporary files of interrupted commands.
 
-    It is safe beside a running ingest or copy. Only the command asks first.
+    It is safe beside a running ingest or copy. The command asks for confirmation, but the Python
+    method does not.
 
     Parameters
     ----------
     dry_run
-        Only list them.
+        List what would be deleted, and delete nothing.
 
     Returns
     -------
-    An entry for each, with its `path`, `kind` and size in `bytes`.
+    An entry for each file or folder, with its `path`, `kind` and size in `bytes`.
 
     Notes
     -----

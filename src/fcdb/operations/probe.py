@@ -47,7 +47,7 @@ def probe(
 ) -> "xr.Dataset":
     """Fit a linear probe of a column at each layer, with a p-value and a baseline.
 
-    Scores are cross-validated, and related rows stay in one fold. The figures are stored in
+    Scores are cross-validated, and related rows stay in one fold. The scores are stored in
     `column_probes` and the weights in `directions`, where "probe:NAME" then finds them. A probe's
     score for a state is `state @ weights + intercept`.
 
@@ -74,9 +74,9 @@ def probe(
     `baseline_kind`, the number of rows `n`, `n_groups`, and `notes` on every row that was left out.
 
     A column of texts, of any two values, or of up to ten whole numbers is treated as classes, of
-    which there can be 100. Other numbers are a quantity. Rows with an empty label are left out, and
-    so are classes with fewer than five rows or only one group. A saved table can supply the column
-    if it has `query_id`, and optionally `run` and `position`.
+    which there can be at most 100. Other numbers are a quantity, fitted by regression. Rows with an
+    empty label are left out, and so are classes with fewer than five rows or only one group. A
+    saved table can supply the column if it has `query_id`, and optionally `run` and `position`.
 
     For pairs and multiple choice, a query's column is read from the run `query`, which has no
     answer, unless `run` names others. The column `run` itself tells the right answer from the wrong

@@ -106,7 +106,7 @@ def dataset(
 
     Returns
     -------
-    The variables that `run` returns, with the further dimensions `query` and `run`.
+    The variables that `exp.run` returns, with the further dimensions `query` and `run`.
 
     Notes
     -----

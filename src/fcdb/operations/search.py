@@ -205,7 +205,11 @@ def _along(
     run: str | None,
     skip_first: bool,
 ) -> "tuple[TokenScan, Axis]":
-    """Return the tokens to score, and what to score them on."""
+    """Return the scan of the selected tokens, and the direction or unit on which to score them.
+
+    Exactly one of `direction` and `unit` must be given. An SAE feature supplies the default site
+    and layer.
+    """
     from fcdb.analysis.directions import (
         find_direction,
         find_feature,
@@ -248,8 +252,8 @@ def neighbours(
     Parameters
     ----------
     query
-        The id of a stored query, which stands for its first run or for `run`, and is not its own
-        neighbour. Or a vector with one value for each unit.
+        The id of a stored query, or a vector with one value for each unit. A query is represented
+        by `run`, or else by its first run, and is not its own neighbour.
     centred
         Subtract the mean of the runs' states first.
 

@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 def transfer(
     db: "DatabaseHandle", train: Any, test: Any, *, save: Save = True, quiet: bool = False
 ) -> "pd.DataFrame":
-    """Test the probes for right against wrong answers of one experiment on another experiment.
+    """Test one experiment's probes, which tell right from wrong answers, on another experiment.
 
     A query that both have is scored by a probe that never saw it. The rows are stored in the test
-    experiment's table `cross_transfer`.
+    experiment's table `cross_transfer`. Missing or stale probes are first fitted and stored, even
+    with `save=False`.
 
     Parameters
     ----------

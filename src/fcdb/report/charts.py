@@ -294,7 +294,11 @@ class HeatMap(Chart):
 def _set_ticks(
     axis: Axis, labels: pd.Index, max_texts: int, max_numbers: int, max_characters: int
 ) -> None:
-    """Label evenly spaced cells on one axis of a heat map. Labels are texts or whole numbers."""
+    """Label evenly spaced cells on one axis of a heat map. Labels are texts or whole numbers.
+
+    At most `max_texts` texts or `max_numbers` numbers are shown, and each text is shortened to
+    `max_characters`.
+    """
     is_text = isinstance(labels[0], str)
     step = -(-len(labels) // (max_texts if is_text else max_numbers))
     texts = [literal(x, max_characters) if is_text else f"{x:.0f}" for x in labels[::step]]

@@ -127,7 +127,10 @@ def _node(receiver: str) -> str:
 
 
 def _depth(node: str) -> float:
-    """Return a node's height in the graph. A block's MLP lies above its heads."""
+    """Return a key that sorts nodes from the embedding up to the logits.
+
+    It is the block's number for a head, and half more for the block's MLP.
+    """
     if node.startswith("mlp"):
         return int(node.removeprefix("mlp")) + 0.5
     return {"embedding": -1, "logits": np.inf}.get(node) or int(node.partition(".")[0])

@@ -73,11 +73,17 @@ class ExperimentReport:
         return Findings()
 
     def side_runs(self) -> Mapping[str, str | None]:
-        """Return a label for each run that gets no attention map, or None to hide the run."""
+        """Return the runs that the query browser shows without attention maps, by name.
+
+        Each value is the label to show for that run, or None to hide the run altogether.
+        """
         return {}
 
     def kappa_curves(self, query_ids: Sequence[str]) -> dict[str, Any]:
-        """Return the curves of κ that are drawn beside a query, by query, readout and run."""
+        """Return the curves of κ (commitment by layer) to draw, by query, readout and run.
+
+        The base class has none.
+        """
         return {}
 
     def summary(self) -> Summary:

@@ -103,7 +103,8 @@ def to_latex(title: str, note: str, header: Sequence[str], *bodies: Body) -> str
     """Return a table in 8-point type, with a rule after its header and each body.
 
     Cells wrap to fit the line. A table that is still too wide, or too long for a page, becomes
-    several, each with the header and the columns that name its rows.
+    several, each with the header and the columns that name its rows. The caption is `title`
+    followed by `note`.
     """
     header = [printable(cell) for cell in header]
     bodies = tuple(

@@ -59,7 +59,10 @@ def write_report(
 
 
 def _opening(reports: Sequence[ExperimentReport]) -> Opening:
-    """Return the opening of the experiments' first section, or a wider one if those differ."""
+    """Return the page's title and first paragraph, from each report's first section that has them.
+
+    If the reports differ, use the first `mixed_opening` among them, or else the first report's.
+    """
     first, *others = (next(s.opening for s in report.sections if s.opening) for report in reports)
     if all(opening == first for opening in others):
         return first

@@ -24,7 +24,7 @@ class ReportFigure:
     chart: Callable[[Results, str], Chart]
     """A function that builds the chart, given an experiment's results and a readout."""
     readouts: Sequence[str] = READOUTS
-    """The readouts to draw. With only one, the figure shows whichever readout the reader picks."""
+    """The readouts to draw. With only one, that figure stays whichever readout is selected."""
     is_joint: bool = False
     """Whether one drawing covers all the page's experiments."""
 

@@ -109,7 +109,11 @@ def _run_views(
 
 
 def _token_starts(segments: Any) -> Indices:
-    """Return the positions of the tokens to show. A hidden token is merged into the one before."""
+    """Return the position at which each displayed item of a run begins, given tokens' segments.
+
+    An item is one token, or a collapsed stretch: a long series of template tokens, or the middle of
+    a long run.
+    """
     is_template = np.asarray(segments) == TEMPLATE
     is_shown = np.full(len(is_template), True)
     edges = np.flatnonzero(np.diff(is_template, prepend=False, append=False))
@@ -121,7 +125,11 @@ def _token_starts(segments: Any) -> Indices:
 
 
 def _tokens(run: Any, starts: Indices) -> dict[str, Any]:
-    """Return a run's token texts for the page, and the span or segment that marks each."""
+    """Return the text of each displayed item of a run, and its span or segment unless "prompt".
+
+    `starts` has the position at which each item begins. An item of several tokens shows only their
+    count.
+    """
     texts, marks = [], {}
     for place, (start, length) in enumerate(
         zip(starts, np.diff(starts, append=run.n_tokens), strict=True)

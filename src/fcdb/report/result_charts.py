@@ -112,7 +112,11 @@ class Scatter(Chart):
 def attribution_map(
     folder: ExperimentFolder, run: str | None, name: str | None, heads: bool
 ) -> HeatMap:
-    """Return a heat map of the stored mean attribution, by block and by head or sublayer."""
+    """Return a heat map of the stored mean attribution, by block and by head or sublayer.
+
+    `name` is the name under which the attribution was stored, if any. `run` defaults to the only
+    run that has one, or else `query`. Heads are shown if `heads` is true and any are stored.
+    """
     stored, sql = parts_of(folder, "attribution"), session(folder.root, folder.name).sql
     every_run = (run for (run,) in sql("SELECT DISTINCT run FROM runs ORDER BY run").fetchall())
     if not (runs := [run for run in every_run if attribution_key(run, name) in stored]):

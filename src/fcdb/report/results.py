@@ -65,7 +65,11 @@ class Results:
         return bool(check and file.exists() and check(self.folder, file))
 
     def sql(self, statement: str, *needs: str) -> pd.DataFrame:
-        """Run SQL, or raise `NotComputedError` if one of the result tables `needs` is missing."""
+        """Run SQL and return its rows, which are cached by statement.
+
+        Raise `NotComputedError` if one of the result tables `needs` is missing, or was computed by
+        a method that is now known to be wrong.
+        """
         for table in needs:
             if not self.has(table) or self._is_outdated(table):
                 raise self.not_computed(table)
@@ -81,7 +85,7 @@ class Results:
         return rows.assign(**{name: np.nan for name in names if name not in rows})
 
     def current_rows(self, table: str) -> pd.DataFrame:
-        """Return all rows of a result table, or raise `NotComputedError` if it is stale.
+        """Return all rows of a result table, or raise `NotComputedError` if it is missing or stale.
 
         Use this for a table that names another experiment, which may since have been removed.
         """

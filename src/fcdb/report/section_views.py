@@ -114,7 +114,10 @@ class SectionView:
         return any(f.readout for f in figures) or any(table.readout for table in self.tables)
 
     def note(self, results: Results, missing: MissingResultError) -> None:
-        """Record the advice for a result that is not computed. Ignore one that does not apply."""
+        """Store in `commands` the message of a `NotComputedError`, which says what to run.
+
+        Only an experiment's first message is kept. Any other `MissingResultError` is ignored.
+        """
         if isinstance(missing, NotComputedError):
             self.commands.setdefault(results.name, str(missing))
 

@@ -59,7 +59,11 @@ def _tokens_of(results: Results, capture: Capture) -> str:
 
 
 def _sampled_offsets(results: Results, capture: Capture) -> dict[str, Indices]:
-    """Return the storage offsets of a sample of vectors, for each line of the chart of norms."""
+    """Return the storage offsets of a sample of vectors, by the label of a line in the norm chart.
+
+    There is a line for runs' first tokens and one for later tokens, or, if the capture holds only
+    readouts, one for each of the first two readouts.
+    """
     runs = results.sample.only(results.sampled_ids[:MAX_NORM_QUERIES]).runs
     if runs.empty:
         return {}
@@ -211,7 +215,7 @@ def _own_tables(results: Results) -> list[str]:
 
 
 def _columns(results: Results, table: str) -> dict[str, bool]:
-    """Return whether each of a table's first columns is numeric, by the column's name."""
+    """Return whether each of a table's first `MAX_COLUMNS` columns is numeric, by its name."""
     empty = results.sql(f"FROM {sql_name(table)} LIMIT 0").drop(columns="experiment")
     return {name: kind.kind in "iuf" for name, kind in empty.dtypes.head(MAX_COLUMNS).items()}
 

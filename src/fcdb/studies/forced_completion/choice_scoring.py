@@ -28,7 +28,10 @@ RULES = {
 
 
 def score_choices(selection: Selection) -> pd.DataFrame:
-    """Return each choice's log-probability and token count, from the stored last layer."""
+    """Return each choice's log-probability and token count, from the stored last layer.
+
+    There is one row for each choice of each query. `logprob` is summed over the choice's tokens.
+    """
     folder = selection.folder
     runs = selection.tokens(["token_ids", "segments"]).query("run != 'query'")
     places, targets = [], []
@@ -73,7 +76,11 @@ def _choices_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 
 def accuracy(choices: pd.DataFrame) -> pd.DataFrame:
-    """Return the accuracy under each scoring rule, with its Wilson interval and chance level."""
+    """Return the accuracy under each scoring rule, with its Wilson interval and chance level.
+
+    `choices` has the rows of the table `choices`. The three rules pick the choice with the highest
+    log-probability in total, per token and per character.
+    """
     lengths = (1, choices["n_tokens"], choices["text"].str.strip().str.len().clip(lower=1))
     chance, rows = choices.groupby("query_id")["is_answer"].mean().mean(), []
     for rule, length in zip(RULES, lengths, strict=True):

@@ -101,7 +101,10 @@ def _has_pair_measures(experiment: Any) -> bool:
 
 
 def _on_the_stem(text: EncodedRun, n_stem: int) -> EncodedRun:
-    """Return a choice's run with `n_stem` shared tokens, and with its readouts set."""
+    """Return a choice's run, marked as sharing its first `n_stem` tokens with the other choices.
+
+    The readout `answer` is the first token after those, if there is one, and `end` is the last.
+    """
     last = len(text.token_ids) - 1
     return replace(text, n_stem=n_stem, readouts={"answer": min(n_stem, last), "end": last})
 
@@ -109,10 +112,11 @@ def _on_the_stem(text: EncodedRun, n_stem: int) -> EncodedRun:
 def draw_pair(
     query: LabelledQuery, tails: Sequence[list[int]], seed: int
 ) -> tuple[int, int] | None:
-    """Draw the indices of a right and a wrong choice whose first tokens differ, if any do.
+    """Draw the indices of a right and a wrong choice whose first tokens differ, or return None.
 
-    `tails` holds each choice's tokens after the shared stem. The draw depends only on the seed and
-    the query's id, so it favours no position and is the same for every model.
+    `tails` holds each choice's tokens after the shared stem. Among the eligible pairs, the draw
+    depends only on the seed and the query's id, so it favours no position, and is the same for
+    models that have the same eligible pairs.
     """
     firsts = {number: tail[0] for number, tail in enumerate(tails) if tail}
     rights = {number: firsts[number] for number in query.right_choices if number in firsts}

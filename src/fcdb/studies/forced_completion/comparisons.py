@@ -211,7 +211,11 @@ def _corridors(
 
 
 def knowledge_curve_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    """Fill the table `knowledge_curve` with the share of answers known at each layer."""
+    """Fill the table `knowledge_curve` with the share of answers known at each layer.
+
+    Whether an answer is known is judged from the logit lens's difference between the right and the
+    wrong answer, before either is forced.
+    """
     reader = ResultReader(context.folder, context.labels)
     unforced, contrast = (
         reader.read("commitment", ["logit_diff"], readout="answer", run=run)
