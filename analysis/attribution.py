@@ -56,7 +56,10 @@ class Component(NamedTuple):
 
 
 def attribution_key(run: str, name: str | None) -> str:
-    """Return the key of one attribution's part of the table."""
+    """Return the key under which one run's attribution is stored in the table `attribution`.
+
+    `name` is the user's optional name for it, which keeps it apart from others of the same run.
+    """
     return run if name is None else json.dumps([run, name])
 
 
@@ -88,7 +91,10 @@ class Attribution:
         return self.selection.run_names[0]
 
     def rows(self, reporter: Reporter) -> Iterator[pd.DataFrame]:
-        """Yield the rows of `attribution`. Each query has the same components, in one order."""
+        """Yield the rows of the table `attribution` in batches: one row per query and component.
+
+        Every query has the same components, in the same order.
+        """
         with reporter.progress("Attributing", len(self.selection.queries)) as advance:
             for piece in (make() for make in self.selection.pieces(PIECE_QUERIES)):
                 parts = _Decomposition(piece, self.readout).parts()
@@ -131,7 +137,10 @@ def _require_sites(manifest: Manifest) -> None:
 
 
 def _choose_readout(selection: Selection, asked: str | None) -> str:
-    """Return the readout that was asked for, or else one at each run's last token."""
+    """Return the readout `asked` for, or by default one that is at every run's last token.
+
+    Raise `UsageError` for a mean or a max of states, or for a readout that some runs lack.
+    """
     if asked in (MEAN, "max"):
         raise UsageError(
             f"The model gives no logits for a {asked} of states. Choose another readout."

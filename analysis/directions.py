@@ -90,7 +90,10 @@ def _read_array(file: Path) -> Any:
 
 
 def _as_direction(values: Any, folder: ExperimentFolder, site: str) -> NDArray[np.float32]:
-    """Return `values` as a float32 vector, if it is finite, not zero, and as wide as `site`."""
+    """Return `values` as a float32 vector.
+
+    Raise `UsageError` unless it is finite, not all zero, and as wide as `site`.
+    """
     if hasattr(values, "detach"):  # A torch tensor, on any device and in any precision.
         values = values.detach().cpu().float()
     try:
@@ -136,7 +139,7 @@ class StoredProbe(NamedTuple):
 
 
 def directions_key(name: str, site: str) -> str:
-    """Return the key of a probe's part of `directions`."""
+    """Return the key under which a probe's weights are stored in the table `directions`."""
     return f"{site}:{name}"
 
 
@@ -145,8 +148,8 @@ def stored_probe(
 ) -> StoredProbe:
     """Read one layer of the probe that `spec` names, which must not be stale.
 
-    The default layer is the probe's last. If the probe was fitted at several sites, the default
-    site is resid.
+    `spec` is NAME, optionally followed by "=CLASS" and then "@EXPERIMENT". The default layer is the
+    probe's last. If the probe was fitted at several sites, the default site is resid.
     """
     folder, name = _split_experiment(folder, spec)
     records = [record.parameters for record in parts_of(folder, "directions").values()]
@@ -183,7 +186,11 @@ def stored_probe(
 
 
 def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) -> Array:
-    """Return the mean state of a column's class minus that of all other classes."""
+    """Return the mean state of a column's class minus that of all other classes.
+
+    `spec` is COLUMN, optionally followed by "=CLASS" and then "@EXPERIMENT". Of two classes, the
+    default is the second. At most `MAX_AVERAGED_ROWS` sampled runs or tokens are averaged.
+    """
     folder, name = _split_experiment(folder, spec)
     column, _, wanted_class = name.partition("=")
     rows = labelled_rows(View.of(folder, site), column, max_rows=MAX_AVERAGED_ROWS, seed=0)
@@ -218,7 +225,11 @@ def _split_experiment(folder: ExperimentFolder, spec: str) -> tuple[ExperimentFo
 
 
 def _class_number(name: str, wanted: str, classes: Sequence[str]) -> int:
-    """Return the index of the class `wanted`. Of two classes, the default is the second."""
+    """Return the index of the class `wanted` in `classes`, or raise `UsageError` if none matches.
+
+    An empty `wanted` gives 1 if there are two classes, and 0 if there are fewer. `name` is the
+    probe's or the column's name, for the message.
+    """
     if not classes and wanted:
         raise UsageError(f"Probe {name!r} estimates a quantity, so it has no class {wanted!r}.")
     if not wanted and len(classes) <= 2:
@@ -254,9 +265,10 @@ def find_feature(folder: ExperimentFolder, spec: str) -> tuple[dict[str, Any], i
 
 
 def feature_direction(folder: ExperimentFolder, spec: str, site: str, layer: int) -> Floats:
-    """Return the decoder's row for "feature:SAE:N". `site` and `layer` must be the SAE's output's.
+    """Return the decoder vector of the SAE feature that `spec` names as "feature:SAE:N".
 
-    The row is read from the table that `encode` stored, so the SAE's own files are not needed.
+    Raise `UsageError` unless the SAE's output is at `site` and `layer`. The vector is read from the
+    table that `encode` stored, so the SAE's own files are not needed.
     """
     row, feature = find_feature(folder, spec)
     sae = row["sae"]

@@ -131,7 +131,10 @@ def fit_layers(
 
 
 def _scan_last_layer(view: View, readout: str | None) -> TokenScan:
-    """Return a scan of the last layer's tokens after position 0, if an earlier layer is stored."""
+    """Return a scan of the last layer of resid, without the tokens at position 0.
+
+    Raise `NotStoredError` unless both the last layer and an earlier one are stored.
+    """
     manifest = view.folder.manifest
     manifest.require_site("resid")
     layers = manifest.layers_by_site["resid"]
@@ -188,7 +191,11 @@ def _mean_kl(lens: Lens, targets: Floats, estimates: list[Floats]) -> list[float
 
 
 def split_queries(scan: TokenScan, held_out: float, seed: int) -> list[TokenScan]:
-    """Split a scan by query, at random, into three scans: for fitting, tuning and testing."""
+    """Split a scan by query, at random, into three scans: for fitting, tuning and testing.
+
+    `held_out` is the share of the queries for testing, and `TUNING_SHARE` of the rest are for
+    tuning. Raise `NotApplicableError` if there are fewer than three queries.
+    """
     ids = np.asarray(pc.dictionary_encode(scan.runs["query_id"].combine_chunks()).indices)
     queries, owners = np.unique(ids[scan.segments.owners], return_inverse=True)
     if (n_queries := len(queries)) < 3:
@@ -235,7 +242,7 @@ def _prefix_hashes(scan: TokenScan, runs: Indices) -> tuple[NDArray[np.uint64], 
 
 
 def lens_key(name: str | None) -> str:
-    """Return the key of a fitted lens's part of `lens_maps` and of `fitted_lenses`."""
+    """Return the key under which a lens is stored in `lens_maps` and `fitted_lenses`."""
     return "lens" if name is None else f"lens:{name}"
 
 
@@ -246,7 +253,11 @@ def map_rows(layer: int, affine: AffineMap) -> pd.DataFrame:
 
 
 def to_last_layer(states: xr.DataArray, folder: ExperimentFolder, name: str | None) -> xr.DataArray:
-    """Apply the fitted lens `name`'s maps to `states`, whose last dimension must be `unit`."""
+    """Estimate the last layer's states from `states`, with the stored fitted lens `name`.
+
+    `states` needs a `layer` coordinate, and `unit` as its last dimension. States of the last layer
+    are unchanged. A `name` of None means the lens that was fitted without a name.
+    """
     key, called = lens_key(name), "" if name is None else f" named {name!r}"
     if key not in parts_of(folder, "lens_maps"):
         raise NotFoundError(

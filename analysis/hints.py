@@ -11,15 +11,15 @@ class StudyHints:
     text_columns: Sequence[str] = ("text", "messages", "response")
     """The columns of `queries` that hold what the model reads, if the study made them."""
     run_columns: Mapping[str, str] = field(default_factory=dict)
-    """By run: a further column on which that run's text depends."""
+    """For a run's name, a further column of `queries` on which that run's text depends."""
     usual_runs: Sequence[str] = ("query",)
     """The run to probe for a column of queries, if there are several: the first that is stored."""
     compared_runs: Sequence[str] = ()
     """The runs that a probe of the column `run` tells apart. The default is all."""
     run_label: str | None = None
-    """SQL for the class of a run `base` in such a probe, if that is not its name."""
+    """SQL for a run's class in a probe of `run`, if not its name. The run's alias is `base`."""
     run_condition: str = "true"
-    """SQL on `queries` for those that such a probe uses."""
+    """A SQL condition that selects the queries that a probe of the column `run` uses."""
 
 
 # By kind of experiment. Defining a study adds its own.

@@ -35,7 +35,7 @@ class Context:
     pool: Workers
     reporter: Reporter
     note: Callable[[str, str], None]
-    """A function that stores a note, given a table's name and the note's text."""
+    """A function of a table's name and a message for the user, which is stored with that table."""
 
     @property
     def selection(self) -> Selection:
@@ -69,7 +69,10 @@ class Context:
 
     @contextmanager
     def if_applicable(self, table: str, what: str) -> Iterator[None]:
-        """Turn a `NotApplicableError` in the block into a note on `table`, and carry on."""
+        """Suppress a `NotApplicableError` in the block, and store its reason as a message.
+
+        The message says that `what` does not apply. It is kept in the provenance of `table`.
+        """
         try:
             yield
         except NotApplicableError as reason:
@@ -163,7 +166,10 @@ def _steps(jobs: Sequence[Job], wanted: set[str]) -> list[tuple[Job, set[str]]]:
 def _parts(
     folder: ExperimentFolder, job: Job, wanted: set[str], staleness: Staleness
 ) -> tuple[ExperimentFolder, list[Part]]:
-    """Return the experiment with a new log for this job's reads, and the table parts to write."""
+    """Return a copy of `folder` that logs this job's reads, and a `Part` for each table to fill.
+
+    Those are the job's tables that are in `wanted`, whether or not they are up to date.
+    """
     own = folder.with_new_log()
     for table in job.needs:
         note_input(own, table, version=staleness.version(own, table))

@@ -129,7 +129,10 @@ def has_answers(folder: ExperimentFolder) -> bool:
 
 
 def named_tokens(folder: ExperimentFolder, tokens: Tokens | None) -> list[int] | None:
-    """Return the ids of the two different `tokens` of a logit difference, or None for None."""
+    """Return the ids of the two `tokens` of a logit difference, or None if `tokens` is None.
+
+    Raise `UsageError` unless there are exactly two, and they differ.
+    """
     if tokens is None:
         return None
     ids: list[int] = token_ids_of(tokens, load_lens(folder.lens_folder)).tolist()

@@ -39,13 +39,16 @@ class ProbeOptions:
     task
         Whether the column holds classes or a quantity. The default is judged from its values.
     groups
-        Columns whose equal values keep rows in one fold, so that related rows cannot leak. In a
-        shell, repeat the option for several.
+        Columns that mark related rows. Rows that share a value stay in one cross-validation fold.
+        In a shell, repeat the option for several.
     readout
         Which state stands for a run: last, first, mean, max or one of the study's. With all, each
-        token is a row. That is the default for a column of tokens, or if `where` selects tokens.
+        token is a row. Without `over`, all is the default for a column of tokens, or if `where`
+        selects tokens.
     run
-        The runs to read. The default is the query's own text. In a shell, repeat the option.
+        The runs to read. For a column of queries, the default is the run of the query's own text.
+        For a column of runs or tokens it is every run, except that the column `run` compares
+        correct with incorrect where both exist. In a shell, repeat the option.
     test_column
         The column's name in the `test` experiment, if it differs.
     test_where
@@ -55,7 +58,7 @@ class ProbeOptions:
     permutations
         The number of label permutations from which the p-value is computed.
     max_rows
-        If there are more runs or tokens than this, a seeded sample is used.
+        The most runs or tokens to use from each experiment. Beyond it, a seeded sample is drawn.
     seed
         The seed of the sample, the folds and the permutations.
     """

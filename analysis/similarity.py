@@ -143,6 +143,8 @@ def _require_same_texts(
     """Raise `SettingsMismatchError` unless the queries in `ids` have the same texts in both.
 
     Ids are often just row numbers, so equal ids do not show that two queries are the same.
+
+    The texts of `run` are compared, and so are the places at which `max_tokens` cut them.
     """
     names = f"{first.name!r} and {second.name!r}"
     one, other = first.manifest.settings, second.manifest.settings

@@ -110,6 +110,7 @@ def feature_coverage(view: View, sae: dict[str, Any]) -> dict[str, str]:
     """Warn if the SAE did not encode all of the view's tokens, and return attrs that record this.
 
     Otherwise a token that was never encoded would look like one where the feature is inactive.
+    `sae` is its row of `saes`. Raise `NotFoundError` if it encoded none of the view's tokens.
     """
     if not any(sae.get(name) for name in ("condition", "run", "readout")):
         return {}
@@ -138,7 +139,11 @@ def feature_coverage(view: View, sae: dict[str, Any]) -> dict[str, str]:
 def top_of_feature(
     view: View, sae: str, feature: int, ranking: TopK, *, skip_first: bool
 ) -> pd.DataFrame:
-    """Return the tokens with a feature's best stored values, in the form of `top_tokens`."""
+    """Return the tokens with a feature's highest or lowest stored values, as `top_tokens` does.
+
+    Only tokens where the feature is active are stored. A token that several runs share counts once.
+    `skip_first` leaves out position 0.
+    """
     folder, sql = view.folder, session(view.folder.root, view.folder.name).sql
     view.require_runs()
     order = f"value {'ASC' if ranking.lowest else 'DESC'}, query_id, run, position"
@@ -161,7 +166,10 @@ def top_of_feature(
 
 
 def with_contexts(folder: ExperimentFolder, rows: pd.DataFrame, n_tokens: int) -> pd.DataFrame:
-    """Add the column `context`: each token in brackets, with `n_tokens` on either side."""
+    """Add the column `context`: the text of each row's token in ⟦⟧, amid its neighbours.
+
+    Up to `n_tokens` tokens are shown on each side. `rows` needs `query_id`, `run` and `position`.
+    """
     contexts = []
     if len(rows):
         runs = pa.Table.from_pandas(_runs_of(folder, rows, ["partition"]))

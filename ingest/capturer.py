@@ -96,7 +96,11 @@ class Capturer:
         return arrive
 
     def _move_results_to_host(self, captures: Sequence[Capture], partition: Partition) -> bool:
-        """Collect later results on the host, and return True, if that saves enough memory."""
+        """After running out of device memory, switch to collecting results in host memory.
+
+        Return whether the switch was made. It is not made if results are on the host already, or if
+        the partition's results are smaller than the working memory of a forward pass.
+        """
         n_tokens = min(self.runner.budget.n_tokens - 1, partition.size.token)
         of_pass = n_tokens * WORKING_VECTORS * self.runner.anatomy.shape.n_units * VALUE_BYTES
         if self._results_on_host or held_bytes(captures, partition.size) < of_pass:
@@ -109,7 +113,8 @@ class Capturer:
 def _sums(read: Read, computed: Tensor, stored: Tensor) -> Tensor:
     """Sum the values before and after the cast for storage, as (2, layer, entry).
 
-    A sum is finite only if all its terms are, so this is a cheap test for NaN and overflow.
+    Each sum is over an entry's units, or over its heads for attention weights. A sum is finite only
+    if all its terms are, so this is a cheap test for NaN and overflow.
     """
     dim = 1 if read.site == ATTENTION else 2
     first = computed.sum(dim)
@@ -186,7 +191,11 @@ class PartitionReads:
         return inputs, positions, None
 
     def _at(self, readouts: list[str], suffix: str) -> tuple[Indices, Indices, Indices]:
-        """Return the readouts' runs, positions and distinct offsets, sorted by offset."""
+        """Return the run number, position and storage offset of each distinct readout, by offset.
+
+        The offsets come from the columns `{readout}_{suffix}` of `runs`. Absent readouts are
+        omitted.
+        """
         last, none = self._column("n_tokens") - 1, np.empty(0, np.int64)
         at = (last if name == LAST else self._column(f"{name}_position") for name in readouts)
         positions = np.concatenate([none, *at])

@@ -38,7 +38,10 @@ class Memory(NamedTuple):
 
 
 def default_partition_tokens(captures: Sequence[Capture], *, on_cpu: bool) -> int:
-    """Return the tokens per partition: enough for few files, and to fill a pass on a GPU."""
+    """Return the default number of tokens in a partition, a power of two from 2,048 to 32,768.
+
+    It is large enough to keep the files few and, unless `on_cpu`, to fill a GPU's forward pass.
+    """
     per_token = max(held_bytes(captures, Extent(1, PAIRS_PER_TOKEN // 2, 0)), 1)
     tokens = 1 << (MIN_PARTITION_BYTES // per_token).bit_length()
     if not on_cpu:
@@ -80,13 +83,13 @@ def pass_bytes(source: ModelSource, captures: Sequence[Capture], n_tokens: int) 
 
 
 def lens_bytes(source: ModelSource) -> int:
-    """Return the size of the model's stored logit lens."""
+    """Return the bytes that the model's unembedding takes in float32, as stored for the lens."""
     shape = source.expected_shape
     return shape.n_vocab * shape.n_units * VALUE_BYTES
 
 
 def projection_bytes(source: ModelSource, captures: Sequence[Capture]) -> int:
-    """Return the size of the attention output projections stored with `head_out`."""
+    """Return the bytes of the attention output projections that are stored with `head_out`."""
     widths = (len(c.layers) * c.width for c in captures if c.site == "head_out")
     return max(widths, default=0) * source.expected_shape.n_units * VALUE_BYTES
 

@@ -72,7 +72,11 @@ class EncodedQuery:
         return max((run.token_ids for run in self.runs.values()), key=len, default=[])
 
     def truncated(self, max_tokens: int | None) -> "EncodedQuery":
-        """Return the query cut to `max_tokens`, or marked as skipped if a readout would be lost."""
+        """Return the query with each run cut to its first `max_tokens` tokens.
+
+        If that would cut off a readout, or leave a run only template tokens, the result has no runs
+        and a status that says why.
+        """
         if max_tokens is None or (excess := len(self.longest_run) - max_tokens) <= 0:
             return self
         if any(at >= max_tokens for run in self.runs.values() for at in run.readouts.values()):
@@ -120,11 +124,14 @@ class QueryEncoder(ABC):
         return ""
 
     def with_defaults(self, options: IngestOptions) -> IngestOptions:
-        """Return the options adjusted for this study."""
+        """Return the options adjusted for this study. By default, `control` is turned off."""
         return replace(options, control=False)
 
     def coordinates(self, options: IngestOptions) -> tuple[list[str], list[str]]:
-        """Return the study's columns that are always array coordinates, and those only in SQL."""
+        """Return two lists of names of the study's columns of `queries`.
+
+        The first are always attached to labelled arrays as coordinates. The second are only in SQL.
+        """
         return [], self.columns.names
 
     def completer(

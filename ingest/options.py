@@ -44,10 +44,11 @@ class IngestOptions(PromptOptions):
         frame for builtin:constraints, and otherwise raw. In a shell, \n and \t are a newline and a
         tab, here and in `system` and `join`.
     join
-        The text between a prompt and its answer. The default is a space, unless one is there.
+        The text between a prompt and its answer. By default a chat template separates them, or
+        else a space is added where one is needed.
     special_tokens
-        Whether a special token's name in a query is read as that token or as text. The default is
-        to stop and ask.
+        Whether a special token's name in a query is read as that token or as text. If this is not
+        set, a query that contains such a name is an error.
     system
         A system message, which goes in the model's chat template.
     prefix
@@ -101,7 +102,7 @@ class IngestOptions(PromptOptions):
 
     @property
     def own_device(self) -> str | None:
-        """The device for this process. A cluster's coordinator, which may lack a GPU, uses CPU."""
+        """The device for this process. It is the CPU if a cluster's workers do the capturing."""
         return self.capturing_device if self.scheduler is None else "cpu"
 
 

@@ -146,7 +146,11 @@ def _open_capturer(plan: Plan, reporter: Reporter) -> Iterator[Capturer]:
 
 
 def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Reporter) -> Capturer:
-    """Check the model, store the new queries and the lens, and return a capturer."""
+    """Check the model, store the new queries and the lens, and return a capturer.
+
+    A new experiment is created here. `weight_notes` describes changes to the model's weights, and
+    is added to the model's name in its manifest.
+    """
     folder, model, dtype = plan.folder, anatomy.model, plan.options.dtype
     captures = plan.captures if folder.exists() else plan.request.captures(anatomy)
     capturer = Capturer(anatomy, plan.longest_run, captures, dtype, reporter)

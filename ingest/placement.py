@@ -128,7 +128,11 @@ class Placer:
         self._prefixes.remember(run["token_ids"][: run["n_stem"]], path)
 
     def place(self, queries: Sequence[EncodedQuery]) -> Iterator[PlacedPartition]:
-        """Yield partitions that hold these queries, each starting on a shard boundary."""
+        """Assign storage offsets to the queries' runs, and yield the new partitions that hold them.
+
+        Each partition starts on a shard boundary. Queries that share a prefix are placed together,
+        and queries with no runs are skipped.
+        """
         limit, runs, start = self._tilings["token"].shard, list[dict[str, Any]](), Extent()
         for query in _with_shared_prefixes_together(queries):
             if runs:

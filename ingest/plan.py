@@ -87,7 +87,7 @@ class Plan:
 
     @property
     def longest_run(self) -> Indices:
-        """The tokens of the longest run that may be computed."""
+        """The token ids of the longest run that may be computed."""
         longest = self.tally.longest_run
         if self.unfinished:  # They can hold queries that were not given this time.
             lengths = self.folder.runs(
@@ -127,7 +127,7 @@ class Plan:
 
     @property
     def spare_bytes(self) -> float:
-        """The bytes of this machine's memory that the ingest does not need."""
+        """The bytes of host memory left at the ingest's estimated peak, negative if it is short."""
         return weight_budget(torch.device("cpu")) / WEIGHT_SHARE - self.memory.on_host
 
     @property
@@ -192,10 +192,11 @@ class Plan:
 
 
 def experiment_name(root: Location, source: ModelSource, stem: str | None) -> str:
-    """Return the default name: the model's short name, any revision, and the query file's.
+    """Return the default name: the model's short name, any revision, and the query file's `stem`.
 
-    The revision is left out if an experiment without it in its name already has these weights. A
-    commit hash only pins the model, so it is included only if other weights have taken that name.
+    A branch or tag other than main is included, unless the experiment named without it already has
+    these weights. A commit hash is included only if other weights have taken that shorter name. An
+    existing experiment with the revision in its name is always preferred.
     """
     model, asked = source.name, source.asked_revision
     plain = ExperimentFolder(root, default_name(model, stem))

@@ -46,7 +46,7 @@ class PlanPart:
         self.partitions: list[Partition] = []
 
     def add(self, queries: Sequence[EncodedQuery], placed: Sequence[PlacedPartition]) -> None:
-        """Add one window of queries, with the partitions in which they were placed."""
+        """Add one batch (window) of new queries, with the partitions in which they were placed."""
         pickle.dump((queries, [run for entry in placed for run in entry.runs]), self._spool)
         self._n_windows += 1
         self.n_queries += len(queries)
@@ -57,7 +57,7 @@ class PlanPart:
                 kinds.add(_kind(value))
 
     def windows(self) -> Iterator[tuple[list[EncodedQuery], list[dict[str, Any]]]]:
-        """Yield each window's queries, and the offsets of their runs."""
+        """Yield each batch that was passed to `add`: its queries, and their rows of `runs`."""
         self._spool.seek(0)
         for _ in range(self._n_windows):
             yield pickle.load(self._spool)  # Safe: no one else can write this file.
@@ -90,7 +90,11 @@ class PlanPart:
         vocabulary: list[str],
         complete: Callable[[EncodedQuery], None],
     ) -> None:
-        """Write the three tables to `folder`, calling `complete` on each query first."""
+        """Write the tables `queries`, `runs` and `partitions` to `folder`, as Parquet files.
+
+        `complete` is first called on each query, to fill in its provisional tokens. `vocabulary`
+        has the text of each token id.
+        """
         users, (query_id, *others) = self.user_columns(), QUERIES
         of_queries = pa.schema([query_id, *self._study_columns, *others, *users.values()])
         offsets = readout_columns(manifest.readouts, manifest.row_readouts)

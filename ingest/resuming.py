@@ -40,7 +40,11 @@ _UNMARKED_CALLS = Remark(
 
 
 def prompter_for(folder: ExperimentFolder, source: ModelSource, options: PromptOptions) -> Prompter:
-    """Return a prompter. For an existing experiment, it reproduces the stored template's date."""
+    """Return the prompter that turns queries into tokens under `options`.
+
+    A chat template may print today's date. If the experiment exists with the same chat options, its
+    original date is used, and `SettingsMismatchError` is raised if the template has changed.
+    """
     stored = folder.manifest.settings if folder.exists() else None
     asked = (options.template, options.system, options.prefix, options.template_args or None)
     used = stored and (stored.template, stored.system, stored.prefix, stored.template_args)
@@ -61,7 +65,10 @@ def prompter_for(folder: ExperimentFolder, source: ModelSource, options: PromptO
 
 
 def require_todays_default_set(folder: ExperimentFolder) -> None:
-    """Raise if fcdb 0.1.0 made the experiment, because its built-in queries were different."""
+    """Raise `SettingsMismatchError` if the experiment exists and was made by fcdb 0.1.0.
+
+    That version's built-in queries differ from the current ones.
+    """
     if folder.exists() and folder.manifest.settings.tokenizer_rules is None:
         raise SettingsMismatchError(
             f"Experiment {folder.name!r} was made by fcdb 0.1.0, whose built-in queries were not "
@@ -132,7 +139,10 @@ class StoredQueries:
         return len(self._ids)
 
     def new_among(self, queries: list[EncodedQuery]) -> list[EncodedQuery]:
-        """Return the queries that are not stored yet. Raise if a stored query has changed."""
+        """Return the queries that are not stored yet, and mark the others as given in this ingest.
+
+        Raise if a stored query has changed, or if its id is given twice.
+        """
         if not len(self):
             return queries
         ids = np.array([hash(query.id) for query in queries])
@@ -168,7 +178,10 @@ class StoredQueries:
             )
 
     def unfinished(self) -> list[Partition]:
-        """Return the unwritten partitions that hold the given queries or their shared prefixes."""
+        """Return the unwritten partitions that the queries passed to `new_among` need.
+
+        Those hold the queries themselves, or prefixes that the queries share.
+        """
         due = set(np.unique(self._partition_of[self._is_given]).tolist())
         for partition in reversed(self.partitions):
             if partition.number in due:
@@ -258,7 +271,11 @@ def _refuse_other_tokens(folder: ExperimentFolder, retokenised: list[str]) -> No
 
 
 def _changed_cell(query: EncodedQuery, row: dict[str, Any], encoder: QueryEncoder) -> str | None:
-    """Return the first column that differs from `row`, ignoring white space and number types."""
+    """Return the name of a column in which `query` differs from its stored `row`, or None.
+
+    The study's columns are compared without surrounding white space, and the user's columns without
+    regard to number types.
+    """
     for name, cell in query.cells.items():
         if _trimmed(cell) != _trimmed(row[name]):
             return name

@@ -89,7 +89,11 @@ def windows(
     options: IngestOptions,
     tally: Tally,
 ) -> Iterator[list[EncodedQuery]]:
-    """Yield lists of encoded queries, one window at a time, and count them in `tally`."""
+    """Tokenise `rows`, yield the queries in batches of bounded size, and count them in `tally`.
+
+    `options.limit` and `options.max_tokens` are applied. Raise if a query is too long for the model
+    or has a token that it lacks, or if no query can be run.
+    """
     window, n_tokens = list[EncodedQuery](), 0
     for row in _tokenised_ahead(islice(rows, options.limit), encoder, prompter):
         query = encoder.encode(row, prompter, options).truncated(options.max_tokens)

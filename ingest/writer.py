@@ -33,10 +33,11 @@ def background_writer(
 ) -> Iterator[Callable[[Partition, PendingArrays], None]]:
     """Yield a function that queues a partition for writing, and blocks if the queue is full.
 
-    `first` runs while the first partition is computed, and nothing is written until it returns.
-    With `wait_for_compression`, it also waits while its partition is compressed and copied, so
-    that only the wait for the storage overlaps the next pass. `spare_bytes` is the memory that
-    the ingest does not otherwise need.
+    `record` is added to each partition's commit. `first` runs while the first partition is
+    computed, and nothing is written until it returns. With `wait_for_compression`, the yielded
+    function also blocks while its partition is compressed and copied, so that only the wait for the
+    storage overlaps the next pass. `spare_bytes` is the memory that the ingest does not otherwise
+    need, some of which may hold a longer queue. Leaving the block waits for every commit.
     """
     activations = folder.activations()
     writes: deque[Future[Written]] = deque()

@@ -50,7 +50,11 @@ class SavedAdapter:
             )
 
     def find_base(self, commit: str | None) -> Checkpoint:
-        """Return the base model: the weights saved beside the adapter, or the model it names."""
+        """Return the base model: the weights saved beside the adapter, or the model it names.
+
+        `commit` pins a base model on the hub, in place of the revision in the adapter's config.
+        Raise `ModelError` if the base model cannot be found.
+        """
         own, name = self.checkpoint, self._config.base_model_name_or_path
         has_weights = own.folder and any(any(own.folder.glob(files)) for files in WEIGHT_FILES)
         if (has_weights or name == own.name) and own.file(CONFIG):

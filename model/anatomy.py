@@ -77,7 +77,10 @@ def unsupported(model: Any, reason: str) -> ModelError:
 
 
 def fixed_tokens(model: Any) -> list[int]:
-    """Return a fixed sequence of token ids for checks, past the special and byte tokens."""
+    """Return `N_FIXED_TOKENS` arbitrary but fixed token ids, as an input for checks of `model`.
+
+    They start at id 300, to avoid the special and byte tokens that many vocabularies begin with.
+    """
     return [(300 + 17 * n) % _n_vocab(model) for n in range(N_FIXED_TOKENS)]
 
 
@@ -98,7 +101,10 @@ def _n_vocab(model: Any) -> int:
 
 
 def dissect(model: Any) -> Anatomy:
-    """Locate the blocks, attention modules, sites and final norm of `model` in one pass."""
+    """Locate the blocks, attention modules, sites and final norm by tracing one forward pass.
+
+    Raise `ModelError` unless `model` is a causal transformer with a single residual stream.
+    """
     blocks, token_ids = _find_blocks(model), fixed_tokens(model)[:5]
     calls, weights_of, entering = watch_pass(model, blocks, token_ids)
     block_calls = [call for call in calls if call.module in blocks]

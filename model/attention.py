@@ -35,8 +35,9 @@ class MaskRule:
     def mask(self, positions: Tensor, sources: Tensor, sees: Tensor | None = None) -> Tensor:
         """Return the additive mask (lane, 1, query, key) for query and key positions.
 
-        `positions` is (lane, query) and `sources` is (lane, key). `sees`, if given, is a further
-        boolean mask of the pairs to allow.
+        A lane is one sequence of the batch. `positions` (lane, query) and `sources` (lane, key) are
+        the positions of the queries and keys. `sees`, if given, is a further boolean mask of the
+        pairs to allow.
         """
         zero = positions.new_zeros(1, 1, 1)
         allowed = self.function(zero, zero, positions[:, :, None], sources[:, None, :])
@@ -57,7 +58,11 @@ AttentionMaskInterface.register(_NAME, lambda mask_function, **_: MaskRule(mask_
 
 @contextmanager
 def attention_by(anatomy: Anatomy, handler: Callable[..., Any]) -> Iterator[None]:
-    """Replace the model's attention with `handler(module, query, key, value, rule, options)`."""
+    """Within the block, replace the model's attention function with `handler`.
+
+    It is called as `handler(module, query, key, value, rule, options)`, where `rule` is a
+    `MaskRule` and `options` is a dict of the attention function's other keyword arguments.
+    """
     with ExitStack() as undo:
         config = anatomy.model.config
         undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
@@ -74,7 +79,7 @@ def can_fuse(options: dict[str, Any]) -> bool:
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    """Return attention's output (lane, token, head, unit) from torch's fused float32 kernel."""
+    """Return attention's output (batch, token, head, unit) from torch's fused float32 kernel."""
     if (n_groups := query.shape[1] // key.shape[1]) > 1 and query.is_cuda:
         # Of CUDA's kernels for float32, only the unfused one takes grouped heads.
         key, value = (part.repeat_interleave(n_groups, 1) for part in (key, value))
@@ -89,7 +94,7 @@ def fused_attention(
 def attention_with_weights(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
-    """Return attention's output (lane, token, head, unit) and weights (lane, head, token, key).
+    """Return attention's output (batch, token, head, unit) and weights (batch, head, token, key).
 
     Heads that share keys use one matrix product, whereas transformers would copy the keys.
     """

@@ -49,12 +49,16 @@ class Backend(Protocol):
     starts_from_stored: bool
     """Whether an edited input can start from its stored, unedited states."""
     skips_unchanged_tokens: bool
-    """Whether it then computes only the tokens from the first edit on."""
+    """Whether, starting from stored states, it computes only the tokens from the first edit on."""
 
     def describe(self) -> ModelDescription: ...
 
     def prepare(self, longest: Indices, reporter: Reporter, *, from_stored: bool = False) -> None:
-        """Choose the fastest correct way to run inputs, by trying the longest. Call it first."""
+        """Choose the fastest correct way to run inputs. Call this before `run`.
+
+        The candidates are tested on `longest`, the token ids of the longest input. `from_stored`
+        says that the inputs will be edited runs that start from stored states.
+        """
 
     def run(
         self,
@@ -92,8 +96,9 @@ class GradientBackend(Backend, Protocol):
     ) -> Gradients:
         """Return the values at `places`, and a metric's gradients there, from one backward pass.
 
-        They cover each input's tokens from its `firsts` on. `slope` takes the inputs' last states,
-        and gives the metric's gradient with respect to each.
+        For each input, they cover the tokens from its position in `firsts` to its end. `slope`
+        takes the inputs' last states, and gives the metric's gradient with respect to each.
+        `stored` holds any unedited states from which the pass may start.
         """
 
 

@@ -71,7 +71,7 @@ class ChatTemplate:
     """A cache of facts about the template, shared with the copies made for other chats."""
 
     def require_usable(self) -> None:
-        """Raise if the model has no chat template, or the template does not use an argument."""
+        """Raise `UsageError` if there is no chat template, or if it ignores one of `arguments`."""
         if not (sources := self.tokenizer.chat_template):
             raise UsageError(
                 "This model has no chat template, which messages, `--system`, `--template-args` "
@@ -141,8 +141,8 @@ class ChatTemplate:
     def _parts(self, turns: Sequence[Message], n_named: int, text: str) -> tuple[TextPart, ...]:
         """Find the system text, the prefix, the tools and the first `n_named` turns in `text`.
 
-        Each is located by rendering the chat again with a mark in its place, because a template may
-        trim, rewrite or drop a message.
+        Each is located by rendering the chat again with a placeholder instead of it, because a
+        template may trim, rewrite or drop a message.
         """
         parts = []
         for name, content in ((SYSTEM, self.system), (PREFIX, self.prefix)):
@@ -251,7 +251,10 @@ class ChatTemplate:
         return self._renders_mark("object arguments", [_USER, turn])
 
     def _renders_mark(self, form: str, turns: list[Any], tools: Sequence[Tool] = ()) -> bool:
-        """Return whether rendering a sample chat keeps its mark. `form` is the cache key."""
+        """Return whether the placeholder `_MARK` in a sample chat survives the template.
+
+        A template that raises an error gives False. The answer is cached under the name `form`.
+        """
 
         def check() -> bool:
             try:
@@ -319,7 +322,10 @@ def _difference(text: str, other: str) -> Range:
 
 
 def _find(content: str, text: str, marked: str) -> Range | None:
-    """Return the range of `content` in `text`, given a rendering with the mark in its place."""
+    """Return the range of `content` in `text`, or None if the template dropped it.
+
+    `marked` is the same chat rendered with the placeholder `_MARK` instead of `content`.
+    """
     before, mark, after = marked.partition(_MARK)
     return _locate(content, text, before, after) if mark else None
 

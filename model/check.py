@@ -178,7 +178,11 @@ def _reads(
 
 
 def _errors(got: list[Floats], expected: list[Floats]) -> Floats:
-    """Return each layer's largest relative state error, then each block's largest weight error."""
+    """Return the errors of `got` against `expected` as one vector, with infinity for NaN.
+
+    It has each layer's largest relative error of a state, and then each block's largest absolute
+    error of an attention weight.
+    """
     errors = [state_errors(got[0], expected[0]).max(1)]
     errors += [np.abs(a - b).max((1, 2)) for a, b in zip(got[1:], expected[1:], strict=True)]
     return np.asarray(np.nan_to_num(np.concatenate(errors), nan=np.inf))

@@ -122,7 +122,10 @@ class Encoding:
         scheduler: str | None,
         reporter: Reporter,
     ) -> None:
-        """Compute the rows of `features`, `sae_features` and `saes`, and pass them to `append`."""
+        """Encode the tokens, and produce the rows of `features`, `sae_features` and `saes`.
+
+        `append` is called with a table's name and each batch of its rows. `name` labels the SAE.
+        """
         sae, scan, output_layer = self.sae, self.scan, self.row["output_layer"]
         target = output_layer if output_layer in scan.capture.layers else None
         with workers(scheduler) as pool, reporter.progress("Encoding", scan.n_tokens) as advance:
@@ -137,7 +140,11 @@ class Encoding:
 def _prepare_sae(
     saved: SavedSae, scan: TokenScan, centre: bool | None, input_scale: float | None, force: bool
 ) -> tuple[Sae, str]:
-    """Return the SAE with its centring and input scale set, and the reason for the centring."""
+    """Return the SAE with its centring and input scale set, and the reason for the centring.
+
+    Unless `force` is true, raise `UsageError` if a sample of the scan shows that the SAE lacks its
+    input scale or belongs to another model.
+    """
     if input_scale is not None:
         checked_positive(input_scale, "`--input-scale`")
         saved = replace(saved, sae=replace(saved.sae, input_scale=float(input_scale)))
@@ -154,7 +161,11 @@ def _prepare_sae(
 
 
 def _output_layer(saved: SavedSae, place: SiteLayer) -> int | None:
-    """Return the layer whose states the SAE's output predicts, or None if it is another site's."""
+    """Return the layer of `place.site` whose states the SAE's output predicts.
+
+    That is `place.layer` for a plain SAE. It is None for a transcoder that predicts another site or
+    an unknown one, or that was not trained on `place`.
+    """
     if not saved.sae.is_transcoder:
         return place.layer
     output = site_layer_of(saved.output_hook or "")
@@ -163,7 +174,10 @@ def _output_layer(saved: SavedSae, place: SiteLayer) -> int | None:
 
 
 def describe(row: dict[str, Any], *, is_new: bool) -> str:
-    """Return a summary of a row of `saes` for the user, with warnings if the SAE fits badly."""
+    """Return a summary of a row of `saes` for the user, with warnings if the SAE fits badly.
+
+    `is_new` says whether the tokens were encoded just now, as opposed to being stored already.
+    """
     figures = [f"{n.upper()} {row[n]:.3g}" for n in ("fvu", "l0") if row[n] is not None]
     lines = [
         f"{row['sae']}: {'encoded' if is_new else 'already has'} {row['n_tokens']:,} tokens of "

@@ -201,12 +201,12 @@ def _from_file(file: Path) -> SavedSae:
 
 
 def _has_array_options(arrays: Arrays) -> bool:
-    """Return whether a file has the entries that a user adds when saving an SAE for fcdb."""
+    """Return whether `arrays` has `k` or `apply_b_dec_to_input`, which a user adds for fcdb."""
     return any(name in arrays for name in ARRAY_OPTIONS)
 
 
 def _from_plain_file(file: Path, arrays: Arrays) -> SavedSae:
-    """Read a file of plain arrays, and record a doubt if it seems to be an unknown library's.
+    """Read a file of plain arrays, and set `doubts` if an unknown library may have saved it.
 
     Many libraries use the same array names, but keep a threshold, a k or a scale in another file.
     """

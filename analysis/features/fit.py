@@ -85,7 +85,10 @@ def choose_site_layer(
 
 
 def _require_trained_site(manifest: Manifest, hook: str, own: SiteLayer, place: SiteLayer) -> None:
-    """Raise `UsageError` unless `place` holds the activations that the SAE was trained on."""
+    """Raise `UsageError` unless `place` holds the activations that the SAE was trained on.
+
+    `hook` is the name of those activations in the SAE's files, and `own` is their site and layer.
+    """
     if place != own:
         raise _mismatch_error(
             f"it was trained on {hook}, which is {own.site} at layer {own.layer}, and not "
@@ -106,7 +109,10 @@ def _width(manifest: Manifest, site: str) -> int:
 
 
 def _only_site(manifest: Manifest, sae: Sae) -> str:
-    """Return the one stored site that is as wide as the SAE. Several such sites are an error."""
+    """Return the stored site that is as wide as the SAE, or the first stored site if none is.
+
+    Raise `UsageError` if several sites have that width.
+    """
     sites = manifest.settings.sites
     if len(matching := [site for site in sites if _width(manifest, site) == sae.width]) > 1:
         raise UsageError(
@@ -157,7 +163,11 @@ def choose_centring(
 
 
 def require_known_scale(saved: SavedSae, sae: Sae, sample: Floats) -> None:
-    """Refuse an SAE that needs its input scaled, by a factor that its files do not hold."""
+    """Raise `UsageError` if the SAE needs its input scaled by a factor that its files lack.
+
+    That is so if `saved.needs_scale`, or if the SAE reconstructs the `sample` of states clearly
+    better once they are scaled to a mean norm of sqrt(width).
+    """
     if saved.needs_scale:
         raise UsageError(
             "The SAE was trained on scaled states, and only SAELens's list of releases has the "
@@ -176,7 +186,11 @@ def require_known_scale(saved: SavedSae, sae: Sae, sample: Floats) -> None:
 
 
 def require_same_model(manifest: Manifest, saved: SavedSae, sae: Sae, sample: Floats) -> None:
-    """Refuse an SAE whose files name another model family, if it also reconstructs badly."""
+    """Raise `UsageError` if the SAE's files name another model family and its FVU is above 1.
+
+    The FVU is measured on the `sample` of states. Transcoders, and models that do not come from the
+    hub, always pass.
+    """
     # A model in a folder or in memory can have any name.
     if saved.model is None or manifest.settings.hub_commit is None:
         return
@@ -190,7 +204,10 @@ def require_same_model(manifest: Manifest, saved: SavedSae, sae: Sae, sample: Fl
 
 
 def training_mismatch(saved: SavedSae, scan: TokenScan) -> str | None:
-    """Describe how the tokens differ from those that the SAE was trained on, if they do."""
+    """Return a warning if the scan's tokens differ from the SAE's training data, or else None.
+
+    It covers the BOS token, positions past the training context, and `saved.assumption`.
+    """
     found = [saved.assumption] if saved.assumption else []
     if saved.prepend_bos is not None and saved.prepend_bos != _begins_with_bos(scan):
         found.append(

@@ -99,7 +99,11 @@ class Weights:
         return name in self._left
 
     def take(self, name: str, *dims: str) -> Floats:
-        """Remove an array and return it in float32, after checking its values and its `dims`."""
+        """Remove the array `name` and return it in float32.
+
+        `dims` names its dimensions, whose sizes must agree with those of the arrays taken before.
+        Raise `UsageError` if the array is absent, has another shape or is not finite.
+        """
         if name not in self._left:
             raise UsageError(f"It has no array {name}. Its arrays are: {self._names}.")
         values = np.asarray(self._left.pop(name))
@@ -123,7 +127,10 @@ class Weights:
         return self.take("threshold", "feature")
 
     def basic(self, encoder_bias: str = "b_enc", *, biases_optional: bool = False) -> Sae:
-        """Return the ReLU SAE that the two weight matrices and the two biases make."""
+        """Take the two weight matrices and the two biases, and return them as a ReLU SAE.
+
+        `encoder_bias` is the name of that array. With `biases_optional`, an absent bias is zero.
+        """
 
         def bias(name: str, dim: str) -> Floats:
             if biases_optional and name not in self:
@@ -233,14 +240,17 @@ def require_sizes(config: Config, **sizes: int) -> None:
 
 
 def checked_k(k: Any, sae: Sae) -> int:
-    """Return `k`, if it is a whole number from 1 to the SAE's number of features."""
+    """Return `k`, or raise `UsageError` unless it is an int from 1 to `sae.n_features`."""
     if type(k) is not int or not 0 < k <= sae.n_features:
         raise UsageError(f"Its k is {k!r:.80}, and should be from 1 to {sae.n_features}.")
     return k
 
 
 def checked_positive(value: Any, name: str) -> float:
-    """Return `value` as a float, if it is positive. `name` is its name in the error message."""
+    """Return `value` as a float, or raise `UsageError` unless it is a finite, positive number.
+
+    `name` is what the error message calls the value.
+    """
     if not isinstance(value, int | float | np.floating) or not 1e-30 < value < 1e30:
         raise UsageError(f"{name} must be a positive number, not {value!r:.80}.")
     return float(value)
@@ -281,7 +291,7 @@ def names_site(hook: str | None) -> bool:
 
 
 def sparsify_module_folder(folder: Path) -> Path:
-    """Return a sparsify SAE's module folder: `folder`, or its parent if it is a seed's."""
+    """Return a sparsify SAE's module folder: `folder`, or its parent if it is named `seedN`."""
     return folder.parent if re.fullmatch(r"seed\d+", folder.name) else folder
 
 

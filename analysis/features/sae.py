@@ -34,7 +34,7 @@ class Sae:
     decoder_bias: Floats
     subtracts_bias: bool = False
     threshold: Floats | None = None
-    """A feature is zero unless it is above this, as well as above zero."""
+    """(feature,): a feature is zero unless its pre-activation is above both this and zero."""
     k: int | None = None
     """How many features a token keeps."""
     keeps: Literal["largest", "largest_magnitude", "largest_of_group"] = "largest"
@@ -70,7 +70,10 @@ class Sae:
         return digest.hexdigest()[:16]
 
     def as_trained(self, states: Floats) -> Floats:
-        """Centre the states if the SAE was trained on centred ones. This is its target, too."""
+        """Subtract each state's mean over units if `centred` is set, or else return `states` as is.
+
+        The result is also what the SAE's output is compared with. `input_scale` is not applied.
+        """
         return states - states.mean(-1, keepdims=True) if self.centred else states
 
     def run(self, states: Floats) -> tuple[sparse.csr_array, Floats]:

@@ -139,12 +139,15 @@ class ColumnProbe:
 
     @property
     def direction_key(self) -> str:
-        """The key of this probe's part of the table `directions`."""
+        """The key under which this probe's weights are stored in the table `directions`."""
         return directions_key(self.identity["probe"], self.identity["site"])
 
     @property
     def score_key(self) -> str:
-        """The key of this probe's part of `column_probes`. Parts with other keys are kept."""
+        """The key under which this probe's scores are stored in the table `column_probes`.
+
+        Saving replaces only the rows with this key, so other variants of the probe are kept.
+        """
         variant = [self.identity[name] for name in ("probe", "site", "method", "readout")]
         over = [self.options.over] if self.options.over else []
         return json.dumps([*variant, self.test and self.test.name, *over])
@@ -214,7 +217,11 @@ class ColumnProbe:
         )
 
     def _each_layer(self, reporter: Reporter) -> Iterator[LayerResult]:
-        """Yield each layer's result, fitting as many layers at once as memory allows."""
+        """Yield each layer's result, in order.
+
+        Without a cluster, only as many layers are fitted at once as the fixed `MEMORY_BUDGET`
+        allows.
+        """
         labelings = self.design.labelings(self.options.permutations, self.options.seed)
         without_texts = replace(self.design, rows=self.design.rows[[]])
         tasks = [
@@ -290,7 +297,11 @@ def _chosen_layers(folders: list[ExperimentFolder], site: str, asked: Layers | N
 
 
 def _require_fits_in_memory(n_rows: int, width: int, options: ProbeOptions) -> None:
-    """Raise `NotApplicableError` if one layer's rows would not fit in memory."""
+    """Raise `NotApplicableError` if `n_rows` exceeds either of two fixed caps on a probe's size.
+
+    Rows times `width` may be at most `MAX_VALUES`, and rows times labelings (the permutations plus
+    one) at most `MAX_PERMUTED_LABELS`. The machine's actual memory is not consulted.
+    """
     most = min(MAX_VALUES // width, MAX_PERMUTED_LABELS // (1 + options.permutations))
     if n_rows > most:
         raise NotApplicableError(

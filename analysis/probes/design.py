@@ -27,7 +27,7 @@ class Design:
     labels: Array
     groups: Array
     folds: Array
-    """The fold that holds each row out. It is -1 for a test row that no training group has."""
+    """The fold that holds each row out. It is -1 for a test row whose group has no training row."""
     is_test: Array
     notes: list[str]
 
@@ -112,7 +112,11 @@ class Design:
 
 
 def _groups(rows: pd.DataFrame, of_tokens: bool) -> Array:
-    """Number the groups of rows that share a query, a text, a prompt or a `groups` value."""
+    """Return each row's group number. Rows that share a query, text or prompt are one group.
+
+    So are rows that share a value of a `groups` column. If the rows are tokens (`of_tokens`), whole
+    runs' texts are compared, and otherwise the texts up to the token that is read.
+    """
     links = rows.filter(regex="^link_").copy()
     if "link_prompt" in links:
         links["link_prompt"] = links["link_prompt"].map(without_options, na_action="ignore")
@@ -123,7 +127,12 @@ def _groups(rows: pd.DataFrame, of_tokens: bool) -> Array:
 
 
 def _folds(groups: Array, is_test: Array, seed: int) -> Array:
-    """Return each row's fold. The labels are ignored, which keeps the permutation test exact."""
+    """Return each row's cross-validation fold, keeping the rows of each group together.
+
+    `is_test` marks the rows of a separate test experiment. Such a row gets the fold of the training
+    rows in its group, or `NO_FOLD` if there are none. Labels play no part, which keeps the
+    permutation test exact. Raise `NotApplicableError` if there are too few training rows or groups.
+    """
     trained = groups[~is_test]  # Training rows come first, so their numbers are the lowest.
     if (n_groups := trained.max() + 1) < MIN_GROUPS or len(trained) < 2 * MIN_QUERIES:
         raise NotApplicableError(
@@ -161,7 +170,10 @@ def _drop_seen_contexts(
 
 
 def _drop_rare_classes(rows: pd.DataFrame, of_tokens: bool, notes: list[str]) -> pd.DataFrame:
-    """Drop the rows of classes with too few rows or groups, and record that in `notes`."""
+    """Drop the rows of classes with too few rows or groups, and append a message to `notes`.
+
+    Raise `NotApplicableError` if fewer than two classes remain, or more than `MAX_CLASSES`.
+    """
     names = class_names(rows["label"])
     sizes = pd.Series(_groups(rows, of_tokens), rows.index).groupby(names).agg(["size", "nunique"])
     is_rare = (sizes["size"] < MIN_QUERIES) | (sizes["nunique"] < MIN_CLASS_GROUPS)
@@ -187,7 +199,11 @@ def _drop_rare_classes(rows: pd.DataFrame, of_tokens: bool, notes: list[str]) ->
 
 
 def _drop_unknown_classes(test: pd.DataFrame, target: Target, notes: list[str]) -> pd.DataFrame:
-    """Encode the test rows' labels, and drop those of classes that the probe does not have."""
+    """Encode the test rows' labels, and drop those of classes that the probe does not have.
+
+    A message about dropped rows is appended to `notes`. Raise `NotApplicableError` if fewer than
+    two classes remain. For regression, no row is dropped.
+    """
     labels = target.encode(test["label"])
     if not target.classes:
         return test.assign(label=labels)

@@ -90,7 +90,11 @@ def evaluate(features: Array, design: Design, labelings: Array, method: str) -> 
 
 
 def _metrics(design: Design, predicted: Array, scores: Array) -> dict[str, float]:
-    """Return the score's interval, the accuracy and the AUROC on the rows in `design.scored`."""
+    """Return the score's interval, the accuracy and the AUROC on the rows in `design.scored`.
+
+    The keys are `low`, `high`, `accuracy` and `auroc`. The last two are NaN where they do not
+    apply. `predicted` and `scores` (output, row) cover only those rows.
+    """
     target, scored = design.target, design.scored
     truth = design.labels[scored]
     bounds = target.interval(predicted, truth, design.groups[scored])
@@ -107,7 +111,11 @@ def _metrics(design: Design, predicted: Array, scores: Array) -> dict[str, float
 
 
 def best_baseline(design: Design) -> Baseline:
-    """Return the best predictor that needs no model, cross-validated on the probe's folds."""
+    """Return the best-scoring baseline that uses no activations.
+
+    The candidates are a constant, and linear models of the token's id or of the text's words, which
+    are cross-validated on the probe's folds.
+    """
     target, truth = design.target, design.labels[design.scored]
     constant = np.bincount(truth).argmax() if target.classes else truth.mean()
     candidates = [("majority" if target.classes else "mean", np.full(len(truth), constant))]

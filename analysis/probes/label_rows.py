@@ -81,7 +81,11 @@ class _Tables:
             return self.session.sql(statement, params, self._log).df()
 
     def find(self, name: str) -> _Column:
-        """Look up a column by its `name`, which may be written as TABLE.COLUMN."""
+        """Look up a column by its `name`, which may be written as TABLE.COLUMN.
+
+        Raise `NotFoundError` if no table has it, and `UsageError` if the name is ambiguous or the
+        column holds lists or structs.
+        """
         usable = {t: columns for t, columns in self.columns.items() if "query_id" in columns}
         tables = [table for table in _PLAN_TABLES if name in usable[table]][:1]
         if tables == ["queries"]:
@@ -224,7 +228,11 @@ def labelled_rows(
 
 
 def _group_column(tables: _Tables, name: str, *, may_be_absent: bool) -> _Column | None:
-    """Look up a column by which rows are grouped. Return None if it may be absent, and is."""
+    """Look up a column by which rows are grouped.
+
+    If there is no such column, return None with `may_be_absent`, and otherwise raise
+    `NotFoundError`. Raise `UsageError` if the column has a value for each token.
+    """
     try:
         column = tables.find(name)
     except NotFoundError:
@@ -256,7 +264,13 @@ def _joined(sources: dict[str, _Column], base: str) -> tuple[dict[str, str], lis
 def _chosen_runs(
     tables: _Tables, label: _Column, asked: Sequence[str], hints: StudyHints, is_test: bool
 ) -> list[str]:
-    """Return the names of the runs to probe: those `asked` for, or a default for the label."""
+    """Return the names of the runs to probe: those `asked` for, or a default for the label.
+
+    If `label` has a value for each run or token, the default is all runs, or `hints.compared_runs`
+    for the column `run`. Otherwise it is the only run or the first stored of `hints.usual_runs`,
+    and failing that `UsageError` is raised. A test experiment (`is_test`) with one run ignores
+    `asked`.
+    """
     stored: list[str] = tables.fetch("SELECT DISTINCT run FROM runs ORDER BY run")["run"].tolist()
     if is_test and len(stored) == 1:
         return stored

@@ -61,7 +61,10 @@ class Ridge:
             self._hat = np.column_stack([whitened, np.full(len(rows), len(rows) ** -0.5)])
 
     def weights(self, targets: Array) -> Array:
-        """Return the weights (labeling, unit) for `targets`, whose means are the intercepts."""
+        """Fit `targets` (labeling, row), and return the weights (labeling, unit).
+
+        Each labeling's intercept is the mean of its targets.
+        """
         return np.asarray(np.linalg.multi_dot([targets, *self._to_weights]))
 
     def predict(self, targets: Array, rows: Array) -> Array:

@@ -53,7 +53,11 @@ def rotated(labels: Array, n: int, rng: np.random.Generator) -> Array:
 
 
 def shuffled_spans(labels: Array, n: int, rng: np.random.Generator) -> Array:
-    """Return `n` shuffles of the labels among a run's spans of equal labels. Spans stay put."""
+    """Return `n` relabelings (n, row) of a run, shuffling the labels among its spans.
+
+    A span is a stretch of consecutive equal labels. The spans keep their positions and lengths, so
+    the number of rows with each label can change.
+    """
     is_first = np.append(True, labels[1:] != labels[:-1])
     shuffled = rng.permuted(np.tile(labels[is_first], (n, 1)), axis=1)
     return np.asarray(shuffled[:, np.cumsum(is_first) - 1])

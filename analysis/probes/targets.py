@@ -51,7 +51,11 @@ def listing(names: Iterable[str], limit: int = 8) -> str:
 
 
 def infer_task(labels: pd.Series) -> Task:
-    """Choose classification for text, two values or a few whole numbers, or else regression."""
+    """Choose classification or regression from the values in `labels`.
+
+    It is classification for text, for at most two distinct numbers, and for at most
+    `MAX_NUMBERED_CLASSES` distinct whole numbers.
+    """
     if not pd.api.types.is_numeric_dtype(labels):
         return "classification"
     limit = MAX_NUMBERED_CLASSES if (labels % 1 == 0).all() else 2
