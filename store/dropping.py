@@ -96,7 +96,10 @@ def _without(manifest: Manifest, dropped: BySite) -> Manifest:
 
 
 def _finish(folder: ExperimentFolder, reporter: Reporter) -> Manifest:
-    """Delete and cut arrays to agree with the manifest. This is safe to repeat after a crash."""
+    """Finish a drop by deleting the stored data that the manifest no longer lists.
+
+    Return the updated manifest. This is safe to repeat after a crash.
+    """
     manifest, written = folder.manifest, set(folder.written())
     # Whole arrays go first, which makes room for the shards that are cut.
     for name in _array_names(manifest.before_drop) - _array_names(manifest.captures):

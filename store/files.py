@@ -68,7 +68,10 @@ def sync_up(path: Path, top: Path) -> None:
 
 @contextmanager
 def writing(folder: Location, if_read_only: str) -> Iterator[None]:
-    """Turn the system's refusal to write in `folder` into a StoreError that gives the remedy."""
+    """Turn an OSError from writing in a local `folder` into a StoreError that gives the remedy.
+
+    If write access is lacking, it is a ReadOnlyError that ends with the sentence `if_read_only`.
+    """
     try:
         yield
     except OSError as error:
@@ -223,7 +226,7 @@ def move(file: Location, target: Location) -> None:
 
 
 def seconds_since_written(file: Location) -> float:
-    """Return a local file's age. A remote file is read from a snapshot, and counts as old."""
+    """Return the seconds since a local file was modified, or infinity for a remote file."""
     return time.time() - file.stat().st_mtime if isinstance(file, Path) else math.inf
 
 
@@ -240,7 +243,7 @@ def all_files_under(folder: Location) -> dict[str, int]:
 
 
 def as_own_database(folder: Location) -> Location:
-    """Return a folder within a database as a database root, with its own listings."""
+    """Return a remote folder as the root of a separate database. A local path is unchanged."""
     return RemotePath(str(folder)) if isinstance(folder, RemotePath) else folder
 
 
@@ -252,7 +255,10 @@ def subfolders(folder: Location) -> list[Location]:
 
 
 def is_listed(folder: Location, name: str) -> bool:
-    """Like `lexists`, but it does not look inside a bucket's folder, which would take a request."""
+    """Return whether `name` is in the listing of `folder`, even as a broken link.
+
+    Unlike `lexists`, this makes no request to check that a bucket's subfolder has files.
+    """
     if isinstance(folder, RemotePath):
         return name in folder.names()
     return os.access(f"{folder}/{name}", os.F_OK, follow_symlinks=False)
@@ -272,7 +278,7 @@ def is_out_of_reach(path: Location) -> bool:
 
 
 def local_folder(folder: Location) -> Path | None:
-    """Return the folder for a program that can only open local paths, or None if it is remote."""
+    """Return `folder` itself if it is a local path, or None if it is remote."""
     return folder if isinstance(folder, Path) else None
 
 
@@ -393,7 +399,11 @@ def remove_abandoned_drafts(folder: Location) -> None:
 
 
 def files_under(folder: Location) -> dict[str, int]:
-    """Return the size of each file by its path within `folder`, without locks and drafts."""
+    """Return each file's size in bytes, by its path within `folder`, at any depth.
+
+    Hidden files and folders, such as locks and drafts, are left out. So are links that lead out of
+    the database.
+    """
     if isinstance(folder, RemotePath):
         sizes = {parts: entry.size for parts, entry in folder.files.walk(folder.parts).items()}
         return {"/".join(parts): size for parts, size in sizes.items() if _is_visible(parts)}

@@ -78,7 +78,10 @@ def is_experiment(path: Location) -> bool:
 
 
 def require_outside_experiments(root: Location) -> None:
-    """Refuse to start a database in an experiment's folder, which `fcdb rm` deletes as a whole."""
+    """Raise UsageError if the database `root` is an experiment's folder, or is inside one.
+
+    `fcdb rm` deletes such a folder as a whole.
+    """
     for folder in (root, *root.parents):
         if is_experiment(folder):
             raise UsageError(
@@ -110,7 +113,7 @@ class Coverage(NamedTuple):
 
     @property
     def note(self) -> str | None:
-        """A sentence for results of an unfinished ingest, and None if the ingest has finished."""
+        """A warning that only some queries are covered, or None if every query is stored."""
         if self.n_stored == self.n_planned:
             return None
         return f"This covers only {self.summary}. Run the ingest again to store the rest."
@@ -152,7 +155,7 @@ class ExperimentFolder:
         return self.path / "results"
 
     def sibling(self, name: str) -> "ExperimentFolder":
-        """Return another experiment of the database, as this call sees it."""
+        """Return another experiment of the same database, which shares this one's `CallLog`."""
         return ExperimentFolder(self.root, name, self.log)
 
     def with_new_log(self) -> "ExperimentFolder":
@@ -181,7 +184,7 @@ class ExperimentFolder:
     def shard_storage(self) -> DiskStorage | RemoteStorage:
         """The storage to which an ingest writes shards.
 
-        A bucket keeps an earlier attempt's shards.
+        In a bucket, its `put` raises FileExistsError for a shard that an earlier attempt stored.
         """
         return storage_at(self.path, owner=digest([self.manifest.id, repr(self.manifest.captures)]))
 
@@ -200,7 +203,11 @@ class ExperimentFolder:
             return read_commit(file).shards
 
     def require_unchanged(self) -> None:
-        """Raise if the experiment has been removed, replaced or cut since its manifest was read."""
+        """Raise NotFoundError if the experiment has changed since its manifest was read.
+
+        It has changed if it was removed or replaced, or if layers or sites were dropped. Added
+        queries do not count.
+        """
         self.storage.refresh_if_replaced()
         now = ExperimentFolder(self.root, self.name)
         if not now.exists() or now.manifest.id != self.manifest.id:
@@ -243,11 +250,14 @@ class ExperimentFolder:
         return [partition for part in self.plan_parts() for partition in partitions_in(part)]
 
     def written(self) -> list[int]:
-        """Return the partitions that have a commit, even if one that they depend on has none."""
+        """Return the numbers of all partitions that have a commit, whether readable or not."""
         return sorted(self._commit_digests())
 
     def committed(self) -> list[int]:
-        """Return the readable partitions, which are committed along with all that they need."""
+        """Return the numbers of the readable partitions.
+
+        A partition is readable if it has a commit, as do all those that store its shared prefixes.
+        """
         visible = set(self.written())
         for partition in self.partitions():
             if not visible.issuperset(partition.needs):
@@ -321,7 +331,10 @@ class ExperimentFolder:
     def runs(
         self, partitions: Sequence[int], columns: list[str], ids: Collection[str] | None = None
     ) -> pa.Table:
-        """Return the runs in these partitions, or those of some queries, in storage order."""
+        """Return the rows of the `runs` table in these partitions, in storage order.
+
+        If `ids` is given, only the runs of the queries with those ids are returned.
+        """
         wanted = in_partitions(partitions)
         if ids is not None:
             wanted &= pc.field("query_id").isin(pa.array(ids, pa.string()))
@@ -329,9 +342,10 @@ class ExperimentFolder:
 
     @contextmanager
     def lock(self, *, name_only: bool = False) -> Iterator[None]:
-        """Hold the experiment's writer lock, which is released if this process dies.
+        """Hold the experiment's writer lock, or raise StoreError if another process has it.
 
-        With `name_only`, only its name in this database is held, and its folder is left alone.
+        The lock is released if this process dies. With `name_only`, only the experiment's name in
+        this database is locked, and its folder is neither locked nor cleared of unfinished writes.
         """
         with (
             writing(self.root, _COPY_IT),
@@ -361,7 +375,7 @@ class ExperimentFolder:
 
     @contextmanager
     def appending(self) -> Iterator[Path]:
-        """Yield a folder for a further plan part."""
+        """Yield an empty folder in which to write the next plan part, and publish it on success."""
         part = self._plan_part(len(self.plan_parts()))
         for path in (part, self.commit_file(0), self.path / "activations.zarr" / "zarr.json"):
             require_inside(path, self.path)
@@ -373,7 +387,10 @@ class ExperimentFolder:
                 self.storage.put("manifest.json", [self.manifest.to_json()])
 
     def commit(self, partition: Partition, record: dict[str, Any]) -> None:
-        """Make a partition visible. Its shards must be stored already."""
+        """Write a partition's commit file with the fields of `record`, which makes it readable.
+
+        Its shards must be stored already.
+        """
         fields = stamped({"partition": partition.number} | record, self.manifest, self.storage)
         self.storage.put(
             f"commits/{self.commit_file(partition.number).name}", [dump_checked(fields)]
@@ -381,7 +398,7 @@ class ExperimentFolder:
 
 
 def stamped(commit: dict[str, Any], manifest: Manifest, storage: Storage) -> dict[str, Any]:
-    """Return a commit's fields, with the experiment's creation time if writes can arrive late."""
+    """Return a commit's fields, with `experiment_created` set for a bucket and absent on a disk."""
     fields = {name: value for name, value in commit.items() if name != "experiment_created"}
     return (
         fields | {"experiment_created": manifest.created} if storage.allows_late_writes else fields

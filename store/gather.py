@@ -100,7 +100,7 @@ class Gather:
         return self._at(self._column(f"{readout}_row"))
 
     def several_rows(self, readouts: Sequence[str]) -> Floats:
-        """Return (readout, query, run, layer, unit), reading each chunk once."""
+        """Return stored readouts' states (readout, query, run, layer, unit), in one read."""
         places = np.stack([self._column(f"{readout}_row") for readout in readouts], -1)
         return np.moveaxis(self._at(places), -2, 0)
 
@@ -113,9 +113,10 @@ class Gather:
         return self._at(places)
 
     def pooled(self, how: str, positions: Sequence[Indices]) -> Floats:
-        """Return (..., unit): the mean, max, first or last state at some positions of each run.
+        """Return states (query, run, layer, unit) pooled over some positions of each run.
 
-        `positions` has an array for each row of `runs`. A run for which that is empty gives NaN.
+        `how` is "mean", "max", "first" or "last". `positions` has an array for each row of `runs`.
+        A run whose array is empty gives NaN.
         """
         kept = {"first": slice(1), "last": slice(-1, None)}.get(how, slice(None))
         places, owners = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
@@ -143,7 +144,10 @@ class Gather:
         return self._at(places)
 
     def attention(self, width: int) -> Floats:
-        """Return the weights (query, run, layer, head, token, source), with 0 on later tokens."""
+        """Return the attention weights (query, run, layer, head, token, source).
+
+        A token's weight on a later source is 0. Both axes are padded with NaN to `width` tokens.
+        """
         cells = list(self._cells())
         places = [pair_places(run) for _, run in cells]
         flat = np.concatenate([*places, np.empty(0, np.int64)])
@@ -157,7 +161,10 @@ class Gather:
         return padded
 
     def attention_rows(self, readouts: Sequence[str], width: int) -> Floats:
-        """Return the readout tokens' attention (query, run, layer, readout, head, source)."""
+        """Return the readout tokens' attention (query, run, layer, readout, head, source).
+
+        The source axis has length `width`, and is NaN after the readout's own position.
+        """
         starts = np.stack([self._column(f"{name}_pair_start") for name in readouts], -1)
         lengths = np.stack([self._positions(name) + 1 for name in readouts], -1)
         places = np.full((*starts.shape, width), -1)
@@ -187,7 +194,10 @@ class Gather:
 
 
 def column_by_grid(runs: pd.DataFrame, name: str, grid: Indices) -> Indices:
-    """Return an integer column of `runs` by query and run, with -1 for an absent run."""
+    """Return an integer column of `runs` by query and run, with -1 for an absent run.
+
+    `grid` (query, run) holds row numbers of `runs`, or -1.
+    """
     values = np.full(grid.shape, -1)
     values[grid >= 0] = runs[name].to_numpy()[grid[grid >= 0]]
     return values

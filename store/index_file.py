@@ -22,7 +22,10 @@ HUB_FOLDER_ENTRIES = 10_000
 
 
 def write_index(root: Location) -> Location:
-    """Index every experiment and lens, and return the file. fcdb keeps it current from then on."""
+    """Write the index that lists the files of every experiment and lens, and return its path.
+
+    fcdb keeps it current from then on.
+    """
     if isinstance(root, RemotePath):
         keys = _update_in_bucket(root, {*experiment_names(root), LENSES}, keep_others=False)
     else:
@@ -32,7 +35,10 @@ def write_index(root: Location) -> Location:
 
 
 def refresh_index(root: Location) -> None:
-    """Update a database's index. A local database is indexed only if it has an index already."""
+    """Update a database's index file, ignoring any failure to read or write.
+
+    A local database is indexed only if it has an index already.
+    """
     with suppress(StoreError, OSError):  # It only mirrors the files.
         if isinstance(root, Path):
             if (root / INDEX).exists():
@@ -105,7 +111,11 @@ def _on_disk(root: Path, name: str) -> dict[str, Indexed]:
 
 
 def _update_in_bucket(root: RemotePath, names: set[str], keep_others: bool) -> list[str]:
-    """Re-index the folders `names`, retrying if another writer interferes. Return all keys."""
+    """Re-index the top-level folders `names`, and return the keys of all indexed files.
+
+    The entries of other folders stay only with `keep_others`. The update is retried if another
+    writer interferes.
+    """
     files = root.files
     for _ in range(_ATTEMPTS):
         old, head = {}, None

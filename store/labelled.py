@@ -101,7 +101,11 @@ class Labelled:
         return xr.DataArray(gather.several_rows(readouts), coords, dims, name="states")
 
     def dataset(self, *, in_memory: bool = False) -> xr.Dataset:
-        """Return every token of every run, padded with NaN to the longest."""
+        """Return every stored site at every token, and any attention, padded to the longest run.
+
+        The padding is NaN, and the arrays are lazy unless `in_memory`. Raise NotStoredError if only
+        readouts are stored.
+        """
         manifest, width = self._manifest, self._width
         of_tokens = [capture for capture in manifest.captures if capture.axis == "token"]
         attention = manifest.find(ATTENTION, "pair")
@@ -270,9 +274,11 @@ def _read_pooled(
 def pooled_positions(
     runs: pd.DataFrame, how: str, over: TokenRanges | None, segments: Callable[[], Iterable[Any]]
 ) -> list[Indices]:
-    """Return the positions to pool in each run.
+    """Return the positions to pool in each run, for the pooling method `how`.
 
-    `segments` is called to read each run's token segments, only if they are needed.
+    They are the tokens in `over` if that is given. Otherwise they are position 0 for "first", and
+    those of `mean_positions` for any other method, for which `segments` is called to read the
+    segment names of each run's tokens.
     """
     if over is not None:
         return over.positions(runs)

@@ -63,7 +63,10 @@ def layer_parts(asked: Layers, sites: Sequence[str], shape: Shape) -> list[Layer
 
 
 def picked_layers(parts: Sequence[LayerPart], site: str, shape: Shape) -> set[int]:
-    """Return the layers of a site that `parts` name. A negative number counts from its last."""
+    """Return the layers of a site that `parts` name, ignoring numbers that are out of range.
+
+    A negative number counts back from the site's last layer in the model, stored or not.
+    """
     numbers = range(n_layers_of(site, shape.n_layers))
     picked = {n for p in parts if isinstance(p, slice) for n in numbers[p]}
     return picked | {

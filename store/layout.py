@@ -132,8 +132,8 @@ def pair_places(run: Any) -> Indices:
 def mean_positions(segments: Sequence[str]) -> Indices:
     """Return the positions that `mean` averages: those outside the template, except position 0.
 
-    The first state is often tens of times as long as the others, and would swamp them. It is used
-    only if the text has no other token.
+    `segments` has the segment name of each of a run's tokens. The first state's norm is often tens
+    of times the others', and would swamp them, so it is used only if the text has no other token.
 
     >>> mean_positions(["prompt", "prompt", "template", "answer"]).tolist()
     [1, 3]

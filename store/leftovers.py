@@ -52,7 +52,10 @@ class Leftover:
 
 
 def clean(root: Location, *, dry_run: bool, reporter: Reporter) -> list[Leftover]:
-    """Remove the leftovers that no writer may still need, and return them."""
+    """Delete unused lenses and the remains of interrupted writes and repairs, and return them.
+
+    Anything that a running writer may need is kept. With `dry_run`, nothing is deleted.
+    """
     if not any(map(lexists, (root / LOCKS, root / LENSES))):
         return []  # fcdb has never written here.
     with writing(root, "Get write access to clean it."):

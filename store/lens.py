@@ -91,7 +91,7 @@ class Lens:
         return _digest(description, [np.ascontiguousarray(getattr(self, n)) for n in ARRAY_DIMS])
 
     def save(self, folder: Location) -> None:
-        """Store the lens, unless another experiment already has."""
+        """Write the lens to `folder`, or do nothing if that folder exists already."""
         if folder.exists():
             return
         require_inside(folder, folder.parents[1])

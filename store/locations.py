@@ -29,9 +29,9 @@ def database_location(given: str | os.PathLike[str] | RemotePath) -> Location:
 
 
 def with_new_snapshot(root: Location) -> Location:
-    """Return a database's location for a new call, which must see what others have written since.
+    """Return `root` without its cached remote listings, so that others' new writes are seen.
 
-    A remote database is listed once in each call. A disk is always read as it is.
+    A local path is returned unchanged.
     """
     return RemotePath(root.url, root.parts) if isinstance(root, RemotePath) else root
 

@@ -19,7 +19,10 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class NoLocksError(ReadOnlyError, OSError):
-    """Raised if a file system lacks `flock`. As an OSError, optional writes ignore it."""
+    """Raised if a file system does not support `flock`.
+
+    It is also an OSError, so that code which ignores a failed optional write ignores it too.
+    """
 
 
 @contextmanager

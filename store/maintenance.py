@@ -102,7 +102,10 @@ def _repair(folder: ExperimentFolder, subject: Location, fault: DamagedError) ->
 
 
 def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
-    """Yield an experiment's checks. Damage to the manifest, plan or metadata raises at once."""
+    """Yield (check function, file to set aside if it fails, or None) for an experiment's data.
+
+    Damage to the manifest, the plan or the arrays' metadata raises at once instead.
+    """
     activations = folder.activations()
     for file in (part / name for part in folder.plan_parts() for name in PLAN_FILES):
         _read_table(file)
@@ -139,7 +142,11 @@ def _read_partition(activations: Activations, partition: Partition) -> None:
 
 
 def remove_experiment(folder: ExperimentFolder) -> None:
-    """Delete an experiment, with what the report and the other experiments hold of it."""
+    """Delete an experiment, and the other experiments' results that compare them with it.
+
+    The database's report is deleted too, unless it shows only other experiments. Raise StoreError
+    if the folder is not an experiment, or contains another one.
+    """
     if not is_experiment(folder.path):
         raise StoreError(f"{folder.path} is not an experiment, so fcdb leaves it alone.")
     with folder.lock(name_only=folder.path.is_symlink()):
@@ -174,7 +181,7 @@ def _experiments_within(path: Location) -> Iterator[Location]:
 
 
 def _delete_results_about(removed: ExperimentFolder, other: ExperimentFolder) -> None:
-    """Delete the results that compare `other` with `removed`, under any name that it has had."""
+    """Delete the results in `other` that compare it with `removed`, even under an older name."""
     version = None
     with suppress(StoreError):
         version = removed.data_version()

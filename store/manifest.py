@@ -125,7 +125,7 @@ class Manifest:
             raise not_stored(f"{site} {how} not stored, only {stored}", f"`--sites {site}`")
 
     def layer_not_stored(self, layer: int, sites: Sequence[str]) -> NotStoredError:
-        """Return the error for a layer that none of these sites has."""
+        """Return, without raising it, the error for a layer that none of these sites has stored."""
         stored = describe_layers(sorted({n for site in sites for n in self.layers_by_site[site]}))
         is_dropped = any(layer in self.dropped.get(site, ()) for site in sites)
         how = "has been dropped and is" if is_dropped else "is"

@@ -49,7 +49,7 @@ Work = TypeVar("Work")
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One file of a table, and what its rows depend on besides what the call reads."""
+    """A description of one file of a result table: its key, parameters and inputs."""
 
     table: Table
     key: str | None = None
@@ -63,8 +63,11 @@ class Part:
     """The file's name without the suffix, if the key does not decide it."""
     uses_activations: bool = True
     given: Collection[str] = ()
-    """The parameters that identify an array or a file of the caller's, which no recorded call
-    shows. A stale result that differs in one of them is not renewed by this part, but replaced."""
+    """The names of the parameters that identify an array or a file that the caller supplied.
+
+    If a stale stored result differs in one of them, it counts as a different result, which this
+    part would replace and not merely refresh.
+    """
 
     @property
     def file_stem(self) -> str:
@@ -78,7 +81,7 @@ class Part:
         return dict(json.loads(json.dumps(own)))
 
     def differences(self, record: Provenance) -> list[str]:
-        """Return the parameters in which a stored file differs from this part."""
+        """Return the names of this part's parameters that have another value in `record`."""
         return [
             name for name, value in self.recorded.items() if record.parameters.get(name) != value
         ]
@@ -95,7 +98,7 @@ class Output:
         self._write = write
 
     def append(self, table: Table | str, rows: pd.DataFrame) -> None:
-        """Add rows to a table. NaN and absent columns become NULL."""
+        """Add rows to a table, unless it is not in `due`. NaN and absent columns become NULL."""
         if (name := table if isinstance(table, str) else table.name) in self.due:
             self._write(name, rows)
 
@@ -127,12 +130,12 @@ def materialize(
     compute
         Appends the rows to the `Output` that it is given.
     replace
-        Whether to replace a different result of the same name. Otherwise that is refused if the
-        result was costly, and announced if it was not.
+        Whether to replace a different result of the same name. Otherwise that raises
+        SettingsMismatchError if the table `is_costly`, and is done with a warning if it is not.
     save
         If false, new rows are only held in memory.
     deleting
-        Files that go in the same commit.
+        Files to delete in the same commit, if any part is written.
     """
     by_name = {part.table.name: part for part in parts}
 
@@ -178,7 +181,10 @@ def next_batch(folder: ExperimentFolder, table: Table) -> int:
 def remove_rows(
     folder: ExperimentFolder, table: Table, file: Location, keys: Collection[Any], stem: str = ""
 ) -> None:
-    """Delete a batch's rows that have these keys. The others stay, under `stem` if it is given."""
+    """Delete the rows of a batch file whose values in the columns `table.key` are in `keys`.
+
+    The file is renamed to `stem` if that is given, and deleted if no rows are left.
+    """
     rows, record = read_table(file), provenance_of(file)
     own_keys = pd.MultiIndex.from_frame(rows.select(table.key).to_pandas())
     kept = rows.filter(pa.array(~own_keys.isin(keys)))
@@ -202,7 +208,7 @@ def remove_rows(
 
 
 def keys_in(table: Table, files: Iterable[Location]) -> set[Any]:
-    """Return the keys of the rows in some batches."""
+    """Return the distinct tuples of values that these files have in the columns `table.key`."""
     columns = list(table.key)
     found = (read_table(file, columns=columns).group_by(columns).aggregate([]) for file in files)
     return {key for keys in found for key in keys.to_pandas().itertuples(False, None)}
@@ -232,7 +238,8 @@ def due_parts(
 def writing(folder: ExperimentFolder, find_work: Callable[[], Work]) -> Iterator[Work]:
     """Lock an experiment for writing results, and yield what `find_work` returns.
 
-    If there is no work, the database may be read-only. A call can hold this over several commits.
+    If the database is read-only, ReadOnlyError is raised only if that value is truthy. The context
+    can be nested, so one API call can hold the lock over several commits.
     """
     if folder.name in folder.log.locked:
         yield find_work()
@@ -295,7 +302,10 @@ def finish_commit(folder: ExperimentFolder) -> None:
 
 
 def move_saved_table(folder: ExperimentFolder, table: str) -> None:
-    """Rename any table of the user's that has this name, to free it. The caller holds the lock."""
+    """Rename any user-saved table named `table` to `user_TABLE`, with a warning.
+
+    This frees the name for a table that fcdb computes. The caller must hold the lock.
+    """
     if saved_metadata(saved := final_file(folder, table)) is None:
         return
     for name in user_names(table):
@@ -334,7 +344,11 @@ def _inputs(folder: ExperimentFolder, part: Part, parts: Sequence[Part]) -> dict
 
 
 def _check_replacement(folder: ExperimentFolder, parts: Sequence[Part]) -> str | None:
-    """Refuse to replace a costly result with a different one. For a cheap one, return a notice."""
+    """Check whether these parts would overwrite a different stored result of the same name.
+
+    If so, raise SettingsMismatchError if its table `is_costly`, and otherwise return the text of a
+    warning. If not, return None.
+    """
     for part in sorted(parts, key=lambda part: not part.table.is_costly):
         if changes := _changes(folder, part):
             held = f"Table {part.table.name} of experiment {folder.name!r}"

@@ -70,7 +70,10 @@ class ModelRecord:
 
 
 def model_location(folder: ExperimentFolder) -> str:
-    """The hub id or the folder of the experiment's model."""
+    """Return the hub id or the folder of the experiment's model.
+
+    A folder that cannot be found on this machine is returned as `./NAME`.
+    """
     if (record := ModelRecord.read(folder)) is None:
         return folder.manifest.model
     nearby = local_folder(folder.root) or Path.cwd()

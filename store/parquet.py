@@ -95,7 +95,7 @@ def read_batches(
 
 
 def read_every_row(file: Location) -> None:
-    """Check every page's checksum, a batch at a time."""
+    """Read and discard every row of a Parquet file, to raise if a page's checksum is wrong."""
     with _opened(file) as opened:
         for group in range(opened.num_row_groups):  # pyarrow 18 fails on a file that has none.
             for _ in opened.iter_batches(row_groups=[group]):

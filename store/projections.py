@@ -39,15 +39,19 @@ class Projection:
     centred: bool = False
 
     def output(self, head_out: Values) -> Values:
-        """Return what the attention adds (token, unit), for its heads' outputs side by side."""
+        """Return what the block's attention adds to the residual stream (token, unit).
+
+        `head_out` (token, head_unit) has the heads' outputs side by side. The result includes the
+        projection's bias, and any norm that follows the projection.
+        """
         projected = self._projected(head_out)
         return self.gain * projected / self._divisor(projected) + self.shift
 
     def along(self, directions: Values, head_out: Values) -> tuple[Values, Values]:
-        """Decompose the component of `output` along each token's direction in `directions`.
+        """Split the dot product of `output(head_out)` with `directions` (token, unit) into terms.
 
-        Returns the contribution of each head's units (token, head_unit), and that of the bias
-        (token,). A norm's divisor is treated as a constant.
+        Returns the contribution of each head's units (token, head_unit), and that of the bias and
+        the norm's shift (token,). A norm's divisor is treated as a constant.
         """
         before = directions * self.gain
         if self.centred:
@@ -67,7 +71,10 @@ class Projection:
 
 
 def projection_files(folder: ExperimentFolder) -> dict[int, Location]:
-    """Return the file of each block whose `head_out` is captured, whether or not it exists."""
+    """Return the projection's path, by block, for each block whose `head_out` is captured.
+
+    The files need not exist.
+    """
     manifest = folder.manifest
     captures = (capture for capture in manifest.captures if capture.site == "head_out")
     if not (blocks := sorted({block for capture in captures for block in capture.layers})):
@@ -107,7 +114,10 @@ def save_projection(folder: ExperimentFolder, block: int, projection: Projection
 
 
 def load_projection(folder: ExperimentFolder, block: int) -> Projection | None:
-    """Read a block's projection, or return None if its output cannot be split by head."""
+    """Read a block's projection, or return None if its output cannot be split by head.
+
+    Raise NotStoredError if it has not been stored.
+    """
     if not (file := projection_files(folder)[block]).exists():
         raise NotStoredError(
             f"The weights that turn head_out into what each head adds are not stored for "

@@ -32,7 +32,10 @@ def write_report_files(out: Location, files: dict[str, bytes]) -> None:
 
 
 def delete_report_of(root: Location, experiment: str) -> None:
-    """Delete the database's own report, unless it shows other experiments only."""
+    """Delete the report in the database's `report` folder, if it may show `experiment`.
+
+    It is kept only if all that it shows are other experiments that still exist.
+    """
     out = root / REPORT
     if out.is_symlink() or not (listed := _listed(out)):
         return

@@ -100,7 +100,10 @@ def result_file(folder: ExperimentFolder, table: str, stem: str = "all") -> Loca
 
 
 def unfinished_commit(folder: ExperimentFolder) -> dict[str, list[str]]:
-    """Return the files, as TABLE/NAME, that a commit has `written` and `deleted` but not moved."""
+    """Return the `written` and `deleted` files, as TABLE/NAME, of an unfinished results commit.
+
+    Both lists are empty if there is none. A commit that is under way is given a second to finish.
+    """
     if is_listed(folder.results_path, JOURNAL):
         journal = folder.results_path / JOURNAL
         with suppress(FileNotFoundError):
@@ -156,12 +159,12 @@ def _is_committed(folder: ExperimentFolder, file: Location) -> bool:
 
 
 def result_tables(folder: ExperimentFolder) -> list[str]:
-    """List the tables that have files, or whose folders cannot be read."""
+    """List the names of an experiment's result tables, including those that cannot be read."""
     return list(files_by_table(folder))
 
 
 def files_by_table(folder: ExperimentFolder) -> dict[str, list[Location] | None]:
-    """Return each table's files, or None if its folder cannot be read, which reading it reports."""
+    """Return each non-empty result table's files by its name, or None for an unreadable table."""
     found: dict[str, list[Location] | None] = {}
     for table in filter(TABLE_NAME.fullmatch, names_in(folder.results_path)):
         try:
@@ -210,7 +213,7 @@ def is_saved(folder: ExperimentFolder, table: str) -> bool:
 
 
 def user_names(table: str) -> Iterator[str]:
-    """Yield the names for a user's table that has the name of one of fcdb's."""
+    """Yield endless alternative names for a user's table: `user_TABLE`, `user_TABLE_`, ..."""
     return (USER_PREFIX + table + "_" * n for n in count())
 
 
@@ -218,7 +221,12 @@ def user_names(table: str) -> Iterator[str]:
 
 
 def note_input(folder: ExperimentFolder, *within: str, version: str | None = None) -> None:
-    """Record that this call reads an experiment, or the table or file that `within` names."""
+    """Record an input's version in `folder.log`, for the provenance of this call's results.
+
+    The input is the experiment's data, or the table or (table, file stem) that `within` names.
+    `version` defaults to the current one. Only an input's first read is recorded, and only in a
+    call that stores results.
+    """
     key, log = (folder.name, *within), folder.log
     if log.call is not None and key not in log.versions:
         log.versions[key] = version or input_version(folder, *within)
@@ -236,7 +244,10 @@ def inputs_read(folder: ExperimentFolder) -> dict[str, str]:
 def read_result(
     folder: ExperimentFolder, table: str, columns: list[str] | None = None, **equal_to: Any
 ) -> pd.DataFrame:
-    """Return a table's rows, or those whose columns have the given values."""
+    """Return a result table's rows, or only those whose columns have the values `equal_to`.
+
+    Raise NotFoundError if the table does not exist. It is recorded as an input of this call.
+    """
     filters = [(column, "=", value) for column, value in equal_to.items()] or None
     if not (files := result_files(folder, table)):
         raise NotFoundError(f"Experiment {folder.name!r} has no {table}. Run `{made_by(table)}`.")
@@ -246,13 +257,16 @@ def read_result(
 
 
 def read_part(folder: ExperimentFolder, table: str, key: str, **selection: Any) -> pa.Table:
-    """Return one part's rows. `selection` is Arrow's `columns` and `filters`."""
+    """Return the rows of the result named `key` in a table, and record it as an input.
+
+    `selection` is Arrow's `columns` and `filters`.
+    """
     note_input(folder, table, part_name(key))
     return read_table(result_file(folder, table, part_name(key)), **selection)
 
 
 def made_by(table: str) -> str:
-    """Return the command or method that fills a table."""
+    """Return the name of the command or method that fills a table, for use in messages."""
     return TABLES[table].made_by if table in TABLES else "fcdb analyze"
 
 

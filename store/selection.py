@@ -58,9 +58,9 @@ class Selection:
         ids: Collection[str] | None = None,
         columns: Sequence[str] | None = None,
     ) -> Self:
-        """Select the committed queries, or those of `ids`.
+        """Select the committed queries, or only those of them whose ids are in `ids`.
 
-        `columns` defaults to the coordinates.
+        `columns` are the columns of `queries` to load. The default is all that can label an array.
         """
         manifest, committed = folder.manifest, folder.committed()
         wanted = in_partitions(committed)
@@ -82,7 +82,10 @@ class Selection:
         return replace(self, runs=self.runs[self.runs["run"].isin(names)], run_names=names)
 
     def renamed(self, names: Mapping[str, pd.Series]) -> Self:
-        """Return some runs under new names. Each series gives the stored run's name by query id."""
+        """Return a selection of one stored run for each query and new name, under that name.
+
+        `names` maps each new name to a series that gives the stored run's name by query id.
+        """
         parts = (
             self.runs[self.runs["run"] == self.runs["query_id"].map(stored)]
             .assign(stored_run=lambda rows: rows["run"])

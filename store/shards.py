@@ -87,9 +87,11 @@ def write_shard(
     codec: Blosc,
     on_handed_over: Callable[[], None],
 ) -> str:
-    """Write chunks in the index's order, without the empty ones. Return the shard's fingerprint.
+    """Compress and write chunks as one shard, and return its fingerprint.
 
-    `on_handed_over` is called once the storage has taken the last byte, and has yet to flush it.
+    Empty chunks are marked absent, and the others are padded with NaN to `shape`. The fingerprint
+    is the last chunk's checksum in hexadecimal. `on_handed_over` is called once the storage has
+    taken the last byte, and has yet to flush it.
     """
     index = np.full((len(chunks), 2), _ABSENT, _INDEX)
     present = {number: chunk for number, chunk in enumerate(chunks) if chunk.size}

@@ -55,10 +55,10 @@ class Survey:
 
 
 def survey(root: Location, experiment: str | None = None, in_use: Collection[str] = ()) -> Survey:
-    """List what is readable in a database, or in one experiment.
+    """List the readable experiments and result tables of a database, or of one experiment.
 
-    DuckDB ignores Parquet's checksums, so the files of the views named in `in_use` are verified
-    here.
+    Errors are collected in the result's `faults`, and not raised. DuckDB ignores Parquet's
+    checksums, so the files of the views named in `in_use` are verified here.
     """
     found = Survey()
     for path in [root / experiment] if experiment else experiment_folders(root):
@@ -255,7 +255,10 @@ class Views:
         return f"(/* {digest} */ {' UNION ALL BY NAME '.join(selects)})"
 
     def _paths(self, files: list[Location], pattern: str) -> str:
-        """Return a SQL list of these files' paths, or of a glob if `pattern` matches just them."""
+        """Return a SQL expression for a list of these files' paths.
+
+        If `open_ended` is set and the glob `pattern` matches just them, the list has that instead.
+        """
         if self.open_ended and self._matches_exactly(pattern, files):
             names = [f"{_EXPERIMENT}/{pattern}"]
         else:
@@ -285,11 +288,11 @@ def _layouts(files: list[Location]) -> list[tuple[tuple[str, pa.DataType], ...]]
 
 
 def _kept_from_filters(files: list[Location], file_column: str) -> str:
-    """Return a clause after `*` that keeps conditions on converted columns out of the scan.
+    """Return a REPLACE clause that stops filter pushdown on columns that DuckDB has to convert.
 
-    DuckDB 1.3 can test such a condition against another column, and fail or give the wrong rows.
-    It converts lists and structs, and columns whose type differs between files. A condition that
-    also depends on the file's name is tested after the scan.
+    DuckDB 1.3 can test such a condition against another column, and fail or give the wrong rows. It
+    converts lists and structs, and columns whose type differs between files. A condition that also
+    depends on the file's name is tested after the scan.
     """
     types: dict[bytes, pa.DataType] = {}
     converted = {}

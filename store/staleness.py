@@ -108,7 +108,7 @@ class Staleness:
         return [(source, within) for source, within, _ in _inputs_of(folder, record) if within]
 
     def coverage(self, folder: ExperimentFolder, table: str) -> QueryCoverage | None:
-        """Return the queries that a table covers, if it is of a kind that can cover only some.
+        """Return how many queries a table covers, or None if that is not tracked for this table.
 
         For a result of an unfinished ingest, the numbers are those that were stored and planned.
         """
@@ -136,7 +136,11 @@ class Staleness:
 
 
 def is_stale(folder: ExperimentFolder, table: str) -> bool:
-    """Return whether any of a table was computed from other data than is stored now."""
+    """Return whether any file of a table is stale.
+
+    A file is stale if its method, the experiment's data or a result that it was computed from has
+    changed, or if such a result is itself stale.
+    """
     return Staleness().is_stale(folder, table)
 
 
@@ -193,7 +197,10 @@ def _was_saved_earlier(folder: ExperimentFolder, file: Location) -> bool:
 
 
 def require_current(folder: ExperimentFolder, table: str, key: str, what: str) -> None:
-    """Raise if the part `key` of a table is stale or missing. `what` names it in the message."""
+    """Raise StaleError if the result `key` in a table is stale, or NotFoundError if missing.
+
+    `what` names the result in the message.
+    """
     file = result_file(folder, table, part_name(key))
     if not file.exists():
         raise NotFoundError(
@@ -232,7 +239,11 @@ def renewal_advice(folder: ExperimentFolder, tables: Collection[str]) -> str:
 
 
 def _in_renewal_order(folder: ExperimentFolder, table: str) -> list[Location]:
-    """List a table's files so that renewing them leaves each probe's name with the same method."""
+    """List a table's files in the order in which to recompute them.
+
+    Only `column_probes` is reordered: the probes whose directions are stored come last, so that
+    recomputing other probes of the same name does not replace those directions.
+    """
     files = result_files(folder, table)
     if table != "column_probes":
         return files
@@ -247,7 +258,10 @@ def _advice(steps: Iterator[str] | list[str]) -> str:
 
 
 def _renewal(folder: ExperimentFolder, file: Location, *, of_every_query: bool = False) -> str:
-    """Return the step that makes one file again. A word in capitals is the user's to fill in."""
+    """Return an instruction for the user on how to recompute a result file.
+
+    Words in capitals are placeholders. With `of_every_query`, the call's `where` is left out.
+    """
     table, record = file.parent.name, provenance_of(file)
     if record is None:
         return f"run `db[{folder.name!r}].save({table!r}, NEW_ROWS, replace=True)`"

@@ -67,7 +67,10 @@ class Storage(Protocol):
         """Turn a failure to read or decode this key's value into a StoreError that names it."""
 
     def get_uncached(self, key: str, size: int = 0) -> Iterator[bytes]:
-        """Yield a value's bytes from the storage itself, bypassing caches and listings."""
+        """Yield a value's bytes from the storage itself, bypassing caches and listings.
+
+        `size` is the expected number of bytes, which lets a large value be fetched in blocks.
+        """
 
     def list_keys(self) -> set[str]:
         """Return the keys of all values, and `MARKER` if it is there."""
@@ -83,10 +86,10 @@ class Storage(Protocol):
     # A database's names and locks
 
     def lock(self, name: str, *, with_folder: bool = False) -> AbstractContextManager[None]:
-        """Be the only writer of a name, or raise BlockingIOError. A dead writer's lock is free.
+        """Hold the writer's lock on a name, such as an experiment's, or raise BlockingIOError.
 
-        `with_folder` also locks the experiment under any other names that links give it, and
-        clears what earlier writers left unfinished in it.
+        A dead writer's lock is free. On a disk, `with_folder` also locks the experiment under any
+        other names that links give it, and clears what earlier writers left unfinished in it.
         """
 
     def locked_names(self) -> set[str]:
@@ -101,7 +104,7 @@ class Storage(Protocol):
         """Return where a new experiment is built, under `MARKER`, until it is published."""
 
     def hidden_names(self) -> set[str]:
-        """Return the names that may have a hidden folder."""
+        """Return the names under which an unpublished experiment may exist in `hidden_folder`."""
 
     def publish(self, name: str) -> None:
         """Make a hidden experiment that has its manifest visible, in one step."""
@@ -213,7 +216,7 @@ class DiskStorage:
         return type(self)(self.folder / STAGING / uuid.uuid4().hex)
 
     def take_over(self, worker: Self, keys: Iterable[str]) -> None:
-        """Move a worker's values into place, without copying them."""
+        """Move the files `keys` here from a worker's staging folder, then delete that folder."""
         for key in keys:
             target = (worker.folder / key).replace(self._make_room(key))
             sync_up(target.parent, self.folder)

@@ -134,7 +134,7 @@ def commit_record(folder: ExperimentFolder, number: int) -> dict[str, Any]:
 
 
 def with_shards(record: dict[str, Any], shards: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
-    """Return a commit's fields, updated with the (size, fingerprint) of rewritten shards.
+    """Return a commit's fields, with its shards replaced by `shards`: (size, fingerprint) by name.
 
     It keeps the first commit's digest, so that results which were current stay so.
     """

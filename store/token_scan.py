@@ -59,10 +59,10 @@ def require_runs(names: Collection[str], present: Sequence[str]) -> None:
 def read_by_chunk(
     activations: Activations, capture: Capture, layer: int, places: Indices
 ) -> Iterator[tuple[Floats, Indices]]:
-    """Yield, for each chunk that `places` touch, a slice of it and the wanted rows of that.
+    """Read one layer at the storage offsets `places`, and yield (values, rows) for each chunk.
 
-    Within a chunk, the offsets must increase. Nothing is copied, so a writeable slice may be
-    overwritten by the next.
+    `values[rows]` are the states at that chunk's offsets, which must be in increasing order.
+    `values` is not copied, so the next chunk may overwrite it.
     """
     tiling = activations.manifest.tilings[capture.axis]
     first = capture.layers.index(layer) * tiling.shard // tiling.chunk
@@ -126,7 +126,7 @@ class Segments:
         return parts[np.argsort(parts.starts, kind="stable")]
 
     def without_first(self) -> Self:
-        """Leave out position 0, whose state is often tens of times as long as the others."""
+        """Return the segments without each run's position 0, whose state often has a huge norm."""
         return self.cut(self.starts + (self.positions == 0), self.stops)
 
     def without_overlap(self) -> Self:
@@ -208,7 +208,10 @@ class Piece:
 
 
 def token_lists(folder: ExperimentFolder, runs: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """Return a list of each run's tokens, for some of `token_id`, `text`, `segment` and `span`."""
+    """Return a table with a row for each of `runs`, whose cells are lists with a value per token.
+
+    `columns` are any of `token_id`, `text`, `segment` and `span`.
+    """
     folder.require_unchanged()
     keys, partitions = ["query_id", "run"], pc.unique(runs["partition"]).to_pylist()
     names = [_LISTS[column] for column in columns]
@@ -277,9 +280,10 @@ class TokenScan:
         return int(self.distinct.lengths.sum())
 
     def pieces(self, max_tokens: int | None = None) -> Iterator[Piece]:
-        """Yield pieces that hold every token once. None is empty.
+        """Yield non-empty pieces that together hold each stored token of the scan once.
 
-        Each has about `PIECE_BYTES` at most, or `max_tokens` if that is no less than one chunk.
+        A piece has at most `max_tokens` tokens, rounded down to whole chunks but at least one
+        chunk. The default is as many as fit in `PIECE_BYTES`.
         """
         tiling, segments = self.folder.manifest.tilings["token"], self.segments
         max_tokens = max_tokens or PIECE_BYTES // (self.width * VALUE_BYTES)

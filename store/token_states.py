@@ -23,7 +23,11 @@ from fcdb.store.view import View
 
 
 def token_states(view: View, layer: int | None) -> xr.DataArray:
-    """Return one layer's states (token, unit) as a lazy array, in the order of the query set."""
+    """Return one layer's states (token, unit) as a lazy array, in the order of the query set.
+
+    The selected tokens of all runs are joined end to end, so a shared prefix appears once for each
+    run. `layer` can be None if only one is stored.
+    """
     scan, manifest = view.scan(layer), view.folder.manifest
     tokens, sizes = TokenList.of(scan), unit_sizes(manifest, scan.capture)
     n_tokens, chunk = len(tokens), min(entries_per_chunk(scan.width), 2**18)

@@ -29,7 +29,11 @@ _PLAN_TABLES = ("experiments", "queries", "runs", "tokens")
 
 
 def save_table(folder: ExperimentFolder, name: str, data: Any, replace: bool) -> None:
-    """Store a DataArray, a Dataset or a DataFrame as a table of the experiment."""
+    """Store a DataArray, a Dataset or a DataFrame as a table of the experiment.
+
+    Raise UsageError if the name is reserved or holds a result that fcdb computed, or if it holds a
+    saved table and `replace` is false.
+    """
     require_table_name(name, [table.name for table in TABLES.values() if table.is_reserved])
     rows = table_rows(folder, data)
     table = pa.Table.from_pandas(rows, schema_of(rows), preserve_index=False)
@@ -56,7 +60,11 @@ def require_table_name(name: str, reserved: Collection[str]) -> None:
 
 
 def table_rows(folder: ExperimentFolder, data: Any) -> pd.DataFrame:
-    """Return a DataArray, a Dataset or a DataFrame as rows, with `query` as `query_id`."""
+    """Convert a DataArray, a Dataset or a DataFrame to rows, with `query` renamed `query_id`.
+
+    Coordinates that repeat columns of `queries` are dropped, as is the column `experiment`. Raise
+    UsageError if there are no rows, or if some belong to another experiment.
+    """
     in_queries = {name for column in folder.query_columns() for name in (column, f"user_{column}")}
     rows = _as_rows(data, in_queries).rename(columns={"query": "query_id"})
     if set(rows.get("experiment", [])) - {folder.name}:

@@ -89,12 +89,15 @@ class View:
 
     @property
     def query_ids(self) -> list[str] | None:
-        """The ids of the selected queries, or None for all. A selection of tokens is refused."""
+        """The ids of the selected queries, or None for all.
+
+        Raises UsageError if `where` selects individual tokens.
+        """
         self.require_whole_runs()
         return self.ids
 
     def require_whole_runs(self) -> None:
-        """Refuse a choice of tokens, which a call that works on whole runs cannot honour."""
+        """Raise UsageError if `where` selects individual tokens, and not whole queries or runs."""
         if self.condition and self.condition.selects_tokens:
             first, *others = self.condition.tables
             joins = "".join(f" JOIN {table} USING (query_id, run, position)" for table in others)
@@ -115,7 +118,10 @@ class View:
         return hashlib.sha256(rows.encode()).hexdigest()[:16]
 
     def as_sql(self, table: str) -> str:
-        """Return the selection as SQL on a table that has `query_id`, `run` and `position`."""
+        """Return a SQL condition that is true for the selected rows of the table named `table`.
+
+        That table must have the columns `query_id`, `run` and `position`.
+        """
         conditions = ["true"]
         if self.condition:
             keys = ["query_id", "run"] if self.condition.selects_runs else ["query_id"]
@@ -127,7 +133,7 @@ class View:
         return " AND ".join(conditions)
 
     def require_runs(self) -> None:
-        """Refuse the name of a run that no query has."""
+        """Raise NotFoundError if `runs` names a run that no stored query has."""
         if self.runs is not None:
             present = self.folder.runs(self.folder.committed(), ["run"])["run"]
             require_runs(self.runs, pc.unique(present).to_pylist())
@@ -170,7 +176,13 @@ class View:
     def readouts(
         self, readout: str | None, over: str | None = None, columns: Sequence[str] | None = ()
     ) -> "Readouts":
-        """Return one vector for each run: at a readout, or pooled over some tokens."""
+        """Return a lazy reader of one vector for each selected run and layer.
+
+        The vector is taken at `readout`, or pooled by it over the tokens that the SQL condition
+        `over` selects. `readout` defaults to "mean" with `over`, and otherwise to the first stored
+        readout or "last". `columns` are the columns of `queries` to load, or None for all that
+        label arrays.
+        """
         readout = readout or self.default_readout(over)
         capture = readout_capture(
             self.folder.manifest, readout, self.site, is_pooled=over is not None
@@ -180,7 +192,11 @@ class View:
     # Tokens
 
     def scan(self, layer: int | None, readout: str | None = None) -> TokenScan:
-        """Return a layer's selected tokens in storage order, or each run's token at a readout."""
+        """Return a scan of one layer's states at the selected tokens, in storage order.
+
+        With `readout`, it covers only each run's token at that readout. `layer` can be None if only
+        one is stored.
+        """
         manifest, at = (
             self.folder.manifest,
             "n_tokens" if readout == LAST else f"{readout}_position",
@@ -258,9 +274,10 @@ class Readouts:
 
     @cached_property
     def positions(self) -> Indices:
-        """The position read in each (query, run), or -1.
+        """The token position that is read in each (query, run), or -1 if there is none.
 
-        A pooled state counts as its last token.
+        A pooled state is given the last of the positions that `over` selects, or else the run's
+        last position. For the readout "first", it is given the first instead.
         """
         runs, grid = self.selection.runs, self.selection.grid
         if self.over is not None:
@@ -279,7 +296,10 @@ class Readouts:
 
     @property
     def first_run(self) -> str:
-        """The name of the first run in which any selected query has the readout."""
+        """The name of the first run in which any selected query has the readout.
+
+        Raises NotApplicableError if there is none.
+        """
         if not (has_it := (self.positions >= 0).any(0)).any():
             runs = ", ".join(self.selection.run_names)
             raise NotApplicableError(
@@ -298,7 +318,7 @@ class Readouts:
         return stored_layer(self.selection.folder.manifest, self.capture, layer)
 
     def at(self, layer: int) -> Any:
-        """Return a dask array (query × run, unit). An absent vector is NaN."""
+        """Return one layer's vectors as a dask array (query × run, unit). An absent one is NaN."""
         values = self.states.sel(layer=layer).data
         return values.reshape(self.selection.grid.size, self.capture.width)
 

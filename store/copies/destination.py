@@ -53,7 +53,7 @@ class Destination:
         return storage_at(self.folder)
 
     def put(self, key: str, parts: Iterable[bytes]) -> None:
-        """Store a file whole, and check that it arrived."""
+        """Store a file atomically. If it reads back differently, delete it and raise StoreError."""
         sent = Checksum()
         self.storage.put(key, sent.passing(parts))
         if not self._holds(key, sent):
@@ -85,7 +85,10 @@ class Destination:
 
 
 def begin_hidden(target: ExperimentFolder, manifest: bytes) -> tuple[Destination, set[str]]:
-    """Return a hidden folder for a new copy, and the keys that an earlier attempt left in it."""
+    """Prepare a hidden folder for a new copy. Return it, and the keys of the files in it.
+
+    The files of an earlier attempt are kept if it had the same `manifest`, and deleted otherwise.
+    """
     root = target.root
     hidden = Destination(storage_at(root).hidden_folder(target.name))
     require_inside(hidden.folder / MARKER, root)

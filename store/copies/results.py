@@ -58,7 +58,10 @@ def checked_table(file: Location) -> Iterator[bytes]:
 def update_results(
     source: ExperimentFolder, files: dict[str, Location], target: ExperimentFolder
 ) -> list[Location]:
-    """Update a copy's results, and return the paths at which its conflicting files are kept."""
+    """Copy the new and changed result `files` of `source` into `target`, an earlier copy.
+
+    Files of `target` that hold a conflicting result are set aside. Return their new paths.
+    """
     finish_commit(target)
     # A writer in the source may have deleted a file since it was listed.
     files = {key: file for key, file in files.items() if file.exists()}
@@ -93,9 +96,10 @@ def update_results(
 def _new_batches(
     table: Table, files: dict[str, Location], target: ExperimentFolder, displaced: list[Location]
 ) -> dict[str, Location]:
-    """Return the batches that the copy lacks, after deleting its rows that have the same keys.
+    """Return those of the source's batch `files` that the copy `target` lacks.
 
-    The copy's batches that conflict with the source's are added to `displaced`.
+    The copy's rows that have the same keys as rows of those batches are deleted first. The copy's
+    batches whose parameters conflict with the source's are appended to `displaced`.
     """
     # Buckets number their batches, so two databases can each have their own under one name.
     arrived = [

@@ -30,7 +30,8 @@ def rows_to_export(
 ) -> Rows:
     """Return the rows to export: one for each run at `readout`, or else one for each token.
 
-    If tokens are pooled by `over`, or only readouts are stored, the default readout is used.
+    `over` is a SQL condition that selects the tokens to pool in each run. If it is given, or only
+    readouts are stored, then `readout=None` means the default readout and not every token.
     """
     manifest, site = view.folder.manifest, view.site
     manifest.require_site(site)
@@ -49,7 +50,11 @@ def rows_to_export(
 def export(
     rows: Rows, path: Path, format: str | None, *, overwrite: bool, reporter: Reporter
 ) -> Path:
-    """Write the rows to a file or a folder, which appears whole or not at all."""
+    """Write the rows to a file or a folder atomically, and return its absolute path.
+
+    If `format` is None, the suffix of `path` decides it. Even with `overwrite`, UsageError is
+    raised for an edited export, or for a non-empty folder that is not an export.
+    """
     write = _WRITERS[_format_of(path, format)]
     target = path.resolve()
     _require_outside_databases(target, rows.folder)

@@ -54,7 +54,7 @@ other columns label the row.
 
 
 def write_parquet(rows: Rows, batches: Iterable[Batch], file: Path) -> None:
-    """Write the labels, and for each layer a column of lists."""
+    """Write a Parquet file with the label columns, and a column of vectors for each layer."""
     vector = pa.list_(pa.from_numpy_dtype(rows.dtype), rows.capture.width)
     labels = rows.label_schema
     schema = pa.schema([*labels, *((name, vector) for name in rows.layer_names)])
@@ -132,7 +132,10 @@ def _tensor(dtype: str, shape: list[int], start: int, n_bytes: int) -> dict[str,
 
 
 def write_zarr(rows: Rows, batches: Iterable[Batch], folder: Path) -> None:
-    """Write `states` with the dimensions of `Experiment.states`, or as (token, layer, unit)."""
+    """Write the activations to a Zarr store, as the variable `states` with its coordinates.
+
+    It is (query, run, layer, unit) if `rows` has a readout, and (token, layer, unit) otherwise.
+    """
     along, n_written = "query" if rows.readout else "token", 0
     attributes = {PROVENANCE: json.dumps(rows.provenance()), KEY: BLANK}
     # Format 3 has no standard for the consolidated metadata without which xarray warns.
@@ -201,7 +204,7 @@ def _coordinates(rows: Rows, labels: pa.Table) -> dict[str, NDArray[Any]]:
 
 
 def _chunks(labelled: xr.Dataset, along: str) -> dict[str, dict[str, Any]]:
-    """Return an encoding with one layer to a chunk, and all labels of a chunk beside it."""
+    """Return a Zarr encoding that chunks by layer, and chunks states and labels alike `along`."""
     entry = labelled["states"].isel({along: 0, "layer": 0})
     lengths = {along: min(max(ZARR_CHUNK_BYTES // entry.nbytes, 1), 2**12), "layer": 1}
     return {
@@ -212,7 +215,7 @@ def _chunks(labelled: xr.Dataset, along: str) -> dict[str, dict[str, Any]]:
 
 
 def has_exported_layers(file: Path) -> bool:
-    """Return whether a file has an export's columns or tensors, whatever program saved it last."""
+    """Return whether a Parquet or safetensors file has a column or tensor named `layer_N`."""
     names: list[str] = []
     # With --format, the file may have any suffix.
     with suppress(SafetensorError), safe_open(file, "numpy") as tensors:

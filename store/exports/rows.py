@@ -280,7 +280,10 @@ _PATH = ("starts", "lengths")
 
 
 def _flat(runs: pa.Table, owners: Indices, positions: Indices) -> Indices:
-    """Return the indices of some tokens in the concatenation of all the tokens of `runs`."""
+    """Return the indices of some tokens in the concatenation of all the tokens of `runs`.
+
+    Each token is given by its run's row number in `owners`, and its position in that run.
+    """
     lengths = runs["n_tokens"].to_numpy()
     return np.asarray((np.cumsum(lengths) - lengths)[owners] + positions)
 

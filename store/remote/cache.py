@@ -29,7 +29,10 @@ class Cache:
         self._room, self._lock = 0.0, Lock()
 
     def get(self, url: str, part: object) -> bytes | None:
-        """Return what was stored for this `part` of an object, which includes its version."""
+        """Return the cached bytes of a part of an object, or None if they are absent or damaged.
+
+        `part` is the key that was given to `put`, which includes the object's version.
+        """
         if not self._limit:
             return None
         try:

@@ -153,7 +153,10 @@ class Client:
         upload: int | None = None,
         guard: Guard = None,
     ) -> Value:
-        """Call `send` with retries. `upload` is the size of a write, or None for a read."""
+        """Call `send` with retries. `upload` is a write's size in bytes, or None for a read.
+
+        `guard` is called before each attempt, and can raise to prevent it.
+        """
         from obstore.exceptions import BaseError
 
         if _first_user() != os.getpid():  # obstore's threads stayed behind, so it would hang.

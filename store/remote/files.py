@@ -58,7 +58,7 @@ class Connection:
             return snapshot
 
     def note(self, file: Parts, entry: Entry | None) -> None:
-        """Tell every snapshot that is still in use of a write or a deletion by this process."""
+        """Record in every live snapshot that this process wrote `file`, or with None deleted it."""
         with self._lock:
             snapshots = list(self._snapshots)
             self.changed.add(file[0])
@@ -112,9 +112,9 @@ class RemoteFiles:
         return b"".join(self.read_blocks(file, entry, range(-(-entry.size // BLOCK_BYTES))))
 
     def read_blocks(self, file: Parts, entry: Entry, numbers: Iterable[int]) -> Iterator[bytes]:
-        """Yield a file's blocks by number.
+        """Yield the blocks of `BLOCK_BYTES` bytes with these numbers, from the version `entry`.
 
-        They are aligned to its end, where Parquet's footer is.
+        Blocks are aligned to the file's end, where Parquet's footer is, so block 0 may be shorter.
         """
         shift = -entry.size % BLOCK_BYTES
         starts = (number * BLOCK_BYTES - shift for number in numbers)
@@ -184,7 +184,7 @@ class RemoteFiles:
                 del self.leases[name]
 
     def leased_names(self) -> set[str]:
-        """Return the names that have a writer now. It may take a few seconds to tell."""
+        """Return the names whose leases a running writer holds. This can take several seconds."""
         names = [file[0] for file in self.walk((LOCKS,))]
         are_held = in_parallel(lambda name: Lease(self.client, name).is_held(), names)
         return set(compress(names, are_held))
@@ -192,7 +192,11 @@ class RemoteFiles:
     def put(
         self, file: Parts, data: Content, owner: str | None = None, lease: Lease | None = None
     ) -> None:
-        """Store a file whole. If it has been stored for this `owner`, raise FileExistsError."""
+        """Create or replace a file atomically, under `lease` or else this process's own lease.
+
+        `owner` is a label to store with the file. If the existing file has the same label, it is
+        kept and FileExistsError is raised.
+        """
         key, client, lease = "/".join(file), self.client, lease or self.leases.get(file[0])
         size = size_of(data)
         must_look = size > MAX_CONDITIONAL_BYTES or self.snapshot.knows(file)
@@ -215,7 +219,10 @@ class RemoteFiles:
         raise StoreError(f"Others keep replacing {self._url_of(file)}. Try again later.")
 
     def put_folder(self, folder: Parts, source: Path) -> None:
-        """Store a new folder, which appears whole when the last of its files does."""
+        """Upload the local folder `source` as `folder`, which stays hidden until it is complete.
+
+        Raise FileExistsError if `folder` exists.
+        """
         if self.snapshot.has_files(folder):
             raise FileExistsError(errno.EEXIST, "The folder exists", self._url_of(folder))
         files = {f.relative_to(source).parts: f for f in source.rglob("*") if f.is_file()}
@@ -276,7 +283,10 @@ def _last_of(names: Iterable[str]) -> str:
 
 
 def _batched(ranges: Iterable[Range], n_bytes: int, *, neighbours: bool) -> Iterator[list[Range]]:
-    """Yield consecutive ranges up to a size. With `neighbours`, a gap ends a batch too."""
+    """Group (offset, length) ranges in order into lists of at most `n_bytes` bytes in total.
+
+    A longer range gets a list of its own. With `neighbours`, a gap also starts a new list.
+    """
     batch: list[Range] = []
     size = 0
     for offset, length in ranges:

@@ -37,7 +37,10 @@ class _Files(AbstractFileSystem):  # type: ignore[misc]
 
 
 def mount(connection: duckdb.DuckDBPyConnection, root: Callable[[], RemotePath]) -> str:
-    """Make the database's files readable in SQL, and return the folder that they seem to be in."""
+    """Let DuckDB read a remote database's files, and return the prefix of their paths in SQL.
+
+    `root` is called on each access, to get the database's location with its current listings.
+    """
     connection.register_filesystem(_Files(root))
     connection.execute("SET enable_external_file_cache = false")  # It cannot see their versions.
     return _FOLDER

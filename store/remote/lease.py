@@ -102,9 +102,10 @@ class Lease:
                     return
 
     def _write(self, replacing: Head | None, holder: str | None) -> bool:
-        """Overwrite the lease's version `replacing`.
+        """Write `holder` to the lease, if it still has the version `replacing`.
 
-        Return False if another writer has taken it.
+        A `holder` of None releases the lease, and a `replacing` of None creates it. Return True on
+        success, or False if another writer has taken it.
         """
         # The nonce changes the ETag, which S3 makes of the contents.
         record = {"holder": holder, "seconds": self._seconds, "nonce": uuid.uuid4().hex}

@@ -47,7 +47,11 @@ class Retrier:
         _all_retriers.add(self)
 
     def run(self, attempt: Callable[[], Value | Failure], key: str) -> Value | Failure:
-        """Call `attempt` until it succeeds or fails for good, and return its last outcome."""
+        """Call `attempt` until it succeeds or fails for good, and return its last outcome.
+
+        A transient `Failure` is retried for up to FCDB_OUTAGE_SECONDS, or only briefly if the
+        server has never answered. `key` is the requested object, used to ask about a rate limit.
+        """
         stopped, request = self._stopped, object()
         started, deadline, n_failures = time.monotonic(), math.inf, 0
         try:
@@ -81,7 +85,7 @@ class Retrier:
             self._waiting.discard(request)
 
     def stop_waiting(self) -> None:
-        """Make requests fail at once, until the user's next call or the server's recovery.
+        """Stop retrying failed requests, until the user's next call or the server's recovery.
 
         Otherwise each request that is queued, or that cleans up, would wait in its turn.
         """

@@ -33,7 +33,10 @@ KEY_CACHE_TIME = timedelta(seconds=30)
 
 
 def checked_url(given: str) -> str:
-    """Return a database's URL in one spelling. No error repeats it, since it may hold a secret.
+    """Return a database's URL in normalised form, or raise UsageError if it is not acceptable.
+
+    It must have a supported scheme, and no credentials or query. No error repeats the URL, since
+    it may hold a secret.
 
     >>> checked_url("S3:/bucket/db/")
     's3://bucket/db'
@@ -167,7 +170,11 @@ def _web_address(url: str) -> tuple[str, dict[str, str]]:
 
 
 def _aws_profile(url: str) -> dict[str, Any]:
-    """Return the settings of a profile in ~/.aws, where obstore does not look."""
+    """Return obstore's options for the AWS profile in ~/.aws, which obstore does not read.
+
+    They are empty if there is no profile, or if the environment gives keys or turns signing off.
+    Raise UsageError if it is clear that no credentials can be found.
+    """
     env = os.environ
     if any(map(env.get, ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"))):
         return {}

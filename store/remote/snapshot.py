@@ -90,7 +90,10 @@ class Snapshot:
         self._index_lock = Lock()
 
     def children(self, folder: Parts, *, with_unfinished: bool = False) -> Tree:
-        """Return a folder's files, and its folders, though some of those may turn out empty."""
+        """Return a folder's files and subfolders by name. Some subfolders may be empty.
+
+        A folder that is half written or half deleted appears empty, unless `with_unfinished`.
+        """
         scope = self._scope(folder)
         tree = self._tree(scope)
         for name in folder[len(scope) :]:
@@ -166,7 +169,11 @@ class Snapshot:
                 known.pop(parts, None)
 
     def notice_replacement(self, name: str) -> bool:
-        """Forget an experiment if its manifest has changed, and return whether it has."""
+        """Drop an experiment's cached listings if its manifest has changed, and return whether so.
+
+        The server is asked at most once in `TRUSTED_SECONDS`, and not while this process holds the
+        experiment's lease.
+        """
         with self._locks[name,]:
             known, now = self._trees.get((name,), {}).get(MANIFEST), time.monotonic()
             if not known or name in self._leased or now < self._listed_at[name,] + TRUSTED_SECONDS:
