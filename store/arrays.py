@@ -74,7 +74,10 @@ class Activations:
             self.storage.put(f"{GROUP}/{name}", [contents.to_bytes()])
 
     def grow(self, end: Extent) -> None:
-        """Lengthen the ragged axes to reach `end`. Unwritten shards take no space."""
+        """Enlarge the arrays' declared shapes, where needed, to hold the offsets up to `end`.
+
+        Only the Zarr metadata is rewritten, since unwritten shards take no space.
+        """
 
         def lengthen(capture: Capture) -> None:
             if self._open(capture.name).shape[capture.ragged_dim] < end.along(capture):
@@ -276,10 +279,10 @@ def _region(capture: Capture, layer: int, along_ragged: slice) -> tuple[Any, ...
 
 
 class HalfDropped(Activations):
-    """The activations of an experiment whose drop of layers has not finished.
+    """The activations of an experiment from which layers are being deleted, but not yet fully.
 
-    Each shard has either the remaining layers or all the earlier ones, and its commit may not have
-    been updated yet.
+    Each shard has either only the layers that are kept, or all that it had before the deletion, and
+    its commit may not have been updated yet. Both kinds can be read.
     """
 
     def read_chunks(

@@ -51,9 +51,10 @@ class BatchOptions:
 
 
 class Batches:
-    """An iterable of training batches, each a float32 array (size, unit).
+    """An iterable of training batches, each a float32 array (token, unit).
 
-    Every loop over it starts from the beginning, and yields the same batches in the same order.
+    Every loop over it starts from the beginning, and yields the same batches in the same order. The
+    exception is the first loop after calls of `next`, which continues from where they stopped.
     """
 
     def __init__(self, scan: TokenScan, options: BatchOptions, coverage: str | None = None) -> None:
@@ -198,7 +199,12 @@ class _Tokens:
         self._chunk_bounds = np.unique(np.append(firsts, scan.n_tokens))
 
     def read(self, bounds: Indices, order: np.random.Generator | None) -> Iterator[Floats]:
-        """Yield blocks of the tokens within `bounds`, with chunks shuffled by any `order`."""
+        """Yield the vectors of the tokens from `bounds[0]` to `bounds[-1]` of an epoch, in blocks.
+
+        The epoch has the chunks in storage order, or shuffled by the generator `order` if one is
+        given. The other `bounds` divide it into windows, and each window's chunks are read in
+        storage order.
+        """
         firsts, counts = self._chunk_bounds[:-1], np.diff(self._chunk_bounds)
         if order:
             shuffled = order.permutation(len(counts))

@@ -54,7 +54,11 @@ def no_experiments(root: Location) -> NotFoundError:
 
 
 def readable(root: Location, experiment: str | None = None, in_use: Collection[str] = ()) -> Survey:
-    """Survey a database, warn of what cannot be read, and raise if no experiment can."""
+    """Return the readable tables of a database, or of one experiment in it.
+
+    Warn of each experiment or table that cannot be read, and raise an error if no experiment can.
+    The files of the views named in `in_use` also have their checksums verified.
+    """
     found = survey(root, experiment, in_use)
     if not found.tables:
         if experiment and not found.faults:
@@ -104,7 +108,12 @@ class Session:
     def sql(
         self, statement: str, params: object = None, log: CallLog | None = None
     ) -> duckdb.DuckDBPyRelation:
-        """Run a statement, warn of any table in it that is out of date, and note those in `log`."""
+        """Run a SQL statement on the database's current tables, and return its DuckDB relation.
+
+        `params` fills the statement's placeholders. Warn of each result table in the statement that
+        is stale or incomplete. Every table that it reads, stale or not, is recorded in `log` as an
+        input of the current call. DuckDB's errors are raised as `SqlError`.
+        """
         words = set(re.findall(r"\w+", statement.lower()))
         with self.explaining():
             with self._lock:
@@ -130,7 +139,11 @@ class Session:
     def _on_own_connection(
         self, statement: str, params: object, parsed: list[duckdb.Statement]
     ) -> duckdb.DuckDBPyRelation:
-        """Run a statement that makes or uses a setting, a transaction or a temporary table."""
+        """Run a statement on the session's shared connection, and read its rows into memory.
+
+        This is for statements that make or use a setting, a transaction or a temporary table, which
+        other connections would not see.
+        """
         connection = self._connection
         for each in (each for each in parsed if each.type.name == "TRANSACTION"):
             self._in_transaction = bool(re.search(r"(?i)\b(begin|start)\b", each.query))
@@ -155,9 +168,9 @@ class Session:
         return copy.project(", ".join(f"#{n}::{kind} AS {sql_name(c)}" for n, (kind, c) in columns))
 
     def _nodes(self, statement: str, kind: str, skip: str = "") -> Iterator[dict[str, Any]]:
-        """Yield a query's syntax nodes of one type, apart from those under a key named `skip`.
+        """Yield the nodes of type `kind` in a SELECT's syntax tree, except under the key `skip`.
 
-        Another kind of statement has none.
+        A statement that is not a SELECT yields nothing.
         """
         with self._lock:
             [(tree,)] = self._connection.execute(_PARSE, [statement]).fetchall()
@@ -174,10 +187,11 @@ class Session:
         return {node["table_name"].lower() for node in self._nodes(statement, "BASE_TABLE")}
 
     def condition(self, text: str, log: CallLog, *, of_tokens: bool = False) -> "Condition":
-        """Work out which tables a user's SQL condition is about.
+        """Find the tables that a user's SQL condition needs, and return its FROM and WHERE clauses.
 
-        It can use `queries`, joined with one other table, or with `tokens` and one other table of
-        tokens. With `of_tokens`, it selects tokens even if it needs no column of theirs.
+        The condition can use `queries`, joined with one other table, or with `tokens` and one other
+        table of tokens. With `of_tokens`, it selects tokens even if it uses no column of theirs.
+        Raise `SqlError` if it fits no table or several.
         """
 
         def source(tables: Sequence[str]) -> str:
@@ -237,7 +251,11 @@ class Session:
         return found
 
     def require_one_meaning(self, column: str) -> None:
-        """Raise if a column's values differ between `queries` and a table of the user's."""
+        """Raise `UsageError` if a column's name is ambiguous.
+
+        That is so if `queries` and a table that the user saved both have the column, with different
+        values for some query.
+        """
         if not self._saved or column.lower() in ("experiment", "query_id"):
             return
         name = sql_name(column)
@@ -258,7 +276,10 @@ class Session:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Turn DuckDB's errors into fcdb's. A relation raises some only when it is read."""
+        """Re-raise any DuckDB error inside the block as a `SqlError`, with advice where possible.
+
+        Use this around reading a relation too, since a lazy one raises some errors only then.
+        """
         try:
             yield
         except duckdb.Error as error:
@@ -311,7 +332,7 @@ def session(root: Location, experiment: str | None) -> Session:
 
 
 def _note_tables(found: Survey, used: Collection[str], log: CallLog) -> None:
-    """Record the result tables that a statement uses, and warn of those that are out of date."""
+    """Record each table named in `used` in `log`, and warn of any that is stale or incomplete."""
     staleness = Staleness()
     for folder, tables in found.tables.items():
         for view, files in tables.items():

@@ -35,9 +35,11 @@ _FOLDER = rf"""coalesce(
 
 
 def refresh_catalog(database: Location, *, after_writing: bool = True) -> None:
-    """Replace the catalog if its views have changed, or delete it if no experiment is left.
+    """Rewrite `catalog.duckdb` if its views have changed, or delete it if no experiment is left.
 
-    A remote database has only its index, since the catalog's views read local files.
+    If `after_writing` is true, also refresh the database's index file. A remote database has only
+    the index, since the catalog's views read local files. A failure to write the catalog is
+    ignored.
     """
     if after_writing:  # It looks at every file, which is too slow for each opening.
         refresh_index(database)
@@ -101,12 +103,18 @@ def _reads_own_folder(identity: str) -> str:
 
 
 def _stamped(stamp: Path) -> list[str]:
-    """Return the digests of what fcdb last wrote: of the views, and of the file."""
+    """Return the digests in the file `stamp`, or an empty list if it does not exist.
+
+    They identify the views and the catalog file that fcdb last wrote.
+    """
     return stamp.read_text("ascii", "replace").split() if stamp.is_file() else []
 
 
 def _set_aside_if_edited(catalog: Path, own_digests: list[str]) -> None:
-    """Rename the catalog if a user has changed it, so that replacing it loses nothing."""
+    """Rename the catalog, with a warning, if a user has changed it, so that it is not overwritten.
+
+    It counts as changed if it has a write-ahead log, or if its digest is not in `own_digests`.
+    """
     log = catalog.with_name(f"{CATALOG}.wal")
     if catalog.exists() and (log.exists() or _digest(catalog.read_bytes()) not in own_digests):
         kept = catalog.with_name(f"{CATALOG}.edited-{time.time_ns()}.duckdb")

@@ -16,7 +16,10 @@ def dump_checked(fields: dict[str, Any], indent: int | None = None) -> bytes:
 
 
 def verified(fields: dict[str, Any], *, required: bool) -> dict[str, Any]:
-    """Return the fields without their checksum. Raise ValueError if it does not match."""
+    """Return the fields without their `checksum`, or raise ValueError if it does not match them.
+
+    A missing checksum is an error only if `required` is true.
+    """
     contents = {name: value for name, value in fields.items() if name != "checksum"}
     if (required or "checksum" in fields) and fields.get("checksum") != digest(contents):
         raise ValueError("its checksum does not match")

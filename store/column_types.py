@@ -20,7 +20,11 @@ _MAX_EXACT_IN_FLOAT = 2**53
 
 @dataclass(frozen=True)
 class Change:
-    """A conversion of one column in some files: to NULL, to a new name, or otherwise to float."""
+    """A conversion that is applied to one column when some files are read.
+
+    The column is read as NULL if `is_empty`, under `new_name` if that is given, and otherwise as a
+    float.
+    """
 
     column: str
     stored_type: str

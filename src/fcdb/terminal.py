@@ -59,7 +59,10 @@ class Reporter:
     quiet: bool = False
 
     def say(self, message: str) -> None:
-        """Print a notice to stderr, with its options spelled for the shell or for Python."""
+        """Print a notice to stderr, unless the reporter is quiet.
+
+        When fcdb is used from Python, options such as `--max-tokens` are rewritten as keywords.
+        """
         if self.quiet:
             return
         with suppress(BrokenPipeError):  # Work goes on when nobody is listening.
@@ -67,7 +70,10 @@ class Reporter:
 
     @contextmanager
     def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
-        """Yield a function that reports progress, as a bar on a terminal or else as lines."""
+        """Yield a function to call with each further amount of work done, out of `total`.
+
+        Progress is shown on stderr, as a bar on a terminal and otherwise as occasional lines.
+        """
         if self.quiet or not sys.stderr.isatty():
             yield self._progress_log(label, total)
             return

@@ -45,7 +45,7 @@ class Between:
 
 
 def printable_name(option: str, name: Any) -> str:
-    """Check that a result's name can be shown in a table."""
+    """Return `name`, or raise `UsageError` unless it is 1 to 200 printable characters."""
     if not (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
         raise UsageError(
             f"{flag(option)} must be a printable text of 1 to 200 characters, not {name!r:.80}."
@@ -54,7 +54,10 @@ def printable_name(option: str, name: Any) -> str:
 
 
 def short_list(option: str, values: Iterable[Any], most: int) -> list[Any]:
-    """Return the values as a list, or refuse them without reading on if there are too many."""
+    """Return the values as a list, or raise `UsageError` if there are more than `most`.
+
+    At most `most + 1` values are consumed. `option` names the argument in the message.
+    """
     if len(entries := list(islice(values, most + 1))) > most:
         raise UsageError(f"{flag(option)} takes at most {most:,} values.")
     return entries
@@ -71,7 +74,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def validated(target: Validated) -> Validated:
-    """Make a function, or a class's constructor and public methods, check their arguments."""
+    """Decorate a function so that each call's arguments are checked against its annotations.
+
+    On a class, this decorates the constructor and the public methods.
+    """
     if isinstance(target, type):
         for name, member in list(vars(target).items()):
             if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
@@ -89,7 +95,11 @@ def validated(target: Validated) -> Validated:
 def checked_arguments(
     signature: inspect.Signature, arguments: Iterable[Any], keywords: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the arguments that a call gives, by name, once each has passed its checks."""
+    """Check a call's arguments against the annotations in `signature`, and return them by name.
+
+    The values may be converted, and defaults are not added. Raise `KeywordError` for an unknown
+    keyword, and `UsageError` for an invalid value.
+    """
     parameters = signature.parameters
     for name in (name for name in keywords if name not in parameters):
         known = [name for name in parameters if name not in ("self", "exp", "db")]
@@ -141,7 +151,10 @@ def _checked(option: str, value: Any, annotation: Any) -> Any:
 
 
 def _is_instance(value: Any, kind: type) -> bool:
-    """Like `isinstance`, but NumPy's scalars count, and a truth value is not a number."""
+    """Like `isinstance`, but NumPy's scalars count as bool, int or float, and an int as a float.
+
+    The Python integers 0 and 1 also count as bool, but True and False never count as numbers.
+    """
     is_truth = isinstance(value, bool) or getattr(value, "dtype", None) == "bool"
     if kind is bool:
         return (is_truth and not getattr(value, "ndim", 0)) or (

@@ -57,7 +57,11 @@ BYTES_UNDER_WAY = 2**29
 def copy_experiment(
     source: ExperimentFolder, target: ExperimentFolder, kept: BySite, reporter: Reporter
 ) -> None:
-    """Make `target` a copy of some layers of `source`, or bring such a copy up to date."""
+    """Copy the experiment `source` to `target`, or bring an existing copy up to date.
+
+    `kept` gives the layers to copy for each site. Raise `StoreError` if `target` exists but is
+    another experiment, or a copy that has diverged from `source`.
+    """
     _require_elsewhere(source, target)
     copy = _Copy.of(source, kept, reporter)
     with target.lock():
@@ -70,7 +74,10 @@ def copy_experiment(
 
 @dataclass(frozen=True)
 class _Copy:
-    """A snapshot of what the source has committed, which can be copied while it is written to."""
+    """A snapshot of what an experiment has committed, with the methods that copy it.
+
+    The snapshot lets the experiment be copied while another process is still writing to it.
+    """
 
     source: ExperimentFolder
     results: dict[str, Location]
@@ -241,7 +248,7 @@ class _Copy:
             pool.shutdown(cancel_futures=True)
 
     def _copy_partition(self, destination: Destination, partition: Partition) -> dict[str, object]:
-        """Copy a partition's shards, and return its commit."""
+        """Copy a partition's shards, and return the commit record for the caller to write."""
         record, shards = commit_record(self.source, partition.number), {}
 
         def checked(name: str) -> Iterator[bytes]:

@@ -42,7 +42,11 @@ def render(run: Run, prompter: Prompter) -> tuple[Rendering, Spans]:
 
 
 def _found(span: str | Sequence[Range], text: str) -> Sequence[Range]:
-    """Return the character ranges of a span, which is given as ranges or as words to find."""
+    """Return the character ranges of a span, which is given as ranges or as words to find.
+
+    Whole-word matches in the same letter case are preferred, and then those in any case. Failing
+    both, use the last occurrence as a substring, or return no ranges.
+    """
     if not isinstance(span, str):
         return span
     words = find_keyword(span, text) if span.strip() else []
@@ -57,7 +61,11 @@ def shifted(ranges: Sequence[Range], by: int) -> list[Range]:
 
 
 def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> EncodedRun:
-    """Return tokens as an `EncodedRun`, each with its segment and span. All count as the stem."""
+    """Return tokens as an `EncodedRun`, with each token's segment and the name of its span.
+
+    The segment is prompt, answer or template. `spans` gives each span's character ranges in the
+    rendered text. `n_stem`, the number of tokens shared with other runs, is set to the full length.
+    """
     (start, stop), question_end = rendering.prompt, rendering.answer[0]
     # A token of bare spaces may cover no character.
     segments = [
@@ -77,7 +85,11 @@ def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> Encod
 
 
 def _mark_parts(run: EncodedRun, tokens: Sequence[Token], parts: Sequence[TextPart]) -> None:
-    """Set the span of each token that lies in a chat turn or tool call to that part's name."""
+    """Label the tokens of each chat turn or tool call in `parts`, changing `run` in place.
+
+    Only tokens whose segment is still `template` change. Their span becomes the part's name, and
+    their segment becomes `prompt` unless the part is itself template text.
+    """
     stops = [token.stop for token in tokens] if parts else []
     for name, at, is_template, *_ in parts:
         if at is None or at[0] == at[1]:

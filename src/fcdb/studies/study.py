@@ -223,14 +223,17 @@ class Study(QueryEncoder):
         return setup_for(Selection.of(experiment.folder, columns=[]), self.contrast, options)
 
     def summarise_patches(self, experiment: Any, reporter: Reporter) -> None:
-        """Renew the study's own summaries of `patching`, after patches have been added."""
+        """Update the study's summaries of the table `patching`. By default, this does nothing."""
 
     def headline(self, experiment: Any) -> str:
         """Return the text of `exp.headline`: an experiment's main results."""
         return repr(experiment)
 
     def lens_measure(self, states: "xr.DataArray", lens: "Lens") -> "xr.DataArray | None":
-        """Return a named value for each run and layer, for `fcdb show` to print beside the lens."""
+        """Return a value for each run and layer, for `fcdb show` to print beside the logit lens.
+
+        The array's name labels it. By default this returns None, and nothing extra is printed.
+        """
         return None
 
     def report_contents(self, results: "Results") -> "ExperimentReport":
@@ -278,7 +281,10 @@ def study_or_base(name: str) -> type[Study]:
 
 
 def study_named(name: str) -> type[Study]:
-    """Return the most recently defined `Study` subclass that has this name."""
+    """Return the most recently defined `Study` subclass that has this name.
+
+    Raise `NotApplicableError` if no such class has been defined or imported.
+    """
     waiting, found = [Study], None
     for study in waiting:
         waiting += study.__subclasses__()

@@ -65,7 +65,12 @@ class Continuations(Study):
         *,
         are_chats: bool = False,
     ) -> None:
-        """Take each query's generated token ids. Missing queries get placeholders, for planning."""
+        """Take the token ids that the model `generated`, by query id.
+
+        A query that has none gets `max_new_tokens` placeholder tokens, so that an ingest can be
+        planned before generating. `are_chats` says whether the prompts are in the column
+        `messages`, and not in `text`.
+        """
         self._generated, self._max_new_tokens = generated, max_new_tokens
         self._given = ("text", "messages") if are_chats else ("text",)
 

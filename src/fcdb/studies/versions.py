@@ -17,7 +17,8 @@ _PLAIN = (bool, int, float, str, tuple, type(None))
 def source_version(function: FunctionType, owner: type) -> str:
     """Return a digest of a method's source, with the user's functions and constants that it names.
 
-    Comments, layout and the version of Python do not change it. Libraries are not followed.
+    `owner` is the method's class, in which names are looked up too. Comments, layout and the
+    version of Python do not change the digest, and nor does the code of fcdb or of a library.
     """
     found, waiting = dict[Any, str](), [function]
     for current in waiting:

@@ -56,7 +56,12 @@ class ControlSampler:
         return int(unrelated[draw % len(unrelated)])
 
     def _neighbours(self, answer: int, answers: list[int], text: str) -> list[int]:
-        """Return the tokens nearest in id to `answer` that have its form and are not in `text`."""
+        """Return up to 24 candidate tokens with ids near `answer`, which is a token id.
+
+        They have the same leading space and letter case as `answer` if enough such tokens exist.
+        They are not among `answers`, and do not occur in the lower-case `text`. If there is no such
+        token, return all the usable tokens other than `answers`.
+        """
         for pool in self._pools_for(_form(self._vocabulary[answer])):
             middle = int(np.searchsorted(pool, answer))
             window = pool[max(middle - 4 * NEIGHBOURS, 0) : middle + 4 * NEIGHBOURS].tolist()

@@ -51,7 +51,9 @@ _GENERATION_MEASURES = ["cos_correct", "cos_incorrect", "forced_cos", "norm_rati
 def cross_transfer(trained: ExperimentFolder, tested: ExperimentFolder, save: bool) -> pd.DataFrame:
     """Score the experiment `tested` with the stored truth probes of `trained`.
 
-    Return the rows of `cross_transfer`, and store them in `tested` if `save` is true.
+    Return the rows of `cross_transfer`, one for each readout and layer, and store them in `tested`
+    if `save` is true. Raise `NotApplicableError` if `trained` has no probes, or if `tested` has too
+    few correct or incorrect runs.
     """
     probes = HeldOutProbes.read(trained)
     if probes is None:
@@ -115,9 +117,10 @@ def _word_rankings(
     labels: xr.DataArray,
     folds: Array,
 ) -> list[Ranking]:
-    """Return baseline scores for the tested rows: a constant, and bag-of-words classifiers.
+    """Return baseline scores for the tested runs: a constant, and bag-of-words classifiers.
 
-    The classifiers are trained on each of the two experiments.
+    Some classifiers are fitted to the texts of `trained`, and others are cross-validated within
+    `tested`. For each query in `labels`, `folds` is the fold of `trained` to leave out of the fit.
     """
     known, truth = Labelled(study_selection(trained)).labels(), row_labels(labels)
     known = known.isel(query=np.isin(known.values, probes.folds.index))
@@ -171,7 +174,11 @@ def _score_layer(
     groups: Array,
     words: list[Ranking],
 ) -> list[dict[str, object]]:
-    """Return the probes' AUROC at one layer, and its p-value against the word baselines."""
+    """Return a row for each readout at one layer, with the probes' AUROC, its interval and `p`.
+
+    `folds` says which fold's probe scores each query, and `groups` gives each run's independent
+    group. `p` tests whether the probes beat all the baseline scores in `words`.
+    """
     states = Labelled(selection).load_states([layer]).isel(layer=0)
     rows: list[dict[str, object]] = []
     for readout in READOUTS:
@@ -222,10 +229,11 @@ def generation_geometry(forced: ExperimentFolder, generated: ExperimentFolder) -
 
 
 def _match_responses(pairs: Selection, responses: Selection) -> pd.DataFrame:
-    """Match each response to the forced query with the same prompt tokens.
+    """Match each response to the forced query with the same prompt tokens and the same two answers.
 
-    The result has that query's `forced_id`, whether the response `is_right`, and whether it has the
-    `same_tokens` as the forced answer.
+    The result is indexed by the response's query id. It has the forced query's `forced_id`, whether
+    the response `is_right`, and whether it has the `same_tokens` as the forced run, up to the
+    answer's first token. Neutral, unlabelled and unmatched responses are left out.
     """
     if has_one_run(Labelled(pairs).labels()):
         return pd.DataFrame()

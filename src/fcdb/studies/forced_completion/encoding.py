@@ -29,7 +29,11 @@ _Encoding = tuple[str, dict[str, EncodedRun], list[EncodedRun]]
 
 
 def encode_query(query: LabelledQuery, prompter: Prompter, *, control: bool) -> EncodedQuery:
-    """Tokenise a labelled query into its runs. The control token's id is a placeholder of 0."""
+    """Tokenise a labelled query into its runs.
+
+    If `control` is true, a pair of answers also gets a `control` run, which ends in an unrelated
+    token. That token is drawn later, so its id here is the placeholder 0.
+    """
     is_pair = query.kind == "pairs"
     with errors_in_query(query.id):
         prompter = prompter.within(query.chat)
@@ -44,7 +48,11 @@ def encoded(
     runs: dict[str, EncodedRun],
     texts: list[EncodedRun],
 ) -> EncodedQuery:
-    """Assemble an `EncodedQuery` from its runs. The digest covers the token ids of `texts`."""
+    """Assemble an `EncodedQuery` from its runs, which are dropped unless `status` is `OK`.
+
+    `texts` are the query's complete tokenised texts. They are used only in the hash by which a
+    resumed ingest detects that the query has changed.
+    """
     keywords = (*query.deep_keywords, *query.surface_keywords)
     missing = [word for word in keywords if not find_keyword(word, query.prompt)]
     example = f" prompts, such as {missing[0]!r} in {query.id}" if missing else ""

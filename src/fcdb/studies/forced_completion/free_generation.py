@@ -43,8 +43,9 @@ def answer_pairs(
 ) -> Outcome:
     """Store the model's own answer to each pair, and test the forced runs' probe on the answers.
 
-    `options` are those of `db.ingest`. The probe comes from the experiment named `forced`. If that
-    is None, the pairs are first ingested as a new experiment.
+    `options` are those of `db.ingest`. If `ask_options` is true, each prompt is reworded to ask for
+    one of its two answers. The probe comes from the experiment named `forced`. If that is None, the
+    pairs are also ingested with forced answers, as the experiment `NAME-forced`.
     """
     trainer, checked = None if forced is None else db[forced], options_for(options, None)
     queries, name = query_set.queries[: checked.limit], options["name"]
@@ -110,9 +111,9 @@ def responses(
     max_new_tokens: int,
     reporter: Reporter,
 ) -> list[str]:
-    """Return the model's response to each query, reusing those that the experiment holds.
+    """Return the text of the model's response to each query, generating those not in `folder`.
 
-    The model is not checked here. The ingest that follows refuses one that is not the experiment's.
+    This does not check that `source` is the experiment's model. The ingest that follows does.
     """
     require_same_length(folder, max_new_tokens)
     known: dict[str, str] = {}

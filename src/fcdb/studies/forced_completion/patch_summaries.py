@@ -54,7 +54,11 @@ def _summarise(reader: ResultReader, sweep: dict[str, Any]) -> Frames:
 
 
 def _lined_up(reader: ResultReader, sweep: str, rows: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows of the queries whose positions can be averaged, for each metric."""
+    """Keep only the rows of the prompts that have the commonest length, for each metric.
+
+    A position can be averaged only over prompts of one length. If the sweep does not patch by
+    position, all the rows are returned.
+    """
     if (rows["position"] == _ABSENT).all():
         return rows
     # The checks of estimates have only a few positions, so the estimates say which queries count.
@@ -89,7 +93,10 @@ def _summaries(rows: pd.DataFrame, subsets: dict[str, Array], by: list[str]) -> 
 
 
 def _summary(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return each patched cell's recovery, as a ratio of means and as a mean of ratios."""
+    """Return a row for each `cell` (a patched site and metric) with its mean effect and recovery.
+
+    `recovery` is a ratio of means over queries, and `ratio_mean` is the mean of their own ratios.
+    """
     summary = summarise_patches(*_by_query(rows, ["effect", "gap"]))
     grouped = rows.groupby("cell")
     papers = {

@@ -199,6 +199,6 @@ def _with_scheme(frames: Frames, scheme: str, headline: str) -> Frames:
 
 
 def _note_unconverged(context: Context, table: str, converged: list[Array]) -> None:
-    """Add a note to `table` if any flag in `converged` is false."""
+    """If any flag in `converged` is false, tell the user how many fits for `table` failed."""
     if n_failed := sum(np.count_nonzero(~flags) for flags in converged):
         context.note(table, f"{n_failed:,} fits did not converge; see {table}.converged.")

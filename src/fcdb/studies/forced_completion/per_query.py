@@ -161,7 +161,7 @@ def queries_per_task(selection: Selection) -> int:
 
 
 def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
-    """Fill those of the per-query `tables` that apply, and note why the others do not."""
+    """Yield the rows of the per-query `tables` that apply, and tell the user why others do not."""
     require_every_state(context.folder)
     selection, wanted = context.selection, list(tables)
     manifest = selection.folder.manifest
@@ -200,7 +200,7 @@ def _lists_keywords(context: Context) -> bool:
 
 
 def _has_keywords(context: Context) -> bool:
-    """Return whether any keyword occurs in its prompt, and add a note on those that do not."""
+    """Return whether any keyword occurs in its prompt, and tell the user of those that do not."""
     columns = ["query_id", *_KEYWORDS, "missing_keywords"]
     lists = context.folder.queries(columns).set_index("query_id")
     lists = lists.loc[context.selection.queries.index]

@@ -21,9 +21,11 @@ FORCED_ANSWERS = Contrast("correct", "incorrect", "answer", "logit_diff", label=
 
 
 def study_selection(folder: ExperimentFolder) -> Selection:
-    """Return every committed query, without the user's own columns.
+    """Select every committed query, without the user's own columns.
 
-    Of multiple choice, it has the pair that each query was given, as `correct` and `incorrect`.
+    For a multiple-choice question, the run of the right choice is renamed `correct`, and that of
+    the wrong choice drawn at ingest is renamed `incorrect`. Questions without such a pair are left
+    out.
     """
     own = QUERY_COLUMNS.names
     selection = Selection.of(folder, columns=[c for c in coordinate_columns(folder) if c in own])
@@ -54,7 +56,11 @@ def require_every_state(folder: ExperimentFolder) -> None:
 
 
 def own_setup(folder: ExperimentFolder) -> PatchSetup:
-    """Return the study's two contrasts: between the forced answers, and between the prompts."""
+    """Return the study's default patching setup, which has two pairs of runs.
+
+    Sweeps at a readout patch the `correct` run into the `incorrect` one. Sweeps by position patch
+    the `query` run into the `contrast` run.
+    """
     sweeps = ["residual", "attn", "mlp", "contrast"]
     return PatchSetup(
         study_selection(folder),
@@ -69,7 +75,12 @@ def own_setup(folder: ExperimentFolder) -> PatchSetup:
 
 
 def patch_setup(experiment: Any, options: ContrastOptions, reporter: Reporter) -> PatchSetup:
-    """Return the study's own contrasts, unless the options name other runs or tokens."""
+    """Return the runs to patch between: those of `own_setup`, unless `options` choose others.
+
+    Raise `NotApplicableError` if the experiment has no pairs of answers, and `UsageError` if the
+    sweep does not suit the readout or the queries. For a `direction` sweep, this first runs the
+    analysis `probes`.
+    """
     if not has_pairs(experiment.manifest):
         raise NotApplicableError(
             "Patching needs pairs of runs, with a right and a wrong answer, but "

@@ -48,7 +48,11 @@ class ResultReader(NamedTuple):
         return xr.Dataset(values, coords)
 
     def subsets(self) -> dict[str, Array]:
-        """Return a mask for each non-empty subset of queries: all, not neutral, and by category."""
+        """Return masks of the queries, by the name of each subset that is not empty.
+
+        The subsets are `all`, `labelled` (with a label, and not neutral), and the categories
+        `deep`, `control` and `neutral`.
+        """
         masks = {"all": np.full(self.labels.size, True), "labelled": is_labelled(self.labels)}
         masks |= {name: self.labels["category"].values == name for name in CATEGORIES}
         return {name: mask for name, mask in masks.items() if mask.any()}

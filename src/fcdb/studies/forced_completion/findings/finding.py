@@ -46,9 +46,10 @@ def required_rows(reader: ResultReader, table: str, **equal_to: Any) -> pd.DataF
 def gap_between_runs(
     reader: ResultReader, table: str, measure: str, readout: str
 ) -> dict[str, float]:
-    """Run a paired t-test of a measure between the correct and incorrect runs.
+    """Run a paired t-test of a measure in the correct run minus that in the incorrect run.
 
-    The measure is averaged over layers, and neutral queries are left out.
+    The difference is averaged over layers, neutral queries are left out, and each independent group
+    of queries counts once. Return its `mean`, the interval from `low` to `high`, `p` and `n`.
     """
     correct, incorrect = (reader.read(table, [measure], readout=readout, run=run) for run in PAIR)
     if correct is None or incorrect is None:
@@ -73,7 +74,10 @@ def with_interval(row: Any, value: str = "mean", form: str = ".2f") -> str:
 
 
 def above_zero(row: Any, text: str, value: str = "mean") -> Finding:
-    """Return a finding that is seen if the row's interval lies above zero."""
+    """Return a finding with the verdict "seen" if `row["low"]` is above zero, or else "not seen".
+
+    If the row has no interval, the verdict is "not testable". The estimate is `row[value]`.
+    """
     if pd.isna(row["low"]):
         return Finding.of(NOT_TESTABLE, f"{TOO_FEW} {text}", row, value)
     return Finding.of(SEEN if row["low"] > 0 else NOT_SEEN, text, row, value)

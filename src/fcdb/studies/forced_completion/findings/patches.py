@@ -27,7 +27,7 @@ _RANDOM = "random"
 
 
 def patching(reader: ResultReader, readout: str) -> Finding:
-    """Test whether any patched site recovers differently in the two directions of patching."""
+    """Test whether, at any site, patching correct into incorrect differs from the reverse patch."""
     if has_one_run(reader.labels):
         raise NotApplicableError("it needs pairs of runs")
     return _compare_directions(reader, readout)[0]
@@ -115,7 +115,11 @@ def _site(name: str, row: pd.Series) -> str:
 
 
 def _site_tests(reader: ResultReader, readout: str) -> pd.DataFrame:
-    """Return `patch_tests` with a column `differs`, from one FDR correction over all sweeps."""
+    """Return one readout's rows of `patch_tests`, with a boolean column `differs`.
+
+    `differs` says whether a site's test is significant after one false-discovery-rate correction
+    over all sweeps. Random-direction controls and stale direction sweeps are left out.
+    """
     if "patch_tests" not in result_tables(reader.folder):
         return pd.DataFrame({"sweep": []})
     tests = read_result(reader.folder, "patch_tests", readout=readout)
@@ -132,7 +136,8 @@ def _compare_directions(
 ) -> tuple[Finding, pd.Series | None]:
     """Test whether patching correct into incorrect differs from the reverse, in one sweep or all.
 
-    Return the finding, and the row of `patch_tests` for the site that its text quotes.
+    Return the finding, and the row of `patch_tests` for the site that the finding's text quotes.
+    The row is None if no site could be tested or measured.
     """
     folder, tests = reader.folder, _site_tests(reader, readout)
     if (tests := tests[tests["sweep"] == sweep] if sweep else tests).empty:

@@ -126,7 +126,12 @@ def readout_of(finding: str, readout: str) -> str:
 def _answer(
     question: Question, reader: ResultReader, readout: str, unmet: list[str]
 ) -> Finding | None:
-    """Apply a question's rule. If it depends on `unmet` findings, the verdict is "not testable"."""
+    """Apply a question's rule, and return its finding, or None if the rule gives none.
+
+    `unmet` names the prerequisite findings whose verdict is not "seen". If there are any, a
+    computed verdict becomes "not testable". If the rule raises `NotApplicableError`, the verdict is
+    "does not apply".
+    """
     try:
         finding = question.rule(reader, readout)
     except NotApplicableError:

@@ -79,7 +79,11 @@ def knowledge(reader: ResultReader, _: str) -> Finding:
 
 
 def query_lens(reader: ResultReader, _: str) -> Finding:
-    """Find the depth from which the logit lens shows that the model knows the answers."""
+    """Find the depth from which the logit lens prefers the right answers above chance.
+
+    The states are those before any answer is forced, and the preference must hold at every later
+    layer. The verdict is "seen" only if it begins before the last layer.
+    """
     curve = required_rows(reader, "knowledge_curve").sort_values("layer")
     last, lasting = curve.iloc[-1], curve[curve["lasting"]]
     text = (
@@ -99,7 +103,10 @@ def query_lens(reader: ResultReader, _: str) -> Finding:
 
 
 def rejection(reader: ResultReader, _: str) -> Finding:
-    """Report the random-token test of whether the model rejects a wrong answer."""
+    """Report whether a wrong answer moves the state more like an unrelated token than a right one.
+
+    The verdict is the one that `control_verdict` gave, as stored in the table `verdicts`.
+    """
     row = required_rows(reader, "verdicts", measure="cosine", subset="labelled").iloc[0]
     text = _CONCLUSIONS.get(row["verdict"], "") + (
         "The wrong answer's cosine with an unrelated word, minus the right one's, is "
@@ -146,7 +153,11 @@ def probe(reader: ResultReader, readout: str) -> Finding:
 
 
 def attention(reader: ResultReader, readout: str) -> Finding:
-    """Test whether the correct run gives the deep keywords a larger share of attention."""
+    """Test whether the keywords that decide the answer get more attention in the correct run.
+
+    The measure is `deep_share`, their share of the attention on all keywords, and it is compared
+    with that in the incorrect run.
+    """
     row = gap_between_runs(reader, "attention", "deep_share", readout)
     return above_zero(
         row,

@@ -226,10 +226,11 @@ def _knowledge_by_layer(
 
 
 def _twin_blocks(prompts: Array, tokens: Array) -> Array:
-    """Return each query's block of twins, or NaN if its two answers never have the labels reversed.
+    """Number the blocks of twins: queries that have the same two answers, with opposite labels.
 
-    The queries with one pair of answer words are split into as many blocks as possible, such that
-    within every block each word is correct at least once.
+    `prompts` has each query's prompt group, and `tokens` (query, 2) its correct and incorrect
+    token. The queries with one pair of tokens are split into as many blocks as possible, such that
+    within every block each token is correct at least once. A query with no twin gets NaN.
     """
     pairs, sides = word_pairs(tokens)
     rows = pd.DataFrame({"pair": pairs, "side": sides, "prompt": prompts})

@@ -149,10 +149,11 @@ def lead_over_baselines(
 
 
 def ranking_lead_p(probe: Ranking, baselines: Sequence[Ranking], labels: xr.DataArray) -> float:
-    """Return the one-sided p-value that the probe ranks correct rows better than every baseline.
+    """Return the one-sided p-value for the probe ranking the runs better than every baseline does.
 
-    This is the largest of the baselines' p-values. Testing only the best baseline would not do,
-    because the best over queries can be worse than chance when each group counts once.
+    A good ranking puts correct runs above incorrect ones. The result is the largest of the p-values
+    against each baseline. Testing only the best baseline would not do, because the best over
+    queries can be worse than chance when each group counts once.
     """
 
     def credit(ranking: Ranking) -> Array:
@@ -176,7 +177,7 @@ def _in_row_order(answers: xr.DataArray, folds: xr.DataArray) -> Array:
 
 
 def _baseline(features: csr_array, folds: xr.DataArray) -> xr.Dataset:
-    """Cross-validate a classifier of `features`, with the same results as `bag_of_words`."""
+    """Cross-validate a classifier of `features`, and return a Dataset as `bag_of_words` does."""
     rows = ProbeRows.of(folds, folds)
     scores = cross_validate(_UNSCALED_LOGISTIC, features, rows.is_correct, rows.split).scores
     numbers = rows.split.fold_numbers

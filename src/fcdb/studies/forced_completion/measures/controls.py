@@ -105,15 +105,18 @@ def control_verdict(
 ) -> Verdict:
     """Decide whether the model rejects wrong answers, or conforms to any forced token.
 
-    Each query's asymmetry is averaged over the later half of the layers, and the mean is tested
-    with each independent group of queries counted once.
+    The asymmetry is how much more the wrong answer resembles an unrelated forced token than the
+    right answer does, so it is positive if the model rejects wrong answers. Each query's asymmetry
+    is averaged over the later half of the layers, and the mean is tested with each independent
+    group of queries counted once.
 
     Parameters
     ----------
     controls
         The result of `random_token_control`, with the dimensions `query` and `layer`.
     measure
-        Which asymmetry to test: "cosine" or "lens".
+        Which asymmetry to test. "cosine" is `cos_asymmetry`, which compares the directions in which
+        the tokens move the state. "lens" is `asymmetry`, which compares their logits.
     neutral
         Whether to test the neutral queries alone. By default they are left out.
 
@@ -161,7 +164,11 @@ def control_verdict(
 
 
 def _knows_the_answers(controls: xr.Dataset) -> bool:
-    """Return whether the last layer's margins show knowledge, or True if there are none."""
+    """Return whether the unforced model prefers the correct answers significantly above chance.
+
+    This applies `knowledge` to the deepest layer's `margin`. If `controls` has no `margin`, return
+    True.
+    """
     if "margin" not in controls:
         return True
     deepest = controls.isel(layer=int(controls["depth"].values.argmax()))

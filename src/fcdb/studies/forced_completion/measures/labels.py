@@ -140,6 +140,9 @@ def _join_twins(groups: Array, tokens: Array) -> Array:
 def join_one_sided(groups: Array, tokens: Array) -> Array:
     """Merge groups until no answer word, or pair of words, biases many groups in one direction.
 
+    `groups` has each query's group number, and `tokens` (query, 2) its correct and incorrect token.
+    Return each query's new group number.
+
     A word's effect enters the mean over groups with the sum of its weights in the groups, but
     enters their variance only with the sum of the squared weights. A test would miss the
     difference, so groups are merged until it is at most `MAX_HIDDEN_VARIANCE`.
@@ -170,7 +173,8 @@ def join_one_sided(groups: Array, tokens: Array) -> Array:
 def _signed_effects(tokens: Array) -> csr_array:
     """Return a design matrix (query, effect), with a column for each word and each pair of words.
 
-    A query has 1 for its correct word, -1 for its incorrect word, and its side for their pair.
+    A query has 1 for its correct word and -1 for its incorrect word. For their pair, it has 1 if
+    the word with the lower token id is the correct one, and otherwise -1.
     """
     words = np.unique(tokens, return_inverse=True)[1].reshape(tokens.shape)
     pairs, sides = word_pairs(tokens)

@@ -106,7 +106,10 @@ def make_folds(states: xr.DataArray, *, scheme: str | None = None) -> xr.DataArr
 
 
 def folds_of(states: xr.DataArray, folds: xr.DataArray) -> Array:
-    """Return the fold numbers (query, run) of the queries in `states`, which `folds` must split."""
+    """Return the fold numbers (query, run) that `folds` gives to the queries in `states`.
+
+    Raise `UsageError` if `folds` lacks one of the queries, or puts them in fewer than two folds.
+    """
     wanted = {"query": states["query"].values, "run": np.array(probed_runs(states))}
     if not all(np.array_equal(folds[dim].values, labels) for dim, labels in wanted.items()):
         folds = folds.reset_coords(drop=True).reindex(wanted)
@@ -157,7 +160,11 @@ class ProbeRows:
 
     @classmethod
     def of(cls, labels: xr.DataArray, folds: xr.DataArray) -> Self:
-        """Return the rows of the queries in `labels`, given the result of `make_folds`."""
+        """Return the fold and label of each probed run of the queries in `labels`.
+
+        A pair of answers gives two rows, correct and then incorrect, and a statement or a response
+        gives one. `folds` is the result of `make_folds`.
+        """
         known = np.repeat(has_label(labels), len(probed_runs(labels)))
         return cls(Split.of(folds_of(labels, folds).ravel()), row_labels(labels), known)
 

@@ -50,7 +50,11 @@ def transfer_folds(states: xr.DataArray) -> xr.DataArray:
 
 
 def transfer_domains(states: xr.DataArray, folds: xr.DataArray) -> tuple[list[str], list[str]]:
-    """Return the domains that can be cross-validated, and those too small or in a single fold."""
+    """Return two lists: the domains that can be cross-validated, and those that are left out.
+
+    A domain is left out if it is too small or lies in a single fold. Raise `NotApplicableError` if
+    fewer than two domains remain.
+    """
     counts = _domain_counts(states, folds)
     usable = counts.index[(counts["size"] >= MIN_QUERIES) & (counts["nunique"] > 1)].tolist()
     if len(usable) < 2:
@@ -61,7 +65,12 @@ def transfer_domains(states: xr.DataArray, folds: xr.DataArray) -> tuple[list[st
 
 
 def _domain_counts(states: xr.DataArray, folds: xr.DataArray) -> pd.DataFrame:
-    """Return each domain's smallest number of rows (`size`) and folds (`nunique`) of a label."""
+    """Count each domain's runs (`size`) and the distinct folds that they are in (`nunique`).
+
+    Correct and incorrect runs are counted separately, and the smaller count is returned. A domain
+    with only one label is left out. Raise `UsageError` if a query's two runs are in different
+    folds.
+    """
     numbers = folds_of(states, folds)
     if (numbers != numbers[:, :1]).any():
         raise UsageError("Transfer needs folds that keep pairs together: by_query or by_answer.")
@@ -215,7 +224,7 @@ def _test_gap(scores: Array, rows: ProbeRows, scored: Array, groups: Array) -> d
 
 
 def corridor_folds(labels: xr.DataArray) -> xr.DataArray:
-    """Return `transfer_folds`, unless there are too few or too many domains to compare pairs."""
+    """Return `transfer_folds`, or raise `NotApplicableError` unless 3 to 40 domains are usable."""
     folds = transfer_folds(labels)
     if not MIN_DOMAINS <= (n := len(transfer_domains(labels, folds)[0])) <= MAX_DOMAINS:
         raise NotApplicableError(f"it needs {MIN_DOMAINS} to {MAX_DOMAINS} domains, and has {n}")

@@ -73,7 +73,7 @@ def read_curve(
 
 
 def all_labelled(results: Results) -> str:
-    """Return the legend label for the queries that have a right answer."""
+    """Return the legend label "all but neutral", or "all queries" if no query is neutral."""
     return (
         "all but neutral" if "neutral" in set(results.rows("curves")["subset"]) else "all queries"
     )
@@ -93,5 +93,8 @@ def subset_lines(
 
 
 def read_saved(results: Results, name: str, *needs: str, **equal_to: Any) -> pd.DataFrame:
-    """Return the rows of a saved SQL statement, which reads the result tables `needs`."""
+    """Run the saved SQL statement `name`, and return its rows with the column values `equal_to`.
+
+    `needs` names the result tables that the statement reads.
+    """
     return results.matching(results.sql(saved_statement(name).sql, *needs), **equal_to)

@@ -234,7 +234,11 @@ _SCALE_MEASURES = {
 
 
 def _compared_models(results: Results) -> pd.DataFrame:
-    """Return the `scale` statement's rows for query sets that several models on the page ran."""
+    """Return the rows of the saved statement `scale` that compare the models in this report.
+
+    Only query sets that at least two of those models ran are kept. If there is none, raise the
+    error by which the report skips a section.
+    """
     if len({folder.manifest.model for folder in results.beside}) < 2 or not results.has("findings"):
         raise results.inapplicable()
     names = ", ".join(sql_text(folder.name) for folder in results.beside)

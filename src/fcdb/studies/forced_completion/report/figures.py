@@ -84,7 +84,8 @@ class PaperFigures:
     def displacements(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
         """Draw the two answers' displacements as arrows, at four depths (the paper's Figure 4A).
 
-        Each pair of arrows has the measured angle and ratio of lengths.
+        A displacement is a run's state minus the state at the prompt's last token. Each pair of
+        arrows has the measured angle and ratio of lengths.
 
         Parameters
         ----------
@@ -190,8 +191,9 @@ class PaperFigures:
     def deep_against_neutral(self, ax: Axes | None = None, *, readout: str = "answer") -> Axes:
         """Plot how far deep queries differ from neutral ones in each measure, by depth.
 
-        The value is the probability that a deep query has the higher value, so 0.5 is no
-        difference. Dots mark the layers where the difference is significant.
+        In a deep query a surface cue favours the wrong answer, and a neutral query has no wrong
+        answer. Each line is the probability that a deep query has the higher value of a measure, so
+        0.5 is no difference. Dots mark the layers where the difference is significant.
 
         Parameters
         ----------
@@ -225,7 +227,9 @@ class PaperFigures:
     def surprise(self, ax: Axes | None = None) -> Axes:
         """Plot each query's asymmetry against the log-probability margin of its right answer.
 
-        A rising trend suggests that the asymmetry reflects surprise and not falsehood.
+        The asymmetry is the cosine between the wrong answer's displacement and an unrelated
+        token's, minus the same for the right answer. The margin is the right answer's lead over the
+        wrong one. A rising trend suggests that the asymmetry reflects surprise and not falsehood.
 
         Parameters
         ----------
@@ -240,6 +244,8 @@ class PaperFigures:
 
     def query_lens(self, ax: Axes | None = None) -> Axes:
         """Plot κ by depth at the prompt's last token, before any answer is forced.
+
+        κ is the right answer's share of the two answers' probability under the logit lens.
 
         Parameters
         ----------
@@ -265,8 +271,9 @@ class PaperFigures:
     ) -> Axes:
         """Draw a heat map of one patching sweep's recovery, by block.
 
-        If the two runs differ too little to define a recovery, the map shows the change in the
-        metric.
+        Recovery is 1 if a patch moves the metric all the way to its value in the source run, and 0
+        if it changes nothing. If the two runs differ too little to define a recovery, the map shows
+        the change in the metric.
 
         Parameters
         ----------
@@ -280,7 +287,8 @@ class PaperFigures:
             Show the patches from the incorrect run into the correct one. This applies only to maps
             by head, since other maps have a row for each direction.
         heads
-            Show the heads of a `resample` sweep in which other sites were resampled too.
+            If a `resample` sweep has both single heads and other sites, show the heads and not the
+            other sites. This has no effect on other sweeps.
         variant
             The variant to show if several are stored, such as the receivers of a path.
         metric

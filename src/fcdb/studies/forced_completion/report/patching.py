@@ -88,7 +88,11 @@ class SweepChoice(NamedTuple):
 
 
 def _sweep_rows(results: Results, sweep: SweepChoice) -> pd.DataFrame:
-    """Return a sweep's rows. `value` is the recovery, or the effect if that is undefined."""
+    """Return the rows of `patch_curves` that `sweep` selects, with the column `value` to plot.
+
+    `value` is the recovery, or the raw effect if no row has a recovery. Raise an error if the
+    chosen variant is not stored, or if the sweep needs a variant to be chosen and none is.
+    """
     chosen = {"sweep": sweep.name, "readout": sweep.readout, "metric": sweep.metric}
     rows = results.rows("patch_curves", **chosen, subset="all")
     variants = " or ".join(map(repr, rows["variant"].unique()))
