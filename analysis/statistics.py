@@ -337,9 +337,14 @@ def max_statistic_p(observed: Array, null: Array) -> Array:
 
     >>> max_statistic_p(np.array([0.9, 0.6]), np.array([[0.5, 0.4, 0.5], [0.5, 0.7, 0.5]]))
     array([0.25, 0.5 ])
+
+    An undefined statistic is no evidence:
+
+    >>> max_statistic_p(np.array([np.nan]), np.array([[0.5, 0.4, 0.5]]))
+    array([1.])
     """
     largest = np.fmax.reduce(null, axis=-2, keepdims=True)
-    n_as_large = (largest >= observed[..., None]).sum(axis=-1)
+    n_as_large = ((largest >= observed[..., None]) | np.isnan(observed)[..., None]).sum(axis=-1)
     return np.asarray((1 + n_as_large) / (1 + null.shape[-1]))
 
 
