@@ -168,7 +168,7 @@ def tables(db):
     probed = ["Peak accuracy", "Its depth", "Last layer", "Within less across domains", "Corridor"]
     return {
         "knowledge": each(
-            ROWS, ["Both options", "Right word", "Net of word taste", "Asymmetry"], knowledge
+            ROWS, ["Both options", "Right word", "Bias-corrected", "Asymmetry"], knowledge
         ),
         "probes": each([*FACTS, COUNTERFACT], probed, lambda exp: probes(exp, "answer")),
         "probes_end": each(LABELS, probed, lambda exp: probes(exp, "end")),

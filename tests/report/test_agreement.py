@@ -159,6 +159,6 @@ def test_each_note_on_groups_is_true_of_its_table(db, llama_folder):
         page_text(page, f'<section id="{name}"', "</section>")
         for name in ("knowledge", "rejection")
     )
-    assert "A shared answer word joins queries only if the taste for it could not be" in knowledge
+    assert "A shared answer word joins queries only if the bias for it could not be" in knowledge
     assert "if they have the same two answers with right and wrong reversed" in rejection
     assert "share a prompt or an answer word" not in page_text(page)

@@ -192,7 +192,7 @@ def _patch_cells(rows: pd.DataFrame) -> Cells:
 KNOWN_SECTION = PaperSection(
     "known",
     "Do known and unknown facts differ?",
-    "A query is *known* if the model prefers its right answer, net of its taste for the words. A "
+    "A query is *known* if the model prefers its right answer, corrected for word bias. A "
     "result that depends on the truth should be weaker, or reversed, on the *unknown* ones. The "
     "model's own preference makes this split, so it describes and does not test.",
     [
@@ -264,7 +264,7 @@ def _scale_chart(rows: pd.DataFrame, results: Results) -> Intervals:
     if rows["query_set"].nunique() > 1:
         labels += ", set " + rows["query_set"].astype(str)
     shown = rows[["experiment", "value", "low", "high"]].assign(label=labels, reference=0.0)
-    return Intervals("σ by family and size", "σ: 0.5 less the lowest κ", shown, "no preference")
+    return Intervals("σ by family and size", "σ: 0.5 minus the lowest κ", shown, "no preference")
 
 
 def _scale_cells(rows: pd.DataFrame) -> Cells:

@@ -160,7 +160,7 @@ def _group_cells(rows: pd.DataFrame) -> Cells:
 
 QUERY_LENS = ReportFigure(
     "query_lens",
-    "The same lens, with no taste subtracted. κ is the right answer's share of the two answers' "
+    "The same lens, without that correction. κ is the right answer's share of the two answers' "
     f"probability, so 0.5 is no preference. Bands are 95% intervals. {CATEGORIES}",
     _query_lens,
     ONE_READOUT,
@@ -169,7 +169,7 @@ KNOWLEDGE_SECTION = PaperSection(
     "knowledge",
     "Does the model know the answers?",
     "A model that does not know a fact has nothing to reject, so this comes first. A model may "
-    "also just like one word better. That taste is measured on a second prompt whose answer is "
+    "also just like one word better. That bias is measured on a second prompt whose answer is "
     "the other word (a *contrast prompt*, or a *twin* query), and is subtracted.",
     [
         ReportFigure(
@@ -182,11 +182,11 @@ KNOWLEDGE_SECTION = PaperSection(
         QUERY_LENS,
         ReportTable(
             "knowledge_by_depth",
-            "Knowledge, net of the model's taste in words",
+            "Knowledge, corrected for word bias",
             "The score is at the last layer, with its 95% interval, and counts each group once. "
             "Queries form a group if they share a prompt or a contrast prompt, or if one is the "
-            "twin that measures the other's taste. A shared answer word joins queries only if the "
-            "taste for it could not be subtracted, so the other tests can have other groups. "
+            "twin that measures the other's bias. A shared answer word joins queries only if the "
+            "bias for it could not be subtracted, so the other tests can have other groups. "
             "From the depth that is given, the interval stays above the guess.",
             ("Score", "Guess from the words", "Groups", "Known from depth"),
             lambda results: results.rows("knowledge_curve"),
@@ -197,7 +197,7 @@ KNOWLEDGE_SECTION = PaperSection(
             "knowledge",
             "Knowledge, by category and domain",
             "Preferred: the right answer's first token is likelier than the wrong one's. Known: it "
-            "leads once the model's taste for the words is subtracted. Probability of either is "
+            "leads once the model's word bias is subtracted. Probability of either is "
             "the median for the two answers together; near 0, the prompt asks for neither. "
             "Each query counts once, so Known can differ from the main score. Neutral queries are "
             f"left out, and at most the {MAX_GROUPS} largest categories and domains are shown.",
@@ -256,7 +256,7 @@ def _random_token(results: Results, readout: str) -> Curves:
         for measure, colour, label, style in (
             ("control_cos_correct", BLUE, "right answer", "-"),
             ("control_cos_incorrect", VERMILLION, "wrong answer", "--"),
-            ("cos_asymmetry", BLACK, "asymmetry: wrong less right", "-"),
+            ("cos_asymmetry", BLACK, "asymmetry: wrong minus right", "-"),
         )
     ]
     title = "Likeness to an unrelated word"
@@ -270,7 +270,7 @@ def _asymmetry(results: Results, readout: str) -> Curves:
         ),
         *subset_lines(results, "cos_asymmetry", readout, ("known", "unknown", "neutral")),
     ]
-    return Curves("The asymmetry", "Cosine, wrong less right", lines, 0, shaded=(MIN_DEPTH, 1))
+    return Curves("The asymmetry", "Cosine, wrong minus right", lines, 0, shaded=(MIN_DEPTH, 1))
 
 
 def _surprise(results: Results, _: str) -> Curves:
@@ -283,7 +283,7 @@ def _surprise(results: Results, _: str) -> Curves:
         )
         if len(chosen := rows[rows["known"] == known])
     ]
-    xlabel = "Log-probability, right less wrong answer"
+    xlabel = "Log-probability, right minus wrong answer"
     return Curves("Asymmetry against surprise", "Asymmetry", lines, 0, "margin", xlabel)
 
 
@@ -341,8 +341,8 @@ REJECTION_SECTION = PaperSection(
             "The range is a 95% interval, SD is the standard deviation over queries, and p tests "
             "the asymmetry against 0. Each group counts once. Queries form a group if they share a "
             "prompt, if they have the same two answers with right and wrong reversed, or if they "
-            "share a word that is right, or wrong, more often than chance would make it. No taste "
-            "for words is subtracted here, so the groups can differ from those of the knowledge "
+            "share a word that is right, or wrong, more often than chance would make it. No word "
+            "bias is subtracted here, so the groups can differ from those of the knowledge "
             "score. Neutral queries have no wrong answer, so they should show none. Choosing "
             "queries by what the model knows biases the test, so those rows are only descriptive.",
             ("Verdict", "Asymmetry", "SD", "p", "Queries", "Groups"),

@@ -107,7 +107,7 @@ TABLE_3 = ReportTable(
     "table3",
     "Commitment (the paper's Table 3)",
     "The lowest κ is sought after layer 0, whose κ in the incorrect run has its own column. "
-    "σ is 0.5 less the lowest κ. t and p test that κ against 0.5, and the corrected p allows for "
+    "σ is 0.5 minus the lowest κ. t and p test that κ against 0.5. The corrected p allows for "
     "choosing the layer after looking. Random weights give tiny p-values here too.",
     (
         "Final κ, correct run",
