@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pandas as pd
+import pytest
 import saes
 import tiny
 from reference import plain_pass
@@ -23,6 +24,14 @@ _WORDS = [
     "sun",
     "the",
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_catalog():
+    """Writing catalog.duckdb is most of the work of storing a tiny result."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fcdb.store.catalog_file._write", lambda *_: None)
+        yield
 
 
 def chats(n=24):

@@ -19,6 +19,7 @@ from safetensors.numpy import load_file
 import fcdb
 from fcdb import errors
 
+no_catalog = plain.no_catalog
 LAYER = 2
 DIRECTION = np.random.default_rng(0).normal(size=32).astype(np.float32)
 SAE, PLACE = plain.sae(), {"site": "resid", "layer": LAYER, "centre": False, "quiet": True}
