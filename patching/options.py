@@ -277,7 +277,7 @@ class SteerOptions(ModelOptions):
             raise UsageError("project_out does not depend on the length. Leave out `--length`.")
         if self.length is not None and not 0 < self.length <= MAX_LENGTH:
             raise UsageError(
-                f"length must be above 0 and at most {MAX_LENGTH}, not {self.length!r}."
+                f"`--length` must be above 0 and at most {MAX_LENGTH}, not {self.length!r}."
             )
         if self.probe_layer is not None and self.probe is None:
             raise UsageError("`--probe-layer` goes with `--probe`.")
