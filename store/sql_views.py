@@ -20,6 +20,7 @@ from fcdb.store.parquet import OK, TOKEN_LISTS, read_every_row, read_footer
 from fcdb.store.results import (
     BATCH_NAME,
     PART_NAME,
+    STAGED,
     USER_PREFIX,
     files_by_table,
     final_file,
@@ -278,7 +279,10 @@ def _pattern_of(files: list[Location]) -> tuple[str, str]:
     """Return a glob for a table's file names, and a SQL condition that excludes stray copies."""
     stems = [stem_of(file) for file in files]
     if all(map(BATCH_NAME.fullmatch, stems)):
-        return f"{_DIGIT * 19}*", f"regexp_full_match(FILE_NAME, '{BATCH_NAME.pattern}[.]parquet')"
+        # A committed batch keeps its staged name if its writer died before moving it.
+        suffix = f"({STAGED})?" if any(file.name.endswith(STAGED) for file in files) else ""
+        name = f"{BATCH_NAME.pattern}[.]parquet{suffix}"
+        return f"{_DIGIT * 19}*", f"regexp_full_match(FILE_NAME, '{name}')"
     return "[0-9a-f]" * 16 if all(map(PART_NAME.fullmatch, stems)) else "all", "true"
 
 
