@@ -1,0 +1,338 @@
+"""After any sequence of operations, a table that is marked current equals a fresh computation.
+
+Each stored result says in its own columns how it was made. Features, projections and steering are
+computed again from plain transformers passes. A probe is fitted again in a new database, which has
+only the queries and the labels that the experiment has now.
+"""
+
+import os
+import random
+import shutil
+import threading
+import warnings
+from collections import Counter
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import plain_tokens as plain
+import pytest
+import saes
+import torch
+from damage import DAMAGE
+from plain_tokens import assert_close, at, keys_of, matching
+
+import fcdb
+from fcdb import errors
+
+no_catalog = plain.no_catalog
+N_STEPS, LAYER, SIZES = 20, 1, (16, 20, 24, 28)
+TEXTS = plain.texts(SIZES[-1])
+VECTORS = np.random.default_rng(0).normal(size=(2, 32)).astype(np.float32)
+SAES = {n_features: plain.sae(n_features, n_features) for n_features in (8, 12)}
+LIGHT = {"layers": LAYER, "permutations": 0, "quiet": True}
+# Each condition in SQL, and on the rows of `plain_tokens` joined with the table `labels`.
+CONDITIONS = {
+    None: lambda tokens: tokens,
+    "is_kept": lambda tokens: tokens[tokens.is_kept.eq(True)],
+    "position > 2": lambda tokens: tokens[tokens.position > 2],
+}
+# A projection's direction and condition, by its name.
+PROJECTIONS = {
+    "of_probe": ("probe:p", None),
+    "of_feature": ("feature:s:1", "position > 2"),
+    "of_means": ("mean_difference:mark", "is_kept"),
+}
+# What a user may be told, in place of a result.
+REFUSALS = (errors.StaleError, errors.NotFoundError, errors.SettingsMismatchError)
+
+
+def labels(version):
+    order, ids = np.random.default_rng(version).permutation(len(TEXTS)), [t["id"] for t in TEXTS]
+    marks = np.arange(len(TEXTS)) // 2**version % 2
+    return pd.DataFrame({"query_id": ids, "mark": marks, "is_kept": order >= 3})
+
+
+def rows_of(exp, table):
+    return exp.sql(f"SELECT * EXCLUDE (experiment) FROM {table} ORDER BY ALL").df()
+
+
+class Killed(BaseException):
+    pass
+
+
+class User:
+    """Does random things to the experiment `e`, and to its copy in another database."""
+
+    def __init__(self, folder, model_folder, seed):
+        self.folder, self.model_folder, self.rng = folder, model_folder, random.Random(seed)
+        self.n_texts, self.layers, self.history = SIZES[0], [LAYER, 2, 3], []
+
+    @property
+    def db(self):
+        return fcdb.open(self.folder / "db")
+
+    @property
+    def exp(self):
+        return self.db["e"]
+
+    def choose(self, *choices):
+        self.history[-1].append(choice := self.rng.choice(choices))
+        return choice
+
+    def step(self, action):
+        self.history.append([action])
+        try:
+            getattr(self, action)()
+        except (*REFUSALS, errors.NotApplicableError, errors.SqlError) as refusal:
+            # SQL fails only if a repair has set the labels aside.
+            assert not isinstance(refusal, errors.SqlError) or "is_kept" in str(refusal)
+            self.history[-1].append(f"refused: {refusal}")
+
+    def ingest(self):
+        options = {"layers": self.layers, "partition_tokens": 64, "quiet": True}
+        self.db.ingest(self.model_folder, TEXTS[: self.n_texts], name="e", **options)
+
+    def grow(self):
+        self.n_texts = min(self.n_texts + 4, SIZES[-1])
+        self.ingest()
+
+    def save(self):
+        self.exp.save("labels", labels(self.choose(0, 1, 2)), replace=True)
+
+    def probe(self):
+        column, where = self.choose("topic", "mark"), self.choose(None, "is_kept")
+        method = self.choose("mass_mean", "ridge")
+        self.exp.probe(column, name="p", where=where, method=method, **LIGHT)
+
+    def encode(self):
+        sae, where = SAES[self.choose(*SAES)], self.choose(*CONDITIONS)
+        options = {"site": "resid", "layer": LAYER, "centre": False, "quiet": True}
+        self.exp.encode(
+            sae, name="s", where=where, replace=self.choose(True, True, False), **options
+        )
+
+    def project(self):
+        """Renew the projections that there are, since one stale part makes the table stale."""
+        exp, names = self.exp, {self.choose(*PROJECTIONS)}
+        if "projections" in exp.info()["results"]:
+            names |= set(rows_of(exp, "projections").projection)
+        for name in sorted(names):
+            direction, where = PROJECTIONS[name]
+            exp.project(direction, LAYER, name=name, where=where)
+
+    def steer(self):
+        direction = self.choose(0, 1, "probe:p", "feature:s:1", "mean_difference:mark")
+        direction = direction if isinstance(direction, str) else VECTORS[direction]
+        options = {"where": self.choose(None, "is_kept"), "replace": self.choose(True, True, False)}
+        self.exp.steer(direction, LAYER, tokens=[" the", " a"], name="up", quiet=True, **options)
+
+    def drop(self):
+        if len(self.layers) > 1:
+            self.exp.drop(layers=self.layers[-1], quiet=True)
+            self.layers.pop()
+
+    def copy(self):
+        self.exp.copy_to(self.folder / "copy", quiet=True)
+
+    def repair(self):
+        """Damage a result, or a partition's commit, and have it set aside."""
+        pattern = self.choose("results/*/*.parquet", "results/*/*.parquet", "commits/*.json")
+        files = sorted(self.exp.path.glob(pattern))[pattern.startswith("commits") :]
+        if files:
+            file = files[self.choose(*range(len(files)))]
+            self.history[-1].append(file.parent.name)
+            DAMAGE["truncated"](file)
+            assert all(damage.repaired for damage in self.db.verify(repair=True, quiet=True))
+
+    def interrupt(self):
+        """Leave the files as a kill would, just before one of an action's renames."""
+        action = self.choose("grow", "probe", "encode", "project", "steer", "copy")
+        n_left, lock, rename = self.choose(*range(6)), threading.Lock(), os.replace
+        remains = self.folder.with_name("remains")
+
+        def rename_or_die(*paths):
+            nonlocal n_left
+            with lock:
+                if (n_left := n_left - 1) == -1:
+                    shutil.copytree(self.folder, remains)
+                if n_left < 0:
+                    raise Killed
+                rename(*paths)
+
+        with pytest.MonkeyPatch.context() as patch, suppress(Killed):
+            patch.setattr(os, "replace", rename_or_die)
+            getattr(self, action)()
+        if remains.exists():
+            shutil.rmtree(self.folder)
+            remains.rename(self.folder)
+            for journal in self.folder.glob("*/e/results/commit.json"):
+                os.utime(journal, (0, 0))  # Readers would wait a second for its writer.
+
+
+WEIGHTS = {"probe": 4, "encode": 3, "project": 4, "steer": 3, "copy": 3, "interrupt": 4}
+WEIGHTS |= {"save": 2, "grow": 1, "ingest": 1, "repair": 2, "drop": 0.5}
+
+
+class Memoised:
+    """An experiment at one moment, whose tables are read only once."""
+
+    def __init__(self, exp):
+        self.sql, self.states = exp.sql, exp.info()["results"]
+        self.rows = cache(lambda table: rows_of(exp, table))
+
+
+class Judge:
+    """Compares an experiment's current tables with fresh computations."""
+
+    def __init__(self, folder, llama, model_folder):
+        self.folder, (self.model, self.tokenizer), self.model_folder = folder, llama, model_folder
+        self.fresh_probe, self.logit_diff = cache(self._fresh_probe), cache(self._logit_diff)
+        self.n_checked = Counter()
+
+    def check(self, exp):
+        exp = Memoised(exp)
+        states, tokens = exp.states, None
+        for table in (table for table in states if states[table] == "current"):
+            if table != "labels":
+                tokens = self._stored_tokens(exp, states) if tokens is None else tokens
+                getattr(self, f"check_{table}")(exp, exp.rows(table), tokens)
+                self.n_checked[table] += 1
+
+    def _stored_tokens(self, exp, states):
+        tokens = plain.plain_tokens(exp, self.model)
+        saved = exp.rows("labels") if "labels" in states else labels(0)[:0]
+        return tokens.merge(saved, "left", "query_id")
+
+    def _fresh_probe(self, ids, version, column, where, method):
+        db, name = fcdb.open(self.folder), f"e{hash(ids) % 2**32}"
+        if name not in db.experiments:
+            texts = [text for text in TEXTS if text["id"] in ids]
+            db.ingest(self.model_folder, texts, name=name, layers=LAYER, quiet=True)
+        exp = db[name]
+        exp.save("labels", labels(version), replace=True)
+        shutil.rmtree(exp.path / "results" / "directions", ignore_errors=True)
+        shutil.rmtree(exp.path / "results" / "column_probes", ignore_errors=True)
+        result = exp.probe(column, where=where, method=method, **LIGHT)
+        return rows_of(exp, "directions"), result
+
+    def probe_like(self, exp, row, tokens):
+        """Return the directions and the scores of a new probe with the options in a stored row."""
+        version, where = 0, row.condition if isinstance(row.condition, str) else None
+        if row.target == "mark" or where:
+            saved = exp.rows("labels")
+            [version] = [n for n in range(3) if saved.equals(labels(n).astype(saved.dtypes))]
+        ids = tuple(tokens.query_id.unique())
+        return self.fresh_probe(ids, version, row.target, where, row.method)
+
+    def check_directions(self, exp, rows, tokens):
+        fresh, _ = self.probe_like(exp, rows.iloc[0], tokens)
+        assert_close(np.stack(rows.weights), np.stack(fresh.weights))
+        np.testing.assert_allclose(rows.intercept, fresh.intercept, rtol=1e-3, atol=1e-3)
+
+    def check_column_probes(self, exp, rows, tokens):
+        for row in rows.itertuples():
+            _, fresh = self.probe_like(exp, row, tokens)
+            assert (row.score, row.n) == (pytest.approx(fresh.score.item()), fresh.n)
+
+    def encoded(self, exp, tokens):
+        """Return the row of `saes`, its SAE, the tokens that it should cover and their features."""
+        [row] = exp.rows("saes").itertuples()
+        tokens = CONDITIONS[row.condition if isinstance(row.condition, str) else None](tokens)
+        sae = SAES[row.n_features]
+        return row, sae, tokens, saes.standard(sae, at(tokens, LAYER))
+
+    def check_saes(self, exp, rows, tokens):
+        row, _, tokens, _ = self.encoded(exp, tokens)
+        assert row.n_queries == tokens.query_id.nunique()
+
+    def check_features(self, exp, rows, tokens):
+        if "saes" in exp.states:  # Otherwise nothing says which SAE it was.
+            row, _, tokens, values = self.encoded(exp, tokens)
+            assert_close(saes.stored(exp, "s", tokens, row.n_features), values)
+
+    def check_sae_features(self, exp, rows, tokens):
+        assert_close(np.stack(rows.direction), SAES[len(rows)]["W_dec"])
+        if "saes" in exp.states:
+            _, _, tokens, values = self.encoded(exp, tokens)
+            assert_close(rows.max_value.fillna(0), values[tokens.position > 0].max(0))
+
+    def direction(self, exp, spec, tokens):
+        """Return the vector and the intercept that a name stands for now."""
+        if spec.startswith("probe:"):
+            row = exp.rows("directions").iloc[-1]
+            return row.weights, row.intercept
+        if spec.startswith("feature:"):
+            return SAES[exp.rows("saes").n_features[0]]["W_dec"][1], 0
+        lasts = tokens.groupby("query_id").tail(1)
+        return at(lasts[lasts.mark == 1], LAYER).mean(0) - at(lasts[lasts.mark == 0], LAYER).mean(
+            0
+        ), 0
+
+    def check_projections(self, exp, rows, tokens):
+        for name, own in rows.groupby("projection"):
+            spec, where = PROJECTIONS[name]
+            if spec.startswith("probe:"):
+                self.check_directions(exp, exp.rows("directions"), tokens)
+            vector, intercept = self.direction(exp, spec, tokens)
+            chosen = CONDITIONS[where](tokens).query("position > 0")
+            assert keys_of(own) == keys_of(chosen)
+            assert_close(own.score, at(matching(chosen, own), LAYER) @ vector + intercept)
+
+    def check_steers(self, exp, rows, tokens):
+        [edit] = rows[rows.steer == "up"].itertuples()
+        if ":" in edit.direction:
+            assert_close(edit.vector, self.direction(exp, edit.direction, tokens)[0])
+
+    def check_steering(self, exp, rows, tokens):
+        assert not rows.duplicated(["steer", "query_id", "scale"]).any()
+        if "steers" not in exp.states:  # Nothing says which edit it was.
+            return
+        self.check_steers(exp, edits := exp.rows("steers"), tokens)
+        edits, ids = edits.set_index("steer"), tokens.groupby("query_id").prefix.last()
+        # A row stays right while a repair has its query set aside.
+        rows = rows[rows.query_id.isin(ids.index)]
+        expected = [
+            self.logit_diff(ids[row.query_id], tuple(row.scale * edits.vector[row.steer]))
+            for row in rows.itertuples()
+        ]
+        assert_close(rows.logit_diff, expected)
+
+    def _logit_diff(self, token_ids, vector):
+        def add(_, given):
+            return (given[0] + torch.tensor(vector, dtype=torch.float32), *given[1:])
+
+        with self.model.model.layers[LAYER].register_forward_pre_hook(add), torch.no_grad():
+            logits = self.model(torch.tensor([token_ids])).logits[0, -1]
+        right, wrong = self.tokenizer.convert_tokens_to_ids(["▁the", "▁a"])
+        return float(logits[right] - logits[wrong])
+
+
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory, llama, llama_folder):
+    return Judge(tmp_path_factory.mktemp("fresh") / "db", llama, llama_folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(2, 40))]
+)
+def test_a_current_table_equals_a_fresh_computation(seed, judge, llama_folder, tmp_path):
+    user, n_before = User(tmp_path / "work", llama_folder, seed), judge.n_checked.total()
+    first = ["ingest", "save", *user.rng.sample(["probe", "encode", "steer"], 3)]
+    with warnings.catch_warnings():
+        # Replacements, stale tables and unfinished ingests are announced.
+        warnings.simplefilter("ignore", UserWarning)
+        for action in [*first, *user.rng.choices([*WEIGHTS], [*WEIGHTS.values()], k=N_STEPS)]:
+            try:
+                user.step(action)
+                is_copy = "copy" in user.history[-1]
+                if action not in first[2:] or len(user.history) >= len(first):
+                    db = fcdb.open(user.folder / ("copy" if is_copy else "db"))
+                    for name in db.experiments:
+                        judge.check(db[name])
+            except BaseException as error:
+                error.add_note("\n".join(map(str, user.history)))
+                raise
+    assert judge.n_checked.total() - n_before >= 10
