@@ -384,9 +384,8 @@ def test_pca_pools(source, replies):
 def test_the_first_token_states_are_read_without_the_rest(db, all_tokens):
     exp, tokens = db["chats"], all_tokens["chats"]
     [(partition,)] = exp.sql("SELECT partition FROM runs WHERE query_id = 'c00'").fetchall()
-    shards = sorted(exp.path.glob(f"activations.zarr/hidden/c/{LAYER}/*/0"))
-    assert len(shards) > partition + 1
-    shards[-1].write_bytes(b"")
+    assert partition > 1
+    (exp.path / "activations.zarr/hidden/c/0/1/0").write_bytes(b"")
     first = exp.token_states(LAYER)[:10].compute()
     assert_close(first.values, at(tokens[:10], LAYER))
     assert first.token_id.values.tolist() == tokens.token_id[:10].tolist()
