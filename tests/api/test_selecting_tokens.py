@@ -379,3 +379,16 @@ def test_pca_pools(source, replies):
     drawn = np.concatenate([points.get_offsets() for points in ax.collections])
     assert_close(np.sort(np.abs(drawn), 0), np.sort(np.abs(left * sizes)[:, :2], 0))
     assert "8 runs" in ax.get_title()
+
+
+def test_the_first_token_states_are_read_without_the_rest(db, all_tokens, monkeypatch):
+    monkeypatch.setattr("fcdb.store.gather.LAZY_CHUNK_BYTES", 2**12)  # A chunk is read whole.
+    exp, tokens = db["chats"], all_tokens["chats"]
+    [(partition,)] = exp.sql("SELECT partition FROM runs WHERE query_id = 'c00'").fetchall()
+    assert partition > 1
+    (exp.path / "activations.zarr/hidden/c/0/1/0").write_bytes(b"")
+    first = exp.token_states(LAYER)[:10].compute()
+    assert_close(first.values, at(tokens[:10], LAYER))
+    assert first.token_id.values.tolist() == tokens.token_id[:10].tolist()
+    with pytest.raises(errors.DamagedError):
+        exp.token_states(LAYER).compute()
