@@ -39,16 +39,14 @@ def tasks_to_do(
     stored patch that lacks it is due again for that metric alone.
     """
     done, lengths = _current_patches(everything.folder), _lengths(everything, sweeps)
-    key = ["sweep", "variant", "readout", "reverse", "query_id"]
-    with_metric = set(_stored(everything, key, metric=metric)) & done if metric else done
     wanted, costs = {sweep: set(ids) for sweep, ids in sweeps.items()}, {}
     for query_id in everything.runs["query_id"].unique():
         for sweep in (sweep for sweep, ids in wanted.items() if query_id in ids):
-            if (*sweep.key, query_id) in with_metric:
+            metrics = _with(sweep.metrics, metric)
+            if not (due := tuple(m for m in metrics if (*sweep.key, query_id, m) not in done)):
                 continue
-            usual = () if (*sweep.key, query_id) in done else sweep.metrics
             donor = _donor(everything, query_id) if sweep.sweep == "resample" else query_id
-            task = Task(sweep, query_id, donor, _with(usual, metric))
+            task = Task(sweep, query_id, donor, due)
             costs[task] = _cost(everything, task, lengths)
     return costs
 
@@ -152,4 +150,5 @@ def describe(costs: Mapping[Task, Cost]) -> str:
 
 def _current_patches(folder: ExperimentFolder) -> set[Any]:
     staleness, files = Staleness(), result_files(folder, PATCHING.name)
-    return keys_in(PATCHING, (file for file in files if not staleness.is_stale_file(folder, file)))
+    current = (file for file in files if not staleness.is_stale_file(folder, file))
+    return keys_in(replace(PATCHING, key=(*PATCHING.key, "metric")), current)

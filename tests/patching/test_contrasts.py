@@ -232,3 +232,11 @@ def test_a_probe_of_responses_is_read_on_the_steered_response(
     finally:
         hook.remove()
     np.testing.assert_allclose(found.df().probe_score, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_contrasts_new_metric_is_added_to_the_stored_patches(ingest, monkeypatch):
+    exp = ingest(Answered)
+    n_rows = exp.patch("mlp", quiet=True)
+    monkeypatch.setattr(Answered, "contrast", fcdb.Contrast("clean", "corrupt", metric="kl"))
+    assert exp.patch("mlp", quiet=True) == n_rows // 2 == len(patches(exp, "metric = 'kl'"))
+    assert exp.patch("mlp", quiet=True) == 0
