@@ -28,7 +28,7 @@ from fcdb.patching.edges import PromptPairs
 from fcdb.patching.loaded_runs import prepare_backend
 from fcdb.patching.options import CircuitOptions
 from fcdb.patching.session import reopened, require_same_model
-from fcdb.patching.setup import lengths_by_run, require_metric
+from fcdb.patching.setup import check_metrics, lengths_by_run
 from fcdb.patching.sweeps import aligned_ids
 from fcdb.patching.tables import EDGES, FAITHFULNESS
 from fcdb.store.layout import Indices
@@ -61,10 +61,10 @@ def find_circuit(
     """
     chosen = setup.selection if query_ids is None else setup.selection.only(query_ids)
     contrast = replace(setup.by_position, metric=options.metric or setup.by_position.metric)
-    require_metric(setup.selection, options.metric)
     folder = chosen.folder
     if chosen.queries.empty:
         raise UsageError("No stored query is selected, so there is no circuit. Check `--where`.")
+    check_metrics(setup, chosen, options.metric, reporter.say)
     usable = chosen.only(aligned_ids(chosen.runs, contrast, required=True, say=reporter.say))
     scored, held_out = _split(usable, contrast, test_ids, options.seed, reporter)
     sizes = None if options.sizes is None else sorted({*map(int, options.sizes)})

@@ -16,7 +16,7 @@ from fcdb.patching.estimates import estimated_rows
 from fcdb.patching.loaded_runs import LoadedRuns, prepare_backend
 from fcdb.patching.options import DEFAULT_CHECKED, PatchOptions
 from fcdb.patching.session import reopened, require_same_model
-from fcdb.patching.setup import require_metric
+from fcdb.patching.setup import check_metrics
 from fcdb.patching.sweeps import MODEL_SITES, Sweep, Task, choose_sweeps
 from fcdb.patching.tables import PATCHING, USES_PROBES
 from fcdb.patching.tasks import Cost, checks_to_do, describe, tasks_to_do
@@ -41,12 +41,12 @@ def patch(
 ) -> int:
     """Run the patches that are not stored yet, and return the number of new rows."""
     everything, folder = setup.selection, setup.selection.folder
-    require_metric(everything, options.metric)
     chosen = everything if query_ids is None else everything.only(query_ids)
     if chosen.queries.empty:
         raise UsageError(
             "No stored query is selected, so there is nothing to patch. Check `--where`."
         )
+    check_metrics(setup, chosen, options.metric, reporter.say)
     directions = Directions(setup, options.direction)
     direction = directions.name if options.sweep == "direction" else ""
     sweeps = choose_sweeps(setup, chosen.runs, options, direction, reporter.say)

@@ -1,5 +1,6 @@
 """Filling in a contrast's runs, readout and metric from what an experiment stores."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -59,7 +60,6 @@ def setup_for(
     qualifiers = [contrast.variant(""), ":".join(map(str, tokens or ()))]
     metric = contrast.metric or default_metric(selection)
     contrast = replace(contrast, readout=readout, metric=metric, label=" ".join(qualifiers).strip())
-    require_metric(selection, metric)
     return PatchSetup(selection, contrast, contrast)
 
 
@@ -96,9 +96,38 @@ def default_metric(selection: Selection) -> Any:
 def require_metric(selection: Selection, metric: str | None) -> None:
     """Refuse a metric that needs tokens which these queries do not have."""
     usable = {"kl": ["kl"], "logit": ["kl", "logit", "logprob"]}.get(default_metric(selection))
-    if metric and usable and metric not in usable:
-        raise UsageError(
-            f"These runs have no answers that give a {metric}. {NAME_TOKENS}, or use `--metric kl`."
+    if not metric or not usable or metric in usable:
+        return
+    if metric == "logit_diff" and (fault := shared_first_tokens(selection)):
+        raise UsageError(f"{fault} Leave them out with `--where`, or use another `--metric`.")
+    raise UsageError(
+        f"These runs have no answers that give a {metric}. {NAME_TOKENS}, or use `--metric kl`."
+    )
+
+
+def shared_first_tokens(selection: Selection) -> str:
+    """Describe the queries whose two compared tokens are equal, or return "" if none or all are."""
+    first, second = selection.queries[TOKEN_COLUMNS].to_numpy().T
+    ids = selection.queries.index[first == second]
+    if (first < 0).any() or len(ids) in (0, len(first)):
+        return ""
+    return (
+        f"In {len(ids):,} of {len(first):,} queries, such as {ids[0]!r}, both answers begin with "
+        "the same token, so they give no logit_diff."
+    )
+
+
+def check_metrics(
+    setup: PatchSetup, chosen: Selection, asked: str | None, say: Callable[[str], None]
+) -> None:
+    """Refuse a metric that the chosen queries cannot give, and say why logit_diff is not used."""
+    contrast = setup.by_position
+    for metric in (asked, contrast.metric if contrast.label else None):
+        require_metric(chosen, metric)
+    if contrast.metric == "logit" and not asked and (fault := shared_first_tokens(setup.selection)):
+        say(
+            f"{fault} The metric is therefore logit. To measure the others by logit_diff, select "
+            "them with `--where` and give `--metric logit_diff`."
         )
 
 

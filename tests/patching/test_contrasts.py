@@ -240,3 +240,14 @@ def test_a_contrasts_new_metric_is_added_to_the_stored_patches(ingest, monkeypat
     monkeypatch.setattr(Answered, "contrast", fcdb.Contrast("clean", "corrupt", metric="kl"))
     assert exp.patch("mlp", quiet=True) == n_rows // 2 == len(patches(exp, "metric = 'kl'"))
     assert exp.patch("mlp", quiet=True) == 0
+
+
+def test_answers_that_share_a_first_token_can_be_left_out(ingest, capsys):
+    exp = ingest(Answered, [*ROWS, ROWS[0] | dict(right="the road", wrong="the river")])
+    exp.patch("mlp")
+    assert "1 of 5 queries" in capsys.readouterr().err and set(patches(exp).metric) == {"logit"}
+    with pytest.raises(errors.UsageError, match="begin with the same token"):
+        exp.patch("mlp", metric="logit_diff")
+    exp.patch("mlp", metric="logit_diff", where="ordinal < 4")
+    assert "same token" not in capsys.readouterr().err
+    assert set(patches(exp, "metric = 'logit_diff'").ordinal) == {0, 1, 2, 3}
