@@ -14,6 +14,7 @@ from fcdb.model.inputs import Edit, ModelInput, Read, SiteLayer
 from fcdb.patching.directions import Directions
 from fcdb.patching.heads import head_edit, outputs_with_source_patterns, path_inputs
 from fcdb.patching.loaded_runs import LoadedRun, LoadedRuns, Observed, grid_of, patch_rows
+from fcdb.patching.setup import read_lengths
 from fcdb.patching.sweeps import MAX_AVERAGED, MODEL_SITES, Cell, Task
 from fcdb.store.lens import Values
 from fcdb.store.selection import Selection
@@ -163,7 +164,7 @@ def first_averaged(n_tokens: int) -> int:
 
 
 def site_means(
-    everything: Selection, run: str, backend: Backend, sites: Iterable[str]
+    everything: Selection, run: str, readout: str, backend: Backend, sites: Iterable[str]
 ) -> dict[SiteLayer, Tensor]:
     """Return each site's mean activation (1, unit) in each block, for mean ablation.
 
@@ -171,9 +172,10 @@ def site_means(
     queries.
     """
     prompts = everything.only(everything.queries.index[:MAX_AVERAGED]).with_runs(run)
-    inputs = [
-        ModelInput(ids.astype(np.int64)) for ids in prompts.tokens(["token_ids"])["token_ids"]
-    ]
+    runs = prompts.tokens(["token_ids"])
+    # The tokens after the readout, such as an answer's, are not among those that are replaced.
+    cut = zip(runs["token_ids"], read_lengths(runs, readout), strict=True)
+    inputs = [ModelInput(ids[:length].astype(np.int64)) for ids, length in cut]
     numbers, positions = tokens_from(inputs, [first_averaged(len(t.token_ids)) for t in inputs])
     site_layers = [(site, block) for site in sites for block in backend.describe().widths[site]]
     reads = [Read(site, [block], numbers, positions, rows=numbers) for site, block in site_layers]

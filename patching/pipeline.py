@@ -88,8 +88,8 @@ def _run(
     """Run and commit the tasks batch by batch, and return the number of new rows."""
     n_rows, n_self_tests = 0, 0
     averaged = {s for task in costs if task.sweep.family == "mean" for s in task.sweep.needed_sites}
-    ablated = next(iter(costs)).sweep.runs[0]
-    means = site_means(everything, ablated, backend, averaged) if averaged else {}
+    _, ablated, readout = next(iter(costs)).run_keys[0]
+    means = site_means(everything, ablated, readout, backend, averaged) if averaged else {}
 
     def rows_of(tasks: Sequence[Task]) -> pd.DataFrame:
         loaded = LoadedRuns(everything, (key for task in tasks for key in task.run_keys), backend)

@@ -251,3 +251,17 @@ def test_answers_that_share_a_first_token_can_be_left_out(ingest, capsys):
     exp.patch("mlp", metric="logit_diff", where="ordinal < 4")
     assert "same token" not in capsys.readouterr().err
     assert set(patches(exp, "metric = 'logit_diff'").ordinal) == {0, 1, 2, 3}
+
+
+def test_a_mean_ablation_averages_no_token_after_the_readout(ingest, llama):
+    (model, tokenizer), exp = llama, ingest(Answered)
+    exp.patch("mean", site="mlp", metric="kl", quiet=True)
+    mlp, kept = model.model.layers[0].mlp, []
+    prompts = [tokenizer(row["clean"]).input_ids for row in ROWS]
+    plain = [logits_after(model, ids, mlp, kept.append) for ids in prompts]
+    mean = torch.cat([out[0, 1:] for out in kept]).mean(0)
+    ablated = logits_after(
+        model, prompts[0], mlp, lambda out: torch.cat([out[:, :1], 0 * out[:, 1:] + mean], 1)
+    )
+    found = patches(exp, "metric = 'kl'").patched[0]
+    assert found == pytest.approx(kl(plain[0], ablated), abs=1e-4)
