@@ -118,7 +118,7 @@ def test_named_tokens_other_sweeps_and_circuits_need_no_pairs(ingest, llama, cli
     status, out, _ = cli(
         "patch", "--source", "clean", "--target", "corrupt", "--db", exp.path.parent
     )
-    assert status == 0 and "largest mean effects" in out
+    assert status == 0 and "largest mean effects" in out and "readout" in out
     assert set(exp.info()["results"].values()) == {"current"}
 
 

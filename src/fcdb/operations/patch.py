@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 
 _LARGEST_EFFECTS = """
-    SELECT sweep, variant, reverse, metric, layer, head, position, avg(patched - target) AS effect,
-           count(*) AS n
+    SELECT sweep, variant, readout, reverse, metric, layer, head, position,
+           avg(patched - target) AS effect, count(*) AS n
     FROM patching WHERE contains(variant, '>') AND NOT self_test
     GROUP BY ALL ORDER BY abs(effect) DESC NULLS LAST LIMIT 10"""
 
