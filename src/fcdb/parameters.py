@@ -108,7 +108,9 @@ SameModel = Annotated[
 ]
 Tokenizer = Annotated[Any, PYTHON_ONLY, Doc("The tokenizer of a loaded model.")]
 Device = Annotated[
-    str | None, Doc("cpu, cuda, cuda:N or mps. The default is a GPU if there is one.")
+    str | None,
+    lambda _, device: str(device),  # A torch.device is given by its name.
+    Doc("cpu, cuda, cuda:N or mps. The default is a GPU if there is one."),
 ]
 DeviceMap = Annotated[
     Literal["auto"] | None, Doc("Spread a model that is too large for one GPU over all of them.")

@@ -134,11 +134,14 @@ def _checked(option: str, value: Any, annotation: Any) -> Any:
     kinds = list(members(annotation))
     if value is None and NoneType in kinds:
         return None
+    kinds = [kind for kind in kinds if kind is not NoneType]
+    is_plain = all(kind in _KINDS or get_origin(kind) is Literal for kind in kinds)
+    if is_plain and getattr(value, "ndim", None) == 0:  # Such as one label of an array.
+        value = value.item()
     for check in filter(callable, metadata(annotation)):
         value = check(option, value)
-    kinds = [kind for kind in kinds if kind is not NoneType]
     choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
-    if any(kind not in _KINDS and get_origin(kind) is not Literal for kind in kinds):
+    if not is_plain:
         return value  # The function itself knows what it can read.
     if isinstance(value, str) and value in choices:
         return value

@@ -30,3 +30,12 @@ def test_a_report_is_not_written_to_a_url(stored, tmp_path, monkeypatch):
     with pytest.raises(errors.UsageError, match="starts a URL, but a report"):
         stored.report(out="s3://bucket/report")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_arrays_label_and_a_torch_device_are_taken_as_arguments(db, llama_folder):
+    import torch
+
+    exp = db.ingest(llama_folder, ["a b", "c"], device=torch.device("cpu"), quiet=True)
+    label = exp.states()["query"][1]
+    for given in (label, label.values):
+        assert exp.run(given).identical(exp.run(label.item()))
