@@ -129,6 +129,8 @@ class CallLog:
     """The version of each input when it was first read, by (experiment, [table, [file]])."""
     locked: set[str] = field(default_factory=set)
     """The experiments whose locks the call holds."""
+    outer: "CallLog | None" = None
+    """The log of the call that made this call, whose results depend on the same inputs."""
 
 
 @dataclass(frozen=True)

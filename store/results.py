@@ -21,7 +21,7 @@ import pyarrow as pa
 from fcdb.errors import NotFoundError, UnreadableError
 from fcdb.store.checked_json import digest
 from fcdb.store.files import cached_by_file, is_listed, names_in, reading, seconds_since_written
-from fcdb.store.folder import ExperimentFolder, is_experiment
+from fcdb.store.folder import CallLog, ExperimentFolder, is_experiment
 from fcdb.store.locations import Location, read_ahead
 from fcdb.store.parquet import read_footer, read_table
 from fcdb.store.tables import TABLES
@@ -227,9 +227,11 @@ def note_input(folder: ExperimentFolder, *within: str, version: str | None = Non
     `version` defaults to the current one. Only an input's first read is recorded, and only in a
     call that stores results.
     """
-    key, log = (folder.name, *within), folder.log
-    if log.call is not None and key not in log.versions:
-        log.versions[key] = version or input_version(folder, *within)
+    key = (folder.name, *within)
+    log: CallLog | None = folder.log
+    while log and log.call is not None and key not in log.versions:
+        version = log.versions[key] = version or input_version(folder, *within)
+        log = log.outer
 
 
 def inputs_read(folder: ExperimentFolder) -> dict[str, str]:

@@ -88,7 +88,8 @@ class Handle:
         """
         if self._log and call is None:
             return self
-        twin = self._logging_to(CallLog(call, locked=self._log.locked if self._log else set()))
+        locked = self._log.locked if self._log else set()
+        twin = self._logging_to(CallLog(call, locked=locked, outer=self._log))
         twin._location = self._root
         return twin
 
