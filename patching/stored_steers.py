@@ -70,7 +70,9 @@ class StoredSteer:
                 [self._part(is_finished=is_finished)],
                 lambda output: output.append(STEERS, rows),
                 replace=True,
-                deleting=[*self._of_other_edits(), *self._outdated_versions()] if replace else (),
+                deleting=[*self._of_other_edits(), *self._outdated_versions(rows)]
+                if replace
+                else (),
             )
 
     def _part(self, *, is_finished: bool) -> Part:
@@ -89,13 +91,27 @@ class StoredSteer:
             f for f, r in records if r.parameters["steer"] == self._name and not self._is_own(r)
         ]
 
-    def _outdated_versions(self) -> list[Location]:
+    def _outdated_versions(self, description: pd.DataFrame) -> list[Location]:
         """Return the stale files that an earlier run of the same call wrote.
 
         They may be under another name, because a default name changes with the direction.
         """
         staleness, call = Staleness(), self._folder.log.call
         records = (item for item in self._records().items() if not self._is_own(item[1]))
-        return [
-            f for f, r in records if r.call == call and staleness.is_stale_file(self._folder, f)
-        ]
+        outdated = {
+            f: r for f, r in records if r.call == call and staleness.is_stale_file(self._folder, f)
+        }
+        if call and isinstance(call["arguments"].get("direction"), dict):
+            # A recorded call shows no array or file, so only the vectors tell such calls apart.
+            names = {
+                record.parameters["steer"]
+                for file, record in records_of(self._folder, STEERS.name).items()
+                if _own_vectors(read_table(file).to_pandas()) == _own_vectors(description)
+            }
+            return [f for f, r in outdated.items() if r.parameters["steer"] in names]
+        return list(outdated)
+
+
+def _own_vectors(description: pd.DataFrame) -> list[list[float]]:
+    """Return an edit's vectors without its control's, given its rows of `steers`."""
+    return [vector.tolist() for vector in description["vector"][description["control_of"].isna()]]

@@ -265,3 +265,18 @@ def test_a_mean_ablation_averages_no_token_after_the_readout(ingest, llama):
     )
     found = patches(exp, "metric = 'kl'").patched[0]
     assert found == pytest.approx(kl(plain[0], ablated), abs=1e-4)
+
+
+def test_renewing_one_arrays_edit_keeps_another_arrays(db, llama_folder):
+    rows = [dict(text=f"The dose is {n} {w}", tag=w) for n in range(8) for w in ("no", "the")]
+    exp, (first, second) = db.ingest(llama_folder, rows, quiet=True), np.eye(32)[:2]
+    fitting = dict(method="mass_mean", layers=1, permutations=0, replace=True, quiet=True)
+    steering = dict(probe="tag", where="ordinal < 2", replace=True, quiet=True)
+    exp.probe("tag", **fitting)
+    exp.steer(first, 1, 2, **steering)
+    exp.probe("tag", where="ordinal < 12", **fitting)
+    exp.steer(second, 1, 2, **steering)
+    with pytest.warns(UserWarning, match="stale"):
+        assert len(exp.sql("SELECT DISTINCT steer FROM steering").fetchall()) == 4
+    exp.steer(first, 1, 2, **steering)
+    assert len(exp.sql("SELECT DISTINCT steer FROM steering").fetchall()) == 4
