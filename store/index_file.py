@@ -133,8 +133,8 @@ def _update_in_bucket(root: RemotePath, names: set[str], keep_others: bool) -> l
                 mode = head.condition if head else "create"
                 stored = files.client.put(INDEX, [encode_index(new)], mode)
                 files.snapshot.note((INDEX,), stored.entry)
-            break
-    return list(new)
+            return list(new)
+    raise StoreError(f"Other writers kept changing {root / INDEX}. Run `fcdb index` again.")
 
 
 def _folders_in(root: RemotePath) -> set[str]:

@@ -258,3 +258,16 @@ def test_one_array_is_uploaded_in_many_streams_if_memory_allows(
     options = OPTIONS | one_array | {"partition_tokens": 8}
     exp = fcdb.open(bucket.url).ingest(llama_folder, texts, **options)
     assert len(held) == n_streams and exp.info()["n_stored"] == 20
+
+
+def test_an_index_that_could_not_be_written_is_an_error(copy, bucket, network):
+    copy["tiny"].copy_to(bucket.url, quiet=True)
+    bucket.put(index_file.INDEX, b"{}")
+
+    def interfere(method, path):
+        if method == "PUT" and path.endswith(index_file.INDEX):
+            bucket.put(index_file.INDEX, str(len(network.requests)).encode())
+
+    network.fault = interfere
+    with pytest.raises(errors.StoreError, match="fcdb index"):
+        fcdb.open(bucket.url).write_index()
