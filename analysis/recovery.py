@@ -120,7 +120,10 @@ def direction_difference(
 
 
 def _by_group(values: xr.DataArray, groups: Array) -> xr.DataArray:
-    """Return the mean of `values` in each group, with one group at each index of `query`."""
+    """Return the mean of `values` in each group, with one group at each index of `query`.
+
+    `groups` gives each query's group number.
+    """
     values = values.transpose("query", ...)
     means = group_means(values.values.reshape(len(values), -1), groups)
     like = values.isel(query=slice(len(means))).drop_vars("query", errors="ignore")

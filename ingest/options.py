@@ -24,9 +24,9 @@ class IngestOptions(PromptOptions):
         The experiment's name, of up to 100 letters, digits and `_.+-`. The default is made from the
         model's short name, any revision and the file's name.
     limit
-        Take only the first N queries.
+        The number of queries to take from the start of the file. The default is all.
     sites
-        What to store: any of resid, attn_out, mlp_out, mlp_act and head_out.
+        The activations to store: any of resid, attn_out, mlp_out, mlp_act and head_out.
     tokens
         Which tokens' states to store: all, or readouts such as last, mean and answer.
     attention
@@ -35,7 +35,7 @@ class IngestOptions(PromptOptions):
     store_dtype
         The precision on disk. float16 halves the size, and keeps about three digits.
     max_tokens
-        Keep only the first N tokens of each text.
+        The number of tokens to keep from the start of each text. The default is all.
     bos
         Whether each text starts with the BOS token. auto follows the tokenizer, and those of GPT-2,
         Pythia and SmolLM2 add none. A template's own BOS is kept and never doubled.

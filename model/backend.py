@@ -21,7 +21,7 @@ from fcdb.terminal import Reporter
 
 @dataclass(frozen=True)
 class ModelDescription:
-    """A model's sizes, and the sites that it has."""
+    """A model's architecture name, dimensions and device, and the width of each of its sites."""
 
     model_type: str
     shape: Shape
@@ -67,10 +67,14 @@ class Backend(Protocol):
         stored: StoredStates | None = None,
         callbacks: Callbacks | None = None,
     ) -> list[Tensor]:
-        """Return each read's values in float32, on the model's device."""
+        """Run the model on `inputs`, and return each read's values in float32, on its device.
+
+        `stored` holds any unedited states from which the pass may start. `callbacks` are called
+        during the pass.
+        """
 
     def rounding_error(self, token_ids: Indices) -> float:
-        """Return the relative error that rounding alone causes in a text's last state."""
+        """Run the model on `token_ids`, and return its last state's relative rounding error."""
 
 
 class Gradients(NamedTuple):

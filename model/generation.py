@@ -132,7 +132,10 @@ def _editing(
 
 
 class _Editor:
-    """A hook that edits one site and layer during generation, tracking the current position."""
+    """A hook that edits one site and layer during generation, tracking the current position.
+
+    `n_rows` is the batch size, and `width` the padded length of the prompts in tokens.
+    """
 
     def __init__(self, n_rows: int, width: int) -> None:
         self._n_rows, self._width, self._n_passed = n_rows, width, 0

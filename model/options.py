@@ -19,7 +19,10 @@ AUTO_TEMPLATE = "auto"
 
 
 class Alias(NamedTuple):
-    """A short name for a model on the hub, with the model's sizes."""
+    """A short name for a model on the Hugging Face hub, with its hub id and dimensions.
+
+    `parameters` is a rounded count such as "7B", and `units` is the width of the residual stream.
+    """
 
     alias: str
     hub_id: str

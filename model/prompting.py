@@ -23,7 +23,7 @@ _FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Token(NamedTuple):
-    """A token, and the characters of the rendered text that it covers."""
+    """A token's id, and the range of characters that it covers in the rendered text."""
 
     id: int
     start: int
@@ -45,7 +45,10 @@ class Prompter:
     def create(
         cls, tokenizer: Any, config: Any, options: PromptOptions, day: date | None = None
     ) -> Self:
-        """Make a prompter. `day` is the date that a chat template prints, by default today."""
+        """Make a prompter for a model's tokenizer and transformers `config`.
+
+        `day` is the date that a chat template prints, by default today.
+        """
         chat = None
         if options.template == "chat":
             texts, arguments = (options.system, options.prefix), options.template_args or {}
@@ -208,7 +211,11 @@ class Prompter:
         return generated + written if self.options.special_tokens == "text" else generated
 
     def _tokenise(self, texts: list[str], *, literal: bool = False) -> Any:
-        """Return the tokenizer's native encodings, which add no garbage-collection cost."""
+        """Return the tokenizer's native encoding of each text, with no special tokens added.
+
+        With `literal`, a special token's name is tokenised as plain text. Native encodings are used
+        because they add no garbage-collection cost.
+        """
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return self.tokenizer(texts, split_special_tokens=literal, **options).encodings
 
@@ -299,7 +306,10 @@ def text_digest(text: str) -> str:
 
 
 def decode_mid_sentence(tokenizer: Any, runs: Iterable[list[int]]) -> list[str]:
-    """Decode each list of token ids, keeping the leading space that SentencePiece would drop."""
+    """Decode each list of token ids, keeping the leading space that SentencePiece would drop.
+
+    Each of `runs` is one list of token ids.
+    """
     backend = tokenizer.backend_tokenizer
     anchor = backend.encode("a", add_special_tokens=False).ids
     prefix = backend.decode(anchor, skip_special_tokens=False)

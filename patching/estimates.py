@@ -22,6 +22,8 @@ from fcdb.store.lens import Values
 def estimated_rows(loaded: LoadedRuns, tasks: Sequence[Task]) -> pd.DataFrame:
     """Estimate the tasks' patches from gradients, and return their rows for the table `patching`.
 
+    `loaded` holds the model and the tasks' runs. Each task is one sweep on one query.
+
     The sweeps of one query share their forward and backward passes.
     """
     by_query = defaultdict[str, list[Task]](list)
@@ -36,7 +38,10 @@ def estimated_rows(loaded: LoadedRuns, tasks: Sequence[Task]) -> pd.DataFrame:
 
 
 def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[pd.DataFrame]:
-    """Yield the estimated rows of each task. `queries` has one list of tasks for each query."""
+    """Run the model forward and backward, and yield the estimated rows of the table `patching`.
+
+    `queries` has one list of tasks for each query. One frame is yielded for each task and metric.
+    """
     sweeps = {task.sweep for tasks in queries for task in tasks}
     sources, targets = ([loaded[tasks[0].run_keys[n]] for tasks in queries] for n in (0, 1))
     firsts = [target.first_difference(run) for run, target in zip(sources, targets, strict=True)]
@@ -72,7 +77,11 @@ def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[pd.
 def _summed(
     loaded: LoadedRuns, products: Mapping[SiteLayer, Tensor], grid: Sequence[Cell], first: int
 ) -> Values:
-    """Sum a site's `products` (token, unit), which start at position `first`, within each cell."""
+    """Return the estimated effect of patching each cell of `grid`, by summing its `products`.
+
+    A cell is a layer with one head or one position. `products` holds, for each layer, (source value
+    minus target value) times gradient, as (token, unit) from position `first` on.
+    """
     if grid[0].head is None:
         by_position = torch.stack([of_layer.sum(1) for of_layer in products.values()])
         return np.pad(by_position.cpu().numpy(), ((0, 0), (first, 0))).ravel()

@@ -39,7 +39,11 @@ def patch(
     options: PatchOptions,
     reporter: Reporter,
 ) -> int:
-    """Run the patches that are not stored yet, and return the number of new rows."""
+    """Run the patches that are not stored yet, store them, and return the number of new rows.
+
+    `setup` says which runs are patched into which. `query_ids` restricts the queries, and None
+    means all. The model is run only if some patch is missing.
+    """
     everything, folder = setup.selection, setup.selection.folder
     chosen = everything if query_ids is None else everything.only(query_ids)
     if chosen.queries.empty:
@@ -85,7 +89,10 @@ def _run(
     costs: Mapping[Task, Cost],
     label: str,
 ) -> int:
-    """Run and commit the tasks batch by batch, and return the number of new rows."""
+    """Run the tasks in `costs` on the model, commit them in batches, and count the new rows.
+
+    `everything` selects all the experiment's stored queries. `label` names the progress bar.
+    """
     n_rows, n_self_tests = 0, 0
     averaged = {s for task in costs if task.sweep.family == "mean" for s in task.sweep.needed_sites}
     _, ablated, readout = next(iter(costs)).run_keys[0]
@@ -119,7 +126,10 @@ def _run(
 
 
 def _batches(everything: Selection, costs: Mapping[Task, Cost]) -> Iterator[list[Task]]:
-    """Split the tasks into batches, each small enough to load at once and to commit together."""
+    """Split the tasks into batches, each small enough to load at once and to commit together.
+
+    `costs` has the tasks in order, and `everything` selects all the experiment's stored queries.
+    """
     segments = defaultdict[str, dict[int, int]](dict)
     for run in everything.runs.itertuples():
         segments[run.query_id].update(zip(run.path_starts, run.path_lengths, strict=True))

@@ -21,7 +21,10 @@ from fcdb.store.staleness import Staleness
 
 
 class Cost(NamedTuple):
-    """The size of a task, for reporting progress and forming batches."""
+    """The numbers of patches and of tokens in one task, which is one sweep on one query.
+
+    They are computed without the model, and are used to report progress and to form batches.
+    """
 
     n_patches: int
     n_tokens: int
@@ -35,6 +38,7 @@ def tasks_to_do(
 ) -> dict[Task, Cost]:
     """Return the tasks that are not stored yet, with their costs, in the queries' storage order.
 
+    A task is one sweep on one query. `everything` selects all the experiment's stored queries, and
     `sweeps` maps each sweep to the ids of its queries. `metric` is an extra metric to store, and a
     stored patch that lacks it is due again for that metric alone.
     """
@@ -55,6 +59,8 @@ def checks_to_do(
     everything: Selection, sweeps: Iterable[Sweep], extra: str | None, n_sites: int
 ) -> dict[Task, Cost]:
     """Return the exact patches, not stored yet, that check each attribution sweep's estimates.
+
+    `everything` selects all the experiment's stored queries.
 
     They cover the `n_sites` cells with the largest absolute mean effect. `extra` is a metric that
     was estimated besides the usual one, and the cells are chosen separately for each metric.
@@ -107,7 +113,10 @@ def _tuples(rows: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
 def _lengths(
     everything: Selection, sweeps: Iterable[Sweep]
 ) -> dict[str, dict[tuple[str, str], int]]:
-    """Return each run's number of tokens up to each readout of these sweeps."""
+    """Return each run's number of tokens up to each readout of these sweeps.
+
+    The result is keyed by readout, and then by (query id, run name).
+    """
     runs = everything.runs.set_index(["query_id", "run"])
     return {name: read_lengths(runs, name).to_dict() for name in {s.readout for s in sweeps}}
 
@@ -126,7 +135,10 @@ def _cost(
 
 
 def _donor(everything: Selection, query_id: str) -> str:
-    """Return the query to resample from, drawn using the experiment's seed and `query_id`."""
+    """Return the id of the other query whose activations the resample sweep patches into this one.
+
+    It is drawn from the queries of `everything`, using the experiment's seed and `query_id`.
+    """
     ids = everything.queries.index
     if len(ids) < 2:
         raise UsageError("resample needs another query to draw from. Ingest at least two.")
@@ -135,7 +147,7 @@ def _donor(everything: Selection, query_id: str) -> str:
 
 
 def describe(costs: Mapping[Task, Cost]) -> str:
-    """Return a notice of the number of patches in each sweep, and of the total work."""
+    """Return a message with the number of patches in each sweep, and the total work in tokens."""
     by_sweep, lines = defaultdict[Sweep, list[int]](list), []
     for task, cost in costs.items():
         by_sweep[task.sweep].append(cost.n_patches)

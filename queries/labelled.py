@@ -57,7 +57,11 @@ class _Parsed(NamedTuple):
 def parse_rows(
     source: str, table: ParsedRows, columns: ColumnMap | None, user: UserMap
 ) -> list[LabelledQuery]:
-    """Convert rows to labelled queries, and report all the invalid rows in one error."""
+    """Convert rows to labelled queries, and report all the invalid rows in one error.
+
+    `source` names the input in messages. `columns` says which columns supply each role, such as the
+    prompt, and is None if the rows are empty. `user` holds the user's `--map` options.
+    """
     parsed: list[tuple[str, _Parsed]] = []
     faults: list[str] = []
     first_use: dict[str, str] = {}
@@ -118,7 +122,11 @@ def _plain_cells(row: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _parse_spreadsheet_cells(role: str, cells: Mapping[str, Any], user: UserMap) -> dict[str, Any]:
-    """Trim a role's spreadsheet cells, and parse any that hold a chat into turns."""
+    """Trim a role's spreadsheet cells, and parse any that hold a chat into turns.
+
+    `role` is what the cells supply, such as "prompt", and `cells` is keyed by column. Nothing is
+    parsed if `user`, the user's column mapping, says how to read that role.
+    """
     tidied = {name: tidy_cell(role, cell) for name, cell in cells.items()}
     if role not in (*PAIR_ROLES, *SENTENCE_ROLES) or role in user.readings:
         return tidied
@@ -173,7 +181,10 @@ def _text_fields(cells: dict[str, dict[str, Any]], required: Sequence[str]) -> d
 
 
 def _text(role: str, cells: Mapping[str, Any]) -> str:
-    """Return the text of a role's cells, with one line for each column."""
+    """Join the cells that supply one `role`, such as "prompt", into a text with a line for each.
+
+    `cells` is keyed by column. Raise RowError if one cannot be read as a single text.
+    """
     lines = []
     for column, cell in cells.items():
         if isinstance(cell, list | tuple) and role in (*ANSWER_ROLES, "answer"):

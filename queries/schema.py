@@ -31,7 +31,7 @@ _CURLY_APOSTROPHE = "\N{RIGHT SINGLE QUOTATION MARK}"
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """The turns and tools that a chat template is given for one query."""
+    """The messages (`turns`) and tool definitions that a chat template renders for one query."""
 
     turns: Sequence[Message]
     tools: Sequence[Tool] = ()
@@ -41,7 +41,7 @@ class Chat:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One row of the user's data, before a study turns it into a query."""
+    """The id and the cells of one row of the user's data, before a study turns it into a query."""
 
     id: str
     columns: dict[str, Any]
@@ -87,7 +87,11 @@ class Query:
 
 @dataclass(frozen=True, slots=True)
 class LabelledQuery:
-    """A prompt with two answers or with choices, a statement with a label, or a response."""
+    """One query that has a truth value, with its texts, keywords and the user's other columns.
+
+    It is a prompt with a correct and an incorrect answer, a multiple-choice question, a statement
+    labelled true or false, or a prompt with the model's own response. `kind` says which.
+    """
 
     id: str
     prompt: str
@@ -148,7 +152,10 @@ def find_keyword(keyword: str, text: str) -> list[Range]:
 
 
 def report_faults(source: str, faults: Sequence[str], remedy: str) -> QuerySetError:
-    """Return one error that lists the first few invalid rows of a source, and a remedy."""
+    """Return one error that lists the first few invalid rows of a source, and a remedy.
+
+    `source` names the input, each of `faults` describes one row, and `remedy` is the last line.
+    """
     lines = [f"  {fault}" for fault in faults[:MAX_FAULTS_SHOWN]]
     if len(faults) > MAX_FAULTS_SHOWN:
         lines.append(f"  and {len(faults) - MAX_FAULTS_SHOWN:,} more")

@@ -126,7 +126,10 @@ class Selection:
         return grid
 
     def tokens(self, lists: Collection[str] = TOKEN_LISTS) -> pd.DataFrame:
-        """Return `runs` with its lists of token ids, texts, segments and spans."""
+        """Read the runs' tokens from storage, and return `runs` with a column for each of `lists`.
+
+        By default, these are the lists of token ids, texts, segments and spans.
+        """
         partitions, keys = self.runs["partition"].unique().tolist(), ["query_id", "run"]
         self.folder.require_unchanged()
         table = self.folder.runs(partitions, [*keys, *lists], self.runs["query_id"].unique())
@@ -146,12 +149,19 @@ def coordinate_columns(folder: ExperimentFolder) -> list[str]:
 
 
 def attention_readouts(readouts: Sequence[str]) -> list[str]:
-    """Return the readouts for which `runs` records the offset of a row of attention weights."""
+    """Return the readouts for which `runs` records the offset of a row of attention weights.
+
+    They are `readouts`, or only the last token if there are none.
+    """
     return list(readouts) or [LAST]
 
 
 def readout_columns(readouts: Sequence[str], row_readouts: Sequence[str]) -> list[str]:
-    """Return the columns that readouts add to `runs`."""
+    """Return the names of the columns of `runs` that locate each readout's token and values.
+
+    `readouts` get a token position and an attention offset. `row_readouts` are those whose states
+    are stored in a row of their own, and get that row's number.
+    """
     return [
         *(f"{name}_position" for name in readouts),
         *(f"{name}_row" for name in row_readouts),

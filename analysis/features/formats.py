@@ -53,7 +53,7 @@ _WITHIN_BLOCK = {
 
 @dataclass(frozen=True)
 class SavedSae:
-    """An SAE, and what its files say about how it was trained."""
+    """A loaded SAE, with its file format, its architecture and what is known of its training."""
 
     sae: Sae
     format: str
@@ -181,7 +181,7 @@ def from_arrays(given: Arrays) -> SavedSae:
 
 
 def _from_batch_top_k(given: Arrays) -> SavedSae:
-    """Read the state dict of a BatchTopK SAE, whose k applies only in training."""
+    """Convert the state dict of a BatchTopK SAE, using its threshold and ignoring its k."""
     if np.ndim(given["threshold"]) or not np.asarray(given["threshold"]) >= 0:
         raise UsageError(
             "It has both k and a threshold, and only one of them can apply. A trained BatchTopK "
@@ -257,7 +257,7 @@ def checked_positive(value: Any, name: str) -> float:
 
 
 class SiteLayer(NamedTuple):
-    """A site and one of its layers."""
+    """The name of a site, such as "resid", and the number of one of its layers."""
 
     site: str
     layer: int

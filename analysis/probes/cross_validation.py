@@ -56,7 +56,7 @@ class BatchEstimator(Protocol):
 
 
 class Split(NamedTuple):
-    """The assignment of rows to cross-validation folds."""
+    """Each row's cross-validation fold, and a mask of the rows that may be trained on."""
 
     folds: Array
     """The number of the fold that holds each row out, or `NO_FOLD`."""
@@ -80,7 +80,7 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class CrossValidation(Generic[FittedProbe]):
-    """The result of `cross_validate`."""
+    """The fitted probes and the held-out scores that `cross_validate` returns."""
 
     probes: dict[int, FittedProbe]
     """Each fold's probe of the true labels."""

@@ -20,7 +20,13 @@ MIN_CLASS_GROUPS = 2
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """The rows of a probe, with their folds. Training rows come before a test experiment's rows."""
+    """The examples for a probe, with their labels, groups and cross-validation folds.
+
+    Each of `rows` is one run or one token, and each array has one value for each row. Training rows
+    come before those of a separate test experiment, which `is_test` marks. Rows with the same
+    number in `groups` are not independent. `notes` holds messages for the user, such as which rows
+    were dropped.
+    """
 
     rows: pd.DataFrame
     target: Target
@@ -87,9 +93,10 @@ class Design:
 
     @property
     def permutation_kinds(self) -> list[WithinRun]:
-        """The ways to permute labels within a run.
+        """The functions that permute labels within a run, for the permutation test.
 
-        Labels that vary within a run get two ways, because neither keeps all of their structure.
+        Labels are rotated. If they vary within a run, shuffling their spans is used as well,
+        because neither method keeps all of their structure.
         """
         n_labels = self.rows.groupby(["is_test", "query_id", "run"])["label"].nunique()
         return [rotated, shuffled_spans] if n_labels.max() > 1 else [rotated]
@@ -97,7 +104,8 @@ class Design:
     def labelings(self, n_permutations: int, seed: int) -> Array:
         """Return the true labels followed by their permutations, as (labeling, row).
 
-        There are `n_permutations` of each kind. Labels are permuted within each experiment.
+        There are `n_permutations` for each of `permutation_kinds`. The training rows and a test
+        experiment's rows are permuted separately.
         """
         rng, kinds, parts = np.random.default_rng([seed, 1]), self.permutation_kinds, []
         for _, rows in self.rows.groupby("is_test"):

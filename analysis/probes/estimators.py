@@ -155,7 +155,11 @@ METHODS: dict[str, type[Method]] = {
 
 
 class ColumnEstimator:
-    """The estimator of a column's classes or quantity, by the one of `METHODS` that is named."""
+    """An estimator that fits linear probes to a column's classes or numeric values.
+
+    `method` is a key of `METHODS`. `features` (row, unit) and `folds` are those of the training
+    rows.
+    """
 
     def __init__(self, method: str, target: Target, features: Array, folds: Array) -> None:
         self._method, self._target = METHODS[method](features, folds), target

@@ -29,7 +29,7 @@ FOLD_DEPENDENCE = 2**0.5
 
 
 class LayerResult(NamedTuple):
-    """The cross-validated results of a column probe at one layer."""
+    """A probe's cross-validated scores, predictions and fitted weights at one layer."""
 
     train_scores: Array
     """The cross-validated score of each labeling."""
@@ -44,7 +44,10 @@ class LayerResult(NamedTuple):
 
 
 class Baseline(NamedTuple):
-    """A baseline's name and score, with the per-row terms (`credits`) whose mean is the score."""
+    """A baseline's name and score, with the per-row terms (`credits`) whose mean is the score.
+
+    A baseline predicts the labels without using activations.
+    """
 
     name: str
     score: float
@@ -53,6 +56,8 @@ class Baseline(NamedTuple):
 
 def evaluate(features: Array, design: Design, labelings: Array, method: str) -> LayerResult:
     """Cross-validate a probe of one layer's `features` (row, unit) under each of `labelings`.
+
+    `method` is the kind of probe: "logistic", "ridge" or "mass_mean".
 
     `labelings` (labeling, row) has the true labels first, and then their permutations.
     """
@@ -129,7 +134,11 @@ def best_baseline(design: Design) -> Baseline:
 
 
 def summarise(results: Sequence[LayerResult], baseline: Baseline, design: Design) -> pd.DataFrame:
-    """Return a row of scores for each layer, with p-values that are corrected across layers."""
+    """Return a row of scores for each layer, with p-values that are corrected across layers.
+
+    `results` has one entry for each layer. `p` compares the probe with permuted labels, and
+    `p_baseline` compares it with `baseline`.
+    """
     target, truth = design.target, design.labels[design.scored]
     scores = train_scores = np.array([result.train_scores for result in results])
     n_kinds = len(design.permutation_kinds)

@@ -64,7 +64,11 @@ def infer_task(labels: pd.Series) -> Task:
 
 @dataclass(frozen=True)
 class Target:
-    """What a probe predicts. Its labels are arrays (..., row) of class numbers or quantities."""
+    """The class names that a probe predicts, with methods to encode labels and score predictions.
+
+    A target with no classes is a quantity. Encoded labels are arrays (..., row) of class numbers or
+    of values.
+    """
 
     classes: tuple[str, ...] = ()
     """The class names, sorted. Of two, the second is the positive class. Empty for regression."""

@@ -298,7 +298,10 @@ class Figures(PaperFigures):
 
 
 def _values_of(folder: ExperimentFolder, rows: pd.DataFrame, column: str | None) -> pd.Series:
-    """Return the value of a column of `queries` for each of `rows`, matched by `query_id`."""
+    """Return the value of a column of `queries` for each of `rows`, matched by `query_id`.
+
+    If `rows` has that column already, its own values are returned. Return None if `column` is None.
+    """
     if column is None or column in rows:
         return rows.get(column)
     cells = folder.queries(["query_id", column]).set_index("query_id")[column]

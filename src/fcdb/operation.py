@@ -29,14 +29,17 @@ _NOT_RECORDED = (
 
 @dataclass(frozen=True)
 class Doc:
-    """In `Annotated`: the description of a parameter that several operations share."""
+    """The help text of a parameter that several operations share, given in its `Annotated` type."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Flag:
-    """In `Annotated`: how the command line takes a parameter, where the default does not suit."""
+    """Command-line settings for one parameter, given in its `Annotated` type.
+
+    They override the option's spelling, type, placeholder or parsing, or hide the option.
+    """
 
     spellings: str | None = None
     """Such as "--k -k", or "--skip-first/--keep-first"."""
@@ -54,7 +57,11 @@ _QUIET = inspect.Parameter("quiet", inspect.Parameter.KEYWORD_ONLY, default=Fals
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """A function whose first parameter is `exp` or `db`, and so a method of that class."""
+    """A function that is exposed as a method of `Experiment` or `Database`, with its settings.
+
+    Its first parameter, `exp` or `db`, says which class. `is_presenter` marks a function that only
+    implements a command, by calling an operation and printing the result.
+    """
 
     function: Callable[..., Any]
     stores_results: bool = False
@@ -115,7 +122,10 @@ class Operation:
 
 @dataclass(frozen=True)
 class Command:
-    """An operation on the command line."""
+    """A command's name, the operation that it calls, and how it takes arguments and prints.
+
+    `without` names the operation's parameters that the command does not offer.
+    """
 
     name: str
     operation: Operation | None
@@ -209,7 +219,7 @@ def _parameters(section: str) -> dict[str, str]:
 
 
 def summary(declared: Operation) -> str:
-    """Return the first paragraph of an operation's docstring."""
+    """Return the first paragraph of an operation's docstring, as one line."""
     return " ".join(_sections(declared.function)[""].partition("\n\n")[0].split())
 
 

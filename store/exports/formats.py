@@ -54,7 +54,10 @@ other columns label the row.
 
 
 def write_parquet(rows: Rows, batches: Iterable[Batch], file: Path) -> None:
-    """Write a Parquet file with the label columns, and a column of vectors for each layer."""
+    """Write a Parquet file with the label columns, and a column of vectors for each layer.
+
+    `rows` describes the export, and `batches` supplies its labels and activations.
+    """
     vector = pa.list_(pa.from_numpy_dtype(rows.dtype), rows.capture.width)
     labels = rows.label_schema
     schema = pa.schema([*labels, *((name, vector) for name in rows.layer_names)])
@@ -204,7 +207,11 @@ def _coordinates(rows: Rows, labels: pa.Table) -> dict[str, NDArray[Any]]:
 
 
 def _chunks(labelled: xr.Dataset, along: str) -> dict[str, dict[str, Any]]:
-    """Return a Zarr encoding that chunks by layer, and chunks states and labels alike `along`."""
+    """Return the Zarr chunk sizes of each variable that has the dimension `along`.
+
+    `along` is "query" or "token". A chunk holds one layer, and the states and their labels have the
+    same chunk length in that dimension.
+    """
     entry = labelled["states"].isel({along: 0, "layer": 0})
     lengths = {along: min(max(ZARR_CHUNK_BYTES // entry.nbytes, 1), 2**12), "layer": 1}
     return {
@@ -275,7 +282,10 @@ def _checksum(export: Path, places: dict[Path, int]) -> bytes:
 
 
 def _blocks(export: Path, places: dict[Path, int]) -> Iterator[bytes]:
-    """Yield the names and contents of all files, without the checksum's own digits."""
+    """Yield the names and contents of an export's files, without the checksum's own digits.
+
+    `places` maps each file that contains the checksum to the byte offset of its digits.
+    """
     for path in sorted(export.rglob("*")) if export.is_dir() else [export]:
         yield bytes(path.relative_to(export))
         if not path.is_file():

@@ -28,7 +28,10 @@ _NEVER = (-float("inf"), -float("inf"))
 
 
 class Lease:
-    """An expiring lock on one name in a bucket. `holder` is a random, anonymous id."""
+    """An expiring write lock on the experiment or other resource `name` in a bucket.
+
+    `holder` identifies this writer. The default is a random, anonymous id.
+    """
 
     def __init__(self, client: Client, name: str, holder: str | None = None) -> None:
         self._client, self._name, self.holder = client, name, holder or uuid.uuid4().hex
@@ -37,7 +40,10 @@ class Lease:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Take the lease and keep it. Raise BlockingIOError if a living writer has it."""
+        """Hold the lease for the duration of the context, renewing it in a background thread.
+
+        Raise BlockingIOError if a living writer has it.
+        """
         with ExitStack() as stack:
             with suppress(OSError):
                 _sign_of_life(self.holder).parent.mkdir(parents=True, exist_ok=True)
@@ -79,7 +85,11 @@ class Lease:
             raise BlockingIOError(errno.EAGAIN, "Another writer has the lease")
 
     def _is_alive(self, record: dict[str, Any], head: Head | None) -> bool:
-        """Watch a lease, and return whether its holder renews it before it expires."""
+        """Watch a lease, and return whether its holder renews it before it expires.
+
+        `record` and `head` are the lease object's contents and metadata. This can block for the
+        whole duration of the lease.
+        """
         if not head or not record.get("holder") or _has_died_here(str(record["holder"])):
             return False
         seconds = float(record.get("seconds", self._seconds))

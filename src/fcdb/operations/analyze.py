@@ -35,7 +35,7 @@ def analyze(
     Parameters
     ----------
     only
-        Compute only these tables, and those that they need.
+        The tables to compute, along with those that they need. The default is all.
 
     Returns
     -------

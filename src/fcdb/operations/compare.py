@@ -53,7 +53,7 @@ def compare(
     second
         The experiment to compare it with. The default is the first itself.
     run
-        The run that stands for each query. The default is the first.
+        The name of the run to compare in each query. The default is the first run.
 
     Returns
     -------

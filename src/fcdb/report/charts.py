@@ -93,7 +93,10 @@ def series(
     *,
     value: str = "mean",
 ) -> Series:
-    """Return a `Series` of the column `value`, keeping the layer, depth, interval and count."""
+    """Return a `Series` of the column `value`, keeping the layer, depth, interval and count.
+
+    `rows` is a table of results. `style` is a matplotlib format string, and `width` the line width.
+    """
     kept = [c for c in ("layer", "depth", value, "low", "high", "n") if c in rows]
     return Series(label, rows[kept].rename(columns={value: "value"}), colour, style, width)
 
@@ -237,6 +240,8 @@ class HeatMap(Chart):
         tokens: Sequence[str] = (),
     ) -> Self:
         """Return a map that is blue above `centre` and red below it.
+
+        `quantity` labels the colour bar. `tokens` labels the rows, if they are token positions.
 
         The first three columns of `rows` are each cell's row, column and value.
         """

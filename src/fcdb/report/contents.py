@@ -31,7 +31,7 @@ _SWEEPS_BY_SIZE = """
 
 
 class Summary(NamedTuple):
-    """One experiment's box at the top of the page."""
+    """The texts of the box that summarises one experiment at the top of the report."""
 
     name: str
     ran: str

@@ -55,7 +55,11 @@ _COMPARED_RUNS = {"deep_vs_neutral": "correct", "deep_vs_neutral_in_incorrect": 
 
 
 class LayerTests(NamedTuple):
-    """The outcome of one statistical test at every layer. Its p-values are corrected together."""
+    """The outcome of one statistical test of one measure, at every layer.
+
+    `comparison` names what is compared, such as "deep_vs_neutral", and `test` names the method,
+    such as "wilcoxon". The p-values in `outcome` are corrected together, across layers.
+    """
 
     measure: str
     comparison: str

@@ -50,6 +50,8 @@ def encoded(
 ) -> EncodedQuery:
     """Assemble an `EncodedQuery` from its runs, which are dropped unless `status` is `OK`.
 
+    Any other `status` is the reason why the query cannot be run.
+
     `texts` are the query's complete tokenised texts. They are used only in the hash by which a
     resumed ingest detects that the query has changed.
     """
@@ -94,7 +96,11 @@ def _digest(query: LabelledQuery, texts: list[EncodedRun]) -> str:
 
 
 def _pair(query: LabelledQuery, prompter: Prompter, control: bool) -> _Encoding:
-    """Tokenise a pair of answers into the query, correct, incorrect, control and contrast runs."""
+    """Tokenise a prompt and its two answers into the runs `query`, `correct` and `incorrect`.
+
+    A `control` run is added if `control` is true, and a `contrast` run if the query has a contrast
+    prompt. Return the query's status, its runs by name, and the two complete tokenised texts.
+    """
     correct, incorrect, n_stem = _both_texts(query, query.prompt, prompter)
     is_prefix = n_stem == min(len(correct.token_ids), len(incorrect.token_ids))
     stem = correct.cut(n_stem)

@@ -63,7 +63,7 @@ class ForcedCompletion(Study):
         return always, [c for c in self.columns.names if c not in (*always, *_OPTIONAL_COORDINATES)]
 
     def _labels(self, options: IngestOptions) -> list[str]:
-        """Return the extra columns that always label the arrays of this kind of experiment."""
+        """Return the extra columns of `queries` that label this kind of experiment's arrays."""
         return ["label"]
 
     def __init_subclass__(cls) -> None:
@@ -109,7 +109,8 @@ def _own_setup(folder: ExperimentFolder) -> PatchSetup:
 def record_first_tokens(query: EncodedQuery, runs: Mapping[str, str], texts: list[str]) -> None:
     """Record each answer's first token in columns such as `correct_token` and `correct_token_id`.
 
-    `runs` maps the prefix of each pair of columns to the run that supplies the token.
+    `runs` maps the prefix of each pair of columns to the run that supplies the token. `texts` has
+    the text of each token id. `query` is changed in place.
     """
     for name, run in ((name, query.runs[run]) for name, run in runs.items() if run in query.runs):
         token_id = run.token_ids[run.n_stem]
@@ -136,7 +137,10 @@ class Pairs(ForcedCompletion):
     def completer(
         self, vocabulary: Vocabulary, options: IngestOptions
     ) -> Callable[[EncodedQuery], None]:
-        """Return a function that draws the control token, and records each answer's first token."""
+        """Return a function that fills in the rest of a tokenised query, in place.
+
+        It draws the query's control token, and records each answer's first token.
+        """
         texts, special_ids, embeddings = vocabulary
         if options.control:
             sampler = ControlSampler(texts, embeddings(), special_ids, options.seed)

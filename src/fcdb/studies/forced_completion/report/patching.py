@@ -65,7 +65,11 @@ _BY_VARIANT = ("path", "mean")
 
 
 class SweepChoice(NamedTuple):
-    """The part of the table `patch_curves` that one figure shows."""
+    """A filter for the rows of the table `patch_curves` that one figure shows.
+
+    `name` is the sweep's name. `reverse` chooses the direction of patching for a map of heads, and
+    `heads` chooses between the heads and the whole blocks of the resample sweep.
+    """
 
     name: str
     readout: str
@@ -141,7 +145,10 @@ def _patch_labels(rows: pd.DataFrame) -> pd.Series:
 
 
 def _token_map(results: Results, sweep: SweepChoice, rows: pd.DataFrame) -> HeatMap:
-    """Return a heat map by position and block. The first patched prompt supplies the tokens."""
+    """Return a heat map of a sweep's `rows` of `patch_curves`, by token position and block.
+
+    The positions are labelled with the tokens of one patched prompt of that length.
+    """
     n_tokens = int(rows["position"].max()) + 1
     [example] = results.sql(f"""
         SELECT min(query_id) AS id FROM patching JOIN runs USING (query_id)
@@ -183,7 +190,7 @@ def require_stored(results: Results, sweep: SweepChoice) -> None:
 
 
 def heat_map(results: Results, sweep: SweepChoice) -> HeatMap:
-    """Return a sweep's heat map, with a row for each head, position or direction of patching."""
+    """Return a sweep's heat map by block, with a row for each head, position or kind of patch."""
     rows = _sweep_rows(results, sweep)
     if rows["head"].notna().any():
         down, ylabel = "head", "Head"
