@@ -80,7 +80,7 @@ class RidgeFitter:
         return np.asarray(states + change + scores @ loadings)
 
     def fit(self, penalty: float) -> AffineMap:
-        """Return the affine map for one penalty."""
+        """Return the map fitted to the tokens added so far, with this ridge penalty."""
         (mean, change), (_, axes, loadings) = np.split(self._mean, 2), self._spectrum
         weights = axes * self._shrinkage(penalty) @ loadings
         bias = change - mean @ weights
@@ -93,7 +93,11 @@ class RidgeFitter:
 
     @cached_property
     def _spectrum(self) -> tuple[Doubles, Doubles, Doubles]:
-        """The states' eigenvalues and eigenvectors, and the changes' loadings on those."""
+        """The eigenvalues and eigenvectors of the centred states' scatter matrix, and the loadings.
+
+        The loadings (eigenvector, unit) are the summed products of the states' components along
+        each eigenvector with the centred changes, `target - state`.
+        """
         own, with_change = np.split(self._products, 2, axis=1)
         variances, axes = np.linalg.eigh(own)
         return variances.clip(0), axes, axes.T @ with_change
@@ -117,9 +121,11 @@ def fit_layers(
     scheduler: str | None,
     reporter: Reporter,
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Fit each earlier layer's map, and yield its rows of `lens_maps` and `fitted_lenses`.
+    """Fit a map from each earlier stored layer to the last, and yield its two tables of rows.
 
-    `held_out` is the share of the queries on which the maps are tested.
+    They are its rows of `lens_maps` and of `fitted_lenses`. `readout` limits the fit to that token
+    of each run. `held_out` is the share of the queries on which the maps are tested, and `seed`
+    decides which those are.
     """
     scan = _scan_last_layer(view, readout)
     split, layers = _split_tokens(scan, held_out, seed), scan.capture.layers[:-1]

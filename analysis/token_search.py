@@ -66,7 +66,10 @@ class TopK:
 
 
 def top_tokens(scan: TokenScan, axis: Axis, ranking: TopK, scheduler: str | None) -> pd.DataFrame:
-    """Score every token of `scan`, and return the best: `query_id`, `run`, `position`, `score`."""
+    """Score every token of `scan` with `axis`, and return those that `ranking` keeps.
+
+    The columns are `query_id`, `run`, `position` and `score`. A shared token appears once.
+    """
     best: list[pd.DataFrame] = []
     pieces = scan.pieces(TASK_VALUES // scan.width)
     with workers(scheduler) as pool:

@@ -45,7 +45,10 @@ from fcdb.terminal import Reporter
 
 
 def find_model(model: Any, tokenizer: Any, options: IngestOptions) -> ModelSource:
-    """Return the source for a model's name, its folder or a loaded model."""
+    """Wrap a hub id, a model's folder or a loaded model in a `ModelSource`, without loading it.
+
+    A `tokenizer` of None means the model's own. A `ModelSource` is returned unchanged.
+    """
     if isinstance(model, str | PathLike):
         return SavedModel(str(model), options.revision, options.trust_remote_code, tokenizer)
     return model if isinstance(model, ModelSource) else LoadedModel(model, tokenizer)
@@ -58,7 +61,10 @@ def prepare(
     query_set: QuerySet,
     options: IngestOptions,
 ) -> Plan:
-    """Choose the experiment's name and plan the ingest, without writing anything."""
+    """Choose the experiment's name and plan the ingest, without writing anything.
+
+    `root` is the database's folder, and `encoder` turns each query into its runs.
+    """
     name = experiment_name(root, source, query_set.stem) if options.name is None else options.name
     folder = ExperimentFolder(root, name)
     if not folder.exists():
@@ -244,7 +250,11 @@ def generate_tokens(
     max_new_tokens: int,
     reporter: Reporter,
 ) -> dict[str, list[int]]:
-    """Return the tokens that the model generates after each prompt, keyed by query id."""
+    """Load the model, and return the tokens that it generates greedily after each prompt.
+
+    Both `prompts` and the result hold token ids by query id. If the experiment in `folder` exists,
+    the model must be its model.
+    """
     if not prompts:
         return {}
     limit = token_limit(source)

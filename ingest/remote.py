@@ -45,8 +45,9 @@ _Result = tuple[Partition, Storage, dict[str, Any]]
 def workers_use_cpu(options: IngestOptions) -> bool:
     """Return whether the cluster will capture on CPUs alone.
 
-    Workers may wait for hours in a job queue. If none has started, they are taken to have GPUs,
-    whose partitions also work on a CPU.
+    Unless `options` names a device, this connects to the cluster and asks its workers. They may
+    wait for hours in a job queue, so if none has started they are taken to have GPUs, whose
+    partitions also work on a CPU.
     """
     if options.device not in (None, "auto"):
         return str(options.device).lower().startswith("cpu")
@@ -71,7 +72,11 @@ def capture_on_cluster(
     client: Any,
     reporter: Reporter,
 ) -> None:
-    """Compute partitions on a dask client's workers, and commit them as they finish."""
+    """Compute partitions on a dask client's workers, and commit them as they finish.
+
+    `model` is the hub id or folder that each worker loads. `longest_run` has the token ids of the
+    longest run, with which a worker checks how to run the model.
+    """
     from distributed import as_completed
 
     uncommitted = {partition.number for partition in partitions}
@@ -105,7 +110,10 @@ def capture_on_cluster(
 def _commit(
     folder: ExperimentFolder, partition: Partition, draft: Any, record: dict[str, Any]
 ) -> int:
-    """Move a worker's shards into place and commit them. Return their number of tokens."""
+    """Move a worker's shards into place and commit them. Return their number of tokens.
+
+    `draft` is the storage that the worker wrote to, and `record` has the fields of the commit.
+    """
     folder.storage.take_over(draft, [f"{GROUP}/{name}" for name in record["files"]])
     folder.commit(partition, record)
     return partition.size.token

@@ -70,6 +70,8 @@ def _fault_of(device: torch.device) -> str | None:
     """Return the reason why a device cannot compute, or None if it works.
 
     torch lists a GPU even if its driver is too old.
+
+    It is tested with a tiny computation.
     """
     try:
         torch.ones(1, device=device).add(1).item()
@@ -107,7 +109,11 @@ def memory_to_offer(gpus: list[torch.device]) -> dict[int | str, int]:
 def no_room_for_weights(
     model: str, n_bytes: int, device: str | None, room: float, can_halve: bool
 ) -> ModelError:
-    """Return the error for weights that do not fit, with the remedies that apply here."""
+    """Return the error for weights that do not fit, with the remedies that apply here.
+
+    `n_bytes` is the size of the weights of the model named `model`, and `room` is the number of
+    bytes that `device` can hold. `can_halve` says whether they would fit in bfloat16.
+    """
     place, remedies = choose_device(device), []
     if place.type == "cuda" and n_bytes <= sum(map(weight_budget, gpus_to_spread_over(ALL_GPUS))):
         remedies.append("`--device-map auto`")
@@ -137,7 +143,10 @@ def takes_every_core(device: torch.device) -> bool:
 
 
 def pass_tokens(device: torch.device, n_units: int) -> int:
-    """Return the number of tokens per forward pass. On a CPU, a pass should fit in the cache."""
+    """Return the number of tokens per forward pass, for a model whose states have `n_units` units.
+
+    On a CPU, a pass should fit in the cache.
+    """
     if device.type != "cpu":
         return GPU_PASS_TOKENS
     return max(CPU_PASS_TOKENS, CPU_PASS_VALUES // n_units)
@@ -317,7 +326,11 @@ class TokenBudget:
     def in_parts(
         self, items: Sequence[Item], work: Callable[[Sequence[Item]], Result]
     ) -> Iterator[Result]:
-        """Yield `work(items)`, splitting the items into smaller parts if the budget shrinks."""
+        """Yield `work(part)` for consecutive parts of `items`.
+
+        There is a single part while the budget has its initial size. Parts shrink in proportion to
+        it.
+        """
 
         def count(_: int) -> int:
             return math.ceil(len(items) * self.share)

@@ -33,6 +33,8 @@ def require_same_source(folder: ExperimentFolder, source: ModelSource, device: s
 
     Files that have the recorded revision are accepted without being loaded, unless hooks are
     involved.
+
+    Any other model is loaded on `device` and run, as in `open_same_model`.
     """
     record = ModelRecord.read(folder)
     is_hooked = source.hooks or (record and record.hooks)
@@ -131,7 +133,11 @@ def _require_stored_states(
 
 
 def _stored_values(folder: ExperimentFolder, run: Any) -> tuple[Read, Floats]:
-    """Return some of a run's stored values, and the read that computes them."""
+    """Return a `Read` that would recompute some of a run's stored values, and those values.
+
+    `run` is its row of `runs`. The values are from the experiment's first array, at the run's first
+    tokens or at its first readout.
+    """
     manifest = folder.manifest
     capture = manifest.captures[0]
     if capture.axis == "token":
@@ -169,7 +175,10 @@ def _spread(numbers: list[int], n: int) -> list[int]:
 
 
 def _require_stored_lens(folder: ExperimentFolder, anatomy: Anatomy) -> None:
-    """Check the model's logits against the stored lens, for experiments with no fingerprint."""
+    """Run the model, and raise if the stored lens does not reproduce its logits.
+
+    This is the check for experiments that have no fingerprint. It is skipped if no lens is stored.
+    """
     if not folder.lens_folder.exists():
         return
     states, logits = whole_pass(anatomy, fixed_tokens(anatomy.model))

@@ -61,7 +61,11 @@ class ModelSource(ABC):
     """The bytes of host memory that the current job needs besides the weights."""
 
     def __init__(self, name: str, config: Any, tokenizer: Any, model: Any) -> None:
-        """Describe `model`, which may be on the meta device."""
+        """Record the model's name, text configuration and hooks.
+
+        `model` is only inspected, and may be on the meta device. A `tokenizer` of None means the
+        model's own.
+        """
         self.name, self._given_tokenizer, self.hooks = name, tokenizer, find_hooks(model)
         self.has_replaceable_attention = has_replaceable_attention(model)
         self.config = config.get_text_config(decoder=True)
@@ -95,14 +99,20 @@ class ModelSource(ABC):
         """Return the device, type and size that the weights would have, even if they do not fit."""
 
     def require_room(self, dtype: str, device: str | None) -> None:  # noqa: B027
-        """Raise if the weights cannot be loaded on the device."""
+        """Raise if the weights do not fit on `device`, or if their quantisation rules out `dtype`.
+
+        Nothing is loaded. The base class accepts everything.
+        """
 
     @abstractmethod
     def opened(self, dtype: str, device: str | None) -> AbstractContextManager[Any]:
         """Return a context that yields the loaded model, set up to compute in `dtype`."""
 
     def recognise(self, revision: str) -> None:  # noqa: B027
-        """Adopt a stored `revision` if it is another identifier for the same weights."""
+        """Use an experiment's stored `revision` as this model's own, if it names the same weights.
+
+        The base class does nothing.
+        """
 
     def describe_weights(self) -> list[str]:
         """Return short phrases for how the weights differ from the checkpoint called `name`."""
@@ -268,7 +278,11 @@ class SavedModel(ModelSource):
             yield model
 
     def _load(self, held: Placement, dtype: str, device: str | None) -> tuple[Any, set[str]]:
-        """Load the base model, and return it with the names of the saved weights it did not use."""
+        """Load the base model, and return it with the names of the saved weights it did not use.
+
+        `held` gives the device and dtype in which to hold the weights, and `dtype` is the type to
+        compute in. `device` is the user's option, which may ask for all GPUs.
+        """
         config = copy.deepcopy(self._full_config)
         if is_unpacked(self._quantisation, dtype):
             config.quantization_config = self._quantisation | {"dequantize": True}

@@ -53,7 +53,11 @@ class TreeRunner(Runner):
     """Runs the inputs as a prefix tree, so that a shared prefix is computed once."""
 
     def __init__(self, anatomy: Anatomy, *, fused: bool) -> None:
-        """With `fused`, attention weights are formed only for the tokens where they are read."""
+        """Create a runner for the model in `anatomy`.
+
+        With `fused`, it uses torch's fused attention kernel, and forms attention weights only for
+        the tokens where they are read.
+        """
         super().__init__(anatomy)
         self._is_fused, self.name = fused, "tree" if fused else "unfused tree"
         # The last input of the last call, with which the next call's first may share a prefix.
@@ -99,7 +103,11 @@ class TreeRunner(Runner):
     def _reusable_prefixes(
         self, inputs: Sequence[ModelInput], firsts: Indices, lengths: Indices
     ) -> list[Indices]:
-        """Return each input's prefix nodes that can be reused from the previous call."""
+        """Return each input's prefix nodes that can be reused from the previous call.
+
+        `firsts` has each input's first position that is read or edited, and `lengths` its number of
+        tokens that are needed. The nodes are negative indices into the kept keys and values.
+        """
         known, nodes = [_NONE] * len(inputs), np.arange(-len(self._last_ids), 0)
         used = np.flatnonzero(lengths).tolist() if len(nodes) >= MIN_CARRIED_TOKENS else []
         shared = {n: common_length(inputs[n].token_ids[: lengths[n]], self._last_ids) for n in used}
@@ -142,6 +150,9 @@ class TreeRunner(Runner):
 
         Returns the sorted nodes, and a function that gives a block's input: the rows already in the
         pass, followed by the stored states of those that enter there.
+
+        A node is a token of the prefix tree. The function takes a block's number and the states
+        that the previous block gave.
         """
         tree, inputs = collector.tree, collector.inputs
         latest = 0 if collector.callbacks else _latest_start(self.anatomy, reads)
@@ -170,7 +181,11 @@ class TreeRunner(Runner):
     def _replacing_inputs(
         self, states_entering: Callable[[int, Tensor], Tensor], n_rows: int
     ) -> Iterator[None]:
-        """Replace each block's input with `states_entering`, which may give fewer than `n_rows`."""
+        """Within the context, replace each block's input with `states_entering(block, states)`.
+
+        `n_rows` is the number of tokens in the pass. If the function returns fewer, the block's
+        other arguments are cut to match.
+        """
 
         def enter(block: int, _: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             states = states_entering(block, args[0])
@@ -184,7 +199,10 @@ class TreeRunner(Runner):
             yield
 
     def _context_of(self, stored: StoredStates) -> KeysAndValues:
-        """Compute the stored tokens' keys and values, stopping each block at its attention."""
+        """Compute the stored tokens' keys and values, stopping each block at its attention.
+
+        Each block runs on its stored input states. The result is cached in `stored`.
+        """
         if stored.keys_and_values:
             return stored.keys_and_values
         found: KeysAndValues = []
@@ -222,7 +240,7 @@ def _first_rows(n_rows: int, n_kept: int, value: Any) -> Any:
 
 
 def _latest_start(anatomy: Anatomy, reads: Sequence[Read]) -> int:
-    """Return the last block at which a row can enter a pass and still supply every read."""
+    """Return the last block at which a token can join a pass without missing a layer of `reads`."""
     return min(len(anatomy.blocks) - 1, *(min(read.layers) for read in reads))
 
 
@@ -235,7 +253,11 @@ def _stored_rows(model_input: ModelInput) -> Indices:
 def _skip_unread_rows(
     collector: Collector, nodes: Indices, reads: Sequence[Read]
 ) -> Iterator[None]:
-    """Skip the pass's last MLP for tokens that are not read. No other token depends on it."""
+    """Skip the pass's last MLP for tokens that are not read. No other token depends on it.
+
+    `nodes` are the tokens of the pass, as nodes of the prefix tree. Nothing is skipped if that MLP
+    is itself read or edited, or if the pass has callbacks.
+    """
     anatomy, block = collector.anatomy, collector.n_blocks - 1
     places = {
         (edit.site, edit.layer) for model_input in collector.inputs for edit in model_input.edits

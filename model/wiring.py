@@ -61,14 +61,22 @@ class BlockWiring:
         return outputs * scale[:, None, None]
 
     def stream_read(self, site: str, resid: Tensor, attn_out: Tensor | None) -> Tensor:
-        """Return the residual stream (token, 1, unit) at the point where `site` reads it."""
+        """Return the residual stream (token, 1, unit) at the point where `site` reads it.
+
+        `resid` is the block's input. `attn_out` is what its attention adds, and is needed only for
+        `mlp_in` in a block that is not parallel.
+        """
         if site != "mlp_in" or self.is_parallel:
             return resid[:, None]
         assert attn_out is not None
         return (resid + attn_out)[:, None]
 
     def received(self, site: str, streams: Tensor) -> Tensor:
-        """Compute a site's values from a separate stream per receiver (token, receiver, unit)."""
+        """Compute `site`'s values from residual streams, by the block's norm and projection.
+
+        `streams` (token, receiver, unit) has a separate stream for each head of a query, key or
+        value site, and a single one for `mlp_in`, which has no projection.
+        """
         normed = self._normed(site, streams)
         if site == "mlp_in":
             return normed[:, 0]
@@ -76,7 +84,11 @@ class BlockWiring:
         return (torch.einsum("thu,hus->ths", normed, weights) + bias).flatten(1)
 
     def stream_gradients(self, site: str, stream: Tensor, gradient: Tensor) -> Tensor:
-        """Backpropagate a site's gradient to each receiver's stream (token, receiver, unit)."""
+        """Backpropagate a site's gradient to each receiver's stream (token, receiver, unit).
+
+        `stream` is the result of `stream_read`, and `gradient` is the gradient with respect to the
+        site's values.
+        """
         if site == "mlp_in":
             at_norm = gradient[:, None]
         else:
@@ -172,7 +184,10 @@ def _error(got: Tensor, expected: Tensor) -> float:
 def _affine(
     module: Module, n_inputs: int, like: Tensor, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Return a projection's weights (input, output) and its bias."""
+    """Return the weights (input, output) and bias of a linear `module`, in float32 on `device`.
+
+    The module is called on test inputs, which have `n_inputs` values and the dtype of `like`.
+    """
     like = like.to(execution_device(module))
     bias = module(like.new_zeros(1, n_inputs))[0].to(device, torch.float32)
     if type(module).forward in (Linear.forward, Conv1D.forward):
@@ -185,7 +200,11 @@ def _affine(
 
 
 class Wiring:
-    """The graph of a model's senders and receivers, with methods to score and cut edges."""
+    """A model's computation graph, with methods to score and cut its edges.
+
+    `senders` names the outputs that write to the residual stream, such as "3.5" for a head or
+    "mlp3". `receivers` names the inputs that read it, such as "3.5:q" or "logits".
+    """
 
     def __init__(self, anatomy: Anatomy) -> None:
         """Find the graph from one short pass, or raise if the model cannot be split into edges."""
@@ -238,7 +257,10 @@ class Wiring:
         return [(site, n) for n in range(len(self._blocks)) for site in sites]
 
     def outputs(self, values: Mapping[SiteLayer, Tensor]) -> Tensor:
-        """Return each sender's contribution to the residual stream, as (token, sender, unit)."""
+        """Return each sender's contribution to the residual stream, as (token, sender, unit).
+
+        `values` has the activations (token, unit) at each of `sender_places`.
+        """
         return torch.cat([self._sent(place, values) for place in self._senders_at], 1)
 
     def _sent(self, place: SiteLayer, values: Mapping[SiteLayer, Tensor]) -> Tensor:
@@ -277,8 +299,9 @@ class Wiring:
     ) -> dict[SiteLayer, SiteHook]:
         """Return hooks for one pass that make each cut edge carry its sender's `baseline`.
 
-        `is_cut` (receiver, sender) is 1 or 0, and `baseline` is a result of `outputs`. `rows` and
-        `entries` are the arguments that `Callbacks` passes.
+        `is_cut` (receiver, sender) is 1 for a cut edge and otherwise 0. `baseline` (token, sender,
+        unit) is a result of `outputs`. `rows` indexes the tokens to edit within the pass, and
+        `entries` has the index of each of them in `baseline`.
         """
         seen: dict[SiteLayer, Tensor] = {}
         # As each sender runs, its entry becomes the baseline minus its computed output.

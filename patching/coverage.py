@@ -61,7 +61,10 @@ def patch_coverage(folder: ExperimentFolder) -> QueryCoverage | None:
 
 @lru_cache(maxsize=256)
 def _applicable(folder: ExperimentFolder, version: str, sweep: StoredSweep) -> set[str]:
-    """Return the ids of the queries that a sweep applies to. `version` only keys the cache."""
+    """Return the ids of the queries that have the runs and positions that a sweep needs.
+
+    `version` is the experiment's data version, and only keys the cache.
+    """
     setup, runs = _setup_and_runs(folder, version)
     by_position = family_of(sweep.sweep) in BETWEEN_PROMPTS
     if sweep.runs is not None or setup is None:

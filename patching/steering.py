@@ -45,7 +45,12 @@ def run_steering(
     options: SteerOptions,
     reporter: Reporter,
 ) -> pd.DataFrame:
-    """Steer at the scales that are not stored yet, and return the effects on the queries."""
+    """Apply a steering edit to the queries, and return a table of its effects at each scale.
+
+    The edit uses `direction` at `layers`, and a `query_ids` of None means all queries. The model is
+    run only for the queries and scales that are not stored yet, and new rows are stored if
+    `options.save` is set.
+    """
     token_ids = named_tokens(folder, options.tokens)
     selection = select_run(folder, query_ids, options.run, token_ids)
     if selection.queries[TOKEN_COLUMNS].isna().all(axis=None) and not (
@@ -180,7 +185,11 @@ def _require_site(model: ModelDescription, steer: Steer) -> None:
 
 
 def _describe(steer: Steer, backend: GeneratingBackend, prompt: Prompt) -> str:
-    """Return a notice of the edit's formula, and of the lengths of its vector and of a state."""
+    """Return a message with the edit's formula, its vector's norm and a state's norm.
+
+    This runs the model on `prompt`, to measure the state at its last token and the first layer that
+    is edited.
+    """
     options, layer = steer.options, steer.layers[0]
     read = Read.of_one(options.site, [layer], np.array([prompt.length - 1]))
     state_length = np.linalg.norm(backend.run([ModelInput(prompt.token_ids)], [read])[0].cpu())

@@ -19,7 +19,12 @@ from fcdb.store.staleness import Staleness
 
 
 class StoredSteer:
-    """The rows of one edit and of its random control. `edit` is a digest of its settings."""
+    """Reads and writes the stored results of one steering edit and of its random control.
+
+    The table `steering` has the measurements for each query and scale, and `steers` describes the
+    edit. `name` labels the edit, `edit` is a digest of its settings, and `inputs` has the version
+    of each result that it was built from. If `save` is false, new rows are only kept in memory.
+    """
 
     def __init__(
         self, folder: ExperimentFolder, name: str, edit: str, inputs: Mapping[str, str], save: bool
@@ -51,7 +56,11 @@ class StoredSteer:
             self._unsaved.append(rows)
 
     def needs_description(self) -> bool:
-        """Return whether `steers` lacks the edit, or says that its rows may be incomplete."""
+        """Return whether the edit's rows of the table `steers` have to be written or written again.
+
+        That is so if they are missing, are marked as unfinished, or predate a change to the
+        experiment. It is never so if saving is off.
+        """
         stored = records_of(self._folder, STEERS.name).values()
         is_legacy = any(self._is_own(record) and not record.data_version for record in stored)
         has_grown = len(self._folder.plan_parts()) > 1

@@ -22,7 +22,10 @@ def _steer_coverage(folder: Any) -> QueryCoverage | None:
 
 
 def _used_earlier_probes(folder: Any, file: Any) -> bool:
-    """Return whether patches used probes that have been fitted again since, or are due to be."""
+    """Return whether patches used probes that have been fitted again since, or are due to be.
+
+    `file` is a file of the table `patching` in the `ExperimentFolder` `folder`.
+    """
     from fcdb.store.results import provenance_of, stem_of
 
     if not stem_of(file).endswith(USES_PROBES) or (record := provenance_of(file)) is None:

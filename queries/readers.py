@@ -220,7 +220,10 @@ def load_records(source: "QuerySource | RecordSet", map: Map | None = None) -> R
 
 @dataclass(frozen=True)
 class _Source:
-    """An opened file, folder or object, as one row stream per file."""
+    """An opened source of queries: its name, its files, and a stream of rows for each file.
+
+    A Python object has one stream and no files.
+    """
 
     name: str
     stem: str | None

@@ -99,6 +99,8 @@ class Activations:
 
         They go to the storage `to` if that is given. `on_handed_over` is called when the storage
         has received every shard, and may still be flushing them.
+
+        `values` has the partition's values for each array, with that array's dimensions.
         """
         storage, codecs, n_handed_over = to or self.storage, self._codecs, count(1)
 
@@ -186,6 +188,9 @@ class Activations:
         """Yield the chunks with these numbers from the shard that holds the offset `place`.
 
         A chunk may be decoded into the buffer `into`, so use each before asking for the next.
+
+        `capture` is the array. A shard's chunks are numbered from 0, by stored layer and then by
+        offset.
         """
         name, tiling = self._shard_name(capture, place), self.manifest.tilings[capture.axis]
         commit = self.commit_of and self.commit_of(capture, place)
@@ -201,7 +206,10 @@ class Activations:
             yield from reader.read(numbers, into)
 
     def check_metadata(self, end: Extent) -> None:
-        """Verify the Zarr metadata and coordinate arrays, which other Zarr readers depend on."""
+        """Verify the Zarr metadata and coordinate arrays, which other Zarr readers depend on.
+
+        The arrays must reach the offsets `end`, at which the committed data end.
+        """
         key = f"{GROUP}/zarr.json"
         with self.storage.reading(key):
             group = json.loads(self.storage.get(key))

@@ -49,7 +49,10 @@ def stored_layers(
 
 
 def layer_parts(asked: Layers, sites: Sequence[str], shape: Shape) -> list[LayerPart]:
-    """Parse `asked` into numbers and slices, and check that each is in range for some site."""
+    """Parse a layer option such as "6,8:16" into numbers and slices.
+
+    Raise `UsageError` unless each is in range for one of `sites` in a model of this `shape`.
+    """
     parts, n_layers = _parts(asked), max(n_layers_of(s, shape.n_layers) for s in sites)
     for part in parts:
         bounds = [part] if isinstance(part, int) else [part.start or 0, (part.stop or 1) - 1]
@@ -66,6 +69,8 @@ def picked_layers(parts: Sequence[LayerPart], site: str, shape: Shape) -> set[in
     """Return the layers of a site that `parts` name, ignoring numbers that are out of range.
 
     A negative number counts back from the site's last layer in the model, stored or not.
+
+    `parts` are the numbers and slices that `layer_parts` returns.
     """
     numbers = range(n_layers_of(site, shape.n_layers))
     picked = {n for p in parts if isinstance(p, slice) for n in numbers[p]}

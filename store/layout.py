@@ -55,7 +55,10 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Partition:
-    """Queries that are written and committed together. They own whole shards."""
+    """The number and storage range of a batch of queries that is written and committed together.
+
+    No two partitions share a shard.
+    """
 
     number: int
     start: Extent
@@ -84,7 +87,11 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def choose_tilings(width: int, n_heads: int, partition_tokens: int) -> dict[str, Tiling]:
-    """Return each axis's tiling, with chunks of about 0.5 MB and shards of about a partition."""
+    """Return the chunk and shard lengths of each ragged axis, by the axis's name.
+
+    Chunks hold about 0.5 MB, and shards about a partition of `partition_tokens` tokens. `width` is
+    the number of values per token, and `n_heads` the number per pair of tokens.
+    """
 
     def tiling(values_per_entry: int, shard: int) -> Tiling:
         entries = -(-MIN_CHUNK_BYTES // (values_per_entry * VALUE_BYTES))
@@ -124,7 +131,10 @@ def token_places(run: Any) -> Indices:
 
 
 def pair_places(run: Any) -> Indices:
-    """Return the offsets of a run's attention weights, in the order of `np.tril_indices`."""
+    """Return the offsets of a run's attention weights, in the order of `np.tril_indices`.
+
+    `run` is its row of `runs`, and the offsets are on the pair axis.
+    """
     ends = np.cumsum(run.path_lengths)
     return ranges(run.path_pair_starts, np.diff(n_pairs(ends), prepend=0))
 

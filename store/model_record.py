@@ -18,7 +18,7 @@ _FILE = "model.json"
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """What a model computes on a fixed sequence of tokens."""
+    """Projections of a model's states and logits on fixed tokens, by which it is recognised."""
 
     projections: list[list[list[float]]]
     """Each layer's states, then the logits, along fixed directions: (layer, token, direction)."""

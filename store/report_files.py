@@ -47,7 +47,10 @@ def delete_report_of(root: Location, experiment: str) -> None:
 
 
 def _is_of(folders: list[ExperimentFolder], page: str, listed: set[str]) -> bool:
-    """Return whether a report shows only these experiments, under the names that they have now."""
+    """Return whether a report shows only experiments in `folders`, under their current names.
+
+    `page` is the report's HTML, and `listed` has the paths of its files within its folder.
+    """
     if shown := _SHOWN.search(page):
         labels = set()
         for folder in folders:
@@ -85,7 +88,11 @@ def _require_free(out: Location, names: Iterable[str], earlier: set[str]) -> Non
 
 
 def _listed(out: Location) -> set[str]:
-    """Return the files that the last report's marker lists, ignoring paths that leave `out`."""
+    """Return the paths of the files of the report in the folder `out`, relative to that folder.
+
+    They come from its marker file, so the set is empty if there is none. Paths that would leave
+    `out` are ignored.
+    """
     if not (out / MARKER).is_file():
         return set()
     lines = (out / MARKER).read_text("utf-8", "replace").splitlines()

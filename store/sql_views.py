@@ -96,7 +96,10 @@ def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[
 
 
 def _rename_saved_views(experiments: Collection[dict[str, list[Location]]]) -> None:
-    """Rename the view of a user's table if another experiment has a computed one of that name."""
+    """Rename the view of a user's table if another experiment has a computed one of that name.
+
+    `experiments` has each experiment's files by view name, and its dicts are changed in place.
+    """
     computed = {table for of in experiments for table, files in of.items() if not are_saved(files)}
     for tables in experiments:
         for table in [t for t, files in tables.items() if t in computed and are_saved(files)]:
@@ -154,7 +157,7 @@ def sql_name(name: str) -> str:
 
 @dataclass
 class Views:
-    """Builds the SELECT statement of each view, over committed data only."""
+    """A builder of the SELECT statement of each SQL view, over the committed files in `found`."""
 
     found: Survey
     root: Location
@@ -258,7 +261,8 @@ class Views:
     def _paths(self, files: list[Location], pattern: str) -> str:
         """Return a SQL expression for a list of these files' paths.
 
-        If `open_ended` is set and the glob `pattern` matches just them, the list has that instead.
+        `pattern` is a glob relative to an experiment's folder. If `open_ended` is set and the glob
+        matches exactly these files, the list holds the glob instead of their paths.
         """
         if self.open_ended and self._matches_exactly(pattern, files):
             names = [f"{_EXPERIMENT}/{pattern}"]
@@ -276,7 +280,11 @@ class Views:
 
 
 def _pattern_of(files: list[Location]) -> tuple[str, str]:
-    """Return a glob for a table's file names, and a SQL condition that excludes stray copies."""
+    """Return a glob for the stems of a table's files, and a SQL condition on a file's name.
+
+    The condition rejects stray copies that the glob would match. The caller replaces its
+    placeholder `FILE_NAME`.
+    """
     stems = [stem_of(file) for file in files]
     if all(map(BATCH_NAME.fullmatch, stems)):
         # A committed batch keeps its staged name if its writer died before moving it.
@@ -309,7 +317,7 @@ def _kept_from_filters(files: list[Location], file_column: str) -> str:
 
 
 def _applying(changes: tuple[Change, ...]) -> str:
-    """Return the clauses after `*` that make these changes."""
+    """Return the REPLACE and RENAME clauses for `SELECT *` that cast or rename these columns."""
     casts, renames = [], []
     for change in changes:
         column = sql_name(change.column)

@@ -41,7 +41,11 @@ State = Literal["current", "stale", "partial"]
 def _inputs_of(
     folder: ExperimentFolder, record: Provenance
 ) -> Iterator[tuple[ExperimentFolder, list[str], str]]:
-    """Yield each input's experiment, its table and file if it has them, and its version."""
+    """Yield (experiment, path, version) for each input that a result's provenance records.
+
+    The path is empty for an experiment's own data, and otherwise is [table] or [table, file stem].
+    The version is the one that the input had when the result was computed.
+    """
     inputs = dict(record.inputs)
     if other := record.other_experiment:
         inputs[f"@{other[0]}"] = other[1]
@@ -54,7 +58,10 @@ def _inputs_of(
 
 
 class Staleness:
-    """Memoised staleness checks. Many results share their inputs, so each is judged once."""
+    """A cache of which result files are stale, so that an input shared by many is checked once.
+
+    It does not notice later writes, so make a new one after the database changes.
+    """
 
     def __init__(self) -> None:
         self.version = cache(input_version)
@@ -74,7 +81,10 @@ class Staleness:
         return self._verdicts[file]
 
     def has_changed(self, folder: ExperimentFolder, file: Location) -> bool:
-        """Return whether a file's method or a direct input has changed since it was made."""
+        """Return whether a result file's method, data or direct inputs have since changed.
+
+        Unlike `is_stale_file`, this does not ask whether those inputs are stale themselves.
+        """
         name = file.parent.name
         table = STUDY_TABLES.get((folder.manifest.settings.kind, name)) or TABLES.get(name)
         if (record := self._record(file)) is None:
@@ -88,7 +98,11 @@ class Staleness:
             return True
 
     def describes(self, folder: ExperimentFolder, record: Provenance, table: Table | None) -> bool:
-        """Return whether the method, data and inputs in `record` are all current."""
+        """Return whether the method, data and inputs in `record` are all current.
+
+        `record` is the provenance of a result in `folder`, and `table` is the declaration of its
+        table, if it has one. For a table that grows by batches, only the inputs are compared.
+        """
         if not (table and table.grows):
             version = table.version if table else Table.version
             if record.parameters.get("method_version") != version:
@@ -162,7 +176,10 @@ def _coverage_of(folder: ExperimentFolder, table: str) -> QueryCoverage | None:
 
 
 def _summarised(table: str, record: Provenance | None) -> str:
-    """Return the table that `table` summarises, if that is its only input, or else `table`."""
+    """Return the table that `table` summarises, if that is its only input, or else `table`.
+
+    `record` is the provenance of `table`, which lists its inputs.
+    """
     if record is None or record.stem or record.data_version or len(record.inputs) != 1:
         return table
     return next(iter(record.inputs))
@@ -260,7 +277,8 @@ def _advice(steps: Iterator[str] | list[str]) -> str:
 def _renewal(folder: ExperimentFolder, file: Location, *, of_every_query: bool = False) -> str:
     """Return an instruction for the user on how to recompute a result file.
 
-    Words in capitals are placeholders. With `of_every_query`, the call's `where` is left out.
+    Words in capitals are placeholders. With `of_every_query`, the instruction omits the `where`
+    condition of the call that made the file, so that it covers all queries.
     """
     table, record = file.parent.name, provenance_of(file)
     if record is None:

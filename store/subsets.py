@@ -30,7 +30,10 @@ BySite = Mapping[str, Sequence[int]]
 
 
 def chosen_layers(manifest: Manifest, layers: Layers | None, sites: Sites | None) -> BySite:
-    """Return the stored layers that the options name, by site. `attention` counts as a site."""
+    """Return the stored layers that `layers` and `sites` select, by site.
+
+    None selects all that are stored. `attention` counts as a site.
+    """
     stored = manifest.layers_by_site
     names = sites.split(",") if isinstance(sites, str) else stored if sites is None else sites
     if not (named := [str(name).strip() for name in names]):
@@ -54,7 +57,10 @@ def describe_choice(chosen: BySite) -> str:
 
 
 def keeping(manifest: Manifest, kept: BySite) -> Manifest:
-    """Return the manifest that an ingest of only the layers in `kept` would have written."""
+    """Return the manifest that an ingest of only the layers in `kept` would have written.
+
+    `kept` has the layer numbers to keep, by site. A site that it lacks is left out.
+    """
     if kept == manifest.layers_by_site:
         return manifest
     if not (sites := [site for site in SITES if site in kept]):
@@ -82,7 +88,11 @@ def capture_of(shard_name: str, manifest: Manifest) -> Capture:
 
 
 class ShardCutter(ShardReader):
-    """Reads a shard with the layers of `held`, and produces one with only those of `kept`."""
+    """A reader of one shard that produces a copy with fewer layers, without decoding its chunks.
+
+    `name` is the shard's name in the Zarr group. `held` describes its array as it is stored, and
+    `kept` the same array with only the layers to keep.
+    """
 
     def __init__(self, activations: Activations, name: str, held: Capture, kept: Capture) -> None:
         tiling = activations.manifest.tilings[held.axis]
@@ -94,15 +104,19 @@ class ShardCutter(ShardReader):
         """The size and fingerprint of the cut shard, which are set once `parts` is exhausted."""
 
     def is_recorded_in(self, commit: dict[str, Any]) -> bool:
-        """Return whether the uncut shard has the size and fingerprint that `commit` records."""
+        """Return whether the uncut shard has the size and fingerprint that `commit` records.
+
+        `commit` holds the fields of the commit file of the shard's partition.
+        """
         fingerprint = commit.get("fingerprints", {}).get(self._name, self.fingerprint)
         return (commit["files"].get(self._name), fingerprint) == (self.size, self.fingerprint)
 
     def parts(self, *, in_place: bool = False) -> Iterator[bytes]:
-        """Yield the bytes of the cut shard.
+        """Yield the bytes of the cut shard, in consecutive blocks.
 
-        With `in_place`, it is laid out so that it can safely replace the original. Otherwise each
-        chunk's checksum is verified.
+        With `in_place`, no chunk gets the offset and length of one in the original, so a reader
+        that still has the old index cannot read the wrong layer. Otherwise each chunk's checksum is
+        verified.
         """
         index = self._index[self._numbers]
         is_present = index[:, 1] != np.iinfo(index.dtype).max
@@ -136,7 +150,8 @@ def commit_record(folder: ExperimentFolder, number: int) -> dict[str, Any]:
 def with_shards(record: dict[str, Any], shards: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
     """Return a commit's fields, with its shards replaced by `shards`: (size, fingerprint) by name.
 
-    It keeps the first commit's digest, so that results which were current stay so.
+    `record` is the result of `commit_record`. The digest of the original shards is kept as
+    `first_digest`, so that results which were current stay so.
     """
     changed = record | {"files": {name: size for name, (size, _) in shards.items()}}
     if "fingerprints" in record:
@@ -145,7 +160,10 @@ def with_shards(record: dict[str, Any], shards: Mapping[str, tuple[int, str]]) -
 
 
 def array_metadata(manifest: Manifest, end: Extent) -> dict[str, bytes]:
-    """Return the contents of the Zarr metadata files, by key, for arrays of length `end`."""
+    """Return the contents of the Zarr metadata files, by key, for arrays of length `end`.
+
+    `end` has the length of each ragged axis, and the keys are paths within an experiment.
+    """
     with tempfile.TemporaryDirectory(prefix="fcdb-") as folder:
         storage = DiskStorage(Path(folder))
         activations = Activations(storage, manifest)

@@ -30,7 +30,7 @@ _LISTS = {column: name for name, column in TOKEN_LISTS.items()}
 
 
 def token_capture(manifest: Manifest, site: str) -> Capture:
-    """Return the array that holds a site at every token."""
+    """Return the description of the array that holds `site` at every token, or raise if none."""
     manifest.require_site(site)
     if (capture := manifest.find(site, "token")) is None:
         raise not_stored("Only readouts are stored, which `states` gives", "`--tokens all`")
@@ -38,7 +38,11 @@ def token_capture(manifest: Manifest, site: str) -> Capture:
 
 
 def stored_layer(manifest: Manifest, capture: Capture, layer: int | None) -> int:
-    """Resolve `layer` to a stored layer. A negative one counts back, and None is the only one."""
+    """Return the number of the stored layer of `capture` that `layer` names, or raise.
+
+    A negative number counts back from the site's last layer in the model. None is allowed if only
+    one layer is stored.
+    """
     stored = describe_layers(capture.layers)
     n_layers = n_layers_of(capture.site, manifest.shape.n_layers)
     if layer is None and len(capture.layers) == 1:
@@ -51,7 +55,10 @@ def stored_layer(manifest: Manifest, capture: Capture, layer: int | None) -> int
 
 
 def require_runs(names: Collection[str], present: Sequence[str]) -> None:
-    """Raise NotFoundError if any of the run names `names` is not among those `present`."""
+    """Raise NotFoundError if any of the run names `names` is not among those `present`.
+
+    An empty `present` accepts any name.
+    """
     if present and (absent := [name for name in names if name not in present]):
         raise NotFoundError(f"There is no run {absent[0]!r}. Choose from {', '.join(present)}.")
 
@@ -82,7 +89,11 @@ def read_by_chunk(
 
 @dataclass(frozen=True, eq=False)
 class Segments:
-    """Ranges of the token axis that hold some runs' tokens. Those of a shared prefix overlap."""
+    """Ranges of storage offsets on the token axis, each holding consecutive tokens of one run.
+
+    Each field has one value per range, and `stops` are exclusive. The ranges of runs that share a
+    prefix overlap.
+    """
 
     starts: Indices
     stops: Indices
@@ -111,13 +122,20 @@ class Segments:
         return self.stops - self.starts
 
     def cut(self, start: Indices | int, stop: Indices | int) -> Self:
-        """Return the segments clipped to the offsets from `start` up to `stop`."""
+        """Return the segments clipped to the storage offsets from `start` up to `stop`.
+
+        Each bound is one number, or one for each segment. Segments that become empty are dropped.
+        """
         starts, stops = np.maximum(self.starts, start), np.minimum(self.stops, stop)
         positions = self.positions + starts - self.starts
         return type(self)(starts, stops, positions, self.owners)[np.flatnonzero(starts < stops)]
 
     def within(self, owners: Indices, starts: Indices, stops: Indices) -> Self:
-        """Return the segments clipped to ranges of positions. `owners` has each range's run."""
+        """Return the parts of the segments that lie in the given ranges of token positions.
+
+        Range `i` is from position `starts[i]` up to `stops[i]` in the run whose index is
+        `owners[i]`.
+        """
         own = pd.DataFrame({"owner": self.owners, "segment": np.arange(len(self.owners))})
         pairs = own.merge(pd.DataFrame({"owner": owners, "start": starts, "stop": stops}))
         some = self[pairs["segment"].to_numpy()]
@@ -136,7 +154,11 @@ class Segments:
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Nearby tokens of one layer within one shard, which a worker can read on its own."""
+    """A batch of a `TokenScan`: the locations of some tokens of one layer within one shard.
+
+    It holds no states, and has all that a worker needs to read them. Each distinct token is one
+    row.
+    """
 
     folder: ExperimentFolder
     activations: Activations
@@ -172,20 +194,25 @@ class Piece:
         return np.concatenate([function(part)[rows] for part, rows in chunks])
 
     def labels(self, columns: Sequence[str] = ()) -> pd.DataFrame:
-        """Return each row's `query_id`, `run` and `position`, in the first run that has it.
+        """Return each token's `query_id`, `run` and `position`, in the order of `read`.
 
-        `columns` adds any of `token_id`, `text`, `segment` and `span`.
+        A token that several runs share is labelled with the first of them. `columns` adds any of
+        `token_id`, `text`, `segment` and `span`.
         """
         return self._labels(self._own, columns)
 
     def labels_at(self, rows: Indices) -> pd.DataFrame:
-        """Return what `labels` gives, for some rows only."""
+        """Return the rows of `labels()` at the indices `rows`, without computing the others."""
         places = self.places[rows]
         holders = self._own[np.searchsorted(self._own.stops, places, "right")]
         return self._labels(holders.cut(places, places + 1), ())
 
     def uses(self, columns: Sequence[str] = ()) -> Iterator[pd.DataFrame]:
-        """Yield `labels` for every run that contains each token, with the token's `row` added."""
+        """Yield tables like `labels`, but with a row for every run that contains each token.
+
+        The added column `row` is the token's index in the result of `read`. `columns` is as in
+        `labels`.
+        """
         places, batches = self.places, np.cumsum(self.segments.lengths) // MAX_USES_AT_ONCE
         for batch in np.split(np.arange(len(batches)), np.flatnonzero(np.diff(batches)) + 1):
             some = self.segments[batch]
@@ -208,9 +235,10 @@ class Piece:
 
 
 def token_lists(folder: ExperimentFolder, runs: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """Return a table with a row for each of `runs`, whose cells are lists with a value per token.
+    """Read the tokens of `runs`, as a table with a row per run and a list per cell.
 
-    `columns` are any of `token_id`, `text`, `segment` and `span`.
+    `runs` needs `query_id`, `run` and `partition`. `columns` are any of `token_id`, `text`,
+    `segment` and `span`, and each list has a value for each token.
     """
     folder.require_unchanged()
     keys, partitions = ["query_id", "run"], pc.unique(runs["partition"]).to_pylist()
@@ -222,7 +250,10 @@ def token_lists(folder: ExperimentFolder, runs: pa.Table, columns: Sequence[str]
 
 @dataclass(frozen=True, eq=False)
 class TokenScan:
-    """One layer of one site, at the stored tokens of some runs. It keeps no token in memory."""
+    """The storage locations of some runs' tokens, at one layer of one site.
+
+    It holds no states. They are read in batches through `pieces`, or for a sample with `read`.
+    """
 
     folder: ExperimentFolder
     capture: Capture
@@ -250,7 +281,10 @@ class TokenScan:
         return int(shared.lengths.sum())
 
     def sample(self, max_tokens: int) -> Segments:
-        """Return a seeded sample of the tokens, as segments of one token each, in storage order."""
+        """Return up to `max_tokens` random tokens, as segments of one token each, in storage order.
+
+        The seed is fixed, and no states are read.
+        """
         stored, rng = self.distinct, np.random.default_rng(0)
         chosen = np.sort(rng.choice(self.n_tokens, min(max_tokens, self.n_tokens), False))
         ends = np.cumsum(stored.lengths)

@@ -38,7 +38,10 @@ Doubles = NDArray[np.float64]
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """An SAE that has been checked against the tokens that it is to encode."""
+    """An SAE, the stored tokens that it is to encode, and the settings to record with the result.
+
+    Create one with `of`, which checks that the SAE suits the tokens.
+    """
 
     sae: Sae
     origin: Origin
@@ -103,7 +106,10 @@ class Encoding:
         return cls(sae, origin, scan, parameters | {"queries": view.fingerprint}, row)
 
     def default_name(self) -> str:
-        """Return a name for the SAE from its folder, numbered if another SAE has that name."""
+        """Return the name to store the SAE under: its source's name, with -2, -3, ... if needed.
+
+        A name that is taken is reused only by the same SAE at the same site and layer.
+        """
         folder, taken = self.scan.folder, parts_of(self.scan.folder, "saes")
 
         def is_own(name: str) -> bool:
@@ -144,6 +150,8 @@ def _prepare_sae(
 
     Unless `force` is true, raise `UsageError` if a sample of the scan shows that the SAE lacks its
     input scale or belongs to another model.
+
+    `centre` and `input_scale` are the user's settings, or None where the user gave none.
     """
     if input_scale is not None:
         checked_positive(input_scale, "`--input-scale`")
@@ -196,7 +204,7 @@ def describe(row: dict[str, Any], *, is_new: bool) -> str:
 
 @dataclass(frozen=True)
 class _EncodedPiece:
-    """The features of one piece of a scan, and the sums that its statistics need."""
+    """The SAE's feature values (token, feature) for one `Piece`, with sums for its statistics."""
 
     piece: Piece
     features: sparse.csr_array
@@ -272,6 +280,8 @@ def write_features(
 
     A token that several runs share is encoded once. The SAE's output is compared with the states at
     `target_layer`, unless that is None. `advance` is told the number of tokens done.
+
+    `name` is the value of the rows' `sae` column. Return the sums for the SAE's statistics.
     """
     totals, waiting = FeatureTotals(sae), list[pa.Table]()
 

@@ -53,7 +53,10 @@ def in_reverse_video(line: str) -> str:
 
 
 def show_query(selection: Selection, lens: Lens, readout: str, study: Study) -> Iterator[str]:
-    """Yield the lines of `fcdb show`: one query's tokens, then its logit lens at each layer."""
+    """Yield the lines of `fcdb show`: one query's tokens, then its logit lens at each layer.
+
+    `selection` holds the query, and the lens is applied to its stored states at `readout`.
+    """
     for run in selection.tokens().itertuples():
         skipped = run.n_stem if run.n_stem < run.n_tokens else 0
         pieces = zip(run.texts[skipped:], run.spans[skipped:], strict=True)
@@ -80,7 +83,10 @@ def show_query(selection: Selection, lens: Lens, readout: str, study: Study) -> 
 def describe_tokens(
     model: str, query_set: QuerySet, options: IngestOptions
 ) -> Iterator[tuple[str, str]]:
-    """Yield labelled lines that show how a model tokenises a query set. No weights are loaded."""
+    """Yield (label, text) lines that show how a model tokenises a query set.
+
+    `model` is a hub id or a folder. No weights are loaded.
+    """
     # These import torch, which the other functions here do not need.
     from fcdb.ingest.tokenising import Tally, windows
     from fcdb.model.source import SavedModel

@@ -17,7 +17,7 @@ READOUTS = tuple(PLACES)
 
 @dataclass(frozen=True)
 class ReportFigure:
-    """The declaration of a figure in a section."""
+    """A report figure's name and caption, with the function that builds its chart."""
 
     name: str
     caption: str
@@ -31,7 +31,7 @@ class ReportFigure:
 
 @dataclass(frozen=True)
 class ReportTable:
-    """The declaration of a table in a section."""
+    """A report table's title, note and columns, with functions that read and format its rows."""
 
     name: str
     title: str
@@ -54,7 +54,7 @@ class ReportTable:
         return self.cells(numbers)
 
     def published_rows(self) -> Cells:
-        """Return the published values as rows of cells."""
+        """Return the text in the field `published`, a paper's values, as rows of cells."""
         lines = self.published.strip().splitlines()
         return [[cell.strip() for cell in line.split("|")] for line in lines]
 
@@ -88,7 +88,7 @@ class Section:
 
 
 class VerdictView(NamedTuple):
-    """The answer to one question, for one experiment and readout."""
+    """The verdict, explanation and estimate of one finding, for one experiment and readout."""
 
     verdict: str
     text: str
@@ -97,7 +97,7 @@ class VerdictView(NamedTuple):
 
 
 class FindingView(NamedTuple):
-    """One question that a study tests, with each experiment's answer to it."""
+    """A question that a study tests, its decision rule and each experiment's answer, as shown."""
 
     question: str
     rule: str
@@ -111,7 +111,7 @@ class FindingView(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """The list of findings near the top of the page, which covers all its experiments."""
+    """The report's findings on all its experiments, their verdicts' meanings and their files."""
 
     views: Sequence[FindingView] = ()
     meanings: Mapping[str, str] = {}

@@ -80,7 +80,7 @@ def _other_width(char: str) -> float:
 
 
 def count_lines(text: str, width: float) -> int:
-    """Return the number of lines that a text takes in a column of this width."""
+    """Return the number of lines that a text wraps to in a column that is `width` points wide."""
     n_lines, used = 1, 0.0
     for piece in pieces(text):
         if used and used + text_width(piece.rstrip()) > width:
@@ -90,7 +90,7 @@ def count_lines(text: str, width: float) -> int:
 
 
 def panels(header: Sequence[str], bodies: Sequence[Body], line: float) -> list[Panel]:
-    """Split a table's columns into as few panels as fit a line of width `line`.
+    """Split a table's columns into as few panels as possible, each at most `line` points wide.
 
     Each panel repeats the first column or two, which identify the rows.
     """

@@ -105,7 +105,10 @@ def _sentence(row: pd.Series) -> str:
 
 
 def describe_accuracy(experiment: Any) -> str:
-    """Return a sentence on the accuracy under each scoring rule, for the headline."""
+    """Return a line on the stored accuracy under each scoring rule, for the headline.
+
+    `experiment` is an `Experiment`. If it has no accuracy yet, the text says how to compute it.
+    """
     if "choice_accuracy" not in experiment.provenance():
         return "Run `fcdb analyze` for the accuracy."
     return "\n".join(

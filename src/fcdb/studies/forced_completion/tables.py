@@ -128,7 +128,10 @@ CHOICE_ACCURACY = Table(
 
 
 def to_rows(measures: "xr.Dataset", dims: Sequence[str]) -> "pd.DataFrame":
-    """Flatten a Dataset into one row for each combination of `dims`, with `depth` if it has one."""
+    """Flatten a Dataset into one row for each combination of `dims`, with `depth` if it has one.
+
+    The column for the dimension `query` is called `query_id`.
+    """
     import pandas as pd
 
     sizes = {dim: measures.sizes[dim] for dim in dims}

@@ -27,7 +27,10 @@ _RANDOM = "random"
 
 
 def patching(reader: ResultReader, readout: str) -> Finding:
-    """Test whether, at any site, patching correct into incorrect differs from the reverse patch."""
+    """Return the finding on whether patching correct into incorrect differs from the reverse.
+
+    It is read from the stored `patch_tests` of all sweeps at `readout`. The model is not run.
+    """
     if has_one_run(reader.labels):
         raise NotApplicableError("it needs pairs of runs")
     return _compare_directions(reader, readout)[0]

@@ -224,7 +224,11 @@ def _test_gap(scores: Array, rows: ProbeRows, scored: Array, groups: Array) -> d
 
 
 def corridor_folds(labels: xr.DataArray) -> xr.DataArray:
-    """Return `transfer_folds`, or raise `NotApplicableError` unless 3 to 40 domains are usable."""
+    """Return `transfer_folds`, or raise `NotApplicableError` unless 3 to 40 domains are usable.
+
+    `labels` is an array, such as the states, whose coordinates give the queries' domains and
+    labels.
+    """
     folds = transfer_folds(labels)
     if not MIN_DOMAINS <= (n := len(transfer_domains(labels, folds)[0])) <= MAX_DOMAINS:
         raise NotApplicableError(f"it needs {MIN_DOMAINS} to {MAX_DOMAINS} domains, and has {n}")

@@ -67,13 +67,20 @@ class PaperSection(Section):
 def read_curve(
     results: Results, measure: str, readout: str, subset: str = "all", **run: str
 ) -> pd.DataFrame:
-    """Return one measure's rows of the `curves` table, at the layers where it is defined."""
+    """Return one measure's rows of the `curves` table, at the layers where it is defined.
+
+    The rows are sorted by layer. `subset` names a group of queries, such as "deep". For a measure
+    that has a curve for each run, pass the run's name as `run=`.
+    """
     rows = results.rows("curves", measure=measure, readout=readout, subset=subset, **run)
     return results.matching(rows.dropna(subset="mean").sort_values("layer"))
 
 
 def all_labelled(results: Results) -> str:
-    """Return the legend label "all but neutral", or "all queries" if no query is neutral."""
+    """Return the legend label for the subset "all" of `curves`, which omits neutral queries.
+
+    It is "all but neutral", or "all queries" if no query is neutral.
+    """
     return (
         "all but neutral" if "neutral" in set(results.rows("curves")["subset"]) else "all queries"
     )
@@ -82,7 +89,11 @@ def all_labelled(results: Results) -> str:
 def subset_lines(
     results: Results, measure: str, readout: str, subsets: tuple[str, ...], **run: str
 ) -> list[Series]:
-    """Return a measure's curve for each subset of queries that is neither empty nor all of them."""
+    """Return a chart line of a measure for each of `subsets`, which name groups of queries.
+
+    A subset is left out if it is empty, or has as many queries as the subset "all". The other
+    arguments are those of `read_curve`.
+    """
     lines, n_all = [], read_curve(results, measure, readout, **run)["n"].max()
     for subset in subsets:
         with suppress(MissingResultError):

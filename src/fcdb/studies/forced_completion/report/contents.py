@@ -76,7 +76,7 @@ ByReadout = dict[str, Finding]
 
 
 class PaperReport(ExperimentReport):
-    """The report on a forced-completion experiment."""
+    """The sections, findings and summary of the report on one forced-completion experiment."""
 
     study_sections = SECTIONS
     mixed_opening = MIXED_OPENING
@@ -95,7 +95,7 @@ class PaperReport(ExperimentReport):
 
     @cached_property
     def _supported(self) -> list[PaperSection]:
-        """The study's sections for which the experiment stores enough."""
+        """The study's sections whose required states and result tables the experiment has."""
         return [
             section
             for section in self._declared
@@ -105,7 +105,10 @@ class PaperReport(ExperimentReport):
 
     @cached_property
     def sections(self) -> list[Section]:
-        """The supported sections. If states are missing for others, one lists what is stored."""
+        """The sections to show: the study's supported ones, and then the user's own tables.
+
+        If the experiment does not store every state, a section between them lists what it stores.
+        """
         if self._has_every_state:
             return [*self._supported, OWN_TABLES_SECTION]
         return [*self._supported, CAPTURE_SECTION, OWN_TABLES_SECTION]
