@@ -50,9 +50,9 @@ class ProbeOptions:
         For a column of runs or tokens it is every run, except that the column `run` compares
         correct with incorrect where both exist. In a shell, repeat the option.
     test_column
-        The column's name in the `test` experiment, if it differs.
+        The probed column's name in the `test` experiment, if it differs.
     test_where
-        A SQL condition on the `test` experiment.
+        A SQL condition that selects the rows of the `test` experiment.
     name
         The probe's name. The default is the column's.
     permutations

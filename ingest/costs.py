@@ -17,7 +17,11 @@ MIN_PARTITION_BYTES, MAX_GPU_PARTITION_BYTES = 2**26, 2**30
 
 
 class Memory(NamedTuple):
-    """An ingest's peak memory in bytes, not counting Python and torch themselves."""
+    """An ingest's peak memory in bytes, not counting Python and torch themselves.
+
+    `weights` is the model's weights, and `of_pass` the working memory of one forward pass. They are
+    in host memory only if `is_on_cpu`.
+    """
 
     weights: int
     of_pass: int
@@ -51,12 +55,15 @@ def default_partition_tokens(captures: Sequence[Capture], *, on_cpu: bool) -> in
 
 
 def held_bytes(captures: Sequence[Capture], size: Extent) -> int:
-    """Return the bytes that the captured arrays take in memory for this many tokens and rows."""
+    """Return the bytes that the captured arrays take in memory for this many tokens and rows.
+
+    `size` counts the tokens, the token pairs with attention weights, and the readout rows.
+    """
     return sum(capture.n_values(size.along(capture)) for capture in captures) * VALUE_BYTES
 
 
 def stored_bytes(captures: Sequence[Capture], size: Extent, options: IngestOptions) -> int:
-    """Return an upper estimate of the bytes that the captured arrays take on disk.
+    """Return an upper estimate of the bytes on disk for the tokens, pairs and rows in `size`.
 
     States computed in half precision and stored as float32 compress to under 3 bytes a value.
     """
@@ -68,7 +75,7 @@ def stored_bytes(captures: Sequence[Capture], size: Extent, options: IngestOptio
 
 
 def pass_bytes(source: ModelSource, captures: Sequence[Capture], n_tokens: int) -> int:
-    """Estimate a pass's working memory in bytes, if the longest run has `n_tokens`."""
+    """Estimate the working bytes of a forward pass whose longest run has `n_tokens` tokens."""
     shape, n_blocks = source.expected_shape, blocks_needed(captures)
     kv_heads = source.block_size("num_key_value_heads") or shape.n_heads
     # The keys and values of a run, and of the one before it.

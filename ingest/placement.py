@@ -38,7 +38,10 @@ _Stem = tuple[int, ...]
 
 
 class Segment(NamedTuple):
-    """A range of a run's tokens that is contiguous in storage. A run is a path of segments."""
+    """The storage offset and length of a contiguous range of a run's tokens.
+
+    A run's path is the list of its segments, in order.
+    """
 
     start: int
     length: int
@@ -99,14 +102,19 @@ def _key(parent: Segment, rest: Indices) -> _Key:
 
 @dataclass
 class PlacedPartition:
-    """A partition, with the offsets of its runs as rows of the `runs` table."""
+    """A partition's storage range, and a row of the table `runs` for each run placed in it."""
 
     partition: Partition
     runs: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Placer:
-    """Assigns offsets to queries after the `earlier` partitions. A shared prefix is stored once."""
+    """Assigns storage offsets to queries' runs, so that a shared prefix is stored once.
+
+    The offsets start after the `earlier` partitions. `tilings` gives the chunk and shard sizes of
+    each axis. `readouts` names the study's read positions, and `row_readouts` those whose states
+    get a stored row. `attention` says which weights are stored: "none", "readout" or "all".
+    """
 
     def __init__(
         self,
@@ -210,7 +218,10 @@ class Placer:
         return segment
 
     def _place_readouts(self, run: EncodedRun, path: list[Segment]) -> dict[str, int]:
-        """Allocate a run's readouts, and return their columns of `runs`. Absent ones get -1."""
+        """Allocate storage for a run's readouts, and return their cells in its row of `runs`.
+
+        `path` lists the run's segments. A readout that the run lacks gets -1.
+        """
         positions = {name: run.readouts.get(name, -1) for name in self._readouts}
         cells = {f"{name}_position": position for name, position in positions.items()}
         positions[LAST] = len(run.token_ids) - 1

@@ -94,7 +94,8 @@ class SavedAdapter:
     def apply(self, model: Any, dtype: str, n_vocab: int) -> None:
         """Add the adapter's layers to `model`, and raise if any weight is missing or unused.
 
-        `n_vocab` is the size of the embedding, unless the adapter has saved one of its own.
+        `dtype` is the precision in which the model will compute. The embedding is resized to
+        `n_vocab` rows, or to the size of the adapter's own embedding if it has saved one.
         """
         from peft import PeftModel
 

@@ -162,7 +162,10 @@ def local_folder(given: str) -> Path | None:
 
 
 def auto_class(config: Any, *, with_vision: bool = False) -> Any:
-    """Return the transformers auto class to load with, preferring the text-only one."""
+    """Return the transformers auto class to load with, preferring the text-only one.
+
+    With `with_vision`, a multimodal model gets its vision-and-text class instead.
+    """
     if _is_multimodal(config) and (with_vision or not _is_causal(config)):
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
@@ -256,7 +259,10 @@ def _explain(name: str, error: BaseException) -> str:
 
 
 def require_all_weights(name: str, report: dict[str, Any]) -> None:
-    """Raise if `from_pretrained` reports missing or misshapen weights; warn of unused ones."""
+    """Raise if `from_pretrained` reports missing or misshapen weights; warn of unused ones.
+
+    `report` is the loading information that it returned, and `name` names the model in messages.
+    """
     if missing := sorted(report["missing_keys"]):
         raise ModelError(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would "

@@ -96,7 +96,7 @@ class LoadedModel(ModelSource):
         return describe_weights(self._model, self._checkpoint())
 
     def _checkpoint(self) -> Path | None:
-        """Return the local folder that the model's name refers to, or None if there is none."""
+        """Return the model's own folder or its folder in the hub cache, or else None."""
         if Path(self.name).is_absolute():
             return Path(self.name)
         with suppress(HFValidationError):

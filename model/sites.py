@@ -37,7 +37,7 @@ _FUSED = {
 
 @dataclass(frozen=True)
 class HookPoint:
-    """A module's input or output, which has `width` values for each token."""
+    """Where to hook a site: a module's input or output, with `width` values for each token."""
 
     module: Module
     is_input: bool
@@ -47,7 +47,7 @@ class HookPoint:
 
 
 class Call(NamedTuple):
-    """A module that has run, with copies of its first argument and its first result."""
+    """A record of one module call, with copies of its first argument and its first result."""
 
     module: Module
     input: Tensor | None
@@ -57,7 +57,11 @@ class Call(NamedTuple):
 def block_sites(
     block: Module, attention: Module | None, calls: Sequence[Call], added: Tensor
 ) -> dict[str, HookPoint]:
-    """Return the sites that a block has. `added` (token, unit) is its output minus its input."""
+    """Return the hook point of each site that `block` has, by the site's name.
+
+    `attention` is the block's attention module, and `calls` records one forward pass. `added`
+    (token, unit) is the block's output minus its input in that pass.
+    """
     inside = _within(block, calls)
     points = dict(zip(("attn_out", "mlp_out"), _contributions(block, inside, added), strict=False))
     mlp = _dense_mlp(block, inside)
@@ -74,8 +78,9 @@ def head_input_sites(
 ) -> dict[str, HookPoint]:
     """Return the hook points of the queries, keys and values, or {} for an unknown layout.
 
-    `width` is the total width of all heads' outputs. Under grouped-query attention, the keys and
-    values are narrower.
+    `calls` records one forward pass, and `family` is the model type, such as "gpt2". `width` is the
+    total width of all heads' outputs. Under grouped-query attention, the keys and values are
+    narrower.
     """
     outputs = {module: output for module, _, output in calls if output is not None}
     name, is_by_head = _FUSED.get(family, ("", False))

@@ -25,7 +25,11 @@ Plan = list[ModelInput | float]
 
 
 class PatchBatch:
-    """Runs exact patches on a few queries whose unpatched states are loaded together."""
+    """Runs exact patches on a few queries whose unpatched states are loaded together.
+
+    `loaded` holds the runs and the model, `directions` the vectors of a `direction` sweep, and
+    `means` the mean activations for mean ablation.
+    """
 
     def __init__(
         self, loaded: LoadedRuns, directions: Directions, means: Mapping[SiteLayer, Tensor]
@@ -33,7 +37,10 @@ class PatchBatch:
         self._loaded, self._directions, self._means = loaded, directions, means
 
     def rows(self, tasks: Sequence[Task]) -> pd.DataFrame:
-        """Run the tasks' patches, and return their rows for the table `patching`."""
+        """Run the tasks' patches, and return their rows for the table `patching`.
+
+        A task is one sweep for one query, from a source run into a target run.
+        """
         loaded, unpatched = self._loaded, self._unpatched(tasks)
         grids = [grid_of(task, loaded) for task in tasks]
         plans = [self._plan(task, grid, unpatched) for task, grid in zip(tasks, grids, strict=True)]
@@ -100,7 +107,11 @@ class PatchBatch:
         return head_edit(self._loaded.model, site_layer, head, position, values)
 
     def _replacements(self, task: Task, grid: list[Cell], given: Observed) -> Plan:
-        """Plan the patches that copy the source's values, `given`, into the target."""
+        """Return the edited input for each cell of `grid`, with the source's values in the target.
+
+        `given` holds the source run's activations. A cell gets 1 instead if its patch would change
+        nothing, and NaN if its direction is undefined. The model is not run.
+        """
         sweep, states, first_change = task.sweep, self._loaded.states, self._first_change(task)
         source, target = (self._loaded[key] for key in task.run_keys)
         if sweep.direction:
@@ -129,7 +140,11 @@ class PatchBatch:
         return inputs
 
     def _measure(self, task: Task, grid: list[Cell], states: Values) -> pd.DataFrame:
-        """Return a task's rows, from the last states of its source, its target and each patch."""
+        """Compute a task's metrics, and return its rows for the table `patching`.
+
+        `states` (row, unit) holds the final state at the read position: of the source run, of the
+        target run, and then of the patched run for each cell of `grid`.
+        """
         loaded, sweep, query_id = self._loaded, task.sweep, task.query_id
         reference = states[:1] if task.has_source else states[1:2]
         measured = {
@@ -149,7 +164,10 @@ class PatchBatch:
 
 
 def _along(direction: Values, own: Tensor, source: Tensor | None) -> Tensor:
-    """Return `own` with its component along `direction` taken from `source`, or removed."""
+    """Return the state `own` with its component along `direction` replaced by that of `source`.
+
+    `direction` has unit length. If `source` is None, the component is removed.
+    """
     unit = torch.as_tensor(direction, dtype=torch.float32, device=own.device)
     change = -own.float() if source is None else source[0].float() - own.float()
     return (own.float() + (change @ unit) * unit)[None].to(own.dtype)
@@ -166,10 +184,10 @@ def first_averaged(n_tokens: int) -> int:
 def site_means(
     everything: Selection, run: str, readout: str, backend: Backend, sites: Iterable[str]
 ) -> dict[SiteLayer, Tensor]:
-    """Return each site's mean activation (1, unit) in each block, for mean ablation.
+    """Run the model, and return each site's mean activation (1, unit) in each block.
 
-    The mean is over the tokens after position 0, in the run named `run` of the first `MAX_AVERAGED`
-    queries.
+    These are for mean ablation. The mean is over the tokens after position 0, in the run named
+    `run` of the first `MAX_AVERAGED` queries of `everything`.
     """
     prompts = everything.only(everything.queries.index[:MAX_AVERAGED]).with_runs(run)
     runs = prompts.tokens(["token_ids"])

@@ -29,7 +29,11 @@ def seeded(*words: object) -> int:
 
 
 class Directions:
-    """The direction that the user asked for, at each layer. It is looked up on first use."""
+    """The vectors, one for each layer, along which a `direction` sweep patches.
+
+    `asked` is the user's `direction` option: "probe" (the default), "mean_difference", "random", a
+    name such as "probe:NAME", an array or a .npy file. It is resolved on first use.
+    """
 
     def __init__(self, setup: PatchSetup, asked: Any) -> None:
         self._setup, self._folder = setup, setup.selection.folder
@@ -37,7 +41,7 @@ class Directions:
 
     @cached_property
     def name(self) -> str:
-        """The direction's name in `patching`. A digest in it tells different vectors apart."""
+        """The direction's name in the table `patching`. A fixed vector's name ends in its hash."""
         if self._vector is not None:
             kind = self._asked if _is_named(self._asked) else "vector"
             return f"{kind}_{hashlib.sha256(self._vector.tobytes()).hexdigest()[:8]}"

@@ -20,7 +20,7 @@ from fcdb.store.model_record import model_location
 def reopened(
     folder: ExperimentFolder, options: ModelOptions, source: ModelSource | None = None
 ) -> Iterator[TorchBackend]:
-    """Yield a backend for an experiment's model, after checking that it is the same model.
+    """Load an experiment's model, check that it is the captured one, and yield a backend for it.
 
     The model is `source` if given, or else `options.model`, or else the one that was recorded.
     """
@@ -41,9 +41,10 @@ def require_same_model(folder: ExperimentFolder, options: ModelOptions) -> None:
 
 
 def recorded_source(folder: ExperimentFolder, options: ModelOptions) -> ModelSource:
-    """Return the source of `options.model`, or by default of the experiment's recorded model.
+    """Return the `ModelSource` of `options.model`, or by default of the experiment's own model.
 
-    Raises SettingsMismatchError if its revision is of the recorded kind but has another value.
+    Raises SettingsMismatchError if its revision differs from the recorded one. Revisions of
+    different kinds, such as a hub commit and a hash of the weights, are not compared.
     """
     model, tokenizer, trust_remote_code = (
         options.model,

@@ -126,9 +126,9 @@ _READINGS = {
 def choose_reading(source: str, column: str, rows: Sequence[tuple[Choices, str]]) -> str:
     """Return how to read an answer column: as "index0", "index1", "letter" or "text".
 
-    `rows` has each row's choices and answer. The reading that fits the most rows is returned.
-    Raises QuerySetError if several fit every row but select different choices, unless "letter" fits
-    and every row labels its choices.
+    `rows` has each row's choices and answer. `source` and `column` name the file and the column in
+    errors. The reading that fits the most rows is returned. Raises QuerySetError if several fit
+    every row but select different choices, unless "letter" fits and every row labels its choices.
     """
     found = {name: [find(*row) for row in rows] for name, (_, find) in _READINGS.items()}
     fitting = [name for name, indices in found.items() if None not in indices]

@@ -86,7 +86,10 @@ _SENTENCES = [
 
 @dataclass(frozen=True)
 class ColumnMap:
-    """The columns chosen for each role, and the name of the layout that they match."""
+    """The file's column for each role, such as `prompt`, under one known dataset layout.
+
+    `layout` is the layout's name, and `required` lists the roles that it needs.
+    """
 
     layout: str
     columns: dict[str, str]
@@ -105,7 +108,10 @@ class ColumnMap:
         return self.layout.startswith(PREFERENCE)
 
     def split(self, row: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
-        """Split a row into the cells of each role, by column name, and the remaining cells."""
+        """Split a row into `{role: {column: cell}}` and `{column: cell}` for the remaining columns.
+
+        A column that only fills a template (the role `fill`) is in both.
+        """
         flat = by_plain_name(row)
         cells = {
             role: {name: cell_at(flat, name) for name in split_names(names, flat)}
@@ -133,7 +139,11 @@ def candidates(columns: Sequence[str], given: Mapping[str, str]) -> list[ColumnM
 def _applied(
     layout: _Layout, present: Mapping[str, str], given: Mapping[str, str]
 ) -> ColumnMap | None:
-    """Apply the user's `given` roles to a layout. Return None if a needed column is absent."""
+    """Return a layout's column for each role, overridden by the user's mapping `given`.
+
+    `present` maps normalised column names to the names as written. Return None if a needed column
+    is absent, or if `given` has a role that the layout does not allow.
+    """
     wanted = layout.required | dict(given)
     known = {*layout.required, *layout.optional, *OPTIONAL_ROLES, *MAPPED_ONLY_ROLES}
     if wanted.keys() - known or absent_columns(present, wanted.values()):
@@ -225,7 +235,10 @@ def choice_columns(present: Mapping[str, str]) -> list[str]:
 
 
 def fits_a_layout(columns: Sequence[str], given: Mapping[str, str]) -> bool:
-    """Return whether the columns include all that some labelled layout requires."""
+    """Return whether the columns fit a layout of pairs, statements or multiple choice.
+
+    `given` is the user's mapping of roles to columns.
+    """
     parts = (*PAIR_ROLES, *SENTENCE_ROLES, *STATEMENT_ROLES, *CHOICE_ROLES)
     return bool(candidates(columns, {role: n for role, n in given.items() if role in parts}))
 
@@ -235,8 +248,8 @@ def unlabelled_roles(
 ) -> dict[str, str] | None:
     """Return the column for each role if the rows are plain texts or chats, and otherwise None.
 
-    `given` is the user's mapping of roles to columns. Raises QuerySetError if several columns could
-    hold the text or the chat.
+    `given` is the user's mapping of roles to columns, and `source` names the file in errors. Raises
+    QuerySetError if several columns could hold the text or the chat.
     """
     if given.keys() & {TEXT, MESSAGES}:
         return dict(given)
@@ -256,7 +269,7 @@ def unlabelled_roles(
 
 
 def is_texts_header(names: Sequence[str]) -> bool:
-    """Return whether a spreadsheet's line names a column of plain texts or chats."""
+    """Return whether the cells `names` look like a header with a column of texts or chats."""
     named = [name for name in map(plain_name, names) if name]
     is_sole = len(named) == 1 and named[0] in ("prompt", "instruction", "question", "sentence")
     return is_sole or not {TEXT, *_CHAT_COLUMNS}.isdisjoint(named)
@@ -283,7 +296,7 @@ def absent_columns(present: Mapping[str, str], wanted: Iterable[str]) -> list[st
 
 
 def require_columns(source: str, columns: Sequence[str], wanted: Iterable[str]) -> None:
-    """Raise if any of the `wanted` columns is not among `columns`."""
+    """Raise QuerySetError if a `wanted` column is not among `columns` of the file `source`."""
     if absent := absent_columns({plain_name(name): name for name in columns}, wanted):
         raise QuerySetError(
             f"{source} has no column {absent[0]!r}. Its columns are: {list_columns(columns)}. "
@@ -299,7 +312,11 @@ def list_columns(columns: Sequence[str]) -> str:
 
 
 def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> ColumnMap:
-    """Return the one layout that fits the columns, or raise an error that suggests mappings."""
+    """Return the column for each role, from the one known layout that fits a file's `columns`.
+
+    `given` is the user's mapping of roles to columns, and `source` names the file in errors. If no
+    layout or several fit, raise a QuerySetError that suggests mappings.
+    """
     found = candidates(columns, given)
     if len(found) == 1:
         return found[0]

@@ -47,7 +47,11 @@ def as_options(roles: Mapping[str, str]) -> str:
 
 @dataclass(frozen=True)
 class UserMap:
-    """The parsed and validated value of the `map` option."""
+    """The parsed `map` option: the user's column for each role, and how to read the file.
+
+    `readings` has each role's suffix, such as "index0". `ignore` names the columns to leave out,
+    and `decimal` is the decimal mark of a spreadsheet's numbers.
+    """
 
     columns: dict[str, str] = field(default_factory=dict)
     """The column of each role. Several names are joined with commas."""

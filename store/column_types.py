@@ -105,7 +105,10 @@ def unused_name(name: str, taken: set[str]) -> str:
 
 
 def _family(kind: pa.DataType) -> str:
-    """Return the name of a type's family, within which DuckDB keeps values and their order."""
+    """Return the name of a group of compatible types, such as "number" or "text", for `kind`.
+
+    DuckDB can combine types of one group without changing the values or their order.
+    """
     if pa.types.is_dictionary(kind):
         return _family(kind.value_type)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):

@@ -62,7 +62,7 @@ def _if_supported() -> Iterator[None]:
 
 
 def sync_up(path: Path, top: Path) -> None:
-    """Flush `path` and each folder above it as far as `top`, so that it can be found again."""
+    """Flush `path` and each folder above it as far as `top`, so that the path survives a crash."""
     sync(path, *(folder for folder in path.parents if folder.is_relative_to(top)))
 
 
@@ -231,7 +231,10 @@ def seconds_since_written(file: Location) -> float:
 
 
 def all_files_under(folder: Location) -> dict[str, int]:
-    """Return the size of every file under a folder, hidden or not, without following a link."""
+    """Return each file's size in bytes, by its path within `folder`, at any depth.
+
+    Hidden files are included, and links are not followed.
+    """
     if isinstance(folder, RemotePath):
         return {"/".join(k): entry.size for k, entry in folder.files.walk(folder.parts).items()}
     sizes = {}
@@ -265,13 +268,16 @@ def is_listed(folder: Location, name: str) -> bool:
 
 
 def broken_links(folder: Location, pattern: str) -> list[Path]:
-    """Return the links in a folder that lead nowhere, as to a disk that is not mounted."""
+    """Return the links in `folder` that match the glob `pattern` and whose targets are missing."""
     paths = folder.glob(pattern) if isinstance(folder, Path) else ()
     return [path for path in paths if path.is_symlink() and not os.path.exists(path)]  # noqa: PTH110
 
 
 def is_out_of_reach(path: Location) -> bool:
-    """Return whether a path may be an inaccessible folder, as on an unmounted disk."""
+    """Return whether a local path is missing or is a folder that this user cannot list.
+
+    Either may be a folder that still exists, as on an unmounted disk. `lost+found` never counts.
+    """
     if not isinstance(path, Path) or path.name == "lost+found":
         return False
     return not os.path.exists(path) or (path.is_dir() and not os.access(path, os.R_OK | os.X_OK))  # noqa: PTH110
@@ -307,6 +313,8 @@ def reading(file: Location, remedy: str = _RESTORE) -> Iterator[None]:
     """Turn a failure to read `file` into a DamagedError or an UnreadableError that names it.
 
     A missing or empty file is an error too, because Zarr would read it as the fill value.
+
+    `remedy` is the sentence that ends the DamagedError's message.
     """
     try:
         refuse_links_out(file)
@@ -384,7 +392,7 @@ def cached_by_file(size: int) -> Callable[[Callable[[Any], Value]], Callable[[Lo
 
 
 def drafts_in(folder: Location) -> dict[Path, Path]:
-    """Return the temporary folders of `atomic_write` in `folder`, each with its lock file."""
+    """Map each temporary folder of `atomic_write` in `folder` to the path of its lock file."""
     if isinstance(folder, RemotePath) or folder.is_symlink():
         return {}
     drafts = (file.parent for file in folder.glob(".draft-*/unpublished"))
@@ -424,7 +432,7 @@ def folder_bytes(folder: Location) -> int:
 
 
 def free_bytes(path: Location) -> float:
-    """Return the free space on the disk where `path` is or would be. A bucket has no limit."""
+    """Return the free bytes on the disk where `path` is or would be, or infinity for a bucket."""
     if isinstance(path, RemotePath):
         return math.inf
     return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free

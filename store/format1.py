@@ -48,7 +48,7 @@ def upgrade_manifest(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_runs(runs: pa.Table) -> pa.Table:
-    """Return format 1's runs with their paths, and with the position of each readout."""
+    """Add the current format's `path_*` columns and `end_position` to a format 1 `runs` table."""
 
     def path(of_stem: Any, of_tail: Any) -> pa.Array:
         values = np.column_stack([of_stem, of_tail]).astype(np.int64).ravel()

@@ -91,7 +91,7 @@ def _warn_of_hub_limit(crowded: dict[str, int]) -> None:
 
 
 def _update_on_disk(root: Path) -> list[str]:
-    """Index every experiment and lens, and return the keys of their files."""
+    """Write a local database's index if it has changed, and return the indexed files' paths."""
     names = [*experiment_names(root), LENSES]
     files = dict(file for name in names for file in _on_disk(root, name).items())
     content = encode_index(files)

@@ -87,7 +87,11 @@ def from_sparsify(config: Config, arrays: Arrays) -> SavedSae:
 
 
 def from_sparsify_folder(config: Config, arrays: Arrays, folder: Path, run: Config) -> SavedSae:
-    """Read one module's folder. `run` is the training run's config.json, from the folder above."""
+    """Build a sparsify SAE from its `config` and `arrays`, and record where it attaches.
+
+    `folder` is where it was saved, and its name gives the hooked module. `run` is the training
+    run's config.json, from the folder above.
+    """
     saved = from_sparsify(config, arrays)
     if "sae" not in run and "transcode" not in run:  # The file is some other program's.
         run = {}
@@ -120,7 +124,10 @@ def is_gemma_scope(arrays: Arrays) -> bool:
 
 
 def from_gemma_scope(config: Config, arrays: Arrays, folder: Path) -> SavedSae:
-    """Read a JumpReLU SAE of Gemma Scope. Only those of Gemma Scope 2 have a config."""
+    """Read a JumpReLU SAE of Gemma Scope. Only those of Gemma Scope 2 have a config.
+
+    The hook point is inferred from the path `folder` if the config does not give it.
+    """
     require_among("architecture", config.get("architecture", "jump_relu"), ("jump_relu",))
     require_among("type", config.get("type", "sae"), ("sae",))
     return replace(

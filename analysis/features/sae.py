@@ -77,7 +77,10 @@ class Sae:
         return states - states.mean(-1, keepdims=True) if self.centred else states
 
     def run(self, states: Floats) -> tuple[sparse.csr_array, Floats]:
-        """Return the features (token, feature) of some states, and the SAE's output for them."""
+        """Encode `states` (token, unit), and return the features and the decoder's output.
+
+        The features are a sparse array (token, feature), and the output is dense (token, unit).
+        """
         features, outputs = zip(*self._steps(self.as_trained(states)), strict=True)
         return sparse.vstack(features, format="csr"), np.concatenate(outputs)
 
@@ -119,7 +122,11 @@ class Sae:
         return values if self.keeps == "largest_magnitude" else np.maximum(values, 0, out=values)
 
     def _top_k(self, values: Floats, k: int) -> Floats:
-        """Set all but `k` values of each token to zero, choosing them as `keeps` says."""
+        """Set all but `k` values of each token to zero, choosing them as `keeps` says.
+
+        It keeps the `k` largest values, the `k` largest in magnitude, or the largest in each of `k`
+        equal groups of features.
+        """
         if self.keeps == "largest_of_group":
             groups = values.reshape(len(values), k, -1)
             columns = groups.argmax(-1) + np.arange(k) * groups.shape[-1]

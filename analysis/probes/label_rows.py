@@ -29,7 +29,11 @@ _RUN = ["query_id", "run"]
 
 @dataclass(frozen=True, eq=False)
 class LabelledRows:
-    """The runs or tokens that have a value of a column, and the view that they come from."""
+    """The runs or tokens that a probe uses, with their labels and how to read their states.
+
+    `readout` chooses each run's state, or is "all" if each token is a row. `over` has the tokens to
+    pool, and `notes` tells the user which rows were left out.
+    """
 
     frame: pd.DataFrame
     """`query_id`, `run`, the `position` that is read, a `label` that is a number or a text, and
@@ -247,7 +251,10 @@ def _group_column(tables: _Tables, name: str, *, may_be_absent: bool) -> _Column
 
 
 def _joined(sources: dict[str, _Column], base: str) -> tuple[dict[str, str], list[str]]:
-    """Return the SQL for each column in `sources`, and the joins to the table `base` for them."""
+    """Return the SQL expression of each column in `sources`, and the JOIN clauses that they need.
+
+    `sources` is keyed by output name. `base` is the table that they join to: "runs" or "tokens".
+    """
     cells, joins = {}, []
     for number, (name, source) in enumerate(sources.items()):
         if source.table in ("queries", base):
@@ -346,7 +353,7 @@ class Samples:
 
 
 def with_text_features(folder: ExperimentFolder, rows: pd.DataFrame, readout: str) -> pd.DataFrame:
-    """Add the columns that baselines and grouping need, which come from the text alone.
+    """Return a probe's `rows` with four columns of text features, for baselines and grouping.
 
     `token` is the id of the token that is read, and `words` is the text up to that token (empty if
     each token is a row). `context` is a hash of the tokens up to it, and `whole` a hash of the run.

@@ -35,7 +35,10 @@ DEFAULT_PATH = "fcdb-data"
 
 
 class Handle:
-    """The base of a database and an experiment. A copy of one can record what a call reads."""
+    """The base class of databases and experiments, which holds the database's location.
+
+    Each operation works on a copy of the handle, whose call log records what the operation reads.
+    """
 
     _log: CallLog | None = None
     """What the current call has read and locked. It is None in the handle that a user holds."""
@@ -131,7 +134,7 @@ class ExperimentHandle(Handle):
 
     @property
     def path(self) -> Location:
-        """Its folder or URL."""
+        """The experiment's folder, or a path-like URL if the database is remote."""
         return self.folder.path
 
     @property
@@ -167,7 +170,7 @@ class ExperimentHandle(Handle):
         where: str | None = None,
         run: str | Sequence[str] | None = None,
     ) -> "View":
-        """Return the part of the experiment that `site`, `where` and `run` select."""
+        """Return a lazy view of one site, limited by the SQL condition `where` and by `run`."""
         from fcdb.store.view import View
 
         return View.of(self.folder, site, where, run, self.study.reserved_names)

@@ -54,7 +54,7 @@ def human_size(n_bytes: float) -> str:
 
 @dataclass(frozen=True)
 class Reporter:
-    """Tells the user what a long command is doing, unless `quiet`."""
+    """Prints a command's notices and progress to stderr, unless `quiet`."""
 
     quiet: bool = False
 

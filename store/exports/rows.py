@@ -41,7 +41,11 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The rows to export, one for each token or run, in the order of the query set."""
+    """The rows to export, one for each token or run, in the order of the query set.
+
+    It holds only the selection, and `batches` reads the data. `ids` and `runs` are the query ids
+    and run names to include, or None for all.
+    """
 
     folder: ExperimentFolder
     capture: Capture
@@ -57,7 +61,7 @@ class Rows:
 
     @property
     def is_pooled(self) -> bool:
-        """Whether a row stands for several tokens, and so has no token's labels."""
+        """Whether each row pools several tokens, and so has no token columns such as `position`."""
         is_named = self.tokens is None and self.readout in (LAST, *self.folder.manifest.readouts)
         return self.readout is not None and not is_named
 
@@ -71,14 +75,14 @@ class Rows:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The stored type, unless a mean has to be computed, which float16 would round."""
+        """The type of the exported values: float32 if tokens are pooled now, or else as stored."""
         is_computed = self.is_pooled and self.capture.axis == "token"
         stored = self.folder.manifest.settings.store_dtype
         return np.dtype("float32" if is_computed else stored).newbyteorder("<")
 
     @cached_property
     def query_labels(self) -> dict[str, pa.Field]:
-        """The exported columns of `queries`, each with its name and type in the export."""
+        """The name and type in the export of each exported column of `queries`, by stored name."""
         folder, manifest = self.folder, self.folder.manifest
         columns = coordinate_columns(folder)
         if self.readout:  # A query's whole text would be too much at each of its tokens.
@@ -181,7 +185,7 @@ class Rows:
         return Batch(labels, values.astype(self.dtype, order="C", copy=False))
 
     def _rows_of(self, runs: pa.Table) -> tuple[Indices, Indices]:
-        """Return each row's run, by its number in `runs`, and its position there."""
+        """Return, for each exported row, the index of its run in `runs` and its token position."""
         numbers, lengths = np.arange(len(runs)), runs["n_tokens"].to_numpy()
         if self.readout is None and self.tokens is not None:
             owners, starts, stops = self.tokens.of_runs(runs.select(RUN_LABELS.names).to_pandas())
@@ -289,7 +293,10 @@ def _flat(runs: pa.Table, owners: Indices, positions: Indices) -> Indices:
 
 
 def _whole_queries(runs: pa.Table, max_runs: int | None) -> Iterator[pa.Table]:
-    """Cut runs between queries, after about `GROUP_TOKENS` tokens or `max_runs` runs."""
+    """Yield slices of `runs` with about `GROUP_TOKENS` tokens or `max_runs` runs at most.
+
+    A query's runs are never split between slices.
+    """
     lengths = runs["n_tokens"].to_numpy()
     firsts = np.flatnonzero(np.diff(runs["query"].to_numpy(), prepend=-1))
     groups = (np.cumsum(lengths) - lengths)[firsts] // GROUP_TOKENS

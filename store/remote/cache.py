@@ -71,7 +71,7 @@ class Cache:
                 file.unlink(missing_ok=True)
 
     def _sweep(self) -> None:
-        """Delete the entries that have gone unused for longest, until there is room again."""
+        """Delete the least recently used files until the share `_SLACK` of the limit is free."""
         self._folder.parent.mkdir(parents=True, exist_ok=True)
         self._folder.mkdir(0o700, exist_ok=True)
         entries = []

@@ -31,14 +31,14 @@ _OWNER = "fcdb"
 
 
 class Entry(NamedTuple):
-    """A stored object. `version` changes whenever its bytes do."""
+    """The size in bytes and the version of a stored object. The version changes with its bytes."""
 
     size: int
     version: str
 
 
 class Head(NamedTuple):
-    """An object's metadata, as the server reported it."""
+    """An object's size, version, owner and modification time, as the server reported them."""
 
     entry: Entry
     condition: "PutMode"
@@ -93,7 +93,11 @@ class Client:
         owner: str | None = None,
         guard: Guard = None,
     ) -> Head:
-        """Store an object, under the condition `mode`.
+        """Upload `data` as the object `key`, and return the stored object's metadata.
+
+        `mode` is "create", "overwrite" or the version that the object must still have. It is
+        ignored above `MAX_CONDITIONAL_BYTES`. `owner` is a label to store with the object. `guard`
+        is called before each attempt, and can raise to prevent it.
 
         After a retry, FileExistsError may mean that this call's own first attempt succeeded.
         """

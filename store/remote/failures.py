@@ -71,14 +71,17 @@ class Failure:
 
     @property
     def cause(self) -> str:
-        """A short description that holds no secret."""
+        """A short description of the failure for messages, with no credentials or signed URLs."""
         if self.status:
             return f"HTTP {self.status} {self.code}".strip()
         causes = (cause for sign, cause in _CAUSES.items() if re.search(f"(?i){sign}", self.text))
         return next(causes, "its answer was not understood")
 
     def error(self, url: str, key: str, *, is_write: bool) -> Exception:
-        """Return the exception to raise for a request that will not be sent again."""
+        """Return the exception to raise for a request that will not be sent again.
+
+        `url` is the database's URL, and `key` the object's path within it, or empty for a listing.
+        """
         code, status, text = self.code, self.status, self.text
         if code in _NO_BUCKET or (not key and status == "404"):
             return UnreadableError(

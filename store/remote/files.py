@@ -58,7 +58,10 @@ class Connection:
             return snapshot
 
     def note(self, file: Parts, entry: Entry | None) -> None:
-        """Record in every live snapshot that this process wrote `file`, or with None deleted it."""
+        """Record in every live snapshot that this process wrote or deleted `file`.
+
+        `entry` is the file's new size and version, or None if it was deleted.
+        """
         with self._lock:
             snapshots = list(self._snapshots)
             self.changed.add(file[0])
@@ -71,7 +74,11 @@ connection_to = cache(Connection)
 
 
 class RemoteFiles:
-    """Reads and writes a remote database's files, through the snapshot of one API call."""
+    """Reads and writes a remote database's files, through the snapshot of one API call.
+
+    The snapshot caches the folder listings that the call has seen. A file or folder is given as the
+    components of its path within the database.
+    """
 
     def __init__(self, url: str) -> None:
         self.url, self._connection = url, connection_to(url)
@@ -95,7 +102,10 @@ class RemoteFiles:
 
     @property
     def version(self) -> tuple[str, int]:
-        """A value that changes with each call and write, and tells workers when to list again."""
+        """A token that differs between API calls and changes with each write by this process.
+
+        A worker discards its cached listings when the token changes.
+        """
         return self._id, self._connection.n_writes
 
     def require(self, file: Parts) -> Entry:
@@ -170,7 +180,10 @@ class RemoteFiles:
 
     @contextmanager
     def leasing(self, name: str) -> Iterator[None]:
-        """Hold the writer's lease on a name. Raise BlockingIOError if another writer has it."""
+        """Hold the exclusive write lease on the top-level folder `name`, such as an experiment.
+
+        Raise BlockingIOError if another writer has it.
+        """
         if self.client.is_on_web:
             raise read_only(self.url, "it is on a web server")
         if name in self.leases:
@@ -184,7 +197,7 @@ class RemoteFiles:
                 del self.leases[name]
 
     def leased_names(self) -> set[str]:
-        """Return the names whose leases a running writer holds. This can take several seconds."""
+        """Return the top-level folders that running writers have leased. This can take seconds."""
         names = [file[0] for file in self.walk((LOCKS,))]
         are_held = in_parallel(lambda name: Lease(self.client, name).is_held(), names)
         return set(compress(names, are_held))
@@ -271,14 +284,21 @@ class RemoteFiles:
 
 
 def _guard(lease: Lease | None, *, every_time: bool) -> Guard:
-    """Return a function that confirms a lease: on every call, or unless it was just renewed."""
+    """Return a function that raises if `lease` has been lost, or None if there is no lease.
+
+    Unless `every_time` is set, it skips the check when the lease was recently renewed.
+    """
     if lease is None:
         return None
     return lease.confirm if every_time else lease.confirm_if_old
 
 
 def _last_of(names: Iterable[str]) -> str:
-    """Return the file that is written last and deleted first, and so marks a folder as whole."""
+    """Return the file that is written last and deleted first, and so marks a folder as whole.
+
+    It is the manifest if that is among `names` or there are none, and otherwise the last name in
+    sorted order.
+    """
     return max(names, key=lambda name: (name == MANIFEST, name), default=MANIFEST)
 
 

@@ -53,7 +53,7 @@ def info(exp: "ExperimentHandle") -> dict[str, Any]:
 def _info(
     db: "DatabaseHandle",
     call: Callable[..., Any],
-    experiment: Annotated[str | None, Doc("The experiment. The default is all.")] = None,
+    experiment: Annotated[str | None, Doc("The experiment to show. The default is all.")] = None,
     output: TextFormat = "table",
 ) -> None:
     described = [call(exp) for exp in db.select([experiment] if experiment else None)]
@@ -149,7 +149,7 @@ def _sql(
     statement
         DuckDB SQL. SHOW TABLES lists the tables.
     saved
-        Run one of the ready-made statements instead.
+        The name of a ready-made statement to run, in place of your own.
     listing
         List the ready-made statements.
     verbatim

@@ -46,7 +46,7 @@ PROJECTIONS = Table(
     "fcdb project",
 )
 Unit = Annotated[
-    int | None, Between(0), Doc("The number of one unit or neuron, in place of a direction.")
+    int | None, Between(0), Doc("The index of one unit or neuron, in place of a direction.")
 ]
 K = Annotated[Count, Flag("--k -k"), Doc("The number of rows to return.")]
 
@@ -80,7 +80,7 @@ def top(
     one_per_query
         List only each query's best token.
     context
-        The number of tokens to show on each side.
+        The number of tokens to show on each side of a listed token.
 
     Returns
     -------
@@ -255,7 +255,7 @@ def neighbours(
         The id of a stored query, or a vector with one value for each unit. A query is represented
         by `run`, or else by its first run, and is not its own neighbour.
     centred
-        Subtract the mean of the runs' states first.
+        Subtract the mean of the runs' states before computing the cosines.
 
     Returns
     -------

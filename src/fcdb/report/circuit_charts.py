@@ -41,7 +41,7 @@ _METHODS = {INTEGRATED: BLUE, ATTRIBUTION: VERMILLION, RANDOM: GREY}
 
 @dataclass(frozen=True, eq=False)
 class Graph(Chart):
-    """A circuit drawn from the embedding up to the logits. An edge's width shows its effect."""
+    """A chart of a circuit's edges, from the embedding up. An edge's width shows its effect."""
 
     rows: pd.DataFrame
     """The rows of the table `edges` to draw."""
@@ -108,7 +108,10 @@ class Graph(Chart):
 def _curves(
     places: dict[str, tuple[float, float]], ends: Iterable[tuple[str, str]]
 ) -> Iterator[Values]:
-    """Yield the points of each edge, with the least bend that avoids the other nodes."""
+    """Yield the points of each edge, with the least bend that avoids the other nodes.
+
+    `places` has each node's coordinates, and `ends` each edge's sender and receiver nodes.
+    """
     shares, taken = np.linspace(0, 1, 60)[:, None], defaultdict[tuple[str, str], list[int]](list)
     bulges = _BENDS[:, None, None] * 4 * shares * (1 - shares) * [1, 0]
     for pair in ends:
@@ -164,7 +167,7 @@ def _require_legible(n_edges: int) -> None:
 
 
 def require_drawable(file: Path, n_edges: int) -> None:
-    """Check the arguments of `save_figure`, so that errors come before a circuit is computed."""
+    """Raise UsageError unless `save_figure` can draw `n_edges` edges and save them to `file`."""
     _require_legible(n_edges)
     if not file.parent.is_dir():
         raise UsageError(f"There is no folder {file.parent}. Create it, or change `--figure`.")

@@ -215,7 +215,7 @@ def _own_tables(results: Results) -> list[str]:
 
 
 def _columns(results: Results, table: str) -> dict[str, bool]:
-    """Return whether each of a table's first `MAX_COLUMNS` columns is numeric, by its name."""
+    """Map the names of a table's first `MAX_COLUMNS` columns to whether each is numeric."""
     empty = results.sql(f"FROM {sql_name(table)} LIMIT 0").drop(columns="experiment")
     return {name: kind.kind in "iuf" for name, kind in empty.dtypes.head(MAX_COLUMNS).items()}
 

@@ -24,7 +24,11 @@ def _form(text: str) -> Form:
 
 
 class ControlSampler:
-    """Draws an unrelated token for each query, to be forced in place of an answer."""
+    """Draws an unrelated token for each query, to be forced in place of an answer.
+
+    `vocabulary` has each token's text, and `embeddings` (token, unit) its vector, by which
+    relatedness is judged. Tokens in `special_ids` are never drawn.
+    """
 
     def __init__(
         self, vocabulary: list[str], embeddings: Floats, special_ids: Collection[int], seed: int
@@ -75,9 +79,11 @@ class ControlSampler:
         return absent or [token for token in self._usable.tolist() if token not in answers]
 
     def _pools_for(self, form: Form) -> list[Indices]:
-        """Return the sets of candidate tokens for a form, from most to least preferred.
+        """Return arrays of candidate token ids, from most to least preferred.
 
-        The fallbacks are for small or non-Latin vocabularies, which may have few whole words.
+        They are the whole words with the leading space and letter case in `form`, the alphabetic
+        tokens with that form, and all usable tokens. The fallbacks are for small or non-Latin
+        vocabularies, which may have few whole words.
         """
         if form not in self._pools:
             usable, pools = self._usable, _words_by_form(self._vocabulary).get(form, ([], []))
@@ -94,7 +100,10 @@ class ControlSampler:
 
 @lru_cache(maxsize=2)
 def _words_by_form(vocabulary: tuple[str, ...]) -> dict[Form, tuple[list[int], list[int]]]:
-    """Return two lists of token ids for each form: whole words, and all alphabetic tokens."""
+    """Return two lists of token ids for each form: whole words, and all alphabetic tokens.
+
+    A form is whether a token starts with a space, and its letter case.
+    """
     starts = {text[1:] for text in vocabulary if text.startswith(" ")}
     # A fragment such as " appro" starts words too, but only a word has a plural or an adverb.
     words = {w for w in starts if len(w) >= MIN_LETTERS and not starts.isdisjoint(_inflections(w))}

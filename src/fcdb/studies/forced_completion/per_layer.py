@@ -42,7 +42,10 @@ VALUES_WORTH_PROCESSES = 2_000_000
 
 
 def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    """Yield the rows of `probes` and its related tables, for each fold scheme that applies."""
+    """Fit the truth probes at every layer, and yield rows for `probes` and its related tables.
+
+    They are fitted once for each scheme of cross-validation folds that the queries allow.
+    """
     schemes = {}
     for scheme in SCHEMES:
         with context.if_applicable("probes", f"The {scheme} probe"):
@@ -71,7 +74,10 @@ def probes_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
 
 
 def transfer_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    """Yield the rows of `transfer` and `transfer_gap`, one layer at a time."""
+    """Test each domain's probe on every domain, and yield the result rows for each layer.
+
+    The rows are for the tables `transfer` and `transfer_gap`.
+    """
     with context.if_applicable("transfer", "Transfer"):
         folds = transfer_folds(context.labels)
         _, left_out = transfer_domains(context.labels, folds)
@@ -142,7 +148,10 @@ def _null_frames(folder: ExperimentFolder, outcomes: xr.Dataset, folds: xr.DataA
 def _each_layer(
     context: Context, label: str, measures: Mapping[str, Measure]
 ) -> Iterator[dict[str, xr.Dataset]]:
-    """Yield each layer's results of all `measures`, computed in parallel. `label` names the job."""
+    """Apply `measures` to each layer's states in parallel, and yield each layer's results by name.
+
+    `label` names the job in the progress display.
+    """
     require_every_state(context.folder)
     forced = context.selection.with_runs(*probed_runs(context.labels))
     shape = forced.folder.manifest.shape
@@ -192,7 +201,11 @@ def _probe_frames(result: xr.Dataset, folds: xr.DataArray) -> Frames:
 
 
 def _with_scheme(frames: Frames, scheme: str, headline: str) -> Frames:
-    """Add the columns `scheme`, and `headline` to say whether it is the headline scheme."""
+    """Add the columns `scheme` and `headline` to each table's rows in `frames`.
+
+    `scheme` names the fold scheme of these rows. The column `headline` says whether it equals the
+    argument `headline`, which is the scheme of the study's main result.
+    """
     return {
         name: f.assign(scheme=scheme, headline=scheme == headline) for name, f in frames.items()
     }

@@ -56,7 +56,7 @@ def require_every_state(folder: ExperimentFolder) -> None:
 
 
 def own_setup(folder: ExperimentFolder) -> PatchSetup:
-    """Return the study's default patching setup, which has two pairs of runs.
+    """Return the study's default patching setup: its queries, sweeps, and sources and targets.
 
     Sweeps at a readout patch the `correct` run into the `incorrect` one. Sweeps by position patch
     the `query` run into the `contrast` run.

@@ -36,7 +36,10 @@ class Finding(NamedTuple):
 
 
 def required_rows(reader: ResultReader, table: str, **equal_to: Any) -> pd.DataFrame:
-    """Return a result table's matching rows, or raise `NotApplicableError` if there are none."""
+    """Return the rows of a result table whose columns have the values in `equal_to`.
+
+    Raise `NotApplicableError` if there are none.
+    """
     found = read_result(reader.folder, table, **equal_to)
     if found.empty:
         raise NotApplicableError(f"{table} has no rows for it")
@@ -46,7 +49,7 @@ def required_rows(reader: ResultReader, table: str, **equal_to: Any) -> pd.DataF
 def gap_between_runs(
     reader: ResultReader, table: str, measure: str, readout: str
 ) -> dict[str, float]:
-    """Run a paired t-test of a measure in the correct run minus that in the incorrect run.
+    """Run a paired t-test of the column `measure` of `table`, correct run minus incorrect run.
 
     The difference is averaged over layers, neutral queries are left out, and each independent group
     of queries counts once. Return its `mean`, the interval from `low` to `high`, `p` and `n`.

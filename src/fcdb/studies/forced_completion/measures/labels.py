@@ -21,7 +21,7 @@ MAX_HIDDEN_VARIANCE = 0.25
 
 
 def study_label(array: xr.DataArray, name: str) -> xr.DataArray:
-    """Return a coordinate of the forced-completion study, or raise `NotApplicableError`."""
+    """Return the coordinate `name` of `array`, or raise `NotApplicableError` if it is absent."""
     if name not in array.coords:
         raise NotApplicableError(
             f"The array has no coordinate {name!r}. This analysis takes the states of prompts "
@@ -71,7 +71,7 @@ def answer_tokens(labels: xr.DataArray) -> Array:
 
 
 def prompt_groups(labels: xr.DataArray) -> Array:
-    """Number the groups of queries that share a prompt or a value of the column `group`."""
+    """Return each query's group number. A group shares a prompt or a value of `group`."""
     # One question that is asked with several sets of options is still one question.
     prompts = study_label(labels, "prompt").values
     links = [np.array([without_options(str(text)) for text in prompts], object)]
@@ -120,7 +120,9 @@ def word_pairs(tokens: Array) -> tuple[Array, Array]:
 def _join_twins(groups: Array, tokens: Array) -> Array:
     """Merge groups that have the same pair of answer words with opposite labels, two at a time.
 
-    Among groups of one size, the nth with one correct word joins the nth with the other.
+    `groups` has each query's group number, and `tokens` (query, 2) its correct and incorrect token.
+    Return each query's new group number. Only groups of equal size are merged, and only if all
+    their queries have the same two answers.
     """
     pairs, sides = word_pairs(tokens)
     cells = Counter(zip(groups.tolist(), pairs.tolist(), sides.tolist(), strict=True))

@@ -211,6 +211,8 @@ class PaperFigures:
     def random_token(self, ax: Axes | None = None) -> Axes:
         """Plot the cosine between each answer's displacement and an unrelated token's, by depth.
 
+        A displacement is a run's state minus the state at the prompt's last token.
+
         A third line is the asymmetry: the wrong answer's cosine minus the right answer's.
 
         Parameters
