@@ -48,7 +48,7 @@ _NOTES = {
 
 
 class Component(NamedTuple):
-    """A term of an attribution, such as the embedding, a head or a block's MLP."""
+    """The label of one term of an attribution: its kind, such as "mlp", and its block and head."""
 
     component: str
     block: int | None = None
@@ -65,7 +65,7 @@ def attribution_key(run: str, name: str | None) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Attribution:
-    """A request to attribute the logit differences of some queries, in one run of each."""
+    """The queries, run, readout and pair of tokens for a direct logit attribution."""
 
     selection: Selection
     readout: str
@@ -74,7 +74,12 @@ class Attribution:
 
     @classmethod
     def of(cls, view: View, tokens: Tokens | None, run: str | None, readout: str | None) -> Self:
-        """Check that the needed sites are stored, and choose the run, readout and two tokens."""
+        """Prepare an attribution of the queries in `view`, without reading any activations.
+
+        `tokens` are the two tokens whose logits are compared, and default to each query's answers.
+        Queries without such a pair are left out. The logits are read at `readout` in the run `run`.
+        Raise NotStoredError if a needed site is not stored.
+        """
         folder = view.folder
         _require_sites(folder.manifest)
         if tokens is None and not has_answers(folder):
@@ -108,7 +113,11 @@ class Attribution:
                 advance(len(values))
 
     def summary(self, rows: pa.Table, reporter: Reporter) -> pd.DataFrame:
-        """Return each component's mean over the queries, with its 95% interval."""
+        """Return each component's mean over the queries, with its 95% interval.
+
+        `rows` holds the output of the method `rows`. `reporter` is given a note on each component
+        that needs explaining, such as `other`.
+        """
         values = np.asarray(rows["logit_diff"]).reshape(
             pc.count_distinct(rows["query_id"]).as_py(), -1
         )
@@ -226,7 +235,10 @@ class _Decomposition:
             yield Component("bias", block), bias
 
     def _require_small_remainder(self, rest: Values, parts: dict[Component, Values]) -> None:
-        """Raise `ModelError` if `rest`, which no component explains, exceeds rounding error."""
+        """Raise `ModelError` if `rest`, which no component explains, exceeds rounding error.
+
+        `rest` and the components' terms in `parts` each have one value for each query.
+        """
         tolerance = stored_tolerance(self.selection.folder.manifest.settings)
         is_wrong = ~(np.abs(rest) <= tolerance * sum(map(np.abs, parts.values())))
         if is_wrong.any():
@@ -263,7 +275,10 @@ class _Decomposition:
 
     @cached_property
     def _contributions(self) -> dict[str, dict[int, Values]]:
-        """Each query's dot product of a state with `_directions`, by site and layer."""
+        """Each stored state's share of its query's logit difference, by site and layer.
+
+        It is the dot product of the state with `_directions`.
+        """
         sums: dict[str, dict[int, Values]] = {"resid": {}, "attn_out": {}, "mlp_out": {}}
         for site in sums.keys() & self._states.keys():
             for states in self._states[site].transpose("layer", ...):

@@ -81,7 +81,10 @@ class Context:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A function that yields the rows of some result tables, with its parameters and inputs."""
+    """A function that computes some result tables, with its parameters and the tables it reads.
+
+    `run` takes a `Context` and the names of the tables to fill, and yields rows by table name.
+    """
 
     run: Callable[[Context, Sequence[str]], Iterator[Frames]]
     tables: Sequence[Table]
@@ -107,9 +110,10 @@ def run_jobs(
     scheduler: str | None,
     reporter: Reporter,
 ) -> list[str]:
-    """Compute the tables that are missing or stale, and return their names.
+    """Run the `jobs` whose tables are missing or stale, and return those tables' names.
 
-    `only` limits the work to some tables and the tables that they need.
+    The tables are stored in `folder`. `only` limits the work to some tables and the tables that
+    they need. `scheduler` chooses the workers.
     """
     known = [name for job in jobs for name in job.names]
     if unknown := [table for table in only or () if table not in known]:
@@ -188,7 +192,10 @@ def _run(
     reporter: Reporter,
     output: Output,
 ) -> None:
-    """Run one job, and append the rows and notes that it produces to `output`."""
+    """Run one job, and append the rows and notes that it produces to `output`.
+
+    `select` returns the `Selection` of queries and runs that the job works on.
+    """
 
     def note(table: str, line: str) -> None:
         output.notes.get(table, []).append(line)

@@ -32,7 +32,7 @@ BATCH_ROWS, BATCH_CHARACTERS = 256, 2**17
 
 @dataclass
 class Tally:
-    """Running totals over the queries that have been tokenised."""
+    """The longest run and the counts of queries, skipped queries and remarks seen in tokenising."""
 
     n_queries: int = 0
     longest_run: list[int] = field(default_factory=list)
@@ -64,7 +64,10 @@ class Tally:
         ]
 
     def require_runnable(self, advice: str) -> None:
-        """Raise if there is no query, or if every query was skipped."""
+        """Raise QuerySetError if there is no query, or if every query was skipped.
+
+        `advice` is the study's remedy for skipped queries, with which the message ends.
+        """
         if self._first_skipped and not self.longest_run:
             query = self._first_skipped
             if query.status in (CUT_READOUT_STATUS, CUT_TEXT_STATUS):
@@ -92,7 +95,8 @@ def windows(
     """Tokenise `rows`, yield the queries in batches of bounded size, and count them in `tally`.
 
     `options.limit` and `options.max_tokens` are applied. Raise if a query is too long for the model
-    or has a token that it lacks, or if no query can be run.
+    or has a token that it lacks, or if no query can be run. `encoder` turns a row into runs,
+    `prompter` applies the template and the tokenizer, and `source` gives the model's limits.
     """
     window, n_tokens = list[EncodedQuery](), 0
     for row in _tokenised_ahead(islice(rows, options.limit), encoder, prompter):

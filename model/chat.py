@@ -29,7 +29,10 @@ _REMEDY = f"Use `--template raw`, or a template of your own such as 'Q: {PLACEHO
 
 
 class TextPart(NamedTuple):
-    """A named part of a rendered text, other than its prompt and answer, such as a turn."""
+    """The name and character range of a turn, tool call or other section of a rendered chat.
+
+    The prompt and the answer have their own fields in `Rendering`.
+    """
 
     name: str
     at: Range | None
@@ -171,7 +174,7 @@ class ChatTemplate:
         return tuple(parts)
 
     def _calls(self, turns: Sequence[Message], number: int, text: str) -> Iterator[TextPart]:
-        """Yield the range in `text` of each tool call that turn `number` makes."""
+        """Yield a `TextPart` for each tool call in `turns[number]`, given the rendered `text`."""
         calls, name = tool_calls(turns[number]), f"{turns[number]['role']}_{number}"
 
         def render(index: int, key: str, value: Any) -> str:

@@ -47,7 +47,10 @@ class _PassedCheck(NamedTuple):
 
 @remembered(lambda anatomy, *how: anatomy.signature and (anatomy.signature, *how))
 def _passed_checks(anatomy: Anatomy, dtype: str, from_stored: bool) -> list[_PassedCheck]:
-    """Return the cached, mutable list of checks that this model's fastest runner has passed."""
+    """Return the cached, mutable list of checks that this model's fastest runner has passed.
+
+    The arguments only form the cache key. The caller appends each check that passes.
+    """
     return []
 
 
@@ -60,7 +63,10 @@ def start_runner(
     *,
     from_stored: bool = False,
 ) -> Runner:
-    """Choose a runner as `choose_runner` does, and tell the user which it is and why."""
+    """Choose a runner as `choose_runner` does, and tell the user which it is and why.
+
+    This may run the model. The other arguments are those of `choose_runner`.
+    """
     runner, why = choose_runner(anatomy, longest, dtype, n_blocks, from_stored=from_stored)
     if obstacle := tree_obstacle(anatomy):
         why += f"; tree cannot be used, because {obstacle}"
@@ -77,12 +83,13 @@ def choose_runner(
     *,
     from_stored: bool = False,
 ) -> RunnerChoice:
-    """Return the fastest runner whose results match those of plain forward passes.
+    """Run the model to find the fastest runner whose results match plain forward passes.
 
-    The runners are tried on the `longest` run, on a text that shares a prefix with it, and on an
-    unrelated text. Only the first `n_blocks` are compared. With `from_stored`, they are tried as
-    patching uses them: on an edited run, starting from stored states. The check is skipped if the
-    model has already passed it with at least as many tokens and blocks.
+    `longest` has the token ids of the longest run. The runners are tried on it, on a text that
+    shares a prefix with it, and on an unrelated text. Only the first `n_blocks` are compared. With
+    `from_stored`, they are tried as patching uses them: on an edited run, starting from stored
+    states. The check is skipped if the model has already passed it with at least as many tokens and
+    blocks. A model with hooks always gets the plain runner.
     """
     plain = PlainRunner(anatomy)
     if hooks := find_hooks(anatomy.model):

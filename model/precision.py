@@ -108,7 +108,7 @@ def computing_in(model: Any, dtype: str) -> Iterator[None]:
 
 
 def _attention_by_part(config: Any) -> dict[str, str]:
-    """Return the attention implementation of a model, and of its text and vision sides."""
+    """Return the attention implementation's name for `config` (key "") and for each sub-config."""
     parts = {"": config} | {name: getattr(config, name, None) for name in config.sub_configs}
     return {name: part._attn_implementation for name, part in parts.items() if part is not None}
 
@@ -153,7 +153,10 @@ def _replace_forward(module: torch.nn.Module, forward: Any, undo: ExitStack) -> 
 
 
 def _embed_widened(module: Any, own_type: Any, table: torch.Tensor, ids: torch.Tensor) -> Any:
-    """Run an embedding's own `forward` on a float32 copy of only the rows that `ids` need."""
+    """Run an embedding's own `forward` on a float32 copy of only the rows that `ids` need.
+
+    `own_type` is the module's class before any parametrisation, and `table` is its weight.
+    """
     small, rows = object.__new__(own_type), table.index_select(0, ids.flatten()).float()
     vars(small).update(vars(module), _parameters={"weight": rows}, padding_idx=None)
     return own_type.forward(small, torch.arange(len(rows), device=ids.device).view(ids.shape))

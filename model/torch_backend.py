@@ -22,7 +22,10 @@ from fcdb.terminal import Reporter
 
 
 class TorchBackend:
-    """Runs a model with the fastest runner that agrees with its plain passes."""
+    """The backend that runs a loaded transformers model, reads its activations and edits them.
+
+    `prepare` chooses the fastest runner that agrees with plain forward passes, and must come first.
+    """
 
     def __init__(self, anatomy: Anatomy, dtype: str) -> None:
         self._anatomy, self._dtype = anatomy, dtype
@@ -66,5 +69,5 @@ class TorchBackend:
         return edited_responses(self._runner, tokenizer, inputs, max_new_tokens)
 
     def wiring(self) -> Wiring:
-        """Return the edges between the model's heads and MLPs, for circuits."""
+        """Return the graph of connections between heads and MLPs, in which circuits are sought."""
         return Wiring(self._anatomy)

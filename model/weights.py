@@ -29,7 +29,7 @@ _SKIP_LISTS = ("modules_to_not_convert", "llm_int8_skip_modules", "ignore")
 
 
 class Placement(NamedTuple):
-    """The device, type and size of a model's weights once they are loaded."""
+    """The device and dtype of a model's loaded weights, and the memory that they need in bytes."""
 
     device: torch.device
     dtype: torch.dtype
@@ -52,7 +52,10 @@ class WeightCounts:
 
     @classmethod
     def of(cls, model: Any, quantisation: dict[str, Any]) -> Self:
-        """Count the weights of `model`, which may be on the meta device."""
+        """Count the weights of `model`, which may be on the meta device.
+
+        `quantisation` is the model's quantisation config as a dict, which is empty if it has none.
+        """
         skipped = [
             p.removeprefix("re:") for key in _SKIP_LISTS for p in quantisation.get(key) or ()
         ]
@@ -72,7 +75,10 @@ class WeightCounts:
         return cls(model.num_parameters(), n_quantised if bits else 0, n_largest, bits)
 
     def placed(self, device: torch.device, held: torch.dtype, dtype: str) -> Placement:
-        """Return the memory needed to keep the weights in `held` and compute in `dtype`."""
+        """Estimate the memory that the weights would need on `device`, without moving them.
+
+        `held` is the type in which unquantised weights are kept, and `dtype` that of computation.
+        """
         plain = (self.n_parameters - self.n_quantised) * held.itemsize
         is_widened = dtype == "float32" and held in HALVES
         n_bytes = plain + round(self.n_quantised * self.bits / 8)
@@ -97,7 +103,7 @@ def _bits(quantisation: dict[str, Any]) -> float:
 
 
 def is_unpacked(quantisation: dict[str, Any], dtype: str) -> bool:
-    """Return whether loading dequantises the weights."""
+    """Return whether weights with this quantisation config are dequantised to run in `dtype`."""
     if quantisation.get("quant_method") not in UNPACKABLE:
         return False
     if dtype == "float32":

@@ -69,7 +69,10 @@ def is_labelled(variant: str) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class PatchSetup:
-    """The queries and contrasts to patch. The contrasts have their readouts and metrics set."""
+    """The queries to patch, the contrast for each kind of sweep, and the default sweeps.
+
+    The contrasts' `readout` and `metric` are never None.
+    """
 
     selection: Any
     """The stored queries. Their `TOKEN_COLUMNS` are the two tokens that metrics compare, or -1."""

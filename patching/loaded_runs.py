@@ -52,7 +52,7 @@ class LoadedRun:
 
 @dataclass(frozen=True)
 class Observed:
-    """Some sites' values in one pass of a run."""
+    """The activations from an unedited forward pass of a run, and its last token's final state."""
 
     first: int
     last_state: Tensor
@@ -131,7 +131,10 @@ class LoadedRuns:
     def read(
         self, inputs: Sequence[ModelInput], firsts: Sequence[int], site_layers: Sequence[SiteLayer]
     ) -> list[dict[SiteLayer, Tensor]]:
-        """Run the inputs, and return each one's values at these sites, from its `firsts` on."""
+        """Run the model, and return each input's activations (token, unit) by site and layer.
+
+        `firsts` has the first token position to return for each input.
+        """
         return self._read(inputs, firsts, site_layers)[1]
 
     def _read(
@@ -152,7 +155,11 @@ class LoadedRuns:
     def observe(
         self, firsts: Mapping[LoadedRun, int], site_layers: Sequence[SiteLayer]
     ) -> dict[LoadedRun, Observed]:
-        """Run each run unedited, and return its values from its position in `firsts` on."""
+        """Run the model on unedited runs, and return each one's activations at `site_layers`.
+
+        `firsts` maps each run to the first token position to return. Raise SettingsMismatchError if
+        the final states differ from the stored ones.
+        """
         inputs = [run.as_input() for run in firsts]
         last = last_read(inputs, self.model.shape.n_layers)
         [states], values = self._read(inputs, [*firsts.values()], site_layers, last)
@@ -164,7 +171,10 @@ class LoadedRuns:
         }
 
     def require_stored(self, last_states: Tensor, runs: Sequence[LoadedRun]) -> None:
-        """Raise SettingsMismatchError unless the runs' `last_states` match the stored states."""
+        """Raise SettingsMismatchError unless the model reproduces the runs' stored final states.
+
+        `last_states` (run, unit) are the newly computed states of each run's last token.
+        """
         stored = self.states[-1][[int(run.stored_rows[-1]) for run in runs]].float().cpu()
         errors = state_errors(last_states.numpy(), stored.numpy())
         tolerance = REPRODUCTION_SLACK * TOLERANCES[self._manifest.settings.dtype]
@@ -195,7 +205,8 @@ def prepare_backend(
 ) -> None:
     """Prepare a backend for patching, and report if each patch will need a whole forward pass.
 
-    `longest` is the (query id, run, readout) of the longest run that will be patched.
+    `longest` is the (query id, run, readout) of the longest run that will be patched. The backend
+    runs the model on its tokens to choose a runner.
     """
     run = selection.only([longest[0]]).with_runs(longest[1])
     token_ids = np.asarray(run.tokens(["token_ids"])["token_ids"].item(), np.int64)
@@ -225,7 +236,10 @@ def split_by_input(
 
 
 def grid_of(task: Task, loaded: LoadedRuns) -> list[Cell]:
-    """Return the cells that a task patches, without key or value heads that the model lacks."""
+    """Return the (layer, head, position) cells that `task`, one sweep of one query, patches.
+
+    Key or value heads that the model lacks are left out.
+    """
     model, site = loaded.model, MODEL_SITES[task.sweep.sites[0]]
     grid = task.cells(model.shape, len(loaded[task.run_keys[1]]))
     return [c for c in grid if c.head is None or c.head < model.n_heads_at(site, c.layer)]
@@ -234,9 +248,10 @@ def grid_of(task: Task, loaded: LoadedRuns) -> list[Cell]:
 def patch_rows(
     task: Task, grid: Sequence[Cell], measured: Mapping[str, Values], **others: object
 ) -> pd.DataFrame:
-    """Return one task's rows of the table `patching`.
+    """Return the rows of the table `patching` for `task`, which is one sweep of one query.
 
-    For each metric, `measured` has the source's value, the target's, and then each cell's. `others`
+    `grid` lists the patched (layer, head, position) cells. For each metric, `measured` has its
+    value in the source run, in the unpatched target run, and then with each cell patched. `others`
     are further columns, each with one value or with one for each cell.
     """
     values = np.stack(list(measured.values()))

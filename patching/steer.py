@@ -52,7 +52,10 @@ class Steer:
         run: str,
         token_ids: list[int] | None,
     ) -> Self:
-        """Build an edit by looking up its direction, and any probe, in the experiment."""
+        """Build an edit by looking up its direction, and any probe, in the experiment.
+
+        `run` names the run to steer, and `token_ids` are the tokens whose logits are measured.
+        """
         vectors = np.stack([find_direction(folder, direction, options.site, n) for n in layers])
         if length := 1 if options.mode == "project_out" else options.length:
             vectors = (vectors * (length / _lengths(vectors))[:, None]).astype(np.float32)
@@ -150,7 +153,11 @@ class Steer:
     def edits(
         self, is_edited: NDArray[np.bool_], scale: float, vectors: torch.Tensor
     ) -> tuple[Edit, ...]:
-        """Return the edits at one scale, for `vectors` or `random_vectors`. Scale 0 has none."""
+        """Return an `Edit` for each layer and each stretch of tokens in the mask `is_edited`.
+
+        `vectors` (layer, unit) is `self.vectors` or `self.random_vectors` as a tensor, and `scale`
+        is the strength of the edit. A scale of 0 gives no edits.
+        """
         site, mode = self.options.site, self.options.mode
         # A projection uses its vector twice.
         scaled = vectors * (scale if mode == "add" else scale**0.5)

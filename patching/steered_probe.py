@@ -55,7 +55,7 @@ class SteeredProbe:
 
     @property
     def reading(self) -> list[Any]:
-        """The settings other than the weights that determine the probe's scores."""
+        """The probe's site, readout and choice of tokens, as a list for the edit's digest."""
         extras = [self.stored.over, "response" if self.reads_new_response else None]
         return [self.stored.site, self.stored.readout, *filter(None, extras)]
 
@@ -90,7 +90,7 @@ class SteeredProbe:
         return list(at.to_numpy(np.int64)[:, None])
 
     def pooled_among(self, positions: Indices) -> Indices:
-        """Return the subset of `positions` that the probe's readout uses."""
+        """Return the first, the last or all of `positions`, according to the probe's readout."""
         only = {"first": slice(1), LAST: slice(-1, None), "end": slice(-1, None)}
         return positions[only.get(self.stored.readout, slice(None))]
 

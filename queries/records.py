@@ -32,10 +32,11 @@ _REMEDY = "Correct or remove these rows."
 
 
 class RecordStream:
-    """The records of several row streams, concatenated. It can be iterated only once.
+    """An iterable, for one use, that converts the rows of several `RowStream`s to `Record`s.
 
-    `roles` gives the column of `text` or `messages`, if the rows have one, and any mapped `id`.
-    The first stream's opening rows are checked at once, and the others as they are reached.
+    `roles` maps `text` or `messages`, and optionally `id`, to the column that holds it. `user` has
+    the user's other column options. The first stream's opening rows are checked at once, and the
+    others as they are reached.
     """
 
     def __init__(
@@ -129,7 +130,10 @@ def _remedy(table: ParsedRows) -> str:
 
 
 class _Keys(NamedTuple):
-    """The keys of a row's text and id, and of its other columns by their names in a record."""
+    """The keys under which an input row holds its text, its id and its other columns.
+
+    `others` maps each other column's name in the `Record` to its key in the row.
+    """
 
     text: Any
     id: Any

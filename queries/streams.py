@@ -40,7 +40,7 @@ BATCH_ROWS = 256
 
 @dataclass(frozen=True)
 class RowStream:
-    """The rows of one file or Python object."""
+    """The first rows of a file or Python object, and an iterator over the rest."""
 
     name: str
     opening: ParsedRows
@@ -54,7 +54,10 @@ class RowStream:
 
 
 def column_names(source: str, table: ParsedRows) -> list[str]:
-    """Return the name of every column in any row, with dotted names for nested objects."""
+    """Return the name of every column in any row, with dotted names for nested objects.
+
+    `source` names the file in the error for too many columns.
+    """
     rows = [row for _, row in table.rows if isinstance(row, Mapping)]
     require_few_columns(source, len(set(table.header).union(*rows)))
     found = (str(column) for row in rows for column in flattened(row))
@@ -72,8 +75,8 @@ def stream_rows(name: str, rows: Iterator[Row], header: Sequence[str] = ()) -> R
 def stream_file(path: Path, header_tests: Sequence[IsHeader]) -> RowStream:
     """Open a file as a stream of rows. Only text, JSON Lines and Parquet are read lazily.
 
-    A spreadsheet's header is the first line to pass a test. The `header_tests` are tried in order,
-    until one finds a header.
+    Each of `header_tests` says whether a line's cells are column names. A spreadsheet's header is
+    the first line to pass a test, and the tests are tried in order until one finds a header.
     """
     if file_format(path) == "text":
         return stream_rows(str(path), _text_rows(path), header=[TEXT])
@@ -104,7 +107,10 @@ def _has_an_object_a_line(path: Path) -> bool:
 
 
 def _lines(path: Path, limit: int) -> Iterator[tuple[str, str | RowError]]:
-    """Yield each non-blank line's location, with its text or a RowError."""
+    """Yield ("line N", text) for each non-blank line, with a RowError in place of a faulty text.
+
+    A line of more than `limit` characters is faulty, and ends the stream.
+    """
     # Escaping bytes that are not UTF-8 lets the error name the line.
     with translate_read_errors(path), open_text(path, errors="surrogateescape") as file:
         for number, ended in enumerate(iter(lambda: file.readline(limit + 1), ""), start=1):
@@ -220,7 +226,8 @@ def reshaped(stream: RowStream, user: UserMap, is_a_row: IsHeader) -> RowStream:
     """Return the stream with rows unwrapped from any outer object, and ignored columns removed.
 
     `is_a_row` tests an object's keys. If they are those of a row, the object is not unwrapped,
-    unless `user.rows` names a list in it.
+    unless `user.rows` names a list in it. `user` is the user's column mapping, and `user.ignore`
+    names the columns to remove.
     """
     if (path := user.rows or _wrapped_list(stream, is_a_row)) and stream.opening.rows:
         require_columns(stream.name, stream.columns, [path])

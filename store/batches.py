@@ -150,9 +150,9 @@ def _loader_worker() -> tuple[int, int] | None:
 
 
 def _batch_bounds(n_tokens: int, options: BatchOptions) -> Indices:
-    """Return where this rank's batches begin and end in an epoch's stream.
+    """Return the token offsets in an epoch at which this rank's batches begin, and the last ends.
 
-    Every rank gets as many batches, or distributed training would hang at the end of an epoch.
+    Every rank gets equally many batches, or distributed training would hang at the end of an epoch.
     """
     size, n_ranks = options.size, options.world_size
     n_kept = n_tokens - n_tokens % (size * n_ranks) if options.drop_last else n_tokens
@@ -169,9 +169,9 @@ def _batch_bounds(n_tokens: int, options: BatchOptions) -> Indices:
 
 
 def _dealt(sizes: Indices, rng: np.random.Generator) -> Indices:
-    """Return a permutation of a window's tokens, to be cut into batches of these `sizes`.
+    """Return a random permutation of ``range(sizes.sum())``, to be cut into batches of `sizes`.
 
-    Each batch draws its tokens evenly from the whole window, at a random offset in each round.
+    Each batch's indices are spread evenly over the range, which separates neighbouring tokens.
     """
     rounds_per_order = -(-_TOKENS_PER_ORDER // len(sizes))
     moments = []
@@ -184,7 +184,7 @@ def _dealt(sizes: Indices, rng: np.random.Generator) -> Indices:
 
 
 class _Tokens:
-    """A scan's tokens, numbered in storage order and counted by chunk."""
+    """A reader of a `TokenScan`'s vectors, which can visit the storage chunks in any order."""
 
     def __init__(self, scan: TokenScan) -> None:
         self._folder, self._capture, self._layer = scan.folder, scan.capture, scan.layer
@@ -233,13 +233,13 @@ class _Tokens:
 
 
 class _Stream:
-    """A stream of token vectors that can be consumed in amounts other than the blocks read."""
+    """A wrapper around an iterator of arrays (token, unit) that hands out any number of rows."""
 
     def __init__(self, blocks: Iterator[Floats]) -> None:
         self._blocks, self._rest = blocks, np.empty((0, 0), np.float32)
 
     def fill(self, target: Floats, rows: Indices) -> Floats:
-        """Put the next tokens in these rows of `target`, and return it."""
+        """Copy the next ``len(rows)`` vectors into those `rows` of `target`, and return it."""
         while len(rows):
             block = self._rest if len(self._rest) else next(self._blocks)
             n = min(len(rows), len(block))

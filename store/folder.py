@@ -102,7 +102,7 @@ def experiment_names(root: Location) -> list[str]:
 
 
 class Coverage(NamedTuple):
-    """How many of an experiment's queries are stored. Those that cannot be run are not counted."""
+    """The numbers of an experiment's stored and planned queries, excluding unrunnable ones."""
 
     n_stored: int
     n_planned: int
@@ -301,7 +301,7 @@ class ExperimentFolder:
         return digest([identity, stored, commits])
 
     def query_columns(self) -> dict[str, pa.DataType]:
-        """Return the columns of `queries`. One whose type differs between parts counts as text."""
+        """Return the Arrow type of each column of `queries`, or string where plan parts differ."""
         types: dict[str, pa.DataType] = {}
         for part in self.plan_parts():
             for name, kind in columns_of(part, "queries").items():
@@ -400,7 +400,11 @@ class ExperimentFolder:
 
 
 def stamped(commit: dict[str, Any], manifest: Manifest, storage: Storage) -> dict[str, Any]:
-    """Return a commit's fields, with `experiment_created` set for a bucket and absent on a disk."""
+    """Return a copy of a commit record that is ready to be written to `storage`.
+
+    In a bucket, it gets the manifest's creation time as `experiment_created`, so that a late commit
+    for a replaced experiment can be recognised. On a disk, that field is removed.
+    """
     fields = {name: value for name, value in commit.items() if name != "experiment_created"}
     return (
         fields | {"experiment_created": manifest.created} if storage.allows_late_writes else fields

@@ -47,7 +47,7 @@ from fcdb.terminal import Reporter
 
 @dataclass(frozen=True)
 class Damage:
-    """A problem that `verify` found in an experiment."""
+    """A problem that `verify` found: its experiment, its message and whether it was repaired."""
 
     experiment: str
     message: str

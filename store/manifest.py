@@ -16,7 +16,10 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class Settings:
-    """Everything that must agree for two ingests to share an experiment."""
+    """The model's revision, the tokenizer and the ingest options that made an experiment.
+
+    A later ingest can add to the experiment only if it has the same settings.
+    """
 
     revision: str
     tokenizer: str
@@ -57,7 +60,10 @@ class Settings:
 
 @dataclass(frozen=True)
 class Shape:
-    """The model's sizes. A hybrid model has attention in only some of its blocks."""
+    """A model's numbers of blocks, residual units, heads and vocabulary tokens.
+
+    `attention_blocks` lists the blocks that have attention, which in a hybrid model is not all.
+    """
 
     n_layers: int
     n_units: int
@@ -68,7 +74,10 @@ class Shape:
 
 @dataclass(frozen=True)
 class Tiling:
-    """How one ragged axis is cut into chunks, and into shards (files) of whole chunks."""
+    """The lengths of a chunk and of a shard along the token, pair or row axis of an array.
+
+    A chunk is the unit of reading, and a shard is a file of whole chunks.
+    """
 
     chunk: int
     shard: int
@@ -107,7 +116,10 @@ class Manifest:
     """While a drop is unfinished, the earlier `captures`, which some shards still have."""
 
     def find(self, site: str, axis: Axis) -> Capture | None:
-        """Return the stored array of a site along this ragged axis, or None if there is none."""
+        """Return the description of a site's stored array, or None if there is no such array.
+
+        `axis` is "token" for every token, "row" for readouts only, or "pair" for attention weights.
+        """
         if site == ATTENTION and self.settings.attention == "none":
             return None  # Format 1 has an empty array then.
         return next((c for c in self.captures if (c.site, c.axis) == (site, axis)), None)
@@ -146,7 +158,7 @@ class Manifest:
         return resid is not None and len(resid.layers) == self.shape.n_layers + 1
 
     def to_json(self) -> bytes:
-        """Return the file's contents, in today's format."""
+        """Return the contents of `manifest.json`, in the current format version."""
         fields = asdict(replace(self, format_version=FORMAT_VERSION))
         for name in ("dropped", "before_drop"):
             if not fields[name]:

@@ -45,7 +45,7 @@ def read_runs(part: Location, columns: list[str], wanted: Any) -> pa.Table:
 
 
 def plan_digest(part: Location) -> str:
-    """Return a digest of the queries in one part of the plan."""
+    """Return the SHA-256 digest of `queries.parquet` in `part`, a folder of the plan."""
     file = part / "queries.parquet"
     with reading(file):
         return _file_digest(file)
@@ -69,7 +69,7 @@ def _read_partitions(file: Location) -> list[Partition]:
 
 
 class Commit(NamedTuple):
-    """A partition's commit file, which records that its shards are completely written."""
+    """The contents of a partition's commit file: its number, and its shards' sizes and digests."""
 
     partition: int
     shards: Written

@@ -83,7 +83,11 @@ def _difference(first: ExperimentFolder, second: ExperimentFolder) -> str | None
 def _shared_beginnings(
     first: ExperimentFolder, second: ExperimentFolder
 ) -> list[tuple[Any, Any, int]]:
-    """Return (run of `first`, run of `second`, length) for the longest shared token prefixes."""
+    """Find pairs of runs, one from each experiment, that begin with the same tokens.
+
+    Return (row of `first`'s runs, row of `second`'s runs, number of shared tokens) for up to
+    `MAX_SHARED_RUNS` pairs, longest first. Only the first `MAX_PARTITIONS` partitions are searched.
+    """
     runs = []
     for side, folder in enumerate((first, second)):
         table = folder.runs(folder.committed()[:MAX_PARTITIONS], [*PATH_LISTS, "token_ids"])

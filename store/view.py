@@ -39,7 +39,10 @@ _RUN_KEYS = ["query_id", "run", "partition"]
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """The queries, runs, tokens and site that a call selects. They are read on demand."""
+    """An experiment, a site, a SQL condition and run names, which select the data to read.
+
+    The condition `where` is evaluated only when the selection is first needed.
+    """
 
     folder: ExperimentFolder
     site: str
@@ -57,7 +60,12 @@ class View:
         run: str | Sequence[str] | None = None,
         reserved: Collection[str] = (),
     ) -> Self:
-        """Create a view. `site` defaults to the first that is stored, and `run` to every run."""
+        """Create a view, and record the experiment as an input of the current API call.
+
+        `site` defaults to the first that is stored, and `run` to every run. `where` is a SQL
+        condition on queries, runs or tokens. `reserved` has names that the user's columns must not
+        take as coordinates.
+        """
         note_input(folder)
         runs = [run] if isinstance(run, str) else None if run is None else list(run)
         return cls(folder, site or folder.manifest.settings.sites[0], where, runs, reserved)
@@ -243,7 +251,7 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Readouts:
-    """One vector for each selected run, at one site and readout."""
+    """A lazy reader of one vector for each selected run and layer, at one site and readout."""
 
     selection: Selection
     capture: Capture
@@ -296,7 +304,7 @@ class Readouts:
 
     @property
     def first_run(self) -> str:
-        """The name of the first run in which any selected query has the readout.
+        """The name of the first run in which any selected query has a token at the readout.
 
         Raises NotApplicableError if there is none.
         """

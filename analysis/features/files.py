@@ -57,7 +57,7 @@ _UNREADABLE = (
 
 
 class Module(Protocol):
-    """A torch module, described without importing torch."""
+    """The protocol for an SAE in memory: any object with a `state_dict`, such as a torch module."""
 
     def state_dict(self) -> Mapping[str, Any]: ...
 
@@ -71,7 +71,10 @@ TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Origin:
-    """Where an SAE came from, without local paths, since a database may be shared."""
+    """An SAE's default name, a label for its source, and an identifier of that source.
+
+    None of them holds a full local path, since a database may be shared.
+    """
 
     name: str
     label: str
@@ -323,7 +326,10 @@ def require_same_as_module(module: Any, saved: SavedSae, inputs: Floats) -> None
 
 
 def _run_module(module: Any, saved: SavedSae, states: Floats) -> tuple[Floats, Floats | None]:
-    """Return a module's features and output, computed in float32 on the CPU as fcdb's are."""
+    """Return a module's features and output, computed in float32 on the CPU as fcdb's are.
+
+    The output is None for sparsify's own decoder, which may run only on a GPU.
+    """
     # The copy leaves the user's module as it is. It shares any weights that need no conversion.
     weights = {id(t): t.detach().cpu() for t in (*module.parameters(), *module.buffers())}
     module = copy.deepcopy(module, weights).float().eval()

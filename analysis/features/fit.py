@@ -123,7 +123,7 @@ def _only_site(manifest: Manifest, sae: Sae) -> str:
 
 
 def _only_layer(manifest: Manifest, site: str) -> int:
-    """Return the one stored layer of `site`. Several stored layers are an error."""
+    """Return the only stored layer of `site`, or raise `UsageError` if several are stored."""
     if len(layers := manifest.layers_by_site[site]) > 1:
         raise UsageError(
             f"The SAE does not say which layer of {site} it reads. Give one as `--layer`: the "
@@ -135,10 +135,11 @@ def _only_layer(manifest: Manifest, site: str) -> int:
 def choose_centring(
     saved: SavedSae, scan: TokenScan, sample: Floats, asked: bool | None
 ) -> tuple[bool, str]:
-    """Decide whether to subtract each state's mean over units, and return the reason in one word.
+    """Return whether to subtract each state's mean over units, and a one-word reason.
 
     SAEs that were trained through TransformerLens may expect such centred states. If neither the
     user (`asked`) nor the files say, the SAE's reconstruction of the `sample` of states decides.
+    `scan` supplies the site and the kind of norm, which can rule centring out.
     """
     if asked is not None:
         return asked, "asked"

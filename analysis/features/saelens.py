@@ -47,7 +47,7 @@ _CENTRED = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
 
 
 class _Release(NamedTuple):
-    """Published SAEs whose own files lack a setting that SAELens's list of releases has."""
+    """The settings that a published repository's SAE files lack, from SAELens's release list."""
 
     repository: str
     folders: str
@@ -168,7 +168,10 @@ def _architecture(config: Config) -> tuple[str, Any]:
 
 
 def _read_weights(config: Config, weights: Weights, architecture: str, k: Any) -> Sae:
-    """Build the SAE of one architecture from its weights, folding in any scaling factors."""
+    """Build the SAE of one architecture from its weights, folding in any scaling factors.
+
+    `k` is the unchecked number of active features from the config, for a top-k architecture.
+    """
     activation = architecture.partition("_")[0]
     sae = weights.gated() if activation == "gated" else weights.basic()
     if activation == "jumprelu" and "log_threshold" in weights:
@@ -196,7 +199,11 @@ def _read_weights(config: Config, weights: Weights, architecture: str, k: Any) -
 
 
 def _doubts(config: Config, hook: str, loading: Config) -> list[str]:
-    """Return the reasons, if any, why fcdb might compute this SAE's features wrongly."""
+    """Return the reasons, if any, why fcdb might compute this SAE's features wrongly.
+
+    `hook` names the activations that it reads, and `loading` has the TransformerLens options with
+    which the model was loaded for training.
+    """
     doubts = []
     # Earlier configs hold every setting of the training run, so only later ones have fixed keys.
     if metadata := config.get("metadata"):

@@ -32,7 +32,7 @@ _DB = "The database's folder or URL. The default is $FCDB_DB, or else ./fcdb-dat
 
 
 class Parameter(NamedTuple):
-    """One argument or option of a command."""
+    """The name, type, default, help text and flag of one command-line argument or option."""
 
     name: str
     kind: Any
@@ -77,7 +77,10 @@ def _print_result(call: Callable[..., Any], owner: Any, output: RowFormat = "tab
 
 
 class CommandFunction:
-    """The function that Typer calls for one command."""
+    """A callable for Typer, which runs one command's operation and prints its result.
+
+    Its signature and help text are built from those of the operation.
+    """
 
     def __init__(self, command: Command) -> None:
         self.command, operation, present = command, command.operation, command.present

@@ -86,7 +86,10 @@ def credentials_help(url: str) -> str:
 
 
 def connect(url: str, seconds: float, *, uploads: bool) -> "ObjectStore":
-    """Return a client that waits `seconds` for a whole upload, or for each part of a download."""
+    """Return an obstore client for the database at `url`, with a timeout of `seconds`.
+
+    With `uploads`, the timeout covers a whole request. Otherwise it covers each read of a response.
+    """
     from obstore.store import HTTPStore, from_url
 
     scheme, _, rest = url.partition("://")
@@ -109,7 +112,10 @@ def connect(url: str, seconds: float, *, uploads: bool) -> "ObjectStore":
 
 
 def rate_limit_seconds(url: str, key: str) -> float:
-    """Return how long a web server wants no requests, after a 429. It is 0 if it does not say."""
+    """Ask a web server how many seconds to wait after an HTTP 429, or return 0 if it does not say.
+
+    This sends a HEAD request for the file `key` of the database at `url`. A bucket always gives 0.
+    """
     if not is_on_web(url):
         return 0
     from huggingface_hub import get_session
@@ -133,7 +139,11 @@ def rate_limit_seconds(url: str, key: str) -> float:
 
 
 def _check_variables(prefix: str) -> None:
-    """Refuse a provider's keys and addresses if they would make obstore panic or sign wrongly."""
+    """Raise UsageError if a credential or endpoint in the environment is malformed.
+
+    Only variables that begin with `prefix`, such as "AWS_", are checked. A malformed value would
+    make obstore panic or sign requests wrongly.
+    """
     for name, value in environment():
         if name.startswith(prefix) and name in _ENDPOINTS and value:
             _check_endpoint(name, value)

@@ -29,7 +29,7 @@ _SCHEMA = pa.schema(
 
 
 class Indexed(NamedTuple):
-    """A file's row in the index: its size and version, and for a commit also its contents."""
+    """A file's size and version in the index file, and its contents if it is a commit."""
 
     entry: Entry
     content: bytes | None
@@ -46,7 +46,10 @@ def encode_index(files: Mapping[str, Indexed]) -> bytes:
 
 
 def decode_index(data: bytes) -> dict[str, Indexed]:
-    """Return the files by key. Raise ValueError on damage."""
+    """Parse the bytes of the index file into a dict by each file's path in the database.
+
+    Unsafe paths are left out. Raise ValueError if the index is damaged.
+    """
     try:
         file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
         table = file.read(_SCHEMA.names, use_threads=False).cast(_SCHEMA)
@@ -62,7 +65,7 @@ def decode_index(data: bytes) -> dict[str, Indexed]:
 
 
 def _is_safe(key: str) -> bool:
-    """Return whether a key from a stranger's index stays in the database, and can be a path."""
+    """Return whether a path from an untrusted index is valid and stays inside the database."""
     parts = key.split("/")
     return key.isprintable() and len(parts) <= _MAX_DEPTH and not {"", ".", ".."} & {*parts}
 
@@ -135,7 +138,10 @@ class Snapshot:
         return listed
 
     def indexed_content(self, file: Parts, listed: Entry | None) -> bytes | None:
-        """Return the text of this version of a commit, if the index has it."""
+        """Return a commit file's contents from the index, or None if the index lacks that version.
+
+        `listed` is the file's size and version in its folder's listing.
+        """
         if file[1:2] != ("commits",) or not listed:
             return None
         entry, content = self.index().get("/".join(file), (None, None))
@@ -150,7 +156,10 @@ class Snapshot:
             return self._index
 
     def note(self, file: Parts, entry: Entry | None) -> None:
-        """Record that this process has stored a file, or with None that it has deleted one."""
+        """Update the cached listings after this process has stored or deleted `file`.
+
+        `entry` is the file's new size and version, or None if it was deleted.
+        """
         self._heads[file] = entry
         for depth in range(len(self._scope(file[:-1])) + 1):
             scope = file[:depth]
@@ -185,7 +194,7 @@ class Snapshot:
             return is_replaced
 
     def _scope(self, folder: Parts) -> Parts:
-        """Return the folder whose listing covers this one."""
+        """Return the ancestor of `folder`, or `folder` itself, whose cached listing includes it."""
         return () if self.client.is_on_web else folder[: 3 if ARRAYS in folder[1:2] else 2]
 
     def _tree(self, scope: Parts) -> Tree:
@@ -240,7 +249,10 @@ class Snapshot:
 
 
 def is_unfinished(keys: Collection[str]) -> bool:
-    """Return whether a folder with these keys is hidden, being half made or half deleted."""
+    """Return whether a folder is half written or half deleted, given its files' names in `keys`.
+
+    That is so if it has a marker `.until-NAME` but no file NAME.
+    """
     return any(key.startswith(UNTIL) and key.removeprefix(UNTIL) not in keys for key in keys)
 
 

@@ -97,11 +97,12 @@ def encode(
     readout
         Encode only this token of each run, such as last. The default is every token.
     centre
-        Subtract each state's mean over units first. The default follows the SAE's training.
+        Subtract each state's mean over units before encoding. The default follows the SAE's
+        training.
     input_scale
-        A factor by which the states are multiplied first.
+        A factor by which the states are multiplied before the SAE encodes them.
     force
-        Go ahead although the SAE's config has unknown options, or names another site or model.
+        Encode even if the SAE's config has unknown options, or names another site or model.
 
     Returns
     -------

@@ -104,7 +104,7 @@ def to_latex(title: str, note: str, header: Sequence[str], *bodies: Body) -> str
 
     Cells wrap to fit the line. A table that is still too wide, or too long for a page, becomes
     several, each with the header and the columns that name its rows. The caption is `title`
-    followed by `note`.
+    followed by `note`. Each of `bodies` is a group of rows with an optional heading.
     """
     header = [printable(cell) for cell in header]
     bodies = tuple(

@@ -32,7 +32,7 @@ _SHOWN_COLUMNS = (
 
 
 class _AttentionRow(NamedTuple):
-    """The stored attention weights from one readout position, which are yet to be read."""
+    """Where one readout token's attention weights are stored, and where their encoded map goes."""
 
     maps: dict[str, str]
     """The dict that receives the encoded attention map, under the readout's name."""
@@ -86,7 +86,10 @@ def _sampled_runs(results: Results) -> Iterator[tuple[str, pd.DataFrame]]:
 def _run_views(
     report: ExperimentReport, runs: pd.DataFrame, *, with_attention: bool
 ) -> tuple[dict[str, Any], list[_AttentionRow]]:
-    """Return one query's runs for the page, and the attention rows that their maps need."""
+    """Return the page's data for one query's `runs`, and the attention weights still to read.
+
+    The data is a dict by run label. Its attention maps are empty until `_fill_maps` fills them.
+    """
     results, side_runs = report.results, report.side_runs()
     views: dict[str, Any] = {}
     rows = []

@@ -28,7 +28,7 @@ _OWN_COLUMNS = schema("choices:texts right_choices:ints answer:int wrong_choice:
 
 
 class MultipleChoice(ForcedCompletion):
-    """Questions with several choices. Each choice is a run, and all share the question's tokens."""
+    """The study of multiple-choice questions, with a run for the question and for each choice."""
 
     name = "choices"
     # A probe of `run` compares each question's right choice with its designated wrong one.

@@ -57,7 +57,8 @@ def _lined_up(reader: ResultReader, sweep: str, rows: pd.DataFrame) -> pd.DataFr
     """Keep only the rows of the prompts that have the commonest length, for each metric.
 
     A position can be averaged only over prompts of one length. If the sweep does not patch by
-    position, all the rows are returned.
+    position, all the rows are returned. `rows` are the rows of `patching` for the sweep named
+    `sweep`.
     """
     if (rows["position"] == _ABSENT).all():
         return rows
@@ -77,7 +78,10 @@ def _lined_up(reader: ResultReader, sweep: str, rows: pd.DataFrame) -> pd.DataFr
 
 
 def _summaries(rows: pd.DataFrame, subsets: dict[str, Array], by: list[str]) -> pd.DataFrame:
-    """Summarise patches by subset of queries, direction, metric and the columns `by`."""
+    """Return the mean effect and recovery by subset, `reverse`, metric and the columns `by`.
+
+    `rows` are rows of the table `patching`, and `subsets` maps each subset's name to its query ids.
+    """
     queries, ids = pd.factorize(rows["query_id"], sort=True)
     cells = rows.groupby([*_WAY, *by])
     keys = cells.size().index.to_frame(index=False)
@@ -93,9 +97,10 @@ def _summaries(rows: pd.DataFrame, subsets: dict[str, Array], by: list[str]) -> 
 
 
 def _summary(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return a row for each `cell` (a patched site and metric) with its mean effect and recovery.
+    """Return a row for each `cell` of `rows`, with its mean effect and recovery.
 
-    `recovery` is a ratio of means over queries, and `ratio_mean` is the mean of their own ratios.
+    A cell is the number of one of the groups that `_summaries` forms. `recovery` is a ratio of
+    means over queries, and `ratio_mean` is the mean of their own ratios.
     """
     summary = summarise_patches(*_by_query(rows, ["effect", "gap"]))
     grouped = rows.groupby("cell")
@@ -108,7 +113,10 @@ def _summary(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _by_query(rows: pd.DataFrame, columns: list[str]) -> list[xr.DataArray]:
-    """Return each column's mean as a (query, cell) array, with both dimensions sorted."""
+    """Average each of `columns` by the rows' `query` and `cell`, into an array (query, cell).
+
+    Both dimensions are sorted, and a pair that has no row gets NaN.
+    """
     means = rows.groupby(["query", "cell"])[columns].mean()
     grid = np.full((len(columns), *means.index.levshape), np.nan)
     grid[:, *means.index.codes] = means.to_numpy().T
@@ -136,6 +144,6 @@ def _direction_tests(rows: pd.DataFrame, labels: xr.DataArray) -> pd.DataFrame:
 
 
 def _placed(rows: pd.DataFrame, n_layers: int) -> pd.DataFrame:
-    """Add the column `depth`, and turn the placeholder for no head or position back into NULL."""
+    """Add the column `depth`, which is layer / `n_layers`, and replace `_ABSENT` with NaN."""
     places = rows.reindex(columns=_CELL)
     return rows.assign(**places.where(places != _ABSENT), depth=places["layer"] / n_layers)

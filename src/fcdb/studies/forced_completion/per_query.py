@@ -37,7 +37,7 @@ _KEYWORDS = ["deep_keywords", "surface_keywords"]
 
 
 class TaskData:
-    """The activations of one task's queries, cached so that several tables share one read."""
+    """The states and attention weights of a batch of queries, read once for several tables."""
 
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
@@ -154,14 +154,17 @@ def split_by_length(selection: Selection) -> Iterator[Selection]:
 
 
 def queries_per_task(selection: Selection) -> int:
-    """Return how many queries one task can hold within its memory budget."""
+    """Return how many queries to process at once, so that their states fit in `TASK_BYTES`."""
     shape = selection.folder.manifest.shape
     n_states = len(READOUTS) * len(selection.run_names) * (shape.n_layers + 1)
     return min(TASK_BYTES // (n_states * shape.n_units * VALUE_BYTES), TASK_QUERIES)
 
 
 def per_query_job(context: Context, tables: Sequence[str]) -> Iterator[Frames]:
-    """Yield the rows of the per-query `tables` that apply, and tell the user why others do not."""
+    """Compute those of `tables` that apply to the experiment, and yield their rows in batches.
+
+    `tables` are keys of `PER_QUERY_TABLES`. For most that do not apply, a note says why.
+    """
     require_every_state(context.folder)
     selection, wanted = context.selection, list(tables)
     manifest = selection.folder.manifest
@@ -200,7 +203,10 @@ def _lists_keywords(context: Context) -> bool:
 
 
 def _has_keywords(context: Context) -> bool:
-    """Return whether any keyword occurs in its prompt, and tell the user of those that do not."""
+    """Return whether any query's prompt contains one of that query's deep or surface keywords.
+
+    Add notes for the user if keywords are missing, or if no prompt has both deep and surface ones.
+    """
     columns = ["query_id", *_KEYWORDS, "missing_keywords"]
     lists = context.folder.queries(columns).set_index("query_id")
     lists = lists.loc[context.selection.queries.index]
