@@ -20,7 +20,7 @@ CUT_TEXT_STATUS = "max_tokens would leave only the template"
 
 @dataclass(slots=True)
 class EncodedRun:
-    """The tokens of one run, with their segments, spans and readout positions."""
+    """The token ids of one run, with each token's segment and span, and the readouts' positions."""
 
     token_ids: list[int]
     segments: list[str]
@@ -40,7 +40,10 @@ class EncodedRun:
 
 
 class Remark(NamedTuple):
-    """A line of the printed plan: `before`, the number of queries with `label`, then `after`."""
+    """A note about a query, for the printed plan, which counts the queries that have it.
+
+    The plan's line is headed `label`, and its text is `before`, the count, and then `after`.
+    """
 
     label: str
     before: str
@@ -49,7 +52,7 @@ class Remark(NamedTuple):
 
 @dataclass(slots=True)
 class EncodedQuery:
-    """A tokenised query, with its values for the `queries` table."""
+    """A tokenised query: its id, the tokens of each of its runs, and its row of `queries`."""
 
     id: str
     runs: dict[str, EncodedRun]
@@ -103,7 +106,7 @@ class Vocabulary(NamedTuple):
 
 
 class QueryEncoder(ABC):
-    """The interface of a study that an ingest uses to turn rows into tokens."""
+    """The base class through which an ingest asks a study to tokenise each row of a query set."""
 
     name: ClassVar[str]
     """The study's name, which experiments record as their `kind`."""

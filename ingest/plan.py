@@ -46,7 +46,10 @@ DISK_MARGIN = 1.05
 
 @dataclass(frozen=True)
 class Plan:
-    """The work that an ingest would do. Print it to see what would be computed and stored."""
+    """The work that an ingest would do. Print it to see what would be computed and stored.
+
+    It holds the ingest's settings, the newly tokenised queries and the partitions to compute.
+    """
 
     folder: ExperimentFolder
     source: ModelSource
@@ -70,12 +73,12 @@ class Plan:
 
     @property
     def work(self) -> list[Partition]:
-        """All the partitions to compute."""
+        """The partitions to compute: those that an earlier ingest left unfinished, then the new."""
         return self.unfinished + self.part.partitions
 
     @property
     def size(self) -> Extent:
-        """The number of tokens, attention pairs and rows to compute."""
+        """The total numbers of tokens, attention pairs and readout rows in `work`."""
         return reduce(Extent.plus, (partition.size for partition in self.work), Extent())
 
     @property
@@ -226,7 +229,10 @@ def settings_of(
     prompter: Prompter,
     kind: str,
 ) -> Settings:
-    """Return the settings that the manifest records, and that a resumed ingest must match."""
+    """Return the settings that the manifest records, and that a resumed ingest must match.
+
+    `kind` is the name of the study.
+    """
     return Settings(
         revision=source.revision,
         tokenizer=source.tokenizer_contents.vocabulary_digest(),

@@ -31,7 +31,11 @@ def stored_name(column: str, study_columns: pa.Schema) -> str:
 
 
 class PlanPart:
-    """Collects the queries that one ingest adds, in a temporary file, and writes their tables."""
+    """The tokenised queries that one ingest adds to an experiment, with their partitions.
+
+    The queries wait in a temporary file until `write` stores them as tables. `first_ordinal` is the
+    number of queries that the experiment has already, and `stored_types` has their columns' types.
+    """
 
     def __init__(
         self, study_columns: pa.Schema, first_ordinal: int, stored_types: Mapping[str, pa.DataType]
@@ -46,7 +50,7 @@ class PlanPart:
         self.partitions: list[Partition] = []
 
     def add(self, queries: Sequence[EncodedQuery], placed: Sequence[PlacedPartition]) -> None:
-        """Add one batch (window) of new queries, with the partitions in which they were placed."""
+        """Add a batch of new queries, with the partitions to which their runs were assigned."""
         pickle.dump((queries, [run for entry in placed for run in entry.runs]), self._spool)
         self._n_windows += 1
         self.n_queries += len(queries)

@@ -80,7 +80,10 @@ def require_todays_default_set(folder: ExperimentFolder) -> None:
 def require_same_settings(
     folder: ExperimentFolder, source: ModelSource, asked: Settings, readouts: list[str]
 ) -> None:
-    """Raise if the requested settings or readouts differ from the experiment's stored ones."""
+    """Raise SettingsMismatchError if `asked` or `readouts` differ from the experiment's own.
+
+    `source` is the model of this ingest, and is used only to word the message.
+    """
     stored = folder.manifest.settings
     differences = [
         "other tokenizer rules (its merges, normaliser or added tokens)"
@@ -116,9 +119,11 @@ def _brief(setting: object) -> str:
 
 
 class StoredQueries:
-    """A compact index of an experiment's queries, which is empty if it does not exist yet.
+    """An index of the queries that earlier ingests planned, against which a new one is checked.
 
-    The query set of an ingest may equal the stored one, be a subset of it, or extend it.
+    It holds a hash of each query's id and contents, its partition, and whether this ingest has
+    given it again. It is empty for a new experiment. The query set of an ingest may equal the
+    stored one, be a subset of it, or extend it.
     """
 
     def __init__(self, folder: ExperimentFolder, encoder: QueryEncoder) -> None:
@@ -190,7 +195,10 @@ class StoredQueries:
         return [partition for partition in self.partitions if partition.number in due]
 
     def runs_with_long_stems(self) -> Iterator[dict[str, Any]]:
-        """Yield the planned runs whose first tokens a new run could share."""
+        """Yield the rows of `runs` whose prefix is long enough for a new run to share.
+
+        That is a stem of at least `MIN_SHARED_TOKENS` tokens.
+        """
         for first in range(0, len(self.partitions), _PARTITIONS_AT_ONCE):
             numbers = range(first, first + _PARTITIONS_AT_ONCE)
             runs = self._folder.runs(numbers, ["n_stem", "token_ids", *PATH_LISTS])
@@ -229,7 +237,11 @@ def _differs(query: EncodedQuery, stored: dict[str, list[Any]], readouts: list[s
 
 
 def _without_new_call_spans(query: EncodedQuery, stored: dict[str, list[Any]]) -> EncodedQuery:
-    """Return the query with the assistant's spans removed where the stored run has no span."""
+    """Return the query with the assistant's spans removed where the stored run has no span.
+
+    fcdb 0.2.0 gave tool calls no span, so this lets its experiments be resumed. `stored` maps each
+    run's name to its stored token ids, spans and readout positions.
+    """
     runs = dict(query.runs)
     for name in runs.keys() & stored.keys():
         pairs = zip(runs[name].spans, stored[name][1], strict=False)

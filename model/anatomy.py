@@ -25,7 +25,7 @@ N_FIXED_TOKENS = 12
 
 @dataclass(frozen=True)
 class Anatomy:
-    """A loaded model, with the modules at which its activations can be read and edited."""
+    """A loaded model with its blocks, attention modules, final norm and each site's hook points."""
 
     model: Any
     blocks: list[Module]

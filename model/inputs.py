@@ -15,7 +15,11 @@ _NONE = np.empty(0, np.int64)
 
 @dataclass(frozen=True)
 class Edit:
-    """A change to a site's values at one layer and some consecutive positions."""
+    """A change to a site's values at one layer, for consecutive tokens from `position` on.
+
+    `kind` says whether `values` replace the activations, are added to them, or are projected out of
+    them. The change covers the units from `first_unit` on, as many as `values` has.
+    """
 
     site: str
     layer: int
@@ -53,10 +57,11 @@ class ModelInput:
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    """A request for a site's values at some layers, for the tokens at `inputs` and `positions`.
+    """A request for a site's values at some layers and tokens.
 
-    The result is (layer, entry, unit), with one entry for each token. For the site `attention` it
-    is (block, head, pair), with each token's weights on itself and on earlier tokens concatenated.
+    Token `i` is at position `positions[i]` of the model input with the index `inputs[i]`. The
+    result is (layer, token, unit). For the site `attention` it is (block, head, pair), with each
+    token's weights on itself and on earlier tokens concatenated.
     """
 
     site: str
@@ -87,10 +92,11 @@ SiteHook = Callable[[Tensor], Tensor | None]
 
 @dataclass(frozen=True, eq=False)
 class Callbacks:
-    """Hooks to run during the passes, on the tokens at `inputs` and `positions`.
+    """Hooks that see or change some tokens' activations during the forward passes.
 
-    Use these for changes that depend on computed values, which an `Edit` cannot express. With
-    callbacks, inputs share no prefix, and these tokens go through every block.
+    `inputs` and `positions` select the tokens, as in `Read`. Use callbacks for changes that depend
+    on computed values, which an `Edit` cannot express. With callbacks, inputs share no prefix, and
+    these tokens go through every block.
     """
 
     inputs: Indices
@@ -105,7 +111,10 @@ KeysAndValues = list[tuple[Tensor, Tensor]]
 
 @dataclass(eq=False)
 class StoredStates:
-    """The unedited residual stream of the inputs' tokens, from which a runner may start."""
+    """The unedited residual stream of some tokens at every layer, with each token's position.
+
+    A runner can start from these states instead of computing the tokens and layers before an edit.
+    """
 
     states: Tensor
     """The states (layer, token, unit) at every layer."""

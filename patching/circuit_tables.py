@@ -23,7 +23,11 @@ def circuit_key(name: str | None) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Circuit:
-    """Every edge's scores, and how much of the model's behaviour the best edges keep."""
+    """The result of `circuit`: the edges' scores, and the faithfulness of the top-ranked edges.
+
+    `edges` has a row for each edge and scoring method. `faithfulness` has a row for each method and
+    number of edges, with the share of the model's behaviour that those edges keep.
+    """
 
     edges: pd.DataFrame
     faithfulness: pd.DataFrame
@@ -48,7 +52,10 @@ class Circuit:
     def of(
         cls, edges: pa.Table, faithfulness: pa.Table, scored: list[str], held_out: list[str]
     ) -> Self:
-        """Build a circuit from its rows of `edges` and `faithfulness`."""
+        """Build a circuit from its rows of `edges` and `faithfulness`.
+
+        `scored` and `held_out` are the ids of the queries behind the first and the second table.
+        """
         frames = (
             rows.to_pandas().drop(columns="name", errors="ignore") for rows in (edges, faithfulness)
         )

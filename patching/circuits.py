@@ -152,7 +152,10 @@ def _split(
 
 @dataclass(frozen=True)
 class _Search:
-    """An open model, with the settings for scoring its edges and testing circuits."""
+    """A loaded model and its graph of edges, with the queries and options of a circuit search.
+
+    `n_tokens` has each prompt's length by query id, for grouping the prompts to fit in memory.
+    """
 
     selection: Selection
     backend: GradientBackend

@@ -33,7 +33,12 @@ MIN_NET_EFFECT = 0.05
 
 
 class PromptPairs:
-    """Some queries' prompts and contrast prompts, with every sender's output in both."""
+    """A batch of prompts and their contrast prompts, on which edges are scored and cut.
+
+    Creating it runs the model on both, and keeps the output of every sender (a component that
+    writes to the residual stream). `model` and `contrast` hold each query's metric for its prompt
+    and for its contrast prompt.
+    """
 
     def __init__(
         self,
@@ -90,7 +95,11 @@ class PromptPairs:
         return plain.cpu().numpy(), (total / n).cpu().numpy()
 
     def _scores_at(self, changes: Tensor, share: float) -> Tensor:
-        """Return edge scores from the gradient at `share` of the way from contrast to prompt."""
+        """Return edge scores (query, receiver, sender) from one forward and backward pass.
+
+        The embeddings are interpolated, from the contrast's at `share` 0 to the prompt's at 1.
+        `changes` holds the senders' outputs for the prompts minus those for the contrast prompts.
+        """
         loaded, wiring, inputs = self._loaded, self._wiring, []
         for prompt, contrast, first in zip(
             self._prompts, self._contrasts, self._firsts, strict=True

@@ -77,7 +77,7 @@ def short_name(option: str, site: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """The options of every operation that loads an experiment's model again."""
+    """The options that say how to load an experiment's model again, and on which device."""
 
     model: SameModel = None
     tokenizer: Tokenizer = None
@@ -88,14 +88,14 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ContrastOptions(ModelOptions):
-    """The options of every operation that compares two runs."""
+    """The options that choose the source and target runs of a patch, and what is measured."""
 
     source: Annotated[
         str | None,
         Doc("The run whose activations are copied. The default is that of the study's contrast."),
     ] = None
     target: Annotated[
-        str | None, Doc("The run that receives them. The default is that of the study's contrast.")
+        str | None, Doc("The run that is patched. The default is that of the study's contrast.")
     ] = None
     tokens: TokenPair = None
     readout: Annotated[
@@ -135,7 +135,8 @@ class PatchOptions(ContrastOptions):
         attn, mlp or head, or a head's q, k, v or pattern; resample, zero and mean take only attn,
         mlp or head. The stored sites' names work too.
     to
-        For the path sweep: logits (the default), or heads' inputs, as in 9.9:q,9.6:q.
+        For the path sweep: where the paths end. It is logits (the default), or heads' inputs as
+        BLOCK.HEAD:INPUT, as in 9.9:q,9.6:q.
     metric
         A metric to store besides the usual ones, which are logit and logit_diff, or kl if the runs
         have no answers.
@@ -188,8 +189,8 @@ class CircuitOptions(ContrastOptions):
         The measure of behaviour that the circuit should preserve. The default is the study's, or
         else logit_diff; logit if two answers start with the same token; or kl without answers.
     steps
-        The number of integration steps, up to 4,096. The default starts at 8, and doubles them
-        until the scores sum to the effect.
+        The number of integration steps, up to 4,096. The default starts at 8, and doubles them,
+        up to 512, until the scores sum to the effect.
     sizes
         The numbers of edges in the circuits that are tested. The default is 10, 20, 50 and so on.
     seed
@@ -234,19 +235,19 @@ class SteerOptions(ModelOptions):
     generate
         Also let the model write up to this many tokens under the edit.
     mode
-        add gives h + scale * direction. project_out removes the share `scale` of h's component
-        along the direction.
+        How a state h is edited. add gives h + scale * direction. project_out removes the share
+        `scale` of h's component along the direction.
     site
         The site to edit. It need not be stored.
     positions
         The tokens to edit: all, last (and any that follow), generated, or positions' numbers, or
         the names of spans or segments.
     length
-        First rescale the direction to this length.
+        The norm to give the direction before it is multiplied by `scale`.
     probe
         The name of a stored probe to read under the edit.
     probe_layer
-        The layer at which to read that probe. The default is its last.
+        The layer at which to read `probe`. The default is the probe's last layer.
     seed
         The seed of the random control direction.
     name

@@ -18,7 +18,7 @@ from fcdb.store.lens import Lens
 
 
 class Prompt(NamedTuple):
-    """One query's run to steer, with the positions to edit and to measure."""
+    """The tokens of one run to steer, with a mask of the positions to edit, and what to measure."""
 
     query_id: str
     token_ids: Indices
@@ -86,7 +86,10 @@ def _scores(
     backend: GeneratingBackend,
     lens: Lens,
 ) -> dict[str, Any]:
-    """Run the edited inputs, and return their `logit_diff` and, with a probe, `probe_score`."""
+    """Run the edited inputs, and return their `logit_diff` and, with a probe, `probe_score`.
+
+    The three lists are parallel. `probed` has the positions that the probe reads in each input.
+    """
     numbers, lasts = np.arange(len(inputs)), np.array([prompt.length - 1 for prompt in prompts])
     reads = [Read("resid", [backend.describe().shape.n_layers], numbers, lasts)]
     if probe := steer.probe:

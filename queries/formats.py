@@ -41,7 +41,10 @@ IsHeader = Callable[[list[str]], bool]
 
 @dataclass(frozen=True)
 class ParsedRows:
-    """The rows of a file or object, with what is known about its header."""
+    """The rows that were read from a query set, with its column names and CSV separator, if any.
+
+    Each row is a location, such as "line 3", with either the cells by column name or a RowError.
+    """
 
     rows: list[Row]
     header: Sequence[str] = ()
@@ -53,10 +56,10 @@ class ParsedRows:
 
 
 def read_table(path: Path, is_header: IsHeader) -> ParsedRows:
-    """Read all the rows of a file.
+    """Read all the rows of a CSV, TSV, JSON, Parquet or Excel file.
 
-    If no line of a spreadsheet passes `is_header`, the result has no rows, and its header is a best
-    guess for use in error messages.
+    `is_header` tests whether the cells of a spreadsheet's line could be the column names. If no
+    line passes, the result has no rows, and its header is a best guess for use in error messages.
     """
     readers = {
         **dict.fromkeys(("CSV", "TSV"), _read_csv),
@@ -264,7 +267,10 @@ def _spreadsheet(rows: list[Row], header: list[str], above: list[list[str]]) -> 
 
 
 def _holds_a_row(cell: str, separator: str, n_cells: int) -> bool:
-    """Return whether a TSV cell seems to contain whole rows, because a quote was left open."""
+    """Return whether a TSV cell seems to contain whole rows, because a quote was left open.
+
+    `n_cells` is the number of cells in the row that `cell` belongs to.
+    """
     return (
         separator == "\t"
         and "\n" in cell

@@ -59,9 +59,11 @@ def _multiple_choice_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
 
 
 def _predicted_by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
-    """Yield, per query, whether its correct word is the one more often correct in the set.
+    """Yield, per query, whether its correct word has a better record than its incorrect word.
 
-    The query itself is not counted, and is skipped if the other queries favour neither word.
+    A word's record is the number of queries in which it is correct, minus the number in which it is
+    incorrect. A query is skipped if the two records differ by 2 or less, which is as much as the
+    query itself contributes.
     """
     pairs = [[answer_word(answer).lower() for answer in query.answers] for query in queries]
     record = Counter(correct for correct, _ in pairs)
@@ -85,7 +87,10 @@ def _predicted_by_order(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
 
 
 def _leak_verdict(cue: str, outcomes: Iterator[bool] | list[bool], chance: float = 0.5) -> str:
-    """Describe how often a cue predicts the label, and flag it if that differs from chance."""
+    """Describe how often a cue predicts the label, and flag it if that differs from `chance`.
+
+    `cue` is a phrase for the message, and `outcomes` says for each query whether the cue was right.
+    """
     if not (outcomes := list(outcomes)):
         return "ok: this cue is in no query"
     share = sum(outcomes) / len(outcomes)

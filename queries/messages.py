@@ -134,7 +134,10 @@ def _text_of(place: str, part: Any) -> str:
 
 
 def _as_json(place: str, value: Any) -> Any:
-    """Return a value as built-in Python values, which a template can write as JSON."""
+    """Convert a value to built-in Python types, or raise RowError if JSON cannot hold it.
+
+    `place` names the value in the error message.
+    """
     if not value and isinstance(value, dict):
         return {}
     plain = plain_value(place, value)

@@ -40,7 +40,7 @@ _CODE = re.compile(r"[=;`\\\[]|\w\(|\breturn\b|\"\s*:")
 
 
 class Column(NamedTuple):
-    """One mapped column of a query set, with its role and its non-empty texts."""
+    """One column of a query set: its name, the role it is mapped to, and its non-empty texts."""
 
     role: str
     name: str
@@ -200,7 +200,12 @@ def _choice_indices(column: Column) -> SuspectCell | None:
 
 
 def _choices(query: LabelledQuery, role: str) -> list[str]:
-    """Return the choices in a query's other columns, or [] if there are fewer than two."""
+    """Return the texts of the multiple-choice options that a query's unmapped columns list.
+
+    They come from columns with names such as `choices` or `option_a`. `role` is the role of the
+    column being checked. If any options are found, the query's answers in other roles are added,
+    unless they look like indices. Return [] if there are fewer than two in all.
+    """
     found: list[str] = []
     for name, cell in query.extras.items():
         if _CHOICES.fullmatch(plain_name(name)) and cell is not None:

@@ -70,7 +70,7 @@ def readable(root: Location, experiment: str | None = None, in_use: Collection[s
 
 
 class Condition(NamedTuple):
-    """A user's SQL condition, resolved to the tables whose columns it uses."""
+    """A user's SQL condition as FROM and WHERE clauses, with the tables whose columns it uses."""
 
     source: str
     """The FROM and WHERE clauses that select the rows which meet the condition."""
@@ -308,7 +308,11 @@ class Session:
         return found
 
     def _about_split_column(self, message: str) -> str | None:
-        """Return a clearer message if a SQL error is about a column that was split by type."""
+        """Return a clearer version of a SQL error `message` about a split column, or else None.
+
+        A column whose type differs between experiments or ingests is split into one column per
+        type.
+        """
         first_line = message.partition("\n")[0].lower()
         for column, parts in self._split_columns.items():
             if first_line.startswith("binder") and f'"{column}"' in first_line:
@@ -325,7 +329,11 @@ _session = cache(Session)
 
 
 def session(root: Location, experiment: str | None) -> Session:
-    """Return the shared SQL session of a database or an experiment, set to read via `root`."""
+    """Return the process's SQL session for the database `root`, or for one experiment in it.
+
+    The session is created on first use. It then reads through the latest `root` that was passed,
+    which for a remote database carries the latest listing of the files.
+    """
     found = _session(root, experiment)
     found.root = root
     return found

@@ -84,9 +84,11 @@ def _write(found: Survey, root: Path, wanted: str) -> None:
 
 
 def _reads_own_folder(identity: str) -> str:
-    """Return a SQL condition that fails if one of several catalogs would read another's files.
+    """Return a SQL condition that raises an error if this catalog would read another's files.
 
-    `identity` is the name of an empty schema that identifies this catalog among the attached ones.
+    That can happen when several fcdb catalogs are attached, since they share the variable
+    `fcdb_folder`. `identity` is the name of an empty schema that identifies this catalog among
+    them.
     """
     return f"""(
         SELECT CASE

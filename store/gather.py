@@ -78,7 +78,7 @@ def lazy_array(
 
 
 def entries_per_chunk(*entry_shape: int) -> int:
-    """Return how many float32 entries of this shape fit in one dask chunk."""
+    """Return how many float32 arrays of shape `entry_shape` fit in a dask chunk, at least 1."""
     return max(LAZY_CHUNK_BYTES // max(prod(entry_shape) * VALUE_BYTES, 1), 1)
 
 
@@ -87,7 +87,12 @@ _OF_A_RUN = ("n_tokens", *PATH_LISTS)
 
 @dataclass(frozen=True)
 class Gather:
-    """Reads one stored array for a grid of runs. Each result is (query, run, layer, ...)."""
+    """A reader of one stored array (`capture`) at some `layers`, for a grid of queries and runs.
+
+    `runs` holds rows of the `runs` table, and `grid` (query, run) holds row numbers of `runs`, or
+    -1 for an absent run. Results have the axes (query, run, layer, ...), and are NaN for absent
+    runs.
+    """
 
     activations: Activations
     capture: Capture
@@ -96,7 +101,7 @@ class Gather:
     layers: Sequence[int]
 
     def rows(self, readout: str) -> Floats:
-        """Return a readout's states (query, run, layer, unit) from an array of readouts."""
+        """Return a readout's states (query, run, layer, unit), if `capture` stores readouts."""
         return self._at(self._column(f"{readout}_row"))
 
     def several_rows(self, readouts: Sequence[str]) -> Floats:
@@ -105,7 +110,7 @@ class Gather:
         return np.moveaxis(self._at(places), -2, 0)
 
     def at_position(self, readout: str) -> Floats:
-        """Return a readout's states (query, run, layer, unit) from an array of every token."""
+        """Return a readout's states (query, run, layer, unit), if `capture` stores every token."""
         positions = self._positions(readout)
         places = np.full(self.grid.shape, -1)
         for cell, run in self._cells():

@@ -49,7 +49,11 @@ Work = TypeVar("Work")
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A description of one file of a result table: its key, parameters and inputs."""
+    """A description of one Parquet file of a result table, which does not hold its rows.
+
+    It has the table, the result's key, and the parameters and inputs that determine the rows. These
+    are compared with the stored file's provenance to decide whether to compute it again.
+    """
 
     table: Table
     key: str | None = None
@@ -88,7 +92,7 @@ class Part:
 
 
 class Output:
-    """Receives the rows that a computation produces, and passes them to the tables' writers."""
+    """The object to which the `compute` function of `materialize` appends its tables' rows."""
 
     def __init__(self, due: Collection[str], write: Callable[[str, pd.DataFrame], None]) -> None:
         self.due = due
@@ -105,7 +109,10 @@ class Output:
 
 @dataclass(frozen=True)
 class Result:
-    """The outcome of `materialize`, with a function `read` that returns a table's rows."""
+    """The return value of `materialize`: whether it computed anything, and a reader of its rows.
+
+    `read` takes one of the result's tables, and returns the rows of that table's part.
+    """
 
     is_new: bool
     """Whether any of it was computed by this call."""
@@ -163,14 +170,18 @@ def add_batch(
     inputs: Mapping[str, str],
     suffix: str = "",
 ) -> None:
-    """Commit some rows of a table that is filled in batches, as a file of their own."""
+    """Commit some rows of a table that is filled in batches, as a file of their own.
+
+    `parameters` and `inputs` are recorded in the file's provenance, as for a `Part`. The file's
+    name is the next batch number, followed by `suffix`.
+    """
     stem = f"{next_batch(folder, table):019d}{suffix}"
     part = Part(table, None, {**parameters, "batch": stem}, inputs, stem)
     _write(folder, [part], lambda output: output.append(table, rows), ())
 
 
 def next_batch(folder: ExperimentFolder, table: Table) -> int:
-    """Return a number for a batch's file that is above those of the earlier ones."""
+    """Return the number that names the next batch file of `table`, which exceeds earlier ones."""
     if not folder.storage.allows_late_writes:
         return time.time_ns()
     # A paused writer's batch then has the name of its successor's, and only one is kept.
@@ -217,7 +228,11 @@ def keys_in(table: Table, files: Iterable[Location]) -> set[Any]:
 def due_parts(
     folder: ExperimentFolder, parts: Sequence[Part], staleness: Staleness | None = None
 ) -> list[Part]:
-    """Return the parts that are missing, were made in another way, or whose inputs have changed."""
+    """Return the parts that must be computed, because no current file holds them.
+
+    A stored file is not current if it has other parameters, or if the activations or results that
+    it was computed from have changed. `staleness` lets several calls share their cached checks.
+    """
     staleness, version = staleness or Staleness(), _data_version(folder, staleness)
 
     def is_stored(part: Part) -> bool:
@@ -238,8 +253,9 @@ def due_parts(
 def writing(folder: ExperimentFolder, find_work: Callable[[], Work]) -> Iterator[Work]:
     """Lock an experiment for writing results, and yield what `find_work` returns.
 
-    If the database is read-only, ReadOnlyError is raised only if that value is truthy. The context
-    can be nested, so one API call can hold the lock over several commits.
+    `find_work` is called once the lock is held, and returns what needs writing, or a false value if
+    nothing does. A read-only database raises ReadOnlyError only if something needs writing. The
+    context can be nested, so one API call can hold the lock over several commits.
     """
     if folder.name in folder.log.locked:
         yield find_work()
@@ -332,12 +348,12 @@ def schema_of(rows: pd.DataFrame) -> pa.Schema:
 
 
 def _data_version(folder: ExperimentFolder, staleness: Staleness | None = None) -> str:
-    """Return the version of the data when this call first read it."""
+    """Return the experiment's data version as the current API call first read it, or else now."""
     return folder.log.versions.get((folder.name,)) or (staleness or Staleness()).version(folder)
 
 
 def _inputs(folder: ExperimentFolder, part: Part, parts: Sequence[Part]) -> dict[str, str]:
-    """Return a part's inputs, without the result's own files, which it is about to replace."""
+    """Return the versions of a part's inputs, without the files of `parts`, which it replaces."""
     inputs = inputs_read(folder) if part.inputs is None else part.inputs
     own = {key for p in parts for key in (p.table.name, f"{p.table.name}/{p.file_stem}")}
     return {key: version for key, version in inputs.items() if key not in own}
@@ -365,7 +381,10 @@ def _check_replacement(folder: ExperimentFolder, parts: Sequence[Part]) -> str |
 
 
 def _changes(folder: ExperimentFolder, part: Part) -> str:
-    """Describe how a part differs from the stored one, or return "" if it only refreshes it."""
+    """Describe how `part` differs from the stored result of the same name, for a message.
+
+    Return "" if nothing is stored, or if `part` is the same result computed from newer inputs.
+    """
     file = result_file(folder, part.table.name, part.file_stem)
     if (stored := provenance_of(file)) is None:
         return ""

@@ -55,7 +55,7 @@ class Storage(Protocol):
     def size(self, key: str) -> int: ...
 
     def get_ranges(self, key: str, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
-        """Yield the bytes of each (offset, length)."""
+        """Yield the bytes of each (offset, length) range of the value stored under `key`."""
 
     def put(self, key: str, parts: Iterable[bytes]) -> None:
         """Store the parts end to end. The value appears whole and durably, or not at all."""
@@ -73,7 +73,7 @@ class Storage(Protocol):
         """
 
     def list_keys(self) -> set[str]:
-        """Return the keys of all values, and `MARKER` if it is there."""
+        """Return the key of every file in the folder, including an unpublished one's `MARKER`."""
 
     def delete(self, keys: Collection[str]) -> None: ...
 
@@ -98,10 +98,13 @@ class Storage(Protocol):
     def wait_until_unlocked(self, name: str) -> None: ...
 
     def is_taken(self, name: str) -> bool:
-        """Return whether a name belongs to anything other than an unfinished experiment."""
+        """Return whether `name` is unavailable for a new experiment in this database.
+
+        It is if anything has that name, except an unfinished experiment that is still hidden.
+        """
 
     def hidden_folder(self, name: str) -> Location:
-        """Return where a new experiment is built, under `MARKER`, until it is published."""
+        """Return the folder in which the new experiment `name` is built before it is published."""
 
     def hidden_names(self) -> set[str]:
         """Return the names under which an unpublished experiment may exist in `hidden_folder`."""
@@ -112,13 +115,14 @@ class Storage(Protocol):
     def mount(self, connection: Any, current: Any) -> str:
         """Let a DuckDB connection read this database, and return the prefix of its files' paths.
 
-        `current` is a function that returns the database's location in the latest call.
+        `current` is a function that returns the database's `Location`. A remote storage reads
+        through it, so that a long-lived connection sees the latest listing of the files.
         """
 
 
 @dataclass(frozen=True)
 class DiskStorage:
-    """A folder on a local or mounted disk."""
+    """The `Storage` of a folder on a local or mounted disk."""
 
     folder: Path
     n_parallel_requests: ClassVar[int] = 1
@@ -212,7 +216,10 @@ class DiskStorage:
         return f"{self.folder}/"
 
     def for_worker(self) -> Self:
-        """Return a staging folder for a cluster's worker, in which a late write does no harm."""
+        """Return storage in a new staging folder, to which one of a cluster's workers writes.
+
+        Its files become part of this folder only through `take_over`, so a late write does no harm.
+        """
         return type(self)(self.folder / STAGING / uuid.uuid4().hex)
 
     def take_over(self, worker: Self, keys: Iterable[str]) -> None:
@@ -237,7 +244,7 @@ class DiskStorage:
 
 @dataclass(frozen=True)
 class RemoteStorage:
-    """A folder in a bucket, or on a web server, where it is read-only."""
+    """The `Storage` of a folder in a bucket, or of a read-only folder on a web server."""
 
     folder: RemotePath
     owner: str | None = None
@@ -333,7 +340,11 @@ class RemoteStorage:
 
 
 def storage_at(folder: Location, owner: str | None = None) -> DiskStorage | RemoteStorage:
-    """Return the storage for a local or remote folder. See `RemoteStorage` for `owner`."""
+    """Return the storage for a local or remote folder.
+
+    `owner` tags the values that are written to a bucket. `put` then refuses to overwrite a value
+    with the same tag. It is ignored on a disk.
+    """
     return DiskStorage(folder) if isinstance(folder, Path) else RemoteStorage(folder, owner)
 
 
@@ -345,7 +356,7 @@ def blocks_of(file: Location) -> Iterator[bytes]:
 
 
 def draft_folders(experiment: Location) -> list[Location]:
-    """Return the folders of an experiment in which a killed writer may have left a draft."""
+    """Return an experiment's folders in which a killed writer may have left temporary files."""
     results = experiment / "results"
     tables = [] if results.is_symlink() else subfolders(results)
     return [experiment, experiment / "plan", experiment / "commits", results, *tables]

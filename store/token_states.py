@@ -52,7 +52,10 @@ def token_states(view: View, layer: int | None) -> xr.DataArray:
 
 @dataclass(frozen=True, eq=False)
 class TokenList:
-    """A scan's tokens, numbered run by run in the order of the query set."""
+    """A numbering of the tokens that a `TokenScan` selects, run by run in the query set's order.
+
+    Its methods take such token numbers as `tokens`, and look up their states or labels.
+    """
 
     scan: TokenScan
     segments: Segments

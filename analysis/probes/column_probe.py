@@ -45,7 +45,11 @@ MEMORY_BUDGET = 4 * 2**30
 
 @dataclass(frozen=True, eq=False)
 class ColumnProbe:
-    """A probe of one column, whose rows and layers are chosen, and which is ready to fit."""
+    """A linear probe that predicts `column` from an experiment's states, ready to be fitted.
+
+    It holds the options, the layers, and the labelled rows with their folds (`design`), but no
+    states or weights. `test` is a second experiment to score the probe on, or None.
+    """
 
     folder: ExperimentFolder
     column: str
@@ -72,7 +76,11 @@ class ColumnProbe:
         test: ExperimentFolder | None,
         options: ProbeOptions,
     ) -> Self:
-        """Check the options, and choose the rows, folds and layers. No states are read."""
+        """Check the options, and choose the rows, folds and layers. No states are read.
+
+        `train` is the result of `training_rows` for `folder`. `test` is a second experiment to
+        score the probe on, or None.
+        """
         site, readout, notes, found = train.view.site, train.readout, train.notes, [train]
         if test is not None:
             require_same_model(folder, test)
@@ -282,13 +290,17 @@ def _rows(
 def _at_layer(
     samples_by_experiment: list[Samples], layer: int, design: Design, labelings: Array, method: str
 ) -> LayerResult:
-    """Read one layer's states for the training and test rows, and cross-validate the probe."""
+    """Read one layer's states for the training and test rows, and cross-validate the probe.
+
+    `labelings` (labeling, row) holds the true labels and then their permutations. `method` names
+    the estimator, such as "logistic".
+    """
     features = np.concatenate([samples.states(layer) for samples in samples_by_experiment])
     return evaluate(features, design, labelings, method)
 
 
 def _chosen_layers(folders: list[ExperimentFolder], site: str, asked: Layers | None) -> list[int]:
-    """Return the layers among those `asked` for that all the experiments store at `site`."""
+    """Return the layers in `asked` (all, if None) that every experiment stores at `site`."""
     each = [stored_layers(folder.manifest, asked, [site])[site] for folder in folders]
     if not (shared := sorted(set(each[0]).intersection(*each))):
         have = " and ".join(map(describe_layers, each))

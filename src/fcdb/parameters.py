@@ -106,11 +106,11 @@ SameModel = Annotated[
         "the one that the experiment recorded."
     ),
 ]
-Tokenizer = Annotated[Any, PYTHON_ONLY, Doc("The tokenizer of a loaded model.")]
+Tokenizer = Annotated[Any, PYTHON_ONLY, Doc("The tokenizer, if `model` is a loaded model.")]
 Device = Annotated[
     str | None,
     lambda _, device: str(device),  # A torch.device is given by its name.
-    Doc("cpu, cuda, cuda:N or mps. The default is a GPU if there is one."),
+    Doc("Where the model runs: cpu, cuda, cuda:N or mps. The default is a GPU if there is one."),
 ]
 DeviceMap = Annotated[
     Literal["auto"] | None, Doc("Spread a model that is too large for one GPU over all of them.")

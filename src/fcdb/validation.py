@@ -29,7 +29,7 @@ class KeywordError(UsageError, TypeError):
 
 @dataclass(frozen=True)
 class Between:
-    """A check that an option is a whole number within these bounds."""
+    """An `Annotated` check that an option is a whole number from `least` to `most`, inclusive."""
 
     least: int = 1
     most: int = MAX_COUNT

@@ -104,6 +104,6 @@ def begin_hidden(target: ExperimentFolder, manifest: bytes) -> tuple[Destination
 
 
 def publish(hidden: Destination, target: ExperimentFolder, manifest: bytes) -> None:
-    """Make a new experiment visible, in one step."""
+    """Write `manifest` to the finished copy in `hidden`, and make it visible as `target`."""
     hidden.put(MANIFEST, [manifest])
     storage_at(target.root).publish(target.name)

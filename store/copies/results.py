@@ -128,7 +128,12 @@ def _new_batches(
 
 
 def _supersedes(file: Location, there: Location, target: ExperimentFolder, is_stale: bool) -> bool:
-    """Return whether the source's `file` should replace the copy's file `there`."""
+    """Return whether the source's result `file` should replace the file `there` in `target`.
+
+    `is_stale` says whether `file` is stale in the source. A stale result, or one computed from
+    other data than `target` has, replaces nothing, unless its table grows with the experiment. A
+    table that the user saved is replaced if it differs.
+    """
     record, other = provenance_of(file), provenance_of(there)
     if record is None or other is None:  # A table that the user saved, or a damaged one.
         return not _are_equal(file, there)
@@ -141,7 +146,10 @@ def _supersedes(file: Location, there: Location, target: ExperimentFolder, is_st
 
 
 def _is_another_result(file: Location, there: Location) -> bool:
-    """Return whether `there` is a different result from `file`, and so must be kept aside."""
+    """Return whether the copy's file `there` must be set aside before `file` replaces it.
+
+    It must if it is a keyed result with other parameters, or if either file has no provenance.
+    """
     record, other = provenance_of(file), provenance_of(there)
     if record is None or other is None:
         return True

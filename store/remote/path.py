@@ -11,7 +11,7 @@ from fcdb.store.remote.files import BLOCK_BYTES, RemoteFiles
 
 
 class Stat(NamedTuple):
-    """The part of `os.stat_result` that a remote file has."""
+    """The result of `RemotePath.stat`, which holds only the file's size in bytes, `st_size`."""
 
     st_size: int
 
@@ -121,7 +121,11 @@ def _unpickle(url: str, parts: tuple[str, ...], version: tuple[str, int]) -> Rem
 
 @lru_cache(maxsize=4)
 def _files_as_of(url: str, version: tuple[str, int]) -> RemoteFiles:
-    """Return a worker's snapshot. It is listed after the sender's, and so is no older."""
+    """Return the view of the database at `url` that paths unpickled in this process share.
+
+    `version` identifies the pickling process's snapshot, and is only a cache key. A new version
+    gets a new listing, which is therefore no older than that snapshot.
+    """
     return RemoteFiles(url)
 
 

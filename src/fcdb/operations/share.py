@@ -35,7 +35,7 @@ def export(
     Parameters
     ----------
     path
-        A new file, or for zarr and hf a new folder.
+        The file to write, or for zarr and hf the folder.
     format
         The format, where hf is a Hugging Face dataset. The default follows the path's suffix.
     readout
@@ -110,9 +110,10 @@ def copy_to(
     Parameters
     ----------
     database
-        A database's folder, or a bucket's URL such as s3://bucket/db. In Python, also an open one.
+        The destination database: a folder, or a bucket's URL such as s3://bucket/db. In Python, it
+        can also be an open database.
     name
-        The copy's name. The default is the same name.
+        The copy's name. The default is the source experiment's name.
     sites
         The sites to copy, where attention counts as one. The default is all.
 

@@ -152,7 +152,10 @@ def _identifying_texts(folder: ExperimentFolder) -> dict[str, set[str]]:
 def _folds_seen(
     probes: HeldOutProbes, trained: ExperimentFolder, tested: ExperimentFolder
 ) -> pd.Series:
-    """Return, for each tested query, the training experiment's folds that hold a duplicate."""
+    """Return, by query id of `tested`, the set of `trained`'s folds that hold a duplicate of it.
+
+    Two queries are duplicates if they share one of their `_identifying_texts`.
+    """
     by_text = defaultdict(set)
     for query_id, texts in _identifying_texts(trained).items():
         if (fold := probes.folds.get(query_id, probes.NO_FOLD)) != probes.NO_FOLD:

@@ -21,7 +21,7 @@ from fcdb.terminal import Reporter
 
 
 class Outcome(NamedTuple):
-    """How the model answered the pairs, and how the forced runs' probe did on its answers."""
+    """The result of `answer_pairs`: counts of the model's answers, and the probe's AUROC."""
 
     counts: dict[str, int]
     """The numbers of `correct`, `incorrect` and `other` responses."""

@@ -223,7 +223,10 @@ def cross_transfer(reader: ResultReader, readout: str) -> Finding | None:
 
 
 def isometry(reader: ResultReader, readout: str) -> Finding:
-    """Describe how far the ratio of the two displacements' lengths strays from 1."""
+    """Describe how far the ratio of the correct and incorrect displacements' norms is from 1.
+
+    A displacement is the change in state that forcing an answer causes.
+    """
     curve = _curve(reader, "norm_ratio", readout)
     worst = curve.loc[(curve["mean"] - 1).abs().idxmax()]
     is_near_1 = abs(worst["mean"] - 1) <= PAPER_TOLERANCE
@@ -237,7 +240,7 @@ def isometry(reader: ResultReader, readout: str) -> Finding:
 
 
 def rotation(reader: ResultReader, readout: str) -> Finding:
-    """Describe the depth at which the two displacements have their lowest cosine."""
+    """Describe the depth at which the cosine of the two answers' displacements is lowest."""
     lowest = _lowest(_curve(reader, "displacement_cos", readout))
     is_mid_depth = MID_DEPTH[0] <= lowest["depth"] <= MID_DEPTH[1]
     text = (
@@ -333,7 +336,10 @@ def _agreement_with_paper(agrees: bool) -> str:
 def _curve(
     reader: ResultReader, measure: str, readout: str, subset: str = "all", **run: str
 ) -> pd.DataFrame:
-    """Return one measure's rows of the `curves` table, at the layers where it is defined."""
+    """Return one measure's rows of the `curves` table, at the layers where it is defined.
+
+    `subset` names the set of queries that was averaged. Pass `run=NAME` for a measure of one run.
+    """
     curve = required_rows(reader, "curves", measure=measure, readout=readout, subset=subset, **run)
     if curve["mean"].isna().all():
         raise NotApplicableError(f"{measure} is nowhere defined")

@@ -85,7 +85,12 @@ def random_token_control(states: xr.DataArray, lens: Lens) -> xr.Dataset:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The result of `control_verdict`, with the statistics on which it rests."""
+    """The result of `control_verdict`: the verdict, and the mean asymmetry with its t-test.
+
+    `low` and `high` bound the mean's 95% interval, and `sd` is the standard deviation over queries.
+    `mean_correct` and `mean_incorrect` are the means of the two measures that the asymmetry
+    compares.
+    """
 
     verdict: str
     """`rejects`, `conforms`, `inconclusive`, `not testable`, or for the lens `descriptive`."""

@@ -152,7 +152,10 @@ def _groups(states: xr.DataArray, scheme: str, used: Array) -> Array:
 
 @dataclass(frozen=True)
 class ProbeRows:
-    """The folds and labels of a probe's rows: one for each probed run, grouped by query."""
+    """The fold and label of each row of a probe's data, without the states.
+
+    A row is one run of a query, and a query's runs are adjacent.
+    """
 
     split: Split
     is_correct: Array
@@ -162,8 +165,9 @@ class ProbeRows:
     def of(cls, labels: xr.DataArray, folds: xr.DataArray) -> Self:
         """Return the fold and label of each probed run of the queries in `labels`.
 
-        A pair of answers gives two rows, correct and then incorrect, and a statement or a response
-        gives one. `folds` is the result of `make_folds`.
+        `labels` is any array with the queries' coordinates, such as the states. A pair of answers
+        gives two rows, correct and then incorrect, and a statement or a response gives one. `folds`
+        is the result of `make_folds`.
         """
         known = np.repeat(has_label(labels), len(probed_runs(labels)))
         return cls(Split.of(folds_of(labels, folds).ravel()), row_labels(labels), known)
@@ -178,9 +182,11 @@ class ProbeRows:
 def map_layers(
     measure: Callable[[Array, ProbeRows], Variables], states: xr.DataArray, folds: xr.DataArray
 ) -> xr.Dataset:
-    """Apply `measure` to the features (row, unit) of each layer, and stack its results by layer.
+    """Apply `measure` to each layer of `states`, and stack its results by layer.
 
-    Only one layer's states are in memory at a time.
+    `measure` takes the layer's states (row, unit) and the rows' folds and labels, and returns the
+    variables of a Dataset. `folds` is the result of `make_folds`. Only one layer's states are in
+    memory at a time.
     """
     runs = probed_runs(states)
     require(states, dims=["query", "unit"], runs=runs)
@@ -267,7 +273,7 @@ def probe_with_swaps(
 def _fold_summary(
     result: CrossValidation[LinearProbe], fold: int, features: Array, rows: ProbeRows
 ) -> dict[str, Any]:
-    """Return the values that `probe` reports for one fold."""
+    """Return the metrics and weights that `probe` reports for the probe that holds out `fold`."""
     fitted, folds, train = result.probes[fold], rows.split.folds, rows.split.training(fold)
     is_held_out = (folds == fold) & (fold != NO_FOLD)
     is_neutral = (folds == NO_FOLD) & rows.has_label
@@ -310,10 +316,13 @@ def label_swap_accuracy(states: xr.DataArray, *, folds: xr.DataArray | None = No
 
 
 def swapped_labels(states: xr.DataArray, folds: xr.DataArray) -> Array:
-    """Return random labels (row, swap) for a null distribution: 1 for correct, -1 for incorrect.
+    """Return `N_SWAPS` random relabelings of the probed runs, for a null distribution.
 
-    A swap exchanges the two answers' labels in a random half of the independent groups, which keeps
-    the dependence between queries.
+    The result is (row, swap), with the rows of `ProbeRows`, and holds 1 for correct and -1 for
+    incorrect. For pairs, a swap exchanges the two answers' labels in a random half of the
+    independent groups, which keeps the dependence between queries. For queries with one run, the
+    labels are shuffled by `_shuffled_statements`. Queries that are in none of the `folds` keep
+    their true labels. Only the coordinates of `states` are read.
     """
     numbers = folds_of(states, folds)
     used = numbers[:, 0] != NO_FOLD
