@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class StudyHints:
-    """Defaults for probes and comparisons. A study that sets none gets these."""
+    """The columns, runs and SQL that probes and comparisons use by default for one study."""
 
     text_columns: Sequence[str] = ("text", "messages", "response")
     """The columns of `queries` that hold what the model reads, if the study made them."""

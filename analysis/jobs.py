@@ -172,7 +172,8 @@ def _parts(
 ) -> tuple[ExperimentFolder, list[Part]]:
     """Return a copy of `folder` that logs this job's reads, and a `Part` for each table to fill.
 
-    Those are the job's tables that are in `wanted`, whether or not they are up to date.
+    Those are the job's tables that are in `wanted`, whether or not they are up to date. A `Part`
+    describes a table's output and parameters. `staleness` gives the state of its inputs.
     """
     own = folder.with_new_log()
     for table in job.needs:

@@ -131,7 +131,7 @@ def _tokenised_ahead(
 
 
 def token_limit(source: ModelSource) -> int:
-    """Return the maximum number of tokens in one run for this model."""
+    """Return the most tokens in a run: the model's context length, capped at `MAX_RUN_TOKENS`."""
     return min(source.context_length or MAX_RUN_TOKENS, MAX_RUN_TOKENS)
 
 

@@ -33,7 +33,7 @@ MIN_TOKENS, SHORT_TOKENS = 64, 24
 
 
 class RunnerChoice(NamedTuple):
-    """The runner that the start-up check chose, and the reason."""
+    """The runner that `choose_runner` picked, and an explanation of the choice for the user."""
 
     runner: Runner
     explanation: str

@@ -41,7 +41,7 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightCounts:
-    """The parameter counts from which the memory of a model's weights is estimated."""
+    """A model's total and quantised parameter counts, from which its memory use is estimated."""
 
     n_parameters: int
     n_quantised: int

@@ -63,6 +63,7 @@ class SteeredProbe:
         """Return, for each run, the positions of the stored tokens that the probe reads.
 
         If the probe reads a newly generated response, the caller appends that response's positions.
+        `runs` has rows of the experiment `folder`, with their `segments` and `n_prompt`.
         """
         readout, over = self.stored.readout, self.stored.over
         if self.reads_new_response:

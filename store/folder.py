@@ -121,7 +121,10 @@ class Coverage(NamedTuple):
 
 @dataclass(eq=False)
 class CallLog:
-    """What one call of the API has read and locked. All the folders of that call share it."""
+    """The versions of the inputs that one API call has read, and the locks that it holds.
+
+    Every `ExperimentFolder` of that call shares it.
+    """
 
     call: dict[str, Any] | None = None
     """The call, if it stores results. Otherwise its reads are not recorded."""

@@ -69,7 +69,7 @@ def is_on_web(url: str) -> bool:
 
 
 def environment() -> tuple[tuple[str, str], ...]:
-    """Return the environment variables that `connect` depends on."""
+    """Return (name, value) for each environment variable that can affect `connect`."""
     return tuple((name, os.environ[name]) for name in os.environ if name.startswith(_VARIABLES))
 
 
