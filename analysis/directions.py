@@ -214,7 +214,11 @@ def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) 
 
 
 def _split_experiment(folder: ExperimentFolder, spec: str) -> tuple[ExperimentFolder, str]:
-    """Split any "@EXPERIMENT" off `spec`, and return that experiment (or `folder`) and the rest."""
+    """Split any "@EXPERIMENT" off `spec`, and return that experiment (or `folder`) and the rest.
+
+    If no experiment has that name, return `folder` and the whole of `spec`. Raise an error if the
+    named experiment is of a different model.
+    """
     name, at, experiment = spec.rpartition("@")
     if at and is_valid_name(experiment):
         other = folder.sibling(experiment)

@@ -42,7 +42,10 @@ class Workers:
     def waves_in_processes(
         self, tasks: Iterable[Callable[[], Result]]
     ) -> Iterator[tuple[Result, ...]]:
-        """Run `tasks` as `waves` does, but in processes, for work that holds the GIL."""
+        """Run `tasks` as `waves` does, but in processes, for work that holds the GIL.
+
+        On this machine, each batch that is yielded holds one result. On a cluster, this is `waves`.
+        """
         if self.local_processes is None:
             yield from self.waves(tasks)
             return

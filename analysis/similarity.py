@@ -93,7 +93,7 @@ def principal_components(
 
 
 def _after_first(skip_first: bool) -> str:
-    """Return the words with which a message says that states at position 0 were left out."""
+    """Return " after position 0" for use in a message if `skip_first` is set, and otherwise ""."""
     return " after position 0" if skip_first else ""
 
 
@@ -262,7 +262,11 @@ def linear_cka(
 
 
 def _products_by_rows(layers: list[_SpooledLayer], step: int, reporter: Reporter) -> Doubles:
-    """Return |XᵀY|² for all pairs of layers, from their Gram matrices. This suits few rows."""
+    """Return |XᵀY|² for all pairs of layers, from their Gram matrices. This suits few rows.
+
+    X and Y are two layers' centred states, the norm is Frobenius's, and `step` is the largest
+    number of rows to read at once.
+    """
     step = min(step, isqrt(MAX_VALUES // len(layers)))
     tiles = list(combinations_with_replacement(range(0, layers[0].n_rows, step), 2))
     products = np.zeros((len(layers), len(layers)))
@@ -277,7 +281,11 @@ def _products_by_rows(layers: list[_SpooledLayer], step: int, reporter: Reporter
 def _products_by_units(
     layers: list[_SpooledLayer], pairs: set[tuple[int, int]], step: int, reporter: Reporter
 ) -> Doubles:
-    """Return |XᵀY|² for `pairs` of layers, from their cross-covariances. This suits many rows."""
+    """Return |XᵀY|² for `pairs` of layers, from their cross-covariances. This suits many rows.
+
+    X and Y are two layers' centred states, the norm is Frobenius's, and `step` is the number of
+    rows to read at once.
+    """
     products = np.zeros((len(layers), len(layers)))
     with reporter.progress("Comparing", len(pairs)) as advance:
         for i, j in pairs:

@@ -65,11 +65,14 @@ class Capturer:
 
     @property
     def record(self) -> dict[str, Any]:
-        """The runner and device, as recorded in each commit."""
+        """The runner's name (`method`) and the type of `device`, which each commit records."""
         return {"method": self.runner.name, "device": self.runner.anatomy.device.type}
 
     def compute(self, folder: ExperimentFolder, partition: Partition) -> PendingArrays:
-        """Start computing a partition, and return a function that waits for its arrays."""
+        """Start running the model on a partition's runs, and return a function that awaits them.
+
+        That function returns the activations by capture, and raises an error if any is not finite.
+        """
         manifest = folder.manifest
         lists = ["token_ids", *(["segments"] if MEAN in manifest.row_readouts else [])]
         runs = folder.runs([partition.number], [*offset_columns(manifest), *lists])
@@ -142,7 +145,10 @@ def _require_finite(read: Read, sums: Floats, query_ids: Any) -> None:
 
 @dataclass(frozen=True)
 class PartitionReads:
-    """The runner's inputs and reads that produce a partition's arrays in storage order."""
+    """A builder of the model inputs and the reads that compute one partition's activations.
+
+    The reads return their values in the order in which they are stored.
+    """
 
     manifest: Manifest
     partition: Partition

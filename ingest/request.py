@@ -54,7 +54,7 @@ class CaptureRequest:
 
     @property
     def row_readouts(self) -> list[str]:
-        """The readouts to store in a separate array of rows, which is much faster to read."""
+        """The readouts whose states get an array of their own, for fast reading."""
         others = [name for name in self.tokens if name != ALL]
         return self.readouts + others if ALL in self.tokens else others
 
@@ -106,7 +106,10 @@ class CaptureRequest:
 
 
 def _by_site(asked: Layers | None, sites: list[str], shape: Shape) -> dict[str, list[int]] | None:
-    """Return each site's layers, or None for all. Negative numbers count from the last layer."""
+    """Resolve the option `layers`, given as `asked`, into a list of layers for each of `sites`.
+
+    Return None if every layer is chosen. Negative numbers count from the last layer.
+    """
     if asked is None:
         return None
     parts, found = layer_parts(asked, sites, shape), {}

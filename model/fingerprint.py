@@ -41,6 +41,8 @@ _SETTING_TYPES = (bool, int, float, str, type(None))
 def fingerprinted(anatomy: Anatomy) -> Anatomy:
     """Return a copy of `anatomy` with the model's fingerprint and signature filled in.
 
+    This runs the model on a short text.
+
     The fingerprint summarises the model's outputs on a fixed text, to recognise the model later.
     The signature is a cache key, or None if the model has user code or non-finite logits.
     """
@@ -56,7 +58,12 @@ def fingerprinted(anatomy: Anatomy) -> Anatomy:
 # Models whose outputs agree to the last bit have the same rounding error.
 @remembered(lambda anatomy, exact: exact.tobytes())
 def _rounding(anatomy: Anatomy, exact: Floats) -> Floats:
-    """Return the rounding error to allow for in each layer of a fingerprint."""
+    """Measure the relative rounding error to allow for in each layer of a fingerprint.
+
+    The model is run again with simulated rounding noise, and the result is compared with `exact`,
+    the fingerprint's projected outputs. The allowance is `MARGIN` times the median error over
+    tokens, and at least `MIN_ROUNDING`.
+    """
     with rounding_noise(anatomy.model):
         noisy = _project(*whole_pass(anatomy, fixed_tokens(anatomy.model)))
     return np.asarray((MARGIN * np.median(state_errors(noisy, exact), axis=1)).clip(MIN_ROUNDING))
@@ -179,9 +186,10 @@ def _recorded_states(anatomy: Anatomy) -> Iterator[list[Floats]]:
 
 
 def model_signature(model: Any, computed: Floats) -> Hashable | None:
-    """Return a cache key for a model, from its layers, settings and `computed` outputs.
+    """Return a cache key for a model, from its layers, its settings and its outputs.
 
-    Returns None if the model contains user code, because that code may depend on anything.
+    `computed` holds the projected outputs of its fingerprint. Return None if the model contains
+    user code, because that code may depend on anything.
     """
     if not has_only_library_code(model):
         return None

@@ -74,7 +74,11 @@ def _hook(point: HookPoint, site_hooks: list[SiteHook]) -> Any:
 
 
 class Collector:
-    """Applies the inputs' edits, and collects the results of the reads over several passes."""
+    """The hooks and result buffers for running some inputs, in one forward pass or several.
+
+    It applies the inputs' edits and any callbacks, and fills `results` with one tensor for each of
+    `reads`. `tree` holds the inputs' tokens, with shared prefixes merged.
+    """
 
     def __init__(
         self,

@@ -33,7 +33,11 @@ BASIS_LENGTH = 256
 
 
 def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens:
-    """Return the model's logit lens, after checking that it reproduces the model's logits."""
+    """Return the model's logit lens, after checking that it reproduces the model's logits.
+
+    This runs the model. `vocabulary` has each token's text, and `tolerance` is the largest error
+    allowed, relative to the largest logit.
+    """
     unembedding, bias = _read_head(anatomy)
     norm = measure_norm(anatomy, anatomy.final_norm)
     lens = Lens(
@@ -44,7 +48,10 @@ def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens
 
 @remembered(lambda anatomy, lens, tolerance: anatomy.signature and (anatomy.signature, tolerance))
 def _checked_scale_and_softcap(anatomy: Anatomy, lens: Lens, tolerance: float) -> dict[str, Any]:
-    """Return the lens's logit `scale` and `softcap`, and check the completed lens."""
+    """Run the model to measure its logit `scale` and `softcap`, and return them.
+
+    Raise an error unless `lens`, with these two, gives the model's logits to within `tolerance`.
+    """
     states = plain_states(anatomy, fixed_tokens(anatomy.model))[-1, -4:]
     if not np.isfinite(states).all():
         raise non_finite_state(anatomy.shape.n_layers)
@@ -129,7 +136,11 @@ def _logits(anatomy: Anatomy, n_tokens: int) -> Floats:
 
 
 def _check(anatomy: Anatomy, lens: Lens, states: Floats, tolerance: float) -> None:
-    """Raise unless the lens gives the model's logits for these final states."""
+    """Raise unless the lens gives the model's logits for these final `states` (row, unit).
+
+    The model is run with `states` in place of its last block's output. `tolerance` is the largest
+    error allowed, relative to the largest logit.
+    """
 
     def substitute(_: Any, __: Any, output: Any) -> Any:
         is_bare = isinstance(output, Tensor)
@@ -182,9 +193,10 @@ def _projections(
 def _record_pass(
     anatomy: Anatomy, blocks: Sequence[int]
 ) -> tuple[dict[tuple[str, int], Floats], dict[Module, Floats]]:
-    """Return one pass's values by site and layer, and the outputs of the blocks' children.
+    """Run the model on a fixed text, and return its activations by (site, layer).
 
-    The first token is left out, because its norm is often a thousand times that of the others.
+    The second result has the output of each child module of `blocks`. The first token is left out,
+    because its norm is often a thousand times that of the others.
     """
     model_input, n_units = ModelInput(np.array(fixed_tokens(anatomy.model))), anatomy.shape.n_units
     positions, outputs = np.arange(1, len(model_input.token_ids)), {}
@@ -234,6 +246,9 @@ def _other_children(anatomy: Anatomy, block: int, outputs: dict[Module, Floats])
 
 def _fit_multiplier(own: Any, others: list[Floats], added: Floats) -> tuple[Any, float]:
     """Fit `added = a * own + b * other` by least squares, for each of `others` in turn.
+
+    `added` is what a block adds to the residual stream, `own` is its attention's output, and
+    `others` are the outputs of its other modules.
 
     Returns the residual's norm and `a` for the best fit, or (inf, 1) if `others` is empty.
     """

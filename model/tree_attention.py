@@ -40,7 +40,11 @@ MAX_KEY_PADDING = 1.5
 
 @dataclass(frozen=True, eq=False)
 class Lanes:
-    """A batch for attention. Each lane is some neighbouring nodes with all their keys."""
+    """The query nodes, key nodes and mask for one batched call of attention.
+
+    A node is a token of the `TokenTree`. A lane is one entry of the batch: some neighbouring nodes,
+    with all the keys that they can attend to.
+    """
 
     nodes: Indices
     """The query nodes (lane, token). A short lane is padded with its last node."""
@@ -183,7 +187,10 @@ class TreeAttention:
 
 
 class _Batch:
-    """A batch of lanes on the device. `rows` and `keys` index the pass's queries and keys."""
+    """A `Lanes` batch on the device. `rows` and `keys` index the pass's queries and keys.
+
+    `is_kept` says whether its attention weights are to be stored.
+    """
 
     def __init__(
         self, collector: Collector, lanes: Lanes, rows: Indices, keys: Indices, is_kept: bool

@@ -13,7 +13,10 @@ from fcdb.patching.sweeps import MODEL_SITES, Cell, Receiver
 def head_edit(
     model: ModelDescription, site_layer: SiteLayer, head: int, position: int, values: Tensor
 ) -> Edit:
-    """Return an edit that replaces one head's values. `values` (token, unit) covers all heads."""
+    """Return an edit that replaces one head's values. `values` (token, unit) covers all heads.
+
+    The edit starts at the token `position`.
+    """
     units = model.head_units(site_layer[1], head)
     return Edit(*site_layer, position, values[:, units], units.start)
 
@@ -22,6 +25,8 @@ def outputs_with_source_patterns(
     loaded: LoadedRuns, targets: Sequence[LoadedRun], sources: Sequence[Observed]
 ) -> list[dict[SiteLayer, Tensor]]:
     """Return each target's `head_out` in each block, under the source's attention pattern there.
+
+    This runs the model. `sources` has the observed queries and keys of each target's source run.
 
     A pattern depends only on the queries and keys. One pass serves all blocks, because each block
     starts from the target's unpatched states.

@@ -52,7 +52,7 @@ def commonest_length_ids(rows: pd.DataFrame) -> "pd.Index[str]":
 
 
 class Receiver(NamedTuple):
-    """A head's query, key or value, at which a path ends."""
+    """The input of an attention head at which a patched path ends. `site` is q, k or v."""
 
     block: int
     head: int
@@ -64,7 +64,12 @@ class Receiver(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    """One kind of patch, to be made at each layer, head or position."""
+    """The specification of one kind of patch, which is made at each layer, head or position.
+
+    `sweep` is its name in the table `patching`. `contrast` gives the source and target runs, and
+    `reverse` swaps them. `sites` are patched together, in `width` consecutive blocks. `direction`
+    and `mode` apply only to the direction sweep.
+    """
 
     sweep: str
     detail: str
@@ -136,7 +141,11 @@ class Sweep:
 
 
 class Cell(NamedTuple):
-    """The layer, head and position of one patch. A position of None means all positions."""
+    """The layer, head and position of one patch.
+
+    A head of None means that the site is not split by head, and a position of None means all
+    positions.
+    """
 
     layer: int
     head: int | None
@@ -144,7 +153,7 @@ class Cell(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One sweep on one query.
+    """One sweep on one query, with the `metrics` to store. It is the unit of work in patching.
 
     The source run belongs to the query `donor`, which differs from `query_id` only in a resample.
     """
@@ -191,7 +200,10 @@ def choose_sweeps(
     direction: str,
     say: Callable[[str], None],
 ) -> dict[Sweep, list[str]]:
-    """Return the sweeps that the options ask for, each with the ids of its queries among `runs`."""
+    """Return the sweeps that the options ask for, each with the ids of its queries among `runs`.
+
+    `direction` names the direction for a direction sweep. `say` prints notes for the user.
+    """
     if options.reverse and options.sweep in BETWEEN_PROMPTS:
         raise UsageError(f"The {options.sweep} sweep has no reverse. {_OTHER_WAY}")
     chosen: dict[Sweep, list[str]] = {}
@@ -229,7 +241,10 @@ def choose_sweeps(
 
 
 def ids_beyond_readout(runs: pd.DataFrame, contrast: Contrast, later: str) -> list[str]:
-    """Return the queries in which the readout `later` comes after the contrast's readout."""
+    """Return the ids of the queries in which the readout `later` follows the contrast's readout.
+
+    It is enough that it does so in one of the contrast's two runs.
+    """
     own = runs[runs["run"].isin(contrast.runs)]
     is_later = lengths_by_run(own, later) > lengths_by_run(own, str(contrast.readout))
     return list(is_later.index[is_later.any(axis=1)])
@@ -238,7 +253,10 @@ def ids_beyond_readout(runs: pd.DataFrame, contrast: Contrast, later: str) -> li
 def _variants(
     name: str, contrast: Contrast, setup: PatchSetup, options: PatchOptions, direction: str
 ) -> list[Sweep]:
-    """Return the sweeps that one sweep name expands to, such as one for each site."""
+    """Return the sweeps that the sweep `name` expands to, such as one for each site.
+
+    `direction` names the direction to patch, and is used only by the direction sweep.
+    """
     shape = setup.selection.folder.manifest.shape
     if name == "path":
         detail, receivers = path_variant(options.to, shape), _receivers(options.to, shape)
@@ -267,7 +285,11 @@ def _variants(
 
 
 def path_variant(to: str | Sequence[str] | None, shape: Shape) -> str:
-    """Return a path sweep's `variant`: its receivers, sorted so that their order is irrelevant."""
+    """Return a path sweep's `variant`: its receivers, sorted so that their order is irrelevant.
+
+    `to` is the option of that name, as in "9.9:q,8.6:v". With no receivers, the variant is
+    "logits".
+    """
     return ",".join(map(str, _receivers(to, shape))) or LOGITS
 
 

@@ -140,7 +140,12 @@ def _cut_partition(folder: ExperimentFolder, partition: Partition) -> None:
 def _cut_shard(
     folder: ExperimentFolder, name: str, held: Capture, kept: Capture, record: dict[str, Any]
 ) -> tuple[int, str]:
-    """Rewrite a shard with only the layers of `kept`, and return its size and fingerprint."""
+    """Rewrite a shard with only the layers of `kept`, and return its size and fingerprint.
+
+    `name` is the shard's path in the Zarr group, and `held` describes the array before the drop.
+    `record` is the partition's commit, which the shard must match. A shard that has been cut
+    already is left as it is.
+    """
     activations, key = folder.activations(), f"{GROUP}/{name}"
     with folder.storage.reading(key):
         with suppress(ValueError):  # An index's checksum tells how many chunks it has.

@@ -173,7 +173,10 @@ class Labelled:
         return Gather(chosen.activations, capture, chosen.runs, chosen.grid, layers)
 
     def _lazy(self, read: Any, capture: Capture, layers: Sequence[int], shape: Any) -> Any:
-        """Return a dask array (query, run, layer, *shape), with one layer in each chunk."""
+        """Return a dask array (query, run, layer, *shape), with one layer in each chunk.
+
+        `read` loads one chunk. It takes the selection, `capture`, `layers` and the chunk's slices.
+        """
         n_queries, n_runs = self.selection.grid.shape
         return lazy_array(
             partial(read, self.selection, capture, layers),
@@ -261,7 +264,11 @@ def _read_pooled(
     queries: slice,
     *rest: slice,
 ) -> Floats:
-    """Read pooled states for one dask chunk, looking up the tokens of only its queries."""
+    """Read pooled states for one dask chunk, looking up the tokens of only its queries.
+
+    `how` is the pooling method, and `over` restricts the tokens. `queries` and `rest` are the
+    chunk's slices of the queries, runs and layers.
+    """
     ids = selection.queries.index[queries]
     some = replace(selection.only(ids), queries=selection.queries.loc[ids])
     positions = pooled_positions(

@@ -81,7 +81,11 @@ class Provenance:
 
 
 def part_name(key: str) -> str:
-    """Return the name of a part's file. It is a digest, because a key can be any text."""
+    """Return the file name, without a suffix, of the result that a table stores under `key`.
+
+    A table can hold several results, called parts, such as one for each probe. The name is a
+    digest, because a key can be any text.
+    """
     return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
@@ -188,12 +192,12 @@ def read_provenance(folder: ExperimentFolder, table: str) -> Provenance | None:
 
 
 def records_of(folder: ExperimentFolder, table: str) -> dict[Location, Provenance]:
-    """Return how each of a table's computed files was made."""
+    """Return the provenance of each of a table's files by its path, omitting those with none."""
     return {file: r for file in result_files(folder, table) if (r := provenance_of(file))}
 
 
 def parts_of(folder: ExperimentFolder, table: str) -> dict[str, Provenance]:
-    """Return how each of a table's parts was made, by its key."""
+    """Return the provenance of each result that a table stores under a key, by that key."""
     records = records_of(folder, table).values()
     return {record.parameters["part"]: record for record in records if "part" in record.parameters}
 
@@ -235,7 +239,11 @@ def note_input(folder: ExperimentFolder, *within: str, version: str | None = Non
 
 
 def inputs_read(folder: ExperimentFolder) -> dict[str, str]:
-    """Return what this call has read so far, as the `inputs` of a result in `folder`."""
+    """Return the version of each input that the current call has read, keyed by its name.
+
+    The result suits `Provenance.inputs` for a result that is stored in `folder`. It omits that
+    experiment's own data, whose version is recorded separately.
+    """
     return {
         "/".join(within if name == folder.name else [f"@{name}", *within]): version
         for (name, *within), version in folder.log.versions.items()

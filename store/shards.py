@@ -46,7 +46,10 @@ def checksum(data: object) -> bytes:
 def map_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], n_threads: int, n_ahead: int
 ) -> Iterator[Result]:
-    """Yield each item's result in order, from threads that keep `n_ahead` ahead of the caller."""
+    """Yield `function(item)` for each item in order, computed by `n_threads` threads.
+
+    The threads work on up to `n_ahead` items beyond the one that the caller is waiting for.
+    """
     with RequestPool(n_threads) as pool:
         yield from results_in_order((pool.submit(function, item) for item in items), n_ahead)
 
@@ -112,7 +115,10 @@ def write_shard(
 
 
 class ShardReader:
-    """Reads the chunks of one shard. It raises ValueError on damage."""
+    """A reader of the compressed chunks in one Zarr shard, the file at `key` in `storage`.
+
+    `n_chunks` is the number of entries in the shard's index. Damage raises ValueError.
+    """
 
     def __init__(self, storage: Storage, key: str, n_chunks: int) -> None:
         self._storage, self._key, self.size = storage, key, storage.size(key)
@@ -123,7 +129,10 @@ class ShardReader:
         self._index = checked(ending[_CHECKSUM_BYTES:]).view(_INDEX).reshape(-1, 2)
 
     def read(self, numbers: Sequence[int], into: Chunk) -> Iterator[Chunk]:
-        """Yield the chunks with these numbers, each decoded into `into` or as a read-only view."""
+        """Yield the chunks with these numbers, each decoded into `into` or as a read-only view.
+
+        The buffer `into` is reused, so copy or use each chunk before taking the next.
+        """
         for data in self._ranges(self._index[list(numbers)].tolist()):
             body = checked(data)
             if len(body) == _BLOSC_HEADER_BYTES + into.nbytes and body[2] & _BLOSC_UNCOMPRESSED:
@@ -149,7 +158,11 @@ def checked(data: bytes) -> NDArray[np.uint8]:
 def create_array(
     group: zarr.Group, name: str, *, dtype: str = "float32", widened: bool = False, **layout: Any
 ) -> zarr.Array[Any]:
-    """Make a checksummed array. `widened` says that float32 holds half-precision values."""
+    """Create a compressed, checksummed Zarr array in `group`.
+
+    `widened` says that its float32 values come from half precision, which compresses better.
+    `layout` has further arguments for Zarr, such as `shape` and `chunks`.
+    """
     # Shuffling bits more than halves widened values, several times as fast as zstd would. True
     # float32 barely shrinks, so it gets the fastest setting that drops a last chunk's filling.
     compressor = BloscCodec(cname="lz4", clevel=1, shuffle="bitshuffle" if widened else "noshuffle")

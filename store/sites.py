@@ -19,7 +19,10 @@ _ATTENTION_DOC = (
 
 @dataclass(frozen=True)
 class Site:
-    """A place in each block that holds one vector for each token. `model/sites.py` finds it."""
+    """The names and properties of one kind of activation, such as `resid` or `mlp_out`.
+
+    A site has one vector for each token at each layer. `model/sites.py` locates it in a model.
+    """
 
     name: str
     description: str
@@ -61,7 +64,10 @@ SITES = {
 
 
 def site_name(option: str, name: object) -> str:
-    """Return the full name of a site that is given by either of its names."""
+    """Return the full name of a site that is given by either of its names.
+
+    `option` names the option in the UsageError that an unknown site raises.
+    """
     for site in SITES.values():
         if isinstance(name, str) and name in (site.name, site.short_name):
             return site.name
@@ -82,7 +88,10 @@ def blocks_needed(site: str, layers: Sequence[int]) -> int:
 
 @dataclass(frozen=True)
 class Capture:
-    """A description of one stored array: its site, ragged axis, layers and width."""
+    """A description of one stored array of activations: its site, axis, layers and width.
+
+    It holds no values. Along `axis`, the entries of all runs are stored end to end.
+    """
 
     site: str
     """One of `SITES`, or `attention`."""
@@ -119,7 +128,7 @@ class Capture:
         return self.dims.index(self.axis)
 
     def shape(self, length: int) -> tuple[int, int, int]:
-        """Return the array's shape when its ragged axis is `length` long."""
+        """Return the array's shape, given the `length` of its `token`, `row` or `pair` axis."""
         if self.axis == "pair":
             return len(self.layers), self.width, length
         return len(self.layers), length, self.width

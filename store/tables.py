@@ -22,7 +22,10 @@ class QueryCoverage(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """The name, columns and rules of a result table."""
+    """The declaration of a result table: its name, its columns and when it becomes stale.
+
+    It holds no rows. Creating one registers it in `TABLES` or `STUDY_TABLES`.
+    """
 
     name: str
     columns: str | None
@@ -56,7 +59,7 @@ class Table:
 
     @cached_property
     def schema(self) -> Any:
-        """The columns as an Arrow schema, or None."""
+        """The columns as an Arrow schema, or None if the table declares no columns."""
         from fcdb.store.parquet import schema
 
         return None if self.columns is None else schema(self.columns)

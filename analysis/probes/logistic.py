@@ -31,7 +31,7 @@ _ROUNDING_FLOAT64, _ROUNDING_FLOAT32 = 1e-9, 1e-4
 
 
 class Solution(NamedTuple):
-    """The result of `solve`, for each labeling."""
+    """The fits that `solve` returns, as ridge targets, and whether each one converged."""
 
     targets: Array
     """(labeling, row): the targets whose `Ridge` fits equal the logistic regressions."""
@@ -39,7 +39,11 @@ class Solution(NamedTuple):
 
 
 class Ridge:
-    """A factorised ridge regression with a free intercept, on `rows` whose columns are centred."""
+    """A factorised ridge regression with a free intercept, which can be fitted to any targets.
+
+    `rows` (row, unit) are the training features, with centred columns. `c` is the inverse penalty
+    of the logistic regression that it helps to solve.
+    """
 
     def __init__(self, rows: Array, *, c: float) -> None:
         strength = c * CURVATURE

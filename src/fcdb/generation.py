@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Generation:
-    """The result of `db.generate`."""
+    """The experiment's name, response counts and probe results that `db.generate` returns."""
 
     name: str
     """The name of the experiment that holds the responses."""
@@ -47,7 +47,7 @@ class Generation:
 
 
 class GenerationRequest(NamedTuple):
-    """The arguments of `db.generate` that are not ingest options."""
+    """The queries and generation settings given to `db.generate`, without the ingest options."""
 
     query_set: QuerySet
     ask_options: bool
@@ -63,7 +63,10 @@ def generate(
     request: GenerationRequest,
     options: dict[str, Any],
 ) -> Generation:
-    """Generate a response to each prompt, and ingest the responses with the ingest `options`."""
+    """Generate a response to each prompt, and ingest the responses with the ingest `options`.
+
+    `db` is the database to write to. `request` holds the queries and the generation settings.
+    """
     query_set = request.query_set
     if isinstance(query_set, LabelledSet) and query_set.kind != "pairs":
         raise UsageError(
@@ -111,7 +114,10 @@ def _continue_prompts(
     request: GenerationRequest,
     options: dict[str, Any],
 ) -> Generation:
-    """Continue plain prompts or chats, and store each prompt with its generated tokens."""
+    """Continue plain prompts or chats, and store each prompt with its generated tokens.
+
+    `source` is the model. Only the prompts that have no stored response are generated for.
+    """
     from fcdb.ingest.pipeline import execute, generate_tokens, prepare, require_same_length
 
     checked, reporter = options_for(options, None), Reporter(request.quiet)

@@ -56,7 +56,7 @@ Queries = Annotated[
 ColumnMap = Annotated[
     Any,
     Flag("--map", list[str], "ROLE=COLUMN", parse_map),
-    Doc("Which column plays which role, as in prompt=Question, if their names do not say."),
+    Doc("The column for each role, as in prompt=Question, if the column names do not show it."),
 ]
 OwnStudy = Annotated[
     Any,
@@ -260,9 +260,9 @@ def _check(
     Parameters
     ----------
     file
-        The queries. The default is builtin:constraints.
+        The file of queries to check. The default is builtin:constraints.
     model
-        Also show how this model tokenises them.
+        A model whose tokenisation of the queries is shown too.
     """
     from fcdb.queries import load_queries
     from fcdb.queries.leaks import describe_set
@@ -290,7 +290,7 @@ def _export(
     file
         A new .csv or .jsonl file. The default is standard output.
     queries
-        builtin:constraints or builtin:facts.
+        The set to write: builtin:constraints or builtin:facts.
     """
     from fcdb.queries.readers import BUILTIN, builtin_queries, export_pairs
 

@@ -47,8 +47,8 @@ def lens(
     states
         Any array with the dimension `unit`, such as one from `states` or `token_states`.
     tokens
-        Only these tokens, by id or by exact text, such as [" Paris", " London"]. The default is the
-        whole vocabulary.
+        The tokens whose logits are wanted, by id or by exact text, such as [" Paris", " London"].
+        The default is the whole vocabulary.
     fitted
         First pass each state through the map that `fit_lens` stored for its layer. The states must
         be of `resid`, with their `layer` coordinate. For a lens that has a name, give that name. A

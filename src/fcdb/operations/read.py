@@ -190,7 +190,7 @@ def batches(
     size
         The number of tokens in a batch.
     shuffle
-        Mix the tokens. Otherwise they come in the order in which they are stored.
+        Shuffle the tokens. Otherwise they come in the order in which they are stored.
     seed
         The seed of the shuffle.
     epochs
@@ -203,7 +203,7 @@ def batches(
         The number of training processes. With the same `seed`, each gets its own tokens, in equally
         many batches.
     buffer_mb
-        The memory in which tokens are mixed, in megabytes.
+        The size of the buffer in which tokens are shuffled, in megabytes.
 
     Returns
     -------

@@ -69,7 +69,7 @@ def dark_rules() -> Markup:
 
 
 class FigureView(NamedTuple):
-    """One rendered figure, as the page's template shows it."""
+    """One figure's inline SVG, title, experiment and file path, for the page's template."""
 
     experiment: str
     readout: str | None
@@ -81,7 +81,10 @@ class FigureView(NamedTuple):
 
 
 class TableView(NamedTuple):
-    """One formatted table, as the page's template shows it."""
+    """One table's formatted cells, title and readout, for the page's template.
+
+    `whole` is the table as it is shown on screen. `readout` is None to show it under every readout.
+    """
 
     table: ReportTable
     title: str
@@ -123,7 +126,10 @@ class SectionView:
 
 
 def section_view(section: Section, experiments: Sequence[Results], files: Files) -> SectionView:
-    """Render a section for the experiments `experiments`, and add its files to `files`."""
+    """Render a section's figures and tables from the results of several `experiments`.
+
+    The files to save are added to `files`, which maps paths to contents.
+    """
     view = SectionView(section)
     owners: dict[tuple[type, str], list[tuple[Results, SectionPart]]] = {}
     for results in experiments:
@@ -153,7 +159,10 @@ def section_view(section: Section, experiments: Sequence[Results], files: Files)
 def _figures(
     view: SectionView, figure: ReportFigure, results: Results, files: Files
 ) -> list[FigureView]:
-    """Render a figure for one experiment: once for each readout, or once if they are equal."""
+    """Render a figure for one experiment: once for each readout, or once if they are equal.
+
+    Its SVG, PNG and CSV are added to `files`, and any missing result is noted in `view`.
+    """
     charts = {}
     for readout in figure.readouts:
         try:
@@ -178,7 +187,11 @@ def _figures(
 
 
 def save_figure(chart: Chart, stems: Sequence[str], files: Files) -> Markup:
-    """Add a chart's SVG, PNG and CSV to `files` under each stem, and return its inline SVG."""
+    """Add a chart's SVG, PNG and CSV to `files` under each stem, and return its inline SVG.
+
+    A stem is a path without its suffix. `files` maps paths to contents, and nothing is written to
+    disk here.
+    """
     drawing, numbers = render(chart, stems[0]), to_csv(chart.numbers(), FIGURE_DIGITS)
     for stem in stems:
         files |= {f"{stem}.svg": drawing.svg, f"{stem}.png": drawing.png, f"{stem}.csv": numbers}
@@ -188,7 +201,11 @@ def save_figure(chart: Chart, stems: Sequence[str], files: Files) -> Markup:
 def _tables(
     view: SectionView, table: ReportTable, having: list[Results], files: Files
 ) -> list[TableView]:
-    """Format a table for several experiments: once for each readout, or once if they are equal."""
+    """Format a table for several experiments: once for each readout, or once if they are equal.
+
+    `having` are the results of the experiments that have the table. Its CSV and LaTeX are added to
+    `files`, and any missing result is noted in `view`.
+    """
     frames, rows = [], {readout: list[Body]() for readout in table.readouts}
     for results in having:
         try:
@@ -226,13 +243,19 @@ def _tables(
 
 
 def _named_rows(bodies: list[Body]) -> Body:
-    """Join the experiments' rows into one group, with the experiment's name in each first cell."""
+    """Join the experiments' rows into one group, with the experiment's name in each first cell.
+
+    Each of `bodies` is one experiment's name and table rows.
+    """
     rows = [[f"{name} {first}".strip(), *rest] for name, own in bodies for first, *rest in own]
     return Body("", rows)
 
 
 def _latex(title: str, table: ReportTable, bodies: list[Body], published: list[Body]) -> str:
-    """Return a table as LaTeX. An experiment with several rows gets its name as a heading."""
+    """Return a table as LaTeX. An experiment with several rows gets its name as a heading.
+
+    `bodies` has each experiment's rows, and `published` has any rows quoted from the paper.
+    """
     header = ["Experiment", *table.columns]
     if all(len(body.rows) == 1 for body in bodies):
         return to_latex(title, table.note, header, _named_rows(bodies), *published)

@@ -226,7 +226,7 @@ class Study(QueryEncoder):
         """Update the study's summaries of the table `patching`. By default, this does nothing."""
 
     def headline(self, experiment: Any) -> str:
-        """Return the text of `exp.headline`: an experiment's main results."""
+        """Return the text of `exp.headline`: an experiment's main results, by default its repr."""
         return repr(experiment)
 
     def lens_measure(self, states: "xr.DataArray", lens: "Lens") -> "xr.DataArray | None":

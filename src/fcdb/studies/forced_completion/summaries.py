@@ -118,7 +118,11 @@ def curve_rows(values: xr.Dataset, subsets: dict[str, Array]) -> pd.DataFrame:
 
 
 def verdicts_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    """Fill the table `verdicts` with the random-token test's outcome on each subset of queries."""
+    """Fill the table `verdicts` with the random-token test's outcome on each subset of queries.
+
+    The test asks whether a wrong answer moves the state more like an unrelated token than the right
+    answer does.
+    """
     reader = ResultReader(context.folder, context.labels)
     columns = [name for names in controls.MEASURES.values() for name in names]
     if (values := reader.read("controls", columns)) is None:

@@ -33,7 +33,10 @@ _UNSCALED_LOGISTIC = partial(
 
 
 class Ranking(NamedTuple):
-    """Held-out scores with each row's fold. Only scores within one fold are comparable."""
+    """A classifier's held-out score for each row, and the fold that held that row out.
+
+    Only scores within one fold are comparable, because each fold has its own classifier.
+    """
 
     scores: Array
     folds: Array
@@ -78,7 +81,11 @@ def bag_of_words(
 
 
 def first_token(*, folds: xr.DataArray) -> xr.Dataset:
-    """Cross-validate a classifier that sees only the identity of each answer's first token."""
+    """Cross-validate a classifier that sees only the identity of each answer's first token.
+
+    `folds` is the result of `make_folds`, whose coordinates supply the tokens and the labels. The
+    result is a Dataset like that of `bag_of_words`.
+    """
     tokens = OneHotEncoder().fit_transform(answer_tokens(folds).reshape(-1, 1))
     return _baseline(csr_array(tokens), folds)
 
@@ -87,6 +94,9 @@ def keyword_overlap(
     answers: xr.DataArray, keywords: Iterable[Sequence[Sequence[str]]], *, folds: xr.DataArray
 ) -> xr.Dataset:
     """Cross-validate a classifier of how many words each answer shares with its query's keywords.
+
+    `answers` has the texts by query and run, and `folds` is the result of `make_folds`. The result
+    is a Dataset like that of `bag_of_words`.
 
     `keywords` has several lists of keywords for each query, and each list gives one feature.
     """
@@ -109,6 +119,9 @@ def transferred_words(
     by_position: bool,
 ) -> Ranking:
     """Score the texts in `test` with bag-of-words classifiers that are fitted to those in `train`.
+
+    `train_truth` and `train_folds` give each training text's label and fold. `by_position` is as in
+    `bag_of_words`.
 
     `folds` gives each test text a fold. Its classifier omits the training texts in that fold.
     """
@@ -150,6 +163,8 @@ def lead_over_baselines(
 
 def ranking_lead_p(probe: Ranking, baselines: Sequence[Ranking], labels: xr.DataArray) -> float:
     """Return the one-sided p-value for the probe ranking the runs better than every baseline does.
+
+    `labels` has the query ids, with the coordinates that give their labels and groups.
 
     A good ranking puts correct runs above incorrect ones. The result is the largest of the p-values
     against each baseline. Testing only the best baseline would not do, because the best over
