@@ -1,7 +1,7 @@
 """Summarise a query set, and detect surface cues in its text that predict the label."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from scipy import stats
@@ -32,8 +32,11 @@ def describe_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
         return _multiple_choice_leaks(queries)
     lengths = ([len(answer.strip()) for answer in query.answers] for query in queries)
     return {
+        # Leaving a query out biases a nearly balanced set below chance, which is no leak.
         "Answer word": _leak_verdict(
-            "a word's record elsewhere names the correct one", _predicted_by_word(queries)
+            "a word's record elsewhere names the correct one",
+            _predicted_by_word(queries),
+            one_sided=True,
         ),
         "Length": _leak_verdict(
             "the correct answer is longer", [a > b for a, b in lengths if a != b]
@@ -62,15 +65,14 @@ def _predicted_by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
     """Yield, per query, whether its correct word has a better record than its incorrect word.
 
     A word's record is the number of queries in which it is correct, minus the number in which it is
-    incorrect. A query is skipped if the two records differ by 2 or less, which is as much as the
-    query itself contributes.
+    incorrect, not counting the query itself. A query is skipped if the two records differ by 2 or
+    less, as they do in a balanced set.
     """
     pairs = [[answer_word(answer).lower() for answer in query.answers] for query in queries]
     record = Counter(correct for correct, _ in pairs)
     record.subtract(incorrect for _, incorrect in pairs)
     for correct, incorrect in pairs:
-        # Discount the query's own row, or a balanced pair would always point the wrong way.
-        lead = record[correct] - record[incorrect]
+        lead = (record[correct] - 1) - (record[incorrect] + 1)
         if abs(lead) > 2:
             yield lead > 0
 
@@ -86,7 +88,9 @@ def _predicted_by_order(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
             yield bool(correct) and (not incorrect or correct[0] < incorrect[0])
 
 
-def _leak_verdict(cue: str, outcomes: Iterator[bool] | list[bool], chance: float = 0.5) -> str:
+def _leak_verdict(
+    cue: str, outcomes: Iterable[bool], chance: float = 0.5, *, one_sided: bool = False
+) -> str:
     """Describe how often a cue predicts the label, and flag it if that differs from `chance`.
 
     `cue` is a phrase for the message, and `outcomes` says for each query whether the cue was right.
@@ -95,7 +99,8 @@ def _leak_verdict(cue: str, outcomes: Iterator[bool] | list[bool], chance: float
         return "ok: this cue is in no query"
     share = sum(outcomes) / len(outcomes)
     p = stats.binomtest(sum(outcomes), len(outcomes), chance).pvalue
-    verdict = "LEAKS" if abs(share - chance) >= MIN_BIAS and p < SIGNIFICANCE else "ok"
+    bias = share - chance if one_sided else abs(share - chance)
+    verdict = "LEAKS" if bias >= MIN_BIAS and p < SIGNIFICANCE else "ok"
     return f"{verdict}: {cue} in {share:.0%} of {len(outcomes):,} queries"
 
 

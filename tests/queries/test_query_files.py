@@ -3,6 +3,7 @@
 import csv
 import datetime
 import json
+import random
 
 import openpyxl
 import pandas as pd
@@ -300,6 +301,19 @@ def test_each_leak_is_flagged_only_where_it_is_planted():
     assert flagged(lambda n: ("?", f"long{n}", f"s{n}")) == ["Length"]
     assert flagged(lambda n: (f"a{n} or b{n}?", f"a{n}", f"b{n}")) == ["Option order"]
     assert not any(line.startswith("LEAKS") for line in describe_leaks(builtin_queries()).values())
+
+
+@pytest.mark.parametrize(("bias", "allowed"), [(0, range(5)), (0.8, range(18, 21))])
+def test_random_answer_words_are_seldom_taken_for_a_leak(bias, allowed):
+    rng = random.Random(0)
+
+    def is_flagged():
+        pairs = [rng.sample([f"w{n:02}" for n in range(50)], 2) for _ in range(200)]
+        pairs = [sorted(pair) if rng.random() < bias else pair for pair in pairs]
+        lines = describe_leaks([LabelledQuery(str(n), "?", *p) for n, p in enumerate(pairs)])
+        return lines["Answer word"].startswith("LEAKS")
+
+    assert sum(is_flagged() for _ in range(20)) in allowed
 
 
 def test_check_shows_the_mapping_the_tokens_and_the_splits(cli, tmp_path, llama_folder):
