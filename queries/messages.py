@@ -266,7 +266,7 @@ def without_arrow_padding(row: dict[str, Any], types: Mapping[str, Any]) -> dict
 
     Arrow gives every object all the keys that any has, as nulls, and stores a whole number as a
     float if another row has a fraction there. A template would write both into the text. `types`
-    has the nested columns, each with its Arrow type if that is known.
+    has the nested columns, each with its Arrow type if that is known. `row` is changed in place.
     """
     for name in types.keys() & row.keys():
         cell = row[name].tolist() if hasattr(row[name], "tolist") else row[name]

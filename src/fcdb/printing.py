@@ -94,7 +94,8 @@ def print_relation(
 ) -> None:
     """Stream a DuckDB relation to stdout in the format `output`: table, csv, json or parquet.
 
-    In CSV, text that a spreadsheet would run as a formula is escaped, unless `verbatim`.
+    In CSV, text that a spreadsheet would run as a formula is escaped, unless `verbatim`. A table
+    shows only the first `MAX_TABLE_ROWS` rows.
     """
     # DuckDB 1.5 renamed the method. Arrow's own protocol would hold the whole result under 1.3.
     stream = getattr(relation, "to_arrow_reader", None) or relation.fetch_arrow_reader

@@ -189,7 +189,10 @@ def _transfer_tests(reader: ResultReader, readout: str) -> TestSeries:
 
 
 def corridors_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
-    """Fill the table `corridors`, which compares probe transfer between pairs of domains."""
+    """Fill the table `corridors`, which has a test for each pair of domains.
+
+    It tests whether last-layer probes transfer better within that pair than within the others.
+    """
     require_every_state(context.folder)
     reader = ResultReader(context.folder, context.labels)
     with context.if_applicable("corridors", "The comparison of pairs of domains"):
