@@ -21,6 +21,7 @@ import threading
 import traceback
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -42,7 +43,13 @@ import fcdb.store.labelled
 import fcdb.store.maintenance
 import fcdb.studies.forced_completion.jobs
 
-fcdb.patching.pipeline.COMMIT_TOKENS = 10
+
+# Not set at import, since pytest imports this module and every test would inherit it.
+@mock.patch("fcdb.patching.pipeline.COMMIT_TOKENS", 10)
+def patch_in_small_commits(db, _):
+    return db[NAME].patch("mlp", reverse=False, quiet=True)
+
+
 NAME = "all"  # As in the archive of the first release.
 MAX_DELAY = 0.02
 # The first text's partition holds a prefix of all the others.
@@ -55,7 +62,7 @@ STAGES = {
     ),
     "upgrade": lambda db, root: db.ingest(root / "model", root / "pairs.jsonl", **SMALL),
     "analyze": lambda db, _: db[NAME].analyze("behaviour,geometry,controls,verdicts", quiet=True),
-    "patch": lambda db, _: db[NAME].patch("mlp", reverse=False, quiet=True),
+    "patch": patch_in_small_commits,
 }
 # The database that a stage starts from. `db` is the first release's.
 STARTS_FROM = {"upgrade": "db", "analyze": "pairs", "patch": "pairs"}

@@ -77,7 +77,8 @@ def compute(folder, name, queries):
 def _sample(exp, table):
     """Return the table's length, and rows from all through it, by column."""
     condition = _RECORDED_ROWS.get(table, "true")
-    relation = exp.sql(f"select * exclude (experiment) from {table} where {condition}")
+    unrecorded = "experiment, source_run, target_run" if table == "patching" else "experiment"
+    relation = exp.sql(f"select * exclude ({unrecorded}) from {table} where {condition}")
     types = dict(zip(relation.columns, map(str, relation.types), strict=True))
     keys = [
         c for c, kind in types.items() if c in _KEYS or (kind == "VARCHAR" and c not in _STATED)

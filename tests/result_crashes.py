@@ -25,8 +25,6 @@ import tiny
 
 import fcdb.store.catalog_file
 
-# crashes.py covers the catalog. Without it, every kill here falls among a result's files.
-fcdb.store.catalog_file._write = lambda *_: None
 VECTORS = np.random.default_rng(0).normal(size=(2, 32))
 SHARED = {"replace": True, "quiet": True}
 # Each makes one of two different results under one name.
@@ -115,6 +113,8 @@ def main(n_trials, first_seed):
 
 
 if __name__ == "__main__":
+    # crashes.py covers the catalog. Without it, every kill here falls among a result's files.
+    fcdb.store.catalog_file._write = lambda *_: None
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("n_trials", type=int)
     parser.add_argument("first_seed", type=int, nargs="?", default=0)

@@ -252,7 +252,7 @@ def test_pairs_and_choices_are_probed_by_run(db, llama_folder):
         ("size", dict(method="logistic"), "needs classes"),
         ("topic", dict(where="false"), "no stored runs"),
         ("topic", dict(layers=9), "out of range"),
-        ("topic", dict(site="mlp_out"), "--sites mlp_out"),
+        ("topic", dict(site="mlp_out"), "sites='mlp_out'"),
         ("topic", dict(run="correct"), "no run 'correct'"),
         ("topic", dict(readout="middle"), "no readout"),
         ("position", dict(readout="last"), "each token"),
@@ -262,8 +262,8 @@ def test_pairs_and_choices_are_probed_by_run(db, llama_folder):
         ("topic", dict(test="foreign"), "different models"),
         ("topic", dict(test="nobody"), "no experiment"),
         ("topic", dict(test="b", test_column="is_drug"), "classes are 'drug'"),
-        ("topic", dict(test="b", layers=0), "--layers 0"),
-        ("topic", dict(test="b", readout="all"), "--tokens all"),
+        ("topic", dict(test="b", layers=0), "layers=0"),
+        ("topic", dict(test="b", readout="all"), "tokens='all'"),
     ],
 )
 def test_bad_requests_are_refused(base, column, options, message):

@@ -211,8 +211,8 @@ def test_the_commands_select_tokens(db, all_tokens, cli, tmp_path):
     unit = ["chats", "--unit", 3, "--layer", LAYER, *common]
     code, out, err = cli("top", *unit, "-k", 999, "--format", "json")
     assert code == 0 and keys_of(pd.DataFrame(json.loads(out))) == keys_of(tokens), err
-    assert cli("project", *unit)[0] == 0
-    rows = db["chats"].sql("FROM projections").df()
+    assert cli("project", *unit, "--name", "shell")[0] == 0
+    rows = db["chats"].sql("FROM projections WHERE name = 'shell'").df()
     assert keys_of(rows) == keys_of(tokens)
     assert_close(rows.score, at(matching(tokens, rows), LAYER)[:, 3])
     assert cli("export", "chats", file, "--layers", LAYER, *common)[0] == 0

@@ -79,7 +79,7 @@ def test_a_decimal_comma_is_read_where_it_is_certain(read):
 @pytest.mark.parametrize("separator", [",", "\t"])
 def test_an_ambiguous_comma_gets_a_message_whose_options_work(read, separator):
     for cells in (["1,234", "5"], ["1,2", "3"], ["1,5", "2.5"]):
-        with pytest.raises(QuerySetError, match=f"(?s)'x'.*'{cells[0]}' .line 2.*decimal=comma"):
+        with pytest.raises(QuerySetError, match=f"(?s)'x'.*'{cells[0]}' .line 2.*decimal.+comma"):
             read(cells, separator)
     assert read(["1,234", "5"], separator, {"decimal": "comma"}) == [1.234, 5]
     assert read(["1,234", "5"], separator, {"decimal": "point"}) == [1234, 5]

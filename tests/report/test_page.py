@@ -132,7 +132,7 @@ def test_every_finding_has_a_rule_and_a_table_and_terms_are_explained_beside_the
         "probes": ["Split by answer also keeps", "not 95% intervals", "The grey band holds"],
         "attention": ["Superiority is the chance", "where no single block"],
         "geometry": ["δ is the furthest"],
-        "commitment": ["σ is 0.5 less", "sought after layer 0"],
+        "commitment": ["σ is 0.5 minus", "sought after layer 0"],
         "categories": ["Differs at layer 0"],
     }.items():
         text = page_text(page, f'<section id="{name}"', "</section>")
