@@ -212,7 +212,7 @@ def test_the_commands_select_tokens(db, all_tokens, cli, tmp_path):
     code, out, err = cli("top", *unit, "-k", 999, "--format", "json")
     assert code == 0 and keys_of(pd.DataFrame(json.loads(out))) == keys_of(tokens), err
     assert cli("project", *unit, "--name", "shell")[0] == 0
-    rows = db["chats"].sql("FROM projections WHERE direction = 'shell'").df()
+    rows = db["chats"].sql("FROM projections WHERE projection = 'shell'").df()
     assert keys_of(rows) == keys_of(tokens)
     assert_close(rows.score, at(matching(tokens, rows), LAYER)[:, 3])
     assert cli("export", "chats", file, "--layers", LAYER, *common)[0] == 0
