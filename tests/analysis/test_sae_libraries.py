@@ -92,7 +92,7 @@ def make(sae_lens, kind, **options):
 
 def compare(exp, sources, features, output, **options):
     for source in sources:
-        saes.assert_encodes(exp, source, features.numpy(), output.numpy(), **options)
+        saes.assert_encodes(exp, source, features.numpy(), output.numpy(), replace=True, **options)
 
 
 @pytest.mark.parametrize("kind", ["Standard", "Gated", "JumpReLU", "TopK", "AbsTopK", "Rescaled"])
