@@ -242,7 +242,7 @@ def test_sparsify(sparsify, exp, x, tmp_path, activation):
         result = sparsify.SparseCoder.load_from_disk(folder).float()(x)
         features = torch.zeros(len(x), 128).scatter(1, result.latent_indices, result.latent_acts)
         compare(exp, [folder], features, result.sae_out, target=saes.states(exp, 1 + transcode)[1])
-        exp.encode(saved, name="loaded", **PLACE)
+        exp.encode(saved, name="loaded", replace=True, **PLACE)
         saes.assert_close(saes.stored(exp, "loaded", saes.states(exp)[0], 128), features.numpy())
 
 
