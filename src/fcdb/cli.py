@@ -7,7 +7,7 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
@@ -76,6 +76,11 @@ def _print_result(call: Callable[..., Any], owner: Any, output: RowFormat = "tab
         print_text(str(result))
 
 
+def _help_of(command: Command) -> str:
+    summaries = (summary(each) for each in (command.present, command.operation) if each)
+    return next(filter(None, summaries)).replace("`", "")
+
+
 class CommandFunction:
     """A callable for Typer, which runs one command's operation and prints its result.
 
@@ -98,8 +103,7 @@ class CommandFunction:
             self.own["output"] = Parameter(
                 "output", get_args(RowFormat)[0], "table", "The output format.", Flag("--format")
             )
-        summaries = [summary(each) for each in (present, operation) if each]
-        self.__doc__, self.__name__ = next(filter(None, summaries)).replace("`", ""), command.name
+        self.__doc__, self.__name__ = _help_of(command), command.name
         declared = list(self._declared())
         self.__signature__ = inspect.Signature(declared)
         self.__annotations__ = {parameter.name: parameter.annotation for parameter in declared}
@@ -183,8 +187,12 @@ def _root(
     """Capture a language model's activations once, then query them without the model."""
 
 
-def build_app() -> typer.Typer:
-    """Return a command line with every command that has been declared."""
+def build_app(words: Collection[str] | None = None) -> typer.Typer:
+    """Return a command line with every command that has been declared.
+
+    Building the options of all the commands would slow every start. So given the `words` that will
+    be parsed, a command whose name is not among them is only listed, and does nothing.
+    """
     root = typer.Typer(
         callback=_root,
         no_args_is_help=True,
@@ -200,7 +208,10 @@ def build_app() -> typer.Typer:
         root.add_typer(groups[name], name=name)
     for full_name, command in sorted(COMMANDS.items()):
         group, _, name = full_name.rpartition(" ")
-        groups[group].command(name)(CommandFunction(command))
+        if words is None or name in words:
+            groups[group].command(name)(CommandFunction(command))
+        else:
+            groups[group].command(name, help=_help_of(command))(lambda: None)
     return root
 
 
@@ -216,7 +227,7 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_: f"Warning: {spelled(str(message))}\n"
     token = in_shell.set(True)
     try:
-        build_app()(prog_name="fcdb")
+        build_app(sys.argv[1:])(prog_name="fcdb")
     except (FcdbError, OSError) as error:
         Reporter().say(f"Error: {error}")
         sys.exit(1)
