@@ -94,6 +94,7 @@ def _leak_verdict(
     """Describe how often a cue predicts the label, and flag it if that differs from `chance`.
 
     `cue` is a phrase for the message, and `outcomes` says for each query whether the cue was right.
+    With `one_sided`, a cue is flagged only if it does better than chance.
     """
     if not (outcomes := list(outcomes)):
         return "ok: this cue is in no query"

@@ -190,8 +190,8 @@ def _root(
 def build_app(words: Collection[str] | None = None) -> typer.Typer:
     """Return a command line with every command that has been declared.
 
-    Building the options of all the commands would slow every start. So given the `words` that will
-    be parsed, a command whose name is not among them is only listed, and does nothing.
+    `words` are the command line's arguments. If they are given, only the commands that they name
+    can be run, and the others just appear in the help. That shortens the start-up time.
     """
     root = typer.Typer(
         callback=_root,
