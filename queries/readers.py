@@ -57,6 +57,13 @@ QuerySource: TypeAlias = """(
     | Iterable[list[Message]]
 )"""
 BUILTIN = "builtin:"
+_MODEL_WRITTEN = "which a language model wrote and no expert has checked"
+# What a report says about the queries of each built-in set.
+BUILTIN_ORIGINS = {
+    "builtin:facts": f"They are fcdb's set of plain facts, {_MODEL_WRITTEN}.",
+    "builtin:constraints": "They are fcdb's set on finance, medicine and transport, "
+    f"{_MODEL_WRITTEN}.",
+}
 DEFAULT_SET = "constraints"
 _BUILTIN_FOLDER = Path(__file__).parent / "builtin"
 _RECORD_ROLES = ("id", "ignore", "rows", "verbatim", "decimal")

@@ -50,6 +50,8 @@ class Table:
     """Whether a user can never save a table of this name. Other names are free until filled."""
     study: str | None = None
     """The user's study that declares the table. Other experiments can still use its name."""
+    needs_other: bool = False
+    """Whether the command `made_by` takes another experiment's name before this one's."""
 
     def __post_init__(self) -> None:
         if self.study is None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fcdb.patching.contrast import Contrast
     from fcdb.queries.schema import Run
     from fcdb.store.locations import Location
-    from fcdb.studies import Study, table
+    from fcdb.studies.study import Study, table
 
 __all__ = ["Contrast", "Database", "Experiment", "FcdbError", "Run", "Study", "open", "table"]
 _MODULES = {
@@ -20,8 +20,8 @@ _MODULES = {
     "Database": "database",
     "Experiment": "database",
     "Run": "queries.schema",
-    "Study": "studies",
-    "table": "studies",
+    "Study": "studies.study",
+    "table": "studies.study",
 }
 
 

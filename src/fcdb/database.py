@@ -8,6 +8,7 @@ import fcdb.operations  # noqa: F401 (Importing it declares the operations.)
 from fcdb.handles import DatabaseHandle, ExperimentHandle
 from fcdb.operation import METHODS
 from fcdb.store.manifest import describe_layers
+from fcdb.studies.forced_completion import operations as paper
 from fcdb.terminal import printable
 
 if TYPE_CHECKING:
@@ -25,12 +26,11 @@ if TYPE_CHECKING:
     from fcdb.operations import search as _search
     from fcdb.operations import share as _share
     from fcdb.operations import steer as _steer
-    from fcdb.operations import transfer as _transfer
 
 _LISTED = ("experiment", "model", "n_queries", "status")
 
 
-class Experiment(ExperimentHandle):
+class Experiment(ExperimentHandle, paper.PaperMethods):
     """One model's activations on one set of queries. Get one from a database, as `db["name"]`.
 
     Each call sees what has been committed by then.
@@ -92,7 +92,7 @@ class Database(DatabaseHandle):
         compare = _compare.compare
         remove = _maintain.remove
         report = _analyze.report
-        transfer = _transfer.transfer
+        transfer = paper.transfer
         verify = _maintain.verify
         write_index = _share.write_index
 

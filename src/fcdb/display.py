@@ -17,7 +17,8 @@ from fcdb.queries.responses import answer_word
 from fcdb.store.labelled import Labelled
 from fcdb.store.lens import Lens
 from fcdb.store.selection import Selection
-from fcdb.studies import BUILT_IN, Study
+from fcdb.studies.built_in import BUILT_IN
+from fcdb.studies.study import Study
 from fcdb.terminal import printable, printable_lines
 
 N_TOP_TOKENS = 3

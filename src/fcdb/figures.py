@@ -36,12 +36,7 @@ class Figures(PaperFigures):
     """
 
     def __init__(self, experiment: ExperimentHandle) -> None:
-        super().__init__(self._results_of_the_study)
         self._experiment = experiment
-
-    def _results_of_the_study(self) -> Results:
-        self._experiment.require_forced_completion("This figure")
-        return Results(self._experiment.folder)
 
     def pca(
         self,

@@ -1,5 +1,6 @@
 """Free generation: letting the model write its own responses, and storing their activations."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,6 +9,7 @@ from fcdb.errors import UsageError
 from fcdb.ingest.options import options_for
 from fcdb.queries import LabelledSet, QuerySet, RecordSet
 from fcdb.store.folder import ExperimentFolder
+from fcdb.studies.built_in import BUILT_IN
 from fcdb.studies.texts import Continuations, stored_continuations
 from fcdb.terminal import Reporter
 from fcdb.validation import Between
@@ -28,19 +30,17 @@ class Generation:
     counts: dict[str, int]
     """The number of responses with each label, or else by how they ended."""
     transfer: "pd.DataFrame | None" = None
-    """The rows of `cross_transfer`, or None if no probe was tested on the responses."""
+    """The rows that `db.transfer` gave, or None if no probe was tested on the responses."""
     obstacle: str = ""
     """The reason why no probe could be tested, if the prompts have right and wrong answers."""
+    details: Sequence[str] = ()
+    """Lines of text in which the study describes its results."""
 
     def __str__(self) -> str:
         total = sum(self.counts.values())
         shares = ", ".join(f"{n:,} {kind} ({n / total:.0%})" for kind, n in self.counts.items())
-        lines = [f"{self.name}: the model's own answers are {shares}."]
-        if self.transfer is None:
-            return "\n".join([*lines, self.obstacle]).rstrip()
-        from fcdb.studies.forced_completion.free_generation import describe_transfer
-
-        return "\n".join([*lines, *describe_transfer(self.transfer)])
+        first = f"{self.name}: the model's own answers are {shares}."
+        return "\n".join([first, *self.details, self.obstacle]).rstrip()
 
     def __repr__(self) -> str:
         return str(self)
@@ -68,7 +68,8 @@ def generate(
     `db` is the database to write to. `request` holds the queries and the generation settings.
     """
     query_set = request.query_set
-    if isinstance(query_set, LabelledSet) and query_set.kind != "pairs":
+    study = BUILT_IN[query_set.kind]
+    if isinstance(query_set, LabelledSet) and study.answer_prompts is None:
         raise UsageError(
             f"Generation takes plain prompts, chats, or prompts with two answers, not "
             f"{query_set.kind}. To continue one column as plain text, give `--map text=COLUMN`."
@@ -98,10 +99,10 @@ def generate(
     }
     if isinstance(query_set, RecordSet):
         return _continue_prompts(db, source, query_set, request, options)
-    from fcdb.studies.forced_completion.free_generation import answer_pairs
-
+    answer_prompts = study().answer_prompts
+    assert answer_prompts is not None
     _, ask_options, max_new_tokens, forced, quiet = request
-    outcome = answer_pairs(
+    outcome = answer_prompts(
         db, source, query_set, options, ask_options, max_new_tokens, forced, quiet
     )
     return Generation(options["name"], *outcome)

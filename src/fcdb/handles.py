@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import duckdb
 import pyarrow.compute as pc
 
-from fcdb.errors import NotApplicableError, NotFoundError, UsageError
+from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import no_experiments, readable, session
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.folder import (
@@ -23,8 +23,8 @@ from fcdb.store.locations import Location, database_location, with_new_snapshot
 from fcdb.store.manifest import Manifest
 from fcdb.store.parquet import OK
 from fcdb.store.results import note_input
-from fcdb.studies import BUILT_IN, ForcedCompletion, Study
-from fcdb.studies.forced_completion.tables import saved_statement
+from fcdb.studies.built_in import BUILT_IN, saved_statement
+from fcdb.studies.study import Study
 from fcdb.validation import validated
 
 if TYPE_CHECKING:
@@ -141,26 +141,6 @@ class ExperimentHandle(Handle):
     def study(self) -> type[Study]:
         """The built-in study that made its queries, or else the base class `Study`."""
         return BUILT_IN.get(self.manifest.settings.kind, Study)
-
-    @property
-    def is_forced_completion(self) -> bool:
-        """Whether it holds pairs, multiple choice, labelled statements or responses to pairs."""
-        return issubclass(self.study, ForcedCompletion)
-
-    @validated
-    def require_forced_completion(self, what: str) -> None:
-        """Raise an error unless `is_forced_completion`.
-
-        Parameters
-        ----------
-        what
-            The subject of the error's sentence, such as "A transfer".
-        """
-        if not self.is_forced_completion:
-            raise NotApplicableError(
-                f"{what} needs right and wrong answers or labelled statements, but {self.name!r} "
-                f"holds {self.manifest.settings.kind}. Explore it with states, token_states or SQL."
-            )
 
     # What operations build on
 

@@ -102,7 +102,7 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
         *("Averaging the MLP", "The top 40 edges", "Circuits on 3 held-out queries"),
     ]
     assert all(re.fullmatch(r"\w+", name) for name in charts)
-    assert len(ESTIMATES.rows(results, "answer")) == 5
+    assert len(ESTIMATES.cells(ESTIMATES.read(results))) == 5
     with pytest.raises(errors.UsageError, match=r"Give variant='2\.1:v' or 'logits'"):
         exp.plot.patching(sweep="path_head")
     with pytest.raises(errors.NotFoundError, match="Give 'attribution_k' or"):

@@ -21,7 +21,7 @@ from fcdb.report.query_views import query_views
 from fcdb.report.results import Results
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import Manifest
-from fcdb.studies import BUILT_IN
+from fcdb.studies.built_in import BUILT_IN
 from fcdb.studies.forced_completion.cross_experiment import generation_geometry
 from fcdb.studies.forced_completion.report.comparisons import SCALE_SECTION
 from fcdb.studies.forced_completion.report.contents import SECTIONS

@@ -278,7 +278,7 @@ def test_on_a_phone_nothing_is_cut_off_and_figures_can_be_read(tab):
     tab.click("#list tbody tr")
     assert tab.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
     edges = "parts => parts.map(part => part.getBoundingClientRect().right)"
-    assert max(tab.locator(".finding p, figure, .kappa").evaluate_all(edges)) <= PHONE["width"]
+    assert max(tab.locator(".finding p, figure, .curves").evaluate_all(edges)) <= PHONE["width"]
     labels = tab.locator("figure:visible text").evaluate_all("""texts => texts.map(text => {
         const box = text.getBoundingClientRect();
         const frame = text.closest("svg").getBoundingClientRect();

@@ -16,9 +16,9 @@ from fcdb import analysis
 from fcdb.queries import builtin_queries
 from fcdb.queries.roles import OPTIONAL_ROLES, ROLES
 from fcdb.store.tables import TABLES
+from fcdb.studies.built_in import saved_statements
 from fcdb.studies.forced_completion import jobs, per_layer, tables
 from fcdb.studies.forced_completion.measures import transfer as corridors
-from fcdb.studies.forced_completion.tables import saved_statements
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import duckdb
 import pandas as pd
 import pytest
 
-from fcdb.studies.forced_completion.tables import saved_statement
+from fcdb.studies.forced_completion.tables import saved_sql
 
 # Each experiment's model, its lowest kappa, whether it knows the answers, and its prompt.
 EXPERIMENTS = {
@@ -29,7 +29,7 @@ def test_a_model_is_compared_with_relatives_and_peers_that_know_the_same_queries
         CREATE VIEW findings AS SELECT experiment, unnest(['knowledge', 'commitment']) AS finding,
             'answer' AS readout, if(knows, 'seen', 'not seen') AS verdict, estimate,
             estimate - 0.01 AS low, estimate + 0.02 AS high FROM made_up""")
-    found = connection.sql(saved_statement("scale").sql).df()
+    found = connection.sql(saved_sql("scale")).df()
     found = found[found.measure == "sigma"].set_index("experiment").loc[[*EXPERIMENTS]]
     assert found.family.tolist() == [*["smollm2"] * 4, "gpt2", "stablelm-2"]
     sizes = [135e6, 360e6, 1.7e9, 135e6, 124.4e6, 1.6e9]

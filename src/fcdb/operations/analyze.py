@@ -42,7 +42,7 @@ def analyze(
     The names of the tables that were computed.
     """
     from fcdb.analysis.jobs import run_jobs
-    from fcdb.studies import study_named
+    from fcdb.studies.study import study_named
 
     tables = [name.strip() for name in only.split(",")] if isinstance(only, str) else only
     jobs = study_named(exp.manifest.settings.kind)().jobs(exp)
@@ -71,7 +71,6 @@ def headline(exp: "ExperimentHandle") -> str:
     Only pairs, multiple choice, labelled statements and responses to pairs have a headline. Other
     experiments raise an error.
     """
-    exp.require_forced_completion("A headline")
     return exp.study().headline(exp)
 
 

@@ -156,7 +156,7 @@ def _sql(
         In CSV, put no apostrophe before text that a spreadsheet would run as a formula.
     """
     from fcdb.store.catalog import session
-    from fcdb.studies.forced_completion.tables import saved_statement, saved_statements
+    from fcdb.studies.built_in import saved_statement, saved_statements
 
     if [statement is not None, saved is not None, listing].count(True) != 1:
         raise UsageError("Give one of a statement, --saved NAME and --list.")

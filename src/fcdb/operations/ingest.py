@@ -87,7 +87,7 @@ def plan(
     The plan. Print it to see the queries, the arrays to store, and the memory and disk needed.
     """
     from fcdb.queries import load_queries
-    from fcdb.studies import BUILT_IN
+    from fcdb.studies.built_in import BUILT_IN
 
     query_set = load_queries(queries, map) if study is None else _records(queries, map, study)
     checked = options_for(options, query_set.template)
@@ -100,7 +100,8 @@ def plan(
 
 def _records(queries: Any, map: Any, study: Any) -> "QuerySet":
     from fcdb.queries import load_records
-    from fcdb.studies import BUILT_IN, Study
+    from fcdb.studies.built_in import BUILT_IN
+    from fcdb.studies.study import Study
 
     if not (isinstance(study, type) and issubclass(study, Study) and "name" in vars(study)):
         raise UsageError("study must be a subclass of fcdb.Study that has a `name` of its own.")
@@ -173,7 +174,7 @@ def _run(db: "DatabaseHandle", call: "partial[Any]", dry_run: DryRun = False) ->
         return _print_plan(db, call)
     exp, quiet = call(db), call.keywords.get("quiet", False)
     headline = repr(exp)
-    if exp.is_forced_completion:  # Others have nothing to analyse.
+    if exp.study().jobs(exp):
         try:
             exp.analyze(quiet=quiet)
             headline = exp.headline()

@@ -3,21 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
-from fcdb.report.parts import Findings, Opening, Section
+from fcdb.queries.readers import BUILTIN_ORIGINS
+from fcdb.report.parts import Findings, Mark, Opening, QueryCurves, ReadoutSwitch, Section
 from fcdb.report.results import MissingResultError, Results
 from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
+from fcdb.store.layout import LAST, TEMPLATE
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.results import read_provenance
 from fcdb.store.staleness import renewal_commands, result_state
 
-_MODEL_WRITTEN = "which a language model wrote and no expert has checked"
-_SETS = {
-    "builtin:facts": f"They are fcdb's set of plain facts, {_MODEL_WRITTEN}.",
-    "builtin:constraints": "They are fcdb's set on finance, medicine and transport, "
-    f"{_MODEL_WRITTEN}. It is not the paper's.",
-}
 _UNKNOWN_SET = "Whether a person or a model wrote them is not recorded."
 _NOTHING = "Nothing could be tested on these data. The notes below say why."
 # Each variant and readout counts as a sweep of its own, as in the table of strongest sites.
@@ -58,6 +54,19 @@ class ExperimentReport:
     """All the sections that the study can add, in the order of the page."""
     mixed_opening: ClassVar[Opening | None] = None
     """The page's opening if its experiments would otherwise have different ones."""
+    switch: ClassVar[ReadoutSwitch | None] = None
+    """The page's control, which a study needs if its sections have several readouts."""
+    readout_tokens: ClassVar[Mapping[str, str]] = {
+        "answer": "the answer's first token",
+        LAST: "the last token",
+    }
+    """What the query browser calls each readout's token. Any other is called by its name."""
+    marks: ClassVar[Mapping[str, Mark]] = {
+        "answer": Mark("answer", "answer"),
+        "response": Mark("response", "answer"),
+        TEMPLATE: Mark("template, or tokens left out", "template"),
+    }
+    """How the query browser shows spans and segments, by name. Any other is underlined."""
 
     def __init__(self, results: Results, row_noun: str, study_columns: Sequence[str]) -> None:
         self.results, self.row_noun, self.study_columns = results, row_noun, study_columns
@@ -79,12 +88,9 @@ class ExperimentReport:
         """
         return {}
 
-    def kappa_curves(self, query_ids: Sequence[str]) -> dict[str, Any]:
-        """Return the curves of κ (commitment by layer) to draw, by query, readout and run.
-
-        The base class has none.
-        """
-        return {}
+    def query_curves(self, query_ids: Sequence[str]) -> QueryCurves | None:
+        """Return the curves that the query browser draws for these queries. By default, none."""
+        return None
 
     def summary(self) -> Summary:
         """Return the experiment's box at the top of the page."""
@@ -107,7 +113,7 @@ class ExperimentReport:
         template = "in the template below" if any(manifest.frame) else "with no template"
         if manifest.settings.template == "chat":
             template = "in the model's chat template"
-        source = _SETS.get(manifest.query_set or "", _UNKNOWN_SET)
+        source = BUILTIN_ORIGINS.get(manifest.query_set or "", _UNKNOWN_SET)
         return (
             f"{_model_name(self.results)} ({manifest.settings.dtype}), on {n_stored:,} "
             f"{self.row_noun}, {template}. {source}"

@@ -10,7 +10,7 @@ from markupsafe import Markup, escape
 
 from fcdb.report.contents import ExperimentReport
 from fcdb.report.exports import NO_VALUE
-from fcdb.report.parts import PLACES, Findings, Opening
+from fcdb.report.parts import Findings, Opening
 from fcdb.report.query_views import query_views
 from fcdb.report.section_views import PRINT_DPI, Files, dark_rules, section_view
 from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
@@ -45,7 +45,9 @@ def write_report(
         "summaries": [report.summary() for report in reports],
         "findings": findings.views,
         "meanings": findings.meanings,
+        "tones": findings.tones,
         "sections": sections,
+        "switch": next((report.switch for report in reports if report.switch), None),
         "has_switch": any(view.depends_on_readout for view in sections),
         "queries": queries,
         # The page embeds its tables' files too, so that it can be sent without its folder.
@@ -76,6 +78,7 @@ def _findings(reports: Sequence[ExperimentReport]) -> Findings:
     return Findings(
         [view for findings in by_study for view in findings.views],
         {verdict: text for findings in by_study for verdict, text in findings.meanings.items()},
+        {verdict: tone for findings in by_study for verdict, tone in findings.tones.items()},
         {path: text for findings in by_study for path, text in findings.files.items()},
     )
 
@@ -112,7 +115,6 @@ def _render_page(context: dict[str, Any]) -> str:
     templates.filters |= {"coded": _with_code, "prose": _prose, "wrappable": _wrappable}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     constants = {
-        "places": PLACES,
         "dark_rules": dark_rules(),
         "dpi": PRINT_DPI,
         "no_value": NO_VALUE,

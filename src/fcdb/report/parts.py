@@ -1,18 +1,15 @@
 """The declarations from which a report is built: sections, figures, tables and findings."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
 from fcdb.report.charts import Chart
 from fcdb.report.exports import Cells
 from fcdb.report.results import Results
-
-# The readouts between which the page can switch.
-PLACES = {"answer": "at the answer's start", "end": "at the answer's end"}
-READOUTS = tuple(PLACES)
+from fcdb.store.layout import LAST
 
 
 @dataclass(frozen=True)
@@ -23,8 +20,8 @@ class ReportFigure:
     caption: str
     chart: Callable[[Results, str], Chart]
     """A function that builds the chart, given an experiment's results and a readout."""
-    readouts: Sequence[str] = READOUTS
-    """The readouts to draw. With only one, that figure stays whichever readout is selected."""
+    by_readout: bool = True
+    """Whether it is drawn at each of its section's readouts, and not only at the first."""
     is_joint: bool = False
     """Whether one drawing covers all the page's experiments."""
 
@@ -42,16 +39,10 @@ class ReportTable:
     """A function that returns the table's data, with a `readout` column if there are several."""
     cells: Callable[[pd.DataFrame], Cells]
     """A function that formats the data. A row's first cell is a label in parentheses, or ""."""
-    readouts: Sequence[str] = READOUTS
+    by_readout: bool = True
+    """Whether it has rows for each of its section's readouts."""
     published: str = ""
     """Published values to show below, with a line for each model and | between cells."""
-
-    def rows(self, results: Results, readout: str) -> Cells:
-        """Return the formatted rows of one experiment at one readout."""
-        numbers = self.read(results)
-        if len(self.readouts) > 1:
-            numbers = results.matching(numbers, readout=readout)
-        return self.cells(numbers)
 
     def published_rows(self) -> Cells:
         """Return the text in the field `published`, a paper's values, as rows of cells."""
@@ -67,7 +58,6 @@ class Opening(NamedTuple):
 
 
 SectionPart = ReportFigure | ReportTable
-ONE_READOUT = READOUTS[:1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +75,26 @@ class Section:
     """A function that yields sentences for the experiment's summary."""
     opening: Opening | None = None
     """The page's opening, if this is the first section that has one."""
+    readouts: Mapping[str, str] = field(default_factory=lambda: {LAST: "at the last token"})
+    """The readouts at which results are shown, each with a phrase for titles."""
+    published_heading: str = "Published values"
+    """The heading above the `published` rows of its tables."""
+
+    def readouts_of(self, part: SectionPart) -> list[str]:
+        """Return the readouts at which a figure or a table is shown in this section."""
+        return list(self.readouts)[: None if part.by_readout else 1]
+
+
+class ReadoutSwitch(NamedTuple):
+    """The wording of the control that chooses the readout at which the page shows results."""
+
+    legend: str
+    labels: Mapping[str, str]
+    """The label of each readout's button. The first is chosen at the start."""
+    places: Mapping[str, str]
+    """A phrase for each readout, such as "at the last token"."""
+    explanation: str
+    """A sentence that says where the states are read."""
 
 
 class VerdictView(NamedTuple):
@@ -94,6 +104,7 @@ class VerdictView(NamedTuple):
     text: str
     estimate: str
     """The estimate and its interval, formatted."""
+    is_computed: bool
 
 
 class FindingView(NamedTuple):
@@ -116,5 +127,31 @@ class Findings(NamedTuple):
     views: Sequence[FindingView] = ()
     meanings: Mapping[str, str] = {}
     """The definition of each verdict that occurs."""
+    tones: Mapping[str, str] = {}
+    """The colouring, "positive" or "negative", of each verdict that has one."""
     files: Mapping[str, str] = {}
     """The findings as CSV and LaTeX, by path within the report's folder."""
+
+
+class Mark(NamedTuple):
+    """How the query browser shows the tokens of one span or segment."""
+
+    label: str | None
+    """Its text in the legend, or None to leave it out of the legend."""
+    style: Literal["primary", "secondary", "answer", "template"]
+
+
+class QueryCurves(NamedTuple):
+    """A measure that the query browser draws against depth, with a line for each run."""
+
+    title: str
+    name: str
+    """The measure's short name, which labels the chart for screen readers."""
+    limits: tuple[float, float]
+    """The range of the vertical axis."""
+    lines: Mapping[str, tuple[str, str]]
+    """By run label, the line's CSS colour and its SVG dash pattern."""
+    final_columns: Mapping[str, str]
+    """By run label, the heading of a column that lists each query's value at the last layer."""
+    values: Mapping[str, Any]
+    """The list of values at each layer, by query id, then readout, then run label."""

@@ -1,4 +1,4 @@
-"""The data for the report's query browser: each query's columns, tokens, κ and attention."""
+"""The data for the report's query browser: each query's columns, tokens, curves and attention."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -57,15 +57,18 @@ def query_views(report: ExperimentReport) -> dict[str, Any]:
         rows += own_rows
         n_cells += len(blocks) * sum(len(row.columns) for row in own_rows)
     _fill_maps(results, rows)
-    cells, kappas = _query_cells(report, list(views)), report.kappa_curves(list(views))
+    cells, curves = _query_cells(report, list(views)), report.query_curves(list(views))
     return {
         "name": results.name,
         "total": int(results.facts["n_stored"]),
         "blocks": list(blocks),
         "levels": LEVELS,
         "columns": list(cells.columns),
+        "readouts": report.readout_tokens,
+        "marks": {name: mark._asdict() for name, mark in report.marks.items()},
+        "curves": curves._asdict() if curves else None,
         "queries": [
-            {"id": query_id, "cells": row, "runs": views[query_id], "kappa": kappas.get(query_id)}
+            {"id": query_id, "cells": row, "runs": views[query_id]}
             for query_id, *row in cells.itertuples()
         ],
     }

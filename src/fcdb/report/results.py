@@ -114,7 +114,7 @@ class Results:
                 f"This is out of date. {renewal_commands(self.folder, [table])}"
             )
         command = TABLES[table].made_by
-        if command == "fcdb transfer":
+        if TABLES[table].needs_other:
             command += " OTHER"
         elif command == "fcdb patch" and self.has("patching"):
             command = "fcdb analyze"  # The patches are stored, and only their summary is missing.

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from fcdb.report.charts import Chart
 from fcdb.report.exports import to_csv, to_latex
-from fcdb.report.parts import PLACES, ReportFigure, ReportTable, Section, SectionPart
+from fcdb.report.parts import ReportFigure, ReportTable, Section, SectionPart
 from fcdb.report.results import MissingResultError, NotComputedError, Results
 from fcdb.report.style import DARK, FONT_POINTS
 from fcdb.report.table_layout import Body, Panel, panels
@@ -23,7 +23,6 @@ PRINT_DPI = 300
 FIGURE_DIGITS = 6
 # A printed line has 510 points on A4, but a browser's font can be a third wider than LaTeX's.
 PRINTED_LINE = 385
-PUBLISHED = "Published in the paper: other models, on other queries"
 Files = dict[str, str | bytes]
 _SETTINGS = {"svg.fonttype": "none", "font.size": FONT_POINTS, "font.sans-serif": ["DejaVu Sans"]}
 _NO_METADATA = dict.fromkeys(("Date", "Creator", "Format", "Type"))
@@ -163,24 +162,24 @@ def _figures(
 
     Its SVG, PNG and CSV are added to `files`, and any missing result is noted in `view`.
     """
-    charts = {}
-    for readout in figure.readouts:
+    charts, readouts = {}, view.section.readouts_of(figure)
+    for readout in readouts:
         try:
             charts[readout] = figure.chart(results, readout)
         except MissingResultError as missing:
             view.note(results, missing)
     owner = "" if figure.is_joint else results.name
     stem = "figures/" + "-".join(filter(None, (owner, figure.name)))
-    stems = {r: f"{stem}-{r}" if len(figure.readouts) > 1 else stem for r in charts}
+    stems = {r: f"{stem}-{r}" if len(readouts) > 1 else stem for r in charts}
     numbers = {readout: to_csv(c.numbers(), FIGURE_DIGITS) for readout, c in charts.items()}
     # Answers of one token start and end at the same place, and so need one drawing.
-    if len(charts) == len(figure.readouts) and len(set(numbers.values())) == 1:
-        first = figure.readouts[0]
+    if len(charts) == len(readouts) and len(set(numbers.values())) == 1:
+        first = readouts[0]
         svg = save_figure(charts[first], list(stems.values()), files)
         return [FigureView(owner, None, stems[first], charts[first].title, svg)]
     views = []
     for readout, chart in charts.items():
-        placed = chart.at(PLACES[readout])
+        placed = chart.at(view.section.readouts[readout])
         svg = save_figure(placed, [stems[readout]], files)
         views.append(FigureView(owner, readout, stems[readout], placed.title, svg))
     return views
@@ -206,16 +205,21 @@ def _tables(
     `having` are the results of the experiments that have the table. Its CSV and LaTeX are added to
     `files`, and any missing result is noted in `view`.
     """
-    frames, rows = [], {readout: list[Body]() for readout in table.readouts}
+    readouts = view.section.readouts_of(table)
+    frames, rows = [], {readout: list[Body]() for readout in readouts}
     for results in having:
         try:
             frames.append(table.read(results))
         except MissingResultError as missing:
             view.note(results, missing)
             continue
-        for readout in table.readouts:
-            has_rows = len(table.readouts) == 1 or (frames[-1]["readout"] == readout).any()
-            if has_rows and (cells := table.rows(results, readout)):
+        for readout in readouts:
+            numbers = frames[-1]
+            if len(readouts) > 1:
+                numbers = numbers[(numbers["readout"] == readout).fillna(False)]
+                if numbers.empty:
+                    continue
+            if cells := table.cells(numbers):
                 rows[readout].append(Body(results.name, cells))
     if not any(rows.values()):
         return []
@@ -224,13 +228,13 @@ def _tables(
     if published:
         papers = pd.DataFrame(published, columns=["Model", *table.columns])
         files[f"tables/{table.name}-paper.csv"] = to_csv(papers)
-    papers_bodies = [Body(PUBLISHED, published)] if published else []
-    is_same = all(cells == rows[table.readouts[0]] for cells in rows.values())
+    papers_bodies = [Body(view.section.published_heading, published)] if published else []
+    is_same = all(cells == rows[readouts[0]] for cells in rows.values())
     views = []
     for readout, bodies in list(rows.items())[: 1 if is_same else None]:
         if bodies:
             latex = f"tables/{table.name}{'' if is_same else f'-{readout}'}.tex"
-            title = table.title if is_same else f"{table.title}, {PLACES[readout]}"
+            title = table.title if is_same else f"{table.title}, {view.section.readouts[readout]}"
             files[latex] = _latex(title, table, bodies, papers_bodies)
             # If it has rows at one readout only, it shows under both, with its title saying which.
             shown_at = readout if all(rows.values()) and not is_same else None
@@ -254,7 +258,7 @@ def _named_rows(bodies: list[Body]) -> Body:
 def _latex(title: str, table: ReportTable, bodies: list[Body], published: list[Body]) -> str:
     """Return a table as LaTeX. An experiment with several rows gets its name as a heading.
 
-    `bodies` has each experiment's rows, and `published` has any rows quoted from the paper.
+    `bodies` has each experiment's rows, and `published` has any rows quoted from a paper.
     """
     header = ["Experiment", *table.columns]
     if all(len(body.rows) == 1 for body in bodies):

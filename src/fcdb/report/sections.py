@@ -9,7 +9,7 @@ import pandas as pd
 
 from fcdb.report.charts import Curves, series
 from fcdb.report.exports import NO_VALUE, Cells
-from fcdb.report.parts import ONE_READOUT, Opening, ReportFigure, ReportTable, Section, SectionPart
+from fcdb.report.parts import Opening, ReportFigure, ReportTable, Section, SectionPart
 from fcdb.report.results import Results
 from fcdb.report.style import BLUE, ORANGE, PALETTE, literal
 from fcdb.store.layout import Indices, token_places
@@ -114,9 +114,7 @@ def _norm_figures(results: Results) -> Iterator[ReportFigure]:
     )
     for capture in _stored_captures(results):
         if capture.site != ATTENTION:
-            yield ReportFigure(
-                f"norms_{capture.site}", caption, partial(_norms, capture), ONE_READOUT
-            )
+            yield ReportFigure(f"norms_{capture.site}", caption, partial(_norms, capture))
 
 
 def _captures(results: Results) -> pd.DataFrame:
@@ -170,7 +168,6 @@ CAPTURE_SECTION = Section(
             ("What", "Layers", "Tokens", "Width", "Precision"),
             _captures,
             _capture_cells,
-            ONE_READOUT,
         ),
         ReportTable(
             "lengths",
@@ -180,7 +177,6 @@ CAPTURE_SECTION = Section(
             ("Run", "Count", "Tokens", "Shortest", "Median", "Longest"),
             lambda results: results.matching(results.sql(_LENGTHS)),
             _length_cells,
-            ONE_READOUT,
         ),
     ],
     _norm_figures,
@@ -262,9 +258,7 @@ def _own_table_parts(results: Results) -> Iterator[SectionPart]:
             caption = (
                 "The mean of the table's first column of values, over all its rows at a layer."
             )
-            yield ReportFigure(
-                f"table_{table}", caption, partial(_mean_by_layer, table, values[0]), ONE_READOUT
-            )
+            yield ReportFigure(f"table_{table}", caption, partial(_mean_by_layer, table, values[0]))
         n_rows = results.sql(f"SELECT count(*) AS n FROM {sql_name(table)}")["n"].iloc[0]
         note = "It has 1 row." if n_rows == 1 else f"It has {n_rows:,} rows."
         if n_rows > MAX_SHOWN_ROWS:
@@ -276,7 +270,7 @@ def _own_table_parts(results: Results) -> Iterator[SectionPart]:
             note += f" At most {MAX_COLUMNS} columns are shown."
         read = partial(_first_rows, table)
         yield ReportTable(
-            f"{results.name}-{table}", table, note, [*columns], read, _own_table_cells, ONE_READOUT
+            f"{results.name}-{table}", table, note, [*columns], read, _own_table_cells
         )
 
 

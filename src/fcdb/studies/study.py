@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from fcdb.errors import NotApplicableError, QuerySetError, UsageError
@@ -121,6 +122,10 @@ class Study(QueryEncoder):
     """The runs for which `fcdb show` prints no logit lens."""
     example_calls: ClassVar[Sequence[str]] = ()
     """Calls that an experiment's repr suggests, after those that suit every experiment."""
+    sql_folder: ClassVar[Path | None] = None
+    """The folder of a built-in study's saved SQL statements, with a file for each."""
+    answer_prompts: Callable[..., Any] | None = None
+    """The method to which `db.generate` hands the study's labelled queries, if it takes them."""
 
     contrast: ClassVar[Contrast | None] = None
     """The two runs that `patch` and `circuit` compare, unless a call names others."""
@@ -226,8 +231,11 @@ class Study(QueryEncoder):
         """Update the study's summaries of the table `patching`. By default, this does nothing."""
 
     def headline(self, experiment: Any) -> str:
-        """Return the text of `exp.headline`: an experiment's main results, by default its repr."""
-        return repr(experiment)
+        """Return an experiment's main results as text. By default, this raises an error."""
+        raise NotApplicableError(
+            f"{experiment.name!r} holds {experiment.manifest.settings.kind}, which have no "
+            "headline. Explore it with states, token_states or SQL."
+        )
 
     def lens_measure(self, states: "xr.DataArray", lens: "Lens") -> "xr.DataArray | None":
         """Return a value for each run and layer, for `fcdb show` to print beside the logit lens.

@@ -2,21 +2,21 @@
 const experiments = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const list = byId("list");
+const readoutButtons = document.querySelectorAll("[name=readout]");
 // It is kept in the history, and not by the form, which a browser refills without telling anyone.
-const state = { readout: "answer", experiment: 0, search: "", sortBy: null, direction: 1, chosen: null };
+const state = { readout: readoutButtons[0]?.id ?? "answer", experiment: 0, search: "", sortBy: null, direction: 1, chosen: null };
 Object.assign(state, history.state);
 if (state.experiment >= experiments.length) state.experiment = 0;
 
 const remember = () => history.replaceState(state, "");
 const current = () => experiments[state.experiment];
 
-function columnsOf({ columns, queries }) {
-  const finalKappa = (run) => (query) => query.kappa?.[readoutIn(query.kappa, state.readout)][run]?.at(-1) ?? "";
-  const kappas = [["Final κ, no answer", finalKappa("no answer")], ["Final κ, incorrect run", finalKappa("incorrect")]];
+function columnsOf({ columns, curves }) {
+  const finalValue = (run) => (query) => curvesOf(curves, query, state.readout)?.[run]?.at(-1) ?? "";
   return [
     ["id", (query) => query.id],
     ...columns.map((name, place) => [name, (query) => query.cells[place]]),
-    ...(queries.some((query) => query.kappa) ? kappas : []),
+    ...Object.entries(curves?.final_columns ?? {}).map(([run, heading]) => [heading, finalValue(run)]),
   ];
 }
 
@@ -69,7 +69,7 @@ function choose(id) {
 function update(changes) {
   Object.assign(state, changes);
   if ("experiment" in changes) drawHeadings();
-  byId(state.readout).checked = true;
+  for (const choice of readoutButtons) choice.checked = choice.id === state.readout;
   byId("experiment").selectedIndex = state.experiment;
   if (byId("search").value !== state.search) byId("search").value = state.search;
   drawRows();
@@ -107,7 +107,7 @@ byId("experiment").addEventListener("change", (event) => {
   update({ experiment: event.target.selectedIndex, sortBy: null, chosen: null });
 });
 byId("search").addEventListener("input", (event) => update({ search: event.target.value }));
-for (const choice of document.querySelectorAll("[name=readout]")) {
+for (const choice of readoutButtons) {
   choice.addEventListener("change", () => update({ readout: choice.id }));
 }
 // A link within the page makes a new entry in the history, which needs the state too.

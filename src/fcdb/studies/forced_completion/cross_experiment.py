@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fcdb.analysis.probes.held_out import HeldOutProbes
 from fcdb.analysis.scheduling import workers
 from fcdb.analysis.statistics import MIN_QUERIES, Array, auroc_interval
 from fcdb.errors import NotApplicableError
@@ -19,6 +18,7 @@ from fcdb.store.materialize import Output, Part, materialize
 from fcdb.store.results import read_result
 from fcdb.store.selection import Selection
 from fcdb.store.tables import TABLES
+from fcdb.studies.forced_completion.held_out import HeldOutProbes
 from fcdb.studies.forced_completion.measures.baselines import (
     Ranking,
     bag_of_words,

@@ -29,6 +29,8 @@ class Outcome(NamedTuple):
     """The rows of `cross_transfer`, or None if the probe could not be tested."""
     obstacle: str = ""
     """The reason why the probe could not be tested."""
+    details: Sequence[str] = ()
+    """Lines of text that describe `transfer`."""
 
 
 def answer_pairs(
@@ -73,9 +75,10 @@ def answer_pairs(
         return Outcome(counts, None, shortfall)
     trainer = trainer or ingest(asked, name=f"{name}-forced", control=False, attention="none")
     try:
-        return Outcome(counts, db.transfer(trainer.name, name, quiet=quiet))
+        transfer = db.transfer(trainer.name, name, quiet=quiet)
     except NotApplicableError as obstacle:
         return Outcome(counts, None, str(obstacle))
+    return Outcome(counts, transfer, details=list(_describe_transfer(transfer)))
 
 
 def _shortfall(answered: list[LabelledQuery]) -> str:
@@ -90,7 +93,7 @@ def _shortfall(answered: list[LabelledQuery]) -> str:
     )
 
 
-def describe_transfer(transfer: pd.DataFrame) -> Iterator[str]:
+def _describe_transfer(transfer: pd.DataFrame) -> Iterator[str]:
     """Yield lines with the probe's AUROC at each layer, given rows of `cross_transfer`."""
     rows = transfer[transfer["readout"] == "answer"]
     first = rows.iloc[0]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fcdb.store.catalog import Session
 from fcdb.studies.forced_completion.findings.finding import DESCRIPTIVE, INAPPLICABLE
 from fcdb.studies.forced_completion.findings.questions import QUESTIONS
-from fcdb.studies.forced_completion.tables import READOUTS, saved_statement
+from fcdb.studies.forced_completion.tables import READOUTS, saved_sql
 
 _ROTATION = """
     SELECT readout, min(mean) FILTER (layer > 0) AS lowest,
@@ -22,19 +22,19 @@ _FIGURES = {
         "Lowest displacement cosine": "{lowest:.3f} at depth {depth:.2f}",
         "Undefined displacements": "{n_undefined:,}",
     },
-    saved_statement("table2").sql: {"Isometry tolerance": "{delta:.3f}"},
-    saved_statement("table3").sql: {
+    saved_sql("table2"): {"Isometry tolerance": "{delta:.3f}"},
+    saved_sql("table3"): {
         "Final kappa, correct run": "{kappa_final_correct:.3f}",
         "Lowest kappa, incorrect run": "{kappa_min_incorrect:.3f} at depth {depth:.2f}",
         "Layer 0 kappa, both runs": "{layer0_correct:.3f} and {layer0_incorrect:.3f}",
     },
-    saved_statement("table5").sql: {
+    saved_sql("table5"): {
         "Deep attention, both runs": "{share_correct:.3f} and {share_incorrect:.3f}",
     },
-    f"FROM ({saved_statement('attention_rules').sql}) WHERE rule = 'paper'": {
+    f"FROM ({saved_sql('attention_rules')}) WHERE rule = 'paper'": {
         "The same by the paper's rule": "{share_correct:.3f} and {share_incorrect:.3f}",
     },
-    f"FROM ({saved_statement('table4').sql}) WHERE headline": {
+    f"FROM ({saved_sql('table4')}) WHERE headline": {
         "Probe folds": "{scheme}",
         "Peak probe accuracy": "{peak_accuracy:.3f} at depth {depth:.2f}",
         "Its p against label swaps": "{p:.3f}",

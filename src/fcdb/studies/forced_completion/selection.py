@@ -115,7 +115,7 @@ def patch_setup(experiment: Any, options: ContrastOptions, reporter: Reporter) -
         )
 
     def probes() -> Any:
-        from fcdb.analysis.probes.held_out import HeldOutProbes
+        from fcdb.studies.forced_completion.held_out import HeldOutProbes
 
         return HeldOutProbes.read(experiment.folder)
 

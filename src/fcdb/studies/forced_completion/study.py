@@ -14,7 +14,7 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.results import read_provenance, result_tables
 from fcdb.studies.forced_completion.control_token import ControlSampler
 from fcdb.studies.forced_completion.encoding import encode_query
-from fcdb.studies.forced_completion.tables import ARRAY_NAMES, QUERY_COLUMNS, READOUTS
+from fcdb.studies.forced_completion.tables import ARRAY_NAMES, QUERY_COLUMNS, READOUTS, SQL_FOLDER
 from fcdb.studies.study import Study
 from fcdb.terminal import Reporter
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fcdb.report.contents import ExperimentReport
     from fcdb.report.results import Results
     from fcdb.store.lens import Lens
+    from fcdb.studies.forced_completion.free_generation import Outcome
 
 _ANSWERED_RUNS = ("correct", "incorrect", "control")
 _OPTIONAL_COORDINATES = ("query_group", "contrast_prompt")
@@ -54,6 +55,7 @@ class ForcedCompletion(Study):
     span_legend = "[deep keyword], (surface keyword)"
     auxiliary_runs = ("control", "contrast")
     example_calls = (".plot.commitment()",)
+    sql_folder = SQL_FOLDER
 
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
         return encode_query(row, prompter, control=options.control)
@@ -151,6 +153,12 @@ class Pairs(ForcedCompletion):
             record_first_tokens(query, {name: name for name in _ANSWERED_RUNS}, texts)
 
         return complete
+
+    def answer_prompts(self, *arguments: Any) -> "Outcome":
+        """Store and label the model's own answers. The arguments are those of `answer_pairs`."""
+        from fcdb.studies.forced_completion.free_generation import answer_pairs
+
+        return answer_pairs(*arguments)
 
     def lens_measure(self, states: "xr.DataArray", lens: "Lens") -> "xr.DataArray | None":
         from fcdb.studies.forced_completion.measures.answers import commitment

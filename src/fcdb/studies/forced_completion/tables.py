@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from fcdb.errors import NotFoundError
 from fcdb.store.files import cached_by_file
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 READOUTS = ("answer", "end")
+SQL_FOLDER = Path(__file__).parent / "sql"
 # The columns that the study adds to the `queries` table.
 QUERY_COLUMNS = schema("""
     prompt:text correct:text incorrect:text domain:text category:text
@@ -50,9 +50,12 @@ def _has_uneven_positions(file: Location) -> bool:
 
 def _table(name: str, columns: str) -> Table:
     made_by = "fcdb patch" if name in PATCH_SUMMARIES else "fcdb analyze"
-    made_by = "fcdb transfer" if name in _OF_TWO_EXPERIMENTS else made_by
+    needs_other = name in _OF_TWO_EXPERIMENTS
+    made_by = "fcdb transfer" if needs_other else made_by
     is_outdated = _pools_prompt_lengths if name == "patch_curves" else None
-    return Table(name, columns, made_by, is_outdated=is_outdated, is_reserved=True)
+    return Table(
+        name, columns, made_by, is_outdated=is_outdated, is_reserved=True, needs_other=needs_other
+    )
 
 
 SCHEMAS = {
@@ -141,29 +144,6 @@ def to_rows(measures: "xr.Dataset", dims: Sequence[str]) -> "pd.DataFrame":
     return pd.DataFrame({"query_id" if k == "query" else k: v for k, v in columns.items()})
 
 
-class SavedStatement(NamedTuple):
-    """A ready-made SQL statement. Its description is the first line of its file."""
-
-    name: str
-    description: str
-    sql: str
-
-
-def saved_statements() -> list[SavedStatement]:
-    """Return all the saved SQL statements, sorted by name."""
-    files = sorted((Path(__file__).parent / "sql").glob("*.sql"))
-    texts = {file.stem: file.read_text(encoding="utf-8") for file in files}
-    return [
-        SavedStatement(name, text.partition("\n")[0].removeprefix("-- "), text)
-        for name, text in texts.items()
-    ]
-
-
-def saved_statement(name: str) -> SavedStatement:
-    """Return the saved SQL statement of this name, or raise an error that lists the names."""
-    statements = {statement.name: statement for statement in saved_statements()}
-    if name not in statements:
-        raise NotFoundError(
-            f"There is no saved statement {name!r}. Choose from {', '.join(statements)}."
-        )
-    return statements[name]
+def saved_sql(name: str) -> str:
+    """Return the text of one of the study's saved SQL statements."""
+    return (SQL_FOLDER / f"{name}.sql").read_text(encoding="utf-8")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -11,13 +11,14 @@ from fcdb.report.charts import Series, series
 from fcdb.report.parts import Section
 from fcdb.report.results import MissingResultError, Results
 from fcdb.report.style import BLUE, GREEN, ORANGE, PURPLE, VERMILLION
-from fcdb.studies.forced_completion.tables import saved_statement
+from fcdb.studies.forced_completion.tables import saved_sql
 
 PAPER = (
     "Marín's [How Transformers Reject Wrong Answers](https://arxiv.org/abs/2603.13259) "
     "(“the paper”)"
 )
 
+PLACES = {"answer": "at the answer's start", "end": "at the answer's end"}
 DESCRIBED_ONLY = "Only described, since a model with random weights can show it too."
 KAPPA = "κ: preference for the right answer"
 
@@ -57,6 +58,8 @@ class Claim(NamedTuple):
 class PaperSection(Section):
     """A section of the report that also presents some rows of the `findings` table."""
 
+    readouts: Mapping[str, str] = field(default_factory=PLACES.copy)
+    published_heading: str = "Published in the paper: other models, on other queries"
     claims: Sequence[Claim] = ()
     needs_every_state: bool = True
     """Whether the section needs the residual stream at every layer and token."""
@@ -108,4 +111,4 @@ def read_saved(results: Results, name: str, *needs: str, **equal_to: Any) -> pd.
 
     `needs` names the result tables that the statement reads.
     """
-    return results.matching(results.sql(saved_statement(name).sql, *needs), **equal_to)
+    return results.matching(results.sql(saved_sql(name), *needs), **equal_to)

@@ -7,7 +7,7 @@ import pandas as pd
 from fcdb.analysis.statistics import ALPHA
 from fcdb.report.charts import Curves, Intervals, Series, series
 from fcdb.report.exports import NO_VALUE, Cells, interval, number
-from fcdb.report.parts import ONE_READOUT, ReportFigure, ReportTable, SectionPart
+from fcdb.report.parts import ReportFigure, ReportTable, SectionPart
 from fcdb.report.results import Results
 from fcdb.report.style import BLACK, PALETTE
 from fcdb.store.catalog import session
@@ -21,7 +21,7 @@ from fcdb.studies.forced_completion.report.common import (
     read_saved,
 )
 from fcdb.studies.forced_completion.report.patching_tables import site_label, sweep_label
-from fcdb.studies.forced_completion.tables import saved_statement
+from fcdb.studies.forced_completion.tables import saved_sql
 
 _CATEGORY_MEASURES = {
     "displacement_cos": "cosine of the displacements",
@@ -127,8 +127,8 @@ _PATCHES = f"""
            any_value(split.n) FILTER (known) AS n_known,
            any_value({_AS_DRAWN}) FILTER (NOT known) AS unknown,
            any_value(split.n) FILTER (NOT known) AS n_unknown
-    FROM ({saved_statement("patch_sweeps").sql}) AS own
-    JOIN ({saved_statement("patch_by_knowledge").sql}) AS split
+    FROM ({saved_sql("patch_sweeps")}) AS own
+    JOIN ({saved_sql("patch_by_knowledge")}) AS split
     USING (experiment, sweep, variant, readout, layer)
     WHERE NOT reverse AND own.head IS NOT DISTINCT FROM split.head
       AND own.position IS NOT DISTINCT FROM split.position
@@ -219,7 +219,7 @@ KNOWN_SECTION = PaperSection(
             ("Site", "Measure", "Known", "Unknown", "Queries"),
             _patches_by_knowledge,
             _patch_cells,
-            ONE_READOUT,
+            by_readout=False,
         ),
     ],
 )
@@ -244,9 +244,7 @@ def _compared_models(results: Results) -> pd.DataFrame:
     names = ", ".join(sql_text(folder.name) for folder in results.beside)
     # Otherwise a row could name a peer that the page's author left out.
     own = f"WITH experiments AS (FROM main.experiments WHERE experiment IN ({names}))"
-    rows = (
-        session(results.folder.root, None).sql(f"{own} FROM ({saved_statement('scale').sql})").df()
-    )
+    rows = session(results.folder.root, None).sql(f"{own} FROM ({saved_sql('scale')})").df()
     models = rows["experiment"].map({f.name: f.manifest.model for f in results.beside})
     return results.matching(rows[models.groupby(rows["query_set"]).transform("nunique") > 1])
 
@@ -293,7 +291,7 @@ def _scale_parts(results: Results) -> Iterator[SectionPart]:
         "made to say the wrong one. Lines are 95% intervals over queries. Random weights have a σ "
         "too.",
         lambda own, _: _scale_chart(rows, own),
-        ONE_READOUT,
+        by_readout=False,
         is_joint=True,
     )
     yield ReportTable(
@@ -305,7 +303,7 @@ def _scale_parts(results: Results) -> Iterator[SectionPart]:
         ("Result", "Parameters", "Knows the answers", "Value", "Lead on relative", "Lead on peer"),
         lambda own: own.matching(rows, experiment=own.name),
         _scale_cells,
-        ONE_READOUT,
+        by_readout=False,
     )
 
 

@@ -3,13 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pandas as pd
 
 from fcdb.report.contents import ExperimentReport
 from fcdb.report.exports import interval, to_csv, to_latex
-from fcdb.report.parts import PLACES, Findings, FindingView, Opening, Section, VerdictView
+from fcdb.report.parts import (
+    Findings,
+    FindingView,
+    Mark,
+    Opening,
+    QueryCurves,
+    ReadoutSwitch,
+    Section,
+    VerdictView,
+)
 from fcdb.report.results import MissingResultError, Results
 from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
 from fcdb.report.table_layout import Body
@@ -33,7 +42,7 @@ from fcdb.studies.forced_completion.report import (
     patching,
     probes,
 )
-from fcdb.studies.forced_completion.report.common import PAPER, PaperSection
+from fcdb.studies.forced_completion.report.common import PAPER, PLACES, PaperSection
 
 SECTIONS = (
     knowledge.CHOICES_SECTION,
@@ -63,6 +72,7 @@ MEANINGS = {
     "not computed": "It needs a command that has not been run, which its text names.",
     "descriptive": "It is measured but not claimed, since it could arise with no sense of truth.",
 }
+TONES = {SEEN: "positive", "rejects": "positive", NOT_SEEN: "negative", "conforms": "negative"}
 MIXED_OPENING = Opening(
     "Experiments on language models' internal states",
     "fcdb ran a model on each set of texts below, and stored its internal states. Where there are "
@@ -70,8 +80,22 @@ MIXED_OPENING = Opening(
 )
 
 READ_AT = {"answer": "start", "end": "end"}
+SWITCH = ReadoutSwitch(
+    "Read at the answer's",
+    READ_AT,
+    PLACES,
+    "States are read at the answer's first token (its start, which commands call `answer`) and at "
+    "its last (`end`).",
+)
 # The paper's runs that have no attention map, and their names on the page.
 _SIDE_RUNS = {"query": "no answer", "control": "unrelated word", "contrast": "contrast prompt"}
+_KAPPA_LINES = {
+    "correct": ("var(--blue)", ""),
+    "incorrect": ("var(--vermillion)", "6 3"),
+    "no answer": ("var(--ink)", ""),
+    "unrelated word": ("var(--green)", "2 3"),
+}
+_KAPPA_COLUMNS = {"no answer": "Final κ, no answer", "incorrect": "Final κ, incorrect run"}
 ByReadout = dict[str, Finding]
 
 
@@ -80,6 +104,17 @@ class PaperReport(ExperimentReport):
 
     study_sections = SECTIONS
     mixed_opening = MIXED_OPENING
+    switch = SWITCH
+    readout_tokens: ClassVar[Mapping[str, str]] = {
+        **ExperimentReport.readout_tokens,
+        "end": "the answer's last token",
+    }
+    marks: ClassVar[Mapping[str, Mark]] = {
+        **ExperimentReport.marks,
+        "deep": Mark("deep keyword", "primary"),
+        "surface": Mark("surface keyword", "secondary"),
+        "control": Mark(None, "answer"),
+    }
 
     def __init__(
         self,
@@ -143,7 +178,9 @@ class PaperReport(ExperimentReport):
                 for readout, finding in report._findings.get(name, {}).items():
                     estimate = interval(finding.estimate, finding.low, finding.high, claim.form)
                     by_readout = view.answers.setdefault(experiment, {})
-                    by_readout[readout] = VerdictView(finding.verdict, finding.text, estimate)
+                    by_readout[readout] = VerdictView(
+                        finding.verdict, finding.text, estimate, finding.verdict != NOT_COMPUTED
+                    )
                     records.append(
                         {"experiment": experiment, "question": view.question, "readout": readout}
                         | {"verdict": finding.verdict, "text": finding.text}
@@ -159,13 +196,13 @@ class PaperReport(ExperimentReport):
             "tables/findings.csv": to_csv(pd.DataFrame(records)),
             "tables/findings.tex": _findings_latex(views),
         }
-        return Findings(views, meanings, files)
+        return Findings(views, meanings, TONES, files)
 
     def side_runs(self) -> Mapping[str, str | None]:
         # The query run is hidden, since its tokens begin each of the forced runs.
         return {**_SIDE_RUNS, "query": None} if self._has_pairs else {}
 
-    def kappa_curves(self, query_ids: Sequence[str]) -> dict[str, Any]:
+    def query_curves(self, query_ids: Sequence[str]) -> QueryCurves | None:
         kappas: dict[str, Any] = {}
         with suppress(MissingResultError):
             rows = self.results.sql(
@@ -183,18 +220,26 @@ class PaperReport(ExperimentReport):
         for by_readout in kappas.values():
             if by_readout.get("end") == by_readout.get("answer"):
                 del by_readout["end"]
-        return kappas
+        title = "κ: the preference for the right answer, in each run"
+        return (
+            QueryCurves(title, "κ", (0, 1), _KAPPA_LINES, _KAPPA_COLUMNS, kappas)
+            if kappas
+            else None
+        )
 
     def _setup(self) -> str:
         """Return the description of the model and data, with the first query if that is short."""
+        setup = super()._setup()
+        if self.results.folder.manifest.query_set == "builtin:constraints":
+            setup += " It is not the paper's."
         first = (
             "SELECT prompt, correct, incorrect FROM queries WHERE status = 'ok' ORDER BY ordinal"
         )
         if self._has_pairs:
             for texts in self.results.sql(f"{first} LIMIT 1").dropna().to_numpy():
                 if sum(map(len, texts)) <= MAX_EXAMPLE_CHARACTERS:
-                    return super()._setup() + " One is “{}” ({}, not {}).".format(*texts)
-        return super()._setup()
+                    return setup + " One is “{}” ({}, not {}).".format(*texts)
+        return setup
 
     def _next_steps(self) -> Iterator[str]:
         has_tests = any(section.claims and section.needs_every_state for section in self._supported)

@@ -1,11 +1,11 @@
 """The paper's figures, as methods of `exp.plot`."""
 
-from collections.abc import Callable
+from typing import Any
 
 from matplotlib.axes import Axes
 
 from fcdb.errors import UsageError
-from fcdb.report.parts import PLACES, ReportFigure
+from fcdb.report.parts import ReportFigure
 from fcdb.report.results import Results
 from fcdb.studies.forced_completion.report import (
     comparisons,
@@ -14,6 +14,7 @@ from fcdb.studies.forced_completion.report import (
     patching,
     probes,
 )
+from fcdb.studies.forced_completion.report.common import PLACES
 from fcdb.studies.forced_completion.selection import has_pairs
 from fcdb.studies.forced_completion.tables import READOUTS
 from fcdb.validation import validated
@@ -33,12 +34,15 @@ class PaperFigures:
     Bands are 95% intervals unless their label says otherwise.
     """
 
-    def __init__(self, results: Callable[[], Results]) -> None:
-        self._results = results
+    _experiment: Any
+
+    def _results(self) -> Results:
+        self._experiment.require_forced_completion("This figure")
+        return Results(self._experiment.folder)
 
     def _plot(self, figure: ReportFigure, ax: Axes | None, readout: str = "answer") -> Axes:
         chart = figure.chart(self._results(), _checked(readout))
-        if len(figure.readouts) > 1:
+        if figure.by_readout:
             chart = chart.at(PLACES[readout])
         return chart.draw(ax)
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from fcdb.report.charts import BAND_OPACITY, Chart, Curves, series
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.parts import ONE_READOUT, ReportFigure, ReportTable
+from fcdb.report.parts import ReportFigure, ReportTable
 from fcdb.report.results import Results
 from fcdb.report.style import (
     BLACK,
@@ -323,7 +323,7 @@ GENERATION_SECTION = PaperSection(
     "answer that were forced after the same prompt. An answer with the very tokens of a forced one "
     "has a cosine of 1 by construction. The others are called *reworded*.",
     [
-        ReportFigure("generation", "Bands are 95% intervals.", _generation_chart, ONE_READOUT),
+        ReportFigure("generation", "Bands are 95% intervals.", _generation_chart, by_readout=False),
         ReportTable(
             "generation",
             "Cosines where the forced answers point furthest apart",
@@ -331,7 +331,7 @@ GENERATION_SECTION = PaperSection(
             ("Depth", "With forced right", "With forced wrong", "Between those two", "Answers"),
             _generation_curves,
             _generation_cells,
-            ONE_READOUT,
+            by_readout=False,
         ),
     ],
     claims=[

@@ -6,7 +6,7 @@ import pandas as pd
 
 from fcdb.report.charts import Curves, Intervals, Series, series
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.parts import ONE_READOUT, Opening, ReportFigure, ReportTable
+from fcdb.report.parts import Opening, ReportFigure, ReportTable
 from fcdb.report.results import Results
 from fcdb.report.style import BLACK, BLUE, GREY, VERMILLION
 from fcdb.studies.forced_completion.measures.controls import EQUIVALENCE_MARGIN, MIN_DEPTH
@@ -77,7 +77,9 @@ CHOICES_SECTION = PaperSection(
     "likeliest. *Chance* is what picking at random would score. The sections after this one set "
     "the right choice against one wrong choice, which was drawn at random.",
     [
-        ReportFigure("choice_accuracy", "Lines are 95% intervals.", _accuracy_chart, ONE_READOUT),
+        ReportFigure(
+            "choice_accuracy", "Lines are 95% intervals.", _accuracy_chart, by_readout=False
+        ),
         ReportTable(
             "choice_accuracy",
             "Accuracy",
@@ -86,7 +88,7 @@ CHOICES_SECTION = PaperSection(
             ("Accuracy", "Chance", "Questions"),
             _accuracy,
             _accuracy_cells,
-            ONE_READOUT,
+            by_readout=False,
         ),
     ],
     summary=_accuracy_summary,
@@ -163,7 +165,7 @@ QUERY_LENS = ReportFigure(
     "The same lens, without that correction. κ is the right answer's share of the two answers' "
     f"probability, so 0.5 is no preference. Bands are 95% intervals. {CATEGORIES}",
     _query_lens,
-    ONE_READOUT,
+    by_readout=False,
 )
 KNOWLEDGE_SECTION = PaperSection(
     "knowledge",
@@ -177,7 +179,7 @@ KNOWLEDGE_SECTION = PaperSection(
             "Each layer's state, at the prompt's last token, is read as if it were the model's "
             "output. That is the *logit lens*. The band is a 95% interval.",
             _knowledge_by_depth,
-            ONE_READOUT,
+            by_readout=False,
         ),
         QUERY_LENS,
         ReportTable(
@@ -191,7 +193,7 @@ KNOWLEDGE_SECTION = PaperSection(
             ("Score", "Guess from the words", "Groups", "Known from depth"),
             lambda results: results.rows("knowledge_curve"),
             _depth_cells,
-            ONE_READOUT,
+            by_readout=False,
         ),
         ReportTable(
             "knowledge",
@@ -204,7 +206,7 @@ KNOWLEDGE_SECTION = PaperSection(
             ("Queries", "Preferred", "Known", "Probability of either"),
             _by_group,
             _group_cells,
-            ONE_READOUT,
+            by_readout=False,
         ),
     ],
     claims=[
@@ -308,14 +310,14 @@ RANDOM_TOKEN = ReportFigure(
     "A cosine of 1 means that an answer moves the state just as the unrelated word does. The "
     "verdict rests on the shaded layers. Bands are 95% intervals.",
     _random_token,
-    ONE_READOUT,
+    by_readout=False,
 )
 SURPRISE = ReportFigure(
     "surprise",
     f"Each point is a query, of at most {MAX_POINTS}. An unlikely word is surprising whether or "
     "not it is false. If the points rise to the right, the asymmetry may be no more than that.",
     _surprise,
-    ONE_READOUT,
+    by_readout=False,
 )
 REJECTION_SECTION = PaperSection(
     "rejection",
@@ -332,7 +334,7 @@ REJECTION_SECTION = PaperSection(
             "The difference between the two answers, enlarged. Above 0, the wrong answer is the "
             "more like an unrelated word. *Known* queries are those whose answer the model knows.",
             _asymmetry,
-            ONE_READOUT,
+            by_readout=False,
         ),
         SURPRISE,
         ReportTable(
@@ -348,7 +350,7 @@ REJECTION_SECTION = PaperSection(
             ("Verdict", "Asymmetry", "SD", "p", "Queries", "Groups"),
             lambda results: results.rows("verdicts", measure="cosine"),
             _verdict_cells,
-            ONE_READOUT,
+            by_readout=False,
         ),
     ],
     claims=[

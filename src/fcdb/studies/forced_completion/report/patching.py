@@ -13,12 +13,13 @@ from fcdb.errors import NotFoundError, UsageError
 from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, family_of
 from fcdb.report.charts import Chart, Curves, HeatMap, series
 from fcdb.report.circuit_charts import Faithfulness, Graph, stored_circuit
-from fcdb.report.parts import ONE_READOUT, PLACES, ReportFigure
+from fcdb.report.parts import ReportFigure
 from fcdb.report.results import Results
 from fcdb.report.style import PALETTE, literal
 from fcdb.store.results import part_name
 from fcdb.store.sql_views import sql_text
 from fcdb.studies.forced_completion.report.common import (
+    PLACES,
     Claim,
     PaperSection,
 )
@@ -276,7 +277,7 @@ def _sweep_figures(results: Results) -> Iterator[ReportFigure]:
         if variant := sweep.variant:  # A list of receivers does not suit a file's name.
             kind = f"_{variant if re.fullmatch(r'[a-z_0-9]+', variant) else part_name(variant)}"
         name = f"patching_{sweep.name}{kind}_{sweep.readout}"
-        yield ReportFigure(name, _caption(sweep), partial(_chart, sweep), ONE_READOUT)
+        yield ReportFigure(name, _caption(sweep), partial(_chart, sweep), by_readout=False)
 
 
 _GRAPH = ReportFigure(
@@ -284,14 +285,14 @@ _GRAPH = ReportFigure(
     "An edge carries one part's output up to a later part's input, and its colour says "
     "which. A head is named by its block and its number. Wider edges are estimated to carry more.",
     lambda results, _: Graph.of(stored_circuit(results)),
-    ONE_READOUT,
+    by_readout=False,
 )
 _FAITHFULNESS = ReportFigure(
     "circuit_faithfulness",
     "Only the top edges carry the prompt's values, and the rest carry the contrast prompt's. At 1, "
     "the circuit does as well as the whole model. Bands are 95% intervals.",
     lambda results, _: Faithfulness.of(stored_circuit(results)),
-    ONE_READOUT,
+    by_readout=False,
 )
 
 

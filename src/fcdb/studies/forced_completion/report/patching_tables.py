@@ -6,7 +6,7 @@ import pandas as pd
 
 from fcdb.analysis.statistics import ALPHA, MIN_QUERIES
 from fcdb.report.exports import Cells, interval, number
-from fcdb.report.parts import ONE_READOUT, ReportTable
+from fcdb.report.parts import ReportTable
 from fcdb.report.results import Results
 from fcdb.studies.forced_completion.report.common import read_saved
 from fcdb.studies.forced_completion.report.published import sweep_name
@@ -87,7 +87,7 @@ STRONGEST_SITES = ReportTable(
     ("Site", "Recovery", "Effect", "Sites tried", "Queries"),
     lambda results: read_saved(results, "patch_sweeps", "patch_curves"),
     _strongest_cells,
-    ONE_READOUT,
+    by_readout=False,
 )
 ESTIMATES = ReportTable(
     "patch_estimates",
@@ -97,7 +97,7 @@ ESTIMATES = ReportTable(
     ("Site", "Estimate", "Real patch"),
     _checked_estimates,
     _estimate_cells,
-    ONE_READOUT,
+    by_readout=False,
 )
 DIRECTIONS = ReportTable(
     "patch_sites",
@@ -116,5 +116,5 @@ DIRECTIONS = ReportTable(
     ),
     lambda results: results.rows("patch_tests"),
     _direction_cells,
-    ONE_READOUT,
+    by_readout=False,
 )

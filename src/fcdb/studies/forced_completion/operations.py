@@ -1,21 +1,50 @@
-"""Testing one experiment's truth probes on another experiment."""
+"""What the study adds to the API and the command line, apart from its figures.
+
+`fcdb --help` imports this module, so it imports large libraries only inside its functions.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fcdb.errors import NotApplicableError
 from fcdb.operation import command, operation
 from fcdb.parameters import Save, TextFormat
 from fcdb.printing import print_json, print_records
+from fcdb.validation import validated
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from fcdb.handles import DatabaseHandle
+
+class PaperMethods:
+    """The members that `Experiment` has for this study."""
+
+    @property
+    def is_forced_completion(self: Any) -> bool:
+        """Whether it holds pairs, multiple choice, labelled statements or responses to pairs."""
+        from fcdb.studies.forced_completion.study import ForcedCompletion
+
+        return issubclass(self.study, ForcedCompletion)
+
+    @validated
+    def require_forced_completion(self: Any, what: str) -> None:
+        """Raise an error unless `is_forced_completion`.
+
+        Parameters
+        ----------
+        what
+            The subject of the error's sentence, such as "A transfer".
+        """
+        if not self.is_forced_completion:
+            raise NotApplicableError(
+                f"{what} needs right and wrong answers or labelled statements, but {self.name!r} "
+                f"holds {self.manifest.settings.kind}. Explore it with states, token_states or SQL."
+            )
 
 
 @operation(stores_results=True)
 def transfer(
-    db: "DatabaseHandle", train: Any, test: Any, *, save: Save = True, quiet: bool = False
+    db: Any, train: Any, test: Any, *, save: Save = True, quiet: bool = False
 ) -> "pd.DataFrame":
     """Test one experiment's probes, which tell right from wrong answers, on another experiment.
 
@@ -54,7 +83,7 @@ def transfer(
 
 
 @command(transfer, "transfer", ["train", "test"])
-def _transfer(db: "DatabaseHandle", call: Callable[..., Any], output: TextFormat = "table") -> None:
+def _transfer(db: Any, call: Callable[..., Any], output: TextFormat = "table") -> None:
     records = (
         call(db).sort_values(["readout", "layer"]).dropna(axis=1, how="all").to_dict("records")
     )
