@@ -38,6 +38,8 @@ from fcdb.store.view import View
 from fcdb.terminal import Reporter
 
 PIECE_QUERIES = 2048
+# The sites that write to the residual stream, each with its `component`. resid has them all.
+SITE_COMPONENTS = {"resid": None, "attn_out": "attention", "head_out": "head", "mlp_out": "mlp"}
 _NOTES = {
     "attention": "An `attention` row is a whole block's. For its heads, store head_out too.",
     "other": "`other` is the sum of what is not stored or cannot be told apart. An ingest of every "
@@ -112,22 +114,44 @@ class Attribution:
                 yield rows.assign(run=self.run, readout=self.readout, logit_diff=values.ravel())
                 advance(len(values))
 
-    def summary(self, rows: pa.Table, reporter: Reporter) -> pd.DataFrame:
+    def summary(self, rows: pa.Table, site: str | None, reporter: Reporter) -> pd.DataFrame:
         """Return each component's mean over the queries, with its 95% interval.
 
-        `rows` holds the output of the method `rows`. `reporter` is given a note on each component
-        that needs explaining, such as `other`.
+        `rows` holds the output of the method `rows`, and `site` selects the components that it
+        writes. `reporter` is given a note on each component that needs explaining, such as `other`.
         """
         values = np.asarray(rows["logit_diff"]).reshape(
             pc.count_distinct(rows["query_id"]).as_py(), -1
         )
         labels = rows.select(Component._fields)[: values.shape[1]].to_pandas()
-        for component in (name for name in _NOTES if name in set(labels["component"])):
-            reporter.say(_NOTES[component])
+        if site == "attn_out":
+            labels, values = _attention_by_block(labels, values)
+        elif component := SITE_COMPONENTS[site or "resid"]:
+            is_kept = (labels["component"] == component).to_numpy()
+            labels, values = labels[is_kept].reset_index(drop=True), values[:, is_kept]
+        if labels.empty:
+            raise not_stored(
+                f"The stored sites do not separate the parts that {site} adds",
+                f"`--sites resid,{site}` and no `--layers`",
+            )
+        for name, note in _NOTES.items():
+            if site != "attn_out" and name in set(labels["component"]):
+                reporter.say(note)
         means = mean_summary(values)
         return labels.astype({"block": "Int64", "head": "Int64"}).assign(
             logit_diff=means["mean"], **{name: means[name] for name in ("low", "high", "n")}
         )
+
+
+def _attention_by_block(labels: pd.DataFrame, values: Values) -> tuple[pd.DataFrame, Values]:
+    """Sum each block's heads and their bias into one `attention` component, and drop the others.
+
+    `labels` has a row for each column of `values` (query, component). So has the result.
+    """
+    blocks = labels["block"].where(labels["component"] != "mlp")
+    sums = pd.DataFrame(values.T).groupby(blocks).sum()
+    summed = pd.DataFrame({"component": "attention", "block": sums.index, "head": None})
+    return summed, sums.to_numpy().T
 
 
 def _require_sites(manifest: Manifest) -> None:

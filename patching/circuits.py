@@ -65,11 +65,12 @@ def find_circuit(
     if chosen.queries.empty:
         raise UsageError("No stored query is selected, so there is no circuit. Check `--where`.")
     check_metrics(setup, chosen, options.metric, reporter.say)
-    usable = chosen.only(aligned_ids(chosen.runs, contrast, required=True, say=reporter.say))
+    usable = chosen.only(aligned_ids(chosen.runs, contrast, reporter.say, setup.if_no_target))
     scored, held_out = _split(usable, contrast, test_ids, options.seed, reporter)
     sizes = None if options.sizes is None else sorted({*map(int, options.sizes)})
     scoring: dict[str, Any] = {"metric": contrast.metric, "steps": options.steps, "scored": scored}
-    scoring["contrast"] = [contrast.label, contrast.readout] if contrast.label else None
+    variant = contrast.variant("")
+    scoring["contrast"] = [variant, contrast.readout] if variant else None
     testing = {"held_out": held_out, "sizes": sizes, "seed": options.seed}
     key = circuit_key(options.name)
 

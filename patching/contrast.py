@@ -4,7 +4,7 @@ A study supplies its own, and a call can name any other two runs.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from fcdb.validation import validated
@@ -35,14 +35,19 @@ class Contrast:
         What is measured there: logit_diff, logit, logprob or kl. The first three compare the first
         tokens of the source's and the target's answers. The default is logit_diff if those differ,
         logit if they are the same, and kl if there are none.
+    tokens
+        Two tokens, as texts or ids, to compare in place of the answers' first tokens.
+    label
+        A name for this contrast's patches. In the table `patching`, the column `variant` has it
+        before SOURCE>TARGET. The option `name` of `patch` overrides it.
     """
 
     source: str
     target: str
     readout: str | None = None
     metric: MetricName | None = None
+    tokens: Sequence[str | int] | None = field(default=None, kw_only=True, repr=False)
     label: str | None = field(default=None, kw_only=True, repr=False)
-    """The text that marks this contrast in the column `variant`. It defaults to SOURCE>TARGET."""
 
     @property
     def runs(self) -> tuple[str, str]:
@@ -54,12 +59,15 @@ class Contrast:
         return ("logit", "logit_diff") if self.metric == "logit_diff" else (str(self.metric),)
 
     def variant(self, of_sweep: str) -> str:
-        """Return a value for the column `variant`: the text `of_sweep`, then this contrast's label.
+        """Return a value for the column `variant`: `of_sweep`, the label, the runs and the tokens.
 
-        `of_sweep` is a sweep's own detail, such as "width_3", and may be empty.
+        `of_sweep` is a sweep's own detail, such as "width_3", and may be empty. A built-in study's
+        own contrasts have the label "", and add nothing to it.
         """
-        label = f"{self.source}>{self.target}" if self.label is None else self.label
-        return " ".join(filter(None, [of_sweep, label]))
+        if self.label == "" and not self.tokens:
+            return of_sweep
+        tokens = ":".join(map(str, self.tokens or ()))
+        return " ".join(filter(None, [of_sweep, self.label, ">".join(self.runs), tokens]))
 
 
 def is_labelled(variant: str) -> bool:
@@ -85,6 +93,15 @@ class PatchSetup:
     """A later readout for the residual sweep, which is trivial at the first differing token."""
     probes: Callable[[], Any] = lambda: None
     """Returns the study's held-out probes for the direction sweep, or None."""
+    if_no_target: str = "No selected query has both runs of the contrast. Check `--where`."
+    """The error message for when no selected query has the target run of `by_position`."""
+
+    def with_contrasts(self, **changes: Any) -> "PatchSetup":
+        """Return a copy in which both contrasts have these values for their fields."""
+        by_position, at_readout = (
+            replace(contrast, **changes) for contrast in (self.by_position, self.at_readout)
+        )
+        return replace(self, by_position=by_position, at_readout=at_readout)
 
 
 # By kind of experiment: the setups of the studies whose contrasts have no label. Their stored rows

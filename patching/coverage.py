@@ -71,10 +71,12 @@ def _applicable(folder: ExperimentFolder, version: str, sweep: StoredSweep) -> s
         contrast = Contrast(*sweep.runs or ("", ""), sweep.readout)
     else:
         contrast = setup.by_position if by_position else setup.at_readout
-        if (sweep.sweep, sweep.readout) == ("residual", setup.residual_readout):
-            return set(ids_beyond_readout(runs, contrast, sweep.readout))
+    if setup and set(contrast.runs) == set(setup.at_readout.runs):
+        is_late_residual = (sweep.sweep, sweep.readout) == ("residual", setup.residual_readout)
+        if is_late_residual:
+            return set(ids_beyond_readout(runs, setup.at_readout, sweep.readout))
     if by_position:
-        return set(aligned_ids(runs, contrast, required=False, say=lambda _: None))
+        return set(aligned_ids(runs, contrast, lambda _: None, None))
     return set.intersection(*(set(runs["query_id"][runs["run"] == run]) for run in contrast.runs))
 
 

@@ -1,9 +1,9 @@
 """The options of `patch`, `circuit` and `steer`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from fcdb.errors import UsageError, flag
 from fcdb.operation import Doc, Flag
@@ -25,35 +25,30 @@ from fcdb.patching.contrast import MetricName
 from fcdb.store.sites import SITES
 from fcdb.validation import Between, short_list
 
-SweepName = Literal[
-    "residual",
-    "attn",
-    "mlp",
-    "head",
-    "span",
-    "direction",
-    "resample",
-    "contrast",
-    "attribution",
-    "path",
-    "zero",
-    "mean",
-]
 Mode = Literal["swap", "remove"]
-Site = Literal["residual", "attn", "mlp", "head", "q", "k", "v", "pattern"]
 DEFAULT_WIDTH = 3
 DEFAULT_CHECKED = 5
 DRAWN_EDGES = 40
 MAX_STEPS, MAX_SIZES = 4096, 1000
-_CONTRIBUTIONS = ("attn", "mlp", "head")
+# Every site that can be stored can be patched. Sweeps call it by its short name, if it has one.
+SWEPT_SITES = {site.short_name or site.name: site for site in SITES.values()}
+# The parts of a head that can be patched but not stored, each with the model's site that is edited.
+HEAD_PARTS = {
+    "q": "query",
+    "k": "key",
+    "v": "value",
+    "pattern": "head_out",  # What the head gives with the source's weights and its own values.
+}
+_INSIDE_BLOCKS = tuple(name for name, site in SWEPT_SITES.items() if not site.is_between_blocks)
+_EVERY_SITE = (*SWEPT_SITES, *HEAD_PARTS)
 # The sweeps that take --site, with the sites that each takes.
 _SITES = {
-    "resample": _CONTRIBUTIONS,
-    "contrast": get_args(Site),
-    "attribution": get_args(Site),
+    "resample": _INSIDE_BLOCKS,
+    "contrast": _EVERY_SITE,
+    "attribution": _EVERY_SITE,
     "path": ("head",),
-    "zero": _CONTRIBUTIONS,
-    "mean": _CONTRIBUTIONS,
+    "zero": _INSIDE_BLOCKS,
+    "mean": _INSIDE_BLOCKS,
 }
 # The options that only some sweeps take.
 _OWNERS = {
@@ -70,9 +65,24 @@ ONE_WAY = {
 }
 
 
-def short_name(option: str, site: Any) -> Any:
-    """Convert a stored site's name, such as attn_out, to the short name that sweeps use."""
-    return SITES[site].short_name or site if isinstance(site, str) and site in SITES else site
+def _one_of(*choices: str) -> Callable[[str, Any], str]:
+    """Return a check that an option is one of `choices`, which also takes a site's full name."""
+    names = {site.name: name for name, site in SWEPT_SITES.items()} | {c: c for c in choices}
+
+    def check(option: str, value: Any) -> str:
+        if not isinstance(value, str) or value not in names:
+            raise UsageError(
+                f"{flag(option)} must be one of {', '.join(choices)}, not {value!r:.80}."
+            )
+        return names[value]
+
+    return check
+
+
+SweepName = Annotated[
+    str, _one_of(*SWEPT_SITES, "span", "direction", *_SITES), Flag(metavar="SWEEP")
+]
+SweptSite = Annotated[str, _one_of(*_EVERY_SITE), Flag(metavar="SITE")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,11 +127,12 @@ class PatchOptions(ContrastOptions):
     ----------
     sweep
         What to patch. contrast, attribution and path patch every position, between runs of equal
-        length. zero and mean ablate the source run. The others patch only the token that is read.
-        The default is contrast, and for pairs also residual, attn and mlp.
+        length. zero and mean ablate the source run. The others patch only the token that is read:
+        span, direction, resample, or the name of a site, such as residual, attn, mlp, mlp_act or
+        head. The default is contrast, and for pairs also residual, attn and mlp.
     reverse
-        Also patch the target into the source. This is on by default for residual, attn, mlp, head,
-        span and direction. The other sweeps cannot be reversed.
+        Also patch the target into the source. This is on by default for span, direction and the
+        sweeps that are named after a site. The other sweeps cannot be reversed.
     width
         For the span sweep: the number of blocks that are patched together. The default is 3.
     direction
@@ -131,9 +142,9 @@ class PatchOptions(ContrastOptions):
     mode
         For the direction sweep: whether to swap or to remove the component. The default is both.
     site
-        For resample, contrast, attribution, zero and mean: the only site to patch. It is residual,
-        attn, mlp or head, or a head's q, k, v or pattern; resample, zero and mean take only attn,
-        mlp or head. The stored sites' names work too.
+        For resample, contrast, attribution, zero and mean: the only site to patch, such as attn,
+        mlp, mlp_act or head. contrast and attribution also take residual, and a head's q, k, v or
+        pattern. The stored sites' names work too.
     to
         For the path sweep: where the paths end. It is logits (the default), or heads' inputs as
         BLOCK.HEAD:INPUT, as in 9.9:q,9.6:q.
@@ -143,6 +154,11 @@ class PatchOptions(ContrastOptions):
     check
         For the attribution sweep: how many of the largest estimates to patch exactly. The default
         is 5.
+    name
+        A name for these patches, which the column `variant` has before SOURCE>TARGET. Patches of
+        different names are kept apart, and named ones stay out of the summaries of pairs.
+    save
+        Store the patches. Otherwise all are computed, and are only in the result's `rows`.
     """
 
     sweep: SweepName | None = None
@@ -150,9 +166,11 @@ class PatchOptions(ContrastOptions):
     width: Annotated[int | None, Between(0)] = None
     direction: Any = None
     mode: Mode | None = None
-    site: Annotated[Site | None, short_name, Flag(kind=str, metavar="SITE")] = None
+    site: SweptSite | None = None
     to: str | Sequence[str] | None = None
     check: Annotated[int | None, Between(0)] = None
+    name: Name = None
+    save: Save = True
 
     def __post_init__(self) -> None:
         for option, sweeps in _OWNERS.items():

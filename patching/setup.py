@@ -10,7 +10,7 @@ import pandas as pd
 from fcdb.analysis.lens import NAME_TOKENS, TOKEN_COLUMNS, named_tokens
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.patching.contrast import STEM, Contrast, PatchSetup
-from fcdb.patching.options import ContrastOptions
+from fcdb.patching.options import ONE_WAY, ContrastOptions
 from fcdb.store.layout import LAST
 from fcdb.store.selection import Selection
 from fcdb.store.token_scan import require_runs
@@ -25,18 +25,16 @@ def setup_for(
     tokens that are compared.
     """
     manifest, contrast = selection.folder.manifest, _asked_for(selection, default, options)
-    tokens = named_tokens(selection.folder, options.tokens)
     require_runs(contrast.runs, selection.run_names)
-    if contrast.source == contrast.target:
-        raise UsageError("`--source` and `--target` must be different runs.")
-    runs = selection.with_runs(*contrast.runs).tokens(["token_ids", "segments"])
-    runs = runs[runs.groupby("query_id")["run"].transform("size") == 2]
+    runs = selection.with_runs(*dict.fromkeys(contrast.runs)).tokens(["token_ids", "segments"])
+    runs = runs[runs.groupby("query_id")["run"].transform("size") == len(set(contrast.runs))]
     if runs.empty:
         raise NotApplicableError(f"No stored query has both runs {' and '.join(contrast.runs)}.")
     is_answered = np.array(["answer" in segments for segments in runs["segments"]])
     stems = [ids[:n].tobytes() for ids, n in zip(runs["token_ids"], runs["n_stem"], strict=True)]
     stems_differ = pd.Series(stems).groupby(runs["query_id"].to_numpy()).nunique().max() > 1
-    readout = contrast.readout or (STEM if is_answered.all() and stems_differ else LAST)
+    is_stem_read = is_answered.all() and (stems_differ or contrast.source == contrast.target)
+    readout = contrast.readout or (STEM if is_stem_read else LAST)
     if readout not in (known := [LAST, STEM, *manifest.readouts]):
         raise UsageError(f"There is no readout {readout!r}. Choose from {', '.join(known)}.")
     is_read = (read_lengths(runs, readout) > 0) & (is_answered | (readout != STEM))
@@ -48,38 +46,60 @@ def setup_for(
 
     selection = selection.only(runs["query_id"])
     answers = selection.queries.reindex(columns=TOKEN_COLUMNS)
-    if tokens:
-        answers[TOKEN_COLUMNS] = tokens
-    elif answers.isna().all(axis=None) and is_answered.all():
+    if answers.isna().all(axis=None) and is_answered.all():
         firsts = [ids[n] for ids, n in zip(runs["token_ids"], runs["n_stem"], strict=True)]
         by_run = runs.assign(first=firsts).pivot(index="query_id", columns="run", values="first")
         answers = by_run.loc[answers.index, list(contrast.runs)].set_axis(TOKEN_COLUMNS, axis=1)
     answers = answers.fillna(-1).astype(int)
     selection = replace(selection, queries=selection.queries.assign(**answers))
 
-    qualifiers = [contrast.variant(""), ":".join(map(str, tokens or ()))]
-    metric = contrast.metric or default_metric(selection)
-    contrast = replace(contrast, readout=readout, metric=metric, label=" ".join(qualifiers).strip())
-    return PatchSetup(selection, contrast, contrast)
+    contrast = replace(contrast, readout=readout)
+    setup = with_tokens(PatchSetup(selection, contrast, contrast), contrast.tokens)
+    return setup.with_contrasts(metric=contrast.metric or default_metric(setup.selection))
+
+
+def with_tokens(setup: PatchSetup, tokens: Any) -> PatchSetup:
+    """Return a setup whose metrics compare these two tokens, or `setup` itself if they are None."""
+    selection = setup.selection
+    if (ids := named_tokens(selection.folder, tokens)) is None:
+        return setup
+    queries = selection.queries.assign(**dict(zip(TOKEN_COLUMNS, ids, strict=True)))
+    setup = replace(setup, selection=replace(selection, queries=queries))
+    return setup.with_contrasts(tokens=tuple(ids))
 
 
 def _asked_for(
     selection: Selection, default: Contrast | None, options: ContrastOptions
 ) -> Contrast:
-    if len(selection.run_names) < 2:
+    """Return the `default` contrast with the changes that the options ask for.
+
+    A sweep that changes only one run needs no target. Without one, its source is its target too.
+    """
+    names, is_of_one_run = selection.run_names, getattr(options, "sweep", None) in ONE_WAY
+    if len(names) < 2 and not is_of_one_run:
         raise NotApplicableError(
             f"Patching needs two runs of each query, but {selection.folder.name!r} has "
-            f"{len(selection.run_names)}. Ingest pairs, or a study that has two runs."
+            f"{len(names)}. Ingest pairs, or a study that has two runs. The sweeps zero, mean and "
+            "resample need only one."
         )
-    source = options.source or (default and default.source)
-    target = options.target or (default and default.target)
+    default = default or Contrast(names[0] if len(names) == 1 else "", "")
+    source = options.source or default.source
+    target = options.target or default.target or (source if is_of_one_run else "")
     if not (source and target):
-        raise UsageError(
-            "Say which runs to patch between, with `--source` and `--target`. Choose from "
-            f"{', '.join(selection.run_names)}."
-        )
-    readout = options.readout or (default.readout if default else None)
-    return Contrast(source, target, readout, default.metric if default else None)
+        missing = "run to change, with `--source`"
+        if not is_of_one_run:
+            missing = "runs to patch between, with `--source` and `--target`"
+        raise UsageError(f"Say which {missing}. Choose from {', '.join(names)}.")
+    if source == target and not is_of_one_run:
+        raise UsageError("`--source` and `--target` must be different runs.")
+    return Contrast(
+        source,
+        target,
+        options.readout or default.readout,
+        default.metric,
+        tokens=default.tokens if options.tokens is None else options.tokens,
+        label=(default.label or None) if (source, target) == default.runs else None,
+    )
 
 
 def default_metric(selection: Selection) -> Any:
@@ -122,7 +142,7 @@ def check_metrics(
 ) -> None:
     """Refuse a metric that the chosen queries cannot give, and say why logit_diff is not used."""
     contrast = setup.by_position
-    for metric in (asked, contrast.metric if contrast.label else None):
+    for metric in (asked, contrast.metric if contrast.variant("") else None):
         require_metric(chosen, metric)
     if contrast.metric == "logit" and not asked and (fault := shared_first_tokens(setup.selection)):
         say(

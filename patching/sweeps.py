@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple, get_args
 
@@ -10,20 +11,21 @@ import pandas as pd
 
 from fcdb.errors import UsageError
 from fcdb.patching.contrast import Contrast, PatchSetup
-from fcdb.patching.options import DEFAULT_WIDTH, ONE_WAY, Mode, PatchOptions
+from fcdb.patching.options import (
+    DEFAULT_WIDTH,
+    HEAD_PARTS,
+    ONE_WAY,
+    SWEPT_SITES,
+    Mode,
+    PatchOptions,
+)
 from fcdb.patching.setup import lengths_by_run
 from fcdb.store.manifest import Shape
-from fcdb.store.sites import SITES
 
 RANDOM = "random"
 # What a sweep calls each of the model's sites.
-MODEL_SITES = {
-    **{site.short_name: site.name for site in SITES.values() if site.short_name},
-    "q": "query",
-    "k": "key",
-    "v": "value",
-    "pattern": "head_out",  # What the head gives with the source's weights and its own values.
-}
+MODEL_SITES = {name: site.name for name, site in SWEPT_SITES.items()} | HEAD_PARTS
+# The sites of a sweep that is given none.
 WHOLE_SITES = ("residual", "attn", "mlp", "head")
 # A sweep is stored as FAMILY_SITE in these families. `checked` has the exact patches of the
 # largest estimates.
@@ -37,7 +39,12 @@ _OTHER_WAY = "For the other way, swap `--source` and `--target`."
 
 def family_of(sweep: str) -> str:
     """Return a sweep's name without its site, such as contrast for contrast_head."""
-    return sweep.partition("_")[0]
+    return sweep if sweep in SWEPT_SITES else sweep.partition("_")[0]
+
+
+def site_of(sweep: str) -> str:
+    """Return the site that follows the family in a sweep's name, or "" if none does."""
+    return sweep.removeprefix(family_of(sweep)).removeprefix("_")
 
 
 def commonest_length_ids(rows: pd.DataFrame) -> "pd.Index[str]":
@@ -83,7 +90,7 @@ class Sweep:
     receivers: tuple[Receiver, ...] = ()
     """Where a path sweep's paths end. If this is empty, they end at the logits."""
 
-    @property
+    @cached_property
     def variant(self) -> str:
         return self.contrast.variant(self.detail)
 
@@ -111,7 +118,7 @@ class Sweep:
 
     @property
     def has_heads(self) -> bool:
-        return self.sites[0] not in ("residual", "attn", "mlp")
+        return self.sites[0] in HEAD_PARTS or SWEPT_SITES[self.sites[0]].has_heads
 
     @property
     def needed_sites(self) -> set[str]:
@@ -211,12 +218,8 @@ def choose_sweeps(
         contrast = setup.by_position if name in (*BETWEEN_PROMPTS, *ABLATIONS) else setup.at_readout
         ids = sorted(runs["query_id"].unique())
         if name in BETWEEN_PROMPTS:
-            ids = aligned_ids(
-                runs,
-                contrast,
-                required=len(setup.default_sweeps) == 1 or bool(options.sweep),
-                say=say,
-            )
+            is_required = len(setup.default_sweeps) == 1 or bool(options.sweep)
+            ids = aligned_ids(runs, contrast, say, setup.if_no_target if is_required else None)
             if ids and options.reverse:
                 say(f"`--reverse` does not apply to the contrast sweep. {_OTHER_WAY}")
         elif options.readout and name not in ABLATIONS:
@@ -259,7 +262,8 @@ def _variants(
     """
     shape = setup.selection.folder.manifest.shape
     if name == "path":
-        detail, receivers = path_variant(options.to, shape), _receivers(options.to, shape)
+        receivers = _receivers(options.to, shape)
+        detail = ",".join(map(str, receivers)) or LOGITS
         return [Sweep("path_head", detail, contrast, sites=("head",), receivers=receivers)]
     if name in (*BETWEEN_PROMPTS, *ABLATIONS):
         usual = WHOLE_SITES[1:] if name in ABLATIONS else WHOLE_SITES
@@ -284,16 +288,8 @@ def _variants(
     return [Sweep(name, "", contrast, sites=(name,))]
 
 
-def path_variant(to: str | Sequence[str] | None, shape: Shape) -> str:
-    """Return a path sweep's `variant`: its receivers, sorted so that their order is irrelevant.
-
-    `to` is the option of that name, as in "9.9:q,8.6:v". With no receivers, the variant is
-    "logits".
-    """
-    return ",".join(map(str, _receivers(to, shape))) or LOGITS
-
-
 def _receivers(to: str | Sequence[str] | None, shape: Shape) -> tuple[Receiver, ...]:
+    """Parse the option `to`, as in "9.9:q,8.6:v", and sort it so that its order is irrelevant."""
     listed = to if isinstance(to, list | tuple) else [to]
     names = [name.strip() for name in ",".join(map(str, listed)).split(",")]
     if to is None or names == [LOGITS]:
@@ -318,19 +314,17 @@ def _receivers(to: str | Sequence[str] | None, shape: Shape) -> tuple[Receiver, 
 
 
 def aligned_ids(
-    runs: pd.DataFrame, contrast: Contrast, *, required: bool, say: Callable[[str], None]
+    runs: pd.DataFrame, contrast: Contrast, say: Callable[[str], None], if_no_target: str | None
 ) -> list[str]:
     """Return the queries whose source and target have equally many tokens up to the readout.
 
-    The other queries are reported through `say`. If `required` is set and no query qualifies, raise
-    UsageError.
+    The other queries are reported through `say`. If none qualifies, raise UsageError, unless
+    `if_no_target` is None. That is the error's message for when no query has both runs.
     """
     lengths = lengths_by_run(runs, str(contrast.readout)).reindex(columns=contrast.runs).dropna()
     source, target = contrast.runs
-    if lengths.empty and required:
-        raise UsageError(
-            f"These queries have no run {target!r} to patch into. Ingest a set that has one."
-        )
+    if lengths.empty and if_no_target:
+        raise UsageError(if_no_target)
     unequal = lengths[lengths[source] != lengths[target]]
     if len(unequal):
         shown = unequal.head(10).iterrows()
@@ -340,7 +334,7 @@ def aligned_ids(
             f"their runs {source} and {target} differ in token length: {examples}. Reword them to "
             "match."
         )
-        if required and len(unequal) == len(lengths):
+        if if_no_target and len(unequal) == len(lengths):
             raise UsageError(message)
         say(message)
     return list(lengths.index.difference(unequal.index))

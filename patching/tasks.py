@@ -1,7 +1,7 @@
 """Which of the chosen patches are not stored yet, and what each would cost."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from fcdb.patching.sweeps import Cell, Sweep, Task, commonest_length_ids
 from fcdb.patching.tables import PATCHING
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.materialize import keys_in
-from fcdb.store.results import read_result, result_files, result_tables
+from fcdb.store.results import result_files
 from fcdb.store.selection import Selection
 from fcdb.store.staleness import Staleness
 
@@ -34,15 +34,16 @@ class Cost(NamedTuple):
 
 
 def tasks_to_do(
-    everything: Selection, sweeps: Mapping[Sweep, list[str]], metric: str | None
+    everything: Selection, sweeps: Mapping[Sweep, list[str]], metric: str | None, done: set[Any]
 ) -> dict[Task, Cost]:
     """Return the tasks that are not stored yet, with their costs, in the queries' storage order.
 
     A task is one sweep on one query. `everything` selects all the experiment's stored queries, and
     `sweeps` maps each sweep to the ids of its queries. `metric` is an extra metric to store, and a
-    stored patch that lacks it is due again for that metric alone.
+    stored patch that lacks it is due again for that metric alone. `done` holds the stored patches,
+    as `current_patches` returns them.
     """
-    done, lengths = _current_patches(everything.folder), _lengths(everything, sweeps)
+    lengths = _lengths(everything, sweeps)
     wanted, costs = {sweep: set(ids) for sweep, ids in sweeps.items()}, {}
     for query_id in everything.runs["query_id"].unique():
         for sweep in (sweep for sweep, ids in wanted.items() if query_id in ids):
@@ -56,11 +57,16 @@ def tasks_to_do(
 
 
 def checks_to_do(
-    everything: Selection, sweeps: Iterable[Sweep], extra: str | None, n_sites: int
+    everything: Selection,
+    sweeps: Iterable[Sweep],
+    extra: str | None,
+    n_sites: int,
+    read: Callable[..., pd.DataFrame],
 ) -> dict[Task, Cost]:
     """Return the exact patches, not stored yet, that check each attribution sweep's estimates.
 
-    `everything` selects all the experiment's stored queries.
+    `everything` selects all the experiment's stored queries. `read(columns, **equal_to)` returns
+    the rows of `patching` so far.
 
     They cover the `n_sites` cells with the largest absolute mean effect. `extra` is a metric that
     was estimated besides the usual one, and the cells are chosen separately for each metric.
@@ -70,13 +76,13 @@ def checks_to_do(
     for sweep, metric in ((s, name) for s in estimated for name in _with(s.metrics, extra)):
         columns = ["query_id", *Cell._fields, "patched", "target"]
         of_sweep = {"variant": sweep.variant, "readout": sweep.readout, "metric": metric}
-        estimates = _read(everything, columns, sweep=sweep.sweep, **of_sweep)
+        estimates = read(columns, sweep=sweep.sweep, **of_sweep)
         estimates = estimates[estimates["query_id"].isin(commonest_length_ids(estimates))]
         effects = estimates["patched"] - estimates["target"]
         by_cell = effects.groupby([estimates[name] for name in Cell._fields], dropna=False)
         largest = np.argsort(-by_cell.sum().abs().to_numpy(), kind="stable")[:n_sites]
         checked = replace(sweep, sweep=f"checked_{sweep.sites[0]}")
-        done = set(_stored(everything, columns[:4], sweep=checked.sweep, **of_sweep))
+        done = set(_tuples(read(columns[:4], sweep=checked.sweep, **of_sweep)))
         due = defaultdict[str, list[Cell]](list)
         for row in _tuples(estimates.loc[by_cell.ngroup().isin(largest), columns[:4]]):
             if row not in done:
@@ -90,18 +96,6 @@ def checks_to_do(
 
 def _with(metrics: tuple[str, ...], metric: str | None) -> tuple[str, ...]:
     return metrics if metric is None or metric in metrics else (*metrics, metric)
-
-
-def _read(everything: Selection, columns: list[str], **equal_to: Any) -> pd.DataFrame:
-    if "patching" not in result_tables(everything.folder):
-        return pd.DataFrame(columns=columns, dtype=float)
-    return read_result(everything.folder, "patching", columns, **equal_to)
-
-
-def _stored(
-    everything: Selection, columns: list[str], **equal_to: Any
-) -> Iterator[tuple[Any, ...]]:
-    return _tuples(_read(everything, columns, **equal_to).drop_duplicates())
 
 
 def _tuples(rows: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
@@ -160,7 +154,8 @@ def describe(costs: Mapping[Task, Cost]) -> str:
     return "\n".join([*lines, f"That is at most the work of ingesting about {total:,} tokens."])
 
 
-def _current_patches(folder: ExperimentFolder) -> set[Any]:
+def current_patches(folder: ExperimentFolder) -> set[Any]:
+    """Return the key and the metric of each stored patch that is not stale."""
     staleness, files = Staleness(), result_files(folder, PATCHING.name)
     current = (file for file in files if not staleness.is_stale_file(folder, file))
     return keys_in(replace(PATCHING, key=(*PATCHING.key, "metric")), current)

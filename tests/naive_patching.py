@@ -21,15 +21,20 @@ NAMES = {
     "gpt_neox": ("gpt_neox.layers", "attention", "mlp", "attention.dense"),
     "bloom": ("transformer.h", "self_attention.dense", "mlp.dense_4h_to_h", "self_attention.dense"),
 }
+LAST_PROJECTIONS = {"gpt2": "c_proj", "gpt_neox": "dense_4h_to_h", "bloom": "dense_4h_to_h"}
 
 
 def hook(model, site, block, visit):
     """Call `visit` on the site's activations (position, unit), which it may change in place."""
     blocks, *inner = NAMES.get(model.config.model_type, LLAMA_LIKE)
     module = model.get_submodule(blocks)[block]
-    if site != "residual":
+    if site == "mlp_act":
+        module = module.mlp.get_submodule(
+            LAST_PROJECTIONS.get(model.config.model_type, "down_proj")
+        )
+    elif site != "residual":
         module = module.get_submodule(dict(zip(("attn", "mlp", "head"), inner, strict=True))[site])
-    if site in ("residual", "head"):
+    if site in ("residual", "head", "mlp_act"):
         return module.register_forward_pre_hook(lambda _, args: visit(args[0][0]))
     return module.register_forward_hook(
         lambda _, __, out: visit((out[0] if isinstance(out, tuple) else out)[0])

@@ -257,3 +257,21 @@ def test_gpt2_has_the_published_name_movers(db, public_data):
     heads = parts[parts.component == "head"].logit_diff.to_numpy().reshape(12, 12)
     np.testing.assert_allclose(heads, published["direct_logit_attribution"], atol=0.005)
     assert parts.logit_diff.sum() == pytest.approx(3.552, abs=0.001)
+
+
+def test_a_site_selects_the_parts_that_it_adds(db):
+    model = tiny.make_model("gpt2")
+    exp, whole = ingest(db, model, name="heads"), ingest(db, model, "resid,attn_out", name="whole")
+    every = exp.attribution(site="resid")
+    for site, component in {"head": "head", "mlp_out": "mlp"}.items():
+        expected = every[every.component == component]
+        np.testing.assert_allclose(exp.attribution(site=site).logit_diff, expected.logit_diff)
+    assert len(exp.sql("FROM attribution").df()) == len(every) * len(QUERIES)
+    summed, measured = (e.attribution(site="attn_out") for e in (exp, whole))
+    assert summed.block.tolist() == list(range(exp.manifest.shape.n_layers))
+    columns = ["logit_diff", "low", "high"]
+    np.testing.assert_allclose(summed[columns], measured[columns], atol=1e-3)
+    with pytest.raises(NotStoredError, match="head_out"):
+        whole.attribution(site="head")
+    with pytest.raises(UsageError, match="not added to the residual stream"):
+        exp.attribution(site="mlp_act")

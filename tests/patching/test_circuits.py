@@ -370,7 +370,7 @@ def test_a_wrong_graph_is_caught(exp, monkeypatch):
         (dict(sweep="path", to="0.1:q"), "No head comes before"),
         (dict(sweep="path", to="2.3:k"), "share 2 keys and values. Head 3 reads 2.1:k"),
         (dict(sweep="path", site="mlp"), "Use the site head"),
-        (dict(sweep="zero", site="q"), "Use the site attn or mlp or head"),
+        (dict(sweep="zero", site="q"), "attn or mlp or mlp_act or head"),
         (dict(sweep="contrast", to="logits"), "to goes with the sweep path"),
         (dict(sweep="attribution", check=-1), "check must be a whole number"),
         (dict(sweep="attribution", reverse=True), "has no reverse"),

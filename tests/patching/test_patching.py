@@ -390,7 +390,7 @@ def test_another_model_is_refused(db, tmp_path):
         ({"sweep": "span", "width": 4}, "from 1 to the model's 3 blocks"),
         ({"sweep": "direction", "direction": np.ones(5)}, r"of shape \(32,\)"),
         ({"sweep": "direction", "direction": "absent.npy"}, "cannot be read"),
-        ({"sweep": "contrast", "where": "query_id = 'drug'"}, "no run 'contrast'"),
+        ({"sweep": "contrast", "where": "query_id = 'drug'"}, "no contrast_prompt"),
         (
             {"sweep": "contrast", "where": "query_id = 'alike'"},
             "differ in token length",

@@ -34,8 +34,10 @@ states.append(exp.info()["results"]["norms"])
 np.save("site.npy", exp.token_states(1, site="attn_in", where="ordinal = 1"))
 direction = np.arange(exp.manifest.shape.n_units)
 effects = exp.steer(direction, 1, site="attn_in", tokens=[5, 6]).query("scale == 1")
+ablated = exp.patch("zero", site="attn_in", tokens=[5, 6], where="ordinal = 1").rows
+[ablated] = ablated.query("metric == 'logit' and layer == 1").patched
 db.report()
-print(json.dumps({"states": states, "effect": effects.effect.iloc[0]}))
+print(json.dumps({"states": states, "effect": effects.effect.iloc[0], "ablated": ablated}))
 """
 
 
@@ -95,4 +97,9 @@ def test_a_new_site_needs_two_files(extended, llama):
     _, expected = plain_pass(llama, TEXTS[1])
     np.testing.assert_allclose(np.load(folder / "site.npy"), expected, atol=1e-4)
     assert abs(reported["effect"]) > 1e-3
+    model, tokenizer = llama
+    norm = model.model.layers[1].input_layernorm
+    with torch.no_grad(), norm.register_forward_hook(lambda _, __, output: 0 * output):
+        logits = model(**tokenizer(TEXTS[1], return_tensors="pt")).logits
+    assert reported["ablated"] == pytest.approx(float(logits[0, -1, 5]), abs=1e-3)
     assert "the site attn_in" in (folder / "db" / "report" / "index.html").read_text()

@@ -1,10 +1,11 @@
 """Direct logit attribution, which needs no model."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from fcdb.errors import UsageError
 from fcdb.operation import command, operation
-from fcdb.parameters import Name, PromptRun, Replace, Save, TextFormat, TokenPair, Where
+from fcdb.parameters import Name, PromptRun, Replace, Save, SiteName, TextFormat, TokenPair, Where
 from fcdb.printing import basis_of, intervals, print_json, print_records, print_text
 from fcdb.store.tables import Table
 from fcdb.terminal import Reporter
@@ -28,6 +29,7 @@ def attribution(
     exp: "ExperimentHandle",
     tokens: TokenPair = None,
     *,
+    site: SiteName | None = None,
     run: PromptRun = None,
     readout: str | None = None,
     where: Where = None,
@@ -44,6 +46,10 @@ def attribution(
 
     Parameters
     ----------
+    site
+        Return only the parts that this site adds: head_out for the heads, attn_out for each block's
+        whole attention, or mlp_out for the MLPs. The default, resid, gives every part. The table
+        gets every part in any case.
     readout
         The token at which the logits are read. The default is the run's last.
 
@@ -87,10 +93,15 @@ def attribution(
     a model, and checks it against what the block really adds. That takes 28 MB for GPT-2, and about
     2 GB for a 7B model.
     """
-    from fcdb.analysis.attribution import Attribution, attribution_key
+    from fcdb.analysis.attribution import SITE_COMPONENTS, Attribution, attribution_key
     from fcdb.frames import PrintableFrame
     from fcdb.store.materialize import Output, Part, materialize
 
+    if site is not None and site not in SITE_COMPONENTS:
+        raise UsageError(
+            f"{site} is not added to the residual stream, so it has no direct part in the logits. "
+            f"Give `--site` one of {', '.join(SITE_COMPONENTS)}."
+        )
     view, reporter, attrs = exp._view(where=where), Reporter(quiet), exp._coverage()
     split = Attribution.of(view, tokens, run, readout)
 
@@ -101,13 +112,11 @@ def attribution(
     parameters = {"tokens": split.tokens, "readout": split.readout, "queries": view.fingerprint}
     part = Part(ATTRIBUTION, attribution_key(split.run, name), parameters)
     result = materialize(view.folder, [part], compute, replace=replace, save=save)
-    return PrintableFrame.of(split.summary(result.read(ATTRIBUTION), reporter), attrs)
+    return PrintableFrame.of(split.summary(result.read(ATTRIBUTION), site, reporter), attrs)
 
 
 @command(attribution, "attribute")
-def _attribute(
-    exp: "ExperimentHandle", call: Callable[..., Any], output: TextFormat = "table"
-) -> None:
+def _attribute(exp: "ExperimentHandle", call: "partial[Any]", output: TextFormat = "table") -> None:
     parts = call(exp)
     if output == "json":
         return print_json(parts.to_dict("records"))
@@ -115,9 +124,11 @@ def _attribute(
     labels = shown[["component", "block", "head"]].astype(object).where(shown.notna(), "")
     print_records(labels.assign(logit_diff=intervals(shown, "logit_diff", "")).to_dict("records"))
     totals = parts.groupby("component", sort=False)["logit_diff"].sum()
+    is_whole = call.keywords.get("site") in (None, "resid", "residual")
+    whole = "the mean logit difference, " if is_whole else ""
     print_text(
         f"\nThose are the largest of {len(parts):,} parts, {basis_of(parts)}. "
         "The table attribution has them all.\n"
-        f"They sum to the mean logit difference, {totals.sum():.3f}: "
+        f"They sum to {whole}{totals.sum():.3f}: "
         f"{', '.join(f'{name} {total:.3f}' for name, total in totals.items())}."
     )

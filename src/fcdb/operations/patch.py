@@ -7,20 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fcdb.operation import Flag, command, operation
 from fcdb.parameters import Condition, Where
 from fcdb.patching import tables  # noqa: F401 (Importing it declares the tables.)
-from fcdb.patching.options import DRAWN_EDGES, CircuitOptions, PatchOptions, SweepName, short_name
-from fcdb.printing import print_records, print_relation, print_text
+from fcdb.patching.options import DRAWN_EDGES, CircuitOptions, PatchOptions, SweepName
+from fcdb.printing import print_records, print_text
 from fcdb.terminal import Reporter
 
 if TYPE_CHECKING:
     from fcdb.handles import ExperimentHandle
     from fcdb.patching.circuit_tables import Circuit
-
-
-_LARGEST_EFFECTS = """
-    SELECT sweep, variant, readout, reverse, metric, layer, head, position,
-           avg(patched - target) AS effect, count(*) AS n
-    FROM patching WHERE contains(variant, '>') AND NOT self_test
-    GROUP BY ALL ORDER BY abs(effect) DESC NULLS LAST LIMIT 10"""
+    from fcdb.patching.patches import Patches
 
 
 @operation(stores_results=True, options=PatchOptions)
@@ -31,7 +25,7 @@ def patch(
     where: Where = None,
     quiet: bool = False,
     **options: Any,
-) -> int:
+) -> "Patches":
     """Run activation patching, or resume it. This loads the model.
 
     Each patch replaces one activation of a run with that of another run, and measures the change in
@@ -41,7 +35,8 @@ def patch(
 
     Returns
     -------
-    The number of new rows.
+    The number of new rows, as an int that also has the attribute `rows`. That is a DataFrame of
+    the call's sweeps on the selected queries, including any rows that were stored already.
 
     Examples
     --------
@@ -54,42 +49,26 @@ def patch(
     setup = study.patch_setup(exp, checked, reporter)
     from fcdb.patching import pipeline
 
-    n_rows = pipeline.patch(setup, query_ids, checked, reporter)
-    study.summarise_patches(exp, reporter)
-    return n_rows
+    patches = pipeline.patch(setup, query_ids, checked, reporter)
+    if patches.is_stored:
+        study.summarise_patches(exp, reporter)
+    return patches
 
 
 @command(patch, "patch")
 def _patch(exp: "ExperimentHandle", call: "partial[Any]") -> None:
-    n_rows, sweep = call(exp), call.keywords.get("sweep")
-    if not exp.is_forced_completion or call.keywords.keys() & {"source", "target", "tokens"}:
-        print_text("The largest mean effects:")
-        print_relation(exp.sql(_LARGEST_EFFECTS), "table")
-        return print_text(f"\n{exp.name}: {n_rows:,} new rows in patching.")
-    summary = "`fcdb sql --saved table6` and `--saved patch_sites` summarise them."
-    if sweep in ("contrast", "attribution", "path", "zero", "mean"):
-        _print_top_sites(exp, sweep, call.keywords.get("site"), call.keywords.get("to"))
-        summary = "`fcdb sql --saved patch_top` lists every sweep's strongest sites."
-    print_text(f"{exp.name}: {n_rows:,} new rows in patching. {summary}")
+    from fcdb.studies.study import study_or_base
 
-
-def _print_top_sites(exp: "ExperimentHandle", sweep: str, site: str | None, to: str | None) -> None:
-    from fcdb.patching.sweeps import path_variant
-
-    rows = exp.saved("patch_top").df()
-    rows = rows[rows["sweep"].str.startswith(f"{sweep}_{short_name('site', site) or ''}")]
-    if sweep == "path":
-        rows = rows[rows["variant"] == path_variant(to, exp.manifest.shape)]
-    for (name, variant), top in rows.groupby(["sweep", "variant"]):
-        remark = " (estimates; `exact` is a real patch)" * (sweep == "attribution")
-        print_text(f"The strongest sites for logit_diff in {f'{name} {variant}'.strip()}{remark}:")
-        shown = top.loc[:, "layer":].dropna(axis=1, how="all").round(3)
-        if "recovery" in shown:
-            shown = shown.drop(
-                columns=["effect_low", "effect_high", "exact_effect"], errors="ignore"
-            )
-        print_records(shown.astype(object).where(shown.notna(), "").to_dict("records"))
-        print()
+    patches = call(exp)
+    overview = study_or_base(exp.manifest.settings.kind)().patch_overview(exp, patches)
+    for title, rows in overview.tables.items():
+        if len(rows):
+            print_text(f"{title}:")
+            shown = rows.dropna(axis=1, how="all")
+            print_records(shown.astype(object).where(shown.notna(), "").to_dict("records"))
+            print()
+    outcome = "new rows in patching" if patches.is_stored else "rows, which were not stored"
+    print_text(f"{exp.name}: {patches:,} {outcome}. {overview.advice}".strip())
 
 
 @operation(stores_results=True, options=CircuitOptions)

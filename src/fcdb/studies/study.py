@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from fcdb.analysis.jobs import Job
+    from fcdb.patching.patches import Patches, PatchOverview
     from fcdb.report.contents import ExperimentReport
     from fcdb.report.results import Results
     from fcdb.store.lens import Lens
@@ -229,6 +230,12 @@ class Study(QueryEncoder):
 
     def summarise_patches(self, experiment: Any, reporter: Reporter) -> None:
         """Update the study's summaries of the table `patching`. By default, this does nothing."""
+
+    def patch_overview(self, experiment: Any, patches: "Patches") -> "PatchOverview":
+        """Return what `fcdb patch` prints about `patches`, by default their largest effects."""
+        from fcdb.patching.patches import largest_effects
+
+        return largest_effects(patches)
 
     def headline(self, experiment: Any) -> str:
         """Return an experiment's main results as text. By default, this raises an error."""

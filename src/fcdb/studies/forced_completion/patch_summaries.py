@@ -12,7 +12,14 @@ from fcdb.analysis.jobs import Context, Frames
 from fcdb.analysis.recovery import direction_difference, summarise_patches
 from fcdb.analysis.statistics import Array, corrected
 from fcdb.patching.contrast import is_labelled as is_other_contrast
-from fcdb.patching.sweeps import BETWEEN_PROMPTS, WHOLE_SITES, commonest_length_ids, family_of
+from fcdb.patching.patches import Patches, PatchOverview, largest_effects
+from fcdb.patching.sweeps import (
+    BETWEEN_PROMPTS,
+    WHOLE_SITES,
+    commonest_length_ids,
+    family_of,
+    site_of,
+)
 from fcdb.store.results import read_result
 from fcdb.studies.forced_completion.measures.labels import independent_groups, is_labelled
 from fcdb.studies.forced_completion.summaries import ResultReader
@@ -32,6 +39,27 @@ def patch_summaries_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     yield from context.run("patch summaries", tasks)
 
 
+def overview(experiment: Any, patches: Patches) -> PatchOverview:
+    """Return what `fcdb patch` prints: the strongest sites, for summarised sweeps of prompts."""
+    if not patches.is_stored or is_other_contrast(patches.sweeps[0].variant):
+        return largest_effects(patches)
+    if not all(sweep.is_contrast or sweep.is_ablation for sweep in patches.sweeps):
+        advice = "`fcdb sql --saved table6` and `--saved patch_sites` summarise them."
+        return PatchOverview({}, advice)
+    rows, tables = experiment.saved("patch_top").df(), {}
+    for sweep in sorted(patches.sweeps, key=str):
+        top = rows[(rows["sweep"] == sweep.sweep) & (rows["variant"] == sweep.variant)]
+        top = top.loc[:, "layer":].round(3)
+        if top["recovery"].notna().any():
+            top = top.drop(columns=["effect_low", "effect_high", "exact_effect"])
+        title = f"The strongest sites for logit_diff in {sweep}"
+        if sweep.family == "attribution":
+            title += " (estimates; `exact` is a real patch)"
+        tables[title] = top
+    advice = "`fcdb sql --saved patch_top` lists every sweep's strongest sites."
+    return PatchOverview(tables, advice)
+
+
 def _summarise(reader: ResultReader, sweep: dict[str, Any]) -> Frames:
     rows = read_result(reader.folder, "patching", self_test=False, **sweep)
     if family_of(sweep["sweep"]) not in BETWEEN_PROMPTS:
@@ -42,7 +70,7 @@ def _summarise(reader: ResultReader, sweep: dict[str, Any]) -> Frames:
     rows["band"] = np.array(BANDS)[rows["layer"] * len(BANDS) // n_layers]
     subsets = {name: reader.labels.values[mask] for name, mask in reader.subsets().items()}
     frames = {"patch_curves": _summaries(_lined_up(reader, sweep["sweep"], rows), subsets, _CELL)}
-    family, _, site = sweep["sweep"].partition("_")
+    family, site = family_of(sweep["sweep"]), site_of(sweep["sweep"])
     if not site or (family == "contrast" and site in WHOLE_SITES):  # The others find circuits.
         by_band = pd.concat([rows, rows.assign(band="all")], ignore_index=True)
         frames["patch_bands"] = _summaries(by_band, subsets, ["band"])

@@ -8,11 +8,13 @@ import pandas as pd
 from fcdb.errors import NotApplicableError, UsageError
 from fcdb.patching.contrast import Contrast, PatchSetup
 from fcdb.patching.options import ContrastOptions
-from fcdb.patching.setup import lengths_by_run, setup_for
+from fcdb.patching.setup import lengths_by_run, setup_for, with_tokens
 from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, MODEL_SITES
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import Manifest, not_stored
+from fcdb.store.results import read_provenance
 from fcdb.store.selection import Selection, coordinate_columns
+from fcdb.store.staleness import is_stale
 from fcdb.studies.forced_completion.tables import QUERY_COLUMNS
 from fcdb.terminal import Reporter
 
@@ -71,6 +73,7 @@ def own_setup(folder: ExperimentFolder) -> PatchSetup:
         if folder.manifest.query_set == "builtin:constraints"
         else sweeps,
         residual_readout="end",
+        if_no_target="These queries have no contrast_prompt. Ingest a set that has one.",
     )
 
 
@@ -89,21 +92,26 @@ def patch_setup(experiment: Any, options: ContrastOptions, reporter: Reporter) -
     setup = own_setup(experiment.folder)
     sweep = getattr(options, "sweep", "contrast")  # A circuit is between the prompts too.
     usual = PROMPTS if sweep in (*BETWEEN_PROMPTS, *ABLATIONS) else FORCED_ANSWERS
-    asked = (options.source or usual.source, options.target or usual.target)
-    if sweep is None and asked == PROMPTS.runs and options.tokens is None:
-        return replace(setup, default_sweeps=["contrast"])
-    if asked != usual.runs or options.tokens is not None:
+    source, target = options.source or usual.source, options.target or usual.target
+    if sweep is None and (source, target) == PROMPTS.runs:
+        sweep, usual = "contrast", PROMPTS
+        setup = replace(setup, default_sweeps=[sweep])
+    is_usual = (source, target) == usual.runs
+    if sweep in ABLATIONS:  # They change the source alone, so they need no contrast prompt.
+        usual, target = replace(usual, target=source), options.target or source
+        setup = replace(setup, by_position=usual)
+    if not is_usual:
+        if PROMPTS.target in {source, target} - {*setup.selection.run_names}:
+            raise UsageError(setup.if_no_target)
         return setup_for(setup.selection, usual, options)
 
     if options.readout not in (None, "answer", "end"):
         raise UsageError(f"There is no readout {options.readout!r}. Choose answer or end.")
-    if options.readout == "end" and usual == PROMPTS:
+    if options.readout == "end" and usual.source == PROMPTS.source:
         raise UsageError(
             f"The {sweep} sweep reads at the prompt's last token. Leave out `--readout`."
         )
     lengths = lengths_by_run(setup.selection.runs, "answer")
-    if sweep in BETWEEN_PROMPTS and PROMPTS.target not in lengths:
-        raise UsageError("These queries have no contrast_prompt. Ingest a set that has one.")
     if sweep is None and "contrast" not in setup.default_sweeps:
         reporter.say(
             "Tracing these long prompts takes hours on a CPU. To do it, use `--sweep contrast`."
@@ -119,6 +127,13 @@ def patch_setup(experiment: Any, options: ContrastOptions, reporter: Reporter) -
 
         return HeldOutProbes.read(experiment.folder)
 
-    if sweep == "direction":
+    if sweep == "direction" and getattr(options, "save", True):
         experiment.analyze("probes", quiet=reporter.quiet)
-    return replace(setup, probes=probes)
+    elif sweep == "direction":
+        folder = experiment.folder
+        if read_provenance(folder, "probes") is None or is_stale(folder, "probes"):
+            raise UsageError(
+                "The direction sweep needs the study's current probes, and this call stores "
+                "nothing. Run `fcdb analyze --only probes` first."
+            )
+    return with_tokens(replace(setup, probes=probes), options.tokens)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from fcdb.analysis.jobs import Job
+    from fcdb.patching.patches import Patches, PatchOverview
     from fcdb.report.contents import ExperimentReport
     from fcdb.report.results import Results
     from fcdb.store.lens import Lens
@@ -84,6 +85,11 @@ class ForcedCompletion(Study):
             experiment.analyze("patch_curves", quiet=reporter.quiet)
         if read_provenance(experiment.folder, "findings"):
             experiment.analyze("findings", quiet=reporter.quiet)
+
+    def patch_overview(self, experiment: Any, patches: "Patches") -> "PatchOverview":
+        from fcdb.studies.forced_completion.patch_summaries import overview
+
+        return overview(experiment, patches)
 
     def headline(self, experiment: Any) -> str:
         from fcdb.store.catalog import session

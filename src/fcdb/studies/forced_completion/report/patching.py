@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fcdb.errors import NotFoundError, UsageError
-from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, family_of
+from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, family_of, site_of
 from fcdb.report.charts import Chart, Curves, HeatMap, series
 from fcdb.report.circuit_charts import Faithfulness, Graph, stored_circuit
 from fcdb.report.parts import ReportFigure
@@ -89,7 +89,7 @@ class SweepChoice(NamedTuple):
 
     @property
     def site(self) -> str:
-        return self.name.rpartition("_")[2]
+        return site_of(self.name) or self.name
 
 
 def _sweep_rows(results: Results, sweep: SweepChoice) -> pd.DataFrame:
@@ -217,7 +217,8 @@ def _chart(sweep: SweepChoice, results: Results, _: str) -> Chart:
 
 
 def _caption(sweep: SweepChoice) -> str:
-    part, place = _SITE_DESCRIPTIONS[sweep.site], PLACES[sweep.readout]
+    part = _SITE_DESCRIPTIONS.get(sweep.site, f"One block's {sweep.site}")
+    place = PLACES[sweep.readout]
     if sweep.is_contrast:
         remarks = {
             "attribution": " These are estimates from gradients, and not real patches.",
@@ -268,7 +269,7 @@ def _sweep_figures(results: Results) -> Iterator[ReportFigure]:
     def order(sweep: SweepChoice) -> tuple[int, int]:
         later = (*BETWEEN_PROMPTS, *ABLATIONS)
         by_family = later.index(sweep.family) if sweep.family in later else -1
-        return by_family, list(_SITE_DESCRIPTIONS).index(sweep.site)
+        return by_family, [*_SITE_DESCRIPTIONS, sweep.site].index(sweep.site)
 
     for sweep in sorted(found, key=order):
         kind = "_heads" if sweep.heads and sweep.name == "resample" else ""
