@@ -5,6 +5,7 @@ describes both archives.
 """
 
 import csv
+import hashlib
 import json
 import re
 import shutil
@@ -16,6 +17,7 @@ from os.path import commonprefix
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import saes
 import torch
@@ -59,9 +61,9 @@ def recorded(folder):
 
 
 def expected_states(folder, name):
-    """0.2.0 averaged each position of `pairs` over prompts of two lengths, which is now stale."""
-    pooled = ["patch_curves", "findings"] if name == "pairs" else []
-    return recorded(folder)[name]["results"] | dict.fromkeys(pooled, "stale")
+    """0.2.0 averaged positions over prompts of two lengths, and left out a probe's intercept."""
+    outdated = {"pairs": ["patch_curves", "findings"], "texts": ["projections"]}.get(name, [])
+    return recorded(folder)[name]["results"] | dict.fromkeys(outdated, "stale")
 
 
 def assert_rows_as_recorded(exp, table, record, *, is_current=True):
@@ -249,6 +251,37 @@ def test_analyze_renews_the_summaries_that_pooled_prompt_lengths(folder):
     assert exp.info()["results"] == recorded(folder)["pairs"]["results"]
     counts = exp.sql("select max(n) from patch_curves where sweep = 'contrast_mlp'")
     assert counts.fetchall() == [(4,)]  # Four of the six prompts have the commonest length.
+
+
+@pytest.mark.parametrize("archive", ["format-2"])
+def test_only_the_projection_that_lacks_an_intercept_needs_renewing(folder):
+    exp = fcdb.open(folder / "db")["texts"]
+    with pytest.warns(UserWarning, match="projections.* is stale"):
+        old = exp.sql("from projections where projection = 'probe:level' order by all").df()
+    new = exp.project("probe:level", 1).order("all").df()
+    [(intercept,)] = exp.sql(
+        "select intercept from directions where probe = 'level' and layer = 1 order by class desc"
+    ).fetchall()[:1]
+    assert abs(intercept) > 0.01
+    np.testing.assert_allclose(new.score - old.score, intercept, atol=1e-3)
+    assert exp.info()["results"]["projections"] == "current"  # That includes 0.2.0's of a unit.
+
+
+@pytest.mark.parametrize("archive", ["format-2"])
+@pytest.mark.parametrize(
+    ("name", "site", "state"),
+    [("mine", "resid", "stale"), ("mine", "mlp_act", "current"), ("v.npy", "resid", "current")],
+)
+def test_a_named_projection_is_stale_if_it_may_be_a_probes(folder, name, site, state):
+    """0.2.0's record of one projection is given each name, and the other projection is deleted."""
+    first, second = (folder / "db/texts/results/projections").iterdir()
+    rows, key = pq.read_table(first), json.dumps({"projection": name, "site": site, "layer": 1})
+    record = json.loads(pq.read_metadata(first).metadata[b"fcdb"])
+    record["parameters"]["part"] = key
+    first.unlink(), second.unlink()
+    renamed = first.with_stem(hashlib.sha256(key.encode()).hexdigest()[:16])
+    pq.write_table(rows.replace_schema_metadata({"fcdb": json.dumps(record)}), renamed)
+    assert fcdb.open(folder / "db")["texts"].info()["results"]["projections"] == state
 
 
 @pytest.mark.parametrize(("archive", "name"), INTERRUPTED)

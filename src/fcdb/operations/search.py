@@ -38,12 +38,39 @@ if TYPE_CHECKING:
 
     from fcdb.analysis.token_search import Axis
     from fcdb.handles import ExperimentHandle
+    from fcdb.store.folder import ExperimentFolder
+    from fcdb.store.locations import Location
     from fcdb.store.token_scan import TokenScan
+
+
+def _may_lack_intercept(folder: "ExperimentFolder", file: "Location") -> bool:
+    """Return whether a file of `projections` may hold a probe's scores without its intercept.
+
+    fcdb 0.2.0 left the intercept out, and recorded the projection's name but not its direction. So
+    one that the user named counts if any experiment has a probe of the same site and layer.
+    """
+    from fcdb.store.folder import ExperimentFolder, experiment_names
+    from fcdb.store.results import parts_of, provenance_of
+
+    record = provenance_of(file)
+    if record is None or record.call is not None:
+        return False
+    labels = json.loads(record.parameters["part"])
+    name: str = labels["projection"]
+    if name.startswith(("probe:", "unit:", "feature:", "mean_difference:")):
+        return name.startswith("probe:")
+    return not name.endswith((".npy", ".safetensors")) and any(
+        probe.parameters["site"] == labels["site"] and labels["layer"] in probe.parameters["layers"]
+        for experiment in experiment_names(folder.root)
+        for probe in parts_of(ExperimentFolder(folder.root, experiment), "directions").values()
+    )
+
 
 PROJECTIONS = Table(
     "projections",
     "projection:text site:text layer:int query_id:text run:text position:int score",
     "fcdb project",
+    is_outdated=_may_lack_intercept,
 )
 Unit = Annotated[
     int | None, Between(0), Doc("The index of one unit or neuron, in place of a direction.")
@@ -190,7 +217,8 @@ def project(
     )
     result = materialize(scan.folder, [part], compute, replace=replace, save=save)
     if not save:
-        return duckdb.from_arrow(result.read(PROJECTIONS), connection=duckdb.connect())
+        rows = duckdb.from_arrow(result.read(PROJECTIONS), connection=duckdb.connect())
+        return rows.project(f"{sql_text(exp.name)} AS experiment, *")
     own = f"projection = {sql_text(name)} AND site = '{scan.capture.site}'"
     return exp.sql(f"FROM projections WHERE {own} AND layer = {scan.layer}")
 
