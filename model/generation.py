@@ -28,6 +28,16 @@ BATCH_TOKENS = 4096
 Hooking = Callable[[list[int]], AbstractContextManager[None]]
 
 
+def stop_tokens(generation_config: Any, tokenizer: Any) -> list[int]:
+    """Return the ids of the tokens that end a response: the model's and the tokenizer's."""
+    configured = generation_config.eos_token_id
+    stops = {
+        tokenizer.eos_token_id,
+        *(configured if isinstance(configured, list) else [configured]),
+    }
+    return sorted(stop for stop in stops if stop is not None)
+
+
 def greedy_tokens(
     model: Any,
     tokenizer: Any,
@@ -44,12 +54,7 @@ def greedy_tokens(
     Each of `runs` is a prompt's token ids. `hooking` takes the indices of a batch's runs, and
     returns a context that hooks the model while that batch is generated.
     """
-    configured = model.generation_config.eos_token_id
-    stops = {
-        tokenizer.eos_token_id,
-        *(configured if isinstance(configured, list) else [configured]),
-    }
-    stop_ids = sorted(stop for stop in stops if stop is not None)
+    stop_ids = stop_tokens(model.generation_config, tokenizer)
     settings = GenerationConfig(
         max_new_tokens=max_new_tokens,
         eos_token_id=stop_ids or None,
@@ -75,7 +80,7 @@ def greedy_tokens(
     with head, reporter.progress("Generating", len(runs)) as advance:
         for batch in budget.in_slices(len(runs), batch_size, continue_batch):
             for place, new in batch.items():
-                end = next((n + 1 for n, token in enumerate(new) if token in stops), None)
+                end = next((n + 1 for n, token in enumerate(new) if token in stop_ids), None)
                 responses[place] = new[:end]
             advance(len(batch))
     return responses

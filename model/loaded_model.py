@@ -51,6 +51,10 @@ class LoadedModel(ModelSource):
         raise UsageError("Give a loaded model's tokenizer too, with tokenizer=.")
 
     @property
+    def generation_config(self) -> Any:
+        return self._model.generation_config
+
+    @property
     def revision_kind(self) -> str:
         return "weights"
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, GenerationConfig
 
 from fcdb.errors import ModelError
 from fcdb.model.adapter import SavedAdapter
@@ -83,6 +83,11 @@ class ModelSource(ABC):
 
     @abstractmethod
     def _own_tokenizer(self) -> Any: ...
+
+    @property
+    @abstractmethod
+    def generation_config(self) -> Any:
+        """The generation settings that the loaded model has, found without loading it."""
 
     @property
     @abstractmethod
@@ -189,6 +194,13 @@ class SavedModel(ModelSource):
     def _own_tokenizer(self) -> Any:
         owner = self._given if self._adapter_has_tokenizer else self._base
         return owner.tokenizer(self._full_config)
+
+    @property
+    def generation_config(self) -> Any:
+        with explained(self._base.name):
+            if file := self._base.file("generation_config.json"):
+                return GenerationConfig.from_pretrained(file.parent)
+            return GenerationConfig.from_model_config(self._full_config)
 
     @property
     def _adapter_has_tokenizer(self) -> bool:

@@ -120,6 +120,7 @@ def _continue_prompts(
     `source` is the model. Only the prompts that have no stored response are generated for.
     """
     from fcdb.ingest.pipeline import execute, generate_tokens, prepare, require_same_length
+    from fcdb.model.generation import stop_tokens
 
     checked, reporter = options_for(options, None), Reporter(request.quiet)
     folder, length = ExperimentFolder(db.path, options["name"]), request.max_new_tokens
@@ -137,6 +138,7 @@ def _continue_prompts(
     generated = generated | generate_tokens(folder, source, prompts, checked, length, reporter)
     study = Continuations(generated, length, are_chats=are_chats)
     execute(prepare(db.path, source, study, query_set, checked), reporter)
-    n_long = sum(len(tokens) == length for tokens in generated.values())
+    stops = stop_tokens(source.generation_config, source.tokenizer)
+    n_long = sum(len(new) == length and new[-1] not in stops for new in generated.values())
     counts = {"complete": len(generated) - n_long, "at the length limit": n_long}
     return Generation(folder.name, counts)

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import tiny
 import torch
 
 from fcdb.errors import FcdbError
@@ -58,3 +59,24 @@ def test_a_chat_is_answered_after_its_generation_prompt(cli, db, llama, llama_fo
     assert list(spans) == ["", "system", "user_0", "assistant_1", "user_2", "generated"]
     with pytest.raises(FcdbError, match="ends with the assistant's turn"):
         db.generate(llama_folder, [CHAT[:2]])
+
+
+@pytest.mark.parametrize("stops_in", ["the loaded model", "generation_config.json", "config.json"])
+def test_a_response_that_stops_exactly_at_the_limit_is_complete(db, tmp_path, stops_in):
+    model, tokenizer = tiny.make_model("llama")
+    ids = [tokenizer(prompt).input_ids for prompt in PROMPTS[:2]]
+    stopping, endless = (plain_generation(model, prompt, 3)[len(prompt) :] for prompt in ids)
+    assert len(stopping) == len(endless) == 3 and stopping[-1] not in stopping[:-1] + endless
+    model.generation_config.eos_token_id = [2, stopping[-1]]
+    options = dict(template="raw", max_new_tokens=3, layers=[1], name="own", quiet=True)
+    if stops_in == "the loaded model":
+        options["tokenizer"] = tokenizer
+    elif stops_in == "generation_config.json":
+        model = tiny.save(tmp_path / "model", model, tokenizer)
+    else:
+        model.config.eos_token_id = [2, stopping[-1]]
+        model = tiny.save(tmp_path / "model", model, tokenizer)
+        (model / "generation_config.json").unlink()
+    for _ in ("generated", "stored already"):
+        counts = db.generate(model, PROMPTS[:2], **options).counts
+        assert counts == {"complete": 1, "at the length limit": 1}
