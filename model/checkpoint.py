@@ -5,7 +5,7 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,10 +31,12 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto
 from transformers.utils.hub import cached_file, resolve_revision
+from transformers.utils.logging import set_tqdm_hook
 
 from fcdb.errors import FcdbError, ModelError, UsageError
 from fcdb.model.hardware import is_out_of_memory
 from fcdb.model.options import hub_id
+from fcdb.terminal import in_quiet_call, quiet_downloads
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -206,13 +208,30 @@ def _is_multimodal(config: Any) -> bool:
 
 @contextmanager
 def explained(name: str) -> Iterator[None]:
-    """Turn any error in loading the model `name` into a ModelError with a remedy."""
+    """Turn any error in loading the model `name` into a ModelError with a remedy.
+
+    In a quiet call, this also hides the progress bars of downloading and loading.
+    """
     try:
-        yield
+        with quiet_downloads(), _quiet_loading():
+            yield
     except FcdbError:
         raise
     except Exception as error:
         raise ModelError(_explain(name, error)) from error
+
+
+@contextmanager
+def _quiet_loading() -> Iterator[None]:
+    """Hide transformers' progress bars if the call is quiet, without hiding other threads'."""
+
+    def make_bar(tqdm: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return tqdm(*arguments, **(options | {"disable": True} if in_quiet_call.get() else options))
+
+    with ExitStack() as undo:
+        if in_quiet_call.get():
+            undo.callback(set_tqdm_hook, set_tqdm_hook(make_bar))
+        yield
 
 
 def _explain(name: str, error: BaseException) -> str:

@@ -40,6 +40,7 @@ from fcdb.analysis.features.saelens import from_saelens, from_saelens_folder
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.checked_json import digest
 from fcdb.store.layout import Floats
+from fcdb.terminal import quiet_downloads
 
 SAELENS, SPARSIFY = "sae_weights.safetensors", "sae.safetensors"
 GEMMA_SCOPE = ("params.npz", "params.safetensors")
@@ -137,9 +138,9 @@ def _download(source: str | os.PathLike[str]) -> Path:
     files += [folder.parent / HYPERPARAMS, sparsify_module_folder(folder).parent / RUN_CONFIG]
     patterns = [glob.escape(file.as_posix()) for file in files]
     try:
-        return Path(
-            snapshot_download(repository, revision=revision, allow_patterns=patterns), inside
-        )
+        with quiet_downloads():
+            snapshot = snapshot_download(repository, revision=revision, allow_patterns=patterns)
+        return Path(snapshot, inside)
     except Exception as error:  # The hub's client raises those of its HTTP library too.
         reason = str(error).strip().partition("\n")[0][:200]
         raise NotFoundError(

@@ -16,6 +16,7 @@ from textwrap import dedent, fill, indent
 from typing import Any, TypeVar, cast
 
 from fcdb.errors import in_shell
+from fcdb.terminal import in_quiet_call
 from fcdb.validation import checked_arguments, metadata
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -170,10 +171,15 @@ def operation(
         def method(*given: Any, **keywords: Any) -> Any:
             named = checked_arguments(declared.signature, given, keywords)
             owner = named.pop(declared.owner)
+            is_quiet = named.get("quiet", False) or in_quiet_call.get()
             if not takes_quiet:
                 named.pop("quiet", None)
             call = _recorded(declared, named) if stores_results else None
-            return owner._returning(function(owner._for_call(call), **named))
+            token = in_quiet_call.set(is_quiet)
+            try:
+                return owner._returning(function(owner._for_call(call), **named))
+            finally:
+                in_quiet_call.reset(token)
 
         method.__signature__ = declared.signature  # type: ignore[attr-defined]
         method.__doc__, method.operation = declared.docstring, declared  # type: ignore[attr-defined]

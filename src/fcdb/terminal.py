@@ -4,7 +4,8 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 from fcdb.errors import spelled
 
 LOG_INTERVAL_SECONDS = 10
+# Whether the current operation was given `quiet`, for code that calls libraries with progress bars.
+in_quiet_call = ContextVar("in_quiet_call", default=False)
 # A lone sign or a signed number is harmless.
 _FORMULA = re.compile(r"\s*(?![+-]\d[\d.]*\Z)[=+@-]\s*\S")
 
@@ -50,6 +53,13 @@ def human_size(n_bytes: float) -> str:
             return f"{n_bytes:.0f} B" if unit == "B" else f"{n_bytes:.1f} {unit}"
         n_bytes /= 1000
     return f"{n_bytes:,.1f} TB"
+
+
+def quiet_downloads() -> AbstractContextManager[Any]:
+    """Return a context that hides the Hugging Face hub's progress bars if the call is quiet."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    return disable_progress_bars("huggingface_hub") if in_quiet_call.get() else nullcontext()
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Tokenizers that transformers would rebuild or replace, broken GPUs and damaged embeddings."""
 
 import json
+import sys
 
 import pytest
 import tiny
 import torch
+from huggingface_hub.utils import are_progress_bars_disabled
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto import tokenization_auto
 from transformers.utils import is_gptqmodel_available
 
@@ -74,3 +76,20 @@ def test_a_format_whose_package_is_missing_says_so(db, llama, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | gptq))
     with pytest.raises(ModelError, match=r"needs a package that is missing.*pip install"):
         db.ingest(config.parent, [TEXT])
+
+
+def test_a_quiet_call_hides_the_libraries_progress_bars(db, llama_folder, monkeypatch, capsys):
+    def load(*arguments, **options):
+        hub_is_quiet.append(are_progress_bars_disabled("huggingface_hub.http_get"))
+        return from_pretrained(*arguments, **options)
+
+    hub_is_quiet, from_pretrained = [], AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)
+    monkeypatch.setattr(sys.modules["huggingface_hub.utils.tqdm"], "progress_bar_states", {})
+    capsys.readouterr()
+    db.ingest(llama_folder, [TEXT], name="quiet", quiet=True)
+    assert capsys.readouterr().err == ""
+    db.ingest(llama_folder, [TEXT], name="loud")
+    assert "Loading weights" in capsys.readouterr().err
+    assert hub_is_quiet == [True, False]
