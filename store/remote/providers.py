@@ -3,8 +3,10 @@
 import math
 import os
 import re
+from calendar import timegm
 from contextlib import suppress
 from datetime import timedelta
+from email.utils import formatdate, parsedate_to_datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
@@ -134,8 +136,18 @@ def rate_limit_seconds(url: str, key: str) -> float:
         limit = parse_ratelimit_headers(answer.headers)
         if limit and limit.remaining == 0:
             return limit.reset_in_seconds + 1  # The header counts whole seconds.
-        return int(answer.headers.get("Retry-After", 0))
+        asked = answer.headers.get("Retry-After", "0")
+        if asked.isdecimal():
+            return int(asked)
+        # It is a date, by the server's clock, which may differ from this machine's.
+        now = answer.headers.get("Date") or formatdate(usegmt=True)
+        return max(_timestamp(asked) - _timestamp(now), 0)
     return 0
+
+
+def _timestamp(http_date: str) -> float:
+    """Return the POSIX time of an HTTP date, which is in UTC even if it names no zone."""
+    return timegm(parsedate_to_datetime(http_date).utctimetuple())
 
 
 def _check_variables(prefix: str) -> None:

@@ -162,8 +162,16 @@ def test_a_rate_limit_is_waited_for_as_the_hub_asks(hub, copy, monkeypatch, caps
     assert "limits the rate of requests. Waiting" in capsys.readouterr().err
 
 
-def test_a_rate_limit_that_outlasts_the_wait_is_named_at_once(hub):
-    hub.limit = lambda: {"RateLimit": '"resolvers";r=0;t=3600'}
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"RateLimit": '"resolvers";r=0;t=3600'},
+        {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"},
+        {"Retry-After": "Fri Jan  1 00:00:00 2100"},
+    ],
+)
+def test_a_rate_limit_that_outlasts_the_wait_is_named_at_once(hub, header):
+    hub.limit = lambda: header
     with pytest.raises(errors.UnreadableError, match=r"limits the rate.*HF_TOKEN") as caught:
         fcdb.open(HUB_URL)
     assert "network" not in str(caught.value) and len(hub.requests) == 2
