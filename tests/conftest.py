@@ -104,13 +104,13 @@ def grow(llama_folder):
 
 @pytest.fixture
 def public_data():
-    """Find a public data file. They are not fcdb's to ship, so they live beside the checkout."""
+    """Find a public data file. They are not fcdb's to ship: see docs/development.md."""
 
     def find(name):
-        path = REPOSITORY.parent / "shared" / "data" / name
-        if not path.exists():
-            pytest.skip(f"the public file {name} is not beside the checkout")
-        return path
+        folder = os.environ.get("FCDB_TEST_DATA")
+        if not folder or not Path(folder, name).exists():
+            pytest.skip(f"FCDB_TEST_DATA does not name a folder with the public file {name}")
+        return Path(folder, name).resolve()
 
     return find
 
