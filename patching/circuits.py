@@ -99,10 +99,11 @@ def find_circuit(
         earlier_curves = final_file(folder, FAITHFULNESS.name, part_name(key))
         edges = store(parts[:1], score, deleting=[earlier_curves]).read(EDGES)
         result = store(parts[1:], test)
+        curves = result.read(FAITHFULNESS)
     if not result.is_new:
         require_same_model(folder, options)
         reporter.say("This circuit is stored already.")
-    return Circuit.of(edges, result.read(FAITHFULNESS), scored, held_out)
+    return Circuit.of(edges, curves, scored, held_out)
 
 
 def _split(

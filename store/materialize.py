@@ -135,7 +135,8 @@ def materialize(
     parts
         The result's files, one for each of its tables.
     compute
-        Appends the rows to the `Output` that it is given.
+        Appends the rows to the `Output` that it is given. `Result.read` calls it again if another
+        writer has replaced the result meanwhile.
     replace
         Whether to replace a different result of the same name. Otherwise that raises
         SettingsMismatchError if the table `is_costly`, and is done with a warning if it is not.
@@ -147,7 +148,13 @@ def materialize(
     by_name = {part.table.name: part for part in parts}
 
     def read_stored(table: Table) -> pa.Table:
-        return read_table(result_file(folder, table.name, by_name[table.name].file_stem))
+        part = by_name[table.name]
+        file = result_file(folder, table.name, part.file_stem)
+        rows, record = read_table(file), provenance_of(file)
+        if record is not None and not part.differences(record):
+            return rows
+        # No lock is held here, and another call has since stored its own result under this name.
+        return _in_memory({table.name: part}, compute).read(table)
 
     if not save:
         return (
