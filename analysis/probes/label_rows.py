@@ -118,6 +118,32 @@ class _Tables:
         return _Column(table, column, keys, is_number)
 
 
+def require_one_meaning(folder: ExperimentFolder, column: str) -> None:
+    """Raise `UsageError` if a saved table has other values for this column of `queries`."""
+    _Tables(folder).session.require_one_meaning(column)
+
+
+def run_values(folder: ExperimentFolder, column: str) -> pd.DataFrame:
+    """Return the `query_id` and `run` of every run, with its `value` of a column of any table.
+
+    The column is found as a probe's is, so its name may be written as TABLE.COLUMN.
+    """
+    tables = _Tables(folder)
+    source = tables.find(column)
+    cells, joins = _joined({"value": source}, "runs")
+    if "position" not in source.keys:
+        rows = tables.fetch(
+            f"""SELECT base.query_id, base.run, {cells["value"]} AS value
+                FROM runs AS base JOIN queries USING (query_id) {" ".join(joins)}"""
+        )
+        if not rows.duplicated(_RUN).any():
+            return rows
+    raise UsageError(
+        f"Column {column!r} has several values for one run, as for its tokens or for several "
+        "layers. Save a table that has one."
+    )
+
+
 def labelled_rows(
     view: View,
     column: str,

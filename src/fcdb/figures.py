@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
+from fcdb.analysis.probes.label_rows import require_one_meaning, run_values
 from fcdb.analysis.similarity import principal_components
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.handles import DatabaseHandle, ExperimentHandle
@@ -58,7 +59,8 @@ class Figures(PaperFigures):
         Parameters
         ----------
         by
-            The column of `queries` that colours the points, or "run". The default is one colour.
+            The column that colours the points: "run", one of `queries`, or one of a saved table.
+            Write TABLE.COLUMN if several tables have it. The default is one colour.
         layer
             The layer to read. It can be left out if only one is stored.
         readout
@@ -89,8 +91,6 @@ class Figures(PaperFigures):
             raise UsageError("Give two components, counted from 1, as in components=(1, 2).")
         for number in components:
             Between(1)("components", number)
-        if by is not None and by not in (columns := ["run", *folder.query_columns()]):
-            raise NotFoundError(f"There is no column {by!r}. Choose from {', '.join(columns)}.")
         readouts = exp._view(site, where, run).readouts(readout, over)
         layer = readouts.stored_layer(layer)
         rows, scores, shares = principal_components(
@@ -293,12 +293,15 @@ class Figures(PaperFigures):
 
 
 def _values_of(folder: ExperimentFolder, rows: pd.DataFrame, column: str | None) -> pd.Series:
-    """Return the value of a column of `queries` for each of `rows`, matched by `query_id`.
+    """Return the value of a column for each of `rows`, matched by `query_id` and `run`.
 
     If `rows` has that column already, its own values are returned. Return None if `column` is None.
     """
     if column is None or column in rows:
         return rows.get(column)
+    if column not in folder.query_columns():
+        return rows.merge(run_values(folder, column), "left", ["query_id", "run"])["value"]
+    require_one_meaning(folder, column)
     cells = folder.queries(["query_id", column]).set_index("query_id")[column]
     cells = cells.map(lambda cell: str(cell.tolist()) if isinstance(cell, np.ndarray) else cell)
     return rows["query_id"].map(cells)

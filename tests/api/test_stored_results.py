@@ -14,10 +14,12 @@ import pytest
 import saes
 import torch
 from damage import DAMAGE
+from matplotlib.figure import Figure
 from plain_tokens import assert_close, at, matching
 
 import fcdb
 from fcdb import errors
+from fcdb.store import materialize
 
 no_catalog = plain.no_catalog
 LAYER, N_TEXTS = 1, 20
@@ -228,8 +230,10 @@ def test_a_corrected_column_is_never_passed_over(db, exp, llama):
     corrected = labels(0).assign(topic=lambda rows: np.array(["a", "b"])[rows.mark])
     exp.save("fixed", corrected[["query_id", "topic"]])
     for call in (
+        lambda: exp.plot.pca("topic", LAYER),
         lambda: exp.probe("topic", **LIGHT),
         lambda: exp.probe("mark", groups="topic", **LIGHT),
+        lambda: db["other"].probe("mark", test="texts", test_column="topic", **LIGHT),
         lambda: exp.top("mean_difference:topic", LAYER),
         lambda: exp.states(where="topic = 'a'"),
         lambda: exp.states(over="topic = 'a'"),
@@ -248,11 +252,47 @@ def test_a_corrected_column_is_never_passed_over(db, exp, llama):
         assert_close(probe_of(exp, table)[0], states[is_b].mean(0) - states[~is_b].mean(0))
         picked = exp.states(where=f"{table}.topic = 'b'")["query"].values
         assert picked.tolist() == lasts.query_id[is_b].tolist()
+        [points] = exp.plot.pca(layer=LAYER, ax=Figure().subplots()).collections
+        groups = exp.plot.pca(f"{table}.topic", LAYER, ax=Figure().subplots()).collections
+        assert_close(groups[1].get_offsets().data, points.get_offsets().data[is_b])
+    exp.save("twice", pd.concat([labels(0), labels(1)]))
+    for column in ("twice.mark", "position"):
+        with pytest.raises(errors.UsageError, match="several values for one run"):
+            exp.plot.pca(column, LAYER)
 
 
 def test_a_saved_table_that_repeats_a_column_is_no_obstacle(exp):
     exp.save("same", exp.sql("SELECT query_id, topic FROM queries LIMIT 5").df())
     assert exp.probe("topic", where="topic <> 'c'", **LIGHT).n == N_TEXTS
+
+
+@pytest.mark.filterwarnings("ignore:.*held a different result")
+@pytest.mark.parametrize("save", [True, False])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda exp, n, **o: exp.probe("mark", where=f"ordinal >= {n}", **LIGHT, **o).n,
+        lambda exp, n, **o: exp.fit_lens(seed=n, **o).to_csv(),
+        lambda exp, n, **o: str(exp.encode(plain.sae(n), name="s", replace=True, **PLACE, **o)),
+    ],
+    ids=["probe", "fit_lens", "encode"],
+)
+def test_a_call_returns_its_own_rows_when_another_writer_replaces_them(
+    exp, monkeypatch, call, save
+):
+    def after_another_writer(file):
+        monkeypatch.setattr(materialize, "read_table", read_table)
+        others.append(call(exp, 2))
+        return read_table(file)
+
+    expected, others, read_table = call(exp, 0), [], materialize.read_table
+    monkeypatch.setattr(materialize, "read_table", after_another_writer)
+    assert call(exp, 0, save=save) == expected != others[0]
+
+
+def test_a_projection_is_the_same_whether_or_not_it_is_saved(exp):
+    unsaved, saved = (exp.project(unit=1, layer=LAYER, save=save).df() for save in (False, True))
+    pd.testing.assert_frame_equal(unsaved, saved)
 
 
 # Coverage
