@@ -27,6 +27,7 @@ from fcdb.analysis.lens import (
 )
 from fcdb.analysis.statistics import mean_summary
 from fcdb.errors import ModelError, NotApplicableError, UsageError
+from fcdb.store.gather import entries_per_chunk
 from fcdb.store.labelled import Labelled
 from fcdb.store.layout import LAST, MEAN
 from fcdb.store.lens import Values, load_lens
@@ -191,7 +192,7 @@ def _choose_readout(selection: Selection, asked: str | None) -> str:
 
 @dataclass(frozen=True, eq=False)
 class _Decomposition:
-    """Computes the attribution of a batch of queries, reading one layer's states at a time."""
+    """Computes the attribution of a batch of queries, reading a few layers' states at a time."""
 
     selection: Selection
     readout: str
@@ -305,6 +306,10 @@ class _Decomposition:
         """
         sums: dict[str, dict[int, Values]] = {"resid": {}, "attn_out": {}, "mlp_out": {}}
         for site in sums.keys() & self._states.keys():
-            for states in self._states[site].transpose("layer", ...):
-                sums[site][int(states["layer"])] = np.vecdot(states.values, self._directions)
+            # A read has a fixed cost, so small layers are read together.
+            stored, step = self._states[site], entries_per_chunk(*self._directions.shape)
+            for start in range(0, stored.sizes["layer"], step):
+                states = stored.isel(layer=slice(start, start + step))
+                shares = np.vecdot(states.values, self._directions[:, None])
+                sums[site] |= zip(states["layer"].values.tolist(), shares.T, strict=True)
         return sums

@@ -13,7 +13,15 @@ from fcdb.model.hardware import upload
 from fcdb.model.inputs import Edit, ModelInput, Read, SiteLayer
 from fcdb.patching.directions import Directions
 from fcdb.patching.heads import head_edit, outputs_with_source_patterns, path_inputs
-from fcdb.patching.loaded_runs import LoadedRun, LoadedRuns, Observed, grid_of, patch_rows
+from fcdb.patching.loaded_runs import (
+    Columns,
+    LoadedRun,
+    LoadedRuns,
+    Observed,
+    as_frame,
+    grid_of,
+    patch_rows,
+)
 from fcdb.patching.setup import read_lengths
 from fcdb.patching.sweeps import MAX_AVERAGED, MODEL_SITES, Cell, Task
 from fcdb.store.lens import Values
@@ -50,14 +58,12 @@ class PatchBatch:
             for model_input in plan
             if isinstance(model_input, ModelInput)
         ]
-        results, frames = iter(loaded.last_states(inputs) if inputs else ()), []
+        results, parts = iter(loaded.last_states(inputs) if inputs else ()), []
         for task, grid, plan in zip(tasks, grids, plans, strict=True):
             source, target = (unpatched[loaded[key]].last_state for key in task.run_keys)
             patched = [next(results) if isinstance(t, ModelInput) else target * t for t in plan]
-            frames.append(
-                self._measure(task, grid, torch.stack([source, target, *patched]).numpy())
-            )
-        return pd.concat(frames, ignore_index=True)
+            parts.append(self._measure(task, grid, torch.stack([source, target, *patched]).numpy()))
+        return as_frame(parts)
 
     def _first_change(self, task: Task) -> int:
         """Return the first position of the target run that the task's sweep can alter."""
@@ -139,7 +145,7 @@ class PatchBatch:
             inputs.append(target.as_input(edits))
         return inputs
 
-    def _measure(self, task: Task, grid: list[Cell], states: Values) -> pd.DataFrame:
+    def _measure(self, task: Task, grid: list[Cell], states: Values) -> Columns:
         """Compute a task's metrics, and return its rows for the table `patching`.
 
         `states` (row, unit) holds the final state at the read position: of the source run, of the

@@ -14,7 +14,14 @@ from torch import Tensor
 
 from fcdb.model.inputs import SiteLayer
 from fcdb.patching.heads import outputs_with_source_patterns
-from fcdb.patching.loaded_runs import LoadedRuns, grid_of, patch_rows, split_by_input
+from fcdb.patching.loaded_runs import (
+    Columns,
+    LoadedRuns,
+    as_frame,
+    grid_of,
+    patch_rows,
+    split_by_input,
+)
 from fcdb.patching.sweeps import MODEL_SITES, Cell, Task
 from fcdb.store.lens import Values
 
@@ -34,13 +41,13 @@ def estimated_rows(loaded: LoadedRuns, tasks: Sequence[Task]) -> pd.DataFrame:
     groups = loaded.backend.budget.in_groups(
         sizes, lambda some: [*_estimate(loaded, queries[some])]
     )
-    return pd.concat([rows for group in groups for rows in group], ignore_index=True)
+    return as_frame([rows for group in groups for rows in group])
 
 
-def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[pd.DataFrame]:
+def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[Columns]:
     """Run the model forward and backward, and yield the estimated rows of the table `patching`.
 
-    `queries` has one list of tasks for each query. One frame is yielded for each task and metric.
+    `queries` has one list of tasks for each query. Each task and metric is yielded on its own.
     """
     sweeps = {task.sweep for tasks in queries for task in tasks}
     sources, targets = ([loaded[tasks[0].run_keys[n]] for tasks in queries] for n in (0, 1))

@@ -24,6 +24,8 @@ from fcdb.terminal import Reporter
 
 # A query's id, one of its runs, and the readout at which that ends.
 RunKey = tuple[str, str, str]
+# Some rows of a table, as arrays by column name.
+Columns = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,9 @@ class LoadedRuns:
         self.selection = selection.only({query_id for query_id, _, _ in run_keys})
         self.backend, self.model = backend, backend.describe()
         self._manifest = selection.folder.manifest
+        self._lens = load_lens(selection.folder.lens_folder)
+        queries = self.selection.queries
+        self._answers = dict(zip(queries.index, queries[TOKEN_COLUMNS].to_numpy(), strict=True))
         stored = {(r.query_id, r.run): r for r in self.selection.tokens(["token_ids"]).itertuples()}
         runs, indices = self.selection.runs.set_index(["query_id", "run"]), {}
         lengths = {
@@ -193,11 +198,8 @@ class LoadedRuns:
         `reference` (query, unit) holds the last states whose predictions the metric kl measures the
         divergence from.
         """
-        queries = self.selection.queries
-        rows = queries.index.get_indexer(query_ids)
-        answers = [queries[column].to_numpy()[rows] for column in TOKEN_COLUMNS]
-        lens = load_lens(self.selection.folder.lens_folder)
-        return Metric(name, lens, np.stack(answers, 1), reference)
+        answers = np.stack([self._answers[query_id] for query_id in query_ids])
+        return Metric(name, self._lens, answers, reference)
 
 
 def prepare_backend(
@@ -247,7 +249,7 @@ def grid_of(task: Task, loaded: LoadedRuns) -> list[Cell]:
 
 def patch_rows(
     task: Task, grid: Sequence[Cell], measured: Mapping[str, Values], **others: object
-) -> pd.DataFrame:
+) -> Columns:
     """Return the rows of the table `patching` for `task`, which is one sweep of one query.
 
     `grid` lists the patched (layer, head, position) cells. For each metric, `measured` has its
@@ -270,8 +272,13 @@ def patch_rows(
         "self_test": False,
         **others,
     }
-    labels = dict(zip(("sweep", "variant", "readout", "reverse"), task.sweep.key, strict=True))
-    labels |= dict(zip(("source_run", "target_run"), task.sweep.runs, strict=True))
-    donor = task.donor if task.donor != task.query_id else None
-    spread = {name: np.broadcast_to(v, patched.shape).ravel() for name, v in columns.items()}  # type: ignore[call-overload]
-    return pd.DataFrame(spread | labels | {"query_id": task.query_id, "donor": donor})
+    columns |= zip(("sweep", "variant", "readout", "reverse"), task.sweep.key, strict=True)
+    columns |= zip(("source_run", "target_run"), task.sweep.runs, strict=True)
+    columns["query_id"] = np.array(task.query_id, object)
+    columns["donor"] = np.array(task.donor if task.donor != task.query_id else None, object)
+    return {name: np.broadcast_to(v, patched.shape).ravel() for name, v in columns.items()}  # type: ignore[call-overload]
+
+
+def as_frame(parts: Sequence[Columns]) -> pd.DataFrame:
+    """Join several results of `patch_rows`. This is much faster than a DataFrame for each."""
+    return pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
