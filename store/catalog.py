@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import duckdb
 import pyarrow as pa
 
-from fcdb.errors import NotFoundError, SqlError, UsageError, spelled
+from fcdb.errors import NotFoundError, SqlError, UsageError
 from fcdb.store.folder import CallLog, ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.results import made_by, note_input
@@ -29,7 +29,7 @@ from fcdb.store.sql_views import (
     sql_text,
     survey,
 )
-from fcdb.store.staleness import Staleness, renewal_advice, result_state
+from fcdb.store.staleness import Staleness, warn_unless_current
 from fcdb.store.storage import storage_at
 
 _PARSE = "SELECT json_serialize_sql(?::VARCHAR, skip_null := true, skip_empty := true)"
@@ -96,6 +96,7 @@ class Session:
         self._connection = duckdb.connect(config=NO_DOWNLOADS)
         self._folder = storage_at(root).mount(self._connection, lambda: self.root)
         self._views: dict[str, str] = {}
+        self._surveyed: Survey | None = None
         self._split_columns: dict[str, list[str]] = {}
         self._saved: list[str] = []
         self._lock = threading.RLock()
@@ -148,6 +149,7 @@ class Session:
         for each in (each for each in parsed if each.type.name == "TRANSACTION"):
             self._in_transaction = bool(re.search(r"(?i)\b(begin|start)\b", each.query))
             self._views = dict.fromkeys(self._views, "")  # A rollback undoes their renewal too.
+            self._surveyed = None
         if "setseed" in statement.lower():
             self._temporary_names.update(_RANDOM_WORDS)
         relation = connection.sql(statement, params=params)
@@ -296,6 +298,8 @@ class Session:
 
     def _refresh(self, words: set[str]) -> Survey:
         found = readable(self.root, self._experiment, in_use=words)
+        if found == self._surveyed:
+            return found
         views = Views(found, self.root, sql_text(self._folder))
         selects = views.selects()
         for name in self._views.keys() - selects.keys():
@@ -305,6 +309,7 @@ class Session:
         self._views, self._split_columns = selects, views.split_columns
         tables = (table for of in found.tables.values() for table in of.items())
         self._saved = [view for view, files in tables if are_saved(files)]
+        self._surveyed = found
         return found
 
     def _about_split_column(self, message: str) -> str | None:
@@ -347,27 +352,10 @@ def _note_tables(found: Survey, used: Collection[str], log: CallLog) -> None:
             table = files[0].parent.name if files else view
             if view in used:
                 note_input(ExperimentFolder(folder.root, folder.name, log), table)
-                if message := _warning(folder, table, staleness):
-                    warnings.warn(spelled(message), stacklevel=5)
+                warn_unless_current(folder, table, staleness)
             elif table != view and table in used:
                 warnings.warn(
                     f"Across experiments, {table} is fcdb's own table. The one that you saved "
                     f"in {folder.name!r} is {view}.",
                     stacklevel=5,
                 )
-
-
-def _warning(folder: ExperimentFolder, table: str, staleness: Staleness) -> str | None:
-    state = result_state(folder, table, staleness)
-    if state == "stale":
-        return (
-            f"Table {table} of experiment {folder.name!r} is stale: the data, another result or "
-            f"the method that it was computed from has changed. {renewal_advice(folder, [table])}"
-        )
-    if state == "partial" and (counts := staleness.coverage(folder, table)):
-        return (
-            f"Table {table} of experiment {folder.name!r} covers {counts[0]:,} of {counts[1]:,} "
-            "queries: the experiment has grown since it was made, or the call that made it did "
-            f"not finish. {renewal_advice(folder, [table])}"
-        )
-    return None

@@ -417,10 +417,19 @@ def files_under(folder: Location) -> dict[str, int]:
         return {"/".join(parts): size for parts, size in sizes.items() if _is_visible(parts)}
     if _leads_out(folder):
         return {}
-    files = ((path.relative_to(folder), path) for path in folder.rglob("*"))
-    visible = ((within, path) for within, path in files if _is_visible(within.parts))
-    own = ((within, path) for within, path in visible if not _leads_out(path))
-    return {within.as_posix(): path.stat().st_size for within, path in own if path.is_file()}
+    return dict(_visible_files(str(folder), ""))
+
+
+def _visible_files(folder: str, prefix: str) -> Iterator[tuple[str, int]]:
+    """Yield each visible file's size, with its path within a local `folder` after `prefix`."""
+    entries = []
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from _visible_files(entry.path, f"{prefix}{entry.name}/")
+        elif not (entry.is_symlink() and _leads_out(Path(entry.path))) and entry.is_file():
+            yield prefix + entry.name, entry.stat().st_size
 
 
 def _is_visible(parts: tuple[str, ...]) -> bool:

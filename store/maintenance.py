@@ -203,7 +203,7 @@ def _delete_results_about(removed: ExperimentFolder, other: ExperimentFolder) ->
 
     if not find():
         return
-    with writing(other, find) as files:
+    with writing(other, find, refreshes_catalog=False) as files:  # The removal refreshes it.
         for file in files:
             require_inside(file, other.path)
             for derived in (result_file(other, table) for table in result_tables(other)):

@@ -257,7 +257,9 @@ def due_parts(
 
 
 @contextmanager
-def writing(folder: ExperimentFolder, find_work: Callable[[], Work]) -> Iterator[Work]:
+def writing(
+    folder: ExperimentFolder, find_work: Callable[[], Work], *, refreshes_catalog: bool = True
+) -> Iterator[Work]:
     """Lock an experiment for writing results, and yield what `find_work` returns.
 
     `find_work` is called once the lock is held, and returns what needs writing, or a false value if
@@ -279,7 +281,7 @@ def writing(folder: ExperimentFolder, find_work: Callable[[], Work]) -> Iterator
             finish_commit(folder)
             work = find_work()
         yield work
-    if work:
+    if work and refreshes_catalog:
         refresh_catalog(folder.root)
 
 

@@ -1,8 +1,9 @@
 """The Parquet tables that several stages share, and how any table is read and written."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -60,8 +61,12 @@ def write_table(file: Path, table: pa.Table) -> None:
         writer.write_table(table)
 
 
-class Footer(NamedTuple):
-    """What a Parquet file's footer says: its columns, fcdb's metadata, and which have NULLs."""
+@dataclass(frozen=True, eq=False)
+class Footer:
+    """What a Parquet file's footer says: its columns, fcdb's metadata, and which have NULLs.
+
+    `read_footer` returns the same object until the file changes, so it can be a cache's key.
+    """
 
     columns: dict[str, pa.DataType]
     metadata: dict[bytes, bytes]

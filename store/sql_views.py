@@ -6,6 +6,7 @@ They use CASE, because older clients cannot read an `if()` that DuckDB 2 has sto
 import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 
 import duckdb
@@ -16,7 +17,7 @@ from fcdb.store.column_types import Change, reconcile, unused_name
 from fcdb.store.files import broken_links, cached_by_file, local_folder, reading
 from fcdb.store.folder import ExperimentFolder, experiment_folders, is_experiment
 from fcdb.store.locations import Location, read_ahead
-from fcdb.store.parquet import OK, TOKEN_LISTS, read_every_row, read_footer
+from fcdb.store.parquet import OK, TOKEN_LISTS, Footer, read_every_row, read_footer
 from fcdb.store.results import (
     BATCH_NAME,
     PART_NAME,
@@ -29,6 +30,7 @@ from fcdb.store.results import (
     stem_of,
     user_names,
 )
+from fcdb.store.tables import TABLES
 
 # Each file of a plan part, and the views that read it.
 _PLAN_FILES = {
@@ -46,6 +48,8 @@ class Survey:
     """Each readable experiment, with the files of its readable result tables, by view."""
     plan_parts: list[Location] = field(default_factory=list)
     committed: dict[str, list[int]] = field(default_factory=dict)
+    footers: list[Footer] = field(default_factory=list)
+    """The footer of each of those files, so that two surveys differ if a file has changed."""
     faults: list[FcdbError] = field(default_factory=list)
 
     @property
@@ -80,7 +84,8 @@ def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[
     parts = folder.plan_parts()
     read_ahead(read_footer, (part / name for part in parts for name in _PLAN_FILES))
     for name, views in _PLAN_FILES.items():
-        _require_readable([part / name for part in parts], whole=not views.isdisjoint(in_use))
+        files = [part / name for part in parts]
+        found.footers += _checked_footers(files, whole=not views.isdisjoint(in_use))
     found.committed[folder.name] = folder.committed()
     found.plan_parts += parts
     found.tables[folder], tables = {}, files_by_table(folder)
@@ -89,7 +94,7 @@ def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[
         try:
             is_in_use = table in in_use or USER_PREFIX + table in in_use
             files = tables[table] or result_files(folder, table)
-            _require_readable(files, whole=is_in_use)
+            found.footers += _checked_footers(files, whole=is_in_use)
             found.tables[folder][table] = files
         except FcdbError as fault:
             found.faults.append(fault)
@@ -115,12 +120,15 @@ def are_saved(files: list[Location]) -> bool:
 _read_every_row_once = cached_by_file(2**16)(read_every_row)
 
 
-def _require_readable(files: list[Location], whole: bool) -> None:
+def _checked_footers(files: list[Location], whole: bool) -> list[Footer]:
+    """Return the files' footers, or raise if one is damaged. `whole` checks every row too."""
+    footers = []
     for file in files:
         with reading(file):
-            read_footer(file)
+            footers.append(read_footer(file))
             if whole:
                 _read_every_row_once(file)
+    return footers
 
 
 NO_DOWNLOADS: dict[str, str | bool | int | float | list[str]] = {
@@ -214,7 +222,7 @@ class Views:
         }
         for table in sorted(set().union(*self.found.tables.values()) - set(views)):
             files = [file for of in self.found.tables.values() for file in of.get(table, ())]
-            stem, condition = _pattern_of(files)
+            stem, condition = _pattern_of(table, files)
             source = self._parquet(files, f"results/{table}/{stem}.parquet", condition)
             views[table] = f"SELECT * FROM {source}"
         return views
@@ -244,18 +252,19 @@ class Views:
         columns = reconcile(files)
         self.split_columns |= columns.split
         file = unused_name("_file", columns.names)
+        footers = {path: read_footer(path) for path in files}
         # An experiment is named by its folder, so that the folder can be renamed or copied.
         selects = (
             f"""
             SELECT parse_path({file})[-4] AS experiment, * EXCLUDE ({file}) {_applying(changes)}
-            FROM (SELECT * {_kept_from_filters(group, file)}
+            FROM (SELECT * {_kept_from_filters(tuple(footers[path] for path in group), file)}
                   FROM read_parquet({self._paths(group, pattern)}, filename = '{file}',
                                     union_by_name = true, hive_partitioning = false))
             WHERE {condition.replace("FILE_NAME", f"parse_filename({file})")} AND {self.guard}"""
             for changes, group in columns.groups.items()
         )
         # Older DuckDB fixes a view's columns when it is made, so new ones must change its text.
-        digest = hashlib.sha256(repr(_layouts(files)).encode()).hexdigest()
+        digest = _layout_digest(tuple(footers.values()))
         return f"(/* {digest} */ {' UNION ALL BY NAME '.join(selects)})"
 
     def _paths(self, files: list[Location], pattern: str) -> str:
@@ -279,12 +288,14 @@ class Views:
         return root is not None and set(root.glob(f"{_EXPERIMENT}/{pattern}")) == set(files)
 
 
-def _pattern_of(files: list[Location]) -> tuple[str, str]:
+def _pattern_of(table: str, files: list[Location]) -> tuple[str, str]:
     """Return a glob for the stems of a table's files, and a SQL condition on a file's name.
 
     The condition rejects stray copies that the glob would match. The caller replaces its
     placeholder `FILE_NAME`.
     """
+    if table in TABLES and (column := TABLES[table].file_per):
+        return "[!.]*", f"FILE_NAME = {sql_name(column)} || '.parquet'"
     stems = [stem_of(file) for file in files]
     if all(map(BATCH_NAME.fullmatch, stems)):
         # A committed batch keeps its staged name if its writer died before moving it.
@@ -294,12 +305,18 @@ def _pattern_of(files: list[Location]) -> tuple[str, str]:
     return "[0-9a-f]" * 16 if all(map(PART_NAME.fullmatch, stems)) else "all", "true"
 
 
-def _layouts(files: list[Location]) -> list[tuple[tuple[str, pa.DataType], ...]]:
-    """Return each different list of columns and types that the files have."""
-    return list(dict.fromkeys(tuple(read_footer(file).columns.items()) for file in files))
+def _layouts(footers: tuple[Footer, ...]) -> list[tuple[tuple[str, pa.DataType], ...]]:
+    """Return each different list of columns and types that the footers have."""
+    return list(dict.fromkeys(tuple(footer.columns.items()) for footer in footers))
 
 
-def _kept_from_filters(files: list[Location], file_column: str) -> str:
+@lru_cache(256)
+def _layout_digest(footers: tuple[Footer, ...]) -> str:
+    return hashlib.sha256(repr(_layouts(footers)).encode()).hexdigest()
+
+
+@lru_cache(256)
+def _kept_from_filters(footers: tuple[Footer, ...], file_column: str) -> str:
     """Return a REPLACE clause that stops filter pushdown on columns that DuckDB has to convert.
 
     DuckDB 1.3 can test such a condition against another column, and fail or give the wrong rows. It
@@ -308,7 +325,7 @@ def _kept_from_filters(files: list[Location], file_column: str) -> str:
     """
     types: dict[bytes, pa.DataType] = {}
     converted = {}
-    for name, kind in chain.from_iterable(_layouts(files)):
+    for name, kind in chain.from_iterable(_layouts(footers)):
         key = name.encode().lower()  # As in SQL, only ASCII letters have a case.
         if name and (types.setdefault(key, kind) != kind or pa.types.is_nested(kind)):
             converted[key] = sql_name(name)

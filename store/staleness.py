@@ -4,6 +4,7 @@ One rule decides what is stale. A call that stores a result records everything t
 its version, and the result is stale when any of those has changed or is stale itself.
 """
 
+import warnings
 from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fcdb.errors import FcdbError, NotFoundError, StaleError, in_shell
+from fcdb.errors import FcdbError, NotFoundError, StaleError, in_shell, spelled
 from fcdb.operation import OPERATIONS, describe_call
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
@@ -229,6 +230,25 @@ def require_current(folder: ExperimentFolder, table: str, key: str, what: str) -
             f"{what} of experiment {folder.name!r} is stale: the data or a result that it was "
             f"computed from has changed. {_advice(staleness.renewals(folder, file))}"
         )
+
+
+def warn_unless_current(folder: ExperimentFolder, table: str, staleness: Staleness) -> None:
+    """Warn if a result table is stale or lacks some queries, and say how to renew it."""
+    state = result_state(folder, table, staleness)
+    if state == "stale":
+        fault = (
+            "is stale: the data, another result or the method that it was computed from has changed"
+        )
+    elif state == "partial" and (counts := staleness.coverage(folder, table)):
+        fault = (
+            f"covers {counts[0]:,} of {counts[1]:,} queries: the experiment has grown since it was "
+            "made, or the call that made it did not finish"
+        )
+    else:
+        return
+    advice = renewal_advice(folder, [table])
+    message = f"Table {table} of experiment {folder.name!r} {fault}. {advice}"
+    warnings.warn(spelled(message), stacklevel=6)
 
 
 def renewal_commands(folder: ExperimentFolder, tables: Collection[str]) -> str:

@@ -40,6 +40,8 @@ class Table:
     """Whether existing rows stay valid when queries are added, making it partial and not stale."""
     key: tuple[str, ...] = ()
     """For a table that is filled in batches: the columns whose values no two batches share."""
+    file_per: str | None = None
+    """A column whose value names each of the table's files, if there is one."""
     conflicts: Callable[[Any, Any], bool] | None = None
     """Given two batches' parameters, returns whether they cannot both be in the table."""
     coverage: Callable[[Any], QueryCoverage | None] | None = None

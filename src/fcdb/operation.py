@@ -17,7 +17,7 @@ from typing import Any, TypeVar, cast
 
 from fcdb.errors import in_shell
 from fcdb.terminal import in_quiet_call
-from fcdb.validation import checked_arguments, metadata
+from fcdb.validation import argument_checker, metadata
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _SECTION = re.compile(r"^(\w[\w ]*)\n-{3,}\n", re.MULTILINE)
@@ -90,6 +90,11 @@ class Operation:
         added = (p.replace(kind=p.KEYWORD_ONLY) for n, p in fields.items() if n not in named)
         quiet = [] if "quiet" in named or self.is_presenter else [_QUIET]
         return own.replace(parameters=[*named.values(), *added, *quiet])
+
+    @cached_property
+    def check(self) -> Callable[..., dict[str, Any]]:
+        """A function that checks a call's arguments, and returns them by name."""
+        return argument_checker(self.signature)
 
     @cached_property
     def descriptions(self) -> dict[str, str]:
@@ -169,7 +174,7 @@ def operation(
 
         @wraps(function)
         def method(*given: Any, **keywords: Any) -> Any:
-            named = checked_arguments(declared.signature, given, keywords)
+            named = declared.check(*given, **keywords)
             owner = named.pop(declared.owner)
             is_quiet = named.get("quiet", False) or in_quiet_call.get()
             if not takes_quiet:

@@ -6,10 +6,10 @@ called with the option's name and its value, and returns the value to use.
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import wraps
+from functools import cache, wraps
 from itertools import islice
 from numbers import Integral, Real
 from types import NoneType, UnionType
@@ -83,30 +83,33 @@ def validated(target: Validated) -> Validated:
             if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
                 setattr(target, name, validated(member))
         return cast(Validated, target)
-    signature = inspect.signature(target)
+    check = argument_checker(inspect.signature(target))
 
     @wraps(target)
     def checked(*arguments: Any, **keywords: Any) -> Any:
-        return target(**checked_arguments(signature, arguments, keywords))
+        return target(**check(*arguments, **keywords))
 
     return cast(Validated, checked)
 
 
-def checked_arguments(
-    signature: inspect.Signature, arguments: Iterable[Any], keywords: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Check a call's arguments against the annotations in `signature`, and return them by name.
+def argument_checker(signature: inspect.Signature) -> Callable[..., dict[str, Any]]:
+    """Return a function that checks a call's arguments against the annotations in `signature`.
 
-    The values may be converted, and defaults are not added. Raise `KeywordError` for an unknown
-    keyword, and `UsageError` for an invalid value.
+    The function returns the arguments by name. Their values may be converted, and defaults are not
+    added. It raises `KeywordError` for an unknown keyword, and `UsageError` for an invalid value.
     """
     parameters = signature.parameters
-    for name in (name for name in keywords if name not in parameters):
-        known = [name for name in parameters if name not in ("self", "exp", "db")]
-        listing = f"Choose from {', '.join(known)}." if known else "This takes none."
-        raise KeywordError(f"There is no option {name!r}. {suggestion(name, known) or listing}")
-    given = signature.bind(*arguments, **keywords).arguments
-    return {name: _checked(name, given[name], parameters[name].annotation) for name in given}
+    checker_of = cache(lambda name: _value_checker(name, parameters[name].annotation))
+
+    def check(*arguments: Any, **keywords: Any) -> dict[str, Any]:
+        for name in (name for name in keywords if name not in parameters):
+            known = [name for name in parameters if name not in ("self", "exp", "db")]
+            listing = f"Choose from {', '.join(known)}." if known else "This takes none."
+            raise KeywordError(f"There is no option {name!r}. {suggestion(name, known) or listing}")
+        given = signature.bind(*arguments, **keywords).arguments
+        return {name: checker_of(name)(value) for name, value in given.items()}
+
+    return check
 
 
 def members(annotation: Any) -> Iterator[Any]:
@@ -130,27 +133,33 @@ def metadata(annotation: Any) -> Iterator[Any]:
             yield from metadata(member)
 
 
-def _checked(option: str, value: Any, annotation: Any) -> Any:
-    kinds = list(members(annotation))
-    if value is None and NoneType in kinds:
-        return None
-    kinds = [kind for kind in kinds if kind is not NoneType]
+def _value_checker(option: str, annotation: Any) -> Callable[[Any], Any]:
+    """Return a function that checks a value of `option`, and returns the value to use."""
+    allows_none = NoneType in members(annotation)
+    kinds = [kind for kind in members(annotation) if kind is not NoneType]
     is_plain = all(kind in _KINDS or get_origin(kind) is Literal for kind in kinds)
-    if is_plain and getattr(value, "ndim", None) == 0:  # Such as one label of an array.
-        value = value.item()
-    for check in filter(callable, metadata(annotation)):
-        value = check(option, value)
+    own_checks = list(filter(callable, metadata(annotation)))
     choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
-    if not is_plain:
-        return value  # The function itself knows what it can read.
-    if isinstance(value, str) and value in choices:
-        return value
-    for kind in (kind for kind in kinds if kind in _KINDS and _is_instance(value, kind)):
-        is_huge = type(value) is int and abs(value) > sys.float_info.max
-        return value if is_huge else kind(value)
-    wanted = [f"one of {', '.join(choices)}"] if choices else []
-    wanted += [_KINDS[kind] for kind in kinds if kind in _KINDS]
-    raise UsageError(f"{flag(option)} must be {' or '.join(wanted)}, not {value!r:.80}.")
+
+    def checked(value: Any) -> Any:
+        if value is None and allows_none:
+            return None
+        if is_plain and getattr(value, "ndim", None) == 0:  # Such as one label of an array.
+            value = value.item()
+        for check in own_checks:
+            value = check(option, value)
+        if not is_plain:
+            return value  # The function itself knows what it can read.
+        if isinstance(value, str) and value in choices:
+            return value
+        for kind in (kind for kind in kinds if kind in _KINDS and _is_instance(value, kind)):
+            is_huge = type(value) is int and abs(value) > sys.float_info.max
+            return value if is_huge else kind(value)
+        wanted = [f"one of {', '.join(choices)}"] if choices else []
+        wanted += [_KINDS[kind] for kind in kinds if kind in _KINDS]
+        raise UsageError(f"{flag(option)} must be {' or '.join(wanted)}, not {value!r:.80}.")
+
+    return checked
 
 
 def _is_instance(value: Any, kind: type) -> bool:

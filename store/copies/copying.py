@@ -36,7 +36,7 @@ from fcdb.store.projections import projection_files
 from fcdb.store.remote.outages import N_REQUESTS, RequestPool, in_parallel
 from fcdb.store.remote.snapshot import MANIFEST
 from fcdb.store.results import result_tables
-from fcdb.store.staleness import is_stale
+from fcdb.store.staleness import Staleness
 from fcdb.store.storage import blocks_of, storage_at
 from fcdb.store.subsets import (
     BySite,
@@ -280,6 +280,7 @@ def _require_elsewhere(source: ExperimentFolder, target: ExperimentFolder) -> No
 
 
 def _report_stale(source: ExperimentFolder, copy: ExperimentFolder, reporter: Reporter) -> None:
+    is_stale = Staleness().is_stale
     tables = [t for t in result_tables(source) if is_stale(copy, t) and not is_stale(source, t)]
     if tables:
         reporter.say(

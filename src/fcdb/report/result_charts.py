@@ -27,9 +27,9 @@ from fcdb.report.style import (
     legend_rows,
     literal,
 )
-from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.results import parts_of, read_part
+from fcdb.store.staleness import Staleness, warn_unless_current
 
 # Each colour of the palette, as a dot and as a triangle.
 MAX_CLASSES = 2 * len(PALETTE)
@@ -117,15 +117,15 @@ def attribution_map(
     `name` is the name under which the attribution was stored, if any. `run` defaults to the only
     run that has one, or else `query`. Heads are shown if `heads` is true and any are stored.
     """
-    stored, sql = parts_of(folder, "attribution"), session(folder.root, folder.name).sql
-    every_run = (run for (run,) in sql("SELECT DISTINCT run FROM runs ORDER BY run").fetchall())
+    stored = parts_of(folder, "attribution")
+    every_run = sorted(folder.runs(folder.committed(), ["run"])["run"].unique().to_pylist())
     if not (runs := [run for run in every_run if attribution_key(run, name) in stored]):
         called = "" if name is None else f" named {name!r}"
         raise NotFoundError(f"{folder.name!r} has no attribution{called}. Run `fcdb attribute`.")
     run = run or ("query" if len(runs) > 1 else runs[0])
     if run not in runs:
         raise NotFoundError(f"The run {run!r} has no attribution. Choose from {', '.join(runs)}.")
-    sql("FROM attribution LIMIT 0")  # This warns if the table is stale.
+    warn_unless_current(folder, "attribution", Staleness())
     with duckdb.connect() as connection:
         connection.register(
             "attribution", read_part(folder, "attribution", attribution_key(run, name))

@@ -8,6 +8,7 @@ from fcdb.store.files import cached_by_file
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.parquet import read_table, schema
+from fcdb.store.results import provenance_of
 from fcdb.store.tables import Table
 
 if TYPE_CHECKING:
@@ -37,7 +38,9 @@ def _pools_prompt_lengths(folder: ExperimentFolder, file: Location) -> bool:
 
     Release 0.2.0 did that. A new table version would also have made the correct summaries stale.
     """
-    return _has_uneven_positions(file)
+    record = provenance_of(file)
+    # That release did not record the call.
+    return not (record and record.call) and _has_uneven_positions(file)
 
 
 @cached_by_file(256)
@@ -54,7 +57,13 @@ def _table(name: str, columns: str) -> Table:
     made_by = "fcdb transfer" if needs_other else made_by
     is_outdated = _pools_prompt_lengths if name == "patch_curves" else None
     return Table(
-        name, columns, made_by, is_outdated=is_outdated, is_reserved=True, needs_other=needs_other
+        name,
+        columns,
+        made_by,
+        file_per="train_experiment" if name == "cross_transfer" else None,
+        is_outdated=is_outdated,
+        is_reserved=True,
+        needs_other=needs_other,
     )
 
 
