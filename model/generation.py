@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from fcdb.errors import NonFiniteError
 from fcdb.model.anatomy import Anatomy
+from fcdb.model.edits import TokenRows, apply_edits
 from fcdb.model.hardware import TokenBudget
 from fcdb.model.hooks import hooking_sites
 from fcdb.model.inputs import Edit, ModelInput
@@ -129,10 +130,8 @@ def _editing(
     editors = defaultdict[tuple[str, int], _Editor](partial(_Editor, len(batch), width))
     for row, model_input in enumerate(inputs[number] for number in batch):
         for edit in model_input.edits:
-            column = (
-                width - len(model_input.token_ids) + edit.position
-            )  # The padding is on the left.
-            editors[edit.site, edit.layer].edits.append((row, column, edit))
+            n_padding = width - len(model_input.token_ids)
+            editors[edit.site, edit.layer].edits.append((row, n_padding, edit))
     return hooking_sites(anatomy, {place: [editor] for place, editor in editors.items()})
 
 
@@ -145,21 +144,18 @@ class _Editor:
     def __init__(self, n_rows: int, width: int) -> None:
         self._n_rows, self._width, self._n_passed = n_rows, width, 0
         self.edits: list[tuple[int, int, Edit]] = []
-        """The edits, each after its batch row and its first position in the padded batch."""
+        """The edits, each after its batch row and the length of that row's padding on the left."""
 
     def __call__(self, values: Tensor) -> Tensor:
-        edited = values.reshape(self._n_rows, -1, values.shape[-1]).clone()
+        n_columns = len(values) // self._n_rows
         # After the prompt, each step adds one position. Without a cache, it repeats the others.
-        stop = self._n_passed + (edited.shape[1] if self._n_passed < self._width else 1)
-        start, self._n_passed = stop - edited.shape[1], stop
-        for row, column, edit in self.edits:
-            first, last = max(column, start), min(column + len(edit.values), stop)
-            if first < last:
-                given = edit.values[first - column : last - column]
-                own = edited[row, first - start : last - start]
-                own = own.narrow(1, edit.first_unit, given.shape[1])
-                own.copy_(edit.applied(own, given))
-        return edited.flatten(0, 1)
+        self._n_passed += n_columns if self._n_passed < self._width else 1
+        first_column = self._n_passed - n_columns
+        edits = (
+            (edit, TokenRows(row * n_columns, first_column - n_padding, n_columns))
+            for row, n_padding, edit in self.edits
+        )
+        return apply_edits(edits, values)
 
 
 def _require_finite(_: Any, __: Any, logits: Tensor) -> None:

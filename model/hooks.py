@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fcdb.model.anatomy import Anatomy, first_output
+from fcdb.model.edits import TokenRows, apply_edits
 from fcdb.model.hardware import upload
 from fcdb.model.inputs import Callbacks, Edit, ModelInput, Read, SiteHook, TokenTree
 from fcdb.model.sites import HookPoint
@@ -125,8 +126,8 @@ class Collector:
         """
         rows = self._rows_of(nodes)
         site_hooks = defaultdict[tuple[str, int], list[SiteHook]](list)
-        for place, edits in self._edits(nodes, rows).items():
-            site_hooks[place].append(partial(_edited, edits))
+        for place, edits in self._edits(nodes).items():
+            site_hooks[place].append(partial(apply_edits, edits))
         if callbacks := self.callbacks:
             hooked = rows[self.tree.nodes_at(callbacks.inputs, callbacks.positions)]
             entries = np.flatnonzero(hooked >= 0)
@@ -174,19 +175,19 @@ class Collector:
         rows[nodes[nodes >= 0]] = np.flatnonzero(nodes >= 0)
         return rows
 
-    def _edits(
-        self, nodes: Indices, rows: Indices
-    ) -> dict[tuple[str, int], list[tuple[int, Tensor, Edit]]]:
-        """Return the edits in this pass as (first row, values, edit), by site and layer."""
-        found = defaultdict(list)
-        edit: Edit
-        for number in np.unique(self.tree.owners[nodes[nodes >= 0]]).tolist():
+    def _edits(self, nodes: Indices) -> dict[tuple[str, int], list[tuple[Edit, TokenRows]]]:
+        """Return the edits of this pass's inputs by site and layer, each with its input's rows.
+
+        The nodes that one input owns must be in consecutive rows, in order of position.
+        """
+        rows, found = np.flatnonzero(nodes >= 0), defaultdict(list)
+        owners = self.tree.owners[nodes[rows]]
+        numbers, firsts, counts = np.unique(owners, return_index=True, return_counts=True)
+        positions = self.tree.positions[nodes[rows[firsts]]]
+        for number, *extent in np.stack([numbers, rows[firsts], positions, counts], 1).tolist():
+            token_rows = TokenRows(*extent)
             for edit in self.inputs[number].edits:
-                edited = rows[self.tree.path(number)[edit.position :][: len(edit.values)]]
-                here = np.flatnonzero(edited >= 0)
-                if len(here):
-                    values = edit.values[here[0] : here[-1] + 1]
-                    found[edit.site, edit.layer].append((edited[here[0]], values, edit))
+                found[edit.site, edit.layer].append((edit, token_rows))
         return found
 
     def _site_reader(
@@ -224,12 +225,3 @@ def _index(indices: Indices, device: torch.device) -> slice | Tensor:
     if (np.diff(indices) == 1).all():
         return slice(int(indices[0]), int(indices[-1]) + 1)
     return upload(indices, device)
-
-
-def _edited(edits: list[tuple[int, Tensor, Edit]], values: Tensor) -> Tensor:
-    edited = values.clone()
-    for row, given, edit in edits:
-        n_tokens, n_units = given.shape
-        where = slice(row, row + n_tokens), slice(edit.first_unit, edit.first_unit + n_units)
-        edited[where] = edit.applied(edited[where], given)
-    return edited

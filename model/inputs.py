@@ -12,13 +12,15 @@ from fcdb.store.sites import blocks_needed
 
 _NONE = np.empty(0, np.int64)
 
+EditKind = Literal["replace", "add", "project_out"]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Edit:
     """A change to a site's values at one layer, for consecutive tokens from `position` on.
 
     `kind` says whether `values` replace the activations, are added to them, or are projected out of
-    them. The change covers the units from `first_unit` on, as many as `values` has.
+    them. The edits of one input must not overlap.
     """
 
     site: str
@@ -26,18 +28,10 @@ class Edit:
     position: int
     values: Tensor
     """The values (token, unit) for the tokens from `position` on."""
-    first_unit: int = 0
-    kind: Literal["replace", "add", "project_out"] = "replace"
+    head: int = 0
+    """The head that is edited, if `values` has only one head's units."""
+    kind: EditKind = "replace"
     """For "project_out", each row of `values` is a unit vector."""
-
-    def applied(self, own: Tensor, values: Tensor) -> Tensor:
-        """Return the activations `own` (token, unit) after editing them with `values`."""
-        if self.kind == "replace":
-            return values
-        own, values = own.float(), values.to(own.device).float()
-        if self.kind == "add":
-            return own + values
-        return own - (own * values).sum(-1, keepdim=True) * values
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """Exact activation patching, with one edited model input for each patch."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -43,6 +44,7 @@ class PatchBatch:
         self, loaded: LoadedRuns, directions: Directions, means: Mapping[SiteLayer, Tensor]
     ) -> None:
         self._loaded, self._directions, self._means = loaded, directions, means
+        self._zero = loaded.states.new_zeros(())
 
     def rows(self, tasks: Sequence[Task]) -> pd.DataFrame:
         """Run the tasks' patches, and return their rows for the table `patching`.
@@ -51,7 +53,11 @@ class PatchBatch:
         """
         loaded, unpatched = self._loaded, self._unpatched(tasks)
         grids = [grid_of(task, loaded) for task in tasks]
-        plans = [self._plan(task, grid, unpatched) for task, grid in zip(tasks, grids, strict=True)]
+        given = self._source_values(tasks, unpatched)
+        plans = [
+            self._plan(task, grid, given[task], unpatched[loaded[task.run_keys[1]]])
+            for task, grid in zip(tasks, grids, strict=True)
+        ]
         inputs = [
             model_input
             for plan in plans
@@ -83,19 +89,30 @@ class PatchBatch:
             sites |= set() if task.sweep.is_ablation else task.sweep.needed_sites
         return loaded.observe(firsts, loaded.site_layers(sites - {"resid"}))
 
-    def _plan(self, task: Task, grid: list[Cell], unpatched: Mapping[LoadedRun, Observed]) -> Plan:
-        loaded, sweep = self._loaded, task.sweep
-        source, target = (loaded[key] for key in task.run_keys)
-        given = unpatched[source]
+    def _source_values(
+        self, tasks: Sequence[Task], unpatched: Mapping[LoadedRun, Observed]
+    ) -> dict[Task, Observed]:
+        """Return the activations that each task copies. For patterns, this runs the model."""
+        loaded = self._loaded
+        given = {task: unpatched[loaded[task.run_keys[0]]] for task in tasks}
+        if patterns := [task for task in tasks if task.sweep.sites == ("pattern",)]:
+            targets = [loaded[task.run_keys[1]] for task in patterns]
+            outputs = outputs_with_source_patterns(loaded, targets, [given[t] for t in patterns])
+            for task, values in zip(patterns, outputs, strict=True):
+                given[task] = replace(given[task], values=values)
+        return given
+
+    def _plan(self, task: Task, grid: list[Cell], given: Observed, own: Observed) -> Plan:
+        """Plan a task's cells, from the source's activations `given` and the target's `own`."""
+        loaded, sweep, target = self._loaded, task.sweep, self._loaded[task.run_keys[1]]
         if sweep.is_ablation:
             return [target.as_input([self._ablation(task, cell, len(target))]) for cell in grid]
         if sweep.family == "path":
-            observed, first = (given, unpatched[target]), self._first_change(task)
-            inputs = path_inputs(loaded, target, observed, first, grid, sweep.receivers)
+            first = self._first_change(task)
+            inputs = path_inputs(loaded, target, (given, own), first, grid, sweep.receivers)
             return [inputs.get(cell, 1.0) for cell in grid]
-        if sweep.sites == ("pattern",):
-            [outputs] = outputs_with_source_patterns(loaded, [target], [given])
-            given = Observed(given.first, given.last_state, outputs)
+        if sweep.direction:
+            return self._direction_patches(task, sweep.direction, grid)
         return self._replacements(task, grid, given)
 
     def _ablation(self, task: Task, cell: Cell, n_tokens: int) -> Edit:
@@ -104,7 +121,7 @@ class PatchBatch:
             first, value = first_averaged(n_tokens), self._means[site_layer]
         else:
             width = self._loaded.model.widths[site_layer[0]][cell.layer]
-            first, value = 0, self._loaded.states.new_zeros(1, width)
+            first, value = 0, self._zero.expand(1, width)
         return self._edit(site_layer, cell.head, first, value.expand(n_tokens - first, -1))
 
     def _edit(self, site_layer: SiteLayer, head: int | None, position: int, values: Tensor) -> Edit:
@@ -116,17 +133,15 @@ class PatchBatch:
         """Return the edited input for each cell of `grid`, with the source's values in the target.
 
         `given` holds the source run's activations. A cell gets 1 instead if its patch would change
-        nothing, and NaN if its direction is undefined. The model is not run.
+        nothing. The model is not run.
         """
         sweep, states, first_change = task.sweep, self._loaded.states, self._first_change(task)
         source, target = (self._loaded[key] for key in task.run_keys)
-        if sweep.direction:
-            units = self._directions.unit_vectors(sweep.direction, task.query_id, sweep.readout)
         inputs: Plan = []
         for layer, head, position in grid:
             first = first_change if position is None else position
-            if first < first_change or (sweep.direction and np.isnan(units[layer]).any()):
-                inputs.append(1.0 if first < first_change else np.nan)
+            if first < first_change:
+                inputs.append(1.0)
                 continue
             # Runs are lined up at their read positions, which are their last.
             start = first + len(source) - len(target)
@@ -134,16 +149,33 @@ class PatchBatch:
             edits = []
             for site, block in ((s, layer + n) for s in sweep.sites for n in range(sweep.width)):
                 site_layer = (MODEL_SITES[site], block)
-                if site == "residual":
-                    values = states[block, source.stored_rows[start:stop]]
+                if site == "residual":  # These cells have one position, so a view will do.
+                    values = states[block, int(source.stored_rows[start]), None]
                 else:
                     values = given.since(start, site_layer)[: stop - start]
-                if sweep.direction:
-                    own = states[block, target.stored_rows[first]]
-                    values = _along(units[layer], own, values if sweep.mode == "swap" else None)
                 edits.append(self._edit(site_layer, head, first, values))
             inputs.append(target.as_input(edits))
         return inputs
+
+    def _direction_patches(self, task: Task, direction: str, grid: list[Cell]) -> Plan:
+        """Return for each cell an input whose last state is changed along one direction.
+
+        The state's component is swapped for the source's, or removed. A cell whose direction is
+        undefined gets NaN instead.
+        """
+        sweep, states = task.sweep, self._loaded.states[:-1]
+        source, target = (self._loaded[key] for key in task.run_keys)
+        vectors = self._directions.unit_vectors(direction, task.query_id, sweep.readout)
+        units = upload(vectors[: len(states)].astype(np.float32), states.device)
+        own = states[:, int(target.stored_rows[-1])].float()
+        change = states[:, int(source.stored_rows[-1])] - own if sweep.mode == "swap" else -own
+        patched = own + (change * units).sum(1, keepdim=True) * units
+        return [
+            np.nan
+            if np.isnan(vectors[layer]).any()
+            else target.as_input([Edit("resid", layer, len(target) - 1, patched[layer, None])])
+            for layer, _, _ in grid
+        ]
 
     def _measure(self, task: Task, grid: list[Cell], states: Values) -> Columns:
         """Compute a task's metrics, and return its rows for the table `patching`.
@@ -167,16 +199,6 @@ class PatchBatch:
             probe_change=np.nan if probe is None else (states[2:] - states[1]) @ probe,
             self_test=sweep.sweep == "residual" and differ_only_there,
         )
-
-
-def _along(direction: Values, own: Tensor, source: Tensor | None) -> Tensor:
-    """Return the state `own` with its component along `direction` replaced by that of `source`.
-
-    `direction` has unit length. If `source` is None, the component is removed.
-    """
-    unit = torch.as_tensor(direction, dtype=torch.float32, device=own.device)
-    change = -own.float() if source is None else source[0].float() - own.float()
-    return (own.float() + (change @ unit) * unit)[None].to(own.dtype)
 
 
 def first_averaged(n_tokens: int) -> int:

@@ -100,12 +100,13 @@ class PromptPairs:
         The embeddings are interpolated, from the contrast's at `share` 0 to the prompt's at 1.
         `changes` holds the senders' outputs for the prompts minus those for the contrast prompts.
         """
-        loaded, wiring, inputs = self._loaded, self._wiring, []
-        for prompt, contrast, first in zip(
-            self._prompts, self._contrasts, self._firsts, strict=True
-        ):
-            start, end = (loaded.states[0, run.stored_rows[first:]] for run in (contrast, prompt))
-            inputs.append(contrast.as_input([Edit("resid", 0, first, start.lerp(end, share))]))
+        loaded, wiring = self._loaded, self._wiring
+        embeddings = self._baseline[:, 0].lerp(self._outputs[:, 0], share)  # The first sender's.
+        by_input = embeddings.split(np.bincount(self._tokens[0]).tolist())
+        inputs = [
+            contrast.as_input([Edit("resid", 0, first, values)])
+            for contrast, first, values in zip(self._contrasts, self._firsts, by_input, strict=True)
+        ]
         site_layers, slope = wiring.receiver_places, self._metric.slope
         found = loaded.backend.differentiate(
             inputs, self._firsts, site_layers, slope, loaded.stored

@@ -12,17 +12,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from fcdb.model.backend import Gradients
 from fcdb.model.inputs import SiteLayer
 from fcdb.patching.heads import outputs_with_source_patterns
-from fcdb.patching.loaded_runs import (
-    Columns,
-    LoadedRuns,
-    as_frame,
-    grid_of,
-    patch_rows,
-    split_by_input,
-)
-from fcdb.patching.sweeps import MODEL_SITES, Cell, Task
+from fcdb.patching.loaded_runs import Columns, LoadedRuns, as_frame, grid_of, patch_rows
+from fcdb.patching.sweeps import MODEL_SITES, Sweep, Task
 from fcdb.store.lens import Values
 
 
@@ -49,7 +43,7 @@ def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[Col
 
     `queries` has one list of tasks for each query. Each task and metric is yielded on its own.
     """
-    sweeps = {task.sweep for tasks in queries for task in tasks}
+    sweeps = list(dict.fromkeys(task.sweep for tasks in queries for task in tasks))
     sources, targets = ([loaded[tasks[0].run_keys[n]] for tasks in queries] for n in (0, 1))
     firsts = [target.first_difference(run) for run, target in zip(sources, targets, strict=True)]
     read = loaded.site_layers({site for sweep in sweeps for site in sweep.needed_sites})
@@ -60,6 +54,7 @@ def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[Col
 
     inputs, ids = [run.as_input() for run in targets], [tasks[0].query_id for tasks in queries]
     site_layers = loaded.site_layers({MODEL_SITES[sweep.sites[0]] for sweep in sweeps})
+    starts = np.cumsum([len(run) - first for run, first in zip(targets, firsts, strict=True)])[:-1]
     source_states = torch.stack([source.last_state for source in observed]).numpy()
     for name in dict.fromkeys(name for tasks in queries for task in tasks for name in task.metrics):
         metric = loaded.metric(name, ids, source_states)
@@ -68,32 +63,43 @@ def _estimate(loaded: LoadedRuns, queries: Sequence[list[Task]]) -> Iterator[Col
         )
         loaded.require_stored(found.last_states, targets)
         ends = metric.values(np.stack([source_states, found.last_states.numpy()])).T
-        own, gradients = (split_by_input(part, inputs, firsts) for part in found[1:])
+        effects = _download([_effects(loaded, sweep, given[sweep], found) for sweep in sweeps])
+        by_query = {s: np.split(e, starts) for s, e in zip(sweeps, effects, strict=True)}
         for n, tasks in enumerate(queries):
             for task in (task for task in tasks if name in task.metrics):
-                grid, site = grid_of(task, loaded), MODEL_SITES[task.sweep.sites[0]]
-                products = {
-                    site_layer: (given[task.sweep][n][site_layer] - own[n][site_layer])
-                    * gradients[n][site_layer]
-                    for site_layer in loaded.site_layers([site])
-                }
-                patched = ends[n, 1] + _summed(loaded, products, grid, firsts[n])
-                yield patch_rows(task, grid, {name: np.concatenate([ends[n], patched])})
+                patched = ends[n, 1] + _by_cell(task.sweep, by_query[task.sweep][n], firsts[n])
+                measured = {name: np.concatenate([ends[n], patched])}
+                yield patch_rows(task, grid_of(task, loaded), measured)
 
 
-def _summed(
-    loaded: LoadedRuns, products: Mapping[SiteLayer, Tensor], grid: Sequence[Cell], first: int
-) -> Values:
-    """Return the estimated effect of patching each cell of `grid`, by summing its `products`.
+def _effects(
+    loaded: LoadedRuns, sweep: Sweep, given: Sequence[Mapping[SiteLayer, Tensor]], found: Gradients
+) -> Tensor:
+    """Return the estimated effect (token, part) of patching each token in each part of the model.
 
-    A cell is a layer with one head or one position. `products` holds, for each layer, (source value
-    minus target value) times gradient, as (token, unit) from position `first` on.
+    The parts are the sweep's layers, or their heads. `given` has each query's source values, and
+    `found` has the targets' values and gradients. The tokens are those of all the queries in turn.
     """
-    if grid[0].head is None:
-        by_position = torch.stack([of_layer.sum(1) for of_layer in products.values()])
-        return np.pad(by_position.cpu().numpy(), ((0, 0), (first, 0))).ravel()
-    by_head = [
-        of_block.sum(0).view(-1, loaded.model.head_size(block)).sum(1)
-        for (_, block), of_block in products.items()
-    ]
-    return torch.cat(by_head).cpu().numpy()
+    effects = []
+    for site, block in loaded.site_layers([MODEL_SITES[sweep.sites[0]]]):
+        source = torch.cat([values[site, block] for values in given])
+        products = (source - found.values[site, block]) * found.gradients[site, block]
+        n_parts = loaded.model.n_heads_at(site, block) if sweep.has_heads else 1
+        effects.append(products.unflatten(1, (n_parts, -1)).sum(2))
+    return torch.cat(effects, 1)
+
+
+def _download(tables: list[Tensor]) -> list[Values]:
+    """Copy tensors that have equally many rows to the host, waiting for the device only once."""
+    widths = [table.shape[1] for table in tables]
+    return [table.numpy() for table in torch.cat(tables, 1).cpu().split(widths, 1)]
+
+
+def _by_cell(sweep: Sweep, effects: Values, first: int) -> Values:
+    """Return the effect in each of a sweep's cells, which are a layer with a head or a position.
+
+    `effects` (token, part) are one query's, from position `first` on.
+    """
+    if sweep.has_heads:
+        return np.asarray(effects.sum(0, np.float64))
+    return np.pad(effects.T, ((0, 0), (first, 0))).ravel()

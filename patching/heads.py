@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from fcdb.model.backend import ModelDescription
+from fcdb.model.hardware import upload
 from fcdb.model.inputs import Edit, ModelInput, SiteLayer
 from fcdb.patching.loaded_runs import LoadedRun, LoadedRuns, Observed
 from fcdb.patching.sweeps import MODEL_SITES, Cell, Receiver
@@ -17,8 +18,7 @@ def head_edit(
 
     The edit starts at the token `position`.
     """
-    units = model.head_units(site_layer[1], head)
-    return Edit(*site_layer, position, values[:, units], units.start)
+    return Edit(*site_layer, position, values[:, model.head_units(site_layer[1], head)], head)
 
 
 def outputs_with_source_patterns(
@@ -33,7 +33,7 @@ def outputs_with_source_patterns(
     """
     blocks, inputs = loaded.model.shape.attention_blocks, []
     for target, source in zip(targets, sources, strict=True):
-        states = loaded.states[:, target.stored_rows[source.first :]]
+        states = loaded.states[:, upload(target.stored_rows[source.first :], loaded.model.device)]
         edits = [Edit("resid", block, source.first, states[block]) for block in blocks]
         for site_layer in ((site, block) for site in ("query", "key") for block in blocks):
             edits.append(Edit(*site_layer, source.first, source.values[site_layer]))

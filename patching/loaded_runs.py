@@ -1,5 +1,6 @@
 """A few queries' runs, with their unpatched states in memory together."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from fcdb.analysis.lens import TOKEN_COLUMNS
 from fcdb.errors import NonFiniteError, SettingsMismatchError
 from fcdb.model.backend import Backend, GradientBackend
 from fcdb.model.gradients import last_read, tokens_from
+from fcdb.model.hardware import upload
 from fcdb.model.inputs import Callbacks, Edit, ModelInput, Read, SiteLayer, StoredStates
 from fcdb.patching.metrics import Metric
 from fcdb.patching.setup import read_lengths
@@ -94,7 +96,11 @@ class LoadedRuns:
             self._runs[key] = LoadedRun(token_ids, np.searchsorted(unique, of_run))
             positions[self._runs[key].stored_rows] = np.arange(len(of_run))
         dtype = getattr(torch, self._manifest.settings.dtype)
-        self.states = self._load_states(unique).to(self.model.device, dtype)
+        states = self._load_states(unique)
+        ends = np.array([run.stored_rows[-1] for run in self._runs.values()])
+        last_states = states[-1, upload(ends, states.device)].cpu().numpy()
+        self._stored_last_states = dict(zip(self._runs.values(), last_states, strict=True))
+        self.states = states.to(self.model.device, dtype)
         self.stored = StoredStates(self.states, positions) if backend.starts_from_stored else None
 
     def __getitem__(self, key: RunKey) -> LoadedRun:
@@ -150,12 +156,18 @@ class LoadedRuns:
         *others: Read,
     ) -> tuple[list[Tensor], list[dict[SiteLayer, Tensor]]]:
         tokens = tokens_from(inputs, firsts)
-        reads = [Read(site, [layer], *tokens) for site, layer in site_layers]
+        # One read can cover the layers at which a site has the same width.
+        alike = defaultdict[tuple[str, int], list[int]](list)
+        for site, layer in site_layers:
+            alike[site, self.model.widths[site][layer]].append(layer)
+        reads = [Read(site, layers, *tokens) for (site, _), layers in alike.items()]
         results = self.backend.run(inputs, [*reads, *others], self.stored)
         values = {
-            site_layer: result[0] for site_layer, result in zip(site_layers, results, strict=False)
+            (read.site, layer): of_layer
+            for read, result in zip(reads, results, strict=False)
+            for layer, of_layer in zip(read.layers, result, strict=True)
         }
-        return results[len(reads) :], split_by_input(values, inputs, firsts)
+        return results[len(reads) :], _split_by_input(values, inputs, firsts)
 
     def observe(
         self, firsts: Mapping[LoadedRun, int], site_layers: Sequence[SiteLayer]
@@ -180,8 +192,8 @@ class LoadedRuns:
 
         `last_states` (run, unit) are the newly computed states of each run's last token.
         """
-        stored = self.states[-1][[int(run.stored_rows[-1]) for run in runs]].float().cpu()
-        errors = state_errors(last_states.numpy(), stored.numpy())
+        stored = np.stack([self._stored_last_states[run] for run in runs])
+        errors = state_errors(last_states.numpy(), stored)
         tolerance = REPRODUCTION_SLACK * TOLERANCES[self._manifest.settings.dtype]
         for run, error in zip(runs, errors, strict=True):
             if error <= tolerance or error <= self.backend.rounding_error(run.token_ids):
@@ -222,7 +234,7 @@ def prepare_backend(
         reporter.say("Without the tree runner, each patch needs a whole pass, which is slower.")
 
 
-def split_by_input(
+def _split_by_input(
     values: Mapping[SiteLayer, Tensor], inputs: Sequence[ModelInput], firsts: Sequence[int]
 ) -> list[dict[SiteLayer, Tensor]]:
     """Split values (token, unit) that are concatenated over inputs into one dict for each input.

@@ -1,6 +1,7 @@
 """One steering edit: its vectors, the tokens that it acts on, and how it is recorded."""
 
 import hashlib
+import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -150,23 +151,22 @@ class Steer:
             raise UsageError("`--positions generated` edits nothing without `--generate`.")
         return is_edited
 
-    def edits(
-        self, is_edited: NDArray[np.bool_], scale: float, vectors: torch.Tensor
-    ) -> tuple[Edit, ...]:
+    def scaled(self, vectors: torch.Tensor, scale: float) -> torch.Tensor:
+        """Return `vectors` as they must be for an edit of the strength `scale`."""
+        # A projection uses its vector twice.
+        return vectors * (scale if self.options.mode == "add" else math.sqrt(scale))
+
+    def edits(self, is_edited: NDArray[np.bool_], vectors: torch.Tensor) -> tuple[Edit, ...]:
         """Return an `Edit` for each layer and each stretch of tokens in the mask `is_edited`.
 
-        `vectors` (layer, unit) is `self.vectors` or `self.random_vectors` as a tensor, and `scale`
-        is the strength of the edit. A scale of 0 gives no edits.
+        `vectors` (layer, unit) is `self.vectors` or `self.random_vectors`, after `scaled`.
         """
         site, mode = self.options.site, self.options.mode
-        # A projection uses its vector twice.
-        scaled = vectors * (scale if mode == "add" else scale**0.5)
         stretches = np.flatnonzero(np.diff(is_edited, prepend=False, append=False)).reshape(-1, 2)
         return tuple(
             Edit(site, layer, start, vector.expand(stop - start, -1), kind=mode)
-            for layer, vector in zip(self.layers, scaled, strict=True)
+            for layer, vector in zip(self.layers, vectors, strict=True)
             for start, stop in stretches.tolist()
-            if scale
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,12 +45,13 @@ def steered_rows(
     """
     arms = {steer.name: steer.vectors, steer.random_name: steer.random_vectors}
     vectors = {name: upload(values, backend.describe().device) for name, values in arms.items()}
+    scaled = cache(lambda name, scale: steer.scaled(vectors[name], scale))
     prompts, inputs, rows = [], list[ModelInput](), []
     for prompt, scales in tasks:
         for scale in scales:
             for name in arms:
                 if scale or name == steer.name:  # At scale 0, the two share one input.
-                    edits = steer.edits(prompt.is_edited, scale, vectors[name])
+                    edits = steer.edits(prompt.is_edited, scaled(name, scale)) if scale else ()
                     prompts.append(prompt)
                     inputs.append(ModelInput(prompt.token_ids, edits))
                 rows.append((len(inputs) - 1, prompt.query_id, name, scale))

@@ -10,7 +10,7 @@ and to write only its output.
 
 A wait is an operation before which the host must let the device finish: reading a value, an
 operation whose result's shape depends on values, or a blocking copy in either direction. Indexing
-with a list, an array or a host tensor makes such a copy.
+with a list, an array or a host tensor makes such a copy. Calls of `synchronize` are not seen.
 
 The device may be "cuda" (real, or pretend if `PretendGpus` is entered first), "meta" or "cpu". Meta
 tensors have no values, so whatever the host reads from one is zero. With "cpu", the host's own
@@ -18,6 +18,7 @@ tensors cannot be told from the device's: their operations count too, and only `
 as a copy. Only the thread that entered the context is counted.
 """
 
+import math
 import sys
 from collections import Counter
 from contextlib import contextmanager
@@ -106,7 +107,7 @@ class _Operations(TorchDispatchMode):
             is_scatter = operation.overloadpacket in SCATTERS
             written = _tensors(args)[-1:] if is_scatter else _tensors(result)
             if n_bytes := sum(tensor.nbytes for tensor in written):
-                self.kernels.append((name, n_bytes))
+                self.kernels += [(name, n_bytes)] + [(name, 0)] * (_n_launches(name, args) - 1)
         return result
 
 
@@ -162,6 +163,14 @@ class _Calls(TorchFunctionMode):
 
 def _tensors(value):
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _n_launches(name, args):
+    """CUDA joins 64 or 128 tensors in a kernel, but copies them singly if their types differ."""
+    if name not in ("cat", "stack"):
+        return 1
+    is_mixed = len({tensor.dtype for tensor in args[0]}) > 1
+    return len(args[0]) if is_mixed else math.ceil(len(args[0]) / 64)
 
 
 def _reads_values(operation, args):

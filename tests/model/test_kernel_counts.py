@@ -29,6 +29,7 @@ def device(request):
         (lambda x: linear(x[None], x), (1, 64, 0)),
         (lambda x: x.__setitem__(0, x[1]), (1, 16, 0)),
         (lambda x: scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True), (1, 64, 0)),
+        (lambda x: torch.cat([x] * 100), (2, 6400, 0)),
         (lambda x: x.sum().item(), (1, 4, 1)),
         (lambda x: x.cpu(), (1, 64, 1)),
         (lambda x: x.tolist(), (0, 0, 1)),
