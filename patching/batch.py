@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,12 @@ from fcdb.model.gradients import tokens_from
 from fcdb.model.hardware import upload
 from fcdb.model.inputs import Edit, ModelInput, Read, SiteLayer
 from fcdb.patching.directions import Directions
-from fcdb.patching.heads import head_edit, outputs_with_source_patterns, path_inputs
+from fcdb.patching.heads import (
+    head_edit,
+    outputs_with_source_patterns,
+    path_inputs,
+    receiver_inputs,
+)
 from fcdb.patching.loaded_runs import (
     Columns,
     LoadedRun,
@@ -52,24 +58,28 @@ class PatchBatch:
         A task is one sweep for one query, from a source run into a target run.
         """
         loaded, unpatched = self._loaded, self._unpatched(tasks)
-        grids = [grid_of(task, loaded) for task in tasks]
-        given = self._source_values(tasks, unpatched)
-        plans = [
-            self._plan(task, grid, given[task], unpatched[loaded[task.run_keys[1]]])
-            for task, grid in zip(tasks, grids, strict=True)
-        ]
-        inputs = [
-            model_input
-            for plan in plans
-            for model_input in plan
-            if isinstance(model_input, ModelInput)
-        ]
+        grids = {task: grid_of(task, loaded) for task in tasks}
+        plans = self._direction_plans([task for task in tasks if task.sweep.direction])
+        for task, given in self._source_values(tasks, unpatched).items():
+            if task not in plans:
+                own = unpatched[loaded[task.run_keys[1]]]
+                plans[task] = self._plan(task, grids[task], given, own)
+        inputs = self._final_inputs(plans)
         results, parts = iter(loaded.last_states(inputs) if inputs else ()), []
-        for task, grid, plan in zip(tasks, grids, plans, strict=True):
+        for task, plan in plans.items():
             source, target = (unpatched[loaded[key]].last_state for key in task.run_keys)
             patched = [next(results) if isinstance(t, ModelInput) else target * t for t in plan]
-            parts.append(self._measure(task, grid, torch.stack([source, target, *patched]).numpy()))
+            states = torch.stack([source, target, *patched]).numpy()
+            parts.append(self._measure(task, grids[task], states))
         return as_frame(parts)
+
+    def _final_inputs(self, plans: Mapping[Task, Plan]) -> list[ModelInput]:
+        """Return the plans' inputs in order. For paths that end at heads, run the first pass."""
+        inputs = []
+        for receivers, tasks in groupby(plans, lambda task: task.sweep.receivers):
+            planned = [x for task in tasks for x in plans[task] if isinstance(x, ModelInput)]
+            inputs += receiver_inputs(self._loaded, planned, receivers) if receivers else planned
+        return inputs
 
     def _first_change(self, task: Task) -> int:
         """Return the first position of the target run that the task's sweep can alter."""
@@ -111,8 +121,6 @@ class PatchBatch:
             first = self._first_change(task)
             inputs = path_inputs(loaded, target, (given, own), first, grid, sweep.receivers)
             return [inputs.get(cell, 1.0) for cell in grid]
-        if sweep.direction:
-            return self._direction_patches(task, sweep.direction, grid)
         return self._replacements(task, grid, given)
 
     def _ablation(self, task: Task, cell: Cell, n_tokens: int) -> Edit:
@@ -157,25 +165,34 @@ class PatchBatch:
             inputs.append(target.as_input(edits))
         return inputs
 
-    def _direction_patches(self, task: Task, direction: str, grid: list[Cell]) -> Plan:
-        """Return for each cell an input whose last state is changed along one direction.
+    def _direction_plans(self, tasks: Sequence[Task]) -> dict[Task, Plan]:
+        """Plan direction sweeps, which change the last token's state in one layer at a time.
 
-        The state's component is swapped for the source's, or removed. A cell whose direction is
-        undefined gets NaN instead.
+        Its component along the direction is swapped for the source's, or removed. A layer whose
+        direction is undefined gets NaN.
         """
-        sweep, states = task.sweep, self._loaded.states[:-1]
-        source, target = (self._loaded[key] for key in task.run_keys)
-        vectors = self._directions.unit_vectors(direction, task.query_id, sweep.readout)
-        units = upload(vectors[: len(states)].astype(np.float32), states.device)
-        own = states[:, int(target.stored_rows[-1])].float()
-        change = states[:, int(source.stored_rows[-1])] - own if sweep.mode == "swap" else -own
-        patched = own + (change * units).sum(1, keepdim=True) * units
-        return [
-            np.nan
-            if np.isnan(vectors[layer]).any()
-            else target.as_input([Edit("resid", layer, len(target) - 1, patched[layer, None])])
-            for layer, _, _ in grid
-        ]
+        if not tasks:
+            return {}
+        loaded, n_layers = self._loaded, self._loaded.model.shape.n_layers
+        vectors = np.empty((n_layers, len(tasks), loaded.model.shape.n_units), np.float32)
+        for n, (sweep, query_id, *_) in enumerate(tasks):
+            found = self._directions.unit_vectors(str(sweep.direction), query_id, sweep.readout)
+            vectors[:, n] = found[:n_layers]
+        ends = np.array([[loaded[key].stored_rows[-1] for key in task.run_keys] for task in tasks])
+        is_swap = np.array([[task.sweep.mode == "swap"] for task in tasks])
+        units, rows, swaps = (upload(x, loaded.model.device) for x in (vectors, ends, is_swap))
+        source, own = loaded.states[:n_layers, rows].float().unbind(2)
+        patched = own + ((source * swaps - own) * units).sum(2, keepdim=True) * units
+        plans: dict[Task, Plan] = {}
+        for n, task in enumerate(tasks):
+            target = loaded[task.run_keys[1]]
+            plans[task] = [
+                np.nan
+                if np.isnan(vectors[layer, n]).any()
+                else target.as_input([Edit("resid", layer, len(target) - 1, values[n, None])])
+                for layer, values in enumerate(patched)
+            ]
+        return plans
 
     def _measure(self, task: Task, grid: list[Cell], states: Values) -> Columns:
         """Compute a task's metrics, and return its rows for the table `patching`.

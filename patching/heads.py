@@ -1,6 +1,7 @@
 """Patches inside attention: a head's pattern, and the paths from one head."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -53,7 +54,7 @@ def path_inputs(
 
     This is the path patching of Wang et al. (2022). A first pass gives the sender the source's
     output and holds every other head at the target's, so that only MLPs pass the change on. For the
-    logits, that is all. Otherwise a second pass gives the receivers what they got in the first.
+    logits, that is all. Otherwise `receiver_inputs` turns these into the inputs of a second pass.
 
     `observed` has the source's and the target's unpatched values, and edits start at position
     `first`. Empty `receivers` means the logits. Senders that precede no receiver are left out.
@@ -74,15 +75,22 @@ def path_inputs(
         inputs[cell] = target.as_input(
             [sent, *(edit for edit in frozen if edit.layer > cell.layer)]
         )
-    if not receivers:
-        return inputs
+    return inputs
+
+
+def receiver_inputs(
+    loaded: LoadedRuns, inputs: Sequence[ModelInput], receivers: Sequence[Receiver]
+) -> list[ModelInput]:
+    """Run `inputs` from `path_inputs`, and return ones that patch only what the receivers got."""
     site_layers = {r: (MODEL_SITES[r.site], r.block) for r in receivers}
-    received = loaded.read([*inputs.values()], [first] * len(inputs), [*{*site_layers.values()}])
-    return {
-        cell: target.as_input(
-            head_edit(model, site_layer, receiver.head, first, values[site_layer])
+    senders = [model_input.edits[0] for model_input in inputs]
+    received = loaded.read(inputs, [s.position for s in senders], sorted({*site_layers.values()}))
+    patched = []
+    for model_input, sender, values in zip(inputs, senders, received, strict=True):
+        edits = tuple(
+            head_edit(loaded.model, site_layer, receiver.head, sender.position, values[site_layer])
             for receiver, site_layer in site_layers.items()
-            if receiver.block > cell.layer
+            if receiver.block > sender.layer
         )
-        for cell, values in zip(inputs, received, strict=True)
-    }
+        patched.append(replace(model_input, edits=edits))
+    return patched
