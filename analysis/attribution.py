@@ -39,6 +39,8 @@ from fcdb.store.view import View
 from fcdb.terminal import Reporter
 
 PIECE_QUERIES = 2048
+# A vector's error in int8 does not shrink with its term, so small terms need several times as much.
+INT8_SLACK = 5
 # The sites that write to the residual stream, each with its `component`. resid has them all.
 SITE_COMPONENTS = {"resid": None, "attn_out": "attention", "head_out": "head", "mlp_out": "mlp"}
 _NOTES = {
@@ -264,7 +266,10 @@ class _Decomposition:
 
         `rest` and the components' terms in `parts` each have one value for each query.
         """
-        tolerance = stored_tolerance(self.selection.folder.manifest.settings)
+        folder = self.selection.folder
+        layers = (layer for site in folder.int8_errors().values() for layer in site.values())
+        of_int8 = INT8_SLACK * max((layer["largest"] for layer in layers), default=0)
+        tolerance = stored_tolerance(folder.manifest.settings) + of_int8
         is_wrong = ~(np.abs(rest) <= tolerance * sum(map(np.abs, parts.values())))
         if is_wrong.any():
             worst = int(np.argmax(np.abs(rest) * is_wrong))

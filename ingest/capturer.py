@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fcdb.errors import NonFiniteError
 from fcdb.ingest.costs import blocks_needed, held_bytes
+from fcdb.ingest.int8 import judge_partition, quantise
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.check import start_runner
 from fcdb.model.fingerprint import require_storable
@@ -41,8 +42,9 @@ from fcdb.terminal import Reporter
 # A pass works on about this many vectors of the residual stream's width for each token.
 WORKING_VECTORS = 20
 
-# Waits until the values are on the host and returns them. Raises if any is not finite.
-PendingArrays = Callable[[], dict[Capture, Chunk]]
+# Waits until a partition's values are on the host. Returns them, and any fields that its commit
+# should record about them. Raises if any is not finite, or if int8 has changed them too much.
+PendingArrays = Callable[[], tuple[dict[Capture, Chunk], dict[str, Any]]]
 
 # For each token to read: its run, its position, and its result row if any row is a mean.
 Entries = tuple[Indices, Indices, Indices | None]
@@ -71,7 +73,7 @@ class Capturer:
     def compute(self, folder: ExperimentFolder, partition: Partition) -> PendingArrays:
         """Start running the model on a partition's runs, and return a function that awaits them.
 
-        That function returns the activations by capture, and raises an error if any is not finite.
+        That function returns the arrays to store, by capture, and fields for the commit.
         """
         manifest = folder.manifest
         lists = ["token_ids", *(["segments"] if MEAN in manifest.row_readouts else [])]
@@ -79,22 +81,32 @@ class Capturer:
         wanted = PartitionReads(manifest, partition, runs)
         captures = [c for c in manifest.captures if manifest.find(c.site, c.axis)]
         reads, inputs = [wanted.read(c) for c in captures], wanted.inputs()
+        dtypes = [manifest.dtype_of(capture) for capture in captures]
+        quantised = [read for read, dtype in zip(reads, dtypes, strict=True) if dtype == "int8"]
 
         def start() -> Callable[[], list[NDArray[Any]]]:
             placed = [replace(read, on_host=self._results_on_host) for read in reads]
             computed = self.runner.run(inputs, placed)
-            values = [array.to(getattr(torch, manifest.settings.store_dtype)) for array in computed]
-            sums = [_sums(*arrays) for arrays in zip(reads, computed, values, strict=True)]
-            return start_download([*values, *sums])
+            values, sums, errors = [], [], []
+            for read, dtype, array in zip(reads, dtypes, computed, strict=True):
+                if dtype == "int8":
+                    stored, of_rows = quantise(array, read, folder.calibration())
+                    errors.append(of_rows)
+                else:
+                    stored = array.to(getattr(torch, dtype))
+                values.append(stored)
+                sums.append(_sums(read, array, stored))
+            return start_download([*values, *sums, *errors])
 
         make_room = partial(self._move_results_to_host, captures, partition)
         wait = self.runner.budget.retrying(start, make_room)
 
-        def arrive() -> dict[Capture, Chunk]:
-            arrays = wait()
-            for read, of_read in zip(reads, arrays[len(reads) :], strict=True):
-                _require_finite(read, of_read, runs["query_id"])
-            return dict(zip(captures, arrays, strict=False))
+        def arrive() -> tuple[dict[Capture, Chunk], dict[str, Any]]:
+            arrays, n = wait(), len(reads)
+            for read, sums in zip(reads, arrays[n : 2 * n], strict=True):
+                _require_finite(read, sums, runs["query_id"])
+            errors = judge_partition(partition.number, quantised, arrays[2 * n :])
+            return dict(zip(captures, arrays, strict=False)), {"errors": errors} if errors else {}
 
         return arrive
 
@@ -121,7 +133,8 @@ def _sums(read: Read, computed: Tensor, stored: Tensor) -> Tensor:
     """
     dim = 1 if read.site == ATTENTION else 2
     first = computed.sum(dim)
-    return torch.stack([first, first if stored is computed else stored.sum(dim, dtype=first.dtype)])
+    can_overflow = stored.dtype == torch.float16
+    return torch.stack([first, stored.sum(dim, dtype=first.dtype) if can_overflow else first])
 
 
 def _require_finite(read: Read, sums: Floats, query_ids: Any) -> None:

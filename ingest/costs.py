@@ -8,6 +8,7 @@ from fcdb.model.attention import MAX_SCORES
 from fcdb.model.hardware import CPU_PASS_TOKENS, GPU_PASS_TOKENS
 from fcdb.model.source import ModelSource
 from fcdb.store import sites
+from fcdb.store.int8 import N_EXTRA_COLUMNS
 from fcdb.store.layout import PAIRS_PER_TOKEN, VALUE_BYTES, Extent
 from fcdb.store.sites import Capture
 from fcdb.terminal import human_size
@@ -71,6 +72,9 @@ def stored_bytes(captures: Sequence[Capture], size: Extent, options: IngestOptio
         return held_bytes(captures, size) // 2
     states = held_bytes(captures, size._replace(pair=0))
     weights = held_bytes(captures, Extent(pair=size.pair))
+    if options.store_dtype == "int8":
+        n_rows = sum(len(c.layers) * size.along(c) for c in captures if c.axis != "pair")
+        return weights // 2 + states // VALUE_BYTES + n_rows * N_EXTRA_COLUMNS
     return weights + (states if options.dtype == "float32" else states * 3 // 4)
 
 

@@ -33,7 +33,8 @@ class IngestOptions(PromptOptions):
         Store all attention weights, only the rows of the readout tokens, or none. The default is
         all for pairs and statements, and none for plain texts and chats.
     store_dtype
-        The precision on disk. float16 halves the size, and keeps about three digits.
+        The precision on disk. float16 halves the size, and keeps about three digits. int8
+        takes a quarter, with an error of about 1% in each vector.
     max_tokens
         The number of tokens to keep from the start of each text. The default is all.
     bos
@@ -75,7 +76,7 @@ class IngestOptions(PromptOptions):
     layers: Layers = None
     tokens: Annotated[str | Sequence[str], Flag(metavar="NAME,...")] = "all"
     attention: Attention | None = None
-    store_dtype: Literal["float32", "float16"] = "float32"
+    store_dtype: Literal["float32", "float16", "int8"] = "float32"
     max_tokens: Count | None = None
     control: bool = True
     seed: Seed = 0

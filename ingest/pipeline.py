@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from os import PathLike
@@ -13,6 +14,7 @@ from fcdb.cluster import connect
 from fcdb.errors import SettingsMismatchError, StoreError, UsageError
 from fcdb.ingest.capturer import Capturer
 from fcdb.ingest.encoded import QueryEncoder, Vocabulary
+from fcdb.ingest.int8 import calibrate
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan, experiment_name, make_plan, settings_of
 from fcdb.ingest.remote import capture_on_cluster
@@ -32,6 +34,7 @@ from fcdb.queries.schema import report_faults
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.files import LENSES
 from fcdb.store.folder import ExperimentFolder, require_outside_experiments
+from fcdb.store.int8 import CALIBRATION_FILE
 from fcdb.store.lens import Lens
 from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest
@@ -172,6 +175,10 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
         plan.part.write(part, manifest, texts, plan.encoder.completer(vocabulary, plan.options))
 
     if not folder.exists():
+        calibration = None
+        if plan.options.store_dtype == "int8":
+            queries = (query for window, _ in plan.part.windows() for query in window)
+            calibration = calibrate(capturer.runner, queries, captures)
         lens = read_lens(anatomy, texts, TOLERANCES[dtype])
         with RequestPool(1) as pool:
             saving = pool.submit(lens.save, folder.root / LENSES / lens.fingerprint)
@@ -180,7 +187,11 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
                 reporter.say(f"{'Modified':<13} {notes}")
             label = f"{record.name} ({notes})" if notes else record.name
             manifest = _manifest(plan, label, anatomy, captures, lens)
+            if calibration:
+                manifest = replace(manifest, calibration=calibration.digest)
             with folder.creating(manifest) as part:
+                if calibration:
+                    (part.parents[1] / CALIBRATION_FILE).write_bytes(calibration.contents)
                 record.write(part.parents[1])
                 write_part(part, manifest)
                 saving.result()  # No experiment appears without its lens.

@@ -191,7 +191,10 @@ class Plan:
         layers = {c.site: describe_layers(c.layers) for c in self.captures}
         sites = "; ".join(f"{site} at {layers[site]}" for site in self.request.sites)
         kept = f"tokens: {', '.join(self.request.tokens)}; attention: {self.request.attention}"
-        return f"{sites}; {kept}; in {self.options.store_dtype}"
+        dtype: str = self.options.store_dtype
+        if dtype == "int8" and self.request.attention != "none":
+            dtype += ", but attention weights in float16"
+        return f"{sites}; {kept}; in {dtype}"
 
 
 def experiment_name(root: Location, source: ModelSource, stem: str | None) -> str:

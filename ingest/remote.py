@@ -134,8 +134,9 @@ def _capture(job: _Job, partition: Partition, draft: Storage) -> _Result:
             _capturers[job.key] = _load(job), job.folder.activations()
         capturer, activations = _capturers[job.key]
         values = capturer.compute(job.folder, partition)
-    written = activations.write(partition, values(), to=draft)
-    return partition, draft, capturer.record | written
+    arrays, measured = values()
+    written = activations.write(partition, arrays, to=draft)
+    return partition, draft, capturer.record | measured | written
 
 
 def _load(job: _Job) -> Capturer:

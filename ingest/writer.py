@@ -46,7 +46,9 @@ def background_writer(
     def write(partition: Partition, values: PendingArrays, handed_over: Event) -> Written:
         try:
             ready.result()
-            return activations.write(partition, values(), folder.shard_storage, handed_over.set)
+            arrays, measured = values()
+            written = activations.write(partition, arrays, folder.shard_storage, handed_over.set)
+            return measured | written
         finally:
             handed_over.set()
 

@@ -20,7 +20,13 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import LAST, MEAN, Floats, mean_positions, token_places
 from fcdb.store.lens import load_lens
 from fcdb.store.model_record import ModelRecord
-from fcdb.store.same_model import REPRODUCTION_SLACK, TOLERANCES, state_errors, stored_tolerance
+from fcdb.store.same_model import (
+    REPRODUCTION_SLACK,
+    TOLERANCES,
+    nearest_within,
+    state_errors,
+    stored_tolerance,
+)
 from fcdb.store.selection import offset_columns
 
 # How many stored runs are computed again. A hook may act on only a few.
@@ -115,13 +121,14 @@ def _require_stored_states(
     # Rounding can route a token to another expert, which slightly changes the later tokens.
     is_routed = any(name.endswith(".experts") for name, _ in anatomy.model.named_modules())
     for run in _runs_to_replay(folder, N_REPLAYED_IF_HOOKED if is_hooked else N_REPLAYED):
-        read, stored = _stored_values(folder, run)
+        read, stored, margins = _stored_values(folder, run)
         if not stored.size:
             continue
         if not anatomy.sites[read.site].keys() >= set(read.layers):
             raise _another_model(folder, f"it has no {read.site}")
         compute = partial(PlainRunner(anatomy).read_one, ModelInput(run.token_ids), read)
         states = compute()
+        stored = nearest_within(margins, stored, states)
         if is_routed and np.median(state_errors(states, stored)[-1]) <= (
             REPRODUCTION_SLACK * tolerance
         ):
@@ -132,8 +139,8 @@ def _require_stored_states(
             )
 
 
-def _stored_values(folder: ExperimentFolder, run: Any) -> tuple[Read, Floats]:
-    """Return a `Read` that would recompute some of a run's stored values, and those values.
+def _stored_values(folder: ExperimentFolder, run: Any) -> tuple[Read, Floats, Floats | float]:
+    """Return a `Read` that would recompute some of a run's values, those values and their margins.
 
     `run` is its row of `runs`. The values are from the experiment's first array, at the run's first
     tokens or at its first readout.
@@ -152,7 +159,8 @@ def _stored_values(folder: ExperimentFolder, run: Any) -> tuple[Read, Floats]:
             positions = np.array([at])
         places, rows = np.array([getattr(run, f"{readout}_row")]), 0 * positions
     read = Read(capture.site, capture.layers, 0 * positions, positions, rows)
-    return read, folder.activations().take(capture, places[places >= 0])
+    activations, places = folder.activations(), places[places >= 0]
+    return read, activations.take(capture, places), activations.margins(capture, places)
 
 
 def _runs_to_replay(folder: ExperimentFolder, n_runs: int) -> list[Any]:

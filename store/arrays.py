@@ -12,6 +12,7 @@ import zarr
 from numcodecs import Blosc
 from zarr.storage import MemoryStore
 
+from fcdb.store.int8 import N_EXTRA_COLUMNS, Calibration
 from fcdb.store.layout import Extent, Floats, Indices, Partition
 from fcdb.store.manifest import Manifest
 from fcdb.store.remote.outages import RequestPool
@@ -34,6 +35,7 @@ N_SHARD_WRITERS = 4
 Written = dict[str, dict[str, Any]]
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+_AS_FLOAT32 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Activations:
     """
     n_readers: int = 1
     """How many shards to read at once. More than one pays only over a network."""
+    read_calibration: Callable[[], Calibration] | None = None
+    """Returns the experiment's calibration, without which int8 arrays cannot be decoded."""
 
     def create(self) -> None:
         """Write the metadata of empty arrays."""
@@ -59,9 +63,9 @@ class Activations:
             create_array(
                 group,
                 capture.name,
-                dtype=settings.store_dtype,
+                dtype=self.manifest.dtype_of(capture),
                 widened=is_widened and capture.axis != "pair",
-                shape=capture.shape(0),
+                shape=self._shape(capture, 0),
                 dimension_names=capture.dims,
                 attributes={"description": capture.description},
                 **self._layout(capture),
@@ -83,7 +87,7 @@ class Activations:
             if self._open(capture.name).shape[capture.ragged_dim] < end.along(capture):
                 key = f"{GROUP}/{capture.name}/zarr.json"
                 grown = json.loads(self.storage.get(key))
-                grown["shape"] = capture.shape(end.along(capture))
+                grown["shape"] = self._shape(capture, end.along(capture))
                 self.storage.put(key, [json.dumps(grown, indent=2).encode()])
 
         self._each(lengthen, self.manifest.captures)
@@ -100,7 +104,7 @@ class Activations:
         They go to the storage `to` if that is given. `on_handed_over` is called when the storage
         has received every shard, and may still be flushing them.
 
-        `values` has the partition's values for each array, with that array's dimensions.
+        `values` has the partition's values for each array, in that array's dimensions and type.
         """
         storage, codecs, n_handed_over = to or self.storage, self._codecs, count(1)
 
@@ -152,6 +156,46 @@ class Activations:
         The result has the array's dimensions. `layers` defaults to all that are stored. An offset
         of -1, or a layer that is not stored, gives NaN.
         """
+        return self._take(capture, places, layers, self.decode)
+
+    def margins(
+        self, capture: Capture, places: Indices, layers: Sequence[int] | None = None
+    ) -> Floats | float:
+        """Return the most by which int8 has changed each value that `take` returns, or else 0."""
+        if self.manifest.dtype_of(capture) != "int8":
+            return 0.0
+
+        def half_steps(capture: Capture, layer: int, rows: Any) -> Floats:
+            steps = self._calibration.quantisers[capture.site, layer].steps(rows)
+            return np.asarray(steps / 2, np.float32)
+
+        return self._take(capture, places, layers, half_steps)
+
+    def decode(self, capture: Capture, layer: int, rows: Any) -> Floats:
+        """Return some rows of a chunk as float32. Rows that are stored so are not copied."""
+        if rows.dtype == np.int8:
+            return self._calibration.quantisers[capture.site, layer].decode(rows)
+        if rows.itemsize == 2:  # A table is twice as fast as NumPy's own conversion.
+            rows = _AS_FLOAT32.take(rows.view("<u2"), mode="wrap")
+        return np.asarray(rows)
+
+    def empty_chunk(self, capture: Capture) -> Chunk:
+        """Return a buffer for `read_chunks`, in the shape and type of the array's stored chunks."""
+        dtype = np.dtype(self.manifest.dtype_of(capture)).newbyteorder("<")
+        return np.empty(self._chunk_shape(capture), dtype)
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        assert self.read_calibration is not None
+        return self.read_calibration()
+
+    def _take(
+        self,
+        capture: Capture,
+        places: Indices,
+        layers: Sequence[int] | None,
+        decode: Callable[[Capture, int, Chunk], Floats],
+    ) -> Floats:
         layers = capture.layers if layers is None else layers
         stored = [
             (row, capture.layers.index(n)) for row, n in enumerate(layers) if n in capture.layers
@@ -159,7 +203,6 @@ class Activations:
         tiling = self.manifest.tilings[capture.axis]
         per_layer = tiling.shard // tiling.chunk
         taken = np.empty((len(layers), *capture.shape(len(places))[1:]), np.float32)
-        dtype = np.dtype(self.manifest.settings.store_dtype).newbyteorder("<")
         target = taken.swapaxes(1, capture.ragged_dim)  # With the ragged axis before the other.
         target[:, places < 0] = np.nan
         target[[layer not in capture.layers for layer in layers]] = np.nan
@@ -167,10 +210,11 @@ class Activations:
         def read_shard(touched: tuple[int, list[tuple[int, Indices, Indices]]]) -> None:
             shard, wanted = touched[0], list(product(stored, touched[1]))
             numbers = [layer * per_layer + group[0] % per_layer for (_, layer), group in wanted]
-            into = np.empty(self._chunk_shape(capture), dtype)
+            into = self.empty_chunk(capture)
             chunks = self.read_chunks(capture, shard * tiling.shard, numbers, into)
             for ((row, _), (_, to, within)), values in zip(wanted, chunks, strict=True):
-                target[row, to] = values.swapaxes(0, capture.ragged_dim - 1)[within]
+                rows = values.swapaxes(0, capture.ragged_dim - 1)[within]
+                target[row, to] = decode(capture, layers[row], rows)
 
         by_shard = groupby(_by_chunk(places, tiling.chunk), lambda group: group[0] // per_layer)
         self._each(read_shard, ((shard, list(groups)) for shard, groups in by_shard))
@@ -187,7 +231,8 @@ class Activations:
     ) -> Iterator[Chunk]:
         """Yield the chunks with these numbers from the shard that holds the offset `place`.
 
-        A chunk may be decoded into the buffer `into`, so use each before asking for the next.
+        A chunk is as it is stored, and `decode` gives its values. It may be unpacked into the
+        buffer `into`, so use each before asking for the next.
 
         `capture` is the array. A shard's chunks are numbered from 0, by stored layer and then by
         offset.
@@ -249,11 +294,17 @@ class Activations:
         key = [str(shard if dim == capture.axis else 0) for dim in capture.dims]
         return "/".join([capture.name, "c", *key])
 
+    def _shape(self, capture: Capture, length: int) -> tuple[int, ...]:
+        """Return the stored shape of an array whose ragged axis has this length."""
+        *leading, last = capture.shape(length)
+        n_extra = N_EXTRA_COLUMNS if self.manifest.dtype_of(capture) == "int8" else 0
+        return (*leading, last + n_extra)
+
     def _chunk_shape(self, capture: Capture) -> tuple[int, ...]:
-        return capture.shape(self.manifest.tilings[capture.axis].chunk)[1:]
+        return self._shape(capture, self.manifest.tilings[capture.axis].chunk)[1:]
 
     def _layout(self, capture: Capture) -> dict[str, Any]:
-        shard = capture.shape(self.manifest.tilings[capture.axis].shard)
+        shard = self._shape(capture, self.manifest.tilings[capture.axis].shard)
         return {"chunks": (1, *self._chunk_shape(capture)), "shards": shard}
 
     def _open(self, name: str) -> zarr.Array[Any]:
@@ -268,7 +319,7 @@ class Activations:
         for capture, array in zip(captures, arrays, strict=True):
             with self.storage.reading(f"{GROUP}/{capture.name}/zarr.json"):
                 is_same = {"chunks": array.chunks, "shards": array.shards} == self._layout(capture)
-                if not is_same or array.dtype != self.manifest.settings.store_dtype:
+                if not is_same or array.dtype != self.manifest.dtype_of(capture):
                     raise ValueError("its sizes are not those in the manifest")
                 codecs[capture] = codec_of(array)
         return codecs

@@ -31,6 +31,7 @@ from fcdb.store.files import (
     subfolders,
     writing,
 )
+from fcdb.store.int8 import CALIBRATION_FILE, Calibration, read_calibration, summarise_errors
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.locations import Location, read_ahead
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
@@ -199,7 +200,21 @@ class ExperimentFolder:
 
     def activations(self) -> Activations:
         kind = HalfDropped if self.manifest.before_drop else Activations
-        return kind(self.storage, self.manifest, self._commit_of, self.storage.n_parallel_requests)
+        n_readers = self.storage.n_parallel_requests
+        return kind(self.storage, self.manifest, self._commit_of, n_readers, self.calibration)
+
+    def calibration(self) -> Calibration:
+        """Return an int8 experiment's calibration, after checking it against the manifest."""
+        with reading(file := self.path / CALIBRATION_FILE, "Restore it from a copy."):
+            return read_calibration(file, self.manifest.calibration)
+
+    def int8_errors(self) -> dict[str, dict[int, dict[str, float]]]:
+        """Return the `median` and `largest` error that the commits record, by site and layer."""
+        recorded = []
+        for file in map(self.commit_file, self.committed() if self.manifest.calibration else ()):
+            with reading(file):
+                recorded.append(read_commit(file).errors)
+        return summarise_errors(recorded, self.manifest.layers_by_site)
 
     def _commit_of(self, capture: Capture, place: int) -> Written:
         self.require_unchanged()
@@ -284,7 +299,7 @@ class ExperimentFolder:
         for file in files:
             number, created = int(file.name.removesuffix(".json")), None
             try:
-                recorded, _, shards, created = read_commit(file)
+                recorded, _, shards, created, _ = read_commit(file)
             except (OSError, ValueError, LookupError, TypeError, AttributeError):
                 recorded, shards = number, None  # Reading the partition says what is wrong.
             # Otherwise it is another partition's commit, or another experiment's.

@@ -104,9 +104,11 @@ def _repair(folder: ExperimentFolder, subject: Location, fault: DamagedError) ->
 def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
     """Yield (check function, file to set aside if it fails, or None) for an experiment's data.
 
-    Damage to the manifest, the plan or the arrays' metadata raises at once instead.
+    Damage to the manifest, calibration, plan or arrays' metadata raises at once instead.
     """
     activations = folder.activations()
+    if folder.manifest.calibration:
+        folder.calibration()
     for file in (part / name for part in folder.plan_parts() for name in PLAN_FILES):
         _read_table(file)
     planned = {partition.number: partition for partition in folder.partitions()}

@@ -12,6 +12,8 @@ from fcdb.store.locations import Location
 from fcdb.store.sites import ATTENTION, SITES, Axis, Capture, site_name
 
 FORMAT_VERSION = 2
+# Only an int8 experiment has this version, so that releases which would misread it refuse it.
+INT8_FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,13 @@ class Manifest:
     """By site, the layers that were stored and have been deleted."""
     before_drop: tuple[Capture, ...] = ()
     """While a drop is unfinished, the earlier `captures`, which some shards still have."""
+    calibration: str | None = None
+    """In an int8 experiment, the digest of `calibration.parquet`."""
+
+    def dtype_of(self, capture: Capture) -> str:
+        """Return the type in which an array is stored. Attention weights are never int8."""
+        dtype = self.settings.store_dtype
+        return "float16" if dtype == "int8" and capture.site == ATTENTION else dtype
 
     def find(self, site: str, axis: Axis) -> Capture | None:
         """Return the description of a site's stored array, or None if there is no such array.
@@ -159,8 +168,9 @@ class Manifest:
 
     def to_json(self) -> bytes:
         """Return the contents of `manifest.json`, in the current format version."""
-        fields = asdict(replace(self, format_version=FORMAT_VERSION))
-        for name in ("dropped", "before_drop"):
+        version = INT8_FORMAT_VERSION if self.calibration else FORMAT_VERSION
+        fields = asdict(replace(self, format_version=version))
+        for name in ("dropped", "before_drop", "calibration"):
             if not fields[name]:
                 del fields[name]
         if not self.settings.template_args:  # Then fcdb 0.2.0 can read the experiment too.
@@ -171,10 +181,10 @@ class Manifest:
     def read(cls, path: Location) -> Self:
         try:
             fields = json.loads(path.read_bytes())
-            if (version := fields["format_version"]) > FORMAT_VERSION:
+            if (version := fields["format_version"]) > INT8_FORMAT_VERSION:
                 raise StoreError(
                     f"{path.parent} is in format {version}, but this fcdb reads formats up to "
-                    f"{FORMAT_VERSION}. Upgrade fcdb to open it."
+                    f"{INT8_FORMAT_VERSION}. Upgrade fcdb to open it."
                 )
             fields = verified(fields, required=version > 1)
             return cls._from_fields(upgrade_manifest(fields) if version == 1 else fields)

@@ -15,6 +15,7 @@ from fcdb.store.arrays import Written
 from fcdb.store.checked_json import digest, verified
 from fcdb.store.files import cached_by_file, reading
 from fcdb.store.format1 import RUN_OFFSETS, upgrade_runs
+from fcdb.store.int8 import RecordedErrors
 from fcdb.store.layout import Partition
 from fcdb.store.locations import Location
 from fcdb.store.parquet import read_footer, read_table
@@ -80,6 +81,8 @@ class Commit(NamedTuple):
     It is recorded in a bucket, where a paused writer's commit can arrive after the experiment was
     replaced.
     """
+    errors: RecordedErrors
+    """The errors of int8 in this partition. Other experiments record none."""
 
 
 @cached_by_file(2**16)
@@ -87,7 +90,8 @@ def read_commit(file: Location) -> Commit:
     record = verified(dict(json.loads(file.read_bytes())), required=False)
     shards = {"files": dict(record["files"]), "fingerprints": record.get("fingerprints", {})}
     created = record.get("experiment_created")
-    return Commit(record["partition"], shards, shards_digest(record), created)
+    errors = record.get("errors", {})
+    return Commit(record["partition"], shards, shards_digest(record), created, errors)
 
 
 def shards_digest(record: dict[str, Any]) -> str:

@@ -28,8 +28,19 @@ def state_errors(got: Floats, expected: Floats) -> Floats:
     return np.asarray(np.linalg.norm(got - expected, axis=-1) / lengths)
 
 
+def nearest_within(margins: Floats | float, stored: Floats, got: Floats) -> Floats:
+    """Return the values nearest to `got` that differ from `stored` by no more than `margins`.
+
+    Comparing `got` with these leaves only the difference that quantisation cannot explain.
+    """
+    return np.asarray(np.clip(got, stored - margins, stored + margins))
+
+
 def stored_tolerance(settings: Settings) -> float:
-    """Return the relative error that computing and storing may have given a stored state."""
+    """Return the relative error that computing and storing may have given a stored state.
+
+    The error of int8 is not included, since `Activations.margins` bounds it for each value.
+    """
     return TOLERANCES[settings.dtype] + (2**-11 if settings.store_dtype == "float16" else 0)
 
 
@@ -69,12 +80,14 @@ def _difference(first: ExperimentFolder, second: ExperimentFolder) -> str | None
     captures = [folder.manifest.find("resid", "token") for folder in (first, second)]
     layers = sorted(set.intersection(*({*c.layers} if c else set() for c in captures)))
     for *runs, n_tokens in _shared_beginnings(first, second) if layers else ():
-        states = (
-            folder.activations().take(capture, token_places(run)[:n_tokens], layers)
-            for folder, capture, run in zip((first, second), captures, runs, strict=True)
-            if capture
-        )
-        errors = state_errors(*states).max(1)
+        states, margins = [], []
+        for folder, capture, run in zip((first, second), captures, runs, strict=True):
+            assert capture is not None
+            activations, places = folder.activations(), token_places(run)[:n_tokens]
+            states.append(activations.take(capture, places, layers))
+            margins.append(activations.margins(capture, places, layers))
+        got, stored = states
+        errors = state_errors(got, nearest_within(margins[0] + margins[1], stored, got)).max(1)
         if (errors > allowed[layers]).any():
             return f"their states for the same tokens differ by {errors.max():.2%}"
     return None

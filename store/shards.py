@@ -14,7 +14,7 @@ import google_crc32c
 import numpy as np
 import zarr
 from numcodecs import Blosc
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.core.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
@@ -32,10 +32,15 @@ _BLOSC_HEADER_BYTES, _BLOSC_UNCOMPRESSED = 16, 0b10
 N_THREADS = min(os.cpu_count() or 1, 16)
 CHUNKS_PER_THREAD = 4
 
-Chunk = NDArray[np.floating[Any]]
+Chunk = NDArray[np.number[Any]]
 Encoded = tuple[bytes, bytes]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def fill_value(dtype: DTypeLike) -> float:
+    """Return what an array of this type holds where nothing was written: NaN, or 0 in int8."""
+    return 0 if dtype == np.dtype(np.int8) else np.nan
 
 
 def checksum(data: object) -> bytes:
@@ -68,12 +73,12 @@ def results_in_order(futures: Iterator[Future[Result]], n_ahead: int) -> Iterato
 def encoded(chunks: Iterable[Chunk], shape: tuple[int, ...], codec: Blosc) -> Iterator[Encoded]:
     """Compress chunks in parallel, and yield each one's bytes and checksum in order.
 
-    A chunk that is smaller than `shape` is filled up with NaN.
+    A chunk that is smaller than `shape` is padded with the fill value.
     """
 
     def encode(chunk: Chunk) -> Encoded:
         if chunk.shape != shape:
-            whole = np.full(shape, np.nan, chunk.dtype)
+            whole = np.full(shape, fill_value(chunk.dtype), chunk.dtype)
             whole[tuple(map(slice, chunk.shape))] = chunk
             chunk = whole
         data = codec.encode(np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<")))
@@ -92,7 +97,7 @@ def write_shard(
 ) -> str:
     """Compress and write chunks as one shard, and return its fingerprint.
 
-    Empty chunks are marked absent, and the others are padded with NaN to `shape`. The fingerprint
+    Empty chunks are marked absent, and the others are padded to `shape`. The fingerprint
     is the last chunk's checksum in hexadecimal. `on_handed_over` is called once the storage has
     taken the last byte, and has yet to flush it.
     """
@@ -166,8 +171,9 @@ def create_array(
     # Shuffling bits more than halves widened values, several times as fast as zstd would. True
     # float32 barely shrinks, so it gets the fastest setting that drops a last chunk's filling.
     compressor = BloscCodec(cname="lz4", clevel=1, shuffle="bitshuffle" if widened else "noshuffle")
+    compressors = [compressor, Crc32cCodec()]
     return group.create_array(
-        name, dtype=dtype, fill_value=np.nan, compressors=[compressor, Crc32cCodec()], **layout
+        name, dtype=dtype, fill_value=fill_value(dtype), compressors=compressors, **layout
     )
 
 

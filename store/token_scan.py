@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,6 @@ from fcdb.store.sites import Capture, n_layers_of
 
 PIECE_BYTES = 2**24
 MAX_USES_AT_ONCE = 2**20
-_AS_FLOAT32 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 _LISTS = {column: name for name, column in TOKEN_LISTS.items()}
 
 
@@ -73,18 +72,15 @@ def read_by_chunk(
     """
     tiling = activations.manifest.tilings[capture.axis]
     first = capture.layers.index(layer) * tiling.shard // tiling.chunk
-    dtype = np.dtype(activations.manifest.settings.store_dtype).newbyteorder("<")
-    into = np.empty((tiling.chunk, capture.width), dtype)
+    into = activations.empty_chunk(capture)
     by_chunk = np.split(places, np.flatnonzero(np.diff(places // tiling.chunk)) + 1)
     for shard, members in groupby(by_chunk, lambda group: int(group[0]) // tiling.shard):
         groups = [group % tiling.shard for group in members]
         numbers = [first + int(group[0]) // tiling.chunk for group in groups]
         chunks = activations.read_chunks(capture, shard * tiling.shard, numbers, into)
         for group, chunk in zip(groups, chunks, strict=True):
-            part: Any = chunk[group[0] % tiling.chunk : group[-1] % tiling.chunk + 1]
-            if part.itemsize == 2:  # A table is twice as fast as NumPy's own conversion.
-                part = _AS_FLOAT32.take(part.view("<u2"), mode="wrap")
-            yield part, group - group[0]
+            part = chunk[group[0] % tiling.chunk : group[-1] % tiling.chunk + 1]
+            yield activations.decode(capture, layer, part), group - group[0]
 
 
 @dataclass(frozen=True, eq=False)

@@ -246,8 +246,8 @@ def pauses(bench, n_trials):
 
     def round_differently(stage, url):
         def compute(*arguments):
-            values = exact(*arguments)
-            return lambda: {c: array * np.float32(1 + 1e-6) for c, array in values().items()}
+            arrays, measured = exact(*arguments)()
+            return lambda: ({c: a * np.float32(1 + 1e-6) for c, a in arrays.items()}, measured)
 
         exact, Capturer.compute = Capturer.compute, compute
         bench.run_stage(stage, url)

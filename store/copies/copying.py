@@ -26,6 +26,7 @@ from fcdb.store.folder import (
     require_outside_experiments,
     stamped,
 )
+from fcdb.store.int8 import CALIBRATION_FILE
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import lens_files, read_lens
 from fcdb.store.locations import Location
@@ -172,6 +173,9 @@ class _Copy:
             yield key, iter([content])
         for part in self.parts:
             yield from ((f"plan/{part.name}/{n}", checked_table(part / n)) for n in PLAN_FILES)
+        if self.manifest.calibration:
+            self.source.calibration()  # It raises if the file is damaged.
+            yield CALIBRATION_FILE, blocks_of(self.source.path / CALIBRATION_FILE)
         if ModelRecord.read(self.source):
             yield "model.json", blocks_of(self.source.path / "model.json")
         # A writer in the source may have deleted a result since.

@@ -75,9 +75,9 @@ class Rows:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The type of the exported values: float32 if tokens are pooled now, or else as stored."""
-        is_computed = self.is_pooled and self.capture.axis == "token"
-        stored = self.folder.manifest.settings.store_dtype
+        """The type of the exported values: as stored, or float32 if pooled or decoded now."""
+        stored = self.folder.manifest.dtype_of(self.capture)
+        is_computed = stored == "int8" or (self.is_pooled and self.capture.axis == "token")
         return np.dtype("float32" if is_computed else stored).newbyteorder("<")
 
     @cached_property

@@ -147,7 +147,7 @@ def test_layers(db, llama, layers, resid, mlp_out):
         ({"sites": "neurons"}, "mlp_out, mlp_act"),
         ({"sites": []}, "at least one"),
         ({"tokens": "answer"}, "Choose from all, last, mean"),
-        ({"store_dtype": "bfloat16"}, "float32, float16"),
+        ({"store_dtype": "bfloat16"}, "float32, float16, int8"),
         ({"max_tokens": 0}, "1 or more"),
         ({"layer": 2}, "no option 'layer'. Did you mean layers"),
     ],

@@ -39,8 +39,17 @@ def no_cuda_waiting():
     ("device", "watch"),
     [("cpu", NoWaiting), pytest.param("cuda", no_cuda_waiting, marks=needs_cuda)],
 )
-@pytest.mark.parametrize(("family", "dtype"), [("qwen2", "bfloat16"), ("gemma2", "float32")])
-def test_a_partition_is_queued_without_waiting(db, monkeypatch, family, dtype, device, watch):
+@pytest.mark.parametrize(
+    ("family", "dtype", "stored"),
+    [
+        ("qwen2", "bfloat16", "float32"),
+        ("gemma2", "float32", "float32"),
+        ("qwen2", "bfloat16", "int8"),
+    ],
+)
+def test_a_partition_is_queued_without_waiting(
+    db, monkeypatch, family, dtype, stored, device, watch
+):
     model, tokenizer = tiny.make_model(family)
     model.to(device, getattr(torch, dtype))
     compute, used = Capturer.compute, set()
@@ -51,7 +60,8 @@ def test_a_partition_is_queued_without_waiting(db, monkeypatch, family, dtype, d
             return compute(capturer, *arguments)
 
     monkeypatch.setattr(Capturer, "compute", watched)
-    db.ingest(model, tiny.QUERIES, tokenizer=tokenizer, dtype=dtype, partition_tokens=128)
+    options = dict(dtype=dtype, store_dtype=stored, partition_tokens=128)
+    db.ingest(model, tiny.QUERIES, tokenizer=tokenizer, **options)
     assert used == {"tree"}
 
 

@@ -338,6 +338,7 @@ def test_the_format_page_reads_what_fcdb_reads(demo, everything, follow):
         np.testing.assert_array_equal(names[f"attention{recipe}"], run.attention)
     expected = demo.lens(run.hidden.isel(token=int(run.n_stem)))
     np.testing.assert_allclose(names["logits"], expected, atol=1e-4)
+    np.testing.assert_allclose(names["decoded"], fcdb.open()["small"].token_states(2), atol=1e-5)
 
     arrays = xr.open_zarr(everything.path / "activations.zarr", chunks=None, consolidated=False)
     in_pieces = everything.sql("FROM runs WHERE stem_start IS NULL").df()

@@ -28,7 +28,8 @@ def info(exp: "ExperimentHandle") -> dict[str, Any]:
     Its row of `experiments`, with its `path` and its size in `bytes`. `results` gives each table's
     state: "current", "stale" if something that it was computed from has changed, or "partial" if it
     lacks queries that it should have. `coverage` gives (queries covered, queries stored) for the
-    tables that can cover only some.
+    tables that can cover only some. An int8 experiment also has `int8_errors`, where
+    `[site][layer]` gives the `median` and the `largest` error, as a share of the centred vector.
     """
     from fcdb.store.files import folder_bytes
     from fcdb.store.results import result_tables
@@ -41,7 +42,10 @@ def info(exp: "ExperimentHandle") -> dict[str, Any]:
         with suppress(FcdbError):  # Its state already says that it cannot be used.
             if counts := staleness.coverage(folder, table):
                 coverage[table] = counts.n_covered, counts.n_stored
-    return dict(zip(relation.columns, relation.fetchall()[0], strict=True)) | {
+    facts = dict(zip(relation.columns, relation.fetchall()[0], strict=True))
+    if folder.manifest.calibration:
+        facts["int8_errors"] = folder.int8_errors()
+    return facts | {
         "path": str(exp.path),
         "bytes": folder_bytes(exp.path),
         "results": states,
@@ -69,9 +73,16 @@ def _info(
         for state in ("current", "partial", "stale"):
             listed = ", ".join(labels[table] for table in results if results[table] == state)
             facts[f"{state} results"] = listed or "none"
+        for site, layers in facts.pop("int8_errors", {}).items():
+            facts[f"{site} error"] = _describe_errors(list(layers.values()))
         shown = {name: value for name, value in facts.items() if value is not None}
         pages.append("\n".join(f"{name:<15} {printable(str(v))}" for name, v in shown.items()))
     print_text("\n\n".join(pages))
+
+
+def _describe_errors(layers: list[dict[str, float]]) -> str:
+    medians, largest = [layer["median"] for layer in layers], max(e["largest"] for e in layers)
+    return f"median {min(medians):.2%} to {max(medians):.2%} by layer, largest {largest:.2%}"
 
 
 @operation()

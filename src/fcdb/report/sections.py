@@ -118,7 +118,6 @@ def _norm_figures(results: Results) -> Iterator[ReportFigure]:
 
 
 def _captures(results: Results) -> pd.DataFrame:
-    settings = results.folder.manifest.settings
     return pd.DataFrame(
         {
             "experiment": results.name,
@@ -126,7 +125,7 @@ def _captures(results: Results) -> pd.DataFrame:
             "layers": describe_layers(capture.layers),
             "tokens": _tokens_of(results, capture),
             "width": capture.width,
-            "store_dtype": settings.store_dtype,
+            "store_dtype": results.folder.manifest.dtype_of(capture),
         }
         for capture in _stored_captures(results)
     )

@@ -1,0 +1,225 @@
+"""Calibrating `--store-dtype int8`, quantising on the model's device, and judging the error.
+
+An error here is the norm of a row's rounding error, divided by the row's distance from the centre
+of the ordinary tokens, or for a sink from that of the sinks. `store/int8.py` has the format.
+"""
+
+import heapq
+import random
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fcdb.errors import NotApplicableError
+from fcdb.ingest.encoded import EncodedQuery
+from fcdb.ingest.placement import MIN_SHARED_TOKENS
+from fcdb.model.hardware import upload
+from fcdb.model.inputs import ModelInput, Read, common_length
+from fcdb.model.precision import non_finite_state
+from fcdb.model.runner import Runner
+from fcdb.store.int8 import N_EXTRA_COLUMNS, Calibration, Quantiser
+from fcdb.store.layout import Floats, Indices, ranges
+from fcdb.store.sites import ATTENTION, Capture
+
+# The largest median error of a layer in the sample. Dense sites have about 1%, and the neurons of
+# an MLP, of which a few are far larger than the rest, have 2% or more.
+MAX_SAMPLE_ERROR = 0.03
+# A partition gets more room, so that chance alone does not stop an ingest whose sample passed.
+MAX_PARTITION_ERROR = 2 * MAX_SAMPLE_ERROR
+SAMPLE_TOKENS, MAX_SAMPLE_RUNS, MIN_TOKENS_PER_RUN = 1024, 512, 32
+HELD_OUT_SHARE = 0.25
+# The first two groups. Each later one is for a frequent token.
+ORDINARY, SINKS = 0, 1
+MAX_FREQUENT_TOKENS, MIN_OCCURRENCES = 14, 12
+# A token counts as an attention sink if it is this many times further from the centre than most.
+SINK_DISTANCE = 10
+# With a power of 1, a wide unit's coarse steps would dominate the error. With 0, its range would
+# make every step coarse. This one did best over the sites of GPT-2 and SmolLM2.
+SPREAD_POWER = 0.75
+MAX_CODE = 127
+# Scales have six significant bits, and stay within the normal range of float32.
+MANTISSA_BITS, MAX_EXPONENT = 6, 120
+# Values are quantised in slabs that fit a processor's cache, or that need few kernels on a GPU.
+CPU_SLAB_VALUES, GPU_SLAB_VALUES = 2**17, 2**23
+
+
+def calibrate(
+    runner: Runner, queries: Iterable[EncodedQuery], captures: Sequence[Capture]
+) -> Calibration:
+    """Run the model on a sample of the queries' tokens, and fit a quantiser to each stored layer.
+
+    Raise NotApplicableError if a site's error is too large on tokens that were not fitted.
+    """
+    inputs, owners, positions = _sample(queries)
+    is_held_out = np.random.default_rng(0).random(len(positions)) < HELD_OUT_SHARE
+    is_held_out &= positions > 0
+    is_fitted = ~is_held_out
+    token_ids = np.array([inputs[n].token_ids[at] for n, at in zip(owners, positions, strict=True)])
+    layers_by_site = {c.site: c.layers for c in captures if c.site != ATTENTION}
+    reads = [Read(*place, owners, positions, on_host=True) for place in layers_by_site.items()]
+    calibration = Calibration(quantisers := dict[tuple[str, int], Quantiser]())
+    for read, computed in zip(reads, runner.run(inputs, reads), strict=True):
+        values = computed.cpu().float().numpy()
+        for layer, rows in zip(read.layers, values, strict=True):
+            if not np.isfinite(rows).all():
+                raise non_finite_state(layer)
+            quantisers[read.site, layer] = _fit(
+                rows[is_fitted], positions[is_fitted], token_ids[is_fitted]
+            )
+        _, errors = quantise(torch.from_numpy(values[:, is_held_out]), read, calibration)
+        if is_held_out.any():
+            medians = np.median(errors.numpy(), axis=1)
+            _require_small(read, medians, MAX_SAMPLE_ERROR, "a sample", "Nothing was stored.")
+    return calibration
+
+
+def _sample(queries: Iterable[EncodedQuery]) -> tuple[list[ModelInput], Indices, Indices]:
+    """Return random runs of the queries, and the run number and position of each sampled token.
+
+    A run gives its first tokens after any long header that an earlier run has. Such a header then
+    counts once, as it does in the store.
+    """
+    runs = (run for query in queries for run in query.runs.values() if not run.is_provisional)
+    rng = random.Random(0)
+    candidates = heapq.nsmallest(MAX_SAMPLE_RUNS, runs, key=lambda _: rng.random())
+    per_run = max(MIN_TOKENS_PER_RUN, SAMPLE_TOKENS // len(candidates))
+    # In sorted order, where the runs that share the most are neighbours.
+    chosen: list[list[int]] = []
+    starts: list[int] = []
+    n_tokens = 0
+    for run in candidates:
+        at, token_ids = bisect_left(chosen, run.token_ids), np.array(run.token_ids)
+        neighbours = chosen[max(at - 1, 0) : at + 1]
+        start = max((common_length(token_ids, np.array(ids)) for ids in neighbours), default=0)
+        start = start if start >= MIN_SHARED_TOKENS else 0
+        chosen.insert(at, run.token_ids)
+        starts.insert(at, start)
+        n_tokens += min(len(token_ids) - start, per_run)
+        if n_tokens >= SAMPLE_TOKENS:
+            break
+    counts = np.minimum(np.array([len(ids) for ids in chosen]) - starts, per_run)
+    inputs = [ModelInput(np.array(ids, np.int64)) for ids in chosen]
+    return inputs, np.repeat(np.arange(len(chosen)), counts), ranges(starts, counts)
+
+
+def _frequent(token_ids: Indices) -> list[int]:
+    """Return the few token ids that are common enough in a sample to get their own centres."""
+    commonest = Counter(token_ids.tolist()).most_common(MAX_FREQUENT_TOKENS)
+    return [token_id for token_id, count in commonest if count >= MIN_OCCURRENCES]
+
+
+def _fit(rows: Floats, positions: Indices, token_ids: Indices) -> Quantiser:
+    """Fit a quantiser to one layer's `rows` (token, unit), given each row's position and token.
+
+    Its groups are the ordinary tokens, the first tokens and other sinks, and each frequent token.
+    """
+    is_first = positions == 0
+    is_later = is_first if is_first.all() else ~is_first
+    centre = np.median(rows[is_later], axis=0)
+    distances = np.linalg.norm(rows - centre, axis=1)
+    is_ordinary = is_later & (distances <= SINK_DISTANCE * np.median(distances[is_later]))
+    sinks = rows[is_first | ~is_ordinary]
+    centres = [centre, np.median(sinks, axis=0)]
+    spreads = [_spread(rows[is_ordinary] - centre), _spread(sinks - centres[SINKS])]
+    # A template's token varies little between texts, and that variation is what a probe reads.
+    for token_id in _frequent(token_ids[~is_first]):
+        own = rows[is_ordinary & (token_ids == token_id)]
+        centres.append(np.median(own, axis=0) if len(own) else centre)
+        spreads.append(spreads[ORDINARY])
+    return Quantiser(np.stack(centres), np.stack(spreads))
+
+
+def _spread(centred: Floats) -> Floats:
+    """Return each unit's spread, as a multiple of a typical unit's, given rows (token, unit).
+
+    None is below 1, since a unit that was constant in the sample may vary elsewhere.
+    """
+    deviations = np.sqrt(np.square(centred, dtype=np.float64).mean(0))
+    # The second term matters only if most units are constant, and the third if all are.
+    typical = max(np.median(deviations), deviations.mean() / 10, np.finfo(np.float32).tiny)
+    return np.asarray((deviations / typical).clip(1) ** SPREAD_POWER, np.float32)
+
+
+def quantise(values: Tensor, read: Read, calibration: Calibration) -> tuple[Tensor, Tensor]:
+    """Return the int8 rows for `values` (layer, row, unit), and their errors (layer, row).
+
+    `read` names the site and the layers. The work is done on the values' device, with no wait.
+    """
+    n_layers, n_rows, width = values.shape
+    quantisers = [calibration.quantisers[read.site, layer] for layer in read.layers]
+    centre = upload(np.stack([q.centre for q in quantisers]), values.device)
+    spread = upload(np.stack([q.spread for q in quantisers]), values.device)
+    stored = values.new_empty((n_layers, n_rows, width + N_EXTRA_COLUMNS), dtype=torch.int8)
+    errors = values.new_empty((n_layers, n_rows), dtype=torch.float32)
+    slab = CPU_SLAB_VALUES if values.is_cpu else GPU_SLAB_VALUES
+    step = max(slab // (n_layers * width), 1)
+    for rows in (slice(first, first + step) for first in range(0, n_rows, step)):
+        stored[:, rows], errors[:, rows] = _quantise_slab(values[:, rows], centre, spread)
+    return stored, errors
+
+
+def _quantise_slab(values: Tensor, centre: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantise each row in the group whose centre is nearest, and return the rows and their errors.
+
+    `centre` and `spread` are (layer, group, unit).
+    """
+    ordinary = centre[:, ORDINARY, None]
+    from_ordinary, offsets = values - ordinary, centre - ordinary
+    # This is half the squared distance to each centre, minus a term that all of them share.
+    farness = offsets.square().sum(-1)[:, None] / 2 - from_ordinary @ offsets.mT
+    group = farness.argmin(-1)
+    layer = torch.arange(len(values), device=values.device)[:, None]
+    centred, spread = values - centre[layer, group], spread[layer, group]
+    distance = torch.where(group == SINKS, _norms(centred), _norms(from_ordinary))
+    scaled = centred.div_(spread)
+    least_scale = scaled.abs().amax(-1) / MAX_CODE
+    exponent = (least_scale.log2().ceil() - MANTISSA_BITS).clamp(-MAX_EXPONENT, MAX_EXPONENT)
+    mantissa = (least_scale / exponent.exp2()).ceil().clamp(min=1)
+    scale = mantissa * exponent.exp2()
+    codes = scaled.div_(scale[..., None]).round()
+    error = _norms(scaled.sub_(codes).mul_(spread)) * scale
+    rows = torch.cat([codes, torch.stack([mantissa, exponent, group.float()], -1)], -1)
+    return rows.to(torch.int8), error / distance.clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def _norms(values: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(values, dim=-1)
+    return norms
+
+
+def judge_partition(
+    number: int, reads: Sequence[Read], errors: Sequence[Floats]
+) -> dict[str, dict[str, list[float]]]:
+    """Return the `errors` of a partition's commit, or raise NotApplicableError if one is too large.
+
+    `errors` has an array (layer, row) for each of `reads`, and `number` is the partition's.
+    """
+    recorded: dict[str, dict[str, list[float]]] = {}
+    for site, read in {read.site: read for read in reads}.items():
+        parts = [part for each, part in zip(reads, errors, strict=True) if each.site == site]
+        if not (of_site := np.concatenate(parts, axis=1, dtype=np.float64)).size:
+            continue
+        medians = np.median(of_site, axis=1)
+        outcome = "What was committed is safe, but these texts need a new `--name`."
+        _require_small(read, medians, MAX_PARTITION_ERROR, f"partition {number}", outcome)
+        recorded[site] = {
+            "layers": list(read.layers),
+            "median": medians.round(6).tolist(),
+            "largest": of_site.max(1).round(6).tolist(),
+        }
+    return recorded
+
+
+def _require_small(read: Read, medians: np.ndarray, limit: float, where: str, outcome: str) -> None:
+    worst = int(np.argmax(medians))
+    if not medians[worst] <= limit:
+        raise NotApplicableError(
+            f"int8 is too coarse for {read.site} at layer {read.layers[worst]}: its median error "
+            f"in {where} is {medians[worst]:.1%} of the centred vector, and the limit is "
+            f"{limit:.0%}. {outcome} Use `--store-dtype float16`, or leave that out with `--sites` "
+            "or `--layers`."
+        )
