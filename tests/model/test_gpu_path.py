@@ -1,12 +1,13 @@
 """That capture never waits for its device. Only the CUDA tests can show the copies at work."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from kernel_counts import counting
+from pretend_gpu import PretendGpus
 
 from fcdb.ingest.capturer import Capturer
 from fcdb.model import hardware
@@ -14,16 +15,11 @@ from fcdb.model import hardware
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
 
 
-class NoWaiting(TorchDispatchMode):
-    """Fails on an operation whose result, or whose result's shape, the host has to read."""
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-        by_number = operation is torch.ops.aten.index.Tensor and all(
-            index is None or index.dtype != torch.bool for index in args[1]
-        )
-        assert by_number or waits.isdisjoint(operation.tags), operation
-        return operation(*args, **(kwargs or {}))
+@contextmanager
+def no_counted_waiting():
+    with counting("cuda") as counts:
+        yield
+    assert counts.n_kernels and not counts.n_waits, counts.report()
 
 
 @contextmanager
@@ -36,8 +32,11 @@ def no_cuda_waiting():
 
 
 @pytest.mark.parametrize(
-    ("device", "watch"),
-    [("cpu", NoWaiting), pytest.param("cuda", no_cuda_waiting, marks=needs_cuda)],
+    ("gpus", "watch"),
+    [
+        (PretendGpus, no_counted_waiting),
+        pytest.param(nullcontext, no_cuda_waiting, marks=needs_cuda),
+    ],
 )
 @pytest.mark.parametrize(
     ("family", "dtype", "stored"),
@@ -47,11 +46,8 @@ def no_cuda_waiting():
         ("qwen2", "bfloat16", "int8"),
     ],
 )
-def test_a_partition_is_queued_without_waiting(
-    db, monkeypatch, family, dtype, stored, device, watch
-):
+def test_a_partition_is_queued_without_waiting(db, monkeypatch, family, dtype, stored, gpus, watch):
     model, tokenizer = tiny.make_model(family)
-    model.to(device, getattr(torch, dtype))
     compute, used = Capturer.compute, set()
 
     def watched(capturer, *arguments):
@@ -61,14 +57,10 @@ def test_a_partition_is_queued_without_waiting(
 
     monkeypatch.setattr(Capturer, "compute", watched)
     options = dict(dtype=dtype, store_dtype=stored, partition_tokens=128)
-    db.ingest(model, tiny.QUERIES, tokenizer=tokenizer, **options)
+    with gpus():
+        model.to("cuda", getattr(torch, dtype))
+        db.ingest(model, tiny.QUERIES, tokenizer=tokenizer, **options)
     assert used == {"tree"}
-
-
-@pytest.mark.parametrize("read", [float, torch.nonzero, lambda values: values[values > 0]])
-def test_the_watch_sees_waiting(read):
-    with pytest.raises(AssertionError), NoWaiting():
-        read(torch.ones(1))
 
 
 @needs_cuda
