@@ -180,7 +180,7 @@ ENVIRONMENT = {
 }
 
 
-def write_inputs(n_pairs):
+def write_inputs(n_pairs, n_units=N_UNITS):
     """Write seeded pairs, texts, a direction and an SAE to the current folder."""
     import numpy as np
 
@@ -205,7 +205,7 @@ def write_inputs(n_pairs):
         for n in range(n_pairs * TEXTS_PER_PAIR):
             text = " ".join(rng.choices(words, k=rng.randint(5, 15)))
             print(json.dumps({"id": f"t{n}", "text": text, "topic": "ab"[n % 2]}), file=file)
-    weights = np.random.default_rng(0).normal(size=(4 * N_UNITS, N_UNITS)).astype("float32")
+    weights = np.random.default_rng(0).normal(size=(4 * n_units, n_units)).astype("float32")
     np.save("direction.npy", weights[0])
     np.savez("sae.npz", W_enc=weights.T, W_dec=weights, k=8)
 
@@ -259,16 +259,26 @@ def time_call(call, n_pairs):
         names["db"] = fcdb.open()
     for name in {"exp", "raw", "texts"}.intersection(code.co_names):
         names[name] = fcdb.open()[name]
+    return evaluate(code, names)[1]
+
+
+def evaluate(code, names):
+    """Return the value of a compiled expression, and the figures that `time_call` describes."""
     cpu_before, peak_before = usage()
     started = time.perf_counter()
-    eval(code, names)
+    value = eval(code, names)
     wall = time.perf_counter() - started
     cpu, peak = usage()
-    return {"wall": wall, "cpu": cpu - cpu_before, "peak_mb": peak - peak_before}
+    return value, {"wall": wall, "cpu": cpu - cpu_before, "peak_mb": peak - peak_before}
 
 
-def serve():
-    """Do the imports, then run each request on stdin in a forked process, and print its status.
+def respond(call, size):
+    """Time a call on the store of this size, or build that store if `call` is None."""
+    return time_call(call, SIZES[size]) if call else build_store(SIZES[size])
+
+
+def serve(respond):
+    """Do the imports, then `respond` to each request on stdin in a fork, and print its status.
 
     This process never calls fcdb, so each fork starts with nothing cached.
     """
@@ -289,8 +299,7 @@ def serve():
             log = os.open("../log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
             for stream, target in enumerate([os.open(os.devnull, os.O_RDONLY), log, log]):
                 os.dup2(target, stream)
-            call, n_pairs = json.loads(line)
-            result = time_call(call, n_pairs) if call else build_store(n_pairs)
+            result = respond(*json.loads(line))
             Path("../result.json").write_text(json.dumps(result))
         except BaseException:
             traceback.print_exc()
@@ -303,9 +312,12 @@ class CallFailed(Exception):
 
 
 class Version:
-    """One version of fcdb, with its own stores and its own process to fork from."""
+    """One version of fcdb, with its own stores and its own process to fork from.
 
-    def __init__(self, package, folder):
+    That process runs `script --serve`.
+    """
+
+    def __init__(self, package, folder, script=__file__):
         self.folder, self.work = folder, folder / "work"
         # A copy, so that edits during the run change nothing and every version has its bytecode.
         shutil.copytree(package, folder / "src" / "fcdb")
@@ -313,7 +325,7 @@ class Version:
         paths = [folder / "src", Path(__file__).resolve().parents[1] / "tests"]
         self.env = os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
         self.server = subprocess.Popen(
-            [sys.executable, Path(__file__).resolve(), "--serve"],
+            [sys.executable, Path(script).resolve(), "--serve"],
             cwd=folder,
             env=self.env,
             stdin=subprocess.PIPE,
@@ -339,7 +351,7 @@ class Version:
         return self._run_in_fork(call, size)
 
     def _run_in_fork(self, call, size):
-        print(json.dumps([call, SIZES[size]]), file=self.server.stdin, flush=True)
+        print(json.dumps([call, size]), file=self.server.stdin, flush=True)
         self._check(int(self.server.stdout.readline()))
         return json.loads((self.folder / "result.json").read_text())
 
@@ -438,7 +450,7 @@ def main():
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
-        return serve()
+        return serve(respond)
 
     cases = {f"{size}: {call}": (size, call) for size in SIZES for call in CALLS}
     cases = {name: case for name, case in cases.items() if re.search(arguments.only, name)}
