@@ -95,7 +95,9 @@ class Session:
         self.root, self._experiment = root, experiment
         self._connection = duckdb.connect(config=NO_DOWNLOADS)
         self._folder = storage_at(root).mount(self._connection, lambda: self.root)
+        # The SELECT statement of each view, as it should be and as it was created.
         self._views: dict[str, str] = {}
+        self._created: dict[str, str] = {}
         self._surveyed: Survey | None = None
         self._split_columns: dict[str, list[str]] = {}
         self._saved: list[str] = []
@@ -107,18 +109,26 @@ class Session:
         self._kept_open: list[duckdb.DuckDBPyConnection] = []
 
     def sql(
-        self, statement: str, params: object = None, log: CallLog | None = None
+        self,
+        statement: str,
+        params: object = None,
+        log: CallLog | None = None,
+        *,
+        is_final: bool = False,
     ) -> duckdb.DuckDBPyRelation:
         """Run a SQL statement on the database's current tables, and return its DuckDB relation.
 
         `params` fills the statement's placeholders. Warn of each result table in the statement that
         is stale or incomplete. Every table that it reads, stale or not, is recorded in `log` as an
         input of the current call. DuckDB's errors are raised as `SqlError`.
+
+        `is_final` promises that no further SQL is built on the relation. Only the views that the
+        statement names then have to be created.
         """
         words = set(re.findall(r"\w+", statement.lower()))
         with self.explaining():
             with self._lock:
-                found, cursor = self._refresh(words), self._cursor()
+                found, cursor = self._refresh(words, is_final), self._cursor()
                 parsed = cursor.extract_statements(statement)
                 if not words.isdisjoint(found.table_names):
                     _note_tables(found, self._tables_in(statement) or words, log or CallLog())
@@ -148,7 +158,7 @@ class Session:
         connection = self._connection
         for each in (each for each in parsed if each.type.name == "TRANSACTION"):
             self._in_transaction = bool(re.search(r"(?i)\b(begin|start)\b", each.query))
-            self._views = dict.fromkeys(self._views, "")  # A rollback undoes their renewal too.
+            self._created = dict.fromkeys(self._created, "")  # A rollback undoes their renewal too.
             self._surveyed = None
         if "setseed" in statement.lower():
             self._temporary_names.update(_RANDOM_WORDS)
@@ -217,7 +227,7 @@ class Session:
 
         first = ["tokens"] if of_tokens else []
         try:
-            self.sql(f"SELECT 1 {source(first)}", log=log)
+            self.sql(f"SELECT 1 {source(first)}", log=log, is_final=True)
         except SqlError as error:
             if self._about_split_column(str(error.__cause__)):
                 raise  # Another table's column of that name is not what was meant.
@@ -296,20 +306,26 @@ class Session:
                 raise KeyboardInterrupt from error
             raise
 
-    def _refresh(self, words: set[str]) -> Survey:
+    def _refresh(self, words: set[str], only_named: bool) -> Survey:
+        """Bring the views up to date with the files, for a statement that has these `words`.
+
+        With `only_named`, a view that does not exist yet is created only if it is among `words`, or
+        is a saved table, which `require_one_meaning` reads.
+        """
         found = readable(self.root, self._experiment, in_use=words)
-        if found == self._surveyed:
-            return found
-        views = Views(found, self.root, sql_text(self._folder))
-        selects = views.selects()
-        for name in self._views.keys() - selects.keys():
+        if found != self._surveyed:
+            views = Views(found, self.root, sql_text(self._folder))
+            self._views, self._split_columns = views.selects(), views.split_columns
+            tables = (table for of in found.tables.values() for table in of.items())
+            self._saved = [view for view, files in tables if are_saved(files)]
+            self._surveyed = found
+        for name in self._created.keys() - self._views.keys():
             self._connection.execute(f'DROP VIEW IF EXISTS "{name}"')
-        changed = {name: text for name, text in selects.items() if self._views.get(name) != text}
-        create_views(self._connection, changed)
-        self._views, self._split_columns = selects, views.split_columns
-        tables = (table for of in found.tables.values() for table in of.items())
-        self._saved = [view for view, files in tables if are_saved(files)]
-        self._surveyed = found
+            del self._created[name]
+        needed = {*words, *self._saved, *self._created} if only_named else self._views
+        due = {n: s for n, s in self._views.items() if n in needed and self._created.get(n) != s}
+        create_views(self._connection, due)
+        self._created |= due
         return found
 
     def _about_split_column(self, message: str) -> str | None:

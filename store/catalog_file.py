@@ -14,9 +14,14 @@ from fcdb.store.folder import CATALOG, experiment_folders
 from fcdb.store.index_file import refresh_index
 from fcdb.store.locations import Location
 from fcdb.store.locks import locked, named_lock
-from fcdb.store.sql_views import NO_DOWNLOADS, Survey, Views, create_views, sql_text, survey
+from fcdb.store.sql_views import NO_DOWNLOADS, Views, create_views, sql_text, survey
 
 _STAMP = ".catalog-digest"
+# In the stamp, this begins the digest of a single view.
+_VIEW = "view:"
+# It stands for the name of the catalog's own schema, until that is known.
+_NO_IDENTITY = "fcdb_" + "0" * 32
+_IDENTITY = "SELECT schema_name FROM duckdb_schemas() WHERE starts_with(schema_name, 'fcdb_')"
 # DuckDB otherwise writes a file that only its own release and later ones can open.
 _OLDEST_READER = {"storage_compatibility_version": "v1.3.0"}
 _NAME_THE_FOLDER = (
@@ -51,10 +56,12 @@ def refresh_catalog(database: Location, *, after_writing: bool = True) -> None:
     # The catalog only mirrors the files, so a read-only database still opens.
     with suppress(OSError, duckdb.Error):
         if found.tables:
-            wanted = _contents_digest(found, root)
+            guard = _reads_own_folder(_NO_IDENTITY)
+            selects = Views(found, root, _FOLDER, open_ended=True, guard=guard).selects()
+            wanted = _digest(repr(selects).encode())
             if not catalog.exists() or wanted not in _stamped(stamp):
                 with locked(named_lock(root, CATALOG), wait=True):
-                    _write(found, root, wanted)
+                    _write(selects, root, wanted)
         elif _stamped(stamp) and not experiment_folders(root):
             with locked(named_lock(root, CATALOG), wait=True):
                 _set_aside_if_edited(catalog, _stamped(stamp))
@@ -62,25 +69,51 @@ def refresh_catalog(database: Location, *, after_writing: bool = True) -> None:
                 stamp.unlink()
 
 
-def _contents_digest(found: Survey, root: Path) -> str:
-    return _digest(repr(Views(found, root, _FOLDER, open_ended=True).selects()).encode())
-
-
-def _write(found: Survey, root: Path, wanted: str) -> None:
+def _write(selects: dict[str, str], root: Path, wanted: str) -> None:
     catalog, stamp = root / CATALOG, root / _STAMP
-    identity = f"fcdb_{uuid.uuid4().hex}"
-    views = Views(found, root, _FOLDER, open_ended=True, guard=_reads_own_folder(identity))
+    # A copy of the database must get an identity of its own, so the digests include the path.
+    digests = {
+        name: _VIEW + _digest(repr([root, duckdb.__version__, name, select]).encode())
+        for name, select in selects.items()
+    }
     with atomic_write(catalog) as draft:
+        kept = _copy_if_extensible(catalog, _stamped(stamp), set(digests.values()), draft)
         with duckdb.connect(draft, config=NO_DOWNLOADS | _OLDEST_READER) as connection:
             connection.execute(f"SET VARIABLE fcdb_folder = {sql_text(str(root))}")
-            connection.execute(f"CREATE SCHEMA {identity}")
-            create_views(connection, views.selects())
+            if kept:
+                [(identity,)] = connection.execute(_IDENTITY).fetchall()
+            else:
+                identity = f"fcdb_{uuid.uuid4().hex}"
+                connection.execute(f"CREATE SCHEMA {identity}")
+            due = {
+                name: select.replace(_NO_IDENTITY, identity)
+                for name, select in selects.items()
+                if digests[name] not in kept
+            }
+            create_views(connection, due)
         written = _digest(draft.read_bytes())
         _set_aside_if_edited(catalog, _stamped(stamp))
         # A crash here leaves either file, and both are fcdb's own.
         earlier = _digest(catalog.read_bytes()) if catalog.exists() else ""
         replace_file(stamp, f"{written} {earlier}".encode())
-    replace_file(stamp, f"{wanted} {written}".encode())
+    replace_file(stamp, " ".join([wanted, written, *digests.values()]).encode())
+
+
+def _copy_if_extensible(
+    catalog: Path, own_digests: list[str], wanted: set[str], draft: Path
+) -> set[str]:
+    """Copy the catalog to `draft` if it is as fcdb wrote it, and all of its views are `wanted`.
+
+    Return the digests of the views in the copy, or none if it was not copied. Creating a view takes
+    DuckDB a few milliseconds, and most rewrites only add one or two.
+    """
+    held = {digest for digest in own_digests if digest.startswith(_VIEW)}
+    if not held or not held <= wanted or not catalog.is_file():
+        return set()
+    if _digest(contents := catalog.read_bytes()) not in own_digests:
+        return set()
+    draft.write_bytes(contents)
+    return held
 
 
 def _reads_own_folder(identity: str) -> str:
