@@ -6,16 +6,17 @@ unrelated states whenever there are fewer rows than units.
 """
 
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations_with_replacement, product
 from math import isqrt
 from typing import IO, Any
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 import xarray as xr
+from dask.system import CPU_COUNT
 from numpy.typing import NDArray
 
 from fcdb.analysis.hints import hints_for
@@ -23,6 +24,8 @@ from fcdb.errors import NotApplicableError, SettingsMismatchError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import VALUE_BYTES, Floats
 from fcdb.store.parquet import QUERIES
+from fcdb.store.plan import rows_in
+from fcdb.store.shards import map_ahead
 from fcdb.store.view import Readouts
 from fcdb.terminal import Reporter
 
@@ -42,13 +45,22 @@ def nearest(
     The runs of the query `excluded` are skipped. `centred` first subtracts the runs' mean state.
     States at position 0 are left out of that mean, because their large norm would dominate it.
     """
-    values, centre = readouts.at(layer), np.zeros(len(vector))
-    if centred and (is_later := readouts.positions.ravel() > 0).any():
-        centre = values[is_later].mean(0, dtype=np.float64).compute()
-    cosines = values.map_blocks(_cosines, vector - centre, centre, drop_axis=1, dtype=float)
-    similarity = cosines.compute().reshape(readouts.selection.grid.shape)
-    similarity[readouts.ids == excluded] = np.nan
-    similarity = similarity.ravel()
+    centre, is_later = np.zeros(len(vector)), readouts.positions > 0
+
+    def each_block(function: Callable[[slice], Doubles]) -> Iterator[Doubles]:
+        return map_ahead(function, readouts.blocks, CPU_COUNT, CPU_COUNT)
+
+    def total(queries: slice) -> Doubles:
+        later = readouts.read(layer, queries)[is_later[queries].ravel()]
+        return np.asarray(later.sum(0, dtype=np.float64))
+
+    def cosines(queries: slice) -> Doubles:
+        return _cosines(readouts.read(layer, queries), vector - centre, centre)
+
+    if centred and is_later.any():
+        centre += sum(each_block(total)) / is_later.sum()
+    similarity = np.concatenate([np.empty(0), *each_block(cosines)])
+    similarity[np.repeat(readouts.ids == excluded, is_later.shape[1])] = np.nan
     best = np.argsort(-similarity, kind="stable")[: min(k, np.isfinite(similarity).sum())]
     return readouts.labels(best).assign(similarity=similarity[best])
 
@@ -75,7 +87,7 @@ def principal_components(
     sample = np.sort(order[np.cumsum(counts[order]) <= max_rows])
     readouts = readouts.of_queries(readouts.ids[sample])
     cells = np.flatnonzero(readouts.positions >= skip_first)
-    values = readouts.at(layer)[cells].compute()
+    values = readouts.read(layer)[cells]
     if min(values.shape) <= n_components:
         raise NotApplicableError(
             f"Component {n_components} needs more runs and units than that, but there are "
@@ -123,10 +135,12 @@ def compare_layers(
             f"state at {first.readout}{_after_first(skip_first)}."
         )
     sides = [side.of_queries(ids) for side in ([first] if is_same_experiment else [first, second])]
-    arrays = [side.at(layer) for side in sides for layer in side.layers]
-    numbers = range(len(arrays))
+    layers = [
+        map(partial(side.read, layer), side.blocks) for side in sides for layer in side.layers
+    ]
+    numbers = range(len(layers))
     values = linear_cka(
-        ((block.compute() for block in array.blocks) for array in arrays),
+        layers,
         numbers[: len(first.layers)],
         numbers[-len(second.layers) :],
         reporter,
@@ -155,9 +169,10 @@ def _require_same_texts(
     columns = [name for name in common if name in own and name in hints.text_columns]
     columns = columns or [name for name in common if name not in QUERIES.names]
     columns += [name for name in common if name == hints.run_columns.get(run)]
-    rows, other_rows = (
-        _comparable_cells(folder, ids, [*columns, "n_truncated"]) for folder in (first, second)
-    )
+    rows, other_rows = (_rows(folder, ids, [*columns, "n_truncated"]) for folder in (first, second))
+    if rows.equals(other_rows) and one.tokenizer == other.tokenizer:
+        return
+    rows, other_rows = (each.astype(object).map(_comparable) for each in (rows, other_rows))
     differs = (rows[columns] != other_rows[columns]).to_numpy()
     if differs.any():
         row, column = np.argwhere(differs)[0]
@@ -179,18 +194,15 @@ def _require_same_texts(
         )
 
 
-def _comparable_cells(
-    folder: ExperimentFolder, ids: Collection[str], columns: list[str]
-) -> pd.DataFrame:
-    """Return some columns of the queries in `ids`, with lists as text and missing values as ""."""
+def _rows(folder: ExperimentFolder, ids: "pd.Index[str]", columns: list[str]) -> pd.DataFrame:
+    """Return some columns of the queries in `ids`, in that order."""
+    wanted = rows_in(folder.committed(), ids)
+    return folder.queries(["query_id", *columns], wanted).set_index("query_id").loc[ids]
 
-    def comparable(cell: Any) -> Any:
-        return (
-            repr(cell.tolist()) if isinstance(cell, np.ndarray) else "" if pd.isna(cell) else cell
-        )
 
-    rows = folder.queries(["query_id", *columns], pc.field("query_id").isin(list(ids)))
-    return rows.set_index("query_id").loc[ids].astype(object).map(comparable)
+def _comparable(cell: Any) -> Any:
+    """Return a list as text, a missing value as "", and any other cell as it is."""
+    return repr(cell.tolist()) if isinstance(cell, np.ndarray) else "" if pd.isna(cell) else cell
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from fcdb.analysis.directions import StoredProbe
 from fcdb.errors import UsageError
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.labelled import pooled_positions
 from fcdb.store.layout import LAST, MEAN, POOLINGS, Floats, Indices, mean_positions
+from fcdb.store.pooling import pooled_positions
 from fcdb.store.selection import Selection
 from fcdb.store.view import View
 

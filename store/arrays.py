@@ -33,6 +33,7 @@ N_SHARD_WRITERS = 4
 # What a commit records about its shards: their sizes under "files" and their fingerprints under
 # "fingerprints", each by the shard's name.
 Written = dict[str, dict[str, Any]]
+Indexer = Indices | slice
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 _AS_FLOAT32 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
@@ -207,7 +208,7 @@ class Activations:
         target[:, places < 0] = np.nan
         target[[layer not in capture.layers for layer in layers]] = np.nan
 
-        def read_shard(touched: tuple[int, list[tuple[int, Indices, Indices]]]) -> None:
+        def read_shard(touched: tuple[int, list[tuple[int, Indexer, Indexer]]]) -> None:
             shard, wanted = touched[0], list(product(stored, touched[1]))
             numbers = [layer * per_layer + group[0] % per_layer for (_, layer), group in wanted]
             into = self.empty_chunk(capture)
@@ -239,7 +240,7 @@ class Activations:
         """
         name, tiling = self._shard_name(capture, place), self.manifest.tilings[capture.axis]
         commit = self.commit_of and self.commit_of(capture, place)
-        _ = self._codecs  # The arrays' sizes must agree with the manifest's.
+        self._codec(capture)  # The array's sizes must agree with the manifest's.
         key = f"{GROUP}/{name}"
         with self.storage.reading(key):
             n_chunks = len(capture.layers) * tiling.shard // tiling.chunk
@@ -314,23 +315,38 @@ class Activations:
 
     @cached_property
     def _codecs(self) -> dict[Capture, Blosc]:
-        codecs, captures = {}, self.manifest.captures
-        arrays = self._each(self._open, (capture.name for capture in captures))
-        for capture, array in zip(captures, arrays, strict=True):
+        captures = self.manifest.captures
+        return dict(zip(captures, self._each(self._codec, captures), strict=True))
+
+    def _codec(self, capture: Capture) -> Blosc:
+        """Return an array's codec, after checking its metadata once against the manifest."""
+        if capture not in self._checked:
+            array = self._open(capture.name)
             with self.storage.reading(f"{GROUP}/{capture.name}/zarr.json"):
                 is_same = {"chunks": array.chunks, "shards": array.shards} == self._layout(capture)
                 if not is_same or array.dtype != self.manifest.dtype_of(capture):
                     raise ValueError("its sizes are not those in the manifest")
-                codecs[capture] = codec_of(array)
-        return codecs
+                self._checked[capture] = codec_of(array)
+        return self._checked[capture]
+
+    @cached_property
+    def _checked(self) -> dict[Capture, Blosc]:
+        return {}
 
 
-def _by_chunk(places: Indices, length: int) -> Iterator[tuple[int, Indices, Indices]]:
+def _by_chunk(places: Indices, length: int) -> Iterator[tuple[int, Indexer, Indexer]]:
     """Group offsets by chunk, and yield (chunk number, indices in `places`, rows in the chunk)."""
     order = np.argsort(places, kind="stable")[np.count_nonzero(places < 0) :]
     for members in np.split(order, np.flatnonzero(np.diff(places[order] // length)) + 1):
         if len(members):
-            yield int(places[members[0]]) // length, members, places[members] % length
+            rows = places[members] % length
+            yield int(places[members[0]]) // length, _as_slice(members), _as_slice(rows)
+
+
+def _as_slice(indices: Indices) -> Indexer:
+    """Return consecutive indices as a slice, which saves a copy, and any others as they are."""
+    is_range = indices[-1] - indices[0] + 1 == len(indices) and (np.diff(indices) == 1).all()
+    return slice(indices[0], indices[-1] + 1) if is_range else indices
 
 
 def _region(capture: Capture, layer: int, along_ragged: slice) -> tuple[Any, ...]:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fcdb.errors import DamagedError, NotFoundError, StoreError, UsageError
 from fcdb.store.arrays import Activations, HalfDropped, Written
@@ -35,14 +34,14 @@ from fcdb.store.int8 import CALIBRATION_FILE, Calibration, read_calibration, sum
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.locations import Location, read_ahead
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
-from fcdb.store.parquet import read_footer, read_table
+from fcdb.store.parquet import read_footer, read_matching, read_table
 from fcdb.store.plan import (
     columns_of,
-    in_partitions,
     partitions_in,
     plan_digest,
     read_commit,
     read_runs,
+    rows_in,
 )
 from fcdb.store.sites import Capture
 from fcdb.store.storage import DiskStorage, RemoteStorage, Storage, storage_at
@@ -338,12 +337,15 @@ class ExperimentFolder:
     def queries(self, columns: list[str] | None = None, where: Any = None) -> pd.DataFrame:
         """Return the planned queries, committed or not, in the order in which they were given.
 
-        `where` is an Arrow expression.
+        `where` is an Arrow expression. With `columns`, it can also be a filter from `rows_in`.
         """
         frames = []
         for part in self.plan_parts():
             present = columns and [name for name in columns if name in columns_of(part, "queries")]
-            frames.append(read_table(part / "queries.parquet", columns=present, filters=where))
+            if present and isinstance(where, dict):
+                frames.append(read_matching(part / "queries.parquet", present, where))
+            else:
+                frames.append(read_table(part / "queries.parquet", columns=present, filters=where))
         # Through pandas, because a user's column can have another type in a later part.
         frames = [table.to_pandas() for table in [t for t in frames if len(t)] or frames[:1]]
         return pd.concat(frames, ignore_index=True).reindex(columns=columns)
@@ -355,10 +357,8 @@ class ExperimentFolder:
 
         If `ids` is given, only the runs of the queries with those ids are returned.
         """
-        wanted = in_partitions(partitions)
-        if ids is not None:
-            wanted &= pc.field("query_id").isin(pa.array(ids, pa.string()))
-        return pa.concat_tables(read_runs(part, columns, wanted) for part in self.plan_parts())
+        among = rows_in(partitions, ids)
+        return pa.concat_tables(read_runs(part, columns, among) for part in self.plan_parts())
 
     @contextmanager
     def lock(self, *, name_only: bool = False) -> Iterator[None]:

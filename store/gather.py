@@ -6,28 +6,24 @@ Each function takes rows of the `runs` table, and a grid (query, run) of their r
 
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from fcdb.store.arrays import Activations
-from fcdb.store.layout import (
-    LAST,
-    MEAN,
-    VALUE_BYTES,
-    Floats,
-    Indices,
-    pair_places,
-    ranges,
-    token_places,
-)
+from fcdb.store.layout import LAST, VALUE_BYTES, Floats, Indices, pair_places, ranges
 from fcdb.store.parquet import PATH_LISTS
+from fcdb.store.pooling import mean_or_max
+from fcdb.store.selection import RunRanges
 from fcdb.store.sites import Capture
+from fcdb.store.token_scan import Segments
 
 LAZY_CHUNK_BYTES = 2**26
 
@@ -111,41 +107,42 @@ class Gather:
 
     def at_position(self, readout: str) -> Floats:
         """Return a readout's states (query, run, layer, unit), if `capture` stores every token."""
-        positions = self._positions(readout)
-        places = np.full(self.grid.shape, -1)
-        for cell, run in self._cells():
-            places[cell] = token_places(run)[positions[cell]] if positions[cell] >= 0 else -1
-        return self._at(places)
+        paths, places = self._paths, np.full(self.grid.size, -1)
+        wanted = paths.starts - paths.positions + self._positions(readout).ravel()[paths.owners]
+        found = paths.cut(wanted, wanted + 1)
+        places[found.owners] = found.starts
+        return self._at(places.reshape(self.grid.shape))
 
-    def pooled(self, how: str, positions: Sequence[Indices]) -> Floats:
-        """Return states (query, run, layer, unit) pooled over some positions of each run.
+    def locate(self, chosen: RunRanges) -> Segments:
+        """Return where some positions of `runs` are stored. The owners index the flattened grid."""
+        rows, starts, stops = chosen
+        cells, cell_of = np.flatnonzero(self.grid >= 0), np.full(len(self.runs), -1)
+        cell_of[self.grid.flat[cells]] = cells
+        return self._paths.within(cell_of[rows], starts, stops)
 
-        `how` is "mean", "max", "first" or "last". `positions` has an array for each row of `runs`.
-        A run whose array is empty gives NaN.
+    def pooled(self, how: str, tokens: Segments) -> Floats:
+        """Return states (query, run, layer, unit) pooled over the `tokens` that `locate` gave.
+
+        `how` is "mean", "max", "first" or "last". A run that has none of the tokens gives NaN.
         """
-        kept = {"first": slice(1), "last": slice(-1, None)}.get(how, slice(None))
-        places, owners = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-        for cell, run in self._cells():
-            places.append(token_places(run)[positions[self.grid[cell]][kept]])
-            owners.append(np.full(len(places[-1]), np.ravel_multi_index(cell, self.grid.shape)))
-        place, owner = np.concatenate(places), np.concatenate(owners)
-        combine, empty = (np.maximum, -np.inf) if how == "max" else (np.add, 0.0)
-        totals = np.full((len(self.layers), self.grid.size, self.capture.width), empty)
-        step = entries_per_chunk(len(self.layers), self.capture.width)
-        for start in range(0, len(place), step):
-            taken = self.activations.take(self.capture, place[start : start + step], self.layers)
-            cells, firsts = np.unique(owner[start : start + step], return_index=True)
-            totals[:, cells] = combine(totals[:, cells], combine.reduceat(taken, firsts, 1, float))
-        counts = np.bincount(owner, minlength=self.grid.size)
-        divisors = np.where(counts, counts if how == MEAN else 1, np.nan)
-        pooled: Floats = (totals / divisors[:, None]).astype(np.float32)
-        return np.moveaxis(pooled.reshape(len(pooled), *self.grid.shape, self.capture.width), 0, 2)
+        if how in ("first", LAST):
+            order = np.argsort(tokens.positions if how == "first" else -tokens.positions)
+            cells, ends = np.unique(tokens.owners[order], return_index=True)
+            places = np.full(self.grid.size, -1)
+            places[cells] = (tokens.starts if how == "first" else tokens.stops - 1)[order[ends]]
+            return self._at(places.reshape(self.grid.shape))
+        pooled = [
+            mean_or_max(self.activations, self.capture, layer, how, tokens, self.grid.size)
+            for layer in self.layers
+        ]
+        shape = (*self.grid.shape, len(self.layers), self.capture.width)
+        return np.stack(pooled, 1).reshape(shape) if pooled else np.empty(shape, np.float32)
 
     def tokens(self, width: int) -> Floats:
         """Return every token's state (query, run, layer, token, unit), padded to `width` tokens."""
-        places = np.full((*self.grid.shape, width), -1)
-        for cell, run in self._cells():
-            places[cell][: run.n_tokens] = token_places(run)
+        paths, places = self._paths, np.full((*self.grid.shape, width), -1)
+        slots = ranges(paths.owners * width + paths.positions, paths.lengths)
+        places.flat[slots] = ranges(paths.starts, paths.lengths)
         return self._at(places)
 
     def attention(self, width: int) -> Floats:
@@ -188,6 +185,17 @@ class Gather:
         if readout == LAST:
             return np.maximum(self._column("n_tokens") - 1, -1)
         return self._column(f"{readout}_position")
+
+    @cached_property
+    def _paths(self) -> Segments:
+        """The segments of the grid's runs. The owners index the flattened grid."""
+        cells = np.flatnonzero(self.grid >= 0)
+        lists = {
+            name: pa.array(self.runs[name].array.take(self.grid.flat[cells]), pa.list_(pa.int64()))
+            for name in ("path_starts", "path_lengths")
+        }
+        paths = Segments.of(pa.table(lists))
+        return replace(paths, owners=cells[paths.owners])
 
     def _cells(self) -> Iterator[tuple[tuple[int, ...], Any]]:
         present = self.grid >= 0

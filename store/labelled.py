@@ -1,7 +1,7 @@
 """A selection's activations as xarray arrays, labelled by query, run, layer and token."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,11 +11,13 @@ import xarray as xr
 
 from fcdb.errors import UsageError
 from fcdb.store.gather import Gather, column_by_grid, entries_per_chunk, lazy_array
-from fcdb.store.layout import LAST, MEAN, POOLINGS, Floats, Indices, mean_positions
+from fcdb.store.layout import LAST, MEAN, POOLINGS, Floats
 from fcdb.store.manifest import Manifest, not_stored
 from fcdb.store.parquet import TOKEN_LISTS
+from fcdb.store.pooling import pooled_ranges
 from fcdb.store.selection import Selection, TokenRanges, attention_readouts
 from fcdb.store.sites import ATTENTION, SITES, Capture
+from fcdb.store.token_scan import Segments
 
 # The labels of a padded dataset are held in memory.
 MAX_PADDED_TOKENS = 5 * 10**7
@@ -40,6 +42,11 @@ def unit_sizes(manifest: Manifest, capture: Capture) -> dict[str, int]:
     if not SITES[capture.site].has_heads:
         return {"unit": capture.width}
     return {"head": manifest.shape.n_heads, "unit": capture.width // manifest.shape.n_heads}
+
+
+def labelled_states(values: Any, dims: Sequence[str], coords: dict[str, Any]) -> xr.DataArray:
+    """Return a DataArray named `states`. Its constructor would deep-copy every label."""
+    return xr.Dataset({"states": (dims, values)}, coords)["states"]
 
 
 def readout_capture(
@@ -82,15 +89,11 @@ class Labelled:
         """
         capture = readout_capture(self._manifest, readout, site, is_pooled=over is not None)
         sizes = unit_sizes(self._manifest, capture)
-        read: Any = partial(_read_pooled, readout, over)
-        if capture.axis == "row":
-            read = partial(_read, Gather.rows, (readout,))
-        elif over is None and readout in (*self._manifest.readouts, LAST):
-            read = partial(_read, Gather.at_position, (readout,))
+        read = readout_reader(self._manifest, capture, readout, over)
         values = self._lazy(read, capture, capture.layers, (capture.width,))
         values = values.reshape(*values.shape[:3], *sizes.values())
         coords = self._coords(capture.layers) | _head_coords(sizes) | {"readout": readout}
-        return xr.DataArray(values, coords, (*_LEADING, "layer", *sizes), name="states")
+        return labelled_states(values, (*_LEADING, "layer", *sizes), coords)
 
     def load_states(self, layers: Sequence[int] | None = None) -> xr.DataArray:
         """Return resid at the study's readouts, in memory: (readout, query, run, layer, unit)."""
@@ -190,7 +193,7 @@ class Labelled:
         coords: dict[str, Any] = {
             name if name in own else coordinate_name(name, self.reserved): (
                 "query",
-                cells.to_numpy(),
+                cells.to_numpy(copy=True),
             )
             for name, cells in queries.drop(columns="partition").items()
         }
@@ -255,40 +258,48 @@ def _read(
     return values
 
 
-def _read_pooled(
-    how: str,
-    over: TokenRanges | None,
-    selection: Selection,
-    capture: Capture,
-    layers: Sequence[int],
-    queries: slice,
-    *rest: slice,
-) -> Floats:
-    """Read pooled states for one dask chunk, looking up the tokens of only its queries.
+def readout_reader(
+    manifest: Manifest, capture: Capture, readout: str, over: TokenRanges | None
+) -> Callable[..., Floats]:
+    """Return a function that reads states (query, run, layer, unit) from a `readout_capture`.
 
-    `how` is the pooling method, and `over` restricts the tokens. `queries` and `rest` are the
-    chunk's slices of the queries, runs and layers.
+    The function takes a selection, which must always be the same, `capture`, a list of layers, and
+    then slices of the queries, the runs and those layers.
     """
-    ids = selection.queries.index[queries]
-    some = replace(selection.only(ids), queries=selection.queries.loc[ids])
-    positions = pooled_positions(
-        some.runs, how, over, lambda: some.tokens(["segments"])["segments"]
-    )
-    arguments = (how, positions)
-    return _read(Gather.pooled, arguments, some, capture, layers, _ALL, *rest)
+    if capture.axis == "row":
+        return partial(_read, Gather.rows, (readout,))
+    if over is None and readout in (*manifest.readouts, LAST):
+        return partial(_read, Gather.at_position, (readout,))
+    return _PooledReader(readout, over)
 
 
-def pooled_positions(
-    runs: pd.DataFrame, how: str, over: TokenRanges | None, segments: Callable[[], Iterable[Any]]
-) -> list[Indices]:
-    """Return the positions to pool in each run, for the pooling method `how`.
+@dataclass(frozen=True, eq=False)
+class _PooledReader:
+    """A `readout_reader` that pools by the method `how`, over the tokens of `over` if given.
 
-    They are the tokens in `over` if that is given. Otherwise they are position 0 for "first", and
-    those of `mean_positions` for any other method, for which `segments` is called to read the
-    segment names of each run's tokens.
+    It looks up the tokens of only the queries that are read, and once for all their layers.
     """
-    if over is not None:
-        return over.positions(runs)
-    if how == "first":
-        return [np.zeros(1, np.int64)] * len(runs)
-    return [mean_positions(of_run) for of_run in segments()]
+
+    how: str
+    over: TokenRanges | None
+    _located: dict[tuple[range, range], Segments] = field(default_factory=dict)
+
+    def __call__(
+        self,
+        selection: Selection,
+        capture: Capture,
+        layers: Sequence[int],
+        queries: slice = _ALL,
+        runs: slice = _ALL,
+        picked_layers: slice = _ALL,
+    ) -> Floats:
+        grid, (n_queries, n_runs) = selection.grid[queries, runs], selection.grid.shape
+        gather = Gather(selection.activations, capture, selection.runs, grid, layers[picked_layers])
+        if (key := (range(n_queries)[queries], range(n_runs)[runs])) not in self._located:
+            numbers = grid[grid >= 0]
+            some = replace(selection, runs=selection.runs.take(numbers))
+            rows, starts, stops = pooled_ranges(
+                some.runs, self.how, self.over, lambda: some.token_lists(["segment"])[0]
+            )
+            self._located[key] = gather.locate((numbers[rows], starts, stops))
+        return gather.pooled(self.how, self._located[key])

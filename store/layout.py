@@ -148,5 +148,16 @@ def mean_positions(segments: Sequence[str]) -> Indices:
     >>> mean_positions(["prompt", "prompt", "template", "answer"]).tolist()
     [1, 3]
     """
-    own = [position for position, segment in enumerate(segments) if segment != TEMPLATE]
-    return np.array([position for position in own if position] or own, np.int64)
+    is_own = np.array([segment != TEMPLATE for segment in segments], bool)
+    return np.flatnonzero(in_mean(is_own, np.array([len(is_own)])))
+
+
+def in_mean(is_own: NDArray[np.bool_], lengths: Indices) -> NDArray[np.bool_]:
+    """Return a mask of the tokens at `mean_positions`, for runs of these `lengths` end to end.
+
+    `is_own` marks the tokens outside the template.
+    """
+    lengths, chosen = lengths[lengths > 0], is_own.copy()
+    firsts = np.cumsum(lengths) - lengths
+    chosen[firsts] &= np.add.reduceat(is_own, firsts, dtype=np.int64) == 1
+    return chosen

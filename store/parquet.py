@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fcdb.store.files import cached_by_file, for_arrow, reading
@@ -50,10 +53,20 @@ TOKEN_LISTS = {"token_ids": "token_id", "texts": "text", "segments": "segment", 
 PATH_LISTS = ["path_starts", "path_lengths", "path_pair_starts"]
 
 OK = "ok"
+# A filter of rows, which gives the values that some columns may have.
+Among = dict[str, pa.Array]
 
 
 def table_writer(file: Path, schema: pa.Schema) -> pq.ParquetWriter:
-    return pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True)
+    coded = []
+    for field in schema:
+        is_list = pa.types.is_list(field.type)
+        # Floats seldom repeat, so building a dictionary of them only wastes time.
+        if not pa.types.is_floating(field.type.value_type if is_list else field.type):
+            coded.append(f"{field.name}.list.element" if is_list else field.name)
+    return pq.ParquetWriter(
+        file, schema, compression="zstd", use_dictionary=coded, write_page_checksum=True
+    )
 
 
 def write_table(file: Path, table: pa.Table) -> None:
@@ -115,5 +128,27 @@ def read_table(file: Location, **selection: Any) -> pa.Table:
         return pq.read_table(for_arrow(file), **settings, **selection)
 
 
-def _opened(file: Location) -> pq.ParquetFile:
-    return pq.ParquetFile(for_arrow(file), page_checksum_verification=True)
+def read_matching(file: Location, columns: list[str], among: Among) -> pa.Table:
+    """Read the rows whose value in each column of `among` is one of those given for that column.
+
+    Row groups are skipped by their range of the first such column. This takes half the time of
+    `read_table` with `filters`, which starts Arrow's query engine.
+    """
+    key, needed = next(iter(among)), list(dict.fromkeys([*columns, *among]))
+    with reading(file), _opened(file, pre_buffer=True) as opened:
+        found, wanted = [], np.asarray(among[key])
+        key_column = [column.path for column in opened.schema].index(key)
+        for group in range(opened.num_row_groups):
+            bounds = opened.metadata.row_group(group).column(key_column).statistics
+            is_known = bounds is not None and bounds.has_min_max
+            if is_known and not ((wanted >= bounds.min) & (wanted <= bounds.max)).any():
+                continue
+            rows = opened.read_row_group(group, needed, use_threads=False)
+            is_kept = reduce(pc.and_, (pc.is_in(rows[name], among[name]) for name in among))
+            found.append(rows if pc.all(is_kept).as_py() else rows.filter(is_kept))
+        rows = pa.concat_tables(found) if found else opened.schema_arrow.empty_table()
+        return rows.select(columns)
+
+
+def _opened(file: Location, **options: Any) -> pq.ParquetFile:
+    return pq.ParquetFile(for_arrow(file), page_checksum_verification=True, **options)

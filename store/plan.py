@@ -5,7 +5,7 @@ The plan lists the queries, runs and partitions. It has one part for each ingest
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -18,7 +18,7 @@ from fcdb.store.format1 import RUN_OFFSETS, upgrade_runs
 from fcdb.store.int8 import RecordedErrors
 from fcdb.store.layout import Partition
 from fcdb.store.locations import Location
-from fcdb.store.parquet import read_footer, read_table
+from fcdb.store.parquet import Among, read_footer, read_matching, read_table
 
 
 def in_partitions(numbers: Sequence[int]) -> Any:
@@ -36,13 +36,19 @@ def columns_of(part: Location, table: str) -> dict[str, pa.DataType]:
         return read_footer(file).columns
 
 
-def read_runs(part: Location, columns: list[str], wanted: Any) -> pa.Table:
-    """Read the runs of a plan part that match the Arrow filter `wanted`, in the current format."""
+def rows_in(partitions: Sequence[int], ids: Collection[str] | None = None) -> Among:
+    """Return a filter for the rows in these partitions, and of the queries `ids` if given."""
+    among = {"partition": pa.array(partitions, pa.int64())}
+    return among if ids is None else among | {"query_id": pa.array(ids, pa.string())}
+
+
+def read_runs(part: Location, columns: list[str], among: Among) -> pa.Table:
+    """Read the runs of a plan part that match a filter from `rows_in`, in the current format."""
     file, present = part / "runs.parquet", columns_of(part, "runs")
     if "path_starts" in present:
-        return read_table(file, columns=columns, filters=wanted)
+        return read_matching(file, columns, among)
     needed = list(dict.fromkeys(name for name in columns + RUN_OFFSETS if name in present))
-    return upgrade_runs(read_table(file, columns=needed, filters=wanted)).select(columns)
+    return upgrade_runs(read_matching(file, needed, among)).select(columns)
 
 
 def plan_digest(part: Location) -> str:

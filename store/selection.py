@@ -15,7 +15,11 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import LAST, Indices, ranges
 from fcdb.store.manifest import Manifest
 from fcdb.store.parquet import PATH_LISTS, QUERIES, TOKEN_LISTS, read_footer
-from fcdb.store.plan import in_partitions
+from fcdb.store.plan import rows_in
+from fcdb.store.token_scan import token_lists
+
+# Ranges of token positions, as arrays of their runs' row numbers, their starts and their stops.
+RunRanges = tuple[Indices, Indices, Indices]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +28,7 @@ class TokenRanges:
 
     table: pa.Table
 
-    def of_runs(self, runs: pd.DataFrame) -> tuple[Indices, Indices, Indices]:
+    def of_runs(self, runs: pd.DataFrame) -> RunRanges:
         """Return the ranges within `runs`, as sorted arrays of row numbers, starts and stops."""
         keys = ["query_id", "stored_run" if "stored_run" in runs else "run"]
         numbered = runs[keys].set_axis(["query_id", "run"], axis=1).assign(row=np.arange(len(runs)))
@@ -35,9 +39,14 @@ class TokenRanges:
 
     def positions(self, runs: pd.DataFrame) -> list[Indices]:
         """Return the selected positions of each of these runs."""
-        rows, starts, stops = self.of_runs(runs)
-        counts = np.bincount(rows, stops - starts, len(runs)).astype(np.int64)
-        return np.split(ranges(starts, stops - starts), np.cumsum(counts))[:-1]
+        return positions_by_run(self.of_runs(runs), len(runs))
+
+
+def positions_by_run(chosen: RunRanges, n_runs: int) -> list[Indices]:
+    """Return the positions in these sorted ranges, as an array for each of `n_runs` runs."""
+    rows, starts, stops = chosen
+    counts = np.bincount(rows, stops - starts, n_runs).astype(np.int64)
+    return np.split(ranges(starts, stops - starts), np.cumsum(counts))[:-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,14 +72,13 @@ class Selection:
         `columns` are the columns of `queries` to load. The default is all that can label an array.
         """
         manifest, committed = folder.manifest, folder.committed()
-        wanted = in_partitions(committed)
-        if ids is not None:
-            wanted &= pc.field("query_id").isin(pa.array(ids, pa.string()))
+        wanted = rows_in(committed, ids)
         columns = coordinate_columns(folder) if columns is None else columns
         queries = folder.queries(["query_id", "partition", *columns], wanted).set_index("query_id")
         partitions = queries["partition"].unique().tolist()
-        runs = _frame(folder.runs(partitions, offset_columns(manifest), ids))
-        names = pc.unique(folder.runs(committed, ["run"])["run"]).to_pylist()
+        stored = folder.runs(partitions, offset_columns(manifest), ids)
+        every_run = stored if ids is None else folder.runs(committed, ["run"])
+        runs, names = _frame(stored), pc.unique(every_run["run"]).to_pylist()
         pa.default_memory_pool().release_unused()  # Reading takes several times what is kept.
         return cls(folder, _truth_as_numbers(folder, queries), runs, (*names,))
 
@@ -130,12 +138,16 @@ class Selection:
 
         By default, these are the lists of token ids, texts, segments and spans.
         """
-        partitions, keys = self.runs["partition"].unique().tolist(), ["query_id", "run"]
-        self.folder.require_unchanged()
-        table = self.folder.runs(partitions, [*keys, *lists], self.runs["query_id"].unique())
-        keys[1] = "stored_run" if "stored_run" in self.runs else "run"
-        stored = table.to_pandas().rename(columns={"run": keys[1]})
-        return self.runs.merge(stored, on=keys, how="left")
+        table = self.token_lists([TOKEN_LISTS[name] for name in lists])
+        columns = table.rename_columns([*lists]).to_pandas()
+        return pd.concat([self.runs.reset_index(drop=True), columns], axis=1)
+
+    def token_lists(self, columns: Sequence[str]) -> pa.Table:
+        """Read a list for each of `runs`, of any of `token_id`, `text`, `segment` and `span`."""
+        run = "stored_run" if "stored_run" in self.runs else "run"
+        keys = {"query_id": "query_id", "run": run, "partition": "partition"}
+        runs = pa.table({key: self.runs[name] for key, name in keys.items()})
+        return token_lists(self.folder, runs, columns)
 
 
 def coordinate_columns(folder: ExperimentFolder) -> list[str]:

@@ -132,11 +132,12 @@ class Segments:
         Range `i` is from position `starts[i]` up to `stops[i]` in the run whose index is
         `owners[i]`.
         """
-        own = pd.DataFrame({"owner": self.owners, "segment": np.arange(len(self.owners))})
-        pairs = own.merge(pd.DataFrame({"owner": owners, "start": starts, "stop": stops}))
-        some = self[pairs["segment"].to_numpy()]
-        origins = some.starts - some.positions
-        parts = some.cut(origins + pairs["start"].to_numpy(), origins + pairs["stop"].to_numpy())
+        by_owner = np.argsort(owners, kind="stable")
+        firsts = np.searchsorted(owners[by_owner], self.owners)
+        counts = np.searchsorted(owners[by_owner], self.owners, "right") - firsts
+        some = self[np.repeat(np.arange(len(counts)), counts)]
+        paired, origins = by_owner[ranges(firsts, counts)], some.starts - some.positions
+        parts = some.cut(origins + starts[paired], origins + stops[paired])
         return parts[np.argsort(parts.starts, kind="stable")]
 
     def without_first(self) -> Self:
@@ -240,8 +241,18 @@ def token_lists(folder: ExperimentFolder, runs: pa.Table, columns: Sequence[str]
     keys, partitions = ["query_id", "run"], pc.unique(runs["partition"]).to_pylist()
     names = [_LISTS[column] for column in columns]
     stored = folder.runs(partitions, [*keys, *names], pc.unique(runs["query_id"]))
-    have, wanted = (pd.MultiIndex.from_frame(t.select(keys).to_pandas()) for t in (stored, runs))
-    return stored.select(names).take(have.get_indexer(wanted)).rename_columns(columns)
+    return stored.select(names).take(row_numbers(runs, stored)).rename_columns(columns)
+
+
+def row_numbers(runs: pa.Table, among: pa.Table) -> Indices:
+    """Return each run's row number in the table `among`, or -1. Both have `query_id` and `run`."""
+
+    def keys(table: pa.Table) -> pa.ChunkedArray:
+        # The length keeps the two names apart, whichever characters they hold.
+        ids, names = (table[name].cast(pa.string()) for name in ("query_id", "run"))
+        return pc.binary_join_element_wise(pc.binary_length(ids).cast(pa.string()), ids, names, " ")
+
+    return np.asarray(pc.index_in(keys(runs), keys(among)).fill_null(-1), np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -267,12 +278,8 @@ class TokenScan:
 
     def n_shared_with(self, other: "TokenScan") -> int:
         """Return how many (run, position) pairs are in both this scan and `other`."""
-        own, others = (
-            pd.MultiIndex.from_frame(scan.runs.select(["query_id", "run"]).to_pandas())
-            for scan in (self, other)
-        )
         theirs = other.segments
-        owners = own.get_indexer(others)[theirs.owners]
+        owners = row_numbers(other.runs, self.runs)[theirs.owners]
         shared = self.segments.within(owners, theirs.positions, theirs.positions + theirs.lengths)
         return int(shared.lengths.sum())
 

@@ -14,7 +14,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from fcdb.store.gather import entries_per_chunk, lazy_array
-from fcdb.store.labelled import coordinate_name, unit_sizes
+from fcdb.store.labelled import coordinate_name, labelled_states, unit_sizes
 from fcdb.store.layout import Floats, Indices
 from fcdb.store.parquet import TOKEN_LISTS
 from fcdb.store.selection import coordinate_columns
@@ -47,7 +47,7 @@ def token_states(view: View, layer: int | None) -> xr.DataArray:
     if "head" in sizes:
         coords["head"] = np.arange(sizes["head"])
     values = values.reshape(n_tokens, *sizes.values())
-    return xr.DataArray(values, coords, ("token", *sizes), name="states")
+    return labelled_states(values, ("token", *sizes), coords)
 
 
 @dataclass(frozen=True, eq=False)

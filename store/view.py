@@ -1,10 +1,10 @@
 """A view: the queries, runs, tokens and site that a call reads, and the ways to read them."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,9 @@ from fcdb.errors import NotApplicableError, UsageError
 from fcdb.store.catalog import Condition, session
 from fcdb.store.checked_json import digest
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.gather import column_by_grid
-from fcdb.store.labelled import Labelled, readout_capture
-from fcdb.store.layout import LAST, MEAN, POOLINGS, Indices
+from fcdb.store.gather import column_by_grid, entries_per_chunk
+from fcdb.store.labelled import Labelled, readout_capture, readout_reader
+from fcdb.store.layout import LAST, MEAN, POOLINGS, Floats, Indices
 from fcdb.store.manifest import not_stored
 from fcdb.store.results import note_input
 from fcdb.store.selection import Selection, TokenRanges
@@ -166,7 +166,7 @@ class View:
     def _fetch(self, statement: str) -> pa.Table:
         sql = session(self.folder.root, self.folder.name)
         with sql.explaining():
-            return pa.table(sql.sql(statement, log=self.folder.log))
+            return pa.table(sql.sql(statement, log=self.folder.log, is_final=True))
 
     # Whole runs
 
@@ -325,10 +325,22 @@ class Readouts:
     def stored_layer(self, layer: int | None) -> int:
         return stored_layer(self.selection.folder.manifest, self.capture, layer)
 
-    def at(self, layer: int) -> Any:
-        """Return one layer's vectors as a dask array (query × run, unit). An absent one is NaN."""
-        values = self.states.sel(layer=layer).data
-        return values.reshape(self.selection.grid.size, self.capture.width)
+    @property
+    def blocks(self) -> list[slice]:
+        """Slices of the queries, whose vectors at one layer each fit comfortably in memory."""
+        n_queries, n_runs = self.selection.grid.shape
+        step = entries_per_chunk(n_runs, self.capture.width)
+        return [slice(start, start + step) for start in range(0, n_queries, step)]
+
+    def read(self, layer: int, queries: slice = slice(None)) -> Floats:
+        """Read some queries' vectors at one layer, as (query × run, unit). An absent one is NaN."""
+        values = self._reader(self.selection, self.capture, [layer], queries)
+        return values.reshape(-1, self.capture.width)
+
+    @cached_property
+    def _reader(self) -> Callable[..., Floats]:
+        manifest = self.selection.folder.manifest
+        return readout_reader(manifest, self.capture, self.readout, self.over)
 
     @cached_property
     def states(self) -> xr.DataArray:

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.gather import Gather
-from fcdb.store.labelled import coordinate_name, pooled_positions, unit_sizes
+from fcdb.store.labelled import coordinate_name, unit_sizes
 from fcdb.store.layout import LAST, VALUE_BYTES, Floats, Indices, ranges
 from fcdb.store.parquet import read_batches, read_footer, schema
 from fcdb.store.plan import columns_of
+from fcdb.store.pooling import pooled_ranges
 from fcdb.store.selection import TokenRanges, coordinate_columns
 from fcdb.store.sites import Capture
 from fcdb.store.token_scan import token_lists
@@ -209,10 +210,10 @@ class Rows:
         elif self.is_pooled:
 
             def segments() -> Any:
-                return token_lists(self.folder, runs, ["segment"])[0].to_numpy()
+                return token_lists(self.folder, runs, ["segment"])[0]
 
-            positions = pooled_positions(gather.runs, readout, self.tokens, segments)
-            values = gather.pooled(readout, positions)
+            chosen = pooled_ranges(gather.runs, readout, self.tokens, segments)
+            values = gather.pooled(readout, gather.locate(chosen))
         else:
             values = gather.at_position(readout)
         return values[:, 0].swapaxes(0, 1)

@@ -10,6 +10,7 @@ import pytest
 
 import fcdb
 from fcdb import errors
+from fcdb.store import sql_views
 
 COUNTS = "select (select count(*) from queries), (select count(*) from geometry)"
 EXPECTED = [(7, 6 * 2 * 4)]
@@ -180,3 +181,57 @@ def test_an_attached_catalog_reads_its_own_folder_or_asks_for_it(copy, stored, g
                 connection.sql("select count(*) from grown.queries").fetchall()
             connection.sql(f"set variable fcdb_folder = '{copy.path}'")
             assert connection.sql("select count(*) from grown.queries").fetchall() == [(8,)]
+
+
+@pytest.fixture
+def created(monkeypatch):
+    """The names of the views that are created, in a session or in the catalog."""
+    names = []
+
+    def create_views(connection, selects):
+        names.extend(selects)
+        sql_views.create_views(connection, selects)
+
+    for module in ("catalog", "catalog_file"):
+        monkeypatch.setattr(f"fcdb.store.{module}.create_views", create_views)
+    return names
+
+
+def test_a_condition_creates_only_its_views_and_a_relation_sees_every_table(copy, created):
+    exp = copy["tiny"]
+    assert exp.states(where="ordinal = 0").sizes["query"] == 1
+    assert created == ["queries"]
+    assert exp.states(where="query_id IN (SELECT query_id FROM Geometry)").sizes["query"] == 6
+    assert created == ["queries", "geometry"]
+    with_tokens = exp.sql("FROM queries").filter("query_id IN (SELECT query_id FROM tokens)")
+    assert len(with_tokens.fetchall()) == exp.states().sizes["query"]
+
+
+def test_a_new_table_is_added_to_the_catalog_without_creating_the_other_views(copy, created):
+    def save(name, note):
+        created.clear()
+        copy["tiny"].save(name, pd.DataFrame({"note": [note]}), replace=True)
+
+    save("first", 1)
+    save("second", 2)
+    assert created == ["second"]
+    with catalog_of(copy) as catalog:
+        assert catalog.sql("FROM first UNION ALL FROM second").df()["note"].tolist() == [1, 2]
+        assert catalog.sql(COUNTS).fetchall() == EXPECTED
+    save("second", "text")
+    with catalog_of(copy) as catalog:
+        assert catalog.sql("SELECT note FROM second").fetchall() == [("text",)]
+    with duckdb.connect(copy.path / "catalog.duckdb") as catalog:
+        catalog.sql("CREATE OR REPLACE VIEW first AS SELECT 9 AS note")
+    with pytest.warns(UserWarning, match="had been edited"):
+        save("third", 3)
+    with catalog_of(copy) as catalog:
+        assert catalog.sql("SELECT note FROM first").fetchall() == [(1,)]
+
+
+def test_a_copied_catalog_that_gains_a_table_can_be_attached_beside_its_original(copy, stored):
+    copy["tiny"].save("mine", pd.DataFrame({"note": [7]}))
+    with catalog_of(stored) as connection:
+        connection.sql(f"attach '{copy.path}/catalog.duckdb' as other (read_only)")
+        connection.sql(f"set variable fcdb_folder = '{copy.path}'")
+        assert connection.sql("select note from other.mine").fetchall() == [(7,)]

@@ -304,9 +304,11 @@ def neighbours(
     candidates = exp._view(site, where, run).readouts(readout, over)
     layer = candidates.stored_layer(layer)
     if query_id := str(query) if isinstance(query, str | Integral) else None:
-        own = replace(candidates, selection=exp._query(query_id))
+        own = replace(candidates, selection=candidates.selection.only([query_id]))
+        if own.selection.runs.empty:
+            own = replace(candidates, selection=exp._query(query_id))
         own = own if run is None else own.of_run(run)
-        [vector] = own.of_run(own.first_run).at(layer).compute()
+        [vector] = own.of_run(own.first_run).read(layer)
     else:
         vector = find_direction(exp.folder, query, candidates.site, layer)
     rows = nearest(candidates, layer, vector, k, centred=centred, excluded=query_id)

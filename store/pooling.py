@@ -1,0 +1,75 @@
+"""Choosing the tokens of each run that a pooled readout covers, and summing or maximising them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fcdb.store.arrays import Activations
+from fcdb.store.layout import MEAN, TEMPLATE, Floats, Indices, in_mean, ranges
+from fcdb.store.selection import RunRanges, TokenRanges, positions_by_run
+from fcdb.store.sites import Capture
+from fcdb.store.token_scan import Segments, read_by_chunk
+
+
+def pooled_ranges(
+    runs: pd.DataFrame, how: str, over: TokenRanges | None, segments: Callable[[], Any]
+) -> RunRanges:
+    """Return the ranges of positions to pool in `runs`, for the pooling method `how`.
+
+    They are the tokens in `over` if that is given. Otherwise they are position 0 for "first", and
+    those of `mean_positions` for any other method. For those, `segments` is called, and returns a
+    column with the list of each run's segment names.
+    """
+    rows = np.arange(len(runs))
+    if over is not None:
+        return over.of_runs(runs)
+    if how == "first":
+        return rows, np.zeros_like(rows), np.ones_like(rows)
+    lists = segments()
+    if not isinstance(lists, pa.ChunkedArray):
+        lists = pa.array(lists, pa.list_(pa.string()))
+    lengths = np.asarray(pc.list_value_length(lists), np.int64)
+    is_own = np.asarray(pc.not_equal(pc.list_flatten(lists), TEMPLATE).fill_null(True))
+    chosen = in_mean(is_own, lengths)
+    owners, positions = np.repeat(rows, lengths)[chosen], ranges(0 * lengths, lengths)[chosen]
+    is_start = (np.diff(owners, prepend=-1) != 0) | (np.diff(positions, prepend=-1) != 1)
+    return owners[is_start], positions[is_start], positions[np.roll(is_start, -1)] + 1
+
+
+def pooled_positions(
+    runs: pd.DataFrame, how: str, over: TokenRanges | None, segments: Callable[[], Any]
+) -> list[Indices]:
+    """Return the positions of `pooled_ranges`, as an array for each run."""
+    return positions_by_run(pooled_ranges(runs, how, over, segments), len(runs))
+
+
+def mean_or_max(
+    activations: Activations, capture: Capture, layer: int, how: str, tokens: Segments, n_runs: int
+) -> Floats:
+    """Return the mean or the maximum (run, unit) of each run's `tokens`, or NaN if it has none.
+
+    Each stored chunk is reduced while it is in the processor's cache. Sums are taken in float64.
+    """
+    from scipy.sparse import csr_array  # Slow to import, and needed only here.
+
+    places, owners = ranges(tokens.starts, tokens.lengths), np.repeat(tokens.owners, tokens.lengths)
+    order, counts = np.argsort(places, kind="stable"), np.bincount(owners, minlength=n_runs)
+    totals, done = np.full((n_runs, capture.width), 0.0 if how == MEAN else -np.inf), 0
+    chunks = read_by_chunk(activations, capture, layer, places[order]) if len(places) else ()
+    for values, rows in chunks:
+        in_chunk, done = owners[order[done : done + len(rows)]], done + len(rows)
+        by_run = np.argsort(in_chunk, kind="stable")
+        runs, firsts = np.unique(in_chunk[by_run], return_index=True)
+        if how == MEAN:
+            # A sparse product is many times as fast as `np.add.reduceat` along this axis.
+            entries = np.ones(len(rows)), rows[by_run], np.append(firsts, len(rows))
+            totals[runs] += csr_array(entries, (len(runs), len(values))) @ values
+        else:
+            largest = np.maximum.reduceat(values[rows[by_run]], firsts)
+            totals[runs] = np.maximum(totals[runs], largest)
+    totals /= np.where(counts, counts if how == MEAN else 1, np.nan)[:, None]
+    return totals.astype(np.float32)
