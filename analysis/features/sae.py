@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import sparse
 
-from fcdb.store.layout import Floats
+from fcdb.store.layout import Floats, Indices
 
 Normalization = Literal["none", "constant_norm_rescale", "layer_norm"]
 # A step holds this many pre-activations, or enough tokens to keep a matrix product efficient.
@@ -91,10 +91,12 @@ class Sae:
             inputs, spread, mean = self._normalized(scaled)
             if self.subtracts_bias:
                 inputs = inputs - self.decoder_bias
-            dense = self._activate(inputs @ self.encoder + self.encoder_bias)
-            features = _to_csr(dense)
-            is_sparse = features.nnz < SPARSE_SHARE * dense.size
-            output: Any = (features if is_sparse else dense) @ self.decoder + self.decoder_bias
+            values = inputs @ self.encoder
+            values += self.encoder_bias
+            features = self._activate(values)
+            is_sparse = features.nnz < SPARSE_SHARE * values.size
+            output: Any = (features if is_sparse else features.toarray()) @ self.decoder
+            output += self.decoder_bias
             if self.skip is not None:
                 output += scaled @ self.skip
             output *= spread
@@ -113,29 +115,33 @@ class Sae:
             return (states - mean) / (spread + LAYER_NORM_EPSILON), spread, mean
         return states, 1, 0
 
-    def _activate(self, values: Floats) -> Floats:
+    def _activate(self, values: Floats) -> sparse.csr_array:
         """Apply the threshold, the top-k selection and the ReLU, where this SAE has them."""
         if self.threshold is not None:
             values *= values > self.threshold
-        if self.k is not None:
-            values = self._top_k(values, self.k)
+        if self.k is None:
+            return _to_csr(self._rectified(values))
+        columns = np.sort(self._top_k(values, self.k)).astype(np.int32)
+        kept = self._rectified(np.take_along_axis(values, columns, -1))
+        starts = np.arange(len(values) + 1, dtype=np.int32) * columns.shape[1]
+        features = sparse.csr_array((kept.ravel(), columns.ravel(), starts), values.shape)
+        features.eliminate_zeros()
+        return features
+
+    def _rectified(self, values: Floats) -> Floats:
         return values if self.keeps == "largest_magnitude" else np.maximum(values, 0, out=values)
 
-    def _top_k(self, values: Floats, k: int) -> Floats:
-        """Set all but `k` values of each token to zero, choosing them as `keeps` says.
+    def _top_k(self, values: Floats, k: int) -> Indices:
+        """Return the features (token, k) that each token keeps, choosing them as `keeps` says.
 
         It keeps the `k` largest values, the `k` largest in magnitude, or the largest in each of `k`
         equal groups of features.
         """
         if self.keeps == "largest_of_group":
             groups = values.reshape(len(values), k, -1)
-            columns = groups.argmax(-1) + np.arange(k) * groups.shape[-1]
-        else:
-            sizes = np.abs(values) if self.keeps == "largest_magnitude" else values
-            columns = np.argpartition(sizes, -k, axis=-1)[:, -k:]
-        kept = np.zeros_like(values)
-        np.put_along_axis(kept, columns, np.take_along_axis(values, columns, -1), -1)
-        return kept
+            return np.asarray(groups.argmax(-1) + np.arange(k) * groups.shape[-1])
+        sizes = np.abs(values) if self.keeps == "largest_magnitude" else values
+        return np.argpartition(sizes, -k, axis=-1)[:, -k:]
 
 
 def _to_csr(dense: Floats) -> sparse.csr_array:
