@@ -296,7 +296,7 @@ class _PooledReader:
         grid, (n_queries, n_runs) = selection.grid[queries, runs], selection.grid.shape
         gather = Gather(selection.activations, capture, selection.runs, grid, layers[picked_layers])
         if (key := (range(n_queries)[queries], range(n_runs)[runs])) not in self._located:
-            numbers = grid[grid >= 0]
+            numbers = np.sort(grid[grid >= 0])
             some = replace(selection, runs=selection.runs.take(numbers))
             rows, starts, stops = pooled_ranges(
                 some.runs, self.how, self.over, lambda: some.token_lists(["segment"])[0]

@@ -241,7 +241,8 @@ def token_lists(folder: ExperimentFolder, runs: pa.Table, columns: Sequence[str]
     keys, partitions = ["query_id", "run"], pc.unique(runs["partition"]).to_pylist()
     names = [_LISTS[column] for column in columns]
     stored = folder.runs(partitions, [*keys, *names], pc.unique(runs["query_id"]))
-    return stored.select(names).take(row_numbers(runs, stored)).rename_columns(columns)
+    rows, lists = row_numbers(runs, stored), stored.select(names).rename_columns(columns)
+    return lists if np.array_equal(rows, np.arange(len(lists))) else lists.take(rows)
 
 
 def row_numbers(runs: pa.Table, among: pa.Table) -> Indices:
