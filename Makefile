@@ -102,6 +102,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python bench/residual_sweep.py
 	$(BIN)/python bench/circuits.py
 	$(BIN)/python bench/probe_scaling.py
+	$(BIN)/python bench/plain.py
 	$(BIN)/python bench/gpu.py
 
 bench-quick: install .venv-peers/installed

@@ -1,9 +1,11 @@
 """bench/calls.py must time every public call and command. Nothing is timed here."""
 
+import pickle
 import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import typer.main
@@ -11,7 +13,8 @@ import typer.main
 import fcdb
 from fcdb.cli import build_app
 
-BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "calls.py"))
+FOLDER = Path(__file__).parents[2] / "bench"
+BENCHMARK = runpy.run_path(str(FOLDER / "calls.py"))
 
 
 def untimed(owner, variable):
@@ -56,3 +59,27 @@ def test_every_command_is_timed():
     ]
     assert missing == []
     assert "python -m fcdb --help" in BENCHMARK["WHOLE_COMMANDS"]
+
+
+@pytest.fixture
+def plain(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    return runpy.run_path(str(FOLDER / "plain.py"))
+
+
+def test_the_calls_beside_plain_scripts_are_among_those_that_are_timed(plain):
+    assert set(plain["CASES"]) <= set(BENCHMARK["PYTHON_CALLS"])
+
+
+@pytest.mark.parametrize("wrong", [{"x": [1.01, np.nan]}, {"x": [1.0, 0.0]}, {"id": ["b", "a"]}])
+def test_a_plain_script_must_give_the_values_of_fcdb(plain, tmp_path, wrong):
+    def compare(**changes):
+        own = {"x": [1.0, np.nan], "id": ["a", "b"]}
+        for side, values in {"fcdb": own, "plain": own | changes}.items():
+            arrays = {name: np.array(cells) for name, cells in values.items()}
+            (tmp_path / f"{side}.pickle").write_bytes(pickle.dumps(arrays))
+        plain["require_same_values"](tmp_path, 1e-4)
+
+    compare(x=[1.00001, np.nan])
+    with pytest.raises(AssertionError):
+        compare(**wrong)
