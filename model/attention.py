@@ -4,6 +4,7 @@ The mask is passed as a rule on positions instead of a matrix, so memory is not 
 sequence length.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -17,7 +18,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from fcdb.model.anatomy import Anatomy
+from fcdb.model.hardware import as_index
 from fcdb.model.precision import float32_attention
+from fcdb.store.layout import Indices
 
 # The most attention scores that are held at once, over all heads.
 MAX_SCORES = 2**24
@@ -31,6 +34,11 @@ class MaskRule:
     """A model's attention mask as a function of positions: causal, perhaps with a window."""
 
     function: Callable[..., Tensor]
+    window: float | None = None
+    """A length within which the mask is plainly causal, and beyond which no token attends.
+
+    It is infinite for a causal mask, and None if the model has added rules of its own.
+    """
 
     def mask(self, positions: Tensor, sources: Tensor, sees: Tensor | None = None) -> Tensor:
         """Return the additive mask (lane, 1, query, key) for query and key positions.
@@ -52,8 +60,18 @@ def _dispatch(
     return _handler.get()(module, query, key, value, attention_mask, options)
 
 
+def _rule(
+    mask_function: Callable[..., Tensor],
+    allow_is_causal_skip: bool = False,
+    local_size: int | None = None,
+    **_: Any,
+) -> MaskRule:
+    # transformers decides from the same two arguments whether its own fused pass needs a mask.
+    return MaskRule(mask_function, (local_size or math.inf) if allow_is_causal_skip else None)
+
+
 AttentionInterface.register(_NAME, _dispatch)
-AttentionMaskInterface.register(_NAME, lambda mask_function, **_: MaskRule(mask_function))
+AttentionMaskInterface.register(_NAME, _rule)
 
 
 @contextmanager
@@ -76,19 +94,39 @@ def can_fuse(options: dict[str, Any]) -> bool:
     return options.get("softcap") is None and options.get("s_aux") is None
 
 
-def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
-) -> Tensor:
-    """Return attention's output (batch, token, head, unit) from torch's fused float32 kernel."""
-    if (n_groups := query.shape[1] // key.shape[1]) > 1 and query.is_cuda:
-        # Of CUDA's kernels for float32, only the unfused one takes grouped heads.
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    """Return attention's output (batch, token, head, unit) for whole texts, without a mask.
+
+    Like `masked_attention`, this uses torch's fused kernels in the precision of the inputs. Those
+    kernels keep the scores in float32.
+    """
+    n_groups = query.shape[1] // key.shape[1]
+    # On CUDA, only the flash kernel takes grouped heads. It needs half precision and small heads.
+    is_for_flash = query.dtype != torch.float32 and key.shape[-1] == value.shape[-1] <= 256
+    if n_groups > 1 and query.is_cuda and not is_for_flash:
         key, value = (part.repeat_interleave(n_groups, 1) for part in (key, value))
-    widened = (query.float(), key.float(), value.float())
     is_grouped = key.shape[1] != query.shape[1]
     output = scaled_dot_product_attention(
-        *widened, mask, scale=options.get("scaling"), enable_gqa=is_grouped
+        query, key, value, is_causal=True, scale=options.get("scaling"), enable_gqa=is_grouped
     )
-    return output.transpose(1, 2).to(query.dtype)
+    return output.transpose(1, 2)
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """Return attention's output (batch, token, head, unit) under an additive `mask`."""
+    n_lanes, n_heads, n_tokens, n_units = query.shape
+    if (n_groups := n_heads // key.shape[1]) > 1 and query.is_cuda:
+        # CUDA's kernel for masks takes no grouped heads. To treat a group's heads as further
+        # tokens copies much less than to repeat the keys would.
+        query = query.reshape(n_lanes, key.shape[1], -1, n_units)
+        mask = mask.repeat(1, 1, n_groups, 1)
+    is_grouped = key.shape[1] != query.shape[1]
+    output = scaled_dot_product_attention(
+        query, key, value, mask, scale=options.get("scaling"), enable_gqa=is_grouped
+    )
+    return output.reshape(n_lanes, n_heads, n_tokens, -1).transpose(1, 2)
 
 
 def attention_with_weights(
@@ -108,27 +146,31 @@ def attention_with_weights(
 
 
 def attention_in_strips(
-    on_weights: Callable[[Module, slice, Tensor], None],
     module: Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     rule: MaskRule,
     options: dict[str, Any],
-) -> tuple[Tensor, None]:
+    *,
+    positions: Indices,
+    on_weights: Callable[[Indices, Tensor], None],
+) -> Tensor:
     """Run the model's eager attention on one sequence, a strip of query tokens at a time.
 
-    `on_weights` is called with the module, each strip's slice of tokens and its attention weights.
+    Only the tokens at the sorted `positions` attend, and the others get an output of zero.
+    `on_weights` is called with each strip's positions and its attention weights.
     """
     _, n_heads, n_tokens, _ = query.shape
-    positions = torch.arange(n_tokens, device=query.device)[None]
+    sources = torch.arange(n_tokens, device=query.device)[None]
     step = max(MAX_STRIP_SCORES // (n_heads * n_tokens), MIN_STRIP_TOKENS)
-    output = query.new_empty(1, n_tokens, n_heads, value.shape[-1])
+    output = query.new_zeros(1, n_tokens, n_heads, value.shape[-1])
     # Start with the widest strip, so that the others can reuse its memory.
-    for start in reversed(range(0, n_tokens, step)):
-        rows, seen = slice(start, min(start + step, n_tokens)), slice(start + step)
-        mask = rule.mask(positions[:, rows], positions[:, seen])
-        strip = (query[:, :, rows], key[:, :, seen], value[:, :, seen])
-        output[:, rows], weights = float32_attention(module, *strip, mask, **options)
-        on_weights(module, rows, weights)
-    return output, None
+    for start in reversed(range(0, len(positions), step)):
+        strip = positions[start : start + step]
+        rows, seen = as_index(strip, query.device), slice(strip[-1] + 1)
+        mask = rule.mask(sources[:, rows], sources[:, seen])
+        arguments = query[:, :, rows], key[:, :, seen], value[:, :, seen], mask
+        output[:, rows], weights = float32_attention(module, *arguments, **options)
+        on_weights(strip, weights)
+    return output

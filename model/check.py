@@ -1,7 +1,8 @@
 """The start-up check, which picks the fastest runner that agrees with plain forward passes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+import re
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 
 from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, context_length, fixed_tokens
+from fcdb.model.fingerprint import kind_and_settings
 from fcdb.model.gradients import last_read
 from fcdb.model.inputs import Edit, ModelInput, Read, StoredStates
-from fcdb.model.modifications import find_hooks
+from fcdb.model.modifications import find_hooks, has_only_library_code
 from fcdb.model.precision import (
     MARGIN,
     is_rounding,
@@ -21,15 +23,20 @@ from fcdb.model.precision import (
 )
 from fcdb.model.runner import DESIGN_FAULTS, PlainRunner, Runner, describe_fault, plain_states
 from fcdb.model.tree_runner import TreeRunner, tree_obstacle
-from fcdb.store.layout import Floats, Indices
+from fcdb.store.layout import Floats, Indices, ranges
 from fcdb.store.same_model import TOLERANCES, state_errors
 from fcdb.store.sites import ATTENTION
 from fcdb.terminal import Reporter
 
 # The number of positions compared in each text. The last ones depend on all the others.
 N_COMPARED = 32
+# Every block is tried on this many of the longest run's first tokens, and on two shorter texts.
+OPENING_TOKENS, SHORT_TOKENS = 32, 12
 # A shorter run is lengthened, so that one check serves every later set of short texts.
-MIN_TOKENS, SHORT_TOKENS = 64, 24
+MIN_TOKENS = 64
+# The longest run's last tokens are computed apart from the others, as those after a prefix are.
+ENDING_TOKENS = 8
+_BLOCK_NUMBER = re.compile(r"layer_(idx|id|index|num|number)")
 
 
 class RunnerChoice(NamedTuple):
@@ -37,6 +44,14 @@ class RunnerChoice(NamedTuple):
 
     runner: Runner
     explanation: str
+
+
+class _Trial(NamedTuple):
+    """The arguments of `Runner.run` for one comparison. The first read is of the residual stream."""
+
+    inputs: list[ModelInput]
+    reads: list[Read]
+    stored: StoredStates | None = None
 
 
 class _PassedCheck(NamedTuple):
@@ -85,11 +100,13 @@ def choose_runner(
 ) -> RunnerChoice:
     """Run the model to find the fastest runner whose results match plain forward passes.
 
-    `longest` has the token ids of the longest run. The runners are tried on it, on a text that
-    shares a prefix with it, and on an unrelated text. Only the first `n_blocks` are compared. With
-    `from_stored`, they are tried as patching uses them: on an edited run, starting from stored
-    states. The check is skipped if the model has already passed it with at least as many tokens and
-    blocks. A model with hooks always gets the plain runner.
+    `longest` has the token ids of the longest run. The first `n_blocks` blocks are compared on its
+    opening, on a text that shares a prefix with that, and on an unrelated text. With `from_stored`,
+    they are instead tried as patching uses them: on an edited run, starting from stored states.
+    The whole of `longest` then tests masks and positions, in one block of each kind.
+
+    The check is skipped if the model has already passed it with at least as many tokens and blocks.
+    A model with hooks always gets the plain runner.
     """
     plain = PlainRunner(anatomy)
     if hooks := find_hooks(anatomy.model):
@@ -102,34 +119,41 @@ def choose_runner(
     passed = _passed_checks(anatomy, dtype, from_stored)
     for earlier in passed:
         if earlier.n_tokens >= len(longest) and earlier.n_blocks >= n_blocks:
-            return RunnerChoice(next(_fast_runners(anatomy))(), earlier.explanation)
-    inputs, stored = _branching(anatomy, longest), None
-    if from_stored:
-        inputs, stored = _edited(anatomy, longest)
-    reads = _reads(anatomy, inputs, n_blocks, stored)
+            return RunnerChoice(next(iter(_fast_runners(anatomy).values()))(), earlier.explanation)
+    make_trial = _edited if from_stored else _branching
+    trials = [make_trial(anatomy, longest[:OPENING_TOKENS], n_blocks)]
+    if len(longest) > OPENING_TOKENS:
+        trials.append(_whole_run(anatomy, longest, _blocks_of_every_kind(anatomy, n_blocks)))
+    reads = [read for trial in trials for read in trial.reads]
 
-    def compute(runner: Runner) -> list[Floats]:
-        return [values.cpu().numpy() for values in runner.run(inputs, reads, stored)]
+    def compute(make: Callable[[], Runner]) -> list[Floats]:
+        results = []
+        for trial in trials:
+            runner = make()
+            if isinstance(runner, TreeRunner):  # So that the trial spans two passes.
+                n_tokens = len(trial.inputs[0].token_ids) - 1
+                runner.budget.n_tokens = min(runner.budget.n_tokens, n_tokens)
+            results += runner.run(*trial)
+        return [values.cpu().numpy() for values in results]
 
-    expected = compute(plain)
-    for layer, states in zip(reads[0].layers, expected[0], strict=True):
-        if not np.isfinite(states).all():
-            raise non_finite_state(layer)
+    reference = partial(PlainRunner, anatomy, sparing=True)
+    expected = compute(reference)
+    for read, values in zip(reads, expected, strict=True):
+        for layer, states in zip(read.layers, values, strict=True):
+            if read.site == "resid" and not np.isfinite(states).all():
+                raise non_finite_state(layer)
 
     @cache
     def rounding() -> Floats:
         with rounding_noise(anatomy.model):
-            return np.asarray(MARGIN * _errors(compute(plain), expected))
+            return np.asarray(MARGIN * _errors(reads, compute(reference), expected))
 
     findings = []
-    for make in _fast_runners(anatomy):
-        runner = make()
-        if isinstance(runner, TreeRunner):  # So that the longest run spans two passes.
-            runner.budget.n_tokens = min(runner.budget.n_tokens, len(longest) - 1)
+    for name, make in _fast_runners(anatomy).items():
         try:
-            errors = _errors(compute(runner), expected)
+            errors = _errors(reads, compute(make), expected)
         except DESIGN_FAULTS as fault:
-            findings.append(describe_fault(fault, runner.name))
+            findings.append(describe_fault(fault, name))
             continue
         finding = f"differs from plain passes by {errors.max():.0e}"
         if is_rounding(errors, dtype, rounding):
@@ -141,57 +165,93 @@ def choose_runner(
                     _PassedCheck(len(longest), n_blocks, f"it {finding} (checked earlier)")
                 )
             return RunnerChoice(make(), "; ".join([f"it {finding}", *findings]))
-        findings.append(f"{runner.name} {finding}")
+        findings.append(f"{name} {finding}")
     return RunnerChoice(plain, "; ".join(findings))
 
 
-def _fast_runners(anatomy: Anatomy) -> Iterator[Callable[[], Runner]]:
-    if not tree_obstacle(anatomy):
-        yield lambda: TreeRunner(anatomy, fused=True)
-        yield lambda: TreeRunner(anatomy, fused=False)
-    yield lambda: PlainRunner(anatomy, batched=True)
+def _fast_runners(anatomy: Anatomy) -> dict[str, Callable[[], Runner]]:
+    """Return functions that make the runners which may suit the model, by name, fastest first."""
+    batched = {"batched": lambda: PlainRunner(anatomy, batched=True)}
+    if tree_obstacle(anatomy):
+        return {**batched}
+    return {
+        "tree": lambda: TreeRunner(anatomy, fused=True),
+        "unfused tree": lambda: TreeRunner(anatomy, fused=False),
+        **batched,
+    }
 
 
-def _branching(anatomy: Anatomy, longest: Indices) -> list[ModelInput]:
-    """Return test inputs: `longest`, a short text with the same prefix, and an unrelated one."""
-    opening = longest[:SHORT_TOKENS]
-    other = np.resize(fixed_tokens(anatomy.model), len(opening))
-    branch = np.concatenate([opening[: len(opening) // 2], other[len(opening) // 2 : -1]])
-    return [ModelInput(longest), ModelInput(branch), ModelInput(other)]
+def _blocks_of_every_kind(anatomy: Anatomy, n_blocks: int) -> int:
+    """Return how many blocks must run in order to meet every kind among the first `n_blocks`.
+
+    Blocks are of one kind if they have the same type of layer, modules and settings, and so differ
+    only in their weights. In a model with a user's own code, any block may be special.
+    """
+    if not has_only_library_code(anatomy.model):
+        return n_blocks
+    config = anatomy.model.config.get_text_config(decoder=True)
+    layer_types = getattr(config, "layer_types", None) or [None] * n_blocks
+    firsts: dict[Hashable, int] = {}
+    for number, block in enumerate(anatomy.blocks[:n_blocks]):
+        modules = tuple(
+            (kind, frozenset(item for item in settings if not _BLOCK_NUMBER.fullmatch(item[0])))
+            for kind, settings in map(kind_and_settings, block.modules())
+        )
+        firsts.setdefault((layer_types[number], modules), number)
+    return max(firsts.values(), default=-1) + 1
 
 
-def _edited(anatomy: Anatomy, longest: Indices) -> tuple[list[ModelInput], StoredStates]:
-    """Return two test inputs that patch `longest` near its end, and its unedited states."""
-    states = torch.from_numpy(plain_states(anatomy, longest)).to(anatomy.device)
-    places, n_layers = np.arange(len(longest)), anatomy.shape.n_layers
-    edits = (Edit("resid", n, len(longest) - 3, states[n, 1:2]) for n in (n_layers // 2, 0))
-    return [ModelInput(longest, (edit,), places) for edit in edits], StoredStates(states, places)
+def _branching(anatomy: Anatomy, opening: Indices, n_blocks: int) -> _Trial:
+    """Return a trial of `opening`, a short text with the same prefix, and an unrelated one."""
+    other = np.resize(fixed_tokens(anatomy.model), min(len(opening), SHORT_TOKENS))
+    branch = np.concatenate([opening[: len(other) // 2], other[len(other) // 2 : -1]])
+    inputs = [ModelInput(opening), ModelInput(branch), ModelInput(other)]
+    lengths = [len(opening), len(branch), len(other)]
+    numbers, positions = np.repeat(np.arange(3), lengths), ranges([0] * 3, lengths)
+    return _Trial(inputs, _reads(anatomy, n_blocks, numbers, positions))
 
 
-def _reads(
-    anatomy: Anatomy, inputs: Sequence[ModelInput], n_blocks: int, stored: StoredStates | None
-) -> list[Read]:
-    lengths = [len(model_input.token_ids) for model_input in inputs]
-    if stored:
-        return [Read("resid", [n_blocks], np.arange(len(inputs)), np.array(lengths) - 1)]
-    compared = [np.unique(np.linspace(0, n - 1, N_COMPARED).astype(np.int64)) for n in lengths]
-    numbers = np.repeat(np.arange(len(inputs)), [len(some) for some in compared])
-    positions = np.concatenate(compared)
+def _whole_run(anatomy: Anatomy, longest: Indices, n_blocks: int) -> _Trial:
+    """Return a trial of `longest`, after a text that is all of it but its ending."""
+    prefix = longest[:-ENDING_TOKENS]
+    spread = np.unique(np.linspace(0, len(prefix) - 1, N_COMPARED).astype(np.int64))
+    positions = np.concatenate([spread, np.arange(len(prefix), len(longest))])
+    numbers = (positions >= len(prefix)).astype(np.int64)
+    reads = _reads(anatomy, n_blocks, numbers, positions)
+    # A fault in attention shows far more in its own output than in the residual stream.
+    if blocks := [block for block in anatomy.sites["head_out"] if block < n_blocks]:
+        reads.append(Read("head_out", blocks, numbers, positions))
+    return _Trial([ModelInput(prefix), ModelInput(longest)], reads)
+
+
+def _edited(anatomy: Anatomy, opening: Indices, n_blocks: int) -> _Trial:
+    """Return a trial of two inputs that patch `opening` near its end, from its stored states."""
+    states = torch.from_numpy(plain_states(anatomy, opening)).to(anatomy.device)
+    places, n_layers = np.arange(len(opening)), anatomy.shape.n_layers
+    edits = (Edit("resid", n, len(opening) - 3, states[n, 1:2]) for n in (n_layers // 2, 0))
+    inputs = [ModelInput(opening, (edit,), places) for edit in edits]
+    return _Trial(inputs, [last_read(inputs, n_blocks)], StoredStates(states, places))
+
+
+def _reads(anatomy: Anatomy, n_blocks: int, numbers: Indices, positions: Indices) -> list[Read]:
+    """Return reads of the states and the attention weights at `positions` of inputs `numbers`."""
     reads = [Read("resid", range(n_blocks + 1), numbers, positions)]
     if blocks := [block for block in anatomy.attention if block < n_blocks]:
-        # Read only half of the tokens, so that both fused and explicit attention are tested.
-        reads.append(Read(ATTENTION, blocks, numbers[::2], positions[::2]))
+        # Read only a third of the tokens, so that the fused kernels are tested on the others.
+        reads.append(Read(ATTENTION, blocks, numbers[::3], positions[::3]))
     return reads
 
 
-def _errors(got: list[Floats], expected: list[Floats]) -> Floats:
+def _errors(reads: Sequence[Read], got: list[Floats], expected: list[Floats]) -> Floats:
     """Return the errors of `got` against `expected` as one vector, with infinity for NaN.
 
-    It has each layer's largest relative error of a state, and then each block's largest absolute
+    For each read and layer, it has the largest relative error of a state, or the largest absolute
     error of an attention weight.
     """
-    errors = [state_errors(got[0], expected[0]).max(1)]
-    errors += [np.abs(a - b).max((1, 2)) for a, b in zip(got[1:], expected[1:], strict=True)]
+    errors = [
+        np.abs(a - b).max((1, 2)) if read.site == ATTENTION else state_errors(a, b).max(1)
+        for read, a, b in zip(reads, got, expected, strict=True)
+    ]
     return np.asarray(np.nan_to_num(np.concatenate(errors), nan=np.inf))
 
 

@@ -196,11 +196,12 @@ def model_signature(model: Any, computed: Floats) -> Hashable | None:
     return (
         computed.tobytes(),
         json.dumps(model.config.to_dict(), default=str),
-        tuple((name, *_kind_and_settings(module)) for name, module in model.named_modules()),
+        tuple((name, *kind_and_settings(module)) for name, module in model.named_modules()),
         frozenset((weight.device, weight.dtype) for weight in model.parameters()),
     )
 
 
-def _kind_and_settings(module: Module) -> tuple[type, Hashable]:
+def kind_and_settings(module: Module) -> tuple[type, frozenset[tuple[str, Hashable]]]:
+    """Return a module's class, and its attributes that are numbers, flags or texts."""
     settings = (item for item in vars(module).items() if isinstance(item[1], _SETTING_TYPES))
     return type_before_parametrizations(module), frozenset(settings)

@@ -161,6 +161,20 @@ def upload(values: Any, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+def as_index(indices: NDArray[np.int64], device: torch.device) -> slice | Tensor:
+    """Return `indices` on `device`, or as a slice if they are consecutive, to save a copy."""
+    if len(indices) and (np.diff(indices) == 1).all():
+        return slice(int(indices[0]), int(indices[-1]) + 1)
+    return upload(indices, device)
+
+
+def take_rows(values: Tensor, index: slice | Tensor) -> Tensor:
+    """Return the rows of `values` at an index from `as_index`, which may be on another device."""
+    if isinstance(index, slice):
+        return values[index]
+    return values.index_select(0, index.to(values.device))
+
+
 def start_download(tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
     """Start copying tensors to the host, and return a function that waits for the arrays.
 

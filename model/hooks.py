@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fcdb.model.anatomy import Anatomy, first_output
 from fcdb.model.edits import TokenRows, apply_edits
-from fcdb.model.hardware import upload
+from fcdb.model.hardware import as_index, take_rows, upload
 from fcdb.model.inputs import Callbacks, Edit, ModelInput, Read, SiteHook, TokenTree
 from fcdb.model.sites import HookPoint
 from fcdb.store.layout import Indices, ranges
@@ -93,6 +93,7 @@ class Collector:
         self.n_blocks = max(read.n_blocks for read in reads)
         self.results = [self._zeros(read) for read in reads]
         nodes = [tree.nodes_at(read.inputs, read.positions) for read in reads]
+        self.nodes_read = np.concatenate(nodes)
         entries = list(zip(reads, nodes, self.results, strict=True))
         self._of_sites = [entry for entry in entries if entry[0].site != ATTENTION]
         self._of_attention = [entry for entry in entries if entry[0].site == ATTENTION]
@@ -159,7 +160,7 @@ class Collector:
                 entry, key = np.nonzero(seen)
                 source = upload(wanted[entry] * seen.shape[1] + key, result.device)
                 target = ranges((np.cumsum(lengths) - lengths)[entries], lengths[entries])
-                copies.append((list(read.layers), result, source, _index(target, result.device)))
+                copies.append((list(read.layers), result, source, as_index(target, result.device)))
 
         def take(block: int, weights: Tensor) -> None:
             for blocks, result, source, target in copies:
@@ -202,26 +203,22 @@ class Collector:
         if not len(entries):
             return None
         if read.rows is None:
-            source, target = _index(rows[entries], device), _index(entries, device)
+            source, target = as_index(rows[entries], self.anatomy.device), as_index(entries, device)
 
             def copy(result: Tensor, values: Tensor) -> None:
-                result[target] = values.to(result.device)[source].float()
+                taken = take_rows(values, source).to(result.device)
+                # Assigning to a slice converts the values as it copies them.
+                result[target] = taken if isinstance(target, slice) else taken.float()
 
             return copy
         means, which = np.unique(read.rows[entries], return_inverse=True)
         used, columns = np.unique(rows[entries], return_inverse=True)
         shares = np.zeros((len(means), len(used)), np.float32)
         shares[which, columns] = 1 / np.bincount(read.rows)[read.rows[entries]]
-        source, target = _index(used, device), _index(means, device)
+        source, target = as_index(used, device), as_index(means, device)
         weights = upload(shares, device)
 
         def add(result: Tensor, values: Tensor) -> None:
             result[target] += weights @ values.to(result.device)[source].float()
 
         return add
-
-
-def _index(indices: Indices, device: torch.device) -> slice | Tensor:
-    if (np.diff(indices) == 1).all():
-        return slice(int(indices[0]), int(indices[-1]) + 1)
-    return upload(indices, device)

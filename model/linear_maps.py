@@ -15,10 +15,11 @@ from fcdb.errors import NonFiniteError
 from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, first_output, fixed_tokens, unsupported
 from fcdb.model.hardware import execution_device, weights_loaded
+from fcdb.model.hooks import hooking_sites
 from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.modifications import is_adapted
 from fcdb.model.precision import non_finite_state
-from fcdb.model.runner import PlainRunner, plain_states
+from fcdb.model.runner import PlainRunner
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats
 from fcdb.store.lens import Lens
@@ -27,6 +28,8 @@ from fcdb.store.same_model import TOLERANCES
 
 # Input scales at which a norm's epsilon is negligible, and at which it dominates.
 LARGE, TINY = 1e3, 1e-4
+# Outputs of the LM head: the first shows how the model scales them, and the others any softcap.
+KNOWN_OUTPUTS = (1e-3, 1e8, 2e8)
 
 # The norm of the basis vectors: large, so that in half precision the bias does not swamp them.
 BASIS_LENGTH = 256
@@ -52,14 +55,45 @@ def _checked_scale_and_softcap(anatomy: Anatomy, lens: Lens, tolerance: float) -
 
     Raise an error unless `lens`, with these two, gives the model's logits to within `tolerance`.
     """
-    states = plain_states(anatomy, fixed_tokens(anatomy.model))[-1, -4:]
-    if not np.isfinite(states).all():
-        raise non_finite_state(anatomy.shape.n_layers)
-    measured = _measure_scale_and_softcap(anatomy)
-    rms = np.sqrt(np.square(states).mean(-1, keepdims=True))
-    tried = np.concatenate([states, states / rms * 3e-3, states + rms]).astype(np.float32)
-    _check(anatomy, replace(lens, **measured), tried, tolerance)
+    states, logits = _trial_logits(anatomy)
+    small, large, larger = logits[-1, : len(KNOWN_OUTPUTS)].tolist()
+    measured = {
+        "scale": _round_significant(small / KNOWN_OUTPUTS[0], digits=6),
+        "softcap": _round_significant(large, digits=6) if large == larger else None,
+    }
+    _require_same_logits(anatomy, replace(lens, **measured).logits(states), logits[:-1], tolerance)
     return measured
+
+
+def _trial_logits(anatomy: Anatomy) -> tuple[Floats, Floats]:
+    """Run the model once, and return some final states (row, unit) with the logits that they give.
+
+    The states are the model's own, some of them shrunk or shifted to test the final norm. The
+    logits have one more row, for which the LM head's output is replaced with `KNOWN_OUTPUTS`.
+    """
+    tried = []
+
+    def substitute(states: Tensor) -> Tensor:
+        if not states.isfinite().all():
+            raise non_finite_state(anatomy.shape.n_layers)
+        own, shrunk, shifted = states.float().tensor_split(3)
+        shrunk = shrunk / shrunk.square().mean(-1, keepdim=True).sqrt() * 3e-3
+        shifted = shifted + shifted.square().mean(-1, keepdim=True).sqrt()
+        tried.append(torch.cat([own, shrunk, shifted]).to(states))
+        return tried[-1]
+
+    def with_known_row(_: Any, __: Any, output: Tensor) -> Tensor:
+        values = output.to(torch.float32, copy=True)
+        values[0, -1, : len(KNOWN_OUTPUTS)] = torch.tensor(KNOWN_OUTPUTS, device=output.device)
+        return values
+
+    token_ids = torch.tensor([fixed_tokens(anatomy.model)], device=anatomy.device)
+    with (
+        hooking_sites(anatomy, {("resid", anatomy.shape.n_layers): [substitute]}),
+        anatomy.model.get_output_embeddings().register_forward_hook(with_known_row),
+    ):
+        logits = anatomy.model(input_ids=token_ids, use_cache=False).logits[0]
+    return _numpy(tried[0][:-1]), _numpy(logits)
 
 
 def _numpy(tensor: Tensor) -> Floats:
@@ -107,54 +141,19 @@ def _float32_copy(norm: Module) -> Module:
     return copy.deepcopy(norm, {id(hook): hook for hook in shared}).float()
 
 
-def _measure_scale_and_softcap(anatomy: Anatomy) -> dict[str, Any]:
-    """Return the `scale` and `softcap` that the model applies to its LM head's output.
-
-    The softcap is None if the model does not cap its logits.
-    """
-
-    def known(_: Any, __: Any, output: Tensor) -> Tensor:
-        values = torch.zeros_like(output, dtype=torch.float32)
-        values[..., :3] = torch.tensor([1e-3, 1e8, 2e8], device=output.device)
-        return values
-
-    with anatomy.model.get_output_embeddings().register_forward_hook(known):
-        small, large, larger = _logits(anatomy, n_tokens=1)[0, :3].tolist()
-    softcap = _round_significant(large, digits=6) if large == larger else None
-    return {"scale": _round_significant(small / 1e-3, digits=6), "softcap": softcap}
-
-
 def _round_significant(value: float, digits: int) -> float:
     """Round a value to `digits` significant digits."""
     return float(f"{value:.{digits}g}")
 
 
-def _logits(anatomy: Anatomy, n_tokens: int) -> Floats:
-    token_ids = torch.zeros((n_tokens, 1), dtype=torch.long, device=anatomy.device)
-    inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
-    return _numpy(anatomy.model(**inputs, use_cache=False).logits[:, 0])
-
-
-def _check(anatomy: Anatomy, lens: Lens, states: Floats, tolerance: float) -> None:
-    """Raise unless the lens gives the model's logits for these final `states` (row, unit).
-
-    The model is run with `states` in place of its last block's output. `tolerance` is the largest
-    error allowed, relative to the largest logit.
-    """
-
-    def substitute(_: Any, __: Any, output: Any) -> Any:
-        is_bare = isinstance(output, Tensor)
-        replacement = torch.from_numpy(states[:, None]).to(output if is_bare else output[0])
-        return replacement if is_bare else (replacement, *output[1:])
-
-    with anatomy.blocks[-1].register_forward_hook(substitute):
-        expected = _logits(anatomy, len(states))
+def _require_same_logits(anatomy: Anatomy, got: Floats, expected: Floats, tolerance: float) -> None:
+    """Raise unless the lens's logits `got` match the model's, relative to the largest."""
     if not np.isfinite(expected).all():
         raise NonFiniteError(
             "The model's final norm or head gives non-finite logits. "
             "Use `--dtype float32`; if that is in use, the checkpoint is damaged."
         )
-    error = np.abs(lens.logits(states) - expected).max() / np.abs(expected).max()
+    error = np.abs(got - expected).max() / np.abs(expected).max()
     if not error <= tolerance:
         reason = (
             f"its logits are not a norm and a linear map of its last state (off by {error:.1%})"

@@ -100,11 +100,14 @@ class Runner(ABC):
 class PlainRunner(Runner):
     """Runs texts through the model's ordinary forward pass, one at a time by default.
 
-    With `batched`, texts of similar length share a padded batch.
+    With `batched`, texts of similar length share a padded batch. With `sparing`, a long text's last
+    block computes attention only for the tokens that are read. That is right only if nothing later
+    in the block mixes tokens, as a user's hook might.
     """
 
-    def __init__(self, anatomy: Anatomy, *, batched: bool = False) -> None:
+    def __init__(self, anatomy: Anatomy, *, batched: bool = False, sparing: bool = False) -> None:
         super().__init__(anatomy, is_reference=not batched)
+        self._is_sparing = sparing
         self._is_batched, self.name = batched, "batched" if batched else "plain"
 
     def _run(
@@ -168,16 +171,24 @@ class PlainRunner(Runner):
 
     def _in_strips(self, collector: Collector, nodes: Indices) -> Any:
         block_of = {module: block for block, module in self.anatomy.attention.items()}
+        [path] = nodes
 
-        def on_weights(module: Module, strip: slice, weights: Tensor) -> None:
-            if block_of[module] in collector.attention_blocks_read:
-                sources = np.arange(strip.stop) - strip.start
+        def on_weights(block: int, strip: Indices, weights: Tensor) -> None:
+            if block in collector.attention_blocks_read:
+                sources = np.arange(strip[-1] + 1)
                 take = collector.attention_reader(
-                    nodes[0, strip], lambda rows: sources <= rows[:, None]
+                    path[strip], lambda rows: sources <= strip[rows, None]
                 )
-                take(block_of[module], weights)
+                take(block, weights)
 
-        return attention_by(self.anatomy, partial(attention_in_strips, on_weights))
+        def attend(module: Module, *arguments: Any) -> tuple[Tensor, None]:
+            block, positions = block_of[module], np.arange(len(path))
+            if self._is_sparing and block == collector.n_blocks - 1:
+                positions = positions[np.isin(path, collector.nodes_read)]
+            keep = partial(on_weights, block)
+            return attention_in_strips(module, *arguments, positions=positions, on_weights=keep), None
+
+        return attention_by(self.anatomy, attend)
 
     @cached_property
     def _has_exact_strips(self) -> bool:

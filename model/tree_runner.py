@@ -37,6 +37,11 @@ from fcdb.store.layout import Indices
 # A shorter prefix is recomputed instead of being carried over to the next call. That costs little,
 # and makes a resumed ingest round exactly as an uninterrupted one does.
 MIN_CARRIED_TOKENS = 16
+# A pass may grow to this many times its budget in order to finish a text, since a text that is in
+# one pass needs no mask.
+MAX_OVERRUN = 8
+# On a CPU, shorter texts are split, because passes of one size have the fastest matrix products.
+MIN_UNSPLIT_CPU_TOKENS = 256
 _NONE = np.empty(0, np.int64)
 
 
@@ -87,8 +92,7 @@ class TreeRunner(Runner):
             return collector.results
         held = given = np.arange(-n_held, 0) if tree.paths.min() < 0 else _NONE
         last = int(np.flatnonzero(lengths)[-1])
-        step = self.budget.n_tokens
-        for nodes in np.split(np.arange(len(tree)), range(step, len(tree), step)):
+        for nodes in self._passes(tree):
             if (following := nodes[-1] + 1) < len(tree):
                 ancestors = tree.path(tree.owners[following])[: tree.positions[following]]
                 to_hold = np.union1d(given, ancestors)
@@ -99,6 +103,19 @@ class TreeRunner(Runner):
         self._last_ids = inputs[last].token_ids[: len(held)]
         self._last_context = context[: collector.n_blocks] if is_sharing else []
         return collector.results
+
+    def _passes(self, tree: TokenTree) -> Iterator[Indices]:
+        """Yield the nodes of each forward pass, which are about as many as the budget allows."""
+        budget, start = self.budget.n_tokens, 0
+        min_unsplit = MIN_UNSPLIT_CPU_TOKENS if self.anatomy.device.type == "cpu" else 0
+        while start < len(tree):
+            stop = min(start + budget, len(tree))
+            owner = tree.owners[stop - 1]
+            text_start, text_stop = np.searchsorted(tree.owners, [owner, owner + 1]).tolist()
+            if text_stop - text_start >= min_unsplit and text_stop - start <= MAX_OVERRUN * budget:
+                stop = text_stop
+            yield np.arange(start, stop)
+            start = stop
 
     def _reusable_prefixes(
         self, inputs: Sequence[ModelInput], firsts: Indices, lengths: Indices

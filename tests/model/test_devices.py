@@ -368,13 +368,13 @@ class TestSlowerRunners:
     def test_a_device_fault_in_the_tree_runner_is_reported_as_one(
         self, db, llama, saved, monkeypatch, capsys
     ):
-        arguments = tree_attention._Batch.arguments
+        gathered = tree_attention._Inputs.gathered
 
-        def with_the_mask_left_on_the_cpu(*given):
-            *others, mask = arguments(*given)
-            return *others, mask.cpu()
+        def with_the_values_left_on_the_cpu(*given):
+            *others, values = gathered(*given)
+            return *others, values.cpu()
 
-        monkeypatch.setattr(tree_attention._Batch, "arguments", with_the_mask_left_on_the_cpu)
+        monkeypatch.setattr(tree_attention._Inputs, "gathered", with_the_values_left_on_the_cpu)
         with PretendGpus(1):
             for call in self.calls(db, load(saved(), device_map="cuda"), llama[1]):
                 with pytest.warns(UserWarning, match="tree method fails on this device.*bug in"):
