@@ -15,13 +15,15 @@ from comparing import array_bytes, emptied, preloaded, print_times, spread, time
 from peer_capture import BATCH_TOKENS, batches, load
 from peers import timed
 from prose import corpus, prose
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fcdb
 from fcdb.queries import builtin_queries
+from fcdb.store.same_model import TOLERANCES
 
 MODEL, MIDDLE = "HuggingFaceTB/SmolLM2-135M-Instruct", 15
 PREFIX_TOKENS, N_PREFIXED, N_SMALL = 500, 100, 10
+LONG_TOKENS, N_LONG = 7000, 3
 
 
 def padded(runs):
@@ -40,7 +42,7 @@ def hook(model, tokenizer, texts):
         for batch in batches(runs, BATCH_TOKENS):
             with suppress(StopIteration):
                 model.model(padded([runs[n] for n in batch]), use_cache=False)
-    return torch.cat([states[n] for n in range(len(runs))]).numpy()
+    return torch.cat([states[n] for n in range(len(runs))]).float().numpy()
 
 
 def reusing_the_cache(model, tokenizer, prefix, texts):
@@ -58,22 +60,52 @@ def reusing_the_cache(model, tokenizer, prefix, texts):
     return [states[n] for n in range(len(runs))]
 
 
-def require_equal(ours, theirs):
-    assert (np.linalg.norm(ours - theirs, axis=-1) < 1e-3 * np.linalg.norm(theirs, axis=-1)).all()
+def require_equal(ours, theirs, tolerance=TOLERANCES["float32"]):
+    lengths = np.linalg.norm(theirs, axis=-1)
+    assert (np.linalg.norm(ours - theirs, axis=-1) < tolerance * lengths).all()
 
 
-def one_layer(model, tokenizer, source, folder, arguments):
-    texts, seconds = corpus(tokenizer, arguments.tokens), defaultdict(list)
-    for _ in range(arguments.repeats):
-        took, exp = time_ingest(source, texts, folder, layers=MIDDLE)
+def against_the_hook(model, tokenizer, source, folder, texts, repeats):
+    """Time one layer of `texts`. Each ingest runs the start-up check, as a process's first does."""
+    seconds, dtype = defaultdict(list), str(model.dtype).removeprefix("torch.")
+    for _ in range(repeats):
+        with unchecked():
+            took, exp = time_ingest(source, texts, folder, layers=MIDDLE, dtype=dtype)
         seconds["fcdb"].append(took)
         took, expected = timed(hook, model, tokenizer, texts)
         seconds["the hook"].append(took)
-        bare = limits.bare_forward(model, len(expected), len(texts), BATCH_TOKENS, MIDDLE)
-        seconds["the bare pass"].append(bare)
-    require_equal(exp.token_states().values, expected)
+    # In half precision, both sides round.
+    require_equal(exp.token_states().values, expected, 2 * TOLERANCES[dtype])
     size = f"in {array_bytes(exp) / expected.nbytes:.2f} times their bytes"
-    print_times(f"Layer {MIDDLE} of {len(texts)} texts: {len(expected):,} states, {size}", seconds)
+    title = f"Layer {MIDDLE} of {len(texts)} texts in {dtype}: {len(expected):,} states, {size}"
+    return title, seconds
+
+
+def unchecked():
+    return patch("fcdb.model.fingerprint.model_signature", lambda *_: None)
+
+
+def one_layer(model, tokenizer, source, folder, arguments):
+    texts = corpus(tokenizer, arguments.tokens)
+    title, seconds = against_the_hook(model, tokenizer, source, folder, texts, arguments.repeats)
+    n_tokens = sum(map(len, tokenizer(texts).input_ids))
+    for _ in range(arguments.repeats):
+        bare = limits.bare_forward(model, n_tokens, len(texts), BATCH_TOKENS, MIDDLE)
+        seconds["the bare pass"].append(bare)
+    print_times(title, seconds)
+
+
+def half_precision(_, tokenizer, __, folder, arguments):
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    source = preloaded(model, tokenizer)
+    time_ingest(source, ["Warm up."], folder, dtype="bfloat16")
+    one_layer(model, tokenizer, source, folder, arguments)
+
+
+def long_texts(model, tokenizer, source, folder, arguments):
+    runs = (tokenizer(prose(LONG_TOKENS // 10, seed)).input_ids for seed in range(N_LONG))
+    texts = [tokenizer.decode(run[:LONG_TOKENS]) for run in runs]
+    print_times(*against_the_hook(model, tokenizer, source, folder, texts, arguments.repeats))
 
 
 def every_layer(model, tokenizer, source, folder, arguments):
@@ -95,7 +127,7 @@ def shared_prefix(model, tokenizer, source, folder, arguments):
     longest = max(rows, key=lambda row: len(tokenizer(row["text"]).input_ids))
     for _ in range(arguments.repeats):
         seconds["fcdb, with no prefix"].append(time_ingest(source, texts, folder)[0])
-        with patch("fcdb.model.fingerprint.model_signature", lambda *_: None):
+        with unchecked():
             seconds["fcdb"].append(time_ingest(source, rows, folder)[0])
         time_ingest(source, [longest], folder)
         took, exp = time_ingest(source, rows, folder)
@@ -118,7 +150,14 @@ def fixed_cost(model, tokenizer, _, folder, arguments):
     print(f"One short text: {seconds[0]:.2f} s in a new database, then {spread(seconds[1:], 2)}")
 
 
-CASES = {"layer": one_layer, "layers": every_layer, "prefix": shared_prefix, "fixed": fixed_cost}
+CASES = {
+    "layer": one_layer,
+    "bfloat16": half_precision,
+    "long": long_texts,
+    "layers": every_layer,
+    "prefix": shared_prefix,
+    "fixed": fixed_cost,
+}
 
 
 def main():

@@ -147,18 +147,19 @@ class Plan:
         lens = 0 if self.folder.exists() else costs.lens_bytes(self.source)
         return costs.Memory(
             weights=held.n_bytes,
-            of_pass=of_pass + held.n_widened_bytes if self.work else 0,
+            of_pass=of_pass + held.n_transient_bytes if self.work else 0,
             results=max(partitions, lens),
             is_on_cpu=held.device.type == "cpu",
         )
 
     def __str__(self) -> str:
         shape, dtype = self.source.expected_shape, self.options.dtype
-        device, weights, *_ = self.source.placement(dtype, self.options.own_device)
-        held = str(weights).removeprefix("torch.")
+        placement = self.source.placement(dtype, self.options.own_device)
+        held = str(placement.dtype).removeprefix("torch.")
         precision = dtype if held == dtype else f"{dtype}, from weights held in {held}"
-        precision += "" if dtype == "float32" else ", with attention in float32"
-        where = self.options.scheduler or (self.options.device_map and "every GPU") or device
+        precision += "" if dtype == "float32" else ", with attention scores in float32"
+        is_spread = self.options.device_map == "auto"
+        where = self.options.scheduler or ("every GPU" if is_spread else placement.device)
         free = free_bytes(self.folder.root)
         room = "" if free == math.inf else f", with {human_size(free)} free"
         lines = {
@@ -175,6 +176,9 @@ class Plan:
             "Planned size": f"{human_size(self.n_bytes)} before compression{room}",
         }
         notes = self.tally.notes()
+        if placement.is_streamed:
+            how = "the blocks are streamed from the checkpoint, which is read again in every pass"
+            notes.insert(0, ("Weights", how))
         columns = self.part.user_columns().items()
         if renamed := [f"{name} as {field.name}" for name, field in columns if field.name != name]:
             notes.append(("Renamed", f"columns are stored under other names: {', '.join(renamed)}"))

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from accelerate.utils import has_offloaded_params
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
@@ -42,6 +43,11 @@ class Anatomy:
     @cached_property
     def device(self) -> torch.device:
         return execution_device(self.model)
+
+    @cached_property
+    def is_offloaded(self) -> bool:
+        """Whether some weights are fetched from disk or from the host in every pass."""
+        return any(map(has_offloaded_params, self.model.modules()))
 
     @cached_property
     def description(self) -> ModelDescription:
@@ -105,7 +111,7 @@ def dissect(model: Any) -> Anatomy:
 
     Raise `ModelError` unless `model` is a causal transformer with a single residual stream.
     """
-    blocks, token_ids = _find_blocks(model), fixed_tokens(model)[:5]
+    blocks, token_ids = find_blocks(model), fixed_tokens(model)[:5]
     calls, weights_of, entering = watch_pass(model, blocks, token_ids)
     block_calls = [call for call in calls if call.module in blocks]
     if [call.module for call in block_calls] != blocks:
@@ -180,7 +186,7 @@ def watch_pass(
     return calls, weights_of, entering
 
 
-def _find_blocks(model: Any) -> list[Module]:
+def find_blocks(model: Any) -> list[Module]:
     """Return the transformer blocks: the least nested ModuleList with one entry per layer."""
     n_layers = model.config.get_text_config(decoder=True).num_hidden_layers
     lists = [

@@ -47,7 +47,7 @@ class RunnerChoice(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """The arguments of `Runner.run` for one comparison. The first read is of the residual stream."""
+    """The arguments of `Runner.run` for one comparison."""
 
     inputs: list[ModelInput]
     reads: list[Read]

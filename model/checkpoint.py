@@ -4,7 +4,7 @@ import hashlib
 import json
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -295,3 +295,13 @@ def require_all_weights(name: str, report: dict[str, Any]) -> None:
     if unused := sorted(report["unexpected_keys"]):
         message = f"{name} has {len(unused)} weights that are not used, such as {unused[0]}."
         warnings.warn(message, stacklevel=2)
+
+
+def file_versions(checkpoint: Path | None) -> Hashable:
+    """Return a key that changes whenever a checkpoint's weight files are rewritten."""
+    files = (file for names in WEIGHT_FILES if checkpoint for file in checkpoint.glob(names))
+    stats = {file: file.stat() for file in files}
+    return frozenset(
+        (file, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for file, stat in stats.items()
+    )

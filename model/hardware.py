@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fcdb.errors import ModelError, UsageError
-from fcdb.model.options import ALL_GPUS
+from fcdb.model.options import ALL_GPUS, STREAMED
 from fcdb.terminal import Reporter, human_size
 
 # The share of a device's memory for weights. The rest is for activations, cache and lens.
@@ -44,6 +44,7 @@ def choose_device(name: str | None) -> torch.device:
     does not work, raise an error.
     """
     counts = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count(), "cpu": 1}
+    name = name.removeprefix(STREAMED) if isinstance(name, str) else name
     if name in (None, "auto", ALL_GPUS):
         first = torch.device(next(kind for kind, count in counts.items() if count))
         if name == ALL_GPUS:
@@ -142,12 +143,12 @@ def takes_every_core(device: torch.device) -> bool:
     return device.type == "cpu" and torch.get_num_threads() >= CPU_COUNT
 
 
-def pass_tokens(device: torch.device, n_units: int) -> int:
+def pass_tokens(device: torch.device, n_units: int, is_offloaded: bool) -> int:
     """Return the number of tokens per forward pass, for a model whose states have `n_units` units.
 
-    On a CPU, a pass should fit in the cache.
+    On a CPU, a pass should fit in the cache, unless it must outlast the fetching of the weights.
     """
-    if device.type != "cpu":
+    if device.type != "cpu" or is_offloaded:
         return GPU_PASS_TOKENS
     return max(CPU_PASS_TOKENS, CPU_PASS_VALUES // n_units)
 

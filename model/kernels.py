@@ -6,7 +6,7 @@ on a timing, so that a machine always rounds in the same way.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.nn import Linear, Module, Parameter
 from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
+
+from fcdb.model.hardware import execution_device
 
 # Below this size, setting a kernel up costs more than it saves.
 MIN_WEIGHTS = 2**16
@@ -36,29 +38,37 @@ def layers_to_speed_up(model: Module) -> list[Module]:
     """Return the large linear layers with a standard `forward` that oneDNN would speed up."""
     if not prefers_onednn():
         return []
-    return [
-        layer
-        for layer in model.modules()
-        if type(layer).forward in (Linear.forward, Conv1D.forward)
-        and "forward" not in vars(layer)
-        and any(_is_large(weight) for weight in layer.parameters())
-    ]
+    return [layer for layer in model.modules() if _is_standard(layer) and _is_large_on_cpu(layer)]
 
 
-def _is_large(weight: Tensor) -> bool:
-    return type(weight) is Parameter and weight.is_cpu and weight.numel() >= MIN_WEIGHTS
+def _forward_attribute(layer: Module) -> str:
+    """Return the name of the method that computes a layer, which accelerate may have wrapped."""
+    return "_old_forward" if "_old_forward" in vars(layer) else "forward"
+
+
+def _is_standard(layer: Module) -> bool:
+    function = getattr(getattr(layer, _forward_attribute(layer)), "__func__", None)
+    return function in (Linear.forward, Conv1D.forward)
+
+
+def _is_large_on_cpu(layer: Module) -> bool:
+    weights = (weight for weight in layer.parameters() if type(weight) is Parameter)
+    is_large = any(weight.numel() >= MIN_WEIGHTS for weight in weights)
+    return is_large and execution_device(layer).type == "cpu"
 
 
 @contextmanager
 def with_onednn(layers: list[Module]) -> Iterator[None]:
     """Compute the float32 products of these layers with oneDNN. Weights get no gradient."""
-    try:
+    with ExitStack() as undo:
         for layer in layers:
-            vars(layer)["forward"] = partial(_forward, layer)
+            own, name = vars(layer), _forward_attribute(layer)
+            if name in own:
+                undo.callback(own.update, {name: own[name]})
+            else:
+                undo.callback(own.pop, name, None)
+            own[name] = partial(_forward, layer)
         yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
 
 
 def keep_freed_blocks() -> None:

@@ -17,12 +17,13 @@ from numpy.typing import NDArray
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.memo import remembered
-from fcdb.model.checkpoint import WEIGHT_FILES, auto_class, require_decoder
+from fcdb.model.checkpoint import auto_class, file_versions, require_decoder
 from fcdb.model.hardware import choose_device, execution_device, host_weight
 from fcdb.model.modifications import (
     require_adapter_in_blocks,
     require_exact_quantisation,
 )
+from fcdb.model.options import asks_to_stream
 from fcdb.model.precision import HALVES, computing_in
 from fcdb.model.source import ModelSource
 from fcdb.model.weights import Placement, WeightCounts, describe_weights, exact_constants
@@ -95,7 +96,7 @@ class LoadedModel(ModelSource):
         values = host_weight(self._model, name) if weight.is_meta else weight.detach().cpu()
         return values.contiguous().flatten().view(torch.uint8).numpy()
 
-    @remembered(lambda self: (self._checksums, _file_versions(self._checkpoint())))
+    @remembered(lambda self: (self._checksums, file_versions(self._checkpoint())))
     def describe_weights(self) -> list[str]:
         return describe_weights(self._model, self._checkpoint())
 
@@ -111,6 +112,8 @@ class LoadedModel(ModelSource):
 
     def placement(self, dtype: str, device: str | None) -> Placement:
         place, weights = execution_device(self._model), self._model.dtype
+        if asks_to_stream(device):
+            raise UsageError("`--device-map disk` needs the model's name or folder. Give that.")
         if device is not None and choose_device(device).type != place.type:
             raise UsageError(f"The model is on {place}. Move it to {device}, or leave out device.")
         if weights not in (getattr(torch, dtype), *(HALVES if dtype == "float32" else ())):
@@ -134,13 +137,3 @@ class LoadedModel(ModelSource):
             computing_in(self._model, dtype),
         ):
             yield self._model
-
-
-def _file_versions(checkpoint: Path | None) -> Hashable:
-    """Return a key that changes whenever a checkpoint's weight files are rewritten."""
-    files = (file for names in WEIGHT_FILES if checkpoint for file in checkpoint.glob(names))
-    stats = {file: file.stat() for file in files}
-    return frozenset(
-        (file, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        for file, stat in stats.items()
-    )

@@ -13,6 +13,8 @@ Bos = Literal["auto", "yes", "no"]
 SpecialTokens = Literal["tokens", "text"]
 # A device name that means: spread the model over every GPU.
 ALL_GPUS = "all GPUs"
+# Before a device's name, this means: stream the weights to it from the checkpoint.
+STREAMED = "streamed to "
 PLACEHOLDER = "{prompt}"
 # A template name that means: use the template that suits the queries.
 AUTO_TEMPLATE = "auto"
@@ -138,9 +140,16 @@ def _is_json_object(value: object) -> bool:
 def device_for(device: str | None, device_map: str | None) -> str | None:
     """Combine the options `device` and `device_map` into one device name.
 
-    Returns `ALL_GPUS` if `device_map` is "auto", and otherwise `device`. Raises UsageError if both
-    are given, or if `device_map` has another value.
+    Returns `ALL_GPUS` if `device_map` is "auto", the device's name after `STREAMED` if it is
+    "disk", and otherwise `device`.
     """
+    if device_map == "disk":
+        return f"{STREAMED}{device or 'auto'}"
     if device_map not in (None, "auto") or (device_map and device):
-        raise UsageError("`--device-map` takes only auto, and cannot be used with `--device`.")
+        raise UsageError("`--device-map` takes auto or disk, and auto cannot go with `--device`.")
     return ALL_GPUS if device_map else device
+
+
+def asks_to_stream(device: str | None) -> bool:
+    """Return whether a name from `device_for` asks for the weights to be streamed."""
+    return str(device).startswith(STREAMED)

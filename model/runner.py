@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -64,7 +64,8 @@ class Runner(ABC):
         keep_freed_blocks()
         self.anatomy = anatomy
         self._fast_layers = [] if is_reference else layers_to_speed_up(anatomy.model)
-        self.budget = TokenBudget(pass_tokens(anatomy.device, anatomy.shape.n_units))
+        n_tokens = pass_tokens(anatomy.device, anatomy.shape.n_units, anatomy.is_offloaded)
+        self.budget = TokenBudget(n_tokens)
 
     def run(
         self,
@@ -107,7 +108,7 @@ class PlainRunner(Runner):
 
     def __init__(self, anatomy: Anatomy, *, batched: bool = False, sparing: bool = False) -> None:
         super().__init__(anatomy, is_reference=not batched)
-        self._is_sparing = sparing
+        self._is_sparing, self._has_exact_strips = sparing, dict[int, bool]()
         self._is_batched, self.name = batched, "batched" if batched else "plain"
 
     def _run(
@@ -129,7 +130,10 @@ class PlainRunner(Runner):
                 path = tree.path(number)
                 token_ids[row, : len(path)] = tree.token_ids[path]
                 nodes[row, : len(path)] = np.where(runs_in[path] == number, path, -1)
-            in_strips = token_ids.shape[1] > MAX_SQUARE_TOKENS and self._has_exact_strips
+            is_long, n_blocks = token_ids.shape[1] > MAX_SQUARE_TOKENS, collector.n_blocks
+            if is_long and n_blocks not in self._has_exact_strips:
+                self._has_exact_strips[n_blocks] = self._try_strips(n_blocks)
+            in_strips = is_long and self._has_exact_strips[n_blocks]
             self._forward(collector, token_ids, nodes, in_strips=in_strips)
         return collector.results
 
@@ -186,13 +190,13 @@ class PlainRunner(Runner):
             if self._is_sparing and block == collector.n_blocks - 1:
                 positions = positions[np.isin(path, collector.nodes_read)]
             keep = partial(on_weights, block)
-            return attention_in_strips(module, *arguments, positions=positions, on_weights=keep), None
+            output = attention_in_strips(module, *arguments, positions=positions, on_weights=keep)
+            return output, None
 
         return attention_by(self.anatomy, attend)
 
-    @cached_property
-    def _has_exact_strips(self) -> bool:
-        """Whether attention can be computed in strips in this model without changing its states."""
+    def _try_strips(self, n_blocks: int) -> bool:
+        """Return whether strips of attention leave the states of the first `n_blocks` unchanged."""
         if not has_replaceable_attention(self.anatomy.model):
             return False
         if replaced_functions(self.anatomy.model):  # One may need the full attention matrix.
@@ -200,7 +204,7 @@ class PlainRunner(Runner):
         token_ids = np.array(fixed_tokens(self.anatomy.model))
         inputs = [ModelInput(token_ids)]
         nodes = np.arange(len(token_ids))
-        reads = [Read.of_one("resid", [self.anatomy.shape.n_layers], nodes)]
+        reads = [Read.of_one("resid", [n_blocks], nodes)]
         tree, states = TokenTree.of(inputs, np.array([len(nodes)])), []
         for in_strips in (False, True):
             collector = Collector(self.anatomy, inputs, reads, tree)

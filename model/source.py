@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from transformers import AutoConfig, GenerationConfig
 
-from fcdb.errors import ModelError
+from fcdb.errors import ModelError, UsageError
 from fcdb.model.adapter import SavedAdapter
-from fcdb.model.anatomy import context_length
+from fcdb.model.anatomy import context_length, find_blocks
 from fcdb.model.checkpoint import (
     ADAPTER_CONFIG,
     Checkpoint,
@@ -35,8 +36,10 @@ from fcdb.model.hardware import (
     weight_budget,
 )
 from fcdb.model.modifications import find_hooks, quantisation_settings, require_exact_quantisation
+from fcdb.model.options import asks_to_stream
 from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
 from fcdb.model.prompting import TokenizerContents
+from fcdb.model.streaming import guard_checkpoint, streaming_map, without_offloading_notice
 from fcdb.model.weights import (
     UNPACKABLE,
     Placement,
@@ -188,7 +191,7 @@ class SavedModel(ModelSource):
                     trust_remote_code=trust_remote_code,
                 )
             self._quantisation = quantisation_settings(self._full_config)
-            self._counts = WeightCounts.of(empty, self._quantisation)
+            self._empty, self._counts = empty, WeightCounts.of(empty, self._quantisation)
         super().__init__(self._given.name, self._full_config, tokenizer, empty)
 
     def _own_tokenizer(self) -> Any:
@@ -257,10 +260,21 @@ class SavedModel(ModelSource):
         as_asked, room = counts.placed(place, getattr(torch, dtype), dtype), _room(device)
         if place.type == "cpu":
             room = min(room, room / WEIGHT_SHARE - self.reserved_bytes)
+        held = as_asked
         # A half-precision checkpoint can be held as it is, and upcast one weight at a time.
-        if as_asked.n_bytes > room and dtype == "float32" and self._exact_half:
-            return counts.placed(place, self._exact_half, dtype)
-        return as_asked
+        if held.n_bytes > room and dtype == "float32" and self._exact_half:
+            held = counts.placed(place, self._exact_half, dtype)
+        can_stream = not (self._quantisation or self._adapter)
+        if asks_to_stream(device) and not can_stream:
+            raise UsageError(
+                "A quantised model or an adapter cannot be streamed. Leave out `--device-map`, or "
+                "save the model with its adapter merged and its weights unquantised."
+            )
+        if asks_to_stream(device) or (held.n_bytes > room and can_stream):
+            blocks = find_blocks(self._empty)
+            n_in_blocks = sum(weight.numel() for block in blocks for weight in block.parameters())
+            return counts.streamed(place, as_asked.dtype, n_in_blocks)
+        return held
 
     def require_room(self, dtype: str, device: str | None) -> None:
         require_exact_quantisation(self._full_config, self.name, dtype)
@@ -273,7 +287,16 @@ class SavedModel(ModelSource):
     def opened(self, dtype: str, device: str | None) -> Iterator[Any]:
         self.require_room(dtype, device)
         held = self.placement(dtype, device)
-        model, unused = self._load(held, dtype, device)
+        if held.is_streamed:
+            with self._streaming(held, dtype) as model, computing_in(model, dtype):
+                yield model
+            return
+        where: dict[str, Any] = {"device_map": held.device}
+        if gpus := gpus_to_spread_over(device):
+            where = {"device_map": "auto", "max_memory": memory_to_offer(gpus)}
+        model, unused = self._load(held, dtype, where)
+        if gpus:
+            _check_device_map(self.name, model)
         is_narrowed = held.dtype != getattr(torch, dtype)
         with offloading_suspended(model):
             if is_narrowed:
@@ -289,34 +312,42 @@ class SavedModel(ModelSource):
                 self._adapter.require_added_tokens(model, added)
             yield model
 
-    def _load(self, held: Placement, dtype: str, device: str | None) -> tuple[Any, set[str]]:
+    @contextmanager
+    def _streaming(self, held: Placement, dtype: str) -> Iterator[Any]:
+        """Yield the model with its blocks' weights left in the checkpoint."""
+        # Weights that loading must convert, such as fused experts, are saved again in this folder.
+        with TemporaryDirectory(prefix="fcdb-weights-") as converted:
+            places = streaming_map(self._empty, held.device)
+            where = {"device_map": places, "offload_folder": converted}
+            with without_offloading_notice():
+                model, _ = self._load(held, dtype, where)
+            guard_checkpoint(model, self._base.local_files)
+            yield model
+
+    def _load(self, held: Placement, dtype: str, where: dict[str, Any]) -> tuple[Any, set[str]]:
         """Load the base model, and return it with the names of the saved weights it did not use.
 
-        `held` gives the device and dtype in which to hold the weights, and `dtype` is the type to
-        compute in. `device` is the user's option, which may ask for all GPUs.
+        `held` gives the dtype in which to hold the weights, and `dtype` is the type to compute in.
+        `where` has the keywords of `from_pretrained` that place the weights.
         """
         config = copy.deepcopy(self._full_config)
         if is_unpacked(self._quantisation, dtype):
             config.quantization_config = self._quantisation | {"dequantize": True}
         with_vision = self._adapter is not None and self._adapter.is_for_multimodal_class
-        gpus = gpus_to_spread_over(device)
         with explained(self._base.name), self._base.without_adapter() as (location, keywords):
             model, report = auto_class(config, with_vision=with_vision).from_pretrained(
                 location,
                 config=config,
                 dtype=held.dtype,
-                device_map="auto" if gpus else held.device,
-                max_memory=memory_to_offer(gpus) if gpus else None,
                 attn_implementation="eager",
                 # On a GPU, transformers would replace layers with kernels that it downloads.
                 use_kernels=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # So that they are reported below.
+                **where,
                 **keywords,
             )
         require_all_weights(self._base.name, report)
-        if gpus:
-            _check_device_map(self.name, model)
         return model, report["unexpected_keys"]
 
 

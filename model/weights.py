@@ -35,8 +35,10 @@ class Placement(NamedTuple):
     dtype: torch.dtype
     """The type of the weights that are not quantised."""
     n_bytes: int
-    n_widened_bytes: int
-    """The bytes of the largest weight while it is upcast to float32, or 0 if none is."""
+    n_transient_bytes: int
+    """The bytes of the largest weight while it is upcast or streamed, or 0 if none is."""
+    is_streamed: bool = False
+    """Whether the blocks' weights are read from the checkpoint in every pass."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,12 @@ class WeightCounts:
         is_widened = dtype == "float32" and held in HALVES
         n_bytes = plain + round(self.n_quantised * self.bits / 8)
         return Placement(device, held, n_bytes, 4 * self.n_largest * is_widened)
+
+    def streamed(self, device: torch.device, held: torch.dtype, n_in_blocks: int) -> Placement:
+        """Estimate the memory needed if the blocks' `n_in_blocks` parameters are streamed."""
+        n_bytes = (self.n_parameters - n_in_blocks) * held.itemsize
+        # A weight is mapped as it was saved, and then converted.
+        return Placement(device, held, n_bytes, (2 + held.itemsize) * self.n_largest, True)
 
 
 def _bits(quantisation: dict[str, Any]) -> float:

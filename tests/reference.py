@@ -1,5 +1,6 @@
 """The independent answer: one plain transformers pass per run, sharing no code with fcdb."""
 
+import json
 from collections import defaultdict
 from functools import partial
 from os.path import commonprefix
@@ -133,3 +134,8 @@ def assert_sites_match_plain_hooks(exp, model, tolerance=1e-3):
             got = run[capture.name].sel(layer=list(capture.layers)).values
             wanted = np.stack([expected[capture.site][layer] for layer in capture.layers])
             assert relative_error(got.reshape(wanted.shape), wanted) < tolerance, capture.site
+
+
+def methods(exp):
+    """Return the names of the runners that computed an experiment."""
+    return {json.loads(file.read_text())["method"] for file in exp.path.glob("commits/*.json")}

@@ -113,7 +113,11 @@ Device = Annotated[
     Doc("Where the model runs: cpu, cuda, cuda:N or mps. The default is a GPU if there is one."),
 ]
 DeviceMap = Annotated[
-    Literal["auto"] | None, Doc("Spread a model that is too large for one GPU over all of them.")
+    Literal["auto", "disk"] | None,
+    Doc(
+        "auto spreads the model over all GPUs. disk reads each layer's weights from the checkpoint "
+        "as it runs, which is the default for a model that does not fit in memory."
+    ),
 ]
 TrustRemoteCode = Annotated[bool, Doc("Allow code that comes with the model to run.")]
 

@@ -1,12 +1,10 @@
 """Stored states, attention and lenses against plain transformers passes."""
 
-import json
-
 import numpy as np
 import pytest
 import tiny
 import torch
-from reference import assert_matches_plain_passes, plain_pass, read_runs, relative_error
+from reference import assert_matches_plain_passes, methods, plain_pass, read_runs, relative_error
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fcdb.errors import ModelError
@@ -21,10 +19,6 @@ DEVICES = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
     for name, present in (("cuda", torch.cuda.is_available()), ("mps", torch.mps.is_available()))
 ]
-
-
-def methods(exp):
-    return {json.loads(file.read_text())["method"] for file in exp.path.glob("commits/*.json")}
 
 
 @pytest.mark.slow

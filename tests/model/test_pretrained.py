@@ -1,6 +1,5 @@
 """Real weights, against plain passes and published figures."""
 
-import json
 import os
 from dataclasses import asdict
 from functools import cache, lru_cache
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
-from reference import expected_tokens, plain_pass, relative_error
+from reference import expected_tokens, methods, plain_pass, relative_error
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from variants import with_exhaustive
@@ -103,10 +102,6 @@ def test_every_run_matches_plain_passes_up_to_rounding(ingested, exact_pass, req
     info = exp.info()
     assert (exp.name, info["n_layers"], info["n_units"]) == (alias, known.layers, known.units)
     assert len(info["revision"]) == 40
-
-
-def methods(exp):
-    return {json.loads(file.read_text())["method"] for file in exp.path.glob("commits/*.json")}
 
 
 def hide_one_key(monkeypatch):

@@ -1,0 +1,88 @@
+"""Running a model that is larger than memory, by reading each layer's weights as it runs.
+
+accelerate does the reading, from the checkpoint's own safetensors files. Only the weights outside
+the blocks, such as the embedding, stay in memory.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import has_offloaded_params
+from torch import Tensor
+from torch.nn import Module
+
+from fcdb.errors import ModelError
+from fcdb.model.anatomy import find_blocks
+from fcdb.model.checkpoint import file_versions
+
+
+def streaming_map(model: Module, device: torch.device) -> dict[str, str]:
+    """Return a `device_map` that leaves the blocks on disk, and puts all else on `device`."""
+    blocks = find_blocks(model)
+
+    def places(module: Module, prefix: str) -> Iterator[tuple[str, str]]:
+        own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+        yield from ((prefix + name, str(device)) for name, _ in own)
+        for name, child in module.named_children():
+            if child in blocks:
+                yield prefix + name, "disk"
+            elif blocks[0] in child.modules():
+                yield from places(child, f"{prefix}{name}.")
+            else:
+                yield prefix + name, str(device)
+
+    return dict(places(model, ""))
+
+
+@contextmanager
+def without_offloading_notice() -> Iterator[None]:
+    """Hide accelerate's warning that some weights are on the meta device, as they should be."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "on the meta device" not in record.getMessage()
+
+    logger = logging.getLogger("accelerate.big_modeling")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
+
+
+def guard_checkpoint(model: Module, checkpoint: Path) -> None:
+    """Make a streamed model raise ModelError if the files in `checkpoint` are changed.
+
+    They are read again in every pass, so an experiment would otherwise mix two models' states.
+    """
+    versions = file_versions(checkpoint)
+    for module in filter(has_offloaded_params, model.modules()):
+        hook: Any = module._hf_hook
+        hook.weights_map = _Unchanged(hook.weights_map, checkpoint, versions)
+
+
+class _Unchanged(Mapping[str, Tensor]):
+    """Weights by name, which are returned only if their files still have these `versions`."""
+
+    def __init__(self, weights: Mapping[str, Tensor], checkpoint: Path, versions: object) -> None:
+        self._weights, self._checkpoint, self._versions = weights, checkpoint, versions
+
+    def __getitem__(self, name: str) -> Tensor:
+        try:
+            return self._weights[name]
+        finally:  # A file that is half written or deleted makes the reading fail too.
+            if file_versions(self._checkpoint) != self._versions:
+                raise ModelError(
+                    f"The weights in {self._checkpoint} changed while they were being streamed. "
+                    "What was committed is safe. Put them back, and run the same command to resume."
+                )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
