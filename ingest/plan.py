@@ -275,6 +275,7 @@ def make_plan(
     """Tokenise the queries, and plan those that `folder` lacks. Nothing is written."""
     options, shape = encoder.with_defaults(options), source.expected_shape
     request = CaptureRequest.of(options, encoder, shape)
+    source.has_large_passes = True
     # A wrong device fails before tokenising.
     on_cpu = source.placement(options.dtype, options.own_device).device.type == "cpu"
     made_from = _progress(folder)

@@ -177,8 +177,10 @@ def watch_pass(
         entering.append((args[0] if args else kwargs["hidden_states"]).clone())
 
     with ExitStack() as hooks:
-        for module in model.get_decoder().modules():
-            hooks.enter_context(module.register_forward_hook(on_call))
+        for name, module in model.get_decoder().named_modules():
+            # A parametrisation's output is a weight, and copies of them all would fill the memory.
+            if "parametrizations" not in name.split("."):
+                hooks.enter_context(module.register_forward_hook(on_call))
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(on_entry, with_kwargs=True))
         inputs = torch.tensor([token_ids], device=execution_device(model))

@@ -36,6 +36,8 @@ from transformers.utils.logging import set_tqdm_hook
 from fcdb.errors import FcdbError, ModelError, UsageError
 from fcdb.model.hardware import is_out_of_memory
 from fcdb.model.options import hub_id
+from fcdb.store.remote.outages import RequestPool
+from fcdb.store.shards import N_THREADS
 from fcdb.terminal import in_quiet_call, quiet_downloads
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -78,11 +80,9 @@ class Checkpoint:
                 f"The hub did not say which commit of {self.name} this is, so it cannot be "
                 "recorded. Try again, or download the model and give its folder."
             )
-        digest = hashlib.sha256()
-        for path in sorted(path for files in _DIGESTED for path in self.folder.glob(files)):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:32]
+        paths = sorted(path for files in _DIGESTED for path in self.folder.glob(files))
+        with RequestPool(N_THREADS) as pool:
+            return hashlib.sha256(b"".join(pool.map(_file_digest, paths))).hexdigest()[:32]
 
     def file(self, name: str) -> Path | None:
         """Return a file's local path, downloading it if needed, or None if it does not exist."""
@@ -295,6 +295,11 @@ def require_all_weights(name: str, report: dict[str, Any]) -> None:
     if unused := sorted(report["unexpected_keys"]):
         message = f"{name} has {len(unused)} weights that are not used, such as {unused[0]}."
         warnings.warn(message, stacklevel=2)
+
+
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def file_versions(checkpoint: Path | None) -> Hashable:

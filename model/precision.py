@@ -73,8 +73,19 @@ AttentionMaskInterface.register(FLOAT32_ATTENTION, eager_mask)
 
 
 class _Widen(torch.nn.Module):
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.float()
+    """A parametrisation that upcasts a weight to float32 whenever it is used."""
+
+    _lent: Tensor | None = None
+
+    def lend(self, scratch: Tensor, *_: Any) -> None:
+        """Upcast into `scratch` the next time only, unless a backward pass may need the result."""
+        self._lent = None if torch.is_grad_enabled() else scratch
+
+    def forward(self, weight: Tensor) -> Tensor:
+        scratch, self._lent = self._lent, None
+        if scratch is None:
+            return weight.float()
+        return scratch[: weight.numel()].view(weight.shape).copy_(weight)
 
 
 @contextmanager
@@ -115,6 +126,13 @@ def _attention_by_part(config: Any) -> dict[str, str]:
 
 def _widen_on_use(model: Any, undo: ExitStack) -> None:
     in_head = set(model.get_output_embeddings().modules())
+    # A CPU takes five times as long to fill new memory, so its linear layers share one buffer.
+    on_cpu = {
+        layer: layer.weight.numel()
+        for layer in model.modules()
+        if type(layer) in (Linear, Conv1D) and layer not in in_head and layer.weight.is_cpu
+    }
+    scratch = torch.empty(max(on_cpu.values(), default=0), dtype=torch.float32, device="cpu")
     for module in list(model.modules()):
         if has_offloaded_params(module):
             _widen_placeholders(module, undo)
@@ -130,8 +148,12 @@ def _widen_on_use(model: Any, undo: ExitStack) -> None:
         # In reverse, so that undoing puts the weights back in their first order.
         for name, weight in reversed(list(module.named_parameters(recurse=False))):
             if weight.dtype in HALVES:
-                parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
+                widen = _Widen()
+                parametrize.register_parametrization(module, name, widen, unsafe=True)
                 undo.callback(parametrize.remove_parametrizations, module, name, False)
+                if module in on_cpu and name == "weight":
+                    lend = partial(widen.lend, scratch)
+                    undo.enter_context(module.register_forward_pre_hook(lend))
 
 
 def _widen_placeholders(module: torch.nn.Module, undo: ExitStack) -> None:

@@ -53,6 +53,8 @@ from fcdb.store.sites import ATTENTION
 
 # The revision of an adapter whose base model lies elsewhere: the adapter's, then the base's.
 _ADAPTER_AND_BASE = re.compile(r"([0-9a-f]{32,40})\+([0-9a-f]{32,40})")
+# A float32 copy of a half-precision checkpoint is quick to make if it is no larger than this.
+MAX_COPIED_BYTES = 2**31
 
 
 class ModelSource(ABC):
@@ -62,6 +64,8 @@ class ModelSource(ABC):
     """The branch, tag or commit that the caller named."""
     reserved_bytes = 0
     """The bytes of host memory that the current job needs besides the weights."""
+    has_large_passes = False
+    """Whether the current job runs only forward passes of many tokens, as an ingest does."""
 
     def __init__(self, name: str, config: Any, tokenizer: Any, model: Any) -> None:
         """Record the model's name, text configuration and hooks.
@@ -262,7 +266,8 @@ class SavedModel(ModelSource):
             room = min(room, room / WEIGHT_SHARE - self.reserved_bytes)
         held = as_asked
         # A half-precision checkpoint can be held as it is, and upcast one weight at a time.
-        if held.n_bytes > room and dtype == "float32" and self._exact_half:
+        is_wanted = held.n_bytes > room or self._upcasts_faster_on_use(held)
+        if is_wanted and dtype == "float32" and self._exact_half:
             held = counts.placed(place, self._exact_half, dtype)
         can_stream = not (self._quantisation or self._adapter)
         if asks_to_stream(device) and not can_stream:
@@ -275,6 +280,17 @@ class SavedModel(ModelSource):
             n_in_blocks = sum(weight.numel() for block in blocks for weight in block.parameters())
             return counts.streamed(place, as_asked.dtype, n_in_blocks)
         return held
+
+    def _upcasts_faster_on_use(self, whole: Placement) -> bool:
+        """Return whether upcasting the weights in every pass beats making the copy `whole` once.
+
+        On a CPU, the copy takes seconds and doubles the memory, while upcasting adds about 2% to a
+        large pass. But fused experts would all be upcast for each one that is used.
+        """
+        is_large = whole.device.type == "cpu" and whole.n_bytes > MAX_COPIED_BYTES
+        is_plain = not (self._quantisation or self._adapter)
+        has_experts = any(weight.ndim > 2 for weight in self._empty.get_decoder().parameters())
+        return self.has_large_passes and is_large and is_plain and not has_experts
 
     def require_room(self, dtype: str, device: str | None) -> None:
         require_exact_quantisation(self._full_config, self.name, dtype)

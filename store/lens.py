@@ -107,8 +107,9 @@ class Lens:
         for name, dims in ARRAY_DIMS.items():
             values = getattr(self, name)
             shape = (min(CHUNK_ROWS, len(values)), *values.shape[1:])
+            # Most models' weights were saved in half precision.
             array = create_array(
-                group, name, shape=values.shape, chunks=shape, dimension_names=dims
+                group, name, widened=True, shape=values.shape, chunks=shape, dimension_names=dims
             )
             chunks = (values[row : row + CHUNK_ROWS] for row in range(0, len(values), CHUNK_ROWS))
             for number, (data, crc) in enumerate(encoded(chunks, shape, codec_of(array))):
