@@ -16,6 +16,7 @@ from torch.nn import Module, ModuleList
 from fcdb.errors import ModelError
 from fcdb.model.backend import ModelDescription
 from fcdb.model.hardware import execution_device
+from fcdb.model.kernels import fast_products
 from fcdb.model.sites import WHY_ABSENT, Call, HookPoint, block_sites, head_input_sites
 from fcdb.store.manifest import Shape
 from fcdb.store.model_record import Fingerprint
@@ -176,7 +177,7 @@ def watch_pass(
     def on_entry(_: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         entering.append((args[0] if args else kwargs["hidden_states"]).clone())
 
-    with ExitStack() as hooks:
+    with fast_products(model), ExitStack() as hooks:
         for name, module in model.get_decoder().named_modules():
             # A parametrisation's output is a weight, and copies of them all would fill the memory.
             if "parametrizations" not in name.split("."):

@@ -23,15 +23,15 @@ from fcdb.model.precision import (
 )
 from fcdb.model.runner import DESIGN_FAULTS, PlainRunner, Runner, describe_fault, plain_states
 from fcdb.model.tree_runner import TreeRunner, tree_obstacle
-from fcdb.store.layout import Floats, Indices, ranges
+from fcdb.store.layout import Floats, Indices
 from fcdb.store.same_model import TOLERANCES, state_errors
 from fcdb.store.sites import ATTENTION
 from fcdb.terminal import Reporter
 
-# The number of positions compared in each text. The last ones depend on all the others.
+# The number of positions compared in the longest run. The last ones depend on all the others.
 N_COMPARED = 32
-# Every block is tried on this many of the longest run's first tokens, and on two shorter texts.
-OPENING_TOKENS, SHORT_TOKENS = 32, 12
+# Every block is tried on this many of the longest run's first tokens.
+OPENING_TOKENS = 16
 # A shorter run is lengthened, so that one check serves every later set of short texts.
 MIN_TOKENS = 64
 # The longest run's last tokens are computed apart from the others, as those after a prefix are.
@@ -100,10 +100,10 @@ def choose_runner(
 ) -> RunnerChoice:
     """Run the model to find the fastest runner whose results match plain forward passes.
 
-    `longest` has the token ids of the longest run. The first `n_blocks` blocks are compared on its
-    opening, on a text that shares a prefix with that, and on an unrelated text. With `from_stored`,
-    they are instead tried as patching uses them: on an edited run, starting from stored states.
-    The whole of `longest` then tests masks and positions, in one block of each kind.
+    `longest` has the token ids of the longest run. All of the first `n_blocks` blocks are compared
+    on its opening. With `from_stored`, that is done as patching does it: on an edited run, starting
+    from stored states. Masks and positions are then tested in one block of each kind, on the whole
+    run, on texts that share prefixes with it, and on an unrelated text.
 
     The check is skipped if the model has already passed it with at least as many tokens and blocks.
     A model with hooks always gets the plain runner.
@@ -120,21 +120,15 @@ def choose_runner(
     for earlier in passed:
         if earlier.n_tokens >= len(longest) and earlier.n_blocks >= n_blocks:
             return RunnerChoice(next(iter(_fast_runners(anatomy).values()))(), earlier.explanation)
-    make_trial = _edited if from_stored else _branching
-    trials = [make_trial(anatomy, longest[:OPENING_TOKENS], n_blocks)]
-    if len(longest) > OPENING_TOKENS:
-        trials.append(_whole_run(anatomy, longest, _blocks_of_every_kind(anatomy, n_blocks)))
-    reads = [read for trial in trials for read in trial.reads]
+    opening = (_edited if from_stored else _unedited)(anatomy, longest[:OPENING_TOKENS], n_blocks)
+    branching = _branching(anatomy, longest, _blocks_of_every_kind(anatomy, n_blocks))
+    reads = opening.reads + branching.reads
 
     def compute(make: Callable[[], Runner]) -> list[Floats]:
-        results = []
-        for trial in trials:
-            runner = make()
-            if isinstance(runner, TreeRunner):  # So that the trial spans two passes.
-                n_tokens = len(trial.inputs[0].token_ids) - 1
-                runner.budget.n_tokens = min(runner.budget.n_tokens, n_tokens)
-            results += runner.run(*trial)
-        return [values.cpu().numpy() for values in results]
+        results, runner = make().run(*opening), make()
+        if isinstance(runner, TreeRunner):  # So that the texts span two passes.
+            runner.budget.n_tokens = min(runner.budget.n_tokens, len(longest) - ENDING_TOKENS)
+        return [values.cpu().numpy() for values in results + runner.run(*branching)]
 
     reference = partial(PlainRunner, anatomy, sparing=True)
     expected = compute(reference)
@@ -201,27 +195,30 @@ def _blocks_of_every_kind(anatomy: Anatomy, n_blocks: int) -> int:
     return max(firsts.values(), default=-1) + 1
 
 
-def _branching(anatomy: Anatomy, opening: Indices, n_blocks: int) -> _Trial:
-    """Return a trial of `opening`, a short text with the same prefix, and an unrelated one."""
-    other = np.resize(fixed_tokens(anatomy.model), min(len(opening), SHORT_TOKENS))
-    branch = np.concatenate([opening[: len(other) // 2], other[len(other) // 2 : -1]])
-    inputs = [ModelInput(opening), ModelInput(branch), ModelInput(other)]
-    lengths = [len(opening), len(branch), len(other)]
-    numbers, positions = np.repeat(np.arange(3), lengths), ranges([0] * 3, lengths)
-    return _Trial(inputs, _reads(anatomy, n_blocks, numbers, positions))
+def _unedited(anatomy: Anatomy, opening: Indices, n_blocks: int) -> _Trial:
+    """Return a trial of one short text, at all of its tokens."""
+    positions = np.arange(len(opening))
+    return _Trial([ModelInput(opening)], _reads(anatomy, n_blocks, 0 * positions, positions))
 
 
-def _whole_run(anatomy: Anatomy, longest: Indices, n_blocks: int) -> _Trial:
-    """Return a trial of `longest`, after a text that is all of it but its ending."""
-    prefix = longest[:-ENDING_TOKENS]
-    spread = np.unique(np.linspace(0, len(prefix) - 1, N_COMPARED).astype(np.int64))
-    positions = np.concatenate([spread, np.arange(len(prefix), len(longest))])
-    numbers = (positions >= len(prefix)).astype(np.int64)
+def _branching(anatomy: Anatomy, longest: Indices, n_blocks: int) -> _Trial:
+    """Return a trial of `longest`, with texts that share much, little and none of it."""
+    other = np.array(fixed_tokens(anatomy.model))
+    branch = np.concatenate([longest[: len(other) // 2], other[len(other) // 2 : -1]])
+    texts = [longest[:-ENDING_TOKENS], longest, branch, other]
+    compared = [
+        np.unique(np.linspace(0, len(texts[0]) - 1, N_COMPARED).astype(np.int64)),
+        np.arange(len(texts[0]), len(longest)),
+        np.arange(len(branch)),
+        np.arange(len(other)),
+    ]
+    numbers = np.repeat(np.arange(len(texts)), [len(some) for some in compared])
+    positions = np.concatenate(compared)
     reads = _reads(anatomy, n_blocks, numbers, positions)
     # A fault in attention shows far more in its own output than in the residual stream.
     if blocks := [block for block in anatomy.sites["head_out"] if block < n_blocks]:
         reads.append(Read("head_out", blocks, numbers, positions))
-    return _Trial([ModelInput(prefix), ModelInput(longest)], reads)
+    return _Trial([ModelInput(text) for text in texts], reads)
 
 
 def _edited(anatomy: Anatomy, opening: Indices, n_blocks: int) -> _Trial:

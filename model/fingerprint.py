@@ -19,6 +19,7 @@ from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
 from fcdb.model.hooks import hooking_sites
 from fcdb.model.inputs import SiteHook
+from fcdb.model.kernels import fast_products
 from fcdb.model.modifications import find_hooks, has_only_library_code, quantisation, watching_edits
 from fcdb.model.precision import MARGIN, excess_error, rounding_noise, strict_tolerance
 from fcdb.model.runner import plain_states
@@ -74,7 +75,7 @@ def whole_pass(anatomy: Anatomy, token_ids: Sequence[int]) -> tuple[Floats, Floa
 
     Their shapes are (layer, token, unit) and (token, vocabulary).
     """
-    with _recorded_states(anatomy) as layers:
+    with fast_products(anatomy.model), _recorded_states(anatomy) as layers:
         inputs = torch.tensor([list(token_ids)], device=anatomy.device)
         logits = anatomy.model(input_ids=inputs, use_cache=False).logits[0]
     return np.stack(layers), logits.cpu().float().numpy()

@@ -6,7 +6,7 @@ on a timing, so that a machine always rounds in the same way.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,11 @@ def with_onednn(layers: list[Module]) -> Iterator[None]:
                 undo.callback(own.pop, name, None)
             own[name] = partial(_forward, layer)
         yield
+
+
+def fast_products(model: Module) -> AbstractContextManager[None]:
+    """Return a context in which the model's matrix products use the fastest kernels."""
+    return with_onednn(layers_to_speed_up(model))
 
 
 def keep_freed_blocks() -> None:

@@ -17,6 +17,7 @@ from fcdb.model.anatomy import Anatomy, first_output, fixed_tokens, unsupported
 from fcdb.model.hardware import execution_device, weights_loaded
 from fcdb.model.hooks import hooking_sites
 from fcdb.model.inputs import ModelInput, Read
+from fcdb.model.kernels import fast_products
 from fcdb.model.modifications import is_adapted
 from fcdb.model.precision import non_finite_state
 from fcdb.model.runner import PlainRunner
@@ -89,6 +90,7 @@ def _trial_logits(anatomy: Anatomy) -> tuple[Floats, Floats]:
 
     token_ids = torch.tensor([fixed_tokens(anatomy.model)], device=anatomy.device)
     with (
+        fast_products(anatomy.model),
         hooking_sites(anatomy, {("resid", anatomy.shape.n_layers): [substitute]}),
         anatomy.model.get_output_embeddings().register_forward_hook(with_known_row),
     ):
