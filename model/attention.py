@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.hardware import as_index
+from fcdb.model.kernels import onednn_causal_attention, suits_onednn_attention
 from fcdb.model.precision import float32_attention
 from fcdb.store.layout import Indices
 
@@ -94,12 +96,19 @@ def can_fuse(options: dict[str, Any]) -> bool:
     return options.get("softcap") is None and options.get("s_aux") is None
 
 
+def _scale(query: Tensor, options: dict[str, Any]) -> float:
+    return float(options.get("scaling") or query.shape[-1] ** -0.5)
+
+
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
     """Return attention's output (batch, token, head, unit) for whole texts, without a mask.
 
     Like `masked_attention`, this uses torch's fused kernels in the precision of the inputs. Those
     kernels keep the scores in float32.
     """
+    if suits_onednn_attention(query):
+        attend = partial(onednn_causal_attention, scale=_scale(query, options))
+        return torch.stack(list(map(attend, query, key, value)))
     n_groups = query.shape[1] // key.shape[1]
     # On CUDA, only the flash kernel takes grouped heads. It needs half precision and small heads.
     is_for_flash = query.dtype != torch.float32 and key.shape[-1] == value.shape[-1] <= 256
@@ -138,7 +147,7 @@ def attention_with_weights(
     """
     n_lanes, n_heads, n_tokens, n_units = query.shape
     grouped, by_head = (n_lanes, key.shape[1], -1), (n_lanes, n_heads, n_tokens, -1)
-    scaled = query.float() * (options.get("scaling") or n_units**-0.5)
+    scaled = query.float() * _scale(query, options)
     scores = scaled.reshape(*grouped, n_units) @ key.float().mT
     weights = scores.view(by_head).add_(mask).softmax(-1)
     output = weights.view(*grouped, key.shape[2]) @ value.float()

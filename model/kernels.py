@@ -1,4 +1,4 @@
-"""Faster float32 matrix products on CPUs for which torch's default kernels are slow.
+"""Faster float32 matrix products and attention on CPUs for which torch's default kernels are slow.
 
 torch uses Intel's MKL, which does not use AVX-512 on AMD processors. oneDNN, which torch also
 ships, is twice as fast on those, and slower on Intel's. The choice depends on the processor and not
@@ -8,10 +8,13 @@ on a timing, so that a machine always rounds in the same way.
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
+from accelerate.utils import has_offloaded_params
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter
 from torch.nn.functional import pad
@@ -23,6 +26,10 @@ from fcdb.model.hardware import execution_device
 MIN_WEIGHTS = 2**16
 # oneDNN compiles and caches a kernel for each number of rows, so rows are padded to a few sizes.
 MIN_ROWS, SIZES_PER_DOUBLING = 16, 8
+# From this length on, attention in strips of oneDNN's products beats torch's fused kernel.
+MIN_STRIPPED_TOKENS = 512
+# The tokens in a strip: more where each key serves one head, so that the products are as large.
+GROUPED_STRIP_TOKENS, UNGROUPED_STRIP_TOKENS = 128, 256
 
 
 @cache
@@ -47,14 +54,18 @@ def _forward_attribute(layer: Module) -> str:
 
 
 def _is_standard(layer: Module) -> bool:
-    function = getattr(getattr(layer, _forward_attribute(layer)), "__func__", None)
-    return function in (Linear.forward, Conv1D.forward)
+    own = [MethodType(kind.forward, layer) for kind in (Linear, Conv1D)]
+    return getattr(layer, _forward_attribute(layer)) in own
 
 
 def _is_large_on_cpu(layer: Module) -> bool:
-    weights = (weight for weight in layer.parameters() if type(weight) is Parameter)
-    is_large = any(weight.numel() >= MIN_WEIGHTS for weight in weights)
-    return is_large and execution_device(layer).type == "cpu"
+    is_streamed_to_cpu = has_offloaded_params(layer) and execution_device(layer).type == "cpu"
+    return any(
+        type(weight) is Parameter
+        and weight.numel() >= MIN_WEIGHTS
+        and (weight.is_cpu or is_streamed_to_cpu)
+        for weight in layer.parameters()
+    )
 
 
 @contextmanager
@@ -112,6 +123,37 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     # Detach, because autograd forbids in-place edits to a view returned by a custom function.
     return output[:n_rows].view(*inputs.shape[:-1], -1).detach()
+
+
+def suits_onednn_attention(query: Tensor) -> bool:
+    """Return whether `onednn_causal_attention` is the fastest for (batch, head, token, unit)."""
+    is_long = query.shape[2] >= MIN_STRIPPED_TOKENS
+    return is_long and query.is_cpu and not torch.is_grad_enabled() and prefers_onednn()
+
+
+def onednn_causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Return causal attention's output (token, head, unit) for one text (head, token, unit).
+
+    It is computed in float32, a strip of tokens at a time.
+    """
+    (n_heads, n_tokens, _), n_key_heads = query.shape, len(key)
+    n_grouped = n_heads // n_key_heads
+    step = GROUPED_STRIP_TOKENS if n_grouped > 1 else UNGROUPED_STRIP_TOKENS
+    # Whole strips need few compiled kernels. No real token attends to the padding.
+    queries, keys, values = (
+        pad(part.float(), (0, 0, 0, -n_tokens % step)).contiguous() for part in (query, key, value)
+    )
+    later = queries.new_full((step, step), -torch.inf).triu(1)
+    output = query.new_empty(keys.shape[1], n_heads, value.shape[-1])
+    for key_head, start in product(range(n_key_heads), range(0, n_tokens, step)):
+        heads, stop = slice(key_head * n_grouped, (key_head + 1) * n_grouped), start + step
+        scores = _product(scale * queries[heads, start:stop], keys[key_head, :stop], None)
+        scores[:, :, start:] += later
+        weights = torch.softmax(scores, -1, out=scores)
+        output[start:stop, heads] = _product(weights, values[key_head, :stop].T, None).transpose(
+            0, 1
+        )
+    return output[:n_tokens]
 
 
 class _Product(torch.autograd.Function):

@@ -44,10 +44,12 @@ KEY_MULTIPLE = 8
 HEADS_PER_MASK = 4
 # Padding may multiply a whole text's length by this much. On a GPU, few calls matter more.
 MAX_CPU_TEXT_PADDING, MAX_GPU_TEXT_PADDING = 1.2, 2
+# At these lengths, torch's causal kernel for CPUs computes the whole square, and lanes are faster.
+LENGTHS_FOR_CPU_LANES = range(65, 512)
 
 
 def whole_texts(
-    tree: TokenTree, nodes: Indices, window: float, max_padding: float
+    tree: TokenTree, nodes: Indices, window: float, on_cpu: bool
 ) -> tuple[list[Indices], Indices]:
     """Split sorted `nodes` into batches of texts for a causal kernel, and the remaining nodes.
 
@@ -59,6 +61,9 @@ def whole_texts(
     lasts = nodes[firsts + counts - 1]
     lengths = tree.positions[lasts] + 1
     qualifies = (2 * counts >= lengths) & (lengths <= window)
+    if on_cpu:
+        qualifies &= ~np.isin(lengths, LENGTHS_FOR_CPU_LANES)
+    max_padding = MAX_CPU_TEXT_PADDING if on_cpu else MAX_GPU_TEXT_PADDING
     waiting = np.flatnonzero(qualifies)
     batches = []
     while len(waiting):
@@ -221,8 +226,7 @@ class TreeAttention:
         add_lanes(nodes[is_kept], n_heads, math.inf, is_kept=True)
         others, texts = nodes[~is_kept], list[Indices]()
         if kind.is_fused and window:
-            padding = MAX_CPU_TEXT_PADDING if device.type == "cpu" else MAX_GPU_TEXT_PADDING
-            texts, others = whole_texts(tree, others, window, padding)
+            texts, others = whole_texts(tree, others, window, device.type == "cpu")
         cost = min(n_heads, HEADS_PER_MASK) if kind.is_fused else n_heads
         add_lanes(others, cost, window or math.inf, is_kept=False)
         if texts:

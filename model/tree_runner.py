@@ -31,7 +31,7 @@ from fcdb.model.inputs import (
 )
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.runner import Runner
-from fcdb.model.tree_attention import TreeAttention
+from fcdb.model.tree_attention import LENGTHS_FOR_CPU_LANES, TreeAttention
 from fcdb.store.layout import Indices
 
 # A shorter prefix is recomputed instead of being carried over to the next call. That costs little,
@@ -40,8 +40,6 @@ MIN_CARRIED_TOKENS = 16
 # A pass may grow to this many times its budget in order to finish a text, since a text that is in
 # one pass needs no mask.
 MAX_OVERRUN = 8
-# On a CPU, shorter texts are split, because passes of one size have the fastest matrix products.
-MIN_UNSPLIT_CPU_TOKENS = 256
 _NONE = np.empty(0, np.int64)
 
 
@@ -107,7 +105,8 @@ class TreeRunner(Runner):
     def _passes(self, tree: TokenTree) -> Iterator[Indices]:
         """Yield the nodes of each forward pass, which are about as many as the budget allows."""
         budget, start = self.budget.n_tokens, 0
-        min_unsplit = MIN_UNSPLIT_CPU_TOKENS if self.anatomy.device.type == "cpu" else 0
+        # A CPU's passes are fastest if all have one size, so only long texts are finished there.
+        min_unsplit = LENGTHS_FOR_CPU_LANES.stop if self.anatomy.device.type == "cpu" else 0
         while start < len(tree):
             stop = min(start + budget, len(tree))
             owner = tree.owners[stop - 1]

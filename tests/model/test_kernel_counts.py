@@ -1,62 +1,94 @@
-"""That the kernel counter gives the known counts of small computations, on each kind of device."""
+"""A capture's kernels and bytes at Llama-3-8B's shapes, beside those of a plain fused pass.
 
-from contextlib import nullcontext
+The model is on the meta device, so nothing is computed. `pytest -s` prints the counts.
+"""
+
+from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from kernel_counts import counting
-from pretend_gpu import PretendGpus
-from torch.nn.functional import linear, scaled_dot_product_attention
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.llama import modeling_llama
 
-from fcdb.model.hardware import upload
+from fcdb.model.anatomy import Anatomy
+from fcdb.model.hardware import GPU_PASS_TOKENS
+from fcdb.model.inputs import ModelInput, Read
+from fcdb.model.sites import HookPoint
+from fcdb.model.tree_runner import TreeRunner
+from fcdb.store.layout import ranges
+from fcdb.store.manifest import Shape
 
-
-@pytest.fixture(params=["cpu", "meta", "cuda"])
-def device(request):
-    with PretendGpus() if request.param == "cuda" else nullcontext():
-        yield request.param
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    ("work", "expected"),
-    [
-        (lambda x: x.T[1:].unsqueeze(0).to(x.device), (0, 0, 0)),
-        (lambda x: torch.empty(4, device=x.device), (0, 0, 0)),
-        (lambda x: torch.ones(4, device=x.device), (1, 16, 0)),
-        (lambda x: (x + 1).half(), (2, 96, 0)),
-        (lambda x: linear(x[None], x), (1, 64, 0)),
-        (lambda x: x.__setitem__(0, x[1]), (1, 16, 0)),
-        (lambda x: scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True), (1, 64, 0)),
-        (lambda x: torch.cat([x] * 100), (2, 6400, 0)),
-        (lambda x: x.sum().item(), (1, 4, 1)),
-        (lambda x: x.cpu(), (1, 64, 1)),
-        (lambda x: x.tolist(), (0, 0, 1)),
-    ],
-)
-def test_kernels_bytes_and_waits(device, mode, work, expected):
-    x = torch.ones(4, 4, device=device)
-    with mode(), counting(device) as counts:
-        work(x)
-    assert (counts.n_kernels, counts.n_bytes, counts.n_waits) == expected, counts.report()
+N_BLOCKS, N_UNITS, N_HEADS, N_VOCAB = 32, 4096, 32, 128_256
+MAX_RATIO = 1.3
 
 
-@pytest.mark.parametrize(
-    ("work", "n_waits"),
-    [
-        (torch.nonzero, 1),
-        (lambda x: x[x > 0], 1),
-        (lambda x: x[np.array([0, 1])], 1),
-        (lambda x: torch.ones(2).to(x.device), 1),
-        (lambda x: torch.as_tensor(np.ones(2), device=x.device), 1),
-        (lambda x: x[upload([0, 1], x.device)], 0),
-        (lambda x: torch.ones(2).sum().item(), 0),
-    ],
-)
-def test_hidden_waits_are_seen_and_the_hosts_own_work_is_not(work, n_waits):
-    with PretendGpus():
-        x = torch.ones(4, device="cuda")
-        with counting("cuda") as counts:
-            work(x)
-    assert counts.n_waits == n_waits, counts.report()
+@cache
+def llama_8b():
+    config = AutoConfig.for_model(
+        "llama",
+        num_hidden_layers=N_BLOCKS,
+        hidden_size=N_UNITS,
+        intermediate_size=14_336,
+        num_attention_heads=N_HEADS,
+        num_key_value_heads=8,
+        vocab_size=N_VOCAB,
+    )
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    # `dissect` needs values, so the anatomy is written out.
+    blocks = list(model.model.layers)
+    resid = [*(HookPoint(b, True, N_UNITS) for b in blocks), HookPoint(blocks[-1], False, N_UNITS)]
+    attention = {number: block.self_attn for number, block in enumerate(blocks)}
+    shape = Shape(N_BLOCKS, N_UNITS, N_HEADS, N_VOCAB, tuple(attention))
+    sites = {"resid": dict(enumerate(resid))}
+    anatomy = Anatomy(model, blocks, attention, sites, model.model.norm, shape)
+    vars(anatomy)["device"] = torch.device("meta")
+    return anatomy
+
+
+@cache
+def plain_counts(n_texts, length):
+    token_ids = torch.zeros(n_texts, length, dtype=torch.long, device="meta")
+    # transformers drops the mask of unpadded texts, but only after looking at values.
+    no_mask = mock.patch.object(modeling_llama, "create_causal_mask", return_value=None)
+    decoder = llama_8b().model.model
+    with no_mask, torch.no_grad(), counting("meta") as counts:
+        decoder(token_ids, use_cache=False)
+    return counts
+
+
+def captured_counts(lengths, layers):
+    """Count a capture of every token of random texts, which all start with the BOS token."""
+    random = np.random.default_rng(0)
+    inputs = [ModelInput(np.append(0, random.integers(1, N_VOCAB, n - 1))) for n in lengths]
+    numbers = np.repeat(np.arange(len(lengths)), lengths)
+    positions = ranges([0] * len(lengths), lengths)
+    is_stored = (positions > 0) | (numbers == 0)
+    read = Read("resid", layers, numbers[is_stored], positions[is_stored])
+    runner = TreeRunner(llama_8b(), fused=True)
+    with torch.no_grad(), counting("meta") as counts:
+        runner.run(inputs, [read])
+    return counts
+
+
+def assert_near(ours, plain, label):
+    kernels, n_bytes = ours.n_kernels / plain.n_kernels, ours.n_bytes / plain.n_bytes
+    print(f"\n{label}: {ours.n_kernels:,} kernels, {kernels:.2f}x; bytes {n_bytes:.2f}x")
+    assert 1 <= kernels <= MAX_RATIO and 1 <= n_bytes <= MAX_RATIO, ours.report(20)
+
+
+@pytest.mark.parametrize("length", [32, 128, 1024, 2048, 8192, 32_768])
+def test_every_layer_costs_little_more_than_a_plain_pass(length):
+    n_texts = max(GPU_PASS_TOKENS // length, 1)
+    ours = captured_counts([length] * n_texts, range(N_BLOCKS + 1))
+    assert_near(ours, plain_counts(n_texts, length), f"{length:,} tokens")
+
+
+def test_texts_of_mixed_lengths_cost_little_more_than_as_many_equal_ones():
+    lengths = np.linspace(100, 412, 32).round().astype(int).tolist()
+    assert sum(lengths) == 32 * 256
+    ours = captured_counts(lengths, [N_BLOCKS])
+    assert_near(ours, plain_counts(32, 256), "100 to 412 tokens")
