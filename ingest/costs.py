@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.attention import MAX_SCORES
-from fcdb.model.hardware import CPU_PASS_TOKENS, GPU_PASS_TOKENS
+from fcdb.model.hardware import GPU_PASS_TOKENS
 from fcdb.model.source import ModelSource
 from fcdb.store import sites
 from fcdb.store.int8 import N_EXTRA_COLUMNS
@@ -15,10 +15,14 @@ from fcdb.terminal import human_size
 
 MIN_PARTITION_TOKENS, MAX_PARTITION_TOKENS = 2**11, 2**15
 MIN_PARTITION_BYTES, MAX_GPU_PARTITION_BYTES = 2**26, 2**30
+# A pass of a streamed model must be long enough to outlast the reading of its weights.
+MAX_STREAMED_GPU_PARTITION_BYTES = 2**32
+# Python, torch and the other libraries, with a tokenizer.
+LIBRARY_BYTES = 700 * 10**6
 
 
 class Memory(NamedTuple):
-    """An ingest's peak memory in bytes, not counting Python and torch themselves.
+    """An estimate of an ingest's memory, in bytes.
 
     `weights` is the model's weights, and `of_pass` the working memory of one forward pass. They are
     in host memory only if `is_on_cpu`.
@@ -29,20 +33,30 @@ class Memory(NamedTuple):
     results: int
     """The results that wait in host memory to be written."""
     is_on_cpu: bool
+    at_start: int = 0
+    """What loading the weights or storing the lens takes on the host, and frees again."""
 
     @property
     def on_host(self) -> int:
+        """The host memory that is needed while capturing, apart from Python and its libraries."""
         return self.results + (self.weights + self.of_pass if self.is_on_cpu else 0)
 
+    @property
+    def peak(self) -> int:
+        """The most memory in use at once, on the host and the device together."""
+        return LIBRARY_BYTES + self.weights + max(self.of_pass + self.results, self.at_start)
+
     def __str__(self) -> str:
-        total = human_size(self.weights + self.of_pass + self.results)
+        weights, of_pass, results = map(human_size, (self.weights, self.of_pass, self.results))
         return (
-            f"about {total}: {human_size(self.weights)} of weights, {human_size(self.of_pass)} "
-            f"for a pass and {human_size(self.results)} of results"
+            f"about {human_size(self.peak)} at most, with {weights} of weights, {of_pass} for a "
+            f"pass and {results} of results"
         )
 
 
-def default_partition_tokens(captures: Sequence[Capture], *, on_cpu: bool) -> int:
+def default_partition_tokens(
+    captures: Sequence[Capture], *, on_cpu: bool, is_streamed: bool = False
+) -> int:
     """Return the default number of tokens in a partition, a power of two from 2,048 to 32,768.
 
     It is large enough to keep the files few and, unless `on_cpu`, to fill a GPU's forward pass.
@@ -50,7 +64,8 @@ def default_partition_tokens(captures: Sequence[Capture], *, on_cpu: bool) -> in
     per_token = max(held_bytes(captures, Extent(1, PAIRS_PER_TOKEN // 2, 0)), 1)
     tokens = 1 << (MIN_PARTITION_BYTES // per_token).bit_length()
     if not on_cpu:
-        affordable = (1 << (MAX_GPU_PARTITION_BYTES // per_token).bit_length()) // 2
+        n_bytes = MAX_STREAMED_GPU_PARTITION_BYTES if is_streamed else MAX_GPU_PARTITION_BYTES
+        affordable = (1 << (n_bytes // per_token).bit_length()) // 2
         tokens = max(tokens, min(GPU_PASS_TOKENS, affordable))
     return min(max(MIN_PARTITION_TOKENS, tokens), MAX_PARTITION_TOKENS)
 
@@ -78,19 +93,19 @@ def stored_bytes(captures: Sequence[Capture], size: Extent, options: IngestOptio
     return weights + (states if options.dtype == "float32" else states * 3 // 4)
 
 
-def pass_bytes(source: ModelSource, captures: Sequence[Capture], n_tokens: int) -> int:
-    """Estimate the working bytes of a forward pass whose longest run has `n_tokens` tokens."""
+def pass_bytes(
+    source: ModelSource, captures: Sequence[Capture], n_longest: int, n_per_pass: int
+) -> int:
+    """Estimate the working bytes of a pass of `n_per_pass` tokens, or of the longest run's."""
     shape, n_blocks = source.expected_shape, blocks_needed(captures)
     kv_heads = source.block_size("num_key_value_heads") or shape.n_heads
     # The keys and values of a run, and of the one before it.
     context = 4 * n_blocks * source.expected_width("head_out") * kv_heads // shape.n_heads
     working = 8 * shape.n_units + 3 * source.expected_width("mlp_act")
-    scores = shape.n_heads * n_tokens**2
+    scores = shape.n_heads * n_longest * max(n_longest, n_per_pass)
     if source.has_replaceable_attention:
         scores = min(scores, MAX_SCORES)
-    return VALUE_BYTES * (
-        context * n_tokens + working * max(n_tokens, CPU_PASS_TOKENS) + 3 * scores
-    )
+    return VALUE_BYTES * (context * n_longest + working * max(n_longest, n_per_pass) + 3 * scores)
 
 
 def lens_bytes(source: ModelSource) -> int:

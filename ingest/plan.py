@@ -26,7 +26,7 @@ from fcdb.ingest.resuming import (
 )
 from fcdb.ingest.tokenising import Tally, windows
 from fcdb.ingest.writer import MAX_PENDING
-from fcdb.model.hardware import WEIGHT_SHARE, weight_budget
+from fcdb.model.hardware import WEIGHT_SHARE, pass_tokens, takes_every_core, weight_budget
 from fcdb.model.options import short_name
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource, SavedModel
@@ -137,19 +137,22 @@ class Plan:
     def memory(self) -> costs.Memory:
         """An estimate of the ingest's peak memory."""
         held = self.source.placement(self.options.dtype, self.options.own_device)
-        # One is computed while others are written, and writing copies what it compresses.
-        sizes = nlargest(
-            MAX_PENDING + 1, (costs.held_bytes(self.captures, p.size) for p in self.work)
-        )
-        partitions = max(sum(sizes), 2 * max(sizes, default=0))
-        of_pass = costs.pass_bytes(self.source, self.captures, len(self.tally.longest_run))
-        # The lens is stored and dropped before the first partition is computed.
-        lens = 0 if self.folder.exists() else costs.lens_bytes(self.source)
+        is_on_cpu = held.device.type == "cpu"
+        # One is computed while others are written, unless the passes leave no core for that.
+        n_held = 1 if takes_every_core(held.device) else MAX_PENDING + 1
+        sizes = nlargest(n_held, (costs.held_bytes(self.captures, p.size) for p in self.work))
+        n_tokens = max((partition.size.token for partition in self.work), default=0)
+        budget = pass_tokens(held.device, self.source.expected_shape.n_units, held.is_streamed)
+        longest = len(self.tally.longest_run)
+        of_pass = costs.pass_bytes(self.source, self.captures, longest, min(n_tokens, budget))
+        # The lens is a view of float32 weights on a CPU, and otherwise a copy.
+        is_lens_copied = not (self.folder.exists() or (is_on_cpu and held.dtype == torch.float32))
         return costs.Memory(
             weights=held.n_bytes,
             of_pass=of_pass + held.n_transient_bytes if self.work else 0,
-            results=max(partitions, lens),
-            is_on_cpu=held.device.type == "cpu",
+            results=sum(sizes),
+            is_on_cpu=is_on_cpu,
+            at_start=max(costs.lens_bytes(self.source) * is_lens_copied, held.n_mapped_bytes),
         )
 
     def __str__(self) -> str:
@@ -277,7 +280,8 @@ def make_plan(
     request = CaptureRequest.of(options, encoder, shape)
     source.has_large_passes = True
     # A wrong device fails before tokenising.
-    on_cpu = source.placement(options.dtype, options.own_device).device.type == "cpu"
+    held = source.placement(options.dtype, options.own_device)
+    on_cpu = held.device.type == "cpu"
     made_from = _progress(folder)
     if not folder.exists() and folder.path.exists():
         raise StoreError(
@@ -295,7 +299,9 @@ def make_plan(
         captures = request.expected_captures(source)
         if options.scheduler and not options.partition_tokens and isinstance(source, SavedModel):
             on_cpu = workers_use_cpu(options)
-        tokens = options.partition_tokens or costs.default_partition_tokens(captures, on_cpu=on_cpu)
+        tokens = options.partition_tokens or costs.default_partition_tokens(
+            captures, on_cpu=on_cpu, is_streamed=held.is_streamed
+        )
         widest = max(capture.width for capture in captures if capture.axis != "pair")
         tilings = choose_tilings(widest, shape.n_heads, tokens)
 

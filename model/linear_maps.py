@@ -58,7 +58,7 @@ def _checked_scale_and_softcap(anatomy: Anatomy, lens: Lens, tolerance: float) -
     """
     states, logits = _trial_logits(anatomy)
     small, large, larger = logits[-1, : len(KNOWN_OUTPUTS)].tolist()
-    measured = {
+    measured: dict[str, Any] = {
         "scale": _round_significant(small / KNOWN_OUTPUTS[0], digits=6),
         "softcap": _round_significant(large, digits=6) if large == larger else None,
     }

@@ -185,7 +185,10 @@ def _embed_widened(module: Any, own_type: Any, table: torch.Tensor, ids: torch.T
 
 
 def _unembed_widened(module: Any, table: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-    logits = torch.cat([linear(states, rows.float()) for rows in table.split(HEAD_ROWS)], -1)
+    # Keeping each part's logits until the end would stop its weights' memory from being reused.
+    logits = states.new_empty(*states.shape[:-1], len(table))
+    for rows in (slice(first, first + HEAD_ROWS) for first in range(0, len(table), HEAD_ROWS)):
+        logits[..., rows] = linear(states, table[rows].float())
     return logits if module.bias is None else logits + module.bias
 
 

@@ -261,25 +261,33 @@ class SavedModel(ModelSource):
         counts, place = self._counts, choose_device(device)
         if is_unpacked(self._quantisation, dtype):
             counts = replace(counts, n_quantised=0)
-        as_asked, room = counts.placed(place, getattr(torch, dtype), dtype), _room(device)
+        as_asked = held = counts.placed(place, getattr(torch, dtype), dtype)
+        room = most = _room(device)
         if place.type == "cpu":
-            room = min(room, room / WEIGHT_SHARE - self.reserved_bytes)
-        held = as_asked
+            room = min(most, most / WEIGHT_SHARE - self.reserved_bytes)
         # A half-precision checkpoint can be held as it is, and upcast one weight at a time.
         is_wanted = held.n_bytes > room or self._upcasts_faster_on_use(held)
         if is_wanted and dtype == "float32" and self._exact_half:
             held = counts.placed(place, self._exact_half, dtype)
-        can_stream = not (self._quantisation or self._adapter)
-        if asks_to_stream(device) and not can_stream:
+        if asks_to_stream(device) and not self._is_plain:
             raise UsageError(
                 "A quantised model or an adapter cannot be streamed. Leave out `--device-map`, or "
                 "save the model with its adapter merged and its weights unquantised."
             )
-        if asks_to_stream(device) or (held.n_bytes > room and can_stream):
+        if asks_to_stream(device) or (held.n_bytes > room and self._is_plain):
             blocks = find_blocks(self._empty)
             n_in_blocks = sum(weight.numel() for block in blocks for weight in block.parameters())
-            return counts.streamed(place, as_asked.dtype, n_in_blocks)
+            streamed = counts.streamed(place, as_asked.dtype, n_in_blocks)
+            if asks_to_stream(device) or held.n_bytes > most or streamed.n_bytes <= room:
+                return streamed
+        if (saved := self._exact_half) and saved != held.dtype and place.type == "cpu":
+            return held._replace(n_mapped_bytes=counts.placed(place, saved, dtype).n_bytes)
         return held
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the checkpoint's tensors are the weights, with no quantisation or adapter."""
+        return not (self._quantisation or self._adapter)
 
     def _upcasts_faster_on_use(self, whole: Placement) -> bool:
         """Return whether upcasting the weights in every pass beats making the copy `whole` once.
@@ -288,9 +296,8 @@ class SavedModel(ModelSource):
         large pass. But fused experts would all be upcast for each one that is used.
         """
         is_large = whole.device.type == "cpu" and whole.n_bytes > MAX_COPIED_BYTES
-        is_plain = not (self._quantisation or self._adapter)
         has_experts = any(weight.ndim > 2 for weight in self._empty.get_decoder().parameters())
-        return self.has_large_passes and is_large and is_plain and not has_experts
+        return self.has_large_passes and is_large and self._is_plain and not has_experts
 
     def require_room(self, dtype: str, device: str | None) -> None:
         require_exact_quantisation(self._full_config, self.name, dtype)

@@ -273,7 +273,7 @@ _Call = Callable[[_Inputs], list[Tensor]]
 
 def _as_batch(values: Tensor, n_lanes: int) -> Tensor:
     """View the rows (lane and token, head, unit) as (lane, head, token, unit)."""
-    return values.unflatten(0, (n_lanes, -1)).transpose(1, 2)
+    return torch.unflatten(values, 0, (n_lanes, -1)).transpose(1, 2)
 
 
 class _CausalCall:

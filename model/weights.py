@@ -39,6 +39,8 @@ class Placement(NamedTuple):
     """The bytes of the largest weight while it is upcast or streamed, or 0 if none is."""
     is_streamed: bool = False
     """Whether the blocks' weights are read from the checkpoint in every pass."""
+    n_mapped_bytes: int = 0
+    """The bytes of the checkpoint that are also in memory while its weights are converted."""
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ NO_KERNEL = {
 # These write only the rows that they are given, which are their last tensor.
 SCATTERS = {aten.index_put_, aten.index_copy_, aten.index_add_, aten.scatter_, aten.scatter_add_}
 COPIES = {"to", "cpu", "cuda", "copy_", "tensor", "as_tensor", "new_tensor"}
+# The work of these functions is put down to their callers.
+HELPERS = {"upload", "as_index", "take_rows"}
 READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -193,7 +195,7 @@ def _calling_line():
     frame = sys._getframe()
     while frame := frame.f_back:
         module = frame.f_globals.get("__name__", "")
-        if module.startswith("fcdb."):
+        if module.startswith("fcdb.") and frame.f_code.co_name not in HELPERS:
             path = Path(*module.split(".")[1:])
             return f"{path}.py:{frame.f_lineno}"
     return "outside fcdb"

@@ -204,8 +204,8 @@ class TestPrecision:
         assert_matches_plain_passes(exp, exact, tokenizer, tiny.RUNNABLE[:2], tolerance=5e-5)
 
     def test_weights_that_do_not_fit_are_refused(self, db, llama_folder, monkeypatch):
-        monkeypatch.setattr(source, "weight_budget", lambda _: 100_000)
-        with pytest.raises(ModelError, match=r"has room for 100\.0 kB.*dtype='bfloat16'"):
+        monkeypatch.setattr(source, "weight_budget", lambda _: 50_000)
+        with pytest.raises(ModelError, match=r"has room for 50\.0 kB.*dtype='bfloat16'"):
             db.ingest(llama_folder, tiny.QUERIES)
 
     @pytest.mark.parametrize("family", tiny.FAMILIES)

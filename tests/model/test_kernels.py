@@ -42,6 +42,7 @@ def test_the_fast_runner_gives_plain_states_and_the_reference_keeps_torchs_kerne
     read = Read.of_one("resid", range(4), np.arange(len(TOKENS)))
     with computing_in(model, "float32"):
         anatomy = dissect(model)
+        products.clear()
         PlainRunner(anatomy).read_one(ModelInput(TOKENS), read)
         assert not products
         states = TreeRunner(anatomy, fused=True).read_one(ModelInput(TOKENS), read)

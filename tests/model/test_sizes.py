@@ -96,6 +96,12 @@ def machine(monkeypatch):
     return have
 
 
+@pytest.fixture
+def no_streaming(monkeypatch):
+    """Treat every model as one that cannot be streamed, as an adapter's base cannot."""
+    monkeypatch.setattr(SavedModel, "_is_plain", False)
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_model_is_held_in_half_where_only_that_fits(tmp_path, machine, name):
     n_parameters, model = (
@@ -210,6 +216,7 @@ def test_packed_weights_are_unpacked_exactly(
     assert_matches_plain_passes(exp, model, tokenizer, QUERIES, tolerance=1e-4)
 
 
+@pytest.mark.usefixtures("no_streaming")
 def test_a_dry_run_prints_the_plan_of_a_model_that_does_not_fit(db, cli, tmp_path, machine):
     machine(16 * GB)
     folder = published(tmp_path, "mistral-7b-v0.3")
@@ -228,6 +235,7 @@ def test_a_dry_run_prints_the_plan_of_a_model_that_does_not_fit(db, cli, tmp_pat
         ([24], 16, "float32", "`dtype='bfloat16'`, "),
     ],
 )
+@pytest.mark.usefixtures("no_streaming")
 def test_only_remedies_that_would_work_are_given(
     tmp_path, monkeypatch, gpus, host, saved, remedies
 ):
@@ -241,6 +249,7 @@ def test_only_remedies_that_would_work_are_given(
         model.require_room("float32", None)
 
 
+@pytest.mark.usefixtures("no_streaming")
 def test_the_weights_and_a_long_pass_must_fit_together(db, tmp_path, machine, monkeypatch):
     monkeypatch.setattr(plan, "free_bytes", lambda _: 1000 * GB)
     folder, long = published(tmp_path, "mistral-7b-v0.3"), ["the " * 20_000]
@@ -253,6 +262,15 @@ def test_the_weights_and_a_long_pass_must_fit_together(db, tmp_path, machine, mo
     db.plan(folder, ["Short."], layers=-1).require_room()
     with pytest.raises(StoreError, match=r"14\.5 GB of weights.*too much for this machine"):
         db.plan(folder, long, layers=-1).require_room()
+
+
+def test_a_13b_model_is_planned_in_10_gb_on_a_machine_with_24(db, tmp_path, machine):
+    machine(24 * GB)
+    llama_2 = sizes(5120, 13824, 40, 40, 40, model_type="llama", vocab_size=32000)
+    planned = db.plan(published(tmp_path, "mistral-7b-v0.3", **llama_2), limit=30)
+    assert "streamed from the checkpoint" in str(planned)
+    assert planned.memory.weights == 4 * (2 * 32000 + 1) * 5120
+    assert planned.memory.peak < 10 * GB
 
 
 class LargestFloat32(TorchDispatchMode):

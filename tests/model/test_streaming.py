@@ -12,7 +12,10 @@ from fcdb.errors import ModelError, UsageError
 from fcdb.ingest.capturer import Capturer
 from fcdb.model import source
 
-QUERIES = tiny.RUNNABLE[:3]
+CONTRASTED = dict(
+    id="c", prompt="It is in the", contrast_prompt="It is in a", correct="bank", incorrect="one"
+)
+QUERIES = [*tiny.RUNNABLE[:2], CONTRASTED]
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """That a sweep's kernels and waits grow with its passes, and not with the cells that it patches."""
 
+import re
+
 import numpy as np
 import pytest
 import tiny
@@ -97,5 +99,7 @@ def test_more_queries_in_the_same_passes_add_no_waits_and_few_kernels(small, mon
     few, many = (small.count(CALLS[name], n_queries)[0] for n_queries in (2, 6))
     assert many.n_waits == few.n_waits > 0, many.report()
     # Each query has at least twelve edits. Attention's own kernels depend on the texts' lengths.
-    added = {line: n for line, n in (many.kernels - few.kernels).items() if "attention" not in line}
+    # They include the backward pass of its gathering, which is a `new_zeros` and an `index_add`.
+    of_attention = re.compile(r"attention|gradients.py:\d+ (new_zeros|index_add)$")
+    added = {at: n for at, n in (many.kernels - few.kernels).items() if not of_attention.search(at)}
     assert sum(added.values()) < 4 * 6, added
