@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from fcdb.analysis.probes.label_rows import Samples, labelled_rows
 from fcdb.analysis.probes.targets import Target, infer_task, listing, match_class
-from fcdb.analysis.vectors import Array
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder, is_valid_name
 from fcdb.store.gather import entries_per_chunk
@@ -130,7 +129,7 @@ class StoredProbe(NamedTuple):
     site: str
     layer: int
     readout: str
-    weights: Array
+    weights: NDArray[Any]
     intercept: float
     folder: ExperimentFolder
     """The experiment on which the probe was fitted."""
@@ -185,7 +184,7 @@ def stored_probe(
     )
 
 
-def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) -> Array:
+def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) -> NDArray[Any]:
     """Return the mean state of a column's class minus that of all other classes.
 
     `spec` is COLUMN, optionally followed by "=CLASS" and then "@EXPERIMENT". Of two classes, the

@@ -17,8 +17,8 @@ MIN_PARTITION_TOKENS, MAX_PARTITION_TOKENS = 2**11, 2**15
 MIN_PARTITION_BYTES, MAX_GPU_PARTITION_BYTES = 2**26, 2**30
 # A pass of a streamed model must be long enough to outlast the reading of its weights.
 MAX_STREAMED_GPU_PARTITION_BYTES = 2**32
-# Python, torch and the other libraries, with a tokenizer.
-LIBRARY_BYTES = 700 * 10**6
+# Python, torch and the other libraries, with a tokenizer and their caches.
+LIBRARY_BYTES = 800 * 10**6
 
 
 class Memory(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -23,9 +24,9 @@ from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy, fixed_tokens
 from fcdb.model.fingerprint import require_same_by_steps
 from fcdb.model.generation import greedy_tokens
-from fcdb.model.hardware import host_weight, takes_every_core
+from fcdb.model.hardware import takes_every_core
 from fcdb.model.identity import open_model, require_same_source
-from fcdb.model.linear_maps import read_lens, store_projections
+from fcdb.model.linear_maps import read_embeddings, read_lens, store_projections
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, describe_modifications
 from fcdb.model.source import ModelSource, SavedModel
@@ -165,13 +166,9 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
     capturer = Capturer(anatomy, plan.longest_run, captures, dtype, reporter)
     texts = plan.source.tokenizer_contents.texts(anatomy.shape.n_vocab)
 
-    def write_part(part: Path, manifest: Manifest) -> None:
-        embeddings = model.get_input_embeddings()
-        vocabulary = Vocabulary(
-            texts,
-            plan.prompter.special_ids,
-            lambda: host_weight(embeddings, "weight").float().numpy(),
-        )
+    def write_part(part: Path, manifest: Manifest, lens: Lens | None = None) -> None:
+        embeddings = partial(read_embeddings, anatomy, lens)
+        vocabulary = Vocabulary(texts, plan.prompter.special_ids, embeddings)
         plan.part.write(part, manifest, texts, plan.encoder.completer(vocabulary, plan.options))
 
     if not folder.exists():
@@ -193,7 +190,7 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
                 if calibration:
                     (part.parents[1] / CALIBRATION_FILE).write_bytes(calibration.contents)
                 record.write(part.parents[1])
-                write_part(part, manifest)
+                write_part(part, manifest, lens)
                 saving.result()  # No experiment appears without its lens.
     elif plan.part.n_queries:
         with folder.appending() as part:

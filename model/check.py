@@ -16,6 +16,7 @@ from fcdb.model.inputs import Edit, ModelInput, Read, StoredStates
 from fcdb.model.modifications import find_hooks, has_only_library_code
 from fcdb.model.precision import (
     MARGIN,
+    SAFETY_FACTOR,
     is_rounding,
     non_finite_state,
     rounding_noise,
@@ -142,6 +143,9 @@ def choose_runner(
         with rounding_noise(anatomy.model):
             return np.asarray(MARGIN * _errors(reads, compute(reference), expected))
 
+    # Rounding has few blocks in which to grow in the second trial, so that one is judged strictly.
+    counts = [sum(len(read.layers) for read in trial.reads) for trial in (opening, branching)]
+    tolerances = np.repeat([strict_tolerance(dtype), TOLERANCES[dtype] / SAFETY_FACTOR], counts)
     findings = []
     for name, make in _fast_runners(anatomy).items():
         try:
@@ -150,7 +154,7 @@ def choose_runner(
             findings.append(describe_fault(fault, name))
             continue
         finding = f"differs from plain passes by {errors.max():.0e}"
-        if is_rounding(errors, dtype, rounding):
+        if is_rounding(errors, tolerances, rounding):
             if errors.max() > TOLERANCES[dtype]:
                 finding += ", which is within this model's own rounding"
             # Whether a model that rounds badly passes can depend on the text.
@@ -165,14 +169,11 @@ def choose_runner(
 
 def _fast_runners(anatomy: Anatomy) -> dict[str, Callable[[], Runner]]:
     """Return functions that make the runners which may suit the model, by name, fastest first."""
-    batched = {"batched": lambda: PlainRunner(anatomy, batched=True)}
-    if tree_obstacle(anatomy):
-        return {**batched}
-    return {
-        "tree": lambda: TreeRunner(anatomy, fused=True),
-        "unfused tree": lambda: TreeRunner(anatomy, fused=False),
-        **batched,
-    }
+    makers: dict[str, Callable[[], Runner]] = {}
+    if not tree_obstacle(anatomy):
+        makers["tree"] = partial(TreeRunner, anatomy, fused=True)
+        makers["unfused tree"] = partial(TreeRunner, anatomy, fused=False)
+    return makers | {"batched": partial(PlainRunner, anatomy, batched=True)}
 
 
 def _blocks_of_every_kind(anatomy: Anatomy, n_blocks: int) -> int:

@@ -14,7 +14,7 @@ from torch.nn import Module
 from fcdb.errors import NonFiniteError
 from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, first_output, fixed_tokens, unsupported
-from fcdb.model.hardware import execution_device, weights_loaded
+from fcdb.model.hardware import execution_device, host_weight, weights_loaded
 from fcdb.model.hooks import hooking_sites
 from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.kernels import fast_products
@@ -115,6 +115,14 @@ def _read_head(anatomy: Anatomy) -> tuple[Floats, Floats]:
         unembedding = _numpy(head.weight)
         bias = np.zeros(len(unembedding), np.float32) if head.bias is None else _numpy(head.bias)
     return unembedding, bias
+
+
+def read_embeddings(anatomy: Anatomy, lens: Lens | None) -> Floats:
+    """Return the input embeddings (token, unit). If they are tied, `lens` saves a second copy."""
+    layer, head = anatomy.model.get_input_embeddings(), anatomy.model.get_output_embeddings()
+    if lens and not is_adapted(head) and set(layer.parameters()) & set(head.parameters()):
+        return lens.unembedding
+    return _numpy(host_weight(layer, "weight"))
 
 
 def measure_norm(anatomy: Anatomy, module: Module) -> dict[str, Any]:

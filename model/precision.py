@@ -41,8 +41,8 @@ _REPACKS_WEIGHTS = "support_avx512bf16_for_cpu"
 _NOISE = {torch.float32: 2**-21, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 # Two correct passes may differ by this many times the effect of the simulated noise.
 MARGIN = 4
-# Other texts may have more rounding error than those tested, so float32 must pass by this factor.
-FLOAT32_SAFETY_FACTOR = 5
+# Other texts may have more rounding error than those tested, so a strict test has this margin.
+SAFETY_FACTOR = 5
 # A larger error is never put down to rounding, because it could be a wrong mask or position.
 MAX_ERROR = TOLERANCES["bfloat16"]
 
@@ -235,18 +235,18 @@ def rounding_noise(model: torch.nn.Module) -> Iterator[None]:
 
 def strict_tolerance(dtype: str) -> float:
     """Return the relative error below which two passes in `dtype` are taken to agree."""
-    return TOLERANCES[dtype] / (FLOAT32_SAFETY_FACTOR if dtype == "float32" else 1)
+    return TOLERANCES[dtype] / (SAFETY_FACTOR if dtype == "float32" else 1)
 
 
-def is_rounding(errors: Floats, dtype: str, rounding: Callable[[], Floats]) -> bool:
+def is_rounding(errors: Floats, tolerances: Floats, rounding: Callable[[], Floats]) -> bool:
     """Return whether each layer's relative error in `errors` is small enough to be rounding.
 
-    `rounding()` returns each layer's limit, and is called only if an error exceeds the fixed
-    tolerance of `dtype`. Separate limits keep early layers strict even if late ones round badly.
+    `rounding()` returns each layer's limit, and is called only if an error exceeds its entry of
+    `tolerances`. Separate limits keep early layers strict even if late ones round badly.
     """
-    if errors.max() <= (tolerance := strict_tolerance(dtype)):
+    if (errors <= tolerances).all():
         return True
-    return bool(errors.max() <= MAX_ERROR and (errors <= rounding().clip(tolerance)).all())
+    return bool(errors.max() <= MAX_ERROR and (errors <= rounding().clip(tolerances)).all())
 
 
 def measure_rounding(model: torch.nn.Module, compute: Callable[[], Floats]) -> Floats:

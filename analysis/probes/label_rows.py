@@ -13,6 +13,7 @@ from fcdb.analysis.hints import StudyHints, hints_for
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.results import is_saved, result_tables
 from fcdb.store.labelled import Labelled, readout_capture
 from fcdb.store.layout import Floats, Indices, token_places
 from fcdb.store.selection import Selection, TokenRanges
@@ -120,7 +121,8 @@ class _Tables:
 
 def require_one_meaning(folder: ExperimentFolder, column: str) -> None:
     """Raise `UsageError` if a saved table has other values for this column of `queries`."""
-    _Tables(folder).session.require_one_meaning(column)
+    if any(is_saved(folder, table) for table in result_tables(folder)):  # SQL is slow to start.
+        _Tables(folder).session.require_one_meaning(column)
 
 
 def run_values(folder: ExperimentFolder, column: str) -> pd.DataFrame:

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from variants import with_exhaustive
 
 import fcdb
+from fcdb.model import tree_attention
 from fcdb.model.anatomy import Anatomy, dissect
 from fcdb.model.attention import MaskRule
 from fcdb.model.check import choose_runner
@@ -113,6 +114,7 @@ def hide_one_key(monkeypatch):
         return mask(rule, positions, sources, sees & ~hidden)
 
     monkeypatch.setattr(MaskRule, "mask", wrong_mask)
+    monkeypatch.setattr(tree_attention, "whole_texts", lambda _, nodes, *__: ([], nodes))
 
 
 def shift_one_position(monkeypatch):

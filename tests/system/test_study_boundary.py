@@ -45,8 +45,6 @@ EXCEPTIONS = {
     "operations/ingest.py": {"control"},
     # How to write a Greek letter in LaTeX and CSV.
     "report/exports.py": {"κ"},
-    # The command's hints on the study's summaries.
-    "operations/patch.py": {*PACKAGE, "patch_curves", "patch_sites", "patch_top", "table6"},
 }
 
 

@@ -30,8 +30,8 @@ def patch(
 
     Each patch replaces one activation of a run with that of another run, and measures the change in
     the logits. The rows go to the table `patching`. Patches that are stored already are not run
-    again. Pairs and multiple choice have runs to patch between, and get summaries in
-    `patch_curves`. For any other study, give `source` and `target`, or set its `contrast`.
+    again. Pairs and multiple choice have runs to patch between, and their study also stores
+    summaries. For any other study, give `source` and `target`, or set its `contrast`.
 
     Returns
     -------
