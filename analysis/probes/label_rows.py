@@ -13,9 +13,9 @@ from fcdb.analysis.hints import StudyHints, hints_for
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.results import is_saved, result_tables
 from fcdb.store.labelled import Labelled, readout_capture
 from fcdb.store.layout import Floats, Indices, token_places
+from fcdb.store.results import is_saved, result_tables
 from fcdb.store.selection import Selection, TokenRanges
 from fcdb.store.sites import Capture
 from fcdb.store.token_scan import token_capture
