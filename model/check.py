@@ -13,7 +13,7 @@ from fcdb.model.anatomy import Anatomy, context_length, fixed_tokens
 from fcdb.model.fingerprint import kind_and_settings
 from fcdb.model.gradients import last_read
 from fcdb.model.inputs import Edit, ModelInput, Read, StoredStates
-from fcdb.model.modifications import find_hooks, has_only_library_code
+from fcdb.model.modifications import find_hooks, has_only_library_code, has_remote_code
 from fcdb.model.precision import (
     MARGIN,
     SAFETY_FACTOR,
@@ -180,9 +180,9 @@ def _blocks_of_every_kind(anatomy: Anatomy, n_blocks: int) -> int:
     """Return how many blocks must run in order to meet every kind among the first `n_blocks`.
 
     Blocks are of one kind if they have the same type of layer, modules and settings, and so differ
-    only in their weights. In a model with a user's own code, any block may be special.
+    only in their weights. In a model with remote code or a user's own, any block may be special.
     """
-    if not has_only_library_code(anatomy.model):
+    if has_remote_code(anatomy.model) or not has_only_library_code(anatomy.model):
         return n_blocks
     config = anatomy.model.config.get_text_config(decoder=True)
     layer_types = getattr(config, "layer_types", None) or [None] * n_blocks
@@ -217,8 +217,9 @@ def _branching(anatomy: Anatomy, longest: Indices, n_blocks: int) -> _Trial:
     positions = np.concatenate(compared)
     reads = _reads(anatomy, n_blocks, numbers, positions)
     # A fault in attention shows far more in its own output than in the residual stream.
-    if blocks := [block for block in anatomy.sites["head_out"] if block < n_blocks]:
-        reads.append(Read("head_out", blocks, numbers, positions))
+    # Each block has its own read, because the width can differ between them, as in Gemma 4.
+    blocks = (block for block in anatomy.sites["head_out"] if block < n_blocks)
+    reads += [Read("head_out", [block], numbers, positions) for block in blocks]
     return _Trial([ModelInput(text) for text in texts], reads)
 
 

@@ -59,6 +59,11 @@ def has_only_library_code(model: Module) -> bool:
     )
 
 
+def has_remote_code(model: Module) -> bool:
+    """Return whether some of the model's classes came with its checkpoint, not with a library."""
+    return any(_package(kind.__module__) == "transformers_modules" for kind in _classes(model))
+
+
 def _classes(model: Module) -> set[type]:
     return {type_before_parametrizations(module) for module in model.modules()}
 

@@ -1,6 +1,8 @@
 """Attention without a mask, and the check that guards it, on texts of some hundred tokens."""
 
 import math
+import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -115,3 +117,34 @@ def test_the_check_catches_a_fault_that_only_a_long_text_shows(
     assert methods(exp) == {method}
     if dtype == "float32":
         assert worst_error(exp, model) < 2e-4
+
+
+REMOTE_CODE = """
+import torch
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+class Block(LlamaDecoderLayer):
+    def forward(self, states, **options):
+        if self.self_attn.layer_idx == 2:
+            states = states * (1 + (torch.arange(states.shape[1]) > 100))[:, None]
+        return super().forward(states, **options)
+"""
+
+
+def test_remote_code_that_treats_one_block_apart_gets_a_safe_runner(db, monkeypatch):
+    remote = ModuleType("transformers_modules.late")
+    monkeypatch.setitem(sys.modules, remote.__name__, remote)
+    exec(REMOTE_CODE, vars(remote))
+    model, tokenizer = tiny.make_model("llama")
+    for block in model.model.layers:
+        block.__class__ = remote.Block
+    exp = db.ingest(model, texts_of(200), tokenizer=tokenizer)
+    assert methods(exp) == {"batched"} and worst_error(exp, model) < 2e-4
+
+
+def test_the_check_takes_heads_whose_size_differs_between_blocks(db, monkeypatch):
+    sizes = dict(head_dim=8, global_head_dim=16, hidden_size_per_layer_input=0, sliding_window=6)
+    monkeypatch.setitem(tiny.OTHERS, "gemma4_text", tiny.GROUPED | sizes)
+    model, tokenizer = tiny.make_model("gemma4_text")
+    exp = db.ingest(model, texts_of(20), tokenizer=tokenizer)
+    assert methods(exp) == {"tree"} and worst_error(exp, model) < 2e-4
