@@ -127,10 +127,12 @@ def _attention_by_part(config: Any) -> dict[str, str]:
 def _widen_on_use(model: Any, undo: ExitStack) -> None:
     in_head = set(model.get_output_embeddings().modules())
     # A CPU takes five times as long to fill new memory, so its linear layers share one buffer.
+    # A replaced `forward` cannot share it: it may use its weight after calling another layer.
     on_cpu = {
         layer: layer.weight.numel()
         for layer in model.modules()
         if type(layer) in (Linear, Conv1D) and layer not in in_head and layer.weight.is_cpu
+        if "forward" not in vars(layer)
     }
     scratch = torch.empty(max(on_cpu.values(), default=0), dtype=torch.float32, device="cpu")
     for module in list(model.modules()):

@@ -173,15 +173,12 @@ def restore_wider_weights(model: Any, checkpoint: Path, unused: set[str]) -> Non
         rounded = saved.to(narrow)
         if torch.equal(rounded.to(saved.dtype), saved) or any(re.search(p, key) for p in ignored):
             continue
-        # Loading can rename a weight, so match by value, and break ties by the name's suffix.
-        matches = [
-            name
-            for name, weight in held.items()
-            if weight.shape == saved.shape and torch.equal(weight.to("cpu", narrow), rounded)
-        ]
-        if matches:
-            name = max(matches, key=lambda name: len(commonprefix([name[::-1], key[::-1]])))  # noqa: RUF071
-            held[name].data = saved.to(held[name].device, torch.float32, copy=True)
+        # Loading can rename a weight, so match by value, starting with the most similar names.
+        names = sorted(held, key=lambda name: -len(commonprefix([name[::-1], key[::-1]])))  # noqa: RUF071
+        alike = (held[name] for name in names if held[name].shape == saved.shape)
+        matches = (weight for weight in alike if torch.equal(weight.to("cpu", narrow), rounded))
+        if (match := next(matches, None)) is not None:
+            match.data = saved.to(match.device, torch.float32, copy=True)
         elif saved.ndim > 1:  # Loading has fused it with others. Vectors are outdated buffers.
             raise ModelError(
                 f"The weight {key} is in {saved.dtype}, and would be rounded to fit this device. "
