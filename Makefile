@@ -6,7 +6,7 @@ QUICK := -m "not slow and not hub and not exhaustive"
 # keep its bytecode, or each that the tests start would compile torch and the rest again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo docs reference examples test test-all test-quick test-saes test-minio test-oldest lint bench bench-quick
+.PHONY: install demo docs reference examples test test-all test-quick test-saes test-minio test-oldest lint bench bench-quick gpu-check
 
 install: .venv/installed
 
@@ -103,11 +103,19 @@ bench: install .venv-peers/installed
 	$(BIN)/python bench/circuits.py
 	$(BIN)/python bench/probe_scaling.py
 	$(BIN)/python bench/plain.py
-	$(BIN)/python bench/gpu.py
 
 bench-quick: install .venv-peers/installed
 	$(BIN)/python bench/capture.py --repeats 1 --answers one-word --against transformers
 	$(BIN)/python bench/texts.py --repeats 1
 	$(BIN)/python bench/host.py --repeats 1
 	$(BIN)/python bench/battery.py
-	$(BIN)/python bench/gpu.py --repeats 1 --shapes qwen2-1.5b
+
+# With BIN=FOLDER, it uses the Python in that folder and installs nothing. DISK is a folder on the
+# disk to measure. Only the files that have CUDA tests are imported, so fewer packages are needed.
+DISK ?= .
+OFFLINE_PYTHON = HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/src" $(BIN)/python
+gpu-check: $(if $(filter file,$(origin BIN)),install)
+	@$(OFFLINE_PYTHON) -c "import sys, torch; \
+		sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device, so nothing was checked.')"
+	OMP_NUM_THREADS=1 $(OFFLINE_PYTHON) -m pytest -m cuda $$(grep -rl --include='test_*.py' 'mark\.cuda' tests)
+	$(OFFLINE_PYTHON) bench/gpu.py --folder "$(DISK)"

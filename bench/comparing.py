@@ -44,7 +44,7 @@ def runs_of(exp):
 
 
 def unique_tokens(exp):
-    counted = "SELECT sum(if(run = 'query', n_tokens, n_tokens - n_stem)) FROM runs"
+    counted = "SELECT sum(if(run IN ('query', 'text'), n_tokens, n_tokens - n_stem)) FROM runs"
     return exp.sql(counted).fetchall()[0][0]
 
 

@@ -15,6 +15,8 @@ SIZES += ("num_key_value_heads", "vocab_size", "tie_word_embeddings", "dtype")
 # Llama-2's vocabulary is enlarged, so that it holds the tokenizer's.
 SHAPES = {
     "qwen2-1.5b": ("qwen2", (28, 1536, 8960, 12, 2, 151_936, True, "bfloat16")),
+    "qwen3-4b": ("qwen3", (36, 2560, 9728, 32, 8, 151_936, True, "bfloat16")),
+    "tiny": ("llama", (4, 32, 48, 4, 2, 49_152, True, "bfloat16")),
     "llama-2-13b": ("llama", (40, 5120, 13_824, 40, 40, 49_152, False, "float16")),
 }
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

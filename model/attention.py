@@ -87,6 +87,11 @@ def attention_by(anatomy: Anatomy, handler: Callable[..., Any]) -> Iterator[None
         config = anatomy.model.config
         undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
         config._attn_implementation = _NAME
+        # On Hopper GPUs torch prefers cuDNN, which takes a large part of a second to plan each new
+        # shape. Nearly every batch here has one.
+        cuda = torch.backends.cuda
+        undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+        cuda.enable_cudnn_sdp(False)
         undo.callback(_handler.reset, _handler.set(handler))
         yield
 
@@ -100,6 +105,17 @@ def _scale(query: Tensor, options: dict[str, Any]) -> float:
     return float(options.get("scaling") or query.shape[-1] ** -0.5)
 
 
+def _suits_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Return whether CUDA's flash kernel can attend causally with these grouped heads.
+
+    It needs half precision, small heads and an Ampere or later GPU. The efficient kernel takes no
+    grouped heads, so torch would otherwise compute every score in memory.
+    """
+    mask, dropout, is_causal, is_grouped = None, 0.0, True, True
+    inputs = torch.backends.cuda.SDPAParams(query, key, value, mask, dropout, is_causal, is_grouped)
+    return torch.backends.cuda.can_use_flash_attention(inputs)
+
+
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
     """Return attention's output (batch, token, head, unit) for whole texts, without a mask.
 
@@ -110,9 +126,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, options: dict[st
         attend = partial(onednn_causal_attention, scale=_scale(query, options))
         return torch.stack(list(map(attend, query, key, value)))
     n_groups = query.shape[1] // key.shape[1]
-    # On CUDA, only the flash kernel takes grouped heads. It needs half precision and small heads.
-    is_for_flash = query.dtype != torch.float32 and key.shape[-1] == value.shape[-1] <= 256
-    if n_groups > 1 and query.is_cuda and not is_for_flash:
+    if n_groups > 1 and query.is_cuda and not _suits_flash(query, key, value):
         key, value = (part.repeat_interleave(n_groups, 1) for part in (key, value))
     is_grouped = key.shape[1] != query.shape[1]
     output = scaled_dot_product_attention(

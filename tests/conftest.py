@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from hypothesis import settings
 
 import fcdb
@@ -19,6 +20,11 @@ os.environ["MPLBACKEND"] = "Agg"
 REPOSITORY = Path(__file__).parents[1]
 # A third of a short process's time would go to collecting garbage, as it imports and as it ends.
 RARE_COLLECTIONS = "import atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze)\n"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
 
 
 def pytest_collection_finish():

@@ -26,6 +26,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
@@ -39,6 +40,11 @@ def device_of(tensor):
     """Return the device that a tensor pretends to be on."""
     allocation = getattr(tensor.untyped_storage(), "allocation", None)
     return allocation.device if allocation else tensor.untyped_storage().device
+
+
+def real_gpu():
+    """Return a context for a real GPU, in which attention fails unless a fused kernel takes it."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
 
 
 class PretendGpus(TorchFunctionMode):
@@ -74,6 +80,8 @@ class PretendGpus(TorchFunctionMode):
         )
         self._patches.enter_context(cuda)
         self._patches.enter_context(mock.patch.object(Tensor, "record_stream", lambda *_: None))
+        flash = mock.patch.object(torch.backends.cuda, "can_use_flash_attention", _suits_flash)
+        self._patches.enter_context(flash)
         # Otherwise transformers loads weights in other threads, which have no pretend devices.
         self._patches.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
         return super().__enter__()
@@ -151,6 +159,11 @@ class _Allocation:
 
     def __del__(self):
         self._used[self.device] -= self._n_bytes
+
+
+def _suits_flash(inputs):
+    is_half = inputs.query.dtype != torch.float32
+    return is_half and inputs.key.shape[-1] == inputs.value.shape[-1] <= 256
 
 
 def _as_device(name):

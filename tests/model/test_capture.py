@@ -15,10 +15,8 @@ from fcdb.model.attention import MaskRule
 from fcdb.model.tree_runner import TreeRunner
 from fcdb.queries import builtin_queries
 
-DEVICES = [
-    pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
-    for name, present in (("cuda", torch.cuda.is_available()), ("mps", torch.mps.is_available()))
-]
+needs_mps = pytest.mark.skipif(not torch.mps.is_available(), reason="no MPS device")
+DEVICES = [pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("mps", marks=needs_mps)]
 
 
 @pytest.mark.slow

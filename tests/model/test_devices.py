@@ -18,7 +18,7 @@ import tiny
 import torch
 from distributed import LocalCluster
 from peft import LoraConfig, get_peft_model
-from pretend_gpu import TOTAL_MEMORY, PretendGpus
+from pretend_gpu import TOTAL_MEMORY, PretendGpus, real_gpu
 from reference import assert_matches_plain_passes, assert_sites_match_plain_hooks
 from transformers import AutoModelForCausalLM
 
@@ -151,6 +151,15 @@ def test_one_gpu_gives_the_cpus_results(db, saved, on_cpu, family):
     assert_same_results(results, on_cpu(family, len(SWEEPS)))
     tokenizer = tiny.make_tokenizer(family in tiny.SENTENCEPIECE)
     assert_stored_as_plain_passes(db["e"], load(saved(family)), tokenizer)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_real_gpu_gives_the_cpus_results(db, saved, on_cpu, family):
+    with real_gpu():
+        results = use_in_every_way(db, saved(family), sweeps=SWEEPS)
+    assert commits(db["e"], "device") == {"cuda"}
+    assert_same_results(results, on_cpu(family, len(SWEEPS)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, exhaustive(torch.bfloat16)])

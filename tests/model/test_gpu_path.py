@@ -12,8 +12,6 @@ from pretend_gpu import PretendGpus
 from fcdb.ingest.capturer import Capturer
 from fcdb.model import hardware
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
-
 
 @contextmanager
 def no_counted_waiting():
@@ -31,11 +29,12 @@ def no_cuda_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 @pytest.mark.parametrize(
     ("gpus", "watch"),
     [
         (PretendGpus, no_counted_waiting),
-        pytest.param(nullcontext, no_cuda_waiting, marks=needs_cuda),
+        pytest.param(nullcontext, no_cuda_waiting, marks=pytest.mark.cuda),
     ],
 )
 @pytest.mark.parametrize(
@@ -63,7 +62,7 @@ def test_a_partition_is_queued_without_waiting(db, monkeypatch, family, dtype, s
     assert used == {"tree"}
 
 
-@needs_cuda
+@pytest.mark.cuda
 @pytest.mark.parametrize("max_pinned", [0, hardware.MAX_PINNED_BYTES])
 def test_downloads_are_whole_though_the_gpu_reuses_their_memory(monkeypatch, max_pinned):
     monkeypatch.setattr(hardware, "MAX_PINNED_BYTES", max_pinned)

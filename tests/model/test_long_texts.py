@@ -74,6 +74,18 @@ def test_a_long_text_has_no_mask_and_keeps_half_precision(db, monkeypatch):
     assert calls.seen == {(torch.bfloat16, 2000, False)}
 
 
+def test_cudnn_is_not_asked_to_plan_each_shape(db, llama, monkeypatch):
+    was_enabled, attend = set(), attention.scaled_dot_product_attention
+
+    def noted(*arguments, **options):
+        was_enabled.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", noted)
+    db.ingest(llama[0], texts_of(20), tokenizer=llama[1])
+    assert was_enabled == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def ignore_windows(monkeypatch):
     rule = attention.MaskRule
     monkeypatch.setattr(attention, "MaskRule", lambda function, _: rule(function, math.inf))

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from pretend_gpu import PretendGpus
+from pretend_gpu import PretendGpus, real_gpu
 from reference import assert_matches_plain_passes, methods
 
 from fcdb.errors import ModelError, UsageError
@@ -84,6 +84,15 @@ def test_weights_are_streamed_to_a_gpu(db, tmp_path, resident_shares):
         exp = db.ingest(tmp_path / "model", QUERIES, device_map="disk")
     assert resident_shares == [0] and gpus.peak[torch.device("cuda:0")] > 0
     assert_matches_plain_passes(exp, model, tokenizer, QUERIES, tolerance=1e-4)
+
+
+@pytest.mark.cuda
+def test_weights_are_streamed_to_a_real_gpu(db, tmp_path, resident_shares):
+    model, tokenizer = saved_in_half(tmp_path / "model", "llama")
+    with real_gpu():
+        exp = db.ingest(tmp_path / "model", QUERIES, device="cuda", device_map="disk")
+    assert resident_shares == [0] and methods(exp) == {"tree"}
+    assert_matches_plain_passes(exp, model, tokenizer, QUERIES)
 
 
 def test_a_checkpoint_that_is_overwritten_stops_the_ingest(db, tmp_path, monkeypatch):
