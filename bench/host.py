@@ -1,7 +1,7 @@
 """Time all of an ingest but the model's arithmetic: the pace at which the host could feed a GPU.
 
 Texts are tokenised, planned and packed into passes as usual, but no block runs, and the results are
-random numbers that were made beforehand. They are checked, compressed, written and committed.
+random numbers that were made beforehand. They are compressed, written and committed.
 """
 
 import argparse
@@ -58,6 +58,7 @@ def measure(case, tokenizer, folder, repeats):
     seconds, busy, disk = [], [], []
     with (
         patch("fcdb.ingest.capturer.start_runner", free_runner(values)),
+        patch("fcdb.ingest.capturer._sums", lambda *_: torch.zeros(2, 1, 1)),  # The device's work.
         patch("fcdb.ingest.pipeline.takes_every_core", lambda _: False),
     ):
         time_ingest(source, texts[:2], folder / "db", **options)

@@ -103,7 +103,7 @@ def half_precision(_, tokenizer, __, folder, arguments):
 
 
 def long_texts(model, tokenizer, source, folder, arguments):
-    runs = (tokenizer(prose(LONG_TOKENS // 10, seed)).input_ids for seed in range(N_LONG))
+    runs = tokenizer([prose(200, seed) for seed in range(N_LONG)], verbose=False).input_ids
     texts = [tokenizer.decode(run[:LONG_TOKENS]) for run in runs]
     print_times(*against_the_hook(model, tokenizer, source, folder, texts, arguments.repeats))
 
