@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -39,7 +40,7 @@ from fcdb.model.modifications import find_hooks, quantisation_settings, require_
 from fcdb.model.options import asks_to_stream
 from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
 from fcdb.model.prompting import TokenizerContents
-from fcdb.model.streaming import guard_checkpoint, streaming_map, without_offloading_notice
+from fcdb.model.streaming import read_as_saved, streaming_map, without_offloading_notice
 from fcdb.model.weights import (
     UNPACKABLE,
     Placement,
@@ -277,7 +278,9 @@ class SavedModel(ModelSource):
         if asks_to_stream(device) or (held.n_bytes > room and self._is_plain):
             blocks = find_blocks(self._empty)
             n_in_blocks = sum(weight.numel() for block in blocks for weight in block.parameters())
-            streamed = counts.streamed(place, as_asked.dtype, n_in_blocks)
+            # Loading in another type than the saved one would read and map every weight at once.
+            saved = self._exact_half if dtype == "float32" else None
+            streamed = counts.streamed(place, saved or as_asked.dtype, dtype, n_in_blocks)
             if asks_to_stream(device) or held.n_bytes > most or streamed.n_bytes <= room:
                 return streamed
         if (saved := self._exact_half) and saved != held.dtype and place.type == "cpu":
@@ -310,24 +313,9 @@ class SavedModel(ModelSource):
     def opened(self, dtype: str, device: str | None) -> Iterator[Any]:
         self.require_room(dtype, device)
         held = self.placement(dtype, device)
-        if held.is_streamed:
-            with self._streaming(held, dtype) as model, computing_in(model, dtype):
-                yield model
-            return
-        where: dict[str, Any] = {"device_map": held.device}
-        if gpus := gpus_to_spread_over(device):
-            where = {"device_map": "auto", "max_memory": memory_to_offer(gpus)}
-        model, unused = self._load(held, dtype, where)
-        if gpus:
-            _check_device_map(self.name, model)
         is_narrowed = held.dtype != getattr(torch, dtype)
-        with offloading_suspended(model):
-            if is_narrowed:
-                with explained(self._base.name):
-                    restore_wider_weights(model, self._base.local_files, unused)
-            if self._adapter:
-                self._adapter.apply(model, dtype, self._n_vocab)
         with (
+            (self._streamed if held.is_streamed else self._resident)(held, dtype, device) as model,
             exact_constants(model, dtype) if is_narrowed else nullcontext(),
             computing_in(model, dtype),
         ):
@@ -336,16 +324,39 @@ class SavedModel(ModelSource):
             yield model
 
     @contextmanager
-    def _streaming(self, held: Placement, dtype: str) -> Iterator[Any]:
+    def _resident(self, held: Placement, dtype: str, device: str | None) -> Iterator[Any]:
+        """Yield the model with all of its weights in memory, and any adapter applied."""
+        where: dict[str, Any] = {"device_map": held.device}
+        if gpus := gpus_to_spread_over(device):
+            where = {"device_map": "auto", "max_memory": memory_to_offer(gpus)}
+        model, unused = self._load(held, dtype, where)
+        if gpus:
+            _check_device_map(self.name, model)
+        with offloading_suspended(model):
+            self._restore_wider_weights(model, held, dtype, unused)
+            if self._adapter:
+                self._adapter.apply(model, dtype, self._n_vocab)
+        yield model
+
+    @contextmanager
+    def _streamed(self, held: Placement, dtype: str, _: str | None) -> Iterator[Any]:
         """Yield the model with its blocks' weights left in the checkpoint."""
         # Weights that loading must convert, such as fused experts, are saved again in this folder.
         with TemporaryDirectory(prefix="fcdb-weights-") as converted:
             places = streaming_map(self._empty, held.device)
             where = {"device_map": places, "offload_folder": converted}
             with without_offloading_notice():
-                model, _ = self._load(held, dtype, where)
-            guard_checkpoint(model, self._base.local_files)
+                model, unused = self._load(held, dtype, where)
+            streamed = read_as_saved(model, self._base.local_files, Path(converted))
+            self._restore_wider_weights(model, held, dtype, unused | streamed)
             yield model
+
+    def _restore_wider_weights(
+        self, model: Any, held: Placement, dtype: str, skipped: set[str]
+    ) -> None:
+        if held.dtype != getattr(torch, dtype):
+            with explained(self._base.name):
+                restore_wider_weights(model, self._base.local_files, skipped)
 
     def _load(self, held: Placement, dtype: str, where: dict[str, Any]) -> tuple[Any, set[str]]:
         """Load the base model, and return it with the names of the saved weights it did not use.

@@ -54,15 +54,22 @@ def without_offloading_notice() -> Iterator[None]:
         logger.removeFilter(is_other)
 
 
-def guard_checkpoint(model: Module, checkpoint: Path) -> None:
-    """Make a streamed model raise ModelError if the files in `checkpoint` are changed.
+def read_as_saved(model: Module, checkpoint: Path, converted: Path) -> set[str]:
+    """Make a streamed model read the weights in `checkpoint` exactly, and return their saved names.
 
-    They are read again in every pass, so an experiment would otherwise mix two models' states.
+    They are not rounded to the type in which the model was loaded. Reading raises ModelError if the
+    files have changed, since an experiment would otherwise mix two models' states. `converted` is
+    the folder of the weights that loading has saved again.
     """
     versions = file_versions(checkpoint)
-    for module in filter(has_offloaded_params, model.modules()):
-        hook: Any = module._hf_hook
+    hooks: list[Any] = [module._hf_hook for module in filter(has_offloaded_params, model.modules())]
+    entries = hooks[0].weights_map.dataset.index.values()
+    saved = [entry for entry in entries if Path(entry["safetensors_file"]).parent != converted]
+    for entry in saved:
+        entry.pop("dtype", None)
+    for hook in hooks:
         hook.weights_map = _Unchanged(hook.weights_map, checkpoint, versions)
+    return {entry["weight_name"] for entry in saved}
 
 
 class _Unchanged(Mapping[str, Tensor]):

@@ -88,11 +88,14 @@ class WeightCounts:
         n_bytes = plain + round(self.n_quantised * self.bits / 8)
         return Placement(device, held, n_bytes, 4 * self.n_largest * is_widened)
 
-    def streamed(self, device: torch.device, held: torch.dtype, n_in_blocks: int) -> Placement:
+    def streamed(
+        self, device: torch.device, held: torch.dtype, dtype: str, n_in_blocks: int
+    ) -> Placement:
         """Estimate the memory needed if the blocks' `n_in_blocks` parameters are streamed."""
         n_bytes = (self.n_parameters - n_in_blocks) * held.itemsize
         # A weight is mapped as it was saved, and then converted.
-        return Placement(device, held, n_bytes, (2 + held.itemsize) * self.n_largest, True)
+        n_transient = (held.itemsize + getattr(torch, dtype).itemsize) * self.n_largest
+        return Placement(device, held, n_bytes, n_transient, is_streamed=True)
 
 
 def _bits(quantisation: dict[str, Any]) -> float:
@@ -165,7 +168,8 @@ def restore_wider_weights(model: Any, checkpoint: Path, unused: set[str]) -> Non
     `unused` names the saved weights that the model did not load. Raises ModelError if a rounded
     matrix cannot be found in the model, as when loading has fused it with others.
     """
-    held, ignored = model.state_dict(keep_vars=True), model._keys_to_ignore_on_load_unexpected or ()
+    held = {name: w for name, w in model.state_dict(keep_vars=True).items() if not w.is_meta}
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
     narrow = model.dtype
     for key, saved in _saved_weights(checkpoint):
         if saved.dtype == narrow or saved.dtype not in (torch.float32, *HALVES) or key in unused:

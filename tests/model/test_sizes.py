@@ -269,7 +269,7 @@ def test_a_13b_model_is_planned_in_10_gb_on_a_machine_with_24(db, tmp_path, mach
     llama_2 = sizes(5120, 13824, 40, 40, 40, model_type="llama", vocab_size=32000)
     planned = db.plan(published(tmp_path, "mistral-7b-v0.3", **llama_2), limit=30)
     assert "streamed from the checkpoint" in str(planned)
-    assert planned.memory.weights == 4 * (2 * 32000 + 1) * 5120
+    assert planned.memory.weights == 2 * (2 * 32000 + 1) * 5120
     assert planned.memory.peak < 10 * GB
 
 

@@ -7,6 +7,7 @@ import tiny
 import torch
 from pretend_gpu import PretendGpus, real_gpu
 from reference import assert_matches_plain_passes, methods
+from safetensors.torch import load_file, save_file
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.ingest.capturer import Capturer
@@ -50,6 +51,17 @@ def test_streamed_states_equal_plain_passes(db, tmp_path, monkeypatch, resident_
     exp = db.ingest(tmp_path / "model", QUERIES, device_map="disk")
     assert resident_shares == [0] and methods(exp) == {"tree"}
     assert_matches_plain_passes(exp, model, tokenizer, QUERIES, tolerance=1e-4)
+
+
+def test_weights_saved_in_float32_among_half_ones_are_not_rounded(db, tmp_path):
+    model, tokenizer = saved_in_half(folder := tmp_path / "model", "llama")
+    weights = load_file(folder / "model.safetensors")
+    for name in ("model.norm.weight", "model.layers.1.mlp.up_proj.weight"):
+        weights[name] = model.get_parameter(name).data.mul_(1.003)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    exp = db.ingest(folder, QUERIES, device_map="disk")
+    assert_matches_plain_passes(exp, model, tokenizer, QUERIES, tolerance=5e-5)
+    np.testing.assert_allclose(exp.load_lens().gain, model.model.norm.weight.data, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("bytes_per_weight", "resident"), [(1.5, 0), (3, 1)])
