@@ -22,7 +22,7 @@ from fcdb.model.inputs import ModelInput, Read, common_length
 from fcdb.model.precision import non_finite_state
 from fcdb.model.runner import Runner
 from fcdb.store.int8 import N_EXTRA_COLUMNS, Calibration, Quantiser
-from fcdb.store.layout import Floats, Indices, ranges
+from fcdb.store.layout import Floats, Indices
 from fcdb.store.sites import ATTENTION, Capture
 
 # The largest median error of a layer in the sample. Dense sites have about 1%, and the neurons of
@@ -31,6 +31,10 @@ MAX_SAMPLE_ERROR = 0.03
 # A partition gets more room, so that chance alone does not stop an ingest whose sample passed.
 MAX_PARTITION_ERROR = 2 * MAX_SAMPLE_ERROR
 SAMPLE_TOKENS, MAX_SAMPLE_RUNS, MIN_TOKENS_PER_RUN = 1024, 512, 32
+# A run's last tokens are always sampled, since a template ends there and readouts are taken there.
+N_LAST_TOKENS = 5
+# The middle of a longer run is cut out, which bounds the time that calibrating takes.
+MAX_RUN_TOKENS = 1024
 HELD_OUT_SHARE = 0.25
 # The first two groups. Each later one is for a frequent token.
 ORDINARY, SINKS = 0, 1
@@ -58,7 +62,7 @@ def calibrate(
     is_held_out = np.random.default_rng(0).random(len(positions)) < HELD_OUT_SHARE
     is_held_out &= positions > 0
     is_fitted = ~is_held_out
-    token_ids = np.array([inputs[n].token_ids[at] for n, at in zip(owners, positions, strict=True)])
+    kinds = np.array([_kind(inputs[n], at) for n, at in zip(owners, positions, strict=True)])
     layers_by_site = {c.site: c.layers for c in captures if c.site != ATTENTION}
     reads = [Read(*place, owners, positions, on_host=True) for place in layers_by_site.items()]
     calibration = Calibration(quantisers := dict[tuple[str, int], Quantiser]())
@@ -68,7 +72,7 @@ def calibrate(
             if not np.isfinite(rows).all():
                 raise non_finite_state(layer)
             quantisers[read.site, layer] = _fit(
-                rows[is_fitted], positions[is_fitted], token_ids[is_fitted]
+                rows[is_fitted], positions[is_fitted], kinds[is_fitted]
             )
         _, errors = quantise(torch.from_numpy(values[:, is_held_out]), read, calibration)
         if is_held_out.any():
@@ -80,8 +84,8 @@ def calibrate(
 def _sample(queries: Iterable[EncodedQuery]) -> tuple[list[ModelInput], Indices, Indices]:
     """Return random runs of the queries, and the run number and position of each sampled token.
 
-    A run gives its first tokens after any long header that an earlier run has. Such a header then
-    counts once, as it does in the store.
+    A run gives only tokens after any long header that an earlier run has. Such a header then counts
+    once, as it does in the store.
     """
     runs = (run for query in queries for run in query.runs.values() if not run.is_provisional)
     rng = random.Random(0)
@@ -89,31 +93,49 @@ def _sample(queries: Iterable[EncodedQuery]) -> tuple[list[ModelInput], Indices,
     per_run = max(MIN_TOKENS_PER_RUN, SAMPLE_TOKENS // len(candidates))
     # In sorted order, where the runs that share the most are neighbours.
     chosen: list[list[int]] = []
-    starts: list[int] = []
-    n_tokens = 0
+    inputs: list[ModelInput] = []
+    positions: list[Indices] = []
     for run in candidates:
-        at, token_ids = bisect_left(chosen, run.token_ids), np.array(run.token_ids)
+        at, token_ids = bisect_left(chosen, run.token_ids), np.array(run.token_ids, np.int64)
         neighbours = chosen[max(at - 1, 0) : at + 1]
         start = max((common_length(token_ids, np.array(ids)) for ids in neighbours), default=0)
         start = start if start >= MIN_SHARED_TOKENS else 0
+        half = MAX_RUN_TOKENS // 2
+        token_ids = np.delete(token_ids, slice(start + half, -half))
         chosen.insert(at, run.token_ids)
-        starts.insert(at, start)
-        n_tokens += min(len(token_ids) - start, per_run)
-        if n_tokens >= SAMPLE_TOKENS:
+        inputs.insert(at, ModelInput(token_ids))
+        positions.insert(at, _some_positions(range(start, len(token_ids)), per_run, rng))
+        if sum(map(len, positions)) >= SAMPLE_TOKENS:
             break
-    counts = np.minimum(np.array([len(ids) for ids in chosen]) - starts, per_run)
-    inputs = [ModelInput(np.array(ids, np.int64)) for ids in chosen]
-    return inputs, np.repeat(np.arange(len(chosen)), counts), ranges(starts, counts)
+    owners = np.repeat(np.arange(len(inputs)), [len(of_run) for of_run in positions])
+    return inputs, owners, np.concatenate(positions)
 
 
-def _frequent(token_ids: Indices) -> list[int]:
-    """Return the few token ids that are common enough in a sample to get their own centres."""
-    commonest = Counter(token_ids.tolist()).most_common(MAX_FREQUENT_TOKENS)
-    return [token_id for token_id, count in commonest if count >= MIN_OCCURRENCES]
+def _some_positions(positions: range, n: int, rng: random.Random) -> Indices:
+    """Return at most `n` positions, in order: the first, the last few, and random ones between."""
+    if len(positions) <= n:
+        return np.array(positions, np.int64)
+    between = rng.sample(positions[1:-N_LAST_TOKENS], n - 1 - N_LAST_TOKENS)
+    return np.array([positions[0], *sorted(between), *positions[-N_LAST_TOKENS:]], np.int64)
 
 
-def _fit(rows: Floats, positions: Indices, token_ids: Indices) -> Quantiser:
-    """Fit a quantiser to one layer's `rows` (token, unit), given each row's position and token.
+def _kind(run: ModelInput, position: int) -> int:
+    """Return a token's id, or -1 minus its id if it ends its run.
+
+    A chat template's last token also occurs earlier in the text, where its state is quite another.
+    """
+    token_id = int(run.token_ids[position])
+    return -1 - token_id if position == len(run.token_ids) - 1 else token_id
+
+
+def _frequent(kinds: Indices) -> list[int]:
+    """Return the few kinds of token that get their own centres, beginning with last tokens."""
+    common = [k for k, count in Counter(kinds.tolist()).most_common() if count >= MIN_OCCURRENCES]
+    return sorted(common, key=lambda kind: kind >= 0)[:MAX_FREQUENT_TOKENS]
+
+
+def _fit(rows: Floats, positions: Indices, kinds: Indices) -> Quantiser:
+    """Fit a quantiser to one layer's `rows` (token, unit), given each row's position and `_kind`.
 
     Its groups are the ordinary tokens, the first tokens and other sinks, and each frequent token.
     """
@@ -126,8 +148,8 @@ def _fit(rows: Floats, positions: Indices, token_ids: Indices) -> Quantiser:
     centres = [centre, np.median(sinks, axis=0)]
     spreads = [_spread(rows[is_ordinary] - centre), _spread(sinks - centres[SINKS])]
     # A template's token varies little between texts, and that variation is what a probe reads.
-    for token_id in _frequent(token_ids[~is_first]):
-        own = rows[is_ordinary & (token_ids == token_id)]
+    for kind in _frequent(kinds[~is_first]):
+        own = rows[is_ordinary & (kinds == kind)]
         centres.append(np.median(own, axis=0) if len(own) else centre)
         spreads.append(spreads[ORDINARY])
     return Quantiser(np.stack(centres), np.stack(spreads))

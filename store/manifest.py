@@ -119,6 +119,12 @@ class Manifest:
     calibration: str | None = None
     """In an int8 experiment, the digest of `calibration.parquet`."""
 
+    @property
+    def precision(self) -> str:
+        """The type in which the model computed, and that of the store if it rounds the values."""
+        dtype, stored = self.settings.dtype, self.settings.store_dtype
+        return dtype if stored in ("float32", dtype) else f"{dtype}, stored as {stored}"
+
     def dtype_of(self, capture: Capture) -> str:
         """Return the type in which an array is stored. Attention weights are never int8."""
         dtype = self.settings.store_dtype

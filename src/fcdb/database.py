@@ -138,7 +138,7 @@ def _overview(experiment: Experiment) -> list[tuple[str, str]]:
     stored = [c for c in manifest.captures if manifest.find(c.site, c.axis)]
     calls = [".states()", ".token_states(layer)", ".run(query_id, run)", ".sql(...)"]
     return [
-        ("model", f"{manifest.model}, in {settings.dtype}"),
+        ("model", f"{manifest.model}, in {manifest.precision}"),
         ("shape", f"layers 0 to {shape.n_layers}, {shape.n_units} units, {shape.n_heads} heads"),
         ("queries", f"{n_stored:,} of {n_queries:,} stored ({settings.kind})"),
         ("stored", "; ".join(f"{c.name} at {describe_layers(c.layers)}" for c in stored)),

@@ -52,9 +52,9 @@ def centred_errors(got, exact):
     return np.linalg.norm(got - exact, axis=1) / distances
 
 
-def texts_of(token_ids, n_texts, seed=0):
+def texts_of(token_ids, n_texts, seed=0, length=12):
     """Random rows for `hand_made`, whose token with id N is the word wN."""
-    rows = np.random.default_rng(seed).choice(token_ids, (n_texts, 12))
+    rows = np.random.default_rng(seed).choice(token_ids, (n_texts, length))
     return [" ".join(f"w{token}" for token in row) for row in rows]
 
 
@@ -141,6 +141,14 @@ def test_attribution_allows_for_the_error_and_patching_has_none(both, db):
     pd.testing.assert_frame_equal(
         *(rows.select_dtypes("number") for rows in (got, wanted)), atol=1e-4
     )
+
+
+def test_findings_say_that_their_states_were_rounded(both, db):
+    for exp in (each.copy_to(db.path, **QUIET) for each in both):
+        exp.analyze(**QUIET)
+        page = db.report(exp.name, **QUIET).read_text()
+        for text in (exp.headline(), page, exp._repr_html_()):
+            assert ("float32, stored as int8" in text) == (exp.name == "int8")
 
 
 def test_only_an_int8_experiment_has_the_new_format(both, cli):
@@ -247,15 +255,30 @@ def test_sinks_and_outlier_units_keep_their_detail_at_a_quarter_of_the_size(db):
     assert sizes[0] > 3.7 * sizes[1]
 
 
-def test_a_templates_token_keeps_the_small_differences_between_texts(db):
+@pytest.mark.parametrize("length", [12, 100, 200])
+def test_a_templates_token_keeps_the_small_differences_between_texts(db, length, monkeypatch):
+    monkeypatch.setattr("fcdb.ingest.int8.MAX_RUN_TOKENS", 128)
     options = hand_made(
-        np.random.default_rng(0).normal(size=(200, 64)) * 40, initializer_range=0.05
+        np.random.default_rng(0).normal(size=(200, 64)) * 40,
+        initializer_range=0.05,
+        max_position_embeddings=256,
     )
-    options |= dict(queries=[f"{text} w0" for text in texts_of(range(1, 200), 60)], layers=1)
+    texts = texts_of(range(1, 200), 60, length=length)
+    options |= dict(queries=[f"{text} w0" for text in texts], layers=1)
     exact, small = (db.ingest(name=d, store_dtype=d, **options) for d in ("float32", "int8"))
     wanted, got = (exp.states("last").values[:, 0, 0] for exp in (exact, small))
     assert wanted.std(0).mean() < vectors(exact, 1).std(0).mean() / 20
     assert np.median(centred_errors(got, wanted)) < 0.01
+
+
+def test_the_sample_covers_the_later_tokens_of_long_texts(db):
+    embeddings = np.random.default_rng(0).normal(size=(60, 32))
+    embeddings[30:, 0] += 5
+    starts, ends = texts_of(range(30), 40, length=40), texts_of(range(30, 60), 40, length=160)
+    texts = [f"{start} {end}" for start, end in zip(starts, ends, strict=True)]
+    options = hand_made(embeddings, max_position_embeddings=256)
+    exp = db.ingest(queries=texts, layers=0, store_dtype="int8", **options)
+    assert pd.read_parquet(exp.path / "calibration.parquet").centre[0][0] > 3.5
 
 
 def test_the_sample_covers_late_texts_and_looks_past_a_shared_header(db):

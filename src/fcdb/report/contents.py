@@ -115,7 +115,7 @@ class ExperimentReport:
             template = "in the model's chat template"
         source = BUILTIN_ORIGINS.get(manifest.query_set or "", _UNKNOWN_SET)
         return (
-            f"{_model_name(self.results)} ({manifest.settings.dtype}), on {n_stored:,} "
+            f"{_model_name(self.results)} ({manifest.precision}), on {n_stored:,} "
             f"{self.row_noun}, {template}. {source}"
         )
 

@@ -48,17 +48,17 @@ _FIGURES = {
 }
 
 
-def headline(session: Session) -> str:
+def headline(session: Session, precision: str) -> str:
     """Return an experiment's verdicts and a short table of its main figures, as text."""
-    parts = (_summary(session), _findings(session), _table(session))
+    parts = (_summary(session, precision), _findings(session), _table(session))
     return "\n\n".join("\n".join(lines) for lines in parts)
 
 
-def _summary(session: Session) -> Iterator[str]:
-    [(name, model, dtype, n_queries, n_stored, n_skipped)] = session.sql(
-        "SELECT experiment, model, dtype, n_queries, n_stored, n_skipped FROM experiments"
+def _summary(session: Session, precision: str) -> Iterator[str]:
+    [(name, model, n_queries, n_stored, n_skipped)] = session.sql(
+        "SELECT experiment, model, n_queries, n_stored, n_skipped FROM experiments"
     ).fetchall()
-    yield f"{name}: {model} in {dtype}, {n_stored:,} of {n_queries:,} queries"
+    yield f"{name}: {model} in {precision}, {n_stored:,} of {n_queries:,} queries"
     if n_skipped:
         yield f"{n_skipped:,} could not be run; queries.status says why."
 

@@ -95,7 +95,8 @@ class ForcedCompletion(Study):
         from fcdb.store.catalog import session
         from fcdb.studies.forced_completion.headline import headline
 
-        return headline(session(experiment.path.parent, experiment.name))
+        sql = session(experiment.path.parent, experiment.name)
+        return headline(sql, experiment.manifest.precision)
 
     def report_contents(self, results: "Results") -> "ExperimentReport":
         from fcdb.studies.forced_completion.report.contents import PaperReport
