@@ -1,6 +1,7 @@
 """Choosing the tokens of each run that a pooled readout covers, and summing or maximising them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from fcdb.store.arrays import Activations
 from fcdb.store.layout import MEAN, TEMPLATE, Floats, Indices, in_mean, ranges
 from fcdb.store.selection import RunRanges, TokenRanges, positions_by_run
+from fcdb.store.shards import map_ahead
 from fcdb.store.sites import Capture
 from fcdb.store.token_scan import Segments, read_by_chunk
 
@@ -57,19 +59,32 @@ def mean_or_max(
     from scipy.sparse import csr_array  # Slow to import, and needed only here.
 
     places, owners = ranges(tokens.starts, tokens.lengths), np.repeat(tokens.owners, tokens.lengths)
-    order, counts = np.argsort(places, kind="stable"), np.bincount(owners, minlength=n_runs)
-    totals, done = np.full((n_runs, capture.width), 0.0 if how == MEAN else -np.inf), 0
-    chunks = read_by_chunk(activations, capture, layer, places[order]) if len(places) else ()
-    for values, rows in chunks:
-        in_chunk, done = owners[order[done : done + len(rows)]], done + len(rows)
-        by_run = np.argsort(in_chunk, kind="stable")
-        runs, firsts = np.unique(in_chunk[by_run], return_index=True)
-        if how == MEAN:
-            # A sparse product is many times as fast as `np.add.reduceat` along this axis.
-            entries = np.ones(len(rows)), rows[by_run], np.append(firsts, len(rows))
-            totals[runs] += csr_array(entries, (len(runs), len(values))) @ values
-        else:
-            largest = np.maximum.reduceat(values[rows[by_run]], firsts)
-            totals[runs] = np.maximum(totals[runs], largest)
+
+    def reduce_chunks(order: Indices) -> Iterator[tuple[Indices, Floats]]:
+        """Yield each chunk's runs and their sums or maxima, for the sorted `places[order]`."""
+        done = 0
+        for values, rows in read_by_chunk(activations, capture, layer, places[order]):
+            in_chunk, done = owners[order[done : done + len(rows)]], done + len(rows)
+            by_run = np.argsort(in_chunk, kind="stable")
+            runs, firsts = np.unique(in_chunk[by_run], return_index=True)
+            if how == MEAN:
+                # A sparse product is many times as fast as `np.add.reduceat` along this axis.
+                entries = np.ones(len(rows)), rows[by_run], np.append(firsts, len(rows))
+                yield runs, csr_array(entries, (len(runs), len(values))) @ values
+            else:
+                yield runs, np.maximum.reduceat(values[rows[by_run]], firsts)
+
+    order, n_readers = np.argsort(places, kind="stable"), activations.n_readers
+    if n_readers == 1:
+        reduced = reduce_chunks(order)
+    else:  # Over a network, several shards are read at once.
+        shards = places[order] // activations.manifest.tilings[capture.axis].shard
+        by_shard = np.split(order, np.flatnonzero(np.diff(shards)) + 1)
+        lists = map_ahead(lambda some: list(reduce_chunks(some)), by_shard, n_readers, n_readers)
+        reduced = chain.from_iterable(lists)
+    combine, empty = (np.add, 0.0) if how == MEAN else (np.maximum, -np.inf)
+    totals, counts = np.full((n_runs, capture.width), empty), np.bincount(owners, minlength=n_runs)
+    for runs, values in reduced if len(places) else ():
+        totals[runs] = combine(totals[runs], values)
     totals /= np.where(counts, counts if how == MEAN else 1, np.nan)[:, None]
     return totals.astype(np.float32)

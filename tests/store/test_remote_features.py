@@ -1,5 +1,7 @@
 """Each feature that reads or writes an experiment gives in a bucket what it gives on a disk."""
 
+import threading
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,3 +51,22 @@ def test_every_feature_gives_in_a_bucket_what_it_gives_on_a_disk(
         pd.testing.assert_frame_equal(there[name], frame, obj=name)
     assert set(remote["texts"].info()["results"].values()) == {"current"}
     assert remote.verify(**QUIET) == []
+
+
+@pytest.mark.parametrize("how", ["mean", "max"])
+def test_pooling_reads_several_shards_at_once(bucket, network, db, llama_folder, how):
+    options = dict(layers=1, partition_tokens=256, **QUIET)
+    here = db.ingest(llama_folder, scanned.rows(), name="texts", **options)
+    there, shards, overlapped = here.copy_to(bucket.url, **QUIET), set(), []
+    second_asked = threading.Event()
+
+    def hold_first_shard(method, path):
+        if "/hidden/c/" in path and path not in shards:
+            shards.add(path)
+            if len(shards) == 1:
+                overlapped.append(second_asked.wait(10))
+            second_asked.set()
+
+    network.fault = hold_first_shard
+    np.testing.assert_array_equal(there.states(how), here.states(how))
+    assert len(shards) > 1 and all(overlapped)
