@@ -428,8 +428,14 @@ def _visible_files(folder: str, prefix: str) -> Iterator[tuple[str, int]]:
     for entry in entries:
         if entry.is_dir(follow_symlinks=False):
             yield from _visible_files(entry.path, f"{prefix}{entry.name}/")
-        elif not (entry.is_symlink() and _leads_out(Path(entry.path))) and entry.is_file():
-            yield prefix + entry.name, entry.stat().st_size
+        elif entry.is_file(follow_symlinks=False) or _is_own_file(Path(entry.path)):
+            with suppress(FileNotFoundError):  # A writer has moved it since the listing.
+                yield prefix + entry.name, entry.stat().st_size
+
+
+def _is_own_file(link: Path) -> bool:
+    """Return whether a link leads to a file without leaving its database."""
+    return not _leads_out(link) and link.is_file()
 
 
 def _is_visible(parts: tuple[str, ...]) -> bool:

@@ -1,5 +1,6 @@
 """Reading from several threads, and while a query's rows are being streamed."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -78,3 +79,21 @@ def test_transactions_seeds_and_types_work_across_calls(copy):
     sql("create temp table scratch as select 1 as a")
     [(total,)] = sql("select sum(a) from scratch").fetchall()
     assert type(total) is int
+
+
+def test_a_size_leaves_out_a_file_that_has_just_gone_and_a_link_in_a_loop(copy, monkeypatch):
+    exp, scandir = copy["tiny"], os.scandir
+    n_bytes, notes = exp.info()["bytes"], exp.path / "notes"
+
+    def list_then_delete(folder):
+        if folder != str(notes):
+            return scandir(folder)
+        entries = list(scandir(folder))
+        (notes / "moved").unlink()
+        return entries
+
+    notes.mkdir()
+    (notes / "moved").write_text("A writer is about to rename this.")
+    (notes / "loop").symlink_to("loop")
+    monkeypatch.setattr(os, "scandir", list_then_delete)
+    assert exp.info()["bytes"] == n_bytes
