@@ -9,7 +9,6 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fcdb.store.arrays import Written
 from fcdb.store.checked_json import digest, verified
@@ -19,14 +18,6 @@ from fcdb.store.int8 import RecordedErrors
 from fcdb.store.layout import Partition
 from fcdb.store.locations import Location
 from fcdb.store.parquet import Among, read_footer, read_matching, read_table
-
-
-def in_partitions(numbers: Sequence[int]) -> Any:
-    """Return an Arrow expression for the rows of these partitions."""
-    number = pc.field("partition")
-    # The bounds let Parquet skip row groups.
-    bounds = (number >= min(numbers, default=0)) & (number <= max(numbers, default=0))
-    return bounds & number.isin(pa.array(numbers, pa.int64()))
 
 
 def columns_of(part: Location, table: str) -> dict[str, pa.DataType]:

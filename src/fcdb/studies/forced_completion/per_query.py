@@ -11,7 +11,7 @@ from fcdb.analysis.jobs import Context, Frames
 from fcdb.store.labelled import Labelled
 from fcdb.store.layout import VALUE_BYTES
 from fcdb.store.lens import Lens, load_lens
-from fcdb.store.plan import in_partitions
+from fcdb.store.plan import rows_in
 from fcdb.store.selection import Selection
 from fcdb.studies.forced_completion.measures.answers import (
     commitment,
@@ -104,7 +104,7 @@ def attention_rows(data: TaskData) -> pd.DataFrame:
 
 def paper_attention_rows(data: TaskData) -> pd.DataFrame:
     selection = data.selection
-    partitions = in_partitions(selection.queries["partition"].unique().tolist())
+    partitions = rows_in(selection.queries["partition"].unique().tolist())
     lists = selection.folder.queries(["query_id", *_KEYWORDS], partitions).set_index("query_id")
     keywords = lists.loc[selection.queries.index].itertuples(index=False)
     measures = paper_attention_allocation(data.attention.sel(run=PAIR), keywords)
