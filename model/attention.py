@@ -187,6 +187,8 @@ def attention_in_strips(
     _, n_heads, n_tokens, _ = query.shape
     sources = torch.arange(n_tokens, device=query.device)[None]
     step = max(MAX_STRIP_SCORES // (n_heads * n_tokens), MIN_STRIP_TOKENS)
+    # There are at least two strips, so that a short text shows whether a model can be split.
+    step = min(step, math.ceil(n_tokens / 2))
     output = query.new_zeros(1, n_tokens, n_heads, value.shape[-1])
     # Start with the widest strip, so that the others can reuse its memory.
     for start in reversed(range(0, len(positions), step)):

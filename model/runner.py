@@ -102,8 +102,8 @@ class PlainRunner(Runner):
     """Runs texts through the model's ordinary forward pass, one at a time by default.
 
     With `batched`, texts of similar length share a padded batch. With `sparing`, a long text's last
-    block computes attention only for the tokens that are read. That is right only if nothing later
-    in the block mixes tokens, as a user's hook might.
+    block computes attention only for the tokens that are read. A trial on a short text first shows
+    that nothing later in the block mixes tokens, but it cannot show that of a user's hook.
     """
 
     def __init__(self, anatomy: Anatomy, *, batched: bool = False, sparing: bool = False) -> None:
@@ -204,7 +204,8 @@ class PlainRunner(Runner):
         token_ids = np.array(fixed_tokens(self.anatomy.model))
         inputs = [ModelInput(token_ids)]
         nodes = np.arange(len(token_ids))
-        reads = [Read.of_one("resid", [n_blocks], nodes)]
+        # Some tokens are not read, so that a sparing runner leaves them out here too.
+        reads = [Read.of_one("resid", [n_blocks], nodes[1::2])]
         tree, states = TokenTree.of(inputs, np.array([len(nodes)])), []
         for in_strips in (False, True):
             collector = Collector(self.anatomy, inputs, reads, tree)

@@ -160,3 +160,12 @@ def test_the_check_takes_heads_whose_size_differs_between_blocks(db, monkeypatch
     model, tokenizer = tiny.make_model("gemma4_text")
     exp = db.ingest(model, texts_of(20), tokenizer=tokenizer)
     assert methods(exp) == {"tree"} and worst_error(exp, model) < 2e-4
+
+
+def test_attention_with_a_position_bias_is_not_split_into_strips(db, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_SQUARE_TOKENS", 32)
+    experts = dict(moe_intermediate_size=16, n_routed_experts=4, num_experts_per_tok=2)
+    monkeypatch.setitem(tiny.OTHERS, "inkling_text", tiny.GROUPED | experts | dict(head_dim=8))
+    model, tokenizer = tiny.make_model("inkling_text", logits_mup_width_multiplier=1.0)
+    exp = db.ingest(model, texts_of(40), tokenizer=tokenizer)
+    assert methods(exp) == {"batched"} and worst_error(exp, model) < 2e-4
