@@ -96,7 +96,10 @@ def stored_bytes(captures: Sequence[Capture], size: Extent, options: IngestOptio
 def pass_bytes(
     source: ModelSource, captures: Sequence[Capture], n_longest: int, n_per_pass: int
 ) -> int:
-    """Estimate the working bytes of a pass of `n_per_pass` tokens, or of the longest run's."""
+    """Estimate the working bytes of a forward pass.
+
+    A pass usually has `n_per_pass` tokens, but may take all `n_longest` tokens of the longest run.
+    """
     shape, n_blocks = source.expected_shape, blocks_needed(captures)
     kv_heads = source.block_size("num_key_value_heads") or shape.n_heads
     # The keys and values of a run, and of the one before it.

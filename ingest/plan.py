@@ -161,7 +161,7 @@ class Plan:
         held = str(placement.dtype).removeprefix("torch.")
         precision = dtype if held == dtype else f"{dtype}, from weights held in {held}"
         precision += "" if dtype == "float32" else ", with attention scores in float32"
-        is_spread = self.options.device_map == "auto"
+        is_spread = self.options.device_map == "auto" and not placement.is_streamed
         where = self.options.scheduler or ("every GPU" if is_spread else placement.device)
         free = free_bytes(self.folder.root)
         room = "" if free == math.inf else f", with {human_size(free)} free"

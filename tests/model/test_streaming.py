@@ -127,3 +127,21 @@ def test_a_checkpoint_that_is_overwritten_stops_the_ingest(db, tmp_path, monkeyp
 def test_a_loaded_model_cannot_be_streamed(db, llama):
     with pytest.raises(UsageError, match="name or folder"):
         db.ingest(llama[0], QUERIES, tokenizer=llama[1], device_map="disk")
+
+
+def test_streaming_generates_the_same_responses(db, tmp_path):
+    saved_in_half(folder := tmp_path / "model", "llama")
+    for name, device_map in (("held", None), ("streamed", "disk")):
+        db.generate(
+            folder, ["It is", "The loan"], name=name, max_new_tokens=4, device_map=device_map
+        )
+    held, streamed = (db[name].run("q002").token_id.values for name in ("held", "streamed"))
+    np.testing.assert_array_equal(held, streamed)
+
+
+def test_a_model_too_large_for_all_gpus_is_planned_on_the_first(db, tmp_path, monkeypatch):
+    model, _ = saved_in_half(folder := tmp_path / "model", "llama")
+    monkeypatch.setattr(source, "_room", lambda _: 1.9 * model.num_parameters())
+    with PretendGpus(2):
+        plan = str(db.plan(folder, QUERIES, device_map="auto"))
+    assert "streamed" in plan and "on cuda" in plan
