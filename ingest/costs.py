@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.attention import MAX_SCORES
 from fcdb.model.hardware import GPU_PASS_TOKENS
@@ -76,6 +78,15 @@ def held_bytes(captures: Sequence[Capture], size: Extent) -> int:
     `size` counts the tokens, the token pairs with attention weights, and the readout rows.
     """
     return sum(capture.n_values(size.along(capture)) for capture in captures) * VALUE_BYTES
+
+
+def result_bytes(sizes: Sequence[int], store_dtype: str, *, on_cpu: bool) -> int:
+    """Return the host memory for partitions that wait to be written, given their `held_bytes`."""
+    if store_dtype == "float32":
+        return sum(sizes)
+    # A CPU also holds the float32 values of the partition that it is converting.
+    narrowed = sum(sizes) * np.dtype(store_dtype).itemsize // VALUE_BYTES
+    return narrowed + (max(sizes, default=0) if on_cpu else 0)
 
 
 def stored_bytes(captures: Sequence[Capture], size: Extent, options: IngestOptions) -> int:

@@ -150,7 +150,7 @@ class Plan:
         return costs.Memory(
             weights=held.n_bytes,
             of_pass=of_pass + held.n_transient_bytes if self.work else 0,
-            results=sum(sizes),
+            results=costs.result_bytes(sizes, self.options.store_dtype, on_cpu=is_on_cpu),
             is_on_cpu=is_on_cpu,
             at_start=max(costs.lens_bytes(self.source) * is_lens_copied, held.n_mapped_bytes),
         )
