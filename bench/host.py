@@ -38,7 +38,8 @@ def free_runner(values):
     class FreeRunner(TreeRunner):
         def run(self, *arguments):
             self.budget.n_tokens = GPU_PASS_TOKENS
-            return [values[: empty.numel()].view(empty.shape) for empty in super().run(*arguments)]
+            results = super().run(*arguments)
+            return [values[empty.dtype][: empty.numel()].view(empty.shape) for empty in results]
 
         def _call_model(self, *_):
             pass
@@ -54,7 +55,8 @@ def measure(case, tokenizer, folder, repeats):
     model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
     source, texts = preloaded(model, tokenizer), corpus(tokenizer, n_tokens)
     options = {"dtype": dtype} | ({"layers": 1} if case == "narrow" else {})
-    values = torch.randn(MAX_RESULT_VALUES).to(model.dtype).float()
+    rounded = torch.randn(MAX_RESULT_VALUES).to(model.dtype)
+    values = {torch.float32: rounded.float(), model.dtype: rounded}
     seconds, busy, disk = [], [], []
     with (
         patch("fcdb.ingest.capturer.start_runner", free_runner(values)),

@@ -21,6 +21,7 @@ from fcdb.model.check import start_runner
 from fcdb.model.fingerprint import require_storable
 from fcdb.model.hardware import start_download
 from fcdb.model.inputs import ModelInput, Read
+from fcdb.model.modifications import find_hooks
 from fcdb.model.precision import non_finite_state
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import (
@@ -63,6 +64,8 @@ class Capturer:
     ) -> None:
         require_storable(anatomy, longest_run.tolist(), dtype)
         self.runner = start_runner(anatomy, longest_run, dtype, reporter, blocks_needed(captures))
+        # A user's hook might return another type for some texts.
+        self._bfloat16_sites = frozenset() if find_hooks(anatomy.model) else anatomy.bfloat16_sites
         self._reporter, self._results_on_host = reporter, anatomy.device.type == "cpu"
 
     @property
@@ -80,8 +83,8 @@ class Capturer:
         runs = folder.runs([partition.number], [*offset_columns(manifest), *lists])
         wanted = PartitionReads(manifest, partition, runs)
         captures = [c for c in manifest.captures if manifest.find(c.site, c.axis)]
-        reads, inputs = [wanted.read(c) for c in captures], wanted.inputs()
-        dtypes = [manifest.dtype_of(capture) for capture in captures]
+        dtypes, inputs = [manifest.dtype_of(capture) for capture in captures], wanted.inputs()
+        reads = list(map(self._narrowed, map(wanted.read, captures), dtypes))
         quantised = [read for read, dtype in zip(reads, dtypes, strict=True) if dtype == "int8"]
 
         def start() -> Callable[[], list[NDArray[Any]]]:
@@ -92,6 +95,8 @@ class Capturer:
                 if dtype == "int8":
                     stored, of_rows = quantise(array, read, folder.calibration())
                     errors.append(of_rows)
+                elif array.dtype == torch.bfloat16:
+                    stored = array.view(torch.uint16)
                 else:
                     stored = array.to(getattr(torch, dtype))
                 values.append(stored)
@@ -109,6 +114,13 @@ class Capturer:
             return dict(zip(captures, arrays, strict=False)), {"errors": errors} if errors else {}
 
         return arrive
+
+    def _narrowed(self, read: Read, store_dtype: str) -> Read:
+        """Return `read` in bfloat16 if that is exact, since shards compress faster from it."""
+        is_exact = read.site in self._bfloat16_sites and read.rows is None
+        return (
+            replace(read, dtype=torch.bfloat16) if is_exact and store_dtype == "float32" else read
+        )
 
     def _move_results_to_host(self, captures: Sequence[Capture], partition: Partition) -> bool:
         """After running out of device memory, switch to collecting results in host memory.
@@ -132,7 +144,7 @@ def _sums(read: Read, computed: Tensor, stored: Tensor) -> Tensor:
     if all its terms are, so this is a cheap test for NaN and overflow.
     """
     dim = 1 if read.site == ATTENTION else 2
-    first = computed.sum(dim)
+    first = computed.sum(dim).float()
     can_overflow = stored.dtype == torch.float16
     return torch.stack([first, stored.sum(dim, dtype=first.dtype) if can_overflow else first])
 

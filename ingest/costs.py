@@ -19,6 +19,8 @@ MIN_PARTITION_TOKENS, MAX_PARTITION_TOKENS = 2**11, 2**15
 MIN_PARTITION_BYTES, MAX_GPU_PARTITION_BYTES = 2**26, 2**30
 # A pass of a streamed model must be long enough to outlast the reading of its weights.
 MAX_STREAMED_GPU_PARTITION_BYTES = 2**32
+# What the allocator keeps of a pass's freed tensors.
+MAX_ALLOCATOR_BYTES = 2**28
 # Python, torch and the other libraries, with a tokenizer and their caches.
 LIBRARY_BYTES = 800 * 10**6
 
@@ -119,7 +121,9 @@ def pass_bytes(
     scores = shape.n_heads * n_longest * max(n_longest, n_per_pass)
     if source.has_replaceable_attention:
         scores = min(scores, MAX_SCORES)
-    return VALUE_BYTES * (context * n_longest + working * max(n_longest, n_per_pass) + 3 * scores)
+    of_tokens = VALUE_BYTES * working * max(n_longest, n_per_pass)
+    kept = min(2 * of_tokens, MAX_ALLOCATOR_BYTES)
+    return VALUE_BYTES * (context * n_longest + 3 * scores) + of_tokens + kept
 
 
 def lens_bytes(source: ModelSource) -> int:

@@ -270,7 +270,7 @@ def generate_tokens(
         remedy = f"A prompt and its response must fit in {limit:,} tokens. Shorten them."
         raise report_faults("The query set", [f"query {id!r} is too long" for id in long], remedy)
     runs = list(prompts.values())
-    source.has_large_passes = False  # An earlier plan may have set it, but a step has few tokens.
+    source.has_few_passes = False  # An earlier plan may have set it, but each token is a pass.
     with open_model(folder, source, options.dtype, options.own_device) as anatomy:
         if source.hooks:
             tokens = max(runs, key=len) + fixed_tokens(anatomy.model)[:1]

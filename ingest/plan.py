@@ -42,6 +42,8 @@ from fcdb.terminal import human_size
 
 # Room for the tables, the results and the rounding up of chunks.
 DISK_MARGIN = 1.05
+# Beyond this many tokens, a float32 copy of half-precision weights repays the time that it takes.
+MAX_SHORT_INGEST_TOKENS = 2**14
 
 
 @dataclass(frozen=True)
@@ -278,7 +280,6 @@ def make_plan(
     """Tokenise the queries, and plan those that `folder` lacks. Nothing is written."""
     options, shape = encoder.with_defaults(options), source.expected_shape
     request = CaptureRequest.of(options, encoder, shape)
-    source.has_large_passes = True
     # A wrong device fails before tokenising.
     held = source.placement(options.dtype, options.own_device)
     on_cpu = held.device.type == "cpu"
@@ -335,6 +336,7 @@ def make_plan(
         unfinished=stored.unfinished(),
         made_from=made_from,
     )
+    source.has_few_passes = plan.size.token <= MAX_SHORT_INGEST_TOKENS
     memory = plan.memory
     source.reserved_bytes = memory.on_host - (memory.weights if memory.is_on_cpu else 0)
     return plan

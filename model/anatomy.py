@@ -37,6 +37,8 @@ class Anatomy:
     """The hook point of each site, by site name and then by layer."""
     final_norm: Module
     shape: Shape
+    bfloat16_sites: frozenset[str] = frozenset()
+    """The sites that the model computes in bfloat16 at every layer."""
     fingerprint: Fingerprint | None = None
     signature: Hashable | None = None
     """A key for caching the results of checks on the model, or None if they cannot be cached."""
@@ -150,7 +152,22 @@ def dissect(model: Any) -> Anatomy:
         for site, point in points.items():
             sites[site][n] = point
     shape = Shape(len(blocks), n_units, n_heads, n_vocab, (*attention,))
-    return Anatomy(model, blocks, attention, sites, norms[0], shape)
+    narrow = _bfloat16_sites(sites, calls, dict(zip(blocks, entering, strict=True)))
+    return Anatomy(model, blocks, attention, sites, norms[0], shape, narrow)
+
+
+def _bfloat16_sites(
+    sites: dict[str, dict[int, HookPoint]], calls: list[Call], entering: dict[Module, Tensor]
+) -> frozenset[str]:
+    """Return the sites that had bfloat16 values in a pass. `entering` has each block's input."""
+    inputs = {module: given for module, given, _ in calls} | entering
+    outputs = {module: output for module, _, output in calls}
+
+    def is_narrow(point: HookPoint) -> bool:
+        values = (inputs if point.is_input else outputs).get(point.module)
+        return values is not None and values.dtype == torch.bfloat16
+
+    return frozenset(site for site, points in sites.items() if all(map(is_narrow, points.values())))
 
 
 def watch_pass(

@@ -113,10 +113,9 @@ class Collector:
             sizes = n_rows, self.anatomy.sites[read.site][read.layers[0]].width
         if read.on_host or self.anatomy.device.type == "cpu":
             # NumPy asks for huge pages, which fill faster.
-            return torch.from_numpy(np.zeros((len(read.layers), *sizes), np.float32))
-        return torch.zeros(
-            len(read.layers), *sizes, dtype=torch.float32, device=self.anatomy.device
-        )
+            zeros = np.zeros((len(read.layers), *sizes), f"i{read.dtype.itemsize}")
+            return torch.from_numpy(zeros).view(read.dtype)
+        return torch.zeros(len(read.layers), *sizes, dtype=read.dtype, device=self.anatomy.device)
 
     @contextmanager
     def collecting(self, nodes: Indices) -> Iterator[None]:
@@ -208,7 +207,7 @@ class Collector:
             def copy(result: Tensor, values: Tensor) -> None:
                 taken = take_rows(values, source).to(result.device)
                 # Assigning to a slice converts the values as it copies them.
-                result[target] = taken if isinstance(target, slice) else taken.float()
+                result[target] = taken if isinstance(target, slice) else taken.to(result.dtype)
 
             return copy
         means, which = np.unique(read.rows[entries], return_inverse=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fcdb.store.layout import Indices, ranges
@@ -66,6 +67,8 @@ class Read:
     """If given, the result row of each token. Tokens with the same row are averaged."""
     on_host: bool = field(default=False, kw_only=True)
     """Whether to collect the result on the CPU, which is slower but saves the device's memory."""
+    dtype: torch.dtype = field(default=torch.float32, kw_only=True)
+    """The result's type. It must be float32 for means and for attention weights."""
 
     @property
     def n_blocks(self) -> int:

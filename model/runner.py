@@ -74,7 +74,7 @@ class Runner(ABC):
         stored: StoredStates | None = None,
         callbacks: Callbacks | None = None,
     ) -> list[Tensor]:
-        """Return the values of each read, in float32 on the model's device, without synchronising.
+        """Return the values of each read, on the model's device, without synchronising.
 
         An input can share its prefix with the one before it, so put similar inputs next to each
         other. The pass stops after the last layer and the last token that are read.

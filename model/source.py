@@ -65,8 +65,8 @@ class ModelSource(ABC):
     """The branch, tag or commit that the caller named."""
     reserved_bytes = 0
     """The bytes of host memory that the current job needs besides the weights."""
-    has_large_passes = False
-    """Whether the current job runs only forward passes of many tokens, as an ingest does."""
+    has_few_passes = False
+    """Whether the current job runs only a few forward passes, as a short ingest does."""
 
     def __init__(self, name: str, config: Any, tokenizer: Any, model: Any) -> None:
         """Record the model's name, text configuration and hooks.
@@ -295,12 +295,12 @@ class SavedModel(ModelSource):
     def _upcasts_faster_on_use(self, whole: Placement) -> bool:
         """Return whether upcasting the weights in every pass beats making the copy `whole` once.
 
-        On a CPU, the copy takes seconds and doubles the memory, while upcasting adds about 2% to a
-        large pass. But fused experts would all be upcast for each one that is used.
+        On a CPU, the copy takes seconds and doubles the memory, while upcasting adds about 5% to a
+        pass. But fused experts would all be upcast for each one that is used.
         """
         is_large = whole.device.type == "cpu" and whole.n_bytes > MAX_COPIED_BYTES
         has_experts = any(weight.ndim > 2 for weight in self._empty.get_decoder().parameters())
-        return self.has_large_passes and is_large and self._is_plain and not has_experts
+        return self.has_few_passes and is_large and self._is_plain and not has_experts
 
     def require_room(self, dtype: str, device: str | None) -> None:
         require_exact_quantisation(self._full_config, self.name, dtype)

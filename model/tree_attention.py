@@ -36,14 +36,12 @@ from fcdb.store.layout import Indices, ranges, round_up
 # texts are long.
 LANE_LENGTHS = ((64, 32), (1024, 64), (4096, 256), (math.inf, 1024))
 MIN_LANE = 16
-# Padding may multiply a lane's keys by this much.
-MAX_KEY_PADDING = 1.5
 # CUDA's kernels copy a mask whose rows are not a multiple of this.
 KEY_MULTIPLE = 8
 # A fused kernel holds no scores, but its mask takes as much memory as this many heads' scores.
 HEADS_PER_MASK = 4
-# Padding may multiply a whole text's length by this much. On a GPU, few calls matter more.
-MAX_CPU_TEXT_PADDING, MAX_GPU_TEXT_PADDING = 1.2, 2
+# Padding may multiply a text's or a lane's keys by this much. On a GPU, few calls matter more.
+MAX_CPU_PADDING, MAX_GPU_PADDING = 1.2, 2
 # At these lengths, torch's causal kernel for CPUs computes the whole square, and lanes are faster.
 LENGTHS_FOR_CPU_LANES = range(65, 512)
 
@@ -63,7 +61,7 @@ def whole_texts(
     qualifies = (2 * counts >= lengths) & (lengths <= window)
     if on_cpu:
         qualifies &= ~np.isin(lengths, LENGTHS_FOR_CPU_LANES)
-    max_padding = MAX_CPU_TEXT_PADDING if on_cpu else MAX_GPU_TEXT_PADDING
+    max_padding = MAX_CPU_PADDING if on_cpu else MAX_GPU_PADDING
     waiting = np.flatnonzero(qualifies)
     batches = []
     while len(waiting):
@@ -92,7 +90,9 @@ class Lanes:
     """A mask (lane, token, key) of the keys at or before each token in its own text."""
 
 
-def make_lanes(tree: TokenTree, nodes: Indices, n_heads: int, window: float) -> Iterator[Lanes]:
+def make_lanes(
+    tree: TokenTree, nodes: Indices, n_heads: int, window: float, on_cpu: bool
+) -> Iterator[Lanes]:
     """Split sorted `nodes` into lanes of neighbouring nodes, and yield batches of similar lanes.
 
     Lanes are added to a batch until it would need more than `MAX_SCORES` attention scores. They
@@ -108,11 +108,12 @@ def make_lanes(tree: TokenTree, nodes: Indices, n_heads: int, window: float) -> 
     length = min(length, max(affordable, MIN_LANE), len(nodes))
     padded = np.pad(nodes, (0, -len(nodes) % length), "edge").reshape(-1, length)
     batch: list[Lanes] = []
+    max_padding = MAX_CPU_PADDING if on_cpu else MAX_GPU_PADDING
     lanes = (_lane(tree, row, reach) for row in padded)
     for lane in sorted(lanes, key=lambda lane: -lane.keys.size):
         n_keys = round_up(batch[0].keys.size, KEY_MULTIPLE) if batch else 0
         is_full = (len(batch) + 1) * length * n_keys * n_heads > MAX_SCORES
-        if batch and (is_full or n_keys > MAX_KEY_PADDING * lane.keys.size):
+        if batch and (is_full or n_keys > max_padding * lane.keys.size + KEY_MULTIPLE):
             yield _stacked(batch)
             batch = []
         batch.append(lane)
@@ -214,9 +215,10 @@ class TreeAttention:
         collector, nodes = self._collector, np.sort(self._nodes)
         tree, device, window = collector.tree, collector.anatomy.device, kind.rule.window
         n_heads, calls, rows = collector.anatomy.shape.n_heads, list[_Call](), []
+        on_cpu = device.type == "cpu"
 
         def add_lanes(some: Indices, n_heads: int, window: float, *, is_kept: bool) -> None:
-            for lanes in make_lanes(tree, some, n_heads, window):
+            for lanes in make_lanes(tree, some, n_heads, window, on_cpu):
                 rows.append(self._places_of(lanes.nodes.ravel()) - self._n_held)
                 keys = self._places_of(lanes.keys.ravel())
                 calls.append(_MaskedCall(collector, lanes, rows[-1], keys, kind, is_kept))
@@ -226,7 +228,7 @@ class TreeAttention:
         add_lanes(nodes[is_kept], n_heads, math.inf, is_kept=True)
         others, texts = nodes[~is_kept], list[Indices]()
         if kind.is_fused and window:
-            texts, others = whole_texts(tree, others, window, device.type == "cpu")
+            texts, others = whole_texts(tree, others, window, on_cpu)
         cost = min(n_heads, HEADS_PER_MASK) if kind.is_fused else n_heads
         add_lanes(others, cost, window or math.inf, is_kept=False)
         if texts:

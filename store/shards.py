@@ -19,6 +19,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.core.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
 
+from fcdb.store.bfloat16 import BITS, NAN_BITS, encode_as_float32
 from fcdb.store.remote.outages import RequestPool
 from fcdb.store.storage import Storage
 
@@ -40,7 +41,7 @@ Result = TypeVar("Result")
 
 def fill_value(dtype: DTypeLike) -> float:
     """Return what an array of this type holds where nothing was written: NaN, or 0 in int8."""
-    return 0 if dtype == np.dtype(np.int8) else np.nan
+    return {np.dtype(np.int8): 0, BITS: NAN_BITS}.get(np.dtype(dtype), np.nan)
 
 
 def checksum(data: object) -> bytes:
@@ -73,7 +74,8 @@ def results_in_order(futures: Iterator[Future[Result]], n_ahead: int) -> Iterato
 def encoded(chunks: Iterable[Chunk], shape: tuple[int, ...], codec: Blosc) -> Iterator[Encoded]:
     """Compress chunks in parallel, and yield each one's bytes and checksum in order.
 
-    A chunk that is smaller than `shape` is padded with the fill value.
+    A chunk that is smaller than `shape` is padded with the fill value. One of uint16 holds the bits
+    of bfloat16 values, and is written as float32.
     """
 
     def encode(chunk: Chunk) -> Encoded:
@@ -81,7 +83,12 @@ def encoded(chunks: Iterable[Chunk], shape: tuple[int, ...], codec: Blosc) -> It
             whole = np.full(shape, fill_value(chunk.dtype), chunk.dtype)
             whole[tuple(map(slice, chunk.shape))] = chunk
             chunk = whole
-        data = codec.encode(np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<")))
+        values = np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<"))
+        data = (
+            encode_as_float32(values.view(BITS), codec)
+            if chunk.dtype == BITS
+            else codec.encode(values)
+        )
         return data, checksum(data)
 
     return map_ahead(encode, chunks, N_THREADS, N_THREADS * CHUNKS_PER_THREAD)
