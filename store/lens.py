@@ -107,9 +107,10 @@ class Lens:
         for name, dims in ARRAY_DIMS.items():
             values = getattr(self, name)
             shape = (min(CHUNK_ROWS, len(values)), *values.shape[1:])
-            # Most models' weights were saved in half precision.
+            # Weights that were saved in half precision end in zeros, and compress well.
+            widened = not (np.ascontiguousarray(values[:64]).view(np.uint32) & 0x1FFF).any()
             array = create_array(
-                group, name, widened=True, shape=values.shape, chunks=shape, dimension_names=dims
+                group, name, widened=widened, shape=values.shape, chunks=shape, dimension_names=dims
             )
             chunks = (values[row : row + CHUNK_ROWS] for row in range(0, len(values), CHUNK_ROWS))
             for number, (data, crc) in enumerate(encoded(chunks, shape, codec_of(array))):

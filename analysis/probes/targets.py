@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from fcdb.analysis.probe_options import Task
-from fcdb.analysis.vectors import Array
 from fcdb.errors import NotApplicableError
 
 # Whole numbers with more values than this are taken for a quantity.
@@ -90,7 +90,7 @@ class Target:
     def metric(self) -> str:
         return "balanced_accuracy" if self.classes else "r2"
 
-    def encode(self, labels: pd.Series) -> Array:
+    def encode(self, labels: pd.Series) -> NDArray[Any]:
         """Return each label as a float, or as its class number, with -1 for an unknown class."""
         if self.classes:
             names = class_names(labels)
@@ -103,18 +103,18 @@ class Target:
             )
         return np.asarray(numbers)
 
-    def outputs(self, labels: Array) -> Array:
+    def outputs(self, labels: NDArray[Any]) -> NDArray[Any]:
         """Return the values to fit, as (..., output, row): one-hot classes, or the quantity."""
         labels = labels[..., None, :]
         return labels == np.arange(len(self.classes))[:, None] if self.classes else labels
 
-    def predictions(self, scores: Array) -> Array:
+    def predictions(self, scores: NDArray[Any]) -> NDArray[Any]:
         """Return the predictions from a probe's `scores` (..., output, row)."""
         if not self.classes:
             return scores[..., 0, :]
         return np.asarray(scores.round(ROUNDING_DIGITS).argmax(axis=-2))
 
-    def credits(self, predicted: Array, labels: Array) -> Array:
+    def credits(self, predicted: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
         """Return each row's contribution to `score`, scaled so that their mean is the score."""
         if not self.classes:
             return np.asarray(1 - (predicted - labels) ** 2 / labels.var())
@@ -123,15 +123,17 @@ class Target:
             (predicted == labels) * len(labels) / (counts[labels] * np.count_nonzero(counts))
         )
 
-    def score(self, predicted: Array, labels: Array) -> float:
+    def score(self, predicted: NDArray[Any], labels: NDArray[Any]) -> float:
         """Return the balanced accuracy for classes, or R² for a quantity."""
         return round(float(self.credits(predicted, labels).mean()), ROUNDING_DIGITS)
 
-    def chance(self, labels: Array) -> float:
+    def chance(self, labels: NDArray[Any]) -> float:
         """Return the score of always giving the commonest class, or the mean."""
         return 1 / len(np.unique(labels)) if self.classes else 0.0
 
-    def interval(self, predicted: Array, labels: Array, groups: Array) -> Array:
+    def interval(
+        self, predicted: NDArray[Any], labels: NDArray[Any], groups: NDArray[Any]
+    ) -> NDArray[Any]:
         """Return the score's 95% interval, from resampling whole groups."""
         # Imported here because it loads SciPy, and a search along a probe must start quickly.
         from fcdb.analysis.statistics import percentile_interval, resampled_means

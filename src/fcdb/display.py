@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pandas as pd
 
-from fcdb.analysis.lens import apply_lens
 from fcdb.analysis.token_search import CLOSING, OPENING
 from fcdb.frames import PrintableFrame
 from fcdb.ingest.encoded import EncodedQuery
@@ -14,7 +13,6 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.model.prompting import Prompter
 from fcdb.queries import QuerySet
 from fcdb.queries.responses import answer_word
-from fcdb.store.labelled import Labelled
 from fcdb.store.lens import Lens
 from fcdb.store.selection import Selection
 from fcdb.studies.built_in import BUILT_IN
@@ -58,6 +56,10 @@ def show_query(selection: Selection, lens: Lens, readout: str, study: Study) -> 
 
     `selection` holds the query, and the lens is applied to its stored states at `readout`.
     """
+    # These import xarray, which `fcdb top` does without.
+    from fcdb.analysis.lens import apply_lens
+    from fcdb.store.labelled import Labelled
+
     for run in selection.tokens().itertuples():
         skipped = run.n_stem if run.n_stem < run.n_tokens else 0
         pieces = zip(run.texts[skipped:], run.spans[skipped:], strict=True)
