@@ -37,7 +37,7 @@ from fcdb.model.hardware import (
     weight_budget,
 )
 from fcdb.model.modifications import find_hooks, quantisation_settings, require_exact_quantisation
-from fcdb.model.options import asks_to_stream
+from fcdb.model.options import ALL_GPUS, asks_to_stream
 from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
 from fcdb.model.prompting import TokenizerContents
 from fcdb.model.streaming import read_as_saved, streaming_map, without_offloading_notice
@@ -275,7 +275,11 @@ class SavedModel(ModelSource):
                 "A quantised model or an adapter cannot be streamed. Leave out `--device-map`, or "
                 "save the model with its adapter merged and its weights unquantised."
             )
-        if asks_to_stream(device) or (held.n_bytes > room and self._is_plain):
+        # `require_room` then suggests `--device-map auto`, which is much faster than streaming.
+        fits_if_spread = place.type == "cuda" and held.n_bytes <= _room(ALL_GPUS)
+        if asks_to_stream(device) or (
+            held.n_bytes > room and self._is_plain and not fits_if_spread
+        ):
             blocks = find_blocks(self._empty)
             n_in_blocks = sum(weight.numel() for block in blocks for weight in block.parameters())
             # Loading in another type than the saved one would read and map every weight at once.

@@ -95,7 +95,10 @@ def test_summaries_that_pooled_all_lengths_are_stale_and_are_not_shown(exp, page
     db = fcdb.open(shutil.copytree(exp.path.parent, tmp_path / "db"))
     shutil.rmtree(db.path / "p/results/patch_curves")
     lining_up = "fcdb.studies.forced_completion.patch_summaries._lined_up"
-    with mock.patch(lining_up, lambda _source, _sweep, rows: rows):  # As version 0.2.0 did.
+    with (  # Version 0.2.0 neither lined up the positions nor recorded the call.
+        mock.patch(lining_up, lambda _source, _sweep, rows: rows),
+        mock.patch("fcdb.operation._recorded", return_value={}),
+    ):
         db["p"].analyze(quiet=True)
     assert db["p"].info()["results"]["patch_curves"] == "stale"
     with warnings.catch_warnings(action="ignore"):

@@ -124,8 +124,11 @@ def alter_a_value(file, column):
     def values(contents):
         return pq.ParquetFile(pa.BufferReader(contents)).read([column])[column].to_pylist()
 
-    # The dictionary page holds the values, and ends where the data page starts.
-    for place in reversed(range(chunk.dictionary_page_offset, chunk.data_page_offset)):
+    # A dictionary page holds the values if there is one, and ends where the data page starts.
+    page = range(chunk.data_page_offset, chunk.data_page_offset + chunk.total_compressed_size)
+    if chunk.has_dictionary_page:
+        page = range(chunk.dictionary_page_offset, chunk.data_page_offset)
+    for place in reversed(page):
         altered = data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
         try:
             if values(altered) != values(data):
