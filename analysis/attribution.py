@@ -31,7 +31,7 @@ from fcdb.store.gather import entries_per_chunk
 from fcdb.store.labelled import Labelled
 from fcdb.store.layout import LAST, MEAN
 from fcdb.store.lens import Values, load_lens
-from fcdb.store.manifest import Manifest, not_stored
+from fcdb.store.manifest import Manifest, not_extended
 from fcdb.store.projections import is_hooked, load_projection
 from fcdb.store.same_model import stored_tolerance
 from fcdb.store.selection import Selection
@@ -133,10 +133,9 @@ class Attribution:
             is_kept = (labels["component"] == component).to_numpy()
             labels, values = labels[is_kept].reset_index(drop=True), values[:, is_kept]
         if labels.empty:
-            raise not_stored(
-                f"The stored sites do not separate the parts that {site} adds",
-                f"`--sites resid,{site}` and no `--layers`",
-            )
+            blocks = range(self.selection.folder.manifest.shape.n_layers)
+            lack = f"The stored sites do not separate the parts that {site} adds"
+            raise not_extended(lack, site, blocks)
         for name, note in _NOTES.items():
             if site != "attn_out" and name in set(labels["component"]):
                 reporter.say(note)
@@ -159,17 +158,13 @@ def _attention_by_block(labels: pd.DataFrame, values: Values) -> tuple[pd.DataFr
 
 def _require_sites(manifest: Manifest) -> None:
     """Raise `NotStoredError` unless the last layer and some sublayer's output are stored."""
-    stored = {capture.site: capture.layers for capture in manifest.captures}
-    if manifest.shape.n_layers not in stored.get("resid", ()):
-        lack = "the last layer of resid"
-    elif not stored.keys() & {"head_out", "attn_out", "mlp_out"}:
-        lack = "the attention heads' outputs"
-    else:
-        return
-    raise not_stored(
-        f"Attribution needs {lack}, which is not stored",
-        "`--sites resid,head_out` and no `--layers`. With `--tokens last`, that takes little room",
-    )
+    stored, last = manifest.layers_by_site, manifest.shape.n_layers
+    if last not in stored.get("resid", ()):
+        lack = "Attribution needs the last layer of resid, which is not stored"
+        raise not_extended(lack, "resid", [last])
+    if not stored.keys() & {"head_out", "attn_out", "mlp_out"}:
+        lack = "Attribution needs the attention heads' outputs, which are not stored"
+        raise not_extended(lack, "head_out", range(last))
 
 
 def _choose_readout(selection: Selection, asked: str | None) -> str:

@@ -20,7 +20,7 @@ from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats, Indices, ranges
 from fcdb.store.lens import Lens, load_lens
-from fcdb.store.manifest import describe_layers, not_stored
+from fcdb.store.manifest import describe_layers, not_extended
 from fcdb.store.results import parts_of, read_part
 from fcdb.store.staleness import require_current
 from fcdb.store.token_scan import Segments, TokenScan, token_lists
@@ -145,9 +145,9 @@ def _scan_last_layer(view: View, readout: str | None) -> TokenScan:
     manifest.require_site("resid")
     layers = manifest.layers_by_site["resid"]
     if (last := manifest.shape.n_layers) not in layers or len(layers) < 2:
-        needed = ",".join(map(str, [*(layers if layers[0] < last else [0]), last]))
-        raise not_stored(
-            f"A lens needs the last layer, {last}, and an earlier one", f"`--layers {needed}`"
+        needed = [*(() if layers[0] < last else [0]), *(() if last in layers else [last])]
+        raise not_extended(
+            f"A lens needs the last layer, {last}, and an earlier one", "resid", needed
         )
     return view.scan(last, readout).without_first()
 

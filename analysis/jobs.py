@@ -201,7 +201,12 @@ def _run(
     def note(table: str, line: str) -> None:
         output.notes.get(table, []).append(line)
 
+    def selected() -> Any:
+        selection = select()  # Jobs share it, so each must record that it reads these columns.
+        folder.note_labels(selection.queries.columns)
+        return selection
+
     tables = [name for name in job.names if name in output.due or not job.separable]
-    for frames in job.run(Context(folder, select, pool, reporter, note), tables):
+    for frames in job.run(Context(folder, selected, pool, reporter, note), tables):
         for table, frame in frames.items():
             output.append(table, frame)

@@ -19,8 +19,8 @@ from fcdb.ingest.int8 import judge_partition, quantise
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.check import start_runner
 from fcdb.model.fingerprint import require_storable
-from fcdb.model.hardware import start_download
-from fcdb.model.inputs import ModelInput, Read
+from fcdb.model.hardware import start_download, upload
+from fcdb.model.inputs import ModelInput, Read, StartingStates
 from fcdb.model.modifications import find_hooks
 from fcdb.model.precision import non_finite_state
 from fcdb.store.folder import ExperimentFolder
@@ -35,9 +35,10 @@ from fcdb.store.layout import (
     ranges,
 )
 from fcdb.store.manifest import Manifest
-from fcdb.store.selection import attention_readouts, offset_columns
+from fcdb.store.plan import attention_readouts, offset_columns
 from fcdb.store.shards import Chunk
 from fcdb.store.sites import ATTENTION, Capture
+from fcdb.store.token_scan import token_capture
 from fcdb.terminal import Reporter
 
 # A pass works on about this many vectors of the residual stream's width for each token.
@@ -67,29 +68,36 @@ class Capturer:
         # A user's hook might return another type for some texts.
         self._bfloat16_sites = frozenset() if find_hooks(anatomy.model) else anatomy.bfloat16_sites
         self._reporter, self._results_on_host = reporter, anatomy.device.type == "cpu"
+        self.first_block = 0
+        """If not 0, the block that starts from the stored residual stream, skipping the others."""
 
     @property
     def record(self) -> dict[str, Any]:
         """The runner's name (`method`) and the type of `device`, which each commit records."""
         return {"method": self.runner.name, "device": self.runner.anatomy.device.type}
 
-    def compute(self, folder: ExperimentFolder, partition: Partition) -> PendingArrays:
+    def compute(
+        self, folder: ExperimentFolder, partition: Partition, captures: Sequence[Capture] = ()
+    ) -> PendingArrays:
         """Start running the model on a partition's runs, and return a function that awaits them.
 
-        That function returns the arrays to store, by capture, and fields for the commit.
+        That function returns the arrays to store, by capture, and fields for the commit. `captures`
+        defaults to the experiment's arrays.
         """
         manifest = folder.manifest
         lists = ["token_ids", *(["segments"] if MEAN in manifest.row_readouts else [])]
         runs = folder.runs([partition.number], [*offset_columns(manifest), *lists])
         wanted = PartitionReads(manifest, partition, runs)
-        captures = [c for c in manifest.captures if manifest.find(c.site, c.axis)]
+        captures = captures or [c for c in manifest.captures if manifest.find(c.site, c.axis)]
         dtypes, inputs = [manifest.dtype_of(capture) for capture in captures], wanted.inputs()
         reads = list(map(self._narrowed, map(wanted.read, captures), dtypes))
         quantised = [read for read, dtype in zip(reads, dtypes, strict=True) if dtype == "int8"]
 
+        origin = self._starting_states(folder, wanted) if self.first_block else None
+
         def start() -> Callable[[], list[NDArray[Any]]]:
             placed = [replace(read, on_host=self._results_on_host) for read in reads]
-            computed = self.runner.run(inputs, placed)
+            computed = self.runner.run(inputs, placed, start=origin)
             values, sums, errors = [], [], []
             for read, dtype, array in zip(reads, dtypes, computed, strict=True):
                 if dtype == "int8":
@@ -114,6 +122,16 @@ class Capturer:
             return dict(zip(captures, arrays, strict=False)), {"errors": errors} if errors else {}
 
         return arrive
+
+    def _starting_states(
+        self, folder: ExperimentFolder, wanted: "PartitionReads"
+    ) -> StartingStates:
+        places, rows = np.unique(wanted.token_places(), return_inverse=True)
+        resid = token_capture(folder.manifest, "resid")
+        [states] = folder.activations().take(resid, places, [self.first_block])
+        ends = np.cumsum(wanted.runs["n_tokens"].to_numpy())
+        on_device = upload(states, self.runner.anatomy.device)
+        return StartingStates(self.first_block, on_device, np.split(rows, ends[:-1]))
 
     def _narrowed(self, read: Read, store_dtype: str) -> Read:
         """Return `read` in bfloat16 if that is exact, since shards compress faster from it."""
@@ -184,6 +202,10 @@ class PartitionReads:
         token_ids = self._flat("token_ids")
         stops = np.cumsum(self._column("n_tokens")).tolist()
         return [ModelInput(token_ids[start:stop]) for start, stop in pairwise([0, *stops])]
+
+    def token_places(self) -> Indices:
+        """Return the offset on the token axis of every token of the runs, end to end."""
+        return ranges(self._flat("path_starts"), self._flat("path_lengths"))
 
     def read(self, capture: Capture) -> Read:
         if capture.axis == "row":

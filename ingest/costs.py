@@ -12,6 +12,7 @@ from fcdb.model.source import ModelSource
 from fcdb.store import sites
 from fcdb.store.int8 import N_EXTRA_COLUMNS
 from fcdb.store.layout import PAIRS_PER_TOKEN, VALUE_BYTES, Extent
+from fcdb.store.manifest import Settings
 from fcdb.store.sites import Capture
 from fcdb.terminal import human_size
 
@@ -91,7 +92,9 @@ def result_bytes(sizes: Sequence[int], store_dtype: str, *, on_cpu: bool) -> int
     return narrowed + (max(sizes, default=0) if on_cpu else 0)
 
 
-def stored_bytes(captures: Sequence[Capture], size: Extent, options: IngestOptions) -> int:
+def stored_bytes(
+    captures: Sequence[Capture], size: Extent, options: IngestOptions | Settings
+) -> int:
     """Return an upper estimate of the bytes on disk for the tokens, pairs and rows in `size`.
 
     States computed in half precision and stored as float32 compress to under 3 bytes a value.

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from fcdb.errors import NotApplicableError
-from fcdb.ingest.encoded import EncodedQuery
 from fcdb.ingest.placement import MIN_SHARED_TOKENS
 from fcdb.model.hardware import upload
 from fcdb.model.inputs import ModelInput, Read, common_length
@@ -52,13 +51,13 @@ CPU_SLAB_VALUES, GPU_SLAB_VALUES = 2**17, 2**23
 
 
 def calibrate(
-    runner: Runner, queries: Iterable[EncodedQuery], captures: Sequence[Capture]
+    runner: Runner, runs: Iterable[list[int]], captures: Sequence[Capture]
 ) -> Calibration:
-    """Run the model on a sample of the queries' tokens, and fit a quantiser to each stored layer.
+    """Run the model on a sample of the runs' token ids, and fit a quantiser to each stored layer.
 
     Raise NotApplicableError if a site's error is too large on tokens that were not fitted.
     """
-    inputs, owners, positions = _sample(queries)
+    inputs, owners, positions = _sample(runs)
     is_held_out = np.random.default_rng(0).random(len(positions)) < HELD_OUT_SHARE
     is_held_out &= positions > 0
     is_fitted = ~is_held_out
@@ -81,13 +80,12 @@ def calibrate(
     return calibration
 
 
-def _sample(queries: Iterable[EncodedQuery]) -> tuple[list[ModelInput], Indices, Indices]:
-    """Return random runs of the queries, and the run number and position of each sampled token.
+def _sample(runs: Iterable[list[int]]) -> tuple[list[ModelInput], Indices, Indices]:
+    """Return some random runs, and the run number and position of each sampled token.
 
     A run gives only tokens after any long header that an earlier run has. Such a header then counts
     once, as it does in the store.
     """
-    runs = (run for query in queries for run in query.runs.values() if not run.is_provisional)
     rng = random.Random(0)
     candidates = heapq.nsmallest(MAX_SAMPLE_RUNS, runs, key=lambda _: rng.random())
     per_run = max(MIN_TOKENS_PER_RUN, SAMPLE_TOKENS // len(candidates))
@@ -96,13 +94,13 @@ def _sample(queries: Iterable[EncodedQuery]) -> tuple[list[ModelInput], Indices,
     inputs: list[ModelInput] = []
     positions: list[Indices] = []
     for run in candidates:
-        at, token_ids = bisect_left(chosen, run.token_ids), np.array(run.token_ids, np.int64)
+        at, token_ids = bisect_left(chosen, run), np.array(run, np.int64)
         neighbours = chosen[max(at - 1, 0) : at + 1]
         start = max((common_length(token_ids, np.array(ids)) for ids in neighbours), default=0)
         start = start if start >= MIN_SHARED_TOKENS else 0
         half = MAX_RUN_TOKENS // 2
         token_ids = np.delete(token_ids, slice(start + half, -half))
-        chosen.insert(at, run.token_ids)
+        chosen.insert(at, run)
         inputs.insert(at, ModelInput(token_ids))
         positions.insert(at, _some_positions(range(start, len(token_ids)), per_run, rng))
         if sum(map(len, positions)) >= SAMPLE_TOKENS:
@@ -221,18 +219,22 @@ def judge_partition(
     `errors` has an array (layer, row) for each of `reads`, and `number` is the partition's.
     """
     recorded: dict[str, dict[str, list[float]]] = {}
-    for site, read in {read.site: read for read in reads}.items():
-        parts = [part for each, part in zip(reads, errors, strict=True) if each.site == site]
-        if not (of_site := np.concatenate(parts, axis=1, dtype=np.float64)).size:
+    # A site's tokens and readouts are judged together.
+    for read in {(read.site, *read.layers): read for read in reads}.values():
+        parts = [
+            part
+            for each, part in zip(reads, errors, strict=True)
+            if (each.site, each.layers) == (read.site, read.layers)
+        ]
+        if not (of_layers := np.concatenate(parts, axis=1, dtype=np.float64)).size:
             continue
-        medians = np.median(of_site, axis=1)
+        medians = np.median(of_layers, axis=1)
         outcome = "What was committed is safe, but these texts need a new `--name`."
         _require_small(read, medians, MAX_PARTITION_ERROR, f"partition {number}", outcome)
-        recorded[site] = {
-            "layers": list(read.layers),
-            "median": medians.round(6).tolist(),
-            "largest": of_site.max(1).round(6).tolist(),
-        }
+        of_site = recorded.setdefault(read.site, {"layers": [], "median": [], "largest": []})
+        of_site["layers"] += read.layers
+        of_site["median"] += medians.round(6).tolist()
+        of_site["largest"] += of_layers.max(1).round(6).tolist()
     return recorded
 
 

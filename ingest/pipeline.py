@@ -35,7 +35,6 @@ from fcdb.queries.schema import report_faults
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.files import LENSES
 from fcdb.store.folder import ExperimentFolder, require_outside_experiments
-from fcdb.store.int8 import CALIBRATION_FILE
 from fcdb.store.lens import Lens
 from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest
@@ -115,7 +114,8 @@ def _run_locally(plan: Plan, reporter: Reporter) -> None:
         reporter.progress("Capturing", plan.size.token) as advance,
         background_writer(
             plan.folder,
-            capturer.record,
+            plan.folder.manifest.captures,
+            lambda partition, written: plan.folder.commit(partition, capturer.record | written),
             lambda: _prepare_storage(plan),
             wait_for_compression=takes_every_core(capturer.runner.anatomy.device),
             spare_bytes=spare_bytes,
@@ -175,7 +175,9 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
         calibration = None
         if plan.options.store_dtype == "int8":
             queries = (query for window, _ in plan.part.windows() for query in window)
-            calibration = calibrate(capturer.runner, queries, captures)
+            runs = (run for query in queries for run in query.runs.values())
+            known = (run.token_ids for run in runs if not run.is_provisional)
+            calibration = calibrate(capturer.runner, known, captures)
         lens = read_lens(anatomy, texts, TOLERANCES[dtype])
         with RequestPool(1) as pool:
             saving = pool.submit(lens.save, folder.root / LENSES / lens.fingerprint)
@@ -188,7 +190,7 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
                 manifest = replace(manifest, calibration=calibration.digest)
             with folder.creating(manifest) as part:
                 if calibration:
-                    (part.parents[1] / CALIBRATION_FILE).write_bytes(calibration.contents)
+                    (part.parents[1] / manifest.calibration_file).write_bytes(calibration.contents)
                 record.write(part.parents[1])
                 write_part(part, manifest, lens)
                 saving.result()  # No experiment appears without its lens.

@@ -25,7 +25,7 @@ from fcdb.store.layout import (
 )
 from fcdb.store.manifest import Tiling
 from fcdb.store.parquet import PATH_LISTS
-from fcdb.store.selection import attention_readouts
+from fcdb.store.plan import attention_readouts
 
 # Sharing fewer tokens saves little, scatters a run on disk and ties partitions together.
 MIN_SHARED_TOKENS = 16

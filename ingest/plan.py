@@ -36,8 +36,9 @@ from fcdb.store.files import free_bytes
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Extent, Indices, Partition, choose_tilings
 from fcdb.store.locations import Location
-from fcdb.store.manifest import Settings, Tiling, describe_layers
-from fcdb.store.sites import Capture
+from fcdb.store.manifest import Settings, Tiling
+from fcdb.store.sites import ATTENTION, Capture
+from fcdb.store.subsets import describe_choice
 from fcdb.terminal import human_size
 
 # Room for the tables, the results and the rounding up of chunks.
@@ -93,15 +94,10 @@ class Plan:
     @property
     def longest_run(self) -> Indices:
         """The token ids of the longest run that may be computed."""
-        longest = self.tally.longest_run
+        longest = np.array(self.tally.longest_run, np.int64)
         if self.unfinished:  # They can hold queries that were not given this time.
-            lengths = self.folder.runs(
-                [p.number for p in self.unfinished], ["n_tokens", "partition"]
-            )
-            partition = lengths["partition"][int(np.argmax(lengths["n_tokens"]))].as_py()
-            runs = self.folder.runs([partition], ["token_ids"])["token_ids"].to_pylist()
-            longest = max(longest, *runs, key=len)
-        return np.array(longest, np.int64)
+            return max(longest, longest_stored_run(self.folder, self.unfinished), key=len)
+        return longest
 
     def require_current(self) -> None:
         """Raise if another process has written to the experiment since the plan was made."""
@@ -197,13 +193,21 @@ class Plan:
         return str(self)
 
     def _describe_captures(self) -> str:
-        layers = {c.site: describe_layers(c.layers) for c in self.captures}
-        sites = "; ".join(f"{site} at {layers[site]}" for site in self.request.sites)
+        captures = self.folder.manifest.stored if self.folder.exists() else self.captures
+        sites = describe_choice({c.site: c.layers for c in captures if c.site != ATTENTION})
         kept = f"tokens: {', '.join(self.request.tokens)}; attention: {self.request.attention}"
         dtype: str = self.options.store_dtype
         if dtype == "int8" and self.request.attention != "none":
             dtype += ", but attention weights in float16"
         return f"{sites}; {kept}; in {dtype}"
+
+
+def longest_stored_run(folder: ExperimentFolder, partitions: list[Partition]) -> Indices:
+    """Return the token ids of the longest run in some planned partitions."""
+    lengths = folder.runs([p.number for p in partitions], ["n_tokens", "partition"])
+    partition = lengths["partition"][int(np.argmax(lengths["n_tokens"]))].as_py()
+    runs = folder.runs([partition], ["token_ids"])["token_ids"].to_pylist()
+    return np.array(max(runs, key=len), np.int64)
 
 
 def experiment_name(root: Location, source: ModelSource, stem: str | None) -> str:
@@ -351,5 +355,5 @@ def _require_distinct_ids(tally: Tally, part: PlanPart) -> None:
 
 
 def _progress(folder: ExperimentFolder) -> object:
-    now = ExperimentFolder(folder.root, folder.name)  # A drop replaces the manifest.
-    return len(now.plan_parts()), len(now.written()), now.exists() and now.manifest.captures
+    now = ExperimentFolder(folder.root, folder.name)  # Several calls replace the manifest.
+    return len(now.plan_parts()), len(now.written()), now.exists() and now.manifest

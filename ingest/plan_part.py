@@ -5,23 +5,21 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 
 from fcdb.ingest.encoded import EncodedQuery
 from fcdb.ingest.placement import PlacedPartition
-from fcdb.queries.cells import as_text
-from fcdb.queries.numbers import is_missing, is_number
+from fcdb.queries.column_types import Kind, column_type, kind_of, stored_value
 from fcdb.store.layout import Partition
 from fcdb.store.manifest import Manifest
 from fcdb.store.parquet import PARTITIONS, QUERIES, RUNS, schema, table_writer, write_table
-from fcdb.store.selection import readout_columns
+from fcdb.store.plan import readout_columns
 
 # Beyond this, the tokenised queries wait in a temporary file.
 MAX_BYTES_IN_MEMORY = 2**24
 _ADDED_BY_VIEWS = ("experiment", "_file", "_stored")
-Kind = Literal["bool", "int", "float", "text", "missing"]
 
 
 def stored_name(column: str, study_columns: pa.Schema) -> str:
@@ -58,7 +56,7 @@ class PlanPart:
         for name, value in (cell for query in queries for cell in query.columns.items()):
             kinds = self._kinds.setdefault(name, set())
             if value is not None:
-                kinds.add(_kind(value))
+                kinds.add(kind_of(value))
 
     def windows(self) -> Iterator[tuple[list[EncodedQuery], list[dict[str, Any]]]]:
         """Yield each batch that was passed to `add`: its queries, and their rows of `runs`."""
@@ -74,7 +72,7 @@ class PlanPart:
             unique = stored_name(name, self._study_columns)
             while unique.lower() in taken:
                 unique += "_"
-            if (kind := _column_type(kinds, self._stored_types.get(unique))) is not None:
+            if (kind := column_type(kinds, self._stored_types.get(unique))) is not None:
                 fields[name] = pa.field(unique, kind)
                 taken.add(unique.lower())
         return fields
@@ -84,7 +82,7 @@ class PlanPart:
         return [
             name
             for name, field in self.user_columns().items()
-            if field.type != _column_type(self._kinds[name], None) and field.type == pa.string()
+            if field.type != column_type(self._kinds[name], None) and field.type == pa.string()
         ]
 
     def write(
@@ -123,51 +121,14 @@ class PlanPart:
         write_table(folder / "partitions.parquet", pa.Table.from_pylist(partitions, PARTITIONS))
 
 
-def _kind(value: Any) -> Kind:
-    if isinstance(value, bool):
-        return "bool"
-    if isinstance(value, int):
-        return "int" if abs(value) < 2**53 else "text"  # A float cannot hold a larger integer.
-    if is_number(value):
-        return "float"
-    return "missing" if is_missing(value) else "text"
-
-
-def _column_type(kinds: set[Kind], stored: pa.DataType | None) -> pa.DataType | None:
-    """Return the type for a column's new values, or None if they are all NULL.
-
-    Numbers and booleans keep their type, and a marker such as NA among them becomes NULL. Anything
-    else is text. A column that is already stored as text stays text, so that it remains one column
-    in SQL.
-    """
-    values = kinds - {"missing"}
-    if not kinds or (not values and stored not in (None, pa.string())):
-        return None
-    if stored == pa.string() or not values:
-        return pa.string()
-    if values == {"bool"}:
-        return pa.bool_()
-    if values <= {"int", "float"}:
-        return pa.float64() if "float" in values else pa.int64()
-    return pa.string()
-
-
 def _query_row(query: EncodedQuery, users: dict[str, pa.Field]) -> dict[str, Any]:
     row = {"query_id": query.id, "status": query.status, "query_hash": query.digest}
     own = {
-        users[name].name: _stored_value(value, users[name].type)
+        users[name].name: stored_value(value, users[name].type)
         for name, value in query.columns.items()
         if value is not None and name in users
     }
     return row | {"n_truncated": query.n_truncated} | query.cells | query.derived | own
-
-
-def _stored_value(value: Any, kind: pa.DataType) -> Any:
-    if kind == pa.string():
-        return as_text(value)
-    if is_missing(value):
-        return None
-    return float(value) if kind == pa.float64() else value
 
 
 def _add_tokens(

@@ -65,7 +65,9 @@ class CaptureRequest:
 
     def captures(self, anatomy: Anatomy) -> tuple[Capture, ...]:
         """Return the arrays to store, or raise if the loaded model lacks a requested site."""
-        return self._captures(lambda site: self._in_model(site, anatomy))
+        return self._captures(
+            lambda site: site_in_model(site, self._wanted(site, anatomy.shape), anatomy)
+        )
 
     def _captures(self, find: Callable[[str], tuple[list[int], int]]) -> tuple[Capture, ...]:
         axes: list[Axis] = ["token"] if ALL in self.tokens else []
@@ -77,32 +79,32 @@ class CaptureRequest:
     def _wanted(self, site: str, shape: Shape) -> list[int]:
         return every_layer(site, shape) if self.layers is None else self.layers[site]
 
-    def _in_model(self, site: str, anatomy: Anatomy) -> tuple[list[int], int]:
-        layers, kind = self._wanted(site, anatomy.shape), anatomy.model.config.model_type
-        if site == ATTENTION:
-            return [n for n in layers if n in anatomy.attention], anatomy.shape.n_heads
-        taps = anatomy.sites[site]
-        if absent := [layer for layer in layers if layer not in taps]:
-            remedy = "Leave it out of `--sites`"
-            if taps:
-                remedy = f"Choose `--layers` among {describe_layers(list(taps))}"
-            raise ModelError(
-                f"{site} cannot be stored: block {absent[0]} of this {kind} model "
-                f"{WHY_ABSENT[site]}. {remedy}."
-            )
-        width = taps[layers[0]].width
-        if others := [layer for layer in layers if taps[layer].width != width]:
-            alike = describe_layers([layer for layer in layers if layer not in others])
-            raise ModelError(
-                f"{site} cannot be stored as one array: in this {kind} model it has {width} units "
-                f"in block {layers[0]} and {taps[others[0]].width} in block {others[0]}. Choose "
-                f"`--layers` of one width, such as {alike}."
-            )
-        if SITES[site].has_heads and width % anatomy.shape.n_heads:
-            raise ModelError(
-                f"{site} does not split into heads in this {kind} model. Leave it out."
-            )
-        return layers, width
+
+def site_in_model(site: str, layers: list[int], anatomy: Anatomy) -> tuple[list[int], int]:
+    """Return the layers to store of a site and its width, or raise if the model lacks it there."""
+    kind = anatomy.model.config.model_type
+    if site == ATTENTION:
+        return [n for n in layers if n in anatomy.attention], anatomy.shape.n_heads
+    taps = anatomy.sites[site]
+    if absent := [layer for layer in layers if layer not in taps]:
+        remedy = "Leave it out of `--sites`"
+        if taps:
+            remedy = f"Choose `--layers` among {describe_layers(list(taps))}"
+        raise ModelError(
+            f"{site} cannot be stored: block {absent[0]} of this {kind} model "
+            f"{WHY_ABSENT[site]}. {remedy}."
+        )
+    width = taps[layers[0]].width
+    if others := [layer for layer in layers if taps[layer].width != width]:
+        alike = describe_layers([layer for layer in layers if layer not in others])
+        raise ModelError(
+            f"{site} cannot be stored as one array: in this {kind} model it has {width} units "
+            f"in block {layers[0]} and {taps[others[0]].width} in block {others[0]}. Choose "
+            f"`--layers` of one width, such as {alike}."
+        )
+    if SITES[site].has_heads and width % anatomy.shape.n_heads:
+        raise ModelError(f"{site} does not split into heads in this {kind} model. Leave it out.")
+    return layers, width
 
 
 def _by_site(asked: Layers | None, sites: list[str], shape: Shape) -> dict[str, list[int]] | None:

@@ -21,8 +21,9 @@ from fcdb.queries.cells import with_plain_spaces
 from fcdb.queries.messages import ASSISTANT_ROLES
 from fcdb.queries.numbers import is_same_cell
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.layer_choice import every_layer
 from fcdb.store.layout import Partition
-from fcdb.store.manifest import Settings
+from fcdb.store.manifest import Manifest, Settings
 from fcdb.store.model_record import model_location
 from fcdb.store.parquet import PATH_LISTS, QUERIES, read_batches, read_table
 
@@ -85,6 +86,10 @@ def require_same_settings(
     `source` is the model of this ingest, and is used only to word the message.
     """
     stored = folder.manifest.settings
+    if folder.manifest.n_extensions and not _lacking(folder.manifest, asked):
+        # The options of the first ingest still describe a part of it, and all of it grows.
+        asked = replace(asked, sites=stored.sites, layers=stored.layers)
+        asked = replace(asked, attention=stored.attention) if asked.attention == "none" else asked
     differences = [
         "other tokenizer rules (its merges, normaliser or added tokens)"
         if name == "tokenizer_rules"
@@ -107,10 +112,19 @@ def require_same_settings(
         if on_hub and stored.revision != asked.revision
         else ""
     )
+    extend = ""
+    if _lacking(folder.manifest, asked) and stored.revision == asked.revision:
+        extend = " To add layers or sites to it, run `extend`."
     raise SettingsMismatchError(
         f"Experiment {folder.name!r} was captured with {'; '.join(differences)}. "
-        f"Use the same model and settings{pin}, or choose another `--name`."
+        f"Use the same model and settings{pin}, or choose another `--name`.{extend}"
     )
+
+
+def _lacking(manifest: Manifest, asked: Settings) -> bool:
+    """Return whether an ingest asks for a layer of a site that the experiment does not store."""
+    layers = asked.layers or {site: every_layer(site, manifest.shape) for site in asked.sites}
+    return any({*layers[site]} - {*manifest.layers_by_site.get(site, ())} for site in asked.sites)
 
 
 def _brief(setting: object) -> str:
@@ -207,10 +221,15 @@ class StoredQueries:
     def _require_as_stored(self, by_ordinal: dict[int, EncodedQuery]) -> None:
         folder, ordinal = self._folder, pc.field("ordinal")
         wanted = (ordinal >= min(by_ordinal)) & (ordinal <= max(by_ordinal))
-        tables = (read_table(p / "queries.parquet", filters=wanted) for p in folder.plan_parts())
-        rows = {row["ordinal"]: row for table in tables for row in table.to_pylist()}
-        cells = ((q.id, _changed_cell(q, rows[n], self._encoder)) for n, q in by_ordinal.items())
-        _refuse_changed_cells(folder, {query_id: name for query_id, name in cells if name})
+        ingested = [part / "queries.parquet" for part in folder.plan_parts()]
+        # The user's file may or may not have the labels that have since been annotated.
+        differing: dict[int, list[set[str]]] = defaultdict(list)
+        for file in dict.fromkeys([*ingested, *folder.table_files("queries")]):
+            for row in read_table(file, filters=wanted).to_pylist():
+                if query := by_ordinal.get(row["ordinal"]):
+                    differing[row["ordinal"]].append(_changed_cells(query, row, self._encoder))
+        cells = ((by_ordinal[n].id, set.intersection(*sets)) for n, sets in differing.items())
+        _refuse_changed_cells(folder, {query_id: min(names) for query_id, names in cells if names})
 
         readouts, queries = folder.manifest.readouts, list(by_ordinal.values())
         columns = ["token_ids", "spans", *(f"{name}_position" for name in readouts)]
@@ -257,8 +276,8 @@ def _refuse_changed_cells(folder: ExperimentFolder, changed: dict[str, str]) -> 
         query_id, column = next(iter(changed.items()))
         raise SettingsMismatchError(
             f"Experiment {folder.name!r} holds another query under the id {query_id!r}: it differs "
-            f"in {column!r} ({len(changed):,} changed in all). Restore the queries, or choose "
-            "another `--name`."
+            f"in {column!r} ({len(changed):,} changed in all). To correct a label, run "
+            "`annotate` first. Otherwise restore the queries, or choose another `--name`."
         )
 
 
@@ -282,15 +301,13 @@ def _refuse_other_tokens(folder: ExperimentFolder, retokenised: list[str]) -> No
         )
 
 
-def _changed_cell(query: EncodedQuery, row: dict[str, Any], encoder: QueryEncoder) -> str | None:
-    """Return the name of a column in which `query` differs from its stored `row`, or None.
+def _changed_cells(query: EncodedQuery, row: dict[str, Any], encoder: QueryEncoder) -> set[str]:
+    """Return the names of the columns in which `query` differs from its stored `row`.
 
     The study's columns are compared without surrounding white space, and the user's columns without
     regard to number types.
     """
-    for name, cell in query.cells.items():
-        if _trimmed(cell) != _trimmed(row[name]):
-            return name
+    changed = {name for name, cell in query.cells.items() if _trimmed(cell) != _trimmed(row[name])}
     extras = ((stored_name(name, encoder.columns), cell) for name, cell in query.columns.items())
     own = {*QUERIES.names, *encoder.columns.names}
     stored = ((name, cell) for name, cell in row.items() if name not in own)
@@ -299,9 +316,7 @@ def _changed_cell(query: EncodedQuery, row: dict[str, Any], encoder: QueryEncode
         {name.rstrip("_"): cell for name, cell in cells if cell is not None}
         for cells in (extras, stored)
     )
-    return min(
-        (n for n in given | kept if not is_same_cell(given.get(n), kept.get(n))), default=None
-    )
+    return changed | {n for n in given | kept if not is_same_cell(given.get(n), kept.get(n))}
 
 
 def _trimmed(cell: Any) -> Any:

@@ -1,7 +1,7 @@
 """Writing and committing partitions in the background, while the next one is computed."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from threading import Event
@@ -13,6 +13,7 @@ from fcdb.store.arrays import Written
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Partition
 from fcdb.store.remote.outages import N_REQUESTS, RequestPool
+from fcdb.store.sites import Capture
 
 # The partitions that may wait in memory, besides the one being computed.
 MAX_PENDING = 2
@@ -25,7 +26,8 @@ EXTRA_COMMITS = 6
 @contextmanager
 def background_writer(
     folder: ExperimentFolder,
-    record: dict[str, Any],
+    captures: Sequence[Capture],
+    commit: Callable[[Partition, Written], None],
     first: Callable[[], None],
     *,
     wait_for_compression: bool,
@@ -33,13 +35,13 @@ def background_writer(
 ) -> Iterator[Callable[[Partition, PendingArrays], None]]:
     """Yield a function that queues a partition for writing, and blocks if the queue is full.
 
-    `record` is added to each partition's commit. `first` runs while the first partition is
-    computed, and nothing is written until it returns. With `wait_for_compression`, the yielded
+    It writes the arrays `captures`, and then calls `commit`. `first` runs while the first partition
+    is computed, and nothing is written until it returns. With `wait_for_compression`, the yielded
     function also blocks while its partition is compressed and copied, so that only the wait for the
     storage overlaps the next pass. `spare_bytes` is the memory that the ingest does not otherwise
     need, some of which may hold a longer queue. Leaving the block waits for every commit.
     """
-    activations = folder.activations()
+    activations = folder.activations().only(captures)
     writes: deque[Future[Written]] = deque()
     commits: deque[Future[None]] = deque()
 
@@ -52,10 +54,10 @@ def background_writer(
         finally:
             handed_over.set()
 
-    def commit(partition: Partition, written: Future[Written], earlier: list[Future[None]]) -> None:
+    def finish(partition: Partition, written: Future[Written], earlier: list[Future[None]]) -> None:
         for future in earlier if partition.needs else ():
             future.result()  # A prefix is committed before the runs that share it.
-        folder.commit(partition, record | written.result())
+        commit(partition, written.result())
 
     def max_pending(partition: Partition) -> int:
         if folder.storage.n_parallel_requests == 1:
@@ -63,7 +65,7 @@ def background_writer(
         # One connection cannot fill a fast link, and a conditional put cannot be split. So a
         # partition with few shards is uploaded beside as many others as memory allows.
         n_shards = max(len(list(activations.shard_names(partition))), 1)
-        n_bytes = 2 * held_bytes(folder.manifest.captures, partition.size)  # Also compressed.
+        n_bytes = 2 * held_bytes(captures, partition.size)  # Also compressed.
         affordable = MAX_PENDING + int(SPARE_MEMORY_SHARE * spare_bytes / max(n_bytes, 1))
         return max(MAX_PENDING, min(-(-N_REQUESTS // n_shards), affordable))
 
@@ -73,7 +75,7 @@ def background_writer(
         _make_room(commits, limit + EXTRA_COMMITS)
         handed_over = Event()
         writes.append(writers.submit(write, partition, values, handed_over))
-        commits.append(committers.submit(commit, partition, writes[-1], list(commits)))
+        commits.append(committers.submit(finish, partition, writes[-1], list(commits)))
         if wait_for_compression:
             handed_over.wait()
 

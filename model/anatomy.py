@@ -39,6 +39,8 @@ class Anatomy:
     shape: Shape
     bfloat16_sites: frozenset[str] = frozenset()
     """The sites that the model computes in bfloat16 at every layer."""
+    n_block_outputs: int | None = None
+    """The length of the tuple that a block returns, or None if it returns only its states."""
     fingerprint: Fingerprint | None = None
     signature: Hashable | None = None
     """A key for caching the results of checks on the model, or None if they cannot be cached."""
@@ -115,7 +117,9 @@ def dissect(model: Any) -> Anatomy:
     Raise `ModelError` unless `model` is a causal transformer with a single residual stream.
     """
     blocks, token_ids = find_blocks(model), fixed_tokens(model)[:5]
-    calls, weights_of, entering = watch_pass(model, blocks, token_ids)
+    outputs: list[Any] = []
+    with blocks[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
+        calls, weights_of, entering = watch_pass(model, blocks, token_ids)
     block_calls = [call for call in calls if call.module in blocks]
     if [call.module for call in block_calls] != blocks:
         raise unsupported(model, "its blocks do not run once each")
@@ -153,7 +157,8 @@ def dissect(model: Any) -> Anatomy:
             sites[site][n] = point
     shape = Shape(len(blocks), n_units, n_heads, n_vocab, (*attention,))
     narrow = _bfloat16_sites(sites, calls, dict(zip(blocks, entering, strict=True)))
-    return Anatomy(model, blocks, attention, sites, norms[0], shape, narrow)
+    n_outputs = None if isinstance(outputs[0], Tensor) else len(outputs[0])
+    return Anatomy(model, blocks, attention, sites, norms[0], shape, narrow, n_outputs)
 
 
 def _bfloat16_sites(

@@ -12,11 +12,12 @@ from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, context_length, fixed_tokens
 from fcdb.model.fingerprint import kind_and_settings
 from fcdb.model.gradients import last_read
-from fcdb.model.inputs import Edit, ModelInput, Read, StoredStates
+from fcdb.model.inputs import Edit, ModelInput, Read, StartingStates, StoredStates
 from fcdb.model.modifications import find_hooks, has_only_library_code, has_remote_code
 from fcdb.model.precision import (
     MARGIN,
     SAFETY_FACTOR,
+    excess_error,
     is_rounding,
     non_finite_state,
     rounding_noise,
@@ -272,3 +273,28 @@ def state_is_sufficient(anatomy: Anatomy, dtype: str) -> bool:
     runner = PlainRunner(anatomy, batched=dtype == "float32" and not find_hooks(anatomy.model))
     patched = runner.run(inputs, [last_read(inputs, n_layers)])[0][0].cpu().numpy()
     return bool(state_errors(patched, source[-1]).max() <= strict_tolerance(dtype))
+
+
+def can_skip_blocks(
+    runner: Runner, token_ids: Indices, first: int, n_blocks: int, dtype: str
+) -> bool:
+    """Return whether a runner gets the right states when it starts at the block `first`.
+
+    They are compared after `n_blocks` blocks, on the opening of `token_ids`. The test fails for a
+    model whose blocks share keys, or hand each other more than the residual stream.
+    """
+    anatomy, model_input = runner.anatomy, ModelInput(token_ids[:OPENING_TOKENS])
+    if find_hooks(anatomy.model):  # A hook may depend on what it saw in earlier blocks.
+        return False
+    positions = np.arange(len(model_input.token_ids))
+    read = Read.of_one("resid", [first, n_blocks], positions)
+    compute = partial(PlainRunner(anatomy).read_one, model_input, read)
+    expected = compute()
+    start = StartingStates(first, torch.from_numpy(expected[0]).to(anatomy.device), [positions])
+    try:
+        [states] = runner.run([model_input], [read], start=start)
+    except DESIGN_FAULTS as fault:
+        describe_fault(fault, "block skipping")
+        return False
+    tolerance = strict_tolerance(dtype)
+    return not excess_error(anatomy.model, compute, states.cpu().numpy(), expected, tolerance)

@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import Module
 
 from fcdb.model.anatomy import Anatomy, first_output
 from fcdb.model.edits import TokenRows, apply_edits
 from fcdb.model.hardware import as_index, take_rows, upload
-from fcdb.model.inputs import Callbacks, Edit, ModelInput, Read, SiteHook, TokenTree
+from fcdb.model.inputs import Callbacks, Edit, ModelInput, Read, SiteHook, StartingStates, TokenTree
 from fcdb.model.sites import HookPoint
 from fcdb.store.layout import Indices, ranges
 from fcdb.store.sites import ATTENTION
@@ -74,11 +75,26 @@ def _hook(point: HookPoint, site_hooks: list[SiteHook]) -> Any:
     return point.module.register_forward_hook(on_output)
 
 
+@contextmanager
+def replacing_forward(blocks: Sequence[Module], forward: Callable[..., Any]) -> Iterator[None]:
+    """Within the context, a call of each block runs `forward(original, *args, **kwargs)`."""
+    with ExitStack() as undo:
+        for block in blocks:
+            # An instance's own `forward` is accelerate's wrapper, and must be restored.
+            if own := vars(block).get("forward"):
+                undo.callback(setattr, block, "forward", own)
+            else:
+                undo.callback(delattr, block, "forward")
+            block.forward = partial(forward, block.forward)
+        yield
+
+
 class Collector:
     """The hooks and result buffers for running some inputs, in one forward pass or several.
 
     It applies the inputs' edits and any callbacks, and fills `results` with one tensor for each of
-    `reads`. `tree` holds the inputs' tokens, with shared prefixes merged.
+    `reads`. `tree` holds the inputs' tokens, with shared prefixes merged. With `start`, the passes
+    begin at a later block.
     """
 
     def __init__(
@@ -88,8 +104,10 @@ class Collector:
         reads: Sequence[Read],
         tree: TokenTree,
         callbacks: Callbacks | None = None,
+        start: StartingStates | None = None,
     ) -> None:
         self.anatomy, self.inputs, self.tree, self.callbacks = anatomy, inputs, tree, callbacks
+        self._start = start
         self.n_blocks = max(read.n_blocks for read in reads)
         self.results = [self._zeros(read) for read in reads]
         nodes = [tree.nodes_at(read.inputs, read.positions) for read in reads]
@@ -142,6 +160,43 @@ class Collector:
         site_hooks["resid", self.n_blocks].append(stop_pass)
         with hooking_sites(self.anatomy, site_hooks), until_stopped():
             yield
+
+    @contextmanager
+    def starting(self, nodes: Indices) -> Iterator[None]:
+        """If there are starting states, skip the blocks before them in one forward pass.
+
+        `nodes` has the token tree's node for each row of the pass, or any node for padding. Enter
+        this before `collecting`.
+        """
+        if (start := self._start) is None:
+            yield
+            return
+        rows, n_outputs = (
+            upload(self._starting_rows[nodes], start.states.device),
+            self.anatomy.n_block_outputs,
+        )
+
+        def skip(_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            states = args[0] if args else kwargs["hidden_states"]
+            return states if n_outputs is None else (states, *[None] * (n_outputs - 1))
+
+        def stored(states: Tensor) -> Tensor:
+            return start.states.index_select(0, rows).to(states)
+
+        with (
+            replacing_forward(self.anatomy.blocks[: start.block], skip),
+            hooking_sites(self.anatomy, {("resid", start.block): [stored]}),
+        ):
+            yield
+
+    @cached_property
+    def _starting_rows(self) -> Indices:
+        """The row of the starting states for each node of the tree."""
+        assert self._start is not None
+        firsts = np.cumsum([0, *map(len, self._start.rows)])
+        return np.asarray(
+            np.concatenate(self._start.rows)[firsts[self.tree.owners] + self.tree.positions]
+        )
 
     def attention_reader(
         self, nodes: Indices, sees: Callable[[Indices], NDArray[np.bool_]]

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
-from fcdb.errors import SettingsMismatchError
+from fcdb.errors import ModelError, SettingsMismatchError
 from fcdb.model.anatomy import Anatomy, dissect, fixed_tokens
 from fcdb.model.fingerprint import MAX_TRIED_TOKENS, fingerprinted, whole_pass
 from fcdb.model.inputs import ModelInput, Read
@@ -15,11 +16,12 @@ from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, find_hooks, watching_edits
 from fcdb.model.precision import excess_error
 from fcdb.model.runner import PlainRunner
-from fcdb.model.source import ModelSource
+from fcdb.model.source import ModelSource, SavedModel
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import LAST, MEAN, Floats, mean_positions, token_places
 from fcdb.store.lens import load_lens
-from fcdb.store.model_record import ModelRecord
+from fcdb.store.model_record import ModelRecord, model_location
+from fcdb.store.plan import offset_columns
 from fcdb.store.same_model import (
     REPRODUCTION_SLACK,
     TOLERANCES,
@@ -27,11 +29,40 @@ from fcdb.store.same_model import (
     state_errors,
     stored_tolerance,
 )
-from fcdb.store.selection import offset_columns
 
 # How many stored runs are computed again. A hook may act on only a few.
 N_REPLAYED, N_REPLAYED_IF_HOOKED = 1, 256
 MAX_REPLAYED_PARTITIONS = 16
+
+
+def recorded_source(
+    folder: ExperimentFolder, model: Any, tokenizer: Any, trust_remote_code: bool
+) -> ModelSource:
+    """Return the `ModelSource` of `model`, or for None of the experiment's own model.
+
+    Raises SettingsMismatchError if its revision differs from the recorded one. Revisions of
+    different kinds, such as a hub commit and a hash of the weights, are not compared.
+    """
+    manifest = folder.manifest
+    recorded, kind = manifest.settings.revision, manifest.settings.revision_kind
+    source: ModelSource
+    if model is None or isinstance(model, str | PathLike):
+        commit = manifest.settings.hub_commit if model is None else None
+        try:
+            source = SavedModel(str(model or model_location(folder)), commit, trust_remote_code)
+        except ModelError as error:
+            raise ModelError(f"{error}\nIf the model has moved, give it with `--model`.") from error
+    else:
+        source = LoadedModel(model, tokenizer)
+    source.recognise(recorded)
+    # Revisions of different kinds cannot be compared. What the model computes decides then.
+    if source.revision_kind == kind and source.revision != recorded:
+        raise SettingsMismatchError(
+            f"The experiment was captured from revision {recorded}, but {source.name} is now "
+            f"{source.revision}. Give the first with `--model`, or ingest this under a new "
+            "`--name`."
+        )
+    return source
 
 
 def require_same_source(folder: ExperimentFolder, source: ModelSource, device: str | None) -> None:

@@ -120,6 +120,17 @@ class StoredStates:
     """A cache that a runner fills on first use."""
 
 
+@dataclass(frozen=True, eq=False)
+class StartingStates:
+    """The residual stream that enters one block, so that the blocks before it need not run."""
+
+    block: int
+    states: Tensor
+    """The states (token, unit)."""
+    rows: Sequence[Indices]
+    """For each model input, the row of `states` for each of its tokens."""
+
+
 def common_length(first: Indices, second: Indices) -> int:
     """Return the length of the common prefix of two arrays."""
     n = min(len(first), len(second))

@@ -18,7 +18,15 @@ from fcdb.model.anatomy import Anatomy, attention_weights, fixed_tokens
 from fcdb.model.attention import attention_by, attention_in_strips
 from fcdb.model.hardware import TokenBudget, is_out_of_memory, pass_tokens, upload
 from fcdb.model.hooks import Collector
-from fcdb.model.inputs import Callbacks, ModelInput, Read, StoredStates, TokenTree, read_extent
+from fcdb.model.inputs import (
+    Callbacks,
+    ModelInput,
+    Read,
+    StartingStates,
+    StoredStates,
+    TokenTree,
+    read_extent,
+)
 from fcdb.model.kernels import keep_freed_blocks, layers_to_speed_up, with_onednn
 from fcdb.model.modifications import replaced_functions
 from fcdb.model.precision import has_replaceable_attention
@@ -73,13 +81,15 @@ class Runner(ABC):
         reads: Sequence[Read],
         stored: StoredStates | None = None,
         callbacks: Callbacks | None = None,
+        start: StartingStates | None = None,
     ) -> list[Tensor]:
         """Return the values of each read, on the model's device, without synchronising.
 
         An input can share its prefix with the one before it, so put similar inputs next to each
-        other. The pass stops after the last layer and the last token that are read.
+        other. The pass stops after the last layer and the last token that are read. It begins at
+        the block of `start` if that is given, which `can_skip_blocks` must have allowed.
         """
-        work = partial(self._run, inputs, reads, stored, callbacks)
+        work = partial(self._run, inputs, reads, stored, callbacks, start)
         with with_onednn(self._fast_layers):
             # Callbacks keep state between passes, so their caller must retry the whole group.
             return work() if callbacks else self.budget.retrying(work)
@@ -95,6 +105,7 @@ class Runner(ABC):
         reads: Sequence[Read],
         stored: StoredStates | None,
         callbacks: Callbacks | None,
+        start: StartingStates | None,
     ) -> list[Tensor]: ...
 
 
@@ -117,24 +128,26 @@ class PlainRunner(Runner):
         reads: Sequence[Read],
         stored: StoredStates | None,
         callbacks: Callbacks | None,
+        start: StartingStates | None,
     ) -> list[Tensor]:
         _, lengths = read_extent(len(inputs), reads, callbacks)
         tree = TokenTree.of(inputs, lengths, sharing=not callbacks)
-        collector = Collector(self.anatomy, inputs, reads, tree, callbacks)
+        collector = Collector(self.anatomy, inputs, reads, tree, callbacks, start)
         runs_in = _covering_inputs(tree, lengths)[tree.owners]
         for batch in self._batches(np.unique(runs_in), lengths):
             # Padding on the right needs no mask, because nothing before it can see it.
-            token_ids = np.zeros((len(batch), lengths[batch[0]]), np.int64)
-            nodes = np.full(token_ids.shape, -1)
+            paths = np.zeros((len(batch), lengths[batch[0]]), np.int64)
+            token_ids, nodes = np.zeros_like(paths), np.full(paths.shape, -1)
             for row, number in enumerate(batch):
-                path = tree.path(number)
+                path = paths[row, : lengths[number]] = tree.path(number)
                 token_ids[row, : len(path)] = tree.token_ids[path]
                 nodes[row, : len(path)] = np.where(runs_in[path] == number, path, -1)
             is_long, n_blocks = token_ids.shape[1] > MAX_SQUARE_TOKENS, collector.n_blocks
             if is_long and n_blocks not in self._has_exact_strips:
                 self._has_exact_strips[n_blocks] = self._try_strips(n_blocks)
             in_strips = is_long and self._has_exact_strips[n_blocks]
-            self._forward(collector, token_ids, nodes, in_strips=in_strips)
+            with collector.starting(paths.ravel()):
+                self._forward(collector, token_ids, nodes, in_strips=in_strips)
         return collector.results
 
     def _batches(self, numbers: Indices, lengths: Indices) -> Iterator[list[int]]:

@@ -18,12 +18,13 @@ from torch.nn import Module
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.attention import attention_by
 from fcdb.model.hardware import upload
-from fcdb.model.hooks import Collector, hooking_sites, stop_pass, until_stopped
+from fcdb.model.hooks import Collector, hooking_sites, replacing_forward, stop_pass, until_stopped
 from fcdb.model.inputs import (
     Callbacks,
     KeysAndValues,
     ModelInput,
     Read,
+    StartingStates,
     StoredStates,
     TokenTree,
     common_length,
@@ -41,6 +42,8 @@ MIN_CARRIED_TOKENS = 16
 # one pass needs no mask.
 MAX_OVERRUN = 8
 _NONE = np.empty(0, np.int64)
+# It stands for the keys and values of a block that does not run.
+_SKIPPED = torch.empty(0), torch.empty(0)
 
 
 def tree_obstacle(anatomy: Anatomy) -> str | None:
@@ -65,6 +68,7 @@ class TreeRunner(Runner):
         self._is_fused, self.name = fused, "tree" if fused else "unfused tree"
         # The last input of the last call, with which the next call's first may share a prefix.
         self._last_ids, self._last_context = _NONE, KeysAndValues()
+        self._first_block = 0
 
     def _run(
         self,
@@ -72,10 +76,13 @@ class TreeRunner(Runner):
         reads: Sequence[Read],
         stored: StoredStates | None,
         callbacks: Callbacks | None,
+        start: StartingStates | None,
     ) -> list[Tensor]:
         firsts, lengths = read_extent(len(inputs), reads, callbacks)
         is_sharing = stored is None and callbacks is None
         firsts = np.minimum(firsts, [model_input.n_unedited for model_input in inputs])
+        if (first_block := start.block if start else 0) != self._first_block:
+            self._last_ids, self._last_context, self._first_block = _NONE, [], first_block
         if stored is None:
             context, n_held = list(self._last_context), len(self._last_ids)
             can_carry = is_sharing and len(context) >= max(read.n_blocks for read in reads)
@@ -84,8 +91,9 @@ class TreeRunner(Runner):
             context, n_held = list(self._context_of(stored)), len(stored.positions)
             n_known = np.minimum(firsts, lengths)
             known = [_stored_rows(t)[:n] - n_held for t, n in zip(inputs, n_known, strict=True)]
+        context += [_SKIPPED] * (first_block - len(context))
         tree = TokenTree.of(inputs, lengths, known, sharing=is_sharing)
-        collector = Collector(self.anatomy, inputs, reads, tree, callbacks)
+        collector = Collector(self.anatomy, inputs, reads, tree, callbacks, start)
         if not len(tree):
             return collector.results
         held = given = np.arange(-n_held, 0) if tree.paths.min() < 0 else _NONE
@@ -149,7 +157,11 @@ class TreeRunner(Runner):
                 hooks.enter_context(self._replacing_inputs(joining, len(nodes)))
                 hooks.enter_context(_skip_unread_rows(collector, nodes, reads))
             attention = TreeAttention(collector, nodes, *context, fused=self._is_fused)
-            with attention_by(self.anatomy, attention), collector.collecting(nodes):
+            with (
+                attention_by(self.anatomy, attention),
+                collector.starting(nodes),
+                collector.collecting(nodes),
+            ):
                 self._call_model(tree.token_ids[nodes], tree.positions[nodes])
 
     def _call_model(self, token_ids: Indices, positions: Indices) -> None:
@@ -232,7 +244,7 @@ class TreeRunner(Runner):
 
         with (
             torch.no_grad(),
-            _stopping_within_blocks(self.anatomy.blocks),
+            replacing_forward(self.anatomy.blocks, _stop_within_block),
             self._replacing_inputs(stored_states, len(stored.positions)),
             hooking_sites(self.anatomy, {("resid", len(self.anatomy.blocks)): [stop_pass]}),
             attention_by(self.anatomy, keep),
@@ -308,21 +320,10 @@ def _skip_unread_rows(
         yield
 
 
-@contextmanager
-def _stopping_within_blocks(blocks: Sequence[Module]) -> Iterator[None]:
-    """Make `stop_pass` leave only the current block, which then returns its input."""
-
-    def forward(original: Callable[..., Any], states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        with until_stopped():
-            original(states, *args, **kwargs)
-        return states
-
-    with ExitStack() as undo:
-        for block in blocks:
-            # An instance's own `forward` is accelerate's wrapper, and must be restored.
-            if own := vars(block).get("forward"):
-                undo.callback(setattr, block, "forward", own)
-            else:
-                undo.callback(delattr, block, "forward")
-            block.forward = partial(forward, block.forward)
-        yield
+def _stop_within_block(
+    original: Callable[..., Any], states: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Run a block so that `stop_pass` leaves only that block, and return its input."""
+    with until_stopped():
+        original(states, *args, **kwargs)
+    return states

@@ -16,7 +16,7 @@ from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.sites import WHY_ABSENT
 from fcdb.model.source import ModelSource
 from fcdb.patching.options import SteerOptions
-from fcdb.patching.session import recorded_source, reopened, require_same_model
+from fcdb.patching.session import reopened, require_same_model, source_for
 from fcdb.patching.steer import FORMULAS, Steer
 from fcdb.patching.steered_probe import prompt_lengths
 from fcdb.patching.steering_batch import Prompt, steered_rows
@@ -125,7 +125,7 @@ def _run(
     reporter: Reporter,
 ) -> None:
     prompts, lens = [prompt for prompt, _ in tasks], load_lens(folder.lens_folder)
-    source = recorded_source(folder, steer.options)
+    source = source_for(folder, steer.options)
     tokenizer = _tokenizer(folder, source, prompts, steer) if steer.options.generate else None
     with reopened(folder, steer.options, source) as backend:
         _require_site(backend.describe(), steer)

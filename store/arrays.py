@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, groupby, product
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import zarr
@@ -54,6 +54,10 @@ class Activations:
     """How many shards to read at once. More than one pays only over a network."""
     read_calibration: Callable[[], Calibration] | None = None
     """Returns the experiment's calibration, without which int8 arrays cannot be decoded."""
+
+    def only(self, captures: Iterable[Capture]) -> Self:
+        """Return a reader and writer of these arrays, whether or not the manifest lists them."""
+        return replace(self, manifest=replace(self.manifest, captures=(*captures,)))
 
     def create(self) -> None:
         """Write the metadata of empty arrays."""
@@ -198,9 +202,12 @@ class Activations:
         decode: Callable[[Capture, int, Chunk], Floats],
     ) -> Floats:
         layers = capture.layers if layers is None else layers
-        stored = [
-            (row, capture.layers.index(n)) for row, n in enumerate(layers) if n in capture.layers
-        ]
+        # For each array that is read: the layers' indices in the result and in that array.
+        stored: dict[Capture, list[tuple[int, int]]] = {}
+        for row, layer in enumerate(layers):
+            if layer in capture.layers:
+                array = self.manifest.array_with(capture, layer)
+                stored.setdefault(array, []).append((row, array.layers.index(layer)))
         tiling = self.manifest.tilings[capture.axis]
         per_layer = tiling.shard // tiling.chunk
         taken = np.empty((len(layers), *capture.shape(len(places))[1:]), np.float32)
@@ -208,17 +215,19 @@ class Activations:
         target[:, places < 0] = np.nan
         target[[layer not in capture.layers for layer in layers]] = np.nan
 
-        def read_shard(touched: tuple[int, list[tuple[int, Indexer, Indexer]]]) -> None:
-            shard, wanted = touched[0], list(product(stored, touched[1]))
+        def read_shard(touched: tuple[Capture, int, list[tuple[int, Indexer, Indexer]]]) -> None:
+            array, shard, groups = touched
+            wanted = list(product(stored[array], groups))
             numbers = [layer * per_layer + group[0] % per_layer for (_, layer), group in wanted]
             into = self.empty_chunk(capture)
-            chunks = self.read_chunks(capture, shard * tiling.shard, numbers, into)
+            chunks = self.read_chunks(array, shard * tiling.shard, numbers, into)
             for ((row, _), (_, to, within)), values in zip(wanted, chunks, strict=True):
                 rows = values.swapaxes(0, capture.ragged_dim - 1)[within]
                 target[row, to] = decode(capture, layers[row], rows)
 
         by_shard = groupby(_by_chunk(places, tiling.chunk), lambda group: group[0] // per_layer)
-        self._each(read_shard, ((shard, list(groups)) for shard, groups in by_shard))
+        shards = ((shard, list(groups)) for shard, groups in by_shard)
+        self._each(read_shard, ((array, *shard) for shard in shards for array in stored))
         return taken
 
     def _each(self, function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
@@ -235,8 +244,8 @@ class Activations:
         A chunk is as it is stored, and `decode` gives its values. It may be unpacked into the
         buffer `into`, so use each before asking for the next.
 
-        `capture` is the array. A shard's chunks are numbered from 0, by stored layer and then by
-        offset.
+        `capture` is one of the manifest's `captures`. A shard's chunks are numbered from 0, by
+        stored layer and then by offset.
         """
         name, tiling = self._shard_name(capture, place), self.manifest.tilings[capture.axis]
         commit = self.commit_of and self.commit_of(capture, place)

@@ -9,7 +9,8 @@ import threading
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import duckdb
@@ -20,6 +21,7 @@ from fcdb.store.folder import CallLog, ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.results import made_by, note_input
 from fcdb.store.sql_views import (
+    LABELLED_VIEWS,
     NO_DOWNLOADS,
     Survey,
     Views,
@@ -32,6 +34,7 @@ from fcdb.store.sql_views import (
 from fcdb.store.staleness import Staleness, warn_unless_current
 from fcdb.store.storage import storage_at
 
+_WORD = re.compile(r"\w+")
 _PARSE = "SELECT json_serialize_sql(?::VARCHAR, skip_null := true, skip_empty := true)"
 _COLUMNS = """
     SELECT table_name, column_name, data_type, numeric_precision IS NOT NULL
@@ -107,6 +110,7 @@ class Session:
         self._temporary_names: set[str] = {"getvariable", "setseed"}
         self._in_transaction = False
         self._kept_open: list[duckdb.DuckDBPyConnection] = []
+        self._syntax_tree = lru_cache(64)(self._parse)
 
     def sql(
         self,
@@ -125,13 +129,15 @@ class Session:
         `is_final` promises that no further SQL is built on the relation. Only the views that the
         statement names then have to be created.
         """
-        words = set(re.findall(r"\w+", statement.lower()))
+        words = set(_WORD.findall(statement.lower()))
         with self.explaining():
             with self._lock:
                 found, cursor = self._refresh(words, is_final), self._cursor()
                 parsed = cursor.extract_statements(statement)
                 if not words.isdisjoint(found.table_names):
                     _note_tables(found, self._tables_in(statement) or words, log or CallLog())
+                if log and log.call and not words.isdisjoint(LABELLED_VIEWS):
+                    _note_labels(found, None if self._reads_all(statement) else words, log)
                 makes_temporary = not words.isdisjoint({"temp", "temporary"}) and "create" in words
                 stays = any(each.type.name in _CONNECTION_STATEMENTS for each in parsed)
                 uses_temporary = self._in_transaction or bool(words & self._temporary_names)
@@ -169,7 +175,7 @@ class Session:
         self._settings += [text for text in settings if "variable" not in text.lower()]
         if any(each.type.name == "CREATE" for each in parsed):
             for (name,) in connection.sql(_TEMPORARY_NAMES).fetchall():
-                self._temporary_names.update(re.findall(r"\w+", name.lower()))
+                self._temporary_names.update(_WORD.findall(name.lower()))
         if rows is None:
             return relation
         copy = self._cursor().from_arrow(rows)
@@ -184,9 +190,7 @@ class Session:
 
         A statement that is not a SELECT yields nothing.
         """
-        with self._lock:
-            [(tree,)] = self._connection.execute(_PARSE, [statement]).fetchall()
-        waiting = [json.loads(tree)]
+        waiting = [self._syntax_tree(statement)]
         for node in waiting:
             if isinstance(node, list):
                 waiting += node
@@ -194,6 +198,30 @@ class Session:
                 waiting += [child for key, child in node.items() if key != skip]
                 if node.get("type") == kind:
                     yield node
+
+    def _parse(self, statement: str) -> Any:
+        with self._lock:
+            [(tree,)] = self._connection.execute(_PARSE, [statement]).fetchall()
+        return json.loads(tree)
+
+    def _reads_all(self, statement: str) -> bool:
+        """Return whether a statement may read columns of labels that it does not name."""
+
+        def has_labels(source: dict[str, Any]) -> bool:
+            if source["type"] == "JOIN":
+                return has_labels(source["left"]) or has_labels(source["right"])
+            return source.get("table_name", "").lower() in LABELLED_VIEWS
+
+        def has_star(node: Any) -> bool:
+            if isinstance(node, dict):
+                return node.get("type") == "STAR" or has_star(list(node.values()))
+            return isinstance(node, list) and any(map(has_star, node))
+
+        selects = list(self._nodes(statement, "SELECT_NODE"))
+        return not selects or any(
+            has_star(select["select_list"]) and has_labels(select["from_table"])
+            for select in selects
+        )
 
     def _tables_in(self, statement: str) -> set[str]:
         return {node["table_name"].lower() for node in self._nodes(statement, "BASE_TABLE")}
@@ -358,6 +386,15 @@ def session(root: Location, experiment: str | None) -> Session:
     found = _session(root, experiment)
     found.root = root
     return found
+
+
+def _note_labels(found: Survey, words: set[str] | None, log: CallLog) -> None:
+    """Record in `log` each column of labels whose name is made of `words`, or all for None."""
+    for folder in found.tables:
+        columns = [*folder.query_columns(), *folder.run_labels(), *folder.token_labels()]
+        if words is not None:
+            columns = [name for name in columns if words.issuperset(_WORD.findall(name.lower()))]
+        replace(folder, log=log).note_labels(columns)
 
 
 def _note_tables(found: Survey, used: Collection[str], log: CallLog) -> None:

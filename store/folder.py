@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+from urllib.parse import quote
 
 import numpy as np
 import pandas as pd
@@ -30,23 +31,38 @@ from fcdb.store.files import (
     subfolders,
     writing,
 )
-from fcdb.store.int8 import CALIBRATION_FILE, Calibration, read_calibration, summarise_errors
+from fcdb.store.int8 import Calibration, read_calibration, summarise_errors
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.locations import Location, read_ahead
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
-from fcdb.store.parquet import read_footer, read_matching, read_table
+from fcdb.store.parquet import (
+    CHARACTER_OFFSETS,
+    QUERIES,
+    RUNS,
+    TOKEN_PREFIX,
+    Among,
+    read_footer,
+    read_matching,
+    read_table,
+)
 from fcdb.store.plan import (
     columns_of,
+    common_types,
+    offset_columns,
     partitions_in,
     plan_digest,
     read_commit,
     read_runs,
     rows_in,
+    with_columns,
 )
 from fcdb.store.sites import Capture
 from fcdb.store.storage import DiskStorage, RemoteStorage, Storage, storage_at
 
 REPORT, CATALOG = "report", "catalog.duckdb"
+ANNOTATIONS, REPLACED_LABELS = "annotations", "replaced.parquet"
+# Among a result's inputs, a column of labels is listed as if it were a file of this table.
+LABELS = "queries"
 PLAN_FILES = ("queries.parquet", "runs.parquet", "partitions.parquet")
 _COPY_IT = (
     "It can still be read. To add to it, get write access, or work in a copy of the database."
@@ -135,6 +151,14 @@ class CallLog:
     outer: "CallLog | None" = None
     """The log of the call that made this call, whose results depend on the same inputs."""
 
+    def note(self, key: tuple[str, ...], find_version: Callable[[], str]) -> None:
+        """Record an input's version, if this call stores results and has not read it before."""
+        log: CallLog | None = self
+        version = None
+        while log and log.call is not None and key not in log.versions:
+            version = log.versions[key] = version or find_version()
+            log = log.outer
+
 
 @dataclass(frozen=True)
 class ExperimentFolder:
@@ -204,7 +228,7 @@ class ExperimentFolder:
 
     def calibration(self) -> Calibration:
         """Return an int8 experiment's calibration, after checking it against the manifest."""
-        with reading(file := self.path / CALIBRATION_FILE, "Restore it from a copy."):
+        with reading(file := self.path / self.manifest.calibration_file, "Restore it from a copy."):
             return read_calibration(file, self.manifest.calibration)
 
     def int8_errors(self) -> dict[str, dict[int, dict[str, float]]]:
@@ -221,24 +245,25 @@ class ExperimentFolder:
         with reading(file := self.commit_file(number)):
             return read_commit(file).shards
 
-    def require_unchanged(self) -> None:
-        """Raise NotFoundError if the experiment has changed since its manifest was read.
+    def require_unchanged(self) -> "ExperimentFolder":
+        """Return the experiment as it is now, or raise NotFoundError if it has lost anything.
 
-        It has changed if it was removed or replaced, or if layers or sites were dropped. Added
-        queries do not count.
+        It has if it was removed or replaced, or if layers or sites were dropped, since its manifest
+        was read. Added queries, layers and labels do not count.
         """
         self.storage.refresh_if_replaced()
-        now = ExperimentFolder(self.root, self.name)
+        now = self.sibling(self.name)
         if not now.exists() or now.manifest.id != self.manifest.id:
             raise NotFoundError(
                 f"Experiment {self.name!r} has been removed or made again since this array was "
                 "selected. Select it again."
             )
-        if now.manifest.captures != self.manifest.captures:
+        if not {*now.manifest.captures}.issuperset(self.manifest.captures):
             raise NotFoundError(
                 f"Layers or sites have been dropped from experiment {self.name!r} since this array "
                 "was selected. Select it again."
             )
+        return now
 
     @cached_property
     def _starts(self) -> dict[str, Any]:
@@ -317,17 +342,60 @@ class ExperimentFolder:
         identity = [self.manifest.created, self.manifest.settings.revision, self.manifest.lens]
         return digest([identity, stored, commits])
 
+    def table_files(self, table: Literal["queries", "runs"]) -> list[Location]:
+        """Return the file of a table for each part of the plan, with any annotations applied."""
+        return [self.table_file(part, table) for part in self.plan_parts()]
+
+    def table_file(self, part: Location, table: str) -> Location:
+        name = f"{part.name}-{table}"
+        for annotation in reversed(self.manifest.annotations):
+            if name in annotation.tables:
+                return self.path / ANNOTATIONS / annotation.id / f"{name}.parquet"
+        return part / f"{table}.parquet"
+
+    def history_files(self) -> list[Location]:
+        """Return, for each annotation, the file of the values that it replaced."""
+        return [self.path / ANNOTATIONS / a.id / REPLACED_LABELS for a in self.manifest.annotations]
+
+    def annotation_files(self) -> list[Location]:
+        """Return the files under `annotations/` that are in use."""
+        tables = [*self.table_files("queries"), *self.table_files("runs")]
+        return [f for f in tables if f.parent.parent.name == ANNOTATIONS] + self.history_files()
+
     def query_columns(self) -> dict[str, pa.DataType]:
-        """Return the Arrow type of each column of `queries`, or string where plan parts differ."""
-        types: dict[str, pa.DataType] = {}
-        for part in self.plan_parts():
-            for name, kind in columns_of(part, "queries").items():
-                types[name] = kind if types.get(name, kind) == kind else pa.string()
-        return types
+        """Return the Arrow type of each column of `queries`, or a wider one if parts differ."""
+        return common_types(self.table_files("queries"))
+
+    def run_labels(self) -> dict[str, pa.DataType]:
+        """Return the type of each of the user's columns of `runs`."""
+        if not self.manifest.annotations:
+            return {}
+        own = {*RUNS.names, *offset_columns(self.manifest)}
+        types = common_types(self.table_files("runs")).items()
+        return {n: kind for n, kind in types if n not in own and not n.startswith(TOKEN_PREFIX)}
+
+    def token_labels(self) -> dict[str, pa.DataType]:
+        """Return the type of each of the user's columns of `tokens` that has single values."""
+        return {
+            label: kind.value_type
+            for name, kind in common_types(self.table_files("runs")).items()
+            if (label := name.removeprefix(TOKEN_PREFIX)) not in (name, *CHARACTER_OFFSETS)
+            and not pa.types.is_nested(kind.value_type)
+        }
+
+    def note_labels(self, columns: Iterable[str]) -> None:
+        """Record columns of queries, runs or tokens as inputs of the current call's results.
+
+        The columns that no annotation can change are left out.
+        """
+        fixed = {*QUERIES.names, *self.manifest.sql_only}
+        for name in (name.lower() for name in columns if self.log.call and name not in fixed):
+            key = self.name, LABELS, quote(name, safe="")
+            self.log.note(key, partial(self.manifest.label_version, name))
 
     def query_dtype(self, column: str) -> Any:
         """Return the NumPy type of a column of `queries`. Integers with gaps become floats."""
-        footers = [read_footer(part / "queries.parquet") for part in self.plan_parts()]
+        footers = [read_footer(file) for file in self.table_files("queries")]
         kinds = {footer.columns.get(column) for footer in footers}
         is_whole = None not in kinds and not any(column in f.with_gaps for f in footers)
         if is_whole and kinds in ({pa.bool_()}, {pa.int64()}):
@@ -340,12 +408,13 @@ class ExperimentFolder:
         `where` is an Arrow expression. With `columns`, it can also be a filter from `rows_in`.
         """
         frames = []
-        for part in self.plan_parts():
-            present = columns and [name for name in columns if name in columns_of(part, "queries")]
+        for file in self.table_files("queries"):
+            present = columns and [name for name in columns if name in columns_of(file)]
+            self.note_labels(present or columns_of(file))
             if present and isinstance(where, dict):
-                frames.append(read_matching(part / "queries.parquet", present, where))
+                frames.append(read_matching(file, present, where))
             else:
-                frames.append(read_table(part / "queries.parquet", columns=present, filters=where))
+                frames.append(read_table(file, columns=present, filters=where))
         # Through pandas, because a user's column can have another type in a later part.
         frames = [table.to_pandas() for table in [t for t in frames if len(t)] or frames[:1]]
         return pd.concat(frames, ignore_index=True).reindex(columns=columns)
@@ -355,10 +424,26 @@ class ExperimentFolder:
     ) -> pa.Table:
         """Return the rows of the `runs` table in these partitions, in storage order.
 
-        If `ids` is given, only the runs of the queries with those ids are returned.
+        If `ids` is given, only the runs of the queries with those ids are returned. `columns` can
+        include the runs' labels, and with `TOKEN_PREFIX` the lists of their tokens' labels.
         """
         among = rows_in(partitions, ids)
-        return pa.concat_tables(read_runs(part, columns, among) for part in self.plan_parts())
+        if {*RUNS.names, *offset_columns(self.manifest)}.issuperset(columns):
+            # No annotation changes these, and the ingest's own files are never deleted.
+            files = (part / "runs.parquet" for part in self.plan_parts())
+            return pa.concat_tables(read_runs(file, columns, among) for file in files)
+        return self._labelled_runs(columns, among)
+
+    def _labelled_runs(self, columns: list[str], among: Among) -> pa.Table:
+        files, own = self.table_files("runs"), {*RUNS.names, *offset_columns(self.manifest)}
+        self.note_labels(name.removeprefix(TOKEN_PREFIX) for name in columns if name not in own)
+        types, tables = common_types(files), []
+        for file in files:
+            present = [name for name in columns if name in own or name in columns_of(file)]
+            rows = read_runs(file, list(dict.fromkeys(["n_tokens", *present])), among)
+            wanted = {name: rows[name].type if name in own else types[name] for name in columns}
+            tables.append(with_columns(rows, wanted))
+        return pa.concat_tables(tables)
 
     @contextmanager
     def lock(self, *, name_only: bool = False) -> Iterator[None]:

@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -20,7 +21,6 @@ from fcdb.store.layout import Floats
 from fcdb.store.locations import Location
 from fcdb.store.parquet import schema
 
-CALIBRATION_FILE = "calibration.parquet"
 N_EXTRA_COLUMNS = 3
 _SCHEMA = schema("site:text layer:int group:int centre:vector spread:vector")
 
@@ -55,7 +55,7 @@ class Quantiser:
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """An int8 experiment's quantisers, by site and layer. They never change after its creation."""
+    """An int8 experiment's quantisers, by site and layer. Once fitted, one never changes."""
 
     quantisers: Mapping[tuple[str, int], Quantiser]
 
@@ -81,10 +81,12 @@ class Calibration:
     def parse(cls, contents: bytes) -> Self:
         table = pq.ParquetFile(pa.BufferReader(contents)).read(use_threads=False)
         centres, spreads = (table[name].to_numpy() for name in ("centre", "spread"))
-        quantisers, n_groups = {}, len(table["group"].unique())
-        for first in range(0, len(table), n_groups):
-            groups = slice(first, first + n_groups)
-            key = table["site"][first].as_py(), table["layer"][first].as_py()
+        quantisers, firsts = {}, np.flatnonzero(table["group"].to_numpy() == 0).tolist()
+        for first, stop in pairwise([*firsts, len(table)]):
+            key, groups = (
+                (table["site"][first].as_py(), table["layer"][first].as_py()),
+                slice(first, stop),
+            )
             quantisers[key] = Quantiser(np.stack(centres[groups]), np.stack(spreads[groups]))
         return cls(quantisers)
 

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 import xarray as xr
+from numpy.typing import NDArray
 
 from fcdb.errors import UsageError
 from fcdb.store.gather import Gather, column_by_grid, entries_per_chunk, lazy_array
-from fcdb.store.layout import LAST, MEAN, POOLINGS, Floats
+from fcdb.store.layout import LAST, MEAN, POOLINGS, Floats, Indices
 from fcdb.store.manifest import Manifest, not_stored
 from fcdb.store.parquet import TOKEN_LISTS
+from fcdb.store.plan import attention_readouts
 from fcdb.store.pooling import pooled_ranges
-from fcdb.store.selection import Selection, TokenRanges, attention_readouts
+from fcdb.store.selection import Selection, TokenRanges
 from fcdb.store.sites import ATTENTION, SITES, Capture
 from fcdb.store.token_scan import Segments
 
@@ -110,7 +113,7 @@ class Labelled:
         readouts are stored.
         """
         manifest, width = self._manifest, self._width
-        of_tokens = [capture for capture in manifest.captures if capture.axis == "token"]
+        of_tokens = [capture for capture in manifest.stored if capture.axis == "token"]
         attention = manifest.find(ATTENTION, "pair")
         if not of_tokens and not attention:
             raise not_stored("Only readouts are stored, which `states` gives", "`--tokens all`")
@@ -197,6 +200,9 @@ class Labelled:
             )
             for name, cells in queries.drop(columns="partition").items()
         }
+        for name in self.selection.run_labels:
+            cells = self.selection.runs[name].to_numpy()
+            coords[coordinate_name(name, self.reserved)] = _LEADING, _at(cells, self.selection.grid)
         return coords | {
             "query": queries.index.to_numpy(object),
             "run": [*self.selection.run_names],
@@ -226,6 +232,17 @@ class Labelled:
             for row, entries in zip(table, tokens[lists], strict=False):
                 row[: len(entries)] = np.where(pd.isna(entries), padding, entries)
             coords[name] = ((*_LEADING, "token"), table[grid])
+        if labels := list(self.selection.folder.token_labels()):
+            lengths = column_by_grid(tokens, "n_tokens", grid)
+            firsts = np.append(0, np.cumsum(tokens["n_tokens"]))[grid]
+            positions = np.arange(width)
+            flat = np.where(positions < lengths[..., None], firsts[..., None] + positions, -1)
+            for name, lists in zip(labels, self.selection.token_lists(labels).columns, strict=True):
+                cells = pc.list_flatten(lists).to_numpy()
+                coords[coordinate_name(name, self.reserved)] = (
+                    (*_LEADING, "token"),
+                    _at(cells, flat),
+                )
         return coords
 
     def _attention_coords(self, capture: Capture) -> dict[str, Any]:
@@ -233,6 +250,14 @@ class Labelled:
         sources = {f"source_{n}": ((*_LEADING, "source"), tokens[n][1]) for n in ("text", "span")}
         heads = {"block": list(capture.layers), "head": np.arange(capture.width)}
         return heads | sources | {"source": tokens["token"]}
+
+
+def _at(cells: NDArray[Any], indices: Indices) -> NDArray[Any]:
+    """Return the labels `cells[indices]`, with NaN or None where an index is -1."""
+    if (indices >= 0).all():
+        return cells[indices]
+    is_number = cells.dtype.kind in "if"
+    return np.append(cells, np.array([np.nan if is_number else None]))[indices]
 
 
 def _head_coords(sizes: dict[str, int]) -> dict[str, Any]:

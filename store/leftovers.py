@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from fcdb.errors import FcdbError, StoreError
+from fcdb.store.annotations.writing import unused_files
 from fcdb.store.arrays import GROUP
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.files import (
@@ -137,6 +138,8 @@ def _in_experiment(folder: ExperimentFolder) -> Iterator[Leftover]:
     unwritten = [p for p in folder.partitions() if p.number not in written]
     unwritten = [p for p in unwritten if not lexists(folder.commit_file(p.number))]
     shards = {f"{GROUP}/{name}" for p in unwritten for name in activations.shard_names(p)}
+    for key, size in unused_files(folder).items():
+        yield Leftover(path / key, "superseded labels", size)
     for key, size in all_files_under(path).items():
         if key in shards or _REPAIRED.fullmatch(key):
             kind = "uncommitted shard" if key in shards else "set aside by a repair"

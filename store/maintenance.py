@@ -104,12 +104,14 @@ def _repair(folder: ExperimentFolder, subject: Location, fault: DamagedError) ->
 def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
     """Yield (check function, file to set aside if it fails, or None) for an experiment's data.
 
-    Damage to the manifest, calibration, plan or arrays' metadata raises at once instead.
+    Damage to the manifest, calibration, plan, labels or arrays' metadata raises at once instead.
     """
     activations = folder.activations()
     if folder.manifest.calibration:
         folder.calibration()
     for file in (part / name for part in folder.plan_parts() for name in PLAN_FILES):
+        _read_table(file)
+    for file in folder.annotation_files():
         _read_table(file)
     planned = {partition.number: partition for partition in folder.partitions()}
     folder.queries(["query_id"]), folder.runs([], ["query_id", "path_starts"])
@@ -217,7 +219,7 @@ def _delete_results_about(removed: ExperimentFolder, other: ExperimentFolder) ->
 
 def stray_files(folder: ExperimentFolder) -> Iterator[Location]:
     """Yield the files and folders among an experiment's data that fcdb did not write."""
-    activations = folder.activations()
+    activations = folder.activations().only(folder.manifest.captures + folder.manifest.extending)
     arrays = list(activations.metadata_names())
     arrays += (name for each in folder.partitions() for name in activations.shard_names(each))
     files = {folder.path / GROUP / name for name in arrays}

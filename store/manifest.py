@@ -1,8 +1,10 @@
-"""What an experiment's `manifest.json` records. Only an upgrade or a drop replaces it."""
+"""What an experiment's `manifest.json` records. An ingest that adds queries leaves it as it is."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from fcdb.errors import DamagedError, NotStoredError, StoreError
@@ -12,8 +14,13 @@ from fcdb.store.locations import Location
 from fcdb.store.sites import ATTENTION, SITES, Axis, Capture, site_name
 
 FORMAT_VERSION = 2
-# Only an int8 experiment has this version, so that releases which would misread it refuse it.
-INT8_FORMAT_VERSION = 3
+# An experiment has this version only if it uses what releases of format 2 would misread.
+NEWEST_FORMAT_VERSION = 3
+# These are written only if they are set.
+_OPTIONAL_KEYS = (
+    *("dropped", "before_drop", "calibration", "n_extensions", "extending", "annotations"),
+)
+ANNOTATION_ID = re.compile(r"\d{4,}-[0-9a-f]{8}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,17 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class Annotation:
+    """The record of one call of `annotate`, whose files are in the folder `annotations/ID`."""
+
+    id: str
+    tables: list[str]
+    """The tables of the plan that it wrote new versions of, such as "0000-queries"."""
+    columns: list[str]
+    """The columns that it changed, in lower case."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     """An experiment's model, settings and array layout, as recorded in `manifest.json`."""
 
@@ -95,6 +113,7 @@ class Manifest:
     settings: Settings
     shape: Shape
     captures: tuple[Capture, ...]
+    """The Zarr arrays. After an extension, a site's layers are in several, which `find` joins."""
     readouts: list[str]
     """The study's named positions. `runs` has a `NAME_position` for each."""
     row_readouts: list[str]
@@ -117,7 +136,23 @@ class Manifest:
     before_drop: tuple[Capture, ...] = ()
     """While a drop is unfinished, the earlier `captures`, which some shards still have."""
     calibration: str | None = None
-    """In an int8 experiment, the digest of `calibration.parquet`."""
+    """In an int8 experiment, the digest of `calibration_file`."""
+    n_extensions: int = 0
+    """How many extensions have been begun. Each puts its number in the names of its arrays."""
+    extending: tuple[Capture, ...] = ()
+    """While an extension is unfinished, its arrays, which only some partitions have yet."""
+    annotations: tuple[Annotation, ...] = ()
+
+    @property
+    def calibration_file(self) -> str:
+        """The name of an int8 experiment's calibration, of which each extension writes another."""
+        suffix = f"-{self.calibration}" if self.n_extensions else ""
+        return f"calibration{suffix}.parquet"
+
+    def label_version(self, column: str) -> str:
+        """Return the id of the last annotation that changed a column, which is in lower case."""
+        changed = (each.id for each in reversed(self.annotations) if column in each.columns)
+        return next(changed, "ingested")
 
     @property
     def precision(self) -> str:
@@ -131,32 +166,49 @@ class Manifest:
         return "float16" if dtype == "int8" and capture.site == ATTENTION else dtype
 
     def find(self, site: str, axis: Axis) -> Capture | None:
-        """Return the description of a site's stored array, or None if there is no such array.
+        """Return the description of all the stored layers of a site, or None if there are none.
 
         `axis` is "token" for every token, "row" for readouts only, or "pair" for attention weights.
         """
-        if site == ATTENTION and self.settings.attention == "none":
-            return None  # Format 1 has an empty array then.
-        return next((c for c in self.captures if (c.site, c.axis) == (site, axis)), None)
+        return next((c for c in self.stored if (c.site, c.axis) == (site, axis)), None)
+
+    @cached_property
+    def stored(self) -> tuple[Capture, ...]:
+        """The arrays as readers see them: one for each site and axis, with all of its layers."""
+        joined: dict[tuple[str, Axis], Capture] = {}
+        for capture in self.captures:
+            earlier = joined.get((capture.site, capture.axis))
+            layers = sorted([*capture.layers, *(earlier.layers if earlier else ())])
+            joined[capture.site, capture.axis] = replace(capture, layers=(*layers,), extension=0)
+        if self.settings.attention == "none":
+            joined.pop((ATTENTION, "pair"), None)  # Format 1 has an empty array then.
+        order = [*SITES, ATTENTION]
+        return tuple(sorted(joined.values(), key=lambda capture: order.index(capture.site)))
+
+    def array_with(self, capture: Capture, layer: int) -> Capture:
+        """Return the one of `captures` that holds a layer of the site and axis of `capture`."""
+        alike = (c for c in self.captures if (c.site, c.axis) == (capture.site, capture.axis))
+        return next(array for array in alike if layer in array.layers)
 
     @property
     def layers_by_site(self) -> dict[str, list[int]]:
         """The stored layers of each site, and of `attention` if that is stored."""
-        return {c.site: list(c.layers) for c in self.captures if self.find(c.site, c.axis)}
+        return {capture.site: list(capture.layers) for capture in self.stored}
 
     def require_site(self, site: str) -> None:
         site = site_name("site", site)
         if site not in self.settings.sites:
             stored = ", ".join(self.settings.sites)
             how = "has been dropped and is" if site in self.dropped else "is"
-            raise not_stored(f"{site} {how} not stored, only {stored}", f"`--sites {site}`")
+            raise not_extended(f"{site} {how} not stored, only {stored}", sites=site)
 
     def layer_not_stored(self, layer: int, sites: Sequence[str]) -> NotStoredError:
         """Return, without raising it, the error for a layer that none of these sites has stored."""
         stored = describe_layers(sorted({n for site in sites for n in self.layers_by_site[site]}))
         is_dropped = any(layer in self.dropped.get(site, ()) for site in sites)
         how = "has been dropped and is" if is_dropped else "is"
-        return not_stored(f"Layer {layer} {how} not stored, only {stored}", f"`--layers {layer}`")
+        site = sites[0] if len(sites) == 1 < len(self.layers_by_site) else None
+        return not_extended(f"Layer {layer} {how} not stored, only {stored}", site, [layer])
 
     def require_no_drop(self) -> None:
         """Raise StoreError if a drop of layers or sites is unfinished."""
@@ -166,6 +218,20 @@ class Manifest:
                 "meanwhile. Unless the drop is still running, finish it with `fcdb drop NAME`."
             )
 
+    def require_states(self, layers: Sequence[int], needed_for: str) -> Capture:
+        """Return the array of resid at every token, or raise unless it has these layers.
+
+        `needed_for` begins the message, which says how to store them.
+        """
+        resid = self.find("resid", "token")
+        if "all" not in self.settings.tokens:
+            raise not_stored(f"{needed_for}, but only readouts are stored", "`--tokens all`")
+        lacking = [layer for layer in layers if resid is None or layer not in resid.layers]
+        if resid is None or lacking:
+            lack = f"{needed_for}, but resid is not stored at {describe_layers(lacking)}"
+            raise not_extended(lack, "resid", lacking)
+        return resid
+
     @property
     def has_every_state(self) -> bool:
         """Whether the residual stream is stored at every layer and token."""
@@ -174,9 +240,13 @@ class Manifest:
 
     def to_json(self) -> bytes:
         """Return the contents of `manifest.json`, in the current format version."""
-        version = INT8_FORMAT_VERSION if self.calibration else FORMAT_VERSION
+        is_newest = self.calibration or self.n_extensions or self.annotations
+        version = NEWEST_FORMAT_VERSION if is_newest else FORMAT_VERSION
         fields = asdict(replace(self, format_version=version))
-        for name in ("dropped", "before_drop", "calibration"):
+        for capture in (*fields["captures"], *fields["before_drop"]):
+            if not capture["extension"]:
+                del capture["extension"]
+        for name in _OPTIONAL_KEYS:
             if not fields[name]:
                 del fields[name]
         if not self.settings.template_args:  # Then fcdb 0.2.0 can read the experiment too.
@@ -187,10 +257,10 @@ class Manifest:
     def read(cls, path: Location) -> Self:
         try:
             fields = json.loads(path.read_bytes())
-            if (version := fields["format_version"]) > INT8_FORMAT_VERSION:
+            if (version := fields["format_version"]) > NEWEST_FORMAT_VERSION:
                 raise StoreError(
                     f"{path.parent} is in format {version}, but this fcdb reads formats up to "
-                    f"{INT8_FORMAT_VERSION}. Upgrade fcdb to open it."
+                    f"{NEWEST_FORMAT_VERSION}. Upgrade fcdb to open it."
                 )
             fields = verified(fields, required=version > 1)
             return cls._from_fields(upgrade_manifest(fields) if version == 1 else fields)
@@ -202,28 +272,45 @@ class Manifest:
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        captures, before_drop = (
-            tuple(Capture(**c | {"layers": tuple(c["layers"])}) for c in listed)
-            for listed in (fields["captures"], fields.get("before_drop", ()))
-        )
-        sites = {capture.site for capture in captures + before_drop}
-        if not fields["lens"].isalnum() or sites - {*SITES, ATTENTION}:  # These name folders.
-            raise ValueError("its lens is not a fingerprint, or it has an unknown site")
+        arrays: dict[str, Any] = {
+            key: tuple(Capture(**c | {"layers": tuple(c["layers"])}) for c in fields.get(key, ()))
+            for key in ("captures", "before_drop", "extending")
+        }
+        annotations = tuple(Annotation(**each) for each in fields.get("annotations", ()))
+        # All of these name files or folders.
+        for capture in (capture for listed in arrays.values() for capture in listed):
+            if capture.site not in (*SITES, ATTENTION) or not isinstance(capture.extension, int):
+                raise ValueError("it has an unknown site or array")
+        if not (fields["lens"] + fields.get("calibration", "")).isalnum():
+            raise ValueError("its lens or its calibration is not a fingerprint")
+        if not all(ANNOTATION_ID.fullmatch(each.id) for each in annotations):
+            raise ValueError("an annotation has no valid id")
         blocks = tuple(fields["shape"]["attention_blocks"])
         nested: dict[str, Any] = {
             "settings": Settings(**fields["settings"]),
             "shape": Shape(**fields["shape"] | {"attention_blocks": blocks}),
-            "captures": captures,
-            "before_drop": before_drop,
+            "annotations": annotations,
             "tilings": {axis: Tiling(**sizes) for axis, sizes in fields["tilings"].items()},
             "frame": tuple(fields["frame"]),
         }
-        return cls(**fields | nested)
+        return cls(**fields | nested | arrays)
 
 
 def not_stored(what: str, option: str) -> NotStoredError:
     """Return an error that says `what` is missing, and that ingesting with `option` stores it."""
     return NotStoredError(f"{what}. To store it, ingest under a new `--name` with {option}.")
+
+
+def not_extended(
+    what: str, sites: str | None = None, layers: Sequence[int] | None = None
+) -> NotStoredError:
+    """Return an error that says `what` is missing, and how `extend` stores it."""
+    options = [f"--sites {sites}"] if sites else []
+    if layers:
+        is_range = " to " in describe_layers(layers)
+        listed = f"{layers[0]}:{layers[-1] + 1}" if is_range else ",".join(map(str, layers))
+        options.append(f"--layers {listed}")
+    return NotStoredError(f"{what}. To add it, run `extend` with `{' '.join(options)}`.")
 
 
 def describe_layers(layers: Sequence[int]) -> str:

@@ -34,6 +34,7 @@ from fcdb.store.results import (
     Provenance,
     final_file,
     inputs_read,
+    is_column_input,
     part_name,
     provenance_of,
     result_file,
@@ -244,12 +245,13 @@ def due_parts(
 
     def is_stored(part: Part) -> bool:
         file = result_file(folder, part.table.name, part.file_stem)
-        record, inputs = provenance_of(file), _inputs(folder, part, parts)
+        record = provenance_of(file)
+        results = {key for key in _inputs(folder, part, parts) if not is_column_input(key)}
         return (
             record is not None
             and not part.differences(record)
             and record.data_version == (version if part.uses_activations else "")
-            and inputs.keys() <= {*record.inputs, f"@{(record.other_experiment or [''])[0]}"}
+            and results <= {*record.inputs, f"@{(record.other_experiment or [''])[0]}"}
             and not staleness.has_changed(folder, file)
         )
 

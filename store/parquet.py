@@ -50,6 +50,10 @@ PARTITIONS = schema("""
 
 # Each of these holds one entry per token. The `tokens` view unnests them under the second name.
 TOKEN_LISTS = {"token_ids": "token_id", "texts": "text", "segments": "segment", "spans": "span"}
+# A column of `runs.parquet` with this prefix is a list too, which `tokens` unnests without it.
+TOKEN_PREFIX = "token:"
+# Two such lists locate each token in its run's text. Earlier releases did not store them.
+CHARACTER_OFFSETS = ("char_start", "char_end")
 PATH_LISTS = ["path_starts", "path_lengths", "path_pair_starts"]
 
 OK = "ok"
@@ -110,6 +114,12 @@ def read_batches(
     with reading(file), _opened(file) as opened:
         for group in range(opened.num_row_groups):
             yield from opened.iter_batches(n_rows, [group], columns, use_threads=False)
+
+
+def read_row_groups(file: Location) -> Iterator[pa.Table]:
+    with reading(file), _opened(file) as opened:
+        for group in range(opened.num_row_groups):
+            yield opened.read_row_group(group, use_threads=False)
 
 
 def read_every_row(file: Location) -> None:

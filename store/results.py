@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, count
 from typing import Any
+from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
@@ -21,7 +22,7 @@ import pyarrow as pa
 from fcdb.errors import NotFoundError, UnreadableError
 from fcdb.store.checked_json import digest
 from fcdb.store.files import cached_by_file, is_listed, names_in, reading, seconds_since_written
-from fcdb.store.folder import CallLog, ExperimentFolder, is_experiment
+from fcdb.store.folder import LABELS, ExperimentFolder, is_experiment
 from fcdb.store.locations import Location, read_ahead
 from fcdb.store.parquet import read_footer, read_table
 from fcdb.store.tables import TABLES
@@ -51,7 +52,7 @@ class Provenance:
         What did not apply, or went wrong.
     inputs
         The version of each other input: `TABLE`, `TABLE/FILE`, or for another experiment `@NAME`,
-        `@NAME/TABLE` and `@NAME/TABLE/FILE`.
+        `@NAME/TABLE` and `@NAME/TABLE/FILE`. A column of labels is `queries/COLUMN`.
     call
         The operation that made it, with its arguments.
     """
@@ -71,10 +72,20 @@ class Provenance:
         return self.parameters.get("batch")
 
     @property
+    def results_read(self) -> list[str]:
+        """The keys of `inputs`, without those of columns of labels."""
+        return [key for key in self.inputs if not is_column_input(key)]
+
+    @property
     def other_experiment(self) -> tuple[str, str] | None:
         """The name and data version of an experiment that the rows compare this one with."""
         named = self.parameters.get("trained_on")
         return named and (named[0], named[1])
+
+
+def is_column_input(key: str) -> bool:
+    """Return whether a key of `Provenance.inputs` names a column of labels."""
+    return key.split("/")[-2:-1] == [LABELS]
 
 
 # Files
@@ -231,11 +242,7 @@ def note_input(folder: ExperimentFolder, *within: str, version: str | None = Non
     `version` defaults to the current one. Only an input's first read is recorded, and only in a
     call that stores results.
     """
-    key = (folder.name, *within)
-    log: CallLog | None = folder.log
-    while log and log.call is not None and key not in log.versions:
-        version = log.versions[key] = version or input_version(folder, *within)
-        log = log.outer
+    folder.log.note((folder.name, *within), lambda: version or input_version(folder, *within))
 
 
 def inputs_read(folder: ExperimentFolder) -> dict[str, str]:
@@ -286,9 +293,11 @@ def made_by(table: str) -> str:
 def input_version(
     folder: ExperimentFolder, table: str | None = None, stem: str | None = None
 ) -> str:
-    """Return the current version of an experiment's data, of a table, or of one of its files."""
+    """Return the current version of an experiment's data, a table, a file or a column of labels."""
     if table is None:
         return folder.data_version()
+    if table == LABELS:
+        return folder.manifest.label_version(unquote(stem or ""))
     described = []
     for file in files_of(folder, table, stem):
         with reading(file):

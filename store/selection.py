@@ -12,10 +12,9 @@ import pyarrow.compute as pc
 
 from fcdb.store.arrays import Activations
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import LAST, Indices, ranges
-from fcdb.store.manifest import Manifest
-from fcdb.store.parquet import PATH_LISTS, QUERIES, TOKEN_LISTS, read_footer
-from fcdb.store.plan import rows_in
+from fcdb.store.layout import Indices, ranges
+from fcdb.store.parquet import QUERIES, TOKEN_LISTS, read_footer
+from fcdb.store.plan import offset_columns, rows_in
 from fcdb.store.token_scan import token_lists
 
 # Ranges of token positions, as arrays of their runs' row numbers, their starts and their stops.
@@ -59,6 +58,8 @@ class Selection:
     runs: pd.DataFrame
     """One row for each run, with its storage offsets, in storage order."""
     run_names: tuple[str, ...]
+    run_labels: tuple[str, ...] = ()
+    """The user's columns that `runs` has."""
 
     @classmethod
     def of(
@@ -69,18 +70,20 @@ class Selection:
     ) -> Self:
         """Select the committed queries, or only those of them whose ids are in `ids`.
 
-        `columns` are the columns of `queries` to load. The default is all that can label an array.
+        `columns` are the columns of `queries` to load. The default is all that can label an array,
+        and the labels of runs too.
         """
         manifest, committed = folder.manifest, folder.committed()
         wanted = rows_in(committed, ids)
+        run_labels = tuple(folder.run_labels()) if columns is None else ()
         columns = coordinate_columns(folder) if columns is None else columns
         queries = folder.queries(["query_id", "partition", *columns], wanted).set_index("query_id")
         partitions = queries["partition"].unique().tolist()
-        stored = folder.runs(partitions, offset_columns(manifest), ids)
+        stored = folder.runs(partitions, [*offset_columns(manifest), *run_labels], ids)
         every_run = stored if ids is None else folder.runs(committed, ["run"])
         runs, names = _frame(stored), pc.unique(every_run["run"]).to_pylist()
         pa.default_memory_pool().release_unused()  # Reading takes several times what is kept.
-        return cls(folder, _truth_as_numbers(folder, queries), runs, (*names,))
+        return cls(folder, _truth_as_numbers(folder, queries), runs, (*names,), run_labels)
 
     def only(self, query_ids: Collection[str]) -> Self:
         queries = self.queries[self.queries.index.isin(query_ids)]
@@ -143,7 +146,7 @@ class Selection:
         return pd.concat([self.runs.reset_index(drop=True), columns], axis=1)
 
     def token_lists(self, columns: Sequence[str]) -> pa.Table:
-        """Read a list for each of `runs`, of any of `token_id`, `text`, `segment` and `span`."""
+        """Read a list for each of `runs`, of any of the columns of `tokens`, such as `text`."""
         run = "stored_run" if "stored_run" in self.runs else "run"
         keys = {"query_id": "query_id", "run": run, "partition": "partition"}
         runs = pa.table({key: self.runs[name] for key, name in keys.items()})
@@ -154,37 +157,10 @@ def coordinate_columns(folder: ExperimentFolder) -> list[str]:
     """Return the columns of `queries` that can label an array."""
     columns = folder.query_columns()
     empty = frozenset.intersection(
-        *(read_footer(part / "queries.parquet").empty for part in folder.plan_parts())
+        *(read_footer(file).empty for file in folder.table_files("queries"))
     )
     left_out = {*QUERIES.names, *folder.manifest.sql_only, *empty} - {*folder.manifest.coordinates}
     return [name for name in columns if name not in left_out]
-
-
-def attention_readouts(readouts: Sequence[str]) -> list[str]:
-    """Return the readouts for which `runs` records the offset of a row of attention weights.
-
-    They are `readouts`, or only the last token if there are none.
-    """
-    return list(readouts) or [LAST]
-
-
-def readout_columns(readouts: Sequence[str], row_readouts: Sequence[str]) -> list[str]:
-    """Return the names of the columns of `runs` that locate each readout's token and values.
-
-    `readouts` get a token position and an attention offset. `row_readouts` are those whose states
-    are stored in a row of their own, and get that row's number.
-    """
-    return [
-        *(f"{name}_position" for name in readouts),
-        *(f"{name}_row" for name in row_readouts),
-        *(f"{name}_pair_start" for name in attention_readouts(readouts)),
-    ]
-
-
-def offset_columns(manifest: Manifest) -> list[str]:
-    """Return the columns of `runs` that say where a run's values are."""
-    of_readouts = readout_columns(manifest.readouts, manifest.row_readouts)
-    return ["query_id", "run", "partition", "n_tokens", "n_stem", *PATH_LISTS, *of_readouts]
 
 
 def _frame(table: pa.Table) -> pd.DataFrame:

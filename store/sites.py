@@ -100,21 +100,29 @@ class Capture:
     layers: tuple[int, ...]
     width: int
     """The number of units, or for attention the number of heads."""
+    extension: int = 0
+    """The number of the extension that added the array, or 0 if the first ingest did."""
 
     @property
     def name(self) -> str:
         """The array's name in `activations.zarr`."""
         if self.site == "resid":
-            return "hidden" if self.axis == "token" else "readout"
-        return f"{self.site}_readout" if self.axis == "row" else self.site
+            name = "hidden" if self.axis == "token" else "readout"
+        else:
+            name = f"{self.site}_readout" if self.axis == "row" else self.site
+        return name + self._suffix
 
     @property
     def dims(self) -> tuple[str, str, str]:
         if self.site == ATTENTION:
-            return "block", "head", "pair"
+            return f"block{self._suffix}", "head", "pair"
         # In one Zarr group, dimensions of one name must have one length.
         layer = "layer" if self.site == "resid" else f"{self.site}_layer"
-        return layer, self.axis, SITES[self.site].unit_dim
+        return layer + self._suffix, self.axis, SITES[self.site].unit_dim
+
+    @property
+    def _suffix(self) -> str:
+        return f"_{self.extension}" if self.extension else ""
 
     @property
     def description(self) -> str:

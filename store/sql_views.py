@@ -15,9 +15,17 @@ import pyarrow as pa
 from fcdb.errors import FcdbError, UnreadableError
 from fcdb.store.column_types import Change, reconcile, unused_name
 from fcdb.store.files import broken_links, cached_by_file, local_folder, reading
-from fcdb.store.folder import ExperimentFolder, experiment_folders, is_experiment
+from fcdb.store.folder import ANNOTATIONS, ExperimentFolder, experiment_folders, is_experiment
 from fcdb.store.locations import Location, read_ahead
-from fcdb.store.parquet import OK, TOKEN_LISTS, Footer, read_every_row, read_footer
+from fcdb.store.parquet import (
+    CHARACTER_OFFSETS,
+    OK,
+    TOKEN_LISTS,
+    TOKEN_PREFIX,
+    Footer,
+    read_every_row,
+    read_footer,
+)
 from fcdb.store.results import (
     BATCH_NAME,
     PART_NAME,
@@ -32,11 +40,15 @@ from fcdb.store.results import (
 )
 from fcdb.store.tables import TABLES
 
-# Each file of a plan part, and the views that read it.
-_PLAN_FILES = {
-    "queries.parquet": {"experiments", "queries"},
-    "runs.parquet": {"runs", "tokens"},
-    "partitions.parquet": set(),
+LABELLED_VIEWS = ("queries", "runs", "tokens")
+LABEL_HISTORY = "label_history"
+_PLAN_TABLES = ("queries", "runs", "partitions")
+# The views that read each kind of file of the plan and the annotations.
+_VIEWS_OF = {
+    "queries": {"experiments", "queries"},
+    "runs": {"runs", "tokens"},
+    "partitions": set(),
+    LABEL_HISTORY: {LABEL_HISTORY},
 }
 
 
@@ -46,7 +58,8 @@ class Survey:
 
     tables: dict[ExperimentFolder, dict[str, list[Location]]] = field(default_factory=dict)
     """Each readable experiment, with the files of its readable result tables, by view."""
-    plan_parts: list[Location] = field(default_factory=list)
+    plan_files: dict[str, list[Location]] = field(default_factory=dict)
+    """The files of every experiment's plan and annotations, by the keys of `_VIEWS_OF`."""
     committed: dict[str, list[int]] = field(default_factory=dict)
     footers: list[Footer] = field(default_factory=list)
     """The footer of each of those files, so that two surveys differ if a file has changed."""
@@ -80,14 +93,15 @@ def survey(root: Location, experiment: str | None = None, in_use: Collection[str
 
 
 def _add_experiment(found: Survey, folder: ExperimentFolder, in_use: Collection[str]) -> None:
-    _ = folder.manifest
-    parts = folder.plan_parts()
-    read_ahead(read_footer, (part / name for part in parts for name in _PLAN_FILES))
-    for name, views in _PLAN_FILES.items():
-        files = [part / name for part in parts]
-        found.footers += _checked_footers(files, whole=not views.isdisjoint(in_use))
+    history, parts = folder.history_files(), folder.plan_parts()
+    plan = {table: [folder.table_file(part, table) for part in parts] for table in _PLAN_TABLES}
+    plan[LABEL_HISTORY] = history
+    read_ahead(read_footer, chain(*plan.values()))
+    for name, files in plan.items():
+        found.footers += _checked_footers(files, whole=not _VIEWS_OF[name].isdisjoint(in_use))
     found.committed[folder.name] = folder.committed()
-    found.plan_parts += parts
+    for name, files in plan.items():
+        found.plan_files.setdefault(name, []).extend(files)
     found.tables[folder], tables = {}, files_by_table(folder)
     read_ahead(read_footer, (final_file(folder, table) for table in tables))
     for table in tables:
@@ -181,10 +195,12 @@ class Views:
     def selects(self) -> dict[str, str]:
         commits = self._commits()
         queries = f"""
-            {self._plan("queries.parquet")} AS planned
+            {self._plan("queries")} AS planned
             LEFT JOIN (SELECT *, true AS _stored FROM {commits}) USING (experiment, partition)"""
-        runs = f"{self._plan('runs.parquet')} SEMI JOIN {commits} USING (experiment, partition)"
-        unnested = ", ".join(f"unnest({lists}) AS {name}" for lists, name in TOKEN_LISTS.items())
+        runs = f"{self._plan('runs')} SEMI JOIN {commits} USING (experiment, partition)"
+        lists = self._token_lists()
+        cells = [f"unnest({sql_name(stored)}) AS {sql_name(n)}" for stored, n in lists.items()]
+        cells += (f"NULL::INTEGER AS {n}" for n in CHARACTER_OFFSETS if n not in lists.values())
         manifests = [folder.path / "manifest.json" for folder in self.found.tables]
         views = {
             "experiments": f"""
@@ -215,9 +231,10 @@ class Views:
             "queries": f"""
                 SELECT planned.* FROM {queries} WHERE _stored OR status <> '{OK}'
                 ORDER BY experiment, ordinal""",
-            "runs": f"SELECT * EXCLUDE ({', '.join(TOKEN_LISTS)}) FROM {runs}",
+            "runs": f"SELECT * EXCLUDE ({', '.join(map(sql_name, lists))}) FROM {runs}",
             "tokens": f"""
-                SELECT experiment, query_id, run, unnest(range(n_tokens)) AS position, {unnested}
+                SELECT experiment, query_id, run, unnest(range(n_tokens)) AS position,
+                       {", ".join(cells)}
                 FROM {runs}""",
         }
         for table in sorted(set().union(*self.found.tables.values()) - set(views)):
@@ -225,7 +242,20 @@ class Views:
             stem, condition = _pattern_of(table, files)
             source = self._parquet(files, f"results/{table}/{stem}.parquet", condition)
             views[table] = f"SELECT * FROM {source}"
+        if history := self.found.plan_files[LABEL_HISTORY]:
+            source = self._parquet(history, f"{ANNOTATIONS}/none")
+            views[unused_name(LABEL_HISTORY, set(views))] = f"SELECT * FROM {source}"
         return views
+
+    def _token_lists(self) -> dict[str, str]:
+        """Return the columns of `runs.parquet` that `tokens` unnests, each with its name there."""
+        names: dict[bytes, str] = {}
+        for changes, files in reconcile(self.found.plan_files["runs"]).groups.items():
+            renamed = {change.column: change.new_name for change in changes}
+            for stored in chain.from_iterable(read_footer(file).columns for file in files):
+                if (name := renamed.get(stored) or stored).startswith(TOKEN_PREFIX):
+                    names.setdefault(name.encode().lower(), name)  # SQL ignores ASCII's case.
+        return TOKEN_LISTS | {name: name.removeprefix(TOKEN_PREFIX) for name in names.values()}
 
     def _commits(self) -> str:
         pattern = f"commits/{_DIGIT * 6}.json"
@@ -244,9 +274,8 @@ class Views:
         )
         return f"({' UNION ALL '.join(selects)})"
 
-    def _plan(self, name: str) -> str:
-        files = [part / name for part in self.found.plan_parts]
-        return self._parquet(files, f"plan/{_DIGIT * 4}/{name}")
+    def _plan(self, table: str) -> str:
+        return self._parquet(self.found.plan_files[table], f"plan/{_DIGIT * 4}/{table}.parquet")
 
     def _parquet(self, files: list[Location], pattern: str, condition: str = "true") -> str:
         columns = reconcile(files)

@@ -17,6 +17,7 @@ from fcdb.operation import OPERATIONS, describe_call
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.parquet import read_footer, read_table
+from fcdb.store.plan import columns_of
 from fcdb.store.results import (
     SAVED_AT,
     Provenance,
@@ -110,6 +111,9 @@ class Staleness:
                 return False
             if record.data_version not in ("", self.version(folder)):
                 return False
+            # Earlier releases recorded neither the call nor the columns that it read.
+            if record.call is None and _has_changed_ingested_labels(folder):
+                return False
         inputs = _inputs_of(folder, record)
         return all(self.version(source, *within) == then for source, within, then in inputs)
 
@@ -150,6 +154,12 @@ class Staleness:
         return steps(folder, file)
 
 
+def _has_changed_ingested_labels(folder: ExperimentFolder) -> bool:
+    changed = {column for each in folder.manifest.annotations for column in each.columns}
+    files = [part / "queries.parquet" for part in folder.plan_parts()] if changed else []
+    return any(name.lower() in changed for file in files for name in columns_of(file))
+
+
 def is_stale(folder: ExperimentFolder, table: str) -> bool:
     """Return whether any file of a table is stale.
 
@@ -181,9 +191,9 @@ def _summarised(table: str, record: Provenance | None) -> str:
 
     `record` is the provenance of `table`, which lists its inputs.
     """
-    if record is None or record.stem or record.data_version or len(record.inputs) != 1:
+    if record is None or record.stem or record.data_version or len(record.results_read) != 1:
         return table
-    return next(iter(record.inputs))
+    return record.results_read[0]
 
 
 def stored_query_ids(folder: ExperimentFolder) -> pa.Array:

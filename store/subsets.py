@@ -29,16 +29,21 @@ Sites = str | Sequence[str]
 BySite = Mapping[str, Sequence[int]]
 
 
+def site_names(sites: Sites) -> list[str]:
+    """Return the full names in a list or a comma-separated text, where `attention` counts too."""
+    names = sites.split(",") if isinstance(sites, str) else sites
+    if not (named := [str(name).strip() for name in names]):
+        raise UsageError(f"sites needs at least one name, not {sites!r}.")
+    return [name if name == ATTENTION else site_name("sites", name) for name in named]
+
+
 def chosen_layers(manifest: Manifest, layers: Layers | None, sites: Sites | None) -> BySite:
     """Return the stored layers that `layers` and `sites` select, by site.
 
     None selects all that are stored. `attention` counts as a site.
     """
     stored = manifest.layers_by_site
-    names = sites.split(",") if isinstance(sites, str) else stored if sites is None else sites
-    if not (named := [str(name).strip() for name in names]):
-        raise UsageError(f"sites needs at least one name, not {sites!r}.")
-    named = [name if name == ATTENTION else site_name("sites", name) for name in named]
+    named = list(stored) if sites is None else site_names(sites)
     for site in named:
         if site != ATTENTION:
             manifest.require_site(site)
@@ -63,23 +68,30 @@ def keeping(manifest: Manifest, kept: BySite) -> Manifest:
     """
     if kept == manifest.layers_by_site:
         return manifest
-    if not (sites := [site for site in SITES if site in kept]):
+    if kept.keys().isdisjoint(SITES):
         raise UsageError(
             "An experiment needs at least one layer of a site other than attention. Keep one, or "
             "delete the whole experiment with `fcdb rm`."
         )
-    layers = {site: list(numbers) for site, numbers in kept.items()}
+    cut = (
+        replace(capture, layers=tuple(n for n in capture.layers if n in kept.get(capture.site, ())))
+        for capture in manifest.captures
+    )
+    return with_arrays(manifest, [capture for capture in cut if capture.layers])
+
+
+def with_arrays(manifest: Manifest, captures: Sequence[Capture]) -> Manifest:
+    """Return a manifest with these arrays, and the settings of an ingest of their layers."""
+    layers = replace(manifest, captures=(*captures,)).layers_by_site
     has_all = all(layers[site] == every_layer(site, manifest.shape) for site in layers)
     settings = replace(
         manifest.settings,
-        sites=sites,
+        sites=[site for site in SITES if site in layers],
         layers=None if has_all else layers,
-        attention=manifest.settings.attention if ATTENTION in kept else "none",
+        attention=manifest.settings.attention if ATTENTION in layers else "none",
     )
-    captures = (replace(c, layers=(*kept[c.site],)) for c in manifest.captures if c.site in kept)
-    return replace(
-        manifest, settings=settings, captures=(*captures,), format_version=FORMAT_VERSION
-    )
+    version = max(manifest.format_version, FORMAT_VERSION)
+    return replace(manifest, settings=settings, captures=(*captures,), format_version=version)
 
 
 def capture_of(shard_name: str, manifest: Manifest) -> Capture:
@@ -157,6 +169,22 @@ def with_shards(record: dict[str, Any], shards: Mapping[str, tuple[int, str]]) -
     if "fingerprints" in record:
         changed["fingerprints"] = {name: mark for name, (_, mark) in shards.items()}
     return record if changed == record else changed | {"first_digest": shards_digest(record)}
+
+
+def extended(record: dict[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a commit's fields with further shards, and their int8 errors, from those of `added`.
+
+    As in `with_shards`, the results that were current stay so.
+    """
+    changed = record | {"first_digest": shards_digest(record)}
+    for field in ("files", "fingerprints"):
+        changed[field] = record.get(field, {}) | added.get(field, {})
+    errors = dict(record.get("errors", {}))
+    for site, new in added.get("errors", {}).items():
+        old = errors.get(site) or {name: [] for name in new}
+        kept = [n for n, layer in enumerate(old["layers"]) if layer not in new["layers"]]
+        errors[site] = {name: [old[name][n] for n in kept] + new[name] for name in new}
+    return changed | {"errors": errors} if errors else changed
 
 
 def array_metadata(manifest: Manifest, end: Extent) -> dict[str, bytes]:

@@ -20,7 +20,7 @@ from fcdb.store.arrays import Activations
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import VALUE_BYTES, Floats, Indices, ranges
 from fcdb.store.manifest import Manifest, describe_layers, not_stored
-from fcdb.store.parquet import TOKEN_LISTS
+from fcdb.store.parquet import TOKEN_LISTS, TOKEN_PREFIX
 from fcdb.store.sites import Capture, n_layers_of
 
 PIECE_BYTES = 2**24
@@ -70,6 +70,7 @@ def read_by_chunk(
     `values[rows]` are the states at that chunk's offsets, which must be in increasing order.
     `values` is not copied, so the next chunk may overwrite it.
     """
+    capture = activations.manifest.array_with(capture, layer)
     tiling = activations.manifest.tilings[capture.axis]
     first = capture.layers.index(layer) * tiling.shard // tiling.chunk
     into = activations.empty_chunk(capture)
@@ -194,7 +195,7 @@ class Piece:
         """Return each token's `query_id`, `run` and `position`, in the order of `read`.
 
         A token that several runs share is labelled with the first of them. `columns` adds any of
-        `token_id`, `text`, `segment` and `span`.
+        `token_id`, `text`, `segment`, `span` and the tokens' labels.
         """
         return self._labels(self._own, columns)
 
@@ -221,12 +222,10 @@ class Piece:
         positions = ranges(segments.positions, segments.lengths)
         table = self.runs.select(["query_id", "run"]).take(owners)
         table = table.append_column("position", pa.array(positions))
-        if columns:
-            lists = token_lists(self.folder, self.runs, columns)
-            lengths = np.asarray(pc.list_value_length(lists[columns[0]]), np.int64)
-            flat = (np.cumsum(lengths) - lengths)[owners] + positions
-            for column in columns:
-                table = table.append_column(column, pc.list_flatten(lists[column]).take(flat))
+        for column, cells in token_labels(
+            self.folder, self.runs, owners, positions, columns
+        ).items():
+            table = table.append_column(column, cells)
         labels: pd.DataFrame = table.to_pandas()
         return labels
 
@@ -235,14 +234,45 @@ def token_lists(folder: ExperimentFolder, runs: pa.Table, columns: Sequence[str]
     """Read the tokens of `runs`, as a table with a row per run and a list per cell.
 
     `runs` needs `query_id`, `run` and `partition`. `columns` are any of `token_id`, `text`,
-    `segment` and `span`, and each list has a value for each token.
+    `segment`, `span` and the tokens' labels, and each list has a value for each token.
     """
-    folder.require_unchanged()
-    keys, partitions = ["query_id", "run"], pc.unique(runs["partition"]).to_pylist()
-    names = [_LISTS[column] for column in columns]
-    stored = folder.runs(partitions, [*keys, *names], pc.unique(runs["query_id"]))
-    rows, lists = row_numbers(runs, stored), stored.select(names).rename_columns(columns)
-    return lists if np.array_equal(rows, np.arange(len(lists))) else lists.take(rows)
+    names = [_LISTS.get(column, TOKEN_PREFIX + column) for column in columns]
+    return cells_of_runs(folder, runs, names).rename_columns(columns)
+
+
+def cells_of_runs(folder: ExperimentFolder, runs: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """Read stored columns of `runs`, which has `query_id`, `run` and `partition`, in its order."""
+    partitions, ids = pc.unique(runs["partition"]).to_pylist(), pc.unique(runs["query_id"])
+    stored = folder.require_unchanged().runs(partitions, ["query_id", "run", *columns], ids)
+    rows, cells = row_numbers(runs, stored), stored.select(columns)
+    return cells if np.array_equal(rows, np.arange(len(cells))) else cells.take(rows)
+
+
+def token_labels(
+    folder: ExperimentFolder,
+    runs: pa.Table,
+    owners: Indices,
+    positions: Indices,
+    columns: Sequence[str],
+) -> dict[str, pa.ChunkedArray]:
+    """Read some tokens' values in columns of `tokens`, or in the user's columns of `runs`.
+
+    Each token is given by its run's row number in `owners`, and its position in that run. `runs`
+    needs `query_id`, `run` and `partition`.
+    """
+    if not columns:
+        return {}
+    is_used = np.bincount(owners, minlength=len(runs)) > 0
+    runs, owners = runs.filter(is_used), (np.cumsum(is_used) - 1)[owners]
+    of_runs = folder.run_labels()
+    names = [c if c in of_runs else _LISTS.get(c, TOKEN_PREFIX + c) for c in columns]
+    stored = cells_of_runs(folder, runs, ["n_tokens", *names])
+    lengths = stored["n_tokens"].to_numpy()
+    flat = (np.cumsum(lengths) - lengths)[owners] + positions
+    return {
+        column: cells.take(owners) if column in of_runs else pc.list_flatten(cells).take(flat)
+        for column, cells in zip(columns, stored.columns[1:], strict=True)
+    }
 
 
 def row_numbers(runs: pa.Table, among: pa.Table) -> Indices:

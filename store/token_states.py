@@ -18,7 +18,7 @@ from fcdb.store.labelled import coordinate_name, labelled_states, unit_sizes
 from fcdb.store.layout import Floats, Indices
 from fcdb.store.parquet import TOKEN_LISTS
 from fcdb.store.selection import coordinate_columns
-from fcdb.store.token_scan import Segments, TokenScan, token_lists
+from fcdb.store.token_scan import Segments, TokenScan, token_labels, token_lists
 from fcdb.store.view import View
 
 
@@ -44,6 +44,12 @@ def token_states(view: View, layer: int | None) -> xr.DataArray:
     for column in coordinate_columns(view.folder):
         name = column if column in manifest.coordinates else coordinate_name(column, view.reserved)
         coords[name] = label(partial(tokens.query_label, column), view.folder.query_dtype(column))
+    for labels in (view.folder.run_labels(), view.folder.token_labels()):
+        for column, kind in labels.items():
+            # Only reading them would show whether any is NULL.
+            dtype = np.float64 if kind in (pa.int64(), pa.float64()) else object
+            name = coordinate_name(column, view.reserved)
+            coords[name] = label(partial(tokens.user_label, column), dtype)
     if "head" in sizes:
         coords["head"] = np.arange(sizes["head"])
     values = values.reshape(n_tokens, *sizes.values())
@@ -103,12 +109,18 @@ class TokenList:
         values = np.asarray(cells, np.int64) if name == "token_id" else _as_objects(cells)
         return values[(np.cumsum(lengths) - lengths)[numbers] + positions]
 
+    def user_label(self, column: str, tokens: Indices) -> NDArray[Any]:
+        """Return each token's value in one of the user's columns of `tokens` or `runs`."""
+        owners, positions, _ = self.locate(tokens)
+        cells = token_labels(self.scan.folder, self.scan.runs, owners, positions, [column])[column]
+        return np.asarray(cells.to_numpy())
+
     def query_label(self, column: str, tokens: Indices) -> NDArray[Any]:
         """Return, for each token, its query's value in a column of `queries`."""
-        self.scan.folder.require_unchanged()
+        folder = self.scan.folder.require_unchanged()
         wanted, ordinal = self.ordinals[self.locate(tokens)[0]], pc.field("ordinal")
         between = (ordinal >= wanted.min()) & (ordinal <= wanted.max())
-        cells = self.scan.folder.queries([column], between)[column]
+        cells = folder.queries([column], between)[column]
         return np.asarray(cells.to_numpy()[wanted - wanted.min()])
 
 

@@ -66,6 +66,9 @@ def table_rows(folder: ExperimentFolder, data: Any) -> pd.DataFrame:
     UsageError if there are no rows, or if some belong to another experiment.
     """
     in_queries = {name for column in folder.query_columns() for name in (column, f"user_{column}")}
+    if isinstance(data, xr.DataArray | xr.Dataset):  # They too would make a join ambiguous.
+        labels = {*folder.run_labels(), *folder.token_labels()}
+        data = data.drop_vars([name for name in data.coords if name in labels])
     rows = _as_rows(data, in_queries).rename(columns={"query": "query_id"})
     if set(rows.get("experiment", [])) - {folder.name}:
         raise UsageError(

@@ -130,7 +130,7 @@ def assert_sites_match_plain_hooks(exp, model, tolerance=1e-3):
     for query_id, name in exp.sql("select query_id, run from runs").fetchall():
         run = exp.run(query_id, name)
         expected = plain_sites(model, run.token_id.values.tolist())
-        for capture in (c for c in exp.manifest.captures if c.axis == "token"):
+        for capture in (c for c in exp.manifest.stored if c.axis == "token"):
             got = run[capture.name].sel(layer=list(capture.layers)).values
             wanted = np.stack([expected[capture.site][layer] for layer in capture.layers])
             assert relative_error(got.reshape(wanted.shape), wanted) < tolerance, capture.site

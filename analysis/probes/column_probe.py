@@ -25,10 +25,10 @@ from fcdb.analysis.probes.label_rows import (
 from fcdb.analysis.probes.targets import infer_task
 from fcdb.analysis.scheduling import workers
 from fcdb.analysis.statistics import Array
-from fcdb.errors import NotApplicableError, UsageError
+from fcdb.errors import NotApplicableError, NotStoredError, UsageError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layer_choice import stored_layers
-from fcdb.store.manifest import describe_layers, not_stored
+from fcdb.store.manifest import describe_layers
 from fcdb.store.same_model import require_same_model
 from fcdb.store.sites import Layers
 from fcdb.store.view import View
@@ -304,7 +304,9 @@ def _chosen_layers(folders: list[ExperimentFolder], site: str, asked: Layers | N
     each = [stored_layers(folder.manifest, asked, [site])[site] for folder in folders]
     if not (shared := sorted(set(each[0]).intersection(*each))):
         have = " and ".join(map(describe_layers, each))
-        raise not_stored(f"The two experiments share no layer: they have {have}", "`--layers`")
+        raise NotStoredError(
+            f"The two experiments share no layer: they have {have}. Add one with `extend`."
+        )
     return shared
 
 

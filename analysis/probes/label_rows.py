@@ -25,6 +25,8 @@ EVERY_TOKEN = "all"
 NO_SPAN = "none"
 _PLAN_TABLES = ("queries", "runs", "tokens")
 _KEYS = ("query_id", "run", "position")
+# If the SQL said "label", every probe would seem to have read a user's column of that name.
+_LABEL = "_label"
 _RUN = ["query_id", "run"]
 
 
@@ -107,7 +109,7 @@ class _Tables:
             choices = get_close_matches(name, names) or list(usable["queries"])[1:]
             raise NotFoundError(
                 f"Experiment {self.name!r} has no column {name!r}. Choose from "
-                f"{', '.join(choices)}, or add a table of labels with exp.save."
+                f"{', '.join(choices)}, or add labels with `annotate`."
             )
         kind, is_number = usable[table][column]
         if kind.startswith(("STRUCT", "MAP")) or kind.endswith("]"):
@@ -181,7 +183,7 @@ def labelled_rows(
     elif over is not None:
         raise UsageError("`--over` pools tokens. To probe each of them, give it as `--where`.")
     links = {name: _group_column(tables, name, may_be_absent=is_test) for name in groups}
-    sources = {"label": label} | {f"link_by_{n}": link for n, link in links.items() if link}
+    sources = {_LABEL: label} | {f"link_by_{n}": link for n, link in links.items() if link}
 
     base = "tokens" if readout == EVERY_TOKEN else "runs"
     position = "base.position" if base == "tokens" else "base.n_tokens - 1"
@@ -212,7 +214,7 @@ def labelled_rows(
     if (label.table, label.name) == ("runs", "run"):
         conditions.append(hints.run_condition)
         if hints.run_label and not runs:
-            cells["label"] = hints.run_label
+            cells[_LABEL] = hints.run_label
             conditions.append(f"{hints.run_label} IS NOT NULL")
     rows = f"""
         SELECT base.query_id, base.run, {position} AS position, queries.ordinal,
@@ -227,7 +229,7 @@ def labelled_rows(
     # The first token's state is often tens of times as long as the others, and would swamp them.
     rows += f" AND {position} >= {int(base == 'tokens')}"
     noun = "tokens" if base == "tokens" else "runs"
-    counts = "count(*), count(label), count(label) FILTER (position = 0)"
+    counts = f"count(*), count({_LABEL}), count({_LABEL}) FILTER (position = 0)"
     n_rows, n_labelled, n_first = tables.fetch(f"SELECT {counts} FROM ({rows})", params).iloc[0]
     if not n_labelled:
         among = "" if where is None else f" where {where}"
@@ -244,7 +246,7 @@ def labelled_rows(
     # Runs are drawn a query at a time, so that pairs stay whole.
     drawn = "query_id, run, position" if base == "tokens" else "query_id"
     frame = tables.fetch(
-        f"""SELECT * FROM ({rows}) WHERE label IS NOT NULL
+        f"""SELECT * FROM ({rows}) WHERE {_LABEL} IS NOT NULL
             ORDER BY md5_number(concat_ws(' ', {seed:d}, {drawn})), run LIMIT {max_rows:d}""",
         params,
     )
@@ -255,7 +257,8 @@ def labelled_rows(
             "layers. Save a table that has one."
         )
     frame = frame.sort_values(["ordinal", "run", "position"], ignore_index=True)
-    frame = frame.drop(columns="ordinal").dropna(axis="columns", how="all")
+    frame = frame.drop(columns="ordinal").rename(columns={_LABEL: "label"})
+    frame = frame.dropna(axis="columns", how="all")
     return LabelledRows(frame, view, readout, view.over(over), notes)
 
 

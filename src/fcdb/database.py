@@ -14,10 +14,12 @@ from fcdb.terminal import printable
 if TYPE_CHECKING:
     from fcdb.figures import Figures
     from fcdb.operations import analyze as _analyze
+    from fcdb.operations import annotate as _annotate
     from fcdb.operations import attribution as _attribution
     from fcdb.operations import compare as _compare
     from fcdb.operations import describe as _describe
     from fcdb.operations import encode as _encode
+    from fcdb.operations import extend as _extend
     from fcdb.operations import lens as _lens
     from fcdb.operations import maintain as _maintain
     from fcdb.operations import patch as _patch
@@ -38,6 +40,7 @@ class Experiment(ExperimentHandle, paper.PaperMethods):
 
     if TYPE_CHECKING:  # For editors only. An operation that is not listed works all the same.
         analyze = _analyze.analyze
+        annotate = _annotate.annotate
         attribution = _attribution.attribution
         batches = _read.batches
         circuit = _patch.circuit
@@ -46,6 +49,7 @@ class Experiment(ExperimentHandle, paper.PaperMethods):
         drop = _maintain.drop
         encode = _encode.encode
         export = _share.export
+        extend = _extend.extend
         fit_lens = _lens.fit_lens
         headline = _analyze.headline
         info = _describe.info
@@ -135,13 +139,12 @@ def _overview(experiment: Experiment) -> list[tuple[str, str]]:
     ).fetchall()
     manifest, tables = experiment.manifest, experiment.sql("SHOW TABLES").fetchall()
     shape, settings = manifest.shape, manifest.settings
-    stored = [c for c in manifest.captures if manifest.find(c.site, c.axis)]
     calls = [".states()", ".token_states(layer)", ".run(query_id, run)", ".sql(...)"]
     return [
         ("model", f"{manifest.model}, in {manifest.precision}"),
         ("shape", f"layers 0 to {shape.n_layers}, {shape.n_units} units, {shape.n_heads} heads"),
         ("queries", f"{n_stored:,} of {n_queries:,} stored ({settings.kind})"),
-        ("stored", "; ".join(f"{c.name} at {describe_layers(c.layers)}" for c in stored)),
+        ("stored", "; ".join(f"{c.name} at {describe_layers(c.layers)}" for c in manifest.stored)),
         ("tables", ", ".join(name for (name,) in tables)),
         ("try", ", ".join([*calls, *experiment.study.example_calls])),
     ]

@@ -1,8 +1,11 @@
 """The parameters that several operations share, each with its check and its description."""
 
+import re
+from collections.abc import Sequence
 from os import PathLike
 from typing import Annotated, Any, Literal
 
+from fcdb.errors import UsageError
 from fcdb.operation import PYTHON_ONLY, Doc, Flag
 from fcdb.store import sites
 from fcdb.validation import Between, printable_name
@@ -11,9 +14,35 @@ Count = Annotated[int, Between(1)]
 Seed = Annotated[int, Between(0)]
 FilePath = str | PathLike[str]
 
+
+def parse_map(entries: list[str]) -> dict[str, str]:
+    """Parse entries of the form ROLE=COLUMN. One entry can hold several, separated by commas.
+
+    A repeated role that takes a list, such as `choices`, has its columns joined with commas. Giving
+    any other role two different columns raises UsageError.
+    """
+    from fcdb.queries.roles import LISTING_ROLES
+
+    mapping: dict[str, str] = {}
+    for entry in (part for text in entries for part in re.split(r",(?=\s*\w+=)", text)):
+        role, _, column = entry.partition("=")
+        if role.strip() in LISTING_ROLES and role.strip() in mapping:
+            column = f"{mapping.pop(role.strip())},{column}"
+        if not column.strip() or mapping.setdefault(role.strip(), column) != column:
+            raise UsageError(f"--map takes each role once, as ROLE=COLUMN, not {entry!r}.")
+    return mapping
+
+
+ColumnMap = Annotated[
+    Any,
+    Flag("--map", list[str], "ROLE=COLUMN", parse_map),
+    Doc("The column for each role, as in prompt=Question, if the column names do not show it."),
+]
+
 # What to read
 
 SiteName = Annotated[str, sites.site_name, Flag(metavar="SITE")]
+SiteNames = Annotated[str | Sequence[str] | None, Flag(metavar="SITE,...")]
 Site = Annotated[
     SiteName | None,
     Doc(f"The site to read: {', '.join(sites.SITES)}. The default is the first that is stored."),

@@ -20,13 +20,13 @@ from fcdb.store.copies.destination import (
 from fcdb.store.copies.results import checked_table, files_in_order, update_results
 from fcdb.store.files import LENSES, free_bytes, reading
 from fcdb.store.folder import (
+    ANNOTATIONS,
     PLAN_FILES,
     CallLog,
     ExperimentFolder,
     require_outside_experiments,
     stamped,
 )
-from fcdb.store.int8 import CALIBRATION_FILE
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.lens import lens_files, read_lens
 from fcdb.store.locations import Location
@@ -37,6 +37,7 @@ from fcdb.store.projections import projection_files
 from fcdb.store.remote.outages import N_REQUESTS, RequestPool, in_parallel
 from fcdb.store.remote.snapshot import MANIFEST
 from fcdb.store.results import result_tables
+from fcdb.store.sites import Capture
 from fcdb.store.staleness import Staleness
 from fcdb.store.storage import blocks_of, storage_at
 from fcdb.store.subsets import (
@@ -46,6 +47,7 @@ from fcdb.store.subsets import (
     capture_of,
     commit_record,
     describe_choice,
+    extended,
     keeping,
     with_shards,
 )
@@ -97,7 +99,8 @@ class _Copy:
         source = ExperimentFolder(source.root, source.name)  # Growth can upgrade the manifest.
         source.manifest.require_no_drop()
         partitions = [p for part in parts for p in partitions_in(part) if p.number in committed]
-        return cls(source, results, partitions, parts, keeping(source.manifest, kept), reporter)
+        manifest = replace(keeping(source.manifest, kept), extending=())
+        return cls(source, results, partitions, parts, manifest, reporter)
 
     def create(self, target: ExperimentFolder) -> None:
         if storage_at(target.root).is_taken(target.name):
@@ -131,6 +134,14 @@ class _Copy:
             for name in PLAN_FILES:
                 checked_table(part / name)
             destination.put_folder(f"plan/{part.name}", {name: part / name for name in PLAN_FILES})
+        if self._new_arrays(target):
+            target = self._add_arrays(destination, target, done)
+        if len(self.manifest.annotations) > len(target.manifest.annotations):
+            for key, parts in self._annotations():
+                if not (target.path / key).exists():
+                    destination.put(key, parts)
+            annotated = replace(target.manifest, annotations=self.manifest.annotations)
+            destination.put(MANIFEST, [annotated.to_json()])
         if not done.issuperset(partition.number for partition in self.partitions):
             target.activations().grow(self._end)
         self._copy_partitions(destination, target, done)
@@ -153,16 +164,56 @@ class _Copy:
                 f"{target.path} is a copy of this experiment, but the two have since been "
                 f"ingested into separately. {remedy}"
             )
+        annotations = zip(self.manifest.annotations, target.manifest.annotations, strict=False)
+        if any(ours != theirs for ours, theirs in annotations):
+            raise StoreError(
+                f"{target.path} is a copy of this experiment, but the two have since been "
+                f"annotated separately. {remedy}"
+            )
         held, wanted = target.manifest.layers_by_site, self.manifest.layers_by_site
         has_them = all({*layers} <= {*held.get(site, ())} for site, layers in wanted.items())
-        has_every_query = len(self.parts) <= len(target.plan_parts()) and done.issuperset(
-            partition.number for partition in self.partitions
-        )
-        if held != wanted and not (has_them and has_every_query):
+        numbers = {partition.number for partition in self.partitions}
+        has_every_query = len(self.parts) <= len(target.plan_parts()) and done >= numbers
+        is_alike = target.manifest.stored == self.manifest.stored and {*self.manifest.captures} <= {
+            *target.manifest.captures
+        }
+        can_extend = self._new_arrays(target) and done <= numbers
+        if not (is_alike or can_extend or (has_them and has_every_query)):
+            difference = f"holds {describe_choice(held)}, not {describe_choice(wanted)}"
             raise StoreError(
-                f"{target.path} is a copy that holds {describe_choice(held)}, not "
-                f"{describe_choice(wanted)}. Give the same `--layers` and `--sites`. Or: {remedy}"
+                f"{target.path} is a copy that "
+                f"{'was extended separately' if held == wanted else difference}. "
+                f"Give the same `--layers` and `--sites`. Or: {remedy}"
             )
+
+    def _new_arrays(self, target: ExperimentFolder) -> list[Capture]:
+        """Return the arrays that the copy lacks, if extensions since it was made added them all."""
+        ours, theirs = self.manifest, target.manifest
+        held = [capture for capture in ours.captures if capture.extension <= theirs.n_extensions]
+        is_same = not theirs.extending and all(map(theirs.captures.__contains__, held))
+        is_same &= replace(ours, captures=(*held,)).layers_by_site == theirs.layers_by_site
+        return [capture for capture in ours.captures if is_same and capture not in held]
+
+    def _add_arrays(
+        self, destination: Destination, target: ExperimentFolder, done: set[int]
+    ) -> ExperimentFolder:
+        """Copy the `_new_arrays` of the partitions that the copy has, and return it reopened."""
+        added = replace(
+            self, manifest=replace(self.manifest, captures=(*self._new_arrays(target),))
+        )
+        for key, content in array_metadata(added.manifest, self._end).items():
+            destination.put(key, [content])
+        for partition in (partition for partition in self.partitions if partition.number in done):
+            record = commit_record(target, partition.number)
+            if not record["files"].keys() >= {*added._shard_names(partition)}:
+                target.commit(
+                    partition, extended(record, added._copy_partition(destination, partition))
+                )
+        for key, parts in self._calibration():
+            destination.put(key, parts)
+        manifest = replace(self.manifest, annotations=target.manifest.annotations)
+        destination.put(MANIFEST, [manifest.to_json()])
+        return target.sibling(target.name)
 
     @property
     def _end(self) -> Extent:
@@ -173,13 +224,22 @@ class _Copy:
             yield key, iter([content])
         for part in self.parts:
             yield from ((f"plan/{part.name}/{n}", checked_table(part / n)) for n in PLAN_FILES)
-        if self.manifest.calibration:
-            self.source.calibration()  # It raises if the file is damaged.
-            yield CALIBRATION_FILE, blocks_of(self.source.path / CALIBRATION_FILE)
+        yield from self._calibration()
+        yield from self._annotations()
         if ModelRecord.read(self.source):
             yield "model.json", blocks_of(self.source.path / "model.json")
         # A writer in the source may have deleted a result since.
         yield from ((k, checked_table(file)) for k, file in self.results.items() if file.exists())
+
+    def _calibration(self) -> Iterator[tuple[str, Iterator[bytes]]]:
+        if self.manifest.calibration:
+            self.source.calibration()  # It raises if the file is damaged.
+            name = self.manifest.calibration_file
+            yield name, blocks_of(self.source.path / name)
+
+    def _annotations(self) -> Iterator[tuple[str, Iterator[bytes]]]:
+        for file in self.source.annotation_files():
+            yield f"{ANNOTATIONS}/{file.parent.name}/{file.name}", checked_table(file)
 
     def _copy_lens(self, root: Location) -> None:
         lens, lenses = self.source.lens_folder, Destination(root / LENSES)

@@ -174,9 +174,13 @@ def _by_query(rows: Rows, batch: Batch) -> xr.Dataset:
         return grid
 
     coords: dict[str, Any] = {"query": ids, "run": np.array(rows.run_names, object)}
-    for name, cells in labels.items():
+    n_before = len(labels) - len(rows.query_labels)
+    of_runs = range(n_before - len(rows.own_labels), n_before)
+    for number, (name, cells) in enumerate(labels.items()):
         if name in TOKEN_LABELS.names:
             coords[name] = ("query", "run"), by_run(cells, "" if cells.dtype == object else -1)
+        elif number in of_runs:
+            coords[name] = ("query", "run"), by_run(cells, "" if cells.dtype == object else np.nan)
         else:
             coords[name] = "query", cells[firsts]
     values = by_run(_with_units(rows, batch.values.swapaxes(0, 1)), np.nan)

@@ -16,12 +16,13 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.gather import Gather
 from fcdb.store.labelled import coordinate_name, unit_sizes
 from fcdb.store.layout import LAST, VALUE_BYTES, Floats, Indices, ranges
+from fcdb.store.locations import Location
 from fcdb.store.parquet import read_batches, read_footer, schema
-from fcdb.store.plan import columns_of
+from fcdb.store.plan import columns_of, common_types
 from fcdb.store.pooling import pooled_ranges
 from fcdb.store.selection import TokenRanges, coordinate_columns
 from fcdb.store.sites import Capture
-from fcdb.store.token_scan import token_lists
+from fcdb.store.token_scan import token_labels, token_lists
 
 BATCH_BYTES = 2**25
 BLOCK_QUERIES = 2048
@@ -87,24 +88,33 @@ class Rows:
         folder, manifest = self.folder, self.folder.manifest
         columns = coordinate_columns(folder)
         if self.readout:  # A query's whole text would be too much at each of its tokens.
-            footers = [read_footer(part / "queries.parquet") for part in self._parts]
+            footers = [read_footer(file) for file in self._files]
             filled = {name for f in footers for name in f.columns if name not in f.empty}
             columns += [name for name in manifest.sql_only if name in filled]
         taken = {*RUN_LABELS.names, *TOKEN_LABELS.names, *self.layer_names}
-        fields = {}
+        taken.update(field.name.lower() for field in self.own_labels.values())
+        fields, types = {}, common_types(self._files)
         for column in columns:
             is_own = column in (*manifest.coordinates, *manifest.sql_only)
             name = column if is_own else coordinate_name(column, self.reserved)
             while name.lower() in taken:
                 name = f"query_{name}" if is_own else f"user_{name}"
             taken.add(name.lower())
-            fields[column] = pa.field(name, self._type_of(column))
+            fields[column] = pa.field(name, types[column])
         return fields
+
+    @cached_property
+    def own_labels(self) -> dict[str, pa.Field]:
+        """The name and type in the export of each user's column of `runs` or `tokens`."""
+        types = self.folder.run_labels() | ({} if self.is_pooled else self.folder.token_labels())
+        reserved = {*self.reserved, *self.layer_names}
+        return {c: pa.field(coordinate_name(c, reserved), kind) for c, kind in types.items()}
 
     @property
     def label_schema(self) -> pa.Schema:
         of_tokens = [] if self.is_pooled else TOKEN_LABELS
-        return pa.schema([*RUN_LABELS, *of_tokens, *self.query_labels.values()])
+        labels = [*self.own_labels.values(), *self.query_labels.values()]
+        return pa.schema([*RUN_LABELS, *of_tokens, *labels])
 
     @property
     def n_rows(self) -> int:
@@ -116,8 +126,8 @@ class Rows:
 
     @property
     def labels_with_gaps(self) -> set[str]:
-        """The names of the queries' labels that are NULL in some row."""
-        return self._census[2]
+        """The names of the labels that may be NULL in some row."""
+        return self._census[2] | {field.name for field in self.own_labels.values()}
 
     @cached_property
     def n_empty_runs(self) -> int:
@@ -198,10 +208,9 @@ class Rows:
         return numbers, runs[f"{self.readout}_position"].to_numpy()
 
     def _token_labels(self, runs: pa.Table, owners: Indices, positions: Indices) -> list[Any]:
-        if self.is_pooled:
-            return []
-        lists, flat = token_lists(self.folder, runs, _FROM_LISTS), _flat(runs, owners, positions)
-        return [pa.array(positions), *(pc.list_flatten(each).take(flat) for each in lists.columns)]
+        columns = [*(() if self.is_pooled else _FROM_LISTS), *self.own_labels]
+        cells = token_labels(self.folder, runs, owners, positions, columns).values()
+        return [*cells] if self.is_pooled else [pa.array(positions), *cells]
 
     def _read_out(self, gather: Gather, runs: pa.Table) -> Floats:
         readout = str(self.readout)
@@ -224,15 +233,9 @@ class Rows:
         return pa.array(self.folder.committed(), pa.int64())
 
     @cached_property
-    def _parts(self) -> list[Any]:
-        _ = self._committed  # First, so that every committed partition is in these parts.
-        return self.folder.plan_parts()
-
-    def _type_of(self, column: str) -> pa.DataType:
-        found = {columns_of(part, "queries").get(column) for part in self._parts} - {None}
-        if len(found) == 1:
-            return found.pop()
-        return pa.float64() if found == {pa.int64(), pa.float64()} else pa.string()
+    def _files(self) -> list[Location]:
+        _ = self._committed  # First, so that every committed partition is in these files.
+        return self.folder.table_files("queries")
 
     @cached_property
     def _census(self) -> tuple[int, list[str], set[str]]:
@@ -246,10 +249,10 @@ class Rows:
     def _blocks(self) -> Iterator[tuple[pa.Table, pa.Table]]:
         """Yield (queries, runs) tables in blocks. A run's column `query` is its query's row."""
         wanted = None if self.ids is None else set(self.ids)
-        for part in self._parts:
-            present = [name for name in self.query_labels if name in columns_of(part, "queries")]
+        for file in self._files:
+            present = [name for name in self.query_labels if name in columns_of(file)]
             columns = ["query_id", "partition", *present]
-            for batch in read_batches(part / "queries.parquet", columns, BLOCK_QUERIES):
+            for batch in read_batches(file, columns, BLOCK_QUERIES):
                 batch = batch.filter(pc.is_in(batch["partition"], self._committed))
                 if wanted is not None:
                     is_wanted = [each in wanted for each in batch["query_id"].to_pylist()]

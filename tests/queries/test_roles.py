@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fcdb.errors import FcdbError, QuerySetError
-from fcdb.operations.ingest import parse_map
+from fcdb.parameters import parse_map
 from fcdb.queries import load_queries, load_records
 from fcdb.queries.files import read_prefix
 from fcdb.queries.labelled import split_sentences

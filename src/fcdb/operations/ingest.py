@@ -1,6 +1,5 @@
 """Capturing a model's activations, on given texts or on what it writes."""
 
-import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fcdb.errors import NotStoredError, UsageError
 from fcdb.ingest.options import IngestOptions, options_for
 from fcdb.operation import PYTHON_ONLY, Doc, Flag, command, operation
-from fcdb.parameters import Count, Tokenizer
+from fcdb.parameters import ColumnMap, Count, Tokenizer
 from fcdb.printing import print_text
 from fcdb.terminal import Reporter
 
@@ -21,24 +20,6 @@ if TYPE_CHECKING:
     from fcdb.queries import QuerySet
 
 MAX_NEW_TOKENS = 16
-
-
-def parse_map(entries: list[str]) -> dict[str, str]:
-    """Parse entries of the form ROLE=COLUMN. One entry can hold several, separated by commas.
-
-    A repeated role that takes a list, such as `choices`, has its columns joined with commas. Giving
-    any other role two different columns raises UsageError.
-    """
-    from fcdb.queries.roles import LISTING_ROLES
-
-    mapping: dict[str, str] = {}
-    for entry in (part for text in entries for part in re.split(r",(?=\s*\w+=)", text)):
-        role, _, column = entry.partition("=")
-        if role.strip() in LISTING_ROLES and role.strip() in mapping:
-            column = f"{mapping.pop(role.strip())},{column}"
-        if not column.strip() or mapping.setdefault(role.strip(), column) != column:
-            raise UsageError(f"--map takes each role once, as ROLE=COLUMN, not {entry!r}.")
-    return mapping
 
 
 Model = Annotated[
@@ -52,11 +33,6 @@ Queries = Annotated[
         "files, or builtin:facts. In Python, also a DataFrame, an Arrow table, a Hugging Face "
         "Dataset, or a list of strings, dicts or chats. The default is builtin:constraints."
     ),
-]
-ColumnMap = Annotated[
-    Any,
-    Flag("--map", list[str], "ROLE=COLUMN", parse_map),
-    Doc("The column for each role, as in prompt=Question, if the column names do not show it."),
 ]
 OwnStudy = Annotated[
     Any,

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from fcdb.operation import Flag, command, operation
-from fcdb.parameters import Layers, Yes
+from fcdb.parameters import Layers, SiteNames, Yes
 from fcdb.printing import confirm, print_records, print_text
 from fcdb.terminal import Reporter, human_size
 
@@ -100,7 +100,7 @@ def drop(
     exp: "ExperimentHandle",
     *,
     layers: Layers = None,
-    sites: Annotated[str | Sequence[str] | None, Flag(metavar="SITE,...")] = None,
+    sites: SiteNames = None,
     quiet: bool = False,
 ) -> int:
     """Delete some layers or sites of an experiment permanently. Its results stay.
@@ -172,7 +172,8 @@ def clean(db: "DatabaseHandle", *, dry_run: bool = False, quiet: bool = False) -
     Notes
     -----
     It deletes lenses that no experiment uses; unfinished copies, which then cannot resume;
-    unfinished writes and shards that were never committed; and the commits, shards and lenses that
+    unfinished writes and shards that were never committed; copies of tables that `annotate` has
+    superseded; and the commits, shards and lenses that
     `verify` has set aside.
 
     It leaves any experiment that is being written to; files that fcdb did not write; the targets of

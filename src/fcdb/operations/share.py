@@ -1,12 +1,12 @@
 """Taking activations elsewhere: to files for other libraries, or to another database."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from fcdb.errors import UsageError
-from fcdb.operation import Flag, command, operation
-from fcdb.parameters import FilePath, Layers, OneRun, Over, Site, WhereTokens
+from fcdb.operation import command, operation
+from fcdb.parameters import FilePath, Layers, OneRun, Over, Site, SiteNames, WhereTokens
 from fcdb.printing import print_text
 from fcdb.terminal import Reporter
 
@@ -100,7 +100,7 @@ def copy_to(
     *,
     name: str | None = None,
     layers: Layers = None,
-    sites: Annotated[str | Sequence[str] | None, Flag(metavar="SITE,...")] = None,
+    sites: SiteNames = None,
     quiet: bool = False,
 ) -> Any:
     """Copy an experiment with its lens and results to another database, or update a copy.

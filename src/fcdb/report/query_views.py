@@ -13,7 +13,7 @@ from fcdb.report.contents import ExperimentReport
 from fcdb.report.results import Results
 from fcdb.store.layout import LAST, TEMPLATE, Indices, ranges
 from fcdb.store.parquet import QUERIES
-from fcdb.store.selection import attention_readouts
+from fcdb.store.plan import attention_readouts
 from fcdb.store.sites import ATTENTION
 
 # Long texts and deep models get a smaller sample, so that the page stays a few megabytes.

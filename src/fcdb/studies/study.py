@@ -113,6 +113,8 @@ class Study(QueryEncoder):
 
     reserved_names: ClassVar[frozenset[str]] = frozenset()
     """Names that the study's analyses use in arrays. A user's column cannot be such a label."""
+    correctable: ClassVar[Sequence[str]] = ()
+    """The study's own columns of `queries` that are labels, so that `annotate` may change them."""
     row_noun: ClassVar[str] = "rows of data"
     """The plural noun by which the report calls the study's queries."""
     span_marks: ClassVar[Mapping[str, str]] = {}

@@ -13,7 +13,6 @@ from fcdb.analysis.lens import token_logprobs
 from fcdb.analysis.statistics import CONFIDENCE
 from fcdb.store.layout import token_places
 from fcdb.store.lens import load_lens
-from fcdb.store.manifest import not_stored
 from fcdb.store.results import read_result
 from fcdb.store.selection import Selection
 from fcdb.studies.forced_completion.tables import CHOICE_ACCURACY, CHOICES
@@ -58,12 +57,8 @@ def score_choices(selection: Selection) -> pd.DataFrame:
 
 def _choices_job(context: Context, _: Sequence[str]) -> Iterator[Frames]:
     manifest = context.folder.manifest
-    resid = manifest.find("resid", "token")
-    if resid is None or manifest.shape.n_layers not in resid.layers:
-        raise not_stored(
-            "Scoring choices needs the last layer of resid at every token",
-            "`--sites resid --tokens all --layers -1`",
-        )
+    needed_for = "Scoring choices needs the last layer of resid at every token"
+    manifest.require_states([manifest.shape.n_layers], needed_for)
     given = context.folder.queries(["query_id", "ordinal", "choices", "right_choices"])
     pieces = context.selection.pieces(TASK_QUERIES)
     tasks = (partial(score_choices, piece()) for piece in pieces)

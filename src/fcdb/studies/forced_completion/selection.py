@@ -11,7 +11,7 @@ from fcdb.patching.options import ContrastOptions
 from fcdb.patching.setup import lengths_by_run, setup_for, with_tokens
 from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, MODEL_SITES
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.manifest import Manifest, not_stored
+from fcdb.store.manifest import Manifest
 from fcdb.store.results import read_provenance
 from fcdb.store.selection import Selection, coordinate_columns
 from fcdb.store.staleness import is_stale
@@ -49,12 +49,8 @@ def has_pairs(manifest: Manifest) -> bool:
 
 
 def require_every_state(folder: ExperimentFolder) -> None:
-    if not folder.manifest.has_every_state:
-        raise not_stored(
-            f"The paper's analyses need resid at every layer and token, but {folder.name!r} "
-            "has less",
-            "`--sites resid --tokens all`, and no `--layers`",
-        )
+    needed_for = f"The paper's analyses of {folder.name!r} need resid at every layer and token"
+    folder.manifest.require_states(range(folder.manifest.shape.n_layers + 1), needed_for)
 
 
 def own_setup(folder: ExperimentFolder) -> PatchSetup:

@@ -38,6 +38,7 @@ class ForcedCompletion(Study):
     readouts = READOUTS
     attention = "all"
     columns = QUERY_COLUMNS
+    correctable = ("domain", "category", "label")
     advice = "Give answers that differ in a token; ending each with a full stop is often enough."
     reserved_names = ARRAY_NAMES
     hints: ClassVar[StudyHints] = StudyHints(

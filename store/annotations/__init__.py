@@ -1,0 +1,1 @@
+"""Adding and correcting the labels of queries, runs and tokens."""
