@@ -96,6 +96,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python bench/capture.py
 	$(BIN)/python bench/texts.py
 	$(BIN)/python bench/host.py
+	$(BIN)/python bench/extending.py
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/battery.py
 	$(BIN)/python bench/geometry.py

@@ -92,6 +92,8 @@ PYTHON_CALLS = [
     "texts.neighbours('t1', layer=1)",
     "texts.probe('topic', layers=[1], permutations=19)",
     "texts.fit_lens()",
+    "texts.extend(layers=1, sites='mlp_out')",
+    "texts.annotate('labels.csv')",
     "texts.encode('sae.npz', layer=1)",
     "texts.export('out.parquet')",
     "texts.plot.pca('topic', layer=1)",
@@ -126,6 +128,8 @@ COMMANDS = [
     "fcdb top texts --unit 3 --layer 1",
     "fcdb project texts --unit 3 --layer 1",
     "fcdb fit-lens texts",
+    "fcdb extend texts --layers 1 --sites mlp_out",
+    "fcdb annotate texts labels.csv",
     "fcdb neighbours texts t1 --layer 1",
     "fcdb compare texts",
     "fcdb encode texts sae.npz --layer 1",
@@ -205,6 +209,8 @@ def write_inputs(n_pairs, n_units=N_UNITS):
         for n in range(n_pairs * TEXTS_PER_PAIR):
             text = " ".join(rng.choices(words, k=rng.randint(5, 15)))
             print(json.dumps({"id": f"t{n}", "text": text, "topic": "ab"[n % 2]}), file=file)
+    marks = (f"t{n},{n % 3}\n" for n in range(n_pairs * TEXTS_PER_PAIR))
+    Path("labels.csv").write_text("".join(["id,mark\n", *marks]))
     weights = np.random.default_rng(0).normal(size=(4 * n_units, n_units)).astype("float32")
     np.save("direction.npy", weights[0])
     np.savez("sae.npz", W_enc=weights.T, W_dec=weights, k=8)

@@ -1,8 +1,8 @@
-"""Kill calls that replace results at seeded moments, and check that nothing is lost or mixed.
+"""Kill calls that replace results or labels, or add layers, at seeded moments.
 
 Run it as `python tests/result_crashes.py N`. It stops each call as `crashes.py` does. The tables
-must then be those from before the call or those from after it, and the same call must finish the
-job.
+and states must then be those from before the call or those from after it, and the same call must
+finish the job.
 """
 
 import argparse
@@ -40,7 +40,14 @@ CALLS = {
 }
 STAGES = {verb: lambda db, _, verb=verb: CALLS[verb](db["e"], 1) for verb in CALLS}
 STAGES["copy"] = lambda db, root: fcdb.open(root / "source")["e"].copy_to(db, quiet=True)
+STAGES["extend"] = lambda db, _: db["e"].extend(layers=2, sites="resid,head_out", quiet=True)
+STAGES["annotate"] = lambda db, _: db["e"].annotate(token_labels(2), replace=True)
 crashes.STAGES |= STAGES
+
+
+def token_labels(version):
+    """Two columns, for queries in both parts of the plan."""
+    return [{"id": f"t{n:02}", "position": 1, "a": version, "b": n * version} for n in (1, 19)]
 
 
 def prepare(root):
@@ -55,17 +62,41 @@ def prepare(root):
     source.copy_to(root / "copy-start", quiet=True)
     for call in CALLS.values():
         call(source, 1)
+    texts = [text | {"text": tiny.HEADER + text["text"]} for text in plain.texts(20)]
+    for stage in ("extend", "annotate"):
+        for n in (12, 20):
+            options = {"name": "e", "layers": 1, "partition_tokens": 32, "quiet": True}
+            exp = fcdb.open(root / f"{stage}-start").ingest(model, texts[:n], **options)
+        for version in range(2):
+            exp.annotate(token_labels(version), replace=True)
 
 
 def contents(folder):
     exp = fcdb.open(folder)["e"]
     states = exp.info()["results"]
-    return {t: (states[t], exp.sql(f"FROM {t} ORDER BY ALL").fetchall()) for t in states}
+    found = {t: (states[t], exp.sql(f"FROM {t} ORDER BY ALL").fetchall()) for t in states}
+    if exp.manifest.annotations:
+        history = exp.sql("SELECT * EXCLUDE (replaced_at) FROM label_history ORDER BY ALL")
+        found["labels"] = exp.sql("FROM tokens ORDER BY ALL").fetchall(), history.fetchall()
+        found["states"] = {name: Rounded(array.values) for name, array in exp.dataset().items()}
+    return found
+
+
+class Rounded:
+    """An array that equals another up to rounding, which depends on where a call was resumed."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __eq__(self, other):
+        ours, theirs = self.values, other.values
+        return ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-4, 1e-4, equal_nan=True)
 
 
 def remember(root, stage):
     versions = [contents(root / f"{stage}-start"), contents(root / stage)]
-    assert all(versions[0][table] != versions[1][table] for table in versions[0])
+    changed = {"extend": ["states"], "annotate": ["labels"]}.get(stage, versions[0])
+    assert all(versions[0][table] != versions[1][table] for table in changed)
     (root / f"{stage}.pickle").write_bytes(pickle.dumps(versions))
 
 
@@ -81,21 +112,21 @@ def recover(stage, folder):
     folder.with_suffix(".reached").write_text(reached)
 
 
-def main(n_trials, first_seed):
+def main(n_trials, first_seed, stages):
     warnings.simplefilter("ignore", UserWarning)
     for module in pkgutil.walk_packages(fcdb.__path__, "fcdb."):  # Once, and not in every child.
-        if module.name.split(".")[1] in ("analysis", "patching", "store"):
+        if module.name.split(".")[1] in ("analysis", "ingest", "patching", "store"):
             importlib.import_module(module.name)
     gc.freeze()
     with tempfile.TemporaryDirectory() as name:
         root, outcomes = Path(name), Counter()
         crashes.complete(prepare, root)
-        for stage in STAGES:
+        for stage in stages:
             whole = shutil.copytree(root / f"{stage}-start", root / stage)
             crashes.complete(crashes.run_unbroken, stage, whole)
             crashes.complete(remember, root, stage)
         for seed in range(first_seed, first_seed + n_trials):
-            stage, rng = [*STAGES][seed % len(STAGES)], random.Random(seed)
+            stage, rng = stages[seed % len(stages)], random.Random(seed)
             moment = rng.randrange(int((root / f"{stage}.renames").read_text()))
             folder = shutil.copytree(root / f"{stage}-start", root / "trial")
             code = crashes.run(crashes.run_with_fault, stage, folder, "kill", moment, rng)
@@ -118,4 +149,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("n_trials", type=int)
     parser.add_argument("first_seed", type=int, nargs="?", default=0)
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
     main(**vars(parser.parse_args()))

@@ -23,6 +23,7 @@ from run_examples import commands
 import fcdb
 from fcdb.ingest.options import options_for
 from fcdb.ingest.placement import MIN_SHARED_TOKENS
+from fcdb.store.annotations.writing import HISTORY
 from fcdb.store.sites import SITES
 from fcdb.store.tables import TABLES
 
@@ -48,6 +49,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("guides/features", "guides/fitted-lens", "guides/probes", "guides/selecting-tokens"),
     *("guides/patching", "guides/search", "guides/comparing", "guides/batches"),
     *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
+    "guides/extending",
     *("guides/remote", "reference/capture", "reference/choices", "reference/format"),
     *("study/exploring", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
@@ -226,6 +228,15 @@ def test_the_growing_guide(workspace, follow, capsys):
     assert "[6]" in refusal and "[9]" in refusal
 
 
+def test_the_extending_guide(workspace, follow, gpt2):
+    names = follow("guides/extending")
+    places = names["places"].load()
+    assert "".join(places.text.values).split() in (["OsloLyon"], ["Oslo", "Lyon"])
+    in_oslo = places[places.query_id == "rain"]
+    assert_close(in_oslo, plain_states(gpt2, names["rows"][0]["text"], 9)[in_oslo.position])
+    assert names["exp"].states().topic.values.tolist() == ["weather", "weather"]
+
+
 def test_the_changed_model_guide(workspace, follow):
     change = follow("guides/models")["change"].mean(["query", "run"]).values
     assert change[:4].max() < 1e-4 and change[4:].min() > 1e-2
@@ -370,6 +381,8 @@ def test_every_table_and_column_is_documented(demo, everything):
     for table in TABLES.keys() - table_names(demo):
         section, columns = sections.pop(table), set(TABLES[table].schema.names) - {"depth"}
         assert [column for column in columns if f"`{column}`" not in section] == [], table
+    history = sections.pop("label_history")
+    assert [column for column in HISTORY.names if f"`{column}`" not in history] == []
     assert set(sections) == table_names(demo)
     for exp in (demo, everything):
         for table in table_names(exp) & sections.keys():

@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 from first_release import EXPERIMENTS, N_STORED
 from formats.checks import CLOSE, file_states, load_plain, stored_files
-from reference import expected_tokens, plain_pass, read_runs
+from reference import assert_sites_match_plain_hooks, expected_tokens, plain_pass, read_runs
 
 import fcdb
 
@@ -200,3 +200,19 @@ except fcdb.FcdbError as error:
     assert (damage, n_runs) == ("[]", "[(0,)]")
     assert "is in format 2" in refusal and "Upgrade fcdb" in refusal
     np.testing.assert_array_equal(np.load(tmp_path / "read.npy"), resumed.dataset().hidden)
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_it_can_be_extended_and_annotated(exp, plain, tmp_path):
+    results, shards = exp.info()["results"], file_states(exp, "activations.zarr/*/c/**/*")
+    exp.extend(layers=1, sites="mlp_out", model=tmp_path / "model", quiet=True)
+    assert_sites_match_plain_hooks(exp, plain[0])
+    first = "FROM queries JOIN runs USING (query_id) WHERE run IN ('query', 'statement') LIMIT 1"
+    [(query_id, run, prompt)] = exp.sql(f"SELECT query_id, run, prompt {first}").fetchall()
+    start = prompt.rindex(" ") + 1
+    span = {"id": query_id, "run": run, "start": start, "end": len(prompt), "is_last": True}
+    exp.annotate([span])
+    assert "".join(exp.token_states(1, where="is_last").text.values).strip() == prompt[start:]
+    assert exp.info()["results"] == results and stored_format(exp) == 3
+    assert shards.items() <= file_states(exp, "activations.zarr/*/c/**/*").items()
+    assert fcdb.open(exp.path.parent).verify(quiet=True) == []

@@ -23,7 +23,7 @@ import saes
 import torch
 from formats.checks import CLOSE, file_states, load_plain, stored_files
 from formats.make_archive import EXPERIMENTS, HEADER, N_NEW_TOKENS, NUMBERS_AS_TEXT, WIDTH, ingest
-from reference import expected_tokens, plain_pass, plain_sites
+from reference import assert_sites_match_plain_hooks, expected_tokens, plain_pass, plain_sites
 
 import fcdb
 
@@ -359,3 +359,21 @@ def test_the_calls_that_stored_the_results_do_not_compute_them_again(folder):
         "db.transfer('pairs', 'statements')": {"cross_transfer", "findings"},
         "db['texts'].project('probe:level', 1)": {"projections"},
     }
+
+
+@pytest.mark.parametrize(("archive", "name"), [("format-2", "texts"), ("format-2", "pairs")])
+def test_it_can_be_extended_and_annotated(folder, name):
+    exp, (model, _) = fcdb.open(folder / "db")[name], load_plain(folder / "model")
+    results = exp.info()["results"]
+    exp.extend(layers=":", sites="resid,attn_out", model=folder / "model", quiet=True)
+    assert_sites_match_plain_hooks(exp, model)
+    exp.annotate(exp.sql("SELECT query_id, ordinal % 2 AS is_odd FROM queries"))
+    assert exp.states().is_odd.values[:3].tolist() == [0, 1, 0]
+    assert exp.info()["results"] == results and "current" in results.values()
+    # That release did not record which columns a result read.
+    column = {"texts": "topic", "pairs": "domain"}[name]
+    exp.annotate(
+        exp.sql(f"SELECT query_id, 'other' AS {column} FROM queries LIMIT 1"), replace=True
+    )
+    probes = {"texts": "column_probes", "pairs": "probes"}[name]
+    assert (results[probes], exp.info()["results"][probes]) == ("current", "stale")

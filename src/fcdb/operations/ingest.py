@@ -112,7 +112,8 @@ def ingest(
     -----
     The plan is printed first, and the call is refused if the disk or the memory is too small. A
     loaded model is handed back unchanged. The options that say what is stored and how texts are
-    tokenised are fixed when the experiment is created, so other choices need another `name`.
+    tokenised are fixed when the experiment is created, so other choices need another `name`. Only
+    layers and sites can be added later, with `extend`.
 
     The manual's pages "What is stored", "From text to tokens", "Models" and "How an ingest works"
     have the rules in full.

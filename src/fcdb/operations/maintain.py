@@ -130,6 +130,7 @@ def drop(
       `resid` at every layer.
     - To add queries, give `ingest` the `layers`, `sites` and `attention` that remain. No ingest is
       possible if `layers` cannot name the remaining layers for all sites at once.
+    - `extend` can capture the layers or sites again.
     - An experiment in format 1 becomes format 2, as does a copy of a part of one.
 
     After an interruption, the remaining layers can still be read. Until the drop is finished, the
