@@ -203,7 +203,7 @@ def test_texts_name_tokens_and_choices_use_their_pair(db, llama, cli):
 
 
 def test_what_cannot_be_attributed_is_refused(exp, stored):
-    with pytest.raises(NotStoredError, match="sites='resid,head_out'"):
+    with pytest.raises(NotStoredError, match="sites='head_out', layers='0:3'"):
         stored["tiny"].attribution()
     for error, message, options in [
         (UsageError, "two different tokens", dict(tokens=[5])),

@@ -130,7 +130,7 @@ def test_what_cannot_be_fitted_or_tested_is_refused(db, exp):
     ]:
         with pytest.raises(FcdbError, match=message):
             exp.fit_lens(**options)
-    with pytest.raises(FcdbError, match="layers='1,3'"):
+    with pytest.raises(FcdbError, match="layers=3"):
         scanned.ingest(db, "one", queries=["It is"], layers=[1], **LIGHT).fit_lens()
     folder = ExperimentFolder(exp.path.parent, exp.name)
     first, again = (

@@ -168,7 +168,7 @@ def test_asking_for_what_is_not_stored_names_the_option(ingest, db):
         (lambda: rows.run("q001"), "tokens='all'"),
         (lambda: every.states(site="mlp_act"), "sites='mlp_act'"),
         (lambda: every.token_states(2), "layers=2"),
-        (pairs.analyze, "no `layers`"),
+        (pairs.analyze, "layers='0,2,3'"),
     ):
         with pytest.raises(errors.NotStoredError, match=option):
             call()

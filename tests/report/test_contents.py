@@ -91,7 +91,7 @@ def test_pairs_with_some_layers_say_what_the_paper_needs(cli, db, llama_folder):
     options = ["--queries", "builtin:facts", "--limit", 2, "--layers", 1]
     code, out, _ = cli("run", "--model", llama_folder, *options, "--db", db.path)
     page = db.path / "report/index.html"
-    assert code == 0 and "no --layers" in out
+    assert code == 0 and "--layers 0,2,3" in out
     assert section_names(page) == ["contents", "patching", "capture", "queries"]
     assert "need the state at every layer" in first_screen(page)
     assert "fcdb analyze" not in page_text(page)

@@ -106,7 +106,7 @@ def test_the_last_layer_alone_scores_choices_and_resumes(exp, db, llama_folder):
         db.ingest(llama_folder, [ROWS[0] | {"answer": 0}], name="last", layers=-1, **options)
     with pytest.raises(FcdbError, match="prefix 'Answer each"):
         db.ingest(llama_folder, ROWS, name="last", layers=-1, attention="none")
-    with pytest.raises(FcdbError, match="layers=-1"):
+    with pytest.raises(FcdbError, match="layers=3"):
         db.ingest(llama_folder, ROWS, name="first", layers=0, **options).analyze()
 
 
