@@ -104,6 +104,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python bench/circuits.py
 	$(BIN)/python bench/probe_scaling.py
 	$(BIN)/python bench/plain.py
+	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/large.py smollm2-360m-instruct
 
 bench-quick: install .venv-peers/installed

@@ -53,6 +53,9 @@ class ProbeOptions:
         The probed column's name in the `test` experiment, if it differs.
     test_where
         A SQL condition that selects the rows of the `test` experiment.
+    allow_other_model
+        Accept a `test` experiment of another model of the same width, such as a fine-tune. The
+        probe's weights are applied to the same units of the layer with the same number.
     name
         The probe's name. The default is the column's.
     permutations
@@ -76,6 +79,7 @@ class ProbeOptions:
     over: Over = None
     test_column: Annotated[str | None, Flag(metavar="COLUMN")] = None
     test_where: Condition = None
+    allow_other_model: bool = False
     name: Name = None
     permutations: Annotated[int, Between(0, MAX_PERMUTATIONS)] = 199
     max_rows: Annotated[int, Between(10, 10**7)] = 10_000

@@ -16,6 +16,7 @@ from torch import Tensor
 from fcdb.errors import NonFiniteError
 from fcdb.ingest.costs import blocks_needed, held_bytes
 from fcdb.ingest.int8 import judge_partition, quantise
+from fcdb.ingest.predicting import Predictor
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.check import start_runner
 from fcdb.model.fingerprint import require_storable
@@ -62,9 +63,12 @@ class Capturer:
         captures: Sequence[Capture],
         dtype: str,
         reporter: Reporter,
+        *,
+        every_block: bool = False,
     ) -> None:
         require_storable(anatomy, longest_run.tolist(), dtype)
-        self.runner = start_runner(anatomy, longest_run, dtype, reporter, blocks_needed(captures))
+        n_blocks = anatomy.shape.n_layers if every_block else blocks_needed(captures)
+        self.runner = start_runner(anatomy, longest_run, dtype, reporter, n_blocks)
         # A user's hook might return another type for some texts.
         self._bfloat16_sites = frozenset() if find_hooks(anatomy.model) else anatomy.bfloat16_sites
         self._reporter, self._results_on_host = reporter, anatomy.device.type == "cpu"
@@ -77,12 +81,17 @@ class Capturer:
         return {"method": self.runner.name, "device": self.runner.anatomy.device.type}
 
     def compute(
-        self, folder: ExperimentFolder, partition: Partition, captures: Sequence[Capture] = ()
+        self,
+        folder: ExperimentFolder,
+        partition: Partition,
+        captures: Sequence[Capture] = (),
+        predictor: Predictor | None = None,
     ) -> PendingArrays:
         """Start running the model on a partition's runs, and return a function that awaits them.
 
         That function returns the arrays to store, by capture, and fields for the commit. `captures`
-        defaults to the experiment's arrays.
+        defaults to the experiment's arrays. With a `predictor`, the function also stores the
+        partition's predictions, so that no commit lacks them.
         """
         manifest = folder.manifest
         lists = ["token_ids", *(["segments"] if MEAN in manifest.row_readouts else [])]
@@ -94,10 +103,14 @@ class Capturer:
         quantised = [read for read, dtype in zip(reads, dtypes, strict=True) if dtype == "int8"]
 
         origin = self._starting_states(folder, wanted) if self.first_block else None
+        request = predictor.request(partition) if predictor else None
 
-        def start() -> Callable[[], list[NDArray[Any]]]:
-            placed = [replace(read, on_host=self._results_on_host) for read in reads]
+        def start() -> tuple[Callable[[], list[NDArray[Any]]], Callable[[], None] | None]:
+            all_reads = reads + request.reads if request else reads
+            placed = [replace(read, on_host=self._results_on_host) for read in all_reads]
             computed = self.runner.run(inputs, placed, start=origin)
+            computed, last_states = computed[: len(reads)], computed[len(reads) :]
+            store_predictions = request.start(last_states) if request else None
             values, sums, errors = [], [], []
             for read, dtype, array in zip(reads, dtypes, computed, strict=True):
                 if dtype == "int8":
@@ -109,16 +122,18 @@ class Capturer:
                     stored = array.to(getattr(torch, dtype))
                 values.append(stored)
                 sums.append(_sums(read, array, stored))
-            return start_download([*values, *sums, *errors])
+            return start_download([*values, *sums, *errors]), store_predictions
 
         make_room = partial(self._move_results_to_host, captures, partition)
-        wait = self.runner.budget.retrying(start, make_room)
+        wait, store_predictions = self.runner.budget.retrying(start, make_room)
 
         def arrive() -> tuple[dict[Capture, Chunk], dict[str, Any]]:
             arrays, n = wait(), len(reads)
             for read, sums in zip(reads, arrays[n : 2 * n], strict=True):
                 _require_finite(read, sums, runs["query_id"])
             errors = judge_partition(partition.number, quantised, arrays[2 * n :])
+            if store_predictions:
+                store_predictions()
             return dict(zip(captures, arrays, strict=False)), {"errors": errors} if errors else {}
 
         return arrive

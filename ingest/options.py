@@ -35,6 +35,9 @@ class IngestOptions(PromptOptions):
     store_dtype
         The precision on disk. float16 halves the size, and keeps about three digits. int8
         takes a quarter, with an error of about 1% in each vector.
+    predictions
+        Also fill the table `predictions`, with each token's log-probability, whichever layers are
+        stored. Every block then runs. Stored queries that lack predictions get them too.
     max_tokens
         The number of tokens to keep from the start of each text. The default is all.
     bos
@@ -77,6 +80,7 @@ class IngestOptions(PromptOptions):
     tokens: Annotated[str | Sequence[str], Flag(metavar="NAME,...")] = "all"
     attention: Attention | None = None
     store_dtype: Literal["float32", "float16", "int8"] = "float32"
+    predictions: bool = False
     max_tokens: Count | None = None
     control: bool = True
     seed: Seed = 0
@@ -95,6 +99,11 @@ class IngestOptions(PromptOptions):
             site_name("sites", site)
         listed("tokens", self.tokens)
         device_for(self.device, self.device_map)
+        if self.predictions and self.scheduler is not None:
+            raise UsageError(
+                "`--predictions` does not work with `--scheduler`. Leave out the scheduler, or "
+                "store the last layer with `--layers -1` and then run `fcdb predictions`."
+            )
 
     @property
     def capturing_device(self) -> str | None:

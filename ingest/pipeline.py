@@ -18,6 +18,7 @@ from fcdb.ingest.encoded import QueryEncoder, Vocabulary
 from fcdb.ingest.int8 import calibrate
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan, experiment_name, make_plan, settings_of
+from fcdb.ingest.predicting import Predictor
 from fcdb.ingest.remote import capture_on_cluster
 from fcdb.ingest.tokenising import token_limit
 from fcdb.ingest.writer import background_writer
@@ -78,7 +79,7 @@ def prepare(
 def execute(plan: Plan, reporter: Reporter) -> None:
     """Carry out a plan: load and check the model, then compute and commit its partitions."""
     reporter.say(str(plan))
-    is_captured = not plan.work and not plan.part.n_queries
+    is_captured = not plan.work and not plan.part.n_queries and not plan.unpredicted
     if is_captured and plan.folder.lens_folder.exists() and not missing_projections(plan.folder):
         require_same_source(plan.folder, plan.source, plan.options.own_device)
         reporter.say("Everything is stored already.")
@@ -111,7 +112,7 @@ def _run_locally(plan: Plan, reporter: Reporter) -> None:
     spare_bytes = plan.spare_bytes  # Measure this before the model is loaded.
     with (
         _open_capturer(plan, reporter) as capturer,
-        reporter.progress("Capturing", plan.size.token) as advance,
+        reporter.progress("Capturing", plan.n_tokens) as advance,
         background_writer(
             plan.folder,
             plan.folder.manifest.captures,
@@ -121,8 +122,13 @@ def _run_locally(plan: Plan, reporter: Reporter) -> None:
             spare_bytes=spare_bytes,
         ) as submit,
     ):
+        predictor = Predictor(plan.folder, capturer.runner) if plan.options.predictions else None
+        for partition in plan.unpredicted:
+            assert predictor is not None
+            predictor.fill(partition)
+            advance(partition.size.token)
         for partition in plan.work:
-            submit(partition, capturer.compute(plan.folder, partition))
+            submit(partition, capturer.compute(plan.folder, partition, predictor=predictor))
             advance(partition.size.token)
 
 
@@ -163,7 +169,9 @@ def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Rep
     """
     folder, model, dtype = plan.folder, anatomy.model, plan.options.dtype
     captures = plan.captures if folder.exists() else plan.request.captures(anatomy)
-    capturer = Capturer(anatomy, plan.longest_run, captures, dtype, reporter)
+    capturer = Capturer(
+        anatomy, plan.longest_run, captures, dtype, reporter, every_block=plan.options.predictions
+    )
     texts = plan.source.tokenizer_contents.texts(anatomy.shape.n_vocab)
 
     def write_part(part: Path, manifest: Manifest, lens: Lens | None = None) -> None:

@@ -16,6 +16,7 @@ from fcdb.ingest.encoded import QueryEncoder
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.placement import Placer
 from fcdb.ingest.plan_part import PlanPart
+from fcdb.ingest.predicting import prediction_bytes, unpredicted
 from fcdb.ingest.remote import workers_use_cpu
 from fcdb.ingest.request import CaptureRequest
 from fcdb.ingest.resuming import (
@@ -71,6 +72,8 @@ class Plan:
     """The queries that the experiment has not planned before."""
     unfinished: list[Partition]
     """The partitions that an earlier ingest planned but did not commit."""
+    unpredicted: list[Partition]
+    """The stored partitions that must run again, for the predictions that they lack."""
     made_from: object
     """The experiment's state when the plan was made, to detect another process's writes."""
 
@@ -85,6 +88,11 @@ class Plan:
         return reduce(Extent.plus, (partition.size for partition in self.work), Extent())
 
     @property
+    def n_tokens(self) -> int:
+        """The number of tokens to compute, for their activations or only for their predictions."""
+        return self.size.token + sum(partition.size.token for partition in self.unpredicted)
+
+    @property
     def n_bytes(self) -> int:
         """An estimate of the bytes still to be written."""
         weights = costs.lens_bytes(self.source) + costs.projection_bytes(self.source, self.captures)
@@ -95,8 +103,9 @@ class Plan:
     def longest_run(self) -> Indices:
         """The token ids of the longest run that may be computed."""
         longest = np.array(self.tally.longest_run, np.int64)
-        if self.unfinished:  # They can hold queries that were not given this time.
-            return max(longest, longest_stored_run(self.folder, self.unfinished), key=len)
+        # These can hold queries that were not given this time.
+        if earlier := self.unfinished + self.unpredicted:
+            return max(longest, longest_stored_run(self.folder, earlier), key=len)
         return longest
 
     def require_current(self) -> None:
@@ -139,15 +148,19 @@ class Plan:
         # One is computed while others are written, unless the passes leave no core for that.
         n_held = 1 if takes_every_core(held.device) else MAX_PENDING + 1
         sizes = nlargest(n_held, (costs.held_bytes(self.captures, p.size) for p in self.work))
-        n_tokens = max((partition.size.token for partition in self.work), default=0)
+        n_tokens = max(
+            (partition.size.token for partition in self.work + self.unpredicted), default=0
+        )
         budget = pass_tokens(held.device, self.source.expected_shape.n_units, held.is_streamed)
         longest = len(self.tally.longest_run)
         of_pass = costs.pass_bytes(self.source, self.captures, longest, min(n_tokens, budget))
+        if self.options.predictions:
+            of_pass += prediction_bytes(self.source, n_tokens)
         # The lens is a view of float32 weights on a CPU, and otherwise a copy.
         is_lens_copied = not (self.folder.exists() or (is_on_cpu and held.dtype == torch.float32))
         return costs.Memory(
             weights=held.n_bytes,
-            of_pass=of_pass + held.n_transient_bytes if self.work else 0,
+            of_pass=of_pass + held.n_transient_bytes if self.n_tokens else 0,
             results=costs.result_bytes(sizes, self.options.store_dtype, on_cpu=is_on_cpu),
             is_on_cpu=is_on_cpu,
             at_start=max(costs.lens_bytes(self.source) * is_lens_copied, held.n_mapped_bytes),
@@ -163,6 +176,10 @@ class Plan:
         where = self.options.scheduler or ("every GPU" if is_spread else placement.device)
         free = free_bytes(self.folder.root)
         room = "" if free == math.inf else f", with {human_size(free)} free"
+        n_blocks = (
+            shape.n_layers if self.options.predictions else costs.blocks_needed(self.captures)
+        )
+        n_partitions = len(self.work) + len(self.unpredicted)
         lines = {
             "Experiment": f"{self.folder.name} in {self.folder.root}",
             "Model": f"{self.source.name}: {shape.n_layers} blocks, {shape.n_units} units, "
@@ -171,8 +188,8 @@ class Plan:
             "Columns": self.mapping,
             "Queries": f"{self.tally.n_queries:,}, of which {self.part.n_queries:,} are new",
             "To store": self._describe_captures(),
-            "To compute": f"{self.size.token:,} tokens, in {len(self.work):,} partition(s), "
-            f"through {costs.blocks_needed(self.captures)} of {shape.n_layers} blocks",
+            "To compute": f"{self.n_tokens:,} tokens, in {n_partitions:,} partition(s), "
+            f"through {n_blocks} of {shape.n_layers} blocks",
             "Memory": str(self.memory),
             "Planned size": f"{human_size(self.n_bytes)} before compression{room}",
         }
@@ -199,7 +216,8 @@ class Plan:
         dtype: str = self.options.store_dtype
         if dtype == "int8" and self.request.attention != "none":
             dtype += ", but attention weights in float16"
-        return f"{sites}; {kept}; in {dtype}"
+        also = "; and predictions" if self.options.predictions else ""
+        return f"{sites}; {kept}; in {dtype}{also}"
 
 
 def longest_stored_run(folder: ExperimentFolder, partitions: list[Partition]) -> Indices:
@@ -338,9 +356,10 @@ def make_plan(
         tally=tally,
         part=part,
         unfinished=stored.unfinished(),
+        unpredicted=unpredicted(folder) if options.predictions else [],
         made_from=made_from,
     )
-    source.has_few_passes = plan.size.token <= MAX_SHORT_INGEST_TOKENS
+    source.has_few_passes = plan.n_tokens <= MAX_SHORT_INGEST_TOKENS
     memory = plan.memory
     source.reserved_bytes = memory.on_host - (memory.weights if memory.is_on_cpu else 0)
     return plan

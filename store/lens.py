@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,7 @@ ARRAY_DIMS = {
 CHUNK_ROWS = 8192
 
 Values = NDArray[np.floating[Any]]
+Array = TypeVar("Array", bound=Any)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,13 +55,13 @@ class Lens:
         """Logits of `states` (..., unit) for the whole vocabulary, or for a list of tokens."""
         rows = slice(None) if token_ids is None else token_ids
         normed = self.norm(states).astype(np.float32).reshape(-1, states.shape[-1])
-        logits = self._finish(normed @ self.unembedding[rows].T, self.bias[rows])
+        logits = self.finish(normed @ self.unembedding[rows].T, self.bias[rows])
         return logits.reshape(*states.shape[:-1], logits.shape[-1])
 
     def logits_at(self, states: Values, token_ids: NDArray[np.integer[Any]]) -> Values:
         """Return each state's logit for its own token, in float64. The arguments broadcast."""
         products = np.einsum("...u,...u->...", self.norm(states), self.unembedding[token_ids])
-        return self._finish(np.asarray(products), self.bias[token_ids])
+        return self.finish(np.asarray(products), self.bias[token_ids])
 
     def norm(self, states: Values) -> Values:
         """Apply the model's final norm to states (..., unit), in float64."""
@@ -73,11 +74,19 @@ class Lens:
         values += self.shift
         return values
 
-    def _finish(self, products: Values, bias: Values) -> Values:
+    def finish(self, products: Array, bias: Any, xp: Any = np) -> Array:
+        """Turn products with rows of the unembedding into logits, in place, given those rows' bias.
+
+        `xp` is the module of the arrays, NumPy or torch.
+        """
         products += bias
         if self.scale != 1:
             products *= self.scale
-        return products if self.softcap is None else self.softcap * np.tanh(products / self.softcap)
+        if self.softcap is not None:
+            products /= self.softcap
+            xp.tanh(products, out=products)
+            products *= self.softcap
+        return products
 
     @property
     def _scalars(self) -> dict[str, Any]:

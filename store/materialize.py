@@ -184,8 +184,12 @@ def add_batch(
     name is the next batch number, followed by `suffix`.
     """
     stem = f"{next_batch(folder, table):019d}{suffix}"
-    part = Part(table, None, {**parameters, "batch": stem}, inputs, stem)
-    _write(folder, [part], lambda output: output.append(table, rows), ())
+    write_part(folder, Part(table, None, {**parameters, "batch": stem}, inputs, stem), rows)
+
+
+def write_part(folder: ExperimentFolder, part: Part, rows: pd.DataFrame) -> None:
+    """Commit one file of a table, in place of any with its name. The caller must hold the lock."""
+    _write(folder, [part], lambda output: output.append(part.table, rows), ())
 
 
 def next_batch(folder: ExperimentFolder, table: Table) -> int:
@@ -431,7 +435,9 @@ def _write(
     compute: Callable[[Output], None],
     deleting: Collection[Location],
 ) -> None:
-    version, coverage = _data_version(folder), folder.coverage()
+    version, coverage = "", None
+    if any(part.uses_activations for part in parts):  # Both read every commit.
+        version, coverage = _data_version(folder), folder.coverage()
     files = [final_file(folder, part.table.name, part.file_stem) for part in parts]
     with replacing(folder, files, deleting) as targets, ExitStack() as stack:
         places = {part.table.name: target for part, target in zip(parts, targets, strict=True)}
@@ -459,7 +465,7 @@ def _write(
                 _inputs(folder, part, parts),
                 folder.log.call,
             )
-            if coverage.note and not part.table.grows and part.uses_activations:
+            if coverage and coverage.note and not part.table.grows and part.uses_activations:
                 record = replace(record, parameters=record.parameters | {"coverage": coverage})
             writers[name].add_key_value_metadata({PROVENANCE: json.dumps(asdict(record))})
             move_saved_table(folder, name)

@@ -44,16 +44,20 @@ def stored_tolerance(settings: Settings) -> float:
     return TOLERANCES[settings.dtype] + (2**-11 if settings.store_dtype == "float16" else 0)
 
 
-def require_same_model(first: ExperimentFolder, second: ExperimentFolder) -> None:
-    """Raise SettingsMismatchError unless two experiments were captured from the same model."""
-    if difference := _difference(first, second):
+def require_same_model(first: ExperimentFolder, second: ExperimentFolder, remedy: str = "") -> None:
+    """Raise SettingsMismatchError unless two experiments were captured from the same model.
+
+    `remedy` is a further sentence for the message.
+    """
+    if difference := model_difference(first, second):
         raise SettingsMismatchError(
             f"{first.name!r} and {second.name!r} come from different models: {difference}. "
-            "Ingest both sets with one model, with the same hooks and adapters."
+            f"Ingest both sets with one model, with the same hooks and adapters. {remedy}".rstrip()
         )
 
 
-def _difference(first: ExperimentFolder, second: ExperimentFolder) -> str | None:
+def model_difference(first: ExperimentFolder, second: ExperimentFolder) -> str | None:
+    """Return a phrase that says how two experiments' models differ, or None if they do not."""
     one, other = first.manifest.settings, second.manifest.settings
     same_weights = one.revision == other.revision
     # Revisions of different kinds cannot be compared, but lenses can.

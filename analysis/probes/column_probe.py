@@ -25,11 +25,11 @@ from fcdb.analysis.probes.label_rows import (
 from fcdb.analysis.probes.targets import infer_task
 from fcdb.analysis.scheduling import workers
 from fcdb.analysis.statistics import Array
-from fcdb.errors import NotApplicableError, NotStoredError, UsageError
+from fcdb.errors import NotApplicableError, NotStoredError, SettingsMismatchError, UsageError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layer_choice import stored_layers
 from fcdb.store.manifest import describe_layers
-from fcdb.store.same_model import require_same_model
+from fcdb.store.same_model import model_difference, require_same_model
 from fcdb.store.sites import Layers
 from fcdb.store.view import View
 from fcdb.terminal import Reporter
@@ -61,6 +61,8 @@ class ColumnProbe:
     samples_by_experiment: list[Samples]
     """The training rows, and then any test rows."""
     notes: list[str]
+    test_model: str | None
+    """The model of the `test` experiment, if it is not that of the training experiment."""
 
     @staticmethod
     def training_rows(folder: ExperimentFolder, column: str, options: ProbeOptions) -> LabelledRows:
@@ -82,16 +84,31 @@ class ColumnProbe:
         score the probe on, or None.
         """
         site, readout, notes, found = train.view.site, train.readout, train.notes, [train]
+        test_model = None
         if test is not None:
-            require_same_model(folder, test)
+            if not options.allow_other_model:
+                remedy = (
+                    "To test on a related model, such as a fine-tune, use `--allow-other-model`."
+                )
+                require_same_model(folder, test, remedy)
+            elif difference := model_difference(folder, test):
+                test_model = test.manifest.model
+                notes.append(f"The probe is tested on another model, {test_model}: {difference}.")
             view = View.of(test, site, options.test_where)
             found.append(_rows(view, options.test_column or column, readout, options, is_test=True))
             notes += [f"In {test.name}: {note}" for note in found[-1].notes]
-        elif options.test_column or options.test_where:
+        elif options.test_column or options.test_where or options.allow_other_model:
             raise UsageError(
-                "`--test-column` and `--test-where` need `--test`, the experiment to test on."
+                "`--test-column`, `--test-where` and `--allow-other-model` need `--test`, the "
+                "experiment to test on."
             )
         captures = [rows.capture for rows in found]
+        if captures[0].width != captures[-1].width:
+            raise SettingsMismatchError(
+                f"The two experiments have {captures[0].width:,} and {captures[-1].width:,} units "
+                f"at {site}, so a probe of one cannot read the other. Fit a probe on each, or "
+                "compare their layers with `fcdb compare`."
+            )
         layers = _chosen_layers([rows.view.folder for rows in found], site, options.layers)
         _require_fits_in_memory(sum(len(rows.frame) for rows in found), captures[0].width, options)
 
@@ -102,7 +119,8 @@ class ColumnProbe:
                 f"The {method} probe needs classes, but {column!r} is taken for a quantity. Use "
                 "`--method ridge`, or `--task classification`."
             )
-        frames = [with_text_features(rows.view.folder, rows.frame, readout) for rows in found]
+        by_text = len({rows.view.folder.manifest.settings.tokenizer for rows in found}) > 1
+        frames = [with_text_features(r.view.folder, r.frame, readout, by_text) for r in found]
         design = Design.of(
             frames[0],
             None if test is None else frames[1],
@@ -116,7 +134,16 @@ class ColumnProbe:
         ]
         notes += design.notes
         return cls(
-            folder, column, test, options, method, layers, design, samples_by_experiment, notes
+            folder,
+            column,
+            test,
+            options,
+            method,
+            layers,
+            design,
+            samples_by_experiment,
+            notes,
+            test_model,
         )
 
     @cached_property
@@ -195,6 +222,7 @@ class ColumnProbe:
         figures = summarise(results, baseline, design).assign(
             **self.identity,
             test_experiment=self.test and self.test.name,
+            test_model=self.test_model,
             layer=self.layers,
             depth=np.array(self.layers) / self.folder.manifest.shape.n_layers,
             metric=design.target.metric,
@@ -267,6 +295,8 @@ class ColumnProbe:
         attrs |= {"classes": list(target.classes), "notes": self.notes}
         if self.test:
             attrs["test_experiment"] = self.test.name
+        if self.test_model:
+            attrs["test_model"] = self.test_model
         coords = {"layer": self.layers, "depth": ("layer", rows["depth"].to_numpy())}
         return xr.Dataset(variables, coords, attrs)
 

@@ -11,10 +11,10 @@ import pandas as pd
 
 from fcdb.analysis.hints import StudyHints, hints_for
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
-from fcdb.store.catalog import session
+from fcdb.store.catalog import Condition, session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled, readout_capture
-from fcdb.store.layout import Floats, Indices, token_places
+from fcdb.store.layout import TEMPLATE, Floats, Indices, token_places
 from fcdb.store.results import is_saved, result_tables
 from fcdb.store.selection import Selection, TokenRanges
 from fcdb.store.sites import Capture
@@ -187,7 +187,7 @@ def labelled_rows(
 
     base = "tokens" if readout == EVERY_TOKEN else "runs"
     position = "base.position" if base == "tokens" else "base.n_tokens - 1"
-    cells, joins = _joined(sources, base)
+    cells, joins = _joined(sources, base, view.condition)
     if over is not None:
         end = "min" if readout == "first" else "max"
         source = view.pooling(over).source
@@ -254,7 +254,7 @@ def labelled_rows(
     if frame.duplicated(list(_KEYS)).any():
         raise UsageError(
             f"Table {' or '.join(saved)} has several values for one of the {noun}, as for several "
-            "layers. Save a table that has one."
+            "layers. Save a table that has one, or choose among a token's rows with `--where`."
         )
     frame = frame.sort_values(["ordinal", "run", "position"], ignore_index=True)
     frame = frame.drop(columns="ordinal").rename(columns={_LABEL: "label"})
@@ -281,10 +281,14 @@ def _group_column(tables: _Tables, name: str, *, may_be_absent: bool) -> _Column
     return column
 
 
-def _joined(sources: dict[str, _Column], base: str) -> tuple[dict[str, str], list[str]]:
+def _joined(
+    sources: dict[str, _Column], base: str, condition: Condition | None = None
+) -> tuple[dict[str, str], list[str]]:
     """Return the SQL expression of each column in `sources`, and the JOIN clauses that they need.
 
     `sources` is keyed by output name. `base` is the table that they join to: "runs" or "tokens".
+    If `condition` uses a source's table of tokens, only that table's rows which meet it count. So
+    it can choose among several values for a token, such as its divergences from several models.
     """
     cells, joins = {}, []
     for number, (name, source) in enumerate(sources.items()):
@@ -294,7 +298,10 @@ def _joined(sources: dict[str, _Column], base: str) -> tuple[dict[str, str], lis
         keys = ", ".join(f'{sql} AS "{key}"' for key, sql in source.keys.items())
         matches = " AND ".join(f'base."{key}" = t{number}."{key}"' for key in source.keys)
         values = f"SELECT DISTINCT {keys}, {source.value('t')} AS cell"
-        joins.append(f"LEFT JOIN ({values} FROM {_quoted(source.table)} t) t{number} ON {matches}")
+        table = _quoted(source.table)
+        if condition and condition.selects_tokens and source.table in condition.tables:
+            table = f"(SELECT {table}.* {condition.source})"
+        joins.append(f"LEFT JOIN ({values} FROM {table} t) t{number} ON {matches}")
         cells[name] = f"t{number}.cell"
     return cells, joins
 
@@ -383,23 +390,45 @@ class Samples:
         return np.asarray(values.reshape(len(values), -1))
 
 
-def with_text_features(folder: ExperimentFolder, rows: pd.DataFrame, readout: str) -> pd.DataFrame:
+def with_text_features(
+    folder: ExperimentFolder, rows: pd.DataFrame, readout: str, by_text: bool = False
+) -> pd.DataFrame:
     """Return a probe's `rows` with four columns of text features, for baselines and grouping.
 
     `token` is the id of the token that is read, and `words` is the text up to that token (empty if
     each token is a row). `context` is a hash of the tokens up to it, and `whole` a hash of the run.
+    With `by_text`, all are made from the tokens' texts, so that they agree between tokenizers.
     """
     lists = ["token_ids"] if readout == EVERY_TOKEN else ["token_ids", "texts"]
+    if by_text:
+        lists = ["token_ids", "texts", "segments"]
     table = folder.runs(folder.committed(), [*_RUN, *lists], rows["query_id"].unique())
     stored = pd.MultiIndex.from_frame(table.select(_RUN).to_pandas())
     numbers = stored.get_indexer(pd.MultiIndex.from_frame(rows[_RUN]))
     found = []
     for number, position in zip(numbers, rows["position"], strict=True):
         ids, words = table["token_ids"][number].values.to_numpy(), ""
-        if "texts" in lists:
+        if readout != EVERY_TOKEN:
             words = "".join(table["texts"][number].values[: position + 1].to_pylist())
-        found.append((ids[position], words, _digest(ids[: position + 1]), _digest(ids)))
+        if by_text:
+            texts, segments = (table[name][number].as_py() for name in ("texts", "segments"))
+            own = [t if s != TEMPLATE else "" for t, s in zip(texts, segments, strict=True)]
+            context, whole = _text_digest(own[: position + 1]), _text_digest(own)
+            found.append((texts[position], words, context, whole))
+        else:
+            found.append((ids[position], words, _digest(ids[: position + 1]), _digest(ids)))
     return rows.join(pd.DataFrame(found, rows.index, ["token", "words", "context", "whole"]))
+
+
+def _text_digest(texts: list[str]) -> str:
+    """Return a hash of some tokens' ASCII characters, without spaces, or of all if there are few.
+
+    Tokenizers differ in the spaces that they add, and in the other characters that they split.
+    """
+    text = "".join("".join(texts).split())
+    in_ascii = text.encode("ascii", "ignore")
+    kept = in_ascii if 2 * len(in_ascii) > len(text) else text.encode()
+    return hashlib.blake2b(kept, digest_size=12).hexdigest()
 
 
 def _digest(ids: Indices) -> str:

@@ -13,7 +13,10 @@ _FLAGS = re.compile(r"`(--[a-z][^`\n]*)`")
 # Where a flag is not its keyword with hyphens.
 _KEYWORDS = {"token": "tokens", "keep_first": "no_skip_first", "db": "path"}
 # The flags that take no value.
-_SWITCHES = ("replace", "force", "overwrite", "repair", "ask_options", "trust_remote_code")
+_SWITCHES = (
+    *("replace", "force", "overwrite", "repair", "ask_options", "trust_remote_code"),
+    *("predictions", "allow_other_model"),
+)
 
 
 def flag(keyword: str) -> str:

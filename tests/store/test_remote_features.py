@@ -23,6 +23,18 @@ def use_every_feature(db, model, sae):
     exp.project(direction, 1, name="ramp")
     exp.encode(sae, force=True, **QUIET)
     exp.fit_lens(**QUIET)
+    exp.predictions(top_k=1, **QUIET), exp.predictions(top_k=2, **QUIET)
+    for limit in (2, 4):
+        few = db.ingest(
+            model,
+            scanned.rows(),
+            name="few",
+            limit=limit,
+            layers=-1,
+            predictions=limit > 2,
+            **QUIET,
+        )
+    db.divergence("texts", "few", **QUIET)
     exp.attribution([5, 6], **QUIET)
     exp.steer(direction, 1, generate=2, where="ordinal < 2", **QUIET)
     pairs = [
@@ -33,6 +45,7 @@ def use_every_feature(db, model, sae):
     contrasts.circuit(**QUIET)
     return {
         "edges": contrasts.sql("FROM edges ORDER BY ALL").df(),
+        "from_ingest": few.sql("FROM predictions ORDER BY ALL").df(),
         "top": exp.top(direction, 1, k=3),
         "neighbours": exp.neighbours("t1", 1, k=3),
         "batch": pd.DataFrame(next(iter(exp.batches(1, 16)))),

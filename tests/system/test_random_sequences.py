@@ -1,8 +1,8 @@
 """After any sequence of operations, a table that is marked current equals a fresh computation.
 
-Each stored result says in its own columns how it was made. Features, projections and steering are
-computed again from plain transformers passes. A probe is fitted again in a new database, which has
-only the queries and the labels that the experiment has now.
+Each stored result says in its own columns how it was made. Features, projections, steering,
+predictions and divergences are computed again from plain transformers passes. A probe is fitted
+again in a new database, which has only the queries and the labels that the experiment has now.
 """
 
 import os
@@ -19,8 +19,10 @@ import pandas as pd
 import plain_tokens as plain
 import pytest
 import saes
+import tiny
 import torch
 from damage import DAMAGE
+from plain_predictions import assert_divergences, assert_has_tokens, assert_predictions
 from plain_tokens import assert_close, at, keys_of, matching
 
 import fcdb
@@ -44,8 +46,15 @@ PROJECTIONS = {
     "of_feature": ("feature:s:1", "position > 2"),
     "of_means": ("mean_difference:mark", "is_kept"),
 }
+SEED_AND_SIZE = "SELECT max(seed), count(*) FROM queries"
 # What a user may be told, in place of a result.
 REFUSALS = (errors.StaleError, errors.NotFoundError, errors.SettingsMismatchError)
+
+
+@cache
+def other_model(seed):
+    """The model of the experiment `other`, with which `e` is compared."""
+    return tiny.make_model("llama", seed=seed)
 
 
 def labels(version):
@@ -92,6 +101,7 @@ class User:
 
     def ingest(self):
         options = {"layers": self.layers, "partition_tokens": 64, "quiet": True}
+        options["predictions"] = self.choose(False, False, True)
         self.db.ingest(self.model_folder, TEXTS[: self.n_texts], name="e", **options)
 
     def grow(self):
@@ -128,6 +138,28 @@ class User:
         options = {"where": self.choose(None, "is_kept"), "replace": self.choose(True, True, False)}
         self.exp.steer(direction, LAYER, tokens=[" the", " a"], name="up", quiet=True, **options)
 
+    def predictions(self):
+        with suppress(errors.NotStoredError):  # The last layer may have been dropped.
+            self.exp.predictions(
+                top_k=self.choose(2, 6), where=self.choose(None, *CONDITIONS), quiet=True
+            )
+
+    def divergence(self):
+        if "other" not in self.db.experiments:
+            self.change_other()
+        with suppress(errors.NotStoredError):
+            self.db.divergence("e", "other", where=self.choose(None, *CONDITIONS), quiet=True)
+
+    def change_other(self):
+        """Grow the other experiment, or make it again with another model."""
+        seed, n_texts = self.choose(1, 2), self.choose(*SIZES)
+        if "other" in self.db.experiments:
+            [(stored_seed, n_stored)] = self.db["other"].sql(SEED_AND_SIZE).fetchall()
+            if seed != stored_seed or n_texts < n_stored:
+                self.db.remove("other")
+        (model, tokenizer), rows = other_model(seed), [t | {"seed": seed} for t in TEXTS[:n_texts]]
+        self.db.ingest(model, rows, tokenizer=tokenizer, name="other", layers=-1, quiet=True)
+
     def drop(self):
         if len(self.layers) > 1:
             self.exp.drop(layers=self.layers[-1], quiet=True)
@@ -148,7 +180,7 @@ class User:
 
     def interrupt(self):
         """Leave the files as a kill would, just before one of an action's renames."""
-        action = self.choose("grow", "probe", "encode", "project", "steer", "copy")
+        action = self.choose("grow", "probe", "encode", "project", "steer", "copy", "predictions")
         n_left, lock, rename = self.choose(*range(6)), threading.Lock(), os.replace
         remains = self.folder.with_name("remains")
 
@@ -173,6 +205,7 @@ class User:
 
 WEIGHTS = {"probe": 4, "encode": 3, "project": 4, "steer": 3, "copy": 3, "interrupt": 4}
 WEIGHTS |= {"save": 2, "grow": 1, "ingest": 1, "repair": 2, "drop": 0.5}
+WEIGHTS |= {"predictions": 2, "divergence": 3, "change_other": 1}
 
 
 class Memoised:
@@ -180,6 +213,7 @@ class Memoised:
 
     def __init__(self, exp):
         self.sql, self.states = exp.sql, exp.info()["results"]
+        self.root = exp.path.parent
         self.rows = cache(lambda table: rows_of(exp, table))
 
 
@@ -299,6 +333,17 @@ class Judge:
         ]
         assert_close(rows.logit_diff, expected)
 
+    def check_predictions(self, exp, rows, tokens):
+        # A row stays right while its query is set aside, or has yet to be committed.
+        assert_has_tokens(exp, rows := rows[rows.query_id.isin(tokens.query_id)])
+        for top_k, some in rows.groupby(rows.top_texts.dropna().map(len).reindex(rows.index)):
+            assert_predictions(exp, some, self.model, int(top_k))
+
+    def check_divergences(self, exp, rows, tokens):
+        [(seed, n_texts)] = fcdb.open(exp.root)["other"].sql(SEED_AND_SIZE).fetchall()
+        assert_has_tokens(exp, rows, f"query_id < 't{n_texts:02}'")
+        assert_divergences(exp, rows, self.model, other_model(seed)[0])
+
     def _logit_diff(self, token_ids, vector):
         def add(_, given):
             return (given[0] + torch.tensor(vector, dtype=torch.float32), *given[1:])
@@ -330,7 +375,7 @@ def test_a_current_table_equals_a_fresh_computation(seed, judge, llama_folder, t
                 is_copy = "copy" in user.history[-1]
                 if action not in first[2:] or len(user.history) >= len(first):
                     db = fcdb.open(user.folder / ("copy" if is_copy else "db"))
-                    for name in db.experiments:
+                    for name in {"e"}.intersection(db.experiments):
                         judge.check(db[name])
             except BaseException as error:
                 error.add_note("\n".join(map(str, user.history)))

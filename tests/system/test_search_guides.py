@@ -8,6 +8,7 @@ import scanned
 import tiny
 from matplotlib import pyplot
 from pages import blocks, follow_page
+from plain_predictions import assert_divergences
 
 pytestmark = pytest.mark.slow
 
@@ -50,3 +51,16 @@ def test_the_batches_guide(follow):
     np.testing.assert_allclose(names["loaded"].numpy(), expected, rtol=1e-3, atol=0.5)
     n_in_answers = int((states.segment == "answer").sum())
     assert 0 < sum(map(len, names["answers"])) <= 2 * n_in_answers
+
+
+def test_the_fine_tunes_guide(follow):
+    models = [tiny.make_model("llama", seed=seed) for seed in (0, 1)]
+    for name, model in zip(
+        ("HuggingFaceTB/SmolLM2-135M", "smollm2-135m-instruct"), models, strict=True
+    ):
+        tiny.save(Path(name).resolve(), *model)
+    names = follow("guides/fine-tunes")
+    rows = names["rows"]
+    assert_divergences(names["base"], rows, models[0][0], models[1][0])
+    assert len(names["expected"]) == 6 and len(names["changed"]) == (rows.kl > 0.5).sum()
+    assert names["by_text"].kl[0] == pytest.approx(rows.groupby("query_id").kl.mean().max())

@@ -223,7 +223,7 @@ def _generate(db: "DatabaseHandle", call: Callable[..., Any]) -> None:
 _NOT_CHECKED = (
     *("queries", "name", "limit", "sites", "layers", "tokens", "attention", "store_dtype"),
     *("max_tokens", "control", "seed", "dtype", "device", "device_map", "scheduler"),
-    *("partition_tokens", "quiet"),
+    *("partition_tokens", "predictions", "quiet"),
 )
 
 

@@ -22,7 +22,7 @@ COLUMN_PROBES = Table(
     "column_probes",
     f"""{_PROBE} test_experiment:text layer:int depth metric:text score low high chance baseline
     baseline_kind:text p p_baseline accuracy auroc train_score n:int n_groups:int converged:bool
-    {_OPTIONS} permutations:int""",
+    {_OPTIONS} permutations:int test_model:text""",
     "fcdb probe",
 )
 DIRECTIONS = Table(
@@ -57,7 +57,8 @@ def probe(
         The column to predict: of `queries`, `runs` or `tokens`, or of a table that has `query_id`.
         If several tables have it, write TABLE.COLUMN.
     test
-        Another experiment of the same model, or its name, on which to score the probe.
+        Another experiment of the same model, or its name, on which to score the probe. One of a
+        related model needs `allow_other_model`.
 
     Returns
     -------

@@ -1,0 +1,1 @@
+"""Next-token distributions: each token's log-probability, and the KL between two models."""
