@@ -1,6 +1,7 @@
 """Run an ingest from start to finish, and generate responses with an experiment's model."""
 
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -64,6 +65,7 @@ def prepare(
     encoder: QueryEncoder,
     query_set: QuerySet,
     options: IngestOptions,
+    append: bool = False,
 ) -> Plan:
     """Choose the experiment's name and plan the ingest, without writing anything.
 
@@ -73,12 +75,15 @@ def prepare(
     folder = ExperimentFolder(root, name)
     if not folder.exists():
         require_outside_experiments(root)
-    return make_plan(folder, source, encoder, query_set, options)
+    return make_plan(folder, source, encoder, query_set, options, append)
 
 
 def execute(plan: Plan, reporter: Reporter) -> None:
     """Carry out a plan: load and check the model, then compute and commit its partitions."""
     reporter.say(str(plan))
+    if reporter.quiet and plan.appended and plan.appended.is_repeat and not plan.unfinished:
+        # Nothing shows that the earlier call was interrupted, so the user may have meant this one.
+        warnings.warn(f"In {plan.folder.name!r}, {plan.appended.note}.", stacklevel=4)
     is_captured = not plan.work and not plan.part.n_queries and not plan.unpredicted
     if is_captured and plan.folder.lens_folder.exists() and not missing_projections(plan.folder):
         require_same_source(plan.folder, plan.source, plan.options.own_device)

@@ -3,15 +3,19 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 from heapq import nlargest
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 
 from fcdb.errors import StoreError, spelled
 from fcdb.ingest import costs
+from fcdb.ingest.appending import AppendedRows, number_rows, with_stored_layers
 from fcdb.ingest.encoded import QueryEncoder
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.placement import Placer
@@ -76,6 +80,8 @@ class Plan:
     """The stored partitions that must run again, for the predictions that they lack."""
     made_from: object
     """The experiment's state when the plan was made, to detect another process's writes."""
+    appended: AppendedRows | None = None
+    """How the rows got their ids, if they are appended to an experiment that exists."""
 
     @property
     def work(self) -> list[Partition]:
@@ -194,6 +200,8 @@ class Plan:
             "Planned size": f"{human_size(self.n_bytes)} before compression{room}",
         }
         notes = self.tally.notes()
+        if self.appended and self.appended.note:
+            notes.insert(0, ("Appended", self.appended.note))
         if placement.is_streamed:
             how = "the blocks are streamed from the checkpoint, which is read again in every pass"
             notes.insert(0, ("Weights", how))
@@ -298,14 +306,21 @@ def make_plan(
     encoder: QueryEncoder,
     query_set: QuerySet,
     options: IngestOptions,
+    append: bool = False,
 ) -> Plan:
-    """Tokenise the queries, and plan those that `folder` lacks. Nothing is written."""
+    """Tokenise the queries, and plan those that `folder` lacks. Nothing is written.
+
+    With `append`, the queries follow the stored ones, and need not include them.
+    """
     options, shape = encoder.with_defaults(options), source.expected_shape
     request = CaptureRequest.of(options, encoder, shape)
     # A wrong device fails before tokenising.
     held = source.placement(options.dtype, options.own_device)
     on_cpu = held.device.type == "cpu"
     made_from = _progress(folder)
+    append = append and folder.exists()
+    if append and options.layers is None:
+        request = with_stored_layers(request, folder.manifest)
     if not folder.exists() and folder.path.exists():
         raise StoreError(
             f"{folder.path} exists, but is not an experiment. Choose another `--name`."
@@ -328,17 +343,27 @@ def make_plan(
         widest = max(capture.width for capture in captures if capture.axis != "pair")
         tilings = choose_tilings(widest, shape.n_heads, tokens)
 
-    stored, tally = StoredQueries(folder, encoder), Tally()
+    def digest_of(row: Any) -> str:
+        return encoder.encode(row, prompter, options).digest
+
+    rows: Iterable[Any] = query_set.queries
+    appended = number_rows(folder, islice(rows, options.limit), digest_of) if append else None
+    rows = appended.rows if appended else rows
+    stored = StoredQueries(folder, encoder, appended.stored_ids if appended else None)
+    tally = Tally()
     layout = (request.readouts, request.row_readouts, request.attention)
     placer = Placer(tilings, *layout, stored.partitions)
-    part = PlanPart(encoder.columns, len(stored), folder.query_columns())
-    for window in windows(query_set.queries, encoder, prompter, source, options, tally):
+    part = PlanPart(encoder.columns, folder.n_queries(), folder.query_columns())
+    for window in windows(rows, encoder, prompter, source, options, tally):
         if new := stored.new_among(window):
-            if not part.n_queries:  # Only an ingest that adds queries needs the stored prefixes.
+            if append:
+                for run in stored.runs_that_begin_like(new):
+                    placer.remember(run)
+            elif not part.n_queries:  # Only an ingest that adds queries needs the stored prefixes.
                 for run in stored.runs_with_long_stems():
                     placer.remember(run)
             part.add(new, list(placer.place(new)))
-    if part.n_queries:
+    if part.n_queries and not append:
         stored.require_all_given()
     _require_distinct_ids(tally, part)
     tally.add_remarks(stored.remarks)
@@ -355,9 +380,10 @@ def make_plan(
         tilings=tilings,
         tally=tally,
         part=part,
-        unfinished=stored.unfinished(),
+        unfinished=stored.unfinished(of_all=append),
         unpredicted=unpredicted(folder) if options.predictions else [],
         made_from=made_from,
+        appended=appended,
     )
     source.has_few_passes = plan.n_tokens <= MAX_SHORT_INGEST_TOKENS
     memory = plan.memory

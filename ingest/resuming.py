@@ -1,13 +1,15 @@
 """Checking that an ingest continues an experiment: the same settings, queries and tokens."""
 
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime, timedelta
 from shlex import quote
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from fcdb.errors import QuerySetError, SettingsMismatchError
@@ -20,14 +22,21 @@ from fcdb.model.source import ModelSource
 from fcdb.queries.cells import with_plain_spaces
 from fcdb.queries.messages import ASSISTANT_ROLES
 from fcdb.queries.numbers import is_same_cell
+from fcdb.store.files import cached_by_file, reading
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layer_choice import every_layer
 from fcdb.store.layout import Partition
+from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest, Settings
 from fcdb.store.model_record import model_location
-from fcdb.store.parquet import PATH_LISTS, QUERIES, read_batches, read_table
+from fcdb.store.parquet import PATH_LISTS, QUERIES, read_batches, read_footer, read_matching, read_table
 
 _PARTITIONS_AT_ONCE = 32
+_LISTED = ["query_id", "query_hash", "partition", "ordinal"]
+# Up to this many queries of a part are cached, and this many ids are looked up by row group.
+_FEW_QUERIES = 1024
+# An append looks for shared prefixes in this many partitions of each kind, and more if it is large.
+_SEARCHED_PARTITIONS, _QUERIES_PER_SEARCHED_PARTITION = 8, 64
 # From the UTC day on which an experiment was created to the local day on which it was planned.
 _DAY_OFFSETS = (0, -1, 1, -2)
 # Older experiments may not record these. Their stored tokens are compared instead.
@@ -132,24 +141,62 @@ def _brief(setting: object) -> str:
     return text if len(text) <= 80 else f"{text[:50]} ... {text[-25:]}"
 
 
+def listed_queries(part: Location) -> Iterable[pa.Table | pa.RecordBatch]:
+    """Return the id, hash, partition and ordinal of the queries in a part of a plan, in batches."""
+    few = _few_queries(file := part / "queries.parquet")
+    return read_batches(file, _LISTED) if few is None else [few]
+
+
+def find_queries(folder: ExperimentFolder, ids: Sequence[str]) -> pa.Table:
+    """Return the rows of `listed_queries` that have one of these ids, in order."""
+    wanted = pa.array(ids, pa.string())
+    found = [QUERIES.empty_table().select(_LISTED)]
+    for part in folder.plan_parts() if ids else ():
+        if (rows := _few_queries(file := part / "queries.parquet")) is None:
+            if len(ids) <= _FEW_QUERIES:
+                rows = read_matching(file, _LISTED, {"query_id": wanted})
+            else:
+                rows = read_table(file, columns=_LISTED, filters=pc.field("query_id").isin(wanted))
+        found.append(rows)
+    rows = pa.concat_tables(found)
+    return rows.filter(pc.is_in(rows["query_id"], wanted))
+
+
+def _few_queries(file: Location) -> pa.Table | None:
+    """Return the listed columns of a small file, or None for a large one.
+
+    They are cached, since a loop of appends would otherwise open all its earlier parts each time.
+    """
+    with reading(file):
+        return _cached_queries(file) if read_footer(file).n_rows <= _FEW_QUERIES else None
+
+
+@cached_by_file(2**12)
+def _cached_queries(file: Location) -> pa.Table:
+    return pa.Table.from_batches(read_batches(file, _LISTED, _FEW_QUERIES))
+
+
 class StoredQueries:
     """An index of the queries that earlier ingests planned, against which a new one is checked.
 
     It holds a hash of each query's id and contents, its partition, and whether this ingest has
     given it again. It is empty for a new experiment. The query set of an ingest may equal the
-    stored one, be a subset of it, or extend it.
+    stored one, be a subset of it, or extend it. With `only`, it holds just the queries with those
+    ids, which is all that an append needs.
     """
 
-    def __init__(self, folder: ExperimentFolder, encoder: QueryEncoder) -> None:
+    def __init__(
+        self, folder: ExperimentFolder, encoder: QueryEncoder, only: Sequence[str] | None = None
+    ) -> None:
         self._folder, self._encoder = folder, encoder
         self.partitions = folder.partitions()
-        found = [np.empty((3, 0), np.int64)]
-        for part in folder.plan_parts():
-            columns = ["query_id", "query_hash", "partition"]
-            for batch in read_batches(part / "queries.parquet", columns):
-                hashes = [list(map(hash, batch[name].to_pylist())) for name in columns[:2]]
-                found.append(np.array([*hashes, batch["partition"].fill_null(-1).to_numpy()]))
-        self._ids, self._digests, self._partition_of = np.concatenate(found, axis=1)
+        found = [np.empty((4, 0), np.int64)]
+        every = (rows for part in folder.plan_parts() for rows in listed_queries(part))
+        for rows in every if only is None else [find_queries(folder, only)]:
+            hashes = [list(map(hash, rows[name].to_pylist())) for name in _LISTED[:2]]
+            numbers = [rows[name].fill_null(-1).to_numpy() for name in _LISTED[2:]]
+            found.append(np.array([*hashes, *numbers], np.int64))
+        self._ids, self._digests, self._partition_of, self._ordinals = np.concatenate(found, axis=1)
         self._order = np.argsort(self._ids)
         self._is_given = np.zeros(len(self._ids), bool)
         self.remarks: list[Remark] = []
@@ -167,18 +214,16 @@ class StoredQueries:
         ids = np.array([hash(query.id) for query in queries])
         nearest = np.searchsorted(self._ids, ids, sorter=self._order).clip(max=len(self) - 1)
         new, unproven = [], {}
-        for query, id_hash, ordinal in zip(
-            queries, ids, self._order[nearest].tolist(), strict=True
-        ):
-            if self._ids[ordinal] != id_hash:
+        for query, id_hash, row in zip(queries, ids, self._order[nearest].tolist(), strict=True):
+            if self._ids[row] != id_hash:
                 new.append(query)
                 continue
-            if self._is_given[ordinal]:
+            if self._is_given[row]:
                 raise QuerySetError(f"Several queries have the id {query.id!r}. Give each its own.")
-            self._is_given[ordinal] = True
+            self._is_given[row] = True
             # Digests of the first release depend on the types of the columns.
-            if self._digests[ordinal] != hash(query.digest) or not query.has_whole_digest:
-                unproven[ordinal] = query
+            if self._digests[row] != hash(query.digest) or not query.has_whole_digest:
+                unproven[int(self._ordinals[row])] = query
         if unproven:
             self._require_as_stored(unproven)
         return new
@@ -186,22 +231,25 @@ class StoredQueries:
     def require_all_given(self) -> None:
         """Raise unless every stored query has been passed to `new_among`."""
         if not self._is_given.all():
-            ordinal = int(np.argmin(self._is_given))
+            ordinal = int(self._ordinals[np.argmin(self._is_given)])
             [absent] = self._folder.queries(["query_id"], pc.field("ordinal") == ordinal)[
                 "query_id"
             ]
             raise SettingsMismatchError(
                 f"Experiment {self._folder.name!r} holds another query set: this one lacks "
-                f"{absent!r}. To add queries, give the stored ones too; otherwise choose another "
-                "`--name`."
+                f"{absent!r}. To add queries, give the stored ones too, or pass `--append`. "
+                "Otherwise choose another `--name`."
             )
 
-    def unfinished(self) -> list[Partition]:
+    def unfinished(self, *, of_all: bool = False) -> list[Partition]:
         """Return the unwritten partitions that the queries passed to `new_among` need.
 
-        Those hold the queries themselves, or prefixes that the queries share.
+        Those hold the queries themselves, or prefixes that the queries share. `of_all` returns
+        every unwritten partition.
         """
         due = set(np.unique(self._partition_of[self._is_given]).tolist())
+        if of_all:
+            due = {partition.number for partition in self.partitions}
         for partition in reversed(self.partitions):
             if partition.number in due:
                 due.update(partition.needs)
@@ -218,6 +266,33 @@ class StoredQueries:
             runs = self._folder.runs(numbers, ["n_stem", "token_ids", *PATH_LISTS])
             yield from runs.filter(pc.field("n_stem") >= MIN_SHARED_TOKENS).to_pylist()
 
+    def runs_that_begin_like(self, queries: list[EncodedQuery]) -> list[dict[str, Any]]:
+        """Return rows of `runs` that have the longest prefixes in common with these queries' runs.
+
+        So that the cost does not grow with the experiment, the search covers only the first and the
+        newest partitions, and those whose prefixes were most recently shared by another.
+        """
+        runs = (run for query in queries for run in query.runs.values())
+        stems = {
+            np.array(run.token_ids[: run.n_stem], np.int32).tobytes()
+            for run in runs
+            if run.n_stem >= MIN_SHARED_TOKENS
+        }
+        if not stems or not self.partitions:
+            return []
+        n_searched = _SEARCHED_PARTITIONS + len(queries) // _QUERIES_PER_SEARCHED_PARTITION
+        shared = dict.fromkeys(n for partition in self.partitions[::-1] for n in partition.needs)
+        numbers = {0, *[*shared][:n_searched], *(p.number for p in self.partitions[-n_searched:])}
+        stored = self._folder.runs(sorted(numbers), ["n_stem", "token_ids", *PATH_LISTS])
+        lengths = pc.list_value_length(stored["token_ids"]).to_numpy()
+        tokens = np.asarray(pc.list_flatten(stored["token_ids"]), np.int32)
+        places = zip(np.cumsum(lengths) - lengths, stored["n_stem"].to_numpy(), strict=True)
+        known = sorted((tokens[at : at + n].tobytes(), row) for row, (at, n) in enumerate(places))
+        # In sorted order, the stem that shares most with another is one of its two neighbours.
+        afters = (bisect(known, (stem, 0)) for stem in stems)
+        rows = {row for after in afters for _, row in known[max(after - 1, 0) : after + 1]}
+        return list(stored.take(sorted(rows)).to_pylist())
+
     def _require_as_stored(self, by_ordinal: dict[int, EncodedQuery]) -> None:
         folder, ordinal = self._folder, pc.field("ordinal")
         wanted = (ordinal >= min(by_ordinal)) & (ordinal <= max(by_ordinal))
@@ -233,7 +308,7 @@ class StoredQueries:
 
         readouts, queries = folder.manifest.readouts, list(by_ordinal.values())
         columns = ["token_ids", "spans", *(f"{name}_position" for name in readouts)]
-        partitions = np.unique(self._partition_of[list(by_ordinal)]).tolist()
+        partitions = np.unique(self._partition_of[self._ordinals.searchsorted([*by_ordinal])]).tolist()
         stored = defaultdict[str, dict[str, list[Any]]](dict)
         runs = folder.runs(partitions, ["query_id", "run", *columns], [q.id for q in queries])
         for run in runs.to_pylist():

@@ -179,9 +179,13 @@ def repeated_ids(ids: Sequence[str]) -> QuerySetError:
     )
 
 
-def default_id(row_number: int) -> str:
+class DefaultId(str):
+    """An id that comes from a row's number, because the row has none of its own."""
+
+
+def default_id(row_number: int) -> DefaultId:
     """Return the id of a row that has none, such as "q007"."""
-    return f"q{row_number:03d}"
+    return DefaultId(f"q{row_number:03d}")
 
 
 def tidy_cell(role: str, cell: Any) -> Any:

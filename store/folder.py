@@ -308,6 +308,10 @@ class ExperimentFolder:
                 visible.discard(partition.number)
         return sorted(visible)
 
+    def n_queries(self) -> int:
+        """Return the number of planned queries, including those that cannot be run."""
+        return sum(read_footer(part / "queries.parquet").n_rows for part in self.plan_parts())
+
     def coverage(self) -> Coverage:
         counts: dict[int, int] = {}
         for part in self.plan_parts():
@@ -430,7 +434,9 @@ class ExperimentFolder:
         among = rows_in(partitions, ids)
         if {*RUNS.names, *offset_columns(self.manifest)}.issuperset(columns):
             # No annotation changes these, and the ingest's own files are never deleted.
-            files = (part / "runs.parquet" for part in self.plan_parts())
+            parts, wanted = self.plan_parts(), set(partitions)
+            used = [p for p in parts if any(each.number in wanted for each in partitions_in(p))]
+            files = (part / "runs.parquet" for part in used or parts[:1])
             return pa.concat_tables(read_runs(file, columns, among) for file in files)
         return self._labelled_runs(columns, among)
 

@@ -91,6 +91,7 @@ class Footer:
     """The columns that are NULL in every row."""
     with_gaps: frozenset[str]
     """The columns that are NULL in some row."""
+    n_rows: int
 
 
 @cached_by_file(2**16)
@@ -104,7 +105,8 @@ def read_footer(file: Location) -> Footer:
             if chunk.path_in_schema in n_nulls and chunk.statistics:
                 n_nulls[chunk.path_in_schema] += chunk.statistics.null_count
     empty = frozenset(name for name, n in n_nulls.items() if 0 < n == footer.num_rows)
-    return Footer(columns, ours, empty, frozenset(name for name, n in n_nulls.items() if n))
+    with_gaps = frozenset(name for name, n in n_nulls.items() if n)
+    return Footer(columns, ours, empty, with_gaps, footer.num_rows)
 
 
 def read_batches(

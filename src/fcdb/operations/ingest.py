@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from fcdb.generation import Generation
     from fcdb.handles import DatabaseHandle
     from fcdb.ingest.plan import Plan
+    from fcdb.model.source import ModelSource
     from fcdb.queries import QuerySet
 
 MAX_NEW_TOKENS = 16
@@ -42,6 +44,13 @@ OwnStudy = Annotated[
         "between plain texts, chats, multiple choice, pairs and statements."
     ),
 ]
+Append = Annotated[
+    bool,
+    Doc(
+        "Take the queries as new rows, to follow the experiment's own. Options that are not given "
+        "are the experiment's."
+    ),
+]
 DryRun = Annotated[bool, Doc("Print the plan. Load no weights and write nothing.")]
 
 
@@ -54,6 +63,7 @@ def plan(
     tokenizer: Tokenizer = None,
     map: ColumnMap = None,
     study: OwnStudy = None,
+    append: Append = False,
     **options: Any,
 ) -> "Plan":
     """Work out what `ingest` would do with the same arguments, without loading any weights.
@@ -71,7 +81,33 @@ def plan(
     # This imports torch, so it comes after the check of the queries, which then fails quickly.
     from fcdb.ingest.pipeline import find_model, prepare
 
-    return prepare(db.path, find_model(model, tokenizer, checked), encoder, query_set, checked)
+    if append:
+        source, checked = _for_append(db, model, tokenizer, checked, options)
+    else:
+        source = find_model(model, tokenizer, checked)
+    return prepare(db.path, source, encoder, query_set, checked, append)
+
+
+def _for_append(
+    db: "DatabaseHandle", model: Any, tokenizer: Any, options: IngestOptions, given: dict[str, Any]
+) -> "tuple[ModelSource, IngestOptions]":
+    """Return the model, and `options` with the name and settings of the experiment to append to.
+
+    `given` has the call's own keywords, which are kept.
+    """
+    from fcdb.ingest.appending import only_experiment_of, stored_commit, with_stored_options
+    from fcdb.ingest.pipeline import find_model
+    from fcdb.store.folder import ExperimentFolder
+
+    source = None
+    if options.name is None:
+        source = find_model(model, tokenizer, options)
+        options = replace(options, name=only_experiment_of(db.path, source))
+    if options.name is not None and (folder := ExperimentFolder(db.path, options.name)).exists():
+        options = with_stored_options(options, given, folder.manifest)
+        if options.revision is None and (commit := stored_commit(folder.manifest, model)):
+            source, options = None, replace(options, revision=commit)
+    return source or find_model(model, tokenizer, options), options
 
 
 def _records(queries: Any, map: Any, study: Any) -> "QuerySet":
@@ -96,13 +132,14 @@ def ingest(
     tokenizer: Tokenizer = None,
     map: ColumnMap = None,
     study: OwnStudy = None,
+    append: Append = False,
     quiet: bool = False,
     **options: Any,
 ) -> Any:
     """Capture a model's activations on some queries, or resume doing so.
 
     The same call again stores only what is missing. So it finishes an interrupted ingest, and adds
-    any rows that have been appended to the queries.
+    any rows that have been appended to the queries. With `append`, give only the new rows.
 
     Returns
     -------
@@ -115,6 +152,13 @@ def ingest(
     tokenised are fixed when the experiment is created, so other choices need another `name`. Only
     layers and sites can be added later, with `extend`.
 
+    With `append`, a missing experiment is created. Without a `name`, the experiment is the
+    database's only one of this model. `map` and `study` describe the rows, so give them each time.
+    A row whose id is stored is skipped if it is unchanged, and refused otherwise. Rows without ids
+    are numbered after the stored ones. If they are exactly the rows that one earlier call added, in
+    the same order, the call counts as a repeat: it finishes that call, adds nothing, and says so.
+    To store the same rows twice, give them ids. An append also finishes any interrupted ingest.
+
     The manual's pages "What is stored", "From text to tokens", "Models" and "How an ingest works"
     have the rules in full.
 
@@ -122,7 +166,9 @@ def ingest(
     --------
     >>> exp = db.ingest("gpt2", ["One text.", "Another."], layers=[6, 9])  # doctest: +SKIP
     """
-    planned = plan(db, model, queries, tokenizer=tokenizer, map=map, study=study, **options)
+    planned = plan(
+        db, model, queries, tokenizer=tokenizer, map=map, study=study, append=append, **options
+    )
     from fcdb.ingest.pipeline import execute
 
     execute(planned, Reporter(quiet))
@@ -139,9 +185,9 @@ def _print_plan(db: "DatabaseHandle", call: "partial[Any]") -> None:
 def _ingest(db: "DatabaseHandle", call: "partial[Any]", dry_run: DryRun = False) -> None:
     if dry_run:
         return _print_plan(db, call)
-    exp = call(db)
-    info = exp.info()
-    print_text(f"{exp.name}: {info['n_stored']:,} of {info['n_queries']:,} queries stored")
+    folder = call(db).folder
+    n_stored = folder.coverage().n_stored
+    print_text(f"{folder.name}: {n_stored:,} of {folder.n_queries():,} queries stored")
 
 
 @command(ingest, "run")
@@ -222,7 +268,7 @@ def _generate(db: "DatabaseHandle", call: Callable[..., Any]) -> None:
 
 _NOT_CHECKED = (
     *("queries", "name", "limit", "sites", "layers", "tokens", "attention", "store_dtype"),
-    *("max_tokens", "control", "seed", "dtype", "device", "device_map", "scheduler"),
+    *("max_tokens", "control", "seed", "dtype", "device", "device_map", "scheduler", "append"),
     *("partition_tokens", "predictions", "quiet"),
 )
 
