@@ -47,6 +47,7 @@ PYTHON_CALLS = [
     "db.ingest(model, 'pairs.jsonl', name='new')",
     "db.ingest(model, 'texts.jsonl', name='new')",
     "db.ingest(model, 'texts.jsonl', name='new', layers=1, predictions=True)",
+    "db.ingest(model, ['One more text.'], name='texts', append=True)",
     "db.generate(model, 'texts.jsonl', name='new', limit=n_pairs // 4, max_new_tokens=2)",
     "db.sql('SELECT text, count(*) FROM tokens GROUP BY text').fetchall()",
     "db.saved('table2').fetchall()",

@@ -1,11 +1,12 @@
 """Appending rows: which experiment they go to, under which options, and with which ids."""
 
 import pickle
+import re
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from fcdb.errors import FcdbError, QuerySetError, UsageError
@@ -28,6 +29,7 @@ _PLAIN_SETTINGS = (
     *("tokens", "store_dtype", "max_tokens", "system", "prefix", "template_args"),
 )
 _CHAT_SETTINGS = ("system", "template_args")
+_NUMBERED = re.compile(r"q[0-9]{3,100}")
 
 
 def only_experiment_of(root: Location, source: ModelSource) -> str | None:
@@ -165,22 +167,24 @@ def number_rows(
 def _next_ids(
     folder: ExperimentFolder, own_ids: list[str | None], stored: Collection[str]
 ) -> list[str]:
-    """Return an id for each None in `own_ids`, from the place that its row will have."""
+    """Return an unused id for each None in `own_ids`.
+
+    It comes from the place that its row will have. If any such id is taken, they all continue from
+    the highest number in use.
+    """
     added = (query_id for query_id in own_ids if query_id not in stored)
     first = folder.n_queries() + 1
     new: list[str] = [default_id(n) for n, own in enumerate(added, first) if own is None]
-    if taken := find_queries(folder, new)["query_id"].to_pylist():
-        raise QuerySetError(
-            f"A row without an id would become {taken[0]!r}, but experiment {folder.name!r} has "
-            "another query with that id. Give the new rows ids of their own."
-        )
-    return new
+    if set(new).isdisjoint(own_ids) and not len(find_queries(folder, new)):
+        return new
+    taken = chain(filter(None, own_ids), folder.queries(["query_id"])["query_id"])
+    first = max(int(query_id[1:]) for query_id in taken if _NUMBERED.fullmatch(query_id)) + 1
+    return [default_id(n) for n in range(first, first + len(new))]
 
 
 class _Stored(NamedTuple):
     id: str
     digest: str
-    ordinal: int
 
 
 def _earlier_ids(
@@ -197,7 +201,7 @@ def _earlier_ids(
 
     def is_same(row: Any, query: _Stored) -> bool:
         # A digest can depend on the id, so the row is tokenised under the stored one.
-        was_numbered = query.id == default_id(query.ordinal + 1)
+        was_numbered = _NUMBERED.fullmatch(query.id) is not None
         return was_numbered and digest_of(replace(row, id=query.id)) == query.digest
 
     at_start: list[str] = []
@@ -226,7 +230,7 @@ def _earlier_ids(
 
 def _queries_in(part: Location) -> Iterator[_Stored]:
     for rows in listed_queries(part):
-        columns = (rows[name].to_pylist() for name in ("query_id", "query_hash", "ordinal"))
+        columns = (rows[name].to_pylist() for name in ("query_id", "query_hash"))
         yield from map(_Stored, *columns)
 
 

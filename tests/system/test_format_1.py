@@ -105,6 +105,13 @@ def test_one_ingest_both_resumes_and_grows(exp, name, tmp_path, plain):
     assert_holds(exp, first_release.rows(tmp_path, name), *plain)
 
 
+@pytest.mark.parametrize("name", ["readout", "none", "statements", "interrupted"])
+def test_new_rows_are_appended_with_the_recorded_options(exp, name, tmp_path, plain):
+    rows, db = first_release.rows(tmp_path, name), fcdb.open(tmp_path / "db")
+    new = rows[N_STORED:]
+    assert_holds(db.ingest(tmp_path / "model", new, append=True, quiet=True), rows, *plain)
+
+
 @pytest.mark.parametrize("name", ["all", "readout", "none", "grown"])
 def test_new_queries_reuse_a_prefix_that_the_release_stored(exp, name, tmp_path, plain):
     [(old_end,)] = exp.sql("select max(tail_start + n_tokens - n_stem) from runs").fetchall()

@@ -305,6 +305,15 @@ def test_it_grows_and_no_stored_shard_is_rewritten(folder, name):
     assert_holds(folder, name, input_rows(folder, name, "longer"))
 
 
+@pytest.mark.parametrize("archive", ["format-2"])
+@pytest.mark.parametrize("name", ["pairs", "interrupted", "readouts", "chats", "choices"])
+def test_new_rows_are_appended_with_the_recorded_options(folder, name):
+    rows, n_stored = input_rows(folder, name, "longer"), len(input_rows(folder, name, "inputs"))
+    db = fcdb.open(folder / "db")
+    db.ingest(folder / "model", rows[n_stored:], name=name, append=True, quiet=True)
+    assert_holds(folder, name, rows)
+
+
 @pytest.mark.parametrize(("archive", "name"), [("format-2", "pairs")])
 def test_stored_patches_and_steering_are_continued_and_not_computed_again(folder, name):
     exp, tables = fcdb.open(folder / "db")[name], recorded(folder)[name]["tables"]

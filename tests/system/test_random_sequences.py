@@ -106,7 +106,10 @@ class User:
 
     def grow(self):
         self.n_texts = min(self.n_texts + 4, SIZES[-1])
-        self.ingest()
+        if self.choose("whole", "append") == "whole":
+            return self.ingest()
+        new = TEXTS[self.exp.info()["n_queries"] - 1 : self.n_texts]  # One is stored already.
+        self.db.ingest(self.model_folder, new, name="e", append=True, quiet=True)
 
     def save(self):
         self.exp.save("labels", labels(self.choose(0, 1, 2)), replace=True)
