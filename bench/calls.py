@@ -124,6 +124,7 @@ PYTHON_CALLS = [
 COMMANDS = [
     "fcdb run --model ../model --queries pairs.jsonl --name new",
     "fcdb ingest --model ../model --queries texts.jsonl --name new --layers 1",
+    "fcdb ingest --model ../model --queries more.txt --name texts --append",
     "fcdb generate --model ../model --queries texts.jsonl --name new --limit 4 --max-new-tokens 2",
     "fcdb analyze raw --only geometry,commitment",
     "fcdb patch raw --sweep residual --where 'ordinal % 6 = 0'",
@@ -215,6 +216,7 @@ def write_inputs(n_pairs, n_units=N_UNITS):
         for n in range(n_pairs * TEXTS_PER_PAIR):
             text = " ".join(rng.choices(words, k=rng.randint(5, 15)))
             print(json.dumps({"id": f"t{n}", "text": text, "topic": "ab"[n % 2]}), file=file)
+    Path("more.txt").write_text("One more text.\n")
     marks = (f"t{n},{n % 3}\n" for n in range(n_pairs * TEXTS_PER_PAIR))
     Path("labels.csv").write_text("".join(["id,mark\n", *marks]))
     weights = np.random.default_rng(0).normal(size=(4 * n_units, n_units)).astype("float32")

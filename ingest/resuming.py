@@ -29,7 +29,14 @@ from fcdb.store.layout import Partition
 from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest, Settings
 from fcdb.store.model_record import model_location
-from fcdb.store.parquet import PATH_LISTS, QUERIES, read_batches, read_footer, read_matching, read_table
+from fcdb.store.parquet import (
+    PATH_LISTS,
+    QUERIES,
+    read_batches,
+    read_footer,
+    read_matching,
+    read_table,
+)
 
 _PARTITIONS_AT_ONCE = 32
 _LISTED = ["query_id", "query_hash", "partition", "ordinal"]
@@ -308,7 +315,9 @@ class StoredQueries:
 
         readouts, queries = folder.manifest.readouts, list(by_ordinal.values())
         columns = ["token_ids", "spans", *(f"{name}_position" for name in readouts)]
-        partitions = np.unique(self._partition_of[self._ordinals.searchsorted([*by_ordinal])]).tolist()
+        partitions = np.unique(
+            self._partition_of[self._ordinals.searchsorted([*by_ordinal])]
+        ).tolist()
         stored = defaultdict[str, dict[str, list[Any]]](dict)
         runs = folder.runs(partitions, ["query_id", "run", *columns], [q.id for q in queries])
         for run in runs.to_pylist():
