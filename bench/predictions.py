@@ -1,6 +1,6 @@
 """Time `exp.predictions` and `db.divergence` beside batched PyTorch on the same stored states.
 
-    python bench/predictions.py [--folder FOLDER] --tokens 8000
+    python bench/predictions.py [--folder FOLDER] --tokens 4000
 
 The two experiments are captured first, unless FOLDER has them. PyTorch starts with the states and
 the lenses in memory, and gets the best of several batch sizes. fcdb's time includes reading the
@@ -103,7 +103,7 @@ def main():
     parser.add_argument("--folder", type=Path, help="The default is a temporary folder.")
     parser.add_argument("--first", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--second", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=8000)
+    parser.add_argument("--tokens", type=int, default=4000)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with TemporaryDirectory() as temporary:
