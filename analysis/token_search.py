@@ -17,12 +17,12 @@ from fcdb.analysis.scheduling import workers
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import Floats, token_places
+from fcdb.store.layout import MEAN, Floats, token_places
 from fcdb.store.parquet import schema
 from fcdb.store.sites import n_layers_of
 from fcdb.store.staleness import require_current
 from fcdb.store.token_scan import Piece, TokenScan, token_lists
-from fcdb.store.view import View
+from fcdb.store.view import Readouts, View
 
 # These enclose the scored token in its context. Texts almost never have them.
 OPENING, CLOSING = "⟦", "⟧"
@@ -198,3 +198,25 @@ def token_scores(scan: TokenScan, axis: Axis, scheduler: str | None) -> Iterator
         for piece, scores in zip(scan.pieces(), chain.from_iterable(waves), strict=True):
             for uses in piece.uses():
                 yield uses.assign(score=scores[uses["row"]])
+
+
+def run_scores(
+    readouts: Readouts, layer: int, axis: Axis, scheduler: str | None
+) -> Iterator[pd.DataFrame]:
+    """Yield the `query_id`, `run`, `position` and `score` of each run's one state, in batches.
+
+    A mean or a maximum has no position. A run with no token to read has neither that nor a score.
+    """
+    parts = (readouts.of_queries(readouts.ids[block]) for block in readouts.blocks)
+    with workers(scheduler) as pool:
+        for wave in pool.waves(partial(_scores_of_runs, part, layer, axis) for part in parts):
+            yield from wave
+
+
+def _scores_of_runs(readouts: Readouts, layer: int, axis: Axis) -> pd.DataFrame:
+    cells = np.flatnonzero(readouts.selection.grid >= 0)
+    positions = pd.Series(readouts.positions.ravel()[cells], dtype="Int64")
+    return readouts.labels(cells).assign(
+        position=positions.mask((positions < 0) | (readouts.readout in (MEAN, "max"))),
+        score=axis.scores(readouts.read(layer))[cells],
+    )

@@ -90,6 +90,8 @@ PYTHON_CALLS = [
     "texts.states('mean').compute()",
     "texts.token_states(1).compute()",
     "list(texts.batches(1, size=256))",
+    "list(texts.batches(layers=[1, 2], size=256, labels=['topic', 'token_id']))",
+    "texts.project('direction.npy', layers=[1, 2], readout='mean', name='mine').fetchall()",
     "texts.top('direction.npy', layer=1)",
     "texts.project('direction.npy', layer=1, name='mine').fetchall()",
     "texts.neighbours('t1', layer=1)",

@@ -6,17 +6,22 @@ the buffer. A window's tokens are dealt to its batches in turn, which separates 
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any, NoReturn
+from math import prod
+from typing import Any, NoReturn, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fcdb.errors import NotApplicableError, UsageError
+from fcdb.store.arrays import Activations
+from fcdb.store.batch_labels import Label
 from fcdb.store.layout import VALUE_BYTES, Floats, Indices, ranges
 from fcdb.store.shards import N_THREADS, map_ahead
-from fcdb.store.token_scan import TokenScan, read_by_chunk
+from fcdb.store.sites import Capture
+from fcdb.store.token_scan import Segments, TokenScan, read_by_chunk, token_capture
 
 READ_AHEAD_BYTES = 2**25
 # A single thread shuffles the tokens, and cannot keep up with more reading threads than this.
@@ -27,6 +32,8 @@ MIN_WINDOW_BATCHES = 4
 _INDEX_BYTES = 48
 # Tokens are dealt in one order for at least this long. Only a change of order can join neighbours.
 _TOKENS_PER_ORDER = 32
+# Some tokens: an array of states for each site, and then the tokens' numbers if there are labels.
+_Block = list[NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -50,14 +57,30 @@ class BatchOptions:
             )
 
 
+@dataclass(frozen=True, eq=False)
+class BatchContents:
+    """The arrays that a batch holds, and the form in which it holds them."""
+
+    layers: Mapping[str, int | list[int]]
+    """For each site, its layer, or a list of layers for an array that has that dimension."""
+    is_by_site: bool
+    labels: Label | Mapping[str, Label] | None
+
+
 class Batches:
-    """An iterable of training batches, each a float32 array (token, unit).
+    """An iterable of training batches, in the form that `Experiment.batches` describes.
 
     Every loop over it starts from the beginning, and yields the same batches in the same order. The
     exception is the first loop after calls of `next`, which continues from where they stopped.
     """
 
-    def __init__(self, scan: TokenScan, options: BatchOptions, coverage: str | None = None) -> None:
+    def __init__(
+        self,
+        scan: TokenScan,
+        contents: BatchContents,
+        options: BatchOptions,
+        coverage: str | None = None,
+    ) -> None:
         self.coverage = coverage
         """How many of the queries are stored, if the ingest has not finished."""
         if options.world_size > 1 and _loader_worker():
@@ -68,11 +91,16 @@ class Batches:
                 "are only for training processes. Leave them out, or call `batches` before the "
                 "workers start."
             )
-        self._tokens, self._options = _Tokens(scan), options
-        self._bounds = _batch_bounds(scan.n_tokens, options)
-        self._started: Iterator[Floats] | None = None
+        self._tokens, self._contents, self._options = _Tokens(scan, contents), contents, options
+        self._bounds = _batch_bounds(len(self._tokens), options)
+        self._started: Iterator[Any] | None = None
         if data := sys.modules.get("torch.utils.data"):
             data.IterableDataset.register(Batches)
+
+    @property
+    def classes(self) -> Any:
+        """The sorted values of a label that is text, or None. For a list of labels, a dict."""
+        return self._of_labels(lambda of: None if of.texts is None else np.sort(of.texts[:-1]))
 
     def __len__(self) -> int:
         return (len(self._bounds) - 1) * self._options.epochs
@@ -81,16 +109,16 @@ class Batches:
         source = f", from {self.coverage}" if self.coverage else ""
         return f"<{len(self):,} batches of {self._options.size:,} × {self._tokens.width:,}{source}>"
 
-    def __next__(self) -> Floats:
+    def __next__(self) -> Any:
         self._started = self._started or iter(self)
         return next(self._started)
 
-    def __iter__(self) -> Iterator[Floats]:
+    def __iter__(self) -> Iterator[Any]:
         if worker := _loader_worker():
-            return self._epochs(*worker)
+            return self._batches(*worker)
         # As with a generator, a loop goes on from where `next` has got to.
         started, self._started = self._started, None
-        return started or self._epochs(0, 1)
+        return started or self._batches(0, 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_started": None}
@@ -101,7 +129,23 @@ class Batches:
             "torch before you call `batches`."
         )
 
-    def _epochs(self, worker: int, n_workers: int) -> Iterator[Floats]:
+    def _batches(self, worker: int, n_workers: int) -> Iterator[Any]:
+        return map(self._assembled, self._epochs(worker, n_workers))
+
+    def _assembled(self, block: _Block) -> Any:
+        contents = self._contents
+        states = dict(zip(contents.layers, block, strict=False)) if contents.is_by_site else block[0]
+        if contents.labels is None:
+            return states
+        owners, positions = self._tokens.locate(block[-1])
+        return states, self._of_labels(lambda label: label.at(owners, positions))
+
+    def _of_labels(self, function: Callable[[Label], Any]) -> Any:
+        if isinstance(labels := self._contents.labels, Mapping):
+            return {name: function(label) for name, label in labels.items()}
+        return labels and function(labels)
+
+    def _epochs(self, worker: int, n_workers: int) -> Iterator[_Block]:
         options, n_batches = self._options, len(self._bounds) - 1
         first, last = (-(-n_batches * n // n_workers) for n in (worker, worker + 1))
         if first == last:
@@ -119,27 +163,24 @@ class Batches:
                 rng = np.random.default_rng([options.seed, epoch, 1 + start])
                 yield from self._mixed(stream, windows, rng)
             else:
-                yield from (stream.fill(self._empty(size), np.arange(size)) for size in sizes)
+                yield from (stream.fill(self._tokens.empty(n), np.arange(n)) for n in sizes)
 
     def _mixed(
         self, stream: "_Stream", windows: list[Indices], rng: np.random.Generator
-    ) -> Iterator[Floats]:
+    ) -> Iterator[_Block]:
         """Yield shuffled batches from `stream`. Each window is an array of batch sizes.
 
         The next window, which is never larger, fills the rows that each batch frees.
         """
         rows = np.arange(windows[0].sum())
-        buffer = stream.fill(self._empty(len(rows)), rows)
+        buffer = stream.fill(self._tokens.empty(len(rows)), rows)
         for window, following in pairwise([*windows, windows[0][:0]]):
             rows = rows[_dealt(window, rng)]
             refilled = rows[: following.sum()]
             for start, stop in pairwise([0, *np.cumsum(window)]):
-                yield buffer[rows[start:stop]]
+                yield [array[rows[start:stop]] for array in buffer]
                 stream.fill(buffer, refilled[start:stop])
             rows = refilled
-
-    def _empty(self, n_rows: int) -> Floats:
-        return np.empty((n_rows, self._tokens.width), np.float32)
 
 
 def _loader_worker() -> tuple[int, int] | None:
@@ -184,21 +225,42 @@ def _dealt(sizes: Indices, rng: np.random.Generator) -> Indices:
 
 
 class _Tokens:
-    """A reader of a `TokenScan`'s vectors, which can visit the storage chunks in any order."""
+    """A numbering of a scan's tokens, chunk by chunk, and a reader of the chunks in any order."""
 
-    def __init__(self, scan: TokenScan) -> None:
-        self._folder, self._capture, self._layer = scan.folder, scan.capture, scan.layer
-        self.width, self._chunk = scan.width, scan.folder.manifest.tilings["token"].chunk
-        starts, stops = scan.distinct.starts, scan.distinct.stops
-        self._ends = np.cumsum(stops - starts)
-        self._shifts = stops - self._ends
-        """For each segment, what to add to a token's number to get its offset on the token axis."""
-        edges = np.arange(0, stops.max(initial=0), self._chunk)
-        at = np.searchsorted(stops, edges, "right")
-        firsts = np.maximum(edges, starts[at]) - self._shifts[at]
-        self._chunk_bounds = np.unique(np.append(firsts, scan.n_tokens))
+    def __init__(self, scan: TokenScan, contents: BatchContents) -> None:
+        self._folder, manifest = scan.folder, scan.folder.manifest
+        self._arrays = [(token_capture(manifest, site), n) for site, n in contents.layers.items()]
+        self._shapes = [(*np.shape(layers), capture.width) for capture, layers in self._arrays]
+        self.width, self._chunk = sum(map(prod, self._shapes)), manifest.tilings["token"].chunk
+        self._is_labelled = contents.labels is not None
+        # The runs that share a token can give it different labels, so it then comes once for each.
+        segments = _by_chunk(scan.segments if self._is_labelled else scan.distinct, self._chunk)
+        self._segments, self._ends = segments, np.cumsum(segments.lengths)
+        is_first = np.diff(segments.starts // self._chunk, prepend=-1) != 0
+        firsts = (self._ends - segments.lengths)[is_first]
+        # A chunk whose tokens are repeated counts as several chunks, to bound what is read at once.
+        n_parts = -(-np.diff(firsts, append=len(self)) // self._chunk)
+        parts = firsts.repeat(n_parts) + ranges(0 * n_parts, n_parts) * self._chunk
+        self._chunk_bounds = np.append(parts, len(self))
 
-    def read(self, bounds: Indices, order: np.random.Generator | None) -> Iterator[Floats]:
+    def __len__(self) -> int:
+        return int(self._ends[-1]) if len(self._ends) else 0
+
+    def empty(self, n_rows: int) -> _Block:
+        states: _Block = [np.empty((n_rows, *shape), np.float32) for shape in self._shapes]
+        return [*states, np.empty(n_rows, np.int64)] if self._is_labelled else states
+
+    def locate(self, numbers: Indices) -> tuple[Indices, Indices]:
+        """Return the index of each token's run, and its position in that run."""
+        at, steps = self._within(numbers)
+        return self._segments.owners[at], self._segments.positions[at] + steps
+
+    def _within(self, numbers: Indices) -> tuple[Indices, Indices]:
+        """Return the index of each token's segment, and its index in that segment."""
+        at, segments = np.searchsorted(self._ends, numbers, "right"), self._segments
+        return at, numbers - self._ends[at] + segments.stops[at] - segments.starts[at]
+
+    def read(self, bounds: Indices, order: np.random.Generator | None) -> Iterator[_Block]:
         """Yield the vectors of the tokens from `bounds[0]` to `bounds[-1]` of an epoch, in blocks.
 
         The epoch has the chunks in storage order, or shuffled by the generator `order` if one is
@@ -217,13 +279,18 @@ class _Tokens:
         chunks = np.lexsort([firsts, np.searchsorted(bounds[1:-1], ends)])
         chunks, activations = chunks[counts[chunks] > 0], self._folder.activations()
 
-        def read(task: Indices) -> list[Floats]:
+        def read(task: Indices) -> list[_Block]:
             numbers = ranges(firsts[task], counts[task])
-            places = numbers + self._shifts[np.searchsorted(self._ends, numbers, "right")]
-            parts = read_by_chunk(activations, self._capture, self._layer, places)
+            at, steps = self._within(numbers)
+            places = self._segments.starts[at] + steps
+            if self._is_labelled or self._shapes != [(self.width,)]:
+                states = [_states_at(activations, *array, places) for array in self._arrays]
+                return [[*states, numbers] if self._is_labelled else states]
+            # One layer of distinct tokens needs no further copy.
+            [(capture, layer)] = self._arrays
             return [
-                part[rows] if part.flags.writeable or len(rows) < len(part) else part
-                for part, rows in parts
+                [part[rows] if part.flags.writeable or len(rows) < len(part) else part]
+                for part, rows in read_by_chunk(activations, capture, cast(int, layer), places)
             ]
 
         n_threads = max(min(N_THREADS, MAX_DISK_THREADS), activations.n_readers)
@@ -232,16 +299,42 @@ class _Tokens:
         return chain.from_iterable(map_ahead(read, tasks, n_threads, 2 * n_threads))
 
 
+def _by_chunk(segments: Segments, chunk: int) -> Segments:
+    """Return the segments cut at the edges of the chunks, and sorted by chunk."""
+    firsts = segments.starts // chunk
+    counts = (segments.stops - 1) // chunk + 1 - firsts
+    edges = ranges(firsts, counts) * chunk
+    parts = segments[np.arange(len(counts)).repeat(counts)].cut(edges, edges + chunk)
+    return parts[np.argsort(edges, kind="stable")]
+
+
+def _states_at(
+    activations: Activations, capture: Capture, layers: int | list[int], places: Indices
+) -> Floats:
+    """Return (token, unit) or (token, layer, unit) at `places`, which can repeat in any order."""
+    distinct, inverse = np.unique(places, return_inverse=True)
+    states = np.empty((len(distinct), np.size(layers), capture.width), np.float32)
+    for number, layer in enumerate(np.atleast_1d(layers).tolist()):
+        done = 0
+        for part, rows in read_by_chunk(activations, capture, layer, distinct):
+            states[done : done + len(rows), number], done = part[rows], done + len(rows)
+    states = states if np.array_equal(distinct, places) else states[inverse]
+    return states.reshape(len(places), *np.shape(layers), capture.width)
+
+
 class _Stream:
-    """A wrapper around an iterator of arrays (token, unit) that hands out any number of rows."""
+    """A wrapper around an iterator of blocks that hands out any number of their rows."""
 
-    def __init__(self, blocks: Iterator[Floats]) -> None:
-        self._blocks, self._rest = blocks, np.empty((0, 0), np.float32)
+    def __init__(self, blocks: Iterator[_Block]) -> None:
+        self._blocks = blocks
+        self._rest: _Block = [np.empty(0)]
 
-    def fill(self, target: Floats, rows: Indices) -> Floats:
-        """Copy the next ``len(rows)`` vectors into those `rows` of `target`, and return it."""
+    def fill(self, target: _Block, rows: Indices) -> _Block:
+        """Copy the next ``len(rows)`` tokens into those `rows` of `target`, and return it."""
         while len(rows):
-            block = self._rest if len(self._rest) else next(self._blocks)
-            n = min(len(rows), len(block))
-            target[rows[:n]], rows, self._rest = block[:n], rows[n:], block[n:]
+            block = self._rest if len(self._rest[0]) else next(self._blocks)
+            n = min(len(rows), len(block[0]))
+            for into, array in zip(target, block, strict=True):
+                into[rows[:n]] = array[:n]
+            rows, self._rest = rows[n:], [array[n:] for array in block]
         return target

@@ -48,6 +48,15 @@ def stored_layers(
     return {site: sorted(layers) for site, layers in found.items()}
 
 
+def stored_layers_in_order(manifest: Manifest, asked: Layers, site: str) -> list[int]:
+    """Return the stored layers of one site that were asked for, in the order of the request."""
+    manifest.require_site(site)
+    if not (parts := layer_parts(asked, [site], manifest.shape)):
+        raise UsageError(f"layers needs at least one number, not {asked!r}.")
+    picked = (stored_layers(manifest, part, [site])[site] for part in parts)
+    return list(dict.fromkeys(layer for layers in picked for layer in layers))
+
+
 def layer_parts(asked: Layers, sites: Sequence[str], shape: Shape) -> list[LayerPart]:
     """Parse a layer option such as "6,8:16" into numbers and slices.
 

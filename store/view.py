@@ -210,7 +210,7 @@ class View:
             "n_tokens" if readout == LAST else f"{readout}_position",
         )
         if readout is None:
-            capture = self._every_token()
+            capture = self.every_token()
         elif readout in POOLINGS and readout not in (LAST, *manifest.readouts):
             raise UsageError(f"The {readout} is not a token's state. Choose another `--readout`.")
         else:
@@ -237,7 +237,8 @@ class View:
             segments = Segments(rows, rows + 1, positions, numbers)[np.flatnonzero(rows >= 0)]
         return TokenScan(self.folder, capture, layer, segments, keys)
 
-    def _every_token(self) -> Capture:
+    def every_token(self) -> Capture:
+        """Return the description of the array that has the site at every token, or raise."""
         manifest = self.folder.manifest
         manifest.require_site(self.site)
         stored = [name for name in manifest.row_readouts if name != MEAN]

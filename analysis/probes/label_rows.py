@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from fcdb.analysis.hints import StudyHints, hints_for
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
@@ -64,10 +65,14 @@ class _Column:
     keys: dict[str, str]
     """The SQL for each of `_KEYS` that the column's table has."""
     is_number: bool
+    is_verbatim: bool = False
+    """Whether `value` gives the cells as they are stored."""
 
     def value(self, row: str) -> str:
         """Return SQL for the column's value in the table alias `row`. Empty cells are NULL."""
         cell = f"{row}.{_quoted(self.name)}"
+        if self.is_verbatim:
+            return cell
         if (self.table, self.name) == ("tokens", "span"):
             cell = f"coalesce({cell}, '{NO_SPAN}')"
         if self.is_number:
@@ -146,6 +151,26 @@ def run_values(folder: ExperimentFolder, column: str) -> pd.DataFrame:
         f"Column {column!r} has several values for one run, as for its tokens or for several "
         "layers. Save a table that has one."
     )
+
+
+def column_cells(view: View, column: str) -> pa.RecordBatchReader:
+    """Stream a column's `value` for each selected run, with its `query_id` and `run`.
+
+    The column is found as a probe's is. If it has a value for each token, so has the result, which
+    then also has `position`.
+    """
+    tables = _Tables(view.folder)
+    source = replace(tables.find(column), is_verbatim=True)
+    base, keys = ("tokens", _KEYS) if "position" in source.keys else ("runs", _RUN)
+    cells, joins = _joined({"value": source}, base)
+    # A condition on tokens cannot be applied to rows of `runs`.
+    selected = view if base == "tokens" else replace(view, where=None)
+    statement = f"""
+        SELECT {", ".join(f"base.{key}" for key in keys)}, {cells["value"]} AS value
+        FROM {base} AS base JOIN queries USING (query_id) {" ".join(joins)}
+        WHERE {selected.as_sql("base")}"""
+    with tables.session.explaining():
+        return pa.RecordBatchReader.from_stream(tables.session.sql(statement, is_final=True))
 
 
 def labelled_rows(

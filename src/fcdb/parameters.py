@@ -55,6 +55,10 @@ Layers = Annotated[
     sites.Layers | None,
     Doc("The layers, as in 6,9 or 8:16 (which stops before 16) or -1. The default is all."),
 ]
+SeveralLayers = Annotated[
+    sites.Layers | None,
+    Doc("Several layers, in place of `layer`, as in 6,9 or 8:16. A colon alone is all of them."),
+]
 Condition = Annotated[str | None, Flag(metavar="SQL")]
 Where = Annotated[
     Condition, Doc("A SQL condition that selects queries. It may use another table's columns.")

@@ -45,6 +45,7 @@ PROJECTIONS = {
     "of_probe": ("probe:p", None),
     "of_feature": ("feature:s:1", "position > 2"),
     "of_means": ("mean_difference:mark", "is_kept"),
+    "pooled": ("mean_difference:mark", "position > 2"),
 }
 SEED_AND_SIZE = "SELECT max(seed), count(*) FROM queries"
 # What a user may be told, in place of a result.
@@ -133,7 +134,9 @@ class User:
             names |= set(rows_of(exp, "projections").projection)
         for name in sorted(names):
             direction, where = PROJECTIONS[name]
-            exp.project(direction, LAYER, name=name, where=where)
+            exp.project(
+                direction, layers=[LAYER], name=name, **{"over" if name == "pooled" else "where": where}
+            )
 
     def steer(self):
         direction = self.choose(0, 1, "probe:p", "feature:s:1", "mean_difference:mark")
@@ -237,6 +240,15 @@ class Judge:
                 getattr(self, f"check_{table}")(exp, exp.rows(table), tokens)
                 self.n_checked[table] += 1
 
+    def check_batches(self, exp):
+        """Batches store nothing, so they must always have the present tokens and labels."""
+        tokens = plain.plain_tokens(exp, self.model)
+        if len(tokens):
+            [(states, got)] = exp.batches(layers=[LAYER], labels=[*plain.KEYS, "topic"])
+            rows = matching(tokens, got)
+            assert keys_of(got) == keys_of(tokens) and [*got["topic"]] == [*rows.topic]
+            assert_close(states[:, 0], at(rows, LAYER))
+
     def _stored_tokens(self, exp, states):
         tokens = plain.plain_tokens(exp, self.model)
         saved = exp.rows("labels") if "labels" in states else labels(0)[:0]
@@ -314,6 +326,10 @@ class Judge:
                 self.check_directions(exp, exp.rows("directions"), tokens)
             vector, intercept = self.direction(exp, spec, tokens)
             chosen = CONDITIONS[where](tokens).query("position > 0")
+            if name == "pooled":
+                scores = pd.Series(at(chosen, LAYER) @ vector, chosen.query_id)
+                assert_close(own.score, scores.groupby("query_id").mean())
+                continue
             assert keys_of(own) == keys_of(chosen)
             assert_close(own.score, at(matching(chosen, own), LAYER) @ vector + intercept)
 
@@ -383,4 +399,5 @@ def test_a_current_table_equals_a_fresh_computation(seed, judge, llama_folder, t
             except BaseException as error:
                 error.add_note("\n".join(map(str, user.history)))
                 raise
+        judge.check_batches(user.exp)
     assert judge.n_checked.total() - n_before >= 10

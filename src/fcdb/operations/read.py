@@ -1,15 +1,17 @@
 """Reading stored activations as labelled arrays, or as batches for training."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Annotated, Any
 
-from fcdb.errors import NotFoundError
+from fcdb.errors import NotFoundError, UsageError
 from fcdb.operation import Doc, operation
 from fcdb.parameters import (
     Layer,
     Over,
     Readout,
     Seed,
+    SeveralLayers,
     Site,
     SiteName,
     SkipFirst,
@@ -168,6 +170,9 @@ def batches(
     layer: Layer = None,
     size: Annotated[int, Between(1, 10**9)] = 4096,
     *,
+    layers: SeveralLayers = None,
+    sites: str | Sequence[str] | Mapping[str, Any] | None = None,
+    labels: str | Sequence[str] | None = None,
     shuffle: bool = True,
     seed: Seed = 0,
     site: Site = None,
@@ -180,7 +185,7 @@ def batches(
     world_size: Small = 1,
     buffer_mb: Small = 400,
 ) -> "Batches":
-    """Stream one layer's token states in batches, for training an SAE or a probe.
+    """Stream token states in batches, for training an SAE, a transcoder or a probe.
 
     Each stored token comes once in an epoch, so a prefix that runs share is not repeated. The
     workers of a PyTorch DataLoader split the batches among themselves.
@@ -189,6 +194,13 @@ def batches(
     ----------
     size
         The number of tokens in a batch.
+    sites
+        Several sites, in place of `site`. Each is read at `layer` or `layers`. A dict gives each
+        site its own layer or list of layers, as in {"resid": 6, "mlp_out": [6, 7]}.
+    labels
+        A column of `queries`, `runs`, `tokens` or another table, or a list of columns, to yield for
+        each token. TABLE.COLUMN names the table too. A token that several runs share then comes
+        once for each of them, with that run's labels.
     shuffle
         Shuffle the tokens. Otherwise they come in the order in which they are stored.
     seed
@@ -208,9 +220,19 @@ def batches(
     Returns
     -------
     An iterable of float32 arrays (size, unit). Each loop over it starts again, in the same order.
+    With `layers`, an array is (size, layer, unit), with the layers in the order given. With
+    `sites`, a batch is a dict of such arrays by each site's full name. With `labels`, it is a pair
+    of those states and an array of labels, or a dict of arrays for a list of columns. Row n is the
+    same token in all of them.
 
     Notes
     -----
+    Labels are read at the call. They are int64, bool or float64, or else Python strings, whose
+    sorted values are in the iterable's `classes`. A missing one is None, or NaN, which makes its
+    column float64. To leave those tokens out, pass a condition such as where="tag IS NOT NULL". A
+    label of tokens takes up to 8 bytes of memory for each token, and any other as much for each
+    run.
+
     The same store and options always give the same batches, and each epoch has its own order. The
     heads of `head_out` are concatenated.
 
@@ -231,8 +253,73 @@ def batches(
     >>> for batch in DataLoader(exp.batches(layer=6), batch_size=None):  # doctest: +SKIP
     ...     train_on(batch)
     """
-    from fcdb.store.batches import Batches, BatchOptions
+    from fcdb.store.batch_labels import Label
+    from fcdb.store.batches import BatchContents, Batches, BatchOptions
+    from fcdb.store.parquet import TOKEN_LISTS
 
     options = BatchOptions(size, shuffle, seed, epochs, drop_last, rank, world_size, buffer_mb)
-    scan = exp._view(site, where, run).scan(layer)
-    return Batches(scan.without_first() if skip_first else scan, options, **exp._coverage())
+    by_site = _layers_by_site(exp, layer, layers, site, sites)
+    first_site, first_layers = next(iter(by_site.items()))
+    view = exp._view(first_site, where, run)
+    scan = view.scan(first_layers if isinstance(first_layers, int) else first_layers[0])
+    scan = scan.without_first() if skip_first else scan
+
+    def read(column: str) -> Label:
+        from fcdb.analysis.probes.label_rows import column_cells
+
+        # As in `token_states`, `text` is the token's own, although `queries` can have one too.
+        source = f"tokens.{column}" if column in TOKEN_LISTS.values() else column
+        return Label.read(scan, column, column_cells(view, source))
+
+    found: Label | dict[str, Label] | None = None
+    if labels is not None:
+        found = read(labels) if isinstance(labels, str) else {c: read(c) for c in _names(labels)}
+    contents = BatchContents(by_site, sites is not None, found)
+    return Batches(scan, contents, options, **exp._coverage())
+
+
+def _names(labels: Any) -> list[str]:
+    names = list(labels) if isinstance(labels, Iterable) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError(
+            f"labels must be a column's name or a list of names, not {labels!r:.80}. To add values "
+            "as a column, use `annotate`."
+        )
+    return names
+
+
+def _layers_by_site(
+    exp: "ExperimentHandle", layer: int | None, layers: Any, site: str | None, sites: Any
+) -> dict[str, int | list[int]]:
+    """Return the stored layer, or the list of them, that `batches` reads of each site."""
+    from fcdb.store.layer_choice import stored_layers_in_order
+    from fcdb.store.sites import site_name
+    from fcdb.store.token_scan import stored_layer
+
+    manifest, found = exp.manifest, dict[str, int | list[int]]()
+    if site is not None and sites is not None:
+        raise UsageError("Give either site or sites.")
+    if (layer is not None) + (layers is not None) + isinstance(sites, Mapping) > 1:
+        raise UsageError("Give the layers in one way: as layer, as layers, or in a dict of sites.")
+    if isinstance(sites, Mapping):
+        asked = [
+            (name, each, None) if isinstance(each, Integral | None) else (name, None, each)
+            for name, each in sites.items()
+        ]
+    else:
+        names = sites.replace(" ", "").split(",") if isinstance(sites, str) else sites
+        names = names if isinstance(names, Iterable) else [names or exp._view(site).site]
+        asked = [(name, layer, layers) for name in names]
+    if not asked:
+        raise UsageError(f"sites needs at least one name, not {sites!r}.")
+    for name, one, several in asked:
+        view = exp._view(site_name("sites", name))
+        capture = view.every_token()
+        if view.site in found:
+            raise UsageError(f"sites names {view.site} twice. Give it once, with a list of layers.")
+        found[view.site] = (
+            stored_layer(manifest, capture, one)
+            if several is None
+            else stored_layers_in_order(manifest, several, view.site)
+        )
+    return found

@@ -23,6 +23,7 @@ from fcdb.parameters import (
     RowFormat,
     Save,
     Scheduler,
+    SeveralLayers,
     Site,
     SkipFirst,
     Where,
@@ -40,7 +41,8 @@ if TYPE_CHECKING:
     from fcdb.handles import ExperimentHandle
     from fcdb.store.folder import ExperimentFolder
     from fcdb.store.locations import Location
-    from fcdb.store.token_scan import TokenScan
+    from fcdb.store.materialize import Result
+    from fcdb.store.sites import Capture
 
 
 def _may_lack_intercept(folder: "ExperimentFolder", file: "Location") -> bool:
@@ -138,7 +140,10 @@ def top(
         attrs = search.feature_coverage(view, sae)
         rows = search.top_of_feature(view, sae["sae"], feature, ranking, skip_first=skip_first)
     else:
-        scan, axis = _along(exp, direction, unit, site, layer, where, run, skip_first)
+        site, layer = _place(exp, direction, unit, site, layer)
+        scan = exp._view(site, where, run).scan(layer)
+        axis = _axis(scan.folder, direction, unit, scan.capture, scan.layer)
+        scan = scan.without_first() if skip_first else scan
         rows = search.top_tokens(scan, axis, ranking, scheduler)
     return TopTokens.of(search.with_contexts(exp.folder, rows, context), exp._coverage() | attrs)
 
@@ -160,6 +165,9 @@ def project(
     direction: Direction = None,
     layer: Layer = None,
     *,
+    layers: SeveralLayers = None,
+    readout: Readout = None,
+    over: Over = None,
     name: Name = None,
     unit: Unit = None,
     site: Site = None,
@@ -170,95 +178,130 @@ def project(
     replace: Replace = False,
     scheduler: Scheduler = None,
 ) -> "duckdb.DuckDBPyRelation":
-    """Score every token along a direction, and store the scores in the table `projections`.
+    """Score every token or run along a direction, and store the scores in the table `projections`.
 
     A score is the state's dot product with the direction. A probe's score adds its intercept.
 
     Parameters
     ----------
+    readout
+        Score one state for each run, as `states` gives it: last, first, mean, max, or one of the
+        study's. The default is to score every token, or with `over` their mean.
     name
         The projection's name. An array needs one. The default is `direction` as it is written, or
-        unit:N.
+        unit:N, followed by any readout, as in unit:3/mean.
 
     Returns
     -------
-    A relation with one row for each token of each run.
+    A relation with one row for each layer and each token of each run. With `readout` or `over`, it
+    has one for each layer and run.
 
     Notes
     -----
+    With `layers`, a probe or a mean difference has its own direction at each layer, and a vector is
+    the same at all. Each layer is stored on its own, so those that are current are not read again.
+
+    A readout pools the states before they are scored, so `max` is the score of each unit's maximum,
+    and not the highest token's score. `skip_first` does not affect it. A run of which `over` selects
+    no token has a NULL score.
+
     Here `feature:SAE:N` means the feature's decoder direction, since its values are already in
     `features`. The site and the layer then default to the SAE's. A different projection with the
     same name, site and layer replaces the stored one, with a warning.
     """
     import duckdb
+    import pyarrow as pa
 
-    from fcdb.analysis.token_search import token_scores
+    from fcdb.analysis.token_search import run_scores, token_scores
+    from fcdb.store.layer_choice import stored_layers_in_order
     from fcdb.store.materialize import Output, Part, materialize
     from fcdb.store.sql_views import sql_text
+    from fcdb.store.token_scan import stored_layer
 
-    scan, axis = _along(exp, direction, unit, site, layer, where, run, skip_first)
+    if layer is not None and layers is not None:
+        raise UsageError("Give either `--layer` or `--layers`.")
+    site, layer = _place(exp, direction, unit, site, layer)
+    view = exp._view(site, where, run)
+    readouts = None if readout is None and over is None else view.readouts(readout, over)
+    capture = readouts.capture if readouts else view.every_token()
+    if layers is None:
+        numbers = [stored_layer(exp.manifest, capture, layer)]
+    else:
+        numbers = stored_layers_in_order(exp.manifest, layers, view.site)
+    parameters: dict[str, Any] = {"where": where, "run": run, "over": over}
+    if readouts:
+        parameters |= {"readout": readouts.readout, "skip": None}
+    else:
+        scan = view.scan(numbers[0])
+        scan = scan.without_first() if skip_first else scan
+        parameters |= {"readout": None, "skip": skip_first}
+    # A direction that one layer lacks must stop the call before any layer is stored.
+    axes = {n: _axis(view.folder, direction, unit, capture, n) for n in numbers}
     if name is None and not isinstance(direction, str | os.PathLike | None):
         raise UsageError('Give the projection a name, as in name="sentiment".')
+    is_file = str(direction).endswith((".npy", ".safetensors"))
     # A default name such as unit:3 or probe:NAME already says which direction this is.
-    is_self_named = name is None and not str(direction).endswith((".npy", ".safetensors"))
-    digest = None if is_self_named else axis.digest()
-    name = name or (f"unit:{unit}" if direction is None else str(direction))
-    labels = {"projection": name, "site": scan.capture.site, "layer": scan.layer}
+    is_self_named = name is None and not is_file
+    if name is None:
+        name = f"unit:{unit}" if direction is None else str(direction)
+        name += f"/{readouts.readout}" if readouts else ""
+    given = [] if isinstance(direction, str) and not is_file else ["direction"]
 
-    def compute(output: Output) -> None:
-        for rows in token_scores(scan, axis, scheduler):
-            output.append(PROJECTIONS, rows.assign(**labels))
+    def store(layer: int, axis: "Axis") -> "Result":
+        labels = {"projection": name, "site": view.site, "layer": layer}
+
+        def compute(output: Output) -> None:
+            if readouts:
+                batches = run_scores(readouts, layer, axis, scheduler)
+            else:
+                batches = token_scores(scan.at_layer(layer), axis, scheduler)
+            for rows in batches:
+                output.append(PROJECTIONS, rows.assign(**labels))
+
+        own = parameters | {"direction": None if is_self_named else axis.digest()}
+        part = Part(PROJECTIONS, json.dumps(labels), own, given=given)
+        return materialize(view.folder, [part], compute, replace=replace, save=save)
 
     exp._coverage()
-    parameters = {"where": where, "run": run, "skip": skip_first, "direction": digest}
-    is_stored = isinstance(direction, str) and not direction.endswith((".npy", ".safetensors"))
-    part = Part(
-        PROJECTIONS, json.dumps(labels), parameters, given=[] if is_stored else ["direction"]
-    )
-    result = materialize(scan.folder, [part], compute, replace=replace, save=save)
+    results = [store(*each) for each in axes.items()]
     if not save:
-        rows = duckdb.from_arrow(result.read(PROJECTIONS), connection=duckdb.connect())
+        table = pa.concat_tables(result.read(PROJECTIONS) for result in results)
+        rows = duckdb.from_arrow(table, connection=duckdb.connect())
         return rows.project(f"{sql_text(exp.name)} AS experiment, *")
-    own = f"projection = {sql_text(name)} AND site = '{scan.capture.site}'"
-    return exp.sql(f"FROM projections WHERE {own} AND layer = {scan.layer}")
+    own = f"projection = {sql_text(name)} AND site = '{view.site}'"
+    return exp.sql(f"FROM projections WHERE {own} AND layer IN ({', '.join(map(str, numbers))})")
 
 
-def _along(
-    exp: "ExperimentHandle",
-    direction: Any,
-    unit: int | None,
-    site: str | None,
-    layer: int | None,
-    where: str | None,
-    run: str | None,
-    skip_first: bool,
-) -> "tuple[TokenScan, Axis]":
-    """Return the scan of the selected tokens, and the direction or unit on which to score them.
+def _place(
+    exp: "ExperimentHandle", direction: Any, unit: int | None, site: str | None, layer: int | None
+) -> tuple[str | None, int | None]:
+    """Return the site and the layer to score, for which an SAE feature supplies the defaults.
 
-    Exactly one of `direction` and `unit` must be given. An SAE feature supplies the default site
-    and layer.
+    Exactly one of `direction` and `unit` must be given.
     """
-    from fcdb.analysis.directions import (
-        find_direction,
-        find_feature,
-        names_feature,
-        probe_intercept,
-    )
-    from fcdb.analysis.token_search import Axis
+    from fcdb.analysis.directions import find_feature, names_feature
 
     if (direction is None) == (unit is None):
         raise UsageError("Give either a direction or a unit.")
-    if names_feature(direction):
-        sae, _ = find_feature(exp.folder, direction)
-        site, layer = site or sae["site"], sae["output_layer"] if layer is None else layer
-    scan = exp._view(site, where, run).scan(layer)
-    scan, site = scan.without_first() if skip_first else scan, scan.capture.site
+    if not names_feature(direction):
+        return site, layer
+    sae, _ = find_feature(exp.folder, direction)
+    return site or sae["site"], sae["output_layer"] if layer is None else layer
+
+
+def _axis(
+    folder: "ExperimentFolder", direction: Any, unit: int | None, capture: "Capture", layer: int
+) -> "Axis":
+    """Return the direction or the unit on which to score one layer of a site."""
+    from fcdb.analysis.directions import find_direction, probe_intercept
+    from fcdb.analysis.token_search import Axis
+
     if unit is None:
-        place = scan.folder, direction, site, scan.layer
-        return scan, Axis(find_direction(*place), probe_intercept(*place))
-    if unit >= scan.width:
-        raise UsageError(f"{site} has no unit {unit}. Choose from 0 to {scan.width - 1}.")
-    return scan, Axis(unit)
+        place = folder, direction, capture.site, layer
+        return Axis(find_direction(*place), probe_intercept(*place))
+    if unit >= capture.width:
+        raise UsageError(f"{capture.site} has no unit {unit}. Choose from 0 to {capture.width - 1}.")
+    return Axis(unit)
 
 
 @operation()
