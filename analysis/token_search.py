@@ -207,16 +207,18 @@ def run_scores(
 
     A mean or a maximum has no position. A run with no token to read has neither that nor a score.
     """
-    parts = (readouts.of_queries(readouts.ids[block]) for block in readouts.blocks)
+    grid, blocks = readouts.selection.grid, readouts.blocks
+    tasks = (partial(_scores_of_runs, layer, block, axis) for block in blocks)
     with workers(scheduler) as pool:
-        for wave in pool.waves(partial(_scores_of_runs, part, layer, axis) for part in parts):
-            yield from wave
+        waves = pool.waves_sharing(readouts, tasks)
+        for block, scores in zip(blocks, chain.from_iterable(waves), strict=True):
+            cells = np.flatnonzero(grid[block] >= 0)
+            positions = pd.Series(readouts.positions[block].ravel()[cells], dtype="Int64")
+            yield readouts.labels(block.start * grid.shape[1] + cells).assign(
+                position=positions.mask((positions < 0) | (readouts.readout in (MEAN, "max"))),
+                score=scores[cells],
+            )
 
 
-def _scores_of_runs(readouts: Readouts, layer: int, axis: Axis) -> pd.DataFrame:
-    cells = np.flatnonzero(readouts.selection.grid >= 0)
-    positions = pd.Series(readouts.positions.ravel()[cells], dtype="Int64")
-    return readouts.labels(cells).assign(
-        position=positions.mask((positions < 0) | (readouts.readout in (MEAN, "max"))),
-        score=axis.scores(readouts.read(layer))[cells],
-    )
+def _scores_of_runs(layer: int, queries: slice, axis: Axis, readouts: Readouts) -> Floats:
+    return axis.scores(readouts.read(layer, queries))

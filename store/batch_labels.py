@@ -21,8 +21,9 @@ class Label:
     """Numbers, or for a column of text, indices into `texts`."""
     texts: NDArray[Any] | None
     """The distinct texts, of which the last is None."""
-    origins: Indices | None
-    """For each run, the index in `values` of its position 0. It is None for a label of runs."""
+    origins: Indices
+    """For each run, the index in `values` of its one value, or of its position 0."""
+    is_of_tokens: bool
 
     @classmethod
     def read(cls, scan: TokenScan, name: str, cells: pa.RecordBatchReader) -> Self:
@@ -62,11 +63,11 @@ class Label:
                 "as for several layers. Save a table that has one."
             )
         texts = None if dtype else np.array([*known.to_pylist(), None], object)
-        return cls(values, texts, origins if is_of_tokens else None)
+        return cls(values, texts, origins, is_of_tokens)
 
     def at(self, owners: Indices, positions: Indices) -> NDArray[Any]:
         """Return the values of the tokens at `positions` in the runs whose indices are `owners`."""
-        found = self.values[owners if self.origins is None else self.origins[owners] + positions]
+        found = self.values[self.origins[owners] + (positions if self.is_of_tokens else 0)]
         return found if self.texts is None else self.texts[found]
 
 

@@ -134,7 +134,9 @@ class Batches:
 
     def _assembled(self, block: _Block) -> Any:
         contents = self._contents
-        states = dict(zip(contents.layers, block, strict=False)) if contents.is_by_site else block[0]
+        states = (
+            dict(zip(contents.layers, block, strict=False)) if contents.is_by_site else block[0]
+        )
         if contents.labels is None:
             return states
         owners, positions = self._tokens.locate(block[-1])

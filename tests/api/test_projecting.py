@@ -28,9 +28,13 @@ def tokens(source, llama):
     return plain.plain_tokens(source, llama[0])
 
 
-@pytest.fixture
-def exp(source, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def _small_blocks(monkeypatch):
     monkeypatch.setattr(gather, "LAZY_CHUNK_BYTES", 7 * 32 * 4)
+
+
+@pytest.fixture
+def exp(source, tmp_path):
     return fcdb.open(shutil.copytree(source.path.parent, tmp_path / "db"))["e"]
 
 
@@ -74,7 +78,7 @@ def test_a_pooled_state_is_scored_for_each_run(exp, tokens, readout):
         assert got.position.dropna().tolist() == ([] if pool else [own.position.iloc[end]] * 2)
 
 
-def test_readouts_need_no_tokens_and_keep_names_of_their_own(db, llama, llama_folder, cli):
+def test_readouts_need_no_tokens_and_have_names_of_their_own(db, llama, llama_folder, cli):
     options = {"attention": "none", "layers": [1, 2], "quiet": True}
     whole = db.ingest(llama_folder, plain.pairs(), name="whole", **options)
     exp = db.ingest(llama_folder, plain.pairs(), name="e", tokens="last,mean", **options)
@@ -85,6 +89,7 @@ def test_readouts_need_no_tokens_and_keep_names_of_their_own(db, llama, llama_fo
     tokens, lasts = plain.plain_tokens(whole, llama[0]), rows[rows.projection == "unit:3/last"]
     assert keys_of(lasts) == keys_of(tokens.groupby(["query_id", "run"]).tail(1))
     assert_close(lasts.score, at(matching(tokens, lasts), 2)[:, 3])
+    assert whole.project(unit=3, layer=1, readout="mean", where="false").df().empty
     with pytest.raises(errors.UsageError, match="`over"):
         whole.project(unit=3, layer=1, readout="mean", where="position > 1")
 

@@ -20,9 +20,13 @@ from fcdb.store import batches
 @pytest.fixture(scope="module")
 def exp(tmp_path_factory):
     exp = scanned.ingest(fcdb.open(tmp_path_factory.mktemp("aligned")), "e", attention="none")
-    exp.annotate([{"id": f"t{n}", "run": "text", "rank": n, "is_odd": n % 2 == 1} for n in range(40)])
+    exp.annotate(
+        [{"id": f"t{n}", "run": "text", "rank": n, "is_odd": n % 2 == 1} for n in range(40)]
+    )
     exp.annotate([{"id": f"t{n}", "position": 1, "tag": "xy"[n % 2], "n": n} for n in range(9)])
-    exp.save("halves", exp.sql("SELECT query_id, run, position, position / 2 AS half FROM tokens").df())
+    exp.save(
+        "halves", exp.sql("SELECT query_id, run, position, position / 2 AS half FROM tokens").df()
+    )
     exp.save("twice", pd.DataFrame({"query_id": "t0", "layer": [1, 2], "loss": [0.1, 0.2]}))
     return exp
 
@@ -84,6 +88,15 @@ def test_a_condition_selects_the_labels_too(exp):
     assert next(source)[1].shape == (n_tokens,) and source.classes.tolist() == ["a", "b"]
 
 
+def test_runs_without_a_selected_token_do_not_shift_the_labels(stored):
+    exp, where = stored["tiny"], "segment = 'answer'"
+    states, labels = next(exp.batches(1, labels=KEYS, where=where))
+    expected = exp.token_states(1, where=where)
+    rows = scanned.rows_of(pd.DataFrame({key: expected[key] for key in KEYS}), pd.DataFrame(labels))
+    assert sorted(rows) == list(range(len(expected))) and "query" not in labels["run"]
+    np.testing.assert_array_equal(states, expected.values[rows])
+
+
 def test_layers_and_sites_are_aligned_in_the_order_given(exp):
     sites = {"residual": [2, 0], "mlp_act": -1}
     states, labels = joined(list(exp.batches(size=64, sites=sites, labels=KEYS, buffer_mb=1)))
@@ -114,7 +127,9 @@ def test_ranks_and_workers_split_the_labelled_tokens(exp):
     for rank in (0, 1):
         source = exp.batches(2, 90, labels=KEYS, rank=rank, world_size=2, buffer_mb=1)
         parts += DataLoader(source, batch_size=None, num_workers=2)
-    assert isinstance(parts[0][0], torch.Tensor) and isinstance(parts[0][1]["position"], torch.Tensor)
+    assert isinstance(parts[0][0], torch.Tensor) and isinstance(
+        parts[0][1]["position"], torch.Tensor
+    )
     rows = assert_states(exp, *joined([tuple(part) for part in parts]), 2)
     assert sorted(rows) == list(range(len(scanned.tokens(exp))))
 

@@ -135,7 +135,10 @@ class User:
         for name in sorted(names):
             direction, where = PROJECTIONS[name]
             exp.project(
-                direction, layers=[LAYER], name=name, **{"over" if name == "pooled" else "where": where}
+                direction,
+                layers=[LAYER],
+                name=name,
+                **{"over" if name == "pooled" else "where": where},
             )
 
     def steer(self):

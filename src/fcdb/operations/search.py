@@ -202,8 +202,8 @@ def project(
     the same at all. Each layer is stored on its own, so those that are current are not read again.
 
     A readout pools the states before they are scored, so `max` is the score of each unit's maximum,
-    and not the highest token's score. `skip_first` does not affect it. A run of which `over` selects
-    no token has a NULL score.
+    and not the highest token's score. `skip_first` does not affect it. A run of which `over`
+    selects no token has a NULL score.
 
     Here `feature:SAE:N` means the feature's decoder direction, since its values are already in
     `features`. The site and the layer then default to the SAE's. A different projection with the
@@ -300,7 +300,9 @@ def _axis(
         place = folder, direction, capture.site, layer
         return Axis(find_direction(*place), probe_intercept(*place))
     if unit >= capture.width:
-        raise UsageError(f"{capture.site} has no unit {unit}. Choose from 0 to {capture.width - 1}.")
+        raise UsageError(
+            f"{capture.site} has no unit {unit}. Choose from 0 to {capture.width - 1}."
+        )
     return Axis(unit)
 
 
