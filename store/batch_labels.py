@@ -68,7 +68,7 @@ class Label:
     def at(self, owners: Indices, positions: Indices) -> NDArray[Any]:
         """Return the values of the tokens at `positions` in the runs whose indices are `owners`."""
         found = self.values[self.origins[owners] + (positions if self.is_of_tokens else 0)]
-        return found if self.texts is None else self.texts[found]
+        return np.asarray(found if self.texts is None else self.texts[found])
 
 
 def _number_type(kind: pa.DataType) -> type | None:

@@ -89,7 +89,7 @@ def test_a_condition_selects_the_labels_too(exp):
 
 
 def test_runs_without_a_selected_token_do_not_shift_the_labels(stored):
-    exp, where = stored["tiny"], "segment = 'answer'"
+    exp, where = stored["tiny"], "run = 'incorrect' AND tokens.position > 2"
     states, labels = next(exp.batches(1, labels=KEYS, where=where))
     expected = exp.token_states(1, where=where)
     rows = scanned.rows_of(pd.DataFrame({key: expected[key] for key in KEYS}), pd.DataFrame(labels))

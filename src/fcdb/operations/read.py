@@ -301,6 +301,7 @@ def _layers_by_site(
         raise UsageError("Give either site or sites.")
     if (layer is not None) + (layers is not None) + isinstance(sites, Mapping) > 1:
         raise UsageError("Give the layers in one way: as layer, as layers, or in a dict of sites.")
+    asked: list[tuple[Any, Any, Any]]
     if isinstance(sites, Mapping):
         asked = [
             (name, each, None) if isinstance(each, Integral | None) else (name, None, each)
