@@ -222,7 +222,7 @@ class Memoised:
 
     def __init__(self, exp):
         self.sql, self.states = exp.sql, exp.info()["results"]
-        self.root = exp.path.parent
+        self.root, self.n_queries = exp.path.parent, exp.info()["n_queries"]
         self.rows = cache(lambda table: rows_of(exp, table))
 
 
@@ -338,7 +338,9 @@ class Judge:
 
     def check_steers(self, exp, rows, tokens):
         [edit] = rows[rows.steer == "up"].itertuples()
-        if ":" in edit.direction:
+        # A mean over all the queries stays right while a repair has some of them set aside.
+        is_whole = tokens.query_id.nunique() == exp.n_queries
+        if ":" in edit.direction and (is_whole or not edit.direction.startswith("mean")):
             assert_close(edit.vector, self.direction(exp, edit.direction, tokens)[0])
 
     def check_steering(self, exp, rows, tokens):
