@@ -32,11 +32,26 @@ class EncodedRun:
     """The positions of the study's readouts."""
     is_provisional: bool = False
     """Whether the tokens after the stem are placeholders until the model is loaded."""
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    """The tokens' character offsets and labels, by their names in `tokens`."""
 
     def cut(self, length: int) -> "EncodedRun":
         """Return the run truncated to `length` tokens."""
         lists = (self.token_ids[:length], self.segments[:length], self.spans[:length])
-        return EncodedRun(*lists, min(self.n_stem, length), self.readouts, self.is_provisional)
+        columns = {name: cells[:length] for name, cells in self.columns.items()}
+        n_stem = min(self.n_stem, length)
+        return EncodedRun(*lists, n_stem, self.readouts, self.is_provisional, columns=columns)
+
+    def followed_by(self, other: "EncodedRun", first: int = 0) -> "EncodedRun":
+        """Return the run with the tokens of `other` added, from its position `first` on."""
+        gap = [None] * len(other.token_ids)
+        return replace(
+            self,
+            token_ids=self.token_ids + other.token_ids[first:],
+            segments=self.segments + other.segments[first:],
+            spans=self.spans + other.spans[first:],
+            columns={n: own + other.columns.get(n, gap)[first:] for n, own in self.columns.items()},
+        )
 
 
 class Remark(NamedTuple):

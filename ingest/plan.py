@@ -42,6 +42,7 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Extent, Indices, Partition, choose_tilings
 from fcdb.store.locations import Location
 from fcdb.store.manifest import Settings, Tiling
+from fcdb.store.parquet import TOKEN_PREFIX
 from fcdb.store.sites import ATTENTION, Capture
 from fcdb.store.subsets import describe_choice
 from fcdb.terminal import human_size
@@ -205,8 +206,11 @@ class Plan:
         if placement.is_streamed:
             how = "the blocks are streamed from the checkpoint, which is read again in every pass"
             notes.insert(0, ("Weights", how))
-        columns = self.part.user_columns().items()
-        if renamed := [f"{name} as {field.name}" for name, field in columns if field.name != name]:
+        labels = {n: f.name.removeprefix(TOKEN_PREFIX) for n, f in self.part.token_labels().items()}
+        if labels:
+            notes.append(("Token labels", ", ".join(labels.values())))
+        columns = {name: field.name for name, field in self.part.user_columns().items()} | labels
+        if renamed := [f"{name} as {stored}" for name, stored in columns.items() if stored != name]:
             notes.append(("Renamed", f"columns are stored under other names: {', '.join(renamed)}"))
         if as_text := self.part.numbers_kept_as_text():
             remedy = "To store numbers, ingest under a new `--name`"

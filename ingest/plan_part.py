@@ -1,9 +1,11 @@
 """A plan part: the Parquet tables of the queries, runs and partitions that one ingest adds."""
 
 import pickle
+import re
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +16,39 @@ from fcdb.ingest.placement import PlacedPartition
 from fcdb.queries.column_types import Kind, column_type, kind_of, stored_value
 from fcdb.store.layout import Partition
 from fcdb.store.manifest import Manifest
-from fcdb.store.parquet import PARTITIONS, QUERIES, RUNS, schema, table_writer, write_table
+from fcdb.store.parquet import (
+    CHARACTER_OFFSETS,
+    PARTITIONS,
+    QUERIES,
+    RUNS,
+    TOKEN_LISTS,
+    TOKEN_PREFIX,
+    schema,
+    table_writer,
+    write_table,
+)
 from fcdb.store.plan import readout_columns
 
 # Beyond this, the tokenised queries wait in a temporary file.
 MAX_BYTES_IN_MEMORY = 2**24
 _ADDED_BY_VIEWS = ("experiment", "_file", "_stored")
 
+_OF_TOKENS = {"run", "position", "stored_run", *TOKEN_LISTS.values(), *CHARACTER_OFFSETS}
+_OF_READOUTS = re.compile(r"(last|mean)_(row|pair_start)")
+
 
 def stored_name(column: str, study_columns: pa.Schema) -> str:
     """Return a user column's name in `queries`, with the prefix `user_` if fcdb uses the name."""
     is_taken = column.lower() in (*QUERIES.names, *study_columns.names, *_ADDED_BY_VIEWS)
     return f"user_{column}" if is_taken or not column else column
+
+
+def stored_list_name(label: str, study_columns: pa.Schema) -> str:
+    """Return the column of `runs.parquet` that holds one of the user's labels of tokens."""
+    of_runs = {*RUNS.names} - {*TOKEN_LISTS}
+    if label.lower() in _OF_TOKENS | of_runs or _OF_READOUTS.fullmatch(label.lower()):
+        label = f"user_{label}"
+    return TOKEN_PREFIX + stored_name(label, study_columns)
 
 
 class PlanPart:
@@ -44,6 +67,8 @@ class PlanPart:
         weakref.finalize(self, self._spool.close)
         self._n_windows = 0
         self._kinds: dict[str, set[Kind]] = {}
+        self._label_kinds: dict[str, set[Kind]] = {}
+        self._listed_labels: set[str] = set()
         self.n_queries = 0
         self.partitions: list[Partition] = []
 
@@ -57,6 +82,27 @@ class PlanPart:
             kinds = self._kinds.setdefault(name, set())
             if value is not None:
                 kinds.add(kind_of(value))
+        for run in (run for query in queries for run in query.runs.values()):
+            for name, cells in run.columns.items():
+                if name not in CHARACTER_OFFSETS:
+                    self._note_label(name, cells)
+
+    def _note_label(self, name: str, cells: list[Any]) -> None:
+        if isinstance(cells[0], list):
+            self._listed_labels.add(name)
+            cells = list(chain.from_iterable(cells))
+        kinds = self._label_kinds.setdefault(name, set())
+        if "text" not in kinds:
+            kinds.update(kind_of(cell) for cell in cells if cell is not None)
+
+    def token_labels(self) -> dict[str, pa.Field]:
+        """Return the stored name and type of each label of tokens that has a value."""
+        fields = {}
+        for name, kinds in self._label_kinds.items():
+            if (kind := column_type(kinds, None)) is not None:
+                kind = pa.list_(kind) if name in self._listed_labels else kind
+                fields[name] = pa.field(stored_list_name(name, self._study_columns), pa.list_(kind))
+        return fields
 
     def windows(self) -> Iterator[tuple[list[EncodedQuery], list[dict[str, Any]]]]:
         """Yield each batch that was passed to `add`: its queries, and their rows of `runs`."""
@@ -101,6 +147,9 @@ class PlanPart:
         of_queries = pa.schema([query_id, *self._study_columns, *others, *users.values()])
         offsets = readout_columns(manifest.readouts, manifest.row_readouts)
         of_runs = pa.schema([*RUNS, *schema(" ".join(f"{name}:int" for name in offsets))])
+        characters = [pa.field(TOKEN_PREFIX + n, pa.list_(pa.int32())) for n in CHARACTER_OFFSETS]
+        labels = self.token_labels()
+        of_runs = pa.schema([*of_runs, *characters, *labels.values()])
         ordinal = self._first_ordinal
         with (
             table_writer(folder / "queries.parquet", of_queries) as query_writer,
@@ -114,7 +163,7 @@ class PlanPart:
                     rows.append(_query_row(query, users) | places)
                     ordinal += 1
                 query_writer.write_table(pa.Table.from_pylist(rows, of_queries))
-                _add_tokens(runs, {query.id: query for query in queries}, vocabulary)
+                _add_tokens(runs, {query.id: query for query in queries}, vocabulary, labels)
                 if runs:
                     run_writer.write_table(pa.Table.from_pylist(runs, of_runs))
         partitions = [partition.to_row() for partition in self.partitions]
@@ -132,9 +181,28 @@ def _query_row(query: EncodedQuery, users: dict[str, pa.Field]) -> dict[str, Any
 
 
 def _add_tokens(
-    runs: list[dict[str, Any]], queries: dict[str, EncodedQuery], vocabulary: list[str]
+    runs: list[dict[str, Any]],
+    queries: dict[str, EncodedQuery],
+    vocabulary: list[str],
+    labels: dict[str, pa.Field],
 ) -> None:
     for row in runs:
         run = queries[row["query_id"]].runs[row["run"]]
         row |= {"token_ids": run.token_ids, "segments": run.segments, "spans": run.spans}
         row["texts"] = [vocabulary[token_id] for token_id in run.token_ids]
+        gap = [None] * len(run.token_ids)
+        for name in CHARACTER_OFFSETS:
+            row[TOKEN_PREFIX + name] = run.columns.get(name, gap)
+        for name, field in labels.items():
+            row[field.name] = _stored_cells(run.columns.get(name, gap), field.type.value_type)
+
+
+def _stored_cells(cells: list[Any], kind: pa.DataType) -> list[Any]:
+    if pa.types.is_list(kind):
+        inner = kind.value_type
+        return [cell and _stored_cells(cell, inner) for cell in cells]
+    # Converting a cell takes much longer than finding that none needs it.
+    plain = {pa.string(): str, pa.int64(): int, pa.bool_(): bool}.get(kind, float)
+    if {*map(type, cells)} <= {plain, type(None)}:
+        return cells
+    return [None if cell is None else stored_value(cell, kind) for cell in cells]

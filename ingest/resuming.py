@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime, timedelta
+from itertools import zip_longest
 from shlex import quote
 from typing import Any
 
@@ -15,7 +16,7 @@ import pyarrow.compute as pc
 from fcdb.errors import QuerySetError, SettingsMismatchError
 from fcdb.ingest.encoded import EncodedQuery, QueryEncoder, Remark
 from fcdb.ingest.placement import MIN_SHARED_TOKENS
-from fcdb.ingest.plan_part import stored_name
+from fcdb.ingest.plan_part import stored_list_name, stored_name
 from fcdb.model.options import PromptOptions
 from fcdb.model.prompting import Prompter
 from fcdb.model.source import ModelSource
@@ -30,6 +31,7 @@ from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest, Settings
 from fcdb.store.model_record import model_location
 from fcdb.store.parquet import (
+    CHARACTER_OFFSETS,
     PATH_LISTS,
     QUERIES,
     read_batches,
@@ -37,6 +39,7 @@ from fcdb.store.parquet import (
     read_matching,
     read_table,
 )
+from fcdb.store.plan import columns_of, rows_in
 
 _PARTITIONS_AT_ONCE = 32
 _LISTED = ["query_id", "query_hash", "partition", "ordinal"]
@@ -329,6 +332,32 @@ class StoredQueries:
             folder, [q.id for q in unmarked if _differs(q, stored[q.id], readouts)]
         )
         self.remarks += [_UNMARKED_CALLS] * len(changed)
+        _refuse_changed_cells(folder, _changed_labels(folder, partitions, queries, self._encoder))
+
+
+def _changed_labels(
+    folder: ExperimentFolder, partitions: list[int], queries: list[EncodedQuery], of: QueryEncoder
+) -> dict[str, str]:
+    """Return, by query id, a label of tokens that is neither as ingested nor as annotated."""
+    given = {
+        (query.id, label): cells
+        for query in queries
+        for run in query.runs.values()
+        for label, cells in run.columns.items()
+        if label not in CHARACTER_OFFSETS and not isinstance(cells[0], list)
+    }
+    names = {label: stored_list_name(label, of.columns) for _, label in given}
+    ingested = [part / "runs.parquet" for part in folder.plan_parts()]
+    among, unchanged = rows_in(partitions, [query.id for query in queries]), set()
+    for file in dict.fromkeys([*ingested, *folder.table_files("runs")]) if given else ():
+        present = [name for name in names.values() if name in columns_of(file)]
+        for row in read_matching(file, ["query_id", *present], among).to_pylist():
+            for label, name in names.items():
+                key = row["query_id"], label
+                pairs = zip_longest(given.get(key, ()), row.get(name, ()))
+                if all(new == old or is_same_cell(new, old) for new, old in pairs):
+                    unchanged.add(key)
+    return dict(key for key in given if key not in unchanged)
 
 
 def _differs(query: EncodedQuery, stored: dict[str, list[Any]], readouts: list[str]) -> bool:

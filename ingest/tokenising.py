@@ -144,10 +144,11 @@ def _require_within_limits(window: list[EncodedQuery], source: ModelSource) -> l
             f"use a shorter `--template` or `--prefix`, or pass `--max-tokens {limit}`."
         )
         raise report_faults("The query set", faults, remedy)
-    highest = max((max(run.token_ids) for q in window for run in q.runs.values()), default=0)
-    if highest >= source.expected_shape.n_vocab:
+    ids = ((max(run.token_ids), query.id) for query in window for run in query.runs.values())
+    (highest, query_id), n_vocab = max(ids, default=(0, "")), source.expected_shape.n_vocab
+    if highest >= n_vocab:
         raise ModelError(
-            f"The tokenizer gives tokens that {source.name} has no embedding for. "
-            "Use the tokenizer that belongs to the model."
+            f"Query {query_id!r} has the token id {highest}, which {source.name} has no embedding "
+            f"for: its ids end at {n_vocab - 1}. Use the tokenizer that belongs to the model."
         )
     return window

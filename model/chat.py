@@ -48,6 +48,8 @@ class Rendering(NamedTuple):
     """The text of a run after templating, with the character ranges of its parts."""
 
     text: str
+    given: str | Sequence[Message]
+    """The prompt or the whole chat, before the template."""
     prompt: Range
     answer: Range
     """The answer's range, including the separator before it. The run ends where it ends."""
@@ -100,13 +102,15 @@ class ChatTemplate:
         """Render a prompt as the user's turn, followed by the template's generation prompt."""
         text = self._render(prompt)
         parts = self._parts(self._turns(prompt), len(self.chat.turns) - 1, text)
-        return Rendering(text, _locate(prompt, text, *self.frame), (len(text), len(text)), parts)
+        place = _locate(prompt, text, *self.frame)
+        return Rendering(text, prompt, place, (len(text), len(text)), parts)
 
     def conversation(self) -> Rendering:
         """Render the whole chat, with a generation prompt unless the assistant spoke last."""
         turns = self.chat.turns
         text = self._apply(turns)
-        return Rendering(text, (0, 0), (len(text), len(text)), self._parts(turns, len(turns), text))
+        parts = self._parts(turns, len(turns), text)
+        return Rendering(text, turns, (0, 0), (len(text), len(text)), parts)
 
     def answered(self, prompt: str, answer: str) -> Rendering:
         """Render a prompt and its answer. With an empty answer, stop where one would begin.
@@ -122,19 +126,19 @@ class ChatTemplate:
         # A space belongs to the token that follows it.
         header = opening.rstrip(" ")
         if not answer:
-            return Rendering(header, place, (len(header), len(header)), parts)
+            return Rendering(header, prompt, place, (len(header), len(header)), parts)
         text = self._render(prompt, answer)
         stop = len(text) - n_shared(text[::-1], closing[::-1])
         at = (min(n_shared(text, header), stop), stop)
         if answer not in self.chat.replies:
-            return Rendering(text, place, at, parts)
+            return Rendering(text, prompt, place, at, parts)
         turns = self._turns(prompt, answer)
         if any(part.at is None for part in self._calls(turns, len(turns) - 1, text)):
             raise UsageError(
                 "This model's chat template drops the tool call in an answer. Use a model that "
                 "can call tools, or give the call as the reply's text."
             )
-        return Rendering(text, place, at, parts, answer)
+        return Rendering(text, prompt, place, at, parts, answer)
 
     @cached_property
     def _answered_frame(self) -> tuple[str, str, str]:

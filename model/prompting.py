@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.memo import remembered
 from fcdb.model.chat import PREFIX, ChatTemplate, Rendering, TextPart
+from fcdb.model.decoding import Decoded, Decoder, decode_mid_sentence
 from fcdb.model.options import PLACEHOLDER, PromptOptions
 from fcdb.queries.schema import Chat, Range
 
@@ -92,6 +93,10 @@ class Prompter:
         return frozenset(self._special_texts)
 
     @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.tokenizer)
+
+    @cached_property
     def chat_template_digest(self) -> str | None:
         return text_digest(self.tokenizer.get_chat_template()) if self.chat else None
 
@@ -104,7 +109,7 @@ class Prompter:
         (before, after), prefix = self.frame, self.options.prefix
         framed, prompt = before + text + after, (len(before), len(before) + len(text))
         parts = (TextPart(PREFIX, (0, len(prefix)), is_template=True),) if prefix else ()
-        return Rendering(framed, prompt, (len(framed), len(framed)), parts)
+        return Rendering(framed, text, prompt, (len(framed), len(framed)), parts)
 
     def forced(self, prompt: str, answer: str) -> Rendering:
         """Render a prompt followed by a given answer, as for teacher forcing.
@@ -129,9 +134,9 @@ class Prompter:
         """Render a prompt followed by the model's generated response, with no separator."""
         if self.chat:
             return _extended(self.chat.answered(prompt, ""), response)
-        if not self.frame[1] and _ends_in_one_space(prompt):
-            prompt = prompt[:-1]  # The model writes that space as part of its first token.
-        return _extended(self.statement(prompt), response)
+        # The model writes a last space as part of its first token.
+        opening = prompt[:-1] if not self.frame[1] and _ends_in_one_space(prompt) else prompt
+        return _extended(self.statement(opening), response)._replace(given=prompt)
 
     def opening(self, prompt: str | Chat) -> Rendering:
         """Render the text to generate from. A chat template may leave room for reasoning."""
@@ -252,10 +257,19 @@ def overlaps(token: Token, ranges: Sequence[Range]) -> bool:
     return any(token.start < stop and start < token.stop for start, stop in ranges)
 
 
+def decode_response(prompter: Prompter, token_ids: Sequence[int]) -> Decoded:
+    """Decode generated tokens, leaving out special tokens, which so have no offsets."""
+    special = prompter.special_ids
+    text, *offsets = prompter.decoder.continuation([id for id in token_ids if id not in special])
+    starts, ends = (
+        [None if id in special else next(ordinary) for id in token_ids]
+        for ordinary in map(iter, offsets)
+    )
+    return Decoded(text, starts, ends)
+
+
 def response_text(prompter: Prompter, token_ids: Sequence[int]) -> str:
-    """Decode generated tokens, leaving out special tokens."""
-    ordinary = [token for token in token_ids if token not in prompter.special_ids]
-    return decode_mid_sentence(prompter.tokenizer, [ordinary])[0]
+    return decode_response(prompter, token_ids).text
 
 
 class TokenizerContents:
@@ -303,15 +317,3 @@ class TokenizerContents:
 
 def text_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def decode_mid_sentence(tokenizer: Any, runs: Iterable[list[int]]) -> list[str]:
-    """Decode each list of token ids, keeping the leading space that SentencePiece would drop.
-
-    Each of `runs` is one list of token ids.
-    """
-    backend = tokenizer.backend_tokenizer
-    anchor = backend.encode("a", add_special_tokens=False).ids
-    prefix = backend.decode(anchor, skip_special_tokens=False)
-    texts = backend.decode_batch([anchor + run for run in runs], skip_special_tokens=False)
-    return [text.removeprefix(prefix) for text in texts]

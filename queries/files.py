@@ -25,10 +25,14 @@ FORMATS = {
     ".parquet": "Parquet",
     ".xlsx": "Excel",
     ".txt": "text",
+    ".conll": "CoNLL",
+    ".conllu": "CoNLL-U",
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 # Public corpora name their compressed JSONL shards .json.gz.
-_COMPRESSED_FORMATS = {".json": "JSONL", ".jsonl": "JSONL", ".ndjson": "JSONL", ".txt": "text"}
+_COMPRESSED_FORMATS = {".json": "JSONL"} | {
+    suffix: FORMATS[suffix] for suffix in (".jsonl", ".ndjson", ".txt", ".conll", ".conllu")
+}
 
 # Files that describe a corpus, and are not part of it.
 _SIDECAR = re.compile(

@@ -167,6 +167,11 @@ def parquet_rows(path: Path) -> Iterator[Row]:
         yield from numbered(arrow_rows(rows, file.schema_arrow))
 
 
+def parquet_schema(path: Path) -> Any:
+    with _open_parquet(path) as file:
+        return file.schema_arrow
+
+
 def arrow_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterable[dict[str, Any]]:
     """Remove the null padding that Arrow adds to the chats in rows with this schema."""
     types = {field.name: field.type for field in schema if field.type.num_fields}

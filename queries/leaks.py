@@ -122,7 +122,7 @@ def describe_set(query_set: QuerySet) -> list[tuple[str, str]]:
     if len(ids) < ids.total():
         raise repeated_ids([query_id for query_id, count in ids.items() if count > 1])
     lines.append(("Queries", f"{len(ids):,} {query_set.kind}"))
-    return lines + [(record.id, repr(record.columns["text"][:300])) for record in first]
+    return lines + [(r.id, repr((r.token_ids or r.columns["text"])[:300])) for r in first]
 
 
 def _describe_answers(query: LabelledQuery) -> str:

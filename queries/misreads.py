@@ -136,7 +136,7 @@ def require_lines_of_prose(source: str, rows: Sequence[Row]) -> None:
         raise QuerySetError(
             f"{source} may be misread: its lines look like columns, such as {lines[0][:60]!r}. "
             "If they are a table, save it as .tsv with a header. If they are words with tags, as "
-            "in CoNLL, join each sentence's words into one line. If each line is a text as it is "
+            "in CoNLL, rename the file to end in .conll. If each line is a text as it is "
             "written, give `--map text=text`."
         )
 

@@ -35,19 +35,30 @@ from fcdb.queries.misreads import (
 )
 from fcdb.queries.records import RecordStream
 from fcdb.queries.roles import (
+    INPUT_IDS,
     KEYWORD_ROLES,
     MESSAGES,
     OPTIONAL_ROLES,
     PAIR_ROLES,
     SENTENCE_ROLES,
+    SPANS,
     TEXT,
+    WORDS,
     Map,
     UserMap,
 )
 from fcdb.queries.schema import LabelledKind, LabelledQuery, Message, Record, Row
-from fcdb.queries.streams import RowStream, column_names, reshaped, stream_file, stream_object
+from fcdb.queries.streams import (
+    RowStream,
+    column_names,
+    is_conll,
+    reshaped,
+    stream_file,
+    stream_object,
+)
+from fcdb.queries.token_columns import TokenColumns, found_roles, is_tokens_header, unused_hint
 
-RecordKind = Literal["texts", "chats", "records"]
+RecordKind = Literal["texts", "token_ids", "chats", "records"]
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,7 +78,12 @@ BUILTIN_ORIGINS = {
 DEFAULT_SET = "constraints"
 _BUILTIN_FOLDER = Path(__file__).parent / "builtin"
 _RECORD_ROLES = ("id", "ignore", "rows", "verbatim", "decimal")
-_LAYOUT_NAMES = {"texts": "plain texts", "chats": "chats", "records": "records"}
+_LAYOUT_NAMES = {
+    "texts": "plain texts",
+    "token_ids": "token ids",
+    "chats": "chats",
+    "records": "records",
+}
 
 _COLUMNS = ("id", "domain", "category", *PAIR_ROLES, "contrast_prompt", *KEYWORD_ROLES)
 
@@ -138,7 +154,7 @@ def _builtin_set(name: str) -> LabelledSet:
 
 
 def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None) -> QuerySet:
-    """Load labelled queries, plain texts or chats, detecting the layout from the first rows.
+    """Load labelled queries, texts, token ids or chats, detecting the layout from the first rows.
 
     Parameters
     ----------
@@ -168,8 +184,10 @@ def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None
         if map:
             raise UsageError("`--map` describes a file of your own. Give that with `--queries`.")
         return _builtin_set(name.removeprefix(BUILTIN))
-    opened = _open(source, _header_tests(user.columns), user)
+    opened = _open(source, _header_tests(user.columns | user.token_columns), user)
     first = opened.first
+    if of_tokens := _token_roles(opened, user):
+        return _token_set(opened, of_tokens, user)
     # A spreadsheet in which no header was found has no rows.
     is_spreadsheet = first.opening.is_spreadsheet or not first.opening.rows
     roles = unlabelled_roles(
@@ -183,7 +201,8 @@ def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None
         return replace(_record_set(opened, "chats", roles, user), template="chat")
     if TEXT not in user.columns and file_format(Path(first.name)) == "text":
         require_lines_of_prose(first.name, first.opening.rows)
-    return _record_set(opened, "texts", roles, user)
+    texts = _record_set(opened, "texts", roles, user)
+    return replace(texts, mapping=texts.mapping + unused_hint(first.opening.rows))
 
 
 def load_records(source: "QuerySource | RecordSet", map: Map | None = None) -> RecordSet:
@@ -257,9 +276,43 @@ def _open(source: QuerySource, header_tests: Sequence[IsHeader], user: UserMap) 
 
 
 def _header_tests(given: Mapping[str, str]) -> list[IsHeader]:
-    if content := given.get(TEXT) or given.get(MESSAGES):
-        return [_has_column(content)]
-    return [lambda names: bool(candidates(names, given)), is_texts_header]
+    for role in (TEXT, MESSAGES, INPUT_IDS, WORDS):
+        if role in given:
+            return [_has_column(given[role])]
+    return [lambda names: bool(candidates(names, given)), is_texts_header, is_tokens_header]
+
+
+def _token_roles(source: _Source, user: UserMap) -> dict[str, str]:
+    """Return the columns of token ids, words, tags and spans, with any text, or nothing.
+
+    Rows that have a text, a chat or a labelled layout are read as that, unless the user maps more.
+    """
+    first, given = source.first, user.columns | user.token_columns
+    has_text = TEXT in map(plain_name, first.columns)
+    if is_conll(Path(first.name)) and user.columns.keys() <= {"id"}:
+        return ({TEXT: TEXT} if has_text else {}) | {WORDS: WORDS} | given
+    if given.keys() & {INPUT_IDS, WORDS}:
+        return given
+    if SPANS in given and (has_text or TEXT in given):
+        return {TEXT: TEXT} | given
+    is_other = is_texts_header(first.columns) or fits_a_layout(first.columns, {})
+    if is_other or user.columns.keys() - {"id"}:
+        return given if user.token_columns else {}
+    found = found_roles(first.opening.rows)
+    found.pop(SPANS, None)
+    return found | given if found or user.token_columns else {}
+
+
+def _token_set(source: _Source, roles: dict[str, str], user: UserMap) -> RecordSet:
+    first = source.first
+    if first.columns:
+        require_columns(source.name, first.columns, roles.values())
+    columns = TokenColumns.of(roles, first.opening.rows)
+    own = {role: roles[role] for role in roles.keys() & {"id"}}
+    kind: RecordKind = "token_ids" if columns.ids else "texts"
+    records = _record_set(source, kind, own | {TEXT: columns.text_column}, user, columns)
+    layout = "words with tags" if columns.words else _LAYOUT_NAMES[kind]
+    return replace(records, mapping=str(ColumnMap(layout, own | columns.roles)))
 
 
 def _has_column(column: str) -> IsHeader:
@@ -306,10 +359,14 @@ def _require_chat_columns(source: _Source, user: UserMap, *, are_chats: bool) ->
 
 
 def _record_set(
-    source: _Source, kind: RecordKind, roles: dict[str, str], user: UserMap
+    source: _Source,
+    kind: RecordKind,
+    roles: dict[str, str],
+    user: UserMap,
+    of_tokens: TokenColumns | None = None,
 ) -> RecordSet:
     _require_chat_columns(source, user, are_chats=kind == "chats")
-    records = RecordStream(chain([source.first], source.later), roles, user)
+    records = RecordStream(chain([source.first], source.later), roles, user, of_tokens)
     if not source.first.opening.rows:
         raise QuerySetError(f"{source.name} holds no queries. Add a row for each.")
     mapping = ColumnMap(_LAYOUT_NAMES[kind], roles | user.chat_columns)

@@ -27,6 +27,7 @@ from fcdb.queries.schema import (
     tidy_cell,
 )
 from fcdb.queries.streams import RowStream
+from fcdb.queries.token_columns import ClassNames, TokenColumns
 
 _REMEDY = "Correct or remove these rows."
 
@@ -36,13 +37,18 @@ class RecordStream:
 
     `roles` maps `text` or `messages`, and optionally `id`, to the column that holds it. `user` has
     the user's other column options. The first stream's opening rows are checked at once, and the
-    others as they are reached.
+    others as they are reached. `of_tokens` reads any columns of token ids or token labels.
     """
 
     def __init__(
-        self, streams: Iterator[RowStream], roles: Mapping[str, str], user: UserMap
+        self,
+        streams: Iterator[RowStream],
+        roles: Mapping[str, str],
+        user: UserMap,
+        of_tokens: TokenColumns | None = None,
     ) -> None:
-        self._roles, self._user = roles, user
+        self._roles, self._user, self._of_tokens = roles, user, of_tokens
+        self._class_names: ClassNames = {}
         self._columns: set[Any] = set()
         self._content = next((role for role in (TEXT, MESSAGES) if role in roles), None)
         self._n_rows = 0
@@ -60,7 +66,7 @@ class RecordStream:
     def _open(self, stream: RowStream) -> Iterator[Record]:
         if stream.columns:
             require_columns(stream.name, stream.columns, self._roles.values())
-        records, faults = [], []
+        records, faults, self._class_names = [], [], stream.class_names
         for place, row in stream.opening.rows:
             try:
                 records.append(self._record(row, stream.opening.is_spreadsheet))
@@ -89,6 +95,13 @@ class RecordStream:
         self._n_rows += 1
         if isinstance(row, RowError):
             raise row
+        ids, labels = None, []
+        if self._of_tokens:
+            try:
+                row, ids, labels = self._of_tokens.read(row, self._class_names)
+            except RecursionError:
+                raise RowError("it is nested too deeply") from None
+            is_spreadsheet = False  # Tidying the text would move its spans.
         keys = _find_keys(tuple(row), self._roles.get(self._content or ""), self._roles.get("id"))
         columns: dict[str, Any] = {}
         try:
@@ -105,7 +118,7 @@ class RecordStream:
         except RecursionError:
             raise RowError("it is nested too deeply") from None
         given_id = cell_text("id", _role_cell(row, keys.id, self._roles.get("id", "")))
-        return Record(given_id or default_id(self._n_rows), columns)
+        return Record(given_id or default_id(self._n_rows), columns, ids, labels)
 
     def _text(self, row: Mapping[Any, Any], key: Any, is_spreadsheet: bool) -> str:
         def text_of(cell: Any) -> str:

@@ -16,6 +16,8 @@ CHOICE_ROLES = ("prompt", "choices", "answer")
 TEXT, MESSAGES, FILL = "text", "messages", "fill"
 # The parts of a chat that have columns of their own.
 SYSTEM, TOOLS = "system", "tools"
+# The columns that describe a plain text's tokens.
+INPUT_IDS, WORDS, TAGS, SPANS = TOKEN_ROLES = ("input_ids", "words", "tags", "spans")
 # The cells that the model reads.
 TEXT_ROLES = (*PAIR_ROLES, *SENTENCE_ROLES, "contrast_prompt", "statement", "choices", TEXT)
 KEYWORD_ROLES = ("deep_keywords", "surface_keywords")
@@ -25,10 +27,10 @@ OPTIONAL_ROLES = (*LABEL_ROLES, "contrast_prompt", *KEYWORD_ROLES)
 MAPPED_ONLY_ROLES = ("group", FILL)
 ROLES = (
     *(*PAIR_ROLES, *SENTENCE_ROLES, *STATEMENT_ROLES, "choices", "answer"),
-    *(*OPTIONAL_ROLES, *MAPPED_ONLY_ROLES, TEXT, MESSAGES, SYSTEM, TOOLS),
+    *(*OPTIONAL_ROLES, *MAPPED_ONLY_ROLES, TEXT, MESSAGES, SYSTEM, TOOLS, *TOKEN_ROLES),
     *("ignore", "rows", "verbatim", "decimal"),
 )
-LISTING_ROLES = ("choices", "ignore", "verbatim", FILL)
+LISTING_ROLES = ("choices", "ignore", "verbatim", FILL, TAGS, SPANS)
 # Suffixes, as in `answer=label:index0`, that say how to read a column's cells.
 AS_WRITTEN = "text"
 ANSWER_READINGS = ("index0", "index1", "letter", AS_WRITTEN)
@@ -64,6 +66,8 @@ class UserMap:
     verbatim: frozenset[str] = frozenset()
     """The normalised names of spreadsheet columns to keep as text, even if they hold numbers."""
     decimal: DecimalMark | None = None
+    token_columns: dict[str, str] = field(default_factory=dict)
+    """The columns of token ids, words, tags and spans, by role."""
 
     @classmethod
     def of(cls, given: Map | None) -> Self:
@@ -86,8 +90,15 @@ class UserMap:
             raise UsageError(f"`--map` must set decimal to point or comma, not {decimal!r}.")
         if MESSAGES in columns and columns.keys() & {*ANSWER_ROLES, "choices", "answer"}:
             columns.setdefault("prompt", columns.pop(MESSAGES))
+        of_tokens = {role: columns.pop(role) for role in TOKEN_ROLES if role in columns}
+        if of_tokens and (others := [role for role in columns if role not in ("id", TEXT)]):
+            raise UsageError(
+                f"`--map` cannot have both {next(iter(of_tokens))} and {others[0]}, because only "
+                "plain texts take token ids or labels. Label other queries with `annotate`."
+            )
         _require_one_shape(columns)
-        return cls(columns, readings, ignore, rows, of_chats, verbatim, cast(DecimalMark, decimal))
+        mark = cast(DecimalMark, decimal)
+        return cls(columns, readings, ignore, rows, of_chats, verbatim, mark, of_tokens)
 
 
 def _require_one_shape(columns: Mapping[str, str]) -> None:

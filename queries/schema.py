@@ -40,11 +40,24 @@ class Chat:
 
 
 @dataclass(frozen=True, slots=True)
+class TokenLabels:
+    """Labels of one text, with a value in each column for each of its words, spans or tokens."""
+
+    kind: Literal["words", "spans", "tokens"]
+    ranges: list[Range]
+    """The characters of each word or span."""
+    columns: dict[str, list[Any]]
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
     """The id and the cells of one row of the user's data, before a study turns it into a query."""
 
     id: str
     columns: dict[str, Any]
+    token_ids: list[int] | None = field(default=None, repr=False)
+    """The tokens to run, if they were given in place of a text."""
+    labels: Sequence[TokenLabels] = field(default=(), repr=False)
 
 
 @validated

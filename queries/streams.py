@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.queries.cells import by_plain_name, cell_at, flattened, plain_name, split_names
+from fcdb.queries.conll import conll_rows
 from fcdb.queries.files import file_format, open_text, translate_read_errors
 from fcdb.queries.formats import (
     JSON_DECODER,
@@ -21,12 +22,14 @@ from fcdb.queries.formats import (
     listed_rows,
     numbered,
     parquet_rows,
+    parquet_schema,
     read_table,
 )
 from fcdb.queries.mapping import require_columns
 from fcdb.queries.messages import is_chat, without_arrow_padding
 from fcdb.queries.roles import MESSAGES, TEXT, UserMap, as_options
 from fcdb.queries.schema import MAX_PLAIN_TEXT_CHARACTERS, Row, RowError, require_few_columns
+from fcdb.queries.token_columns import ClassNames, class_names
 
 N_OPENING_ROWS = 32
 # A JSON escape can take twelve characters for one, and a row has other columns too.
@@ -47,6 +50,7 @@ class RowStream:
     """The first rows, or all of them if the format cannot be streamed."""
     rest: Iterator[Row]
     read_whole: Callable[[], ParsedRows]
+    class_names: ClassNames = field(default_factory=dict)
 
     @cached_property
     def columns(self) -> list[str]:
@@ -73,21 +77,29 @@ def stream_rows(name: str, rows: Iterator[Row], header: Sequence[str] = ()) -> R
 
 
 def stream_file(path: Path, header_tests: Sequence[IsHeader]) -> RowStream:
-    """Open a file as a stream of rows. Only text, JSON Lines and Parquet are read lazily.
+    """Open a file as a stream of rows. Text, CoNLL, JSON Lines and Parquet are read lazily.
 
     Each of `header_tests` says whether a line's cells are column names. A spreadsheet's header is
     the first line to pass a test, and the tests are tried in order until one finds a header.
     """
     if file_format(path) == "text":
         return stream_rows(str(path), _text_rows(path), header=[TEXT])
+    if is_conll(path):
+        lines = _lines(path, MAX_PLAIN_TEXT_CHARACTERS, with_blanks=True)
+        return stream_rows(str(path), conll_rows(lines, is_conllu=file_format(path) == "CoNLL-U"))
     if (rows := _lazy_rows(path)) is not None:
         opening = ParsedRows(list(islice(rows, N_OPENING_ROWS)))
-        return RowStream(str(path), opening, rows, lambda: read_table(path, header_tests[0]))
+        names = class_names(parquet_schema(path)) if file_format(path) == "Parquet" else {}
+        return RowStream(str(path), opening, rows, lambda: read_table(path, header_tests[0]), names)
     for is_header in header_tests:
         table = read_table(path, is_header)
         if table.rows or table.is_spreadsheet:
             break
     return RowStream(str(path), table, iter(()), lambda: table)
+
+
+def is_conll(path: Path) -> bool:
+    return file_format(path) in ("CoNLL", "CoNLL-U")
 
 
 def _lazy_rows(path: Path) -> Iterator[Row] | None:
@@ -106,10 +118,13 @@ def _has_an_object_a_line(path: Path) -> bool:
     return ("{}", "{}") in pairwise(ends)
 
 
-def _lines(path: Path, limit: int) -> Iterator[tuple[str, str | RowError]]:
+def _lines(
+    path: Path, limit: int, *, with_blanks: bool = False
+) -> Iterator[tuple[str, str | RowError]]:
     """Yield ("line N", text) for each non-blank line, with a RowError in place of a faulty text.
 
-    A line of more than `limit` characters is faulty, and ends the stream.
+    A line of more than `limit` characters is faulty, and ends the stream. `with_blanks` yields
+    the blank lines too.
     """
     # Escaping bytes that are not UTF-8 lets the error name the line.
     with translate_read_errors(path), open_text(path, errors="surrogateescape") as file:
@@ -125,7 +140,7 @@ def _lines(path: Path, limit: int) -> Iterator[tuple[str, str | RowError]]:
             except UnicodeEncodeError:
                 yield place, RowError("it is not UTF-8 text; save the file as UTF-8")
             else:
-                if line and not line.isspace():
+                if with_blanks or (line and not line.isspace()):
                     yield place, line
 
 
@@ -162,7 +177,10 @@ def stream_object(source: Any) -> RowStream:
     if are_chats or isinstance(first, str):
         column = MESSAGES if are_chats else TEXT
         items = ({column: i if type(i) is str or not is_missing(i) else None} for i in items)
-    return stream_rows("The query set", numbered(items))
+    # A dataset's features have an Arrow schema, and so has a table.
+    features = None if isinstance(source, pd.DataFrame) else getattr(source, "features", None)
+    schema = getattr(features, "arrow_schema", None) or getattr(source, "schema", None)
+    return replace(stream_rows("The query set", numbered(items)), class_names=class_names(schema))
 
 
 def _items(source: Any) -> Iterator[Any]:
@@ -286,6 +304,9 @@ def _without_columns(stream: RowStream, is_ignored: Callable[[Any], bool]) -> Ro
         header = [name for name in given.header if not is_ignored(name)]
         return replace(given, rows=list(rows(given.rows)), header=header)
 
-    return RowStream(
-        stream.name, table(stream.opening), rows(stream.rest), lambda: table(stream.read_whole())
+    return replace(
+        stream,
+        opening=table(stream.opening),
+        rest=rows(stream.rest),
+        read_whole=lambda: table(stream.read_whole()),
     )

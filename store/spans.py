@@ -7,6 +7,7 @@ To treat many runs at once, add to each run's offsets the length of all the text
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fcdb.store.layout import Indices, ranges
 
@@ -38,8 +39,13 @@ def covered_tokens(tokens: Characters, spans: Characters) -> tuple[Indices, Indi
     return token[order], span[order]
 
 
+def are_best(token: Indices) -> NDArray[np.bool_]:
+    """Given the tokens from `covered_tokens`, return whether each pair has its token's best span."""
+    return np.diff(token, prepend=-1) > 0
+
+
 def best_spans(tokens: Characters, spans: Characters) -> tuple[Indices, Indices]:
     """Return the index of each token that a span covers, and that of its best span."""
     token, span = covered_tokens(tokens, spans)
-    is_best = np.diff(token, prepend=-1) > 0
+    is_best = are_best(token)
     return token[is_best], span[is_best]

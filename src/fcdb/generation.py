@@ -74,6 +74,8 @@ def generate(
             f"Generation takes plain prompts, chats, or prompts with two answers, not "
             f"{query_set.kind}. To continue one column as plain text, give `--map text=COLUMN`."
         )
+    if query_set.kind == "token_ids":
+        raise UsageError("Generation takes texts, not token ids. Give `--map text=COLUMN`.")
     if isinstance(query_set, RecordSet) and (request.ask_options or request.forced):
         raise UsageError(
             "The options `--ask-options` and `--forced` need prompts with two answers."

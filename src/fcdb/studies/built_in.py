@@ -6,11 +6,20 @@ from fcdb.errors import NotFoundError
 from fcdb.studies.forced_completion.choices import MultipleChoice
 from fcdb.studies.forced_completion.study import Generated, Pairs, Statements
 from fcdb.studies.study import Study
-from fcdb.studies.texts import Chats, Continuations, Texts
+from fcdb.studies.texts import Chats, Continuations, Texts, TokenIds
 
 BUILT_IN: dict[str, type[Study]] = {
     study.name: study
-    for study in (Pairs, MultipleChoice, Statements, Generated, Texts, Chats, Continuations)
+    for study in (
+        Pairs,
+        MultipleChoice,
+        Statements,
+        Generated,
+        Texts,
+        TokenIds,
+        Chats,
+        Continuations,
+    )
 }
 
 

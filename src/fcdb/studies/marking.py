@@ -11,6 +11,7 @@ from fcdb.model.prompting import Prompter, Token, overlaps
 from fcdb.queries.roles import TOOLS
 from fcdb.queries.schema import Chat, Range, Run, find_keyword
 from fcdb.store.layout import TEMPLATE
+from fcdb.studies.offsets import own_offsets
 
 PROMPT, ANSWER = "prompt", "answer"
 Spans = Mapping[str, Sequence[Range]]
@@ -61,7 +62,7 @@ def shifted(ranges: Sequence[Range], by: int) -> list[Range]:
 
 
 def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> EncodedRun:
-    """Return tokens as an `EncodedRun`, with each token's segment and the name of its span.
+    """Return tokens as an `EncodedRun`, with each token's segment, span and character offsets.
 
     The segment is prompt, answer or template. `spans` gives each span's character ranges in the
     rendered text. `n_stem`, the number of tokens shared with other runs, is set to the full length.
@@ -81,6 +82,7 @@ def marked(tokens: Sequence[Token], rendering: Rendering, spans: Spans) -> Encod
             names[position] = next((n for n, at in spans.items() if overlaps(token, at)), None)
     run = EncodedRun([token.id for token in tokens], segments, names, len(tokens))
     _mark_parts(run, tokens, rendering.parts)
+    run.columns = own_offsets(tokens, rendering)
     return run
 
 

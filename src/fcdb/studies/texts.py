@@ -1,18 +1,21 @@
-"""The studies with one unlabelled run for each query: texts, chats and their continuations."""
+"""The studies with one unlabelled run for each query: texts, token ids, chats and continuations."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from fcdb.errors import QuerySetError
+from fcdb.errors import QuerySetError, UsageError
 from fcdb.ingest.encoded import EncodedQuery, EncodedRun, query_digest
 from fcdb.ingest.options import IngestOptions
 from fcdb.model.chat import Rendering
-from fcdb.model.prompting import Prompter, response_text
+from fcdb.model.decoding import moved
+from fcdb.model.prompting import Prompter, decode_response
 from fcdb.queries.cells import as_text, comparable
 from fcdb.queries.schema import Chat, Record, Run
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.parquet import schema
-from fcdb.studies.marking import dropped_parts, errors_in_query, marked
+from fcdb.studies.marking import PROMPT, dropped_parts, errors_in_query, marked
+from fcdb.studies.offsets import CHAR_END, CHAR_START, add_token_labels
 from fcdb.studies.study import EMPTY_STATUS, Study
 
 GENERATED = "generated"
@@ -29,9 +32,46 @@ class Texts(Study):
     def runs(self, row: Mapping[str, Any]) -> Mapping[str, Run]:
         return {"text": Run(row["text"])}
 
+    def encode(self, row: Record, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
+        return add_token_labels(super().encode(row, prompter, options), row.labels)
+
     def expected_text(self, row: Record, prompter: Prompter) -> str:
         text = row.columns.get("text")
         return prompter.statement(text).text if isinstance(text, str) and not prompter.chat else ""
+
+
+class TokenIds(Study):
+    """Lists of token ids, each of which is one run exactly as it is given."""
+
+    name = "token_ids"
+    row_noun = "lists of token ids"
+    columns = schema("text:text")
+
+    def with_defaults(self, options: IngestOptions) -> IngestOptions:
+        additions = {
+            "system": options.system is not None,
+            "prefix": options.prefix is not None,
+            "template": options.template != "raw",
+            "bos": options.bos == "yes",
+        }
+        for name in (name for name, is_given in additions.items() if is_given):
+            raise UsageError(
+                f"Token ids are stored exactly as given, so `--{name}` cannot add to them. Leave "
+                "it out, and put any such tokens among the ids."
+            )
+        return replace(super().with_defaults(options), bos="no")
+
+    def encode(self, row: Record, prompter: Prompter, options: IngestOptions) -> EncodedQuery:
+        ids = row.token_ids
+        assert ids
+        text, starts, ends = prompter.decoder.whole_text(ids)
+        run = EncodedRun(ids, [PROMPT] * len(ids), [None] * len(ids), len(ids))
+        run.columns = {CHAR_START: starts, CHAR_END: ends}
+        columns = {name: cell for name, cell in row.columns.items() if name != "text"}
+        known = {name: comparable(cell) for name, cell in columns.items() if cell is not None}
+        digest = query_digest([known, ids])
+        query = EncodedQuery(row.id, {"text": run}, digest, {"text": text}, columns)
+        return add_token_labels(query, row.labels)
 
 
 class Chats(Study):
@@ -103,12 +143,13 @@ class Continuations(Study):
         run = marked(prompter.encode(rendering), rendering, {})
         new = list(self._generated.get(row.id, [0] * self._max_new_tokens))
         digest = query_digest([known, run.token_ids])
-        run.token_ids += new
-        run.segments += ["response"] * len(new)
-        run.spans += [GENERATED] * len(new)
-        cells["response"] = response_text(prompter, new)
-        remarks = dropped_parts(rendering)
-        return EncodedQuery(row.id, {"text": run}, digest, cells, columns, remarks=remarks)
+        cells["response"], starts, ends = decode_response(prompter, new)
+        response = EncodedRun(new, ["response"] * len(new), [GENERATED] * len(new), 0)
+        origin = len(row.columns["text"] or "")
+        response.columns = {CHAR_START: moved(starts, origin), CHAR_END: moved(ends, origin)}
+        runs, remarks = {"text": run.followed_by(response)}, dropped_parts(rendering)
+        query = EncodedQuery(row.id, runs, digest, cells, columns, remarks=remarks)
+        return add_token_labels(query, row.labels)
 
 
 def stored_continuations(folder: ExperimentFolder) -> dict[str, list[int]]:

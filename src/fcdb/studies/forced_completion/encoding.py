@@ -106,9 +106,7 @@ def _pair(query: LabelledQuery, prompter: Prompter, control: bool) -> _Encoding:
     stem = correct.cut(n_stem)
 
     def continued(text: EncodedRun, first: int) -> EncodedRun:
-        ids, segments = text.token_ids[first:], text.segments[first:]
-        lists = (stem.token_ids + ids, stem.segments + segments, stem.spans + text.spans[first:])
-        return _read_at(EncodedRun(*lists, n_stem), n_stem)
+        return _read_at(stem.followed_by(text, first), n_stem)
 
     runs = {"query": _read_at(stem, n_stem - 1)}
     runs |= {"correct": continued(correct, n_stem), "incorrect": continued(incorrect, n_stem)}
