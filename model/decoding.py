@@ -54,25 +54,35 @@ class Decoder:
         self._pieces.update(zip(new, pieces, strict=True))
         starts: list[int | None] = [None] * len(ids)
         ends = starts.copy()
-        # The tokens from `first` on spell the text from `origin` on, and `done` characters are whole.
-        first = origin = done = 0
+        reached, are_whole = self._ends(ids, text)
+        # The first bytes of a character can decode to more characters than all of them do.
+        for position in range(len(reached) - 1, 0, -1) if not all(are_whole) else ():
+            reached[position - 1] = min(reached[position - 1 : position + 1])
+        done = 0
+        for position, (end, is_whole) in enumerate(zip(reached, are_whole, strict=True)):
+            # Bytes that never became a character are not part of the token that follows them.
+            starts[position] = max(done, end - len(self._pieces[ids[position]]), 0)
+            ends[position], done = end, end if is_whole else end - 1
+        return Decoded(text, starts, ends)
+
+    def _ends(self, ids: list[int], text: str) -> tuple[list[int], list[bool]]:
+        """Return how far in `text` each token reaches, and whether its last character is whole."""
+        ends, are_whole = [], []
+        first = origin = 0  # The tokens from `first` on spell the text from `origin` on.
         for position, id in enumerate(ids):
-            piece = own = self._pieces[id]
+            if position - first > _MAX_PENDING:
+                break
+            piece = self._pieces[id]
             if first < position:
                 [piece] = decode_mid_sentence(self.tokenizer, [ids[first : position + 1]])
-            start = done
-            if text.startswith(piece, origin) and not piece.endswith(_REPLACEMENT):
+            are_whole.append(text.startswith(piece, origin) and not piece.endswith(_REPLACEMENT))
+            if are_whole[-1]:
                 first, origin = position + 1, origin + len(piece)
-                done = end = origin
-            elif position - first < _MAX_PENDING:
-                spelled = text[origin : origin + len(piece)]
-                done = max(done, origin + n_shared(piece.removesuffix(_REPLACEMENT), spelled))
-                end = min(done + 1, len(text))
+                ends.append(origin)
             else:
-                break
-            # Bytes that never became a character are not part of the token that follows them.
-            starts[position], ends[position] = max(start, end - len(own)), end
-        return Decoded(text, starts, ends)
+                n_whole = n_shared(piece[:-1], text[origin : origin + len(piece)])
+                ends.append(min(origin + n_whole + 1, len(text)))
+        return ends, are_whole
 
 
 def moved(offsets: Sequence[int | None], by: int) -> list[int | None]:

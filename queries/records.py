@@ -17,6 +17,7 @@ from fcdb.queries.schema import (
     Record,
     Row,
     RowError,
+    TokenLabels,
     cell_text,
     check_unicode,
     default_id,
@@ -95,7 +96,7 @@ class RecordStream:
         self._n_rows += 1
         if isinstance(row, RowError):
             raise row
-        ids, labels = None, []
+        ids, labels = None, list[TokenLabels]()
         if self._of_tokens:
             try:
                 row, ids, labels = self._of_tokens.read(row, self._class_names)

@@ -94,7 +94,7 @@ class TokenColumns:
 
     @classmethod
     def of(cls, roles: Mapping[str, str], rows: Sequence[Row]) -> Self:
-        """Take the columns of `roles`. The default tags are the lists that match the first `rows`."""
+        """Take the columns of `roles`. The default tags are the lists that fit the first `rows`."""
         ids, words = roles.get(INPUT_IDS), roles.get(WORDS)
         tags, spans = (split_names(roles[role]) if role in roles else [] for role in (TAGS, SPANS))
         if ids and (words or spans or TEXT in roles):
@@ -202,7 +202,8 @@ def _token_ids(column: str, cells: Mapping[str, Any]) -> list[int]:
         raise RowError(f"{column} is empty")
     for id in (id for id in ids if type(id) is not int or not 0 <= id < 2**31):
         raise RowError(
-            f"{column} has {id!r:.40}, which is not a token id; give one list of whole numbers from 0"
+            f"{column} has {id!r:.40}, which is not a token id; give one list of whole "
+            "numbers from 0"
         )
     if not all(_as_list(_MASK, cells.get(_MASK)) or ()):
         raise RowError(

@@ -40,7 +40,7 @@ def covered_tokens(tokens: Characters, spans: Characters) -> tuple[Indices, Indi
 
 
 def are_best(token: Indices) -> NDArray[np.bool_]:
-    """Given the tokens from `covered_tokens`, return whether each pair has its token's best span."""
+    """Given the tokens from `covered_tokens`, say which pairs have their token's best span."""
     return np.diff(token, prepend=-1) > 0
 
 

@@ -118,7 +118,7 @@ def test_steering_runs_the_stored_ids(ingest, llama):
     model, tokenizer = llama
     exp, pair = ingest(), [50, 60]
     direction = np.ones(model.config.hidden_size, np.float32)
-    exp.steer(direction, layers=1, scales=[0], tokens=pair, model=model, tokenizer=tokenizer)
+    exp.steer(direction, layer=1, scale=0, tokens=pair, model=model, tokenizer=tokenizer)
     got = exp.sql("SELECT any_value(logit_diff) FROM steering GROUP BY query_id ORDER BY query_id")
     with torch.no_grad():
         logits = np.stack([model(torch.tensor([ids])).logits[0, -1, pair] for ids in IDS])

@@ -129,14 +129,14 @@ def test_words_label_their_tokens_as_annotate_does(ingest, spelled):
 
 
 def test_labels_work_in_probes_batches_and_exports(ingest, tmp_path):
-    rows = [{"words": ["It", "is", str(n)], "text_kind": ["a", "a", "number"]} for n in range(30)]
+    rows = [{"words": [str(n), "is", "due"], "text_kind": ["number", "a", "a"]} for n in range(30)]
     exp = ingest(rows)
     expected = exp.sql("SELECT text_kind FROM tokens ORDER BY query_id, position").df().text_kind
     assert exp.probe("text_kind", method="mass_mean", permutations=0, quiet=True).score > 0.8
     exported = pd.read_parquet(exp.export(tmp_path / "out.parquet", quiet=True))
     exported = exported.sort_values(["query_id", "position"])
     assert exported.text_kind.tolist() == expected.tolist()
-    batches = exp.batches(1, batch_size=7, where="text_kind = 'number'")
+    batches = exp.batches(1, size=7, where="text_kind = 'number'")
     assert sum(map(len, batches)) == (expected == "number").sum()
 
 
