@@ -39,7 +39,7 @@ FACTS = [
 ]
 # These pages' examples need nothing but a model and the files of the `workspace` fixture.
 SELF_CONTAINED = [
-    *("reference/ingest", "reference/tokenisation", "reference/saes"),
+    *("reference/ingest", "reference/tokenisation", "reference/token-inputs", "reference/saes"),
     *("study/README", "study/generation"),
 ]
 GUIDES = [page for page in PAGES if page.startswith("guides/")]
@@ -50,6 +50,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("guides/patching", "guides/search", "guides/comparing", "guides/batches"),
     *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
     "guides/extending",
+    "guides/tagging",
     *("guides/remote", "reference/capture", "reference/choices", "reference/format"),
     "guides/fine-tunes",
     *("study/exploring", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
