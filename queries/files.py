@@ -60,6 +60,10 @@ def file_format(path: Path) -> str | None:
     return formats.get(without_compression(path).suffix.lower())
 
 
+def is_conll(path: Path) -> bool:
+    return file_format(path) in ("CoNLL", "CoNLL-U")
+
+
 def open_text(path: Path, errors: str = "strict") -> TextIO:
     """Open a UTF-8 text file, decompressing it if it ends in .gz or .zst."""
     if compression := COMPRESSIONS.get(path.suffix.lower()):
@@ -116,7 +120,8 @@ def _data_files(folder: Path, pattern: str) -> list[Path]:
         if file_format(path) and not _SIDECAR.fullmatch(path.name) and not path.is_dir():
             # Two links may lead to one folder.
             files.setdefault(path.parent.resolve() / path.name, path)
-    return list(files.values())
+    # A tagged corpus often keeps the CoNLL files from which its tables were made.
+    return [path for path in files.values() if not is_conll(path)] or list(files.values())
 
 
 def _require_corpus_folder(folder: Path, files: list[Path]) -> None:

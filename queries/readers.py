@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO, TypeAlias
 
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.queries.cells import flattened, plain_name
-from fcdb.queries.files import file_format, find_files
+from fcdb.queries.files import file_format, find_files, is_conll
 from fcdb.queries.formats import IsHeader, require_size
 from fcdb.queries.labelled import parse_rows
 from fcdb.queries.mapping import (
@@ -51,7 +51,6 @@ from fcdb.queries.schema import LabelledKind, LabelledQuery, Message, Record, Ro
 from fcdb.queries.streams import (
     RowStream,
     column_names,
-    is_conll,
     reshaped,
     stream_file,
     stream_object,
@@ -300,6 +299,8 @@ def _token_roles(source: _Source, user: UserMap) -> dict[str, str]:
         return given if user.token_columns else {}
     found = found_roles(first.opening.rows)
     found.pop(SPANS, None)
+    if not first.opening.rows and is_tokens_header(first.columns):
+        raise QuerySetError(f"{source.name} holds no queries. Add a row for each.")
     return found | given if found or user.token_columns else {}
 
 

@@ -57,7 +57,7 @@ class Record:
     columns: dict[str, Any]
     token_ids: list[int] | None = field(default=None, repr=False)
     """The tokens to run, if they were given in place of a text."""
-    labels: Sequence[TokenLabels] = field(default=(), repr=False)
+    labels: list[TokenLabels] = field(default_factory=list, repr=False)
 
 
 @validated

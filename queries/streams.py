@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.queries.cells import by_plain_name, cell_at, flattened, plain_name, split_names
 from fcdb.queries.conll import conll_rows
-from fcdb.queries.files import file_format, open_text, translate_read_errors
+from fcdb.queries.files import file_format, is_conll, open_text, translate_read_errors
 from fcdb.queries.formats import (
     JSON_DECODER,
     IsHeader,
@@ -96,10 +96,6 @@ def stream_file(path: Path, header_tests: Sequence[IsHeader]) -> RowStream:
         if table.rows or table.is_spreadsheet:
             break
     return RowStream(str(path), table, iter(()), lambda: table)
-
-
-def is_conll(path: Path) -> bool:
-    return file_format(path) in ("CoNLL", "CoNLL-U")
 
 
 def _lazy_rows(path: Path) -> Iterator[Row] | None:

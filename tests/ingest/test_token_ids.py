@@ -114,7 +114,14 @@ def test_resuming_growing_and_extending_use_the_stored_ids(ingest, llama):
     assert relative_error(exp.states("last").sel(run="text", layer=2).values, expected) < 1e-4
 
 
-def test_steering_runs_the_stored_ids(ingest, llama):
+def test_appended_ids_get_no_bos_token_and_keep_their_labels(ingest):
+    ingest(ROWS[:2])
+    exp = ingest([{"input_ids": IDS[2], "rank": list(range(7))}], append=True)
+    assert stored_ids(exp) == IDS
+    assert exp.sql("SELECT count(rank), bool_and(rank = position) FROM tokens").fetchall() == [(7, True)]
+
+
+def test_steering_and_patching_run_the_stored_ids(ingest, llama):
     model, tokenizer = llama
     exp, pair = ingest(), [50, 60]
     direction = np.ones(model.config.hidden_size, np.float32)
@@ -122,6 +129,10 @@ def test_steering_runs_the_stored_ids(ingest, llama):
     got = exp.sql("SELECT any_value(logit_diff) FROM steering GROUP BY query_id ORDER BY query_id")
     with torch.no_grad():
         logits = np.stack([model(torch.tensor([ids])).logits[0, -1, pair] for ids in IDS])
+    np.testing.assert_allclose(got.df().values[:, 0], logits[:, 0] - logits[:, 1], atol=1e-3)
+    exp.patch("zero", site="mlp", target="text", tokens=pair, model=model, tokenizer=tokenizer)
+    got = exp.sql("""SELECT any_value(target) FROM patching WHERE metric = 'logit_diff'
+                     GROUP BY query_id ORDER BY query_id""")
     np.testing.assert_allclose(got.df().values[:, 0], logits[:, 0] - logits[:, 1], atol=1e-3)
 
 
