@@ -118,7 +118,9 @@ def test_appended_ids_get_no_bos_token_and_keep_their_labels(ingest):
     ingest(ROWS[:2])
     exp = ingest([{"input_ids": IDS[2], "rank": list(range(7))}], append=True)
     assert stored_ids(exp) == IDS
-    assert exp.sql("SELECT count(rank), bool_and(rank = position) FROM tokens").fetchall() == [(7, True)]
+    assert exp.sql("SELECT count(rank), bool_and(rank = position) FROM tokens").fetchall() == [
+        (7, True)
+    ]
 
 
 def test_steering_and_patching_run_the_stored_ids(ingest, llama):
