@@ -19,11 +19,14 @@ class Characters(NamedTuple):
     ends: Indices
 
 
-def covered_tokens(tokens: Characters, spans: Characters) -> tuple[Indices, Indices]:
+def covered_tokens(
+    tokens: Characters, spans: Characters, n_spaces: Indices | int = 0
+) -> tuple[Indices, Indices]:
     """Return the indices of a token and of a span, for each pair that overlaps.
 
     The pairs are in the order of the tokens. A token's spans come best first: the one that has the
-    most of its characters, then the shortest, and then the first.
+    most of its characters, then the shortest, and then the first. `n_spaces` is the length of each
+    token's leading white space, which does not count towards that order.
 
     >>> tokens = Characters(np.array([0, 3, 8]), np.array([3, 8, 13]))  # New| York| City
     >>> spans = Characters(np.array([0, 0]), np.array([13, 8]))
@@ -34,7 +37,8 @@ def covered_tokens(tokens: Characters, spans: Characters) -> tuple[Indices, Indi
     counts = (np.searchsorted(tokens.starts, spans.ends) - firsts).clip(0)
     token, span = ranges(firsts, counts), np.repeat(np.arange(len(counts)), counts)
     starts, ends = spans.starts[span], spans.ends[span]
-    n_shared = np.minimum(tokens.ends[token], ends) - np.maximum(tokens.starts[token], starts)
+    visible = (tokens.starts + n_spaces)[token]
+    n_shared = np.minimum(tokens.ends[token], ends) - np.maximum(visible, starts)
     order = np.lexsort((ends - starts, -n_shared, token))
     return token[order], span[order]
 

@@ -108,6 +108,13 @@ def test_forms_of_spans(spans):
     assert found == [("Bank of 日本", "ORG"), ("日本", "LOC")]
 
 
+def test_a_tokens_leading_space_does_not_give_it_to_the_outer_span(ingest):
+    exp = ingest(
+        [{"text": "It is the", "e": [[0, 9, "outer"], [6, 9, "inner"]]}], map={"spans": "e"}
+    )
+    assert exp.sql("SELECT text FROM tokens WHERE e = 'inner'").fetchall() == [(" the",)]
+
+
 def test_a_spreadsheets_text_is_not_trimmed_under_its_spans(tmp_path):
     (tmp_path / "a.csv").write_text('text,e\n" It\u200b is","[[5, 7]]"\n')
     assert read(tmp_path / "a.csv", {"spans": "e"})[0][1] == [("is", True)]

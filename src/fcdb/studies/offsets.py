@@ -69,9 +69,9 @@ def add_token_labels(query: EncodedQuery, given: Sequence[TokenLabels]) -> Encod
     """Give the tokens of a query's only run their labels, and add the labels to its digest."""
     if not given or not query.runs:
         return query
-    [run] = query.runs.values()
+    [run], text = query.runs.values(), query.cells["text"]
     for labels in given:
-        run.columns |= labels.columns if labels.kind == "tokens" else _by_token(run, labels)
+        run.columns |= labels.columns if labels.kind == "tokens" else _by_token(run, text, labels)
     described = [
         (labels.ranges, {name: [*map(comparable, cells)] for name, cells in labels.columns.items()})
         for labels in given
@@ -80,13 +80,15 @@ def add_token_labels(query: EncodedQuery, given: Sequence[TokenLabels]) -> Encod
     return query
 
 
-def _by_token(run: EncodedRun, labels: TokenLabels) -> dict[str, list[Any]]:
+def _by_token(run: EncodedRun, text: str, labels: TokenLabels) -> dict[str, list[Any]]:
     """Return columns with a value for each token, from labels of words or of spans."""
     starts, ends = run.columns[CHAR_START], run.columns[CHAR_END]
     located = [position for position, start in enumerate(starts) if start is not None]
     tokens = Characters(*(np.array([at[n] for n in located], np.int64) for at in (starts, ends)))
     spans = Characters(*np.array(labels.ranges, np.int64).reshape(-1, 2).T)
-    token, span = covered_tokens(tokens, spans)
+    pieces = (text[starts[position] : ends[position]] for position in located)
+    n_spaces = np.array([len(piece) - len(piece.lstrip() or piece) for piece in pieces], np.int64)
+    token, span = covered_tokens(tokens, spans, n_spaces)
     positions, is_best = np.array(located, np.int64)[token], are_best(token)
     best = dict(zip(positions[is_best].tolist(), span[is_best].tolist(), strict=True))
     owners = [best.get(position) for position in range(len(starts))]
