@@ -97,6 +97,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python bench/texts.py
 	$(BIN)/python bench/host.py
 	$(BIN)/python bench/extending.py
+	$(BIN)/python bench/importing.py .
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/battery.py
 	$(BIN)/python bench/geometry.py

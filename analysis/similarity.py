@@ -43,9 +43,10 @@ def nearest(
     """Return the `query_id`, `run` and cosine `similarity` of the `k` runs nearest to `vector`.
 
     The runs of the query `excluded` are skipped. `centred` first subtracts the runs' mean state.
-    States at position 0 are left out of that mean, because their large norm would dominate it.
+    A language model's position 0 is left out of that mean, which its large norm would dominate.
     """
-    centre, is_later = np.zeros(len(vector)), readouts.positions > 0
+    skip_first = readouts.selection.folder.manifest.skips_first()
+    centre, is_later = np.zeros(len(vector)), readouts.positions >= skip_first
 
     def each_block(function: Callable[[slice], Doubles]) -> Iterator[Doubles]:
         return map_ahead(function, readouts.blocks, CPU_COUNT, CPU_COUNT)

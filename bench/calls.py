@@ -49,6 +49,7 @@ PYTHON_CALLS = [
     "db.ingest(model, 'texts.jsonl', name='new', layers=1, predictions=True)",
     "db.ingest(model, ['One more text.'], name='texts', append=True)",
     "db.generate(model, 'texts.jsonl', name='new', limit=n_pairs // 4, max_new_tokens=2)",
+    "db.import_activations('states.npy', 'texts.jsonl', name='new', layers=[4, 8])",
     "db.sql('SELECT text, count(*) FROM tokens GROUP BY text').fetchall()",
     "db.saved('table2').fetchall()",
     "db.compare('exp', 'raw')",
@@ -128,6 +129,7 @@ COMMANDS = [
     "fcdb ingest --model ../model --queries texts.jsonl --name new --layers 1",
     "fcdb ingest --model ../model --queries more.txt --name texts --append",
     "fcdb generate --model ../model --queries texts.jsonl --name new --limit 4 --max-new-tokens 2",
+    "fcdb import states.npy --queries texts.jsonl --name new --layers 4,8",
     "fcdb analyze raw --only geometry,commitment",
     "fcdb patch raw --sweep residual --where 'ordinal % 6 = 0'",
     "fcdb transfer exp raw",
@@ -194,7 +196,7 @@ ENVIRONMENT = {
 
 
 def write_inputs(n_pairs, n_units=N_UNITS):
-    """Write seeded pairs, texts, a direction and an SAE to the current folder."""
+    """Write seeded pairs, texts, states, a direction and an SAE to the current folder."""
     import numpy as np
 
     words = ["dose", "loan", "car", "rate", "law", "risk", "price", "court", "drug", "bank"]
@@ -223,6 +225,8 @@ def write_inputs(n_pairs, n_units=N_UNITS):
     Path("labels.csv").write_text("".join(["id,mark\n", *marks]))
     weights = np.random.default_rng(0).normal(size=(4 * n_units, n_units)).astype("float32")
     np.save("direction.npy", weights[0])
+    shape = n_pairs * TEXTS_PER_PAIR, 2, n_units
+    np.save("states.npy", np.random.default_rng(0).standard_normal(shape, "float32"))
     np.savez("sae.npz", W_enc=weights.T, W_dec=weights, k=8)
 
 

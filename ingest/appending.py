@@ -42,7 +42,8 @@ def only_experiment_of(root: Location, source: ModelSource) -> str | None:
         with suppress(FcdbError):  # A damaged experiment cannot be appended to.
             manifest = ExperimentFolder(root, name).manifest
             is_alike = short_name(manifest.model.partition(" (")[0]) == short_name(source.name)
-            if is_alike or manifest.settings.revision == source.revision:
+            is_alike |= manifest.settings.revision == source.revision
+            if is_alike and manifest.origin is None:  # An import cannot grow.
                 names.append(name)
     if len(names) > 1:
         raise UsageError(

@@ -34,6 +34,10 @@ class EncodedRun:
     """Whether the tokens after the stem are placeholders until the model is loaded."""
     columns: dict[str, list[Any]] = field(default_factory=dict)
     """The tokens' character offsets and labels, by their names in `tokens`."""
+    texts: list[str] | None = None
+    """The tokens' texts, if there is no vocabulary to look them up in."""
+    cells: dict[str, Any] | None = None
+    """The run's own labels, by their names in `runs`."""
 
     def cut(self, length: int) -> "EncodedRun":
         """Return the run truncated to `length` tokens."""

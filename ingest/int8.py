@@ -17,11 +17,11 @@ from torch import Tensor
 from fcdb.errors import NotApplicableError
 from fcdb.ingest.placement import MIN_SHARED_TOKENS
 from fcdb.model.hardware import upload
-from fcdb.model.inputs import ModelInput, Read, common_length
+from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.precision import non_finite_state
 from fcdb.model.runner import Runner
 from fcdb.store.int8 import N_EXTRA_COLUMNS, Calibration, Quantiser
-from fcdb.store.layout import Floats, Indices
+from fcdb.store.layout import Floats, Indices, common_length
 from fcdb.store.sites import ATTENTION, Capture
 
 # The largest median error of a layer in the sample. Dense sites have about 1%, and the neurons of

@@ -73,6 +73,7 @@ def prepare(
     """
     name = experiment_name(root, source, query_set.stem) if options.name is None else options.name
     folder = ExperimentFolder(root, name)
+    folder.require_model()
     if not folder.exists():
         require_outside_experiments(root)
     return make_plan(folder, source, encoder, query_set, options, append)
@@ -256,6 +257,7 @@ def _manifest(
 
 def require_same_length(folder: ExperimentFolder, max_new_tokens: int) -> None:
     """Raise if the experiment was generated with a different `max_new_tokens`."""
+    folder.require_model()
     if folder.exists() and "max_new_tokens" in folder.query_columns():
         stored = folder.queries(["max_new_tokens"])["max_new_tokens"][0]
         if stored != max_new_tokens:

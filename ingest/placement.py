@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fcdb.ingest.encoded import EncodedQuery, EncodedRun
-from fcdb.model.inputs import common_length
 from fcdb.store.layout import (
     LAST,
     MEAN,
@@ -20,6 +19,7 @@ from fcdb.store.layout import (
     Extent,
     Indices,
     Partition,
+    common_length,
     mean_positions,
     n_pairs,
 )

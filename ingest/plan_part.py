@@ -137,11 +137,12 @@ class PlanPart:
         manifest: Manifest,
         vocabulary: list[str],
         complete: Callable[[EncodedQuery], None],
+        run_columns: Sequence[pa.Field] = (),
     ) -> None:
         """Write the tables `queries`, `runs` and `partitions` to `folder`, as Parquet files.
 
         `complete` is first called on each query, to fill in its provisional tokens. `vocabulary`
-        has the text of each token id.
+        has the text of each token id, and `run_columns` are those of the runs' `cells`.
         """
         users, (query_id, *others) = self.user_columns(), QUERIES
         of_queries = pa.schema([query_id, *self._study_columns, *others, *users.values()])
@@ -149,7 +150,7 @@ class PlanPart:
         of_runs = pa.schema([*RUNS, *schema(" ".join(f"{name}:int" for name in offsets))])
         characters = [pa.field(TOKEN_PREFIX + n, pa.list_(pa.int32())) for n in CHARACTER_OFFSETS]
         labels = self.token_labels()
-        of_runs = pa.schema([*of_runs, *characters, *labels.values()])
+        of_runs = pa.schema([*of_runs, *characters, *labels.values(), *run_columns])
         ordinal = self._first_ordinal
         with (
             table_writer(folder / "queries.parquet", of_queries) as query_writer,
@@ -189,7 +190,8 @@ def _add_tokens(
     for row in runs:
         run = queries[row["query_id"]].runs[row["run"]]
         row |= {"token_ids": run.token_ids, "segments": run.segments, "spans": run.spans}
-        row["texts"] = [vocabulary[token_id] for token_id in run.token_ids]
+        row["texts"] = run.texts or [vocabulary[token_id] for token_id in run.token_ids]
+        row |= run.cells or {}
         gap = [None] * len(run.token_ids)
         for name in CHARACTER_OFFSETS:
             row[TOKEN_PREFIX + name] = run.columns.get(name, gap)

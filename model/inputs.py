@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fcdb.store.layout import Indices, ranges
+from fcdb.store.layout import Indices, common_length, ranges
 from fcdb.store.sites import blocks_needed
 
 _NONE = np.empty(0, np.int64)
@@ -129,13 +129,6 @@ class StartingStates:
     """The states (token, unit)."""
     rows: Sequence[Indices]
     """For each model input, the row of `states` for each of its tokens."""
-
-
-def common_length(first: Indices, second: Indices) -> int:
-    """Return the length of the common prefix of two arrays."""
-    n = min(len(first), len(second))
-    differing = np.flatnonzero(first[:n] != second[:n])
-    return int(differing[0]) if len(differing) else n
 
 
 def read_extent(

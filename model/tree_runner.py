@@ -27,13 +27,12 @@ from fcdb.model.inputs import (
     StartingStates,
     StoredStates,
     TokenTree,
-    common_length,
     read_extent,
 )
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.runner import Runner
 from fcdb.model.tree_attention import LENGTHS_FOR_CPU_LANES, TreeAttention
-from fcdb.store.layout import Indices
+from fcdb.store.layout import Indices, common_length
 
 # A shorter prefix is recomputed instead of being carried over to the next call. That costs little,
 # and makes a resumed ingest round exactly as an uninterrupted one does.

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fcdb.errors import DamagedError, NotFoundError, StoreError, UsageError
+from fcdb.errors import DamagedError, NotApplicableError, NotFoundError, StoreError, UsageError
 from fcdb.store.arrays import Activations, HalfDropped, Written
 from fcdb.store.checked_json import digest, dump_checked
 from fcdb.store.files import (
@@ -217,9 +217,20 @@ class ExperimentFolder:
         """
         return storage_at(self.path, owner=digest([self.manifest.id, repr(self.manifest.captures)]))
 
+    def require_model(self) -> None:
+        """Raise NotApplicableError if the experiment was imported, and so has no model or lens."""
+        if self.exists() and self.manifest.origin:
+            raise NotApplicableError(
+                f"Experiment {self.name!r} was imported, so it has no model and no lens, which "
+                "this call needs. Capture the activations with `fcdb ingest`, under another "
+                "`--name`."
+            )
+
     @property
     def lens_folder(self) -> Location:
-        return self.root / LENSES / self.manifest.lens
+        if self.manifest.lens is None:
+            self.require_model()
+        return self.root / LENSES / str(self.manifest.lens)
 
     def activations(self) -> Activations:
         kind = HalfDropped if self.manifest.before_drop else Activations
@@ -372,7 +383,7 @@ class ExperimentFolder:
 
     def run_labels(self) -> dict[str, pa.DataType]:
         """Return the type of each of the user's columns of `runs`."""
-        if not self.manifest.annotations:
+        if not (self.manifest.annotations or self.manifest.origin):
             return {}
         own = {*RUNS.names, *offset_columns(self.manifest)}
         types = common_types(self.table_files("runs")).items()

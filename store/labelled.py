@@ -210,7 +210,7 @@ class Labelled:
 
     def _coords(self, layers: Sequence[int]) -> dict[str, Any]:
         numbers = np.array(layers, np.int64)
-        depths = ("layer", numbers / self._manifest.shape.n_layers)
+        depths = ("layer", np.array(self._manifest.depths(layers)))
         return self._query_coords | {"layer": numbers, "depth": depths}
 
     @cached_property
@@ -324,7 +324,11 @@ class _PooledReader:
             numbers = np.sort(grid[grid >= 0])
             some = replace(selection, runs=selection.runs.take(numbers))
             rows, starts, stops = pooled_ranges(
-                some.runs, self.how, self.over, lambda: some.token_lists(["segment"])[0]
+                some.runs,
+                self.how,
+                self.over,
+                lambda: some.token_lists(["segment"])[0],
+                skip_first=selection.folder.manifest.skips_first(),
             )
             self._located[key] = gather.locate((numbers[rows], starts, stops))
         return gather.pooled(self.how, self._located[key])

@@ -88,6 +88,27 @@ def picked_layers(parts: Sequence[LayerPart], site: str, shape: Shape) -> set[in
     }
 
 
+def named_layers(asked: Layers) -> list[int]:
+    """Return the layers that an option lists, in its order, where no model limits their range.
+
+    >>> named_layers("8,0:3")
+    [8, 0, 1, 2]
+    """
+    layers: list[int] = []
+    for part in _parts(asked):
+        span = part if isinstance(part, slice) else slice(part, part + 1)
+        if span.stop is None or not 0 <= (span.start or 0) < span.stop <= MAX_LAYERS:
+            layers = []
+            break
+        layers += range(span.stop)[span]
+    if not layers or len(set(layers)) < len(layers):
+        raise UsageError(
+            f"`--layers` cannot be {asked!r:.80} here. Give each layer's own number once, counted "
+            "from 0, as in 4,8 or 0:12."
+        )
+    return layers
+
+
 def _parts(asked: Any) -> list[LayerPart]:
     entries = asked.split(",") if isinstance(asked, str) else asked
     entries = short_list("layers", entries, MAX_LAYERS) if np.iterable(entries) else [entries]

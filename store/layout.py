@@ -23,6 +23,8 @@ LAST, MEAN = "last", "mean"
 POOLINGS = (MEAN, "max", "first", LAST)
 # The `segment` of a token that belongs to the template, and not to the user's text.
 TEMPLATE = "template"
+# The `token_id` of an imported token whose id was not given.
+UNKNOWN_TOKEN = -1
 VALUE_BYTES = 4
 # Smaller chunks cost several times the CPU per byte.
 MIN_CHUNK_BYTES = 2**19
@@ -123,6 +125,13 @@ def ranges(starts: ArrayLike, lengths: ArrayLike) -> Indices:
     counts = np.asarray(lengths, np.int64)
     shifts = np.asarray(starts, np.int64) - (np.cumsum(counts) - counts)
     return np.asarray(np.arange(counts.sum()) + np.repeat(shifts, counts))
+
+
+def common_length(first: Indices, second: Indices) -> int:
+    """Return the length of the common prefix of two arrays."""
+    n = min(len(first), len(second))
+    differing = np.flatnonzero(first[:n] != second[:n])
+    return int(differing[0]) if len(differing) else n
 
 
 def token_places(run: Any) -> Indices:

@@ -30,7 +30,7 @@ from fcdb.store.locations import Location
 from fcdb.store.locks import LOCKS, is_locked
 from fcdb.store.manifest import Manifest
 from fcdb.store.remote.snapshot import MANIFEST, UNTIL, is_unfinished
-from fcdb.store.storage import MARKER, STAGING, draft_folders, storage_at
+from fcdb.store.storage import COPYING, MARKER, STAGING, draft_folders, storage_at
 from fcdb.terminal import Reporter
 
 _SET_ASIDE = r"\.set-aside-\d+"
@@ -61,7 +61,7 @@ def clean(root: Location, *, dry_run: bool, reporter: Reporter) -> list[Leftover
         return []  # fcdb has never written here.
     with writing(root, "Get write access to clean it."):
         found = []
-        for folder in (root, root / LENSES):
+        for folder in (root, root / LENSES, root / COPYING):
             found += _abandoned_drafts(folder)
             if not dry_run:
                 remove_abandoned_drafts(folder)

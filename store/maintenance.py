@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from fcdb.errors import DamagedError, StoreError, UnreadableError
+from fcdb.errors import DamagedError, NotApplicableError, StoreError, UnreadableError
 from fcdb.store.arrays import GROUP, Activations
 from fcdb.store.files import (
     all_files_under,
@@ -88,7 +88,7 @@ def verify(folder: ExperimentFolder, *, repair: bool, reporter: Reporter) -> lis
 
 def _repair(folder: ExperimentFolder, subject: Location, fault: DamagedError) -> Damage:
     try:
-        is_shared = folder.lens_folder in (subject, subject.parent)
+        is_shared = folder.manifest.lens and folder.lens_folder in (subject, subject.parent)
         require_inside(subject, folder.root if is_shared else folder.path)
     except StoreError as refusal:
         return Damage(folder.name, f"{fault} {refusal}", repaired=False)
@@ -119,7 +119,8 @@ def _checks(folder: ExperimentFolder) -> Iterator[_Check]:
     if not planned.keys() >= set(committed):
         raise DamagedError(f"{folder.path / 'plan'} lacks a part. Restore it from a copy.")
     activations.check_metadata(planned[committed[-1]].stop if committed else Extent())
-    yield partial(read_lens, folder.lens_folder), folder.lens_folder
+    if folder.manifest.lens:
+        yield partial(read_lens, folder.lens_folder), folder.lens_folder
     yield partial(ModelRecord.read, folder), None
     for file in (file for file in projection_files(folder).values() if file.exists()):
         yield partial(_read_table, file), file
@@ -226,7 +227,8 @@ def stray_files(folder: ExperimentFolder) -> Iterator[Location]:
     files.update(part / name for part in folder.plan_parts() for name in PLAN_FILES)
     files.update(map(folder.commit_file, folder.written()))
     tops = [folder.path / name for name in ("plan", "commits", GROUP, "results")]
-    with suppress(StoreError):  # The check of the lens reports that.
+    # The check of the lens reports a fault, and an imported experiment has no lens.
+    with suppress(StoreError, NotApplicableError):
         files.update(folder.lens_folder / name for name in lens_files(folder.lens_folder))
         tops.append(folder.lens_folder / "lens.zarr")
     folders = {parent for file in files for parent in file.parents}

@@ -1,6 +1,7 @@
 """What an experiment's `manifest.json` records. An ingest that adds queries leaves it as it is."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -11,6 +12,7 @@ from fcdb.errors import DamagedError, NotStoredError, StoreError
 from fcdb.store.checked_json import dump_checked, verified
 from fcdb.store.format1 import upgrade_manifest
 from fcdb.store.locations import Location
+from fcdb.store.origin import Origin
 from fcdb.store.sites import ATTENTION, SITES, Axis, Capture, site_name
 
 FORMAT_VERSION = 2
@@ -18,7 +20,15 @@ FORMAT_VERSION = 2
 NEWEST_FORMAT_VERSION = 3
 # These are written only if they are set.
 _OPTIONAL_KEYS = (
-    *("dropped", "before_drop", "calibration", "n_extensions", "extending", "annotations"),
+    *(
+        "dropped",
+        "before_drop",
+        "calibration",
+        "n_extensions",
+        "extending",
+        "annotations",
+        "origin",
+    ),
 )
 ANNOTATION_ID = re.compile(r"\d{4,}-[0-9a-f]{8}", re.ASCII)
 
@@ -64,7 +74,7 @@ class Settings:
 
     @property
     def hub_commit(self) -> str | None:
-        return None if self.revision_kind else self.revision
+        return None if self.revision_kind else self.revision or None
 
 
 @dataclass(frozen=True)
@@ -125,7 +135,8 @@ class Manifest:
     tilings: dict[str, Tiling]
     frame: tuple[str, str]
     """The template's text before and after a prompt that has no answer."""
-    lens: str
+    lens: str | None
+    """The name of its folder under `lenses/`. An imported experiment has none."""
     created: str
     versions: dict[str, str]
     query_set: str | None = None
@@ -142,6 +153,20 @@ class Manifest:
     extending: tuple[Capture, ...] = ()
     """While an extension is unfinished, its arrays, which only some partitions have yet."""
     annotations: tuple[Annotation, ...] = ()
+    origin: Origin | None = None
+    """In an imported experiment, where the activations came from."""
+
+    def skips_first(self, asked: bool | None = None) -> bool:
+        """Return whether to leave out position 0: as `asked`, or else if it is an outlier.
+
+        A language model's first state is one, but an image's first patch is not.
+        """
+        return (self.origin is None or self.origin.skip_first) if asked is None else asked
+
+    def depths(self, layers: Sequence[int]) -> list[float]:
+        """Return each layer's share of the model's depth, or NaN if that is not known."""
+        n_blocks = self.origin.n_blocks if self.origin else self.shape.n_layers
+        return [layer / (n_blocks or math.nan) for layer in layers]
 
     @property
     def calibration_file(self) -> str:
@@ -200,7 +225,7 @@ class Manifest:
         if site not in self.settings.sites:
             stored = ", ".join(self.settings.sites)
             how = "has been dropped and is" if site in self.dropped else "is"
-            raise not_extended(f"{site} {how} not stored, only {stored}", sites=site)
+            raise self._lacking(f"{site} {how} not stored, only {stored}", sites=site)
 
     def layer_not_stored(self, layer: int, sites: Sequence[str]) -> NotStoredError:
         """Return, without raising it, the error for a layer that none of these sites has stored."""
@@ -208,7 +233,14 @@ class Manifest:
         is_dropped = any(layer in self.dropped.get(site, ()) for site in sites)
         how = "has been dropped and is" if is_dropped else "is"
         site = sites[0] if len(sites) == 1 < len(self.layers_by_site) else None
-        return not_extended(f"Layer {layer} {how} not stored, only {stored}", site, [layer])
+        return self._lacking(f"Layer {layer} {how} not stored, only {stored}", site, [layer])
+
+    def _lacking(
+        self, what: str, sites: str | None, layers: Sequence[int] | None = None
+    ) -> NotStoredError:
+        if self.origin:  # It cannot be extended.
+            return NotStoredError(f"{what}. To use it, import it under a new `--name`.")
+        return not_extended(what, sites, layers)
 
     def require_no_drop(self) -> None:
         """Raise StoreError if a drop of layers or sites is unfinished."""
@@ -240,7 +272,7 @@ class Manifest:
 
     def to_json(self) -> bytes:
         """Return the contents of `manifest.json`, in the current format version."""
-        is_newest = self.calibration or self.n_extensions or self.annotations
+        is_newest = self.calibration or self.n_extensions or self.annotations or self.origin
         version = NEWEST_FORMAT_VERSION if is_newest else FORMAT_VERSION
         fields = asdict(replace(self, format_version=version))
         for capture in (*fields["captures"], *fields["before_drop"]):
@@ -281,7 +313,9 @@ class Manifest:
         for capture in (capture for listed in arrays.values() for capture in listed):
             if capture.site not in (*SITES, ATTENTION) or not isinstance(capture.extension, int):
                 raise ValueError("it has an unknown site or array")
-        if not (fields["lens"] + fields.get("calibration", "")).isalnum():
+        origin = Origin(**fields["origin"]) if "origin" in fields else None
+        lens = "none" if origin and fields["lens"] is None else fields["lens"]
+        if not (lens + fields.get("calibration", "")).isalnum():
             raise ValueError("its lens or its calibration is not a fingerprint")
         if not all(ANNOTATION_ID.fullmatch(each.id) for each in annotations):
             raise ValueError("an annotation has no valid id")
@@ -292,6 +326,7 @@ class Manifest:
             "annotations": annotations,
             "tilings": {axis: Tiling(**sizes) for axis, sizes in fields["tilings"].items()},
             "frame": tuple(fields["frame"]),
+            "origin": origin,
         }
         return cls(**fields | nested | arrays)
 

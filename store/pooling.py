@@ -18,13 +18,18 @@ from fcdb.store.token_scan import Segments, read_by_chunk
 
 
 def pooled_ranges(
-    runs: pd.DataFrame, how: str, over: TokenRanges | None, segments: Callable[[], Any]
+    runs: pd.DataFrame,
+    how: str,
+    over: TokenRanges | None,
+    segments: Callable[[], Any],
+    *,
+    skip_first: bool,
 ) -> RunRanges:
     """Return the ranges of positions to pool in `runs`, for the pooling method `how`.
 
     They are the tokens in `over` if that is given. Otherwise they are position 0 for "first", and
     those of `mean_positions` for any other method. For those, `segments` is called, and returns a
-    column with the list of each run's segment names.
+    column with the list of each run's segment names. Without `skip_first`, they include position 0.
     """
     rows = np.arange(len(runs))
     if over is not None:
@@ -36,7 +41,7 @@ def pooled_ranges(
         lists = pa.array(lists, pa.list_(pa.string()))
     lengths = np.asarray(pc.list_value_length(lists), np.int64)
     is_own = np.asarray(pc.not_equal(pc.list_flatten(lists), TEMPLATE).fill_null(True))
-    chosen = in_mean(is_own, lengths)
+    chosen = in_mean(is_own, lengths) if skip_first else is_own
     owners, positions = np.repeat(rows, lengths)[chosen], ranges(0 * lengths, lengths)[chosen]
     is_start = (np.diff(owners, prepend=-1) != 0) | (np.diff(positions, prepend=-1) != 1)
     return owners[is_start], positions[is_start], positions[np.roll(is_start, -1)] + 1
@@ -45,8 +50,8 @@ def pooled_ranges(
 def pooled_positions(
     runs: pd.DataFrame, how: str, over: TokenRanges | None, segments: Callable[[], Any]
 ) -> list[Indices]:
-    """Return the positions of `pooled_ranges`, as an array for each run."""
-    return positions_by_run(pooled_ranges(runs, how, over, segments), len(runs))
+    """Return the positions of a language model's `pooled_ranges`, as an array for each run."""
+    return positions_by_run(pooled_ranges(runs, how, over, segments, skip_first=True), len(runs))
 
 
 def mean_or_max(

@@ -77,7 +77,8 @@ def projection_files(folder: ExperimentFolder) -> dict[int, Location]:
     """
     manifest = folder.manifest
     captures = (capture for capture in manifest.captures if capture.site == "head_out")
-    if not (blocks := sorted({block for capture in captures for block in capture.layers})):
+    blocks = sorted({block for capture in captures for block in capture.layers})
+    if not blocks or manifest.lens is None:
         return {}
     # A lens does not identify them: an adapter changes the projections and leaves the lens alone.
     identity = [manifest.settings.revision, manifest.settings.dtype, manifest.model]

@@ -9,8 +9,9 @@ import numpy as np
 from fcdb.errors import SettingsMismatchError
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats, token_places
-from fcdb.store.manifest import Settings
+from fcdb.store.manifest import Manifest, Settings
 from fcdb.store.model_record import ModelRecord
+from fcdb.store.origin import UNKNOWN_MODEL
 from fcdb.store.parquet import PATH_LISTS
 
 # In a well-behaved model, rounding alone stays within these relative errors.
@@ -49,15 +50,35 @@ def require_same_model(first: ExperimentFolder, second: ExperimentFolder, remedy
 
     `remedy` is a further sentence for the message.
     """
-    if difference := model_difference(first, second):
-        raise SettingsMismatchError(
-            f"{first.name!r} and {second.name!r} come from different models: {difference}. "
-            f"Ingest both sets with one model, with the same hooks and adapters. {remedy}".rstrip()
-        )
+    if not (difference := model_difference(first, second)):
+        return
+    come, fix = "come", "Ingest both sets with one model, with the same hooks and adapters."
+    if first.manifest.origin or second.manifest.origin:
+        come, fix = "may come", "If it is one model, import with its name as `--model`."
+    raise SettingsMismatchError(
+        f"{first.name!r} and {second.name!r} {come} from different models: {difference}. "
+        f"{fix} {remedy}".rstrip()
+    )
+
+
+def _declared_difference(one: Manifest, other: Manifest) -> str | None:
+    """Compare what is recorded of two models, since imported activations cannot be checked."""
+    if one.id == other.id:
+        return None
+    if one.model != other.model or one.model == UNKNOWN_MODEL:
+        return f"their models are named {one.model} and {other.model}"
+    if len({one.settings.revision, other.settings.revision} - {""}) > 1:
+        return "their weights or revisions differ"
+    widths = {capture.site: capture.width for capture in one.captures}
+    if any(widths.get(each.site, each.width) != each.width for each in other.captures):
+        return "their sizes differ"
+    return None
 
 
 def model_difference(first: ExperimentFolder, second: ExperimentFolder) -> str | None:
     """Return a phrase that says how two experiments' models differ, or None if they do not."""
+    if first.manifest.origin or second.manifest.origin:
+        return _declared_difference(first.manifest, second.manifest)
     one, other = first.manifest.settings, second.manifest.settings
     same_weights = one.revision == other.revision
     # Revisions of different kinds cannot be compared, but lenses can.

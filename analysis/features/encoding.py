@@ -156,7 +156,8 @@ def _prepare_sae(
     if input_scale is not None:
         checked_positive(input_scale, "`--input-scale`")
         saved = replace(saved, sae=replace(saved.sae, input_scale=float(input_scale)))
-    later, most_active = scan.without_first(), saved.sae.k or saved.sae.n_features
+    later = scan.without_first() if scan.folder.manifest.skips_first() else scan
+    most_active = saved.sae.k or saved.sae.n_features
     size = min(SAMPLE_TOKENS, max(SAMPLE_VALUES // most_active, saved.sae.step))
     sample = later.read(later.sample(size))
     centred, reason = fit.choose_centring(saved, scan, sample, centre)

@@ -148,7 +148,8 @@ def choose_centring(
     if saved.centred is False:
         return False, "config" if saved.format == "saelens" else "format"
     # Under RMSNorm centring would change the model, so TransformerLens ignores the option there.
-    if not read_lens_scalars(scan.folder.lens_folder)["centred"]:
+    # An imported experiment does not say which norm its model has.
+    if scan.folder.manifest.lens and not read_lens_scalars(scan.folder.lens_folder)["centred"]:
         return False, "model"
     if saved.centred:
         return True, "config"
@@ -210,7 +211,13 @@ def training_mismatch(saved: SavedSae, scan: TokenScan) -> str | None:
     It covers the BOS token, positions past the training context, and `saved.assumption`.
     """
     found = [saved.assumption] if saved.assumption else []
-    if saved.prepend_bos is not None and saved.prepend_bos != _begins_with_bos(scan):
+    origin = scan.folder.manifest.origin
+    may_show_bos = origin is None or origin.has_tokens
+    if (
+        may_show_bos
+        and saved.prepend_bos is not None
+        and saved.prepend_bos != _begins_with_bos(scan)
+    ):
         found.append(
             "The SAE was trained on texts that begin with a BOS token, and these do not. Ingest "
             "them with --bos yes to match."

@@ -20,9 +20,9 @@ from fcdb.analysis.probes.label_rows import (
     LabelledRows,
     Samples,
     labelled_rows,
-    with_text_features,
 )
 from fcdb.analysis.probes.targets import infer_task
+from fcdb.analysis.probes.text_features import with_text_features
 from fcdb.analysis.scheduling import workers
 from fcdb.analysis.statistics import Array
 from fcdb.errors import NotApplicableError, NotStoredError, SettingsMismatchError, UsageError
@@ -224,7 +224,7 @@ class ColumnProbe:
             test_experiment=self.test and self.test.name,
             test_model=self.test_model,
             layer=self.layers,
-            depth=np.array(self.layers) / self.folder.manifest.shape.n_layers,
+            depth=self.folder.manifest.depths(self.layers),
             metric=design.target.metric,
             baseline_kind=baseline.name,
             n=np.count_nonzero(scored),

@@ -17,6 +17,7 @@ from fcdb.analysis.probes.logistic import LinearProbe
 from fcdb.analysis.probes.permutations import permutation_p, sign_flip_p
 from fcdb.analysis.probes.targets import ROUNDING_DIGITS
 from fcdb.analysis.statistics import Array, auroc
+from fcdb.store.layout import UNKNOWN_TOKEN
 
 # Permutations are fitted in batches of about this many values, so that memory is bounded.
 BATCH_VALUES = 2**22
@@ -164,7 +165,8 @@ def summarise(results: Sequence[LayerResult], baseline: Baseline, design: Design
 
 def _baseline_features(rows: pd.DataFrame) -> Iterator[tuple[str, csr_array]]:
     """Yield the name and sparse features of each baseline: the token, and the text's words."""
-    yield "token", csr_array(OneHotEncoder().fit_transform(rows[["token"]].to_numpy()))
+    if (rows["token"] != UNKNOWN_TOKEN).any():
+        yield "token", csr_array(OneHotEncoder().fit_transform(rows[["token"]].to_numpy()))
     if rows["words"].str.strip().any():
         yield "words", word_counts(rows["words"], by_position=False)
         if rows["words"].str.len().sum() <= MAX_CHARACTERS_BY_POSITION:

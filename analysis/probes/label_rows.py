@@ -1,6 +1,5 @@
-"""Finding the runs or tokens that a column labels, and reading their states and texts."""
+"""Finding the runs or tokens that a column labels, and reading their states."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -15,7 +14,7 @@ from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.catalog import Condition, session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled, readout_capture
-from fcdb.store.layout import TEMPLATE, Floats, Indices, token_places
+from fcdb.store.layout import Floats, token_places
 from fcdb.store.results import is_saved, result_tables
 from fcdb.store.selection import Selection, TokenRanges
 from fcdb.store.sites import Capture
@@ -252,7 +251,7 @@ def labelled_rows(
         if n_empty := int(empty.iloc[0, 0]):
             notes.append(f"{n_empty:,} runs with no token that `--over` selects are left out.")
     # The first token's state is often tens of times as long as the others, and would swamp them.
-    rows += f" AND {position} >= {int(base == 'tokens')}"
+    rows += f" AND {position} >= {int(base == 'tokens' and manifest.skips_first())}"
     noun = "tokens" if base == "tokens" else "runs"
     counts = f"count(*), count({_LABEL}), count({_LABEL}) FILTER (position = 0)"
     n_rows, n_labelled, n_first = tables.fetch(f"SELECT {counts} FROM ({rows})", params).iloc[0]
@@ -263,7 +262,8 @@ def labelled_rows(
         )
     if n_rows > n_labelled:
         notes.append(f"{n_rows - n_labelled:,} {noun} with no value of {column!r} are left out.")
-    if 0 < n_first < n_labelled / 2:  # If most rows are at position 0, that is intended.
+    # If most rows are at position 0, that is intended.
+    if 0 < n_first < n_labelled / 2 and manifest.skips_first():
         notes.append(f"{n_first:,} runs that are read at position 0 are left out.")
         rows, n_labelled = f"{rows} AND {position} > 0", n_labelled - n_first
     if n_labelled > max_rows:
@@ -413,48 +413,3 @@ class Samples:
         if not np.isfinite(values).all():
             raise UsageError(f"Layer {layer} holds NaN or infinity. Select queries that have none.")
         return np.asarray(values.reshape(len(values), -1))
-
-
-def with_text_features(
-    folder: ExperimentFolder, rows: pd.DataFrame, readout: str, by_text: bool = False
-) -> pd.DataFrame:
-    """Return a probe's `rows` with four columns of text features, for baselines and grouping.
-
-    `token` is the id of the token that is read, and `words` is the text up to that token (empty if
-    each token is a row). `context` is a hash of the tokens up to it, and `whole` a hash of the run.
-    With `by_text`, all are made from the tokens' texts, so that they agree between tokenizers.
-    """
-    lists = ["token_ids"] if readout == EVERY_TOKEN else ["token_ids", "texts"]
-    if by_text:
-        lists = ["token_ids", "texts", "segments"]
-    table = folder.runs(folder.committed(), [*_RUN, *lists], rows["query_id"].unique())
-    stored = pd.MultiIndex.from_frame(table.select(_RUN).to_pandas())
-    numbers = stored.get_indexer(pd.MultiIndex.from_frame(rows[_RUN]))
-    found = []
-    for number, position in zip(numbers, rows["position"], strict=True):
-        ids, words = table["token_ids"][number].values.to_numpy(), ""
-        if readout != EVERY_TOKEN:
-            words = "".join(table["texts"][number].values[: position + 1].to_pylist())
-        if by_text:
-            texts, segments = (table[name][number].as_py() for name in ("texts", "segments"))
-            own = [t if s != TEMPLATE else "" for t, s in zip(texts, segments, strict=True)]
-            context, whole = _text_digest(own[: position + 1]), _text_digest(own)
-            found.append((texts[position], words, context, whole))
-        else:
-            found.append((ids[position], words, _digest(ids[: position + 1]), _digest(ids)))
-    return rows.join(pd.DataFrame(found, rows.index, ["token", "words", "context", "whole"]))
-
-
-def _text_digest(texts: list[str]) -> str:
-    """Return a hash of some tokens' ASCII characters, without spaces, or of all if there are few.
-
-    Tokenizers differ in the spaces that they add, and in the other characters that they split.
-    """
-    text = "".join("".join(texts).split())
-    in_ascii = text.encode("ascii", "ignore")
-    kept = in_ascii if 2 * len(in_ascii) > len(text) else text.encode()
-    return hashlib.blake2b(kept, digest_size=12).hexdigest()
-
-
-def _digest(ids: Indices) -> str:
-    return hashlib.blake2b(ids.tobytes(), digest_size=12).hexdigest()

@@ -104,6 +104,10 @@ class Database(DatabaseHandle):
 
         def ingest(self, model: Any, queries: Any = None, **options: Any) -> Experiment: ...
 
+        def import_activations(
+            self, source: Any, queries: Any = None, **options: Any
+        ) -> Experiment: ...
+
     def _listing(self) -> list[tuple[Any, ...]]:
         statement = f"SELECT {', '.join(_LISTED)} FROM experiments"
         return self.sql(statement).fetchall() if self.experiments else []
@@ -140,9 +144,10 @@ def _overview(experiment: Experiment) -> list[tuple[str, str]]:
     manifest, tables = experiment.manifest, experiment.sql("SHOW TABLES").fetchall()
     shape, settings = manifest.shape, manifest.settings
     calls = [".states()", ".token_states(layer)", ".run(query_id, run)", ".sql(...)"]
+    sizes = f"layers 0 to {shape.n_layers}, {shape.n_units} units, {shape.n_heads} heads"
     return [
         ("model", f"{manifest.model}, in {manifest.precision}"),
-        ("shape", f"layers 0 to {shape.n_layers}, {shape.n_units} units, {shape.n_heads} heads"),
+        ("shape", f"{manifest.stored[0].width} units" if manifest.origin else sizes),
         ("queries", f"{n_stored:,} of {n_queries:,} stored ({settings.kind})"),
         ("stored", "; ".join(f"{c.name} at {describe_layers(c.layers)}" for c in manifest.stored)),
         ("tables", ", ".join(name for (name,) in tables)),

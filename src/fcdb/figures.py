@@ -50,7 +50,7 @@ class Figures(PaperFigures):
         run: str | None = None,
         over: str | None = None,
         components: tuple[int, int] = (1, 2),
-        skip_first: bool = True,
+        skip_first: bool | None = None,
         max_points: Count = 5000,
         ax: Axes | None = None,
     ) -> Axes:
@@ -76,7 +76,8 @@ class Figures(PaperFigures):
         components
             The components on the x and y axes, counted from 1.
         skip_first
-            Leave out runs that are read at position 0, whose states are usually outliers.
+            Leave out runs that are read at position 0, whose states are usually outliers. The
+            default is to do so, unless the activations were imported to keep them.
         max_points
             The most runs to draw. With more, a seeded sample of the queries is used.
         ax
@@ -92,7 +93,7 @@ class Figures(PaperFigures):
         for number in components:
             Between(1)("components", number)
         readouts = exp._view(site, where, run).readouts(readout, over)
-        layer = readouts.stored_layer(layer)
+        layer, skip_first = readouts.stored_layer(layer), exp.manifest.skips_first(skip_first)
         rows, scores, shares = principal_components(
             readouts, layer, max(components), max_rows=max_points, skip_first=skip_first
         )

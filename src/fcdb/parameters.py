@@ -91,9 +91,12 @@ PromptRun = Annotated[
     str | None, Doc("The run to use. The default is `query`, or else the only run.")
 ]
 SkipFirst = Annotated[
-    bool,
+    bool | None,
     Flag("--skip-first/--keep-first"),
-    Doc("Leave out position 0, whose state's norm is often tens of times that of the others."),
+    Doc(
+        "Leave out position 0, where a language model's state is often tens of times as long as "
+        "elsewhere. The default is to do so, unless the activations were imported to keep it."
+    ),
 ]
 Direction = Annotated[
     Any,

@@ -231,7 +231,7 @@ class Cells:
                 for shift in (0, int(spelled.startswith(" ")))
                 if text and (spelled[shift:].startswith(text) or text.startswith(spelled[shift:]))
             ]
-            if not shifts or "\N{REPLACEMENT CHARACTER}" in spelled:
+            if not (shifts and spelled) or "\N{REPLACEMENT CHARACTER}" in spelled:
                 raise NotStoredError(
                     f"The tokens of query {query_id!r} have no character offsets, and do not spell "
                     f"its text. Label them by `position`. {NOTHING_CHANGED}"

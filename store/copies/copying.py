@@ -242,6 +242,8 @@ class _Copy:
             yield f"{ANNOTATIONS}/{file.parent.name}/{file.name}", checked_table(file)
 
     def _copy_lens(self, root: Location) -> None:
+        if self.manifest.lens is None:
+            return
         lens, lenses = self.source.lens_folder, Destination(root / LENSES)
         if not (root / LENSES / lens.name).exists():
             read_lens(lens)

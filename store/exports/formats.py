@@ -194,7 +194,7 @@ def _with_units(rows: Rows, values: NDArray[Any]) -> NDArray[Any]:
 def _coordinates(rows: Rows, labels: pa.Table) -> dict[str, NDArray[Any]]:
     """Return the labels as Zarr coordinates with safe names. A NULL becomes NaN or ""."""
     coordinates: dict[str, NDArray[Any]] = {}
-    taken = {"states", "query", "token", "layer", *rows.unit_sizes}
+    safe_names = zarr_names(labels.column_names, rows.unit_sizes)
     for name, cells in zip(labels.column_names, labels.columns, strict=True):
         if pa.types.is_nested(cells.type):
             cells = pa.array([json.dumps(cell) for cell in cells.to_pylist()])
@@ -202,12 +202,20 @@ def _coordinates(rows: Rows, labels: pa.Table) -> dict[str, NDArray[Any]]:
             cells = cells.fill_null("")
         elif name in rows.labels_with_gaps:
             cells = cells.cast(pa.float64())
+        coordinates[safe_names[name]] = cells.to_numpy(zero_copy_only=False)
+    return coordinates
+
+
+def zarr_names(labels: Iterable[str], unit_dims: Iterable[str]) -> dict[str, str]:
+    """Return a distinct name for each label, in order, that is safe as the name of a folder."""
+    names, taken = {}, {"states", "query", "token", "layer", *unit_dims}
+    for name in labels:
         safe = re.sub(r"[^\w-]", "_", name)[:60]
         while safe.lower() in taken:
             safe += "_"
         taken.add(safe.lower())
-        coordinates[safe] = cells.to_numpy(zero_copy_only=False)
-    return coordinates
+        names[name] = safe
+    return names
 
 
 def _chunks(labelled: xr.Dataset, along: str) -> dict[str, dict[str, Any]]:

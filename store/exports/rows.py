@@ -149,6 +149,7 @@ class Rows:
             "site": self.capture.site,
             "layers": self.layers,
             "readout": self.readout,
+            "labels": self._described_labels(),
             "n_rows": self.n_rows,
             "n_empty_runs": self.n_empty_runs,
             "coverage": self.folder.coverage()._asdict(),
@@ -156,7 +157,19 @@ class Rows:
             "shape": asdict(manifest.shape),
             "created": manifest.created,
             "captured_with": manifest.versions,
-        }
+        } | ({"origin": asdict(manifest.origin)} if manifest.origin else {})
+
+    def _described_labels(self) -> list[dict[str, str]]:
+        """Describe the user's labels that are not of queries, which the rows alone do not show."""
+        of_runs = self.folder.run_labels()
+        return [
+            {
+                "name": f.name,
+                "table": "runs" if column in of_runs else "tokens",
+                "type": str(f.type),
+            }
+            for column, f in self.own_labels.items()
+        ]
 
     def batches(self) -> Iterator[Batch]:
         """Yield every row once. With a readout, a query's runs are all in one batch."""
@@ -221,7 +234,8 @@ class Rows:
             def segments() -> Any:
                 return token_lists(self.folder, runs, ["segment"])[0]
 
-            chosen = pooled_ranges(gather.runs, readout, self.tokens, segments)
+            skip = self.folder.manifest.skips_first()
+            chosen = pooled_ranges(gather.runs, readout, self.tokens, segments, skip_first=skip)
             values = gather.pooled(readout, gather.locate(chosen))
         else:
             values = gather.at_position(readout)

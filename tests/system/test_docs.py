@@ -49,8 +49,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("guides/features", "guides/fitted-lens", "guides/probes", "guides/selecting-tokens"),
     *("guides/patching", "guides/search", "guides/comparing", "guides/batches"),
     *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
-    "guides/extending",
-    "guides/tagging",
+    *("guides/extending", "guides/importing", "guides/tagging"),
     *("guides/remote", "reference/capture", "reference/choices", "reference/format"),
     "guides/fine-tunes",
     *("study/exploring", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
@@ -237,6 +236,13 @@ def test_the_extending_guide(workspace, follow, gpt2):
     in_oslo = places[places.query_id == "rain"]
     assert_close(in_oslo, plain_states(gpt2, names["rows"][0]["text"], 9)[in_oslo.position])
     assert names["exp"].states().topic.values.tolist() == ["weather", "weather"]
+
+
+def test_the_importing_guide(workspace, follow):
+    names = follow("guides/importing")
+    np.testing.assert_allclose(names["exp"].states()[:, 0], np.load("states.npy"), rtol=1e-6)
+    parity, digit = (names["results"][column].score.values for column in ("is_odd", "digit"))
+    assert parity.min() > 0.85 and digit[0] > digit[-1] + 0.1
 
 
 def test_the_changed_model_guide(workspace, follow):

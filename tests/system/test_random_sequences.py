@@ -212,6 +212,24 @@ class User:
                 os.utime(journal, (0, 0))  # Readers would wait a second for its writer.
 
 
+class Importer(User):
+    """Imports `e` from plain passes. It has no model, and grows by being imported again."""
+
+    def ingest(self):
+        (model, tokenizer), rows = other_model(0), TEXTS[: self.n_texts]
+        ids = [tokenizer(row["text"]).input_ids for row in rows]
+        states = (plain.hidden_states(model, tuple(each))[self.layers] for each in ids)
+        self.db.import_activations(
+            states, rows, name="e", layers=self.layers, token_ids=ids, quiet=True
+        )
+
+    def grow(self):
+        if self.choose(True, True, False):  # Otherwise the other rows are refused.
+            self.db.remove("e")
+            shutil.rmtree(self.folder / "copy", ignore_errors=True)  # It is of the old one.
+        super().grow()
+
+
 WEIGHTS = {"probe": 4, "encode": 3, "project": 4, "steer": 3, "copy": 3, "interrupt": 4}
 WEIGHTS |= {"save": 2, "grow": 1, "ingest": 1, "repair": 2, "drop": 0.5}
 WEIGHTS |= {"predictions": 2, "divergence": 3, "change_other": 1}
@@ -385,10 +403,15 @@ def judge(tmp_path_factory, llama, llama_folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(2, 40))]
+    ("kind", "seed"),
+    [
+        pytest.param(kind, seed, marks=[pytest.mark.exhaustive] if seed >= n_quick else [])
+        for kind, n_quick, n_seeds in [(User, 2, 40), (Importer, 1, 10)]
+        for seed in range(n_seeds)
+    ],
 )
-def test_a_current_table_equals_a_fresh_computation(seed, judge, llama_folder, tmp_path):
-    user, n_before = User(tmp_path / "work", llama_folder, seed), judge.n_checked.total()
+def test_a_current_table_equals_a_fresh_computation(kind, seed, judge, llama_folder, tmp_path):
+    user, n_before = kind(tmp_path / "work", llama_folder, seed), judge.n_checked.total()
     first = ["ingest", "save", *user.rng.sample(["probe", "encode", "steer"], 3)]
     with warnings.catch_warnings():
         # Replacements, stale tables and unfinished ingests are announced.

@@ -35,7 +35,7 @@ def compare(
     run: str | None = None,
     where: Where = None,
     over: Over = None,
-    skip_first: SkipFirst = True,
+    skip_first: SkipFirst = None,
     name: Name = None,
     save: Save = True,
     replace: Replace = False,
@@ -80,7 +80,8 @@ def compare(
 
     one, other = db[first], db[second or first]
     kinds = one.manifest.settings.kind, other.manifest.settings.kind
-    if kinds[0] != kinds[1]:
+    skip_first = all(side.manifest.skips_first(skip_first) for side in (one, other))
+    if kinds[0] != kinds[1] and not (one.manifest.origin or other.manifest.origin):
         raise SettingsMismatchError(
             f"{one.name!r} and {other.name!r} hold {' and '.join(kinds)}. "
             "Ingest the same queries in both."

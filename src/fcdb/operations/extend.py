@@ -72,6 +72,7 @@ def extend(
     from fcdb.store.materialize import writing
     from fcdb.store.projections import missing_projections
 
+    exp.folder.require_model()
     place, reporter = device_for(device, device_map), Reporter(quiet)
 
     def is_due() -> bool:

@@ -105,6 +105,7 @@ def _for_append(
         source = find_model(model, tokenizer, options)
         options = replace(options, name=only_experiment_of(db.path, source))
     if options.name is not None and (folder := ExperimentFolder(db.path, options.name)).exists():
+        folder.require_model()
         options = with_stored_options(options, given, folder.manifest)
         if options.revision is None and (commit := stored_commit(folder.manifest, model)):
             source, options = None, replace(options, revision=commit)

@@ -44,6 +44,7 @@ def patch(
     """
     from fcdb.studies.study import study_or_base
 
+    exp.folder.require_model()
     checked, reporter = PatchOptions(sweep=sweep, **options), Reporter(quiet)
     study, query_ids = study_or_base(exp.manifest.settings.kind)(), exp._view(where=where).query_ids
     setup = study.patch_setup(exp, checked, reporter)
@@ -109,6 +110,7 @@ def circuit(
     """
     from fcdb.studies.study import study_or_base
 
+    exp.folder.require_model()
     checked, reporter = CircuitOptions(**options), Reporter(quiet)
     setup = study_or_base(exp.manifest.settings.kind)().patch_setup(exp, checked, reporter)
     query_ids, test_ids = (exp._view(where=condition).query_ids for condition in (where, test))

@@ -14,7 +14,6 @@ from fcdb.parameters import (
     SeveralLayers,
     Site,
     SiteName,
-    SkipFirst,
     Where,
     WhereTokens,
 )
@@ -178,7 +177,7 @@ def batches(
     site: Site = None,
     where: WhereTokens = None,
     run: Runs = None,
-    skip_first: SkipFirst = False,
+    skip_first: Annotated[bool, Doc("Leave out position 0.")] = False,
     epochs: Small = 1,
     drop_last: bool = False,
     rank: Annotated[int, Between(0)] = 0,

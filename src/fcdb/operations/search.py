@@ -93,7 +93,7 @@ def top(
     run: OneRun = None,
     lowest: bool = False,
     one_per_query: bool = False,
-    skip_first: SkipFirst = True,
+    skip_first: SkipFirst = None,
     context: Annotated[int, Between(0)] = 8,
     scheduler: Scheduler = None,
 ) -> "pd.DataFrame":
@@ -133,6 +133,7 @@ def top(
     from fcdb.analysis.directions import names_feature
     from fcdb.display import TopTokens
 
+    skip_first = exp.manifest.skips_first(skip_first)
     ranking, attrs = search.TopK(k, lowest, one_per_query), {}
     if names_feature(direction) and unit is None:
         view = exp._view(site, where, run)
@@ -173,7 +174,7 @@ def project(
     site: Site = None,
     where: WhereTokens = None,
     run: OneRun = None,
-    skip_first: SkipFirst = True,
+    skip_first: SkipFirst = None,
     save: Save = True,
     replace: Replace = False,
     scheduler: Scheduler = None,
@@ -218,6 +219,7 @@ def project(
     from fcdb.store.sql_views import sql_text
     from fcdb.store.token_scan import stored_layer
 
+    skip_first = exp.manifest.skips_first(skip_first)
     if layer is not None and layers is not None:
         raise UsageError("Give either `--layer` or `--layers`.")
     site, layer = _place(exp, direction, unit, site, layer)

@@ -11,6 +11,7 @@ from fcdb.report.results import MissingResultError, Results
 from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
 from fcdb.store.layout import LAST, TEMPLATE
 from fcdb.store.model_record import ModelRecord
+from fcdb.store.origin import UNKNOWN_MODEL
 from fcdb.store.results import read_provenance
 from fcdb.store.staleness import renewal_commands, result_state
 
@@ -110,6 +111,14 @@ class ExperimentReport:
     def _setup(self) -> str:
         """Return the sentences that name the model, the data and the template."""
         manifest, n_stored = self.results.folder.manifest, self.results.facts["n_stored"]
+        if manifest.origin:
+            model = (
+                "An unknown model" if manifest.model == UNKNOWN_MODEL else _model_name(self.results)
+            )
+            return (
+                f"{model} ({manifest.precision}), on {n_stored:,} {self.row_noun}. The activations "
+                "were imported, so fcdb has not checked how they were computed."
+            )
         template = "in the template below" if any(manifest.frame) else "with no template"
         if manifest.settings.template == "chat":
             template = "in the model's chat template"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from fcdb.errors import NotFoundError
 from fcdb.studies.forced_completion.choices import MultipleChoice
 from fcdb.studies.forced_completion.study import Generated, Pairs, Statements
+from fcdb.studies.imported import Imported
 from fcdb.studies.study import Study
 from fcdb.studies.texts import Chats, Continuations, Texts, TokenIds
 
@@ -19,6 +20,7 @@ BUILT_IN: dict[str, type[Study]] = {
         TokenIds,
         Chats,
         Continuations,
+        Imported,
     )
 }
 

@@ -1,0 +1,1 @@
+"""Importing activations that another tool computed. Nothing here imports torch."""
