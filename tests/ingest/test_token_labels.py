@@ -145,6 +145,8 @@ def test_labels_work_in_probes_batches_and_exports(ingest, tmp_path):
     assert exported.text_kind.tolist() == expected.tolist()
     batches = exp.batches(1, size=7, where="text_kind = 'number'")
     assert sum(map(len, batches)) == (expected == "number").sum()
+    kinds = [kind for _, of_batch in exp.batches(1, labels="text_kind") for kind in of_batch]
+    assert sorted(kinds) == sorted(expected)
 
 
 @pytest.mark.parametrize("form", ["dataset", "streamed", "parquet"])
