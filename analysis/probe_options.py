@@ -98,7 +98,7 @@ class ProbeOptions:
         names = [] if value is None else value if isinstance(value, list | tuple) else [value]
         if not all(isinstance(name, str) for name in names):
             raise UsageError(
-                f"{flag(option)} takes a name or a list of names. To use values of your own, store "
-                "them with exp.save."
+                f"{flag(option)} takes a name or a list of names. To use values of your own, add "
+                "them with exp.annotate."
             )
         return list(names)

@@ -32,7 +32,7 @@ DIRECTIONS = Table(
 
 def _column_name(option: str, column: Any) -> Any:
     if not isinstance(column, str):
-        raise UsageError("Give a column's name. To probe labels of your own, exp.save them.")
+        raise UsageError("Give a column's name. Add labels of your own with exp.annotate.")
     return column
 
 

@@ -254,8 +254,8 @@ class PaperReport(ExperimentReport):
         if not self._has_every_state:
             yield (
                 "The paper's analyses need the state at every layer and token, and this experiment "
-                "stores less. Ingest it under a new name, with no `--layers`, `--sites` or "
-                "`--tokens`."
+                "stores less. Add the layers that it lacks with `fcdb extend`. If it lacks tokens, "
+                "ingest it under a new name, with no `--tokens`."
             )
 
     def _statistical_caveats(self) -> Iterator[str]:
