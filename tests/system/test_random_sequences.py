@@ -48,6 +48,8 @@ PROJECTIONS = {
     "pooled": ("mean_difference:mark", "position > 2"),
 }
 SEED_AND_SIZE = "SELECT max(seed), count(*) FROM queries"
+INTERRUPTED = ["grow", "probe", "encode", "project", "steer", "copy", "predictions"]
+INTERRUPTED += ["annotate", "extend"]
 # What a user may be told, in place of a result.
 REFUSALS = (errors.StaleError, errors.NotFoundError, errors.SettingsMismatchError)
 
@@ -115,8 +117,19 @@ class User:
     def save(self):
         self.exp.save("labels", labels(self.choose(0, 1, 2)), replace=True)
 
+    def annotate(self):
+        """Label the stored queries. Those that are added later have no `note`."""
+        notes = labels(self.choose(0, 1, 2)).rename(columns={"mark": "note"})[["query_id", "note"]]
+        stored = self.exp.sql("SELECT query_id FROM queries").df()
+        self.exp.annotate(notes.merge(stored), replace=True)
+
+    def extend(self):
+        """Add a layer that was never stored, or that may have been dropped."""
+        self.exp.extend(layers=self.choose(0, 3), quiet=True)
+
     def probe(self):
-        column, where = self.choose("topic", "mark"), self.choose(None, "is_kept")
+        annotated = ["note", "note"] if "note" in self.exp.sql("FROM queries").columns else []
+        column, where = self.choose("topic", "mark", *annotated), self.choose(None, "is_kept")
         method = self.choose("mass_mean", "ridge")
         self.exp.probe(column, name="p", where=where, method=method, **LIGHT)
 
@@ -189,7 +202,7 @@ class User:
 
     def interrupt(self):
         """Leave the files as a kill would, just before one of an action's renames."""
-        action = self.choose("grow", "probe", "encode", "project", "steer", "copy", "predictions")
+        action = self.choose(*INTERRUPTED)
         n_left, lock, rename = self.choose(*range(6)), threading.Lock(), os.replace
         remains = self.folder.with_name("remains")
 
@@ -232,7 +245,7 @@ class Importer(User):
 
 WEIGHTS = {"probe": 4, "encode": 3, "project": 4, "steer": 3, "copy": 3, "interrupt": 4}
 WEIGHTS |= {"save": 2, "grow": 1, "ingest": 1, "repair": 2, "drop": 0.5}
-WEIGHTS |= {"predictions": 2, "divergence": 3, "change_other": 1}
+WEIGHTS |= {"predictions": 2, "divergence": 3, "change_other": 1, "annotate": 3, "extend": 1.5}
 
 
 class Memoised:
@@ -265,20 +278,23 @@ class Judge:
         """Batches store nothing, so they must always have the present tokens and labels."""
         tokens = plain.plain_tokens(exp, self.model)
         if len(tokens):
-            [(states, got)] = exp.batches(layers=[LAYER], labels=[*plain.KEYS, "topic"])
+            layers = exp.states().layer.values.tolist()
+            [(states, got)] = exp.batches(layers=layers, labels=[*plain.KEYS, "topic"])
             rows = matching(tokens, got)
             assert keys_of(got) == keys_of(tokens) and [*got["topic"]] == [*rows.topic]
-            assert_close(states[:, 0], at(rows, LAYER))
+            for number, layer in enumerate(layers):
+                assert_close(states[:, number], at(rows, layer))
 
     def _stored_tokens(self, exp, states):
         tokens = plain.plain_tokens(exp, self.model)
         saved = exp.rows("labels") if "labels" in states else labels(0)[:0]
         return tokens.merge(saved, "left", "query_id")
 
-    def _fresh_probe(self, ids, version, column, where, method):
-        db, name = fcdb.open(self.folder), f"e{hash(ids) % 2**32}"
+    def _fresh_probe(self, ids, notes, version, column, where, method):
+        db, name = fcdb.open(self.folder), f"e{hash((ids, notes)) % 2**32}"
         if name not in db.experiments:
-            texts = [text for text in TEXTS if text["id"] in ids]
+            notes = dict(notes)
+            texts = [t | {"note": notes.get(t["id"])} for t in TEXTS if t["id"] in ids]
             db.ingest(self.model_folder, texts, name=name, layers=LAYER, quiet=True)
         exp = db[name]
         exp.save("labels", labels(version), replace=True)
@@ -293,8 +309,10 @@ class Judge:
         if row.target == "mark" or where:
             saved = exp.rows("labels")
             [version] = [n for n in range(3) if saved.equals(labels(n).astype(saved.dtypes))]
-        ids = tuple(tokens.query_id.unique())
-        return self.fresh_probe(ids, version, row.target, where, row.method)
+        ids, notes = tuple(tokens.query_id.unique()), ()
+        if row.target == "note":
+            notes = tuple(exp.sql("SELECT query_id, note FROM queries ORDER BY ALL").fetchall())
+        return self.fresh_probe(ids, notes, version, row.target, where, row.method)
 
     def check_directions(self, exp, rows, tokens):
         fresh, _ = self.probe_like(exp, rows.iloc[0], tokens)
@@ -412,7 +430,7 @@ def judge(tmp_path_factory, llama, llama_folder):
 )
 def test_a_current_table_equals_a_fresh_computation(kind, seed, judge, llama_folder, tmp_path):
     user, n_before = kind(tmp_path / "work", llama_folder, seed), judge.n_checked.total()
-    first = ["ingest", "save", *user.rng.sample(["probe", "encode", "steer"], 3)]
+    first = ["ingest", "save", "annotate", *user.rng.sample(["probe", "encode", "steer"], 3)]
     with warnings.catch_warnings():
         # Replacements, stale tables and unfinished ingests are announced.
         warnings.simplefilter("ignore", UserWarning)
@@ -420,12 +438,14 @@ def test_a_current_table_equals_a_fresh_computation(kind, seed, judge, llama_fol
             try:
                 user.step(action)
                 is_copy = "copy" in user.history[-1]
-                if action not in first[2:] or len(user.history) >= len(first):
+                if action not in first[3:] or len(user.history) >= len(first):
                     db = fcdb.open(user.folder / ("copy" if is_copy else "db"))
                     for name in {"e"}.intersection(db.experiments):
                         judge.check(db[name])
             except BaseException as error:
                 error.add_note("\n".join(map(str, user.history)))
                 raise
+        if "e" not in user.db.experiments:  # The last import was interrupted.
+            user.ingest()
         judge.check_batches(user.exp)
     assert judge.n_checked.total() - n_before >= 10

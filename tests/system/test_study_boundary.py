@@ -43,6 +43,7 @@ EXCEPTIONS = {
     "operations/probe.py": {"correct"},
     # The option `--no-control`.
     "operations/ingest.py": {"control"},
+    "ingest/appending.py": {"control"},
     # How to write a Greek letter in LaTeX and CSV.
     "report/exports.py": {"κ"},
 }
