@@ -48,23 +48,6 @@ def prediction_bytes(source: ModelSource, n_tokens: int) -> int:
     return lens_bytes(source) + VALUE_BYTES * (n_logits + n_tokens * shape.n_units)
 
 
-class DeviceLens:
-    """A lens whose weights are on a GPU, in float32."""
-
-    def __init__(self, lens: Lens, device: torch.device) -> None:
-        arrays = (lens.gain, lens.shift, lens.unembedding, lens.bias)
-        self._weights = [torch.from_numpy(values).to(device) for values in arrays]
-        self._lens, self.device = lens, device
-
-    def logits(self, states: Tensor) -> Tensor:
-        """Return what `Lens.logits` does, for states (token, unit) on any device."""
-        lens, (gain, shift, unembedding, bias) = self._lens, self._weights
-        norm = functional.layer_norm if lens.centred else functional.rms_norm
-        normed = norm(states.to(self.device), gain.shape, gain, eps=lens.epsilon) + shift
-        logits: Tensor = lens.finish(normed @ unembedding.T, bias, torch)
-        return logits
-
-
 class Request(NamedTuple):
     """What the predictions of one partition's `tokens` add to its forward pass."""
 

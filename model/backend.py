@@ -14,7 +14,8 @@ from torch import Tensor
 from fcdb.model.hardware import TokenBudget
 from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteLayer, StoredStates
 from fcdb.store.layout import Indices
-from fcdb.store.lens import Values
+from fcdb.model.sampling import Response
+from fcdb.store.lens import Lens, Values
 from fcdb.store.manifest import Shape
 from fcdb.terminal import Reporter
 
@@ -110,6 +111,6 @@ class GeneratingBackend(Backend, Protocol):
     """A backend that also continues its inputs, for steering."""
 
     def generate(
-        self, inputs: Sequence[ModelInput], tokenizer: Any, max_new_tokens: int
-    ) -> list[tuple[list[int], str]]:
-        """Return the greedy continuation of each input under its edits, as tokens and as text."""
+        self, inputs: Sequence[ModelInput], tokenizer: Any, lens: Lens, max_new_tokens: int
+    ) -> list[Response]:
+        """Return the greedy continuation of each input under its edits. `lens` is the model's."""

@@ -1,11 +1,12 @@
 """Faster float32 matrix products and attention on CPUs for which torch's default kernels are slow.
 
 torch uses Intel's MKL, which does not use AVX-512 on AMD processors. oneDNN, which torch also
-ships, is twice as fast on those, and slower on Intel's. The choice depends on the processor and not
+ships, is twice as fast on those, and slower on Intel's. On AMD processors without AVX-512, MKL
+multiplies few rows by a large matrix half as fast again if both are transposed. The choice depends on the processor and not
 on a timing, so that a machine always rounds in the same way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from itertools import product
@@ -17,7 +18,7 @@ import torch
 from accelerate.utils import has_offloaded_params
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 from transformers.pytorch_utils import Conv1D
 
 from fcdb.model.hardware import execution_device
@@ -26,6 +27,8 @@ from fcdb.model.hardware import execution_device
 MIN_WEIGHTS = 2**16
 # oneDNN compiles and caches a kernel for each number of rows, so rows are padded to a few sizes.
 MIN_ROWS, SIZES_PER_DOUBLING = 16, 8
+# Transposing pays up to this many rows, and is done in blocks of this many values.
+MAX_TRANSPOSED_ROWS, TRANSPOSED_BLOCK_VALUES = 384, 2**18
 # From this length on, attention in strips of oneDNN's products beats torch's fused kernel.
 MIN_STRIPPED_TOKENS = 512
 # The tokens in a strip: more where each key serves one head, so that the products are as large.
@@ -33,18 +36,24 @@ GROUPED_STRIP_TOKENS, UNGROUPED_STRIP_TOKENS = 128, 256
 
 
 @cache
+def _is_amd_with_mkl() -> bool:
+    info = Path("/proc/cpuinfo")
+    return bool(torch.backends.mkl.is_available() and info.exists() and "AuthenticAMD" in info.read_text())
+
+
+@cache
 def prefers_onednn() -> bool:
     """Return whether this is an AMD processor with AVX-512, and torch has both libraries."""
-    info, backends = Path("/proc/cpuinfo"), torch.backends
-    is_amd = info.exists() and "AuthenticAMD" in info.read_text()
-    has_both = backends.mkl.is_available() and backends.mkldnn.is_available()
-    return bool(is_amd and has_both and backends.cpu.get_cpu_capability() == "AVX512")
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return bool(_is_amd_with_mkl() and has_avx512 and torch.backends.mkldnn.is_available())
 
 
 def layers_to_speed_up(model: Module) -> list[Module]:
     """Return the large linear layers with a standard `forward` that oneDNN would speed up."""
-    if not prefers_onednn():
-        return []
+    return _large_layers(model) if prefers_onednn() else []
+
+
+def _large_layers(model: Module) -> list[Module]:
     return [layer for layer in model.modules() if _is_standard(layer) and _is_large_on_cpu(layer)]
 
 
@@ -68,9 +77,13 @@ def _is_large_on_cpu(layer: Module) -> bool:
     )
 
 
-@contextmanager
-def with_onednn(layers: list[Module]) -> Iterator[None]:
+def with_onednn(layers: list[Module]) -> AbstractContextManager[None]:
     """Compute the float32 products of these layers with oneDNN. Weights get no gradient."""
+    return _with_products(layers, _onednn_linear)
+
+
+@contextmanager
+def _with_products(layers: list[Module], multiply: Callable[..., Tensor]) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in layers:
             own, name = vars(layer), _forward_attribute(layer)
@@ -78,13 +91,35 @@ def with_onednn(layers: list[Module]) -> Iterator[None]:
                 undo.callback(own.update, {name: own[name]})
             else:
                 undo.callback(own.pop, name, None)
-            own[name] = partial(_forward, layer)
+            own[name] = partial(_forward, multiply, layer)
         yield
 
 
 def fast_products(model: Module) -> AbstractContextManager[None]:
     """Return a context in which the model's matrix products use the fastest kernels."""
     return with_onednn(layers_to_speed_up(model))
+
+
+def products_of_few_rows(model: Module) -> AbstractContextManager[None]:
+    """Return a context in which the model's products suit generation, and need no gradient."""
+    return _with_products(_large_layers(model) if _is_amd_with_mkl() else [], linear_of_few_rows)
+
+
+def linear_of_few_rows(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return torch's `linear` of float32 values, by the kernel that is fastest for few rows."""
+    if not (inputs.is_cpu and _is_amd_with_mkl()):
+        return linear(inputs, weight, bias)
+    if prefers_onednn():
+        return _product(inputs, weight, bias)
+    rows = inputs.flatten(0, -2)
+    if len(rows) > MAX_TRANSPOSED_ROWS:
+        return linear(inputs, weight, bias)
+    output = rows.new_empty(len(rows), len(weight))
+    # A block of the product stays in the cache while it is transposed back.
+    step = TRANSPOSED_BLOCK_VALUES // len(rows)
+    for block, target in zip(weight.split(step), output.split(step, 1), strict=True):
+        target.copy_((block @ rows.T).T)
+    return (output if bias is None else output.add_(bias)).view(*inputs.shape[:-1], -1)
 
 
 def keep_freed_blocks() -> None:
@@ -107,11 +142,15 @@ def padded_rows(n_rows: int) -> int:
     return -(-n_rows // step) * step
 
 
-def _forward(layer: Any, inputs: Tensor) -> Any:
+def _forward(multiply: Callable[..., Tensor], layer: Any, inputs: Tensor) -> Any:
     if not inputs.numel() or inputs.dtype != torch.float32:
         return type(layer).forward(layer, inputs)
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-    return (_Product.apply if inputs.requires_grad else _product)(inputs, weight, layer.bias)
+    return multiply(inputs, weight, layer.bias)
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    return (_Product.apply if inputs.requires_grad else _product)(inputs, weight, bias)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

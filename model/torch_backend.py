@@ -9,7 +9,9 @@ from torch import Tensor
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.backend import Gradients, ModelDescription
 from fcdb.model.check import start_runner, state_is_sufficient
-from fcdb.model.generation import edited_responses
+from fcdb.model.device_lens import DeviceLens
+from fcdb.model.generation import Generator
+from fcdb.model.sampling import Decoding, Request, Response
 from fcdb.model.gradients import differentiate
 from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteLayer, StoredStates
 from fcdb.model.precision import measure_rounding
@@ -17,7 +19,7 @@ from fcdb.model.runner import plain_states
 from fcdb.model.tree_runner import TreeRunner
 from fcdb.model.wiring import Wiring
 from fcdb.store.layout import Indices
-from fcdb.store.lens import Values
+from fcdb.store.lens import Lens, Values
 from fcdb.terminal import Reporter
 
 
@@ -29,6 +31,7 @@ class TorchBackend:
 
     def __init__(self, anatomy: Anatomy, dtype: str) -> None:
         self._anatomy, self._dtype = anatomy, dtype
+        self._lens: DeviceLens | None = None
 
     def describe(self) -> ModelDescription:
         return self._anatomy.description
@@ -64,9 +67,12 @@ class TorchBackend:
         return differentiate(self._runner, inputs, firsts, places, slope, stored)
 
     def generate(
-        self, inputs: Sequence[ModelInput], tokenizer: Any, max_new_tokens: int
-    ) -> list[tuple[list[int], str]]:
-        return edited_responses(self._runner, tokenizer, inputs, max_new_tokens)
+        self, inputs: Sequence[ModelInput], tokenizer: Any, lens: Lens, max_new_tokens: int
+    ) -> list[Response]:
+        if self._lens is None or self._lens.lens is not lens:
+            self._lens = DeviceLens(lens, self._anatomy.device)
+        generator = Generator(self._runner, tokenizer, self._lens.logits, Decoding(max_new_tokens))
+        return generator.responses([Request(model_input) for model_input in inputs])
 
     def wiring(self) -> Wiring:
         """Return the graph of connections between heads and MLPs, in which circuits are sought."""

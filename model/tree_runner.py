@@ -43,6 +43,8 @@ MAX_OVERRUN = 8
 _NONE = np.empty(0, np.int64)
 # It stands for the keys and values of a block that does not run.
 _SKIPPED = torch.empty(0), torch.empty(0)
+# Called with a block's attention module, and a pass's keys and values (row, head, 1, unit).
+KeysReader = Callable[[Module, Tensor, Tensor], None]
 
 
 def tree_obstacle(anatomy: Anatomy) -> str | None:
@@ -64,7 +66,7 @@ class TreeRunner(Runner):
         the tokens where they are read.
         """
         super().__init__(anatomy)
-        self._is_fused, self.name = fused, "tree" if fused else "unfused tree"
+        self.is_fused, self.name = fused, "tree" if fused else "unfused tree"
         # The last input of the last call, with which the next call's first may share a prefix.
         self._last_ids, self._last_context = _NONE, KeysAndValues()
         self._first_block = 0
@@ -98,15 +100,33 @@ class TreeRunner(Runner):
         held = given = np.arange(-n_held, 0) if tree.paths.min() < 0 else _NONE
         last = int(np.flatnonzero(lengths)[-1])
         for nodes in self._passes(tree):
-            if (following := nodes[-1] + 1) < len(tree):
-                ancestors = tree.path(tree.owners[following])[: tree.positions[following]]
-                to_hold = np.union1d(given, ancestors)
+            if nodes[-1] + 1 < len(tree):
+                to_hold = np.union1d(given, _needed_after(tree, nodes))
             else:
                 to_hold = tree.path(last)[: inputs[last].n_unedited] if is_sharing else _NONE
             self._forward(collector, nodes, reads, stored, (context, held, to_hold))
             held = to_hold
         self._last_ids = inputs[last].token_ids[: len(held)]
         self._last_context = context[: collector.n_blocks] if is_sharing else []
+        return collector.results
+
+    def run_tree(
+        self,
+        inputs: Sequence[ModelInput],
+        reads: Sequence[Read],
+        tree: TokenTree,
+        keeper: Callable[[Indices], KeysReader],
+    ) -> list[Tensor]:
+        """Return the values of `reads`, and hand over the keys and values of every node of `tree`.
+
+        `tree` holds the whole `inputs`. `keeper` takes the nodes of a pass, and returns the function
+        that each of its blocks calls.
+        """
+        collector, context, held = Collector(self.anatomy, inputs, reads, tree), KeysAndValues(), _NONE
+        for nodes in self._passes(tree):
+            to_hold = _needed_after(tree, nodes)
+            self._forward(collector, nodes, reads, None, (context, held, to_hold), keeper(nodes))
+            held = to_hold
         return collector.results
 
     def _passes(self, tree: TokenTree) -> Iterator[Indices]:
@@ -148,6 +168,7 @@ class TreeRunner(Runner):
         reads: Sequence[Read],
         stored: StoredStates | None,
         context: tuple[KeysAndValues, Indices, Indices],
+        read_keys: KeysReader | None = None,
     ) -> None:
         tree = collector.tree
         with ExitStack() as hooks:
@@ -155,15 +176,22 @@ class TreeRunner(Runner):
                 nodes, joining = self._order_by_start_block(collector, nodes, reads, stored)
                 hooks.enter_context(self._replacing_inputs(joining, len(nodes)))
                 hooks.enter_context(_skip_unread_rows(collector, nodes, reads))
-            attention = TreeAttention(collector, nodes, *context, fused=self._is_fused)
+            attention = TreeAttention(collector, nodes, *context, fused=self.is_fused)
+
+            def attend(module: Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+                if read_keys:
+                    read_keys(module, key, value)
+                return attention(module, query, key, value, *rest)
+
             with (
-                attention_by(self.anatomy, attention),
+                attention_by(self.anatomy, attend),
                 collector.starting(nodes),
                 collector.collecting(nodes),
             ):
-                self._call_model(tree.token_ids[nodes], tree.positions[nodes])
+                self.call_model(tree.token_ids[nodes], tree.positions[nodes])
 
-    def _call_model(self, token_ids: Indices, positions: Indices) -> None:
+    def call_model(self, token_ids: Indices, positions: Indices) -> None:
+        """Run the model on tokens as a batch of length one. Its attention must be replaced."""
         ids, at = (
             upload(values[:, None], self.anatomy.device) for values in (token_ids, positions)
         )
@@ -249,9 +277,16 @@ class TreeRunner(Runner):
             attention_by(self.anatomy, keep),
             until_stopped(),
         ):
-            self._call_model(0 * stored.positions, stored.positions)
+            self.call_model(0 * stored.positions, stored.positions)
         stored.keys_and_values = found
         return found
+
+
+def _needed_after(tree: TokenTree, nodes: Indices) -> Indices:
+    """Return the nodes up to a pass's `nodes` to which any later node attends."""
+    if (following := nodes[-1] + 1) == len(tree):
+        return _NONE
+    return tree.path(tree.owners[following])[: tree.positions[following]]
 
 
 def _first_rows(n_rows: int, n_kept: int, value: Any) -> Any:

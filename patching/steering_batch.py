@@ -64,11 +64,11 @@ def steered_rows(
                 replace(model_input, token_ids=model_input.token_ids[: p.length])
                 for p, model_input in pairs
             ]
-            responses = backend.generate(cut, tokenizer, n_tokens)
-            results["response"] = [text for _, text in responses]
+            responses = backend.generate(cut, tokenizer, lens, n_tokens)
+            results["response"] = [response.text for response in responses]
             if steer.probe and steer.probe.reads_new_response:
-                for n, (new, _) in enumerate(responses):
-                    whole = np.append(cut[n].token_ids, new).astype(np.int64)
+                for n, response in enumerate(responses):
+                    whole = np.append(cut[n].token_ids, response.token_ids).astype(np.int64)
                     inputs[n] = replace(cut[n], token_ids=whole)
                     probed[n] = np.append(probed[n], np.arange(prompts[n].length, len(whole)))
         results |= _scores(prompts, inputs, probed, steer, backend, lens)

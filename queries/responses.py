@@ -14,7 +14,7 @@ _WORD_AND_REASON = re.compile(
 )
 _ASKING = re.compile(r"(?:Fill in the blank: )?(.*?)(?: ___)?\nAnswer only .* or .*\.", re.DOTALL)
 # Scripts that put no spaces between words.
-_UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
+UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 
 
 def answer_word(answer: str) -> str:
@@ -49,7 +49,7 @@ def without_options(prompt: str) -> str:
 def _occurrences(word: str, response: str) -> Iterator[Range]:
     if word.isspace():
         return
-    if _UNSPACED.search(word):
+    if UNSPACED.search(word):
         yield from (match.span() for match in re.finditer(re.escape(word), response))
         return
     for start, stop in find_keyword(word, response):
