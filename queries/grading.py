@@ -65,3 +65,26 @@ def _contains(response: str, answer: str) -> bool:
     if wanted:
         return normalised(response, keep_articles=True) == wanted
     return response.strip().removesuffix(".") == answer.strip()
+
+
+def accepted_answers(query_id: str, columns: Mapping[str, Any], path: str) -> list[str]:
+    """Return the accepted answers that a row has in the column at `path`, which may be none.
+
+    A cell holds one answer, a list of them, or an object as in SQuAD or TriviaQA.
+
+    >>> accepted_answers("q", {"Answers": "['Paris', 1889]"}, "answers")
+    ['Paris', '1889']
+    """
+    cell = structured(cell_at(by_plain_name(columns), path))
+    if isinstance(cell, Mapping) and (keys := [key for key in _ANSWER_KEYS if key in cell]):
+        parts = [structured(cell[key]) for key in keys]
+        cell = [one for part in parts for one in (part if isinstance(part, list) else [part])]
+    entries = cell if isinstance(cell, list | tuple) else [cell]
+    if any(isinstance(entry, Mapping | list | tuple) for entry in entries):
+        raise QuerySetError(
+            f"The answers of query {query_id!r} are not a text or a list of texts: {cell!r:.80}. "
+            f"Name the part that is, as in `--map answer={path}.KEY`."
+        )
+    # A table with gaps holds its whole numbers as floats.
+    plain = (e if isinstance(e, str) else comparable(e) for e in entries if e is not None)
+    return [text for text in map(str, plain) if text.strip()]
