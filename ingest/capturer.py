@@ -86,12 +86,14 @@ class Capturer:
         partition: Partition,
         captures: Sequence[Capture] = (),
         predictor: Predictor | None = None,
+        run: Callable[[Sequence[ModelInput], Sequence[Read]], list[Tensor]] | None = None,
     ) -> PendingArrays:
         """Start running the model on a partition's runs, and return a function that awaits them.
 
         That function returns the arrays to store, by capture, and fields for the commit. `captures`
         defaults to the experiment's arrays. With a `predictor`, the function also stores the
-        partition's predictions, so that no commit lacks them.
+        partition's predictions, so that no commit lacks them. `run` stands in for the runner, if
+        the values are known already.
         """
         manifest = folder.manifest
         lists = ["token_ids", *(["segments"] if MEAN in manifest.row_readouts else [])]
@@ -108,7 +110,7 @@ class Capturer:
         def start() -> tuple[Callable[[], list[NDArray[Any]]], Callable[[], None] | None]:
             all_reads = reads + request.reads if request else reads
             placed = [replace(read, on_host=self._results_on_host) for read in all_reads]
-            computed = self.runner.run(inputs, placed, start=origin)
+            computed = (run or partial(self.runner.run, start=origin))(inputs, placed)
             computed, last_states = computed[: len(reads)], computed[len(reads) :]
             store_predictions = request.start(last_states) if request else None
             values, sums, errors = [], [], []

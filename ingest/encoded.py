@@ -69,6 +69,14 @@ class Remark(NamedTuple):
     after: str
 
 
+class StoredPrompt(NamedTuple):
+    """Where a stored query's prompt is, so that further runs of the query can share it."""
+
+    partition: int
+    path: list[tuple[int, int, int]]
+    """The start, length and pair start of each of the prompt's segments."""
+
+
 @dataclass(slots=True)
 class EncodedQuery:
     """A tokenised query: its id, the tokens of each of its runs, and its row of `queries`."""
@@ -88,6 +96,15 @@ class EncodedQuery:
     remarks: tuple[Remark, ...] = ()
     has_whole_digest: bool = True
     n_truncated: int = 0
+    answers: Sequence[str] = ()
+    """The accepted answers, by which generated responses are graded."""
+    stored: StoredPrompt | None = None
+    """Set if the experiment has this query already, and `runs` are to be added to it."""
+
+    @property
+    def prompt(self) -> list[int]:
+        """The token ids that its first run may share with others."""
+        return next((run.token_ids[: run.n_stem] for run in self.runs.values()), [])
 
     @property
     def longest_run(self) -> list[int]:
@@ -137,6 +154,13 @@ class QueryEncoder(ABC):
     """The columns that the study adds to the `queries` table."""
     advice: ClassVar[str] = "Correct the queries."
     """The remedy to suggest if no query can be run."""
+    can_gain_runs: ClassVar[bool] = False
+    """Whether every run of a query continues one prompt, and a later call may add more."""
+
+    @property
+    def run_columns(self) -> Sequence[pa.Field]:
+        """The columns of the runs' `cells`."""
+        return ()
 
     @abstractmethod
     def encode(self, row: Any, prompter: Prompter, options: IngestOptions) -> EncodedQuery: ...

@@ -62,7 +62,7 @@ class IngestOptions(PromptOptions):
     control
         For pairs, also run the prompt followed by an unrelated token.
     seed
-        The seed for drawing control tokens, and each multiple-choice question's wrong answer.
+        The seed for drawing control tokens, multiple-choice questions' wrong answers, and samples.
     dtype
         The precision in which the model computes.
     revision

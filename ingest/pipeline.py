@@ -1,8 +1,8 @@
-"""Run an ingest from start to finish, and generate responses with an experiment's model."""
+"""Run an ingest from start to finish."""
 
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,19 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from fcdb.cluster import connect
-from fcdb.errors import SettingsMismatchError, StoreError, UsageError
-from fcdb.ingest.capturer import Capturer
+from fcdb.errors import StoreError, UsageError
+from fcdb.ingest.capturer import Capturer, PendingArrays
 from fcdb.ingest.encoded import QueryEncoder, Vocabulary
 from fcdb.ingest.int8 import calibrate
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.plan import Plan, experiment_name, make_plan, settings_of
 from fcdb.ingest.predicting import Predictor
 from fcdb.ingest.remote import capture_on_cluster
-from fcdb.ingest.tokenising import token_limit
 from fcdb.ingest.writer import background_writer
-from fcdb.model.anatomy import Anatomy, fixed_tokens
-from fcdb.model.fingerprint import require_same_by_steps
-from fcdb.model.generation import greedy_tokens
+from fcdb.model.anatomy import Anatomy
 from fcdb.model.hardware import takes_every_core
 from fcdb.model.identity import open_model, require_same_source
 from fcdb.model.linear_maps import read_embeddings, read_lens, store_projections
@@ -33,10 +30,10 @@ from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, describe_modifications
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
-from fcdb.queries.schema import report_faults
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.files import LENSES
 from fcdb.store.folder import ExperimentFolder, require_outside_experiments
+from fcdb.store.layout import Partition
 from fcdb.store.lens import Lens
 from fcdb.store.locations import Location
 from fcdb.store.manifest import Manifest
@@ -79,8 +76,13 @@ def prepare(
     return make_plan(folder, source, encoder, query_set, options, append)
 
 
-def execute(plan: Plan, reporter: Reporter) -> None:
-    """Carry out a plan: load and check the model, then compute and commit its partitions."""
+def execute(
+    plan: Plan, reporter: Reporter, run: Callable[[Plan, Reporter], None] | None = None
+) -> None:
+    """Carry out a plan: load and check the model, then compute and commit its partitions.
+
+    `run` does that work in place of an ordinary capture, while the experiment is locked.
+    """
     reporter.say(str(plan))
     if reporter.quiet and plan.appended and plan.appended.is_repeat and not plan.unfinished:
         # Nothing shows that the earlier call was interrupted, so the user may have meant this one.
@@ -97,10 +99,8 @@ def execute(plan: Plan, reporter: Reporter) -> None:
             storage_at(plan.folder.root).wait_until_unlocked(
                 LENSES
             )  # `clean` may be removing lenses.
-            if plan.options.scheduler is None:
-                _run_locally(plan, reporter)
-            else:
-                _run_on_cluster(plan, reporter)
+            usual = _run_locally if plan.options.scheduler is None else _run_on_cluster
+            (run or usual)(plan, reporter)
         refresh_catalog(plan.folder.root)
     except StoreError:  # Some are also OSErrors, but already name a remedy.
         raise
@@ -116,25 +116,41 @@ def execute(plan: Plan, reporter: Reporter) -> None:
 
 def _run_locally(plan: Plan, reporter: Reporter) -> None:
     spare_bytes = plan.spare_bytes  # Measure this before the model is loaded.
-    with (
-        _open_capturer(plan, reporter) as capturer,
-        reporter.progress("Capturing", plan.n_tokens) as advance,
-        background_writer(
-            plan.folder,
-            plan.folder.manifest.captures,
-            lambda partition, written: plan.folder.commit(partition, capturer.record | written),
-            lambda: _prepare_storage(plan),
-            wait_for_compression=takes_every_core(capturer.runner.anatomy.device),
-            spare_bytes=spare_bytes,
-        ) as submit,
-    ):
-        predictor = Predictor(plan.folder, capturer.runner) if plan.options.predictions else None
-        for partition in plan.unpredicted:
-            assert predictor is not None
-            predictor.fill(partition)
-            advance(partition.size.token)
+    with open_for(plan, reporter) as model:
+        model.store_queries(plan)
+        with reporter.progress("Capturing", plan.n_tokens) as advance:
+            capture(plan, model.capturer, spare_bytes, advance)
+
+
+def capture(
+    plan: Plan,
+    capturer: Capturer,
+    spare_bytes: float,
+    advance: Callable[[int], None] = lambda _: None,
+    compute: Callable[[Partition], PendingArrays] | None = None,
+) -> None:
+    """Compute and commit a plan's partitions, whose queries must be stored already.
+
+    `spare_bytes` is as for `background_writer`, and `advance` is told of each partition's tokens.
+    `compute` gives a partition's arrays, in place of the capturer.
+    """
+    folder, predictor = plan.folder, None
+    with background_writer(
+        folder,
+        folder.manifest.captures,
+        lambda partition, written: folder.commit(partition, capturer.record | written),
+        lambda: _prepare_storage(plan),
+        wait_for_compression=takes_every_core(capturer.runner.anatomy.device),
+        spare_bytes=spare_bytes,
+    ) as submit:
+        if plan.options.predictions and not compute:
+            predictor = Predictor(folder, capturer.runner)
+            for partition in plan.unpredicted:
+                predictor.fill(partition)
+                advance(partition.size.token)
+        compute = compute or partial(capturer.compute, folder, predictor=predictor)
         for partition in plan.work:
-            submit(partition, capturer.compute(plan.folder, partition, predictor=predictor))
+            submit(partition, compute(partition))
             advance(partition.size.token)
 
 
@@ -142,8 +158,10 @@ def _run_on_cluster(plan: Plan, reporter: Reporter) -> None:
     if not isinstance(plan.source, SavedModel):
         raise UsageError("Workers load the model themselves. Save it, and give its folder.")
     with connect(str(plan.options.scheduler)) as client:
-        with _open_capturer(plan, reporter):
+        with open_for(plan, reporter) as opened:
+            opened.store_queries(plan)
             _prepare_storage(plan)
+        del opened  # Otherwise the model would stay in memory.
         model, longest_run = plan.source.name, plan.longest_run
         capture_on_cluster(
             plan.folder, plan.work, model, plan.options, longest_run, client, reporter
@@ -158,63 +176,83 @@ def _prepare_storage(plan: Plan) -> None:
 
 
 @contextmanager
-def _open_capturer(plan: Plan, reporter: Reporter) -> Iterator[Capturer]:
+def open_for(plan: Plan, reporter: Reporter) -> Iterator["OpenModel"]:
+    """Load and check a plan's model, and yield it."""
     source, notes = plan.source, []
     if not plan.folder.exists():
         # Both read the weights, which look different while the model is open.
         _, notes = source.revision, source.describe_weights()
     with open_model(plan.folder, source, plan.options.dtype, plan.options.own_device) as anatomy:
-        yield _set_up(plan, anatomy, notes, reporter)
+        yield OpenModel(plan, anatomy, notes, reporter)
 
 
-def _set_up(plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Reporter) -> Capturer:
-    """Check the model, store the new queries and the lens, and return a capturer.
+class OpenModel:
+    """An ingest's model, once it is loaded and has passed its checks.
 
-    A new experiment is created here. `weight_notes` describes changes to the model's weights, and
-    is added to the model's name in its manifest.
+    `weight_notes` describes changes to its weights, and is added to its name in a new manifest.
     """
-    folder, model, dtype = plan.folder, anatomy.model, plan.options.dtype
-    captures = plan.captures if folder.exists() else plan.request.captures(anatomy)
-    capturer = Capturer(
-        anatomy, plan.longest_run, captures, dtype, reporter, every_block=plan.options.predictions
-    )
-    texts = plan.source.tokenizer_contents.texts(anatomy.shape.n_vocab)
 
-    def write_part(part: Path, manifest: Manifest, lens: Lens | None = None) -> None:
-        embeddings = partial(read_embeddings, anatomy, lens)
-        vocabulary = Vocabulary(texts, plan.prompter.special_ids, embeddings)
-        plan.part.write(part, manifest, texts, plan.encoder.completer(vocabulary, plan.options))
+    def __init__(
+        self, plan: Plan, anatomy: Anatomy, weight_notes: list[str], reporter: Reporter
+    ) -> None:
+        self.anatomy, self._weight_notes, self._reporter = anatomy, weight_notes, reporter
+        self.captures = plan.captures if plan.folder.exists() else plan.request.captures(anatomy)
+        self._dtype, longest, every_block = (
+            plan.options.dtype,
+            plan.longest_run,
+            plan.options.predictions,
+        )
+        self.capturer = Capturer(
+            anatomy, longest, self.captures, self._dtype, reporter, every_block=every_block
+        )
+        self._texts = plan.source.tokenizer_contents.texts(anatomy.shape.n_vocab)
 
-    if not folder.exists():
-        calibration = None
+    def read_lens(self) -> Lens:
+        return read_lens(self.anatomy, self._texts, TOLERANCES[self._dtype])
+
+    def store_queries(self, plan: Plan, lens: Lens | None = None) -> None:
+        """Store a plan's new queries and runs, and the model's `lens` and projections if missing.
+
+        A new experiment is created here. The lens is read from the model, unless it is given.
+        """
+        folder = plan.folder
+        if not folder.exists():
+            self._create(plan, lens or self.read_lens())
+        elif plan.part.n_queries or plan.part.n_runs:
+            with folder.appending(adds_runs=plan.part.adds_runs) as part:
+                self._write_part(plan, part, folder.manifest, lens)
+        if not folder.lens_folder.exists():  # It was damaged, or the experiment was copied in.
+            (lens or self.read_lens()).save(folder.lens_folder)
+        store_projections(folder, self.anatomy)
+
+    def _write_part(self, plan: Plan, part: Path, manifest: Manifest, lens: Lens | None) -> None:
+        embeddings = partial(read_embeddings, self.anatomy, lens)
+        vocabulary = Vocabulary(self._texts, plan.prompter.special_ids, embeddings)
+        complete = plan.encoder.completer(vocabulary, plan.options)
+        plan.part.write(part, manifest, self._texts, complete, plan.encoder.run_columns)
+
+    def _create(self, plan: Plan, lens: Lens) -> None:
+        folder, anatomy, calibration = plan.folder, self.anatomy, None
         if plan.options.store_dtype == "int8":
             queries = (query for window, _ in plan.part.windows() for query in window)
             runs = (run for query in queries for run in query.runs.values())
             known = (run.token_ids for run in runs if not run.is_provisional)
-            calibration = calibrate(capturer.runner, known, captures)
-        lens = read_lens(anatomy, texts, TOLERANCES[dtype])
+            calibration = calibrate(self.capturer.runner, known, self.captures)
         with RequestPool(1) as pool:
             saving = pool.submit(lens.save, folder.root / LENSES / lens.fingerprint)
             record = _model_record(plan.source, anatomy)
-            if notes := "; ".join(describe_modifications(model) + weight_notes):
-                reporter.say(f"{'Modified':<13} {notes}")
+            if notes := "; ".join(describe_modifications(anatomy.model) + self._weight_notes):
+                self._reporter.say(f"{'Modified':<13} {notes}")
             label = f"{record.name} ({notes})" if notes else record.name
-            manifest = _manifest(plan, label, anatomy, captures, lens)
+            manifest = _manifest(plan, label, anatomy, self.captures, lens)
             if calibration:
                 manifest = replace(manifest, calibration=calibration.digest)
             with folder.creating(manifest) as part:
                 if calibration:
                     (part.parents[1] / manifest.calibration_file).write_bytes(calibration.contents)
                 record.write(part.parents[1])
-                write_part(part, manifest, lens)
+                self._write_part(plan, part, manifest, lens)
                 saving.result()  # No experiment appears without its lens.
-    elif plan.part.n_queries:
-        with folder.appending() as part:
-            write_part(part, folder.manifest)
-    if not folder.lens_folder.exists():  # It was damaged, or the experiment was copied in.
-        read_lens(anatomy, texts, TOLERANCES[dtype]).save(folder.lens_folder)
-    store_projections(folder, anatomy)
-    return capturer
 
 
 def _model_record(source: ModelSource, anatomy: Anatomy) -> ModelRecord:
@@ -253,44 +291,3 @@ def _manifest(
         versions={package: version(package) for package in ("fcdb", "torch", "transformers")},
         query_set=plan.builtin,
     )
-
-
-def require_same_length(folder: ExperimentFolder, max_new_tokens: int) -> None:
-    """Raise if the experiment was generated with a different `max_new_tokens`."""
-    folder.require_model()
-    if folder.exists() and "max_new_tokens" in folder.query_columns():
-        stored = folder.queries(["max_new_tokens"])["max_new_tokens"][0]
-        if stored != max_new_tokens:
-            raise SettingsMismatchError(
-                f"Experiment {folder.name!r} was generated with `--max-new-tokens {stored}`. "
-                "Use the same, or choose another `--name`."
-            )
-
-
-def generate_tokens(
-    folder: ExperimentFolder,
-    source: ModelSource,
-    prompts: Mapping[str, list[int]],
-    options: IngestOptions,
-    max_new_tokens: int,
-    reporter: Reporter,
-) -> dict[str, list[int]]:
-    """Load the model, and return the tokens that it generates greedily after each prompt.
-
-    Both `prompts` and the result hold token ids by query id. If the experiment in `folder` exists,
-    the model must be its model.
-    """
-    if not prompts:
-        return {}
-    limit = token_limit(source)
-    if long := [id for id, tokens in prompts.items() if len(tokens) + max_new_tokens > limit]:
-        remedy = f"A prompt and its response must fit in {limit:,} tokens. Shorten them."
-        raise report_faults("The query set", [f"query {id!r} is too long" for id in long], remedy)
-    runs = list(prompts.values())
-    source.has_few_passes = False  # An earlier plan may have set it, but each token is a pass.
-    with open_model(folder, source, options.dtype, options.own_device) as anatomy:
-        if source.hooks:
-            tokens = max(runs, key=len) + fixed_tokens(anatomy.model)[:1]
-            require_same_by_steps(anatomy, tokens, options.dtype)
-        new = greedy_tokens(anatomy.model, source.tokenizer, runs, max_new_tokens, reporter)
-    return dict(zip(prompts, new, strict=True))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fcdb.ingest.encoded import EncodedQuery, EncodedRun
+from fcdb.ingest.encoded import EncodedQuery, EncodedRun, StoredPrompt
 from fcdb.store.layout import (
     LAST,
     MEAN,
@@ -142,35 +142,40 @@ class Placer:
         and queries with no runs are skipped.
         """
         limit, runs, start = self._tilings["token"].shard, list[dict[str, Any]](), Extent()
+        stored = {query.id: query.stored.partition for query in queries if query.stored}
         for query in _with_shared_prefixes_together(queries):
             if runs:
                 n_tokens, n_weights = self._needs(query)
                 is_over = self._token - start.token + n_tokens > limit
                 is_over |= self._pair - start.pair + n_weights > limit * PAIRS_PER_TOKEN
                 if is_over or len(runs) + len(query.runs) > MAX_PARTITION_RUNS:
-                    yield self._finish(start, runs)
+                    yield self._finish(start, runs, stored)
                     runs = []
             if not runs:
                 start = self._token, self._pair, self._row = self._free.next_shard(self._tilings)
                 self._token_starts.append(start.token)
-            stems: dict[_Stem, list[Segment]] = {}
+            stems = _stored_stems(query)
             runs += [self._place_run(query.id, *named, stems) for named in query.runs.items()]
         if runs:
-            yield self._finish(start, runs)
+            yield self._finish(start, runs, stored)
 
     @property
     def _free(self) -> Extent:
         return Extent(self._token, self._pair, self._row)
 
-    def _finish(self, start: Extent, runs: list[dict[str, Any]]) -> PlacedPartition:
+    def _finish(
+        self, start: Extent, runs: list[dict[str, Any]], stored: dict[str, int]
+    ) -> PlacedPartition:
+        """Close a partition. `stored` has the partition of each query that only gains runs."""
         places = {place for run in runs for place in run["path_starts"] if place < start.token}
-        needs = sorted({bisect_right(self._token_starts, place) - 1 for place in places})
+        owners = {stored[run["query_id"]] for run in runs if run["query_id"] in stored}
+        needs = sorted(owners | {bisect_right(self._token_starts, place) - 1 for place in places})
         number = len(self._token_starts) - 1
         return PlacedPartition(Partition(number, start, self._free.minus(start), (*needs,)), runs)
 
     def _needs(self, query: EncodedQuery) -> tuple[int, int]:
         """Return about how many tokens and attention weights a query would add."""
-        n_tokens, n_weights, seen = 0, 0, set[_Stem]()
+        n_tokens, n_weights, seen = 0, 0, set(_stored_stems(query))
         for run in query.runs.values():
             stem, length = (*run.token_ids[: run.n_stem],), len(run.token_ids)
             shared = self._prefixes.longest_prefix(stem) if stem not in seen else None
@@ -248,6 +253,16 @@ class Placer:
                 return int(segment.pair_start + n_pairs(position) - n_pairs(first))
             first += segment.length
         return -1
+
+
+def stored_prompt(run: dict[str, Any]) -> StoredPrompt:
+    """Return where the prompt of a generated run is stored, given the run's row of `runs`."""
+    # The response is the run's last segment, which is its own.
+    return StoredPrompt(run["partition"], [*zip(*(run[n] for n in PATH_LISTS), strict=True)][:-1])
+
+
+def _stored_stems(query: EncodedQuery) -> dict[_Stem, list[Segment]]:
+    return {(*query.prompt,): [Segment(*s) for s in query.stored.path]} if query.stored else {}
 
 
 def _with_shared_prefixes_together(queries: Sequence[EncodedQuery]) -> list[EncodedQuery]:

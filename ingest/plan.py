@@ -203,6 +203,9 @@ class Plan:
         notes = self.tally.notes()
         if self.appended and self.appended.note:
             notes.insert(0, ("Appended", self.appended.note))
+        if self.encoder.can_gain_runs:
+            longest = "The sizes above are for responses of the greatest length"
+            notes.insert(0, ("To generate", f"{self.part.n_runs:,} responses. {longest}"))
         if placement.is_streamed:
             how = "the blocks are streamed from the checkpoint, which is read again in every pass"
             notes.insert(0, ("Weights", how))
@@ -359,11 +362,11 @@ def make_plan(
     placer = Placer(tilings, *layout, stored.partitions)
     part = PlanPart(encoder.columns, folder.n_queries(), folder.query_columns())
     for window in windows(rows, encoder, prompter, source, options, tally):
-        if new := stored.new_among(window):
+        if new := stored.gaining_runs(window) + stored.new_among(window):
             if append:
                 for run in stored.runs_that_begin_like(new):
                     placer.remember(run)
-            elif not part.n_queries:  # Only an ingest that adds queries needs the stored prefixes.
+            elif not part.n_runs:  # Only an ingest that adds queries needs the stored prefixes.
                 for run in stored.runs_with_long_stems():
                     placer.remember(run)
             part.add(new, list(placer.place(new)))
@@ -384,7 +387,7 @@ def make_plan(
         tilings=tilings,
         tally=tally,
         part=part,
-        unfinished=stored.unfinished(of_all=append),
+        unfinished=stored.unfinished(of_all=append or encoder.can_gain_runs),
         unpredicted=unpredicted(folder) if options.predictions else [],
         made_from=made_from,
         appended=appended,

@@ -69,14 +69,18 @@ class PlanPart:
         self._kinds: dict[str, set[Kind]] = {}
         self._label_kinds: dict[str, set[Kind]] = {}
         self._listed_labels: set[str] = set()
-        self.n_queries = 0
+        self.n_queries = self.n_runs = 0
+        self.adds_runs = False
+        """Whether any of the runs belong to a query of an earlier part."""
         self.partitions: list[Partition] = []
 
     def add(self, queries: Sequence[EncodedQuery], placed: Sequence[PlacedPartition]) -> None:
         """Add a batch of new queries, with the partitions to which their runs were assigned."""
         pickle.dump((queries, [run for entry in placed for run in entry.runs]), self._spool)
         self._n_windows += 1
-        self.n_queries += len(queries)
+        self.n_queries += sum(not query.stored for query in queries)
+        self.n_runs += sum(len(query.runs) for query in queries)
+        self.adds_runs |= any(query.stored for query in queries)
         self.partitions += [entry.partition for entry in placed]
         for name, value in (cell for query in queries for cell in query.columns.items()):
             kinds = self._kinds.setdefault(name, set())
@@ -151,6 +155,8 @@ class PlanPart:
         characters = [pa.field(TOKEN_PREFIX + n, pa.list_(pa.int32())) for n in CHARACTER_OFFSETS]
         labels = self.token_labels()
         of_runs = pa.schema([*of_runs, *characters, *labels.values(), *run_columns])
+        if not self.n_queries:  # Two parts with equal files of queries would look like copies.
+            of_queries = of_queries.with_metadata({"partition": str(self.partitions[0].number)})
         ordinal = self._first_ordinal
         with (
             table_writer(folder / "queries.parquet", of_queries) as query_writer,
@@ -158,7 +164,7 @@ class PlanPart:
         ):
             for queries, runs in self.windows():
                 partition_of, rows = {run["query_id"]: run["partition"] for run in runs}, []
-                for query in queries:
+                for query in (query for query in queries if not query.stored):
                     complete(query)
                     places = {"ordinal": ordinal, "partition": partition_of.get(query.id)}
                     rows.append(_query_row(query, users) | places)

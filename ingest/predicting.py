@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fcdb.analysis.predictions import files
 from fcdb.analysis.predictions.distributions import (
@@ -22,14 +21,15 @@ from fcdb.analysis.predictions.distributions import (
 from fcdb.analysis.predictions.tables import PREDICTIONS, TOP_K
 from fcdb.analysis.predictions.tokens import RunTokens
 from fcdb.ingest.costs import lens_bytes
-from fcdb.model.hardware import is_out_of_memory, start_download, upload
+from fcdb.model.device_lens import DeviceLens
+from fcdb.model.hardware import start_download, upload
 from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.precision import non_finite_state
 from fcdb.model.runner import Runner
 from fcdb.model.source import ModelSource
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import VALUE_BYTES, Indices, Partition
-from fcdb.store.lens import Lens, load_lens
+from fcdb.store.lens import load_lens
 from fcdb.store.materialize import finish_commit, move_saved_table
 
 
@@ -62,24 +62,20 @@ class Request(NamedTuple):
 class Predictor:
     """Computes and stores the predictions of the partitions that lack them.
 
-    Create it while the experiment is locked.
+    Create it while the experiment is locked. `lens` is the experiment's, if it is on the device.
     """
 
-    def __init__(self, folder: ExperimentFolder, runner: Runner) -> None:
+    def __init__(
+        self, folder: ExperimentFolder, runner: Runner, lens: DeviceLens | None = None
+    ) -> None:
         finish_commit(folder)
         move_saved_table(folder, PREDICTIONS.name)  # The writers' threads must not race to do it.
         planned = [partition.number for partition in folder.partitions()]
         self._missing = set(files.missing_partitions(folder, planned))
         self._folder, self._runner = folder, runner
-        self._top_k, self._lens = files.top_k_to_store(folder, TOP_K), load_lens(folder.lens_folder)
+        self._device_lens = lens or DeviceLens(load_lens(folder.lens_folder), runner.anatomy.device)
+        self._top_k, self._lens = files.top_k_to_store(folder, TOP_K), self._device_lens.lens
         self._vocabulary = pa.array(self._lens.vocabulary, pa.string())
-        self._device_lens = None
-        if (device := runner.anatomy.device).type != "cpu":
-            try:
-                self._device_lens = DeviceLens(self._lens, device)
-            except RuntimeError as error:  # Without room for it, the host computes the logits.
-                if not is_out_of_memory(error):
-                    raise
 
     def request(self, partition: Partition) -> Request | None:
         """Return what to add to a partition's pass, or None if its predictions are stored."""
@@ -94,15 +90,19 @@ class Predictor:
             if len(faults := np.flatnonzero(~np.isfinite(records["entropy"]))):
                 query_id = tokens.runs["query_id"][int(owners[faults[0]])].as_py()
                 raise non_finite_state(layer, f" for query {query_id!r}")
-            rows = files.prediction_rows(tokens, tokens.rows, records, sources, self._vocabulary)
-            files.store_partition(folder, partition.number, rows, self._top_k)
+            self.store(partition.number, tokens, records, sources)
 
         def start(values: list[Tensor]) -> Callable[[], None]:
             states = values[0][0] if values else torch.empty(0, len(self._lens.gain), device="cpu")
-            return partial(store, self._summarise(states, tokens.token_ids[distinct]))
+            return partial(store, self.summarise(states, tokens.token_ids[distinct]))
 
         read = Read("resid", [layer], owners, tokens.positions[distinct] - 1)
         return Request(tokens, [read] if len(distinct) else [], start)
+
+    def store(self, partition: int, tokens: RunTokens, records: Records, sources: Indices) -> None:
+        """Commit a partition's predictions. `sources` has each token's row in `records`, or -1."""
+        rows = files.prediction_rows(tokens, tokens.rows, records, sources, self._vocabulary)
+        files.store_partition(self._folder, partition, rows, self._top_k)
 
     def fill(self, partition: Partition) -> None:
         """Run the model on a stored partition only for its predictions, and store them."""
@@ -119,9 +119,9 @@ class Predictor:
         store = self._runner.budget.retrying(start)
         store()
 
-    def _summarise(self, states: Tensor, token_ids: Indices) -> Callable[[], Records]:
+    def summarise(self, states: Tensor, token_ids: Indices) -> Callable[[], Records]:
         """Start summarising the distributions, and return a function that waits for the records."""
-        if self._device_lens is None or not len(states):
+        if self._device_lens.device.type == "cpu" or not len(states):
             on_host = states.cpu().numpy()
             is_finite = np.isfinite(on_host).all(1)
             on_host[~is_finite] = 1  # NumPy would warn before the error that names the query.

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from fcdb.errors import QuerySetError, SettingsMismatchError
 from fcdb.ingest.encoded import EncodedQuery, QueryEncoder, Remark
-from fcdb.ingest.placement import MIN_SHARED_TOKENS
+from fcdb.ingest.placement import MIN_SHARED_TOKENS, stored_prompt
 from fcdb.ingest.plan_part import stored_list_name, stored_name
 from fcdb.model.options import PromptOptions
 from fcdb.model.prompting import Prompter
@@ -238,6 +238,23 @@ class StoredQueries:
             self._require_as_stored(unproven)
         return new
 
+    def gaining_runs(self, queries: list[EncodedQuery]) -> list[EncodedQuery]:
+        """Return those of the queries that are stored but lack runs, each with only those runs."""
+        if not self._encoder.can_gain_runs or not len(self):
+            return []
+        numbers, ids = [p.number for p in self.partitions], [query.id for query in queries]
+        stored = defaultdict[str, dict[str, Any]](dict)
+        columns = ["query_id", "run", "partition", *PATH_LISTS]
+        for run in self._folder.runs(numbers, columns, ids).to_pylist():
+            stored[run["query_id"]][run["run"]] = run
+        gaining = []
+        for query in (query for query in queries if query.id in stored):
+            own = stored[query.id]
+            if lacking := {name: run for name, run in query.runs.items() if name not in own}:
+                prompt = stored_prompt(next(iter(own.values())))
+                gaining.append(replace(query, runs=lacking, stored=prompt))
+        return gaining
+
     def require_all_given(self) -> None:
         """Raise unless every stored query has been passed to `new_among`."""
         if not self._is_given.all():
@@ -325,6 +342,9 @@ class StoredQueries:
         runs = folder.runs(partitions, ["query_id", "run", *columns], [q.id for q in queries])
         for run in runs.to_pylist():
             stored[run["query_id"]][run["run"]] = [run[column] for column in columns]
+        if self._encoder.can_gain_runs:
+            others = [q.id for q in queries if not _has_prompt(q, stored[q.id])]
+            return _refuse_other_tokens(folder, others)
         changed = [query for query in queries if _differs(query, stored[query.id], readouts)]
         # fcdb 0.2.0 stored the same tokens for a tool call, but gave them no span.
         unmarked = [_without_new_call_spans(query, stored[query.id]) for query in changed]
@@ -358,6 +378,15 @@ def _changed_labels(
                 if all(new == old or is_same_cell(new, old) for new, old in pairs):
                     unchanged.add(key)
     return dict(key for key in given if key not in unchanged)
+
+
+def _has_prompt(query: EncodedQuery, stored: dict[str, list[Any]]) -> bool:
+    """Return whether the stored runs all continue the query's prompt."""
+    prompt = query.prompt
+    # A response's tokens have one span, which no token of a prompt has.
+    return bool(prompt) == bool(stored) and all(
+        token_ids[: spans.index(spans[-1])] == prompt for token_ids, spans, *_ in stored.values()
+    )
 
 
 def _differs(query: EncodedQuery, stored: dict[str, list[Any]], readouts: list[str]) -> bool:

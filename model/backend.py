@@ -13,8 +13,8 @@ from torch import Tensor
 
 from fcdb.model.hardware import TokenBudget
 from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteLayer, StoredStates
-from fcdb.store.layout import Indices
 from fcdb.model.sampling import Response
+from fcdb.store.layout import Indices
 from fcdb.store.lens import Lens, Values
 from fcdb.store.manifest import Shape
 from fcdb.terminal import Reporter

@@ -16,15 +16,15 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.tree_generation import Recording, SiteLayers, TreeBatch, lane_size
 from fcdb.model.edits import TokenRows, apply_edits
 from fcdb.model.hardware import WEIGHT_SHARE, weight_budget
 from fcdb.model.hooks import hooking_sites
 from fcdb.model.inputs import Edit
 from fcdb.model.kernels import products_of_few_rows
 from fcdb.model.modifications import find_hooks
+from fcdb.model.options import Decoding
+from fcdb.model.runner import Runner
 from fcdb.model.sampling import (
-    Decoding,
     Request,
     Response,
     Sampler,
@@ -32,7 +32,7 @@ from fcdb.model.sampling import (
     plain_prompter,
     stop_tokens,
 )
-from fcdb.model.runner import Runner
+from fcdb.model.tree_generation import Recording, SiteLayers, TreeBatch, lane_size
 from fcdb.model.tree_runner import TreeRunner
 from fcdb.model.weights import without_wrapper
 from fcdb.store.layout import VALUE_BYTES
@@ -87,7 +87,10 @@ class Generator:
         anatomy, requests = self.runner.anatomy, requests[some]
         stop_ids = stop_tokens(anatomy.model.generation_config, self.tokenizer)
         prompter, length = plain_prompter(self.tokenizer), self.decoding.max_new_tokens
-        sampler, recording = Sampler(requests, self.decoding, prompter, stop_ids, self.summarise), None
+        sampler, recording = (
+            Sampler(requests, self.decoding, prompter, stop_ids, self.summarise),
+            None,
+        )
         with torch.no_grad(), products_of_few_rows(anatomy.model):
             if isinstance(self.runner, TreeRunner):
                 batch = TreeBatch(self.runner, requests, sampler, self.logits, length, self.kept)
@@ -130,7 +133,7 @@ class Generator:
 
     @cached_property
     def _room(self) -> float:
-        """The bytes that a batch may take. This depends on total memory, and not on what is free."""
+        """The bytes that a batch may take. Free memory is not used, so that batches repeat."""
         anatomy = self.runner.anatomy
         held = sum(w.nbytes for w in anatomy.model.parameters() if w.device == anatomy.device)
         return MEMORY_SHARE * (weight_budget(anatomy.device) / WEIGHT_SHARE - held)

@@ -2,8 +2,8 @@
 
 torch uses Intel's MKL, which does not use AVX-512 on AMD processors. oneDNN, which torch also
 ships, is twice as fast on those, and slower on Intel's. On AMD processors without AVX-512, MKL
-multiplies few rows by a large matrix half as fast again if both are transposed. The choice depends on the processor and not
-on a timing, so that a machine always rounds in the same way.
+multiplies few rows by a large matrix half as fast again if both are transposed. The choice
+depends on the processor and not on a timing, so that a machine always rounds in the same way.
 """
 
 from collections.abc import Callable, Iterator
@@ -38,7 +38,9 @@ GROUPED_STRIP_TOKENS, UNGROUPED_STRIP_TOKENS = 128, 256
 @cache
 def _is_amd_with_mkl() -> bool:
     info = Path("/proc/cpuinfo")
-    return bool(torch.backends.mkl.is_available() and info.exists() and "AuthenticAMD" in info.read_text())
+    return bool(
+        torch.backends.mkl.is_available() and info.exists() and "AuthenticAMD" in info.read_text()
+    )
 
 
 @cache

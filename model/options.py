@@ -74,7 +74,7 @@ def short_name(model: str) -> str:
     return aliases.get(model.lower(), model.rpartition("/")[2].lower())
 
 
-def _unescape(text: str) -> str:
+def unescape(text: str) -> str:
     """Expand escaped newlines and tabs, which are hard to type in a shell."""
     return text.replace("\\n", "\n").replace("\\t", "\t")
 
@@ -98,10 +98,10 @@ class PromptOptions:
     """The options that turn a text into a prompt. `IngestOptions` describes the fields."""
 
     bos: Bos = "auto"
-    template: Annotated[str, _as_template, Flag(parse=_unescape)] = "raw"
-    join: Annotated[str | None, Flag(parse=_unescape)] = None
+    template: Annotated[str, _as_template, Flag(parse=unescape)] = "raw"
+    join: Annotated[str | None, Flag(parse=unescape)] = None
     special_tokens: SpecialTokens | None = None
-    system: Annotated[str | None, Flag(metavar="TEXT", parse=_unescape)] = None
+    system: Annotated[str | None, Flag(metavar="TEXT", parse=unescape)] = None
     prefix: Annotated[Any, Flag(kind=Path, metavar="FILE")] = None
     """A file or a text. `options_for` replaces a file with its contents."""
     template_args: Annotated[dict[str, Any] | None, Flag(metavar="JSON", parse=_parse_json)] = None
@@ -153,3 +153,15 @@ def device_for(device: str | None, device_map: str | None) -> str | None:
 def asks_to_stream(device: str | None) -> bool:
     """Return whether a name from `device_for` asks for the weights to be streamed."""
     return str(device).startswith(STREAMED)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How responses are generated. `temperature`, `top_k` and `top_p` apply in that order."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop: tuple[str, ...] = ()
+    seed: int = 0

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from fcdb.errors import NonFiniteError
 from fcdb.model.hardware import upload
 from fcdb.model.inputs import ModelInput
-from fcdb.model.options import PromptOptions
+from fcdb.model.options import Decoding, PromptOptions
 from fcdb.model.prompting import Prompter, decode_mid_sentence, response_text
 from fcdb.store.layout import Indices
 
@@ -27,17 +27,6 @@ Summariser = Callable[[Tensor, Tensor], NDArray[Any]]
 CPU_STRIP_LOGITS = 2**20
 # The nucleus is sought among this many tokens first, and then among this many times as many.
 FIRST_CANDIDATES, CANDIDATE_GROWTH = 256, 16
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """How responses are generated. `temperature`, `top_k` and `top_p` apply in that order."""
-
-    max_new_tokens: int
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int | None = None
-    stop: tuple[str, ...] = ()
 
 
 class Request(NamedTuple):
@@ -136,7 +125,8 @@ class Sampler:
             are_complete.append(is_full or response.finish_reason != "length")
             if are_complete[-1]:
                 text = response_text(self._prompter, response.token_ids)
-                response.text = text[: min((text.find(s) for s in stops if s in text), default=None)]
+                ends = (text.find(stop) for stop in stops if stop in text)
+                response.text = text[: min(ends, default=None)]
         return are_complete
 
     def _endings(self, responses: list[Response]) -> list[str]:

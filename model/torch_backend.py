@@ -11,11 +11,12 @@ from fcdb.model.backend import Gradients, ModelDescription
 from fcdb.model.check import start_runner, state_is_sufficient
 from fcdb.model.device_lens import DeviceLens
 from fcdb.model.generation import Generator
-from fcdb.model.sampling import Decoding, Request, Response
 from fcdb.model.gradients import differentiate
 from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteLayer, StoredStates
+from fcdb.model.options import Decoding
 from fcdb.model.precision import measure_rounding
 from fcdb.model.runner import plain_states
+from fcdb.model.sampling import Request, Response
 from fcdb.model.tree_runner import TreeRunner
 from fcdb.model.wiring import Wiring
 from fcdb.store.layout import Indices

@@ -119,10 +119,14 @@ class TreeRunner(Runner):
     ) -> list[Tensor]:
         """Return the values of `reads`, and hand over the keys and values of every node of `tree`.
 
-        `tree` holds the whole `inputs`. `keeper` takes the nodes of a pass, and returns the function
-        that each of its blocks calls.
+        `tree` holds the whole `inputs`. `keeper` takes the nodes of a pass, and returns the
+        function that each of its blocks calls.
         """
-        collector, context, held = Collector(self.anatomy, inputs, reads, tree), KeysAndValues(), _NONE
+        collector, context, held = (
+            Collector(self.anatomy, inputs, reads, tree),
+            KeysAndValues(),
+            _NONE,
+        )
         for nodes in self._passes(tree):
             to_hold = _needed_after(tree, nodes)
             self._forward(collector, nodes, reads, None, (context, held, to_hold), keeper(nodes))
@@ -178,7 +182,9 @@ class TreeRunner(Runner):
                 hooks.enter_context(_skip_unread_rows(collector, nodes, reads))
             attention = TreeAttention(collector, nodes, *context, fused=self.is_fused)
 
-            def attend(module: Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+            def attend(
+                module: Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+            ) -> Any:
                 if read_keys:
                     read_keys(module, key, value)
                 return attention(module, query, key, value, *rest)

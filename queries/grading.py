@@ -2,13 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from string import punctuation
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from fcdb.errors import QuerySetError
+from fcdb.queries.cells import by_plain_name, cell_at, comparable, structured
 from fcdb.queries.responses import UNSPACED
 
 _ARTICLES = ("a", "an", "the")
+# Where SQuAD and TriviaQA keep the answers in an object.
+_ANSWER_KEYS = ("text", "value", "aliases")
 # These are matched against the normalised response, which has no apostrophes or articles.
 _REFUSAL = re.compile(
     r"\b(i (dont|do not|cant|cannot|can not) (know|answer|say|tell|help|provide|recall|have)"
@@ -28,7 +32,7 @@ class Grade(NamedTuple):
 def normalised(text: str, *, keep_articles: bool = False) -> str:
     """Return a text without case, punctuation, articles or extra spaces, as SQuAD compares them.
 
-    >>> normalised("  The Beatles’ “Help!”")
+    >>> normalised("  The Beatles' “Help!”")
     'beatles help'
     """
     characters = (

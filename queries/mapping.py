@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fcdb.errors import QuerySetError, spelled
 from fcdb.queries.cells import by_plain_name, cell_at, has_path, join_names, plain_name, split_names
 from fcdb.queries.roles import (
+    ANSWER,
     CHOICE_ROLES,
     FILL,
     KEYWORD_ROLES,
@@ -30,6 +31,8 @@ _ALTERNATIVE_PROMPTS = ("prompt", "base_prompt", "original_prompt", "clean_promp
 _CHAT_COLUMNS = (MESSAGES, "conversations", "conversation")
 _QUESTIONS = ("prompt", "question.stem", "question_stem", "question", MESSAGES)
 _ANSWERS = ("answer", "answerkey", "answer_key", "answer_index", "answer_idx", "label", "gold")
+_OPEN_QUESTIONS = (*_CHAT_COLUMNS, TEXT, "prompt", "question")
+_ACCEPTED_ANSWERS = ("answers", "accepted_answers", "correct_answers", "answer")
 CHOICES_IN_ONE = re.compile(r"(question\.)?choices|options|endings|\w+_targets|target_scores")
 CHOICE_BY_NUMBER = re.compile(r"(choice|option|opt?|ending|answer|ans|sol|)_?(\d+|[a-z])")
 
@@ -266,6 +269,27 @@ def unlabelled_roles(
     if len(found) > 1:
         raise _ambiguous_columns(source, columns, [dict([reading]) for reading in found])
     return dict(found) | dict(given) if found else None
+
+
+def question_roles(columns: Sequence[str], given: Mapping[str, str]) -> dict[str, str] | None:
+    """Return the columns of `answer` and of `text` or `messages`, if the rows are open questions.
+
+    `given` is the user's mapping of roles to columns. Return None if the rows fit a layout of
+    labelled queries, or have no answers.
+    """
+    present, roles = {plain_name(name): name for name in columns}, dict(given)
+    if roles.keys().isdisjoint({TEXT, MESSAGES}):
+        if roles.keys() - {"id", FILL, "prompt", ANSWER} or fits_a_layout(columns, given):
+            return None
+        known = (present[name] for name in _OPEN_QUESTIONS if name in present)
+        if not (prompt := roles.pop("prompt", None) or next(known, None)):
+            return None
+        roles[MESSAGES if plain_name(prompt) in _CHAT_COLUMNS else TEXT] = prompt
+    known = (present[name] for name in _ACCEPTED_ANSWERS if name in present)
+    if not (answer := roles.get(ANSWER) or next(known, None)):
+        return None
+    roles[ANSWER] = answer
+    return None if absent_columns(present, roles.values()) else roles
 
 
 def is_texts_header(names: Sequence[str]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TextIO, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TextIO, TypeAlias, cast
 
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.queries.cells import flattened, plain_name
@@ -25,6 +25,7 @@ from fcdb.queries.mapping import (
     fits_a_layout,
     is_texts_header,
     list_columns,
+    question_roles,
     require_columns,
     unlabelled_roles,
 )
@@ -35,6 +36,7 @@ from fcdb.queries.misreads import (
 )
 from fcdb.queries.records import RecordStream
 from fcdb.queries.roles import (
+    ANSWER,
     INPUT_IDS,
     KEYWORD_ROLES,
     MESSAGES,
@@ -118,6 +120,8 @@ class RecordSet:
     """The source file's name without its suffix, or the source folder's name."""
     template: str | None = None
     builtin: None = None
+    answers: str | None = None
+    """The column of accepted answers, if the texts or chats are open questions."""
 
 
 # A test of `kind`, or `isinstance`, tells a type checker which of the two it is.
@@ -183,7 +187,40 @@ def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None
         if map:
             raise UsageError("`--map` describes a file of your own. Give that with `--queries`.")
         return _builtin_set(name.removeprefix(BUILTIN))
-    opened = _open(source, _header_tests(user.columns | user.token_columns), user)
+    return _query_set(_open(source, _header_tests(user.columns | user.token_columns), user), user)
+
+
+def load_prompts(source: "QuerySource | QuerySet | None", map: Map | None = None) -> QuerySet:
+    """Load what `load_queries` does, or else open questions with their accepted answers."""
+    is_builtin = isinstance(source, str | os.PathLike) and os.fspath(source).startswith(BUILTIN)
+    if source is None or is_builtin or isinstance(source, QuerySet):
+        return load_queries(source, map)
+    answer: dict[str, str] = {}
+    if isinstance(map, Mapping) and ANSWER in map and map.keys() & {TEXT, MESSAGES}:
+        answer = UserMap.of({ANSWER: map[ANSWER]}).columns
+        map = {role: column for role, column in map.items() if role != ANSWER}
+    user = UserMap.of(map)
+    given = user.columns | answer
+
+    def is_questions_header(names: list[str]) -> bool:
+        return question_roles(names, given) is not None
+
+    tests = [*_header_tests(user.columns | user.token_columns), is_questions_header]
+    opened = _open(source, tests, user)
+    if answer:
+        require_columns(opened.name, opened.first.columns, given.values())
+    if user.token_columns or not (roles := question_roles(opened.first.columns, given)):
+        return _query_set(opened, user)
+    answers, kind = roles.pop(ANSWER), cast(RecordKind, "chats" if MESSAGES in roles else "texts")
+    # An answer such as 1.50 or 007 is compared as it is written.
+    user = replace(user, verbatim=user.verbatim | {plain_name(answers)})
+    prompts = _record_set(opened, kind, roles, user)
+    mapping = str(ColumnMap("open questions", roles | {ANSWER: answers}))
+    template = "chat" if kind == "chats" else None
+    return replace(prompts, mapping=mapping, template=template, answers=answers)
+
+
+def _query_set(opened: "_Source", user: UserMap) -> QuerySet:
     first = opened.first
     if of_tokens := _token_roles(opened, user):
         return _token_set(opened, of_tokens, user)

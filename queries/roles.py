@@ -13,7 +13,7 @@ PAIR_ROLES = ("prompt", *ANSWER_ROLES)
 SENTENCE_ROLES = ("correct_sentence", "incorrect_sentence")
 STATEMENT_ROLES = ("statement", "label")
 CHOICE_ROLES = ("prompt", "choices", "answer")
-TEXT, MESSAGES, FILL = "text", "messages", "fill"
+TEXT, MESSAGES, FILL, ANSWER = "text", "messages", "fill", "answer"
 # The parts of a chat that have columns of their own.
 SYSTEM, TOOLS = "system", "tools"
 # The columns that describe a plain text's tokens.

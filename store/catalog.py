@@ -23,6 +23,7 @@ from fcdb.store.results import made_by, note_input
 from fcdb.store.sql_views import (
     LABELLED_VIEWS,
     NO_DOWNLOADS,
+    RESPONSES_VIEW,
     Survey,
     Views,
     are_saved,
@@ -83,8 +84,8 @@ class Condition(NamedTuple):
 
     @property
     def selects_runs(self) -> bool:
-        """Whether the condition uses the table `runs`, and so selects individual runs."""
-        return "runs" in self.tables
+        """Whether the condition uses `runs` or `responses`, and so selects individual runs."""
+        return "runs" in self.tables or RESPONSES_VIEW in self.tables
 
 
 class Session:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -38,9 +38,11 @@ from fcdb.store.manifest import FORMAT_VERSION, Manifest
 from fcdb.store.parquet import (
     CHARACTER_OFFSETS,
     QUERIES,
+    RESPONSE_PREFIX,
     RUNS,
     TOKEN_PREFIX,
     Among,
+    Footer,
     read_footer,
     read_matching,
     read_table,
@@ -323,6 +325,13 @@ class ExperimentFolder:
         """Return the number of planned queries, including those that cannot be run."""
         return sum(read_footer(part / "queries.parquet").n_rows for part in self.plan_parts())
 
+    def partitions_with(self, own: Sequence[int]) -> Sequence[int]:
+        """Return the partitions that may hold runs of the queries whose partitions are `own`."""
+        if not self.manifest.n_run_additions:
+            return own
+        first, planned = set(own), self.partitions()
+        return [n for n in self.committed() if n in first or first.intersection(planned[n].needs)]
+
     def coverage(self) -> Coverage:
         counts: dict[int, int] = {}
         for part in self.plan_parts():
@@ -383,11 +392,10 @@ class ExperimentFolder:
 
     def run_labels(self) -> dict[str, pa.DataType]:
         """Return the type of each of the user's columns of `runs`."""
-        if not (self.manifest.annotations or self.manifest.origin):
-            return {}
+        types = common_types(self.table_files("runs"))
         own = {*RUNS.names, *offset_columns(self.manifest)}
-        types = common_types(self.table_files("runs")).items()
-        return {n: kind for n, kind in types if n not in own and not n.startswith(TOKEN_PREFIX)}
+        prefixes = (TOKEN_PREFIX, RESPONSE_PREFIX)
+        return {n: kind for n, kind in types.items() if n not in own and not n.startswith(prefixes)}
 
     def token_labels(self) -> dict[str, pa.DataType]:
         """Return the type of each of the user's columns of `tokens` that has single values."""
@@ -408,9 +416,13 @@ class ExperimentFolder:
             key = self.name, LABELS, quote(name, safe="")
             self.log.note(key, partial(self.manifest.label_version, name))
 
+    def query_footers(self) -> list[Footer]:
+        """Return the footers of the files of `queries`, except for parts that only add runs."""
+        return [f for f in map(read_footer, self.table_files("queries")) if f.n_rows]
+
     def query_dtype(self, column: str) -> Any:
         """Return the NumPy type of a column of `queries`. Integers with gaps become floats."""
-        footers = [read_footer(file) for file in self.table_files("queries")]
+        footers = self.query_footers()
         kinds = {footer.columns.get(column) for footer in footers}
         is_whole = None not in kinds and not any(column in f.with_gaps for f in footers)
         if is_whole and kinds in ({pa.bool_()}, {pa.int64()}):
@@ -496,8 +508,11 @@ class ExperimentFolder:
             yield part
 
     @contextmanager
-    def appending(self) -> Iterator[Path]:
-        """Yield an empty folder in which to write the next plan part, and publish it on success."""
+    def appending(self, *, adds_runs: bool = False) -> Iterator[Path]:
+        """Yield an empty folder in which to write the next plan part, and publish it on success.
+
+        `adds_runs` says that the part has runs of queries that are in earlier parts.
+        """
         part = self._plan_part(len(self.plan_parts()))
         for path in (part, self.commit_file(0), self.path / "activations.zarr" / "zarr.json"):
             require_inside(path, self.path)
@@ -505,8 +520,10 @@ class ExperimentFolder:
             draft.mkdir()
             yield draft
             # Before the part appears, so that no older fcdb can meet a run that it would misread.
-            if self.manifest.format_version < FORMAT_VERSION:
-                self.storage.put("manifest.json", [self.manifest.to_json()])
+            manifest = self.sibling(self.name).manifest
+            if adds_runs or manifest.format_version < FORMAT_VERSION:
+                manifest = replace(manifest, n_run_additions=manifest.n_run_additions + adds_runs)
+                self.storage.put("manifest.json", [manifest.to_json()])
 
     def commit(self, partition: Partition, record: dict[str, Any]) -> None:
         """Write a partition's commit file with the fields of `record`, which makes it readable.

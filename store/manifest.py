@@ -20,15 +20,8 @@ FORMAT_VERSION = 2
 NEWEST_FORMAT_VERSION = 3
 # These are written only if they are set.
 _OPTIONAL_KEYS = (
-    *(
-        "dropped",
-        "before_drop",
-        "calibration",
-        "n_extensions",
-        "extending",
-        "annotations",
-        "origin",
-    ),
+    *("dropped", "before_drop", "calibration", "n_extensions", "extending", "annotations"),
+    *("origin", "n_run_additions"),
 )
 ANNOTATION_ID = re.compile(r"\d{4,}-[0-9a-f]{8}", re.ASCII)
 
@@ -153,6 +146,8 @@ class Manifest:
     extending: tuple[Capture, ...] = ()
     """While an extension is unfinished, its arrays, which only some partitions have yet."""
     annotations: tuple[Annotation, ...] = ()
+    n_run_additions: int = 0
+    """How many parts of the plan have added runs to queries of earlier parts."""
     origin: Origin | None = None
     """In an imported experiment, where the activations came from."""
 
@@ -272,7 +267,8 @@ class Manifest:
 
     def to_json(self) -> bytes:
         """Return the contents of `manifest.json`, in the current format version."""
-        is_newest = self.calibration or self.n_extensions or self.annotations or self.origin
+        changes = (self.n_extensions, self.annotations, self.n_run_additions)
+        is_newest = self.calibration or self.origin or any(changes)
         version = NEWEST_FORMAT_VERSION if is_newest else FORMAT_VERSION
         fields = asdict(replace(self, format_version=version))
         for capture in (*fields["captures"], *fields["before_drop"]):

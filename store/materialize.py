@@ -42,7 +42,7 @@ from fcdb.store.results import (
     unfinished_commit,
     user_names,
 )
-from fcdb.store.staleness import Staleness
+from fcdb.store.staleness import RUN_ADDITIONS, Staleness
 from fcdb.store.tables import Table
 
 Work = TypeVar("Work")
@@ -438,6 +438,7 @@ def _write(
     version, coverage = "", None
     if any(part.uses_activations for part in parts):  # Both read every commit.
         version, coverage = _data_version(folder), folder.coverage()
+    n_run_additions = folder.manifest.n_run_additions
     files = [final_file(folder, part.table.name, part.file_stem) for part in parts]
     with replacing(folder, files, deleting) as targets, ExitStack() as stack:
         places = {part.table.name: target for part, target in zip(parts, targets, strict=True)}
@@ -465,6 +466,9 @@ def _write(
                 _inputs(folder, part, parts),
                 folder.log.call,
             )
+            if part.table.grows and part.uses_activations and n_run_additions:
+                added = {RUN_ADDITIONS: n_run_additions}
+                record = replace(record, parameters=record.parameters | added)
             if coverage and coverage.note and not part.table.grows and part.uses_activations:
                 record = replace(record, parameters=record.parameters | {"coverage": coverage})
             writers[name].add_key_value_metadata({PROVENANCE: json.dumps(asdict(record))})

@@ -56,6 +56,15 @@ TOKEN_PREFIX = "token:"
 CHARACTER_OFFSETS = ("char_start", "char_end")
 PATH_LISTS = ["path_starts", "path_lengths", "path_pair_starts"]
 
+# A generated run has these columns too, with the prefix. The view `responses` shows them.
+RESPONSES = schema("""
+    response:text finish_reason:text n_generated:int sum_logprob mean_logprob
+    sum_entropy mean_entropy temperature top_p top_k:int stop:text
+""")
+RESPONSE_PREFIX = "responses:"
+# A graded run has these, which are ordinary labels.
+GRADES = schema("correct:bool is_refusal:bool")
+
 OK = "ok"
 # A filter of rows, which gives the values that some columns may have.
 Among = dict[str, pa.Array]

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from fcdb.store.arrays import Activations
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Indices, ranges
-from fcdb.store.parquet import QUERIES, TOKEN_LISTS, read_footer
+from fcdb.store.parquet import QUERIES, TOKEN_LISTS
 from fcdb.store.plan import offset_columns, rows_in
 from fcdb.store.token_scan import token_lists
 
@@ -78,7 +78,7 @@ class Selection:
         run_labels = tuple(folder.run_labels()) if columns is None else ()
         columns = coordinate_columns(folder) if columns is None else columns
         queries = folder.queries(["query_id", "partition", *columns], wanted).set_index("query_id")
-        partitions = queries["partition"].unique().tolist()
+        partitions = folder.partitions_with(queries["partition"].unique().tolist())
         stored = folder.runs(partitions, [*offset_columns(manifest), *run_labels], ids)
         every_run = stored if ids is None else folder.runs(committed, ["run"])
         runs, names = _frame(stored), pc.unique(every_run["run"]).to_pylist()
@@ -115,10 +115,9 @@ class Selection:
             if filled and filled + size > max_queries:
                 piece, filled = piece + 1, 0
             piece_of[partition], filled = piece, filled + size
-        queries, runs = (
-            rows.groupby(rows["partition"].map(piece_of)).indices
-            for rows in (self.queries, self.runs)
-        )
+        pieces = self.queries["partition"].map(piece_of)
+        queries = self.queries.groupby(pieces).indices
+        runs = self.runs.groupby(self.runs["query_id"].map(pieces)).indices
         return [partial(self._at, queries[piece], runs[piece]) for piece in sorted(queries)]
 
     def _at(self, queries: Indices, runs: Indices) -> Self:
@@ -156,9 +155,7 @@ class Selection:
 def coordinate_columns(folder: ExperimentFolder) -> list[str]:
     """Return the columns of `queries` that can label an array."""
     columns = folder.query_columns()
-    empty = frozenset.intersection(
-        *(read_footer(file).empty for file in folder.table_files("queries"))
-    )
+    empty = frozenset.intersection(*(footer.empty for footer in folder.query_footers()))
     left_out = {*QUERIES.names, *folder.manifest.sql_only, *empty} - {*folder.manifest.coordinates}
     return [name for name in columns if name not in left_out]
 

@@ -19,7 +19,10 @@ from fcdb.store.folder import ANNOTATIONS, ExperimentFolder, experiment_folders,
 from fcdb.store.locations import Location, read_ahead
 from fcdb.store.parquet import (
     CHARACTER_OFFSETS,
+    GRADES,
     OK,
+    RESPONSE_PREFIX,
+    RESPONSES,
     TOKEN_LISTS,
     TOKEN_PREFIX,
     Footer,
@@ -40,13 +43,14 @@ from fcdb.store.results import (
 )
 from fcdb.store.tables import TABLES
 
-LABELLED_VIEWS = ("queries", "runs", "tokens")
+RESPONSES_VIEW = "responses"
+LABELLED_VIEWS = ("queries", "runs", "tokens", RESPONSES_VIEW)
 LABEL_HISTORY = "label_history"
 _PLAN_TABLES = ("queries", "runs", "partitions")
 # The views that read each kind of file of the plan and the annotations.
 _VIEWS_OF = {
     "queries": {"experiments", "queries"},
-    "runs": {"runs", "tokens"},
+    "runs": {"runs", "tokens", RESPONSES_VIEW},
     "partitions": set(),
     LABEL_HISTORY: {LABEL_HISTORY},
 }
@@ -198,7 +202,11 @@ class Views:
             {self._plan("queries")} AS planned
             LEFT JOIN (SELECT *, true AS _stored FROM {commits}) USING (experiment, partition)"""
         runs = f"{self._plan('runs')} SEMI JOIN {commits} USING (experiment, partition)"
-        lists = self._token_lists()
+        names = self._run_columns()
+        labels = (name for name in names if name.startswith(TOKEN_PREFIX))
+        lists = TOKEN_LISTS | {name: name.removeprefix(TOKEN_PREFIX) for name in labels}
+        of_responses = [name for name in names if name.startswith(RESPONSE_PREFIX)]
+        hidden = ", ".join(map(sql_name, [*lists, *of_responses]))
         cells = [f"unnest({sql_name(stored)}) AS {sql_name(n)}" for stored, n in lists.items()]
         cells += (f"NULL::INTEGER AS {n}" for n in CHARACTER_OFFSETS if n not in lists.values())
         manifests = [folder.path / "manifest.json" for folder in self.found.tables]
@@ -231,7 +239,7 @@ class Views:
             "queries": f"""
                 SELECT planned.* FROM {queries} WHERE _stored OR status <> '{OK}'
                 ORDER BY experiment, ordinal""",
-            "runs": f"SELECT * EXCLUDE ({', '.join(map(sql_name, lists))}) FROM {runs}",
+            "runs": f"SELECT * EXCLUDE ({hidden}) FROM {runs}",
             "tokens": f"""
                 SELECT experiment, query_id, run, unnest(range(n_tokens)) AS position,
                        {", ".join(cells)}
@@ -242,20 +250,22 @@ class Views:
             stem, condition = _pattern_of(table, files)
             source = self._parquet(files, f"results/{table}/{stem}.parquet", condition)
             views[table] = f"SELECT * FROM {source}"
+        if of_responses:
+            views[unused_name(RESPONSES_VIEW, set(views))] = _responses(runs, names)
         if history := self.found.plan_files[LABEL_HISTORY]:
             source = self._parquet(history, f"{ANNOTATIONS}/none")
             views[unused_name(LABEL_HISTORY, set(views))] = f"SELECT * FROM {source}"
         return views
 
-    def _token_lists(self) -> dict[str, str]:
-        """Return the columns of `runs.parquet` that `tokens` unnests, each with its name there."""
+    def _run_columns(self) -> list[str]:
+        """Return the names in SQL of all the columns of the files `runs.parquet`."""
         names: dict[bytes, str] = {}
         for changes, files in reconcile(self.found.plan_files["runs"]).groups.items():
             renamed = {change.column: change.new_name for change in changes}
             for stored in chain.from_iterable(read_footer(file).columns for file in files):
-                if (name := renamed.get(stored) or stored).startswith(TOKEN_PREFIX):
-                    names.setdefault(name.encode().lower(), name)  # SQL ignores ASCII's case.
-        return TOKEN_LISTS | {name: name.removeprefix(TOKEN_PREFIX) for name in names.values()}
+                name = renamed.get(stored) or stored
+                names.setdefault(name.encode().lower(), name)  # SQL ignores ASCII's case.
+        return list(names.values())
 
     def _commits(self) -> str:
         pattern = f"commits/{_DIGIT * 6}.json"
@@ -315,6 +325,16 @@ class Views:
     def _matches_exactly(self, pattern: str, files: list[Location]) -> bool:
         root = local_folder(self.root)
         return root is not None and set(root.glob(f"{_EXPERIMENT}/{pattern}")) == set(files)
+
+
+def _responses(runs: str, columns: Collection[str]) -> str:
+    """Return the statement of the view `responses`, given the source of `runs` and its columns."""
+    text, *others = (f"{sql_name(RESPONSE_PREFIX + name)} AS {name}" for name in RESPONSES.names)
+    present = {name.lower() for name in columns}
+    grades = (name if name in present else f"NULL::BOOLEAN AS {name}" for name in GRADES.names)
+    return f"""
+        SELECT experiment, query_id, run, {", ".join([text, *grades, *others])}
+        FROM {runs} WHERE "{RESPONSE_PREFIX}finish_reason" IS NOT NULL"""
 
 
 def _pattern_of(table: str, files: list[Location]) -> tuple[str, str]:

@@ -38,6 +38,8 @@ from fcdb.store.tables import STUDY_TABLES, TABLES, QueryCoverage, Table
 from fcdb.terminal import printable
 
 State = Literal["current", "stale", "partial"]
+# The parameter in which a table that grows records the manifest's `n_run_additions`.
+RUN_ADDITIONS = "n_run_additions"
 
 
 def _inputs_of(
@@ -114,6 +116,11 @@ class Staleness:
             # Earlier releases recorded neither the call nor the columns that it read.
             if record.call is None and _has_changed_ingested_labels(folder):
                 return False
+        # Such a table is filled a query at a time, so it would not notice that one has more runs.
+        elif record.data_version and (
+            record.parameters.get(RUN_ADDITIONS, 0) != folder.manifest.n_run_additions
+        ):
+            return False
         inputs = _inputs_of(folder, record)
         return all(self.version(source, *within) == then for source, within, then in inputs)
 

@@ -50,7 +50,6 @@ def store_partition(folder: ExperimentFolder, partition: int, rows: pa.Table, to
     parameters = {
         "batch": _stem(partition),
         "top_k": top_k,
-        "n_queries": len(pc.unique(rows["query_id"])),
         # In a bucket, a paused writer's file can arrive after its experiment has been replaced.
         "experiment_created": folder.manifest.created,
     }
@@ -106,6 +105,8 @@ def top_k_to_store(folder: ExperimentFolder, top_k: int) -> int:
 
 def coverage(folder: ExperimentFolder) -> QueryCoverage | None:
     """Return how many of the stored queries have predictions, or None if all do."""
-    counts, n_stored = _stored(folder, "n_queries"), folder.coverage().n_stored
-    n_covered = sum(counts.get(number, 0) for number in folder.committed())
-    return QueryCoverage(n_covered, n_stored, is_outgrown=True) if n_covered < n_stored else None
+    if not (missing := missing_partitions(folder, folder.committed())):
+        return None
+    n_lacking = len(pc.unique(folder.runs(missing, ["query_id"])["query_id"]))
+    n_stored = folder.coverage().n_stored
+    return QueryCoverage(n_stored - n_lacking, n_stored, is_outgrown=True)

@@ -12,6 +12,8 @@ from fcdb.studies.forced_completion import operations as paper
 from fcdb.terminal import printable
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from fcdb.figures import Figures
     from fcdb.operations import analyze as _analyze
     from fcdb.operations import annotate as _annotate
@@ -83,13 +85,29 @@ class Experiment(ExperimentHandle, paper.PaperMethods):
         return _html_table(f"fcdb.Experiment {self.name}", [], _overview(self))
 
 
+class GeneratedExperiment(Experiment):
+    """The experiment that `db.generate` returns, with a summary of its responses."""
+
+    counts: dict[str, int]
+    """The number of responses with each grade, or else by how they ended."""
+    transfer: "pd.DataFrame | None" = None
+    """The rows that `db.transfer` gave, or None if no probe was tested on the responses."""
+    details: Sequence[str] = ()
+    """Lines of text in which the study describes its results."""
+
+    def __str__(self) -> str:
+        total = sum(self.counts.values())
+        shares = ", ".join(f"{n:,} {kind} ({n / total:.0%})" for kind, n in self.counts.items())
+        return "\n".join([f"{self.name}: the model's own answers are {shares}.", *self.details])
+
+
 class Database(DatabaseHandle):
     """A folder or a bucket of experiments. Get one from `fcdb.open`.
 
     `db["name"]` gives an experiment, and iterating gives their names.
     """
 
-    _experiment_type = Experiment
+    _experiment_type, _generated_type = Experiment, GeneratedExperiment
 
     if TYPE_CHECKING:  # For editors only, as above.
         clean = _maintain.clean
@@ -107,6 +125,10 @@ class Database(DatabaseHandle):
         def import_activations(
             self, source: Any, queries: Any = None, **options: Any
         ) -> Experiment: ...
+
+        def generate(
+            self, model: Any, queries: Any = None, **options: Any
+        ) -> GeneratedExperiment: ...
 
     def _listing(self) -> list[tuple[Any, ...]]:
         statement = f"SELECT {', '.join(_LISTED)} FROM experiments"

@@ -210,6 +210,7 @@ def _folder_in(root: Location, given: ExperimentHandle | str) -> ExperimentFolde
 
 class DatabaseHandle(Handle):
     _experiment_type: ClassVar[type[ExperimentHandle]] = ExperimentHandle
+    _generated_type: ClassVar[type[ExperimentHandle]] = ExperimentHandle
 
     @validated
     def __init__(self, path: str | os.PathLike[str] | Location | None = None) -> None:

@@ -38,7 +38,9 @@ class Cells:
     def keyed_by(cls, folder: ExperimentFolder, keys: list[str]) -> Self:
         if "position" in keys or "start" in keys:
             return cls(folder, "tokens")
-        return cls(folder, "runs" if "run" in keys else "queries")
+        # Grades need no `run` if each query has one response.
+        of_runs = {"run", *folder.run_labels()}.intersection(keys)
+        return cls(folder, "runs" if of_runs else "queries")
 
     @property
     def table(self) -> Literal["queries", "runs"]:
@@ -139,13 +141,13 @@ class Cells:
             rows = np.asarray(pc.index_in(ids, known).fill_null(-1), np.int64)
         if (rows < 0).any():
             raise self._unknown(labels.filter(rows < 0))
-        if self.level == "tokens" and "run" not in labels.column_names:
+        if self.level != "queries" and "run" not in labels.column_names:
             counts = np.bincount(np.asarray(pc.index_in(known, known)))
             if (has_several := counts[rows] > 1).any():
                 query_id = ids[int(has_several.argmax())]
                 raise UsageError(
                     f"Query {query_id.as_py()!r} has several runs: {self._runs_of(query_id)}. Add "
-                    f"a column `run` that says whose tokens are labelled. {NOTHING_CHANGED}"
+                    f"a column `run` that says which is labelled. {NOTHING_CHANGED}"
                 )
         return rows
 

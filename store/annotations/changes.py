@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from fcdb.errors import SettingsMismatchError, UsageError
 from fcdb.store.annotations.cells import KEYS, NOTHING_CHANGED, Cells, Level
 from fcdb.store.layout import Indices
-from fcdb.store.parquet import CHARACTER_OFFSETS, QUERIES, TOKEN_PREFIX
+from fcdb.store.parquet import CHARACTER_OFFSETS, QUERIES, RESPONSE_PREFIX, TOKEN_PREFIX
 from fcdb.store.results import USER_PREFIX
 
 _LEVELS: tuple[Level, ...] = ("queries", "runs", "tokens")
@@ -95,10 +95,12 @@ def _stored_name(cells: Cells, given: str) -> str:
     manifest = cells.folder.manifest
     own = {"experiment", *QUERIES.names, *manifest.coordinates, *manifest.sql_only}
     renamed = existing.get(USER_PREFIX + given.lower()) if given.lower() in own else None
+    # The columns of `responses` are fixed, and may come back beside corrected grades.
+    renamed = renamed or existing.get(RESPONSE_PREFIX + given.lower())
     if found := renamed or existing.get(given.lower()):
         return found
     remedy = f"Rename it, or leave it out with `--map ignore={given}`. {NOTHING_CHANGED}"
-    if given.lower() in _RESERVED or given.lower().startswith(TOKEN_PREFIX):
+    if given.lower() in _RESERVED or given.lower().startswith((TOKEN_PREFIX, RESPONSE_PREFIX)):
         raise UsageError(f"{given!r} cannot name a column of labels. {remedy}")
     for level in _LEVELS:
         if given.lower() in map(str.lower, Cells(cells.folder, level).types):

@@ -288,7 +288,7 @@ class Rows:
         columns += [f"{self.readout}_row"] if self.capture.axis == "row" else []
         if is_named := self.readout not in (None, LAST) and not self.is_pooled:
             columns.append(f"{self.readout}_position")
-        partitions = pc.unique(queries["partition"]).to_pylist()
+        partitions = self.folder.partitions_with(pc.unique(queries["partition"]).to_pylist())
         runs = self.folder.runs(partitions, columns, queries["query_id"])
         if is_named:  # A run need not have the span that a study reads.
             runs = runs.filter(pc.field(columns[-1]) >= 0)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from fcdb.errors import UsageError, flag
 from fcdb.ingest.options import IngestOptions
+from fcdb.model.options import Decoding, unescape
 from fcdb.operation import Flag, command, operation
 from fcdb.operations.ingest import Model, Queries
 from fcdb.parameters import ColumnMap, Count, Tokenizer
@@ -31,14 +32,10 @@ def _stop_strings(option: str, value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(stops))
 
 
-def _with_escapes(stops: list[str]) -> list[str]:
-    return [stop.replace(r"\n", "\n").replace(r"\t", "\t") for stop in stops]
-
-
 StopStrings = Annotated[
     str | Sequence[str] | None,
     _stop_strings,
-    Flag(kind=list[str], metavar="TEXT", parse=_with_escapes),
+    Flag(kind=list[str], metavar="TEXT", parse=lambda stops: list(map(unescape, stops))),
 ]
 
 
@@ -112,9 +109,9 @@ def generate(
     model that the tree runner cannot run, which also computes its prompt for each response.
 
     Rows with a column `answer` or `answers`, or one given as `map={"answer": COLUMN}`, are open
-    questions. A cell holds one accepted answer or a list. A response is `correct` if it contains one
-    as whole words, ignoring case, punctuation and articles. Otherwise, if it is empty or declines to
-    answer, it is a refusal, and `correct` is NULL. `annotate` can replace any grade.
+    questions. A cell holds one accepted answer or a list. A response is `correct` if it contains
+    one as whole words, ignoring case, punctuation and articles. Otherwise, if it is empty or
+    declines to answer, it is a refusal, and `correct` is NULL. `annotate` can replace any grade.
 
     A model with a chat template gets each plain prompt as a user's turn, followed by the generation
     prompt, so a reasoning model reasons. `template="raw"` continues the bare text.
@@ -129,7 +126,6 @@ def generate(
     >>> exp.sql("SELECT run, response, mean_logprob FROM responses")  # doctest: +SKIP
     """
     from fcdb import generation
-    from fcdb.model.options import Decoding
     from fcdb.queries.readers import load_prompts
 
     if temperature is not None and not 0 <= temperature < math.inf:

@@ -1,7 +1,6 @@
-"""Capturing a model's activations, on given texts or on what it writes."""
+"""Capturing a model's activations on given texts."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,19 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fcdb.errors import NotStoredError, UsageError
 from fcdb.ingest.options import IngestOptions, options_for
 from fcdb.operation import PYTHON_ONLY, Doc, Flag, command, operation
-from fcdb.parameters import ColumnMap, Count, Tokenizer
+from fcdb.parameters import ColumnMap, Tokenizer
 from fcdb.printing import print_text
 from fcdb.terminal import Reporter
 
 if TYPE_CHECKING:
-    from fcdb.generation import Generation
     from fcdb.handles import DatabaseHandle
     from fcdb.ingest.plan import Plan
     from fcdb.model.source import ModelSource
     from fcdb.queries import QuerySet
-
-MAX_NEW_TOKENS = 16
-
 
 Model = Annotated[
     Any, Doc("An alias, a Hugging Face id or a folder. In Python, also a loaded model.")
@@ -206,66 +201,6 @@ def _run(db: "DatabaseHandle", call: "partial[Any]", dry_run: DryRun = False) ->
         except NotStoredError as lack:
             headline += f"\n\n{lack}"
     print_text(f"{headline}\n\nThe report is {db.report(exp.name, quiet=quiet)}")
-
-
-@operation(options=IngestOptions)
-def generate(
-    db: "DatabaseHandle",
-    model: Model,
-    queries: Queries = None,
-    *,
-    tokenizer: Tokenizer = None,
-    map: ColumnMap = None,
-    ask_options: bool = False,
-    max_new_tokens: Count = MAX_NEW_TOKENS,
-    forced: Annotated[str | None, Flag(metavar="EXP")] = None,
-    quiet: bool = False,
-    **options: Any,
-) -> "Generation":
-    """Let the model answer each query greedily, and capture its activations on what it wrote.
-
-    Plain prompts and chats are stored with their continuations, as the span `generated`. For
-    prompts with a right and a wrong answer, each response is labelled, and a probe from the forced
-    answers is tested on the responses. The template defaults to the chat template, if there is one.
-
-    Parameters
-    ----------
-    ask_options
-        Name both answers in the prompt, and ask the model to choose one.
-    max_new_tokens
-        The largest number of tokens in a response.
-    forced
-        The experiment of forced answers whose probe is tested. The default is to ingest one, named
-        NAME-forced.
-
-    Returns
-    -------
-    A result with the experiment's `name`, `counts` of its responses, and any `transfer` rows.
-
-    Notes
-    -----
-    Decoding is greedy, whatever sampling the checkpoint suggests. It ends after `max_new_tokens`,
-    or at the model's stop token, which is stored too. The stored tokens are the generated ones, and
-    are not decoded and tokenised again.
-
-    A model with a chat template gets each plain prompt as a user's turn, followed by the generation
-    prompt, so a reasoning model reasons. `template="raw"` continues the bare text.
-
-    The same call again generates only for new rows. Responses are stored only when all have been
-    generated, so work through a large set in steps, with `limit`.
-    """
-    from fcdb import generation
-    from fcdb.queries import load_queries
-
-    request = generation.GenerationRequest(
-        load_queries(queries, map), ask_options, max_new_tokens, forced, quiet
-    )
-    return generation.generate(db, model, tokenizer, request, options)
-
-
-@command(generate, "generate", without=["max_tokens", "join", "control", "seed"])
-def _generate(db: "DatabaseHandle", call: Callable[..., Any]) -> None:
-    print_text(str(call(db)))
 
 
 _NOT_CHECKED = (

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from fcdb.errors import NotFoundError
+from fcdb.studies.continuations import Continuations
 from fcdb.studies.forced_completion.choices import MultipleChoice
 from fcdb.studies.forced_completion.study import Generated, Pairs, Statements
 from fcdb.studies.imported import Imported
 from fcdb.studies.study import Study
-from fcdb.studies.texts import Chats, Continuations, Texts, TokenIds
+from fcdb.studies.texts import Chats, Texts, TokenIds
 
 BUILT_IN: dict[str, type[Study]] = {
     study.name: study

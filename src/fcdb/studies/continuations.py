@@ -36,8 +36,8 @@ class Continuations(Study):
     """Prompts or chats, each with a run for every response that the model generated.
 
     The ids are stored as generated, since tokenising a response's text could split it differently.
-    `runs` names the responses to each prompt. `are_chats` says whether the prompts are in the column
-    `messages`, and not in `text`. `answers` is the column of accepted answers, if there is one.
+    `runs` names the responses to each prompt. `are_chats` says whether the prompts are in the
+    column `messages`, and not in `text`. `answers` is the column of accepted answers, if any.
     """
 
     name = "continuations"
@@ -77,7 +77,9 @@ class Continuations(Study):
         columns = {name: cell for name, cell in row.columns.items() if name not in self._given}
         answers = accepted_answers(row.id, columns, self._answers) if self._answers else []
         if self._answers:  # The grades take these names.
-            columns = {f"user_{n}" if n.lower() in GRADES.names else n: c for n, c in columns.items()}
+            columns = {
+                f"user_{n}" if n.lower() in GRADES.names else n: c for n, c in columns.items()
+            }
         cells = {"text": None, "messages": None, "max_new_tokens": length}
         cells |= {name: as_text(row.columns[name]) for name in self._given}
         known = {name: comparable(cell) for name, cell in row.columns.items() if cell is not None}

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fcdb.errors import NotApplicableError, spelled
+from fcdb.ingest.generating import greedy_texts, require_same_length
 from fcdb.ingest.options import IngestOptions, options_for
-from fcdb.ingest.pipeline import generate_tokens, require_same_length
 from fcdb.ingest.resuming import prompter_for
-from fcdb.model.prompting import response_text
 from fcdb.model.source import ModelSource
 from fcdb.queries import LabelledSet
 from fcdb.queries.responses import asking_for_an_option, with_response
@@ -27,10 +26,8 @@ class Outcome(NamedTuple):
     """The numbers of `correct`, `incorrect` and `other` responses."""
     transfer: pd.DataFrame | None
     """The rows of `cross_transfer`, or None if the probe could not be tested."""
-    obstacle: str = ""
-    """The reason why the probe could not be tested."""
     details: Sequence[str] = ()
-    """Lines of text that describe `transfer`."""
+    """Lines of text that describe `transfer`, or say why the probe could not be tested."""
 
 
 def answer_pairs(
@@ -69,15 +66,18 @@ def answer_pairs(
         return db.ingest(source, chosen, quiet=quiet, **options | changes)
 
     if not any(text.strip() for text in texts):
-        return Outcome(counts, None, "Every response is empty. " + _shortfall(answered))
+        raise NotApplicableError(
+            "Every response is empty, so there is nothing to store. Use another `--template`, or "
+            "`--ask-options`."
+        )
     ingest(answered, name=name, join="")
     if shortfall := _shortfall(answered):
-        return Outcome(counts, None, shortfall)
+        return Outcome(counts, None, [shortfall])
     trainer = trainer or ingest(asked, name=f"{name}-forced", control=False, attention="none")
     try:
         transfer = db.transfer(trainer.name, name, quiet=quiet)
     except NotApplicableError as obstacle:
-        return Outcome(counts, None, str(obstacle))
+        return Outcome(counts, None, [str(obstacle)])
     return Outcome(counts, transfer, details=list(_describe_transfer(transfer)))
 
 
@@ -128,6 +128,5 @@ def responses(
         for query in queries
         if query.id not in known
     }
-    new = generate_tokens(folder, source, prompts, options, max_new_tokens, reporter)
-    known |= {query_id: response_text(prompter, tokens) for query_id, tokens in new.items()}
+    known |= greedy_texts(folder, source, prompts, options, max_new_tokens, reporter)
     return [known[query.id] for query in queries]
