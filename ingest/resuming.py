@@ -183,7 +183,8 @@ def _few_queries(file: Location) -> pa.Table | None:
 
 @cached_by_file(2**12)
 def _cached_queries(file: Location) -> pa.Table:
-    return pa.Table.from_batches(read_batches(file, _LISTED, _FEW_QUERIES))
+    columns = QUERIES.empty_table().select(_LISTED).schema  # A part that adds runs has no rows.
+    return pa.Table.from_batches(read_batches(file, _LISTED, _FEW_QUERIES), columns)
 
 
 class StoredQueries:

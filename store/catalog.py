@@ -81,11 +81,8 @@ class Condition(NamedTuple):
     selects_tokens: bool
     tables: Sequence[str]
     """The tables that are joined to `queries`."""
-
-    @property
-    def selects_runs(self) -> bool:
-        """Whether the condition uses `runs` or `responses`, and so selects individual runs."""
-        return "runs" in self.tables or RESPONSES_VIEW in self.tables
+    selects_runs: bool = False
+    """Whether it uses a table with a row for each run, and so selects individual runs."""
 
 
 class Session:
@@ -252,7 +249,11 @@ class Session:
             # A subquery's columns are usually those of its own table.
             for node in self._nodes(f"SELECT 1 WHERE (\n{text}\n)", "COLUMN_REF", "subquery"):
                 self.require_one_meaning(".".join(node["column_names"]))
-            return Condition(source(tables), selects_tokens, tables)
+            # The study of pairs has a table of this name too, with a row for each query.
+            of_responses = RESPONSES_VIEW in tables and "run" in self.columns()[RESPONSES_VIEW]
+            return Condition(
+                source(tables), selects_tokens, tables, "runs" in tables or of_responses
+            )
 
         first = ["tokens"] if of_tokens else []
         try:

@@ -251,7 +251,9 @@ class Views:
             source = self._parquet(files, f"results/{table}/{stem}.parquet", condition)
             views[table] = f"SELECT * FROM {source}"
         if of_responses:
-            views[unused_name(RESPONSES_VIEW, set(views))] = _responses(runs, names)
+            # The study of pairs stores a table of this name, whose rows join these.
+            stored = filter(None, [views.get(RESPONSES_VIEW)])
+            views[RESPONSES_VIEW] = " UNION ALL BY NAME ".join([_responses(runs, names), *stored])
         if history := self.found.plan_files[LABEL_HISTORY]:
             source = self._parquet(history, f"{ANNOTATIONS}/none")
             views[unused_name(LABEL_HISTORY, set(views))] = f"SELECT * FROM {source}"

@@ -33,7 +33,8 @@ _RANGES = """
         FROM (SELECT DISTINCT query_id, run, position {source}) WHERE position IS NOT NULL
     ) GROUP BY query_id, run, gap ORDER BY ALL"""
 _WHOLE_RUNS = """
-    SELECT query_id, run, 0::BIGINT AS start, runs.n_tokens::BIGINT AS stop {source} ORDER BY ALL"""
+    SELECT query_id, run, 0::BIGINT AS start, n_tokens::BIGINT AS stop
+    FROM runs SEMI JOIN (SELECT query_id, run {source}) USING (query_id, run) ORDER BY ALL"""
 _RUN_KEYS = ["query_id", "run", "partition"]
 
 

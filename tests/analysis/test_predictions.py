@@ -18,6 +18,7 @@ import fcdb
 from fcdb.analysis.predictions import distributions, from_states
 from fcdb.errors import NonFiniteError, NotFoundError, NotStoredError, UsageError
 from fcdb.ingest import predicting
+from fcdb.model.device_lens import DeviceLens
 
 PAIRS = plain.pairs()
 SMALL = {"name": "e", "partition_tokens": 64, "attention": "none", "quiet": True}
@@ -213,12 +214,15 @@ def test_an_interrupted_ingest_fills_only_what_is_missing(
 def test_a_gpu_computes_the_logits_if_it_has_room(
     db, llama, llama_folder, n_computed, monkeypatch, has_room
 ):
-    def no_room(*_):
-        raise torch.OutOfMemoryError
+    def without_room(*arguments):
+        room = dict(gpus.capacity)
+        gpus.leave_free(0)
+        lens, gpus.capacity = DeviceLens(*arguments), room
+        return lens
 
     if not has_room:
-        monkeypatch.setattr(predicting, "DeviceLens", no_room)
-    with PretendGpus():
+        monkeypatch.setattr(predicting, "DeviceLens", without_room)
+    with PretendGpus() as gpus:
         db.ingest(llama_folder, PAIRS[:2], layers=1, **SMALL)
         exp = db.ingest(llama_folder, PAIRS, layers=1, predictions=True, **SMALL)
     assert bool(n_computed) != has_room

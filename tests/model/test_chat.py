@@ -10,12 +10,16 @@ from templates import real_template, with_template
 
 from fcdb.errors import FcdbError, UsageError
 from fcdb.ingest.options import IngestOptions
-from fcdb.model.generation import greedy_tokens
-from fcdb.model.prompting import Prompter, response_text
+from fcdb.model.anatomy import dissect
+from fcdb.model.generation import Generator
+from fcdb.model.inputs import ModelInput
+from fcdb.model.options import Decoding
+from fcdb.model.prompting import Prompter
+from fcdb.model.runner import PlainRunner
+from fcdb.model.sampling import Request
 from fcdb.queries import load_queries
 from fcdb.queries.responses import with_response
 from fcdb.studies.forced_completion.encoding import encode_query
-from fcdb.terminal import Reporter
 
 TEMPLATES = (
     *("qwen3", "qwen3_5_think", "gptoss", "deepseekv3", "deepseek_r1_distill", "llama3_2"),
@@ -193,6 +197,7 @@ def test_a_response_is_generated_and_stored_where_a_forced_answer_stands(db, mod
         header = tokenizer("The sun is").input_ids
     else:
         header = commonprefix([conversation(tokenizer, prompt, word) for word in ("the", "a")])
+    anatomy = dissect(model)
     given, word = [], tokenizer(" the").input_ids[0]
     watching = model.get_input_embeddings().register_forward_pre_hook(
         lambda _, inputs: given.append(inputs[0].flatten().tolist())
@@ -204,8 +209,8 @@ def test_a_response_is_generated_and_stored_where_a_forced_answer_stands(db, mod
     prompter = Prompter.create(tokenizer, model.config, options)
     with watching, steering:
         opening = [token.id for token in prompter.tokens(prompt, "")]
-        [new] = greedy_tokens(model, tokenizer, [opening], 2, Reporter(quiet=True))
-    response = response_text(prompter, new)
+        generator = Generator(PlainRunner(anatomy), tokenizer, None, Decoding(2))
+        response = generator.responses([Request(ModelInput(np.array(opening)))])[0].text
     assert header in given
     answered = with_response(load_queries(rows).queries[0], response)
     [stored] = encode_query(answered, prompter, control=False).runs.values()

@@ -8,7 +8,6 @@ import torch
 from reference import assert_matches_plain_passes
 from torch.nn.functional import linear
 
-from fcdb.ingest import pipeline
 from fcdb.ingest.capturer import Capturer
 from fcdb.model import source
 from fcdb.model.precision import computing_in
@@ -16,19 +15,14 @@ from fcdb.model.precision import computing_in
 
 @pytest.fixture
 def types_held(monkeypatch):
-    """The types of the weights while generating and while capturing, with every model large."""
+    """The types of the weights while capturing, with every model large."""
     monkeypatch.setattr(source, "MAX_COPIED_BYTES", 0)
-    held, generate, compute = {}, pipeline.greedy_tokens, Capturer.compute
+    held, compute = {}, Capturer.compute
 
-    def generating(model, *arguments):
-        held["generating"] = {weight.dtype for weight in model.parameters()}
-        return generate(model, *arguments)
-
-    def capturing(capturer, *arguments):
+    def capturing(capturer, *arguments, **options):
         held["capturing"] = {weight.dtype for weight in capturer.runner.anatomy.model.parameters()}
-        return compute(capturer, *arguments)
+        return compute(capturer, *arguments, **options)
 
-    monkeypatch.setattr(pipeline, "greedy_tokens", generating)
     monkeypatch.setattr(Capturer, "compute", capturing)
     return held
 
@@ -37,7 +31,9 @@ def test_a_large_model_is_upcast_on_use_to_capture_but_not_to_generate(db, tmp_p
     model, tokenizer = tiny.make_model("llama")
     folder = tiny.save(tmp_path / "model", model.bfloat16(), tokenizer)
     db.generate(folder, ["It is"], max_new_tokens=3)
-    assert types_held == {"generating": {torch.float32}, "capturing": {torch.bfloat16}}
+    assert types_held == {"capturing": {torch.float32}}
+    db.ingest(folder, ["It is"])
+    assert types_held == {"capturing": {torch.bfloat16}}
 
 
 def test_float32_weights_stay_exact_if_the_configuration_says_half(db, tmp_path, types_held):

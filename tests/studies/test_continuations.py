@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from fcdb.errors import FcdbError
-from fcdb.ingest import pipeline
+from fcdb.ingest import generating
 
 PROMPTS = ["The loan is", "Name the dose of the drug, and the rate.", "", "It"]
 CHAT = [{"role": r, "content": "Go on."} for r in ("user", "assistant", "user")]
@@ -37,8 +37,8 @@ def test_the_generated_tokens_and_their_states_are_the_models_own(db, llama, mon
         n_resplit += tokenizer(tokenizer.decode(ids[1:])).input_ids != ids
     assert n_resplit  # So tokenising the response again would have stored other tokens.
 
-    monkeypatch.setattr(pipeline, "greedy_tokens", None)
-    assert db.generate(model, PROMPTS, name="own", **options) == result
+    monkeypatch.setattr(generating, "Generator", None)
+    assert db.generate(model, PROMPTS, name="own", **options).counts == result.counts
     with pytest.raises(FcdbError, match="max_new_tokens=7"):
         db.generate(model, PROMPTS, name="own", **options | {"max_new_tokens": 3})
     with pytest.raises(FcdbError, match="out of range"):

@@ -14,7 +14,7 @@ from synthetic import make_states
 
 import fcdb
 from fcdb import analysis, errors
-from fcdb.ingest import pipeline
+from fcdb.ingest import generating
 from fcdb.queries import LabelledQuery, builtin_queries
 from fcdb.queries.responses import asking_for_an_option, with_response
 from fcdb.studies.forced_completion import free_generation
@@ -192,7 +192,7 @@ def test_responses_are_the_plain_greedy_ones_and_are_reused(db, family, monkeypa
         assert "a" + response == tokenizer.decode(
             [anchor, *ids[n_prompt:]], skip_special_tokens=True
         )
-    monkeypatch.setattr(pipeline, "greedy_tokens", None)
+    monkeypatch.setattr(generating, "Generator", None)
     assert db.generate(model, tiny.QUERIES, **options).counts == result.counts
 
 

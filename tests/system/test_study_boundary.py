@@ -43,7 +43,10 @@ EXCEPTIONS = {
     "operations/probe.py": {"correct"},
     # The option `--no-control`.
     "operations/ingest.py": {"control"},
+    "operations/generate.py": {"control"},
     "ingest/appending.py": {"control"},
+    # The grades of generated responses.
+    "generation.py": ANSWERS,
     # How to write a Greek letter in LaTeX and CSV.
     "report/exports.py": {"κ"},
 }
