@@ -136,22 +136,13 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, options: dict[st
 
 
 def masked_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor,
-    options: dict[str, Any],
-    *,
-    has_few_tokens: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    """Return attention's output (batch, token, head, unit) under an additive `mask`.
-
-    `has_few_tokens` says that reading the keys costs more than the arithmetic, as in generation.
-    """
+    """Return attention's output (batch, token, head, unit) under an additive `mask`."""
     n_lanes, n_heads, n_tokens, n_units = query.shape
-    if (n_groups := n_heads // key.shape[1]) > 1 and (query.is_cuda or has_few_tokens):
-        # CUDA's kernel for masks takes no grouped heads, and the CPU's reads the keys for each
-        # head. To treat a group's heads as further tokens copies much less than to repeat the keys.
+    if (n_groups := n_heads // key.shape[1]) > 1 and query.is_cuda:
+        # CUDA's kernel for masks takes no grouped heads. To treat a group's heads as further
+        # tokens copies much less than to repeat the keys would.
         query = query.reshape(n_lanes, key.shape[1], -1, n_units)
         mask = mask.repeat(1, 1, n_groups, 1)
     is_grouped = key.shape[1] != query.shape[1]

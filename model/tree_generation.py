@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.attention import MaskRule, attention_by, can_fuse, masked_attention
+from fcdb.model.attention import MaskRule, attention_by, attention_with_weights, can_fuse, masked_attention
 from fcdb.model.edits import TokenRows, apply_edits
 from fcdb.model.hardware import as_index, take_rows, upload
 from fcdb.model.hooks import hooking_sites, stop_pass, until_stopped
@@ -168,13 +168,14 @@ class Lanes:
             cache[:, :, -self._n_slots :] = self._by_lane(new)
         if rule not in self._masks:
             self._masks[rule] = self._mask(rule)
-        mask, (keys, values) = self._masks[rule], known
-        if fused and can_fuse(options):
-            arguments = self._by_lane(query), keys, values, mask.to(query)
-            output = masked_attention(*arguments, options, has_few_tokens=True)
+        mask, (keys, values) = self._masks[rule].to(query.device), known
+        parts = self._by_lane(query), keys, values
+        if not (fused and can_fuse(options)):
+            output, _ = float32_attention(module, *parts, mask, **options)
+        elif query.is_cpu:  # With so few queries, plain products take half the fused kernel's time.
+            output, _ = attention_with_weights(*parts, mask, options)
         else:
-            arguments = self._by_lane(query), keys, values, mask.to(query.device)
-            output, _ = float32_attention(module, *arguments, **options)
+            output = masked_attention(*parts, mask.to(query.dtype), options)
         return take_rows(output.flatten(0, 1), self._rows)[:, None], None
 
 

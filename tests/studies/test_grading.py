@@ -129,7 +129,9 @@ def test_experiments_of_other_kinds_share_the_view(db, llama_folder):
     db.generate(llama_folder, ["It is"], **OPTIONS)
     db.ingest(llama_folder, ["It is"], name="texts", layers=1, quiet=True)
     assert db.sql("SELECT experiment, correct FROM responses").fetchall() == [("qa", None)]
-    pairs = db.generate(llama_folder, tiny.QUERIES[:1], name="pairs", quiet=True)
+    said = db["qa"].sql("SELECT response FROM responses").fetchall()[0][0].split()[0]
+    pair = {"prompt": "It is", "correct": said, "incorrect": "zzz"}
+    pairs = db.generate(llama_folder, [pair], **OPTIONS | {"name": "pairs", "layers": None})
     pairs.analyze("responses", quiet=True)
     rows = db.sql("SELECT experiment, logprob < 0, mean_logprob < 0 FROM responses ORDER BY ALL")
     assert rows.fetchall() == [("pairs", True, None), ("qa", None, True)]

@@ -110,16 +110,15 @@ def test_the_public_families_generate_the_states_of_plain_passes(db, public_data
 
 
 def test_every_token_is_computed_once_and_finished_responses_leave(db, llama, monkeypatch):
-    model, tokenizer = llama
+    _, tokenizer = llama
     generate(db, llama, name="checked")  # The model's check is not repeated.
-    layer, n_rows = type(model.model.layers[0].mlp), []
-    forward = layer.forward
+    embed, n_rows = torch.nn.functional.embedding, []
 
-    def counted(mlp, states):
-        n_rows.extend([len(states.flatten(0, -2))] * (mlp is model.model.layers[0].mlp))
-        return forward(mlp, states)
+    def counted(token_ids, *rest):
+        n_rows.append(token_ids.numel())
+        return embed(token_ids, *rest)
 
-    monkeypatch.setattr(layer, "forward", counted)
+    monkeypatch.setattr(torch.nn.functional, "embedding", counted)
     exp = generate(db, llama, PROMPTS[:1], samples=20, stop=["e", "a"])
     n_prompt = len(tokenizer(PROMPTS[0]).input_ids)
     lengths = exp.sql("SELECT n_generated FROM responses").df().n_generated
@@ -202,7 +201,7 @@ def test_added_samples_work_like_the_first(db, llama, tmp_path):
     for n in (1, 2):
         generate(db, llama, rows, samples=n, **options)
 
-    n_added = exp.sql("SELECT sum(n_generated) FROM responses WHERE run <> 'text'").fetchone()[0]
+    n_added = exp.sql("SELECT sum(n_generated) FROM responses WHERE run <> 'text'").fetchall()[0][0]
     assert sum(partition.size.token for partition in exp.folder.partitions()) == n_before + n_added
     states = exp.info()["results"]
     assert states.pop("predictions") == "current" and set(states.values()) == {"stale"}
@@ -210,7 +209,7 @@ def test_added_samples_work_like_the_first(db, llama, tmp_path):
     for each in (whole, exp):
         each.encode(plain_tokens.sae(0), **encoding)
         each.extend(layers=2, model=llama[0], tokenizer=llama[1], quiet=True)
-        each.export(tmp_path / f"{each.name}.parquet", layer=2, readout="last", quiet=True)
+        each.export(tmp_path / f"{each.name}.parquet", layers=2, readout="last", quiet=True)
     assert exp.info()["results"]["features"] == "current"
     assert len(exp.sql("FROM features").df()) == len(whole.sql("FROM features").df())
     exported = (pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("own", "whole"))

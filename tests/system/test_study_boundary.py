@@ -47,6 +47,7 @@ EXCEPTIONS = {
     "ingest/appending.py": {"control"},
     # The grades of generated responses.
     "generation.py": ANSWERS,
+    "store/sql_views.py": {"responses"},
     # How to write a Greek letter in LaTeX and CSV.
     "report/exports.py": {"κ"},
 }
