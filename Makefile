@@ -95,6 +95,7 @@ lint: install
 bench: install .venv-peers/installed
 	$(BIN)/python bench/capture.py
 	$(BIN)/python bench/texts.py
+	$(BIN)/python bench/generation.py
 	$(BIN)/python bench/host.py
 	$(BIN)/python bench/extending.py
 	$(BIN)/python bench/importing.py .

@@ -49,6 +49,7 @@ PYTHON_CALLS = [
     "db.ingest(model, 'texts.jsonl', name='new', layers=1, predictions=True)",
     "db.ingest(model, ['One more text.'], name='texts', append=True)",
     "db.generate(model, 'texts.jsonl', name='new', limit=n_pairs // 4, max_new_tokens=2)",
+    "db.generate(model, 'texts.jsonl', name='new', limit=n_pairs // 4, samples=4, stop='.')",
     "db.import_activations('states.npy', 'texts.jsonl', name='new', layers=[4, 8])",
     "db.sql('SELECT text, count(*) FROM tokens GROUP BY text').fetchall()",
     "db.saved('table2').fetchall()",
