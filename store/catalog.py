@@ -34,6 +34,7 @@ from fcdb.store.sql_views import (
 )
 from fcdb.store.staleness import Staleness, warn_unless_current
 from fcdb.store.storage import storage_at
+from fcdb.store.tables import TABLES
 
 _WORD = re.compile(r"\w+")
 _PARSE = "SELECT json_serialize_sql(?::VARCHAR, skip_null := true, skip_empty := true)"
@@ -264,7 +265,7 @@ class Session:
             fault = error
         else:
             return checked(first, of_tokens)
-        columns = self.columns()
+        columns = self.columns(text)
         per_token = [table for table in columns if {"run", "position"} <= columns[table].keys()]
         fitting = [
             [t] for t in (per_token if of_tokens else columns) if t != "queries" and fits([t])
@@ -284,11 +285,17 @@ class Session:
             raise fault
         return checked(fitting[0], fitting[0][0] in per_token)
 
-    def columns(self) -> dict[str, dict[str, tuple[str, bool]]]:
-        """Return each table's columns, with their types and whether those are numeric."""
+    def columns(self, text: str) -> dict[str, dict[str, tuple[str, bool]]]:
+        """Return the columns of each table that `text` may refer to, with their types.
+
+        Each type comes with whether it is numeric. `text` is a condition or a column's name.
+        """
         found: dict[str, dict[str, tuple[str, bool]]] = {}
-        for table, column, kind, is_number in self.sql(_COLUMNS).fetchall():
-            if table in self._views:
+        rows = self.sql(_COLUMNS).fetchall()
+        unnamed = {t.name for t in TABLES.values() if t.must_be_named and t.name not in text.lower()}
+        unnamed -= set(self._saved)
+        for table, column, kind, is_number in rows:
+            if table in self._views and table not in unnamed:
                 found.setdefault(table, {})[column] = kind, is_number
         return found
 

@@ -73,6 +73,11 @@ class Part:
     If a stale stored result differs in one of them, it counts as a different result, which this
     part would replace and not merely refresh.
     """
+    additions: Collection[str] = ()
+    """The names of the parameters that only mark columns which earlier releases did not fill.
+
+    A stored result that lacks one is computed again, but does not count as a different result.
+    """
 
     @property
     def file_stem(self) -> str:
@@ -408,7 +413,7 @@ def _changes(folder: ExperimentFolder, part: Part) -> str:
         old, new = stored.call["arguments"], folder.log.call["arguments"]
         changed = [name for name in old | new if old.get(name) != new.get(name) and name != "name"]
         options = [f"its {n} was {repr(old[n]) if n in old else 'not given':.80}" for n in changed]
-    differences = part.differences(stored)
+    differences = [name for name in part.differences(stored) if name not in part.additions]
     if Staleness().is_stale_file(folder, file):  # Its other parameters change with its inputs.
         differences = options or [name for name in differences if name in part.given]
     return ("; ".join(options) or f"it differs in {', '.join(differences)}") if differences else ""

@@ -295,11 +295,11 @@ def renewal_advice(folder: ExperimentFolder, tables: Collection[str]) -> str:
 def _in_renewal_order(folder: ExperimentFolder, table: str) -> list[Location]:
     """List a table's files in the order in which to recompute them.
 
-    Only `column_probes` is reordered: the probes whose directions are stored come last, so that
+    Only the tables of probes are reordered: those whose directions are stored come last, so that
     recomputing other probes of the same name does not replace those directions.
     """
     files = result_files(folder, table)
-    if table != "column_probes":
+    if table not in ("column_probes", "probe_predictions"):
         return files
     # Of the probes that share a name, the last to be fitted gives the stored direction.
     fitted_last = [record.call for record in records_of(folder, "directions").values()]

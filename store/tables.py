@@ -54,6 +54,9 @@ class Table:
     """The user's study that declares the table. Other experiments can still use its name."""
     needs_other: bool = False
     """Whether the command `made_by` takes another experiment's name before this one's."""
+    must_be_named: bool = False
+    """Whether a condition or a column's name must say TABLE.COLUMN to refer to it. Otherwise its
+    columns, such as `label`, would make the names of users' own columns ambiguous."""
 
     def __post_init__(self) -> None:
         if self.study is None:

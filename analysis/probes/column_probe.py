@@ -1,8 +1,8 @@
-"""A probe on any column: from its options to the rows of `column_probes` and `directions`."""
+"""A probe on any column: from its options to the rows of its result tables."""
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -21,6 +21,7 @@ from fcdb.analysis.probes.label_rows import (
     Samples,
     labelled_rows,
 )
+from fcdb.analysis.probes.result_rows import direction_rows, prediction_rows
 from fcdb.analysis.probes.targets import infer_task
 from fcdb.analysis.probes.text_features import with_text_features
 from fcdb.analysis.scheduling import workers
@@ -179,7 +180,7 @@ class ColumnProbe:
 
     @property
     def score_key(self) -> str:
-        """The key under which this probe's scores are stored in the table `column_probes`.
+        """The key of this probe's rows in the tables `column_probes` and `probe_predictions`.
 
         Saving replaces only the rows with this key, so other variants of the probe are kept.
         """
@@ -214,10 +215,16 @@ class ColumnProbe:
             "trained_on": test and [test.name, test.data_version()],
         }
 
-    def fit(self, reporter: Reporter) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Fit every layer, and return the rows of `column_probes` and of `directions`."""
+    def fit(self, reporter: Reporter, append: Callable[[str, pd.DataFrame], None]) -> None:
+        """Fit every layer, and call `append` with the name of each result table and its rows."""
         design, scored = self.design, self.design.scored
-        results = list(self._each_layer(reporter))
+        variant = {"test_experiment": self.test and self.test.name, "pooled_over": self.options.over}
+        results, directions = [], []
+        for layer, result in zip(self.layers, self._each_layer(reporter), strict=True):
+            keys = self.identity | {"layer": layer}
+            append("probe_predictions", prediction_rows(result, design).assign(**keys, **variant))
+            directions.append(direction_rows(result, design.target.classes).assign(**keys))
+            results.append(result._replace(scores=np.empty(0)))  # They can be large.
         baseline = best_baseline(design)
         figures = summarise(results, baseline, design).assign(
             **self.identity,
@@ -230,15 +237,8 @@ class ColumnProbe:
             n=np.count_nonzero(scored),
             n_groups=len(np.unique(design.groups[scored])),
         )
-        directions = []
-        for layer, result in zip(self.layers, results, strict=True):
-            weights, intercepts, _ = result.probe
-            if len(weights) == 2:
-                weights, intercepts = weights - weights[::-1], intercepts - intercepts[::-1]
-            cells = {"weights": list(weights.astype(np.float32)), "intercept": intercepts}
-            cells["class"] = design.target.classes or None
-            directions.append(pd.DataFrame(cells).assign(**self.identity, layer=layer))
-        return self._with_options(figures), self._with_options(pd.concat(directions))
+        append("column_probes", self._with_options(figures))
+        append("directions", self._with_options(pd.concat(directions)))
 
     def _with_options(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Add columns that record the probe's options."""

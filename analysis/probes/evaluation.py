@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import OneHotEncoder
 
+from fcdb.analysis.probes.calibration import Calibration
 from fcdb.analysis.probes.cross_validation import NO_FOLD, cross_validate
 from fcdb.analysis.probes.design import Design
 from fcdb.analysis.probes.estimators import BaselineEstimator, ColumnEstimator, word_counts
@@ -38,6 +39,10 @@ class LayerResult(NamedTuple):
     """The true probe's score against each labeling of the test experiment."""
     predicted: Array
     """The true probe's held-out prediction for each scored row."""
+    scores: Array
+    """The scores (output, scored row) from which those predictions were made."""
+    calibration: Calibration | None
+    """It is fitted to the training rows' held-out scores. A quantity has none."""
     metrics: dict[str, float]
     probe: LinearProbe
     """The probe of the true labels that is fitted to all training rows."""
@@ -85,11 +90,16 @@ def evaluate(features: Array, design: Design, labelings: Array, method: str) -> 
     predicted, test_scores = predicted[design.scored], None
     if design.is_test.any():
         test_scores = np.array([target.score(predicted, y) for y in labelings[:, design.scored]])
+    scores, calibration = result.scores[:, design.scored], None
+    if target.classes:
+        calibration = Calibration.of(result.scores[:, is_train], labelings[0, is_train])
     return LayerResult(
         np.array(train_scores),
         test_scores,
         predicted,
-        _metrics(design, predicted, result.scores[:, design.scored]),
+        scores,
+        calibration,
+        _metrics(design, predicted, scores),
         result.probes[NO_FOLD],
         all(result.converged.values()),
     )

@@ -84,7 +84,7 @@ class _Tables:
 
     def __init__(self, folder: ExperimentFolder) -> None:
         self.name, self.session = folder.name, session(folder.root, folder.name)
-        self.columns, self._log = self.session.columns(), folder.log
+        self._log = folder.log
 
     def fetch(self, statement: str, params: object = None) -> pd.DataFrame:
         """Run a SQL statement, and return its rows."""
@@ -97,7 +97,7 @@ class _Tables:
         Raise `NotFoundError` if no table has it, and `UsageError` if the name is ambiguous or the
         column holds lists or structs.
         """
-        usable = {t: columns for t, columns in self.columns.items() if "query_id" in columns}
+        usable = {t: own for t, own in self.session.columns(name).items() if "query_id" in own}
         tables = [table for table in _PLAN_TABLES if name in usable[table]][:1]
         if tables == ["queries"]:
             self.session.require_one_meaning(name)

@@ -189,7 +189,11 @@ def test_a_test_experiment_is_scored_by_probes_that_never_saw_its_texts(exp):
     borrower = scanned.ingest(fcdb.open(exp.path.parent), "c", queries=texts(2, 3), **light)
     assert_projects(borrower, "probe:topic=money@a", 1, *stored_direction(exp, "topic", 1, "money"))
     shutil.rmtree(other.path)
-    assert exp.info()["results"] == {"column_probes": "stale", "directions": "current"}
+    assert exp.info()["results"] == {
+        "column_probes": "stale",
+        "directions": "current",
+        "probe_predictions": "stale",
+    }
 
 
 def test_results_are_stored_reused_and_replaced(exp, snapshot):

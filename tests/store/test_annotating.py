@@ -153,7 +153,7 @@ def test_only_results_that_read_a_changed_column_go_stale(exp):
     exp.annotate([{"id": "t00", "label": 1, "note": "new"}], replace=True)
     assert stale() == set()
     exp.annotate([{"id": "t00", "topic": "b"}], replace=True)
-    assert stale() == {"column_probes", "directions", "projections"}
+    assert stale() == {"column_probes", "directions", "probe_predictions", "projections"}
     exp.probe("topic", **PROBE)
     assert stale() == {"projections"}
     exp.project("probe:topic", 1, name="p")

@@ -298,8 +298,8 @@ class Judge:
             db.ingest(self.model_folder, texts, name=name, layers=LAYER, quiet=True)
         exp = db[name]
         exp.save("labels", labels(version), replace=True)
-        shutil.rmtree(exp.path / "results" / "directions", ignore_errors=True)
-        shutil.rmtree(exp.path / "results" / "column_probes", ignore_errors=True)
+        for table in ("directions", "column_probes", "probe_predictions"):
+            shutil.rmtree(exp.path / "results" / table, ignore_errors=True)
         result = exp.probe(column, where=where, method=method, **LIGHT)
         return rows_of(exp, "directions"), result
 
@@ -323,6 +323,16 @@ class Judge:
         for row in rows.itertuples():
             _, fresh = self.probe_like(exp, row, tokens)
             assert (row.score, row.n) == (pytest.approx(fresh.score.item()), fresh.n)
+
+    def check_probe_predictions(self, exp, rows, tokens):
+        if exp.states.get("column_probes") != "current":  # Nothing says which options it had.
+            return
+        for row in exp.rows("column_probes").itertuples():
+            own = rows[(rows.probe == row.probe) & (rows.method == row.method)]
+            if len(own):  # A damaged file may have been set aside.
+                _, fresh = self.probe_like(exp, row, tokens)
+                recalls = (own.label == own.predicted).groupby(own.label).mean()
+                assert (recalls.mean(), len(own)) == (pytest.approx(fresh.score.item()), fresh.n)
 
     def encoded(self, exp, tokens):
         """Return the row of `saes`, its SAE, the tokens that it should cover and their features."""

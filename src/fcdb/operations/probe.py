@@ -1,10 +1,11 @@
 """Linear probes on any column."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from fcdb.analysis.probe_options import ProbeOptions
-from fcdb.errors import UsageError
+from fcdb.errors import ReadOnlyError, UsageError
 from fcdb.operation import Flag, command, operation
 from fcdb.parameters import TextFormat
 from fcdb.printing import print_json, print_records, print_text
@@ -26,7 +27,18 @@ COLUMN_PROBES = Table(
     "fcdb probe",
 )
 DIRECTIONS = Table(
-    "directions", f"{_PROBE} layer:int class:text weights:vector intercept {_OPTIONS}", "fcdb probe"
+    "directions",
+    f"""{_PROBE} layer:int class:text weights:vector intercept {_OPTIONS} calibration_scale
+    calibration_offset""",
+    "fcdb probe",
+)
+PROBE_PREDICTIONS = Table(
+    "probe_predictions",
+    """probe:text layer:int query_id:text run:text position:int fold:int score probability label
+    predicted label_class:text predicted_class:text method:text site:text readout:text
+    pooled_over:text test_experiment:text""",
+    "fcdb probe",
+    must_be_named=True,
 )
 
 
@@ -48,8 +60,9 @@ def probe(
     """Fit a linear probe of a column at each layer, with a p-value and a baseline.
 
     Scores are cross-validated, and related rows stay in one fold. The scores are stored in
-    `column_probes` and the weights in `directions`, where "probe:NAME" then finds them. A probe's
-    score for a state is `state @ weights + intercept`.
+    `column_probes`, each row's held-out prediction in `probe_predictions`, and the weights in
+    `directions`, where "probe:NAME" then finds them. A probe's score for a state is
+    `state @ weights + intercept`.
 
     Parameters
     ----------
@@ -119,16 +132,18 @@ def probe(
         reporter.say(f"{exp.name}: {line}")
 
     def compute(output: Output) -> None:
-        figures, directions = fitted.fit(reporter)
-        output.append(COLUMN_PROBES, figures)
-        output.append(DIRECTIONS, directions)
+        fitted.fit(reporter, output.append)
         output.notes[COLUMN_PROBES.name] = fitted.notes
 
-    parts = [
-        Part(DIRECTIONS, fitted.direction_key, fitted.fit_parameters, fit_inputs),
-        Part(COLUMN_PROBES, fitted.score_key, fitted.score_parameters),
-    ]
-    result = materialize(folder, parts, compute, replace=checked.replace, save=checked.save)
+    scores = Part(COLUMN_PROBES, fitted.score_key, fitted.score_parameters)
+    directions = Part(DIRECTIONS, fitted.direction_key, fitted.fit_parameters, fit_inputs)
+    added = {"calibrated": bool(fitted.design.target.classes) or None}
+    calibrated = replace(directions, parameters=fitted.fit_parameters | added, additions=added)
+    parts = [calibrated, scores, replace(scores, table=PROBE_PREDICTIONS)]
+    try:
+        result = materialize(folder, parts, compute, replace=checked.replace, save=checked.save)
+    except ReadOnlyError:  # An earlier release's probe can still be read without what it lacks.
+        result = materialize(folder, [directions, scores], compute)
     rows = result.read(COLUMN_PROBES).to_pandas()
     if not rows["converged"].all():
         reporter.say(f"{exp.name}: Some fits did not converge. `converged` says where.")
