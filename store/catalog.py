@@ -292,7 +292,9 @@ class Session:
         """
         found: dict[str, dict[str, tuple[str, bool]]] = {}
         rows = self.sql(_COLUMNS).fetchall()
-        unnamed = {t.name for t in TABLES.values() if t.must_be_named and t.name not in text.lower()}
+        unnamed = {
+            t.name for t in TABLES.values() if t.must_be_named and t.name not in text.lower()
+        }
         unnamed -= set(self._saved)
         for table, column, kind, is_number in rows:
             if table in self._views and table not in unnamed:

@@ -218,7 +218,10 @@ class ColumnProbe:
     def fit(self, reporter: Reporter, append: Callable[[str, pd.DataFrame], None]) -> None:
         """Fit every layer, and call `append` with the name of each result table and its rows."""
         design, scored = self.design, self.design.scored
-        variant = {"test_experiment": self.test and self.test.name, "pooled_over": self.options.over}
+        variant = {
+            "test_experiment": self.test and self.test.name,
+            "pooled_over": self.options.over,
+        }
         results, directions = [], []
         for layer, result in zip(self.layers, self._each_layer(reporter), strict=True):
             keys = self.identity | {"layer": layer}

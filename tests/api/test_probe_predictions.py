@@ -14,7 +14,10 @@ import fcdb
 @pytest.fixture
 def data(tmp_path):
     rng = np.random.default_rng(0)
-    x, topic = rng.normal(size=(300, 2, 6)).astype(np.float32), rng.choice(3, 300, p=(0.5, 0.3, 0.2))
+    x, topic = (
+        rng.normal(size=(300, 2, 6)).astype(np.float32),
+        rng.choice(3, 300, p=(0.5, 0.3, 0.2)),
+    )
     x[:, 1, :3] += 1.5 * np.eye(3)[topic]
     columns = {"topic": np.array([*"abc"])[topic], "rare": topic == 2, "size": x[:, 1, 4] + topic}
     return imported(fcdb.open(tmp_path), x, **columns), x[:, 1].astype(float), columns

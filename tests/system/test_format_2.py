@@ -370,6 +370,18 @@ def test_the_calls_that_stored_the_results_do_not_compute_them_again(folder):
     }
 
 
+@pytest.mark.parametrize("archive", ["format-2"])
+def test_an_earlier_probe_gains_predictions_and_a_calibration_when_replaced(folder, capsys):
+    exp = fcdb.open(folder / "db")["texts"]
+    old = exp.probe("level", permutations=19)
+    assert "replace=True" in capsys.readouterr().err
+    new = exp.probe("level", permutations=19, replace=True)
+    np.testing.assert_allclose(new.score, old.score)
+    assert len(exp.sql("FROM probe_predictions")) == new.n * len(new.layer)
+    calibrated = "SELECT DISTINCT probe FROM directions WHERE calibration_scale IS NOT NULL"
+    assert exp.sql(calibrated).fetchall() == [("level",)]
+
+
 @pytest.mark.parametrize(("archive", "name"), [("format-2", "texts"), ("format-2", "pairs")])
 def test_it_can_be_extended_and_annotated(folder, name):
     exp, (model, _) = fcdb.open(folder / "db")[name], load_plain(folder / "model")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from fcdb.analysis.probe_options import ProbeOptions
-from fcdb.errors import ReadOnlyError, UsageError
+from fcdb.errors import UsageError
 from fcdb.operation import Flag, command, operation
 from fcdb.parameters import TextFormat
 from fcdb.printing import print_json, print_records, print_text
@@ -40,6 +40,8 @@ PROBE_PREDICTIONS = Table(
     "fcdb probe",
     must_be_named=True,
 )
+# This parameter marks the probes that have held-out predictions and a calibration.
+_HELD_OUT = {"held_out": True}
 
 
 def _column_name(option: str, column: Any) -> Any:
@@ -115,7 +117,7 @@ def probe(
     >>> exp.probe("correct", readout="max", over="segment = 'response'")  # doctest: +SKIP
     """
     from fcdb.analysis.probes.column_probe import ColumnProbe
-    from fcdb.store.materialize import Output, Part, materialize
+    from fcdb.store.materialize import Output, Part, due_parts, materialize
     from fcdb.store.results import inputs_read
 
     checked, reporter, attrs = ProbeOptions(**options), Reporter(quiet), exp._coverage()
@@ -135,15 +137,23 @@ def probe(
         fitted.fit(reporter, output.append)
         output.notes[COLUMN_PROBES.name] = fitted.notes
 
-    scores = Part(COLUMN_PROBES, fitted.score_key, fitted.score_parameters)
-    directions = Part(DIRECTIONS, fitted.direction_key, fitted.fit_parameters, fit_inputs)
-    added = {"calibrated": bool(fitted.design.target.classes) or None}
-    calibrated = replace(directions, parameters=fitted.fit_parameters | added, additions=added)
-    parts = [calibrated, scores, replace(scores, table=PROBE_PREDICTIONS)]
-    try:
-        result = materialize(folder, parts, compute, replace=checked.replace, save=checked.save)
-    except ReadOnlyError:  # An earlier release's probe can still be read without what it lacks.
-        result = materialize(folder, [directions, scores], compute)
+    earlier = [
+        Part(DIRECTIONS, fitted.direction_key, fitted.fit_parameters, fit_inputs),
+        Part(COLUMN_PROBES, fitted.score_key, fitted.score_parameters),
+    ]
+    directions, scores = (
+        replace(part, parameters={**part.parameters, **_HELD_OUT}, additions=_HELD_OUT)
+        for part in earlier
+    )
+    parts = [directions, scores, replace(scores, table=PROBE_PREDICTIONS)]
+    # Fitting it again would take time, and make the results that used its direction stale.
+    if not checked.replace and due_parts(folder, [scores]) and not due_parts(folder, earlier):
+        parts = earlier
+        reporter.say(
+            f"{exp.name}: An earlier release stored this probe. `--replace` fits it again, with "
+            "held-out predictions and a calibration."
+        )
+    result = materialize(folder, parts, compute, replace=checked.replace, save=checked.save)
     rows = result.read(COLUMN_PROBES).to_pandas()
     if not rows["converged"].all():
         reporter.say(f"{exp.name}: Some fits did not converge. `converged` says where.")
