@@ -178,6 +178,12 @@ def stored_probe(
     key, number = directions_key(name, site), _class_number(name, wanted_class, record["classes"])
     require_current(folder, "directions", key, f"Probe {name!r}")
     row = read_part(folder, "directions", key, filters=[("layer", "=", layer)]).to_pylist()[number]
+    if row["weights"] is None:
+        raise NotApplicableError(
+            f"Probe {name!r} has no weights, because its {record['method']} is not linear at layer "
+            f"{layer}. Its scores are in the table probe_predictions. For a direction, fit it with "
+            "a linear `--method`."
+        )
     weights = np.array(row["weights"], np.float32)
     return StoredProbe(
         site, layer, record["readout"], weights, row["intercept"], folder, record.get("over")

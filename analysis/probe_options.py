@@ -21,11 +21,22 @@ from fcdb.store.sites import MAX_LAYERS
 from fcdb.validation import Between, short_list
 
 Task = Literal["classification", "regression"]
+METHOD_NAMES = ("logistic", "ridge", "mass_mean")
 MAX_PERMUTATIONS = 9999
 
 
-def _with_underscores(option: str, name: Any) -> Any:
-    return name.replace("-", "_") if isinstance(name, str) else name
+def _method(option: str, method: Any) -> Any:
+    """Return the name of a method, or an estimator as it is."""
+    if isinstance(method, str) and method.replace("-", "_") in METHOD_NAMES:
+        return method.replace("-", "_")
+    if isinstance(method, type) and hasattr(method, "fit"):
+        raise UsageError(f"{flag(option)} takes an instance, as in {method.__name__}().")
+    if not all(hasattr(method, name) for name in ("fit", "predict", "get_params")):
+        raise UsageError(
+            f"{flag(option)} must be one of {', '.join(METHOD_NAMES)}, or a scikit-learn "
+            f"estimator that can predict, not {method!r:.80}."
+        )
+    return method
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,7 @@ class ProbeOptions:
     ----------
     method
         logistic, ridge or mass_mean. The default is logistic for classes, and ridge for a quantity.
+        In Python, it can also be a scikit-learn estimator or pipeline, which is given the raw states.
     task
         Whether the column holds classes or a quantity. The default is judged from its values.
     groups
@@ -63,12 +75,10 @@ class ProbeOptions:
     max_rows
         The most runs or tokens to use from each experiment. Beyond it, a seeded sample is drawn.
     seed
-        The seed of the sample, the folds and the permutations.
+        The seed of the sample, the folds, the permutations and any estimator that has none.
     """
 
-    method: Annotated[
-        Literal["logistic", "ridge", "mass_mean"] | None, _with_underscores, Flag(kind=str)
-    ] = None
+    method: Annotated[Any | None, _method, Flag(kind=str)] = None
     task: Task | None = None
     groups: Annotated[str | Sequence[str] | None, Flag(kind=list[str], metavar="COLUMN")] = None
     site: Site = None

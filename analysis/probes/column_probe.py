@@ -12,7 +12,9 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.analysis.directions import directions_key
-from fcdb.analysis.probe_options import ProbeOptions
+from fcdb.analysis.probe_options import ProbeOptions, Task
+from fcdb.analysis.probes.cross_validation import N_FOLDS
+from fcdb.analysis.probes.scikit import UserEstimator
 from fcdb.analysis.probes.design import Design
 from fcdb.analysis.probes.evaluation import LayerResult, best_baseline, evaluate, summarise
 from fcdb.analysis.probes.label_rows import (
@@ -46,7 +48,7 @@ MEMORY_BUDGET = 4 * 2**30
 
 @dataclass(frozen=True, eq=False)
 class ColumnProbe:
-    """A linear probe that predicts `column` from an experiment's states, ready to be fitted.
+    """A probe that predicts `column` from an experiment's states, ready to be fitted.
 
     It holds the options, the layers, and the labelled rows with their folds (`design`), but no
     states or weights. `test` is a second experiment to score the probe on, or None.
@@ -56,7 +58,7 @@ class ColumnProbe:
     column: str
     test: ExperimentFolder | None
     options: ProbeOptions
-    method: str
+    method: str | UserEstimator
     layers: list[int]
     design: Design
     samples_by_experiment: list[Samples]
@@ -113,13 +115,7 @@ class ColumnProbe:
         layers = _chosen_layers([rows.view.folder for rows in found], site, options.layers)
         _require_fits_in_memory(sum(len(rows.frame) for rows in found), captures[0].width, options)
 
-        task = options.task or infer_task(train.frame["label"])
-        method = options.method or ("ridge" if task == "regression" else "logistic")
-        if task == "regression" and method != "ridge":
-            raise UsageError(
-                f"The {method} probe needs classes, but {column!r} is taken for a quantity. Use "
-                "`--method ridge`, or `--task classification`."
-            )
+        task, method = _task_and_method(column, train.frame["label"], options)
         by_text = len({rows.view.folder.manifest.settings.tokenizer for rows in found}) > 1
         frames = [with_text_features(r.view.folder, r.frame, readout, by_text) for r in found]
         design = Design.of(
@@ -134,6 +130,11 @@ class ColumnProbe:
             for side, (_, rows) in zip(found, design.rows.groupby("is_test"), strict=True)
         ]
         notes += design.notes
+        if not isinstance(method, str) and options.permutations:
+            n_fits = N_FOLDS * (1 + options.permutations * len(design.permutation_kinds)) + 1
+            notes.append(
+                f"It is fitted {n_fits:,} times at each layer. Fewer permutations are quicker."
+            )
         return cls(
             folder,
             column,
@@ -147,6 +148,11 @@ class ColumnProbe:
             test_model,
         )
 
+    @property
+    def estimator(self) -> UserEstimator | None:
+        """The user's own estimator, if the method is one."""
+        return None if isinstance(self.method, str) else self.method
+
     @cached_property
     def identity(self) -> dict[str, Any]:
         """The values of the columns that identify this probe in its result tables."""
@@ -154,7 +160,7 @@ class ColumnProbe:
             "probe": self.options.name or self.column,
             "target": self.column,
             "task": self.design.target.task,
-            "method": self.method,
+            "method": self.estimator.name if self.estimator else self.method,
             "site": self.samples_by_experiment[0].capture.site,
             "readout": self.samples_by_experiment[0].readout,
         }
@@ -169,8 +175,8 @@ class ColumnProbe:
             counts = np.bincount(trained)
             what = f"{len(classes)} classes of {counts.min():,} to {counts.max():,} rows"
         return (
-            f"{self.method} probe of {self.column!r} ({what}), on {len(trained):,} rows in "
-            f"{design.groups[~design.is_test].max() + 1:,} groups."
+            f"{self.identity['method']} probe of {self.column!r} ({what}), on {len(trained):,} "
+            f"rows in {design.groups[~design.is_test].max() + 1:,} groups."
         )
 
     @property
@@ -198,8 +204,10 @@ class ColumnProbe:
     def fit_parameters(self) -> dict[str, Any]:
         """The parameters that determine the probe's weights."""
         design = self.design
-        shape = {"layers": self.layers, "classes": list(design.target.classes)}
+        shape: dict[str, Any] = {"layers": self.layers, "classes": list(design.target.classes)}
         rows = {"rows": _digest(self._labelled[~design.is_test]), "over": self.options.over}
+        if user := self.estimator:
+            shape |= {"estimator": user.parameters, "estimator_code": user.code}
         return self.identity | shape | rows
 
     @property
@@ -247,6 +255,7 @@ class ColumnProbe:
         """Add columns that record the probe's options."""
         options = self.options
         return rows.assign(
+            estimator=self.estimator and self.estimator.parameters,
             condition=options.where,
             pooled_over=options.over,
             groups=[options.names("groups")] * len(rows),
@@ -320,8 +329,32 @@ def _rows(
     )
 
 
+def _task_and_method(
+    column: str, labels: pd.Series, options: ProbeOptions
+) -> tuple[Task, str | UserEstimator]:
+    """Choose the task and the method, or raise `UsageError` if they do not go together."""
+    method = options.method
+    if method is not None and not isinstance(method, str):
+        user = UserEstimator.of(method, options.seed)
+        is_text = not pd.api.types.is_numeric_dtype(labels)
+        task = options.task or (None if is_text else user.task) or infer_task(labels)
+        if user.task not in (None, task):
+            raise UsageError(
+                f"{user.name} is for {user.task}, but {column!r} is taken for {task}. Choose "
+                "another estimator or `--task`."
+            )
+        return task, user
+    task = options.task or infer_task(labels)
+    if task == "regression" and method in ("logistic", "mass_mean"):
+        raise UsageError(
+            f"The {method} probe needs classes, but {column!r} is taken for a quantity. Use "
+            "`--method ridge`, or `--task classification`."
+        )
+    return task, method or ("ridge" if task == "regression" else "logistic")
+
+
 def _at_layer(
-    samples_by_experiment: list[Samples], layer: int, design: Design, labelings: Array, method: str
+    samples_by_experiment: list[Samples], layer: int, design: Design, labelings: Array, method: str | UserEstimator
 ) -> LayerResult:
     """Read one layer's states for the training and test rows, and cross-validate the probe.
 

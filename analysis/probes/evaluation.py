@@ -1,8 +1,8 @@
 """Scoring a probe of any column against its permutations and its baselines."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from fcdb.analysis.probes.design import Design
 from fcdb.analysis.probes.estimators import BaselineEstimator, ColumnEstimator, word_counts
 from fcdb.analysis.probes.logistic import LinearProbe
 from fcdb.analysis.probes.permutations import permutation_p, sign_flip_p
+from fcdb.analysis.probes.scikit import ScikitEstimator, UserEstimator
 from fcdb.analysis.probes.targets import ROUNDING_DIGITS
 from fcdb.analysis.statistics import Array, auroc
 from fcdb.store.layout import UNKNOWN_TOKEN
@@ -44,8 +45,8 @@ class LayerResult(NamedTuple):
     calibration: Calibration | None
     """It is fitted to the training rows' held-out scores. A quantity has none."""
     metrics: dict[str, float]
-    probe: LinearProbe
-    """The probe of the true labels that is fitted to all training rows."""
+    probe: LinearProbe | None
+    """The probe of the true labels on all training rows, or None if weights cannot express it."""
     converged: bool
 
 
@@ -60,10 +61,12 @@ class Baseline(NamedTuple):
     credits: Array
 
 
-def evaluate(features: Array, design: Design, labelings: Array, method: str) -> LayerResult:
+def evaluate(
+    features: Array, design: Design, labelings: Array, method: str | UserEstimator
+) -> LayerResult:
     """Cross-validate a probe of one layer's `features` (row, unit) under each of `labelings`.
 
-    `method` is the kind of probe: "logistic", "ridge" or "mass_mean".
+    `method` is the kind of probe, such as "logistic", or a user's estimator.
 
     `labelings` (labeling, row) has the true labels first, and then their permutations.
     """
@@ -71,8 +74,9 @@ def evaluate(features: Array, design: Design, labelings: Array, method: str) -> 
     if not np.ptp(features, axis=0).any():
         features = np.zeros_like(features)  # Otherwise rounding would break the rows' ties.
     values_per_labeling = max(len(target.classes), 1) * max(features.shape)
+    estimator: Any = ColumnEstimator if isinstance(method, str) else ScikitEstimator
     result = cross_validate(
-        partial(ColumnEstimator, method, target),
+        partial(estimator, method, target),
         features,
         labelings[0],
         split,
@@ -80,28 +84,53 @@ def evaluate(features: Array, design: Design, labelings: Array, method: str) -> 
         null_labels=labelings[1:],
         batch_size=max(BATCH_VALUES // values_per_labeling, 1),
     )
-    predicted = target.predictions(result.scores).astype(labelings.dtype)
-    train_scores = [
+    predicted, probe = target.predictions(result.scores), result.probes[NO_FOLD]
+    if isinstance(method, UserEstimator):
+        predicted, probe = predicted.copy(), probe.as_linear(features[is_train])
+        for fold, fitted in result.probes.items():
+            held_out = split.folds == fold
+            predicted[held_out] = fitted.predict(features[held_out].astype(np.float64))
+    null_scores = [
         target.score(predictions[is_train], labels[is_train])
-        for predictions, labels in zip(
-            [predicted, *result.null_predictions], labelings, strict=True
-        )
+        for predictions, labels in zip(result.null_predictions, labelings[1:], strict=True)
     ]
+    converged = all(result.converged.values())
+    return layer_result(design, labelings, result.scores, predicted, null_scores, probe, converged)
+
+
+def layer_result(
+    design: Design,
+    labelings: Array,
+    scores: Array,
+    predicted: Array,
+    null_scores: Iterable[float],
+    probe: LinearProbe | None,
+    converged: bool,
+) -> LayerResult:
+    """Score and calibrate a probe from every row's held-out `scores` (output, row) and prediction.
+
+    `null_scores` has the cross-validated score of each permuted labeling.
+    """
+    target, is_train = design.target, ~design.is_test
+    predicted = predicted.astype(labelings.dtype)
+    train_scores = [target.score(predicted[is_train], labelings[0, is_train]), *null_scores]
     predicted, test_scores = predicted[design.scored], None
     if design.is_test.any():
         test_scores = np.array([target.score(predicted, y) for y in labelings[:, design.scored]])
-    scores, calibration = result.scores[:, design.scored], None
+    calibration = None
     if target.classes:
-        calibration = Calibration.of(result.scores[:, is_train], labelings[0, is_train])
+        calibration = Calibration.of(scores[:, is_train], labelings[0, is_train])
+    scores = scores[:, design.scored]
+    metrics = _metrics(design, predicted, scores)
     return LayerResult(
         np.array(train_scores),
         test_scores,
         predicted,
         scores,
         calibration,
-        _metrics(design, predicted, scores),
-        result.probes[NO_FOLD],
-        all(result.converged.values()),
+        metrics,
+        probe,
+        converged,
     )
 
 

@@ -12,13 +12,11 @@ from fcdb.analysis.statistics import Array
 def direction_rows(result: LayerResult, classes: tuple[str, ...]) -> pd.DataFrame:
     """Return a row for each class, or one for a quantity, with its weights and calibration."""
     probe, calibration = result.probe, result.calibration
-    rows = pd.DataFrame(
-        {
-            "class": classes or None,
-            "weights": list(_contrasted(probe.weights).astype(np.float32)),
-            "intercept": _contrasted(probe.intercepts),
-        }
-    )
+    rows = pd.DataFrame({"class": classes or [None]})
+    if probe is None:
+        return rows
+    rows["weights"] = list(_contrasted(probe.weights).astype(np.float32))
+    rows["intercept"] = _contrasted(probe.intercepts)
     if calibration is None:
         return rows
     offsets = _contrasted(calibration.offsets)

@@ -1,4 +1,4 @@
-"""Linear probes on any column."""
+"""Probes on any column."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fcdb.handles import ExperimentHandle
 
 _PROBE = "probe:text target:text task:text method:text site:text readout:text"
-_OPTIONS = "condition:text pooled_over:text groups:texts max_rows:int seed:int"
+_OPTIONS = "condition:text pooled_over:text groups:texts max_rows:int seed:int estimator:text"
 COLUMN_PROBES = Table(
     "column_probes",
     f"""{_PROBE} test_experiment:text layer:int depth metric:text score low high chance baseline
@@ -42,6 +42,8 @@ PROBE_PREDICTIONS = Table(
 )
 # This parameter marks the probes that have held-out predictions and a calibration.
 _HELD_OUT = {"held_out": True}
+# The digest of a class that is defined in a script can differ between runs of that script.
+_ADDITIONS = (*_HELD_OUT, "estimator_code")
 
 
 def _column_name(option: str, column: Any) -> Any:
@@ -59,12 +61,12 @@ def probe(
     quiet: bool = False,
     **options: Any,
 ) -> "xr.Dataset":
-    """Fit a linear probe of a column at each layer, with a p-value and a baseline.
+    """Fit a probe of a column at each layer, with a p-value and a baseline.
 
     Scores are cross-validated, and related rows stay in one fold. The scores are stored in
     `column_probes`, each row's held-out prediction in `probe_predictions`, and the weights in
     `directions`, where "probe:NAME" then finds them. A probe's score for a state is
-    `state @ weights + intercept`.
+    `state @ weights + intercept`. An estimator that is not linear stores no weights.
 
     Parameters
     ----------
@@ -142,7 +144,7 @@ def probe(
         Part(COLUMN_PROBES, fitted.score_key, fitted.score_parameters),
     ]
     directions, scores = (
-        replace(part, parameters={**part.parameters, **_HELD_OUT}, additions=_HELD_OUT)
+        replace(part, parameters={**part.parameters, **_HELD_OUT}, additions=_ADDITIONS)
         for part in earlier
     )
     parts = [directions, scores, replace(scores, table=PROBE_PREDICTIONS)]
