@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fcdb.analysis.probes.label_rows import Samples, labelled_rows
+from fcdb.analysis.probes.label_rows import labelled_rows
+from fcdb.analysis.probes.samples import Samples
 from fcdb.analysis.probes.targets import Target, infer_task, listing, match_class
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.folder import ExperimentFolder, is_valid_name
@@ -210,9 +211,10 @@ def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) 
         )
     is_member = target.encode(labels) == _class_number(column, wanted_class, target.classes)
     shares = is_member / is_member.sum() - ~is_member / (~is_member).sum()
-    difference, step = np.zeros(capture.width), entries_per_chunk(capture.width)
-    for some in (slice(start, start + step) for start in range(0, len(shares), step)):
-        states = Samples.of(rows, rows.frame[some]).states(layer)
+    difference = np.zeros(capture.width)
+    for some, states in Samples.of(rows, rows.frame).blocks(
+        layer, entries_per_chunk(capture.width)
+    ):
         difference += shares[some] @ states
     # If all states are equal, as a full stop's are at layer 0, the difference is rounding error.
     return np.asarray(difference * (abs(difference) > 1e-12 * abs(states[0])))

@@ -21,7 +21,10 @@ from fcdb.store.sites import MAX_LAYERS
 from fcdb.validation import Between, short_list
 
 Task = Literal["classification", "regression"]
-METHOD_NAMES = ("logistic", "ridge", "mass_mean")
+ATTENTION = "attention"
+LINEAR_METHODS = ("logistic", "ridge", "mass_mean")
+METHOD_NAMES = (*LINEAR_METHODS, ATTENTION)
+MAX_ROWS = 10_000
 MAX_PERMUTATIONS = 9999
 
 
@@ -39,6 +42,11 @@ def _method(option: str, method: Any) -> Any:
     return method
 
 
+def _count_or_all(text: Any) -> Any:
+    """Parse `--max-rows`. What is neither a number nor "all" is left for its check to refuse."""
+    return None if text == "all" else int(text) if str(text).isdecimal() else text
+
+
 @dataclass(frozen=True)
 class ProbeOptions:
     """The options of `probe`.
@@ -46,8 +54,12 @@ class ProbeOptions:
     Parameters
     ----------
     method
-        logistic, ridge or mass_mean. The default is logistic for classes, and ridge for a quantity.
-        In Python, it can also be a scikit-learn estimator or pipeline, which is given the raw states.
+        logistic, ridge, mass_mean, or attention, which learns how to pool a run's tokens. The
+        default is logistic for classes, and ridge for a quantity. In Python, it can also be a
+        scikit-learn estimator or pipeline, which is given the raw states.
+    baseline
+        Numeric columns to compare the probe with, such as responses.mean_logprob. Each predicts
+        the label on the same folds, alone and with the others. In a shell, repeat the option.
     task
         Whether the column holds classes or a quantity. The default is judged from its values.
     groups
@@ -71,14 +83,17 @@ class ProbeOptions:
     name
         The probe's name. The default is the column's.
     permutations
-        The number of label permutations from which the p-value is computed.
+        The number of label permutations from which the p-value is computed. The default is 199.
+        If `max_rows` is lifted, it is fewer beyond 100,000 rows, and a note says how many.
     max_rows
         The most runs or tokens to use from each experiment. Beyond it, a seeded sample is drawn.
+        None, or all in a shell, takes every row. A linear method then reads the states in blocks.
     seed
         The seed of the sample, the folds, the permutations and any estimator that has none.
     """
 
     method: Annotated[Any | None, _method, Flag(kind=str)] = None
+    baseline: Annotated[str | Sequence[str] | None, Flag(kind=list[str], metavar="COLUMN")] = None
     task: Task | None = None
     groups: Annotated[str | Sequence[str] | None, Flag(kind=list[str], metavar="COLUMN")] = None
     site: Site = None
@@ -91,8 +106,10 @@ class ProbeOptions:
     test_where: Condition = None
     allow_other_model: bool = False
     name: Name = None
-    permutations: Annotated[int, Between(0, MAX_PERMUTATIONS)] = 199
-    max_rows: Annotated[int, Between(10, 10**7)] = 10_000
+    permutations: Annotated[int | None, Between(0, MAX_PERMUTATIONS)] = None
+    max_rows: Annotated[
+        int | None, Between(10, 10**7), Flag(kind=str, metavar="N", parse=_count_or_all)
+    ] = MAX_ROWS
     seed: Annotated[int, Between(0, 2**32)] = 0
     save: Save = True
     replace: Replace = False
@@ -102,7 +119,7 @@ class ProbeOptions:
         if isinstance(self.layers, Iterator):  # It is read once for each experiment.
             object.__setattr__(self, "layers", short_list("layers", self.layers, MAX_LAYERS))
 
-    def names(self, option: Literal["groups", "run"]) -> list[str]:
+    def names(self, option: Literal["baseline", "groups", "run"]) -> list[str]:
         """Return an option that takes one name or several, as a list."""
         value = getattr(self, option)
         names = [] if value is None else value if isinstance(value, list | tuple) else [value]

@@ -299,7 +299,7 @@ def _in_renewal_order(folder: ExperimentFolder, table: str) -> list[Location]:
     recomputing other probes of the same name does not replace those directions.
     """
     files = result_files(folder, table)
-    if table not in ("column_probes", "probe_predictions"):
+    if table not in ("column_probes", "probe_predictions", "probe_baselines"):
         return files
     # Of the probes that share a name, the last to be fitted gives the stored direction.
     fitted_last = [record.call for record in records_of(folder, "directions").values()]

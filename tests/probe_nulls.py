@@ -6,8 +6,9 @@ Run as a script, this prints each case's false positives in 200 seeded runs.
 import numpy as np
 import pandas as pd
 
+from fcdb.analysis.probes.baselines import Baseline
 from fcdb.analysis.probes.design import Design
-from fcdb.analysis.probes.evaluation import Baseline, evaluate, summarise
+from fcdb.analysis.probes.evaluation import evaluate, summarise
 
 N_LAYERS, N_UNITS = 3, 12
 
@@ -55,7 +56,7 @@ def figures(case, seed, method="logistic", effect=0.0, permutations=199):
     design = Design.of(rows, None, task, of_tokens="tokens" in case, seed=seed)
     labelings = design.labelings(permutations, seed)
     results = [evaluate(layer, design, labelings, method) for layer in states]
-    return summarise(results, Baseline("none", 0, np.zeros(len(rows))), design)
+    return summarise(results, Baseline("none", 0, np.zeros_like(design.labels)), design)
 
 
 CASES = [

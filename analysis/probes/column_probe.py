@@ -12,18 +12,22 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.analysis.directions import directions_key
-from fcdb.analysis.probe_options import ProbeOptions, Task
+from fcdb.analysis.probe_options import ATTENTION, LINEAR_METHODS, MAX_ROWS, ProbeOptions, Task
+from fcdb.analysis.probes.attention import RunTokens
+from fcdb.analysis.probes.baseline_columns import with_baseline_columns
+from fcdb.analysis.probes.baselines import Comparison, all_baselines, best_baseline
 from fcdb.analysis.probes.cross_validation import N_FOLDS
-from fcdb.analysis.probes.scikit import UserEstimator
 from fcdb.analysis.probes.design import Design
-from fcdb.analysis.probes.evaluation import LayerResult, best_baseline, evaluate, summarise
+from fcdb.analysis.probes.evaluation import LayerResult, evaluate, summarise
 from fcdb.analysis.probes.label_rows import (
     EVERY_TOKEN,
     LabelledRows,
-    Samples,
     labelled_rows,
 )
 from fcdb.analysis.probes.result_rows import direction_rows, prediction_rows
+from fcdb.analysis.probes.samples import Samples
+from fcdb.analysis.probes.scikit import UserEstimator
+from fcdb.analysis.probes.streaming import BLOCK_ROWS, evaluate_streamed
 from fcdb.analysis.probes.targets import infer_task
 from fcdb.analysis.probes.text_features import with_text_features
 from fcdb.analysis.scheduling import workers
@@ -38,10 +42,15 @@ from fcdb.store.view import View
 from fcdb.terminal import Reporter
 
 _FIGURES = ["score", "low", "high", "baseline", "chance", "p", "p_baseline"]
+_ROWS_AT_ONCE = 2**17
 # The peak memory of fitting one layer, for each value of its states.
 BYTES_PER_VALUE = 70
 MAX_VALUES = 2**28
 MAX_PERMUTED_LABELS = 10**8
+# With no limit on the rows, the default number of permutations is the most of these that keeps the
+# labels of all labelings within `USUAL_PERMUTED_LABELS`.
+PERMUTATIONS = (199, 99, 39, 19)
+USUAL_PERMUTED_LABELS = 2 * 10**7
 # Fewer layers are fitted at once on this machine if they would take more than this.
 MEMORY_BUDGET = 4 * 2**30
 
@@ -66,11 +75,22 @@ class ColumnProbe:
     notes: list[str]
     test_model: str | None
     """The model of the `test` experiment, if it is not that of the training experiment."""
+    permutations: int
+    is_streamed: bool
+    """Whether the states are read in blocks, and not held in memory."""
 
     @staticmethod
     def training_rows(folder: ExperimentFolder, column: str, options: ProbeOptions) -> LabelledRows:
         """Select the labelled runs or tokens that the probe is trained on."""
-        return _rows(View.of(folder, options.site, options.where), column, options.readout, options)
+        readout = options.readout
+        if options.method == ATTENTION:
+            if readout is not None:
+                raise UsageError(
+                    "The attention probe pools each run's tokens itself, so leave out `--readout`. "
+                    "Choose the tokens with `--over`."
+                )
+            readout = "max"  # That needs every token to be stored, and reads the same ones.
+        return _rows(View.of(folder, options.site, options.where), column, readout, options)
 
     @classmethod
     def of(
@@ -86,6 +106,9 @@ class ColumnProbe:
         `train` is the result of `training_rows` for `folder`. `test` is a second experiment to
         score the probe on, or None.
         """
+        if column in (baselines := options.names("baseline")):
+            raise UsageError(f"{column!r} cannot be its own baseline. Choose another `--baseline`.")
+        train = with_baseline_columns(train, baselines)
         site, readout, notes, found = train.view.site, train.readout, train.notes, [train]
         test_model = None
         if test is not None:
@@ -98,7 +121,8 @@ class ColumnProbe:
                 test_model = test.manifest.model
                 notes.append(f"The probe is tested on another model, {test_model}: {difference}.")
             view = View.of(test, site, options.test_where)
-            found.append(_rows(view, options.test_column or column, readout, options, is_test=True))
+            tested = _rows(view, options.test_column or column, readout, options, is_test=True)
+            found.append(with_baseline_columns(tested, baselines))
             notes += [f"In {test.name}: {note}" for note in found[-1].notes]
         elif options.test_column or options.test_where or options.allow_other_model:
             raise UsageError(
@@ -113,7 +137,13 @@ class ColumnProbe:
                 "compare their layers with `fcdb compare`."
             )
         layers = _chosen_layers([rows.view.folder for rows in found], site, options.layers)
-        _require_fits_in_memory(sum(len(rows.frame) for rows in found), captures[0].width, options)
+        sizes, width = [len(rows.frame) for rows in found], captures[0].width
+        permutations = _n_permutations(sum(sizes), options, notes)
+        # Streaming holds matrices of units by units, which save nothing unless rows outnumber them.
+        is_streamed = options.method in (None, *LINEAR_METHODS) and max(sizes) > MAX_ROWS
+        is_streamed &= sum(sizes) > min(2 * width, MAX_VALUES // width)
+        if not is_streamed:
+            _require_fits_in_memory(sum(sizes), width, "rows")
 
         task, method = _task_and_method(column, train.frame["label"], options)
         by_text = len({rows.view.folder.manifest.settings.tokenizer for rows in found}) > 1
@@ -129,9 +159,12 @@ class ColumnProbe:
             Samples.of(side, rows)
             for side, (_, rows) in zip(found, design.rows.groupby("is_test"), strict=True)
         ]
+        if method == ATTENTION:
+            n_tokens = sum(len(at) for s in samples_by_experiment for at in s.pooled_positions)
+            _require_fits_in_memory(n_tokens, width, "tokens")
         notes += design.notes
-        if not isinstance(method, str) and options.permutations:
-            n_fits = N_FOLDS * (1 + options.permutations * len(design.permutation_kinds)) + 1
+        if not isinstance(method, str) and permutations:
+            n_fits = N_FOLDS * (1 + permutations * len(design.permutation_kinds)) + 1
             notes.append(
                 f"It is fitted {n_fits:,} times at each layer. Fewer permutations are quicker."
             )
@@ -146,6 +179,8 @@ class ColumnProbe:
             samples_by_experiment,
             notes,
             test_model,
+            permutations,
+            is_streamed,
         )
 
     @property
@@ -156,13 +191,14 @@ class ColumnProbe:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """The values of the columns that identify this probe in its result tables."""
+        first = self.samples_by_experiment[0]
         return {
             "probe": self.options.name or self.column,
             "target": self.column,
             "task": self.design.target.task,
             "method": self.estimator.name if self.estimator else self.method,
-            "site": self.samples_by_experiment[0].capture.site,
-            "readout": self.samples_by_experiment[0].readout,
+            "site": first.capture.site,
+            "readout": ATTENTION if self.method == ATTENTION else first.readout,
         }
 
     @property
@@ -194,13 +230,13 @@ class ColumnProbe:
         over = [self.options.over] if self.options.over else []
         return json.dumps([*variant, self.test and self.test.name, *over])
 
-    @cached_property
+    @property
     def _labelled(self) -> pd.DataFrame:
         return self.design.rows[["query_id", "run", "position", "label"]].assign(
             fold=self.design.folds
         )
 
-    @property
+    @cached_property
     def fit_parameters(self) -> dict[str, Any]:
         """The parameters that determine the probe's weights."""
         design = self.design
@@ -217,7 +253,8 @@ class ColumnProbe:
         return self.fit_parameters | {
             "rows": _digest(self._labelled.assign(group=self.design.groups)),
             "seed": options.seed,
-            "permutations": options.permutations,
+            "permutations": self.permutations,
+            "baseline": options.names("baseline") or None,
             "where": options.where,
             "groups": options.names("groups"),
             "trained_on": test and [test.name, test.data_version()],
@@ -230,13 +267,20 @@ class ColumnProbe:
             "test_experiment": self.test and self.test.name,
             "pooled_over": self.options.over,
         }
-        results, directions = [], []
+        results, directions, baselines = [], [], all_baselines(design)
+        comparison = Comparison(baselines, design) if self.options.names("baseline") else None
         for layer, result in zip(self.layers, self._each_layer(reporter), strict=True):
             keys = self.identity | {"layer": layer}
-            append("probe_predictions", prediction_rows(result, design).assign(**keys, **variant))
+            rows = prediction_rows(result, design)
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                some = rows[start : start + _ROWS_AT_ONCE]
+                append("probe_predictions", some.assign(**keys, **variant))
             directions.append(direction_rows(result, design.target.classes).assign(**keys))
+            if comparison:
+                differences = comparison.rows(result.predicted, result.scores)
+                append("probe_baselines", differences.assign(**keys, **variant))
             results.append(result._replace(scores=np.empty(0)))  # They can be large.
-        baseline = best_baseline(design)
+        baseline = best_baseline(baselines)
         figures = summarise(results, baseline, design).assign(
             **self.identity,
             test_experiment=self.test and self.test.name,
@@ -261,7 +305,7 @@ class ColumnProbe:
             groups=[options.names("groups")] * len(rows),
             max_rows=options.max_rows,
             seed=options.seed,
-            permutations=options.permutations,
+            permutations=self.permutations,
         )
 
     def _each_layer(self, reporter: Reporter) -> Iterator[LayerResult]:
@@ -270,17 +314,25 @@ class ColumnProbe:
         Without a cluster, only as many layers are fitted at once as the fixed `MEMORY_BUDGET`
         allows.
         """
-        labelings = self.design.labelings(self.options.permutations, self.options.seed)
-        without_texts = replace(self.design, rows=self.design.rows[[]])
+        labelings = self.design.labelings(self.permutations, self.options.seed)
+        samples, without_texts = (
+            self.samples_by_experiment,
+            replace(self.design, rows=pd.DataFrame()),
+        )
+        at_layer = _streamed_at_layer if self.is_streamed else _at_layer
         tasks = [
-            partial(
-                _at_layer, self.samples_by_experiment, layer, without_texts, labelings, self.method
-            )
+            partial(at_layer, samples, layer, without_texts, labelings, self.method)
             for layer in self.layers
         ]
-        task_bytes = (
-            BYTES_PER_VALUE * labelings.shape[1] * self.samples_by_experiment[0].capture.width
-        )
+        n_rows, width = labelings.shape[1], samples[0].capture.width
+        task_bytes = BYTES_PER_VALUE * n_rows * width
+        if self.method == ATTENTION:  # It holds four copies in float32.
+            task_bytes = 16 * width * sum(len(at) for s in samples for at in s.pooled_positions)
+        elif self.is_streamed:
+            task_bytes = BYTES_PER_VALUE * (
+                width**2 + n_rows * max(len(self.design.target.classes), 1)
+            )
+            task_bytes += labelings.nbytes
         at_once = len(tasks) if self.options.scheduler else max(MEMORY_BUDGET // task_bytes, 1)
         with (
             workers(self.options.scheduler) as pool,
@@ -291,8 +343,8 @@ class ColumnProbe:
                     yield from results
                     advance(len(results))
 
-    def dataset(self, rows: pd.DataFrame) -> xr.Dataset:
-        """Return the rows of `column_probes` as a Dataset by layer."""
+    def dataset(self, rows: pd.DataFrame, differences: pd.DataFrame | None) -> xr.Dataset:
+        """Return the rows of `column_probes`, and any of `probe_baselines`, as a Dataset."""
         target, first = self.design.target, rows.iloc[0]
         names = [*_FIGURES]
         if target.classes:
@@ -310,7 +362,16 @@ class ColumnProbe:
         if self.test_model:
             attrs["test_model"] = self.test_model
         coords = {"layer": self.layers, "depth": ("layer", rows["depth"].to_numpy())}
-        return xr.Dataset(variables, coords, attrs)
+        result = xr.Dataset(variables, coords, attrs)
+        if differences is None:
+            return result
+        result = result.assign_coords(against=differences["against"].unique().tolist())
+        for name in differences.filter(regex="^baseline_|difference"):
+            if target.task == "binary" or "auroc" not in name:
+                values = differences[name].to_numpy(copy=True).reshape(len(self.layers), -1)
+                is_own = name.startswith("baseline_")
+                result[name] = ("against", values[0]) if is_own else (("layer", "against"), values)
+        return result
 
 
 def _rows(
@@ -354,15 +415,40 @@ def _task_and_method(
 
 
 def _at_layer(
-    samples_by_experiment: list[Samples], layer: int, design: Design, labelings: Array, method: str | UserEstimator
+    samples_by_experiment: list[Samples],
+    layer: int,
+    design: Design,
+    labelings: Array,
+    method: str | UserEstimator,
 ) -> LayerResult:
     """Read one layer's states for the training and test rows, and cross-validate the probe.
 
     `labelings` (labeling, row) holds the true labels and then their permutations. `method` names
     the estimator, such as "logistic".
     """
-    features = np.concatenate([samples.states(layer) for samples in samples_by_experiment])
+    features: Any
+    if method == ATTENTION:
+        lengths = [len(at) for samples in samples_by_experiment for at in samples.pooled_positions]
+        states = np.concatenate([samples.tokens(layer) for samples in samples_by_experiment])
+        features = RunTokens(states, np.array(lengths))
+    else:
+        features = np.concatenate([samples.states(layer) for samples in samples_by_experiment])
     return evaluate(features, design, labelings, method)
+
+
+def _streamed_at_layer(
+    samples_by_experiment: list[Samples], layer: int, design: Design, labelings: Array, method: Any
+) -> LayerResult:
+    """Do as `_at_layer` does for a linear method, but hold only a block of states at a time."""
+
+    def blocks() -> Iterator[tuple[Array, Array]]:
+        n_before = 0
+        for samples in samples_by_experiment:
+            for rows, states in samples.blocks(layer, BLOCK_ROWS):
+                yield n_before + rows, states
+            n_before += len(samples)
+
+    return evaluate_streamed(blocks, design, labelings, method)
 
 
 def _chosen_layers(folders: list[ExperimentFolder], site: str, asked: Layers | None) -> list[int]:
@@ -376,19 +462,36 @@ def _chosen_layers(folders: list[ExperimentFolder], site: str, asked: Layers | N
     return shared
 
 
-def _require_fits_in_memory(n_rows: int, width: int, options: ProbeOptions) -> None:
-    """Raise `NotApplicableError` if `n_rows` exceeds either of two fixed caps on a probe's size.
-
-    Rows times `width` may be at most `MAX_VALUES`, and rows times labelings (the permutations plus
-    one) at most `MAX_PERMUTED_LABELS`. The machine's actual memory is not consulted.
-    """
-    most = min(MAX_VALUES // width, MAX_PERMUTED_LABELS // (1 + options.permutations))
-    if n_rows > most:
+def _n_permutations(n_rows: int, options: ProbeOptions, notes: list[str]) -> int:
+    """Return the number of permutations, or raise if their labels would take too much memory."""
+    count = options.permutations
+    if count is None and options.max_rows is None:
+        count = PERMUTATIONS[-1] if (1 + PERMUTATIONS[-1]) * n_rows <= MAX_PERMUTED_LABELS else 0
+        count = next((n for n in PERMUTATIONS if (1 + n) * n_rows <= USUAL_PERMUTED_LABELS), count)
+        if count < PERMUTATIONS[0]:
+            notes.append(f"With so many rows, the default number of permutations is {count}.")
+    count = PERMUTATIONS[0] if count is None else count
+    if count and (1 + count) * n_rows > MAX_PERMUTED_LABELS:
         raise NotApplicableError(
-            f"A probe of {width:,} units with {options.permutations:,} permutations can hold "
-            f"{most:,} rows in memory, not {n_rows:,}. Lower `--max-rows`."
+            f"A probe with {count:,} permutations can hold {MAX_PERMUTED_LABELS // (1 + count):,} "
+            f"rows in memory, not {n_rows:,}. Lower `--permutations` or `--max-rows`."
+        )
+    return count
+
+
+def _require_fits_in_memory(count: int, width: int, noun: str) -> None:
+    """Raise `NotApplicableError` if `count` states exceed a fixed cap, whatever the machine has."""
+    if count > (most := MAX_VALUES // width):
+        raise NotApplicableError(
+            f"This probe of {width:,} units can hold {most:,} {noun} in memory, not {count:,}. "
+            f"Lower `--max-rows`. The methods {', '.join(LINEAR_METHODS)} can read more than "
+            f"{MAX_ROWS:,} rows in blocks."
         )
 
 
 def _digest(rows: pd.DataFrame) -> str:
-    return hashlib.sha256(rows.to_csv(index=False).encode()).hexdigest()[:16]
+    hashed = hashlib.sha256()
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[start : start + _ROWS_AT_ONCE]
+        hashed.update(some.to_csv(index=False, header=not start).encode())
+    return hashed.hexdigest()[:16]

@@ -1,6 +1,7 @@
 """The design of a column probe's test: its rows, labels, groups, folds and permutations."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -10,12 +11,21 @@ from fcdb.analysis.probe_options import Task
 from fcdb.analysis.probes.cross_validation import NO_FOLD, Split, grouped_folds
 from fcdb.analysis.probes.permutations import WithinRun, permuted_labels, rotated, shuffled_spans
 from fcdb.analysis.probes.targets import Target, class_names, listing
-from fcdb.analysis.statistics import MIN_GROUPS, MIN_QUERIES, Array, connected_groups
+from fcdb.analysis.statistics import (
+    MIN_GROUPS,
+    MIN_QUERIES,
+    Array,
+    connected_groups,
+    percentile_interval,
+)
 from fcdb.errors import NotApplicableError
 from fcdb.queries.responses import without_options
 
 MAX_CLASSES = 100
 MIN_CLASS_GROUPS = 2
+# Rows in different folds train each other's probes, which can double the score's variance without
+# showing in a bootstrap of their predictions. Intervals are widened by this factor.
+FOLD_DEPENDENCE = 2**0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +101,15 @@ class Design:
         """The rows' folds. The rows of a test experiment are scored, but never trained on."""
         return Split(self.folds, ~self.is_test)
 
-    @property
+    def interval(self, value: float, resampled: Array) -> Array:
+        """Return the 95% interval of a `value` of the scored rows, from its resamples."""
+        n_groups = len(np.unique(self.groups[self.scored]))
+        bounds = percentile_interval(resampled[:, None], np.array([n_groups]))[:, 0]
+        if (self.folds[self.scored] == NO_FOLD).all():
+            return bounds
+        return np.asarray(value + FOLD_DEPENDENCE * (bounds - value))
+
+    @cached_property
     def permutation_kinds(self) -> list[WithinRun]:
         """The functions that permute labels within a run, for the permutation test.
 
@@ -155,8 +173,8 @@ def _folds(groups: Array, is_test: Array, seed: int) -> Array:
 
 def _drop_repeated_contexts(rows: pd.DataFrame, seed: int, notes: list[str]) -> pd.DataFrame:
     """Keep one random token of each set with the same prefix, since their states are equal."""
-    shuffled = rows.sample(frac=1, random_state=np.random.default_rng([seed, 2]))
-    kept = shuffled.drop_duplicates("context").sort_index()
+    shuffled = rows["context"].sample(frac=1, random_state=np.random.default_rng([seed, 2]))
+    kept = rows[~shuffled.duplicated().sort_index()]
     if n_repeats := len(rows) - len(kept):
         notes.append(f"{n_repeats:,} tokens that repeat another's whole context are left out.")
     return kept

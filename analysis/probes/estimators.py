@@ -8,7 +8,7 @@ that a rare class can be predicted too.
 
 import re
 from collections.abc import Callable, Iterable
-from copy import copy
+from copy import deepcopy
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -49,14 +49,26 @@ class BalancedLogistic:
         weights, intercepts, converged = self._logistic.fit_many(
             fitted.reshape(-1, fitted.shape[-1]), np.float64 if len(targets) == 1 else np.float32
         )
-        weights = weights.reshape(*fitted.shape[:2], -1)
-        intercepts = intercepts.reshape(fitted.shape[:2]) - special.logit(_class_shares(fitted))
-        # If the states are constant, the remaining intercept is rounding error.
-        intercepts *= weights.any(axis=-1)
-        if is_binary:
-            halves = np.array([-0.5, 0.5])
-            weights, intercepts = weights * halves[:, None], intercepts * halves
-        return _exclude_absent_classes(LinearProbe(weights, intercepts, converged), targets)
+        weights, intercepts = (
+            weights.reshape(*fitted.shape[:2], -1),
+            intercepts.reshape(fitted.shape[:2]),
+        )
+        return balanced_logistic(LinearProbe(weights, intercepts, converged), targets.sum(axis=-1))
+
+
+def balanced_logistic(probes: LinearProbe, counts: Array) -> LinearProbe:
+    """Remove the prior odds from fits of each class against the rest, or of the second of two.
+
+    `counts` (..., class) has the numbers of training rows. The result has a probe for every class.
+    """
+    weights, is_binary = probes.weights, counts.shape[-1] == 2
+    intercepts = probes.intercepts - special.logit(_class_shares(counts)[..., int(is_binary) :])
+    # If the states are constant, the remaining intercept is rounding error.
+    intercepts *= weights.any(axis=-1)
+    if is_binary:
+        halves = np.array([-0.5, 0.5])
+        weights, intercepts = weights * halves[:, None], intercepts * halves
+    return _exclude_absent_classes(LinearProbe(weights, intercepts, probes.converged), counts)
 
 
 class MassMean:
@@ -68,9 +80,14 @@ class MassMean:
 
     def fit(self, targets: Array) -> LinearProbe:
         sums = _stacked_product(targets.astype(np.float64), self._centred)
-        means = sums / targets.sum(axis=-1, keepdims=True).clip(1)
-        intercepts = -np.vecdot(means, means) / 2 - means @ self._mean
-        return _exclude_absent_classes(LinearProbe(means, intercepts), targets)
+        return nearest_mean(sums, targets.sum(axis=-1), self._mean)
+
+
+def nearest_mean(sums: Array, counts: Array, mean: Array) -> LinearProbe:
+    """Return the nearest-mean classifier, from each class's sum of its rows minus their `mean`."""
+    means = sums / counts[..., None].clip(1)
+    intercepts = -np.vecdot(means, means / 2 + mean)
+    return _exclude_absent_classes(LinearProbe(means, intercepts), counts)
 
 
 class TunedRidge:
@@ -79,7 +96,7 @@ class TunedRidge:
     def __init__(self, features: Array, folds: Array) -> None:
         self._whole = _RidgePath(features)
         self._splits = []
-        for fold in np.unique(folds)[: 1 if len(folds) >= ROWS_FOR_ONE_SPLIT else None]:
+        for fold in tuning_folds(np.unique(folds), len(folds)):
             path = _RidgePath(features[folds != fold])
             self._splits.append((folds == fold, path, path.coordinates(features[folds == fold])))
 
@@ -92,13 +109,22 @@ class TunedRidge:
                     _stacked_product(components / (path.spectrum + penalty), coordinates) + means
                 )
                 error += ((predicted - values[..., held_out]) ** 2).sum(axis=(1, 2))
-        weights, intercepts, _ = self._whole.fit(values, PENALTIES[errors.argmin(axis=0)])
-        if targets.shape[1] == 1:
-            return LinearProbe(weights, intercepts)
-        shares = _class_shares(targets)
-        return _exclude_absent_classes(
-            LinearProbe(weights / shares[..., None], intercepts / shares - 1), targets
-        )
+        probes = self._whole.fit(values, PENALTIES[errors.argmin(axis=0)])
+        return balanced_ridge(probes, targets.sum(axis=-1))
+
+
+def tuning_folds(folds: Array, n_rows: int) -> Array:
+    """Return those of the training rows' sorted fold numbers on which a penalty is chosen."""
+    return folds[: 1 if n_rows >= ROWS_FOR_ONE_SPLIT else None]
+
+
+def balanced_ridge(probes: LinearProbe, counts: Array) -> LinearProbe:
+    """Divide each class's regression by its share of `counts`. A quantity's is unchanged."""
+    if counts.shape[-1] == 1:
+        return probes
+    shares = _class_shares(counts)
+    weights, intercepts = probes.weights / shares[..., None], probes.intercepts / shares - 1
+    return _exclude_absent_classes(LinearProbe(weights, intercepts), counts)
 
 
 class _RidgePath:
@@ -136,15 +162,15 @@ def _stacked_product(stack: Array, matrix: Array) -> Array:
     return np.asarray((stack.reshape(-1, len(matrix)) @ matrix).reshape(*stack.shape[:-1], -1))
 
 
-def _class_shares(targets: Array) -> Array:
+def _class_shares(counts: Array) -> Array:
     """Return each class's share of the rows, clipped so that it is never 0 or 1."""
-    least = 0.5 / targets.shape[-1]
-    return np.asarray(targets.mean(axis=-1).clip(least, 1 - least))
+    total = counts.sum(axis=-1, keepdims=True)
+    return np.asarray(counts.clip(0.5, total - 0.5) / total)
 
 
-def _exclude_absent_classes(probes: LinearProbe, targets: Array) -> LinearProbe:
+def _exclude_absent_classes(probes: LinearProbe, counts: Array) -> LinearProbe:
     """Set the intercept to -inf for each class that has no training row, so it never wins."""
-    return probes._replace(intercepts=np.where(targets.any(axis=-1), probes.intercepts, -np.inf))
+    return probes._replace(intercepts=np.where(counts > 0, probes.intercepts, -np.inf))
 
 
 METHODS: dict[str, type[Method]] = {
@@ -198,7 +224,7 @@ class BaselineEstimator:
         """Fit a copy of the model. If the labels are all equal, every row's score is that label."""
         if (labels == labels[0]).all():
             return BaselineProbe(lambda features: np.full(features.shape[0], labels[0]))
-        fitted = copy(self._model).fit(self._features, labels)
+        fitted = deepcopy(self._model).fit(self._features, labels)
         return BaselineProbe(getattr(fitted, self._method))
 
 

@@ -1,34 +1,27 @@
 """Scoring a probe of any column against its permutations and its baselines."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array
-from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.preprocessing import OneHotEncoder
 
+from fcdb.analysis.probe_options import ATTENTION
+from fcdb.analysis.probes.attention import AttentionEstimator, AttentionProbe
+from fcdb.analysis.probes.baselines import Baseline
 from fcdb.analysis.probes.calibration import Calibration
 from fcdb.analysis.probes.cross_validation import NO_FOLD, cross_validate
 from fcdb.analysis.probes.design import Design
-from fcdb.analysis.probes.estimators import BaselineEstimator, ColumnEstimator, word_counts
+from fcdb.analysis.probes.estimators import ColumnEstimator
 from fcdb.analysis.probes.logistic import LinearProbe
 from fcdb.analysis.probes.permutations import permutation_p, sign_flip_p
 from fcdb.analysis.probes.scikit import ScikitEstimator, UserEstimator
 from fcdb.analysis.probes.targets import ROUNDING_DIGITS
 from fcdb.analysis.statistics import Array, auroc
-from fcdb.store.layout import UNKNOWN_TOKEN
 
 # Permutations are fitted in batches of about this many values, so that memory is bounded.
 BATCH_VALUES = 2**22
-# The baseline of words by position has a feature for nearly every word, so long texts skip it.
-MAX_CHARACTERS_BY_POSITION = 10**6
-BASELINE_PENALTIES = (0.1, 1.0, 10.0)
-# Rows in different folds train each other's probes, which can double the score's variance without
-# showing in a bootstrap of their predictions. Intervals are widened by this factor.
-FOLD_DEPENDENCE = 2**0.5
 
 
 class LayerResult(NamedTuple):
@@ -45,38 +38,32 @@ class LayerResult(NamedTuple):
     calibration: Calibration | None
     """It is fitted to the training rows' held-out scores. A quantity has none."""
     metrics: dict[str, float]
-    probe: LinearProbe | None
+    probe: LinearProbe | AttentionProbe | None
     """The probe of the true labels on all training rows, or None if weights cannot express it."""
     converged: bool
 
 
-class Baseline(NamedTuple):
-    """A baseline's name and score, with the per-row terms (`credits`) whose mean is the score.
-
-    A baseline predicts the labels without using activations.
-    """
-
-    name: str
-    score: float
-    credits: Array
-
-
 def evaluate(
-    features: Array, design: Design, labelings: Array, method: str | UserEstimator
+    features: Any, design: Design, labelings: Array, method: str | UserEstimator
 ) -> LayerResult:
     """Cross-validate a probe of one layer's `features` (row, unit) under each of `labelings`.
 
-    `method` is the kind of probe, such as "logistic", or a user's estimator.
+    `method` is the kind of probe, such as "logistic", or a user's estimator. For "attention",
+    `features` are `RunTokens`.
 
     `labelings` (labeling, row) has the true labels first, and then their permutations.
     """
     target, split, is_train = design.target, design.split, ~design.is_test
-    if not np.ptp(features, axis=0).any():
+    if method != ATTENTION and not np.ptp(features, axis=0).any():
         features = np.zeros_like(features)  # Otherwise rounding would break the rows' ties.
     values_per_labeling = max(len(target.classes), 1) * max(features.shape)
-    estimator: Any = ColumnEstimator if isinstance(method, str) else ScikitEstimator
+    estimator: Any = partial(AttentionEstimator, target)
+    if isinstance(method, UserEstimator):
+        estimator = partial(ScikitEstimator, method, target)
+    elif method != ATTENTION:
+        estimator = partial(ColumnEstimator, method, target)
     result = cross_validate(
-        partial(estimator, method, target),
+        estimator,
         features,
         labelings[0],
         split,
@@ -104,7 +91,7 @@ def layer_result(
     scores: Array,
     predicted: Array,
     null_scores: Iterable[float],
-    probe: LinearProbe | None,
+    probe: LinearProbe | AttentionProbe | None,
     converged: bool,
 ) -> LayerResult:
     """Score and calibrate a probe from every row's held-out `scores` (output, row) and prediction.
@@ -142,10 +129,8 @@ def _metrics(design: Design, predicted: Array, scores: Array) -> dict[str, float
     """
     target, scored = design.target, design.scored
     truth = design.labels[scored]
-    bounds = target.interval(predicted, truth, design.groups[scored])
-    if (design.folds[scored] != NO_FOLD).any():
-        score = target.score(predicted, truth)
-        bounds = score + FOLD_DEPENDENCE * (bounds - score)
+    resampled = target.resampled(predicted, truth, design.groups[scored])
+    bounds = design.interval(target.score(predicted, truth), resampled)
     low, high = bounds.clip(0 if target.classes else None, 1)
     metrics = {"low": low, "high": high, "accuracy": np.nan, "auroc": np.nan}
     if target.classes:
@@ -153,24 +138,6 @@ def _metrics(design: Design, predicted: Array, scores: Array) -> dict[str, float
     if target.task == "binary":
         metrics["auroc"] = auroc((scores[1] - scores[0]).round(ROUNDING_DIGITS), truth == 1)
     return metrics
-
-
-def best_baseline(design: Design) -> Baseline:
-    """Return the best-scoring baseline that uses no activations.
-
-    The candidates are a constant, and linear models of the token's id or of the text's words, which
-    are cross-validated on the probe's folds.
-    """
-    target, truth = design.target, design.labels[design.scored]
-    constant = np.bincount(truth).argmax() if target.classes else truth.mean()
-    candidates = [("majority" if target.classes else "mean", np.full(len(truth), constant))]
-    for name, features in _baseline_features(design.rows):
-        for penalty in (1.0,) if target.classes else BASELINE_PENALTIES:
-            candidates.append(
-                (name, _baseline_predictions(features, design, penalty)[design.scored])
-            )
-    name, predicted = max(candidates, key=lambda candidate: target.score(candidate[1], truth))
-    return Baseline(name, target.score(predicted, truth), target.credits(predicted, truth))
 
 
 def summarise(results: Sequence[LayerResult], baseline: Baseline, design: Design) -> pd.DataFrame:
@@ -187,7 +154,8 @@ def summarise(results: Sequence[LayerResult], baseline: Baseline, design: Design
         # A probe of random labels can align with the test's labels by chance, so both must pass.
         scores = np.array([result.test_scores for result in results])
         p = np.maximum(p, permutation_p(scores, n_kinds))
-    leads = [target.credits(result.predicted, truth) - baseline.credits for result in results]
+    credits = target.credits(baseline.predicted, truth)
+    leads = [target.credits(result.predicted, truth) - credits for result in results]
     groups = pd.factorize(design.groups[design.scored])[0]
     # The test takes each group's mean, but the score weighs a group by its size.
     p_baseline = sign_flip_p((np.array(leads) * np.bincount(groups)[groups]).T, groups)
@@ -200,24 +168,3 @@ def summarise(results: Sequence[LayerResult], baseline: Baseline, design: Design
         p_baseline=p_baseline,
         converged=[result.converged for result in results],
     )
-
-
-def _baseline_features(rows: pd.DataFrame) -> Iterator[tuple[str, csr_array]]:
-    """Yield the name and sparse features of each baseline: the token, and the text's words."""
-    if (rows["token"] != UNKNOWN_TOKEN).any():
-        yield "token", csr_array(OneHotEncoder().fit_transform(rows[["token"]].to_numpy()))
-    if rows["words"].str.strip().any():
-        yield "words", word_counts(rows["words"], by_position=False)
-        if rows["words"].str.len().sum() <= MAX_CHARACTERS_BY_POSITION:
-            yield "words_by_position", word_counts(rows["words"], by_position=True)
-
-
-def _baseline_predictions(features: csr_array, design: Design, penalty: float) -> Array:
-    """Return each row's held-out prediction from `features`. Only regression uses `penalty`."""
-    model = Ridge(penalty)
-    if design.target.classes:
-        model = LogisticRegression(solver="newton-cg", class_weight="balanced")
-    estimator = partial(BaselineEstimator, model, "predict")
-    folds = np.unique(design.folds).tolist()
-    result = cross_validate(estimator, features, design.labels, design.split, folds=folds)
-    return result.scores.astype(design.labels.dtype)

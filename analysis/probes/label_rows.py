@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -13,16 +12,17 @@ from fcdb.analysis.hints import StudyHints, hints_for
 from fcdb.errors import NotApplicableError, NotFoundError, UsageError
 from fcdb.store.catalog import Condition, session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.labelled import Labelled, readout_capture
-from fcdb.store.layout import Floats, token_places
+from fcdb.store.labelled import readout_capture
 from fcdb.store.results import is_saved, result_tables
-from fcdb.store.selection import Selection, TokenRanges
+from fcdb.store.selection import TokenRanges
 from fcdb.store.sites import Capture
 from fcdb.store.token_scan import token_capture
 from fcdb.store.view import View
 
 EVERY_TOKEN = "all"
 NO_SPAN = "none"
+# The columns of a probe's rows that hold the values of its baseline columns begin with this.
+BASELINE_PREFIX = "baseline:"
 _PLAN_TABLES = ("queries", "runs", "tokens")
 _KEYS = ("query_id", "run", "position")
 # If the SQL said "label", every probe would seem to have read a user's column of that name.
@@ -181,7 +181,7 @@ def labelled_rows(
     runs: Sequence[str] = (),
     groups: Sequence[str] = (),
     is_test: bool = False,
-    max_rows: int,
+    max_rows: int | None,
     seed: int,
 ) -> LabelledRows:
     """Select the runs or tokens of a view that have a value of `column`.
@@ -199,7 +199,8 @@ def labelled_rows(
     readout = readout or (EVERY_TOKEN if wants_tokens else view.default_readout(over))
     if is_of_tokens and readout != EVERY_TOKEN:
         raise UsageError(
-            f"Column {column!r} has a value for each token, so leave out `--readout` and `--over`."
+            f"Column {column!r} has a value for each token, so leave out `--readout` and `--over`, "
+            "and use a `--method` that does not pool tokens."
         )
     if readout != EVERY_TOKEN:
         view.require_whole_runs()
@@ -266,15 +267,13 @@ def labelled_rows(
     if 0 < n_first < n_labelled / 2 and manifest.skips_first():
         notes.append(f"{n_first:,} runs that are read at position 0 are left out.")
         rows, n_labelled = f"{rows} AND {position} > 0", n_labelled - n_first
-    if n_labelled > max_rows:
+    sample = ""
+    if max_rows is not None and n_labelled > max_rows:
         notes.append(f"A seeded sample of {max_rows:,} of the {n_labelled:,} {noun} is used.")
-    # Runs are drawn a query at a time, so that pairs stay whole.
-    drawn = "query_id, run, position" if base == "tokens" else "query_id"
-    frame = tables.fetch(
-        f"""SELECT * FROM ({rows}) WHERE {_LABEL} IS NOT NULL
-            ORDER BY md5_number(concat_ws(' ', {seed:d}, {drawn})), run LIMIT {max_rows:d}""",
-        params,
-    )
+        # Runs are drawn a query at a time, so that pairs stay whole.
+        drawn = "query_id, run, position" if base == "tokens" else "query_id"
+        sample = f"ORDER BY md5_number(concat_ws(' ', {seed:d}, {drawn})), run LIMIT {max_rows:d}"
+    frame = tables.fetch(f"SELECT * FROM ({rows}) WHERE {_LABEL} IS NOT NULL {sample}", params)
     saved = sorted({source.table for source in sources.values()} - set(_PLAN_TABLES))
     if frame.duplicated(list(_KEYS)).any():
         raise UsageError(
@@ -285,6 +284,34 @@ def labelled_rows(
     frame = frame.drop(columns="ordinal").rename(columns={_LABEL: "label"})
     frame = frame.dropna(axis="columns", how="all")
     return LabelledRows(frame, view, readout, view.over(over), notes)
+
+
+def numeric_cells(rows: LabelledRows, column: str) -> pd.DataFrame:
+    """Return a numeric column's `value` for the queries of `rows`, with `query_id` and `run`.
+
+    If the column has a value for each token, so has the result, which then also has `position`.
+    """
+    tables = _Tables(rows.view.folder)
+    source = tables.find(column)
+    if not source.is_number:
+        raise UsageError(
+            f"A baseline needs numbers, but column {column!r} holds others. Save a table that has "
+            "it as numbers, such as 0 and 1."
+        )
+    base, keys = ("tokens", _KEYS) if "position" in source.keys else ("runs", _RUN)
+    cells, joins = _joined({"value": source}, base, rows.view.condition)
+    found = tables.fetch(
+        f"""SELECT {", ".join(f"base.{key}" for key in keys)}, ({cells["value"]})::DOUBLE AS value
+            FROM {base} AS base JOIN queries USING (query_id) {" ".join(joins)}
+            WHERE base.query_id IN (SELECT unnest($ids))""",
+        {"ids": rows.frame["query_id"].unique().tolist()},
+    )
+    if found.duplicated(list(keys)).any():
+        raise UsageError(
+            f"Column {column!r} has several values for one of the {base}, as for several layers. "
+            "Save a table that has one."
+        )
+    return found
 
 
 def _group_column(tables: _Tables, name: str, *, may_be_absent: bool) -> _Column | None:
@@ -372,44 +399,3 @@ def _is_study_column(folder: ExperimentFolder, column: str) -> bool:
 
 def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
-
-
-@dataclass(frozen=True, eq=False)
-class Samples:
-    """The storage locations of a probe's rows, from which a worker can read any one layer."""
-
-    selection: Selection
-    capture: Capture
-    readout: str
-    over: TokenRanges | None
-    keys: pd.DataFrame
-    """Each row's `query_id`, `run` and `position`."""
-
-    @classmethod
-    def of(cls, source: LabelledRows, rows: pd.DataFrame) -> Self:
-        """Return the locations of `rows`, which are a subset of `source.frame`."""
-        selection = Selection.of(source.view.folder, rows["query_id"].unique(), [])
-        selection, keys = selection.with_runs(*rows["run"].unique()), rows[[*_RUN, "position"]]
-        return cls(selection, source.capture, source.readout, source.over, keys)
-
-    def states(self, layer: int) -> Floats:
-        """Read the rows' states at one layer, as float32 (row, unit). Heads are concatenated."""
-        selection = self.selection
-        queries = selection.queries.index.get_indexer(self.keys["query_id"])
-        runs = pd.Index(selection.run_names).get_indexer(self.keys["run"])
-        if self.readout == EVERY_TOKEN:
-            owners = selection.runs.take(selection.grid[queries, runs]).itertuples()
-            places = [
-                token_places(r)[p] for r, p in zip(owners, self.keys["position"], strict=True)
-            ]
-            values = selection.activations.take(self.capture, np.array(places), [layer])[0]
-        else:
-            lazy = (
-                Labelled(selection)
-                .states(self.readout, self.capture.site, self.over)
-                .sel(layer=layer)
-            )
-            values = lazy.compute(scheduler="synchronous").values[queries, runs]
-        if not np.isfinite(values).all():
-            raise UsageError(f"Layer {layer} holds NaN or infinity. Select queries that have none.")
-        return np.asarray(values.reshape(len(values), -1))

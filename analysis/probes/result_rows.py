@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from fcdb.analysis.probes.attention import AttentionProbe
 from fcdb.analysis.probes.cross_validation import NO_FOLD
 from fcdb.analysis.probes.design import Design
 from fcdb.analysis.probes.evaluation import LayerResult
@@ -17,6 +18,8 @@ def direction_rows(result: LayerResult, classes: tuple[str, ...]) -> pd.DataFram
         return rows
     rows["weights"] = list(_contrasted(probe.weights).astype(np.float32))
     rows["intercept"] = _contrasted(probe.intercepts)
+    if isinstance(probe, AttentionProbe):
+        rows["attention_query"] = [probe.query.astype(np.float32)] * len(rows)
     if calibration is None:
         return rows
     offsets = _contrasted(calibration.offsets)

@@ -131,12 +131,12 @@ class Target:
         """Return the score of always giving the commonest class, or the mean."""
         return 1 / len(np.unique(labels)) if self.classes else 0.0
 
-    def interval(
+    def resampled(
         self, predicted: NDArray[Any], labels: NDArray[Any], groups: NDArray[Any]
     ) -> NDArray[Any]:
-        """Return the score's 95% interval, from resampling whole groups."""
+        """Return the score of each seeded resample of whole groups."""
         # Imported here because it loads SciPy, and a search along a probe must start quickly.
-        from fcdb.analysis.statistics import percentile_interval, resampled_means
+        from fcdb.analysis.statistics import resampled_means
 
         if self.classes:
             recalls = np.where(self.outputs(labels), predicted == labels, np.nan).T
@@ -147,4 +147,4 @@ class Target:
             error, mean, square = resampled_means(terms, groups).T
             variance = square - mean**2
             scores = 1 - error / np.where(variance > 1e-12 * square, variance, np.nan)
-        return percentile_interval(scores[:, None], np.array([len(np.unique(groups))]))[:, 0]
+        return np.asarray(scores)

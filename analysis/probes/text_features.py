@@ -2,6 +2,8 @@
 
 import hashlib
 import zlib
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,8 @@ from fcdb.store.layout import TEMPLATE, UNKNOWN_TOKEN, Indices
 from fcdb.store.plan import rows_in
 
 _RUN = ["query_id", "run"]
+# Python objects take several times the memory of a frame, so only this many rows are held as such.
+_ROWS_AT_ONCE = 2**16
 
 
 def with_text_features(
@@ -30,28 +34,43 @@ def with_text_features(
     table = folder.runs(folder.committed(), [*_RUN, *lists], rows["query_id"].unique())
     stored = pd.MultiIndex.from_frame(table.select(_RUN).to_pandas())
     numbers = stored.get_indexer(pd.MultiIndex.from_frame(rows[_RUN]))
-    found, ids, last_number = [], np.empty(0, np.int64), -1
-    for number, position in zip(numbers, rows["position"], strict=True):
-        if number != last_number:
-            ids, last_number = table["token_ids"][number].values.to_numpy(), number
-            if ids[0] == UNKNOWN_TOKEN:
-                ids = _ids_of_texts(table["texts"][number].as_py())
-        words = ""
-        if not of_tokens:
-            words = "".join(table["texts"][number].values[: position + 1].to_pylist())
-        if by_text:
-            texts, segments = (table[name][number].as_py() for name in ("texts", "segments"))
-            own = [t if s != TEMPLATE else "" for t, s in zip(texts, segments, strict=True)]
-            context, whole = _text_digest(own[: position + 1]), _text_digest(own)
-            found.append((texts[position], words, context, whole))
-        else:
-            found.append((ids[position], words, _digest(ids[: position + 1]), _digest(ids)))
-    rows = rows.join(pd.DataFrame(found, rows.index, ["token", "words", "context", "whole"]))
+    positions, parts = rows["position"].to_numpy(), []
+    batch: list[tuple[Any, ...]] = []
+    # The rows of a run are consecutive, in the order of their positions.
+    for members in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(numbers)) + 1):
+        run = {name: table[name][numbers[members[0]]].values for name in lists}
+        batch += _of_run(run, positions[members].tolist(), of_tokens, by_text)
+        if len(batch) >= _ROWS_AT_ONCE or members[-1] == len(rows) - 1:
+            parts.append(pd.DataFrame(batch, columns=["token", "words", "context", "whole"]))
+            batch = []
+    rows = rows.join(pd.concat(parts).set_axis(rows.index))
     if origin is None:
         return rows
     # Ids alone, as from vLLM, spell no text.
     has_tokens = origin.has_tokens and not (by_text and (rows["token"] == "").all())
     return _of_imported(folder, rows, of_tokens, has_tokens)
+
+
+def _of_run(
+    run: dict[str, Any], positions: list[int], of_tokens: bool, by_text: bool
+) -> Iterator[tuple[Any, ...]]:
+    """Yield the `token`, `words`, `context` and `whole` at some increasing positions of a run."""
+    ids, texts = run["token_ids"].to_numpy(), run["texts"].to_pylist() if "texts" in run else []
+    if ids[0] == UNKNOWN_TOKEN:
+        ids = _ids_of_texts(texts)
+    if by_text:
+        segments = run["segments"].to_pylist()
+        own = [t if s != TEMPLATE else "" for t, s in zip(texts, segments, strict=True)]
+    whole = _text_digest(own) if by_text else _digest(ids)
+    context, n_hashed = hashlib.blake2b(digest_size=12), 0
+    for position in positions:
+        words = "" if of_tokens else "".join(texts[: position + 1])
+        if by_text:
+            yield texts[position], words, _text_digest(own[: position + 1]), whole
+        else:
+            context.update(ids[n_hashed : position + 1].tobytes())
+            n_hashed = position + 1
+            yield ids[position], words, context.hexdigest(), whole
 
 
 def _ids_of_texts(texts: list[str]) -> Indices:

@@ -11,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from fcdb.analysis.probes import estimators, evaluation
+from fcdb.analysis.probes.baselines import all_baselines, best_baseline
 from fcdb.analysis.probes.design import Design
 from fcdb.analysis.probes.targets import Target, infer_task
 from fcdb.errors import NotApplicableError
@@ -82,7 +83,8 @@ def test_r2_and_its_interval_follow_a_plain_bootstrap_of_groups():
     drawn = (np.repeat(4 * rng.integers(100, size=100), 4) for _ in range(400))
     expected = np.quantile([r2_score(y[i], said[i]) for i in drawn], [0.025, 0.975])
     assert Target().score(said, y) == pytest.approx(r2_score(y, said))
-    np.testing.assert_allclose(Target().interval(said, y, groups), expected, atol=0.025)
+    bounds = np.quantile(Target().resampled(said, y, groups), [0.025, 0.975])
+    np.testing.assert_allclose(bounds, expected, atol=0.025)
 
 
 @pytest.mark.parametrize(("case", "method"), CASES)
@@ -127,7 +129,7 @@ def test_labels_along_a_run_keep_their_counts_or_their_boundaries():
 def summary(rows, states, test=None):
     design = Design.of(rows, test, "classification", of_tokens=False, seed=0)
     result = evaluation.evaluate(states, design, design.labelings(99, 0), "logistic")
-    baseline = evaluation.best_baseline(design)
+    baseline = best_baseline(all_baselines(design))
     return evaluation.summarise([result], baseline, design).iloc[0]
 
 

@@ -29,7 +29,7 @@ COLUMN_PROBES = Table(
 DIRECTIONS = Table(
     "directions",
     f"""{_PROBE} layer:int class:text weights:vector intercept {_OPTIONS} calibration_scale
-    calibration_offset""",
+    calibration_offset attention_query:vector""",
     "fcdb probe",
 )
 PROBE_PREDICTIONS = Table(
@@ -37,6 +37,14 @@ PROBE_PREDICTIONS = Table(
     """probe:text layer:int query_id:text run:text position:int fold:int score probability label
     predicted label_class:text predicted_class:text method:text site:text readout:text
     pooled_over:text test_experiment:text""",
+    "fcdb probe",
+    must_be_named=True,
+)
+PROBE_BASELINES = Table(
+    "probe_baselines",
+    """probe:text layer:int against:text baseline_score difference difference_low difference_high
+    baseline_auroc auroc_difference auroc_difference_low auroc_difference_high method:text site:text
+    readout:text pooled_over:text test_experiment:text""",
     "fcdb probe",
     must_be_named=True,
 )
@@ -82,7 +90,10 @@ def probe(
     A Dataset by layer. `score` is the balanced accuracy, or R² for a quantity, with a 95% interval
     from `low` to `high`. `baseline` is the best score that needs no model. `p` tests the score
     against permuted labels, and `p_baseline` against the baseline. Both are corrected across
-    layers.
+    layers. With the option `baseline`, the dimension `against` lists every baseline, with its
+    `baseline_score` and the probe's `difference` from it, in a paired 95% interval from
+    `difference_low` to `difference_high`. Two classes also have `baseline_auroc` and
+    `auroc_difference`, with its interval. These are stored in `probe_baselines`.
 
     Notes
     -----
@@ -120,7 +131,7 @@ def probe(
     """
     from fcdb.analysis.probes.column_probe import ColumnProbe
     from fcdb.store.materialize import Output, Part, due_parts, materialize
-    from fcdb.store.results import inputs_read
+    from fcdb.store.results import inputs_read, result_file
 
     checked, reporter, attrs = ProbeOptions(**options), Reporter(quiet), exp._coverage()
     folder = exp.folder
@@ -155,21 +166,45 @@ def probe(
             f"{exp.name}: An earlier release stored this probe. `--replace` fits it again, with "
             "held-out predictions and a calibration."
         )
-    result = materialize(folder, parts, compute, replace=checked.replace, save=checked.save)
+    compared, has_baselines = (
+        replace(scores, table=PROBE_BASELINES),
+        bool(checked.names("baseline")),
+    )
+    file, deleting = result_file(folder, PROBE_BASELINES.name, compared.file_stem), []
+    if has_baselines:
+        parts = [*parts, compared]
+    elif file.exists():  # It belongs to the probe that this one replaces.
+        deleting = [file]
+    result = materialize(
+        folder, parts, compute, replace=checked.replace, save=checked.save, deleting=deleting
+    )
     rows = result.read(COLUMN_PROBES).to_pandas()
     if not rows["converged"].all():
         reporter.say(f"{exp.name}: Some fits did not converge. `converged` says where.")
-    return fitted.dataset(rows).assign_attrs(attrs)
+    differences = result.read(PROBE_BASELINES).to_pandas() if has_baselines else None
+    return fitted.dataset(rows, differences).assign_attrs(attrs)
 
 
 @command(probe, "probe", ["column"])
 def _probe(exp: "ExperimentHandle", call: Callable[..., Any], output: TextFormat = "table") -> None:
     result = call(exp)
-    rows = result.to_dataframe().reset_index()
+    rows = result.drop_dims("against", errors="ignore").to_dataframe().reset_index()
+    compared = [name for name, values in result.items() if "against" in values.dims]
+    if compared:
+        differences = result[compared].drop_vars("depth").to_dataframe(["layer", "against"])
+        differences = differences.reset_index()
     if output == "json":
+        if compared:
+            by_layer = differences.groupby("layer", sort=False)
+            rows["baselines"] = [
+                own.drop(columns="layer").to_dict("records") for _, own in by_layer
+            ]
         return print_json(rows.to_dict("records"))
     print_records(rows.drop(columns=["depth", "chance", "converged"]).round(3).to_dict("records"))
     print_text(
         f"\nThe score is {result.metric}, and chance is {rows['chance'].iloc[0]:.3g}. The best "
         f"baseline is {result.baseline_kind}. p is corrected across layers."
     )
+    if compared:
+        print_text("\nThe probe's score minus each baseline's, with paired 95% intervals:\n")
+        print_records(differences.round(3).to_dict("records"))
