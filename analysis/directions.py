@@ -1,7 +1,7 @@
 """Resolving a direction, as a user gives it, to a vector in the space of the stored states.
 
-A direction is an array, a file, a stored probe, the difference between two classes' means, or an
-SAE's feature. Probes and columns are named as NAME, NAME=CLASS, NAME@EXPERIMENT or
+A direction is an array, a file, a stored or saved probe, the difference between two classes'
+means, or an SAE's feature. Probes and columns are named as NAME, NAME=CLASS, NAME@EXPERIMENT or
 NAME=CLASS@EXPERIMENT.
 """
 
@@ -17,11 +17,12 @@ from numpy.typing import ArrayLike, NDArray
 from fcdb.analysis.probes.label_rows import labelled_rows
 from fcdb.analysis.probes.samples import Samples
 from fcdb.analysis.probes.targets import Target, infer_task, listing, match_class
-from fcdb.errors import NotApplicableError, NotFoundError, UsageError
+from fcdb.errors import NotApplicableError, NotFoundError, SettingsMismatchError, UsageError
 from fcdb.store.folder import ExperimentFolder, is_valid_name
 from fcdb.store.gather import entries_per_chunk
 from fcdb.store.layout import Floats
 from fcdb.store.manifest import describe_layers
+from fcdb.store.probe_file import ProbedModel, ProbeRecord, Record, is_probe_file, read_probe
 from fcdb.store.results import parts_of, read_part
 from fcdb.store.same_model import require_same_model
 from fcdb.store.sites import SITES, n_layers_of
@@ -56,16 +57,46 @@ def find_direction(
             values = mean_difference(folder, name, site, layer)
     elif names_feature(spec):
         values = feature_direction(folder, spec, site, layer)
+    elif probe := saved_probe(spec):
+        values = _saved_weights(folder, probe, site, layer)
     else:
         values = _read_array(Path(spec)) if isinstance(spec, str | PathLike) else spec
     return _as_direction(values, folder, site)
 
 
 def probe_intercept(folder: ExperimentFolder, spec: Direction, site: str, layer: int) -> float:
-    """Return the intercept if `spec` names a stored probe, and 0 for any other direction."""
+    """Return the intercept if `spec` is a stored or saved probe, and 0 for any other direction."""
     if not (isinstance(spec, str) and spec.startswith("probe:")):
-        return 0.0
+        return float(probe.intercept) if (probe := saved_probe(spec)) else 0.0
     return stored_probe(folder, spec.removeprefix("probe:"), layer, site).intercept
+
+
+def saved_probe(spec: object) -> ProbeRecord | None:
+    """Return the probe if `spec` is a loaded one or its file, and otherwise None."""
+    if isinstance(spec, str | PathLike) and is_probe_file(Path(spec)):
+        return read_probe(Path(spec), ProbeRecord)
+    return spec if isinstance(spec, ProbeRecord) else None
+
+
+def _saved_weights(folder: ExperimentFolder, probe: ProbeRecord, site: str, layer: int) -> Floats:
+    """Return a saved probe's weights, or raise unless they are for this model, site and layer."""
+    remedy = "To use its direction there all the same, pass `probe.weights`."
+    if (site, layer) != (probe.site, probe.layer):
+        raise UsageError(
+            f"Probe {probe.name!r} reads {probe.site} at layer {probe.layer}, not {site} at layer "
+            f"{layer}. {remedy}"
+        )
+    if difference := probe.model.difference(ProbedModel.of(folder)):
+        raise SettingsMismatchError(
+            f"Probe {probe.name!r} was fitted on {probe.model.name}, and {folder.name!r} comes "
+            f"from another model: {difference}. {remedy}"
+        )
+    if probe.weights.ndim > 1:
+        raise UsageError(
+            f"Probe {probe.name!r} has a direction for each of {listing(probe.classes)}. Load "
+            f"one class, as in exp.load_probe({f'{probe.name}={probe.classes[0]}'!r})."
+        )
+    return probe.weights
 
 
 def _read_array(file: Path) -> Any:
@@ -151,6 +182,48 @@ def stored_probe(
     `spec` is NAME, optionally followed by "=CLASS" and then "@EXPERIMENT". The default layer is the
     probe's last. If the probe was fitted at several sites, the default site is resid.
     """
+    folder, record, wanted_class = _find_probe(folder, spec, site)
+    rows = _rows_at(folder, record, record["layers"][-1] if layer is None else layer)
+    row = rows[_class_number(record["probe"], wanted_class, record["classes"])]
+    place = record["site"], row["layer"], record["readout"]
+    weights = np.array(row["weights"], np.float32)
+    return StoredProbe(*place, weights, row["intercept"], folder, record.get("over"))
+
+
+def detached_probe(
+    folder: ExperimentFolder, spec: str, layer: int | None, site: str | None, kind: type[Record]
+) -> Record:
+    """Read one layer of a probe as a `kind`, with all that it needs apart from the database.
+
+    The arguments are those of `stored_probe`, but a probe with several layers has no default one,
+    and a probe with more than two classes needs no "=CLASS".
+    """
+    folder, record, wanted_class = _find_probe(folder, spec, site)
+    name, classes, layers = record["probe"], record["classes"], record["layers"]
+    if layer is None and len(layers) > 1:
+        raise UsageError(
+            f"Probe {name!r} has the layers {describe_layers(layers)}. Choose one with `--layer`."
+        )
+    rows = _rows_at(folder, record, layers[0] if layer is None else layer)
+    is_one = wanted_class or len(classes) <= 2
+    number = _class_number(name, wanted_class, classes) if is_one else None
+    arrays = {}
+    for column in ("weights", "intercept", "calibration_scale", "calibration_offset"):
+        if rows[0].get(column) is not None:
+            values = np.array([row[column] for row in rows], "f4" if column == "weights" else "f8")
+            arrays[column] = np.array(values.T if len(classes) > 2 else values[number], order="C")
+    return kind(
+        *(name, record["site"], rows[0]["layer"], record["readout"], record.get("over"), classes),
+        scored_class=classes[number] if classes and number is not None else None,
+        model=ProbedModel.of(folder),
+        arrays=arrays,
+    )
+
+
+def _find_probe(
+    folder: ExperimentFolder, spec: str, site: str | None
+) -> tuple[ExperimentFolder, dict[str, Any], str]:
+    """Return the experiment and the parameters of the probe that `spec` names, and any class."""
     folder, name = _split_experiment(folder, spec)
     records = [record.parameters for record in parts_of(folder, "directions").values()]
     known, wanted_class = sorted({record["probe"] for record in records}), ""
@@ -167,8 +240,12 @@ def stored_probe(
             f"Probe {name!r} reads {' and '.join(sorted(by_site))}, not {site}. "
             f"Fit it with `--site {site}`."
         )
-    record = by_site[site]
-    layer = record["layers"][-1] if layer is None else layer
+    return folder, by_site[site], wanted_class
+
+
+def _rows_at(folder: ExperimentFolder, record: dict[str, Any], layer: int) -> list[dict[str, Any]]:
+    """Return a current probe's rows of `directions` at one layer, in the order of its classes."""
+    name, site = record["probe"], record["site"]
     if layer < 0:
         layer += n_layers_of(site, folder.manifest.shape.n_layers)
     if layer not in record["layers"]:
@@ -176,19 +253,16 @@ def stored_probe(
             f"Probe {name!r} has the layers {describe_layers(record['layers'])}, not {layer}. "
             "Choose one of those, or fit it again with more `--layers`."
         )
-    key, number = directions_key(name, site), _class_number(name, wanted_class, record["classes"])
+    key = directions_key(name, site)
     require_current(folder, "directions", key, f"Probe {name!r}")
-    row = read_part(folder, "directions", key, filters=[("layer", "=", layer)]).to_pylist()[number]
-    if row["weights"] is None:
+    rows = read_part(folder, "directions", key, filters=[("layer", "=", layer)]).to_pylist()
+    if rows[0]["weights"] is None:
         raise NotApplicableError(
             f"Probe {name!r} has no weights, because its {record['method']} is not linear at layer "
             f"{layer}. Its scores are in the table probe_predictions. For a direction, fit it with "
             "a linear `--method`."
         )
-    weights = np.array(row["weights"], np.float32)
-    return StoredProbe(
-        site, layer, record["readout"], weights, row["intercept"], folder, record.get("over")
-    )
+    return list(rows)
 
 
 def mean_difference(folder: ExperimentFolder, spec: str, site: str, layer: int) -> NDArray[Any]:

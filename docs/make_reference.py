@@ -41,6 +41,7 @@ def api_page():
         ("fcdb", "fcdb", fcdb, fcdb.__all__),
         ("Database", "db", fcdb.Database, public_names(fcdb.Database)),
         ("Experiment", "exp", fcdb.Experiment, public_names(fcdb.Experiment)),
+        ("Probe", "probe", fcdb.Probe, public_names(fcdb.Probe)),
         ("Figures", "exp.plot", Figures, public_names(Figures)),
         ("fcdb.analysis", "analysis", analysis, analysis.__all__),
     ]

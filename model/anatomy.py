@@ -141,12 +141,8 @@ def dissect(model: Any) -> Anatomy:
         raise unsupported(model, "it attends to later tokens, as an encoder does")
 
     n_units, n_vocab = last_state.shape[-1], _n_vocab(model)
-    resid = [
-        *(HookPoint(block, True, n_units) for block in blocks),
-        HookPoint(blocks[-1], False, n_units),
-    ]
     sites: dict[str, dict[int, HookPoint]] = {site: {} for site in WHY_ABSENT}
-    sites["resid"] = dict(enumerate(resid))
+    sites["resid"] = residual_stream(blocks, n_units)
     n_heads, family = found[0].shape[1], model.config.model_type
     for n, (before, after) in enumerate(pairwise([*entering, last_state])):
         added = (after.float() - before.to(after.device).float())[0]
@@ -159,6 +155,12 @@ def dissect(model: Any) -> Anatomy:
     narrow = _bfloat16_sites(sites, calls, dict(zip(blocks, entering, strict=True)))
     n_outputs = None if isinstance(outputs[0], Tensor) else len(outputs[0])
     return Anatomy(model, blocks, attention, sites, norms[0], shape, narrow, n_outputs)
+
+
+def residual_stream(blocks: list[Module], n_units: int) -> dict[int, HookPoint]:
+    """Return the hook points of resid by layer: each block's input, then the last one's output."""
+    entering = [HookPoint(block, True, n_units) for block in blocks]
+    return dict(enumerate([*entering, HookPoint(blocks[-1], False, n_units)]))
 
 
 def _bfloat16_sites(

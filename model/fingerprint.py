@@ -39,10 +39,11 @@ N_REPEATS = 3
 _SETTING_TYPES = (bool, int, float, str, type(None))
 
 
-def fingerprinted(anatomy: Anatomy) -> Anatomy:
+def fingerprinted(anatomy: Anatomy, rounded_to: torch.dtype | None = None) -> Anatomy:
     """Return a copy of `anatomy` with the model's fingerprint and signature filled in.
 
-    This runs the model on a short text.
+    This runs the model on a short text. With `rounded_to`, the fingerprint allows for the rounding
+    of that type, in the weights too.
 
     The fingerprint summarises the model's outputs on a fixed text, to recognise the model later.
     The signature is a cache key, or None if the model has user code or non-finite logits.
@@ -51,23 +52,25 @@ def fingerprinted(anatomy: Anatomy) -> Anatomy:
     with watching_edits(anatomy.model, edits.add):
         states, logits = whole_pass(anatomy, fixed_tokens(anatomy.model))
     exact, is_finite = _project(states, logits), np.isfinite(logits).all()
-    fingerprint = Fingerprint(exact.tolist(), _rounding(anatomy, exact).tolist(), sorted(edits))
+    rounding = _rounding(anatomy, exact, rounded_to)
+    fingerprint = Fingerprint(exact.tolist(), rounding.tolist(), sorted(edits))
     signature = model_signature(anatomy.model, exact) if is_finite else None
     return replace(anatomy, fingerprint=fingerprint, signature=signature)
 
 
 # Models whose outputs agree to the last bit have the same rounding error.
-@remembered(lambda anatomy, exact: exact.tobytes())
-def _rounding(anatomy: Anatomy, exact: Floats) -> Floats:
+@remembered(lambda anatomy, exact, rounded_to: (exact.tobytes(), rounded_to))
+def _rounding(anatomy: Anatomy, exact: Floats, rounded_to: torch.dtype | None) -> Floats:
     """Measure the relative rounding error to allow for in each layer of a fingerprint.
 
     The model is run again with simulated rounding noise, and the result is compared with `exact`,
     the fingerprint's projected outputs. The allowance is `MARGIN` times the median error over
     tokens, and at least `MIN_ROUNDING`.
     """
-    with rounding_noise(anatomy.model):
+    with rounding_noise(anatomy.model, rounded_to):
         noisy = _project(*whole_pass(anatomy, fixed_tokens(anatomy.model)))
-    return np.asarray((MARGIN * np.median(state_errors(noisy, exact), axis=1)).clip(MIN_ROUNDING))
+    least = torch.finfo(rounded_to).eps if rounded_to else MIN_ROUNDING  # Of the embedding.
+    return np.asarray((MARGIN * np.median(state_errors(noisy, exact), axis=1)).clip(least))
 
 
 def whole_pass(anatomy: Anatomy, token_ids: Sequence[int]) -> tuple[Floats, Floats]:

@@ -45,11 +45,13 @@ def hooking_sites(
     """Register the hooks of each (site, layer), in order, and remove them on exit."""
     with ExitStack() as hooks:
         for (site, layer), in_order in site_hooks.items():
-            hooks.enter_context(_hook(anatomy.sites[site][layer], in_order))
+            hooks.enter_context(hook_at(anatomy.sites[site][layer], in_order))
         yield
 
 
-def _hook(point: HookPoint, site_hooks: list[SiteHook]) -> Any:
+def hook_at(point: HookPoint, site_hooks: list[SiteHook]) -> Any:
+    """Register hooks at one point, and return a handle that removes them on leaving its context."""
+
     def hooked(tensor: Tensor) -> Tensor:
         for site_hook in site_hooks:
             if point.columns is None:

@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -112,6 +113,19 @@ def watching_edits(model: Module, on_edit: Callable[[str], None]) -> Iterator[No
                     register = module.register_forward_pre_hook
                 detectors.enter_context(register(detector.before, prepend=True, with_kwargs=True))
                 detectors.enter_context(register(detector.after, with_kwargs=True))
+        yield
+
+
+@contextmanager
+def without_user_hooks(model: Module) -> Iterator[None]:
+    """Within the context, the hooks that the user has registered on the model are not called."""
+    with ExitStack() as undo:
+        for module in filter(_hook_kinds, model.modules()):
+            for name in ("_forward_pre_hooks", "_forward_hooks"):
+                hooks = getattr(module, name)
+                undo.callback(setattr, module, name, hooks)
+                kept = (entry for entry in hooks.items() if not _is_user_code(entry[1]))
+                setattr(module, name, OrderedDict(kept))
         yield
 
 

@@ -219,14 +219,18 @@ def non_finite_state(layer: int, whose: str = "") -> NonFiniteError:
 
 
 @contextmanager
-def rounding_noise(model: torch.nn.Module) -> Iterator[None]:
-    """Add rounding-sized noise to every linear layer, to simulate another processor or batch."""
+def rounding_noise(model: torch.nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
+    """Add rounding-sized noise to every linear layer, to simulate another processor or batch.
+
+    The noise is that of `dtype`, which is by default the type in which each layer computes.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def perturb(_: Any, __: Any, output: Tensor) -> Tensor:
         noise = torch.empty(output.shape, dtype=torch.float32, device="cpu")
         noise.uniform_(-1, 1, generator=generator)
-        return (output + output * noise.to(output.device) * _NOISE[output.dtype]).to(output.dtype)
+        size = _NOISE[dtype or output.dtype]
+        return (output + output * noise.to(output.device) * size).to(output.dtype)
 
     with ExitStack() as hooks:
         for module in model.modules():

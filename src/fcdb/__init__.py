@@ -9,18 +9,32 @@ from fcdb.validation import validated
 
 if TYPE_CHECKING:
     from fcdb.database import Database, Experiment
+    from fcdb.monitor import Probe, load_probe
     from fcdb.patching.contrast import Contrast
     from fcdb.queries.schema import Run
     from fcdb.store.locations import Location
     from fcdb.studies.study import Study, table
 
-__all__ = ["Contrast", "Database", "Experiment", "FcdbError", "Run", "Study", "open", "table"]
+__all__ = [
+    "Contrast",
+    "Database",
+    "Experiment",
+    "FcdbError",
+    "Probe",
+    "Run",
+    "Study",
+    "load_probe",
+    "open",
+    "table",
+]
 _MODULES = {
     "Contrast": "patching.contrast",
     "Database": "database",
     "Experiment": "database",
+    "Probe": "monitor",
     "Run": "queries.schema",
     "Study": "studies.study",
+    "load_probe": "monitor",
     "table": "studies.study",
 }
 

@@ -277,14 +277,16 @@ def project(
 def _place(
     exp: "ExperimentHandle", direction: Any, unit: int | None, site: str | None, layer: int | None
 ) -> tuple[str | None, int | None]:
-    """Return the site and the layer to score, for which an SAE feature supplies the defaults.
+    """Return the site and the layer to score, for which a feature or a saved probe has defaults.
 
     Exactly one of `direction` and `unit` must be given.
     """
-    from fcdb.analysis.directions import find_feature, names_feature
+    from fcdb.analysis.directions import find_feature, names_feature, saved_probe
 
     if (direction is None) == (unit is None):
         raise UsageError("Give either a direction or a unit.")
+    if probe := saved_probe(direction):
+        return site or probe.site, probe.layer if layer is None else layer
     if not names_feature(direction):
         return site, layer
     sae, _ = find_feature(exp.folder, direction)

@@ -1,0 +1,236 @@
+"""A fitted probe outside its database: scoring states, saving it, and watching a running model."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fcdb.errors import NotApplicableError, UsageError
+from fcdb.parameters import FilePath
+from fcdb.store.layout import Floats
+from fcdb.store.locations import local_path
+from fcdb.store.probe_file import ProbeRecord, read_probe, write_probe
+from fcdb.store.sites import SITES
+from fcdb.validation import validated
+
+
+class Probe(ProbeRecord):
+    """One layer of a fitted probe, which needs no database.
+
+    `exp.load_probe` and `fcdb.load_probe` return one. `top`, `project` and `steer` take it, or its
+    file, as a direction, at its own site and layer.
+
+    Attributes
+    ----------
+    name, site, layer, readout, over
+        The probe's name, and the states on which it was fitted.
+    classes
+        The names of the classes, as texts. A quantity has none.
+    scored_class
+        The class that a high score stands for. It is None for a quantity, and if each of more than
+        two classes has a score.
+    model
+        The `name`, `revision`, `dtype` and `fingerprint` of the model.
+    """
+
+    def __repr__(self) -> str:
+        scored = self.name if self.scored_class is None else f"{self.name}={self.scored_class}"
+        place = f"{self.site} at layer {self.layer}"
+        return f"<Probe {scored!r} of {self.model.name!r}: {place}, readout {self.readout!r}>"
+
+    def score(self, states: Any) -> Any:
+        """Score states as `states @ weights + intercept`, as `top` and `project` do.
+
+        Parameters
+        ----------
+        states
+            A NumPy, xarray or torch array (..., unit), from the probe's site and layer. The heads
+            of `head_out` are side by side.
+
+        Returns
+        -------
+        The same kind of array, without the units, and with a last dimension `class` if each of more
+        than two classes has a score. A lazy array stays lazy, and a tensor keeps its device and its
+        gradient. Half precision is widened to float32.
+
+        Notes
+        -----
+        Of two classes, a score above 0 favours `scored_class`, as if both were equally common. For
+        a quantity, the score is the estimate.
+        """
+        return self._applied(states, lambda xp, cast, scores: self._of_scored_class(scores))
+
+    def probability(self, states: Any) -> Any:
+        """Return the calibrated probability of `scored_class`, or else of each class.
+
+        Parameters
+        ----------
+        states
+            As for `score`. The result has the same shape as its scores.
+
+        Notes
+        -----
+        The calibration was fitted to held-out scores, and reflects how common each class was in
+        training. It holds only for states that are read and pooled as the probe's were.
+        """
+        if "calibration_scale" not in self.arrays:
+            fault = "has no calibration. Fit it again with `exp.probe`"
+            fault = fault if self.classes else "estimates a quantity, which `score` returns"
+            raise NotApplicableError(f"There are no probabilities: probe {self.name!r} {fault}.")
+
+        def calibrated(xp: Any, cast: Callable[[str], Any], scores: Any) -> Any:
+            logits = scores * cast("calibration_scale") + cast("calibration_offset")
+            if xp is np:
+                from scipy import special as xp
+            if len(self.classes) > 2:
+                return self._of_scored_class(xp.softmax(logits, -1))
+            return xp.expit(logits)
+
+        return self._applied(states, calibrated)
+
+    @validated
+    def save(self, path: FilePath, *, overwrite: bool = False) -> Path:
+        """Write the probe to one safetensors file, which `fcdb.load_probe` reads.
+
+        Parameters
+        ----------
+        path
+            The file, on a local disk. Its name should end in .safetensors.
+        overwrite
+            Replace a different probe at that path. Any other file is never replaced.
+
+        Returns
+        -------
+        The file's absolute path.
+        """
+        target = _file(path).resolve()
+        write_probe(self, target, overwrite=overwrite)
+        return target
+
+    @validated
+    def watch(
+        self, model: Any, *, allow_other_model: bool = False
+    ) -> AbstractContextManager[list[Floats]]:
+        """Score every token that a model reads, during your own passes or `model.generate`.
+
+        Parameters
+        ----------
+        model
+            A transformers model, or a PEFT wrapper of one, on any device and in any precision.
+        allow_other_model
+            Accept a model that is not the probe's, such as a fine-tune or a steered model. It must
+            have the probe's site, layer and width.
+
+        Returns
+        -------
+        A context whose value is a list. At the end of each pass, it gains a NumPy array of scores
+        (batch, token), or (batch, token, class) as in `score`.
+
+        Notes
+        -----
+        With a cache, `generate` reads the whole prompt in its first pass, and then one token in
+        each. So `np.concatenate(scores, 1)` lines up with its output, except for the last token,
+        which no pass reads. Without a cache, each pass reads every token again. Padding and the
+        tokens after a row has ended are scored too, so mask those. In beam search, the rows are the
+        beams of that step.
+
+        Each token is scored on its own. For a probe with the readout `last`, that is the score if
+        the text ended there. For `mean`, the mean of the pooled tokens' scores is the probe's score,
+        and single tokens vary more widely. For `max`, no pooling of the scores gives the probe's,
+        so pool the states and call `score`.
+
+        The first entry runs the model on twelve tokens to compare it with the probe's fingerprint,
+        so no other thread may be using it then. Later entries do so only if its weights, adapters or
+        settings have changed. An edit through `.data` that touches no matrix's first row or column
+        is not noticed. The same checkpoint in another precision is accepted, and so may be a
+        fine-tune that differs by less than half precision's rounding. Your own hooks do not see the
+        check, but one that edits a later pass raises an error.
+
+        The model's outputs and settings are unchanged, and every hook is removed on leaving.
+
+        Examples
+        --------
+        >>> with probe.watch(model) as scores:  # doctest: +SKIP
+        ...     output = model.generate(**inputs)
+        """
+        from fcdb.model.watching import watching
+
+        return watching(self, model, allow_other_model=allow_other_model)
+
+    def _applied(self, states: Any, finish: Callable[[Any, Callable[[str], Any], Any], Any]) -> Any:
+        """Score `states` for every stored class, and return `finish(library, cast, scores)`.
+
+        `cast` gives one of the probe's arrays in the type of the scores.
+        """
+        # If the caller has not imported these, `states` cannot be one of their arrays.
+        torch, xr = sys.modules.get("torch"), sys.modules.get("xarray")
+        if xr and isinstance(states, xr.DataArray):
+            return self._applied_to_labelled(xr, states, finish)
+        if torch and isinstance(states, torch.Tensor):
+            self._require_width(states.shape)
+            values = states.to(torch.promote_types(states.dtype, torch.float32))
+
+            def as_tensor(name: str) -> Any:
+                return torch.tensor(self.arrays[name], dtype=values.dtype, device=values.device)
+
+            with torch.autocast(values.device.type, enabled=False):
+                scores = values @ as_tensor("weights") + as_tensor("intercept")
+            return finish(torch.special, as_tensor, scores)
+        try:
+            values = np.asarray(states)
+            values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
+            if values.dtype.kind != "f":
+                raise TypeError(values.dtype)
+        except (ValueError, TypeError) as error:
+            raise UsageError("The states must be one array of real numbers.") from error
+        self._require_width(values.shape)
+
+        def cast(name: str) -> Any:
+            return self.arrays[name].astype(values.dtype, copy=False)
+
+        return finish(np, cast, values @ cast("weights") + cast("intercept"))
+
+    def _applied_to_labelled(self, xr: Any, states: Any, finish: Any) -> Any:
+        unit_dims = [dim for dim in states.dims if dim in {s.unit_dim for s in SITES.values()}]
+        states = states.transpose(..., *unit_dims)
+        self._require_width(states.shape)
+        classes = {"class": self.classes} if self.weights.ndim > 1 else {}
+        scores = xr.apply_ufunc(
+            lambda values: self._applied(values, finish),
+            states.chunk({states.dims[-1]: -1}) if states.chunks else states,
+            input_core_dims=[states.dims[-1:]],
+            output_core_dims=[list(classes)],
+            dask="parallelized",
+            output_dtypes=[np.result_type(states.dtype, np.float32)],
+            dask_gufunc_kwargs={"output_sizes": dict.fromkeys(classes, len(self.classes))},
+        )
+        return scores.assign_coords(classes).rename(self.name)
+
+    def _require_width(self, shape: tuple[int, ...]) -> None:
+        if tuple(shape[-1:]) != self.weights.shape[:1]:
+            raise UsageError(
+                f"Probe {self.name!r} reads states of {len(self.weights):,} units, but these have "
+                f"the shape {tuple(shape)}. Give {self.site} of {self.model.name}, with the units "
+                "last."
+            )
+
+
+def load_probe(path: FilePath) -> Probe:
+    """Load a probe that `probe.save` wrote. It needs no database, torch or transformers.
+
+    Parameters
+    ----------
+    path
+        The safetensors file. One that is damaged, or that holds anything else, is refused.
+    """
+    return read_probe(_file(path), Probe)
+
+
+def _file(path: Any) -> Path:
+    try:
+        return local_path(path, "a probe's place")
+    except TypeError as error:
+        raise UsageError(f"Give the path of a probe's file, not {path!r:.80}.") from error
