@@ -107,6 +107,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python bench/probe_scaling.py
 	$(BIN)/python bench/plain.py
 	$(BIN)/python bench/predictions.py
+	$(BIN)/python bench/monitor.py
 	$(BIN)/python bench/large.py smollm2-360m-instruct
 
 bench-quick: install .venv-peers/installed

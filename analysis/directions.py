@@ -207,11 +207,15 @@ def detached_probe(
     rows = _rows_at(folder, record, layers[0] if layer is None else layer)
     is_one = wanted_class or len(classes) <= 2
     number = _class_number(name, wanted_class, classes) if is_one else None
+    columns = ["weights", "intercept"]
+    # One class of more than two has no probability without the others' scores.
+    if number is None or len(classes) == 2:
+        columns += ["calibration_scale", "calibration_offset"]
     arrays = {}
-    for column in ("weights", "intercept", "calibration_scale", "calibration_offset"):
+    for column in columns:
         if rows[0].get(column) is not None:
             values = np.array([row[column] for row in rows], "f4" if column == "weights" else "f8")
-            arrays[column] = np.array(values.T if len(classes) > 2 else values[number], order="C")
+            arrays[column] = np.array(values.T if number is None else values[number], order="C")
     return kind(
         *(name, record["site"], rows[0]["layer"], record["readout"], record.get("over"), classes),
         scored_class=classes[number] if classes and number is not None else None,

@@ -98,6 +98,8 @@ PYTHON_CALLS = [
     "texts.project('direction.npy', layer=1, name='mine').fetchall()",
     "texts.neighbours('t1', layer=1)",
     "texts.probe('topic', layers=[1], permutations=19)",
+    "texts.load_probe('stored').save('probe.safetensors')",
+    "fcdb.load_probe('stored.safetensors').score(texts.token_states(1)).compute()",
     "texts.fit_lens()",
     "texts.extend(layers=1, sites='mlp_out')",
     "texts.annotate('labels.csv')",
@@ -242,7 +244,10 @@ def build_store(n_pairs):
         tiny.save(model, *tiny.make_model(hidden_size=N_UNITS, num_hidden_layers=2))
     write_inputs(n_pairs)
     db = fcdb.open()
-    db.ingest(model, "texts.jsonl", name="texts")
+    texts = db.ingest(model, "texts.jsonl", name="texts")
+    texts.probe("topic", layers=[1], permutations=0, name="stored")
+    if hasattr(texts, "load_probe"):  # Earlier versions lack it.
+        texts.load_probe("stored").save("stored.safetensors")
     exp = db.ingest(model, "pairs.jsonl", name="exp", sites=["resid", "head_out", "mlp_out"])
     exp.copy_to(db, name="raw")
     exp.analyze()

@@ -1,4 +1,4 @@
-"""Scoring tokens with a probe during the user's own passes, after checking that the model is its."""
+"""Scoring tokens with a probe during the user's own passes, after checking the model."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -60,6 +60,12 @@ def watching(probe: ProbeRecord, model: Any, *, allow_other_model: bool) -> Iter
         if hook not in probe.model.hooks and not _is_checking.get():
             raise _another_model(probe, f"only this one is changed by a {hook}")
 
+    if probe.model.fingerprint is None and not allow_other_model:
+        raise SettingsMismatchError(
+            f"The model cannot be checked: probe {probe.name!r} comes from imported activations or "
+            "from fcdb 0.1.0, so it has no fingerprint. If this is the model that computed them, "
+            f"{probe.model.name}, use `--allow-other-model`."
+        )
     point = _hook_point(probe, model, allow_other_model=allow_other_model)
     scorer, decoder = _Scorer(probe), model.get_decoder()
     with ExitStack() as hooks:
@@ -153,8 +159,8 @@ def _examined(probe: ProbeRecord, model: Any, *, is_compared: bool) -> _Checked:
 
 def _difference(expected: ProbedModel, source: LoadedModel, anatomy: Anatomy) -> str | None:
     """Describe how an opened model differs from the probe's by more than its precision explains."""
-    if (fingerprint := expected.fingerprint) is None:
-        return "its experiment has no fingerprint to compare, being imported or from fcdb 0.1.0"
+    fingerprint = expected.fingerprint
+    assert fingerprint is not None
 
     def compared(rounded_to: torch.dtype | None = None) -> str | None:
         own = fingerprinted(anatomy, rounded_to).fingerprint

@@ -21,7 +21,6 @@ Record = TypeVar("Record", bound="ProbeRecord")
 VERSION = 1
 # The entry of the file's metadata that holds everything but the arrays, as JSON.
 _KEY = "fcdb_probe"
-_SAVE_AGAIN = "Save it again with `exp.load_probe(NAME, layer=LAYER).save(PATH)`."
 
 
 @dataclass(frozen=True)
@@ -71,26 +70,19 @@ class ProbeRecord:
     arrays: dict[str, NDArray[Any]]
     """`weights` (unit) and `intercept`, and any `calibration_scale` and `calibration_offset`.
 
-    With more than two classes, each has a last dimension with an entry for every class.
+    If each of more than two classes is scored, each array has a last dimension for the classes.
     """
 
     @property
     def weights(self) -> NDArray[np.float32]:
         """The weights for the raw states: (unit), or (unit, class) if every class is scored."""
-        weights: NDArray[np.float32] = self._of_scored_class(self.arrays["weights"])
-        return weights
+        return self.arrays["weights"]
 
     @property
     def intercept(self) -> Any:
         """The number that is added to a score, or an array with one for each class."""
-        values = self._of_scored_class(self.arrays["intercept"])
+        values = self.arrays["intercept"]
         return values if values.ndim else float(values)
-
-    def _of_scored_class(self, values: Any) -> Any:
-        """Select the scored class from `values` (..., class), if it is one of more than two."""
-        if len(self.classes) > 2 and self.scored_class is not None:
-            return values[..., self.classes.index(self.scored_class)]
-        return values
 
 
 def write_probe(probe: ProbeRecord, path: Path, *, overwrite: bool) -> None:
@@ -150,7 +142,8 @@ def read_probe(path: Path, kind: type[Record]) -> Record:
         raise
     except (OSError, SafetensorError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise DamagedError(
-            f"{path} is damaged, or is not a saved probe ({error}). {_SAVE_AGAIN}"
+            f"{path} is damaged, or is not a saved probe ({error}). Restore it from a copy, or "
+            "save the probe again to a new path."
         ) from error
 
 

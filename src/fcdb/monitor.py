@@ -1,8 +1,8 @@
 """A fitted probe outside its database: scoring states, saving it, and watching a running model."""
 
 import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ class Probe(ProbeRecord):
         two classes has a score.
     model
         The `name`, `revision`, `dtype` and `fingerprint` of the model.
+    arrays
+        The NumPy arrays that its file holds, by name.
     """
 
     def __repr__(self) -> str:
@@ -48,7 +50,7 @@ class Probe(ProbeRecord):
         ----------
         states
             A NumPy, xarray or torch array (..., unit), from the probe's site and layer. The heads
-            of `head_out` are side by side.
+            of `head_out` are side by side, or in an xarray dimension `head`.
 
         Returns
         -------
@@ -61,35 +63,58 @@ class Probe(ProbeRecord):
         Of two classes, a score above 0 favours `scored_class`, as if both were equally common. For
         a quantity, the score is the estimate.
         """
-        return self._applied(states, lambda xp, cast, scores: self._of_scored_class(scores))
+        # If the caller has not imported these, `states` cannot be one of their arrays.
+        torch, xr = sys.modules.get("torch"), sys.modules.get("xarray")
+        if xr and isinstance(states, xr.DataArray):
+            return self._score_labelled(xr, states)
+        if torch and isinstance(states, torch.Tensor):
+            self._require_width(states.shape)
+            values = states.to(torch.promote_types(states.dtype, torch.float32))
+            with torch.autocast(values.device.type, enabled=False):
+                return values @ values.new_tensor(self.weights) + values.new_tensor(self.intercept)
+        values = _real_numbers(states, "states")
+        self._require_width(values.shape)
+        return values @ self.weights + np.asarray(self.intercept, values.dtype)
 
-    def probability(self, states: Any) -> Any:
-        """Return the calibrated probability of `scored_class`, or else of each class.
+    def calibrate(self, scores: Any) -> Any:
+        """Turn scores into the probability of `scored_class`, or else of each class.
 
         Parameters
         ----------
-        states
-            As for `score`. The result has the same shape as its scores.
+        scores
+            Scores from `score` or `watch`.
+
+        Returns
+        -------
+        A NumPy array of the same shape, or an xarray one if that was given.
 
         Notes
         -----
         The calibration was fitted to held-out scores, and reflects how common each class was in
         training. It holds only for states that are read and pooled as the probe's were.
         """
+        from scipy import special
+
         if "calibration_scale" not in self.arrays:
-            fault = "has no calibration. Fit it again with `exp.probe`"
-            fault = fault if self.classes else "estimates a quantity, which `score` returns"
+            if not self.classes:
+                fault = "estimates a quantity, so its scores are the estimates"
+            elif self.scored_class is not None and len(self.classes) > 2:
+                fault = f"was loaded for one of {len(self.classes)} classes. Leave out =CLASS"
+            else:
+                fault = "is from an earlier release. Fit it again with `--replace`"
             raise NotApplicableError(f"There are no probabilities: probe {self.name!r} {fault}.")
-
-        def calibrated(xp: Any, cast: Callable[[str], Any], scores: Any) -> Any:
-            logits = scores * cast("calibration_scale") + cast("calibration_offset")
-            if xp is np:
-                from scipy import special as xp
-            if len(self.classes) > 2:
-                return self._of_scored_class(xp.softmax(logits, -1))
-            return xp.expit(logits)
-
-        return self._applied(states, calibrated)
+        if (xr := sys.modules.get("xarray")) and isinstance(scores, xr.DataArray):
+            scores = scores.transpose(..., "class", missing_dims="ignore")
+            return scores.copy(data=self.calibrate(scores.values))
+        values = _real_numbers(scores, "scores")
+        offset = self.arrays["calibration_offset"]
+        if offset.ndim and values.shape[-1:] != offset.shape:
+            raise UsageError(
+                f"Probe {self.name!r} has {len(offset)} classes, but these scores have the shape "
+                f"{values.shape}. Give what `score` returns, with the classes last."
+            )
+        logits = self.arrays["calibration_scale"] * values + offset
+        return special.softmax(logits, -1) if offset.ndim else special.expit(logits)
 
     @validated
     def save(self, path: FilePath, *, overwrite: bool = False) -> Path:
@@ -138,16 +163,16 @@ class Probe(ProbeRecord):
         beams of that step.
 
         Each token is scored on its own. For a probe with the readout `last`, that is the score if
-        the text ended there. For `mean`, the mean of the pooled tokens' scores is the probe's score,
-        and single tokens vary more widely. For `max`, no pooling of the scores gives the probe's,
-        so pool the states and call `score`.
+        the text ended there. For `mean`, the mean of the pooled tokens' scores is the probe's
+        score, and single tokens vary more widely. For `max`, no pooling of the scores gives the
+        probe's, so pool the states and call `score`.
 
-        The first entry runs the model on twelve tokens to compare it with the probe's fingerprint,
-        so no other thread may be using it then. Later entries do so only if its weights, adapters or
-        settings have changed. An edit through `.data` that touches no matrix's first row or column
-        is not noticed. The same checkpoint in another precision is accepted, and so may be a
-        fine-tune that differs by less than half precision's rounding. Your own hooks do not see the
-        check, but one that edits a later pass raises an error.
+        The first entry runs the model on twelve tokens to compare it with the probe's fingerprint.
+        Later entries do so only if its weights, adapters or settings have changed. An edit through
+        `.data` that touches no matrix's first row or column is not noticed. The same checkpoint in
+        another precision is accepted, and so may be a fine-tune that differs by less than half
+        precision's rounding. Your own hooks do not see the check, but one that edits a later pass
+        raises an error. Any thread may run the model, but only one at a time.
 
         The model's outputs and settings are unchanged, and every hook is removed on leaving.
 
@@ -160,48 +185,18 @@ class Probe(ProbeRecord):
 
         return watching(self, model, allow_other_model=allow_other_model)
 
-    def _applied(self, states: Any, finish: Callable[[Any, Callable[[str], Any], Any], Any]) -> Any:
-        """Score `states` for every stored class, and return `finish(library, cast, scores)`.
-
-        `cast` gives one of the probe's arrays in the type of the scores.
-        """
-        # If the caller has not imported these, `states` cannot be one of their arrays.
-        torch, xr = sys.modules.get("torch"), sys.modules.get("xarray")
-        if xr and isinstance(states, xr.DataArray):
-            return self._applied_to_labelled(xr, states, finish)
-        if torch and isinstance(states, torch.Tensor):
-            self._require_width(states.shape)
-            values = states.to(torch.promote_types(states.dtype, torch.float32))
-
-            def as_tensor(name: str) -> Any:
-                return torch.tensor(self.arrays[name], dtype=values.dtype, device=values.device)
-
-            with torch.autocast(values.device.type, enabled=False):
-                scores = values @ as_tensor("weights") + as_tensor("intercept")
-            return finish(torch.special, as_tensor, scores)
-        try:
-            values = np.asarray(states)
-            values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
-            if values.dtype.kind != "f":
-                raise TypeError(values.dtype)
-        except (ValueError, TypeError) as error:
-            raise UsageError("The states must be one array of real numbers.") from error
-        self._require_width(values.shape)
-
-        def cast(name: str) -> Any:
-            return self.arrays[name].astype(values.dtype, copy=False)
-
-        return finish(np, cast, values @ cast("weights") + cast("intercept"))
-
-    def _applied_to_labelled(self, xr: Any, states: Any, finish: Any) -> Any:
-        unit_dims = [dim for dim in states.dims if dim in {s.unit_dim for s in SITES.values()}]
+    def _score_labelled(self, xr: Any, states: Any) -> Any:
+        names = ("head", *dict.fromkeys(site.unit_dim for site in SITES.values()))
+        unit_dims = [dim for dim in names if dim in states.dims] or list(states.dims[-1:])
         states = states.transpose(..., *unit_dims)
-        self._require_width(states.shape)
+        n_leading = states.ndim - len(unit_dims)
+        width = prod(states.shape[n_leading:])
+        self._require_width((*states.shape[:n_leading], width))
         classes = {"class": self.classes} if self.weights.ndim > 1 else {}
         scores = xr.apply_ufunc(
-            lambda values: self._applied(values, finish),
-            states.chunk({states.dims[-1]: -1}) if states.chunks else states,
-            input_core_dims=[states.dims[-1:]],
+            lambda values: self.score(values.reshape(*values.shape[:n_leading], width)),
+            states.chunk(dict.fromkeys(unit_dims, -1)) if states.chunks else states,
+            input_core_dims=[unit_dims],
             output_core_dims=[list(classes)],
             dask="parallelized",
             output_dtypes=[np.result_type(states.dtype, np.float32)],
@@ -227,6 +222,20 @@ def load_probe(path: FilePath) -> Probe:
         The safetensors file. One that is damaged, or that holds anything else, is refused.
     """
     return read_probe(_file(path), Probe)
+
+
+def _real_numbers(given: Any, what: str) -> Floats:
+    """Return `given` as a NumPy array of at least single precision."""
+    if hasattr(given, "detach"):  # A torch tensor, on any device and in any precision.
+        given = given.detach().cpu().float()
+    try:
+        values = np.asarray(given)
+        values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
+        if values.dtype.kind != "f":
+            raise TypeError(values.dtype)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"The {what} must be one array of real numbers.") from error
+    return values
 
 
 def _file(path: Any) -> Path:

@@ -51,7 +51,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
     *("guides/extending", "guides/importing", "guides/tagging"),
     *("guides/remote", "reference/capture", "reference/choices", "reference/format"),
-    "guides/fine-tunes",
+    *("guides/fine-tunes", "guides/monitors"),
     *("study/exploring", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
 

@@ -41,7 +41,8 @@ def steer(
     ----------
     layer
         The layers to edit, as in 8, 6,9 or 8:16. They need not be stored. Layer 8 of resid is the
-        output of block 7. The default is an SAE feature's own layer, or else the only stored one.
+        output of block 7. The default is the layer of an SAE feature or a loaded probe, or else the
+        only stored one.
 
     Returns
     -------
@@ -98,12 +99,14 @@ def steer(
 
 
 def _steered_layers(exp: "ExperimentHandle", direction: Any, layer: Layers, site: str) -> list[int]:
-    from fcdb.analysis.directions import find_feature, names_feature
+    from fcdb.analysis.directions import find_feature, names_feature, saved_probe
     from fcdb.store.layer_choice import layer_parts, picked_layers
 
     manifest = exp.manifest
     if layer is None and names_feature(direction):
         layer = find_feature(exp.folder, direction)[0]["output_layer"]
+    elif layer is None and (probe := saved_probe(direction)):
+        layer = probe.layer
     if layer is not None:
         layers = picked_layers(layer_parts(layer, [site], manifest.shape), site, manifest.shape)
     else:
