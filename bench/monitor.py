@@ -60,7 +60,8 @@ def compare(probe, model, inputs, options):
     low, added, high = quantiles(np.divide(seconds[watched], seconds[plain]) - 1)
     print(
         f"Batch of {len(tokens):<3} plain {median(seconds[plain]):.3f} s   watched "
-        f"{median(seconds[watched]):.3f} s   adds {added:+.1%} (quartiles {low:+.1%} to {high:+.1%})"
+        f"{median(seconds[watched]):.3f} s   adds {added:+.1%} "
+        f"(quartiles {low:+.1%} to {high:+.1%})"
     )
 
 

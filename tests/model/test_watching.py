@@ -273,7 +273,7 @@ def test_a_gpu_gives_the_cpus_scores(probe, model, folder, gpu):
     expected = watched(probe, model)
     with gpu():
         on_gpu = AutoModelForCausalLM.from_pretrained(
-            folder("llama"), device_map="cuda", attn_implementation="eager"
+            folder("llama"), device_map="cuda", attn_implementation="eager", use_kernels=False
         )
         assert_close(watched(probe, on_gpu, IDS.to("cuda")), expected, 1e-3)
 
