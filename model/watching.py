@@ -164,7 +164,8 @@ def _difference(expected: ProbedModel, source: LoadedModel, anatomy: Anatomy) ->
 
     def compared(rounded_to: torch.dtype | None = None) -> str | None:
         own = fingerprinted(anatomy, rounded_to).fingerprint
-        return own and fingerprint.difference(own)
+        assert own is not None
+        return fingerprint.difference(own)
 
     difference, is_exact = compared(), expected.dtype == "float32"
     weights = anatomy.model.parameters()

@@ -136,8 +136,9 @@ def read_probe(path: Path, kind: type[Record]) -> Record:
             raise ValueError("its weights do not match their checksum")
         model = described["model"]
         fingerprint = model["fingerprint"] and Fingerprint(**model["fingerprint"])
-        nested = {"model": ProbedModel(**model | {"fingerprint": fingerprint}), "arrays": arrays}
-        return kind(**{field.name: described[field.name] for field in fields(kind)} | nested)
+        described["model"] = ProbedModel(**model | {"fingerprint": fingerprint})
+        described["arrays"] = arrays
+        return kind(**{field.name: described[field.name] for field in fields(kind)})
     except UsageError:
         raise
     except (OSError, SafetensorError, ValueError, TypeError, KeyError, AttributeError) as error:
