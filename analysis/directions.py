@@ -216,6 +216,8 @@ def detached_probe(
         if rows[0].get(column) is not None:
             values = np.array([row[column] for row in rows], "f4" if column == "weights" else "f8")
             arrays[column] = np.array(values.T if number is None else values[number], order="C")
+    if (query := rows[0].get("attention_query")) is not None:
+        arrays["attention_query"] = np.array(query, np.float32)
     return kind(
         *(name, record["site"], rows[0]["layer"], record["readout"], record.get("over"), classes),
         scored_class=classes[number] if classes and number is not None else None,

@@ -48,8 +48,10 @@ _is_checking = ContextVar("is_checking", default=False)
 
 
 @contextmanager
-def watching(probe: ProbeRecord, model: Any, *, allow_other_model: bool) -> Iterator[list[Floats]]:
-    """Yield a list that gains the probe's scores (batch, token) in each pass of `model`."""
+def watching(
+    probe: ProbeRecord, model: Any, keep: Callable[..., None], *, allow_other_model: bool
+) -> Iterator[None]:
+    """Call `keep` with the scores (batch, token) of each pass, and any attention logits."""
     if not hasattr(model, "get_decoder"):
         raise UsageError(
             "Give `watch` the model that you loaded with transformers, and not its name or a "
@@ -67,14 +69,14 @@ def watching(probe: ProbeRecord, model: Any, *, allow_other_model: bool) -> Iter
             f"{probe.model.name}, use `--allow-other-model`."
         )
     point = _hook_point(probe, model, allow_other_model=allow_other_model)
-    scorer, decoder = _Scorer(probe), model.get_decoder()
+    scorer, decoder = _Scorer(probe, keep), model.get_decoder()
     with ExitStack() as hooks:
         if not allow_other_model:
             hooks.enter_context(watching_edits(model, on_edit))
         hooks.enter_context(decoder.register_forward_pre_hook(scorer.begin, with_kwargs=True))
         hooks.enter_context(hook_at(point, [scorer.read]))
         hooks.enter_context(decoder.register_forward_hook(scorer.end))
-        yield scorer.scores
+        yield
 
 
 class _Scorer:
@@ -84,10 +86,10 @@ class _Scorer:
     waits for that copy alone, at the end of the pass.
     """
 
-    def __init__(self, probe: ProbeRecord) -> None:
-        self.scores: list[Floats] = []
-        self._weights = torch.tensor(probe.weights, device="cpu")
-        self._intercept = np.float32(probe.intercept)
+    def __init__(self, probe: ProbeRecord, keep: Callable[..., None]) -> None:
+        arrays = (probe.weights, probe.attention_query)
+        self._vectors = [torch.tensor(each, device="cpu") for each in arrays if each is not None]
+        self._intercept, self._keep = np.float32(probe.intercept), keep
         self._n_texts: int | None = None
         self._wait: Callable[[], list[Floats]] | None = None
 
@@ -100,15 +102,16 @@ class _Scorer:
     def read(self, states: Tensor) -> None:
         if self._n_texts is None:  # Gradient checkpointing also repeats blocks outside any pass.
             return
-        if self._weights.device != states.device:
-            self._weights = upload(self._weights.cpu(), states.device)
+        if self._vectors[0].device != states.device:
+            self._vectors = [upload(each.cpu(), states.device) for each in self._vectors]
+        by_text = states.detach().float().unflatten(0, (self._n_texts, -1))
         with torch.autocast(states.device.type, enabled=False):
-            products = states.detach().float() @ self._weights
-        self._wait = start_download([products.unflatten(0, (self._n_texts, -1))])
+            self._wait = start_download([by_text @ each for each in self._vectors])
 
     def end(self, *_: Any) -> None:
         if self._wait:
-            self.scores.append(self._wait()[0] + self._intercept)
+            products, *logits = self._wait()
+            self._keep(products + self._intercept, *logits)
         self._n_texts = self._wait = None
 
 

@@ -70,7 +70,8 @@ class ProbeRecord:
     arrays: dict[str, NDArray[Any]]
     """`weights` (unit) and `intercept`, and any `calibration_scale` and `calibration_offset`.
 
-    If each of more than two classes is scored, each array has a last dimension for the classes.
+    If each of more than two classes is scored, these have a last dimension for the classes. An
+    attention probe also has `attention_query` (unit).
     """
 
     @property
@@ -83,6 +84,11 @@ class ProbeRecord:
         """The number that is added to a score, or an array with one for each class."""
         values = self.arrays["intercept"]
         return values if values.ndim else float(values)
+
+    @property
+    def attention_query(self) -> NDArray[np.float32] | None:
+        """The vector (unit) that gives an attention probe's logit for each token, or None."""
+        return self.arrays.get("attention_query")
 
 
 def write_probe(probe: ProbeRecord, path: Path, *, overwrite: bool) -> None:

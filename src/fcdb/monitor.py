@@ -1,7 +1,8 @@
 """A fitted probe outside its database: scoring states, saving it, and watching a running model."""
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,26 @@ class Probe(ProbeRecord):
         self._require_width(values.shape)
         return values @ self.weights + np.asarray(self.intercept, values.dtype)
 
+    def pool(self, states: Any, mask: Any) -> Floats:
+        """Pool tokens' states as the probe's were: by their mean, their maximum or attention.
+
+        Parameters
+        ----------
+        states
+            An array (..., token, unit).
+        mask
+            (..., token), true for the tokens to pool. Choose them as `over` did, and leave out
+            padding. Without `over`, a probe pools every token but a text's first.
+
+        Returns
+        -------
+        A NumPy array (..., unit) for `score`. It is NaN where the mask has no token.
+        """
+        values = _real_numbers(states, "states")
+        self._require_width(values.shape)
+        query = self.attention_query
+        return _pooled(self, values, None if query is None else values @ query, mask)
+
     def calibrate(self, scores: Any) -> Any:
         """Turn scores into the probability of `scored_class`, or else of each class.
 
@@ -135,10 +156,9 @@ class Probe(ProbeRecord):
         write_probe(self, target, overwrite=overwrite)
         return target
 
+    @contextmanager
     @validated
-    def watch(
-        self, model: Any, *, allow_other_model: bool = False
-    ) -> AbstractContextManager[list[Floats]]:
+    def watch(self, model: Any, *, allow_other_model: bool = False) -> Iterator[list[Floats]]:
         """Score every token that a model reads, during your own passes or `model.generate`.
 
         Parameters
@@ -163,9 +183,9 @@ class Probe(ProbeRecord):
         beams of that step.
 
         Each token is scored on its own. For a probe with the readout `last`, that is the score if
-        the text ended there. For `mean`, the mean of the pooled tokens' scores is the probe's
-        score, and single tokens vary more widely. For `max`, no pooling of the scores gives the
-        probe's, so pool the states and call `score`.
+        the text ended there. For a mean or an attention probe, `scores.pooled(mask)` gives each
+        row's score over the tokens so far, with a mask as for `pool`. That needs a cache, and a
+        context with one call of the model or of `generate`.
 
         The first entry runs the model on twelve tokens to compare it with the probe's fingerprint.
         Later entries do so only if its weights, adapters or settings have changed. An edit through
@@ -183,7 +203,9 @@ class Probe(ProbeRecord):
         """
         from fcdb.model.watching import watching
 
-        return watching(self, model, allow_other_model=allow_other_model)
+        scores = _Scores(self)
+        with watching(self, model, scores.add, allow_other_model=allow_other_model):
+            yield scores
 
     def _score_labelled(self, xr: Any, states: Any) -> Any:
         names = ("head", *dict.fromkeys(site.unit_dim for site in SITES.values()))
@@ -211,6 +233,59 @@ class Probe(ProbeRecord):
                 f"the shape {tuple(shape)}. Give {self.site} of {self.model.name}, with the units "
                 "last."
             )
+
+
+class _Scores(list[Floats]):
+    """The scores (batch, token) of each pass that a probe has watched."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._logits: list[Floats] = []
+
+    def add(self, scores: Floats, *logits: Floats) -> None:
+        self.append(scores)
+        self._logits += logits
+
+    def clear(self) -> None:
+        super().clear()
+        self._logits.clear()
+
+    def pooled(self, mask: Any) -> Floats:
+        """Return each row's score over the tokens in `mask` (batch, token)."""
+        if self._probe.readout == "max":
+            raise NotApplicableError(
+                f"Probe {self._probe.name!r} scores each unit's maximum, which the tokens' scores "
+                "do not give. Use `probe.score(probe.pool(states, mask))`."
+            )
+        if len({len(scores) for scores in self}) != 1:
+            raise UsageError("These are not the scores of one batch. Watch one call at a time.")
+        scores = np.concatenate(self, 1)
+        logits = np.concatenate(self._logits, 1) if self._logits else None
+        pooled = _pooled(self._probe, np.atleast_3d(scores), logits, mask)
+        return pooled if scores.ndim == 3 else pooled[:, 0]
+
+
+def _pooled(probe: Probe, values: Floats, logits: Floats | None, mask: Any) -> Floats:
+    """Pool `values` (..., token, any) within `mask`, by attention if there are `logits`."""
+    from scipy.special import softmax
+
+    if logits is None and probe.readout not in ("mean", "max"):
+        raise NotApplicableError(
+            f"Probe {probe.name!r} reads single tokens, so there is nothing to pool. Use the "
+            "tokens' own scores."
+        )
+    is_kept, shape = _real_numbers(mask, "mask") != 0, values.shape[:-1]
+    if not shape or is_kept.shape not in (shape, shape[-1:]):
+        raise UsageError(
+            f"The mask has the shape {is_kept.shape}, but the tokens have {shape}. Give one value "
+            "for each token. No pass reads the last token that `generate` returns."
+        )
+    is_kept = np.broadcast_to(is_kept, shape)[..., None]
+    with np.errstate(invalid="ignore"):  # A row may have no token.
+        if probe.readout == "max":
+            return np.asarray(np.fmax.reduce(np.where(is_kept, values, np.nan), -2))
+        shares = softmax(np.where(is_kept, 0 if logits is None else logits[..., None], -np.inf), -2)
+    return np.asarray((shares * np.where(is_kept, values, 0)).sum(-2), values.dtype)
 
 
 def load_probe(path: FilePath) -> Probe:

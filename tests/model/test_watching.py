@@ -141,12 +141,34 @@ def test_scores_and_probabilities_are_those_of_a_test_experiment(db, folder, mod
     assert_close(probe.calibrate(scores[0][:, -1]), stored.df().probability)
 
 
+@pytest.mark.parametrize("column", ["odd", "n"])
+@pytest.mark.parametrize("readout", ["mean", "max"])
+def test_pooled_scores_are_the_stored_ones(exp, model, column, readout):
+    name, batch = f"{column}_{readout}", left_padded(exp)
+    exp.probe(column, name=name, layers=2, readout=readout, **FIT)
+    probe, mask = exp.load_probe(name), batch["attention_mask"].cumsum(1) > 1
+    expected = probe.score(exp.states(readout).sel(layer=2)).squeeze().values
+    with probe.watch(model) as scores:
+        states = model(**batch, output_hidden_states=True).hidden_states[2]
+    assert_close(probe.score(probe.pool(states, mask)), expected)
+    assert np.isnan(probe.pool(states, 0 * mask[0])).all()
+    with pytest.raises(errors.UsageError, match="one value for each token"):
+        probe.pool(states, mask[:, 1:])
+    if readout == "mean":
+        assert_close(scores.pooled(mask), expected)
+    else:
+        with pytest.raises(errors.NotApplicableError, match="maximum"):
+            scores.pooled(mask)
+
+
 def test_each_of_three_classes_is_scored(exp, model):
     exp.probe("n", layers=1, **FIT)
     probe = exp.load_probe("n")
     expected = probe.score(model(IDS, output_hidden_states=True).hidden_states[1]).detach()
     assert expected.shape == (2, 4, 3)
     assert_close(watched(probe, model), expected.numpy())
+    with pytest.raises(errors.NotApplicableError, match="nothing to pool"):
+        probe.pool(np.zeros((4, 32)), np.ones(4))
 
 
 def test_a_multimodal_model_is_watched(db):
