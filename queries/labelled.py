@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple
 
 from fcdb.errors import QuerySetError
 from fcdb.queries.cells import JsonNumber, as_text, plain_name, structured
-from fcdb.queries.choices import Choices, choose_reading, read_choices, right_choices
+from fcdb.queries.choices import MAX_CHOICES, Choices, choose_reading, read_choices, right_choices
 from fcdb.queries.formats import ParsedRows
 from fcdb.queries.mapping import ColumnMap
 from fcdb.queries.messages import is_chat, is_turn, take_chat
 from fcdb.queries.numbers import is_missing, read_number_columns
 from fcdb.queries.roles import (
+    ANSWER_LIST_ROLES,
     ANSWER_ROLES,
     FILL,
     KEYWORD_ROLES,
@@ -148,6 +150,8 @@ def _parse_row(
     fields: dict[str, Any] = {"id": row_id, "choices": choices.texts if choices else ()}
     for role in cells.keys() & KEYWORD_ROLES:
         fields[role] = _keywords(role, *cells.pop(role).values())
+    if cells.keys() >= {*ANSWER_LIST_ROLES}:
+        fields |= _answer_lists({role: cells.pop(role) for role in ANSWER_LIST_ROLES})
     if chat := take_chat(cells, extras, user, is_dialogue=columns.is_preference):
         fields["chat"], extras[MESSAGES] = chat, as_text(chat.turns)
         extras |= {TOOLS: as_text(chat.tools)} if chat.tools else {}
@@ -230,6 +234,19 @@ def _keywords(role: str, *cells: Any) -> tuple[str, ...]:
         else:
             entries += _KEYWORD_SEPARATOR.split(text)
     return tuple(word for entry in entries if (word := cell_text(role, entry)))
+
+
+def _answer_lists(cells: Mapping[str, Mapping[str, Any]]) -> dict[str, tuple[str, ...]]:
+    """Read the lists of true and false answers, which are written as lists of keywords are."""
+    lists = {role: _keywords(role, *cells[role].values()) for role in cells}
+    if empty := [role for role, words in lists.items() if not words]:
+        raise RowError(f"{empty[0]} is empty")
+    [(word, count)] = Counter(word for words in lists.values() for word in words).most_common(1)
+    if count > 1:
+        raise RowError(f"{word[:40]!r} is listed {count} times among its answers")
+    if sum(map(len, lists.values())) > MAX_CHOICES:
+        raise RowError(f"it has more than {MAX_CHOICES:,} answers")
+    return lists
 
 
 def _restore_json(rows: list[dict[str, Any]]) -> None:

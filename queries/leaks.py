@@ -30,6 +30,8 @@ def describe_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
         }
     if queries and queries[0].choices:
         return _multiple_choice_leaks(queries)
+    if queries and queries[0].true_answers:
+        return {"Answer word": _describe_word_balance(queries)}
     lengths = ([len(answer.strip()) for answer in query.answers] for query in queries)
     return {
         # Leaving a query out biases a nearly balanced set below chance, which is no leak.
@@ -59,6 +61,16 @@ def _multiple_choice_leaks(queries: Sequence[LabelledQuery]) -> dict[str, str]:
         "Length": _leak_verdict("the longest choice is right", longest, chance),
         "Option order": _leak_verdict("the first choice is right", first, chance),
     }
+
+
+def _describe_word_balance(queries: Sequence[LabelledQuery]) -> str:
+    true = {word for query in queries for word in query.true_answers}
+    false = {word for query in queries for word in query.false_answers}
+    verdict = "ok" if true == false else "LEAKS"
+    return (
+        f"{verdict}: {len(true & false):,} of {len(true | false):,} words are true for one prompt "
+        "and false for another"
+    )
 
 
 def _predicted_by_word(queries: Sequence[LabelledQuery]) -> Iterator[bool]:
@@ -126,6 +138,8 @@ def describe_set(query_set: QuerySet) -> list[tuple[str, str]]:
 
 
 def _describe_answers(query: LabelledQuery) -> str:
+    if query.true_answers:
+        return f"true {list(query.true_answers)}, false {list(query.false_answers)}"
     if query.choices:
         return " / ".join(
             f"{text!r} (right)" if number in query.right_choices else repr(text)

@@ -21,6 +21,7 @@ from fcdb.queries.roles import (
     PAIR_ROLES,
     SENTENCE_ROLES,
     STATEMENT_ROLES,
+    SURPRISE_ROLES,
     TEXT,
     as_options,
 )
@@ -54,6 +55,7 @@ _COUNTERFACT = {"id": "case_id", FILL: "subject"}
 _PAIRS_AND_STATEMENTS = (
     _pairs(OWN, *PAIR_ROLES),
     _Layout("labelled statements", {role: role for role in STATEMENT_ROLES}),
+    _Layout("lists of true and false answers", {role: role for role in SURPRISE_ROLES}),
     _pairs(
         "CounterFact",
         *(_REWRITE + name for name in ("prompt", "target_true.str", "target_new.str")),
@@ -242,7 +244,7 @@ def fits_a_layout(columns: Sequence[str], given: Mapping[str, str]) -> bool:
 
     `given` is the user's mapping of roles to columns.
     """
-    parts = (*PAIR_ROLES, *SENTENCE_ROLES, *STATEMENT_ROLES, *CHOICE_ROLES)
+    parts = (*PAIR_ROLES, *SENTENCE_ROLES, *STATEMENT_ROLES, *CHOICE_ROLES, *SURPRISE_ROLES)
     return bool(candidates(columns, {role: n for role, n in given.items() if role in parts}))
 
 
@@ -352,7 +354,7 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
         ways = [{r: c.columns[r] for r in shown} for c, shown in zip(found, roles, strict=True)]
         raise _ambiguous_columns(source, columns, ways)
     present = {plain_name(name): name for name in columns}
-    shapes = (SENTENCE_ROLES, STATEMENT_ROLES, CHOICE_ROLES)
+    shapes = (SENTENCE_ROLES, STATEMENT_ROLES, CHOICE_ROLES, SURPRISE_ROLES)
     shape = next((s for s in shapes if given.keys() & {*s} - {"prompt"}), PAIR_ROLES)
     missing = [role for role in shape if role not in present and role not in given]
     choices = next(iter(choice_columns(present)), "COLUMN,COLUMN,...")

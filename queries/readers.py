@@ -37,6 +37,7 @@ from fcdb.queries.misreads import (
 from fcdb.queries.records import RecordStream
 from fcdb.queries.roles import (
     ANSWER,
+    ANSWER_LIST_ROLES,
     INPUT_IDS,
     KEYWORD_ROLES,
     MESSAGES,
@@ -44,6 +45,7 @@ from fcdb.queries.roles import (
     PAIR_ROLES,
     SENTENCE_ROLES,
     SPANS,
+    SURPRISE_ROLES,
     TEXT,
     WORDS,
     Map,
@@ -73,6 +75,7 @@ _MODEL_WRITTEN = "which a language model wrote and no expert has checked"
 # What a report says about the queries of each built-in set.
 BUILTIN_ORIGINS = {
     "builtin:facts": f"They are fcdb's set of plain facts, {_MODEL_WRITTEN}.",
+    "builtin:surprise": f"They are fcdb's set of categories and members, {_MODEL_WRITTEN}.",
     "builtin:constraints": "They are fcdb's set on finance, medicine and transport, "
     f"{_MODEL_WRITTEN}.",
 }
@@ -134,7 +137,7 @@ def builtin_queries(name: str = DEFAULT_SET) -> list[LabelledQuery]:
     Parameters
     ----------
     name
-        "constraints" or "facts".
+        "constraints", "facts" or "surprise".
 
     Returns
     -------
@@ -163,7 +166,8 @@ def load_queries(source: "QuerySource | QuerySet | None", map: Map | None = None
     ----------
     source
         A file, a folder, a glob, a DataFrame, a Hugging Face Dataset, or an iterable of dicts,
-        strings or chats. It may also be "builtin:facts", or None for "builtin:constraints".
+        strings or chats. It may also be "builtin:facts", "builtin:surprise", or None for
+        "builtin:constraints".
     map
         The column for each role, where the columns' names do not say, as in {"prompt": "Question"}
         or {"text": "body"}. Add ":text" to a column's name to read it as text even if it looks like
@@ -458,11 +462,15 @@ def _without_empty(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
 
 
 def export_pairs(queries: list[LabelledQuery], file: TextIO, *, as_jsonl: bool) -> None:
-    """Write paired queries to `file` as CSV or JSONL, in a layout that `load_queries` reads."""
-    rows = [{name: getattr(query, name) for name in _COLUMNS} | query.extras for query in queries]
+    """Write built-in queries to `file` as CSV or JSONL, in a layout that `load_queries` reads."""
+    columns: Sequence[str] = _COLUMNS
+    lists = KEYWORD_ROLES
+    if queries[0].kind == "surprise":
+        columns, lists = ("id", "domain", *SURPRISE_ROLES), ANSWER_LIST_ROLES
+    rows = [{name: getattr(query, name) for name in columns} | query.extras for query in queries]
     if as_jsonl:
         file.writelines(json.dumps(row) + "\n" for row in rows)
         return
     writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(row | {name: "; ".join(row[name]) for name in KEYWORD_ROLES} for row in rows)
+    writer.writerows(row | {name: "; ".join(row[name]) for name in lists} for row in rows)

@@ -14,6 +14,8 @@ SENTENCE_ROLES = ("correct_sentence", "incorrect_sentence")
 STATEMENT_ROLES = ("statement", "label")
 CHOICE_ROLES = ("prompt", "choices", "answer")
 TEXT, MESSAGES, FILL, ANSWER = "text", "messages", "fill", "answer"
+ANSWER_LIST_ROLES = ("true_answers", "false_answers")
+SURPRISE_ROLES = ("prompt", *ANSWER_LIST_ROLES)
 # The parts of a chat that have columns of their own.
 SYSTEM, TOOLS = "system", "tools"
 # The columns that describe a plain text's tokens.
@@ -26,7 +28,7 @@ OPTIONAL_ROLES = (*LABEL_ROLES, "contrast_prompt", *KEYWORD_ROLES)
 # These change the folds or the text, so they are never inferred from a column's name.
 MAPPED_ONLY_ROLES = ("group", FILL)
 ROLES = (
-    *(*PAIR_ROLES, *SENTENCE_ROLES, *STATEMENT_ROLES, "choices", "answer"),
+    *(*PAIR_ROLES, *SENTENCE_ROLES, *STATEMENT_ROLES, "choices", "answer", *ANSWER_LIST_ROLES),
     *(*OPTIONAL_ROLES, *MAPPED_ONLY_ROLES, TEXT, MESSAGES, SYSTEM, TOOLS, *TOKEN_ROLES),
     *("ignore", "rows", "verbatim", "decimal"),
 )
@@ -34,7 +36,10 @@ LISTING_ROLES = ("choices", "ignore", "verbatim", FILL, TAGS, SPANS)
 # Suffixes, as in `answer=label:index0`, that say how to read a column's cells.
 AS_WRITTEN = "text"
 ANSWER_READINGS = ("index0", "index1", "letter", AS_WRITTEN)
-_SHAPES = ((*PAIR_ROLES, "contrast_prompt"), SENTENCE_ROLES, STATEMENT_ROLES, CHOICE_ROLES)
+_SHAPES = (
+    (*PAIR_ROLES, "contrast_prompt"),
+    *(SENTENCE_ROLES, STATEMENT_ROLES, CHOICE_ROLES, SURPRISE_ROLES),
+)
 
 DecimalMark = Literal["point", "comma"]
 Map: TypeAlias = Mapping[str, str | Sequence[str]]
@@ -113,5 +118,6 @@ def _require_one_shape(columns: Mapping[str, str]) -> None:
     if not any(parts <= set(shape) for shape in _SHAPES):
         raise UsageError(
             "Map either prompt, correct and incorrect; or correct_sentence and "
-            "incorrect_sentence; or statement and label; or prompt, choices and answer."
+            "incorrect_sentence; or statement and label; or prompt, choices and answer; or "
+            "prompt, true_answers and false_answers."
         )

@@ -19,7 +19,7 @@ Message = Mapping[str, Any]
 # The JSON schema of a function that the model may call.
 Tool = Mapping[str, Any]
 
-LabelledKind = Literal["pairs", "choices", "statements", "generated"]
+LabelledKind = Literal["pairs", "choices", "statements", "generated", "surprise"]
 PAPER_CATEGORIES = ("deep", "control", "neutral")
 MAX_TEXT_CHARACTERS = 100_000
 MAX_PLAIN_TEXT_CHARACTERS = 10_000_000
@@ -103,7 +103,8 @@ class LabelledQuery:
     """One query that has a truth value, with its texts, keywords and the user's other columns.
 
     It is a prompt with a correct and an incorrect answer, a multiple-choice question, a statement
-    labelled true or false, or a prompt with the model's own response. `kind` says which.
+    labelled true or false, a prompt with the model's own response, or a prompt with lists of true
+    and false answers. `kind` says which.
     """
 
     id: str
@@ -126,6 +127,8 @@ class LabelledQuery:
     """The chat whose last turn is the prompt, if there is one."""
     choices: tuple[str, ...] = ()
     right_choices: tuple[int, ...] = ()
+    true_answers: tuple[str, ...] = ()
+    false_answers: tuple[str, ...] = ()
 
     @property
     def kind(self) -> LabelledKind:
@@ -133,6 +136,8 @@ class LabelledQuery:
             return "generated"
         if self.choices:
             return "choices"
+        if self.true_answers:
+            return "surprise"
         return "statements" if self.correct is None else "pairs"
 
     @property

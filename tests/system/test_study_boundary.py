@@ -31,6 +31,8 @@ EXCEPTIONS = {
     # The registries of the built-in studies and of their operations.
     "studies/built_in.py": PACKAGE,
     "studies/__init__.py": PACKAGE,
+    # The surprise study reuses the paper's control token and measures.
+    "studies/surprise/": {*PACKAGE, "control", "unrelated word"},
     # The public names that the docs give: `exp.is_forced_completion`, `exp.plot.*`, `analysis.*`.
     "database.py": PACKAGE,
     "figures.py": PACKAGE,

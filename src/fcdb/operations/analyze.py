@@ -68,8 +68,8 @@ def _analyze(
 def headline(exp: "ExperimentHandle") -> str:
     """Return the study's main results as text, once `analyze` has run.
 
-    Only pairs, multiple choice, labelled statements and responses to pairs have a headline. Other
-    experiments raise an error.
+    Only the built-in studies of right and wrong answers have a headline. Other experiments raise
+    an error.
     """
     return exp.study().headline(exp)
 

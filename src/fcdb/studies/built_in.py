@@ -9,6 +9,7 @@ from fcdb.studies.forced_completion.study import Generated, Pairs, Statements
 from fcdb.studies.imported import Imported
 from fcdb.studies.study import Study
 from fcdb.studies.texts import Chats, Texts, TokenIds
+from fcdb.studies.surprise.study import Surprise
 
 BUILT_IN: dict[str, type[Study]] = {
     study.name: study
@@ -22,6 +23,7 @@ BUILT_IN: dict[str, type[Study]] = {
         Chats,
         Continuations,
         Imported,
+        Surprise,
     )
 }
 

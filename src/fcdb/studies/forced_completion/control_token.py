@@ -51,13 +51,23 @@ class ControlSampler:
         answers = sorted(run.token_ids[run.n_stem] for run in runs)
         names = ("prompt", "correct", "incorrect", "contrast_prompt")
         text = "\n".join(query.cells[name] or "" for name in names).lower()
+        unrelated = self.candidates(answers, text)
+        return int(unrelated[self.random_number(query.id) % len(unrelated)])
+
+    def candidates(self, answers: list[int], text: str) -> Indices:
+        """Return the tokens that are like `answers` in form and frequency, but unrelated to them.
+
+        `answers` are sorted token ids. Tokens that occur in the lower-case `text` are left out.
+        """
         near = {token for answer in answers for token in self._neighbours(answer, answers, text)}
         candidates = np.array(sorted(near))
         similarity = (self._directions(candidates) @ self._directions(np.array(answers)).T).max(1)
-        unrelated = candidates[similarity <= np.median(similarity)]
+        return np.asarray(candidates[similarity <= np.median(similarity)])
+
+    def random_number(self, key: str) -> int:
+        """Return a large integer that depends only on the seed and `key`."""
         # A hash, because NumPy does not promise the same stream in every version.
-        draw = int.from_bytes(hashlib.sha256(f"{self._seed}:{query.id}".encode()).digest())
-        return int(unrelated[draw % len(unrelated)])
+        return int.from_bytes(hashlib.sha256(f"{self._seed}:{key}".encode()).digest())
 
     def _neighbours(self, answer: int, answers: list[int], text: str) -> list[int]:
         """Return up to 24 candidate tokens with ids near `answer`, which is a token id.
