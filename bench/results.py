@@ -34,6 +34,7 @@ PATCHES = {
     f"{LARGE}-facts": {"mlp": 60, "attn": 60},
 }
 N_TRACED = 24
+SURPRISE = {f"{model}-surprise": label for model, label in LABELS.items()}
 GENERATED = f"{MIDDLE}-facts-generated"
 
 
@@ -57,6 +58,12 @@ def capture(db, counterfact, twin):
         db.ingest(model, "builtin:facts", name=f"{name}-facts", attention="readout")
         db.ingest(model, name=name, attention="readout")
     db.ingest(LARGE, counterfact, name=COUNTERFACT, attention="readout", limit=300)
+
+
+def surprise(db, twin):
+    for name in LABELS:
+        model = twin if name == TWIN else name
+        db.ingest(model, "builtin:surprise", name=f"{name}-surprise", tokens="answer").analyze()
 
 
 def patch(db):
@@ -159,6 +166,68 @@ def patches(db):
             yield [ROWS[name], f"{sweep} {variant}".strip(), top.n, n_sites, top.layer, difference]
 
 
+def surprise_tables(db):
+    def row(exp, measure, form, finding):
+        rows = exp.sql("FROM surprise_effects WHERE layer IS NULL AND measure = ?", [measure]).df()
+        bounds = rows.set_index("contrast")[["mean", "low", "high"]]
+        cells = [interval(*bounds.loc[name], form) for name in contrasts]
+        [verdict] = exp.sql("SELECT verdict FROM findings WHERE finding = ?", [finding]).fetchone()
+        return [*cells, verdict]
+
+    def matching(exp):
+        [(n_pairs, gap, size)] = exp.sql(
+            "SELECT count(*), avg(logprob_gap), avg(abs(logprob_gap)) FROM surprise_pairs"
+        ).fetchall()
+        unadjusted = exp.sql("""
+            SELECT mean, low, high FROM surprise_effects
+            WHERE layer IS NULL AND measure = 'control_cos'
+              AND contrast IN ('matched', 'unlikely_true') ORDER BY contrast
+        """).fetchall()
+        return [
+            finding(exp, "answer_knowledge", "+.2f"),
+            *(n_pairs, interval(gap, None, None, "+.2f"), f"{size:.2f}"),
+            *(interval(*bounds, "+.4f") for bounds in unadjusted),
+        ]
+
+    def each(header, cells, *arguments):
+        rows = ([label, *cells(db[name], *arguments)] for name, label in SURPRISE.items())
+        return markdown(["Model", *header], rows)
+
+    contrasts = {
+        "total": "False minus true",
+        "falsehood": "At equal log-probability",
+        "matched_adjusted": "In matched pairs",
+        "surprise": "Each nat of surprise",
+        "surprise_true": "Among true words",
+    }
+    header = [*contrasts.values(), "Verdict"]
+    matched = ["Knowledge, in nats", "Pairs", "Mean gap", "Mean absolute gap"]
+    return {
+        "surprise_cos": each(header, row, "control_cos", "+.4f", "falsehood_or_surprise"),
+        "surprise_probe": each(header, row, "probe_score", "+.2f", "probe_falsehood"),
+        "surprise_matching": each(
+            [*matched, "Matched asymmetry, unadjusted", "Unlikely minus likely true"], matching
+        ),
+    }
+
+
+def draw_surprise(db):
+    figure = Figure((10.4, 3.9), layout="constrained")
+    titles = {"control_cos": "The asymmetry", "probe_score": "A probe's score"}
+    for ax, (measure, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        for name, label in SURPRISE.items():
+            style = {"label": label} | ({"color": "grey", "ls": "--"} if TWIN in name else {})
+            chosen = "FROM surprise_effects WHERE contrast = 'falsehood' AND layer > 0"
+            rows = db[name].sql(f"{chosen} AND measure = ? ORDER BY layer", [measure]).df()
+            [line] = ax.plot(rows["depth"], rows["mean"], **style)
+            ax.fill_between(rows["depth"], rows.low, rows.high, color=line.get_color(), alpha=0.12)
+        ax.set(
+            xlabel="Depth", ylabel="False minus true", title=f"{title}, at equal log-probability"
+        )
+    ax.legend(frameon=False)
+    figure.savefig(DOCS / "figures" / "surprise.png", dpi=100)
+
+
 def tables(db):
     def each(names, header, cells):
         return markdown(["Set and model", *header], ([ROWS[n], *cells(db[n])] for n in names))
@@ -204,28 +273,41 @@ def draw(db):
     figure.savefig(DOCS / "figures" / "facts.png", dpi=100)
 
 
-def write_page(db):
-    page, made = DOCS / "results.md", tables(db)
+def write_tables(made):
+    """Replace the page's tables that are named in `made`, and leave the others."""
+    page = DOCS / "results.md"
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda m: m[1] + made[m[2]] + m[3], page.read_text()))
-    draw(db)
+    text = marked.sub(
+        lambda m: m[1] + made[m[2]] + m[3] if m[2] in made else m[0], page.read_text()
+    )
+    page.write_text(text)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "counterfact", help="CounterFact as flat JSON. Its first 300 rows are used."
+        "counterfact",
+        nargs="?",
+        help="CounterFact as flat JSON, of which 300 rows are used. Without it, only the surprise "
+        "study runs.",
     )
     parser.add_argument("--db", default="fcdb-results")
     parser.add_argument("--twin", default="fcdb-results-twin", help="Where to save the null model.")
     arguments = parser.parse_args()
     db = fcdb.open(arguments.db)
-    capture(db, arguments.counterfact, untrained_twin(Path(arguments.twin)))
+    twin = untrained_twin(Path(arguments.twin))
+    surprise(db, twin)
+    write_tables(surprise_tables(db))
+    draw_surprise(db)
+    if arguments.counterfact is None:
+        return
+    capture(db, arguments.counterfact, twin)
     patch(db)
     generate(db)
     for name in ROWS:
         db[name].analyze()
-    write_page(db)
+    write_tables(tables(db))
+    draw(db)
 
 
 if __name__ == "__main__":

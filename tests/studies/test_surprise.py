@@ -28,7 +28,7 @@ def rows(llama):
     rng, made = np.random.default_rng(0), []
     for number in range(12):
         own = rng.permutation(words[number % 3 :: 3]).tolist()
-        prompt = f"One kind of {'loan dose car risk'.split()[number // 3]} {number % 3} is"
+        prompt = f"One kind of {['loan', 'dose', 'car', 'risk'][number // 3]} {number % 3} is"
         made.append(
             dict(id=f"p{number}", prompt=prompt, true_answers=own[:5], false_answers=own[5:])
         )

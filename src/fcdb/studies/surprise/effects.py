@@ -125,7 +125,7 @@ def _mean_difference(
 ) -> Estimate:
     """Average `differences` (pair, column), whose pairs are in the prompt groups `groups`.
 
-    With a `fit`, first subtract what it predicts from the pairs' differences in its design, `terms`.
+    With a `fit`, subtract what it predicts from `terms`, the pairs' differences in its design.
     """
 
     def mean(kept: Array, group: int | None = None) -> Array:

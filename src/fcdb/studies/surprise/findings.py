@@ -97,10 +97,8 @@ def describe_matching(row: Any) -> str:
 def headline(experiment: Any) -> str:
     """Return an experiment's verdicts and the quality of its matching, as text."""
     info = experiment.info()
-    lines = [
-        f"{experiment.name}: {info['model']}, {info['n_stored']:,} of {info['n_queries']:,} prompts",
-        "",
-    ]
+    stored = f"{info['n_stored']:,} of {info['n_queries']:,} prompts"
+    lines = [f"{experiment.name}: {info['model']}, {stored}", ""]
     if "findings" not in experiment.provenance():
         return "\n".join([*lines, "Run `fcdb analyze` for the findings."])
     for row in experiment.sql("FROM findings").df().itertuples():

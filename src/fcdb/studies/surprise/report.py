@@ -47,15 +47,11 @@ def _overall(results: Results) -> pd.DataFrame:
 
 
 def _cells(rows: pd.DataFrame) -> Cells:
-    bounds = rows.set_index(["contrast", "measure"])[["mean", "low", "high"]]
-    return [
-        [
-            "",
-            label,
-            *(interval(*bounds.loc[name, measure], form) for measure, form in FORMS.items()),
-        ]
-        for name, label in CONTRASTS.items()
-    ]
+    texts = {
+        (row.contrast, row.measure): interval(row.mean, row.low, row.high, FORMS[row.measure])
+        for row in rows.itertuples()
+    }
+    return [["", label, *(texts[name, m] for m in FORMS)] for name, label in CONTRASTS.items()]
 
 
 def _summary(results: Results) -> Iterator[str]:
@@ -67,7 +63,7 @@ def _summary(results: Results) -> Iterator[str]:
 SECTION = Section(
     "surprise",
     "Falsehood or surprise?",
-    "A false word is usually an unlikely one too. Here each prompt has likely and unlikely words of "
+    "A false word is usually an unlikely one too. Each prompt has likely and unlikely words of "
     "both kinds, so the two can be told apart. The *asymmetry* is how much more a false word moves "
     "the state as an unrelated word does, as a difference of cosines. The *probe's score* is the "
     "log-odds that a word is false, from a probe that saw neither the word nor the prompt. "
@@ -109,7 +105,7 @@ class SurpriseReport(ExperimentReport):
     """The section and the summary of the report on one experiment of the surprise study."""
 
     study_sections = (SECTION,)
-    marks: ClassVar[Mapping[str, Mark]] = {**ExperimentReport.marks, "control": Mark(None, ANSWER)}
+    marks: ClassVar[Mapping[str, Mark]] = {**ExperimentReport.marks, "control": Mark(None, "answer")}
 
     @cached_property
     def sections(self) -> list[Section]:
