@@ -11,6 +11,7 @@ from fcdb.errors import QuerySetError, spelled
 from fcdb.queries.cells import by_plain_name, cell_at, has_path, join_names, plain_name, split_names
 from fcdb.queries.roles import (
     ANSWER,
+    ANSWER_LIST_ROLES,
     CHOICE_ROLES,
     FILL,
     KEYWORD_ROLES,
@@ -356,6 +357,8 @@ def choose(source: str, columns: Sequence[str], given: Mapping[str, str]) -> Col
     present = {plain_name(name): name for name in columns}
     shapes = (SENTENCE_ROLES, STATEMENT_ROLES, CHOICE_ROLES, SURPRISE_ROLES)
     shape = next((s for s in shapes if given.keys() & {*s} - {"prompt"}), PAIR_ROLES)
+    if shape == PAIR_ROLES and present.keys() & {*ANSWER_LIST_ROLES}:
+        shape = SURPRISE_ROLES
     missing = [role for role in shape if role not in present and role not in given]
     choices = next(iter(choice_columns(present)), "COLUMN,COLUMN,...")
     raise QuerySetError(
