@@ -63,7 +63,7 @@ def capture(db, counterfact, twin):
 def surprise(db, twin):
     for name in LABELS:
         model = twin if name == TWIN else name
-        db.ingest(model, "builtin:surprise", name=f"{name}-surprise", tokens="answer").analyze()
+        db.ingest(model, "builtin:surprise", name=f"{name}-surprise").analyze()
 
 
 def patch(db):

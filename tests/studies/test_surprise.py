@@ -190,7 +190,7 @@ def test_unusable_lists_are_refused(true, false, message):
 
 
 def test_other_column_names_can_be_mapped():
-    with pytest.raises(QuerySetError, match="--map false_answers=COLUMN"):
+    with pytest.raises(QuerySetError, match="'false_answers': 'COLUMN'"):
         load_queries([dict(prompt="One pet is the", true_answers="cat", no="oak")])
     row = dict(q="One pet is the", yes=json.dumps(["cat", "dog"]), no="oak")
     [query] = load_queries([row], dict(prompt="q", true_answers="yes", false_answers="no")).queries
