@@ -27,9 +27,9 @@ Queries = Annotated[
     Flag(kind=Path),
     Doc(
         "A CSV, TSV, JSON, JSONL, Parquet, xlsx, txt, CoNLL or CoNLL-U file, a folder or glob of "
-        "JSONL or Parquet files, builtin:facts or builtin:surprise. In Python, also a DataFrame, an "
-        "Arrow table, a Hugging Face Dataset, or a list of strings, dicts or chats. Rows may have "
-        "`input_ids` in place of a text. The default is builtin:constraints."
+        "JSONL or Parquet files, builtin:facts or builtin:surprise. In Python, also a DataFrame, "
+        "an Arrow table, a Hugging Face Dataset, or a list of strings, dicts or chats. Rows may "
+        "have `input_ids` in place of a text. The default is builtin:constraints."
     ),
 ]
 OwnStudy = Annotated[

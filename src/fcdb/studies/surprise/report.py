@@ -105,7 +105,10 @@ class SurpriseReport(ExperimentReport):
     """The section and the summary of the report on one experiment of the surprise study."""
 
     study_sections = (SECTION,)
-    marks: ClassVar[Mapping[str, Mark]] = {**ExperimentReport.marks, "control": Mark(None, "answer")}
+    marks: ClassVar[Mapping[str, Mark]] = {
+        **ExperimentReport.marks,
+        "control": Mark(None, "answer"),
+    }
 
     @cached_property
     def sections(self) -> list[Section]:

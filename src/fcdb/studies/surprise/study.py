@@ -77,7 +77,9 @@ class Surprise(Study):
             given = query.cells
             text = "\n".join([given["prompt"], *given["true_answers"], *given["false_answers"]])
             unrelated = sampler.candidates(sorted(run.token_ids[-1] for run in words), text.lower())
-            pool = sorted(map(int, unrelated), key=lambda t: sampler.random_number(f"{query.id}:{t}"))
+            pool = sorted(
+                map(int, unrelated), key=lambda t: sampler.random_number(f"{query.id}:{t}")
+            )
             for number, name in enumerate(CONTROL_RUNS):
                 query.runs[name].token_ids[-1] = pool[number % len(pool)]
 
