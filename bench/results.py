@@ -167,11 +167,11 @@ def patches(db):
 
 
 def surprise_tables(db):
-    def row(exp, measure, form, finding):
+    def row(exp, measure, form, name):
         rows = exp.sql("FROM surprise_effects WHERE layer IS NULL AND measure = ?", [measure]).df()
         bounds = rows.set_index("contrast")[["mean", "low", "high"]]
-        cells = [interval(*bounds.loc[name], form) for name in contrasts]
-        [verdict] = exp.sql("SELECT verdict FROM findings WHERE finding = ?", [finding]).fetchone()
+        cells = [interval(*bounds.loc[contrast], form) for contrast in contrasts]
+        [(verdict,)] = exp.sql("SELECT verdict FROM findings WHERE finding = ?", [name]).fetchall()
         return [*cells, verdict]
 
     def matching(exp):
