@@ -133,6 +133,22 @@ def test_the_jackknife_equals_plain_fits_without_each_prompt():
             np.testing.assert_allclose(estimate, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("group", ["query_id", "family"])
+def test_the_slope_of_surprise_leaves_a_group_out_of_its_average_too(group):
+    words, rng = simulate(1)
+    words["prompt_group"] = words[group]
+    values = planted(words, rng)["surprise by family"][1].to_numpy()
+    found = effects.effects(words, values[:, None])["surprise"]
+    kept = (words[group] != 3).to_numpy()
+    levels = np.column_stack([pd.get_dummies(words[name]) for name in ("query_id", "token_id")])
+    terms = effects._surprise_terms(words)
+    joint = np.column_stack([terms, ~words.is_true, levels])[kept]
+    curve = terms @ np.linalg.lstsq(joint, values[kept], rcond=1e-9)[0][: terms.shape[1]]
+    line = np.column_stack([-words.logprob, levels])[kept]
+    [expected, *_] = np.linalg.lstsq(line, curve[kept], rcond=1e-9)[0]
+    assert found.left_out[3, 0] == pytest.approx(expected, abs=1e-6)
+
+
 def test_matching_finds_the_most_pairs_and_then_the_closest():
     rng = np.random.default_rng(0)
     for logprob in rng.uniform(0, 3, (30, 8)):

@@ -153,6 +153,25 @@ def _unlikely_minus_likely(words: pd.DataFrame, values: Array) -> Estimate:
     return _mean_difference(np.array(groups), np.reshape(differences, (-1, values.shape[1])))
 
 
+def _surprise_slope(words: pd.DataFrame, joint: _Fit) -> Estimate:
+    """Return the slope of the joint fit's curve, with the prompt and the word held fixed."""
+    surprisal = -words[["logprob"]].to_numpy()
+    levels = _Fit(words, np.empty((len(words), 0)), surprisal)
+    centred, groups = _within_prompts(words, surprisal), words["prompt_group"].to_numpy()
+
+    def weights(group: int | None = None) -> Array:
+        coefficients = levels.coefficients if group is None else levels.left_out[group]
+        variation = (centred - levels.design @ coefficients)[:, 0] * (groups != group)
+        size = variation @ variation
+        result = variation @ joint.design / (size if size > _RANK_TOLERANCE else np.nan)
+        result[0] = 0
+        return np.asarray(result)
+
+    # The weights leave the group out too. A group may be a whole family, with a slope of its own.
+    left_out = [weights(group) @ coefficients for group, coefficients in joint.left_out.items()]
+    return Estimate(joint.estimate(weights()).mean, np.array(left_out))
+
+
 def logprob_effects(words: pd.DataFrame) -> dict[str, Estimate]:
     """Return the false words' log-probability minus the true ones', before and after matching."""
     logprob, (true, false) = words[["logprob"]].to_numpy(), match(words)
@@ -173,12 +192,6 @@ def effects(words: pd.DataFrame, values: Array) -> dict[str, Estimate]:
     plain = _Fit(words, ~is_true, values)
     joint = _Fit(words, np.column_stack([~is_true, _surprise_terms(words)]), values)
 
-    # The effect of surprise is the fitted curve's slope, with the prompt and the word held fixed.
-    variation = _Fit(words, np.empty((len(words), 0)), surprisal).residuals[:, 0]
-    size = variation @ variation
-    slope = variation @ joint.design / (size if size > _RANK_TOLERANCE else np.nan)
-    slope[0] = 0
-
     true, false = match(words)
     groups, differences = words["prompt_group"].to_numpy()[true], values[false] - values[true]
     # A matched true word tends to be rarer than its partner, and slightly more likely.
@@ -194,7 +207,7 @@ def effects(words: pd.DataFrame, values: Array) -> dict[str, Estimate]:
         "falsehood": joint.first_term(),
         "unlikely_true": _unlikely_minus_likely(words[is_true], values[is_true]),
         "surprise_true": _Fit(words[is_true], surprisal[is_true], values[is_true]).first_term(),
-        "surprise": joint.estimate(slope),
+        "surprise": _surprise_slope(words, joint),
     }
 
 
