@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from fcdb.operations import search as _search
     from fcdb.operations import share as _share
     from fcdb.operations import steer as _steer
+    from fcdb.studies.early_warning import operations as _warning
 
 _LISTED = ("experiment", "model", "n_queries", "status")
 
@@ -42,6 +43,7 @@ class Experiment(ExperimentHandle, paper.PaperMethods):
 
     if TYPE_CHECKING:  # For editors only. An operation that is not listed works all the same.
         analyze = _analyze.analyze
+        analyze_warning = _warning.analyze_warning
         annotate = _annotate.annotate
         attribution = _attribution.attribution
         batches = _read.batches
@@ -112,6 +114,7 @@ class Database(DatabaseHandle):
     if TYPE_CHECKING:  # For editors only, as above.
         clean = _maintain.clean
         compare = _compare.compare
+        early_warning = _warning.early_warning
         remove = _maintain.remove
         report = _analyze.report
         transfer = paper.transfer

@@ -3,4 +3,7 @@
 `fcdb --help` imports this package to reach the studies' own operations, so it imports nothing.
 """
 
-OPERATION_MODULES = ("fcdb.studies.forced_completion.operations",)
+OPERATION_MODULES = (
+    "fcdb.studies.forced_completion.operations",
+    "fcdb.studies.early_warning.operations",
+)

@@ -25,6 +25,8 @@ from fcdb.studies.study import EMPTY_STATUS, Study
 
 if TYPE_CHECKING:
     from fcdb.model.sampling import Response
+    from fcdb.report.contents import ExperimentReport
+    from fcdb.report.results import Results
 
 # The span and the segment of a response's tokens.
 GENERATED, RESPONSE = "generated", "response"
@@ -120,6 +122,14 @@ class Continuations(Study):
     def run_columns(self) -> Sequence[pa.Field]:
         stored = [field.with_name(RESPONSE_PREFIX + field.name) for field in RESPONSES]
         return [*stored, *GRADES] if self._answers else stored
+
+    def report_contents(self, results: "Results") -> "ExperimentReport":
+        from fcdb.studies.early_warning.report import EarlyWarningReport
+        from fcdb.studies.early_warning.tables import FINDINGS
+
+        if results.has(FINDINGS.name):
+            return EarlyWarningReport(results, self.row_noun, self.columns.names)
+        return super().report_contents(results)
 
     def settings(self, run: str) -> dict[str, Any]:
         """Return the cells of `responses` that say how a run is generated."""
