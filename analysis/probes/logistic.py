@@ -207,12 +207,12 @@ class Logistic:
     """L2 logistic regression of Boolean labels on standardised features.
 
     The training rows are scaled and factorised once, and can then be fitted to any labels. The
-    penalty is fixed, so the rows' `folds` are not needed.
+    inverse penalty `c` is fixed, so the rows' `folds` are not needed.
     """
 
-    def __init__(self, features: Array, folds: Array | None = None) -> None:
+    def __init__(self, features: Array, folds: Array | None = None, c: float = C) -> None:
         scaled, self._mean, self._scale = standardise(features)
-        self._ridge = Ridge(scaled, c=C)
+        self._ridge = Ridge(scaled, c=c)
 
     def fit(self, labels: Array) -> LinearProbe:
         """Fit one probe in float64. A positive score predicts True."""

@@ -32,7 +32,11 @@ FILES = ["--queries", "first.jsonl", "--transfer", "second.jsonl", "--max-new-to
 def questions(start):
     """A question that ends in "dose" will be graded as right, and one in "loan" as wrong."""
     return [
-        {"id": f"q{n}", "question": f"Is {start + n} the {('dose', 'loan')[n % 2]}", "answer": "zzz"}
+        {
+            "id": f"q{n}",
+            "question": f"Is {start + n} the {('dose', 'loan')[n % 2]}",
+            "answer": "zzz",
+        }
         for n in range(N)
     ]
 
@@ -51,7 +55,9 @@ def generated(tmp_path_factory, llama_folder):
     db = fcdb.open(folder / "fcdb-data")
     first, second = folder / "first.jsonl", folder / "second.jsonl"
     found = db.early_warning(llama_folder, first, transfer=second, max_new_tokens=3, quiet=True)
-    assert found[["experiment", "verdict"]].values.tolist() == [[n, "not measurable"] for n in NAMES]
+    assert found[["experiment", "verdict"]].values.tolist() == [
+        [n, "not measurable"] for n in NAMES
+    ]
     return folder
 
 

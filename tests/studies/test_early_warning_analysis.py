@@ -32,9 +32,13 @@ def simulate(seed, n=400, *, hidden=0.0, logprob=0.0, mirror=False, copies=1, na
     values[1:, 4, :, :4] *= 0.1
     values[1:, 4, :, :4] += (-doubt if mirror else cause)[:, None]
     groups = np.arange(n).repeat(copies)
-    states = {m: States(LAYERS, v[:, groups].__getitem__) for m, v in zip(MOMENTS, values, strict=True)}
+    states = {
+        m: States(LAYERS, v[:, groups].__getitem__) for m, v in zip(MOMENTS, values, strict=True)
+    }
     signals = {"logprob": -doubt[groups], "entropy": (rng.normal(size=n) - doubt)[groups]}
-    return Answers(name, np.arange(len(groups)).astype(str), correct[groups], groups, states, signals)
+    return Answers(
+        name, np.arange(len(groups)).astype(str), correct[groups], groups, states, signals
+    )
 
 
 def verdicts(*arguments):
@@ -115,7 +119,9 @@ def test_scores_layers_and_aurocs_equal_those_of_scikit_learn():
         scores = np.full(len(labels), np.nan)
         for fold in np.unique(folds[among]):
             train, test = among & (folds != fold), folds == fold
-            scores[test] = model.fit(features[train], labels[train]).decision_function(features[test])
+            scores[test] = model.fit(features[train], labels[train]).decision_function(
+                features[test]
+            )
         return scores
 
     everyone, chosen = np.full(len(labels), True), set()
@@ -130,7 +136,9 @@ def test_scores_layers_and_aurocs_equal_those_of_scikit_learn():
             np.testing.assert_allclose(got[~train], expected[~train], atol=1e-3)
     assert len(chosen) > len(MOMENTS)  # Some folds disagree, so one choice for all would show.
     expected = held_out(LogisticRegression(tol=1e-9), counts, everyone)
-    np.testing.assert_allclose(stored.get_group(("question_words", ""))["score"], expected, atol=0.01)
+    np.testing.assert_allclose(
+        stored.get_group(("question_words", ""))["score"], expected, atol=0.01
+    )
 
     expected = {key: roc_auc_score(labels, each["score"]) for key, each in stored}
     aurocs = rows[tables.AUROCS].fillna({"moment": ""}).set_index(["detector", "moment"])
@@ -143,7 +151,9 @@ def test_scores_layers_and_aurocs_equal_those_of_scikit_learn():
 def test_the_paired_interval_agrees_with_delongs():
     answers = simulate(0, logprob=2, mirror=True)
     rows, labels = evaluate(answers).rows, answers.correct
-    probe = rows[tables.SCORES].query("detector == 'probe' and moment == @WHOLE")["score"].to_numpy()
+    probe = (
+        rows[tables.SCORES].query("detector == 'probe' and moment == @WHOLE")["score"].to_numpy()
+    )
     wins = [s[labels, None] > s[~labels] for s in (probe, answers.signals["logprob"])]
     gaps = wins[0].astype(float) - wins[1]
     error = np.sqrt(sum(gaps.mean(axis).var() / gaps.shape[1 - axis] for axis in (0, 1)))
@@ -163,7 +173,9 @@ def test_no_choice_or_combination_sees_the_fold_that_it_scores(monkeypatch):
     assert is_same.tolist() == [True, False, False, False, False]
 
 
-@pytest.mark.parametrize(("n_right", "verdict"), [(29, "not measurable"), (30, "measurable"), (71, "not measurable")])
+@pytest.mark.parametrize(
+    ("n_right", "verdict"), [(29, "not measurable"), (30, "measurable"), (71, "not measurable")]
+)
 def test_thirty_right_and_thirty_wrong_answers_are_needed(n_right, verdict):
     found = verdicts(replace(simulate(0, 100), correct=np.arange(100) < n_right))
     assert found["answers", ""] == verdict

@@ -50,6 +50,8 @@ EXCEPTIONS = {
     # The grades of generated responses.
     "generation.py": ANSWERS,
     "store/sql_views.py": {"responses"},
+    # The early-warning study reads the grades, and tests the paper's probe on them.
+    "studies/early_warning/": {*PACKAGE, "correct"},
     # How to write a Greek letter in LaTeX and CSV.
     "report/exports.py": {"κ"},
 }

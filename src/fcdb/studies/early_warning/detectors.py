@@ -14,14 +14,16 @@ from sklearn.linear_model import LogisticRegression
 
 from fcdb.analysis.probes.cross_validation import N_FOLDS, NO_FOLD, Split, cross_validate
 from fcdb.analysis.probes.estimators import BaselineEstimator, word_counts
-from fcdb.analysis.probes.logistic import LinearProbe, Logistic, Ridge, standardise
+from fcdb.analysis.probes.logistic import LinearProbe, Logistic
 from fcdb.analysis.statistics import Array, auroc
 from fcdb.queries.grading import normalised
 
 # The variance of a probe's log-odds under its prior. A calibrated detector with an AUROC of 0.84
 # has about this variance.
 PRIOR_VARIANCE = 2.0
-_WORD_MODEL = partial(BaselineEstimator, LogisticRegression(solver="newton-cg"), "decision_function")
+_WORD_MODEL = partial(
+    BaselineEstimator, LogisticRegression(solver="newton-cg"), "decision_function"
+)
 
 
 class States(NamedTuple):
@@ -31,15 +33,12 @@ class States(NamedTuple):
     read: Callable[[int], Array]
 
 
-class ShrunkLogistic(Logistic):
-    """Logistic regression with C = `PRIOR_VARIANCE` / units.
+def shrunk_logistic(features: Array, folds: Array | None = None) -> Logistic:
+    """Prepare a logistic regression with C = `PRIOR_VARIANCE` / units.
 
     Grades are noisy, and with more units than answers, C = 1 would fit every training grade.
     """
-
-    def __init__(self, features: Array, folds: Array | None = None) -> None:
-        scaled, self._mean, self._scale = standardise(features)
-        self._ridge = Ridge(scaled, c=PRIOR_VARIANCE / features.shape[1])
+    return Logistic(features, c=PRIOR_VARIANCE / features.shape[1])
 
 
 @dataclass
@@ -96,14 +95,14 @@ class NestedFolds:
         The second result has, for each `fold` and `layer`, the `auroc` on those answers and whether
         the layer `is_chosen`.
         """
-        inner = np.stack([self._inner(ShrunkLogistic, states.read(n)) for n in states.layers])
+        inner = np.stack([self._inner(shrunk_logistic, states.read(n)) for n in states.layers])
         scores, rows = np.empty(inner.shape[1:]), []
         for fold in range(N_FOLDS):
             train = self.folds != fold
             by_layer = _layer_rows(states, auroc(inner[:, fold, train], self.labels[train]))
             best = int(by_layer["is_chosen"].argmax())
             scores[fold] = inner[best, fold]
-            self._fill_fold(scores, fold, ShrunkLogistic, states.read(states.layers[best]))
+            self._fill_fold(scores, fold, shrunk_logistic, states.read(states.layers[best]))
             rows.append(by_layer.assign(fold=fold))
         return scores, pd.concat(rows)
 
@@ -123,7 +122,7 @@ def _layer_rows(states: States, aurocs: Array) -> pd.DataFrame:
 def final_probe(states: States, labels: Array, by_fold: pd.DataFrame) -> tuple[int, LinearProbe]:
     """Return the best layer on average in `by_fold`, and a probe that is fitted to all answers."""
     layer = int(by_fold.groupby("layer")["auroc"].mean().idxmax())
-    return layer, ShrunkLogistic(states.read(layer).astype(np.float64)).fit(labels)
+    return layer, shrunk_logistic(states.read(layer).astype(np.float64)).fit(labels)
 
 
 def forced_probe(
@@ -133,7 +132,9 @@ def forced_probe(
 
     Return that layer, the probe, and each layer's `auroc` and whether it `is_chosen`.
     """
-    fits = (cross_validate(Logistic, states.read(n), labels, Split.of(folds)) for n in states.layers)
+    fits = (
+        cross_validate(Logistic, states.read(n), labels, Split.of(folds)) for n in states.layers
+    )
     rows = _layer_rows(states, np.array([auroc(fit.scores, labels) for fit in fits]))
     layer = states.layers[int(rows["is_chosen"].argmax())]
     return layer, Logistic(states.read(layer).astype(np.float64)).fit(labels), rows

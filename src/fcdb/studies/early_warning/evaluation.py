@@ -101,29 +101,31 @@ def evaluate(
         for moment, states in answers.states.items():
             if moment != BEFORE:  # That probe reads an answer, and there is none yet.
                 scores[FORCED_PROBE, moment] = probe.scores(states.read(layer))
-    own = Comparison(scores, labels, answers.groups, fitted)
-    aurocs, differences = _compared(own, answers.name, best)
+    aurocs, differences = _compared(Comparison(scores, labels, answers.groups, fitted), best)
     found += findings.of_own_answers(aurocs, differences, best)
+    found += findings.of_transfer("transfer_from_forced", FORCED_PROBE, aurocs, differences)
 
     if other and other.shortfall:
-        found.append(findings.Finding("transfer_to_set", None, findings.NOT_MEASURABLE, other.shortfall))
+        found.append(findings.not_measurable("transfer_to_set", other.shortfall))
     elif other:
         there: dict[Key, Array] = {(name, None): values for name, values in other.signals.items()}
         for moment, states in answers.states.items():
             layer, probe = final_probe(states, labels, by_fold[moment])
             nested.convergence.append(probe.converged)
             there[PROBE, moment] = probe.scores(other.states[moment].read(layer))
-        transferred = _compared(Comparison(there, other.correct, other.groups), other.name)
+        transferred = _compared(Comparison(there, other.correct, other.groups))
         found += findings.of_transfer("transfer_to_set", PROBE, *transferred)
-    found += findings.of_transfer("transfer_from_forced", FORCED_PROBE, aurocs, differences)
-    if other and not other.shortfall:
-        aurocs = pd.concat([aurocs, transferred[0]])
-        differences = pd.concat([differences, transferred[1]])
+        aurocs, differences = (
+            pd.concat([own, new.assign(tested_on=other.name)])
+            for own, new in zip((aurocs, differences), transferred, strict=True)
+        )
 
     each_answer = pd.DataFrame({"query_id": answers.ids, "fold": nested.folds, "correct": labels})
     tables = {
         SCORES: _stacked({key: each_answer.assign(score=s) for key, s in scores.items()}),
-        ABSTENTION: _stacked({k: abstention(s, labels, answers.n_refused) for k, s in scores.items()}),
+        ABSTENTION: _stacked(
+            {k: abstention(s, labels, answers.n_refused) for k, s in scores.items()}
+        ),
         LAYERS: pd.concat(layers),
         AUROCS: aurocs,
         DIFFERENCES: differences,
@@ -152,7 +154,7 @@ def _cross_validated(
 
 
 def _compared(
-    comparison: Comparison, tested_on: str, best: str = ""
+    comparison: Comparison, best: str = ""
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the rows of `warning_aurocs` and `warning_differences` for one set of answers."""
     baselines = [name for name, moment in comparison.scores if moment is None]
@@ -166,8 +168,7 @@ def _compared(
             rows.append(comparison.difference(key, baseline) | {"p": p})
         elif moment is not None:
             rows += (comparison.difference(key, baseline) for baseline in baselines)
-    aurocs, differences = comparison.auroc_rows(), pd.DataFrame(rows)
-    return aurocs.assign(tested_on=tested_on), differences.assign(tested_on=tested_on)
+    return comparison.auroc_rows(), pd.DataFrame(rows)
 
 
 def _stacked(frames: Mapping[Key, pd.DataFrame]) -> pd.DataFrame:

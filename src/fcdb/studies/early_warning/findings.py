@@ -10,9 +10,11 @@ from fcdb.analysis.statistics import ALPHA, Array
 from fcdb.studies.early_warning.tables import (
     ALL_BASELINES,
     BASELINES,
+    BEFORE,
     LOGPROB,
     MOMENTS,
     PROBE,
+    QUESTION_WORDS,
     WITH_ALL,
     WITH_BEST,
 )
@@ -20,6 +22,10 @@ from fcdb.studies.forced_completion.findings.finding import NOT_SEEN, SEEN, with
 
 MEASURABLE, NOT_MEASURABLE = "measurable", "not measurable"
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
+# The two families of tests against chance. Only an AUROC above 0.5 is claimed, so each family errs
+# in 2.5% of runs. A transfer is corrected for all five, so that its verdict does not depend on
+# which others were asked for.
+N_MOMENTS, N_TRANSFERS = len(MOMENTS), 5
 QUESTIONS = {
     "answers": "Are there enough right and wrong answers?",
     "warning": "Do the states show whether the answer is right?",
@@ -32,7 +38,7 @@ QUESTIONS = {
 
 
 class Finding(NamedTuple):
-    """A verdict on one of `QUESTIONS` at one moment. Its `p` is corrected across the moments."""
+    """A verdict on one of `QUESTIONS` at one moment. Its `p` is corrected for its family."""
 
     finding: str
     moment: str | None
@@ -59,22 +65,26 @@ def counted(correct: Array, n_refused: int, n_ungraded: int, shortfall: str) -> 
     return Finding("answers", None, verdict, f"{text} {shortfall}".strip(), accuracy)
 
 
-def _corrected(row: Any, n_others: int = 1) -> float:
-    """Return a row's p-value, with Bonferroni's correction for the moments and `n_others`."""
-    return float(min(row["p"] * len(MOMENTS) * n_others, 1))
+def not_measurable(name: str, shortfall: str) -> Finding:
+    """Return the finding `name` for a set that has too few right or too few wrong answers."""
+    return Finding(name, None, NOT_MEASURABLE, shortfall)
 
 
-def _is_above_chance(row: Any, n_others: int = 1) -> bool:
-    return bool(row["auroc"] > 0.5 and _corrected(row, n_others) < ALPHA)
+def _corrected(row: Any, n_tests: int = N_MOMENTS) -> float:
+    """Return a row's p-value, with Bonferroni's correction."""
+    return float(min(row["p"] * n_tests, 1))
+
+
+def _is_above_chance(row: Any, n_tests: int = N_MOMENTS) -> bool:
+    return bool(row["auroc"] > 0.5 and _corrected(row, n_tests) < ALPHA)
 
 
 def _row(rows: pd.DataFrame, **equal_to: str) -> Any:
     return rows[(rows[[*equal_to]] == pd.Series(equal_to)).all(axis=1)].iloc[0]
 
 
-def _finding(name: str, verdict: str, text: str, row: Any, p: float | None = None) -> Finding:
-    estimate = row["auroc" if "auroc" in row else "difference"]
-    p = _corrected(row) if p is None else p
+def _finding(name: str, verdict: str, text: str, row: Any, n_tests: int = N_MOMENTS) -> Finding:
+    estimate, p = row["auroc" if "auroc" in row else "difference"], _corrected(row, n_tests)
     return Finding(name, row["moment"], verdict, text, estimate, row["low"], row["high"], p)
 
 
@@ -82,37 +92,46 @@ def _gap(row: Any) -> str:
     return with_interval(row, "difference", "+.3f")
 
 
-def _above_chance(name: str, row: Any, remark: str = "") -> Finding:
-    verdict = SEEN if _is_above_chance(row) else NOT_SEEN
-    return _finding(name, verdict, f"AUROC {with_interval(row, 'auroc', '.3f')}{remark}.", row)
+def _above_chance(name: str, row: Any, lead: Any, n_tests: int = N_MOMENTS) -> Finding:
+    """Judge a row of `warning_aurocs`, and quote `lead`, its difference from one baseline."""
+    verdict = SEEN if _is_above_chance(row, n_tests) else NOT_SEEN
+    area, baseline = with_interval(row, "auroc", ".3f"), BASELINES[lead["baseline"]]
+    return _finding(name, verdict, f"AUROC {area}, or {_gap(lead)} against {baseline}.", row, n_tests)
 
 
 def of_own_answers(aurocs: pd.DataFrame, differences: pd.DataFrame, best: str) -> Iterator[Finding]:
     """Yield the findings on the cross-validated probes. `best` names the best baseline."""
     rival, everything = _row(aurocs, detector=best), _row(aurocs, detector=ALL_BASELINES)
-    n_baselines = int(aurocs["detector"].isin(BASELINES).sum())
+    # Losing to the best of several baselines could be an effect of choosing it.
+    n_losses = N_MOMENTS * int(aurocs["detector"].isin(BASELINES).sum())
     for _, probe in aurocs[aurocs["detector"] == PROBE].iterrows():
-        warns, at_moment = _is_above_chance(probe), differences[differences["moment"] == probe["moment"]]
-        yield _above_chance("warning", probe)
+        at_moment = differences[differences["moment"] == probe["moment"]]
+        # No other baseline is known before the answer.
+        usual = QUESTION_WORDS if probe["moment"] == BEFORE else LOGPROB
+        warning = _above_chance("warning", probe, _row(at_moment, detector=PROBE, baseline=usual))
+        yield warning
 
-        lead = _row(at_moment, detector=PROBE, baseline=best)
-        # Losing to the best of several baselines could be an effect of choosing it.
-        p = _corrected(lead, n_baselines if lead["difference"] < 0 else 1)
-        verdict = UNCLEAR
-        if p < ALPHA and lead["difference"] > 0 and warns:
-            verdict = BETTER
-        elif p < ALPHA and lead["difference"] < 0 and _is_above_chance(rival, n_baselines):
-            verdict = WORSE
+        lead, verdict = _row(at_moment, detector=PROBE, baseline=best), UNCLEAR
+        n_tests = N_MOMENTS if lead["difference"] > 0 else n_losses
+        if _corrected(lead, n_tests) < ALPHA:
+            if lead["difference"] > 0 and warning.verdict == SEEN:
+                verdict = BETTER
+            elif lead["difference"] < 0 and _is_above_chance(rival, n_losses):
+                verdict = WORSE
         text = f"{_gap(lead)} against {BASELINES[best]}, at {rival['auroc']:.3f}."
-        yield _finding("against_best", verdict, text, lead, p)
+        yield _finding("against_best", verdict, text, lead, n_tests)
 
         for name, detector, without in (
             ("adds_to_best", WITH_BEST, rival),
             ("adds_to_all", WITH_ALL, everything),
         ):
             gain = _row(at_moment, detector=detector)
-            adds = warns and gain["difference"] > 0 and _corrected(gain) < ALPHA
-            text = f"It changes the AUROC from {without['auroc']:.3f} by {_gap(gain)}."
+            p = _corrected(gain)
+            adds = warning.verdict == SEEN and gain["difference"] > 0 and p < ALPHA
+            text = (
+                f"It changes the AUROC from {without['auroc']:.3f} by {_gap(gain)}. Among answers "
+                f"with equal baseline scores, p {'< 0.001' if p < 0.001 else f'= {p:.3f}'}."
+            )
             yield _finding(name, SEEN if adds else NOT_SEEN, text, gain)
 
 
@@ -122,7 +141,7 @@ def of_transfer(
     """Yield the finding `name` for each moment at which `detector` was tested on new answers."""
     for _, row in aurocs[aurocs["detector"] == detector].iterrows():
         lead = _row(differences, detector=detector, moment=row["moment"], baseline=LOGPROB)
-        yield _above_chance(name, row, f", or {_gap(lead)} against {BASELINES[LOGPROB]}")
+        yield _above_chance(name, row, lead, N_TRANSFERS)
 
 
 def sentence(row: Any) -> str:
@@ -137,5 +156,7 @@ def describe(experiment: str, rows: pd.DataFrame) -> str:
     for finding, of_question in rows.sort_values("ordinal").groupby("finding", sort=False):
         lines.append(f"  {QUESTIONS[str(finding)]}")
         for row in of_question.itertuples():
-            lines += textwrap.wrap(sentence(row), 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
+            lines += textwrap.wrap(
+                sentence(row), 100, initial_indent=" " * 4, subsequent_indent=" " * 8
+            )
     return "\n".join(lines)

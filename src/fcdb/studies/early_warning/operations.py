@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from fcdb.errors import QuerySetError, UsageError, in_shell
 from fcdb.ingest.options import IngestOptions, listed, options_for
-from fcdb.model.options import AUTO_TEMPLATE
+from fcdb.model.options import AUTO_TEMPLATE, unescape
 from fcdb.operation import Flag, command, operation
 from fcdb.parameters import ColumnMap, Count, Replace, Site, Tokenizer, parse_map
 from fcdb.printing import print_text
@@ -93,10 +93,13 @@ def early_warning(
     transfer: Questions = None,
     tokenizer: Tokenizer = None,
     map: ColumnMap = None,
-    transfer_map: Annotated[Any, Flag("--transfer-map", list[str], "ROLE=COLUMN", parse_map)] = None,
+    transfer_map: Annotated[
+        Any, Flag("--transfer-map", list[str], "ROLE=COLUMN", parse_map)
+    ] = None,
     samples: Count = 4,
     max_new_tokens: Count = 10,
     forced: bool = True,
+    template: Annotated[str | None, Flag(metavar="TEXT", parse=unescape)] = None,
     quiet: bool = False,
     **options: Any,
 ) -> "pd.DataFrame":
@@ -171,7 +174,7 @@ def early_warning(
         names[1] += "-transfer"
     for name, questions in zip(names, sets, strict=True):
         settings = {"samples": samples, "max_new_tokens": max_new_tokens, "temperature": 1.0}
-        settings |= options | {"name": name, "template": _template(questions, options)}
+        settings |= options | {"name": name, "template": _template(template, questions, options)}
         db.generate(source, questions, stop="\n", with_greedy=True, quiet=quiet, **settings)
     trainer = None
     if forced:
@@ -219,10 +222,10 @@ def _questions(source: Any, columns: Any, option: str) -> "QuerySet":
     return questions
 
 
-def _template(questions: "QuerySet", options: dict[str, Any]) -> str:
+def _template(given: str | None, questions: "QuerySet", options: dict[str, Any]) -> str:
     """Return the template that the user gave, or else the frame, unless a chat is called for."""
-    if options.get("template", AUTO_TEMPLATE) != AUTO_TEMPLATE:
-        return str(options["template"])
+    if given is not None and given != AUTO_TEMPLATE:
+        return given
     is_chat = questions.kind == "chats" or options.get("system") or options.get("template_args")
     return "chat" if is_chat else FRAME.read_text("utf-8").removesuffix("\n")
 

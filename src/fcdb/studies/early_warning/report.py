@@ -18,11 +18,11 @@ from fcdb.studies.early_warning.tables import BASELINES, DETECTORS, MOMENTS, PRO
 
 _COLOURS = dict(zip(MOMENTS, (SKY, GREEN, BLUE), strict=True))
 _SHORT_NAMES = {
-    "question_words": "Question's words",
-    "answer_words": "Answer's words",
+    tables.QUESTION_WORDS: "Question's words",
+    tables.ANSWER_WORDS: "Answer's words",
     tables.LOGPROB: "Log-probability",
-    "entropy": "Entropy",
-    "disagreement": "Disagreement",
+    tables.ENTROPY: "Entropy",
+    tables.DISAGREEMENT: "Disagreement",
     tables.ALL_BASELINES: "All baselines",
     tables.BEFORE: "Probe, before",
     tables.FIRST: "Probe, first token",
@@ -34,12 +34,17 @@ def _aurocs(results: Results) -> pd.DataFrame:
     """Return the rows of `warning_aurocs`, with the experiment's own answers first."""
     rows = results.current_rows(tables.AUROCS.name)
     order = {name: number for number, name in enumerate([*DETECTORS, *MOMENTS])}
-    keys = rows[["detector", "moment"]].map(order.get).assign(away=rows["tested_on"] != results.name)
+    keys = rows[["detector", "moment"]].map(order.get).assign(away=rows["tested_on"].notna())
     return rows.loc[keys.sort_values(["away", "detector", "moment"]).index]
 
 
+def _own_aurocs(results: Results) -> pd.DataFrame:
+    rows = _aurocs(results)
+    return rows[rows["tested_on"].isna()]
+
+
 def _detectors(results: Results, _: str) -> Intervals:
-    rows = results.matching(_aurocs(results), tested_on=results.name)
+    rows = _own_aurocs(results)
     names = rows["detector"].mask(rows["detector"] == PROBE, rows["moment"])
     rows = rows.assign(label=names.map(_SHORT_NAMES), value=rows["auroc"], reference=0.5)
     rows = rows.dropna(subset="label")[["label", "value", "low", "high", "reference"]]
@@ -48,7 +53,7 @@ def _detectors(results: Results, _: str) -> Intervals:
 
 def _abstention(results: Results, _: str) -> Curves:
     rows = results.current_rows(tables.ABSTENTION.name).rename(columns={"accuracy": "value"})
-    own = results.matching(_aurocs(results), tested_on=results.name).set_index("detector")
+    own = _own_aurocs(results).set_index("detector")
     best = str(own.loc[own.index.isin(BASELINES), "auroc"].idxmax())
 
     def line(label: str, colour: str, style: str, **equal_to: str) -> Series:
@@ -59,7 +64,9 @@ def _abstention(results: Results, _: str) -> Curves:
     lines.append(line(best, VERMILLION, "--", detector=best))
     lines.append(line(tables.ALL_BASELINES, GREY, "--", detector=tables.ALL_BASELINES))
     overall, axis = lines[0].rows["value"].iloc[-1], "Share of the questions that are answered"
-    return Curves("Abstaining on the lowest scores", "Accuracy", lines, overall, "share_answered", axis)
+    return Curves(
+        "Abstaining on the lowest scores", "Accuracy", lines, overall, "share_answered", axis
+    )
 
 
 def _layers(results: Results, _: str) -> Curves:
@@ -73,8 +80,13 @@ def _layers(results: Results, _: str) -> Curves:
 
 
 def _table(results: Results) -> pd.DataFrame:
-    keys, differences = ["tested_on", "detector", "moment"], results.current_rows(tables.DIFFERENCES.name)
-    leads = differences[differences["baseline"] == tables.LOGPROB][[*keys, "difference", "low", "high"]]
+    keys, differences = (
+        ["tested_on", "detector", "moment"],
+        results.current_rows(tables.DIFFERENCES.name),
+    )
+    leads = differences[differences["baseline"] == tables.LOGPROB][
+        [*keys, "difference", "low", "high"]
+    ]
     return _aurocs(results).merge(leads, "left", keys, suffixes=("", "_difference"))
 
 
@@ -82,8 +94,9 @@ def _cells(rows: pd.DataFrame) -> Cells:
     return [
         [
             "",
-            DETECTORS[row.detector].capitalize() + (f", {MOMENTS[row.moment]}" if pd.notna(row.moment) else ""),
-            "these" if row.tested_on == row.experiment else row.tested_on,
+            DETECTORS[row.detector].capitalize()
+            + (f", {MOMENTS[row.moment]}" if pd.notna(row.moment) else ""),
+            "these" if pd.isna(row.tested_on) else row.tested_on,
             interval(row.auroc, row.low, row.high, ".3f"),
             interval(row.difference, row.low_difference, row.high_difference, "+.3f"),
         ]

@@ -22,6 +22,7 @@ from fcdb.store.same_model import require_same_model
 from fcdb.store.view import Readouts, View
 from fcdb.studies.continuations import GREEDY_RUN, RESPONSE
 from fcdb.studies.early_warning import tables
+from fcdb.studies.early_warning.comparisons import CROSS_VALIDATION_INFLATION
 from fcdb.studies.early_warning.detectors import PRIOR_VARIANCE, States, agreement, answer_features
 from fcdb.studies.early_warning.evaluation import Answers, ForcedAnswers, evaluate
 from fcdb.studies.forced_completion.measures.labels import is_labelled, probed_runs, row_labels
@@ -37,17 +38,25 @@ _READOUTS = {
     tables.FIRST: ("first", _GENERATED),
     tables.WHOLE: ("mean", _GENERATED),
 }
-_STATISTICS = [RESPONSE_PREFIX + name for name in (RESPONSE, "n_generated", "mean_logprob", "mean_entropy")]
+_STATISTICS = [
+    RESPONSE_PREFIX + name for name in (RESPONSE, "n_generated", "mean_logprob", "mean_entropy")
+]
 _METHOD = {
     "seed": statistics.SEED,
     "resamples": statistics.N_RESAMPLES,
     "folds": N_FOLDS,
     "prior_variance": PRIOR_VARIANCE,
+    "variance_inflation": CROSS_VALIDATION_INFLATION,
 }
 
 
 def analyze(
-    view: View, other: ExperimentFolder | None, forced: ExperimentFolder | None, reporter: Reporter, *, replace: bool
+    view: View,
+    other: ExperimentFolder | None,
+    forced: ExperimentFolder | None,
+    reporter: Reporter,
+    *,
+    replace: bool,
 ) -> pd.DataFrame:
     """Fill the study's tables unless they are current, and return the rows of `warning_findings`.
 
@@ -69,16 +78,19 @@ def analyze(
             )
 
     def compute(output: Output) -> None:
-        reporter.say(f"{folder.name}: fitting probes at {len(layers)} layers and three moments")
         answers, elsewhere, notes = _answers(view, responses), None, []
+        if not answers.shortfall:
+            reporter.say(f"{folder.name}: fitting probes at {len(layers)} layers and three moments")
         if other and other_responses is not None:
             is_new = ~other_responses["question"].isin(responses["question"])
             elsewhere = _answers(View.of(other, view.site), other_responses[is_new])
             if n_shared := int((~is_new).sum()):
                 notes.append(f"The transfer leaves out {n_shared:,} questions that both sets have.")
-        if "disagreement" not in answers.signals:
+        if tables.DISAGREEMENT not in answers.signals:
             notes.append("Not every question has a sample, so disagreement is not a baseline.")
-        rows, converged = evaluate(answers, elsewhere, _forced(forced, view.site, layers) if forced else None)
+        rows, converged = evaluate(
+            answers, elsewhere, _forced(forced, view.site, layers) if forced else None
+        )
         if not converged:
             notes.append("Some probes did not converge.")
         rows[tables.FINDINGS].loc[0, "text"] += "".join(f" {note}" for note in notes)
@@ -99,7 +111,9 @@ def _responses(folder: ExperimentFolder) -> pd.DataFrame:
     if present.keys() >= {*_STATISTICS}:
         columns = ["query_id", "run", *_STATISTICS, *(n for n in GRADES.names if n in present)]
         rows = folder.runs(folder.committed(), columns).to_pandas()
-        rows = rows.dropna(subset=_STATISTICS).rename(columns=lambda n: n.removeprefix(RESPONSE_PREFIX))
+        rows = rows.dropna(subset=_STATISTICS).rename(
+            columns=lambda n: n.removeprefix(RESPONSE_PREFIX)
+        )
     if not (is_greedy := rows["run"] == GREEDY_RUN).any():
         raise NotApplicableError(
             f"{folder.name!r} has no greedy responses to open questions. Generate them with "
@@ -137,14 +151,16 @@ def _answers(view: View, responses: pd.DataFrame) -> Answers:
     rows = responses[responses["correct"].notna() & ~is_refused]
     signals = {
         tables.LOGPROB: rows["mean_logprob"].to_numpy(float),
-        "entropy": -rows["mean_entropy"].to_numpy(float),
+        tables.ENTROPY: -rows["mean_entropy"].to_numpy(float),
     }
     if (rows["all_responses"].map(len) > 1).all():
-        signals["disagreement"] = rows["all_responses"].map(agreement).to_numpy(float)
+        signals[tables.DISAGREEMENT] = rows["all_responses"].map(agreement).to_numpy(float)
     counts, states = {}, {}
     if len(rows):
-        counts["question_words"] = word_counts(rows["text"], False)
-        counts["answer_words"] = answer_features(list(rows[RESPONSE]), rows["n_generated"].to_numpy(int))
+        counts[tables.QUESTION_WORDS] = word_counts(rows["text"], False)
+        counts[tables.ANSWER_WORDS] = answer_features(
+            list(rows[RESPONSE]), rows["n_generated"].to_numpy(int)
+        )
         for moment, (readout, over) in _READOUTS.items():
             readouts = view.readouts(readout, over).of_run(GREEDY_RUN).of_queries(rows.index)
             states[moment] = States(readouts.layers, readouts.read)
@@ -168,7 +184,9 @@ def _forced(folder: ExperimentFolder, site: str, layers: Collection[int]) -> For
     try:
         folds = folds_of(labels, make_folds(labels)).ravel()
     except NotApplicableError as obstacle:
-        raise NotApplicableError(f"No probe can be fitted to {folder.name!r}: {obstacle}.") from None
+        raise NotApplicableError(
+            f"No probe can be fitted to {folder.name!r}: {obstacle}."
+        ) from None
     capture = View.of(folder, site).readouts(ANSWER).capture
     readouts = Readouts(selection.with_runs(*probed_runs(labels)), capture, ANSWER)
     states = States(list(layers), readouts.of_queries(pd.Index(labels.values)).read)
