@@ -23,7 +23,7 @@ CLAIMS = ["seen", "better", "worse"]
 def simulate(seed, n=400, *, hidden=0.0, logprob=0.0, mirror=False, copies=1, name="own"):
     """Answers whose log-odds of being right depend on a hidden cause and on the log-probability.
 
-    From the first token on, unit 0 of layer 4 holds the cause, or with `mirror` the log-probability.
+    From the first token on, layer 4 holds the cause, or with `mirror` the log-probability.
     """
     rng = np.random.default_rng(seed)
     cause, doubt = rng.normal(size=n), rng.exponential(size=n)
@@ -36,8 +36,10 @@ def simulate(seed, n=400, *, hidden=0.0, logprob=0.0, mirror=False, copies=1, na
         m: States(LAYERS, v[:, groups].__getitem__) for m, v in zip(MOMENTS, values, strict=True)
     }
     signals = {"logprob": -doubt[groups], "entropy": (rng.normal(size=n) - doubt)[groups]}
-    return Answers(
-        name, np.arange(len(groups)).astype(str), correct[groups], groups, states, signals
+    words = rng.choice([*"abcdef"], (n, 3))[groups]
+    counts = {"question_words": word_counts(map(" ".join, words), False)}
+    ids = np.arange(len(groups)).astype(str)
+    return Answers(name, ids, correct[groups], groups, states, signals, counts
     )
 
 
@@ -57,14 +59,22 @@ def fewer_resamples(monkeypatch):
 
 @pytest.mark.slow
 def test_shuffled_grades_give_few_false_positives(fewer_resamples):
-    def has_a_finding(seed):
+    """A run counts if any of its 17 verdicts, the transfers included, claims something."""
+
+    def shuffled(seed):
         answers = simulate(seed, 120, hidden=2, logprob=1)
-        shuffled = np.random.default_rng(seed).permutation(answers.correct)
-        found = verdicts(replace(answers, correct=shuffled))
-        assert found["answers", ""] == "measurable"
+        return replace(answers, correct=np.random.default_rng(seed).permutation(answers.correct))
+
+    forced = forced_like(simulate(999, 120, hidden=2))
+
+    def has_a_finding(seed):
+        found = verdicts(shuffled(seed), shuffled(1000 + seed), forced).drop("answers")
+        assert len(found) == 17
         return found.isin(CLAIMS).any()
 
-    assert np.mean([has_a_finding(seed) for seed in range(200)]) <= 0.08
+    n_false = sum(has_a_finding(seed) for seed in range(200))
+    print("FALSE", n_false)
+    assert n_false <= 0.08 * 200
 
 
 @pytest.mark.slow
@@ -108,9 +118,8 @@ def test_duplicate_questions_share_a_fold_and_count_once():
 
 def test_scores_layers_and_aurocs_equal_those_of_scikit_learn():
     answers = simulate(3, 200, hidden=0.3, logprob=1)
-    labels, words = answers.correct, np.random.default_rng(0).choice([*"abcdef"], (200, 3))
-    counts = word_counts(map(" ".join, words), False)
-    rows = evaluate(replace(answers, counts={"question_words": counts})).rows
+    labels, counts = answers.correct, answers.counts["question_words"]
+    rows = evaluate(answers).rows
     stored = rows[tables.SCORES].fillna({"moment": ""}).groupby(["detector", "moment"])
     folds = stored.get_group(("logprob", ""))["fold"].to_numpy()
     probe = make_pipeline(StandardScaler(), LogisticRegression(C=2 / N_UNITS, tol=1e-9))
@@ -130,7 +139,7 @@ def test_scores_layers_and_aurocs_equal_those_of_scikit_learn():
         for fold in range(5):
             train = folds != fold
             inner = {n: held_out(probe, states.read(n), train)[train] for n in LAYERS}
-            layer = max(LAYERS, key=lambda n: roc_auc_score(labels[train], inner[n]))  # noqa: B023
+            layer = max(LAYERS, key=lambda n: roc_auc_score(labels[train], inner[n]))
             chosen.add((moment, layer))
             expected = held_out(probe, states.read(layer), everyone)
             np.testing.assert_allclose(got[~train], expected[~train], atol=1e-3)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from fcdb.analysis.probes.cross_validation import grouped_folds
 from fcdb.analysis.statistics import Array, auroc
+from fcdb.store.tables import Table
 from fcdb.studies.early_warning import findings
 from fcdb.studies.early_warning.comparisons import Comparison, Key, abstention
 from fcdb.studies.early_warning.detectors import NestedFolds, States, final_probe, forced_probe
@@ -27,7 +28,6 @@ from fcdb.studies.early_warning.tables import (
     WITH_ALL,
     WITH_BEST,
 )
-from fcdb.store.tables import Table
 
 MIN_PER_CLASS = 30
 
@@ -153,9 +153,7 @@ def _cross_validated(
     return scores, by_fold, best
 
 
-def _compared(
-    comparison: Comparison, best: str = ""
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _compared(comparison: Comparison, best: str = "") -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the rows of `warning_aurocs` and `warning_differences` for one set of answers."""
     baselines = [name for name, moment in comparison.scores if moment is None]
     given = {WITH_BEST: (best, [best]), WITH_ALL: (ALL_BASELINES, baselines)}

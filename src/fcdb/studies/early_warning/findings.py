@@ -96,7 +96,9 @@ def _above_chance(name: str, row: Any, lead: Any, n_tests: int = N_MOMENTS) -> F
     """Judge a row of `warning_aurocs`, and quote `lead`, its difference from one baseline."""
     verdict = SEEN if _is_above_chance(row, n_tests) else NOT_SEEN
     area, baseline = with_interval(row, "auroc", ".3f"), BASELINES[lead["baseline"]]
-    return _finding(name, verdict, f"AUROC {area}, or {_gap(lead)} against {baseline}.", row, n_tests)
+    return _finding(
+        name, verdict, f"AUROC {area}, or {_gap(lead)} against {baseline}.", row, n_tests
+    )
 
 
 def of_own_answers(aurocs: pd.DataFrame, differences: pd.DataFrame, best: str) -> Iterator[Finding]:

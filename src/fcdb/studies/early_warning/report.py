@@ -126,8 +126,8 @@ SECTION = Section(
         ),
         ReportFigure(
             "warning_abstention",
-            "The accuracy of the answers that are kept, if the model abstains on the lowest scores. "
-            "The dotted line is the accuracy without abstaining.",
+            "The accuracy of the answers that are kept, if the model abstains on the lowest "
+ "scores. The dotted line is the accuracy without abstaining.",
             _abstention,
         ),
         ReportFigure(

@@ -1,16 +1,12 @@
 """Reading an experiment's graded answers and their states, and storing the analysis of them."""
 
 from collections.abc import Collection
-from functools import partial
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from fcdb.analysis import statistics
 from fcdb.analysis.probes.cross_validation import N_FOLDS
 from fcdb.analysis.probes.estimators import word_counts
-from fcdb.analysis.statistics import Array
 from fcdb.errors import NotApplicableError, NotStoredError
 from fcdb.queries.grading import normalised
 from fcdb.store.folder import ExperimentFolder
@@ -106,7 +102,7 @@ def analyze(
 
 
 def _responses(folder: ExperimentFolder) -> pd.DataFrame:
-    """Return each greedy response with its grade, its `text` and `question`, and `all_responses`."""
+    """Return each greedy response with its grade, `text`, `question`, and `all_responses`."""
     present, rows = common_types(folder.table_files("runs")), pd.DataFrame({"run": []})
     if present.keys() >= {*_STATISTICS}:
         columns = ["query_id", "run", *_STATISTICS, *(n for n in GRADES.names if n in present)]
@@ -125,8 +121,9 @@ def _responses(folder: ExperimentFolder) -> pd.DataFrame:
     greedy = rows[is_greedy].set_index("query_id")
     if greedy[GRADES.names].isna().all(axis=None):
         raise NotApplicableError(
-            f"The greedy responses of {folder.name!r} have no grades. Add them with `fcdb annotate`, "
-            f"from a file with the columns query_id, run (which is {GREEDY_RUN}) and correct."
+            f"The greedy responses of {folder.name!r} have no grades. Add them with "
+ "`fcdb annotate`, from a file with the columns query_id, correct and run, which is "
+ f"{GREEDY_RUN}."
         )
     for name in GRADES.names:
         if others := set(greedy[name].dropna()) - {True, False}:
