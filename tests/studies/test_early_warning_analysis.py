@@ -72,9 +72,7 @@ def test_shuffled_grades_give_few_false_positives(fewer_resamples):
         assert len(found) == 17
         return found.isin(CLAIMS).any()
 
-    n_false = sum(has_a_finding(seed) for seed in range(200))
-    print("FALSE", n_false)
-    assert n_false <= 0.08 * 200
+    assert np.mean([has_a_finding(seed) for seed in range(200)]) <= 0.08
 
 
 @pytest.mark.slow

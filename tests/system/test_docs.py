@@ -40,7 +40,7 @@ FACTS = [
 # These pages' examples need nothing but a model and the files of the `workspace` fixture.
 SELF_CONTAINED = [
     *("reference/ingest", "reference/tokenisation", "reference/token-inputs", "reference/saes"),
-    *("study/README", "study/generation", "study/surprise"),
+    *("study/README", "study/generation", "study/surprise", "study/early-warning"),
 ]
 GUIDES = [page for page in PAGES if page.startswith("guides/")]
 WITH_A_TEST_OF_THEIR_OWN = [
