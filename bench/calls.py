@@ -35,6 +35,7 @@ SLOWER = 1.10
 REPEAT_SECONDS = 0.25
 
 # `exp` holds pairs with all their results, `raw` the same pairs with none, and `texts` plain texts.
+# `answers` holds graded responses, in a database of its own.
 # Lazy results are computed, so that the reading is timed too.
 PYTHON_CALLS = [
     "fcdb.open()",
@@ -50,8 +51,7 @@ PYTHON_CALLS = [
     "db.ingest(model, ['One more text.'], name='texts', append=True)",
     "db.generate(model, 'texts.jsonl', name='new', limit=n_pairs // 4, max_new_tokens=2)",
     "db.generate(model, 'texts.jsonl', name='new', limit=n_pairs // 4, samples=4, stop='.')",
-    "db.early_warning(model, 'questions.jsonl', name='new', max_new_tokens=2, forced=False)",
-    "db['answers'].analyze_warning()",
+    "db.early_warning(model, 'questions.jsonl', name='new', limit=n_pairs, forced=False)",
     "db.import_activations('states.npy', 'texts.jsonl', name='new', layers=[4, 8])",
     "db.sql('SELECT text, count(*) FROM tokens GROUP BY text').fetchall()",
     "db.saved('table2').fetchall()",
@@ -106,6 +106,7 @@ PYTHON_CALLS = [
     "texts.extend(layers=1, sites='mlp_out')",
     "texts.annotate('labels.csv')",
     "texts.predictions()",
+    "answers.analyze_warning()",
     "texts.encode('sae.npz', layer=1)",
     "texts.export('out.parquet')",
     "texts.plot.pca('topic', layer=1)",
@@ -135,7 +136,7 @@ COMMANDS = [
     "fcdb ingest --model ../model --queries more.txt --name texts --append",
     "fcdb generate --model ../model --queries texts.jsonl --name new --limit 4 --max-new-tokens 2",
     "fcdb early-warning --model ../model --queries questions.jsonl --name new --limit 4",
-    "fcdb analyze-warning answers",
+    "fcdb analyze-warning answers --db graded",
     "fcdb import states.npy --queries texts.jsonl --name new --layers 4,8",
     "fcdb analyze raw --only geometry,commitment",
     "fcdb patch raw --sweep residual --where 'ordinal % 6 = 0'",
@@ -227,6 +228,10 @@ def write_inputs(n_pairs, n_units=N_UNITS):
         for n in range(n_pairs * TEXTS_PER_PAIR):
             text = " ".join(rng.choices(words, k=rng.randint(5, 15)))
             print(json.dumps({"id": f"t{n}", "text": text, "topic": "ab"[n % 2]}), file=file)
+    with Path("questions.jsonl").open("w") as file:
+        for n in range(n_pairs * 4):
+            row = {"id": f"q{n}", "question": f"Is {n} the {words[n % 10]}?", "answer": "yes"}
+            print(json.dumps(row), file=file)
     Path("more.txt").write_text("One more text.\n")
     marks = (f"t{n},{n % 3}\n" for n in range(n_pairs * TEXTS_PER_PAIR))
     Path("labels.csv").write_text("".join(["id,mark\n", *marks]))
@@ -259,6 +264,11 @@ def build_store(n_pairs):
     exp.patch("mlp")
     exp.circuit(where="ordinal < 8", steps=2, sizes=[10])
     db.transfer("raw", "exp")
+    if hasattr(exp, "analyze_warning"):
+        options = {"samples": 2, "with_greedy": True, "max_new_tokens": 2}
+        answers = fcdb.open("graded").generate(model, "questions.jsonl", name="answers", **options)
+        grades = [{"id": f"q{n}", "run": "text", "correct": n % 2 == 0} for n in range(n_pairs * 4)]
+        answers.annotate(grades, replace=True)
 
 
 def usage():
@@ -289,6 +299,8 @@ def time_call(call, n_pairs):
         names["db"] = fcdb.open()
     for name in {"exp", "raw", "texts"}.intersection(code.co_names):
         names[name] = fcdb.open()[name]
+    if "answers" in code.co_names:
+        names["answers"] = fcdb.open("graded")["answers"]
     return evaluate(code, names)[1]
 
 

@@ -134,7 +134,9 @@ def test_disagreement_is_the_overlap_of_a_questions_responses(db, llama_folder):
     exp = db.generate(llama_folder, questions(), name="cool", **options)
     grade(exp)
     exp.analyze_warning(quiet=True)
-    responses = dict(exp.sql("SELECT query_id, list(response) FROM responses GROUP BY 1").fetchall())
+    responses = dict(
+        exp.sql("SELECT query_id, list(response) FROM responses GROUP BY 1").fetchall()
+    )
     stored, seen = scores(exp, "disagreement").score, set()
     for query_id, texts in responses.items():
         words = [text.strip().lower() for text in texts]

@@ -39,8 +39,7 @@ def simulate(seed, n=400, *, hidden=0.0, logprob=0.0, mirror=False, copies=1, na
     words = rng.choice([*"abcdef"], (n, 3))[groups]
     counts = {"question_words": word_counts(map(" ".join, words), False)}
     ids = np.arange(len(groups)).astype(str)
-    return Answers(name, ids, correct[groups], groups, states, signals, counts
-    )
+    return Answers(name, ids, correct[groups], groups, states, signals, counts)
 
 
 def verdicts(*arguments):

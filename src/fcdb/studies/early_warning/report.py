@@ -127,7 +127,7 @@ SECTION = Section(
         ReportFigure(
             "warning_abstention",
             "The accuracy of the answers that are kept, if the model abstains on the lowest "
- "scores. The dotted line is the accuracy without abstaining.",
+            "scores. The dotted line is the accuracy without abstaining.",
             _abstention,
         ),
         ReportFigure(

@@ -122,8 +122,8 @@ def _responses(folder: ExperimentFolder) -> pd.DataFrame:
     if greedy[GRADES.names].isna().all(axis=None):
         raise NotApplicableError(
             f"The greedy responses of {folder.name!r} have no grades. Add them with "
- "`fcdb annotate`, from a file with the columns query_id, correct and run, which is "
- f"{GREEDY_RUN}."
+            "`fcdb annotate`, from a file with the columns query_id, correct and run, which is "
+            f"{GREEDY_RUN}."
         )
     for name in GRADES.names:
         if others := set(greedy[name].dropna()) - {True, False}:
