@@ -19,6 +19,8 @@ from fcdb.queries import builtin_queries
 
 MODEL, FRAME_TOKENS = "HuggingFaceTB/SmolLM2-135M", 200
 PEERS = {"generate and a hook": nullcontext, "with fcdb's kernels": fast_products}
+GENERATED = """SELECT list(token_id ORDER BY position) FROM tokens JOIN queries USING (query_id)
+               WHERE span = 'generated' GROUP BY ordinal, run ORDER BY ordinal"""
 
 
 def hooked(model, tokenizer, prompts, n_new, samples):
@@ -52,14 +54,14 @@ def compare(model, tokenizer, folder, prompts, n_new, samples, repeats):
             with kernels(model):
                 took, (ids, states) = timed(hooked, model, tokenizer, prompts, n_new, samples)
             seconds[name].append(took)
-    runs = exp.sql("""SELECT list(token_id ORDER BY position) FROM tokens JOIN queries USING (query_id)
-                      WHERE span = 'generated' GROUP BY ordinal, run ORDER BY ordinal""").fetchall()
+    runs = exp.sql(GENERATED).fetchall()
     n_tokens = sum(len(run) for (run,) in runs)
     print_times(f"{len(prompts)} prompts, {len(runs)} responses, {n_tokens:,} new tokens", seconds)
     if not samples:
         same = [np.array_equal(run, own[: len(run)]) for (run,), own in zip(runs, ids, strict=True)]
         print(f"  {sum(same)} of {len(same)} responses are the same")
-        ours, theirs = exp.states("first", over="span = 'generated'").values[:, 0, 0], states[:, 1 - n_new]
+        ours = exp.states("first", over="span = 'generated'").values[:, 0, 0]
+        theirs = states[:, 1 - n_new]
         assert (np.linalg.norm(ours - theirs, axis=1) < 1e-3 * np.linalg.norm(theirs, axis=1)).all()
 
 

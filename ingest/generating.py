@@ -5,7 +5,7 @@ placeholders, and each batch becomes a part of the experiment's plan as it is fi
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -182,8 +182,8 @@ class _BatchWriter:
         first = 0
         for batch in self._generator.batches(requests):
             responses = defaultdict[int, dict[str, Response]](dict)
-            for (number, run), response in zip(keys[batch.requests], batch.responses, strict=True):
-                responses[number][run] = response
+            for (number, name), response in zip(keys[batch.requests], batch.responses, strict=True):
+                responses[number][name] = response
             # Queries that cannot be run go with the batch before them.
             stop = batch.requests.stop
             following = keys[stop][0] if stop < len(keys) else len(queries)
@@ -206,6 +206,7 @@ class _BatchWriter:
         self._model.store_queries(plan, self._lens.lens)
         capturer = self._model.capturer
         predictor = Predictor(plan.folder, capturer.runner, self._lens)
+        compute: Callable[[Partition], Any]
         compute = partial(capturer.compute, plan.folder, predictor=predictor)
         if batch and batch.recording:
             compute = _Replay(plan, capturer, predictor, batch.recording, batch.responses).compute

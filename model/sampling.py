@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fcdb.errors import NonFiniteError
+from fcdb.model.decoding import decode_mid_sentence
 from fcdb.model.hardware import upload
 from fcdb.model.inputs import ModelInput
 from fcdb.model.options import Decoding, PromptOptions
-from fcdb.model.prompting import Prompter, decode_mid_sentence, response_text
+from fcdb.model.prompting import Prompter, response_text
 from fcdb.store.layout import Indices
 
 FinishReason = Literal["stop_token", "stop_string", "length"]

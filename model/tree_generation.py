@@ -17,7 +17,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.attention import MaskRule, attention_by, attention_with_weights, can_fuse, masked_attention
+from fcdb.model.attention import (
+    MaskRule,
+    attention_by,
+    attention_with_weights,
+    can_fuse,
+    masked_attention,
+)
 from fcdb.model.edits import TokenRows, apply_edits
 from fcdb.model.hardware import as_index, take_rows, upload
 from fcdb.model.hooks import hooking_sites, stop_pass, until_stopped

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TextIO, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, TextIO, TypeAlias
 
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.queries.cells import flattened, plain_name
@@ -215,7 +215,8 @@ def load_prompts(source: "QuerySource | QuerySet | None", map: Map | None = None
         require_columns(opened.name, opened.first.columns, given.values())
     if user.token_columns or not (roles := question_roles(opened.first.columns, given)):
         return _query_set(opened, user)
-    answers, kind = roles.pop(ANSWER), cast(RecordKind, "chats" if MESSAGES in roles else "texts")
+    answers = roles.pop(ANSWER)
+    kind: RecordKind = "chats" if MESSAGES in roles else "texts"
     # An answer such as 1.50 or 007 is compared as it is written.
     user = replace(user, verbatim=user.verbatim | {plain_name(answers)})
     prompts = _record_set(opened, kind, roles, user)

@@ -251,7 +251,7 @@ class Session:
             for node in self._nodes(f"SELECT 1 WHERE (\n{text}\n)", "COLUMN_REF", "subquery"):
                 self.require_one_meaning(".".join(node["column_names"]))
             # The study of pairs has a table of this name too, with a row for each query.
-            of_responses = RESPONSES_VIEW in tables and "run" in self.columns()[RESPONSES_VIEW]
+            of_responses = RESPONSES_VIEW in tables and "run" in self.columns(text)[RESPONSES_VIEW]
             return Condition(
                 source(tables), selects_tokens, tables, "runs" in tables or of_responses
             )

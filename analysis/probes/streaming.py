@@ -115,7 +115,7 @@ class _Stream:
         return _Moments(counts, sums, squares, grams)
 
     def _standardising(self, folds: Array) -> tuple[Any, Array, Array]:
-        """Return the count, means and scales of the rows in `folds`, which is a mask (..., fold)."""
+        """Return the count, means and scales of the rows in `folds`, a mask (..., fold)."""
         moments = self._moments
         count = np.asarray(folds @ moments.counts)[..., None]
         mean, square = folds @ moments.sums / count, folds @ moments.squares / count
@@ -155,9 +155,8 @@ class _Stream:
         `totals` has each fold's sums of the targets, and `products` those of targets times states.
         """
         moments, errors = self._moments, np.zeros((len(PENALTIES), totals.shape[1]))
-        for fold in tuning_folds(
-            np.flatnonzero(folds & (moments.counts > 0)), folds @ moments.counts
-        ):
+        n_rows = int(folds @ moments.counts)
+        for fold in tuning_folds(np.flatnonzero(folds & (moments.counts > 0)), n_rows):
             fit = self._ridge_path(folds & (np.arange(N_FOLDS) != fold), totals, products)
             for error, penalty in zip(errors, PENALTIES, strict=True):
                 weights, intercepts = fit(penalty)
@@ -171,7 +170,7 @@ class _Stream:
     def _ridge_path(
         self, folds: Array, totals: Array, products: Array
     ) -> Callable[[Any], tuple[Array, Array]]:
-        """Return a function from a penalty to the weights and intercepts for the rows in `folds`."""
+        """Return a function from a penalty to the weights and intercepts fitted on `folds`."""
         count, mean, scale = self._standardising(folds)
         spectrum, vectors = self._eigenbasis(np.tensordot(folds, self._moments.grams, 1), folds)
         total = totals[folds].sum(axis=0)

@@ -8,8 +8,8 @@ from fcdb.studies.forced_completion.choices import MultipleChoice
 from fcdb.studies.forced_completion.study import Generated, Pairs, Statements
 from fcdb.studies.imported import Imported
 from fcdb.studies.study import Study
-from fcdb.studies.texts import Chats, Texts, TokenIds
 from fcdb.studies.surprise.study import Surprise
+from fcdb.studies.texts import Chats, Texts, TokenIds
 
 BUILT_IN: dict[str, type[Study]] = {
     study.name: study

@@ -82,7 +82,7 @@ class Continuations(Study):
             columns = {
                 f"user_{n}" if n.lower() in GRADES.names else n: c for n, c in columns.items()
             }
-        cells = {"text": None, "messages": None, "max_new_tokens": length}
+        cells: dict[str, Any] = {"text": None, "messages": None, "max_new_tokens": length}
         cells |= {name: as_text(row.columns[name]) for name in self._given}
         known = {name: comparable(cell) for name, cell in row.columns.items() if cell is not None}
         if (rendering := self._rendering(row, prompter)) is None:
@@ -142,7 +142,7 @@ class Continuations(Study):
 
     def _row(self, run: str, response: "Response") -> dict[str, Any]:
         n_tokens = len(response.token_ids)
-        row = {RESPONSE: response.text, "finish_reason": response.finish_reason}
+        row: dict[str, Any] = {RESPONSE: response.text, "finish_reason": response.finish_reason}
         for name in ("logprob", "entropy"):
             total = sum(float(record[name]) for record in response.summaries)
             row |= {f"sum_{name}": total, f"mean_{name}": total / n_tokens}

@@ -131,8 +131,9 @@ def of_own_answers(aurocs: pd.DataFrame, differences: pd.DataFrame, best: str) -
             p = _corrected(gain)
             adds = warning.verdict == SEEN and gain["difference"] > 0 and p < ALPHA
             text = (
-                f"It changes the AUROC from {without['auroc']:.3f} by {_gap(gain)}. Among answers "
-                f"with equal baseline scores, p {'< 0.001' if p < 0.001 else f'= {p:.3f}'}."
+                f"Among answers with equal baseline scores, it predicts the grade with p "
+                f"{'< 0.001' if p < 0.001 else f'= {p:.3f}'}. It changes the AUROC from "
+                f"{without['auroc']:.3f} by {_gap(gain)}."
             )
             yield _finding(name, SEEN if adds else NOT_SEEN, text, gain)
 

@@ -173,8 +173,10 @@ def early_warning(
     if names[1:] == names[:1]:
         names[1] += "-transfer"
     for name, questions in zip(names, sets, strict=True):
-        settings = {"samples": samples, "max_new_tokens": max_new_tokens, "temperature": 1.0}
-        settings |= options | {"name": name, "template": _template(template, questions, options)}
+        defaults = {"samples": samples, "max_new_tokens": max_new_tokens, "temperature": 1.0}
+        settings = (
+            defaults | options | {"name": name, "template": _template(template, questions, options)}
+        )
         db.generate(source, questions, stop="\n", with_greedy=True, quiet=quiet, **settings)
     trainer = None
     if forced:
