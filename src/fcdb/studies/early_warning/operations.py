@@ -174,9 +174,8 @@ def early_warning(
         names[1] += "-transfer"
     for name, questions in zip(names, sets, strict=True):
         defaults = {"samples": samples, "max_new_tokens": max_new_tokens, "temperature": 1.0}
-        settings = (
-            defaults | options | {"name": name, "template": _template(template, questions, options)}
-        )
+        own = {"name": name, "template": _template(template, questions, options)}
+        settings = defaults | options | own
         db.generate(source, questions, stop="\n", with_greedy=True, quiet=quiet, **settings)
     trainer = None
     if forced:
