@@ -105,6 +105,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python bench/residual_sweep.py
 	$(BIN)/python bench/circuits.py
 	$(BIN)/python bench/probe_scaling.py
+	$(BIN)/python bench/token_probe.py fcdb-bench-tokens
 	$(BIN)/python bench/plain.py
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/monitor.py

@@ -36,6 +36,13 @@ PATCHES = {
 N_TRACED = 24
 SURPRISE = {f"{model}-surprise": label for model, label in LABELS.items()}
 GENERATED = f"{MIDDLE}-facts-generated"
+# The experiments of the early-warning study, by the suffix of their names.
+QUESTION_SETS = {"warning": "NQ", "warning-transfer": "CounterFact", "movies": "Movies"}
+WARNING = {
+    f"{model}-{suffix}": f"{questions}, {LABELS[model]}"
+    for suffix, questions in QUESTION_SETS.items()
+    for model in (LARGE, MIDDLE)
+}
 
 
 def untrained_twin(folder):
@@ -64,6 +71,15 @@ def surprise(db, twin):
     for name in LABELS:
         model = twin if name == TWIN else name
         db.ingest(model, "builtin:surprise", name=f"{name}-surprise").analyze()
+
+
+def early_warning(db, data):
+    columns = {"prompt": "prompt", "answer": "ground_truth"}
+    second = {"transfer": data / "counterfact_flat.json", "transfer_map": columns}
+    questions, movies = data / "nq_open_dev.jsonl", data / "movie_qa_test.csv"
+    for model in (MIDDLE, LARGE):
+        db.early_warning(model, questions, name=f"{model}-warning", limit=1000, **second)
+        db.early_warning(model, movies, name=f"{model}-movies", limit=1000, forced=False)
 
 
 def patch(db):
@@ -211,6 +227,59 @@ def surprise_tables(db):
     }
 
 
+def warning_tables(db):
+    def answers(exp):
+        [counts] = exp.sql("""
+            SELECT sum(correct::INT), sum((NOT correct AND NOT is_refusal)::INT),
+                   sum((NOT correct AND is_refusal)::INT) FROM responses WHERE run = 'text'
+        """).fetchall()
+        own = (
+            "SELECT detector, auroc FROM warning_aurocs WHERE tested_on IS NULL AND moment IS NULL"
+        )
+        aurocs = dict(exp.sql(own).fetchall())
+        return [*counts, *(interval(aurocs.get(name), None, None, ".2f") for name in baselines)]
+
+    def by_moment(forms):
+        for name, label in WARNING.items():
+            found = db[name].sql("FROM warning_findings").df().set_index(["moment", "finding"])
+            for moment, words in moments.items():
+                if moment in found.index:
+                    at = found.loc[moment]
+                    yield [label, words, *(cell(at, key, form) for key, form in forms.items())]
+
+    def cell(rows, name, form):
+        if name not in rows.index:
+            return "–"
+        row = rows.loc[name]
+        text = interval(row.estimate, row.low, row.high, form)
+        return f"**{text}**" if row.verdict in ("seen", "better", "worse") else text
+
+    baselines = {
+        "question_words": "Question's words",
+        "answer_words": "Answer's words",
+        "logprob": "Log-probability",
+        "entropy": "Entropy",
+        "disagreement": "Disagreement",
+        "all_baselines": "All five",
+    }
+    moments = {"before": "Before", "first_token": "First token", "whole_answer": "Whole answer"}
+    start = ["Set and model", "Moment"]
+    return {
+        "warning_answers": markdown(
+            ["Set and model", "Right", "Wrong", "Refused", *baselines.values()],
+            ([label, *answers(db[name])] for name, label in WARNING.items()),
+        ),
+        "warning_probes": markdown(
+            [*start, "The probe's AUROC", "Minus the best baseline's", "Added to all five"],
+            by_moment({"warning": ".2f", "against_best": "+.3f", "adds_to_all": "+.3f"}),
+        ),
+        "warning_transfer": markdown(
+            [*start, "This set's probe on the other set", "The forced probe on this set"],
+            by_moment({"transfer_to_set": ".2f", "transfer_from_forced": ".2f"}),
+        ),
+    }
+
+
 def draw_surprise(db):
     figure = Figure((10.4, 3.9), layout="constrained")
     titles = {"control_cos": "The asymmetry", "probe_score": "A probe's score"}
@@ -284,30 +353,30 @@ def write_tables(made):
 
 
 def main():
+    studies = ["paper", "surprise", "warning"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "counterfact",
-        nargs="?",
-        help="CounterFact as flat JSON, of which 300 rows are used. Without it, only the surprise "
-        "study runs.",
-    )
+    parser.add_argument("data", type=Path, help="The folder of the public files.")
+    parser.add_argument("--studies", nargs="+", choices=studies, default=studies)
     parser.add_argument("--db", default="fcdb-results")
     parser.add_argument("--twin", default="fcdb-results-twin", help="Where to save the null model.")
     arguments = parser.parse_args()
     db = fcdb.open(arguments.db)
     twin = untrained_twin(Path(arguments.twin))
-    surprise(db, twin)
-    write_tables(surprise_tables(db))
-    draw_surprise(db)
-    if arguments.counterfact is None:
-        return
-    capture(db, arguments.counterfact, twin)
-    patch(db)
-    generate(db)
-    for name in ROWS:
-        db[name].analyze()
-    write_tables(tables(db))
-    draw(db)
+    if "paper" in arguments.studies:
+        capture(db, arguments.data / "counterfact_flat.json", twin)
+        patch(db)
+        generate(db)
+        for name in ROWS:
+            db[name].analyze()
+        write_tables(tables(db))
+        draw(db)
+    if "surprise" in arguments.studies:
+        surprise(db, twin)
+        write_tables(surprise_tables(db))
+        draw_surprise(db)
+    if "warning" in arguments.studies:
+        early_warning(db, arguments.data)
+        write_tables(warning_tables(db))
 
 
 if __name__ == "__main__":
