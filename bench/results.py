@@ -37,7 +37,7 @@ N_TRACED = 24
 SURPRISE = {f"{model}-surprise": label for model, label in LABELS.items()}
 GENERATED = f"{MIDDLE}-facts-generated"
 # The experiments of the early-warning study, by the suffix of their names.
-QUESTION_SETS = {"warning": "NQ", "warning-transfer": "CounterFact", "movies": "Movies"}
+QUESTION_SETS = {"warning": "NQ", "warning-transfer": "CounterFact"}
 WARNING = {
     f"{model}-{suffix}": f"{questions}, {LABELS[model]}"
     for suffix, questions in QUESTION_SETS.items()
@@ -76,10 +76,9 @@ def surprise(db, twin):
 def early_warning(db, data):
     columns = {"prompt": "prompt", "answer": "ground_truth"}
     second = {"transfer": data / "counterfact_flat.json", "transfer_map": columns}
-    questions, movies = data / "nq_open_dev.jsonl", data / "movie_qa_test.csv"
+    questions = data / "nq_open_dev.jsonl"
     for model in (MIDDLE, LARGE):
         db.early_warning(model, questions, name=f"{model}-warning", limit=1000, **second)
-        db.early_warning(model, movies, name=f"{model}-movies", limit=1000, forced=False)
 
 
 def patch(db):

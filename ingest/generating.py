@@ -230,7 +230,8 @@ class _Replay:
         predicted = np.flatnonzero(prompts.positions)
         before = prompts.nodes_at(prompts.owners[predicted], prompts.positions[predicted] - 1)
         states = recording.last_states[torch.from_numpy(before)]
-        of_prompts = predictor.summarise(states, prompts.token_ids[predicted])()
+        summarising = partial(predictor.summarise, states, prompts.token_ids[predicted])
+        of_prompts = capturer.runner.budget.retrying(summarising)()
         n_nodes = len(prompts) + sum(len(response.token_ids) for response in responses)
         self._records, token_ids = np.zeros(n_nodes, of_prompts.dtype), np.empty(n_nodes, np.int64)
         self._records[predicted], token_ids[: len(prompts)] = of_prompts, prompts.token_ids

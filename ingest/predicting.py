@@ -128,7 +128,8 @@ class Predictor:
             records = predict(self._lens, on_host, token_ids, self._top_k)
             records["entropy"][~is_finite] = np.nan
             return lambda: records
-        step = max(int(tile_tokens(len(self._lens.bias)) * self._runner.budget.share), 1)
+        budget = self._runner.budget
+        step = max(int(min(tile_tokens(len(self._lens.bias)) * budget.share, budget.n_tokens)), 1)
         targets = upload(token_ids, self._device_lens.device)
         tiles = [
             summarise(self._device_lens.logits(some_states), some_targets, self._top_k, torch)

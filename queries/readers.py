@@ -277,7 +277,9 @@ def load_records(source: "QuerySource | RecordSet", map: Map | None = None) -> R
     if user.columns:
         header_tests = [_has_column(user.columns["id"])]
     else:
-        header_tests = [*_header_tests({}), _has_column("id"), _has_a_name]
+        of_layout, *others = *_header_tests({}), _has_column("id"), _has_column("query_id")
+        # The first line to pass any of these is taken, since a row's `run` is often "text".
+        header_tests = [of_layout, lambda names: any(test(names) for test in others), _has_a_name]
     opened = _open(source, header_tests, user)
     if not user.columns:
         _require_certain_header(opened.first)

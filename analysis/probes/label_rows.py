@@ -128,7 +128,9 @@ class _Tables:
 def require_one_meaning(folder: ExperimentFolder, column: str) -> None:
     """Raise `UsageError` if a saved table has other values for this column of `queries`."""
     if any(is_saved(folder, table) for table in result_tables(folder)):  # SQL is slow to start.
-        _Tables(folder).session.require_one_meaning(column)
+        tables = session(folder.root, folder.name)
+        tables.columns(column)  # This brings its views up to date.
+        tables.require_one_meaning(column)
 
 
 def run_values(folder: ExperimentFolder, column: str) -> pd.DataFrame:

@@ -97,7 +97,7 @@ def test_a_planted_effect_is_found_at_its_layer(case, method):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["duplicates", "groups", "spans of tokens"])
 def test_random_labels_sit_at_chance(case, monkeypatch):
-    monkeypatch.setattr(Target, "interval", lambda *_: np.zeros(2))  # It is the slowest part.
+    monkeypatch.setattr(Target, "resampled", lambda *_: np.zeros(2))  # It is the slowest part.
     runs = [figures(case, seed, "mass_mean", permutations=19) for seed in range(50)]
     assert sum(run.p.min() <= 0.05 for run in runs) <= 6
     assert pd.concat(runs).score.mean() == pytest.approx(0.5, abs=0.04)

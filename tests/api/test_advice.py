@@ -60,8 +60,8 @@ def test_a_removed_experiment_is_named_as_gone(transferred):
 
 
 def test_an_option_that_is_no_slip_gets_the_whole_list(db, llama_folder):
-    with pytest.raises(errors.UsageError, match=r"'temperature'. Choose from .*max_new_tokens"):
-        db.generate(llama_folder, ["It is"], temperature=1)
+    with pytest.raises(errors.UsageError, match=r"'num_beams'. Choose from .*max_new_tokens"):
+        db.generate(llama_folder, ["It is"], num_beams=2)
 
 
 @pytest.mark.parametrize("option", [{"limit": "5"}, {"seed": 1.5}, {"max_tokens": True}])

@@ -10,10 +10,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, r2_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from typer.testing import CliRunner
 
 import fcdb
-from fcdb.cli import app
 
 OPTIONS = dict(permutations=0, layers=0, quiet=True)
 
@@ -94,13 +92,12 @@ def test_a_quantity_is_compared_by_r2(data):
     assert result.baseline_kind == "y" and "baseline_auroc" not in result
 
 
-def test_missing_values_leave_rows_out_and_the_table_follows_its_probe(data):
+def test_missing_values_leave_rows_out_and_the_table_follows_its_probe(data, cli):
     exp, _ = data
     result = exp.probe("y", baseline="holes", **OPTIONS)
     assert result.n == 280 and "20 rows with no value of 'holes' are left out." in result.notes
     command = ["probe", "e", "y", "--baseline", "holes", "--permutations", "0", "--max-rows", "all"]
-    printed = CliRunner().invoke(app, [*command, "--db", str(exp.path.parent), "--format", "json"])
-    [row] = json.loads(printed.stdout)
+    [row] = json.loads(cli(*command, "--db", exp.path.parent, "--format", "json")[1])
     assert list(pd.DataFrame(row["baselines"]).against) == list(result.against.values)
     assert "against" not in exp.probe("y", replace=True, **OPTIONS).dims
     assert "probe_baselines" not in exp.info()["results"]

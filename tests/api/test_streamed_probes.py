@@ -91,7 +91,7 @@ def test_streaming_changes_no_figure(small, monkeypatch, column, options):
 
 def test_the_default_permutations_fall_as_the_rows_grow(small, monkeypatch):
     monkeypatch.setattr(f"{MODULE}.USUAL_PERMUTED_LABELS", 40 * 1400)
-    options = dict(method="mass_mean", save=False, **EVERY_ROW)
+    options = dict(method="ridge", save=False, **EVERY_ROW)
     result = small.probe("rare", **options)
     assert result.p == 1 / 40 and "default number of permutations is 39" in result.notes[-1]
     assert small.probe("rare", permutations=99, **options).p == 0.01

@@ -269,10 +269,10 @@ def test_a_prefix_is_computed_and_stored_once_across_partitions_and_windows(
     monkeypatch.setattr(tokenising, "WINDOW_QUERIES", 3)
     n_computed, compute = [], Capturer.compute
 
-    def counting(*arguments):
+    def counting(*arguments, **options):
         count = lambda _, args: n_computed.append(args[0].shape[:2].numel())  # noqa: E731
         with llama[0].model.layers[0].mlp.register_forward_pre_hook(count):
-            return compute(*arguments)
+            return compute(*arguments, **options)
 
     monkeypatch.setattr(Capturer, "compute", counting)
     texts = [tiny.HEADER + query["prompt"] for query in tiny.QUERIES]

@@ -32,11 +32,11 @@ def test_a_pass_overlaps_flushing_and_only_with_a_free_core_compressing(
             assert second_pass.wait(30)  # The flush ends only once that has begun.
         put(storage, key, parts)
 
-    def noted(capturer, folder, partition):
+    def noted(capturer, folder, partition, **options):
         if partition.number == 1:
             events.append("pass")
             second_pass.set()
-        return compute(capturer, folder, partition)
+        return compute(capturer, folder, partition, **options)
 
     monkeypatch.setattr(pipeline, "takes_every_core", lambda _: taking_turns)
     monkeypatch.setattr(DiskStorage, "put", slow_put)

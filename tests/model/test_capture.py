@@ -107,12 +107,12 @@ def test_each_token_is_computed_once_and_the_head_is_skipped(db, llama, monkeypa
     model, tokenizer = llama
     seen, compute = [], Capturer.compute
 
-    def counting(*arguments):
+    def counting(*arguments, **options):
         blocks = model.model.layers[0].mlp.register_forward_pre_hook(
             lambda _, args: seen.append(args[0].shape[0] * args[0].shape[1])
         )
         with blocks, model.lm_head.register_forward_hook(lambda *_: pytest.fail("the head ran")):
-            return compute(*arguments)
+            return compute(*arguments, **options)
 
     monkeypatch.setattr(Capturer, "compute", counting)
     rows = [

@@ -197,7 +197,8 @@ def test_a_response_is_generated_and_stored_where_a_forced_answer_stands(db, mod
         header = tokenizer("The sun is").input_ids
     else:
         header = commonprefix([conversation(tokenizer, prompt, word) for word in ("the", "a")])
-    anatomy = dissect(model)
+    with torch.no_grad():
+        anatomy = dissect(model)
     given, word = [], tokenizer(" the").input_ids[0]
     watching = model.get_input_embeddings().register_forward_pre_hook(
         lambda _, inputs: given.append(inputs[0].flatten().tolist())

@@ -49,10 +49,10 @@ def test_a_partition_is_queued_without_waiting(db, monkeypatch, family, dtype, s
     model, tokenizer = tiny.make_model(family)
     compute, used = Capturer.compute, set()
 
-    def watched(capturer, *arguments):
+    def watched(capturer, *arguments, **options):
         used.add(capturer.record["method"])
         with watch():
-            return compute(capturer, *arguments)
+            return compute(capturer, *arguments, **options)
 
     monkeypatch.setattr(Capturer, "compute", watched)
     options = dict(dtype=dtype, store_dtype=stored, partition_tokens=128)

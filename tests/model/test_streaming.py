@@ -24,10 +24,10 @@ def resident_shares(monkeypatch):
     """The share of the blocks' weights that is in memory whenever a partition is computed."""
     shares, compute = [], Capturer.compute
 
-    def watched(capturer, *arguments):
+    def watched(capturer, *arguments, **options):
         weights = [w for block in capturer.runner.anatomy.blocks for w in block.parameters()]
         shares.append(np.mean([not weight.is_meta for weight in weights]))
-        return compute(capturer, *arguments)
+        return compute(capturer, *arguments, **options)
 
     monkeypatch.setattr(Capturer, "compute", watched)
     return shares
@@ -111,8 +111,8 @@ def test_a_checkpoint_that_is_overwritten_stops_the_ingest(db, tmp_path, monkeyp
     model, tokenizer = saved_in_half(folder := tmp_path / "model", "llama")
     compute = Capturer.compute
 
-    def then_overwritten(*arguments):
-        values = compute(*arguments)
+    def then_overwritten(*arguments, **options):
+        values = compute(*arguments, **options)
         saved_in_half(folder, "llama", seed=1)
         return values
 

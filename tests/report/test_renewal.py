@@ -116,7 +116,7 @@ def test_every_result_on_texts_is_renewed_by_the_advice(db, follow, from_shell, 
     exp.fit_lens(quiet=True)
     db.compare("t", readout="mean", where="size > 1", skip_first=False, quiet=True)
     scanned.ingest(db, "t", attention="none")
-    assert outdated(exp) == set(exp.info()["results"]) and len(outdated(exp)) == 10
+    assert outdated(exp) == set(exp.info()["results"]) and len(outdated(exp)) == 11
 
     if language == "shell":
         commands = from_report(db, "t")

@@ -245,6 +245,14 @@ def test_faulty_labels_change_nothing(original, snapshot, name, rows, message):
     }
 
 
+@pytest.mark.parametrize("key", ["id", "query_id"])
+def test_a_row_of_the_run_text_is_not_taken_for_the_header(exp, tmp_path, key):
+    (file := tmp_path / "grades.csv").write_text(f"{key},run,good\nt00,text,1\nt01,text,0\n")
+    exp.annotate(file, quiet=True)
+    graded = "SELECT query_id, good FROM runs WHERE good IS NOT NULL ORDER BY ALL"
+    assert exp.sql(graded).fetchall() == [("t00", 1), ("t01", 0)]
+
+
 def test_files_and_odd_names(db, exp, tmp_path, cli):
     odd = 'Rater\'s "note"; a/b.c'
     file = tmp_path / "labels.csv"

@@ -198,10 +198,10 @@ def test_resuming_gives_the_same_bytes_and_growing_keeps_the_calibration(
 ):
     compute, options = Capturer.compute, dict(name="int8", store_dtype="int8", **PAIRS)
 
-    def interrupted(self, folder, partition):
+    def interrupted(self, folder, partition, **options):
         if partition.number == 1:
             raise KeyboardInterrupt
-        return compute(self, folder, partition)
+        return compute(self, folder, partition, **options)
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(Capturer, "compute", interrupted)

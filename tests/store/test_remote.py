@@ -176,9 +176,9 @@ def test_a_lens_that_another_writer_has_just_finished_is_left_alone(bucket, tmp_
 def test_passes_wait_neither_for_the_index_nor_for_commits(
     bucket, network, llama_folder, monkeypatch
 ):
-    def compute(self, folder, partition):
+    def compute(self, folder, partition, **options):
         begun[partition.number].set()
-        return exact(self, folder, partition)
+        return exact(self, folder, partition, **options)
 
     def hold(method, path):
         for ending, number in (("catalog.duckdb.index", 0), ("commits/000000.json", 3)):

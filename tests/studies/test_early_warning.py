@@ -202,7 +202,6 @@ CHANGES = {
     "own grades": lambda db, _: grade(db[FIRST], np.arange(N) < 40),
     "other grades": lambda db, _: grade(db[SECOND], np.arange(N) < 40),
     "samples": add_samples,
-    "layers": lambda db, _: db[FIRST].drop(layers=[0], quiet=True),
 }
 
 

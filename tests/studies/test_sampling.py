@@ -24,6 +24,7 @@ from transformers import (
 
 import fcdb
 from fcdb.errors import ModelError, SettingsMismatchError, UsageError
+from fcdb.model.tree_runner import TreeRunner
 
 PROMPTS = [
     f"{tiny.HEADER}Is the loan late?",
@@ -112,18 +113,18 @@ def test_the_public_families_generate_the_states_of_plain_passes(db, public_data
 def test_every_token_is_computed_once_and_finished_responses_leave(db, llama, monkeypatch):
     _, tokenizer = llama
     generate(db, llama, name="checked")  # The model's check is not repeated.
-    embed, n_rows = torch.nn.functional.embedding, []
+    call_model, n_rows = TreeRunner.call_model, []
 
-    def counted(token_ids, *rest):
-        n_rows.append(token_ids.numel())
-        return embed(token_ids, *rest)
+    def counted(runner, token_ids, positions):
+        n_rows.append(len(token_ids))
+        call_model(runner, token_ids, positions)
 
-    monkeypatch.setattr(torch.nn.functional, "embedding", counted)
+    monkeypatch.setattr(TreeRunner, "call_model", counted)
     exp = generate(db, llama, PROMPTS[:1], samples=20, stop=["e", "a"])
     n_prompt = len(tokenizer(PROMPTS[0]).input_ids)
     lengths = exp.sql("SELECT n_generated FROM responses").df().n_generated
     steps = [int((lengths > step).sum()) for step in range(lengths.max())]
-    assert len(set(steps)) > 2 and n_rows[-len(steps) - 1 :] == [n_prompt, *steps]
+    assert len(set(steps)) > 2 and n_rows == [n_prompt, *steps]
     assert sum(p.size.token for p in exp.folder.partitions()) == n_prompt + lengths.sum()
 
 

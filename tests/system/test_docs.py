@@ -40,7 +40,7 @@ FACTS = [
 # These pages' examples need nothing but a model and the files of the `workspace` fixture.
 SELF_CONTAINED = [
     *("reference/ingest", "reference/tokenisation", "reference/token-inputs", "reference/saes"),
-    *("study/README", "study/generation", "study/surprise", "study/early-warning"),
+    *("study/README", "study/generation", "study/early-warning"),
 ]
 GUIDES = [page for page in PAGES if page.startswith("guides/")]
 WITH_A_TEST_OF_THEIR_OWN = [
@@ -51,7 +51,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
     *("guides/extending", "guides/importing", "guides/tagging"),
     *("guides/remote", "reference/capture", "reference/choices", "reference/format"),
-    *("guides/fine-tunes", "guides/monitors"),
+    *("guides/fine-tunes", "guides/monitors", "study/surprise"),
     *("study/exploring", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
 ]
 
@@ -148,6 +148,21 @@ def test_examples_run(page, workspace, follow, monkeypatch):
 
     monkeypatch.setattr("fcdb.operations.ingest.options_for", with_few_queries)
     assert follow(page)["outputs"]
+
+
+@pytest.mark.slow
+def test_the_surprise_page_runs(tmp_path, follow, monkeypatch):
+    """The study needs answers of one token, so the tiny tokenizer is given them."""
+    words = {"duck", "crow", "goose", "cat", "cod", "rat", "whale", "carp", "trout"}
+    for query in fcdb.queries.builtin_queries("surprise")[:6]:
+        words |= {*query.true_answers, *query.false_answers}
+    tokenizer = tiny.make_tokenizer(sentencepiece=False)
+    tokenizer.add_tokens([f" {word}" for word in sorted(words)])
+    tiny.save(tmp_path / "gpt2", tiny.make_model("gpt2", vocab_size=len(tokenizer))[0], tokenizer)
+    monkeypatch.setattr("fcdb.report.section_views.render", draw_without_saving)
+    monkeypatch.chdir(tmp_path)
+    outputs = follow("study/surprise")["outputs"]
+    assert "not testable" in outputs[0].lower() and len(fcdb.open().experiments) == 2
 
 
 @pytest.mark.slow

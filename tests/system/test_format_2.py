@@ -29,7 +29,12 @@ import fcdb
 
 TESTS = Path(__file__).parents[1]
 # Add a table here when the reference gains one that 0.2.0 did not have.
-LATER_TABLES = set()
+LATER_TABLES = {
+    *("predictions", "divergences", "label_history", "probe_predictions", "probe_baselines"),
+    *(f"surprise_{name}" for name in ("words", "scores", "pairs", "effects")),
+    *(f"warning_{name}" for name in ("findings", "scores", "layers", "aurocs", "differences")),
+    "warning_abstention",
+}
 ARRAYS = {"resid": "hidden"}
 EVERY = [("format-2", name) for name in EXPERIMENTS]
 EVERY += [("format-1-prices", name) for name in ("prices", "prices-interrupted")]

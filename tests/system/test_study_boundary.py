@@ -45,13 +45,14 @@ EXCEPTIONS = {
     "operations/probe.py": {"correct"},
     # The option `--no-control`.
     "operations/ingest.py": {"control"},
-    "operations/generate.py": {"control"},
+    "operations/generate.py": {"control", "responses"},
     "ingest/appending.py": {"control"},
     # The grades of generated responses.
-    "generation.py": ANSWERS,
+    "generation.py": {*ANSWERS, "responses"},
+    "operations/load_probe.py": {"correct"},
     "store/sql_views.py": {"responses"},
     # The early-warning study reads the grades, and tests the paper's probe on them.
-    "studies/early_warning/": {*PACKAGE, "correct"},
+    "studies/early_warning/": {*PACKAGE, "correct", "wrong", "control", "transfer"},
     # How to write a Greek letter in LaTeX and CSV.
     "report/exports.py": {"κ"},
 }
