@@ -277,9 +277,10 @@ def load_records(source: "QuerySource | RecordSet", map: Map | None = None) -> R
     if user.columns:
         header_tests = [_has_column(user.columns["id"])]
     else:
-        of_layout, *others = *_header_tests({}), _has_column("id"), _has_column("query_id")
+        of_layout, *of_rows = _header_tests({})
+        of_rows += [_has_column("id"), _has_column("query_id")]
         # The first line to pass any of these is taken, since a row's `run` is often "text".
-        header_tests = [of_layout, lambda names: any(test(names) for test in others), _has_a_name]
+        header_tests = [of_layout, lambda names: any(test(names) for test in of_rows), _has_a_name]
     opened = _open(source, header_tests, user)
     if not user.columns:
         _require_certain_header(opened.first)
