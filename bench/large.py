@@ -62,9 +62,9 @@ def measure(model, options, db):
 
     imported, compute, execute, seen = time.perf_counter(), Capturer.compute, pipeline.execute, {}
 
-    def timed_compute(*arguments):
+    def timed_compute(*arguments, **options):
         seen.setdefault("capturing", time.perf_counter())
-        return compute(*arguments)
+        return compute(*arguments, **options)
 
     def noted_execute(plan, reporter):
         seen["tokens"], seen["planned"] = plan.size.token, plan.memory.peak

@@ -245,8 +245,8 @@ def pauses(bench, n_trials):
     """A writer stops with writes on their way. They arrive during or after its successor's work."""
 
     def round_differently(stage, url):
-        def compute(*arguments):
-            arrays, measured = exact(*arguments)()
+        def compute(*arguments, **options):
+            arrays, measured = exact(*arguments, **options)()
             return lambda: ({c: a * np.float32(1 + 1e-6) for c, a in arrays.items()}, measured)
 
         exact, Capturer.compute = Capturer.compute, compute
