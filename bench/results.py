@@ -229,8 +229,8 @@ def surprise_tables(db):
 def warning_tables(db):
     def answers(exp):
         [counts] = exp.sql("""
-            SELECT sum(correct::INT), sum((NOT correct AND NOT is_refusal)::INT),
-                   sum((NOT correct AND is_refusal)::INT) FROM responses WHERE run = 'text'
+            SELECT sum(correct::INT), sum((NOT correct)::INT),
+                   sum(is_refusal::INT) FROM responses WHERE run = 'text'
         """).fetchall()
         own = (
             "SELECT detector, auroc FROM warning_aurocs WHERE tested_on IS NULL AND moment IS NULL"

@@ -53,9 +53,10 @@ def with_scikit_learn(folder, _):
     rows = duckdb.sql(f"""
         SELECT path_starts[1] + position AS place, label, fold, score
         FROM '{folder}/e/results/probe_predictions/*.parquet'
-        JOIN '{folder}/e/runs.parquet' USING (query_id, run) ORDER BY place""").df()
-    states = zarr.open_group(folder / "e/activations.zarr", mode="r")["resid"]
+        JOIN '{folder}/e/plan/*/runs.parquet' USING (query_id, run) ORDER BY place""").df()
+    states = zarr.open_group(folder / "e/activations.zarr", mode="r")["hidden"]
     x, y, largest = states.oindex[0, rows.place.to_numpy()], rows.label.to_numpy(), 0
+    x = x.astype(np.float64)  # In float32, scikit-learn's Newton solver does not converge here.
     for fold in range(-1, 5):
         is_tested = (rows.fold == fold).to_numpy()
         scaler = StandardScaler(copy=False)
@@ -66,6 +67,7 @@ def with_scikit_learn(folder, _):
             scores = model.decision_function(scaler.transform(x[is_tested]))
             gap = scores - np.log(share / (1 - share)) - rows.score[is_tested]
             largest = max(largest, abs(gap).max())
+    assert largest < 1e-2, largest
     (folder / "difference.txt").write_text(f"{largest:.1e}")
 
 
@@ -79,7 +81,7 @@ CASES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="The store is built here, unless it exists.")
-    parser.add_argument("--tokens", type=int, default=500_000)
+    parser.add_argument("--tokens", type=int, default=250_000)
     parser.add_argument("--width", type=int, default=768)
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--child", help=argparse.SUPPRESS)
