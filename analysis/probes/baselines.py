@@ -87,7 +87,7 @@ def _cross_validated(name: str, model: Any, features: Any, design: Design) -> Ba
     return Baseline(name, score, predicted, values if is_binary else None)
 
 
-class Comparison:
+class BaselineComparison:
     """Compares probes with each baseline on the same rows, resampling the same groups for both."""
 
     def __init__(self, baselines: Sequence[Baseline], design: Design) -> None:

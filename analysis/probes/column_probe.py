@@ -15,7 +15,7 @@ from fcdb.analysis.directions import directions_key
 from fcdb.analysis.probe_options import ATTENTION, LINEAR_METHODS, MAX_ROWS, ProbeOptions, Task
 from fcdb.analysis.probes.attention import RunTokens
 from fcdb.analysis.probes.baseline_columns import with_baseline_columns
-from fcdb.analysis.probes.baselines import Comparison, all_baselines, best_baseline
+from fcdb.analysis.probes.baselines import BaselineComparison, all_baselines, best_baseline
 from fcdb.analysis.probes.cross_validation import N_FOLDS
 from fcdb.analysis.probes.design import Design
 from fcdb.analysis.probes.evaluation import LayerResult, evaluate, summarise
@@ -268,7 +268,9 @@ class ColumnProbe:
             "pooled_over": self.options.over,
         }
         results, directions, baselines = [], [], all_baselines(design)
-        comparison = Comparison(baselines, design) if self.options.names("baseline") else None
+        comparison = (
+            BaselineComparison(baselines, design) if self.options.names("baseline") else None
+        )
         for layer, result in zip(self.layers, self._each_layer(reporter), strict=True):
             keys = self.identity | {"layer": layer}
             rows = prediction_rows(result, design)

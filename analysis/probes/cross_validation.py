@@ -20,6 +20,9 @@ from fcdb.analysis.vectors import Array
 N_FOLDS = 5
 # The fold number of a row that no fold holds out, and of the probe fitted to all training rows.
 NO_FOLD = -1
+# Each row also trains the probes that score the other folds. Resampling the held-out scores misses
+# that dependence, which doubles a score's variance on pure noise.
+VARIANCE_INFLATION = 2.0
 # A dense or a sparse matrix, with the dimensions (row, feature).
 Features = Any
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fcdb.analysis.probe_options import Task
-from fcdb.analysis.probes.cross_validation import NO_FOLD, Split, grouped_folds
+from fcdb.analysis.probes.cross_validation import NO_FOLD, VARIANCE_INFLATION, Split, grouped_folds
 from fcdb.analysis.probes.permutations import WithinRun, permuted_labels, rotated, shuffled_spans
 from fcdb.analysis.probes.targets import Target, class_names, listing
 from fcdb.analysis.statistics import (
@@ -23,9 +23,6 @@ from fcdb.queries.responses import without_options
 
 MAX_CLASSES = 100
 MIN_CLASS_GROUPS = 2
-# Rows in different folds train each other's probes, which can double the score's variance without
-# showing in a bootstrap of their predictions. Intervals are widened by this factor.
-FOLD_DEPENDENCE = 2**0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +104,7 @@ class Design:
         bounds = percentile_interval(resampled[:, None], np.array([n_groups]))[:, 0]
         if (self.folds[self.scored] == NO_FOLD).all():
             return bounds
-        return np.asarray(value + FOLD_DEPENDENCE * (bounds - value))
+        return np.asarray(value + VARIANCE_INFLATION**0.5 * (bounds - value))
 
     @cached_property
     def permutation_kinds(self) -> list[WithinRun]:

@@ -8,13 +8,11 @@ import pandas as pd
 from numpy.polynomial.legendre import legvander
 from scipy import stats
 
+from fcdb.analysis.probes.cross_validation import VARIANCE_INFLATION
 from fcdb.analysis.statistics import Array, auroc, percentile_interval, resampling_weights
 
 # A detector's name, and its moment, which is None for a baseline.
 Key = tuple[str, str | None]
-# Each answer is scored by a model that the other folds trained, and trains theirs in turn. Without
-# an effect, this doubles the variance of a sum over answers, which a bootstrap does not see.
-CROSS_VALIDATION_INFLATION = 2.0
 POLYNOMIAL_DEGREE = 3
 N_SHARES = 20
 _ROUNDING = 1e-9
@@ -44,7 +42,7 @@ class Comparison:
     def _summary(self, effect: float, resampled: Array, *keys: Key) -> dict[str, float]:
         bounds = percentile_interval(resampled[:, None], np.array([self._groups.max() + 1]))
         is_inflated = any(name in self._cross_validated for name, _ in keys)
-        variance = np.nanvar(resampled) * (CROSS_VALIDATION_INFLATION if is_inflated else 1)
+        variance = np.nanvar(resampled) * (VARIANCE_INFLATION if is_inflated else 1)
         return {"low": bounds[0, 0], "high": bounds[1, 0], "p": _two_sided(effect, variance)}
 
     def auroc_rows(self) -> pd.DataFrame:
@@ -78,7 +76,7 @@ class Comparison:
         weights, _, n_parameters, _ = np.linalg.lstsq(design, both)
         sums = np.bincount(self._groups, (both - design @ weights).prod(axis=1))
         variance = len(sums) * sums.var() * n / (n - n_parameters)
-        return _two_sided(max(sums.sum(), 0), variance * CROSS_VALIDATION_INFLATION)
+        return _two_sided(max(sums.sum(), 0), variance * VARIANCE_INFLATION)
 
 
 def _ranks(values: Array) -> Array:

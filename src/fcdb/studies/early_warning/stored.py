@@ -5,7 +5,7 @@ from collections.abc import Collection
 import pandas as pd
 
 from fcdb.analysis import statistics
-from fcdb.analysis.probes.cross_validation import N_FOLDS
+from fcdb.analysis.probes.cross_validation import N_FOLDS, VARIANCE_INFLATION
 from fcdb.analysis.probes.estimators import word_counts
 from fcdb.errors import NotApplicableError, NotStoredError
 from fcdb.queries.grading import normalised
@@ -18,7 +18,6 @@ from fcdb.store.same_model import require_same_model
 from fcdb.store.view import Readouts, View
 from fcdb.studies.continuations import GREEDY_RUN, RESPONSE
 from fcdb.studies.early_warning import tables
-from fcdb.studies.early_warning.comparisons import CROSS_VALIDATION_INFLATION
 from fcdb.studies.early_warning.detectors import PRIOR_VARIANCE, States, agreement, answer_features
 from fcdb.studies.early_warning.evaluation import Answers, ForcedAnswers, evaluate
 from fcdb.studies.forced_completion.measures.labels import is_labelled, probed_runs, row_labels
@@ -42,7 +41,7 @@ _METHOD = {
     "resamples": statistics.N_RESAMPLES,
     "folds": N_FOLDS,
     "prior_variance": PRIOR_VARIANCE,
-    "variance_inflation": CROSS_VALIDATION_INFLATION,
+    "variance_inflation": VARIANCE_INFLATION,
 }
 
 

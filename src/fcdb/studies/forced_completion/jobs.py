@@ -15,7 +15,7 @@ from fcdb.studies.forced_completion.comparisons import (
     tests_job,
 )
 from fcdb.studies.forced_completion.findings.questions import findings_job
-from fcdb.studies.forced_completion.measures import controls, labels, probes, transfer
+from fcdb.studies.forced_completion.measures import controls, labels, probes
 from fcdb.studies.forced_completion.patch_summaries import patch_summaries_job
 from fcdb.studies.forced_completion.per_layer import probes_job, transfer_job
 from fcdb.studies.forced_completion.per_query import PER_QUERY_TABLES, per_query_job
@@ -53,7 +53,7 @@ _PROBING = _RESAMPLING | {
     "C": logistic.C,
     "max_iterations": logistic.MAX_ITERATIONS,
 }
-_TRANSFER = _PROBING | {"variance_inflation": transfer.VARIANCE_INFLATION}
+_TRANSFER = _PROBING | {"variance_inflation": cross_validation.VARIANCE_INFLATION}
 _VERDICT = _RESAMPLING | {
     "min_depth": controls.MIN_DEPTH,
     "margin": controls.EQUIVALENCE_MARGIN,

@@ -10,6 +10,7 @@ import xarray as xr
 from fcdb.analysis.jobs import Context, Frames, Job
 from fcdb.analysis.lens import token_logprobs
 from fcdb.analysis.probes import cross_validation, logistic
+from fcdb.analysis.probes.cross_validation import VARIANCE_INFLATION
 from fcdb.analysis.statistics import CONFIDENCE, MIN_GROUPS, connected_groups
 from fcdb.analysis.vectors import cosine
 from fcdb.errors import NotApplicableError
@@ -20,7 +21,6 @@ from fcdb.store.results import read_result
 from fcdb.store.tables import TABLES
 from fcdb.studies.forced_completion.measures.controls import MIN_DEPTH
 from fcdb.studies.forced_completion.measures.geometry import of_run
-from fcdb.studies.forced_completion.measures.transfer import VARIANCE_INFLATION
 from fcdb.studies.marking import ANSWER
 from fcdb.studies.surprise import effects
 from fcdb.studies.surprise.findings import findings

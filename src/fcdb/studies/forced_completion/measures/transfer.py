@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from fcdb.analysis.probes.cross_validation import NO_FOLD, Split, cross_validate
+from fcdb.analysis.probes.cross_validation import NO_FOLD, VARIANCE_INFLATION, Split, cross_validate
 from fcdb.analysis.probes.logistic import Logistic
 from fcdb.analysis.statistics import (
     ALPHA,
@@ -31,9 +31,6 @@ from fcdb.studies.forced_completion.measures.probes import (
     map_layers,
 )
 
-# Each query also trains the probes that score the other queries. A bootstrap of fixed scores misses
-# that dependence, which doubles the variance on pure noise.
-VARIANCE_INFLATION = 2.0
 # Up to this many pairs of rows in a domain, comparing them all is quicker than ranking the rows.
 MAX_PAIRS = 2**20
 PAPER_PAIR = ("financial", "medical")
