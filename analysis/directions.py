@@ -25,7 +25,7 @@ from fcdb.store.manifest import describe_layers
 from fcdb.store.probe_file import ProbedModel, ProbeRecord, Record, is_probe_file, read_probe
 from fcdb.store.results import parts_of, read_part
 from fcdb.store.same_model import require_same_model
-from fcdb.store.sites import SITES, n_layers_of
+from fcdb.store.sites import n_layers_of, site_of
 from fcdb.store.staleness import require_current
 from fcdb.store.token_scan import stored_layer
 from fcdb.store.view import View
@@ -36,6 +36,7 @@ _FORMS = (
     "feature:SAE:N."
 )
 MAX_AVERAGED_ROWS = 100_000
+MAX_DIRECTION_VALUES = 2**24
 _FEATURE_SPEC = re.compile(r"feature:(.+):([0-9]{1,18})")
 
 
@@ -48,20 +49,47 @@ def find_direction(
     "feature:SAE:N". A probe's or a column's name can be followed by "=CLASS", and then by
     "@EXPERIMENT" to take it from another experiment of the same model.
     """
-    kind, colon, name = spec.partition(":") if isinstance(spec, str) else ("", "", "")
-    values: Any
-    if colon and kind.replace("-", "_") in ("probe", "mean_difference"):
-        if kind == "probe":
-            values = stored_probe(folder, name, layer, site).weights
-        else:
-            values = mean_difference(folder, name, site, layer)
+    kind, _, name = spec.partition(":") if isinstance(spec, str) else ("", "", "")
+    values: Any = spec
+    if probe := None if is_stored_direction(spec) else saved_probe(spec):
+        values = _saved_weights(folder, probe, site, layer)
     elif names_feature(spec):
         values = feature_direction(folder, spec, site, layer)
-    elif probe := saved_probe(spec):
-        values = _saved_weights(folder, probe, site, layer)
-    else:
-        values = _read_array(Path(spec)) if isinstance(spec, str | PathLike) else spec
-    return _as_direction(values, folder, site)
+    elif is_stored_direction(spec) and kind == "probe":
+        values = stored_probe(folder, name, layer, site).weights
+    elif is_stored_direction(spec):
+        values = mean_difference(folder, name, site, layer)
+    return _as_direction(given_array(values), folder, site)
+
+
+def is_stored_direction(spec: object) -> bool:
+    """Return whether `spec` is probe:NAME, mean_difference:COLUMN or feature:SAE:N."""
+    return isinstance(spec, str) and bool(re.match("(probe|mean[-_]difference|feature):", spec))
+
+
+def is_named_direction(spec: object) -> bool:
+    """Return whether a direction belongs to a site and layer, and needs `find_direction`."""
+    return is_stored_direction(spec) or saved_probe(spec) is not None
+
+
+def given_array(spec: Any) -> NDArray[np.float32]:
+    """Return a number, an array, a tensor or the array in a file as finite float32 values."""
+    values = _read_array(Path(spec)) if isinstance(spec, str | PathLike) else spec
+    if hasattr(values, "detach"):  # A torch tensor, on any device and in any precision.
+        values = values.detach().cpu().float()
+    try:
+        array = np.asarray(values).squeeze()
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"The direction is not an array of numbers. {_FORMS}") from error
+    if array.dtype.kind not in "fiub":
+        raise UsageError(f"The direction is not an array of real numbers. {_FORMS}")
+    if array.size > MAX_DIRECTION_VALUES:
+        raise UsageError(f"The direction has the shape {array.shape}. Give one vector.")
+    with np.errstate(over="ignore"):
+        array = np.array(array, np.float32)
+    if not np.isfinite(array).all():
+        raise UsageError("The direction holds NaN or infinity. Give finite numbers.")
+    return array
 
 
 def probe_intercept(folder: ExperimentFolder, spec: Direction, site: str, layer: int) -> float:
@@ -120,34 +148,21 @@ def _read_array(file: Path) -> Any:
     return next(iter(tensors.values()))
 
 
-def _as_direction(values: Any, folder: ExperimentFolder, site: str) -> NDArray[np.float32]:
-    """Return `values` as a float32 vector.
-
-    Raise `UsageError` unless it is finite, not all zero, and as wide as `site`.
-    """
-    if hasattr(values, "detach"):  # A torch tensor, on any device and in any precision.
-        values = values.detach().cpu().float()
-    try:
-        vector = np.asarray(values).squeeze()
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"The direction is not an array of numbers. {_FORMS}") from error
-    if vector.dtype.kind not in "fiub":
-        raise UsageError(f"The direction is not an array of real numbers. {_FORMS}")
+def _as_direction(vector: Floats, folder: ExperimentFolder, site: str) -> Floats:
+    """Return an array as a vector, or raise `UsageError` if it is zero or not as wide as `site`."""
     manifest = folder.manifest
-    widths = {capture.site: capture.width for capture in manifest.captures}
+    stored = next((capture for capture in manifest.captures if capture.site == site), None)
     # A site that is not as wide as the residual stream has no known width unless it is stored.
-    width = widths.get(site, manifest.shape.n_units if SITES[site].unit_dim == "unit" else None)
-    if SITES[site].has_heads and vector.ndim == 2 and len(vector) == manifest.shape.n_heads:
+    usual_width = manifest.shape.n_units if site_of(site).unit_dim == "unit" else None
+    width = stored.width if stored else usual_width
+    n_heads = (stored and stored.n_heads) or manifest.shape.n_heads
+    if site_of(site).has_heads and vector.ndim == 2 and len(vector) == n_heads:
         vector = vector.ravel()
     if vector.ndim != 1 or width not in (None, len(vector)):
         raise UsageError(
             f"A direction in {site} is one vector{f' of {width} numbers' if width else ''}, but "
             f"this has the shape {vector.shape}. Check its model and site, or pick one layer."
         )
-    with np.errstate(over="ignore"):
-        vector = np.array(vector, np.float32)
-    if not np.isfinite(vector).all():
-        raise UsageError("The direction holds NaN or infinity. Give finite numbers.")
     if not vector.any():
         raise UsageError(
             "The direction is zero, so it points nowhere. Choose another direction or layer."
@@ -355,6 +370,11 @@ def find_feature(folder: ExperimentFolder, spec: str) -> tuple[dict[str, Any], i
     return row, feature
 
 
+def output_site(sae: dict[str, Any]) -> str:
+    """Return the site that an SAE writes to, given its row of `saes`."""
+    return str(sae.get("output_site") or sae["site"])
+
+
 def feature_direction(folder: ExperimentFolder, spec: str, site: str, layer: int) -> Floats:
     """Return the decoder vector of the SAE feature that `spec` names as "feature:SAE:N".
 
@@ -363,8 +383,8 @@ def feature_direction(folder: ExperimentFolder, spec: str, site: str, layer: int
     """
     row, feature = find_feature(folder, spec)
     sae = row["sae"]
-    if (site, layer) != (row["site"], row["output_layer"]):
-        own = f"{row['site']} at layer {row['output_layer']}"
+    if (site, layer) != (output_site(row), row["output_layer"]):
+        own = f"{output_site(row)} at layer {row['output_layer']}"
         if row["output_layer"] is None:
             own = "a site that its files do not name"
         raise UsageError(

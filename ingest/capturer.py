@@ -26,6 +26,7 @@ from fcdb.model.modifications import find_hooks
 from fcdb.model.precision import non_finite_state
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import (
+    FIRST,
     LAST,
     MEAN,
     VALUE_BYTES,
@@ -250,7 +251,8 @@ class PartitionReads:
         inputs, positions, rows = self._at([name for name in names if name != MEAN], "row")
         if MEAN not in names:
             return inputs, positions, None
-        covered = [mean_positions(segments) for segments in self.runs["segments"].to_pylist()]
+        averaged = partial(mean_positions, skip_first=self.manifest.skips_first())
+        covered = [averaged(segments) for segments in self.runs["segments"].to_pylist()]
         owners = np.repeat(np.arange(len(covered)), [len(some) for some in covered])
         rows = np.concatenate([rows, self._column("mean_row")[owners]]) - self.partition.start.row
         return np.concatenate([inputs, owners]), np.concatenate([positions, *covered]), rows
@@ -267,8 +269,9 @@ class PartitionReads:
         omitted.
         """
         last, none = self._column("n_tokens") - 1, np.empty(0, np.int64)
-        at = (last if name == LAST else self._column(f"{name}_position") for name in readouts)
-        positions = np.concatenate([none, *at])
+        at = {FIRST: 0 * last, LAST: last}
+        at |= {name: self._column(f"{name}_position") for name in self.manifest.readouts}
+        positions = np.concatenate([none, *(at[name] for name in readouts)])
         places = np.concatenate([none, *(self._column(f"{name}_{suffix}") for name in readouts)])
         places, firsts = np.unique(places, return_index=True)
         firsts = firsts[places >= 0]

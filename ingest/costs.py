@@ -117,12 +117,11 @@ def pass_bytes(
     A pass usually has `n_per_pass` tokens, but may take all `n_longest` tokens of the longest run.
     """
     shape, n_blocks = source.expected_shape, blocks_needed(captures)
-    kv_heads = source.block_size("num_key_value_heads") or shape.n_heads
     # The keys and values of a run, and of the one before it.
-    context = 4 * n_blocks * source.expected_width("head_out") * kv_heads // shape.n_heads
+    context = 4 * n_blocks * source.expected_width("k")
     working = 8 * shape.n_units + 3 * source.expected_width("mlp_act")
     scores = shape.n_heads * n_longest * max(n_longest, n_per_pass)
-    if source.has_replaceable_attention:
+    if source.can_split_attention:
         scores = min(scores, MAX_SCORES)
     of_tokens = VALUE_BYTES * working * max(n_longest, n_per_pass)
     kept = min(2 * of_tokens, MAX_ALLOCATOR_BYTES)
@@ -132,7 +131,7 @@ def pass_bytes(
 def lens_bytes(source: ModelSource) -> int:
     """Return the bytes that the model's unembedding takes in float32, as stored for the lens."""
     shape = source.expected_shape
-    return shape.n_vocab * shape.n_units * VALUE_BYTES
+    return 0 if source.is_encoder else shape.n_vocab * shape.n_units * VALUE_BYTES
 
 
 def projection_bytes(source: ModelSource, captures: Sequence[Capture]) -> int:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from fcdb.ingest.options import Attention, IngestOptions
 from fcdb.model.prompting import Prompter
-from fcdb.store.layout import TEMPLATE, Floats
+from fcdb.store.layout import SPECIAL, TEMPLATE, Floats
 from fcdb.store.parquet import OK, schema
 
 CUT_READOUT_STATUS = "max_tokens would cut off one of its readouts"
@@ -39,12 +39,38 @@ class EncodedRun:
     cells: dict[str, Any] | None = None
     """The run's own labels, by their names in `runs`."""
 
+    @property
+    def known_ids(self) -> list[int]:
+        """The token ids, without any placeholders."""
+        return self.token_ids[: self.n_stem] if self.is_provisional else self.token_ids
+
     def cut(self, length: int) -> "EncodedRun":
         """Return the run truncated to `length` tokens."""
         lists = (self.token_ids[:length], self.segments[:length], self.spans[:length])
         columns = {name: cells[:length] for name, cells in self.columns.items()}
         n_stem = min(self.n_stem, length)
         return EncodedRun(*lists, n_stem, self.readouts, self.is_provisional, columns=columns)
+
+    def enclosed(self, before: list[int], after: list[int]) -> "EncodedRun":
+        """Return the run as an encoder reads it: between special tokens, and with no shared stem.
+
+        A text that begins or ends with those tokens already does not get them again.
+        """
+        before = [] if self.token_ids[: len(before)] == before else before
+        after = [] if self.token_ids[len(self.token_ids) - len(after) :] == after else after
+
+        def around(cells: list[Any], filler: Any) -> list[Any]:
+            return [filler] * len(before) + cells + [filler] * len(after)
+
+        return replace(
+            self,
+            token_ids=before + self.token_ids + after,
+            segments=around(self.segments, SPECIAL),
+            spans=around(self.spans, None),
+            n_stem=0,
+            readouts={name: at + len(before) for name, at in self.readouts.items()},
+            columns={name: around(cells, None) for name, cells in self.columns.items()},
+        )
 
     def followed_by(self, other: "EncodedRun", first: int = 0) -> "EncodedRun":
         """Return the run with the tokens of `other` added, from its position `first` on."""
@@ -110,6 +136,15 @@ class EncodedQuery:
     def longest_run(self) -> list[int]:
         return max((run.token_ids for run in self.runs.values()), key=len, default=[])
 
+    def enclosed(self, before: list[int], after: list[int], limit: int | None) -> "EncodedQuery":
+        """Return the query for an encoder, cut to `limit` tokens with the special ones."""
+        query = self.truncated(limit and max(limit - len(before) - len(after), 0))
+        if query.n_truncated:
+            query.remarks = (*self.remarks, _truncation(limit or 0))
+        return replace(
+            query, runs={n: run.enclosed(before, after) for n, run in query.runs.items()}
+        )
+
     def truncated(self, max_tokens: int | None) -> "EncodedQuery":
         """Return the query with each run cut to its first `max_tokens` tokens.
 
@@ -121,10 +156,14 @@ class EncodedQuery:
         if any(at >= max_tokens for run in self.runs.values() for at in run.readouts.values()):
             return replace(self, runs={}, status=CUT_READOUT_STATUS)
         runs = {name: run.cut(max_tokens) for name, run in self.runs.items()}
-        if any(set(run.segments) == {TEMPLATE} for run in runs.values()):
+        if any(set(run.segments) <= {TEMPLATE} for run in runs.values()):
             return replace(self, runs={}, status=CUT_TEXT_STATUS)
-        remark = Remark("Truncated", "", f" to {max_tokens:,} tokens; see queries.n_truncated")
-        return replace(self, runs=runs, n_truncated=excess, remarks=(*self.remarks, remark))
+        remarks = (*self.remarks, _truncation(max_tokens))
+        return replace(self, runs=runs, n_truncated=excess, remarks=remarks)
+
+
+def _truncation(max_tokens: int) -> Remark:
+    return Remark("Truncated", "", f" to {max_tokens:,} tokens; see queries.n_truncated")
 
 
 def query_digest(described: object) -> str:
@@ -156,6 +195,8 @@ class QueryEncoder(ABC):
     """The remedy to suggest if no query can be run."""
     can_gain_runs: ClassVar[bool] = False
     """Whether every run of a query continues one prompt, and a later call may add more."""
+    needs_causal_model: ClassVar[bool] = False
+    """Whether the study is about next tokens, so that a text encoder cannot run it."""
 
     @property
     def run_columns(self) -> Sequence[pa.Field]:

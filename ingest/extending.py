@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from fcdb.analysis.experts import list_experts
 from fcdb.errors import StoreError
 from fcdb.ingest import costs
 from fcdb.ingest.capturer import Capturer
@@ -14,6 +15,7 @@ from fcdb.ingest.plan import DISK_MARGIN, MAX_SHORT_INGEST_TOKENS, longest_store
 from fcdb.ingest.request import site_in_model
 from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy
+from fcdb.model.attention_rules import attention_rules
 from fcdb.model.check import can_skip_blocks
 from fcdb.model.hardware import takes_every_core
 from fcdb.model.identity import open_same_model
@@ -27,6 +29,7 @@ from fcdb.store.layout import Extent, Indices
 from fcdb.store.manifest import Manifest
 from fcdb.store.sites import ATTENTION, Axis, Capture
 from fcdb.store.subsets import BySite, describe_choice
+from fcdb.store.token_scan import exact_layer_before
 from fcdb.terminal import Reporter, human_size
 
 # A partition's size was chosen for the layers of the first ingest. If the new layers of one would
@@ -58,9 +61,11 @@ def extend(
         largest = Extent(*np.max([partition.size for partition in partitions], axis=0).tolist())
         for step in _steps(captures, largest):
             capturer = _capturer(folder, anatomy, longest, step, reporter)
-            folder = extending.begin(folder, step, _calibration(folder, capturer, step))
+            rules = folder.manifest.attention_rules or attention_rules(anatomy, (*step,))
+            folder = extending.begin(folder, step, _calibration(folder, capturer, step), rules)
             folder = _fill(folder, capturer, reporter)
         store_projections(folder, anatomy)
+    list_experts(folder)
 
 
 def _captures(manifest: Manifest, wanted: BySite, anatomy: Anatomy) -> list[Capture]:
@@ -70,9 +75,9 @@ def _captures(manifest: Manifest, wanted: BySite, anatomy: Anatomy) -> list[Capt
     for site, layers in wanted.items():
         # A site's old and new layers are read as one array, so they must be equally wide.
         every = sorted([*manifest.layers_by_site.get(site, ()), *layers])
-        _, width = site_in_model(site, every, anatomy)
+        array = site_in_model(site, every, anatomy)._replace(layers=list(layers))
         of_site: list[Axis] = ["pair"] if site == ATTENTION else axes
-        captures += [Capture(site, axis, (*layers,), width) for axis in of_site]
+        captures += [array.capture(site, axis) for axis in of_site]
     return captures
 
 
@@ -124,15 +129,9 @@ def _capturer(
     """Return a capturer that starts from the deepest stored residual that will do, if any will."""
     manifest, dtype = folder.manifest, folder.manifest.settings.dtype
     capturer = Capturer(anatomy, longest, captures, dtype, reporter)
-    resid, n_blocks = manifest.find("resid", "token"), costs.blocks_needed(captures)
-    shallowest = min(min(capture.layers) for capture in captures)
-    first = max((n for n in (resid.layers if resid else ()) if n <= shallowest), default=0)
-    # Rounded states would give other values than an ingest's.
-    is_exact = manifest.settings.store_dtype in ("float32", dtype)
-    # A partition can have a commit while the one that stores its prefix has been set aside.
-    is_readable = folder.committed() == folder.written()
-    is_usable = first > 0 and is_exact and is_readable
-    if is_usable and can_skip_blocks(capturer.runner, longest, first, n_blocks, dtype):
+    n_blocks = costs.blocks_needed(captures)
+    first = exact_layer_before(folder, min(min(capture.layers) for capture in captures))
+    if first and can_skip_blocks(capturer.runner, longest, first, n_blocks, dtype):
         capturer.first_block = first
     origin = f"the stored layer {first}" if capturer.first_block else "the tokens"
     n_run = n_blocks - capturer.first_block

@@ -20,6 +20,7 @@ from fcdb.analysis.predictions.tables import TOP_K
 from fcdb.analysis.predictions.tokens import RunTokens
 from fcdb.errors import SettingsMismatchError
 from fcdb.ingest.capturer import Capturer
+from fcdb.ingest.editing import edits_to_apply
 from fcdb.ingest.encoded import EncodedQuery
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.pipeline import OpenModel, capture, open_for
@@ -126,7 +127,8 @@ def greedy_texts(
     requests = [Request(ModelInput(np.array(tokens, np.int64))) for tokens in prompts.values()]
     longest = np.array([*max(prompts.values(), key=len), *[0] * max_new_tokens], np.int64)
     source.has_few_passes, texts = False, list[str]()
-    with open_model(folder, source, options.dtype, options.own_device) as anatomy:
+    edits = edits_to_apply(options, ([tokens] for tokens in prompts.values()))
+    with open_model(folder, source, options.dtype, options.own_device, edits) as anatomy:
         _require_same_by_steps(anatomy, source, longest, options)
         runner = start_runner(anatomy, longest, options.dtype, reporter)
         vocabulary = source.tokenizer_contents.texts(anatomy.shape.n_vocab)

@@ -22,7 +22,7 @@ from fcdb.model.precision import non_finite_state
 from fcdb.model.runner import Runner
 from fcdb.store.int8 import N_EXTRA_COLUMNS, Calibration, Quantiser
 from fcdb.store.layout import Floats, Indices, common_length
-from fcdb.store.sites import ATTENTION, Capture
+from fcdb.store.sites import ATTENTION, EXPERT_WEIGHTS, Capture
 
 # The largest median error of a layer in the sample. Dense sites have about 1%, and the neurons of
 # an MLP, of which a few are far larger than the rest, have 2% or more.
@@ -62,7 +62,9 @@ def calibrate(
     is_held_out &= positions > 0
     is_fitted = ~is_held_out
     kinds = np.array([_kind(inputs[n], at) for n, at in zip(owners, positions, strict=True)])
-    layers_by_site = {c.site: c.layers for c in captures if c.site != ATTENTION}
+    layers_by_site = {
+        c.site: c.layers for c in captures if c.site not in (ATTENTION, EXPERT_WEIGHTS)
+    }
     reads = [Read(*place, owners, positions, on_host=True) for place in layers_by_site.items()]
     calibration = Calibration(quantisers := dict[tuple[str, int], Quantiser]())
     for read, computed in zip(reads, runner.run(inputs, reads), strict=True):

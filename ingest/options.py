@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from fcdb.errors import UsageError, flag
+from fcdb.model.edits import EDIT_FLAG, Edit, edit_list
 from fcdb.model.options import AUTO_TEMPLATE, Dtype, PromptOptions, device_for
 from fcdb.operation import Flag
 from fcdb.parameters import Count, Device, DeviceMap, Layers, Scheduler, Seed, TrustRemoteCode
@@ -26,23 +27,30 @@ class IngestOptions(PromptOptions):
     limit
         The number of queries to take from the start of the file. The default is all.
     sites
-        The activations to store: any of resid, attn_out, mlp_out, mlp_act and head_out.
+        The activations to store: any of resid, attn_out, mlp_out, mlp_act, head_out, mlp_in,
+        resid_mid, q, k, v and router, or module:PATH for the output of a module in each block.
     tokens
-        Which tokens' states to store: all, or readouts such as last, mean and answer.
+        Which tokens' states to store: all, or readouts such as first, last, mean and answer.
     attention
         Store all attention weights, only the rows of the readout tokens, or none. The default is
-        all for pairs and statements, and none for plain texts and chats.
+        all for pairs and statements, and none for plain texts and chats. An encoder stores q and k
+        in place of its weights, and none by default.
     store_dtype
         The precision on disk. float16 halves the size, and keeps about three digits. int8
         takes a quarter, with an error of about 1% in each vector.
     predictions
         Also fill the table `predictions`, with each token's log-probability, whichever layers are
         stored. Every block then runs. Stored queries that lack predictions get them too.
+    edits
+        Run the model under these edits: one or more of `fcdb.Edit`, or of texts such as
+        'head_out 9 zero heads=6,9'. They become part of the experiment's model, so every later call
+        applies them too. Their positions must count from the start. In a shell, repeat the option.
     max_tokens
         The number of tokens to keep from the start of each text. The default is all.
     bos
         Whether each text starts with the BOS token. auto follows the tokenizer, and those of GPT-2,
-        Pythia and SmolLM2 add none. A template's own BOS is kept and never doubled.
+        Pythia and SmolLM2 add none. A template's own BOS is kept and never doubled. For an encoder,
+        no leaves out its special tokens, such as [CLS] and [SEP].
     template
         raw, chat, or a text that holds {prompt} once. The default is chat for chats, a four-shot
         frame for builtin:constraints, and otherwise raw. In a shell, \n and \t are a newline and a
@@ -81,6 +89,7 @@ class IngestOptions(PromptOptions):
     attention: Attention | None = None
     store_dtype: Literal["float32", "float16", "int8"] = "float32"
     predictions: bool = False
+    edits: Annotated[Sequence[Edit] | None, edit_list, EDIT_FLAG] = None
     max_tokens: Count | None = None
     control: bool = True
     seed: Seed = 0

@@ -12,9 +12,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fcdb.analysis.experts import list_experts, unlisted_partitions
 from fcdb.cluster import connect
 from fcdb.errors import StoreError, UsageError
 from fcdb.ingest.capturer import Capturer, PendingArrays
+from fcdb.ingest.editing import edits_to_apply
 from fcdb.ingest.encoded import QueryEncoder, Vocabulary
 from fcdb.ingest.int8 import calibrate
 from fcdb.ingest.options import IngestOptions
@@ -23,6 +25,8 @@ from fcdb.ingest.predicting import Predictor
 from fcdb.ingest.remote import capture_on_cluster
 from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy
+from fcdb.model.attention_rules import attention_rules
+from fcdb.model.edits import as_record
 from fcdb.model.hardware import takes_every_core
 from fcdb.model.identity import open_model, require_same_source
 from fcdb.model.linear_maps import read_embeddings, read_lens, store_projections
@@ -88,7 +92,8 @@ def execute(
         # Nothing shows that the earlier call was interrupted, so the user may have meant this one.
         warnings.warn(f"In {plan.folder.name!r}, {plan.appended.note}.", stacklevel=4)
     is_captured = not plan.work and not plan.part.n_queries and not plan.unpredicted
-    if is_captured and plan.folder.lens_folder.exists() and not missing_projections(plan.folder):
+    lacks = (_lacks_lens, missing_projections, unlisted_partitions)
+    if is_captured and not any(lacking(plan.folder) for lacking in lacks):
         require_same_source(plan.folder, plan.source, plan.options.own_device)
         reporter.say("Everything is stored already.")
         return
@@ -101,6 +106,7 @@ def execute(
             )  # `clean` may be removing lenses.
             usual = _run_locally if plan.options.scheduler is None else _run_on_cluster
             (run or usual)(plan, reporter)
+            list_experts(plan.folder.sibling(plan.folder.name))
         refresh_catalog(plan.folder.root)
     except StoreError:  # Some are also OSErrors, but already name a remedy.
         raise
@@ -112,6 +118,11 @@ def execute(
     except KeyboardInterrupt:
         reporter.say("Stopped. Run the same command to resume.")
         raise
+
+
+def _lacks_lens(folder: ExperimentFolder) -> bool:
+    """Return whether an experiment's lens was damaged, or was not copied in with it."""
+    return not folder.manifest.is_encoder and not folder.lens_folder.exists()
 
 
 def _run_locally(plan: Plan, reporter: Reporter) -> None:
@@ -182,7 +193,11 @@ def open_for(plan: Plan, reporter: Reporter) -> Iterator["OpenModel"]:
     if not plan.folder.exists():
         # Both read the weights, which look different while the model is open.
         _, notes = source.revision, source.describe_weights()
-    with open_model(plan.folder, source, plan.options.dtype, plan.options.own_device) as anatomy:
+        notes = [*notes, "edited"] if plan.options.edits else notes
+    queries = (query for window, _ in plan.part.windows() for query in window)
+    known = ([run.known_ids for run in query.runs.values()] for query in queries if query.runs)
+    options, edits = plan.options, edits_to_apply(plan.options, known)
+    with open_model(plan.folder, source, options.dtype, options.own_device, edits) as anatomy:
         yield OpenModel(plan, anatomy, notes, reporter)
 
 
@@ -217,11 +232,11 @@ class OpenModel:
         """
         folder = plan.folder
         if not folder.exists():
-            self._create(plan, lens or self.read_lens())
+            self._create(plan, None if self.anatomy.is_encoder else lens or self.read_lens())
         elif plan.part.n_queries or plan.part.n_runs:
             with folder.appending(adds_runs=plan.part.adds_runs) as part:
                 self._write_part(plan, part, folder.manifest, lens)
-        if not folder.lens_folder.exists():  # It was damaged, or the experiment was copied in.
+        if _lacks_lens(folder):
             (lens or self.read_lens()).save(folder.lens_folder)
         store_projections(folder, self.anatomy)
 
@@ -231,7 +246,7 @@ class OpenModel:
         complete = plan.encoder.completer(vocabulary, plan.options)
         plan.part.write(part, manifest, self._texts, complete, plan.encoder.run_columns)
 
-    def _create(self, plan: Plan, lens: Lens) -> None:
+    def _create(self, plan: Plan, lens: Lens | None) -> None:
         folder, anatomy, calibration = plan.folder, self.anatomy, None
         if plan.options.store_dtype == "int8":
             queries = (query for window, _ in plan.part.windows() for query in window)
@@ -239,7 +254,9 @@ class OpenModel:
             known = (run.token_ids for run in runs if not run.is_provisional)
             calibration = calibrate(self.capturer.runner, known, self.captures)
         with RequestPool(1) as pool:
-            saving = pool.submit(lens.save, folder.root / LENSES / lens.fingerprint)
+            saving = (
+                pool.submit(lens.save, folder.root / LENSES / lens.fingerprint) if lens else None
+            )
             record = _model_record(plan.source, anatomy)
             if notes := "; ".join(describe_modifications(anatomy.model) + self._weight_notes):
                 self._reporter.say(f"{'Modified':<13} {notes}")
@@ -252,7 +269,8 @@ class OpenModel:
                     (part.parents[1] / manifest.calibration_file).write_bytes(calibration.contents)
                 record.write(part.parents[1])
                 self._write_part(plan, part, manifest, lens)
-                saving.result()  # No experiment appears without its lens.
+                if saving:
+                    saving.result()  # No experiment appears without its lens.
 
 
 def _model_record(source: ModelSource, anatomy: Anatomy) -> ModelRecord:
@@ -265,11 +283,12 @@ def _model_record(source: ModelSource, anatomy: Anatomy) -> ModelRecord:
         hooks=source.hooks,
         adapters=active_adapters(anatomy.model),
         fingerprint=anatomy.fingerprint,
+        edits=[as_record(edit) for edit in anatomy.edits],
     )
 
 
 def _manifest(
-    plan: Plan, model: str, anatomy: Anatomy, captures: tuple[Capture, ...], lens: Lens
+    plan: Plan, model: str, anatomy: Anatomy, captures: tuple[Capture, ...], lens: Lens | None
 ) -> Manifest:
     coordinates, sql_only = plan.encoder.coordinates(plan.options)
     return Manifest(
@@ -286,8 +305,10 @@ def _manifest(
         sql_only=sql_only,
         tilings=plan.tilings,
         frame=plan.prompter.frame,
-        lens=lens.fingerprint,
+        lens=lens.fingerprint if lens else None,
         created=datetime.now(UTC).isoformat(timespec="milliseconds"),
         versions={package: version(package) for package in ("fcdb", "torch", "transformers")},
         query_set=plan.builtin,
+        attention_rules=attention_rules(anatomy, captures),
+        is_encoder=anatomy.is_encoder,
     )

@@ -13,6 +13,7 @@ import numpy as np
 
 from fcdb.ingest.encoded import EncodedQuery, EncodedRun, StoredPrompt
 from fcdb.store.layout import (
+    FIRST,
     LAST,
     MEAN,
     PAIRS_PER_TOKEN,
@@ -114,6 +115,7 @@ class Placer:
     The offsets start after the `earlier` partitions. `tilings` gives the chunk and shard sizes of
     each axis. `readouts` names the study's read positions, and `row_readouts` those whose states
     get a stored row. `attention` says which weights are stored: "none", "readout" or "all".
+    `skip_first` says whether a mean leaves out position 0.
     """
 
     def __init__(
@@ -123,8 +125,10 @@ class Placer:
         row_readouts: Sequence[str],
         attention: str,
         earlier: Sequence[Partition] = (),
+        *,
+        skip_first: bool = True,
     ) -> None:
-        self._tilings, self._attention = tilings, attention
+        self._tilings, self._attention, self._skip_first = tilings, attention, skip_first
         self._readouts, self._row_readouts = readouts, row_readouts
         self._prefixes = PrefixTree()
         self._token_starts = [partition.start.token for partition in earlier]
@@ -229,9 +233,10 @@ class Placer:
         """
         positions = {name: run.readouts.get(name, -1) for name in self._readouts}
         cells = {f"{name}_position": position for name, position in positions.items()}
-        positions[LAST] = len(run.token_ids) - 1
+        positions = {FIRST: 0, LAST: len(run.token_ids) - 1} | positions
         if MEAN in self._row_readouts:  # It gets a row of its own, as if it were another position.
-            positions[MEAN] = len(run.token_ids) if len(mean_positions(run.segments)) else -1
+            averaged = mean_positions(run.segments, skip_first=self._skip_first)
+            positions[MEAN] = len(run.token_ids) if len(averaged) else -1
         rows, pair_starts = {-1: -1}, {-1: -1}
         for name in self._row_readouts:
             if positions[name] not in rows:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from heapq import nlargest
 from itertools import islice
@@ -16,6 +16,7 @@ import torch
 from fcdb.errors import StoreError, spelled
 from fcdb.ingest import costs
 from fcdb.ingest.appending import AppendedRows, number_rows, with_stored_layers
+from fcdb.ingest.editing import checked_edits
 from fcdb.ingest.encoded import QueryEncoder
 from fcdb.ingest.options import IngestOptions
 from fcdb.ingest.placement import Placer
@@ -41,7 +42,7 @@ from fcdb.store.files import free_bytes
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Extent, Indices, Partition, choose_tilings
 from fcdb.store.locations import Location
-from fcdb.store.manifest import Settings, Tiling
+from fcdb.store.manifest import Settings, Tiling, needs_causal_model
 from fcdb.store.parquet import TOKEN_PREFIX
 from fcdb.store.sites import ATTENTION, Capture
 from fcdb.store.subsets import describe_choice
@@ -201,6 +202,8 @@ class Plan:
             "Planned size": f"{human_size(self.n_bytes)} before compression{room}",
         }
         notes = self.tally.notes()
+        if self.options.edits:
+            notes.insert(0, ("Edits", "; ".join(map(str, self.options.edits))))
         if self.appended and self.appended.note:
             notes.insert(0, ("Appended", self.appended.note))
         if self.encoder.can_gain_runs:
@@ -286,7 +289,7 @@ def settings_of(
         revision=source.revision,
         tokenizer=source.tokenizer_contents.vocabulary_digest(),
         dtype=options.dtype,
-        bos=prompter.bos_id is not None,
+        bos=prompter.bos_id is not None or any(prompter.enclosing or ()),
         template=options.template,
         join=options.join,
         control=options.control,
@@ -304,6 +307,7 @@ def settings_of(
         system=options.system,
         prefix=options.prefix,
         template_args=options.template_args or None,
+        edits=[str(edit) for edit in checked_edits(options, source.expected_shape)] or None,
     )
 
 
@@ -320,8 +324,12 @@ def make_plan(
     With `append`, the queries follow the stored ones, and need not include them.
     """
     options, shape = encoder.with_defaults(options), source.expected_shape
-    request = CaptureRequest.of(options, encoder, shape)
-    # A wrong device fails before tokenising.
+    if source.is_encoder and (encoder.needs_causal_model or options.predictions):
+        what = "`--predictions`" if options.predictions else f"The study {encoder.name!r}"
+        raise needs_causal_model(source.name, what)
+    request = CaptureRequest.of(options, encoder, source)
+    # A wrong device or edit fails before tokenising.
+    checked_edits(options, shape)
     held = source.placement(options.dtype, options.own_device)
     on_cpu = held.device.type == "cpu"
     made_from = _progress(folder)
@@ -338,6 +346,8 @@ def make_plan(
     if folder.exists():
         source.recognise(folder.manifest.settings.revision)
         asked = settings_of(source, options, request, prompter, encoder.name)
+        if append and options.edits is None:
+            asked = replace(asked, edits=folder.manifest.settings.edits)
         require_same_settings(folder, source, asked, request.readouts)
         captures, tilings = folder.manifest.captures, folder.manifest.tilings
     else:
@@ -359,7 +369,7 @@ def make_plan(
     stored = StoredQueries(folder, encoder, appended.stored_ids if appended else None)
     tally = Tally()
     layout = (request.readouts, request.row_readouts, request.attention)
-    placer = Placer(tilings, *layout, stored.partitions)
+    placer = Placer(tilings, *layout, stored.partitions, skip_first=not source.is_encoder)
     part = PlanPart(encoder.columns, folder.n_queries(), folder.query_columns())
     for window in windows(rows, encoder, prompter, source, options, tally):
         if new := stored.gaining_runs(window) + stored.new_among(window):

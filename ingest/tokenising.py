@@ -100,7 +100,11 @@ def windows(
     """
     window, n_tokens = list[EncodedQuery](), 0
     for row in _tokenised_ahead(islice(rows, options.limit), encoder, prompter):
-        query = encoder.encode(row, prompter, options).truncated(options.max_tokens)
+        query = encoder.encode(row, prompter, options)
+        if prompter.enclosing is None:
+            query = query.truncated(options.max_tokens)
+        else:
+            query = query.enclosed(*prompter.enclosing, options.max_tokens)
         window.append(query)
         tally.add(query)
         n_tokens += sum(len(run.token_ids) for run in query.runs.values())

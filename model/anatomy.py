@@ -15,9 +15,20 @@ from torch.nn import Module, ModuleList
 
 from fcdb.errors import ModelError
 from fcdb.model.backend import ModelDescription
+from fcdb.model.edits import Edit
+from fcdb.model.encoders import encoder_block_sites, is_encoder, text_config
 from fcdb.model.hardware import execution_device
+from fcdb.model.hook_points import HookPoint, first_output
 from fcdb.model.kernels import fast_products
-from fcdb.model.sites import WHY_ABSENT, Call, HookPoint, block_sites, head_input_sites
+from fcdb.model.site_search import SEARCHED, BySite, Points, SiteSearch
+from fcdb.model.sites import (
+    WHY_ABSENT,
+    Call,
+    block_sites,
+    calls_within,
+    head_input_sites,
+    is_dense_mlp,
+)
 from fcdb.store.manifest import Shape
 from fcdb.store.model_record import Fingerprint
 
@@ -33,9 +44,13 @@ class Anatomy:
     blocks: list[Module]
     attention: dict[int, Module]
     """The module that returns each block's attention weights, by block number."""
-    sites: dict[str, dict[int, HookPoint]]
-    """The hook point of each site, by site name and then by layer."""
-    final_norm: Module
+    sites: dict[str, Points]
+    """The hook point of each site, by site name and then by layer.
+
+    The first use of a less common site runs the model, so it must not be made during a pass.
+    """
+    final_norm: Module | None
+    """The norm before the LM head. An encoder has none."""
     shape: Shape
     bfloat16_sites: frozenset[str] = frozenset()
     """The sites that the model computes in bfloat16 at every layer."""
@@ -44,6 +59,17 @@ class Anatomy:
     fingerprint: Fingerprint | None = None
     signature: Hashable | None = None
     """A key for caching the results of checks on the model, or None if they cannot be cached."""
+    edits: tuple[Edit, ...] = ()
+    """The experiment's edits, under which every pass runs. Their hooks expect all of its rows."""
+
+    @cached_property
+    def is_encoder(self) -> bool:
+        return is_encoder(self.model.config)
+
+    @cached_property
+    def mlps(self) -> dict[int, Module]:
+        """The MLP of each block in which that is one module, and not a mixture of experts."""
+        return {n: p.module for n, p in self.sites["mlp_in"].items() if is_dense_mlp(p.module)}
 
     @cached_property
     def device(self) -> torch.device:
@@ -56,11 +82,13 @@ class Anatomy:
 
     @cached_property
     def description(self) -> ModelDescription:
-        widths = {
-            site: {layer: point.width for layer, point in by_layer.items()}
-            for site, by_layer in self.sites.items()
-        }
-        return ModelDescription(self.model.config.model_type, self.shape, self.device, widths)
+        sites = self.sites
+
+        def by_layer(field: str) -> BySite[dict[int, int]]:
+            return BySite({}, lambda s: {s: {n: getattr(p, field) for n, p in sites[s].items()}})
+
+        sizes = by_layer("width"), by_layer("n_heads")
+        return ModelDescription(self.model.config.model_type, self.shape, self.device, *sizes)
 
     def forward(self, *, cache: Any = None, use_cache: bool = False, **inputs: Tensor) -> Any:
         """Run the decoder without the LM head, and return its key-value cache."""
@@ -73,17 +101,11 @@ class Anatomy:
         return output.get(cache_name)
 
 
-def first_output(output: Any) -> Tensor:
-    """Return a module's main output: the tensor itself, or the first item of a tuple."""
-    result: Tensor = output[0] if isinstance(output, tuple | list) else output
-    return result
-
-
 def unsupported(model: Any, reason: str) -> ModelError:
     """Return the error for a model whose architecture fcdb cannot capture."""
     return ModelError(
         f"fcdb cannot capture this {model.config.model_type} model: {reason}. "
-        "Use a standard decoder-only transformer; `fcdb models` lists some."
+        "Use a standard decoder or text encoder; `fcdb models` lists some."
     )
 
 
@@ -106,6 +128,8 @@ def context_length(config: Any) -> int | None:
 
 
 def _n_vocab(model: Any) -> int:
+    if is_encoder(model.config):
+        return int(model.config.vocab_size)
     head = model.get_output_embeddings()
     # Reading `weight` could trigger a float32 copy of the whole matrix.
     return int(getattr(head, "out_features", None) or head.weight.shape[0])
@@ -114,7 +138,8 @@ def _n_vocab(model: Any) -> int:
 def dissect(model: Any) -> Anatomy:
     """Locate the blocks, attention modules, sites and final norm by tracing one forward pass.
 
-    Raise `ModelError` unless `model` is a causal transformer with a single residual stream.
+    Raise `ModelError` unless `model` is a causal transformer or a text encoder, with a single
+    residual stream.
     """
     blocks, token_ids = find_blocks(model), fixed_tokens(model)[:5]
     outputs: list[Any] = []
@@ -125,46 +150,65 @@ def dissect(model: Any) -> Anatomy:
         raise unsupported(model, "its blocks do not run once each")
     after_blocks = calls[[call.module for call in calls].index(blocks[-1]) + 1 :]
     norms = [module for module, *_ in after_blocks if "norm" in type(module).__name__.lower()]
-    last_state = block_calls[-1].output
-    if not norms or last_state is None or last_state.shape[:-1] != (1, len(token_ids)):
+    last_state, is_causal = block_calls[-1].output, not is_encoder(model.config)
+    has_stream = last_state is not None and last_state.shape[:-1] == (1, len(token_ids))
+    if last_state is None or not has_stream or (is_causal and not norms):
         raise unsupported(model, "it has no single residual stream that ends in a final norm")
 
+    attention, n_heads = _find_attention(model, blocks, weights_of, len(token_ids))
+    n_units, family = last_state.shape[-1], model.config.model_type
+    sites: dict[str, Points] = {site: {} for site in WHY_ABSENT if site not in SEARCHED}
+    sites["resid"], midstream = residual_stream(blocks, n_units), Points()
+    for n, (before, after) in enumerate(pairwise([*entering, last_state])):
+        inside = calls_within(blocks[n], calls)
+        if is_causal:
+            points = block_sites(blocks[n], attention.get(n), inside, before, after)
+        else:
+            points = encoder_block_sites(blocks[n], inside, before, after)
+        if is_causal and (heads := points.get("head_out")):
+            points |= head_input_sites(attention[n], inside, family, n_heads, heads.width)
+        for site, point in points.items():
+            (midstream if site == "resid_mid" else sites[site])[n] = point
+    attending = attention if is_causal else range(len(blocks))
+    shape = Shape(len(blocks), n_units, n_heads, _n_vocab(model), (*attending,))
+    narrow = _bfloat16_sites(sites, calls, dict(zip(blocks, entering, strict=True)))
+    n_outputs = None if isinstance(outputs[0], Tensor) else len(outputs[0])
+    search = SiteSearch(
+        blocks, attention, sites, midstream, lambda n: _trial_pass(model, fixed_tokens(model)[:n])
+    )
+    final_norm = norms[0] if is_causal else None
+    return Anatomy(
+        model, blocks, attention, BySite(sites, search.find), final_norm, shape, narrow, n_outputs
+    )
+
+
+def _find_attention(
+    model: Any, blocks: list[Module], weights_of: dict[Module, Tensor], n_tokens: int
+) -> tuple[dict[int, Module], int]:
+    """Return the module that gave each block's attention weights in a pass, and its heads."""
     block_of = {module: number for number, block in enumerate(blocks) for module in block.modules()}
     attention: dict[int, Module] = {}
     for module, weights in weights_of.items():  # The innermost module finishes first.
-        if module in block_of and weights.shape[2:] == (len(token_ids),) * 2:
+        if module in block_of and weights.shape[2:] == (n_tokens, n_tokens):
             attention.setdefault(block_of[module], module)
+    if is_encoder(model.config):  # Its weights are not stored, so it need not return them.
+        return attention, model.config.num_attention_heads
     found = [weights_of[module] for module in attention.values()]
     if len({weights.shape for weights in found}) != 1:
         raise unsupported(model, "its blocks return no attention weights, or differ in heads")
     if any((weights.triu(1) > 0).any() for weights in found):
-        raise unsupported(model, "it attends to later tokens, as an encoder does")
-
-    n_units, n_vocab = last_state.shape[-1], _n_vocab(model)
-    sites: dict[str, dict[int, HookPoint]] = {site: {} for site in WHY_ABSENT}
-    sites["resid"] = residual_stream(blocks, n_units)
-    n_heads, family = found[0].shape[1], model.config.model_type
-    for n, (before, after) in enumerate(pairwise([*entering, last_state])):
-        added = (after.float() - before.to(after.device).float())[0]
-        points = block_sites(blocks[n], attention.get(n), calls, added)
-        if heads := points.get("head_out"):
-            points |= head_input_sites(attention[n], calls, family, n_heads, heads.width)
-        for site, point in points.items():
-            sites[site][n] = point
-    shape = Shape(len(blocks), n_units, n_heads, n_vocab, (*attention,))
-    narrow = _bfloat16_sites(sites, calls, dict(zip(blocks, entering, strict=True)))
-    n_outputs = None if isinstance(outputs[0], Tensor) else len(outputs[0])
-    return Anatomy(model, blocks, attention, sites, norms[0], shape, narrow, n_outputs)
+        raise unsupported(model, "it is built as a decoder, but attends to later tokens")
+    return attention, found[0].shape[1]
 
 
-def residual_stream(blocks: list[Module], n_units: int) -> dict[int, HookPoint]:
+def residual_stream(blocks: list[Module], n_units: int) -> Points:
     """Return the hook points of resid by layer: each block's input, then the last one's output."""
     entering = [HookPoint(block, True, n_units) for block in blocks]
     return dict(enumerate([*entering, HookPoint(blocks[-1], False, n_units)]))
 
 
 def _bfloat16_sites(
-    sites: dict[str, dict[int, HookPoint]], calls: list[Call], entering: dict[Module, Tensor]
+    sites: dict[str, Points], calls: list[Call], entering: dict[Module, Tensor]
 ) -> frozenset[str]:
     """Return the sites that had bfloat16 values in a pass. `entering` has each block's input."""
     inputs = {module: given for module, given, _ in calls} | entering
@@ -201,21 +245,26 @@ def watch_pass(
     def on_entry(_: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         entering.append((args[0] if args else kwargs["hidden_states"]).clone())
 
-    with fast_products(model), ExitStack() as hooks:
+    with ExitStack() as hooks:
         for name, module in model.get_decoder().named_modules():
             # A parametrisation's output is a weight, and copies of them all would fill the memory.
             if "parametrizations" not in name.split("."):
                 hooks.enter_context(module.register_forward_hook(on_call))
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(on_entry, with_kwargs=True))
+        _trial_pass(model, token_ids)
+    return calls, weights_of, entering
+
+
+def _trial_pass(model: Any, token_ids: list[int]) -> None:
+    with fast_products(model):
         inputs = torch.tensor([token_ids], device=execution_device(model))
         model.get_decoder()(input_ids=inputs, use_cache=False)
-    return calls, weights_of, entering
 
 
 def find_blocks(model: Any) -> list[Module]:
     """Return the transformer blocks: the least nested ModuleList with one entry per layer."""
-    n_layers = model.config.get_text_config(decoder=True).num_hidden_layers
+    n_layers = text_config(model.config).num_hidden_layers
     lists = [
         (name.count("."), module)
         for name, module in model.get_decoder().named_modules()

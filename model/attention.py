@@ -83,16 +83,23 @@ def attention_by(anatomy: Anatomy, handler: Callable[..., Any]) -> Iterator[None
     It is called as `handler(module, query, key, value, rule, options)`, where `rule` is a
     `MaskRule` and `options` is a dict of the attention function's other keyword arguments.
     """
+    with attention_named(anatomy, _NAME), ExitStack() as undo:
+        undo.callback(_handler.reset, _handler.set(handler))
+        yield
+
+
+@contextmanager
+def attention_named(anatomy: Anatomy, name: str) -> Iterator[None]:
+    """Within the block, the model uses the attention function that has this registered name."""
     with ExitStack() as undo:
         config = anatomy.model.config
         undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-        config._attn_implementation = _NAME
+        config._attn_implementation = name
         # On Hopper GPUs torch prefers cuDNN, which takes a large part of a second to plan each new
         # shape. Nearly every batch here has one.
         cuda = torch.backends.cuda
         undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
         cuda.enable_cudnn_sdp(False)
-        undo.callback(_handler.reset, _handler.set(handler))
         yield
 
 
@@ -101,7 +108,8 @@ def can_fuse(options: dict[str, Any]) -> bool:
     return options.get("softcap") is None and options.get("s_aux") is None
 
 
-def _scale(query: Tensor, options: dict[str, Any]) -> float:
+def attention_scale(query: Tensor, options: dict[str, Any]) -> float:
+    """Return the factor by which attention multiplies the products of queries and keys."""
     return float(options.get("scaling") or query.shape[-1] ** -0.5)
 
 
@@ -123,7 +131,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, options: dict[st
     kernels keep the scores in float32.
     """
     if suits_onednn_attention(query):
-        attend = partial(onednn_causal_attention, scale=_scale(query, options))
+        attend = partial(onednn_causal_attention, scale=attention_scale(query, options))
         return torch.stack(list(map(attend, query, key, value)))
     n_groups = query.shape[1] // key.shape[1]
     if n_groups > 1 and query.is_cuda and not _suits_flash(query, key, value):
@@ -161,7 +169,7 @@ def attention_with_weights(
     """
     n_lanes, n_heads, n_tokens, n_units = query.shape
     grouped, by_head = (n_lanes, key.shape[1], -1), (n_lanes, n_heads, n_tokens, -1)
-    scaled = query.float() * _scale(query, options)
+    scaled = query.float() * attention_scale(query, options)
     scores = scaled.reshape(*grouped, n_units) @ key.float().mT
     weights = scores.view(by_head).add_(mask).softmax(-1)
     output = weights.view(*grouped, key.shape[2]) @ value.float()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fcdb.model.hardware import TokenBudget
-from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteLayer, StoredStates
+from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteLayer, StartingStates, StoredStates
 from fcdb.model.sampling import Response
 from fcdb.store.layout import Indices
 from fcdb.store.lens import Lens, Values
@@ -29,13 +29,15 @@ class ModelDescription:
     device: torch.device
     widths: Mapping[str, Mapping[int, int]]
     """The number of values for each token, by site and then by each layer that has it."""
+    heads: Mapping[str, Mapping[int, int]]
+    """Likewise the number of heads, or 0 where each has the size of a head's output."""
 
     def head_size(self, block: int) -> int:
         return self.widths["head_out"][block] // self.shape.n_heads
 
     def n_heads_at(self, site: str, block: int) -> int:
         """Return how many heads a site has. Several heads may share each key and value."""
-        return self.widths[site][block] // self.head_size(block)
+        return self.heads[site][block] or self.widths[site][block] // self.head_size(block)
 
     def head_units(self, block: int, head: int) -> slice:
         """Return where one head's values are, in `head_out`, `query`, `key` or `value`."""
@@ -67,12 +69,17 @@ class Backend(Protocol):
         reads: Sequence[Read],
         stored: StoredStates | None = None,
         callbacks: Callbacks | None = None,
+        start: StartingStates | None = None,
     ) -> list[Tensor]:
         """Run the model on `inputs`, and return each read's values in float32, on its device.
 
         `stored` holds any unedited states from which the pass may start. `callbacks` are called
-        during the pass.
+        during the pass. With `start`, every token begins at that block, which `can_start_at` must
+        have allowed.
         """
+
+    def can_start_at(self, block: int, token_ids: Indices) -> bool:
+        """Return whether a pass over `token_ids` is right if it begins at a block's input."""
 
     def rounding_error(self, token_ids: Indices) -> float:
         """Run the model on `token_ids`, and return its last state's relative rounding error."""

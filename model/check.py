@@ -10,9 +10,10 @@ import torch
 
 from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, context_length, fixed_tokens
+from fcdb.model.encoders import text_config
 from fcdb.model.fingerprint import kind_and_settings
 from fcdb.model.gradients import last_read
-from fcdb.model.inputs import Edit, ModelInput, Read, StartingStates, StoredStates
+from fcdb.model.inputs import InputEdit, ModelInput, Read, StartingStates, StoredStates
 from fcdb.model.modifications import find_hooks, has_only_library_code, has_remote_code
 from fcdb.model.precision import (
     MARGIN,
@@ -114,7 +115,7 @@ def choose_runner(
     if hooks := find_hooks(anatomy.model):
         # A hook may act on texts that are not tried here, and expects one text at a time.
         return RunnerChoice(plain, f"the model has a {hooks[0]}")
-    config = anatomy.model.config.get_text_config(decoder=True)
+    config = text_config(anatomy.model.config)
     if (n_lacking := min(MIN_TOKENS, context_length(config) or MIN_TOKENS) - len(longest)) > 0:
         longest = np.concatenate([longest, np.resize(fixed_tokens(anatomy.model), n_lacking)])
     n_blocks = anatomy.shape.n_layers if n_blocks is None else n_blocks
@@ -185,7 +186,7 @@ def _blocks_of_every_kind(anatomy: Anatomy, n_blocks: int) -> int:
     """
     if has_remote_code(anatomy.model) or not has_only_library_code(anatomy.model):
         return n_blocks
-    config = anatomy.model.config.get_text_config(decoder=True)
+    config = text_config(anatomy.model.config)
     layer_types = getattr(config, "layer_types", None) or [None] * n_blocks
     firsts: dict[Hashable, int] = {}
     for number, block in enumerate(anatomy.blocks[:n_blocks]):
@@ -228,7 +229,7 @@ def _edited(anatomy: Anatomy, opening: Indices, n_blocks: int) -> _Trial:
     """Return a trial of two inputs that patch `opening` near its end, from its stored states."""
     states = torch.from_numpy(plain_states(anatomy, opening)).to(anatomy.device)
     places, n_layers = np.arange(len(opening)), anatomy.shape.n_layers
-    edits = (Edit("resid", n, len(opening) - 3, states[n, 1:2]) for n in (n_layers // 2, 0))
+    edits = (InputEdit("resid", n, len(opening) - 3, states[n, 1:2]) for n in (n_layers // 2, 0))
     inputs = [ModelInput(opening, (edit,), places) for edit in edits]
     return _Trial(inputs, [last_read(inputs, n_blocks)], StoredStates(states, places))
 
@@ -236,7 +237,8 @@ def _edited(anatomy: Anatomy, opening: Indices, n_blocks: int) -> _Trial:
 def _reads(anatomy: Anatomy, n_blocks: int, numbers: Indices, positions: Indices) -> list[Read]:
     """Return reads of the states and the attention weights at `positions` of inputs `numbers`."""
     reads = [Read("resid", range(n_blocks + 1), numbers, positions)]
-    if blocks := [block for block in anatomy.attention if block < n_blocks]:
+    blocks = [block for block in anatomy.attention if block < n_blocks]
+    if blocks and not anatomy.is_encoder:
         # Read only a third of the tokens, so that the fused kernels are tested on the others.
         reads.append(Read(ATTENTION, blocks, numbers[::3], positions[::3]))
     return reads
@@ -265,7 +267,7 @@ def state_is_sufficient(anatomy: Anatomy, dtype: str) -> bool:
     *stem, one, other = fixed_tokens(anatomy.model)[:5]
     source, n_layers = plain_states(anatomy, [*stem, one])[:, -1:], anatomy.shape.n_layers
     edits = (
-        Edit("resid", layer, len(stem), torch.from_numpy(source[layer]))
+        InputEdit("resid", layer, len(stem), torch.from_numpy(source[layer]))
         for layer in {0, n_layers // 2, n_layers - 1}
     )
     inputs = [ModelInput(np.array([*stem, other]), (edit,)) for edit in edits]

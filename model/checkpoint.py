@@ -34,6 +34,7 @@ from transformers.utils.hub import cached_file, resolve_revision
 from transformers.utils.logging import set_tqdm_hook
 
 from fcdb.errors import FcdbError, ModelError, UsageError
+from fcdb.model.encoders import encoder_class, is_encoder
 from fcdb.model.hardware import is_out_of_memory
 from fcdb.model.options import hub_id
 from fcdb.store.remote.outages import RequestPool
@@ -168,19 +169,20 @@ def auto_class(config: Any, *, with_vision: bool = False) -> Any:
 
     With `with_vision`, a multimodal model gets its vision-and-text class instead.
     """
+    if is_encoder(config):
+        return encoder_class(config)
     if _is_multimodal(config) and (with_vision or not _is_causal(config)):
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
 
 
-def require_decoder(name: str, config: Any) -> None:
-    """Raise unless the model is, or contains, a causal decoder with one residual stream."""
+def require_supported(name: str, config: Any) -> None:
+    """Raise unless the model is a text encoder, or has a causal decoder with one stream."""
     kind = config.model_type
-    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if is_encoder(config):
+        return
     if config.is_encoder_decoder:
         what = "an encoder-decoder model"
-    elif masked and not getattr(config, "is_decoder", False):
-        what = "an encoder model"
     elif not _is_causal(config) and not _is_multimodal(config):
         what = "not a causal language model"
     elif (n_streams := getattr(config.get_text_config(decoder=True), "altup_num_inputs", 1)) > 1:
@@ -191,8 +193,8 @@ def require_decoder(name: str, config: Any) -> None:
     else:
         return
     raise ModelError(
-        f"{name} is {what} ({kind}). fcdb needs a decoder-only language model; "
-        "`fcdb models` lists some."
+        f"{name} is {what} ({kind}). fcdb needs a decoder-only language model, or a text encoder "
+        "such as BERT or T5's; `fcdb models` lists some."
     )
 
 
@@ -277,22 +279,24 @@ def _explain(name: str, error: BaseException) -> str:
     return f"{name} cannot be loaded: {reason} Check that its files are complete."
 
 
-def require_all_weights(name: str, report: dict[str, Any]) -> None:
+def require_all_weights(name: str, report: dict[str, Any], config: Any) -> None:
     """Raise if `from_pretrained` reports missing or misshapen weights; warn of unused ones.
 
     `report` is the loading information that it returned, and `name` names the model in messages.
     """
-    if missing := sorted(report["missing_keys"]):
+    # An encoder's pooler is not used, and its checkpoint usually has heads that are not loaded.
+    spare = ("pooler.", "contact_head.") if is_encoder(config) else ()
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(spare)):
         raise ModelError(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would "
-            "be random. Use a checkpoint that was saved as a causal language model."
+            "be random. Use a checkpoint that was saved whole, as a language model."
         )
     if mismatched := sorted(report["mismatched_keys"]):
         raise ModelError(
             f"The weight {mismatched[0][0]} of {name} has another shape than its config.json "
             "gives. Use the configuration that the weights were saved with."
         )
-    if unused := sorted(report["unexpected_keys"]):
+    if not spare and (unused := sorted(report["unexpected_keys"])):
         message = f"{name} has {len(unused)} weights that are not used, such as {unused[0]}."
         warnings.warn(message, stacklevel=2)
 

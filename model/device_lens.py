@@ -29,3 +29,8 @@ class DeviceLens:
         normed = norm(states.to(gain), gain.shape, gain, eps=lens.epsilon) + shift
         logits: Tensor = lens.finish(linear_of_few_rows(normed, unembedding), bias, torch)
         return logits
+
+    def logprobs(self, states: Tensor) -> Tensor:
+        """Return the log-probabilities (token, vocabulary) that these states predict."""
+        logits = self.logits(states)
+        return torch.log_softmax(logits, -1, out=logits)

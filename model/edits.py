@@ -1,76 +1,244 @@
-"""Applying all of a forward pass's edits at one site in a few tensor operations.
+"""An edit, as a user describes it. `fcdb --help` imports this module, so it needs no torch."""
 
-A sweep has thousands of edits in a pass. On a GPU, launching a copy for each would take longer than
-the model's own computation.
-"""
+import hashlib
+import math
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from fcdb.errors import UsageError
+from fcdb.operation import Flag
+from fcdb.store.sites import Layers, site_name, site_of
+from fcdb.validation import Between, short_list, suggestion, validated
 
-import numpy as np
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
-from fcdb.model.hardware import upload
-from fcdb.model.inputs import Edit, EditKind
-from fcdb.store.layout import ranges
+    from fcdb.store.manifest import Shape
+
+Action = Literal["zero", "mean", "noise", "add", "project_out", "replace"]
+MAX_EDITS, MAX_LISTED = 10_000, 2**20
+# A mean is taken over this many of the first queries.
+MAX_AVERAGED = 256
+_NEED_VALUE = ("add", "project_out", "replace")
+_NUMBER = re.compile(r"-?\d{1,9}", re.ASCII)
+_RANGE = re.compile(r"(-?\d{1,9})?:(-?\d{1,9})?", re.ASCII)
+_EXAMPLE = "'head_out 9 zero heads=6,9'"
 
 
-class TokenRows(NamedTuple):
-    """Consecutive rows of a forward pass that hold consecutive tokens of one input."""
+def listed_words(option: str, value: Any) -> tuple[str, ...]:
+    """Return the entries of a number, a slice, a list or a comma-separated text, as texts."""
+    entries = value.split(",") if isinstance(value, str) else value
+    is_list = isinstance(entries, Iterable) and getattr(entries, "ndim", 1) > 0
+    entries = short_list(option, entries, MAX_LISTED) if is_list else [entries]
+    words = []
+    for entry in entries:
+        if isinstance(entry, slice) and entry.step is None:
+            entry = ":".join("" if n is None else str(n) for n in (entry.start, entry.stop))
+        words.append(str(entry.tolist() if hasattr(entry, "tolist") else entry).strip())
+    if not words or not all(words):
+        raise UsageError(f"{option} cannot be empty. Give at least one, or leave it out.")
+    return tuple(dict.fromkeys(words))
 
-    first_row: int
-    first_position: int
-    n_tokens: int
+
+def _numbers(option: str, value: Any) -> tuple[int, ...]:
+    words = listed_words(option, value)
+    if not all(_NUMBER.fullmatch(word) and int(word) >= 0 for word in words):
+        raise UsageError(f"An edit's {option} must be numbers from 0 on, not {value!r:.80}.")
+    return tuple(sorted({int(word) for word in words}))
 
 
-def apply_edits(edits: Iterable[tuple[Edit, TokenRows]], values: Tensor) -> Tensor:
-    """Return a copy of a site's `values` (row, unit) with the edits applied.
+def _optional(check: Any) -> Any:
+    return lambda option, value: None if value is None else check(option, value)
 
-    Each edit comes with the rows of its input. Its tokens that are not among them are left out.
+
+@validated
+@dataclass(frozen=True, eq=False, repr=False)
+class Edit:
+    """A change to a model's activations, for `intervene` and for `ingest(edits=...)`.
+
+    As a text, which the command line takes, it is "SITE LAYER ACTION" followed by any of the other
+    fields as NAME=VALUE: "head_out 9 zero heads=6,9".
+
+    Parameters
+    ----------
+    site
+        The site to change, such as resid, head_out, router or module:mlp.gate_proj. It need not be
+        stored.
+    layer
+        The layer, or several, as in 6,9 or 8:16. A negative one counts back.
+    action
+        zero, mean or replace sets the values to 0, to their mean or to `value`. add adds `value`,
+        project_out removes the component along it, and noise adds Gaussian noise.
+    value
+        For add, project_out and replace: a number, an array, or a .npy or .safetensors file. It has
+        a value for each unit of the site, or for each edited unit, or for each of one head's.
+        `intervene` also takes probe:NAME, mean_difference:COLUMN and feature:SAE:N.
+    heads
+        The heads to change, at a site that has heads. The default is all.
+    units
+        The units to change, such as neurons or experts. At a site with heads, they are numbered
+        within each head. The default is all.
+    positions
+        The tokens to change: positions such as 3 or -1, ranges such as 5:, or the names of spans or
+        segments. The default is all, except that mean leaves a causal model's position 0 alone.
+    where
+        A SQL condition on tokens, which must hold too.
+    scale
+        The factor for the change. So 0.5 goes half-way to zero, and for noise it is the standard
+        deviation.
+    seed
+        The seed of the noise.
+
+    Notes
+    -----
+    Edits of one site and layer apply in the order in which they are listed. A mean is that of the
+    unedited model, over the tokens of the first 256 queries. It leaves out a causal model's
+    position 0, whose values are often tens of times the others.
+
+    Examples
+    --------
+    >>> import fcdb
+    >>> fcdb.Edit("head", 9, "zero", heads=[6, 9])
+    Edit('head_out 9 zero heads=6,9')
     """
-    batches = defaultdict[tuple[EditKind, int], _EditBatch](_EditBatch)
-    for edit, rows in edits:
-        n_tokens, n_units = edit.values.shape
-        shift = rows.first_position - edit.position
-        start, stop = max(shift, 0), min(shift + rows.n_tokens, n_tokens)
-        if start < stop:
-            batches[edit.kind, n_units].add(edit, start, stop, rows.first_row + start - shift)
-    edited = values.clone(memory_format=torch.contiguous_format)
-    for (kind, n_units), batch in batches.items():
-        batch.apply(kind, edited.view(len(edited), -1, n_units))
-    return edited
+
+    site: Annotated[str, site_name]
+    layer: Annotated[Layers, lambda option, value: ",".join(listed_words(option, value))]
+    action: Action
+    value: Any = None
+    _: KW_ONLY
+    heads: Annotated[Any, _optional(_numbers)] = None
+    units: Annotated[Any, _optional(_numbers)] = None
+    positions: Annotated[Any, _optional(listed_words)] = None
+    where: str | None = None
+    scale: float = 1.0
+    seed: Annotated[int, Between(0)] = 0
+
+    def __post_init__(self) -> None:
+        if (self.value is None) == (self.action in _NEED_VALUE):
+            fault = "needs a value" if self.value is None else "takes no value"
+            raise UsageError(f"The action {self.action} {fault}. Its strength is set with scale.")
+        if self.heads and not site_of(self.site).has_heads:
+            raise UsageError(f"{self.site} has no heads. Edit head_out, q, k or v, or give units.")
+        if not abs(self.scale) < math.inf:
+            raise UsageError(f"An edit's scale must be a finite number, not {self.scale}.")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Return the edit that a text such as "resid 6 add value=v.npy scale=2" describes."""
+        try:
+            site, layer, action, *rest = shlex.split(text)
+            options: dict[str, Any] = dict(word.split("=", 1) for word in rest)
+            for name, kind in (("scale", float), ("seed", int)):
+                options |= {name: kind(options[name])} if name in options else {}
+        except ValueError:
+            raise UsageError(
+                f"{text!r:.200} is not an edit. Write SITE LAYER ACTION, and then any options as "
+                f"NAME=VALUE, as in {_EXAMPLE}."
+            ) from None
+        known = [field.name for field in fields(cls)][3:]
+        for name in (name for name in options if name not in known):
+            advice = suggestion(name, known) or f"Choose from {', '.join(known)}."
+            raise UsageError(f"An edit has no option {name!r:.80}. {advice}")
+        if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", options.get("value", "")):
+            options["value"] = float(options["value"])
+        return cls(site, layer, action, **options)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        """Return the edit as a text. An array appears as a digest of its values."""
+        words = [self.site, str(self.layer), self.action]
+        for field in fields(self)[3:]:
+            setting = getattr(self, field.name)
+            if field.name == "value" and (
+                isinstance(setting, list) or getattr(setting, "ndim", None)
+            ):
+                setting = _digest(setting)
+            elif isinstance(setting, tuple):
+                setting = ",".join(map(str, setting))
+            if setting is not None and str(setting) != str(field.default):
+                words.append(f"{field.name}={shlex.quote(str(setting))}")
+        return " ".join(words)
+
+    def __repr__(self) -> str:
+        return f"Edit({str(self)!r})"
+
+    def _at_each_layer(self, shape: "Shape") -> list[Self]:
+        """Return an edit for each of its layers in a model, which are then numbers from 0 on."""
+        from fcdb.store.layer_choice import layer_parts, picked_layers
+
+        layers = picked_layers(layer_parts(self.layer, [self.site], shape), self.site, shape)
+        if not layers:
+            raise UsageError(f"The edit {str(self)!r} names no layer. Give one such as 3.")
+        return [replace(self, layer=layer) for layer in sorted(layers)]
 
 
-class _EditBatch:
-    """Edits of one kind and one width, which a single indexed copy can apply."""
+def _digest(values: Any) -> str:
+    listed = values if isinstance(values, list) else values.tolist()
+    return f"array-{hashlib.sha256(repr(listed).encode()).hexdigest()[:12]}"
 
-    def __init__(self) -> None:
-        # Inputs often share an edit, whose values are then concatenated only once.
-        self._offsets: dict[tuple[Edit, int, int], int] = {}
-        self._n_given = 0
-        self._copies: list[tuple[int, int, int, int]] = []
 
-    def add(self, edit: Edit, start: int, stop: int, row: int) -> None:
-        """Add the tokens `start:stop` of `edit.values`, to be applied from `row` on."""
-        if (offset := self._offsets.get((edit, start, stop))) is None:
-            offset = self._offsets[edit, start, stop] = self._n_given
-            self._n_given += stop - start
-        self._copies.append((offset, row, edit.head, stop - start))
+def layer_of(edit: Edit) -> int:
+    """Return the number of the layer of an edit from `single_layer_edits`."""
+    return int(str(edit.layer))
 
-    def apply(self, kind: EditKind, values: Tensor) -> None:
-        """Edit `values` (row, head, unit) in place. A whole site counts as a single head."""
-        offsets, rows, heads, lengths = np.array(self._copies).T
-        targets = ranges(rows, lengths) * values.shape[1] + np.repeat(heads, lengths)
-        source, target = upload(np.stack([ranges(offsets, lengths), targets]), values.device)
-        given = torch.cat([edit.values[start:stop] for edit, start, stop in self._offsets])
-        given = given.to(values.device, values.dtype if kind == "replace" else torch.float32)
-        if len(given) < len(targets):
-            given = given.index_select(0, source)
-        values = values.flatten(0, 1)
-        if kind != "replace":
-            own = values.index_select(0, target).float()
-            change = given if kind == "add" else -(own * given).sum(-1, keepdim=True) * given
-            given = (own + change).to(values.dtype)
-        values.index_copy_(0, target, given)
+
+def single_layer_edits(edits: Iterable[Edit], shape: "Shape") -> list[Edit]:
+    """Return an edit for each layer of each of `edits`, in a model of this shape."""
+    return [single for edit in edits for single in edit._at_each_layer(shape)]
+
+
+def edit_list(option: str, given: Any) -> tuple[Edit, ...]:
+    """Return the edits in an option's value: an `Edit`, its text, or a list of either."""
+    is_single = isinstance(given, str | Edit) or not isinstance(given, Iterable)
+    entries = [given] if is_single else short_list(option, given, MAX_EDITS)
+    if not entries or not all(isinstance(entry, str | Edit) for entry in entries):
+        raise UsageError(
+            f"{option} must be one or more of fcdb.Edit, or of texts such as {_EXAMPLE}, "
+            f"not {given!r:.80}."
+        )
+    return tuple(Edit.parse(entry) if isinstance(entry, str) else entry for entry in entries)
+
+
+def as_record(edit: Edit) -> dict[str, Any]:
+    """Return the JSON form of an edit whose value is an array. `Edit(**record)` restores it."""
+    record = {field.name: getattr(edit, field.name) for field in fields(edit)}
+    return record | {"value": None if edit.value is None else edit.value.tolist()}
+
+
+EDIT_FLAG = Flag("--edit", list[str], "'SITE LAYER ACTION ...'")
+
+
+def position_mask(
+    words: Sequence[str] | None, n_tokens: int, *labels: "NDArray[Any]"
+) -> "NDArray[np.bool_]":
+    """Return a mask of the tokens of a run that an edit's `positions` select.
+
+    `labels` are arrays of the tokens' spans and segments. What the run lacks selects nothing.
+    """
+    import numpy as np
+
+    mask = np.full(n_tokens, words is None)
+    for word in ("-1" if word == "last" else word for word in words or ()):
+        if _NUMBER.fullmatch(word):
+            mask[int(word) : int(word) + 1 or None] |= -n_tokens <= int(word)
+        elif bounds := _RANGE.fullmatch(word):
+            mask[slice(*(bound and int(bound) for bound in bounds.groups()))] = True
+        else:
+            mask |= word == "all" or np.any([names == word for names in labels], axis=0)
+    return mask
+
+
+def position_names(words: Sequence[str] | None) -> list[str]:
+    """Return those of an edit's `positions` that name spans or segments."""
+    plain = (word for word in words or () if word not in ("all", "last"))
+    return [word for word in plain if not (_NUMBER.fullmatch(word) or _RANGE.fullmatch(word))]
+
+
+def depends_on_text(edit: Edit) -> bool:
+    """Return whether more than a token's position decides if the edit applies to it."""
+    counts_back = any("-" in word or word == "last" for word in edit.positions or ())
+    return bool(edit.where or counts_back or position_names(edit.positions))

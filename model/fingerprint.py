@@ -46,7 +46,7 @@ def fingerprinted(anatomy: Anatomy, rounded_to: torch.dtype | None = None) -> An
     of that type, in the weights too.
 
     The fingerprint summarises the model's outputs on a fixed text, to recognise the model later.
-    The signature is a cache key, or None if the model has user code or non-finite logits.
+    The signature is a cache key, or None if the model has user code, edits or non-finite logits.
     """
     edits: set[str] = set()
     with watching_edits(anatomy.model, edits.add):
@@ -54,7 +54,7 @@ def fingerprinted(anatomy: Anatomy, rounded_to: torch.dtype | None = None) -> An
     exact, is_finite = _project(states, logits), np.isfinite(logits).all()
     rounding = _rounding(anatomy, exact, rounded_to)
     fingerprint = Fingerprint(exact.tolist(), rounding.tolist(), sorted(edits))
-    signature = model_signature(anatomy.model, exact) if is_finite else None
+    signature = model_signature(anatomy.model, exact) if is_finite and not anatomy.edits else None
     return replace(anatomy, fingerprint=fingerprint, signature=signature)
 
 
@@ -76,11 +76,13 @@ def _rounding(anatomy: Anatomy, exact: Floats, rounded_to: torch.dtype | None) -
 def whole_pass(anatomy: Anatomy, token_ids: Sequence[int]) -> tuple[Floats, Floats]:
     """Run the whole model, with its LM head, and return its residual stream and its logits.
 
-    Their shapes are (layer, token, unit) and (token, vocabulary).
+    Their shapes are (layer, token, unit) and (token, vocabulary). An encoder's own output
+    stands in for the logits.
     """
     with fast_products(anatomy.model), _recorded_states(anatomy) as layers:
         inputs = torch.tensor([list(token_ids)], device=anatomy.device)
-        logits = anatomy.model(input_ids=inputs, use_cache=False).logits[0]
+        output = anatomy.model(input_ids=inputs, use_cache=False)
+    logits = (output.last_hidden_state if anatomy.is_encoder else output.logits)[0]
     return np.stack(layers), logits.cpu().float().numpy()
 
 
@@ -125,6 +127,8 @@ def require_storable(anatomy: Anatomy, token_ids: Sequence[int], dtype: str) -> 
     cause = f"the {hooks[0]}" if hooks else f"its quantisation ({quantised})"
     token_ids = token_ids[:MAX_TRIED_TOKENS]
     states = _repeatable_states(anatomy, token_ids) if hooks else plain_states(anatomy, token_ids)
+    if anatomy.is_encoder:  # Its runs share nothing.
+        return
     beginnings = {1, len(token_ids) // 2, len(token_ids) - 1} - {0}
     others = [plain_states(anatomy, token_ids[:n]) for n in sorted(beginnings)]
     for other in (*others, whole_pass(anatomy, token_ids)[0]):

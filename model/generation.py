@@ -16,10 +16,10 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.edits import TokenRows, apply_edits
 from fcdb.model.hardware import WEIGHT_SHARE, weight_budget
 from fcdb.model.hooks import hooking_sites
-from fcdb.model.inputs import Edit
+from fcdb.model.input_edits import TokenRows, apply_edits
+from fcdb.model.inputs import InputEdit
 from fcdb.model.kernels import products_of_few_rows
 from fcdb.model.modifications import find_hooks
 from fcdb.model.options import Decoding
@@ -210,7 +210,7 @@ class _Editor:
 
     def __init__(self, n_rows: int, width: int) -> None:
         self._n_rows, self._width, self._n_passed = n_rows, width, 0
-        self.edits: list[tuple[int, int, Edit]] = []
+        self.edits: list[tuple[int, int, InputEdit]] = []
         """The edits, each after its batch row and the length of that row's padding on the left."""
 
     def __call__(self, values: Tensor) -> Tensor:

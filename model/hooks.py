@@ -12,11 +12,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module
 
-from fcdb.model.anatomy import Anatomy, first_output
-from fcdb.model.edits import TokenRows, apply_edits
+from fcdb.model.anatomy import Anatomy
 from fcdb.model.hardware import as_index, take_rows, upload
-from fcdb.model.inputs import Callbacks, Edit, ModelInput, Read, SiteHook, StartingStates, TokenTree
-from fcdb.model.sites import HookPoint
+from fcdb.model.hook_points import HookPoint
+from fcdb.model.input_edits import TokenRows, apply_edits
+from fcdb.model.inputs import (
+    Callbacks,
+    InputEdit,
+    ModelInput,
+    Read,
+    SiteHook,
+    StartingStates,
+    TokenTree,
+)
 from fcdb.store.layout import Indices, ranges
 from fcdb.store.sites import ATTENTION
 
@@ -50,7 +58,7 @@ def hooking_sites(
 
 
 def hook_at(point: HookPoint, site_hooks: list[SiteHook]) -> Any:
-    """Register hooks at one point, and return a handle that removes them on leaving its context."""
+    """Return a context within which these hooks are called at one point, in order."""
 
     def hooked(tensor: Tensor) -> Tensor:
         for site_hook in site_hooks:
@@ -63,18 +71,7 @@ def hook_at(point: HookPoint, site_hooks: list[SiteHook]) -> Any:
                 tensor = rows.index_copy(1, point.columns, replaced).view(tensor.shape)
         return tensor
 
-    def on_input(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args:
-            return (hooked(args[0]), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": hooked(kwargs["hidden_states"])}
-
-    def on_output(_: Any, __: Any, output: Any) -> Any:
-        replaced = hooked(first_output(output))
-        return replaced if isinstance(output, Tensor) else (replaced, *output[1:])
-
-    if point.is_input:
-        return point.module.register_forward_pre_hook(on_input, with_kwargs=True)
-    return point.module.register_forward_hook(on_output)
+    return point.attach(hooked)
 
 
 @contextmanager
@@ -232,7 +229,7 @@ class Collector:
         rows[nodes[nodes >= 0]] = np.flatnonzero(nodes >= 0)
         return rows
 
-    def _edits(self, nodes: Indices) -> dict[tuple[str, int], list[tuple[Edit, TokenRows]]]:
+    def _edits(self, nodes: Indices) -> dict[tuple[str, int], list[tuple[InputEdit, TokenRows]]]:
         """Return the edits of this pass's inputs by site and layer, each with its input's rows.
 
         The nodes that one input owns must be in consecutive rows, in order of position.

@@ -1,15 +1,17 @@
 """Checking that a model computes what an experiment's model did."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
-from fcdb.errors import ModelError, SettingsMismatchError
+from fcdb.errors import DamagedError, ModelError, SettingsMismatchError
 from fcdb.model.anatomy import Anatomy, dissect, fixed_tokens
+from fcdb.model.edit_hooks import under_edits
+from fcdb.model.edits import Edit
 from fcdb.model.fingerprint import MAX_TRIED_TOKENS, fingerprinted, whole_pass
 from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.loaded_model import LoadedModel
@@ -18,7 +20,7 @@ from fcdb.model.precision import excess_error
 from fcdb.model.runner import PlainRunner
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import LAST, MEAN, Floats, mean_positions, token_places
+from fcdb.store.layout import FIRST, LAST, MEAN, Floats, mean_positions, token_places
 from fcdb.store.lens import load_lens
 from fcdb.store.model_record import ModelRecord, model_location
 from fcdb.store.plan import offset_columns
@@ -82,15 +84,24 @@ def require_same_source(folder: ExperimentFolder, source: ModelSource, device: s
 
 @contextmanager
 def open_model(
-    folder: ExperimentFolder, source: ModelSource, dtype: str, device: str | None
+    folder: ExperimentFolder,
+    source: ModelSource,
+    dtype: str,
+    device: str | None,
+    edits_for: Callable[[Anatomy], Sequence[Edit]],
 ) -> Iterator[Anatomy]:
-    """Load and yield a model. If the experiment exists, check that this is its model."""
+    """Load and yield a model. If the experiment exists, check that this is its model.
+
+    It runs under the experiment's edits. For a new experiment, `edits_for` gives them.
+    """
     if folder.exists():
         with open_same_model(folder, source, device) as anatomy:
             yield anatomy
     else:
         with source.opened(dtype, device) as model:
-            yield fingerprinted(dissect(model))
+            unedited = dissect(model)
+            with under_edits(unedited, edits_for(unedited)) as anatomy:
+                yield fingerprinted(anatomy)
 
 
 def _has_same_weights(folder: ExperimentFolder, source: ModelSource) -> bool:
@@ -119,12 +130,19 @@ def open_same_model(
         if record and hook not in record.hooks:
             raise _another_model(folder, f"only this one is changed by a {hook}")
 
-    with opening as model, watching_edits(model, on_edit):
+    if settings.edits and not (record and record.edits):
+        raise DamagedError(
+            f"{folder.path / 'model.json'} is missing, and with it the vectors of the experiment's "
+            "edits. Restore it from a copy, or ingest again under another `--name`."
+        )
+    edits = [Edit(**fields) for fields in record.edits] if record else []
+    with opening as model, watching_edits(model, on_edit), ExitStack() as editing:
         anatomy = dissect(model)
         if anatomy.shape != folder.manifest.shape:
             raise _another_model(folder, "it has other sizes")
         if record and same_weights and (active := active_adapters(model)) != record.adapters:
             raise _another_model(folder, f"the active adapters are {active}, not {record.adapters}")
+        anatomy = editing.enter_context(under_edits(anatomy, edits))
         _require_stored_states(folder, anatomy, record)
         anatomy = fingerprinted(anatomy)
         assert anatomy.fingerprint is not None
@@ -184,10 +202,10 @@ def _stored_values(folder: ExperimentFolder, run: Any) -> tuple[Read, Floats, Fl
     else:
         readout = manifest.row_readouts[0]
         if readout == MEAN:
-            positions = mean_positions(run.segments)
+            positions = mean_positions(run.segments, skip_first=manifest.skips_first())
         else:
-            at = run.n_tokens - 1 if readout == LAST else getattr(run, f"{readout}_position")
-            positions = np.array([at])
+            ends = {FIRST: 0, LAST: run.n_tokens - 1}
+            positions = np.array([getattr(run, f"{readout}_position", ends.get(readout))])
         places, rows = np.array([getattr(run, f"{readout}_row")]), 0 * positions
     read = Read(capture.site, capture.layers, 0 * positions, positions, rows)
     activations, places = folder.activations(), places[places >= 0]
@@ -218,7 +236,7 @@ def _require_stored_lens(folder: ExperimentFolder, anatomy: Anatomy) -> None:
 
     This is the check for experiments that have no fingerprint. It is skipped if no lens is stored.
     """
-    if not folder.lens_folder.exists():
+    if anatomy.is_encoder or not folder.lens_folder.exists():
         return
     states, logits = whole_pass(anatomy, fixed_tokens(anatomy.model))
     error = np.abs(load_lens(folder.lens_folder).logits(states[-1]) - logits).max()

@@ -17,11 +17,12 @@ EditKind = Literal["replace", "add", "project_out"]
 
 
 @dataclass(frozen=True, eq=False)
-class Edit:
+class InputEdit:
     """A change to a site's values at one layer, for consecutive tokens from `position` on.
 
     `kind` says whether `values` replace the activations, are added to them, or are projected out of
-    them. The edits of one input must not overlap.
+    them. The edits of one input may overlap only if they are of different kinds, which apply in
+    the order in which the pass first meets them.
     """
 
     site: str
@@ -40,7 +41,7 @@ class ModelInput:
     """The token ids of one text, with the edits to apply while it runs."""
 
     token_ids: Indices
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[InputEdit, ...] = ()
     stored_rows: Indices | None = None
     """The index of each token in the `StoredStates`, if the call starts from stored states."""
 
@@ -92,8 +93,8 @@ class Callbacks:
     """Hooks that see or change some tokens' activations during the forward passes.
 
     `inputs` and `positions` select the tokens, as in `Read`. Use callbacks for changes that depend
-    on computed values, which an `Edit` cannot express. With callbacks, inputs share no prefix, and
-    these tokens go through every block.
+    on computed values, which an `InputEdit` cannot express. With callbacks, inputs share no prefix,
+    and these tokens go through every block.
     """
 
     inputs: Indices

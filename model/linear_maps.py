@@ -13,8 +13,9 @@ from torch.nn import Module
 
 from fcdb.errors import NonFiniteError
 from fcdb.memo import remembered
-from fcdb.model.anatomy import Anatomy, first_output, fixed_tokens, unsupported
+from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
 from fcdb.model.hardware import execution_device, host_weight, weights_loaded
+from fcdb.model.hook_points import first_output
 from fcdb.model.hooks import hooking_sites
 from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.kernels import fast_products
@@ -43,6 +44,7 @@ def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens
     allowed, relative to the largest logit.
     """
     unembedding, bias = _read_head(anatomy)
+    assert anatomy.final_norm is not None
     norm = measure_norm(anatomy, anatomy.final_norm)
     lens = Lens(
         unembedding=unembedding, bias=bias, vocabulary=vocabulary, scale=1, softcap=None, **norm

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.memo import remembered
-from fcdb.model.checkpoint import auto_class, file_versions, require_decoder
+from fcdb.model.checkpoint import auto_class, file_versions, require_supported
+from fcdb.model.encoders import is_encoder, part_to_run
 from fcdb.model.hardware import choose_device, execution_device, host_weight
 from fcdb.model.modifications import (
     require_adapter_in_blocks,
@@ -38,15 +39,15 @@ class LoadedModel(ModelSource):
         name = model.name_or_path or model.config.model_type
         if model.name_or_path and (Path(name).is_dir() or name.startswith((".", "/", "~"))):
             name = str(Path(name).expanduser().resolve())
-        require_decoder(name, model.config)
-        if model.get_output_embeddings() is None:
+        require_supported(name, model.config)
+        if model.get_output_embeddings() is None and not is_encoder(model.config):
             raise ModelError(
                 f"{name} has no LM head. Load it with {auto_class(model.config).__name__}."
             )
         for adapter, config in getattr(model, "peft_config", {}).items():
             require_adapter_in_blocks(adapter, config)
-        self._model = model
-        super().__init__(name, model.config, tokenizer, model)
+        self._model = part_to_run(model)
+        super().__init__(name, self._model.config, tokenizer, self._model)
 
     def _own_tokenizer(self) -> Any:
         raise UsageError("Give a loaded model's tokenizer too, with tokenizer=.")

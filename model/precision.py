@@ -8,7 +8,6 @@ float32. Repeating a pass with noise in the last digits of every matrix product 
 any device and without a second copy of the weights.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -27,6 +26,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fcdb.errors import ModelError, NonFiniteError
 from fcdb.model.hardware import execution_device, explaining_out_of_memory
+from fcdb.model.hook_points import eager_attention_of
 from fcdb.store.layout import Floats
 from fcdb.store.same_model import REPRODUCTION_SLACK, TOLERANCES, state_errors
 
@@ -61,8 +61,7 @@ def float32_attention(
         # A float32 score can outweigh float16's lowest value, and so see through the mask.
         masked = attention_mask == torch.finfo(attention_mask.dtype).min
         attention_mask = attention_mask.float().masked_fill(masked, torch.finfo(torch.float32).min)
-    own_type = parametrize.type_before_parametrizations(module)
-    eager = sys.modules[own_type.__module__].eager_attention_forward
+    eager = eager_attention_of(module)
     widened = (query.float(), key.float(), value.float())
     output, weights = eager(module, *widened, attention_mask, *args, **kwargs)
     return output.to(query.dtype), weights
@@ -125,7 +124,8 @@ def _attention_by_part(config: Any) -> dict[str, str]:
 
 
 def _widen_on_use(model: Any, undo: ExitStack) -> None:
-    in_head = set(model.get_output_embeddings().modules())
+    head = model.get_output_embeddings()
+    in_head = set(head.modules() if head is not None else ())
     # A CPU takes five times as long to fill new memory, so its linear layers share one buffer.
     # A replaced `forward` cannot share it: it may use its weight after calling another layer.
     on_cpu = {
@@ -196,7 +196,7 @@ def _unembed_widened(module: Any, table: torch.Tensor, states: torch.Tensor) -> 
 
 def has_replaceable_attention(model: Any) -> bool:
     """Return whether the model's attention goes through transformers' AttentionInterface."""
-    return hasattr(sys.modules[type(model.get_decoder()).__module__], "eager_attention_forward")
+    return eager_attention_of(model.get_decoder()) is not None
 
 
 def _use_float32_attention(model: Any, dtype: str) -> None:

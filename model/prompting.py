@@ -15,6 +15,7 @@ from fcdb.errors import QuerySetError, UsageError
 from fcdb.memo import remembered
 from fcdb.model.chat import PREFIX, ChatTemplate, Rendering, TextPart
 from fcdb.model.decoding import Decoded, Decoder, decode_mid_sentence
+from fcdb.model.encoders import enclosing_tokens, is_encoder
 from fcdb.model.options import PLACEHOLDER, PromptOptions
 from fcdb.queries.schema import Chat, Range
 
@@ -40,6 +41,8 @@ class Prompter:
     chat: ChatTemplate | None
     bos_id: int | None
     """The BOS token to prepend if the text does not start with it, or None to add none."""
+    enclosing: tuple[list[int], list[int]] | None = None
+    """For an encoder, the ids that go before and after each whole run, such as [CLS] and [SEP]."""
     _prepared: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
@@ -55,6 +58,9 @@ class Prompter:
             texts, arguments = (options.system, options.prefix), options.template_args or {}
             chat = ChatTemplate(tokenizer, day or date.today(), *texts, arguments)
             chat.require_usable()
+        if is_encoder(config):
+            enclosing = ([], []) if options.bos == "no" else enclosing_tokens(tokenizer)
+            return cls(tokenizer, options, chat, None, enclosing)
         bos_id = tokenizer.bos_token_id
         if options.bos == "yes":
             bos_id = getattr(config, "bos_token_id", None) if bos_id is None else bos_id

@@ -4,7 +4,7 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fcdb.model.anatomy import Anatomy, attention_weights, fixed_tokens
-from fcdb.model.attention import attention_by, attention_in_strips
+from fcdb.model.attention import attention_by, attention_in_strips, attention_named
 from fcdb.model.hardware import TokenBudget, is_out_of_memory, pass_tokens, upload
 from fcdb.model.hooks import Collector
 from fcdb.model.inputs import (
@@ -131,24 +131,41 @@ class PlainRunner(Runner):
         start: StartingStates | None,
     ) -> list[Tensor]:
         _, lengths = read_extent(len(inputs), reads, callbacks)
-        tree = TokenTree.of(inputs, lengths, sharing=not callbacks)
+        if is_encoder := self.anatomy.is_encoder:  # A token depends on all of its text.
+            lengths = np.where(lengths, [len(text.token_ids) for text in inputs], 0)
+        tree = TokenTree.of(inputs, lengths, sharing=not (callbacks or is_encoder))
         collector = Collector(self.anatomy, inputs, reads, tree, callbacks, start)
         runs_in = _covering_inputs(tree, lengths)[tree.owners]
         for batch in self._batches(np.unique(runs_in), lengths):
-            # Padding on the right needs no mask, because nothing before it can see it.
             paths = np.zeros((len(batch), lengths[batch[0]]), np.int64)
             token_ids, nodes = np.zeros_like(paths), np.full(paths.shape, -1)
             for row, number in enumerate(batch):
                 path = paths[row, : lengths[number]] = tree.path(number)
                 token_ids[row, : len(path)] = tree.token_ids[path]
                 nodes[row, : len(path)] = np.where(runs_in[path] == number, path, -1)
-            is_long, n_blocks = token_ids.shape[1] > MAX_SQUARE_TOKENS, collector.n_blocks
-            if is_long and n_blocks not in self._has_exact_strips:
-                self._has_exact_strips[n_blocks] = self._try_strips(n_blocks)
-            in_strips = is_long and self._has_exact_strips[n_blocks]
+            is_long = token_ids.shape[1] > MAX_SQUARE_TOKENS and not is_encoder
+            if is_long and collector.n_blocks not in self._has_exact_strips:
+                self._has_exact_strips[collector.n_blocks] = self._try_strips(collector.n_blocks)
+            in_strips = is_long and self._has_exact_strips[collector.n_blocks]
             with collector.starting(paths.ravel()):
-                self._forward(collector, token_ids, nodes, in_strips=in_strips)
+                if is_encoder:
+                    self._encode(collector, token_ids, nodes)
+                else:
+                    self._forward(collector, token_ids, nodes, in_strips=in_strips)
         return collector.results
+
+    def _encode(self, collector: Collector, token_ids: Indices, nodes: Indices) -> None:
+        """Run a batch through an encoder, with a mask that hides the padding."""
+        device = self.anatomy.device
+        inputs: dict[str, Any] = {"input_ids": upload(token_ids, device)}
+        if (nodes < 0).any():
+            inputs["attention_mask"] = upload((nodes >= 0).astype(np.int64), device)
+        is_fused = self._is_batched and self.anatomy.model._supports_sdpa
+        with (
+            attention_named(self.anatomy, "sdpa") if is_fused else nullcontext(),
+            collector.collecting(nodes.ravel()),
+        ):
+            self.anatomy.forward(**inputs)
 
     def _batches(self, numbers: Indices, lengths: Indices) -> Iterator[list[int]]:
         batch: list[int] = []
@@ -165,6 +182,7 @@ class PlainRunner(Runner):
     def _forward(
         self, collector: Collector, token_ids: Indices, nodes: Indices, *, in_strips: bool = False
     ) -> None:
+        """Run a batch through a causal model. Padding on the right needs no mask there."""
         attending = self._in_strips if in_strips else self._with_full_attention
         with attending(collector, nodes), collector.collecting(nodes.ravel()):
             self.anatomy.forward(input_ids=upload(token_ids, self.anatomy.device))

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module
 from transformers.pytorch_utils import Conv1D
+
+from fcdb.model.hook_points import HookPoint, StreamPoint
+from fcdb.model.modifications import is_adapted
+from fcdb.store.sites import ATTENTION_INPUTS
 
 # The relative error allowed between what a block adds and the sum of its two contributions.
 ROUNDING = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -21,8 +24,12 @@ WHY_ABSENT = {
     "mlp_out": "does not simply add an attention and an MLP output to its input",
     "mlp_act": "has no single MLP with a last projection, as in a mixture of experts",
     "head_out": "has no attention with an output projection",
-    # The rest can be edited and read, but not stored.
-    "mlp_in": "has no single MLP module, as in a mixture of experts",
+    "mlp_in": "has no single MLP or mixture of experts",
+    "resid_mid": "does not add its attention's output to its input before its MLP reads that",
+    **dict.fromkeys(ATTENTION_INPUTS, "has no attention function that transformers can replace"),
+    "router": "has no mixture of experts with a router",
+    "expert_weights": "does not give its experts their weights in a known way",
+    # These can be edited and read, but not stored.
     **dict.fromkeys(HEAD_INPUTS, "has no query, key and value projections of a known layout"),
 }
 # The families that make queries, keys and values with one projection: its name, and whether its
@@ -35,15 +42,9 @@ _FUSED = {
 }
 
 
-@dataclass(frozen=True)
-class HookPoint:
-    """Where to hook a site: a module's input or output, with `width` values for each token."""
-
-    module: Module
-    is_input: bool
-    width: int
-    columns: Tensor | None = None
-    """The indices of the site's values, if the module's output also holds other values."""
+def why_absent(site: str) -> str:
+    """Return the phrase that follows "block 3" in saying why that block lacks a site."""
+    return WHY_ABSENT.get(site, "has no such module with one vector for each token")
 
 
 class Call(NamedTuple):
@@ -55,22 +56,63 @@ class Call(NamedTuple):
 
 
 def block_sites(
-    block: Module, attention: Module | None, calls: Sequence[Call], added: Tensor
+    block: Module, attention: Module | None, calls: Sequence[Call], before: Tensor, after: Tensor
 ) -> dict[str, HookPoint]:
     """Return the hook point of each site that `block` has, by the site's name.
 
-    `attention` is the block's attention module, and `calls` records one forward pass. `added`
-    (token, unit) is the block's output minus its input in that pass.
+    `attention` is the block's attention module. `calls` records its modules in one forward pass, in
+    which its input was `before` and its output `after`.
     """
-    inside = _within(block, calls)
-    points = dict(zip(("attn_out", "mlp_out"), _contributions(block, inside, added), strict=False))
-    mlp = _dense_mlp(block, inside)
+    added = (after.float() - before.to(after.device).float())[0]
+    points = dict(zip(("attn_out", "mlp_out"), _contributions(block, calls, added), strict=False))
+    mlp = _dense_mlp(block, calls)
     for site, owner in {"head_out": attention, "mlp_act": mlp}.items():
-        if owner is not None and (point := _last_projection(owner, inside, added.shape)):
+        if owner is not None and (point := _last_projection(owner, calls, added.shape)):
             points[site] = point
-    if mlp is not None and mlp is not block:
-        points["mlp_in"] = HookPoint(mlp, True, added.shape[-1])
+    reader = getattr(block, "fc1", None) if mlp is block else mlp or experts_of(block)
+    if reader is not None and reader is not block:
+        points["mlp_in"] = HookPoint(reader, True, added.shape[-1])
+    if "attn_out" in points and (midstream := _midstream(points["attn_out"], calls, before)):
+        points["resid_mid"] = midstream
     return points
+
+
+def _midstream(attn_out: HookPoint, calls: Sequence[Call], before: Tensor) -> HookPoint | None:
+    """Return a hook point where a module reads the sum of a block's input and its attention."""
+    [at] = (n for n, call in enumerate(calls) if call.module is attn_out.module)
+    attended = calls[at].output
+    assert attended is not None
+    summed = before + attended.to(before).view(before.shape)
+    readers = [call.module for call in calls[at + 1 :] if is_close(call.input, summed)]
+    # The first to finish may be a part of another, which is given the stream earlier.
+    outermost = [module for module in readers if readers[0] in module.modules()]
+    return StreamPoint(outermost[-1], True, attn_out.width) if readers else None
+
+
+def is_close(values: Tensor | None, expected: Tensor) -> bool:
+    """Return whether two tensors have the same values, but for the rounding of one addition."""
+    if values is None or values.numel() != expected.numel():
+        return False
+    error = (values.to(expected).flatten() - expected.flatten()).abs()
+    return bool((error <= 2 * torch.finfo(values.dtype).eps * expected.flatten().abs()).all())
+
+
+def experts_of(block: Module) -> Any:
+    """Return the module of a block, or the block, that has the attribute `experts`, or None."""
+    return next((m for m in block.modules() if isinstance(getattr(m, "experts", 0), Module)), None)
+
+
+def is_dense_mlp(module: Module) -> bool:
+    """Return whether a module is a whole MLP that is not a mixture of experts."""
+    is_mlp = any(word in type(module).__name__.lower() for word in _MLP_WORDS)
+    return is_mlp and experts_of(module) is None
+
+
+def linear_layers(module: Module) -> list[Module]:
+    """Return a module's plain linear layers. One with an adapter counts as a single layer."""
+    if is_adapted(module) or type(module).forward in (Linear.forward, Conv1D.forward):
+        return [module]
+    return [layer for child in module.children() for layer in linear_layers(child)]
 
 
 def head_input_sites(
@@ -97,7 +139,8 @@ def head_input_sites(
     return dict(zip(HEAD_INPUTS, points, strict=True)) if is_usual else {}
 
 
-def _within(parent: Module, calls: Sequence[Call]) -> list[Call]:
+def calls_within(parent: Module, calls: Sequence[Call]) -> list[Call]:
+    """Return the calls of the modules inside `parent`."""
     members = set(parent.modules()) - {parent}
     return [call for call in calls if call.module in members]
 
@@ -131,10 +174,10 @@ def _contributions(block: Module, calls: Sequence[Call], added: Tensor) -> list[
 
 
 def _dense_mlp(block: Module, calls: Sequence[Call]) -> Module | None:
-    if any("experts" in name.split(".") for name, _ in block.named_modules()):
+    if experts_of(block) is not None:
         return None
     for module, *_ in reversed(calls):  # The outermost module finishes last.
-        if any(word in type(module).__name__.lower() for word in _MLP_WORDS):
+        if is_dense_mlp(module):
             return module
     # In OPT the MLP's two layers belong to the block itself.
     return block if hasattr(block, "fc2") else None

@@ -25,7 +25,14 @@ from fcdb.model.checkpoint import (
     explained,
     local_folder,
     require_all_weights,
-    require_decoder,
+    require_supported,
+)
+from fcdb.model.encoders import (
+    is_encoder,
+    n_reserved_positions,
+    part_to_run,
+    text_config,
+    with_offsets,
 )
 from fcdb.model.hardware import (
     WEIGHT_SHARE,
@@ -40,6 +47,8 @@ from fcdb.model.modifications import find_hooks, quantisation_settings, require_
 from fcdb.model.options import ALL_GPUS, asks_to_stream
 from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
 from fcdb.model.prompting import TokenizerContents
+from fcdb.model.site_search import modules_at
+from fcdb.model.sites import experts_of
 from fcdb.model.streaming import read_as_saved, streaming_map, without_offloading_notice
 from fcdb.model.weights import (
     UNPACKABLE,
@@ -50,7 +59,7 @@ from fcdb.model.weights import (
     restore_wider_weights,
 )
 from fcdb.store.manifest import Shape
-from fcdb.store.sites import ATTENTION
+from fcdb.store.sites import ATTENTION, EXPERT_WEIGHTS, MODULE, ROUTER
 
 # The revision of an adapter whose base model lies elsewhere: the adapter's, then the base's.
 _ADAPTER_AND_BASE = re.compile(r"([0-9a-f]{32,40})\+([0-9a-f]{32,40})")
@@ -75,13 +84,14 @@ class ModelSource(ABC):
         model's own.
         """
         self.name, self._given_tokenizer, self.hooks = name, tokenizer, find_hooks(model)
-        self.has_replaceable_attention = has_replaceable_attention(model)
-        self.config = config.get_text_config(decoder=True)
+        self.config, self.is_encoder = text_config(config), is_encoder(config)
+        self.can_split_attention = has_replaceable_attention(model) and not self.is_encoder
+        self._inspected = part_to_run(model)
 
     @cached_property
     def tokenizer(self) -> Any:
         given = self._given_tokenizer
-        tokenizer = self._own_tokenizer() if given is None else given
+        tokenizer = with_offsets(self._own_tokenizer() if given is None else given)
         if not getattr(tokenizer, "is_fast", False) or not tokenizer.tokenize("The answer"):
             raise ModelError(
                 f"{self.name} has no usable tokenizer. Save its tokenizer.json beside the model. "
@@ -148,10 +158,28 @@ class ModelSource(ABC):
         """Return a site's number of values per token, according to the configuration."""
         shape = self.expected_shape
         if site == "mlp_act":
-            return self.block_size("intermediate_size", "n_inner", "ffn_dim") or 4 * shape.n_units
-        if site == "head_out":
+            names = ("intermediate_size", "n_inner", "ffn_dim", "d_ff", "hidden_dim")
+            return self.block_size(*names) or 4 * shape.n_units
+        if site in ("head_out", "q"):
             return shape.n_heads * self.block_size("v_head_dim", "head_dim") or shape.n_units
+        if site in ("k", "v"):
+            n_key_heads = self.block_size("num_key_value_heads") or shape.n_heads
+            return self.expected_width("q") * n_key_heads // shape.n_heads
+        if site in (ROUTER, EXPERT_WEIGHTS):
+            return self.block_size("num_local_experts", "n_routed_experts", "num_experts") or 1
+        if site.startswith(MODULE):
+            module = next(iter(modules_at(find_blocks(self._inspected), site).values()))
+            return int(getattr(module, "out_features", getattr(module, "nf", shape.n_units)))
         return shape.n_heads if site == ATTENTION else shape.n_units
+
+    def blocks_with(self, site: str) -> list[int] | None:
+        """Return the blocks that have the modules of a router or of module:PATH, or else None."""
+        if site.startswith(MODULE):
+            return list(modules_at(find_blocks(self._inspected), site))
+        if site not in (ROUTER, EXPERT_WEIGHTS):
+            return None
+        blocks = enumerate(find_blocks(self._inspected))
+        return [number for number, block in blocks if experts_of(block) is not None] or None
 
     def block_size(self, *names: str) -> int:
         """Return the value of the first of `names` that is an integer in the configuration, or 0.
@@ -168,7 +196,8 @@ class ModelSource(ABC):
 
     @property
     def context_length(self) -> int | None:
-        return context_length(self.config)
+        length = context_length(self.config)
+        return length and length - n_reserved_positions(self._inspected)
 
 
 class SavedModel(ModelSource):
@@ -187,7 +216,7 @@ class SavedModel(ModelSource):
             self._base = self._adapter.find_base(base_commit)
         with explained(self._base.name):
             self._full_config = AutoConfig.from_pretrained(self._base.name, **self._base.keywords)
-            require_decoder(self._base.name, self._full_config)
+            require_supported(self._base.name, self._full_config)
             with torch.device("meta"):
                 empty = auto_class(self._full_config).from_config(
                     copy.deepcopy(self._full_config),
@@ -321,11 +350,11 @@ class SavedModel(ModelSource):
         with (
             (self._streamed if held.is_streamed else self._resident)(held, dtype, device) as model,
             exact_constants(model, dtype) if is_narrowed else nullcontext(),
-            computing_in(model, dtype),
+            computing_in(part_to_run(model), dtype),
         ):
             if self._adapter and (added := range(self.config.vocab_size, self._n_vocab)):
                 self._adapter.require_added_tokens(model, added)
-            yield model
+            yield part_to_run(model)
 
     @contextmanager
     def _resident(self, held: Placement, dtype: str, device: str | None) -> Iterator[Any]:
@@ -385,7 +414,7 @@ class SavedModel(ModelSource):
                 **where,
                 **keywords,
             )
-        require_all_weights(self._base.name, report)
+        require_all_weights(self._base.name, report, config)
         return model, report["unexpected_keys"]
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.backend import Gradients, ModelDescription
-from fcdb.model.check import start_runner, state_is_sufficient
+from fcdb.model.check import can_skip_blocks, start_runner, state_is_sufficient
 from fcdb.model.device_lens import DeviceLens
 from fcdb.model.generation import Generator
 from fcdb.model.gradients import differentiate
-from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteLayer, StoredStates
+from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteLayer, StartingStates, StoredStates
 from fcdb.model.options import Decoding
 from fcdb.model.precision import measure_rounding
 from fcdb.model.runner import plain_states
@@ -33,6 +33,7 @@ class TorchBackend:
     def __init__(self, anatomy: Anatomy, dtype: str) -> None:
         self._anatomy, self._dtype = anatomy, dtype
         self._lens: DeviceLens | None = None
+        self._can_start_at = {0: True}
 
     def describe(self) -> ModelDescription:
         return self._anatomy.description
@@ -50,8 +51,16 @@ class TorchBackend:
         reads: Sequence[Read],
         stored: StoredStates | None = None,
         callbacks: Callbacks | None = None,
+        start: StartingStates | None = None,
     ) -> list[Tensor]:
-        return self._runner.run(inputs, reads, stored, callbacks)
+        return self._runner.run(inputs, reads, stored, callbacks, start)
+
+    def can_start_at(self, block: int, token_ids: Indices) -> bool:
+        if block not in self._can_start_at:
+            last = self._anatomy.shape.n_layers
+            is_right = can_skip_blocks(self._runner, token_ids, block, last, self._dtype)
+            self._can_start_at[block] = is_right
+        return self._can_start_at[block]
 
     def rounding_error(self, token_ids: Indices) -> float:
         compute = partial(plain_states, self._anatomy, token_ids)

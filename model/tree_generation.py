@@ -24,9 +24,9 @@ from fcdb.model.attention import (
     can_fuse,
     masked_attention,
 )
-from fcdb.model.edits import TokenRows, apply_edits
 from fcdb.model.hardware import as_index, take_rows, upload
 from fcdb.model.hooks import hooking_sites, stop_pass, until_stopped
+from fcdb.model.input_edits import TokenRows, apply_edits
 from fcdb.model.inputs import ModelInput, Read, SiteHook, SiteLayer, TokenTree
 from fcdb.model.precision import float32_attention
 from fcdb.model.sampling import Request, Sampler

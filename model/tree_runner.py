@@ -31,6 +31,7 @@ from fcdb.model.inputs import (
 )
 from fcdb.model.precision import has_replaceable_attention
 from fcdb.model.runner import Runner
+from fcdb.model.sites import HEAD_INPUTS
 from fcdb.model.tree_attention import LENGTHS_FOR_CPU_LANES, TreeAttention
 from fcdb.store.layout import Indices, common_length
 
@@ -41,6 +42,7 @@ MIN_CARRIED_TOKENS = 16
 # one pass needs no mask.
 MAX_OVERRUN = 8
 _NONE = np.empty(0, np.int64)
+_BEFORE_MLP = ("resid", "attn_out", "head_out", *HEAD_INPUTS)
 # It stands for the keys and values of a block that does not run.
 _SKIPPED = torch.empty(0), torch.empty(0)
 # Called with a block's attention module, and a pass's keys and values (row, head, 1, unit).
@@ -49,6 +51,8 @@ KeysReader = Callable[[Module, Tensor, Tensor], None]
 
 def tree_obstacle(anatomy: Anatomy) -> str | None:
     """Return the reason why the tree runner cannot run this model, or None if it can."""
+    if anatomy.is_encoder:
+        return "an encoder's tokens depend on later ones"
     if len(anatomy.attention) < len(anatomy.blocks):
         return "some blocks mix tokens without attention"
     if not has_replaceable_attention(anatomy.model):
@@ -331,14 +335,9 @@ def _skip_unread_rows(
         (edit.site, edit.layer) for model_input in collector.inputs for edit in model_input.edits
     }
     places |= {(read.site, layer) for read in reads for layer in read.layers}
-    is_watched = any(site.startswith("mlp") and layer == block for site, layer in places)
-    has_every_row = block >= _latest_start(anatomy, reads)
-    if (
-        is_watched
-        or collector.callbacks
-        or not has_every_row
-        or block not in anatomy.sites["mlp_in"]
-    ):
+    is_watched = any(site not in _BEFORE_MLP and layer == block for site, layer in places)
+    has_hooks = is_watched or collector.callbacks or anatomy.edits
+    if has_hooks or block < _latest_start(anatomy, reads) or block not in anatomy.mlps:
         yield
         return
     is_read = np.arange(len(nodes)) == 0  # An MLP cannot run on nothing.
@@ -355,7 +354,7 @@ def _skip_unread_rows(
         whole = output.new_zeros(len(nodes), *output.shape[1:])
         return whole.index_copy_(0, rows.to(output.device), output)
 
-    mlp = anatomy.sites["mlp_in"][block].module
+    mlp = anatomy.mlps[block]
     with mlp.register_forward_pre_hook(narrow), mlp.register_forward_hook(widen):
         yield
 

@@ -15,8 +15,10 @@ from torch.nn import Module
 
 from fcdb.errors import ModelError, SettingsMismatchError, UsageError
 from fcdb.model.anatomy import Anatomy, dissect, find_blocks, residual_stream
+from fcdb.model.encoders import part_to_run, text_config
 from fcdb.model.fingerprint import fingerprinted, kind_and_settings
 from fcdb.model.hardware import start_download, upload
+from fcdb.model.hook_points import HookPoint
 from fcdb.model.hooks import hook_at
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import (
@@ -27,7 +29,6 @@ from fcdb.model.modifications import (
     without_user_hooks,
 )
 from fcdb.model.precision import HALVES, computing_in
-from fcdb.model.sites import HookPoint
 from fcdb.model.weights import exact_constants
 from fcdb.store.layout import Floats
 from fcdb.store.probe_file import ProbedModel, ProbeRecord
@@ -57,6 +58,8 @@ def watching(
             "Give `watch` the model that you loaded with transformers, and not its name or a "
             "pipeline."
         )
+
+    model = part_to_run(model)
 
     def on_edit(hook: str) -> None:
         if hook not in probe.model.hooks and not _is_checking.get():
@@ -118,7 +121,7 @@ class _Scorer:
 def _hook_point(probe: ProbeRecord, model: Any, *, allow_other_model: bool) -> HookPoint:
     """Return where the probe reads `model`, or raise if it must not or cannot."""
     if allow_other_model and probe.site == "resid":  # This needs no pass.
-        n_units = model.config.get_text_config(decoder=True).hidden_size
+        n_units = text_config(model.config).hidden_size
         points = residual_stream(find_blocks(model), n_units)
     else:
         points = _examined(probe, model, is_compared=not allow_other_model).sites[probe.site]
@@ -142,17 +145,23 @@ def _examined(probe: ProbeRecord, model: Any, *, is_compared: bool) -> _Checked:
         is_repeatable = not find_hooks(model)
         known = _checked.get(model) if is_repeatable else None
         known = known if known and known.state == _state(model) else None
-        if known and (not is_compared or expected in known.accepted_as):
+        if (
+            known
+            and probe.site in known.sites
+            and (not is_compared or expected in known.accepted_as)
+        ):
             return known
         undo.callback(_is_checking.reset, _is_checking.set(True))
         source = LoadedModel(model) if is_compared else None
         dtype = expected.dtype if model.dtype == getattr(torch, expected.dtype, 0) else "float32"
         with exact_constants(model, dtype), computing_in(model, dtype):
             anatomy = dissect(model)
+            # A plain dict, because the search for further sites would keep the model alive.
+            sites = {probe.site: anatomy.sites[probe.site], **anatomy.sites}
             if source and (difference := _difference(expected, source, anatomy)):
                 raise _another_model(probe, difference)
         # Widening the weights has changed their versions.
-        known = _Checked(_state(model), anatomy.sites, known.accepted_as if known else [])
+        known = _Checked(_state(model), sites, known.accepted_as if known else [])
         if source:
             known.accepted_as.append(expected)
         if is_repeatable:

@@ -23,7 +23,7 @@ from fcdb.model.inputs import SiteHook, SiteLayer
 from fcdb.model.modifications import find_hooks
 from fcdb.model.sites import HEAD_INPUTS, ROUNDING, WHY_ABSENT, Call
 
-_NEEDED = ("attn_out", "head_out", "query", "mlp_in")
+_NEEDED = ("attn_out", "head_out", "query")
 # An RMS norm turns a vector of this value into its gain, whatever its epsilon.
 _LARGE = 100.0
 
@@ -110,9 +110,15 @@ def find_block_wirings(anatomy: Anatomy) -> list[BlockWiring]:
     model = anatomy.model
     if hooks := find_hooks(model):
         raise no_edges(anatomy, f"it has a {hooks[0]}, whose effect no edge would carry")
+    if anatomy.edits:
+        raise no_edges(anatomy, "it runs under edits, whose effect no edge would carry")
     for n in range(anatomy.shape.n_layers):
         if lacking := [site for site in _NEEDED if n not in anatomy.sites[site]]:
             raise no_edges(anatomy, f"block {n} {WHY_ABSENT[lacking[0]]}")
+        if n not in anatomy.mlps:
+            raise no_edges(
+                anatomy, f"block {n} has no single MLP module, as in a mixture of experts"
+            )
     calls, _, entering = watch_pass(model, anatomy.blocks, fixed_tokens(model)[:5])
     by_module = {call.module: call for call in calls}
     return [_wiring(anatomy, n, by_module, resid) for n, resid in enumerate(entering)]
@@ -127,7 +133,7 @@ def no_edges(anatomy: Anatomy, reason: str) -> ModelError:
 
 
 def _wiring(anatomy: Anatomy, n: int, calls: Mapping[Module, Call], resid: Tensor) -> BlockWiring:
-    points = {site: of_site[n] for site, of_site in anatomy.sites.items() if n in of_site}
+    points = {site: anatomy.sites[site][n] for site in (*_NEEDED, *HEAD_INPUTS, "mlp_in")}
     device, dtype, n_heads = anatomy.device, resid.dtype, anatomy.shape.n_heads
 
     def by_token(values: Tensor | None) -> Tensor:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from fcdb.model.backend import Backend
-from fcdb.model.gradients import tokens_from
+from fcdb.model.edit_hooks import mean_values
+from fcdb.model.edits import MAX_AVERAGED
 from fcdb.model.hardware import upload
-from fcdb.model.inputs import Edit, ModelInput, Read, SiteLayer
+from fcdb.model.inputs import InputEdit, ModelInput, SiteLayer
 from fcdb.patching.directions import Directions
 from fcdb.patching.heads import (
     head_edit,
@@ -30,7 +31,7 @@ from fcdb.patching.loaded_runs import (
     patch_rows,
 )
 from fcdb.patching.setup import read_lengths
-from fcdb.patching.sweeps import MAX_AVERAGED, MODEL_SITES, Cell, Task
+from fcdb.patching.sweeps import MODEL_SITES, Cell, Task
 from fcdb.store.lens import Values
 from fcdb.store.selection import Selection
 
@@ -70,7 +71,7 @@ class PatchBatch:
             source, target = (unpatched[loaded[key]].last_state for key in task.run_keys)
             patched = [next(results) if isinstance(t, ModelInput) else target * t for t in plan]
             states = torch.stack([source, target, *patched]).numpy()
-            parts.append(self._measure(task, grids[task], states))
+            parts.append(self._measure(task, grids[task], plan, states))
         return as_frame(parts)
 
     def _final_inputs(self, plans: Mapping[Task, Plan]) -> list[ModelInput]:
@@ -123,7 +124,7 @@ class PatchBatch:
             return [inputs.get(cell, 1.0) for cell in grid]
         return self._replacements(task, grid, given)
 
-    def _ablation(self, task: Task, cell: Cell, n_tokens: int) -> Edit:
+    def _ablation(self, task: Task, cell: Cell, n_tokens: int) -> InputEdit:
         site_layer = (MODEL_SITES[task.sweep.sites[0]], cell.layer)
         if task.sweep.family == "mean":
             first, value = first_averaged(n_tokens), self._means[site_layer]
@@ -132,9 +133,11 @@ class PatchBatch:
             first, value = 0, self._zero.expand(1, width)
         return self._edit(site_layer, cell.head, first, value.expand(n_tokens - first, -1))
 
-    def _edit(self, site_layer: SiteLayer, head: int | None, position: int, values: Tensor) -> Edit:
+    def _edit(
+        self, site_layer: SiteLayer, head: int | None, position: int, values: Tensor
+    ) -> InputEdit:
         if head is None:
-            return Edit(*site_layer, position, values)
+            return InputEdit(*site_layer, position, values)
         return head_edit(self._loaded.model, site_layer, head, position, values)
 
     def _replacements(self, task: Task, grid: list[Cell], given: Observed) -> Plan:
@@ -189,12 +192,12 @@ class PatchBatch:
             plans[task] = [
                 np.nan
                 if np.isnan(vectors[layer, n]).any()
-                else target.as_input([Edit("resid", layer, len(target) - 1, values[n, None])])
+                else target.as_input([InputEdit("resid", layer, len(target) - 1, values[n, None])])
                 for layer, values in enumerate(patched)
             ]
         return plans
 
-    def _measure(self, task: Task, grid: list[Cell], states: Values) -> Columns:
+    def _measure(self, task: Task, grid: list[Cell], plan: Plan, states: Values) -> Columns:
         """Compute a task's metrics, and return its rows for the table `patching`.
 
         `states` (row, unit) holds the final state at the read position: of the source run, of the
@@ -203,7 +206,9 @@ class PatchBatch:
         loaded, sweep, query_id = self._loaded, task.sweep, task.query_id
         reference = states[:1] if task.has_source else states[1:2]
         measured = {
-            name: loaded.metric(name, [query_id], reference).values(states[:, None])[:, 0]
+            name: self._losses(task, plan)
+            if name == "loss"
+            else loaded.metric(name, [query_id], reference).values(states[:, None])[:, 0]
             for name in task.metrics
         }
         probe = self._directions.last_probe(query_id, sweep.readout) if sweep.direction else None
@@ -216,6 +221,24 @@ class PatchBatch:
             probe_change=np.nan if probe is None else (states[2:] - states[1]) @ probe,
             self_test=sweep.sweep == "residual" and differ_only_there,
         )
+
+    def _losses(self, task: Task, plan: Plan) -> Values:
+        """Return the loss on the source's tokens: in that run, in the target, and in each cell."""
+        source, target = (self._loaded[key] for key in task.run_keys)
+        if len(source) < 2:
+            return np.full(len(plan) + 2, np.nan)
+        unedited = [source.as_input(), target.as_input()]
+        of_source, of_target = self._loaded.token_losses(unedited, [0, 0], source.token_ids)
+        edited = [cell for cell in plan if isinstance(cell, ModelInput)]
+        firsts = [model_input.n_unedited for model_input in edited]
+        changed = self._loaded.token_losses(edited, firsts, source.token_ids)
+        patched = (
+            np.append(of_target[: cell.n_unedited], next(changed))
+            if isinstance(cell, ModelInput)
+            else of_target
+            for cell in plan
+        )
+        return np.array([own.mean(dtype=np.float64) for own in (of_source, of_target, *patched)])
 
 
 def first_averaged(n_tokens: int) -> int:
@@ -239,13 +262,5 @@ def site_means(
     # The tokens after the readout, such as an answer's, are not among those that are replaced.
     cut = zip(runs["token_ids"], read_lengths(runs, readout), strict=True)
     inputs = [ModelInput(ids[:length].astype(np.int64)) for ids, length in cut]
-    numbers, positions = tokens_from(inputs, [first_averaged(len(t.token_ids)) for t in inputs])
     site_layers = [(site, block) for site in sites for block in backend.describe().widths[site]]
-    reads = [Read(site, [block], numbers, positions, rows=numbers) for site, block in site_layers]
-    shares = (np.bincount(numbers)[None] / len(numbers)).astype(np.float32)
-    weights = upload(shares, backend.describe().device)
-    by_prompt = backend.run(inputs, reads)
-    return {
-        site_layer: weights @ means[0]
-        for site_layer, means in zip(site_layers, by_prompt, strict=True)
-    }
+    return mean_values(backend.run, inputs, site_layers, first=1)

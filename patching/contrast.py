@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from fcdb.validation import validated
 
-MetricName = Literal["logit", "logit_diff", "logprob", "kl"]
+MetricName = Literal["logit", "logit_diff", "logprob", "prob", "kl", "loss"]
 # As a readout: the last token before a run's answer.
 STEM = "stem"
 
@@ -32,9 +32,10 @@ class Contrast:
         one of the study's readouts. The default is stem if both runs have answers after different
         texts, and otherwise last.
     metric
-        What is measured there: logit_diff, logit, logprob or kl. The first three compare the first
+        What is measured there: logit_diff, logit, logprob, prob or kl. All but kl compare the first
         tokens of the source's and the target's answers. The default is logit_diff if those differ,
-        logit if they are the same, and kl if there are none.
+        logit if they are the same, and kl if there are none. It can also be loss, the mean negative
+        log-probability of all the source's tokens up to the readout.
     tokens
         Two tokens, as texts or ids, to compare in place of the answers' first tokens.
     label

@@ -1,31 +1,20 @@
 """The directions that the `direction` sweep acts along, and the probes that score its result."""
 
 import hashlib
-import re
 from functools import cached_property
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
-from fcdb.analysis.directions import find_direction
+from fcdb.analysis.directions import find_direction, is_stored_direction
 from fcdb.errors import NotFoundError, StaleError, UsageError
+from fcdb.model.edit_hooks import seeded
 from fcdb.patching.contrast import PatchSetup
 from fcdb.patching.sweeps import RANDOM
 from fcdb.store.lens import Values
 
 STORED = {"probe": "weights", "mean_difference": "mean_difference"}
-
-
-def _is_named(direction: Any) -> bool:
-    return isinstance(direction, str) and bool(
-        re.match("(probe|mean.difference|feature):", direction)
-    )
-
-
-def seeded(*words: object) -> int:
-    """Return a random seed that is derived from the arguments, and is the same in every process."""
-    return int.from_bytes(hashlib.sha256(repr(words).encode()).digest()[:8])
 
 
 class Directions:
@@ -43,7 +32,7 @@ class Directions:
     def name(self) -> str:
         """The direction's name in the table `patching`. A fixed vector's name ends in its hash."""
         if self._vector is not None:
-            kind = self._asked if _is_named(self._asked) else "vector"
+            kind = self._asked if is_stored_direction(self._asked) else "vector"
             return f"{kind}_{hashlib.sha256(self._vector.tobytes()).hexdigest()[:8]}"
         if (name := str(self._asked).replace("-", "_")) in STORED and self._probes is None:
             raise UsageError(
@@ -57,7 +46,7 @@ class Directions:
         asked = self._asked
         if isinstance(asked, str) and asked.replace("-", "_") in (*STORED, RANDOM):
             return None
-        return self._by_layer(asked) if _is_named(asked) else self._checked(asked)
+        return self._by_layer(asked) if is_stored_direction(asked) else self._checked(asked)
 
     def _by_layer(self, spec: str) -> Values:
         """Return a named direction (layer, unit), with zeros at layers where it is not stored."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from fcdb.model.backend import GradientBackend
 from fcdb.model.gradients import tokens_from
 from fcdb.model.hardware import upload
-from fcdb.model.inputs import Callbacks, Edit
+from fcdb.model.inputs import Callbacks, InputEdit
 from fcdb.model.precision import MAX_ERROR
 from fcdb.model.wiring import Wiring
 from fcdb.patching.contrast import Contrast
@@ -104,7 +104,7 @@ class PromptPairs:
         embeddings = self._baseline[:, 0].lerp(self._outputs[:, 0], share)  # The first sender's.
         by_input = embeddings.split(np.bincount(self._tokens[0]).tolist())
         inputs = [
-            contrast.as_input([Edit("resid", 0, first, values)])
+            contrast.as_input([InputEdit("resid", 0, first, values)])
             for contrast, first, values in zip(self._contrasts, self._firsts, by_input, strict=True)
         ]
         site_layers, slope = wiring.receiver_places, self._metric.slope

@@ -7,19 +7,19 @@ from torch import Tensor
 
 from fcdb.model.backend import ModelDescription
 from fcdb.model.hardware import upload
-from fcdb.model.inputs import Edit, ModelInput, SiteLayer
+from fcdb.model.inputs import InputEdit, ModelInput, SiteLayer
 from fcdb.patching.loaded_runs import LoadedRun, LoadedRuns, Observed
 from fcdb.patching.sweeps import MODEL_SITES, Cell, Receiver
 
 
 def head_edit(
     model: ModelDescription, site_layer: SiteLayer, head: int, position: int, values: Tensor
-) -> Edit:
+) -> InputEdit:
     """Return an edit that replaces one head's values. `values` (token, unit) covers all heads.
 
     The edit starts at the token `position`.
     """
-    return Edit(*site_layer, position, values[:, model.head_units(site_layer[1], head)], head)
+    return InputEdit(*site_layer, position, values[:, model.head_units(site_layer[1], head)], head)
 
 
 def outputs_with_source_patterns(
@@ -35,9 +35,9 @@ def outputs_with_source_patterns(
     blocks, inputs = loaded.model.shape.attention_blocks, []
     for target, source in zip(targets, sources, strict=True):
         states = loaded.states[:, upload(target.stored_rows[source.first :], loaded.model.device)]
-        edits = [Edit("resid", block, source.first, states[block]) for block in blocks]
+        edits = [InputEdit("resid", block, source.first, states[block]) for block in blocks]
         for site_layer in ((site, block) for site in ("query", "key") for block in blocks):
-            edits.append(Edit(*site_layer, source.first, source.values[site_layer]))
+            edits.append(InputEdit(*site_layer, source.first, source.values[site_layer]))
         inputs.append(target.as_input(edits))
     return loaded.read(inputs, [s.first for s in sources], [("head_out", n) for n in blocks])
 
@@ -64,7 +64,7 @@ def path_inputs(
         first = len(target) - 1  # With every head frozen, no earlier token can reach the last.
     end = max((receiver.block for receiver in receivers), default=model.shape.n_layers)
     frozen = [
-        Edit("head_out", block, first, own.since(first, ("head_out", block)))
+        InputEdit("head_out", block, first, own.since(first, ("head_out", block)))
         for block in model.shape.attention_blocks
     ]
     inputs = {}

@@ -1,7 +1,7 @@
 """A few queries' runs, with their unpatched states in memory together."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from fcdb.analysis.lens import TOKEN_COLUMNS
+from fcdb.analysis.predictions.distributions import predict
 from fcdb.errors import NonFiniteError, SettingsMismatchError
 from fcdb.model.backend import Backend, GradientBackend
 from fcdb.model.gradients import last_read, tokens_from
 from fcdb.model.hardware import upload
-from fcdb.model.inputs import Callbacks, Edit, ModelInput, Read, SiteLayer, StoredStates
+from fcdb.model.inputs import Callbacks, InputEdit, ModelInput, Read, SiteLayer, StoredStates
 from fcdb.patching.metrics import Metric
 from fcdb.patching.setup import read_lengths
 from fcdb.patching.sweeps import MODEL_SITES, Cell, Task
@@ -24,6 +25,8 @@ from fcdb.store.same_model import REPRODUCTION_SLACK, TOLERANCES, state_errors
 from fcdb.store.selection import Selection
 from fcdb.terminal import Reporter
 
+# For a loss, the final states of about this many tokens are held at once.
+MAX_LOSS_TOKENS = 2**14
 # A query's id, one of its runs, and the readout at which that ends.
 RunKey = tuple[str, str, str]
 # Some rows of a table, as arrays by column name.
@@ -41,7 +44,7 @@ class LoadedRun:
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def as_input(self, edits: Iterable[Edit] = ()) -> ModelInput:
+    def as_input(self, edits: Iterable[InputEdit] = ()) -> ModelInput:
         """Return this run as an input to the model, with `edits` applied."""
         return ModelInput(self.token_ids, tuple(edits), self.stored_rows)
 
@@ -203,6 +206,20 @@ class LoadedRuns:
                 f"the model that experiment {self.selection.folder.name!r} was captured from. "
                 "Give that one with `--model`, or ingest this one under another `--name`."
             )
+
+    def token_losses(
+        self, inputs: Sequence[ModelInput], firsts: Sequence[int], labels: Indices
+    ) -> Iterator[Values]:
+        """Run inputs as long as `labels`, and yield each one's loss on each of those tokens.
+
+        An input's losses are those of the predictions from its position in `firsts` on.
+        """
+        last, step = ("resid", self.model.shape.n_layers), max(MAX_LOSS_TOKENS // len(labels), 1)
+        for some in (slice(start, start + step) for start in range(0, len(inputs), step)):
+            states = [own[last][:-1] for own in self.read(inputs[some], firsts[some], [last])]
+            targets = np.concatenate([labels[first + 1 :] for first in firsts[some]])
+            logprobs = predict(self._lens, torch.cat(states).cpu().numpy(), targets, 1)["logprob"]
+            yield from np.split(-logprobs, np.cumsum([len(own) for own in states])[:-1])
 
     def metric(self, name: str, query_ids: Sequence[str], reference: Values) -> Metric:
         """Return the metric `name`, such as logit_diff, for these queries.

@@ -48,8 +48,11 @@ class Metric:
             if self.name == "kl":
                 at_logits -= np.exp(self._reference_logprobs)
             else:
+                answers = np.arange(len(states)), self.answers[:, 0]
+                factor = at_logits[answers][:, None] if self.name == "prob" else 1
                 at_logits *= -1
-                at_logits[np.arange(len(states)), self.answers[:, 0]] += 1
+                at_logits[answers] += 1
+                at_logits *= factor
             at_norm = (at_logits * self._gains(logits)) @ lens.unembedding
         centred = states - lens.centred * states.mean(-1, keepdims=True, dtype=np.float64)
         variance = np.square(centred).mean(-1, keepdims=True) + lens.epsilon
@@ -75,9 +78,10 @@ class Metric:
         return self._logprobs(self.reference)
 
     def _of_vocabulary(self, states: Values) -> Values:
-        """Return logprob or kl, the metrics that need the whole vocabulary's logits."""
+        """Return logprob, prob or kl, the metrics that need the whole vocabulary's logits."""
         logprobs = self._logprobs(states)
-        if self.name == "logprob":
-            return np.asarray(logprobs[:, np.arange(len(self.answers)), self.answers[:, 0]])
+        if self.name != "kl":
+            own = logprobs[:, np.arange(len(self.answers)), self.answers[:, 0]]
+            return np.asarray(np.exp(own) if self.name == "prob" else own)
         reference = self._reference_logprobs
         return np.asarray((np.exp(reference) * (reference - logprobs)).sum(-1))

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from fcdb.errors import UsageError, flag
+from fcdb.model.edits import listed_words
 from fcdb.operation import Doc, Flag
 from fcdb.parameters import (
+    Condition,
     Device,
     DeviceMap,
     Name,
@@ -22,17 +24,18 @@ from fcdb.parameters import (
     TrustRemoteCode,
 )
 from fcdb.patching.contrast import MetricName
-from fcdb.store.sites import SITES
+from fcdb.store.sites import ATTENTION_INPUTS, SITES
 from fcdb.validation import Between, short_list
 
 Mode = Literal["swap", "remove"]
 DEFAULT_WIDTH = 3
 DEFAULT_CHECKED = 5
 DRAWN_EDGES = 40
-MAX_STEPS, MAX_SIZES = 4096, 1000
+MAX_STEPS, MAX_SIZES, MAX_SAMPLES = 4096, 1000, 1000
 # Every site that can be stored can be patched. Sweeps call it by its short name, if it has one.
-SWEPT_SITES = {site.short_name or site.name: site for site in SITES.values()}
-# The parts of a head that can be patched but not stored, each with the model's site that is edited.
+SWEPT_SITES = {s.short_name or name: s for name, s in SITES.items() if name not in ATTENTION_INPUTS}
+# The parts of a head, each with the model's site that is edited. Queries, keys and values are
+# patched where they are projected, which also works if the attention function cannot be replaced.
 HEAD_PARTS = {
     "q": "query",
     "k": "key",
@@ -41,6 +44,7 @@ HEAD_PARTS = {
 }
 _INSIDE_BLOCKS = tuple(name for name, site in SWEPT_SITES.items() if not site.is_between_blocks)
 _EVERY_SITE = (*SWEPT_SITES, *HEAD_PARTS)
+TRACED_SITES = ("residual", "attn", "mlp")
 # The sweeps that take --site, with the sites that each takes.
 _SITES = {
     "resample": _INSIDE_BLOCKS,
@@ -49,19 +53,22 @@ _SITES = {
     "path": ("head",),
     "zero": _INSIDE_BLOCKS,
     "mean": _INSIDE_BLOCKS,
+    "trace": TRACED_SITES,
 }
 # The options that only some sweeps take.
 _OWNERS = {
-    "width": ("span",),
+    "width": ("span", "trace"),
     "direction": ("direction",),
     "mode": ("direction",),
     "site": tuple(_SITES),
     "to": ("path",),
     "check": ("attribution",),
+    **dict.fromkeys(("positions", "noise", "samples"), ("trace",)),
 }
 ONE_WAY = {
     **dict.fromkeys(("zero", "mean"), "It changes one run, and copies from none."),
     "resample": "It copies between the same run of two queries.",
+    "trace": "It restores a run's own states after noising it.",
 }
 
 
@@ -102,7 +109,10 @@ class ContrastOptions(ModelOptions):
 
     source: Annotated[
         str | None,
-        Doc("The run whose activations are copied. The default is that of the study's contrast."),
+        Doc(
+            "The run whose activations are copied. The default is that of the study's contrast. "
+            "If each query has only one run, this and `target` are the ids of two queries."
+        ),
     ] = None
     target: Annotated[
         str | None, Doc("The run that is patched. The default is that of the study's contrast.")
@@ -127,14 +137,16 @@ class PatchOptions(ContrastOptions):
     ----------
     sweep
         What to patch. contrast, attribution and path patch every position, between runs of equal
-        length. zero and mean ablate the source run. The others patch only the token that is read:
-        span, direction, resample, or the name of a site, such as residual, attn, mlp, mlp_act or
-        head. The default is contrast, and for pairs also residual, attn and mlp.
+        length. zero and mean ablate the source run. trace adds noise to some of its embeddings, and
+        restores one state at a time. The others patch only the token that is read: span,
+        direction, resample, or the name of a site, such as residual, attn, mlp, mlp_act or head.
+        The default is contrast, and for pairs also residual, attn and mlp.
     reverse
         Also patch the target into the source. This is on by default for span, direction and the
         sweeps that are named after a site. The other sweeps cannot be reversed.
     width
-        For the span sweep: the number of blocks that are patched together. The default is 3.
+        For span, and a trace of attn or mlp: the number of blocks that are patched together. The
+        default is 3.
     direction
         For the direction sweep: an array, a .npy file, probe:NAME, mean_difference:COLUMN or
         feature:SAE:N. For pairs, also probe (the default) or mean_difference, which tell right
@@ -144,13 +156,23 @@ class PatchOptions(ContrastOptions):
     site
         For resample, contrast, attribution, zero and mean: the only site to patch, such as attn,
         mlp, mlp_act or head. contrast and attribution also take residual, and a head's q, k, v or
-        pattern. The stored sites' names work too.
+        pattern. The stored sites' names work too. trace takes residual, attn or mlp.
+    positions
+        For trace: the tokens to add noise to, as the name of a span or as positions such as 0:4.
+        The default is the span subject.
+    noise
+        For trace: the noise's standard deviation, in multiples of the embeddings'. The default
+        is 3.
+    samples
+        For trace: the number of draws of noise over which each metric is averaged. The default is
+        10. They follow from the experiment's seed.
     to
         For the path sweep: where the paths end. It is logits (the default), or heads' inputs as
         BLOCK.HEAD:INPUT, as in 9.9:q,9.6:q.
     metric
         A metric to store besides the usual ones, which are logit and logit_diff, or kl if the runs
-        have no answers.
+        have no answers. The sweeps contrast, zero and mean also take loss: the mean negative
+        log-probability of the source's tokens, up to the readout.
     check
         For the attribution sweep: how many of the largest estimates to patch exactly. The default
         is 5.
@@ -169,6 +191,9 @@ class PatchOptions(ContrastOptions):
     site: SweptSite | None = None
     to: str | Sequence[str] | None = None
     check: Annotated[int | None, Between(0)] = None
+    positions: Annotated[Any, lambda option, v: v if v is None else listed_words(option, v)] = None
+    noise: float | None = None
+    samples: Annotated[int | None, Between(1, MAX_SAMPLES)] = None
     name: Name = None
     save: Save = True
 
@@ -176,6 +201,8 @@ class PatchOptions(ContrastOptions):
         for option, sweeps in _OWNERS.items():
             if getattr(self, option) is not None and self.sweep not in sweeps:
                 raise UsageError(f"{flag(option)} goes with the sweep {' or '.join(sweeps)}.")
+        if self.noise is not None and not 0 < self.noise < MAX_LENGTH:
+            raise UsageError(f"`--noise` must be a positive number, not {self.noise}.")
         if self.reverse and self.sweep in ONE_WAY:
             raise UsageError(
                 f"The {self.sweep} sweep has no reverse. {ONE_WAY[self.sweep]} "
@@ -231,6 +258,28 @@ class CircuitOptions(ContrastOptions):
             )
         for size in sizes:
             Between(0)("sizes", size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InterveneOptions(ModelOptions):
+    """The options of `intervene`.
+
+    Parameters
+    ----------
+    over
+        A SQL condition that selects the tokens whose effects are averaged. The default is every
+        predicted token. All tokens' rows are stored either way.
+    control
+        Also run a matched random control.
+    seed
+        The seed for drawing the control.
+    """
+
+    over: Condition = None
+    control: bool = True
+    seed: Seed = 0
+    save: Save = True
+    replace: ReplaceCostly = False
 
 
 SteerMode = Literal["add", "project_out"]

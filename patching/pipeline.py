@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from fcdb.errors import ModelError, UsageError
 from fcdb.model.backend import GradientBackend, ModelDescription
-from fcdb.model.sites import WHY_ABSENT
+from fcdb.model.sites import why_absent
 from fcdb.patching.batch import PatchBatch, site_means
 from fcdb.patching.contrast import PatchSetup
 from fcdb.patching.directions import Directions
@@ -25,6 +25,7 @@ from fcdb.patching.setup import check_metrics
 from fcdb.patching.sweeps import MODEL_SITES, Sweep, Task, choose_sweeps
 from fcdb.patching.tables import PATCHING, USES_PROBES
 from fcdb.patching.tasks import Cost, checks_to_do, current_patches, describe, tasks_to_do
+from fcdb.patching.tracing import embedding_spread, noised_positions, traced_rows
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.materialize import add_batch, remove_rows, writing
@@ -116,6 +117,8 @@ def patch(
     directions = Directions(setup, options.direction)
     direction = directions.name if options.sweep == "direction" else ""
     sweeps = choose_sweeps(setup, chosen.runs, options, direction, reporter.say)
+    for sweep in [sweep for sweep in sweeps if sweep.noising][:1]:
+        noised_positions(chosen, sweep)
     table = _StoredRows(folder) if options.save else _UnsavedRows()
     n_checked = DEFAULT_CHECKED if options.check is None else options.check
     checks = partial(checks_to_do, everything, sweeps, options.metric, n_checked, table.read)
@@ -177,11 +180,14 @@ def _run(
     averaged = {s for task in costs if task.sweep.family == "mean" for s in task.sweep.needed_sites}
     _, ablated, readout = next(iter(costs)).run_keys[0]
     means = site_means(everything, ablated, readout, backend, averaged) if averaged else {}
+    spread = embedding_spread(backend) if any(task.sweep.noising for task in costs) else 0.0
 
     def rows_of(tasks: Sequence[Task]) -> pd.DataFrame:
         loaded = LoadedRuns(everything, (key for task in tasks for key in task.run_keys), backend)
         if tasks[0].sweep.family == "attribution":
             return estimated_rows(loaded, tasks)
+        if tasks[0].sweep.noising:
+            return traced_rows(loaded, tasks, spread)
         return PatchBatch(loaded, directions, means).rows(tasks)
 
     with reporter.progress(label, sum(cost.n_tokens for cost in costs.values())) as advance:
@@ -255,7 +261,7 @@ def _fault(sweep: Sweep, model: ModelDescription) -> str | None:
             model.shape.attention_blocks if sweep.has_heads else range(model.shape.n_layers)
         ):
             if block not in model.widths[site]:
-                return f"block {block} {WHY_ABSENT[site]}"
+                return f"block {block} {why_absent(site)}"
     for receiver in sweep.receivers:
         n_heads = model.n_heads_at(MODEL_SITES[receiver.site], receiver.block)
         if receiver.head >= n_heads:

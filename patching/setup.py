@@ -24,6 +24,9 @@ def setup_for(
     It keeps only the queries that have both runs, and fills in the readout, the metric and the two
     tokens that are compared.
     """
+    named = [name for name in (options.source, options.target) if name]
+    if len(selection.run_names) == 1 < len(set(named) - {*selection.run_names}):
+        selection = selection.as_runs_of_last(named)
     manifest, contrast = selection.folder.manifest, _asked_for(selection, default, options)
     require_runs(contrast.runs, selection.run_names)
     runs = selection.with_runs(*dict.fromkeys(contrast.runs)).tokens(["token_ids", "segments"])
@@ -79,8 +82,8 @@ def _asked_for(
     if len(names) < 2 and not is_of_one_run:
         raise NotApplicableError(
             f"Patching needs two runs of each query, but {selection.folder.name!r} has "
-            f"{len(names)}. Ingest pairs, or a study that has two runs. The sweeps zero, mean and "
-            "resample need only one."
+            f"{len(names)}. Give two queries' ids as `--source` and `--target`, or ingest pairs or "
+            "a study that has two runs. The sweeps zero, mean, resample and trace need only one."
         )
     default = default or Contrast(names[0] if len(names) == 1 else "", "")
     source = options.source or default.source
@@ -115,7 +118,9 @@ def default_metric(selection: Selection) -> Any:
 
 def require_metric(selection: Selection, metric: str | None) -> None:
     """Refuse a metric that needs tokens which these queries do not have."""
-    usable = {"kl": ["kl"], "logit": ["kl", "logit", "logprob"]}.get(default_metric(selection))
+    of_any = ["kl", "loss"]
+    of_one_token = [*of_any, "logit", "logprob", "prob"]
+    usable = {"kl": of_any, "logit": of_one_token}.get(default_metric(selection))
     if not metric or not usable or metric in usable:
         return
     if metric == "logit_diff" and (fault := shared_first_tokens(selection)):

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from fcdb.analysis.directions import Direction, find_direction, stored_probe
 from fcdb.errors import UsageError
-from fcdb.model.inputs import Edit
-from fcdb.patching.directions import seeded
+from fcdb.model.edit_hooks import seeded
+from fcdb.model.inputs import InputEdit
 from fcdb.patching.options import RANDOM_SUFFIX, SteerOptions
 from fcdb.patching.steered_probe import SteeredProbe
 from fcdb.store.checked_json import digest
@@ -156,15 +156,15 @@ class Steer:
         # A projection uses its vector twice.
         return vectors * (scale if self.options.mode == "add" else math.sqrt(scale))
 
-    def edits(self, is_edited: NDArray[np.bool_], vectors: torch.Tensor) -> tuple[Edit, ...]:
-        """Return an `Edit` for each layer and each stretch of tokens in the mask `is_edited`.
+    def edits(self, is_edited: NDArray[np.bool_], vectors: torch.Tensor) -> tuple[InputEdit, ...]:
+        """Return an `InputEdit` for each layer and each stretch of tokens in the mask `is_edited`.
 
         `vectors` (layer, unit) is `self.vectors` or `self.random_vectors`, after `scaled`.
         """
         site, mode = self.options.site, self.options.mode
         stretches = np.flatnonzero(np.diff(is_edited, prepend=False, append=False)).reshape(-1, 2)
         return tuple(
-            Edit(site, layer, start, vector.expand(stop - start, -1), kind=mode)
+            InputEdit(site, layer, start, vector.expand(stop - start, -1), kind=mode)
             for layer, vector in zip(self.layers, vectors, strict=True)
             for start, stop in stretches.tolist()
         )

@@ -13,7 +13,7 @@ from fcdb.analysis.recovery import steering_effects
 from fcdb.errors import ModelError, NotApplicableError, SettingsMismatchError, UsageError
 from fcdb.model.backend import GeneratingBackend, ModelDescription
 from fcdb.model.inputs import ModelInput, Read
-from fcdb.model.sites import WHY_ABSENT
+from fcdb.model.sites import why_absent
 from fcdb.model.source import ModelSource
 from fcdb.patching.options import SteerOptions
 from fcdb.patching.session import reopened, require_same_model, source_for
@@ -175,7 +175,7 @@ def _require_site(model: ModelDescription, steer: Steer) -> None:
         if (own := model.widths[site].get(layer)) is None:
             raise ModelError(
                 f"{site} cannot be steered: block {layer} of this "
-                f"{model.model_type} model {WHY_ABSENT[site]}. Use `--site resid`."
+                f"{model.model_type} model {why_absent(site)}. Use `--site resid`."
             )
         if own != width:
             raise UsageError(

@@ -10,12 +10,14 @@ from typing import NamedTuple, get_args
 import pandas as pd
 
 from fcdb.errors import UsageError
+from fcdb.model.edits import MAX_AVERAGED
 from fcdb.patching.contrast import Contrast, PatchSetup
 from fcdb.patching.options import (
     DEFAULT_WIDTH,
     HEAD_PARTS,
     ONE_WAY,
     SWEPT_SITES,
+    TRACED_SITES,
     Mode,
     PatchOptions,
 )
@@ -30,9 +32,9 @@ WHOLE_SITES = ("residual", "attn", "mlp", "head")
 # A sweep is stored as FAMILY_SITE in these families. `checked` has the exact patches of the
 # largest estimates.
 BETWEEN_PROMPTS = ("contrast", "attribution", "checked", "path")
-ABLATIONS = ("zero", "mean")
-# A mean ablation takes its means from this many of the first queries.
-MAX_AVERAGED = 256
+ABLATIONS, TRACE = ("zero", "mean"), "trace"
+# The defaults of a trace, which are those of Meng et al. (2022).
+TRACED_SPAN, TRACE_NOISE, TRACE_SAMPLES = "subject", 3.0, 10
 LOGITS = "logits"
 _OTHER_WAY = "For the other way, swap `--source` and `--target`."
 
@@ -69,6 +71,15 @@ class Receiver(NamedTuple):
         return f"{self.block}.{self.head}:{self.site}"
 
 
+class Noising(NamedTuple):
+    """How a trace corrupts a run. `size` is in multiples of the embeddings' standard deviation."""
+
+    positions: tuple[str, ...]
+    size: float
+    n_samples: int
+    seed: int
+
+
 @dataclass(frozen=True)
 class Sweep:
     """The specification of one kind of patch, which is made at each layer, head or position.
@@ -89,6 +100,8 @@ class Sweep:
     mode: str | None = None
     receivers: tuple[Receiver, ...] = ()
     """Where a path sweep's paths end. If this is empty, they end at the logits."""
+    noising: Noising | None = None
+    """Set only in a trace."""
 
     @cached_property
     def variant(self) -> str:
@@ -141,7 +154,7 @@ class Sweep:
         return (target, source) if self.reverse else (source, target)
 
     def __str__(self) -> str:
-        is_of_prompts = self.is_contrast or self.is_ablation
+        is_of_prompts = self.is_contrast or self.is_ablation or self.noising
         words = (self.sweep, self.variant, "" if is_of_prompts else f"at {self.readout}")
         name = " ".join(filter(None, words))
         return f"{name}, reversed" if self.reverse else name
@@ -191,7 +204,7 @@ class Task(NamedTuple):
         positions: Sequence[int | None] = [n_tokens - 1]
         if sweep.is_ablation or (sweep.is_contrast and sweep.has_heads):
             positions = [None]
-        elif sweep.is_contrast:
+        elif sweep.is_contrast or sweep.noising:
             positions = range(n_tokens)
         layers: Sequence[int] = range(shape.n_layers - sweep.width + 1)
         heads: Sequence[int | None] = [None]
@@ -215,14 +228,20 @@ def choose_sweeps(
         raise UsageError(f"The {options.sweep} sweep has no reverse. {_OTHER_WAY}")
     chosen: dict[Sweep, list[str]] = {}
     for name in [options.sweep] if options.sweep else setup.default_sweeps:
-        contrast = setup.by_position if name in (*BETWEEN_PROMPTS, *ABLATIONS) else setup.at_readout
+        is_by_position = name in (*BETWEEN_PROMPTS, *ABLATIONS, TRACE)
+        contrast = setup.by_position if is_by_position else setup.at_readout
+        if "loss" in (options.metric, contrast.metric) and name not in ("contrast", *ABLATIONS):
+            raise UsageError(
+                f"The {name} sweep is measured at one token, and loss needs all of them. Use the "
+                "sweep contrast, zero or mean, or `--metric kl`."
+            )
         ids = sorted(runs["query_id"].unique())
         if name in BETWEEN_PROMPTS:
             is_required = len(setup.default_sweeps) == 1 or bool(options.sweep)
             ids = aligned_ids(runs, contrast, say, setup.if_no_target if is_required else None)
             if ids and options.reverse:
                 say(f"`--reverse` does not apply to the contrast sweep. {_OTHER_WAY}")
-        elif options.readout and name not in ABLATIONS:
+        elif options.readout and not is_by_position:
             contrast = replace(contrast, readout=options.readout)
         elif name == "residual" and setup.residual_readout:
             longer = ids_beyond_readout(runs, contrast, setup.residual_readout)
@@ -274,11 +293,13 @@ def _variants(
     if name == "resample":
         sites = [options.site] if options.site else ["attn", "mlp"]
         return [Sweep(name, site, contrast, sites=(site,)) for site in sites]
+    width = min(DEFAULT_WIDTH, shape.n_layers) if options.width is None else options.width
+    if not 1 <= width <= shape.n_layers:
+        raise UsageError(f"`--width` must be from 1 to the model's {shape.n_layers} blocks.")
     if name == "span":
-        width = min(DEFAULT_WIDTH, shape.n_layers) if options.width is None else options.width
-        if not 1 <= width <= shape.n_layers:
-            raise UsageError(f"`--width` must be from 1 to the model's {shape.n_layers} blocks.")
         return [Sweep(name, f"width_{width}", contrast, sites=("attn", "mlp"), width=width)]
+    if name == TRACE:
+        return _traces(contrast, options, width, setup.selection.folder.manifest.settings.seed)
     if name == "direction":
         return [
             Sweep(name, f"{kind}_{mode}", contrast, direction=kind, mode=mode)
@@ -286,6 +307,24 @@ def _variants(
             for mode in ([options.mode] if options.mode else get_args(Mode))
         ]
     return [Sweep(name, "", contrast, sites=(name,))]
+
+
+def _traces(contrast: Contrast, options: PatchOptions, width: int, seed: int) -> list[Sweep]:
+    """Return a trace of the contrast's source run for each site that the options ask for."""
+    positions = options.positions or (TRACED_SPAN,)
+    noising = Noising(
+        positions, options.noise or TRACE_NOISE, options.samples or TRACE_SAMPLES, seed
+    )
+    # With a label that is not "", the rows name their run, and stay out of a study's summaries.
+    alone = replace(contrast, target=contrast.source, label=contrast.label or None)
+    detail = f"{','.join(positions)} noise_{noising.size:g} samples_{noising.n_samples}"
+    sweeps = []
+    for site in [options.site] if options.site else TRACED_SITES:
+        blocks, own = (1, detail) if site == "residual" else (width, f"{detail} width_{width}")
+        sweeps.append(
+            Sweep(f"{TRACE}_{site}", own, alone, sites=(site,), width=blocks, noising=noising)
+        )
+    return sweeps
 
 
 def _receivers(to: str | Sequence[str] | None, shape: Shape) -> tuple[Receiver, ...]:

@@ -1,4 +1,4 @@
-"""The tables that patching, circuits and steering fill."""
+"""The tables that patching, circuits, steering and interventions fill."""
 
 from functools import partial
 from typing import Any
@@ -77,4 +77,12 @@ STEERS = _of_steering(
     """steer:text control_of:text direction:text site:text layer:int mode:text formula:text
     positions:texts vector:vector length seed:int run:text token_ids:ints generate:int
     probe:text probe_layer:int digest:text""",
+)
+INTERVENTIONS = Table(
+    "interventions",
+    """intervention:text query_id:text run:text position:int logprob:float32
+    unedited_logprob:float32 kl:float32 random_logprob:float32 random_kl:float32""",
+    "fcdb intervene",
+    is_costly=True,
+    must_be_named=True,
 )

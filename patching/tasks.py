@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fcdb.errors import UsageError
-from fcdb.patching.directions import seeded
+from fcdb.model.edit_hooks import seeded
 from fcdb.patching.setup import read_lengths
 from fcdb.patching.sweeps import Cell, Sweep, Task, commonest_length_ids
 from fcdb.patching.tables import PATCHING
@@ -125,6 +125,7 @@ def _cost(
     if sweep.family == "attribution":
         return Cost(len(grid), n * (1 + 2 * len(task.metrics)), n)
     work = sum((n - (cell.position or 0)) * (shape.n_layers - cell.layer) for cell in grid)
+    work *= sweep.noising.n_samples if sweep.noising else 1
     return Cost(len(grid), work // shape.n_layers + 1, n)
 
 

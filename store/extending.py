@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from fcdb.errors import UsageError
 from fcdb.store.arrays import GROUP, Written
+from fcdb.store.attention_rule import AttentionRule
 from fcdb.store.files import all_files_under, discard, lexists, require_inside
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.int8 import Calibration
@@ -16,7 +17,7 @@ from fcdb.store.layer_choice import every_layer, layer_parts, picked_layers
 from fcdb.store.layout import Partition
 from fcdb.store.manifest import Manifest, describe_layers, not_stored
 from fcdb.store.remote.snapshot import MANIFEST
-from fcdb.store.sites import ATTENTION, SITES, Capture, Layers
+from fcdb.store.sites import ATTENTION, Capture, Layers, with_companions
 from fcdb.store.subsets import (
     BySite,
     Sites,
@@ -36,7 +37,7 @@ def layers_to_add(manifest: Manifest, layers: Layers | None, sites: Sites | None
     if layers is None and sites is None:
         raise UsageError("Say what to add, with `--layers`, `--sites` or both.")
     stored, shape = manifest.layers_by_site, manifest.shape
-    named = list(stored) if sites is None else site_names(sites)
+    named = list(stored) if sites is None else with_companions(site_names(sites))
     if ATTENTION in named and ATTENTION not in stored:
         raise not_stored(
             "The experiment has no place for attention weights, so they cannot be added",
@@ -55,13 +56,15 @@ def layers_to_add(manifest: Manifest, layers: Layers | None, sites: Sites | None
             which = "The stored layers include" if layers is None else f"`--layers` {layers} picks"
             every = describe_layers(every_layer(site, shape))
             raise UsageError(f"{which} no layer of {site}. Choose `--layers` among {every}.")
-    in_order = (site for site in (*SITES, ATTENTION) if site in chosen)
-    lacking = {site: sorted(chosen[site].difference(stored.get(site, ()))) for site in in_order}
+    lacking = {site: sorted(chosen[site].difference(stored.get(site, ()))) for site in named}
     return {site: numbers for site, numbers in lacking.items() if numbers}
 
 
 def begin(
-    folder: ExperimentFolder, captures: Sequence[Capture], calibration: Calibration | None
+    folder: ExperimentFolder,
+    captures: Sequence[Capture],
+    calibration: Calibration | None,
+    attention_rules: tuple[AttentionRule, ...],
 ) -> ExperimentFolder:
     """Announce new arrays in the manifest, and return the experiment reopened.
 
@@ -75,6 +78,7 @@ def begin(
         n_extensions=number,
         extending=tuple(replace(capture, extension=number) for capture in captures),
         calibration=calibration.digest if calibration else None,
+        attention_rules=attention_rules,
     )
     if abandoned:
         # First, so that an interruption cannot leave them announced and half deleted.

@@ -34,7 +34,7 @@ from fcdb.store.files import (
 from fcdb.store.int8 import Calibration, read_calibration, summarise_errors
 from fcdb.store.layout import Extent, Partition
 from fcdb.store.locations import Location, read_ahead
-from fcdb.store.manifest import FORMAT_VERSION, Manifest
+from fcdb.store.manifest import FORMAT_VERSION, Manifest, needs_causal_model
 from fcdb.store.parquet import (
     CHARACTER_OFFSETS,
     QUERIES,
@@ -228,10 +228,16 @@ class ExperimentFolder:
                 "`--name`."
             )
 
+    def require_causal_model(self) -> None:
+        """Raise NotApplicableError unless the experiment's model predicts next tokens."""
+        self.require_model()
+        if self.manifest.is_encoder:
+            raise needs_causal_model(f"The model of {self.name!r}")
+
     @property
     def lens_folder(self) -> Location:
         if self.manifest.lens is None:
-            self.require_model()
+            self.require_causal_model()
         return self.root / LENSES / str(self.manifest.lens)
 
     def activations(self) -> Activations:

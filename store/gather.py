@@ -20,6 +20,7 @@ from numpy.typing import DTypeLike, NDArray
 from fcdb.store.arrays import Activations
 from fcdb.store.layout import LAST, VALUE_BYTES, Floats, Indices, pair_places, ranges
 from fcdb.store.parquet import PATH_LISTS
+from fcdb.store.patterns import Patterns
 from fcdb.store.pooling import mean_or_max
 from fcdb.store.selection import RunRanges
 from fcdb.store.sites import Capture
@@ -160,6 +161,17 @@ class Gather:
             square = padded[cell][..., : run.n_tokens, : run.n_tokens]
             square[...] = 0
             square[(..., *np.tril_indices(run.n_tokens))] = triangle
+        return padded
+
+    def rebuilt_attention(self, width: int) -> Floats:
+        """Return what `attention` does, computed from the stored queries and keys."""
+        cells, heads = list(self._cells()), np.arange(self.capture.width)
+        shape = (*self.grid.shape, len(self.layers), len(heads), width, width)
+        padded = np.full(shape, np.nan, np.float32)
+        for row, block in enumerate(self.layers):
+            patterns = Patterns(self.activations, block, [run for _, run in cells])
+            for number, (cell, run) in enumerate(cells):
+                padded[cell][row, :, : run.n_tokens, : run.n_tokens] = patterns.read(number, heads)
         return padded
 
     def attention_rows(self, readouts: Sequence[str], width: int) -> Floats:

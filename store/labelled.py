@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from fcdb.errors import UsageError
 from fcdb.store.gather import Gather, column_by_grid, entries_per_chunk, lazy_array
-from fcdb.store.layout import LAST, MEAN, POOLINGS, Floats, Indices
+from fcdb.store.layout import LAST, POOLINGS, Floats, Indices
 from fcdb.store.manifest import Manifest, not_stored
 from fcdb.store.parquet import TOKEN_LISTS
+from fcdb.store.patterns import rebuildable_blocks
 from fcdb.store.plan import attention_readouts
 from fcdb.store.pooling import pooled_ranges
 from fcdb.store.selection import Selection, TokenRanges
-from fcdb.store.sites import ATTENTION, SITES, Capture
+from fcdb.store.sites import ATTENTION, FORMAT_2_SITES, Capture, site_of
 from fcdb.store.token_scan import Segments
 
 # The labels of a padded dataset are held in memory.
@@ -28,11 +29,16 @@ _LEADING = ("query", "run")
 _ATTENTION_DIMS = (*_LEADING, "block", "head", "token", "source")
 _ROW_DIMS = (*_LEADING, "block", "readout", "head", "source")
 _TOKEN_PADDING: dict[str, Any] = {"token_id": -1, "text": "", "segment": "", "span": ""}
+# A later site's names are taken only in a dataset that has the site. Otherwise a column such as
+# `expert` would be renamed in every experiment.
 _OWN_NAMES = {
-    *(*_ATTENTION_DIMS, *_ROW_DIMS, *SITES, *_TOKEN_PADDING, ATTENTION, "hidden", "states"),
-    *("layer", "depth", "position", "n_tokens", "n_stem", *(s.unit_dim for s in SITES.values())),
+    *(*_ATTENTION_DIMS, *_ROW_DIMS, *_TOKEN_PADDING, ATTENTION, "hidden", "states"),
+    *(*FORMAT_2_SITES, *(site_of(site).unit_dim for site in FORMAT_2_SITES)),
+    *("layer", "depth", "position", "n_tokens", "n_stem"),
     *("source_text", "source_span", "vocab", "vocab_text"),
 }
+# In a dataset, the dimension of keys and values that are fewer than the heads.
+KEY_HEAD = "key_head"
 
 
 def coordinate_name(column: str, reserved: Collection[str] = ()) -> str:
@@ -42,9 +48,10 @@ def coordinate_name(column: str, reserved: Collection[str] = ()) -> str:
 
 def unit_sizes(manifest: Manifest, capture: Capture) -> dict[str, int]:
     """Return the sizes of one token's dimensions: `unit`, and `head` if the site has heads."""
-    if not SITES[capture.site].has_heads:
+    if not site_of(capture.site).has_heads:
         return {"unit": capture.width}
-    return {"head": manifest.shape.n_heads, "unit": capture.width // manifest.shape.n_heads}
+    n_heads = capture.n_heads or manifest.shape.n_heads
+    return {"head": n_heads, "unit": capture.width // n_heads}
 
 
 def labelled_states(values: Any, dims: Sequence[str], coords: dict[str, Any]) -> xr.DataArray:
@@ -65,7 +72,7 @@ def readout_capture(
         raise UsageError(f"There is no readout {readout!r}{what}. Choose from {', '.join(known)}.")
     is_stored = readout in manifest.row_readouts and not is_pooled
     if (capture := manifest.find(site, "row" if is_stored else "token")) is None:
-        tokens = readout if readout in (*manifest.readouts, LAST, MEAN) and not is_pooled else "all"
+        tokens = readout if readout != "max" and not is_pooled else "all"
         stored = ", ".join(manifest.row_readouts)
         raise not_stored(f"{readout} is not stored, only {stored}", f"`--tokens {tokens}`")
     return capture
@@ -112,8 +119,13 @@ class Labelled:
         The padding is NaN, and the arrays are lazy unless `in_memory`. Raise NotStoredError if only
         readouts are stored.
         """
+        arrays = [capture for capture in self._manifest.stored if capture.axis == "token"]
+        taken = {name for array in arrays for name in (array.variable, array.dims[-1])}
+        taken |= {KEY_HEAD for array in arrays if array.n_heads}
+        return replace(self, reserved={*self.reserved, *taken})._dataset(arrays, in_memory)
+
+    def _dataset(self, of_tokens: list[Capture], in_memory: bool) -> xr.Dataset:
         manifest, width = self._manifest, self._width
-        of_tokens = [capture for capture in manifest.stored if capture.axis == "token"]
         attention = manifest.find(ATTENTION, "pair")
         if not of_tokens and not attention:
             raise not_stored("Only readouts are stored, which `states` gives", "`--tokens all`")
@@ -129,11 +141,17 @@ class Labelled:
         for capture in of_tokens:
             sizes = unit_sizes(manifest, capture)
             flat = values(capture, layers, (width, capture.width), Gather.tokens, (width,))
-            dims = (*_LEADING, "layer", "token", *list(sizes)[:-1], capture.dims[-1])
-            variables[capture.name] = (dims, flat.reshape(*flat.shape[:-1], *sizes.values()))
-            coords |= _head_coords(sizes)
-        if attention and manifest.settings.attention == "all":
-            shape, reader = (attention.width, width, width), (Gather.attention, (width,))
+            heads = {
+                KEY_HEAD if capture.n_heads else "head": h for h in _head_coords(sizes).values()
+            }
+            dims = (*_LEADING, "layer", "token", *heads, capture.dims[-1])
+            variables[capture.variable] = (dims, flat.reshape(*flat.shape[:-1], *sizes.values()))
+            coords |= heads
+        if manifest.is_encoder and (blocks := rebuildable_blocks(manifest)):
+            attention = Capture(ATTENTION, "pair", (*blocks,), manifest.shape.n_heads)
+        if attention and (manifest.is_encoder or manifest.settings.attention == "all"):
+            method = Gather.rebuilt_attention if manifest.is_encoder else Gather.attention
+            shape, reader = (attention.width, width, width), (method, (width,))
             variables[ATTENTION] = (
                 _ATTENTION_DIMS,
                 values(attention, attention.layers, shape, *reader),

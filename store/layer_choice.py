@@ -9,7 +9,7 @@ import numpy as np
 
 from fcdb.errors import UsageError
 from fcdb.store.manifest import Manifest, Shape, describe_layers
-from fcdb.store.sites import ATTENTION, MAX_LAYERS, SITES, Layers, n_layers_of
+from fcdb.store.sites import ATTENTION, MAX_LAYERS, Layers, n_layers_of, site_of
 from fcdb.validation import short_list
 
 LayerPart = int | slice
@@ -19,7 +19,7 @@ _RANGE = re.compile(r"(-?\d{1,40})?:(-?\d{1,40})?(?::([1-9]\d{0,40}))?", re.ASCI
 
 def every_layer(site: str, shape: Shape) -> list[int]:
     """Return the layers at which a model has a site."""
-    if site == ATTENTION or SITES[site].has_heads:  # A hybrid has attention in only some blocks.
+    if site == ATTENTION or site_of(site).has_heads:  # Only some of a hybrid's blocks attend.
         return list(shape.attention_blocks)
     return list(range(n_layers_of(site, shape.n_layers)))
 

@@ -18,11 +18,13 @@ Indices = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 # The readouts that every run has. A study names others.
-LAST, MEAN = "last", "mean"
+FIRST, LAST, MEAN = "first", "last", "mean"
 # The ways to make one vector of some of a run's tokens.
-POOLINGS = (MEAN, "max", "first", LAST)
+POOLINGS = (MEAN, "max", FIRST, LAST)
 # The `segment` of a token that belongs to the template, and not to the user's text.
 TEMPLATE = "template"
+# That of the tokens which an encoder needs around every text, such as [CLS] and [SEP].
+SPECIAL = "special"
 # The `token_id` of an imported token whose id was not given.
 UNKNOWN_TOKEN = -1
 VALUE_BYTES = 4
@@ -148,17 +150,18 @@ def pair_places(run: Any) -> Indices:
     return ranges(run.path_pair_starts, np.diff(n_pairs(ends), prepend=0))
 
 
-def mean_positions(segments: Sequence[str]) -> Indices:
+def mean_positions(segments: Sequence[str], *, skip_first: bool = True) -> Indices:
     """Return the positions that `mean` averages: those outside the template, except position 0.
 
     `segments` has the segment name of each of a run's tokens. The first state's norm is often tens
     of times the others', and would swamp them, so it is used only if the text has no other token.
+    Without `skip_first`, it counts like any other.
 
     >>> mean_positions(["prompt", "prompt", "template", "answer"]).tolist()
     [1, 3]
     """
     is_own = np.array([segment != TEMPLATE for segment in segments], bool)
-    return np.flatnonzero(in_mean(is_own, np.array([len(is_own)])))
+    return np.flatnonzero(in_mean(is_own, np.array([len(is_own)])) if skip_first else is_own)
 
 
 def in_mean(is_own: NDArray[np.bool_], lengths: Indices) -> NDArray[np.bool_]:

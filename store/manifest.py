@@ -8,12 +8,22 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from fcdb.errors import DamagedError, NotStoredError, StoreError
+from fcdb.errors import DamagedError, NotApplicableError, NotStoredError, StoreError
+from fcdb.store.attention_rule import AttentionRule
 from fcdb.store.checked_json import dump_checked, verified
 from fcdb.store.format1 import upgrade_manifest
 from fcdb.store.locations import Location
 from fcdb.store.origin import Origin
-from fcdb.store.sites import ATTENTION, SITES, Axis, Capture, site_name
+from fcdb.store.sites import (
+    ATTENTION,
+    EXPERT_WEIGHTS,
+    FORMAT_2_SITES,
+    Axis,
+    Capture,
+    in_site_order,
+    is_site,
+    site_name,
+)
 
 FORMAT_VERSION = 2
 # An experiment has this version only if it uses what releases of format 2 would misread.
@@ -21,7 +31,7 @@ NEWEST_FORMAT_VERSION = 3
 # These are written only if they are set.
 _OPTIONAL_KEYS = (
     *("dropped", "before_drop", "calibration", "n_extensions", "extending", "annotations"),
-    *("origin", "n_run_additions"),
+    *("origin", "n_run_additions", "attention_rules", "is_encoder"),
 )
 ANNOTATION_ID = re.compile(r"\d{4,}-[0-9a-f]{8}", re.ASCII)
 
@@ -59,6 +69,8 @@ class Settings:
     system: str | None = None
     prefix: str | None = None
     template_args: dict[str, Any] | None = None
+    edits: list[str] | None = None
+    """The edits under which the model ran, as texts. `model.json` has their vectors."""
 
     @property
     def revision_kind(self) -> str:
@@ -129,7 +141,7 @@ class Manifest:
     frame: tuple[str, str]
     """The template's text before and after a prompt that has no answer."""
     lens: str | None
-    """The name of its folder under `lenses/`. An imported experiment has none."""
+    """The name of its folder under `lenses/`. An encoder or an imported experiment has none."""
     created: str
     versions: dict[str, str]
     query_set: str | None = None
@@ -150,13 +162,19 @@ class Manifest:
     """How many parts of the plan have added runs to queries of earlier parts."""
     origin: Origin | None = None
     """In an imported experiment, where the activations came from."""
+    attention_rules: tuple[AttentionRule, ...] = ()
+    """How each block turns its queries and keys into weights, if either is stored."""
+    is_encoder: bool = False
+    """Whether the model is a text encoder, in which every token attends to all the others."""
 
     def skips_first(self, asked: bool | None = None) -> bool:
         """Return whether to leave out position 0: as `asked`, or else if it is an outlier.
 
-        A language model's first state is one, but an image's first patch is not.
+        A causal model's first state is one, but an encoder's or an image's first patch is not.
         """
-        return (self.origin is None or self.origin.skip_first) if asked is None else asked
+        if asked is not None:
+            return asked
+        return self.origin.skip_first if self.origin else not self.is_encoder
 
     def depths(self, layers: Sequence[int]) -> list[float]:
         """Return each layer's share of the model's depth, or NaN if that is not known."""
@@ -181,9 +199,10 @@ class Manifest:
         return dtype if stored in ("float32", dtype) else f"{dtype}, stored as {stored}"
 
     def dtype_of(self, capture: Capture) -> str:
-        """Return the type in which an array is stored. Attention weights are never int8."""
+        """Return the type in which an array is stored. Weights are never int8: 0 must stay 0."""
         dtype = self.settings.store_dtype
-        return "float16" if dtype == "int8" and capture.site == ATTENTION else dtype
+        is_weights = capture.site in (ATTENTION, EXPERT_WEIGHTS)
+        return "float16" if dtype == "int8" and is_weights else dtype
 
     def find(self, site: str, axis: Axis) -> Capture | None:
         """Return the description of all the stored layers of a site, or None if there are none.
@@ -202,7 +221,7 @@ class Manifest:
             joined[capture.site, capture.axis] = replace(capture, layers=(*layers,), extension=0)
         if self.settings.attention == "none":
             joined.pop((ATTENTION, "pair"), None)  # Format 1 has an empty array then.
-        order = [*SITES, ATTENTION]
+        order = in_site_order(site for site, _ in joined)
         return tuple(sorted(joined.values(), key=lambda capture: order.index(capture.site)))
 
     def array_with(self, capture: Capture, layer: int) -> Capture:
@@ -267,19 +286,28 @@ class Manifest:
 
     def to_json(self) -> bytes:
         """Return the contents of `manifest.json`, in the current format version."""
-        changes = (self.n_extensions, self.annotations, self.n_run_additions)
-        is_newest = self.calibration or self.origin or any(changes)
-        version = NEWEST_FORMAT_VERSION if is_newest else FORMAT_VERSION
+        version = NEWEST_FORMAT_VERSION if self._needs_newest_format else FORMAT_VERSION
         fields = asdict(replace(self, format_version=version))
         for capture in (*fields["captures"], *fields["before_drop"]):
-            if not capture["extension"]:
-                del capture["extension"]
+            for name in ("extension", "n_heads"):
+                if not capture[name]:
+                    del capture[name]
         for name in _OPTIONAL_KEYS:
             if not fields[name]:
                 del fields[name]
-        if not self.settings.template_args:  # Then fcdb 0.2.0 can read the experiment too.
-            del fields["settings"]["template_args"]
+        for name in ("template_args", "edits"):
+            if not fields["settings"][name]:  # Then fcdb 0.2.0 can read the experiment too.
+                del fields["settings"][name]
         return dump_checked(fields, indent=2)
+
+    @property
+    def _needs_newest_format(self) -> bool:
+        sites = {capture.site for capture in (*self.captures, *self.before_drop)}
+        changes = (self.n_extensions, self.annotations, self.n_run_additions)
+        of_model = (self.origin, self.is_encoder, self.settings.edits, self.attention_rules)
+        has_first = "first" in {*self.row_readouts} - {*self.readouts}
+        arrays = (self.calibration, sites - {*FORMAT_2_SITES, ATTENTION}, has_first)
+        return any((*changes, *of_model, *arrays))
 
     @classmethod
     def read(cls, path: Location) -> Self:
@@ -307,10 +335,12 @@ class Manifest:
         annotations = tuple(Annotation(**each) for each in fields.get("annotations", ()))
         # All of these name files or folders.
         for capture in (capture for listed in arrays.values() for capture in listed):
-            if capture.site not in (*SITES, ATTENTION) or not isinstance(capture.extension, int):
+            is_known = capture.site == ATTENTION or is_site(capture.site)
+            if not is_known or not isinstance(capture.extension, int):
                 raise ValueError("it has an unknown site or array")
         origin = Origin(**fields["origin"]) if "origin" in fields else None
-        lens = "none" if origin and fields["lens"] is None else fields["lens"]
+        may_lack_lens = origin or fields.get("is_encoder")
+        lens = "none" if may_lack_lens and fields["lens"] is None else fields["lens"]
         if not (lens + fields.get("calibration", "")).isalnum():
             raise ValueError("its lens or its calibration is not a fingerprint")
         if not all(ANNOTATION_ID.fullmatch(each.id) for each in annotations):
@@ -323,8 +353,17 @@ class Manifest:
             "tilings": {axis: Tiling(**sizes) for axis, sizes in fields["tilings"].items()},
             "frame": tuple(fields["frame"]),
             "origin": origin,
+            "attention_rules": tuple(AttentionRule(**r) for r in fields.get("attention_rules", ())),
         }
         return cls(**fields | nested | arrays)
+
+
+def needs_causal_model(model: str, what: str = "This call") -> NotApplicableError:
+    """Return the error for using an encoder where next tokens must be predicted."""
+    return NotApplicableError(
+        f"{what} needs a causal language model. {model} is a text encoder, which predicts no "
+        "next token and has no lens. Use a model such as gpt2."
+    )
 
 
 def not_stored(what: str, option: str) -> NotStoredError:

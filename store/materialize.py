@@ -168,7 +168,7 @@ def materialize(
         )
     with writing(folder, lambda: due_parts(folder, parts)) as due:
         if due:
-            notice = None if replace else _check_replacement(folder, due)
+            notice = None if replace else check_replacement(folder, due)
             _write(folder, due, compute, deleting)
             if notice:
                 warnings.warn(spelled(notice), stacklevel=2)
@@ -379,7 +379,7 @@ def _inputs(folder: ExperimentFolder, part: Part, parts: Sequence[Part]) -> dict
     return {key: version for key, version in inputs.items() if key not in own}
 
 
-def _check_replacement(folder: ExperimentFolder, parts: Sequence[Part]) -> str | None:
+def check_replacement(folder: ExperimentFolder, parts: Sequence[Part]) -> str | None:
     """Check whether these parts would overwrite a different stored result of the same name.
 
     If so, raise SettingsMismatchError if its table `is_costly`, and otherwise return the text of a

@@ -4,9 +4,9 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -55,10 +55,13 @@ class ModelRecord:
     hooks: list[str]
     adapters: list[str]
     fingerprint: Fingerprint
+    edits: list[dict[str, Any]] = field(default_factory=list)
+    """The fields of each edit under which the model runs. A mean appears as a replacement."""
 
     def write(self, experiment: Path) -> None:
         """Add the record to an experiment's folder that is not yet published."""
-        (experiment / _FILE).write_text(json.dumps(asdict(self)) + "\n")
+        fields = {name: value for name, value in asdict(self).items() if value or name != "edits"}
+        (experiment / _FILE).write_text(json.dumps(fields) + "\n")
 
     @classmethod
     def read(cls, folder: ExperimentFolder) -> Self | None:

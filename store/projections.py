@@ -88,9 +88,9 @@ def projection_files(folder: ExperimentFolder) -> dict[int, Location]:
 
 
 def is_hooked(folder: ExperimentFolder) -> bool:
-    """Return whether the experiment's model had hooks of the user's when it was captured."""
+    """Return whether the experiment's model had edits, or hooks of the user's, when captured."""
     record = ModelRecord.read(folder)
-    return bool(record and record.hooks)
+    return bool(folder.manifest.settings.edits or (record and record.hooks))
 
 
 def missing_projections(folder: ExperimentFolder) -> list[int]:

@@ -89,6 +89,8 @@ def model_difference(first: ExperimentFolder, second: ExperimentFolder) -> str |
     if first.manifest.shape != second.manifest.shape:
         return "their sizes differ"
     records = [record for record in map(ModelRecord.read, (first, second)) if record]
+    if one.edits != other.edits or (len(records) == 2 and records[0].edits != records[1].edits):
+        return "they ran under different edits"
     is_hooked = any(record.hooks for record in records)
     if same_weights and one.revision_kind != "weights" and not is_hooked:
         return None  # fcdb loaded both from the same files.
@@ -105,6 +107,8 @@ def model_difference(first: ExperimentFolder, second: ExperimentFolder) -> str |
     captures = [folder.manifest.find("resid", "token") for folder in (first, second)]
     layers = sorted(set.intersection(*({*c.layers} if c else set() for c in captures)))
     for *runs, n_tokens in _shared_beginnings(first, second) if layers else ():
+        if first.manifest.is_encoder and any(run.n_tokens > n_tokens for run in runs):
+            continue
         states, margins = [], []
         for folder, capture, run in zip((first, second), captures, runs, strict=True):
             assert capture is not None
@@ -128,7 +132,8 @@ def _shared_beginnings(
     """
     runs = []
     for side, folder in enumerate((first, second)):
-        table = folder.runs(folder.committed()[:MAX_PARTITIONS], [*PATH_LISTS, "token_ids"])
+        columns = [*PATH_LISTS, "n_tokens", "token_ids"]
+        table = folder.runs(folder.committed()[:MAX_PARTITIONS], columns)
         runs += [(run.token_ids.tolist(), side, run) for run in table.to_pandas().itertuples()]
     # Once they are sorted, the runs that share the most are neighbours.
     runs.sort(key=lambda entry: entry[:2])

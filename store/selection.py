@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fcdb.errors import NotFoundError
 from fcdb.store.arrays import Activations
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Indices, ranges
@@ -105,6 +106,18 @@ class Selection:
         )
         return replace(self, runs=pd.concat(parts).sort_index(), run_names=tuple(names))
 
+    def as_runs_of_last(self, query_ids: Sequence[str]) -> Self:
+        """Return the last of these queries, with each one's only run as a run named by its id."""
+        if absent := [id for id in query_ids if id not in self.queries.index]:
+            raise NotFoundError(
+                f"There is no stored query or run {absent[0]!r}. Give the id of a query, such as "
+                f"{self.queries.index[0]!r}."
+            )
+        runs = self.only(query_ids).runs
+        stored = {"stored_query_id": runs["query_id"], "stored_run": runs["run"]}
+        runs = runs.assign(**stored, run=runs["query_id"], query_id=query_ids[-1])
+        return replace(self.only(query_ids[-1:]), runs=runs, run_names=tuple(query_ids))
+
     def pieces(self, max_queries: int) -> list[Callable[[], Self]]:
         """Split into groups of whole partitions, of about `max_queries` queries each.
 
@@ -146,9 +159,8 @@ class Selection:
 
     def token_lists(self, columns: Sequence[str]) -> pa.Table:
         """Read a list for each of `runs`, of any of the columns of `tokens`, such as `text`."""
-        run = "stored_run" if "stored_run" in self.runs else "run"
-        keys = {"query_id": "query_id", "run": run, "partition": "partition"}
-        runs = pa.table({key: self.runs[name] for key, name in keys.items()})
+        keys = ("query_id", "run", "partition")
+        runs = pa.table({key: self.runs.get(f"stored_{key}", self.runs[key]) for key in keys})
         return token_lists(self.folder, runs, columns)
 
 

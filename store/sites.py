@@ -1,5 +1,6 @@
 """The places in a model whose values fcdb reads, and the arrays in which it stores them."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -11,7 +12,12 @@ Axis = Literal["token", "pair", "row"]
 # A number, some numbers, a slice, or a text such as "6,9" or "8:16".
 Layers = int | str | slice | Iterable[int]
 MAX_LAYERS = 10_000
-ATTENTION = "attention"
+ATTENTION, ROUTER, EXPERT_WEIGHTS = "attention", "router", "expert_weights"
+# What attention receives: the queries, the keys and the values.
+ATTENTION_INPUTS = ("q", "k", "v")
+# The start of the name of a site that is a module's output, as in module:mlp.gate_proj.
+MODULE = "module:"
+_MODULE_SITE = re.compile(rf"{MODULE}(?=.{{1,150}}$)\w+(\.\w+)*", re.ASCII)
 _ATTENTION_DOC = (
     "Each token's attention weights on itself and on every earlier token, row after row."
 )
@@ -39,6 +45,13 @@ class Site:
         return n_blocks + self.is_between_blocks
 
 
+def _array_name(site: str) -> str:
+    """Return the name after which a site's Zarr arrays and their dimensions are called."""
+    # A colon does not suit every file system. The ending keeps a path such as ln_1 apart from the
+    # suffixes that arrays' names get.
+    return f"module-{site.removeprefix(MODULE)}-output" if site.startswith(MODULE) else site
+
+
 SITES = {
     site.name: site
     for site in (
@@ -59,8 +72,40 @@ SITES = {
             unit_dim="head_unit",
             has_heads=True,
         ),
+        Site("mlp_in", "What each block's MLP or mixture of experts reads, after any norm."),
+        Site("resid_mid", "The residual stream between each block's attention and its MLP."),
+        *(
+            Site(
+                name,
+                f"The {what} that attention receives, after any norm and rotation.",
+                unit_dim=f"{name}_unit",
+                has_heads=True,
+            )
+            for name, what in zip(ATTENTION_INPUTS, ("queries", "keys", "values"), strict=True)
+        ),
+        Site(ROUTER, "The logits over the experts of a mixture of experts.", unit_dim="expert"),
+        Site(
+            EXPERT_WEIGHTS,
+            "The weight of each expert's output, which is 0 unless the expert is chosen.",
+            unit_dim="expert",
+        ),
     )
 }
+# The sites that format 2 knows.
+FORMAT_2_SITES = ("resid", "attn_out", "mlp_out", "mlp_act", "head_out")
+
+
+def is_site(name: str) -> bool:
+    """Return whether `name` is the full name of one of `SITES`, or has the form module:PATH."""
+    return name in SITES or bool(_MODULE_SITE.fullmatch(name))
+
+
+def site_of(name: str) -> Site:
+    """Return the site with this full name."""
+    if name in SITES:
+        return SITES[name]
+    description = f"The output of the module {name.removeprefix(MODULE)} in each block."
+    return Site(name, description, unit_dim=f"{_array_name(name)}_unit")
 
 
 def site_name(option: str, name: object) -> str:
@@ -68,12 +113,28 @@ def site_name(option: str, name: object) -> str:
 
     `option` names the option in the UsageError that an unknown site raises.
     """
-    for site in SITES.values():
-        if isinstance(name, str) and name in (site.name, site.short_name):
-            return site.name
+    short_names = {site.short_name: site.name for site in SITES.values()}
+    if isinstance(name, str) and (is_site(name) or name in short_names):
+        return short_names.get(name, name)
     raise UsageError(
-        f"There is no site {name!r:.80} for {flag(option)}. Choose from {', '.join(SITES)}."
+        f"There is no site {name!r:.80} for {flag(option)}. Choose from {', '.join(SITES)}, or "
+        "give a module's path inside a block, as in module:mlp.gate_proj."
     )
+
+
+def in_site_order(names: Iterable[str]) -> list[str]:
+    """Sort sites as `SITES` lists them, followed by modules' outputs, and then by attention."""
+    ranks = {name: rank for rank, name in enumerate([*SITES, MODULE, ATTENTION])}
+    return sorted(set(names), key=lambda name: (ranks.get(name, ranks[MODULE]), name))
+
+
+def with_companions(sites: Iterable[str]) -> list[str]:
+    """Return the sites to store, in order, when these are asked for.
+
+    A router comes with the experts' weights, because its logits do not show which were chosen.
+    """
+    sites = list(sites)
+    return in_site_order([*sites, EXPERT_WEIGHTS] if ROUTER in sites else sites)
 
 
 def n_layers_of(site: str, n_blocks: int) -> int:
@@ -94,7 +155,7 @@ class Capture:
     """
 
     site: str
-    """One of `SITES`, or `attention`."""
+    """The name of a site, or `attention`."""
     axis: Axis
     """`token` for every token, `row` for the readouts, and `pair` for attention weights."""
     layers: tuple[int, ...]
@@ -102,6 +163,8 @@ class Capture:
     """The number of units, or for attention the number of heads."""
     extension: int = 0
     """The number of the extension that added the array, or 0 if the first ingest did."""
+    n_heads: int = 0
+    """The number of heads, if it is not the model's, as for keys that several heads share."""
 
     @property
     def name(self) -> str:
@@ -109,16 +172,21 @@ class Capture:
         if self.site == "resid":
             name = "hidden" if self.axis == "token" else "readout"
         else:
-            name = f"{self.site}_readout" if self.axis == "row" else self.site
+            name = _array_name(self.site) + ("_readout" if self.axis == "row" else "")
         return name + self._suffix
+
+    @property
+    def variable(self) -> str:
+        """The array's name in the datasets that readers return."""
+        return self.site if self.site.startswith(MODULE) else self.name
 
     @property
     def dims(self) -> tuple[str, str, str]:
         if self.site == ATTENTION:
             return f"block{self._suffix}", "head", "pair"
         # In one Zarr group, dimensions of one name must have one length.
-        layer = "layer" if self.site == "resid" else f"{self.site}_layer"
-        return layer + self._suffix, self.axis, SITES[self.site].unit_dim
+        layer = "layer" if self.site == "resid" else f"{_array_name(self.site)}_layer"
+        return layer + self._suffix, self.axis, site_of(self.site).unit_dim
 
     @property
     def _suffix(self) -> str:
@@ -129,7 +197,7 @@ class Capture:
         if self.site == ATTENTION:
             return _ATTENTION_DOC
         only = " At the readouts only." if self.axis == "row" else ""
-        return SITES[self.site].description + only
+        return site_of(self.site).description + only
 
     @property
     def ragged_dim(self) -> int:

@@ -22,7 +22,7 @@ from fcdb.store.layout import Extent
 from fcdb.store.manifest import FORMAT_VERSION, Manifest, describe_layers, not_stored
 from fcdb.store.plan import read_commit, shards_digest
 from fcdb.store.shards import ShardReader, checked, checksum
-from fcdb.store.sites import ATTENTION, SITES, Capture, Layers, site_name
+from fcdb.store.sites import ATTENTION, Capture, Layers, site_name
 from fcdb.store.storage import DiskStorage
 
 Sites = str | Sequence[str]
@@ -68,7 +68,7 @@ def keeping(manifest: Manifest, kept: BySite) -> Manifest:
     """
     if kept == manifest.layers_by_site:
         return manifest
-    if kept.keys().isdisjoint(SITES):
+    if kept.keys() <= {ATTENTION}:
         raise UsageError(
             "An experiment needs at least one layer of a site other than attention. Keep one, or "
             "delete the whole experiment with `fcdb rm`."
@@ -86,7 +86,7 @@ def with_arrays(manifest: Manifest, captures: Sequence[Capture]) -> Manifest:
     has_all = all(layers[site] == every_layer(site, manifest.shape) for site in layers)
     settings = replace(
         manifest.settings,
-        sites=[site for site in SITES if site in layers],
+        sites=[site for site in layers if site != ATTENTION],
         layers=None if has_all else layers,
         attention=manifest.settings.attention if ATTENTION in layers else "none",
     )

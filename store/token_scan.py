@@ -53,6 +53,20 @@ def stored_layer(manifest: Manifest, capture: Capture, layer: int | None) -> int
     return layer
 
 
+def exact_layer_before(folder: ExperimentFolder, block: int) -> int:
+    """Return the deepest layer of resid, up to `block`, from which a pass could start, or 0.
+
+    It must be stored at every token, and exactly as the model computed it.
+    """
+    manifest, settings = folder.manifest, folder.manifest.settings
+    resid = manifest.find("resid", "token")
+    # A partition can have a commit while the one that stores its prefix has been set aside.
+    is_readable = folder.committed() == folder.written()
+    if resid is None or settings.store_dtype not in ("float32", settings.dtype) or not is_readable:
+        return 0
+    return max((layer for layer in resid.layers if layer <= block), default=0)
+
+
 def require_runs(names: Collection[str], present: Sequence[str]) -> None:
     """Raise NotFoundError if any of the run names `names` is not among those `present`.
 

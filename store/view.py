@@ -18,7 +18,7 @@ from fcdb.store.checked_json import digest
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.gather import column_by_grid, entries_per_chunk
 from fcdb.store.labelled import Labelled, readout_capture, readout_reader
-from fcdb.store.layout import LAST, MEAN, POOLINGS, Floats, Indices
+from fcdb.store.layout import FIRST, LAST, MEAN, POOLINGS, Floats, Indices
 from fcdb.store.manifest import not_stored
 from fcdb.store.results import note_input
 from fcdb.store.selection import Selection, TokenRanges
@@ -180,7 +180,9 @@ class View:
         return selected.with_runs(*self.runs)
 
     def default_readout(self, over: str | None = None) -> str:
-        return MEAN if over is not None else (*self.folder.manifest.row_readouts, LAST)[0]
+        manifest = self.folder.manifest
+        usual = MEAN if manifest.is_encoder else LAST  # An encoder's last token is a separator.
+        return MEAN if over is not None else (*manifest.row_readouts, usual)[0]
 
     def readouts(
         self, readout: str | None, over: str | None = None, columns: Sequence[str] | None = ()
@@ -206,13 +208,12 @@ class View:
         With `readout`, it covers only each run's token at that readout. `layer` can be None if only
         one is stored.
         """
-        manifest, at = (
-            self.folder.manifest,
-            "n_tokens" if readout == LAST else f"{readout}_position",
-        )
+        manifest = self.folder.manifest
+        is_first = readout == FIRST and FIRST not in manifest.readouts
+        at = "n_tokens" if is_first or readout == LAST else f"{readout}_position"
         if readout is None:
             capture = self.every_token()
-        elif readout in POOLINGS and readout not in (LAST, *manifest.readouts):
+        elif readout in POOLINGS and readout not in (FIRST, LAST, *manifest.readouts):
             raise UsageError(f"The {readout} is not a token's state. Choose another `--readout`.")
         else:
             capture = readout_capture(manifest, readout, self.site)
@@ -231,6 +232,8 @@ class View:
                 segments = segments.within(*self.tokens.of_runs(keys.to_pandas()))
             return TokenScan(self.folder, capture, layer, segments, keys)
         positions = np.asarray(runs[at].fill_null(-1), np.int64) - (readout == LAST)
+        if is_first:
+            positions = np.zeros_like(positions)
         if capture.axis == "token":
             segments = Segments.of(runs).within(numbers, positions, positions + 1)
         else:
@@ -291,13 +294,13 @@ class Readouts:
         """
         runs, grid = self.selection.runs, self.selection.grid
         if self.over is not None:
-            end = 0 if self.readout == "first" else -1
+            end = 0 if self.readout == FIRST else -1
             ends = [chosen[end] if len(chosen) else -1 for chosen in self.over.positions(runs)]
             return column_by_grid(pd.DataFrame({"end": np.array(ends, np.int64)}), "end", grid)
         if self.readout in self.selection.folder.manifest.readouts:
             return column_by_grid(runs, f"{self.readout}_position", grid)
         lasts = np.maximum(column_by_grid(runs, "n_tokens", grid) - 1, -1)
-        return np.minimum(lasts, 0) if self.readout == "first" else lasts
+        return np.minimum(lasts, 0) if self.readout == FIRST else lasts
 
     @property
     def n_empty_runs(self) -> int:

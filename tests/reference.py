@@ -1,11 +1,14 @@
 """The independent answer: one plain transformers pass per run, sharing no code with fcdb."""
 
 import json
+import sys
 from collections import defaultdict
+from contextlib import contextmanager
 from functools import partial
 from os.path import commonprefix
 
 import numpy as np
+import pytest
 import torch
 import xarray as xr
 
@@ -91,15 +94,27 @@ def _first_of(module, *names):
     return next((getattr(module, name) for name in names if hasattr(module, name)), None)
 
 
-def plain_sites(model, token_ids):
+def plain_sites(model, token_ids, paths=()):
     """By site and layer, the values (token, unit) that hooks on the usual modules see."""
     decoder, found, hooks = decoder_of(model), defaultdict(dict), []
 
     def keep(site, layer, is_input, _, args, output):
+        if is_input and not args:  # A mixer that is not an MLP is called by keyword.
+            return
         values = args[0] if is_input else output[0] if isinstance(output, tuple) else output
         found[site][layer] = values.reshape(len(token_ids), -1).float().numpy().copy()
 
-    for layer, block in enumerate(_first_of(decoder, "layers", "h")):
+    def keep_routing(layer, router, _, output):
+        if len(output) == 2:  # Llama 4
+            weights, logits = output
+        else:
+            logits, scores, chosen = output
+            weights = torch.zeros_like(logits).scatter(1, chosen, scores)
+        found["expert_weights"][layer] = weights.numpy()
+        if not hasattr(router, "proj"):  # Gemma 4's router returns probabilities.
+            found["router"][layer] = logits.numpy()
+
+    for layer, block in enumerate(blocks := _first_of(decoder, "layers", "h")):
         mixer = _first_of(block, "self_attn", "attn", "attention", "linear_attn", "conv", "mixer")
         mlp = _first_of(block, "mlp", "feed_forward", "mixer")
         added = (mixer, mlp)
@@ -110,28 +125,61 @@ def plain_sites(model, token_ids):
             "mlp_out": added[1],
             "mlp_act": _first_of(mlp, "down_proj", "c_proj", "dense_4h_to_h", "fc2", "w2"),
             "head_out": _first_of(mixer, "o_proj", "c_proj", "dense", "out_proj"),
+            "mlp_in": mlp,
+            "resid_mid": _first_of(block, "pre_feedforward_layernorm", "ln_2", "ffn_norm"),
+            "router": _first_of(_first_of(block, "router"), "proj"),
         }
+        if modules["resid_mid"] is None:  # OLMo 2 has no norm before its MLP.
+            has_norm = not hasattr(block, "post_feedforward_layernorm")
+            modules["resid_mid"] = _first_of(block, "post_attention_layernorm") if has_norm else mlp
+        inner = dict(block.named_modules())
+        modules |= {site: inner.get(site.removeprefix("module:")) for site in paths}
         if hasattr(block, "self_attention"):  # BLOOM's sublayers add the residual themselves.
             projection = block.self_attention.dense
             modules |= {"attn_out": projection, "head_out": projection}
             modules["mlp_out"] = mlp.dense_4h_to_h
         for site, module in modules.items():
             if module is not None:
-                hook = partial(keep, site, layer, site in ("mlp_act", "head_out"))
-                hooks.append(module.register_forward_hook(hook))
-    found["resid"] = dict(enumerate(plain_pass(model, token_ids)[0]))
+                is_input = site in ("mlp_act", "head_out", "mlp_in", "resid_mid")
+                hooks.append(module.register_forward_hook(partial(keep, site, layer, is_input)))
+        if (router := _first_of(mlp, "router", "gate") or _first_of(block, "router")) is not None:
+            hooks.append(router.register_forward_hook(partial(keep_routing, layer)))
+    with spying_on_attention(model) as inputs:
+        found["resid"] = dict(enumerate(plain_pass(model, token_ids)[0]))
+    blocks = [n for n, block in enumerate(blocks) if any(m in inputs for m in block.modules())]
+    for layer, tensors in zip(blocks, inputs.values(), strict=True):
+        for site, values in zip("qkv", tensors, strict=True):
+            found[site][layer] = values[0].transpose(0, 1).flatten(1).float().numpy()
     for hook in hooks:
         hook.remove()
     return found
+
+
+@contextmanager
+def spying_on_attention(model, change=lambda module, *inputs: inputs):
+    """Yield a dict that gains each attention module's queries, keys and values, after `change`."""
+    sources = {sys.modules[type(module).__module__] for module in model.modules()}
+    seen = {}
+
+    def spy(eager, module, query, key, value, *args, **kwargs):
+        seen[module] = change(module, query, key, value)
+        return eager(module, *seen[module], *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for source in sources:
+            if eager := getattr(source, "eager_attention_forward", None):
+                patch.setattr(source, "eager_attention_forward", partial(spy, eager))
+        yield seen
 
 
 def assert_sites_match_plain_hooks(exp, model, tolerance=1e-3):
     """Every stored site of every run, against hooks on that run alone."""
     for query_id, name in exp.sql("select query_id, run from runs").fetchall():
         run = exp.run(query_id, name)
-        expected = plain_sites(model, run.token_id.values.tolist())
+        paths = [site for site in exp.manifest.settings.sites if site.startswith("module:")]
+        expected = plain_sites(model, run.token_id.values.tolist(), paths)
         for capture in (c for c in exp.manifest.stored if c.axis == "token"):
-            got = run[capture.name].sel(layer=list(capture.layers)).values
+            got = run[capture.variable].sel(layer=list(capture.layers)).values
             wanted = np.stack([expected[capture.site][layer] for layer in capture.layers])
             assert relative_error(got.reshape(wanted.shape), wanted) < tolerance, capture.site
 

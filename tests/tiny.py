@@ -54,6 +54,21 @@ OTHERS = {
     "cohere": dict(logit_scale=0.25),
     "lfm2": GROUPED | dict(layer_types=["conv", "full_attention", "conv"]),
 }
+# Mixtures of experts. DeepSeek's first block is dense, and it chooses experts within groups.
+MIXTURES = {
+    "mixtral": GROUPED | dict(num_local_experts=6, num_experts_per_tok=2),
+    "deepseek_v3": dict(
+        first_k_dense_replace=1,
+        n_routed_experts=8,
+        n_group=4,
+        topk_group=2,
+        num_experts_per_tok=3,
+        num_key_value_heads=4,
+        moe_intermediate_size=16,
+        **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "v_head_dim"), 16),
+        **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), 4),
+    ),
+}
 _VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
 _QWEN_VISION = dict(hidden_size=16, intermediate_size=16, depth=1, num_heads=2, out_hidden_size=32)
 # Models that read images too: the settings of each one's text side, and of its vision side.
@@ -116,7 +131,12 @@ def make_tokenizer(sentencepiece=True):
 def make_model(family="llama", seed=0, **changes):
     tokenizer = make_tokenizer(family in SENTENCEPIECE)
     # As in Qwen2, the embedding has more rows than the tokenizer has tokens.
-    settings = SIZES | dict(vocab_size=len(tokenizer) + 8) | (FAMILIES | OTHERS)[family] | changes
+    settings = (
+        SIZES
+        | dict(vocab_size=len(tokenizer) + 8)
+        | (FAMILIES | OTHERS | MIXTURES)[family]
+        | changes
+    )
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **settings)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")

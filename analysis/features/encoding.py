@@ -13,15 +13,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from scipy import sparse
 
+from fcdb.analysis.directions import output_site
 from fcdb.analysis.features import fit
 from fcdb.analysis.features.files import MEMORY, Origin, SaeSource, read_sae, require_same_as_module
-from fcdb.analysis.features.formats import SavedSae, SiteLayer, checked_positive, site_layer_of
+from fcdb.analysis.features.formats import SavedSae, checked_positive
 from fcdb.analysis.features.sae import Sae
 from fcdb.analysis.scheduling import Workers, workers
 from fcdb.errors import NotFoundError
 from fcdb.store.layout import ranges
 from fcdb.store.parquet import read_table
 from fcdb.store.results import part_name, parts_of, result_file
+from fcdb.store.sites import Capture
 from fcdb.store.token_scan import Piece, TokenScan
 from fcdb.store.view import View
 from fcdb.terminal import Reporter
@@ -34,6 +36,8 @@ TASK_VALUES = 2**21
 ROWS_AT_ONCE = 2**19
 Append = Callable[[pd.DataFrame], None]
 Doubles = NDArray[np.float64]
+# The array and the layer that an SAE's output is compared with.
+_Target = tuple[Capture, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,9 +88,11 @@ class Encoding:
             require_same_as_module(
                 source, saved, sae.as_trained(states) * np.float32(sae.input_scale)
             )
+        output = fit.output_place(view.folder.manifest, saved, place)
         parameters = place._asdict() | {
             "digest": sae.digest(),
-            "output_layer": _output_layer(saved, place),
+            "output_site": output.site if output and output.site != place.site else None,
+            "output_layer": output.layer if output else None,
             "readout": readout,
             "run": view.runs and view.runs[0],
             "centred": sae.centred,
@@ -132,8 +138,10 @@ class Encoding:
 
         `append` is called with a table's name and each batch of its rows. `name` labels the SAE.
         """
-        sae, scan, output_layer = self.sae, self.scan, self.row["output_layer"]
-        target = output_layer if output_layer in scan.capture.layers else None
+        sae, scan, layer = self.sae, self.scan, self.row["output_layer"]
+        capture = scan.folder.manifest.find(output_site(self.row), scan.capture.axis)
+        is_stored = capture is not None and layer in capture.layers and capture.width == sae.width
+        target = (capture, layer) if capture and is_stored else None
         with workers(scheduler) as pool, reporter.progress("Encoding", scan.n_tokens) as advance:
             totals = write_features(
                 sae, name, scan, target, pool, partial(append, "features"), advance
@@ -153,6 +161,7 @@ def _prepare_sae(
 
     `centre` and `input_scale` are the user's settings, or None where the user gave none.
     """
+    saved = replace(saved, sae=replace(saved.sae, input_norm=fit.input_norm(saved, scan)))
     if input_scale is not None:
         checked_positive(input_scale, "`--input-scale`")
         saved = replace(saved, sae=replace(saved.sae, input_scale=float(input_scale)))
@@ -167,19 +176,6 @@ def _prepare_sae(
             fit.require_known_scale(saved, sae, sample)
         fit.require_same_model(scan.folder.manifest, saved, sae, sample)
     return sae, reason
-
-
-def _output_layer(saved: SavedSae, place: SiteLayer) -> int | None:
-    """Return the layer of `place.site` whose states the SAE's output predicts.
-
-    That is `place.layer` for a plain SAE. It is None for a transcoder that predicts another site or
-    an unknown one, or that was not trained on `place`.
-    """
-    if not saved.sae.is_transcoder:
-        return place.layer
-    output = site_layer_of(saved.output_hook or "")
-    is_own = site_layer_of(saved.hook or "") == place
-    return output.layer if is_own and output and output.site == place.site else None
 
 
 def describe(row: dict[str, Any], *, is_new: bool) -> str:
@@ -272,7 +268,7 @@ def write_features(
     sae: Sae,
     name: str,
     scan: TokenScan,
-    target_layer: int | None,
+    target: _Target | None,
     pool: Workers,
     append: Append,
     advance: Callable[[int], None],
@@ -280,7 +276,7 @@ def write_features(
     """Encode the scan's tokens, and `append` a row for each active feature of each run's tokens.
 
     A token that several runs share is encoded once. The SAE's output is compared with the states at
-    `target_layer`, unless that is None. `advance` is told the number of tokens done.
+    `target`, unless that is None. `advance` is told the number of tokens done.
 
     `name` is the value of the rows' `sae` column. Return the sums for the SAE's statistics.
     """
@@ -292,7 +288,7 @@ def write_features(
             waiting.clear()
 
     max_tokens = max(TASK_VALUES // max(sae.k or sae.n_features, sae.width), sae.step)
-    tasks = (partial(_encode, piece, target_layer) for piece in _pieces(scan, max_tokens))
+    tasks = (partial(_encode, piece, target) for piece in _pieces(scan, max_tokens))
     for wave in pool.waves_sharing(sae, tasks):
         for encoded in wave:
             totals.add(encoded)
@@ -315,20 +311,20 @@ def _pieces(scan: TokenScan, max_tokens: int) -> Iterator[Piece]:
             yield replace(piece, segments=piece.segments.cut(some[0], some[-1] + 1))
 
 
-def _encode(piece: Piece, target_layer: int | None, sae: Sae) -> _EncodedPiece:
-    """Read and encode one piece, and sum its reconstruction errors against `target_layer`."""
+def _encode(piece: Piece, target: _Target | None, sae: Sae) -> _EncodedPiece:
+    """Read and encode one piece, and sum its reconstruction errors against `target`."""
     states = piece.read()
     features, output = sae.run(states)
     n_uses, n_later = np.zeros((2, len(states)), np.int64)
     for uses in piece.uses():
         n_uses += np.bincount(uses["row"], minlength=len(states))
         n_later += np.bincount(uses["row"][uses["position"] > 0], minlength=len(states))
-    if target_layer is None:
+    if target is None:
         return _EncodedPiece(piece, features, n_uses, n_later, None)
-    if target_layer != piece.layer:
-        states = replace(piece, layer=target_layer).read()
-    target = sae.as_trained(states).astype(np.float64)
-    sums = np.stack([n_later @ target, n_later @ target**2, n_later @ (output - target) ** 2])
+    if target != (piece.capture, piece.layer):
+        states = replace(piece, capture=target[0], layer=target[1]).read()
+    wanted = sae.as_trained(states).astype(np.float64)
+    sums = np.stack([n_later @ wanted, n_later @ wanted**2, n_later @ (output - wanted) ** 2])
     return _EncodedPiece(piece, features, n_uses, n_later, sums)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fcdb.analysis.features.formats import (
+    BEFORE_GAIN,
     LOAD_WITH_SAELENS,
     SUBLAYERS,
     SavedSae,
@@ -19,7 +20,7 @@ from fcdb.errors import UsageError
 from fcdb.store.layout import Floats
 from fcdb.store.lens import read_lens_scalars
 from fcdb.store.manifest import Manifest, describe_layers
-from fcdb.store.sites import n_layers_of
+from fcdb.store.sites import MODULE, n_layers_of
 from fcdb.store.token_scan import TokenScan, token_lists
 
 # An SAE whose FVU is above this is too poor for its errors to say how it was trained.
@@ -29,9 +30,10 @@ TRAINED_FVU = 0.7
 CENTRED_MEAN_SHARE = 0.05
 # One error is clearly less than another if it is so both as a ratio and as a difference in FVU.
 CLEAR_RATIO, CLEAR_DIFFERENCE = 0.8, 0.01
-_SITES_IN_THE_STREAM = ("resid", "attn_out", "mlp_out")
+_SITES_IN_THE_STREAM = ("resid", "attn_out", "mlp_out", "resid_mid")
 # These families change a sublayer's output before they add it to the stream.
 _CHANGE_SUBLAYER_OUTPUT = re.compile(r"gemma-?[2-9](?!b)|olmo-?[2-9](?!b)|bloom", re.IGNORECASE)
+_NORMS_ONLY_OUTPUTS = re.compile(r"olmo-?[2-9](?!b)", re.IGNORECASE)
 # The names that tokenizers give their BOS token, such as <s>, <bos> and <|begin_of_text|>.
 _BOS_TEXT = re.compile(r"<\W?(s|bos(_token)?|(begin|start|end).?of.?(text|sentence))\W?>", re.I)
 
@@ -95,13 +97,51 @@ def _require_trained_site(manifest: Manifest, hook: str, own: SiteLayer, place: 
             f"{place.site} at layer {place.layer}",
             "Leave out `--site` and `--layer`",
         )
-    module = hook.removesuffix(".output").rpartition(".")[2]
-    if module in SUBLAYERS and _CHANGE_SUBLAYER_OUTPUT.search(manifest.model):
+    if _is_changed_before_adding(manifest, hook):
         raise _mismatch_error(
             f"it reads the output of {hook}, but {own.site} is what the block adds, and in "
             f"{manifest.model} those differ",
             "Use an SAE of another site",
         )
+
+
+def _is_changed_before_adding(manifest: Manifest, hook: str) -> bool:
+    """Return whether `hook` is a sublayer's output, and the block adds something else."""
+    module = hook.removesuffix(".output").rpartition(".")[2]
+    return module in SUBLAYERS and bool(_CHANGE_SUBLAYER_OUTPUT.search(manifest.model))
+
+
+def output_place(manifest: Manifest, saved: SavedSae, place: SiteLayer) -> SiteLayer | None:
+    """Return the site and layer whose states an SAE's output predicts, if it reads `place`.
+
+    It is None for a transcoder whose files do not say, or that was not trained on `place`.
+    """
+    if not saved.sae.is_transcoder:
+        return place
+    hook = saved.output_hook or ""
+    output = site_layer_of(hook)
+    if output is None or site_layer_of(saved.hook or "") != place:
+        return None
+    if _is_changed_before_adding(manifest, hook):
+        return output._replace(site=MODULE + hook.removesuffix(".output").rpartition(".")[2])
+    return output
+
+
+def input_norm(saved: SavedSae, scan: TokenScan) -> tuple[bool, float] | None:
+    """Return `Sae.input_norm` for an SAE that reads the stream after a norm without its gain.
+
+    A model's norms are all of one kind, so the lens's tells how to apply that.
+    """
+    manifest = scan.folder.manifest
+    if not (saved.hook or "").endswith(BEFORE_GAIN) or scan.capture.site != "resid_mid":
+        return None
+    if manifest.lens is None or _NORMS_ONLY_OUTPUTS.search(manifest.model):
+        raise UsageError(
+            f"The SAE reads {saved.hook}, but fcdb knows of no such norm before this model's MLP. "
+            "Use an SAE that was trained on this model."
+        )
+    norm = read_lens_scalars(scan.folder.lens_folder)
+    return norm["centred"], norm["epsilon"]
 
 
 def _width(manifest: Manifest, site: str) -> int:

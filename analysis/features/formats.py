@@ -31,11 +31,14 @@ _OTHER_NAMES = {
 _BLOCK = re.compile(r"(?:\w+\.)*?(?:blocks|layers|h)[._](\d{1,9})(?:\.([\w.]+))?", re.ASCII)
 _GEMMA_SCOPE_BLOCK = re.compile(r"layer_(\d{1,9})(?:_.*)?", re.ASCII)
 _GEMMA_SCOPE_REPOSITORY = re.compile(r"gemma-scope.*-(res|mlp|att|transcoders)\b")
+# TransformerLens's name for the stream before the MLP, once it is normalised but has no gain yet.
+BEFORE_GAIN = "ln2.hook_normalized"
 _GEMMA_SCOPE_HOOKS = {
     **dict.fromkeys(("res", "resid_post"), "hook_resid_post"),
     **dict.fromkeys(("mlp", "mlp_out"), "hook_mlp_out"),
     **dict.fromkeys(("att", "attn_out"), "attn.hook_z"),
-    **dict.fromkeys(("transcoders", "transcoder", "clt"), "hook_mlp_in"),
+    "transcoders": BEFORE_GAIN,
+    **dict.fromkeys(("transcoder", "clt"), "mlp.hook_in"),
 }
 SUBLAYERS = {"mlp": "mlp_out"} | dict.fromkeys(("attn", "self_attn", "attention"), "attn_out")
 # By the name within a block: the site, and whether it is the next layer's.
@@ -46,6 +49,9 @@ _WITHIN_BLOCK = {
     **dict.fromkeys(("hook_mlp_out", "mlp.hook_out", "post_feedforward_layernorm"), ("mlp_out", 0)),
     **dict.fromkeys(("mlp.hook_post", "mlp.out.hook_in"), ("mlp_act", 0)),
     **dict.fromkeys(("attn.hook_z", "attn.o.hook_in"), ("head_out", 0)),
+    **dict.fromkeys(("mlp.input", "mlp.hook_in", "pre_feedforward_layernorm"), ("mlp_in", 0)),
+    # TransformerLens's hook_mlp_in comes before the norm.
+    **dict.fromkeys(("hook_resid_mid", "hook_mlp_in", BEFORE_GAIN), ("resid_mid", 0)),
     "self_attn.o_proj.input": ("head_out", 0),
     **{module: (site, 0) for module, site in SUBLAYERS.items()},
 }

@@ -20,6 +20,7 @@ from fcdb.analysis.features.formats import (
     option,
     require_among,
     require_sizes,
+    site_layer_of,
     sparsify_hook,
     unknown_options,
 )
@@ -124,16 +125,28 @@ def is_gemma_scope(arrays: Arrays) -> bool:
 
 
 def from_gemma_scope(config: Config, arrays: Arrays, folder: Path) -> SavedSae:
-    """Read a JumpReLU SAE of Gemma Scope. Only those of Gemma Scope 2 have a config.
+    """Read a JumpReLU SAE or transcoder of Gemma Scope. Only Gemma Scope 2 has configs.
 
     The hook point is inferred from the path `folder` if the config does not give it.
     """
     require_among("architecture", config.get("architecture", "jump_relu"), ("jump_relu",))
-    require_among("type", config.get("type", "sae"), ("sae",))
-    return replace(
-        from_arrays({**arrays, "apply_b_dec_to_input": False}),
-        format="gemma_scope",
-        hook=option(config, "hf_hook_point_in", "") or gemma_scope_hook(folder),
+    require_among("type", config.get("type", "sae"), ("sae", "transcoder"))
+    hook = option(config, "hf_hook_point_in", "") or gemma_scope_hook(folder)
+    place = site_layer_of(hook or "")
+    reads_mlp = place is not None and place.site in ("mlp_in", "resid_mid")
+    weights = Weights(arrays)
+    sae = replace(weights.basic(), threshold=weights.take_threshold())
+    sae = replace(sae, is_transcoder=reads_mlp or config.get("type") == "transcoder")
+    if sae.is_transcoder and "affine_skip_connection" in weights:
+        sae = replace(sae, skip=weights.take("affine_skip_connection", "unit", "unit"))
+    weights.require_all_read()
+    usual_output = f"blocks.{place.layer}.hook_mlp_out" if place and reads_mlp else None
+    return SavedSae(
+        sae,
+        "gemma_scope",
+        "jumprelu",
+        hook=hook,
+        output_hook=option(config, "hf_hook_point_out", "") or usual_output,
         model=option(config, "model_name", "") or None,
         prepend_bos=True,
         context_size=_SCOPE_CONTEXT_SIZE,
@@ -148,8 +161,8 @@ def from_llama_scope(config: Config, arrays: Arrays) -> SavedSae:
     hook = option(config, "hook_point_in", "")
     if option(config, "hook_point_out", hook) != hook:
         raise UsageError(
-            f"It is a transcoder of {hook!r:.80}, and an MLP's input is not a site that fcdb can "
-            "store. Use one of Llama Scope's SAEs."
+            f"It is a transcoder of {hook!r:.80}, whose input and output have separate scales. "
+            "fcdb reads only Llama Scope's SAEs."
         )
     weights = Weights(arrays)
     sae = weights.basic()

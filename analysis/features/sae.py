@@ -44,6 +44,8 @@ class Sae:
     is_transcoder: bool = False
     centred: bool = False
     input_scale: float = 1.0
+    input_norm: tuple[bool, float] | None = None
+    """If the input first goes through the model's norm, less its gain: `centred` and `epsilon`."""
 
     @property
     def width(self) -> int:
@@ -61,7 +63,9 @@ class Sae:
     def digest(self) -> str:
         """Return a hash of the weights and options that determine the features and the output."""
         digest = hashlib.sha256()
-        for value in vars(self).values():
+        for name, value in vars(self).items():
+            if name == "input_norm" and value is None:  # Stored digests do not cover it.
+                continue
             if isinstance(value, np.ndarray):
                 digest.update(repr((value.shape, value.strides)).encode())
                 digest.update(value.ravel("K").data)
@@ -87,7 +91,9 @@ class Sae:
     def _steps(self, states: Floats) -> Iterator[tuple[sparse.csr_array, Floats]]:
         """Yield the features and the output for `step` tokens at a time."""
         for start in range(0, len(states), self.step):
-            scaled = states[start : start + self.step] * np.float32(self.input_scale)
+            scaled = self._through_norm(states[start : start + self.step]) * np.float32(
+                self.input_scale
+            )
             inputs, spread, mean = self._normalized(scaled)
             if self.subtracts_bias:
                 inputs = inputs - self.decoder_bias
@@ -103,6 +109,13 @@ class Sae:
             output += mean
             output /= self.input_scale
             yield features, output
+
+    def _through_norm(self, states: Floats) -> Floats:
+        if self.input_norm is None:
+            return states
+        is_centred, epsilon = self.input_norm
+        states = states - states.mean(-1, keepdims=True) if is_centred else states
+        return np.asarray(states / np.sqrt(np.square(states).mean(-1, keepdims=True) + epsilon))
 
     def _normalized(self, states: Floats) -> tuple[Floats, Floats | int, Floats | int]:
         """Return the normalised states, and the scale and offset that undo the normalisation."""

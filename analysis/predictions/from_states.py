@@ -18,6 +18,7 @@ from fcdb.errors import NotStoredError
 from fcdb.store.layout import Indices
 from fcdb.store.lens import load_lens
 from fcdb.store.materialize import writing
+from fcdb.store.partition_tables import read_partition
 from fcdb.store.view import View
 from fcdb.terminal import Reporter
 
@@ -47,10 +48,10 @@ def predictions_of(view: View, top_k: int, save: bool, reporter: Reporter) -> pa
         if number in found:
             tables.append(found[number])
         elif is_whole:
-            tables.append(files.read_partition(folder, number))
+            tables.append(read_partition(folder, PREDICTIONS, number))
         else:
             selected = RunTokens.of(folder, number).selected(view)
-            tables.append(files.read_partition(folder, number).take(selected))
+            tables.append(read_partition(folder, PREDICTIONS, number).take(selected))
     return files.with_top_k(pa.concat_tables(tables), top_k)
 
 

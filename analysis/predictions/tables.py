@@ -14,7 +14,7 @@ def _coverage(folder: Any) -> QueryCoverage | None:
 
 
 def _is_outdated(folder: Any, file: Any) -> bool:
-    from fcdb.analysis.predictions.files import is_outdated
+    from fcdb.store.partition_tables import is_outdated
 
     return is_outdated(folder, file)
 

@@ -15,7 +15,7 @@ from fcdb.ingest.placement import MAX_PARTITION_RUNS
 from fcdb.store.layout import VALUE_BYTES, choose_tilings
 from fcdb.store.manifest import Manifest, Settings, Shape
 from fcdb.store.origin import IMPORTED, UNKNOWN_MODEL, Origin
-from fcdb.store.sites import SITES, Capture, blocks_needed, site_name
+from fcdb.store.sites import Capture, blocks_needed, site_name, site_of
 
 PARTITION_BYTES, MAX_PARTITION_TOKENS = 2**25, 2**15
 # What is kept of an export's record, besides its model and settings.
@@ -61,7 +61,7 @@ def _manifest(
             f"A model of {n_blocks} blocks has no layer {layers[-1]} of {site}. Correct "
             "`--n-blocks` or `--layers`."
         )
-    shape = Shape(0, width, int(SITES[site].has_heads), 0, ())
+    shape = Shape(0, width, int(site_of(site).has_heads), 0, ())
     if exported:
         shape = Shape(**exported["shape"])
     n_layers = n_blocks or blocks_needed(site, layers)

@@ -9,6 +9,7 @@ from fcdb.validation import validated
 
 if TYPE_CHECKING:
     from fcdb.database import Database, Experiment
+    from fcdb.model.edits import Edit
     from fcdb.monitor import Probe, load_probe
     from fcdb.patching.contrast import Contrast
     from fcdb.queries.schema import Run
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Contrast",
     "Database",
+    "Edit",
     "Experiment",
     "FcdbError",
     "Probe",
@@ -30,6 +32,7 @@ __all__ = [
 _MODULES = {
     "Contrast": "patching.contrast",
     "Database": "database",
+    "Edit": "model.edits",
     "Experiment": "database",
     "Probe": "monitor",
     "Run": "queries.schema",

@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from fcdb.figures import Figures
     from fcdb.operations import analyze as _analyze
     from fcdb.operations import annotate as _annotate
+    from fcdb.operations import attention as _attention
     from fcdb.operations import attribution as _attribution
     from fcdb.operations import compare as _compare
     from fcdb.operations import describe as _describe
     from fcdb.operations import encode as _encode
     from fcdb.operations import extend as _extend
+    from fcdb.operations import intervene as _intervene
     from fcdb.operations import lens as _lens
     from fcdb.operations import maintain as _maintain
     from fcdb.operations import patch as _patch
@@ -45,6 +47,7 @@ class Experiment(ExperimentHandle, paper.PaperMethods):
         analyze = _analyze.analyze
         analyze_warning = _warning.analyze_warning
         annotate = _annotate.annotate
+        attention = _attention.attention
         attribution = _attribution.attribution
         batches = _read.batches
         circuit = _patch.circuit
@@ -55,8 +58,10 @@ class Experiment(ExperimentHandle, paper.PaperMethods):
         export = _share.export
         extend = _extend.extend
         fit_lens = _lens.fit_lens
+        head_scores = _attention.head_scores
         headline = _analyze.headline
         info = _describe.info
+        intervene = _intervene.intervene
         lens = _lens.lens
         load_lens = _lens.load_lens
         neighbours = _search.neighbours

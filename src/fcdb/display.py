@@ -51,10 +51,13 @@ def in_reverse_video(line: str) -> str:
     return _MARKED.sub("\x1b[7m\\1\x1b[0m", line)
 
 
-def show_query(selection: Selection, lens: Lens, readout: str, study: Study) -> Iterator[str]:
+def show_query(
+    selection: Selection, lens: Lens | None, readout: str, study: Study
+) -> Iterator[str]:
     """Yield the lines of `fcdb show`: one query's tokens, then its logit lens at each layer.
 
-    `selection` holds the query, and the lens is applied to its stored states at `readout`.
+    `selection` holds the query, and the lens is applied to its stored states at `readout`. An
+    encoder has no lens, so only its tokens are shown.
     """
     # These import xarray, which `fcdb top` does without.
     from fcdb.analysis.lens import apply_lens
@@ -67,6 +70,8 @@ def show_query(selection: Selection, lens: Lens, readout: str, study: Study) -> 
         yield f"{run.run:<10} " + "|".join(["...", *tokens] if skipped else tokens)
     if study.span_legend:
         yield study.span_legend
+    if lens is None:
+        return
     states = Labelled(selection, study.reserved_names).states(readout).isel(query=0).compute()
     runs = [run for run in selection.runs["run"] if run not in study.auxiliary_runs]
     logits = apply_lens(states.sel(run=runs), lens)

@@ -11,6 +11,7 @@ from fcdb.analysis.probes.label_rows import require_one_meaning, run_values
 from fcdb.analysis.similarity import principal_components
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.handles import DatabaseHandle, ExperimentHandle
+from fcdb.operations.attention import attention
 from fcdb.operations.compare import compare
 from fcdb.parameters import Count, SiteName
 from fcdb.patching.circuit_tables import INTEGRATED
@@ -23,6 +24,7 @@ from fcdb.report.style import literal
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.labelled import Labelled
 from fcdb.store.manifest import describe_layers, not_stored
+from fcdb.store.patterns import rebuildable_blocks
 from fcdb.store.sites import ATTENTION
 from fcdb.store.token_scan import require_runs
 from fcdb.studies.forced_completion.report.figures import PaperFigures
@@ -175,7 +177,8 @@ class Figures(PaperFigures):
         if not isinstance(shown, slice) or texts[shown].empty:
             raise UsageError(f"positions must be a slice of 0 to {len(texts)}, as in slice(0, 9).")
         if "token" in weights.dims:
-            values = np.where(np.tri(len(texts), dtype=bool), weights, np.nan)
+            is_visible = np.tri(len(texts), dtype=bool) | self._experiment.manifest.is_encoder
+            values = np.where(is_visible, weights, np.nan)
             cells = pd.DataFrame(values, texts.rename("Token"), texts).iloc[shown, shown]
         else:
             readouts = pd.Index(weights["readout"].values, name="Readout")
@@ -191,23 +194,27 @@ class Figures(PaperFigures):
     ) -> xr.DataArray:
         """Read one block's attention weights, with dimensions (token or readout, source)."""
         exp = self._experiment
-        if (capture := exp.manifest.find(ATTENTION, "pair")) is None:
+        capture, rebuilt = exp.manifest.find(ATTENTION, "pair"), rebuildable_blocks(exp.manifest)
+        if capture is None and not rebuilt:
             raise not_stored("Attention is not stored", "`--attention all`")
-        n_blocks = exp.manifest.shape.n_layers
+        n_blocks, n_heads = exp.manifest.shape.n_layers, exp.manifest.shape.n_heads
         Between(-n_blocks)("block", block)
         if block < 0:
             block += n_blocks
-        if block not in capture.layers:
-            stored = describe_layers(capture.layers)
+        if block not in (blocks := sorted({*rebuilt, *(capture.layers if capture else ())})):
+            stored = describe_layers(blocks)
             raise NotFoundError(f"No attention is stored for block {block}. Choose from {stored}.")
-        if head not in (None, *range(capture.width)):
-            raise NotFoundError(f"There is no head {head!r}. Choose from 0 to {capture.width - 1}.")
+        if head not in (None, *range(n_heads)):
+            raise NotFoundError(f"There is no head {head!r}. Choose from 0 to {n_heads - 1}.")
         selection = exp._query(query_id)
         present = selection.runs["run"].tolist()
         run = run or present[0]
         require_runs([run], present)
-        weights = Labelled(selection.with_runs(run), exp.study.reserved_names).dataset()[ATTENTION]
-        weights = weights.isel(query=0, run=0).sel(block=block).compute()
+        if block in rebuilt:
+            weights = attention(exp, query_id, run, layers=block, heads=head).sel(block=block)
+        else:
+            labelled = Labelled(selection.with_runs(run), exp.study.reserved_names)
+            weights = labelled.dataset()[ATTENTION].isel(query=0, run=0).sel(block=block).compute()
         return weights.mean("head") if head is None else weights.sel(head=head)
 
     def cka(

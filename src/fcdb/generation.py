@@ -13,6 +13,7 @@ from fcdb.model.options import Decoding
 from fcdb.queries import LabelledSet, QuerySet, Record, RecordSet
 from fcdb.queries.responses import answer_word
 from fcdb.store.folder import ExperimentFolder
+from fcdb.store.manifest import needs_causal_model
 from fcdb.store.parquet import GRADES, RESPONSE_PREFIX
 from fcdb.store.plan import common_types
 from fcdb.studies.built_in import BUILT_IN
@@ -66,6 +67,8 @@ def generate(
     from fcdb.ingest.tokenising import token_limit
 
     source = find_model(model, tokenizer, options_for(options, query_set.template))
+    if source.is_encoder:
+        raise needs_causal_model(source.name, "Generation")
     length = Between(1, token_limit(source) - 1)("max_new_tokens", request.decoding.max_new_tokens)
     # A set's own template may show example answers in a form that conflicts with `ask_options`.
     is_suited = query_set.template == "chat" or not request.ask_options

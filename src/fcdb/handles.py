@@ -165,6 +165,17 @@ class ExperimentHandle(Handle):
         warnings.warn(f"Experiment {self.name!r} is unfinished. {coverage.note}", stacklevel=4)
         return {"coverage": coverage.summary}
 
+    def _one_run(self, query_id: str | int, run: str | None) -> "Selection":
+        """Select one run of a stored query. `run` may be None if the query has only one."""
+        selection = self._query(query_id)
+        present = selection.runs["run"].tolist()
+        name = present[0] if run is None and len(present) == 1 else run
+        if name not in present:
+            raise NotFoundError(
+                f"Query {query_id!r} has no run {run!r}. Choose from {', '.join(present)}."
+            )
+        return selection.with_runs(str(name))
+
     def _query(self, query_id: str | int) -> "Selection":
         """Return one query's runs, or raise an error that says why it has none."""
         from fcdb.store.selection import Selection

@@ -14,7 +14,7 @@ from fcdb.parameters import FilePath
 from fcdb.store.layout import Floats
 from fcdb.store.locations import local_path
 from fcdb.store.probe_file import ProbeRecord, read_probe, write_probe
-from fcdb.store.sites import SITES
+from fcdb.store.sites import site_of
 from fcdb.validation import validated
 
 
@@ -208,7 +208,7 @@ class Probe(ProbeRecord):
             yield scores
 
     def _score_labelled(self, xr: Any, states: Any) -> Any:
-        names = ("head", *dict.fromkeys(site.unit_dim for site in SITES.values()))
+        names = ("head", "key_head", *dict.fromkeys(["unit", site_of(self.site).unit_dim]))
         unit_dims = [dim for dim in names if dim in states.dims] or list(states.dims[-1:])
         states = states.transpose(..., *unit_dims)
         n_leading = states.ndim - len(unit_dims)

@@ -45,7 +45,7 @@ SiteName = Annotated[str, sites.site_name, Flag(metavar="SITE")]
 SiteNames = Annotated[str | Sequence[str] | None, Flag(metavar="SITE,...")]
 Site = Annotated[
     SiteName | None,
-    Doc(f"The site to read: {', '.join(sites.SITES)}. The default is the first that is stored."),
+    Doc("The site to read, such as resid or mlp_act. The default is the first that is stored."),
 ]
 Layer = Annotated[
     int | None,

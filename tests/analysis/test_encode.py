@@ -149,7 +149,7 @@ def test_a_features_direction_outlives_the_files(exp, tmp_path):
         (dict(hook="blocks.0.hook_resid_pre"), {}, "layers=0"),
         (dict(hook="blocks.20.hook_resid_pre"), {}, "no layer 20"),
         (dict(hook="blocks.1.hook_attn_out"), {}, "sites='attn_out'"),
-        (dict(hook="blocks.1.hook_resid_mid"), dict(site="resid", layer=1), "not a site"),
+        (dict(hook="blocks.1.attn.hook_pattern"), dict(site="resid", layer=1), "not a site"),
         (dict(hook=None), dict(layer=1), "which site"),
         (dict(hook=None), dict(site="resid"), "which layer"),
         ({}, dict(layer=2), "resid at layer 1, and not resid at layer 2"),

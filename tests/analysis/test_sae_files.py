@@ -134,8 +134,8 @@ def test_gemma_scope(tmp_path, folder, place):
         ("transformer.h.10", ("resid", 11)),
         ("model.layers.3.mlp", ("mlp_out", 3)),
         ("layers.3.input", ("resid", 3)),
-        ("layers.3.mlp.input", None),
-        ("blocks.3.hook_resid_mid", None),
+        ("layers.3.mlp.input", ("mlp_in", 3)),
+        ("blocks.3.hook_resid_mid", ("resid_mid", 3)),
         ("hook_embed", None),
     ],
 )

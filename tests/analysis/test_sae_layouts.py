@@ -152,7 +152,7 @@ def test_an_early_sparsify_transcoder_is_marked_only_in_its_runs_config(exp, x, 
 
     (run / "config.json").write_text('{"sae": {"k": 6}, "transcode": true}')
     for source in (run / "layers.1.mlp", "lab/run/layers.1.mlp"):
-        assert_refused(exp, source, r"reads 'layers\.1\.mlp\.input', which is not a site")
+        assert_refused(exp, source, "mlp_in is not stored")
     # Unlike today's transcoders, these subtracted b_dec from their input.
     features = top_k(saes.standard(W, x))
     output, target = decoded(features) + x @ skip.T, saes.states(exp, 2)[1]

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fcdb.model import attention, runner, tree_attention
 from fcdb.model.anatomy import dissect
-from fcdb.model.inputs import Edit, ModelInput, Read, StoredStates
+from fcdb.model.inputs import InputEdit, ModelInput, Read, StoredStates
 from fcdb.model.runner import PlainRunner
 from fcdb.model.tree_runner import TreeRunner
 from fcdb.store.layout import ranges
@@ -95,7 +95,9 @@ def test_edits_with_and_without_stored_states(kind, texts, max_tokens, from_stor
         position = random.randrange(len(texts[n]))
         values = stored.states[1, : random.randint(1, len(texts[n]) - position)].flip(1)
         trials.append(
-            ModelInput(texts[n], (Edit("resid", random.randrange(3), position, values),), places[n])
+            ModelInput(
+                texts[n], (InputEdit("resid", random.randrange(3), position, values),), places[n]
+            )
         )
     ends = np.array([len(trial.token_ids) - 1 for trial in trials])
     [[got]] = chosen.run(

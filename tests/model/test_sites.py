@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, get_peft_model
-from reference import assert_sites_match_plain_hooks
+from reference import assert_sites_match_plain_hooks, decoder_of, plain_pass
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -18,11 +18,13 @@ from variants import with_exhaustive
 
 from fcdb.errors import ModelError
 
-SITES = ["resid", "attn_out", "mlp_out", "mlp_act", "head_out"]
+SITES = ["resid", "attn_out", "mlp_out", "mlp_act", "head_out", "mlp_in", "resid_mid", *"qkv"]
 OWN = ["Is aspirin safe with warfarin?", "The loan is due.", "It is"]
 TEXTS = [*OWN[:2], *(tiny.HEADER + text for text in OWN)]
-NOT_ADDED = {"attn_out": "does not simply add", "mlp_out": "does not simply add"}
+NO_MIDDLE = {"resid_mid": "does not add its attention's output to its input before"}
+NOT_ADDED = {"attn_out": "does not simply add", "mlp_out": "does not simply add"} | NO_MIDDLE
 EXPERTS = {"mlp_act": "mixture of experts"}
+NO_MLP = {"mlp_in": "no single MLP"}
 TWO_WIDTHS = "cannot be stored as one array"
 # For each public family: its runner, and the sites that are refused with their causes.
 PUBLIC = {
@@ -33,9 +35,9 @@ PUBLIC = {
     **dict.fromkeys(("dsv2", "dsv3", "gptoss", "llama4", "mixtral", "qwen3moe"), ("tree", EXPERTS)),
     **dict.fromkeys(("qwen3.5moe", "qwen3next"), ("batched", EXPERTS)),
     "qwen3.5": ("batched", {}),
-    "nemotronh": ("batched", NOT_ADDED | EXPERTS),
-    "gemma4e": ("tree", NOT_ADDED | dict.fromkeys(("head_out", "mlp_act"), TWO_WIDTHS)),
-    "gemma4moe": ("tree", EXPERTS | {"head_out": TWO_WIDTHS}),
+    "nemotronh": ("batched", NOT_ADDED | EXPERTS | NO_MLP),
+    "gemma4e": ("tree", NOT_ADDED | dict.fromkeys(("head_out", "mlp_act", *"qkv"), TWO_WIDTHS)),
+    "gemma4moe": ("tree", EXPERTS | NO_MLP | dict.fromkeys(("head_out", *"qkv"), TWO_WIDTHS)),
 }
 # Each has the design of a tiny family, or of another public one.
 REPEATED = (
@@ -51,22 +53,39 @@ def check_every_site(db, model, tokenizer, runner, refused):
         with pytest.raises(ModelError, match=f"{site} cannot be stored.*{cause}|{site} {cause}"):
             db.ingest(model, TEXTS, sites=site, **options)
     assert db.experiments == []
-    exp = db.ingest(model, TEXTS, sites=[s for s in SITES if s not in refused], **options)
+    sites = [site for site in SITES if site not in refused]
+    blocks = list(decoder_of(model).modules())
+    if any(hasattr(module, "experts") for module in blocks):
+        sites.append("router")
+    exp = db.ingest(model, TEXTS, sites=sites, **options)
     commits = [json.loads(file.read_text()) for file in exp.path.glob("commits/*")]
     assert {commit["method"] for commit in commits} <= set(runner.split(","))
     shared = "select count(distinct partition), count(distinct path_starts[1]) from runs"
     [(n_partitions, n_prefixes)] = exp.sql(f"{shared} where query_id > 'q002'").fetchall()
     assert n_partitions > 1 and n_prefixes == 1
     assert_sites_match_plain_hooks(exp, model)
+    if "q" in sites:
+        assert_rebuilt_attention_is_the_models(exp, model)
     return exp
+
+
+def assert_rebuilt_attention_is_the_models(exp, model):
+    rebuilt = exp.attention("q003")
+    expected = plain_pass(model, exp.run("q003").token_id.values.tolist())[1]
+    assert rebuilt.sizes["token"] > 2 * tiny.WINDOW
+    np.testing.assert_allclose(rebuilt, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES | tiny.OTHERS)
 def test_tiny_families(db, family):
     runner = "batched" if family in ("bloom", "lfm2") else "tree"
-    refused = NOT_ADDED if family == "granite" else {}
+    refused = {
+        "granite": NOT_ADDED,
+        **dict.fromkeys(("gpt_neox", "phi", "cohere"), NO_MIDDLE),  # Their sublayers are parallel.
+        "bloom": dict.fromkeys("qkv", "no attention function"),
+    }.get(family, {})
     run = check_every_site(db, *tiny.make_model(family), runner, refused).run("q003")
-    if not refused:
+    if "attn_out" not in refused:
         added = run.hidden.diff("layer", label="lower")
         np.testing.assert_allclose(added, (run.attn_out + run.mlp_out)[:-1], atol=1e-4)
 

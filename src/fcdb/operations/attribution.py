@@ -97,7 +97,7 @@ def attribution(
     from fcdb.frames import PrintableFrame
     from fcdb.store.materialize import Output, Part, materialize
 
-    exp.folder.require_model()
+    exp.folder.require_causal_model()
     if site is not None and site not in SITE_COMPONENTS:
         raise UsageError(
             f"{site} is not added to the residual stream, so it has no direct part in the logits. "

@@ -113,7 +113,8 @@ def show(exp: "ExperimentHandle", query_id: str | int, readout: Readout = None) 
     from fcdb.display import show_query
 
     readout = readout or exp._view().default_readout()
-    return "\n".join(show_query(exp._query(query_id), exp.load_lens(), readout, exp.study()))
+    lens = None if exp.manifest.is_encoder else exp.load_lens()
+    return "\n".join(show_query(exp._query(query_id), lens, readout, exp.study()))
 
 
 @operation()

@@ -54,7 +54,8 @@ SAES = _table(
     """sae:text source:text origin:text digest:text format:text architecture:text
     site:text layer:int output_layer:int
     readout:text condition:text centred:bool centred_because:text input_scale
-    n_features:int n_tokens:int fvu l0 n_dead:int mismatch:text run:text n_queries:int""",
+    n_features:int n_tokens:int fvu l0 n_dead:int mismatch:text run:text n_queries:int
+    output_site:text""",
 )
 
 
@@ -77,7 +78,7 @@ def encode(
     scheduler: Scheduler = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Store the features that a sparse autoencoder (SAE) finds in each token.
+    """Store the features that a sparse autoencoder (SAE) or a transcoder finds in each token.
 
     The active features go to the table `features`, each feature's decoder direction and statistics
     to `sae_features`, and a description of the SAE to `saes`.

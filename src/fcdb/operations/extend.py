@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fcdb.analysis.experts import unlisted_partitions
 from fcdb.operation import command, operation
 from fcdb.parameters import (
     Device,
@@ -77,7 +78,8 @@ def extend(
 
     def is_due() -> bool:
         folder = exp.folder
-        return bool(layers_to_add(folder.manifest, layers, sites) or missing_projections(folder))
+        lacking = missing_projections(folder) or unlisted_partitions(folder)
+        return bool(layers_to_add(folder.manifest, layers, sites) or lacking)
 
     with writing(exp.folder, is_due) as has_work:
         if has_work:

@@ -206,7 +206,7 @@ def _run(db: "DatabaseHandle", call: "partial[Any]", dry_run: DryRun = False) ->
 _NOT_CHECKED = (
     *("queries", "name", "limit", "sites", "layers", "tokens", "attention", "store_dtype"),
     *("max_tokens", "control", "seed", "dtype", "device", "device_map", "scheduler", "append"),
-    *("partition_tokens", "predictions", "quiet"),
+    *("partition_tokens", "predictions", "edits", "quiet"),
 )
 
 

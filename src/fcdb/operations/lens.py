@@ -122,7 +122,7 @@ def fit_lens(
     from fcdb.analysis.fitted_lens import fit_layers, lens_key
     from fcdb.store.materialize import Output, Part, materialize
 
-    exp.folder.require_model()
+    exp.folder.require_causal_model()
     if site != "resid":
         raise UsageError(f"A lens reads resid, not {site}. Leave out `--site`.")
     if not 0 < held_out < 1:

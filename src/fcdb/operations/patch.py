@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from fcdb.errors import UsageError
 from fcdb.operation import Flag, command, operation
 from fcdb.parameters import Condition, Where
 from fcdb.patching import tables  # noqa: F401 (Importing it declares the tables.)
@@ -31,7 +32,8 @@ def patch(
     Each patch replaces one activation of a run with that of another run, and measures the change in
     the logits. The rows go to the table `patching`. Patches that are stored already are not run
     again. Pairs and multiple choice have runs to patch between, and their study also stores
-    summaries. For any other study, give `source` and `target`, or set its `contrast`.
+    summaries. For any other study, give `source` and `target`, or set its `contrast`. For
+    plain texts, those are the ids of two queries.
 
     Returns
     -------
@@ -44,7 +46,7 @@ def patch(
     """
     from fcdb.studies.study import study_or_base
 
-    exp.folder.require_model()
+    exp.folder.require_causal_model()
     checked, reporter = PatchOptions(sweep=sweep, **options), Reporter(quiet)
     study, query_ids = study_or_base(exp.manifest.settings.kind)(), exp._view(where=where).query_ids
     setup = study.patch_setup(exp, checked, reporter)
@@ -110,9 +112,11 @@ def circuit(
     """
     from fcdb.studies.study import study_or_base
 
-    exp.folder.require_model()
+    exp.folder.require_causal_model()
     checked, reporter = CircuitOptions(**options), Reporter(quiet)
     setup = study_or_base(exp.manifest.settings.kind)().patch_setup(exp, checked, reporter)
+    if (checked.metric or setup.by_position.metric) == "loss":
+        raise UsageError("A circuit is measured at one token, so not by loss. Use `--metric kl`.")
     query_ids, test_ids = (exp._view(where=condition).query_ids for condition in (where, test))
     from fcdb.patching.circuits import find_circuit
 

@@ -67,7 +67,7 @@ def predictions(
     from fcdb.analysis.predictions.from_states import predictions_of
     from fcdb.analysis.predictions.tokens import for_display
 
-    exp.folder.require_model()
+    exp.folder.require_causal_model()
     attrs, view = exp._coverage(), exp._view("resid", where, run)
     rows = for_display(view.folder, predictions_of(view, top_k, save, Reporter(quiet)))
     rows.attrs = attrs
@@ -136,8 +136,8 @@ def divergence(
     from fcdb.store.materialize import Output, Part, due_parts, materialize
 
     one, other, reporter = db[first], db[second], Reporter(quiet)
-    one.folder.require_model()
-    other.folder.require_model()
+    one.folder.require_causal_model()
+    other.folder.require_causal_model()
     attrs, view = other._coverage() | one._coverage(), one._view("resid", where, run)
     # The tables that `where` reads are no inputs, since a selection is never stored.
     versions = {"trained_on": [other.name, other.folder.data_version()]}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Annotated, Any
 
-from fcdb.errors import NotFoundError, UsageError
+from fcdb.errors import UsageError
 from fcdb.operation import Doc, operation
 from fcdb.parameters import (
     Layer,
@@ -57,7 +57,7 @@ def states(
     memory. Queries come in the order of their set. Write `states["query"]` for their ids, because
     `states.query` is a method of xarray. Layers have the coordinate `depth`. Pairs also have
     `prompt`, `domain`, `category` and the three answers' token ids, and labelled statements and
-    responses have a `label` of 1, 0 or NaN. The site `head_out` adds the dimension `head`.
+    responses have a `label` of 1, 0 or NaN. `head_out`, `q`, `k` and `v` add the dimension `head`.
 
     Examples
     --------
@@ -120,7 +120,7 @@ def dataset(
 
     view = exp._view(site, where, run)
     everything = Labelled(view.selection(), view.reserved).dataset()
-    return everything if site is None else everything[[token_capture(exp.manifest, site).name]]
+    return everything if site is None else everything[[token_capture(exp.manifest, site).variable]]
 
 
 @operation()
@@ -146,20 +146,14 @@ def run(exp: "ExperimentHandle", query_id: str | int, run: str | None = None) ->
     `token_id`, `text`, `segment` and `span`, and sources have `source_text` and `source_span`.
     `n_stem` is the number of tokens before the answer.
 
-    The last dimension is `neuron` for `mlp_act`, and `head_unit` for `head_out`. `layer` covers the
-    layers of every site, and a site is NaN at a layer that it lacks. So select layers by number,
-    with `.sel`.
+    A site that is not as wide as the residual stream has its own last dimension, such as `neuron`
+    for `mlp_act`. Where several heads share each key, `k` and `v` have `key_head` in place of
+    `head`. `layer` covers the layers of every site, and a site is NaN at a layer that it lacks. So
+    select layers by number, with `.sel`. An encoder's `attention` is rebuilt from `q` and `k`.
     """
     from fcdb.store.labelled import Labelled
 
-    selection = exp._query(query_id)
-    present = selection.runs["run"].tolist()
-    name = present[0] if run is None and len(present) == 1 else run
-    if name not in present:
-        raise NotFoundError(
-            f"Query {query_id!r} has no run {run!r}. Choose from {', '.join(present)}."
-        )
-    labelled = Labelled(selection.with_runs(str(name)), exp.study.reserved_names)
+    labelled = Labelled(exp._one_run(query_id, run), exp.study.reserved_names)
     return labelled.dataset(in_memory=True).isel(query=0, run=0)
 
 

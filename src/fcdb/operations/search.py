@@ -281,7 +281,7 @@ def _place(
 
     Exactly one of `direction` and `unit` must be given.
     """
-    from fcdb.analysis.directions import find_feature, names_feature, saved_probe
+    from fcdb.analysis.directions import find_feature, names_feature, output_site, saved_probe
 
     if (direction is None) == (unit is None):
         raise UsageError("Give either a direction or a unit.")
@@ -290,7 +290,7 @@ def _place(
     if not names_feature(direction):
         return site, layer
     sae, _ = find_feature(exp.folder, direction)
-    return site or sae["site"], sae["output_layer"] if layer is None else layer
+    return site or output_site(sae), sae["output_layer"] if layer is None else layer
 
 
 def _axis(

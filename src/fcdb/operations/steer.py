@@ -89,7 +89,7 @@ def steer(
     """
     from fcdb.frames import PrintableFrame
 
-    exp.folder.require_model()
+    exp.folder.require_causal_model()
     checked, query_ids = SteerOptions(scale=scale, **options), exp._view(where=where).query_ids
     layers, attrs = _steered_layers(exp, direction, layer, checked.site), exp._coverage()
     from fcdb.patching.steering import run_steering

@@ -14,7 +14,7 @@ from fcdb.report.results import Results
 from fcdb.report.style import BLUE, ORANGE, PALETTE, literal
 from fcdb.store.layout import Indices, token_places
 from fcdb.store.manifest import describe_layers
-from fcdb.store.sites import ATTENTION, SITES, Capture
+from fcdb.store.sites import ATTENTION, Capture
 from fcdb.store.sql_views import sql_name
 from fcdb.store.tables import TABLES
 
@@ -23,7 +23,7 @@ MAX_NORM_VALUES = 2**22
 MIN_LOG_RANGE = 100
 # With more layers than this, a dot on each would hide the line.
 MAX_DOTTED_LAYERS = 12
-_SITES = {name: f"the site {name}" for name in SITES} | {
+_SITE_PHRASES = {
     "resid": "the state between blocks",
     "attn_out": "attention's output",
     "mlp_out": "the MLP's output",
@@ -39,12 +39,16 @@ _LENGTHS = """
 """
 
 
+def _site_phrase(site: str) -> str:
+    return _SITE_PHRASES.get(site, f"the site {site}")
+
+
 def _stored_captures(results: Results) -> list[Capture]:
     """Return one capture for each stored site, preferring the one that has every token."""
     manifest = results.folder.manifest
     found = (
         manifest.find(site, "token") or manifest.find(site, "row") or manifest.find(site, "pair")
-        for site in _SITES
+        for site in manifest.layers_by_site
     )
     return [capture for capture in found if capture]
 
@@ -101,7 +105,7 @@ def _norms(capture: Capture, results: Results, _: str) -> Curves:
         lines.append(series(label, rows.assign(layer=capture.layers, n=len(places)), colour, style))
     if not lines:
         raise results.inapplicable()
-    title = f"Length of {_SITES[capture.site]}"
+    title = f"Length of {_site_phrase(capture.site)}"
     bounds = pd.concat(line.rows[["low", "high"]] for line in lines)
     is_wide = 0 < MIN_LOG_RANGE * bounds["low"].min() < bounds["high"].max()
     return Curves(title, "Euclidean norm", lines, None, "layer", "Layer", log_scale=is_wide)
@@ -133,7 +137,14 @@ def _captures(results: Results) -> pd.DataFrame:
 
 def _capture_cells(rows: pd.DataFrame) -> Cells:
     return [
-        ["", f"{_SITES[r.site]} ({r.site})", r.layers, r.tokens, f"{r.width:,}", r.store_dtype]
+        [
+            "",
+            f"{_site_phrase(r.site)} ({r.site})",
+            r.layers,
+            r.tokens,
+            f"{r.width:,}",
+            r.store_dtype,
+        ]
         for r in rows.itertuples()
     ]
 
@@ -149,7 +160,7 @@ def _capture_summary(results: Results) -> Iterator[str]:
         where = tokens if tokens == "every token" else f"chosen positions ({tokens})"
         noun = "layers" if len(capture.layers) > 1 else "layer"
         layers = f"{noun} {describe_layers(capture.layers)}"
-        yield f"It stores {_SITES[capture.site]}, at {where}, in {layers}."
+        yield f"It stores {_site_phrase(capture.site)}, at {where}, in {layers}."
 
 
 CAPTURE_SECTION = Section(

@@ -43,6 +43,7 @@ class Continuations(Study):
     """
 
     name = "continuations"
+    needs_causal_model = True
     row_noun = "prompts, each continued in its own words"
     columns = schema("text:text messages:text response:text max_new_tokens:int")
     advice = "Give a column that holds prompts, with `--map text=COLUMN`."

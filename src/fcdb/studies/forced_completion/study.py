@@ -37,6 +37,7 @@ class ForcedCompletion(Study):
 
     readouts = READOUTS
     attention = "all"
+    needs_causal_model = True
     columns = QUERY_COLUMNS
     correctable = ("domain", "category", "label")
     advice = "Give answers that differ in a token; ending each with a full stop is often enough."
@@ -179,6 +180,7 @@ class Statements(ForcedCompletion):
 
     name = "statements"
     row_noun = "statements labelled true or false"
+    needs_causal_model = False
 
 
 class Generated(ForcedCompletion):

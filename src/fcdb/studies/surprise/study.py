@@ -33,6 +33,7 @@ class Surprise(Study):
     """Prompts that are each run with several true words, false words and unrelated tokens."""
 
     name = "surprise"
+    needs_causal_model = True
     readouts = (ANSWER,)
     row_noun = "prompts with several true and false answers"
     columns = schema("""prompt:text true_answers:texts false_answers:texts domain:text category:text
