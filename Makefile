@@ -104,6 +104,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python bench/geometry.py
 	$(BIN)/python bench/residual_sweep.py
 	$(BIN)/python bench/circuits.py
+	$(BIN)/python bench/interventions.py
 	$(BIN)/python bench/probe_scaling.py
 	$(BIN)/python bench/token_probe.py fcdb-bench-tokens
 	$(BIN)/python bench/plain.py
