@@ -35,7 +35,7 @@ SLOWER = 1.10
 REPEAT_SECONDS = 0.25
 
 # `exp` holds pairs with all their results, `raw` the same pairs with none, and `texts` plain texts.
-# `answers` holds graded responses, in a database of its own.
+# `answers` holds graded responses, and `heads` queries and keys, each in a database of its own.
 # Lazy results are computed, so that the reading is timed too.
 PYTHON_CALLS = [
     "fcdb.open()",
@@ -89,6 +89,9 @@ PYTHON_CALLS = [
     "raw.patch('mlp')",
     "raw.circuit(where='ordinal % 6 = 0', steps=2, sizes=[10])",
     "raw.steer('direction.npy', layer=1)",
+    "raw.intervene(['head_out 1 zero heads=0,2', 'mlp_out 1 mean'])",
+    "heads.attention('t1', block=1)",
+    "heads.head_scores()",
     "raw.drop(layers=[1])",
     "exp.copy_to('other')",
     "texts.states('mean').compute()",
@@ -155,6 +158,8 @@ COMMANDS = [
     "fcdb circuit raw --where 'ordinal % 12 < 2' --steps 2 --sizes 10",
     "fcdb attribute raw",
     "fcdb steer raw --direction direction.npy --layer 1 --where 'ordinal % 6 = 0' --generate 2",
+    "fcdb intervene raw --edit 'head_out 1 zero heads=0,2'",
+    "fcdb head-scores heads --db keyed",
     "fcdb report raw",
     "fcdb sql 'SELECT * FROM tokens' --format csv",
     "fcdb ls",
@@ -269,6 +274,8 @@ def build_store(n_pairs):
         answers = fcdb.open("graded").generate(model, "questions.jsonl", name="answers", **options)
         grades = [{"id": f"q{n}", "run": "text", "correct": n % 2 == 0} for n in range(n_pairs * 4)]
         answers.annotate(grades, replace=True)
+    if hasattr(exp, "head_scores"):
+        fcdb.open("keyed").ingest(model, "texts.jsonl", name="heads", sites=["q", "k"])
 
 
 def usage():
@@ -299,8 +306,9 @@ def time_call(call, n_pairs):
         names["db"] = fcdb.open()
     for name in {"exp", "raw", "texts"}.intersection(code.co_names):
         names[name] = fcdb.open()[name]
-    if "answers" in code.co_names:
-        names["answers"] = fcdb.open("graded")["answers"]
+    for name, database in {"answers": "graded", "heads": "keyed"}.items():
+        if name in code.co_names:
+            names[name] = fcdb.open(database)[name]
     return evaluate(code, names)[1]
 
 

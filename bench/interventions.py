@@ -29,16 +29,22 @@ def late_heads(config):
 
 
 def ablations(name, folder, arguments):
-    """Both sides give each token's log-probability and KL. Only fcdb's time includes storing them."""
+    """Both sides give each token's log-probability and KL. Only fcdb also stores them."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer, heads = AutoTokenizer.from_pretrained(name), late_heads(model.config)
     texts, seconds = corpus(tokenizer, arguments.tokens), defaultdict(list)
-    edits = {f"{n:02d}": fcdb.Edit("head_out", b, "zero", heads=h) for n, (b, h) in enumerate(heads)}
-    peers = {p: start_peer(arguments.python, "peer_ablation.py", p, name) for p in arguments.against}
+    edits = {
+        f"{n:02d}": fcdb.Edit("head_out", b, "zero", heads=h) for n, (b, h) in enumerate(heads)
+    }
+    peers = {
+        p: start_peer(arguments.python, "peer_ablation.py", p, name) for p in arguments.against
+    }
     for _ in range(arguments.repeats):
         captured, exp = time_ingest(preloaded(model, tokenizer), texts, folder, layers=heads[-1][0])
         with unchecked():
-            took, _ = timed(lambda e=exp: e.intervene(edits, model=model, control=False, quiet=True))
+            took, _ = timed(
+                lambda e=exp: e.intervene(edits, model=model, control=False, quiet=True)
+            )
         seconds["fcdb"].append(took)
         seconds["fcdb, with its ingest"].append(took + captured)
         ours = exp.sql("""SELECT logprob, kl FROM interventions WHERE position > 0
@@ -77,7 +83,9 @@ def encoder(name, folder, arguments):
         took, expected = timed(hook, model, tokenizer, texts)
         seconds["the hook"].append(took)
     require_equal(exp.token_states().values, expected)
-    print_times(f"The last layer of {name}: {len(texts):,} texts, {len(expected):,} tokens", seconds)
+    print_times(
+        f"The last layer of {name}: {len(texts):,} texts, {len(expected):,} tokens", seconds
+    )
 
 
 def main():

@@ -15,11 +15,11 @@ from fcdb.ingest.plan import DISK_MARGIN, MAX_SHORT_INGEST_TOKENS, longest_store
 from fcdb.ingest.request import site_in_model
 from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.attention_rules import attention_rules
 from fcdb.model.check import can_skip_blocks
 from fcdb.model.hardware import takes_every_core
 from fcdb.model.identity import open_same_model
 from fcdb.model.linear_maps import store_projections
+from fcdb.model.pattern_rules import pattern_rules
 from fcdb.model.source import ModelSource
 from fcdb.store import extending
 from fcdb.store.files import free_bytes
@@ -61,7 +61,7 @@ def extend(
         largest = Extent(*np.max([partition.size for partition in partitions], axis=0).tolist())
         for step in _steps(captures, largest):
             capturer = _capturer(folder, anatomy, longest, step, reporter)
-            rules = folder.manifest.attention_rules or attention_rules(anatomy, (*step,))
+            rules = folder.manifest.pattern_rules or pattern_rules(anatomy, (*step,))
             folder = extending.begin(folder, step, _calibration(folder, capturer, step), rules)
             folder = _fill(folder, capturer, reporter)
         store_projections(folder, anatomy)

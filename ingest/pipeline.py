@@ -25,13 +25,13 @@ from fcdb.ingest.predicting import Predictor
 from fcdb.ingest.remote import capture_on_cluster
 from fcdb.ingest.writer import background_writer
 from fcdb.model.anatomy import Anatomy
-from fcdb.model.attention_rules import attention_rules
 from fcdb.model.edits import as_record
 from fcdb.model.hardware import takes_every_core
 from fcdb.model.identity import open_model, require_same_source
 from fcdb.model.linear_maps import read_embeddings, read_lens, store_projections
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import active_adapters, describe_modifications
+from fcdb.model.pattern_rules import pattern_rules
 from fcdb.model.source import ModelSource, SavedModel
 from fcdb.queries import QuerySet
 from fcdb.store.catalog_file import refresh_catalog
@@ -309,6 +309,6 @@ def _manifest(
         created=datetime.now(UTC).isoformat(timespec="milliseconds"),
         versions={package: version(package) for package in ("fcdb", "torch", "transformers")},
         query_set=plan.builtin,
-        attention_rules=attention_rules(anatomy, captures),
+        pattern_rules=pattern_rules(anatomy, captures),
         is_encoder=anatomy.is_encoder,
     )

@@ -1,6 +1,5 @@
 """Turning users' edits into hooks: for one call, or while an experiment's model is open."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from torch.nn import Module
 from fcdb.errors import ModelError, UsageError
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.backend import ModelDescription
-from fcdb.model.edits import Edit, layer_of, position_mask
+from fcdb.model.edits import Edit, layer_of, position_mask, seeded
 from fcdb.model.gradients import tokens_from
 from fcdb.model.hardware import upload
 from fcdb.model.hooks import hook_at
@@ -27,11 +26,6 @@ from fcdb.store.sites import site_of
 
 # Takes inputs and reads, and returns the reads' values.
 RunInputs = Callable[[Sequence[ModelInput], Sequence[Read]], list[Tensor]]
-
-
-def seeded(*words: object) -> int:
-    """Return a random seed that is derived from the arguments, and is the same in every process."""
-    return int.from_bytes(hashlib.sha256(repr(words).encode()).digest()[:8])
 
 
 def place_of(edit: Edit) -> SiteLayer:

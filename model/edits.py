@@ -29,6 +29,11 @@ _RANGE = re.compile(r"(-?\d{1,9})?:(-?\d{1,9})?", re.ASCII)
 _EXAMPLE = "'head_out 9 zero heads=6,9'"
 
 
+def seeded(*words: object) -> int:
+    """Return a random seed that is derived from the arguments, and is the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(words).encode()).digest()[:8])
+
+
 def listed_words(option: str, value: Any) -> tuple[str, ...]:
     """Return the entries of a number, a slice, a list or a comma-separated text, as texts."""
     entries = value.split(",") if isinstance(value, str) else value

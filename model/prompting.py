@@ -15,7 +15,6 @@ from fcdb.errors import QuerySetError, UsageError
 from fcdb.memo import remembered
 from fcdb.model.chat import PREFIX, ChatTemplate, Rendering, TextPart
 from fcdb.model.decoding import Decoded, Decoder, decode_mid_sentence
-from fcdb.model.encoders import enclosing_tokens, is_encoder
 from fcdb.model.options import PLACEHOLDER, PromptOptions
 from fcdb.queries.schema import Chat, Range
 
@@ -53,6 +52,8 @@ class Prompter:
 
         `day` is the date that a chat template prints, by default today.
         """
+        from fcdb.model.encoders import enclosing_tokens, is_encoder  # It imports torch.
+
         chat = None
         if options.template == "chat":
             texts, arguments = (options.system, options.prefix), options.template_args or {}

@@ -9,7 +9,7 @@ import numpy as np
 
 from fcdb.analysis.directions import find_direction, is_stored_direction
 from fcdb.errors import NotFoundError, StaleError, UsageError
-from fcdb.model.edit_hooks import seeded
+from fcdb.model.edits import seeded
 from fcdb.patching.contrast import PatchSetup
 from fcdb.patching.sweeps import RANDOM
 from fcdb.store.lens import Values

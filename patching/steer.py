@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fcdb.analysis.directions import Direction, find_direction, stored_probe
 from fcdb.errors import UsageError
-from fcdb.model.edit_hooks import seeded
+from fcdb.model.edits import seeded
 from fcdb.model.inputs import InputEdit
 from fcdb.patching.options import RANDOM_SUFFIX, SteerOptions
 from fcdb.patching.steered_probe import SteeredProbe

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fcdb.errors import UsageError
-from fcdb.model.edit_hooks import seeded
+from fcdb.model.edits import seeded
 from fcdb.patching.setup import read_lengths
 from fcdb.patching.sweeps import Cell, Sweep, Task, commonest_length_ids
 from fcdb.patching.tables import PATCHING

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from fcdb.errors import UsageError
 from fcdb.model.backend import Backend
-from fcdb.model.edit_hooks import seeded
-from fcdb.model.edits import position_mask
+from fcdb.model.edits import position_mask, seeded
 from fcdb.model.gradients import last_read, tokens_from
 from fcdb.model.hardware import upload
 from fcdb.model.inputs import InputEdit, ModelInput, Read, StoredStates

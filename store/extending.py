@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from fcdb.errors import UsageError
 from fcdb.store.arrays import GROUP, Written
-from fcdb.store.attention_rule import AttentionRule
 from fcdb.store.files import all_files_under, discard, lexists, require_inside
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.int8 import Calibration
 from fcdb.store.layer_choice import every_layer, layer_parts, picked_layers
 from fcdb.store.layout import Partition
 from fcdb.store.manifest import Manifest, describe_layers, not_stored
+from fcdb.store.pattern_rule import PatternRule
 from fcdb.store.remote.snapshot import MANIFEST
 from fcdb.store.sites import ATTENTION, Capture, Layers, with_companions
 from fcdb.store.subsets import (
@@ -64,7 +64,7 @@ def begin(
     folder: ExperimentFolder,
     captures: Sequence[Capture],
     calibration: Calibration | None,
-    attention_rules: tuple[AttentionRule, ...],
+    pattern_rules: tuple[PatternRule, ...],
 ) -> ExperimentFolder:
     """Announce new arrays in the manifest, and return the experiment reopened.
 
@@ -78,7 +78,7 @@ def begin(
         n_extensions=number,
         extending=tuple(replace(capture, extension=number) for capture in captures),
         calibration=calibration.digest if calibration else None,
-        attention_rules=attention_rules,
+        pattern_rules=pattern_rules,
     )
     if abandoned:
         # First, so that an interruption cannot leave them announced and half deleted.

@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any, Self
 
 from fcdb.errors import DamagedError, NotApplicableError, NotStoredError, StoreError
-from fcdb.store.attention_rule import AttentionRule
 from fcdb.store.checked_json import dump_checked, verified
 from fcdb.store.format1 import upgrade_manifest
 from fcdb.store.locations import Location
 from fcdb.store.origin import Origin
+from fcdb.store.pattern_rule import PatternRule
 from fcdb.store.sites import (
     ATTENTION,
     EXPERT_WEIGHTS,
@@ -31,7 +31,7 @@ NEWEST_FORMAT_VERSION = 3
 # These are written only if they are set.
 _OPTIONAL_KEYS = (
     *("dropped", "before_drop", "calibration", "n_extensions", "extending", "annotations"),
-    *("origin", "n_run_additions", "attention_rules", "is_encoder"),
+    *("origin", "n_run_additions", "pattern_rules", "is_encoder"),
 )
 ANNOTATION_ID = re.compile(r"\d{4,}-[0-9a-f]{8}", re.ASCII)
 
@@ -162,7 +162,7 @@ class Manifest:
     """How many parts of the plan have added runs to queries of earlier parts."""
     origin: Origin | None = None
     """In an imported experiment, where the activations came from."""
-    attention_rules: tuple[AttentionRule, ...] = ()
+    pattern_rules: tuple[PatternRule, ...] = ()
     """How each block turns its queries and keys into weights, if either is stored."""
     is_encoder: bool = False
     """Whether the model is a text encoder, in which every token attends to all the others."""
@@ -304,7 +304,7 @@ class Manifest:
     def _needs_newest_format(self) -> bool:
         sites = {capture.site for capture in (*self.captures, *self.before_drop)}
         changes = (self.n_extensions, self.annotations, self.n_run_additions)
-        of_model = (self.origin, self.is_encoder, self.settings.edits, self.attention_rules)
+        of_model = (self.origin, self.is_encoder, self.settings.edits, self.pattern_rules)
         has_first = "first" in {*self.row_readouts} - {*self.readouts}
         arrays = (self.calibration, sites - {*FORMAT_2_SITES, ATTENTION}, has_first)
         return any((*changes, *of_model, *arrays))
@@ -353,7 +353,7 @@ class Manifest:
             "tilings": {axis: Tiling(**sizes) for axis, sizes in fields["tilings"].items()},
             "frame": tuple(fields["frame"]),
             "origin": origin,
-            "attention_rules": tuple(AttentionRule(**r) for r in fields.get("attention_rules", ())),
+            "pattern_rules": tuple(PatternRule(**r) for r in fields.get("pattern_rules", ())),
         }
         return cls(**fields | nested | arrays)
 

@@ -27,7 +27,7 @@ def _blocks_with_inputs(manifest: Manifest) -> set[int]:
 
 def rebuildable_blocks(manifest: Manifest) -> list[int]:
     """Return the blocks whose attention can be computed from what is stored of q and k."""
-    ruled = {rule.block for rule in manifest.attention_rules}
+    ruled = {rule.block for rule in manifest.pattern_rules}
     return sorted(ruled & _blocks_with_inputs(manifest))
 
 
@@ -70,7 +70,7 @@ class Patterns:
         first, stop, _ = tokens.indices(run.n_tokens)
         if self.block in _stored_blocks(manifest):
             return self._stored(run, heads, first, stop)
-        [rule] = (rule for rule in manifest.attention_rules if rule.block == self.block)
+        [rule] = (rule for rule in manifest.pattern_rules if rule.block == self.block)
         queries, keys = (by_run[number] for by_run in self._inputs)
         return rule.weights(
             queries[first:stop], keys[:stop] if rule.is_causal else keys, heads, first

@@ -57,6 +57,7 @@ OTHERS = {
 # Mixtures of experts. DeepSeek's first block is dense, and it chooses experts within groups.
 MIXTURES = {
     "mixtral": GROUPED | dict(num_local_experts=6, num_experts_per_tok=2),
+    "olmoe": GROUPED | dict(num_experts=6, num_experts_per_tok=2),
     "deepseek_v3": dict(
         first_k_dense_replace=1,
         n_routed_experts=8,

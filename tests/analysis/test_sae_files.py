@@ -113,7 +113,7 @@ def test_sparsify(tmp_path, transcode, activation):
         ("gemma-scope-2b-pt-mlp/layer_3/width_16k/average_l0_9", ("mlp_out", 3)),
         ("gemma-scope-2-1b-pt/attn_out_all/layer_7_width_16k_l0_small", ("head_out", 7)),
         ("copied/layer_4/width_16k", ("attn_out", 4)),
-        ("gemma-scope-2b-pt-transcoders/layer_3/width_16k/average_l0_9", None),
+        ("gemma-scope-2b-pt-transcoders/layer_3/width_16k/average_l0_9", ("resid_mid", 3)),
         ("gemma-scope-2b-pt-res/embedding/width_4k/average_l0_6", None),
     ],
 )

@@ -135,7 +135,7 @@ def test_gemma_scope_2_is_placed_by_its_config(exp, x, tmp_path):
     config = dict(architecture="jump_relu", type="transcoder", width=96)
     config["hf_hook_point_in"] = "model.layers.0.pre_feedforward_layernorm.output"
     (folder / "config.json").write_text(json.dumps(config))
-    assert_refused(exp, folder, "transcoder", site="mlp_out")
+    assert_refused(exp, folder, "which is mlp_in at layer 0", site="mlp_out")
 
     config |= dict(type="sae", hf_hook_point_in="model.layers.0.output")
     (folder / "config.json").write_text(json.dumps(config))

@@ -210,9 +210,9 @@ def test_an_over_long_prompt_is_refused(db, llama_folder):
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [("bert", "an encoder model"), ("t5", "an encoder-decoder"), ("vit", "not a causal")],
+    [("bart", "an encoder-decoder"), ("vit", "not a causal")],
 )
-def test_models_that_are_not_decoders_are_refused(db, tmp_path, kind, message):
+def test_other_models_than_decoders_and_text_encoders_are_refused(db, tmp_path, kind, message):
     AutoConfig.for_model(kind).save_pretrained(tmp_path / kind)
     with pytest.raises(errors.ModelError, match=f"{message}.*decoder-only"):
         db.ingest(tmp_path / kind, tiny.QUERIES)

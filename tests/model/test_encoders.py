@@ -64,6 +64,7 @@ FAMILIES = {
         ),
     ),
 }
+ESM = "facebook/esm2_t6_8M_UR50D"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -234,7 +235,10 @@ def test_esm_gets_its_own_tokens(db, tmp_path):
             "google-bert/bert-base-uncased",
             "FacebookAI/roberta-base",
             "distilbert/distilbert-base-uncased",
+            ESM,
         ],
+        "google-bert/bert-base-uncased",
+        ESM,
         "FacebookAI/roberta-base",
         "distilbert/distilbert-base-uncased",
     ),
@@ -246,9 +250,10 @@ def test_real_encoders(db, name):
         AutoTokenizer.from_pretrained(name),
     )
     sites = ["resid", *"qkv", *FAMILIES[model.config.model_type][1]]
-    exp = db.ingest(name, TEXTS, sites=sites, quiet=True)
+    texts = ["MKTAYIAKQRQISFVKSHFSRQ", "MKV", "GSHMLEDPV"] if name == ESM else TEXTS
+    exp = db.ingest(name, texts, sites=sites, quiet=True)
     assert methods(exp) == {"batched"}
-    assert_matches_plain_passes(exp, model, tokenizer, TEXTS)
+    assert_matches_plain_passes(exp, model, tokenizer, texts)
     if name == MINILM:  # As the model's card pools it.
         batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
         with torch.no_grad():

@@ -38,7 +38,8 @@ def assert_experts_are_the_models(exp, model):
 def test_the_table_has_the_experts_that_the_model_chose(db, family):
     loaded = tiny.make_model(family)
     exp = ingest(db, loaded, sites="router", partition_tokens=32)
-    assert exp.manifest.layers_by_site["router"] == ([0, 1, 2] if family == "mixtral" else [1, 2])
+    n_dense = tiny.MIXTURES[family].get("first_k_dense_replace", 0)
+    assert exp.manifest.layers_by_site["router"] == [0, 1, 2][n_dense:]
     assert_sites_match_plain_hooks(exp, loaded[0])
     assert_experts_are_the_models(exp, loaded[0])
     if family == "deepseek_v3":  # The largest logits would not have told.
@@ -169,4 +170,4 @@ def test_a_transcoder_reads_an_mlps_input_and_predicts_its_output(db, tmp_path, 
     assert row["fvu"] == pytest.approx(fvu, rel=1e-3)
     assert (row["output_site"], row["output_layer"]) == ("mlp_out", 1)
     along = exp.project("feature:t:3", quiet=True).order("query_id, position").df()
-    np.testing.assert_allclose(along.score, outputs.values @ weights["W_dec"][3], atol=1e-4)
+    np.testing.assert_allclose(along.score, wanted @ weights["W_dec"][3], atol=1e-4)

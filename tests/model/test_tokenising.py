@@ -8,7 +8,7 @@ import pytest
 import tiny
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from fcdb.errors import QuerySetError, UsageError
 from fcdb.ingest.options import IngestOptions
@@ -24,7 +24,9 @@ WORDS = st.text("abethé東🙂 .,'\n{}", min_size=1, max_size=12).map(str.strip
 
 def encode(tokenizer, query, **options):
     options = IngestOptions(**options)
-    return encode_query(query, Prompter.create(tokenizer, None, options), control=True)
+    return encode_query(
+        query, Prompter.create(tokenizer, PreTrainedConfig(), options), control=True
+    )
 
 
 def whole(encoded, run="correct"):

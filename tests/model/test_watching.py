@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM
 
 import fcdb
 from fcdb import errors
-from fcdb.store.sites import SITES
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +24,7 @@ ROWS = [
     {"id": f"q{n:02d}", "text": f"{n} is {'the one in ' * (n % 4)}a bank", "odd": n % 2, "n": n % 3}
     for n in range(18)
 ]
+SITES = ["resid", "attn_out", "mlp_out", "mlp_act", "head_out", "mlp_in", "resid_mid", *"qkv"]
 FIT = dict(permutations=0, quiet=True)
 GREEDY = dict(max_new_tokens=4, do_sample=False, eos_token_id=None, pad_token_id=0)
 IDS = torch.tensor([[1, 40, 50, 60], [1, 70, 80, 90]])

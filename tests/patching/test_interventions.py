@@ -410,7 +410,7 @@ def test_edits_are_part_of_the_models_identity(db, llama_folder, tmp_path, cli):
     assert code == 0 and "zero-mlp_out-" in out and "without intervals" in out
     (db["added"].path / "model.json").unlink()
     with pytest.raises(FcdbError, match=r"model\.json is missing"):
-        db["added"].extend(sites="mlp_out")
+        db["added"].extend(sites="mlp_out", model=llama_folder)
 
 
 def test_stored_interventions_are_reused_kept_and_renewed(db, llama, monkeypatch):

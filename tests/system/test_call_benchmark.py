@@ -39,7 +39,7 @@ def exp(db):
 def test_every_public_method_and_property_is_timed(db, exp):
     assert "fcdb.open()" in BENCHMARK["PYTHON_CALLS"]
     assert untimed(db, "db") == []
-    assert untimed(exp, "exp|raw|texts|answers") == []
+    assert untimed(exp, "exp|raw|texts|answers|heads") == []
     assert untimed(exp.plot, "plot") == []
 
 

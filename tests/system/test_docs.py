@@ -24,7 +24,7 @@ import fcdb
 from fcdb.ingest.options import options_for
 from fcdb.ingest.placement import MIN_SHARED_TOKENS
 from fcdb.store.annotations.writing import HISTORY
-from fcdb.store.sites import SITES
+from fcdb.store.sites import FORMAT_2_SITES, SITES
 from fcdb.store.tables import TABLES
 
 DEMO = "smollm2-135m-instruct"
@@ -50,6 +50,7 @@ WITH_A_TEST_OF_THEIR_OWN = [
     *("guides/patching", "guides/search", "guides/comparing", "guides/batches"),
     *("guides/attribution", "guides/steering", "guides/circuits", "guides/sharing"),
     *("guides/extending", "guides/importing", "guides/tagging"),
+    *("guides/induction", "guides/experts"),
     *("guides/remote", "reference/capture", "reference/choices", "reference/format"),
     *("guides/fine-tunes", "guides/monitors", "study/surprise"),
     *("study/exploring", "study/tutorial", "study/probes", "study/patching", "study/your-data"),
@@ -358,7 +359,7 @@ def everything(tmp_path_factory, llama_folder):
     """Texts that share a prefix across partitions, with every array that the format has."""
     opening = "The capital of the country that borders Spain to the north is not " * 2
     texts = [opening + ending for ending in ("Lyon.", "Rome, they say.", "Rome, or Oslo.")]
-    stored = dict(sites=SITES, tokens="all,last,mean", attention="all")
+    stored = dict(sites=FORMAT_2_SITES, tokens="all,last,mean", attention="all")
     database = fcdb.open(tmp_path_factory.mktemp("everything"))
     return database.ingest(llama_folder, texts, name="all", partition_tokens=16, **stored)
 

@@ -33,7 +33,7 @@ LATER_TABLES = {
     *("predictions", "divergences", "label_history", "probe_predictions", "probe_baselines"),
     *(f"surprise_{name}" for name in ("words", "scores", "pairs", "effects")),
     *(f"warning_{name}" for name in ("findings", "scores", "layers", "aurocs", "differences")),
-    "warning_abstention",
+    *("warning_abstention", "experts", "head_scores", "interventions"),
 }
 ARRAYS = {"resid": "hidden"}
 EVERY = [("format-2", name) for name in EXPERIMENTS]

@@ -43,6 +43,8 @@ EXCEPTIONS = {
     "queries/": {*ANSWERS, "deep", "control", "neutral"},
     "analysis/probes/targets.py": ANSWERS,
     "operations/probe.py": {"correct"},
+    # An intervention's random control.
+    "model/edit_hooks.py": {"control"},
     # The option `--no-control`.
     "operations/ingest.py": {"control"},
     "operations/generate.py": {"control", "responses"},

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class AttentionRule:
+class PatternRule:
     """All that one block's attention weights depend on, besides its queries and keys.
 
     A score is softcap(scale * q @ k) plus a bias for the distance. The weights are the softmax of

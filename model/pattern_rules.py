@@ -12,7 +12,7 @@ from fcdb.model.anatomy import N_FIXED_TOKENS, Anatomy, fixed_tokens
 from fcdb.model.attention import MaskRule, attention_by, attention_scale
 from fcdb.model.precision import float32_attention
 from fcdb.model.runner import DESIGN_FAULTS, describe_fault
-from fcdb.store.attention_rule import AttentionRule
+from fcdb.store.pattern_rule import PatternRule
 from fcdb.store.sites import Capture
 
 # Masks are compared up to this position, which no run goes beyond.
@@ -23,7 +23,7 @@ _BIAS_REACH = "relative_attention_max_distance"
 MAX_ERROR = 2e-2
 
 
-def attention_rules(anatomy: Anatomy, captures: tuple[Capture, ...]) -> tuple[AttentionRule, ...]:
+def pattern_rules(anatomy: Anatomy, captures: tuple[Capture, ...]) -> tuple[PatternRule, ...]:
     """Return the rule of each block whose weights it reproduces, if `captures` have q or k."""
     if not any(capture.site in ("q", "k") for capture in captures):
         return ()
@@ -58,10 +58,10 @@ def _numpy(tensor: Tensor) -> Any:
     return tensor.detach().float().cpu().numpy()
 
 
-def _rule(block: int, is_causal: bool, query: Tensor, options: dict[str, Any]) -> AttentionRule:
+def _rule(block: int, is_causal: bool, query: Tensor, options: dict[str, Any]) -> PatternRule:
     """Return the rule that the options of a call of the attention function give, with no window."""
     sinks, bias = options.get("s_aux"), options.get("position_bias")
-    rule = AttentionRule(
+    rule = PatternRule(
         block,
         attention_scale(query, options),
         is_causal,
@@ -77,9 +77,7 @@ def _rule(block: int, is_causal: bool, query: Tensor, options: dict[str, Any]) -
     return replace(rule, bias_steps=steps, biases=by_offset[[0, *starts]].tolist())
 
 
-def _with_mask(
-    rule: AttentionRule, masking: MaskRule, device: torch.device
-) -> AttentionRule | None:
+def _with_mask(rule: PatternRule, masking: MaskRule, device: torch.device) -> PatternRule | None:
     """Return `rule` with the window or chunk that gives the model's mask, or None if none does."""
     everywhere = np.arange(MAX_POSITIONS)
 
