@@ -93,6 +93,7 @@ class _Scorer:
         arrays = (probe.weights, probe.attention_query)
         self._vectors = [torch.tensor(each, device="cpu") for each in arrays if each is not None]
         self._intercept, self._keep = np.float32(probe.intercept), keep
+        self._is_rotated = probe.site in ("q", "k")
         self._n_texts: int | None = None
         self._wait: Callable[[], list[Floats]] | None = None
 
@@ -101,6 +102,13 @@ class _Scorer:
         inputs = next((each for each in given if each is not None), None)
         self._n_texts = None if inputs is None or _is_checking.get() else len(inputs)
         self._wait = None
+        if self._is_rotated and kwargs.get("position_ids") is None:
+            mask = kwargs.get("attention_mask")
+            if isinstance(mask, Tensor) and mask.ndim == 2 and not mask[:, 0].all():
+                raise UsageError(
+                    "Left padding shifts the positions by which q and k are rotated, so their "
+                    "scores would be wrong. Pad on the right, or give the model position_ids."
+                )
 
     def read(self, states: Tensor) -> None:
         if self._n_texts is None:  # Gradient checkpointing also repeats blocks outside any pass.

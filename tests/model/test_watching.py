@@ -93,6 +93,10 @@ def assert_close(got, expected, tolerance=1e-4):
 @pytest.mark.parametrize("site", SITES)
 def test_a_left_padded_pass_has_the_stored_scores(exp, model, site, layer):
     batch, probe = left_padded(exp), exp.load_probe("odd", layer, site=site)
+    if site in ("q", "k"):  # Unlike the other sites, they change if every position is shifted.
+        with pytest.raises(errors.UsageError, match="position_ids"), probe.watch(model):
+            model(**batch)
+        batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
     with probe.watch(model) as scores:
         model(**batch)
     assert [each.shape for each in scores] == [batch["input_ids"].shape]
