@@ -90,7 +90,7 @@ PYTHON_CALLS = [
     "raw.circuit(where='ordinal % 6 = 0', steps=2, sizes=[10])",
     "raw.steer('direction.npy', layer=1)",
     "raw.intervene(['head_out 1 zero heads=0,2', 'mlp_out 1 mean'])",
-    "heads.attention('t1', block=1)",
+    "heads.attention('t1', layers=1)",
     "heads.head_scores()",
     "raw.drop(layers=[1])",
     "exp.copy_to('other')",

@@ -39,6 +39,8 @@ def ablations(name, folder, arguments):
     peers = {
         p: start_peer(arguments.python, "peer_ablation.py", p, name) for p in arguments.against
     }
+    for ask in peers.values():  # So that none is still loading while another is timed.
+        ask([[1, 2, 3]], heads[:1])
     for _ in range(arguments.repeats):
         captured, exp = time_ingest(preloaded(model, tokenizer), texts, folder, layers=heads[-1][0])
         with unchecked():

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -234,6 +235,21 @@ def _quiet_loading() -> Iterator[None]:
         if in_quiet_call.get():
             undo.callback(set_tqdm_hook, set_tqdm_hook(make_bar))
         yield
+
+
+@contextmanager
+def without_notice(logger_name: str, phrase: str) -> Iterator[None]:
+    """Hide the messages of a library's logger that contain `phrase`."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return phrase not in record.getMessage()
+
+    logger = logging.getLogger(logger_name)
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 def _explain(name: str, error: BaseException) -> str:

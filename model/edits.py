@@ -26,6 +26,7 @@ MAX_AVERAGED = 256
 _NEED_VALUE = ("add", "project_out", "replace")
 _NUMBER = re.compile(r"-?\d{1,9}", re.ASCII)
 _RANGE = re.compile(r"(-?\d{1,9})?:(-?\d{1,9})?", re.ASCII)
+_NUMBERS = re.compile(r"(\d{1,9})(?::(\d{1,9}))?", re.ASCII)
 _EXAMPLE = "'head_out 9 zero heads=6,9'"
 
 
@@ -50,10 +51,17 @@ def listed_words(option: str, value: Any) -> tuple[str, ...]:
 
 
 def _numbers(option: str, value: Any) -> tuple[int, ...]:
-    words = listed_words(option, value)
-    if not all(_NUMBER.fullmatch(word) and int(word) >= 0 for word in words):
-        raise UsageError(f"An edit's {option} must be numbers from 0 on, not {value!r:.80}.")
-    return tuple(sorted({int(word) for word in words}))
+    numbers = set[int]()
+    for word in listed_words(option, value):
+        ends = _NUMBERS.fullmatch(word)
+        own = range(int(ends[1]), int(ends[2] or int(ends[1]) + 1)) if ends else range(0)
+        if not 0 < len(own) <= MAX_LISTED - len(numbers):
+            raise UsageError(
+                f"An edit's {option} must be numbers from 0 on, or ranges such as 0:8, and at most "
+                f"{MAX_LISTED:,} in all, not {value!r:.80}."
+            )
+        numbers.update(own)
+    return tuple(sorted(numbers))
 
 
 def _optional(check: Any) -> Any:
@@ -83,7 +91,7 @@ class Edit:
         a value for each unit of the site, or for each edited unit, or for each of one head's.
         `intervene` also takes probe:NAME, mean_difference:COLUMN and feature:SAE:N.
     heads
-        The heads to change, at a site that has heads. The default is all.
+        The heads to change, at a site that has heads, as in 6,9 or 0:4. The default is all.
     units
         The units to change, such as neurons or experts. At a site with heads, they are numbered
         within each head. The default is all.
@@ -109,6 +117,8 @@ class Edit:
     >>> import fcdb
     >>> fcdb.Edit("head", 9, "zero", heads=[6, 9])
     Edit('head_out 9 zero heads=6,9')
+    >>> fcdb.Edit("mlp_act", 2, "mean", units="0:3,7")
+    Edit('mlp_act 2 mean units=0,1,2,7')
     """
 
     site: Annotated[str, site_name]

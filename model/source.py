@@ -26,6 +26,7 @@ from fcdb.model.checkpoint import (
     local_folder,
     require_all_weights,
     require_supported,
+    without_notice,
 )
 from fcdb.model.encoders import (
     is_encoder,
@@ -49,7 +50,7 @@ from fcdb.model.precision import HALVES, computing_in, has_replaceable_attention
 from fcdb.model.prompting import TokenizerContents
 from fcdb.model.site_search import modules_at
 from fcdb.model.sites import experts_of
-from fcdb.model.streaming import read_as_saved, streaming_map, without_offloading_notice
+from fcdb.model.streaming import read_as_saved, streaming_map
 from fcdb.model.weights import (
     UNPACKABLE,
     Placement,
@@ -378,7 +379,8 @@ class SavedModel(ModelSource):
         with TemporaryDirectory(prefix="fcdb-weights-") as converted:
             places = streaming_map(self._empty, held.device)
             where = {"device_map": places, "offload_folder": converted}
-            with without_offloading_notice():
+            # Streamed weights are meant to be there.
+            with without_notice("accelerate.big_modeling", "on the meta device"):
                 model, unused = self._load(held, dtype, where)
             streamed = read_as_saved(model, self._base.local_files, Path(converted))
             self._restore_wider_weights(model, held, dtype, unused | streamed)
@@ -401,7 +403,12 @@ class SavedModel(ModelSource):
         if is_unpacked(self._quantisation, dtype):
             config.quantization_config = self._quantisation | {"dequantize": True}
         with_vision = self._adapter is not None and self._adapter.is_for_multimodal_class
-        with explained(self._base.name), self._base.without_adapter() as (location, keywords):
+        with (
+            explained(self._base.name),
+            self._base.without_adapter() as (location, keywords),
+            # `require_all_weights` says what matters of it. It also lists an encoder's spare heads.
+            without_notice("transformers.modeling_utils", "LOAD REPORT"),
+        ):
             model, report = auto_class(config, with_vision=with_vision).from_pretrained(
                 location,
                 config=config,

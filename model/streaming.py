@@ -4,9 +4,7 @@ accelerate does the reading, from the checkpoint's own safetensors files. Only t
 the blocks, such as the embedding, stay in memory.
 """
 
-import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -37,21 +35,6 @@ def streaming_map(model: Module, device: torch.device) -> dict[str, str]:
                 yield prefix + name, str(device)
 
     return dict(places(model, ""))
-
-
-@contextmanager
-def without_offloading_notice() -> Iterator[None]:
-    """Hide accelerate's warning that some weights are on the meta device, as they should be."""
-
-    def is_other(record: logging.LogRecord) -> bool:
-        return "on the meta device" not in record.getMessage()
-
-    logger = logging.getLogger("accelerate.big_modeling")
-    logger.addFilter(is_other)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_other)
 
 
 def read_as_saved(model: Module, checkpoint: Path, converted: Path) -> set[str]:

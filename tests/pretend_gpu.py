@@ -32,6 +32,10 @@ from torch.utils import _device as default_device
 
 CPU = torch.device("cpu")
 TOTAL_MEMORY = 16 * 2**30
+# transformers chooses the kernels of a mixture of experts by the last four.
+PROPERTIES = SimpleNamespace(
+    total_memory=TOTAL_MEMORY, major=8, minor=0, memory_clock_rate=10**6, memory_bus_width=5120
+)
 # These take tensors on any two devices.
 CROSS_DEVICE = {"copy_", "view_as", "expand_as", "__set__", "_has_compatible_shallow_copy_type"}
 
@@ -71,7 +75,8 @@ class PretendGpus(TorchFunctionMode):
             torch.cuda,
             device_count=lambda: len(self.devices),
             current_device=lambda: 0,
-            get_device_properties=lambda _: SimpleNamespace(total_memory=TOTAL_MEMORY),
+            get_device_properties=lambda _: PROPERTIES,
+            is_current_stream_capturing=lambda: False,
             mem_get_info=lambda device: (self._free(_as_device(device)), TOTAL_MEMORY),
             Stream=lambda _: stream,
             current_stream=lambda _: stream,

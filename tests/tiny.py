@@ -4,10 +4,13 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
     PreTrainedTokenizerFast,
 )
 
@@ -68,6 +71,15 @@ MIXTURES = {
         moe_intermediate_size=16,
         **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "v_head_dim"), 16),
         **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), 4),
+    ),
+}
+ENCODERS = {
+    "bert": {},
+    "roberta": dict(max_position_embeddings=68),
+    "esm": dict(position_embedding_type="rotary", token_dropout=True, mask_token_id=4),
+    "distilbert": dict(hidden_dim=48),
+    "t5": dict(
+        d_kv=16, d_ff=48, feed_forward_proj="gated-gelu", relative_attention_max_distance=20
     ),
 }
 _VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
@@ -156,6 +168,21 @@ def make_multimodal(family):
     config = AutoConfig.for_model(family, text_config=text, vision_config=dict(vision))
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
     return _shaken(model), tokenizer
+
+
+def make_encoder(family):
+    tokenizer = make_tokenizer()
+    single = "$A </s>" if family == "t5" else "<s> $A </s>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single=single, special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    settings = SIZES | dict(vocab_size=len(tokenizer), pad_token_id=3) | ENCODERS[family]
+    if family == "t5":
+        del settings["max_position_embeddings"]
+    torch.manual_seed(0)
+    kind = AutoModelForSeq2SeqLM if family == "t5" else AutoModelForMaskedLM
+    config = AutoConfig.for_model(family, **settings)
+    return _shaken(kind.from_config(config, attn_implementation="eager")), tokenizer
 
 
 def _shaken(model):

@@ -45,12 +45,15 @@ SWEEPS = [
     dict(sweep="path", to="2.0:v"),
     dict(sweep="mean", site="mlp"),
     dict(sweep="direction", direction=VECTOR, reverse=False, readout="end"),
+    dict(sweep="trace", positions="1:3"),
 ]
+EDITS = ["head_out 1 mean heads=1", "k 1 noise positions=2:", "resid_mid 0 zero units=3:9"]
 # Independent of the order in which rows were written.
 RESULTS = {
     "patching": "select sweep, query_id, metric, layer, head, position, patched from patching",
     "edges": "select method, sender, receiver, effect from edges",
     "faithfulness": "select method, n_edges, value from faithfulness",
+    "interventions": "select query_id, run, position, logprob, kl, random_kl from interventions",
     "steering": "select steer, query_id, scale, logit_diff, response from steering",
 }
 
@@ -78,7 +81,7 @@ def table(exp, name):
 
 
 def use_in_every_way(db, model, tokenizer=None, sweeps=SWEEPS[:2], **device):
-    """Ingest, patch, find a circuit, steer and generate. Return the results, by name.
+    """Ingest, patch, find a circuit, steer, intervene and generate. Return the results, by name.
 
     Each step must say that it uses the tree runner.
     """
@@ -89,8 +92,9 @@ def use_in_every_way(db, model, tokenizer=None, sweeps=SWEEPS[:2], **device):
             exp.patch(**sweep, **given)
         exp.circuit(steps=1, sizes=[30], **given)
         exp.steer(VECTOR, 1, 2, generate=3, tokenizer=tokenizer, name="edit", **given)
+        exp.intervene(EDITS, **given)
         db.generate(model, TEXTS, tokenizer=tokenizer, name="free", max_new_tokens=3, **device)
-    assert re.findall(r"^Runner +([\w ]+):", said.getvalue(), re.M) == ["tree"] * (len(sweeps) + 4)
+    assert re.findall(r"^Runner +([\w ]+):", said.getvalue(), re.M) == ["tree"] * (len(sweeps) + 5)
     generated = db["free"].sql("select query_id, position, token_id from tokens order by all").df()
     return {name: table(exp, name) for name in RESULTS} | {"generated": generated}
 
@@ -151,6 +155,21 @@ def test_one_gpu_gives_the_cpus_results(db, saved, on_cpu, family):
     assert_same_results(results, on_cpu(family, len(SWEEPS)))
     tokenizer = tiny.make_tokenizer(family in tiny.SENTENCEPIECE)
     assert_stored_as_plain_passes(db["e"], load(saved(family)), tokenizer)
+
+
+@pytest.mark.parametrize("gpu", [PretendGpus, pytest.param(real_gpu, marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("family", ["mixtral", "bert"])
+def test_a_gpu_captures_further_sites_under_edits(db, tmp_path, family, gpu):
+    make, own = (tiny.make_encoder, []) if family == "bert" else (tiny.make_model, ["router"])
+    folder, sites = tiny.save(tmp_path / "m", *make(family)), ["mlp_in", "resid_mid", *"qkv", *own]
+    options = dict(sites=sites, edits=EDITS, quiet=True)
+    expected = db.ingest(folder, TEXTS, name="cpu", device="cpu", **options)
+    with gpu():
+        got = db.ingest(folder, TEXTS, name="gpu", **options)
+    assert commits(got, "device") == {"cuda"}
+    for site in sites:
+        states = (exp.token_states(2, site=site) for exp in (got, expected))
+        np.testing.assert_allclose(*states, atol=1e-3)
 
 
 @pytest.mark.cuda

@@ -8,12 +8,8 @@ import pytest
 import tiny
 import torch
 from reference import methods, relative_error, spying_on_attention
-from tokenizers.processors import TemplateProcessing
 from transformers import (
-    AutoConfig,
     AutoModel,
-    AutoModelForMaskedLM,
-    AutoModelForSeq2SeqLM,
     AutoTokenizer,
     EsmTokenizer,
     T5EncoderModel,
@@ -33,54 +29,30 @@ _BERT = dict(
     mlp_act=("output.dense", True),
     mlp_out=("output.dense", False),
 )
-# For each family: its settings, and each site's module with whether it is that module's input.
+# For each family, each site's module, with whether it is that module's input.
 FAMILIES = {
-    "bert": ({}, _BERT),
-    "roberta": (dict(max_position_embeddings=68), _BERT),
-    "esm": (
-        dict(position_embedding_type="rotary", token_dropout=True, mask_token_id=4),
-        _BERT | dict(resid_mid=("LayerNorm", True)),
+    "bert": _BERT,
+    "roberta": _BERT,
+    "esm": _BERT | dict(resid_mid=("LayerNorm", True)),
+    "distilbert": dict(
+        head_out=("attention.out_lin", True),
+        attn_out=("attention", False),
+        resid_mid=("sa_layer_norm", False),
+        mlp_in=("ffn", True),
+        mlp_act=("ffn.lin2", True),
+        mlp_out=("ffn", False),
     ),
-    "distilbert": (
-        dict(hidden_dim=48),
-        dict(
-            head_out=("attention.out_lin", True),
-            attn_out=("attention", False),
-            resid_mid=("sa_layer_norm", False),
-            mlp_in=("ffn", True),
-            mlp_act=("ffn.lin2", True),
-            mlp_out=("ffn", False),
-        ),
-    ),
-    "t5": (
-        dict(d_kv=16, d_ff=48, feed_forward_proj="gated-gelu", relative_attention_max_distance=20),
-        dict(
-            head_out=("layer.0.SelfAttention.o", True),
-            attn_out=("layer.0.SelfAttention", False),
-            resid_mid=("layer.0", False),
-            mlp_in=("layer.1.DenseReluDense", True),
-            mlp_act=("layer.1.DenseReluDense.wo", True),
-            mlp_out=("layer.1.DenseReluDense", False),
-        ),
+    "t5": dict(
+        head_out=("layer.0.SelfAttention.o", True),
+        attn_out=("layer.0.SelfAttention", False),
+        resid_mid=("layer.0", False),
+        mlp_in=("layer.1.DenseReluDense", True),
+        mlp_act=("layer.1.DenseReluDense.wo", True),
+        mlp_out=("layer.1.DenseReluDense", False),
     ),
 }
 ESM = "facebook/esm2_t6_8M_UR50D"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-
-
-def make_encoder(family):
-    tokenizer = tiny.make_tokenizer()
-    single = "$A </s>" if family == "t5" else "<s> $A </s>"
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
-        single=single, special_tokens=[("<s>", 1), ("</s>", 2)]
-    )
-    settings = tiny.SIZES | dict(vocab_size=len(tokenizer), pad_token_id=3) | FAMILIES[family][0]
-    if family == "t5":
-        del settings["max_position_embeddings"]
-    torch.manual_seed(0)
-    kind = AutoModelForSeq2SeqLM if family == "t5" else AutoModelForMaskedLM
-    config = AutoConfig.for_model(family, **settings)
-    return tiny._shaken(kind.from_config(config, attn_implementation="eager")), tokenizer
 
 
 def body_of(model):
@@ -116,7 +88,7 @@ def plain_values(model, ids, modules):
 
 
 def assert_matches_plain_passes(exp, model, tokenizer, texts):
-    modules = FAMILIES[model.config.model_type][1]
+    modules = FAMILIES[model.config.model_type]
     for number, text in enumerate(texts, 1):
         run, ids = exp.run(f"q{number:03d}"), tokenizer(text).input_ids
         assert run.token_id.values.tolist() == ids
@@ -131,9 +103,9 @@ def assert_matches_plain_passes(exp, model, tokenizer, texts):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_site_matches_plain_hooks(db, tmp_path, family):
-    model, tokenizer = make_encoder(family)
+    model, tokenizer = tiny.make_encoder(family)
     folder = tiny.save(tmp_path / family, model, tokenizer)
-    sites = ["resid", "v", *FAMILIES[family][1]]
+    sites = ["resid", "v", *FAMILIES[family]]
     exp = db.ingest(folder, TEXTS[:4], sites=sites, attention="all", name="e", quiet=True)
     db.ingest(model, TEXTS, tokenizer=tokenizer, layers=1, name="loaded", quiet=True)
     db.ingest(folder, TEXTS[4:], name="e", append=True, quiet=True)
@@ -145,7 +117,7 @@ def test_every_site_matches_plain_hooks(db, tmp_path, family):
 
 
 def test_readouts_cover_the_special_tokens(db):
-    model, tokenizer = make_encoder("bert")
+    model, tokenizer = tiny.make_encoder("bert")
     options = dict(tokenizer=tokenizer, max_tokens=12, quiet=True)
     whole = db.ingest(model, TEXTS, name="whole", **options)
     rows = db.ingest(model, TEXTS, name="rows", tokens=["first", "mean", "last"], **options)
@@ -165,7 +137,7 @@ def test_readouts_cover_the_special_tokens(db):
 
 
 def test_statements_can_be_probed_and_edits_apply(db):
-    model, tokenizer = make_encoder("bert")
+    model, tokenizer = tiny.make_encoder("bert")
     rows = [{"statement": f"{OWN[n % 2]} {n}", "label": n % 2} for n in range(24)]
     edit = fcdb.Edit("resid_mid", 1, "zero", units=[3, 4], positions="2:")
     exp = db.ingest(model, rows, tokenizer=tokenizer, edits=edit, quiet=True)
@@ -181,7 +153,7 @@ def test_statements_can_be_probed_and_edits_apply(db):
 
 
 def test_calls_that_need_a_causal_model_say_so(db):
-    model, tokenizer = make_encoder("roberta")
+    model, tokenizer = tiny.make_encoder("roberta")
     given = dict(tokenizer=tokenizer, quiet=True)
     exp = db.ingest(model, TEXTS, name="e", **given)
     calls = [
@@ -214,7 +186,7 @@ def test_calls_that_need_a_causal_model_say_so(db):
 def test_esm_gets_its_own_tokens(db, tmp_path):
     words = ["<cls>", "<pad>", "<eos>", "<unk>", "<mask>", *"LAGVSERTIDPKQNFYMHWC.-", "<null_1>"]
     (tmp_path / "vocab.txt").write_text("\n".join(words))
-    model, tokenizer = make_encoder("esm")[0], EsmTokenizer(str(tmp_path / "vocab.txt"))
+    model, tokenizer = tiny.make_encoder("esm")[0], EsmTokenizer(str(tmp_path / "vocab.txt"))
     proteins = ["MKTAYIAKQR", "MK TA-Y.I", "MK<mask>AYIAK", "MKjjAY?", "MKTAYIAKQ"]
     folder = tiny.save(tmp_path / "esm", model, tokenizer)
     exp = db.ingest(folder, proteins, special_tokens="tokens", quiet=True)
@@ -249,7 +221,7 @@ def test_real_encoders(db, name):
         kind.from_pretrained(name, attn_implementation="eager"),
         AutoTokenizer.from_pretrained(name),
     )
-    sites = ["resid", *"qkv", *FAMILIES[model.config.model_type][1]]
+    sites = ["resid", *"qkv", *FAMILIES[model.config.model_type]]
     texts = ["MKTAYIAKQRQISFVKSHFSRQ", "MKV", "GSHMLEDPV"] if name == ESM else TEXTS
     exp = db.ingest(name, texts, sites=sites, quiet=True)
     assert methods(exp) == {"batched"}

@@ -444,6 +444,8 @@ def test_stored_interventions_are_reused_kept_and_renewed(db, llama, monkeypatch
         ("resid 1 zero heads=1", "resid has no heads"),
         ("resid 1 zero unit=1", "Did you mean units"),
         ("resid 1 zero units=-1", "numbers from 0 on"),
+        ("resid 1 zero units=4:4", "ranges such as 0:8"),
+        ("resid 1 zero units=0:999999999", "at most 1,048,576"),
         ("resid 1 zero scale=nan", "finite"),
         ("resid 1 project_out value=0", "direction of zero"),
         ("k 1 zero heads=2", "k has the heads 0 to 1"),
