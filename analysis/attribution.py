@@ -271,7 +271,7 @@ class _Decomposition:
             raise ModelError(
                 f"For query {self.selection.queries.index[worst]!r}, the parts miss the model's "
                 f"logit difference by {abs(rest[worst]):.3g}. Something else writes to the "
-                "residual stream, such as a hook. Ingest without it, or use `fcdb patch`."
+                "residual stream, such as a hook or edit. Ingest without it, or use `fcdb patch`."
             )
 
     @cached_property

@@ -13,7 +13,7 @@ from fcdb.ingest.options import IngestOptions
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.check import choose_runner
 from fcdb.model.edit_hooks import with_means
-from fcdb.model.edits import MAX_AVERAGED, Edit, depends_on_text, single_layer_edits
+from fcdb.model.edits import MAX_AVERAGED, Edit, depends_on_text, position_mask, single_layer_edits
 from fcdb.model.inputs import ModelInput, Read
 from fcdb.store.layout import Indices
 from fcdb.store.manifest import Shape
@@ -41,11 +41,12 @@ def checked_edits(options: IngestOptions, shape: Shape) -> list[Edit]:
 
 
 def edits_to_apply(
-    options: IngestOptions, queries: Iterable[Sequence[Sequence[int]]]
+    options: IngestOptions, queries: Iterable[Sequence[Sequence[int]]], max_length: int
 ) -> Callable[[Anatomy], list[Edit]]:
     """Return a function that gives a new experiment's edits for its model, with any means.
 
-    `queries` has the token ids of each query's runs, and is read only if a mean is needed.
+    `queries` has the token ids of each query's runs, and is read only if a mean is needed. No run
+    is longer than `max_length`.
     """
 
     def for_model(anatomy: Anatomy) -> list[Edit]:
@@ -59,6 +60,10 @@ def edits_to_apply(
             return choose_runner(anatomy, longest, options.dtype).runner.run(inputs, reads)
 
         edits = checked_edits(options, anatomy.shape)
+        for edit in (e for e in edits if not position_mask(e.positions, max_length).any()):
+            raise UsageError(
+                f"The edit {str(edit)!r} selects no token. Give positions below {max_length:,}."
+            )
         return with_means(edits, anatomy.description, run, texts, skip_first=not anatomy.is_encoder)
 
     return for_model

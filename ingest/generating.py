@@ -127,7 +127,7 @@ def greedy_texts(
     requests = [Request(ModelInput(np.array(tokens, np.int64))) for tokens in prompts.values()]
     longest = np.array([*max(prompts.values(), key=len), *[0] * max_new_tokens], np.int64)
     source.has_few_passes, texts = False, list[str]()
-    edits = edits_to_apply(options, ([tokens] for tokens in prompts.values()))
+    edits = edits_to_apply(options, ([tokens] for tokens in prompts.values()), len(longest))
     with open_model(folder, source, options.dtype, options.own_device, edits) as anatomy:
         _require_same_by_steps(anatomy, source, longest, options)
         runner = start_runner(anatomy, longest, options.dtype, reporter)

@@ -196,7 +196,7 @@ def open_for(plan: Plan, reporter: Reporter) -> Iterator["OpenModel"]:
         notes = [*notes, "edited"] if plan.options.edits else notes
     queries = (query for window, _ in plan.part.windows() for query in window)
     known = ([run.known_ids for run in query.runs.values()] for query in queries if query.runs)
-    options, edits = plan.options, edits_to_apply(plan.options, known)
+    options, edits = plan.options, edits_to_apply(plan.options, known, len(plan.tally.longest_run))
     with open_model(plan.folder, source, options.dtype, options.own_device, edits) as anatomy:
         yield OpenModel(plan, anatomy, notes, reporter)
 

@@ -14,7 +14,7 @@ from torch.nn import Module
 from fcdb.errors import ModelError, UsageError
 from fcdb.model.anatomy import Anatomy
 from fcdb.model.backend import ModelDescription
-from fcdb.model.edits import Edit, layer_of, position_mask, seeded
+from fcdb.model.edits import Edit, causal_positions, layer_of, position_mask, seeded
 from fcdb.model.gradients import tokens_from
 from fcdb.model.hardware import upload
 from fcdb.model.hooks import hook_at
@@ -71,7 +71,10 @@ class Change:
 
     def noise(self, n_tokens: int, *key: str) -> Floats:
         """Return the standard normal draws (token, column) for the run that `key` names."""
-        rng = np.random.default_rng(seeded(self.edit.seed, *place_of(self.edit), *key))
+        edit = self.edit
+        rng = np.random.default_rng(
+            seeded(edit.seed, *place_of(edit), edit.heads, edit.units, *key)
+        )
         return rng.standard_normal((n_tokens, len(self.columns)), np.float32)
 
     def apply(self, values: Tensor, is_edited: Tensor | None, noise: Tensor | None) -> Tensor:
@@ -167,7 +170,7 @@ def with_means(
     means = mean_values(run, [ModelInput(ids) for ids in texts()], places, int(skip_first))
 
     def as_replacement(edit: Edit) -> Edit:
-        positions = edit.positions or ("1:" if skip_first else None)
+        positions = causal_positions(edit) if skip_first else edit.positions
         value = means[place_of(edit)][0].cpu().numpy()
         return replace(edit, action="replace", value=value, positions=positions)
 
@@ -177,8 +180,8 @@ def with_means(
 def control_of(edits: Sequence[Edit], model: ModelDescription, seed: int) -> list[Edit | None]:
     """Return the matched random edit for each of `edits`, or None if that is a random direction.
 
-    An ablation of some heads or units moves to as many others of its layer, if there are enough
-    that no edit names. Noise is drawn again.
+    An edit of some heads or units moves to as many others of its layer, if there are enough that
+    no edit names and it gives them no direction. Noise is drawn again.
     """
     rng, controls = np.random.default_rng(seeded("control", seed)), list[Edit | None]()
     taken: dict[tuple[SiteLayer, str], set[int]] = {}
@@ -191,12 +194,20 @@ def control_of(edits: Sequence[Edit], model: ModelDescription, seed: int) -> lis
         own, used = getattr(edit, what) or (), taken[place_of(edit), what]
         if edit.action == "noise":
             control = replace(edit, seed=seeded("control", seed, edit.seed) % 2**31)
-        elif edit.action in ("zero", "mean") and 0 < len(own) <= size - len(used):
+        elif 0 < len(own) <= size - len(used) and (movable := _without_direction(edit, model)):
             drawn = rng.choice(sorted(set(range(size)) - used), len(own), replace=False).tolist()
             used.update(drawn)
-            control = replace(edit, **{what: drawn})
+            control = replace(movable, **{what: drawn})
         controls.append(control)
     return controls
+
+
+def _without_direction(edit: Edit, model: ModelDescription) -> Edit | None:
+    """Return the edit with at most one number as its value, or None if it needs several."""
+    if edit.value is None or np.size(edit.value) == 1:
+        return edit
+    vector = Change.of(edit, model).vector
+    return replace(edit, value=vector) if len(vector) == 1 else None
 
 
 def along_random_direction(change: Change, seed: int) -> Change:

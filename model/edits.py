@@ -155,6 +155,8 @@ class Edit:
                 f"{text!r:.200} is not an edit. Write SITE LAYER ACTION, and then any options as "
                 f"NAME=VALUE, as in {_EXAMPLE}."
             ) from None
+        if len(options) < len(rest):
+            raise UsageError(f"{text!r:.200} repeats an option. List its values, as in heads=6,9.")
         known = [field.name for field in fields(cls)][3:]
         for name in (name for name in options if name not in known):
             advice = suggestion(name, known) or f"Choose from {', '.join(known)}."
@@ -245,6 +247,19 @@ def position_mask(
         else:
             mask |= word == "all" or np.any([names == word for names in labels], axis=0)
     return mask
+
+
+def causal_positions(edit: Edit) -> Sequence[str] | None:
+    """Return an edit's `positions` in a causal model, where a mean spares position 0 by default."""
+    return edit.positions or (("1:",) if edit.action == "mean" else None)
+
+
+def require_position_names(words: Sequence[str] | None, known: Iterable[object]) -> None:
+    """Raise UsageError if `positions` has a name that is not a `known` span or segment."""
+    names = sorted({name for name in known if isinstance(name, str)})
+    for name in (name for name in position_names(words) if name not in names):
+        advice = suggestion(name, names) or f"Give numbers, or any of {', '.join(names[:30])}."
+        raise UsageError(f"The position {name!r:.80} selects no token of any run. {advice}")
 
 
 def position_names(words: Sequence[str] | None) -> list[str]:

@@ -179,7 +179,7 @@ class _OnLinear(TorchFunctionMode):
 class ChoicePoint(HookPoint):
     """The weights that `module`, a block's experts, is given, spread out over all the experts.
 
-    A hook can change the weights of the chosen experts, but cannot choose others.
+    If a hook gives weight to an expert that was not chosen, that expert is run too.
     """
 
     def attach(self, hook: TensorHook) -> AbstractContextManager[Any]:
@@ -188,6 +188,13 @@ class ChoicePoint(HookPoint):
                 return None
             states, chosen, weights = args
             spread = weights.new_zeros(len(weights), self.width).scatter(1, chosen, weights)
-            return states, chosen, hook(spread).gather(1, chosen)
+            edited = hook(spread)
+            if torch.equal(edited, spread) and not edited.requires_grad:
+                return None
+            # Every token gets equally many experts, so some get a few of weight 0.
+            n_chosen = max(chosen.shape[1], int(edited.count_nonzero(1).max()))
+            is_chosen = torch.zeros_like(spread).scatter(1, chosen, 1)
+            chosen = (2 * (edited != 0) + is_chosen).topk(n_chosen).indices
+            return states, chosen, edited.gather(1, chosen)
 
         return self.module.register_forward_pre_hook(on_input)

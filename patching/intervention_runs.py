@@ -23,7 +23,15 @@ from fcdb.errors import NonFiniteError, UsageError
 from fcdb.model.backend import Backend
 from fcdb.model.device_lens import DeviceLens
 from fcdb.model.edit_hooks import Change, along_random_direction, control_of, place_of, with_means
-from fcdb.model.edits import MAX_AVERAGED, Edit, layer_of, position_mask, position_names
+from fcdb.model.edits import (
+    MAX_AVERAGED,
+    Edit,
+    causal_positions,
+    layer_of,
+    position_mask,
+    position_names,
+    require_position_names,
+)
 from fcdb.model.hardware import as_index, take_rows, upload
 from fcdb.model.inputs import Callbacks, ModelInput, Read, SiteHook, SiteLayer, StartingStates
 from fcdb.patching.options import InterveneOptions
@@ -74,7 +82,9 @@ class _EditableRuns(RunTokens):
         columns = ("spans", "segments") if position_names(edit.positions) else ()
         labels = (self.split(np.asarray(pc.list_flatten(self.runs[name]))) for name in columns)
         of_runs = zip(self.lengths.tolist(), *labels, strict=True)
-        mask = np.concatenate([position_mask(edit.positions, *of_run) for of_run in of_runs])
+        mask = np.concatenate(
+            [position_mask(causal_positions(edit), *of_run) for of_run in of_runs]
+        )
         if selected := edit.where and self.tokens_of[edit.where]:
             owners, starts, stops = selected.of_runs(self.runs.select(RUN_KEYS).to_pandas())
             mask &= np.isin(self.rows, ranges(self.firsts[owners] + starts, stops - starts))
@@ -142,13 +152,14 @@ def _selected_runs(view: View) -> pa.Table:
 def _require_effects(runs: _EditableRuns, edits_of: Mapping[str, list[Edit]]) -> None:
     """Raise UsageError for an edit that cannot change the prediction of any token."""
     edits = (edit for edits in edits_of.values() for edit in edits)
-    for edit in {(edit.positions, edit.where): edit for edit in edits}.values():
+    labels = (pc.unique(pc.list_flatten(runs.runs[name])) for name in ("spans", "segments"))
+    names = [name for some in labels for name in some.to_pylist()]
+    for edit in {(causal_positions(edit), edit.where): edit for edit in edits}.values():
+        require_position_names(edit.positions, names)
         if not (is_edited := runs.edited(edit)).any():
-            labels = (pc.unique(pc.list_flatten(runs.runs[name])) for name in ("spans", "segments"))
-            names = sorted({name for some in labels for name in some.drop_null().to_pylist()})
             raise UsageError(
                 f"The edit {str(edit)!r} selects no token. Check its where, and give positions "
-                f"as numbers below {runs.lengths.max()}, or among {', '.join(names[:30])}."
+                f"below {runs.lengths.max()}. Without positions, mean leaves position 0 alone."
             )
         if not (is_edited & runs.predicts).any():
             raise UsageError(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fcdb.errors import UsageError
 from fcdb.model.backend import Backend
-from fcdb.model.edits import position_mask, seeded
+from fcdb.model.edits import position_mask, require_position_names, seeded
 from fcdb.model.gradients import last_read, tokens_from
 from fcdb.model.hardware import upload
 from fcdb.model.inputs import InputEdit, ModelInput, Read, StoredStates
@@ -38,6 +38,7 @@ def noised_positions(selection: Selection, sweep: Sweep) -> dict[str, Indices]:
                 f"`--positions` a range such as 0:3 or one of {', '.join(names)}, or leave the "
                 "query out with `--where`."
             )
+    require_position_names(words, np.concatenate([*runs["spans"], *runs["segments"]]))
     return found
 
 

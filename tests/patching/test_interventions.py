@@ -1,6 +1,7 @@
 """`intervene` and `ingest(edits=...)`, against hand-written hooks on one text at a time."""
 
 import json
+import re
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -291,13 +292,19 @@ def test_the_control_is_matched(texts, llama, capsys):
         stored_rows(texts, "heads", columns), plain_rows(model, runs, [others]), atol=2e-4
     )
 
-    # In one unit, the only directions are the edit's own and its opposite.
-    texts.intervene(Edit("resid", 2, "add", 3.0, units=7), name="unit", model=model, quiet=True)
-    ways = [
-        plain_rows(model, runs, [on_input("layers.2", lambda x, s=s: x[:, 7].add_(s))])
-        for s in (3, -3)
-    ]
-    assert min(np.abs(stored_rows(texts, "unit", columns) - way).max() for way in ways) < 2e-4
+    # In one unit, a random direction would be the edit's own or its opposite.
+    for value in (3.0, np.eye(32)[7] * 3):
+        texts.intervene(
+            Edit("resid", 2, "add", value, units=7), name="unit", model=model, replace=True
+        )
+        unit = int(
+            re.search(r"The control is resid 2 add \S+ units=(\d+)", capsys.readouterr().err)[1]
+        )
+        moved = on_input("layers.2", lambda x, unit=unit: x[:, unit].add_(3))
+        assert unit != 7
+        np.testing.assert_allclose(
+            stored_rows(texts, "unit", columns), plain_rows(model, runs, [moved]), atol=2e-4
+        )
     alone = texts.intervene("resid 2 zero", control=False, save=False, model=model, quiet=True)
     assert alone.filter(regex="random|difference").isna().all(axis=None)
 
@@ -317,6 +324,37 @@ def test_other_designs_agree_with_an_ingest_under_the_same_edits(db, family):
     middle = plain_sites(model, run.token_id.values.tolist())["resid_mid"][1]
     middle[1:, 4] += 1
     assert relative_error(run.resid_mid.sel(layer=1), middle) < 1e-4
+
+
+def test_separate_edits_draw_separate_noise(db, llama):
+    edits = [Edit("head_out", 0, "noise", heads=head) for head in (0, 1)]
+    noised, plain = (
+        ingest(db, llama, name=name, sites="head_out", edits=own).run("q004").head_out.values[0]
+        for name, own in (("noised", edits), ("plain", None))
+    )
+    first, second = (noised - plain).reshape(len(plain), 4, -1).swapaxes(0, 1)[:2]
+    assert first.std() > 0.8 and abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.3
+
+
+@pytest.mark.parametrize("family", tiny.MIXTURES)
+def test_an_expert_that_is_given_weight_is_run(db, family):
+    loaded = model, _ = tiny.make_model(family)
+    edit = Edit("expert_weights", 1, "replace", 0.5, units=3)
+    edited = ingest(db, loaded, name="edited", edits=edit, sites="router")
+    assert (edited.token_states(1, site="expert_weights")[:, 3] == 0.5).all()
+
+    def forced(experts, args, output):
+        states, chosen, weights = args
+        lacking = 0.5 - (weights * (chosen == 3)).sum(1, keepdim=True)
+        return output + experts.forward(states, torch.full_like(chosen[:, :1], 3), lacking)
+
+    def hook(model):
+        return model.model.layers[1].mlp.experts.register_forward_hook(forced)
+
+    exp = ingest(db, loaded)
+    exp.intervene(edit, name="forced", model=model, quiet=True)
+    expected = plain_rows(model, token_ids(exp), [hook])
+    np.testing.assert_allclose(stored_rows(exp, "forced"), expected, atol=2e-4)
 
 
 def test_a_router_chooses_from_its_edited_logits(db):
@@ -446,6 +484,11 @@ def test_stored_interventions_are_reused_kept_and_renewed(db, llama, monkeypatch
         ("resid 1 zero units=-1", "numbers from 0 on"),
         ("resid 1 zero units=4:4", "ranges such as 0:8"),
         ("resid 1 zero units=0:999999999", "at most 1,048,576"),
+        ("head 1 zero heads=1 heads=2", "repeats an option"),
+        ("resid 1 zero positions=500", "selects no token"),
+        ("resid 1 zero positions=5:2", "selects no token"),
+        ("resid 1 zero positions=2,promt", "Did you mean prompt|by their text"),
+        ("resid 1 mean where=position=0", "selects no token|by their text"),
         ("resid 1 zero scale=nan", "finite"),
         ("resid 1 project_out value=0", "direction of zero"),
         ("k 1 zero heads=2", "k has the heads 0 to 1"),

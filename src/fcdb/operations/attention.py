@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fcdb.errors import NotFoundError, UsageError
+from fcdb.model.edits import listed_words
 from fcdb.operation import command, operation
 from fcdb.parameters import Layers, Name, OneRun, Replace, RowFormat, Save, Where
 from fcdb.printing import print_rows, print_text
@@ -68,9 +69,10 @@ def attention(
     from fcdb.store.patterns import Patterns, pattern_blocks
 
     blocks, every = pattern_blocks(exp.manifest, layers), np.arange(exp.manifest.shape.n_heads)
-    chosen = every if heads is None else np.atleast_1d(heads)
-    if chosen.ndim > 1 or chosen.dtype.kind not in "iu" or not np.isin(chosen, every).all():
+    words = listed_words("heads", every if heads is None else heads)
+    if not set(words) <= set(map(str, every)):
         raise UsageError(f"heads must be numbers from 0 to {every[-1]}, not {heads!r:.80}.")
+    chosen = np.array(words, np.int64)
     selection = exp._one_run(query_id, run)
     [row] = selection.tokens(["texts"]).itertuples()
     shape = (len(blocks), len(chosen), row.n_tokens, row.n_tokens)

@@ -56,10 +56,11 @@ def intervene(
     As in `predictions`, a token's row is about the prediction of that token, so an edit at one
     position first shows at the next. `kl` is KL(unedited ‖ edited) over the vocabulary, in nats.
 
-    The control matches each edit at the same site, layer and tokens. For zero or mean of some heads
-    or units, it ablates as many others, if the layer has enough. For noise, it draws again. Any
-    other edit is matched by moving each token equally far in one random direction. The intervals
-    hold for the control that was drawn, so try another `seed` before you rely on a difference.
+    The control matches each edit at the same site, layer and tokens. For zero, mean or a single
+    number at some heads or units, it does the same to as many others, if the layer has enough. For
+    noise, it draws again. Any other edit is matched by moving each token equally far in one random
+    direction. The intervals hold for the control that was drawn, so try another `seed` before you
+    rely on a difference.
 
     Only the blocks from the first edited one on are run under the edits. The unedited pass starts
     from the deepest stored layer of `resid` at or below that block, if every token is stored
