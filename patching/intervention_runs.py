@@ -47,8 +47,9 @@ from fcdb.terminal import Reporter
 Mask = NDArray[np.bool_]
 # A batch has about this many tokens, or fewer if all the final states would take more bytes.
 BATCH_TOKENS, MAX_BATCH_BYTES = 4096, 2**29
-# The logits of this many tokens are held at once.
-TILE_TOKENS = 256
+# The logits of this many tokens are held at once. For a vocabulary of 50,000, they then fit in a
+# block of memory that glibc reuses.
+TILE_TOKENS = 144
 
 
 @dataclass(frozen=True, eq=False)
