@@ -438,7 +438,9 @@ def test_a_guide_is_short_and_shows_its_output(page):
     text = PAGES[page].read_text()
     assert len(re.sub(r"^```output\n.*?^```", "", text, flags=re.M | re.S).split()) < 800
     outputs = [code for *_, code in blocks(page, "output")]
-    assert outputs and all(outputs), f"Run: make examples PAGES=docs/{page}.md"
+    # Its model is too large to run here, and a random model's output would mislead.
+    is_exempt = page == "guides/experts" and "so no output is shown" in text
+    assert (outputs or is_exempt) and all(outputs), f"Run: make examples PAGES=docs/{page}.md"
 
 
 def anchor(heading):
