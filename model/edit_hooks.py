@@ -17,6 +17,7 @@ from fcdb.model.backend import ModelDescription
 from fcdb.model.edits import Edit, causal_positions, layer_of, position_mask, seeded
 from fcdb.model.gradients import tokens_from
 from fcdb.model.hardware import upload
+from fcdb.model.hook_points import decoder_input
 from fcdb.model.hooks import hook_at
 from fcdb.model.inputs import ModelInput, Read, SiteLayer
 from fcdb.model.sites import why_absent
@@ -33,14 +34,14 @@ def place_of(edit: Edit) -> SiteLayer:
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
+class FittedEdit:
     """An edit of one layer that has been fitted to a model. Its action is not mean."""
 
     edit: Edit
     columns: Indices
     """The indices of the values that it changes, among the site's."""
     vector: Floats
-    """Its value for each of `columns`. For project_out, it has length 1."""
+    """Its value for each of `columns`. For project_out, it is scaled to a norm of 1."""
     stand_in: Floats | None = None
     """For a control: a unit vector, along which each token moves as far as the edit would."""
     _on_device: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False)
@@ -180,8 +181,8 @@ def with_means(
 def control_of(edits: Sequence[Edit], model: ModelDescription, seed: int) -> list[Edit | None]:
     """Return the matched random edit for each of `edits`, or None if that is a random direction.
 
-    An edit of some heads or units moves to as many others of its layer, if there are enough that
-    no edit names and it gives them no direction. Noise is drawn again.
+    Noise is drawn again. An edit that treats all its heads or units alike is moved to as many
+    others in the same layer, provided that enough are left which no edit names.
     """
     rng, controls = np.random.default_rng(seeded("control", seed)), list[Edit | None]()
     taken: dict[tuple[SiteLayer, str], set[int]] = {}
@@ -206,11 +207,11 @@ def _without_direction(edit: Edit, model: ModelDescription) -> Edit | None:
     """Return the edit with at most one number as its value, or None if it needs several."""
     if edit.value is None or np.size(edit.value) == 1:
         return edit
-    vector = Change.of(edit, model).vector
+    vector = FittedEdit.of(edit, model).vector
     return replace(edit, value=vector) if len(vector) == 1 else None
 
 
-def along_random_direction(change: Change, seed: int) -> Change:
+def along_random_direction(change: FittedEdit, seed: int) -> FittedEdit:
     """Return a control that moves each token as far as `change` does, in one random direction."""
     rng = np.random.default_rng(seeded("direction", seed, str(change.edit)))
     direction = rng.normal(size=len(change.columns))
@@ -227,7 +228,7 @@ def under_edits(anatomy: Anatomy, edits: Sequence[Edit]) -> Iterator[Anatomy]:
     if not edits:
         yield anatomy
         return
-    changes = [Change.of(edit, anatomy.description) for edit in edits]
+    changes = [FittedEdit.of(edit, anatomy.description) for edit in edits]
     _ = anatomy.sites["resid_mid"]  # Its trial pass needs the unedited model.
     tracker = _Positions()
     with ExitStack() as hooks:
@@ -246,8 +247,7 @@ class _Positions:
     of_rows: Tensor
 
     def note(self, _: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-        inputs = next(each for each in given if each is not None)
+        inputs = decoder_input(args, kwargs)
         n_texts, n_tokens = inputs.shape[:2]
         positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
         if positions is None and isinstance(mask, Tensor) and mask.ndim == 2:
@@ -264,7 +264,7 @@ class _Positions:
 class _ByPosition:
     """The hook of a change whose mask and noise are looked up by each token's position."""
 
-    def __init__(self, change: Change) -> None:
+    def __init__(self, change: FittedEdit) -> None:
         self._change, self._n_positions = change, 0
         self._mask: Tensor | None = None
         self._noise: Tensor | None = None

@@ -28,6 +28,12 @@ def first_output(output: Any) -> Tensor:
     return result
 
 
+def decoder_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return the token ids or the embeddings in a call of a decoder, or None if it has neither."""
+    given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    return next((each for each in given if each is not None), None)
+
+
 @dataclass(frozen=True)
 class HookPoint:
     """Where to hook a site: a module's input or output, with `width` values for each token."""

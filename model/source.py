@@ -379,7 +379,7 @@ class SavedModel(ModelSource):
         with TemporaryDirectory(prefix="fcdb-weights-") as converted:
             places = streaming_map(self._empty, held.device)
             where = {"device_map": places, "offload_folder": converted}
-            # Streamed weights are meant to be there.
+            # accelerate warns of weights on the meta device, which is where streamed ones belong.
             with without_notice("accelerate.big_modeling", "on the meta device"):
                 model, unused = self._load(held, dtype, where)
             streamed = read_as_saved(model, self._base.local_files, Path(converted))
@@ -406,7 +406,7 @@ class SavedModel(ModelSource):
         with (
             explained(self._base.name),
             self._base.without_adapter() as (location, keywords),
-            # `require_all_weights` says what matters of it. It also lists an encoder's spare heads.
+            # That report would warn of an encoder's unused heads. Real faults are raised below.
             without_notice("transformers.modeling_utils", "LOAD REPORT"),
         ):
             model, report = auto_class(config, with_vision=with_vision).from_pretrained(

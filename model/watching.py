@@ -18,7 +18,7 @@ from fcdb.model.anatomy import Anatomy, dissect, find_blocks, residual_stream
 from fcdb.model.encoders import part_to_run, text_config
 from fcdb.model.fingerprint import fingerprinted, kind_and_settings
 from fcdb.model.hardware import start_download, upload
-from fcdb.model.hook_points import HookPoint
+from fcdb.model.hook_points import HookPoint, decoder_input
 from fcdb.model.hooks import hook_at
 from fcdb.model.loaded_model import LoadedModel
 from fcdb.model.modifications import (
@@ -98,8 +98,7 @@ class _Scorer:
         self._wait: Callable[[], list[Floats]] | None = None
 
     def begin(self, _: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-        inputs = next((each for each in given if each is not None), None)
+        inputs = decoder_input(args, kwargs)
         self._n_texts = None if inputs is None or _is_checking.get() else len(inputs)
         self._wait = None
         if self._is_rotated and kwargs.get("position_ids") is None:

@@ -5,7 +5,7 @@ residual stream, at the first block that it changes.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -22,7 +22,13 @@ from fcdb.analysis.predictions.tokens import RUN_COLUMNS, RUN_KEYS, RunTokens, s
 from fcdb.errors import NonFiniteError, UsageError
 from fcdb.model.backend import Backend
 from fcdb.model.device_lens import DeviceLens
-from fcdb.model.edit_hooks import Change, along_random_direction, control_of, place_of, with_means
+from fcdb.model.edit_hooks import (
+    FittedEdit,
+    along_random_direction,
+    control_of,
+    place_of,
+    with_means,
+)
 from fcdb.model.edits import (
     MAX_AVERAGED,
     Edit,
@@ -58,7 +64,7 @@ class _Variant:
 
     name: str
     is_control: bool
-    changes: list[Change]
+    changes: list[FittedEdit]
     first_block: int
 
 
@@ -91,7 +97,7 @@ class _EditableRuns(RunTokens):
             mask &= np.isin(self.rows, ranges(self.firsts[owners] + starts, stops - starts))
         return mask
 
-    def noise(self, change: Change) -> Floats:
+    def noise(self, change: FittedEdit) -> Floats:
         runs = self.runs.select([*RUN_KEYS, "n_tokens"]).to_pylist()
         return np.concatenate([change.noise(r["n_tokens"], r["query_id"], r["run"]) for r in runs])
 
@@ -185,7 +191,9 @@ def _variants(
     }
     every = [edit for name, own in edits_of.items() for edit in (*own, *controls[name]) if edit]
     filled = with_means(every, model, backend.run, partial(_first_texts, folder), skip_first=True)
-    change_of = {edit: Change.of(final, model) for edit, final in zip(every, filled, strict=True)}
+    change_of = {
+        edit: FittedEdit.of(final, model) for edit, final in zip(every, filled, strict=True)
+    }
     variants, notes = [], {}
     for name, edits in edits_of.items():
         first = min(model.shape.n_layers - 1, *map(layer_of, edits))
@@ -265,9 +273,9 @@ def _measure(
 
 def _hooks(
     runs: _EditableRuns, variant: _Variant, masks: Sequence[Mask], device: torch.device
-) -> "partial[dict[SiteLayer, SiteHook]]":
+) -> Callable[[Tensor, Tensor], dict[SiteLayer, SiteHook]]:
     """Return the function that gives a pass's hooks, as `Callbacks` needs it."""
-    steps = defaultdict[SiteLayer, list[tuple[Change, Tensor, Tensor | None]]](list)
+    steps = defaultdict[SiteLayer, list[tuple[FittedEdit, Tensor, Tensor | None]]](list)
     for change, mask in zip(variant.changes, masks, strict=True):
         noise = upload(runs.noise(change), device) if change.edit.action == "noise" else None
         steps[place_of(change.edit)].append((change, upload(mask, device), noise))
@@ -281,7 +289,7 @@ def _hooks(
     def site_hooks(rows: Tensor, entries: Tensor) -> dict[SiteLayer, SiteHook]:
         return {place: partial(edit, place, rows, entries) for place in steps}
 
-    return partial(site_hooks)
+    return site_hooks
 
 
 def _compare(

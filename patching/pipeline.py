@@ -117,8 +117,8 @@ def patch(
     directions = Directions(setup, options.direction)
     direction = directions.name if options.sweep == "direction" else ""
     sweeps = choose_sweeps(setup, chosen.runs, options, direction, reporter.say)
-    for sweep in [sweep for sweep in sweeps if sweep.noising][:1]:
-        noised_positions(chosen, sweep)
+    if trace := next((sweep for sweep in sweeps if sweep.noising), None):
+        noised_positions(chosen, trace)  # Wrong positions fail before the model is loaded.
     table = _StoredRows(folder) if options.save else _UnsavedRows()
     n_checked = DEFAULT_CHECKED if options.check is None else options.check
     checks = partial(checks_to_do, everything, sweeps, options.metric, n_checked, table.read)

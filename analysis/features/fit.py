@@ -107,8 +107,11 @@ def _require_trained_site(manifest: Manifest, hook: str, own: SiteLayer, place: 
 
 def _is_changed_before_adding(manifest: Manifest, hook: str) -> bool:
     """Return whether `hook` is a sublayer's output, and the block adds something else."""
-    module = hook.removesuffix(".output").rpartition(".")[2]
-    return module in SUBLAYERS and bool(_CHANGE_SUBLAYER_OUTPUT.search(manifest.model))
+    return _module_name(hook) in SUBLAYERS and bool(_CHANGE_SUBLAYER_OUTPUT.search(manifest.model))
+
+
+def _module_name(hook: str) -> str:
+    return hook.removesuffix(".output").rpartition(".")[2]
 
 
 def output_place(manifest: Manifest, saved: SavedSae, place: SiteLayer) -> SiteLayer | None:
@@ -123,7 +126,7 @@ def output_place(manifest: Manifest, saved: SavedSae, place: SiteLayer) -> SiteL
     if output is None or site_layer_of(saved.hook or "") != place:
         return None
     if _is_changed_before_adding(manifest, hook):
-        return output._replace(site=MODULE + hook.removesuffix(".output").rpartition(".")[2])
+        return output._replace(site=MODULE + _module_name(hook))
     return output
 
 

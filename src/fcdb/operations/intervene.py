@@ -47,20 +47,20 @@ def intervene(
     -------
     For each intervention, a row for the measure `logprob` and one for `kl`. `mean` is the measure
     under the edits, `effect` is its change from the unedited model, `random` is that of the
-    control, and `difference` is the first minus the second. They are means over `n_tokens` tokens.
-    Their 95% intervals, such as `effect_low` to `effect_high`, resample the `n` queries, of which
-    they need five.
+    control, and `difference` is `effect` minus `random`. They are means over `n_tokens` tokens.
+    Their 95% intervals, such as `effect_low` to `effect_high`, come from resampling the `n`
+    queries, and need at least five.
 
     Notes
     -----
     As in `predictions`, a token's row is about the prediction of that token, so an edit at one
     position first shows at the next. `kl` is KL(unedited ‖ edited) over the vocabulary, in nats.
 
-    The control matches each edit at the same site, layer and tokens. For zero, mean or a single
-    number at some heads or units, it does the same to as many others, if the layer has enough. For
-    noise, it draws again. Any other edit is matched by moving each token equally far in one random
-    direction. The intervals hold for the control that was drawn, so try another `seed` before you
-    rely on a difference.
+    Each edit's control acts at the same site, layer and tokens. If the edit names some heads or
+    units and has no vector as its value, the control does the same to as many others, provided that
+    the layer has enough. The control of noise is another draw of it. Any other control moves each
+    token as far as the edit does, in one random direction. The intervals hold for the control that
+    was drawn, so try another `seed` before you rely on a difference.
 
     Only the blocks from the first edited one on are run under the edits. The unedited pass starts
     from the deepest stored layer of `resid` at or below that block, if every token is stored
