@@ -25,7 +25,7 @@ from fcdb.patching.setup import check_metrics
 from fcdb.patching.sweeps import MODEL_SITES, Sweep, Task, choose_sweeps
 from fcdb.patching.tables import PATCHING, USES_PROBES
 from fcdb.patching.tasks import Cost, checks_to_do, current_patches, describe, tasks_to_do
-from fcdb.patching.tracing import embedding_spread, noised_positions, traced_rows
+from fcdb.patching.tracing import embedding_spread, require_positions, traced_rows
 from fcdb.store.catalog_file import refresh_catalog
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.materialize import add_batch, remove_rows, writing
@@ -118,7 +118,7 @@ def patch(
     direction = directions.name if options.sweep == "direction" else ""
     sweeps = choose_sweeps(setup, chosen.runs, options, direction, reporter.say)
     if trace := next((sweep for sweep in sweeps if sweep.noising), None):
-        noised_positions(chosen, trace)  # Wrong positions fail before the model is loaded.
+        require_positions(chosen, trace)  # Wrong positions fail before the model is loaded.
     table = _StoredRows(folder) if options.save else _UnsavedRows()
     n_checked = DEFAULT_CHECKED if options.check is None else options.check
     checks = partial(checks_to_do, everything, sweeps, options.metric, n_checked, table.read)

@@ -38,8 +38,19 @@ def noised_positions(selection: Selection, sweep: Sweep) -> dict[str, Indices]:
                 f"`--positions` a range such as 0:3 or one of {', '.join(names)}, or leave the "
                 "query out with `--where`."
             )
-    require_position_names(words, np.concatenate([*runs["spans"], *runs["segments"]]))
     return found
+
+
+def require_positions(selection: Selection, sweep: Sweep) -> None:
+    """Raise unless every query has a token to noise, and each named span is in some query.
+
+    `selection` must hold all of a call's queries, because one batch may lack a span.
+    """
+    assert sweep.noising is not None
+    noised_positions(selection, sweep)
+    runs = selection.with_runs(sweep.runs[0]).tokens(["spans", "segments"])
+    labels = np.concatenate([*runs["spans"], *runs["segments"]])
+    require_position_names(sweep.noising.positions, labels)
 
 
 def embedding_spread(backend: Backend) -> float:

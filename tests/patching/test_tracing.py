@@ -138,6 +138,8 @@ def test_a_trace_restores_one_state_after_noising_the_subject(db, monkeypatch, f
         assert row.patched == pytest.approx(probability(*changes), rel=1e-3)
     with pytest.raises(UsageError, match=r"no token at object.*subject"):
         exp.patch("trace", positions="object", **options)
+    with pytest.raises(UsageError, match="Did you mean subject"):
+        exp.patch("trace", positions="1,subjct", **options)
 
 
 def test_a_trace_of_pairs_leaves_their_summaries_alone(copy, cli):
