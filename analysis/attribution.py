@@ -247,7 +247,7 @@ class _Decomposition:
         stored = self._states.get("head_out")
         if stored is None or block not in stored["layer"]:
             return
-        if (projection := load_projection(self.selection.folder, block)) is None:
+        if (projection := load_projection(self.selection.folder, "head_out", block)) is None:
             return
         head_out = stored.sel(layer=block).values
         by_unit, bias = projection.along(self._directions, head_out.reshape(len(head_out), -1))

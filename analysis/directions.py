@@ -21,8 +21,10 @@ from fcdb.errors import NotApplicableError, NotFoundError, SettingsMismatchError
 from fcdb.store.folder import ExperimentFolder, is_valid_name
 from fcdb.store.gather import entries_per_chunk
 from fcdb.store.layout import Floats
+from fcdb.store.lens import Values
 from fcdb.store.manifest import describe_layers
 from fcdb.store.probe_file import ProbedModel, ProbeRecord, Record, is_probe_file, read_probe
+from fcdb.store.projections import OUTPUT_SITES, load_projection
 from fcdb.store.results import parts_of, read_part
 from fcdb.store.same_model import require_same_model
 from fcdb.store.sites import n_layers_of, site_of
@@ -396,3 +398,15 @@ def feature_direction(folder: ExperimentFolder, spec: str, site: str, layer: int
     wanted = [("feature", "=", feature)]
     rows = read_part(folder, "sae_features", sae, columns=["direction"], filters=wanted)
     return np.array(rows["direction"][0].as_py(), np.float32)
+
+
+def residual_direction(folder: ExperimentFolder, vector: Floats, site: str, layer: int) -> Values:
+    """Return the direction in which `vector`, added to a site, moves the residual stream."""
+    if site in ("resid", "resid_mid", *OUTPUT_SITES.values()):
+        return vector
+    if site in OUTPUT_SITES and (projection := load_projection(folder, site, layer)):
+        return projection.direction_of(vector)
+    raise NotApplicableError(
+        f"In this model, {site} does not reach the residual stream by a known linear map, so it "
+        "promotes no token directly. Choose a direction in resid."
+    )

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from fcdb.analysis.vectors import require
@@ -60,6 +61,49 @@ def apply_lens(states: xr.DataArray, lens: Lens, *, tokens: Tokens | None = None
     )
     texts = np.array(lens.vocabulary, object)[labels]
     return logits.assign_coords(vocab=labels, vocab_text=("vocab", texts)).rename("logits")
+
+
+def likeliest_tokens(states: xr.DataArray, lens: Lens, k: int) -> pd.DataFrame:
+    """Return the `k` most likely tokens of each state (..., unit), as `exp.lens_tokens` does."""
+    values, k = states.values.reshape(-1, len(lens.gain)), min(k, len(lens.vocabulary))
+    present = np.flatnonzero(np.isfinite(values).all(1))
+    ids, probabilities = np.empty((len(present), k), np.int64), np.empty((len(present), k))
+    step = max(MAX_LOGITS_AT_ONCE // len(lens.vocabulary), 1)
+    for start in range(0, len(present), step):
+        for row, logits in enumerate(lens.logits(values[present[start : start + step]]), start):
+            ids[row] = _highest(logits, k)
+            weights = np.exp(logits - logits[ids[row, 0]])
+            probabilities[row] = weights[ids[row]] / weights.sum()
+    cells = np.unravel_index(np.repeat(present, k), states.shape[:-1] or 1)
+    labels = {
+        str(dim): states[dim].values[at] for dim, at in zip(states.dims[:-1], cells, strict=False)
+    }
+    ranks = np.tile(np.arange(1, k + 1), len(present))
+    tokens = _named(ids.ravel(), lens)
+    return pd.DataFrame({**labels, "rank": ranks, **tokens, "probability": probabilities.ravel()})
+
+
+def promoted_by(direction: Values, lens: Lens, k: int, *, lowest: bool) -> pd.DataFrame:
+    """Return the `k` tokens whose logits a direction of the residual stream raises most, or least.
+
+    The final norm's divisor and any softcap are left out. The mean change of all logits is
+    subtracted, since adding one number to each of them changes no probability.
+    """
+    centred = direction - direction.mean() if lens.centred else direction
+    changes = lens.scale * (lens.unembedding @ (lens.gain * centred).astype(np.float32))
+    changes -= changes.mean()
+    ids = _highest(-changes if lowest else changes, min(k, len(changes)))
+    return pd.DataFrame({**_named(ids, lens), "logit": changes[ids].astype(float)})
+
+
+def _highest(values: Values, k: int) -> Indices:
+    """Return the indices of the `k` highest values, highest first. A tie keeps its order."""
+    candidates = np.flatnonzero(values >= np.partition(values, -k)[-k])
+    return candidates[np.argsort(-values[candidates], kind="stable")[:k]]
+
+
+def _named(ids: Indices, lens: Lens) -> dict[str, Any]:
+    return {"token_id": ids, "text": [lens.vocabulary[token] for token in ids]}
 
 
 def token_logit(states: xr.DataArray, lens: Lens, token_ids: xr.DataArray) -> xr.DataArray:

@@ -23,6 +23,7 @@ from fcdb.store.sites import n_layers_of
 from fcdb.store.staleness import require_current
 from fcdb.store.token_scan import Piece, TokenScan, token_lists
 from fcdb.store.view import Readouts, View
+from fcdb.terminal import Reporter
 
 # These enclose the scored token in its context. Texts almost never have them.
 OPENING, CLOSING = "⟦", "⟧"
@@ -72,9 +73,12 @@ def top_tokens(scan: TokenScan, axis: Axis, ranking: TopK, scheduler: str | None
     """
     best: list[pd.DataFrame] = []
     pieces = scan.pieces(TASK_VALUES // scan.width)
-    with workers(scheduler) as pool:
+    # A scan's rows are a command's whole output, so only a listener is told of its progress.
+    progress = Reporter(quiet=True).progress("Scanning the tokens", scan.n_tokens)
+    with workers(scheduler) as pool, progress as advance:
         for wave in pool.waves(partial(_best_of, piece, axis, ranking) for piece in pieces):
-            best = [ranking.best(pd.concat([*best, *wave]))]
+            best = [ranking.best(pd.concat([*best, *(rows for rows, _ in wave)]))]
+            advance(sum(n_scored for _, n_scored in wave))
     return best[0] if best else _NO_ROWS.to_pandas()
 
 
@@ -82,13 +86,13 @@ def _scores(piece: Piece, axis: Axis) -> Floats:
     return piece.map(axis.scores)
 
 
-def _best_of(piece: Piece, axis: Axis, ranking: TopK) -> pd.DataFrame:
-    """Score one piece of a scan, and return the rows of its best tokens."""
+def _best_of(piece: Piece, axis: Axis, ranking: TopK) -> tuple[pd.DataFrame, int]:
+    """Score one piece of a scan, and return the rows of its best tokens with the number scored."""
     scores, rows = _scores(piece, axis), np.arange(len(piece))
     if len(rows) > ranking.k and not ranking.one_per_query:
         ranks = scores if ranking.lowest else -scores
         rows = rows[ranks <= np.partition(ranks, ranking.k - 1)[ranking.k - 1]]
-    return ranking.best(piece.labels_at(rows).assign(score=scores[rows].astype(float)))
+    return ranking.best(piece.labels_at(rows).assign(score=scores[rows].astype(float))), len(piece)
 
 
 def encoded_feature(

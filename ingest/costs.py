@@ -13,6 +13,7 @@ from fcdb.store import sites
 from fcdb.store.int8 import N_EXTRA_COLUMNS
 from fcdb.store.layout import PAIRS_PER_TOKEN, VALUE_BYTES, Extent
 from fcdb.store.manifest import Settings
+from fcdb.store.projections import projected_widths
 from fcdb.store.sites import Capture
 from fcdb.terminal import human_size
 
@@ -135,9 +136,9 @@ def lens_bytes(source: ModelSource) -> int:
 
 
 def projection_bytes(source: ModelSource, captures: Sequence[Capture]) -> int:
-    """Return the bytes of the attention output projections that are stored with `head_out`."""
-    widths = (len(c.layers) * c.width for c in captures if c.site == "head_out")
-    return max(widths, default=0) * source.expected_shape.n_units * VALUE_BYTES
+    """Return the bytes of the output projections that are stored with `head_out` and `mlp_act`."""
+    n_inputs = 0 if source.is_encoder else sum(projected_widths(captures).values())
+    return n_inputs * source.expected_shape.n_units * VALUE_BYTES
 
 
 def blocks_needed(captures: Sequence[Capture]) -> int:

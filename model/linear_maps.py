@@ -15,7 +15,7 @@ from fcdb.errors import NonFiniteError
 from fcdb.memo import remembered
 from fcdb.model.anatomy import Anatomy, fixed_tokens, unsupported
 from fcdb.model.hardware import execution_device, host_weight, weights_loaded
-from fcdb.model.hook_points import first_output
+from fcdb.model.hook_points import HookPoint, first_output
 from fcdb.model.hooks import hooking_sites
 from fcdb.model.inputs import ModelInput, Read
 from fcdb.model.kernels import fast_products
@@ -25,7 +25,7 @@ from fcdb.model.runner import PlainRunner
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Floats
 from fcdb.store.lens import Lens
-from fcdb.store.projections import Projection, missing_projections, save_projection
+from fcdb.store.projections import OUTPUT_SITES, Projection, missing_projections, save_projection
 from fcdb.store.same_model import TOLERANCES
 
 # Input scales at which a norm's epsilon is negligible, and at which it dominates.
@@ -174,35 +174,37 @@ def _require_same_logits(anatomy: Anatomy, got: Floats, expected: Floats, tolera
 
 
 def store_projections(folder: ExperimentFolder, anatomy: Anatomy) -> None:
-    """Store any missing attention output projections for an experiment's `head_out` blocks."""
-    if blocks := missing_projections(folder):
-        for block, projection in _projections(anatomy, blocks, folder.manifest.settings.dtype):
-            save_projection(folder, block, projection)
+    """Store any missing output projections for an experiment's `head_out` and `mlp_act`."""
+    missing, dtype = missing_projections(folder), folder.manifest.settings.dtype
+    for site in dict(missing):
+        blocks = [block for each, block in missing if each == site]
+        for block, projection in _projections(anatomy, site, blocks, dtype):
+            save_projection(folder, site, block, projection)
 
 
 def _projections(
-    anatomy: Anatomy, blocks: Sequence[int], dtype: str
+    anatomy: Anatomy, site: str, blocks: Sequence[int], dtype: str
 ) -> Iterator[tuple[int, Projection | None]]:
-    """Yield each block and its output projection, or None if that fails to match a real pass."""
-    seen, outputs = _record_pass(anatomy, blocks)
+    """Yield each block and its projection of `site`, or None if that fails to match a real pass."""
+    (seen, outputs), output_site = _record_pass(anatomy, site, blocks), OUTPUT_SITES[site]
     for block in blocks:
-        projection = _linear_map(anatomy, block, dtype)
-        if point := anatomy.sites["attn_out"].get(block):
+        projection = _linear_map(anatomy.sites[site][block], dtype)
+        if point := anatomy.sites[output_site].get(block):
             if "norm" in type(point.module).__name__.lower():
                 projection = replace(projection, **measure_norm(anatomy, point.module))
-            expected = seen["attn_out", block]
-            error = np.linalg.norm(projection.output(seen["head_out", block]) - expected)
+            expected = seen[output_site, block]
+            error = np.linalg.norm(projection.output(seen[site, block]) - expected)
         else:  # Granite multiplies each sublayer's output by a constant before adding it.
             expected = seen["resid", block + 1] - seen["resid", block]
-            others = [outputs[child] for child in _other_children(anatomy, block, outputs)]
-            own = projection.output(seen["head_out", block])
+            others = [outputs[child] for child in _other_children(anatomy, site, block, outputs)]
+            own = projection.output(seen[site, block])
             error, multiplier = _fit_multiplier(own, others, expected)
             projection = replace(projection, gain=multiplier * projection.gain)
         yield block, projection if error <= TOLERANCES[dtype] * np.linalg.norm(expected) else None
 
 
 def _record_pass(
-    anatomy: Anatomy, blocks: Sequence[int]
+    anatomy: Anatomy, site: str, blocks: Sequence[int]
 ) -> tuple[dict[tuple[str, int], Floats], dict[Module, Floats]]:
     """Run the model on a fixed text, and return its activations by (site, layer).
 
@@ -213,10 +215,10 @@ def _record_pass(
     positions, outputs = np.arange(1, len(model_input.token_ids)), {}
     layers = {
         "resid": [*anatomy.sites["resid"]],
-        "head_out": blocks,
-        "attn_out": [block for block in blocks if block in anatomy.sites["attn_out"]],
+        site: blocks,
+        OUTPUT_SITES[site]: [b for b in blocks if b in anatomy.sites[OUTPUT_SITES[site]]],
     }
-    reads = [Read.of_one(site, numbers, positions) for site, numbers in layers.items() if numbers]
+    reads = [Read.of_one(name, numbers, positions) for name, numbers in layers.items() if numbers]
 
     def keep(module: Module, _: Any, output: Any) -> None:
         values = first_output(output)
@@ -237,12 +239,11 @@ def _record_pass(
     return seen, outputs
 
 
-def _linear_map(anatomy: Anatomy, block: int, dtype: str) -> Projection:
+def _linear_map(point: HookPoint, dtype: str) -> Projection:
     """Recover a block's output projection by applying the layer to basis vectors.
 
     The layer's `weight` cannot be used: it may be transposed or packed, or omit an adapter.
     """
-    point = anatomy.sites["head_out"][block]
     device = execution_device(point.module)
     basis = torch.eye(point.width + 1, point.width, dtype=getattr(torch, dtype), device=device)
     outputs = point.module.forward(BASIS_LENGTH * basis[None])[0].cpu().float().numpy()
@@ -250,9 +251,11 @@ def _linear_map(anatomy: Anatomy, block: int, dtype: str) -> Projection:
     return Projection(weights / BASIS_LENGTH, bias, np.ones_like(bias), np.zeros_like(bias))
 
 
-def _other_children(anatomy: Anatomy, block: int, outputs: dict[Module, Floats]) -> list[Module]:
+def _other_children(
+    anatomy: Anatomy, site: str, block: int, outputs: dict[Module, Floats]
+) -> list[Module]:
     children = (child for child in anatomy.blocks[block].children() if child in outputs)
-    return [child for child in children if anatomy.attention[block] not in child.modules()]
+    return [child for child in children if anatomy.sites[site][block].module not in child.modules()]
 
 
 def _fit_multiplier(own: Any, others: list[Floats], added: Floats) -> tuple[Any, float]:

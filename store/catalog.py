@@ -17,6 +17,7 @@ import duckdb
 import pyarrow as pa
 
 from fcdb.errors import NotFoundError, SqlError, UsageError
+from fcdb.store import sandbox
 from fcdb.store.folder import CallLog, ExperimentFolder
 from fcdb.store.locations import Location
 from fcdb.store.results import made_by, note_input
@@ -96,7 +97,8 @@ class Session:
     def __init__(self, root: Location, experiment: str | None) -> None:
         self.root, self._experiment = root, experiment
         self._connection = duckdb.connect(config=NO_DOWNLOADS)
-        self._folder = storage_at(root).mount(self._connection, lambda: self.root)
+        mount = sandbox.confine if sandbox.is_on() else storage_at(root).mount
+        self._folder = mount(self._connection, lambda: self.root)
         # The SELECT statement of each view, as it should be and as it was created.
         self._views: dict[str, str] = {}
         self._created: dict[str, str] = {}
@@ -133,6 +135,8 @@ class Session:
             with self._lock:
                 found, cursor = self._refresh(words, is_final), self._cursor()
                 parsed = cursor.extract_statements(statement)
+                if sandbox.is_on():
+                    sandbox.require_query(parsed, self._nodes(statement, "TABLE_FUNCTION"))
                 if not words.isdisjoint(found.table_names):
                     _note_tables(found, self._tables_in(statement) or words, log or CallLog())
                 if log and log.call and not words.isdisjoint(LABELLED_VIEWS):

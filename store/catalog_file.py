@@ -9,6 +9,7 @@ from pathlib import Path
 
 import duckdb
 
+from fcdb.store import sandbox
 from fcdb.store.files import atomic_write, local_folder, replace_file
 from fcdb.store.folder import CATALOG, experiment_folders
 from fcdb.store.index_file import refresh_index
@@ -46,6 +47,8 @@ def refresh_catalog(database: Location, *, after_writing: bool = True) -> None:
     the index, since the catalog's views read local files. A failure to write the catalog is
     ignored.
     """
+    if sandbox.is_on():
+        return
     if after_writing:  # It looks at every file, which is too slow for each opening.
         refresh_index(database)
     # DuckDB would read a backslash as a slash, and so open another path.

@@ -37,7 +37,7 @@ _SET_ASIDE = r"\.set-aside-\d+"
 _LENS = re.compile(rf"[0-9a-f]{{16}}({_SET_ASIDE})?")
 _IN_LENS = re.compile(
     r"vocabulary\.parquet|lens\.zarr/((\w+/)?zarr\.json|\w+/c(/\d+)+)"
-    rf"|heads-\w+-\d+\.parquet|{re.escape(UNTIL)}[\w.]+"
+    rf"|(heads|neurons)-\w+-\d+\.parquet|{re.escape(UNTIL)}[\w.]+"
 )
 _REPAIRED = re.compile(rf"(commits/\d+\.json|{GROUP}/\w+/c(/\d+)+){_SET_ASIDE}")
 

@@ -323,7 +323,7 @@ class RemoteStorage:
         self.refresh(name)
 
     def mount(self, connection: Any, current: Any) -> str:
-        from fcdb.store.remote.for_duckdb import mount
+        from fcdb.store.mounted_files import mount
 
         return mount(connection, current)
 

@@ -7,10 +7,10 @@ import re
 import tiny
 from matplotlib.figure import Figure
 
-from fcdb.report.section_views import Drawing
+from fcdb.report.markup import Drawing
 
 
-def draw_without_saving(chart, name):
+def draw_without_saving(chart, name, dpi=None):
     chart.draw(Figure().subplots())
     return Drawing("<svg></svg>", b"")
 

@@ -24,7 +24,7 @@ from fcdb.validation import members
 
 REQUIRED = inspect.Parameter.empty
 # What a command's function is given, and not the user.
-_SUPPLIED = ("exp", "db", "call")
+_SUPPLIED = ("exp", "db", "location", "call")
 _GROUPS = {"queries": "Check a query set, or export a built-in one."}
 _EXPERIMENT = "The experiment's name."
 _OPTIONAL_EXPERIMENT = "EXPERIMENT can be left out if the database has only one."
@@ -151,6 +151,10 @@ class CommandFunction:
         if operation := self.command.operation:
             passed = {name: given[name] for name in self.passed if name in given}
             supplied["call"] = partial(METHODS[operation.owner][operation.name], **passed)
+        if "location" in self.takes:
+            from fcdb.handles import chosen_database
+
+            supplied["location"] = chosen_database(given.get("db"))
         if "db" in self.takes or "exp" in self.takes:
             supplied["db"] = fcdb.open(given.get("db"))
         if "exp" in self.takes:

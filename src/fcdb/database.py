@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fcdb.operations import compare as _compare
     from fcdb.operations import describe as _describe
     from fcdb.operations import encode as _encode
+    from fcdb.operations import explore as _explore
     from fcdb.operations import extend as _extend
     from fcdb.operations import intervene as _intervene
     from fcdb.operations import lens as _lens
@@ -55,6 +56,7 @@ class Experiment(ExperimentHandle, paper.PaperMethods):
         dataset = _read.dataset
         drop = _maintain.drop
         encode = _encode.encode
+        explore = _explore.explore
         export = _share.export
         extend = _extend.extend
         fit_lens = _lens.fit_lens
@@ -63,11 +65,14 @@ class Experiment(ExperimentHandle, paper.PaperMethods):
         info = _describe.info
         intervene = _intervene.intervene
         lens = _lens.lens
+        lens_tokens = _lens.lens_tokens
         load_lens = _lens.load_lens
         neighbours = _search.neighbours
         patch = _patch.patch
+        pca = _search.pca
         probe = _probe.probe
         project = _search.project
+        promoted_tokens = _search.promoted_tokens
         provenance = _describe.provenance
         run = _read.run
         save = _describe.save
@@ -120,6 +125,7 @@ class Database(DatabaseHandle):
         clean = _maintain.clean
         compare = _compare.compare
         early_warning = _warning.early_warning
+        explore = _explore.explore_database
         remove = _maintain.remove
         report = _analyze.report
         transfer = paper.transfer

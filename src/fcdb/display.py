@@ -43,7 +43,12 @@ class TopTokens(PrintableFrame):
     def _repr_html_(self) -> str | None:
         with pd.option_context(*_DISPLAY):
             page = super()._repr_html_()  # pandas has escaped every cell.
-        return page and _MARKED.sub(_HIGHLIGHT, printable_lines(page))
+        return page and highlighted(printable_lines(page))
+
+
+def highlighted(html: str) -> str:
+    """Return HTML in which each token between ⟦ and ⟧ is highlighted."""
+    return _MARKED.sub(_HIGHLIGHT, html)
 
 
 def in_reverse_video(line: str) -> str:

@@ -1,6 +1,7 @@
 """`exp.plot`: the figures for any experiment, together with those of the paper's study."""
 
 from collections.abc import Sized
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,6 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from fcdb.analysis.probes.label_rows import require_one_meaning, run_values
-from fcdb.analysis.similarity import principal_components
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.handles import DatabaseHandle, ExperimentHandle
 from fcdb.operations.attention import attention
@@ -18,7 +18,7 @@ from fcdb.patching.circuit_tables import INTEGRATED
 from fcdb.patching.options import DRAWN_EDGES
 from fcdb.report.charts import ColourScale, HeatMap
 from fcdb.report.circuit_charts import Faithfulness, Graph, stored_circuit
-from fcdb.report.result_charts import Scatter, attribution_map, probe_curves
+from fcdb.report.result_charts import Scatter, attribution_map, comparison_chart, probe_curves
 from fcdb.report.results import Results
 from fcdb.report.style import literal
 from fcdb.store.folder import ExperimentFolder
@@ -94,17 +94,23 @@ class Figures(PaperFigures):
             raise UsageError("Give two components, counted from 1, as in components=(1, 2).")
         for number in components:
             Between(1)("components", number)
-        readouts = exp._view(site, where, run).readouts(readout, over)
-        layer, skip_first = readouts.stored_layer(layer), exp.manifest.skips_first(skip_first)
-        rows, scores, shares = principal_components(
-            readouts, layer, max(components), max_rows=max_points, skip_first=skip_first
+        selection: dict[str, Any] = {"site": site, "where": where, "run": run, "over": over}
+        found = exp.pca(
+            layer,
+            max(components),
+            readout=readout,
+            skip_first=skip_first,
+            max_rows=max_points,
+            **selection,
         )
-        x, y = (scores[:, n - 1] for n in components)
+        about, rows = found.attrs, found[["query_id", "run"]]
+        x, y = (found[f"pc{n}"] for n in components)
+        shares = about["explained"]
         xlabel, ylabel = (f"PC {n} ({shares[n - 1]:.0%} of the variance)" for n in components)
-        title = f"{readouts.site} at layer {layer}, {readouts.readout}"
+        title = "{site} at layer {layer}, {readout}".format_map(about)
         title += f", by {literal(by)}" if by else ""
-        if over is not None and readouts.n_empty_runs:
-            title += f"\n{readouts.n_empty_runs:,} runs with no token to pool are left out"
+        if n_empty := about.get("n_empty_runs"):
+            title += f"\n{n_empty:,} runs with no token to pool are left out"
         rows = rows.assign(x=x, y=y, value=_values_of(folder, rows, by))
         return Scatter(title, xlabel, ylabel, rows, by).draw(ax)
 
@@ -239,11 +245,10 @@ class Figures(PaperFigures):
             result = compare(DatabaseHandle(exp.path.parent), exp, result, save=False)
         if getattr(result, "dims", ()) != ("layer", "other_layer") or not result.attrs:
             raise UsageError("Give an experiment's name, or the whole array from db.compare.")
-        about, cells = result.attrs, result.to_pandas()[::-1]
-        names = (f"Layer of {literal(about[name])}" for name in ("experiment", "other_experiment"))
-        cells.index.name, cells.columns.name = names
+        about = result.attrs
         title = f"{about['site']}, {about['readout']}, over {about['n_queries']:,} queries"
-        return HeatMap(title, "Unbiased linear CKA", cells, ColourScale("magma", 0, 1)).draw(ax)
+        names = about["experiment"], about["other_experiment"]
+        return comparison_chart(title, result.to_pandas(), *names).draw(ax)
 
     def probe(self, result: xr.Dataset, ax: Axes | None = None) -> Axes:
         """Plot a probe's score by layer, with its 95% interval, its baseline and chance.

@@ -34,6 +34,11 @@ if TYPE_CHECKING:
 DEFAULT_PATH = "fcdb-data"
 
 
+def chosen_database(path: str | os.PathLike[str] | Location | None) -> Location:
+    """Return the location of the database at `path`, or else of the default one, unread."""
+    return database_location(path or os.environ.get("FCDB_DB") or DEFAULT_PATH)
+
+
 class Handle:
     """The base class of databases and experiments, which holds the database's location.
 
@@ -225,7 +230,7 @@ class DatabaseHandle(Handle):
 
     @validated
     def __init__(self, path: str | os.PathLike[str] | Location | None = None) -> None:
-        self._location = root = database_location(path or os.environ.get("FCDB_DB") or DEFAULT_PATH)
+        self._location = root = chosen_database(path)
         # For a URL this is the first request, so a wrong address or wrong credentials show at once.
         if root.is_file():
             raise UsageError(f"{root} is a file, but a database is a folder. Name the folder.")

@@ -69,10 +69,12 @@ class Operation:
     options: type | None = None
     """A dataclass whose fields the function takes as `**options`."""
     is_presenter: bool = False
+    method_name: str | None = None
+    """The method's name, if it is not the function's."""
 
     @property
     def name(self) -> str:
-        return self.function.__name__
+        return self.method_name or self.function.__name__
 
     @property
     def owner(self) -> str:
@@ -153,6 +155,7 @@ def operation(
     options: type | None = None,
     command: str | None = None,
     arguments: Sequence[str] = (),
+    name: str | None = None,
 ) -> Callable[[Function], Function]:
     """Make a function a method of `Experiment` or `Database`, which checks its arguments.
 
@@ -166,10 +169,12 @@ def operation(
         The name of a command that calls it and prints what it returns.
     arguments
         The parameters that the command takes by position.
+    name
+        The method's name, for a verb that both classes have. The default is the function's.
     """
 
     def declare(function: Function) -> Function:
-        declared = Operation(function, stores_results, options)
+        declared = Operation(function, stores_results, options, method_name=name)
         takes_quiet = "quiet" in inspect.signature(function).parameters
 
         @wraps(function)
@@ -202,11 +207,12 @@ def command(
 ) -> Callable[[Function], Function]:
     """Make a function the command for an operation, where that must do more than print.
 
-    The function may take `exp` or `db`, and `call`, which is the operation with the command's
-    options already given, so that `call(exp)` runs it. Its other parameters are further arguments
-    and options, which its docstring describes. The docstring may also give the command a summary of
-    its own. `method` is the operation, or None for a command that has none. `arguments` names the
-    parameters that are given by position, and `without` those of the operation to leave out.
+    The function may take `exp`, `db` or the unopened database's `location`. It may also take
+    `call`, which is the operation with the command's options already given, so that `call(exp)`
+    runs it. Its other parameters are further arguments and options, which its docstring describes.
+    The docstring may also give the command a summary of its own. `method` is the operation, or None
+    for a command that has none. `arguments` names the parameters that are given by position, and
+    `without` those of the operation to leave out.
     """
 
     def declare(present: Function) -> Function:

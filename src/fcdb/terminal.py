@@ -15,6 +15,8 @@ from fcdb.errors import spelled
 LOG_INTERVAL_SECONDS = 10
 # Whether the current operation was given `quiet`, for code that calls libraries with progress bars.
 in_quiet_call = ContextVar("in_quiet_call", default=False)
+# A function that is told of all progress in place of the terminal, as (label, done, total).
+progress_listener = ContextVar[Callable[[str, int, int], None] | None]("listener", default=None)
 # A lone sign or a signed number is harmless.
 _FORMULA = re.compile(r"\s*(?![+-]\d[\d.]*\Z)[=+@-]\s*\S")
 
@@ -84,6 +86,16 @@ class Reporter:
 
         Progress is shown on stderr, as a bar on a terminal and otherwise as occasional lines.
         """
+        if listener := progress_listener.get():
+            done = 0
+
+            def advance(amount: int) -> None:
+                nonlocal done
+                done += amount
+                listener(label, done, total)
+
+            yield advance
+            return
         if self.quiet or not sys.stderr.isatty():
             yield self._progress_log(label, total)
             return

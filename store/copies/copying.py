@@ -33,7 +33,7 @@ from fcdb.store.locations import Location
 from fcdb.store.manifest import FORMAT_VERSION, Manifest
 from fcdb.store.model_record import ModelRecord
 from fcdb.store.plan import partitions_in, plan_digest, shards_digest
-from fcdb.store.projections import projection_files
+from fcdb.store.projections import projected_widths, projection_files
 from fcdb.store.remote.outages import N_REQUESTS, RequestPool, in_parallel
 from fcdb.store.remote.snapshot import MANIFEST
 from fcdb.store.results import result_tables
@@ -253,10 +253,10 @@ class _Copy:
             except OSError:
                 if not (root / LENSES / lens.name).exists():  # Or another writer was first.
                     raise
-        blocks = self.manifest.layers_by_site.get("head_out", ())
-        for block, file in projection_files(self.source).items():
+        needed = projected_widths(self.manifest.captures)
+        for place, file in projection_files(self.source).items():
             key = f"{lens.name}/{file.name}"
-            if block in blocks and file.exists() and not (lenses.folder / key).exists():
+            if place in needed and file.exists() and not (lenses.folder / key).exists():
                 lenses.put(key, checked_table(file))
 
     @cached_property

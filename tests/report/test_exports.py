@@ -10,7 +10,7 @@ from PIL import Image
 
 from fcdb.report.charts import Curves, series
 from fcdb.report.exports import to_csv, to_latex
-from fcdb.report.section_views import render
+from fcdb.report.markup import render
 from fcdb.report.table_layout import Body
 from fcdb.studies.forced_completion.findings.finding import PAPER_ATTENTION_GAPS
 from fcdb.studies.forced_completion.report.published import TABLE_5, TABLES

@@ -4,7 +4,17 @@ from typing import TYPE_CHECKING, Any
 
 from fcdb.errors import UsageError
 from fcdb.operation import operation
-from fcdb.parameters import Name, OneRun, Replace, Save, Scheduler, Seed, SiteName, WhereTokens
+from fcdb.parameters import (
+    Count,
+    Name,
+    OneRun,
+    Replace,
+    Save,
+    Scheduler,
+    Seed,
+    SiteName,
+    WhereTokens,
+)
 from fcdb.store.tables import Table
 from fcdb.terminal import Reporter
 
@@ -58,14 +68,52 @@ def lens(
     -------
     The array with `vocab` in place of `unit`. It is lazy if `states` is.
     """
-    from fcdb.analysis.fitted_lens import to_last_layer
-    from fcdb.analysis.lens import apply_lens, whole_states
+    from fcdb.analysis.lens import apply_lens
 
-    stored = load_lens(exp)
-    if fitted:
-        name = fitted if isinstance(fitted, str) else None
-        states = to_last_layer(whole_states(states, stored), exp.folder, name)
-    return apply_lens(states, stored, tokens=tokens)
+    return apply_lens(_for_lens(exp, states, fitted), load_lens(exp), tokens=tokens)
+
+
+@operation()
+def lens_tokens(
+    exp: "ExperimentHandle", states: "xr.DataArray", k: Count = 5, *, fitted: bool | str = False
+) -> "pd.DataFrame":
+    """List the tokens that the logit lens makes most likely, for each of some states.
+
+    Parameters
+    ----------
+    states
+        Any array with the dimension `unit`, such as one from `states` or `token_states`.
+    k
+        The number of tokens for each state.
+    fitted
+        Use a lens that `fit_lens` stored, as in `lens`.
+
+    Returns
+    -------
+    A row for each state and `rank`, from 1. It has the states' other dimensions, and the token's
+    `token_id`, `text` and `probability`. A state that is NaN has no rows.
+
+    Examples
+    --------
+    >>> exp.lens_tokens(exp.states("last", where="query_id = 'q001'"), k=3)  # doctest: +SKIP
+    """
+    from fcdb.analysis.lens import likeliest_tokens
+    from fcdb.frames import PrintableFrame
+
+    return PrintableFrame.of(likeliest_tokens(_for_lens(exp, states, fitted), load_lens(exp), k))
+
+
+def _for_lens(
+    exp: "ExperimentHandle", states: "xr.DataArray", fitted: bool | str
+) -> "xr.DataArray":
+    """Return the states as the final norm is to read them, after any fitted map."""
+    from fcdb.analysis.fitted_lens import to_last_layer
+    from fcdb.analysis.lens import whole_states
+
+    states = whole_states(states, load_lens(exp))
+    if not fitted:
+        return states
+    return to_last_layer(states, exp.folder, fitted if isinstance(fitted, str) else None)
 
 
 @operation(stores_results=True, command="fit-lens")

@@ -1,4 +1,4 @@
-"""Searching the stored states: tokens along a direction, and the runs nearest to a query."""
+"""Searching the stored states: tokens along a direction, and the runs that lie near each other."""
 
 import json
 import os
@@ -274,6 +274,65 @@ def project(
     return exp.sql(f"FROM projections WHERE {own} AND layer IN ({', '.join(map(str, numbers))})")
 
 
+@operation()
+def promoted_tokens(
+    exp: "ExperimentHandle",
+    direction: Direction = None,
+    layer: Layer = None,
+    k: K = 10,
+    *,
+    unit: Unit = None,
+    site: Site = None,
+    lowest: bool = False,
+) -> "pd.DataFrame":
+    """Find the tokens whose logits a direction, a neuron or an SAE feature raises most.
+
+    This is the direct effect, through the final norm and the unembedding. It leaves out what later
+    blocks do with the direction, so it says most about late layers.
+
+    Parameters
+    ----------
+    lowest
+        Find the tokens whose logits it lowers most instead.
+
+    Returns
+    -------
+    One row for each token, best first, with `token_id`, `text` and `logit`. That is the change in
+    the token's logit when the direction is added, minus the mean change of all tokens.
+
+    Notes
+    -----
+    The norms' divisors depend on the state and are left out, as is any softcap. So compare the
+    values with each other, and not with a model's logits. A feature stands for its decoder
+    direction. `mlp_act` and `head_out` first pass through their block's output projection. A site
+    that is not added to the residual stream, such as `q`, is refused.
+
+    Examples
+    --------
+    >>> exp.promoted_tokens(unit=892, site="mlp_act", layer=11)  # doctest: +SKIP
+    """
+    import numpy as np
+
+    from fcdb.analysis.directions import find_direction, names_feature, residual_direction
+    from fcdb.analysis.lens import promoted_by
+    from fcdb.frames import PrintableFrame
+    from fcdb.store.token_scan import stored_layer
+
+    exp.folder.require_causal_model()
+    site, layer = _place(exp, direction, unit, site, layer)
+    view = exp._view(site)
+    if names_feature(direction) and layer is not None:  # A transcoder's output need not be stored.
+        vector = find_direction(view.folder, direction, view.site, layer)
+    else:
+        exp.manifest.require_site(view.site)
+        capture = next(each for each in exp.manifest.stored if each.site == view.site)
+        layer = stored_layer(exp.manifest, capture, layer)
+        along = _axis(view.folder, direction, unit, capture, layer).along
+        vector = np.eye(1, capture.width, along, np.float32)[0] if isinstance(along, int) else along
+    moved = residual_direction(view.folder, vector, view.site, layer)
+    return PrintableFrame.of(promoted_by(moved, exp.load_lens(), k, lowest=lowest))
+
+
 def _place(
     exp: "ExperimentHandle", direction: Any, unit: int | None, site: str | None, layer: int | None
 ) -> tuple[str | None, int | None]:
@@ -380,3 +439,52 @@ def _neighbours(
     if (start := query or vector) is None or (query and vector):
         raise UsageError("Give either a query's id or --vector FILE.")
     print_rows(call(exp, start), output)
+
+
+@operation()
+def pca(
+    exp: "ExperimentHandle",
+    layer: Layer = None,
+    n_components: Count = 2,
+    *,
+    readout: Readout = None,
+    site: Site = None,
+    where: Where = None,
+    run: OneRun = None,
+    over: Over = None,
+    skip_first: SkipFirst = None,
+    max_rows: Count = 5000,
+) -> "pd.DataFrame":
+    """Give each run's coordinates on the principal components of the runs' states.
+
+    Parameters
+    ----------
+    n_components
+        The number of components.
+    max_rows
+        The most runs to use. With more, a seeded sample of the queries is used.
+
+    Returns
+    -------
+    One row for each run, with `query_id`, `run`, `pc1`, `pc2` and so on. In its `attrs`,
+    `explained` has each component's share of the variance, and `site`, `layer` and `readout` say
+    what was read. With `over`, `n_empty_runs` counts the runs that have no such token.
+
+    Examples
+    --------
+    >>> exp.pca(layer=6, readout="mean").plot.scatter("pc1", "pc2")  # doctest: +SKIP
+    """
+    from fcdb.analysis.similarity import principal_components
+    from fcdb.frames import PrintableFrame
+
+    readouts = exp._view(site, where, run).readouts(readout, over)
+    layer, skip_first = readouts.stored_layer(layer), exp.manifest.skips_first(skip_first)
+    rows, scores, shares = principal_components(
+        readouts, layer, n_components, max_rows=max_rows, skip_first=skip_first
+    )
+    rows = rows.assign(**{f"pc{n}": column for n, column in enumerate(scores.T, 1)})
+    attrs = {"site": readouts.site, "layer": layer, "readout": readouts.readout}
+    counts = {} if over is None else {"n_empty_runs": readouts.n_empty_runs}
+    return PrintableFrame.of(
+        rows, attrs | {"explained": shares.tolist()} | counts | exp._coverage()
+    )

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from fcdb.queries.readers import BUILTIN_ORIGINS
 from fcdb.report.parts import Findings, Mark, Opening, QueryCurves, ReadoutSwitch, Section
+from fcdb.report.result_sections import result_sections
 from fcdb.report.results import MissingResultError, Results
 from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
 from fcdb.store.layout import LAST, TEMPLATE
@@ -27,6 +28,13 @@ _SWEEPS_BY_SIZE = """
 """
 
 
+class Sentence(NamedTuple):
+    """One sentence of a summary, with the id of the part of the page that gives its evidence."""
+
+    text: str
+    section: str | None = None
+
+
 class Summary(NamedTuple):
     """The texts of the box that summarises one experiment at the top of the report."""
 
@@ -35,7 +43,7 @@ class Summary(NamedTuple):
     """A description of the model and the data."""
     template: str | None
     """The text of the prompt template, if one was used."""
-    found: list[str]
+    found: list[Sentence]
     """Sentences on the main results."""
     warnings: list[str]
     trust: list[str]
@@ -74,8 +82,23 @@ class ExperimentReport:
 
     @cached_property
     def sections(self) -> list[Section]:
-        """The sections that apply to this experiment."""
-        return [CAPTURE_SECTION, OWN_TABLES_SECTION]
+        """The sections that apply to this experiment: its study's, and then the general ones."""
+        described = [CAPTURE_SECTION] if self._describes_capture else []
+        return [*self._own_sections, *result_sections(self.results), *described, OWN_TABLES_SECTION]
+
+    @property
+    def _own_sections(self) -> Sequence[Section]:
+        """Those of `study_sections` that apply to this experiment."""
+        return self.study_sections
+
+    @property
+    def _describes_capture(self) -> bool:
+        """Whether the page says which activations are stored."""
+        return True
+
+    def main_figure(self) -> str | None:
+        """Return the name of the figure to show first, or None to take the summary's first."""
+        return None
 
     @classmethod
     def findings(cls, reports: Sequence[Self]) -> Findings:
@@ -102,7 +125,7 @@ class ExperimentReport:
             self.results.name,
             self._setup(),
             f"{before}⟨text⟩{after}" if before or after else None,
-            [*self._section_sentences(), *self._conclusions()] or [_NOTHING],
+            list(dict.fromkeys(self._sentences())) or [Sentence(_NOTHING)],
             list(self._warnings()),
             [*self._statistical_caveats(), *self._data_caveats()],
             list(dict.fromkeys(note for record in records for note in record.notes)),
@@ -128,21 +151,31 @@ class ExperimentReport:
             f"{self.row_noun}, {template}. {source}"
         )
 
-    def _section_sentences(self) -> Iterator[str]:
-        """Yield each section's summary, and then one command to run if results are missing."""
+    def _sentences(self) -> Iterator[Sentence]:
+        """Yield the summary's sentences, the study's first. A missing result gives its command."""
+        own, is_complete = self._own_sections, True
+        for section in own:
+            sentences, is_computed = self._summary_of(section)
+            yield from sentences
+            is_complete &= is_computed
+        if is_complete:
+            yield from map(Sentence, self._next_steps())
+        yield from self._conclusions()
+        for section in self.sections[len(own) :]:
+            yield from self._summary_of(section)[0]
+
+    def _summary_of(self, section: Section) -> tuple[list[Sentence], bool]:
+        """Return a section's sentences, and whether the results that they need are computed."""
         try:
-            for section in self.sections:
-                yield from section.summary(self.results)
+            return [Sentence(text, section.name) for text in section.summary(self.results)], True
         except MissingResultError as missing:
-            yield str(missing)
-        else:
-            yield from self._next_steps()
+            return [Sentence(str(missing))], False
 
     def _next_steps(self) -> Iterator[str]:
         """Yield advice on the commands that would compute the study's missing findings."""
         yield from ()
 
-    def _conclusions(self) -> Iterator[str]:
+    def _conclusions(self) -> Iterator[Sentence]:
         """Yield the summary's sentences on the study's findings."""
         yield from ()
 
@@ -159,7 +192,13 @@ class ExperimentReport:
 
     def _statistical_caveats(self) -> Iterator[str]:
         """Yield sentences on how to interpret the study's tests and intervals."""
-        yield "No claim is tested here."
+        if self.results.has("column_probes"):
+            yield (
+                "A probe's best layer is chosen after looking, so its interval is optimistic. Its "
+                "p-values are corrected for that. No other claim is tested here."
+            )
+        else:
+            yield "No claim is tested here."
 
     def _data_caveats(self) -> Iterator[str]:
         """Yield sentences on queries that were left out or cut, and on changes to the model."""

@@ -1,23 +1,30 @@
 """Assembling the report's page, and saving its figures and tables beside it."""
 
-import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
-from fcdb.report.contents import ExperimentReport
+from fcdb.report.contents import ExperimentReport, Summary
 from fcdb.report.exports import NO_VALUE
+from fcdb.report.markup import environment, render
 from fcdb.report.parts import Findings, Opening
 from fcdb.report.query_views import query_views
-from fcdb.report.section_views import PRINT_DPI, Files, dark_rules, section_view
+from fcdb.report.result_sections import RESULT_SECTIONS
+from fcdb.report.section_views import PRINT_DPI, Files, SectionView, section_view
 from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
-from fcdb.report.table_layout import pieces
 from fcdb.store.locations import Location
 from fcdb.store.report_files import PAGE, experiment_label, write_report_files
 from fcdb.terminal import Reporter
+
+
+class Lead(NamedTuple):
+    """An experiment's main figure, with the name of the section in which it is explained."""
+
+    title: str
+    svg: Markup
+    caption: str
+    section: str
 
 
 def write_report(
@@ -25,7 +32,7 @@ def write_report(
 ) -> Location:
     """Write one page on several experiments into the folder `out`, and return the page's path."""
     study_sections = dict.fromkeys(s for report in reports for s in report.study_sections)
-    outline = [*study_sections, CAPTURE_SECTION, OWN_TABLES_SECTION]
+    outline = [*study_sections, *RESULT_SECTIONS, CAPTURE_SECTION, OWN_TABLES_SECTION]
     files: Files = {}
     views, queries = [], []
     with reporter.progress("Report", len(outline) + len(reports)) as advance:
@@ -37,12 +44,13 @@ def write_report(
             queries.append(query_views(report))
             advance(1)
     sections = [view for view in views if view.is_shown]
-    findings = _findings(reports)
+    findings, summaries = _findings(reports), [report.summary() for report in reports]
     files.update(findings.files)
     context = {
         "opening": _opening(reports),
         "labels": [experiment_label(report.results.folder) for report in reports],
-        "summaries": [report.summary() for report in reports],
+        "summaries": summaries,
+        "leads": [_main_figure(*each, sections) for each in zip(reports, summaries, strict=True)],
         "findings": findings.views,
         "meanings": findings.meanings,
         "tones": findings.tones,
@@ -50,12 +58,14 @@ def write_report(
         "switch": next((report.switch for report in reports if report.switch), None),
         "has_switch": any(view.depends_on_readout for view in sections),
         "queries": queries,
+        "dpi": PRINT_DPI,
+        "no_value": NO_VALUE,
         # The page embeds its tables' files too, so that it can be sent without its folder.
         "downloads": {
             name: text for name, text in files.items() if name.endswith((".csv", ".tex"))
         },
     }
-    files[PAGE] = _render_page(context)
+    files[PAGE] = environment().get_template("page.html").render(context)
     write_report_files(out, {n: f.encode() if isinstance(f, str) else f for n, f in files.items()})
     return out / PAGE
 
@@ -83,40 +93,25 @@ def _findings(reports: Sequence[ExperimentReport]) -> Findings:
     )
 
 
-def _with_code(text: str) -> Markup:
-    """Escape text for HTML, and mark the parts between backticks as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+def _main_figure(
+    report: ExperimentReport, summary: Summary, views: list[SectionView]
+) -> Lead | None:
+    """Return the figure that stands beside an experiment's summary, or None if it has no figure.
 
-
-def _prose(text: str) -> Markup:
-    """Convert fcdb's own text to HTML, with `code`, *defined terms* and [links](https://...)."""
-    with_terms = re.sub(r"\*([^*]+)\*", r"<dfn>\1</dfn>", str(_with_code(text)))
-    return Markup(re.sub(r"\[([^]]+)]\((https://[^)]+)\)", r'<a href="\2">\1</a>', with_terms))
-
-
-def _wrappable(cell: str) -> Markup:
-    """Convert a table cell to HTML that can wrap, but never inside a number or an interval."""
-    parts = []
-    for piece in pieces(cell):
-        word = piece.rstrip(" ")
-        kept = Markup("<span>{}</span>").format(word) if re.search("[- ]", word) else word
-        parts += [kept, " " if word != piece else Markup("<wbr>")]
-    return Markup().join(parts[:-1])
-
-
-def _render_page(context: dict[str, Any]) -> str:
-    templates = Environment(
-        loader=FileSystemLoader(Path(__file__).parent / "templates"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+    It is the one that the study names, or else the first that bears on the summary's sentences.
+    """
+    cited, named = [sentence.section for sentence in summary.found], report.main_figure()
+    drawn = [
+        (view.section.name, declared, figure)
+        for view in views
+        for declared, figures in view.figures
+        for figure in figures
+        if figure.experiment == summary.name
+    ]
+    if not drawn:
+        return None
+    section, declared, figure = min(
+        drawn, key=lambda each: (each[1].name != named, [*cited, each[0]].index(each[0]))
     )
-    templates.filters |= {"coded": _with_code, "prose": _prose, "wrappable": _wrappable}
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    constants = {
-        "dark_rules": dark_rules(),
-        "dpi": PRINT_DPI,
-        "no_value": NO_VALUE,
-    }
-    return templates.get_template("page.html").render(context | constants)
+    svg = render(figure.chart, f"main-{figure.stem}").inline
+    return Lead(figure.chart.title, svg, declared.caption, section)

@@ -8,11 +8,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fcdb.queries.roles import ANSWER_ROLES
 from fcdb.report.contents import ExperimentReport
+from fcdb.report.query_cells import MAX_COLUMNS, cell_text, shown_columns
 from fcdb.report.results import Results
 from fcdb.store.layout import LAST, TEMPLATE, Indices, ranges
-from fcdb.store.parquet import QUERIES
 from fcdb.store.plan import attention_readouts
 from fcdb.store.sites import ATTENTION
 
@@ -20,15 +19,11 @@ from fcdb.store.sites import ATTENTION
 MAX_READ_TOKENS = 400_000
 MAX_MAP_CELLS = 2_000_000
 MAX_VALUES_AT_ONCE = 2**21
-MAX_COLUMNS, MAX_CELL_CHARACTERS, MAX_RUNS = 9, 300, 6
+MAX_RUNS = 6
 # The middle of a longer run is collapsed, and so is a longer stretch of template tokens.
 HEAD_TOKENS, TAIL_TOKENS, MAX_TEMPLATE_TOKENS = 60, 100, 6
 # A weight's square root is written as one of these characters, which keeps small weights visible.
 LEVELS = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ+-"
-_SHOWN_COLUMNS = (
-    *("domain", "category", "prompt", "text", *ANSWER_ROLES, "choices"),
-    *("response", "label"),
-)
 
 
 class _AttentionRow(NamedTuple):
@@ -174,20 +169,10 @@ def _fill_maps(results: Results, rows: list[_AttentionRow]) -> None:
 
 
 def _query_cells(report: ExperimentReport, ids: list[str]) -> pd.DataFrame:
-    """Return the displayed columns of these queries as text: the standard ones, then the user's."""
+    """Return the displayed columns of these queries as text."""
     results = report.results
-    present = results.folder.query_columns()
-    own = [name for name in present if name not in (*QUERIES.names, *report.study_columns)]
-    wanted = [name for name in dict.fromkeys([*_SHOWN_COLUMNS, *own]) if name in present]
+    wanted = shown_columns(results.folder, report.study_columns)[: 2 * MAX_COLUMNS]
     chosen = pc.field("query_id").isin(pa.array(ids, pa.string()))
-    rows = results.folder.queries(["query_id", *wanted[: 2 * MAX_COLUMNS]], chosen)
+    rows = results.folder.queries(["query_id", *wanted], chosen)
     rows = rows.set_index("query_id").dropna(axis="columns", how="all").iloc[:, :MAX_COLUMNS]
-    return rows.astype(object).map(_cell_text)
-
-
-def _cell_text(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        text = " | ".join(map(str, value))
-    else:
-        text = "" if pd.isna(value) else str(value)
-    return text if len(text) <= MAX_CELL_CHARACTERS else text[:MAX_CELL_CHARACTERS] + "…"
+    return rows.astype(object).map(cell_text)

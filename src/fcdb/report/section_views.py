@@ -1,22 +1,17 @@
 """Rendering a section's figures and tables, for the page and as files."""
 
-import io
-import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from markupsafe import Markup
-from matplotlib import style
-from matplotlib.figure import Figure
 
 from fcdb.report.charts import Chart
 from fcdb.report.exports import to_csv, to_latex
+from fcdb.report.markup import render
 from fcdb.report.parts import ReportFigure, ReportTable, Section, SectionPart
 from fcdb.report.results import MissingResultError, NotComputedError, Results
-from fcdb.report.style import DARK, FONT_POINTS
 from fcdb.report.table_layout import Body, Panel, panels
 
 PRINT_DPI = 300
@@ -24,58 +19,17 @@ FIGURE_DIGITS = 6
 # A printed line has 510 points on A4, but a browser's font can be a third wider than LaTeX's.
 PRINTED_LINE = 385
 Files = dict[str, str | bytes]
-_SETTINGS = {"svg.fonttype": "none", "font.size": FONT_POINTS, "font.sans-serif": ["DejaVu Sans"]}
-_NO_METADATA = dict.fromkeys(("Date", "Creator", "Format", "Type"))
-
-
-class Drawing(NamedTuple):
-    """A chart rendered as SVG and as PNG."""
-
-    svg: str
-    png: bytes
-
-    @property
-    def inline(self) -> Markup:
-        """The SVG element to embed in a page, without the group ids that figures would share."""
-        element = re.sub(r'<g id="[^"]*"', "<g", self.svg[self.svg.index("<svg") :])
-        return Markup(re.sub(r"\s*\n\s*", " ", element))  # matplotlib has escaped its text.
-
-
-def render(chart: Chart, name: str) -> Drawing:
-    """Render a chart as SVG and PNG. `name` makes the SVG's clip-path ids unique in the page."""
-    svg, png = io.StringIO(), io.BytesIO()
-    # Ignore the user's style, since the dark theme can recolour only the default colours.
-    with style.context(["default", _SETTINGS | {"svg.hashsalt": name}]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser has more fonts.
-        figure = Figure(chart.size)
-        chart.draw(figure.subplots())
-        figure.tight_layout(pad=0.4)
-        figure.set_layout_engine(None)  # Any engine makes `savefig` draw twice.
-        figure.savefig(svg, format="svg", metadata=_NO_METADATA)
-        figure.savefig(png, format="png", dpi=PRINT_DPI, pil_kwargs={"compress_level": 3})
-    return Drawing(svg.getvalue(), png.getvalue())
-
-
-def dark_rules() -> Markup:
-    """Return the CSS rules that recolour the page's figures for the dark theme."""
-    # No `figure` in the selector: ticks and markers are copies, in a tree of their own.
-    rules = (
-        f'[style*="{part}: {light}"] {{ {part}: {dark} !important; }}'
-        for light, dark in DARK.items()
-        for part in ("fill", "stroke")
-    )
-    return Markup("\n".join(rules))
 
 
 class FigureView(NamedTuple):
-    """One figure's inline SVG, title, experiment and file path, for the page's template."""
+    """One figure's inline SVG, chart, experiment and file path, for the page's template."""
 
     experiment: str
     readout: str | None
     """The readout under which the figure is shown, or None to show it under every readout."""
     stem: str
     """The path of the figure's files, without a suffix."""
-    title: str
+    chart: Chart
     svg: Markup
 
 
@@ -100,8 +54,8 @@ class SectionView:
     """A section with its rendered figures and tables, as the page's template shows it."""
 
     section: Section
-    figures: list[tuple[str, list[FigureView]]] = field(default_factory=list)
-    """Each caption, with the figures that it explains."""
+    figures: list[tuple[ReportFigure, list[FigureView]]] = field(default_factory=list)
+    """Each figure's declaration, with its drawings for every experiment and readout."""
     tables: list[TableView] = field(default_factory=list)
     commands: dict[str, str] = field(default_factory=dict)
     """For each experiment that lacks a result, a message that says which command to run."""
@@ -142,7 +96,7 @@ def section_view(section: Section, experiments: Sequence[Results], files: Files)
     for having in owners.values():
         first = having[0][1]
         if isinstance(first, ReportTable):
-            view.tables += _tables(view, first, [results for results, _ in having], files)
+            view.tables += _tables(view, first, having, files)
             continue
         drawn = [
             figure
@@ -151,7 +105,7 @@ def section_view(section: Section, experiments: Sequence[Results], files: Files)
             for figure in _figures(view, part, results, files)
         ]
         if drawn:
-            view.figures.append((first.caption, drawn))
+            view.figures.append((first, drawn))
     return view
 
 
@@ -176,12 +130,12 @@ def _figures(
     if len(charts) == len(readouts) and len(set(numbers.values())) == 1:
         first = readouts[0]
         svg = save_figure(charts[first], list(stems.values()), files)
-        return [FigureView(owner, None, stems[first], charts[first].title, svg)]
+        return [FigureView(owner, None, stems[first], charts[first], svg)]
     views = []
     for readout, chart in charts.items():
         placed = chart.at(view.section.readouts[readout])
         svg = save_figure(placed, [stems[readout]], files)
-        views.append(FigureView(owner, readout, stems[readout], placed.title, svg))
+        views.append(FigureView(owner, readout, stems[readout], placed, svg))
     return views
 
 
@@ -191,25 +145,25 @@ def save_figure(chart: Chart, stems: Sequence[str], files: Files) -> Markup:
     A stem is a path without its suffix. `files` maps paths to contents, and nothing is written to
     disk here.
     """
-    drawing, numbers = render(chart, stems[0]), to_csv(chart.numbers(), FIGURE_DIGITS)
+    drawing, numbers = render(chart, stems[0], PRINT_DPI), to_csv(chart.numbers(), FIGURE_DIGITS)
     for stem in stems:
         files |= {f"{stem}.svg": drawing.svg, f"{stem}.png": drawing.png, f"{stem}.csv": numbers}
     return drawing.inline
 
 
 def _tables(
-    view: SectionView, table: ReportTable, having: list[Results], files: Files
+    view: SectionView, table: ReportTable, having: list[tuple[Results, Any]], files: Files
 ) -> list[TableView]:
     """Format a table for several experiments: once for each readout, or once if they are equal.
 
-    `having` are the results of the experiments that have the table. Its CSV and LaTeX are added to
-    `files`, and any missing result is noted in `view`.
+    `having` has the results of each experiment that has the table, with its own declaration of it.
+    The CSV and LaTeX are added to `files`, and any missing result is noted in `view`.
     """
     readouts = view.section.readouts_of(table)
     frames, rows = [], {readout: list[Body]() for readout in readouts}
-    for results in having:
+    for results, own in having:
         try:
-            frames.append(table.read(results))
+            frames.append(own.read(results))
         except MissingResultError as missing:
             view.note(results, missing)
             continue

@@ -13,7 +13,7 @@ from fcdb.report.parts import Opening, ReportFigure, ReportTable, Section, Secti
 from fcdb.report.results import Results
 from fcdb.report.style import BLUE, ORANGE, PALETTE, literal
 from fcdb.store.layout import Indices, token_places
-from fcdb.store.manifest import describe_layers
+from fcdb.store.manifest import Manifest, describe_layers
 from fcdb.store.sites import ATTENTION, Capture
 from fcdb.store.sql_views import sql_name
 from fcdb.store.tables import TABLES
@@ -39,13 +39,12 @@ _LENGTHS = """
 """
 
 
-def _site_phrase(site: str) -> str:
+def site_phrase(site: str) -> str:
     return _SITE_PHRASES.get(site, f"the site {site}")
 
 
-def _stored_captures(results: Results) -> list[Capture]:
+def stored_captures(manifest: Manifest) -> list[Capture]:
     """Return one capture for each stored site, preferring the one that has every token."""
-    manifest = results.folder.manifest
     found = (
         manifest.find(site, "token") or manifest.find(site, "row") or manifest.find(site, "pair")
         for site in manifest.layers_by_site
@@ -53,9 +52,8 @@ def _stored_captures(results: Results) -> list[Capture]:
     return [capture for capture in found if capture]
 
 
-def _tokens_of(results: Results, capture: Capture) -> str:
+def stored_tokens(manifest: Manifest, capture: Capture) -> str:
     """Describe which tokens a capture stores: "every token", or the names of its readouts."""
-    manifest = results.folder.manifest
     is_every = capture.axis == "token" or (
         capture.axis == "pair" and manifest.settings.attention == "all"
     )
@@ -105,7 +103,7 @@ def _norms(capture: Capture, results: Results, _: str) -> Curves:
         lines.append(series(label, rows.assign(layer=capture.layers, n=len(places)), colour, style))
     if not lines:
         raise results.inapplicable()
-    title = f"Length of {_site_phrase(capture.site)}"
+    title = f"Length of {site_phrase(capture.site)}"
     bounds = pd.concat(line.rows[["low", "high"]] for line in lines)
     is_wide = 0 < MIN_LOG_RANGE * bounds["low"].min() < bounds["high"].max()
     return Curves(title, "Euclidean norm", lines, None, "layer", "Layer", log_scale=is_wide)
@@ -116,7 +114,7 @@ def _norm_figures(results: Results) -> Iterator[ReportFigure]:
         f"The median over the stored vectors of up to {MAX_NORM_QUERIES} rows, chosen at random. "
         "The band holds the middle 90% of those vectors."
     )
-    for capture in _stored_captures(results):
+    for capture in stored_captures(results.folder.manifest):
         if capture.site != ATTENTION:
             yield ReportFigure(f"norms_{capture.site}", caption, partial(_norms, capture))
 
@@ -127,11 +125,11 @@ def _captures(results: Results) -> pd.DataFrame:
             "experiment": results.name,
             "site": capture.site,
             "layers": describe_layers(capture.layers),
-            "tokens": _tokens_of(results, capture),
+            "tokens": stored_tokens(results.folder.manifest, capture),
             "width": capture.width,
             "store_dtype": results.folder.manifest.dtype_of(capture),
         }
-        for capture in _stored_captures(results)
+        for capture in stored_captures(results.folder.manifest)
     )
 
 
@@ -139,7 +137,7 @@ def _capture_cells(rows: pd.DataFrame) -> Cells:
     return [
         [
             "",
-            f"{_site_phrase(r.site)} ({r.site})",
+            f"{site_phrase(r.site)} ({r.site})",
             r.layers,
             r.tokens,
             f"{r.width:,}",
@@ -155,12 +153,12 @@ def _length_cells(rows: pd.DataFrame) -> Cells:
 
 
 def _capture_summary(results: Results) -> Iterator[str]:
-    for capture in _stored_captures(results):
-        tokens = _tokens_of(results, capture)
+    for capture in stored_captures(results.folder.manifest):
+        tokens = stored_tokens(results.folder.manifest, capture)
         where = tokens if tokens == "every token" else f"chosen positions ({tokens})"
         noun = "layers" if len(capture.layers) > 1 else "layer"
         layers = f"{noun} {describe_layers(capture.layers)}"
-        yield f"It stores {_site_phrase(capture.site)}, at {where}, in {layers}."
+        yield f"It stores {site_phrase(capture.site)}, at {where}, in {layers}."
 
 
 CAPTURE_SECTION = Section(

@@ -8,7 +8,9 @@ const state = { readout: readoutButtons[0]?.id ?? "answer", experiment: 0, searc
 Object.assign(state, history.state);
 if (state.experiment >= experiments.length) state.experiment = 0;
 
-const remember = () => history.replaceState(state, "");
+const addressed = () => new URLSearchParams(location.hash.slice(1));
+// The address must not go on naming a query that is no longer shown.
+const remember = () => history.replaceState(state, "", state.chosen === null && addressed().has("query") ? "#queries" : undefined);
 const current = () => experiments[state.experiment];
 
 function columnsOf({ columns, curves }) {
@@ -36,14 +38,34 @@ function drawHeadings() {
   list.tHead.rows[0].replaceChildren(...headings);
 }
 
-function drawRows() {
-  const { queries, total } = current();
-  const readers = columnsOf(current()).map(([, read]) => read);
+function matching(experiment) {
+  const readers = columnsOf(experiment).map(([, read]) => read);
   const words = state.search.toLowerCase().split(/\s+/);
-  const shown = queries.filter((query) => {
+  return experiment.queries.filter((query) => {
     const text = readers.map((read) => read(query)).join("\n").toLowerCase();
     return words.every((word) => text.includes(word));
   });
+}
+
+const showExperiment = (experiment) => update({ experiment, sortBy: null, chosen: null });
+
+function drawOtherMatches() {
+  const buttons = experiments.flatMap((experiment, place) => {
+    const count = state.search.trim() && place !== state.experiment ? matching(experiment).length : 0;
+    const button = element("button", { type: "button" }, `${count} in ${experiment.name}`);
+    button.addEventListener("click", () => {
+      showExperiment(place);
+      focusItem(list.tBodies[0].rows[0]);
+    });
+    return count ? [button] : [];
+  });
+  byId("elsewhere").replaceChildren(...buttons);
+}
+
+function drawRows() {
+  const { queries, total } = current();
+  const readers = columnsOf(current()).map(([, read]) => read);
+  const shown = matching(current());
   const key = readers[state.sortBy];
   if (key) shown.sort((a, b) => state.direction * compare(key(a), key(b)));
   [...list.tHead.rows[0].cells].forEach((heading, place) => {
@@ -54,16 +76,13 @@ function drawRows() {
   const cell = (text) => element("td", { class: text.length > 80 ? "long longer" : text.length > 24 ? "long" : "" }, text);
   const rows = shown.map((query) => element("tr", { tabindex: -1, "data-id": query.id }, ...readers.map((read) => cell(String(read(query))))));
   list.tBodies[0].replaceChildren(...rows);
-  // One row is a stop for Tab, so that one press leaves the table.
   (rows.find((row) => row.dataset.id === state.chosen) ?? rows[0])?.setAttribute("tabindex", 0);
 }
 
-function choose(id) {
-  state.chosen = id;
-  for (const row of list.tBodies[0].rows) row.classList.toggle("chosen", row.dataset.id === id);
-  const query = current().queries.find((each) => each.id === id);
+function drawChosen() {
+  for (const row of list.tBodies[0].rows) row.classList.toggle("chosen", row.dataset.id === state.chosen);
+  const query = current().queries.find((each) => each.id === state.chosen);
   byId("detail").replaceChildren(...(query ? queryDetail(current(), query, state.readout) : []));
-  remember();
 }
 
 function update(changes) {
@@ -73,43 +92,43 @@ function update(changes) {
   byId("experiment").selectedIndex = state.experiment;
   if (byId("search").value !== state.search) byId("search").value = state.search;
   drawRows();
-  choose(state.chosen);
+  drawOtherMatches();
+  drawChosen();
+  remember();
 }
 
-function focusRow(row) {
-  if (!row) return;
-  list.querySelector("tr[tabindex='0']").tabIndex = -1;
-  row.tabIndex = 0;
-  row.focus();
+function choose(id) {
+  state.chosen = id;
+  drawChosen();
+  const address = id === null ? "queries" : new URLSearchParams({ experiment: current().name, query: id });
+  history.pushState(state, "", `#${address}`);
+  byId(id === null ? "queries" : "detail").scrollIntoView();
 }
 
-const ROW_KEYS = {
-  ArrowDown: (row) => focusRow(row.nextElementSibling),
-  ArrowUp: (row) => focusRow(row.previousElementSibling),
-  Home: (row) => focusRow(row.parentNode.firstElementChild),
-  End: (row) => focusRow(row.parentNode.lastElementChild),
-  Enter: (row) => choose(row.dataset.id),
-  " ": (row) => choose(row.dataset.id),
-  Escape: () => choose(null),
-};
-list.tBodies[0].addEventListener("keydown", (event) => {
-  if (!Object.hasOwn(ROW_KEYS, event.key) || event.altKey || event.ctrlKey || event.metaKey) return;
-  event.preventDefault();
-  ROW_KEYS[event.key](event.target.closest("tr"));
-});
+// Show the query that the address names, or none if it names a section.
+function followAddress() {
+  const named = addressed();
+  const experiment = experiments.findIndex(({ name }) => name === named.get("experiment"));
+  if (experiment < 0) return update({ experiment: state.experiment, chosen: null });
+  update({ experiment, chosen: named.get("query"), sortBy: experiment === state.experiment ? state.sortBy : null });
+  byId("detail").scrollIntoView();
+}
+
+list.tBodies[0].addEventListener("keydown", (event) => event.key === "Escape" && choose(null));
 list.tBodies[0].addEventListener("click", (event) => {
   const row = event.target.closest("tr");
-  focusRow(row);
+  focusItem(row);
   choose(row.dataset.id);
 });
 byId("experiment").append(...experiments.map(({ name }) => element("option", {}, name)));
-byId("experiment").addEventListener("change", (event) => {
-  update({ experiment: event.target.selectedIndex, sortBy: null, chosen: null });
+byId("experiment").addEventListener("change", (event) => showExperiment(event.target.selectedIndex));
+byId("search").addEventListener("input", (event) => {
+  update({ search: event.target.value });
+  const other = experiments.findIndex((experiment) => matching(experiment).length);
+  if (!matching(current()).length && other >= 0) showExperiment(other);
 });
-byId("search").addEventListener("input", (event) => update({ search: event.target.value }));
 for (const choice of readoutButtons) {
   choice.addEventListener("change", () => update({ readout: choice.id }));
 }
-// A link within the page makes a new entry in the history, which needs the state too.
-addEventListener("hashchange", remember);
-update(state);
+addEventListener("hashchange", followAddress);
+followAddress();

@@ -1,7 +1,6 @@
 """The early-warning study's section of the report."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import pandas as pd
 
@@ -10,7 +9,6 @@ from fcdb.report.contents import ExperimentReport
 from fcdb.report.exports import Cells, interval
 from fcdb.report.parts import Opening, ReportFigure, ReportTable, Section
 from fcdb.report.results import Results
-from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
 from fcdb.report.style import BLUE, GREEN, GREY, SKY, VERMILLION
 from fcdb.studies.early_warning import tables
 from fcdb.studies.early_warning.findings import QUESTIONS, sentence
@@ -158,10 +156,6 @@ class EarlyWarningReport(ExperimentReport):
     """The sections and the summary of the report on answers that the study has analysed."""
 
     study_sections = (SECTION,)
-
-    @cached_property
-    def sections(self) -> list[Section]:
-        return [SECTION, CAPTURE_SECTION, OWN_TABLES_SECTION]
 
     def _statistical_caveats(self) -> Iterator[str]:
         yield (

@@ -1,7 +1,7 @@
 """The surprise study's section of the report."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import ClassVar
 
 import pandas as pd
@@ -11,7 +11,6 @@ from fcdb.report.contents import ExperimentReport
 from fcdb.report.exports import Cells, interval
 from fcdb.report.parts import Mark, Opening, ReportFigure, ReportTable, Section
 from fcdb.report.results import Results
-from fcdb.report.sections import OWN_TABLES_SECTION
 from fcdb.report.style import BLUE, GREY, VERMILLION
 from fcdb.studies.forced_completion.measures.controls import MIN_DEPTH
 from fcdb.studies.marking import ANSWER
@@ -110,9 +109,9 @@ class SurpriseReport(ExperimentReport):
         "control": Mark(None, "answer"),
     }
 
-    @cached_property
-    def sections(self) -> list[Section]:
-        return [SECTION, OWN_TABLES_SECTION]
+    @property
+    def _describes_capture(self) -> bool:
+        return False
 
     def side_runs(self) -> Mapping[str, str | None]:
         return dict.fromkeys(["query", *CONTROL_RUNS])

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import pandas as pd
 
-from fcdb.report.contents import ExperimentReport
+from fcdb.report.contents import ExperimentReport, Sentence
 from fcdb.report.exports import interval, to_csv, to_latex
 from fcdb.report.parts import (
     Findings,
@@ -16,11 +16,9 @@ from fcdb.report.parts import (
     Opening,
     QueryCurves,
     ReadoutSwitch,
-    Section,
     VerdictView,
 )
 from fcdb.report.results import MissingResultError, Results
-from fcdb.report.sections import CAPTURE_SECTION, OWN_TABLES_SECTION
 from fcdb.report.table_layout import Body
 from fcdb.store.sql_views import sql_text
 from fcdb.store.staleness import is_stale
@@ -129,7 +127,7 @@ class PaperReport(ExperimentReport):
         self._has_every_state = results.folder.manifest.has_every_state
 
     @cached_property
-    def _supported(self) -> list[PaperSection]:
+    def _own_sections(self) -> list[PaperSection]:
         """The study's sections whose required states and result tables the experiment has."""
         return [
             section
@@ -138,15 +136,13 @@ class PaperReport(ExperimentReport):
             if section.shown_with is None or self.results.has(section.shown_with)
         ]
 
-    @cached_property
-    def sections(self) -> list[Section]:
-        """The sections to show: the study's supported ones, and then the user's own tables.
+    @property
+    def _describes_capture(self) -> bool:
+        return not self._has_every_state
 
-        If the experiment does not store every state, a section between them lists what it stores.
-        """
-        if self._has_every_state:
-            return [*self._supported, OWN_TABLES_SECTION]
-        return [*self._supported, CAPTURE_SECTION, OWN_TABLES_SECTION]
+    def main_figure(self) -> str | None:
+        verdicts = {finding.verdict for finding in self._findings.get("rejection", {}).values()}
+        return "random_token" if verdicts - {NOT_TESTABLE, NOT_COMPUTED} else None
 
     @cached_property
     def _findings(self) -> dict[str, ByReadout]:
@@ -155,7 +151,7 @@ class PaperReport(ExperimentReport):
             return {}
         rows, found = self.results.sql("FROM findings ORDER BY readout"), {}
         rows = rows[rows["verdict"] != INAPPLICABLE]
-        for section in self._supported:
+        for section in self._own_sections:
             # A stale finding may quote an experiment that has been removed.
             if section.shown_with and is_stale(self.results.folder, section.shown_with):
                 continue
@@ -242,11 +238,13 @@ class PaperReport(ExperimentReport):
         return setup
 
     def _next_steps(self) -> Iterator[str]:
-        has_tests = any(section.claims and section.needs_every_state for section in self._supported)
+        has_tests = any(
+            section.claims and section.needs_every_state for section in self._own_sections
+        )
         if has_tests and not self.results.has("findings"):
             yield f"Nothing yet. Run `fcdb analyze {self.results.name}` to compute the findings."
 
-    def _conclusions(self) -> Iterator[str]:
+    def _conclusions(self) -> Iterator[Sentence]:
         return _finding_sentences(self._findings)
 
     def _warnings(self) -> Iterator[str]:
@@ -276,11 +274,11 @@ class PaperReport(ExperimentReport):
                 yield claim.caveat
 
 
-def _finding_sentences(findings: dict[str, ByReadout]) -> Iterator[str]:
+def _finding_sentences(findings: dict[str, ByReadout]) -> Iterator[Sentence]:
     """Yield a sentence for each main finding, and then list the others by their verdicts."""
     listed: dict[str, list[str]] = {SEEN: [], NOT_SEEN: [], INCONCLUSIVE: [], NOT_TESTABLE: []}
     for name, by_readout in findings.items():
-        claim = CLAIMS[name][1]
+        section, claim = CLAIMS[name]
         worded = {r: f for r, f in by_readout.items() if f.verdict in claim.sentences}
         readout, finding = next(iter((worded or by_readout).items()))
         if worded:
@@ -289,16 +287,17 @@ def _finding_sentences(findings: dict[str, ByReadout]) -> Iterator[str]:
             sentence = claim.sentences[finding.verdict].format(estimate)
             if len(worded) < n_tested:
                 sentence += f" That holds only {PLACES[readout]}."
-            yield sentence
+            yield Sentence(sentence, section.name)
         elif claim.topic and finding.verdict in listed:
             listed[finding.verdict].append(claim.topic)
     on_knowledge = {finding.verdict for finding in findings.get("knowledge", {}).values()}
     if on_knowledge == {NOT_SEEN} and listed.pop(NOT_TESTABLE):
-        yield "So whether it rejects a wrong answer, or senses the truth, cannot be tested here."
+        text = "So whether it rejects a wrong answer, or senses the truth, cannot be tested here."
+        yield Sentence(text, "findings")
     for verdict, topics in listed.items():
         if topics:
             heading = "Also seen" if verdict == SEEN else verdict.capitalize()
-            yield f"{heading}: {'; '.join(topics)}."
+            yield Sentence(f"{heading}: {'; '.join(topics)}.", "findings")
 
 
 def _findings_latex(views: Sequence[FindingView]) -> str:

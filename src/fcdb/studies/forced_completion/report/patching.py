@@ -12,7 +12,6 @@ import pandas as pd
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.patching.sweeps import ABLATIONS, BETWEEN_PROMPTS, family_of, site_of
 from fcdb.report.charts import Chart, Curves, HeatMap, series
-from fcdb.report.circuit_charts import Faithfulness, Graph, stored_circuit
 from fcdb.report.parts import ReportFigure
 from fcdb.report.results import Results
 from fcdb.report.style import PALETTE, literal
@@ -246,13 +245,6 @@ def _caption(sweep: SweepChoice) -> str:
     return f"{part} is copied between the forced runs, {place}. {marks}"
 
 
-def _figures(results: Results) -> Iterator[ReportFigure]:
-    if results.has("patch_curves") or not results.has("faithfulness"):
-        yield from _sweep_figures(results)
-    if results.has("faithfulness"):
-        yield from (_GRAPH, _FAITHFULNESS)
-
-
 def _sweep_figures(results: Results) -> Iterator[ReportFigure]:
     rows = results.rows("patch_curves", metric="logit_diff")
     heads, families = rows["head"].notna(), rows["sweep"].map(family_of)
@@ -281,22 +273,6 @@ def _sweep_figures(results: Results) -> Iterator[ReportFigure]:
         yield ReportFigure(name, _caption(sweep), partial(_chart, sweep), by_readout=False)
 
 
-_GRAPH = ReportFigure(
-    "circuit",
-    "An edge carries one part's output up to a later part's input, and its colour says "
-    "which. A head is named by its block and its number. Wider edges are estimated to carry more.",
-    lambda results, _: Graph.of(stored_circuit(results)),
-    by_readout=False,
-)
-_FAITHFULNESS = ReportFigure(
-    "circuit_faithfulness",
-    "Only the top edges carry the prompt's values, and the rest carry the contrast prompt's. At 1, "
-    "the circuit does as well as the whole model. Bands are 95% intervals.",
-    lambda results, _: Faithfulness.of(stored_circuit(results)),
-    by_readout=False,
-)
-
-
 PATCHING_SECTION = PaperSection(
     "patching",
     "Does one place in the model carry the truth?",
@@ -306,7 +282,7 @@ PATCHING_SECTION = PaperSection(
     "the forced word, and not its truth. *Tracing* copies between two prompts instead, and shows "
     "where the fact is looked up. A *block* is one of the model's layers, counted from 0.",
     [STRONGEST_SITES, ESTIMATES, DIRECTIONS, TABLE_6],
-    _figures,
+    _sweep_figures,
     claims=[
         Claim(
             "patching",

@@ -1,0 +1,95 @@
+"""A probe, feature, neuron or other direction: where it is highest, and what it promotes."""
+
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+
+from fcdb.errors import NotApplicableError
+from fcdb.explorer.columns import Column, columns_of, grouping_column
+from fcdb.explorer.directions import Chosen, families_of
+from fcdb.explorer.page import Page
+from fcdb.report.result_charts import is_scale
+
+N_TOP, N_CONTEXT, N_PROMOTED, N_BINS, N_QUANTILES, MAX_GROUPS = 20, 12, 10, 40, 8, 30
+# Only the top texts need every token. The other panels read whole queries up to about this many.
+MAX_SAMPLED_TOKENS = 50_000
+_SIZE = "SELECT count(DISTINCT query_id), coalesce(sum(n_tokens), 0) FROM runs"
+
+
+def show(page: Page) -> None:
+    exp = page.exp
+    if not (families := families_of(exp)):
+        raise NotApplicableError(
+            f"Only attention is stored. `fcdb extend {exp.name} --sites resid` adds states."
+        )
+    key = page.choice("of", families, next(iter(families)))
+    chosen = Chosen.of(page, families[key])
+    columns = columns_of(exp, of_tokens=bool(exp.manifest.find(chosen.family.site, "token")))
+    by, is_lowest = (
+        grouping_column(page, columns),
+        page.choice("end", ["highest", "lowest"], "") == "lowest",
+    )
+    with page.panel("controls") as add:
+        add(page.html.controls(key, chosen, families, is_lowest))
+    options = chosen.options
+    with page.panel("top", "Lowest texts" if is_lowest else "Top texts") as add:
+        ranking = {"k": N_TOP, "lowest": is_lowest or None, "one_per_query": True}
+        rows = page.script.keep("top", page.calls.top(**options, **ranking, context=N_CONTEXT))
+        add(page.html.top(rows, key, chosen))
+    with page.panel("promoted", "Tokens that it promotes") as add:
+        ends = [
+            page.script.keep(
+                name, page.calls.promoted_tokens(**options, k=N_PROMOTED, lowest=lowest)
+            )
+            for name, lowest in (("promoted", None), ("suppressed", True))
+        ]
+        add(page.html.promoted(*ends))
+    where, coverage = _sample(page)
+    has_scores = False
+    with page.panel("distribution", "Distribution") as add:
+        found, phrase = chosen.scores(page, where, skip_first=exp.manifest.skips_first())
+        scores = page.script.keep("scores", found.dropna(subset="score"))["score"]
+        if scores.empty:
+            raise NotApplicableError(f"There are no {phrase}{coverage}.")
+        histogram = page.script.module(np, "np").histogram(page.script["scores"]["score"], N_BINS)
+        add(
+            page.html.distribution(
+                scores, *page.script.keep("counts, edges", histogram), phrase + coverage
+            )
+        )
+        has_scores = True
+    if has_scores:
+        with page.panel("means", "Mean by a column") as add:
+            add(page.html.grouping(columns, by))
+            add(_means(page, columns[by], where))
+
+
+def _sample(page: Page) -> tuple[str | None, str]:
+    """Return a condition that samples the queries if there are many, and a phrase that says so."""
+    [(n_queries, n_tokens)] = page.exp.sql(_SIZE).fetchall()
+    n_sampled = max(n_queries * MAX_SAMPLED_TOKENS // max(n_tokens, 1), 1)
+    if n_sampled >= n_queries:
+        return None, ""
+    sample = (
+        f"SELECT query_id FROM queries WHERE status = 'ok' ORDER BY md5(query_id) LIMIT {n_sampled}"
+    )
+    return f"query_id IN ({sample})", f", in a random {n_sampled:,} of the {n_queries:,} queries"
+
+
+def _means(page: Page, column: Column, where: str | None) -> Markup:
+    script = page.script
+    values = script.keep("labelled", column.joined_to(page, script["scores"], where))["value"]
+    groups = script["labelled"]["value"]
+    is_binned = is_scale(values) and values.nunique() > N_QUANTILES
+    if is_binned:
+        groups = script.module(pd, "pd").qcut(
+            groups.astype("float64"), N_QUANTILES, duplicates="drop"
+        )
+    grouped = script["labelled"].groupby(groups, dropna=False, observed=True)["score"]
+    means = script.keep("means", grouped.agg(["mean", "count"]))
+    shown = (
+        means
+        if is_binned
+        else means.nlargest(MAX_GROUPS, "count").sort_values("mean", ascending=False)
+    )
+    return Markup(page.html.means(column, shown, len(means)))

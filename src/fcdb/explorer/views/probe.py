@@ -1,0 +1,80 @@
+"""A probe of a column: its curve against its baselines, and its worst held-out mistakes."""
+
+import pandas as pd
+from markupsafe import Markup
+
+from fcdb.analysis.token_search import with_contexts
+from fcdb.errors import NotFoundError
+from fcdb.explorer.directions import families_of, probe_key
+from fcdb.explorer.page import Page
+from fcdb.report.markup import render
+from fcdb.report.result_charts import PROBE_KEYS, probe_chart, probe_labels, rows_of_probe
+from fcdb.report.result_kinds import best
+from fcdb.report.results import Results
+from fcdb.store.sql_views import sql_text
+
+N_MISTAKES, N_CONTEXT = 20, 24
+# How confidently wrong a prediction is, by the probe's task.
+_ERRORS = {"binary": "abs(score)", "multiclass": "probability", "regression": "abs(score - label)"}
+
+
+def show(page: Page) -> None:
+    exp = page.exp
+    results = Results(exp.folder)
+    if not results.has("column_probes"):
+        with page.panel("controls") as add:
+            add(page.html.controls([], None, [], None))
+            raise NotFoundError(
+                f"No probe of a column is stored. `fcdb probe {exp.name} COLUMN` fits one."
+            )
+        return
+    stored = page.sql("probes", "FROM column_probes ORDER BY probe, layer")
+    labels = probe_labels(stored)
+    label = page.choice("probe", labels.unique(), labels.iloc[0])
+    rows = stored[labels == label]
+    layers = rows["layer"].tolist()
+    layer = page.choice("layer", layers, int(best(rows, rows["score"])["layer"].iloc[0]))
+    row = rows[rows["layer"] == layer].iloc[0]
+    with page.panel("controls") as add:
+        add(page.html.controls(labels.unique().tolist(), label, layers, layer))
+    with page.panel("curve", "Score by layer") as add:
+        compared = None
+        if results.has("probe_baselines"):
+            compared = rows_of_probe(
+                page.sql("baselines", "FROM probe_baselines ORDER BY layer"), row
+            )
+        chart, own = probe_chart(rows, compared), probe_key(row["probe"], row["site"])
+        keys = families_of(exp)
+        direction = (
+            own
+            if own in keys
+            else next((k for k in keys if k.startswith(f"probe:{row['probe']}=")), None)
+        )
+        add(page.html.curve(chart, render(chart, "probe").inline, rows, row, direction))
+    with page.panel("mistakes", f"Worst held-out mistakes, at layer {layer}") as add:
+        results.sql("FROM probe_predictions LIMIT 0", "probe_predictions")
+        add(_mistakes(page, row))
+
+
+def _mistakes(page: Page, probe: pd.Series) -> Markup:
+    conditions = [
+        f"{key} IS NULL" if pd.isna(probe.get(key)) else f"{key} = {sql_text(probe[key])}"
+        for key in PROBE_KEYS
+    ]
+    source = f"FROM probe_predictions WHERE {' AND '.join(conditions)} AND layer = {probe['layer']}"
+    counts = page.sql(
+        "counts", f"SELECT count(*) AS n, count_if(predicted <> label) AS wrong {source}"
+    )
+    if not counts["n"][0]:
+        raise NotFoundError(
+            "An earlier release stored this probe without its predictions. Run its `fcdb probe` "
+            "again with `--replace`."
+        )
+    order = f"{_ERRORS[probe['task']]} DESC, query_id, run, position"
+    rows = page.sql(
+        "mistakes", f"{source} AND predicted <> label ORDER BY {order} LIMIT {N_MISTAKES}"
+    )
+    tested = page.exp if pd.isna(probe["test_experiment"]) else page.db[probe["test_experiment"]]
+    rows = with_contexts(tested.folder, rows, N_CONTEXT)
+    is_quantity = probe["task"] == "regression"
+    return Markup(page.html.mistakes(rows, counts.iloc[0], tested.name, is_quantity))

@@ -1,0 +1,463 @@
+"""The report's sections on results that were computed from the stored states alone."""
+
+from pathlib import PureWindowsPath
+
+import numpy as np
+import pandas as pd
+
+from fcdb.report.charts import Chart, ColourScale, Curves, HeatMap, Series, series
+from fcdb.report.exports import interval, number
+from fcdb.report.result_charts import (
+    BY_HEAD,
+    BY_SUBLAYER,
+    METRICS,
+    attribution_chart,
+    comparison_chart,
+    probe_chart,
+    probe_labels,
+    rows_of_probe,
+)
+from fcdb.report.result_kinds import ResultKind, best, query, quoted
+from fcdb.report.results import Results
+from fcdb.report.style import BLUE, VERMILLION, literal
+from fcdb.store.sql_views import sql_text
+
+Charts = dict[str, Chart]
+N_STRONGEST = 5
+_BEHAVIOURS = ("induction", "previous_token", "duplicate_token", "sink")
+
+
+def _all(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows
+
+
+# Probes
+
+
+def _probes(results: Results) -> pd.DataFrame:
+    rows = results.rows("column_probes").sort_values("layer", kind="stable")
+    return rows.assign(result=probe_labels(rows))
+
+
+def _probe_charts(results: Results, _: str, rows: pd.DataFrame) -> Charts:
+    if not results.has("probe_baselines"):
+        return {"": probe_chart(rows)}
+    return {"": probe_chart(rows, rows_of_probe(results.rows("probe_baselines"), rows.iloc[0]))}
+
+
+def _probe_sentence(label: str, rows: pd.DataFrame) -> str:
+    peak = best(rows, rows["score"]).iloc[0]
+    tested = "" if pd.isna(peak["test_experiment"]) else f" on {peak['test_experiment']}"
+    metric = METRICS[peak["metric"]].replace("Balanced", "balanced")
+    score = interval(peak["score"], peak["low"], peak["high"])
+    p = "" if pd.isna(peak["p_baseline"]) else f" (p = {peak['p_baseline']:.2g} for a lead over it)"
+    return (
+        f"The probe {quoted(label)} does best at layer {peak['layer']}, where its {metric}{tested} "
+        f"is {score}. The best baseline scores {number(peak['baseline'])}{p}."
+    )
+
+
+PROBES = ResultKind(
+    "column_probes",
+    "What can a probe read from the states?",
+    "A *probe* is a small model that predicts a label from the states of one layer. It is scored "
+    "on rows that it was not trained on. A *baseline* predicts the same label without the "
+    "states, such as from the words alone.",
+    ("column_probes", "directions", "probe_predictions", "probe_baselines"),
+    _probes,
+    _probe_charts,
+    "The band is a 95% interval, and the dotted line is chance. A dot marks a layer that beats "
+    "shuffled labels.",
+    _probe_sentence,
+    lambda rows: best(rows, rows["score"]),
+    {
+        "Best layer": ("layer", ".0f"),
+        "Metric": ("metric", ""),
+        "Score": ("score", ".3f"),
+        "From": ("low", ".3f"),
+        "To": ("high", ".3f"),
+        "Baseline": ("baseline", ".3f"),
+        "p, shuffled labels": ("p", ".3f"),
+        "p, baseline": ("p_baseline", ".3f"),
+        "Rows": ("n", ",.0f"),
+    },
+    "From and To bound a 95% interval. Both p-values are corrected for the choice of layer.",
+)
+
+
+# SAEs
+
+
+def _sae_charts(results: Results, label: str, _: pd.DataFrame) -> Charts:
+    rows = results.sql(f"""
+        SELECT round(4 * log10(n_active / n_tokens)) / 4 AS log10_share, count(*) AS value
+        FROM sae_features JOIN saes USING (sae) WHERE sae = {sql_text(label)} AND n_active > 0
+        GROUP BY ALL ORDER BY ALL""")
+    xlabel = "Share of tokens on which it is active (log 10)"
+    lines = [Series("features that are ever active", rows, BLUE, "-o")]
+    chart = Curves(f"Features of {literal(label)}", "Features", lines, None, "log10_share", xlabel)
+    return {"": chart} if len(rows) else {}
+
+
+def _sae_sentence(label: str, rows: pd.DataFrame) -> str:
+    sae = rows.iloc[0]
+    fit = (
+        "" if pd.isna(sae["fvu"]) else f", and leaves {sae['fvu']:.0%} of the variance unexplained"
+    )
+    mismatch = (
+        "" if pd.isna(sae["mismatch"]) else " The tokens differ from those it was trained on."
+    )
+    return (
+        f"The SAE {quoted(label)} has {number(sae['l0'], '.1f')} of its {sae['n_features']:,} "
+        f"features active on a typical token{fit}.{mismatch}"
+    )
+
+
+SAES = ResultKind(
+    "saes",
+    "Which features does an SAE find?",
+    "A *sparse autoencoder* (SAE) rewrites each state as a sum of a few *features*, out of many.",
+    ("saes", "sae_features", "features"),
+    lambda results: results.rows("saes").assign(result=lambda rows: rows["sae"]),
+    _sae_charts,
+    "Each point counts the features that are about equally common.",
+    _sae_sentence,
+    _all,
+    {
+        "Site": ("site", ""),
+        "Layer": ("layer", ".0f"),
+        "Features": ("n_features", ",.0f"),
+        "Never active": ("n_dead", ",.0f"),
+        "Active on a token": ("l0", ".1f"),
+        "Variance unexplained": ("fvu", ".3f"),
+        "Tokens": ("n_tokens", ",.0f"),
+    },
+    "The mean number of active features and the unexplained variance leave out position 0.",
+)
+
+
+# Attribution
+
+
+def _attributions(results: Results) -> pd.DataFrame:
+    """Return each result's mean attribution to heads, and to sublayers where `head` is missing."""
+    rows = pd.concat(
+        [query(results, statement, "attribution") for statement in (BY_SUBLAYER, BY_HEAD)],
+        ignore_index=True,
+    )
+    is_head = rows["head"].notna()
+    heads = "head " + rows["head"].fillna(0).astype(int).astype(str)
+    return rows.assign(
+        result=(rows["name"].fillna("") + " " + rows["run"]).str.strip(),
+        part=heads.where(is_head, rows["sublayer"]),
+    ).sort_values(["block", "part"])
+
+
+def _attribution_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
+    title, heads = f"Direct logit attribution, {literal(label)}", rows[rows["head"].notna()]
+    of_heads: Charts = {"heads": attribution_chart(title, heads)} if len(heads) else {}
+    return of_heads | {"": attribution_chart(title, rows[rows["head"].isna()].drop(columns="head"))}
+
+
+def _strongest_parts(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows of the strongest parts. A block's attention gives way to its heads."""
+    split = rows.loc[rows["head"].notna(), "block"]
+    parts = rows[~(rows["block"].isin(split) & (rows["part"] == "attention"))]
+    return best(parts, parts["logit_diff"].abs(), N_STRONGEST)
+
+
+def _attribution_sentence(label: str, rows: pd.DataFrame) -> str:
+    top = _strongest_parts(rows).iloc[0]
+    return (
+        f"In {quoted(label)}, the largest direct effect on the logit difference is "
+        f"{number(top['logit_diff'], '+.2f')}, from block {top['block']}'s {top['part']}."
+    )
+
+
+ATTRIBUTION = ResultKind(
+    "attribution",
+    "Which parts write the answer?",
+    "*Direct logit attribution* splits the difference between two tokens' logits into what each "
+    "head and MLP adds to it. It leaves out what a part does through later blocks.",
+    ("attribution",),
+    _attributions,
+    _attribution_charts,
+    "The mean over queries. Blue favours the first token, and red the second.",
+    _attribution_sentence,
+    _strongest_parts,
+    {"Block": ("block", ".0f"), "Part": ("part", ""), "Logit difference": ("logit_diff", "+.3f")},
+    f"The {N_STRONGEST} parts whose mean is furthest from zero.",
+)
+
+
+# Heads
+
+
+def _head_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
+    charts: Charts = {}
+    for behaviour in (name for name in _BEHAVIOURS if rows[name].notna().any()):
+        cells = rows.pivot(index="layer", columns="head", values=behaviour)
+        title = f"{behaviour.replace('_', ' ').capitalize()}, {literal(label)}"
+        charts[behaviour] = _shares(title, "Share of attention", cells, "Block", "Head")
+    return charts
+
+
+def _shares(title: str, quantity: str, cells: pd.DataFrame, down: str, across: str) -> HeatMap:
+    scale = ColourScale("Blues", 0, float(np.nanmax(cells.to_numpy(float))) or 1)
+    rows = cells.stack().rename("value").reset_index()
+    return HeatMap(title, quantity, cells.rename_axis(index=down, columns=across), scale, rows)
+
+
+def _best_heads(rows: pd.DataFrame) -> pd.DataFrame:
+    scores = rows.melt(["layer", "head"], _BEHAVIOURS, "behaviour", "score").dropna(subset="score")
+    return pd.concat(
+        best(own, own["score"], 3) for _, own in scores.groupby("behaviour", sort=False)
+    )
+
+
+def _head_sentence(_: str, rows: pd.DataFrame) -> str:
+    top = _best_heads(rows).iloc[0]
+    return (
+        f"Head {top['head']} of block {top['layer']} has the highest "
+        f"{top['behaviour'].replace('_', '-')} score, {top['score']:.2f}."
+    )
+
+
+HEAD_SCORES = ResultKind(
+    "head_scores",
+    "What does each head attend to?",
+    "Each score is a mean share of a token's attention. It falls on the *previous token*, on "
+    "earlier copies of the token (*duplicate token*), on what followed those copies "
+    "(*induction*), or on position 0 (the *sink*).",
+    ("head_scores",),
+    lambda results: results.rows("head_scores").assign(result=lambda rows: rows["name"]),
+    _head_charts,
+    "Each cell is one head.",
+    _head_sentence,
+    _best_heads,
+    {
+        "Behaviour": ("behaviour", ""),
+        "Block": ("layer", ".0f"),
+        "Head": ("head", ".0f"),
+        "Score": ("score", ".3f"),
+    },
+    "The three best heads for each behaviour.",
+)
+
+
+# Experts
+
+_EXPERT_SHARES = """
+    SELECT '' AS result, layer, expert, count(*) / sum(count(*)) OVER (PARTITION BY layer) AS share
+    FROM experts GROUP BY layer, expert ORDER BY layer, expert"""
+
+
+def _expert_charts(_: Results, __: str, rows: pd.DataFrame) -> Charts:
+    cells = rows.pivot(index="layer", columns="expert", values="share")
+    cells = cells.reindex(columns=pd.RangeIndex(rows["expert"].max() + 1, name="expert")).fillna(0)
+    return {"": _shares("The load on each expert", "Share of choices", cells, "Block", "Expert")}
+
+
+def _expert_sentence(_: str, rows: pd.DataFrame) -> str:
+    top = best(rows, rows["share"]).iloc[0]
+    return (
+        f"The busiest expert is number {top['expert']} of block {top['layer']}, with "
+        f"{top['share']:.0%} of that block's choices."
+    )
+
+
+EXPERTS = ResultKind(
+    "experts",
+    "Which experts are chosen?",
+    "In a *mixture of experts*, each block sends every token to a few of its many MLPs.",
+    ("experts",),
+    lambda results: results.sql(_EXPERT_SHARES),
+    _expert_charts,
+    "Each block's row sums to 1.",
+    _expert_sentence,
+    lambda rows: (
+        best(rows, rows["share"], len(rows))
+        .assign(n_used=lambda own: own.groupby("layer")["expert"].transform("size"))
+        .drop_duplicates("layer")
+        .sort_values("layer")
+    ),
+    {
+        "Block": ("layer", ".0f"),
+        "Experts used": ("n_used", ".0f"),
+        "Busiest": ("expert", ".0f"),
+        "Its share": ("share", ".1%"),
+    },
+    "A token that several runs share counts in each.",
+)
+
+
+# Predictions and divergences, by position
+
+# Positions fall into bins that double in width, so that a long text gives a few points.
+_BY_POSITION = """
+    SELECT {label} AS result, (2 ** floor(log2(position)))::BIGINT AS position,
+           avg({value}) AS value, count(*) AS n
+    FROM {table} WHERE position > 0 AND isfinite({value}) GROUP BY 1, 2 ORDER BY 1, 2"""
+_BINS = "Each point is the mean from its position up to the next point's."
+
+
+def _position_charts(title: str, quantity: str, rows: pd.DataFrame) -> Charts:
+    lines = [Series("mean over tokens", rows[["position", "value", "n"]], BLUE, "-o")]
+    return {"": Curves(title, f"{quantity}, in nats", lines, None, "position", "Position")}
+
+
+def _overall(rows: pd.DataFrame) -> pd.DataFrame:
+    mean = np.average(rows["value"], weights=rows["n"])
+    return pd.DataFrame({"mean": [mean], "perplexity": [np.exp(mean)], "n": [rows["n"].sum()]})
+
+
+PREDICTIONS = ResultKind(
+    "predictions",
+    "How well does the model predict the texts?",
+    "A token's *surprisal* is minus its log-probability, given the tokens before it.",
+    ("predictions",),
+    lambda results: results.sql(
+        _BY_POSITION.format(label="''", value="-logprob", table="predictions")
+    ),
+    lambda _, __, rows: _position_charts("Surprisal by position", "Surprisal", rows),
+    _BINS,
+    lambda _, rows: f"The mean surprisal of a token is {_overall(rows)['mean'][0]:.2f} nats.",
+    _overall,
+    {"Surprisal": ("mean", ".3f"), "Perplexity": ("perplexity", ",.1f"), "Tokens": ("n", ",.0f")},
+    "Every token after position 0 counts, those of any template too, and once for each run.",
+)
+DIVERGENCES = ResultKind(
+    "divergences",
+    "Where do two models' predictions differ?",
+    "The *KL divergence* is 0 if two models give every next token the same probability.",
+    ("divergences",),
+    lambda results: results.sql(
+        _BY_POSITION.format(label="other_experiment", value="kl", table="divergences")
+    ),
+    lambda _, other, rows: _position_charts(f"Against {literal(other)}", "KL divergence", rows),
+    _BINS,
+    lambda other, rows: (
+        f"Its predictions differ from those of {other} by {_overall(rows)['mean'][0]:.3g} nats a "
+        "token."
+    ),
+    _overall,
+    {"KL divergence": ("mean", ".4f"), "Tokens": ("n", ",.0f")},
+    "The divergence is KL(this ‖ other), as a mean over every token after position 0.",
+)
+
+
+# Layers
+
+_COMPARISONS = """
+    SELECT concat_ws(', ', other_experiment, name, site, readout, run, pooled_over) AS result, *
+    FROM comparisons ORDER BY layer, other_layer"""
+
+
+def _comparison_charts(results: Results, label: str, rows: pd.DataFrame) -> Charts:
+    cka = rows.pivot(index="layer", columns="other_layer", values="cka")
+    title, other = f"Against {literal(label, 40)}", rows["other_experiment"].iloc[0]
+    return {"": comparison_chart(title, cka, results.name, other)}
+
+
+def _deepest_pair(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.tail(1)
+
+
+COMPARISONS = ResultKind(
+    "comparisons",
+    "How alike are two sets of layers?",
+    "*CKA* is 1 if two layers arrange the same texts alike, and near 0 if they are unrelated.",
+    ("comparisons",),
+    lambda results: query(results, _COMPARISONS, "comparisons"),
+    _comparison_charts,
+    "Each cell compares one layer with another.",
+    lambda _, rows: (
+        f"Its deepest stored layer and that of {rows['other_experiment'].iloc[0]} have a CKA of "
+        f"{number(rows['cka'].iloc[-1])}."
+    ),
+    _deepest_pair,
+    {
+        "Layer": ("layer", ".0f"),
+        "Other layer": ("other_layer", ".0f"),
+        "CKA": ("cka", ".3f"),
+        "Queries": ("n_queries", ",.0f"),
+    },
+    "The deepest layer of each. The figure's CSV has every pair.",
+)
+
+
+def _lens_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
+    lines = [
+        series("plain lens", rows, VERMILLION, "--o", value="kl_plain"),
+        series("fitted lens", rows, BLUE, "-o", value="kl_fitted"),
+    ]
+    title = f"Lens {literal(label)}" if label else "The plain and the fitted lens"
+    return {"": Curves(title, "KL divergence, in nats", lines, None, "layer", "Layer")}
+
+
+FITTED_LENSES = ResultKind(
+    "fitted_lenses",
+    "How well can early layers be read as predictions?",
+    "The *logit lens* reads a layer as if it were the last. A *fitted lens* first maps it to the "
+    "last layer, by linear regression.",
+    ("fitted_lenses", "lens_maps"),
+    lambda results: query(
+        results,
+        "SELECT coalesce(name, '') AS result, * FROM fitted_lenses ORDER BY layer",
+        "fitted_lenses",
+    ),
+    _lens_charts,
+    "The distance from the model's own prediction, on held-out tokens. Lower is better.",
+    lambda _, rows: (
+        f"Averaged over layers, a fitted lens is {rows['kl_fitted'].mean():.2f} nats from the "
+        f"model's prediction, and the plain lens {rows['kl_plain'].mean():.2f}."
+    ),
+    _all,
+    {"Layer": ("layer", ".0f"), "Plain": ("kl_plain", ".3f"), "Fitted": ("kl_fitted", ".3f")},
+    "KL divergences from the model's own prediction, in nats.",
+)
+
+_PROJECTIONS = """
+    SELECT projection, site, layer, count(score) AS n, avg(score) AS mean,
+           approx_quantile(score, 0.05) AS low, approx_quantile(score, 0.95) AS high
+    FROM projections GROUP BY ALL ORDER BY ALL"""
+
+
+def _projections(results: Results) -> pd.DataFrame:
+    rows = results.sql(_PROJECTIONS, "projections")
+    # A direction's file names its projection by default, and the page must hold no local path.
+    names = [
+        PureWindowsPath(name).name if name.endswith((".npy", ".safetensors")) else name
+        for name in rows["projection"]
+    ]
+    return rows.assign(result=pd.Series(names, rows.index, str) + " in " + rows["site"])
+
+
+def _projection_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
+    lines = [series("mean score", rows, BLUE, "-o")]
+    chart = Curves(literal(label, 40), "Score", lines, None, "layer", "Layer")
+    return {"": chart} if len(rows) > 1 else {}
+
+
+PROJECTIONS = ResultKind(
+    "projections",
+    "How far do the states lie along a direction?",
+    "A *projection* scores each token or run by its dot product with one direction.",
+    ("projections",),
+    _projections,
+    _projection_charts,
+    "The band holds about the middle 90% of the scores.",
+    lambda label, rows: (
+        f"At layer {rows['layer'].iloc[-1]}, the projection {quoted(label)} has a mean score of "
+        f"{number(rows['mean'].iloc[-1], '.3g')}."
+    ),
+    _all,
+    {
+        "Layer": ("layer", ".0f"),
+        "Mean": ("mean", ".3g"),
+        "5th percentile": ("low", ".3g"),
+        "95th percentile": ("high", ".3g"),
+        "Scores": ("n", ",.0f"),
+    },
+    "The percentiles are approximate.",
+)

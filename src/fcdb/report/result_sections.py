@@ -1,0 +1,19 @@
+"""The kinds of result that any experiment can have, in the order of the report."""
+
+from fcdb.report import analysis_results as analyses
+from fcdb.report import intervention_results as interventions
+from fcdb.report.parts import Section
+from fcdb.report.results import Results
+
+KINDS = (
+    *(analyses.PROBES, analyses.SAES, analyses.ATTRIBUTION, analyses.HEAD_SCORES),
+    *(interventions.PATCHES, interventions.CIRCUITS, interventions.STEERING),
+    *(interventions.INTERVENTIONS, analyses.DIVERGENCES, analyses.COMPARISONS, analyses.EXPERTS),
+    *(analyses.FITTED_LENSES, analyses.PROJECTIONS, analyses.PREDICTIONS),
+)
+RESULT_SECTIONS = [kind.section for kind in KINDS]
+
+
+def result_sections(results: Results) -> list[Section]:
+    """Return the sections on the kinds of result that an experiment has."""
+    return [kind.section for kind in KINDS if results.has(kind.tables[0])]

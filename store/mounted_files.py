@@ -1,0 +1,54 @@
+"""Letting DuckDB read a database through fcdb's own code, and write nothing.
+
+A remote database is always read so, since that needs no extension and uses fcdb's cache.
+"""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+import duckdb
+from fsspec import AbstractFileSystem
+
+from fcdb.store.files import refuse_links_out
+from fcdb.store.locations import Location
+
+_PROTOCOL = "fcdb"
+MOUNTED_FOLDER = f"{_PROTOCOL}://db/"
+
+
+class _Files(AbstractFileSystem):  # type: ignore[misc]
+    protocol, cachable = _PROTOCOL, False
+
+    def __init__(self, root: Callable[[], Location]) -> None:
+        super().__init__()
+        self._root = root
+
+    def glob(self, path: str, *_: Any, **__: Any) -> list[str]:
+        return [path]  # The views name each file.
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        return {"name": path, "type": "file", "size": self._path(path).stat().st_size}
+
+    def modified(self, path: str) -> datetime:
+        return datetime.now(UTC)
+
+    def _open(self, path: str, *_: Any, **__: Any) -> Any:
+        return self._path(path).open("rb")
+
+    def _path(self, path: str) -> Location:
+        relative = str(self._strip_protocol(path)).partition("/")[2]
+        if not {"", ".."}.isdisjoint(relative.split("/")):
+            raise PermissionError(f"{path} is not a file of the database")
+        refuse_links_out(found := self._root() / relative)
+        return found
+
+
+def mount(connection: duckdb.DuckDBPyConnection, root: Callable[[], Location]) -> str:
+    """Let DuckDB read a database's files, and return the prefix of their paths in SQL.
+
+    `root` is called on each access, to get the database's location with its current listings.
+    """
+    connection.register_filesystem(_Files(root))
+    connection.execute("SET enable_external_file_cache = false")  # It cannot see their versions.
+    return MOUNTED_FOLDER

@@ -1,0 +1,65 @@
+"""Confining a process's SQL, so that a statement from a browser can only query the database.
+
+Three things hold it, each on its own. DuckDB sees no file system except a read-only one of the
+database's folder. Its settings are locked, with extensions and the network turned off. And only a
+single query is run, which may call no table function that reads a file or changes the session.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from threading import Event
+from typing import Any
+
+import duckdb
+
+from fcdb.errors import UsageError
+from fcdb.store.locations import Location
+
+MEMORY_LIMIT = "512MB"
+_TABLE_FUNCTIONS = ("range", "generate_series", "unnest", "json_each", "json_tree")
+_switch = Event()
+
+
+def turn_on() -> None:
+    """Confine the SQL of every database that this process opens from now on. Nothing undoes it.
+
+    Opening a database then leaves its `catalog.duckdb` as it is, too.
+    """
+    _switch.set()
+
+
+def is_on() -> bool:
+    return _switch.is_set()
+
+
+def confine(connection: duckdb.DuckDBPyConnection, root: Callable[[], Location]) -> str:
+    """Let a connection read only the database at `root()`, and return the prefix of its paths."""
+    from fcdb.store.mounted_files import mount
+
+    folder = mount(connection, root)
+    connection.execute(f"""
+        SET autoload_known_extensions = false;
+        SET memory_limit = '{MEMORY_LIMIT}';
+        SET temp_directory = '';
+        SET allowed_directories = ['{folder}'];
+        SET enable_external_access = false;
+        SET disabled_filesystems = 'LocalFileSystem';
+        SET lock_configuration = true""")
+    return folder
+
+
+def require_query(parsed: Sequence[duckdb.Statement], calls: Iterable[dict[str, Any]]) -> None:
+    """Raise UsageError unless `parsed` is one query that calls only harmless table functions.
+
+    `calls` has the syntax trees of its calls to table functions.
+    """
+    if [statement.type.name for statement in parsed] != ["SELECT"]:
+        raise UsageError(
+            "The explorer only reads, and runs one query at a time, such as a SELECT, DESCRIBE or "
+            "SHOW TABLES. For other statements, use `fcdb sql`."
+        )
+    for call in calls:
+        if (name := call["function"]["function_name"].lower()) not in _TABLE_FUNCTIONS:
+            raise UsageError(
+                f"The explorer reads only the database's tables, and does not run {name}(). For "
+                "that, use `fcdb sql`."
+            )
