@@ -5,19 +5,20 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, tee
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from fcdb.analysis.directions import find_feature
 from fcdb.analysis.scheduling import workers
 from fcdb.errors import NotFoundError, UsageError
 from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
-from fcdb.store.layout import MEAN, Floats, token_places
+from fcdb.store.layout import MEAN, Floats, Indices, token_places
 from fcdb.store.parquet import schema
 from fcdb.store.sites import n_layers_of
 from fcdb.store.staleness import require_current
@@ -65,6 +66,13 @@ class TopK:
         rows = rows.drop_duplicates("query_id") if self.one_per_query else rows
         return rows.head(self.k).reset_index(drop=True)
 
+    def beats(self, kept: NDArray[Any], scores: Floats) -> NDArray[np.bool_]:
+        """Return which of some later tokens' `scores` could join those `kept`, which are sorted."""
+        if len(kept) < self.k:
+            return np.full(len(scores), True)
+        last = float(kept[-1])
+        return ~(scores >= last if self.lowest else scores <= last)
+
 
 def top_tokens(scan: TokenScan, axis: Axis, ranking: TopK, scheduler: str | None) -> pd.DataFrame:
     """Score every token of `scan` with `axis`, and return those that `ranking` keeps.
@@ -72,13 +80,19 @@ def top_tokens(scan: TokenScan, axis: Axis, ranking: TopK, scheduler: str | None
     The columns are `query_id`, `run`, `position` and `score`. A shared token appears once.
     """
     best: list[pd.DataFrame] = []
-    pieces = scan.pieces(TASK_VALUES // scan.width)
+    pieces, given = tee(scan.pieces(TASK_VALUES // scan.width))
     # A scan's rows are a command's whole output, so only a listener is told of its progress.
     progress = Reporter(quiet=True).progress("Scanning the tokens", scan.n_tokens)
     with workers(scheduler) as pool, progress as advance:
-        for wave in pool.waves(partial(_best_of, piece, axis, ranking) for piece in pieces):
-            best = [ranking.best(pd.concat([*best, *(rows for rows, _ in wave)]))]
-            advance(sum(n_scored for _, n_scored in wave))
+        for wave in pool.waves(partial(_candidates, piece, axis, ranking) for piece in given):
+            found, kept = [], best[0]["score"].to_numpy() if best else np.empty(0)
+            # Labelling holds the GIL, so it is done here, and only for tokens that may be kept.
+            for (rows, scores), piece in zip(wave, pieces, strict=False):
+                if (is_better := ranking.beats(kept, scores)).any():
+                    labels = piece.labels_at(rows[is_better])
+                    found.append(labels.assign(score=scores[is_better].astype(float)))
+                advance(len(piece))
+            best = [ranking.best(pd.concat([*best, *found]))] if found else best
     return best[0] if best else _NO_ROWS.to_pandas()
 
 
@@ -86,13 +100,17 @@ def _scores(piece: Piece, axis: Axis) -> Floats:
     return piece.map(axis.scores)
 
 
-def _best_of(piece: Piece, axis: Axis, ranking: TopK) -> tuple[pd.DataFrame, int]:
-    """Score one piece of a scan, and return the rows of its best tokens with the number scored."""
+def _candidates(piece: Piece, axis: Axis, ranking: TopK) -> tuple[Indices, Floats]:
+    """Score one piece of a scan, and return the rows and scores of the tokens that may be kept."""
     scores, rows = _scores(piece, axis), np.arange(len(piece))
-    if len(rows) > ranking.k and not ranking.one_per_query:
-        ranks = scores if ranking.lowest else -scores
+    ranks = scores if ranking.lowest else -scores
+    if ranking.one_per_query:
+        lengths = piece.run_lengths
+        best = np.fmin.reduceat(ranks, np.cumsum(lengths) - lengths)
+        rows = rows[ranks == np.repeat(best, lengths)]
+    elif len(rows) > ranking.k:
         rows = rows[ranks <= np.partition(ranks, ranking.k - 1)[ranking.k - 1]]
-    return ranking.best(piece.labels_at(rows).assign(score=scores[rows].astype(float))), len(piece)
+    return rows, scores[rows]
 
 
 def encoded_feature(

@@ -10,12 +10,12 @@ its kind after `fcdb explore` has printed its address. Later visits choose other
 """
 
 import argparse
+import re
 import shutil
 import subprocess
 import sys
-import threading
 import time
-from contextlib import suppress
+from pathlib import Path
 from statistics import median
 from urllib.parse import urlencode
 
@@ -85,12 +85,10 @@ def million_views(db):
     }
 
 
-def watch_memory(process, peaks):
-    """Keep appending the resident memory of the server and its workers together."""
-    with suppress(psutil.NoSuchProcess):
-        while True:
-            peaks.append(sum(each.memory_info().rss for each in [process, *process.children()]))
-            time.sleep(0.02)
+def peak_bytes(server):
+    """Add up the most resident memory that the server and each of its workers have held."""
+    statuses = (Path(f"/proc/{each.pid}/status") for each in [server, *server.children()])
+    return sum(1024 * int(re.search(r"VmHWM:\s*(\d+)", file.read_text())[1]) for file in statuses)
 
 
 def main():
@@ -106,11 +104,10 @@ def main():
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
         tab = browser.new_page(viewport={"width": 1440, "height": 900})
         tab.add_init_script(WATCH)
-        started, sizes = time.perf_counter(), []
+        started = time.perf_counter()
         server = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
         root, _, token = server.stdout.readline().strip().partition("?")
         print(f"The address was printed after {time.perf_counter() - started:.1f} s.\n")
-        threading.Thread(target=watch_memory, args=(server, sizes), daemon=True).start()
         print(f"{'':<32}{'first':>7}{'median':>8}{'slowest':>9}")
         for label, (selector, address) in views.items():
             seconds = []
@@ -122,8 +119,8 @@ def main():
                 seconds.append(tab.evaluate("selector => window.seen[selector]", selector))
             first, *later = seconds
             print(f"{label:<32}{first:7.2f}{median(later):8.2f}{max(later):9.2f} s")
+        print(f"\nThe server and its workers held {peak_bytes(server) / 1e6:,.0f} MB at most.")
         server.terminate()
-    print(f"\nThe server and its workers held {max(sizes) / 1e6:,.0f} MB at most.")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ A remote database is always read so, since that needs no extension and uses fcdb
 
 from collections.abc import Callable
 from datetime import UTC, datetime
+from threading import Lock, get_ident
 from typing import Any
 
 import duckdb
@@ -15,6 +16,32 @@ from fcdb.store.locations import Location
 
 _PROTOCOL = "fcdb"
 MOUNTED_FOLDER = f"{_PROTOCOL}://db/"
+
+
+class _SharedFile:
+    """An open file that several of DuckDB's threads can read at once.
+
+    A thread seeks and then reads, in two calls, and another may run between them. So each read
+    starts where its own thread sought.
+    """
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._lock = file, Lock()
+        self._sought: dict[int, int] = {}
+
+    def seek(self, position: int) -> None:
+        with self._lock:
+            self._sought[get_ident()] = position
+            self._file.seek(position)
+
+    def read(self, size: int = -1) -> bytes:
+        with self._lock:
+            self._file.seek(self._sought.pop(get_ident(), self._file.tell()))
+            data: bytes = self._file.read(size)
+        return data
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
 
 
 class _Files(AbstractFileSystem):  # type: ignore[misc]
@@ -33,8 +60,8 @@ class _Files(AbstractFileSystem):  # type: ignore[misc]
     def modified(self, path: str) -> datetime:
         return datetime.now(UTC)
 
-    def _open(self, path: str, *_: Any, **__: Any) -> Any:
-        return self._path(path).open("rb")
+    def _open(self, path: str, *_: Any, **__: Any) -> _SharedFile:
+        return _SharedFile(self._path(path).open("rb"))
 
     def _path(self, path: str) -> Location:
         relative = str(self._strip_protocol(path)).partition("/")[2]

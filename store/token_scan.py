@@ -189,6 +189,11 @@ class Piece:
         """The offset of each row on the token axis, in increasing order."""
         return ranges(self._own.starts, self._own.lengths)
 
+    @property
+    def run_lengths(self) -> Indices:
+        """The lengths of the stretches of consecutive rows that each belong to one run."""
+        return self._own.lengths
+
     def __len__(self) -> int:
         return int(self._own.lengths.sum())
 

@@ -170,9 +170,11 @@ class ExperimentHandle(Handle):
         warnings.warn(f"Experiment {self.name!r} is unfinished. {coverage.note}", stacklevel=4)
         return {"coverage": coverage.summary}
 
-    def _one_run(self, query_id: str | int, run: str | None) -> "Selection":
+    def _one_run(
+        self, query_id: str | int, run: str | None, columns: Sequence[str] | None = None
+    ) -> "Selection":
         """Select one run of a stored query. `run` may be None if the query has only one."""
-        selection = self._query(query_id)
+        selection = self._query(query_id, columns)
         present = selection.runs["run"].tolist()
         name = present[0] if run is None and len(present) == 1 else run
         if name not in present:
@@ -181,12 +183,15 @@ class ExperimentHandle(Handle):
             )
         return selection.with_runs(str(name))
 
-    def _query(self, query_id: str | int) -> "Selection":
-        """Return one query's runs, or raise an error that says why it has none."""
+    def _query(self, query_id: str | int, columns: Sequence[str] | None = None) -> "Selection":
+        """Return one query's runs, or raise an error that says why it has none.
+
+        `columns` are the columns of `queries` to load. The default is all that can label an array.
+        """
         from fcdb.store.selection import Selection
 
         query_id, folder = str(query_id), self.folder
-        if not (selection := Selection.of(folder, [query_id])).queries.empty:
+        if not (selection := Selection.of(folder, [query_id], columns)).queries.empty:
             return selection
         wanted = (pc.field("query_id") == query_id) | (pc.field("ordinal") < 3)
         statuses = folder.queries(["query_id", "status"], wanted).set_index("query_id")["status"]

@@ -69,7 +69,7 @@ class Page:
     # Arguments
 
     def text(self, name: str) -> str | None:
-        return self._arguments.get(name, [""])[0] or None
+        return next(iter(self.texts(name)), None) or None
 
     def texts(self, name: str) -> list[str]:
         return self._arguments.get(name, [])

@@ -1,5 +1,7 @@
 """The explorer's web server. It checks each request, and reads nothing of the database itself."""
 
+import base64
+import hashlib
 import secrets
 import socket
 from dataclasses import dataclass
@@ -16,9 +18,12 @@ from fcdb.explorer.workers import Workers
 
 HOST = "127.0.0.1"
 FRAME_HEIGHT = 750
+# The page's own script is known by its digest. No other can run, and nothing else can be loaded.
+_POLICY = (
+    "default-src 'none'; script-src 'sha256-{digest}'; connect-src 'self'; "
+    "style-src 'unsafe-inline'; img-src data:; form-action 'none'; base-uri 'none'"
+)
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; connect-src 'self'; "
-    "style-src 'unsafe-inline'; img-src data:; form-action 'none'; base-uri 'none'",
     # Every address holds the token.
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
@@ -30,7 +35,9 @@ _NO_TOKEN = (
 )
 
 
-class _Unlogged(WSGIRequestHandler):
+class _Handler(WSGIRequestHandler):
+    disable_nagle_algorithm = True  # A view's messages are small, and each should leave at once.
+
     def log(self, *_: Any) -> None:
         """Log nothing, since a request's line holds the token."""
 
@@ -51,7 +58,7 @@ class Server:
             self.workers, self.is_running = Workers(location, self.token), True
             self._tickets: dict[str, str] = {}
             self._http = make_server(
-                HOST, self.port, self._app(), True, request_handler=_Unlogged, fd=listener.fileno()
+                HOST, self.port, self._app(), True, request_handler=_Handler, fd=listener.fileno()
             )
         Thread(target=self._http.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -75,6 +82,8 @@ class Server:
 
     def _app(self) -> Flask:
         app, site = Flask(__name__, static_folder=None), self.workers.site
+        digest = base64.b64encode(hashlib.sha256(site["script"].encode()).digest())
+        policy = _POLICY.format(digest=digest.decode())
         # Another site could otherwise reach the server by pointing its own name at this machine.
         # The port is not checked, since an SSH tunnel may change it.
         app.config["TRUSTED_HOSTS"] = [HOST, "localhost"]
@@ -91,16 +100,12 @@ class Server:
 
         @app.after_request
         def add_headers(response: Response) -> Response:
-            response.headers.update(_HEADERS)
+            response.headers.update(_HEADERS | {"Content-Security-Policy": policy})
             return response
 
         @app.get("/open/<ticket>")
         def enter(ticket: str) -> Any:
             return redirect(self._tickets.pop(ticket, "") or abort(403, _NO_TOKEN))
-
-        @app.get("/explorer.js")
-        def script() -> Response:
-            return Response(site["script"], mimetype="text/javascript")
 
         @app.get("/")
         @app.get("/<view>")

@@ -1,10 +1,12 @@
 """The program that a worker runs: it computes the views that the server asks for, one at a time."""
 
+import gc
 import json
 import os
 import signal
 import sys
 import traceback
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -26,7 +28,7 @@ from fcdb.terminal import in_quiet_call, progress_listener
 
 # Operations import these on first use, which would add seconds to the first view of each kind.
 _IMPORTED_LATE = ("sklearn.decomposition", "dask.array", "fcdb.analysis.predictions.from_states")
-MAX_PRELOADED_LENS_VALUES = 2**26
+N_REHEARSED, MAX_REHEARSED_LENS_VALUES = 2, 2**26
 
 
 @dataclass
@@ -79,15 +81,20 @@ def _warm_up(db: Database) -> None:
     for name in TEMPLATES.list_templates():
         TEMPLATES.get_template(name)
     render(Curves("", "", []), "")
-    if isinstance(db.path, Path):
-        with suppress(FcdbError):  # The overview says what cannot be read.
-            exp = db[db.experiments[0]] if db.experiments else None
-            if (
-                exp
-                and exp.manifest.shape.n_vocab * exp.manifest.shape.n_units
-                <= MAX_PRELOADED_LENS_VALUES
-            ):
-                exp.load_lens()
+    for name in db.experiments[:N_REHEARSED] if isinstance(db.path, Path) else ():
+        with suppress(FcdbError), warnings.catch_warnings(action="ignore"):
+            _rehearse(db, name)  # The views say what is wrong with an experiment.
+    gc.freeze()  # Otherwise each full collection goes through all that the imports made.
+
+
+def _rehearse(db: Database, name: str) -> None:
+    """Compute an experiment's overview and its shortest text, unless its lens is slow to load."""
+    exp, arguments = db[name], {"experiment": [name]}
+    if exp.manifest.shape.n_vocab * exp.manifest.shape.n_units <= MAX_REHEARSED_LENS_VALUES:
+        shortest = "SELECT query_id FROM runs ORDER BY n_tokens LIMIT 1"
+        arguments["query"] = exp.sql(shortest).df()["query_id"].tolist()
+    for view in ("", "text"):
+        Page(db, view, arguments, "", lambda **_: None).show(VIEWS[view])
 
 
 def _serve(db: Database, token: str, channel: Channel) -> None:
@@ -120,8 +127,11 @@ def main() -> None:
     progress_listener.set(
         lambda label, done, total: channel.send(step=label, share=done / (total or 1))
     )
-    page = TEMPLATES.get_template("shell.html").render(token=token, database=str(db.path))
-    channel.send(page=page, script=TEMPLATES.get_template("explorer.js").render(), views=[*VIEWS])
+    script = TEMPLATES.get_template("explorer.js").render()
+    page = TEMPLATES.get_template("shell.html").render(
+        token=token, database=str(db.path), script=script
+    )
+    channel.send(page=page, script=script, views=[*VIEWS])
     while True:
         _serve(db, token, channel)
 

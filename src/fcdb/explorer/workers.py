@@ -27,6 +27,8 @@ SQL_ARGUMENTS, SQL_SECONDS, SQL_BYTES = ("statement", "where"), 30, 10**9
 POLL_SECONDS = 0.05
 # How long interrupted work gets to stop by itself, which spares the start of a new process.
 GRACE_SECONDS = 1.0
+# After a product, OpenBLAS's threads would go on spinning, on cores that the browser needs.
+_DEFAULT_VARIABLES = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 CANCEL, DONE = b"cancel", b'{"done": true}'
 
 
@@ -39,6 +41,7 @@ class Worker:
 
     def __init__(self, location: str, token: str) -> None:
         self._pipe, theirs = Pipe()
+        import_path = os.pathsep.join(filter(os.path.isabs, sys.path))
         with theirs:
             self.process = subprocess.Popen(
                 # -P keeps the working folder, which may be someone else's, out of the imports.
@@ -46,7 +49,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
+                env={**_DEFAULT_VARIABLES, **os.environ, "PYTHONPATH": import_path},
                 start_new_session=True,  # Ctrl-C is meant for this process.
             )
         self._pipe.send_bytes(json.dumps([location, token]).encode())

@@ -73,7 +73,7 @@ def attention(
     if not set(words) <= set(map(str, every)):
         raise UsageError(f"heads must be numbers from 0 to {every[-1]}, not {heads!r:.80}.")
     chosen = np.array(words, np.int64)
-    selection = exp._one_run(query_id, run)
+    selection = exp._one_run(query_id, run, columns=[])
     [row] = selection.tokens(["texts"]).itertuples()
     shape = (len(blocks), len(chosen), row.n_tokens, row.n_tokens)
     if (n_bytes := 4 * int(np.prod(shape))) > MAX_PATTERN_BYTES:

@@ -69,9 +69,9 @@ def _explore(
     import webbrowser
     from threading import Event
 
+    Reporter().say(f"Starting the explorer of {location}. Press Ctrl-C to stop it.")
     with suppress(KeyboardInterrupt), _explorer(location, port) as explorer:
         print(explorer.url, flush=True)
-        Reporter().say(f"Exploring {location}. Press Ctrl-C to stop.")
         if browser:
             webbrowser.open(explorer.server.single_use(explorer.url))
         Event().wait()

@@ -57,7 +57,7 @@ def _spread(values: pd.Series) -> pd.Series:
 
 def _neighbours(page: Page, options: dict[str, object]) -> Markup:
     query_id, run = page.text("query") or "", page.text("run")
-    [run] = page.exp._one_run(query_id, run).run_names
+    [run] = page.exp._one_run(query_id, run, columns=[]).run_names
     found = page.calls.neighbours(query_id, k=N_NEIGHBOURS, **options | {"run": run}, centred=True)
     rows = page.script.keep("neighbours", found)
     ids = ", ".join(map(sql_text, [query_id, *rows["query_id"]]))

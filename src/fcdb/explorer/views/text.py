@@ -1,9 +1,14 @@
 """One query: its runs' tokens in colour, the logit lens, and one head's attention."""
 
+import base64
+import io
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from markupsafe import Markup
+from matplotlib.colors import to_rgba
+from matplotlib.image import imsave
 
 from fcdb.errors import NotApplicableError, NotFoundError
 from fcdb.explorer.columns import KEYS, Column, colours_of, columns_of, scale_of
@@ -11,6 +16,8 @@ from fcdb.explorer.directions import Chosen, families_of
 from fcdb.explorer.page import Page
 from fcdb.report.query_cells import shown_columns
 from fcdb.report.result_charts import is_scale
+from fcdb.report.style import BLUE
+from fcdb.store.layout import Floats
 from fcdb.store.patterns import pattern_blocks
 from fcdb.store.sql_views import sql_name, sql_text
 
@@ -50,7 +57,7 @@ def show(page: Page) -> None:
     exp = page.exp
     if (query_id := page.text("query")) is None:
         raise NotFoundError("This address names no query. Choose one under Texts.")
-    every_run = exp._query(query_id).runs["run"].tolist()
+    every_run = exp._query(query_id, columns=[]).runs["run"].tolist()
     where = f"query_id = {sql_text(query_id)}"
     tokens = page.sql(
         "tokens", f"SELECT {', '.join(KEYS)}, text FROM tokens WHERE {where} ORDER BY ALL"
@@ -170,5 +177,13 @@ def _attention(page: Page, shown: Shown, run: str, block: int, head: int) -> dic
         "sources": sources,
         "start": start,
         "texts": tokens["text"].iloc[near].tolist(),
-        "matrix": weights[near, near].tolist(),
+        "image": _image(weights[near, near]),
     }
+
+
+def _image(weights: Floats) -> str:
+    """Return a PNG in base 64 with a pixel for each weight. Opacity suits both themes."""
+    pixels, file = np.tile(to_rgba(BLUE), (*weights.shape, 1)), io.BytesIO()
+    pixels[..., 3] = np.sqrt(weights.clip(0, 1))
+    imsave(file, pixels, format="png")
+    return base64.b64encode(file.getvalue()).decode()
