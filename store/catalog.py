@@ -137,6 +137,7 @@ class Session:
                 parsed = cursor.extract_statements(statement)
                 if sandbox.is_on():
                     sandbox.require_query(parsed, self._nodes(statement, "TABLE_FUNCTION"))
+                    sandbox.recent_connections.append(cursor)
                 if not words.isdisjoint(found.table_names):
                     _note_tables(found, self._tables_in(statement) or words, log or CallLog())
                 if log and log.call and not words.isdisjoint(LABELLED_VIEWS):

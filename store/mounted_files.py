@@ -5,6 +5,7 @@ A remote database is always read so, since that needs no extension and uses fcdb
 
 from collections.abc import Callable
 from datetime import UTC, datetime
+from pathlib import Path
 from threading import Lock, get_ident
 from typing import Any
 
@@ -12,6 +13,7 @@ import duckdb
 from fsspec import AbstractFileSystem
 
 from fcdb.store.files import refuse_links_out
+from fcdb.store.folder import is_experiment
 from fcdb.store.locations import Location
 
 _PROTOCOL = "fcdb"
@@ -65,9 +67,12 @@ class _Files(AbstractFileSystem):  # type: ignore[misc]
 
     def _path(self, path: str) -> Location:
         relative = str(self._strip_protocol(path)).partition("/")[2]
-        if not {"", ".."}.isdisjoint(relative.split("/")):
-            raise PermissionError(f"{path} is not a file of the database")
-        refuse_links_out(found := self._root() / relative)
+        steps, root = relative.split("/"), self._root()
+        # Only an experiment may be a link, so nothing beside the experiments is served.
+        is_elsewhere = isinstance(root, Path) and not is_experiment(root / steps[0])
+        if is_elsewhere or not {"", ".."}.isdisjoint(steps):
+            raise PermissionError(f"{path} is not a file of an experiment")
+        refuse_links_out(found := root / relative)
         return found
 
 

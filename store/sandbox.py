@@ -5,6 +5,7 @@ database's folder. Its settings are locked, with extensions and the network turn
 single query is run, which may call no table function that reads a file or changes the session.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from threading import Event
 from typing import Any
@@ -17,6 +18,8 @@ from fcdb.store.locations import Location
 MEMORY_LIMIT = "512MB"
 _TABLE_FUNCTIONS = ("range", "generate_series", "unnest", "json_each", "json_tree")
 _switch = Event()
+# Each statement gets a connection of its own, so any that is running is among the latest.
+recent_connections: deque[duckdb.DuckDBPyConnection] = deque(maxlen=8)
 
 
 def turn_on() -> None:
@@ -45,6 +48,12 @@ def confine(connection: duckdb.DuckDBPyConnection, root: Callable[[], Location])
         SET disabled_filesystems = 'LocalFileSystem';
         SET lock_configuration = true""")
     return folder
+
+
+def interrupt() -> None:
+    """Stop any running statement, from another thread. DuckDB can be slow to notice a signal."""
+    for connection in recent_connections.copy():
+        connection.interrupt()
 
 
 def require_query(parsed: Sequence[duckdb.Statement], calls: Iterable[dict[str, Any]]) -> None:

@@ -18,6 +18,7 @@ import pkgutil
 import random
 import signal
 import sys
+import urllib.request
 import warnings
 from contextlib import suppress
 from importlib.util import find_spec
@@ -139,6 +140,9 @@ def use_fcdb(model):
     texts.lens(texts.states()).compute()
     db.generate(model, limit=2, max_new_tokens=2, template="raw", name="generated")
     db.verify()
+    with texts.explore() as explorer:
+        for address in (explorer.url, explorer.url.replace("/texts", "/panels/texts")):
+            print(urllib.request.urlopen(address).read().decode())
 
 
 if __name__ == "__main__":

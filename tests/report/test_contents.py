@@ -103,7 +103,7 @@ def test_choices_lead_with_accuracy_against_chance(db, llama_folder):
     exp.analyze("choice_accuracy,commitment", quiet=True)
     page = db.report(quiet=True)
     [(share,)] = exp.sql("SELECT avg(is_answer::INT) FROM choices WHERE is_chosen").fetchall()
-    found = first_screen(page).partition("What was found. ")[2]
+    found = page_text(page, '<ul class="found">', "</header>")
     assert found.startswith(f"The model picks the right choice in {share:.0%} (")
     assert "guessing gets 25%" in found and section_names(page)[1] == "choices"
     query = embedded(page, "data")[0]["queries"][0]
@@ -134,7 +134,8 @@ def test_the_summary_claims_what_was_seen_and_lists_the_rest(stored):
             isometry=["descriptive", "descriptive"],
         )
     ).summary()
-    knows, rejects, probe, *lists = summary.found
+    (knows, rejects, probe, *lists), cited = zip(*summary.found, strict=True)
+    assert cited[:4] == ("knowledge", "rejection", "probes", "findings")
     assert knows.startswith("The model knows") and "90% (80% to 95%)" in knows
     assert "unrelated word" in rejects and "may only be surprised" in " ".join(summary.trust)
     assert probe.endswith("That holds only at the answer's end.")

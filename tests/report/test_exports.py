@@ -11,6 +11,7 @@ from PIL import Image
 from fcdb.report.charts import Curves, series
 from fcdb.report.exports import to_csv, to_latex
 from fcdb.report.markup import render
+from fcdb.report.section_views import PRINT_DPI
 from fcdb.report.table_layout import Body
 from fcdb.studies.forced_completion.findings.finding import PAPER_ATTENTION_GAPS
 from fcdb.studies.forced_completion.report.published import TABLE_5, TABLES
@@ -37,7 +38,9 @@ def test_latex_has_no_command_or_separator_of_the_users():
 def test_a_figure_is_vector_and_300_dpi_whatever_the_users_matplotlib_settings():
     rows = pd.DataFrame({"depth": [0, 1], "mean": [0.2, 0.7], "low": 0.1, "high": 0.8})
     with rc_context({"figure.facecolor": "red", "savefig.dpi": 50}):
-        drawing = render(Curves("Title", "Up", [series("line", rows, "#0072b2")]), "name")
+        drawing = render(
+            Curves("Title", "Up", [series("line", rows, "#0072b2")]), "name", PRINT_DPI
+        )
     assert "<image" not in drawing.svg and ">line</text>" in drawing.svg
     picture = Image.open(io.BytesIO(drawing.png))
     assert picture.width == 1350 and picture.getpixel((0, 0)) == (255, 255, 255, 255)

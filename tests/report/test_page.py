@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import tiny
 from matplotlib.figure import Figure
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from reports import embedded, first_screen, page_text
 
 import fcdb
@@ -65,7 +65,7 @@ def test_every_figure_has_its_files_and_every_table_its_latex(page):
     source = page.read_text()
     links = re.findall(r'href="([^"]+)" download', source)
     assert all((page.parent / link).is_file() for link in links)
-    assert sum(link.endswith(".svg") for link in links) == source.count("<figure")
+    assert sum(link.endswith(".svg") for link in links) == source.count("<figure class")
     assert sum(link.endswith(".tex") for link in links) > source.count('<div class="table')
 
 
@@ -177,19 +177,14 @@ def test_an_attention_map_holds_the_stored_weights(db, page):
 
 
 @pytest.fixture(scope="module")
-def _browser_tab(db, page):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on the path")
-    with sync_playwright() as playwright:
-        quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
-        opened, faults = browser.new_context(offline=True).new_page(), []
-        for event in ("pageerror", "dialog", "requestfailed"):
-            opened.on(event, lambda fault: faults.append(fault))
-        opened.on("request", lambda r: r.url.startswith(("file:", "data:")) or faults.append(r))
-        # Alone in a folder, to show that it needs nothing beside it.
-        yield opened, shutil.copy(page, db.path.parent / "alone.html").as_uri()
-        assert faults == []
+def _browser_tab(db, page, browser):
+    opened, faults = browser.new_context(offline=True).new_page(), []
+    for event in ("pageerror", "dialog", "requestfailed"):
+        opened.on(event, lambda fault: faults.append(fault))
+    opened.on("request", lambda r: r.url.startswith(("file:", "data:")) or faults.append(r))
+    # Alone in a folder, to show that it needs nothing beside it.
+    yield opened, shutil.copy(page, db.path.parent / "alone.html").as_uri()
+    assert faults == []
 
 
 @pytest.fixture
@@ -271,10 +266,41 @@ def test_the_queries_are_searched_sorted_and_opened_with_keys(db, tab):
     expect(tab.locator("#list tbody tr")).to_have_count(8)
 
 
+@pytest.mark.parametrize("size", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_the_first_screen_has_a_figure_and_sentences_that_lead_to_their_evidence(tab, size):
+    tab.set_viewport_size(size)
+    for part in (".lead svg", ".found li"):
+        expect(tab.locator(part).first).to_be_in_viewport(ratio=1)
+    tab.click(".found a:has-text('to know the answers')")
+    expect(tab.locator("#knowledge h2")).to_be_in_viewport()
+
+
+def test_search_covers_every_experiment_and_a_query_has_an_address(db, tab):
+    tab.set_viewport_size(PHONE)
+    tab.fill("#search", "the")
+    expect(tab.locator("#elsewhere button")).to_have_text(re.compile("[1-8] in raw"))
+    [(query_id,)] = db["raw"].sql("SELECT max(query_id) FROM queries").fetchall()
+    tab.fill("#search", query_id)
+    assert tab.input_value("#experiment") == "raw"
+    tab.click("#list tbody tr")
+    heading, address = tab.locator("#detail h3").first, tab.url
+    expect(heading).to_be_in_viewport()
+    tab.go_back()
+    expect(heading).to_have_count(0)
+    tab.goto("about:blank")
+    tab.goto(address)
+    expect(heading).to_have_text(query_id)
+    expect(heading).to_be_in_viewport()
+
+
 def test_on_a_phone_nothing_is_cut_off_and_figures_can_be_read(tab):
     tab.set_viewport_size(PHONE)
-    trust = tab.locator(".trust").first.bounding_box()
-    assert trust["y"] + trust["height"] <= PHONE["height"]
+    tab.evaluate("document.querySelectorAll('.scroll').forEach(part => part.scrollLeft = 999)")
+    names = tab.locator(".table:visible tbody:first-of-type tr:first-child th:visible")
+    lefts = names.evaluate_all("all => all.map(each => each.getBoundingClientRect().left)")
+    assert len(lefts) > 5 and 0 < min(lefts) <= max(lefts) < 20
+    assert all(text.startswith(("full", "raw")) for text in names.all_inner_texts())
+    assert tab.locator(".table .scroll").evaluate_all("all => all.some(each => each.scrollLeft)")
     tab.click("#list tbody tr")
     assert tab.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
     edges = "parts => parts.map(part => part.getBoundingClientRect().right)"

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from fontTools.ttLib import TTFont
-from playwright.sync_api import sync_playwright
 from reports import draw_without_saving
 
 import fcdb
@@ -116,9 +115,7 @@ def test_latex_itself_finds_nothing_too_wide_or_too_long(page, tmp_path):
     assert done.returncode == 0 and not re.search("Overfull|Float too large", log), log
 
 
-def test_a_printed_page_cuts_no_cell_and_breaks_no_number(page):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on the path")
+def test_a_printed_page_cuts_no_cell_and_breaks_no_number(page, browser):
     measure = """cells => cells.map(cell => {
         const range = document.createRange();
         range.selectNodeContents(cell);
@@ -126,17 +123,14 @@ def test_a_printed_page_cuts_no_cell_and_breaks_no_number(page):
         const size = parseFloat(getComputedStyle(cell).fontSize);
         return {text: cell.textContent, right: box.right, lines: box.height / size, size};
     })"""
-    with sync_playwright() as playwright:
-        quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
-        tab = browser.new_context(offline=True).new_page()
-        tab.set_viewport_size({"width": A4_LINE, "height": 1000})
-        tab.goto(page.as_uri())
-        cells = tab.locator(".table :is(td, th):visible")
-        on_screen = pd.DataFrame(cells.evaluate_all(measure))
-        tab.emulate_media(media="print")
-        on_paper = pd.DataFrame(cells.evaluate_all(measure))
-        text = tab.inner_text("body")
+    tab = browser.new_context(offline=True).new_page()
+    tab.set_viewport_size({"width": A4_LINE, "height": 1000})
+    tab.goto(page.as_uri())
+    cells = tab.locator(".table :is(td, th):visible")
+    on_screen = pd.DataFrame(cells.evaluate_all(measure))
+    tab.emulate_media(media="print")
+    on_paper = pd.DataFrame(cells.evaluate_all(measure))
+    text = tab.inner_text("body")
     assert on_screen.right.max() > A4_LINE >= on_paper.right.max()
     assert set(on_paper.text) == set(on_screen.text) and on_paper["size"].min() * 0.75 > 7.9
     numbers = on_paper[on_paper.text.str.fullmatch(r"[-+]?[\d.,e-]+")]

@@ -57,7 +57,7 @@ def test_every_command_is_timed():
         for name in command_names("fcdb", typer.main.get_command(build_app()))
         if not any(f"{command} ".startswith(f"{name} ") for command in BENCHMARK["COMMANDS"])
     ]
-    assert missing == []
+    assert missing == ["fcdb explore"]  # It runs until it is stopped. bench/explorer.py times it.
     assert "python -m fcdb --help" in BENCHMARK["WHOLE_COMMANDS"]
 
 

@@ -60,7 +60,8 @@ def wheel_run(tmp_path_factory, llama_folder):
 
 @pytest.mark.slow
 def test_a_wheel_runs_outside_the_checkout(wheel_run):
-    assert "30 of 30 queries" in wheel_run["done"].stdout
+    for printed in ("30 of 30 queries", "<title>fcdb explorer", "Snow is hot"):
+        assert printed in wheel_run["done"].stdout
     assert str(wheel_run["site"] / "fcdb/store/catalog.py") in wheel_run["files"]
     assert all(Path(file).is_relative_to(wheel_run["site"]) for file in wheel_run["files"])
 

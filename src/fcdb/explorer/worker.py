@@ -65,6 +65,7 @@ class Channel:
                     self.requests.put(latest := Request(*json.loads(message)))
                 else:
                     latest.is_cancelled = True
+                    sandbox.interrupt()
                     signal.pthread_kill(self._main, signal.SIGINT)
         os._exit(0)  # The server has gone, and so any work is for nobody.
 

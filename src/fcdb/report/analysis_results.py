@@ -59,6 +59,7 @@ def _probe_sentence(label: str, rows: pd.DataFrame) -> str:
 
 PROBES = ResultKind(
     "column_probes",
+    "Probes",
     "What can a probe read from the states?",
     "A *probe* is a small model that predicts a label from the states of one layer. It is scored "
     "on rows that it was not trained on. A *baseline* predicts the same label without the "
@@ -115,6 +116,7 @@ def _sae_sentence(label: str, rows: pd.DataFrame) -> str:
 
 SAES = ResultKind(
     "saes",
+    "SAEs",
     "Which features does an SAE find?",
     "A *sparse autoencoder* (SAE) rewrites each state as a sum of a few *features*, out of many.",
     ("saes", "sae_features", "features"),
@@ -148,7 +150,7 @@ def _attributions(results: Results) -> pd.DataFrame:
     is_head = rows["head"].notna()
     heads = "head " + rows["head"].fillna(0).astype(int).astype(str)
     return rows.assign(
-        result=(rows["name"].fillna("") + " " + rows["run"]).str.strip(),
+        result=(rows["name"].fillna("") + ", " + rows["run"]).str.removeprefix(", "),
         part=heads.where(is_head, rows["sublayer"]),
     ).sort_values(["block", "part"])
 
@@ -176,6 +178,7 @@ def _attribution_sentence(label: str, rows: pd.DataFrame) -> str:
 
 ATTRIBUTION = ResultKind(
     "attribution",
+    "Attribution",
     "Which parts write the answer?",
     "*Direct logit attribution* splits the difference between two tokens' logits into what each "
     "head and MLP adds to it. It leaves out what a part does through later blocks.",
@@ -209,22 +212,21 @@ def _shares(title: str, quantity: str, cells: pd.DataFrame, down: str, across: s
 
 
 def _best_heads(rows: pd.DataFrame) -> pd.DataFrame:
-    scores = rows.melt(["layer", "head"], _BEHAVIOURS, "behaviour", "score").dropna(subset="score")
-    return pd.concat(
-        best(own, own["score"], 3) for _, own in scores.groupby("behaviour", sort=False)
-    )
+    scores = rows.melt(["layer", "head"], _BEHAVIOURS, "pattern", "score").dropna(subset="score")
+    return pd.concat(best(own, own["score"], 3) for _, own in scores.groupby("pattern", sort=False))
 
 
 def _head_sentence(_: str, rows: pd.DataFrame) -> str:
     top = _best_heads(rows).iloc[0]
     return (
         f"Head {top['head']} of block {top['layer']} has the highest "
-        f"{top['behaviour'].replace('_', '-')} score, {top['score']:.2f}."
+        f"{top['pattern'].replace('_', '-')} score, {top['score']:.2f}."
     )
 
 
 HEAD_SCORES = ResultKind(
     "head_scores",
+    "Head scores",
     "What does each head attend to?",
     "Each score is a mean share of a token's attention. It falls on the *previous token*, on "
     "earlier copies of the token (*duplicate token*), on what followed those copies "
@@ -236,7 +238,7 @@ HEAD_SCORES = ResultKind(
     _head_sentence,
     _best_heads,
     {
-        "Behaviour": ("behaviour", ""),
+        "Behaviour": ("pattern", ""),
         "Block": ("layer", ".0f"),
         "Head": ("head", ".0f"),
         "Score": ("score", ".3f"),
@@ -268,6 +270,7 @@ def _expert_sentence(_: str, rows: pd.DataFrame) -> str:
 
 EXPERTS = ResultKind(
     "experts",
+    "Experts",
     "Which experts are chosen?",
     "In a *mixture of experts*, each block sends every token to a few of its many MLPs.",
     ("experts",),
@@ -313,6 +316,7 @@ def _overall(rows: pd.DataFrame) -> pd.DataFrame:
 
 PREDICTIONS = ResultKind(
     "predictions",
+    "Predictions",
     "How well does the model predict the texts?",
     "A token's *surprisal* is minus its log-probability, given the tokens before it.",
     ("predictions",),
@@ -328,6 +332,7 @@ PREDICTIONS = ResultKind(
 )
 DIVERGENCES = ResultKind(
     "divergences",
+    "Divergences",
     "Where do two models' predictions differ?",
     "The *KL divergence* is 0 if two models give every next token the same probability.",
     ("divergences",),
@@ -365,6 +370,7 @@ def _deepest_pair(rows: pd.DataFrame) -> pd.DataFrame:
 
 COMPARISONS = ResultKind(
     "comparisons",
+    "Comparisons",
     "How alike are two sets of layers?",
     "*CKA* is 1 if two layers arrange the same texts alike, and near 0 if they are unrelated.",
     ("comparisons",),
@@ -397,6 +403,7 @@ def _lens_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
 
 FITTED_LENSES = ResultKind(
     "fitted_lenses",
+    "Fitted lenses",
     "How well can early layers be read as predictions?",
     "The *logit lens* reads a layer as if it were the last. A *fitted lens* first maps it to the "
     "last layer, by linear regression.",
@@ -441,6 +448,7 @@ def _projection_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
 
 PROJECTIONS = ResultKind(
     "projections",
+    "Projections",
     "How far do the states lie along a direction?",
     "A *projection* scores each token or run by its dot product with one direction.",
     ("projections",),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain, zip_longest
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import ClassVar, NamedTuple, Self
 
@@ -161,8 +162,10 @@ class ExperimentReport:
         if is_complete:
             yield from map(Sentence, self._next_steps())
         yield from self._conclusions()
-        for section in self.sections[len(own) :]:
-            yield from self._summary_of(section)[0]
+        # Only a few sentences are in view, so each kind of result has one before any has two.
+        summaries = map(self._summary_of, self.sections[len(own) :])
+        general = (sentences for sentences, is_computed in summaries if is_computed)
+        yield from filter(None, chain.from_iterable(zip_longest(*general)))
 
     def _summary_of(self, section: Section) -> tuple[list[Sentence], bool]:
         """Return a section's sentences, and whether the results that they need are computed."""

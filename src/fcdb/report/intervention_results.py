@@ -60,6 +60,7 @@ def _steering_sentence(label: str, rows: pd.DataFrame) -> str:
 
 STEERING = ResultKind(
     "steering",
+    "Steering",
     "What does steering do?",
     "*Steering* adds a direction to the states while the model runs, or removes it. The *scale* "
     "says how much. A random direction shows what any such edit would do.",
@@ -112,6 +113,7 @@ def _intervention_sentence(label: str, rows: pd.DataFrame) -> str:
 
 INTERVENTIONS = ResultKind(
     "interventions",
+    "Interventions",
     "What do the edits change?",
     "An *intervention* edits some activations, for example by zeroing a few heads, and compares "
     "the predictions with the unedited ones. Its *random control* is a matched edit, drawn at "
@@ -134,16 +136,26 @@ INTERVENTIONS = ResultKind(
 
 # Patching between any two runs, whose variants end in SOURCE>TARGET
 
-# A position holds different words in prompts of different lengths, so the commonest is shown.
+# A sweep's position counts only if it has several for a query. It then holds different words in
+# texts of different lengths, so the commonest length is shown.
 _PATCHES = """
-    SELECT result, layer, head, position, avg(patched - target) AS effect, count(*) AS n FROM (
-        FROM (
-            SELECT concat_ws(', ', sweep, variant, readout, metric,
-                             CASE WHEN reverse THEN 'reversed' END) AS result,
-                   *, coalesce(max(position) OVER (PARTITION BY result, query_id), 0) AS last
-            FROM patching WHERE contains(variant, '>') AND NOT self_test
-        ) QUALIFY last = mode(last ORDER BY last DESC) OVER (PARTITION BY result)
-    ) GROUP BY ALL ORDER BY ALL"""
+    WITH chosen AS (
+        SELECT concat_ws(', ', sweep, variant, readout, metric,
+                         CASE WHEN reverse THEN 'reversed' END) AS result, *
+        FROM patching WHERE contains(variant, '>') AND NOT self_test
+        QUALIFY metric = arg_min(metric, (metric <> 'logit_diff', metric))
+                         OVER (PARTITION BY sweep, variant, readout)
+    ), lengths AS (
+        SELECT result, query_id,
+               CASE WHEN count(DISTINCT position) > 1 THEN max(position) ELSE 0 END AS last
+        FROM chosen GROUP BY result, query_id
+    ), commonest AS (
+        SELECT result, mode(last ORDER BY last DESC) AS last FROM lengths GROUP BY result
+    )
+    SELECT result, layer, head, CASE WHEN last > 0 THEN position END AS position,
+           avg(patched - target) AS effect, count(*) AS n
+    FROM chosen JOIN lengths USING (result, query_id) JOIN commonest USING (result, last)
+    GROUP BY ALL ORDER BY ALL"""
 
 
 def _patch_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
@@ -152,7 +164,8 @@ def _patch_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
         if rows[down].notna().all() and not rows.duplicated([down, "layer"]).any():
             cells = rows[[down, "layer", "effect", "n"]]
             return {"": HeatMap.diverging(title, quantity, cells, "Block", down.capitalize())}
-    lines = [Series("patched minus target", rows.rename(columns={"effect": "value"}), BLUE, "o")]
+    style = "o" if rows["layer"].duplicated().any() else "-o"
+    lines = [Series("patched minus target", rows.rename(columns={"effect": "value"}), BLUE, style)]
     return {"": Curves(title, quantity, lines, 0, "layer", "Block")}
 
 
@@ -171,6 +184,7 @@ def _patch_sentence(label: str, rows: pd.DataFrame) -> str:
 
 PATCHES = ResultKind(
     "patches",
+    "Patches",
     "Which parts carry the difference between two runs?",
     "*Patching* copies one part's output from a source run into a target run, or replaces it. Each "
     "result is named by its sweep, its SOURCE>TARGET, the token that is read and its metric.",
@@ -188,7 +202,8 @@ PATCHES = ResultKind(
         "Change": ("effect", "+.3f"),
         "Queries": ("n", ",.0f"),
     },
-    f"The {N_STRONGEST} patches whose mean is furthest from zero.",
+    f"The {N_STRONGEST} patches whose mean is furthest from zero. Of a sweep's metrics, one is "
+    "shown, which is the logit difference if it has that.",
 )
 
 # Circuits
@@ -222,6 +237,7 @@ def _circuit_sentence(label: str, rows: pd.DataFrame) -> str:
 
 CIRCUITS = ResultKind(
     "circuit",
+    "Circuits",
     "Which connections suffice?",
     "An *edge* carries one part's output up to a later part's input. In a *circuit*, only the "
     "top edges carry the prompt's values, and the rest carry a contrasting prompt's. At a "

@@ -30,6 +30,7 @@ class ResultKind:
 
     name: str
     """The section's id, and the start of its files' names."""
+    table_title: str
     title: str
     text: str
     tables: Sequence[str]
@@ -76,7 +77,7 @@ class ResultKind:
         note = f"{self.note} Figures are drawn for the first {MAX_DESCRIBED} results."
         note = note if len(found) > MAX_DESCRIBED else self.note
         yield ReportTable(
-            self.name, "In numbers", note, [*self.columns], lambda _: table, self._cells
+            self.name, self.table_title, note, [*self.columns], lambda _: table, self._cells
         )
 
     def _cells(self, rows: pd.DataFrame) -> Cells:

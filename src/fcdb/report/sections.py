@@ -192,7 +192,7 @@ CAPTURE_SECTION = Section(
     opening=Opening(
         "What a language model computed on these texts",
         "fcdb ran the model on each text and stored its internal states, so that they can be "
-        "studied without it. This page describes what is stored.",
+        "studied without it. This page shows what is stored, and what was computed from it.",
     ),
 )
 

@@ -14,7 +14,7 @@ def show(page: Page) -> None:
     experiments, scope = page.db.experiments, page.text("experiment")
     owner = page.calls if scope or not experiments else page.script["db"]
     only = experiments[0] if len(experiments) == 1 else scope
-    with page.panel("controls") as add:
+    with page.panel("form") as add:
         add(page.html.controls(MAX_ROWS, SQL_SECONDS))
     with page.panel("rows") as add:
         statement = page.text("statement") or "SHOW TABLES"

@@ -29,7 +29,7 @@ def show(page: Page) -> None:
         grouping_column(page, columns),
         page.choice("end", ["highest", "lowest"], "") == "lowest",
     )
-    with page.panel("controls") as add:
+    with page.panel("form") as add:
         add(page.html.controls(key, chosen, families, is_lowest))
     options = chosen.options
     with page.panel("top", "Lowest texts" if is_lowest else "Top texts") as add:

@@ -33,7 +33,7 @@ def show(page: Page) -> None:
     columns = columns_of(exp, of_tokens=False)
     by = grouping_column(page, columns)
     menus = {"site": (captures, site), "layer": (layers, layer), "readout": (readouts, readout)}
-    with page.panel("controls") as add:
+    with page.panel("form") as add:
         add(page.html.controls(menus | {"runs": ([EVERY_RUN, *names], runs)}, columns, by))
     options = {"layer": layer, "site": site, "readout": readout}
     options["run"] = None if runs == EVERY_RUN else runs

@@ -22,20 +22,20 @@ def show(page: Page) -> None:
     exp = page.exp
     results = Results(exp.folder)
     if not results.has("column_probes"):
-        with page.panel("controls") as add:
+        with page.panel("form") as add:
             add(page.html.controls([], None, [], None))
             raise NotFoundError(
                 f"No probe of a column is stored. `fcdb probe {exp.name} COLUMN` fits one."
             )
         return
-    stored = page.sql("probes", "FROM column_probes ORDER BY probe, layer")
+    stored = page.sql("stored", "FROM column_probes ORDER BY probe, layer")
     labels = probe_labels(stored)
     label = page.choice("probe", labels.unique(), labels.iloc[0])
     rows = stored[labels == label]
     layers = rows["layer"].tolist()
     layer = page.choice("layer", layers, int(best(rows, rows["score"])["layer"].iloc[0]))
     row = rows[rows["layer"] == layer].iloc[0]
-    with page.panel("controls") as add:
+    with page.panel("form") as add:
         add(page.html.controls(labels.unique().tolist(), label, layers, layer))
     with page.panel("curve", "Score by layer") as add:
         compared = None

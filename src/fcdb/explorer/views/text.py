@@ -68,7 +68,7 @@ def show(page: Page) -> None:
     families, columns = families_of(exp), columns_of(exp)
     colour = page.choice("colour", [SURPRISAL, *families, *columns], _default_colour(page, tokens))
     chosen = Chosen.of(page, families[colour]) if colour in families else None
-    with page.panel("controls") as add:
+    with page.panel("form") as add:
         labels = ", ".join(map(sql_name, shown_columns(exp.folder, exp.study.columns.names)))
         about = exp.sql(f"SELECT {labels or 'NULL'} FROM queries WHERE {where}").df().astype(object)
         add(

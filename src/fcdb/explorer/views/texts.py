@@ -9,7 +9,7 @@ PAGE_ROWS, MAX_WORDS = 50, 20
 
 def show(page: Page) -> None:
     exp, start = page.exp, page.number("start") or 0
-    with page.panel("controls") as add:
+    with page.panel("form") as add:
         add(page.html.controls())
     with page.panel("list") as add:
         searched = shown_columns(exp.folder, exp.study.columns.names)
