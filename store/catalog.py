@@ -86,6 +86,18 @@ class Condition(NamedTuple):
     selects_runs: bool = False
     """Whether it uses a table with a row for each run, and so selects individual runs."""
 
+    @property
+    def keys(self) -> list[str]:
+        """The columns that identify what it selects: queries, runs or tokens."""
+        n_keys = 3 if self.selects_tokens else 2 if self.selects_runs else 1
+        return ["query_id", "run", "position"][:n_keys]
+
+    @property
+    def key_columns(self) -> str:
+        """`keys` as SQL. `queries` may have a user's `run` or `position`, which is not meant."""
+        others = (f"{sql_name(self.tables[0])}.{key}" for key in self.keys[1:])
+        return ", ".join(["query_id", *others])
+
 
 class Session:
     """An in-memory DuckDB whose views follow a database, or one experiment in it.

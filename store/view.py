@@ -30,11 +30,11 @@ from fcdb.store.token_scan import Segments, TokenScan, require_runs, stored_laye
 _RANGES = """
     SELECT query_id, run, min(position)::BIGINT AS start, max(position)::BIGINT + 1 AS stop FROM (
         SELECT *, position - row_number() OVER (PARTITION BY query_id, run ORDER BY position) AS gap
-        FROM (SELECT DISTINCT query_id, run, position {source}) WHERE position IS NOT NULL
+        FROM (SELECT DISTINCT {keys} {source}) WHERE position IS NOT NULL
     ) GROUP BY query_id, run, gap ORDER BY ALL"""
 _WHOLE_RUNS = """
     SELECT query_id, run, 0::BIGINT AS start, n_tokens::BIGINT AS stop
-    FROM runs SEMI JOIN (SELECT query_id, run {source}) USING (query_id, run) ORDER BY ALL"""
+    FROM runs SEMI JOIN (SELECT {keys} {source}) USING (query_id, run) ORDER BY ALL"""
 _RUN_KEYS = ["query_id", "run", "partition"]
 
 
@@ -133,10 +133,9 @@ class View:
         """
         conditions = ["true"]
         if self.condition:
-            keys = ["query_id", "run"] if self.condition.selects_runs else ["query_id"]
-            keys += ["run", "position"] if self.condition.selects_tokens else []
-            own = ", ".join(f"{table}.{key}" for key in keys)
-            conditions.append(f"({own}) IN (SELECT ({', '.join(keys)}) {self.condition.source})")
+            own = ", ".join(f"{table}.{key}" for key in self.condition.keys)
+            selected = f"SELECT ({self.condition.key_columns}) {self.condition.source}"
+            conditions.append(f"({own}) IN ({selected})")
         if self.runs is not None:
             conditions.append(f"{table}.run IN ({', '.join(map(sql_text, self.runs)) or 'NULL'})")
         return " AND ".join(conditions)
@@ -160,7 +159,7 @@ class View:
         return session(folder.root, folder.name).condition(text, folder.log, of_tokens=of_tokens)
 
     def _ranges(self, condition: Condition, statement: str = _RANGES) -> TokenRanges:
-        rows = self._fetch(statement.replace("{source}", condition.source))
+        rows = self._fetch(statement.format(keys=condition.key_columns, source=condition.source))
         texts = {name: rows[name].cast(pa.string()) for name in ("query_id", "run")}
         return TokenRanges(pa.table(texts | {name: rows[name] for name in ("start", "stop")}))
 

@@ -217,8 +217,9 @@ def labelled_rows(
     cells, joins = _joined(sources, base, view.condition)
     if over is not None:
         end = "min" if readout == "first" else "max"
-        source = view.pooling(over).source
-        ends = f"SELECT query_id, run, {end}(position) AS edge {source} GROUP BY ALL"
+        pooling = view.pooling(over)
+        pooled = f"SELECT {pooling.key_columns} {pooling.source}"
+        ends = f"SELECT query_id, run, {end}(position) AS edge FROM ({pooled}) GROUP BY ALL"
         joins.append(
             f"LEFT JOIN ({ends}) pool ON (pool.query_id, pool.run) = (base.query_id, base.run)"
         )

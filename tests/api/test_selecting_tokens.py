@@ -392,3 +392,13 @@ def test_the_first_token_states_are_read_without_the_rest(db, all_tokens, monkey
     assert first.token_id.values.tolist() == tokens.token_id[:10].tolist()
     with pytest.raises(errors.DamagedError):
         exp.token_states(LAYER).compute()
+
+
+def test_a_users_own_run_and_position_columns_do_not_disturb_a_condition(db, llama_folder):
+    rows = [{"text": "The loan is due.", "run": "a", "position": 9}]
+    exp = db.ingest(llama_folder, rows, layers=1, quiet=True)
+    every = exp.token_states().values
+    np.testing.assert_array_equal(exp.token_states(where="tokens.position = 2"), every[2:3])
+    np.testing.assert_array_equal(exp.token_states(where="n_tokens > 0"), every)
+    pooled = exp.states("last", over="tokens.position <= 3")
+    np.testing.assert_array_equal(pooled.squeeze(), every[3])

@@ -80,10 +80,12 @@ def test_what_is_missing_names_its_command(db, tab, llama_folder, tmp_path):
     assert "--predictions" in tab.notes and "--sites q,k" in tab.notes
     assert tab.column("lens", 1) == ["1"] and tab.texts("#tokens .token")
     assert "fcdb probe thin COLUMN" in tab.open("probe", experiment="thin").notes
-    assert "--tokens all" in tab.open("direction", experiment="thin").notes
+    assert "--tokens all" in tab.open("direction", experiment="thin").page.inner_text("#top")
+    last = db["thin"].states().values[:, 0, 0, 0]
+    np.testing.assert_allclose(tab.numbers("top", 2), np.sort(last)[::-1], rtol=6e-4)
     assert tab.texts("#distribution b")[2] == "8"
     assert "Choose from pairs, texts, thin" in tab.open("map", experiment="<i>x").notes
-    assert "has no unit 99" in tab.open("direction", experiment="thin", number=99).notes
+    assert "no number '99'" in tab.open("direction", experiment="thin", number=99).notes
 
     # A token that the SAE did not encode has no value, which is not the same as 0.
     exp = db.ingest(llama_folder, rows, name="some", layers=1, quiet=True)
@@ -110,6 +112,31 @@ def test_samples_an_encoder_and_imported_states_have_every_view(db, tab, llama_f
         "SELECT response FROM responses WHERE query_id = 't3' LIMIT 1"
     ).fetchall()
     assert "t3" in tab.open("texts", experiment="sampled", search=response).column("list", 1)
+
+
+def test_awkward_columns_and_a_long_text(db, tab):
+    model, tokenizer = tiny.make_model(max_position_embeddings=4096, num_hidden_layers=1)
+    rows = [
+        row | {"run": "ab"[n % 2], "position": n % 3, "weight": row["weight"] if n else np.inf}
+        for n, row in enumerate(browsing.rows(20))
+    ]
+    rows[0]["text"] = "the " * 2100
+    exp = db.ingest(model, rows, tokenizer=tokenizer, name="odd", quiet=True)
+    states = exp.token_states(1).isel(unit=0).compute()
+    later = states[states["position"] > 0]
+    scores = pd.Series(later.values, later["query_id"].values)
+    labels = pd.DataFrame(rows).set_index("id").loc[scores.index]
+    for column in ("topic", "run", "position"):
+        tab.open("direction", experiment="odd", by=f"queries.{column}")
+        means = scores.groupby(labels[column].astype(str).to_numpy()).mean()
+        np.testing.assert_allclose(tab.numbers("means", 2), means[tab.column("means", 1)], 6e-4)
+    tab.open("direction", experiment="odd", by="queries.weight")
+    assert sum(tab.numbers("means", 4)) == len(scores)
+    assert tab.open("map", experiment="odd", by="queries.run").texts(".legend span") == [" a", " b"]
+    tab.open("text", experiment="odd", query="t0")
+    assert tab.page.get_attribute("#tokens .chosen", "id") == "token-0-1999"
+    assert tab.click("#tokens a:text('Later')").texts(".reading")[0].startswith("Position 2000")
+    assert tab.column("lens", 1) == ["1", "0"] and "Error" not in tab.notes
 
 
 def test_long_work_shows_progress_and_is_cancelled(tab):

@@ -81,7 +81,7 @@ def test_a_texts_colours_lens_and_attention(db, tab):
     tab.click("#token-0-4").choose("block", 2).choose("head", 1)
     assert "chosen" in tab.page.get_attribute("#token-0-4", "class")
     chances = softmax(exp.lens(run.hidden.isel(token=4)).values, axis=-1)
-    assert_shown(tab.values("#lens .token"), np.sort(chances)[:, :-4:-1].ravel())
+    assert_shown(tab.values("#lens .token"), np.sort(chances)[::-1, :-4:-1].ravel())
     weights = exp.attention("t3", layers=2, heads=1).values[0, 0]
     assert_shown(tab.values("#attention .token"), weights[4, :5])
     assert tab.notes == ""
@@ -175,7 +175,7 @@ def test_the_map_and_a_points_neighbours(db, tab):
     assert tab.texts("#map small b")[1] == f"{lengths[0] ** 2 / (lengths**2).sum():.1%}"
     assert len({(ROWS.topic[id], style) for id, (*_, style) in zip(ids, points, strict=True)}) == 2
 
-    tab.click("#map > svg circle:last-child")  # It is drawn over the others.
+    tab.click("#map > svg circle:last-of-type")  # It is drawn over the others.
     assert tab.arguments["query"] == ids[-1]
     near = exp.neighbours(ids[-1], 3, 8, readout="mean", centred=True)
     assert tab.column("neighbours", 1) == list(near.query_id)
@@ -197,7 +197,7 @@ def test_the_console_and_its_links(db, tab):
     assert tab.python()["rows"].df().equals(wanted)
     tab.click("#rows tbody a")
     assert tab.page.inner_text("h1") == wanted.query_id[0]
-    assert tab.page.get_attribute(".token.chosen", "id") == f"token-0-{wanted.position[0]}"
+    assert tab.page.get_attribute("#tokens .chosen", "id") == f"token-0-{wanted.position[0]}"
     tab.page.go_back()
     assert tab.settled().page.input_value("#choose-statement").strip() == statement.strip()
     tab.enter("statement", "FROM range(5000)", "Control+Enter")

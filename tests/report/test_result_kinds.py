@@ -56,7 +56,7 @@ def test_the_report_shows_each_kind(db, llama_folder, tmp_path, monkeypatch):
     assert str(tmp_path) not in page.read_text() and "<b>text" not in page.read_text()
     header = page.read_text().partition("</header>")[0]
     assert set(re.findall(r'<a href="#(\w+)"', header)) == {*(k.name for k in KINDS), "capture"}
-    assert 'aria-label="Probe of &lt;i&gt;&#34;kind&#34;"' in header
+    assert 'aria-label="Probe kind"' in header
 
     def table(name):
         return pd.read_csv(page.parent / f"tables/{name}.csv")
@@ -100,7 +100,10 @@ def test_the_report_shows_each_kind(db, llama_folder, tmp_path, monkeypatch):
 
     # A stale result gives way to the command that renews it, and the others stay.
     exp.annotate(pd.DataFrame({"id": ["t0"], "topic": ["other"]}), replace=True)
-    page = fcdb.open(db.path).report("texts")
+    next(exp.path.glob("results/head_scores/*")).write_text("damaged")
+    with pytest.warns(UserWarning, match="Left out"):
+        page = fcdb.open(db.path).report("texts")
+    assert "fcdb verify texts" in page_text(page, '<section id="head_scores"', "</section>")
     probes = page_text(page, '<section id="column_probes"', "</section>")
     assert "fcdb probe texts topic" in probes and "Best layer" not in probes
     assert "The SAE “tiny”" in first_screen(page)

@@ -10,7 +10,7 @@ from fcdb.database import Experiment
 from fcdb.errors import NotApplicableError
 from fcdb.explorer.page import Page
 from fcdb.explorer.script import Recorded
-from fcdb.report.result_charts import class_label, coloured_classes, is_scale
+from fcdb.report.result_charts import MAX_CLASSES, class_label, coloured_classes, is_scale
 from fcdb.report.style import PALETTE
 from fcdb.store.parquet import QUERIES
 from fcdb.store.sql_views import sql_name
@@ -61,12 +61,15 @@ def columns_of(exp: Experiment, *, of_tokens: bool = True) -> dict[str, Column]:
     for table, names in tables.items():
         if "query_id" in names and _OTHER_KEYS.isdisjoint(names):
             chosen.setdefault(table, [name for name in names if name not in KEYS])
+    # In these two tables, any other `run` or `position` is one of the user's labels.
+    keys = {table: [key for key in KEYS if key in names] for table, names in tables.items()}
+    keys |= {"queries": [*KEYS[:1]], "runs": [*KEYS[:2]]}
     return {
-        f"{table}.{name}": Column(table, name, [key for key in KEYS if key in tables[table]])
+        f"{table}.{name}": Column(table, name, keys[table])
         for table, names in chosen.items()
         for name in names
         if name != "experiment" and name in tables[table]
-        if of_tokens or "position" not in tables[table]
+        if of_tokens or "position" not in keys[table]
     }
 
 
@@ -75,9 +78,10 @@ def grouping_column(page: Page, columns: dict[str, Column]) -> str:
     default = "runs.run"
     if page.text("by") is None:
         names = [column.name for column in columns.values() if column.table == "queries"][:50]
-        counts = ", ".join(f"count(DISTINCT {sql_name(name)})" for name in names) or "0"
-        [found] = page.exp.sql(f"SELECT {counts} FROM queries").fetchall()
-        few = (name for name, n in zip(names, found, strict=False) if 1 < n <= 2 * len(PALETTE))
+        counts = ", ".join(["count(*)", *(f"count(DISTINCT {sql_name(n)})" for n in names)])
+        [(n_queries, *found)] = page.exp.sql(f"SELECT {counts} FROM queries").fetchall()
+        most = min(MAX_CLASSES, n_queries // 2)
+        few = (name for name, n in zip(names, found, strict=True) if 1 < n <= most)
         default = next((f"queries.{name}" for name in few), default)
     return page.choice("by", columns, default)
 

@@ -73,7 +73,10 @@ class Chosen(NamedTuple):
     @classmethod
     def of(cls, page: Page, family: Family) -> Self:
         layer = page.choice("layer", family.layers, family.layers[len(family.layers) // 2])
-        return cls(family, layer, page.number("number") or 0, page.text("direction") or "")
+        number = page.number("number") or 0
+        if number >= family.size:
+            number = page.choice("number", [0], 0) if family.size else 0
+        return cls(family, layer, number, page.text("direction") or "")
 
     @property
     def options(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
 from queue import Empty, SimpleQueue
-from threading import Semaphore
+from threading import Semaphore, Timer
 from typing import Any
 
 import psutil
@@ -21,7 +21,8 @@ import psutil
 from fcdb.errors import FcdbError, StoreError
 from fcdb.terminal import human_size
 
-MAX_WORKERS = 3
+# A worker holds hundreds of megabytes, so those beyond the first are kept only for a while.
+MAX_WORKERS, SPARE_SECONDS = 3, 120
 # The limits on a view that runs a user's SQL. The memory is beyond what the process held before.
 SQL_ARGUMENTS, SQL_SECONDS, SQL_BYTES = ("statement", "where"), 30, 10**9
 POLL_SECONDS = 0.05
@@ -153,14 +154,26 @@ class Workers:
         return worker
 
     def _release(self, worker: Worker) -> None:
-        if worker.settle() and self._idle.empty():
+        if worker.settle():
             self._idle.put(worker)
         else:
-            worker.stop()
-            self._all.discard(worker)
-            if not self._all and not self._is_stopped:
-                self._idle.put(self._start())
+            self._end(worker)
+        if not self._all and not self._is_stopped:
+            self._idle.put(self._start())
+        if self._idle.qsize() > 1:
+            timer = Timer(SPARE_SECONDS, self._end_spare)
+            timer.daemon = True
+            timer.start()
         self._turns.release()
+
+    def _end_spare(self) -> None:
+        with suppress(Empty):
+            if self._idle.qsize() > 1:
+                self._end(self._idle.get_nowait())
+
+    def _end(self, worker: Worker) -> None:
+        worker.stop()
+        self._all.discard(worker)
 
     def stop(self) -> None:
         self._is_stopped = True

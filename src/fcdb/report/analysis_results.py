@@ -1,11 +1,12 @@
 """The report's sections on results that were computed from the stored states alone."""
 
+from dataclasses import replace
 from pathlib import PureWindowsPath
 
 import numpy as np
 import pandas as pd
 
-from fcdb.report.charts import Chart, ColourScale, Curves, HeatMap, Series, series
+from fcdb.report.charts import ColourScale, Curves, HeatMap, Series, series
 from fcdb.report.exports import interval, number
 from fcdb.report.result_charts import (
     BY_HEAD,
@@ -17,18 +18,13 @@ from fcdb.report.result_charts import (
     probe_labels,
     rows_of_probe,
 )
-from fcdb.report.result_kinds import ResultKind, best, query, quoted
+from fcdb.report.result_kinds import Charts, ResultKind, best, every_row, query, quoted
 from fcdb.report.results import Results
 from fcdb.report.style import BLUE, VERMILLION, literal
 from fcdb.store.sql_views import sql_text
 
-Charts = dict[str, Chart]
 N_STRONGEST = 5
 _BEHAVIOURS = ("induction", "previous_token", "duplicate_token", "sink")
-
-
-def _all(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows
 
 
 # Probes
@@ -39,10 +35,14 @@ def _probes(results: Results) -> pd.DataFrame:
     return rows.assign(result=probe_labels(rows))
 
 
-def _probe_charts(results: Results, _: str, rows: pd.DataFrame) -> Charts:
-    if not results.has("probe_baselines"):
-        return {"": probe_chart(rows)}
-    return {"": probe_chart(rows, rows_of_probe(results.rows("probe_baselines"), rows.iloc[0]))}
+def _probe_charts(results: Results, label: str, rows: pd.DataFrame) -> Charts:
+    compared = None
+    if results.has("probe_baselines"):
+        compared = rows_of_probe(results.rows("probe_baselines"), rows.iloc[0])
+    chart = probe_chart(rows, compared)
+    # Several probes can have one column, so a probe that has a name of its own goes by that.
+    is_named = label != rows["target"].iloc[0]
+    return {"": replace(chart, title=f"Probe {literal(label, 40)}") if is_named else chart}
 
 
 def _probe_sentence(label: str, rows: pd.DataFrame) -> str:
@@ -124,7 +124,7 @@ SAES = ResultKind(
     _sae_charts,
     "Each point counts the features that are about equally common.",
     _sae_sentence,
-    _all,
+    every_row,
     {
         "Site": ("site", ""),
         "Layer": ("layer", ".0f"),
@@ -170,8 +170,9 @@ def _strongest_parts(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _attribution_sentence(label: str, rows: pd.DataFrame) -> str:
     top = _strongest_parts(rows).iloc[0]
+    place = f"the run {quoted(label)}" if pd.isna(top["name"]) else quoted(label)
     return (
-        f"In {quoted(label)}, the largest direct effect on the logit difference is "
+        f"In {place}, the largest direct effect on the logit difference is "
         f"{number(top['logit_diff'], '+.2f')}, from block {top['block']}'s {top['part']}."
     )
 
@@ -419,7 +420,7 @@ FITTED_LENSES = ResultKind(
         f"Averaged over layers, a fitted lens is {rows['kl_fitted'].mean():.2f} nats from the "
         f"model's prediction, and the plain lens {rows['kl_plain'].mean():.2f}."
     ),
-    _all,
+    every_row,
     {"Layer": ("layer", ".0f"), "Plain": ("kl_plain", ".3f"), "Fitted": ("kl_fitted", ".3f")},
     "KL divergences from the model's own prediction, in nats.",
 )
@@ -459,7 +460,7 @@ PROJECTIONS = ResultKind(
         f"At layer {rows['layer'].iloc[-1]}, the projection {quoted(label)} has a mean score of "
         f"{number(rows['mean'].iloc[-1], '.3g')}."
     ),
-    _all,
+    every_row,
     {
         "Layer": ("layer", ".0f"),
         "Mean": ("mean", ".3g"),

@@ -4,14 +4,13 @@ import numpy as np
 import pandas as pd
 
 from fcdb.patching.circuit_tables import INTEGRATED, RANDOM, Circuit
-from fcdb.report.charts import Chart, Curves, HeatMap, Intervals, Series
+from fcdb.report.charts import Curves, HeatMap, Intervals, Series
 from fcdb.report.circuit_charts import Faithfulness, Graph
 from fcdb.report.exports import number
-from fcdb.report.result_kinds import ResultKind, best, query, quoted
+from fcdb.report.result_kinds import Charts, ResultKind, best, every_row, query, quoted
 from fcdb.report.results import Results
 from fcdb.report.style import BLUE, GREY, literal
 
-Charts = dict[str, Chart]
 N_STRONGEST = 3
 
 # Steering
@@ -69,7 +68,7 @@ STEERING = ResultKind(
     _steering_charts,
     "Each point is the mean over the steered queries.",
     _steering_sentence,
-    lambda rows: rows,
+    every_row,
     {
         "Direction": ("direction", ""),
         "Scale": ("scale", "g"),
@@ -106,8 +105,8 @@ def _intervention_sentence(label: str, rows: pd.DataFrame) -> str:
     [row] = rows.to_dict("records")
     control = "" if pd.isna(row["random_kl"]) else f", and a random one by {row['random_kl']:.3g}"
     return (
-        f"The intervention {quoted(label)} moves the predictions by {number(row['kl'], '.3g')} "
-        f"nats a token{control}."
+        f"Averaged over every token, the intervention {quoted(label)} moves the predictions by "
+        f"{number(row['kl'], '.3g')} nats{control}."
     )
 
 
@@ -123,7 +122,7 @@ INTERVENTIONS = ResultKind(
     _intervention_charts,
     "Means over every token after position 0.",
     _intervention_sentence,
-    lambda rows: rows,
+    every_row,
     {
         "KL divergence": ("kl", ".4f"),
         "Its control's": ("random_kl", ".4f"),

@@ -11,13 +11,16 @@ from fcdb.report.charts import Chart
 from fcdb.report.exports import NO_VALUE, Cells, number
 from fcdb.report.parts import ReportFigure, ReportTable, Section, SectionPart
 from fcdb.report.query_cells import cell_text
-from fcdb.report.results import Results
+from fcdb.report.results import NotComputedError, Results
 from fcdb.store.results import part_name
+from fcdb.store.sql_views import survey
 from fcdb.store.staleness import is_stale
 from fcdb.store.tables import TABLES
 
 # An experiment can hold hundreds of results of one kind. The table lists them all.
 MAX_DESCRIBED = 6
+# One result's charts, by the ends of their files' names.
+Charts = dict[str, Chart]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +40,8 @@ class ResultKind:
     """The tables that hold this kind. An experiment gets the section if it has the first."""
     read: Callable[[Results], pd.DataFrame]
     """A function that returns the rows of all the results, with their labels as `result`."""
-    charts: Callable[[Results, str, pd.DataFrame], Mapping[str, Chart]]
-    """Given a result's label and rows, it returns the charts, by the ends of their files' names."""
+    charts: Callable[[Results, str, pd.DataFrame], Charts]
+    """Given a result's label and rows, it returns the charts."""
     caption: str
     sentence: Callable[[str, pd.DataFrame], str]
     """Given a result's label and rows, it returns the summary's sentence."""
@@ -54,7 +57,13 @@ class ResultKind:
 
     def _results(self, results: Results) -> list[tuple[str, pd.DataFrame]]:
         """Return each result's label and rows. Stale rows could mislead, and are not shown."""
-        if is_stale(results.folder, self.tables[0]):
+        folder = results.folder
+        readable = survey(folder.root, folder.name, self.tables).tables.get(folder, {})
+        if any(results.has(table) and table not in readable for table in self.tables):
+            raise NotComputedError(
+                f"These results cannot be read. Run `fcdb verify {folder.name}`."
+            )
+        if is_stale(folder, self.tables[0]):
             raise results.not_computed(self.tables[0])
         return list(self.read(results).groupby("result"))
 
@@ -103,6 +112,10 @@ def query(results: Results, statement: str, table: str) -> pd.DataFrame:
     absent = [name for name in TABLES[table].schema.names if name not in present]
     added = "".join(f', NULL::VARCHAR AS "{name}"' for name in absent)
     return results.sql(f"WITH {table} AS (SELECT *{added} FROM main.{table}) {statement}")
+
+
+def every_row(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows
 
 
 def quoted(label: str) -> str:

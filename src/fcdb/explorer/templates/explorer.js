@@ -18,6 +18,12 @@ async function* messagesOf(response) {
   }
 }
 
+// A long text scrolls in its own box, which moves only if the chosen token would be out of sight.
+function scrollToChosen(text, top) {
+  const at = text.querySelector(".chosen")?.offsetTop ?? top;
+  text.scrollTop = at >= top && at < top + text.clientHeight - 20 ? top : at - text.clientHeight / 2;
+}
+
 // A panel takes the place of the last view's panel of the same id, and keeps its focus.
 function place(html, previous) {
   const template = document.createElement("template");
@@ -25,8 +31,10 @@ function place(html, previous) {
   const panel = template.content.firstElementChild;
   const old = main.children.namedItem(panel.id);
   const focused = old?.contains(document.activeElement) ? document.activeElement.id : null;
+  const scrolled = [...(old?.querySelectorAll(".text") ?? [])].map((text) => text.scrollTop);
   old?.remove();
   previous ? previous.after(panel) : main.prepend(panel);
+  panel.querySelectorAll(".text").forEach((text, n) => scrollToChosen(text, scrolled[n] ?? 0));
   if (focused !== null) (document.getElementById(focused) ?? main).focus({ preventScroll: true });
   const title = panel.querySelector("h1")?.textContent;
   if (title) document.title = `${title} · fcdb`;

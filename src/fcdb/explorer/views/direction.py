@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
+from fcdb.analysis.token_search import CLOSING, OPENING, with_contexts
 from fcdb.errors import NotApplicableError
 from fcdb.explorer.columns import Column, columns_of, grouping_column
-from fcdb.explorer.directions import Chosen, families_of
+from fcdb.explorer.directions import FEATURE, Chosen, families_of
 from fcdb.explorer.page import Page
 from fcdb.report.result_charts import is_scale
 
@@ -18,10 +19,7 @@ _SIZE = "SELECT count(DISTINCT query_id), coalesce(sum(n_tokens), 0) FROM runs"
 
 def show(page: Page) -> None:
     exp = page.exp
-    if not (families := families_of(exp)):
-        raise NotApplicableError(
-            f"Only attention is stored. `fcdb extend {exp.name} --sites resid` adds states."
-        )
+    families = families_of(exp)
     key = page.choice("of", families, next(iter(families)))
     chosen = Chosen.of(page, families[key])
     columns = columns_of(exp, of_tokens=bool(exp.manifest.find(chosen.family.site, "token")))
@@ -33,9 +31,7 @@ def show(page: Page) -> None:
         add(page.html.controls(key, chosen, families, is_lowest))
     options = chosen.options
     with page.panel("top", "Lowest texts" if is_lowest else "Top texts") as add:
-        ranking = {"k": N_TOP, "lowest": is_lowest or None, "one_per_query": True}
-        rows = page.script.keep("top", page.calls.top(**options, **ranking, context=N_CONTEXT))
-        add(page.html.top(rows, key, chosen))
+        add(page.html.top(_top(page, chosen, is_lowest), key, chosen))
     with page.panel("promoted", "Tokens that it promotes") as add:
         ends = [
             page.script.keep(
@@ -64,6 +60,24 @@ def show(page: Page) -> None:
             add(_means(page, columns[by], where))
 
 
+def _top(page: Page, chosen: Chosen, is_lowest: bool) -> pd.DataFrame:
+    """Return each query's best token, or the best runs if only their readouts are stored."""
+    if chosen.family.group == FEATURE or page.exp.manifest.find(chosen.family.site, "token"):
+        ranking = {"k": N_TOP, "lowest": is_lowest or None, "one_per_query": True}
+        return page.script.keep(
+            "top", page.calls.top(**chosen.options, **ranking, context=N_CONTEXT)
+        )
+    scores, _ = chosen.scores(page, None, skip_first=False)
+    ordered = scores.dropna(subset="score").sort_values("score", ascending=is_lowest)
+    rows = page.script.keep("top", ordered.head(N_TOP))
+    is_pooled = rows["position"].isna().any()
+    rows = rows.assign(position=rows["position"].fillna(0).astype(int))
+    rows = with_contexts(page.exp.folder, rows, 2 * N_CONTEXT)
+    # A mean belongs to no one token, so the text's opening is shown with none marked.
+    unmarked = rows["context"].str.replace(f"[{OPENING}{CLOSING}]", "", regex=True)
+    return rows.assign(context=unmarked) if is_pooled else rows
+
+
 def _sample(page: Page) -> tuple[str | None, str]:
     """Return a condition that samples the queries if there are many, and a phrase that says so."""
     [(n_queries, n_tokens)] = page.exp.sql(_SIZE).fetchall()
@@ -82,9 +96,9 @@ def _means(page: Page, column: Column, where: str | None) -> Markup:
     groups = script["labelled"]["value"]
     is_binned = is_scale(values) and values.nunique() > N_QUANTILES
     if is_binned:
-        groups = script.module(pd, "pd").qcut(
-            groups.astype("float64"), N_QUANTILES, duplicates="drop"
-        )
+        numbers = groups.astype("float64")
+        finite = numbers.where(script.module(np, "np").isfinite(numbers))
+        groups = script.module(pd, "pd").qcut(finite, N_QUANTILES, duplicates="drop")
     grouped = script["labelled"].groupby(groups, dropna=False, observed=True)["score"]
     means = script.keep("means", grouped.agg(["mean", "count"]))
     shown = (

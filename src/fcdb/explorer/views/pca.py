@@ -3,7 +3,6 @@
 import pandas as pd
 from markupsafe import Markup
 
-from fcdb.errors import NotApplicableError
 from fcdb.explorer.columns import colours_of, columns_of, grouping_column
 from fcdb.explorer.page import Page
 from fcdb.report.sections import stored_captures
@@ -18,10 +17,6 @@ EVERY_RUN = "(every run)"
 def show(page: Page) -> None:
     exp, manifest = page.exp, page.exp.manifest
     captures = {each.site: each for each in stored_captures(manifest) if each.site != ATTENTION}
-    if not captures:
-        raise NotApplicableError(
-            f"Only attention is stored. `fcdb extend {exp.name} --sites resid` adds states."
-        )
     site = page.choice("site", captures, next(iter(captures)))
     layers, has_tokens = captures[site].layers, captures[site].axis == "token"
     layer = page.choice("layer", layers, layers[len(layers) // 2])
@@ -42,9 +37,8 @@ def show(page: Page) -> None:
         rows = page.script.keep("coloured", columns[by].joined_to(page, page.script["points"]))
         colours = colours_of(rows["value"])
         rows = rows.assign(x=_spread(rows["pc1"]), y=1 - _spread(rows["pc2"]), style=colours.styles)
-        rows["is_chosen"] = (rows["query_id"] == page.text("query")) & (
-            rows["run"] == page.text("run")
-        )
+        run = options["run"] or page.text("run")
+        rows["is_chosen"] = (rows["query_id"] == page.text("query")) & (rows["run"] == run)
         rows = rows.astype({"value": object}).sort_values("x")  # The arrow keys go left to right.
         add(page.html.points(rows, found.attrs["explained"], colours, MAX_POINTS))
     with page.panel("neighbours", "A text and its neighbours") as add:
@@ -56,15 +50,17 @@ def _spread(values: pd.Series) -> pd.Series:
 
 
 def _neighbours(page: Page, options: dict[str, object]) -> Markup:
-    query_id, run = page.text("query") or "", page.text("run")
-    [run] = page.exp._one_run(query_id, run, columns=[]).run_names
+    query_id, run = page.text("query") or "", options["run"] or page.text("run")
+    run = run or page.exp._query(query_id, columns=[]).runs["run"].iloc[0]
     found = page.calls.neighbours(query_id, k=N_NEIGHBOURS, **options | {"run": run}, centred=True)
     rows = page.script.keep("neighbours", found)
     ids = ", ".join(map(sql_text, [query_id, *rows["query_id"]]))
-    texts = page.exp.sql(f"""
-        SELECT query_id, run, string_agg(text, '' ORDER BY position) FROM tokens
-        WHERE query_id IN ({ids}) AND segment <> 'template' GROUP BY ALL""").fetchall()
-    by_run = {(query, name): _shortened(text) for query, name, text in texts}
+    texts = page.sql(
+        "texts",
+        "SELECT query_id, run, string_agg(text, '' ORDER BY position) AS text FROM tokens "
+        f"WHERE query_id IN ({ids}) AND segment <> 'template' GROUP BY ALL",
+    )
+    by_run = {(row.query_id, row.run): _shortened(row.text) for row in texts.itertuples()}
     return Markup(page.html.neighbours(query_id, run, rows, by_run))
 
 

@@ -15,7 +15,15 @@ from fcdb.store.sql_views import sql_text
 
 N_MISTAKES, N_CONTEXT = 20, 24
 # How confidently wrong a prediction is, by the probe's task.
-_ERRORS = {"binary": "abs(score)", "multiclass": "probability", "regression": "abs(score - label)"}
+_ERRORS = {
+    "binary": "abs(score)",
+    "multiclass": "(probability, score)",
+    "regression": "abs(score - label)",
+}
+_NO_PREDICTIONS = (
+    "An earlier release stored this probe without its predictions. Run its `fcdb probe` again with "
+    "`--replace`."
+)
 
 
 def show(page: Page) -> None:
@@ -52,7 +60,8 @@ def show(page: Page) -> None:
         )
         add(page.html.curve(chart, render(chart, "probe").inline, rows, row, direction))
     with page.panel("mistakes", f"Worst held-out mistakes, at layer {layer}") as add:
-        results.sql("FROM probe_predictions LIMIT 0", "probe_predictions")
+        if not results.has("probe_predictions"):
+            raise NotFoundError(_NO_PREDICTIONS)
         add(_mistakes(page, row))
 
 
@@ -66,15 +75,11 @@ def _mistakes(page: Page, probe: pd.Series) -> Markup:
         "counts", f"SELECT count(*) AS n, count_if(predicted <> label) AS wrong {source}"
     )
     if not counts["n"][0]:
-        raise NotFoundError(
-            "An earlier release stored this probe without its predictions. Run its `fcdb probe` "
-            "again with `--replace`."
-        )
+        raise NotFoundError(_NO_PREDICTIONS)
     order = f"{_ERRORS[probe['task']]} DESC, query_id, run, position"
     rows = page.sql(
         "mistakes", f"{source} AND predicted <> label ORDER BY {order} LIMIT {N_MISTAKES}"
     )
     tested = page.exp if pd.isna(probe["test_experiment"]) else page.db[probe["test_experiment"]]
     rows = with_contexts(tested.folder, rows, N_CONTEXT)
-    is_quantity = probe["task"] == "regression"
-    return Markup(page.html.mistakes(rows, counts.iloc[0], tested.name, is_quantity))
+    return Markup(page.html.mistakes(rows, counts.iloc[0], tested.name, probe["task"]))

@@ -34,13 +34,11 @@ class Shown(NamedTuple):
     """The query that the page shows, and the runs and the token that are chosen in it."""
 
     query_id: str
+    where: str
+    """The SQL condition that selects the query."""
     tokens: pd.DataFrame
     runs: list[str]
     position: int | None
-
-    @property
-    def where(self) -> str:
-        return f"query_id = {sql_text(self.query_id)}"
 
     def position_in(self, run: str) -> int:
         """Return the chosen position, or a run's last if it is shorter or none is chosen."""
@@ -48,8 +46,8 @@ class Shown(NamedTuple):
         return last if self.position is None else min(self.position, last)
 
     def window(self, rows: pd.DataFrame, run: str) -> pd.DataFrame:
-        """Return a run's `rows` in the part of it that has the chosen token, or else its first."""
-        part = 0 if self.position is None else self.position_in(run) // WINDOW_TOKENS
+        """Return a run's `rows` in the part of it that has the chosen token."""
+        part = self.position_in(run) // WINDOW_TOKENS
         return rows[(rows["run"] == run) & (rows["position"] // WINDOW_TOKENS == part)]
 
 
@@ -64,7 +62,10 @@ def show(page: Page) -> None:
     )
     usual = [run for run in every_run if run not in exp.study.auxiliary_runs][:N_DEFAULT_RUNS]
     runs = [run for run in every_run if run in page.texts("run")] or usual
-    shown = Shown(query_id, tokens[tokens["run"].isin(runs)], runs, page.number("position"))
+    own, position = tokens[tokens["run"].isin(runs)], page.number("position")
+    if position is None and own["position"].max() >= WINDOW_TOKENS:
+        position = WINDOW_TOKENS - 1
+    shown = Shown(query_id, where, own, runs, position)
     families, columns = families_of(exp), columns_of(exp)
     colour = page.choice("colour", [SURPRISAL, *families, *columns], _default_colour(page, tokens))
     chosen = Chosen.of(page, families[colour]) if colour in families else None
@@ -144,7 +145,7 @@ def _lens(page: Page, shown: Shown) -> Markup:
     has_tokens = manifest.find("resid", "token") is not None
     readout, over = "last" if has_tokens else manifest.row_readouts[0], None
     if has_tokens and shown.position is not None:
-        over = f"{shown.where} AND position <= {shown.position}"
+        over = f"{shown.where} AND tokens.position <= {shown.position}"
     states = page.calls.states(readout, shown.where, site="resid", run=shown.runs, over=over)
     rows = page.script.keep("lens", page.calls.lens_tokens(states, k=N_LENS_TOKENS))
     cells: dict[int, dict[str, list[Any]]] = {}
@@ -154,7 +155,7 @@ def _lens(page: Page, shown: Shown) -> Markup:
     for run in shown.runs:
         texts, at = shown.tokens["text"][shown.tokens["run"] == run], shown.position_in(run)
         places[run] = f"after “{texts.iloc[at]}”" if has_tokens else f"read at {readout}"
-    return Markup(page.html.lens(places, sorted(cells.items())))
+    return Markup(page.html.lens(places, sorted(cells.items(), reverse=True)))
 
 
 def _attention(page: Page, shown: Shown, run: str, block: int, head: int) -> dict[str, Any]:
