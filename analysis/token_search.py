@@ -204,7 +204,7 @@ def with_contexts(folder: ExperimentFolder, rows: pd.DataFrame, n_tokens: int) -
             texts = tokens.values[start : at + n_tokens + 1].to_pylist()
             texts[at - start] = OPENING + texts[at - start] + CLOSING
             contexts.append("".join(texts))
-    return rows.assign(context=pd.Series(contexts, dtype=str))
+    return rows.assign(context=pd.Series(contexts, rows.index, str))
 
 
 def _runs_of(folder: ExperimentFolder, rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:

@@ -161,6 +161,11 @@ class Session:
                     return self._on_own_connection(statement, params, parsed)
             return cursor.sql(statement, params=params)
 
+    def relation_of(self, rows: pa.Table) -> duckdb.DuckDBPyRelation:
+        """Return rows that are in memory as a relation, whose connection stays open."""
+        with self._lock:
+            return self._cursor().from_arrow(rows)
+
     def _cursor(self) -> duckdb.DuckDBPyConnection:
         cursor = self._connection.cursor()
         for setting in self._settings:

@@ -39,7 +39,10 @@ def confine(connection: duckdb.DuckDBPyConnection, root: Callable[[], Location])
     from fcdb.store.mounted_files import mount
 
     folder = mount(connection, root)
+    # Each further thread would need its share of the memory, and in DuckDB 1.3 one that waits for
+    # the GIL, to read a file, can deadlock.
     connection.execute(f"""
+        SET threads = 1;
         SET autoload_known_extensions = false;
         SET memory_limit = '{MEMORY_LIMIT}';
         SET temp_directory = '';

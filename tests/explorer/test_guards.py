@@ -14,7 +14,6 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 
 import buckets
 import numpy as np
-import pandas as pd
 import psutil
 import pytest
 
@@ -87,7 +86,9 @@ def test_sql_cannot_reach_other_files_the_network_or_the_session(db, explorer, t
         ]
         for statement in attempts:
             said = shown(explorer.url, "sql", statement=statement)
-            assert re.search("Error|The explorer", said) and "swordfish" not in said, statement
+            assert (
+                re.search("Error|The explorer|not a file|link", said) and "swordfish" not in said
+            ), statement
         for where in (
             f"query_id IN (FROM '{secret}')",
             f"true); COPY (SELECT 1) TO '{tmp_path}/out.csv'; SELECT (true",
@@ -125,15 +126,6 @@ def test_sql_has_limits_and_the_explorer_outlives_them(explorer, monkeypatch):
 def test_a_scan_reports_its_progress(explorer):
     found = messages(explorer.url, "direction", experiment="texts")
     assert [m["share"] for m in found if m.get("step") == "Scanning the tokens"][-1] == 1
-
-
-def test_threads_that_share_a_file_read_the_right_bytes(db, explorer):
-    shutil.copytree(db.path / "pairs", db.path / "wide")
-    values = np.random.default_rng(0).integers(2**40, size=(400_000, 6))
-    db["wide"].save("numbers", pd.DataFrame(values, columns=[*"abcdef"]))
-    for _ in range(5):
-        statement = "SELECT sum(a + b + c + d + e + f) FROM numbers"
-        assert str(values.sum()) in shown(explorer.url, "sql", statement=statement)
 
 
 def test_the_command_serves_a_folder_without_writing_to_it(db, tmp_path):

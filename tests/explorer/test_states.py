@@ -83,6 +83,9 @@ def test_what_is_missing_names_its_command(db, tab, llama_folder, tmp_path):
     assert "--tokens all" in tab.open("direction", experiment="thin").page.inner_text("#top")
     last = db["thin"].states().values[:, 0, 0, 0]
     np.testing.assert_allclose(tab.numbers("top", 2), np.sort(last)[::-1], rtol=6e-4)
+    texts = {row["id"]: row["text"] for row in rows}
+    for query, context in zip(tab.column("top", 1), tab.column("top", 3), strict=True):
+        assert texts[query].endswith(context[-5:])
     assert tab.texts("#distribution b")[2] == "8"
     assert "Choose from pairs, texts, thin" in tab.open("map", experiment="<i>x").notes
     assert "no number '99'" in tab.open("direction", experiment="thin", number=99).notes

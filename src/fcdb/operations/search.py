@@ -210,10 +210,10 @@ def project(
     `features`. The site and the layer then default to the SAE's. A different projection with the
     same name, site and layer replaces the stored one, with a warning.
     """
-    import duckdb
     import pyarrow as pa
 
     from fcdb.analysis.token_search import run_scores, token_scores
+    from fcdb.store.catalog import session
     from fcdb.store.layer_choice import stored_layers_in_order
     from fcdb.store.materialize import Output, Part, materialize
     from fcdb.store.sql_views import sql_text
@@ -268,7 +268,7 @@ def project(
     results = [store(*each) for each in axes.items()]
     if not save:
         table = pa.concat_tables(result.read(PROJECTIONS) for result in results)
-        rows = duckdb.from_arrow(table, connection=duckdb.connect())
+        rows = session(view.folder.root, exp.name).relation_of(table)
         return rows.project(f"{sql_text(exp.name)} AS experiment, *")
     own = f"projection = {sql_text(name)} AND site = '{view.site}'"
     return exp.sql(f"FROM projections WHERE {own} AND layer IN ({', '.join(map(str, numbers))})")

@@ -1,4 +1,4 @@
-"""The report's sections on results that were computed from the stored states alone."""
+"""The report's sections on what the stored states hold: probes, features, heads and experts."""
 
 from dataclasses import replace
 from pathlib import PureWindowsPath
@@ -13,14 +13,13 @@ from fcdb.report.result_charts import (
     BY_SUBLAYER,
     METRICS,
     attribution_chart,
-    comparison_chart,
     probe_chart,
     probe_labels,
     rows_of_probe,
 )
 from fcdb.report.result_kinds import Charts, ResultKind, best, every_row, query, quoted
 from fcdb.report.results import Results
-from fcdb.report.style import BLUE, VERMILLION, literal
+from fcdb.report.style import BLUE, literal
 from fcdb.store.sql_views import sql_text
 
 N_STRONGEST = 5
@@ -58,20 +57,24 @@ def _probe_sentence(label: str, rows: pd.DataFrame) -> str:
 
 
 PROBES = ResultKind(
-    "column_probes",
-    "Probes",
-    "What can a probe read from the states?",
-    "A *probe* is a small model that predicts a label from the states of one layer. It is scored "
-    "on rows that it was not trained on. A *baseline* predicts the same label without the "
-    "states, such as from the words alone.",
-    ("column_probes", "directions", "probe_predictions", "probe_baselines"),
-    _probes,
-    _probe_charts,
-    "The band is a 95% interval, and the dotted line is chance. A dot marks a layer that beats "
-    "shuffled labels.",
-    _probe_sentence,
-    lambda rows: best(rows, rows["score"]),
-    {
+    name="column_probes",
+    table_title="Probes",
+    title="What can a probe read from the states?",
+    text=(
+        "A *probe* is a small model that predicts a label from the states of one layer. It is "
+        "scored on rows that it was not trained on. A *baseline* predicts the same label without "
+        "the states, such as from the words alone."
+    ),
+    tables=("column_probes", "directions", "probe_predictions", "probe_baselines"),
+    read=_probes,
+    charts=_probe_charts,
+    caption=(
+        "The band is a 95% interval, and the dotted line is chance. A dot marks a layer that beats "
+        "shuffled labels."
+    ),
+    sentence=_probe_sentence,
+    listed=lambda rows: best(rows, rows["score"]),
+    columns={
         "Best layer": ("layer", ".0f"),
         "Metric": ("metric", ""),
         "Score": ("score", ".3f"),
@@ -82,7 +85,7 @@ PROBES = ResultKind(
         "p, baseline": ("p_baseline", ".3f"),
         "Rows": ("n", ",.0f"),
     },
-    "From and To bound a 95% interval. Both p-values are corrected for the choice of layer.",
+    note="From and To bound a 95% interval. Both p-values are corrected for the choice of layer.",
 )
 
 
@@ -115,17 +118,20 @@ def _sae_sentence(label: str, rows: pd.DataFrame) -> str:
 
 
 SAES = ResultKind(
-    "saes",
-    "SAEs",
-    "Which features does an SAE find?",
-    "A *sparse autoencoder* (SAE) rewrites each state as a sum of a few *features*, out of many.",
-    ("saes", "sae_features", "features"),
-    lambda results: results.rows("saes").assign(result=lambda rows: rows["sae"]),
-    _sae_charts,
-    "Each point counts the features that are about equally common.",
-    _sae_sentence,
-    every_row,
-    {
+    name="saes",
+    table_title="SAEs",
+    title="Which features does an SAE find?",
+    text=(
+        "A *sparse autoencoder* (SAE) rewrites each state as a sum of a few *features*, out of "
+        "many."
+    ),
+    tables=("saes", "sae_features", "features"),
+    read=lambda results: results.rows("saes").assign(result=lambda rows: rows["sae"]),
+    charts=_sae_charts,
+    caption="Each point counts the features that are about equally common.",
+    sentence=_sae_sentence,
+    listed=every_row,
+    columns={
         "Site": ("site", ""),
         "Layer": ("layer", ".0f"),
         "Features": ("n_features", ",.0f"),
@@ -134,7 +140,7 @@ SAES = ResultKind(
         "Variance unexplained": ("fvu", ".3f"),
         "Tokens": ("n_tokens", ",.0f"),
     },
-    "The mean number of active features and the unexplained variance leave out position 0.",
+    note="The mean number of active features and the unexplained variance leave out position 0.",
 )
 
 
@@ -178,19 +184,25 @@ def _attribution_sentence(label: str, rows: pd.DataFrame) -> str:
 
 
 ATTRIBUTION = ResultKind(
-    "attribution",
-    "Attribution",
-    "Which parts write the answer?",
-    "*Direct logit attribution* splits the difference between two tokens' logits into what each "
-    "head and MLP adds to it. It leaves out what a part does through later blocks.",
-    ("attribution",),
-    _attributions,
-    _attribution_charts,
-    "The mean over queries. Blue favours the first token, and red the second.",
-    _attribution_sentence,
-    _strongest_parts,
-    {"Block": ("block", ".0f"), "Part": ("part", ""), "Logit difference": ("logit_diff", "+.3f")},
-    f"The {N_STRONGEST} parts whose mean is furthest from zero.",
+    name="attribution",
+    table_title="Attribution",
+    title="Which parts write the answer?",
+    text=(
+        "*Direct logit attribution* splits the difference between two tokens' logits into what "
+        "each head and MLP adds to it. It leaves out what a part does through later blocks."
+    ),
+    tables=("attribution",),
+    read=_attributions,
+    charts=_attribution_charts,
+    caption="The mean over queries. Blue favours the first token, and red the second.",
+    sentence=_attribution_sentence,
+    listed=_strongest_parts,
+    columns={
+        "Block": ("block", ".0f"),
+        "Part": ("part", ""),
+        "Logit difference": ("logit_diff", "+.3f"),
+    },
+    note=f"The {N_STRONGEST} parts whose mean is furthest from zero.",
 )
 
 
@@ -226,25 +238,27 @@ def _head_sentence(_: str, rows: pd.DataFrame) -> str:
 
 
 HEAD_SCORES = ResultKind(
-    "head_scores",
-    "Head scores",
-    "What does each head attend to?",
-    "Each score is a mean share of a token's attention. It falls on the *previous token*, on "
-    "earlier copies of the token (*duplicate token*), on what followed those copies "
-    "(*induction*), or on position 0 (the *sink*).",
-    ("head_scores",),
-    lambda results: results.rows("head_scores").assign(result=lambda rows: rows["name"]),
-    _head_charts,
-    "Each cell is one head.",
-    _head_sentence,
-    _best_heads,
-    {
+    name="head_scores",
+    table_title="Head scores",
+    title="What does each head attend to?",
+    text=(
+        "Each score is a mean share of a token's attention. It falls on the *previous token*, on "
+        "earlier copies of the token (*duplicate token*), on what followed those copies "
+        "(*induction*), or on position 0 (the *sink*)."
+    ),
+    tables=("head_scores",),
+    read=lambda results: results.rows("head_scores").assign(result=lambda rows: rows["name"]),
+    charts=_head_charts,
+    caption="Each cell is one head.",
+    sentence=_head_sentence,
+    listed=_best_heads,
+    columns={
         "Behaviour": ("pattern", ""),
         "Block": ("layer", ".0f"),
         "Head": ("head", ".0f"),
         "Score": ("score", ".3f"),
     },
-    "The three best heads for each behaviour.",
+    note="The three best heads for each behaviour.",
 )
 
 
@@ -270,160 +284,32 @@ def _expert_sentence(_: str, rows: pd.DataFrame) -> str:
 
 
 EXPERTS = ResultKind(
-    "experts",
-    "Experts",
-    "Which experts are chosen?",
-    "In a *mixture of experts*, each block sends every token to a few of its many MLPs.",
-    ("experts",),
-    lambda results: results.sql(_EXPERT_SHARES),
-    _expert_charts,
-    "Each block's row sums to 1.",
-    _expert_sentence,
-    lambda rows: (
+    name="experts",
+    table_title="Experts",
+    title="Which experts are chosen?",
+    text="In a *mixture of experts*, each block sends every token to a few of its many MLPs.",
+    tables=("experts",),
+    read=lambda results: results.sql(_EXPERT_SHARES),
+    charts=_expert_charts,
+    caption="Each block's row sums to 1.",
+    sentence=_expert_sentence,
+    listed=lambda rows: (
         best(rows, rows["share"], len(rows))
         .assign(n_used=lambda own: own.groupby("layer")["expert"].transform("size"))
         .drop_duplicates("layer")
         .sort_values("layer")
     ),
-    {
+    columns={
         "Block": ("layer", ".0f"),
         "Experts used": ("n_used", ".0f"),
         "Busiest": ("expert", ".0f"),
         "Its share": ("share", ".1%"),
     },
-    "A token that several runs share counts in each.",
+    note="A token that several runs share counts in each.",
 )
 
 
-# Predictions and divergences, by position
-
-# Positions fall into bins that double in width, so that a long text gives a few points.
-_BY_POSITION = """
-    SELECT {label} AS result, (2 ** floor(log2(position)))::BIGINT AS position,
-           avg({value}) AS value, count(*) AS n
-    FROM {table} WHERE position > 0 AND isfinite({value}) GROUP BY 1, 2 ORDER BY 1, 2"""
-_BINS = "Each point is the mean from its position up to the next point's."
-
-
-def _position_charts(title: str, quantity: str, rows: pd.DataFrame) -> Charts:
-    lines = [Series("mean over tokens", rows[["position", "value", "n"]], BLUE, "-o")]
-    return {"": Curves(title, f"{quantity}, in nats", lines, None, "position", "Position")}
-
-
-def _overall(rows: pd.DataFrame) -> pd.DataFrame:
-    mean = np.average(rows["value"], weights=rows["n"])
-    return pd.DataFrame({"mean": [mean], "perplexity": [np.exp(mean)], "n": [rows["n"].sum()]})
-
-
-PREDICTIONS = ResultKind(
-    "predictions",
-    "Predictions",
-    "How well does the model predict the texts?",
-    "A token's *surprisal* is minus its log-probability, given the tokens before it.",
-    ("predictions",),
-    lambda results: results.sql(
-        _BY_POSITION.format(label="''", value="-logprob", table="predictions")
-    ),
-    lambda _, __, rows: _position_charts("Surprisal by position", "Surprisal", rows),
-    _BINS,
-    lambda _, rows: f"The mean surprisal of a token is {_overall(rows)['mean'][0]:.2f} nats.",
-    _overall,
-    {"Surprisal": ("mean", ".3f"), "Perplexity": ("perplexity", ",.1f"), "Tokens": ("n", ",.0f")},
-    "Every token after position 0 counts, those of any template too, and once for each run.",
-)
-DIVERGENCES = ResultKind(
-    "divergences",
-    "Divergences",
-    "Where do two models' predictions differ?",
-    "The *KL divergence* is 0 if two models give every next token the same probability.",
-    ("divergences",),
-    lambda results: results.sql(
-        _BY_POSITION.format(label="other_experiment", value="kl", table="divergences")
-    ),
-    lambda _, other, rows: _position_charts(f"Against {literal(other)}", "KL divergence", rows),
-    _BINS,
-    lambda other, rows: (
-        f"Its predictions differ from those of {other} by {_overall(rows)['mean'][0]:.3g} nats a "
-        "token."
-    ),
-    _overall,
-    {"KL divergence": ("mean", ".4f"), "Tokens": ("n", ",.0f")},
-    "The divergence is KL(this ‖ other), as a mean over every token after position 0.",
-)
-
-
-# Layers
-
-_COMPARISONS = """
-    SELECT concat_ws(', ', other_experiment, name, site, readout, run, pooled_over) AS result, *
-    FROM comparisons ORDER BY layer, other_layer"""
-
-
-def _comparison_charts(results: Results, label: str, rows: pd.DataFrame) -> Charts:
-    cka = rows.pivot(index="layer", columns="other_layer", values="cka")
-    title, other = f"Against {literal(label, 40)}", rows["other_experiment"].iloc[0]
-    return {"": comparison_chart(title, cka, results.name, other)}
-
-
-def _deepest_pair(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.tail(1)
-
-
-COMPARISONS = ResultKind(
-    "comparisons",
-    "Comparisons",
-    "How alike are two sets of layers?",
-    "*CKA* is 1 if two layers arrange the same texts alike, and near 0 if they are unrelated.",
-    ("comparisons",),
-    lambda results: query(results, _COMPARISONS, "comparisons"),
-    _comparison_charts,
-    "Each cell compares one layer with another.",
-    lambda _, rows: (
-        f"Its deepest stored layer and that of {rows['other_experiment'].iloc[0]} have a CKA of "
-        f"{number(rows['cka'].iloc[-1])}."
-    ),
-    _deepest_pair,
-    {
-        "Layer": ("layer", ".0f"),
-        "Other layer": ("other_layer", ".0f"),
-        "CKA": ("cka", ".3f"),
-        "Queries": ("n_queries", ",.0f"),
-    },
-    "The deepest layer of each. The figure's CSV has every pair.",
-)
-
-
-def _lens_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
-    lines = [
-        series("plain lens", rows, VERMILLION, "--o", value="kl_plain"),
-        series("fitted lens", rows, BLUE, "-o", value="kl_fitted"),
-    ]
-    title = f"Lens {literal(label)}" if label else "The plain and the fitted lens"
-    return {"": Curves(title, "KL divergence, in nats", lines, None, "layer", "Layer")}
-
-
-FITTED_LENSES = ResultKind(
-    "fitted_lenses",
-    "Fitted lenses",
-    "How well can early layers be read as predictions?",
-    "The *logit lens* reads a layer as if it were the last. A *fitted lens* first maps it to the "
-    "last layer, by linear regression.",
-    ("fitted_lenses", "lens_maps"),
-    lambda results: query(
-        results,
-        "SELECT coalesce(name, '') AS result, * FROM fitted_lenses ORDER BY layer",
-        "fitted_lenses",
-    ),
-    _lens_charts,
-    "The distance from the model's own prediction, on held-out tokens. Lower is better.",
-    lambda _, rows: (
-        f"Averaged over layers, a fitted lens is {rows['kl_fitted'].mean():.2f} nats from the "
-        f"model's prediction, and the plain lens {rows['kl_plain'].mean():.2f}."
-    ),
-    every_row,
-    {"Layer": ("layer", ".0f"), "Plain": ("kl_plain", ".3f"), "Fitted": ("kl_fitted", ".3f")},
-    "KL divergences from the model's own prediction, in nats.",
-)
+# Projections
 
 _PROJECTIONS = """
     SELECT projection, site, layer, count(score) AS n, avg(score) AS mean,
@@ -448,25 +334,25 @@ def _projection_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
 
 
 PROJECTIONS = ResultKind(
-    "projections",
-    "Projections",
-    "How far do the states lie along a direction?",
-    "A *projection* scores each token or run by its dot product with one direction.",
-    ("projections",),
-    _projections,
-    _projection_charts,
-    "The band holds about the middle 90% of the scores.",
-    lambda label, rows: (
+    name="projections",
+    table_title="Projections",
+    title="How far do the states lie along a direction?",
+    text="A *projection* scores each token or run by its dot product with one direction.",
+    tables=("projections",),
+    read=_projections,
+    charts=_projection_charts,
+    caption="The band holds about the middle 90% of the scores.",
+    sentence=lambda label, rows: (
         f"At layer {rows['layer'].iloc[-1]}, the projection {quoted(label)} has a mean score of "
         f"{number(rows['mean'].iloc[-1], '.3g')}."
     ),
-    every_row,
-    {
+    listed=every_row,
+    columns={
         "Layer": ("layer", ".0f"),
         "Mean": ("mean", ".3g"),
         "5th percentile": ("low", ".3g"),
         "95th percentile": ("high", ".3g"),
         "Scores": ("n", ",.0f"),
     },
-    "The percentiles are approximate.",
+    note="The percentiles are approximate.",
 )

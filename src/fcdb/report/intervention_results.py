@@ -58,18 +58,20 @@ def _steering_sentence(label: str, rows: pd.DataFrame) -> str:
 
 
 STEERING = ResultKind(
-    "steering",
-    "Steering",
-    "What does steering do?",
-    "*Steering* adds a direction to the states while the model runs, or removes it. The *scale* "
-    "says how much. A random direction shows what any such edit would do.",
-    ("steering", "steers"),
-    lambda results: results.sql(_STEERING, "steers"),
-    _steering_charts,
-    "Each point is the mean over the steered queries.",
-    _steering_sentence,
-    every_row,
-    {
+    name="steering",
+    table_title="Steering",
+    title="What does steering do?",
+    text=(
+        "*Steering* adds a direction to the states while the model runs, or removes it. The "
+        "*scale* says how much. A random direction shows what any such edit would do."
+    ),
+    tables=("steering", "steers"),
+    read=lambda results: results.sql(_STEERING, "steers"),
+    charts=_steering_charts,
+    caption="Each point is the mean over the steered queries.",
+    sentence=_steering_sentence,
+    listed=every_row,
+    columns={
         "Direction": ("direction", ""),
         "Scale": ("scale", "g"),
         "Logit difference": ("logit_diff", "+.3f"),
@@ -77,7 +79,9 @@ STEERING = ResultKind(
         "Queries": ("n", ",.0f"),
         "One response": ("response", ""),
     },
-    "The values are means over queries. The response is that of the query whose id sorts first.",
+    note=(
+        "The values are means over queries. The response is that of the query whose id sorts first."
+    ),
 )
 
 # Interventions
@@ -111,26 +115,30 @@ def _intervention_sentence(label: str, rows: pd.DataFrame) -> str:
 
 
 INTERVENTIONS = ResultKind(
-    "interventions",
-    "Interventions",
-    "What do the edits change?",
-    "An *intervention* edits some activations, for example by zeroing a few heads, and compares "
-    "the predictions with the unedited ones. Its *random control* is a matched edit, drawn at "
-    "random.",
-    ("interventions",),
-    lambda results: results.sql(_INTERVENTIONS),
-    _intervention_charts,
-    "Means over every token after position 0.",
-    _intervention_sentence,
-    every_row,
-    {
+    name="interventions",
+    table_title="Interventions",
+    title="What do the edits change?",
+    text=(
+        "An *intervention* edits some activations, for example by zeroing a few heads, and "
+        "compares the predictions with the unedited ones. Its *random control* is a matched "
+        "edit, drawn at random."
+    ),
+    tables=("interventions",),
+    read=lambda results: results.sql(_INTERVENTIONS),
+    charts=_intervention_charts,
+    caption="Means over every token after position 0.",
+    sentence=_intervention_sentence,
+    listed=every_row,
+    columns={
         "KL divergence": ("kl", ".4f"),
         "Its control's": ("random_kl", ".4f"),
         "Change in log-probability": ("change", "+.4f"),
         "Its control's change": ("random_change", "+.4f"),
         "Tokens": ("n", ",.0f"),
     },
-    "Means over every token after position 0, in nats. The divergence is KL(unedited ‖ edited).",
+    note=(
+        "Means over every token after position 0, in nats. The divergence is KL(unedited ‖ edited)."
+    ),
 )
 
 # Patching between any two runs, whose variants end in SOURCE>TARGET
@@ -182,27 +190,34 @@ def _patch_sentence(label: str, rows: pd.DataFrame) -> str:
 
 
 PATCHES = ResultKind(
-    "patches",
-    "Patches",
-    "Which parts carry the difference between two runs?",
-    "*Patching* copies one part's output from a source run into a target run, or replaces it. Each "
-    "result is named by its sweep, its SOURCE>TARGET, the token that is read and its metric.",
-    ("patching",),
-    lambda results: results.sql(_PATCHES),
-    _patch_charts,
-    "The metric in the patched run minus that in the target, as a mean over queries. A sweep by "
-    "position covers the texts of the commonest length.",
-    _patch_sentence,
-    _strongest_patches,
-    {
+    name="patches",
+    table_title="Patches",
+    title="Which parts carry the difference between two runs?",
+    text=(
+        "*Patching* copies one part's output from a source run into a target run, or replaces "
+        "it. Each result is named by its sweep, its SOURCE>TARGET, the token that is read and "
+        "its metric."
+    ),
+    tables=("patching",),
+    read=lambda results: results.sql(_PATCHES),
+    charts=_patch_charts,
+    caption=(
+        "The metric in the patched run minus that in the target, as a mean over queries. A sweep "
+        "by position covers the texts of the commonest length."
+    ),
+    sentence=_patch_sentence,
+    listed=_strongest_patches,
+    columns={
         "Block": ("layer", ".0f"),
         "Head": ("head", ".0f"),
         "Position": ("position", ".0f"),
         "Change": ("effect", "+.3f"),
         "Queries": ("n", ",.0f"),
     },
-    f"The {N_STRONGEST} patches whose mean is furthest from zero. Of a sweep's metrics, one is "
-    "shown, which is the logit difference if it has that.",
+    note=(
+        f"The {N_STRONGEST} patches whose mean is furthest from zero. Of a sweep's metrics, one is "
+        "shown, which is the logit difference if it has that."
+    ),
 )
 
 # Circuits
@@ -235,25 +250,29 @@ def _circuit_sentence(label: str, rows: pd.DataFrame) -> str:
 
 
 CIRCUITS = ResultKind(
-    "circuit",
-    "Circuits",
-    "Which connections suffice?",
-    "An *edge* carries one part's output up to a later part's input. In a *circuit*, only the "
-    "top edges carry the prompt's values, and the rest carry a contrasting prompt's. At a "
-    "*faithfulness* of 1, the circuit does as well as the whole model.",
-    ("faithfulness", "edges"),
-    lambda results: query(results, _CIRCUITS, "faithfulness"),
-    _circuit_charts,
-    "In the graph, a head is named by its block and its number, and wider edges are estimated to "
-    "carry more. Bands are 95% intervals.",
-    _circuit_sentence,
-    _by_size,
-    {
+    name="circuit",
+    table_title="Circuits",
+    title="Which connections suffice?",
+    text=(
+        "An *edge* carries one part's output up to a later part's input. In a *circuit*, only the "
+        "top edges carry the prompt's values, and the rest carry a contrasting prompt's. At a "
+        "*faithfulness* of 1, the circuit does as well as the whole model."
+    ),
+    tables=("faithfulness", "edges"),
+    read=lambda results: query(results, _CIRCUITS, "faithfulness"),
+    charts=_circuit_charts,
+    caption=(
+        "In the graph, a head is named by its block and its number, and wider edges are "
+        "estimated to carry more. Bands are 95% intervals."
+    ),
+    sentence=_circuit_sentence,
+    listed=_by_size,
+    columns={
         "Edges": ("n_edges", ",.0f"),
         "Faithfulness": ("faithfulness", ".2f"),
         "From": ("low", ".2f"),
         "To": ("high", ".2f"),
         "Random edges": ("random", ".2f"),
     },
-    "The edges are ranked by integrated gradients. From and To bound a 95% interval.",
+    note="The edges are ranked by integrated gradients. From and To bound a 95% interval.",
 )

@@ -23,7 +23,7 @@ MAX_DESCRIBED = 6
 Charts = dict[str, Chart]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class ResultKind:
     """What the report shows of a kind of result, of which an experiment can hold several.
 

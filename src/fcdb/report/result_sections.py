@@ -2,14 +2,20 @@
 
 from fcdb.report import analysis_results as analyses
 from fcdb.report import intervention_results as interventions
+from fcdb.report import prediction_results as predictions
 from fcdb.report.parts import Section
 from fcdb.report.results import Results
 
 KINDS = (
     *(analyses.PROBES, analyses.SAES, analyses.ATTRIBUTION, analyses.HEAD_SCORES),
     *(interventions.PATCHES, interventions.CIRCUITS, interventions.STEERING),
-    *(interventions.INTERVENTIONS, analyses.DIVERGENCES, analyses.COMPARISONS, analyses.EXPERTS),
-    *(analyses.FITTED_LENSES, analyses.PROJECTIONS, analyses.PREDICTIONS),
+    *(
+        interventions.INTERVENTIONS,
+        predictions.DIVERGENCES,
+        predictions.COMPARISONS,
+        analyses.EXPERTS,
+    ),
+    *(predictions.FITTED_LENSES, analyses.PROJECTIONS, predictions.PREDICTIONS),
 )
 RESULT_SECTIONS = [kind.section for kind in KINDS]
 

@@ -1,0 +1,159 @@
+"""The report's sections on what a model predicts, and on how layers and models differ."""
+
+import numpy as np
+import pandas as pd
+
+from fcdb.report.charts import Curves, Series, series
+from fcdb.report.exports import number
+from fcdb.report.result_charts import (
+    comparison_chart,
+)
+from fcdb.report.result_kinds import Charts, ResultKind, every_row, query
+from fcdb.report.results import Results
+from fcdb.report.style import BLUE, VERMILLION, literal
+
+# Predictions and divergences, by position
+
+# Positions fall into bins that double in width, so that a long text gives a few points.
+_BY_POSITION = """
+    SELECT {label} AS result, (2 ** floor(log2(position)))::BIGINT AS position,
+           avg({value}) AS value, count(*) AS n
+    FROM {table} WHERE position > 0 AND isfinite({value}) GROUP BY 1, 2 ORDER BY 1, 2"""
+_BINS = "Each point is the mean from its position up to the next point's."
+
+
+def _position_charts(title: str, quantity: str, rows: pd.DataFrame) -> Charts:
+    lines = [Series("mean over tokens", rows[["position", "value", "n"]], BLUE, "-o")]
+    return {"": Curves(title, f"{quantity}, in nats", lines, None, "position", "Position")}
+
+
+def _overall(rows: pd.DataFrame) -> pd.DataFrame:
+    mean = np.average(rows["value"], weights=rows["n"])
+    return pd.DataFrame({"mean": [mean], "perplexity": [np.exp(mean)], "n": [rows["n"].sum()]})
+
+
+PREDICTIONS = ResultKind(
+    name="predictions",
+    table_title="Predictions",
+    title="How well does the model predict the texts?",
+    text="A token's *surprisal* is minus its log-probability, given the tokens before it.",
+    tables=("predictions",),
+    read=lambda results: results.sql(
+        _BY_POSITION.format(label="''", value="-logprob", table="predictions")
+    ),
+    charts=lambda _, __, rows: _position_charts("Surprisal by position", "Surprisal", rows),
+    caption=_BINS,
+    sentence=lambda _, rows: (
+        f"The mean surprisal of a token is {_overall(rows)['mean'][0]:.2f} nats."
+    ),
+    listed=_overall,
+    columns={
+        "Surprisal": ("mean", ".3f"),
+        "Perplexity": ("perplexity", ",.1f"),
+        "Tokens": ("n", ",.0f"),
+    },
+    note="Every token after position 0 counts, those of any template too, and once for each run.",
+)
+DIVERGENCES = ResultKind(
+    name="divergences",
+    table_title="Divergences",
+    title="Where do two models' predictions differ?",
+    text="The *KL divergence* is 0 if two models give every next token the same probability.",
+    tables=("divergences",),
+    read=lambda results: results.sql(
+        _BY_POSITION.format(label="other_experiment", value="kl", table="divergences")
+    ),
+    charts=lambda _, other, rows: _position_charts(
+        f"Against {literal(other)}", "KL divergence", rows
+    ),
+    caption=_BINS,
+    sentence=lambda other, rows: (
+        f"Its predictions differ from those of {other} by {_overall(rows)['mean'][0]:.3g} nats a "
+        "token."
+    ),
+    listed=_overall,
+    columns={"KL divergence": ("mean", ".4f"), "Tokens": ("n", ",.0f")},
+    note="The divergence is KL(this ‖ other), as a mean over every token after position 0.",
+)
+
+
+# Layers
+
+_COMPARISONS = """
+    SELECT concat_ws(', ', other_experiment, name, site, readout, run, pooled_over) AS result, *
+    FROM comparisons ORDER BY layer, other_layer"""
+
+
+def _comparison_charts(results: Results, label: str, rows: pd.DataFrame) -> Charts:
+    cka = rows.pivot(index="layer", columns="other_layer", values="cka")
+    title, other = f"Against {literal(label, 40)}", rows["other_experiment"].iloc[0]
+    return {"": comparison_chart(title, cka, results.name, other)}
+
+
+def _deepest_pair(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.tail(1)
+
+
+COMPARISONS = ResultKind(
+    name="comparisons",
+    table_title="Comparisons",
+    title="How alike are two sets of layers?",
+    text=(
+        "*CKA* is 1 if two layers arrange the same texts alike, and near 0 if they are unrelated."
+    ),
+    tables=("comparisons",),
+    read=lambda results: query(results, _COMPARISONS, "comparisons"),
+    charts=_comparison_charts,
+    caption="Each cell compares one layer with another.",
+    sentence=lambda _, rows: (
+        f"Its deepest stored layer and that of {rows['other_experiment'].iloc[0]} have a CKA of "
+        f"{number(rows['cka'].iloc[-1])}."
+    ),
+    listed=_deepest_pair,
+    columns={
+        "Layer": ("layer", ".0f"),
+        "Other layer": ("other_layer", ".0f"),
+        "CKA": ("cka", ".3f"),
+        "Queries": ("n_queries", ",.0f"),
+    },
+    note="The deepest layer of each. The figure's CSV has every pair.",
+)
+
+
+def _lens_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
+    lines = [
+        series("plain lens", rows, VERMILLION, "--o", value="kl_plain"),
+        series("fitted lens", rows, BLUE, "-o", value="kl_fitted"),
+    ]
+    title = f"Lens {literal(label)}" if label else "The plain and the fitted lens"
+    return {"": Curves(title, "KL divergence, in nats", lines, None, "layer", "Layer")}
+
+
+FITTED_LENSES = ResultKind(
+    name="fitted_lenses",
+    table_title="Fitted lenses",
+    title="How well can early layers be read as predictions?",
+    text=(
+        "The *logit lens* reads a layer as if it were the last. A *fitted lens* first maps it to "
+        "the last layer, by linear regression."
+    ),
+    tables=("fitted_lenses", "lens_maps"),
+    read=lambda results: query(
+        results,
+        "SELECT coalesce(name, '') AS result, * FROM fitted_lenses ORDER BY layer",
+        "fitted_lenses",
+    ),
+    charts=_lens_charts,
+    caption="The distance from the model's own prediction, on held-out tokens. Lower is better.",
+    sentence=lambda _, rows: (
+        f"Averaged over layers, a fitted lens is {rows['kl_fitted'].mean():.2f} nats from the "
+        f"model's prediction, and the plain lens {rows['kl_plain'].mean():.2f}."
+    ),
+    listed=every_row,
+    columns={
+        "Layer": ("layer", ".0f"),
+        "Plain": ("kl_plain", ".3f"),
+        "Fitted": ("kl_fitted", ".3f"),
+    },
+    note="KL divergences from the model's own prediction, in nats.",
+)
