@@ -110,6 +110,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python bench/plain.py
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/monitor.py
+	$(BIN)/python bench/explorer.py million fcdb-bench-million
 	$(BIN)/python bench/large.py smollm2-360m-instruct
 
 bench-quick: install .venv-peers/installed

@@ -89,10 +89,11 @@ def test_a_texts_colours_lens_and_attention(db, tab):
 
 def test_runs_appear_side_by_side_and_an_address_can_be_shared(db, tab, new_tab):
     tab.open("text", experiment="pairs", query="alike")
-    assert tab.texts("#tokens h3") == ["query", "correct", "incorrect"]
-    tab.click("input[value=query]").choose("colour", "unit:resid")
     assert tab.texts("#tokens h3") == ["correct", "incorrect"]
-    states = [db["pairs"].run("alike", run).hidden for run in ("correct", "incorrect")]
+    tab.click("input[value=contrast]").choose("colour", "unit:resid")
+    runs = ["correct", "incorrect", "contrast"]
+    assert tab.texts("#tokens h3") == runs
+    states = [db["pairs"].run("alike", run).hidden for run in runs]
     expected = np.concatenate([each.sel(layer=2).values[:, 0] for each in states])
     assert_shown(tab.values("#tokens .text .token"), expected)
     if tab.page.viewport_size["width"] > 1000:

@@ -85,7 +85,9 @@ def _warm_up(db: Database) -> None:
     for name in db.experiments[:N_REHEARSED] if isinstance(db.path, Path) else ():
         with suppress(FcdbError), warnings.catch_warnings(action="ignore"):
             _rehearse(db, name)  # The views say what is wrong with an experiment.
-    gc.freeze()  # Otherwise each full collection goes through all that the imports made.
+    # Otherwise the collector runs many times in each view, and goes through what the imports made.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _rehearse(db: Database, name: str) -> None:

@@ -55,13 +55,13 @@ def show(page: Page) -> None:
     exp = page.exp
     if (query_id := page.text("query")) is None:
         raise NotFoundError("This address names no query. Choose one under Texts.")
-    every_run = exp._query(query_id, columns=[]).runs["run"].tolist()
+    stored = exp._query(query_id, columns=[]).runs
+    every_run = stored["run"].tolist()
     where = f"query_id = {sql_text(query_id)}"
     tokens = page.sql(
         "tokens", f"SELECT {', '.join(KEYS)}, text FROM tokens WHERE {where} ORDER BY ALL"
     )
-    usual = [run for run in every_run if run not in exp.study.auxiliary_runs][:N_DEFAULT_RUNS]
-    runs = [run for run in every_run if run in page.texts("run")] or usual
+    runs = [run for run in every_run if run in page.texts("run")] or _usual_runs(page, stored)
     own, position = tokens[tokens["run"].isin(runs)], page.number("position")
     if position is None and own["position"].max() >= WINDOW_TOKENS:
         position = WINDOW_TOKENS - 1
@@ -90,6 +90,13 @@ def show(page: Page) -> None:
         block, head = page.choice("block", blocks, blocks[0]), page.choice("head", heads, 0)
         add(page.html.head_controls(blocks, block, heads, head))
         add(page.html.attention([_attention(page, shown, run, block, head) for run in runs]))
+
+
+def _usual_runs(page: Page, stored: pd.DataFrame) -> list[str]:
+    """Return the runs to show at first. A bare prompt is left out if others go on from it."""
+    main = stored[~stored["run"].isin(page.exp.study.auxiliary_runs)]
+    answered = main[main["n_stem"] < main["n_tokens"]]
+    return list((answered if len(answered) else main)["run"][:N_DEFAULT_RUNS])
 
 
 def _default_colour(page: Page, tokens: pd.DataFrame) -> str:
