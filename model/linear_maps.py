@@ -35,6 +35,8 @@ KNOWN_OUTPUTS = (1e-3, 1e8, 2e8)
 
 # The norm of the basis vectors: large, so that in half precision the bias does not swamp them.
 BASIS_LENGTH = 256
+# How many are applied at once. A large MLP's whole basis would take gigabytes.
+BASIS_ROWS = 1024
 
 
 def read_lens(anatomy: Anatomy, vocabulary: list[str], tolerance: float) -> Lens:
@@ -186,9 +188,19 @@ def _projections(
     anatomy: Anatomy, site: str, blocks: Sequence[int], dtype: str
 ) -> Iterator[tuple[int, Projection | None]]:
     """Yield each block and its projection of `site`, or None if that fails to match a real pass."""
-    (seen, outputs), output_site = _record_pass(anatomy, site, blocks), OUTPUT_SITES[site]
+    output_site, points = OUTPUT_SITES[site], anatomy.sites[site]
+    # A model can keep some layers in a wider type than the rest.
+    input_types: dict[Module, torch.dtype] = {}
+
+    def note_type(module: Module, arguments: Any) -> None:
+        input_types[module] = arguments[0].dtype
+
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(points[block].module.register_forward_pre_hook(note_type))
+        seen, outputs = _record_pass(anatomy, site, blocks)
     for block in blocks:
-        projection = _linear_map(anatomy.sites[site][block], dtype)
+        projection = _linear_map(points[block], input_types[points[block].module])
         if point := anatomy.sites[output_site].get(block):
             if "norm" in type(point.module).__name__.lower():
                 projection = replace(projection, **measure_norm(anatomy, point.module))
@@ -239,14 +251,17 @@ def _record_pass(
     return seen, outputs
 
 
-def _linear_map(point: HookPoint, dtype: str) -> Projection:
+def _linear_map(point: HookPoint, dtype: torch.dtype) -> Projection:
     """Recover a block's output projection by applying the layer to basis vectors.
 
     The layer's `weight` cannot be used: it may be transposed or packed, or omit an adapter.
     """
-    device = execution_device(point.module)
-    basis = torch.eye(point.width + 1, point.width, dtype=getattr(torch, dtype), device=device)
-    outputs = point.module.forward(BASIS_LENGTH * basis[None])[0].cpu().float().numpy()
+    device, parts = execution_device(point.module), []
+    # The last row is zero, and so gives the bias.
+    for rows in torch.arange(point.width + 1, device=device).split(BASIS_ROWS):
+        basis = (rows[:, None] == torch.arange(point.width, device=device)).to(dtype)
+        parts.append(point.module.forward(BASIS_LENGTH * basis[None])[0].cpu().float().numpy())
+    outputs = np.concatenate(parts)
     weights, bias = np.ascontiguousarray((outputs[:-1] - outputs[-1]).T), outputs[-1].copy()
     return Projection(weights / BASIS_LENGTH, bias, np.ones_like(bias), np.zeros_like(bias))
 

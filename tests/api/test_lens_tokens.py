@@ -30,7 +30,8 @@ def test_the_last_layers_likeliest_tokens_are_the_models(db):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
-def test_a_neuron_promotes_what_its_output_weights_say(db, family):
+def test_a_neuron_promotes_what_its_output_weights_say(db, family, monkeypatch):
+    monkeypatch.setattr("fcdb.model.linear_maps.BASIS_ROWS", 4)
     model, _, exp = ingested(db, family, sites="resid,mlp_act,q", layers=2)
     weights = {name: values.detach().numpy() for name, values in model.named_parameters()}
     if family == "gpt2":

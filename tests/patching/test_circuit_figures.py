@@ -11,6 +11,7 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 from fcdb import errors
+from fcdb.report.intervention_results import CIRCUITS
 from fcdb.report.results import Results
 from fcdb.store.labelled import Labelled
 from fcdb.studies.forced_completion.findings import patches
@@ -94,9 +95,8 @@ def test_the_report_shows_the_new_sweeps_and_the_studys_findings_stay(db, llama)
     assert of_the_study() == before and "5 of the 6 queries" in before[0]
 
     results = Results(exp.folder)
-    charts = {
-        part.name: part.chart(results, "answer") for part in PATCHING_SECTION.find_parts(results)
-    }
+    *figures, _ = [*PATCHING_SECTION.find_parts(results), *CIRCUITS.section.find_parts(results)]
+    charts = {part.name: part.chart(results, "answer") for part in figures}
     assert [chart.title.partition(",")[0] for chart in charts.values()] == [
         *("Patching the MLP", "Estimates for keys", "Paths to 2.1:v", "Paths to logits"),
         *("Averaging the MLP", "The top 40 edges", "Circuits on 3 held-out queries"),

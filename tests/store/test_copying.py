@@ -197,9 +197,11 @@ def test_projections_go_even_where_the_lens_is(db, tmp_path):
     scanned.ingest(db, "plain", queries=["It is."]).copy_to(tmp_path / "to", **QUIET)
     heads = scanned.ingest(db, "heads", queries=["It is."], sites="head_out")
     weights = np.arange(6, dtype=np.float32).reshape(2, 3)
-    save_projection(ExperimentFolder(db.path, "heads"), 1, Projection(weights, *np.ones((3, 2))))
+    save_projection(
+        ExperimentFolder(db.path, "heads"), "head_out", 1, Projection(weights, *np.ones((3, 2)))
+    )
     heads.copy_to(tmp_path / "to", layers=1, **QUIET)
-    arrived = load_projection(ExperimentFolder(tmp_path / "to", "heads"), 1)
+    arrived = load_projection(ExperimentFolder(tmp_path / "to", "heads"), "head_out", 1)
     np.testing.assert_array_equal(arrived.weights, weights)
 
 

@@ -31,11 +31,6 @@ class Family(NamedTuple):
     """The number of its features or units."""
 
 
-def probe_key(name: str, site: str) -> str:
-    """Return how an address names a probe, with any class, that reads `site`."""
-    return f"probe:{name}" if site == "resid" else f"probe:{name} ({site})"
-
-
 def families_of(exp: Experiment) -> dict[str, Family]:
     """Return the menu of an experiment's directions, by the name that an address gives each."""
     return dict(_families(exp))
@@ -48,7 +43,7 @@ def _families(exp: Experiment) -> Iterator[tuple[str, Family]]:
         for spec in [f"{name}={each}" for each in classes] if len(classes) > 2 else [name]:
             label = f"{spec}={classes[1]}" if len(classes) == 2 else spec
             family = Family(PROBE, f"{label} ({site})", site, record.parameters["layers"], spec)
-            yield probe_key(spec, site), family
+            yield f"probe:{spec}" if site == "resid" else f"probe:{spec} ({site})", family
     for name in sorted(parts_of(folder, "saes")):
         sae, _ = find_feature(folder, f"feature:{name}:0")
         family = Family(FEATURE, name, sae["site"], [sae["layer"]], name, sae["n_features"])

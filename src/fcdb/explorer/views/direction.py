@@ -23,23 +23,18 @@ def show(page: Page) -> None:
     key = page.choice("of", families, next(iter(families)))
     chosen = Chosen.of(page, families[key])
     columns = columns_of(exp, of_tokens=bool(exp.manifest.find(chosen.family.site, "token")))
-    by, is_lowest = (
-        grouping_column(page, columns),
-        page.choice("end", ["highest", "lowest"], "") == "lowest",
-    )
+    by = grouping_column(page, columns)
+    is_lowest = page.choice("end", ["highest", "lowest"], "highest") == "lowest"
     with page.panel("form") as add:
         add(page.html.controls(key, chosen, families, is_lowest))
     options = chosen.options
     with page.panel("top", "Lowest texts" if is_lowest else "Top texts") as add:
         add(page.html.top(_top(page, chosen, is_lowest), key, chosen))
     with page.panel("promoted", "Tokens that it promotes") as add:
-        ends = [
-            page.script.keep(
-                name, page.calls.promoted_tokens(**options, k=N_PROMOTED, lowest=lowest)
-            )
-            for name, lowest in (("promoted", None), ("suppressed", True))
-        ]
-        add(page.html.promoted(*ends))
+        promoted = page.calls.promoted_tokens
+        raised = page.script.keep("promoted", promoted(**options, k=N_PROMOTED))
+        lowered = page.script.keep("suppressed", promoted(**options, k=N_PROMOTED, lowest=True))
+        add(page.html.promoted(raised, lowered))
     where, coverage = _sample(page)
     has_scores = False
     with page.panel("distribution", "Distribution") as add:
@@ -48,11 +43,8 @@ def show(page: Page) -> None:
         if scores.empty:
             raise NotApplicableError(f"There are no {phrase}{coverage}.")
         histogram = page.script.module(np, "np").histogram(page.script["scores"]["score"], N_BINS)
-        add(
-            page.html.distribution(
-                scores, *page.script.keep("counts, edges", histogram), phrase + coverage
-            )
-        )
+        counts, edges = page.script.keep("counts, edges", histogram)
+        add(page.html.distribution(scores, counts, edges, phrase + coverage))
         has_scores = True
     if has_scores:
         with page.panel("means", "Mean by a column") as add:
@@ -101,9 +93,5 @@ def _means(page: Page, column: Column, where: str | None) -> Markup:
         groups = script.module(pd, "pd").qcut(finite, N_QUANTILES, duplicates="drop")
     grouped = script["labelled"].groupby(groups, dropna=False, observed=True)["score"]
     means = script.keep("means", grouped.agg(["mean", "count"]))
-    shown = (
-        means
-        if is_binned
-        else means.nlargest(MAX_GROUPS, "count").sort_values("mean", ascending=False)
-    )
-    return Markup(page.html.means(column, shown, len(means)))
+    commonest = means.nlargest(MAX_GROUPS, "count").sort_values("mean", ascending=False)
+    return Markup(page.html.means(column, means if is_binned else commonest, len(means)))

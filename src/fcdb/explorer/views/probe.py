@@ -5,7 +5,7 @@ from markupsafe import Markup
 
 from fcdb.analysis.token_search import with_contexts
 from fcdb.errors import NotFoundError
-from fcdb.explorer.directions import families_of, probe_key
+from fcdb.explorer.directions import PROBE, families_of
 from fcdb.explorer.page import Page
 from fcdb.report.markup import render
 from fcdb.report.result_charts import PROBE_KEYS, probe_chart, probe_labels, rows_of_probe
@@ -51,18 +51,21 @@ def show(page: Page) -> None:
             compared = rows_of_probe(
                 page.sql("baselines", "FROM probe_baselines ORDER BY layer"), row
             )
-        chart, own = probe_chart(rows, compared), probe_key(row["probe"], row["site"])
-        keys = families_of(exp)
-        direction = (
-            own
-            if own in keys
-            else next((k for k in keys if k.startswith(f"probe:{row['probe']}=")), None)
-        )
+        chart, direction = probe_chart(rows, compared), _direction(page, row)
         add(page.html.curve(chart, render(chart, "probe").inline, rows, row, direction))
     with page.panel("mistakes", f"Worst held-out mistakes, at layer {layer}") as add:
         if not results.has("probe_predictions"):
             raise NotFoundError(_NO_PREDICTIONS)
         add(_mistakes(page, row))
+
+
+def _direction(page: Page, probe: pd.Series) -> str | None:
+    """Return how an address names a probe's direction, or its first class's, if it has any."""
+    for key, family in families_of(page.exp).items():
+        is_named = probe["probe"] in (family.name, family.name.rpartition("=")[0])
+        if family.group == PROBE and family.site == probe["site"] and is_named:
+            return key
+    return None
 
 
 def _mistakes(page: Page, probe: pd.Series) -> Markup:
