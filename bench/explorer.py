@@ -10,6 +10,7 @@ its kind after `fcdb explore` has printed its address. Later visits choose other
 """
 
 import argparse
+import atexit
 import re
 import shutil
 import subprocess
@@ -106,6 +107,7 @@ def main():
         tab.add_init_script(WATCH)
         started = time.perf_counter()
         server = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        atexit.register(server.terminate)
         root, _, token = server.stdout.readline().strip().partition("?")
         print(f"The address was printed after {time.perf_counter() - started:.1f} s.\n")
         print(f"{'':<32}{'first':>7}{'median':>8}{'slowest':>9}")
@@ -120,7 +122,6 @@ def main():
             first, *later = seconds
             print(f"{label:<32}{first:7.2f}{median(later):8.2f}{max(later):9.2f} s")
         print(f"\nThe server and its workers held {peak_bytes(server) / 1e6:,.0f} MB at most.")
-        server.terminate()
 
 
 if __name__ == "__main__":
