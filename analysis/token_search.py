@@ -67,7 +67,10 @@ class TopK:
         return rows.head(self.k).reset_index(drop=True)
 
     def beats(self, kept: NDArray[Any], scores: Floats) -> NDArray[np.bool_]:
-        """Return which of some later tokens' `scores` could join those `kept`, which are sorted."""
+        """Return whether each of `scores` could enter the top `k`, whose scores so far are `kept`.
+
+        `kept` is sorted, best first. A tie goes to the score that was kept earlier.
+        """
         if len(kept) < self.k:
             return np.full(len(scores), True)
         last = float(kept[-1])
@@ -81,7 +84,7 @@ def top_tokens(scan: TokenScan, axis: Axis, ranking: TopK, scheduler: str | None
     """
     best: list[pd.DataFrame] = []
     pieces, given = tee(scan.pieces(TASK_VALUES // scan.width))
-    # A scan's rows are a command's whole output, so only a listener is told of its progress.
+    # The explorer shows this progress. A terminal does not, since `top` prints only its rows.
     progress = Reporter(quiet=True).progress("Scanning the tokens", scan.n_tokens)
     with workers(scheduler) as pool, progress as advance:
         for wave in pool.waves(partial(_candidates, piece, axis, ranking) for piece in given):

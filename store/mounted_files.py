@@ -17,7 +17,7 @@ from fcdb.store.folder import is_experiment
 from fcdb.store.locations import Location
 
 _PROTOCOL = "fcdb"
-MOUNTED_FOLDER = f"{_PROTOCOL}://db/"
+_FOLDER = f"{_PROTOCOL}://db/"
 
 
 class _SharedFile:
@@ -83,4 +83,4 @@ def mount(connection: duckdb.DuckDBPyConnection, root: Callable[[], Location]) -
     """
     connection.register_filesystem(_Files(root))
     connection.execute("SET enable_external_file_cache = false")  # It cannot see their versions.
-    return MOUNTED_FOLDER
+    return _FOLDER

@@ -24,7 +24,7 @@ from fcdb.store.sites import Capture
 
 # One row for each unit of the residual stream.
 _SCHEMA = schema("weights:vector bias gain shift epsilon centred:bool")
-# The sites that a projection reads, each with the site that it writes and the name of its files.
+# Each site that a projection reads, with the site that the projection writes.
 OUTPUT_SITES = {"head_out": "attn_out", "mlp_act": "mlp_out"}
 _FILE_NAMES = {"head_out": "heads", "mlp_act": "neurons"}
 
@@ -88,7 +88,8 @@ class Projection:
 def projected_widths(captures: Iterable[Capture]) -> dict[tuple[str, int], int]:
     """Return the input's width by (site, block), for each projection that these arrays need.
 
-    An MLP's is as large as its neurons at some thousands of tokens, so readouts alone go without.
+    An MLP's projection takes as much disk as its neurons' values at some thousands of tokens, so it
+    is stored only if `mlp_act` is stored at every token.
     """
     return {
         (capture.site, block): capture.width

@@ -1,8 +1,8 @@
 """Confining a process's SQL, so that a statement from a browser can only query the database.
 
-Three things hold it, each on its own. DuckDB sees no file system except a read-only one of the
-database's folder. Its settings are locked, with extensions and the network turned off. And only a
-single query is run, which may call no table function that reads a file or changes the session.
+There are three restrictions. DuckDB can see only a read-only file system of the experiments' files.
+Its settings are locked, with extensions and the network turned off. A statement must be a single
+query, and may not call a table function that reads a file or changes the session.
 """
 
 from collections import deque

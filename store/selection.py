@@ -164,10 +164,15 @@ class Selection:
         return token_lists(self.folder, runs, columns)
 
 
+def empty_columns(folder: ExperimentFolder) -> frozenset[str]:
+    """Return the columns of `queries` in which every value is NULL."""
+    return frozenset.intersection(*(footer.empty for footer in folder.query_footers()))
+
+
 def coordinate_columns(folder: ExperimentFolder) -> list[str]:
     """Return the columns of `queries` that can label an array."""
     columns = folder.query_columns()
-    empty = frozenset.intersection(*(footer.empty for footer in folder.query_footers()))
+    empty = empty_columns(folder)
     left_out = {*QUERIES.names, *folder.manifest.sql_only, *empty} - {*folder.manifest.coordinates}
     return [name for name in columns if name not in left_out]
 

@@ -13,6 +13,7 @@ from fcdb.explorer.script import Recorded
 from fcdb.report.result_charts import MAX_CLASSES, class_label, coloured_classes, is_scale
 from fcdb.report.style import PALETTE
 from fcdb.store.parquet import QUERIES
+from fcdb.store.selection import empty_columns
 from fcdb.store.sql_views import sql_name
 
 KEYS = ("query_id", "run", "position")
@@ -27,7 +28,7 @@ _PLAIN_COLUMNS = """
     GROUP BY ALL ORDER BY ALL"""
 
 
-class Column(NamedTuple):
+class LabelColumn(NamedTuple):
     """A column that has one value for each query, run or token, as its `keys` say."""
 
     table: str
@@ -49,10 +50,10 @@ class Column(NamedTuple):
         return rows.merge(page.script["labels"], how="left", on=self.keys)
 
 
-def columns_of(exp: Experiment, *, of_tokens: bool = True) -> dict[str, Column]:
+def columns_of(exp: Experiment, *, of_tokens: bool = True) -> dict[str, LabelColumn]:
     """Return an experiment's columns by TABLE.COLUMN: of queries, runs, tokens and results."""
     folder, tables = exp.folder, dict(exp.sql(_PLAIN_COLUMNS).fetchall())
-    empty = frozenset.intersection(*(footer.empty for footer in folder.query_footers()))
+    empty = empty_columns(folder)
     chosen = {
         "queries": [name for name in tables["queries"] if name not in {*QUERIES.names, *empty}],
         "runs": ["run", "n_tokens", *folder.run_labels()],
@@ -65,7 +66,7 @@ def columns_of(exp: Experiment, *, of_tokens: bool = True) -> dict[str, Column]:
     keys = {table: [key for key in KEYS if key in names] for table, names in tables.items()}
     keys |= {"queries": [*KEYS[:1]], "runs": [*KEYS[:2]]}
     return {
-        f"{table}.{name}": Column(table, name, keys[table])
+        f"{table}.{name}": LabelColumn(table, name, keys[table])
         for table, names in chosen.items()
         for name in names
         if name != "experiment" and name in tables[table]
@@ -73,7 +74,7 @@ def columns_of(exp: Experiment, *, of_tokens: bool = True) -> dict[str, Column]:
     }
 
 
-def grouping_column(page: Page, columns: dict[str, Column]) -> str:
+def grouping_column(page: Page, columns: dict[str, LabelColumn]) -> str:
     """Return the column that the argument `by` names. The default is one with a few values."""
     default = "runs.run"
     if page.text("by") is None:

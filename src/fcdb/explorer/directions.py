@@ -8,9 +8,8 @@ from fcdb.database import Experiment
 from fcdb.errors import UsageError
 from fcdb.explorer.page import Page
 from fcdb.explorer.script import Recorded
-from fcdb.report.sections import stored_captures
+from fcdb.report.sections import state_captures
 from fcdb.store.results import parts_of
-from fcdb.store.sites import ATTENTION
 from fcdb.store.sql_views import sql_text
 from fcdb.store.staleness import require_current
 
@@ -48,7 +47,7 @@ def _families(exp: Experiment) -> Iterator[tuple[str, Family]]:
         sae, _ = find_feature(folder, f"feature:{name}:0")
         family = Family(FEATURE, name, sae["site"], [sae["layer"]], name, sae["n_features"])
         yield f"feature:{name}", family
-    captures = [each for each in stored_captures(exp.manifest) if each.site != ATTENTION]
+    captures = state_captures(exp.manifest)
     for each in sorted(captures, key=lambda capture: capture.site != "mlp_act"):
         label = f"A {'neuron' if each.site == 'mlp_act' else 'unit'} of {each.site}"
         yield f"unit:{each.site}", Family(UNIT, label, each.site, each.layers, size=each.width)

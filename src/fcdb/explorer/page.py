@@ -48,7 +48,7 @@ TEMPLATES.filters |= {
 
 
 class Page:
-    """What a view reads its arguments from, makes its calls through, and sends its panels to."""
+    """One request for a view. It gives the arguments, records API calls and sends the panels."""
 
     def __init__(
         self,
@@ -84,7 +84,8 @@ class Page:
     def choice(self, name: str, options: Collection[Option], default: Option) -> Option:
         """Return the option that an argument names, or else `default`, with a warning if need be.
 
-        One choice can rule out another, as a probe does a layer, so that is no error.
+        An unknown option is not an error, because changing one menu can invalidate another. For
+        example, a newly chosen probe may lack the layer that was shown.
         """
         by_text, asked = {str(option): option for option in options}, self.text(name)
         if asked is not None and asked not in by_text:

@@ -14,7 +14,7 @@ from flask import Flask, Response, abort, redirect, request
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from fcdb.errors import UsageError
-from fcdb.explorer.workers import Workers
+from fcdb.explorer.workers import WorkerPool
 
 HOST = "127.0.0.1"
 FRAME_HEIGHT = 750
@@ -55,7 +55,7 @@ class Server:
             ) from error
         with listener:
             self.port, self.token = listener.getsockname()[1], secrets.token_urlsafe(24)
-            self.workers, self.is_running = Workers(location, self.token), True
+            self.workers, self.is_running = WorkerPool(location, self.token), True
             self._tickets: dict[str, str] = {}
             self._http = make_server(
                 HOST, self.port, self._app(), True, request_handler=_Handler, fd=listener.fileno()

@@ -32,7 +32,7 @@ N_REHEARSED, MAX_REHEARSED_LENS_VALUES = 2, 2**26
 
 
 @dataclass
-class Request:
+class ViewRequest:
     view: str
     arguments: dict[str, list[str]]
     is_cancelled: bool = False
@@ -42,9 +42,9 @@ class Channel:
     """The pipe to the server. Threads work it, so that an interrupt cannot cut a message short."""
 
     def __init__(self, pipe: Connection) -> None:
-        self.requests: SimpleQueue[Request] = SimpleQueue()
+        self.requests: SimpleQueue[ViewRequest] = SimpleQueue()
         self.outgoing: SimpleQueue[bytes] = SimpleQueue()
-        self.running: Request | None = None
+        self.running: ViewRequest | None = None
         self._pipe, self._main = pipe, get_ident()
         signal.signal(signal.SIGINT, lambda *_: self.raise_if_cancelled())
         for work in (self._read, self._write):
@@ -62,7 +62,7 @@ class Channel:
         with suppress(EOFError, OSError):
             while True:
                 if (message := self._pipe.recv_bytes()) != CANCEL:
-                    self.requests.put(latest := Request(*json.loads(message)))
+                    self.requests.put(latest := ViewRequest(*json.loads(message)))
                 else:
                     latest.is_cancelled = True
                     sandbox.interrupt()

@@ -107,7 +107,7 @@ def _require_within_limits(seconds: float, n_bytes: int) -> None:
         )
 
 
-class Workers:
+class WorkerPool:
     """A few workers for one database. One is kept ready, and more start while it is busy."""
 
     def __init__(self, location: str, token: str) -> None:

@@ -39,9 +39,9 @@ def explore(exp: "ExperimentHandle", *, port: Port = None) -> "Explorer":
 
     Notes
     -----
-    It needs no model and changes nothing in the database. Whoever has the address, which holds a
-    secret token, and can reach this machine's own ports, can read the whole database. A notebook's
-    saved output has that address too, but it stops working with the server.
+    It needs no model and changes nothing in the database. The address holds a secret token, and
+    anyone on this machine who has it can read the whole database. A notebook's saved output holds
+    the address too, but the token is valid only until the server stops.
 
     If the notebook runs on another machine, give a `port` and forward it, as with
     `ssh -L 8321:127.0.0.1:8321`.

@@ -9,6 +9,7 @@ import pandas as pd
 from fcdb.queries.roles import ANSWER_ROLES
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.parquet import QUERIES
+from fcdb.store.selection import empty_columns
 
 MAX_COLUMNS, MAX_CELL_CHARACTERS = 9, 300
 _SHOWN_COLUMNS = (
@@ -20,7 +21,7 @@ _SHOWN_COLUMNS = (
 def shown_columns(folder: ExperimentFolder, study_columns: Sequence[str]) -> list[str]:
     """Return the columns that a list of queries shows: the standard ones, then the user's."""
     present = folder.query_columns()
-    empty = frozenset.intersection(*(footer.empty for footer in folder.query_footers()))
+    empty = empty_columns(folder)
     own = [name for name in present if name not in (*QUERIES.names, *study_columns)]
     return [n for n in dict.fromkeys([*_SHOWN_COLUMNS, *own]) if n in present and n not in empty]
 

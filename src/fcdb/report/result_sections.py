@@ -7,15 +7,20 @@ from fcdb.report.parts import Section
 from fcdb.report.results import Results
 
 KINDS = (
-    *(analyses.PROBES, analyses.SAES, analyses.ATTRIBUTION, analyses.HEAD_SCORES),
-    *(interventions.PATCHES, interventions.CIRCUITS, interventions.STEERING),
-    *(
-        interventions.INTERVENTIONS,
-        predictions.DIVERGENCES,
-        predictions.COMPARISONS,
-        analyses.EXPERTS,
-    ),
-    *(predictions.FITTED_LENSES, analyses.PROJECTIONS, predictions.PREDICTIONS),
+    analyses.PROBES,
+    analyses.SAES,
+    analyses.ATTRIBUTION,
+    analyses.HEAD_SCORES,
+    interventions.PATCHES,
+    interventions.CIRCUITS,
+    interventions.STEERING,
+    interventions.INTERVENTIONS,
+    predictions.DIVERGENCES,
+    predictions.COMPARISONS,
+    analyses.EXPERTS,
+    predictions.FITTED_LENSES,
+    analyses.PROJECTIONS,
+    predictions.PREDICTIONS,
 )
 RESULT_SECTIONS = [kind.section for kind in KINDS]
 

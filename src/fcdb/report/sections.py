@@ -52,6 +52,11 @@ def stored_captures(manifest: Manifest) -> list[Capture]:
     return [capture for capture in found if capture]
 
 
+def state_captures(manifest: Manifest) -> list[Capture]:
+    """Return `stored_captures` without the attention weights."""
+    return [capture for capture in stored_captures(manifest) if capture.site != ATTENTION]
+
+
 def stored_tokens(manifest: Manifest, capture: Capture) -> str:
     """Describe which tokens a capture stores: "every token", or the names of its readouts."""
     is_every = capture.axis == "token" or (
@@ -114,9 +119,8 @@ def _norm_figures(results: Results) -> Iterator[ReportFigure]:
         f"The median over the stored vectors of up to {MAX_NORM_QUERIES} rows, chosen at random. "
         "The band holds the middle 90% of those vectors."
     )
-    for capture in stored_captures(results.folder.manifest):
-        if capture.site != ATTENTION:
-            yield ReportFigure(f"norms_{capture.site}", caption, partial(_norms, capture))
+    for capture in state_captures(results.folder.manifest):
+        yield ReportFigure(f"norms_{capture.site}", caption, partial(_norms, capture))
 
 
 def _captures(results: Results) -> pd.DataFrame:

@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from fcdb.analysis.token_search import CLOSING, OPENING, with_contexts
 from fcdb.errors import NotApplicableError
-from fcdb.explorer.columns import Column, columns_of, grouping_column
+from fcdb.explorer.columns import LabelColumn, columns_of, grouping_column
 from fcdb.explorer.directions import FEATURE, Chosen, families_of
 from fcdb.explorer.page import Page
 from fcdb.report.result_charts import is_scale
@@ -82,7 +82,7 @@ def _sample(page: Page) -> tuple[str | None, str]:
     return f"query_id IN ({sample})", f", in a random {n_sampled:,} of the {n_queries:,} queries"
 
 
-def _means(page: Page, column: Column, where: str | None) -> Markup:
+def _means(page: Page, column: LabelColumn, where: str | None) -> Markup:
     script = page.script
     values = script.keep("labelled", column.joined_to(page, script["scores"], where))["value"]
     groups = script["labelled"]["value"]

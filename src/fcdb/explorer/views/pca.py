@@ -5,9 +5,8 @@ from markupsafe import Markup
 
 from fcdb.explorer.columns import colours_of, columns_of, grouping_column
 from fcdb.explorer.page import Page
-from fcdb.report.sections import stored_captures
+from fcdb.report.sections import state_captures
 from fcdb.store.layout import LAST, MEAN
-from fcdb.store.sites import ATTENTION
 from fcdb.store.sql_views import sql_text
 
 MAX_POINTS, N_NEIGHBOURS, MAX_CHARACTERS = 2000, 8, 300
@@ -16,7 +15,7 @@ EVERY_RUN = "(every run)"
 
 def show(page: Page) -> None:
     exp, manifest = page.exp, page.exp.manifest
-    captures = {each.site: each for each in stored_captures(manifest) if each.site != ATTENTION}
+    captures = {each.site: each for each in state_captures(manifest)}
     site = page.choice("site", captures, next(iter(captures)))
     layers, has_tokens = captures[site].layers, captures[site].axis == "token"
     layer = page.choice("layer", layers, layers[len(layers) // 2])

@@ -11,7 +11,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.image import imsave
 
 from fcdb.errors import NotApplicableError, NotFoundError
-from fcdb.explorer.columns import KEYS, Column, colours_of, columns_of, scale_of
+from fcdb.explorer.columns import KEYS, LabelColumn, colours_of, columns_of, scale_of
 from fcdb.explorer.directions import Chosen, families_of
 from fcdb.explorer.page import Page
 from fcdb.report.query_cells import shown_columns
@@ -109,7 +109,7 @@ def _default_colour(page: Page, tokens: pd.DataFrame) -> str:
 
 
 def _values(
-    page: Page, shown: Shown, chosen: Chosen | None, column: Column | None
+    page: Page, shown: Shown, chosen: Chosen | None, column: LabelColumn | None
 ) -> tuple[pd.DataFrame, str]:
     """Return the shown tokens with the `value` that colours them, and that value's name."""
     tokens, keys = page.script["tokens"], [*KEYS]
