@@ -1,16 +1,12 @@
 """Appending rows, against an ingest of all the rows at once and against plain passes."""
 
-import os
-import shutil
-import threading
-from contextlib import suppress
-
 import pandas as pd
 import plain_tokens as plain
 import pytest
 import tiny
 import xarray as xr
 from reference import assert_sites_match_plain_hooks
+from remains import copies_before_changes
 
 import fcdb
 from fcdb import errors
@@ -141,21 +137,7 @@ def test_an_extended_annotated_and_trimmed_experiment_grows_whole(db, llama, lla
 def test_the_same_call_finishes_an_append_killed_before_any_rename(db, llama_folder, tmp_path):
     whole = fcdb.open(tmp_path / "w").ingest(llama_folder, TEXTS, layers=1, **SMALL)
     db.ingest(llama_folder, TEXTS[:4], layers=1, **SMALL)
-    remains, lock = [], threading.Lock()
-
-    def copying_first(rename):
-        def renamed(*paths):
-            with lock:
-                remains.append(tmp_path / str(len(remains)))
-                with suppress(shutil.Error):  # Another thread may delete its draft meanwhile.
-                    shutil.copytree(db.path, remains[-1])
-                rename(*paths)
-
-        return renamed
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "replace", copying_first(os.replace))
-        patch.setattr(os, "rename", copying_first(os.rename))
+    with copies_before_changes(db.path) as remains:
         db.ingest(llama_folder, TEXTS[4:], **APPEND)
     counts = set()
     for left in map(fcdb.open, [*remains, db.path]):

@@ -4,14 +4,11 @@ One call is run, and the database is copied before each change to its files. Eve
 what a kill at that moment would have left.
 """
 
-import os
-import shutil
-import threading
-
 import bucket_fixtures
 import numpy as np
 import plain_tokens as plain
 import pytest
+from remains import copies_before_changes
 
 import fcdb
 
@@ -49,31 +46,18 @@ def source(tmp_path_factory, llama_folder):
 
 
 class Disk:
-    def __init__(self, folder, monkeypatch):
-        self.place, self.monkeypatch = folder / "target", monkeypatch
+    def __init__(self, folder):
+        self.place = folder / "target"
 
     def remains_of(self, action):
         """Run `action`, and return a copy of the database from before each change to a result."""
-        copies, lock = [], threading.Lock()
 
-        def watched(change):
-            def copy_and_change(*paths, **options):
-                path = str(paths[-1])
-                is_result = path.startswith(str(self.place)) and "/results/" in path
-                with lock:
-                    if is_result and os.path.lexists(paths[0]):
-                        copy = self.place.with_name(f"remains-{len(copies)}")
-                        copies.append(shutil.copytree(self.place, copy))
-                    return change(*paths, **options)
+        def is_result(path):
+            return path.startswith(str(self.place)) and "/results/" in path
 
-            return copy_and_change
-
-        with self.monkeypatch.context() as patch:
-            for name in ("replace", "rename", "unlink"):
-                patch.setattr(os, name, watched(getattr(os, name)))
+        changes = ("replace", "rename", "unlink")
+        with copies_before_changes(self.place, changes, is_result) as copies:
             action()
-        for journal in self.place.parent.glob("remains-*/*/results/commit.json"):
-            os.utime(journal, (0, 0))  # Readers would wait a second for its writer.
         return copies
 
 
@@ -107,9 +91,9 @@ class InBucket:
 
 
 @pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.exhaustive)])
-def storage(request, tmp_path, monkeypatch, network):
+def storage(request, tmp_path, network):
     if request.param == "disk":
-        return Disk(tmp_path, monkeypatch)
+        return Disk(tmp_path)
     return InBucket(request.getfixturevalue("bucket"), network)
 
 

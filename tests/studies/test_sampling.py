@@ -1,7 +1,6 @@
 """Sampled responses, against plain transformers passes over the generated ids."""
 
 import json
-import os
 from collections import Counter
 from contextlib import suppress
 
@@ -13,6 +12,7 @@ import tiny
 import torch
 from plain_predictions import assert_has_tokens, assert_predictions
 from reference import assert_sites_match_plain_hooks, methods, plain_pass, relative_error
+from remains import copies_before_changes
 from scipy.stats import chisquare
 from transformers import (
     AutoConfig,
@@ -265,36 +265,21 @@ def test_a_stop_string_ends_the_text_even_across_tokens(db, llama):
     )
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.mark.slow
-def test_a_kill_before_any_rename_loses_at_most_a_batch(tmp_path, llama, monkeypatch):
-    options = dict(samples=3, layers=1, partition_tokens=54)
-    rename, n_renames, n_kept = os.replace, 0, []
+def test_the_same_call_finishes_a_generation_killed_before_any_rename(db, tmp_path, llama):
+    options, n_kept = dict(samples=3, layers=1, partition_tokens=54), []
     expected = token_ids(generate(fcdb.open(tmp_path / "whole"), llama, **options))
-
-    def rename_or_die(*paths):
-        nonlocal n_left
-        if (n_left := n_left - 1) < 0:
-            raise Killed
-        rename(*paths)
-
-    while True:
-        db, n_left = fcdb.open(tmp_path / str(n_renames)), n_renames
-        with monkeypatch.context() as patch, suppress(Killed):
-            patch.setattr(os, "replace", rename_or_die)
-            generate(db, llama, **options | {"samples": 1})
-            generate(db, llama, **options)
-            break
-        kept = token_ids(db["own"]) if db.experiments else {}
+    with copies_before_changes(db.path, is_watched=lambda path: "/.draft" not in path) as remains:
+        generate(db, llama, **options | {"samples": 1})
+        generate(db, llama, **options)
+    for left in map(fcdb.open, remains):
+        kept = token_ids(left["own"]) if left.experiments else {}
         assert kept.items() <= expected.items()
-        exp = generate(db, llama, **options)
-        assert token_ids(exp) == expected and db.verify(quiet=True) == []
+        exp = generate(left, llama, **options)
+        assert token_ids(exp) == expected and left.verify(quiet=True) == []
         assert_has_tokens(exp, exp.sql("FROM predictions").df())
         assert_plain_states(exp, llama[0])
-        n_renames, n_kept = n_renames + 1, [*n_kept, len(kept)]
+        n_kept.append(len(kept))
     assert n_kept == sorted(n_kept) and len(set(n_kept)) > 2
 
 
