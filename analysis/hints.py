@@ -20,6 +20,8 @@ class StudyHints:
     """SQL for a run's class in a probe of `run`, if not its name. The run's alias is `base`."""
     run_condition: str = "true"
     """A SQL condition that selects the queries that a probe of the column `run` uses."""
+    answer_columns: Sequence[str] = ()
+    """The columns of `queries` with the first token of each answer, by which folds are split."""
 
 
 # By kind of experiment. Defining a study adds its own.

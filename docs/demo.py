@@ -16,8 +16,7 @@ if __name__ == "__main__":
 
     questions.analyze()
     facts.analyze()
-    # Facts of one relation share their answer words, and so must stay in one fold.
-    facts.probe("run", groups="relation")
+    facts.probe("run")
     page = db.report([facts.name, questions.name])
     print(f"{facts.headline()}\n\nThe report is {page}")
     print("To browse the texts, probes and states, run: .venv/bin/fcdb explore")

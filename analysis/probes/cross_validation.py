@@ -18,6 +18,7 @@ from fcdb.analysis.statistics import SEED
 from fcdb.analysis.vectors import Array
 
 N_FOLDS = 5
+MAX_GROUP_SHARE = 0.4
 # The fold number of a row that no fold holds out, and of the probe fitted to all training rows.
 NO_FOLD = -1
 # Each row also trains the probes that score the other folds. Resampling the held-out scores misses
@@ -172,6 +173,12 @@ def grouped_folds(groups: Array, strata: Array, seed: int = SEED) -> Array:
         fold_of[group] = fold = np.lexsort((filled.sum(1), filled @ contents[group]))[0]
         filled[fold] += contents[group]
     return fold_of[groups]
+
+
+def are_enough_groups(groups: Array) -> bool:
+    """Return whether each fold can have a group, and no group has too large a share of rows."""
+    sizes = np.bincount(groups)
+    return len(sizes) >= N_FOLDS and bool(sizes.max() / len(groups) <= MAX_GROUP_SHARE)
 
 
 def stratified_folds(labels: Array) -> Array:

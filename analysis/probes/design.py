@@ -8,8 +8,21 @@ import numpy as np
 import pandas as pd
 
 from fcdb.analysis.probe_options import Task
-from fcdb.analysis.probes.cross_validation import NO_FOLD, VARIANCE_INFLATION, Split, grouped_folds
-from fcdb.analysis.probes.permutations import WithinRun, permuted_labels, rotated, shuffled_spans
+from fcdb.analysis.probes.cross_validation import (
+    NO_FOLD,
+    VARIANCE_INFLATION,
+    Split,
+    are_enough_groups,
+    grouped_folds,
+)
+from fcdb.analysis.probes.label_rows import ANSWER_PREFIX
+from fcdb.analysis.probes.permutations import (
+    WithinRun,
+    permuted_labels,
+    rotated,
+    shuffled_spans,
+    swapped_labels,
+)
 from fcdb.analysis.probes.targets import Target, class_names, listing
 from fcdb.analysis.statistics import (
     MIN_GROUPS,
@@ -23,6 +36,7 @@ from fcdb.queries.responses import without_options
 
 MAX_CLASSES = 100
 MIN_CLASS_GROUPS = 2
+_ANSWER_LINK = "link_answers"
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +77,8 @@ class Design:
         if of_tokens:
             train = _drop_repeated_contexts(train, seed, notes)
             test = None if test is None else _drop_seen_contexts(test, train, seed, notes)
+        train = _link_by_answers(train, "training", notes)
+        test = None if test is None else _link_by_answers(test, "test", notes)
         if task == "classification":
             train = _drop_rare_classes(train, of_tokens, notes)
         target = Target.of(train["label"], task)
@@ -129,7 +145,10 @@ class Design:
             texts = connected_groups(queries, rows["whole"].to_numpy())
             groups = connected_groups(texts, self.groups[rows.index])
             labels, levels = self.labels[rows.index], [groups, texts, queries, runs]
-            permuted = (permuted_labels(labels, levels, n_permutations, rng, k) for k in kinds)
+            if _ANSWER_LINK in rows and rows[_ANSWER_LINK].notna().all():
+                permuted = [swapped_labels(labels, groups, n_permutations, rng) for _ in kinds]
+            else:
+                permuted = [permuted_labels(labels, levels, n_permutations, rng, k) for k in kinds]
             parts.append(np.vstack([labels, *permuted]))
         return np.concatenate(parts, axis=1)
 
@@ -147,6 +166,29 @@ def _groups(rows: pd.DataFrame, of_tokens: bool) -> Array:
     links["query"] = rows.groupby(["query_id", *rows.columns.intersection(["is_test"])]).ngroup()
     links["text"] = rows["whole" if of_tokens else "context"]
     return connected_groups(*(cells.to_numpy() for _, cells in links.items()))
+
+
+def _link_by_answers(rows: pd.DataFrame, side: str, notes: list[str]) -> pd.DataFrame:
+    """Link the queries that share an answer token, if the label tells a query's two answers apart.
+
+    Otherwise a probe learns how often each word is right. That inflates its score where some words
+    usually are, and pushes it below chance where the words are balanced. Answers that link too many
+    queries, as yes and no do, are left unlinked. `side` says which experiment has these rows.
+    """
+    answers = rows.filter(regex=f"^{ANSWER_PREFIX}")
+    if answers.empty or rows["label"].nunique() != 2:
+        return rows
+    if rows["query_id"].is_unique or rows.duplicated(["query_id", "label"]).any():
+        return rows
+    tokens = answers.to_numpy(float, na_value=np.nan)
+    groups = connected_groups(_groups(rows, of_tokens=False), tokens)
+    if not are_enough_groups(groups):
+        notes.append(
+            f"Answer tokens link too many of the {side} queries to keep them in one fold, so "
+            "compare the score with the baseline, and not with chance."
+        )
+        return rows
+    return rows.assign(**{_ANSWER_LINK: [f"{side} {group}" for group in groups]})
 
 
 def _folds(groups: Array, is_test: Array, seed: int) -> Array:

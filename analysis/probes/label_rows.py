@@ -23,6 +23,8 @@ EVERY_TOKEN = "all"
 NO_SPAN = "none"
 # The columns of a probe's rows that hold the values of its baseline columns begin with this.
 BASELINE_PREFIX = "baseline:"
+# Likewise for those that hold the first tokens of a query's answers.
+ANSWER_PREFIX = "answer:"
 _PLAN_TABLES = ("queries", "runs", "tokens")
 _KEYS = ("query_id", "run", "position")
 # If the SQL said "label", every probe would seem to have read a user's column of that name.
@@ -234,6 +236,9 @@ def labelled_rows(
         if _is_study_column(folder, n)
     }
     hints = hints_for(manifest.settings.kind)
+    if base == "runs" and "run" in label.keys:
+        answers = (name for name in hints.answer_columns if _is_study_column(folder, name))
+        cells |= {ANSWER_PREFIX + name: f"queries.{name}" for name in answers}
     params: dict[str, Any] = {"runs": _chosen_runs(tables, label, runs, hints, is_test)}
     conditions = ["list_contains($runs, base.run)", view.as_sql("base")]
     notes = []

@@ -46,6 +46,16 @@ def permuted_labels(
     return permuted
 
 
+def swapped_labels(labels: Array, groups: Array, n: int, rng: np.random.Generator) -> Array:
+    """Return `n` relabelings (n, row) in which the two labels are swapped in random whole groups.
+
+    Pairs that share their answers have correlated scores, which a swap of each pair would ignore.
+    """
+    is_swapped = rng.random((n, groups.max() + 1)) < 0.5
+    first, second = np.unique(labels)
+    return np.where(is_swapped[:, groups], np.where(labels == first, second, first), labels)
+
+
 def rotated(labels: Array, n: int, rng: np.random.Generator) -> Array:
     """Return `n` random cyclic shifts of a run's labels, which keep their counts and order."""
     shifts = rng.integers(len(labels), size=(n, 1))

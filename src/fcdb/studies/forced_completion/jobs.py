@@ -49,7 +49,7 @@ _RESAMPLING = {
 }
 _PROBING = _RESAMPLING | {
     "folds": cross_validation.N_FOLDS,
-    "max_group_share": probes.MAX_GROUP_SHARE,
+    "max_group_share": cross_validation.MAX_GROUP_SHARE,
     "C": logistic.C,
     "max_iterations": logistic.MAX_ITERATIONS,
 }

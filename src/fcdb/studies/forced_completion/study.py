@@ -51,6 +51,7 @@ class ForcedCompletion(Study):
         usual_runs=("statement", "query"),
         compared_runs=("correct", "incorrect"),
         run_condition="queries.category IS DISTINCT FROM 'neutral'",
+        answer_columns=("correct_token_id", "incorrect_token_id"),
     )
     report_sections: ClassVar[Sequence[str]] = ("probes", "transfer", "across")
     """The names of the study's report sections that this kind of experiment gets."""

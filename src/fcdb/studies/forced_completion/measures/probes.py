@@ -9,10 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from fcdb.analysis.probes.cross_validation import (
-    N_FOLDS,
     NO_FOLD,
     CrossValidation,
     Split,
+    are_enough_groups,
     cross_validate,
     grouped_folds,
     stratified_folds,
@@ -42,7 +42,6 @@ from fcdb.studies.forced_completion.measures.labels import (
 )
 
 SCHEMES = ("stratified", "by_query", "by_answer")
-MAX_GROUP_SHARE = 0.4
 # The variables of a Dataset: the dimensions and values of each, by name.
 Variables = dict[str, tuple[tuple[str, ...], Any]]
 N_SWAPS = 199
@@ -134,13 +133,13 @@ def headline_scheme(states: xr.DataArray) -> Headline:
     """
     if has_one_run(states):
         return Headline("by_query", "these queries have no pair of answers")
-    sizes = np.bincount(_groups(states, "by_answer", is_labelled(states)))
+    groups = _groups(states, "by_answer", is_labelled(states))
+    sizes = np.bincount(groups)
     share = sizes.max(initial=0) / max(sizes.sum(), 1)
     facts = (
         f"answer tokens link the queries into {len(sizes)} group(s), the largest with {share:.0%}"
     )
-    suits = len(sizes) >= N_FOLDS and share <= MAX_GROUP_SHARE
-    return Headline("by_answer" if suits else "by_query", facts)
+    return Headline("by_answer" if are_enough_groups(groups) else "by_query", facts)
 
 
 def _groups(states: xr.DataArray, scheme: str, used: Array) -> Array:
