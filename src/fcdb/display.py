@@ -65,7 +65,7 @@ def show_query(
     encoder has no lens, so only its tokens are shown.
     """
     # These import xarray, which `fcdb top` does without.
-    from fcdb.analysis.lens import apply_lens
+    from fcdb.analysis.lens import likeliest_tokens
     from fcdb.store.labelled import Labelled
 
     for run in selection.tokens().itertuples():
@@ -79,17 +79,18 @@ def show_query(
         return
     states = Labelled(selection, study.reserved_names).states(readout).isel(query=0).compute()
     runs = [run for run in selection.runs["run"] if run not in study.auxiliary_runs]
-    logits = apply_lens(states.sel(run=runs), lens)
-    top = logits["vocab_text"].values[logits.values.argsort(-1)[..., : -N_TOP_TOKENS - 1 : -1]]
+    top = likeliest_tokens(states.sel(run=runs), lens, N_TOP_TOKENS).groupby(["run", "layer"])
+    tokens_at = top["text"].agg(list)
     measure = study.lens_measure(states, lens)
     shown = "the top tokens" if measure is None else f"{measure.name}, then the top tokens"
     yield f"\nThe lens at {readout}: {shown}"
     yield "layer  " + "".join(f"{run:<44}" for run in runs).rstrip()
-    for row, layer in enumerate(states["layer"].values):
+    for layer in states["layer"].values:
         cells = []
-        for column, run in enumerate(runs):
+        for run in runs:
             value = "" if measure is None else f"{float(measure.sel(run=run, layer=layer)):.3f} "
-            cells.append(value + " ".join(repr(text[:12]) for text in top[column, row]))
+            texts = tokens_at.get((run, layer), [])
+            cells.append(value + " ".join(repr(text[:12]) for text in texts))
         yield f"{layer:>5}  " + "".join(f"{cell:<43} " for cell in cells).rstrip()
 
 

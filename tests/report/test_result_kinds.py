@@ -50,13 +50,14 @@ def test_the_report_shows_each_kind(db, llama_folder, tmp_path, monkeypatch):
     exp.patch("mlp", source="t0", target="t5", tokens=two)
     heads, predictions, lens = exp.head_scores(), exp.predictions(), exp.fit_lens()
     cka, divergence = db.compare("texts", "other"), db.divergence("texts", "other")
-    page = db.report(["texts", "mixture", "pairs"])
+    db.generate(llama_folder, ["It is", "The"], name="own", template="raw", max_new_tokens=2)
+    page = db.report(["texts", "mixture", "pairs", "own"])
 
     assert {kind.name for kind in KINDS} <= set(section_names(page))
     assert str(tmp_path) not in page.read_text() and "<b>text" not in page.read_text()
     header = page.read_text().partition("</header>")[0]
     assert set(re.findall(r'<a href="#(\w+)"', header)) == {*(k.name for k in KINDS), "capture"}
-    assert 'aria-label="Probe kind"' in header
+    assert 'aria-label="Probe kind"' in header and "Circuit mine" in header
 
     def table(name):
         return pd.read_csv(page.parent / f"tables/{name}.csv")
@@ -107,3 +108,30 @@ def test_the_report_shows_each_kind(db, llama_folder, tmp_path, monkeypatch):
     probes = page_text(page, '<section id="column_probes"', "</section>")
     assert "fcdb probe texts topic" in probes and "Best layer" not in probes
     assert "The SAE “tiny”" in first_screen(page)
+
+
+def test_responses_are_counted_by_their_current_grades(db, llama_folder, monkeypatch):
+    monkeypatch.setattr(section_views, "render", draw_without_saving)
+    questions = [dict(question=f"The {word} is", answers=["zebra"]) for word in browsing.WORDS]
+    options = dict(template="raw", samples=3, with_greedy=True, max_new_tokens=9, stop="e")
+    exp = db.generate(llama_folder, questions, name="own", quiet=True, **options)
+    grades = exp.sql("SELECT query_id, run, n_generated % 2 = 0 AS correct FROM responses").df()
+    exp.annotate(grades, replace=True, quiet=True)
+    page, rows = db.report(quiet=True), exp.sql("FROM responses").df()
+
+    rows["is_cut"], rows["is_sampled"] = rows.finish_reason == "length", rows.run != "text"
+    groups = rows.groupby([rows.is_sampled, ~rows.correct.astype(bool)])
+    table = pd.read_csv(page.parent / "tables/responses.csv")
+    assert list(table.result + " " + table.grade) == [
+        f"{kind} {grade}" for kind in ("greedy", "sampled") for grade in ("correct", "incorrect")
+    ]
+    np.testing.assert_array_equal(table.n, groups.size())
+    np.testing.assert_allclose(table.mean_length, groups.n_generated.mean())
+    np.testing.assert_allclose(table.share_cut, groups.is_cut.mean())
+    by_token = groups.sum_logprob.sum() / groups.n_generated.sum()
+    np.testing.assert_allclose(table.mean_logprob, by_token, rtol=1e-5)
+    sampled = rows[rows.is_sampled]
+    assert (
+        f"Of {len(sampled)} sampled responses, {sampled.correct.sum()} are graded correct, and "
+        f"{sampled.is_cut.sum()} reach the length limit."
+    ) in first_screen(page)

@@ -229,7 +229,10 @@ _CIRCUITS = f"""
 
 def _circuit_charts(results: Results, label: str, _: pd.DataFrame) -> Charts:
     circuit = Circuit.read(results.folder, label or None)
-    return {"": Graph.of(circuit), "faithfulness": Faithfulness.of(circuit)}
+    charts: Charts = {"": Graph.of(circuit), "faithfulness": Faithfulness.of(circuit)}
+    if not label:
+        return charts
+    return {key: chart.at(f"\nCircuit {literal(label, 36)}") for key, chart in charts.items()}
 
 
 def _by_size(rows: pd.DataFrame) -> pd.DataFrame:

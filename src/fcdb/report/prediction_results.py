@@ -1,16 +1,16 @@
-"""The report's sections on what a model predicts, and on how layers and models differ."""
+"""The report's sections on a model's predictions and responses, and on how layers differ."""
 
 import numpy as np
 import pandas as pd
 
 from fcdb.report.charts import Curves, Series, series
 from fcdb.report.exports import number
-from fcdb.report.result_charts import (
-    comparison_chart,
-)
+from fcdb.report.result_charts import comparison_chart
 from fcdb.report.result_kinds import Charts, ResultKind, every_row, query
 from fcdb.report.results import Results
-from fcdb.report.style import BLUE, VERMILLION, literal
+from fcdb.report.style import BLUE, GREY, ORANGE, VERMILLION, literal
+from fcdb.store.parquet import RESPONSE_PREFIX
+from fcdb.store.plan import common_types
 
 # Predictions and divergences, by position
 
@@ -74,6 +74,78 @@ DIVERGENCES = ResultKind(
     listed=_overall,
     columns={"KL divergence": ("mean", ".4f"), "Tokens": ("n", ",.0f")},
     note="The divergence is KL(this ‖ other), as a mean over every token after position 0.",
+)
+
+
+# Generated responses
+
+# A user can replace the grades, with values of any type.
+_RESPONSES = """
+    SELECT CASE WHEN temperature IS NULL THEN 'greedy' ELSE 'sampled' END AS result,
+           CASE WHEN TRY_CAST(correct AS BOOLEAN) THEN 'correct'
+                WHEN NOT TRY_CAST(correct AS BOOLEAN) THEN 'incorrect'
+                WHEN TRY_CAST(is_refusal AS BOOLEAN) THEN 'refused' ELSE 'ungraded' END AS grade,
+           (2 ** floor(log2(greatest(n_generated, 1))))::BIGINT AS length, count(*) AS n,
+           sum(n_generated) AS n_tokens, count(*) FILTER (finish_reason = 'length') AS n_cut,
+           sum(sum_logprob) AS logprob
+    FROM responses WHERE finish_reason IS NOT NULL GROUP BY ALL ORDER BY ALL"""
+_GRADE_COLOURS = {"correct": BLUE, "incorrect": VERMILLION, "refused": ORANGE, "ungraded": GREY}
+
+
+def _has_responses(results: Results) -> bool:
+    return RESPONSE_PREFIX + "finish_reason" in common_types(results.folder.table_files("runs"))
+
+
+def _response_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
+    counts = rows.pivot(index="length", columns="grade", values="n").fillna(0)
+    lines = [
+        Series(grade, own.rename("value").reset_index(), _GRADE_COLOURS[grade], "-o")
+        for grade, own in counts.items()
+    ]
+    title = f"{label.capitalize()} responses by length"
+    return {"": Curves(title, "Responses", lines, 0, "length", "New tokens")}
+
+
+def _by_grade(rows: pd.DataFrame) -> pd.DataFrame:
+    sums = rows.groupby("grade", as_index=False)[["n", "n_tokens", "n_cut", "logprob"]].sum()
+    return sums.assign(
+        mean_length=sums["n_tokens"] / sums["n"],
+        share_cut=sums["n_cut"] / sums["n"],
+        mean_logprob=sums["logprob"] / sums["n_tokens"],
+    )
+
+
+def _response_sentence(label: str, rows: pd.DataFrame) -> str:
+    n_by_grade, n = rows.groupby("grade")["n"].sum(), rows["n"].sum()
+    graded = ""
+    if (n_by_grade.index != "ungraded").any():
+        graded = f"{n_by_grade.get('correct', 0):,} are graded correct, and "
+    return f"Of {n:,} {label} responses, {graded}{rows['n_cut'].sum():,} reach the length limit."
+
+
+GENERATED = ResultKind(
+    name="responses",
+    table_title="Responses",
+    title="What did the model write?",
+    text=(
+        "A *greedy* response takes the likeliest token at each step, and a *sampled* one draws it "
+        "at random. Answers to open questions have a *grade*."
+    ),
+    tables=(),
+    is_stored=_has_responses,
+    read=lambda results: results.sql(_RESPONSES),
+    charts=_response_charts,
+    caption="Each point counts the responses from its length up to twice that.",
+    sentence=_response_sentence,
+    listed=_by_grade,
+    columns={
+        "Grade": ("grade", ""),
+        "Responses": ("n", ",.0f"),
+        "Mean length": ("mean_length", ".1f"),
+        "At the limit": ("share_cut", ".0%"),
+        "Log-probability": ("mean_logprob", ".3f"),
+    },
+    note="Lengths are in tokens. The log-probability is a mean over the new tokens, in nats.",
 )
 
 

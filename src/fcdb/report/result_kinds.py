@@ -11,10 +11,8 @@ from fcdb.report.charts import Chart
 from fcdb.report.exports import NO_VALUE, Cells, number
 from fcdb.report.parts import ReportFigure, ReportTable, Section, SectionPart
 from fcdb.report.query_cells import cell_text
-from fcdb.report.results import NotComputedError, Results
+from fcdb.report.results import Results
 from fcdb.store.results import part_name
-from fcdb.store.sql_views import survey
-from fcdb.store.staleness import is_stale
 from fcdb.store.tables import TABLES
 
 # An experiment can hold hundreds of results of one kind. The table lists them all.
@@ -50,21 +48,20 @@ class ResultKind:
     columns: Mapping[str, tuple[str, str]]
     """By the table's headings, the name of a column and its format, which is "" for text."""
     note: str
+    is_stored: Callable[[Results], bool] | None = None
+    """For a kind that has no result table, a function that says whether an experiment has it."""
 
     @cached_property
     def section(self) -> Section:
         return Section(self.name, self.title, self.text, (), self._parts, self._summary)
 
+    def applies_to(self, results: Results) -> bool:
+        return self.is_stored(results) if self.is_stored else results.has(self.tables[0])
+
     def _results(self, results: Results) -> list[tuple[str, pd.DataFrame]]:
         """Return each result's label and rows. Stale rows could mislead, and are not shown."""
-        folder = results.folder
-        readable = survey(folder.root, folder.name, self.tables).tables.get(folder, {})
-        if any(results.has(table) and table not in readable for table in self.tables):
-            raise NotComputedError(
-                f"These results cannot be read. Run `fcdb verify {folder.name}`."
-            )
-        if is_stale(folder, self.tables[0]):
-            raise results.not_computed(self.tables[0])
+        if self.tables:
+            results.require_usable(*self.tables)
         return list(self.read(results).groupby("result"))
 
     def _summary(self, results: Results) -> Iterator[str]:

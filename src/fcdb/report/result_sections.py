@@ -20,6 +20,7 @@ KINDS = (
     analyses.EXPERTS,
     predictions.FITTED_LENSES,
     analyses.PROJECTIONS,
+    predictions.GENERATED,
     predictions.PREDICTIONS,
 )
 RESULT_SECTIONS = [kind.section for kind in KINDS]
@@ -27,4 +28,4 @@ RESULT_SECTIONS = [kind.section for kind in KINDS]
 
 def result_sections(results: Results) -> list[Section]:
     """Return the sections on the kinds of result that an experiment has."""
-    return [kind.section for kind in KINDS if results.has(kind.tables[0])]
+    return [kind.section for kind in KINDS if kind.applies_to(results)]

@@ -12,6 +12,7 @@ from fcdb.store.catalog import session
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.results import is_saved, result_file, result_tables
 from fcdb.store.selection import Selection
+from fcdb.store.sql_views import survey
 from fcdb.store.staleness import is_stale, renewal_commands
 from fcdb.store.tables import TABLES
 
@@ -33,6 +34,7 @@ class Results:
         """Read the experiment in `folder`. `beside` lists all the experiments on the same page."""
         self.folder, self.name, self.beside = folder, folder.name, beside
         self._frames: dict[str, pd.DataFrame] = {}
+        self._usable: set[tuple[str, ...]] = set()
 
     @cached_property
     def tables(self) -> list[str]:
@@ -58,6 +60,17 @@ class Results:
     def has(self, table: str) -> bool:
         """Return whether fcdb has computed a table. A user's table of that name does not count."""
         return table in self.tables and not is_saved(self.folder, table)
+
+    def require_usable(self, table: str, *others: str) -> None:
+        """Raise `NotComputedError` if `table` is stale, or if it or one of `others` is damaged."""
+        if (names := (table, *others)) in self._usable:
+            return
+        readable = survey(self.folder.root, self.name, names).tables.get(self.folder, {})
+        if any(self.has(name) and name not in readable for name in names):
+            raise NotComputedError(f"These results cannot be read. Run `fcdb verify {self.name}`.")
+        if is_stale(self.folder, table):
+            raise self.not_computed(table)
+        self._usable.add(names)
 
     def _is_outdated(self, table: str) -> bool:
         """Return whether a stored table was computed by a method that is now known to be wrong."""
