@@ -1,12 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-QUICK := -m "not slow and not hub and not exhaustive"
 # pip compiles nothing, since few modules are ever imported. So the first process to import one must
 # keep its bytecode, or each that the tests start would compile torch and the rest again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo docs reference examples test test-all test-quick test-saes test-minio test-oldest lint bench bench-quick gpu-check
+.PHONY: install demo docs reference examples test test-slow test-all test-saes test-minio test-oldest lint bench bench-quick gpu-check
 
 install: .venv/installed
 
@@ -41,13 +40,13 @@ examples: install
 	$(BIN)/python docs/run_examples.py $(if $(DATA),--data $(DATA)) $(PAGES)
 
 test: install
-	$(PYTEST) -m "not exhaustive"
+	$(PYTEST) -m "not slow and not exhaustive"
+
+test-slow: install
+	$(PYTEST) -m "slow and not exhaustive"
 
 test-all: install
 	$(PYTEST)
-
-test-quick: install
-	$(PYTEST) $(QUICK)
 
 # The SAE libraries go in a folder of their own, so that they change no version in .venv.
 .venv-saes/installed: tests/sae-libraries.txt .venv/installed
@@ -78,7 +77,8 @@ test-minio: install $(filter .venv-minio/%,$(MINIO))
 # test makes, and the command line's page is in the words of the current Typer.
 test-oldest: BIN := .venv-oldest/bin
 test-oldest: .venv-oldest/installed
-	$(PYTEST) $(QUICK) -W ignore::DeprecationWarning -W "ignore:Please use the new API settings" \
+	$(PYTEST) -m "not slow and not hub and not exhaustive" \
+		-W ignore::DeprecationWarning -W "ignore:Please use the new API settings" \
 		--deselect tests/system/test_docs.py::test_the_cli_page_is_current
 
 lint: install

@@ -34,6 +34,14 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_waiting_for_the_disk():
+    """Flushing matters only if the power fails. `test_guards.py` checks that it is asked for."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # This still fails on a closed file.
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_database_from_the_environment(monkeypatch):
     monkeypatch.delenv("FCDB_DB", raising=False)

@@ -142,7 +142,14 @@ def test_the_command_serves_a_folder_without_writing_to_it(db, tmp_path):
 
     before, command = files(), [sys.executable, "-m", "fcdb", "explore", "--db", folder]
     pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-    server = psutil.Popen(command, **pipes, text=True, env=os.environ | {"BROWSER": str(browser)})
+    server = psutil.Popen(
+        command,
+        **pipes,
+        text=True,
+        env=os.environ | {"BROWSER": str(browser)},
+        # A shell's background jobs ignore Ctrl-C, and so would the server if the tests are one.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     try:
         url = server.stdout.readline().strip()
         for view in ("", "texts", "text", "direction", "probe", "map", "sql"):
