@@ -1,5 +1,9 @@
 """A small database with hostile text and every kind of result, and a browser tab to look at it."""
 
+import html
+import json
+import re
+from http.client import HTTPConnection
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import numpy as np
@@ -150,3 +154,26 @@ class Tab:
         exec(self.page.text_content("#python code"), variables)
         assert isinstance(variables["db"], fcdb.Database)
         return variables
+
+
+def get(url, path, host=None, **arguments):
+    """Request a path of the explorer at `url`, with its token unless another is given."""
+    address = urlsplit(url)
+    arguments = {"token": parse_qs(address.query)["token"][0]} | arguments
+    connection = HTTPConnection(address.netloc, timeout=100)
+    headers = {"Host": host or address.netloc}
+    connection.request("GET", f"{path}?{urlencode(arguments)}", headers=headers)
+    return connection.getresponse()
+
+
+def messages(url, view, **arguments):
+    return [json.loads(line) for line in get(url, f"/panels/{view}", **arguments) if line.strip()]
+
+
+def shown(url, view, **arguments):
+    """The words of a view's results and errors, without its form or its Python."""
+    parts = (
+        each.get("error") or each.get("panel", "") for each in messages(url, view, **arguments)
+    )
+    kept = " ".join(part for part in parts if not re.search('id="(form|python)"', part))
+    return html.unescape(re.sub("<[^>]*>", " ", kept))

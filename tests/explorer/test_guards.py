@@ -1,7 +1,5 @@
 """What the explorer's server refuses, and what its SQL cannot do."""
 
-import html
-import json
 import os
 import re
 import shutil
@@ -9,41 +7,18 @@ import signal
 import socket
 import subprocess
 import sys
-from http.client import HTTPConnection
-from urllib.parse import parse_qs, urlencode, urlsplit
+from urllib.parse import urlsplit
 
 import buckets
 import numpy as np
 import psutil
 import pytest
+from browsing import get, messages, shown
 
 import fcdb
 from fcdb.explorer import workers
 
 pytestmark = pytest.mark.slow
-
-
-def get(url, path, host=None, **arguments):
-    """Request a path of the explorer at `url`, with its token unless another is given."""
-    address = urlsplit(url)
-    arguments = {"token": parse_qs(address.query)["token"][0]} | arguments
-    connection = HTTPConnection(address.netloc, timeout=100)
-    headers = {"Host": host or address.netloc}
-    connection.request("GET", f"{path}?{urlencode(arguments)}", headers=headers)
-    return connection.getresponse()
-
-
-def messages(url, view, **arguments):
-    return [json.loads(line) for line in get(url, f"/panels/{view}", **arguments) if line.strip()]
-
-
-def shown(url, view, **arguments):
-    """The words of a view's results and errors, without its form or its Python."""
-    parts = (
-        each.get("error") or each.get("panel", "") for each in messages(url, view, **arguments)
-    )
-    kept = " ".join(part for part in parts if not re.search('id="(form|python)"', part))
-    return html.unescape(re.sub("<[^>]*>", " ", kept))
 
 
 def test_every_address_needs_the_token_and_a_local_host(explorer):

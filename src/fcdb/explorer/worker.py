@@ -83,8 +83,9 @@ def _warm_up(db: Database) -> None:
         TEMPLATES.get_template(name)
     render(Curves("", "", []), "")
     for name in db.experiments[:N_REHEARSED] if isinstance(db.path, Path) else ():
-        with suppress(FcdbError), warnings.catch_warnings(action="ignore"):
-            _rehearse(db, name)  # The views say what is wrong with an experiment.
+        # A view reports its own error when it is opened, and must not stop the whole explorer.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            _rehearse(db, name)
     # Otherwise the collector runs many times in each view, and goes through what the imports made.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -33,7 +33,8 @@ def show(page: Page) -> None:
             ]
             outdated = [table for table, state in states.items() if state != "current"]
             advice = renewal_commands(exp.folder, outdated) if outdated else None
-            makers = (TABLES[kind.tables[0]] for kind in KINDS if kind.tables[0] not in states)
+            mains = (kind.tables[0] for kind in KINDS if kind.tables)
+            makers = (TABLES[table] for table in mains if table not in states)
             missing = [table.made_by for table in makers if table.made_by != "fcdb ingest"]
             saes = {k: f.name for k, f in families_of(exp).items() if f.group == FEATURE}
             add(
