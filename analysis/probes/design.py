@@ -36,7 +36,8 @@ from fcdb.queries.responses import without_options
 
 MAX_CLASSES = 100
 MIN_CLASS_GROUPS = 2
-_ANSWER_LINK = "link_answers"
+# Swapping the labels of all n groups changes no score, so p is about 2 / 2**n at the least.
+MIN_SWAPPED_GROUPS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,8 @@ class Design:
     folds: Array
     """The fold that holds each row out. It is -1 for a test row whose group has no training row."""
     is_test: Array
+    answer_groups: Array
+    """The groups of rows that share answer tokens. It is -1 for a row that they do not group."""
     notes: list[str]
 
     @classmethod
@@ -77,8 +80,6 @@ class Design:
         if of_tokens:
             train = _drop_repeated_contexts(train, seed, notes)
             test = None if test is None else _drop_seen_contexts(test, train, seed, notes)
-        train = _link_by_answers(train, "training", notes)
-        test = None if test is None else _link_by_answers(test, "test", notes)
         if task == "classification":
             train = _drop_rare_classes(train, of_tokens, notes)
         target = Target.of(train["label"], task)
@@ -89,7 +90,7 @@ class Design:
             raise NotApplicableError("The column has only one value in these rows. Choose others.")
         rows = pd.concat(parts, ignore_index=True)
         labels, is_test = rows["label"].to_numpy(), rows["is_test"].to_numpy()
-        groups = _groups(rows, of_tokens)
+        groups, answer_groups = _with_answer_groups(rows, of_tokens, notes)
         folds = _folds(groups, is_test, seed)
         if n_shared := np.count_nonzero(folds[is_test] != NO_FOLD):
             notes.append(
@@ -102,7 +103,7 @@ class Design:
                 f"One fold holds every row of {listing(unsplit)}, which lowers the score. "
                 "Another `--seed` may spread them."
             )
-        return cls(rows, target, labels, groups, folds, is_test, notes)
+        return cls(rows, target, labels, groups, folds, is_test, answer_groups, notes)
 
     @property
     def scored(self) -> Array:
@@ -145,8 +146,8 @@ class Design:
             texts = connected_groups(queries, rows["whole"].to_numpy())
             groups = connected_groups(texts, self.groups[rows.index])
             labels, levels = self.labels[rows.index], [groups, texts, queries, runs]
-            if _ANSWER_LINK in rows and rows[_ANSWER_LINK].notna().all():
-                permuted = [swapped_labels(labels, groups, n_permutations, rng) for _ in kinds]
+            if (swapped := self.answer_groups[rows.index]).min() >= 0:
+                permuted = [swapped_labels(labels, swapped, n_permutations, rng) for _ in kinds]
             else:
                 permuted = [permuted_labels(labels, levels, n_permutations, rng, k) for k in kinds]
             parts.append(np.vstack([labels, *permuted]))
@@ -168,27 +169,49 @@ def _groups(rows: pd.DataFrame, of_tokens: bool) -> Array:
     return connected_groups(*(cells.to_numpy() for _, cells in links.items()))
 
 
-def _link_by_answers(rows: pd.DataFrame, side: str, notes: list[str]) -> pd.DataFrame:
-    """Link the queries that share an answer token, if the label tells a query's two answers apart.
+def _with_answer_groups(
+    rows: pd.DataFrame, of_tokens: bool, notes: list[str]
+) -> tuple[Array, Array]:
+    """Return the `groups` and `answer_groups` of a `Design`.
 
-    Otherwise a probe learns how often each word is right. That inflates its score where some words
-    usually are, and pushes it below chance where the words are balanced. Answers that link too many
-    queries, as yes and no do, are left unlinked. `side` says which experiment has these rows.
+    If the label tells a query's answers apart, queries that share an answer token are one group.
+    Otherwise a probe learns how often each word is right, which inflates its score where some words
+    usually are, and pushes it below chance where the words are balanced. Answers that would leave
+    too few groups, as yes and no do, link nothing.
     """
-    answers = rows.filter(regex=f"^{ANSWER_PREFIX}")
-    if answers.empty or rows["label"].nunique() != 2:
-        return rows
-    if rows["query_id"].is_unique or rows.duplicated(["query_id", "label"]).any():
-        return rows
-    tokens = answers.to_numpy(float, na_value=np.nan)
-    groups = connected_groups(_groups(rows, of_tokens=False), tokens)
-    if not are_enough_groups(groups):
+    groups, is_test = _groups(rows, of_tokens), rows["is_test"].to_numpy()
+    tokens = rows.filter(regex=f"^{ANSWER_PREFIX}").to_numpy(float, na_value=np.nan)
+    is_paired = np.full(len(rows), False)
+    for side in (~is_test, is_test):
+        is_paired[side] = not np.isnan(tokens[side]).all() and _labels_pairs(rows[side])
+    if not is_paired.any():
+        return groups, np.full(len(rows), -1)
+    # The second choice is for a test experiment whose answers would join the training groups.
+    for is_linked in (is_paired, is_paired & ~is_test, np.full(len(rows), False)):
+        links = np.where(is_linked[:, None], tokens, np.nan)
+        joined = connected_groups(groups, links)
+        if joined[~is_test].max() == groups[~is_test].max() or are_enough_groups(joined[~is_test]):
+            break
+    if (is_linked != is_paired).any():
         notes.append(
-            f"Answer tokens link too many of the {side} queries to keep them in one fold, so "
-            "compare the score with the baseline, and not with chance."
+            "Answer tokens link too many queries to hold each answer out of training, so compare "
+            "the score with the baseline, and not with chance."
         )
-        return rows
-    return rows.assign(**{_ANSWER_LINK: [f"{side} {group}" for group in groups]})
+    # The user's `groups` only keep rows in one fold, and are often too few to swap.
+    finest = _groups(rows.drop(columns=rows.filter(regex="^link_by_").columns), of_tokens)
+    answer_groups = np.where(is_linked, connected_groups(finest, links), -1)
+    if 0 < (n := len(np.unique(answer_groups[is_linked]))) < MIN_SWAPPED_GROUPS:
+        notes.append(
+            f"Answer tokens link the queries into {n} groups, so even a perfect probe has a p of "
+            f"about {2 / 2**n:.2g}. Add queries with other answers."
+        )
+    return joined, answer_groups
+
+
+def _labels_pairs(rows: pd.DataFrame) -> bool:
+    """Return whether there are two labels, and at least half of the queries have both."""
+    n_labels = rows.groupby("query_id")["label"].nunique()
+    return bool(rows["label"].nunique() == 2 and (n_labels == 2).mean() >= 0.5)
 
 
 def _folds(groups: Array, is_test: Array, seed: int) -> Array:

@@ -236,7 +236,7 @@ def labelled_rows(
         if _is_study_column(folder, n)
     }
     hints = hints_for(manifest.settings.kind)
-    if base == "runs" and "run" in label.keys:
+    if "run" in label.keys and not is_of_tokens:
         answers = (name for name in hints.answer_columns if _is_study_column(folder, name))
         cells |= {ANSWER_PREFIX + name: f"queries.{name}" for name in answers}
     params: dict[str, Any] = {"runs": _chosen_runs(tables, label, runs, hints, is_test)}

@@ -187,7 +187,9 @@ def _counts(folder: ExperimentFolder, source: "ModelSource") -> dict[str, int]:
     if folder.run_labels().keys() >= {*GRADES.names}:
         grades = folder.runs(committed, GRADES.names).to_pydict().values()
         kinds = Counter(
-            {True: "correct", False: "incorrect"}.get(correct, "refused" if refused else "ungraded")
+            "refused"
+            if refused and not correct
+            else {True: "correct", False: "incorrect"}.get(correct, "ungraded")
             for correct, refused in zip(*grades, strict=True)
         )
         return {"correct": 0, "incorrect": 0, "refused": 0} | kinds

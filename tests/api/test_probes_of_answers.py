@@ -87,3 +87,35 @@ def test_two_answers_for_every_query_are_split_by_query_with_a_note(db, llama, w
 def test_a_column_of_queries_is_not_grouped_by_their_answers(db, llama, words):
     exp = ingest(db, llama, pairs(words))
     assert exp.probe("pair", run=["correct", "incorrect"], **QUIET).n_groups == 48
+
+
+def test_tokens_and_labels_with_a_tie_are_grouped_by_their_answers_too(db, llama, words):
+    exp = ingest(db, llama, pairs(words))
+    judged = """SELECT query_id, run, run = 'correct' OR query_id = 'q000' AS judge
+                FROM runs WHERE run LIKE '%correct'"""
+    exp.annotate(exp.sql(judged).df(), quiet=True)
+    for column, where in (("judge", None), ("run", "segment = 'answer'")):
+        result = exp.probe(column, where=where, **QUIET)
+        assert result.n_groups == 12 and result.score < 0.8
+
+
+def test_a_test_experiments_answers_are_held_out_unless_they_join_every_group(db, llama, words):
+    exp = ingest(db, llama, rows := pairs(words))
+    alone = exp.probe("run", **QUIET).score.item()
+    reworded = ingest(db, llama, [row | dict(prompt=f"A {row['prompt']}") for row in rows], "same")
+    result = exp.probe("run", test=reworded, **QUIET)
+    assert result.score == result.train_score == alone < 0.8
+
+    moved = [rows[4 * (n % 11)] | dict(id=r["id"], prompt=r["prompt"]) for n, r in enumerate(rows)]
+    result = exp.probe("run", test=ingest(db, llama, moved, "crossed"), **QUIET)
+    assert result.train_score == alone and "compare the score with the baseline" in result.notes[0]
+
+
+def test_coarse_groups_keep_the_power_that_few_answers_lack(db, llama, words):
+    rows = pairs(words, endings=(f" {words[-1]}", f" {words[-2]}"))
+    exp = ingest(db, llama, [row | dict(third=row["pair"] % 3) for row in rows])
+    result = exp.probe("run", readout="end", groups="third", **QUIET)
+    assert result.p <= 0.05 and (result.n_groups, result.notes) == (3, [])
+    result = exp.probe("run", readout="end", where="pair < 5", save=False, permutations=999)
+    assert result.p.item() == pytest.approx(2 / 2**5, abs=0.02)
+    assert "5 groups, so even a perfect probe" in result.notes[0]

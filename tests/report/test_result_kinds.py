@@ -116,7 +116,7 @@ def test_responses_are_counted_by_their_current_grades(db, llama_folder, monkeyp
     options = dict(template="raw", samples=3, with_greedy=True, max_new_tokens=9, stop="e")
     exp = db.generate(llama_folder, questions, name="own", quiet=True, **options)
     grades = exp.sql("SELECT query_id, run, n_generated % 2 = 0 AS correct FROM responses").df()
-    exp.annotate(grades, replace=True, quiet=True)
+    exp.annotate(grades.assign(is_refusal=False), replace=True, quiet=True)
     page, rows = db.report(quiet=True), exp.sql("FROM responses").df()
 
     rows["is_cut"], rows["is_sampled"] = rows.finish_reason == "length", rows.run != "text"
@@ -135,3 +135,9 @@ def test_responses_are_counted_by_their_current_grades(db, llama_folder, monkeyp
         f"Of {len(sampled)} sampled responses, {sampled.correct.sum()} are graded correct, and "
         f"{sampled.is_cut.sum()} reach the length limit."
     ) in first_screen(page)
+
+    refusal = dict(id=rows.query_id[0], run="text", correct=False, is_refusal=True)
+    exp.annotate([refusal], replace=True, quiet=True)
+    table = pd.read_csv(db.report(quiet=True).parent / "tables/responses.csv")
+    assert list(table.query("grade == 'refused'").n) == [1]
+    assert db.generate(llama_folder, questions, name="own", **options).counts["refused"] == 1

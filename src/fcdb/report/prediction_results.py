@@ -79,16 +79,16 @@ DIVERGENCES = ResultKind(
 
 # Generated responses
 
-# A user can replace the grades, with values of any type.
+# Lengths fall into at most 40 bins.
 _RESPONSES = """
+    WITH bins AS (SELECT max(n_generated) // 40 + 1 AS width FROM responses)
     SELECT CASE WHEN temperature IS NULL THEN 'greedy' ELSE 'sampled' END AS result,
-           CASE WHEN TRY_CAST(correct AS BOOLEAN) THEN 'correct'
-                WHEN NOT TRY_CAST(correct AS BOOLEAN) THEN 'incorrect'
-                WHEN TRY_CAST(is_refusal AS BOOLEAN) THEN 'refused' ELSE 'ungraded' END AS grade,
-           (2 ** floor(log2(greatest(n_generated, 1))))::BIGINT AS length, count(*) AS n,
+           CASE WHEN correct THEN 'correct' WHEN is_refusal THEN 'refused'
+                WHEN NOT correct THEN 'incorrect' ELSE 'ungraded' END AS grade,
+           n_generated // width * width AS length, count(*) AS n,
            sum(n_generated) AS n_tokens, count(*) FILTER (finish_reason = 'length') AS n_cut,
            sum(sum_logprob) AS logprob
-    FROM responses WHERE finish_reason IS NOT NULL GROUP BY ALL ORDER BY ALL"""
+    FROM responses, bins WHERE finish_reason IS NOT NULL GROUP BY ALL ORDER BY ALL"""
 _GRADE_COLOURS = {"correct": BLUE, "incorrect": VERMILLION, "refused": ORANGE, "ungraded": GREY}
 
 
@@ -97,13 +97,13 @@ def _has_responses(results: Results) -> bool:
 
 
 def _response_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
-    counts = rows.pivot(index="length", columns="grade", values="n").fillna(0)
+    shares = rows.pivot(index="length", columns="grade", values="n").fillna(0) / rows["n"].sum()
     lines = [
-        Series(grade, own.rename("value").reset_index(), _GRADE_COLOURS[grade], "-o")
-        for grade, own in counts.items()
+        Series(grade, own.rename("value").reset_index(), _GRADE_COLOURS[grade], "o")
+        for grade, own in shares.items()
     ]
     title = f"{label.capitalize()} responses by length"
-    return {"": Curves(title, "Responses", lines, 0, "length", "New tokens")}
+    return {"": Curves(title, "Share of responses", lines, 0, "length", "New tokens")}
 
 
 def _by_grade(rows: pd.DataFrame) -> pd.DataFrame:
@@ -135,7 +135,7 @@ GENERATED = ResultKind(
     is_stored=_has_responses,
     read=lambda results: results.sql(_RESPONSES),
     charts=_response_charts,
-    caption="Each point counts the responses from its length up to twice that.",
+    caption="If a response has 40 tokens or more, lengths are rounded down into equal bins.",
     sentence=_response_sentence,
     listed=_by_grade,
     columns={
