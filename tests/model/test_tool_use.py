@@ -161,7 +161,7 @@ SOURCES = {
     "frame": lambda rows, _: pd.DataFrame(rows),
     "frame of parquet": lambda *given: pd.read_parquet(as_parquet(*given)),
     "arrow": lambda rows, _: pa.Table.from_pylist(rows),
-    "relation": lambda *given: duckdb.connect().read_parquet(str(as_parquet(*given))),
+    "relation": lambda *given: duckdb.read_parquet(str(as_parquet(*given))),
     "dataset": lambda rows, _: datasets.Dataset.from_list(rows),
     "iterable dataset": lambda rows, _: datasets.Dataset.from_list(rows).to_iterable_dataset(),
     "loaded dataset": loaded_dataset,
@@ -171,6 +171,8 @@ SOURCES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_format_gives_the_same_tokens(ingest, qwen, tmp_path, source):
+    if source not in ("jsonl", "csv", "frame") and pa.array([{"b": 0, "a": 0}]).type[0].name == "a":
+        pytest.skip("This pyarrow sorts the keys of a dict, before fcdb gets the rows.")
     exp = ingest(SOURCES[source](ROWS, tmp_path), qwen)
     assert stored_ids(exp) == [rendered(qwen, row) for row in ROWS]
 

@@ -51,6 +51,7 @@ EXCEPTIONS = {
     "ingest/appending.py": {"control"},
     # The grades of generated responses.
     "generation.py": {*ANSWERS, "responses"},
+    "report/prediction_results.py": {*ANSWERS, "responses"},
     "operations/load_probe.py": {"correct"},
     "store/sql_views.py": {"responses"},
     # The early-warning study reads the grades, and tests the paper's probe on them.

@@ -89,7 +89,12 @@ _RESPONSES = """
            sum(n_generated) AS n_tokens, count(*) FILTER (finish_reason = 'length') AS n_cut,
            sum(sum_logprob) AS logprob
     FROM responses, bins WHERE finish_reason IS NOT NULL GROUP BY ALL ORDER BY ALL"""
-_GRADE_COLOURS = {"correct": BLUE, "incorrect": VERMILLION, "refused": ORANGE, "ungraded": GREY}
+_GRADE_MARKS = {
+    "correct": (BLUE, "o"),
+    "incorrect": (VERMILLION, "x"),
+    "refused": (ORANGE, "v"),
+    "ungraded": (GREY, "o"),
+}
 
 
 def _has_responses(results: Results) -> bool:
@@ -99,7 +104,7 @@ def _has_responses(results: Results) -> bool:
 def _response_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
     shares = rows.pivot(index="length", columns="grade", values="n").fillna(0) / rows["n"].sum()
     lines = [
-        Series(grade, own.rename("value").reset_index(), _GRADE_COLOURS[grade], "o")
+        Series(grade, own.rename("value").reset_index(), *_GRADE_MARKS[grade])
         for grade, own in shares.items()
     ]
     title = f"{label.capitalize()} responses by length"
