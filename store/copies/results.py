@@ -77,8 +77,9 @@ def update_results(
                 if not _supersedes(file, there, target, staleness.is_stale_file(source, file)):
                     continue
                 if _is_another_result(file, there):
-                    displaced.append(there)
+                    displaced += [there, *_orphaned_by(there, files, target)]
             due[key] = file
+    displaced = list(dict.fromkeys(displaced))
     places = [target.path / key for key in due]
     is_replacement = bool(displaced) or any(place.exists() for place in places)
     kept = [set_aside(file, keep=True) for file in displaced]
@@ -154,6 +155,22 @@ def _is_another_result(file: Location, there: Location) -> bool:
     if record is None or other is None:
         return True
     return "part" in other.parameters and record.parameters != other.parameters
+
+
+def _orphaned_by(
+    there: Location, files: dict[str, Location], target: ExperimentFolder
+) -> Iterator[Location]:
+    """Yield the other files of the copy's result `there` that the source's `files` lack.
+
+    They would describe the old result beside the new one, as a probe's baselines would if the
+    source has fitted it again without any.
+    """
+    table, record = TABLES.get(there.parent.name), provenance_of(there)
+    if table and record and "part" in record.parameters:
+        for other in (other for other in TABLES.values() if other.made_by == table.made_by):
+            key = f"results/{other.name}/{there.name}"
+            if key not in files and (file := target.path / key).exists() and provenance_of(file):
+                yield file
 
 
 def _are_equal(file: Location, other: Location) -> bool:

@@ -92,7 +92,7 @@ def use_in_every_way(db, model, tokenizer=None, sweeps=SWEEPS[:2], **device):
             exp.patch(**sweep, **given)
         exp.circuit(steps=1, sizes=[30], **given)
         exp.steer(VECTOR, 1, 2, generate=3, tokenizer=tokenizer, name="edit", **given)
-        exp.intervene(EDITS, **given)
+        exp.intervene(EDITS[:2], **given)  # A parallel block has no `resid_mid`.
         db.generate(model, TEXTS, tokenizer=tokenizer, name="free", max_new_tokens=3, **device)
     assert re.findall(r"^Runner +([\w ]+):", said.getvalue(), re.M) == ["tree"] * (len(sweeps) + 5)
     generated = db["free"].sql("select query_id, position, token_id from tokens order by all").df()

@@ -7,6 +7,7 @@ from itertools import count
 import first_release
 import numpy as np
 import pandas as pd
+import planted
 import pytest
 import scanned
 import tiny
@@ -169,6 +170,23 @@ def test_an_update_loses_no_work_done_in_the_copy(light, tmp_path, monkeypatch):
     assert twin.sql("SELECT note FROM notes").fetchall() == [("ab",)]
     [kept] = twin.path.glob("results/notes/*set-aside*")
     assert pd.read_parquet(kept).note.tolist() == ["bc"]
+
+
+def test_an_update_leaves_no_file_of_a_replaced_result_beside_the_new_one(db, tmp_path):
+    states = np.random.default_rng(0).normal(size=(40, 1, 4))
+    source = planted.imported(db, states, y=np.arange(40) % 2, size=states[:, 0, 0])
+    source.probe("y", baseline="size", **planted.QUICK)
+    twin = source.copy_to(tmp_path / "to", **QUIET)
+    twin.probe("y", baseline="size", name="mine", **planted.QUICK)
+    source.probe("y", where="ordinal < 30", replace=True, **planted.QUICK)
+
+    with pytest.warns(UserWarning, match="another version"):
+        source.copy_to(tmp_path / "to", **QUIET)
+    scores = twin.sql("SELECT probe, n FROM column_probes ORDER BY probe").fetchall()
+    assert scores == [("mine", 40), ("y", 30)]
+    assert twin.sql("SELECT DISTINCT probe FROM probe_baselines").fetchall() == [("mine",)]
+    [kept] = twin.path.glob("results/probe_baselines/*set-aside*")
+    assert set(pd.read_parquet(kept).probe) == {"y"}
 
 
 def test_a_transfer_is_current_once_both_are_copied(transferred, tmp_path, capsys):
