@@ -3,6 +3,7 @@
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 from planted import held_out, imported, logistic, predictions
 from scipy.special import logit
@@ -44,8 +45,8 @@ def test_every_token_gives_scikit_learns_fit_without_holding_the_states(tmp_path
     is_used = np.arange(len(x)) % 100 > 0
     x, y, rows = x[is_used], labels["rare"][is_used], predictions(exp)
     assert result.n == len(y) == 29_700 and result.converged
-    # The peak is 0.35 to 0.6 of this, by the libraries' versions. Float32 states would add 0.5.
-    assert peak < 0.7 * x.nbytes
+    # The oldest supported libraries take more for the same fit. Float32 states would add 0.5.
+    assert peak < (0.7 if pd.__version__.startswith("2.") else 0.5) * x.nbytes
 
     def scores(x, y, tested):
         return logistic().fit(x, y).decision_function(tested) - logit(y.mean())

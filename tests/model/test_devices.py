@@ -80,7 +80,11 @@ def table(exp, name):
     return exp.sql(f"{RESULTS[name]} order by all").df()
 
 
-def use_in_every_way(db, model, tokenizer=None, sweeps=SWEEPS[:2], **device):
+def edits_of(family):
+    return EDITS[:2] if family == "gpt_neox" else EDITS  # Its parallel blocks have no `resid_mid`.
+
+
+def use_in_every_way(db, model, tokenizer=None, sweeps=SWEEPS[:2], edits=EDITS, **device):
     """Ingest, patch, find a circuit, steer, intervene and generate. Return the results, by name.
 
     Each step must say that it uses the tree runner.
@@ -92,7 +96,7 @@ def use_in_every_way(db, model, tokenizer=None, sweeps=SWEEPS[:2], **device):
             exp.patch(**sweep, **given)
         exp.circuit(steps=1, sizes=[30], **given)
         exp.steer(VECTOR, 1, 2, generate=3, tokenizer=tokenizer, name="edit", **given)
-        exp.intervene(EDITS[:2], **given)  # A parallel block has no `resid_mid`.
+        exp.intervene(edits, **given)
         db.generate(model, TEXTS, tokenizer=tokenizer, name="free", max_new_tokens=3, **device)
     assert re.findall(r"^Runner +([\w ]+):", said.getvalue(), re.M) == ["tree"] * (len(sweeps) + 5)
     generated = db["free"].sql("select query_id, position, token_id from tokens order by all").df()
@@ -130,7 +134,8 @@ def on_cpu(tmp_path_factory, saved):
     @cache
     def results(family="llama", n_sweeps=2):
         db = fcdb.open(tmp_path_factory.mktemp("cpu") / "db")
-        return use_in_every_way(db, saved(family), sweeps=SWEEPS[:n_sweeps], device="cpu")
+        options = dict(sweeps=SWEEPS[:n_sweeps], edits=edits_of(family), device="cpu")
+        return use_in_every_way(db, saved(family), **options)
 
     return results
 
@@ -150,7 +155,7 @@ def exhaustive(*values):
 )
 def test_one_gpu_gives_the_cpus_results(db, saved, on_cpu, family):
     with PretendGpus(1) as gpus:
-        results = use_in_every_way(db, saved(family), sweeps=SWEEPS)
+        results = use_in_every_way(db, saved(family), sweeps=SWEEPS, edits=edits_of(family))
     assert all(gpus.peak.values())
     assert_same_results(results, on_cpu(family, len(SWEEPS)))
     tokenizer = tiny.make_tokenizer(family in tiny.SENTENCEPIECE)

@@ -171,7 +171,8 @@ SOURCES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_format_gives_the_same_tokens(ingest, qwen, tmp_path, source):
-    if source not in ("jsonl", "csv", "frame") and pa.array([{"b": 0, "a": 0}]).type[0].name == "a":
+    keeps_order = source in ("jsonl", "csv", "frame", "loaded dataset", "saved dataset")
+    if not keeps_order and pa.array([{"b": 0, "a": 0}]).type[0].name == "a":
         pytest.skip("This pyarrow sorts the keys of a dict, before fcdb gets the rows.")
     exp = ingest(SOURCES[source](ROWS, tmp_path), qwen)
     assert stored_ids(exp) == [rendered(qwen, row) for row in ROWS]
