@@ -21,7 +21,7 @@ class StudyHints:
     run_condition: str = "true"
     """A SQL condition that selects the queries that a probe of the column `run` uses."""
     answer_columns: Sequence[str] = ()
-    """The columns of `queries` with the first token of each answer, by which folds are split."""
+    """The columns of `queries` with each answer's first token, so that folds can hold it out."""
 
 
 # By kind of experiment. Defining a study adds its own.

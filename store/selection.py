@@ -14,8 +14,8 @@ from fcdb.errors import NotFoundError
 from fcdb.store.arrays import Activations
 from fcdb.store.folder import ExperimentFolder
 from fcdb.store.layout import Indices, ranges
-from fcdb.store.parquet import QUERIES, TOKEN_LISTS
-from fcdb.store.plan import offset_columns, rows_in
+from fcdb.store.parquet import QUERIES, RESPONSE_PREFIX, TOKEN_LISTS
+from fcdb.store.plan import common_types, offset_columns, rows_in
 from fcdb.store.token_scan import token_lists
 
 # Ranges of token positions, as arrays of their runs' row numbers, their starts and their stops.
@@ -167,6 +167,11 @@ class Selection:
 def empty_columns(folder: ExperimentFolder) -> frozenset[str]:
     """Return the columns of `queries` in which every value is NULL."""
     return frozenset.intersection(*(footer.empty for footer in folder.query_footers()))
+
+
+def has_responses(folder: ExperimentFolder) -> bool:
+    """Return whether `runs` has the columns in which `generate` describes its responses."""
+    return RESPONSE_PREFIX + "finish_reason" in common_types(folder.table_files("runs"))
 
 
 def coordinate_columns(folder: ExperimentFolder) -> list[str]:

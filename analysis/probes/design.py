@@ -36,7 +36,7 @@ from fcdb.queries.responses import without_options
 
 MAX_CLASSES = 100
 MIN_CLASS_GROUPS = 2
-# Swapping the labels of all n groups changes no score, so p is about 2 / 2**n at the least.
+# With n groups, 2 of the 2**n label swaps give the true score, so fewer cannot reach p = 0.05.
 MIN_SWAPPED_GROUPS = 6
 
 
@@ -58,7 +58,7 @@ class Design:
     """The fold that holds each row out. It is -1 for a test row whose group has no training row."""
     is_test: Array
     answer_groups: Array
-    """The groups of rows that share answer tokens. It is -1 for a row that they do not group."""
+    """Each row's group by shared answer tokens, or -1 if its experiment has no such groups."""
     notes: list[str]
 
     @classmethod
@@ -174,44 +174,55 @@ def _with_answer_groups(
 ) -> tuple[Array, Array]:
     """Return the `groups` and `answer_groups` of a `Design`.
 
-    If the label tells a query's answers apart, queries that share an answer token are one group.
-    Otherwise a probe learns how often each word is right, which inflates its score where some words
-    usually are, and pushes it below chance where the words are balanced. Answers that would leave
-    too few groups, as yes and no do, link nothing.
+    If the label tells a query's answers apart, queries that share an answer token are one group. A
+    probe that saw a word in training would learn how often that word is right. This inflates its
+    score if some words are usually right, and pushes it below chance if the words are balanced.
     """
     groups, is_test = _groups(rows, of_tokens), rows["is_test"].to_numpy()
-    tokens = rows.filter(regex=f"^{ANSWER_PREFIX}").to_numpy(float, na_value=np.nan)
-    is_paired = np.full(len(rows), False)
+    tokens = rows.filter(regex=f"^{ANSWER_PREFIX}").to_numpy(float, na_value=np.nan, copy=True)
     for side in (~is_test, is_test):
-        is_paired[side] = not np.isnan(tokens[side]).all() and _labels_pairs(rows[side])
-    if not is_paired.any():
+        if tokens.size and not _label_separates_answers(rows[side]):
+            tokens[side] = np.nan
+    if np.isnan(tokens).all():
         return groups, np.full(len(rows), -1)
-    # The second choice is for a test experiment whose answers would join the training groups.
-    for is_linked in (is_paired, is_paired & ~is_test, np.full(len(rows), False)):
-        links = np.where(is_linked[:, None], tokens, np.nan)
-        joined = connected_groups(groups, links)
-        if joined[~is_test].max() == groups[~is_test].max() or are_enough_groups(joined[~is_test]):
-            break
-    if (is_linked != is_paired).any():
+    links = _usable_links(tokens, groups, is_test)
+    if not np.array_equal(links, tokens, equal_nan=True):
         notes.append(
-            "Answer tokens link too many queries to hold each answer out of training, so compare "
+            "Too many queries share answer tokens to hold those words out of training, so compare "
             "the score with the baseline, and not with chance."
         )
     # The user's `groups` only keep rows in one fold, and are often too few to swap.
     finest = _groups(rows.drop(columns=rows.filter(regex="^link_by_").columns), of_tokens)
-    answer_groups = np.where(is_linked, connected_groups(finest, links), -1)
-    if 0 < (n := len(np.unique(answer_groups[is_linked]))) < MIN_SWAPPED_GROUPS:
+    answer_groups = connected_groups(finest, links)
+    for side in (~is_test, is_test):
+        if np.isnan(links[side]).all():
+            answer_groups[side] = -1
+    n_groups = len(np.unique(answer_groups[answer_groups >= 0]))
+    if 0 < n_groups < MIN_SWAPPED_GROUPS:
         notes.append(
-            f"Answer tokens link the queries into {n} groups, so even a perfect probe has a p of "
-            f"about {2 / 2**n:.2g}. Add queries with other answers."
+            f"Answer tokens link the queries into {n_groups} groups, so even a perfect probe has a "
+            f"p of about {2 / 2**n_groups:.2g}. Add queries with other answers."
         )
-    return joined, answer_groups
+    return connected_groups(groups, links), answer_groups
 
 
-def _labels_pairs(rows: pd.DataFrame) -> bool:
+def _label_separates_answers(rows: pd.DataFrame) -> bool:
     """Return whether there are two labels, and at least half of the queries have both."""
     n_labels = rows.groupby("query_id")["label"].nunique()
     return bool(rows["label"].nunique() == 2 and (n_labels == 2).mean() >= 0.5)
+
+
+def _usable_links(tokens: Array, groups: Array, is_test: Array) -> Array:
+    """Return the answer `tokens` (row, answer), with NaN for any that would leave too few groups.
+
+    All are kept if the training rows still fill the folds, or if none of their groups is merged.
+    Failing that, the test experiment's tokens are dropped, and then all, as for yes and no answers.
+    """
+    for links in (tokens, np.where(is_test[:, None], np.nan, tokens)):
+        trained = connected_groups(groups, links)[~is_test]
+        if trained.max() == groups[~is_test].max() or are_enough_groups(trained):
+            return links
+    return np.full_like(tokens, np.nan)
 
 
 def _folds(groups: Array, is_test: Array, seed: int) -> Array:

@@ -16,6 +16,7 @@ from fcdb.store.folder import ExperimentFolder
 from fcdb.store.manifest import needs_causal_model
 from fcdb.store.parquet import GRADES, RESPONSE_PREFIX
 from fcdb.store.plan import common_types
+from fcdb.store.selection import has_responses
 from fcdb.studies.built_in import BUILT_IN
 from fcdb.studies.continuations import GREEDY_RUN, SAMPLE, Continuations
 from fcdb.terminal import Reporter
@@ -179,6 +180,15 @@ def _require_same_decoding(folder: ExperimentFolder, study: Continuations, runs:
             )
 
 
+def _grade(is_correct: bool | None, is_refusal: bool | None) -> str:
+    """Name a response's grade. A refusal counts as one unless it is also marked correct."""
+    if is_correct:
+        return "correct"
+    if is_refusal:
+        return "refused"
+    return "ungraded" if is_correct is None else "incorrect"
+
+
 def _counts(folder: ExperimentFolder, source: "ModelSource") -> dict[str, int]:
     """Return the number of stored responses with each grade, or else by how they ended."""
     from fcdb.model.sampling import stop_tokens
@@ -186,14 +196,10 @@ def _counts(folder: ExperimentFolder, source: "ModelSource") -> dict[str, int]:
     committed = folder.committed()
     if folder.run_labels().keys() >= {*GRADES.names}:
         grades = folder.runs(committed, GRADES.names).to_pydict().values()
-        kinds = Counter(
-            "refused"
-            if refused and not correct
-            else {True: "correct", False: "incorrect"}.get(correct, "ungraded")
-            for correct, refused in zip(*grades, strict=True)
-        )
+        kinds = Counter(map(_grade, *grades))
         return {"correct": 0, "incorrect": 0, "refused": 0} | kinds
-    if (column := RESPONSE_PREFIX + "finish_reason") in common_types(folder.table_files("runs")):
+    if has_responses(folder):
+        column = RESPONSE_PREFIX + "finish_reason"
         reasons = folder.runs(committed, [column])[column].to_pylist()
     else:
         reasons = [None] * len(folder.runs(committed, ["run"]))

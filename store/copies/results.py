@@ -160,10 +160,10 @@ def _is_another_result(file: Location, there: Location) -> bool:
 def _orphaned_by(
     there: Location, files: dict[str, Location], target: ExperimentFolder
 ) -> Iterator[Location]:
-    """Yield the other files of the copy's result `there` that the source's `files` lack.
+    """Yield the copy's files that belong to the same result as `there`, but are not in `files`.
 
-    They would describe the old result beside the new one, as a probe's baselines would if the
-    source has fitted it again without any.
+    `there` is about to be replaced, and nothing from the source would replace these. For example, a
+    probe that was fitted again without baselines would keep its old rows in `probe_baselines`.
     """
     table, record = TABLES.get(there.parent.name), provenance_of(there)
     if table and record and "part" in record.parameters:

@@ -137,8 +137,7 @@ def copy_to(
 
     - Results and patches that only the copy has are kept.
     - If the copy has another version of a saved table or a named result, the source's is taken. The
-      other is kept as files, whose names are printed. That includes its rows in any table for which
-      the source's version has none, such as a probe's baselines.
+      copy's version is moved out of all its tables, to files whose names are printed.
     - If each was ingested into separately, the update is refused and changes nothing.
     - If the copy has other layers or sites than you ask for, the update is refused, unless the copy
       has all of those and lacks only results.

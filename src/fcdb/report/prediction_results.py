@@ -9,8 +9,7 @@ from fcdb.report.result_charts import comparison_chart
 from fcdb.report.result_kinds import Charts, ResultKind, every_row, query
 from fcdb.report.results import Results
 from fcdb.report.style import BLUE, GREY, ORANGE, VERMILLION, literal
-from fcdb.store.parquet import RESPONSE_PREFIX
-from fcdb.store.plan import common_types
+from fcdb.store.selection import has_responses
 
 # Predictions and divergences, by position
 
@@ -97,10 +96,6 @@ _GRADE_MARKS = {
 }
 
 
-def _has_responses(results: Results) -> bool:
-    return RESPONSE_PREFIX + "finish_reason" in common_types(results.folder.table_files("runs"))
-
-
 def _response_charts(_: Results, label: str, rows: pd.DataFrame) -> Charts:
     shares = rows.pivot(index="length", columns="grade", values="n").fillna(0) / rows["n"].sum()
     lines = [
@@ -137,7 +132,7 @@ GENERATED = ResultKind(
         "at random. Answers to open questions have a *grade*."
     ),
     tables=(),
-    is_stored=_has_responses,
+    is_stored=lambda results: has_responses(results.folder),
     read=lambda results: results.sql(_RESPONSES),
     charts=_response_charts,
     caption="If a response has 40 tokens or more, lengths are rounded down into equal bins.",
